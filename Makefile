@@ -1,0 +1,39 @@
+# Each target sets up its own virtual environment, and again when pyproject.toml changes.
+PYTHON ?= python3
+
+.PHONY: demo test lint conformance record clean
+
+demo: .venv/ready
+	.venv/bin/llama-cli -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
+
+test: .venv/ready-dev
+	.venv/bin/pytest -q -n auto
+
+lint: .venv/ready-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+conformance: .venv-conformance/ready
+	.venv-conformance/bin/pytest -q -s -o addopts=-ra tests/conformance
+
+record: .venv-conformance/ready
+	.venv-conformance/bin/python -m tests.conformance.record
+
+clean:
+	rm -rf .venv .venv-conformance build dist *.egg-info
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install -q -e .
+	touch $@
+
+.venv/ready-dev: .venv/ready
+	.venv/bin/python -m pip install -q -e ".[dev]"
+	touch $@
+
+.venv-conformance/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-conformance
+	.venv-conformance/bin/python -m pip install -q -e ".[dev,conformance]"
+	touch $@

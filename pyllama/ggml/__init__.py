@@ -1,0 +1,25 @@
+"""Tensors, lazy graphs and GGUF files. This layer knows nothing of language models."""
+
+from pyllama.ggml import ops
+from pyllama.ggml.backend import Backend, Program
+from pyllama.ggml.gguf_reader import GgufFile
+from pyllama.ggml.graph import Graph
+from pyllama.ggml.reference import ReferenceBackend
+from pyllama.ggml.scheduler import Scheduler
+from pyllama.ggml.tensor import Tensor, constant, index_input, placeholder
+from pyllama.ggml.types import GgmlType
+
+__all__ = [
+    "Backend",
+    "GgmlType",
+    "GgufFile",
+    "Graph",
+    "Program",
+    "ReferenceBackend",
+    "Scheduler",
+    "Tensor",
+    "constant",
+    "index_input",
+    "ops",
+    "placeholder",
+]

@@ -1,0 +1,68 @@
+"""Lays a graph's temporaries out in one arena, reusing the memory of those that are no longer read."""
+
+from bisect import insort
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pyllama.ggml.graph import Graph
+from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.types import round_up
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    offsets: dict[Tensor, int]  # for inputs, and for nodes that own their memory
+    nbytes: int
+
+
+class _Arena:
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._holes: list[tuple[int, int]] = []  # start and stop, in order, never touching
+
+    def take(self, size: int) -> int:
+        fitting = [hole for hole in self._holes if hole[1] - hole[0] >= size]
+        if fitting:
+            start, stop = best = min(fitting, key=lambda hole: hole[1] - hole[0])
+            self._holes.remove(best)
+            if start + size < stop:
+                insort(self._holes, (start + size, stop))
+            return start
+        start = self._holes.pop()[0] if self._holes and self._holes[-1][1] == self.nbytes else self.nbytes
+        self.nbytes = start + size
+        return start
+
+    def give_back(self, start: int, size: int) -> None:
+        stop = start + size
+        for neighbour in [hole for hole in self._holes if hole[1] == start or hole[0] == stop]:
+            self._holes.remove(neighbour)
+            start, stop = min(start, neighbour[0]), max(stop, neighbour[1])
+        insort(self._holes, (start, stop))
+
+
+def lay_out(graph: Graph, levels: Sequence[Sequence[Tensor]], guard: int = 0) -> Layout:
+    """Place the tensors of `graph`, which runs one of `levels` at a time. Each is followed by `guard` spare bytes."""
+    last_read = {source.base: at for at, level in enumerate(levels) for node in level for source in node.sources}
+    for output in graph.outputs:
+        last_read[output.base] = len(levels)
+    expiring: list[list[Tensor]] = [[] for _ in range(len(levels) + 1)]
+    arena = _Arena()
+    offsets: dict[Tensor, int] = {}
+
+    def size(tensor: Tensor) -> int:
+        return round_up(tensor.nbytes + guard, ALIGNMENT)
+
+    def place(tensors: Sequence[Tensor], at: int) -> None:
+        for tensor in tensors:
+            if tensor.base is tensor:
+                offsets[tensor] = arena.take(size(tensor))
+                expiring[last_read.get(tensor, at)].append(tensor)
+
+    place(graph.inputs, 0)
+    for at, level in enumerate(levels):
+        place(level, at)
+        for tensor in () if guard else expiring[at]:  # guard bytes stay untouched only if nothing is reused
+            arena.give_back(offsets[tensor], size(tensor))
+    return Layout(offsets, arena.nbytes)

@@ -1,0 +1,227 @@
+"""A memory-mapped GGUF reader that checks every count, length and offset against the file."""
+
+import math
+import mmap
+import os
+import struct
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyllama.errors import ModelFileError
+from pyllama.files import StrPath
+from pyllama.ggml.buffer import Buffer, HostBuffer
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.tensor import Tensor, stored
+from pyllama.ggml.types import Bytes, GgmlType, Shape, round_up
+
+_STRING, _ARRAY = 8, 9
+_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_MAX_AXES = 4
+_MAX_ENTRIES = 1 << 20  # of keys, and of tensors
+_MAX_STRINGS = 1 << 24  # in one array
+_SMALLEST_KEY, _SMALLEST_TENSOR_INFO = 13, 24
+_OTHER_FILES = (
+    ((b"lmgg", b"fmgg", b"tjgg", b"algg"), "a GGML file from before GGUF; convert the original model again"),
+    ((b"PK\x03\x04", b"\x80\x02"), "a zip archive or a PyTorch checkpoint"),
+    ((b"version https://git-lfs",), "a Git LFS pointer; run `git lfs pull` to get the model"),
+    ((b"\x1f\x8b",), "compressed with gzip"),
+)
+
+
+class MappedBuffer(HostBuffer):
+    """A tensor's part of a mapped file."""
+
+    def __init__(self, region: mmap.mmap, start: int, nbytes: int) -> None:
+        super().__init__(np.frombuffer(region, np.uint8, nbytes, start))
+        self._region, self._start = region, start
+
+    def release(self) -> None:
+        _drop_pages(self._region, self._start, self._start + self.data.size)
+
+
+class FileBuffer(Buffer):
+    """A tensor's part of a file, copied to memory at each read."""
+
+    def __init__(self, path: Path, start: int, nbytes: int) -> None:
+        self._path, self._span = path, range(start, start + nbytes)
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        span = self._span[start:stop]
+        try:
+            data = np.fromfile(self._path, np.uint8, len(span), offset=span.start)
+        except OSError as error:
+            raise ModelFileError(f"cannot read {self._path}: {error.strerror}") from error
+        if data.size != len(span):
+            raise ModelFileError(f"{self._path} became shorter while it was being read")
+        return data
+
+
+def _drop_pages(region: mmap.mmap, start: int, stop: int) -> None:
+    """Unmap pages from this process. They stay in the system's file cache, and come back when read."""
+    if hasattr(mmap, "MADV_DONTNEED"):
+        start -= start % mmap.PAGESIZE
+        with suppress(OSError):  # locked pages
+            region.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.offset = data, 0
+
+    def need(self, nbytes: int, what: str) -> None:
+        if self.offset + nbytes > len(self.data):
+            raise ModelFileError(
+                f"the file is cut short or damaged: it would need at least {self.offset + nbytes} bytes "
+                f"to hold {what}, but has {len(self.data)}"
+            )
+
+    def take(self, nbytes: int, what: str) -> bytes:
+        self.need(nbytes, what)
+        self.offset += nbytes
+        return self.data[self.offset - nbytes : self.offset]
+
+    def number(self, code: str, what: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}"), what))[0]
+
+    def string(self, what: str) -> str:
+        return self.take(self.number("Q", what), what).decode(errors="surrogateescape")
+
+    def strings(self, count: int, what: str) -> list[str]:
+        """`string` in a tight loop: vocabularies have hundreds of thousands."""
+        self.need(8 * count, what)
+        if count > _MAX_STRINGS:
+            raise ModelFileError(f"{what} has {count} strings, but the limit is {_MAX_STRINGS}")
+        data, stop, size, length_at = self.data, self.offset, len(self.data), struct.Struct("<Q").unpack_from
+        found = []
+        with suppress(struct.error):
+            for _ in range(count):
+                start = stop + 8
+                stop = start + length_at(data, stop)[0]
+                if stop > size:
+                    break
+                found.append(data[start:stop].decode("utf-8", "surrogateescape"))
+        self.offset = stop
+        self.need(8 * (count - len(found)), what)
+        return found
+
+    def value(self, key: str) -> Any:
+        what = f"the value of {key:.100}"
+        kind = self.number("I", what)
+        if kind == _STRING:
+            return self.string(what)
+        if kind in _NUMBER_CODES:
+            return self.number(_NUMBER_CODES[kind], what)
+        if kind == _ARRAY:
+            kind, count = self.number("I", what), self.number("Q", what)
+            if kind == _STRING:
+                return self.strings(count, what)
+            if kind in _NUMBER_CODES:
+                dtype = np.dtype(f"<{_NUMBER_CODES[kind]}")
+                return np.frombuffer(self.take(count * dtype.itemsize, what), dtype)
+        raise ModelFileError(f"{what} has type {kind}, which is unknown or not allowed there")
+
+
+class GgufFile:
+    """The metadata and tensors of a file. Tensors are views of a memory map or, without `use_mmap`, read on demand."""
+
+    def __init__(self, path: StrPath, *, use_mmap: bool = True) -> None:
+        self.path = Path(path)
+        try:
+            region = _map(self.path)
+            cursor = _Cursor(region)
+            self.version, n_tensors, n_keys = _read_header(cursor)
+            self.metadata = _read_metadata(cursor, n_keys)
+            infos = [_read_tensor_info(cursor) for _ in range(n_tensors)]
+            self.tensors = self._locate(infos, cursor, use_mmap)
+        except OSError as error:
+            raise ModelFileError(f"cannot open {self.path}: {error.strerror}") from error
+        except ModelFileError as error:
+            raise ModelFileError(f"{self.path}: {error}") from None
+        _drop_pages(region, 0, cursor.offset)
+
+    def _locate(self, infos: list[tuple[str, Shape, GgmlType, int]], at: _Cursor, use_mmap: bool) -> dict[str, Tensor]:
+        alignment = self.metadata.count("general.alignment", 32)
+        if alignment & (alignment - 1):
+            raise ModelFileError(f"general.alignment is {alignment}, which is no power of two")
+        data_start = round_up(at.offset, alignment)
+        sizes = [type.nbytes(math.prod(shape)) for _, shape, type, _ in infos]
+        expected = max((data_start + info[3] + size for info, size in zip(infos, sizes, strict=True)), default=0)
+        if expected > len(at.data):
+            raise ModelFileError(
+                f"the file is cut short or damaged: its tensors end at {expected} bytes, but it has {len(at.data)}"
+            )
+        tensors: dict[str, Tensor] = {}
+        for (name, shape, type, offset), size in zip(infos, sizes, strict=True):
+            if name in tensors:
+                raise ModelFileError(f"the tensor {name} appears twice")
+            if offset % alignment:
+                raise ModelFileError(f"the tensor {name} is at offset {offset}, not at a multiple of {alignment}")
+            start = data_start + offset
+            buffer = MappedBuffer(at.data, start, size) if use_mmap else FileBuffer(self.path, start, size)
+            tensors[name] = stored(buffer, shape, type, name)
+        return tensors
+
+
+def _map(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size == 0:
+            raise ModelFileError("the file is empty: it has 0 bytes, and a GGUF header alone takes 24")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _identify(start: bytes) -> str:
+    for marks, description in _OTHER_FILES:
+        if start.startswith(marks):
+            return description
+    if start[4:9] == b"\0\0\0\0{":
+        return "a safetensors file; give its folder, or convert that with llama-convert"
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if text.startswith(b"<"):
+        return "an HTML or XML page, probably the error page of a failed download"
+    if text.startswith(b"{"):
+        return "a JSON document"
+    return f"of an unknown kind that starts with {start[:4]!r}"
+
+
+def _read_header(cursor: _Cursor) -> tuple[int, int, int]:
+    if not b"GGUF".startswith(cursor.data[:4]):
+        raise ModelFileError(f"not a GGUF file: it is {_identify(cursor.data[:256])}")
+    _, version, n_tensors, n_keys = struct.unpack("<4sIQQ", cursor.take(24, "the header"))
+    if version and version & 0xFFFF == 0:
+        raise ModelFileError("this GGUF file is big-endian; only little-endian files can be read")
+    if version not in (2, 3):
+        raise ModelFileError(f"this is GGUF version {version}; only versions 2 and 3 can be read")
+    cursor.need(n_keys * _SMALLEST_KEY + n_tensors * _SMALLEST_TENSOR_INFO, f"{n_keys} keys and {n_tensors} tensors")
+    if max(n_keys, n_tensors) > _MAX_ENTRIES:
+        raise ModelFileError(f"it has {n_keys} keys and {n_tensors} tensors, but the limit is {_MAX_ENTRIES} of each")
+    return version, n_tensors, n_keys
+
+
+def _read_metadata(cursor: _Cursor, n_keys: int) -> Metadata:
+    values = {}
+    for _ in range(n_keys):
+        key = cursor.string("a key")
+        if key in values:
+            raise ModelFileError(f"the key {key!r:.100} appears twice")
+        values[key] = cursor.value(key)
+    return Metadata(values)
+
+
+def _read_tensor_info(cursor: _Cursor) -> tuple[str, Shape, GgmlType, int]:
+    name = cursor.string("a tensor's name")
+    what = f"the tensor {name:.100}"
+    n_axes = cursor.number("I", what)
+    if n_axes > _MAX_AXES:
+        raise ModelFileError(f"{what} has {n_axes} axes, but the limit is {_MAX_AXES}")
+    shape = tuple(cursor.number("Q", what) for _ in range(n_axes))[::-1] or (1,)
+    number = cursor.number("I", what)
+    try:
+        type = GgmlType(number)
+    except ValueError:
+        raise ModelFileError(f"{what} has type {number}, which is unknown or no longer in use") from None
+    if 0 in shape or shape[-1] % type.block_size:
+        raise ModelFileError(f"{what} has shape {shape}, which type {type.name} cannot hold")
+    return name, shape, type, cursor.number("Q", what)

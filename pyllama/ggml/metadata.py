@@ -1,0 +1,82 @@
+"""The key-value part of a GGUF file, with typed access."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pyllama.errors import ModelFileError
+from pyllama.ggml.types import Array
+
+T = TypeVar("T", int, float, bool, str)
+
+
+class Metadata(Mapping[str, Any]):
+    """Values are int, float, bool, str, NumPy arrays of numbers, or lists of strings.
+
+    A getter without a default raises if the key is missing. All raise if it has another type.
+    """
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        return self._scalar(key, int, default)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        """An integer that is at least 1."""
+        value = self.integer(key, default)
+        if value < 1:
+            raise ModelFileError(f"the key {key} must be at least 1, but is {value}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = float(self[key]) if type(self.get(key)) is int else self._scalar(key, float, default)
+        if not np.isfinite(value):
+            raise ModelFileError(f"the key {key} must be a finite number, but is {value}")
+        return value
+
+    def flag(self, key: str, default: bool | None = None) -> bool:
+        return self._scalar(key, bool, default)
+
+    def string(self, key: str, default: str | None = None) -> str:
+        return self._scalar(key, str, default)
+
+    def strings(self, key: str) -> list[str]:
+        value = self._required(key)
+        if not isinstance(value, list):
+            raise self._wrong_type(key, "an array of strings")
+        return value
+
+    def numbers(self, key: str, default: Array | None = None) -> Array:
+        value = self._required(key) if default is None else self.get(key, default)
+        if not isinstance(value, np.ndarray):
+            raise self._wrong_type(key, "an array of numbers")
+        return value
+
+    def _scalar(self, key: str, kind: type[T], default: T | None) -> T:
+        if key not in self._values and default is not None:
+            return default
+        value = self._required(key)
+        if type(value) is not kind:
+            raise self._wrong_type(key, f"of type {kind.__name__}")
+        return value
+
+    def _required(self, key: str) -> Any:
+        if key not in self._values:
+            raise ModelFileError(f"the required key {key} is missing")
+        return self._values[key]
+
+    def _wrong_type(self, key: str, wanted: str) -> ModelFileError:
+        value = self._values[key]
+        found = "an array" if isinstance(value, list | np.ndarray) else f"{value!r:.40}"
+        return ModelFileError(f"the key {key} must be {wanted}, but is {found}")

@@ -1,0 +1,51 @@
+"""Decodes any described format with NumPy."""
+
+import numpy as np
+
+from pyllama.errors import UnsupportedError
+from pyllama.ggml.quants.description import Format, Plain, Real, Word
+from pyllama.ggml.quants.formats import FORMATS
+from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
+
+
+class _Blocks:
+    """All the blocks of a tensor, read as one."""
+
+    def __init__(self, data: Bytes, described: Format) -> None:
+        layout = [(name, f"<u{field.item_bytes}", (field.count,)) for name, field in described.fields.items()]
+        self.records: Array = np.ascontiguousarray(data).reshape(-1).view(np.dtype(layout))
+
+    def word(self, field: str, index: int = 0) -> Word:
+        return self.records[field][:, index].astype(np.uint32)
+
+    def half(self, field: str, index: int = 0) -> Real:
+        return self.records[field][:, index].view(np.float16).astype(np.float32)
+
+    def single(self, field: str, index: int = 0) -> Real:
+        return self.from_bits(self.word(field, index))
+
+    def real(self, integer: Word) -> Real:
+        return integer.astype(np.float32)
+
+    def from_bits(self, bits: Word) -> Real:
+        return bits.view(np.float32)
+
+
+def dequantize(data: Bytes, type: GgmlType) -> Floats:
+    """The weights that `data` encodes. Its last axis holds whole blocks."""
+    described = FORMATS.get(type)
+    if described is None:
+        raise UnsupportedError(f"type {type.name} is not supported")
+    blocks = _Blocks(data, described)
+    weights: Floats
+    if isinstance(described, Plain):
+        weights = described.value(blocks, 0)
+    else:
+        quads = np.stack([described.codes(blocks, quad) for quad in range(described.weights // 4)], axis=1)
+        weights = quads.view(np.uint8).reshape(len(quads), -1, described.group).astype(np.float32)
+        weights -= described.zero
+        for group in range(weights.shape[1]):
+            weights[:, group] *= described.scale(blocks, group)[:, None]
+            if described.has_offset:
+                weights[:, group] += described.offset(blocks, group)[:, None]
+    return weights.reshape(*data.shape[:-1], -1)

@@ -1,0 +1,150 @@
+"""The tensor: a shape, a type, and either stored bytes or the op that computes it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyllama.errors import ArgumentError
+from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
+from pyllama.ggml.quants import dequantize
+from pyllama.ggml.types import NUMPY_TYPES, Array, GgmlType, Shape
+
+
+@dataclass(frozen=True)
+class Op:
+    """What a node computes from its sources. Subclasses hold the op's parameters."""
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    """Given anew at each run."""
+
+
+@dataclass(frozen=True)
+class Stored(Op):
+    """Held in a buffer: a weight, or state that lasts between runs."""
+
+
+@dataclass(frozen=True)
+class Alias(Op):
+    """An op whose result is the memory of its first source."""
+
+
+@dataclass(frozen=True)
+class Reshape(Alias):
+    pass
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Mul(Op):
+    pass
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Tensor:
+    """A contiguous array in NumPy's axis order. Making one computes nothing."""
+
+    shape: Shape
+    type: GgmlType
+    op: Op
+    sources: tuple[Tensor, ...] = ()
+    buffer: Buffer | None = None
+    name: str = ""
+    limit: int = 0  # for indices: every value lies in range(limit)
+
+    def __post_init__(self) -> None:
+        if not self.shape or min(self.shape) < 1 or self.shape[-1] % self.type.block_size:
+            raise ArgumentError(f"{self.shape} is no shape for a tensor of type {self.type.name}")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes(self.size)
+
+    @property
+    def base(self) -> Tensor:
+        """The tensor that owns this one's memory."""
+        return self.sources[0].base if isinstance(self.op, Alias) else self
+
+    def reshape(self, *shape: int) -> Tensor:
+        """The same elements in another shape. One extent may be -1."""
+        if shape.count(-1) == 1 and all(shape):
+            shape = tuple(self.size // -math.prod(shape) if extent == -1 else extent for extent in shape)
+        if math.prod(shape) != self.size:
+            raise ArgumentError(f"cannot reshape {self} to {shape}")
+        return self if shape == self.shape else Tensor(shape, self.type, Reshape(), (self,), limit=self.limit)
+
+    @property
+    def storage(self) -> Buffer:
+        if self.buffer is None:
+            raise ArgumentError(f"{self} holds no data; run a graph to compute it")
+        return self.buffer
+
+    def numpy(self) -> Array:
+        """A stored tensor's values. Types that NumPy lacks are widened to float32."""
+        data = self.storage.read()
+        values = data.view(NUMPY_TYPES[self.type]) if self.type in NUMPY_TYPES else dequantize(data, self.type)
+        return values.reshape(self.shape)
+
+    def __add__(self, other: Tensor) -> Tensor:
+        return self._elementwise(Add(), other)
+
+    def __mul__(self, other: Tensor) -> Tensor:
+        return self._elementwise(Mul(), other)
+
+    def _elementwise(self, op: Op, other: Tensor) -> Tensor:
+        """`other` has this tensor's shape, or is one row that is applied to every row."""
+        if not self.type == other.type == GgmlType.F32 or other.shape not in (self.shape, self.shape[-1:]):
+            raise ArgumentError(f"cannot {type(op).__name__.lower()} {self} and {other}")
+        return Tensor(self.shape, self.type, op, (self, other))
+
+    def __repr__(self) -> str:
+        return f"{self.name or type(self.op).__name__}<{self.type.name} {'x'.join(map(str, self.shape))}>"
+
+
+def placeholder(shape: Shape, name: str = "") -> Tensor:
+    """A float32 input of a graph."""
+    return Tensor(shape, GgmlType.F32, Input(), name=name)
+
+
+def index_input(shape: Shape, limit: int, name: str = "") -> Tensor:
+    """An int32 input whose values are checked against `range(limit)` at each run."""
+    return Tensor(shape, GgmlType.I32, Input(), name=name, limit=limit)
+
+
+def stored(buffer: Buffer, shape: Shape, type: GgmlType, name: str = "") -> Tensor:
+    return Tensor(shape, type, Stored(), buffer=buffer, name=name)
+
+
+def constant(values: Array, type: GgmlType | None = None, name: str = "") -> Tensor:
+    """A stored tensor over a float array or, with `type`, over uint8 rows that are encoded in that type."""
+    if type is None:
+        type = GgmlType.F16 if values.dtype == np.float16 else GgmlType.F32
+        values, shape = np.ascontiguousarray(values, NUMPY_TYPES[type]), values.shape
+    elif values.dtype == np.uint8 and values.shape[-1] % type.block_bytes == 0:
+        shape = (*values.shape[:-1], values.shape[-1] // type.block_bytes * type.block_size)
+    else:
+        raise ArgumentError(f"{type.name} rows must be uint8, in whole blocks of {type.block_bytes} bytes")
+    return stored(HostBuffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8)), shape, type, name)
+
+
+def host_zeros(shape: Shape, type: GgmlType) -> Tensor:
+    return stored(HostBuffer(reserve(type.nbytes(math.prod(shape)))), shape, type)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A stored tensor in this process's memory: itself if it is there already, or else a copy."""
+    if isinstance(tensor.buffer, HostBuffer):
+        return tensor
+    return stored(HostBuffer(tensor.storage.read()), tensor.shape, tensor.type, tensor.name)
