@@ -1,0 +1,147 @@
+"""The backend: loads weights, and compiles graphs to plans."""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+
+from pyllama.backends.cpu import host
+from pyllama.backends.cpu.code_cache import kernel_library
+from pyllama.backends.cpu.fusion import fuse
+from pyllama.backends.cpu.isa import choose_isa
+from pyllama.backends.cpu.lowering import Lowering, can_lower
+from pyllama.backends.cpu.panels import PanelBuffer, panel_nbytes
+from pyllama.backends.cpu.plan import Plan, Step, scratch_stride
+from pyllama.backends.cpu.pool import Pool
+from pyllama.backends.cpu.specs import Weights
+from pyllama.errors import ArgumentError
+from pyllama.ggml.allocator import ALIGNMENT, lay_out
+from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
+from pyllama.ggml.graph import Feeds, Graph, checked_feed
+from pyllama.ggml.ops import GetRows, Matmul
+from pyllama.ggml.quants import FORMATS
+from pyllama.ggml.tensor import Tensor, host_zeros, on_host, stored
+from pyllama.ggml.types import NUMPY_TYPES, Array, Bytes, Floats, GgmlType, Shape, ceil_div, round_up
+
+log = logging.getLogger(__name__)
+
+# Repacked weights are private memory, which the system cannot drop and read again as it can a mapped file.
+_MOST_REPACKED_SHARE = 0.5
+_REPACK_BYTES = 16 << 20  # of a matrix that are held both ways at once
+
+
+class CpuProgram:
+    def __init__(self, graph: Graph, plan: Plan, pool: Pool, arena: Bytes, offsets: dict[Tensor, int]) -> None:
+        def view(tensor: Tensor) -> Array:
+            if tensor.base.buffer:
+                return tensor.base.numpy().reshape(tensor.shape)
+            return arena[offsets[tensor.base] :][: tensor.nbytes].view(NUMPY_TYPES[tensor.type]).reshape(tensor.shape)
+
+        self._plan, self._pool = plan, pool
+        self._inputs = [(tensor, view(tensor)) for tensor in graph.inputs]
+        self._outputs = [view(tensor) for tensor in graph.outputs]
+        self._buffers = [tensor.buffer for tensor in graph.tensors if tensor.buffer]  # the plan has only addresses
+        self.arena, self.offsets = arena, offsets
+
+    def run(self, feeds: Feeds) -> list[Floats]:
+        for tensor, view in self._inputs:
+            view[...] = checked_feed(tensor, feeds)
+        self._pool.run(self._plan)
+        return [view.copy() for view in self._outputs]
+
+
+class CpuBackend:
+    """`isa` names an instruction set. `guard` leaves that many spare bytes after each temporary, for tests."""
+
+    name = "CPU"
+
+    def __init__(self, threads: int = 0, *, isa: str | None = None, repack: bool = True, guard: int = 0) -> None:
+        self.isa = choose_isa(isa)
+        self.set_threads(threads)
+        self._repack, self._guard = repack, guard
+        self._kernels = kernel_library(self.isa)
+        self._pool = Pool(self._kernels)
+        self._memory = {"arena": reserve(0), "scratch": reserve(0)}
+
+    def set_threads(self, threads: int) -> None:
+        """For programs compiled from now on. Zero or less picks a count."""
+        self.threads = min(threads, host.usable_threads()) if threads > 0 else host.default_threads()
+        if self.threads < threads:
+            log.info("%d threads were asked for, but only %d can run at once", threads, self.threads)
+
+    def load(self, tensors: Sequence[Tensor], matrices: Collection[Tensor] = ()) -> Iterator[Tensor]:
+        chosen = [t for t in tensors if self._repack and t in matrices and len(t.shape) == 2 and t.type in FORMATS]
+        sizes = {matrix: round_up(panel_nbytes(matrix, self.isa.lanes), ALIGNMENT) for matrix in chosen}
+        if sum(sizes.values()) > _MOST_REPACKED_SHARE * host.total_memory():
+            log.info("the weights are large for this machine's memory, so they are not repacked")
+            sizes = {}
+        slab = reserve(sum(sizes.values()), huge_pages=True)
+        for tensor in tensors:
+            if tensor in sizes:
+                yield self._to_panels(tensor, slab[: panel_nbytes(tensor, self.isa.lanes)])
+                slab = slab[sizes[tensor] :]
+            else:
+                yield on_host(tensor)
+
+    def _to_panels(self, matrix: Tensor, panels: Bytes) -> Tensor:
+        lanes, (rows, columns) = self.isa.lanes, matrix.shape
+        row_bytes = matrix.type.nbytes(columns)
+        kernel = self._kernels.get("repack.repack", Weights(matrix.type, in_panels=False))
+        part_rows = round_up(ceil_div(_REPACK_BYTES, row_bytes), lanes)
+        for row in range(0, rows, part_rows):
+            part = matrix.storage.read(row * row_bytes, (row + part_rows) * row_bytes)
+            count, out = part.size // row_bytes, panels.ctypes.data + row * row_bytes
+            per_task = ceil_div(count, 2 * self.threads * lanes)
+            arguments = kernel.pack(matrix=part.ctypes.data, rows=count, columns=columns, per_task=per_task, out=out)
+            self._pool.run(
+                self._plan([[Step(kernel, ceil_div(count, per_task * lanes), arguments, lanes * row_bytes)]])
+            )
+            matrix.storage.release()
+        return stored(PanelBuffer(panels, matrix, lanes), matrix.shape, matrix.type, matrix.name)
+
+    def zeros(self, shape: Shape, type: GgmlType) -> Tensor:
+        return host_zeros(shape, type)
+
+    def holds(self, buffer: Buffer) -> bool:
+        return isinstance(buffer, HostBuffer) or (isinstance(buffer, PanelBuffer) and buffer.lanes == self.isa.lanes)
+
+    def supports(self, node: Tensor) -> bool:
+        return can_lower(node.op) and _reads_panels_as_matrices(node)
+
+    def compile(self, graph: Graph) -> CpuProgram:
+        for node in graph.nodes:
+            if not _reads_panels_as_matrices(node):
+                raise ArgumentError(f"{node} cannot read a repacked matrix; only matmul and get_rows can")
+        graph = fuse(graph, self.isa)
+        levels = graph.levels()
+        layout = lay_out(graph, levels, self._guard)
+        arena = self._shared("arena", layout.nbytes)
+        start = arena.ctypes.data
+
+        def address(tensor: Tensor | None) -> int:
+            if tensor is None:
+                return 0
+            base = tensor.base
+            if base.buffer is None:
+                return int(start + layout.offsets[base])
+            if not isinstance(base.buffer, HostBuffer | PanelBuffer) or not self.holds(base.buffer):
+                raise ArgumentError(f"{base} is not loaded on this backend")
+            return base.buffer.address
+
+        lowering = Lowering(self._kernels, self.threads, address)
+        steps = [[lowering.step(node) for node in level] for level in levels]
+        return CpuProgram(graph, self._plan(steps), self._pool, arena, layout.offsets)
+
+    def _plan(self, levels: Sequence[Sequence[Step]]) -> Plan:
+        return Plan(levels, self.threads, self._shared("scratch", self.threads * scratch_stride(levels)))
+
+    def _shared(self, purpose: str, nbytes: int) -> Bytes:
+        """Programs run one at a time, so they share memory. It doubles as needed; older programs keep the old."""
+        if self._memory[purpose].size < nbytes:
+            size = max(nbytes, 2 * self._memory[purpose].size)
+            self._memory[purpose] = reserve(size, huge_pages=size > 1 << 19)
+        return self._memory[purpose]
+
+
+def _reads_panels_as_matrices(node: Tensor) -> bool:
+    """Panels are in an order that only the matrix argument of matmul and get_rows understands."""
+    matrix_at = 1 if isinstance(node.op, Matmul) else 0 if isinstance(node.op, GetRows) else None
+    return all(at == matrix_at for at, source in enumerate(node.sources) if isinstance(source.buffer, PanelBuffer))

@@ -1,0 +1,131 @@
+"""Loads kernels from object code that is cached on disk, and compiles those that are missing."""
+
+import hashlib
+import json
+import logging
+import os
+import struct
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from pyllama import progress
+from pyllama.backends.cpu.isa import Isa, target_machine
+from pyllama.errors import OutputError
+from pyllama.files import cache_folder, replacing
+from pyllama.ggml import quants
+
+log = logging.getLogger(__name__)
+
+_DIGEST_BYTES = 32
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@dataclass(frozen=True)
+class ObjectCode:
+    parameters: dict[str, str]  # each name, and "int" or "float"
+    code: bytes
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A native `void (int64 arguments[], int64 task, int64 scratch)`."""
+
+    address: int
+    parameters: dict[str, str]
+
+    def pack(self, **arguments: float) -> list[int]:
+        if arguments.keys() != self.parameters.keys():
+            raise TypeError(f"a kernel takes {list(self.parameters)}, not {list(arguments)}")
+        return [
+            int(arguments[name]) if kind == "int" else struct.unpack("q", struct.pack("d", arguments[name]))[0]
+            for name, kind in self.parameters.items()
+        ]
+
+
+@cache
+def _source_digest() -> str:
+    """Covers all that kernels are built from."""
+    here, formats = Path(__file__).parent, Path(quants.__file__).parent
+    sources = [here / "control.py", here / "isa.py", here / "specs.py", formats.parent / "ops.py"]
+    for folder in (here / "simd", here / "kernels", formats):
+        sources += sorted(folder.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _seal(symbol: str, payload: bytes) -> bytes:
+    return hashlib.sha256(symbol.encode() + payload).digest()
+
+
+def _read(path: Path, symbol: str) -> ObjectCode | None:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    if data[:_DIGEST_BYTES] != _seal(symbol, data[_DIGEST_BYTES:]):
+        log.info("%s is damaged, and will be compiled again", path)
+        return None
+    header, _, code = data[_DIGEST_BYTES:].partition(b"\n")
+    return ObjectCode(json.loads(header), code)
+
+
+def _write(path: Path, symbol: str, built: ObjectCode) -> None:
+    payload = json.dumps(built.parameters).encode() + b"\n" + built.code
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            partial.write_bytes(_seal(symbol, payload) + payload)
+    except (OSError, OutputError):
+        _warn_unwritable(path.parent)
+
+
+@cache
+def _warn_unwritable(folder: Path) -> None:
+    log.warning("cannot write to %s, so kernels are compiled at every start; set PYLLAMA_CACHE", folder)
+
+
+class KernelLibrary:
+    """The kernels of one instruction set. They stay loaded until the process ends."""
+
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+        self._loaded: dict[tuple[str, Hashable], Kernel] = {}
+        with _lock:
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
+        self._engine.close = lambda: None  # workers may still be spinning in this code as the interpreter exits
+
+    def get(self, name: str, spec: Hashable = None) -> Kernel:
+        """`name` is "module.function" in the kernels package, and `spec` its compile-time options."""
+        if (name, spec) not in self._loaded:
+            with _lock:
+                if (name, spec) not in self._loaded:
+                    self._loaded[name, spec] = self._load(name, spec)
+        return self._loaded[name, spec]
+
+    def _load(self, name: str, spec: Hashable) -> Kernel:
+        key = (name, spec, self.isa, llvm.get_process_triple(), llvmlite.__version__, _source_digest())
+        symbol = f"{name.partition('.')[2]}_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
+        path = cache_folder() / "kernels" / f"{symbol}.bin"
+        built = _read(path, symbol)
+        if built is None:
+            progress.report(f"Compiling kernels for this CPU ({self.isa.name}); they are kept for next time")
+            log.debug("compiling %s for %s", name, spec)
+            from pyllama.backends.cpu.simd.build import build
+
+            built = ObjectCode(*build(name, spec, self.isa, symbol))
+            _write(path, symbol, built)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(built.code))
+        self._engine.finalize_object()
+        return Kernel(self._engine.get_function_address(symbol), built.parameters)
+
+
+@cache
+def kernel_library(isa: Isa) -> KernelLibrary:
+    return KernelLibrary(isa)

@@ -1,0 +1,76 @@
+"""The graph pass that gives the CPU its own, larger nodes. None of them changes a bit of the result."""
+
+from dataclasses import dataclass, replace
+
+from pyllama.backends.cpu.isa import Isa
+from pyllama.backends.cpu.specs import SPAN, Activations, activations_for
+from pyllama.ggml import ops
+from pyllama.ggml.graph import Graph
+from pyllama.ggml.quants import FORMATS, Quant
+from pyllama.ggml.tensor import Add, Op, Tensor
+from pyllama.ggml.types import GgmlType
+
+
+@dataclass(frozen=True)
+class Quantize(Op):
+    """Rows to 8-bit spans. With `norm`, the sources are the norm's, and its result is never stored."""
+
+    form: Activations
+    norm: ops.Norm | None
+
+
+@dataclass(frozen=True)
+class Product(Op):
+    """A matmul and what follows it.
+
+    The sources are the activations, the matrix, and then either a second matrix (`gate(first) * second`)
+    or the bias and the residual, where present.
+    """
+
+    gate: ops.Activation | None = None
+    bias: bool = False
+    residual: bool = False
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, isa: Isa) -> None:
+        self._isa, self._uses = isa, graph.uses()
+        self._quantized: dict[tuple[Tensor, Activations], Tensor] = {}
+
+    def __call__(self, old: Tensor, node: Tensor) -> Tensor:
+        if isinstance(node.op, ops.Matmul):
+            x, matrix = node.sources
+            return Tensor(node.shape, node.type, Product(), (self._activations(x, matrix), matrix))
+        if not isinstance(node.op, Add | ops.Activate):
+            return node
+        # A product can absorb only its sole reader.
+        products = [
+            new.op if isinstance(new.op, Product) and not new.op.gate and self._uses[was] == 1 else None
+            for was, new in zip(old.sources, node.sources, strict=True)
+        ]
+        if isinstance(node.op, Add):
+            for op, product, term in zip(products, node.sources, node.sources[::-1], strict=True):
+                is_bias = term.shape != node.shape
+                if op and not op.residual and not (is_bias and op.bias):
+                    grown = replace(op, bias=True) if is_bias else replace(op, residual=True)
+                    return Tensor(node.shape, node.type, grown, (*product.sources, term))
+        elif products == [Product(), Product()]:
+            (x, first), (other_x, second) = (source.sources for source in node.sources)
+            if x is other_x and first.type == second.type and type(first.base.buffer) is type(second.base.buffer):
+                return Tensor(node.shape, node.type, Product(gate=node.op.function), (x, first, second))
+        return node
+
+    def _activations(self, x: Tensor, matrix: Tensor) -> Tensor:
+        described = FORMATS[matrix.type]
+        if not isinstance(described, Quant):
+            return x
+        form = activations_for(described, self._isa)
+        if (x, form) not in self._quantized:
+            shape = (x.shape[0], x.shape[1] // SPAN * form.span_bytes)
+            norm = x.op if isinstance(x.op, ops.Norm) else None
+            self._quantized[x, form] = Tensor(shape, GgmlType.I8, Quantize(form, norm), x.sources if norm else (x,))
+        return self._quantized[x, form]
+
+
+def fuse(graph: Graph, isa: Isa) -> Graph:
+    return graph.rewrite(_Fuser(graph, isa))

@@ -1,0 +1,170 @@
+"""The vector parts of attention.
+
+Keys are stored as [width][cell] and values as [cell][width], so both products broadcast one side
+and need no horizontal sums. A "partial" is an unnormalized output with its softmax maximum and sum.
+
+Scratch for a tile, at `tile`: each row's scores for one chunk, then each row's partial for that chunk.
+Scratch for a query row, at `state`: the scaled query, then its partial over the chunks so far.
+"""
+
+import math
+import operator
+from dataclasses import dataclass
+
+from pyllama.backends.cpu.simd.bridge import Float, staged
+from pyllama.backends.cpu.simd.flow import Var, cases, loop, pieces
+from pyllama.backends.cpu.simd.forms import fma, from_half
+from pyllama.backends.cpu.simd.functions import exp
+from pyllama.backends.cpu.simd.values import (
+    F32,
+    I16,
+    I32,
+    Operand,
+    Value,
+    constant,
+    fold,
+    lane_numbers,
+    load,
+    maximum,
+    prefetch,
+    store,
+    target,
+    where,
+)
+from pyllama.backends.cpu.specs import ATTENTION_CHUNK, ATTENTION_ROWS, Heads
+from pyllama.ggml.ops import PAGE_CELLS
+
+
+def _scores(tile: Value, row: Operand) -> Value:
+    return tile + row * 4 * ATTENTION_CHUNK
+
+
+def _chunk_partial(spec: Heads, tile: Value, row: Operand) -> Value:
+    return _scores(tile, ATTENTION_ROWS) + row * 4 * (spec.value_width + 16)
+
+
+def _start_partial(spec: Heads, partial: Value, largest: Value, total: Value) -> None:
+    for start, count in pieces(spec.value_width, target().lanes):
+        store(partial + 4 * start, constant(0, F32, count))
+    store(partial + 4 * spec.value_width, largest)
+    store(partial + 4 * spec.value_width + 4, total)
+
+
+@dataclass(frozen=True)
+class _Sheet:
+    """One head's part of a page, as rows of `width` F16 values, and the sheet that will be read after it."""
+
+    address: Value
+    width: int
+    following: Value
+
+
+def _accumulate(
+    outputs: list[Value], factors: list[Value], sheet: _Sheet, span: tuple[Operand, Operand], add: bool
+) -> None:
+    """outputs[row] = Σ factors[row][i] * sheet[i], for i in `span`, in order; on top of what is there if `add`."""
+    lanes = target().lanes
+    # One row has registers to spare, and needs more sums in flight to hide their latency.
+    vectors = 4 if target().registers == 32 else 8 if len(outputs) == 1 else 2
+    for first, size in pieces(sheet.width, vectors * lanes):
+        parts = [(first + start, count) for start, count in pieces(size, lanes)]
+        sums = [
+            [Var(load(output + 4 * at, F32, count) if add else constant(0, F32, count)) for at, count in parts]
+            for output in outputs
+        ]
+        for index in loop(*span):
+            offset = 2 * sheet.width * index
+            for line in range(0, 2 * size, 64):
+                prefetch(sheet.following + offset + 2 * first + line, locality=2)
+            stored = [from_half(load(sheet.address + offset + 2 * at, I16, count)) for at, count in parts]
+            for row_sums, factor in zip(sums, factors, strict=True):
+                weight = load(factor + 4 * index, F32)
+                for total, vector in zip(row_sums, stored, strict=True):
+                    total.value = fma(vector, weight, total.value)
+        for row_sums, output in zip(sums, outputs, strict=True):
+            for total, (at, _) in zip(row_sums, parts, strict=True):
+                store(output + 4 * at, total.value)
+
+
+@staged
+def begin_row(spec: Heads, queries: Value, head: Value, scale: Float, state: Value) -> None:
+    for start, count in pieces(spec.key_width, target().lanes):
+        store(state + 4 * start, load(queries + 4 * (head * spec.key_width + start), F32, count) * scale.to(F32))
+    _start_partial(spec, state + 4 * spec.key_width, constant(-math.inf, F32), constant(0, F32))
+
+
+@staged
+def score_page(spec: Heads, state: Value, rows: Value, keys: Value, tile: Value, cell: Value, ahead: Value) -> None:
+    """Score a whole page, which starts at `cell` of the chunk. `soften` masks the cells that are not visible."""
+    for count in cases(rows, range(1, ATTENTION_ROWS + 1)):
+        outputs = [_scores(tile, row) + 4 * cell for row in range(count)]
+        queries = [state + row * spec.row_bytes for row in range(count)]
+        _accumulate(outputs, queries, _Sheet(keys, PAGE_CELLS, ahead), (0, spec.key_width), add=False)
+
+
+@staged
+def soften(spec: Heads, tile: Value, row: Value, cells: Value) -> None:
+    """Turn a row's first `cells` scores into weights, and start its partial for this chunk."""
+    lanes, scores = target().lanes, _scores(tile, row)
+    peaks, sums = Var(constant(-math.inf, F32, lanes)), Var(constant(0, F32, lanes))
+    tail = (cells - 1) // lanes * lanes
+    visible = lane_numbers(lanes) < (cells - tail).to(I32)
+    store(scores + 4 * tail, where(visible, load(scores + 4 * tail, F32, lanes), -math.inf))
+    for cell in loop(0, cells, lanes):
+        peaks.value = maximum(peaks.value, load(scores + 4 * cell, F32, lanes))
+    largest = fold(peaks.value, maximum)
+    for cell in loop(0, cells, lanes):
+        weights = exp(load(scores + 4 * cell, F32, lanes) - largest)
+        store(scores + 4 * cell, weights)
+        sums.value += weights
+    _start_partial(spec, _chunk_partial(spec, tile, row), largest, fold(sums.value, operator.add))
+
+
+@staged
+def weigh_cells(
+    spec: Heads, tile: Value, row: Value, rows: Value, values: Value, start: Value, stop: Value, ahead: Value
+) -> None:
+    """Add cells `start` to `stop` of the chunk, which lie in the page `values`, to some rows' partials."""
+    base = start // PAGE_CELLS * PAGE_CELLS
+    for count in cases(rows, range(1, ATTENTION_ROWS + 1)):
+        outputs = [_chunk_partial(spec, tile, row + more) for more in range(count)]
+        weights = [_scores(tile, row + more) + 4 * base for more in range(count)]
+        _accumulate(outputs, weights, _Sheet(values, spec.value_width, ahead), (start - base, stop - base), add=True)
+
+
+@staged
+def merge_chunk(spec: Heads, tile: Value, row: Value, state: Value) -> None:
+    running, chunk = state + 4 * spec.key_width, _chunk_partial(spec, tile, row)
+    tail = 4 * spec.value_width
+    peaks = constant(0, F32, 2).with_lane(0, load(running + tail, F32)).with_lane(1, load(chunk + tail, F32))
+    largest = fold(peaks, maximum)
+    shrink = exp(peaks - largest)
+    store(running + tail, largest)
+    for at, count in [
+        *((4 * start, count) for start, count in pieces(spec.value_width, target().lanes)),
+        (tail + 4, 1),
+    ]:
+        store(running + at, fma(load(running + at, F32, count), shrink[0], load(chunk + at, F32, count) * shrink[1]))
+
+
+@staged
+def end_row(spec: Heads, state: Value, out: Value, head: Value) -> None:
+    running = state + 4 * spec.key_width
+    factor = 1.0 / load(running + 4 * spec.value_width + 4, F32)
+    for start, count in pieces(spec.value_width, target().lanes):
+        store(out + 4 * (head * spec.value_width + start), load(running + 4 * start, F32, count) * factor)
+
+
+@staged
+def row_state(spec: Heads, scratch: Value, row: Value) -> Value:
+    return scratch + spec.tile_bytes + row * spec.row_bytes
+
+
+@staged
+def key_sheet(spec: Heads, keys: Value, sheet: Value) -> Value:
+    return keys + sheet * 2 * PAGE_CELLS * spec.key_width
+
+
+@staged
+def value_sheet(spec: Heads, values: Value, sheet: Value) -> Value:
+    return values + sheet * 2 * PAGE_CELLS * spec.value_width

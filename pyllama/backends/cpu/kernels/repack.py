@@ -1,0 +1,89 @@
+"""Rewrites a panel's worth of weights: as a panel in the same format, or unpacked for a batch of tokens."""
+
+from collections.abc import Iterator
+
+from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, RowsReader, blocks_of
+from pyllama.backends.cpu.kernels.common import clear_bytes, copy_bytes, lanes, share
+from pyllama.backends.cpu.simd.bridge import kernel, scalar, staged
+from pyllama.backends.cpu.simd.values import Value, prefetch, store, target
+from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights
+from pyllama.ggml.quants import FORMATS, Format, Quant
+
+_PREFETCH_BYTES = 1024
+_CACHE_LINE = 64
+
+
+def stored_row_bytes(spec: Weights, columns: Value) -> Value:
+    return columns // spec.type.block_size * spec.type.block_bytes
+
+
+def stream_block(spec: Weights, described: Format, panel: Value, offset: Value, columns: Value) -> Reader:
+    """A reader of stored weights, which also starts fetching those that follow."""
+    n_lanes, row_bytes = target().lanes, stored_row_bytes(spec, columns)
+    # A file's rows are all read at once, so there what follows is the same share of the next panel.
+    ahead = panel + offset * n_lanes + (_PREFETCH_BYTES if spec.in_panels else n_lanes * row_bytes)
+    for line in range(0, described.nbytes * n_lanes, _CACHE_LINE):
+        prefetch(ahead + line, locality=3 if spec.in_panels else 2)
+    return PanelReader(described, panel, offset) if spec.in_panels else RowsReader(described, panel, offset, row_bytes)
+
+
+def _stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[Reader, Value, Value]]:
+    for described, column, offset in blocks_of(FORMATS[spec.type], columns):
+        yield stream_block(spec, described, panel, offset, columns), column, offset
+
+
+def _interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
+    for block, _, offset in _stream(spec, panel, columns):
+        for at, size in block.described.items().values():
+            store(out + (offset + at) * target().lanes, block.item(at, size))
+
+
+@staged
+def interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
+    _interleave(spec, panel, columns, out)
+
+
+@staged
+def unpack(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
+    """Write a panel of `Unpacked` spans. Floats need no unpacking, and are only laid out as a panel."""
+    quant = FORMATS[spec.type]
+    if not isinstance(quant, Quant):
+        return _interleave(spec, panel, columns, out)
+    unpacked = Unpacked(quant)
+    fields = {"codes": quant.codes, "scales": quant.scale, "offsets": quant.offset}
+    for block, column, _ in _stream(spec, panel, columns):
+        for span in range(quant.weights // SPAN):
+            offset = (column // SPAN + span) * unpacked.nbytes
+            for (field, index), (at, _size) in unpacked.items().items():
+                value = fields[field](block, span * unpacked.fields[field].count + index)
+                store(out + (offset + at) * target().lanes, value)
+    return None
+
+
+@staged
+def row_bytes(spec: Weights, columns: Value) -> Value:
+    return stored_row_bytes(spec, columns)
+
+
+@staged
+def in_panels(spec: Weights) -> int:
+    return int(spec.in_panels)
+
+
+@scalar
+def whole_panel(matrix: int, rows: int, columns: int, index: int, spare: int) -> int:
+    """The address of a panel. A file's last rows are copied to `spare` and padded, so that no read passes them."""
+    panel_bytes, rows_left = lanes() * row_bytes(columns), rows - index * lanes()
+    panel = matrix + index * panel_bytes
+    if rows_left >= lanes() or (rows_left > 0 and in_panels()):
+        return panel
+    clear_bytes(spare, panel_bytes)
+    copy_bytes(panel, spare, max(rows_left, 0) * row_bytes(columns))
+    return spare
+
+
+@kernel
+def repack(task: int, scratch: int, matrix: int, rows: int, columns: int, per_task: int, out: int) -> None:
+    for index in share(task, per_task, (rows + lanes() - 1) // lanes()):
+        panel = whole_panel(matrix, rows, columns, index, scratch)
+        interleave(panel, columns, out + index * lanes() * row_bytes(columns))

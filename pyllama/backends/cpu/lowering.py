@@ -1,0 +1,211 @@
+"""Turns each node into a step: a kernel, its arguments, and its division into tasks."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from pyllama.backends.cpu import specs
+from pyllama.backends.cpu.code_cache import KernelLibrary
+from pyllama.backends.cpu.fusion import Product, Quantize
+from pyllama.backends.cpu.panels import PanelBuffer
+from pyllama.backends.cpu.plan import Step
+from pyllama.ggml import ops
+from pyllama.ggml.tensor import Add, Mul, Op, Tensor
+from pyllama.ggml.types import ceil_div
+
+_TASKS_PER_THREAD = 4  # enough to even out a slow thread; each costs a contended atomic
+_SMALLEST_TASK = 8192  # elements; handing out less costs more than computing it
+_STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
+_QUERY_ROWS = 48  # that walk the cache together
+
+
+@dataclass(frozen=True)
+class Lowering:
+    kernels: KernelLibrary
+    threads: int
+    address: Callable[[Tensor | None], int]  # 0 for None
+
+    def step(self, node: Tensor) -> Step:
+        return _RULES[type(node.op)](self, node, node.op)
+
+    def call(self, name: str, spec: Hashable, tasks: int, scratch: int = 0, /, **arguments: float) -> Step:
+        kernel = self.kernels.get(name, spec)
+        return Step(kernel, tasks, kernel.pack(**arguments), scratch)
+
+    def over_rows(self, name: str, spec: Hashable, like: Tensor, scratch: int = 0, /, **arguments: float) -> Step:
+        """A call of a kernel that takes `per_task` of `rows` rows, for the first axis of `like`."""
+        rows = like.shape[0]
+        per_task = max(self.share(rows), ceil_div(_SMALLEST_TASK * rows, like.size))
+        return self.call(name, spec, ceil_div(rows, per_task), scratch, rows=rows, per_task=per_task, **arguments)
+
+    def share(self, units: int) -> int:
+        return ceil_div(units, self.threads * _TASKS_PER_THREAD)
+
+
+def _weights(matrix: Tensor) -> specs.Weights:
+    return specs.Weights(matrix.type, isinstance(matrix.base.buffer, PanelBuffer))
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _product(to: Lowering, node: Tensor, op: Product) -> Step:
+    x, matrix, *rest = node.sources
+    (rows, columns), tokens, lanes = matrix.shape, node.shape[0], to.kernels.isa.lanes
+    weights, row_bytes = _weights(matrix), matrix.type.nbytes(columns)
+    # A tile takes a panel from each of two streams: the gate's matrices, or else the halves of one.
+    pairs = ceil_div(rows, lanes if op.gate else 2 * lanes)
+    second_row = 0 if op.gate else pairs * lanes
+    second = to.address(rest[0]) if op.gate else to.address(matrix) + second_row * row_bytes
+    staged_pair = 2 * lanes * weights.staged_row_bytes(columns)
+    together = max(1, _STAGING_BYTES // staged_pair)
+    per_task = to.share(pairs) if tokens <= specs.MOST_DIRECT_TOKENS else min(together, to.share(pairs))
+    return to.call(
+        "matmul.matmul",
+        weights,
+        ceil_div(pairs, per_task),
+        specs.RESULT_BYTES + 2 * lanes * row_bytes + 64 + together * staged_pair,
+        first=to.address(matrix),
+        second=second,
+        second_row=second_row,
+        rows=rows,
+        columns=columns,
+        pairs=pairs,
+        per_task=per_task,
+        x=to.address(x),
+        x_stride=x.nbytes // tokens,
+        tokens=tokens,
+        out=to.address(node),
+        gate=specs.GATES.index(op.gate),
+        bias=to.address(rest[0] if op.bias else None),
+        residual=to.address(rest[-1] if op.residual else None),
+    )
+
+
+def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize) -> Step:
+    norm, form = (op, None) if isinstance(op, ops.Norm) else (op.norm, op.form)
+    x = _as_rows(node.sources[0])
+    weight, bias = (*node.sources[1:], None, None)[:2]
+    return to.over_rows(
+        "rowwise.transform_rows",
+        specs.Rows(norm is not None, norm is not None and norm.centered, form),
+        x,
+        4 * x.shape[1],
+        x=to.address(x),
+        width=x.shape[1],
+        out=to.address(node),
+        out_stride=node.nbytes // x.shape[0],
+        weight=to.address(weight),
+        bias=to.address(bias),
+        epsilon=norm.epsilon if norm else 0.0,
+    )
+
+
+def _elementwise(to: Lowering, node: Tensor, op: Add | Mul | ops.Activate | ops.Columns) -> Step:
+    x, y = node.sources[0], (*node.sources, None)[1]
+    function = op.function if isinstance(op, ops.Activate) else None
+    width = node.shape[-1]
+    return to.over_rows(
+        "elementwise.map_rows",
+        specs.Elementwise(function, "add" if isinstance(op, Add) else "mul" if y else None),
+        _as_rows(node),
+        x=to.address(x) + (4 * op.start if isinstance(op, ops.Columns) else 0),
+        x_stride=4 * x.shape[-1],
+        y=to.address(y),
+        y_stride=4 * width if y and y.shape == node.shape else 0,
+        width=width,
+        out=to.address(node),
+    )
+
+
+def _get_rows(to: Lowering, node: Tensor, op: ops.GetRows) -> Step:
+    table, indices = map(to.address, node.sources)
+    spec, out = _weights(node.sources[0]), to.address(node)
+    return to.over_rows("gather.get_rows", spec, node, table=table, indices=indices, width=node.shape[1], out=out)
+
+
+def _rope_table(to: Lowering, node: Tensor, op: ops.RopeTable) -> Step:
+    positions, frequencies = map(to.address, node.sources)
+    return to.over_rows(
+        "rope.rope_table",
+        None,
+        node,
+        positions=positions,
+        frequencies=frequencies,
+        pairs=node.shape[2],
+        magnitude=op.magnitude,
+        out=to.address(node),
+    )
+
+
+def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> Step:
+    x, table = node.sources
+    return to.over_rows(
+        "rope.rope",
+        specs.Rotation(table.shape[2], x.shape[2], op.interleaved),
+        x,
+        x=to.address(x),
+        table=to.address(table),
+        heads=x.shape[1],
+        out=to.address(node),
+    )
+
+
+def _store_cells(to: Lowering, node: Tensor, op: ops.StoreCells) -> Step:
+    cache, x, slots = node.sources
+    return to.over_rows(
+        "cells.store_cells",
+        specs.Cells(x.shape[2], op.transposed),
+        x,
+        cache=to.address(cache),
+        x=to.address(x),
+        slots=to.address(slots),
+        heads=x.shape[1],
+    )
+
+
+def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
+    queries, keys, values, tables, table, last = node.sources
+    (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
+    group, spec = heads // kv_heads, specs.Heads(width, values.shape[3])
+    per_task = min(to.share(tokens * kv_heads), tokens, max(1, _QUERY_ROWS // group))
+    return to.call(
+        "attention.attention",
+        spec,
+        ceil_div(tokens, per_task) * kv_heads,
+        spec.tile_bytes + per_task * group * spec.row_bytes,
+        queries=to.address(queries),
+        keys=to.address(keys),
+        values=to.address(values),
+        tables=to.address(tables),
+        table_pages=tables.shape[1],
+        table=to.address(table),
+        last=to.address(last),
+        tokens=tokens,
+        per_task=per_task,
+        kv_heads=kv_heads,
+        group=group,
+        scale=op.scale,
+        out=to.address(node),
+    )
+
+
+_RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
+    Product: _product,
+    Quantize: _norm_or_quantize,
+    ops.Norm: _norm_or_quantize,
+    Add: _elementwise,
+    Mul: _elementwise,
+    ops.Activate: _elementwise,
+    ops.Columns: _elementwise,
+    ops.GetRows: _get_rows,
+    ops.RopeTable: _rope_table,
+    ops.Rope: _rope,
+    ops.StoreCells: _store_cells,
+    ops.Attention: _attention,
+}
+
+
+def can_lower(op: Op) -> bool:
+    return type(op) in _RULES or isinstance(op, ops.Matmul)

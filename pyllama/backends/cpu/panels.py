@@ -1,0 +1,34 @@
+"""Matrices repacked into panels.
+
+A panel is `lanes` rows, interleaved one field item at a time: where a row has an item of n bytes at
+offset o, the panel has that item of every row at offset `o * lanes`. One vector load then reads the
+same item of each row. The last panel is filled with zero rows.
+"""
+
+import numpy as np
+
+from pyllama.ggml.buffer import Buffer
+from pyllama.ggml.quants import FORMATS
+from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.types import Bytes, round_up
+
+
+def panel_nbytes(matrix: Tensor, lanes: int) -> int:
+    return round_up(matrix.shape[0], lanes) * matrix.type.nbytes(matrix.shape[1])
+
+
+class PanelBuffer(Buffer):
+    def __init__(self, data: Bytes, matrix: Tensor, lanes: int) -> None:
+        self.data, self.lanes = data, lanes
+        self.address: int = data.ctypes.data
+        self._type, self._shape, self._nbytes = matrix.type, matrix.shape, matrix.nbytes
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        """Undo the repacking."""
+        lanes, block_bytes = self.lanes, self._type.block_bytes
+        panels = self.data.reshape(-1, self._shape[1] // self._type.block_size, lanes * block_bytes)
+        rows = np.empty((len(panels), lanes, panels.shape[1], block_bytes), np.uint8)
+        for offset, size in FORMATS[self._type].items().values():
+            items = panels[:, :, offset * lanes : (offset + size) * lanes].reshape(len(panels), -1, lanes, size)
+            rows[..., offset : offset + size] = items.swapaxes(1, 2)
+        return rows.reshape(-1)[: self._nbytes][start:stop]

@@ -1,0 +1,39 @@
+"""Elementary functions of float32 values. Each lane's result is the same at any vector width."""
+
+import math
+
+from pyllama.backends.cpu.simd.forms import fma
+from pyllama.backends.cpu.simd.values import F32, I32, Value, intrinsic, minimum, where
+from pyllama.ggml.ops import Activation
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_ROUNDER_BITS = 0x4B400000
+_LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
+
+
+def nearest_integer(x: Value) -> Value:
+    """Ties go to even. |x| is under 2**22."""
+    return (x + _ROUNDER).view(I32) - _ROUNDER_BITS
+
+
+def sqrt(x: Value) -> Value:
+    return Value(intrinsic("llvm.sqrt.f32", F32, x.raw))
+
+
+def exp(x: Value) -> Value:
+    """Within 2e-7 of e**x. Zero below -80, which keeps slow subnormals out of sums; flat above 88. NaN stays NaN."""
+    x = minimum(x, 88.0)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER)
+    doublings = shifted - _ROUNDER
+    rest = fma(doublings, _LN2_HIGH - math.log(2), fma(doublings, -_LN2_HIGH, x))
+    series = fma(rest, 1 / math.factorial(7), 1 / math.factorial(6))
+    for power in range(5, -1, -1):
+        series = fma(series, rest, 1 / math.factorial(power))
+    return where(x < -80.0, 0.0, series * (shifted.view(I32) + 127 << 23).view(F32))
+
+
+def activate(x: Value, function: Activation) -> Value:
+    """Both are `x * sigmoid(...)`, since (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    slope = 2 * math.sqrt(2 / math.pi)
+    inner = x if function == "silu" else x * fma(x * x, slope * 0.044715, slope)
+    return x / (1.0 + exp(-inner))

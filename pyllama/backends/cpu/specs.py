@@ -1,0 +1,137 @@
+"""What the planner and the kernels agree on: compile-time options, and the layouts that follow from them.
+
+Sizes that vary between calls are run-time arguments, and never appear here.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pyllama.backends.cpu.isa import Isa
+from pyllama.ggml.ops import Activation
+from pyllama.ggml.quants import FORMATS, Quant
+from pyllama.ggml.quants.description import Block, Field, Real, Word, words
+from pyllama.ggml.types import GgmlType
+
+SPAN = 32  # activations that share a scale
+GATES: tuple[Activation | None, ...] = (None, "silu", "gelu")  # kernels take an activation by its index here
+MOST_DIRECT_TOKENS = 12  # beyond this, a matmul gains from unpacking its weights first
+RESULT_BYTES = 4096  # of scratch, for the sums of one matmul tile
+ATTENTION_CHUNK = 256  # cells that share a softmax maximum; part of what fixes the order of sums
+ATTENTION_ROWS = 4  # query rows that share each load of keys and values
+
+
+@dataclass(frozen=True)
+class Activations:
+    """A row of activations as 8-bit spans, with the sums that one family of weight formats needs.
+
+    A span is 32 int8 values, their float32 scale, and then for each group of weights
+    `-zero * sum` as int32 (if `zero`) and `scale * sum` as float32 (if `has_offset`).
+    """
+
+    group: int
+    zero: int
+    has_offset: bool
+
+    @property
+    def group_bytes(self) -> int:
+        return 4 * (bool(self.zero) + self.has_offset)
+
+    @property
+    def span_bytes(self) -> int:
+        return SPAN + 4 + SPAN // self.group * self.group_bytes
+
+    def zero_term(self, group: int) -> int:
+        return SPAN + 4 + group * self.group_bytes
+
+    def offset_term(self, group: int) -> int:
+        return self.zero_term(group + 1) - 4
+
+
+def signed_shift(quant: Quant, isa: Isa) -> int:
+    """What is taken from each code before it is multiplied. pmaddubsw would saturate on full bytes."""
+    return 128 if quant.bits == 8 and isa.dot == "maddubs" else 0
+
+
+def activations_for(quant: Quant, isa: Isa) -> Activations:
+    return Activations(quant.group, quant.zero - signed_shift(quant, isa), quant.has_offset)
+
+
+class Unpacked(Quant):
+    """One span of another format, with a byte for each code and float32 scales: quick to read many times."""
+
+    weights = SPAN
+
+    def __init__(self, source: Quant) -> None:
+        self.group, self.bits, self.zero, self.has_offset = source.group, source.bits, source.zero, source.has_offset
+        groups = Field(4, SPAN // source.group)
+        self.fields = {"codes": words(SPAN // 4), "scales": groups} | ({"offsets": groups} if self.has_offset else {})
+
+    def codes(self, block: Block, quad: int) -> Word:
+        return block.word("codes", quad)
+
+    def scale(self, block: Block, group: int) -> Real:
+        return block.single("scales", group)
+
+    def offset(self, block: Block, group: int) -> Real:
+        return block.single("offsets", group)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A matrix's type, and whether it is in panels or in the file's rows."""
+
+    type: GgmlType
+    in_panels: bool
+
+    def staged_row_bytes(self, columns: int) -> int:
+        """The size of a row once it is unpacked to scratch for a batch of tokens."""
+        described = FORMATS[self.type]
+        return (
+            columns // SPAN * Unpacked(described).nbytes if isinstance(described, Quant) else self.type.nbytes(columns)
+        )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A pass over rows that may normalize them, and may then quantize them."""
+
+    normalize: bool
+    centered: bool
+    quantize: Activations | None
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """`function(x)`, and then `combine` with y. With neither, a copy."""
+
+    function: Activation | None
+    combine: Literal["add", "mul"] | None
+
+
+@dataclass(frozen=True)
+class Rotation:
+    pairs: int
+    width: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Cells:
+    width: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Heads:
+    key_width: int
+    value_width: int
+
+    @property
+    def row_bytes(self) -> int:
+        """Scratch for one query row: the query, its running output, and its running maximum and sum."""
+        return 4 * (self.key_width + self.value_width + 16)
+
+    @property
+    def tile_bytes(self) -> int:
+        """Scratch for a tile of rows within one chunk: their scores, then their outputs, maxima and sums."""
+        return 4 * ATTENTION_ROWS * (ATTENTION_CHUNK + self.value_width + 16)

@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+
+from pyllama.backends.cpu import CpuBackend
+from pyllama.backends.cpu.isa import host_isas
+from pyllama.ggml import ReferenceBackend
+from tests.support.op_cases import CASES, Case
+
+GUARD, PATTERN = 256, 0xFF  # as floats, the pattern is NaN
+
+
+def run_on_cpu(name, **options):
+    case = Case(CpuBackend(2, guard=GUARD, **options))
+    program = case.backend.compile(case.graph(CASES[name]))
+    program.arena[:] = PATTERN
+    results = program.run(case.feeds)
+    for tensor, offset in program.offsets.items():
+        assert (program.arena[offset + tensor.nbytes :][:GUARD] == PATTERN).all(), f"a write went past {tensor}"
+    return results, [tensor.numpy() for tensor in case.state]
+
+
+@pytest.mark.parametrize("isa", [isa.name for isa in host_isas()])
+@pytest.mark.parametrize("name", CASES)
+def test_cpu_agrees_with_the_reference(name, isa):
+    reference = Case(ReferenceBackend())
+    expected = reference.backend.compile(reference.graph(CASES[name])).run(reference.feeds)
+    results, state = run_on_cpu(name, isa=isa)
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=5e-6 * np.abs(wanted).max(), equal_nan=False)
+    for result, wanted in zip(state, reference.state, strict=True):
+        assert result.tobytes() == wanted.numpy().tobytes()
+
+
+@pytest.mark.parametrize("isa", [isa.name for isa in host_isas()])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("matmul-", "get_rows"))])
+def test_repacking_changes_no_bit(name, isa):
+    from_panels, from_file = (run_on_cpu(name, isa=isa, repack=repack)[0] for repack in (True, False))
+    for a, b in zip(from_panels, from_file, strict=True):
+        np.testing.assert_array_equal(a, b)

@@ -1,0 +1,224 @@
+"""The one table of op cases that every backend runs against the reference."""
+
+import ctypes
+import mmap
+import sys
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from pyllama.ggml import GgmlType, Graph, constant, index_input, ops, placeholder
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.quants import FORMATS, Quant
+
+QUANTS = [type for type, described in FORMATS.items() if isinstance(described, Quant)]
+
+
+def fenced(data):
+    """A copy of the bytes that ends at a page which cannot be touched, so that reading past it is a crash."""
+    if sys.platform == "win32":
+        return data
+    size = -(-data.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    region = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(region.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = region[size - data.nbytes : size].view(data.dtype).reshape(data.shape)
+    copy[...] = data
+    return copy
+
+
+def random_rows(rng, type, rows, columns, fill=None):
+    """Encoded rows in which every bit varies, except that floats are kept moderate. `fill` fixes the other bytes."""
+    if type not in QUANTS:
+        values = rng.standard_normal((rows, columns), np.float32)
+        bf16 = (values.view(np.uint32) >> 16).astype(np.uint16)
+        return {"F32": values, "F16": values.astype(np.float16), "BF16": bf16}[type.name].view(np.uint8)
+    blocks = rng.integers(0, 256, (rows, columns // type.block_size, type.block_bytes), np.uint8)
+    if fill is not None:
+        blocks[...] = fill
+    for offset, size in FORMATS[type].items().values():
+        if size == 2:
+            halves = rng.uniform(-0.02, 0.02, (*blocks.shape[:2], 1)).astype(np.float16)
+            blocks[..., offset : offset + 2] = halves.view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
+@dataclass
+class Case:
+    """What a case builds with. The same seed gives each backend the same values."""
+
+    backend: object
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(0))
+    feeds: dict = field(default_factory=dict)
+    state: list = field(default_factory=list)
+
+    def floats(self, *shape, values=None):
+        tensor = placeholder(shape)
+        self.feeds[tensor] = self.rng.standard_normal(shape, np.float32) if values is None else values
+        return tensor
+
+    def activations(self, tokens, columns):
+        """Rows that 8-bit spans hold exactly, so that quantized products can be checked as tightly as any."""
+        if columns % 32:
+            return self.floats(tokens, columns)
+        codes = self.rng.integers(-127, 128, (tokens, columns // 32, 32))
+        codes[..., 5] = self.rng.choice([-127, 127], codes.shape[:2])
+        scales = 2.0 ** self.rng.integers(-9, -5, (*codes.shape[:2], 1))
+        return self.floats(tokens, columns, values=(codes * scales).reshape(tokens, columns))
+
+    def indices(self, values, limit):
+        tensor = index_input(np.shape(values), limit)
+        self.feeds[tensor] = np.array(values)
+        return tensor
+
+    def vector(self, width):
+        return next(self.backend.load([constant(fenced(self.rng.standard_normal(width, np.float32)))]))
+
+    def matrix(self, type, rows, columns, fill=None):
+        tensor = constant(fenced(random_rows(self.rng, type, rows, columns, fill)), type)
+        return next(self.backend.load([tensor], {tensor}))
+
+    def cache(self, values):
+        tensor = self.backend.zeros(values.shape, GgmlType.F16)
+        tensor.buffer.write(0, values.astype(np.float16).reshape(-1).view(np.uint8))
+        self.state.append(tensor)
+        return tensor
+
+    def graph(self, build):
+        nodes = build(self)
+        return Graph([t for t in nodes if t.type == GgmlType.F32], [t for t in nodes if t.type != GgmlType.F32])
+
+
+def width_for(type):
+    return 2 * type.block_size + (0 if type in QUANTS else 43)
+
+
+def matmul(c, type):
+    """Rows that leave panels part full or empty, and token counts on each side of every tile size."""
+    matrices = [c.matrix(type, rows, width_for(type)) for rows in (1, 16, 37, 131)]
+    return [ops.matmul(c.activations(n, width_for(type)), m) for n in (1, 2, 3, 4, 7, 13, 31) for m in matrices]
+
+
+def matmul_extremes(c, type):
+    """The largest codes and multiples against the largest activations, where 16-bit sums would overflow."""
+    width = width_for(type)
+    matrices = [c.matrix(type, 16, width, fill) for fill in (0x00, 0x7F, 0x80, 0xFF)]
+    rows = [np.resize([[1.0], [-1.0]], (n, 1)) * np.full(width, 127.0) for n in (2, 14)]
+    return [ops.matmul(c.floats(*x.shape, values=x), matrix) for x in rows for matrix in matrices]
+
+
+def matmul_with_what_follows(c, type):
+    width, results = width_for(type), []
+    for tokens in (1, 15):
+        x = c.activations(tokens, width)
+
+        def product(x=x):
+            return ops.matmul(x, c.matrix(type, 41, width))
+
+        shared = product()
+        results += [
+            product() + c.vector(41) + c.floats(tokens, 41),
+            c.floats(tokens, 41) + product() + c.vector(41),
+            product() + c.vector(41) + c.vector(41),
+            ops.activate(product(), "silu", product()),
+            ops.activate(product(), "gelu", product()) + c.floats(tokens, 41),
+            shared + shared,
+        ]
+    return results
+
+
+def get_rows(c, type):
+    return [ops.get_rows(c.matrix(type, 37, width_for(type)), c.indices([36, 0, 17, 17, 5], 37))]
+
+
+def computed_operands(c):
+    x, y = c.floats(5, 24), c.floats(19, 24)
+    return [ops.matmul(x + x, y * y), ops.get_rows(y + y, c.indices([18, 2], 19))]
+
+
+def elementwise(c):
+    x, y, row = c.floats(300, 67), c.floats(300, 67), c.vector(67)
+    heads = x.reshape(100, 3, 67)
+    return [x + y, x * y, x + row, heads * row, row + row, ops.columns(x, 3, 50), ops.columns(heads, 66, 67)]
+
+
+def activations(c, function):
+    values = np.concatenate([np.linspace(-12, 12, 195), [-1e4, -100, -0.0, 100, 1e4]]).reshape(4, 50)
+    x, small = c.floats(4, 50, values=values), c.floats(3, 37)
+    return [ops.activate(x, function), ops.activate(small, function), ops.activate(small, function, c.floats(3, 37))]
+
+
+def norms(c):
+    results = []
+    for shape in ((1, 7), (9, 576), (5, 3, 83)):
+        x, width = c.floats(*shape), shape[-1]
+        off_center = c.floats(*shape, values=c.rng.standard_normal(shape) + 3)
+        results += [
+            ops.rms_norm(x, c.vector(width), 1e-5),
+            ops.rms_norm(x, c.vector(width), 0.5),
+            ops.rms_norm(c.floats(*shape, values=np.zeros(shape)), c.vector(width), 1e-5),
+            ops.layer_norm(off_center, c.vector(width), c.vector(width), 1e-5),
+            ops.layer_norm(x, c.vector(width), None, 0.5),
+        ]
+    return results
+
+
+def rope(c, interleaved, pairs, width):
+    frequencies = c.floats(pairs, values=10000.0 ** (-np.arange(pairs) / pairs))
+    table = ops.rope_table(c.indices([0, 1, 77, 4095, 1_000_000], 2**31), frequencies, 1.25)
+    return [table, ops.rope(c.floats(5, 3, width), table, interleaved=interleaved)]
+
+
+def store_cells(c, width):
+    """Includes what rounds to a subnormal, to an even neighbour, and to the largest F16."""
+    values = c.rng.standard_normal((6, 2, width), np.float32)
+    values[0, 0, :8] = [1e-8, 3e-8, 6e-5, -2e-7, 1 + 2**-11, 1 + 3 * 2**-11, 65519, -0.0]
+    x, slots = c.floats(6, 2, width, values=values), c.indices([0, 63, 64, 191, 7, 130], 3 * PAGE_CELLS)
+    keys, cached = np.ones((3, 2, width, PAGE_CELLS)), np.ones((3, 2, PAGE_CELLS, width))
+    return [ops.store_keys(c.cache(keys), x, slots), ops.store_values(c.cache(cached), x, slots)]
+
+
+def attention(c, heads, kv_heads, key_width, value_width):
+    """Two sequences on shuffled pages. Every cell that no query sees holds NaN."""
+    lengths, pages = (601, 70), 13
+    order = c.rng.permutation(pages)
+    tables = np.stack([order[:10], np.resize(order[10:12], 10)])
+    keys, values = (np.full((pages, kv_heads, PAGE_CELLS, width), np.nan) for width in (key_width, value_width))
+    for table, length in zip(tables, lengths, strict=True):
+        page, cell = np.divmod(np.arange(length), PAGE_CELLS)
+        keys[table[page], :, cell] = c.rng.standard_normal((length, kv_heads, key_width))
+        values[table[page], :, cell] = c.rng.standard_normal((length, kv_heads, value_width))
+    keys, values = c.cache(keys.swapaxes(2, 3)), c.cache(values)
+    results = []
+    for queries in ([(0, 600)], [(1, 0), (1, 69), (0, 3), (1, 63), (1, 64)], [(0, i) for i in (*range(240, 290), 9)]):
+        table, last = zip(*queries, strict=True)
+        sees = ops.Visibility(c.indices(tables, pages), c.indices(table, 2), c.indices(last, 10 * PAGE_CELLS))
+        results.append(ops.attention(c.floats(len(last), heads, key_width), keys, values, sees, 0.3))
+    return results
+
+
+CASES = {
+    **{
+        f"{case.__name__}-{type.name}": partial(case, type=type)
+        for case, types in (
+            (matmul, FORMATS),
+            (get_rows, FORMATS),
+            (matmul_extremes, QUANTS),
+            (matmul_with_what_follows, (GgmlType.F16, GgmlType.Q4_0)),
+        )
+        for type in types
+    },
+    "computed_operands": computed_operands,
+    "elementwise": elementwise,
+    "silu": partial(activations, function="silu"),
+    "gelu": partial(activations, function="gelu"),
+    "norms": norms,
+    "rope-interleaved": partial(rope, interleaved=True, pairs=32, width=64),
+    "rope-interleaved-partial": partial(rope, interleaved=True, pairs=5, width=24),
+    "rope-halves-partial": partial(rope, interleaved=False, pairs=20, width=80),
+    "store_cells-64": partial(store_cells, width=64),
+    "store_cells-20": partial(store_cells, width=20),
+    "attention-grouped": partial(attention, heads=6, kv_heads=2, key_width=64, value_width=64),
+    "attention-ungrouped": partial(attention, heads=2, kv_heads=2, key_width=64, value_width=64),
+    "attention-unequal-widths": partial(attention, heads=5, kv_heads=1, key_width=20, value_width=72),
+}
