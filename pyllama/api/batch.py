@@ -1,0 +1,118 @@
+"""Batches of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pyllama.core.batch import BatchRequest
+from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.ggml.types import Array, Floats
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(slots=True)
+class llama_batch:
+    """The first `n_tokens` entries of each array count. A field left as None takes its default (see llama_decode)."""
+
+    n_tokens: int = 0
+    token: Ints | None = None
+    embd: Floats | None = None
+    pos: Ints | None = None
+    n_seq_id: Ints | None = None
+    seq_id: Ints | None = None  # (tokens, n_seq_max)
+    logits: NDArray[np.int8] | None = None
+
+
+def _integers(name: str, values: ArrayLike, axes: int = 1) -> Array:
+    try:
+        array = np.asarray(values)
+    except ValueError:  # rows of unequal length
+        array = np.empty(())
+    if array.ndim != axes or (array.size and array.dtype.kind not in "iub"):
+        raise ArgumentError(f"{name} must be {'rows' if axes == 2 else 'a sequence'} of integers, not {values!r:.60}")
+    return array
+
+
+def _int32(name: str, values: ArrayLike) -> Ints:
+    given = _integers(name, values)
+    narrowed = given.astype(np.int32)
+    if (narrowed != given).any():
+        raise ArgumentError(f"{name} holds {given[narrowed != given][0]}, which is beyond 32 bits")
+    return narrowed
+
+
+def llama_batch_get_one(tokens: Sequence[int] | Ints) -> llama_batch:
+    """Tokens that continue sequence 0, with logits for the last."""
+    array = _int32("tokens", tokens)
+    return llama_batch(len(array), array)
+
+
+def llama_batch_init(n_tokens: int, embd: int, n_seq_max: int) -> llama_batch:
+    """An empty batch with room for `n_tokens`, each in up to `n_seq_max` sequences."""
+    if embd:
+        raise UnsupportedError("batches of embeddings (embd above 0) are not supported")
+    if n_tokens < 0 or n_seq_max < 1:
+        raise ArgumentError(f"a batch cannot have room for {n_tokens} tokens in {n_seq_max} sequences")
+    return llama_batch(
+        token=np.zeros(n_tokens, np.int32),
+        pos=np.zeros(n_tokens, np.int32),
+        n_seq_id=np.ones(n_tokens, np.int32),
+        seq_id=np.zeros((n_tokens, n_seq_max), np.int32),
+        logits=np.zeros(n_tokens, np.int8),
+    )
+
+
+def llama_batch_add(batch: llama_batch, token: int, pos: int, seq_ids: Sequence[int], logits: bool) -> None:
+    """Append a token to a batch from llama_batch_init."""
+    if (
+        batch.token is None
+        or batch.pos is None
+        or batch.n_seq_id is None
+        or batch.seq_id is None
+        or batch.logits is None
+    ):
+        raise ArgumentError("tokens can be added only to a batch from llama_batch_init")
+    at, members = batch.n_tokens, _int32("seq_ids", seq_ids)
+    if not 0 <= at < len(batch.token):
+        raise ArgumentError(f"the batch has room for {len(batch.token)} tokens, and n_tokens is {at}")
+    if not 1 <= len(members) <= batch.seq_id.shape[1]:
+        raise ArgumentError(f"a token of this batch takes 1 to {batch.seq_id.shape[1]} sequences, not {len(members)}")
+    batch.token[at], batch.pos[at] = _int32("the token and its position", [token, pos])
+    batch.n_seq_id[at], batch.seq_id[at, : len(members)], batch.logits[at] = len(members), members, bool(logits)
+    batch.n_tokens += 1
+
+
+def llama_batch_free(batch: llama_batch) -> None:
+    batch.n_tokens = 0
+    batch.token = batch.embd = batch.pos = batch.n_seq_id = batch.seq_id = batch.logits = None
+
+
+def read_batch(batch: llama_batch) -> BatchRequest:
+    if not isinstance(batch, llama_batch):
+        raise ArgumentError(f"expected a llama_batch, but got {batch!r:.80}")
+    if batch.embd is not None:
+        raise UnsupportedError("batches of embeddings (embd) are not supported")
+    if batch.token is None:
+        raise ArgumentError("the batch has no tokens: it is empty, or has been freed")
+
+    def column(name: str, values: ArrayLike, axes: int = 1) -> list:  # type: ignore[type-arg]
+        array = _integers(name, values, axes)
+        if not isinstance(batch.n_tokens, int | np.integer) or not 0 <= batch.n_tokens <= len(array):
+            raise ArgumentError(f"n_tokens is {batch.n_tokens!r}, but the batch's {name} has {len(array)} entries")
+        return list(array[: batch.n_tokens].tolist())
+
+    sequences = None
+    if batch.seq_id is not None:
+        rows = column("seq_id", batch.seq_id, 2)
+        counts = [1] * len(rows) if batch.n_seq_id is None else column("n_seq_id", batch.n_seq_id)
+        if rows and not 1 <= min(counts) <= max(counts) <= len(rows[0]):
+            raise ArgumentError(
+                f"n_seq_id must be from 1 to {len(rows[0])}, but runs from {min(counts)} to {max(counts)}"
+            )
+        sequences = [tuple(sorted(set(row[:count]))) for row, count in zip(rows, counts, strict=True)]
+    positions = None if batch.pos is None else column("pos", batch.pos)
+    outputs = None if batch.logits is None else list(map(bool, column("logits", batch.logits)))
+    return BatchRequest(column("token", batch.token), positions, sequences, outputs)

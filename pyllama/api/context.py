@@ -1,0 +1,191 @@
+"""Contexts: decoding, logits and threads. Calls on one context from several threads take turns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyllama.api import constants as c
+from pyllama.api.batch import llama_batch, read_batch
+from pyllama.api.handles import Handle, free, owned_by, unwrap
+from pyllama.api.memory import llama_memory_t
+from pyllama.api.model import llama_model
+from pyllama.api.params import check_params, llama_context_params
+from pyllama.backends.cpu import CpuBackend
+from pyllama.backends.cpu.host import default_threads
+from pyllama.core.context import Context, ContextOptions
+from pyllama.core.layers.rope import Rope
+from pyllama.errors import ArgumentError
+from pyllama.ggml import Backend
+from pyllama.ggml.types import Floats
+
+_ROPE_SCALINGS = {
+    c.LLAMA_ROPE_SCALING_TYPE_NONE: "none",
+    c.LLAMA_ROPE_SCALING_TYPE_LINEAR: "linear",
+    c.LLAMA_ROPE_SCALING_TYPE_YARN: "yarn",
+}
+_ONLY_VALUES: dict[str, Any] = {
+    "ctx_type": [c.LLAMA_CONTEXT_TYPE_DEFAULT],
+    "rope_scaling_type": [c.LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED, *_ROPE_SCALINGS],
+    "pooling_type": [c.LLAMA_POOLING_TYPE_UNSPECIFIED, c.LLAMA_POOLING_TYPE_NONE],
+    "attention_type": [c.LLAMA_ATTENTION_TYPE_UNSPECIFIED, c.LLAMA_ATTENTION_TYPE_CAUSAL],
+    "cb_eval": [None],
+    "type_k": [c.GGML_TYPE_F16],
+    "type_v": [c.GGML_TYPE_F16],
+    "embeddings": [False],
+    "samplers": [None, [], ()],
+}
+_WITHOUT_EFFECT = ("n_rs_seq", "flash_attn_type", "defrag_thold", "offload_kqv", "op_offload", "swa_full", "kv_unified")
+
+
+class Devices:
+    """A context's backends, and the thread counts that it was given."""
+
+    def __init__(self, n_threads: int, n_threads_batch: int) -> None:
+        self._cpu = CpuBackend()
+        self.set_threads(n_threads, n_threads_batch)
+
+    def set_threads(self, n_threads: int, n_threads_batch: int) -> None:
+        self.n_threads, self.n_threads_batch = (n if n > 0 else default_threads() for n in (n_threads, n_threads_batch))
+
+    def __call__(self, batched: bool) -> list[Backend]:
+        self._cpu.set_threads(self.n_threads_batch if batched else self.n_threads)
+        return [self._cpu]
+
+
+@dataclass(frozen=True)
+class OpenContext:
+    core: Context
+    devices: Devices
+    model: llama_model
+
+
+class llama_context(Handle[OpenContext]):
+    __slots__ = ()
+
+
+def core_context(ctx: llama_context) -> Context:
+    return unwrap(ctx, llama_context).core
+
+
+def _rope(trained: Rope | None, params: llama_context_params) -> Rope | None:
+    changes: dict[str, Any] = {
+        "scaling": _ROPE_SCALINGS.get(params.rope_scaling_type),
+        "base": params.rope_freq_base or None,
+        "freq_scale": params.rope_freq_scale or None,
+        "original_context": params.yarn_orig_ctx or None,
+    }
+    for name in ("ext_factor", "attn_factor", "beta_fast", "beta_slow"):
+        changes[name] = None if (value := getattr(params, f"yarn_{name}")) < 0 else value
+    changes = {name: value for name, value in changes.items() if value is not None}
+    if trained is None:
+        if changes:
+            raise ArgumentError(f"this model has no RoPE, so RoPE's {next(iter(changes))} cannot be set")
+        return None
+    return replace(trained, **changes | {"attn_factor": trained.attn_factor * changes.get("attn_factor", 1)})
+
+
+def llama_init_from_model(model: llama_model, params: llama_context_params) -> llama_context:
+    """`n_ctx` is exact, and is one pool for all sequences. Memory is taken only as it fills."""
+    loaded = unwrap(model, llama_model)
+    check_params(params, llama_context_params, _ONLY_VALUES, _WITHOUT_EFFECT)
+    n_ctx = int(params.n_ctx) or loaded.hparams.n_ctx_train
+    n_batch = min(int(params.n_batch), n_ctx)
+    n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)
+    options = ContextOptions(
+        n_ctx, n_batch, n_ubatch, int(params.n_seq_max) or 1, _rope(loaded.architecture.rope, params)
+    )
+    devices = Devices(int(params.n_threads), int(params.n_threads_batch))
+    core = Context(loaded, options, devices)
+    ctx = llama_context(OpenContext(core, devices, model))
+    owned_by(ctx).append(llama_memory_t(core))
+    llama_set_abort_callback(ctx, params.abort_callback, params.abort_callback_data)
+    return ctx
+
+
+def llama_free(ctx: llama_context) -> None:
+    free(ctx, llama_context)
+
+
+def llama_get_model(ctx: llama_context) -> llama_model:
+    return unwrap(ctx, llama_context).model
+
+
+def llama_get_memory(ctx: llama_context) -> llama_memory_t:
+    core_context(ctx)
+    memory: llama_memory_t = owned_by(ctx)[0]
+    return memory
+
+
+def llama_n_ctx(ctx: llama_context) -> int:
+    return core_context(ctx).options.n_ctx
+
+
+def llama_n_ctx_seq(ctx: llama_context) -> int:
+    """One sequence may fill the whole context."""
+    return llama_n_ctx(ctx)
+
+
+def llama_n_batch(ctx: llama_context) -> int:
+    return core_context(ctx).options.n_batch
+
+
+def llama_n_ubatch(ctx: llama_context) -> int:
+    return core_context(ctx).options.n_ubatch
+
+
+def llama_n_seq_max(ctx: llama_context) -> int:
+    return core_context(ctx).options.n_seq_max
+
+
+def llama_n_threads(ctx: llama_context) -> int:
+    """The count that was asked for. No more run than the machine allows."""
+    return unwrap(ctx, llama_context).devices.n_threads
+
+
+def llama_n_threads_batch(ctx: llama_context) -> int:
+    return unwrap(ctx, llama_context).devices.n_threads_batch
+
+
+def llama_set_n_threads(ctx: llama_context, n_threads: int, n_threads_batch: int) -> None:
+    opened = unwrap(ctx, llama_context)
+    with opened.core.lock:
+        opened.devices.set_threads(int(n_threads), int(n_threads_batch))
+        opened.core.forget_programs()
+
+
+def llama_set_abort_callback(
+    ctx: llama_context, abort_callback: Callable[[Any], bool] | None, abort_callback_data: Any
+) -> None:
+    """The callback is asked before each micro-batch. True makes llama_decode return 2."""
+    core_context(ctx).should_abort = (lambda: abort_callback(abort_callback_data)) if abort_callback else None
+
+
+def llama_decode(ctx: llama_context, batch: llama_batch) -> int:
+    """0 on success. 1 if the context has no room, and nothing changes. 2 if aborted: finished micro-batches stay.
+
+    By default tokens continue sequence 0, and only the last has logits. An invalid batch raises, and changes nothing.
+    """
+    core = core_context(ctx)
+    request = read_batch(batch)
+    with core.lock:
+        return int(core.decode(request))
+
+
+def llama_synchronize(ctx: llama_context) -> None:
+    """Wait for a decode that another thread is running."""
+    with core_context(ctx).lock:
+        pass
+
+
+def llama_get_logits(ctx: llama_context) -> Floats:
+    """One row for each token of the last batch that asked for logits."""
+    core = core_context(ctx)
+    with core.lock:
+        return core.all_logits()
+
+
+def llama_get_logits_ith(ctx: llama_context, i: int) -> Floats:
+    """The logits of token `i` of the last batch. -1 gives the last that there are."""
+    core = core_context(ctx)
+    with core.lock:
+        return core.logits(i)

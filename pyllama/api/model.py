@@ -1,0 +1,154 @@
+"""Loading models, and asking about them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pyllama.api import constants as c
+from pyllama.api.handles import Handle, free, owned_by, unwrap
+from pyllama.api.params import check_params, llama_model_kv_override, llama_model_params
+from pyllama.api.vocab import llama_vocab
+from pyllama.backends.cpu import CpuBackend
+from pyllama.core.loader import LoadOptions, load_model
+from pyllama.core.model import Model
+from pyllama.errors import ArgumentError
+from pyllama.files import StrPath
+from pyllama.models import find_architecture
+
+_PLACEMENT = ("devices", "tensor_buft_overrides", "n_gpu_layers", "split_mode", "main_gpu", "tensor_split", "no_host")
+_ROPE_TYPES = {None: c.LLAMA_ROPE_TYPE_NONE, "interleaved": c.LLAMA_ROPE_TYPE_NORM, "halves": c.LLAMA_ROPE_TYPE_NEOX}
+_FILE_TYPES = {
+    number: name.removeprefix("LLAMA_FTYPE_").partition("_")[2]
+    for name, number in vars(c).items()
+    if name.startswith("LLAMA_FTYPE_")
+}
+
+
+class llama_model(Handle[Model]):
+    __slots__ = ()
+
+
+def _model(model: llama_model) -> Model:
+    return unwrap(model, llama_model)
+
+
+def _overrides(given: Sequence[llama_model_kv_override]) -> dict[str, Any]:
+    values = {}
+    for override in given:
+        choices = (int(override.val_i64), float(override.val_f64), bool(override.val_bool), override.val_str)
+        if override.tag not in range(len(choices)):
+            raise ArgumentError(f"the override of {override.key} has the unknown tag {override.tag}")
+        values[override.key] = choices[override.tag]
+    return values
+
+
+def llama_model_load_from_file(path_model: StrPath | bytes, params: llama_model_params) -> llama_model:
+    check_params(params, llama_model_params, {"no_alloc": [False]}, (*_PLACEMENT, "use_direct_io", "use_mlock"))
+    callback, user_data = params.progress_callback, params.progress_callback_user_data
+    options = LoadOptions(
+        use_mmap=params.use_mmap,
+        vocab_only=params.vocab_only,
+        check_tensors=params.check_tensors,
+        overrides=_overrides(params.kv_overrides or ()),
+        progress=(lambda share: callback(share, user_data)) if callback else None,
+    )
+    model = load_model(os.fsdecode(path_model), find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
+    handle = llama_model(model)
+    owned_by(handle).append(llama_vocab(model.vocab))
+    return handle
+
+
+def llama_model_free(model: llama_model) -> None:
+    """Frees its vocabulary too. Its contexts go on working, and keep the weights until they are freed."""
+    free(model, llama_model)
+
+
+def llama_model_get_vocab(model: llama_model) -> llama_vocab:
+    _model(model)
+    vocab: llama_vocab = owned_by(model)[0]
+    return vocab
+
+
+def llama_model_n_ctx_train(model: llama_model) -> int:
+    return _model(model).hparams.n_ctx_train
+
+
+def llama_model_n_embd(model: llama_model) -> int:
+    return _model(model).hparams.n_embd
+
+
+def llama_model_n_layer(model: llama_model) -> int:
+    return _model(model).hparams.n_layer
+
+
+def llama_model_n_head(model: llama_model) -> int:
+    return _model(model).hparams.n_head
+
+
+def llama_model_n_head_kv(model: llama_model) -> int:
+    return _model(model).hparams.n_head_kv
+
+
+def llama_model_rope_type(model: llama_model) -> int:
+    return _ROPE_TYPES[_model(model).architecture.rope_style]
+
+
+def llama_model_rope_freq_scale_train(model: llama_model) -> float:
+    rope = _model(model).architecture.rope
+    return rope.freq_scale if rope else 1.0
+
+
+def llama_model_size(model: llama_model) -> int:
+    """The bytes of its tensors."""
+    return _model(model).nbytes
+
+
+def llama_model_n_params(model: llama_model) -> int:
+    return _model(model).n_params
+
+
+def llama_model_desc(model: llama_model) -> str:
+    """The architecture, the size and the file type, such as "llama 135M Q8_0"."""
+    loaded = _model(model)
+    size = f"{loaded.n_params / 1e9:.1f}B" if loaded.n_params >= 1e9 else f"{loaded.n_params / 1e6:.0f}M"
+    file_type = _FILE_TYPES.get(loaded.metadata.integer("general.file_type", -1))
+    if not file_type and loaded.tensors:
+        file_type = max(loaded.tensors.values(), key=lambda tensor: tensor.size).type.name
+    return f"{loaded.metadata.string('general.architecture', 'unknown')} {size} {file_type or 'unknown'}"
+
+
+def llama_model_chat_template(model: llama_model, name: str | None) -> str | None:
+    """The template of that name, or the default one for None."""
+    key = f"tokenizer.chat_template.{name}" if name else "tokenizer.chat_template"
+    return _model(model).metadata.string(key, "") or None
+
+
+def _scalar_metadata(model: llama_model) -> list[tuple[str, str]]:
+    def spell(value: object) -> str:
+        return (
+            f"{value:f}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+        )
+
+    items = _model(model).metadata.items()
+    return [(key, spell(value)) for key, value in items if not isinstance(value, list | np.ndarray)]
+
+
+def llama_model_meta_count(model: llama_model) -> int:
+    """The keys that are not arrays, which are all that the other metadata functions see."""
+    return len(_scalar_metadata(model))
+
+
+def llama_model_meta_val_str(model: llama_model, key: str | bytes) -> str | None:
+    return dict(_scalar_metadata(model)).get(os.fsdecode(key))
+
+
+def llama_model_meta_key_by_index(model: llama_model, i: int) -> str | None:
+    items = _scalar_metadata(model)
+    return items[i][0] if 0 <= i < len(items) else None
+
+
+def llama_model_meta_val_str_by_index(model: llama_model, i: int) -> str | None:
+    items = _scalar_metadata(model)
+    return items[i][1] if 0 <= i < len(items) else None

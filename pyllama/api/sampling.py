@@ -1,0 +1,167 @@
+"""Samplers and their chains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pyllama.api.context import llama_context, llama_get_logits_ith
+from pyllama.api.handles import Handle, free, owned_by, unwrap
+from pyllama.api.params import check_params, llama_sampler_chain_params
+from pyllama.core.sampling.base import Chain, Sampler
+from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.choosers import Dist, Greedy
+from pyllama.core.sampling.filters import MinP, TopK, TopP
+from pyllama.core.sampling.reweighting import LogitBias, Penalties, Temperature
+from pyllama.errors import ArgumentError, HandleError
+
+llama_token_data_array = Candidates
+
+
+@dataclass(slots=True)
+class llama_logit_bias:
+    token: int = 0
+    bias: float = 0.0
+
+
+class llama_sampler(Handle[Sampler]):
+    __slots__ = ("_in_chain",)
+
+    def __init__(self, sampler: Sampler, in_chain: bool = False) -> None:
+        super().__init__(sampler)
+        self._in_chain = in_chain
+        if isinstance(sampler, Chain):
+            self._owned += [llama_sampler(member, in_chain=True) for member in sampler.samplers]
+
+
+def _sampler(smpl: llama_sampler) -> Sampler:
+    return unwrap(smpl, llama_sampler)
+
+
+def core_chain(chain: llama_sampler) -> Chain:
+    sampler = _sampler(chain)
+    if not isinstance(sampler, Chain):
+        raise HandleError(f"expected a sampler chain, but got the sampler {sampler.name!r}")
+    return sampler
+
+
+def _holds(outer: llama_sampler, inner: llama_sampler) -> bool:
+    return outer is inner or any(_holds(member, inner) for member in owned_by(outer))
+
+
+def llama_sampler_chain_init(params: llama_sampler_chain_params) -> llama_sampler:
+    check_params(params, llama_sampler_chain_params, {}, ())
+    return llama_sampler(Chain())
+
+
+def llama_sampler_chain_add(chain: llama_sampler, smpl: llama_sampler) -> None:
+    """The chain now owns the sampler, and frees it."""
+    samplers, sampler = core_chain(chain).samplers, _sampler(smpl)
+    if smpl._in_chain or _holds(smpl, chain):
+        raise HandleError("a sampler can be in only one chain, and a chain cannot hold itself")
+    samplers.append(sampler)
+    owned_by(chain).append(smpl)
+    smpl._in_chain = True
+
+
+def llama_sampler_chain_n(chain: llama_sampler) -> int:
+    return len(core_chain(chain).samplers)
+
+
+def llama_sampler_chain_get(chain: llama_sampler, i: int) -> llama_sampler | None:
+    """Sampler `i`, or the chain itself for -1. None if there is none, or if `chain` is no chain."""
+    if not isinstance(_sampler(chain), Chain):
+        return None
+    return chain if i == -1 else owned_by(chain)[i] if 0 <= i < len(owned_by(chain)) else None
+
+
+def llama_sampler_chain_remove(chain: llama_sampler, i: int) -> llama_sampler | None:
+    """The caller owns the sampler again."""
+    if not 0 <= i < llama_sampler_chain_n(chain):
+        return None
+    del core_chain(chain).samplers[i]
+    smpl: llama_sampler = owned_by(chain).pop(i)
+    smpl._in_chain = False
+    return smpl
+
+
+def llama_sampler_init_greedy() -> llama_sampler:
+    return llama_sampler(Greedy())
+
+
+def llama_sampler_init_dist(seed: int) -> llama_sampler:
+    """LLAMA_DEFAULT_SEED picks a seed at random."""
+    return llama_sampler(Dist(int(seed)))
+
+
+def llama_sampler_init_top_k(k: int) -> llama_sampler:
+    """Zero or less keeps every token."""
+    return llama_sampler(TopK(int(k)))
+
+
+def llama_sampler_init_top_p(p: float, min_keep: int) -> llama_sampler:
+    return llama_sampler(TopP(p, int(min_keep)))
+
+
+def llama_sampler_init_min_p(p: float, min_keep: int) -> llama_sampler:
+    return llama_sampler(MinP(p, int(min_keep)))
+
+
+def llama_sampler_init_temp(t: float) -> llama_sampler:
+    return llama_sampler(Temperature(t))
+
+
+def llama_sampler_init_penalties(
+    penalty_last_n: int, penalty_repeat: float, penalty_freq: float, penalty_present: float
+) -> llama_sampler:
+    """`penalty_last_n` is 0 for none, and -1 for every token accepted."""
+    return llama_sampler(Penalties(penalty_last_n, penalty_repeat, penalty_freq, penalty_present))
+
+
+def llama_sampler_init_logit_bias(n_vocab: int, logit_bias: Sequence[llama_logit_bias]) -> llama_sampler:
+    biases: dict[int, float] = {}
+    for entry in logit_bias:
+        if not 0 <= entry.token < n_vocab:
+            raise ArgumentError(f"there is no token {entry.token} to bias: ids run from 0 to {n_vocab - 1}")
+        biases[entry.token] = biases.get(entry.token, 0.0) + entry.bias
+    return llama_sampler(LogitBias(biases))
+
+
+def llama_sampler_name(smpl: llama_sampler) -> str:
+    return _sampler(smpl).name
+
+
+def llama_sampler_get_seed(smpl: llama_sampler) -> int:
+    """The seed in use, or LLAMA_DEFAULT_SEED if the sampler draws nothing."""
+    return _sampler(smpl).seed
+
+
+def llama_sampler_accept(smpl: llama_sampler, token: int) -> None:
+    _sampler(smpl).accept(int(token))
+
+
+def llama_sampler_apply(smpl: llama_sampler, cur_p: Candidates) -> None:
+    """Replaces the arrays of `cur_p`. Those that it held before are not written to."""
+    sampler = _sampler(smpl)
+    if not isinstance(cur_p, Candidates):
+        raise ArgumentError(f"expected a llama_token_data_array, but got {cur_p!r:.80}")
+    cur_p.normalize()
+    sampler.apply(cur_p)
+
+
+def llama_sampler_sample(smpl: llama_sampler, ctx: llama_context, idx: int) -> int:
+    """Apply the sampler to llama_get_logits_ith(ctx, idx), then accept and return the token that it picks."""
+    return _sampler(smpl).sample(llama_get_logits_ith(ctx, idx))
+
+
+def llama_sampler_reset(smpl: llama_sampler) -> None:
+    _sampler(smpl).reset()
+
+
+def llama_sampler_clone(smpl: llama_sampler) -> llama_sampler:
+    return llama_sampler(_sampler(smpl).clone())
+
+
+def llama_sampler_free(smpl: llama_sampler) -> None:
+    _sampler(smpl)
+    if smpl._in_chain:
+        raise HandleError("this sampler belongs to a chain: free the chain, or remove the sampler from it first")
+    free(smpl, llama_sampler)

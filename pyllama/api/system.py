@@ -1,0 +1,46 @@
+"""Start-up, and what this build and this machine can do."""
+
+import time
+
+from pyllama.backends.cpu.host import default_threads
+from pyllama.backends.cpu.isa import choose_isa
+from pyllama.core.context import MAX_SEQUENCES
+
+
+def llama_backend_init() -> None:
+    """Checks the choice of instruction set. Everything else is set up on first use."""
+    choose_isa()
+
+
+def llama_backend_free() -> None:
+    """There is nothing global to free: threads and memory belong to contexts and models."""
+
+
+def llama_time_us() -> int:
+    return time.perf_counter_ns() // 1000
+
+
+def llama_max_parallel_sequences() -> int:
+    return MAX_SEQUENCES
+
+
+def llama_supports_mmap() -> bool:
+    return True
+
+
+def llama_supports_mlock() -> bool:
+    return False
+
+
+def llama_supports_gpu_offload() -> bool:
+    return False
+
+
+def llama_supports_rpc() -> bool:
+    return False
+
+
+def llama_print_system_info() -> str:
+    isa = choose_isa()
+    features = "".join(f"{feature.upper()} = 1 | " for feature in isa.features)
+    return f"CPU : KERNELS = {isa.name} | {features}THREADS = {default_threads()} |"

@@ -1,0 +1,77 @@
+"""A checked batch of tokens, and its division into micro-batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pyllama.core.memory.pages import PageTable
+from pyllama.errors import ArgumentError
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Parallel lists. A token with several sequences is computed once, and its cell is shared."""
+
+    tokens: list[int]
+    positions: list[int]
+    sequences: list[tuple[int, ...]]
+    outputs: list[bool]
+
+    def micro_batches(self, size: int) -> Iterator["Batch"]:
+        """Shared tokens go by themselves, so that their cells are written before a sequence copies their page."""
+        start, sequences = 0, self.sequences
+        for stop in range(1, len(sequences) + 1):
+            last, following = sequences[stop - 1], sequences[stop] if stop < len(sequences) else ()
+            if not following or stop - start == size or (following != last and len(following) + len(last) > 2):
+                part = slice(start, stop)
+                yield Batch(self.tokens[part], self.positions[part], sequences[part], self.outputs[part])
+                start = stop
+
+
+@dataclass(frozen=True, slots=True)
+class BatchRequest:
+    """A batch as the caller gave it. By default tokens continue sequence 0, and only the last has logits."""
+
+    tokens: list[int]
+    positions: list[int] | None = None
+    sequences: list[tuple[int, ...]] | None = None
+    outputs: list[bool] | None = None
+
+    def checked(self, pages: PageTable, n_vocab: int, n_positions: int) -> Batch:
+        count = len(self.tokens)
+        if count == 0:
+            raise ArgumentError("the batch is empty")
+        if min(self.tokens) < 0 or max(self.tokens) >= n_vocab:
+            at, token = next((at, token) for at, token in enumerate(self.tokens) if not 0 <= token < n_vocab)
+            raise ArgumentError(f"token {at} of the batch has id {token}, but ids run from 0 to {n_vocab - 1}")
+        sequences = self.sequences or [(0,)] * count
+        positions = self._follow(sequences, pages)
+        if min(positions) < 0 or max(positions) >= n_positions:
+            span = f"{min(positions)} to {max(positions)}"
+            raise ArgumentError(f"the batch has positions {span}, but this model has positions 0 to {n_positions - 1}")
+        return Batch(self.tokens, positions, sequences, self.outputs or [False] * (count - 1) + [True])
+
+    def _follow(self, sequences: list[tuple[int, ...]], pages: PageTable) -> list[int]:
+        """Each token's position, which must be the next in each of its sequences."""
+        last_position: dict[int, int] = {}
+        last_token: dict[int, int] = {}  # of this batch
+        positions = []
+        for at, members in enumerate(sequences):
+            if not members:
+                raise ArgumentError(f"token {at} of the batch belongs to no sequence")
+            for member in members:
+                if member not in last_position:
+                    last_position[member] = pages.position_range(member)[1]
+            first = members[0]
+            for other in members[1:]:
+                if last_token.get(other) != last_token.get(first) or not (
+                    first in last_token or pages.same(first, other)
+                ):
+                    raise ArgumentError(f"token {at} is in sequences {first} and {other}, whose earlier tokens differ")
+            expected = last_position[first] + 1
+            position = expected if self.positions is None else self.positions[at]
+            if expected and position != expected:
+                raise ArgumentError(f"token {at} has position {position}, but sequence {first} continues at {expected}")
+            positions.append(position)
+            for member in members:
+                last_position[member], last_token[member] = position, at
+        return positions

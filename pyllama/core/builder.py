@@ -1,0 +1,106 @@
+"""Builds the graph of one micro-batch. Model modules are written against this."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from pyllama.core.layers.rope import Rope
+from pyllama.core.memory.kv_cache import KvCache
+from pyllama.core.model import Model
+from pyllama.core.weights import Layer, Parameter
+from pyllama.ggml import Graph, Tensor, constant, index_input, ops
+from pyllama.ggml.passes import select_rows
+
+
+@dataclass(frozen=True)
+class GraphShape:
+    """All that a graph depends on. Micro-batches of one shape share a program."""
+
+    n_tokens: int
+    n_outputs: int
+    table_shape: tuple[int, int]
+
+
+class Inputs:
+    def __init__(self, shape: GraphShape, model: Model, n_pages: int) -> None:
+        each_token = (shape.n_tokens,)
+        n_tables, table_pages = shape.table_shape
+        self.tokens = index_input(each_token, model.hparams.n_vocab, "tokens")
+        self.positions = index_input(each_token, model.architecture.n_positions, "positions")
+        self.slots = index_input(each_token, n_pages * ops.PAGE_CELLS, "slots")
+        self.output_rows = index_input((max(shape.n_outputs, 1),), shape.n_tokens, "output rows")
+        self.sees = ops.Visibility(
+            index_input(shape.table_shape, n_pages, "page tables"),
+            index_input(each_token, n_tables, "page table"),
+            index_input(each_token, table_pages * ops.PAGE_CELLS, "last cell"),
+        )
+
+
+class GraphBuilder:
+    def __init__(self, model: Model, cache: KvCache, rope: Rope | None, shape: GraphShape) -> None:
+        self.hparams, self.weights = model.hparams, Layer(model.tensors)
+        self.inputs = Inputs(shape, model, cache.pages.n_pages)
+        self._model, self._cache, self._rope, self._shape = model, cache, rope, shape
+        self._layer = 0
+        self._stores: list[Tensor] = []
+
+    def build(self) -> Graph:
+        logits = self._model.architecture.forward(self)
+        if self._shape.n_outputs == 0:
+            return Graph([], self._stores)
+        return select_rows(logits, self.inputs.output_rows, self._stores)
+
+    def layers(self) -> Iterator[Layer]:
+        """Each layer's weights. `attend` uses the cache of the layer last yielded."""
+        for layer in range(self.hparams.n_layer):
+            self._layer = layer
+            yield Layer(self._model.tensors, f"blk.{layer}.")
+
+    def linear(self, x: Tensor, parameter: Parameter) -> Tensor:
+        product = ops.matmul(x, parameter.weight)
+        return product + parameter.bias if parameter.bias else product
+
+    def norm(self, x: Tensor, parameter: Parameter) -> Tensor:
+        architecture = self._model.architecture
+        if architecture.centered_norms:
+            return ops.layer_norm(x, parameter.weight, parameter.bias, architecture.norm_epsilon)
+        return ops.rms_norm(x, parameter.weight, architecture.norm_epsilon)
+
+    def qkv(self, w: Layer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values as (tokens, heads, width), from three matrices or from one."""
+        hp = self.hparams
+        if fused := w.get("attn_qkv"):
+            both = self.linear(x, fused)
+            q_end, k_end = hp.n_head * hp.head_dim, (hp.n_head + hp.n_head_kv) * hp.head_dim
+            q, k, v = (ops.columns(both, *span) for span in ((0, q_end), (q_end, k_end), (k_end, both.shape[1])))
+        else:
+            q, k, v = (self.linear(x, parameter) for parameter in (w.attn_q, w.attn_k, w.attn_v))
+        tokens = x.shape[0]
+        return (
+            q.reshape(tokens, hp.n_head, -1),
+            k.reshape(tokens, hp.n_head_kv, -1),
+            v.reshape(tokens, hp.n_head_kv, -1),
+        )
+
+    def rope(self, x: Tensor) -> Tensor:
+        return ops.rope(x, self._rope_table, interleaved=self._model.architecture.rope_style == "interleaved")
+
+    @cached_property
+    def _rope_table(self) -> Tensor:
+        assert self._rope, "an architecture that uses RoPE declares its rope_style"
+        divisors = self.weights.get("rope_freqs")
+        frequencies = self._rope.frequencies() / (divisors.weight.numpy() if divisors else 1)
+        return ops.rope_table(self.inputs.positions, constant(frequencies), self._rope.magnitude())
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Causal attention. New keys and values are read back from the cache, as later tokens will read them."""
+        keys = ops.store_keys(self._cache.keys[self._layer], k, self.inputs.slots)
+        values = ops.store_values(self._cache.values[self._layer], v, self.inputs.slots)
+        self._stores += [keys, values]
+        return ops.attention(q, keys, values, self.inputs.sees, self._model.architecture.attention_scale)
+
+    def ffn(self, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
+        return self.linear(ops.activate(self.linear(x, w.ffn_up), act), w.ffn_down)
+
+    def gated_ffn(self, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
+        return self.linear(ops.activate(self.linear(x, w.ffn_gate), act, self.linear(x, w.ffn_up)), w.ffn_down)

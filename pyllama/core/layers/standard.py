@@ -1,0 +1,67 @@
+"""The weights and keys of a Llama-like transformer, under the names that most checkpoints use."""
+
+from functools import partial
+from typing import Any
+
+from pyllama.core.hparams import Hparams
+from pyllama.core.layers.rope import rope_keys_from_hf
+from pyllama.core.weights import Matrix, Table, Vector, Weights
+from pyllama.errors import UnsupportedError
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Floats
+
+
+def embedding_weights(hp: Hparams) -> Weights:
+    return {
+        "token_embd": Table(hp.n_vocab, hp.n_embd, hf="embed_tokens"),
+        "output_norm": Vector(hp.n_embd, hf="norm"),
+        "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
+    }
+
+
+def _interleave_halves(rows: Floats, head_dim: int) -> Floats:
+    """transformers rotates element i of each half of a head together; interleaved RoPE wants them side by side."""
+    return rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+
+
+def attention_weights(hp: Hparams, hf: str, *, interleave: bool = False) -> Weights:
+    reorder = partial(_interleave_halves, head_dim=hp.head_dim) if interleave else None
+    return {
+        "attn_q": Matrix(hp.n_head * hp.head_dim, hp.n_embd, hf=f"{hf}.q_proj", from_hf=reorder),
+        "attn_k": Matrix(hp.n_head_kv * hp.head_dim, hp.n_embd, hf=f"{hf}.k_proj", from_hf=reorder),
+        "attn_v": Matrix(hp.n_head_kv * hp.value_dim, hp.n_embd, hf=f"{hf}.v_proj"),
+        "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf=f"{hf}.o_proj"),
+    }
+
+
+def gated_ffn_weights(hp: Hparams, hf: str) -> Weights:
+    return {
+        "ffn_gate": Matrix(hp.n_ff, hp.n_embd, hf=f"{hf}.gate_proj"),
+        "ffn_up": Matrix(hp.n_ff, hp.n_embd, hf=f"{hf}.up_proj"),
+        "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf=f"{hf}.down_proj"),
+    }
+
+
+def require_setting(config: Metadata, key: str, *supported: object) -> None:
+    """Refuse a config.json that asks for something else. A missing key means the first value."""
+    if config.get(key, supported[0]) not in supported:
+        raise UnsupportedError(f"{key} is {config[key]!r}, but only {' or '.join(map(repr, supported))} is supported")
+
+
+def standard_keys_from_hf(config: Metadata) -> dict[str, Any]:
+    n_embd, n_head = config.count("hidden_size"), config.count("num_attention_heads")
+    head_dim = config.count("head_dim", n_embd // n_head)
+    return {
+        "block_count": config.count("num_hidden_layers"),
+        "context_length": config.count("max_position_embeddings", 2048),
+        "embedding_length": n_embd,
+        "feed_forward_length": config.count("intermediate_size"),
+        "attention.head_count": n_head,
+        "attention.head_count_kv": config.count("num_key_value_heads", n_head),
+        "attention.key_length": head_dim,
+        "attention.value_length": head_dim,
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+        "vocab_size": config.count("vocab_size"),
+        "rope.dimension_count": head_dim,
+        **rope_keys_from_hf(config),
+    }

@@ -1,0 +1,103 @@
+"""Loads a GGUF file as a model, checking every tensor against its architecture's declarations."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.model import Model
+from pyllama.core.tokenizer import Vocab
+from pyllama.core.weights import Slot
+from pyllama.errors import ArgumentError, LlamaError, ModelFileError, UnsupportedError
+from pyllama.files import StrPath
+from pyllama.ggml import Backend, GgmlType, GgufFile, Tensor, constant
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.quants import FORMATS, dequantize
+
+_OTHER_KINDS = {
+    "adapter": "an adapter",
+    "controlvector": "a control vector, which is an adapter",
+    "imatrix": "an importance matrix",
+    "mmproj": "a vision projector",
+    "clip": "a vision projector",
+}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    use_mmap: bool = True
+    vocab_only: bool = False
+    check_tensors: bool = False
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    progress: Callable[[float], bool] | None = None  # returns False to cancel
+
+
+def load_model(
+    path: StrPath, find_architecture: Callable[[str], type[Architecture]], backend: Backend, options: LoadOptions
+) -> Model:
+    started = time.perf_counter()
+    file = GgufFile(path, use_mmap=options.use_mmap)
+    metadata = Metadata({**file.metadata, **options.overrides})
+    try:
+        _require_a_model(metadata)
+        architecture = None
+        if not options.vocab_only:
+            architecture = find_architecture(metadata.string("general.architecture"))(metadata)
+        vocab = Vocab(metadata)
+        tensors = _load_weights(file, architecture, backend, options) if architecture else {}
+    except (ModelFileError, UnsupportedError, ArgumentError) as error:
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
+        raise kind(f"{file.path}: {error}") from None
+    return Model(metadata, vocab, architecture, tensors, time.perf_counter() - started)
+
+
+def _require_a_model(metadata: Metadata) -> None:
+    for key in ("general.type", "general.architecture"):
+        if kind := _OTHER_KINDS.get(metadata.string(key, "")):
+            raise ModelFileError(f"this is {kind}, not a model")
+    if (parts := metadata.integer("split.count", 1)) > 1:
+        raise UnsupportedError(f"this is one of {parts} parts of a model, and split models are not supported")
+
+
+def _load_weights(file: GgufFile, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
+    found: list[Tensor] = []
+    matrices: set[Tensor] = set()
+    tied = "output.weight" not in file.tensors
+    for slot in arch.slots():
+        if slot.name in file.tensors:
+            found.append(_checked(file.tensors[slot.name], slot, options))
+            if slot.role == "matrix" or (tied and slot.name == "token_embd.weight"):
+                matrices.add(found[-1])
+        elif slot.required:
+            raise ModelFileError(f"the tensor {slot.name} is missing")
+    if unknown := sorted(file.tensors.keys() - {tensor.name for tensor in found}):
+        raise UnsupportedError(f"{arch.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
+
+    loaded: dict[str, Tensor] = {}
+    done, total = 0, sum(tensor.nbytes for tensor in found)
+    for tensor in backend.load(found, matrices):
+        loaded[tensor.name] = tensor
+        done += tensor.nbytes
+        if options.progress and not options.progress(done / total):
+            raise LlamaError(f"the progress callback cancelled the loading of {file.path}")
+    return loaded
+
+
+def _checked(tensor: Tensor, slot: Slot, options: LoadOptions) -> Tensor:
+    if tensor.shape != slot.shape:
+        raise ModelFileError(f"the tensor {slot.name} has shape {tensor.shape}, but the keys call for {slot.shape}")
+    if tensor.type not in FORMATS:
+        known = ", ".join(type.name for type in FORMATS)
+        raise UnsupportedError(f"the tensor {slot.name} has type {tensor.type.name}; the types that run are {known}")
+    if options.check_tensors:
+        step = tensor.type.block_bytes << 16
+        for start in range(0, tensor.nbytes, step):
+            with np.errstate(invalid="ignore"):
+                if not np.isfinite(dequantize(tensor.storage.read(start, start + step), tensor.type)).all():
+                    raise ModelFileError(f"the tensor {slot.name} holds NaN or infinity")
+    if slot.role == "vector" and tensor.type != GgmlType.F32:
+        return constant(tensor.numpy().astype(np.float32), name=tensor.name)
+    return tensor

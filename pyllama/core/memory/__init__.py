@@ -1,0 +1,1 @@
+"""What a context remembers of its sequences."""

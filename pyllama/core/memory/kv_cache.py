@@ -1,0 +1,93 @@
+"""The paged F16 cache of keys and values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyllama.core.batch import Batch
+from pyllama.core.hparams import Hparams
+from pyllama.core.memory.pages import PageTable
+from pyllama.ggml import Backend, GgmlType, Tensor
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.types import Array
+
+_NARROWEST_TABLE = 64  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where a micro-batch's tokens are stored, and what each sees (see ops.Visibility)."""
+
+    slots: list[int]
+    tables: Array
+    table: list[int]
+    last: list[int]
+
+
+class _Sheets:
+    """The tensors. Kept apart from the page table that calls them, so that no cycle delays freeing them."""
+
+    def __init__(self) -> None:
+        self.keys: list[Tensor] = []
+        self.values: list[Tensor] = []
+
+    def fill_page(self, page: int, slots: Sequence[int]) -> None:
+        sources, cells = np.divmod(slots, PAGE_CELLS)
+        is_prefix = (cells == np.arange(len(slots))).all() and (sources == sources[0]).all()
+        for tensors, cell_axis in ((self.keys, 2), (self.values, 1)):
+            for tensor in tensors:
+                filled = _read_page(tensor, sources[0])
+                if not is_prefix:
+                    filled = np.zeros_like(filled)
+                    for source in set(sources.tolist()):
+                        chosen = np.flatnonzero(sources == source)
+                        moved = np.moveaxis(_read_page(tensor, source), cell_axis, 0)[cells[chosen]]
+                        np.moveaxis(filled, cell_axis, 0)[chosen] = moved
+                tensor.storage.write(page * filled.nbytes, filled.reshape(-1).view(np.uint8))
+
+
+def _read_page(tensor: Tensor, page: int) -> Array:
+    size = tensor.nbytes // tensor.shape[0]
+    return tensor.storage.read(page * size, (page + 1) * size).view(np.float16).reshape(tensor.shape[1:])
+
+
+class KvCache:
+    def __init__(self, hp: Hparams, backend: Backend, n_cells: int, n_sequences: int) -> None:
+        sheets = _Sheets()
+        self.pages = PageTable(n_cells, n_sequences, sheets.fill_page)
+        self.keys, self.values = sheets.keys, sheets.values
+        for _ in range(hp.n_layer):
+            outer = (self.pages.n_pages, hp.n_head_kv)
+            self.keys.append(backend.zeros((*outer, hp.head_dim, PAGE_CELLS), GgmlType.F16))
+            self.values.append(backend.zeros((*outer, PAGE_CELLS, hp.value_dim), GgmlType.F16))
+
+    def place(self, batch: Batch) -> Placement:
+        """Add a cell for each token of a micro-batch."""
+        pages = self.pages
+        rows: dict[int, int] = {}
+        slots, table, last = [], [], []
+        for position, members in zip(batch.positions, batch.sequences, strict=True):
+            last.append(pages.length(members[0]))
+            slots.append(pages.append(members[0], position))
+            table.append(rows.setdefault(members[0], len(rows)))
+        first, *others = batch.sequences[0]  # shared tokens have a micro-batch to themselves
+        for other in others:
+            pages.copy(first, other, -1, -1)
+        tables = np.zeros(self.table_shape(len(slots), max(last)), np.int32)
+        for sequence, row in rows.items():
+            own = pages.pages(sequence)
+            tables[row, : len(own)] = own
+        return Placement(slots, tables, table, last)
+
+    def table_shape(self, n_tokens: int, last_cell: int) -> tuple[int, int]:
+        return min(n_tokens, self.pages.n_sequences), max(_NARROWEST_TABLE, 1 << (last_cell // PAGE_CELLS).bit_length())
+
+    def clear(self, *, erase: bool) -> None:
+        """With `erase`, also overwrite every page that was ever used."""
+        for sequence in range(self.pages.n_sequences):
+            self.pages.truncate(sequence, 0)
+        for tensor in (*self.keys, *self.values) if erase else ():
+            blank = np.zeros(tensor.nbytes // tensor.shape[0], np.uint8)
+            for page in range(self.pages.n_touched):
+                tensor.storage.write(page * blank.size, blank)

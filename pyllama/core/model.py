@@ -1,0 +1,39 @@
+"""A loaded model. It never changes, so any number of contexts and threads can share it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.hparams import Hparams
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+
+
+@dataclass(frozen=True)
+class Model:
+    metadata: Metadata
+    vocab: Vocab
+    loaded_architecture: Architecture | None  # None if only the vocabulary was asked for
+    tensors: Mapping[str, Tensor]
+    load_seconds: float
+
+    @property
+    def architecture(self) -> Architecture:
+        if self.loaded_architecture is None:
+            raise ArgumentError("this model was loaded with vocab_only, so it has no weights or sizes")
+        return self.loaded_architecture
+
+    @property
+    def hparams(self) -> Hparams:
+        return self.architecture.hparams
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @cached_property
+    def n_params(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())

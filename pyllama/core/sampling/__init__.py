@@ -1,0 +1,1 @@
+"""Samplers: each narrows or reweights the candidates for the next token, or picks one."""

@@ -1,0 +1,76 @@
+"""The sampler interface, and the chain."""
+
+import copy
+import math
+import time
+from abc import ABC, abstractmethod
+from typing import Self
+
+from pyllama.core.sampling.candidates import Candidates
+from pyllama.errors import ArgumentError
+from pyllama.ggml.types import Floats
+
+RANDOM_SEED = 0xFFFFFFFF
+
+
+def finite(name: str, value: float) -> float:
+    if not math.isfinite(value):
+        raise ArgumentError(f"{name} must be a finite number, but is {value}")
+    return value
+
+
+class Sampler(ABC):
+    name: str
+
+    @abstractmethod
+    def apply(self, candidates: Candidates) -> None: ...
+
+    def accept(self, token: int) -> None:  # noqa: B027 - optional
+        """Learn of a token that was chosen."""
+
+    def reset(self) -> None:  # noqa: B027 - optional
+        """Forget every token and draw."""
+
+    @property
+    def seed(self) -> int:
+        """The seed in use, or RANDOM_SEED for a sampler that draws nothing."""
+        return RANDOM_SEED
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    def sample(self, logits: Floats) -> int:
+        candidates = Candidates.from_logits(logits)
+        self.apply(candidates)
+        if not 0 <= candidates.selected < candidates.size:
+            raise ArgumentError(f"the sampler {self.name!r} picked no token: end a chain with greedy or dist")
+        token = int(candidates.id[candidates.selected])
+        self.accept(token)
+        return token
+
+
+class Chain(Sampler):
+    name = "chain"
+
+    def __init__(self, *samplers: Sampler) -> None:
+        self.samplers = list(samplers)
+        self.seconds, self.n_accepted = 0.0, 0
+
+    def apply(self, candidates: Candidates) -> None:
+        started = time.perf_counter()
+        for sampler in self.samplers:
+            sampler.apply(candidates)
+        self.seconds += time.perf_counter() - started
+
+    def accept(self, token: int) -> None:
+        for sampler in self.samplers:
+            sampler.accept(token)
+        self.n_accepted += 1
+
+    def reset(self) -> None:
+        for sampler in self.samplers:
+            sampler.reset()
+
+    @property
+    def seed(self) -> int:
+        return next((s.seed for s in reversed(self.samplers) if s.seed != RANDOM_SEED), RANDOM_SEED)

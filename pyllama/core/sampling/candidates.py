@@ -1,0 +1,85 @@
+"""The tokens that a sampler chooses among."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama.errors import ArgumentError, ComputeError
+from pyllama.ggml.types import Array, Floats
+
+_SIEVE = 512
+
+
+@cache
+def _fresh(n_vocab: int) -> tuple[NDArray[np.int32], Floats]:
+    ids, zeros = np.arange(n_vocab, dtype=np.int32), np.zeros(n_vocab, np.float32)
+    ids.flags.writeable = zeros.flags.writeable = False
+    return ids, zeros
+
+
+@dataclass(slots=True)
+class Candidates:
+    """Parallel arrays. Samplers replace them and never write to them. `selected` is an index, not an id."""
+
+    id: NDArray[np.int32]
+    logit: Floats
+    p: Floats
+    selected: int = -1
+    sorted: bool = False  # by falling logit
+
+    @classmethod
+    def from_logits(cls, logits: Floats) -> Self:
+        ids, zeros = _fresh(len(logits))
+        return cls(ids, logits, zeros)
+
+    @property
+    def size(self) -> int:
+        return len(self.id)
+
+    @size.setter
+    def size(self, size: int) -> None:
+        self.keep(slice(size))
+
+    def normalize(self) -> None:
+        """Make arrays of whatever sequences a caller put in the fields."""
+        self.id = np.asarray(self.id, np.int32)
+        self.logit, self.p = np.asarray(self.logit, np.float32), np.asarray(self.p, np.float32)
+        if not (self.id.ndim == 1 and self.id.shape == self.logit.shape == self.p.shape):
+            raise ArgumentError(f"id, logit and p have shapes {self.id.shape}, {self.logit.shape} and {self.p.shape}")
+
+    def keep(self, which: Array | slice) -> None:
+        self.id, self.logit, self.p = self.id[which], self.logit[which], self.p[which]
+
+    def best(self) -> int:
+        """The index of the largest logit, which is known to be usable."""
+        index = int(self.logit.argmax()) if self.size else 0  # finds a NaN first
+        if not self.size or self.logit[index] == -math.inf:
+            raise ComputeError("no token can be chosen: every one is banned")
+        if not math.isfinite(self.logit[index]):
+            raise ComputeError(f"no token can be chosen: the logit of token {self.id[index]} is {self.logit[index]}")
+        return index
+
+    def softmax(self) -> None:
+        weights = np.exp(self.logit - self.logit[self.best()])
+        self.p = weights / weights.sum()
+
+    def top(self, count: int) -> Array:
+        """The indices of the `count` largest logits, in falling order, without sorting the rest."""
+        if self.sorted:
+            return np.arange(min(count, self.size))
+        self.best()
+        if count > _SIEVE // 2 or self.size < 2 * _SIEVE:
+            return np.argsort(-self.logit, kind="stable")[:count]
+        # Of many disjoint groups' maxima, the count-th largest is a floor that few other logits reach.
+        maxima = self.logit[: self.size // _SIEVE * _SIEVE].reshape(-1, _SIEVE).max(axis=0)
+        maxima.sort()
+        passed = np.flatnonzero(self.logit >= maxima[-count])
+        return passed[np.argsort(-self.logit[passed], kind="stable")[:count]]
+
+    def keep_top(self, count: int) -> None:
+        self.keep(slice(count) if self.sorted else self.top(count))
+        self.sorted = True

@@ -1,0 +1,76 @@
+"""Token attributes, and the tokens that have a role. Older files leave some roles to be found by their text."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntFlag
+
+from pyllama.ggml.metadata import Metadata
+
+log = logging.getLogger(__name__)
+
+NO_TOKEN = -1
+
+
+class Attr(IntFlag):
+    UNDEFINED = 0
+    UNKNOWN = 1
+    UNUSED = 2
+    NORMAL = 4
+    CONTROL = 8
+    USER_DEFINED = 16
+    BYTE = 32
+
+
+# By the number in tokenizer.ggml.token_type.
+TOKEN_TYPES = (Attr.UNDEFINED, Attr.NORMAL, Attr.UNKNOWN, Attr.CONTROL, Attr.USER_DEFINED, Attr.UNUSED, Attr.BYTE)
+
+_END_OF_TURN = (
+    "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] <｜end▁of▁sentence｜> "
+    "<|endoftext|> <|end_of_text|>"
+)
+_ENDINGS = f"{_END_OF_TURN} <|eom_id|> </s> <eos> [EOS]"
+
+# Each role: the stems of its keys, and the texts that give it away.
+_ROLES = {
+    "bos": ("bos", ""),
+    "eos": ("eos", ""),
+    "unk": ("unknown", ""),
+    "sep": ("seperator", ""),  # sic
+    "pad": ("padding", ""),
+    "mask": ("mask", ""),
+    "eot": ("eot", _END_OF_TURN),
+    "eom": ("eom", "<|eom_id|>"),
+    "fim_pre": ("fim_pre prefix", "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE>"),
+    "fim_suf": ("fim_suf suffix", "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF>"),
+    "fim_mid": ("fim_mid middle", "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID>"),
+    "fim_pad": ("fim_pad", "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]"),
+    "fim_rep": ("fim_rep", "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>"),
+    "fim_sep": ("fim_sep", "<|file_sep|>"),
+}
+
+
+@dataclass(frozen=True)
+class Roles:
+    tokens: dict[str, int]  # NO_TOKEN for a role that none has
+    endings: frozenset[int]  # those that end generation
+    found_by_text: frozenset[int]  # control tokens, whatever type the file gave them
+
+
+def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaults: Mapping[str, int]) -> Roles:
+    tokens = {}
+    by_text = {ids[text] for text in _ENDINGS.split() if text in ids}
+    endings = set(by_text)
+    for role, (stems, texts) in _ROLES.items():
+        token = default if (default := defaults.get(role, NO_TOKEN)) < n_tokens else NO_TOKEN
+        for key in (f"tokenizer.ggml.{stem}_token_id" for stem in stems.split()):
+            if key in metadata and 0 <= metadata.integer(key) < n_tokens:
+                token = metadata.integer(key)
+            elif key in metadata:
+                log.warning("%s is %d, which is not in the vocabulary", key, metadata[key])
+        if token == NO_TOKEN:
+            token = next((ids[text] for text in texts.split() if text in ids), NO_TOKEN)
+            by_text.add(token)
+        tokens[role] = token
+    endings.update(tokens[role] for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
+    return Roles(tokens, frozenset(endings - {NO_TOKEN}), frozenset(by_text - {NO_TOKEN}))

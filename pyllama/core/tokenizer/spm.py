@@ -1,0 +1,67 @@
+"""SentencePiece BPE, as in Llama 2. The library does the merging, on a model rebuilt from the GGUF tokens."""
+
+import re
+import struct
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from pyllama.errors import ArgumentError
+
+_NORMAL, _UNKNOWN, _BYTE = 1, 2, 6  # piece types of sentencepiece_model.proto
+_BPE_MODEL = 2
+_INVALID_BYTE = re.compile("([\udc80-\udcff])")  # as surrogateescape spells it
+_UNUSABLE = re.compile("[\0\udc80-\udcff]|^$|^<0x[0-9A-F]{2}>$|^<unk>$")
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _field(number: int, value: int | float | bytes) -> bytes:
+    """One field of a protocol buffer."""
+    if isinstance(value, bytes):
+        return _varint(number << 3 | 2) + _varint(len(value)) + value
+    if isinstance(value, float):
+        return _varint(number << 3 | 5) + struct.pack("<f", value)
+    return _varint(number << 3) + _varint(value)
+
+
+class Spm:
+    """`scores` has the ordinary tokens alone, so that no text can merge into a control token."""
+
+    def __init__(self, ids: Mapping[str, int], scores: Mapping[str, float], unknown: int, space_prefix: bool) -> None:
+        self._scores = {text: score for text, score in scores.items() if not _UNUSABLE.search(text)}
+        self._prefix = " " if space_prefix else ""
+        self.byte_tokens = [
+            ids.get(f"<0x{byte:02X}>", ids.get(chr(byte), unknown) if byte < 128 else unknown) for byte in range(256)
+        ]
+        self._tokens = [*self.byte_tokens, unknown, *map(ids.__getitem__, self._scores)]  # by the rebuilt model's ids
+
+    @cached_property
+    def _processor(self) -> Any:
+        import sentencepiece
+
+        pieces = [(f"<0x{byte:02X}>", 0.0, _BYTE) for byte in range(256)]
+        pieces += [("<unk>", 0.0, _UNKNOWN), *((text, score, _NORMAL) for text, score in self._scores.items())]
+        model = [
+            _field(1, _field(1, text.encode()) + _field(2, score) + _field(3, kind)) for text, score, kind in pieces
+        ]
+        trainer = _field(3, _BPE_MODEL) + _field(35, True)  # model_type, byte_fallback
+        normalizer = _field(3, False) + _field(4, False)  # add_dummy_prefix, remove_extra_whitespaces
+        return sentencepiece.SentencePieceProcessor(
+            model_proto=b"".join([*model, _field(2, trainer), _field(3, normalizer)])
+        )
+
+    def encode(self, text: str) -> list[int]:
+        tokens = []
+        for index, part in enumerate(_INVALID_BYTE.split(self._prefix + text)):
+            found = [ord(part) & 0xFF] if index % 2 else self._processor.encode(part)
+            tokens += [self._tokens[piece] for piece in found]
+        if -1 in tokens:
+            raise ArgumentError("the text has a character that this vocabulary can neither spell nor mark as unknown")
+        return tokens
+
+    @staticmethod
+    def piece(text: str) -> bytes:
+        return text.replace("▁", " ").encode(errors="surrogateescape")

@@ -1,0 +1,67 @@
+"""GPT-2: learned positions, layer norms, one matrix for queries, keys and values, and biases throughout."""
+
+from typing import Any
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.metadata import Metadata
+
+
+def _conv1d(rows: int, columns: int, hf: str) -> Matrix:
+    return Matrix(rows, columns, transposed_in_hf=True, hf=hf, bias=True)
+
+
+class Gpt2(Architecture):
+    name = "gpt2"
+    hf_classes = ("GPT2LMHeadModel",)
+    hf_prefix, hf_layers = "transformer.", "h"
+    hf_ignored = (".attn.bias", ".attn.masked_bias")  # the causal mask
+    centered_norms = True
+
+    @property
+    def n_positions(self) -> int:
+        return self.hparams.n_ctx_train
+
+    def model_weights(self) -> Weights:
+        hp = self.hparams
+        return {
+            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
+            "position_embd": Table(hp.n_ctx_train, hp.n_embd, keep_f32=True, hf="wpe"),
+            "output_norm": Vector(hp.n_embd, hf="ln_f", bias=True),
+            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
+        }
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="ln_1", bias=True),
+            "attn_qkv": _conv1d((hp.n_head + 2 * hp.n_head_kv) * hp.head_dim, hp.n_embd, "attn.c_attn"),
+            "attn_output": _conv1d(hp.n_embd, hp.n_head * hp.head_dim, "attn.c_proj"),
+            "ffn_norm": Vector(hp.n_embd, hf="ln_2", bias=True),
+            "ffn_up": _conv1d(hp.n_ff, hp.n_embd, "mlp.c_fc"),
+            "ffn_down": _conv1d(hp.n_embd, hp.n_ff, "mlp.c_proj"),
+        }
+
+    def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
+        return super().embed(g, w) + ops.get_rows(w.position_embd.weight, g.inputs.positions)
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        x = x + g.linear(g.attend(*g.qkv(w, g.norm(x, w.attn_norm))), w.attn_output)
+        return x + g.ffn(w, g.norm(x, w.ffn_norm), act="gelu")
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+        require_setting(config, "scale_attn_weights", True)
+        require_setting(config, "scale_attn_by_inverse_layer_idx", False)
+        return {
+            "block_count": config.count("n_layer"),
+            "context_length": config.count("n_positions", 1024),
+            "embedding_length": config.count("n_embd"),
+            "feed_forward_length": config.count("n_inner", 4 * config.count("n_embd")),
+            "attention.head_count": config.count("n_head"),
+            "attention.layer_norm_epsilon": config.number("layer_norm_epsilon", 1e-5),
+        }
