@@ -1,0 +1,1 @@
+"""What the tools share: finding models, chat, and the generation loop."""

@@ -1,0 +1,115 @@
+"""Fetches files from the Hugging Face hub, into its usual cache."""
+
+import io
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hf
+from huggingface_hub import errors as hf_errors
+from tqdm import tqdm
+
+from pyllama import progress
+from pyllama.errors import DownloadError
+
+log = logging.getLogger(__name__)
+
+_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-|-(?!00001)\d{5}-of-\d{5}\.gguf$")
+_CHECKPOINT_FILES = re.compile(
+    r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+    r"|tokenizer\.model|merges\.txt|chat_template\.jinja|model[^/]*\.safetensors(\.index\.json)?"
+)
+_SMALLEST_SHOWN = 4 << 20
+
+
+def choose_gguf(files: Sequence[str], quant: str | None) -> str | None:
+    """The file with `quant` as a whole word of its name. Without one: Q4_K_M, or Q8_0, or else the first."""
+    models = [file for file in files if file.endswith(".gguf") and not _NOT_A_MODEL.search(file.rpartition("/")[2])]
+    for tag in [quant] if quant else _PREFERRED_QUANTS:
+        for file in models:
+            if re.search(rf"(^|[-._/]){re.escape(tag)}[-.]", file, re.IGNORECASE):
+                return file
+    return models[0] if models and not quant else None
+
+
+def checkpoint_files(files: Sequence[str]) -> list[str]:
+    """Those that conversion reads, or none if there are no weights among them."""
+    wanted = [file for file in files if _CHECKPOINT_FILES.fullmatch(file)]
+    return wanted if "config.json" in wanted and any(file.endswith(".safetensors") for file in wanted) else []
+
+
+def _reporter(file: str) -> Any:
+    class Reporter(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO())
+
+        def display(self, *args: Any, **options: Any) -> bool:
+            if self.total and self.total >= _SMALLEST_SHOWN:
+                progress.report(f"Downloading {file}", int(self.n), int(self.total))
+            return True
+
+    return Reporter
+
+
+@dataclass
+class Repository:
+    name: str
+    token: str | None = None
+    offline: bool = False
+
+    def files(self) -> list[str]:
+        """From the hub or, if that is out of reach, from what was downloaded before."""
+        failure = DownloadError(f"{self.name} is not in the cache, and downloads are switched off")
+        if not self.offline:
+            try:
+                with self._explained():
+                    return [file.rfilename for file in hf.model_info(self.name, token=self.token).siblings or ()]
+            except DownloadError as error:
+                failure = error
+        cached = self._cached_files()
+        if not cached:
+            raise failure
+        if not self.offline:
+            log.warning("%s; using the cached copy", failure)
+        self.offline = True
+        return cached
+
+    def _cached_files(self) -> list[str]:
+        try:
+            repos = hf.scan_cache_dir().repos
+        except hf_errors.CacheNotFound:
+            return []
+        ours = (repo for repo in repos if (repo.repo_type, repo.repo_id) == ("model", self.name))
+        mains = [revision for repo in ours for revision in repo.revisions if "main" in revision.refs]
+        return sorted(
+            file.file_path.relative_to(main.snapshot_path).as_posix() for main in mains for file in main.files
+        )
+
+    def download(self, file: str) -> Path:
+        with self._explained():
+            options: dict[str, Any] = {"token": self.token, "local_files_only": self.offline}
+            return Path(hf.hf_hub_download(self.name, file, tqdm_class=_reporter(file), **options))
+
+    def download_checkpoint(self, files: Sequence[str]) -> Path:
+        """The folder that holds them."""
+        if not (wanted := checkpoint_files(files)):
+            raise DownloadError(f"{self.name} has neither a GGUF model nor a config.json with safetensors weights")
+        return [self.download(file) for file in wanted][-1].parent
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except hf_errors.GatedRepoError as error:
+            raise DownloadError(f"{self.name} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+        except hf_errors.RepositoryNotFoundError as error:
+            raise DownloadError(
+                f"the hub has no repository {self.name}, or it is private and needs HF_TOKEN"
+            ) from error
+        except Exception as error:  # the library passes on those of its HTTP client, which changes between versions
+            raise DownloadError(f"cannot fetch {self.name}: {' '.join(str(error).split())}") from error

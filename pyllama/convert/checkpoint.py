@@ -1,0 +1,86 @@
+"""Reads a Hugging Face folder: its JSON files, and its safetensors one tensor at a time."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.files import read_text
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Floats, GgmlType, Shape
+
+_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file, or an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ModelFileError(f"{path} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise ModelFileError(f"{path} is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ModelFileError(f"{path} must hold a JSON object")
+    return value
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise ModelFileError(f"{path} is missing, cut short or damaged: {error}") from error
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        if not (folder / "config.json").is_file():
+            raise ModelFileError(f"{folder} is not a Hugging Face model folder: it has no config.json")
+        self.config = Metadata({k: v for k, v in read_json(folder / "config.json").items() if v is not None})
+        if "quantization_config" in self.config:
+            raise UnsupportedError(f"{folder} is already quantized (quantization_config); convert the original")
+        self.shapes: dict[str, Shape] = {}
+        self._homes: dict[str, tuple[Path, str]] = {}
+        for path in self._weight_files():
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118 - not a dict
+                    part = file.get_slice(name)
+                    self.shapes[name], self._homes[name] = tuple(part.get_shape()), (path, part.get_dtype())
+        if not self.shapes:
+            raise ModelFileError(f"the safetensors files in {folder} hold no tensors")
+
+    def _weight_files(self) -> list[Path]:
+        if index := read_json(self.folder / "model.safetensors.index.json").get("weight_map"):
+            names = sorted({str(name) for name in index.values()}) if isinstance(index, dict) else [""]
+            if any(not name or Path(name).name != name for name in names):
+                raise ModelFileError(f"the weight_map in {self.folder} must name files of that folder")
+            return [self.folder / name for name in names]
+        files = sorted(self.folder.glob("model*.safetensors")) or sorted(self.folder.glob("*.safetensors"))
+        if not files:
+            raise ModelFileError(f"{self.folder} has no .safetensors files; PyTorch .bin files cannot be read")
+        return files
+
+    def main_type(self) -> GgmlType:
+        """The 16-bit type that loses least of the largest tensor: BF16 if it is that, and otherwise F16."""
+        largest = max(self.shapes, key=lambda name: math.prod(self.shapes[name]))
+        return GgmlType.BF16 if self._homes[largest][1] == "BF16" else GgmlType.F16
+
+    def read(self, name: str) -> Floats:
+        """The file is opened for each tensor, so that the pages of earlier ones do not stay mapped."""
+        path, dtype = self._homes[name]
+        if dtype not in _FLOAT_TYPES:
+            raise UnsupportedError(f"the tensor {name} has type {dtype}, but only floats can be converted")
+        with _open(path) as file:
+            return np.asarray(file.get_tensor(name), np.float32)

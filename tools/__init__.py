@@ -1,0 +1,1 @@
+"""The command-line tools: arguments and I/O only."""

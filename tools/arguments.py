@@ -1,0 +1,82 @@
+"""Argument parsing in llama.cpp's manner, and the flags that several tools share."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import pyllama
+from pyllama.common.locate import HubOptions, hub_model, local_model
+from pyllama.errors import ArgumentError
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags such as -sys have one dash and many letters, so argparse's guessing is kept from them."""
+
+    def __init__(self, prog: str, description: str) -> None:
+        super().__init__(prog=prog, description=description, allow_abbrev=False, add_help=False)
+        self.add_argument("-h", "--help", "--usage", action="help", help="show this help")
+        self.add_argument("--version", action="version", version=f"{prog} (pyllama) {pyllama.__version__}")
+        self.add_argument("-v", "--verbose", "--log-verbose", action="store_true", help="log everything")
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        """A flag is matched whole, and the word after it is its value even if that starts with a dash."""
+        words = iter(sys.argv[1:] if argv is None else argv)
+        flags: list[str] = []
+        others: list[str] = []
+        for word in words:
+            if word == "--":
+                others += words
+            elif word.startswith("-"):
+                flags.append(self._long_form(word, words))
+            else:
+                others.append(word)
+        return self.parse_args(flags + (["--", *others] if others else []))
+
+    def _long_form(self, word: str, following: Iterator[str]) -> str:
+        flag, equals, attached = word.partition("=")
+        action = self._option_string_actions.get(flag.replace("_", "-"))
+        if action is None:
+            self.error(f"the flag {flag} is unknown or not supported")
+        if action.nargs == 0:
+            return action.option_strings[-1] + equals + attached
+        value = attached if equals else next(following, None)
+        if value is None:
+            self.error(f"{flag} needs a value")
+        return f"{action.option_strings[-1]}={value}"
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def integer_from(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"must be from {lowest} to {highest}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def add_hub_flags(group: argparse._ActionsContainer) -> None:
+    group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="a Hugging Face access token (default: HF_TOKEN)")
+    group.add_argument(
+        "--offline",
+        action="store_true",
+        default=os.environ.get("LLAMA_OFFLINE", "").lower() in ("1", "true", "on"),
+        help="use only what has been downloaded before",
+    )
+
+
+def find_model(path: str | None, repository: str | None, hub: HubOptions) -> Path:
+    if path and repository:
+        raise ArgumentError("give either -m or -hf, not both")
+    if repository:
+        return hub_model(repository, hub)
+    if not path:
+        raise ArgumentError("give a model: -m FILE, or -hf USER/MODEL")
+    if hub.file:
+        raise ArgumentError("--hf-file needs -hf")
+    return local_model(path)

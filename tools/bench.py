@@ -1,0 +1,212 @@
+"""llama-bench: measures how fast a model reads prompts and generates."""
+
+import argparse
+import platform
+import random
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from itertools import product
+from pathlib import Path
+
+import pyllama
+from pyllama.api.batch import llama_batch_get_one
+from pyllama.api.context import llama_decode, llama_free, llama_get_memory, llama_init_from_model
+from pyllama.api.memory import llama_memory_seq_rm
+from pyllama.api.model import (
+    llama_model,
+    llama_model_desc,
+    llama_model_free,
+    llama_model_get_vocab,
+    llama_model_load_from_file,
+    llama_model_n_params,
+    llama_model_size,
+)
+from pyllama.api.params import llama_context_params, llama_model_params
+from pyllama.api.vocab import llama_vocab_n_tokens
+from pyllama.backends.cpu.host import default_threads
+from pyllama.common.locate import HubOptions
+from pyllama.errors import ArgumentError, LlamaError
+
+from .arguments import Parser, add_hub_flags, find_model, integer_from
+from .bench_report import FIXED_FIELDS, Result, report, statistics_of
+from .console import note, run_tool, write
+
+_MOST_VALUES = 1000  # in one range
+
+# Each flag that takes a list of numbers: its field, its spellings, its lowest value and its default.
+_LISTS = (
+    ("n_prompt", "-p --n-prompt", 0, 512),
+    ("n_gen", "-n --n-gen", 0, 128),
+    ("n_depth", "-d --n-depth", 0, 0),
+    ("n_batch", "-b --batch-size", 1, 2048),
+    ("n_ubatch", "-ub --ubatch-size", 1, 512),
+    ("n_threads", "-t --threads", 1, default_threads()),
+    ("use_mmap", "-mmp --mmap", 0, 1),
+    ("n_gpu_layers", "-ngl --n-gpu-layers", 0, 0),
+    ("flash_attn", "-fa --flash-attn", 0, 1),
+)
+
+
+@dataclass(frozen=True)
+class Test:
+    n_batch: int
+    n_ubatch: int
+    n_threads: int
+    flash_attn: bool
+    n_prompt: int
+    n_gen: int
+    n_depth: int
+
+
+def _number_list(lowest: int) -> Callable[[str], list[int]]:
+    def numbers(text: str) -> list[int]:
+        values: list[int] = []
+        for item in text.split(","):
+            match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?:([+*])(\d{1,9}))?)?", item.strip())
+            if not match or int(match[1]) < lowest:
+                raise argparse.ArgumentTypeError(f"{item!r} is not N, A-B, A-B+STEP or A-B*FACTOR, from {lowest} up")
+            run, last, step = [int(match[1])], int(match[2] or match[1]), int(match[4] or 1)
+            while len(run) <= _MOST_VALUES and (value := run[-1] * step if match[3] == "*" else run[-1] + step) <= last:
+                run.append(value)
+            if len(run) > _MOST_VALUES or run[0] > last:
+                raise argparse.ArgumentTypeError(f"the range {item} must rise, in at most {_MOST_VALUES} values")
+            values += run
+        return values
+
+    return numbers
+
+
+def _pair(text: str) -> tuple[int, int]:
+    if not re.fullmatch(r"\d{1,9},\d{1,9}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not PP,TG")
+    prompt, generated = map(int, text.split(","))
+    return prompt, generated
+
+
+def _names(text: str) -> list[str]:
+    return [text] if Path(text).exists() else text.split(",")
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        "llama-bench", "Measure a model's speed. Give several values as 1,2,4, as 1-8*2, or by repeating a flag."
+    )
+    add = parser.add_argument
+    add("-m", "--model", type=_names, action="extend", default=[], metavar="PATH", help="GGUF files or folders")
+    add("-hf", "-hfr", "--hf-repo", type=_names, action="extend", default=[], metavar="USER/MODEL[:QUANT]")
+    add("-hff", "--hf-file", metavar="FILE", help="a file of the repository, in place of QUANT")
+    add_hub_flags(parser)
+    for name, spellings, lowest, default in _LISTS:
+        add(
+            *spellings.split(),
+            dest=name,
+            type=_number_list(lowest),
+            action="extend",
+            metavar="N",
+            help=f"(default: {default})",
+        )
+    add("-pg", "--prompt-and-gen", type=_pair, action="append", default=[], metavar="PP,TG", help="time both together")
+    add("-r", "--repetitions", type=integer_from(1), default=5, metavar="N", help="(default: 5)")
+    add("-o", "--output", choices=("md", "csv", "json", "jsonl"), default="md", help="(default: md)")
+    add("--no-warmup", action="store_true", help="time the first run too")
+    add("--progress", action="store_true", help="name each test on standard error")
+    return parser
+
+
+def _cpu_name() -> str:
+    try:
+        match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    except OSError:
+        match = None
+    return match[1] if match else platform.processor() or platform.machine()
+
+
+def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool) -> list[int]:
+    """Nanoseconds for each repetition. Tokens are random, and nothing is sampled."""
+    params = llama_context_params(
+        n_ctx=test.n_depth + test.n_prompt + test.n_gen,
+        n_batch=test.n_batch,
+        n_ubatch=test.n_ubatch,
+        n_threads=test.n_threads,
+        n_threads_batch=test.n_threads,
+    )
+    ctx = llama_init_from_model(model, params)
+    vocabulary = range(llama_vocab_n_tokens(llama_model_get_vocab(model)))
+
+    def decode(count: int, at_once: int) -> None:
+        for start in range(0, count, at_once):
+            if llama_decode(ctx, llama_batch_get_one(random.choices(vocabulary, k=min(at_once, count - start)))):
+                raise LlamaError("a batch did not fit in the context")
+
+    def run(n_gen: int) -> int:
+        llama_memory_seq_rm(llama_get_memory(ctx), 0, test.n_depth, -1)
+        started = time.perf_counter_ns()
+        decode(test.n_prompt, test.n_batch)
+        decode(n_gen, 1)
+        return time.perf_counter_ns() - started
+
+    decode(test.n_depth, test.n_batch)
+    if warm_up:
+        run(min(test.n_gen, 1))
+    samples = [run(test.n_gen) for _ in range(repetitions)]
+    llama_free(ctx)
+    return samples
+
+
+def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Test]) -> Iterator[Result]:
+    for path, use_mmap, n_gpu_layers in product(paths, args.use_mmap, args.n_gpu_layers):
+        model = llama_model_load_from_file(path, llama_model_params(use_mmap=bool(use_mmap), n_gpu_layers=n_gpu_layers))
+        for test in tests:
+            if args.progress:
+                note(f"{path}: {test}")
+            started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+            samples = _time(model, test, args.repetitions, not args.no_warmup)
+            yield {
+                "build_commit": f"pyllama-{pyllama.__version__}",
+                "build_number": 0,
+                "cpu_info": _cpu_name(),
+                "gpu_info": "",
+                "backends": "CPU",
+                "model_filename": str(path),
+                "model_type": llama_model_desc(model),
+                "model_size": llama_model_size(model),
+                "model_n_params": llama_model_n_params(model),
+                **dict.fromkeys(("n_batch", "n_ubatch", "n_threads")),  # here for their order
+                **FIXED_FIELDS,
+                **asdict(test),
+                "use_mmap": bool(use_mmap),
+                "n_gpu_layers": n_gpu_layers,
+                "test_time": started,
+                **statistics_of(samples, test.n_prompt + test.n_gen),
+            }
+        llama_model_free(model)
+
+
+def _run(args: argparse.Namespace) -> None:
+    optional_columns = ("n_batch", "n_ubatch", "n_gpu_layers", "flash_attn", "use_mmap")
+    varied = [name for name in optional_columns if getattr(args, name)]
+    for name, _, _, default in _LISTS:
+        setattr(args, name, getattr(args, name) or [default])
+    sizes = [*((n, 0) for n in args.n_prompt), *((0, n) for n in args.n_gen), *args.prompt_and_gen]
+    settings = product(args.n_batch, args.n_ubatch, args.n_threads, map(bool, args.flash_attn), args.n_depth, sizes)
+    tests = [Test(b, ub, t, fa, pp, tg, depth) for b, ub, t, fa, depth, (pp, tg) in settings if pp or tg]
+    if not tests:
+        raise ArgumentError("there is nothing to measure: -p and -n are both 0")
+    hub = HubOptions(args.hf_file, args.hf_token, args.offline)
+    sources = [(path, None) for path in args.model] + [(None, repository) for repository in args.hf_repo]
+    paths = [find_model(path, repository, hub) for path, repository in sources or [(None, None)]]
+    for text in report(_results(args, paths, tests), args.output, varied):
+        write(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse(argv)
+    return run_tool("llama-bench", args.verbose, lambda: _run(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
