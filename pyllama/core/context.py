@@ -81,7 +81,6 @@ class Context:
         self._outputs: list[bool] = []
         if options.n_ctx > model.hparams.n_ctx_train * options.n_seq_max:
             log.warning("n_ctx is %d, but the model was trained on %d tokens", options.n_ctx, model.hparams.n_ctx_train)
-        self._program(GraphShape(1, 1, self.cache.table_shape(1, 0)))  # compiles every kernel now, not mid-reply
 
     def forget_programs(self) -> None:
         """Call this when `backends` would compile differently."""

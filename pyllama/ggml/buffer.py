@@ -10,7 +10,7 @@ import numpy as np
 from pyllama.errors import OutOfMemoryError, UnsupportedError
 from pyllama.ggml.types import Bytes
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
@@ -44,7 +44,7 @@ class HostBuffer(Buffer):
 
 def reserve(nbytes: int, *, huge_pages: bool = False) -> Bytes:
     """Page-aligned zeros that cost no memory until they are written."""
-    size = max(nbytes, 1) + (_HUGE_PAGE if huge_pages else 0)
+    size = max(nbytes, 1) + (HUGE_PAGE if huge_pages else 0)
     try:
         if sys.platform == "win32":
             region = mmap.mmap(-1, size)
@@ -56,5 +56,5 @@ def reserve(nbytes: int, *, huge_pages: bool = False) -> Bytes:
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a kernel built without them
             region.madvise(mmap.MADV_HUGEPAGE)
-        data = data[-data.ctypes.data % _HUGE_PAGE :]
+        data = data[-data.ctypes.data % HUGE_PAGE :]
     return data[:nbytes]

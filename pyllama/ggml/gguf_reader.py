@@ -12,7 +12,7 @@ import numpy as np
 
 from pyllama.errors import ModelFileError
 from pyllama.files import StrPath
-from pyllama.ggml.buffer import Buffer, HostBuffer
+from pyllama.ggml.buffer import HUGE_PAGE, Buffer, HostBuffer
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import Tensor, stored
 from pyllama.ggml.types import Bytes, GgmlType, Shape, round_up
@@ -22,6 +22,7 @@ _NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?",
 _MAX_AXES = 4
 _MAX_ENTRIES = 1 << 20  # of keys, and of tensors
 _MAX_STRINGS = 1 << 24  # in one array
+_STRING_WINDOW = 1 << 15
 _SMALLEST_KEY, _SMALLEST_TENSOR_INFO = 13, 24
 _OTHER_FILES = (
     ((b"lmgg", b"fmgg", b"tjgg", b"algg"), "a GGML file from before GGUF; convert the original model again"),
@@ -60,11 +61,14 @@ class FileBuffer(Buffer):
 
 
 def _drop_pages(region: mmap.mmap, start: int, stop: int) -> None:
-    """Unmap pages from this process. They stay in the system's file cache, and come back when read."""
+    """Unmap pages from this process. They stay in the system's file cache, and come back when read.
+
+    Reading one byte can map a huge page's worth around it, so the neighbourhood goes too.
+    """
     if hasattr(mmap, "MADV_DONTNEED"):
-        start -= start % mmap.PAGESIZE
+        start = max(0, start - start % mmap.PAGESIZE - HUGE_PAGE)
         with suppress(OSError):  # locked pages
-            region.madvise(mmap.MADV_DONTNEED, start, stop - start)
+            region.madvise(mmap.MADV_DONTNEED, start, stop + HUGE_PAGE - start)
 
 
 class _Cursor:
@@ -90,22 +94,36 @@ class _Cursor:
         return self.take(self.number("Q", what), what).decode(errors="surrogateescape")
 
     def strings(self, count: int, what: str) -> list[str]:
-        """`string` in a tight loop: vocabularies have hundreds of thousands."""
         self.need(8 * count, what)
         if count > _MAX_STRINGS:
             raise ModelFileError(f"{what} has {count} strings, but the limit is {_MAX_STRINGS}")
-        data, stop, size, length_at = self.data, self.offset, len(self.data), struct.Struct("<Q").unpack_from
-        found = []
-        with suppress(struct.error):
-            for _ in range(count):
-                start = stop + 8
-                stop = start + length_at(data, stop)[0]
-                if stop > size:
-                    break
-                found.append(data[start:stop].decode("utf-8", "surrogateescape"))
-        self.offset = stop
-        self.need(8 * (count - len(found)), what)
+        found: list[str] = []
+        while len(found) < count:
+            found += self._short_strings(count - len(found))
+            # Whatever ended that run goes singly, with enough more to repay a run that found nothing.
+            found += [self.string(what) for _ in range(min(count - len(found), 64))]
         return found
+
+    def _short_strings(self, most: int) -> list[str]:
+        """The next strings, for as long as each has 1 to 255 bytes and no NUL. A loop takes five times as long.
+
+        The length of such a string is one byte and seven zeros, so runs of zeros show where the strings are.
+        """
+        window = np.frombuffer(self.data[self.offset : self.offset + _STRING_WINDOW], np.uint8)
+        is_text = window != 0
+        edges = np.flatnonzero(is_text[1:] != is_text[:-1]) + 1
+        zeros, texts, next_zeros = (edges[first::2][: min(most, (len(edges) - 1) // 2)] for first in range(3))
+        if not len(zeros) or zeros[0] != 1 or not is_text[0]:
+            return []
+        regular = (texts - zeros == 7) & (texts + window[zeros - 1] == next_zeros - 1)
+        count = len(regular) if regular.all() else int(regular.argmin())
+        if count == 0:
+            return []
+        size = int(next_zeros[count - 1]) - 1
+        run = window[:size].copy()
+        run[zeros[:count] - 1] = 0  # each length byte becomes a separator
+        self.offset += size
+        return run[is_text[:size]].tobytes().decode(errors="surrogateescape").split("\0")[1:]
 
     def value(self, key: str) -> Any:
         what = f"the value of {key:.100}"

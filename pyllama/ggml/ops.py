@@ -36,7 +36,6 @@ def _require_matrix(op: str, matrix: Tensor) -> None:
     _require(len(matrix.shape) == 2, op, "a matrix", matrix)
 
 
-@dataclass(frozen=True)
 class Matmul(Op):
     pass
 
@@ -48,7 +47,6 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return Tensor((x.shape[0], weight.shape[0]), F32, Matmul(), (x, weight))
 
 
-@dataclass(frozen=True)
 class GetRows(Op):
     pass
 

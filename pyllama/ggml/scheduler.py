@@ -31,6 +31,10 @@ class _SplitProgram:
         return [(base.numpy() if base.buffer else values[base]).reshape(shape).copy() for shape, base in bases]
 
 
+def _working(graph: Graph) -> list[Tensor]:
+    return [node for node in graph.nodes if not isinstance(node.op, Reshape)]
+
+
 class Scheduler:
     """`backends` are in order of preference. The last one takes what the others cannot."""
 
@@ -39,10 +43,10 @@ class Scheduler:
         self._copies: dict[tuple[Backend, Tensor], Tensor] = {}
 
     def compile(self, graph: Graph) -> Program:
+        first = self.backends[0]
+        if all(first.holds(t.buffer) for t in graph.tensors if t.buffer) and all(map(first.supports, _working(graph))):
+            return first.compile(graph)
         homes = self.place(graph)
-        used = set(homes.values())
-        if len(used) == 1 and all(backend.holds(t.buffer) for backend in used for t in graph.tensors if t.buffer):
-            return used.pop().compile(graph)
         runs = [(backend, list(nodes)) for backend, nodes in groupby(homes, homes.__getitem__)]
         run_of = {node: index for index, (_, nodes) in enumerate(runs) for node in nodes}
         crossing = {s.base for node, at in run_of.items() for s in node.sources if run_of.get(s.base, at) != at}
@@ -52,9 +56,7 @@ class Scheduler:
     def place(self, graph: Graph) -> dict[Tensor, Backend]:
         """A node runs where its stored sources are. One that has none stays with what it reads."""
         homes: dict[Tensor, Backend] = {}
-        for node in graph.nodes:
-            if isinstance(node.op, Reshape):
-                continue
+        for node in _working(graph):
             buffers = [source.base.buffer for source in node.sources if source.base.buffer]
             nearby = [] if buffers else [homes[source.base] for source in node.sources if source.base in homes]
             able = (b for b in nearby + self.backends if b.supports(node) and all(map(b.holds, buffers)))

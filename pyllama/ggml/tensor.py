@@ -18,32 +18,26 @@ class Op:
     """What a node computes from its sources. Subclasses hold the op's parameters."""
 
 
-@dataclass(frozen=True)
 class Input(Op):
     """Given anew at each run."""
 
 
-@dataclass(frozen=True)
 class Stored(Op):
     """Held in a buffer: a weight, or state that lasts between runs."""
 
 
-@dataclass(frozen=True)
 class Alias(Op):
     """An op whose result is the memory of its first source."""
 
 
-@dataclass(frozen=True)
 class Reshape(Alias):
     pass
 
 
-@dataclass(frozen=True)
 class Add(Op):
     pass
 
 
-@dataclass(frozen=True)
 class Mul(Op):
     pass
 

@@ -78,6 +78,10 @@ class CpuBackend:
             if tensor in sizes:
                 yield self._to_panels(tensor, slab[: panel_nbytes(tensor, self.isa.lanes)])
                 slab = slab[sizes[tensor] :]
+            elif sizes and len(tensor.shape) == 1:  # left in the file, each would keep much of it mapped
+                copy = HostBuffer(tensor.storage.read().copy())
+                tensor.storage.release()
+                yield stored(copy, tensor.shape, tensor.type, tensor.name)
             else:
                 yield on_host(tensor)
 

@@ -74,14 +74,12 @@ class KvCache:
         first, *others = batch.sequences[0]  # shared tokens have a micro-batch to themselves
         for other in others:
             pages.copy(first, other, -1, -1)
-        tables = np.zeros(self.table_shape(len(slots), max(last)), np.int32)
+        width = max(_NARROWEST_TABLE, 1 << (max(last) // PAGE_CELLS).bit_length())
+        tables = np.zeros((min(len(slots), pages.n_sequences), width), np.int32)
         for sequence, row in rows.items():
             own = pages.pages(sequence)
             tables[row, : len(own)] = own
         return Placement(slots, tables, table, last)
-
-    def table_shape(self, n_tokens: int, last_cell: int) -> tuple[int, int]:
-        return min(n_tokens, self.pages.n_sequences), max(_NARROWEST_TABLE, 1 << (last_cell // PAGE_CELLS).bit_length())
 
     def clear(self, *, erase: bool) -> None:
         """With `erase`, also overwrite every page that was ever used."""

@@ -7,10 +7,11 @@ from llvmlite import ir
 
 from pyllama.backends.cpu.simd.flow import loop, steps
 from pyllama.backends.cpu.simd.forms import from_half
-from pyllama.backends.cpu.simd.values import F32, I32, Operand, Value, constant, join, load, target
+from pyllama.backends.cpu.simd.values import F32, I32, Operand, Value, constant, join, load, prefetch, target
 from pyllama.ggml.quants import Format, Plain
 
 _CHUNK = 16  # bytes that are transposed together
+_CACHE_LINE = 64
 _PLAIN_STEP = 8
 
 
@@ -28,6 +29,14 @@ class Reader(ABC):
     def __init__(self, described: Format) -> None:
         self.described, self._items = described, described.items()
         self._read: dict[tuple[str, int], Value] = {}
+        self.upcoming: Value | None = None  # where as many bytes as these blocks have will be read later
+
+    def fetch_ahead(self, step: int, steps: int) -> None:
+        """Prefetch one share of what is upcoming. Spread over the arithmetic, requests never fill their queue."""
+        lines = range(0, self.described.nbytes * target().lanes, _CACHE_LINE)
+        for line in lines[len(lines) * step // steps : len(lines) * (step + 1) // steps]:
+            if self.upcoming is not None:
+                prefetch(self.upcoming + line)
 
     @abstractmethod
     def item(self, offset: int, size: int) -> Value:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, RowsReader, blocks_of
 from pyllama.backends.cpu.kernels.common import clear_bytes, copy_bytes, lanes, share
 from pyllama.backends.cpu.simd.bridge import kernel, scalar, staged
-from pyllama.backends.cpu.simd.values import Value, prefetch, store, target
+from pyllama.backends.cpu.simd.values import Value, store, target
 from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights
 from pyllama.ggml.quants import FORMATS, Format, Quant
 
-_PREFETCH_BYTES = 1024
-_CACHE_LINE = 64
+_PREFETCH_BYTES = 2048
 
 
 def stored_row_bytes(spec: Weights, columns: Value) -> Value:
@@ -18,13 +17,15 @@ def stored_row_bytes(spec: Weights, columns: Value) -> Value:
 
 
 def stream_block(spec: Weights, described: Format, panel: Value, offset: Value, columns: Value) -> Reader:
-    """A reader of stored weights, which also starts fetching those that follow."""
+    """A reader of stored weights, which knows where those that follow are."""
     n_lanes, row_bytes = target().lanes, stored_row_bytes(spec, columns)
+    reader = (
+        PanelReader(described, panel, offset) if spec.in_panels else RowsReader(described, panel, offset, row_bytes)
+    )
     # A file's rows are all read at once, so there what follows is the same share of the next panel.
-    ahead = panel + offset * n_lanes + (_PREFETCH_BYTES if spec.in_panels else n_lanes * row_bytes)
-    for line in range(0, described.nbytes * n_lanes, _CACHE_LINE):
-        prefetch(ahead + line, locality=3 if spec.in_panels else 2)
-    return PanelReader(described, panel, offset) if spec.in_panels else RowsReader(described, panel, offset, row_bytes)
+    distance = n_lanes * described.nbytes + _PREFETCH_BYTES if spec.in_panels else n_lanes * row_bytes
+    reader.upcoming = panel + offset * n_lanes + distance
+    return reader
 
 
 def _stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[Reader, Value, Value]]:
@@ -34,6 +35,7 @@ def _stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[Reade
 
 def _interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
     for block, _, offset in _stream(spec, panel, columns):
+        block.fetch_ahead(0, 1)
         for at, size in block.described.items().values():
             store(out + (offset + at) * target().lanes, block.item(at, size))
 
@@ -53,6 +55,7 @@ def unpack(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
     fields = {"codes": quant.codes, "scales": quant.scale, "offsets": quant.offset}
     for block, column, _ in _stream(spec, panel, columns):
         for span in range(quant.weights // SPAN):
+            block.fetch_ahead(span, quant.weights // SPAN)
             offset = (column // SPAN + span) * unpacked.nbytes
             for (field, index), (at, _size) in unpacked.items().items():
                 value = fields[field](block, span * unpacked.fields[field].count + index)

@@ -23,6 +23,8 @@ Totals = dict[tuple[int, int], Var]  # by token and panel
 
 def _add_floats(plain: Plain, blocks: Sequence[Reader], rows: Sequence[Value], column: Value, totals: Totals) -> None:
     for index in range(plain.weights):
+        for block in blocks:
+            block.fetch_ahead(index, plain.weights)
         weights = [plain.value(block, index) for block in blocks]
         x = [load(row + 4 * (column + index), F32) for row in rows]
         for (token, panel), total in totals.items():
@@ -38,6 +40,8 @@ def _add_groups(quant: Quant, blocks: Sequence[Reader], rows: Sequence[Value], c
         starts = [load(at + form.zero_term(part), I32) if form.zero else constant(0, I32) for at in spans]
         dots = {(token, panel): start_dot(starts[token].splat(lanes), quant.bits) for token, panel in totals}
         for quad in range(group * quant.group // 4, (group + 1) * quant.group // 4):
+            for block in blocks:
+                block.fetch_ahead(quad, quant.weights // 4)
             codes = [quant.codes(block, quad) for block in blocks]
             for token, at in enumerate(spans):
                 four = load(at + 4 * quad % SPAN, I32)

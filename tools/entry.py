@@ -1,0 +1,29 @@
+"""Where the installed commands start. Most of a short run is start-up, so this keeps it lean."""
+
+import gc
+import importlib
+import os
+
+
+def _start(tool: str) -> int:
+    # No tool multiplies with NumPy, whose BLAS would otherwise start threads that spin for a while.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # imports and graphs make many objects, and next to no garbage
+    try:
+        status: int = importlib.import_module(f".{tool}", __package__).main()
+    except KeyboardInterrupt:  # during the imports
+        status = 130
+    gc.freeze()  # or the interpreter searches them all again as it exits
+    return status
+
+
+def bench() -> int:
+    return _start("bench")
+
+
+def cli() -> int:
+    return _start("cli")
+
+
+def convert() -> int:
+    return _start("convert")
