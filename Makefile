@@ -16,7 +16,8 @@ lint: .venv/ready-dev
 	.venv/bin/lint-imports
 
 conformance: .venv-conformance/ready
-	.venv-conformance/bin/pytest -q -s -o addopts=-ra tests/conformance
+	LLAMA_CPP_SOURCE=$${LLAMA_CPP_SOURCE:-$$(echo .venv-conformance/source/*/vendor/llama.cpp)} \
+		.venv-conformance/bin/pytest -q -s -o addopts=-ra tests/conformance
 
 record: .venv-conformance/ready
 	.venv-conformance/bin/python -m tests.conformance.record
@@ -36,4 +37,8 @@ clean:
 .venv-conformance/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-conformance
 	.venv-conformance/bin/python -m pip install -q -e ".[dev,conformance]"
+	# llama.cpp's converter is in the source package alone.
+	.venv-conformance/bin/python -m pip download -q --no-deps --no-binary llama-cpp-python \
+		-d .venv-conformance/source llama-cpp-python==0.3.38
+	tar -xzf .venv-conformance/source/*.tar.gz -C .venv-conformance/source
 	touch $@

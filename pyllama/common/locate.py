@@ -1,12 +1,13 @@
 """From what a user names, a file, a folder or a repository, to a GGUF file on disk."""
 
 import atexit
+import glob
 import hashlib
 import logging
-import os
 import re
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,8 +36,12 @@ def parse_repository(text: str) -> tuple[str, str | None]:
     return match[1], None if (match[2] or "").lower() == "latest" else match[2]
 
 
-def _converted_path(key: str, name: str, type: GgmlType) -> Path:
-    return cache_folder() / "models" / f"{name}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:12]}-{type.name}.gguf"
+def _digest(key: object) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
+
+
+def _converted_path(key: object, name: str, type: GgmlType) -> Path:
+    return cache_folder() / "models" / f"{name}-{_digest(key)}-{type.name}.gguf"
 
 
 def _convert_once(folder: Path, target: Path, type: GgmlType, name: str) -> Path:
@@ -63,8 +68,15 @@ def local_model(path: StrPath) -> Path:
     except OSError as error:
         raise ModelFileError(f"cannot read {path}: {error.strerror}") from error
     state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files if not name.endswith(".gguf")]
-    target = _converted_path(f"{folder}{state}", folder.name[:64], DEFAULT_TYPE)
-    return target if target.is_file() else _convert_once(folder, target, DEFAULT_TYPE, folder.name)
+    name = f"{folder.name[:48]}-{_digest(folder)}"
+    target = _converted_path(state, name, DEFAULT_TYPE)
+    if target.is_file():
+        return target
+    converted = _convert_once(folder, target, DEFAULT_TYPE, folder.name)
+    for outdated in set(target.parent.glob(f"{glob.escape(name)}-*.gguf")) - {target}:
+        with suppress(OSError):
+            outdated.unlink()
+    return converted
 
 
 def hub_model(text: str, options: HubOptions) -> Path:

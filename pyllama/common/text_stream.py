@@ -28,6 +28,3 @@ class TextStream:
         safe = len(text) if last else next(unsure, len(text))
         self._held = text[safe:]
         return text[:safe]
-
-    def finish(self) -> str:
-        return self.push(b"", last=True)

@@ -76,11 +76,14 @@ def checked_feed(tensor: Tensor, feeds: Feeds) -> Array:
     """The value given for an input, in its own type. Indices are within their limit."""
     if tensor not in feeds:
         raise ArgumentError(f"no value was given for {tensor}")
-    value = np.asarray(feeds[tensor])
-    if value.shape != tensor.shape:
-        raise ArgumentError(f"{tensor} was given an array of shape {value.shape}")
+    try:
+        value = np.asarray(feeds[tensor])
+    except ValueError:
+        raise ArgumentError(f"{tensor} was given rows of unequal length") from None
+    if value.shape != tensor.shape or value.dtype.kind not in ("iu" if tensor.type == GgmlType.I32 else "iuf"):
+        raise ArgumentError(f"{tensor} was given an array of {value.dtype} with shape {value.shape}")
     if tensor.type == GgmlType.I32:
         smallest, largest = (value.item(),) * 2 if value.size == 1 else (value.min(), value.max())
-        if value.dtype.kind not in "iu" or smallest < 0 or largest >= tensor.limit:
+        if smallest < 0 or largest >= tensor.limit:
             raise ArgumentError(f"{tensor} takes integers from 0 to {tensor.limit - 1}, not {smallest} to {largest}")
     return value.astype(NUMPY_TYPES[tensor.type], copy=False)

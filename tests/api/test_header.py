@@ -1,0 +1,55 @@
+import re
+import tomllib
+
+import include_api
+import pyllama
+from pyllama.api import public_names
+from tests.support import commands, engine
+from tests.support.commands import ROOT
+
+
+def test_the_header_and_the_package_export_every_public_name():
+    listed = {name: value for name, value in vars(include_api).items() if not name.startswith("_")}
+    assert listed == public_names() == {name: getattr(pyllama, name) for name in pyllama.__all__}
+
+
+def test_the_docs_name_every_function():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in public_names() if name.startswith("llama_") and not re.search(rf"`{name}\b", page)] == []
+
+
+def test_nothing_in_the_package_imports_the_header():
+    sources = list((ROOT / "pyllama").rglob("*.py"))
+    assert sources
+    assert [path for path in sources if "include_api" in path.read_text()] == []
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "pyllama").rglob("__init__.py")}
+    assert set(listed) == found | {"pyllama_tools"}
+
+
+def test_a_warm_start_imports_nothing_slow(tiny_path):
+    source = """
+        import sys
+        from pyllama_tools.cli import main
+        main(["-m", sys.argv[1], "-p", "hi", "-n", "0"])
+        print(sorted({"numba", "gguf", "huggingface_hub", "rich", "prompt_toolkit", "torch"} & sys.modules.keys()))
+    """
+    commands.script(source, tiny_path)
+    assert commands.script(source, tiny_path).stdout.strip() == b"[]"
+
+
+def test_what_a_model_says_of_itself(smol):
+    api = include_api
+    sizes = (api.llama_model_n_embd, api.llama_model_n_layer, api.llama_model_n_head, api.llama_model_n_head_kv)
+    assert [size(smol) for size in sizes] == [576, 30, 9, 3]
+    assert (api.llama_model_n_params(smol), api.llama_model_size(smol)) == (134_515_008, 143_025_408)
+    assert api.llama_model_desc(smol) == "llama 135M Q8_0"
+    assert api.llama_model_meta_val_str(smol, "llama.rope.freq_base") == "100000.000000"
+    assert api.llama_model_meta_val_str(smol, "tokenizer.ggml.add_bos_token") == "false"
+    assert api.llama_model_meta_key_by_index(smol, 0) == "general.architecture"
+    absent = api.llama_model_meta_val_str(smol, "nothing"), api.llama_model_chat_template(smol, "tool_use")
+    assert absent == (None, api.llama_model_meta_key_by_index(smol, api.llama_model_meta_count(smol)))
+    assert api.llama_n_ctx(engine.context(smol, n_ctx=0)) == api.llama_model_n_ctx_train(smol) == 8192

@@ -1,0 +1,116 @@
+import struct
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import include_api as api
+from pyllama.backends.cpu import specs
+from pyllama.backends.cpu.code_cache import kernel_library
+from pyllama.backends.cpu.isa import ISAS, choose_isa, host_isas
+from pyllama.backends.cpu.simd.build import build
+from pyllama.errors import ArgumentError
+from pyllama.ggml import GgmlType
+from tests.support import commands, engine
+
+DOUBLE = """
+    import sys
+    from pyllama.backends.cpu import CpuBackend
+    from pyllama.ggml import Graph, placeholder
+    x = placeholder((1, 2))
+    print(CpuBackend().compile(Graph([x + x])).run({x: [[1, 2]]})[0].tolist(), "numba" in sys.modules)
+"""
+COMPILED, CACHED = "[[2.0, 4.0]] True", "[[2.0, 4.0]] False"
+
+
+def double(cache, **variables):
+    done = commands.script(DOUBLE, PYLLAMA_CACHE=cache, **variables)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode().strip()
+
+
+def test_two_first_runs_at_once_leave_a_cache_that_needs_no_numba(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        assert set(pool.map(double, [tmp_path, tmp_path])) - {CACHED} == {COMPILED}
+    assert double(tmp_path) == CACHED
+    assert {path.suffix for path in (tmp_path / "kernels").iterdir()} == {".bin"}
+
+
+def test_cut_flipped_and_swapped_cache_files_are_compiled_again(tmp_path):
+    double(tmp_path)
+    cut, flipped, swapped = (tmp_path / "kernels").iterdir()
+    swapped.write_bytes(cut.read_bytes())
+    cut.write_bytes(cut.read_bytes()[:200])
+    flipped.write_bytes(flipped.read_bytes()[:-300] + b"\xcc" * 300)
+    assert [double(tmp_path), double(tmp_path)] == [COMPILED, CACHED]
+
+
+@pytest.mark.skipif(len(host_isas()) < 2, reason="this CPU runs only one instruction set")
+def test_a_cache_from_another_cpu_is_not_used(tmp_path):
+    runs = [double(tmp_path, PYLLAMA_CPU=isa.name) for isa in (host_isas()[0], host_isas()[1], host_isas()[0])]
+    assert runs == [COMPILED, COMPILED, CACHED]
+
+
+def test_it_works_with_no_writable_cache(tmp_path):
+    (tmp_path / "file").touch()
+    done = commands.script(DOUBLE, PYLLAMA_CACHE=tmp_path / "file" / "cache")
+    assert done.stdout.decode().strip() == COMPILED
+    assert done.stderr.decode().count("set PYLLAMA_CACHE") == 1
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused():
+    with pytest.raises(ArgumentError, match=r"'sse9'.*portable"):
+        choose_isa("sse9")
+
+
+def test_batch_size_and_context_length_cause_no_compile(tiny_model, monkeypatch):
+    ctx = engine.context(tiny_model, n_ctx=6000, n_seq_max=2)
+    api.llama_decode(ctx, api.llama_batch_get_one([5]))
+    library, used = kernel_library(choose_isa()), set()
+    get = library.get
+    monkeypatch.setattr(library, "get", lambda *key: used.add(key) or get(*key))
+    api.llama_decode(engine.context(tiny_model), api.llama_batch_get_one([5]))
+    for_one_token = set(used)
+    for count in (2, 5, 13, 2048, 2048, 700, 1):
+        assert api.llama_decode(ctx, api.llama_batch_get_one([7] * count)) == 0
+    assert used == for_one_token
+
+
+def undefined_symbols(elf):
+    start, size, count = struct.unpack_from("<Q10xHH", elf, 0x28)
+    sections = [struct.unpack_from("<4xI16xQQI", elf, start + index * size) for index in range(count)]
+    [(_, table, length, names)] = [section for section in sections if section[0] == 2]
+    symbols = struct.iter_unpack("<I2xH16x", elf[table : table + length])
+    return [elf[sections[names][1] + name :].split(b"\0")[0] for name, section in symbols if name and not section]
+
+
+SPECS = {
+    "runner.lead": None,
+    "runner.follow": None,
+    "matmul.matmul": specs.Weights(GgmlType.F16, False),
+    "repack.repack": specs.Weights(GgmlType.F32, False),
+    "gather.get_rows": specs.Weights(GgmlType.Q4_K, True),
+    "rowwise.transform_rows": specs.Rows(True, True, specs.Activations(32, 8, True)),
+    "elementwise.map_rows": specs.Elementwise("gelu", "mul"),
+    "rope.rope_table": None,
+    "rope.rope": specs.Rotation(8, 128, True),
+    "cells.store_cells": specs.Cells(64, True),
+    "attention.attention": specs.Heads(128, 128),
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
+@pytest.mark.parametrize("isa", ISAS if len(host_isas()) > 1 else ["portable"])
+def test_no_kernel_needs_a_symbol_from_outside(isa):
+    for name, spec in SPECS.items():
+        assert undefined_symbols(build(name, spec, ISAS[isa], "kernel")[1]) == [], name
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
+def test_the_check_for_symbols_finds_one():
+    import llvmlite.binding as llvm
+
+    from pyllama.backends.cpu.isa import target_machine
+
+    module = llvm.parse_assembly("declare void @outside()\ndefine void @f() {\ncall void @outside()\nret void\n}")
+    assert undefined_symbols(target_machine(ISAS["portable"]).emit_object(module)) == [b"outside"]

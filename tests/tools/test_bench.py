@@ -1,0 +1,56 @@
+import csv
+import json
+import shutil
+
+import pytest
+
+from tests.support import commands
+
+# Of llama.cpp build 9222, in its order.
+FIELDS = """build_commit build_number cpu_info gpu_info backends model_filename model_type model_size model_n_params
+n_batch n_ubatch n_threads cpu_mask cpu_strict poll type_k type_v n_gpu_layers n_cpu_moe split_mode main_gpu
+no_kv_offload flash_attn devices tensor_split tensor_buft_overrides use_mmap use_direct_io embeddings no_op_offload
+no_host fit_target fit_min_ctx n_prompt n_gen n_depth test_time avg_ns stddev_ns avg_ts stddev_ts samples_ns
+samples_ts""".split()  # noqa: SIM905
+
+
+def bench(path, *arguments):
+    return commands.output("llama-bench", "-m", path, "-r", "2", *arguments)
+
+
+def test_json_has_llama_cpps_fields_and_consistent_figures(tiny_path):
+    prompt, generation = json.loads(bench(tiny_path, "-o", "json"))
+    assert list(prompt) == FIELDS
+    assert [(r["n_prompt"], r["n_gen"]) for r in (prompt, generation)] == [(512, 0), (0, 128)]
+    assert generation["samples_ts"] == pytest.approx([128e9 / ns for ns in generation["samples_ns"]], rel=1e-4)
+    assert generation["avg_ts"] == pytest.approx(sum(generation["samples_ts"]) / 2, rel=1e-4)
+
+
+def test_every_combination_of_lists_and_ranges_is_run(tiny_path):
+    lines = bench(tiny_path, "-p", "2-8*2", "-p", "5", "-n", "0", "-pg", "3,2", "-d", "0,9", "-t", "1-2", "-o", "jsonl")
+    found = [(r["n_threads"], r["n_depth"], r["n_prompt"], r["n_gen"]) for r in map(json.loads, lines.splitlines())]
+    assert found == [
+        (t, d, *sizes) for t in (1, 2) for d in (0, 9) for sizes in ((2, 0), (4, 0), (8, 0), (5, 0), (3, 2))
+    ]
+
+
+def test_markdown_names_each_test_and_shows_what_varies(tiny_path):
+    table = bench(tiny_path, "-p", "4", "-n", "2", "-pg", "2,2", "-d", "3", "-ub", "2")
+    heading, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+    assert heading == ["model", "size", "params", "backend", "threads", "n_ubatch", "test", "t/s"]
+    assert [row[5:7] for row in rows] == [["2", "pp4 @ d3"], ["2", "tg2 @ d3"], ["2", "pp2+tg2 @ d3"]]
+
+
+def test_a_file_name_stays_text_in_csv(tiny_path, tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "ROOT", tmp_path)
+    shutil.copy(tiny_path, tmp_path / '=a,"b".gguf')
+    [row] = csv.DictReader(bench('=a,"b".gguf', "-p", "2", "-n", "0", "-o", "csv").splitlines())
+    assert list(row) == FIELDS[:-2]
+    assert row["model_filename"] == '\'=a,"b".gguf'
+
+
+@pytest.mark.parametrize(
+    "arguments", ["-p 8-2", "-p 1-8*1", "-p 1-9+0", "-p x", "-t 0", "-pg 5", "-o sql", "-p 0 -n 0"]
+)
+def test_bad_values_are_refused(tiny_path, arguments):
+    assert arguments[:2] in commands.refusal("llama-bench", "-m", tiny_path, *arguments.split())
