@@ -68,7 +68,9 @@ class Repository:
         if not self.offline:
             try:
                 with self._explained():
-                    return [file.rfilename for file in hf.model_info(self.name, token=self.token).siblings or ()]
+                    return [
+                        file.rfilename for file in hf.model_info(self.name, token=self.token, timeout=30).siblings or ()
+                    ]
             except DownloadError as error:
                 failure = error
         cached = self._cached_files()
