@@ -36,6 +36,8 @@ def cache_folder() -> Path:
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path beside `target`, and rename it to `target` once the block has written it whole."""
+    if target.exists() and not target.is_file():
+        raise OutputError(f"cannot write {target}: it is not a regular file")
     partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
     try:
         yield partial

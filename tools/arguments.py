@@ -5,11 +5,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pyllama
 from pyllama.common.locate import HubOptions, hub_model, local_model
 from pyllama.errors import ArgumentError
+
+_DASHES = "\0--"  # stands for a value of "--", which argparse would drop; no real argument holds a NUL
 
 
 class Parser(argparse.ArgumentParser):
@@ -45,7 +47,10 @@ class Parser(argparse.ArgumentParser):
         value = attached if equals else next(following, None)
         if value is None:
             self.error(f"{flag} needs a value")
-        return f"{action.option_strings[-1]}={value}"
+        return f"{action.option_strings[-1]}={_DASHES if value == '--' else value}"
+
+    def _get_value(self, action: argparse.Action, arg_string: str) -> Any:
+        return super()._get_value(action, "--" if arg_string == _DASHES else arg_string)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")

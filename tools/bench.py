@@ -27,7 +27,7 @@ from pyllama.api.model import (
 )
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.vocab import llama_vocab_n_tokens
-from pyllama.backends.cpu.host import default_threads
+from pyllama.backends.cpu.host import default_threads, usable_threads
 from pyllama.common.locate import HubOptions
 from pyllama.errors import ArgumentError, LlamaError
 
@@ -194,6 +194,8 @@ def _run(args: argparse.Namespace) -> None:
     sizes = [*((n, 0) for n in args.n_prompt), *((0, n) for n in args.n_gen), *args.prompt_and_gen]
     settings = product(args.n_batch, args.n_ubatch, args.n_threads, map(bool, args.flash_attn), args.n_depth, sizes)
     tests = [Test(b, ub, t, fa, pp, tg, depth) for b, ub, t, fa, depth, (pp, tg) in settings if pp or tg]
+    if max(args.n_threads) > usable_threads():
+        note(f"warning: no more than {usable_threads()} threads run here, whatever the table says")
     if not tests:
         raise ArgumentError("there is nothing to measure: -p and -n are both 0")
     hub = HubOptions(args.hf_file, args.hf_token, args.offline)

@@ -117,6 +117,19 @@ def _complete(session: Session, text: str) -> None:
         tokens, echo, ask = tokens + reply.tokens, "", True
 
 
+def _input_is_waiting() -> bool:
+    """Without taking any of it: in a shell's `while read` loop it belongs to the loop."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+    import termios
+
+    try:
+        return any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
+
+
 def _run(args: argparse.Namespace) -> None:
     text = flags.given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
     system = flags.given_text(args.system_prompt, args.system_prompt_file, ("-sys", "-sysf"), args.escape)
@@ -131,6 +144,8 @@ def _run(args: argparse.Namespace) -> None:
         raise ArgumentError("a system prompt needs chat (-cnv), but this run completes raw text")
 
     at_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if text is not None and not at_terminal and _input_is_waiting():
+        log.warning("standard input is not read, because -p or -f gives the prompt")
     if text is None and not at_terminal and sys.stdin is not None:
         text = flags.without_final_line_end(decode_text(sys.stdin.buffer.read(), "standard input")) or None
     if text is None and not at_terminal and chatting:

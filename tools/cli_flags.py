@@ -107,6 +107,8 @@ def _add_prompt_flags(group: argparse._ArgumentGroup) -> None:
     add("-sp", "--special", action="store_true", help="print control tokens")
     _switch(group, "--display-prompt", "--no-display-prompt", True, "print the text that is being completed (default)")
     _switch(group, "--show-timings", "--no-show-timings", None, "print the speed of each reply (default on a terminal)")
+    _switch(group, "--perf", "--no-perf", None, "accepted, with no effect")
+    add("-co", "--color", choices=("on", "off", "auto"), help="accepted; the output has no colour")
     add("--simple-io", action="store_true", help="read input without line editing")
 
 

@@ -1,6 +1,7 @@
 """llama-convert: a Hugging Face folder or repository to a GGUF file."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +24,9 @@ def _parser() -> Parser:
         default="auto",
         help="the type of the matrices; auto is bf16 for a bfloat16 model and otherwise f16 (default: auto)",
     )
-    parser.add_argument("-o", "--outfile", help="a file, or a folder for MODEL-TYPE.gguf (default: this folder)")
+    parser.add_argument(
+        "-o", "--outfile", default=".", help="a file, or a folder for MODEL-TYPE.gguf (default: this folder)"
+    )
     parser.add_argument("--model-name", help="the name to record (default: that of the folder or repository)")
     parser.add_argument("--remote", action="store_true", help="take MODEL as a repository even if it is a folder too")
     add_hub_flags(parser)
@@ -52,8 +55,8 @@ def _convert(args: argparse.Namespace) -> None:
 
     folder, name = _source(args)
     type = Checkpoint(folder).main_type() if args.outtype == "auto" else parse_file_type(args.outtype)
-    target = Path(args.outfile or ".")
-    if target.is_dir():
+    target = Path(args.outfile)
+    if target.is_dir() or args.outfile.endswith(("/", os.sep)):
         target /= f"{name}-{type.name}.gguf"
     convert(folder, target, type, args.model_name or name)
     note(f"Wrote {target} ({target.stat().st_size / 2**20:.1f} MiB)")

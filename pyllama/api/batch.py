@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pyllama.api.params import require_type
 from pyllama.core.batch import BatchRequest
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Array, Floats
@@ -67,6 +68,7 @@ def llama_batch_init(n_tokens: int, embd: int, n_seq_max: int) -> llama_batch:
 
 def llama_batch_add(batch: llama_batch, token: int, pos: int, seq_ids: Sequence[int], logits: bool) -> None:
     """Append a token to a batch from llama_batch_init."""
+    require_type(batch, llama_batch)
     if (
         batch.token is None
         or batch.pos is None
@@ -91,8 +93,7 @@ def llama_batch_free(batch: llama_batch) -> None:
 
 
 def read_batch(batch: llama_batch) -> BatchRequest:
-    if not isinstance(batch, llama_batch):
-        raise ArgumentError(f"expected a llama_batch, but got {batch!r:.80}")
+    require_type(batch, llama_batch)
     if batch.embd is not None:
         raise UnsupportedError("batches of embeddings (embd) are not supported")
     if batch.token is None:

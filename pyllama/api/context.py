@@ -81,6 +81,8 @@ def _rope(trained: Rope | None, params: llama_context_params) -> Rope | None:
         if changes:
             raise ArgumentError(f"this model has no RoPE, so RoPE's {next(iter(changes))} cannot be set")
         return None
+    if changes.get("scaling", trained.scaling) == "none" and changes.get("freq_scale", 1) != 1:
+        raise ArgumentError("rope_freq_scale cannot be set while the RoPE scaling type is none")
     return replace(trained, **changes | {"attn_factor": trained.attn_factor * changes.get("attn_factor", 1)})
 
 
@@ -148,7 +150,7 @@ def llama_n_threads_batch(ctx: llama_context) -> int:
 
 def llama_set_n_threads(ctx: llama_context, n_threads: int, n_threads_batch: int) -> None:
     opened = unwrap(ctx, llama_context)
-    with opened.core.lock:
+    with opened.core.lock.held():
         opened.devices.set_threads(int(n_threads), int(n_threads_batch))
         opened.core.forget_programs()
 
@@ -167,25 +169,25 @@ def llama_decode(ctx: llama_context, batch: llama_batch) -> int:
     """
     core = core_context(ctx)
     request = read_batch(batch)
-    with core.lock:
+    with core.lock.held():
         return int(core.decode(request))
 
 
 def llama_synchronize(ctx: llama_context) -> None:
     """Wait for a decode that another thread is running."""
-    with core_context(ctx).lock:
+    with core_context(ctx).lock.held():
         pass
 
 
 def llama_get_logits(ctx: llama_context) -> Floats:
     """One row for each token of the last batch that asked for logits."""
     core = core_context(ctx)
-    with core.lock:
+    with core.lock.held():
         return core.all_logits()
 
 
 def llama_get_logits_ith(ctx: llama_context, i: int) -> Floats:
     """The logits of token `i` of the last batch. -1 gives the last that there are."""
     core = core_context(ctx)
-    with core.lock:
+    with core.lock.held():
         return core.logits(i)

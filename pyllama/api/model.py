@@ -8,11 +8,12 @@ import numpy as np
 
 from pyllama.api import constants as c
 from pyllama.api.handles import Handle, free, owned_by, unwrap
-from pyllama.api.params import check_params, llama_model_kv_override, llama_model_params
+from pyllama.api.params import check_params, llama_model_kv_override, llama_model_params, require_type
 from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.loader import LoadOptions, load_model
 from pyllama.core.model import Model
+from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 from pyllama.models import find_architecture
@@ -37,14 +38,17 @@ def _model(model: llama_model) -> Model:
 def _overrides(given: Sequence[llama_model_kv_override]) -> dict[str, Any]:
     values = {}
     for override in given:
-        choices = (int(override.val_i64), float(override.val_f64), bool(override.val_bool), override.val_str)
+        require_type(override, llama_model_kv_override)
+        choices = (int(override.val_i64), float(override.val_f64), bool(override.val_bool), as_text(override.val_str))
         if override.tag not in range(len(choices)):
             raise ArgumentError(f"the override of {override.key} has the unknown tag {override.tag}")
-        values[override.key] = choices[override.tag]
+        values[as_text(override.key)] = choices[override.tag]
     return values
 
 
 def llama_model_load_from_file(path_model: StrPath | bytes, params: llama_model_params) -> llama_model:
+    if not isinstance(path_model, str | bytes | os.PathLike) or "\0" in os.fsdecode(path_model):
+        raise ArgumentError(f"{path_model!r:.80} is not a path")
     check_params(params, llama_model_params, {"no_alloc": [False]}, (*_PLACEMENT, "use_direct_io", "use_mlock"))
     callback, user_data = params.progress_callback, params.progress_callback_user_data
     options = LoadOptions(
@@ -52,7 +56,7 @@ def llama_model_load_from_file(path_model: StrPath | bytes, params: llama_model_
         vocab_only=params.vocab_only,
         check_tensors=params.check_tensors,
         overrides=_overrides(params.kv_overrides or ()),
-        progress=(lambda share: callback(share, user_data)) if callback else None,
+        progress=(lambda share: callback(share, user_data) not in (False, 0)) if callback else None,
     )
     model = load_model(os.fsdecode(path_model), find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
     handle = llama_model(model)

@@ -102,11 +102,15 @@ def llama_sampler_chain_default_params() -> llama_sampler_chain_params:
     return llama_sampler_chain_params()
 
 
+def require_type(value: object, kind: type, name: str = "") -> None:
+    if not isinstance(value, kind):
+        raise ArgumentError(f"expected a {name or kind.__name__}, but got {value!r:.80}")
+
+
 def check_params(params: Any, kind: type, refused: dict[str, Collection[Any]], without_effect: Collection[str]) -> None:
     """`refused` gives the only values that some fields may have. A field `without_effect` is logged if it was set."""
-    if not isinstance(params, kind):
-        raise ArgumentError(f"expected {kind.__name__}, but got {params!r:.80}")
-    for known in fields(params):  # type: ignore[arg-type]
+    require_type(params, kind)
+    for known in fields(params):
         value = getattr(params, known.name)
         if not isinstance(value, _FIELD_TYPES.get(known.type, object)):
             raise ArgumentError(f"{known.name} must be of type {known.type.__name__}, but is {value!r}")  # type: ignore[union-attr]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pyllama.api.context import llama_context, llama_get_logits_ith
 from pyllama.api.handles import Handle, free, owned_by, unwrap
-from pyllama.api.params import check_params, llama_sampler_chain_params
+from pyllama.api.params import check_params, llama_sampler_chain_params, require_type
 from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.core.sampling.choosers import Dist, Greedy
@@ -119,6 +119,7 @@ def llama_sampler_init_penalties(
 def llama_sampler_init_logit_bias(n_vocab: int, logit_bias: Sequence[llama_logit_bias]) -> llama_sampler:
     biases: dict[int, float] = {}
     for entry in logit_bias:
+        require_type(entry, llama_logit_bias)
         if not 0 <= entry.token < n_vocab:
             raise ArgumentError(f"there is no token {entry.token} to bias: ids run from 0 to {n_vocab - 1}")
         biases[entry.token] = biases.get(entry.token, 0.0) + entry.bias
@@ -141,8 +142,7 @@ def llama_sampler_accept(smpl: llama_sampler, token: int) -> None:
 def llama_sampler_apply(smpl: llama_sampler, cur_p: Candidates) -> None:
     """Replaces the arrays of `cur_p`. Those that it held before are not written to."""
     sampler = _sampler(smpl)
-    if not isinstance(cur_p, Candidates):
-        raise ArgumentError(f"expected a llama_token_data_array, but got {cur_p!r:.80}")
+    require_type(cur_p, Candidates, "llama_token_data_array")
     cur_p.normalize()
     sampler.apply(cur_p)
 

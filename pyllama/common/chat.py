@@ -26,7 +26,9 @@ class ChatFormat:
         vocab = self._vocab
         messages, restore = self._disguise(messages)
         names = {f"{role}_token": vocab.texts[t] for role, t in vocab.roles.tokens.items() if t != NO_TOKEN}
-        fragments = vocab.split_special(self._template.render(messages, True, **names), parse_control=True)
+        fragments = vocab.split_special(
+            self._template.render(messages, True, tools=None, documents=None, **names), parse_control=True
+        )
         tokens = vocab.encode_fragments(f.translate(restore) if isinstance(f, str) else f for f in fragments)
         return [vocab.bos, *tokens] if vocab.add_bos and tokens[:1] != [vocab.bos] else tokens
 

@@ -85,7 +85,7 @@ class Generator:
     def _read(self, prompt: list[int]) -> int:
         """Make the cache hold `prompt`, and count the tokens read. The last always is, for its logits."""
         pages, n_batch = self._context.cache.pages, self._context.options.n_batch
-        with self._context.lock:
+        with self._context.lock.held():
             reusable = min(len(self._cached), pages.length(0), len(prompt) - 1)  # an interrupt can part the first two
             kept = next((at for at in range(reusable) if self._cached[at] != prompt[at]), reusable)
             del self._cached[kept:]
@@ -99,7 +99,7 @@ class Generator:
 
     def _decode(self, tokens: list[int], *, want_logits: bool) -> None:
         self._cached += tokens
-        with self._context.lock:
+        with self._context.lock.held():
             outcome = self._context.decode(BatchRequest(tokens, outputs=None if want_logits else [False] * len(tokens)))
         if outcome != Outcome.DONE:
             raise LlamaError(f"decoding stopped: {outcome.name.lower().replace('_', ' ')}")

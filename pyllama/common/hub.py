@@ -101,6 +101,7 @@ class Repository:
         """The folder that holds them."""
         if not (wanted := checkpoint_files(files)):
             raise DownloadError(f"{self.name} has neither a GGUF model nor a config.json with safetensors weights")
+        wanted.sort(key=lambda file: file.endswith(".safetensors"))  # so that whole weights imply a whole tokenizer
         return [self.download(file) for file in wanted][-1].parent
 
     @contextmanager

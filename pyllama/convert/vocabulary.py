@@ -1,5 +1,6 @@
 """The tokenizer keys of a GGUF file, from a checkpoint's tokenizer files."""
 
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +10,11 @@ import numpy as np
 
 from pyllama.convert.checkpoint import Checkpoint, read_json
 from pyllama.core.tokenizer.pretokenizers import DIGIT, GPT2_WORDS, PRE_TOKENIZERS
-from pyllama.core.tokenizer.special import TOKEN_TYPES, Attr
+from pyllama.core.tokenizer.special import KNOWN_ENDINGS, TOKEN_TYPES, Attr
 from pyllama.errors import LlamaError, ModelFileError, UnsupportedError
 from pyllama.files import read_text
+
+log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 Entry = tuple[str, float, Attr]  # a token's text, score and type
@@ -48,11 +51,13 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
     else:
         raise UnsupportedError(f"{folder} has neither a byte-level BPE tokenizer.json nor a SentencePiece vocabulary")
 
+    size = checkpoint.config.count("vocab_size")
     for token, text, is_special in _added_tokens(folder, tokenizer, settings):
-        if token not in entries or entries[token][2] not in (Attr.UNKNOWN, Attr.CONTROL):
+        if token >= size:
+            log.warning("the added token %r has id %d, for which the model has no row, so it is left out", text, token)
+        elif token not in entries or entries[token][2] not in (Attr.UNKNOWN, Attr.CONTROL):
             is_control = is_special or _LOOKS_LIKE_CONTROL.fullmatch(text)
             entries[token] = (text, _ADDED_SCORE, Attr.CONTROL if is_control else Attr.USER_DEFINED)
-    size = checkpoint.config.count("vocab_size")
     if max(entries) >= size:
         raise ModelFileError(f"the tokenizer has ids up to {max(entries)}, but config.json's vocab_size is {size}")
     if not any(shape[:1] == (size,) for shape in checkpoint.shapes.values()):
@@ -62,6 +67,8 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
     keys |= {"tokens": list(texts), "token_type": np.array(list(map(TOKEN_TYPES.index, types)), np.int32)}
     if keys["model"] == "llama":
         keys["scores"] = np.array(scores, np.float32)
+        if any(step.get("prepend_scheme") == "never" for step in _steps(tokenizer.get("pre_tokenizer"))):
+            keys["add_space_prefix"] = False
         if isinstance(settings.get("add_prefix_space"), bool):
             keys["add_space_prefix"] = settings["add_prefix_space"]
     keys |= _role_keys(texts, tokenizer, settings, checkpoint)
@@ -159,6 +166,15 @@ def _role_keys(texts: tuple[str, ...], tokenizer: Json, settings: Json, checkpoi
         token = token[0] if isinstance(token, list) and token else token
         if isinstance(token, int) and 0 <= token < len(texts):
             keys[f"{stem}_token_id"] = token
+    generation = read_json(checkpoint.folder / "generation_config.json")
+    listed = [
+        ids for ids in (checkpoint.config.get("eos_token_id"), generation.get("eos_token_id")) if isinstance(ids, list)
+    ]
+    endings = {token for ids in listed for token in ids if 0 <= token < len(texts)} - {keys.get("eos_token_id")}
+    unknown = sorted(token for token in endings if texts[token] not in KNOWN_ENDINGS)
+    keys |= dict(zip(("eot_token_id", "eom_token_id"), unknown, strict=False))
+    if unknown[2:]:
+        log.warning("GGUF has no place for more tokens that end generation, so %s will not", unknown[2:])
     templates = [step["single"] for step in _steps(tokenizer.get("post_processor")) if "single" in step]
     for role, end in (("bos", 0), ("eos", -1)):
         if isinstance(settings.get(f"add_{role}_token"), bool):
@@ -172,5 +188,9 @@ def _template_keys(folder: Path, settings: Json) -> Json:
     template = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
     if (folder / "chat_template.jinja").is_file():
         template = read_text(folder / "chat_template.jinja")
+    if isinstance(template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
     named = template if isinstance(template, list) else [{"name": "default", "template": template}] if template else []
-    return {f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): entry["template"] for entry in named}
+    return {
+        f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): str(entry["template"]) for entry in named
+    }

@@ -67,7 +67,7 @@ def _add_key(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
         writer.add_key_value(key, value.tolist(), _Value.ARRAY, getattr(_Value, value.dtype.name.upper()))
     elif isinstance(value, list):
         writer.add_key_value(key, value, _Value.ARRAY, _Value.STRING)
-    elif isinstance(value, int) and not 0 <= value < 2**32:
+    elif (isinstance(value, int) and not 0 <= value < 2**32) or (isinstance(value, float) and abs(value) > 3.4e38):
         raise ModelFileError(f"{key} is {value}, which does not fit in a GGUF file")
     elif key != "general.architecture":  # the writer has added that one
         writer.add_key_value(key, value, _SCALAR_TYPES[type(value)])

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.rope import Rope, RopeStyle
 from pyllama.core.weights import Layer, Slot, Weights
+from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
@@ -30,6 +31,8 @@ class Architecture(ABC):
 
     def __init__(self, metadata: Metadata) -> None:
         self.hparams = Hparams.read(metadata, self.name)
+        if not metadata.flag(f"{self.name}.attention.causal", True):
+            raise UnsupportedError(f"{self.name}.attention.causal is false, but only causal attention is supported")
         kind = "layer_norm" if self.centered_norms else "layer_norm_rms"
         self.norm_epsilon = metadata.number(f"{self.name}.attention.{kind}_epsilon")
         self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or self.hparams.head_dim**-0.5

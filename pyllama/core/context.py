@@ -2,7 +2,6 @@
 
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,9 +12,10 @@ import numpy as np
 from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs
 from pyllama.core.layers.rope import Rope
+from pyllama.core.lock import ContextLock
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
-from pyllama.errors import ArgumentError, ComputeError, ContextFullError
+from pyllama.errors import ArgumentError, ComputeError
 from pyllama.ggml import Backend, Program, Scheduler
 from pyllama.ggml.graph import Feeds
 from pyllama.ggml.types import Floats
@@ -72,8 +72,9 @@ class Context:
 
     def __init__(self, model: Model, options: ContextOptions, backends: Callable[[bool], list[Backend]]) -> None:
         self.model, self.options, self._backends = model, options, backends
-        self.lock = threading.RLock()
+        self.lock = ContextLock()
         self.cache = KvCache(model.hparams, backends(False)[0], options.n_ctx, options.n_seq_max)
+        self._n_pages = self.cache.pages.n_pages
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()
         self._programs: dict[GraphShape, tuple[Program, Inputs]] = {}  # least recently used first
@@ -108,10 +109,8 @@ class Context:
         except KeyboardInterrupt:
             self._logits, self._outputs = [], []
             raise
-        except Exception as error:
+        except Exception:
             keep = before
-            if isinstance(error, ContextFullError):
-                return Outcome.NO_ROOM
             raise
         finally:
             for member, length in keep.items():
@@ -142,6 +141,9 @@ class Context:
         return list(results[0])
 
     def _program(self, shape: GraphShape) -> tuple[Program, Inputs]:
+        if self._n_pages != self.cache.pages.n_pages:  # the cache has grown, and is in new tensors
+            self._n_pages = self.cache.pages.n_pages
+            self.forget_programs()
         compiled = self._programs.pop(shape, None)
         if compiled:
             self.timings.programs_reused += 1

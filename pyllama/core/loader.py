@@ -1,5 +1,6 @@
 """Loads a GGUF file as a model, checking every tensor against its architecture's declarations."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgmlType, GgufFile, Tensor, constant
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS, dequantize
+
+log = logging.getLogger(__name__)
 
 _OTHER_KINDS = {
     "adapter": "an adapter",
@@ -41,6 +44,8 @@ def load_model(
     started = time.perf_counter()
     file = GgufFile(path, use_mmap=options.use_mmap)
     metadata = Metadata({**file.metadata, **options.overrides})
+    for key in options.overrides.keys() - file.metadata.keys():
+        log.warning("%s has no key %s to override, so it is added", file.path, key)
     try:
         _require_a_model(metadata)
         architecture = None

@@ -17,6 +17,8 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux
 class Buffer(ABC):
     """A tensor's bytes, wherever they live. Offsets are those of the tensor in a GGUF file."""
 
+    writable = False
+
     @abstractmethod
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
         """The bytes, possibly as a view."""
@@ -32,7 +34,7 @@ class HostBuffer(Buffer):
     """Bytes in this process's memory."""
 
     def __init__(self, data: Bytes) -> None:
-        self.data = data
+        self.data, self.writable = data, data.flags.writeable
         self.address: int = data.ctypes.data
 
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:

@@ -123,7 +123,7 @@ class _Cursor:
         run = window[:size].copy()
         run[zeros[:count] - 1] = 0  # each length byte becomes a separator
         self.offset += size
-        return run[is_text[:size]].tobytes().decode(errors="surrogateescape").split("\0")[1:]
+        return bytes(run[is_text[:size]]).decode(errors="surrogateescape").split("\0")[1:]
 
     def value(self, key: str) -> Any:
         what = f"the value of {key:.100}"

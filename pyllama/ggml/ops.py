@@ -152,8 +152,9 @@ def _store_cells(op: StoreCells, cache: Tensor, x: Tensor, slots: Tensor) -> Ten
     _require(_is(x, F32, 3), "a cache store", "F32 heads", x)
     tokens, heads, width = x.shape
     page = (heads, width, PAGE_CELLS) if op.transposed else (heads, PAGE_CELLS, width)
-    fits = cache.base.buffer is not None and cache.type == F16 and cache.shape[1:] == page
-    _require(fits, "a cache store", f"a stored F16 cache with pages of {page}", cache)
+    writable = cache.base.buffer is not None and cache.base.buffer.writable
+    fits = writable and cache.type == F16 and cache.shape[1:] == page
+    _require(fits, "a cache store", f"a writable F16 cache with pages of {page}", cache)
     fits = _indexes(slots, cache.shape[0] * PAGE_CELLS) and slots.shape == (tokens,)
     _require(fits, "a cache store", "one slot a token, limited to the cache", slots)
     return Tensor(cache.shape, F16, op, (cache, x, slots))

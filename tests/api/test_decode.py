@@ -157,3 +157,31 @@ def test_parameters_of_speed_alone_are_accepted_and_logged(tiny_path, caplog):
     assert all(
         f"{name} has no effect" in caplog.text for name in ("use_mlock=True", "n_gpu_layers=99", "flash_attn_type=0")
     )
+
+
+def test_cells_can_be_removed_and_copied_in_a_full_context(tiny_model):
+    tokens, results = (tiny.TOKENS * 2)[:512], []
+    for n_ctx in (512, 8192):
+        ctx = context(tiny_model, n_ctx=n_ctx, n_seq_max=2)
+        memory = api.llama_get_memory(ctx)
+        decode_all(ctx, tokens[:511])
+        decode_all(ctx, tokens[511:])
+        assert api.llama_memory_seq_rm(memory, 0, 4, 20)
+        api.llama_memory_seq_cp(memory, 0, 1, 1, -1)
+        results.append([decode_all(ctx, [5], sequence) for sequence in (0, 1) * 8])
+        assert api.llama_decode(ctx, api.llama_batch_get_one([5])) == (n_ctx == 512)
+    np.testing.assert_array_equal(*results)
+
+
+def test_arguments_of_the_wrong_kind_are_refused(tiny_model, tiny_path):
+    for misuse in (
+        lambda: engine.load(None),
+        lambda: engine.load("a\0b"),
+        lambda: engine.load(tiny_path, kv_overrides={"key": 1}),
+        lambda: api.llama_batch_add(None, 5, 0, [0], True),
+        lambda: api.llama_sampler_init_logit_bias(9, [(1, 2.0)]),
+        lambda: api.llama_memory_seq_rm(api.llama_get_memory(context(tiny_model)), 0, 0, None),
+        lambda: context(tiny_model, rope_scaling_type=api.LLAMA_ROPE_SCALING_TYPE_NONE, rope_freq_scale=0.5),
+    ):
+        with pytest.raises(api.ArgumentError):
+            misuse()

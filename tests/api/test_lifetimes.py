@@ -121,3 +121,20 @@ def test_ctrl_c_stops_a_long_prompt_within_a_micro_batch(tiny_model, monkeypatch
     assert len(runs) == 3
     assert api.llama_memory_seq_pos_max(api.llama_get_memory(ctx), 0) == 31
     np.testing.assert_array_equal(decode_all(ctx, tiny.TOKENS[32:]), decode_all(context(tiny_model), tiny.TOKENS)[32:])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_context_that_was_busy_at_a_fork_raises_in_the_child(tiny_path):
+    source = """
+        import os, sys, threading
+        from tests.support.engine import *
+        inside, forked = threading.Event(), threading.Event()
+        ctx = context(load(sys.argv[1]), abort_callback=lambda _: inside.set() or not forked.wait())
+        threading.Thread(target=decode_all, args=(ctx, [5])).start()
+        inside.wait()
+        if (child := os.fork()) == 0:
+            decode_all(ctx, [6])
+        forked.set()
+        os.waitpid(child, 0)
+    """
+    assert b"HandleError: another thread was using" in commands.script(source, tiny_path).stderr

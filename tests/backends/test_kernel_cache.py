@@ -114,3 +114,23 @@ def test_the_check_for_symbols_finds_one():
 
     module = llvm.parse_assembly("declare void @outside()\ndefine void @f() {\ncall void @outside()\nret void\n}")
     assert undefined_symbols(target_machine(ISAS["portable"]).emit_object(module)) == [b"outside"]
+
+
+def test_ctrl_c_while_numba_loads_does_not_break_the_next_compile(tmp_path):
+    interrupted = """
+    import _thread, sys
+    class Interrupter:
+        def find_spec(self, name, *_):
+            if name == "numba.core.types.npytypes":
+                sys.meta_path.remove(self)
+                _thread.interrupt_main()
+    sys.meta_path.insert(0, Interrupter())
+    from pyllama.backends.cpu import CpuBackend
+    from pyllama.ggml import Graph, placeholder
+    try:
+        CpuBackend().compile(Graph([placeholder((1, 2)) + placeholder((1, 2))]))
+    except KeyboardInterrupt:
+        print("interrupted")
+    """
+    done = commands.script(interrupted + DOUBLE, PYLLAMA_CACHE=tmp_path)
+    assert done.stdout.decode().splitlines() == ["interrupted", COMPILED]

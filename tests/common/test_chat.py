@@ -58,3 +58,8 @@ def test_control_tokens_in_a_message_stay_text(tiny_path, role):
 def test_a_bad_template_is_refused(source, words):
     with pytest.raises(TemplateError, match=words):
         ChatTemplate(source).render(HELLO, True)
+
+
+def test_tools_and_documents_are_none_as_in_transformers(tiny_path):
+    template = "{{ 'n' if tools is none and documents is none else 'y' }}"
+    assert ChatFormat(vocab_of(tiny_path), template).tokens(HELLO) == tiny.byte_tokens(b"n")

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 
 import gguf
 import ml_dtypes
@@ -145,6 +146,8 @@ def test_llama_3s_tokenizer_is_recognized(folder):
         ({"config": {"hidden_size": None}}, "config.json: the required key hidden_size"),
         ({"config": {"hidden_act": "relu"}}, "hidden_act is 'relu'"),
         ({"config": {"rope_scaling": {"type": "dynamic", "factor": 2}}}, "'dynamic'"),
+        ({"config": {"rope_theta": 1e40}}, "freq_base"),
+        ({"config": {"rope_scaling": {"type": "llama3", "factor": 0}}}, "factor"),
         ({"config": {"quantization_config": {}}}, "already quantized"),
         ({"config": {"intermediate_size": 64}}, "gate_proj.weight has shape"),
         ({"config": {"vocab_size": 10**9}}, "vocab_size"),
@@ -174,3 +177,23 @@ def test_the_output_cannot_be_an_input_or_nowhere(folder):
         convert(folder, folder / "model.safetensors", GgmlType.F16, "tiny")
     with pytest.raises(OutputError, match="cannot write"):
         convert(folder, folder / "no" / "out.gguf", GgmlType.F16, "tiny")
+
+
+def test_untidy_tokenizer_settings_that_real_models_have(folder, caplog):
+    tiny.write_checkpoint(
+        folder, config={"eos_token_id": [2, 0, 1]}, settings={"chat_template": {"default": "a", "rag": "b"}}
+    )
+    (folder / "added_tokens.json").write_text(json.dumps({"<pad>": tiny.N_VOCAB}))
+    converted(folder)
+    model = engine.load(folder.parent / "out.gguf")
+    assert "'<pad>'" in caplog.text
+    assert api.llama_vocab_is_eog(api.llama_model_get_vocab(model), 1)
+    assert [api.llama_model_chat_template(model, name) for name in (None, "rag")] == ["a", "b"]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes here")
+def test_only_a_regular_file_is_replaced(folder, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert "not a regular file" in commands.refusal("llama-convert", folder, "-o", tmp_path / "pipe")
+    assert "cannot write" in commands.refusal("llama-convert", folder, "-o", f"{tmp_path}/missing/")
+    assert (tmp_path / "pipe").is_fifo()

@@ -1,8 +1,9 @@
+from types import SimpleNamespace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyllama.core.memory.pages import PageTable
-from pyllama.errors import ContextFullError
 from pyllama.ggml.ops import PAGE_CELLS
 
 N_CELLS, N_SEQUENCES = 400, 3
@@ -21,31 +22,32 @@ def within(cell, start, stop):
 @settings(max_examples=200)
 @given(st.lists(operations, max_size=25))
 def test_every_sequence_finds_its_own_cells_whatever_is_shared(script):
-    memory, expected, serial = {}, [[] for _ in range(N_SEQUENCES)], 0
+    memory, sizes, expected, serial = {}, [], [[] for _ in range(N_SEQUENCES)], 0
+
+    def resize(n_pages, kept):
+        sizes.append(n_pages)
 
     def fill_page(page, slots):
+        assert page < sizes[-1]
         memory.update({page * PAGE_CELLS + at: memory[slot] for at, slot in enumerate(slots)})
 
-    table = PageTable(N_CELLS, N_SEQUENCES, fill_page)
+    table = PageTable(N_CELLS, N_SEQUENCES, SimpleNamespace(resize=resize, fill_page=fill_page))
     for kind, sequence, *arguments in script:
         own = expected[sequence]
-        try:
-            if kind == "append":
-                has_room = len(set().union(*expected)) + arguments[0] <= N_CELLS
-                assert table.has_room(arguments[0]) == has_room
-                for _ in range(arguments[0] * has_room):
-                    cell = (own[-1][0] + 1 if own else 0, serial := serial + 1)
-                    memory[table.append(sequence, cell[0])] = cell
-                    own.append(cell)
-            elif kind == "remove":
-                table.remove(sequence, *arguments)
-                own[:] = [cell for cell in own if not within(cell, *arguments)]
-            else:
-                other, *span = arguments
-                table.copy(sequence, other, *span)
-                expected[other] = sorted({*expected[other], *(cell for cell in own if within(cell, *span))})
-        except ContextFullError:
-            assert any(step[0] != "append" for step in script)
+        if kind == "append":
+            has_room = len(set().union(*expected)) + arguments[0] <= N_CELLS
+            assert table.has_room(arguments[0]) == has_room
+            for _ in range(arguments[0] * has_room):
+                cell = (own[-1][0] + 1 if own else 0, serial := serial + 1)
+                memory[table.append(sequence, cell[0])] = cell
+                own.append(cell)
+        elif kind == "remove":
+            table.remove(sequence, *arguments)
+            own[:] = [cell for cell in own if not within(cell, *arguments)]
+        else:
+            other, *span = arguments
+            table.copy(sequence, other, *span)
+            expected[other] = sorted({*expected[other], *(cell for cell in own if within(cell, *span))})
         for index, cells in enumerate(expected):
             slots = [page * PAGE_CELLS + at for page in table.pages(index) for at in range(PAGE_CELLS)]
             assert [memory[slot] for slot in slots[: table.length(index)]] == cells

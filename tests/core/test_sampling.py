@@ -107,3 +107,8 @@ def test_a_chain_owns_its_samplers():
     assert api.llama_sampler_name(greedy) == "greedy"
     with pytest.raises(api.HandleError, match="freed"):
         api.llama_sampler_name(top_k)
+
+
+def test_a_single_candidate_takes_no_draw():
+    chain, logits = chain_of(("dist", 7)), np.zeros(100)
+    assert draws(chain, [1.0], 3) + draws(chain, logits, 5) == [0, 0, 0, *draws(chain_of(("dist", 7)), logits, 5)]

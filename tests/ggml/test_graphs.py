@@ -50,6 +50,11 @@ def attention(pages=2, tables=1, last=64, heads=4):
         lambda: ops.rope(placeholder((2, 1, 4)), placeholder((2, 2, 3)), interleaved=True),
         lambda: ops.store_keys(cache(2, 1, 8, 64), placeholder((1, 1, 8)), index_input((1,), 129)),
         lambda: ops.store_values(cache(2, 1, 8, 64), placeholder((1, 1, 8)), index_input((1,), 128)),
+        lambda: ops.store_values(
+            constant(np.frombuffer(bytes(1024), np.float16).reshape(1, 1, 64, 8)),
+            placeholder((1, 1, 8)),
+            index_input((1,), 1),
+        ),
         lambda: attention(pages=3),
         lambda: attention(tables=2),
         lambda: attention(last=65),

@@ -117,3 +117,9 @@ def test_a_closed_pipe_ends_it_quietly(smol_path):
         process.stdout.close()
         assert process.wait(120) == 141
         assert b"Error" not in process.stderr.read()
+
+
+def test_two_dashes_can_be_a_value_and_unread_input_is_mentioned(tiny_path):
+    done = commands.run("llama-cli", "-m", tiny_path, "-p", "--", "-r", "--", *RAW, stdin=b"unread")
+    assert done.stdout.startswith(b"--")
+    assert b"standard input is not read" in done.stderr

@@ -1,7 +1,6 @@
 """llama-cli on a pseudo-terminal."""
 
 import os
-import re
 import sys
 
 import pexpect
@@ -79,9 +78,14 @@ def test_a_single_turn_asks_nothing(smol_path):
 
 
 def test_interactive_completion_hands_back_at_the_reverse_prompt(smol_path):
-    terminal = start("-m", smol_path, "-no-cnv", "-i", "-r", "Q:", "-n", "30", "-p", "Q: 1+1\\nA: 2\\nQ: 2+2\\nA:")
-    assert re.search(r"A: 4\r\n[^Q]*Q:\r\n\[ Prompt", reply(terminal))
-    say(terminal, " 3+3\r")
-    assert "A: 6" in reply(terminal)
+    options = ("-m", smol_path, "-no-cnv", "-r", ", 5", "-n", "12")
+    terminal = start(*options, "-i", "-p", "1, 2, 3,")
+    assert "1, 2, 3, 4, 5\r\n[ Prompt" in reply(terminal)
+    say(terminal, " and so on.\r")
+    at_once = commands.output(
+        "llama-cli", *options, "--temp", "0", "--no-display-prompt", "-p", "1, 2, 3, 4, 5 and so on.\n"
+    )
+    assert len(at_once) > 12
+    assert reply(terminal).replace("\r", "").startswith(at_once)
     say(terminal, "\x04")
     assert leave(terminal) == 0

@@ -104,9 +104,7 @@ class KernelLibrary:
     def get(self, name: str, spec: Hashable = None) -> Kernel:
         """`name` is "module.function" in the kernels package, and `spec` its compile-time options."""
         if (name, spec) not in self._loaded:
-            with _lock:
-                if (name, spec) not in self._loaded:
-                    self._loaded[name, spec] = self._load(name, spec)
+            self._loaded[name, spec] = self._load(name, spec)
         return self._loaded[name, spec]
 
     def _load(self, name: str, spec: Hashable) -> Kernel:
@@ -117,13 +115,27 @@ class KernelLibrary:
         if built is None:
             progress.report(f"Compiling kernels for this CPU ({self.isa.name}); they are kept for next time")
             log.debug("compiling %s for %s", name, spec)
+            built = _compile(name, spec, self.isa, symbol)
+            _write(path, symbol, built)
+        with _lock:
+            if not self._engine.get_function_address(symbol):  # another thread may have been quicker
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(built.code))
+                self._engine.finalize_object()
+            return Kernel(self._engine.get_function_address(symbol), built.parameters)
+
+
+def _compile(name: str, spec: Hashable, isa: Isa, symbol: str) -> ObjectCode:
+    """On a thread of its own: Ctrl-C in the midst of numba would leave it broken for the rest of the process."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def work() -> ObjectCode:
+        with _lock:
             from pyllama.backends.cpu.simd.build import build
 
-            built = ObjectCode(*build(name, spec, self.isa, symbol))
-            _write(path, symbol, built)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(built.code))
-        self._engine.finalize_object()
-        return Kernel(self._engine.get_function_address(symbol), built.parameters)
+            return ObjectCode(*build(name, spec, isa, symbol))
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 @cache

@@ -1,6 +1,7 @@
 """The persistent threads that run plans. The caller is one of them."""
 
 import ctypes
+import logging
 import os
 import sys
 import threading
@@ -13,6 +14,8 @@ from pyllama.backends.cpu import control
 from pyllama.backends.cpu.code_cache import KernelLibrary
 from pyllama.backends.cpu.plan import Plan
 from pyllama.ggml.buffer import reserve
+
+log = logging.getLogger(__name__)
 
 _Native = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # calls release the GIL
 
@@ -45,7 +48,11 @@ class _Crew:
         while len(self._bells) < plan.threads - 1:
             bell = threading.Lock()
             self._bells.append(bell)
-            threading.Thread(target=self._work, args=(bell, len(self._bells)), name="pyllama", daemon=True).start()
+            worker = threading.Thread(target=self._work, args=(bell, len(self._bells)), name="pyllama", daemon=True)
+            try:
+                worker.start()
+            except RuntimeError as error:  # a plan finishes with however many there are
+                log.warning("a worker thread could not start: %s", error)
         self._ring(plan.threads - 1)
         self._lead(self._arguments_address, plan.address, 0)
 

@@ -138,4 +138,6 @@ def llama3_divisors(config: Metadata, rope: Rope) -> Floats | None:
     low, high = given.number("low_freq_factor", 1.0), given.number("high_freq_factor", 4.0)
     turns = given.count("original_max_position_embeddings", 8192) * rope.unscaled_frequencies() / math.tau
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
-    return (1 / (kept + (1 - kept) / given.number("factor", 8.0))).astype(np.float32)
+    if (factor := given.number("factor", 8.0)) <= 0:
+        raise ModelFileError(f"the RoPE scaling factor must be above 0, but is {factor}")
+    return (1 / (kept + (1 - kept) / factor)).astype(np.float32)

@@ -28,9 +28,20 @@ class Placement:
 class _Sheets:
     """The tensors. Kept apart from the page table that calls them, so that no cycle delays freeing them."""
 
-    def __init__(self) -> None:
+    def __init__(self, hp: Hparams, backend: Backend) -> None:
+        self._hp, self._backend = hp, backend
         self.keys: list[Tensor] = []
         self.values: list[Tensor] = []
+
+    def resize(self, n_pages: int, kept: int) -> None:
+        hp = self._hp
+        keys, values = (
+            [self._backend.zeros((n_pages, hp.n_head_kv, *sheet), GgmlType.F16) for _ in range(hp.n_layer)]
+            for sheet in ((hp.head_dim, PAGE_CELLS), (PAGE_CELLS, hp.value_dim))
+        )
+        for old, new in zip(self.keys + self.values, keys + values, strict=False):
+            new.storage.write(0, old.storage.read(0, kept * old.nbytes // old.shape[0]))
+        self.keys[:], self.values[:] = keys, values
 
     def fill_page(self, page: int, slots: Sequence[int]) -> None:
         sources, cells = np.divmod(slots, PAGE_CELLS)
@@ -54,13 +65,9 @@ def _read_page(tensor: Tensor, page: int) -> Array:
 
 class KvCache:
     def __init__(self, hp: Hparams, backend: Backend, n_cells: int, n_sequences: int) -> None:
-        sheets = _Sheets()
-        self.pages = PageTable(n_cells, n_sequences, sheets.fill_page)
+        sheets = _Sheets(hp, backend)
+        self.pages = PageTable(n_cells, n_sequences, sheets)
         self.keys, self.values = sheets.keys, sheets.values
-        for _ in range(hp.n_layer):
-            outer = (self.pages.n_pages, hp.n_head_kv)
-            self.keys.append(backend.zeros((*outer, hp.head_dim, PAGE_CELLS), GgmlType.F16))
-            self.values.append(backend.zeros((*outer, PAGE_CELLS, hp.value_dim), GgmlType.F16))
 
     def place(self, batch: Batch) -> Placement:
         """Add a cell for each token of a micro-batch."""

@@ -6,11 +6,11 @@ page `i // PAGE_CELLS`. Sequences share pages by reference count, and copy one b
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from pyllama.errors import ArgumentError, ContextFullError
+from pyllama.errors import ArgumentError
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.types import ceil_div
 
@@ -35,14 +35,20 @@ class _Chain:
         )
 
 
-class PageTable:
-    """`fill_page(page, slots)` must copy those slots, in order, to the start of `page`."""
+class Storage(Protocol):
+    def resize(self, n_pages: int, kept: int) -> None:
+        """Have room for `n_pages`, of which the first `kept` stay as they are."""
 
-    def __init__(self, n_cells: int, n_sequences: int, fill_page: Callable[[int, Sequence[int]], None]) -> None:
-        self.n_cells, self.n_sequences = n_cells, n_sequences
+    def fill_page(self, page: int, slots: Sequence[int]) -> None:
+        """Copy those slots, in order, to the start of `page`."""
+
+
+class PageTable:
+    def __init__(self, n_cells: int, n_sequences: int, storage: Storage) -> None:
+        self.n_cells, self.n_sequences, self._storage = n_cells, n_sequences, storage
         # Beyond the cells, each sequence may have a part-filled last page, and one copied where it branched off.
         self.n_pages = ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences
-        self._fill_page = fill_page
+        storage.resize(self.n_pages, 0)
         self._chains = [_Chain() for _ in range(n_sequences)]
         self._users: list[int] = []  # for each page that was ever used
         self._free: list[int] = []  # a heap: reusing the lowest keeps the committed memory small
@@ -123,7 +129,7 @@ class PageTable:
                     pages.append(page)
                 else:
                     pages.append(self._take_page())
-                    self._fill_page(pages[-1], part)
+                    self._storage.fill_page(pages[-1], part)
             chain.cells, chain.pages, pages = cells, pages, chain.pages
         finally:
             self._release(pages)  # the old pages or, after a failure, the new
@@ -131,11 +137,12 @@ class PageTable:
     def _take_page(self) -> int:
         if self._free:
             page = heapq.heappop(self._free)
-        elif len(self._users) < self.n_pages:
-            page = len(self._users)
-            self._users.append(0)
         else:
-            raise ContextFullError(f"the cache of {self.n_cells} cells has no free page")
+            page = len(self._users)
+            if page == self.n_pages:  # cells that move within their pages need copies, beyond what n_cells counts
+                self._storage.resize(2 * page, page)
+                self.n_pages = 2 * page
+            self._users.append(0)
         self._users[page] = 1
         return page
 

@@ -27,7 +27,7 @@ def _mersenne_twister(seed: int) -> random.Random:
 
 
 class Dist(Sampler):
-    """Draws in proportion to probability. Each call takes exactly one draw."""
+    """Draws in proportion to probability. A call takes one draw or, with a single candidate, none."""
 
     name = "dist"
 
@@ -45,6 +45,9 @@ class Dist(Sampler):
 
     def apply(self, candidates: Candidates) -> None:
         candidates.softmax()
+        if candidates.size == 1:
+            candidates.selected = 0
+            return
         running = np.cumsum(candidates.p, dtype=np.float64)
         target = self._generator.getrandbits(64) / 2**64 * running[-1]
         candidates.selected = int(running.searchsorted(max(target, 1e-300)))  # above 0, to pass banned tokens

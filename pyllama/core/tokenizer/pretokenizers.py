@@ -44,7 +44,7 @@ _FAMILIES = {
     "dbrx": PreTokenizer(_LLAMA3),
     "qwen2 deepseek-r1-qwen": PreTokenizer(_QWEN2),
     "stablelm2 megrez": PreTokenizer(_QWEN2, clean_spaces=True),
-    "tekken": PreTokenizer(_TEKKEN, whole_words=True, add_bos=True),
+    "tekken pixtral": PreTokenizer(_TEKKEN, whole_words=True, add_bos=True),
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2_WORDS, _TRIPLES), clean_spaces=True),
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", _TRIPLES), clean_spaces=True),

@@ -29,7 +29,7 @@ _END_OF_TURN = (
     "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] <｜end▁of▁sentence｜> "
     "<|endoftext|> <|end_of_text|>"
 )
-_ENDINGS = f"{_END_OF_TURN} <|eom_id|> </s> <eos> [EOS]"
+KNOWN_ENDINGS = f"{_END_OF_TURN} <|eom_id|> </s> <eos> [EOS]".split()
 
 # Each role: the stems of its keys, and the texts that give it away.
 _ROLES = {
@@ -59,7 +59,7 @@ class Roles:
 
 def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaults: Mapping[str, int]) -> Roles:
     tokens = {}
-    by_text = {ids[text] for text in _ENDINGS.split() if text in ids}
+    by_text = {ids[text] for text in KNOWN_ENDINGS if text in ids}
     endings = set(by_text)
     for role, (stems, texts) in _ROLES.items():
         token = default if (default := defaults.get(role, NO_TOKEN)) < n_tokens else NO_TOKEN

@@ -192,6 +192,6 @@ def intrinsic(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     return builder().call(module.globals.get(name) or ir.Function(module, kind, name), arguments)
 
 
-def prefetch(address: Value, *, locality: int = 3, write: bool = False) -> None:
+def prefetch(address: Value, *, locality: int = 3) -> None:
     """Never faults. Locality 3 asks for the nearest cache, and 2 for the next."""
-    intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer(address), I32(int(write)), I32(locality), I32(1))
+    intrinsic("llvm.prefetch.p0", ir.VoidType(), pointer(address), I32(0), I32(locality), I32(1))
