@@ -17,8 +17,9 @@ from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import Tensor, stored
 from pyllama.ggml.types import Bytes, GgmlType, Shape, round_up
 
-_STRING, _ARRAY = 8, 9
-_NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
+NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+DEFAULT_ALIGNMENT = 32
 _MAX_AXES = 4
 _MAX_ENTRIES = 1 << 20  # of keys, and of tensors
 _MAX_STRINGS = 1 << 24  # in one array
@@ -128,16 +129,17 @@ class _Cursor:
     def value(self, key: str) -> Any:
         what = f"the value of {key:.100}"
         kind = self.number("I", what)
-        if kind == _STRING:
+        if kind == STRING:
             return self.string(what)
-        if kind in _NUMBER_CODES:
-            return self.number(_NUMBER_CODES[kind], what)
-        if kind == _ARRAY:
+        if kind in NUMBER_CODES:
+            dtype = np.dtype(f"<{NUMBER_CODES[kind]}")
+            return np.frombuffer(self.take(dtype.itemsize, what), dtype)[0]
+        if kind == ARRAY:
             kind, count = self.number("I", what), self.number("Q", what)
-            if kind == _STRING:
+            if kind == STRING:
                 return self.strings(count, what)
-            if kind in _NUMBER_CODES:
-                dtype = np.dtype(f"<{_NUMBER_CODES[kind]}")
+            if kind in NUMBER_CODES:
+                dtype = np.dtype(f"<{NUMBER_CODES[kind]}")
                 return np.frombuffer(self.take(count * dtype.itemsize, what), dtype)
         raise ModelFileError(f"{what} has type {kind}, which is unknown or not allowed there")
 
@@ -151,7 +153,8 @@ class GgufFile:
             region = _map(self.path)
             cursor = _Cursor(region)
             self.version, n_tensors, n_keys = _read_header(cursor)
-            self.metadata = _read_metadata(cursor, n_keys)
+            self.typed_keys = _read_keys(cursor, n_keys)  # with NumPy's scalars, for writing a copy
+            self.metadata = Metadata(self.typed_keys)
             infos = [_read_tensor_info(cursor) for _ in range(n_tensors)]
             self.tensors = self._locate(infos, cursor, use_mmap)
         except OSError as error:
@@ -161,7 +164,7 @@ class GgufFile:
         _drop_pages(region, 0, cursor.offset)
 
     def _locate(self, infos: list[tuple[str, Shape, GgmlType, int]], at: _Cursor, use_mmap: bool) -> dict[str, Tensor]:
-        alignment = self.metadata.count("general.alignment", 32)
+        alignment = self.metadata.count("general.alignment", DEFAULT_ALIGNMENT)
         if alignment & (alignment - 1):
             raise ModelFileError(f"general.alignment is {alignment}, which is no power of two")
         data_start = round_up(at.offset, alignment)
@@ -218,14 +221,14 @@ def _read_header(cursor: _Cursor) -> tuple[int, int, int]:
     return version, n_tensors, n_keys
 
 
-def _read_metadata(cursor: _Cursor, n_keys: int) -> Metadata:
+def _read_keys(cursor: _Cursor, n_keys: int) -> dict[str, Any]:
     values = {}
     for _ in range(n_keys):
         key = cursor.string("a key")
         if key in values:
             raise ModelFileError(f"the key {key!r:.100} appears twice")
         values[key] = cursor.value(key)
-    return Metadata(values)
+    return values
 
 
 def _read_tensor_info(cursor: _Cursor) -> tuple[str, Shape, GgmlType, int]:

@@ -18,7 +18,7 @@ class Metadata(Mapping[str, Any]):
     """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = dict(values)
+        self._values = {key: value.item() if isinstance(value, np.generic) else value for key, value in values.items()}
 
     def __getitem__(self, key: str) -> Any:
         return self._values[key]
