@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from pyllama.core.activations import ActivationSums
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
@@ -44,11 +45,12 @@ class GraphBuilder:
         self._layer = 0
         self._stores: list[Tensor] = []
 
-    def build(self) -> Graph:
+    def build(self, sums: ActivationSums | None = None) -> Graph:
         logits = self._model.architecture.forward(self)
+        effects = self._stores + (sums.effects(logits) if sums else [])
         if self._shape.n_outputs == 0:
-            return Graph([], self._stores)
-        return select_rows(logits, self.inputs.output_rows, self._stores)
+            return Graph([], effects)
+        return select_rows(logits, self.inputs.output_rows, effects)
 
     def layers(self) -> Iterator[Layer]:
         """Each layer's weights. `attend` uses the cache of the layer last yielded."""

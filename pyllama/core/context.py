@@ -9,6 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from pyllama.core.activations import ActivationSums
 from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs
 from pyllama.core.layers.rope import Rope
@@ -80,12 +81,19 @@ class Context:
         self._programs: dict[GraphShape, tuple[Program, Inputs]] = {}  # least recently used first
         self._logits: list[Floats] = []  # one row for each output of the last batch
         self._outputs: list[bool] = []
+        self._sums: ActivationSums | None = None
         if options.n_ctx > model.hparams.n_ctx_train * options.n_seq_max:
             log.warning("n_ctx is %d, but the model was trained on %d tokens", options.n_ctx, model.hparams.n_ctx_train)
 
     def forget_programs(self) -> None:
         """Call this when `backends` would compile differently."""
         self._programs.clear()
+
+    def sum_activations(self, wanted: Callable[[str], bool]) -> ActivationSums:
+        """From now on, sum the squared inputs of the weights whose names are `wanted`. The logits stay the same."""
+        self._sums = ActivationSums(wanted, self._backends(True)[0])
+        self.forget_programs()
+        return self._sums
 
     def decode(self, request: BatchRequest) -> Outcome:
         """An abort or an interrupt keeps the finished micro-batches. Any other failure leaves the cache as it was."""
@@ -149,7 +157,7 @@ class Context:
             self.timings.programs_reused += 1
         else:
             builder = GraphBuilder(self.model, self.cache, self.options.rope, shape)
-            compiled = Scheduler(self._backends(shape.n_tokens > 1)).compile(builder.build()), builder.inputs
+            compiled = Scheduler(self._backends(shape.n_tokens > 1)).compile(builder.build(self._sums)), builder.inputs
             if len(self._programs) >= _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         self._programs[shape] = compiled

@@ -160,6 +160,18 @@ def _store_cells(op: StoreCells, cache: Tensor, x: Tensor, slots: Tensor) -> Ten
     return Tensor(cache.shape, F16, op, (cache, x, slots))
 
 
+class AddColumnSquares(Alias):
+    pass
+
+
+def add_column_squares(sums: Tensor, x: Tensor) -> Tensor:
+    """`sums += (x * x).sum(axis=0)`, in place. Read the sums through the result."""
+    writable = sums.base.buffer is not None and sums.base.buffer.writable
+    fits = writable and _is(x, F32, 2) and sums.type == F32 and sums.shape == x.shape[1:]
+    _require(fits, "add_column_squares", "F32 rows, and a writable F32 vector of their width", sums, x)
+    return Tensor(sums.shape, F32, AddColumnSquares(), (sums, x))
+
+
 @dataclass(frozen=True)
 class Visibility:
     """Which cells of a paged cache each query sees: cells 0 to `last[i]` of the pages in `tables[table[i]]`."""

@@ -18,6 +18,9 @@ def evaluate(node: Tensor, args: Sequence[Array]) -> Array:
         return args[0].reshape(node.shape)
     if isinstance(node.op, ops.StoreCells):
         return _store_cells(node.op, *args)
+    if isinstance(node.op, ops.AddColumnSquares):
+        args[0][...] += np.square(args[1], dtype=np.float64).sum(axis=0)
+        return args[0]
     return _compute(node, [a.astype(np.float64) if a.dtype == np.float32 else a for a in args]).astype(np.float32)
 
 

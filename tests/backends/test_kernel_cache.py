@@ -95,6 +95,7 @@ SPECS = {
     "rope.rope_table": None,
     "rope.rope": specs.Rotation(8, 128, True),
     "cells.store_cells": specs.Cells(64, True),
+    "squares.add_column_squares": None,
     "attention.attention": specs.Heads(128, 128),
 }
 

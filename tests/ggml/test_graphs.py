@@ -55,6 +55,8 @@ def attention(pages=2, tables=1, last=64, heads=4):
             placeholder((1, 1, 8)),
             index_input((1,), 1),
         ),
+        lambda: ops.add_column_squares(constant(np.zeros(4)), placeholder((2, 3))),
+        lambda: ops.add_column_squares(placeholder((3,)), placeholder((2, 3))),
         lambda: attention(pages=3),
         lambda: attention(tables=2),
         lambda: attention(last=65),

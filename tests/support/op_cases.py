@@ -178,6 +178,15 @@ def store_cells(c, width):
     return [ops.store_keys(c.cache(keys), x, slots), ops.store_values(c.cache(cached), x, slots)]
 
 
+def column_squares(c):
+    """Each vector of sums is added to twice. The largest is divided among tasks."""
+    results = []
+    for rows, width in ((1, 7), (5, 64), (150, 203)):
+        sums = next(c.backend.load([constant(fenced(c.rng.random(width, np.float32)))]))
+        results.append(ops.add_column_squares(ops.add_column_squares(sums, c.floats(rows, width)), c.floats(2, width)))
+    return results
+
+
 def attention(c, heads, kv_heads, key_width, value_width):
     """Two sequences on shuffled pages. Every cell that no query sees holds NaN."""
     lengths, pages = (601, 70), 13
@@ -218,6 +227,7 @@ CASES = {
     "rope-halves-partial": partial(rope, interleaved=False, pairs=20, width=80),
     "store_cells-64": partial(store_cells, width=64),
     "store_cells-20": partial(store_cells, width=20),
+    "column_squares": column_squares,
     "attention-grouped": partial(attention, heads=6, kv_heads=2, key_width=64, value_width=64),
     "attention-ungrouped": partial(attention, heads=2, kv_heads=2, key_width=64, value_width=64),
     "attention-unequal-widths": partial(attention, heads=5, kv_heads=1, key_width=20, value_width=72),

@@ -11,12 +11,13 @@ from pyllama.backends.cpu.panels import PanelBuffer
 from pyllama.backends.cpu.plan import Step
 from pyllama.ggml import ops
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
-from pyllama.ggml.types import ceil_div
+from pyllama.ggml.types import ceil_div, round_up
 
 _TASKS_PER_THREAD = 4  # enough to even out a slow thread; each costs a contended atomic
 _SMALLEST_TASK = 8192  # elements; handing out less costs more than computing it
 _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
 _QUERY_ROWS = 48  # that walk the cache together
+_LINE_FLOATS = 16  # in a cache line, which two threads should not both write
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,22 @@ def _store_cells(to: Lowering, node: Tensor, op: ops.StoreCells) -> Step:
     )
 
 
+def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) -> Step:
+    sums, x = node.sources
+    rows, width = x.shape
+    per_task = round_up(max(to.share(width), ceil_div(_SMALLEST_TASK, rows)), _LINE_FLOATS)
+    return to.call(
+        "squares.add_column_squares",
+        None,
+        ceil_div(width, per_task),
+        sums=to.address(sums),
+        x=to.address(x),
+        rows=rows,
+        width=width,
+        per_task=per_task,
+    )
+
+
 def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
     queries, keys, values, tables, table, last = node.sources
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
@@ -203,6 +220,7 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     ops.RopeTable: _rope_table,
     ops.Rope: _rope,
     ops.StoreCells: _store_cells,
+    ops.AddColumnSquares: _add_column_squares,
     ops.Attention: _attention,
 }
 
