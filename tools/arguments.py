@@ -65,6 +65,12 @@ def integer_from(lowest: int, highest: int = 2**31 - 1) -> Callable[[str], int]:
     return integer
 
 
+def switch(group: argparse._ArgumentGroup, on: str, off: str, default: bool | None, help: str) -> None:
+    name = on.split()[-1].removeprefix("--").replace("-", "_")
+    group.add_argument(*on.split(), dest=name, action="store_true", default=default, help=help)
+    group.add_argument(*off.split(), dest=name, action="store_false", default=default, help="the opposite")
+
+
 def add_hub_flags(group: argparse._ActionsContainer) -> None:
     group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="a Hugging Face access token (default: HF_TOKEN)")
     group.add_argument(

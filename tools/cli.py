@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pyllama.api.context import core_context, llama_init_from_model
-from pyllama.api.model import llama_model_chat_template, llama_model_desc, llama_model_load_from_file
-from pyllama.api.system import llama_print_system_info
+from pyllama.api.model import llama_model_chat_template
 from pyllama.common.generation import Generator, Limits, Reply
-from pyllama.common.locate import HubOptions
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from pyllama.files import decode_text
 
 from . import cli_flags as flags
-from .arguments import find_model
 from .console import note, run_tool, write
 from .line_input import LineInput
+from .model_flags import context_params, load_model, model_path
+from .text_flags import argument_text, given_text, without_final_line_end
 
 log = logging.getLogger("pyllama.cli")
 
@@ -131,13 +130,11 @@ def _input_is_waiting() -> bool:
 
 
 def _run(args: argparse.Namespace) -> None:
-    text = flags.given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
-    system = flags.given_text(args.system_prompt, args.system_prompt_file, ("-sys", "-sysf"), args.escape)
-    limits = Limits(args.predict, [flags.argument_text(stop, "-r", args.escape) for stop in args.reverse_prompt])
-    context_params = flags.context_params(args)
-    path = find_model(args.model, args.hf_repo, HubOptions(args.hf_file, args.hf_token, args.offline))
-    model = llama_model_load_from_file(path, flags.model_params(args))
-    log.info("%s: %s\n%s", path, llama_model_desc(model), llama_print_system_info())
+    text = given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
+    system = given_text(args.system_prompt, args.system_prompt_file, ("-sys", "-sysf"), args.escape)
+    limits = Limits(args.predict, [argument_text(stop, "-r", args.escape) for stop in args.reverse_prompt])
+    params = context_params(args, args.ctx_size or 0)
+    model = load_model(args, model_path(args))
     template = llama_model_chat_template(model, None)
     chatting = template is not None if args.conversation is None else args.conversation
     if system is not None and not chatting:
@@ -147,13 +144,13 @@ def _run(args: argparse.Namespace) -> None:
     if text is not None and not at_terminal and _input_is_waiting():
         log.warning("standard input is not read, because -p or -f gives the prompt")
     if text is None and not at_terminal and sys.stdin is not None:
-        text = flags.without_final_line_end(decode_text(sys.stdin.buffer.read(), "standard input")) or None
+        text = without_final_line_end(decode_text(sys.stdin.buffer.read(), "standard input")) or None
     if text is None and not at_terminal and chatting:
         raise ArgumentError("there is nothing to answer: give -p or -f, or text on standard input")
     goes_on = (chatting or args.interactive or args.interactive_first) and not (args.single_turn and text is not None)
     keyboard = LineInput(sys.stderr.isatty() and not args.simple_io) if at_terminal and goes_on else None
 
-    context = core_context(llama_init_from_model(model, context_params))
+    context = core_context(llama_init_from_model(model, params))
     vocab = context.model.vocab
     sampler = flags.sampling_options(args, context.model.metadata).chain(vocab)
     session = Session(args, vocab, Generator(context, sampler, show_special=args.special), limits, keyboard)

@@ -1,0 +1,115 @@
+"""The flags that name a model, load it and set up its context, and the parameters that they stand for."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from pyllama.api import constants as c
+from pyllama.api.model import llama_model, llama_model_desc, llama_model_load_from_file
+from pyllama.api.params import llama_context_params, llama_model_params
+from pyllama.api.system import llama_print_system_info
+from pyllama.common.locate import HubOptions
+from pyllama.errors import ArgumentError
+
+from .arguments import add_hub_flags, find_model, integer_from, switch
+
+log = logging.getLogger("pyllama.tools")
+
+_FLASH_ATTENTION = {"auto": -1, "off": 0, "0": 0, "on": 1, "1": 1}
+_ROPE_FLAGS = (
+    "rope_freq_base",
+    "rope_freq_scale",
+    "yarn_ext_factor",
+    "yarn_attn_factor",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+)
+
+
+def _gpu_layers(text: str) -> int:
+    return -1 if text in ("all", "auto") else int(text)
+
+
+def add_source_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("-m", "--model", metavar="PATH", help="a GGUF file, or a Hugging Face folder to convert")
+    add("-hf", "-hfr", "--hf-repo", metavar="USER/MODEL[:QUANT]", help="a repository of GGUF files, or one to convert")
+    add("-hff", "--hf-file", metavar="FILE", help="a file of that repository, in place of QUANT")
+    add_hub_flags(group)
+
+
+def add_model_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add_source_flags(group)
+    switch(group, "--mmap", "--no-mmap", True, "map the file, rather than read it (default)")
+    switch(group, "--repack", "-nr --no-repack", True, "lay the weights out for this CPU as they load (default)")
+    add("--check-tensors", action="store_true", help="refuse a model with NaN or infinite weights")
+    add("--mlock", action="store_true", help="accepted, with no effect")
+    add(
+        "-ngl",
+        "--gpu-layers",
+        "--n-gpu-layers",
+        type=_gpu_layers,
+        default=-1,
+        metavar="N",
+        help="accepted, with no effect",
+    )
+
+
+def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help: str) -> None:
+    add = group.add_argument
+    add("-c", "--ctx-size", type=integer_from(least_size), metavar="N", help=size_help)
+    add("-b", "--batch-size", type=integer_from(1), default=2048, metavar="N", help="tokens a batch (default: 2048)")
+    add(
+        "-ub",
+        "--ubatch-size",
+        type=integer_from(1),
+        default=512,
+        metavar="N",
+        help="tokens computed at once (default: 512)",
+    )
+    add("-t", "--threads", type=int, default=-1, metavar="N", help="threads (default: one for each core)")
+    add("-tb", "--threads-batch", type=int, metavar="N", help="threads for prompts (default: as --threads)")
+    add("-fa", "--flash-attn", choices=_FLASH_ATTENTION, default="auto", help="accepted; attention is always fused")
+    add("--rope-scaling", choices=("none", "linear", "yarn"), help="(default: the model's)")
+    add("--rope-scale", type=float, metavar="N", help="stretch the context N times")
+    for name in _ROPE_FLAGS:
+        add(f"--{name.replace('_', '-')}", type=float, metavar="N", help="(default: the model's)")
+    add("--yarn-orig-ctx", type=integer_from(0), default=0, metavar="N", help="(default: the model's)")
+    switch(group, "--warmup", "--no-warmup", True, "accepted; no warm-up is needed")
+
+
+def model_path(args: argparse.Namespace) -> Path:
+    return find_model(args.model, args.hf_repo, HubOptions(args.hf_file, args.hf_token, args.offline))
+
+
+def load_model(args: argparse.Namespace, path: Path) -> llama_model:
+    params = llama_model_params(
+        n_gpu_layers=args.gpu_layers,
+        use_mmap=args.mmap,
+        use_mlock=args.mlock,
+        check_tensors=args.check_tensors,
+        use_extra_bufts=args.repack,
+    )
+    model = llama_model_load_from_file(path, params)
+    log.info("%s: %s\n%s", path, llama_model_desc(model), llama_print_system_info())
+    return model
+
+
+def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params:
+    params = llama_context_params(
+        n_ctx=n_ctx,
+        n_batch=args.batch_size,
+        n_ubatch=args.ubatch_size,
+        n_threads=args.threads,
+        n_threads_batch=args.threads if args.threads_batch is None else args.threads_batch,
+        rope_scaling_type=getattr(c, f"LLAMA_ROPE_SCALING_TYPE_{(args.rope_scaling or 'unspecified').upper()}"),
+        flash_attn_type=_FLASH_ATTENTION[args.flash_attn],
+        yarn_orig_ctx=args.yarn_orig_ctx,
+        **{name: getattr(args, name) for name in _ROPE_FLAGS if getattr(args, name) is not None},
+    )
+    if args.rope_scale is not None:
+        if args.rope_freq_scale is not None or not 0 < args.rope_scale < float("inf"):
+            raise ArgumentError("--rope-scale must be above 0, and cannot be given with --rope-freq-scale")
+        params.rope_freq_scale = 1 / args.rope_scale
+    return params
