@@ -6,16 +6,41 @@ from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType, constant
 from pyllama.ggml.quants import FORMATS, dequantize
-from tests.support.op_cases import random_rows
+from pyllama.ggml.quants.codec import Blocks
+from pyllama.ggml.quants.description import byte
+from pyllama.ggml.quants.packing import pack
+from tests.support.op_cases import QUANTS, random_rows
 
 
-@pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
+@pytest.mark.parametrize("type", [type for type in FORMATS if type != GgmlType.Q1_0], ids=lambda type: type.name)
 @pytest.mark.parametrize("fill", [None, 0x00, 0x80, 0xFF])
 def test_each_format_decodes_as_the_gguf_package_does(type, fill):
-    data = random_rows(np.random.default_rng(0), type, 9, 512, fill)
+    data = random_rows(np.random.default_rng(0), type, 9 if fill is not None else 400, 512, fill)
     expected = gguf.quants.dequantize(data, gguf.GGMLQuantizationType(type))
     np.testing.assert_array_equal(dequantize(data, type), expected)
     assert (FORMATS[type].weights, FORMATS[type].nbytes) == (type.block_size, type.block_bytes)
+
+
+@pytest.mark.parametrize("type", [GgmlType.MXFP4, GgmlType.NVFP4], ids=lambda type: type.name)
+def test_every_eight_bit_scale_decodes_as_the_gguf_package_does(type):
+    data = random_rows(np.random.default_rng(0), type, 256, type.block_size)
+    data[:, 0] = range(256)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(dequantize(data, type), gguf.quants.dequantize(data, type.value))
+
+
+@pytest.mark.parametrize("type", QUANTS, ids=lambda type: type.name)
+def test_packing_undoes_reading(type):
+    described, data = FORMATS[type], random_rows(np.random.default_rng(0), type, 500, type.block_size)
+    blocks, scales = Blocks(data, described), described.scale_parts()
+
+    def part(name, index):
+        if name in scales:
+            return scales[name].read(blocks, index)
+        return described.code_part(name, index, lambda at: byte(described.codes(blocks, at // 4), at % 4), blocks)
+
+    items = [value.astype(f"<u{size}")[:, None].view(np.uint8) for _, size, value in pack(described, part)]
+    np.testing.assert_array_equal(dequantize(np.hstack(items), type), dequantize(data, type))
 
 
 def test_types_have_the_numbers_and_sizes_of_the_gguf_package():
@@ -26,8 +51,8 @@ def test_types_have_the_numbers_and_sizes_of_the_gguf_package():
 
 
 def test_a_format_without_a_description_is_named():
-    with pytest.raises(UnsupportedError, match="Q2_K"):
-        dequantize(np.zeros(84, np.uint8), GgmlType.Q2_K)
+    with pytest.raises(UnsupportedError, match="Q8_K"):
+        dequantize(np.zeros(292, np.uint8), GgmlType.Q8_K)
 
 
 @pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)

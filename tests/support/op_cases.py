@@ -36,10 +36,14 @@ def random_rows(rng, type, rows, columns, fill=None):
     blocks = rng.integers(0, 256, (rows, columns // type.block_size, type.block_bytes), np.uint8)
     if fill is not None:
         blocks[...] = fill
-    for offset, size in FORMATS[type].items().values():
-        if size == 2:
+    for (name, _), (offset, _) in FORMATS[type].items().items():
+        if name in ("d", "dmin"):
             halves = rng.uniform(-0.02, 0.02, (*blocks.shape[:2], 1)).astype(np.float16)
             blocks[..., offset : offset + 2] = halves.view(np.uint8)
+    if type == GgmlType.MXFP4:
+        blocks[..., 0] = rng.integers(116, 124, blocks.shape[:2])
+    if type == GgmlType.IQ1_M:  # the top nibble of its F16 scale
+        blocks[..., -1] = blocks[..., -1] & 0x8F | 0x20
     return blocks.reshape(rows, -1)
 
 

@@ -1,5 +1,7 @@
 """Decodes any described format with NumPy."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pyllama.errors import UnsupportedError
@@ -8,7 +10,7 @@ from pyllama.ggml.quants.formats import FORMATS
 from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
 
 
-class _Blocks:
+class Blocks:
     """All the blocks of a tensor, read as one."""
 
     def __init__(self, data: Bytes, described: Format) -> None:
@@ -30,13 +32,25 @@ class _Blocks:
     def from_bits(self, bits: Word) -> Real:
         return bits.view(np.float32)
 
+    def from_half_bits(self, bits: Word) -> Real:
+        return bits.astype(np.uint16).view(np.float16).astype(np.float32)
+
+    def where(self, condition: Array, if_true: Word, if_false: Word) -> Word:
+        return np.where(condition, if_true, if_false)
+
+    def translate(self, indices: Word, table: Sequence[int]) -> Word:
+        return np.array(table, np.uint8)[indices.view(np.uint8)].view(np.uint32)
+
+    def lookup(self, table: Array, index: Word) -> Word:
+        return table[index]
+
 
 def dequantize(data: Bytes, type: GgmlType) -> Floats:
     """The weights that `data` encodes. Its last axis holds whole blocks."""
     described = FORMATS.get(type)
     if described is None:
         raise UnsupportedError(f"type {type.name} is not supported")
-    blocks = _Blocks(data, described)
+    blocks = Blocks(data, described)
     weights: Floats
     if isinstance(described, Plain):
         weights = described.value(blocks, 0)

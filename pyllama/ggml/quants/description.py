@@ -5,10 +5,15 @@ decode, and on SIMD values to build kernels, so it may use only the operators th
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any, Protocol
 
-Word = Any  # unsigned 32-bit integers, with & | ^ << >> and *
+from pyllama.ggml.types import Array
+
+Word = Any  # unsigned 32-bit integers, with + - * // & | ^ << >>, and < for those under 2**31
 Real = Any  # float32 values, with + - and *
 
 
@@ -25,7 +30,45 @@ def words(count: int) -> Field:
     return Field(4, count)
 
 
-class Block(Protocol):
+def byte(word: Word, index: int) -> Word:
+    return word >> 8 * index & 0xFF
+
+
+def nibbles(word: Word, half: int) -> Word:
+    """The low (0) or high (1) four bits of each byte."""
+    return word >> 4 * half & 0x0F0F0F0F
+
+
+def spread(word: Word, first: int, to: int) -> Word:
+    """Bit `first + k` of `word` at bit `to` of byte k, for k from 0 to 3. The product's four copies do not overlap."""
+    return (word >> first & 0xF) * (0x00204081 << to) & 0x01010101 << to
+
+
+def joined(pieces: Sequence[Word], bits: int) -> Word:
+    """Pieces of `bits` bits in one word, the first lowest."""
+    return reduce(or_, (piece << bits * at for at, piece in enumerate(pieces)))
+
+
+class Arithmetic(Protocol):
+    """What a description needs beyond operators."""
+
+    def real(self, integer: Word) -> Real:
+        """The value of a small integer."""
+
+    def from_bits(self, bits: Word) -> Real: ...
+
+    def from_half_bits(self, bits: Word) -> Real: ...
+
+    def where(self, condition: Any, if_true: Word, if_false: Word) -> Word: ...
+
+    def translate(self, indices: Word, table: Sequence[int]) -> Word:
+        """Each byte of `indices`, which is under 16, replaced by that byte of `table`."""
+
+    def lookup(self, table: Array, index: Word) -> Word:
+        """An entry of a uint32 array."""
+
+
+class Block(Arithmetic, Protocol):
     """Reads the fields of one block, or of many side by side."""
 
     def word(self, field: str, index: int = 0) -> Word:
@@ -35,10 +78,17 @@ class Block(Protocol):
 
     def single(self, field: str, index: int = 0) -> Real: ...
 
-    def real(self, integer: Word) -> Real:
-        """The value of a small integer."""
 
-    def from_bits(self, bits: Word) -> Real: ...
+@dataclass(frozen=True)
+class Part:
+    """Integers that an encoder chooses. `read` only moves and inverts bits, so that packing.py can undo it."""
+
+    count: int
+    read: Callable[[Block, int], Word]
+
+
+def whole_field(name: str, count: int = 1) -> Part:
+    return Part(count, lambda block, index: block.word(name, index))
 
 
 class Format:
@@ -90,3 +140,55 @@ class Quant(Format, ABC):
 
     def offset(self, block: Block, group: int) -> Real:
         raise TypeError(f"{type(self).__name__} has no offset")
+
+
+class Stored(Quant):
+    """A format that files hold, and so one that can be encoded.
+
+    A group's scale is `d * unit * multiples[i]`, for the F16 `d` of its block and a stored i. With offsets,
+    the group has a minimum too, which is likewise a multiple of `dmin`.
+    """
+
+    multiples = range(1, 2)
+    unit = 1.0
+
+    @property
+    def groups(self) -> int:
+        return self.weights // self.group
+
+    @property
+    def levels(self) -> Sequence[int]:
+        """The values that `code - zero` can take, in order."""
+        return range(-self.zero, 2**self.bits - self.zero)
+
+    def d(self, block: Block) -> Real:
+        return block.half("d")
+
+    def multiple(self, block: Block, group: int) -> Word:
+        raise TypeError(f"{type(self).__name__} has one scale for a block")
+
+    def minimum(self, block: Block, group: int) -> Word:
+        raise TypeError(f"{type(self).__name__} has no minimum for a group")
+
+    def scale(self, block: Block, group: int) -> Real:
+        d = self.d(block) * self.unit
+        if len(self.multiples) == 1:
+            return d
+        return d * (block.real(self.multiple(block, group) * self.multiples.step) - -self.multiples.start)
+
+    def offset(self, block: Block, group: int) -> Real:
+        return block.half("dmin") if self.groups == 1 else -block.half("dmin") * block.real(self.minimum(block, group))
+
+    def scale_parts(self) -> dict[str, Part]:
+        parts = {name: whole_field(name) for name in ("d", "dmin") if name in self.fields}
+        if len(self.multiples) > 1:
+            parts["multiple"] = Part(self.groups, self.multiple)
+            parts |= {"minimum": Part(self.groups, self.minimum)} if self.has_offset else {}
+        return parts
+
+    def code_parts(self) -> dict[str, Part]:
+        return {"codes": Part(self.weights // 4, self.codes)}
+
+    def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
+        """The inverse of `codes`: one of the `code_parts`, where `code(i)` is that of weight i."""
+        return joined([code(4 * index + at) for at in range(4)], 8)

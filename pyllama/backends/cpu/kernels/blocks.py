@@ -1,14 +1,16 @@
 """Readers of weight blocks, for format descriptions to run on. Each lane of a value is one row of the matrix."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from llvmlite import ir
 
+from pyllama.backends.cpu.simd import tables
 from pyllama.backends.cpu.simd.flow import loop, steps
 from pyllama.backends.cpu.simd.forms import from_half
-from pyllama.backends.cpu.simd.values import F32, I32, Operand, Value, constant, join, load, prefetch, target
+from pyllama.backends.cpu.simd.values import F32, I16, I32, Operand, Value, constant, join, load, prefetch, target, where
 from pyllama.ggml.quants import Format, Plain
+from pyllama.ggml.types import Array
 
 _CHUNK = 16  # bytes that are transposed together
 _CACHE_LINE = 64
@@ -25,7 +27,29 @@ def blocks_of(described: Format, columns: Value) -> Iterator[tuple[Format, Value
             yield described, index * described.weights, index * described.nbytes
 
 
-class Reader(ABC):
+class VectorArithmetic:
+    """What format descriptions need beyond operators."""
+
+    def real(self, integer: Value) -> Value:
+        return integer.to(F32)
+
+    def from_bits(self, bits: Value) -> Value:
+        return bits.view(F32)
+
+    def from_half_bits(self, bits: Value) -> Value:
+        return from_half(bits.to(I16))
+
+    def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        return where(condition, if_true, if_false)
+
+    def translate(self, indices: Value, table: Sequence[int]) -> Value:
+        return tables.translate(indices, table)
+
+    def lookup(self, table: Array, index: Value) -> Value:
+        return tables.lookup(table, index)
+
+
+class Reader(VectorArithmetic, ABC):
     def __init__(self, described: Format) -> None:
         self.described, self._items = described, described.items()
         self._read: dict[tuple[str, int], Value] = {}
@@ -55,12 +79,6 @@ class Reader(ABC):
 
     def single(self, field: str, index: int = 0) -> Value:
         return self._field(field, index).view(F32)
-
-    def real(self, integer: Value) -> Value:
-        return integer.to(F32)
-
-    def from_bits(self, bits: Value) -> Value:
-        return bits.view(F32)
 
 
 class PanelReader(Reader):

@@ -1,0 +1,273 @@
+"""The formats in which an index chooses four or eight weights at once, as a point of a fixed grid."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from pyllama.ggml.quants.description import (
+    HALF,
+    Arithmetic,
+    Block,
+    Part,
+    Real,
+    Stored,
+    Word,
+    byte,
+    joined,
+    spread,
+    words,
+)
+from pyllama.ggml.types import Array
+
+
+def _byte_of(block: Block, field: str, index: int) -> Word:
+    return byte(block.word(field, index // 4), index % 4)
+
+
+def _short_of(block: Block, field: str, index: int) -> Word:
+    return block.word(field, index // 2) >> index % 2 * 16 & 0xFFFF
+
+
+def _nibble_of(block: Block, field: str, index: int) -> Word:
+    return block.word(field, index // 8) >> index % 8 * 4 & 0xF
+
+
+def _with_parity(word: Word, first: int) -> Word:
+    """Seven sign bits from bit `first`, and an eighth that makes the number of negatives even."""
+    pairs = word ^ word >> 1
+    fours = pairs ^ pairs >> 2
+    sevens = fours ^ fours >> 4 ^ word >> 7  # each bit is the parity of the seven that start there
+    return word >> first & 0x7F | (sevens >> first & 1) << 7
+
+
+class Grid(Stored):
+    """Each coordinate of a point is a digit, which stands for one of the `coordinates`."""
+
+    weights = 256
+    dimensions = 8
+    coordinates: tuple[int, ...]
+
+    @abstractmethod
+    def point(self, block: Block, index: int) -> Word: ...
+
+    @abstractmethod
+    def digit(self, code: Word, to: Arithmetic) -> Word: ...
+
+    @cached_property
+    def digits(self) -> Array:
+        """(points, dimensions). The grids are the gguf package's; compiled kernels hold their own copy."""
+        import gguf
+
+        published = getattr(gguf.quants, type(self).__name__)
+        published.init_grid()
+        return np.searchsorted(published.grid_map, published.grid.reshape(published.grid_shape))
+
+    @cached_property
+    def _entries(self) -> Array:
+        """A word for each point: four digits in the low nibbles of its bytes, and any others in the high ones."""
+        place = np.arange(self.dimensions)
+        entries: Array = (self.digits << place % 4 * 8 + place // 4 * 4).sum(axis=1).astype(np.uint32)
+        return entries
+
+    def four_digits(self, block: Block, quad: int) -> Word:
+        index, half = divmod(quad, self.dimensions // 4)
+        entry = block.lookup(self._entries, self.point(block, index))
+        return entry if self.dimensions == 4 else entry >> 4 * half & 0x03030303
+
+    @cached_property
+    def _index_of(self) -> Array:
+        """By a point's digits, read as one number."""
+        base = len(self.coordinates)
+        table = np.zeros(base**self.dimensions, np.uint32)
+        table[self.digits @ base ** np.arange(self.dimensions)] = range(len(self.digits))
+        return table
+
+    def code_parts(self) -> dict[str, Part]:
+        return {"point": Part(self.weights // self.dimensions, self.point)}
+
+    def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
+        digits = [self.digit(code(index * self.dimensions + at), to) for at in range(self.dimensions)]
+        return to.lookup(self._index_of, sum(digit * len(self.coordinates) ** at for at, digit in enumerate(digits)))
+
+
+class SignedGrid(Grid):
+    """Points are magnitudes, and each eight weights have a byte of signs."""
+
+    multiples = range(1, 32, 2)
+    even_signs = False  # only seven are stored
+
+    @property
+    def levels(self) -> Sequence[int]:
+        return sorted(sign * magnitude for magnitude in self.coordinates for sign in (1, -1))
+
+    @abstractmethod
+    def signs(self, block: Block, index: int) -> Word: ...
+
+    def codes(self, block: Block, quad: int) -> Word:
+        magnitudes = (*self.coordinates, *[0] * 8)[:8]
+        negative = spread(self.signs(block, quad // 2), quad % 2 * 4, to=3)
+        table = [self.zero + sign * magnitude for sign in (1, -1) for magnitude in magnitudes]
+        return block.translate(self.four_digits(block, quad) | negative, table)
+
+    def digit(self, code: Word, to: Arithmetic) -> Word:
+        digit_of = np.zeros(2**self.bits, np.uint32)
+        for level in self.levels:
+            digit_of[level + self.zero] = self.coordinates.index(abs(level))
+        return to.lookup(digit_of, code)
+
+    def code_parts(self) -> dict[str, Part]:
+        return super().code_parts() | {"signs": Part(self.weights // 8, self.signs)}
+
+    def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
+        if name == "signs":
+            return joined([code(8 * index + at) - self.zero >> 31 for at in range(8)], 1)
+        return super().code_part(name, index, code, to)
+
+
+class IQ2_XXS(SignedGrid):
+    """A group is a word of four points, and a word of their signs with the multiple on top."""
+
+    fields = {"d": HALF, "qs": words(16)}
+    coordinates, bits, zero, unit, even_signs = (8, 25, 43), 7, 43, 1 / 8, True
+
+    def point(self, block: Block, index: int) -> Word:
+        return byte(block.word("qs", index // 4 * 2), index % 4)
+
+    def signs(self, block: Block, index: int) -> Word:
+        return _with_parity(block.word("qs", index // 4 * 2 + 1), index % 4 * 7)
+
+    def multiple(self, block: Block, group: int) -> Word:
+        return block.word("qs", 2 * group + 1) >> 28
+
+
+class IQ2_XS(IQ2_XXS):
+    """Each 16 bits of `qs` are a point in the low nine, and its signs."""
+
+    fields = {"d": HALF, "qs": words(16), "scales": words(2)}
+    group = 16
+
+    def point(self, block: Block, index: int) -> Word:
+        return _short_of(block, "qs", index) & 0x1FF
+
+    def signs(self, block: Block, index: int) -> Word:
+        return _with_parity(block.word("qs", index // 2), index % 2 * 16 + 9)
+
+    def multiple(self, block: Block, group: int) -> Word:
+        return _nibble_of(block, "scales", group)
+
+
+class IQ2_S(IQ2_XS):
+    """A point has its low byte in `qs`, and two more bits in `qh`."""
+
+    fields = {"d": HALF, "qs": words(8), "signs": words(8), "qh": words(2), "scales": words(2)}
+    even_signs = False
+
+    def point(self, block: Block, index: int) -> Word:
+        return _byte_of(block, "qs", index) | (block.word("qh", index // 16) >> index % 16 * 2 & 3) << 8
+
+    def signs(self, block: Block, index: int) -> Word:
+        return _byte_of(block, "signs", index)
+
+
+class IQ3_XXS(SignedGrid):
+    """A byte for each point. A group has a word of signs, with its multiple on top."""
+
+    fields = {"d": HALF, "qs": words(16), "signs": words(8)}
+    coordinates = (4, 12, 20, 28, 36, 44, 52, 62)
+    dimensions, bits, zero, unit, even_signs = 4, 7, 62, 1 / 4, True
+
+    def point(self, block: Block, index: int) -> Word:
+        return _byte_of(block, "qs", index)
+
+    def signs(self, block: Block, index: int) -> Word:
+        return _with_parity(block.word("signs", index // 4), index % 4 * 7)
+
+    def multiple(self, block: Block, group: int) -> Word:
+        return block.word("signs", group) >> 28
+
+
+class IQ3_S(SignedGrid):
+    """A point has its low byte in `qs`, and one more bit in `qh`."""
+
+    fields = {"d": HALF, "qs": words(16), "qh": words(2), "signs": words(8), "scales": words(1)}
+    coordinates = (1, 3, 5, 7, 9, 11, 13, 15)
+    dimensions, bits, zero = 4, 5, 15
+
+    def point(self, block: Block, index: int) -> Word:
+        return _byte_of(block, "qs", index) | (block.word("qh", index // 32) >> index % 32 & 1) << 8
+
+    def signs(self, block: Block, index: int) -> Word:
+        return _byte_of(block, "signs", index)
+
+    def multiple(self, block: Block, group: int) -> Word:
+        return _nibble_of(block, "scales", group)
+
+
+class ShiftedGrid(Grid):
+    """Points of -1, 0 and 1, with each run of weights shifted up or down by an eighth. Levels count in eighths."""
+
+    coordinates, bits, zero, unit, multiples = (-8, 0, 8), 5, 9, 1 / 8, range(1, 16, 2)
+    levels = (-9, -7, -1, 1, 7, 9)
+    run: int
+
+    @abstractmethod
+    def is_down(self, block: Block, run: int) -> Word: ...
+
+    def codes(self, block: Block, quad: int) -> Word:
+        up = self.is_down(block, 4 * quad // self.run) - 1 & 0x02020202
+        return self.four_digits(block, quad) << 3 | up
+
+    def digit(self, code: Word, to: Arithmetic) -> Word:
+        return code >> 3
+
+    def code_parts(self) -> dict[str, Part]:
+        return super().code_parts() | {"down": Part(self.weights // self.run, self.is_down)}
+
+    def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
+        return code(index * self.run) >> 1 & 1 ^ 1 if name == "down" else super().code_part(name, index, code, to)
+
+
+class IQ1_S(ShiftedGrid):
+    """A group's 16 bits of `qh` are three more bits for each of its points, its multiple, and its shift."""
+
+    fields = {"d": HALF, "qs": words(8), "qh": words(4)}
+    run = 32
+
+    def point(self, block: Block, index: int) -> Word:
+        return _byte_of(block, "qs", index) | (_short_of(block, "qh", index // 4) >> index % 4 * 3 & 7) << 8
+
+    def multiple(self, block: Block, group: int) -> Word:
+        return _short_of(block, "qh", group) >> 12 & 7
+
+    def is_down(self, block: Block, run: int) -> Word:
+        return _short_of(block, "qh", run) >> 15
+
+
+class IQ1_M(ShiftedGrid):
+    """A point's nibble of `qh` is three more bits and its shift.
+
+    Each 16 bits of `scales` are four multiples, and on top a nibble of `d`.
+    """
+
+    fields = {"qs": words(8), "qh": words(4), "scales": words(2)}
+    group, run = 16, 8
+
+    def point(self, block: Block, index: int) -> Word:
+        return _byte_of(block, "qs", index) | (_nibble_of(block, "qh", index) & 7) << 8
+
+    def multiple(self, block: Block, group: int) -> Word:
+        return _short_of(block, "scales", group // 4) >> group % 4 * 3 & 7
+
+    def is_down(self, block: Block, run: int) -> Word:
+        return _nibble_of(block, "qh", run) >> 3
+
+    def _d_bits(self, block: Block, _: int = 0) -> Word:
+        return joined([_short_of(block, "scales", at) >> 12 for at in range(4)], 4)
+
+    def d(self, block: Block) -> Real:
+        return block.from_half_bits(self._d_bits(block))
+
+    def scale_parts(self) -> dict[str, Part]:
+        return super().scale_parts() | {"d": Part(1, self._d_bits)}
