@@ -57,8 +57,8 @@ class CpuBackend:
         self.isa = choose_isa(isa)
         self.set_threads(threads)
         self._repack, self._guard = repack, guard
-        self._kernels = kernel_library(self.isa)
-        self._pool = Pool(self._kernels)
+        self.kernels = kernel_library(self.isa)
+        self._pool = Pool(self.kernels)
         self._memory = {"arena": reserve(0), "scratch": reserve(0)}
 
     def set_threads(self, threads: int) -> None:
@@ -88,16 +88,14 @@ class CpuBackend:
     def _to_panels(self, matrix: Tensor, panels: Bytes) -> Tensor:
         lanes, (rows, columns) = self.isa.lanes, matrix.shape
         row_bytes = matrix.type.nbytes(columns)
-        kernel = self._kernels.get("repack.repack", Weights(matrix.type, in_panels=False))
+        kernel = self.kernels.get("repack.repack", Weights(matrix.type, in_panels=False))
         part_rows = round_up(ceil_div(_REPACK_BYTES, row_bytes), lanes)
         for row in range(0, rows, part_rows):
             part = matrix.storage.read(row * row_bytes, (row + part_rows) * row_bytes)
             count, out = part.size // row_bytes, panels.ctypes.data + row * row_bytes
             per_task = ceil_div(count, 2 * self.threads * lanes)
             arguments = kernel.pack(matrix=part.ctypes.data, rows=count, columns=columns, per_task=per_task, out=out)
-            self._pool.run(
-                self._plan([[Step(kernel, ceil_div(count, per_task * lanes), arguments, lanes * row_bytes)]])
-            )
+            self.run_step(Step(kernel, ceil_div(count, per_task * lanes), arguments, lanes * row_bytes))
             matrix.storage.release()
         return stored(PanelBuffer(panels, matrix, lanes), matrix.shape, matrix.type, matrix.name)
 
@@ -130,9 +128,12 @@ class CpuBackend:
                 raise ArgumentError(f"{base} is not loaded on this backend")
             return base.buffer.address
 
-        lowering = Lowering(self._kernels, self.threads, address)
+        lowering = Lowering(self.kernels, self.threads, address)
         steps = [[lowering.step(node) for node in level] for level in levels]
         return CpuProgram(graph, self._plan(steps), self._pool, arena, layout.offsets)
+
+    def run_step(self, step: Step) -> None:
+        self._pool.run(self._plan([[step]]))
 
     def _plan(self, levels: Sequence[Sequence[Step]]) -> Plan:
         return Plan(levels, self.threads, self._shared("scratch", self.threads * scratch_stride(levels)))

@@ -56,7 +56,7 @@ def _source_digest() -> str:
     here, formats = Path(__file__).parent, Path(quants.__file__).parent
     sources = [here / "control.py", here / "isa.py", here / "specs.py", formats.parent / "ops.py"]
     for folder in (here / "simd", here / "kernels", formats):
-        sources += sorted(folder.glob("*.py"))
+        sources += sorted(folder.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -16,6 +16,7 @@ SPAN = 32  # activations that share a scale
 GATES: tuple[Activation | None, ...] = (None, "silu", "gelu")  # kernels take an activation by its index here
 MOST_DIRECT_TOKENS = 12  # beyond this, a matmul gains from unpacking its weights first
 RESULT_BYTES = 4096  # of scratch, for the sums of one matmul tile
+ENCODER_VECTORS = 1280  # of scratch, for encoding one block
 ATTENTION_CHUNK = 256  # cells that share a softmax maximum; part of what fixes the order of sums
 ATTENTION_ROWS = 4  # query rows that share each load of keys and values
 
@@ -89,6 +90,12 @@ class Weights:
         return (
             columns // SPAN * Unpacked(described).nbytes if isinstance(described, Quant) else self.type.nbytes(columns)
         )
+
+
+@dataclass(frozen=True)
+class Encoding:
+    type: GgmlType
+    has_importance: bool
 
 
 @dataclass(frozen=True)

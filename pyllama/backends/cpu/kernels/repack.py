@@ -28,13 +28,13 @@ def stream_block(spec: Weights, described: Format, panel: Value, offset: Value, 
     return reader
 
 
-def _stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[Reader, Value, Value]]:
+def stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[Reader, Value, Value]]:
     for described, column, offset in blocks_of(FORMATS[spec.type], columns):
         yield stream_block(spec, described, panel, offset, columns), column, offset
 
 
 def _interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
-    for block, _, offset in _stream(spec, panel, columns):
+    for block, _, offset in stream(spec, panel, columns):
         block.fetch_ahead(0, 1)
         for at, size in block.described.items().values():
             store(out + (offset + at) * target().lanes, block.item(at, size))
@@ -53,7 +53,7 @@ def unpack(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
         return _interleave(spec, panel, columns, out)
     unpacked = Unpacked(quant)
     fields = {"codes": quant.codes, "scales": quant.scale, "offsets": quant.offset}
-    for block, column, _ in _stream(spec, panel, columns):
+    for block, column, _ in stream(spec, panel, columns):
         for span in range(quant.weights // SPAN):
             block.fetch_ahead(span, quant.weights // SPAN)
             offset = (column // SPAN + span) * unpacked.nbytes

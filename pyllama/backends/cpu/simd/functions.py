@@ -17,7 +17,12 @@ def nearest_integer(x: Value) -> Value:
 
 
 def sqrt(x: Value) -> Value:
-    return Value(intrinsic("llvm.sqrt.f32", F32, x.raw))
+    return Value(intrinsic(f"llvm.sqrt.v{x.lanes}f32" if x.lanes else "llvm.sqrt.f32", x.raw.type, x.raw))
+
+
+def inverse(x: Value) -> Value:
+    """`1 / x`, or zero where that would be infinite or nearly so."""
+    return where(abs(x) > 1e-33, 1.0 / x, 0.0)
 
 
 def exp(x: Value) -> Value:

@@ -85,6 +85,10 @@ class Value:
     def __neg__(self) -> Value:
         return Value(builder().fneg(self.raw) if self.is_float else builder().neg(self.raw))
 
+    def __abs__(self) -> Value:
+        """Of float32."""
+        return (self.view(I32) & 0x7FFFFFFF).view(F32)
+
     def __bool__(self) -> bool:
         raise TypeError("a Value is known only at run time: use `when` or `where`")
 
