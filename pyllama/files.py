@@ -3,7 +3,7 @@
 import codecs
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,12 +33,16 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(root), "pyllama")
 
 
+def _beside(target: Path) -> Path:
+    if target.exists() and not target.is_file():
+        raise OutputError(f"cannot write {target}: it is not a regular file")
+    return target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path beside `target`, and rename it to `target` once the block has written it whole."""
-    if target.exists() and not target.is_file():
-        raise OutputError(f"cannot write {target}: it is not a regular file")
-    partial = target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
+    partial = _beside(target)
     try:
         yield partial
         os.replace(partial, target)
@@ -74,3 +78,17 @@ def read_text(path: StrPath) -> str:
         return decode_text(Path(path).read_bytes(), str(path))
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from error
+
+
+def check_output(target: Path, inputs: Mapping[Path, str]) -> None:
+    """Before slow work: `target` can be written, and is none of `inputs` under any name. Each maps to what it is."""
+    for path, what in inputs.items():
+        with suppress(OSError):
+            if target.samefile(path):
+                raise OutputError(f"cannot write {target}: it is {what}")
+    try:
+        probe = _beside(target)
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise OutputError(f"cannot write {target}: {error.strerror}") from error

@@ -27,3 +27,15 @@ def cli() -> int:
 
 def convert() -> int:
     return _start("convert")
+
+
+def imatrix() -> int:
+    return _start("imatrix")
+
+
+def perplexity() -> int:
+    return _start("perplexity")
+
+
+def tokenize() -> int:
+    return _start("tokenizer")

@@ -1,14 +1,20 @@
 """The flags that name a model, load it and set up its context, and the parameters that they stand for."""
 
 import argparse
+import glob
 import logging
+import re
 from pathlib import Path
 
 from pyllama.api import constants as c
+from pyllama.api.context import core_context, llama_init_from_model
+from pyllama.api.handles import unwrap
 from pyllama.api.model import llama_model, llama_model_desc, llama_model_load_from_file
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
 from pyllama.common.locate import HubOptions
+from pyllama.core.context import Context
+from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
 
 from .arguments import add_hub_flags, find_model, integer_from, switch
@@ -79,8 +85,22 @@ def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help
     switch(group, "--warmup", "--no-warmup", True, "accepted; no warm-up is needed")
 
 
+def core_model(model: llama_model) -> Model:
+    return unwrap(model, llama_model)
+
+
 def model_path(args: argparse.Namespace) -> Path:
     return find_model(args.model, args.hf_repo, HubOptions(args.hf_file, args.hf_token, args.offline))
+
+
+def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:
+    """What an output must not replace: the text, and the model at `path` with its other parts or its checkpoint."""
+    files = [path] if path else []
+    if path and (part := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
+        files += path.parent.glob(f"{glob.escape(part[1])}-?????-of-{part[2]}.gguf")
+    if args.model:
+        files += (file for pattern in ("*.safetensors", "*.json", "*.model") for file in Path(args.model).glob(pattern))
+    return dict.fromkeys(files, "the model") | ({Path(args.file): "the text"} if args.file else {})
 
 
 def load_model(args: argparse.Namespace, path: Path) -> llama_model:
@@ -113,3 +133,10 @@ def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params
             raise ArgumentError("--rope-scale must be above 0, and cannot be given with --rope-freq-scale")
         params.rope_freq_scale = 1 / args.rope_scale
     return params
+
+
+def chunk_context(args: argparse.Namespace, model: llama_model, size: int) -> Context:
+    """A context that holds one chunk of `size` tokens."""
+    if size > (positions := core_model(model).architecture.n_positions):
+        raise ArgumentError(f"a chunk has {size} tokens, but this model has only {positions} positions")
+    return core_context(llama_init_from_model(model, context_params(args, size)))

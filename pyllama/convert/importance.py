@@ -16,7 +16,6 @@ from pyllama.ggml import GgmlType, GgufFile, Tensor, constant
 from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
 from pyllama.ggml.types import Floats, ceil_div
 
-USUAL_CHUNK_SIZE = 512
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _MOST_ROWS = 1 << 48
 _MOST_CHUNKS = 2**31 - 1
@@ -69,7 +68,7 @@ def _added(name: str, first: Importance, second: Importance) -> Importance:
     return Importance(sums, first.counts + second.counts)
 
 
-def read_importance(path: StrPath, chunk_size: int = USUAL_CHUNK_SIZE) -> ImportanceMatrix:
+def read_importance(path: StrPath, chunk_size: int = 512) -> ImportanceMatrix:
     """Either form. The old one counts chunks and does not record their size, so it is taken to be `chunk_size`."""
     try:
         with open(path, "rb") as file:

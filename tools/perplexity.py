@@ -1,0 +1,112 @@
+"""llama-perplexity: measures how well a model predicts a text, or how far it is from a base model."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from pyllama.common.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks, sliding_chunks
+from pyllama.common.divergence import compare_by_chunk
+from pyllama.common.logits_file import SavedLogits, save_logits
+from pyllama.common.perplexity import surprise_by_chunk
+from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.files import check_output
+
+from .arguments import Parser, integer_from
+from .chunk_report import print_comparison, print_perplexity
+from .console import run_tool
+from .model_flags import (
+    add_context_flags,
+    add_model_flags,
+    chunk_context,
+    core_model,
+    input_files,
+    load_model,
+    model_path,
+)
+from .text_flags import add_corpus_flags, corpus_text
+
+_OTHER_SCORES = {"hellaswag": "HellaSwag", "winogrande": "Winogrande", "multiple_choice": "multiple choice"}
+
+
+def _parser() -> Parser:
+    parser = Parser("llama-perplexity", "Measure how well a model predicts a text, or how far it is from a base model.")
+    add_model_flags(parser.add_argument_group("model"))
+    group = parser.add_argument_group("text and measure")
+    add_corpus_flags(group)
+    add = group.add_argument
+    add("--ppl-stride", type=integer_from(0), default=0, metavar="N", help="slide a window by N, and score its last N")
+    add("--ppl-output-type", type=int, choices=(0, 1), default=0, help="1 prints a line for each chunk (default: 0)")
+    add(
+        "--save-all-logits",
+        "--kl-divergence-base",
+        dest="logits",
+        type=Path,
+        metavar="FILE",
+        help="save the model's predictions there or, with --kl-divergence, read the base model's",
+    )
+    add("--kl-divergence", action="store_true", help="compare with the base model, on the text in its file")
+    for score in _OTHER_SCORES:
+        add(f"--{score.replace('_', '-')}", action="store_true", help=argparse.SUPPRESS)
+        add(f"--{score.replace('_', '-')}-tasks", dest=score, help=argparse.SUPPRESS)
+    size_help = f"tokens in a chunk (default: {USUAL_CHUNK_SIZE})"
+    add_context_flags(parser.add_argument_group("context"), SMALLEST_CHUNK, size_help)
+    return parser
+
+
+def _measure(args: argparse.Namespace, text: str | None) -> None:
+    if text is None:
+        raise ArgumentError("give the text to measure on: -f FILE")
+    if args.ppl_stride and args.logits:
+        raise ArgumentError("--ppl-stride cannot be given with --save-all-logits, whose file has chunks side by side")
+    path = model_path(args)
+    if args.logits:
+        check_output(args.logits, input_files(args, path))
+    model = load_model(args, path)
+    tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=False)
+    size = args.ctx_size or USUAL_CHUNK_SIZE
+    if args.ppl_stride:
+        chunks = sliding_chunks(tokens, size, args.ppl_stride, args.chunks)
+    else:
+        chunks = separate_chunks(tokens, size, args.chunks)
+    context = chunk_context(args, model, chunks.size)
+    surprises = save_logits(context, chunks, args.logits) if args.logits else surprise_by_chunk(context, chunks)
+    with closing(surprises):
+        print_perplexity(surprises, chunks, as_table=args.ppl_output_type == 1)
+
+
+def _compare(args: argparse.Namespace, text: str | None) -> None:
+    if not args.logits:
+        raise ArgumentError("--kl-divergence needs the base model's predictions: --kl-divergence-base FILE")
+    for flag, value in (("--ppl-stride", args.ppl_stride), ("--ppl-output-type", args.ppl_output_type)):
+        if value:
+            raise ArgumentError(f"{flag} cannot be given with --kl-divergence")
+    saved = SavedLogits(args.logits, args.chunks)
+    chunks = saved.chunks
+    if args.ctx_size not in (None, chunks.size):
+        raise ArgumentError(f"-c is {args.ctx_size}, but {args.logits} has chunks of {chunks.size}; leave -c out")
+    model = load_model(args, model_path(args))
+    saved.require_vocabulary(core_model(model).hparams.n_vocab)
+    if text is not None:
+        tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=False)
+        if tokens[: len(chunks.tokens)] != chunks.tokens:
+            flag = "-f" if args.file else "-p"
+            raise ArgumentError(f"{args.logits} has other tokens than the text of {flag}; leave {flag} out to use them")
+    print_comparison(compare_by_chunk(chunk_context(args, model, chunks.size), saved), chunks)
+
+
+def _run(args: argparse.Namespace) -> None:
+    for score, name in _OTHER_SCORES.items():
+        if getattr(args, score):
+            raise UnsupportedError(f"--{score.replace('_', '-')}: the {name} score is not supported")
+    (_compare if args.kl_divergence else _measure)(args, corpus_text(args))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse(argv)
+    return run_tool("llama-perplexity", args.verbose, lambda: _run(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
