@@ -1,14 +1,9 @@
 """The header: every public name of the flat API, by topic. docs/api.md gives the conventions."""
 
-from pyllama.api.batch import (
-    llama_batch,
-    llama_batch_add,
-    llama_batch_free,
-    llama_batch_get_one,
-    llama_batch_init,
-)
+from pyllama.api.batch import llama_batch, llama_batch_add, llama_batch_free, llama_batch_get_one, llama_batch_init
 from pyllama.api.constants import (
     GGML_TYPE_BF16,
+    GGML_TYPE_COUNT,
     GGML_TYPE_F16,
     GGML_TYPE_F32,
     GGML_TYPE_F64,
@@ -176,6 +171,7 @@ from pyllama.api.model import (
     llama_model_free,
     llama_model_get_vocab,
     llama_model_load_from_file,
+    llama_model_load_from_splits,
     llama_model_meta_count,
     llama_model_meta_key_by_index,
     llama_model_meta_val_str,
@@ -189,6 +185,8 @@ from pyllama.api.model import (
     llama_model_rope_freq_scale_train,
     llama_model_rope_type,
     llama_model_size,
+    llama_split_path,
+    llama_split_prefix,
 )
 from pyllama.api.params import (
     llama_context_default_params,
@@ -208,6 +206,13 @@ from pyllama.api.perf import (
     llama_perf_sampler_data,
     llama_perf_sampler_print,
     llama_perf_sampler_reset,
+)
+from pyllama.api.quantize import (
+    llama_model_imatrix_data,
+    llama_model_quantize,
+    llama_model_quantize_default_params,
+    llama_model_quantize_params,
+    llama_model_tensor_override,
 )
 from pyllama.api.sampling import (
     llama_logit_bias,

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyllama.common.locate import parse_repository
-from pyllama.convert.file_types import FILE_TYPES, parse_file_type
-from pyllama.errors import ArgumentError
+from pyllama.common.locate import HubOptions, checkpoint_folder
+from pyllama.convert.recipes import parse_recipe
 
 from .arguments import Parser, add_hub_flags
 from .console import note, run_tool
@@ -20,7 +19,7 @@ def _parser() -> Parser:
     parser.add_argument(
         "--outtype",
         type=str.lower,
-        choices=[*(type.name.lower() for type in FILE_TYPES), "auto"],
+        choices=["f32", "f16", "bf16", "q8_0", "auto"],
         default="auto",
         help="the type of the matrices; auto is bf16 for a bfloat16 model and otherwise f16 (default: auto)",
     )
@@ -33,32 +32,16 @@ def _parser() -> Parser:
     return parser
 
 
-def _source(args: argparse.Namespace) -> tuple[Path, str]:
-    """The checkpoint's folder, and the model's name."""
-    path = Path(args.model)
-    if not args.remote and path.is_dir():
-        return path, path.resolve().name
-    if not args.remote and (path.exists() or path.is_absolute() or args.model.startswith(".")):
-        raise ArgumentError(f"{path} is not a folder")
-    from pyllama.common.hub import Repository
-
-    name, quant = parse_repository(args.model)
-    if quant:
-        raise ArgumentError(f"give the type with --outtype, not as :{quant}")
-    repository = Repository(name, args.hf_token, args.offline)
-    return repository.download_checkpoint(repository.files()), name.rpartition("/")[2]
-
-
 def _convert(args: argparse.Namespace) -> None:
     from pyllama.convert.checkpoint import Checkpoint
     from pyllama.convert.huggingface import convert
 
-    folder, name = _source(args)
-    type = Checkpoint(folder).main_type() if args.outtype == "auto" else parse_file_type(args.outtype)
+    folder, name = checkpoint_folder(args.model, HubOptions(token=args.hf_token, offline=args.offline), args.remote)
+    recipe = parse_recipe(Checkpoint(folder).main_type().name if args.outtype == "auto" else args.outtype)
     target = Path(args.outfile)
     if target.is_dir() or args.outfile.endswith(("/", os.sep)):
-        target /= f"{name}-{type.name}.gguf"
-    convert(folder, target, type, args.model_name or name)
+        target /= f"{name}-{recipe.name}.gguf"
+    convert(folder, target, recipe, args.model_name or name)
     note(f"Wrote {target} ({target.stat().st_size / 2**20:.1f} MiB)")
 
 

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+from functools import partial
 
 
 def _start(tool: str) -> int:
@@ -17,25 +18,11 @@ def _start(tool: str) -> int:
     return status
 
 
-def bench() -> int:
-    return _start("bench")
-
-
-def cli() -> int:
-    return _start("cli")
-
-
-def convert() -> int:
-    return _start("convert")
-
-
-def imatrix() -> int:
-    return _start("imatrix")
-
-
-def perplexity() -> int:
-    return _start("perplexity")
-
-
-def tokenize() -> int:
-    return _start("tokenizer")
+bench = partial(_start, "bench")
+cli = partial(_start, "cli")
+convert = partial(_start, "convert")
+gguf_split = partial(_start, "gguf_split")
+imatrix = partial(_start, "imatrix")
+perplexity = partial(_start, "perplexity")
+quantize = partial(_start, "quantize")
+tokenize = partial(_start, "tokenizer")

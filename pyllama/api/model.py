@@ -2,20 +2,19 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from pyllama.api import constants as c
 from pyllama.api.handles import Handle, free, owned_by, unwrap
-from pyllama.api.params import check_params, llama_model_kv_override, llama_model_params, require_type
+from pyllama.api.params import check_params, checked_path, llama_model_params, override_values
 from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.loader import LoadOptions, load_model
 from pyllama.core.model import Model
-from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
+from pyllama.ggml.shards import shard_name
 from pyllama.models import find_architecture
 
 _PLACEMENT = ("devices", "tensor_buft_overrides", "n_gpu_layers", "split_mode", "main_gpu", "tensor_split", "no_host")
@@ -35,33 +34,40 @@ def _model(model: llama_model) -> Model:
     return unwrap(model, llama_model)
 
 
-def _overrides(given: Sequence[llama_model_kv_override]) -> dict[str, Any]:
-    values = {}
-    for override in given:
-        require_type(override, llama_model_kv_override)
-        choices = (int(override.val_i64), float(override.val_f64), bool(override.val_bool), as_text(override.val_str))
-        if override.tag not in range(len(choices)):
-            raise ArgumentError(f"the override of {override.key} has the unknown tag {override.tag}")
-        values[as_text(override.key)] = choices[override.tag]
-    return values
-
-
 def llama_model_load_from_file(path_model: StrPath | bytes, params: llama_model_params) -> llama_model:
-    if not isinstance(path_model, str | bytes | os.PathLike) or "\0" in os.fsdecode(path_model):
-        raise ArgumentError(f"{path_model!r:.80} is not a path")
+    """Given any shard of a split model, it finds the others by their names."""
+    return llama_model_load_from_splits([path_model], params)
+
+
+def llama_model_load_from_splits(paths: Sequence[StrPath | bytes], params: llama_model_params) -> llama_model:
+    """From all the shards, in order, whatever their names."""
+    if not isinstance(paths, list | tuple) or not paths:
+        raise ArgumentError(f"expected a list of paths, but got {paths!r:.80}")
+    names = [checked_path(path) for path in paths]
     check_params(params, llama_model_params, {"no_alloc": [False]}, (*_PLACEMENT, "use_direct_io", "use_mlock"))
     callback, user_data = params.progress_callback, params.progress_callback_user_data
     options = LoadOptions(
         use_mmap=params.use_mmap,
         vocab_only=params.vocab_only,
         check_tensors=params.check_tensors,
-        overrides=_overrides(params.kv_overrides or ()),
+        overrides=override_values(params.kv_overrides or ()),
         progress=(lambda share: callback(share, user_data) not in (False, 0)) if callback else None,
     )
-    model = load_model(os.fsdecode(path_model), find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
+    model = load_model(names, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
     handle = llama_model(model)
     owned_by(handle).append(llama_vocab(model.vocab))
     return handle
+
+
+def llama_split_path(path_prefix: StrPath | bytes, split_no: int, split_count: int) -> str:
+    """`split_no` counts from zero."""
+    return shard_name(checked_path(path_prefix), split_no, split_count)
+
+
+def llama_split_prefix(split_path: StrPath | bytes, split_no: int, split_count: int) -> str | None:
+    """None unless the path is that shard's."""
+    path, ending = checked_path(split_path), shard_name("", split_no, split_count)
+    return path.removesuffix(ending) or None if path.endswith(ending) else None
 
 
 def llama_model_free(model: llama_model) -> None:

@@ -2,12 +2,14 @@
 
 import logging
 import numbers
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pyllama.api import constants as c
 from pyllama.backends.cpu.host import default_threads
+from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, UnsupportedError
 
 log = logging.getLogger(__name__)
@@ -105,6 +107,23 @@ def llama_sampler_chain_default_params() -> llama_sampler_chain_params:
 def require_type(value: object, kind: type, name: str = "") -> None:
     if not isinstance(value, kind):
         raise ArgumentError(f"expected a {name or kind.__name__}, but got {value!r:.80}")
+
+
+def checked_path(path: object) -> str:
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
+        raise ArgumentError(f"{path!r:.80} is not a path")
+    return os.fsdecode(path)
+
+
+def override_values(given: Sequence[llama_model_kv_override]) -> dict[str, Any]:
+    values = {}
+    for override in given:
+        require_type(override, llama_model_kv_override)
+        choices = (int(override.val_i64), float(override.val_f64), bool(override.val_bool), as_text(override.val_str))
+        if override.tag not in range(len(choices)):
+            raise ArgumentError(f"the override of {override.key} has the unknown tag {override.tag}")
+        values[as_text(override.key)] = choices[override.tag]
+    return values
 
 
 def check_params(params: Any, kind: type, refused: dict[str, Collection[Any]], without_effect: Collection[str]) -> None:

@@ -11,14 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pyllama.convert.file_types import FILE_TYPES, parse_file_type
+from pyllama.convert.recipes import RECIPES, Recipe, find_recipe, parse_recipe
+from pyllama.convert.source import Source
 from pyllama.errors import ArgumentError, DownloadError, ModelFileError
 from pyllama.files import StrPath, cache_folder
-from pyllama.ggml import GgmlType
+from pyllama.ggml.shards import shard_names
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TYPE = GgmlType.Q8_0
+DEFAULT_RECIPE = RECIPES["Q8_0"]
 _REPOSITORY = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?", re.ASCII)
 
 
@@ -40,11 +41,11 @@ def _digest(key: object) -> str:
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
 
 
-def _converted_path(key: object, name: str, type: GgmlType) -> Path:
-    return cache_folder() / "models" / f"{name}-{_digest(key)}-{type.name}.gguf"
+def _converted_path(key: object, name: str, recipe: Recipe) -> Path:
+    return cache_folder() / "models" / f"{name}-{_digest(key)}-{recipe.name}.gguf"
 
 
-def _convert_once(folder: Path, target: Path, type: GgmlType, name: str) -> Path:
+def _convert_once(folder: Path, target: Path, recipe: Recipe, name: str) -> Path:
     from pyllama.convert.huggingface import convert  # slow to import, and a cached model does not need it
 
     try:
@@ -54,7 +55,7 @@ def _convert_once(folder: Path, target: Path, type: GgmlType, name: str) -> Path
         log.warning("cannot write to %s, so the model is converted at every start; set PYLLAMA_CACHE", target.parent)
         target = Path(tempfile.mkdtemp(prefix="pyllama-")) / target.name
         atexit.register(shutil.rmtree, target.parent, ignore_errors=True)
-    convert(folder, target, type, name)
+    convert(folder, target, recipe, name)
     return target
 
 
@@ -69,10 +70,10 @@ def local_model(path: StrPath) -> Path:
         raise ModelFileError(f"cannot read {path}: {error.strerror}") from error
     state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files if not name.endswith(".gguf")]
     name = f"{folder.name[:48]}-{_digest(folder)}"
-    target = _converted_path(state, name, DEFAULT_TYPE)
+    target = _converted_path(state, name, DEFAULT_RECIPE)
     if target.is_file():
         return target
-    converted = _convert_once(folder, target, DEFAULT_TYPE, folder.name)
+    converted = _convert_once(folder, target, DEFAULT_RECIPE, folder.name)
     for outdated in set(target.parent.glob(f"{glob.escape(name)}-*.gguf")) - {target}:
         with suppress(OSError):
             outdated.unlink()
@@ -83,21 +84,47 @@ def hub_model(text: str, options: HubOptions) -> Path:
     """A GGUF repository's file, or a safetensors repository's conversion, which is then used without asking the hub."""
     name, quant = parse_repository(text)
     short_name = name.rpartition("/")[2]
-    for type in FILE_TYPES:
-        converted = _converted_path(name, short_name, type)
-        if not options.file and type.name == (quant or DEFAULT_TYPE.name).upper() and converted.is_file():
-            return converted
+    recipe = find_recipe(quant) if quant else DEFAULT_RECIPE
+    if recipe and not options.file and (converted := _converted_path(name, short_name, recipe)).is_file():
+        return converted
 
     from pyllama.common import hub  # slow to import
 
     repository = hub.Repository(name, options.token, options.offline)
     files = repository.files()
     if (chosen := options.file or hub.choose_gguf(files, quant)) in files and chosen:
-        return repository.download(chosen)
+        parts = {part: repository.download(part) for part in shard_names(chosen) if part in files}
+        return parts[chosen]
     if options.file or (hub.choose_gguf(files, None) and not hub.checkpoint_files(files)):
         present = ", ".join(file for file in files if file.endswith(".gguf")) or "none"
         where = "in the cache" if repository.offline else "on the hub"
         raise DownloadError(f"{name} has no {options.file or quant} {where}; its GGUF files are: {present}")
-    type = parse_file_type(quant) if quant else DEFAULT_TYPE
+    recipe = parse_recipe(quant) if quant else DEFAULT_RECIPE
     folder = repository.download_checkpoint(files)
-    return _convert_once(folder, _converted_path(name, short_name, type), type, short_name)
+    return _convert_once(folder, _converted_path(name, short_name, recipe), recipe, short_name)
+
+
+def checkpoint_folder(text: str, options: HubOptions, remote: bool = False) -> tuple[Path, str]:
+    """A folder, or a repository's download; and the model's name."""
+    path = Path(text)
+    if not remote and path.is_dir():
+        return path, path.resolve().name
+    if not remote and (path.exists() or path.is_absolute() or text.startswith(".")):
+        raise ArgumentError(f"{path} is not a folder")
+    from pyllama.common.hub import Repository
+
+    name, quant = parse_repository(text)
+    if quant:
+        raise ArgumentError(f"name the repository without :{quant}, and give the type by itself")
+    repository = Repository(name, options.token, options.offline)
+    return repository.download_checkpoint(repository.files()), name.rpartition("/")[2]
+
+
+def model_source(text: str, options: HubOptions) -> Source:
+    """What a file, a folder or a repository of safetensors holds."""
+    is_repository = "/" in text and _REPOSITORY.fullmatch(text) and not text.lower().endswith(".gguf")
+    if not Path(text).is_dir() and (Path(text).exists() or not is_repository):
+        return Source.from_gguf(text)
+    from pyllama.convert.huggingface import checkpoint_source
+
+    return checkpoint_source(*checkpoint_folder(text, options))

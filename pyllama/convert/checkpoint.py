@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.files import read_text
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.types import Floats, GgmlType, Shape
+from pyllama.ggml.types import Array, GgmlType, Shape
 
-_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
+_FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -77,10 +76,15 @@ class Checkpoint:
         largest = max(self.shapes, key=lambda name: math.prod(self.shapes[name]))
         return GgmlType.BF16 if self._homes[largest][1] == "BF16" else GgmlType.F16
 
-    def read(self, name: str) -> Floats:
-        """The file is opened for each tensor, so that the pages of earlier ones do not stay mapped."""
-        path, dtype = self._homes[name]
+    def stored_type(self, name: str) -> GgmlType:
+        """The ggml type that holds the tensor as it is. Doubles count as F32."""
+        dtype = self._homes[name][1]
         if dtype not in _FLOAT_TYPES:
             raise UnsupportedError(f"the tensor {name} has type {dtype}, but only floats can be converted")
-        with _open(path) as file:
-            return np.asarray(file.get_tensor(name), np.float32)
+        return _FLOAT_TYPES[dtype]
+
+    def read(self, name: str, rows: slice = slice(None)) -> Array:
+        """The file is opened for each read, so that the pages of earlier ones do not stay mapped."""
+        with _open(self._homes[name][0]) as file:
+            values: Array = file.get_slice(name)[rows]
+        return values

@@ -1,29 +1,69 @@
 """Converts a checkpoint by following its architecture's declarations."""
 
-from functools import partial
+import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pyllama.convert.checkpoint import Checkpoint
-from pyllama.convert.file_types import FILE_TYPES
+from pyllama.convert.choice import QuantizeOptions
+from pyllama.convert.quantize import Quantization
+from pyllama.convert.recipes import Recipe
+from pyllama.convert.source import Entry, Source
 from pyllama.convert.vocabulary import vocabulary_keys
-from pyllama.convert.writer import PlannedTensor, encode, write_gguf
 from pyllama.core.architecture import Architecture
 from pyllama.core.weights import Slot
-from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
-from pyllama.ggml import GgmlType
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.ggml import GgmlType, Tensor, constant
+from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.types import Array
+from pyllama.ggml.tensor import stored
+from pyllama.ggml.types import Array, Bytes, ceil_div
 from pyllama.models import find_hf_architecture
 
-_QUANTIZATION_VERSION = 2
+
+class _CheckpointBuffer(Buffer):
+    """A tensor as GGUF lays it out. It is read by rows, unless it has to be rearranged as a whole."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, slot: Slot) -> None:
+        self._checkpoint, self._name, self._slot = checkpoint, name, slot
+        own_type = checkpoint.stored_type(name)
+        self.type = GgmlType.F32 if slot.role == "vector" or slot.keep_f32 or slot.from_hf else own_type
+        self._whole: Bytes | None = None
+
+    def _bytes(self, values: Array) -> Bytes:
+        with np.errstate(over="ignore"):
+            values = np.ascontiguousarray(values, np.float32 if self.type == GgmlType.F32 else None)
+        return values.reshape(-1).view(np.uint8)
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        slot, row_bytes = self._slot, self.type.nbytes(math.prod(self._slot.shape[1:]))
+        span = range(slot.shape[0] * row_bytes)[start:stop]
+        if not slot.transposed_in_hf and not slot.from_hf:
+            rows = slice(span.start // row_bytes, ceil_div(span.stop, row_bytes))
+            return self._bytes(self._checkpoint.read(self._name, rows))[span.start % row_bytes :][: len(span)]
+        if self._whole is None:
+            values = self._checkpoint.read(self._name)
+            values = values.T if slot.transposed_in_hf else values
+            self._whole = self._bytes(slot.from_hf(values.astype(np.float32)) if slot.from_hf else values)
+        return self._whole[start:stop]
+
+    def release(self) -> None:
+        self._whole = None
 
 
-def convert(folder: Path, target: Path, type: GgmlType, name: str) -> None:
-    """Write the checkpoint in `folder` to `target`. Matrices get `type` where their rows allow."""
+def convert(folder: Path, target: Path, recipe: Recipe, name: str) -> None:
+    Quantization(checkpoint_source(folder, name), QuantizeOptions(recipe)).write(target)
+
+
+def open_source(path: Path) -> Source:
+    """A Hugging Face folder, or else a GGUF file."""
+    return checkpoint_source(path, path.resolve().name) if path.is_dir() else Source.from_gguf(path)
+
+
+def checkpoint_source(folder: Path, name: str) -> Source:
     checkpoint = Checkpoint(folder)
-    if target.exists() and any(path.exists() and target.samefile(path) for path in _inputs(folder)):
-        raise ArgumentError(f"{target} is one of the checkpoint's own files")
     try:
         classes = checkpoint.config.get("architectures")
         if not isinstance(classes, list) or not classes:
@@ -36,53 +76,34 @@ def convert(folder: Path, target: Path, type: GgmlType, name: str) -> None:
         "general.architecture": kind.name,
         "general.type": "model",
         "general.name": name,
-        "general.file_type": FILE_TYPES[type],
-        "general.quantization_version": _QUANTIZATION_VERSION,
         **{f"{kind.name}.{key}": value for key, value in own_keys.items()},
         **vocabulary_keys(checkpoint),
     }
-    write_gguf(target, keys, _plan(checkpoint, kind(Metadata(keys)), type))
+    entries = [Entry(tensor, tensor.name) for tensor in _tensors(checkpoint, kind(Metadata(keys)))]
+    return Source(keys, entries, [path for path in sorted(folder.iterdir()) if path.suffix != ".gguf"])
 
 
-def _inputs(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.suffix != ".gguf"]
-
-
-def _plan(checkpoint: Checkpoint, architecture: Architecture, type: GgmlType) -> list[PlannedTensor]:
+def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]:
     unused = {name.removeprefix(architecture.hf_prefix): name for name in checkpoint.shapes}
     if checkpoint.config.get("tie_word_embeddings"):
         unused.pop("lm_head.weight", None)
     elif "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in unused:
         raise ModelFileError(f"{checkpoint.folder} does not tie its embeddings, but has no lm_head.weight")
     computed = architecture.tensors_from_hf(checkpoint.config)
-    planned = []
+    tensors = []
     for slot in architecture.slots():
         if slot.name in computed:
-            planned.append(PlannedTensor(slot.name, slot.shape, GgmlType.F32, computed[slot.name].copy))
+            tensors.append(constant(computed[slot.name], name=slot.name))
         elif source := unused.pop(slot.hf_name or "", None):
             expected = slot.shape[::-1] if slot.transposed_in_hf else slot.shape
             if checkpoint.shapes[source] != expected:
                 raise ModelFileError(
                     f"{source} has shape {checkpoint.shapes[source]}, but config.json means {expected}"
                 )
-            own_type = _type_for(slot, type)
-            planned.append(
-                PlannedTensor(slot.name, slot.shape, own_type, partial(_data, checkpoint, source, slot, own_type))
-            )
+            buffer = _CheckpointBuffer(checkpoint, source, slot)
+            tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
         elif slot.required:
             raise ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{slot.hf_name}")
     if left := sorted(name for name in unused.values() if not name.endswith(architecture.hf_ignored)):
         raise UnsupportedError(f"{architecture.name} has no use for {len(left)} of the tensors, such as {left[0]}")
-    return planned
-
-
-def _type_for(slot: Slot, wanted: GgmlType) -> GgmlType:
-    if slot.role == "vector" or slot.keep_f32:
-        return GgmlType.F32
-    return GgmlType.F16 if slot.shape[-1] % wanted.block_size else wanted
-
-
-def _data(checkpoint: Checkpoint, source: str, slot: Slot, type: GgmlType) -> Array:
-    values = checkpoint.read(source)
-    values = values.T if slot.transposed_in_hf else values
-    return encode(source, slot.from_hf(values) if slot.from_hf else values, type)
+    return tensors

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,10 @@ from pyllama.core.tokenizer import Vocab
 from pyllama.core.weights import Slot
 from pyllama.errors import ArgumentError, LlamaError, ModelFileError, UnsupportedError
 from pyllama.files import StrPath
-from pyllama.ggml import Backend, GgmlType, GgufFile, Tensor, constant
+from pyllama.ggml import Backend, GgmlType, Tensor, constant
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS, dequantize
+from pyllama.ggml.shards import Shards
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +40,13 @@ class LoadOptions:
 
 
 def load_model(
-    path: StrPath, find_architecture: Callable[[str], type[Architecture]], backend: Backend, options: LoadOptions
+    paths: Sequence[StrPath],
+    find_architecture: Callable[[str], type[Architecture]],
+    backend: Backend,
+    options: LoadOptions,
 ) -> Model:
     started = time.perf_counter()
-    file = GgufFile(path, use_mmap=options.use_mmap)
+    file = Shards(paths, use_mmap=options.use_mmap)
     metadata = Metadata({**file.metadata, **options.overrides})
     for key in options.overrides.keys() - file.metadata.keys():
         log.warning("%s has no key %s to override, so it is added", file.path, key)
@@ -63,11 +67,9 @@ def _require_a_model(metadata: Metadata) -> None:
     for key in ("general.type", "general.architecture"):
         if kind := _OTHER_KINDS.get(metadata.string(key, "")):
             raise ModelFileError(f"this is {kind}, not a model")
-    if (parts := metadata.integer("split.count", 1)) > 1:
-        raise UnsupportedError(f"this is one of {parts} parts of a model, and split models are not supported")
 
 
-def _load_weights(file: GgufFile, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
+def _load_weights(file: Shards, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
     found: list[Tensor] = []
     matrices: set[Tensor] = set()
     tied = "output.weight" not in file.tensors

@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from pyllama.convert.huggingface import convert
-from pyllama.ggml import GgmlType, GgufFile
+from pyllama.convert.recipes import RECIPES
+from pyllama.ggml import GgufFile
 from tests.conformance import oracles
 from tests.support import tiny
 from tests.support.engine import logits_of, mean_kl, public_data, relative_error, tiny_gguf
@@ -38,7 +39,7 @@ def converted(tmp_path_factory):
     @cache
     def get(name, type_name):
         target = folder / f"{name.split('/')[1]}-{type_name}.gguf"
-        convert(oracles.checkpoint_folder(name), target, GgmlType[type_name], name)
+        convert(oracles.checkpoint_folder(name), target, RECIPES[type_name], name)
         return target
 
     yield get

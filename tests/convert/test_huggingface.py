@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import include_api as api
 from pyllama.convert.checkpoint import Checkpoint
 from pyllama.convert.huggingface import convert
+from pyllama.convert.recipes import RECIPES
 from pyllama.errors import ArgumentError, LlamaError, OutputError
 from pyllama.ggml import GgmlType, GgufFile
 from tests.support import commands, engine, probes, tiny
@@ -20,7 +21,7 @@ SCORED = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "
 
 
 def converted(folder, type=GgmlType.F32):
-    convert(folder, folder.parent / "out.gguf", type, "tiny")
+    convert(folder, folder.parent / "out.gguf", RECIPES[type.name], "tiny")
     return (folder.parent / "out.gguf").read_bytes()
 
 
@@ -174,9 +175,9 @@ def test_a_cut_file_is_named(folder, name):
 
 def test_the_output_cannot_be_an_input_or_nowhere(folder):
     with pytest.raises(ArgumentError, match="own files"):
-        convert(folder, folder / "model.safetensors", GgmlType.F16, "tiny")
+        convert(folder, folder / "model.safetensors", RECIPES["F16"], "tiny")
     with pytest.raises(OutputError, match="cannot write"):
-        convert(folder, folder / "no" / "out.gguf", GgmlType.F16, "tiny")
+        convert(folder, folder / "no" / "out.gguf", RECIPES["F16"], "tiny")
 
 
 def test_untidy_tokenizer_settings_that_real_models_have(folder, caplog):

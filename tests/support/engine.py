@@ -8,8 +8,9 @@ import pytest
 
 import include_api as api
 from pyllama.convert.huggingface import convert
-from pyllama.convert.writer import PlannedTensor, write_gguf
+from pyllama.convert.recipes import RECIPES
 from pyllama.ggml import GgmlType, GgufFile
+from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
 from tests.support import tiny
 
 
@@ -21,7 +22,7 @@ def public_data(name):
 
 def tiny_gguf(folder, name="llama", type=GgmlType.F32, **changes):
     target = folder / f"{name}-{type.name}.gguf"
-    convert(tiny.write_checkpoint(folder / name, name, **changes), target, type, name)
+    convert(tiny.write_checkpoint(folder / name, name, **changes), target, RECIPES[type.name], name)
     return target
 
 
@@ -29,7 +30,7 @@ def rewrite(source, target, keys=(), tensors=()):
     """A copy of a file with some keys and tensors replaced. None removes one."""
     file = GgufFile(source)
     kept = {name: tensor for name, tensor in (file.tensors | dict(tensors)).items() if tensor is not None}
-    planned = [PlannedTensor(name, t.shape, t.type, t.buffer.read) for name, t in kept.items()]
+    planned = [PlannedTensor.copy_of(t, name) for name, t in kept.items()]
     write_gguf(target, {k: v for k, v in {**file.metadata, **dict(keys)}.items() if v is not None}, planned)
     return target
 

@@ -38,7 +38,9 @@ def encode(backend: CpuBackend, tensor: Tensor, type: GgmlType, importance: Floa
         raise ArgumentError(f"{tensor} does not fit the blocks of {type.name}, or its importance")
     widen = backend.kernels.get("encode.widen", Weights(tensor.type, in_panels=False))
     narrow = backend.kernels.get("encode.encode", Encoding(type, importance is not None))
-    weighing = _relative(np.ones((n_matrices, 1), np.float32) if importance is None else importance.reshape(-1, columns))
+    weighing = _relative(
+        np.ones((n_matrices, 1), np.float32) if importance is None else importance.reshape(-1, columns)
+    )
 
     row_bytes = tensor.type.nbytes(columns)
     piece_rows = min(round_up(rows, lanes), backend.threads * round_up(ceil_div(_WEIGHTS_PER_THREAD, columns), lanes))
@@ -49,7 +51,11 @@ def encode(backend: CpuBackend, tensor: Tensor, type: GgmlType, importance: Floa
             data = tensor.storage.read(first * row_bytes, (first + count) * row_bytes)
             largest = np.empty(ceil_div(count, lanes), np.float32)
             to_floats = widen.pack(
-                matrix=data.ctypes.data, rows=count, columns=columns, out=panels.ctypes.data, largest=largest.ctypes.data
+                matrix=data.ctypes.data,
+                rows=count,
+                columns=columns,
+                out=panels.ctypes.data,
+                largest=largest.ctypes.data,
             )
             backend.run_step(Step(widen, largest.size, to_floats, lanes * row_bytes))
             if not largest.max() <= _LARGEST.get(type, _LARGEST_HALF):
@@ -60,5 +66,5 @@ def encode(backend: CpuBackend, tensor: Tensor, type: GgmlType, importance: Floa
                 panels=panels.ctypes.data, columns=columns, importance=weighing[matrix].ctypes.data, out=out.ctypes.data
             )
             backend.run_step(Step(narrow, largest.size, to_type, 4 * lanes * ENCODER_VECTORS))
-            tensor.storage.release()
             yield out[:count].reshape(-1)
+    tensor.storage.release()

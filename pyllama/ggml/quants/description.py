@@ -180,7 +180,7 @@ class Stored(Quant):
         return block.half("dmin") if self.groups == 1 else -block.half("dmin") * block.real(self.minimum(block, group))
 
     def scale_parts(self) -> dict[str, Part]:
-        parts = {name: whole_field(name) for name in ("d", "dmin") if name in self.fields}
+        parts: dict[str, Part] = {name: whole_field(name) for name in ("d", "dmin") if name in self.fields}
         if len(self.multiples) > 1:
             parts["multiple"] = Part(self.groups, self.multiple)
             parts |= {"minimum": Part(self.groups, self.minimum)} if self.has_offset else {}

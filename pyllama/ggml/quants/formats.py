@@ -1,5 +1,7 @@
 """Every weight format, by its type. Each is described once; decoders, encoders and kernels are built from that."""
 
+from typing import Any
+
 from pyllama.ggml.quants import grids, linear, nonlinear
 from pyllama.ggml.quants.description import Block, Plain, Real, Stored
 from pyllama.ggml.types import GgmlType
@@ -26,5 +28,5 @@ class BF16(Plain):
         return block.from_bits(block.word("x", index) << 16)
 
 
-_CLASSES = {"F32": F32, "F16": F16, "BF16": BF16} | vars(linear) | vars(nonlinear) | vars(grids)
+_CLASSES: dict[str, Any] = {"F32": F32, "F16": F16, "BF16": BF16} | vars(linear) | vars(nonlinear) | vars(grids)
 FORMATS: dict[GgmlType, Plain | Stored] = {type: _CLASSES[type.name]() for type in GgmlType if type.name in _CLASSES}

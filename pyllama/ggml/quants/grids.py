@@ -62,7 +62,7 @@ class Grid(Stored):
 
         published = getattr(gguf.quants, type(self).__name__)
         published.init_grid()
-        return np.searchsorted(published.grid_map, published.grid.reshape(published.grid_shape))
+        return np.array(np.searchsorted(published.grid_map, published.grid.reshape(published.grid_shape)))
 
     @cached_property
     def _entries(self) -> Array:

@@ -8,7 +8,19 @@ from llvmlite import ir
 from pyllama.backends.cpu.simd import tables
 from pyllama.backends.cpu.simd.flow import loop, steps
 from pyllama.backends.cpu.simd.forms import from_half
-from pyllama.backends.cpu.simd.values import F32, I16, I32, Operand, Value, constant, join, load, prefetch, target, where
+from pyllama.backends.cpu.simd.values import (
+    F32,
+    I16,
+    I32,
+    Operand,
+    Value,
+    constant,
+    join,
+    load,
+    prefetch,
+    target,
+    where,
+)
 from pyllama.ggml.quants import Format, Plain
 from pyllama.ggml.types import Array
 

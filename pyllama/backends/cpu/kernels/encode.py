@@ -16,7 +16,7 @@ from pyllama.backends.cpu.simd.flow import Var, loop
 from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, fold, maximum, store, target
 from pyllama.backends.cpu.specs import Encoding, Weights
 from pyllama.ggml.quants import FORMATS, Plain, Quant, Stored
-from pyllama.ggml.quants.description import byte
+from pyllama.ggml.quants.description import Word, byte
 from pyllama.ggml.quants.packing import pack
 from pyllama.ggml.types import GgmlType
 
@@ -71,7 +71,7 @@ def _encode_block(spec: Encoding, work: Workspace, importance: Value) -> Iterato
         Search(work, importance if spec.has_importance else None).run()
 
     @cache
-    def part(name: str, index: int) -> Value:
+    def part(name: str, index: int) -> Word:
         if name in work.parts:
             return work.parts[name][index].view(I32)
         return described.code_part(name, index, lambda at: work.levels[at].to(I32) + described.zero, VectorArithmetic())
@@ -80,7 +80,9 @@ def _encode_block(spec: Encoding, work: Workspace, importance: Value) -> Iterato
 
 
 @staged
-def encode_panel(spec: Encoding, panels: Value, index: Value, columns: Value, importance: Value, out: Value, scratch: Value) -> None:
+def encode_panel(
+    spec: Encoding, panels: Value, index: Value, columns: Value, importance: Value, out: Value, scratch: Value
+) -> None:
     described, n_lanes = FORMATS[spec.type], target().lanes
     row_bytes = columns // described.weights * described.nbytes
     for block in loop(0, columns // described.weights):

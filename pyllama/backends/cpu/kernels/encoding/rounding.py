@@ -65,7 +65,7 @@ def _nearest_point(grid: Grid, targets: Sequence[Value], weights: Sequence[Value
     @cache
     def best(endings: Points) -> Value:
         at = grid.dimensions - len(next(iter(endings)))
-        options = []
+        options: list[Value] = []
         for digit in sorted({ending[0] for ending in endings}):
             rest = frozenset(ending[1:] for ending in endings if ending[0] == digit)
             options.append(steps[at][digit] + best(rest) if at + 1 < grid.dimensions else steps[at][digit])
@@ -74,7 +74,7 @@ def _nearest_point(grid: Grid, targets: Sequence[Value], weights: Sequence[Value
     path = best(frozenset(map(tuple, grid.digits.tolist())))
     coordinates = []
     for at in range(grid.dimensions):
-        digits, value = path >> digit_bits * at & 2**digit_bits - 1, zeros() + grid.coordinates[0]
+        digits, value = path >> digit_bits * at & (1 << digit_bits) - 1, zeros() + grid.coordinates[0]
         for digit, coordinate in list(enumerate(grid.coordinates))[1:]:
             value = where(digits.equals(digit), coordinate, value)
         coordinates.append(value)

@@ -63,7 +63,7 @@ def _signs(work: Workspace) -> None:
 
 def _nearest_e4m3(x: Value) -> Value:
     normal = (x.view(I32) + (1 << 19) >> 20) - (120 << 3)
-    return minimum(where(x < 2.0**-6, (x * 512.0 + 0.5).to(I32), normal), 0x7E)
+    return minimum(where(x < 2.0**-6, minimum((x * 512.0 + 0.5).to(I32), 7), normal), 0x7E)
 
 
 def _small_floats(work: Workspace) -> None:

@@ -25,7 +25,7 @@ from pyllama.ggml.quants.grids import Grid, ShiftedGrid
 _LARGEST_HALF = 65504.0
 # An error counts as `importance * sqrt(_EVENNESS * mean(x²) + x²)`. Plain least squares would shrink the
 # largest weights, which a model feels more than the error shows.
-_EVENNESS = float(__import__("os").environ.get("EV", 2.0))
+_EVENNESS = 3.0
 
 
 class Sums(NamedTuple):
@@ -82,14 +82,14 @@ def _trials(described: Stored) -> list[tuple[float, float]]:
     lowest, highest = described.levels[0], described.levels[-1]
     if isinstance(described, Grid):  # the extent is the root mean square
         typical = np.sqrt(np.mean(np.square(np.take(described.coordinates, described.digits))))
-        stretches = (0.75, 1.0, 1.3) if isinstance(described, ShiftedGrid) else np.geomspace(0.6, 1.6, 10)
+        stretches = (0.75, 1.0, 1.3) if isinstance(described, ShiftedGrid) else np.geomspace(0.55, 1.8, 16)
         return [(typical * stretch, 0) for stretch in stretches]
     if described.has_offset:
         extras = np.linspace(-1, 1.5, 11) if highest < 8 else np.linspace(-1.75, 1.25, 13)
         return [(highest + extra, (highest + extra * side) / 2) for extra in extras for side in (-1, 1)]
-    reach = 0.2 if isinstance(described.levels, range) else 0.25
-    first = [(lowest * stretch, 0) for stretch in np.linspace(1 - reach, 1 + reach, 24)]
-    return first + [(highest * stretch, 0) for stretch in np.linspace(1 - reach / 2, 1 + reach / 2, 8)]
+    most = 1.5 if len(described.levels) <= 8 else 1.25  # with few levels it can pay to clip the peak hard
+    first = [(lowest * stretch, 0) for stretch in np.linspace(0.75, most, 32)]
+    return first + [(highest * stretch, 0) for stretch in np.linspace(0.85, most, 12)]
 
 
 class Search:
@@ -189,7 +189,7 @@ class Search:
             lowest.value = minimum(lowest.value, self._offsets[group])
         farthest = max(described.multiples, key=abs)
         d, dmin = Var(peak.value / farthest), Var(lowest.value / farthest)
-        for _ in loop(0, 1 if isinstance(described, Grid) else 2):
+        for _ in loop(0, 1 if isinstance(described, ShiftedGrid) else 2):
             d.value, dmin.value = self._storable(d.value, described.unit), self._storable(dmin.value)
             totals = [Var(zeros()) for _ in Sums._fields]
             for group in loop(0, described.groups):

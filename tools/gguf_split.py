@@ -1,0 +1,62 @@
+"""llama-gguf-split: one GGUF file to several, or back."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from pyllama.convert.output import write_files
+from pyllama.convert.source import Source
+from pyllama.convert.split import SplitOptions, plan_merge, plan_split
+from pyllama.errors import ArgumentError, OutputError
+
+from .arguments import Parser, integer_from
+from .console import run_tool, write
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"([1-9]\d{0,9})([MG])", text.strip().upper(), re.ASCII)
+    if not match:
+        raise argparse.ArgumentTypeError(f"must be a whole number with M or G, such as 500M, not {text}")
+    return int(match[1]) * {"M": 10**6, "G": 10**9}[match[2]]
+
+
+def _parser() -> Parser:
+    parser = Parser("llama-gguf-split", "Split a GGUF file into shards, or merge shards into one file.")
+    parser.add_argument("input", type=Path, help="a GGUF file, or any shard of one")
+    parser.add_argument("output", type=Path, help="the start of the shards' names, or the merged file")
+    operation, limit = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
+    operation.add_argument("--split", action="store_true", help="split (default)")
+    operation.add_argument("--merge", action="store_true", help="merge")
+    limit.add_argument("--split-max-tensors", type=integer_from(1), metavar="N", help="in a shard (default: 128)")
+    limit.add_argument(
+        "--split-max-size", type=_size, metavar="N(M|G)", help="millions or billions of bytes of tensors"
+    )
+    parser.add_argument("--no-tensor-first-split", action="store_true", help="give the first shard only the keys")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan, and write nothing")
+    return parser
+
+
+def _run(args: argparse.Namespace) -> None:
+    if args.merge and (args.split_max_tensors or args.split_max_size or args.no_tensor_first_split):
+        raise ArgumentError("--merge writes one file, so it takes none of the flags for splitting")
+    if args.merge and args.output.exists():
+        raise OutputError(f"cannot write {args.output}: it exists already")
+    source = Source.from_gguf(args.input)
+    most_tensors = args.split_max_tensors or SplitOptions.most_tensors
+    options = SplitOptions(most_tensors, args.split_max_size, args.no_tensor_first_split)
+    files = plan_merge(source, args.output) if args.merge else plan_split(source, args.output, options)
+    if not args.dry_run:
+        write_files(files, source.files)
+    for path, file in files.items():
+        write(f"{path}: {len(file.tensors)} tensors, {file.nbytes / 1e6:.1f} MB\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse(argv)
+    return run_tool("llama-gguf-split", args.verbose, lambda: _run(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,172 @@
+"""llama-quantize: a model with other weight types."""
+
+import argparse
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pyllama.common.locate import HubOptions, model_source
+from pyllama.convert.choice import Choice, QuantizeOptions
+from pyllama.convert.importance import read_importance
+from pyllama.convert.quantize import Quantization
+from pyllama.convert.recipes import ALIASES, RECIPES, Recipe, find_recipe, parse_recipe, parse_tensor_type
+from pyllama.errors import ArgumentError
+from pyllama.files import read_text
+from pyllama.ggml import GgmlType
+from pyllama.ggml.types import Floats
+
+from .arguments import Parser, add_hub_flags
+from .console import note, run_tool, write
+
+_COPY = "COPY"
+_KEY_TYPES: dict[str, Any] = {
+    "int": int,
+    "float": float,
+    "str": str,
+    "bool": {"true": True, "false": False}.__getitem__,
+}
+
+
+def _parser() -> Parser:
+    parser = Parser("llama-quantize", "Quantize a model: a GGUF file, or a Hugging Face folder or repository.")
+    parser.usage = "%(prog)s [flags] MODEL [OUTPUT] TYPE [THREADS]"
+    names = [f"{name}={recipe.number}" for name, recipe in RECIPES.items()]
+    aliases = [f"{alias} is {name}" for alias, name in ALIASES.items()]
+    parser.epilog = textwrap.fill(
+        f"TYPE is a name or its number: {', '.join(names)}; or {_COPY}. {', '.join(aliases)}."
+    )
+    add = parser.add_argument
+    add("words", nargs="*", help=argparse.SUPPRESS)
+    add("--allow-requantize", action="store_true", help="take tensors that are already quantized, at a further loss")
+    add("--leave-output-tensor", action="store_true", help="keep output.weight as it is")
+    add("--pure", action="store_true", help="give every matrix the base type, with no mixture")
+    add("--imatrix", type=Path, metavar="FILE", help="weigh errors by this importance matrix")
+    add("--include-weights", action="append", default=[], metavar="TEXT", help="use it only for names that hold TEXT")
+    add("--exclude-weights", action="append", default=[], metavar="TEXT", help="use it except for names that hold TEXT")
+    add("--output-tensor-type", metavar="TYPE", help="the type of output.weight, or of a tied embedding")
+    add("--token-embedding-type", metavar="TYPE", help="the type of the token embedding")
+    add("--tensor-type", action="append", default=[], metavar="REGEX=TYPE", help="the type of matching tensors")
+    add("--tensor-type-file", action="append", default=[], metavar="FILE", help="more of those, between white space")
+    add("--prune-layers", action="append", default=[], metavar="N,N,...", help="leave these layers out")
+    add("--keep-split", action="store_true", help="write as many shards as the input has")
+    add("--override-kv", action="append", default=[], metavar="KEY=TYPE:VALUE", help="TYPE is int, float, bool or str")
+    add("--dry-run", action="store_true", help="print the types and sizes, and write nothing")
+    add_hub_flags(parser)
+    return parser
+
+
+def _positionals(words: list[str]) -> tuple[str, str | None, Recipe | None, int]:
+    """The model, the output, the recipe (None to copy) and the threads."""
+    if len(words) < 2:
+        raise ArgumentError("give a model and a type: llama-quantize MODEL [OUTPUT] TYPE [THREADS]")
+    has_output = not find_recipe(words[1]) and words[1].upper() != _COPY and len(words) > 2
+    name, *rest = words[1 + has_output :]
+    if len(rest) > 1 or (rest and not rest[0].isdecimal()):
+        raise ArgumentError(f"only a number of threads can follow the type, not {' '.join(rest)}")
+    recipe = None if name.upper() == _COPY else parse_recipe(name)
+    return words[0], words[1] if has_output else None, recipe, int(rest[0]) if rest else 0
+
+
+def _tensor_type(text: str) -> tuple[str, GgmlType]:
+    pattern, _, name = text.rpartition("=")
+    if not pattern:
+        raise ArgumentError(f"a tensor type is written REGEX=TYPE, not {text!r:.80}")
+    return f"(?i){pattern}", parse_tensor_type(name)
+
+
+def _override(text: str) -> tuple[str, Any]:
+    key, _, typed = text.partition("=")
+    kind, colon, value = typed.partition(":")
+    try:
+        if key and colon:
+            return key, _KEY_TYPES[kind](value)
+    except (KeyError, ValueError):
+        pass
+    raise ArgumentError(f"an override is written KEY=int:1, float:1.5, bool:true or str:text, not {text!r:.80}")
+
+
+def _layers(lists: list[str]) -> set[int]:
+    try:
+        return {int(number) for text in lists for number in text.split(",")}
+    except ValueError:
+        raise ArgumentError(f"--prune-layers takes numbers and commas, not {','.join(lists)!r:.80}") from None
+
+
+def _importance(args: argparse.Namespace) -> tuple[dict[str, Floats], dict[str, Any]]:
+    """The chosen entries, and the keys that record where they came from."""
+    included, excluded = args.include_weights, args.exclude_weights
+    if (included and excluded) or ((included or excluded) and not args.imatrix):
+        raise ArgumentError("--include-weights and --exclude-weights need --imatrix, and exclude each other")
+    if not args.imatrix:
+        return {}, {}
+    matrix = read_importance(args.imatrix)
+    means = {
+        name: values
+        for name, values in matrix.means().items()
+        if any(part in name for part in included or [""]) and not any(part in name for part in excluded)
+    }
+    if not means:
+        raise ArgumentError(f"no entry of {args.imatrix} is left to use")
+    keys: dict[str, Any] = {"file": args.imatrix.name, "entries_count": len(means)}
+    keys |= {"dataset": os.path.basename(matrix.datasets[0])} if matrix.datasets else {}
+    keys |= {"chunks_count": matrix.chunk_count} if matrix.chunk_count > 0 else {}
+    return means, {f"quantize.imatrix.{key}": value for key, value in keys.items()}
+
+
+def _options(args: argparse.Namespace, recipe: Recipe | None, threads: int) -> QuantizeOptions:
+    typed = args.tensor_type + [word for path in args.tensor_type_file for word in read_text(path).split()]
+    output, embedding = (
+        None if name is None else parse_tensor_type(name)
+        for name in (args.output_tensor_type, args.token_embedding_type)
+    )
+    if recipe is None and (typed or args.imatrix or output is not None or embedding is not None):
+        raise ArgumentError(f"{_COPY} changes no tensor, so it takes neither types nor an importance matrix")
+    importance, keys = _importance(args)
+    return QuantizeOptions(
+        recipe,
+        pure=args.pure,
+        allow_requantize=args.allow_requantize,
+        leave_output=args.leave_output_tensor,
+        output_type=output,
+        embedding_type=embedding,
+        tensor_types=[_tensor_type(text) for text in typed],
+        importance=importance,
+        overrides=keys | dict(map(_override, args.override_kv)),
+        pruned_layers=_layers(args.prune_layers),
+        keep_split=args.keep_split,
+        threads=threads,
+    )
+
+
+def _line(choice: Choice) -> str:
+    tensor = choice.entry.tensor
+    before = f"{' x '.join(map(str, tensor.shape)):>18} {tensor.type.name:>7} {tensor.nbytes / 2**20:9.2f} MiB"
+    return f"{choice.entry.name:36} {before} -> {choice.type.name:>7} {choice.nbytes / 2**20:9.2f} MiB\n"
+
+
+def _quantize(args: argparse.Namespace) -> None:
+    model, output, recipe, threads = _positionals(args.words)
+    options = _options(args, recipe, threads)
+    quantization = Quantization(model_source(model, HubOptions(token=args.hf_token, offline=args.offline)), options)
+    if args.dry_run:
+        write("".join(map(_line, quantization.choices)))
+        if reason := quantization.missing_importance():
+            note(f"warning: {reason}")
+    else:
+        folder = Path(model) if os.path.isdir(model) else Path(model).parent if os.path.exists(model) else Path()
+        target = Path(output or folder / f"ggml-model-{recipe.name if recipe else _COPY}.gguf")
+        for path in quantization.write(target, [Path(p) for p in (args.imatrix, *args.tensor_type_file) if p]):
+            note(f"Wrote {path}")
+    write(quantization.summary() + "\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse(argv)
+    return run_tool("llama-quantize", args.verbose, lambda: _quantize(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
