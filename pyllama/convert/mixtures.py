@@ -30,7 +30,10 @@ _ROLES = {
 _FOR_NARROW_ROWS = {
     **dict.fromkeys((T.IQ1_S, T.IQ1_M, T.IQ2_XXS, T.IQ2_XS, T.IQ2_S, T.IQ3_XXS, T.IQ3_S, T.IQ4_XS), T.IQ4_NL),
     **dict.fromkeys((T.Q1_0, T.TQ1_0, T.TQ2_0, T.Q2_K, T.Q3_K), T.Q4_0),
-    T.NVFP4: T.MXFP4, T.Q4_K: T.Q5_0, T.Q5_K: T.Q5_1, T.Q6_K: T.Q8_0,
+    T.NVFP4: T.MXFP4,
+    T.Q4_K: T.Q5_0,
+    T.Q5_K: T.Q5_1,
+    T.Q6_K: T.Q8_0,
 }
 _USELESS_UNGUIDED = (T.IQ1_S, T.IQ1_M, T.IQ2_XXS, T.IQ2_XS, T.IQ2_S, T.IQ3_XXS)
 

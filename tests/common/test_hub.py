@@ -5,7 +5,7 @@ from pyllama.common.locate import local_model, parse_repository
 from pyllama.errors import ArgumentError
 from pyllama.files import cache_folder
 from pyllama.ggml import GgmlType, GgufFile
-from tests.support import commands, hub_server, tiny
+from tests.support import commands, engine, hub_server, tiny
 
 FILES = [
     "README.md",
@@ -54,6 +54,7 @@ def hub(tmp_path, tiny_path):
     repositories = {
         "test/gguf": {"m-Q2_K.gguf": b"junk", "m-Q4_K_M.gguf": padded, "config.json": b"{}"},
         "test/original": checkpoint | {"pytorch_model.bin": b"unwanted", "onnx/model.safetensors": b"unwanted"},
+        "test/split": {f"Q8_0/{path.name}": path.read_bytes() for path in engine.split(tiny_path, tmp_path / "m", 8)},
         "test/empty": {"README.md": b""},
     }
     (tmp_path / "cache").mkdir()
@@ -88,6 +89,22 @@ def test_a_safetensors_repository_is_converted_once(hub, tiny_path):
     repositories.clear()
     again = commands.run("llama-cli", "-hf", "test/original:q8_0", *REPLY, **variables)
     assert (again.stdout.decode(), again.stderr) == (expected, b"")
+
+
+def test_every_shard_is_downloaded(hub, tiny_path):
+    variables, fetched, repositories = hub
+    expected = commands.output("llama-cli", "-m", tiny_path, *REPLY)
+    assert commands.output("llama-cli", "-hf", "test/split", *REPLY, **variables) == expected
+    assert fetched == list(repositories["test/split"])
+
+
+def test_a_safetensors_repository_is_quantized_to_any_type(hub, tmp_path):
+    variables = hub[0]
+    commands.output("llama-cli", "-hf", "test/original:q4_k_m", *REPLY, **variables)
+    commands.output("llama-quantize", "test/original", tmp_path / "out.gguf", "Q4_K_M", **variables)
+    [cached] = (variables["PYLLAMA_CACHE"] / "models").iterdir()
+    assert cached.read_bytes() == (tmp_path / "out.gguf").read_bytes()
+    assert GgufFile(cached).tensors["blk.0.attn_q.weight"].type == GgmlType.Q5_0
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from functools import cache
@@ -101,3 +102,36 @@ def llama_cpp_convert(folder, target, type_name):
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(source / "gguf-py")}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-2000:]
     return target
+
+
+def llama_cpp_tool(name, *arguments):
+    """Runs a program of llama.cpp build 9222."""
+    if not os.environ.get("LLAMA_CPP_TOOLS"):
+        pytest.skip("LLAMA_CPP_TOOLS does not name a folder of llama.cpp's programs")
+    command = [Path(os.environ["LLAMA_CPP_TOOLS"], name), *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, errors="replace")
+
+
+def llama_cpp_types(arguments):
+    """Each tensor's type in a dry run of llama-quantize, and whether that needs an importance matrix; or None."""
+    done = llama_cpp_tool("llama-quantize", *arguments)
+    lines = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+), .*?(?:\((\w+)\))?$", done.stderr, re.MULTILINE)
+    types = {name: (new or old).upper() for name, old, new in lines}
+    return None if done.returncode else (types, "will require an imatrix" in done.stderr)
+
+
+def _ggml(name, *arguments):
+    function = getattr(llama_cpp.llama_cpp._lib, name)
+    function(*(ctypes.c_void_p(a.ctypes.data) if isinstance(a, np.ndarray) else a for a in arguments))
+
+
+def ggml_encode(values, type, importance):
+    out = np.zeros((len(values), type.nbytes(values.shape[1])), np.uint8)
+    _ggml("ggml_quantize_chunk", int(type), values, out, *map(ctypes.c_int64, (0, *values.shape)), importance)
+    return out
+
+
+def ggml_decode(data, type):
+    out = np.zeros((len(data), data.shape[1] // type.block_bytes * type.block_size), np.float32)
+    _ggml(f"dequantize_row_{type.name.lower().replace('_k', '_K')}", data, out, ctypes.c_int64(out.size))
+    return out

@@ -1,4 +1,4 @@
-"""Asks the oracles, and rewrites tests/recorded. Run it as `make record`, with PYLLAMA_TEST_DATA set."""
+"""Asks the oracles, and rewrites tests/recorded. `make record` runs it; set PYLLAMA_TEST_DATA and LLAMA_CPP_TOOLS."""
 
 import json
 import tempfile
@@ -8,7 +8,8 @@ import numpy as np
 
 from pyllama.common.locate import HubOptions, hub_model
 from tests.conformance import oracles
-from tests.support import engine, probes, tiny
+from tests.support import engine, probes, skeletons, tiny
+from tests.support.op_cases import QUANTS
 
 
 def model_logits(scratch):
@@ -68,6 +69,25 @@ def chats():
     return {"prompts": prompts, "dialect": dialect}
 
 
+def mixtures(scratch):
+    return {
+        name: [probes.digest(oracles.llama_cpp_types(words)) for words in skeletons.dry_runs(scratch, name).values()]
+        for name in skeletons.SKELETONS
+    }
+
+
+def encodings():
+    values, importance = probes.weights_and_importance()
+    answers = {}
+    for type in QUANTS:
+        for label, weighing in (("", None), (" with importance", importance)):
+            if weighing is not None or type.name not in ("IQ1_S", "IQ2_XXS", "IQ2_XS"):  # ggml aborts on those
+                data = oracles.ggml_encode(values, type, weighing)
+                error = probes.squared_error(oracles.ggml_decode(data, type), values, weighing)
+                answers[type.name + label] = {"bytes": probes.digest(data.tobytes()), "error": error}
+    return answers
+
+
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         np.savez_compressed(probes.RECORDED / "logits.npz", **model_logits(Path(scratch)))
@@ -75,6 +95,8 @@ def main():
             "tokenizers": tokenizers(Path(scratch)),
             "samplers": samplers(),
             "chats": chats(),
+            "mixtures": mixtures(Path(scratch)),
+            "encodings": encodings(),
         }.items():
             lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in answers.items())
             (probes.RECORDED / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")

@@ -13,7 +13,7 @@ import include_api as api
 from pyllama.convert.checkpoint import Checkpoint
 from pyllama.convert.huggingface import convert
 from pyllama.convert.recipes import RECIPES
-from pyllama.errors import ArgumentError, LlamaError, OutputError
+from pyllama.errors import LlamaError, OutputError
 from pyllama.ggml import GgmlType, GgufFile
 from tests.support import commands, engine, probes, tiny
 
@@ -155,7 +155,7 @@ def test_llama_3s_tokenizer_is_recognized(folder):
         ({"edit": lambda w: w.pop("model.norm.weight")}, "no tensor model.norm.weight"),
         ({"edit": lambda w: w.pop("lm_head.weight")}, "no lm_head.weight"),
         ({"edit": lambda w: w.update(extra=np.ones(1, np.float32))}, "such as extra"),
-        ({"edit": lambda w: w["lm_head.weight"].fill(np.nan)}, "lm_head.weight holds nan"),
+        ({"edit": lambda w: w["lm_head.weight"].fill(np.nan)}, "output.weight holds nan"),
         ({"edit": lambda w: w["lm_head.weight"].fill(1e6)}, "F16 cannot store"),
     ],
 )
@@ -174,7 +174,7 @@ def test_a_cut_file_is_named(folder, name):
 
 
 def test_the_output_cannot_be_an_input_or_nowhere(folder):
-    with pytest.raises(ArgumentError, match="own files"):
+    with pytest.raises(OutputError, match="it is the input"):
         convert(folder, folder / "model.safetensors", RECIPES["F16"], "tiny")
     with pytest.raises(OutputError, match="cannot write"):
         convert(folder, folder / "no" / "out.gguf", RECIPES["F16"], "tiny")

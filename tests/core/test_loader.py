@@ -56,7 +56,6 @@ def test_older_spellings_mean_the_same(changed, tiny_path):
         ({"tokenizer.ggml.pre": "future"}, UnsupportedError, "'future'"),
         ({"tokenizer.ggml.model": "morse"}, UnsupportedError, "'morse'"),
         ({"tokenizer.ggml.token_type": np.ones(3, np.int32)}, ModelFileError, "3 entries"),
-        ({"split.count": 3}, UnsupportedError, "3 parts"),
     ],
 )
 def test_bad_keys_are_named(changed, keys, error, words):
@@ -65,8 +64,8 @@ def test_bad_keys_are_named(changed, keys, error, words):
 
 
 def test_a_tensor_type_that_does_not_run_is_named(changed):
-    tensor = constant(np.zeros((64, 2 * 18), np.uint8), GgmlType.IQ4_NL)
-    with pytest.raises(UnsupportedError, match=r"blk\.0\.attn_q\.weight has type IQ4_NL"):
+    tensor = constant(np.zeros((64, 2 * 36), np.uint8), GgmlType.Q8_1)
+    with pytest.raises(UnsupportedError, match=r"blk\.0\.attn_q\.weight has type Q8_1"):
         engine.load(changed(tensors={"blk.0.attn_q.weight": tensor}))
 
 

@@ -8,7 +8,10 @@ import pytest
 
 import include_api as api
 from pyllama.convert.huggingface import convert
+from pyllama.convert.output import write_files
 from pyllama.convert.recipes import RECIPES
+from pyllama.convert.source import Source
+from pyllama.convert.split import SplitOptions, plan_split
 from pyllama.ggml import GgmlType, GgufFile
 from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
 from tests.support import tiny
@@ -33,6 +36,12 @@ def rewrite(source, target, keys=(), tensors=()):
     planned = [PlannedTensor.copy_of(t, name) for name, t in kept.items()]
     write_gguf(target, {k: v for k, v in {**file.metadata, **dict(keys)}.items() if v is not None}, planned)
     return target
+
+
+def split(source, prefix, most_tensors):
+    files = plan_split(Source.from_gguf(source), prefix, SplitOptions(most_tensors))
+    write_files(files, [source])
+    return list(files)
 
 
 def load(path, **params):

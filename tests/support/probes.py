@@ -85,3 +85,14 @@ def recorded(name):
     if (RECORDED / f"{name}.npz").exists():
         return dict(np.load(RECORDED / f"{name}.npz"))
     return json.loads((RECORDED / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def weights_and_importance():
+    """Rows with heavy tails and unequal sizes, as F16 holds them; and columns of very unequal importance."""
+    rng = np.random.RandomState(2)
+    values = rng.standard_t(5, (45, 1024)) * np.exp(rng.normal(-3, 0.3, (45, 1)))
+    return values.astype(np.float16).astype(np.float32), np.exp(rng.normal(0, 1.5, 1024)).astype(np.float32)
+
+
+def squared_error(decoded, values, importance):
+    return float((np.square(decoded - values, dtype=np.float64) * (1 if importance is None else importance)).sum())

@@ -115,16 +115,16 @@ def tokenizer_json():
     }
 
 
-def write_checkpoint(folder, name="llama", *, config=(), settings=(), edit=None):
-    """`config` and `settings` change config.json and tokenizer_config.json. `edit` may change the weights."""
+def write_checkpoint(folder, name="llama", *, sizes=(), config=(), settings=(), edit=None):
+    """`config` and `settings` change only config.json and tokenizer_config.json, and `sizes` the weights too."""
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = weights(CONFIGS[name])
+    tensors = weights(CONFIGS[name] | dict(sizes))
     if edit:
         edit(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     roles = {"bos_token": CONTROL[0], "eos_token": CONTROL[2], "chat_template": TEMPLATE}
     for file, content in {
-        "config.json": CONFIGS[name] | {"vocab_size": N_VOCAB} | dict(config),
+        "config.json": CONFIGS[name] | {"vocab_size": N_VOCAB} | dict(sizes) | dict(config),
         "tokenizer.json": tokenizer_json(),
         "tokenizer_config.json": roles | dict(settings),
     }.items():

@@ -1,0 +1,87 @@
+"""llama-quantize and its companions, beside llama.cpp's own programs."""
+
+import numpy as np
+import pytest
+
+from pyllama.convert.huggingface import convert
+from pyllama.convert.importance import read_importance
+from pyllama.convert.recipes import RECIPES
+from pyllama.ggml import GgufFile
+from pyllama.ggml.quants import dequantize
+from tests.conformance import oracles
+from tests.support import commands, engine, probes
+
+BY_RULE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
+NEED_IMPORTANCE = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "IQ3_XXS", "IQ3_XS")
+EITHER_WAY = ("Q2_K", "IQ3_S", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_1", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_S", "Q6_K")
+RUNS = [(name, name in NEED_IMPORTANCE) for name in RECIPES] + [(name, True) for name in EITHER_WAY]
+TOKENS = list(range(1000, 1016))
+
+
+def run(tool, *arguments):
+    done = oracles.llama_cpp_tool(tool, *arguments)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+@pytest.fixture(scope="module", params=["135M", "1.7B"])
+def inputs(request, tmp_path_factory):
+    """An F16 file, of three layers for the larger model, and llama.cpp's importance matrix for it."""
+    folder, name = tmp_path_factory.mktemp("inputs"), probes.SMOL.replace("135M", request.param)
+    model, importance = folder / "model.gguf", folder / "importance.gguf"
+    pruning = ["--prune-layers", ",".join(map(str, range(3, 24)))] if request.param == "1.7B" else []
+    commands.output("llama-quantize", *pruning, oracles.checkpoint_folder(name), model, "F16")
+    text = engine.public_data("wikitext-2-test-head.txt")
+    run("llama-imatrix", "-m", model, "-f", text, "--chunks", 2, "--no-ppl", "-o", importance)
+    return model, importance
+
+
+def squared_error(tensor, original, importance):
+    total, rows = 0.0, 4096
+    for row in range(0, original.shape[0], rows):
+        made, true = (
+            dequantize(t.buffer.read().reshape(t.shape[0], -1)[row : row + rows], t.type) for t in (tensor, original)
+        )
+        total += float((np.square(made - true).sum(0, dtype=np.float64) * importance).sum())
+    return total
+
+
+@pytest.mark.parametrize(("recipe", "guided"), RUNS)
+def test_a_recipe_gives_the_same_types_and_no_more_error(inputs, tmp_path, recipe, guided):
+    model, importance = inputs
+    if recipe == "Q1_0" and GgufFile(model).tensors["token_embd.weight"].shape[1] % 128:
+        pytest.skip("llama.cpp has no fallback for Q1_0")
+    flags, paths = ["--imatrix", importance] if guided else [], (tmp_path / "ours.gguf", tmp_path / "theirs.gguf")
+    commands.output("llama-quantize", *flags, model, paths[0], recipe)
+    run("llama-quantize", *flags, model, paths[1], recipe)
+    original, ours, theirs = (GgufFile(path).tensors for path in (model, *paths))
+    assert [(name, t.type) for name, t in ours.items()] == [(name, t.type) for name, t in theirs.items()]
+    means, worst = read_importance(importance).means() if guided else {}, 0.0
+    for name, tensor in ours.items():
+        if not np.array_equal(tensor.buffer.read(), theirs[name].buffer.read()):
+            assert name in means or tensor.type.name not in BY_RULE, name
+            errors = [squared_error(t, original[name], means.get(name, 1.0)) for t in (tensor, theirs[name])]
+            worst = max(worst, errors[0] / errors[1])
+    print(f"\n{recipe}{' with importance' * guided}: " + (f"worst error ratio {worst:.3f}" if worst else "identical"))
+    assert worst <= 1.01
+    logits = oracles.llama_cpp_logits(paths[0], TOKENS)
+    assert engine.relative_error(engine.logits_of(paths[0], TOKENS), logits) < 0.25
+    for path in paths:
+        path.unlink()
+
+
+def test_each_engine_reads_the_others_shards(tmp_path):
+    whole = tmp_path / "whole.gguf"
+    convert(oracles.checkpoint_folder(probes.SMOL), whole, RECIPES["Q8_0"], "smol")
+    for limit in (["--split-max-tensors", 100], ["--split-max-size", "50M", "--no-tensor-first-split"]):
+        folders = [tmp_path / f"{who}{limit[1]}" for who in ("ours", "theirs")]
+        for folder in folders:
+            folder.mkdir()
+        commands.output("llama-gguf-split", *limit, whole, folders[0] / "m")
+        run("llama-gguf-split", *limit, whole, folders[1] / "m")
+        ours, theirs = ({path.name: path.read_bytes() for path in sorted(folder.iterdir())} for folder in folders)
+        assert list(ours) == list(theirs)
+        assert [name for name in ours if ours[name] != theirs[name]] == []
+    first = folders[0] / next(iter(ours))
+    np.testing.assert_array_equal(oracles.llama_cpp_logits(first, TOKENS), oracles.llama_cpp_logits(whole, TOKENS))
+    run("llama-gguf-split", "--merge", first, tmp_path / "merged.gguf")
+    np.testing.assert_array_equal(engine.logits_of(tmp_path / "merged.gguf", TOKENS), engine.logits_of(whole, TOKENS))
