@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pyllama
 from pyllama.api.batch import llama_batch_get_one
-from pyllama.api.context import llama_decode, llama_free, llama_get_memory, llama_init_from_model
+from pyllama.api.context import llama_context, llama_decode, llama_free, llama_get_memory, llama_init_from_model
+from pyllama.api.handles import unwrap
 from pyllama.api.memory import llama_memory_seq_rm
 from pyllama.api.model import (
     llama_model,
@@ -28,11 +29,14 @@ from pyllama.api.model import (
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.vocab import llama_vocab_n_tokens
 from pyllama.backends.cpu.host import default_threads, usable_threads
+from pyllama.backends.cpu.limits import measure_limits
+from pyllama.backends.cpu.profile import Profile
 from pyllama.common.locate import HubOptions
 from pyllama.errors import ArgumentError, LlamaError
 
 from .arguments import Parser, add_hub_flags, find_model, integer_from
-from .bench_report import FIXED_FIELDS, Result, report, statistics_of
+from .bench_profile import profile_table
+from .bench_report import FIXED_FIELDS, Result, report, statistics_of, test_name
 from .console import note, run_tool, write
 
 _MOST_VALUES = 1000  # in one range
@@ -113,6 +117,7 @@ def _parser() -> Parser:
     add("-r", "--repetitions", type=integer_from(1), default=5, metavar="N", help="(default: 5)")
     add("-o", "--output", choices=("md", "csv", "json", "jsonl"), default="md", help="(default: md)")
     add("--no-warmup", action="store_true", help="time the first run too")
+    add("--profile", action="store_true", help="give each op's time and rates on standard error, beside the limits")
     add("--progress", action="store_true", help="name each test on standard error")
     return parser
 
@@ -125,7 +130,7 @@ def _cpu_name() -> str:
     return match[1] if match else platform.processor() or platform.machine()
 
 
-def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool) -> list[int]:
+def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profile: Profile | None) -> list[int]:
     """Nanoseconds for each repetition. Tokens are random, and nothing is sampled."""
     params = llama_context_params(
         n_ctx=test.n_depth + test.n_prompt + test.n_gen,
@@ -135,6 +140,7 @@ def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool) -> li
         n_threads_batch=test.n_threads,
     )
     ctx = llama_init_from_model(model, params)
+    unwrap(ctx, llama_context).devices.cpu.profile = profile
     vocabulary = range(llama_vocab_n_tokens(llama_model_get_vocab(model)))
 
     def decode(count: int, at_once: int) -> None:
@@ -152,6 +158,8 @@ def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool) -> li
     decode(test.n_depth, test.n_batch)
     if warm_up:
         run(min(test.n_gen, 1))
+    if profile:
+        profile.clear()
     samples = [run(test.n_gen) for _ in range(repetitions)]
     llama_free(ctx)
     return samples
@@ -164,7 +172,11 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
             if args.progress:
                 note(f"{path}: {test}")
             started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-            samples = _time(model, test, args.repetitions, not args.no_warmup)
+            profile = Profile() if args.profile else None
+            samples = _time(model, test, args.repetitions, not args.no_warmup, profile)
+            if profile:
+                title = f"{path.name}, {test_name(asdict(test))}, {test.n_threads} threads"
+                note(profile_table(title, profile, measure_limits(test.n_threads), sum(samples) / 1e9, len(samples)))
             yield {
                 "build_commit": f"pyllama-{pyllama.__version__}",
                 "build_number": 0,

@@ -52,7 +52,7 @@ def statistics_of(samples_ns: Sequence[int], n_tokens: int) -> Result:
     }
 
 
-def _test_name(result: Result) -> str:
+def test_name(result: Result) -> str:
     name = "+".join(f"{kind}{result[key]}" for kind, key in (("pp", "n_prompt"), ("tg", "n_gen")) if result[key])
     return f"{name} @ d{result['n_depth']}" if result["n_depth"] else name
 
@@ -82,7 +82,7 @@ def _markdown(results: Iterable[Result], varied: Sequence[str]) -> Iterator[str]
                 result["backends"],
                 result["n_threads"],
                 *(int(result[name]) for name in varied),
-                _test_name(result),
+                test_name(result),
                 f"{result['avg_ts']:.2f} ± {result['stddev_ts']:.2f}",
             ]
         )

@@ -41,15 +41,15 @@ class Devices:
     """A context's backends, and the thread counts that it was given."""
 
     def __init__(self, n_threads: int, n_threads_batch: int) -> None:
-        self._cpu = CpuBackend()
+        self.cpu = CpuBackend()
         self.set_threads(n_threads, n_threads_batch)
 
     def set_threads(self, n_threads: int, n_threads_batch: int) -> None:
         self.n_threads, self.n_threads_batch = (n if n > 0 else default_threads() for n in (n_threads, n_threads_batch))
 
     def __call__(self, batched: bool) -> list[Backend]:
-        self._cpu.set_threads(self.n_threads_batch if batched else self.n_threads)
-        return [self._cpu]
+        self.cpu.set_threads(self.n_threads_batch if batched else self.n_threads)
+        return [self.cpu]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The backend: loads weights, and compiles graphs to plans."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 
 from pyllama.backends.cpu import host
 from pyllama.backends.cpu.code_cache import kernel_library
@@ -11,6 +12,7 @@ from pyllama.backends.cpu.lowering import Lowering, can_lower
 from pyllama.backends.cpu.panels import PanelBuffer, panel_nbytes
 from pyllama.backends.cpu.plan import Plan, Step, scratch_stride
 from pyllama.backends.cpu.pool import Pool
+from pyllama.backends.cpu.profile import Profile
 from pyllama.backends.cpu.specs import Weights
 from pyllama.errors import ArgumentError
 from pyllama.ggml.allocator import ALIGNMENT, lay_out
@@ -29,13 +31,15 @@ _REPACK_BYTES = 16 << 20  # of a matrix that are held both ways at once
 
 
 class CpuProgram:
-    def __init__(self, graph: Graph, plan: Plan, pool: Pool, arena: Bytes, offsets: dict[Tensor, int]) -> None:
+    def __init__(
+        self, graph: Graph, execute: Callable[[Feeds], None], arena: Bytes, offsets: dict[Tensor, int]
+    ) -> None:
         def view(tensor: Tensor) -> Array:
             if tensor.base.buffer:
                 return tensor.base.numpy().reshape(tensor.shape)
             return arena[offsets[tensor.base] :][: tensor.nbytes].view(NUMPY_TYPES[tensor.type]).reshape(tensor.shape)
 
-        self._plan, self._pool = plan, pool
+        self._execute = execute
         self._inputs = [(tensor, view(tensor)) for tensor in graph.inputs]
         self._outputs = [view(tensor) for tensor in graph.outputs]
         self._buffers = [tensor.buffer for tensor in graph.tensors if tensor.buffer]  # the plan has only addresses
@@ -44,7 +48,7 @@ class CpuProgram:
     def run(self, feeds: Feeds) -> list[Floats]:
         for tensor, view in self._inputs:
             view[...] = checked_feed(tensor, feeds)
-        self._pool.run(self._plan)
+        self._execute(feeds)
         return [view.copy() for view in self._outputs]
 
 
@@ -59,6 +63,7 @@ class CpuBackend:
         self._repack, self._guard = repack, guard
         self.kernels = kernel_library(self.isa)
         self._pool = Pool(self.kernels)
+        self.profile: Profile | None = None  # programs that are compiled while this is set record their runs in it
         self._memory = {"arena": reserve(0), "scratch": reserve(0)}
 
     def set_threads(self, threads: int) -> None:
@@ -130,7 +135,11 @@ class CpuBackend:
 
         lowering = Lowering(self.kernels, self.threads, address)
         steps = [[lowering.step(node) for node in level] for level in levels]
-        return CpuProgram(graph, self._plan(steps), self._pool, arena, layout.offsets)
+        plan, pool = self._plan(steps), self._pool
+        if self.profile:
+            timed = partial(self.profile.run, pool, plan, [node for level in levels for node in level])
+            return CpuProgram(graph, timed, arena, layout.offsets)
+        return CpuProgram(graph, lambda feeds: pool.run(plan), arena, layout.offsets)
 
     def run_step(self, step: Step) -> None:
         self._pool.run(self._plan([[step]]))

@@ -108,7 +108,7 @@ class KernelLibrary:
         return self._loaded[name, spec]
 
     def _load(self, name: str, spec: Hashable) -> Kernel:
-        key = (name, spec, self.isa, llvm.get_process_triple(), llvmlite.__version__, _source_digest())
+        key = (name, spec, self.isa, self.isa.triple, llvmlite.__version__, _source_digest())
         symbol = f"{name.partition('.')[2]}_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
         path = cache_folder() / "kernels" / f"{symbol}.bin"
         built = _read(path, symbol)

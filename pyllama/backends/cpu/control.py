@@ -13,7 +13,8 @@ CONTROL_BYTES = 640
 
 # A plan is this header, then its steps.
 N_TASKS, N_THREADS, SCRATCH, SCRATCH_STRIDE = 0, 8, 16, 24
-HEADER_BYTES = 32
+TICKS, N_STEPS = 32, 40  # unless it is 0, TICKS has a row for each thread: its time in each step, then the run's
+HEADER_BYTES = 48
 
 # A step is these fields, then its kernel's arguments. Tasks are numbered through the whole plan.
 FUNCTION, FIRST_TASK, END_TASK, AFTER_TASKS, STEP_BYTES = 0, 8, 16, 24, 32

@@ -15,7 +15,8 @@ class Isa:
     name: str
     lanes: int  # floats in a vector, and so rows in a weight panel
     registers: int
-    dot: Literal["vnni", "maddubs", "portable"]  # how bytes are multiplied and summed
+    dot: Literal["vnni", "maddubs", "sdot", "portable"]  # how bytes are multiplied and summed
+    machine: str = ""  # the host's, if none is named
     llvm_cpu: str = ""
     features: tuple[str, ...] = ()
 
@@ -23,6 +24,12 @@ class Isa:
     def is_portable(self) -> bool:
         """Assume neither fused multiply-add nor F16 conversion."""
         return self.dot == "portable"
+
+    @property
+    def triple(self) -> str:
+        """For the host's operating system."""
+        machine, _, system = llvm.get_process_triple().partition("-")
+        return f"{self.machine or machine.replace('arm64', 'aarch64')}-{system}"
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
@@ -32,9 +39,10 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512vnni", 16, 32, "vnni", "x86-64-v4", (*_AVX512, "avx512vnni")),
-        Isa("avxvnni", 8, 16, "vnni", "x86-64-v3", (*_AVX2, "avxvnni")),
-        Isa("avx2", 8, 16, "maddubs", "x86-64-v3", _AVX2),
+        Isa("avx512vnni", 16, 32, "vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
+        Isa("avxvnni", 8, 16, "vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
+        Isa("avx2", 8, 16, "maddubs", "x86_64", "x86-64-v3", _AVX2),
+        Isa("neon", 4, 32, "sdot", "aarch64", "generic", ("neon", "dotprod")),
         Isa("portable", 4, 16, "portable"),
     )
 }
@@ -47,6 +55,8 @@ def host_isas() -> tuple[Isa, ...]:
         present = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot tell on every platform
         present = {}
+    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
+        present = dict.fromkeys(ISAS["neon"].features, True)  # every Mac with such a CPU has them
     return tuple(isa for isa in ISAS.values() if all(present.get(feature) for feature in isa.features))
 
 
@@ -61,9 +71,9 @@ def choose_isa(name: str | None = None) -> Isa:
 
 
 def target_machine(isa: Isa) -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
     features = ",".join(f"+{feature}" for feature in isa.features)
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+    target = llvm.Target.from_triple(isa.triple)
     return target.create_target_machine(isa.llvm_cpu, features, opt=3, jit=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from pyllama.backends.cpu import control
 from pyllama.backends.cpu.code_cache import Kernel
-from pyllama.ggml.types import Bytes, round_up
+from pyllama.ggml.types import Array, Bytes, round_up
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Plan:
     """The steps of a level may run at once. Each level starts when all before it are done."""
 
     def __init__(self, levels: Sequence[Sequence[Step]], threads: int, scratch: Bytes) -> None:
-        table = [0, threads, scratch.ctypes.data, scratch_stride(levels)]
+        table = [0, threads, scratch.ctypes.data, scratch_stride(levels), 0, sum(map(len, levels))]
         tasks = 0
         for level in levels:
             after = tasks
@@ -41,3 +41,9 @@ class Plan:
         self._table, self._scratch = np.array(table, np.int64), scratch
         self.address: int = self._table.ctypes.data
         self.threads = threads
+
+    def count_ticks(self) -> Array:
+        """Zeros that later runs add their times to; see control.TICKS."""
+        self._ticks = np.zeros((self.threads, self._table[control.N_STEPS // 8] + 1), np.int64)
+        self._table[control.TICKS // 8] = self._ticks.ctypes.data
+        return self._ticks

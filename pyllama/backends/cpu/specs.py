@@ -16,6 +16,7 @@ SPAN = 32  # activations that share a scale
 GATES: tuple[Activation | None, ...] = (None, "silu", "gelu")  # kernels take an activation by its index here
 MOST_DIRECT_TOKENS = 12  # beyond this, a matmul gains from unpacking its weights first
 RESULT_BYTES = 4096  # of scratch, for the sums of one matmul tile
+LIMIT_SUMS, LIMIT_TERMS = 12, 8  # of the loop that measures peak arithmetic
 ENCODER_VECTORS = 1280  # of scratch, for encoding one block
 ATTENTION_CHUNK = 256  # cells that share a softmax maximum; part of what fixes the order of sums
 ATTENTION_ROWS = 4  # query rows that share each load of keys and values
@@ -49,8 +50,8 @@ class Activations:
 
 
 def signed_shift(quant: Quant, isa: Isa) -> int:
-    """What is taken from each code before it is multiplied. pmaddubsw would saturate on full bytes."""
-    return 128 if quant.bits == 8 and isa.dot == "maddubs" else 0
+    """What is taken from each code before it is multiplied. Only VNNI multiplies full unsigned bytes safely."""
+    return 128 if quant.bits == 8 and isa.dot in ("maddubs", "sdot") else 0
 
 
 def activations_for(quant: Quant, isa: Isa) -> Activations:

@@ -10,7 +10,7 @@ from llvmlite import ir
 from pyllama.backends.cpu import control
 from pyllama.backends.cpu.simd.bridge import kernel, scalar, staged
 from pyllama.backends.cpu.simd.forms import spin_hint
-from pyllama.backends.cpu.simd.values import I64, Value, builder, load, pointer
+from pyllama.backends.cpu.simd.values import I64, Value, builder, intrinsic, load, pointer
 
 _SPINS_PER_YIELD = 512  # some microseconds
 _PATIENCE = 128 * _SPINS_PER_YIELD  # a millisecond or two, which outlasts the Python between two tokens
@@ -44,6 +44,11 @@ def call(spec: None, function: Value, first: Value, second: Value, third: Value)
 
 
 @staged
+def clock(spec: None) -> Value:
+    return Value(intrinsic("llvm.readcyclecounter", I64))
+
+
+@staged
 def pause(spec: None) -> None:
     spin_hint()
 
@@ -71,16 +76,20 @@ def await_tasks(pool: int, count: int) -> None:
 def work(pool: int, plan: int, thread: int) -> None:
     scratch = field(plan + control.SCRATCH) + thread * field(plan + control.SCRATCH_STRIDE)
     step = plan + control.HEADER_BYTES
-    known_done = unreported = 0
+    known_done = unreported = index = 0
+    ticks = field(plan + control.TICKS)
     task = fetch_add(pool + control.NEXT_TASK, 1)
     while task < field(plan + control.N_TASKS):
         while task >= field(step + control.END_TASK):
-            step += field(step + control.STEP_BYTES)
+            step, index = step + field(step + control.STEP_BYTES), index + 1
         if field(step + control.AFTER_TASKS) > known_done:
             fetch_add(pool + control.TASKS_DONE, unreported)
             known_done, unreported = field(step + control.AFTER_TASKS), 0
             await_tasks(pool, known_done)
+        started = clock() if ticks else 0
         call(field(step + control.FUNCTION), step + control.ARGUMENTS, task - field(step + control.FIRST_TASK), scratch)
+        if ticks:
+            fetch_add(ticks + 8 * (thread * (field(plan + control.N_STEPS) + 1) + index), clock() - started)
         unreported += 1
         task = fetch_add(pool + control.NEXT_TASK, 1)
     fetch_add(pool + control.TASKS_DONE, unreported)
@@ -89,6 +98,8 @@ def work(pool: int, plan: int, thread: int) -> None:
 @kernel
 def lead(plan: int, _: int, pool: int) -> None:
     """Run `plan`. On return no worker is reading it."""
+    ticks = field(plan + control.TICKS)
+    started = clock() if ticks else 0
     publish(pool + control.NEXT_TASK, 0)
     publish(pool + control.TASKS_DONE, 0)
     publish(pool + control.OPEN_PLAN, plan)
@@ -100,6 +111,8 @@ def lead(plan: int, _: int, pool: int) -> None:
     while observe(pool + control.ACTIVE_WORKERS) > 0:
         linger(pool, turn)
         turn += 1
+    if ticks:
+        fetch_add(ticks + 8 * field(plan + control.N_STEPS), clock() - started)
 
 
 @kernel

@@ -46,6 +46,7 @@ def optimized_module(name: str, spec: Hashable, isa: Isa, symbol: str) -> tuple[
     module_name, _, function_name = name.partition(".")
     source = getattr(importlib.import_module(f"pyllama.backends.cpu.kernels.{module_name}"), function_name)
     module = llvm.parse_assembly(source.compiled.inspect_llvm(), llvm.create_context())
+    module.triple, module.data_layout = isa.triple, str(target_machine(isa).target_data)
     routines = ir.Module()
     routines.triple, routines.data_layout = module.triple, module.data_layout
     for function in module.functions:

@@ -55,14 +55,19 @@ def to_half(x: Value) -> Value:
 
 
 def spin_hint() -> None:
-    if not target().is_portable:
+    if target().machine == "x86_64":
         intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+    elif target().machine == "aarch64":
+        intrinsic("llvm.aarch64.hint", ir.VoidType(), I32(1))  # yield
 
 
-def _pin(value: Value) -> Value:
+def pin(value: Value) -> Value:
     """Keep `value` in a register here. Without this LLVM reorders integer sums and spills."""
     kind = ir.FunctionType(value.raw.type, [value.raw.type])
-    return Value(builder().asm(kind, "", "=v,0", [value.raw], side_effect=True))
+    register = {"x86_64": "v", "aarch64": "w"}.get(target().triple.partition("-")[0])
+    if register is None:
+        return value
+    return Value(builder().asm(kind, "", f"={register},0", [value.raw], side_effect=True))
 
 
 class Dot(ABC):
@@ -83,7 +88,7 @@ class _VnniDot(Dot):
     def add(self, codes: Value, activations: Value) -> None:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * len(codes)}"
         operands = (self.sum.raw, codes.raw, activations.splat(len(codes)).raw)
-        self.sum = _pin(Value(intrinsic(name, self.sum.raw.type, *operands)))
+        self.sum = pin(Value(intrinsic(name, self.sum.raw.type, *operands)))
 
 
 class _MaddubsDot(Dot):
@@ -101,7 +106,7 @@ class _MaddubsDot(Dot):
             unsigned = where(centered < 0, -centered, centered)
             signed = Value(intrinsic("llvm.x86.avx2.psign.b", signed.raw.type, signed.raw, centered.raw))
         pairs = Value(intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned.raw, signed.raw))
-        self._pending = pairs if self._pending is None else _pin(self._pending + pairs)
+        self._pending = pairs if self._pending is None else pin(self._pending + pairs)
         self._room -= 1
         if self._room == 0:
             self.total()
@@ -110,8 +115,17 @@ class _MaddubsDot(Dot):
         if self._pending is not None:
             ones = constant(1, I16, 16).raw
             wide = intrinsic("llvm.x86.avx2.pmadd.wd", self.sum.raw.type, self._pending.raw, ones)
-            self.sum, self._pending, self._room = _pin(self.sum + Value(wide)), None, self._capacity
+            self.sum, self._pending, self._room = pin(self.sum + Value(wide)), None, self._capacity
         return self.sum
+
+
+class _SdotDot(Dot):
+    """Both sides are signed, which codes of under eight bits are as they stand."""
+
+    def add(self, codes: Value, activations: Value) -> None:
+        signed = codes ^ 0x80808080 if self.bits == 8 else codes  # see signed_shift
+        operands = (self.sum.raw, signed.view(I8).raw, activations.splat(len(codes)).view(I8).raw)
+        self.sum = Value(intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", self.sum.raw.type, *operands))
 
 
 class _PortableDot(Dot):
@@ -126,5 +140,5 @@ class _PortableDot(Dot):
 
 
 def start_dot(start: Value, bits: int) -> Dot:
-    forms: dict[str, type[Dot]] = {"vnni": _VnniDot, "maddubs": _MaddubsDot, "portable": _PortableDot}
+    forms: dict[str, type[Dot]] = {"vnni": _VnniDot, "maddubs": _MaddubsDot, "sdot": _SdotDot, "portable": _PortableDot}
     return forms[target().dot](start, bits)

@@ -31,7 +31,7 @@ def _one_by_one(start: Value, offsets: Value, element: ir.Type) -> Value:
 def lookup(table: Array, index: Value) -> Value:
     """`table[index]` in each lane, from 32-bit entries."""
     start, lanes = address_of(table), index.lanes
-    if target().is_portable or lanes != target().lanes:
+    if target().machine != "x86_64" or lanes != target().lanes:
         return _one_by_one(start, index * 4, I32)
     base, empty = builder().inttoptr(start.raw, POINTER), constant(0, I32, lanes).raw
     if lanes == 16:
@@ -50,7 +50,9 @@ def translate(indices: Value, table: Sequence[int]) -> Value:
         for lane in range(len(small)):  # LLVM knows this for a byte shuffle, where the CPU has one
             result = result.with_lane(lane, Value(builder().extract_element(entries.raw, small[lane].raw)))
     else:
-        name = "llvm.x86.avx512.pshuf.b.512" if len(small) == 64 else "llvm.x86.avx2.pshuf.b"
+        name = {16: "llvm.aarch64.neon.tbl1.v16i8", 32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}[
+            len(small)
+        ]
         repeated = entries.pick([lane % 16 for lane in range(len(small))])
         result = Value(intrinsic(name, small.raw.type, repeated.raw, small.raw))
     return Value(builder().bitcast(result.raw, indices.raw.type))

@@ -1,0 +1,52 @@
+"""Loops that do nothing but read, or nothing but multiply, to find what the machine can do."""
+
+import operator
+from functools import reduce
+
+from pyllama.backends.cpu.simd.bridge import kernel, staged
+from pyllama.backends.cpu.simd.flow import Var, loop
+from pyllama.backends.cpu.simd.forms import fma, pin, start_dot
+from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, load, prefetch, store, target
+from pyllama.backends.cpu.specs import LIMIT_SUMS, LIMIT_TERMS
+
+
+@staged
+def read_span(streams: int, start: Value, nbytes: Value, out: Value) -> None:
+    lanes, part = target().lanes, nbytes // streams
+    seen = Var(constant(0, I32, lanes))
+    for at in loop(start, start + part, 64):
+        for stream in range(streams):
+            prefetch(at + stream * part + 2048)
+            seen.value |= reduce(
+                operator.or_, (load(at + stream * part + o, I32, lanes) for o in range(0, 64, 4 * lanes))
+            )
+    store(out, seen.value)
+
+
+@kernel
+def read(task: int, scratch: int, start: int, task_bytes: int) -> None:
+    read_span(start + task * task_bytes, task_bytes, scratch)
+
+
+@staged
+def multiply_in_registers(in_bytes: bool, turns: Value, scratch: Value) -> None:
+    """Each turn adds LIMIT_TERMS products to each of LIMIT_SUMS vectors. Bytes are 4-bit codes, the quickest."""
+    lanes, element = target().lanes, I32 if in_bytes else F32
+    sums = [Var(constant(0, element, lanes)) for _ in range(LIMIT_SUMS)]
+    zero = constant(0, element, lanes)
+    for _ in loop(0, turns):
+        for total in sums if in_bytes else ():
+            dot = start_dot(total.value, 4)
+            for _ in range(LIMIT_TERMS):
+                dot.add(pin(zero), load(scratch, I32))
+            total.value = dot.total()
+        for _ in () if in_bytes else range(LIMIT_TERMS):
+            factor = pin(zero)
+            for total in sums:
+                total.value = pin(fma(factor, factor, total.value))
+    store(scratch, reduce(operator.add, (total.value for total in sums)))
+
+
+@kernel
+def multiply(task: int, scratch: int, turns: int) -> None:
+    multiply_in_registers(turns, scratch)

@@ -1,0 +1,48 @@
+"""Measures the most that this machine's threads can read and multiply."""
+
+import time
+from dataclasses import dataclass
+
+from pyllama.backends.cpu import host
+from pyllama.backends.cpu.backend import CpuBackend
+from pyllama.backends.cpu.plan import Step
+from pyllama.backends.cpu.specs import LIMIT_SUMS, LIMIT_TERMS
+from pyllama.ggml.buffer import reserve
+
+_READ_BYTES = 1 << 30  # far more than any cache
+_TASK_BYTES = 4 << 20
+_TURNS = 50_000
+_TRIES = 5
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each in a second."""
+
+    read_bytes: float
+    byte_multiply_adds: float
+    float_multiply_adds: float
+
+
+def _rate(backend: CpuBackend, name: str, spec: int, tasks: int, task_work: int, **arguments: int) -> float:
+    kernel, seconds = backend.kernels.get(name, spec), []
+    for _ in range(_TRIES):
+        started = time.perf_counter()
+        backend.run_step(Step(kernel, tasks, kernel.pack(**arguments), 4096))
+        seconds.append(time.perf_counter() - started)
+    return tasks * task_work / min(seconds)
+
+
+def measure_limits(threads: int) -> Limits:
+    """The best of several tries, and of reading in one, two and four streams a thread."""
+    backend, tasks = CpuBackend(threads), int(min(_READ_BYTES, host.total_memory() / 8)) // _TASK_BYTES
+    memory = reserve(tasks * _TASK_BYTES, huge_pages=True)
+    memory[::4096] = 1  # untouched pages would all be one page of zeros
+    place = {"start": memory.ctypes.data, "task_bytes": _TASK_BYTES}
+    read = max(_rate(backend, "limits.read", streams, tasks, _TASK_BYTES, **place) for streams in (1, 2, 4))
+    products = _TURNS * LIMIT_SUMS * LIMIT_TERMS * backend.isa.lanes
+    in_bytes, in_floats = (
+        _rate(backend, "limits.multiply", as_bytes, 16 * backend.threads, per_lane * products, turns=_TURNS)
+        for as_bytes, per_lane in ((True, 4), (False, 1))
+    )
+    return Limits(read, in_bytes, in_floats)
