@@ -1,7 +1,6 @@
 """llama-bench: measures how fast a model reads prompts and generates."""
 
 import argparse
-import platform
 import random
 import re
 import sys
@@ -28,7 +27,7 @@ from pyllama.api.model import (
 )
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.vocab import llama_vocab_n_tokens
-from pyllama.backends.cpu.host import default_threads, usable_threads
+from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
 from pyllama.backends.cpu.limits import measure_limits
 from pyllama.backends.cpu.profile import Profile
 from pyllama.common.locate import HubOptions
@@ -122,14 +121,6 @@ def _parser() -> Parser:
     return parser
 
 
-def _cpu_name() -> str:
-    try:
-        match = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    except OSError:
-        match = None
-    return match[1] if match else platform.processor() or platform.machine()
-
-
 def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profile: Profile | None) -> list[int]:
     """Nanoseconds for each repetition. Tokens are random, and nothing is sampled."""
     params = llama_context_params(
@@ -180,7 +171,7 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
             yield {
                 "build_commit": f"pyllama-{pyllama.__version__}",
                 "build_number": 0,
-                "cpu_info": _cpu_name(),
+                "cpu_info": cpu_name(),
                 "gpu_info": "",
                 "backends": "CPU",
                 "model_filename": str(path),

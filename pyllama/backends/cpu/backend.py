@@ -117,7 +117,7 @@ class CpuBackend:
         for node in graph.nodes:
             if not _reads_panels_as_matrices(node):
                 raise ArgumentError(f"{node} cannot read a repacked matrix; only matmul and get_rows can")
-        graph = fuse(graph, self.isa)
+        graph = fuse(graph, self.isa, self.threads)
         levels = graph.levels()
         layout = lay_out(graph, levels, self._guard)
         arena = self._shared("arena", layout.nbytes)

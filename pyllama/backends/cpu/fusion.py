@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from pyllama.backends.cpu.isa import Isa
-from pyllama.backends.cpu.specs import SPAN, Activations, activations_for
+from pyllama.backends.cpu.specs import ATTENTION_CHUNK, SPAN, TASKS_PER_THREAD, Activations, Heads, activations_for
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.quants import FORMATS, Quant
 from pyllama.ggml.tensor import Add, Op, Tensor
-from pyllama.ggml.types import GgmlType
+from pyllama.ggml.types import GgmlType, ceil_div
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,37 @@ class Product(Op):
     residual: bool = False
 
 
+@dataclass(frozen=True)
+class AttendChunks(ops.Attention):
+    """Attention's first step, where heads alone are too few to share out: a partial for each row and chunk."""
+
+
+@dataclass(frozen=True)
+class MergeChunks(ops.Attention):
+    """Its second step. The last source is the first's result."""
+
+
+def _along_the_context(node: Tensor, op: ops.Attention, threads: int) -> Tensor:
+    queries, keys, values, tables, *_ = node.sources
+    (tokens, heads, width), slots = queries.shape, ceil_div(tables.shape[1] * ops.PAGE_CELLS, ATTENTION_CHUNK)
+    if threads == 1 or slots <= 2 or tokens * keys.shape[1] >= TASKS_PER_THREAD * threads:
+        return node
+    shape = (tokens * heads * slots, Heads(width, values.shape[3]).partial_bytes)
+    partials = Tensor(shape, GgmlType.I8, AttendChunks(op.scale), node.sources)
+    return Tensor(node.shape, node.type, MergeChunks(op.scale), (*node.sources, partials))
+
+
 class _Fuser:
-    def __init__(self, graph: Graph, isa: Isa) -> None:
-        self._isa, self._uses = isa, graph.uses()
+    def __init__(self, graph: Graph, isa: Isa, threads: int) -> None:
+        self._isa, self._threads, self._uses = isa, threads, graph.uses()
         self._quantized: dict[tuple[Tensor, Activations], Tensor] = {}
 
     def __call__(self, old: Tensor, node: Tensor) -> Tensor:
         if isinstance(node.op, ops.Matmul):
             x, matrix = node.sources
             return Tensor(node.shape, node.type, Product(), (self._activations(x, matrix), matrix))
+        if isinstance(node.op, ops.Attention):
+            return _along_the_context(node, node.op, self._threads)
         if not isinstance(node.op, Add | ops.Activate):
             return node
         # A product can absorb only its sole reader.
@@ -72,5 +94,5 @@ class _Fuser:
         return self._quantized[x, form]
 
 
-def fuse(graph: Graph, isa: Isa) -> Graph:
-    return graph.rewrite(_Fuser(graph, isa))
+def fuse(graph: Graph, isa: Isa, threads: int) -> Graph:
+    return graph.rewrite(_Fuser(graph, isa, threads))

@@ -1,7 +1,9 @@
-"""How many threads, and how much memory, this process may use."""
+"""The machine: its CPU, and how many threads and how much memory this process may use."""
 
 import math
 import os
+import platform
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,3 +58,16 @@ def total_memory() -> float:
         words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
+
+
+def cpu_name() -> str:
+    """Virtual machines often give only a brand, so the family and model numbers follow where they are known."""
+    try:
+        info = dict(
+            re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        )
+    except OSError:
+        info = {}
+    name = info.get("model name") or platform.processor() or platform.machine()
+    is_vague = "cpu family" in info and not re.search(r"\d", name)
+    return f"{name} (family {info['cpu family']}, model {info.get('model')})" if is_vague else name

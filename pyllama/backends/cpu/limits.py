@@ -11,8 +11,8 @@ from pyllama.ggml.buffer import reserve
 
 _READ_BYTES = 1 << 30  # far more than any cache
 _TASK_BYTES = 4 << 20
-_TURNS = 50_000
-_TRIES = 5
+_TURNS = 20_000
+_TRIES = 10
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ from typing import Any
 
 from pyllama.backends.cpu import specs
 from pyllama.backends.cpu.code_cache import KernelLibrary
-from pyllama.backends.cpu.fusion import Product, Quantize
+from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks, Product, Quantize
 from pyllama.backends.cpu.panels import PanelBuffer
 from pyllama.backends.cpu.plan import Step
 from pyllama.ggml import ops
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 
-_TASKS_PER_THREAD = 4  # enough to even out a slow thread; each costs a contended atomic
 _SMALLEST_TASK = 8192  # elements; handing out less costs more than computing it
 _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
 _QUERY_ROWS = 48  # that walk the cache together
@@ -40,7 +39,7 @@ class Lowering:
         return self.call(name, spec, ceil_div(rows, per_task), scratch, rows=rows, per_task=per_task, **arguments)
 
     def share(self, units: int) -> int:
-        return ceil_div(units, self.threads * _TASKS_PER_THREAD)
+        return ceil_div(units, self.threads * specs.TASKS_PER_THREAD)
 
 
 def _weights(matrix: Tensor) -> specs.Weights:
@@ -61,7 +60,7 @@ def _product(to: Lowering, node: Tensor, op: Product) -> Step:
     second = to.address(rest[0]) if op.gate else to.address(matrix) + second_row * row_bytes
     staged_pair = 2 * lanes * weights.staged_row_bytes(columns)
     together = max(1, _STAGING_BYTES // staged_pair)
-    per_task = to.share(pairs) if tokens <= specs.MOST_DIRECT_TOKENS else min(together, to.share(pairs))
+    per_task = to.share(pairs) if tokens <= weights.most_direct_tokens else min(together, to.share(pairs))
     return to.call(
         "matmul.matmul",
         weights,
@@ -183,14 +182,17 @@ def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) ->
 
 
 def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
-    queries, keys, values, tables, table, last = node.sources
+    queries, keys, values, tables, table, last = node.sources[:6]
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     group, spec = heads // kv_heads, specs.Heads(width, values.shape[3])
     per_task = min(to.share(tokens * kv_heads), tokens, max(1, _QUERY_ROWS // group))
+    partials = node if isinstance(op, AttendChunks) else node.sources[6] if isinstance(op, MergeChunks) else None
+    shares = ceil_div(specs.TASKS_PER_THREAD * to.threads, tokens * kv_heads) if partials is node else 1
+    per_task = 1 if partials else per_task
     return to.call(
         "attention.attention",
         spec,
-        ceil_div(tokens, per_task) * kv_heads,
+        ceil_div(tokens, per_task) * kv_heads * shares,
         spec.tile_bytes + per_task * group * spec.row_bytes,
         queries=to.address(queries),
         keys=to.address(keys),
@@ -204,7 +206,9 @@ def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
         kv_heads=kv_heads,
         group=group,
         scale=op.scale,
-        out=to.address(node),
+        shares=shares,
+        partials=to.address(partials),
+        out=to.address(None if partials is node else node),
     )
 
 
@@ -222,6 +226,8 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     ops.StoreCells: _store_cells,
     ops.AddColumnSquares: _add_column_squares,
     ops.Attention: _attention,
+    AttendChunks: _attention,
+    MergeChunks: _attention,
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyllama.backends.cpu.fusion import Product
+from pyllama.backends.cpu.fusion import MergeChunks, Product
 from pyllama.backends.cpu.plan import Plan
 from pyllama.backends.cpu.pool import Pool
 from pyllama.ggml import ops
@@ -32,13 +32,15 @@ def _work(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
         matrix, count = node.sources[1], 2 if node.op.gate else 1
         name = f"{'Gated' if node.op.gate else 'Matmul'} {matrix.type.name} {matrix.shape[0]}x{matrix.shape[1]}"
         return name, Cost(0, nbytes, count * matrix.size * node.shape[0], matrix.type.block_size > 1)
+    if isinstance(node.op, MergeChunks):
+        return "Attention", Cost()
     if isinstance(node.op, ops.Attention):
         _, keys, values, _, table, last = node.sources
         cells, sequences = np.asarray(feeds[last]) + 1, np.asarray(feeds[table])
         distinct = sum(int(cells[sequences == sequence].max()) for sequence in np.unique(sequences))
         width = keys.shape[2] + values.shape[3]
         cached = 2 * distinct * keys.shape[1] * width
-        return name, Cost(0, first.nbytes + node.nbytes + cached, int(cells.sum()) * first.shape[1] * width)
+        return "Attention", Cost(0, 2 * first.nbytes + cached, int(cells.sum()) * first.shape[1] * width)
     if isinstance(node.op, ops.GetRows):
         nbytes = node.nbytes + first.type.nbytes(node.size)
     elif isinstance(node.op, ops.StoreCells):

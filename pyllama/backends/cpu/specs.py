@@ -14,12 +14,12 @@ from pyllama.ggml.types import GgmlType
 
 SPAN = 32  # activations that share a scale
 GATES: tuple[Activation | None, ...] = (None, "silu", "gelu")  # kernels take an activation by its index here
-MOST_DIRECT_TOKENS = 12  # beyond this, a matmul gains from unpacking its weights first
+TASKS_PER_THREAD = 4  # enough to even out a slow thread; each costs a contended atomic
 RESULT_BYTES = 4096  # of scratch, for the sums of one matmul tile
 LIMIT_SUMS, LIMIT_TERMS = 12, 8  # of the loop that measures peak arithmetic
 ENCODER_VECTORS = 1280  # of scratch, for encoding one block
 ATTENTION_CHUNK = 256  # cells that share a softmax maximum; part of what fixes the order of sums
-ATTENTION_ROWS = 4  # query rows that share each load of keys and values
+ATTENTION_ROWS = 6  # query rows that share each load of keys and values
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,20 @@ class Weights:
     type: GgmlType
     in_panels: bool
 
+    @property
+    def direct_tiles(self) -> tuple[int, ...]:
+        """The numbers of tokens that a tile can take straight from the stored weights.
+
+        Wide blocks are slow to compile, so only the usual formats with them have more than one.
+        """
+        is_usual = self.type.block_size < 256 or self.type in (GgmlType.Q4_K, GgmlType.Q5_K, GgmlType.Q6_K)
+        return (1, 2, 4) if is_usual else (1,)
+
+    @property
+    def most_direct_tokens(self) -> int:
+        """Beyond this, a matmul gains from unpacking its weights first."""
+        return 12 if len(self.direct_tiles) > 1 else 1
+
     def staged_row_bytes(self, columns: int) -> int:
         """The size of a row once it is unpacked to scratch for a batch of tokens."""
         described = FORMATS[self.type]
@@ -135,11 +149,16 @@ class Heads:
     value_width: int
 
     @property
+    def partial_bytes(self) -> int:
+        """An unnormalized output, with its softmax maximum and sum."""
+        return 4 * (self.value_width + 16)
+
+    @property
     def row_bytes(self) -> int:
-        """Scratch for one query row: the query, its running output, and its running maximum and sum."""
-        return 4 * (self.key_width + self.value_width + 16)
+        """Scratch for one query row: the query, and its partial so far."""
+        return 4 * self.key_width + self.partial_bytes
 
     @property
     def tile_bytes(self) -> int:
-        """Scratch for a tile of rows within one chunk: their scores, then their outputs, maxima and sums."""
-        return 4 * ATTENTION_ROWS * (ATTENTION_CHUNK + self.value_width + 16)
+        """Scratch for a tile of rows within one chunk: their scores, then their partials."""
+        return ATTENTION_ROWS * (4 * ATTENTION_CHUNK + self.partial_bytes)

@@ -12,7 +12,7 @@ from pyllama.ggml import Backend, GgmlType, Tensor
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.types import Array
 
-_NARROWEST_TABLE = 64  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
+_NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
 
 
 @dataclass(frozen=True, slots=True)

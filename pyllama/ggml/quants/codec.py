@@ -1,11 +1,11 @@
 """Decodes any described format with NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from pyllama.errors import UnsupportedError
-from pyllama.ggml.quants.description import Format, Plain, Real, Word
+from pyllama.ggml.quants.description import Block, Format, Plain, Real, Word, byte
 from pyllama.ggml.quants.formats import FORMATS
 from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
 
@@ -37,6 +37,12 @@ class Blocks:
 
     def where(self, condition: Array, if_true: Word, if_false: Word) -> Word:
         return np.where(condition, if_true, if_false)
+
+    def once(self, compute: Callable[[Block, int], Word], index: int) -> Word:
+        return compute(self, index)
+
+    def repeat_byte(self, word: Word, index: int) -> Word:
+        return byte(word, index) * 0x01010101
 
     def translate(self, indices: Word, table: Sequence[int]) -> Word:
         return np.array(table, np.uint8)[indices.view(np.uint8)].view(np.uint32)

@@ -61,6 +61,9 @@ class Arithmetic(Protocol):
 
     def where(self, condition: Any, if_true: Word, if_false: Word) -> Word: ...
 
+    def repeat_byte(self, word: Word, index: int) -> Word:
+        """That byte, in all four places."""
+
     def translate(self, indices: Word, table: Sequence[int]) -> Word:
         """Each byte of `indices`, which is under 16, replaced by that byte of `table`."""
 
@@ -77,6 +80,9 @@ class Block(Arithmetic, Protocol):
     def half(self, field: str, index: int = 0) -> Real: ...
 
     def single(self, field: str, index: int = 0) -> Real: ...
+
+    def once(self, compute: Callable[["Block", int], Word], index: int) -> Word:
+        """`compute(self, index)`, which a kernel then keeps, because it is costly and is asked for again."""
 
 
 @dataclass(frozen=True)

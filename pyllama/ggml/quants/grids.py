@@ -16,7 +16,7 @@ from pyllama.ggml.quants.description import (
     Word,
     byte,
     joined,
-    spread,
+    nibbles,
     words,
 )
 from pyllama.ggml.types import Array
@@ -34,12 +34,17 @@ def _nibble_of(block: Block, field: str, index: int) -> Word:
     return block.word(field, index // 8) >> index % 8 * 4 & 0xF
 
 
-def _with_parity(word: Word, first: int) -> Word:
-    """Seven sign bits from bit `first`, and an eighth that makes the number of negatives even."""
-    pairs = word ^ word >> 1
-    fours = pairs ^ pairs >> 2
-    sevens = fours ^ fours >> 4 ^ word >> 7  # each bit is the parity of the seven that start there
-    return word >> first & 0x7F | (sevens >> first & 1) << 7
+def _with_parity(sevens: Word) -> Word:
+    """Each byte has seven signs, and gets an eighth that makes the number of negatives even."""
+    folded = sevens ^ sevens << 4
+    folded = folded ^ folded << 2
+    return sevens | (folded ^ folded << 1) & 0x80808080
+
+
+def _sevens(word: Word) -> Word:
+    """Four runs of seven bits, each in a byte."""
+    halves = word & 0x3FFF | word << 2 & 0x3FFF0000
+    return halves & 0x007F007F | halves << 1 & 0x7F007F00
 
 
 class Grid(Stored):
@@ -71,10 +76,8 @@ class Grid(Stored):
         entries: Array = (self.digits << place % 4 * 8 + place // 4 * 4).sum(axis=1).astype(np.uint32)
         return entries
 
-    def four_digits(self, block: Block, quad: int) -> Word:
-        index, half = divmod(quad, self.dimensions // 4)
-        entry = block.lookup(self._entries, self.point(block, index))
-        return entry if self.dimensions == 4 else entry >> 4 * half & 0x03030303
+    def entry(self, block: Block, index: int) -> Word:
+        return block.lookup(self._entries, self.point(block, index))
 
     @cached_property
     def _index_of(self) -> Array:
@@ -97,19 +100,31 @@ class SignedGrid(Grid):
 
     multiples = range(1, 32, 2)
     even_signs = False  # only seven are stored
+    sign_order = (0, 1, 2, 3)  # of the bytes of a sign word
 
     @property
     def levels(self) -> Sequence[int]:
         return sorted(sign * magnitude for magnitude in self.coordinates for sign in (1, -1))
 
     @abstractmethod
-    def signs(self, block: Block, index: int) -> Word: ...
+    def sign_word(self, block: Block, index: int) -> Word:
+        """The signs of 32 weights."""
+
+    def _sign_byte(self, block: Block, index: int) -> Word:
+        return block.repeat_byte(block.once(self.sign_word, index // 4), self.sign_order[index % 4])
+
+    def _signed_digits(self, block: Block, index: int) -> Word:
+        """Eight weights, laid out as in an entry, with each sign above its digit."""
+        # Byte k keeps signs k and k + 4, and the sum carries each to the top of its nibble.
+        negative = (self._sign_byte(block, index) & 0x88442211) + 0x00446677 & 0x88888888
+        if self.dimensions == 8:
+            return self.entry(block, index) | negative
+        return self.entry(block, 2 * index) | self.entry(block, 2 * index + 1) << 4 | negative
 
     def codes(self, block: Block, quad: int) -> Word:
         magnitudes = (*self.coordinates, *[0] * 8)[:8]
-        negative = spread(self.signs(block, quad // 2), quad % 2 * 4, to=3)
         table = [self.zero + sign * magnitude for sign in (1, -1) for magnitude in magnitudes]
-        return block.translate(self.four_digits(block, quad) | negative, table)
+        return block.translate(nibbles(block.once(self._signed_digits, quad // 2), quad % 2), table)
 
     def digit(self, code: Word, to: Arithmetic) -> Word:
         digit_of = np.zeros(2**self.bits, np.uint32)
@@ -118,7 +133,7 @@ class SignedGrid(Grid):
         return to.lookup(digit_of, code)
 
     def code_parts(self) -> dict[str, Part]:
-        return super().code_parts() | {"signs": Part(self.weights // 8, self.signs)}
+        return super().code_parts() | {"signs": Part(self.weights // 8, self._sign_byte)}
 
     def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
         if name == "signs":
@@ -135,8 +150,8 @@ class IQ2_XXS(SignedGrid):
     def point(self, block: Block, index: int) -> Word:
         return byte(block.word("qs", index // 4 * 2), index % 4)
 
-    def signs(self, block: Block, index: int) -> Word:
-        return _with_parity(block.word("qs", index // 4 * 2 + 1), index % 4 * 7)
+    def sign_word(self, block: Block, index: int) -> Word:
+        return _with_parity(_sevens(block.word("qs", 2 * index + 1)))
 
     def multiple(self, block: Block, group: int) -> Word:
         return block.word("qs", 2 * group + 1) >> 28
@@ -146,13 +161,14 @@ class IQ2_XS(IQ2_XXS):
     """Each 16 bits of `qs` are a point in the low nine, and its signs."""
 
     fields = {"d": HALF, "qs": words(16), "scales": words(2)}
-    group = 16
+    group, sign_order = 16, (0, 2, 1, 3)
 
     def point(self, block: Block, index: int) -> Word:
         return _short_of(block, "qs", index) & 0x1FF
 
-    def signs(self, block: Block, index: int) -> Word:
-        return _with_parity(block.word("qs", index // 2), index % 2 * 16 + 9)
+    def sign_word(self, block: Block, index: int) -> Word:
+        first, second = block.word("qs", 2 * index), block.word("qs", 2 * index + 1)
+        return _with_parity(first >> 9 & 0x007F007F | second >> 1 & 0x7F007F00)
 
     def multiple(self, block: Block, group: int) -> Word:
         return _nibble_of(block, "scales", group)
@@ -162,13 +178,13 @@ class IQ2_S(IQ2_XS):
     """A point has its low byte in `qs`, and two more bits in `qh`."""
 
     fields = {"d": HALF, "qs": words(8), "signs": words(8), "qh": words(2), "scales": words(2)}
-    even_signs = False
+    even_signs, sign_order = False, (0, 1, 2, 3)
 
     def point(self, block: Block, index: int) -> Word:
         return _byte_of(block, "qs", index) | (block.word("qh", index // 16) >> index % 16 * 2 & 3) << 8
 
-    def signs(self, block: Block, index: int) -> Word:
-        return _byte_of(block, "signs", index)
+    def sign_word(self, block: Block, index: int) -> Word:
+        return block.word("signs", index)
 
 
 class IQ3_XXS(SignedGrid):
@@ -181,8 +197,8 @@ class IQ3_XXS(SignedGrid):
     def point(self, block: Block, index: int) -> Word:
         return _byte_of(block, "qs", index)
 
-    def signs(self, block: Block, index: int) -> Word:
-        return _with_parity(block.word("signs", index // 4), index % 4 * 7)
+    def sign_word(self, block: Block, index: int) -> Word:
+        return _with_parity(_sevens(block.word("signs", index)))
 
     def multiple(self, block: Block, group: int) -> Word:
         return block.word("signs", group) >> 28
@@ -198,8 +214,8 @@ class IQ3_S(SignedGrid):
     def point(self, block: Block, index: int) -> Word:
         return _byte_of(block, "qs", index) | (block.word("qh", index // 32) >> index % 32 & 1) << 8
 
-    def signs(self, block: Block, index: int) -> Word:
-        return _byte_of(block, "signs", index)
+    def sign_word(self, block: Block, index: int) -> Word:
+        return block.word("signs", index)
 
     def multiple(self, block: Block, group: int) -> Word:
         return _nibble_of(block, "scales", group)
@@ -217,7 +233,7 @@ class ShiftedGrid(Grid):
 
     def codes(self, block: Block, quad: int) -> Word:
         up = self.is_down(block, 4 * quad // self.run) - 1 & 0x02020202
-        return self.four_digits(block, quad) << 3 | up
+        return (block.once(self.entry, quad // 2) >> quad % 2 * 4 & 0x03030303) << 3 | up
 
     def digit(self, code: Word, to: Arithmetic) -> Word:
         return code >> 3

@@ -30,7 +30,7 @@ def _moves(described: Stored) -> tuple[dict[Item, int], dict[int, dict[tuple[Ite
             inverted[name, index], changes = int(values[0]), values[1:] ^ values[0]
             for bit in np.flatnonzero(changes).tolist():
                 change, place = int(changes[bit]), bit - 8 * starts[bit]
-                own_bit = (change & -change).bit_length() - 1  # any higher one is a parity bit
+                own_bit = (change & -change).bit_length() - 1  # any higher one is a parity bit, or a copy
                 moves[starts[bit]][(name, index), place - own_bit] |= 1 << place
     return inverted, moves
 

@@ -7,7 +7,7 @@ Cells that a row cannot see never enter its sums, not even times zero, because t
 """
 
 from pyllama.backends.cpu.kernels import attention_tiles as tiles
-from pyllama.backends.cpu.kernels.common import index_at
+from pyllama.backends.cpu.kernels.common import copy_bytes, index_at
 from pyllama.backends.cpu.simd.bridge import kernel, scalar
 from pyllama.backends.cpu.specs import ATTENTION_CHUNK, ATTENTION_ROWS
 from pyllama.ggml.ops import PAGE_CELLS
@@ -15,9 +15,21 @@ from pyllama.ggml.ops import PAGE_CELLS
 
 @scalar
 def walk_cache(
-    scratch: int, keys: int, values: int, pages: int, heads: int, head: int, last: int, rows: int, group: int
+    scratch: int,
+    caches: tuple[int, int, int, int, int],
+    last: int,
+    rows: int,
+    group: int,
+    span: tuple[int, int],
+    partials: int,
+    slots: int,
 ) -> None:
-    """Merge every chunk into the states of `rows` rows, `group` to a token, that share the table at `pages`."""
+    """Take `rows` rows of one sequence, `group` to a token, through the chunks in a span of cells.
+
+    Each chunk is merged into its row's state or, given `partials`, is kept there as [row][slot].
+    """
+    keys, values, pages, heads, head = caches
+    first_cell, longest = span
 
     def cells_of(row: int, chunk: int) -> int:
         return min(max(index_at(last, row // group) + 1 - chunk, 0), ATTENTION_CHUNK)
@@ -35,10 +47,14 @@ def walk_cache(
             tiles.weigh_cells(scratch, row, count, values_at(chunk + cell), cell, stop, ahead)
             cell = stop
 
-    longest = 0
-    for token in range(rows // group):
-        longest = max(longest, index_at(last, token) + 1)
-    for chunk in range(0, longest, ATTENTION_CHUNK):
+    def deliver(first: int, row: int, chunk: int) -> None:
+        partial, size = tiles.chunk_partial(scratch, row), tiles.partial_bytes()
+        if partials:
+            copy_bytes(partial, partials + ((first + row) * slots + chunk // ATTENTION_CHUNK) * size, size)
+        else:
+            tiles.merge_partial(partial, tiles.row_state(scratch, first + row))
+
+    for chunk in range(first_cell, longest, ATTENTION_CHUNK):
         next_keys = keys_at(min(chunk + ATTENTION_CHUNK, longest - 1))
         for first in range(0, rows, ATTENTION_ROWS):
             count = min(ATTENTION_ROWS, rows - first)
@@ -58,7 +74,7 @@ def walk_cache(
                 cells = cells_of(first + row, chunk)
                 if cells:
                     weigh(row, 1, chunk, fewest, cells, next_keys)
-                    tiles.merge_chunk(scratch, row, tiles.row_state(scratch, first + row))
+                    deliver(first, row, chunk)
 
 
 @kernel
@@ -77,11 +93,18 @@ def attention(
     kv_heads: int,
     group: int,
     scale: float,
+    shares: int,
+    partials: int,
     out: int,
 ) -> None:
-    """A task is some tokens of one KV head. Its rows are those tokens' `group` query heads."""
-    kv_head = task % kv_heads
-    stop = tokens - task // kv_heads * per_task  # the last tokens see the most, so they are handed out first
+    """A task is some tokens of one KV head. Its rows are those tokens' `group` query heads.
+
+    With `partials` there are two steps. In the first, which has no `out`, a task is one of `shares` of one token's
+    chunks. The second merges what that left.
+    """
+    kv_head, share = task % kv_heads, task // kv_heads % shares
+    stop = tokens - task // kv_heads // shares * per_task  # the last tokens see the most, so they are handed out first
+    slots = (table_pages * PAGE_CELLS + ATTENTION_CHUNK - 1) // ATTENTION_CHUNK
     start = max(stop - per_task, 0)
 
     def head_of(token: int, row: int) -> int:
@@ -93,8 +116,19 @@ def attention(
             run += 1
         for row in range(run * group):
             tiles.begin_row(queries, head_of(start, row), scale, tiles.row_state(scratch, row))
-        pages = tables + 4 * table_pages * index_at(table, start)
-        walk_cache(scratch, keys, values, pages, kv_heads, kv_head, last + 4 * start, run * group, group)
-        for row in range(run * group):
+        longest = 0
+        for token in range(start, start + run):
+            longest = max(longest, index_at(last, token) + 1)
+        chunks = (longest + ATTENTION_CHUNK - 1) // ATTENTION_CHUNK
+        kept = partials + head_of(start, 0) * slots * tiles.partial_bytes() if partials else 0
+        if partials and out:
+            for row in range(group):
+                for slot in range(row * slots, row * slots + chunks):
+                    tiles.merge_partial(kept + slot * tiles.partial_bytes(), tiles.row_state(scratch, row))
+        else:
+            caches = keys, values, tables + 4 * table_pages * index_at(table, start), kv_heads, kv_head
+            begin, end = chunks * share // shares * ATTENTION_CHUNK, chunks * (share + 1) // shares * ATTENTION_CHUNK
+            walk_cache(scratch, caches, last + 4 * start, run * group, group, (begin, min(end, longest)), kept, slots)
+        for row in range(run * group if out else 0):
             tiles.end_row(tiles.row_state(scratch, row), out, head_of(start, row))
         start += run

@@ -40,7 +40,7 @@ def _scores(tile: Value, row: Operand) -> Value:
 
 
 def _chunk_partial(spec: Heads, tile: Value, row: Operand) -> Value:
-    return _scores(tile, ATTENTION_ROWS) + row * 4 * (spec.value_width + 16)
+    return _scores(tile, ATTENTION_ROWS) + row * spec.partial_bytes
 
 
 def _start_partial(spec: Heads, partial: Value, largest: Value, total: Value) -> None:
@@ -64,8 +64,8 @@ def _accumulate(
 ) -> None:
     """outputs[row] = Σ factors[row][i] * sheet[i], for i in `span`, in order; on top of what is there if `add`."""
     lanes = target().lanes
-    # One row has registers to spare, and needs more sums in flight to hide their latency.
-    vectors = 4 if target().registers == 32 else 8 if len(outputs) == 1 else 2
+    # Few rows have registers to spare, and need more sums in flight to hide their latency.
+    vectors = 4 if target().registers == 32 else {1: 8, 2: 4, 3: 4}.get(len(outputs), 2)
     for first, size in pieces(sheet.width, vectors * lanes):
         parts = [(first + start, count) for start, count in pieces(size, lanes)]
         sums = [
@@ -133,9 +133,18 @@ def weigh_cells(
 
 
 @staged
-def merge_chunk(spec: Heads, tile: Value, row: Value, state: Value) -> None:
-    running, chunk = state + 4 * spec.key_width, _chunk_partial(spec, tile, row)
-    tail = 4 * spec.value_width
+def chunk_partial(spec: Heads, tile: Value, row: Value) -> Value:
+    return _chunk_partial(spec, tile, row)
+
+
+@staged
+def partial_bytes(spec: Heads) -> int:
+    return spec.partial_bytes
+
+
+@staged
+def merge_partial(spec: Heads, chunk: Value, state: Value) -> None:
+    running, tail = state + 4 * spec.key_width, 4 * spec.value_width
     peaks = constant(0, F32, 2).with_lane(0, load(running + tail, F32)).with_lane(1, load(chunk + tail, F32))
     largest = fold(peaks, maximum)
     shrink = exp(peaks - largest)

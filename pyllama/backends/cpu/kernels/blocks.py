@@ -1,7 +1,7 @@
 """Readers of weight blocks, for format descriptions to run on. Each lane of a value is one row of the matrix."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -10,6 +10,7 @@ from pyllama.backends.cpu.simd.flow import loop, steps
 from pyllama.backends.cpu.simd.forms import from_half
 from pyllama.backends.cpu.simd.values import (
     F32,
+    I8,
     I16,
     I32,
     Operand,
@@ -27,6 +28,7 @@ from pyllama.ggml.types import Array
 _CHUNK = 16  # bytes that are transposed together
 _CACHE_LINE = 64
 _PLAIN_STEP = 8
+_MANY_ITEMS = 8  # so many would not stay in registers, and loading one again is cheaper than spilling it
 
 
 def blocks_of(described: Format, columns: Value) -> Iterator[tuple[Format, Value, Value]]:
@@ -54,6 +56,9 @@ class VectorArithmetic:
     def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         return where(condition, if_true, if_false)
 
+    def repeat_byte(self, word: Value, index: int) -> Value:
+        return word.view(I8).pick([at // 4 * 4 + index for at in range(4 * len(word))]).cast(word.raw.type)
+
     def translate(self, indices: Value, table: Sequence[int]) -> Value:
         return tables.translate(indices, table)
 
@@ -64,7 +69,7 @@ class VectorArithmetic:
 class Reader(VectorArithmetic, ABC):
     def __init__(self, described: Format) -> None:
         self.described, self._items = described, described.items()
-        self._read: dict[tuple[str, int], Value] = {}
+        self._read: dict[tuple[object, int], Value] = {}
         self.upcoming: Value | None = None  # where as many bytes as these blocks have will be read later
 
     def fetch_ahead(self, step: int, steps: int) -> None:
@@ -79,9 +84,14 @@ class Reader(VectorArithmetic, ABC):
         """Integers of `size` bytes, from `offset` in each row's block."""
 
     def _field(self, field: str, index: int) -> Value:
-        if (field, index) not in self._read:
+        if (field, index) not in self._read or self.described.fields[field].count >= _MANY_ITEMS:
             self._read[field, index] = self.item(*self._items[field, index])
         return self._read[field, index]
+
+    def once(self, compute: Callable[["Reader", int], Value], index: int) -> Value:
+        if (compute, index) not in self._read:
+            self._read[compute, index] = compute(self, index)
+        return self._read[compute, index]
 
     def word(self, field: str, index: int = 0) -> Value:
         return self._field(field, index).to(I32, signed=False)

@@ -33,15 +33,17 @@ def multiply_in_registers(in_bytes: bool, turns: Value, scratch: Value) -> None:
     """Each turn adds LIMIT_TERMS products to each of LIMIT_SUMS vectors. Bytes are 4-bit codes, the quickest."""
     lanes, element = target().lanes, I32 if in_bytes else F32
     sums = [Var(constant(0, element, lanes)) for _ in range(LIMIT_SUMS)]
-    zero = constant(0, element, lanes)
     for _ in loop(0, turns):
-        for total in sums if in_bytes else ():
-            dot = start_dot(total.value, 4)
+        for half in (sums[: LIMIT_SUMS // 2], sums[LIMIT_SUMS // 2 :]) if in_bytes else ():
+            dots = [start_dot(total.value, 4) for total in half]
             for _ in range(LIMIT_TERMS):
-                dot.add(pin(zero), load(scratch, I32))
-            total.value = dot.total()
+                activations = load(scratch + 1024, I32)
+                for at, dot in enumerate(dots):
+                    dot.add(load(scratch + 64 * at, I32, lanes), activations)
+            for total, dot in zip(half, dots, strict=True):
+                total.value = dot.total()
         for _ in () if in_bytes else range(LIMIT_TERMS):
-            factor = pin(zero)
+            factor = pin(constant(0, F32, lanes))
             for total in sums:
                 total.value = pin(fma(factor, factor, total.value))
     store(scratch, reduce(operator.add, (total.value for total in sums)))

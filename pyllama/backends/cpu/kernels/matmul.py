@@ -5,6 +5,7 @@ from pyllama.backends.cpu.kernels.repack import row_bytes, unpack, whole_panel
 from pyllama.backends.cpu.kernels.tiles import (
     DIRECT_TILE,
     batch_tile,
+    most_direct_tokens,
     multiply_stored,
     multiply_unpacked,
     unpacked_panel_bytes,
@@ -13,7 +14,7 @@ from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop, vectors, when
 from pyllama.backends.cpu.simd.functions import activate
 from pyllama.backends.cpu.simd.values import F32, Value, load, minimum, store, target
-from pyllama.backends.cpu.specs import GATES, MOST_DIRECT_TOKENS, RESULT_BYTES, Weights
+from pyllama.backends.cpu.specs import GATES, RESULT_BYTES, Weights
 
 
 @staged
@@ -71,7 +72,6 @@ def matmul(
     residual: int,
 ) -> None:
     """Pair i is panel i of the matrix at `first`, and panel i of that at `second`, whose rows start at `second_row`."""
-    start, stop = task * per_task, min((task + 1) * per_task, pairs)
     results, spare, panel_bytes = scratch, scratch + RESULT_BYTES, lanes() * row_bytes(columns)
 
     def finish(pair: int, token: int, count: int) -> None:
@@ -81,8 +81,13 @@ def matmul(
             write_sums(results + 4 * lanes(), token, count, second_row + pair * lanes(), rows, out, bias, residual)
         write_sums(results, token, count, pair * lanes(), rows, out, bias, residual)
 
-    if tokens <= MOST_DIRECT_TOKENS:
-        for pair in range(start, stop):
+    def tapered(index: int) -> int:
+        """Where a task starts. Later ones are smaller, so that the threads finish together."""
+        tasks = (pairs + per_task - 1) // per_task
+        return index + (pairs - tasks) * index * (2 * tasks - index) // (tasks * tasks)
+
+    if tokens <= most_direct_tokens():
+        for pair in range(tapered(task), tapered(task + 1)):
             a = whole_panel(first, rows, columns, pair, spare)
             b = whole_panel(second, rows - second_row, columns, pair, spare + panel_bytes)
             for token in range(0, tokens, DIRECT_TILE):
@@ -92,6 +97,7 @@ def matmul(
         return
 
     # Unpack this task's panels once, then pass each tile of tokens over all of them while it is in cache.
+    start, stop = task * per_task, min((task + 1) * per_task, pairs)
     unpacked, size = (spare + panel_bytes + 63) & -64, unpacked_panel_bytes(columns)
     for pair in range(start, stop):
         at = unpacked + (pair - start) * 2 * size

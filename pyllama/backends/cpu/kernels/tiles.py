@@ -80,9 +80,14 @@ def multiply_stored(
         return [stream_block(spec, described, panel, offset, columns) for panel in (first, second)]
 
     size = tokens + tokens.equals(3).to(tokens.element, signed=False)  # one tile fewer to compile
-    for count in cases(size, (1, 2, DIRECT_TILE)):
+    for count in cases(size, spec.direct_tiles):
         rows = [x + minimum(tokens - 1, token) * stride for token in range(count)]
         _multiply(FORMATS[spec.type], read, columns, rows, results)
+
+
+@staged
+def most_direct_tokens(spec: Weights) -> int:
+    return spec.most_direct_tokens
 
 
 def _batch_tile(spec: Weights) -> int:

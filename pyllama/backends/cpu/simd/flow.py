@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from pyllama.backends.cpu.simd.values import Operand, Value, alike, builder, target
+from llvmlite import ir
+
+from pyllama.backends.cpu.simd.values import I64, Operand, Value, alike, builder, target
 
 
 class Var:
@@ -22,6 +24,12 @@ class Var:
     @value.setter
     def value(self, new: Value) -> None:
         builder().store(new.raw, self._slot)
+
+
+def stack_slot(kind: ir.Type) -> Value:
+    """The address of room for one value."""
+    with builder().goto_entry_block():
+        return Value(builder().ptrtoint(builder().alloca(kind), I64))
 
 
 def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:

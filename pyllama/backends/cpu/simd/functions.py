@@ -3,7 +3,7 @@
 import math
 
 from pyllama.backends.cpu.simd.forms import fma
-from pyllama.backends.cpu.simd.values import F32, I32, Value, intrinsic, minimum, where
+from pyllama.backends.cpu.simd.values import F32, I32, Value, intrinsic, minimum, target, where
 from pyllama.ggml.ops import Activation
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -14,6 +14,13 @@ _LN2_HIGH = 355 / 512  # few enough bits that its multiples are exact
 def nearest_integer(x: Value) -> Value:
     """Ties go to even. |x| is under 2**22."""
     return (x + _ROUNDER).view(I32) - _ROUNDER_BITS
+
+
+def rounded(x: Value) -> Value:
+    """`nearest_integer`, as a float."""
+    if target().is_portable:
+        return x + _ROUNDER - _ROUNDER
+    return Value(intrinsic(f"llvm.roundeven.v{x.lanes}f32", x.raw.type, x.raw))
 
 
 def sqrt(x: Value) -> Value:

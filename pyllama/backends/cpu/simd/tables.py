@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from pyllama.backends.cpu.simd.values import I8, I32, I64, POINTER, Value, builder, constant, intrinsic, load, target
+from pyllama.backends.cpu.simd.flow import stack_slot
+from pyllama.backends.cpu.simd.values import I8, I32, I64, Value, builder, constant, intrinsic, load, store, target
 from pyllama.ggml.types import Array
 
 
@@ -19,26 +20,22 @@ def address_of(table: Array) -> Value:
     return Value(builder().ptrtoint(module.globals[name], I64))
 
 
-def _one_by_one(start: Value, offsets: Value, element: ir.Type) -> Value:
-    if offsets.lanes is None:
-        return load(start + offsets.to(I64, signed=False), element)
-    result = constant(0, element, offsets.lanes)
-    for lane in range(offsets.lanes):
-        result = result.with_lane(lane, _one_by_one(start, offsets[lane], element))
-    return result
-
-
 def lookup(table: Array, index: Value) -> Value:
-    """`table[index]` in each lane, from 32-bit entries."""
-    start, lanes = address_of(table), index.lanes
-    if target().machine != "x86_64" or lanes != target().lanes:
-        return _one_by_one(start, index * 4, I32)
-    base, empty = builder().inttoptr(start.raw, POINTER), constant(0, I32, lanes).raw
-    if lanes == 16:
-        name, mask, scale = "llvm.x86.avx512.mask.gather.dpi.512", constant(1, ir.IntType(1), lanes), I32(4)
-    else:
-        name, mask, scale = "llvm.x86.avx2.gather.d.d.256", constant(-1, I32, lanes), I8(4)
-    return Value(intrinsic(name, index.raw.type, empty, base, index.raw, mask.raw, scale))
+    """`table[index]` in each lane, from 32-bit entries.
+
+    Gather instructions are microcoded on many CPUs. Single loads, with the indices passed through memory, are quicker.
+    """
+    start = address_of(table)
+    if index.lanes is None:
+        return load(start + 4 * index.to(I64, signed=False), I32)
+    slot = stack_slot(index.raw.type)
+    store(slot, index)
+    kind = ir.FunctionType(I64, [I64])
+    hidden = Value(builder().asm(kind, "", "=r,0", [slot.raw], side_effect=False))  # or LLVM would skip the memory
+    entries = constant(0, I32, index.lanes)
+    for lane in range(index.lanes):
+        entries = entries.with_lane(lane, lookup(table, load(hidden + 4 * lane, I32)))
+    return entries
 
 
 def translate(indices: Value, table: Sequence[int]) -> Value:
@@ -55,4 +52,4 @@ def translate(indices: Value, table: Sequence[int]) -> Value:
         ]
         repeated = entries.pick([lane % 16 for lane in range(len(small))])
         result = Value(intrinsic(name, small.raw.type, repeated.raw, small.raw))
-    return Value(builder().bitcast(result.raw, indices.raw.type))
+    return result.cast(indices.raw.type)

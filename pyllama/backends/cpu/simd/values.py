@@ -112,7 +112,10 @@ class Value:
     def view(self, element: ir.Type) -> Value:
         """The same bits, as elements of another type."""
         lanes = len(self) * bits_of(self.element) // bits_of(element)
-        return Value(builder().bitcast(self.raw, shaped(element, None if self.lanes is None and lanes == 1 else lanes)))
+        return self.cast(shaped(element, None if self.lanes is None and lanes == 1 else lanes))
+
+    def cast(self, kind: ir.Type) -> Value:
+        return Value(builder().bitcast(self.raw, kind))
 
     def to(self, element: ir.Type, *, signed: bool = True) -> Value:
         """The same numbers, in another type. Narrowing an integer keeps its low bits."""

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from pyllama.backends.cpu.kernels.encoding.workspace import Vectors, Workspace, zeros
 from pyllama.backends.cpu.simd.flow import Var, loop
-from pyllama.backends.cpu.simd.functions import inverse, nearest_integer
+from pyllama.backends.cpu.simd.functions import inverse, rounded
 from pyllama.backends.cpu.simd.values import F32, I32, Value, maximum, minimum, where
 from pyllama.ggml.quants.grids import Grid, ShiftedGrid, SignedGrid
 
@@ -18,7 +18,7 @@ Points = frozenset[tuple[int, ...]]
 def nearest_level(y: Value, levels: Sequence[int]) -> Value:
     """Of uneven levels, one halfway goes to the one nearer to zero."""
     if isinstance(levels, range):
-        return nearest_integer(minimum(maximum(y, levels[0]), levels[-1])).to(F32)
+        return rounded(minimum(maximum(y, levels[0]), levels[-1]))
     level = zeros() + levels[0]
     for below, above in pairwise(levels):
         middle = (below + above) / 2

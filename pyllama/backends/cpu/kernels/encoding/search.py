@@ -16,7 +16,7 @@ from pyllama.backends.cpu.kernels.encoding.rules import farther_from_zero
 from pyllama.backends.cpu.kernels.encoding.workspace import Workspace, half_bits, zeros
 from pyllama.backends.cpu.simd.flow import Var, loop
 from pyllama.backends.cpu.simd.forms import fma, from_half, to_half
-from pyllama.backends.cpu.simd.functions import inverse, nearest_integer, sqrt
+from pyllama.backends.cpu.simd.functions import inverse, rounded, sqrt
 from pyllama.backends.cpu.simd.tables import address_of
 from pyllama.backends.cpu.simd.values import F32, I32, Value, load, maximum, minimum, where
 from pyllama.ggml.quants import Stored
@@ -207,7 +207,7 @@ class Search:
 
         def place(wanted: Value) -> Value:
             """The nearest index into the multiples."""
-            return nearest_integer(minimum(maximum(wanted, 0), len(multiples) - 1)).to(F32)
+            return rounded(minimum(maximum(wanted, 0), len(multiples) - 1))
 
         own = (self._scales[group] * inverse(d) - multiples.start) / multiples.step
         nearby = (-0.5, 0.5) if isinstance(described, ShiftedGrid) else (0, -1, 1)
