@@ -86,18 +86,17 @@ class Weights:
     in_panels: bool
 
     @property
-    def direct_tiles(self) -> tuple[int, ...]:
-        """The numbers of tokens that a tile can take straight from the stored weights.
+    def has_direct_tiles(self) -> bool:
+        """Whether several tokens can be multiplied at once straight from the stored weights.
 
-        Wide blocks are slow to compile, so only the usual formats with them have more than one.
+        Wide blocks are slow to compile, so only the usual formats with them do that.
         """
-        is_usual = self.type.block_size < 256 or self.type in (GgmlType.Q4_K, GgmlType.Q5_K, GgmlType.Q6_K)
-        return (1, 2, 4) if is_usual else (1,)
+        return self.type.block_size < 256 or self.type in (GgmlType.Q4_K, GgmlType.Q5_K, GgmlType.Q6_K)
 
     @property
     def most_direct_tokens(self) -> int:
         """Beyond this, a matmul gains from unpacking its weights first."""
-        return 12 if len(self.direct_tiles) > 1 else 1
+        return 12 if self.has_direct_tiles else 1
 
     def staged_row_bytes(self, columns: int) -> int:
         """The size of a row once it is unpacked to scratch for a batch of tokens."""

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pyllama.errors import UnsupportedError
-from pyllama.ggml.quants.description import Block, Format, Plain, Real, Word, byte
+from pyllama.ggml.quants.description import Format, Memory, Plain, Real, Word, byte, joined
 from pyllama.ggml.quants.formats import FORMATS
 from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
 
 
-class Blocks:
+class Blocks(Memory):
     """All the blocks of a tensor, read as one."""
 
     def __init__(self, data: Bytes, described: Format) -> None:
+        super().__init__()
         layout = [(name, f"<u{field.item_bytes}", (field.count,)) for name, field in described.fields.items()]
         self.records: Array = np.ascontiguousarray(data).reshape(-1).view(np.dtype(layout))
 
@@ -38,17 +39,18 @@ class Blocks:
     def where(self, condition: Array, if_true: Word, if_false: Word) -> Word:
         return np.where(condition, if_true, if_false)
 
-    def once(self, compute: Callable[[Block, int], Word], index: int) -> Word:
-        return compute(self, index)
+    def pick_bytes(self, word: Word, which: Sequence[int | None]) -> Word:
+        return joined([0 if index is None else byte(word, index) for index in which], 8)
 
-    def repeat_byte(self, word: Word, index: int) -> Word:
-        return byte(word, index) * 0x01010101
+    def triple_bytes(self, word: Word) -> tuple[Word, Word]:
+        high, low = np.divmod(3 * word.view(np.uint8).astype(np.uint16), 256)
+        return high.astype(np.uint8).view(np.uint32), low.astype(np.uint8).view(np.uint32)
 
     def translate(self, indices: Word, table: Sequence[int]) -> Word:
         return np.array(table, np.uint8)[indices.view(np.uint8)].view(np.uint32)
 
-    def lookup(self, table: Array, index: Word) -> Word:
-        return table[index]
+    def lookups(self, table: Array, words: Sequence[Word], bits: int = 32) -> Callable[[int], Word]:
+        return lambda at: table[words[at * bits // 32] >> at * bits % 32 & (1 << bits) - 1]
 
 
 def dequantize(data: Bytes, type: GgmlType) -> Floats:

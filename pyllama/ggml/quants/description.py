@@ -61,14 +61,17 @@ class Arithmetic(Protocol):
 
     def where(self, condition: Any, if_true: Word, if_false: Word) -> Word: ...
 
-    def repeat_byte(self, word: Word, index: int) -> Word:
-        """That byte, in all four places."""
+    def pick_bytes(self, word: Word, which: Sequence[int | None]) -> Word:
+        """Those four of the word's bytes. None gives a zero."""
+
+    def triple_bytes(self, word: Word) -> tuple[Word, Word]:
+        """The high and the low bytes of three times each byte."""
 
     def translate(self, indices: Word, table: Sequence[int]) -> Word:
         """Each byte of `indices`, which is under 16, replaced by that byte of `table`."""
 
-    def lookup(self, table: Array, index: Word) -> Word:
-        """An entry of a uint32 array."""
+    def lookups(self, table: Array, words: Sequence[Word], bits: int = 32) -> Callable[[int], Word]:
+        """A function from i to the uint32 entry at index i, where `words` are filled with indices of `bits` bits."""
 
 
 class Block(Arithmetic, Protocol):
@@ -81,8 +84,20 @@ class Block(Arithmetic, Protocol):
 
     def single(self, field: str, index: int = 0) -> Real: ...
 
-    def once(self, compute: Callable[["Block", int], Word], index: int) -> Word:
-        """`compute(self, index)`, which a kernel then keeps, because it is costly and is asked for again."""
+    def once(self, compute: Callable[..., Any], *arguments: int) -> Any:
+        """`compute(self, *arguments)`, which is then kept, because it is costly and is asked for again."""
+
+
+class Memory:
+    """Gives a reader of blocks its `once`."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[object, ...], Any] = {}
+
+    def once(self, compute: Callable[..., Any], *arguments: int) -> Any:
+        if (compute, *arguments) not in self._kept:
+            self._kept[compute, *arguments] = compute(self, *arguments)
+        return self._kept[compute, *arguments]
 
 
 @dataclass(frozen=True)

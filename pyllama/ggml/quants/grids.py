@@ -14,7 +14,6 @@ from pyllama.ggml.quants.description import (
     Real,
     Stored,
     Word,
-    byte,
     joined,
     nibbles,
     words,
@@ -22,8 +21,11 @@ from pyllama.ggml.quants.description import (
 from pyllama.ggml.types import Array
 
 
-def _byte_of(block: Block, field: str, index: int) -> Word:
-    return byte(block.word(field, index // 4), index % 4)
+def _two_points(block: Block, pair: int, high: Word, apart: int, bits: int) -> Word:
+    """Two indices of 16 bits. Their low bytes are neighbours in `qs`, and their other bits lie `apart` in `high`."""
+    first = pair % 2 * 2
+    low = block.pick_bytes(block.word("qs", pair // 2), (first, None, first + 1, None))
+    return low | (high & (1 << 2 * apart) - 1) * (1 << 8 | 1 << 24 - apart) & ((1 << bits) - 1) * 0x01000100
 
 
 def _short_of(block: Block, field: str, index: int) -> Word:
@@ -51,11 +53,16 @@ class Grid(Stored):
     """Each coordinate of a point is a digit, which stands for one of the `coordinates`."""
 
     weights = 256
-    dimensions = 8
+    dimensions, point_bits = 8, 16
     coordinates: tuple[int, ...]
 
     @abstractmethod
-    def point(self, block: Block, index: int) -> Word: ...
+    def points(self, block: Block, word: int) -> Word:
+        """A word of the points' indices, which take `point_bits` bits each."""
+
+    def point(self, block: Block, index: int) -> Word:
+        word, shift = divmod(index * self.point_bits, 32)
+        return self.points(block, word) >> shift & (1 << self.point_bits) - 1
 
     @abstractmethod
     def digit(self, code: Word, to: Arithmetic) -> Word: ...
@@ -76,8 +83,12 @@ class Grid(Stored):
         entries: Array = (self.digits << place % 4 * 8 + place // 4 * 4).sum(axis=1).astype(np.uint32)
         return entries
 
+    def _chosen_entries(self, block: Block) -> Callable[[int], Word]:
+        count = self.weights // self.dimensions * self.point_bits // 32
+        return block.lookups(self._entries, [self.points(block, word) for word in range(count)], self.point_bits)
+
     def entry(self, block: Block, index: int) -> Word:
-        return block.lookup(self._entries, self.point(block, index))
+        return block.once(self._chosen_entries)(index)
 
     @cached_property
     def _index_of(self) -> Array:
@@ -92,7 +103,7 @@ class Grid(Stored):
 
     def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
         digits = [self.digit(code(index * self.dimensions + at), to) for at in range(self.dimensions)]
-        return to.lookup(self._index_of, sum(digit * len(self.coordinates) ** at for at, digit in enumerate(digits)))
+        return to.lookups(self._index_of, [sum(d * len(self.coordinates) ** at for at, d in enumerate(digits))])(0)
 
 
 class SignedGrid(Grid):
@@ -111,7 +122,7 @@ class SignedGrid(Grid):
         """The signs of 32 weights."""
 
     def _sign_byte(self, block: Block, index: int) -> Word:
-        return block.repeat_byte(block.once(self.sign_word, index // 4), self.sign_order[index % 4])
+        return block.pick_bytes(block.once(self.sign_word, index // 4), [self.sign_order[index % 4]] * 4)
 
     def _signed_digits(self, block: Block, index: int) -> Word:
         """Eight weights, laid out as in an entry, with each sign above its digit."""
@@ -127,10 +138,8 @@ class SignedGrid(Grid):
         return block.translate(nibbles(block.once(self._signed_digits, quad // 2), quad % 2), table)
 
     def digit(self, code: Word, to: Arithmetic) -> Word:
-        digit_of = np.zeros(2**self.bits, np.uint32)
-        for level in self.levels:
-            digit_of[level + self.zero] = self.coordinates.index(abs(level))
-        return to.lookup(digit_of, code)
+        magnitude = to.where(code < self.zero, self.zero - code, code - self.zero)
+        return sum(coordinate - magnitude >> 31 for coordinate in self.coordinates[:-1])  # counts the smaller ones
 
     def code_parts(self) -> dict[str, Part]:
         return super().code_parts() | {"signs": Part(self.weights // 8, self._sign_byte)}
@@ -146,9 +155,10 @@ class IQ2_XXS(SignedGrid):
 
     fields = {"d": HALF, "qs": words(16)}
     coordinates, bits, zero, unit, even_signs = (8, 25, 43), 7, 43, 1 / 8, True
+    point_bits = 8
 
-    def point(self, block: Block, index: int) -> Word:
-        return byte(block.word("qs", index // 4 * 2), index % 4)
+    def points(self, block: Block, word: int) -> Word:
+        return block.word("qs", 2 * word)
 
     def sign_word(self, block: Block, index: int) -> Word:
         return _with_parity(_sevens(block.word("qs", 2 * index + 1)))
@@ -161,10 +171,10 @@ class IQ2_XS(IQ2_XXS):
     """Each 16 bits of `qs` are a point in the low nine, and its signs."""
 
     fields = {"d": HALF, "qs": words(16), "scales": words(2)}
-    group, sign_order = 16, (0, 2, 1, 3)
+    group, point_bits, sign_order = 16, 16, (0, 2, 1, 3)
 
-    def point(self, block: Block, index: int) -> Word:
-        return _short_of(block, "qs", index) & 0x1FF
+    def points(self, block: Block, word: int) -> Word:
+        return block.word("qs", word) & 0x01FF01FF
 
     def sign_word(self, block: Block, index: int) -> Word:
         first, second = block.word("qs", 2 * index), block.word("qs", 2 * index + 1)
@@ -180,8 +190,8 @@ class IQ2_S(IQ2_XS):
     fields = {"d": HALF, "qs": words(8), "signs": words(8), "qh": words(2), "scales": words(2)}
     even_signs, sign_order = False, (0, 1, 2, 3)
 
-    def point(self, block: Block, index: int) -> Word:
-        return _byte_of(block, "qs", index) | (block.word("qh", index // 16) >> index % 16 * 2 & 3) << 8
+    def points(self, block: Block, word: int) -> Word:
+        return _two_points(block, word, block.word("qh", word // 8) >> word % 8 * 4, apart=2, bits=2)
 
     def sign_word(self, block: Block, index: int) -> Word:
         return block.word("signs", index)
@@ -193,9 +203,10 @@ class IQ3_XXS(SignedGrid):
     fields = {"d": HALF, "qs": words(16), "signs": words(8)}
     coordinates = (4, 12, 20, 28, 36, 44, 52, 62)
     dimensions, bits, zero, unit, even_signs = 4, 7, 62, 1 / 4, True
+    point_bits = 8
 
-    def point(self, block: Block, index: int) -> Word:
-        return _byte_of(block, "qs", index)
+    def points(self, block: Block, word: int) -> Word:
+        return block.word("qs", word)
 
     def sign_word(self, block: Block, index: int) -> Word:
         return _with_parity(_sevens(block.word("signs", index)))
@@ -211,8 +222,8 @@ class IQ3_S(SignedGrid):
     coordinates = (1, 3, 5, 7, 9, 11, 13, 15)
     dimensions, bits, zero = 4, 5, 15
 
-    def point(self, block: Block, index: int) -> Word:
-        return _byte_of(block, "qs", index) | (block.word("qh", index // 32) >> index % 32 & 1) << 8
+    def points(self, block: Block, word: int) -> Word:
+        return _two_points(block, word, block.word("qh", word // 16) >> word % 16 * 2, apart=1, bits=1)
 
     def sign_word(self, block: Block, index: int) -> Word:
         return block.word("signs", index)
@@ -251,8 +262,9 @@ class IQ1_S(ShiftedGrid):
     fields = {"d": HALF, "qs": words(8), "qh": words(4)}
     run = 32
 
-    def point(self, block: Block, index: int) -> Word:
-        return _byte_of(block, "qs", index) | (_short_of(block, "qh", index // 4) >> index % 4 * 3 & 7) << 8
+    def points(self, block: Block, word: int) -> Word:
+        high = block.word("qh", word // 4) >> word // 2 % 2 * 16 + word % 2 * 6
+        return _two_points(block, word, high, apart=3, bits=3)
 
     def multiple(self, block: Block, group: int) -> Word:
         return _short_of(block, "qh", group) >> 12 & 7
@@ -270,8 +282,8 @@ class IQ1_M(ShiftedGrid):
     fields = {"qs": words(8), "qh": words(4), "scales": words(2)}
     group, run = 16, 8
 
-    def point(self, block: Block, index: int) -> Word:
-        return _byte_of(block, "qs", index) | (_nibble_of(block, "qh", index) & 7) << 8
+    def points(self, block: Block, word: int) -> Word:
+        return _two_points(block, word, block.word("qh", word // 4) >> word % 4 * 8, apart=4, bits=3)
 
     def multiple(self, block: Block, group: int) -> Word:
         return _short_of(block, "scales", group // 4) >> group % 4 * 3 & 7

@@ -171,13 +171,10 @@ class TQ1_0(TQ2_0):
 
     def codes(self, block: Block, quad: int) -> Word:
         word, digit = self._PLACES[quad]
-        digits = []
-        for odd in (0, 1):  # bytes are taken in turns, so that each has 16 bits to be multiplied in
-            rest = block.word("qs", word) >> 8 * odd
-            for _ in range(digit + 1):
-                rest = (rest & 0x00FF00FF) * 3
-            digits.append(rest & 0x03000300)
-        return digits[0] >> 8 | digits[1]
+        return block.once(self._tripled, word, digit)[0]
+
+    def _tripled(self, block: Block, word: int, digit: int) -> tuple[Word, Word]:
+        return block.triple_bytes(block.once(self._tripled, word, digit - 1)[1] if digit else block.word("qs", word))
 
     def code_parts(self) -> dict[str, Part]:
         return {"fractions": whole_field("qs", 13)}

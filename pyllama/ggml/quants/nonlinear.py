@@ -44,7 +44,7 @@ class Nonlinear(Stored):
         index_of = np.zeros(2**self.bits, np.uint32)
         for level in self.levels:
             index_of[level + self.zero] = self.table.index(level)
-        return joined([to.lookup(index_of, code(4 * index + at)) for at in range(4)], 8)
+        return joined([*map(to.lookups(index_of, [code(4 * index + at) for at in range(4)]), range(4))], 8)
 
 
 class IQ4_NL(Nonlinear):

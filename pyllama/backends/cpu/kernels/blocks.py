@@ -23,6 +23,7 @@ from pyllama.backends.cpu.simd.values import (
     where,
 )
 from pyllama.ggml.quants import Format, Plain
+from pyllama.ggml.quants.description import Memory
 from pyllama.ggml.types import Array
 
 _CHUNK = 16  # bytes that are transposed together
@@ -56,20 +57,28 @@ class VectorArithmetic:
     def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         return where(condition, if_true, if_false)
 
-    def repeat_byte(self, word: Value, index: int) -> Value:
-        return word.view(I8).pick([at // 4 * 4 + index for at in range(4 * len(word))]).cast(word.raw.type)
+    def pick_bytes(self, word: Value, which: Sequence[int | None]) -> Value:
+        size = 4 * len(word)
+        order = [size if index is None else first + index for first in range(0, size, 4) for index in which]
+        return word.view(I8).pick(order, constant(0, I8, size)).cast(word.raw.type)
+
+    def triple_bytes(self, word: Value) -> tuple[Value, Value]:
+        small, signed = word.view(I8), (word ^ 0x80808080).view(I8)
+        high = -((signed > 85 - 128).to(I8) + (signed > 170 - 128).to(I8))  # a true comparison widens to -1
+        return high.cast(word.raw.type), (small + small + small).cast(word.raw.type)
 
     def translate(self, indices: Value, table: Sequence[int]) -> Value:
         return tables.translate(indices, table)
 
-    def lookup(self, table: Array, index: Value) -> Value:
-        return tables.lookup(table, index)
+    def lookups(self, table: Array, words: Sequence[Value], bits: int = 32) -> Callable[[int], Value]:
+        return tables.lookups(table, words, bits)
 
 
-class Reader(VectorArithmetic, ABC):
+class Reader(VectorArithmetic, Memory, ABC):
     def __init__(self, described: Format) -> None:
+        super().__init__()
         self.described, self._items = described, described.items()
-        self._read: dict[tuple[object, int], Value] = {}
+        self._read: dict[tuple[str, int], Value] = {}
         self.upcoming: Value | None = None  # where as many bytes as these blocks have will be read later
 
     def fetch_ahead(self, step: int, steps: int) -> None:
@@ -87,11 +96,6 @@ class Reader(VectorArithmetic, ABC):
         if (field, index) not in self._read or self.described.fields[field].count >= _MANY_ITEMS:
             self._read[field, index] = self.item(*self._items[field, index])
         return self._read[field, index]
-
-    def once(self, compute: Callable[["Reader", int], Value], index: int) -> Value:
-        if (compute, index) not in self._read:
-            self._read[compute, index] = compute(self, index)
-        return self._read[compute, index]
 
     def word(self, field: str, index: int = 0) -> Value:
         return self._field(field, index).to(I32, signed=False)

@@ -10,14 +10,15 @@ from itertools import product
 from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, blocks_of
 from pyllama.backends.cpu.kernels.repack import stream_block
 from pyllama.backends.cpu.simd.bridge import staged
-from pyllama.backends.cpu.simd.flow import Var, cases
+from pyllama.backends.cpu.simd.flow import Var, cases, loop
 from pyllama.backends.cpu.simd.forms import fma, start_dot
-from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, load, minimum, store, target
+from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, load, minimum, store, target, where
 from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights, activations_for
 from pyllama.ggml.quants import FORMATS, Format, Plain, Quant
 
 DIRECT_TILE = 4  # tokens
 
+Read = Callable[[Format, Value, Value], Reader]  # a block, by its panel and its offset in a row
 Totals = dict[tuple[int, int], Var]  # by token and panel
 
 
@@ -57,17 +58,18 @@ def _add_groups(quant: Quant, blocks: Sequence[Reader], rows: Sequence[Value], c
 
 
 def _multiply(
-    described: Format, read: Callable[[Format, Value], list[Reader]], columns: Value, rows: list[Value], results: Value
+    described: Format, read: Read, panels: Sequence[Value], columns: Value, rows: list[Value], results: Value
 ) -> None:
     lanes = target().lanes
-    totals = {place: Var(constant(0, F32, lanes)) for place in product(range(len(rows)), range(2))}
+    totals = {place: Var(constant(0, F32, lanes)) for place in product(range(len(rows)), range(len(panels)))}
     for block_format, column, offset in blocks_of(described, columns):
+        blocks = [read(block_format, panel, offset) for panel in panels]
         if isinstance(block_format, Plain):
-            _add_floats(block_format, read(block_format, offset), rows, column, totals)
+            _add_floats(block_format, blocks, rows, column, totals)
         elif isinstance(block_format, Quant):
-            _add_groups(block_format, read(block_format, offset), rows, column, totals)
-    for at, total in enumerate(totals.values()):
-        store(results + 4 * lanes * at, total.value)
+            _add_groups(block_format, blocks, rows, column, totals)
+    for (token, panel), total in totals.items():
+        store(results + 4 * lanes * (2 * token + panel), total.value)
 
 
 @staged
@@ -76,13 +78,18 @@ def multiply_stored(
 ) -> None:
     """Up to DIRECT_TILE tokens, straight from the stored weights. This is bound by memory."""
 
-    def read(described: Format, offset: Value) -> list[Reader]:
-        return [stream_block(spec, described, panel, offset, columns) for panel in (first, second)]
+    def read(described: Format, panel: Value, offset: Value) -> Reader:
+        return stream_block(spec, described, panel, offset, columns)
 
+    if not spec.has_direct_tiles:  # a panel at a time, or the loop would outgrow the cache of decoded instructions
+        for at in loop(0, 2):
+            panel = where(at.equals(0), first, second)
+            _multiply(FORMATS[spec.type], read, [panel], columns, [x], results + at * 4 * target().lanes)
+        return
     size = tokens + tokens.equals(3).to(tokens.element, signed=False)  # one tile fewer to compile
-    for count in cases(size, spec.direct_tiles):
+    for count in cases(size, (1, 2, DIRECT_TILE)):
         rows = [x + minimum(tokens - 1, token) * stride for token in range(count)]
-        _multiply(FORMATS[spec.type], read, columns, rows, results)
+        _multiply(FORMATS[spec.type], read, [first, second], columns, rows, results)
 
 
 @staged
@@ -114,9 +121,7 @@ def multiply_unpacked(
 ) -> None:
     """Up to `batch_tile` tokens, from panels that `unpack` wrote. A short tile repeats its last token."""
 
-    def read(described: Format, offset: Value) -> list[Reader]:
-        return [PanelReader(described, panel, offset) for panel in (first, second)]
-
     described = FORMATS[spec.type]
+    unpacked = Unpacked(described) if isinstance(described, Quant) else described
     rows = [x + minimum(tokens - 1, token) * stride for token in range(_batch_tile(spec))]
-    _multiply(Unpacked(described) if isinstance(described, Quant) else described, read, columns, rows, results)
+    _multiply(unpacked, PanelReader, [first, second], columns, rows, results)

@@ -1,7 +1,7 @@
 """Look-ups in constant tables, which are compiled into the kernel."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -20,21 +20,31 @@ def address_of(table: Array) -> Value:
     return Value(builder().ptrtoint(module.globals[name], I64))
 
 
-def lookup(table: Array, index: Value) -> Value:
-    """`table[index]` in each lane, from 32-bit entries.
+def lookups(table: Array, words: Sequence[Value], bits: int) -> Callable[[int], Value]:
+    """A function from i to the 32-bit entry at index i, where `words` are filled with indices of `bits` bits.
 
-    Gather instructions are microcoded on many CPUs. Single loads, with the indices passed through memory, are quicker.
+    Single loads beat the gather instructions, which many CPUs microcode; but only if the indices reach memory well
+    before they are read back, so all of them are stored first.
     """
-    start = address_of(table)
-    if index.lanes is None:
+    start, lanes = address_of(table), words[0].lanes
+    element, per_word = ir.IntType(bits), 32 // bits
+
+    def entry(index: Value) -> Value:
         return load(start + 4 * index.to(I64, signed=False), I32)
-    slot = stack_slot(index.raw.type)
-    store(slot, index)
-    kind = ir.FunctionType(I64, [I64])
-    hidden = Value(builder().asm(kind, "", "=r,0", [slot.raw], side_effect=False))  # or LLVM would skip the memory
-    entries = constant(0, I32, index.lanes)
-    for lane in range(index.lanes):
-        entries = entries.with_lane(lane, lookup(table, load(hidden + 4 * lane, I32)))
+
+    if lanes is None:
+        return lambda at: entry((words[at // per_word] >> at % per_word * bits).to(element))
+    slots = stack_slot(ir.ArrayType(words[0].raw.type, len(words)))
+    for at, word in enumerate(words):
+        store(slots + 4 * lanes * at, word)
+    hidden = Value(builder().asm(ir.FunctionType(I64, [I64]), "", "=r,0", [slots.raw], False))  # or LLVM skips memory
+
+    def entries(at: int) -> Value:
+        found, first = constant(0, I32, lanes), hidden + at // per_word * 4 * lanes + at % per_word * bits // 8
+        for lane in range(lanes):
+            found = found.with_lane(lane, entry(load(first + 4 * lane, element)))
+        return found
+
     return entries
 
 
