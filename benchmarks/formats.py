@@ -12,7 +12,7 @@ from pyllama.convert.recipes import RECIPES
 from pyllama.ggml import GgmlType
 from pyllama.ggml.quants import FORMATS
 
-TESTS = ("pp512", "tg64")
+TESTS = ("pp128", "tg32")
 CHUNKS = 8
 
 

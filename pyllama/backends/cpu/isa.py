@@ -19,6 +19,7 @@ class Isa:
     machine: str = ""  # the host's, if none is named
     llvm_cpu: str = ""
     features: tuple[str, ...] = ()
+    prefetch_bytes: int = 1024  # how far ahead weights are asked for; cores with more bandwidth need more in flight
 
     @property
     def is_portable(self) -> bool:
@@ -39,7 +40,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512vnni", 16, 32, "vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
+        Isa("avx512vnni", 16, 32, "vnni", "x86_64", "x86-64-v4", (*_AVX512, "avx512vnni"), 3072),
         Isa("avxvnni", 8, 16, "vnni", "x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
         Isa("avx2", 8, 16, "maddubs", "x86_64", "x86-64-v3", _AVX2),
         Isa("neon", 4, 32, "sdot", "aarch64", "generic", ("neon", "dotprod")),

@@ -14,6 +14,7 @@ from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 
 _SMALLEST_TASK = 8192  # elements; handing out less costs more than computing it
+_SMALLEST_STREAM = 32 << 10  # bytes of weights; each task starts its streams cold
 _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
 _QUERY_ROWS = 48  # that walk the cache together
 _LINE_FLOATS = 16  # in a cache line, which two threads should not both write
@@ -60,7 +61,9 @@ def _product(to: Lowering, node: Tensor, op: Product) -> Step:
     second = to.address(rest[0]) if op.gate else to.address(matrix) + second_row * row_bytes
     staged_pair = 2 * lanes * weights.staged_row_bytes(columns)
     together = max(1, _STAGING_BYTES // staged_pair)
-    per_task = to.share(pairs) if tokens <= weights.most_direct_tokens else min(together, to.share(pairs))
+    worthwhile = min(ceil_div(_SMALLEST_STREAM, lanes * row_bytes), ceil_div(pairs, to.threads))
+    is_direct = tokens <= weights.most_direct_tokens
+    per_task = max(to.share(pairs), worthwhile) if is_direct else min(together, to.share(pairs))
     return to.call(
         "matmul.matmul",
         weights,

@@ -9,8 +9,6 @@ from pyllama.backends.cpu.simd.values import Value, store, target
 from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights
 from pyllama.ggml.quants import FORMATS, Format, Quant
 
-_PREFETCH_BYTES = 2048
-
 
 def stored_row_bytes(spec: Weights, columns: Value) -> Value:
     return columns // spec.type.block_size * spec.type.block_bytes
@@ -23,7 +21,7 @@ def stream_block(spec: Weights, described: Format, panel: Value, offset: Value, 
         PanelReader(described, panel, offset) if spec.in_panels else RowsReader(described, panel, offset, row_bytes)
     )
     # A file's rows are all read at once, so there what follows is the same share of the next panel.
-    distance = n_lanes * described.nbytes + _PREFETCH_BYTES if spec.in_panels else n_lanes * row_bytes
+    distance = target().prefetch_bytes if spec.in_panels else n_lanes * row_bytes
     reader.upcoming = panel + offset * n_lanes + distance
     return reader
 
