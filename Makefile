@@ -1,7 +1,7 @@
 # Each target sets up its own virtual environment, and again when pyproject.toml changes.
 PYTHON ?= python3
 
-.PHONY: demo test lint conformance record clean
+.PHONY: demo test lint conformance record bench clean
 
 demo: .venv/ready
 	.venv/bin/llama-cli -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
@@ -22,8 +22,12 @@ conformance: .venv-conformance/ready
 record: .venv-conformance/ready
 	.venv-conformance/bin/python -m tests.conformance.record
 
+# BENCH takes the suite's flags, such as BENCH="--other 'path/to/llama-bench -rtr 1' --other-name ik_llama.cpp".
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.suite $(BENCH)
+
 clean:
-	rm -rf .venv .venv-conformance build dist *.egg-info
+	rm -rf .venv .venv-bench .venv-conformance build dist *.egg-info
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -32,6 +36,11 @@ clean:
 
 .venv/ready-dev: .venv/ready
 	.venv/bin/python -m pip install -q -e ".[dev]"
+	touch $@
+
+.venv-bench/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install -q -e ".[bench]"
 	touch $@
 
 .venv-conformance/ready: pyproject.toml

@@ -1,3 +1,4 @@
+import re
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +8,8 @@ import pytest
 import include_api as api
 from pyllama.backends.cpu import specs
 from pyllama.backends.cpu.code_cache import kernel_library
-from pyllama.backends.cpu.isa import ISAS, choose_isa, host_isas
-from pyllama.backends.cpu.simd.build import build
+from pyllama.backends.cpu.isa import ISAS, choose_isa, host_isas, target_machine
+from pyllama.backends.cpu.simd.build import build, optimized_module
 from pyllama.errors import ArgumentError
 from pyllama.ggml import GgmlType
 from tests.support import commands, engine
@@ -84,34 +85,46 @@ def undefined_symbols(elf):
     return [elf[sections[names][1] + name :].split(b"\0")[0] for name, section in symbols if name and not section]
 
 
-SPECS = {
-    "runner.lead": None,
-    "runner.follow": None,
-    "matmul.matmul": specs.Weights(GgmlType.F16, False),
-    "repack.repack": specs.Weights(GgmlType.F32, False),
-    "gather.get_rows": specs.Weights(GgmlType.Q4_K, True),
-    "rowwise.transform_rows": specs.Rows(True, True, specs.Activations(32, 8, True)),
-    "elementwise.map_rows": specs.Elementwise("gelu", "mul"),
-    "rope.rope_table": None,
-    "rope.rope": specs.Rotation(8, 128, True),
-    "cells.store_cells": specs.Cells(64, True),
-    "squares.add_column_squares": None,
-    "attention.attention": specs.Heads(128, 128),
-}
+SPECS = [
+    ("runner.lead", None),
+    ("runner.follow", None),
+    *(("matmul.matmul", specs.Weights(GgmlType[name], False)) for name in ("F16", "Q8_0")),
+    *(("matmul.matmul", specs.Weights(GgmlType[name], True)) for name in ("Q4_0", "IQ4_NL", "IQ2_XXS")),
+    ("repack.repack", specs.Weights(GgmlType.F32, False)),
+    ("gather.get_rows", specs.Weights(GgmlType.Q4_K, True)),
+    ("rowwise.transform_rows", specs.Rows(True, True, specs.Activations(32, 8, True))),
+    ("elementwise.map_rows", specs.Elementwise("gelu", "mul")),
+    ("rope.rope_table", None),
+    ("rope.rope", specs.Rotation(8, 128, True)),
+    ("cells.store_cells", specs.Cells(64, True)),
+    ("squares.add_column_squares", None),
+    ("attention.attention", specs.Heads(128, 128)),
+    ("encode.widen", specs.Weights(GgmlType.BF16, False)),
+    ("encode.encode", specs.Encoding(GgmlType.Q4_1, True)),
+    ("limits.read", 2),
+    ("limits.multiply", True),
+]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
-@pytest.mark.parametrize("isa", ISAS if len(host_isas()) > 1 else ["portable"])
+@pytest.mark.parametrize("isa", ISAS)
 def test_no_kernel_needs_a_symbol_from_outside(isa):
-    for name, spec in SPECS.items():
+    for name, spec in SPECS:
         assert undefined_symbols(build(name, spec, ISAS[isa], "kernel")[1]) == [], name
+
+
+@pytest.mark.parametrize(
+    ("isa", "instruction"),
+    [("avx512vnni", r"vpdpbusd.*zmm"), ("avxvnni", r"{vex}\s+vpdpbusd"), ("avx2", "vpmaddubsw"), ("neon", r"sdot\s")],
+)
+def test_each_form_multiplies_with_its_own_instruction(isa, instruction):
+    _, module = optimized_module("matmul.matmul", specs.Weights(GgmlType.Q4_0, True), ISAS[isa], "kernel")
+    assert re.search(instruction, target_machine(ISAS[isa]).emit_assembly(module))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads ELF objects")
 def test_the_check_for_symbols_finds_one():
     import llvmlite.binding as llvm
-
-    from pyllama.backends.cpu.isa import target_machine
 
     module = llvm.parse_assembly("declare void @outside()\ndefine void @f() {\ncall void @outside()\nret void\n}")
     assert undefined_symbols(target_machine(ISAS["portable"]).emit_object(module)) == [b"outside"]

@@ -31,8 +31,15 @@ def test_cpu_agrees_with_the_reference(name, isa):
         assert result.tobytes() == wanted.numpy().tobytes()
 
 
-@pytest.mark.parametrize("isa", [isa.name for isa in host_isas()])
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("matmul-", "get_rows"))])
+ON_WEIGHTS = [name for name in CASES if name.startswith(("matmul-", "get_rows"))]
+# Reading the file's rows depends on the instruction set only through the sizes and places of a block's items.
+ODD_LAYOUTS = [name for name in ON_WEIGHTS if name.endswith(("F16", "F32", "Q8_0", "Q5_0", "MXFP4", "Q6_K", "IQ4_XS"))]
+
+
+@pytest.mark.parametrize(
+    ("name", "isa"),
+    [(name, isa.name) for at, isa in enumerate(host_isas()) for name in (ODD_LAYOUTS if at else ON_WEIGHTS)],
+)
 def test_repacking_changes_no_bit(name, isa):
     from_panels, from_file = (run_on_cpu(name, isa=isa, repack=repack)[0] for repack in (True, False))
     for a, b in zip(from_panels, from_file, strict=True):

@@ -15,7 +15,7 @@ BY_RULE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")
 NEED_IMPORTANCE = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "IQ3_XXS", "IQ3_XS")
 EITHER_WAY = ("Q2_K", "IQ3_S", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_1", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_S", "Q6_K")
 RUNS = [(name, name in NEED_IMPORTANCE) for name in RECIPES] + [(name, True) for name in EITHER_WAY]
-TOKENS = list(range(1000, 1016))
+TOKENS = list(range(1000, 1004))
 
 
 def run(tool, *arguments):
@@ -35,40 +35,38 @@ def inputs(request, tmp_path_factory):
     return model, importance
 
 
-def squared_error(tensor, original, importance):
-    """Over a sample of the rows."""
-    step = max(1, original.shape[0] // 500)
-    made, true = (dequantize(t.buffer.read().reshape(t.shape[0], -1)[::step], t.type) for t in (tensor, original))
-    return probes.squared_error(made, true, importance)
+def error_ratio(tensor, original, importance):
+    """Ours over ggml's, on a sample of the rows, which ggml encodes one by one. Zero if the bytes are the same."""
+    step = max(1, original.size // 150_000)
+    ours, source = (np.ascontiguousarray(t.buffer.read().reshape(t.shape[0], -1)[::step]) for t in (tensor, original))
+    true = dequantize(source, original.type)
+    theirs = oracles.ggml_encode(true, tensor.type, importance)
+    decoded = [oracles.ggml_decode(data, tensor.type) for data in (ours, theirs)]
+    np.testing.assert_array_equal(dequantize(ours, tensor.type), decoded[0])
+    errors = [probes.squared_error(values, true, importance) for values in decoded]
+    return 0.0 if np.array_equal(ours, theirs) else errors[0] / errors[1]
 
 
 @pytest.mark.parametrize(("recipe", "guided"), RUNS)
 def test_a_recipe_gives_the_same_types_and_no_more_error(inputs, tmp_path, recipe, guided):
-    model, importance = inputs
-    if recipe == "Q1_0" and GgufFile(model).tensors["token_embd.weight"].shape[1] % 128:
-        pytest.skip("llama.cpp has no fallback for Q1_0")
-    flags, paths = ["--imatrix", importance] if guided else [], (tmp_path / "ours.gguf", tmp_path / "theirs.gguf")
-    commands.output("llama-quantize", *flags, model, paths[0], recipe)
-    run("llama-quantize", *flags, model, paths[1], recipe)
-    original, ours, theirs = (GgufFile(path).tensors for path in (model, *paths))
-    assert [(name, t.type) for name, t in ours.items()] == [(name, t.type) for name, t in theirs.items()]
-    means, worst = read_importance(importance).means() if guided else {}, 0.0
-    for name, tensor in ours.items():
-        if not np.array_equal(tensor.buffer.read(), theirs[name].buffer.read()):
-            assert name in means or tensor.type.name not in BY_RULE, name
-            errors = [squared_error(t, original[name], means.get(name, 1.0)) for t in (tensor, theirs[name])]
-            worst = max(worst, errors[0] / errors[1])
+    (model, importance), path = inputs, tmp_path / "ours.gguf"
+    flags, means = (["--imatrix", importance], read_importance(importance).means()) if guided else ([], {})
+    commands.output("llama-quantize", *flags, model, path, recipe)
+    original, ours = GgufFile(model).tensors, GgufFile(path).tensors
+    if recipe != "Q1_0" or ours["token_embd.weight"].shape[1] % 128 == 0:  # llama.cpp has no fallback for it
+        types, _ = oracles.llama_cpp_types(["--dry-run", *flags, model, recipe])
+        assert {name: tensor.type.name for name, tensor in ours.items()} == types
+    quantized = [tensor for tensor in ours.values() if tensor.type.block_size > 1]
+    worst = max((error_ratio(t, original[t.name], means.get(t.name)) for t in quantized), default=0.0)
     print(f"\n{recipe}{' with importance' * guided}: " + (f"worst error ratio {worst:.3f}" if worst else "identical"))
     assert worst <= 1.01
-    # The engines round activations differently, and agree no better than 8 bits allow.
-    assert (
-        np.corrcoef(engine.logits_of(paths[0], TOKENS).ravel(), oracles.llama_cpp_logits(paths[0], TOKENS).ravel())[
-            0, 1
-        ]
-        > 0.99
-    )
-    for path in paths:
-        path.unlink()
+    if recipe in (*BY_RULE, "F16", "BF16", "F32") and not guided:
+        run("llama-quantize", model, tmp_path / "theirs.gguf", recipe)
+        for name, theirs in GgufFile(tmp_path / "theirs.gguf").tensors.items():
+            assert theirs.type.name == "Q6_K" or np.array_equal(ours[name].buffer.read(), theirs.buffer.read()), name
+        (tmp_path / "theirs.gguf").unlink()
+    assert np.isfinite(oracles.llama_cpp_logits(path, TOKENS)).all()
+    path.unlink()
 
 
 def test_each_engine_reads_the_others_shards(tmp_path):

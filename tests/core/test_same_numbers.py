@@ -8,7 +8,7 @@ from pyllama.backends.cpu import host
 from pyllama.backends.cpu.isa import host_isas
 from pyllama.ggml import GgmlType, GgufFile, constant
 from tests.support import engine, tiny
-from tests.support.op_cases import random_rows
+from tests.support.op_cases import QUANTS, random_rows
 
 TOKENS = np.random.RandomState(3).randint(3, 259, 530).tolist()  # past a micro-batch, and two attention chunks
 
@@ -55,11 +55,12 @@ def test_small_models_on_each_instruction_set(tmp_path, monkeypatch, isa, name, 
     assert_same_numbers(engine.load(engine.tiny_gguf(tmp_path, name, GgmlType[type])), TOKENS[:300])
 
 
-def test_a_model_that_mixes_every_quantized_format(tmp_path, monkeypatch):
+@pytest.mark.parametrize("half", [0, 1])
+def test_models_that_mix_every_quantized_format(tmp_path, monkeypatch, half):
     monkeypatch.setitem(tiny.CONFIGS, "wide", tiny.CONFIGS["llama"] | {"hidden_size": 256, "intermediate_size": 256})
     source, rng = engine.tiny_gguf(tmp_path, "wide"), np.random.default_rng(0)
     matrices = [tensor for tensor in GgufFile(source).tensors.values() if len(tensor.shape) == 2]
-    types = [GgmlType[name] for name in ("Q6_K", "Q4_K", "Q4_0", "Q4_1", "Q5_0")] * len(matrices)
+    types = QUANTS[half::2] * 2
     mixed = {m.name: constant(random_rows(rng, type, *m.shape), type) for m, type in zip(matrices, types, strict=False)}
     assert_same_numbers(engine.load(engine.rewrite(source, tmp_path / "mixed.gguf", tensors=mixed)), TOKENS)
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 
 import pytest
@@ -54,3 +55,13 @@ def test_a_file_name_stays_text_in_csv(tiny_path, tmp_path, monkeypatch):
 )
 def test_bad_values_are_refused(tiny_path, arguments):
     assert arguments[:2] in commands.refusal("llama-bench", "-m", tiny_path, *arguments.split())
+
+
+def test_a_profile_goes_to_standard_error_and_its_shares_add_up(tiny_path):
+    done = commands.run("llama-bench", "-m", tiny_path, "-p", "20", "-n", "0", "-r", "2", "--profile", "-o", "json")
+    assert list(json.loads(done.stdout)[0]) == FIELDS
+    text = done.stderr.decode()
+    assert re.search(r"pp20, \d+ threads. Limits: [\d.]+ GB/s read; \d+ G multiply-adds", text)
+    shares = {name: float(share) for name, share in re.findall(r"^(\S.*?) +[\d.]+ +([\d.]+)%", text, re.MULTILINE)}
+    assert {"Gated Q8_0 96x64", "Attention", "Python"} < shares.keys()
+    assert shares.pop("total") == 100 == pytest.approx(sum(shares.values()), abs=0.05 * len(shares))

@@ -12,7 +12,7 @@ from pyllama.ggml.buffer import reserve
 _READ_BYTES = 1 << 30  # far more than any cache
 _TASK_BYTES = 4 << 20
 _TURNS = 20_000
-_TRIES = 10
+_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,20 @@ def _rate(backend: CpuBackend, name: str, spec: int, tasks: int, task_work: int,
     return tasks * task_work / min(seconds)
 
 
-def measure_limits(threads: int) -> Limits:
+def read_limit(threads: int) -> float:
     """The best of several tries, and of reading in one, two and four streams a thread."""
     backend, tasks = CpuBackend(threads), int(min(_READ_BYTES, host.total_memory() / 8)) // _TASK_BYTES
     memory = reserve(tasks * _TASK_BYTES, huge_pages=True)
     memory[::4096] = 1  # untouched pages would all be one page of zeros
     place = {"start": memory.ctypes.data, "task_bytes": _TASK_BYTES}
-    read = max(_rate(backend, "limits.read", streams, tasks, _TASK_BYTES, **place) for streams in (1, 2, 4))
+    return max(_rate(backend, "limits.read", streams, tasks, _TASK_BYTES, **place) for streams in (1, 2, 4))
+
+
+def measure_limits(threads: int) -> Limits:
+    backend = CpuBackend(threads)
     products = _TURNS * LIMIT_SUMS * LIMIT_TERMS * backend.isa.lanes
     in_bytes, in_floats = (
         _rate(backend, "limits.multiply", as_bytes, 16 * backend.threads, per_lane * products, turns=_TURNS)
         for as_bytes, per_lane in ((True, 4), (False, 1))
     )
-    return Limits(read, in_bytes, in_floats)
+    return Limits(read_limit(threads), in_bytes, in_floats)

@@ -16,7 +16,7 @@ def read_span(streams: int, start: Value, nbytes: Value, out: Value) -> None:
     seen = Var(constant(0, I32, lanes))
     for at in loop(start, start + part, 64):
         for stream in range(streams):
-            prefetch(at + stream * part + 2048)
+            prefetch(at + stream * part + target().prefetch_bytes)
             seen.value |= reduce(
                 operator.or_, (load(at + stream * part + o, I32, lanes) for o in range(0, 64, 4 * lanes))
             )
