@@ -1,5 +1,6 @@
 """The instruction sets that kernels are built for, and the choice among them."""
 
+import importlib
 import os
 from dataclasses import dataclass
 from functools import cache
@@ -56,8 +57,9 @@ def host_isas() -> tuple[Isa, ...]:
         present = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot tell on every platform
         present = {}
-    if llvm.get_process_triple().startswith(("arm64-apple", "aarch64-apple")):
-        present = dict.fromkeys(ISAS["neon"].features, True)  # every Mac with such a CPU has them
+    # LLVM does not report Arm's dot product on every system. This is the table that numpy.show_runtime prints.
+    if getattr(importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {}).get("ASIMDDP"):
+        present = dict.fromkeys(ISAS["neon"].features, True)
     return tuple(isa for isa in ISAS.values() if all(present.get(feature) for feature in isa.features))
 
 
