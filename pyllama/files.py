@@ -33,6 +33,13 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(root), "pyllama")
 
 
+def output_path(text: str) -> Path:
+    """A `Path` would forget a final separator, and so turn a folder's name into a file's."""
+    if os.path.basename(text) in ("", ".", ".."):
+        raise ArgumentError(f"the output must name a file, but {text!r} is a folder")
+    return Path(text)
+
+
 def _beside(target: Path) -> Path:
     if target.exists() and not target.is_file():
         raise OutputError(f"cannot write {target}: it is not a regular file")

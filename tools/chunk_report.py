@@ -28,7 +28,7 @@ def _with_forecast(results: Iterable[T], chunks: Chunks) -> Iterator[T]:
     """The running figures show the progress. A bar would draw over their unfinished line."""
     started = time.monotonic()
     for index, result in enumerate(results):
-        if index == 0:
+        if index == 0 and chunks.count > 1:
             minutes = (time.monotonic() - started) * (chunks.count - 1) / 60
             note(f"Reading {chunks.count} chunks of {chunks.size} tokens: about {minutes:.1f} minutes left")
         yield result

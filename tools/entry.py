@@ -3,10 +3,18 @@
 import gc
 import importlib
 import os
+import signal
 from functools import partial
 
 
+def _leave(number: int, _frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
 def _start(tool: str) -> int:
+    for name in ("SIGTERM", "SIGHUP"):  # leaving by an exception removes any half-written file
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), _leave)
     # No tool multiplies with NumPy, whose BLAS would otherwise start threads that spin for a while.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # imports and graphs make many objects, and next to no garbage

@@ -10,6 +10,7 @@ from pyllama.convert.output import write_files
 from pyllama.convert.source import Source
 from pyllama.convert.split import SplitOptions, plan_merge, plan_split
 from pyllama.errors import ArgumentError, OutputError
+from pyllama.files import output_path
 
 from .arguments import Parser, integer_from
 from .console import run_tool, write
@@ -25,7 +26,7 @@ def _size(text: str) -> int:
 def _parser() -> Parser:
     parser = Parser("llama-gguf-split", "Split a GGUF file into shards, or merge shards into one file.")
     parser.add_argument("input", type=Path, help="a GGUF file, or any shard of one")
-    parser.add_argument("output", type=Path, help="the start of the shards' names, or the merged file")
+    parser.add_argument("output", help="the start of the shards' names, or the merged file")
     operation, limit = parser.add_mutually_exclusive_group(), parser.add_mutually_exclusive_group()
     operation.add_argument("--split", action="store_true", help="split (default)")
     operation.add_argument("--merge", action="store_true", help="merge")
@@ -41,12 +42,13 @@ def _parser() -> Parser:
 def _run(args: argparse.Namespace) -> None:
     if args.merge and (args.split_max_tensors or args.split_max_size or args.no_tensor_first_split):
         raise ArgumentError("--merge writes one file, so it takes none of the flags for splitting")
-    if args.merge and args.output.exists():
+    output = output_path(args.output)
+    if args.merge and output.exists():
         raise OutputError(f"cannot write {args.output}: it exists already")
     source = Source.from_gguf(args.input)
     most_tensors = args.split_max_tensors or SplitOptions.most_tensors
     options = SplitOptions(most_tensors, args.split_max_size, args.no_tensor_first_split)
-    files = plan_merge(source, args.output) if args.merge else plan_split(source, args.output, options)
+    files = plan_merge(source, output) if args.merge else plan_split(source, output, options)
     if not args.dry_run:
         write_files(files, source.files)
     for path, file in files.items():

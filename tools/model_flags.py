@@ -1,9 +1,7 @@
 """The flags that name a model, load it and set up its context, and the parameters that they stand for."""
 
 import argparse
-import glob
 import logging
-import re
 from pathlib import Path
 
 from pyllama.api import constants as c
@@ -16,6 +14,7 @@ from pyllama.common.locate import HubOptions
 from pyllama.core.context import Context
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
+from pyllama.ggml.shards import shard_names
 
 from .arguments import add_hub_flags, find_model, integer_from, switch
 
@@ -95,9 +94,7 @@ def model_path(args: argparse.Namespace) -> Path:
 
 def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:
     """What an output must not replace: the text, and the model at `path` with its other parts or its checkpoint."""
-    files = [path] if path else []
-    if path and (part := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
-        files += path.parent.glob(f"{glob.escape(part[1])}-?????-of-{part[2]}.gguf")
+    files = [path.with_name(name) for name in shard_names(path.name)] if path else []
     if args.model:
         files += (file for pattern in ("*.safetensors", "*.json", "*.model") for file in Path(args.model).glob(pattern))
     return dict.fromkeys(files, "the model") | ({Path(args.file): "the text"} if args.file else {})

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from pyllama.convert.importance import read_importance
 from pyllama.convert.quantize import Quantization
 from pyllama.convert.recipes import ALIASES, RECIPES, Recipe, find_recipe, parse_recipe, parse_tensor_type
 from pyllama.errors import ArgumentError
-from pyllama.files import read_text
+from pyllama.files import output_path, read_text
 from pyllama.ggml import GgmlType
 from pyllama.ggml.types import Floats
 
@@ -36,7 +37,8 @@ def _parser() -> Parser:
     names = [f"{name}={recipe.number}" for name, recipe in RECIPES.items()]
     aliases = [f"{alias} is {name}" for alias, name in ALIASES.items()]
     parser.epilog = textwrap.fill(
-        f"TYPE is a name or its number: {', '.join(names)}; or {_COPY}. {', '.join(aliases)}."
+        f"TYPE is a name or its number: {', '.join(names)}; or {_COPY}. {', '.join(aliases)}. "
+        "The IQ1 and IQ2 types, IQ3_XXS, IQ3_XS and Q2_K_S need --imatrix."
     )
     add = parser.add_argument
     add("words", nargs="*", help=argparse.SUPPRESS)
@@ -62,7 +64,8 @@ def _positionals(words: list[str]) -> tuple[str, str | None, Recipe | None, int]
     """The model, the output, the recipe (None to copy) and the threads."""
     if len(words) < 2:
         raise ArgumentError("give a model and a type: llama-quantize MODEL [OUTPUT] TYPE [THREADS]")
-    has_output = not find_recipe(words[1]) and words[1].upper() != _COPY and len(words) > 2
+    is_type = find_recipe(words[1]) or re.fullmatch(rf"{_COPY}|[IT]?Q\d_\w+", words[1], re.IGNORECASE)  # even misspelt
+    has_output = not is_type and len(words) > 2
     name, *rest = words[1 + has_output :]
     if len(rest) > 1 or (rest and not rest[0].isdecimal()):
         raise ArgumentError(f"only a number of threads can follow the type, not {' '.join(rest)}")
@@ -74,7 +77,7 @@ def _tensor_type(text: str) -> tuple[str, GgmlType]:
     pattern, _, name = text.rpartition("=")
     if not pattern:
         raise ArgumentError(f"a tensor type is written REGEX=TYPE, not {text!r:.80}")
-    return f"(?i){pattern}", parse_tensor_type(name)
+    return pattern, parse_tensor_type(name)
 
 
 def _override(text: str) -> tuple[str, Any]:
@@ -157,9 +160,10 @@ def _quantize(args: argparse.Namespace) -> None:
             note(f"warning: {reason}")
     else:
         folder = Path(model) if os.path.isdir(model) else Path(model).parent if os.path.exists(model) else Path()
-        target = Path(output or folder / f"ggml-model-{recipe.name if recipe else _COPY}.gguf")
+        name = recipe.name if recipe else _COPY
+        target = folder / f"ggml-model-{name}.gguf" if output is None else output_path(output)
         for path in quantization.write(target, [Path(p) for p in (args.imatrix, *args.tensor_type_file) if p]):
-            note(f"Wrote {path}")
+            note(f"Wrote {path} as {name}")
     write(quantization.summary() + "\n")
 
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from pyllama.api import constants as c
 from pyllama.api.params import check_params, checked_path, llama_model_kv_override, override_values, require_type
 from pyllama.errors import ArgumentError
-from pyllama.files import StrPath
+from pyllama.files import StrPath, output_path
 from pyllama.ggml.types import Floats
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def llama_model_quantize(
     )
     quantization = Quantization(open_source(Path(checked_path(fname_inp))), options)
     if not params.dry_run:
-        quantization.write(Path(checked_path(fname_out)))
+        quantization.write(output_path(checked_path(fname_out)))
     elif reason := quantization.missing_importance():
         log.warning("%s", reason)
     log.info("%s", quantization.summary())

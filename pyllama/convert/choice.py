@@ -1,13 +1,13 @@
 """Decides each tensor's type and importance, and checks all that can be checked before anything is written."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import regex
 
 from pyllama.convert import mixtures
 from pyllama.convert.recipes import Recipe
@@ -57,10 +57,10 @@ def _first_layers(source: Source, name: str, default: int) -> int:
     return Metadata({key: value[0] if isinstance(value, np.ndarray) and value.size else value}).integer(key)
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
+def _compiled(pattern: str) -> regex.Pattern[str]:
     try:
-        return re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
+        return regex.compile(pattern, regex.IGNORECASE)
+    except (regex.error, RecursionError, OverflowError) as error:
         raise ArgumentError(f"the tensor pattern {pattern!r:.80} is no regular expression: {error}") from None
 
 
@@ -78,6 +78,7 @@ class _Chooser:
         self._experts = _first_layers(source, "expert_count", 0)
         self.unused = {f"the pattern {pattern}" for pattern, _ in options.tensor_types}
         self.unused |= {"the output type"} if options.output_type is not None else set()
+        self.unused |= {"leaving output.weight"} if options.leave_output and not self._totals["output"] else set()
 
     def choose(self, entry: Entry) -> Choice:
         tensor, options = entry.tensor, self._options
@@ -156,11 +157,16 @@ def choose_types(source: Source, n_layers: int, options: QuantizeOptions) -> lis
     choices = [chooser.choose(entry) for entry in entries]
     for option in sorted(chooser.unused):
         log.warning("%s applies to no tensor", option)
+    if options.importance and not any(
+        mixtures.uses_importance(choice.type) for choice in choices if choice.importance is not None
+    ):
+        log.warning("the importance matrix applies to no tensor")
+        return choices
     unguided = [
         choice.entry.tensor.name
         for choice in choices
-        if choice.importance is None and choice.type != choice.entry.tensor.type and layer_of(choice.entry.name) >= 0
+        if choice.importance is None and mixtures.uses_importance(choice.type) and layer_of(choice.entry.name) >= 0
     ]
-    if options.importance and unguided and options.recipe.base.block_size > 1:
+    if options.importance and unguided:
         log.warning("the importance matrix has no entry for %d tensors, such as %s", len(unguided), unguided[0])
     return choices

@@ -22,6 +22,8 @@ from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Array, Bytes, ceil_div
 from pyllama.models import find_hf_architecture
 
+_OWN_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
+
 
 class _CheckpointBuffer(Buffer):
     """A tensor as GGUF lays it out. It is read by rows, unless it has to be rearranged as a whole."""
@@ -80,7 +82,7 @@ def checkpoint_source(folder: Path, name: str) -> Source:
         **vocabulary_keys(checkpoint),
     }
     entries = [Entry(tensor, tensor.name) for tensor in _tensors(checkpoint, kind(Metadata(keys)))]
-    return Source(keys, entries, [path for path in sorted(folder.iterdir()) if path.suffix != ".gguf"])
+    return Source(keys, entries, [path for path in sorted(folder.iterdir()) if path.suffix in _OWN_FILES])
 
 
 def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]:

@@ -156,6 +156,10 @@ def fitted(type: T, columns: int) -> T:
     return next(option for option in options if columns % option.block_size == 0)
 
 
+def uses_importance(type: T) -> bool:
+    return type.block_size > 1 and type not in (T.Q8_0, T.TQ1_0, T.TQ2_0, T.Q1_0, T.MXFP4, T.NVFP4)
+
+
 def needs_importance(recipe: Recipe, name: str, type: T) -> bool:
     if role_of(name) in ("output", "embedding"):
         return False

@@ -16,9 +16,7 @@ def as_shards(
 ) -> dict[Path, PlannedFile]:
     count, n_tensors = len(shards), sum(map(len, shards))
     return {
-        Path(shard_name(str(prefix).removesuffix(".gguf"), index, count)): PlannedFile(
-            shard_keys(keys, index, count, n_tensors), tensors
-        )
+        Path(shard_name(str(prefix), index, count)): PlannedFile(shard_keys(keys, index, count, n_tensors), tensors)
         for index, tensors in enumerate(shards)
     }
 

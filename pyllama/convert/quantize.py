@@ -27,6 +27,7 @@ class Quantization:
         made["general.quantization_version"] = _QUANTIZATION_VERSION
         self._source = source.with_overrides({**made, **options.overrides}).without_layers(options.pruned_layers)
         self._options = options
+        _ = PlannedFile(self._source.keys, []).nbytes  # refuses a key that cannot be written
         self.choices = choose_types(self._source, n_layers, options)
 
     def missing_importance(self) -> str | None:
@@ -57,7 +58,7 @@ class Quantization:
         planned = [(choice.entry.shard, self._planned(choice, backend)) for choice in self.choices]
         if self._options.keep_split:
             shards = [[tensor for at, tensor in planned if at == shard] for shard in range(source.n_shards)]
-            files = as_shards(target, source.keys, shards)
+            files = as_shards(Path(str(target).removesuffix(".gguf")), source.keys, shards)
         else:
             files = {target: PlannedFile(source.keys, [tensor for _, tensor in planned])}
         write_files(files, [*source.files, *other_inputs])

@@ -52,6 +52,12 @@ class Source:
         """An integer keeps the width that its key has, if it fits. A new one is uint32 where it can be."""
         keys = dict(self.keys)
         for key, value in overrides.items():
+            if key.startswith("split."):
+                raise ArgumentError(f"{key} cannot be overridden: it describes the files, not the model")
+            old = Metadata(keys).get(key, value)
+            value = float(value) if (type(old), type(value)) == (float, int) else value
+            if type(value) is not type(old) and not (isinstance(old, np.ndarray) and type(value) in (int, float)):
+                raise ArgumentError(f"{key} is of type {type(old).__name__}, so it cannot be set to {value!r:.40}")
             if type(value) is int:
                 own = [type(keys[key])] if isinstance(keys.get(key), np.integer) else []
                 widths = [

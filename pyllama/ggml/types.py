@@ -11,6 +11,8 @@ Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
+LARGEST_HALF = 65504.0
+
 
 class GgmlType(IntEnum):
     """Each member is its number in a file, the elements in one block, and the bytes of that block."""

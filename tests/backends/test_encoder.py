@@ -85,9 +85,9 @@ def test_floats_round_to_even():
     assert dequantize(encode(values, GgmlType.BF16), GgmlType.BF16)[0, :3].tolist() == [1, 1 + 2**-6, 1]
 
 
-@pytest.mark.parametrize("bad", [np.nan, -np.inf, 1e5])
-def test_a_weight_that_the_type_cannot_hold_is_refused(bad):
+@pytest.mark.parametrize(("bad", "words"), [(np.nan, "NaN"), (-np.inf, "infinity"), (1e5, "Q4_K cannot store")])
+def test_a_weight_that_the_type_cannot_hold_is_refused(bad, words):
     values = np.ones((21, 256), np.float32)
     values[20, 255] = bad
-    with pytest.raises(ModelFileError, match="Q4_K cannot store"):
+    with pytest.raises(ModelFileError, match=words):
         encode(values, GgmlType.Q4_K)

@@ -155,7 +155,7 @@ def test_llama_3s_tokenizer_is_recognized(folder):
         ({"edit": lambda w: w.pop("model.norm.weight")}, "no tensor model.norm.weight"),
         ({"edit": lambda w: w.pop("lm_head.weight")}, "no lm_head.weight"),
         ({"edit": lambda w: w.update(extra=np.ones(1, np.float32))}, "such as extra"),
-        ({"edit": lambda w: w["lm_head.weight"].fill(np.nan)}, "output.weight holds nan"),
+        ({"edit": lambda w: w["lm_head.weight"].fill(np.nan)}, "output.weight holds NaN"),
         ({"edit": lambda w: w["lm_head.weight"].fill(1e6)}, "F16 cannot store"),
     ],
 )

@@ -186,7 +186,9 @@ def test_requantizing_must_be_allowed(tiny_path, out):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_types_from_a_file_and_overridden_keys(model, out, tmp_path, encoding):
-    (tmp_path / "types.txt").write_bytes("ATTN_Q=nvfp4\r\nffn_(up|gate)=Q8_0 nothing=f16\r\n".encode(encoding))
+    (tmp_path / "types.txt").write_bytes(
+        "[[:digit:]].ATTN_Q=nvfp4\r\nffn_(up|gate)=Q8_0 nothing=f16\r\n".encode(encoding)
+    )
     overrides = ["general.name=str:a=b:c", "llama.context_length=int:77", "x=int:-5", "y=float:0.5", "z=bool:false"]
     flags = [
         "--tensor-type-file",
@@ -218,6 +220,9 @@ def test_types_from_a_file_and_overridden_keys(model, out, tmp_path, encoding):
         ("Q8_0 --output-tensor-type i8", "cannot be given the type i8"),
         ("Q8_0 --override-kv a=bool:yes", "KEY=int:1"),
         ("Q8_0 --override-kv general.alignment=int:3", "no power of two"),
+        ("Q8_0 --override-kv general.alignment=int:3 --dry-run", "no power of two"),
+        ("Q8_0 --override-kv llama.block_count=str:two", "is of type int"),
+        ("Q8_0 --override-kv split.count=int:2", "cannot be overridden"),
         ("Q8_0 --include-weights attn", "need --imatrix"),
         ("COPY --tensor-type attn=f16", "changes no tensor"),
     ],
@@ -227,9 +232,42 @@ def test_bad_arguments_are_named(model, out, arguments, words):
     assert not list(out.parent.iterdir())
 
 
+def test_a_misspelt_type_or_a_folder_is_not_taken_for_the_output(model, tmp_path):
+    assert "cannot convert to Q8_O" in commands.refusal("llama-quantize", model, "Q8_O", 8)
+    assert "is a folder" in commands.refusal("llama-quantize", model, f"{tmp_path}/new/", "Q8_0")
+    assert "is a folder" in commands.refusal("llama-gguf-split", model, f"{tmp_path}/")
+
+
+def test_an_integer_given_for_a_float_key_becomes_a_float(model, out):
+    commands.output("llama-quantize", "--override-kv", "llama.rope.freq_base=int:50000", model, out, "COPY")
+    assert repr(GgufFile(out).metadata["llama.rope.freq_base"]) == "50000.0"
+
+
+def test_flags_that_apply_to_nothing_are_warned_of(model, out, tmp_path):
+    tied = engine.rewrite(model, tmp_path / "tied.gguf", tensors={"output.weight": None})
+    flags = ("--leave-output-tensor", "--imatrix", importance_file(model, tmp_path))
+    warnings = commands.run("llama-quantize", *flags, tied, out, "Q8_0").stderr.decode()
+    assert re.findall(r"warning: (.*) applies to no tensor", warnings) == [
+        "leaving output.weight",
+        "the importance matrix",
+    ]
+
+
+def test_sigterm_leaves_no_partial_file(model, out):
+    source = """
+        import os, signal, sys
+        from pyllama import progress
+        from pyllama_tools import entry
+        progress.report = lambda task, done=0, total=None: done and os.kill(os.getpid(), signal.SIGTERM)
+        sys.exit(entry.quantize())
+    """
+    assert commands.script(source, model, out, "COPY").returncode == 128 + 15
+    assert not list(out.parent.iterdir())
+
+
 def test_a_nan_is_refused_even_in_a_tensor_that_keeps_its_type(model, out, tmp_path):
     damaged = engine.rewrite(model, tmp_path / "in.gguf", tensors={"output_norm.weight": constant(np.full(64, np.nan))})
-    with pytest.raises(LlamaError, match=r"output_norm\.weight holds nan"):
+    with pytest.raises(LlamaError, match=r"output_norm\.weight holds NaN"):
         api.llama_model_quantize(damaged, out, api.llama_model_quantize_default_params())
 
 

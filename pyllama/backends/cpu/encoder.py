@@ -10,12 +10,11 @@ from pyllama.backends.cpu.specs import ENCODER_VECTORS, Encoding, Weights
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml.quants import FORMATS
 from pyllama.ggml.tensor import Tensor
-from pyllama.ggml.types import Bytes, Floats, GgmlType, ceil_div, round_up
+from pyllama.ggml.types import LARGEST_HALF, Bytes, Floats, GgmlType, ceil_div, round_up
 
 _WEIGHTS_PER_THREAD = 1 << 20  # in one piece: it stays in cache as float32, and Ctrl-C never waits long
 _LEAST_IMPORTANCE = 1e-9  # of the greatest; at zero, a group's sums would give no scale
 _LARGEST = {GgmlType.F32: 3.4028e38, GgmlType.BF16: 3.3895e38, GgmlType.MXFP4: 3.4028e38, GgmlType.NVFP4: 6 * 448.0}
-_LARGEST_HALF = 65504.0
 
 
 def _relative(importance: Floats) -> Floats:
@@ -58,7 +57,9 @@ def encode(backend: CpuBackend, tensor: Tensor, type: GgmlType, importance: Floa
                 largest=largest.ctypes.data,
             )
             backend.run_step(Step(widen, largest.size, to_floats, lanes * row_bytes))
-            if not largest.max() <= _LARGEST.get(type, _LARGEST_HALF):
+            if not np.isfinite(largest).all():
+                raise ModelFileError(f"the tensor {tensor.name} holds NaN or infinity; the model may be damaged")
+            if largest.max() > _LARGEST.get(type, LARGEST_HALF):
                 raise ModelFileError(
                     f"the tensor {tensor.name} holds {largest.max():g}, which {type.name} cannot store as a weight"
                 )

@@ -21,8 +21,8 @@ from pyllama.backends.cpu.simd.tables import address_of
 from pyllama.backends.cpu.simd.values import F32, I32, Value, load, maximum, minimum, where
 from pyllama.ggml.quants import Stored
 from pyllama.ggml.quants.grids import Grid, ShiftedGrid
+from pyllama.ggml.types import LARGEST_HALF
 
-_LARGEST_HALF = 65504.0
 # An error counts as `importance * sqrt(_EVENNESS * mean(x²) + x²)`. Plain least squares would shrink the
 # largest weights, which a model feels more than the error shows.
 _EVENNESS = 3.0
@@ -135,7 +135,7 @@ class Search:
             work.parts["dmin"][0] = half_bits((dmin if described.groups == 1 else 0 - dmin) * self._largest)
 
     def _storable(self, x: Value, unit: float = 1.0) -> Value:
-        in_range = minimum(maximum(x * self._largest / unit, -_LARGEST_HALF), _LARGEST_HALF)
+        in_range = minimum(maximum(x * self._largest / unit, -LARGEST_HALF), LARGEST_HALF)
         return from_half(to_half(in_range)) * unit * inverse(self._largest)
 
     def _measure(self, group: Value, scale: Value, offset: Value) -> Sums:
