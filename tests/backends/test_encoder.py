@@ -21,8 +21,8 @@ def encode(values, type, importance=None, source=None, **options):
 
 
 def check_against_ggml(label, **options):
-    type, (values, importance) = GgmlType[label.split()[0]], probes.weights_and_importance()
-    importance = importance if label.endswith("importance") else None
+    type, (values, _) = GgmlType[label.split()[0]], probes.weights_and_importance()
+    importance = probes.importances()[label.removeprefix(type.name)]
     data = encode(values, type, importance, **options)
     error = probes.squared_error(dequantize(data, type), values, importance)
     assert error <= 1.01 * RECORDED[label]["error"]

@@ -77,10 +77,10 @@ def mixtures(scratch):
 
 
 def encodings():
-    values, importance = probes.weights_and_importance()
+    values, _ = probes.weights_and_importance()
     answers = {}
     for type in QUANTS:
-        for label, weighing in (("", None), (" with importance", importance)):
+        for label, weighing in probes.importances().items():
             if weighing is not None or type.name not in ("IQ1_S", "IQ2_XXS", "IQ2_XS"):  # ggml aborts on those
                 data = oracles.ggml_encode(values, type, weighing)
                 error = probes.squared_error(oracles.ggml_decode(data, type), values, weighing)

@@ -94,5 +94,12 @@ def weights_and_importance():
     return values.astype(np.float16).astype(np.float32), np.exp(rng.normal(0, 1.5, 1024)).astype(np.float32)
 
 
+def importances():
+    """By label. In real models a few columns outweigh the rest by far."""
+    usual = weights_and_importance()[1]
+    skewed = np.where(np.arange(1024) % 300 == 7, 1e5, usual).astype(np.float32)
+    return {"": None, " with importance": usual, " with skewed importance": skewed}
+
+
 def squared_error(decoded, values, importance):
     return float((np.square(decoded - values, dtype=np.float64) * (1 if importance is None else importance)).sum())

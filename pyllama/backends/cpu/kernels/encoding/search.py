@@ -78,18 +78,19 @@ def _each(rows: Sequence[Sequence[float]]) -> Iterator[list[Value]]:
 
 
 def _trials(described: Stored) -> list[tuple[float, float]]:
-    """For each: the levels that a group's extent is spread over, and the level that is put at its middle."""
+    """Pairs of factors that make a scale from `Search._sizes`. With offsets, the second is the level at the middle."""
     lowest, highest = described.levels[0], described.levels[-1]
-    if isinstance(described, Grid):  # the extent is the root mean square
+    if isinstance(described, Grid):  # one weighty column can set the mean square, so the peak is tried too
         typical = np.sqrt(np.mean(np.square(np.take(described.coordinates, described.digits))))
-        stretches = (0.75, 1.0, 1.3) if isinstance(described, ShiftedGrid) else np.geomspace(0.55, 1.8, 16)
-        return [(typical * stretch, 0) for stretch in stretches]
+        few = isinstance(described, ShiftedGrid)
+        by_mean = [(0, 1 / (typical * stretch)) for stretch in ((0.75, 1, 1.3) if few else np.geomspace(0.5, 2, 12))]
+        return by_mean + [(1 / (highest * stretch), 0) for stretch in ([1.5] if few else np.linspace(0.6, 1.2, 12))]
     if described.has_offset:
         extras = np.linspace(-1, 1.5, 11) if highest < 8 else np.linspace(-1.75, 1.25, 13)
-        return [(highest + extra, (highest + extra * side) / 2) for extra in extras for side in (-1, 1)]
+        return [(1 / (highest + extra), (highest + extra * side) / 2) for extra in extras for side in (-1, 1)]
     most = 1.5 if len(described.levels) <= 8 else 1.25  # with few levels it can pay to clip the peak hard
-    first = [(lowest * stretch, 0) for stretch in np.linspace(0.75, most, 32)]
-    return first + [(highest * stretch, 0) for stretch in np.linspace(0.85, most, 12)]
+    peaks = [*lowest * np.linspace(0.75, most, 32), *highest * np.linspace(0.85, most, 12)]
+    return [(1 / level, 0) for level in peaks]
 
 
 class Search:
@@ -150,28 +151,31 @@ class Search:
                     total.value += term
         return Sums(*(total.value for total in sums))
 
-    def _extent(self, group: Value) -> tuple[Value, Value]:
-        """A size of the group's weights, and their middle."""
+    def _sizes(self, group: Value) -> tuple[Value, Value]:
+        """With offsets, the weights' range and its middle. Otherwise their peak and their root mean square."""
         first = self._x[group * self._format.group]
         least, most, squares, weights = Var(first), Var(first), Var(zeros()), Var(zeros())
         for index in self._work.members(group):
             x, weight = self._x[index], self._weights[index]
             least.value, most.value = minimum(least.value, x), maximum(most.value, x)
             squares.value, weights.value = fma(weight * x, x, squares.value), weights.value + weight
-        if isinstance(self._format, Grid):
-            return sqrt(squares.value * inverse(weights.value)), zeros()
         if not self._format.has_offset:
-            return farther_from_zero(least.value, most.value), zeros()
+            peak = farther_from_zero(least.value, most.value)
+            return abs(peak) if isinstance(self._format, Grid) else peak, sqrt(squares.value * inverse(weights.value))
         low = least.value if self._format.groups == 1 else minimum(least.value, 0)
         return most.value - low, (most.value + low) * 0.5
 
     def _fit_group(self, group: Value) -> list[Value]:
         described, best = self._format, Best(2)
-        extent, middle = self._extent(group)
-        for spread, center in _each([*_trials(described), (0, 0)]):  # the last starts again from the best
-            again = spread.equals(0)
-            scale = where(again, best.values[0], extent * inverse(spread))
-            offset = where(again, best.values[1], middle - scale * center) if described.has_offset else zeros()
+        first, second = self._sizes(group)
+        for a, b in _each([*_trials(described), (0, 0)]):  # the last starts again from the best
+            if described.has_offset:
+                scale, offset = first * a, second - first * a * b
+            else:
+                scale, offset = first * a + second * b, zeros()
+            again = a.equals(0) & b.equals(0)
+            scale = where(again, best.values[0], scale)
+            offset = where(again, best.values[1], offset) if described.has_offset else offset
             sums = self._measure(group, scale, offset)
             more_scale, more_offset = sums.correction(described.has_offset)
             if described.has_offset and described.groups > 1:  # these offsets cannot be positive
