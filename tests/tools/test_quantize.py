@@ -87,7 +87,7 @@ def test_nor_is_another_shard_or_the_importance_matrix(model, tmp_path):
     shards, importance = engine.split(model, tmp_path / "m", 12), importance_file(model, tmp_path)
     assert "it is the input" in commands.refusal("llama-quantize", shards[0], shards[2], "Q8_0")
     assert "it is the input" in commands.refusal("llama-quantize", "--keep-split", shards[0], tmp_path / "m", "Q8_0")
-    assert "it is the input" in commands.refusal("llama-quantize", "--imatrix", importance, model, importance, "Q8_0")
+    assert "it is the input" in commands.refusal("llama-quantize", "--imatrix", importance, model, importance, "Q4_0")
 
 
 def test_an_older_output_survives_a_full_disk(model, out):
