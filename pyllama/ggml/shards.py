@@ -32,7 +32,7 @@ def shard_names(name: str) -> list[str]:
 def shard_keys(keys: Mapping[str, Any], index: int, count: int, n_tensors: int) -> dict[str, Any]:
     if count >= 2**16:
         raise ArgumentError(f"that would make {count} shards, but the limit is {2**16 - 1}")
-    own = {_NUMBER: np.uint16(index), _COUNT: np.uint16(count), _TENSORS: np.int32(n_tensors)}
+    own = {_NUMBER: np.uint16(index), _TENSORS: np.int32(n_tensors), _COUNT: np.uint16(count)}
     return {**keys, **own} if index == 0 else own
 
 
