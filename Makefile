@@ -32,6 +32,7 @@ clean:
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install -q -e .
+	.venv/bin/python -m compileall -q pyllama tools
 	touch $@
 
 .venv/ready-dev: .venv/ready

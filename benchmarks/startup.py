@@ -1,6 +1,7 @@
 """Time llama-cli to its first token and exit, in turns with a llama-cpp-python script, and give its peak memory."""
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -9,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import pyllama
+import pyllama_tools
 from benchmarks import files, pages
 
 HEADINGS = ("Cold kernel cache", "Warm", "llama-cpp-python", "Ratio", "Peak memory beyond the file")
@@ -36,6 +39,8 @@ def run(command: list[str], **variables: str) -> tuple[float, float]:
 def measure(model: Path, peer_python: str, rounds: int, pause: float = 0.0) -> list[str]:
     """A cell for each of HEADINGS."""
     ours = [files.tool("llama-cli"), "-m", str(model), "-p", PROMPT, "-n", "1"]
+    for package in (pyllama, pyllama_tools):  # as pip does for the peer, and for any install that is not editable
+        compileall.compile_dir(Path(package.__path__[0]), quiet=1)
     peer = [peer_python, "-c", PEER_SCRIPT, str(model)]
 
     def rested(command: list[str], cache: str) -> tuple[float, float]:
