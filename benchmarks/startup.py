@@ -10,8 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import pyllama
 import pyllama_tools
+
+import pyllama
 from benchmarks import files, pages
 
 HEADINGS = ("Cold kernel cache", "Warm", "llama-cpp-python", "Ratio", "Peak memory beyond the file")
