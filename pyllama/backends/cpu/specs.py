@@ -28,11 +28,13 @@ class Activations:
 
     A span is 32 int8 values, their float32 scale, and then for each group of weights
     `-zero * sum` as int32 (if `zero`) and `scale * sum` as float32 (if `has_offset`).
+    With `paired`, the int32 is two int16: the part for the first two bytes of every four, then that for the others.
     """
 
     group: int
     zero: int
     has_offset: bool
+    paired: bool
 
     @property
     def group_bytes(self) -> int:
@@ -55,7 +57,10 @@ def signed_shift(quant: Quant, isa: Isa) -> int:
 
 
 def activations_for(quant: Quant, isa: Isa) -> Activations:
-    return Activations(quant.group, quant.zero - signed_shift(quant, isa), quant.has_offset)
+    zero = quant.zero - signed_shift(quant, isa)
+    largest_half_sum = quant.group // 2 * max(zero, 2**quant.bits - 1 - zero) * 127
+    paired = isa.dot == "maddubs" and zero > 0 and largest_half_sum < 2**15
+    return Activations(quant.group, zero, quant.has_offset, paired)
 
 
 class Unpacked(Quant):

@@ -7,7 +7,7 @@ from pyllama.backends.cpu.kernels.common import share
 from pyllama.backends.cpu.simd.bridge import Float, kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop, steps, vectors, when
 from pyllama.backends.cpu.simd.functions import nearest_integer, sqrt
-from pyllama.backends.cpu.simd.values import F32, I8, I32, Value, constant, fold, load, maximum, store, where
+from pyllama.backends.cpu.simd.values import F32, I8, I16, I32, Value, constant, fold, load, maximum, store, where
 from pyllama.backends.cpu.specs import SPAN, Activations, Rows
 
 _PARTIAL_SUMS = 32
@@ -40,8 +40,13 @@ def _quantize(form: Activations, x: Value, width: Value, out: Value) -> None:
         store(at, rounded.to(I8))
         store(at + SPAN, scale)
         for group in range(SPAN // form.group):
-            total = fold(rounded.pick(range(group * form.group, (group + 1) * form.group)), operator.add)
-            if form.zero:
+            members = range(group * form.group, (group + 1) * form.group)
+            total = fold(rounded.pick(members), operator.add)
+            if form.paired:
+                first = fold(rounded.pick([index for index in members if index % 4 < 2]), operator.add)
+                for half, part in enumerate((first, total - first)):
+                    store(at + form.zero_term(group) + 2 * half, (part * -form.zero).to(I16))
+            elif form.zero:
                 store(at + form.zero_term(group), total * -form.zero)
             if form.has_offset:
                 store(at + form.offset_term(group), total.to(F32) * scale)

@@ -11,7 +11,7 @@ from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, blocks_of
 from pyllama.backends.cpu.kernels.repack import stream_block
 from pyllama.backends.cpu.simd.bridge import staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop
-from pyllama.backends.cpu.simd.forms import fma, start_dot
+from pyllama.backends.cpu.simd.forms import PairedDot, fma, start_dot
 from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, load, minimum, store, target, where
 from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights, activations_for
 from pyllama.ggml.quants import FORMATS, Format, Plain, Quant
@@ -39,7 +39,8 @@ def _add_groups(quant: Quant, blocks: Sequence[Reader], rows: Sequence[Value], c
         span, part = divmod(group, SPAN // quant.group)
         spans = [row + (column // SPAN + span) * form.span_bytes for row in rows]
         starts = [load(at + form.zero_term(part), I32) if form.zero else constant(0, I32) for at in spans]
-        dots = {(token, panel): start_dot(starts[token].splat(lanes), quant.bits) for token, panel in totals}
+        begin = PairedDot if form.paired else start_dot
+        dots = {(token, panel): begin(starts[token].splat(lanes), quant.bits) for token, panel in totals}
         for quad in range(group * quant.group // 4, (group + 1) * quant.group // 4):
             for block in blocks:
                 block.fetch_ahead(quad, quant.weights // 4)

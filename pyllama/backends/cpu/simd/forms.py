@@ -119,6 +119,14 @@ class _MaddubsDot(Dot):
         return self.sum
 
 
+class PairedDot(_MaddubsDot):
+    """Stays in 16 bits to the end, from a start that is two int16. Sums may wrap on the way if the last ones fit."""
+
+    def __init__(self, start: Value, bits: int) -> None:
+        super().__init__(constant(0, I32, len(start)), bits)
+        self._pending, self._room = start.view(I16), -1
+
+
 class _SdotDot(Dot):
     """Both sides are signed, which codes of under eight bits are as they stand."""
 
