@@ -1,14 +1,15 @@
 """Matrices repacked into panels.
 
-A panel is `lanes` rows, interleaved one field item at a time: where a row has an item of n bytes at
-offset o, the panel has that item of every row at offset `o * lanes`. One vector load then reads the
-same item of each row. The last panel is filled with zero rows.
+A panel is `lanes` rows, interleaved one field item at a time, so that one vector load reads the same item of each row.
+Within a block, items lie in the order in which they are first needed, so that prefetching stays ahead of every read.
+The last panel is filled with zero rows.
 """
 
 import numpy as np
 
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.quants import FORMATS
+from pyllama.ggml.quants.codec import streaming_items
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Bytes, round_up
 
@@ -28,7 +29,9 @@ class PanelBuffer(Buffer):
         lanes, block_bytes = self.lanes, self._type.block_bytes
         panels = self.data.reshape(-1, self._shape[1] // self._type.block_size, lanes * block_bytes)
         rows = np.empty((len(panels), lanes, panels.shape[1], block_bytes), np.uint8)
-        for offset, size in FORMATS[self._type].items().values():
-            items = panels[:, :, offset * lanes : (offset + size) * lanes].reshape(len(panels), -1, lanes, size)
+        in_panel = streaming_items(FORMATS[self._type])
+        for item, (offset, size) in FORMATS[self._type].items().items():
+            at = in_panel[item][0] * lanes
+            items = panels[:, :, at : at + size * lanes].reshape(len(panels), -1, lanes, size)
             rows[..., offset : offset + size] = items.swapaxes(1, 2)
         return rows.reshape(-1)[: self._nbytes][start:stop]

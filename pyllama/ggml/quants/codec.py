@@ -1,11 +1,13 @@
 """Decodes any described format with NumPy."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
 
 import numpy as np
 
 from pyllama.errors import UnsupportedError
-from pyllama.ggml.quants.description import Format, Memory, Plain, Real, Word, byte, joined
+from pyllama.ggml.quants.description import Format, Items, Memory, Plain, Quant, Real, Word, byte, joined
 from pyllama.ggml.quants.formats import FORMATS
 from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
 
@@ -51,6 +53,37 @@ class Blocks(Memory):
 
     def lookups(self, table: Array, words: Sequence[Word], bits: int = 32) -> Callable[[int], Word]:
         return lambda at: table[words[at * bits // 32] >> at * bits % 32 & (1 << bits) - 1]
+
+
+class _Watched(Blocks):
+    """One block of zeros, which notes the items that are read."""
+
+    def __init__(self, described: Format) -> None:
+        super().__init__(np.zeros(described.nbytes, np.uint8), described)
+        self.seen: list[tuple[str, int]] = []
+
+    def word(self, field: str, index: int = 0) -> Word:
+        self.seen.append((field, index))
+        return super().word(field, index)
+
+    def half(self, field: str, index: int = 0) -> Real:
+        self.seen.append((field, index))
+        return super().half(field, index)
+
+
+@cache
+def streaming_items(described: Format) -> Items:
+    """`described.items()`, for a block rearranged so that decoding its groups in turn reads it from front to back."""
+    items, block = described.items(), _Watched(described)
+    if isinstance(described, Quant):
+        for quad in range(described.weights // 4):
+            described.scale(block, 4 * quad // described.group)
+            if described.has_offset:
+                described.offset(block, 4 * quad // described.group)
+            described.codes(block, quad)
+    order = list(dict.fromkeys([*block.seen, *items]))
+    offsets = accumulate((items[item][1] for item in order), initial=0)
+    return {item: (offset, items[item][1]) for item, offset in zip(order, offsets, strict=False)}
 
 
 def dequantize(data: Bytes, type: GgmlType) -> Floats:

@@ -15,6 +15,7 @@ from pyllama.ggml.types import Array
 
 Word = Any  # unsigned 32-bit integers, with + - * // & | ^ << >>, and < for those under 2**31
 Real = Any  # float32 values, with + - and *
+Items = dict[tuple[str, int], tuple[int, int]]  # the offset and size of each item, by its field and index
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,7 @@ class Format:
     def nbytes(self) -> int:
         return sum(field.item_bytes * field.count for field in self.fields.values())
 
-    def items(self) -> dict[tuple[str, int], tuple[int, int]]:
-        """The offset and size of each item of each field."""
+    def items(self) -> Items:
         found, offset = {}, 0
         for name, field in self.fields.items():
             for index in range(field.count):

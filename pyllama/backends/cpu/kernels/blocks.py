@@ -1,17 +1,15 @@
 """Readers of weight blocks, for format descriptions to run on. Each lane of a value is one row of the matrix."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 
 from llvmlite import ir
 
-from pyllama.backends.cpu.simd import tables
+from pyllama.backends.cpu.kernels.arithmetic import VectorArithmetic
 from pyllama.backends.cpu.simd.flow import loop, steps
 from pyllama.backends.cpu.simd.forms import from_half
 from pyllama.backends.cpu.simd.values import (
     F32,
-    I8,
-    I16,
     I32,
     Operand,
     Value,
@@ -20,11 +18,10 @@ from pyllama.backends.cpu.simd.values import (
     load,
     prefetch,
     target,
-    where,
 )
 from pyllama.ggml.quants import Format, Plain
-from pyllama.ggml.quants.description import Memory
-from pyllama.ggml.types import Array
+from pyllama.ggml.quants.codec import streaming_items
+from pyllama.ggml.quants.description import Items, Memory
 
 _CHUNK = 16  # bytes that are transposed together
 _CACHE_LINE = 64
@@ -42,42 +39,10 @@ def blocks_of(described: Format, columns: Value) -> Iterator[tuple[Format, Value
             yield described, index * described.weights, index * described.nbytes
 
 
-class VectorArithmetic:
-    """What format descriptions need beyond operators."""
-
-    def real(self, integer: Value) -> Value:
-        return integer.to(F32)
-
-    def from_bits(self, bits: Value) -> Value:
-        return bits.view(F32)
-
-    def from_half_bits(self, bits: Value) -> Value:
-        return from_half(bits.to(I16))
-
-    def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
-        return where(condition, if_true, if_false)
-
-    def pick_bytes(self, word: Value, which: Sequence[int | None]) -> Value:
-        size = 4 * len(word)
-        order = [size if index is None else first + index for first in range(0, size, 4) for index in which]
-        return word.view(I8).pick(order, constant(0, I8, size)).cast(word.raw.type)
-
-    def triple_bytes(self, word: Value) -> tuple[Value, Value]:
-        small, signed = word.view(I8), (word ^ 0x80808080).view(I8)
-        high = -((signed > 85 - 128).to(I8) + (signed > 170 - 128).to(I8))  # a true comparison widens to -1
-        return high.cast(word.raw.type), (small + small + small).cast(word.raw.type)
-
-    def translate(self, indices: Value, table: Sequence[int]) -> Value:
-        return tables.translate(indices, table)
-
-    def lookups(self, table: Array, words: Sequence[Value], bits: int = 32) -> Callable[[int], Value]:
-        return tables.lookups(table, words, bits)
-
-
 class Reader(VectorArithmetic, Memory, ABC):
-    def __init__(self, described: Format) -> None:
+    def __init__(self, described: Format, items: Items) -> None:
         super().__init__()
-        self.described, self._items = described, described.items()
+        self.described, self._items = described, items
         self._read: dict[tuple[str, int], Value] = {}
         self.upcoming: Value | None = None  # where as many bytes as these blocks have will be read later
 
@@ -92,26 +57,26 @@ class Reader(VectorArithmetic, Memory, ABC):
     def item(self, offset: int, size: int) -> Value:
         """Integers of `size` bytes, from `offset` in each row's block."""
 
-    def _field(self, field: str, index: int) -> Value:
+    def field(self, field: str, index: int) -> Value:
         if (field, index) not in self._read or self.described.fields[field].count >= _MANY_ITEMS:
             self._read[field, index] = self.item(*self._items[field, index])
         return self._read[field, index]
 
     def word(self, field: str, index: int = 0) -> Value:
-        return self._field(field, index).to(I32, signed=False)
+        return self.field(field, index).to(I32, signed=False)
 
     def half(self, field: str, index: int = 0) -> Value:
-        return from_half(self._field(field, index))
+        return from_half(self.field(field, index))
 
     def single(self, field: str, index: int = 0) -> Value:
-        return self._field(field, index).view(F32)
+        return self.field(field, index).view(F32)
 
 
 class PanelReader(Reader):
     """A block of a panel (see panels.py), whose rows have it at `offset`."""
 
     def __init__(self, described: Format, panel: Value, offset: Value) -> None:
-        super().__init__(described)
+        super().__init__(described, streaming_items(described))
         self._block = panel + offset * target().lanes
 
     def item(self, offset: int, size: int) -> Value:
@@ -122,7 +87,7 @@ class RowsReader(Reader):
     """A block of each of a panel's worth of rows as the file has them, transposed in registers."""
 
     def __init__(self, described: Format, rows: Value, offset: Value, row_bytes: Value) -> None:
-        super().__init__(described)
+        super().__init__(described, described.items())
         self._blocks = [rows + offset + row * row_bytes for row in range(target().lanes)]
         self._chunks: dict[int, list[Value]] = {}
 
@@ -166,7 +131,7 @@ class SingleRowReader(Reader):
     """A block of one row, as scalars. The row is `lane` of `lanes` interleaved rows; a file has lane 0 of 1."""
 
     def __init__(self, described: Format, panel: Value, offset: Value, lane: Operand, lanes: int) -> None:
-        super().__init__(described)
+        super().__init__(described, streaming_items(described) if lanes > 1 else described.items())
         self._block, self._lane, self._lanes = panel + offset * lanes, lane, lanes
 
     def item(self, offset: int, size: int) -> Value:

@@ -5,7 +5,8 @@ from functools import cache
 
 from llvmlite import ir
 
-from pyllama.backends.cpu.kernels.blocks import Reader, VectorArithmetic
+from pyllama.backends.cpu.kernels.arithmetic import VectorArithmetic
+from pyllama.backends.cpu.kernels.blocks import Reader
 from pyllama.backends.cpu.kernels.common import lanes
 from pyllama.backends.cpu.kernels.encoding.rules import rule_for
 from pyllama.backends.cpu.kernels.encoding.search import Search

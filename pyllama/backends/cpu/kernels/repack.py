@@ -8,6 +8,7 @@ from pyllama.backends.cpu.simd.bridge import kernel, scalar, staged
 from pyllama.backends.cpu.simd.values import Value, store, target
 from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights
 from pyllama.ggml.quants import FORMATS, Format, Quant
+from pyllama.ggml.quants.codec import streaming_items
 
 
 def stored_row_bytes(spec: Weights, columns: Value) -> Value:
@@ -34,8 +35,8 @@ def stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[Reader
 def _interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
     for block, _, offset in stream(spec, panel, columns):
         block.fetch_ahead(0, 1)
-        for at, size in block.described.items().values():
-            store(out + (offset + at) * target().lanes, block.item(at, size))
+        for item, (at, _size) in streaming_items(block.described).items():
+            store(out + (offset + at) * target().lanes, block.field(*item))
 
 
 @staged
@@ -55,7 +56,7 @@ def unpack(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
         for span in range(quant.weights // SPAN):
             block.fetch_ahead(span, quant.weights // SPAN)
             offset = (column // SPAN + span) * unpacked.nbytes
-            for (field, index), (at, _size) in unpacked.items().items():
+            for (field, index), (at, _size) in streaming_items(unpacked).items():
                 value = fields[field](block, span * unpacked.fields[field].count + index)
                 store(out + (offset + at) * target().lanes, value)
     return None

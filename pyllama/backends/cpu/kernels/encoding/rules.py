@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pyllama.backends.cpu.kernels.blocks import VectorArithmetic
+from pyllama.backends.cpu.kernels.arithmetic import VectorArithmetic
 from pyllama.backends.cpu.kernels.encoding.rounding import nearest_level
 from pyllama.backends.cpu.kernels.encoding.workspace import Workspace, half_bits, zeros
 from pyllama.backends.cpu.simd.flow import Var, loop
