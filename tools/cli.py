@@ -14,7 +14,7 @@ from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from pyllama.files import decode_text
 
 from . import cli_flags as flags
-from .console import note, run_tool, write
+from .console import note, run_tool, stream, write
 from .line_input import LineInput
 from .model_flags import context_params, load_model, model_path
 from .text_flags import argument_text, given_text, without_final_line_end
@@ -38,8 +38,7 @@ class Session:
         chunks = self.generator.generate(prompt, self.limits, reply)
         try:
             write(echo)
-            for chunk in chunks:
-                write(chunk)
+            stream(chunks)
         except KeyboardInterrupt:
             if not self.keyboard:
                 raise

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from pyllama.errors import LlamaError
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import rich.progress
 
 _SECONDS_BETWEEN_LINES = 5
+_FRAME_SECONDS = 1 / 25
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
@@ -75,6 +76,19 @@ def write(text: str) -> None:
     clear_progress()
     sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
     sys.stdout.buffer.flush()
+
+
+def stream(chunks: Iterable[str]) -> None:
+    """Write chunks as they come, but no oftener than a screen is drawn: each write wakes its reader on a busy core."""
+    held, written_at = "", 0.0
+    try:
+        for chunk in chunks:
+            held += chunk
+            if time.monotonic() >= written_at + _FRAME_SECONDS:
+                text, held, written_at = held, "", time.monotonic()
+                write(text)
+    finally:
+        write(held)
 
 
 def run_tool(name: str, verbose: bool, work: Callable[[], None]) -> int:

@@ -40,7 +40,7 @@ def _integers(name: str, values: ArrayLike, axes: int = 1) -> Array:
 def _int32(name: str, values: ArrayLike) -> Ints:
     given = _integers(name, values)
     narrowed = given.astype(np.int32)
-    if (narrowed != given).any():
+    if narrowed.tolist() != given.tolist():
         raise ArgumentError(f"{name} holds {given[narrowed != given][0]}, which is beyond 32 bits")
     return narrowed
 

@@ -20,6 +20,8 @@ class TextStream:
         if self.stop is not None:
             return ""
         text = self._held + self._decoder.decode(piece, last)
+        if not self._stops:
+            return text
         # The stop string that is completed first wins, as it would if the bytes came one at a time.
         if found := [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             _, at, self.stop = min(found)

@@ -7,7 +7,7 @@ from pyllama.core.memory.pages import PageTable
 from pyllama.errors import ArgumentError
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch:
     """Parallel lists. A token with several sequences is computed once, and its cell is shared."""
 
@@ -27,7 +27,7 @@ class Batch:
                 start = stop
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class BatchRequest:
     """A batch as the caller gave it. By default tokens continue sequence 0, and only the last has logits."""
 

@@ -1,8 +1,8 @@
 """Builds the graph of one micro-batch. Model modules are written against this."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from pyllama.core.activations import ActivationSums
 from pyllama.core.layers.rope import Rope
@@ -13,8 +13,7 @@ from pyllama.ggml import Graph, Tensor, constant, index_input, ops
 from pyllama.ggml.passes import select_rows
 
 
-@dataclass(frozen=True)
-class GraphShape:
+class GraphShape(NamedTuple):
     """All that a graph depends on. Micro-batches of one shape share a program."""
 
     n_tokens: int
@@ -30,8 +29,9 @@ class Inputs:
         self.positions = index_input(each_token, model.architecture.n_positions, "positions")
         self.slots = index_input(each_token, n_pages * ops.PAGE_CELLS, "slots")
         self.output_rows = index_input((max(shape.n_outputs, 1),), shape.n_tokens, "output rows")
+        self.tables = index_input((n_tables * table_pages,), n_pages, "page tables")
         self.sees = ops.Visibility(
-            index_input(shape.table_shape, n_pages, "page tables"),
+            self.tables.reshape(*shape.table_shape),
             index_input(each_token, n_tables, "page table"),
             index_input(each_token, table_pages * ops.PAGE_CELLS, "last cell"),
         )

@@ -130,20 +130,20 @@ class Context:
     def _run(self, batch: Batch) -> list[Floats]:
         placed = self.cache.place(batch)
         rows = [row for row, wanted in enumerate(batch.outputs) if wanted]
-        program, inputs = self._program(GraphShape(len(batch.tokens), len(rows), placed.tables.shape))
+        program, inputs = self._program(GraphShape(len(batch.tokens), len(rows), placed.table_shape))
         feeds: Feeds = {
             inputs.tokens: batch.tokens,
             inputs.positions: batch.positions,
             inputs.slots: placed.slots,
             inputs.output_rows: rows,
-            inputs.sees.tables: placed.tables,
+            inputs.tables: placed.tables,
             inputs.sees.table: placed.table,
             inputs.sees.last: placed.last,
         }
         results = program.run(feeds)
         if not results:
             return []
-        if not math.isfinite(results[0].max()):
+        if not math.isfinite(results[0].item(results[0].argmax())):  # finds a NaN first, and is quicker than max
             raise ComputeError("the logits are NaN or infinite: a weight is damaged, or a value overflowed")
         results[0].flags.writeable = False
         return list(results[0])

@@ -15,12 +15,13 @@ from pyllama.ggml.types import Array
 _NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Placement:
     """Where a micro-batch's tokens are stored, and what each sees (see ops.Visibility)."""
 
     slots: list[int]
-    tables: Array
+    tables: list[int]  # row after row
+    table_shape: tuple[int, int]
     table: list[int]
     last: list[int]
 
@@ -82,11 +83,12 @@ class KvCache:
         for other in others:
             pages.copy(first, other, -1, -1)
         width = max(_NARROWEST_TABLE, 1 << (max(last) // PAGE_CELLS).bit_length())
-        tables = np.zeros((min(len(slots), pages.n_sequences), width), np.int32)
+        height = min(len(slots), pages.n_sequences)
+        tables = [0] * (height * width)
         for sequence, row in rows.items():
             own = pages.pages(sequence)
-            tables[row, : len(own)] = own
-        return Placement(slots, tables, table, last)
+            tables[row * width : row * width + len(own)] = own
+        return Placement(slots, tables, (height, width), table, last)
 
     def clear(self, *, erase: bool) -> None:
         """With `erase`, also overwrite every page that was ever used."""

@@ -93,6 +93,8 @@ class PageTable:
 
     def truncate(self, sequence: int, length: int) -> None:
         chain = self._chain(sequence)
+        if length >= len(chain.cells):
+            return
         kept = ceil_div(length, PAGE_CELLS)
         dropped = chain.pages[kept:]
         del chain.cells[length:], chain.pages[kept:]

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
 from typing import Self
 
 import numpy as np
@@ -12,13 +11,7 @@ from pyllama.errors import ArgumentError, ComputeError
 from pyllama.ggml.types import Array, Floats
 
 _SIEVE = 512
-
-
-@cache
-def _fresh(n_vocab: int) -> tuple[NDArray[np.int32], Floats]:
-    ids, zeros = np.arange(n_vocab, dtype=np.int32), np.zeros(n_vocab, np.float32)
-    ids.flags.writeable = zeros.flags.writeable = False
-    return ids, zeros
+_FRESH: dict[int, tuple[NDArray[np.int32], Floats]] = {}  # the ids, and zeros, for each size of vocabulary
 
 
 @dataclass(slots=True)
@@ -33,7 +26,11 @@ class Candidates:
 
     @classmethod
     def from_logits(cls, logits: Floats) -> Self:
-        ids, zeros = _fresh(len(logits))
+        if len(logits) not in _FRESH:
+            ids, zeros = np.arange(len(logits), dtype=np.int32), np.zeros(len(logits), np.float32)
+            ids.flags.writeable = zeros.flags.writeable = False
+            _FRESH[len(logits)] = ids, zeros
+        ids, zeros = _FRESH[len(logits)]
         return cls(ids, logits, zeros)
 
     @property
@@ -43,6 +40,11 @@ class Candidates:
     @size.setter
     def size(self, size: int) -> None:
         self.keep(slice(size))
+
+    @property
+    def is_whole(self) -> bool:
+        """If true, these are all the tokens, and each one's id is its index."""
+        return self.size in _FRESH and self.id is _FRESH[self.size][0]
 
     def normalize(self) -> None:
         """Make arrays of whatever sequences a caller put in the fields."""
@@ -57,15 +59,15 @@ class Candidates:
     def best(self) -> int:
         """The index of the largest logit, which is known to be usable."""
         index = int(self.logit.argmax()) if self.size else 0  # finds a NaN first
-        if not self.size or self.logit[index] == -math.inf:
+        if not self.size or self.logit.item(index) == -math.inf:
             raise ComputeError("no token can be chosen: every one is banned")
-        if not math.isfinite(self.logit[index]):
+        if not math.isfinite(self.logit.item(index)):
             raise ComputeError(f"no token can be chosen: the logit of token {self.id[index]} is {self.logit[index]}")
         return index
 
     def softmax(self) -> None:
         weights = np.exp(self.logit - self.logit[self.best()])
-        self.p = weights / weights.sum()
+        self.p = weights / np.add.reduce(weights)
 
     def top(self, count: int) -> Array:
         """The indices of the `count` largest logits, in falling order, without sorting the rest."""
@@ -73,12 +75,12 @@ class Candidates:
             return np.arange(min(count, self.size))
         self.best()
         if count > _SIEVE // 2 or self.size < 2 * _SIEVE:
-            return np.argsort(-self.logit, kind="stable")[:count]
+            return (-self.logit).argsort(kind="stable")[:count]
         # Of many disjoint groups' maxima, the count-th largest is a floor that few other logits reach.
-        maxima = self.logit[: self.size // _SIEVE * _SIEVE].reshape(-1, _SIEVE).max(axis=0)
+        maxima = np.maximum.reduce(self.logit[: self.size // _SIEVE * _SIEVE].reshape(-1, _SIEVE))
         maxima.sort()
-        passed = np.flatnonzero(self.logit >= maxima[-count])
-        return passed[np.argsort(-self.logit[passed], kind="stable")[:count]]
+        passed: Array = (self.logit >= maxima[-count]).nonzero()[0]
+        return passed[(-self.logit[passed]).argsort(kind="stable")[:count]]
 
     def keep_top(self, count: int) -> None:
         self.keep(slice(count) if self.sorted else self.top(count))

@@ -2,11 +2,15 @@
 
 import os
 import random
+from bisect import bisect_left
+from itertools import accumulate
 
 import numpy as np
 
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler
 from pyllama.core.sampling.candidates import Candidates
+
+_FEW = 256
 
 
 class Greedy(Sampler):
@@ -48,6 +52,8 @@ class Dist(Sampler):
         if candidates.size == 1:
             candidates.selected = 0
             return
-        running = np.cumsum(candidates.p, dtype=np.float64)
+        # Python is the quicker for the few that usually remain, and both add in the same order.
+        is_few = candidates.size < _FEW
+        running = list(accumulate(candidates.p.tolist())) if is_few else np.cumsum(candidates.p, dtype=np.float64).data
         target = self._generator.getrandbits(64) / 2**64 * running[-1]
-        candidates.selected = int(running.searchsorted(max(target, 1e-300)))  # above 0, to pass banned tokens
+        candidates.selected = bisect_left(running, max(target, 1e-300))  # above 0, to pass banned tokens

@@ -1,6 +1,7 @@
 """Samplers that drop unlikely candidates."""
 
 import math
+from bisect import bisect_left
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class TopP(Sampler):
     name = "top-p"
 
     def __init__(self, p: float, min_keep: int) -> None:
-        self._p, self._min_keep = finite("top-p", p), min_keep
+        self._p, self._min_keep = float(np.float32(finite("top-p", p))), min_keep
 
     def apply(self, candidates: Candidates) -> None:
         if self._p >= 1:
@@ -35,7 +36,7 @@ class TopP(Sampler):
         candidates.softmax()
         for looked_at in (_USUAL_NUCLEUS, candidates.size):
             order = candidates.top(looked_at)
-            count = max(int(np.cumsum(candidates.p[order]).searchsorted(np.float32(self._p))) + 1, self._min_keep)
+            count = max(bisect_left(np.add.accumulate(candidates.p[order]).data, self._p) + 1, self._min_keep)
             if count <= len(order):
                 break
         candidates.keep(order[:count])
@@ -53,7 +54,7 @@ class MinP(Sampler):
     def apply(self, candidates: Candidates) -> None:
         if self._p <= 0:
             return
-        passed = np.flatnonzero(candidates.logit >= candidates.logit[candidates.best()] + math.log(self._p))
+        passed = (candidates.logit >= candidates.logit[candidates.best()] + math.log(self._p)).nonzero()[0]
         if len(passed) >= self._min_keep:
             candidates.keep(passed)
         else:

@@ -14,10 +14,12 @@ from pyllama.ggml.types import Array
 _COLDEST = 1e-30  # dividing by less would overflow
 
 
-def _locate(candidates: Candidates, tokens: Array) -> tuple[Array, Array]:
+def _locate(candidates: Candidates, tokens: Array) -> tuple[Array, Array | slice]:
     """The indices of those `tokens` that are candidates: among the candidates, and among `tokens`."""
-    if len(tokens) and 0 <= tokens.min() <= tokens.max() < candidates.size and (candidates.id[tokens] == tokens).all():
-        return tokens, np.arange(len(tokens))  # the usual case: the whole vocabulary, in order
+    ids = tokens.tolist()
+    fit = min(ids) >= 0 and max(ids) < candidates.size
+    if fit and (candidates.is_whole or (candidates.id[tokens] == tokens).all()):
+        return tokens, slice(None)
     _, among_candidates, among_tokens = np.intersect1d(candidates.id, tokens, return_indices=True)
     return among_candidates, among_tokens
 

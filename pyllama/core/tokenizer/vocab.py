@@ -18,6 +18,7 @@ from pyllama.ggml.types import Array
 log = logging.getLogger(__name__)
 
 _KEY = "tokenizer.ggml"
+_NORMAL = int(Attr.NORMAL)
 _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = _CONTROL | int(Attr.USER_DEFINED)
 _DEFAULT_ROLES = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
@@ -119,12 +120,14 @@ class Vocab:
 
     def piece(self, token: int, special: bool) -> bytes:
         """The token's bytes. A control token has none, unless `special`."""
-        text, attr = self.texts[self.checked(token)], int(self.attrs[token])
+        text, attr = self.texts[self.checked(token)], self.attrs.item(token)
+        if attr == _NORMAL:
+            return self._encoder.piece(text)
         if attr & _SPECIAL:
             return text.encode(errors="surrogateescape") if special or not attr & _CONTROL else b""
         if attr == Attr.BYTE and (match := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
             return bytes.fromhex(match[1])
-        return self._encoder.piece(text) if attr == Attr.NORMAL else b""
+        return b""
 
     def detokenize(self, tokens: Sequence[int], remove_special: bool, unparse_special: bool) -> bytes:
         pieces = [self.piece(token, unparse_special) for token in tokens]
