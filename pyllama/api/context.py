@@ -14,6 +14,7 @@ from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.host import default_threads
 from pyllama.core.context import Context, ContextOptions
 from pyllama.core.layers.rope import Rope
+from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.errors import ArgumentError
 from pyllama.ggml import Backend
 from pyllama.ggml.types import Floats
@@ -29,8 +30,6 @@ _ONLY_VALUES: dict[str, Any] = {
     "pooling_type": [c.LLAMA_POOLING_TYPE_UNSPECIFIED, c.LLAMA_POOLING_TYPE_NONE],
     "attention_type": [c.LLAMA_ATTENTION_TYPE_UNSPECIFIED, c.LLAMA_ATTENTION_TYPE_CAUSAL],
     "cb_eval": [None],
-    "type_k": [c.GGML_TYPE_F16],
-    "type_v": [c.GGML_TYPE_F16],
     "embeddings": [False],
     "samplers": [None, [], ()],
 }
@@ -93,9 +92,8 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     n_ctx = int(params.n_ctx) or loaded.hparams.n_ctx_train
     n_batch = min(int(params.n_batch), n_ctx)
     n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)
-    options = ContextOptions(
-        n_ctx, n_batch, n_ubatch, int(params.n_seq_max) or 1, _rope(loaded.architecture.rope, params)
-    )
+    rope, types = _rope(loaded.architecture.rope, params), CacheTypes.from_numbers(params.type_k, params.type_v)
+    options = ContextOptions(n_ctx, n_batch, n_ubatch, int(params.n_seq_max) or 1, rope, types)
     devices = Devices(int(params.n_threads), int(params.n_threads_batch))
     core = Context(loaded, options, devices)
     ctx = llama_context(OpenContext(core, devices, model))

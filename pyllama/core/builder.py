@@ -96,8 +96,7 @@ class GraphBuilder:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Causal attention. New keys and values are read back from the cache, as later tokens will read them."""
-        keys = ops.store_keys(self._cache.keys[self._layer], k, self.inputs.slots)
-        values = ops.store_values(self._cache.values[self._layer], v, self.inputs.slots)
+        keys, values = self._cache.store(self._layer, k, v, self.inputs.slots)
         self._stores += [keys, values]
         return ops.attention(q, keys, values, self.inputs.sees, self._model.architecture.attention_scale)
 

@@ -14,7 +14,7 @@ from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs
 from pyllama.core.layers.rope import Rope
 from pyllama.core.lock import ContextLock
-from pyllama.core.memory.kv_cache import KvCache
+from pyllama.core.memory.kv_cache import CacheTypes, KvCache
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, ComputeError
 from pyllama.ggml import Backend, Program, Scheduler
@@ -40,6 +40,7 @@ class ContextOptions:
     n_ubatch: int
     n_seq_max: int
     rope: Rope | None
+    cache_types: CacheTypes
 
     def __post_init__(self) -> None:
         for name in ("n_ctx", "n_batch", "n_ubatch", "n_seq_max"):
@@ -74,7 +75,7 @@ class Context:
     def __init__(self, model: Model, options: ContextOptions, backends: Callable[[bool], list[Backend]]) -> None:
         self.model, self.options, self._backends = model, options, backends
         self.lock = ContextLock()
-        self.cache = KvCache(model.hparams, backends(False)[0], options.n_ctx, options.n_seq_max)
+        self.cache = KvCache(model.hparams, backends(False)[0], options.n_ctx, options.n_seq_max, options.cache_types)
         self._n_pages = self.cache.pages.n_pages
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()

@@ -13,7 +13,7 @@ from pyllama.ggml.types import GgmlType
 
 F32, F16, I32 = GgmlType.F32, GgmlType.F16, GgmlType.I32
 
-Activation = Literal["silu", "gelu"]
+Activation = Literal["silu", "gelu", "gelu_erf", "tanh"]
 PAGE_CELLS = 64  # tokens in one page of a key or value cache
 
 
@@ -75,7 +75,7 @@ class Activate(Op):
 
 
 def activate(x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
-    """`function(x)`, or the gated form `function(x) * times`. GELU is the tanh approximation."""
+    """`function(x)`, or the gated form `function(x) * times`. "gelu" is the tanh approximation."""
     if function not in get_args(Activation):
         raise UnsupportedError(f"unknown activation {function!r}")
     sources = (x,) if times is None else (x, times)

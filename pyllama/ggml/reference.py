@@ -1,6 +1,7 @@
 """What each op means, in plain NumPy. Slow, and the standard for every other backend."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -10,6 +11,13 @@ from pyllama.ggml.buffer import Buffer, HostBuffer
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, host_zeros, on_host
 from pyllama.ggml.types import Array, Floats, GgmlType, Shape
+
+_ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
+    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "gelu_erf": lambda x: x / 2 * np.vectorize(math.erfc)(-x / np.sqrt(2)),
+    "tanh": np.tanh,
+}
 
 
 def evaluate(node: Tensor, args: Sequence[Array]) -> Array:
@@ -39,8 +47,7 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
         case ops.Columns(start):
             result = x[..., start : start + node.shape[-1]]
         case ops.Activate(function):
-            inner = x / 2 if function == "silu" else np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)
-            result = x / 2 * (1 + np.tanh(inner)) * (rest[0] if rest else 1)
+            result = _ACTIVATIONS[function](x) * (rest[0] if rest else 1)
         case ops.Norm(epsilon, centered):
             x = x - x.mean(-1, keepdims=True) if centered else x
             result = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * rest[0] + sum(rest[1:])

@@ -14,7 +14,7 @@ def test_the_header_and_the_package_export_every_public_name():
 
 
 def test_the_docs_name_every_function():
-    page = (ROOT / "docs/api.md").read_text()
+    page = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     assert [name for name in public_names() if name.startswith("llama_") and not re.search(rf"`{name}\b", page)] == []
 
 

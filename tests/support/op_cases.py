@@ -225,6 +225,8 @@ CASES = {
     "elementwise": elementwise,
     "silu": partial(activations, function="silu"),
     "gelu": partial(activations, function="gelu"),
+    "gelu_erf": partial(activations, function="gelu_erf"),
+    "tanh": partial(activations, function="tanh"),
     "norms": norms,
     "rope-interleaved": partial(rope, interleaved=True, pairs=32, width=64),
     "rope-interleaved-partial": partial(rope, interleaved=True, pairs=5, width=24),

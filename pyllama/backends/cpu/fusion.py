@@ -3,7 +3,15 @@
 from dataclasses import dataclass, replace
 
 from pyllama.backends.cpu.isa import Isa
-from pyllama.backends.cpu.specs import ATTENTION_CHUNK, SPAN, TASKS_PER_THREAD, Activations, Heads, activations_for
+from pyllama.backends.cpu.specs import (
+    ATTENTION_CHUNK,
+    GATES,
+    SPAN,
+    TASKS_PER_THREAD,
+    Activations,
+    Heads,
+    activations_for,
+)
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.quants import FORMATS, Quant
@@ -76,7 +84,7 @@ class _Fuser:
                 if op and not op.residual and not (is_bias and op.bias):
                     grown = replace(op, bias=True) if is_bias else replace(op, residual=True)
                     return Tensor(node.shape, node.type, grown, (*product.sources, term))
-        elif products == [Product(), Product()]:
+        elif products == [Product(), Product()] and node.op.function in GATES:
             (x, first), (other_x, second) = (source.sources for source in node.sources)
             if x is other_x and first.type == second.type and type(first.base.buffer) is type(second.base.buffer):
                 return Tensor(node.shape, node.type, Product(gate=node.op.function), (x, first, second))

@@ -2,17 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from pyllama.core.batch import Batch
 from pyllama.core.hparams import Hparams
 from pyllama.core.memory.pages import PageTable
-from pyllama.ggml import Backend, GgmlType, Tensor
+from pyllama.errors import UnsupportedError
+from pyllama.ggml import Backend, GgmlType, Tensor, ops
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.types import Array
 
 _NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
+
+
+@dataclass(frozen=True)
+class CacheTypes:
+    keys: GgmlType = GgmlType.F16
+    values: GgmlType = GgmlType.F16
+
+    @classmethod
+    def from_numbers(cls, type_k: int, type_v: int) -> Self:
+        if (type_k, type_v) != (GgmlType.F16, GgmlType.F16):
+            raise UnsupportedError(f"type_k={type_k} with type_v={type_v} is not supported")
+        return cls()
 
 
 @dataclass(slots=True)
@@ -65,13 +79,19 @@ def _read_page(tensor: Tensor, page: int) -> Array:
 
 
 class KvCache:
-    def __init__(self, hp: Hparams, backend: Backend, n_cells: int, n_sequences: int) -> None:
+    def __init__(self, hp: Hparams, backend: Backend, n_cells: int, n_sequences: int, types: CacheTypes) -> None:
+        if types != CacheTypes():
+            raise UnsupportedError("keys and values can be cached only as F16")
         sheets = _Sheets(hp, backend)
         self.pages = PageTable(n_cells, n_sequences, sheets)
         self.keys, self.values = sheets.keys, sheets.values
 
-    def place(self, batch: Batch) -> Placement:
-        """Add a cell for each token of a micro-batch."""
+    def store(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """The layer's caches, once these are written to them."""
+        return ops.store_keys(self.keys[layer], keys, slots), ops.store_values(self.values[layer], values, slots)
+
+    def place(self, batch: Batch, causal: bool = True) -> Placement:
+        """Add a cell for each token of a micro-batch. Unless `causal`, each sees all the cells of its sequence."""
         pages = self.pages
         rows: dict[int, int] = {}
         slots, table, last = [], [], []
@@ -79,6 +99,8 @@ class KvCache:
             last.append(pages.length(members[0]))
             slots.append(pages.append(members[0], position))
             table.append(rows.setdefault(members[0], len(rows)))
+        if not causal:
+            last = [pages.length(members[0]) - 1 for members in batch.sequences]
         first, *others = batch.sequences[0]  # shared tokens have a micro-batch to themselves
         for other in others:
             pages.copy(first, other, -1, -1)

@@ -44,8 +44,22 @@ def exp(x: Value) -> Value:
     return where(x < -80.0, 0.0, series * (shifted.view(I32) + 127 << 23).view(F32))
 
 
+def _normal_tail(x: Value) -> Value:
+    """The chance that a standard normal exceeds |x|, within 1e-7: Abramowitz and Stegun's 7.1.26."""
+    t = 1.0 / fma(abs(x), 0.3275911 / math.sqrt(2), 1.0)
+    series = t * 1.061405429
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + coefficient) * t
+    return series * 0.5 * exp(x * x * -0.5)
+
+
 def activate(x: Value, function: Activation) -> Value:
-    """Both are `x * sigmoid(...)`, since (1 + tanh(u)) / 2 is sigmoid(2u)."""
+    if function == "tanh":
+        return 1.0 - 2.0 / (exp(x + x) + 1.0)
+    if function == "gelu_erf":
+        tail = _normal_tail(x)
+        return x * where(x < 0.0, tail, 1.0 - tail)
+    # The others are `x * sigmoid(...)`, since (1 + tanh(u)) / 2 is sigmoid(2u).
     slope = 2 * math.sqrt(2 / math.pi)
     inner = x if function == "silu" else x * fma(x * x, slope * 0.044715, slope)
     return x / (1.0 + exp(-inner))
