@@ -2,6 +2,17 @@
 
 from pyllama.api.batch import llama_batch, llama_batch_add, llama_batch_free, llama_batch_get_one, llama_batch_init
 from pyllama.api.constants import (
+    GGML_LOG_LEVEL_CONT,
+    GGML_LOG_LEVEL_DEBUG,
+    GGML_LOG_LEVEL_ERROR,
+    GGML_LOG_LEVEL_INFO,
+    GGML_LOG_LEVEL_NONE,
+    GGML_LOG_LEVEL_WARN,
+    GGML_NUMA_STRATEGY_DISABLED,
+    GGML_NUMA_STRATEGY_DISTRIBUTE,
+    GGML_NUMA_STRATEGY_ISOLATE,
+    GGML_NUMA_STRATEGY_MIRROR,
+    GGML_NUMA_STRATEGY_NUMACTL,
     GGML_TYPE_BF16,
     GGML_TYPE_COUNT,
     GGML_TYPE_F16,
@@ -86,6 +97,18 @@ from pyllama.api.constants import (
     LLAMA_KV_OVERRIDE_TYPE_FLOAT,
     LLAMA_KV_OVERRIDE_TYPE_INT,
     LLAMA_KV_OVERRIDE_TYPE_STR,
+    LLAMA_MODEL_META_KEY_SAMPLING_MIN_P,
+    LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT,
+    LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT_ETA,
+    LLAMA_MODEL_META_KEY_SAMPLING_MIROSTAT_TAU,
+    LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_LAST_N,
+    LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_REPEAT,
+    LLAMA_MODEL_META_KEY_SAMPLING_SEQUENCE,
+    LLAMA_MODEL_META_KEY_SAMPLING_TEMP,
+    LLAMA_MODEL_META_KEY_SAMPLING_TOP_K,
+    LLAMA_MODEL_META_KEY_SAMPLING_TOP_P,
+    LLAMA_MODEL_META_KEY_SAMPLING_XTC_PROBABILITY,
+    LLAMA_MODEL_META_KEY_SAMPLING_XTC_THRESHOLD,
     LLAMA_POOLING_TYPE_CLS,
     LLAMA_POOLING_TYPE_LAST,
     LLAMA_POOLING_TYPE_MEAN,
@@ -108,6 +131,10 @@ from pyllama.api.constants import (
     LLAMA_SPLIT_MODE_NONE,
     LLAMA_SPLIT_MODE_ROW,
     LLAMA_SPLIT_MODE_TENSOR,
+    LLAMA_STATE_SEQ_FLAGS_NONE,
+    LLAMA_STATE_SEQ_FLAGS_ON_DEVICE,
+    LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY,
+    LLAMA_STATE_SEQ_FLAGS_SWA_ONLY,
     LLAMA_TOKEN_ATTR_BYTE,
     LLAMA_TOKEN_ATTR_CONTROL,
     LLAMA_TOKEN_ATTR_LSTRIP,
@@ -147,16 +174,21 @@ from pyllama.api.context import (
     llama_n_batch,
     llama_n_ctx,
     llama_n_ctx_seq,
+    llama_n_rs_seq,
     llama_n_seq_max,
     llama_n_threads,
     llama_n_threads_batch,
     llama_n_ubatch,
     llama_set_abort_callback,
     llama_set_n_threads,
+    llama_set_sampler,
     llama_synchronize,
 )
+from pyllama.api.logs import llama_log_get, llama_log_set
 from pyllama.api.memory import (
+    llama_memory_can_shift,
     llama_memory_clear,
+    llama_memory_seq_add,
     llama_memory_seq_cp,
     llama_memory_seq_keep,
     llama_memory_seq_pos_max,
@@ -174,6 +206,7 @@ from pyllama.api.model import (
     llama_model_load_from_splits,
     llama_model_meta_count,
     llama_model_meta_key_by_index,
+    llama_model_meta_key_str,
     llama_model_meta_val_str,
     llama_model_meta_val_str_by_index,
     llama_model_n_ctx_train,
@@ -188,6 +221,12 @@ from pyllama.api.model import (
     llama_split_path,
     llama_split_prefix,
 )
+from pyllama.api.model_io import (
+    ggml_tensor,
+    llama_model_init_from_user,
+    llama_model_load_from_file_ptr,
+    llama_model_save_to_file,
+)
 from pyllama.api.params import (
     llama_context_default_params,
     llama_context_params,
@@ -196,6 +235,7 @@ from pyllama.api.params import (
     llama_model_params,
     llama_sampler_chain_default_params,
     llama_sampler_chain_params,
+    llama_sampler_seq_config,
 )
 from pyllama.api.perf import (
     llama_perf_context,
@@ -214,9 +254,18 @@ from pyllama.api.quantize import (
     llama_model_quantize_params,
     llama_model_tensor_override,
 )
+from pyllama.api.sampled import (
+    llama_get_sampled_candidates_count_ith,
+    llama_get_sampled_candidates_ith,
+    llama_get_sampled_logits_count_ith,
+    llama_get_sampled_logits_ith,
+    llama_get_sampled_probs_count_ith,
+    llama_get_sampled_probs_ith,
+    llama_get_sampled_token_ith,
+)
+from pyllama.api.sampler_handle import llama_sampler
 from pyllama.api.sampling import (
     llama_logit_bias,
-    llama_sampler,
     llama_sampler_accept,
     llama_sampler_apply,
     llama_sampler_chain_add,
@@ -243,7 +292,10 @@ from pyllama.api.sampling import (
 from pyllama.api.system import (
     llama_backend_free,
     llama_backend_init,
+    llama_max_devices,
     llama_max_parallel_sequences,
+    llama_max_tensor_buft_overrides,
+    llama_numa_init,
     llama_print_system_info,
     llama_supports_gpu_offload,
     llama_supports_mlock,
@@ -282,14 +334,17 @@ from pyllama.api.vocab import (
 )
 from pyllama.errors import (
     ArgumentError,
+    CancelledError,
     ComputeError,
     ContextFullError,
     DownloadError,
+    GrammarError,
     HandleError,
     LlamaError,
     ModelFileError,
     OutOfMemoryError,
     OutputError,
+    StateError,
     TemplateError,
     UnsupportedError,
 )

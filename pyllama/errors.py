@@ -13,7 +13,7 @@ class HandleError(LlamaError, TypeError):
     """A handle that was freed, or one of the wrong kind."""
 
 
-class ModelFileError(LlamaError):
+class ModelFileError(LlamaError, ValueError):
     """A model file or checkpoint that is missing, damaged or inconsistent."""
 
 
@@ -29,7 +29,7 @@ class OutOfMemoryError(LlamaError, MemoryError):
     """The system refused an allocation."""
 
 
-class ContextFullError(LlamaError):
+class ContextFullError(LlamaError, ValueError):
     """More tokens than the context holds."""
 
 
@@ -37,9 +37,21 @@ class TemplateError(LlamaError):
     """A chat template that is missing, or that cannot be compiled or rendered."""
 
 
-class DownloadError(LlamaError):
+class DownloadError(LlamaError, ValueError):
     """A model that could not be fetched from the hub."""
 
 
 class OutputError(LlamaError):
     """A file that could not be written."""
+
+
+class GrammarError(LlamaError, ValueError):
+    """A grammar, schema or regular expression that cannot be used, or a token that it does not allow."""
+
+
+class StateError(LlamaError):
+    """Saved state that is missing, damaged, or from another model."""
+
+
+class CancelledError(LlamaError):
+    """Work that was cancelled before it had any result to give."""

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pyllama.api.context import core_context, llama_init_from_model
+from pyllama.api.context import llama_init_from_model
 from pyllama.api.model import llama_model_chat_template
-from pyllama.common.generation import Generator, Limits, Reply
+from pyllama.common.generation import Engine, Limits, Reply, Request
+from pyllama.common.sampling import SamplingOptions
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from pyllama.files import decode_text
@@ -16,7 +17,7 @@ from pyllama.files import decode_text
 from . import cli_flags as flags
 from .console import note, run_tool, stream, write
 from .line_input import LineInput
-from .model_flags import context_params, load_model, model_path
+from .model_flags import context_params, core_model, load_model, model_path
 from .text_flags import argument_text, given_text, without_final_line_end
 
 log = logging.getLogger("pyllama.cli")
@@ -28,21 +29,24 @@ _CHAT_HELP = "Ctrl-C stops a reply. /clear forgets the chat, /regen answers agai
 class Session:
     args: argparse.Namespace
     vocab: Vocab
-    generator: Generator
+    engine: Engine
+    sampling: SamplingOptions
     limits: Limits
     keyboard: LineInput | None  # None if there will be one reply only
 
     def reply(self, prompt: list[int], echo: str = "") -> Reply:
         """Stream one reply. Where the user can go on, Ctrl-C ends only the reply."""
-        reply = Reply()
-        chunks = self.generator.generate(prompt, self.limits, reply)
+        sampler = self.sampling.chain(self.vocab)
+        for token in prompt:
+            sampler.accept(token)
+        job = self.engine.job(Request(prompt, sampler, self.limits, range(len(self.vocab) * self.args.special)))
         try:
             write(echo)
-            stream(chunks)
+            stream(chunk.text for chunk in self.engine.stream(job))
         except KeyboardInterrupt:
             if not self.keyboard:
                 raise
-        return reply
+        return job.reply
 
     def close(self, reply: Reply) -> None:
         write("\n")
@@ -51,8 +55,8 @@ class Session:
         shown = sys.stderr.isatty() or self.args.verbose if self.args.show_timings is None else self.args.show_timings
         if shown and reply.tokens:
             prompt, generation = (
-                reply.prompt_tokens / reply.prompt_seconds,
-                reply.decoded_tokens / reply.decoding_seconds,
+                1 / reply.prompt_seconds,
+                (len(reply.tokens) - 1) / (reply.decoding_seconds or 1),
             )
             note(f"[ Prompt: {prompt:.1f} t/s | Generation: {generation:.1f} t/s ]")
 
@@ -149,10 +153,10 @@ def _run(args: argparse.Namespace) -> None:
     goes_on = (chatting or args.interactive or args.interactive_first) and not (args.single_turn and text is not None)
     keyboard = LineInput(sys.stderr.isatty() and not args.simple_io) if at_terminal and goes_on else None
 
-    context = core_context(llama_init_from_model(model, params))
-    vocab = context.model.vocab
-    sampler = flags.sampling_options(args, context.model.metadata).chain(vocab)
-    session = Session(args, vocab, Generator(context, sampler, show_special=args.special), limits, keyboard)
+    engine = Engine(llama_init_from_model(model, params))
+    session = Session(
+        args, engine.vocab, engine, flags.sampling_options(args, core_model(model).metadata), limits, keyboard
+    )
     if not chatting:
         _complete(session, text or "")
         return

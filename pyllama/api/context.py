@@ -9,10 +9,11 @@ from pyllama.api.batch import llama_batch, read_batch
 from pyllama.api.handles import Handle, free, owned_by, unwrap
 from pyllama.api.memory import llama_memory_t
 from pyllama.api.model import llama_model
-from pyllama.api.params import check_params, llama_context_params
+from pyllama.api.params import check_params, llama_context_params, llama_sampler_seq_config, require_type
+from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.host import default_threads
-from pyllama.core.context import Context, ContextOptions
+from pyllama.core.context import Context, ContextOptions, Outcome
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.errors import ArgumentError
@@ -31,7 +32,6 @@ _ONLY_VALUES: dict[str, Any] = {
     "attention_type": [c.LLAMA_ATTENTION_TYPE_UNSPECIFIED, c.LLAMA_ATTENTION_TYPE_CAUSAL],
     "cb_eval": [None],
     "embeddings": [False],
-    "samplers": [None, [], ()],
 }
 _WITHOUT_EFFECT = ("n_rs_seq", "flash_attn_type", "defrag_thold", "offload_kqv", "op_offload", "swa_full", "kv_unified")
 
@@ -56,6 +56,7 @@ class OpenContext:
     core: Context
     devices: Devices
     model: llama_model
+    samplers: AttachedSamplers
 
 
 class llama_context(Handle[OpenContext]):
@@ -96,10 +97,22 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     options = ContextOptions(n_ctx, n_batch, n_ubatch, int(params.n_seq_max) or 1, rope, types)
     devices = Devices(int(params.n_threads), int(params.n_threads_batch))
     core = Context(loaded, options, devices)
-    ctx = llama_context(OpenContext(core, devices, model))
+    ctx = llama_context(OpenContext(core, devices, model, AttachedSamplers()))
     owned_by(ctx).append(llama_memory_t(core))
     llama_set_abort_callback(ctx, params.abort_callback, params.abort_callback_data)
+    for config in params.samplers or ():
+        require_type(config, llama_sampler_seq_config)
+        llama_set_sampler(ctx, config.seq_id, config.sampler)
     return ctx
+
+
+def llama_set_sampler(ctx: llama_context, seq_id: int, smpl: llama_sampler | None) -> bool:
+    """Each decode then applies `smpl` to the sequence's logits; see llama_get_sampled_token_ith. None detaches it."""
+    opened = unwrap(ctx, llama_context)
+    with opened.core.lock.held():
+        opened.core.cache.pages.length(seq_id)  # refuses a wrong id
+        opened.samplers.attach(seq_id, smpl)
+    return True
 
 
 def llama_free(ctx: llama_context) -> None:
@@ -137,6 +150,12 @@ def llama_n_seq_max(ctx: llama_context) -> int:
     return core_context(ctx).options.n_seq_max
 
 
+def llama_n_rs_seq(ctx: llama_context) -> int:
+    """The snapshots of recurrent state that each sequence keeps. A model without such state has none."""
+    core_context(ctx)
+    return 0
+
+
 def llama_n_threads(ctx: llama_context) -> int:
     """The count that was asked for. No more run than the machine allows."""
     return unwrap(ctx, llama_context).devices.n_threads
@@ -165,10 +184,13 @@ def llama_decode(ctx: llama_context, batch: llama_batch) -> int:
 
     By default tokens continue sequence 0, and only the last has logits. An invalid batch raises, and changes nothing.
     """
-    core = core_context(ctx)
+    opened = unwrap(ctx, llama_context)
     request = read_batch(batch)
-    with core.lock.held():
-        return int(core.decode(request))
+    with opened.core.lock.held():
+        outcome = opened.core.decode(request)
+        if opened.samplers.by_sequence and outcome != Outcome.NO_ROOM:
+            opened.samplers.apply(opened.core, request, outcome)
+        return int(outcome)
 
 
 def llama_synchronize(ctx: llama_context) -> None:

@@ -7,7 +7,7 @@ from numbers import Integral
 from pyllama.api.handles import Handle, unwrap
 from pyllama.core.context import Context
 from pyllama.core.memory.kv_cache import KvCache
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, UnsupportedError
 
 
 class llama_memory_t(Handle[Context]):
@@ -62,3 +62,12 @@ def llama_memory_seq_pos_max(mem: llama_memory_t, seq_id: int) -> int:
     """-1 if the sequence is empty."""
     with _cache(mem, seq_id) as cache:
         return cache.pages.position_range(seq_id)[1]
+
+
+def llama_memory_can_shift(mem: llama_memory_t) -> bool:
+    unwrap(mem, llama_memory_t)
+    return False
+
+
+def llama_memory_seq_add(mem: llama_memory_t, seq_id: int, p0: int, p1: int, delta: int) -> None:
+    raise UnsupportedError("this cache cannot be shifted")

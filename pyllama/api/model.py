@@ -7,14 +7,14 @@ import numpy as np
 
 from pyllama.api import constants as c
 from pyllama.api.handles import Handle, free, owned_by, unwrap
-from pyllama.api.params import check_params, checked_path, llama_model_params, override_values
+from pyllama.api.params import check_params, checked_path, llama_model_params, override_values, require_type
 from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
-from pyllama.core.loader import LoadOptions, load_model
+from pyllama.core.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
-from pyllama.ggml.shards import shard_name
+from pyllama.ggml.shards import Shards, shard_name
 from pyllama.models import find_architecture
 
 _PLACEMENT = ("devices", "tensor_buft_overrides", "n_gpu_layers", "split_mode", "main_gpu", "tensor_split", "no_host")
@@ -44,16 +44,20 @@ def llama_model_load_from_splits(paths: Sequence[StrPath | bytes], params: llama
     if not isinstance(paths, list | tuple) or not paths:
         raise ArgumentError(f"expected a list of paths, but got {paths!r:.80}")
     names = [checked_path(path) for path in paths]
+    require_type(params, llama_model_params)
+    return open_model(Shards(names, use_mmap=params.use_mmap), params)
+
+
+def open_model(contents: Contents, params: llama_model_params) -> llama_model:
     check_params(params, llama_model_params, {"no_alloc": [False]}, (*_PLACEMENT, "use_direct_io", "use_mlock"))
     callback, user_data = params.progress_callback, params.progress_callback_user_data
     options = LoadOptions(
-        use_mmap=params.use_mmap,
         vocab_only=params.vocab_only,
         check_tensors=params.check_tensors,
         overrides=override_values(params.kv_overrides or ()),
         progress=(lambda share: callback(share, user_data) not in (False, 0)) if callback else None,
     )
-    model = load_model(names, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
+    model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
     handle = llama_model(model)
     owned_by(handle).append(llama_vocab(model.vocab))
     return handle
@@ -143,6 +147,13 @@ def _scalar_metadata(model: llama_model) -> list[tuple[str, str]]:
 
     items = _model(model).metadata.items()
     return [(key, spell(value)) for key, value in items if not isinstance(value, list | np.ndarray)]
+
+
+def llama_model_meta_key_str(key: int) -> str | None:
+    """The GGUF key for one of the LLAMA_MODEL_META_KEY constants."""
+    prefix = "LLAMA_MODEL_META_KEY_SAMPLING_"
+    names = (name.removeprefix(prefix) for name, number in vars(c).items() if name.startswith(prefix) and number == key)
+    return next((f"general.sampling.{name.lower()}" for name in names), None)
 
 
 def llama_model_meta_count(model: llama_model) -> int:

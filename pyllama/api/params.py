@@ -51,6 +51,12 @@ class llama_model_params:
 
 
 @dataclass(slots=True)
+class llama_sampler_seq_config:
+    seq_id: int = 0
+    sampler: Any = None
+
+
+@dataclass(slots=True)
 class llama_context_params:
     n_ctx: int = 512
     n_batch: int = 2048
@@ -84,7 +90,7 @@ class llama_context_params:
     op_offload: bool = True
     swa_full: bool = False
     kv_unified: bool = False
-    samplers: Sequence[Any] | None = None
+    samplers: Sequence[llama_sampler_seq_config] | None = None
 
 
 @dataclass(slots=True)

@@ -1,11 +1,12 @@
 """Samplers and their chains."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyllama.api.context import llama_context, llama_get_logits_ith
-from pyllama.api.handles import Handle, free, owned_by, unwrap
+from pyllama.api.handles import free, owned_by, unwrap
 from pyllama.api.params import check_params, llama_sampler_chain_params, require_type
+from pyllama.api.sampler_handle import llama_sampler
 from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.core.sampling.choosers import Dist, Greedy
@@ -20,16 +21,6 @@ llama_token_data_array = Candidates
 class llama_logit_bias:
     token: int = 0
     bias: float = 0.0
-
-
-class llama_sampler(Handle[Sampler]):
-    __slots__ = ("_in_chain",)
-
-    def __init__(self, sampler: Sampler, in_chain: bool = False) -> None:
-        super().__init__(sampler)
-        self._in_chain = in_chain
-        if isinstance(sampler, Chain):
-            self._owned += [llama_sampler(member, in_chain=True) for member in sampler.samplers]
 
 
 def _sampler(smpl: llama_sampler) -> Sampler:
@@ -149,7 +140,14 @@ def llama_sampler_apply(smpl: llama_sampler, cur_p: Candidates) -> None:
 
 def llama_sampler_sample(smpl: llama_sampler, ctx: llama_context, idx: int) -> int:
     """Apply the sampler to llama_get_logits_ith(ctx, idx), then accept and return the token that it picks."""
-    return _sampler(smpl).sample(llama_get_logits_ith(ctx, idx))
+    sampler, attached = _sampler(smpl), unwrap(ctx, llama_context).samplers.result(idx)
+    if attached is None:
+        return sampler.sample(llama_get_logits_ith(ctx, idx))
+    if attached.selected < 0:  # the context's own sampler only narrowed them
+        return sampler.choose(replace(attached))
+    token = int(attached.id[attached.selected])
+    sampler.accept(token)
+    return token
 
 
 def llama_sampler_reset(smpl: llama_sampler) -> None:

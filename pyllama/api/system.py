@@ -1,10 +1,14 @@
 """Start-up, and what this build and this machine can do."""
 
+import logging
 import time
 
+from pyllama.api.constants import GGML_NUMA_STRATEGY_DISABLED
 from pyllama.backends.cpu.host import default_threads
 from pyllama.backends.cpu.isa import choose_isa
 from pyllama.core.context import MAX_SEQUENCES
+
+log = logging.getLogger(__name__)
 
 
 def llama_backend_init() -> None:
@@ -14,6 +18,20 @@ def llama_backend_init() -> None:
 
 def llama_backend_free() -> None:
     """There is nothing global to free: threads and memory belong to contexts and models."""
+
+
+def llama_numa_init(numa: int) -> None:
+    """Accepted, with no effect: the system places threads and memory."""
+    if numa != GGML_NUMA_STRATEGY_DISABLED:
+        log.info("the NUMA strategy %s has no effect here", numa)
+
+
+def llama_max_devices() -> int:
+    return 16
+
+
+def llama_max_tensor_buft_overrides() -> int:
+    return 4096
 
 
 def llama_time_us() -> int:

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgmlType, Tensor, constant
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS, dequantize
-from pyllama.ggml.shards import Shards
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +31,27 @@ _OTHER_KINDS = {
 
 @dataclass(frozen=True)
 class LoadOptions:
-    use_mmap: bool = True
     vocab_only: bool = False
     check_tensors: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)
     progress: Callable[[float], bool] | None = None  # returns False to cancel
 
 
+class Contents(Protocol):
+    """A model's keys and tensors, and where they are from."""
+
+    @property
+    def path(self) -> StrPath: ...
+
+    metadata: Metadata
+    typed_keys: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
 def load_model(
-    paths: Sequence[StrPath],
-    find_architecture: Callable[[str], type[Architecture]],
-    backend: Backend,
-    options: LoadOptions,
+    file: Contents, find_architecture: Callable[[str], type[Architecture]], backend: Backend, options: LoadOptions
 ) -> Model:
     started = time.perf_counter()
-    file = Shards(paths, use_mmap=options.use_mmap)
     metadata = Metadata({**file.metadata, **options.overrides})
     for key in options.overrides.keys() - file.metadata.keys():
         log.warning("%s has no key %s to override, so it is added", file.path, key)
@@ -60,7 +65,9 @@ def load_model(
     except (ModelFileError, UnsupportedError, ArgumentError) as error:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
         raise kind(f"{file.path}: {error}") from None
-    return Model(metadata, vocab, architecture, tensors, time.perf_counter() - started)
+    return Model(
+        metadata, {**file.typed_keys, **options.overrides}, vocab, architecture, tensors, time.perf_counter() - started
+    )
 
 
 def _require_a_model(metadata: Metadata) -> None:
@@ -69,7 +76,7 @@ def _require_a_model(metadata: Metadata) -> None:
             raise ModelFileError(f"this is {kind}, not a model")
 
 
-def _load_weights(file: Shards, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
+def _load_weights(file: Contents, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
     found: list[Tensor] = []
     matrices: set[Tensor] = set()
     tied = "output.weight" not in file.tensors

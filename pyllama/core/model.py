@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.hparams import Hparams
@@ -15,6 +16,7 @@ from pyllama.ggml.metadata import Metadata
 @dataclass(frozen=True)
 class Model:
     metadata: Metadata
+    typed_keys: Mapping[str, Any]  # the same, as they would be written
     vocab: Vocab
     loaded_architecture: Architecture | None  # None if only the vocabulary was asked for
     tensors: Mapping[str, Tensor]

@@ -25,13 +25,17 @@ class PanelBuffer(Buffer):
         self._type, self._shape, self._nbytes = matrix.type, matrix.shape, matrix.nbytes
 
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
-        """Undo the repacking."""
+        """Undo the repacking, of the panels that those bytes are in."""
         lanes, block_bytes = self.lanes, self._type.block_bytes
-        panels = self.data.reshape(-1, self._shape[1] // self._type.block_size, lanes * block_bytes)
+        start, stop, _ = slice(start, stop).indices(self._nbytes)
+        panel_bytes = lanes * self._type.nbytes(self._shape[1])
+        first = start // panel_bytes * panel_bytes
+        panels = self.data[first : max(round_up(stop, panel_bytes), first)]
+        panels = panels.reshape(-1, self._shape[1] // self._type.block_size, lanes * block_bytes)
         rows = np.empty((len(panels), lanes, panels.shape[1], block_bytes), np.uint8)
         in_panel = streaming_items(FORMATS[self._type])
         for item, (offset, size) in FORMATS[self._type].items().items():
             at = in_panel[item][0] * lanes
-            items = panels[:, :, at : at + size * lanes].reshape(len(panels), -1, lanes, size)
+            items = panels[:, :, at : at + size * lanes].reshape(*panels.shape[:2], lanes, size)
             rows[..., offset : offset + size] = items.swapaxes(1, 2)
-        return rows.reshape(-1)[: self._nbytes][start:stop]
+        return rows.reshape(-1)[start - first : stop - first]

@@ -40,7 +40,9 @@ class Sampler(ABC):
         return copy.deepcopy(self)
 
     def sample(self, logits: Floats) -> int:
-        candidates = Candidates.from_logits(logits)
+        return self.choose(Candidates.from_logits(logits))
+
+    def choose(self, candidates: Candidates) -> int:
         self.apply(candidates)
         if not 0 <= candidates.selected < candidates.size:
             raise ArgumentError(f"the sampler {self.name!r} picked no token: end a chain with greedy or dist")

@@ -1,0 +1,76 @@
+"""Models from elsewhere than a named file, and models written back to one."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from pyllama.api.handles import unwrap
+from pyllama.api.model import llama_model, llama_model_load_from_file, open_model
+from pyllama.api.params import checked_path, llama_model_params, require_type
+from pyllama.errors import ArgumentError, ModelFileError
+from pyllama.files import StrPath, check_output
+from pyllama.ggml import Tensor, constant
+from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Floats
+from pyllama.models import find_architecture
+
+
+@dataclass(frozen=True, slots=True)
+class ggml_tensor:
+    """A weight for llama_model_init_from_user's callback to fill. `data` is in NumPy's axis order."""
+
+    name: str
+    data: Floats
+
+
+@dataclass
+class _Given:
+    metadata: Metadata
+    typed_keys: dict[str, Any]
+    tensors: dict[str, Tensor]
+    path: str = "the given model"
+
+
+def llama_model_init_from_user(
+    metadata: Mapping[str, Any],
+    set_tensor_data: Callable[[ggml_tensor, Any], None],
+    set_tensor_data_ud: Any,
+    params: llama_model_params,
+) -> llama_model:
+    """A model from GGUF keys. The callback writes each weight that the architecture requires, in float32."""
+    require_type(metadata, Mapping, "mapping of GGUF keys")
+    given = _Given(Metadata(metadata), dict(metadata), {})
+    for slot in find_architecture(given.metadata.string("general.architecture"))(given.metadata).slots():
+        if slot.required:
+            data = np.zeros(slot.shape, np.float32)
+            set_tensor_data(ggml_tensor(slot.name, data), set_tensor_data_ud)
+            given.tensors[slot.name] = constant(data.copy(), name=slot.name)  # the callback may have kept its own
+    return open_model(given, params)
+
+
+def llama_model_load_from_file_ptr(file: BinaryIO, params: llama_model_params) -> llama_model:
+    """From a binary file object, from where it stands. It is copied to a temporary file, and then read to memory."""
+    require_type(params, llama_model_params)
+    if not hasattr(file, "readinto"):
+        raise ArgumentError(f"expected a file that is open for reading bytes, but got {file!r:.80}")
+    with tempfile.TemporaryDirectory(prefix="pyllama-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "stream.gguf")
+        try:
+            with path.open("wb") as copy:
+                shutil.copyfileobj(file, copy)
+        except (OSError, ValueError) as error:
+            raise ModelFileError(f"cannot copy {file!r:.80}: {error}") from error
+        return llama_model_load_from_file(path, replace(params, use_mmap=False))
+
+
+def llama_model_save_to_file(model: llama_model, path_model: StrPath | bytes) -> None:
+    """Write one GGUF file, with any keys that were overridden."""
+    loaded, target = unwrap(model, llama_model), Path(checked_path(path_model))
+    check_output(target, {})
+    write_gguf(target, loaded.typed_keys, [PlannedTensor.copy_of(t, name) for name, t in loaded.tensors.items()])

@@ -1,0 +1,88 @@
+"""One request on its way: turns logits into tokens and text, until a rule stops it."""
+
+import time
+from collections import deque
+
+from pyllama.common.generation.request import Chunk, Ending, Odds, Reply, Request
+from pyllama.common.text_stream import TextStream
+from pyllama.core.tokenizer import Vocab
+from pyllama.ggml.types import Floats
+
+
+class Job:
+    """`room` is the most tokens that its sequence can hold."""
+
+    def __init__(self, request: Request, vocab: Vocab, room: int) -> None:
+        self.request, self.reply = request, Reply()
+        self.chunks: deque[Chunk] = deque()  # not yet taken by the caller
+        self.tokens = list(map(int, request.prompt))  # what its sequence should hold
+        last = len(self.tokens) - 1
+        # The first position whose logits are still needed.
+        self.wanted = 0 if request.prompt_odds else min(request.watch_from, last) if request.watch else last
+        self.is_paused = False  # nobody is waiting for its next chunk
+        self.is_cancelled = False
+        self._vocab, self._room = vocab, room
+        self._stream = TextStream(request.limits.stops)
+        self._odds_given = 0
+        self._since: float | None = None
+
+    def cancel(self) -> None:
+        """From any thread. The job ends within a micro-batch."""
+        self.is_cancelled = True
+
+    def start(self, cached_tokens: int) -> None:
+        if self._since is None:  # it starts again if it had to make way for another
+            self._since, self.reply.cached_tokens = time.perf_counter(), cached_tokens
+
+    def take(self, logits: Floats) -> None:
+        """Those of position `wanted`."""
+        request, reply, position = self.request, self.reply, self.wanted
+        if request.watch and position >= request.watch_from:
+            request.watch(position, logits)
+        self.wanted += 1
+        if self.wanted < len(self.tokens):
+            if request.prompt_odds:
+                reply.prompt_odds.append(Odds.of(self.tokens[self.wanted], logits, request.odds or 0))
+            return
+        elapsed = time.perf_counter() - (self._since or 0.0)
+        if not reply.tokens:
+            reply.prompt_seconds = elapsed
+        reply.decoding_seconds = elapsed - reply.prompt_seconds
+        if request.limits.max_tokens == 0:
+            self.end("token limit")
+        else:
+            self._add(request.sampler.sample(logits), logits)
+
+    def _add(self, token: int, logits: Floats) -> None:
+        request, reply = self.request, self.reply
+        self.tokens.append(token)
+        reply.tokens.append(token)
+        ending = self._ending(token, logits)
+        if request.odds is not None and ending != "end of generation":
+            reply.odds.append(Odds.of(token, logits, request.odds))
+        text = self._stream.push(self._vocab.piece(token, token in request.shown), last=ending is not None)
+        if self._stream.stop is not None:
+            ending, reply.stop = "stop string", self._stream.stop
+        self._give(text, ending)
+
+    def _ending(self, token: int, logits: Floats) -> Ending | None:
+        limits = self.request.limits
+        if token in self._vocab.roles.endings:
+            return "end of generation"
+        if limits.stop_rule and limits.stop_rule(self.tokens, logits):
+            return "stop rule"
+        if len(self.reply.tokens) == limits.max_tokens:
+            return "token limit"
+        return "context full" if len(self.tokens) > self._room and limits.keep is None else None
+
+    def end(self, ending: Ending, error: Exception | None = None) -> None:
+        self.reply.error = error
+        self._give(self._stream.push(b"", last=True), ending)
+
+    def _give(self, text: str, ending: Ending | None) -> None:
+        reply = self.reply
+        if text or (ending and self._odds_given < len(reply.odds)):
+            reply.text += text
+            self.chunks.append(Chunk(text, reply.odds[self._odds_given :]))
+            self._odds_given = len(reply.odds)
+        reply.ending = ending  # last, so that a thread that sees it has every chunk

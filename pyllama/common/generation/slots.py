@@ -1,0 +1,100 @@
+"""Which tokens each sequence of a context holds, so that a prompt can start from the longest of them."""
+
+import itertools
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pyllama.api.context import core_context, llama_context, llama_get_memory
+from pyllama.api.memory import llama_memory_seq_add
+from pyllama.common.generation.job import Job
+from pyllama.ggml.ops import PAGE_CELLS
+
+
+def common_length(one: list[int], other: list[int]) -> int:
+    shorter = min(len(one), len(other))
+    if one[:shorter] == other[:shorter]:
+        return shorter
+    return bisect_left(range(shorter), True, key=lambda at: one[: at + 1] != other[: at + 1])
+
+
+@dataclass(eq=False)
+class Slot:
+    sequence: int
+    tokens: list[int] = field(default_factory=list)
+    moved_from: int | None = None  # a shift moved the cells from here on, so a fresh reading would differ from them
+    job: Job | None = None
+    used: int = 0  # when, by a counter
+
+    def match(self, tokens: list[int]) -> int:
+        length = common_length(self.tokens, tokens)
+        return length if self.moved_from is None else min(length, self.moved_from)
+
+
+class Slots:
+    """Hold the context's lock for each use."""
+
+    def __init__(self, ctx: llama_context) -> None:
+        self._memory, self._pages = llama_get_memory(ctx), core_context(ctx).cache.pages
+        self.all = [Slot(sequence) for sequence in range(self._pages.n_sequences)]
+        self._clock = itertools.count(1)
+
+    def longest(self, tokens: list[int]) -> tuple[Slot, int]:
+        """The slot that holds the most of `tokens`, a free one if there is a choice, and how many it holds."""
+        matches = [(slot, slot.match(tokens)) for slot in self.all]
+        return max(matches, key=lambda match: (match[1], match[0].job is None))
+
+    def oldest_free(self) -> Slot | None:
+        free = (slot for slot in self.all if slot.job is None)
+        return min(free, key=lambda slot: (bool(slot.tokens), slot.used), default=None)
+
+    def assign(self, job: Job) -> Slot:
+        """A free slot, with as much of the job's tokens as any slot has. There must be one."""
+        source, length = self.longest(job.tokens[: job.wanted])
+        # What another conversation has in the source is worth a slot of its own.
+        takes_over = source.job is None and len(source.tokens) - length < PAGE_CELLS
+        slot = source if takes_over else self.oldest_free()
+        assert slot
+        self.truncate(slot, length if slot is source else 0)
+        if slot is not source:
+            self._pages.copy(source.sequence, slot.sequence, 0, length)
+            slot.tokens = source.tokens[:length]
+        slot.job, slot.used = job, next(self._clock)
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        slot.job, slot.used = None, next(self._clock)
+        if slot.moved_from is not None:
+            self.truncate(slot, slot.moved_from)
+
+    def truncate(self, slot: Slot, length: int) -> None:
+        del slot.tokens[length:]
+        self._pages.truncate(slot.sequence, length)
+        if slot.moved_from is not None and length <= slot.moved_from:
+            slot.moved_from = None
+
+    def catch_up(self, slot: Slot, tokens: Sequence[int]) -> None:
+        """Note how far into `tokens` decoding got."""
+        slot.tokens += tokens[len(slot.tokens) : self._pages.length(slot.sequence)]
+
+    def adopt(self, slot: Slot, tokens: list[int]) -> None:
+        """Note that the sequence was filled from outside, and starts with `tokens`."""
+        is_usable = self._pages.position_range(slot.sequence) == (0, self._pages.length(slot.sequence) - 1)
+        slot.tokens, slot.used = list(tokens), next(self._clock)
+        self.truncate(slot, min(len(tokens), self._pages.length(slot.sequence)) if is_usable else 0)
+
+    def shift(self, slot: Slot, start: int, count: int) -> None:
+        """Drop `count` tokens at `start`, and move the later ones back."""
+        self._pages.remove(slot.sequence, start, start + count)
+        del slot.tokens[start : start + count]
+        slot.moved_from = start if slot.moved_from is None else min(start, slot.moved_from)
+        llama_memory_seq_add(self._memory, slot.sequence, start + count, -1, -count)
+
+    def make_room(self, count: int) -> bool:
+        """Empty free slots, the least recently used first, until the cache can take `count` tokens."""
+        while not self._pages.has_room(count):
+            unused = [slot for slot in self.all if slot.job is None and slot.tokens]
+            if not unused:
+                return False
+            self.truncate(min(unused, key=lambda slot: slot.used), 0)
+        return True
