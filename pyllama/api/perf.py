@@ -4,7 +4,8 @@ import logging
 from dataclasses import dataclass
 
 from pyllama.api.context import core_context, llama_context
-from pyllama.api.sampling import core_chain, llama_sampler
+from pyllama.api.sampler_handle import llama_sampler
+from pyllama.api.sampling import core_chain
 from pyllama.core.context import Timings
 
 log = logging.getLogger(__name__)
