@@ -6,7 +6,7 @@ from pyllama.api import constants as c
 from pyllama.api.handles import Handle, unwrap
 from pyllama.core.tokenizer import Vocab
 
-_VOCAB_TYPES = {"llama": c.LLAMA_VOCAB_TYPE_SPM, "gpt2": c.LLAMA_VOCAB_TYPE_BPE}
+_VOCAB_TYPES = {"llama": c.LLAMA_VOCAB_TYPE_SPM, "gpt2": c.LLAMA_VOCAB_TYPE_BPE, "bert": c.LLAMA_VOCAB_TYPE_WPM}
 
 
 class llama_vocab(Handle[Vocab]):

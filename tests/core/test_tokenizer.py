@@ -24,7 +24,7 @@ def round_trip(vocab, text):
     return data.removeprefix(b" ") if api.llama_vocab_type(vocab) == api.LLAMA_VOCAB_TYPE_SPM else data
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "falcon", "starcoder", "deepseek-coder"])
+@pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "falcon", "starcoder", "deepseek-coder", "bert-bge"])
 def test_the_public_cases(name):
     vocab, cases = engine.load_vocab(public_vocab(name)), probes.public_cases(public_vocab(name))
     assert len(cases) > 40

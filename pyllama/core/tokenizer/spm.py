@@ -2,11 +2,12 @@
 
 import re
 import struct
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from pyllama.errors import ArgumentError
+from pyllama.core.tokenizer.encoder import KEY, Tokens, all_known, with_spaces
+from pyllama.core.tokenizer.special import Attr
+from pyllama.ggml.metadata import Metadata
 
 _NORMAL, _UNKNOWN, _BYTE = 1, 2, 6  # piece types of sentencepiece_model.proto
 _BPE_MODEL = 2
@@ -28,11 +29,12 @@ def _field(number: int, value: int | float | bytes) -> bytes:
 
 
 class Spm:
-    """`scores` has the ordinary tokens alone, so that no text can merge into a control token."""
-
-    def __init__(self, ids: Mapping[str, int], scores: Mapping[str, float], unknown: int, space_prefix: bool) -> None:
-        self._scores = {text: score for text, score in scores.items() if not _UNUSABLE.search(text)}
-        self._prefix = " " if space_prefix else ""
+    def __init__(self, metadata: Metadata, tokens: Tokens) -> None:
+        ids, unknown = tokens.ids, tokens.unknown
+        control = set(tokens.having(Attr.CONTROL | Attr.UNKNOWN))  # left out, so that no text can merge into one
+        scored = enumerate(zip(tokens.texts, tokens.scores.tolist(), strict=True))
+        self._scores = {text: score for id, (text, score) in scored if id not in control and not _UNUSABLE.search(text)}
+        self._prefix = " " if metadata.flag(f"{KEY}.add_space_prefix", True) else ""
         self.byte_tokens = [
             ids.get(f"<0x{byte:02X}>", ids.get(chr(byte), unknown) if byte < 128 else unknown) for byte in range(256)
         ]
@@ -58,10 +60,6 @@ class Spm:
         for index, part in enumerate(_INVALID_BYTE.split(self._prefix + text)):
             found = [ord(part) & 0xFF] if index % 2 else self._processor.encode(part)
             tokens += [self._tokens[piece] for piece in found]
-        if -1 in tokens:
-            raise ArgumentError("the text has a character that this vocabulary can neither spell nor mark as unknown")
-        return tokens
+        return all_known(tokens)
 
-    @staticmethod
-    def piece(text: str) -> bytes:
-        return text.replace("▁", " ").encode(errors="surrogateescape")
+    piece = staticmethod(with_spaces)

@@ -1,27 +1,22 @@
 """A vocabulary: its tokens, the special ones that are cut out of text first, and the way back to bytes."""
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 
-from pyllama.core.tokenizer.bpe import Bpe
-from pyllama.core.tokenizer.pretokenizers import find_pre_tokenizer
+from pyllama.core.tokenizer.encoder import KEY, Tokens
+from pyllama.core.tokenizer.kinds import find_kind
 from pyllama.core.tokenizer.special import NO_TOKEN, TOKEN_TYPES, Attr, find_roles
 from pyllama.core.tokenizer.spm import Spm
-from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
+from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Array
 
-log = logging.getLogger(__name__)
-
-_KEY = "tokenizer.ggml"
 _NORMAL = int(Attr.NORMAL)
 _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = _CONTROL | int(Attr.USER_DEFINED)
-_DEFAULT_ROLES = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "gpt2": {"bos": 11, "eos": 11}}
 _SPACE_CLEANUPS = ((rb" ([?!.,])", rb"\1"), (rb" ' ", rb"'"), (rb" ('(?:s|m|re|ve))", rb"\1"))
 
 Fragment = str | int  # text, or a special token
@@ -42,40 +37,36 @@ def as_text(text: str | bytes) -> str:
 
 class Vocab:
     def __init__(self, metadata: Metadata) -> None:
-        self.kind = metadata.string(f"{_KEY}.model")
-        if self.kind not in _DEFAULT_ROLES:
-            raise UnsupportedError(f"the tokenizer {self.kind!r} is not supported; those that are: llama, gpt2")
-        self.texts = metadata.strings(f"{_KEY}.tokens")
+        self.kind = metadata.string(f"{KEY}.model")
+        kind = find_kind(metadata)
+        self.texts = metadata.strings(f"{KEY}.tokens")
         self.scores = self._per_token(metadata, "scores", 0).astype(np.float32)
         ids = dict(zip(self.texts, range(len(self.texts)), strict=True))
-        self.roles = find_roles(metadata, ids, len(self.texts), _DEFAULT_ROLES[self.kind])
+        self.roles = find_roles(metadata, ids, len(self.texts), kind.roles)
         types = self._per_token(metadata, "token_type", TOKEN_TYPES.index(Attr.NORMAL)).astype(np.int64)
         self.attrs = np.array(TOKEN_TYPES)[np.where((types > 0) & (types < len(TOKEN_TYPES)), types, 0)]
         self.attrs[list(self.roles.found_by_text)] |= Attr.CONTROL
 
-        self._encoder: Bpe | Spm
-        if self.kind == "gpt2":
-            if not metadata.string(f"{_KEY}.pre", ""):
-                log.warning("the file names no pre-tokenizer, so the default is used; replies may be worse for it")
-            pre = find_pre_tokenizer(metadata.string(f"{_KEY}.pre", "") or "default")
-            add_bos, clean_spaces, self._space_prefix = pre.add_bos, pre.clean_spaces, False
-            self._encoder = Bpe(ids, metadata.strings(f"{_KEY}.merges"), pre)
-        else:
-            add_bos, clean_spaces, self._space_prefix = True, False, metadata.flag(f"{_KEY}.add_space_prefix", True)
-            tokens = zip(self.texts, self.scores.tolist(), self.attrs.tolist(), strict=True)
-            ordinary = {text: score for text, score, attr in tokens if not attr & _CONTROL}
-            self._encoder = Spm(ids, ordinary, self.roles.tokens["unk"], self._space_prefix)
-        self._clean_spaces = metadata.flag(f"{_KEY}.clean_spaces", clean_spaces)
-        self.add_bos = metadata.flag(f"{_KEY}.add_bos_token", add_bos) and self.bos != NO_TOKEN
-        self.add_eos = metadata.flag(f"{_KEY}.add_eos_token", False) and self.eos != NO_TOKEN
-        self.add_sep = metadata.flag(f"{_KEY}.add_sep_token", False)
+        self._encoder = kind.encoder(
+            metadata, Tokens(self.texts, ids, self.scores, self.attrs, self.roles.tokens["unk"])
+        )
+        self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", kind.space_prefix)
+        self._clean_spaces = metadata.flag(f"{KEY}.clean_spaces", kind.clean_spaces)
+        self.add_bos = metadata.flag(f"{KEY}.add_bos_token", kind.add_bos) and self.bos != NO_TOKEN
+        self.add_eos = metadata.flag(f"{KEY}.add_eos_token", kind.add_eos) and self.eos != NO_TOKEN
+        self.add_sep = metadata.flag(f"{KEY}.add_sep_token", kind.add_sep)
+        # What add_special puts before and after a text.
+        self.opening, self.closing = (
+            [self.roles.tokens[role] for role in roles if self.roles.tokens[role] != NO_TOKEN]
+            for roles in kind.frame or (("bos",) * self.add_bos, ("eos",) * self.add_eos)
+        )
         special = [token for token in np.flatnonzero(self.attrs & _SPECIAL).tolist() if self.texts[token]]
         self._special = sorted(special, key=lambda token: -len(self.texts[token].encode(errors="surrogateescape")))
 
     def _per_token(self, metadata: Metadata, name: str, default: int) -> Array:
-        values = metadata.numbers(f"{_KEY}.{name}", np.full(len(self.texts), default))
+        values = metadata.numbers(f"{KEY}.{name}", np.full(len(self.texts), default))
         if len(values) < len(self.texts):
-            raise ModelFileError(f"{_KEY}.{name} has {len(values)} entries for {len(self.texts)} tokens")
+            raise ModelFileError(f"{KEY}.{name} has {len(values)} entries for {len(self.texts)} tokens")
         return values[: len(self.texts)]
 
     def __len__(self) -> int:
@@ -93,7 +84,7 @@ class Vocab:
     def newline(self) -> int:
         if isinstance(self._encoder, Spm):
             return self._encoder.byte_tokens[ord("\n")]
-        return next(iter(self._encoder.encode("\n")), NO_TOKEN)
+        return next(iter(self._encoder.encode("\n")), self.roles.tokens["pad"])
 
     def checked(self, token: int) -> int:
         if not isinstance(token, int | np.integer) or not 0 <= token < len(self.texts):
@@ -116,7 +107,7 @@ class Vocab:
 
     def tokenize(self, text: str | bytes, add_special: bool, parse_special: bool) -> list[int]:
         tokens = self.encode_fragments(self.split_special(as_text(text), parse_special))
-        return [self.bos] * (add_special and self.add_bos) + tokens + [self.eos] * (add_special and self.add_eos)
+        return self.opening + tokens + self.closing if add_special else tokens
 
     def piece(self, token: int, special: bool) -> bytes:
         """The token's bytes. A control token has none, unless `special`."""
