@@ -50,10 +50,10 @@ def _wordpiece(files: TokenizerFiles) -> TokenizerModel:
     for step in files.steps("normalizer", "pre_tokenizer"):
         match step["type"]:
             case "BertNormalizer":  # as in transformers, tokenizer_config.json has the last word
-                lowercase = files.settings.get("do_lower_case", step.get("lowercase", True))
+                lowercase = bool(files.settings.get("do_lower_case", step.get("lowercase", True)))
                 stated = files.settings.get("strip_accents", step.get("strip_accents"))
                 strip_accents = lowercase if stated is None else stated
-                ideographs = files.settings.get("tokenize_chinese_chars", step.get("handle_chinese_chars", True))
+                ideographs = bool(files.settings.get("tokenize_chinese_chars", step.get("handle_chinese_chars", True)))
             case "Lowercase":
                 lowercase = True
             case "StripAccents":
@@ -65,9 +65,9 @@ def _wordpiece(files: TokenizerFiles) -> TokenizerModel:
     keys = {
         "model": "bert",
         "pre": "default",
-        "normalizer.lowercase": bool(lowercase),
+        "normalizer.lowercase": lowercase,
         "normalizer.strip_accents": bool(strip_accents),
-        "normalizer.split_ideographs": bool(ideographs),
+        "normalizer.split_ideographs": ideographs,
         "max_word_length": int(files.model.get("max_input_chars_per_word", 100)),
     }
     special = {files.role_text(role) for role in ("unk", "sep", "pad", "cls", "mask", "bos", "eos")}
