@@ -1,0 +1,72 @@
+"""What the output must look like, whatever the model."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from pyllama.core.grammar.gbnf import Grammar, parse_gbnf
+from pyllama.core.grammar.guidance import complaint
+from pyllama.core.grammar.schema import Schema, lark_json
+from pyllama.core.grammar.triggers import compile_trigger
+from pyllama.core.tokenizer.vocab import as_text
+from pyllama.errors import GrammarError
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Made by its class methods, which raise GrammarError for what does not parse."""
+
+    source: str  # Lark, unless there is a root
+    root: str | None = None
+    grammar: Grammar | None = field(default=None, compare=False, repr=False)
+    trigger_patterns: tuple[str, ...] = ()
+    trigger_tokens: tuple[int, ...] = ()
+    is_lazy: bool = False
+
+    @classmethod
+    def gbnf(cls, text: str, root: str = "root") -> Self:
+        return cls(text, root, parse_gbnf(_text(text, "the grammar"), _text(root, "the root's name")))
+
+    @classmethod
+    def json_schema(cls, schema: Schema) -> Self:
+        return cls(f"start: {lark_json(schema)}")
+
+    @classmethod
+    def regex(cls, pattern: str) -> Self:
+        """The whole output must match."""
+        from llguidance import regex_to_lark
+
+        source = f"start: /{regex_to_lark(_text(pattern, 'the regular expression'), 'dws') or '()'}/"
+        if found := complaint(source):
+            raise GrammarError(f"the regular expression is invalid: {found[1]}")
+        return cls(source)
+
+    @classmethod
+    def lark(cls, text: str) -> Self:
+        """llguidance's dialect."""
+        if found := complaint(_text(text, "the grammar")):
+            raise GrammarError(f"the grammar is invalid{found[0]}: {found[1]}")
+        return cls(text)
+
+    def lazy(self, patterns: Iterable[str | bytes] = (), tokens: Iterable[int] = ()) -> Self:
+        """Leave the output free until a trigger: one of `tokens`, or a match of one of `patterns` anywhere in it.
+
+        The grammar starts at that token, or at the match's first group that is not empty, or else at the match.
+        """
+        if isinstance(patterns, str | bytes):
+            raise GrammarError("the trigger patterns must be a list, not one string")
+        texts = tuple(map(as_text, patterns))
+        for pattern in texts:
+            compile_trigger(pattern)
+        return replace(self, trigger_patterns=texts, trigger_tokens=tuple(map(operator.index, tokens)), is_lazy=True)
+
+
+def _text(text: str, what: str) -> str:
+    if not isinstance(text, str):
+        raise GrammarError(f"{what} must be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise GrammarError(f"{what} has a lone surrogate at character {error.start + 1}") from None
+    return text

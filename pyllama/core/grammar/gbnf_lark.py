@@ -1,0 +1,104 @@
+"""GBNF as llguidance's Lark, with its meaning kept.
+
+Every lexeme is one character, so the greedy lexer has no choice to make. llguidance also reads a token in just one way,
+where GBNF follows them all. So token references are split into classes that do not overlap, and a token that is also
+good as text is fed as OPEN, its id, its bytes, CLOSE: a reference takes all of that, and text skips all but the bytes.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from pyllama.core.grammar.alphabet import Alphabet, Mask
+from pyllama.core.grammar.gbnf import LAST_CHARACTER, Characters, Grammar, Item, Repeat, Tokens
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import GrammarError
+
+_SURROGATES = (0xD800, 0xDFFF)
+
+
+def token_references(grammar: Grammar) -> list[Tokens]:
+    items = (item for rule in grammar.rules for sequence in rule for item in sequence)
+    return list(dict.fromkeys(item for item in items if isinstance(item, Tokens)))
+
+
+def gbnf_as_lark(grammar: Grammar, vocab: Vocab) -> str:
+    alphabet, references = Alphabet.of(vocab), token_references(grammar)
+    terminals: dict[Characters | Tokens, str] = {}
+
+    def term(item: Item) -> str:
+        if isinstance(item, int):
+            return f"r{item}"
+        if isinstance(item, Repeat):
+            return _repeated(f"r{item.rule}", item.least, item.most)
+        return terminals.setdefault(item, f"t{len(terminals)}")
+
+    lines = [
+        f"r{index}: " + " | ".join(" ".join(map(term, sequence)) or '""' for sequence in rule)
+        for index, rule in enumerate(grammar.rules)
+    ]
+    skip = "skip" if references else ""
+    opening, closing, never = (f"<[{mark}]>" for mark in (alphabet.open, alphabet.close, alphabet.never))
+    classes, members = _classes([_matched(reference, vocab) for reference in references])
+    for item, name in terminals.items():
+        if isinstance(item, Characters):
+            lines.append(f"{name}: {skip} {_regex(item) or never}")
+        else:
+            lines.append(f"{name}: skip ({name}_id | {opening} {name}_id /(?s:.)/+ {closing})")
+            lines.append(f"{name}_id: {' | '.join(members[references.index(item)]) or never}")
+    if references:
+        lines.append(f"skip: {closing}? ({opening} ({' | '.join(classes) or never}))?")
+    return "\n".join([f"start: r{grammar.root} {closing + '?' if references else ''}", *lines])
+
+
+def _repeated(name: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return '""'
+    return f"{name}{{{least},{'' if most is None else most}}}"
+
+
+def _regex(item: Characters) -> str | None:
+    """None if no character matches."""
+    ranges = item.ranges if item.negated else _complement(item.ranges)
+    allowed = _complement([*ranges, _SURROGATES])
+    return "/[" + "".join(f"\\x{{{first:x}}}-\\x{{{last:x}}}" for first, last in allowed) + "]/" if allowed else None
+
+
+def _complement(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    gaps, start = [], 0
+    for first, last in sorted((first, last) for first, last in ranges if first <= min(last, LAST_CHARACTER)):
+        if first > start:
+            gaps.append((start, first - 1))
+        start = max(start, last + 1)
+    return gaps + [(start, LAST_CHARACTER)] * (start <= LAST_CHARACTER)
+
+
+def _matched(reference: Tokens, vocab: Vocab) -> Mask:
+    named = np.zeros(len(vocab), bool)
+    if reference.text:
+        tokens = vocab.tokenize(reference.text, False, True)
+        if len(tokens) != 1:
+            raise GrammarError(f"the grammar refers to {reference.text!r:.80}, which is not one token of this model")
+        named[tokens] = True
+    for first, last in reference.ranges:
+        if last >= len(vocab):
+            raise GrammarError(f"the grammar refers to token {last}, but ids run from 0 to {len(vocab) - 1}")
+        named[first : last + 1] = True
+    alphabet = Alphabet.of(vocab)
+    if reference.negated:
+        named[alphabet.endings] = True
+    return alphabet.usable & (~named if reference.negated else named)
+
+
+def _classes(masks: list[Mask]) -> tuple[list[str], list[list[str]]]:
+    """Terms for the sets of tokens that no mask tells apart, and for each mask those that make it up."""
+    if not masks:
+        return [], []
+    labels = np.zeros(len(masks[0]), np.int64)
+    for mask in masks:
+        labels = np.unique(labels * 2 + mask, return_inverse=True)[1]
+    terms = {}
+    for label in np.unique(labels[np.logical_or.reduce(masks)]).tolist():
+        edges = np.flatnonzero(np.diff(labels == label, prepend=False, append=False)).reshape(-1, 2)
+        terms[label] = "<[" + ",".join(f"{first}-{after - 1}" for first, after in edges.tolist()) + "]>"
+    return list(terms.values()), [[terms[label] for label in np.unique(labels[mask]).tolist()] for mask in masks]
