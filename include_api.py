@@ -184,6 +184,7 @@ from pyllama.api.context import (
     llama_set_sampler,
     llama_synchronize,
 )
+from pyllama.api.grammar import llama_sampler_init_grammar, llama_sampler_init_grammar_lazy_patterns
 from pyllama.api.logs import llama_log_get, llama_log_set
 from pyllama.api.memory import (
     llama_memory_can_shift,
