@@ -1,11 +1,12 @@
 """The sequences in a context's cache. Ranges of positions are [p0, p1), and a negative bound is no bound."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 
 from pyllama.api.handles import Handle, unwrap
 from pyllama.core.context import Context
+from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.errors import ArgumentError, UnsupportedError
 
@@ -65,9 +66,34 @@ def llama_memory_seq_pos_max(mem: llama_memory_t, seq_id: int) -> int:
 
 
 def llama_memory_can_shift(mem: llama_memory_t) -> bool:
-    unwrap(mem, llama_memory_t)
-    return False
+    """Whether llama_memory_seq_add and llama_memory_seq_div work. Learned positions cannot be moved."""
+    return unwrap(mem, llama_memory_t).options.rope is not None
 
 
 def llama_memory_seq_add(mem: llama_memory_t, seq_id: int, p0: int, p1: int, delta: int) -> None:
-    raise UnsupportedError("this cache cannot be shifted")
+    """Add `delta` to the positions. Cells that go below 0 are removed. A sequence that shared them keeps its own."""
+    with _cache(mem, seq_id, p0, p1, delta):
+        _move(mem, seq_id, (p0, p1), lambda position: position + int(delta))
+
+
+def llama_memory_seq_div(mem: llama_memory_t, seq_id: int, p0: int, p1: int, d: int) -> None:
+    """Divide the positions by `d`, rounding down. A sequence that shared the cells keeps its own."""
+    with _cache(mem, seq_id, p0, p1, d):
+        if d < 1:
+            raise ArgumentError(f"positions can be divided only by 1 or more, but d is {d}")
+        _move(mem, seq_id, (p0, p1), lambda position: position // int(d))
+
+
+def _move(mem: llama_memory_t, seq_id: int, bounds: tuple[int, int], change: Callable[[int], int]) -> None:
+    context = unwrap(mem, llama_memory_t)
+    rope, architecture = context.options.rope, context.model.architecture
+    if rope is None:
+        raise UnsupportedError(f"the cache of a {architecture.name} model cannot be shifted: its positions are learned")
+
+    def checked(position: int) -> int:
+        if (changed := change(position)) >= architecture.n_positions:
+            last = architecture.n_positions - 1
+            raise ArgumentError(f"position {position} would become {changed}, but the last there can be is {last}")
+        return changed
+
+    context.cache.move(seq_id, bounds, checked, KeyRotation.of(rope, architecture.rope_style, context.model.tensors))

@@ -117,7 +117,7 @@ def test_removing_the_middle_equals_never_having_seen_it(tmp_path):
 def test_clearing_with_data_overwrites_the_cache(tiny_model):
     ctx = context(tiny_model)
     expected = decode_all(ctx, tiny.TOKENS)
-    values = ctx._target.core.cache.values[1].numpy()
+    values = ctx._target.core.cache.values[1].tensor.numpy()
     assert values.any()
     api.llama_memory_clear(api.llama_get_memory(ctx), True)
     assert not values.any()

@@ -1,6 +1,7 @@
 """Rotary position embedding: its frequencies, and the ways of stretching them over a longer context."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from pyllama.core.hparams import Hparams
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
+from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
 
@@ -94,6 +96,34 @@ class Rope:
 
     def magnitude(self) -> float:
         return self.attn_factor * ((self.yarn_magnitude or _yarn_magnitude(1 / self._scale)) if self._yarn_mix else 1)
+
+
+@dataclass(frozen=True)
+class KeyRotation:
+    """Moves keys that RoPE has already rotated to other positions. Their magnitude stays as it is."""
+
+    frequencies: Floats
+    interleaved: bool
+
+    @classmethod
+    def of(cls, rope: Rope, style: RopeStyle | None, weights: Mapping[str, Tensor]) -> Self:
+        divisors = weights.get("rope_freqs.weight")
+        frequencies = rope.frequencies() / (divisors.numpy() if divisors else 1)
+        return cls(frequencies.astype(np.float32), style == "interleaved")
+
+    def by(self, distances: Sequence[int]) -> Callable[[Floats], Floats]:
+        """What turns keys (cells, heads, width), each by its distance, in place."""
+        angles = np.array(distances, np.float64)[:, None, None] * self.frequencies
+        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+
+        def turn(keys: Floats) -> Floats:
+            rotated = keys[..., : 2 * self.frequencies.size]
+            first, second = (rotated[..., ::2], rotated[..., 1::2]) if self.interleaved else np.split(rotated, 2, -1)
+            with np.errstate(all="ignore"):  # a key that overflowed is reported by the decode that reads it
+                first[:], second[:] = first * cos - second * sin, first * sin + second * cos
+            return keys
+
+        return turn
 
 
 def _hf_parameters(config: Metadata) -> tuple[str, Metadata]:

@@ -1,6 +1,6 @@
 """The paged F16 cache of keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,13 +8,16 @@ import numpy as np
 
 from pyllama.core.batch import Batch
 from pyllama.core.hparams import Hparams
+from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.pages import PageTable
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Backend, GgmlType, Tensor, ops
+from pyllama.ggml.cell_codec import decode_cells, encode_cells
 from pyllama.ggml.ops import PAGE_CELLS
-from pyllama.ggml.types import Array
+from pyllama.ggml.paged import PagedCache, runs_of
 
 _NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
+_TURNED_AT_ONCE = 256  # cells, so that their floats stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -43,52 +46,40 @@ class Placement:
 class _Sheets:
     """The tensors. Kept apart from the page table that calls them, so that no cycle delays freeing them."""
 
-    def __init__(self, hp: Hparams, backend: Backend) -> None:
-        self._hp, self._backend = hp, backend
-        self.keys: list[Tensor] = []
-        self.values: list[Tensor] = []
+    def __init__(self, hp: Hparams, backend: Backend, types: CacheTypes) -> None:
+        self._hp, self._backend, self._types = hp, backend, types
+        self.keys: list[PagedCache] = []
+        self.values: list[PagedCache] = []
 
     def resize(self, n_pages: int, kept: int) -> None:
         hp = self._hp
-        keys, values = (
-            [self._backend.zeros((n_pages, hp.n_head_kv, *sheet), GgmlType.F16) for _ in range(hp.n_layer)]
-            for sheet in ((hp.head_dim, PAGE_CELLS), (PAGE_CELLS, hp.value_dim))
-        )
+
+        def layers(sheet: tuple[int, int], type: GgmlType, transposed: bool) -> list[PagedCache]:
+            tensors = (self._backend.zeros((n_pages, hp.n_head_kv, *sheet), type) for _ in range(hp.n_layer))
+            return [PagedCache(tensor, transposed=transposed) for tensor in tensors]
+
+        keys = layers((hp.head_dim, PAGE_CELLS), self._types.keys, transposed=True)
+        values = layers((PAGE_CELLS, hp.value_dim), self._types.values, transposed=False)
         for old, new in zip(self.keys + self.values, keys + values, strict=False):
-            new.storage.write(0, old.storage.read(0, kept * old.nbytes // old.shape[0]))
+            new.tensor.storage.write(0, old.tensor.storage.read(0, kept * old.page_bytes))
         self.keys[:], self.values[:] = keys, values
 
     def fill_page(self, page: int, slots: Sequence[int]) -> None:
-        sources, cells = np.divmod(slots, PAGE_CELLS)
-        is_prefix = (cells == np.arange(len(slots))).all() and (sources == sources[0]).all()
-        for tensors, cell_axis in ((self.keys, 2), (self.values, 1)):
-            for tensor in tensors:
-                filled = _read_page(tensor, sources[0])
-                if not is_prefix:
-                    filled = np.zeros_like(filled)
-                    for source in set(sources.tolist()):
-                        chosen = np.flatnonzero(sources == source)
-                        moved = np.moveaxis(_read_page(tensor, source), cell_axis, 0)[cells[chosen]]
-                        np.moveaxis(filled, cell_axis, 0)[chosen] = moved
-                tensor.storage.write(page * filled.nbytes, filled.reshape(-1).view(np.uint8))
-
-
-def _read_page(tensor: Tensor, page: int) -> Array:
-    size = tensor.nbytes // tensor.shape[0]
-    return tensor.storage.read(page * size, (page + 1) * size).view(np.float16).reshape(tensor.shape[1:])
+        runs = runs_of(slots)
+        for cache in self.keys + self.values:
+            cache.fill_page(page, runs)
 
 
 class KvCache:
     def __init__(self, hp: Hparams, backend: Backend, n_cells: int, n_sequences: int, types: CacheTypes) -> None:
-        if types != CacheTypes():
-            raise UnsupportedError("keys and values can be cached only as F16")
-        sheets = _Sheets(hp, backend)
+        sheets = _Sheets(hp, backend, types)
         self.pages = PageTable(n_cells, n_sequences, sheets)
         self.keys, self.values = sheets.keys, sheets.values
 
     def store(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's caches, once these are written to them."""
-        return ops.store_keys(self.keys[layer], keys, slots), ops.store_values(self.values[layer], values, slots)
+        key_cache, value_cache = self.keys[layer].tensor, self.values[layer].tensor
+        return ops.store_keys(key_cache, keys, slots), ops.store_values(value_cache, values, slots)
 
     def place(self, batch: Batch, causal: bool = True) -> Placement:
         """Add a cell for each token of a micro-batch. Unless `causal`, each sees all the cells of its sequence."""
@@ -112,11 +103,25 @@ class KvCache:
             tables[row * width : row * width + len(own)] = own
         return Placement(slots, tables, (height, width), table, last)
 
+    def move(
+        self, sequence: int, bounds: tuple[int, int], new_position: Callable[[int], int], rotation: KeyRotation
+    ) -> None:
+        """Give the cells within `bounds` new positions, and turn their keys to match."""
+
+        def turn_keys(slots: list[int], distances: list[int]) -> None:
+            for at in range(0, len(slots), _TURNED_AT_ONCE):
+                runs = runs_of(slots[at : at + _TURNED_AT_ONCE])
+                turn = rotation.by(distances[at : at + _TURNED_AT_ONCE])
+                for cache in self.keys:
+                    type = cache.tensor.type
+                    cache.write(runs, encode_cells(turn(decode_cells(cache.read(runs), type)), type))
+
+        self.pages.move(sequence, bounds, new_position, turn_keys)
+
     def clear(self, *, erase: bool) -> None:
         """With `erase`, also overwrite every page that was ever used."""
-        for sequence in range(self.pages.n_sequences):
-            self.pages.truncate(sequence, 0)
-        for tensor in (*self.keys, *self.values) if erase else ():
-            blank = np.zeros(tensor.nbytes // tensor.shape[0], np.uint8)
+        self.pages.clear()
+        for cache in self.keys + self.values if erase else ():
+            blank = np.zeros(cache.page_bytes, np.uint8)
             for page in range(self.pages.n_touched):
-                tensor.storage.write(page * blank.size, blank)
+                cache.tensor.storage.write(page * blank.size, blank)

@@ -6,7 +6,8 @@ page `i // PAGE_CELLS`. Sequences share pages by reference count, and copy one b
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -20,13 +21,32 @@ class Cell(NamedTuple):
     serial: int  # the same in every sequence that shares the cell, even once its page is copied
 
 
+class Listing(NamedTuple):
+    """A sequence, as indices into a list of cells."""
+
+    sequence: int
+    indices: list[int]
+    unmoved: int
+
+
 @dataclass(slots=True)
 class _Chain:
     pages: list[int] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
+    moved_from: int | None = None  # the cells from here on are not what decoding their tokens afresh would give
 
     def slot(self, index: int) -> int:
         return self.pages[index // PAGE_CELLS] * PAGE_CELLS + index % PAGE_CELLS
+
+    def slots(self) -> list[int]:
+        every = [slot for page in self.pages for slot in range(page * PAGE_CELLS, (page + 1) * PAGE_CELLS)]
+        return every[: len(self.cells)]
+
+    def vouches_for(self, cells: list[Cell]) -> int:
+        """How many of `cells` are this chain's first, and have not moved."""
+        own = self.cells[: self.moved_from]
+        differing = (at for at, (one, other) in enumerate(zip(own, cells, strict=False)) if one != other)
+        return next(differing, min(len(own), len(cells)))
 
     def span(self, start: int, stop: int) -> range:
         """The indices of positions `start` to `stop`. A negative bound is no bound."""
@@ -52,6 +72,7 @@ class PageTable:
         self._chains = [_Chain() for _ in range(n_sequences)]
         self._users: list[int] = []  # for each page that was ever used
         self._free: list[int] = []  # a heap: reusing the lowest keeps the committed memory small
+        self._holders: Counter[int] = Counter()  # how many sequences have each cell, by its serial
         self._serial = 0
 
     @property
@@ -65,6 +86,17 @@ class PageTable:
     def pages(self, sequence: int) -> list[int]:
         return self._chain(sequence).pages
 
+    def cells(self, sequence: int) -> list[Cell]:
+        return self._chain(sequence).cells
+
+    def slots(self, sequence: int) -> list[int]:
+        return self._chain(sequence).slots()
+
+    def unmoved_length(self, sequence: int) -> int:
+        """How many cells come before the first that was shifted, or that follows a hole. Only those are a prefix."""
+        chain = self._chain(sequence)
+        return len(chain.cells) if chain.moved_from is None else chain.moved_from
+
     def position_range(self, sequence: int) -> tuple[int, int]:
         """The first and last position, or -1 for both."""
         cells = self._chain(sequence).cells
@@ -75,9 +107,12 @@ class PageTable:
 
     def has_room(self, count: int) -> bool:
         """A shared cell counts once."""
-        if sum([len(chain.cells) for chain in self._chains]) + count <= self.n_cells:
-            return True
-        return len(set().union(*(chain.cells for chain in self._chains))) + count <= self.n_cells
+        return len(self._holders) + count <= self.n_cells
+
+    def room_without(self, sequence: int) -> int:
+        """The cells that would be free if the sequence were removed."""
+        own = sum(self._holders[cell.serial] == 1 for cell in self._chain(sequence).cells)
+        return max(self.n_cells - len(self._holders) + own, 0)
 
     def append(self, sequence: int, position: int) -> int:
         """Add a cell, and return the slot that its key and value go to."""
@@ -86,9 +121,15 @@ class PageTable:
         if index % PAGE_CELLS == 0:
             chain.pages.append(self._take_page())
         elif self._users[chain.pages[-1]] > 1:
-            self._assign(chain, chain.cells, list(map(chain.slot, range(index))), own_last_page=True)
+            shared, own = (
+                chain.pages[-1],
+                self._filled_page(range(chain.slot(index) - index % PAGE_CELLS, chain.slot(index))),
+            )
+            chain.pages[-1] = own
+            self._release([shared])
         self._serial += 1
         chain.cells.append(Cell(position, self._serial))
+        self._holders[self._serial] = 1
         return chain.slot(index)
 
     def truncate(self, sequence: int, length: int) -> None:
@@ -96,9 +137,17 @@ class PageTable:
         if length >= len(chain.cells):
             return
         kept = ceil_div(length, PAGE_CELLS)
-        dropped = chain.pages[kept:]
+        cells, pages = chain.cells[length:], chain.pages[kept:]
         del chain.cells[length:], chain.pages[kept:]
-        self._release(dropped)
+        if chain.moved_from is not None and length <= chain.moved_from:
+            chain.moved_from = None
+        self._release(pages)
+        self._forget(cells)
+
+    def clear(self) -> None:
+        self._chains = [_Chain() for _ in self._chains]
+        self._users, self._free = [0] * self.n_touched, list(range(self.n_touched))
+        self._holders.clear()
 
     def remove(self, sequence: int, start: int, stop: int) -> None:
         """Remove positions `start` to `stop`. The cells after them move up, and keep their positions."""
@@ -107,34 +156,105 @@ class PageTable:
         if span.stop == len(chain.cells):
             self.truncate(sequence, span.start)
         elif span:
-            kept = [*range(span.start), *range(span.stop, len(chain.cells))]
-            self._assign(chain, [chain.cells[index] for index in kept], list(map(chain.slot, kept)))
+            cells, slots = chain.cells.copy(), chain.slots()
+            del cells[span.start : span.stop], slots[span.start : span.stop]
+            self._assign(chain, cells, self._gather(slots), chain.vouches_for(cells))
 
     def copy(self, source: int, destination: int, start: int, stop: int) -> None:
         """Give `destination` the source's cells from position `start` to `stop`, beside any of its own."""
         given, chain = self._chain(source), self._chain(destination)
-        slots = {cell: chain.slot(index) for index, cell in enumerate(chain.cells)}
+        slots = dict(zip(chain.cells, chain.slots(), strict=True))
         slots |= {given.cells[index]: given.slot(index) for index in given.span(start, stop)}
         cells = sorted(slots)
-        self._assign(chain, cells, [slots[cell] for cell in cells])
+        unmoved = max(given.vouches_for(cells), chain.vouches_for(cells))
+        self._assign(chain, cells, self._gather([slots[cell] for cell in cells]), unmoved)
 
-    def _assign(self, chain: _Chain, cells: list[Cell], slots: list[int], *, own_last_page: bool = False) -> None:
-        """Make `chain` hold the cells now at `slots`. A page that starts with the right ones is shared, not copied."""
+    def move(
+        self,
+        sequence: int,
+        bounds: tuple[int, int],
+        new_position: Callable[[int], int],
+        rewrite: Callable[[list[int], list[int]], None],
+    ) -> None:
+        """Give the cells within `bounds` new positions. Those that become negative are removed.
+
+        A cell that moves is a new one, in a new page, so other sequences keep the old, even if n_cells is then passed.
+        `rewrite(slots, distances)` updates the new cells before the sequence gets them.
+        """
+        chain = self._chain(sequence)
+        slots = dict(zip(chain.cells, chain.slots(), strict=True))
+        span, distances = chain.span(*bounds), {}
+        for old in chain.cells[span.start : span.stop]:
+            if (position := new_position(old.position)) != old.position:
+                slot = slots.pop(old)
+                if position >= 0:
+                    self._serial += 1
+                    slots[Cell(position, self._serial)], distances[slot] = slot, position - old.position
+        cells = sorted(slots)
+        sources = [slots[cell] for cell in cells]
+        fresh = _Chain(self._gather(sources, distances.keys()), cells)
+        try:
+            moved = [index for index, slot in enumerate(sources) if slot in distances]
+            rewrite([fresh.slot(index) for index in moved], [distances[sources[index]] for index in moved])
+        except BaseException:
+            self._release(fresh.pages)
+            raise
+        self._assign(chain, cells, fresh.pages, chain.vouches_for(cells))
+
+    def restore(self, cells: Sequence[Cell], listings: Iterable[Listing]) -> list[tuple[int, int]]:
+        """Give sequences new cells, whose serials count from 0. The result is each (index in `cells`, slot) to fill."""
+        first, self._serial = self._serial + 1, self._serial + len(cells)
+        cells = [Cell(position, first + serial) for position, serial in cells]
+        page_of: dict[tuple[int, ...], int] = {}
+        for sequence, indices, unmoved in listings:
+            self.truncate(sequence, 0)
+            pages = []
+            for at in range(0, len(indices), PAGE_CELLS):
+                if (part := tuple(indices[at : at + PAGE_CELLS])) in page_of:
+                    self._users[page_of[part]] += 1
+                else:
+                    page_of[part] = self._take_page()
+                pages.append(page_of[part])
+            self._assign(self._chain(sequence), [cells[index] for index in indices], pages, unmoved)
+        return [(index, page * PAGE_CELLS + at) for part, page in page_of.items() for at, index in enumerate(part)]
+
+    def _assign(self, chain: _Chain, cells: list[Cell], pages: list[int], unmoved: int) -> None:
+        old_cells, old_pages = chain.cells, chain.pages
+        self._holders.update([cell.serial for cell in cells])
+        chain.cells, chain.pages, chain.moved_from = cells, pages, unmoved if unmoved < len(cells) else None
+        self._release(old_pages)
+        self._forget(old_cells)
+
+    def _gather(self, slots: list[int], changing: Set[int] = frozenset()) -> list[int]:
+        """Pages that hold the cells now at `slots`. One that starts with them is shared, unless they change."""
         pages: list[int] = []
         try:
             for at in range(0, len(slots), PAGE_CELLS):
                 part = slots[at : at + PAGE_CELLS]
                 page = part[0] // PAGE_CELLS
-                shareable = not own_last_page or at + PAGE_CELLS < len(slots)
-                if shareable and part == list(range(page * PAGE_CELLS, page * PAGE_CELLS + len(part))):
+                if part == list(range(page * PAGE_CELLS, page * PAGE_CELLS + len(part))) and changing.isdisjoint(part):
                     self._users[page] += 1
                     pages.append(page)
                 else:
-                    pages.append(self._take_page())
-                    self._storage.fill_page(pages[-1], part)
-            chain.cells, chain.pages, pages = cells, pages, chain.pages
-        finally:
-            self._release(pages)  # the old pages or, after a failure, the new
+                    pages.append(self._filled_page(part))
+        except BaseException:
+            self._release(pages)
+            raise
+        return pages
+
+    def _filled_page(self, slots: Sequence[int]) -> int:
+        page = self._take_page()
+        try:
+            self._storage.fill_page(page, slots)
+        except BaseException:
+            self._release([page])
+            raise
+        return page
+
+    def _forget(self, cells: list[Cell]) -> None:
+        for _, serial in cells:
+            if (others := self._holders.pop(serial) - 1) > 0:
+                self._holders[serial] = others
 
     def _take_page(self) -> int:
         if self._free:
