@@ -191,6 +191,7 @@ from pyllama.api.memory import (
     llama_memory_clear,
     llama_memory_seq_add,
     llama_memory_seq_cp,
+    llama_memory_seq_div,
     llama_memory_seq_keep,
     llama_memory_seq_pos_max,
     llama_memory_seq_pos_min,
@@ -289,6 +290,21 @@ from pyllama.api.sampling import (
     llama_sampler_reset,
     llama_sampler_sample,
     llama_token_data_array,
+)
+from pyllama.api.state import (
+    llama_state_get_data,
+    llama_state_get_size,
+    llama_state_load_file,
+    llama_state_save_file,
+    llama_state_seq_get_data,
+    llama_state_seq_get_data_ext,
+    llama_state_seq_get_size,
+    llama_state_seq_get_size_ext,
+    llama_state_seq_load_file,
+    llama_state_seq_save_file,
+    llama_state_seq_set_data,
+    llama_state_seq_set_data_ext,
+    llama_state_set_data,
 )
 from pyllama.api.system import (
     llama_backend_free,
