@@ -1,17 +1,22 @@
 """Samplers and their chains."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from pyllama.api.context import llama_context, llama_get_logits_ith
+from pyllama.api.custom_sampler import CustomHandle
 from pyllama.api.handles import free, owned_by, unwrap
 from pyllama.api.params import check_params, llama_sampler_chain_params, require_type
 from pyllama.api.sampler_handle import llama_sampler
-from pyllama.core.sampling.base import Chain, Sampler
+from pyllama.api.vocab import llama_vocab
+from pyllama.core.sampling.base import Chain, Sampler, integer
 from pyllama.core.sampling.candidates import Candidates
-from pyllama.core.sampling.choosers import Dist, Greedy
-from pyllama.core.sampling.filters import MinP, TopK, TopP
-from pyllama.core.sampling.reweighting import LogitBias, Penalties, Temperature
+from pyllama.core.sampling.choosers import AdaptiveP, Dist, Greedy, Mirostat, MirostatV2
+from pyllama.core.sampling.dry import Dry, DrySettings
+from pyllama.core.sampling.filters import MinP, TopK, TopNSigma, TopP, Typical, Xtc
+from pyllama.core.sampling.infill import Infill
+from pyllama.core.sampling.reweighting import DynamicTemperature, LogitBias, Penalties, Temperature
 from pyllama.errors import ArgumentError, HandleError
 
 llama_token_data_array = Candidates
@@ -34,8 +39,10 @@ def core_chain(chain: llama_sampler) -> Chain:
     return sampler
 
 
-def _holds(outer: llama_sampler, inner: llama_sampler) -> bool:
-    return outer is inner or any(_holds(member, inner) for member in owned_by(outer))
+def _with_members(smpl: llama_sampler) -> Iterator[llama_sampler]:
+    yield smpl
+    for member in owned_by(smpl):
+        yield from _with_members(member)
 
 
 def llama_sampler_chain_init(params: llama_sampler_chain_params) -> llama_sampler:
@@ -46,7 +53,7 @@ def llama_sampler_chain_init(params: llama_sampler_chain_params) -> llama_sample
 def llama_sampler_chain_add(chain: llama_sampler, smpl: llama_sampler) -> None:
     """The chain now owns the sampler, and frees it."""
     samplers, sampler = core_chain(chain).samplers, _sampler(smpl)
-    if smpl._in_chain or _holds(smpl, chain):
+    if smpl._in_chain or chain in _with_members(smpl):
         raise HandleError("a sampler can be in only one chain, and a chain cannot hold itself")
     samplers.append(sampler)
     owned_by(chain).append(smpl)
@@ -80,24 +87,84 @@ def llama_sampler_init_greedy() -> llama_sampler:
 
 def llama_sampler_init_dist(seed: int) -> llama_sampler:
     """LLAMA_DEFAULT_SEED picks a seed at random."""
-    return llama_sampler(Dist(int(seed)))
+    return llama_sampler(Dist(seed))
 
 
 def llama_sampler_init_top_k(k: int) -> llama_sampler:
     """Zero or less keeps every token."""
-    return llama_sampler(TopK(int(k)))
+    return llama_sampler(TopK(k))
 
 
 def llama_sampler_init_top_p(p: float, min_keep: int) -> llama_sampler:
-    return llama_sampler(TopP(p, int(min_keep)))
+    return llama_sampler(TopP(p, min_keep))
 
 
 def llama_sampler_init_min_p(p: float, min_keep: int) -> llama_sampler:
-    return llama_sampler(MinP(p, int(min_keep)))
+    return llama_sampler(MinP(p, min_keep))
+
+
+def llama_sampler_init_typical(p: float, min_keep: int) -> llama_sampler:
+    return llama_sampler(Typical(p, min_keep))
+
+
+def llama_sampler_init_top_n_sigma(n: float) -> llama_sampler:
+    """Bans the tokens whose logits are more than `n` standard deviations below the best. Zero or less bans none."""
+    return llama_sampler(TopNSigma(n))
+
+
+def llama_sampler_init_xtc(p: float, t: float, min_keep: int, seed: int) -> llama_sampler:
+    """With probability `p`, drops all but the least likely of the tokens whose probabilities reach `t`."""
+    return llama_sampler(Xtc(p, t, min_keep, seed))
 
 
 def llama_sampler_init_temp(t: float) -> llama_sampler:
     return llama_sampler(Temperature(t))
+
+
+def llama_sampler_init_temp_ext(t: float, delta: float, exponent: float) -> llama_sampler:
+    """A temperature from `t - delta` to `t + delta`, which rises with the entropy."""
+    return llama_sampler(DynamicTemperature(t, delta, exponent))
+
+
+def llama_sampler_init_mirostat(n_vocab: int, seed: int, tau: float, eta: float, m: int) -> llama_sampler:
+    """Picks tokens whose mean surprise is `tau` bits. It learns at the rate `eta`, from the best `m` candidates."""
+    return llama_sampler(Mirostat(n_vocab, seed, tau, eta, m))
+
+
+def llama_sampler_init_mirostat_v2(seed: int, tau: float, eta: float) -> llama_sampler:
+    """Picks tokens whose mean surprise is `tau` bits. It learns at the rate `eta`."""
+    return llama_sampler(MirostatV2(seed, tau, eta))
+
+
+def llama_sampler_init_adaptive_p(target: float, decay: float, seed: int) -> llama_sampler:
+    """Picks tokens whose mean probability is `target`, or draws plainly if that is negative."""
+    return llama_sampler(AdaptiveP(target, decay, seed))
+
+
+def llama_sampler_init_infill(vocab: llama_vocab) -> llama_sampler:
+    """For filling in the middle. It belongs after top-k and top-p."""
+    return llama_sampler(Infill(unwrap(vocab, llama_vocab)))
+
+
+def llama_sampler_init_dry(
+    vocab: llama_vocab,
+    n_ctx_train: int,
+    dry_multiplier: float,
+    dry_base: float,
+    dry_allowed_length: int,
+    dry_penalty_last_n: int,
+    seq_breakers: Sequence[str | bytes] | None,
+) -> llama_sampler:
+    """Looks for repeats in the last `dry_penalty_last_n` tokens, but at most `n_ctx_train`, which -1 stands for."""
+    most, last_n = integer("n_ctx_train", n_ctx_train), integer("dry_penalty_last_n", dry_penalty_last_n)
+    if most < 0 or last_n < -1:
+        raise ArgumentError(
+            f"n_ctx_train must be at least 0 and dry_penalty_last_n -1, but they are {most} and {last_n}"
+        )
+    window = most if last_n == -1 else min(last_n, most)
+    breakers = () if seq_breakers is None else seq_breakers
+    settings = DrySettings(dry_multiplier, dry_base, dry_allowed_length, window, breakers)
+    return llama_sampler(Dry(unwrap(vocab, llama_vocab), settings))
 
 
 def llama_sampler_init_penalties(
@@ -118,7 +185,9 @@ def llama_sampler_init_logit_bias(n_vocab: int, logit_bias: Sequence[llama_logit
 
 
 def llama_sampler_name(smpl: llama_sampler) -> str:
-    return _sampler(smpl).name
+    """It starts with "?" if the sampler's settings make it do nothing."""
+    sampler = _sampler(smpl)
+    return "?" * sampler.is_idle + sampler.name
 
 
 def llama_sampler_get_seed(smpl: llama_sampler) -> int:
@@ -155,11 +224,23 @@ def llama_sampler_reset(smpl: llama_sampler) -> None:
 
 
 def llama_sampler_clone(smpl: llama_sampler) -> llama_sampler:
-    return llama_sampler(_sampler(smpl).clone())
+    """A sampler in the same state, which the caller owns."""
+    if isinstance(smpl, CustomHandle):
+        return smpl.cloned()
+    if not isinstance(_sampler(smpl), Chain):
+        return llama_sampler(_sampler(smpl).clone())
+    twin = llama_sampler(Chain())
+    for member in owned_by(smpl):
+        llama_sampler_chain_add(twin, llama_sampler_clone(member))
+    return twin
 
 
 def llama_sampler_free(smpl: llama_sampler) -> None:
     _sampler(smpl)
     if smpl._in_chain:
         raise HandleError("this sampler belongs to a chain: free the chain, or remove the sampler from it first")
-    free(smpl, llama_sampler)
+    with ExitStack() as last_first:  # all of it is done, even if a callback raises
+        last_first.callback(free, smpl, llama_sampler)
+        for member in reversed(list(_with_members(smpl))):
+            if isinstance(member, CustomHandle) and member.iface.free:
+                last_first.callback(member.iface.free, member)

@@ -1,19 +1,103 @@
-"""The usual sampling options, and the chain that they make."""
+"""The usual sampling options, with llama.cpp's names and defaults, and the chain that they make."""
 
+import logging
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, Self
 
-from pyllama.core.sampling.base import RANDOM_SEED, Chain
-from pyllama.core.sampling.choosers import Dist
-from pyllama.core.sampling.filters import MinP, TopK, TopP
-from pyllama.core.sampling.reweighting import LogitBias, Penalties, Temperature
+from pyllama.core.sampling.base import RANDOM_SEED, Chain, Sampler, finite, integer
+from pyllama.core.sampling.choosers import MOST_DECAY, AdaptiveP, Dist, Greedy, Mirostat, MirostatV2
+from pyllama.core.sampling.dry import Dry, DrySettings
+from pyllama.core.sampling.filters import MinP, TopK, TopNSigma, TopP, Typical, Xtc
+from pyllama.core.sampling.infill import Infill
+from pyllama.core.sampling.reweighting import DynamicTemperature, LogitBias, Penalties, Temperature
 from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError
 from pyllama.ggml.metadata import Metadata
+
+log = logging.getLogger(__name__)
+
+
+class _Step(NamedTuple):
+    letter: str
+    options: str  # in the order that `make` takes them, after the vocabulary
+    make: Callable[..., Sampler]
+
+
+def _without_vocab(kind: Callable[..., Sampler]) -> Callable[..., Sampler]:
+    return lambda _, *values: kind(*values)
+
+
+_STEPS = {
+    "penalties": _Step("e", "penalty_last_n penalty_repeat penalty_freq penalty_present", _without_vocab(Penalties)),
+    "dry": _Step(
+        "d",
+        "dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers",
+        lambda vocab, *values: Dry(vocab, DrySettings(*values)),
+    ),
+    "top_n_sigma": _Step("s", "top_n_sigma", _without_vocab(TopNSigma)),
+    "top_k": _Step("k", "top_k", _without_vocab(TopK)),
+    "typ_p": _Step("y", "typ_p min_keep", _without_vocab(Typical)),
+    "top_p": _Step("p", "top_p min_keep", _without_vocab(TopP)),
+    "min_p": _Step("m", "min_p min_keep", _without_vocab(MinP)),
+    "xtc": _Step("x", "xtc_probability xtc_threshold min_keep seed", _without_vocab(Xtc)),
+    "temperature": _Step("t", "temp dynatemp_range dynatemp_exponent", _without_vocab(DynamicTemperature)),
+    "infill": _Step("i", "", Infill),
+    "adaptive_p": _Step("a", "adaptive_target adaptive_decay seed", _without_vocab(AdaptiveP)),
+}
+SAMPLER_LETTERS = {step.letter: name for name, step in _STEPS.items()}
+_ALIASES = {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typical": "typ_p", "typicalp": "typ_p"}
+_SPELLINGS = {name.replace("_", ""): name for name in _STEPS} | _ALIASES
+
+_RANGES = {
+    "min_keep": (0, math.inf),
+    "top_p": (0, math.inf),
+    "min_p": (-math.inf, 1),
+    "typ_p": (0, math.inf),
+    "xtc_probability": (0, 1),
+    "xtc_threshold": (0, 1),
+    "dynatemp_exponent": (0, math.inf),
+    "penalty_last_n": (-1, math.inf),
+    "dry_base": (1, math.inf),
+    "dry_allowed_length": (0, math.inf),
+    "dry_penalty_last_n": (-1, math.inf),
+    "adaptive_target": (-math.inf, 1),
+    "adaptive_decay": (0, MOST_DECAY),
+    "mirostat": (0, 2),
+    "mirostat_tau": (0, math.inf),
+    "mirostat_eta": (0, math.inf),
+}
+_ADVISED_INTEGERS = "top_k penalty_last_n mirostat"
+_ADVISED_NUMBERS = "top_p min_p xtc_probability xtc_threshold temp penalty_repeat mirostat_tau mirostat_eta"
+_MIROSTAT_M = 100
+
+
+def sampler_name(spelling: str) -> str:
+    """The usual name of a sampler. Case, dashes and underscores do not matter."""
+    name = _SPELLINGS.get(str(spelling).strip().lower().replace("-", "").replace("_", ""))
+    if name is None:
+        raise ArgumentError(f"samplers has the unknown name {spelling!r:.80}; the names are {', '.join(_STEPS)}")
+    return name
+
+
+def samplers_from_names(text: str) -> tuple[str, ...]:
+    """From a list such as "top_k;temperature"."""
+    return tuple(sampler_name(word) for word in text.split(";") if word.strip())
+
+
+def samplers_from_letters(text: str) -> tuple[str, ...]:
+    """From a word such as "kt"."""
+    if unknown := [letter for letter in text if letter not in SAMPLER_LETTERS]:
+        raise ArgumentError(f"no sampler has the letter {unknown[0]!r}; the letters are {''.join(SAMPLER_LETTERS)}")
+    return tuple(SAMPLER_LETTERS[letter] for letter in text)
 
 
 @dataclass(frozen=True)
 class SamplingOptions:
+    """A window (`penalty_last_n`, `dry_penalty_last_n`) of -1 covers every token."""
+
     seed: int = RANDOM_SEED
     temp: float = 0.8
     top_k: int = 40
@@ -24,27 +108,106 @@ class SamplingOptions:
     penalty_freq: float = 0.0
     penalty_present: float = 0.0
     ignore_eos: bool = False
+    min_keep: int = 0
+    typ_p: float = 1.0
+    top_n_sigma: float = -1.0
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    dynatemp_range: float = 0.0
+    dynatemp_exponent: float = 1.0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_penalty_last_n: int = -1
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
+    adaptive_target: float = -1.0
+    adaptive_decay: float = 0.9
+    mirostat: int = 0
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    samplers: Sequence[str] = samplers_from_letters("edskypmxt")
+
+    def __post_init__(self) -> None:
+        for known in fields(self):
+            if known.type in (int, float):
+                _check_number(known.name, getattr(self, known.name), known.type is int)
+        if finite("penalty_repeat", self.penalty_repeat) <= 0:
+            raise ArgumentError(f"penalty_repeat must be above 0, but is {self.penalty_repeat}")
+        _check_biases(self.logit_bias)
+        for name in ("samplers", "dry_sequence_breakers"):
+            texts = getattr(self, name)
+            if not isinstance(texts, list | tuple) or not all(isinstance(text, str) and text for text in texts):
+                raise ArgumentError(f"{name} must be a list of strings that are not empty, but is {texts!r:.80}")
+        object.__setattr__(self, "samplers", tuple(map(sampler_name, self.samplers)))
 
     def with_advice(self, metadata: Metadata) -> Self:
-        """Take the values that a model's authors put in its general.sampling keys."""
-        key = "general.sampling"
-        return replace(
-            self,
-            temp=metadata.number(f"{key}.temp", self.temp),
-            top_k=metadata.integer(f"{key}.top_k", self.top_k),
-            top_p=metadata.number(f"{key}.top_p", self.top_p),
-            min_p=metadata.number(f"{key}.min_p", self.min_p),
-            penalty_last_n=metadata.integer(f"{key}.penalty_last_n", self.penalty_last_n),
-            penalty_repeat=metadata.number(f"{key}.penalty_repeat", self.penalty_repeat),
-        )
+        """Take the values that a model's authors put in its general.sampling keys. Unusable ones get a warning."""
+        readers: dict[str, Callable[[str], Any]] = {
+            **dict.fromkeys(_ADVISED_INTEGERS.split(), metadata.integer),
+            **dict.fromkeys(_ADVISED_NUMBERS.split(), metadata.number),
+            "samplers": lambda key: samplers_from_names(metadata.string(key)) or self.samplers,
+        }
+        options = self
+        for name, read in readers.items():
+            if (key := f"general.sampling.{'sequence' if name == 'samplers' else name}") in metadata:
+                try:
+                    options = replace(options, **{name: read(key)})
+                except ArgumentError as error:
+                    log.warning("the model's %s is not used: %s", key, error)
+        return options
+
+    def unused(self) -> set[str]:
+        """The options that belong only to samplers that `samplers` or `mirostat` leaves out."""
+        every = {"mirostat_tau", "mirostat_eta"}.union(*(step.options.split() for step in _STEPS.values()))
+        if self.mirostat:
+            return (every | {"samplers"}) - {"seed", "temp", "mirostat_tau", "mirostat_eta"}
+        return every.difference(["seed"], *(_STEPS[name].options.split() for name in self.samplers))
 
     def chain(self, vocab: Vocab) -> Chain:
-        return Chain(
-            LogitBias(dict.fromkeys(vocab.roles.endings if self.ignore_eos else (), -math.inf)),
-            Penalties(self.penalty_last_n, self.penalty_repeat, self.penalty_freq, self.penalty_present),
-            TopK(self.top_k),
-            TopP(self.top_p, 0),
-            MinP(self.min_p, 0),
-            Temperature(self.temp),
-            Dist(self.seed),
-        )
+        """Samplers that would do nothing are left out, since each costs microseconds a token."""
+        steps = [self._biases(vocab), *(self._mirostat_steps(vocab) if self.mirostat else self._listed_steps(vocab))]
+        steps = [step for step in steps if not step.is_idle]
+        is_cold = self.temp <= 0 and self.dynatemp_range <= 0
+        if is_cold and [type(step) for step in steps[-2:]] == [DynamicTemperature, Dist]:
+            del steps[-2:]
+            while steps and isinstance(steps[-1], TopK | TopP | MinP | TopNSigma):  # these never drop the best
+                steps.pop()
+            steps.append(Greedy())
+        return Chain(*steps)
+
+    def _biases(self, vocab: Vocab) -> Sampler:
+        if unknown := [token for token in self.logit_bias if not 0 <= token < len(vocab)]:
+            raise ArgumentError(f"logit_bias has the token {unknown[0]}, but ids run from 0 to {len(vocab) - 1}")
+        banned = vocab.roles.endings if self.ignore_eos else ()
+        return LogitBias({**self.logit_bias, **dict.fromkeys(banned, -math.inf)})
+
+    def _mirostat_steps(self, vocab: Vocab) -> list[Sampler]:
+        settings = self.seed, self.mirostat_tau, self.mirostat_eta
+        chooser = Mirostat(len(vocab), *settings, _MIROSTAT_M) if self.mirostat == 1 else MirostatV2(*settings)
+        return [Temperature(self.temp), chooser]
+
+    def _listed_steps(self, vocab: Vocab) -> list[Sampler]:
+        def make(name: str) -> Sampler:
+            return _STEPS[name].make(vocab, *(getattr(self, option) for option in _STEPS[name].options.split()))
+
+        chooser = make("adaptive_p") if "adaptive_p" in self.samplers else Dist(self.seed)
+        return [*(make(name) for name in self.samplers if name != "adaptive_p"), chooser]
+
+
+def _check_number(name: str, value: Any, is_integer: bool) -> None:
+    (integer if is_integer else finite)(name, value)
+    lowest, highest = _RANGES.get(name, (-math.inf, math.inf))
+    if value < lowest:
+        raise ArgumentError(f"{name} must be at least {lowest}, but is {value}")
+    if value > highest:
+        raise ArgumentError(f"{name} must be at most {highest}, but is {value}")
+
+
+def _check_biases(biases: Mapping[int, float]) -> None:
+    if not isinstance(biases, Mapping):
+        raise ArgumentError(f"logit_bias must map token ids to numbers, but is {biases!r:.80}")
+    for token, bias in biases.items():
+        integer("a token of logit_bias", token)
+        if not isinstance(bias, numbers.Real) or bias != -math.inf:
+            finite(f"logit_bias[{token}], unless it is minus infinity,", bias)

@@ -1,26 +1,37 @@
 """The sampler interface, and the chain."""
 
 import copy
-import math
+import numbers
 import time
 from abc import ABC, abstractmethod
 from typing import Self
+
+import numpy as np
 
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
 
 RANDOM_SEED = 0xFFFFFFFF
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def finite(name: str, value: float) -> float:
-    if not math.isfinite(value):
-        raise ArgumentError(f"{name} must be a finite number, but is {value}")
-    return value
+    """The value rounded to float32, which llama.cpp's settings are."""
+    if not isinstance(value, numbers.Real) or not abs(value) <= _LARGEST_FLOAT32:
+        raise ArgumentError(f"{name} must be a finite number, but is {value!r:.80}")
+    return float(np.float32(value))
+
+
+def integer(name: str, value: int) -> int:
+    if not isinstance(value, numbers.Real) or value % 1:
+        raise ArgumentError(f"{name} must be an integer, but is {value!r:.80}")
+    return int(value)
 
 
 class Sampler(ABC):
     name: str
+    is_idle = False  # its settings make it do nothing
 
     @abstractmethod
     def apply(self, candidates: Candidates) -> None: ...
@@ -37,6 +48,7 @@ class Sampler(ABC):
         return RANDOM_SEED
 
     def clone(self) -> Self:
+        """A sampler that holds a vocabulary overrides this, to share it."""
         return copy.deepcopy(self)
 
     def sample(self, logits: Floats) -> int:
@@ -72,6 +84,12 @@ class Chain(Sampler):
     def reset(self) -> None:
         for sampler in self.samplers:
             sampler.reset()
+
+    def clone(self) -> Self:
+        twin = copy.copy(self)
+        twin.samplers = [sampler.clone() for sampler in self.samplers]
+        twin.seconds, twin.n_accepted = 0.0, 0
+        return twin
 
     @property
     def seed(self) -> int:

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllama.core.sampling.ranking import largest
 from pyllama.errors import ArgumentError, ComputeError
 from pyllama.ggml.types import Array, Floats
 
-_SIEVE = 512
 _FRESH: dict[int, tuple[NDArray[np.int32], Floats]] = {}  # the ids, and zeros, for each size of vocabulary
 
 
@@ -39,6 +39,8 @@ class Candidates:
 
     @size.setter
     def size(self, size: int) -> None:
+        if not 0 <= size <= self.size:
+            raise ArgumentError(f"size must be from 0 to {self.size}, the number of candidates, but is {size}")
         self.keep(slice(size))
 
     @property
@@ -56,6 +58,16 @@ class Candidates:
     def keep(self, which: Array | slice) -> None:
         self.id, self.logit, self.p = self.id[which], self.logit[which], self.p[which]
 
+    def locate(self, tokens: Array) -> tuple[Array, Array | slice]:
+        """The indices of those `tokens` that are candidates: among the candidates, and among `tokens`."""
+        ids = tokens.tolist()
+        fit = min(ids) >= 0 and max(ids) < self.size
+        if fit and (self.is_whole or (self.id[tokens] == tokens).all()):
+            return tokens, slice(None)
+        among_candidates = np.isin(self.id, tokens).nonzero()[0]
+        order = tokens.argsort()
+        return among_candidates, order[tokens.searchsorted(self.id[among_candidates], sorter=order)]
+
     def best(self) -> int:
         """The index of the largest logit, which is known to be usable."""
         index = int(self.logit.argmax()) if self.size else 0  # finds a NaN first
@@ -69,18 +81,17 @@ class Candidates:
         weights = np.exp(self.logit - self.logit[self.best()])
         self.p = weights / np.add.reduce(weights)
 
+    def entropy(self) -> float:
+        """Of `p`, in nats."""
+        possible = self.p[self.p > 0]
+        return -float(np.add.reduce(possible * np.log(possible)))
+
     def top(self, count: int) -> Array:
         """The indices of the `count` largest logits, in falling order, without sorting the rest."""
         if self.sorted:
             return np.arange(min(count, self.size))
         self.best()
-        if count > _SIEVE // 2 or self.size < 2 * _SIEVE:
-            return (-self.logit).argsort(kind="stable")[:count]
-        # Of many disjoint groups' maxima, the count-th largest is a floor that few other logits reach.
-        maxima = np.maximum.reduce(self.logit[: self.size // _SIEVE * _SIEVE].reshape(-1, _SIEVE))
-        maxima.sort()
-        passed: Array = (self.logit >= maxima[-count]).nonzero()[0]
-        return passed[(-self.logit[passed]).argsort(kind="stable")[:count]]
+        return largest(self.logit, count)
 
     def keep_top(self, count: int) -> None:
         self.keep(slice(count) if self.sorted else self.top(count))

@@ -1,16 +1,17 @@
 """Samplers that pick the token."""
 
-import os
-import random
-from bisect import bisect_left
-from itertools import accumulate
+import math
 
 import numpy as np
 
-from pyllama.core.sampling.base import RANDOM_SEED, Sampler
+from pyllama.core.sampling.base import Sampler, finite, integer
 from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.seeded import Seeded
+from pyllama.errors import ArgumentError
 
-_FEW = 256
+MOST_DECAY = 0.99
+# Adaptive-p's new logits are a peak of this height, width and steepness around the probability that it aims at.
+_PEAK, _WIDTH, _STEEPNESS = 5.0, 0.3, 10.0
 
 
 class Greedy(Sampler):
@@ -20,40 +21,88 @@ class Greedy(Sampler):
         candidates.selected = candidates.best()
 
 
-def _mersenne_twister(seed: int) -> random.Random:
-    """Seeded as C++'s std::mt19937 is, so that a seed gives the draws that it gives in llama.cpp."""
-    state = [seed]
-    for index in range(1, 624):
-        state.append(1812433253 * (state[-1] ^ state[-1] >> 30) + index & 0xFFFFFFFF)
-    generator = random.Random(0)
-    generator.setstate((3, (*state, len(state)), None))
-    return generator
-
-
-class Dist(Sampler):
-    """Draws in proportion to probability. A call takes one draw or, with a single candidate, none."""
-
+class Dist(Seeded):
     name = "dist"
 
-    def __init__(self, seed: int) -> None:
-        self._given = seed & 0xFFFFFFFF  # -1 is RANDOM_SEED
-        self.reset()
+    def apply(self, candidates: Candidates) -> None:
+        self._draw(candidates)
+
+
+class MirostatV2(Seeded):
+    """Draws among the tokens whose surprise is within a limit, and moves that so that the mean is `tau` bits."""
+
+    name = "mirostat-v2"
+
+    def __init__(self, seed: int, tau: float, eta: float) -> None:
+        self._tau, self._eta = finite("mirostat's tau", tau), finite("mirostat's eta", eta)
+        super().__init__(seed)
 
     def reset(self) -> None:
-        self._seed = int.from_bytes(os.urandom(4)) if self._given == RANDOM_SEED else self._given
-        self._generator = _mersenne_twister(self._seed)
-
-    @property
-    def seed(self) -> int:
-        return self._seed
+        super().reset()
+        self._limit = 2 * self._tau
 
     def apply(self, candidates: Candidates) -> None:
+        candidates.keep_top(max(self._count_within_limit(candidates), 1))
+        self._draw(candidates)
+        surprise = -math.log2(candidates.p.item(candidates.selected))
+        self._limit -= self._eta * (surprise - self._tau)
+
+    def _count_within_limit(self, candidates: Candidates) -> int:
         candidates.softmax()
-        if candidates.size == 1:
-            candidates.selected = 0
+        least = np.float64(2 ** -min(max(self._limit, -1), 200))  # never 0, so banned tokens stay out
+        return int(np.count_nonzero(candidates.p >= least))
+
+
+class Mirostat(MirostatV2):
+    """The first version, which takes the count from Zipf's law, fitted to the best `m` candidates."""
+
+    name = "mirostat"
+
+    def __init__(self, n_vocab: int, seed: int, tau: float, eta: float, m: int) -> None:
+        self._n_vocab, self._m = integer("n_vocab", n_vocab), integer("mirostat's m", m)
+        if min(self._n_vocab, self._m) < 1:
+            raise ArgumentError(f"mirostat's n_vocab and m must be at least 1, but are {n_vocab} and {m}")
+        super().__init__(seed, tau, eta)
+
+    def _count_within_limit(self, candidates: Candidates) -> int:
+        best = candidates.logit[candidates.top(self._m)].astype(np.float64)
+        drops = -np.diff(best[best > -math.inf])
+        steps = np.log1p(1 / np.arange(1, len(drops) + 1))  # from each log rank to the next
+        with np.errstate(all="ignore"):
+            slope = steps @ drops / (steps @ steps)
+            count = ((slope - 1) * np.exp2(self._limit) / (1 - self._n_vocab ** (1 - slope))) ** (1 / slope)
+        return 1 if math.isnan(count) else int(min(count, candidates.size))
+
+
+class AdaptiveP(Seeded):
+    """Favours tokens whose probability keeps the running mean of the accepted ones' at `target`."""
+
+    name = "adaptive-p"
+
+    def __init__(self, target: float, decay: float, seed: int) -> None:
+        self._target = finite("adaptive-p's target", target)
+        self._decay = min(max(finite("adaptive-p's decay", decay), 0), MOST_DECAY)
+        super().__init__(seed)
+
+    def reset(self) -> None:
+        super().reset()
+        self._mean = self._target
+        self._offered: tuple[int, float] | None = None  # the last token selected, and its first probability
+
+    def apply(self, candidates: Candidates) -> None:
+        if self._target < 0:
+            self._draw(candidates)
             return
-        # Python is the quicker for the few that usually remain, and both add in the same order.
-        is_few = candidates.size < _FEW
-        running = list(accumulate(candidates.p.tolist())) if is_few else np.cumsum(candidates.p, dtype=np.float64).data
-        target = self._generator.getrandbits(64) / 2**64 * running[-1]
-        candidates.selected = bisect_left(running, max(target, 1e-300))  # above 0, to pass banned tokens
+        candidates.softmax()
+        given, aim = candidates.p, min(max(2 * min(self._target, 1) - self._mean, 0), 1)
+        distance = np.abs(given - aim) / _WIDTH
+        logits = (_PEAK - _STEEPNESS * distance * distance / (1 + distance)).astype(np.float32, copy=False)
+        logits[candidates.logit == -math.inf] = -math.inf
+        candidates.logit, candidates.sorted = logits, False
+        self._draw(candidates)
+        self._offered = candidates.id.item(candidates.selected), given.item(candidates.selected)
+
+    def accept(self, token: int) -> None:
+        if self._offered and self._offered[0] == token:
+            self._mean += (1 - self._decay) * (self._offered[1] - self._mean)
+        self._offered = None

@@ -1,24 +1,25 @@
-"""Samplers that drop unlikely candidates."""
+"""Samplers that drop candidates."""
 
 import math
 from bisect import bisect_left
 
 import numpy as np
 
-from pyllama.core.sampling.base import Sampler, finite
+from pyllama.core.sampling.base import Sampler, finite, integer
 from pyllama.core.sampling.candidates import Candidates
-
-_USUAL_NUCLEUS = 256
+from pyllama.core.sampling.ranking import nucleus
+from pyllama.core.sampling.seeded import Seeded
 
 
 class TopK(Sampler):
     name = "top-k"
 
     def __init__(self, k: int) -> None:
-        self._k = k
+        self._k = integer("top-k", k)
+        self.is_idle = self._k <= 0
 
     def apply(self, candidates: Candidates) -> None:
-        if self._k > 0:
+        if not self.is_idle:
             candidates.keep_top(self._k)
 
 
@@ -28,19 +29,19 @@ class TopP(Sampler):
     name = "top-p"
 
     def __init__(self, p: float, min_keep: int) -> None:
-        self._p, self._min_keep = float(np.float32(finite("top-p", p))), min_keep
+        self._p, self._min_keep = finite("top-p", p), integer("min_keep", min_keep)
+        self.is_idle = self._p >= 1
 
     def apply(self, candidates: Candidates) -> None:
-        if self._p >= 1:
+        if self.is_idle:
             return
         candidates.softmax()
-        for looked_at in (_USUAL_NUCLEUS, candidates.size):
-            order = candidates.top(looked_at)
-            count = max(bisect_left(np.add.accumulate(candidates.p[order]).data, self._p) + 1, self._min_keep)
-            if count <= len(order):
-                break
-        candidates.keep(order[:count])
-        candidates.sorted = True
+        if candidates.sorted:
+            count = bisect_left(np.add.accumulate(candidates.p).data, self._p) + 1
+            candidates.keep(slice(max(count, self._min_keep)))
+        else:
+            candidates.keep(nucleus(candidates.logit, candidates.p, self._p, self._min_keep))
+            candidates.sorted = True
 
 
 class MinP(Sampler):
@@ -49,13 +50,71 @@ class MinP(Sampler):
     name = "min-p"
 
     def __init__(self, p: float, min_keep: int) -> None:
-        self._p, self._min_keep = finite("min-p", p), max(min_keep, 1)
+        self._p, self._min_keep = finite("min-p", p), max(integer("min_keep", min_keep), 1)
+        self.is_idle = self._p <= 0
 
     def apply(self, candidates: Candidates) -> None:
-        if self._p <= 0:
+        if self.is_idle:
             return
         passed = (candidates.logit >= candidates.logit[candidates.best()] + math.log(self._p)).nonzero()[0]
         if len(passed) >= self._min_keep:
             candidates.keep(passed)
         else:
             candidates.keep_top(self._min_keep)
+
+
+class Typical(Sampler):
+    """Keeps the candidates whose surprise is nearest the entropy, until their probabilities add up to more than `p`."""
+
+    name = "typical"
+
+    def __init__(self, p: float, min_keep: int) -> None:
+        self._p, self._min_keep = finite("typical-p", p), integer("min_keep", min_keep)
+        self.is_idle = self._p >= 1
+
+    def apply(self, candidates: Candidates) -> None:
+        if self.is_idle:
+            return
+        candidates.softmax()
+        with np.errstate(divide="ignore"):
+            nearness = -np.abs(np.log(candidates.p) + np.float32(candidates.entropy()))
+        candidates.keep(nucleus(nearness, candidates.p, math.nextafter(self._p, 1), self._min_keep))
+        candidates.sorted = False
+
+
+class TopNSigma(Sampler):
+    """Bans the candidates whose logits are more than `n` standard deviations below the best."""
+
+    name = "top-n-sigma"
+
+    def __init__(self, n: float) -> None:
+        self._n = finite("top-n-sigma", n)
+        self.is_idle = self._n <= 0
+
+    def apply(self, candidates: Candidates) -> None:
+        if self.is_idle:
+            return
+        logits = candidates.logit
+        floor = logits.item(candidates.best()) - self._n * logits[logits > -math.inf].std(dtype=np.float64)
+        candidates.logit = np.where(logits < floor, np.float32(-math.inf), logits)
+
+
+class Xtc(Seeded):
+    """With some `probability`, drops all but the last of the candidates whose probabilities reach `threshold`."""
+
+    name = "xtc"
+
+    def __init__(self, probability: float, threshold: float, min_keep: int, seed: int) -> None:
+        super().__init__(seed)
+        self._probability = finite("XTC's probability", probability)
+        self._threshold, self._min_keep = finite("XTC's threshold", threshold), integer("min_keep", min_keep)
+        self.is_idle = self._probability <= 0 or self._threshold > 0.5  # no two can be over a half
+
+    def apply(self, candidates: Candidates) -> None:
+        if self.is_idle or candidates.size < 2 or self._chance() > self._probability:
+            return
+        candidates.keep_top(candidates.size)  # a later draw depends on the order
+        candidates.softmax()
+        dropped = int(np.count_nonzero((candidates.p >= self._threshold) & (candidates.logit > -math.inf))) - 1
+        if dropped > 0 and candidates.size - dropped >= self._min_keep:
+            candidates.keep(slice(dropped, None))

@@ -6,22 +6,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pyllama.core.sampling.base import Sampler, finite
+from pyllama.core.sampling.base import Sampler, finite, integer
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.errors import ArgumentError
-from pyllama.ggml.types import Array
 
 _COLDEST = 1e-30  # dividing by less would overflow
 
 
-def _locate(candidates: Candidates, tokens: Array) -> tuple[Array, Array | slice]:
-    """The indices of those `tokens` that are candidates: among the candidates, and among `tokens`."""
-    ids = tokens.tolist()
-    fit = min(ids) >= 0 and max(ids) < candidates.size
-    if fit and (candidates.is_whole or (candidates.id[tokens] == tokens).all()):
-        return tokens, slice(None)
-    _, among_candidates, among_tokens = np.intersect1d(candidates.id, tokens, return_indices=True)
-    return among_candidates, among_tokens
+def _heat(candidates: Candidates, temperature: float) -> None:
+    if temperature > _COLDEST:
+        candidates.logit = candidates.logit / np.float32(temperature)
+    else:
+        best, logits = candidates.best(), np.full_like(candidates.logit, -math.inf)
+        logits[best] = candidates.logit[best]
+        candidates.logit = logits
 
 
 class Temperature(Sampler):
@@ -31,14 +29,34 @@ class Temperature(Sampler):
 
     def __init__(self, temperature: float) -> None:
         self._temperature = finite("the temperature", temperature)
+        self.is_idle = self._temperature == 1
 
     def apply(self, candidates: Candidates) -> None:
-        if self._temperature > _COLDEST:
-            candidates.logit = candidates.logit / np.float32(self._temperature)
-        else:
-            best, logits = candidates.best(), np.full_like(candidates.logit, -math.inf)
-            logits[best] = candidates.logit[best]
-            candidates.logit = logits
+        _heat(candidates, self._temperature)
+
+
+class DynamicTemperature(Sampler):
+    """A temperature within `spread` of the middle one: the nearer the entropy is to its maximum, the hotter."""
+
+    name = "temp-ext"
+
+    def __init__(self, middle: float, spread: float, exponent: float) -> None:
+        self._middle, self._spread = finite("the temperature", middle), finite("the temperature's range", spread)
+        self._exponent = finite("the temperature's exponent", exponent)
+        if self._spread > 0 > self._exponent:
+            raise ArgumentError(f"the temperature's exponent must be at least 0, but is {exponent}")
+        self.is_idle = self._middle == 1 and self._spread <= 0
+
+    def apply(self, candidates: Candidates) -> None:
+        if self._spread <= 0:
+            _heat(candidates, self._middle)
+        elif candidates.size > 1:
+            candidates.keep_top(candidates.size)  # a later draw depends on the order
+            candidates.softmax()
+            doubt = min(candidates.entropy() / math.log(candidates.size), 1)
+            coldest, hottest = max(self._middle - self._spread, 0), self._middle + self._spread
+            _heat(candidates, coldest + (hottest - coldest) * doubt**self._exponent)
+            candidates.softmax()
 
 
 class Penalties(Sampler):
@@ -49,11 +67,12 @@ class Penalties(Sampler):
     def __init__(self, last_n: int, repeat: float, frequency: float, presence: float) -> None:
         if finite("the repeat penalty", repeat) <= 0:
             raise ArgumentError(f"the repeat penalty must be above 0, but is {repeat}")
-        self._last_n, self._repeat = last_n, repeat
+        self._last_n, self._repeat = integer("penalty_last_n", last_n), float(repeat)
         self._frequency, self._presence = (
             finite("the frequency penalty", frequency),
             finite("the presence penalty", presence),
         )
+        self.is_idle = last_n == 0 or (repeat, frequency, presence) == (1, 0, 0)
         self._recent: deque[int] = deque()
         self._counts: Counter[int] = Counter()
 
@@ -71,9 +90,9 @@ class Penalties(Sampler):
         self._counts.clear()
 
     def apply(self, candidates: Candidates) -> None:
-        if not self._counts or (self._repeat, self._frequency, self._presence) == (1, 0, 0):
+        if self.is_idle or not self._counts:
             return
-        at, which = _locate(candidates, np.array(list(self._counts)))
+        at, which = candidates.locate(np.array(list(self._counts)))
         counts = np.array(list(self._counts.values()), np.float32)[which]
         logits = candidates.logit.copy()
         scaled = np.where(logits[at] <= 0, logits[at] * self._repeat, logits[at] / self._repeat)
@@ -90,10 +109,11 @@ class LogitBias(Sampler):
         self._tokens, self._biases = np.array(list(biases), np.int64), np.array(list(biases.values()), np.float32)
         if not (self._biases < math.inf).all():
             raise ArgumentError("a logit bias must be a number or minus infinity")
+        self.is_idle = not biases
 
     def apply(self, candidates: Candidates) -> None:
-        if len(self._tokens):
-            at, which = _locate(candidates, self._tokens)
+        if not self.is_idle:
+            at, which = candidates.locate(self._tokens)
             logits = candidates.logit.copy()
             logits[at] += self._biases[which]
             candidates.logit, candidates.sorted = logits, False
