@@ -6,7 +6,17 @@ from pyllama.api import constants as c
 from pyllama.api.handles import Handle, unwrap
 from pyllama.core.tokenizer import Vocab
 
-_VOCAB_TYPES = {"llama": c.LLAMA_VOCAB_TYPE_SPM, "gpt2": c.LLAMA_VOCAB_TYPE_BPE, "bert": c.LLAMA_VOCAB_TYPE_WPM}
+_VOCAB_TYPES = {
+    "none": c.LLAMA_VOCAB_TYPE_NONE,
+    "no_vocab": c.LLAMA_VOCAB_TYPE_NONE,
+    "llama": c.LLAMA_VOCAB_TYPE_SPM,
+    "gpt2": c.LLAMA_VOCAB_TYPE_BPE,
+    "gemma4": c.LLAMA_VOCAB_TYPE_BPE,
+    "bert": c.LLAMA_VOCAB_TYPE_WPM,
+    "t5": c.LLAMA_VOCAB_TYPE_UGM,
+    "rwkv": c.LLAMA_VOCAB_TYPE_RWKV,
+    "plamo2": c.LLAMA_VOCAB_TYPE_PLAMO2,
+}
 
 
 class llama_vocab(Handle[Vocab]):

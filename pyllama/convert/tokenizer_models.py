@@ -1,16 +1,17 @@
 """Each kind of Hugging Face tokenizer as GGUF has it: the tokens, and the keys that say how to use them."""
 
+import base64
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
-from pyllama.convert.tokenizer_files import Json, TokenizerFiles
+import numpy as np
+
+from pyllama.convert.pretokenizer_names import pre_tokenizer_keys
+from pyllama.convert.sentencepiece_model import Entry, SentencePieceModel
+from pyllama.convert.tokenizer_files import Json, TokenizerFiles, unsupported_step
 from pyllama.core.tokenizer.encoder import SPACE
-from pyllama.core.tokenizer.pretokenizers import DIGIT, GPT2_WORDS, PRE_TOKENIZERS
 from pyllama.core.tokenizer.special import Attr
 from pyllama.errors import UnsupportedError
-
-Entry = tuple[str, float, Attr]  # a token's text, score and type
 
 
 @dataclass(frozen=True)
@@ -22,23 +23,24 @@ class TokenizerModel:
 def read_model(files: TokenizerFiles) -> TokenizerModel:
     if files.model_type == "WordPiece":
         return _wordpiece(files)
+    if files.model_type == "Unigram":
+        return _unigram(files)
     if files.model_type != "BPE":
         raise UnsupportedError(f"tokenizers of type {files.model_type} are not supported")
     if any(step["type"] == "ByteLevel" for step in files.steps("pre_tokenizer")):
         merges = [" ".join(pair) for pair in files.merges()]
-        keys = {"model": "gpt2", "pre": _pre_tokenizer_name(files), "merges": merges}
+        keys = {"model": "gpt2", **pre_tokenizer_keys(files), "merges": merges}
         return TokenizerModel(_unscored_entries(files), keys)
     if (files.folder / "tokenizer.model").is_file():
-        return TokenizerModel(_sentencepiece_entries(files.folder / "tokenizer.model"), _llama_keys(files))
+        entries = SentencePieceModel.parse((files.folder / "tokenizer.model").read_bytes()).entries
+        # User-defined pieces are merged like any other, as llama.cpp's converter has it.
+        plain = [(text, score, Attr.NORMAL if attr == Attr.USER_DEFINED else attr) for text, score, attr in entries]
+        return TokenizerModel(dict(enumerate(plain)), _llama_keys(files))
     if files.model.get("byte_fallback"):
         return TokenizerModel(_byte_fallback_entries(files), _llama_keys(files))
     raise UnsupportedError(
         f"{files.folder} has no byte-level BPE tokenizer.json, and no SentencePiece or WordPiece vocabulary"
     )
-
-
-def unsupported_step(step: Json) -> UnsupportedError:
-    return UnsupportedError(f"the tokenizer has a step that is not supported: {step!s:.300}")
 
 
 def _unscored_entries(files: TokenizerFiles) -> dict[int, Entry]:
@@ -84,27 +86,29 @@ def wordpiece_spelling(text: str, attr: Attr, files: TokenizerFiles) -> str:
     return text.removeprefix(inner) if text.startswith(inner) and text != inner else SPACE + text
 
 
-def _pre_tokenizer_name(files: TokenizerFiles) -> str:
-    """Recognized by what it does, so a fine-tune is known whatever tokens it added."""
-    patterns = []
+def _unigram(files: TokenizerFiles) -> TokenizerModel:
+    if files.model.get("byte_fallback"):
+        raise UnsupportedError("Unigram tokenizers that fall back on bytes are not supported")
+    keys: Json = {"model": "t5", "pre": "default", "add_space_prefix": False, "remove_extra_whitespaces": False}
     for step in files.steps("normalizer", "pre_tokenizer"):
         match step:
-            case {"type": "NFC"}:  # GGUF has no place for it, and it leaves nearly all text as it is
+            case {"type": "Precompiled"}:
+                if rules := base64.b64decode(step.get("precompiled_charsmap") or ""):
+                    keys["precompiled_charsmap"] = np.frombuffer(rules, np.uint8)
+            case {"type": "WhitespaceSplit"} | {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " " | "▁"}:
+                keys["remove_extra_whitespaces"] = True
+            case {"type": "Strip"}:  # it comes with the merging of spaces, which strips them too
                 pass
-            case {"type": "Digits", "individual_digits": True}:
-                patterns.append(DIGIT)
-            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}:
-                patterns.append(pattern)
-            case {"type": "ByteLevel"} if not step.get("add_prefix_space"):
-                patterns += [GPT2_WORDS] if step.get("use_regex", True) else []
+            case {"type": "Metaspace"} if step.get("replacement", SPACE) == SPACE:
+                keys["add_space_prefix"] = step.get("add_prefix_space", True) and step.get("prepend_scheme") != "never"
             case _:
                 raise unsupported_step(step)
-    wanted = (tuple(patterns), bool(files.model.get("ignore_merges")))
-    names = [name for name, pre in PRE_TOKENIZERS.items() if (pre.patterns, pre.whole_words) == wanted]
-    if not names:
-        raise UnsupportedError(f"no supported pre-tokenizer cuts text as this one does: {patterns}")
-    cleans = files.settings.get("clean_up_tokenization_spaces")
-    return next((name for name in names if PRE_TOKENIZERS[name].clean_spaces == cleans), names[0])
+    unknown = files.model.get("unk_id")
+    entries = {
+        token: (text, score, Attr.UNKNOWN if token == unknown else Attr.NORMAL)
+        for token, (text, score) in enumerate(files.model["vocab"])
+    }
+    return TokenizerModel(entries, keys | ({} if unknown is None else {"unknown_token_id": unknown}))
 
 
 def _llama_keys(files: TokenizerFiles) -> Json:
@@ -114,19 +118,6 @@ def _llama_keys(files: TokenizerFiles) -> Json:
     if isinstance(files.settings.get("add_prefix_space"), bool):
         keys["add_space_prefix"] = files.settings["add_prefix_space"]
     return keys
-
-
-def _sentencepiece_entries(path: Path) -> dict[int, Entry]:
-    import sentencepiece
-
-    model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
-    tests = {Attr.UNKNOWN: model.is_unknown, Attr.CONTROL: model.is_control, Attr.BYTE: model.is_byte}
-    tests[Attr.UNUSED] = model.is_unused
-
-    def kind(token: int) -> Attr:
-        return next((attr for attr, test in tests.items() if test(token)), Attr.NORMAL)
-
-    return {token: (model.id_to_piece(token), model.get_score(token), kind(token)) for token in range(len(model))}
 
 
 def _byte_fallback_entries(files: TokenizerFiles) -> dict[int, Entry]:

@@ -2,13 +2,15 @@
 
 import logging
 import re
+import struct
 from pathlib import Path
 
 import numpy as np
 
 from pyllama.convert.checkpoint import Checkpoint, read_json
+from pyllama.convert.sentencepiece_model import Entry
 from pyllama.convert.tokenizer_files import Json, TokenizerFiles
-from pyllama.convert.tokenizer_models import Entry, read_model, wordpiece_spelling
+from pyllama.convert.tokenizer_models import read_model, wordpiece_spelling
 from pyllama.core.tokenizer.encoder import KEY
 from pyllama.core.tokenizer.special import KNOWN_ENDINGS, TOKEN_TYPES, Attr
 from pyllama.errors import LlamaError, ModelFileError
@@ -27,7 +29,7 @@ def vocabulary_keys(checkpoint: Checkpoint) -> Json:
         return _vocabulary_keys(checkpoint)
     except LlamaError:
         raise
-    except (KeyError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+    except (KeyError, TypeError, AttributeError, ValueError, IndexError, struct.error) as error:
         raise ModelFileError(f"the tokenizer files in {checkpoint.folder} are not as expected: {error!r}") from error
 
 
@@ -37,7 +39,8 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
     texts, scores, types = zip(*_all_entries(model.entries, files, checkpoint), strict=True)
     keys = model.keys | {"tokens": list(texts), "token_type": np.array(list(map(TOKEN_TYPES.index, types)), np.int32)}
     keys |= _role_keys(texts, files, checkpoint) | _ending_keys(texts, files, checkpoint) | _frame_keys(files)
-    if keys["model"] == "llama":
+    keys |= _strip_keys(files, len(texts))
+    if keys["model"] in ("llama", "t5"):
         keys["scores"] = np.array(scores, np.float32)
     if keys["model"] == "bert":
         keys["tokens"] = [wordpiece_spelling(text, attr, files) for text, attr in zip(texts, types, strict=True)]
@@ -103,6 +106,13 @@ def _frame_keys(files: TokenizerFiles) -> Json:
         between = [["Sequence" in part for part in step.get("pair") or ()] for step in templates]
         keys["add_sep_token"] = is_roberta or any(pair[-5:] == [True, False, False, True, False] for pair in between)
     return keys
+
+
+def _strip_keys(files: TokenizerFiles, n_tokens: int) -> Json:
+    """The added tokens that take the white space on their left, and on their right."""
+    added = [(token, traits) for token, traits in files.added_tokens().items() if token < n_tokens]
+    sides = {side: [token for token, traits in added if traits.get(side)] for side in ("lstrip", "rstrip")}
+    return {f"{side}_token_ids": np.array(tokens, np.int32) for side, tokens in sides.items() if tokens}
 
 
 def _template_keys(folder: Path, settings: Json) -> Json:

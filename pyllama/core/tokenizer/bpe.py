@@ -1,12 +1,17 @@
-"""Byte-level BPE, as in GPT-2. Tokens spell each byte as one printable character."""
+"""BPE with a list of merges. Most are byte-level, like GPT-2: tokens spell each byte as one printable character."""
 
-import heapq
 import logging
-from collections.abc import Iterator, Mapping
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from pyllama.core.tokenizer.pretokenizers import PreTokenizer
+from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, raw_bytes, with_spaces, word_starts
+from pyllama.core.tokenizer.merges import Merges
+from pyllama.core.tokenizer.pretokenizers import FROM_THE_RIGHT, PreTokenizer
+from pyllama.ggml.metadata import Metadata
 
 if TYPE_CHECKING:
     import regex
@@ -14,81 +19,94 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_SPELLING = {byte: 0x100 + rank for rank, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
-_BYTES = {chr(_SPELLING.get(byte, byte)): bytes([byte]) for byte in range(256)}
-_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 1 << 16, 64
+_STAND_INS = {byte: 0x100 + rank for rank, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
+_SPELLING = "".join(chr(_STAND_INS.get(byte, byte)) for byte in range(256))
+_BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_SPELLING)}
 
 
-def _cut(pieces: list[str], pattern: "regex.Pattern[str]") -> Iterator[str]:
-    for piece in pieces:
-        yield from filter(None, pattern.split(piece))
+@cache
+def _compiled(pattern: str) -> "regex.Pattern[str]":
+    import regex
+
+    direction = regex.REVERSE if pattern.startswith(FROM_THE_RIGHT) else 0
+    return regex.compile(f"({pattern.removeprefix(FROM_THE_RIGHT)})", regex.VERSION1 | direction)
+
+
+def _cut(pieces: Iterable[str], pattern: str) -> Iterator[str]:
+    parts = map(_compiled(pattern).split, pieces)
+    return filter(None, chain.from_iterable(map(reversed, parts) if pattern.startswith(FROM_THE_RIGHT) else parts))
+
+
+def _composed(text: str) -> str:
+    """NFC. Python's takes quadratic time on a pile of accents, so one higher than any language has is cut up."""
+    if text.isascii():
+        return text
+    return "".join(unicodedata.normalize("NFC", part) for part in _cut([text], r"\p{M}{64}"))
 
 
 class Bpe:
-    def __init__(self, ids: Mapping[str, int], merges: list[str], pre: PreTokenizer) -> None:
-        self._ids, self._merges, self._pre = ids, merges, pre
-        self._words: dict[str, list[int]] = {}
+    def __init__(self, metadata: Metadata, tokens: Tokens, pre: PreTokenizer) -> None:
+        self._ids, self._pre = tokens.ids, pre
+        self._whole_words = metadata.flag(f"{KEY}.ignore_merges", pre.whole_words)
+        is_exact = metadata.flag(f"{KEY}.pre_exact", False)
+        self._patterns = pre.original if is_exact and pre.original else pre.patterns
+        self._composes = is_exact and metadata.flag(f"{KEY}.normalizer.nfc", False)
+        lacks_merges = metadata.get(f"{KEY}.pre") == "kimi-k2" and f"{KEY}.merges" not in metadata
+        self._merge_list = [] if lacks_merges else metadata.strings(f"{KEY}.merges")
+        self._words = WordCache(self._encode_bytes if pre.byte_level else self._encode_letters)
 
     @cached_property
-    def _ranks(self) -> dict[str, int]:
-        """By "left right". Reversed, so that the first of two equal merges wins."""
-        return dict(zip(reversed(self._merges), reversed(range(len(self._merges))), strict=True))
+    def _merges(self) -> Merges:
+        return Merges(self._merge_list)
 
     @cached_property
-    def _patterns(self) -> "list[regex.Pattern[str]]":
-        import regex
-
-        return [regex.compile(f"({pattern})") for pattern in self._pre.patterns]
+    def _word_starts(self) -> re.Pattern[str]:
+        return word_starts(merge.replace(" ", "") for merge in self._merge_list if SPACE in merge[1:])
 
     def encode(self, text: str) -> list[int]:
-        words = [text]
+        words: Iterable[str] = [_composed(text) if self._composes else text]
         for pattern in self._patterns:
-            words = list(_cut(words, pattern))
-        tokens: list[int] = []
-        for word in words:
-            tokens += self._words.get(word) or self._encode_word(word)
-        return tokens
+            words = _cut(words, pattern)
+        if not self._pre.byte_level:
+            lines = (line.replace(" ", SPACE) for line in words)
+            words = filter(None, chain.from_iterable(map(self._word_starts.split, lines)))
+        return self._words.encode(words)
 
-    def _encode_word(self, word: str) -> list[int]:
-        spelled = word.encode(errors="surrogateescape").decode("latin-1").translate(_SPELLING)
+    def _encode_bytes(self, word: str) -> list[int]:
+        ids, spelled = self._ids, raw_bytes(word).decode("latin-1").translate(_SPELLING)
+        if self._whole_words and spelled in ids:
+            return [ids[spelled]]
         tokens = []
-        for piece in [spelled] if self._pre.whole_words and spelled in self._ids else self._merge(spelled):
-            for part in [piece] if piece in self._ids else piece:
-                if part in self._ids:
-                    tokens.append(self._ids[part])
-                else:
-                    _warn_missing(_BYTES[part][0])
-        if len(word) <= _LONGEST_REMEMBERED:
-            if len(self._words) >= _REMEMBERED_WORDS:
-                self._words.clear()
-            self._words[word] = tokens
+        for piece in self._merges.apply(spelled):
+            if piece in ids:
+                tokens.append(ids[piece])
+            else:
+                tokens += self._byte_by_byte((letter, _BYTES[letter][0]) for letter in piece)
         return tokens
 
-    def _merge(self, word: str) -> list[str]:
-        """Join the best-ranked pair, leftmost first, until none is left. A heap keeps this at n log n."""
-        ranks, size = self._ranks, len(word)
-        pieces = list(word)  # by where each starts; "" inside a piece
-        before = list(range(-1, size))  # where the previous piece starts
-        queue: list[tuple[int, int, int]] = []  # rank, start, stop
+    def _encode_letters(self, word: str) -> list[int]:
+        ids = self._ids
+        if self._pre.whole_line_ends and word[0] == "\n" and word in ids:
+            return [ids[word]]
+        tokens = []
+        for piece in self._merges.apply(word):
+            if piece in ids:
+                tokens.append(ids[piece])
+            else:
+                tokens += self._byte_by_byte((f"<0x{byte:02X}>", byte) for byte in raw_bytes(piece))
+        return tokens
 
-        def offer(start: int, middle: int) -> None:
-            if start >= 0 and middle < size and (rank := ranks.get(f"{pieces[start]} {pieces[middle]}")) is not None:
-                heapq.heappush(queue, (rank, start, middle + len(pieces[middle])))
+    def _byte_by_byte(self, spellings: Iterable[tuple[str, int]]) -> Iterator[int]:
+        for text, byte in spellings:
+            if text in self._ids:
+                yield self._ids[text]
+            else:
+                _warn_missing(byte)
 
-        for start in range(size - 1):
-            offer(start, start + 1)
-        while queue:
-            _, start, stop = heapq.heappop(queue)
-            middle = start + len(pieces[start])
-            if start < middle < stop and middle + len(pieces[middle]) == stop:  # neither side has changed since
-                pieces[start], pieces[middle], before[stop] = word[start:stop], "", start
-                offer(before[start], start)
-                offer(start, stop)
-        return [piece for piece in pieces if piece]
-
-    @staticmethod
-    def piece(text: str) -> bytes:
-        return b"".join([_BYTES.get(letter) or letter.encode(errors="surrogateescape") for letter in text])
+    def piece(self, text: str) -> bytes:
+        if not self._pre.byte_level:
+            return with_spaces(text)
+        return b"".join([_BYTES.get(letter) or raw_bytes(letter) for letter in text])
 
 
 @cache

@@ -1,5 +1,6 @@
 """What the encoders of all kinds of vocabulary have in common."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
@@ -66,3 +67,11 @@ def all_known(tokens: list[int]) -> list[int]:
     if NO_TOKEN in tokens:
         raise ArgumentError("the text has a character that this vocabulary can neither spell nor mark as unknown")
     return tokens
+
+
+def word_starts(pieces: Iterable[str]) -> re.Pattern[str]:
+    """Finds each "▁" that no piece can have inside it. Text is cut there at no cost to the result, for the cache."""
+    inner = {
+        piece[at - 1] for piece in pieces if SPACE in piece[1:] for at in range(1, len(piece)) if piece[at] == SPACE
+    }
+    return re.compile(f"(?={SPACE})(?<![{re.escape(''.join(inner))}])" if inner else f"(?={SPACE})")

@@ -3,11 +3,15 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from pyllama.core.tokenizer.bpe import Bpe
 from pyllama.core.tokenizer.encoder import KEY, Encoder, Tokens
-from pyllama.core.tokenizer.pretokenizers import find_pre_tokenizer
+from pyllama.core.tokenizer.plamo import Plamo
+from pyllama.core.tokenizer.pretokenizers import PreTokenizer, find_pre_tokenizer
+from pyllama.core.tokenizer.rwkv import Rwkv
 from pyllama.core.tokenizer.spm import Spm
+from pyllama.core.tokenizer.unigram import Unigram
 from pyllama.core.tokenizer.wordpiece import WordPiece
 from pyllama.errors import UnsupportedError
 from pyllama.ggml.metadata import Metadata
@@ -20,15 +24,29 @@ class Kind:
     encoder: Callable[[Metadata, Tokens], Encoder]
     roles: Mapping[str, int]
     add_bos: bool = False
+    needs_bos: bool = False  # whatever the file says
     add_eos: bool = False
     add_sep: bool = False
     space_prefix: bool = False
     clean_spaces: bool = False
+    shows_unused: bool = False  # an unused token detokenizes to its text
     frame: tuple[tuple[str, ...], tuple[str, ...]] | None = (
         None  # roles around a text, whatever add_bos and add_eos say
     )
 
 
+class _NoTokenizer:
+    def __init__(self, metadata: Metadata, tokens: Tokens) -> None:
+        pass
+
+    def encode(self, text: str) -> list[int]:
+        raise UnsupportedError("the model has no tokenizer, so it takes token ids and not text")
+
+    def piece(self, text: str) -> bytes:
+        return b""
+
+
+WITHOUT_TOKENS = ("none", "no_vocab")
 _KINDS = {
     "llama": Kind(Spm, {"unk": 0, "bos": 1, "eos": 2}, add_bos=True, space_prefix=True),
     "bert": Kind(
@@ -39,25 +57,34 @@ _KINDS = {
         clean_spaces=True,
         frame=(("bos",), ("sep",)),
     ),
+    "t5": Kind(Unigram, {"pad": 0, "eos": 1, "unk": 2}, add_eos=True),
+    "rwkv": Kind(Rwkv, {}, frame=((), ()), shows_unused=True),
+    "plamo2": Kind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, frame=((), ()), shows_unused=True),
+    **dict.fromkeys(WITHOUT_TOKENS, Kind(_NoTokenizer, {})),
 }
 
 
 def find_kind(metadata: Metadata) -> Kind:
     name = metadata.string(f"{KEY}.model")
+    if name == "gemma4":
+        return _bpe_kind(find_pre_tokenizer(name), {})
     if name == "gpt2":
-        return _bpe_kind(metadata.string(f"{KEY}.pre", ""))
+        if not metadata.string(f"{KEY}.pre", ""):
+            log.warning("the file names no pre-tokenizer, so the default is used; replies may be worse for it")
+        pre = find_pre_tokenizer(metadata.string(f"{KEY}.pre", "") or "default")
+        return _bpe_kind(pre, {"bos": 11, "eos": 11} if pre.has_bos else {"eos": 11})
     if name not in _KINDS:
-        raise UnsupportedError(f"the tokenizer {name!r} is not supported; those that are: gpt2, {', '.join(_KINDS)}")
+        known = ", ".join(["gpt2", "gemma4", *_KINDS])
+        raise UnsupportedError(f"the tokenizer {name!r} is not supported; those that are: {known}")
     return _KINDS[name]
 
 
-def _bpe_kind(name: str) -> Kind:
-    if not name:
-        log.warning("the file names no pre-tokenizer, so the default is used; replies may be worse for it")
-    pre = find_pre_tokenizer(name or "default")
+def _bpe_kind(pre: PreTokenizer, roles: Mapping[str, int]) -> Kind:
     return Kind(
-        lambda metadata, tokens: Bpe(tokens.ids, metadata.strings(f"{KEY}.merges"), pre),
-        {"bos": 11, "eos": 11},
+        partial(Bpe, pre=pre),
+        roles,
         add_bos=pre.add_bos,
+        needs_bos=pre.needs_bos,
+        add_sep=pre.add_sep,
         clean_spaces=pre.clean_spaces,
     )

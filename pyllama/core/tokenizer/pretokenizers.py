@@ -1,53 +1,158 @@
-"""How each family of byte-level BPE vocabularies cuts text into words, by its tokenizer.ggml.pre name."""
+"""How each family of BPE vocabularies cuts text into words, by its tokenizer.ggml.pre name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyllama.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """Each pattern in turn cuts every piece into its matches and the gaps between them."""
+    """Each pattern in turn cuts every piece into its matches and the gaps between them. All take linear time."""
 
     patterns: tuple[str, ...]
+    original: tuple[str, ...] = ()  # the model's own patterns, where llama.cpp only approximates them
     whole_words: bool = False  # a word that is a token is not merged from its bytes
+    byte_level: bool = True  # otherwise tokens are plain characters, with "▁" for a space
+    whole_line_ends: bool = False  # a run of line ends that is a token is not merged
     add_bos: bool = False
+    needs_bos: bool = False  # whatever the file says
+    add_sep: bool = False
+    has_bos: bool = True  # there is a default id for it
     clean_spaces: bool = False  # detokenizing drops the space before punctuation
 
 
-DIGIT = r"\p{N}"
+FROM_THE_RIGHT = "(?r)"
+DIGIT, DIGITS, UP_TO_3_DIGITS, TRIPLES = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}", "[0-9][0-9][0-9]"
+THOUSANDS = rf"{FROM_THE_RIGHT}\d{{1,3}}(?=\d{{3}}|\b)"
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+BLOOM_WORDS = r" ?[^(\s|.,!?…。，、।۔،)]+"
+PUNCTUATION = r"[\p{P}$+<=>^~|`]+"
+CONTRACTIONS = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
+LINE_ENDS = r"\s*[\r\n]+"
+LINE_ENDS_ONCE = rf"(?<![^\S\r\n]){LINE_ENDS}"  # does not search again in the middle of a run of spaces
+TRAILING_SPACES = r"(?<!\s)\s+$"
+CASED_LETTERS = (  # of the scripts that DeepSeek's list has
+    r"\s?[[\p{LC}\u0295]--[\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab6f"
+    r"\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U0001dfff]]+"
+)
+
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TRIPLES = "[0-9][0-9][0-9]"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = rf"{LINE_ENDS}|\s+(?!\S)|\s+"
+_SPACES_IN_POWERS_OF_2 = "|".join(rf"\s{{{2**n}}}(?!\S)" for n in range(9, 1, -1)) + r"|\s{1,2}(?!\S)|\s{1}"
+_LINES = r"[^\n]+|\n+"
+_THOUSANDS_AFTER_TEXT = rf"{FROM_THE_RIGHT}\P{{N}}*\p{{N}}{{1,3}}"  # the first group stays with the text before it
+
+_KANJI_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_DEEPSEEK_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_CJK_BUT_SPACES = rf"[{_DEEPSEEK_CJK[:-1]}--\s]+"  # llama.cpp finds no Unicode space in a range
+_YOUTU_CJK = (
+    f"[\uac00-\ud7a3\u3131-\u318e]+|[！…“”‘’—：；，\u3001-\u303f\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_KANJI_AND_KANA}"
+)
+_AFMOE_SCRIPTS = (
+    "[\u4e00-\u9fff\u3400-\u4dbf\u8c48-\ufaff\u3040-\u309f\u30a0-\u30ff\uff65-\uff9f\u2f00-\u2fdf\u0e40-\u0e7f"
+    "\u0e80-\u0eff\u1780-\u17ff\u1000-\u109f\uaa60-\uaa7f\ua9e0-\ua9ff\uac00-\ud7af\u1100-\u11ff]+"
+)
+_HAN = r"\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef\U0002f800-\U0002fa1f"
+
+# The capital and the small letters: by Unicode, and in two of llama.cpp's readings.
+_CASES = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ASCII_CASES = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
+_NO_CASES = r"[\p{L}\p{M}]", r"[\p{L}\p{M}]"
+# llama.cpp leaves the tilde out of the symbols.
+_SYMBOL, _SYMBOL_BUT_TILDE = r"\p{S}", r"$+<=>^`|[^\P{S}\x00-\x7f]"
 
 
-def _gpt4_words(digits: str) -> str:
-    return rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|{digits}|{_SYMBOLS}[\r\n]*|{_SPACES}"
+def _gpt4_words(
+    digits: str, letters: str = r"\p{L}+", symbols: str = rf"{_SYMBOLS}[\r\n]*", spaces: str = _SPACES
+) -> tuple[str]:
+    return (f"{CONTRACTIONS}|{_LEAD}{letters}|{digits}|{symbols}|{spaces}",)
 
 
-_LLAMA3 = (_gpt4_words(r"\p{N}{1,3}"),)
-_QWEN2 = (_gpt4_words(DIGIT),)
-_TEKKEN = (rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{DIGIT}|{_SYMBOLS}[\r\n/]*|{_SPACES}",)
-_DEEPSEEK_CODER = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", DIGIT)
+def _camel_words(cases: tuple[str, str], digits: str, suffix: str = f"{CONTRACTIONS}?") -> str:
+    upper, lower = cases
+    return rf"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}|{digits}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+
+
+def _deepseek_words(symbol: str) -> str:
+    name = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    return rf"{name}|[^\r\n\p{{L}}\p{{P}}{symbol}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}{symbol}]+[\r\n]*|{_SPACES}"
+
+
+def _deepseek_coder(cjk: str) -> tuple[str, ...]:
+    return r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", cjk, DIGIT
+
+
+def _deepseek_llm(stops: str, cjk: str) -> tuple[str, ...]:
+    return r"[\r\n]", CASED_LETTERS, rf"\s?[!-/:-~！-／：-～‘-‟{stops}]+", TRAILING_SPACES, cjk, DIGITS
+
+
+_GPT2 = PreTokenizer((GPT2_WORDS,))
+_STARCODER = PreTokenizer((DIGIT, GPT2_WORDS))
+_LLAMA3 = PreTokenizer(_gpt4_words(UP_TO_3_DIGITS))
+_QWEN2 = PreTokenizer(_gpt4_words(DIGIT))
 
 # Where several names fit a checkpoint, conversion writes the first.
 _FAMILIES = {
-    "gpt-2 phi-2 mpt olmo jais": PreTokenizer((GPT2_WORDS,), clean_spaces=True),
-    "trillion granite-docling": PreTokenizer((GPT2_WORDS,)),
-    "smollm command-r": PreTokenizer((DIGIT, GPT2_WORDS)),
-    "starcoder refact codeshell exaone minerva-7b": PreTokenizer((DIGIT, GPT2_WORDS), clean_spaces=True),
-    "llama-bpe llama3 llama-v3 falcon3": PreTokenizer(_LLAMA3, whole_words=True, add_bos=True, clean_spaces=True),
-    "smaug-bpe": PreTokenizer(_LLAMA3, clean_spaces=True),
-    "dbrx": PreTokenizer(_LLAMA3),
-    "qwen2 deepseek-r1-qwen": PreTokenizer(_QWEN2),
-    "stablelm2 megrez": PreTokenizer(_QWEN2, clean_spaces=True),
-    "tekken pixtral": PreTokenizer(_TEKKEN, whole_words=True, add_bos=True),
-    "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
-    "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2_WORDS, _TRIPLES), clean_spaces=True),
-    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, r"\p{N}+", _TRIPLES), clean_spaces=True),
+    "gpt-2 phi-2 mpt olmo jais jina-es jina-de jina-v2-es jina-v2-de gigachat a.x-4.0 mellum modern-bert exaone4": (
+        replace(_GPT2, clean_spaces=True)
+    ),
+    "roberta-bpe jina-v1-en jina-v2-code": replace(_GPT2, add_sep=True, clean_spaces=True),
+    "trillion granite-docling": _GPT2,
+    "smollm command-r": _STARCODER,
+    "starcoder refact codeshell exaone minerva-7b": replace(_STARCODER, clean_spaces=True),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano": (
+        replace(_LLAMA3, whole_words=True, add_bos=True, clean_spaces=True)
+    ),
+    "smaug-bpe dbrx": replace(_LLAMA3, clean_spaces=True),
+    "glm4 chatglm-bpe": replace(_LLAMA3, has_bos=False, clean_spaces=True),
+    "qwen2 deepseek-r1-qwen kormo f2llmv2 hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe": _QWEN2,
+    "stablelm2 megrez": replace(_QWEN2, clean_spaces=True),
+    "qwen35": PreTokenizer(_gpt4_words(DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
+    "seed-coder": PreTokenizer(_gpt4_words(DIGIT, symbols=_SYMBOLS)),
+    "exaone-moe": PreTokenizer(
+        _gpt4_words(DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", rf"{_SYMBOLS}[\r\n/]?"), clean_spaces=True
+    ),
+    "jais-2": PreTokenizer(
+        _gpt4_words(UP_TO_3_DIGITS, spaces=f"{LINE_ENDS_ONCE}|{_SPACES_IN_POWERS_OF_2}"), clean_spaces=True
+    ),
+    "tekken": PreTokenizer(
+        (_camel_words(_ASCII_CASES, DIGIT, ""),), (_camel_words(_CASES, DIGIT, ""),), whole_words=True, add_bos=True
+    ),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(
+        (_camel_words(_ASCII_CASES, UP_TO_3_DIGITS),), (_camel_words(_CASES, UP_TO_3_DIGITS),)
+    ),
+    "tiny_aya": PreTokenizer(
+        (_THOUSANDS_AFTER_TEXT, _camel_words(_NO_CASES, UP_TO_3_DIGITS)),
+        (THOUSANDS, _camel_words(_CASES, UP_TO_3_DIGITS)),
+    ),
+    "youtu": PreTokenizer(
+        (_YOUTU_CJK, _camel_words(_NO_CASES, DIGIT)), (_YOUTU_CJK, _camel_words(_CASES, DIGIT)), whole_words=True
+    ),
+    "kimi-k2": PreTokenizer(
+        (rf"[{_HAN}]+|{_LEAD}[^\P{{L}}{_HAN}]+{CONTRACTIONS}?|{UP_TO_3_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}",)
+    ),
+    "deepseek-coder": PreTokenizer(_deepseek_coder(_DEEPSEEK_CJK_BUT_SPACES), _deepseek_coder(_DEEPSEEK_CJK)),
+    "deepseek-llm": PreTokenizer(
+        _deepseek_llm("、。", _DEEPSEEK_CJK_BUT_SPACES), _deepseek_llm("\u3000-。", _DEEPSEEK_CJK)
+    ),
+    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(
+        (UP_TO_3_DIGITS, _KANJI_AND_KANA, _deepseek_words(_SYMBOL_BUT_TILDE)),
+        (UP_TO_3_DIGITS, _KANJI_AND_KANA, _deepseek_words(_SYMBOL)),
+    ),
+    "afmoe": PreTokenizer((_THOUSANDS_AFTER_TEXT, _AFMOE_SCRIPTS, _deepseek_words(_SYMBOL_BUT_TILDE))),
+    "bloom gpt3-finnish": PreTokenizer((BLOOM_WORDS,), clean_spaces=True),
+    "poro-chat": PreTokenizer((BLOOM_WORDS,)),
+    "viking": PreTokenizer((BLOOM_WORDS, DIGIT)),
+    "superbpe": PreTokenizer((DIGITS, rf"{FROM_THE_RIGHT}(?:[0-9]{{3}}|^)\p{{N}}*?")),
+    "chameleon": PreTokenizer(
+        ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2_WORDS),
+        add_bos=True,
+    ),
+    "gemma4": PreTokenizer((_LINES,), byte_level=False, whole_line_ends=True, needs_bos=True, clean_spaces=True),
+    "sarvam-moe": PreTokenizer((_LINES,), byte_level=False),
+    "falcon": PreTokenizer((PUNCTUATION, GPT2_WORDS, TRIPLES), clean_spaces=True),
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, DIGITS, TRIPLES), clean_spaces=True),
 }
 PRE_TOKENIZERS = {name: family for names, family in _FAMILIES.items() for name in names.split()}
 
@@ -55,6 +160,6 @@ PRE_TOKENIZERS = {name: family for names, family in _FAMILIES.items() for name i
 def find_pre_tokenizer(name: str) -> PreTokenizer:
     if name not in PRE_TOKENIZERS:
         raise UnsupportedError(
-            f"the pre-tokenizer {name!r} is not supported; those that are: {', '.join(PRE_TOKENIZERS)}"
+            f"the pre-tokenizer {name!r} is not supported; those that are: {', '.join(sorted(PRE_TOKENIZERS))}"
         )
     return PRE_TOKENIZERS[name]

@@ -20,6 +20,8 @@ class Attr(IntFlag):
     CONTROL = 8
     USER_DEFINED = 16
     BYTE = 32
+    LSTRIP = 128  # takes the white space before it
+    RSTRIP = 256
 
 
 # By the number in tokenizer.ggml.token_type.
@@ -29,7 +31,11 @@ _END_OF_TURN = (
     "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] <｜end▁of▁sentence｜> "
     "<|endoftext|> <|end_of_text|>"
 )
-KNOWN_ENDINGS = f"{_END_OF_TURN} <|eom_id|> </s> <eos> [EOS]".split()
+_OTHER_ENDINGS = "<|eom_id|> </s> <eos> [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response>"
+KNOWN_ENDINGS = f"{_END_OF_TURN} {_OTHER_ENDINGS}".split()
+# Harmony's markers are shown in output, so that it can be parsed. Where it has its own endings, <|end|> is one too.
+_MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>")
+_OWN_ENDINGS = (("<|return|>", "<|flush|>"), ("<|call|>", "<|calls|>"))  # one of each
 
 # Each role: the stems of its keys, and the texts that give it away.
 _ROLES = {
@@ -41,9 +47,18 @@ _ROLES = {
     "mask": ("mask", ""),
     "eot": ("eot", _END_OF_TURN),
     "eom": ("eom", "<|eom_id|>"),
-    "fim_pre": ("fim_pre prefix", "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE>"),
-    "fim_suf": ("fim_suf suffix", "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF>"),
-    "fim_mid": ("fim_mid middle", "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID>"),
+    "fim_pre": (
+        "fim_pre prefix",
+        "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",
+    ),
+    "fim_suf": (
+        "fim_suf suffix",
+        "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",
+    ),
+    "fim_mid": (
+        "fim_mid middle",
+        "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",
+    ),
     "fim_pad": ("fim_pad", "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]"),
     "fim_rep": ("fim_rep", "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>"),
     "fim_sep": ("fim_sep", "<|file_sep|>"),
@@ -55,6 +70,8 @@ class Roles:
     tokens: dict[str, int]  # NO_TOKEN for a role that none has
     endings: frozenset[int]  # those that end generation
     found_by_text: frozenset[int]  # control tokens, whatever type the file gave them
+    markers: frozenset[int]  # shown like user-defined tokens, but no message may bring one in
+    ordinary: frozenset[int]  # they only look like endings
 
 
 def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaults: Mapping[str, int]) -> Roles:
@@ -73,4 +90,9 @@ def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaul
             by_text.add(token)
         tokens[role] = token
     endings.update(tokens[role] for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
-    return Roles(tokens, frozenset(endings - {NO_TOKEN}), frozenset(by_text - {NO_TOKEN}))
+    markers = {ids[text] for text in _MARKERS if text in ids}
+    if "<|end|>" in ids and all(any(text in ids for text in either) for either in _OWN_ENDINGS):
+        markers.add(ids["<|end|>"])
+        endings.remove(ids["<|end|>"])
+    ordinary = {ids["</s>"]} if "</s>" in ids and "<|tool_response>" in ids else set()  # Gemma 4 has it for HTML
+    return Roles(tokens, *(frozenset(found - {NO_TOKEN}) for found in (endings - ordinary, by_text, markers, ordinary)))

@@ -12,7 +12,7 @@ from pyllama.ggml.metadata import Metadata
 _NORMAL, _UNKNOWN, _BYTE = 1, 2, 6  # piece types of sentencepiece_model.proto
 _BPE_MODEL = 2
 _INVALID_BYTE = re.compile("([\udc80-\udcff])")  # as surrogateescape spells it
-_UNUSABLE = re.compile("[\0\udc80-\udcff]|^$|^<0x[0-9A-F]{2}>$|^<unk>$")
+_UNUSABLE = re.compile(r"[\0\udc80-\udcff]|^(<0x[0-9A-F]{2}>|<unk>)\Z")
 
 
 def _varint(number: int) -> bytes:

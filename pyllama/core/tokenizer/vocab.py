@@ -2,21 +2,25 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
-from pyllama.core.tokenizer.encoder import KEY, Tokens
-from pyllama.core.tokenizer.kinds import find_kind
+from pyllama.core.tokenizer.attributes import SPECIAL, find_attributes
+from pyllama.core.tokenizer.encoder import KEY, Tokens, raw_bytes
+from pyllama.core.tokenizer.kinds import WITHOUT_TOKENS, find_kind
 from pyllama.core.tokenizer.special import NO_TOKEN, TOKEN_TYPES, Attr, find_roles
 from pyllama.core.tokenizer.spm import Spm
-from pyllama.errors import ArgumentError, ModelFileError
+from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Array
 
 _NORMAL = int(Attr.NORMAL)
 _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
-_SPECIAL = _CONTROL | int(Attr.USER_DEFINED)
+_SPECIAL = int(SPECIAL)
+_MOST_BLANK_TOKENS = 1 << 24
+_WHITE_SPACE = " \t\n\v\f\r"
 _SPACE_CLEANUPS = ((rb" ([?!.,])", rb"\1"), (rb" ' ", rb"'"), (rb" ('(?:s|m|re|ve))", rb"\1"))
 
 Fragment = str | int  # text, or a special token
@@ -39,20 +43,22 @@ class Vocab:
     def __init__(self, metadata: Metadata) -> None:
         self.kind = metadata.string(f"{KEY}.model")
         kind = find_kind(metadata)
-        self.texts = metadata.strings(f"{KEY}.tokens")
+        self.texts = _blank_texts(metadata) if self.kind in WITHOUT_TOKENS else _texts(metadata)
         self.scores = self._per_token(metadata, "scores", 0).astype(np.float32)
         ids = dict(zip(self.texts, range(len(self.texts)), strict=True))
         self.roles = find_roles(metadata, ids, len(self.texts), kind.roles)
-        types = self._per_token(metadata, "token_type", TOKEN_TYPES.index(Attr.NORMAL)).astype(np.int64)
-        self.attrs = np.array(TOKEN_TYPES)[np.where((types > 0) & (types < len(TOKEN_TYPES)), types, 0)]
-        self.attrs[list(self.roles.found_by_text)] |= Attr.CONTROL
+        usual = Attr.UNDEFINED if self.kind in WITHOUT_TOKENS else Attr.NORMAL
+        types = self._per_token(metadata, "token_type", TOKEN_TYPES.index(usual)).astype(np.int64)
+        self.attrs = find_attributes(metadata, types, self.texts, ids, self.roles)
 
         self._encoder = kind.encoder(
             metadata, Tokens(self.texts, ids, self.scores, self.attrs, self.roles.tokens["unk"])
         )
         self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", kind.space_prefix)
         self._clean_spaces = metadata.flag(f"{KEY}.clean_spaces", kind.clean_spaces)
-        self.add_bos = metadata.flag(f"{KEY}.add_bos_token", kind.add_bos) and self.bos != NO_TOKEN
+        self._no_newline = kind.roles.get("pad", NO_TOKEN)  # what llama.cpp gives where a line end is dropped
+        self._shown = _NORMAL | (int(Attr.UNUSED) if kind.shows_unused else 0)
+        self.add_bos = (metadata.flag(f"{KEY}.add_bos_token", kind.add_bos) or kind.needs_bos) and self.bos != NO_TOKEN
         self.add_eos = metadata.flag(f"{KEY}.add_eos_token", kind.add_eos) and self.eos != NO_TOKEN
         self.add_sep = metadata.flag(f"{KEY}.add_sep_token", kind.add_sep)
         # What add_special puts before and after a text.
@@ -60,8 +66,9 @@ class Vocab:
             [self.roles.tokens[role] for role in roles if self.roles.tokens[role] != NO_TOKEN]
             for roles in kind.frame or (("bos",) * self.add_bos, ("eos",) * self.add_eos)
         )
-        special = [token for token in np.flatnonzero(self.attrs & _SPECIAL).tolist() if self.texts[token]]
-        self._special = sorted(special, key=lambda token: -len(self.texts[token].encode(errors="surrogateescape")))
+        special = np.flatnonzero(self.attrs & _SPECIAL).tolist()
+        self._special = sorted(special, key=lambda token: -len(raw_bytes(self.texts[token])))
+        self._user_defined = [token for token in self._special if not self.attrs.item(token) & _CONTROL]
 
     def _per_token(self, metadata: Metadata, name: str, default: int) -> Array:
         values = metadata.numbers(f"{KEY}.{name}", np.full(len(self.texts), default))
@@ -84,7 +91,9 @@ class Vocab:
     def newline(self) -> int:
         if isinstance(self._encoder, Spm):
             return self._encoder.byte_tokens[ord("\n")]
-        return next(iter(self._encoder.encode("\n")), self.roles.tokens["pad"])
+        with suppress(ArgumentError, UnsupportedError):  # it cannot be spelled
+            return next(iter(self._encoder.encode("\n")), self._no_newline)
+        return NO_TOKEN
 
     def checked(self, token: int) -> int:
         if not isinstance(token, int | np.integer) or not 0 <= token < len(self.texts):
@@ -92,15 +101,28 @@ class Vocab:
         return token
 
     def control_texts_in(self, text: str) -> list[str]:
-        return [self.texts[t] for t in self._special if self.texts[t] in text and self.attrs[t] & _CONTROL]
+        """Those that text from a user should not bring into a prompt as tokens."""
+        found = (token for token in self._special if self.texts[token] in text)
+        return [self.texts[token] for token in found if self.attrs[token] & _CONTROL or token in self.roles.markers]
 
     def split_special(self, text: str, parse_control: bool) -> list[Fragment]:
         """Cut out user-defined tokens, and control tokens if asked. The longest go first."""
         fragments: list[Fragment] = [text]
-        for token in self._special:
-            if self.texts[token] in text and (parse_control or not self.attrs[token] & _CONTROL):
-                fragments = [part for fragment in fragments for part in _split(fragment, self.texts[token], token)]
+        for token in self._special if parse_control else self._user_defined:
+            if self.texts[token] in text:
+                fragments = [part for fragment in fragments for part in self._split(fragment, token)]
         return [fragment for fragment in fragments if fragment != ""]
+
+    def _split(self, fragment: Fragment, token: int) -> list[Fragment]:
+        if isinstance(fragment, int) or self.texts[token] not in fragment:
+            return [fragment]
+        parts, attr = fragment.split(self.texts[token]), self.attrs.item(token)
+        if attr & Attr.LSTRIP:
+            parts[:-1] = [part.rstrip(_WHITE_SPACE) for part in parts[:-1]]
+        if attr & Attr.RSTRIP:
+            parts[1:] = [part.lstrip(_WHITE_SPACE) for part in parts[1:]]
+        joined: list[Fragment] = [item for part in parts for item in (token, part)]
+        return joined[1:]
 
     def encode_fragments(self, fragments: Iterable[Fragment]) -> list[int]:
         return [t for part in fragments for t in (self._encoder.encode(part) if isinstance(part, str) else [part])]
@@ -112,10 +134,10 @@ class Vocab:
     def piece(self, token: int, special: bool) -> bytes:
         """The token's bytes. A control token has none, unless `special`."""
         text, attr = self.texts[self.checked(token)], self.attrs.item(token)
-        if attr == _NORMAL:
-            return self._encoder.piece(text)
         if attr & _SPECIAL:
-            return text.encode(errors="surrogateescape") if special or not attr & _CONTROL else b""
+            return raw_bytes(text) if special or not attr & _CONTROL else b""
+        if attr & self._shown:
+            return self._encoder.piece(text)
         if attr == Attr.BYTE and (match := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
             return bytes.fromhex(match[1])
         return b""
@@ -134,8 +156,14 @@ class Vocab:
         return text
 
 
-def _split(fragment: Fragment, text: str, token: int) -> list[Fragment]:
-    if isinstance(fragment, int):
-        return [fragment]
-    joined: list[Fragment] = [item for part in fragment.split(text) for item in (token, part)]
-    return joined[1:]
+def _texts(metadata: Metadata) -> list[str]:
+    texts = metadata.strings(f"{KEY}.tokens")
+    return texts if all(texts) else [text or f"[EMPTY_{token}]" for token, text in enumerate(texts)]
+
+
+def _blank_texts(metadata: Metadata) -> list[str]:
+    """A model with no tokenizer still has token ids."""
+    key = f"{metadata.string('general.architecture', '')}.vocab_size"
+    if not 0 <= metadata.integer(key, 0) <= _MOST_BLANK_TOKENS:
+        raise ModelFileError(f"{key} is {metadata[key]}, but the limit is {_MOST_BLANK_TOKENS}")
+    return [""] * metadata.integer(key, 0)

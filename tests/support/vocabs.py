@@ -1,0 +1,147 @@
+"""Small vocabularies of every kind, and texts that are hard to tokenize."""
+
+import io
+import random
+from functools import cache
+from itertools import product
+
+import numpy as np
+import sentencepiece
+
+import include_api as api
+from pyllama.convert.sentencepiece_model import SentencePieceModel
+from pyllama.ggml.gguf_writer import write_gguf
+from tests.support import engine, tiny
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+_CHARACTERS = " \t\n\r\v\x1c\x85\xa0\u2003\u3000\u200d\ufeff\0'.,!?-_/<>|$^`~()[]+=…。，“€©7٣²Ⅷaǅʰİßﬁ▁\ue000\ufffd"
+_WORDS = """
+    's 'LL 'Re 'ſ 42 2024 1234567 ٤٥ the The THE camelCase HTTPServer Über ÉTÉ été e\u0301 Ａ ΟΔΟΣ приВет Հայ ა
+    歪 漢字 々 𠀀 かな カナ ｶﾞ 한국 ㄅ हिन्दी ไทย عَرَبِي 𝐀 ꀀ 🦙 👩‍👩‍👧 ❤️ 🇫🇷
+    <sentinel:12> IMGIMGABZ <s> </s> <u> <mask> [MASK]
+"""
+FRAGMENTS = [*_CHARACTERS, " ", "  ", "   ", "     ", "\r\n", "\n\n", " \n ", *_WORDS.split()]
+LONG_RUNS = {"letters": "A" * 131072, "newlines": "\n" * 100_000, "spaces": " " * 100_000}
+ROLES = ("bos", "eos", "eot", "sep", "nl", "pad", "mask")
+FIM_ROLES = ("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep")
+SUMMARY = ("type", "n_tokens", *ROLES, *FIM_ROLES, "get_add_bos", "get_add_eos", "get_add_sep")
+
+
+def hard_texts(count, seed=0):
+    rng = random.Random(seed)
+    return ["".join(rng.choices(FRAGMENTS, k=rng.randint(1, 24))) for _ in range(count)]
+
+
+def write(path, keys, general=()):
+    prefixed = {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
+    write_gguf(path, {"general.architecture": "llama", **dict(general), **prefixed}, [])
+    return path
+
+
+def load(folder, keys, general=()):
+    return engine.load_vocab(write(folder / "vocab.gguf", keys, general))
+
+
+def summary(vocab):
+    return {name: getattr(api, f"llama_vocab_{name}")(vocab) for name in SUMMARY}
+
+
+def tokens(vocab):
+    """Each token's piece, attributes, and whether it ends generation."""
+    return [
+        (
+            api.llama_token_to_piece(vocab, t, 0, False),
+            api.llama_vocab_get_attr(vocab, t),
+            api.llama_vocab_is_eog(vocab, t),
+        )
+        for t in range(api.llama_vocab_n_tokens(vocab))
+    ]
+
+
+def _keys(model, typed, **more):
+    rng = random.Random(1)
+    scores = np.float32([-rng.randrange(4, 60) / 4 for _ in typed])  # few values, so that there are ties
+    return {
+        "model": model,
+        "tokens": list(typed),
+        "token_type": np.int32(list(typed.values())),
+        "scores": scores,
+        **more,
+    }
+
+
+def _normal(texts):
+    return dict.fromkeys(texts, NORMAL)
+
+
+_BYTES = {f"<0x{byte:02X}>": BYTE for byte in range(256)}
+_SPECIAL = {"<unk>": UNKNOWN, "<s>": CONTROL, "</s>": CONTROL, "<pad>": CONTROL, "<u>": USER_DEFINED, "[X]": UNUSED}
+
+
+@cache
+def _pieces(space):
+    """Parts of the hard texts. Some characters are left out, to be unknown."""
+    texts = [text.replace(" ", space) for text in (*hard_texts(60, 1), " the a AAAA    \n\n\n")]
+    parts = {text[at : at + size] for text in texts for at in range(len(text)) for size in (1, 2, 3, 4)}
+    return sorted(part for part in parts - set(_SPECIAL) if not set(part) & set("\0歪🦙ß"))
+
+
+@cache
+def bpe(pre):
+    """Any two bytes that meet in the hard texts can merge, so nearly every cut between words changes the tokens."""
+    letters = tiny.byte_letters()
+    data = [fragment.encode() for fragment in (*FRAGMENTS, "AA")]
+    pairs = {(a[-1], b[0]) for a, b in product(data, data)} | {(a[i - 1], a[i]) for a in data for i in range(1, len(a))}
+    merges = [f"{letters[a]} {letters[b]}" for a, b in sorted(pairs)]
+    random.Random(2).shuffle(merges)
+    merges += ["AA AA", "ĠĠ ĠĠ", "ĊĊ ĊĊ"]
+    texts = [*letters, *(merge.replace(" ", "") for merge in merges), "the", "Ġthe", "<mask>"]
+    if pre in ("gemma4", "sarvam-moe"):
+        return letter_bpe() | {"model": "gpt2", "pre": pre}
+    return _keys("gpt2", _SPECIAL | _normal(texts) | {"<mask>": CONTROL}, pre=pre, merges=merges)
+
+
+def letter_bpe():
+    pieces = _pieces("▁")
+    merges = [f"{piece[:at]} {piece[at:]}" for piece in pieces for at in range(1, len(piece)) if "\n" not in piece]
+    random.Random(3).shuffle(merges)
+    return _keys("gemma4", _SPECIAL | _BYTES | _normal(pieces), merges=merges, bos_token_id=1, add_bos_token=False)
+
+
+def wordpiece():
+    pieces = [piece for piece in {piece.lower() for piece in _pieces(" ")} if piece.isalnum() or len(piece) == 1]
+    texts = [prefix + piece for piece in sorted({*pieces, *"abcdefghilmnoprstuv", "ᄒ"}) for prefix in ("▁", "")]
+    roles = {"unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2, "padding_token_id": 3}
+    return _keys("bert", _SPECIAL | _normal(text for text in texts if text != "▁"), **roles)
+
+
+@cache
+def charsmap():
+    """SentencePiece's own rules for NFKC, from a model that it trains on one word."""
+    proto = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["ab"]), model_writer=proto, model_type="char", vocab_size=6, minloglevel=2
+    )
+    return np.frombuffer(SentencePieceModel.parse(proto.getvalue()).charsmap, np.uint8)
+
+
+def unigram(**more):
+    return _keys("t5", _SPECIAL | _normal(_pieces("▁")), unknown_token_id=0, eos_token_id=2, padding_token_id=3, **more)
+
+
+def rwkv():
+    data = [*(bytes([byte]) for byte in range(256)), *(piece.encode()[:5] for piece in _pieces(" "))]
+    return _keys("rwkv", {"<s>": CONTROL} | _normal(repr(piece)[2:-1] for piece in data) | {"[X]": UNUSED})
+
+
+KINDS = {
+    "bpe": lambda: bpe("gpt-2"),
+    "gemma4": letter_bpe,
+    "spm": lambda: _keys("llama", _SPECIAL | _BYTES | _normal(p for p in _pieces("▁") if not set(p) & set("<>"))),
+    "wordpiece": wordpiece,
+    "unigram": lambda: unigram(precompiled_charsmap=charsmap(), add_space_prefix=True, remove_extra_whitespaces=True),
+    "unigram-spaces": lambda: unigram(add_space_prefix=True, add_bos_token=True, bos_token_id=1),
+    "unigram-plain": unigram,
+    "rwkv": rwkv,
+    "plamo2": lambda: _keys("plamo2", _SPECIAL | _BYTES | _normal(_pieces(" ")), add_bos_token=True),
+}
