@@ -1,6 +1,7 @@
 """The tokens that a sampler chooses among."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.core.sampling.ranking import largest
+from pyllama.core.sampling.sums import sum_in_order
 from pyllama.errors import ArgumentError, ComputeError
 from pyllama.ggml.types import Array, Floats
 
@@ -77,14 +79,9 @@ class Candidates:
             raise ComputeError(f"no token can be chosen: the logit of token {self.id[index]} is {self.logit[index]}")
         return index
 
-    def softmax(self) -> None:
+    def softmax(self, total: Callable[[Floats], np.float32] = sum_in_order) -> None:
         weights = np.exp(self.logit - self.logit[self.best()])
-        self.p = weights / np.add.reduce(weights)
-
-    def entropy(self) -> float:
-        """Of `p`, in nats."""
-        possible = self.p[self.p > 0]
-        return -float(np.add.reduce(possible * np.log(possible)))
+        self.p = weights / total(weights)
 
     def top(self, count: int) -> Array:
         """The indices of the `count` largest logits, in falling order, without sorting the rest."""

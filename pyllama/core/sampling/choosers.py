@@ -7,6 +7,7 @@ import numpy as np
 from pyllama.core.sampling.base import Sampler, finite, integer
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.core.sampling.seeded import Seeded
+from pyllama.core.sampling.sums import sum_largest_first
 from pyllama.errors import ArgumentError
 
 MOST_DECAY = 0.99
@@ -25,6 +26,7 @@ class Dist(Seeded):
     name = "dist"
 
     def apply(self, candidates: Candidates) -> None:
+        candidates.softmax(np.add.reduce)
         self._draw(candidates)
 
 
@@ -43,12 +45,13 @@ class MirostatV2(Seeded):
 
     def apply(self, candidates: Candidates) -> None:
         candidates.keep_top(max(self._count_within_limit(candidates), 1))
+        candidates.softmax()
         self._draw(candidates)
         surprise = -math.log2(candidates.p.item(candidates.selected))
         self._limit -= self._eta * (surprise - self._tau)
 
     def _count_within_limit(self, candidates: Candidates) -> int:
-        candidates.softmax()
+        candidates.softmax(sum_largest_first)
         least = np.float64(2 ** -min(max(self._limit, -1), 200))  # never 0, so banned tokens stay out
         return int(np.count_nonzero(candidates.p >= least))
 
@@ -81,28 +84,31 @@ class AdaptiveP(Seeded):
 
     def __init__(self, target: float, decay: float, seed: int) -> None:
         self._target = finite("adaptive-p's target", target)
-        self._decay = min(max(finite("adaptive-p's decay", decay), 0), MOST_DECAY)
+        self._decay = float(np.float32(min(max(finite("adaptive-p's decay", decay), 0), MOST_DECAY)))
         super().__init__(seed)
 
     def reset(self) -> None:
         super().reset()
-        self._mean = self._target
+        # As if every earlier token had met the target. In float32, whose drift is part of llama.cpp's draws.
+        fading = np.float32(1 - self._decay)
+        self._sum, self._weight = self._target / fading, 1 / fading
         self._offered: tuple[int, float] | None = None  # the last token selected, and its first probability
 
     def apply(self, candidates: Candidates) -> None:
+        candidates.softmax()
         if self._target < 0:
             self._draw(candidates)
             return
-        candidates.softmax()
-        given, aim = candidates.p, min(max(2 * min(self._target, 1) - self._mean, 0), 1)
+        given, aim = candidates.p, min(max(2 * min(self._target, 1) - float(self._sum / self._weight), 0), 1)
         distance = np.abs(given - aim) / _WIDTH
         logits = (_PEAK - _STEEPNESS * distance * distance / (1 + distance)).astype(np.float32, copy=False)
         logits[candidates.logit == -math.inf] = -math.inf
         candidates.logit, candidates.sorted = logits, False
+        candidates.softmax()
         self._draw(candidates)
         self._offered = candidates.id.item(candidates.selected), given.item(candidates.selected)
 
     def accept(self, token: int) -> None:
         if self._offered and self._offered[0] == token:
-            self._mean += (1 - self._decay) * (self._offered[1] - self._mean)
+            self._sum, self._weight = self._offered[1] + self._decay * self._sum, 1 + self._decay * self._weight
         self._offered = None

@@ -7,8 +7,9 @@ import numpy as np
 
 from pyllama.core.sampling.base import Sampler, finite, integer
 from pyllama.core.sampling.candidates import Candidates
-from pyllama.core.sampling.ranking import nucleus
+from pyllama.core.sampling.ranking import largest, nucleus
 from pyllama.core.sampling.seeded import Seeded
+from pyllama.core.sampling.sums import entropy, sum_largest_first
 
 
 class TopK(Sampler):
@@ -75,15 +76,15 @@ class Typical(Sampler):
     def apply(self, candidates: Candidates) -> None:
         if self.is_idle:
             return
-        candidates.softmax()
+        candidates.softmax(sum_largest_first)
         with np.errstate(divide="ignore"):
-            nearness = -np.abs(np.log(candidates.p) + np.float32(candidates.entropy()))
+            nearness = -np.abs(np.log(candidates.p) + entropy(candidates.p))
         candidates.keep(nucleus(nearness, candidates.p, math.nextafter(self._p, 1), self._min_keep))
         candidates.sorted = False
 
 
 class TopNSigma(Sampler):
-    """Bans the candidates whose logits are more than `n` standard deviations below the best."""
+    """Bans the candidates whose logits are more than `n` standard deviations below the best, and sorts the rest."""
 
     name = "top-n-sigma"
 
@@ -92,11 +93,16 @@ class TopNSigma(Sampler):
         self.is_idle = self._n <= 0
 
     def apply(self, candidates: Candidates) -> None:
-        if self.is_idle:
+        if self.is_idle or candidates.size == 1:
             return
         logits = candidates.logit
         floor = logits.item(candidates.best()) - self._n * logits[logits > -math.inf].std(dtype=np.float64)
-        candidates.logit = np.where(logits < floor, np.float32(-math.inf), logits)
+        is_out = logits < floor
+        kept = (~is_out).nonzero()[0]
+        candidates.keep(np.concatenate([kept[largest(logits[kept], len(kept))], is_out.nonzero()[0]]))
+        candidates.logit[len(kept) :] = -math.inf  # in the copy that `keep` made
+        candidates.sorted = True
+        candidates.softmax()
 
 
 class Xtc(Seeded):

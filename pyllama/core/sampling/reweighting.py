@@ -8,6 +8,7 @@ import numpy as np
 
 from pyllama.core.sampling.base import Sampler, finite, integer
 from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.sums import entropy
 from pyllama.errors import ArgumentError
 
 _COLDEST = 1e-30  # dividing by less would overflow
@@ -53,10 +54,10 @@ class DynamicTemperature(Sampler):
         elif candidates.size > 1:
             candidates.keep_top(candidates.size)  # a later draw depends on the order
             candidates.softmax()
-            doubt = min(candidates.entropy() / math.log(candidates.size), 1)
+            doubt = min(float(entropy(candidates.p)) / math.log(candidates.size), 1)
             coldest, hottest = max(self._middle - self._spread, 0), self._middle + self._spread
             _heat(candidates, coldest + (hottest - coldest) * doubt**self._exponent)
-            candidates.softmax()
+            candidates.softmax(np.add.reduce)
 
 
 class Penalties(Sampler):

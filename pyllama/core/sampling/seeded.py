@@ -50,8 +50,7 @@ class Seeded(Sampler):
         return float(np.float32(self._generator.getrandbits(32) / 2**32))
 
     def _draw(self, candidates: Candidates) -> None:
-        """Select in proportion to probability. That takes one draw or, with a single candidate, none."""
-        candidates.softmax()
+        """Select in proportion to `p`. That takes one draw or, with a single candidate, none."""
         if candidates.size == 1:
             candidates.selected = 0
             return
