@@ -23,7 +23,7 @@ OUTPUTS = {
     "llama_chat_builtin_templates": "output",
     "llama_log_get": "log_callback user_data",
 }
-LENGTH = re.compile(r"n_\w+|num_\w+|\w*(size|len|length|len_max)")
+LENGTH = re.compile(r"size_t \w+|int32_t (n_tokens|n_logit_bias|text_len|length)(_max)?")
 HANDLE = re.compile(r"llama_(model|context|vocab|sampler|adapter_lora) \*")
 OTHER_DEFAULTS = {"n_threads", "n_threads_batch", "swa_full"}
 OTHER_STRUCTS = {
@@ -50,7 +50,7 @@ def in_python(variables, outputs=()):
 
     def is_length(before, variable):
         belongs = before in arrays or variable.name in [f"n_{array.name}" for array in arrays]
-        return belongs and variable.type in ("size_t", "int32_t") and LENGTH.fullmatch(variable.name)
+        return belongs and LENGTH.fullmatch(" ".join(variable))
 
     pairs = zip([None, *variables], variables, strict=False)
     return [each.name for before, each in pairs if each.name not in outputs and not is_length(before, each)]
