@@ -1,4 +1,4 @@
-"""Batches of tokens."""
+"""Batches of tokens, or of embeddings that stand for tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pyllama.api.params import require_type
 from pyllama.core.batch import BatchRequest
-from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Array, Floats
 
 Ints = NDArray[np.int32]
@@ -20,7 +20,7 @@ class llama_batch:
 
     n_tokens: int = 0
     token: Ints | None = None
-    embd: Floats | None = None
+    embd: Floats | None = None  # (tokens, n_embd), in place of `token`
     pos: Ints | None = None
     n_seq_id: Ints | None = None
     seq_id: Ints | None = None  # (tokens, n_seq_max)
@@ -52,13 +52,17 @@ def llama_batch_get_one(tokens: Sequence[int] | Ints) -> llama_batch:
 
 
 def llama_batch_init(n_tokens: int, embd: int, n_seq_max: int) -> llama_batch:
-    """An empty batch with room for `n_tokens`, each in up to `n_seq_max` sequences."""
-    if embd:
-        raise UnsupportedError("batches of embeddings (embd above 0) are not supported")
+    """An empty batch with room for `n_tokens`, each in up to `n_seq_max` sequences.
+
+    If `embd` is not 0, the batch has rows of that many floats in place of tokens.
+    """
     if n_tokens < 0 or n_seq_max < 1:
         raise ArgumentError(f"a batch cannot have room for {n_tokens} tokens in {n_seq_max} sequences")
+    if embd < 0:
+        raise ArgumentError(f"a batch's embeddings cannot be {embd} wide")
     return llama_batch(
-        token=np.zeros(n_tokens, np.int32),
+        token=None if embd else np.zeros(n_tokens, np.int32),
+        embd=np.zeros((n_tokens, embd), np.float32) if embd else None,
         pos=np.zeros(n_tokens, np.int32),
         n_seq_id=np.ones(n_tokens, np.int32),
         seq_id=np.zeros((n_tokens, n_seq_max), np.int32),
@@ -76,7 +80,7 @@ def llama_batch_add(batch: llama_batch, token: int, pos: int, seq_ids: Sequence[
         or batch.seq_id is None
         or batch.logits is None
     ):
-        raise ArgumentError("tokens can be added only to a batch from llama_batch_init")
+        raise ArgumentError("tokens can be added only to a batch from llama_batch_init, with embd 0")
     at, members = batch.n_tokens, _int32("seq_ids", seq_ids)
     if not 0 <= at < len(batch.token):
         raise ArgumentError(f"the batch has room for {len(batch.token)} tokens, and n_tokens is {at}")
@@ -92,11 +96,31 @@ def llama_batch_free(batch: llama_batch) -> None:
     batch.token = batch.embd = batch.pos = batch.n_seq_id = batch.seq_id = batch.logits = None
 
 
+def finite_floats(name: str, values: ArrayLike) -> Floats:
+    """A float32 copy."""
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(values, np.float32)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{name} must be an array of numbers, not {values!r:.60}") from None
+    if not np.isfinite(array).all():
+        raise ArgumentError(f"{name} holds NaN or infinity")
+    return array
+
+
+def _embeddings(given: object, count: object) -> Floats:
+    if not isinstance(given, np.ndarray) or given.ndim != 2:
+        raise ArgumentError(f"embd must be an array of (tokens, n_embd), not {given!r:.60}")
+    if not isinstance(count, int | np.integer) or not 0 <= count <= len(given):
+        raise ArgumentError(f"n_tokens is {count!r}, but the batch's embd has {len(given)} rows")
+    return finite_floats("embd", given[:count])
+
+
 def read_batch(batch: llama_batch) -> BatchRequest:
     require_type(batch, llama_batch)
-    if batch.embd is not None:
-        raise UnsupportedError("batches of embeddings (embd) are not supported")
-    if batch.token is None:
+    if batch.embd is not None and batch.token is not None:
+        raise ArgumentError("a batch has either token or embd, not both")
+    if batch.embd is None and batch.token is None:
         raise ArgumentError("the batch has no tokens: it is empty, or has been freed")
 
     def column(name: str, values: ArrayLike, axes: int = 1) -> list:  # type: ignore[type-arg]
@@ -116,4 +140,7 @@ def read_batch(batch: llama_batch) -> BatchRequest:
         sequences = [tuple(sorted(set(row[:count]))) for row, count in zip(rows, counts, strict=True)]
     positions = None if batch.pos is None else column("pos", batch.pos)
     outputs = None if batch.logits is None else list(map(bool, column("logits", batch.logits)))
-    return BatchRequest(column("token", batch.token), positions, sequences, outputs)
+    if batch.token is not None:
+        return BatchRequest(column("token", batch.token), positions, sequences, outputs)
+    embeddings = _embeddings(batch.embd, batch.n_tokens)
+    return BatchRequest([0] * len(embeddings), positions, sequences, outputs, embeddings)

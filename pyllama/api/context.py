@@ -16,6 +16,7 @@ from pyllama.backends.cpu.host import default_threads
 from pyllama.core.context import Context, ContextOptions, Outcome
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import CacheTypes
+from pyllama.core.pooling import Pooling
 from pyllama.errors import ArgumentError
 from pyllama.ggml import Backend
 from pyllama.ggml.types import Floats
@@ -25,13 +26,13 @@ _ROPE_SCALINGS = {
     c.LLAMA_ROPE_SCALING_TYPE_LINEAR: "linear",
     c.LLAMA_ROPE_SCALING_TYPE_YARN: "yarn",
 }
+_IS_CAUSAL = {c.LLAMA_ATTENTION_TYPE_CAUSAL: True, c.LLAMA_ATTENTION_TYPE_NON_CAUSAL: False}
 _ONLY_VALUES: dict[str, Any] = {
     "ctx_type": [c.LLAMA_CONTEXT_TYPE_DEFAULT],
     "rope_scaling_type": [c.LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED, *_ROPE_SCALINGS],
-    "pooling_type": [c.LLAMA_POOLING_TYPE_UNSPECIFIED, c.LLAMA_POOLING_TYPE_NONE],
-    "attention_type": [c.LLAMA_ATTENTION_TYPE_UNSPECIFIED, c.LLAMA_ATTENTION_TYPE_CAUSAL],
+    "pooling_type": [c.LLAMA_POOLING_TYPE_UNSPECIFIED, *Pooling],
+    "attention_type": [c.LLAMA_ATTENTION_TYPE_UNSPECIFIED, *_IS_CAUSAL],
     "cb_eval": [None],
-    "embeddings": [False],
 }
 _WITHOUT_EFFECT = ("n_rs_seq", "flash_attn_type", "defrag_thold", "offload_kqv", "op_offload", "swa_full", "kv_unified")
 
@@ -91,12 +92,15 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     loaded = unwrap(model, llama_model)
     check_params(params, llama_context_params, _ONLY_VALUES, _WITHOUT_EFFECT)
     n_ctx = int(params.n_ctx) or loaded.hparams.n_ctx_train
-    n_batch = min(int(params.n_batch), n_ctx)
+    # An encoder keeps nothing, so n_ctx does not bound its batches.
+    n_batch = min(int(params.n_batch), n_ctx) if loaded.architecture.generates else int(params.n_batch)
     n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)
     rope, types = _rope(loaded.architecture.rope, params), CacheTypes.from_numbers(params.type_k, params.type_v)
-    options = ContextOptions(n_ctx, n_batch, n_ubatch, int(params.n_seq_max) or 1, rope, types)
+    pooling = Pooling(params.pooling_type) if params.pooling_type >= 0 else loaded.architecture.pooling
+    options = ContextOptions(n_ctx, n_batch, n_ubatch, int(params.n_seq_max) or 1, rope, types, pooling)
     devices = Devices(int(params.n_threads), int(params.n_threads_batch))
     core = Context(loaded, options, devices)
+    core.causal, core.gives_embeddings = _IS_CAUSAL.get(params.attention_type, core.causal), bool(params.embeddings)
     ctx = llama_context(OpenContext(core, devices, model, AttachedSamplers()))
     owned_by(ctx).append(llama_memory_t(core))
     llama_set_abort_callback(ctx, params.abort_callback, params.abort_callback_data)
@@ -182,11 +186,14 @@ def llama_set_abort_callback(
 def llama_decode(ctx: llama_context, batch: llama_batch) -> int:
     """0 on success. 1 if the context has no room, and nothing changes. 2 if aborted: finished micro-batches stay.
 
-    By default tokens continue sequence 0, and only the last has logits. An invalid batch raises, and changes nothing.
+    By default tokens continue sequence 0, and only the last is an output, or all are if the context gives embeddings.
+    An invalid batch raises, and changes nothing. For an encoder that gives embeddings, this is llama_encode.
     """
     opened = unwrap(ctx, llama_context)
     request = read_batch(batch)
     with opened.core.lock.held():
+        if opened.core.gives_embeddings and not opened.core.model.architecture.generates:
+            return int(opened.core.encode(request))
         outcome = opened.core.decode(request)
         if opened.samplers.by_sequence and outcome != Outcome.NO_ROOM:
             opened.samplers.apply(opened.core, request, outcome)

@@ -93,6 +93,16 @@ def llama_model_n_embd(model: llama_model) -> int:
     return _model(model).hparams.n_embd
 
 
+def llama_model_n_embd_inp(model: llama_model) -> int:
+    """The width of a batch's `embd`."""
+    return _model(model).architecture.n_embd_inp
+
+
+def llama_model_n_embd_out(model: llama_model) -> int:
+    """The width of the embeddings that it gives."""
+    return _model(model).architecture.n_embd_out
+
+
 def llama_model_n_layer(model: llama_model) -> int:
     return _model(model).hparams.n_layer
 
@@ -103,6 +113,48 @@ def llama_model_n_head(model: llama_model) -> int:
 
 def llama_model_n_head_kv(model: llama_model) -> int:
     return _model(model).hparams.n_head_kv
+
+
+def llama_model_n_swa(model: llama_model) -> int:
+    """The width of its sliding window, or 0."""
+    return _model(model).architecture.n_swa
+
+
+def llama_model_n_cls_out(model: llama_model) -> int:
+    """The scores that rank pooling gives."""
+    return _model(model).architecture.n_cls_out
+
+
+def llama_model_cls_label(model: llama_model, i: int) -> str | None:
+    labels = _model(model).architecture.labels
+    return labels[i] if 0 <= i < len(labels) else None
+
+
+def llama_model_has_encoder(model: llama_model) -> bool:
+    """Whether it needs llama_encode. As in llama.cpp, bert does not: llama_decode runs it too."""
+    return _model(model).architecture.has_encoder
+
+
+def llama_model_has_decoder(model: llama_model) -> bool:
+    """Whether llama_decode runs it."""
+    return _model(model).architecture.has_decoder
+
+
+def llama_model_decoder_start_token(model: llama_model) -> int:
+    """-1 unless it has both an encoder and a decoder."""
+    return _model(model).architecture.decoder_start_token
+
+
+def llama_model_is_recurrent(model: llama_model) -> bool:
+    return _model(model).architecture.is_recurrent
+
+
+def llama_model_is_hybrid(model: llama_model) -> bool:
+    return _model(model).architecture.is_hybrid
+
+
+def llama_model_is_diffusion(model: llama_model) -> bool:
+    return _model(model).architecture.is_diffusion
 
 
 def llama_model_rope_type(model: llama_model) -> int:

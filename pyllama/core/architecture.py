@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.rope import Rope, RopeStyle
+from pyllama.core.pooling import Pooling
 from pyllama.core.weights import Layer, Slot, Weights
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import Tensor, ops
+from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 if TYPE_CHECKING:
-    from pyllama.core.builder import GraphBuilder
+    from pyllama.core.builder import GraphBuilder, RowBuilder
 
 
 class Architecture(ABC):
@@ -28,11 +29,27 @@ class Architecture(ABC):
     hf_ignored: ClassVar[tuple[str, ...]] = ()  # endings of tensor names that hold no weights
     rope_style: ClassVar[RopeStyle | None] = None
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
+    generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
+    # As llama.h means them: llama_encode is required only ahead of a decoder, and llama_decode also runs an encoder.
+    has_encoder: ClassVar[bool] = False
+    has_decoder: ClassVar[bool] = True
+    is_recurrent: ClassVar[bool] = False
+    is_hybrid: ClassVar[bool] = False
+    is_diffusion: ClassVar[bool] = False
+    decoder_start_token: int = -1
+    n_swa: int = 0  # the width of the sliding window
 
     def __init__(self, metadata: Metadata) -> None:
         self.hparams = Hparams.read(metadata, self.name)
-        if not metadata.flag(f"{self.name}.attention.causal", True):
-            raise UnsupportedError(f"{self.name}.attention.causal is false, but only causal attention is supported")
+        self.n_embd_inp = self.n_embd_out = self.hparams.n_embd
+        self.causal = metadata.flag(f"{self.name}.attention.causal", self.generates)
+        pooling = metadata.integer(f"{self.name}.pooling_type", -1)
+        if not -1 <= pooling <= max(Pooling):
+            raise UnsupportedError(f"{self.name}.pooling_type is {pooling}, which is unknown")
+        self.pooling = Pooling(max(pooling, 0))
+        labels = f"{self.name}.classifier.output_labels"
+        self.labels = metadata.strings(labels) if labels in metadata else []
+        self.n_cls_out = len(self.labels) or 1
         kind = "layer_norm" if self.centered_norms else "layer_norm_rms"
         self.norm_epsilon = metadata.number(f"{self.name}.attention.{kind}_epsilon")
         self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or self.hparams.head_dim**-0.5
@@ -45,7 +62,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def model_weights(self) -> Weights:
-        """At least `token_embd`, `output_norm` and `output`. A file without `output` ties it to `token_embd`."""
+        """Those outside the layers. A file without `output` ties it to `token_embd`."""
 
     @abstractmethod
     def layer_weights(self, layer: int) -> Weights: ...
@@ -71,14 +88,29 @@ class Architecture(ABC):
                 yield from weight.slots(f"blk.{layer}.{name}", f"{self.hf_layers}.{layer}.")
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
-        return ops.get_rows(w.token_embd.weight, g.inputs.tokens)
+        return g.tokens(w.token_embd)
 
-    def head(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return g.linear(g.norm(x, w.output_norm), w.get("output") or w.token_embd)
+    def final_norm(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return g.norm(x, w.output_norm)
 
-    def forward(self, g: GraphBuilder) -> Tensor:
-        """The logits of every token. The context computes only the rows that were asked for."""
-        x = self.embed(g, g.weights)
+    def forward(self, g: GraphBuilder) -> list[Tensor]:
+        """The input of each layer, and then the final state. Only what is asked for is computed."""
+        states = [self.embed(g, g.weights)]
         for layer in g.layers():
-            x = self.block(g, layer, x)
-        return self.head(g, g.weights, x)
+            states.append(g.steer(self.block(g, layer, states[-1])))
+        return [*states[:-1], self.final_norm(g, g.weights, states[-1])]
+
+    def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
+        """The logits, from final states."""
+        if not self.generates:
+            raise self.cannot_generate()
+        return g.linear(x, w.get("output") or w.token_embd)
+
+    def classify(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
+        """The score of each class, from the final states of first tokens."""
+        return g.linear(x, getattr(w, "cls.output"))
+
+    def cannot_generate(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"{self.name} is an encoder, which has no logits and cannot generate text; it gives embeddings or ranks"
+        )

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pyllama.core.hparams import Hparams
 from pyllama.core.memory.pages import PageTable
 from pyllama.errors import ArgumentError
+from pyllama.ggml.types import Floats
 
 
 @dataclass(slots=True)
@@ -15,6 +17,41 @@ class Batch:
     positions: list[int]
     sequences: list[tuple[int, ...]]
     outputs: list[bool]
+    embeddings: Floats | None = None  # a row for each token, whose id then does not count
+    segments: list[int] | None = None
+
+    def mark_segments(self, separator: int) -> None:
+        """Tokens after the first separator of their sequence are in segment 1, and the others in 0."""
+        separated: set[int] = set()
+        self.segments = []
+        for token, members in zip(self.tokens, self.sequences, strict=True):
+            self.segments.append(int(members[0] in separated))
+            if token == separator and self.embeddings is None:
+                separated.update(members)
+
+    def _part(self, start: int, stop: int) -> "Batch":
+        part = slice(start, stop)
+        embeddings = None if self.embeddings is None else self.embeddings[part]
+        segments = self.segments and self.segments[part]
+        return Batch(
+            self.tokens[part], self.positions[part], self.sequences[part], self.outputs[part], embeddings, segments
+        )
+
+    def whole_sequences(self, size: int) -> Iterator["Batch"]:
+        """For attention that is not causal. A micro-batch exceeds `size` rather than part a sequence's tokens."""
+        for at, members in enumerate(self.sequences):
+            if len(members) > 1:
+                raise ArgumentError(f"token {at} is in several sequences, which needs causal attention")
+        ends = {members: at + 1 for at, members in enumerate(self.sequences)}
+        start = stop = reach = 0
+        for at, members in enumerate(self.sequences):
+            reach = max(reach, ends[members])
+            if reach == at + 1:  # no sequence goes on past here
+                if reach - start > size and stop > start:
+                    yield self._part(start, stop)
+                    start = stop
+                stop = reach
+        yield self._part(start, stop)
 
     def micro_batches(self, size: int) -> Iterator["Batch"]:
         """Shared tokens go by themselves, so that their cells are written before a sequence copies their page."""
@@ -22,8 +59,7 @@ class Batch:
         for stop in range(1, len(sequences) + 1):
             last, following = sequences[stop - 1], sequences[stop] if stop < len(sequences) else ()
             if not following or stop - start == size or (following != last and len(following) + len(last) > 2):
-                part = slice(start, stop)
-                yield Batch(self.tokens[part], self.positions[part], sequences[part], self.outputs[part])
+                yield self if stop - start == len(sequences) else self._part(start, stop)
                 start = stop
 
 
@@ -35,20 +71,25 @@ class BatchRequest:
     positions: list[int] | None = None
     sequences: list[tuple[int, ...]] | None = None
     outputs: list[bool] | None = None
+    embeddings: Floats | None = None
 
-    def checked(self, pages: PageTable, n_vocab: int, n_positions: int) -> Batch:
-        count = len(self.tokens)
+    def checked(self, pages: PageTable, hp: Hparams, n_positions: int, all_outputs: bool) -> Batch:
+        """`all_outputs` changes the default, from the last token to every token."""
+        count, n_vocab = len(self.tokens), hp.n_vocab
         if count == 0:
             raise ArgumentError("the batch is empty")
         if min(self.tokens) < 0 or max(self.tokens) >= n_vocab:
             at, token = next((at, token) for at, token in enumerate(self.tokens) if not 0 <= token < n_vocab)
             raise ArgumentError(f"token {at} of the batch has id {token}, but ids run from 0 to {n_vocab - 1}")
+        if self.embeddings is not None and self.embeddings.shape != (count, hp.n_embd):
+            raise ArgumentError(f"the batch's embd has shape {self.embeddings.shape}, not {(count, hp.n_embd)}")
         sequences = self.sequences or [(0,)] * count
         positions = self._follow(sequences, pages)
         if min(positions) < 0 or max(positions) >= n_positions:
             span = f"{min(positions)} to {max(positions)}"
             raise ArgumentError(f"the batch has positions {span}, but this model has positions 0 to {n_positions - 1}")
-        return Batch(self.tokens, positions, sequences, self.outputs or [False] * (count - 1) + [True])
+        outputs = self.outputs or [all_outputs] * (count - 1) + [True]
+        return Batch(self.tokens, positions, sequences, outputs, self.embeddings)
 
     def _follow(self, sequences: list[tuple[int, ...]], pages: PageTable) -> list[int]:
         """Each token's position, which must be the next in each of its sequences."""

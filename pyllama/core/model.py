@@ -32,6 +32,10 @@ class Model:
     def hparams(self) -> Hparams:
         return self.architecture.hparams
 
+    @property
+    def classifies(self) -> bool:
+        return "cls.output.weight" in self.tensors
+
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())

@@ -6,7 +6,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
-from pyllama.ggml import Tensor, ops
+from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 
 
@@ -46,7 +46,7 @@ class Gpt2(Architecture):
         }
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
-        return super().embed(g, w) + ops.get_rows(w.position_embd.weight, g.inputs.positions)
+        return super().embed(g, w) + g.lookup(w.position_embd, g.inputs.positions)
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         x = x + g.linear(g.attend(*g.qkv(w, g.norm(x, w.attn_norm))), w.attn_output)

@@ -138,7 +138,8 @@ def test_an_abort_keeps_the_finished_micro_batches(tiny_model):
     ("params", "error"),
     [
         ({"type_k": api.GGML_TYPE_Q8_0}, api.UnsupportedError),
-        ({"embeddings": True}, api.UnsupportedError),
+        ({"pooling_type": 9}, api.UnsupportedError),
+        ({"attention_type": 2}, api.UnsupportedError),
         ({"rope_scaling_type": api.LLAMA_ROPE_SCALING_TYPE_LONGROPE}, api.UnsupportedError),
         ({"n_ctx": -1}, api.ArgumentError),
         ({"n_ctx": "big"}, api.ArgumentError),

@@ -48,7 +48,7 @@ def test_older_spellings_mean_the_same(changed, tiny_path):
         ({"llama.rope.dimension_count": 18}, ModelFileError, "dimension_count"),
         ({"llama.rope.freq_base": -1.0}, ModelFileError, "base"),
         ({"llama.rope.scaling.type": "longrope"}, UnsupportedError, "longrope"),
-        ({"llama.attention.causal": False}, UnsupportedError, "causal"),
+        ({"llama.pooling_type": 9}, UnsupportedError, "pooling_type"),
         ({"llama.expert_count": 8}, UnsupportedError, "experts"),
         ({"general.type": "adapter"}, ModelFileError, "this is an adapter"),
         ({"general.architecture": "alpaca9"}, UnsupportedError, "'alpaca9'"),

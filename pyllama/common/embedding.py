@@ -1,0 +1,121 @@
+"""Embeddings, ranks and hidden states of whole inputs. None of them reads or changes the context's memory."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pyllama.api.context import core_context, llama_context
+from pyllama.core.batch import BatchRequest
+from pyllama.core.context import Context
+from pyllama.core.pooling import Pooling
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError, CancelledError, ContextFullError
+from pyllama.ggml.types import Floats
+
+_INT16_RANGE = 32760
+
+
+def embed(ctx: llama_context, inputs: Sequence[Sequence[int]]) -> list[Floats]:
+    """Each input under the context's pooling: (n_embd,), (tokens, n_embd) with none, or (n_cls_out,) for ranks."""
+    context = core_context(ctx)
+    return _pooled(context, inputs, context.options.pooling, "input {}")
+
+
+def rerank(ctx: llama_context, query: str, documents: Sequence[str]) -> list[float]:
+    """The classifier's first output for the query beside each document. Special tokens in the texts stay text."""
+    context = core_context(ctx)
+    context.heads.require_classifier()
+    if isinstance(documents, str | bytes):
+        raise ArgumentError("the documents must be a list of texts, not one text")
+    pairs = [joined_tokens(context.model.vocab, [query, document]) for document in documents]
+    return [float(scores[0]) for scores in _pooled(context, pairs, Pooling.RANK, "the query with document {}")]
+
+
+def joined_tokens(vocab: Vocab, texts: Sequence[str | bytes], parse_special: bool = False) -> list[int]:
+    """Texts as one input of a classifier: `[CLS] a [SEP] b [SEP]` for WordPiece, and else `<s> a </s> </s> b </s>`."""
+    tokens, *others = (vocab.tokenize(text, True, parse_special) for text in texts)
+    separator = vocab.roles.tokens["sep"]
+    between = [separator] if separator >= 0 and vocab.kind != "bert" else []
+    for other in others:
+        tokens += between + other[other[:1] == [vocab.bos] :]
+    return tokens
+
+
+def hidden_states(ctx: llama_context, tokens: Sequence[int], layers: Sequence[int]) -> list[Floats]:
+    """(tokens, n_embd) for each of `layers`, which index transformers' `hidden_states`.
+
+    So 0 is the input of the first layer, i is the output of the i-th, and the last has had the model's final norm.
+    """
+    context = core_context(ctx)
+    count = context.model.hparams.n_layer + 1
+    for layer in layers:
+        if not isinstance(layer, int | np.integer) or not -count <= layer < count:
+            raise ArgumentError(f"there is no hidden state {layer!r}: this model has {-count} to {count - 1}")
+    request = BatchRequest(_checked(context, tokens, "the input"))
+    return _states(context, request, tuple(int(layer) % count for layer in layers)) if len(layers) else []
+
+
+def normalize(vectors: ArrayLike, kind: int) -> Floats:
+    """Along the last axis. -1 changes nothing, 0 scales the largest magnitude to 32760, and p the p-norm to 1."""
+    if not isinstance(kind, int | np.integer) or kind < -1:
+        raise ArgumentError(f"the normalization must be -1, 0 or the p of a p-norm, but is {kind!r}")
+    values = np.array(vectors, np.float64)
+    if kind >= 0:
+        largest = np.abs(values).max(axis=-1, keepdims=True, initial=0)
+        values /= np.where(largest > 0, largest, 1)  # first, so that no power overflows
+        if kind == 0:
+            values *= _INT16_RANGE
+        else:
+            values /= np.maximum(np.linalg.norm(values, int(kind), axis=-1, keepdims=True), 1)  # 0 stays 0
+    return values.astype(np.float32)
+
+
+def _checked(context: Context, tokens: Sequence[int], name: str) -> list[int]:
+    n_ctx, n_positions = context.options.n_ctx, context.model.architecture.n_positions
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Sequence | np.ndarray):
+        raise ArgumentError(f"{name} must be a list of tokens, but is {tokens!r:.60}")
+    if len(tokens) == 0:
+        raise ArgumentError(f"{name} is empty")
+    if len(tokens) > min(n_ctx, n_positions):
+        limit = f"the context holds {n_ctx}" if n_ctx < n_positions else f"the model has {n_positions} positions"
+        raise ContextFullError(f"{name} has {len(tokens)} tokens, but {limit}")
+    try:
+        return [int(context.model.vocab.checked(token)) for token in tokens]
+    except ArgumentError as error:
+        raise ArgumentError(f"{name}: {error}") from None
+
+
+def _packed(context: Context, inputs: list[list[int]]) -> Iterator[list[list[int]]]:
+    """Runs of inputs that fill a micro-batch. A longer input goes by itself."""
+    group: list[list[int]] = []
+    for tokens in inputs:
+        if group and (
+            len(group) == context.options.n_seq_max or sum(map(len, group)) + len(tokens) > context.options.n_ubatch
+        ):
+            yield group
+            group = []
+        group.append(tokens)
+    if group:
+        yield group
+
+
+def _pooled(context: Context, inputs: Sequence[Sequence[int]], pooling: Pooling, name: str) -> list[Floats]:
+    results: list[Floats] = []
+    for group in _packed(context, [_checked(context, tokens, name.format(at)) for at, tokens in enumerate(inputs)]):
+        sequences: list[tuple[int, ...]] = [(at,) for at, tokens in enumerate(group) for _ in tokens]
+        request = BatchRequest([token for tokens in group for token in tokens], sequences=sequences)
+        with context.lock.held():
+            [states] = _states(context, request, (context.model.hparams.n_layer,))
+            ends = list(accumulate(map(len, group)))
+            results += [pooling.of(own, context.heads.scores) for own in np.split(states, ends[:-1])]
+    return results
+
+
+def _states(context: Context, request: BatchRequest, depths: tuple[int, ...]) -> list[Floats]:
+    with context.lock.held():
+        states = context.hidden_states(request, depths)
+    if states is None:
+        raise CancelledError("the abort callback stopped the computation")
+    return states

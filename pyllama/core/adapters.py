@@ -1,0 +1,44 @@
+"""What changes a model's results without changing its weights: LoRA adapters and control vectors."""
+
+import hashlib
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from pyllama.core.model import Model
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """A matrix gains `scale * b @ a`. A table's `a` has a row for each of its own, so it gains `scale * a @ b.T`."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """The changes are by the name of the model's tensor. A tied embedding is both a table and a matrix."""
+
+    model: Model
+    metadata: Metadata
+    matrices: Mapping[str, LowRank]
+    tables: Mapping[str, LowRank]
+    digest: bytes  # of the changes
+
+
+@dataclass(frozen=True)
+class Adapters:
+    loras: tuple[tuple[Lora, float], ...] = ()  # with their scales
+    directions: Mapping[int, Tensor] = field(default_factory=dict)  # added to the output of that layer
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Equal for adapters that compute alike, whichever files they came from. Empty if there are none."""
+        parts = [b"L" + lora.digest + struct.pack("<f", scale) for lora, scale in self.loras]
+        parts += [b"C" + struct.pack("<I", at) + row.numpy().tobytes() for at, row in sorted(self.directions.items())]
+        return hashlib.sha256(b"".join(parts)).digest() if parts else b""

@@ -1,0 +1,44 @@
+"""Runs a model's heads by themselves, on final hidden states. The bits are those of one whole graph."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pyllama.core.builder import RowBuilder, Setup
+from pyllama.core.runner import Backends, not_finite
+from pyllama.core.weights import Layer
+from pyllama.errors import UnsupportedError
+from pyllama.ggml import Graph, Program, Scheduler, Tensor, placeholder
+from pyllama.ggml.types import Floats
+
+
+class Head:
+    """A function from (rows, n_embd) to a read-only array with as many rows."""
+
+    def __init__(
+        self, gives: str, build: Callable[[RowBuilder, Layer, Tensor], Tensor], setup: Setup, backends: Backends
+    ) -> None:
+        self._gives, self._build, self._setup, self._backends = gives, build, setup, backends
+        self._last: tuple[Tensor, Program] | None = None
+
+    def __call__(self, states: Floats) -> Floats:
+        if self._last is None or self._last[0].shape != states.shape:
+            x, g = placeholder(states.shape), RowBuilder(self._setup)
+            self._last = x, Scheduler(self._backends(len(states) > 1)).compile(Graph([self._build(g, g.weights, x)]))
+        x, program = self._last
+        [result] = program.run({x: states})
+        if not np.isfinite(result).all():
+            raise not_finite(self._gives)
+        result.flags.writeable = False
+        return result
+
+
+class Heads:
+    def __init__(self, setup: Setup, backends: Backends) -> None:
+        self._model = model = setup.model
+        self.logits = Head("logits", model.architecture.head, setup, backends)
+        self.scores = Head("scores", model.architecture.classify, setup, backends)
+
+    def require_classifier(self) -> None:
+        if not self._model.classifies:
+            raise UnsupportedError("this model cannot rank: it has no classification head (cls.output.weight)")

@@ -1,0 +1,74 @@
+"""What the last batch left for the caller: logits, and embeddings of tokens and of sequences."""
+
+from collections import defaultdict
+from collections.abc import Sized
+
+import numpy as np
+
+from pyllama.core.batch import Batch
+from pyllama.core.heads import Heads
+from pyllama.core.pooling import Pooling
+from pyllama.errors import ArgumentError
+from pyllama.ggml.types import Floats
+
+
+def _read_only(array: Floats) -> Floats:
+    array.flags.writeable = False
+    return array
+
+
+class Embeddings:
+    """Made from the final hidden state of each token of a batch. Pooling counts them all, outputs or not."""
+
+    def __init__(self, batch: Batch, states: Floats, pooling: Pooling, heads: Heads) -> None:
+        self.of_outputs = _read_only(states[batch.outputs])
+        self.heads = heads  # with the adapters that the batch had
+        rows = defaultdict(list)
+        for row, members in enumerate(batch.sequences if pooling != Pooling.NONE else ()):
+            for member in members:
+                rows[member].append(row)
+        self.of_sequences = {member: _read_only(pooling.of(states[own], heads.scores)) for member, own in rows.items()}
+
+
+class Outputs:
+    """An index names a token of the batch. A negative one counts only the outputs, from the last."""
+
+    def __init__(self, n_vocab: int) -> None:
+        self._n_vocab = n_vocab
+        self.wanted: list[bool] = []  # for each token
+        self.rows: list[Floats] = []  # of logits; beside embeddings, they are computed only when they are read
+        self.embeddings: Embeddings | None = None
+
+    def clear(self) -> None:
+        self.wanted, self.rows, self.embeddings = [], [], None
+
+    def logits(self, index: int) -> Floats:
+        if -len(self.rows) <= index < 0:
+            return self.rows[index]
+        rows = self.rows or self._from_embeddings()
+        return rows[self._row(index, rows, "logits")]
+
+    def all_logits(self) -> Floats:
+        """(outputs, vocabulary)."""
+        return _read_only(np.array(self.rows or self._from_embeddings(), np.float32).reshape(-1, self._n_vocab))
+
+    def embedding(self, index: int) -> Floats:
+        if self.embeddings is None:
+            raise ArgumentError("there are no embeddings: set `embeddings` in the context, and then decode a batch")
+        found: Floats = self.embeddings.of_outputs[self._row(index, self.embeddings.of_outputs, "embeddings")]
+        return found
+
+    def _from_embeddings(self) -> list[Floats]:
+        if self.embeddings and len(self.embeddings.of_outputs):
+            self.rows = list(self.embeddings.heads.logits(self.embeddings.of_outputs))
+        return self.rows
+
+    def _row(self, index: int, rows: Sized, kind: str) -> int:
+        if -len(rows) <= index < 0:
+            return index
+        if 0 <= index < len(self.wanted) and self.wanted[index]:
+            return self.wanted[:index].count(True)
+        raise ArgumentError(
+            f"there are no {kind} for index {index}: the last batch had {len(self.wanted)} tokens, "
+            f"and asked for the {kind} of {len(rows)}"
+        )

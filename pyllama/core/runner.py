@@ -1,0 +1,99 @@
+"""Runs micro-batches through a model and one cache, compiling a program for each shape that they have."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pyllama.core.activations import ActivationSums
+from pyllama.core.batch import Batch
+from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
+from pyllama.core.memory.kv_cache import KvCache
+from pyllama.errors import ComputeError
+from pyllama.ggml import Backend, Program, Scheduler
+from pyllama.ggml.graph import Feeds
+from pyllama.ggml.types import Floats
+
+Backends = Callable[[bool], list[Backend]]  # the devices for a prompt (True) or a single token, CPU last
+
+_KEPT_PROGRAMS = 64
+
+
+@dataclass
+class Timings:
+    """Batches of one token count as generation, and larger ones as prompts."""
+
+    started: float = field(default_factory=time.perf_counter)
+    prompt_seconds: float = 0.0
+    prompt_tokens: int = 0
+    generation_seconds: float = 0.0
+    generated_tokens: int = 0
+    programs_reused: int = 0
+
+    def add(self, tokens: int, seconds: float) -> None:
+        if tokens == 1:
+            self.generated_tokens += 1
+            self.generation_seconds += seconds
+        else:
+            self.prompt_tokens += tokens
+            self.prompt_seconds += seconds
+
+
+def not_finite(what: str) -> ComputeError:
+    return ComputeError(f"the {what} are NaN or infinite: a weight is damaged, or a value overflowed")
+
+
+class Runner:
+    def __init__(self, setup: Setup, cache: KvCache, backends: Backends) -> None:
+        self.cache, self._setup, self._backends = cache, setup, backends
+        self.sums: ActivationSums | None = None
+        self._n_pages = cache.pages.n_pages
+        self._programs: dict[GraphShape, tuple[Program, Inputs]] = {}  # least recently used first
+
+    def start_over(self, setup: Setup) -> None:
+        self._setup = setup
+        self._programs.clear()
+
+    def run(self, batch: Batch, causal: bool, states: tuple[int, ...], timings: Timings) -> list[Floats]:
+        """Every token's hidden states at those depths, an array for each. With none, a row of logits an output."""
+        placed = self.cache.place(batch, causal)
+        rows = [] if states else [row for row, wanted in enumerate(batch.outputs) if wanted]
+        shape = GraphShape(len(batch.tokens), len(rows), placed.table_shape, states, batch.embeddings is not None)
+        program, inputs = self._program(shape, timings)
+        feeds: Feeds = {
+            inputs.tokens: batch.tokens,
+            inputs.embeddings: () if batch.embeddings is None else batch.embeddings,
+            inputs.segments: batch.segments or (),
+            inputs.positions: batch.positions,
+            inputs.slots: placed.slots,
+            inputs.output_rows: rows,
+            inputs.tables: placed.tables,
+            inputs.sees.table: placed.table,
+            inputs.sees.last: placed.last,
+        }
+        results = program.run(feeds)
+        if not rows:
+            if states and not all(np.isfinite(result).all() for result in results):
+                raise not_finite("hidden states")
+            return results
+        if not math.isfinite(results[0].item(results[0].argmax())):  # finds a NaN first, and is quicker than max
+            raise not_finite("logits")
+        results[0].flags.writeable = False
+        return list(results[0])
+
+    def _program(self, shape: GraphShape, timings: Timings) -> tuple[Program, Inputs]:
+        if self._n_pages != self.cache.pages.n_pages:  # the cache has grown, and is in new tensors
+            self._n_pages = self.cache.pages.n_pages
+            self._programs.clear()
+        compiled = self._programs.pop(shape, None)
+        if compiled:
+            timings.programs_reused += 1
+        else:
+            builder = GraphBuilder(self._setup, self.cache, shape)
+            compiled = Scheduler(self._backends(shape.n_tokens > 1)).compile(builder.build(self.sums)), builder.inputs
+            if len(self._programs) >= _KEPT_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        self._programs[shape] = compiled
+        return compiled
