@@ -192,6 +192,16 @@ from pyllama.api.context import (
     llama_synchronize,
 )
 from pyllama.api.custom_sampler import llama_sampler_i, llama_sampler_init
+from pyllama.api.embeddings import (
+    llama_encode,
+    llama_get_embeddings,
+    llama_get_embeddings_ith,
+    llama_get_embeddings_seq,
+    llama_pooling_type,
+    llama_set_causal_attn,
+    llama_set_embeddings,
+    llama_set_warmup,
+)
 from pyllama.api.grammar import llama_sampler_init_grammar, llama_sampler_init_grammar_lazy_patterns
 from pyllama.api.logs import llama_log_get, llama_log_set
 from pyllama.api.memory import (
@@ -209,9 +219,16 @@ from pyllama.api.memory import (
 from pyllama.api.model import (
     llama_model,
     llama_model_chat_template,
+    llama_model_cls_label,
+    llama_model_decoder_start_token,
     llama_model_desc,
     llama_model_free,
     llama_model_get_vocab,
+    llama_model_has_decoder,
+    llama_model_has_encoder,
+    llama_model_is_diffusion,
+    llama_model_is_hybrid,
+    llama_model_is_recurrent,
     llama_model_load_from_file,
     llama_model_load_from_splits,
     llama_model_meta_count,
@@ -219,12 +236,16 @@ from pyllama.api.model import (
     llama_model_meta_key_str,
     llama_model_meta_val_str,
     llama_model_meta_val_str_by_index,
+    llama_model_n_cls_out,
     llama_model_n_ctx_train,
     llama_model_n_embd,
+    llama_model_n_embd_inp,
+    llama_model_n_embd_out,
     llama_model_n_head,
     llama_model_n_head_kv,
     llama_model_n_layer,
     llama_model_n_params,
+    llama_model_n_swa,
     llama_model_rope_freq_scale_train,
     llama_model_rope_type,
     llama_model_size,
