@@ -6,14 +6,16 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateSyntaxError, nodes
-from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from pyllama.core.chat_budget import Budget, TemplateLimitError
+from pyllama.core.chat_sandbox import BUDGET, Sandbox
 from pyllama.errors import TemplateError
 
 Message = Mapping[str, Any]
+
+MAX_SOURCE = 1 << 20  # characters
 
 
 class _Generation(Extension):
@@ -30,12 +32,6 @@ class _Generation(Extension):
         return caller()
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
-        """Jinja would print nothing in its place, and carry on."""
-        raise SecurityError(f"it reaches for the Python attribute {attribute!r}")
-
-
 def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
@@ -47,19 +43,27 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str) -> None:
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
-        sandbox.filters["tojson"] = _to_json
+        if len(source) > MAX_SOURCE:
+            raise TemplateError(f"the chat template has {len(source)} characters, and at most {MAX_SOURCE} are taken")
+        extensions = [loopcontrols, _Generation]
+        sandbox = Sandbox({"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            self._template = sandbox.from_string(source)
+            self._template = sandbox.from_string(sandbox.metered(source))
         except TemplateSyntaxError as error:
             raise TemplateError(f"the chat template has an error in line {error.lineno}: {error.message}") from None
         except Exception as error:
             raise TemplateError(f"the chat template cannot be compiled: {error}") from error
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool, **variables: Any) -> str:
+    def render(self, messages: Sequence[Message], add_generation_prompt: bool, /, **variables: Any) -> str:
+        variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        outer = BUDGET.set(Budget(variables))
         try:
-            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt, **variables)
+            return self._template.render(variables)
+        except TemplateLimitError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise TemplateError(f"the chat template failed: {error}") from error
+        finally:
+            BUDGET.reset(outer)

@@ -1,0 +1,33 @@
+"""Chat prompts in llama.cpp's built-in formats."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pyllama.core.chat_layouts import LAYOUTS
+from pyllama.core.chat_signs import find_layout
+from pyllama.core.tokenizer.vocab import as_text
+from pyllama.errors import ArgumentError, TemplateError
+
+
+@dataclass(slots=True)
+class llama_chat_message:
+    role: str | bytes
+    content: str | bytes
+
+
+def llama_chat_apply_template(tmpl: str | bytes | None, chat: Sequence[llama_chat_message], add_ass: bool) -> str:
+    """The prompt for a chat, with the start of the assistant's turn if `add_ass`.
+
+    `tmpl` is a built-in name, None for chatml, or a Jinja template, which is not run but matched to a built-in format.
+    """
+    layout = find_layout("chatml" if tmpl is None else as_text(tmpl))
+    if layout is None:
+        raise TemplateError(f"the template is none of the built-in ones, which are: {', '.join(LAYOUTS)}")
+    if not isinstance(chat, Sequence) or not all(isinstance(message, llama_chat_message) for message in chat):
+        raise ArgumentError("chat must be a sequence of llama_chat_message")
+    return layout.render([(as_text(message.role), as_text(message.content)) for message in chat], bool(add_ass))
+
+
+def llama_chat_builtin_templates() -> list[str]:
+    """The names that llama_chat_apply_template takes."""
+    return list(LAYOUTS)

@@ -1,0 +1,118 @@
+"""Turns a chat request into the tokens of a prompt, and all that is needed to generate and read its reply."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyllama.common.chat.adapt import adapted, completed
+from pyllama.common.chat.disguise import guarded, is_control
+from pyllama.common.chat.grammar import reply_constraint
+from pyllama.common.chat.parser import ReplyParser
+from pyllama.common.chat.request import ChatRequest, Conversation, Demands, checked
+from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, THOUGHTS, ReplyForm
+from pyllama.common.chat.templates import compiled
+from pyllama.common.chat.traits import ToolTraits, tool_traits_of, traits_of
+from pyllama.core.chat_budget import TemplateLimitError
+from pyllama.core.grammar import Constraint
+from pyllama.core.tokenizer.special import NO_TOKEN
+from pyllama.core.tokenizer.vocab import Fragment, Vocab
+from pyllama.errors import TemplateError
+
+_DEVELOPER = re.compile("""['"]developer['"]""")
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    tokens: list[int]
+    text: str  # as the template wrote it
+    constraint: Constraint | None
+    stops: list[str]  # what ends the template's turns, where the vocabulary does not end generation there
+    shown: frozenset[int]  # the control tokens that must be spelled out in the reply
+    form: ReplyForm
+    demands: Demands
+
+    def parser(self) -> ReplyParser:
+        """A new one for each reply."""
+        return ReplyParser(self.form, self.demands.functions)
+
+
+class ChatFormat:
+    """`template` is Jinja source or a built-in name.
+
+    Control tokens that are spelled out anywhere in a request stay text, unless `special_in_messages`.
+    """
+
+    def __init__(self, vocab: Vocab, template: str, special_in_messages: bool = False) -> None:
+        self._vocab, self._template, self._render = vocab, template, compiled(template)
+        self._special_in_messages = special_in_messages
+        self._traits = traits_of(template)
+
+    def tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The conversation so far, and the start of the assistant's turn."""
+        return self.prepare(ChatRequest(messages)).tokens
+
+    def prepare(self, request: ChatRequest) -> ChatPrompt:
+        vocab = self._vocab
+        chat, demands = checked(request)
+        has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
+        native = tool_traits_of(self._template) if chat.tools or has_calls else None
+        if demands.choice == "none" and not (native and native.lists_tools):
+            chat = replace(chat, tools=[])
+        if native:
+            demands = replace(demands, parallel=demands.parallel and native.has_parallel)
+
+        def render(chat: Conversation) -> str:
+            return self._text(chat, native, request)
+
+        if self._special_in_messages:
+            fragments = vocab.split_special(render(chat), True)
+        else:
+            fragments = guarded(vocab, self._template, chat, render)
+        text = "".join(f if isinstance(f, str) else vocab.texts[f] for f in fragments)
+        form = replace(self._form(text, request), syntax=(native.syntax if native else HERMES) if chat.tools else None)
+        stops = self._stops()
+        spelled = [f for markup in (*form.markup, *stops) for f in vocab.split_special(markup, True)]
+        shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.endings
+        constraint = reply_constraint(vocab, form, demands, stops)
+        return ChatPrompt(self._encoded(fragments), text, constraint, stops, shown, form, demands)
+
+    def _text(self, chat: Conversation, native: ToolTraits | None, request: ChatRequest) -> str:
+        vocab, prompt = self._vocab, request.add_generation_prompt
+        chat = adapted(chat, self._traits, native, has_developer=bool(_DEVELOPER.search(self._template)))
+        names = {f"{role}_token": vocab.texts[t] for role, t in vocab.roles.tokens.items() if t != NO_TOKEN}
+        variables = names | chat.variables | {"tools": chat.tools or self._traits.no_tools}
+        try:
+            text = self._render(chat.messages, prompt, variables)
+        except TemplateError as error:
+            if isinstance(error, TemplateLimitError) or completed(chat.tools) == chat.tools:
+                raise
+            text = self._render(chat.messages, prompt, variables | {"tools": completed(chat.tools)})
+        # Some templates begin the reasoning whatever enable_thinking says.
+        begun = [thought.end for thought in THOUGHTS if text.rstrip().endswith(thought.start)]
+        return text + "".join(begun) if prompt and request.reasoning is False else text
+
+    def _form(self, text: str, request: ChatRequest) -> ReplyForm:
+        form = ReplyForm(parse_reasoning=request.parse_reasoning, may_think=request.reasoning is not False)
+        if self._traits.has_channels:
+            return replace(form, has_channels=True)
+        tail = text.rstrip() if request.add_generation_prompt else ""
+        for thought in THOUGHTS:
+            if tail.endswith(thought.end):
+                break
+            if tail.endswith(thought.start):
+                return replace(form, thought=thought, is_thinking=True)
+            if thought.start in self._template or thought.end in self._template:
+                return replace(form, thought=thought)
+        return form
+
+    def _stops(self) -> list[str]:
+        ends = [END_OF_CALL, END_OF_ANSWER] if self._traits.has_channels else [self._traits.end_of_turn]
+        endings = {self._vocab.texts[token] for token in self._vocab.roles.endings}
+        return [end for end in ends if end and end not in endings]
+
+    def _encoded(self, fragments: list[Fragment]) -> list[int]:
+        """BOS comes once, whoever adds it."""
+        vocab = self._vocab
+        first = next((f for f in fragments if not isinstance(f, str) or f.strip()), None)
+        return [vocab.bos] * (vocab.add_bos and first != vocab.bos) + vocab.encode_fragments(fragments)

@@ -1,0 +1,80 @@
+"""The grammar of a whole reply: perhaps reasoning, and then an answer or calls."""
+
+from collections.abc import Sequence
+
+from pyllama.common.chat import syntaxes as marks
+from pyllama.common.chat.call_grammar import CallGrammar, object_heads
+from pyllama.common.chat.lark import ANYTHING, GAP, SPACES, Lark, either, quoted, without
+from pyllama.common.chat.request import Demands
+from pyllama.common.chat.syntaxes import HARMONY, ReplyForm
+from pyllama.core.grammar import Constraint, lark_json
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import GrammarError
+
+
+def reply_constraint(vocab: Vocab, form: ReplyForm, demands: Demands, stops: Sequence[str]) -> Constraint | None:
+    if form.syntax is None and demands.schema is None:
+        return None
+    lark = Lark(vocab)
+    grammar = _ReplyGrammar(lark, form, demands)
+    ending = f"{either(map(lark.markup, stops))}?" if stops else ""
+    return Constraint.lark(lark.source(f"{grammar.channels() if form.has_channels else grammar.reply()} {ending}"))
+
+
+class _ReplyGrammar:
+    def __init__(self, lark: Lark, form: ReplyForm, demands: Demands) -> None:
+        self._lark, self._form, self._demands = lark, form, demands
+        self._calls = CallGrammar(lark, form.syntax, demands) if form.syntax and demands.functions else None
+        try:
+            self._json = None if demands.schema is None else lark.rule(lark_json(demands.schema))
+        except GrammarError as error:
+            raise GrammarError(f"response_format: {error}") from None
+
+    def reply(self) -> str:
+        form, lark = self._form, self._lark
+        if form.thought is None or not (form.is_thinking or form.may_think):
+            return self._answer(ANYTHING, "")
+        rest = f"{lark.until(without([form.thought.end]), form.thought.end)} {self._answer(ANYTHING, GAP)}"
+        if form.is_thinking:
+            return rest
+        start = lark.until(r"/[ \n]{0,4}/", form.thought.start)
+        return either([f"{start} {rest}", self._answer(_not_starting(ANYTHING, [form.thought.start]), "")])
+
+    def channels(self) -> str:
+        lark, demands = self._lark, self._demands
+        text = without([marks.END_OF_MESSAGE])
+
+        def message(channel: str) -> str:
+            body = lark.until(text, marks.END_OF_MESSAGE + marks.NEXT_MESSAGE)
+            return f"({lark.markup(marks.CHANNEL + channel + marks.BODY)} {body})?"
+
+        calls = [self._calls.body] if self._calls and self._form.syntax is HARMONY else []
+        preamble = message("commentary") if calls and demands.choice == "auto" else ""
+        options = calls
+        if not calls or demands.choice == "auto":
+            headers = [f"{marks.CHANNEL}final{kind}{marks.BODY}" for kind in ("", f" {marks.CONSTRAIN}json")]
+            options = [*calls, f"{either(map(lark.markup, headers))} {self._answer(text, '')}"]
+        return f"{message('analysis') if self._form.may_think else ''} {preamble} {either(options)}"
+
+    def _answer(self, text: str, gap: str) -> str:
+        """`text` is what a free answer may be, and `gap` the white space before any other."""
+        lark, syntax = self._lark, self._form.syntax
+        calls = None if syntax is HARMONY else self._calls
+        is_free = self._json is None and self._demands.choice != "required"
+        options = [f"{gap} {self._json}"] if self._json and self._demands.choice != "required" else []
+        if syntax and syntax is not HARMONY:
+            text = without([syntax.marker], text)
+            if syntax.is_bare:
+                text = _not_starting(text, [h for name in self._demands.functions for h in object_heads(syntax, name)])
+        if is_free:
+            options.append(lark.terminal(text))
+        if syntax and calls:
+            lead = lark.until(text, syntax.marker) if is_free else f"{gap} {lark.markup(syntax.marker)}"
+            options.append(f"{lead} {calls.after_marker()}")
+            if syntax.is_bare:
+                options.append(f"{gap} {calls.as_json() if self._json else calls.body}")
+        return either(options)
+
+
+def _not_starting(text: str, starts: Sequence[str]) -> str:
+    return f"({text} & ~({SPACES} {either(map(quoted, starts))} {ANYTHING}))" if starts else text

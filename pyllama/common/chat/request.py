@@ -1,0 +1,215 @@
+"""A chat request in OpenAI's shapes, and the one checked form that the rest of the package works on."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pyllama.core.tokenizer.vocab import as_text
+from pyllama.errors import ArgumentError
+
+Json = dict[str, Any]
+
+MAX_DEPTH = 100
+FUNCTION_NAME = re.compile(r"[\w.:/-]{1,128}")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = ()
+    tool_choice: str | Mapping[str, Any] | None = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Mapping[str, Any] | None = None
+    arguments: Mapping[str, Any] | None = field(default_factory=dict)  # more variables for the template
+    add_generation_prompt: bool = True
+    reasoning: bool | None = None  # sets enable_thinking
+    parse_reasoning: bool = True  # if false, reasoning stays in the content
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What the template is given. Content is always a string, and a call's arguments are an object."""
+
+    messages: list[Json]
+    tools: list[Json]
+    variables: Json
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What the reply may be."""
+
+    functions: dict[str, Json]  # the schema of the arguments of each one that may be called
+    choice: Literal["none", "auto", "required"]
+    parallel: bool
+    schema: Json | None  # of an answer
+
+
+def checked(request: ChatRequest) -> tuple[Conversation, Demands]:
+    for name in ("parallel_tool_calls", "add_generation_prompt", "parse_reasoning"):
+        _typed(getattr(request, name), bool, name)
+    tools = _typed(_plain(request.tools or [], "tools"), list, "tools")
+    functions = _functions(tools)
+    choice, parallel = request.tool_choice or "auto", request.parallel_tool_calls
+    if isinstance(choice, Mapping):
+        name = _name(_typed(_plain(choice, "tool_choice").get("function"), dict, "tool_choice.function"), "tool_choice")
+        if name not in functions:
+            raise ArgumentError(f"tool_choice names {name!r}, which is not among the tools")
+        functions, choice, parallel = {name: functions[name]}, "required", False
+    if choice not in ("none", "auto", "required"):
+        raise ArgumentError(f"tool_choice must be 'none', 'auto', 'required' or a function, not {choice!r}")
+    if choice == "required" and not functions:
+        raise ArgumentError("tool_choice is 'required', but there are no tools")
+    schema = _answer_schema(_plain(request.response_format, "response_format"))
+    if choice == "none" or not functions:
+        demands = Demands({}, "none", parallel, schema)
+    else:
+        demands = Demands(functions, "auto" if choice == "auto" else "required", parallel, schema)
+    return Conversation(_messages(request.messages), tools, _variables(request)), demands
+
+
+def _plain(value: Any, where: str, depth: int = 0) -> Any:
+    """A copy that is made only of JSON's types."""
+    if depth > MAX_DEPTH:
+        raise ArgumentError(f"{where[:60]}... is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, str):
+        try:
+            return as_text(value)
+        except ArgumentError as error:
+            raise ArgumentError(f"{where}: {error}") from None
+    if isinstance(value, Mapping):
+        keys = [_plain(_typed(key, str, f"each key of {where}"), where) for key in value]
+        return {key: _plain(value[key], f"{where}.{key}", depth + 1) for key in keys}
+    if isinstance(value, list | tuple):
+        return [_plain(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
+    if value is None or isinstance(value, int | float):
+        return value
+    raise ArgumentError(f"{where} must be JSON data, not {type(value).__name__}")
+
+
+def _typed(value: Any, kind: type, where: str) -> Any:
+    if not isinstance(value, kind):
+        raise ArgumentError(f"{where} must be {_KINDS[kind]}, not {value!r:.40}")
+    return value
+
+
+def _name(function: Json, where: str) -> str:
+    name: str = _typed(function.get("name"), str, f"{where}.function.name")
+    if not FUNCTION_NAME.fullmatch(name):
+        raise ArgumentError(f"{where}.function.name must be 1 to 128 letters, digits or _-.:/, not {name!r:.40}")
+    return name
+
+
+def _function_of(entry: Any, where: str) -> Json:
+    if _typed(entry, dict, where).get("type", "function") != "function":
+        raise ArgumentError(f"{where}.type must be 'function', not {entry['type']!r:.40}")
+    function: Json = _typed(entry.get("function"), dict, f"{where}.function")
+    return function
+
+
+def _functions(tools: list[Any]) -> dict[str, Json]:
+    functions = {}
+    for index, tool in enumerate(tools):
+        function = _function_of(tool, where := f"tools[{index}]")
+        if (name := _name(function, where)) in functions:
+            raise ArgumentError(f"{where}.function.name: there are two tools named {name!r}")
+        _typed(function.get("description") or "", str, f"{where}.function.description")
+        schema = _typed(function.get("parameters") or {"properties": {}}, dict, f"{where}.function.parameters")
+        if schema.get("type", "object") != "object":
+            raise ArgumentError(f"{where}.function.parameters must describe an object, not {schema['type']!r:.40}")
+        _typed(schema.get("properties", {}), dict, f"{where}.function.parameters.properties")
+        _typed(schema.get("required", []), list, f"{where}.function.parameters.required")
+        functions[name] = {"type": "object", **schema}
+    return functions
+
+
+def _answer_schema(form: Any) -> Json | None:
+    kind = "text" if form is None else _typed(form, dict, "response_format").get("type")
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        schema, where = form.get("schema") or {"type": "object"}, "response_format.schema"
+    elif kind == "json_schema":
+        holder = _typed(form.get("json_schema"), dict, "response_format.json_schema")
+        schema, where = holder.get("schema"), "response_format.json_schema.schema"
+    else:
+        raise ArgumentError(f"response_format.type must be 'text', 'json_object' or 'json_schema', not {kind!r:.40}")
+    return dict(_typed(schema, dict, where))
+
+
+def _variables(request: ChatRequest) -> Json:
+    variables: Json = _typed(_plain(request.arguments or {}, "arguments"), dict, "arguments")
+    if taken := [name for name in _RESERVED if name in variables]:
+        raise ArgumentError(f"arguments.{taken[0]} cannot be set, because the request gives it")
+    if request.reasoning is not None:
+        variables["enable_thinking"] = _typed(request.reasoning, bool, "reasoning")
+    if "enable_thinking" in variables:  # the string "false" would turn it on
+        _typed(variables["enable_thinking"], bool, "arguments.enable_thinking")
+    return variables
+
+
+def _messages(given: Any) -> list[Json]:
+    messages: list[Json] = _typed(_plain(given, "messages"), list, "messages")
+    if not messages:
+        raise ArgumentError("messages is empty")
+    unanswered: list[str] = []
+    for index, message in enumerate(messages):
+        role = _typed(message, dict, where := f"messages[{index}]").get("role")
+        if role not in _ROLES:
+            raise ArgumentError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}")
+        if role != "assistant" and "content" not in message:
+            raise ArgumentError(f"{where}.content is missing")
+        message["content"] = _text(message.get("content"), f"{where}.content")
+        for key in [key for key, value in message.items() if value is None]:  # templates ask only if a key is there
+            del message[key]
+        for key in ("name", "tool_call_id", "reasoning_content"):
+            _typed(message.get(key, ""), str, f"{where}.{key}")
+        if calls := _calls(message, index):
+            message["tool_calls"], unanswered = calls, [call["id"] for call in calls]
+        if role in ("tool", "function"):
+            message["role"] = "tool"
+            answered = message.setdefault("tool_call_id", unanswered[0] if unanswered else f"call_{index}")
+            unanswered = [other for other in unanswered if other != answered]
+    return messages
+
+
+def _text(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise ArgumentError(f"{where} must be a string or a list of text parts, not {content!r:.40}")
+    for index, part in enumerate(content):
+        if (kind := _typed(part, dict, f"{where}[{index}]").get("type")) != "text":
+            raise ArgumentError(f"{where}[{index}].type must be 'text', not {kind!r:.40}")
+        _typed(part.get("text"), str, f"{where}[{index}].text")
+    return "\n".join(part["text"] for part in content)
+
+
+def _calls(message: Json, position: int) -> list[Json]:
+    """Takes them out of the message, in today's form or the older function_call."""
+    older = [{"function": message.pop("function_call")}] if "function_call" in message else []
+    calls = _typed(message.pop("tool_calls", None) or older, list, field := f"messages[{position}].tool_calls")
+    if calls and message["role"] != "assistant":
+        raise ArgumentError(f"{field}: only the assistant can call tools")
+    return [_call(call, f"{field}[{index}]", f"call_{position}_{index}") for index, call in enumerate(calls)]
+
+
+def _call(call: Any, where: str, default_id: str) -> Json:
+    function = _function_of(call, where)
+    arguments, field = function.get("arguments") or {}, f"{where}.function.arguments"
+    if isinstance(arguments, str):
+        try:
+            decoded = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            raise ArgumentError(f"{field} is not JSON: {error}") from None
+        arguments = _plain(decoded, field)
+    return {
+        "id": _typed(call.get("id") or default_id, str, f"{where}.id"),
+        "type": "function",
+        "function": {"name": _name(function, where), "arguments": _typed(arguments, dict, field)},
+    }

@@ -1,0 +1,94 @@
+"""What the parser and the grammar need to know of a function's JSON Schema."""
+
+from typing import Any
+
+from pyllama.common.chat.request import Json
+
+_TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
+ANY_TYPE = frozenset([*_TYPES.values(), "object"])
+_DATA_KEYWORDS = ("const", "enum", "default", "examples")
+_NAME_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+_MOST_REFERENCES = 32
+
+
+def type_of(value: object) -> str:
+    return _TYPES.get(type(value), "object")
+
+
+def resolved(schema: Any, root: Json) -> Json:
+    """With its local $ref, or its lone allOf, followed."""
+    for _ in range(_MOST_REFERENCES):
+        if not isinstance(schema, dict):
+            break
+        if isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
+            keyword, target = "allOf", parts[0]
+        elif str(schema.get("$ref")).startswith("#"):
+            keyword, target = "$ref", root
+            for step in schema["$ref"].split("/")[1:]:
+                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        else:
+            return schema
+        schema = target | {k: v for k, v in schema.items() if k != keyword} if isinstance(target, dict) else None
+    return {}
+
+
+def alternatives(schema: Any, root: Json) -> list[Json]:
+    """Schemas of one type each, or of none, that together allow what this one does."""
+    found: list[Json] = []
+    waiting = [schema]
+    for _ in range(_MOST_REFERENCES * 8):
+        if not waiting:
+            return found
+        schema = resolved(waiting.pop(0), root)
+        keyword = next((k for k in ("anyOf", "oneOf", "enum", "type") if isinstance(schema.get(k), list)), None)
+        rest = {k: v for k, v in schema.items() if k != keyword}
+        if keyword in ("anyOf", "oneOf"):
+            waiting += [rest | part if isinstance(part, dict) else rest for part in schema[keyword]]
+        elif keyword == "type":
+            waiting += [rest | {"type": str(name)} for name in schema["type"]]
+        elif keyword == "enum" or "const" in schema:
+            found += [{"type": type_of(v), "const": v} for v in schema[keyword]] if keyword else [_constant(schema)]
+        else:
+            found.append(schema)
+    return [{}]
+
+
+def _constant(schema: Json) -> Json:
+    return {"type": type_of(schema["const"]), "const": schema["const"]}
+
+
+def types_of(schema: Any, root: Json) -> frozenset[str]:
+    names = frozenset(str(option.get("type")).replace("integer", "number") for option in alternatives(schema, root))
+    return names if names <= ANY_TYPE else ANY_TYPE
+
+
+def properties_of(root: Json) -> Json:
+    properties = resolved(root, root).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def closed(root: Json) -> Json:
+    """A function takes the arguments that it lists and no others, unless its schema says so."""
+    is_plain = "properties" in root and not root.keys() & {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
+    if is_plain and set(map(str, root.get("required", ()))) <= root["properties"].keys():
+        return {"additionalProperties": False, **root}
+    return root
+
+
+def standing_alone(schema: Any, root: Json) -> Any:
+    """A schema whose references point into `root`, as a document of its own."""
+    moved = _moved(schema)
+    return schema if moved == schema else {**moved, "$defs": {"root": _moved(root)}}
+
+
+def _moved(value: Any, holds_names: bool = False) -> Any:
+    if isinstance(value, list):
+        return [_moved(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if holds_names:
+        return {name: _moved(schema) for name, schema in value.items()}
+    moved = {k: v if k in _DATA_KEYWORDS else _moved(v, k in _NAME_KEYWORDS) for k, v in value.items() if k != "$id"}
+    if str(value.get("$ref")).startswith("#"):
+        moved["$ref"] = "#/$defs/root" + value["$ref"][1:]
+    return moved

@@ -1,0 +1,105 @@
+"""Bounds on the time and memory that a template may take, and the size of what its operations would make."""
+
+import re
+import time
+from collections.abc import Mapping, MappingView, Sequence
+from itertools import permutations
+from typing import Any
+
+from pyllama.errors import TemplateError
+
+MAX_SECONDS = 5.0  # of the thread's processor time
+BASE_ALLOWANCE = 1 << 26  # characters made, in all
+MAX_INTEGER_BITS = 1 << 14
+_ITEM = 16  # what a step, or an item of a list, counts as
+_CLOCK_INTERVAL = 1 << 10
+
+# Filters and methods whose result grows with a number that they are given: once, or for each character.
+_PADDING = {"batch", "center", "ljust", "rjust", "round", "slice", "to_bytes", "zfill"}
+_SPREADING = {"expandtabs", "indent", "tojson", "translate", "urlize", "wordwrap"}
+_FIELD = re.compile(r"%(?:\([^()]*\))?([-+ #*.\d]*)|\{([^{}]*\{?)")
+
+
+class TemplateLimitError(TemplateError):
+    """A template that took too much time or memory."""
+
+
+class Budget:
+    """For one rendering. A template may copy all its input for each message, as those that gather text in a loop do."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self._sizes: dict[int, tuple[object, int]] = {}  # each container is held, so that its id stays its own
+        self._left = self._next_check = BASE_ALLOWANCE + self.size(variables) * (len(variables["messages"]) + 16)
+        self._deadline = time.thread_time() + MAX_SECONDS
+
+    def size(self, value: object) -> int:
+        """About as many characters as it would print."""
+        if isinstance(value, str | bytes):
+            return len(value)
+        if isinstance(value, int):
+            return value.bit_length() // 3
+        if isinstance(value, range):
+            return len(value) * _ITEM
+        if not isinstance(value, list | tuple | set | dict | MappingView):
+            return 0
+        if id(value) not in self._sizes:
+            items: Any = [*value, *value.values()] if isinstance(value, dict) else value
+            self._sizes[id(value)] = value, sum(self.size(item) + _ITEM for item in items)
+        return self._sizes[id(value)][1]
+
+    def afford(self, size: int) -> None:
+        if size > self._left:
+            raise TemplateLimitError("the chat template loops too long, or makes too much text")
+
+    def spend(self, size: int = 0) -> None:
+        self.afford(size + _ITEM)
+        self._left -= size + _ITEM
+        if self._left < self._next_check:
+            self._next_check = self._left - _CLOCK_INTERVAL
+            if time.thread_time() > self._deadline:
+                raise TemplateLimitError(f"the chat template ran for more than {MAX_SECONDS:g} seconds")
+
+    def afford_operator(self, operator: str, left: Any, right: Any) -> None:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > MAX_INTEGER_BITS:
+                raise TemplateLimitError("the chat template makes too large a number")
+        elif operator == "*":
+            self.afford(self.size(left) * _count(right) + self.size(right) * _count(left))
+        elif operator == "%":
+            self.afford_call("format", left, right if isinstance(right, tuple) else [right])
+
+    def afford_call(self, name: str, subject: Any, operands: Sequence[Any]) -> None:
+        """Refuse a filter or method before it runs, if its result could be many times larger than its input."""
+        if name in _PADDING:
+            self.afford(sum(map(_count, operands)) * max(map(self.size, ["x", *operands])))
+        elif name in _SPREADING:
+            text = subject if isinstance(subject, str) and name in ("indent", "expandtabs") else None
+            places = self.size(subject) if text is None else len(text.splitlines()) + text.count("\t") + 1
+            self.afford(places * sum(_count(operand) + self.size(operand) for operand in operands))
+        elif name == "join":
+            items, glue = (subject, operands) if isinstance(subject, list) else (operands[0], [subject])
+            self.afford(self.size(items) + len(items) * sum(map(self.size, glue)))
+        elif name == "replace":
+            whole, *texts = (v.decode("latin-1") if isinstance(v, bytes) else str(v) for v in (subject, *operands))
+            self.afford(sum(whole.count(old) * len(new) for old, new in permutations(texts[:3], 2)))
+        elif name in ("format", "format_map"):
+            self._afford_format(str(subject), operands)
+
+    def _afford_format(self, form: str, operands: Sequence[Any]) -> None:
+        largest = max(map(self.size, [0, *operands]))
+        total = 0
+        for field in _FIELD.finditer(form):
+            spec = field[1] or field[2] or ""
+            total += largest + _width(spec)
+            if "*" in spec or spec.endswith("{"):  # a width that an operand gives
+                total += _width(operands)
+            self.afford(total)
+
+
+def _count(value: object) -> int:
+    return abs(value) if isinstance(value, int) else 0
+
+
+def _width(value: object) -> int:
+    return sum(int(digits[:20]) for digits in re.findall(r"[1-9]\d*", str(value)))

@@ -1,0 +1,113 @@
+"""Jinja's immutable sandbox, with every loop, call and new value charged to a budget."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, NoReturn
+
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from pyllama.core.chat_budget import Budget
+
+# It is unset while a template compiles, which keeps Jinja from working out constant expressions then.
+BUDGET: ContextVar[Budget] = ContextVar("budget")
+
+
+def _made(value: Any) -> Any:
+    budget = BUDGET.get()
+    budget.spend(budget.size(value))
+    return value
+
+
+def _counted(items: Iterable[Any]) -> Iterator[Any]:
+    budget = BUDGET.get()
+    for item in items:
+        budget.spend()
+        yield item
+
+
+def _copied(value: Any) -> Any:
+    """A slice, which shares its items."""
+    BUDGET.get().spend(len(value))
+    return value
+
+
+def _charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = int(hasattr(function, "jinja_pass_arg"))  # Jinja gives some filters a context before their subject
+
+    @wraps(function)
+    def charged(*args: Any, **options: Any) -> Any:
+        subject, operands = list(args[first]) if name == "join" else args[first], args[first + 1 :]
+        BUDGET.get().afford_call(name, subject, [*operands, *options.values()])
+        return _made(function(*args[:first], subject, *operands, **options))
+
+    return charged
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        """Without its contents, which can grow after they were charged."""
+        return "<Namespace>"
+
+
+class _Metering(NodeTransformer):
+    """Routes what Jinja would compile to plain Python through filters."""
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = self.generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _through("_counted", node.iter)
+        elif isinstance(node, nodes.Concat):
+            return _through("join", nodes.List(node.nodes, lineno=node.lineno))
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            return _through("_copied", node)
+        elif isinstance(node, nodes.List | nodes.Dict) or (isinstance(node, nodes.Tuple) and node.ctx == "load"):
+            return _through("_made", node)
+        return node
+
+
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["+", "*", "**", "%"])
+
+    def __init__(self, filters: dict[str, Callable[..., Any]], **options: Any) -> None:
+        super().__init__(finalize=_made, **options)
+        self.filters = {name: _charged(name, function) for name, function in (self.filters | filters).items()}
+        self.filters |= {"_made": _made, "_counted": _counted, "_copied": _copied}
+        self.globals["namespace"] = _Namespace
+        del self.globals["lipsum"]
+
+    def metered(self, source: str) -> nodes.Template:
+        tree = self.parse(source)
+        _Metering().visit(tree)
+        tree.set_environment(self)
+        return tree
+
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:
+        return "".join(map(_made, pieces))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
+        if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
+            args = (list(args[0]), *args[1:]) if method.__name__ == "join" and args else args
+            given = [value for key, value in options.items() if key not in ("_loop_vars", "_block_vars")]
+            BUDGET.get().afford_call(method.__name__, subject, [*args, *given])
+        BUDGET.get().spend()
+        return _made(super().call(context, function, *args, **options))
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        BUDGET.get().afford_operator(operator, left, right)
+        return _made(super().call_binop(context, operator, left, right))
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        """Jinja would print nothing in its place, and carry on."""
+        raise SecurityError(f"it reaches for the Python attribute {attribute!r}")
