@@ -1,6 +1,7 @@
 """The header: every public name of the flat API, by topic. docs/api.md gives the conventions."""
 
 from pyllama.api.batch import llama_batch, llama_batch_add, llama_batch_free, llama_batch_get_one, llama_batch_init
+from pyllama.api.chat import llama_chat_apply_template, llama_chat_builtin_templates, llama_chat_message
 from pyllama.api.constants import (
     GGML_LOG_LEVEL_CONT,
     GGML_LOG_LEVEL_DEBUG,
