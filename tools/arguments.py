@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ import pyllama
 from pyllama.common.locate import HubOptions, hub_model, local_model
 from pyllama.errors import ArgumentError
 
-_DASHES = "\0--"  # stands for a value of "--", which argparse would drop; no real argument holds a NUL
+_VALUE = "\0"  # marks a value, which argparse might take for a flag, or drop if it is "--"; no real argument has a NUL
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,25 +33,31 @@ class Parser(argparse.ArgumentParser):
             if word == "--":
                 others += words
             elif word.startswith("-"):
-                flags.append(self._long_form(word, words))
+                flags += self._long_form(word, words)
             else:
                 others.append(word)
         return self.parse_args(flags + (["--", *others] if others else []))
 
-    def _long_form(self, word: str, following: Iterator[str]) -> str:
+    def _long_form(self, word: str, following: Iterator[str]) -> list[str]:
         flag, equals, attached = word.partition("=")
         action = self._option_string_actions.get(flag.replace("_", "-"))
         if action is None:
             self.error(f"the flag {flag} is unknown or not supported")
         if action.nargs == 0:
-            return action.option_strings[-1] + equals + attached
+            return [action.option_strings[-1] + equals + attached]
+        if isinstance(action.nargs, int):
+            values = [attached] if equals else []
+            values += islice(following, action.nargs - len(values))
+            if len(values) < action.nargs:
+                self.error(f"{flag} needs {action.nargs} values")
+            return [action.option_strings[-1], *(_VALUE + value for value in values)]
         value = attached if equals else next(following, None)
         if value is None:
             self.error(f"{flag} needs a value")
-        return f"{action.option_strings[-1]}={_DASHES if value == '--' else value}"
+        return [f"{action.option_strings[-1]}={_VALUE}{value}"]
 
     def _get_value(self, action: argparse.Action, arg_string: str) -> Any:
-        return super()._get_value(action, "--" if arg_string == _DASHES else arg_string)
+        return super()._get_value(action, arg_string.removeprefix(_VALUE))
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")

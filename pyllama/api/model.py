@@ -14,6 +14,7 @@ from pyllama.core.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
+from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.shards import Shards, shard_name
 from pyllama.models import find_architecture
 
@@ -191,14 +192,13 @@ def llama_model_chat_template(model: llama_model, name: str | None) -> str | Non
     return _model(model).metadata.string(key, "") or None
 
 
-def _scalar_metadata(model: llama_model) -> list[tuple[str, str]]:
+def scalar_metadata(metadata: Metadata) -> list[tuple[str, str]]:
     def spell(value: object) -> str:
         return (
             f"{value:f}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
         )
 
-    items = _model(model).metadata.items()
-    return [(key, spell(value)) for key, value in items if not isinstance(value, list | np.ndarray)]
+    return [(key, spell(value)) for key, value in metadata.items() if not isinstance(value, list | np.ndarray)]
 
 
 def llama_model_meta_key_str(key: int) -> str | None:
@@ -210,18 +210,18 @@ def llama_model_meta_key_str(key: int) -> str | None:
 
 def llama_model_meta_count(model: llama_model) -> int:
     """The keys that are not arrays, which are all that the other metadata functions see."""
-    return len(_scalar_metadata(model))
+    return len(scalar_metadata(_model(model).metadata))
 
 
 def llama_model_meta_val_str(model: llama_model, key: str | bytes) -> str | None:
-    return dict(_scalar_metadata(model)).get(os.fsdecode(key))
+    return dict(scalar_metadata(_model(model).metadata)).get(os.fsdecode(key))
 
 
 def llama_model_meta_key_by_index(model: llama_model, i: int) -> str | None:
-    items = _scalar_metadata(model)
+    items = scalar_metadata(_model(model).metadata)
     return items[i][0] if 0 <= i < len(items) else None
 
 
 def llama_model_meta_val_str_by_index(model: llama_model, i: int) -> str | None:
-    items = _scalar_metadata(model)
+    items = scalar_metadata(_model(model).metadata)
     return items[i][1] if 0 <= i < len(items) else None

@@ -39,7 +39,7 @@ def joined_tokens(vocab: Vocab, texts: Sequence[str | bytes], parse_special: boo
     separator = vocab.roles.tokens["sep"]
     between = [separator] if separator >= 0 and vocab.kind != "bert" else []
     for other in others:
-        tokens += between + other[other[:1] == [vocab.bos] :]
+        tokens += between + other[len(vocab.opening) :]
     return tokens
 
 

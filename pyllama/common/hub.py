@@ -24,6 +24,7 @@ _CHECKPOINT_FILES = re.compile(
     r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
     r"|tokenizer\.model|merges\.txt|chat_template\.jinja|model[^/]*\.safetensors(\.index\.json)?"
 )
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _SMALLEST_SHOWN = 4 << 20
 
 
@@ -99,7 +100,10 @@ class Repository:
 
     def download_checkpoint(self, files: Sequence[str]) -> Path:
         """The folder that holds them."""
-        if not (wanted := checkpoint_files(files)):
+        wanted = checkpoint_files(files)
+        if not wanted and _ADAPTER_FILES[0] in files:
+            wanted = [file for file in _ADAPTER_FILES if file in files]
+        if not wanted:
             raise DownloadError(f"{self.name} has neither a GGUF model nor a config.json with safetensors weights")
         wanted.sort(key=lambda file: file.endswith(".safetensors"))  # so that whole weights imply a whole tokenizer
         return [self.download(file) for file in wanted][-1].parent

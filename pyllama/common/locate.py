@@ -120,6 +120,18 @@ def checkpoint_folder(text: str, options: HubOptions, remote: bool = False) -> t
     return repository.download_checkpoint(repository.files()), name.rpartition("/")[2]
 
 
+def base_model(text: str, options: HubOptions) -> Path:
+    """What an adapter was made for: a GGUF file or a folder as it is, or the folder of a repository's config.json."""
+    path = Path(text)
+    if path.exists():
+        return path
+    if path.is_absolute() or text.startswith(".") or text.lower().endswith(".gguf"):
+        raise ArgumentError(f"the base model {path} does not exist; name it with --base")
+    from pyllama.common.hub import Repository
+
+    return Repository(parse_repository(text)[0], options.token, options.offline).download("config.json").parent
+
+
 def model_source(text: str, options: HubOptions) -> Source:
     """What a file, a folder or a repository of safetensors holds."""
     is_repository = "/" in text and _REPOSITORY.fullmatch(text) and not text.lower().endswith(".gguf")

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_config(path: Path) -> Metadata:
+    """A null counts as a missing key."""
+    if not path.is_file():
+        raise ModelFileError(f"{path.parent} is not a Hugging Face model folder: it has no {path.name}")
+    return Metadata({key: value for key, value in read_json(path).items() if value is not None})
+
+
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
@@ -42,34 +49,17 @@ def _open(path: Path) -> Iterator[Any]:
         raise ModelFileError(f"{path} is missing, cut short or damaged: {error}") from error
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        if not (folder / "config.json").is_file():
-            raise ModelFileError(f"{folder} is not a Hugging Face model folder: it has no config.json")
-        self.config = Metadata({k: v for k, v in read_json(folder / "config.json").items() if v is not None})
-        if "quantization_config" in self.config:
-            raise UnsupportedError(f"{folder} is already quantized (quantization_config); convert the original")
+class Safetensors:
+    def __init__(self, paths: Sequence[Path]) -> None:
         self.shapes: dict[str, Shape] = {}
         self._homes: dict[str, tuple[Path, str]] = {}
-        for path in self._weight_files():
+        for path in paths:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 - not a dict
                     part = file.get_slice(name)
                     self.shapes[name], self._homes[name] = tuple(part.get_shape()), (path, part.get_dtype())
         if not self.shapes:
-            raise ModelFileError(f"the safetensors files in {folder} hold no tensors")
-
-    def _weight_files(self) -> list[Path]:
-        if index := read_json(self.folder / "model.safetensors.index.json").get("weight_map"):
-            names = sorted({str(name) for name in index.values()}) if isinstance(index, dict) else [""]
-            if any(not name or Path(name).name != name for name in names):
-                raise ModelFileError(f"the weight_map in {self.folder} must name files of that folder")
-            return [self.folder / name for name in names]
-        files = sorted(self.folder.glob("model*.safetensors")) or sorted(self.folder.glob("*.safetensors"))
-        if not files:
-            raise ModelFileError(f"{self.folder} has no .safetensors files; PyTorch .bin files cannot be read")
-        return files
+            raise ModelFileError(f"the safetensors files in {paths[0].parent} hold no tensors")
 
     def main_type(self) -> GgmlType:
         """The 16-bit type that loses least of the largest tensor: BF16 if it is that, and otherwise F16."""
@@ -88,3 +78,24 @@ class Checkpoint:
         with _open(self._homes[name][0]) as file:
             values: Array = file.get_slice(name)[rows]
         return values
+
+
+class Checkpoint(Safetensors):
+    def __init__(self, folder: Path) -> None:
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise ModelFileError(f"{folder} is an adapter, not a model; convert it with llama-convert, for --lora")
+        self.folder, self.config = folder, read_config(folder / "config.json")
+        if "quantization_config" in self.config:
+            raise UnsupportedError(f"{folder} is already quantized (quantization_config); convert the original")
+        super().__init__(self._weight_files())
+
+    def _weight_files(self) -> list[Path]:
+        if index := read_json(self.folder / "model.safetensors.index.json").get("weight_map"):
+            names = sorted({str(name) for name in index.values()}) if isinstance(index, dict) else [""]
+            if any(not name or Path(name).name != name for name in names):
+                raise ModelFileError(f"the weight_map in {self.folder} must name files of that folder")
+            return [self.folder / name for name in names]
+        files = sorted(self.folder.glob("model*.safetensors")) or sorted(self.folder.glob("*.safetensors"))
+        if not files:
+            raise ModelFileError(f"{self.folder} has no .safetensors files; PyTorch .bin files cannot be read")
+        return files

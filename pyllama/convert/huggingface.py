@@ -20,7 +20,7 @@ from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Array, Bytes, ceil_div
-from pyllama.models import find_hf_architecture
+from pyllama.models import find_architecture, find_hf_architecture
 
 _OWN_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
 
@@ -64,29 +64,31 @@ def open_source(path: Path) -> Source:
     return checkpoint_source(path, path.resolve().name) if path.is_dir() else Source.from_gguf(path)
 
 
-def checkpoint_source(folder: Path, name: str) -> Source:
-    checkpoint = Checkpoint(folder)
+def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:
+    """The GGUF keys that the folder's config.json means."""
     try:
-        classes = checkpoint.config.get("architectures")
+        classes = config.get("architectures")
         if not isinstance(classes, list) or not classes:
             raise ModelFileError("it names no model class under architectures")
         kind = find_hf_architecture(str(classes[0]))
-        own_keys = kind.keys_from_hf(checkpoint.config)
+        own_keys = kind.keys_from_hf(config)
     except ModelFileError as error:
         raise ModelFileError(f"{folder / 'config.json'}: {error}") from None
-    keys: dict[str, Any] = {
-        "general.architecture": kind.name,
-        "general.type": "model",
-        "general.name": name,
-        **{f"{kind.name}.{key}": value for key, value in own_keys.items()},
-        **vocabulary_keys(checkpoint),
-    }
+    return {"general.architecture": kind.name, **{f"{kind.name}.{key}": value for key, value in own_keys.items()}}
+
+
+def checkpoint_source(folder: Path, name: str) -> Source:
+    checkpoint = Checkpoint(folder)
+    keys = architecture_keys(folder, checkpoint.config)
+    kind = find_architecture(keys["general.architecture"])
+    keys = {"general.architecture": kind.name, "general.type": "model", "general.name": name} | keys
+    keys |= vocabulary_keys(checkpoint)
     entries = [Entry(tensor, tensor.name) for tensor in _tensors(checkpoint, kind(Metadata(keys)))]
     return Source(keys, entries, [path for path in sorted(folder.iterdir()) if path.suffix in _OWN_FILES])
 
 
 def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]:
-    unused = {name.removeprefix(architecture.hf_prefix): name for name in checkpoint.shapes}
+    unused = {declared: name for name in checkpoint.shapes if (declared := architecture.declared_name(name))}
     if checkpoint.config.get("tie_word_embeddings"):
         unused.pop("lm_head.weight", None)
     elif "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in unused:
@@ -106,6 +108,6 @@ def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]
             tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
         elif slot.required:
             raise ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{slot.hf_name}")
-    if left := sorted(name for name in unused.values() if not name.endswith(architecture.hf_ignored)):
+    if left := sorted(unused.values()):
         raise UnsupportedError(f"{architecture.name} has no use for {len(left)} of the tensors, such as {left[0]}")
     return tensors

@@ -2,11 +2,10 @@
 
 import hashlib
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pyllama.core.model import Model
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 
@@ -24,8 +23,8 @@ class LowRank:
 class Lora:
     """The changes are by the name of the model's tensor. A tied embedding is both a table and a matrix."""
 
-    model: Model
     metadata: Metadata
+    invocation: Sequence[int]  # the tokens that an activated LoRA starts at
     matrices: Mapping[str, LowRank]
     tables: Mapping[str, LowRank]
     digest: bytes  # of the changes

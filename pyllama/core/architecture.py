@@ -79,6 +79,10 @@ class Architecture(ABC):
         """Tensors that are computed from a config.json, and not found in the checkpoint."""
         return {}
 
+    def declared_name(self, hf_name: str) -> str | None:
+        """A checkpoint's tensor, under the name that the declarations have for it. None if it is not needed."""
+        return None if hf_name.endswith(self.hf_ignored) else hf_name.removeprefix(self.hf_prefix)
+
     def slots(self) -> Iterator[Slot]:
         """Every tensor that a file of this model may have. Hugging Face names lack `hf_prefix`."""
         for name, weight in self.model_weights().items():

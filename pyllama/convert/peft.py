@@ -1,0 +1,143 @@
+"""Converts a PEFT LoRA adapter, by following the declarations of its base model's architecture."""
+
+import math
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyllama.backends.cpu import CpuBackend
+from pyllama.backends.cpu.encoder import encode
+from pyllama.convert import mixtures
+from pyllama.convert.checkpoint import Safetensors, read_config
+from pyllama.convert.huggingface import architecture_keys
+from pyllama.convert.output import write_files
+from pyllama.core.adapter_files import INVOCATION_KEY
+from pyllama.core.architecture import Architecture
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Slot
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.ggml import GgmlType, GgufFile, constant
+from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Floats
+from pyllama.models import find_architecture
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_MORE_THAN_LORA = {
+    "use_dora": "DoRA",
+    "modules_to_save": "replacing whole modules",
+    "trainable_token_indices": "replacing embeddings",
+    "lora_bias": "a bias in the adapter",
+    "layer_replication": "repeating layers",
+    "target_parameters": "adapting bare parameters",
+    "use_qalora": "QA-LoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "kasa_config": "KaSA",
+    "arrow_config": "routing among adapters",
+    "invocation_string": "an invocation that is not given as tokens",
+}
+_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA, OLoRA, LoftQ and others rewrite its weights
+
+
+def base_architecture(base: Path) -> Architecture:
+    """From a GGUF model, or from a folder with a config.json. No weights are read."""
+    if not base.is_dir():
+        metadata = GgufFile(base).metadata
+    else:
+        config = read_config(base / "config.json")
+        blanks = [""] * config.count("vocab_size")
+        metadata = Metadata(architecture_keys(base, config) | {"tokenizer.ggml.tokens": blanks})
+    return find_architecture(metadata.string("general.architecture"))(metadata)
+
+
+class PeftAdapter:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._config = folder, read_config(folder / CONFIG)
+        require_setting(self._config, "peft_type", "LORA")
+        require_setting(self._config, "bias", "none")
+        for key, meaning in _MORE_THAN_LORA.items():
+            if self._config.get(key):
+                raise UnsupportedError(f"{key} is set, but {meaning} is not supported; merge the adapter with peft")
+        require_setting(self._config, "init_lora_weights", *_KEEPS_THE_BASE)
+        if not (folder / WEIGHTS).is_file():
+            raise ModelFileError(f"{folder} has no {WEIGHTS}; PyTorch .bin files cannot be read")
+        self._tensors = Safetensors([folder / WEIGHTS])
+        self._alpha = self._config.number("lora_alpha", 8.0) or 1.0  # in a GGUF file, 0 would mean no scaling
+        self.base_name = self._config.string("base_model_name_or_path", "")
+
+    def own_type(self) -> GgmlType:
+        """The type that loses nothing of the weights."""
+        types = {self._tensors.stored_type(name) for name in self._tensors.shapes if _FACTOR.fullmatch(name)}
+        return types.pop() if len(types) == 1 else GgmlType.F32
+
+    def convert(self, base: Architecture, target: Path, type: GgmlType, name: str) -> None:
+        keys: dict[str, Any] = {
+            "general.architecture": base.name,
+            "general.type": "adapter",
+            "general.name": name,
+            "adapter.type": "lora",
+            "adapter.lora.alpha": self._alpha,
+        }
+        if tokens := self._config.get("alora_invocation_tokens"):
+            if not isinstance(tokens, list) or any(token not in range(base.hparams.n_vocab) for token in tokens):
+                raise ModelFileError(f"alora_invocation_tokens must be tokens of the model, but is {tokens!r:.60}")
+            keys[INVOCATION_KEY] = np.array(tokens, np.uint32)
+        slots = {slot.hf_name: slot for slot in base.slots() if slot.hf_name and slot.role != "vector"}
+        backend, planned = CpuBackend(), []
+        for module, pair in self._modules().items():
+            slot = slots.get(base.declared_name(f"{module}.weight") or "")
+            if slot is None:
+                raise UnsupportedError(f"the adapter changes {module}, but {base.name} has no such matrix")
+            for letter, values in zip("ab", self._factors(module, pair, slot), strict=True):
+                tensor = constant(values, name=f"{slot.name}.lora_{letter}")
+                own = mixtures.fitted(type, values.shape[1])
+                planned.append(
+                    PlannedTensor(tensor.name, values.shape, own, partial(encode, backend, tensor, own, None))
+                )
+        write_files({target: PlannedFile(keys, planned)}, [self._folder / CONFIG, self._folder / WEIGHTS])
+
+    def _modules(self) -> dict[str, dict[str, str]]:
+        """The names of each module's tensors A and B."""
+        modules: dict[str, dict[str, str]] = {}
+        for name in self._tensors.shapes:
+            if match := _FACTOR.fullmatch(name):
+                modules.setdefault(match[1], {})[match[2]] = name
+            elif ".base_layer." not in name:  # peft saves a copy of an embedding that it adapts
+                raise UnsupportedError(f"the adapter has {name}, which is no LoRA factor; merge the adapter with peft")
+        for module, pair in modules.items():
+            if len(pair) != 2:
+                raise ModelFileError(f"the adapter has only one of the two factors for {module}")
+        if not modules:
+            raise ModelFileError(f"{self._folder / WEIGHTS} holds no LoRA factors")
+        return modules
+
+    def _factors(self, module: str, pair: dict[str, str], slot: Slot) -> tuple[Floats, Floats]:
+        """As a GGUF adapter holds them. That has one alpha, so B takes up any other scaling."""
+        a, b = (self._tensors.read(pair[letter]).astype(np.float32) for letter in "AB")
+        rank, (outputs, inputs) = len(a), slot.shape[::-1] if slot.role == "table" else slot.shape
+        if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
+            raise ModelFileError(
+                f"the factors of {module} have shapes {a.shape} and {b.shape}, but the base model's maps "
+                f"{inputs} to {outputs}: the adapter is another model's"
+            )
+        divisor = math.sqrt(rank) if self._config.flag("use_rslora", False) else rank
+        b = b * (self._module_alpha(module) / divisor * rank / self._alpha)
+        return a.T if slot.role == "table" else a, slot.from_hf(b) if slot.from_hf else b
+
+    def _module_alpha(self, module: str) -> float:
+        """A pattern is a regular expression for the last parts of the name."""
+        patterns = self._config.get("alpha_pattern", {})
+        if not isinstance(patterns, dict):
+            raise ModelFileError(f"alpha_pattern must be an object, but is {patterns!r:.60}")
+        for pattern in patterns:
+            try:
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return Metadata(patterns).number(pattern)
+            except re.error as error:
+                raise ModelFileError(f"{pattern!r} in alpha_pattern is no regular expression: {error}") from None
+        return self._config.number("lora_alpha", 8.0)

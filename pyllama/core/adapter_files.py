@@ -1,0 +1,126 @@
+"""Reads LoRA adapters and control vectors from GGUF files, checking them against a model."""
+
+import hashlib
+import logging
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from pyllama.core.adapters import Lora, LowRank
+from pyllama.core.architecture import Architecture
+from pyllama.core.hparams import Hparams
+from pyllama.core.weights import Slot
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.files import StrPath
+from pyllama.ggml import Backend, GgufFile, Tensor
+from pyllama.ggml.buffer import HostBuffer
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.quants import FORMATS
+from pyllama.ggml.tensor import stored
+from pyllama.ggml.types import Floats
+
+log = logging.getLogger(__name__)
+
+INVOCATION_KEY = "adapter.alora.invocation_tokens"
+
+
+@contextmanager
+def _opened(path: StrPath) -> Iterator[GgufFile]:
+    file = GgufFile(path, use_mmap=False)  # so that the file can be replaced while it is in use
+    try:
+        yield file
+    except (ModelFileError, UnsupportedError) as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """A checked copy. It has no name, so it is never taken for one of the model's weights."""
+    if tensor.type not in FORMATS:
+        raise UnsupportedError(f"the tensor {tensor.name} has type {tensor.type.name}, which is not supported")
+    copy = stored(HostBuffer(tensor.storage.read()), tensor.shape, tensor.type)
+    with np.errstate(invalid="ignore"):
+        if not np.isfinite(copy.numpy()).all():
+            raise ModelFileError(f"the tensor {tensor.name} holds NaN or infinity")
+    return copy
+
+
+def _require_a_lora(metadata: Metadata, architecture: Architecture) -> None:
+    made_for = metadata.string("general.architecture", "")
+    if metadata.string("general.type", "model") != "adapter":
+        kind = "a control vector" if made_for == "controlvector" else f"of type {metadata.get('general.type', 'model')}"
+        raise ModelFileError(f"this is {kind}, not a LoRA adapter")
+    if (kind := metadata.string("adapter.type")) != "lora":
+        raise UnsupportedError(f"adapter.type is {kind!r}, but only 'lora' is supported")
+    if made_for != architecture.name:
+        raise ModelFileError(f"this adapter is for the architecture {made_for!r}, but the model is {architecture.name}")
+
+
+def _pairs(file: GgufFile) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The name of each weight that is changed, with its two factors."""
+    norms = {name for name in file.tensors if name.endswith("_norm.weight")}
+    if norms:
+        log.warning("%s also replaces %d norms, which are left as they are, as in llama.cpp", file.path, len(norms))
+    if others := [name for name in file.tensors if name not in norms and not name.endswith((".lora_a", ".lora_b"))]:
+        raise ModelFileError(f"the tensor {others[0]} is neither a lora_a nor a lora_b")
+    for name in sorted({name.rpartition(".")[0] for name in file.tensors.keys() - norms}):
+        a, b = (file.tensors.get(f"{name}.lora_{factor}") for factor in "ab")
+        if not a or not b:
+            raise ModelFileError(f"the tensor {name}.lora_{'b' if a else 'a'} is missing")
+        yield name, a, b
+
+
+def _factors(slot: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
+    (rows, columns), rank = slot.shape, b.shape[-1]
+    shapes = [(rows, rank), (columns, rank)] if slot.role == "table" else [(rank, columns), (rows, rank)]
+    for factor, shape in zip((a, b), shapes, strict=True):
+        if (1, *factor.shape)[-2:] != shape or factor.size != shape[0] * shape[1]:  # one row may have lost its axis
+            raise ModelFileError(
+                f"the tensor {factor.name} has shape {factor.shape}, not {shape}: the adapter is another model's"
+            )
+    return [stored(_in_memory(t).storage, shape, t.type) for t, shape in zip((a, b), shapes, strict=True)]
+
+
+def load_lora(path: StrPath, architecture: Architecture, weights: set[str], backend: Backend) -> Lora:
+    """`weights` names the tensors that the model has."""
+    slots = {s.name: s for s in architecture.slots() if s.role != "vector" and s.name in {*weights, "output.weight"}}
+    matrices: dict[str, LowRank] = {}
+    tables: dict[str, LowRank] = {}
+    digest = hashlib.sha256()
+    with _opened(path) as file:
+        _require_a_lora(file.metadata, architecture)
+        alpha = file.metadata.number("adapter.lora.alpha", 0.0)
+        for name, *pair in _pairs(file):
+            if name not in slots:
+                raise ModelFileError(f"the model has no matrix {name}: the adapter is another model's")
+            a, b = _factors(slots[name], *pair)
+            scale = alpha / b.shape[1] if alpha else 1.0
+            digest.update(name.encode() + struct.pack("<fIII", scale, b.shape[1], a.type, b.type))
+            for factor in (a, b):
+                digest.update(factor.storage.read().data)
+            is_table = slots[name].role == "table"
+            a, b = backend.load([a, b], [b] if is_table else [a, b])
+            (tables if is_table else matrices)[name if name in weights else "token_embd.weight"] = LowRank(a, b, scale)
+        if not matrices and not tables:
+            raise ModelFileError("this adapter changes no weight")
+        invocation = file.metadata.numbers(INVOCATION_KEY, np.zeros(0)).astype(int).tolist()
+    return Lora(file.metadata, invocation, matrices, tables, digest.digest())
+
+
+def read_control_vector(path: StrPath, hp: Hparams) -> Floats:
+    """(n_layer, n_embd), with a row for each layer from 1 on. Those that the file lacks are zero."""
+    directions = np.zeros((hp.n_layer, hp.n_embd), np.float32)
+    with _opened(path) as file:
+        if not file.tensors:
+            raise ModelFileError("this is not a control vector: it has no tensors")
+        for name, tensor in file.tensors.items():
+            if not (match := re.match(r"direction\.(\d{1,9})\b", name, re.ASCII)):
+                raise ModelFileError(f"this is not a control vector: its tensor {name} is not named direction.LAYER")
+            if not 1 <= int(match[1]) <= hp.n_layer:
+                raise ModelFileError(f"it has {name}, but this model takes directions 1 to {hp.n_layer}")
+            if not tensor.size == tensor.shape[-1] == hp.n_embd:
+                raise ModelFileError(f"{name} has shape {tensor.shape}, but the model is {hp.n_embd} wide")
+            directions[int(match[1]) - 1] += _in_memory(tensor).numpy().reshape(-1)
+    return directions

@@ -1,0 +1,84 @@
+"""The flags for LoRA adapters and control vectors."""
+
+import argparse
+import csv
+import logging
+import math
+
+import numpy as np
+
+from pyllama.api.adapters import (
+    llama_adapter_get_alora_n_invocation_tokens,
+    llama_adapter_lora_init,
+    llama_set_adapter_cvec,
+    llama_set_adapters_lora,
+)
+from pyllama.api.context import core_context, llama_context
+from pyllama.api.model import llama_model
+from pyllama.core.adapter_files import read_control_vector
+from pyllama.errors import ArgumentError
+
+log = logging.getLogger("pyllama.tools")
+
+
+def _files(text: str) -> list[tuple[str, float]]:
+    """A name with a comma in it goes in double quotes."""
+    try:
+        names = next(csv.reader([text], strict=True))
+    except csv.Error:
+        names = []
+    if not names or not all(names):
+        raise argparse.ArgumentTypeError(f"must be file names with commas between them, not {text!r}")
+    return [(name, 1.0) for name in names]
+
+
+def _scaled_files(text: str) -> list[tuple[str, float]]:
+    found = []
+    for item, _ in _files(text):
+        name, _colon, number = item.rpartition(":")
+        try:
+            scale = float(number)
+        except ValueError:
+            scale = math.nan
+        if not name or not math.isfinite(scale):
+            raise argparse.ArgumentTypeError(f"must be FILE:SCALE, not {item!r}")
+        found.append((name, scale))
+    return found
+
+
+def add_adapter_flags(group: argparse._ArgumentGroup) -> None:
+    for flag, dest, kind in (("lora", "loras", "LoRA adapters"), ("control-vector", "vectors", "control vectors")):
+        for ending, read, form, help in (
+            ("", _files, "FILE,...", f"apply {kind}"),
+            ("-scaled", _scaled_files, "FILE:SCALE,...", "the same, each at a scale"),
+        ):
+            group.add_argument(
+                f"--{flag}{ending}", dest=dest, action="extend", type=read, default=[], metavar=form, help=help
+            )
+    group.add_argument(
+        "--control-vector-layer-range",
+        type=int,
+        nargs=2,
+        metavar=("START", "END"),
+        help="the first and last layer that the control vectors apply to (default: all)",
+    )
+
+
+def apply_adapters(args: argparse.Namespace, model: llama_model, ctx: llama_context) -> None:
+    adapters = [llama_adapter_lora_init(model, path) for path, _ in args.loras]
+    for adapter, (path, _) in zip(adapters, args.loras, strict=True):
+        if llama_adapter_get_alora_n_invocation_tokens(adapter):
+            log.warning("%s is meant to start at its invocation tokens, but is applied to all tokens", path)
+    llama_set_adapters_lora(ctx, adapters, [scale for _, scale in args.loras])
+
+    if not args.vectors:
+        if args.control_vector_layer_range:
+            raise ArgumentError("--control-vector-layer-range needs a control vector")
+        return
+    hp = core_context(ctx).model.hparams
+    start, end = args.control_vector_layer_range or (0, 0)
+    start, end = max(start, 1), end if end > 0 else hp.n_layer
+    if start > min(end, hp.n_layer - 1):
+        raise ArgumentError(f"layers {start} to {end} take no control vector: this model's are 1 to {hp.n_layer - 1}")
+    total = np.sum([scale * read_control_vector(path, hp) for path, scale in args.vectors], axis=0)
+    llama_set_adapter_cvec(ctx, total, hp.n_embd, start, end)
