@@ -1,5 +1,18 @@
 """The header: every public name of the flat API, by topic. docs/api.md gives the conventions."""
 
+from pyllama.api.adapters import (
+    llama_adapter_get_alora_invocation_tokens,
+    llama_adapter_get_alora_n_invocation_tokens,
+    llama_adapter_lora,
+    llama_adapter_lora_free,
+    llama_adapter_lora_init,
+    llama_adapter_meta_count,
+    llama_adapter_meta_key_by_index,
+    llama_adapter_meta_val_str,
+    llama_adapter_meta_val_str_by_index,
+    llama_set_adapter_cvec,
+    llama_set_adapters_lora,
+)
 from pyllama.api.batch import llama_batch, llama_batch_add, llama_batch_free, llama_batch_get_one, llama_batch_init
 from pyllama.api.chat import llama_chat_apply_template, llama_chat_builtin_templates, llama_chat_message
 from pyllama.api.constants import (
