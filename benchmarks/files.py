@@ -7,6 +7,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parents[1] / "build" / "models"
 REPOSITORIES = {
     "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "GPT-2": "openai-community/gpt2",
 }

@@ -2,14 +2,12 @@
 
 import weakref
 from functools import cached_property
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.core.tokenizer import Vocab
-from pyllama.errors import ArgumentError
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -30,10 +28,8 @@ class Alphabet:
         self.open, self.close, self.never, self.end = range(self.size + 256, self.size + 260)
         self.endings = sorted(vocab.roles.endings)
         self.spellings = [vocab.piece(token, True) for token in range(self.size)]
-        # Control tokens are those that print nothing.
-        self._controls = {t for t, text in enumerate(self.spellings) if text and not vocab.piece(t, False)}
-        self._controls.update(self.endings)
-        self._vocab = weakref.ref(vocab)
+        silent = {token for token, text in enumerate(self.spellings) if text and not vocab.piece(token, False)}
+        self.controls = frozenset(silent | vocab.roles.endings)
 
     @staticmethod
     def of(vocab: Vocab) -> "Alphabet":
@@ -50,39 +46,23 @@ class Alphabet:
 
         return LLTokenizer(TokenizerWrapper(_Description(self)))
 
-    def is_control(self, token: int) -> bool:
-        return token in self._controls
-
     def spelled(self, text: bytes) -> list[int]:
         return [self.size + byte for byte in text]
 
 
 class _Description:
-    """What llguidance asks of a tokenizer. It is held where Python's collector cannot see, so its links are weak."""
+    """What llguidance asks of a tokenizer."""
 
     bos_token_id = None
 
     def __init__(self, alphabet: Alphabet) -> None:
         marks = range(alphabet.open, alphabet.end + 1)
-        self.tokens = [
-            text if usable else b"" for text, usable in zip(alphabet.spellings, alphabet.usable, strict=True)
-        ]
+        # To llguidance the byte FF, which no text holds, starts a special token.
+        self.tokens = [b"" if text[:1] in b"\0\xff" else text for text in alphabet.spellings]
         self.tokens += [bytes([byte]) for byte in range(256)] + [b"<pyllama %d>" % mark for mark in marks]
-        self.special_token_ids = [token for token in alphabet._controls if self.tokens[token]] + list(marks)
+        self.special_token_ids = [token for token in alphabet.controls if self.tokens[token]] + list(marks)
         self.eos_token_id = alphabet.end
-        self._vocab, self._size = alphabet._vocab, alphabet.size
+        self._first_byte = alphabet.size
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens of text that continues other text. A line end takes any space that a vocabulary puts first."""
-        if vocab := self._vocab():
-            for lead in (b"", b"\n"):
-                try:
-                    tokens = vocab.tokenize(lead + text, False, False)
-                except ArgumentError:
-                    break
-                pieces = [vocab.piece(token, False) for token in tokens]
-                whole = b"".join(pieces)
-                starts = list(accumulate(map(len, pieces), initial=0))
-                if whole.endswith(text) and len(whole) - len(text) in starts:
-                    return tokens[starts.index(len(whole) - len(text)) :]
-        return [self._size + byte for byte in text]
+        return [self._first_byte + byte for byte in text]

@@ -7,7 +7,7 @@ from typing import Self
 
 from pyllama.core.grammar.gbnf import Grammar, parse_gbnf
 from pyllama.core.grammar.guidance import complaint
-from pyllama.core.grammar.schema import Schema, lark_json
+from pyllama.core.grammar.schema import Schema, lark_json, load_schema
 from pyllama.core.grammar.triggers import compile_trigger
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import GrammarError
@@ -30,14 +30,17 @@ class Constraint:
 
     @classmethod
     def json_schema(cls, schema: Schema) -> Self:
-        return cls(f"start: {lark_json(schema)}")
+        """As in llama.cpp, `{}` asks for any object. True allows any value."""
+        return cls(f"start: {lark_json({'type': 'object'} if load_schema(schema) == {} else schema)}")
 
     @classmethod
     def regex(cls, pattern: str) -> Self:
         """The whole output must match."""
         from llguidance import regex_to_lark
 
-        source = f"start: /{regex_to_lark(_text(pattern, 'the regular expression'), 'dws') or '()'}/"
+        if (len(_text(pattern, "the regular expression")) - len(pattern.rstrip("\\"))) % 2:
+            raise GrammarError("the regular expression is invalid: it ends with a backslash")
+        source = f"start: /{regex_to_lark(pattern, 'dws') or '()'}/"  # \d, \w and \s are ASCII
         if found := complaint(source):
             raise GrammarError(f"the regular expression is invalid: {found[1]}")
         return cls(source)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NoReturn
 
+from pyllama.core.grammar.guidance import MAX_PARTS
 from pyllama.errors import GrammarError
 
 MAX_REPETITIONS = 100_000
@@ -102,13 +103,13 @@ class _Parser:
                 self._open.append((rule, place))
                 rule, last = [[]], []
             elif self._open and self._take(")"):
-                last = [self._add(rule)]
+                last = rule[0] if len(rule) == len(rule[0]) == 1 else [self._add(rule)]
                 rule = self._open.pop()[0]
                 rule[-1] += last
             elif counts := self._counts():
                 if not last:
                     self._fail("there is nothing here to repeat", place)
-                rule[-1][-len(last) :] = last = [Repeat(self._add([last]), *counts)]
+                rule[-1][-len(last) :] = last = [self._repeat(last, *counts)]
             elif (items := self._term()) is not None:
                 last = items
                 rule[-1] += last
@@ -196,6 +197,15 @@ class _Parser:
             self._fail_expecting("'}'")
         return least, most
 
+    def _repeat(self, items: list[Item], least: int, most: int | None) -> Repeat:
+        """A repeat of a repeat is made one, where that skips no count, as it has far fewer ways to match."""
+        inner = items[0]
+        if len(items) == 1 and isinstance(inner, Repeat) and inner.least <= 1 and 0 not in (most, inner.most):
+            product = None if most is None or inner.most is None else most * inner.most
+            if (product or 0) <= MAX_REPETITIONS:
+                return Repeat(inner.rule, inner.least * least, product)
+        return Repeat(self._add([items]), least, most)
+
     def _number(self, what: str, lowest: int, highest: int) -> int:
         place = self._at
         digits = self._expect(_NUMBER, what).lstrip("0") or "0"
@@ -204,6 +214,8 @@ class _Parser:
         return int(digits)
 
     def _add(self, rule: Rule) -> int:
+        if len(self._rules) == MAX_PARTS:
+            self._fail(f"it is too large, with more than {MAX_PARTS} rules, groups and repeats", self._at)
         self._rules.append(rule)
         return len(self._rules) - 1
 

@@ -1,8 +1,10 @@
 """GBNF as llguidance's Lark, with its meaning kept.
 
-Every lexeme is one character, so the greedy lexer has no choice to make. llguidance also reads a token in just one way,
-where GBNF follows them all. So token references are split into classes that do not overlap, and a token that is also
-good as text is fed as OPEN, its id, its bytes, CLOSE: a reference takes all of that, and text skips all but the bytes.
+A lexeme is one character, or else the whole text, so the greedy lexer has no choice to make.
+
+llguidance reads a token in just one way, where GBNF follows them all. So token references are split into classes that
+do not overlap, and a token that is also good as text is fed as OPEN, its id, its bytes, CLOSE. A reference takes all of
+that, and text skips all but the bytes.
 """
 
 from collections.abc import Iterable
@@ -10,11 +12,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from pyllama.core.grammar.alphabet import Alphabet, Mask
-from pyllama.core.grammar.gbnf import LAST_CHARACTER, Characters, Grammar, Item, Repeat, Tokens
+from pyllama.core.grammar.gbnf import LAST_CHARACTER, Characters, Grammar, Tokens
+from pyllama.core.grammar.gbnf_rules import lark_lexeme, lark_rules
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import GrammarError
 
 _SURROGATES = (0xD800, 0xDFFF)
+_NO_CHARACTER = r"/[^\s\S]/"
 
 
 def token_references(grammar: Grammar) -> list[Tokens]:
@@ -23,20 +27,11 @@ def token_references(grammar: Grammar) -> list[Tokens]:
 
 
 def gbnf_as_lark(grammar: Grammar, vocab: Vocab) -> str:
+    if lexeme := lark_lexeme(grammar, lambda item: _regex(item) or _NO_CHARACTER):
+        return "\n".join([f"start: R{grammar.root}", *lexeme])
     alphabet, references = Alphabet.of(vocab), token_references(grammar)
     terminals: dict[Characters | Tokens, str] = {}
-
-    def term(item: Item) -> str:
-        if isinstance(item, int):
-            return f"r{item}"
-        if isinstance(item, Repeat):
-            return _repeated(f"r{item.rule}", item.least, item.most)
-        return terminals.setdefault(item, f"t{len(terminals)}")
-
-    lines = [
-        f"r{index}: " + " | ".join(" ".join(map(term, sequence)) or '""' for sequence in rule)
-        for index, rule in enumerate(grammar.rules)
-    ]
+    lines = lark_rules(grammar, lambda item: terminals.setdefault(item, f"t{len(terminals)}"))
     skip = "skip" if references else ""
     opening, closing, never = (f"<[{mark}]>" for mark in (alphabet.open, alphabet.close, alphabet.never))
     classes, members = _classes([_matched(reference, vocab) for reference in references])
@@ -49,12 +44,6 @@ def gbnf_as_lark(grammar: Grammar, vocab: Vocab) -> str:
     if references:
         lines.append(f"skip: {closing}? ({opening} ({' | '.join(classes) or never}))?")
     return "\n".join([f"start: r{grammar.root} {closing + '?' if references else ''}", *lines])
-
-
-def _repeated(name: str, least: int, most: int | None) -> str:
-    if most == 0:
-        return '""'
-    return f"{name}{{{least},{'' if most is None else most}}}"
 
 
 def _regex(item: Characters) -> str | None:

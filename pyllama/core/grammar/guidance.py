@@ -1,13 +1,24 @@
 """Checks and compiles Lark with llguidance, and words its complaints."""
 
 import re
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from pyllama.core.grammar.alphabet import Alphabet
 from pyllama.errors import GrammarError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits
+
+T = TypeVar("T")
+
+MAX_PARTS = 30_000  # rules, groups and keywords, each of which may take llguidance one level deeper
+_STACK_FOR_A_PART = 4096  # bytes, of which it uses under 3,000
+_STACK_BESIDES = 16 << 20
+_STACK_SIZE_LOCK = threading.Lock()  # the size for new threads is a setting of the whole process
 
 # Left to itself, llguidance allows only the usual tokenization of text that the grammar forces.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
@@ -20,12 +31,38 @@ def _limits() -> "LLParserLimits":
 
     return LLParserLimits(
         max_items_in_row=100_000,
-        step_max_items=50_000_000,
+        step_max_items=10_000_000,
         initial_lexer_fuel=10_000_000,
         step_lexer_fuel=5_000_000,
         max_grammar_size=2_000_000,
         verbose_errors=False,
     )
+
+
+def _on_deep_stack(lark: str, work: Callable[[str], T]) -> T:
+    """llguidance recurses along references with no limit, and a stack that overflows would kill the process."""
+    from llguidance import LLMatcher
+
+    parts = lark.count(":") + lark.count("(")
+    if parts > MAX_PARTS:
+        raise GrammarError(
+            f"the grammar is too large: it has {parts} rules, groups or keywords, of {MAX_PARTS} allowed"
+        )
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work(LLMatcher.grammar_from_lark(lark)))
+        except BaseException as error:  # noqa: BLE001 - raised again in the caller's thread
+            outcome.set_exception(error)
+
+    with _STACK_SIZE_LOCK:
+        usual = threading.stack_size(_STACK_BESIDES + parts // 16 * 16 * _STACK_FOR_A_PART)  # whole pages
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return outcome.result()
 
 
 def split_complaint(message: str) -> tuple[str, str]:
@@ -41,14 +78,14 @@ def complaint(lark: str) -> tuple[str, str] | None:
     """What is wrong with a grammar whatever the vocabulary, if anything is."""
     from llguidance import LLMatcher
 
-    failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark), limits=_limits())
+    failed, messages = _on_deep_stack(lark, partial(LLMatcher.validate_grammar_with_warnings, limits=_limits()))
     return split_complaint(messages[0]) if failed else None
 
 
 def compiled(lark: str, alphabet: Alphabet) -> "LLMatcher":
     from llguidance import LLMatcher
 
-    matcher = LLMatcher(alphabet.tokenizer, LLMatcher.grammar_from_lark(lark + _OPTIONS), log_level=0, limits=_limits())
+    matcher = _on_deep_stack(lark + _OPTIONS, partial(LLMatcher, alphabet.tokenizer, log_level=0, limits=_limits()))
     if matcher.is_error():
         raise GrammarError(f"the grammar cannot be used with this model: {split_complaint(matcher.get_error())[1]}")
     return matcher

@@ -1,7 +1,7 @@
 """How far a text has come in a grammar, and which tokens may follow."""
 
 import copy
-from itertools import takewhile
+from itertools import accumulate
 from typing import Self
 
 import numpy as np
@@ -11,13 +11,16 @@ from pyllama.core.grammar.gbnf import Grammar
 from pyllama.core.grammar.gbnf_lark import gbnf_as_lark, token_references
 from pyllama.core.grammar.guidance import compiled, split_complaint
 from pyllama.core.tokenizer import Vocab
-from pyllama.errors import GrammarError
+from pyllama.errors import ArgumentError, GrammarError
+
+_MOST_FORCED = 64  # bytes
+_DEAD_END = "the grammar has come to a dead end: no token can continue the text"
 
 
 class Matcher:
     def __init__(self, grammar: Grammar | str, vocab: Vocab) -> None:
         """A string is Lark."""
-        self._alphabet = Alphabet.of(vocab)
+        self._vocab, self._alphabet = vocab, Alphabet.of(vocab)
         self._has_marks = isinstance(grammar, Grammar) and bool(token_references(grammar))
         self._state = compiled(grammar if isinstance(grammar, str) else gbnf_as_lark(grammar, vocab), self._alphabet)
 
@@ -30,10 +33,11 @@ class Matcher:
         return self._takes([token]) or self._ends_with(token)
 
     def allowed(self) -> Mask:
-        mask: Mask = np.frombuffer(self._state.compute_logit_bias(), np.uint8, self._alphabet.size) != 0
-        self._check()
+        mask = self._options()[: self._alphabet.size]
         if self._state.is_accepting():
             mask[self._alphabet.endings] = True
+        if not mask.any():
+            raise GrammarError(_DEAD_END)
         return mask
 
     def advance(self, token: int) -> bool:
@@ -41,7 +45,7 @@ class Matcher:
         alphabet = self._alphabet
         if self._ends_with(token):
             return True
-        if self._has_marks and not alphabet.is_control(token):
+        if self._has_marks and token not in alphabet.controls:
             text = alphabet.spelled(alphabet.spellings[token])
             if self._takes(text) and self._feed([alphabet.open, token, *text, alphabet.close]):
                 return True
@@ -51,8 +55,26 @@ class Matcher:
         return self._feed(self._alphabet.spelled(text))
 
     def forced_tokens(self) -> list[int]:
-        tokens = self._state.deep_copy().compute_ff_tokens()  # looking ahead changes a matcher
-        return list(takewhile(lambda token: token < self._alphabet.size, tokens))
+        """llguidance's own look-ahead has no limit, and a grammar can force text for ever."""
+        ahead, text, size = self.copy(), b"", self._alphabet.size
+        while len(text) < _MOST_FORCED and not ahead._state.is_accepting():
+            options = ahead._options()
+            next_bytes, tokens = np.flatnonzero(options[size : size + 256]), np.flatnonzero(options[:size])
+            if not text and not len(next_bytes) and len(tokens) == 1:
+                return [tokens.item()]
+            if self._has_marks or len(next_bytes) != 1 or options[list(self._alphabet.controls)].any():
+                break
+            text += bytes(next_bytes.tolist())
+            ahead.advance_by_text(text[-1:])
+        usual = _continuation(self._vocab, text)
+        is_last = ahead._state.is_accepting() and not ahead._options()[: size + 256].any()
+        return usual[: self._state.validate_tokens(usual if is_last else usual[:-1])]
+
+    def _options(self) -> Mask:
+        """Over the whole alphabet."""
+        mask: Mask = np.frombuffer(self._state.compute_logit_bias(), np.uint8) != 0
+        self._check()
+        return mask
 
     def _ends_with(self, token: int) -> bool:
         return token in self._alphabet.endings and self._state.is_accepting()
@@ -73,5 +95,19 @@ class Matcher:
         if self._state.is_error():
             cause = split_complaint(self._state.get_error())[1]
             if cause == "NoExtensionBias":
-                raise GrammarError("the grammar has come to a dead end: no token can continue the text")
+                raise GrammarError(_DEAD_END)
             raise GrammarError(f"the grammar is too complex to follow any further: {cause}")
+
+
+def _continuation(vocab: Vocab, text: bytes) -> list[int]:
+    """The usual tokens of text that follows other text. A line end takes any space that a vocabulary puts first."""
+    for lead in (b"", b"\n") if text else ():
+        try:
+            tokens = vocab.tokenize(lead + text, False, False)
+        except ArgumentError:
+            break
+        pieces = [vocab.piece(token, False) for token in tokens]
+        starts = list(accumulate(map(len, pieces), initial=0))
+        if b"".join(pieces).endswith(text) and starts[-1] - len(text) in starts:
+            return tokens[starts.index(starts[-1] - len(text)) :]
+    return []

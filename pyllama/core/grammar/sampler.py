@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from pyllama.core.grammar.alphabet import Mask
 from pyllama.core.grammar.constraint import Constraint
 from pyllama.core.grammar.matcher import Matcher
 from pyllama.core.grammar.triggers import compile_trigger, find_trigger
-from pyllama.core.sampling.base import Sampler
+from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.choosers import MirostatV2
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import GrammarError
 
@@ -33,14 +34,24 @@ class GrammarSampler(Sampler):
         self._free_tokens: list[int] = []
         self._free_text = b""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def clone(self) -> Self:
         other = copy.copy(self)
         other._start, other._matcher = self._start.copy(), self._matcher and self._matcher.copy()
-        other._free_tokens = list(self._free_tokens)
         return other
 
     def allows(self, token: int) -> bool:
-        return self._matcher is None or self._matcher.allows(self._vocab.checked(token))
+        """Before a trigger, that is any token but one that completes it and runs on into text that is not allowed."""
+        if self._matcher is not None:
+            return self._matcher.allows(self._vocab.checked(token))
+        text = self._free_text + self._vocab.piece(token, True)
+        span = None if token in self._trigger_tokens else find_trigger(self._patterns, text)
+        if span is None or self._woken([*self._free_tokens, token], len(text) - span[0]):
+            return True
+        return not self._start.copy().advance_by_text(text[span[0] : span[1]])  # no token would do: let accept say so
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._matcher is None
 
     def allowed(self, candidates: Candidates) -> Mask:
         """For each candidate, whether it may come next."""
@@ -50,8 +61,8 @@ class GrammarSampler(Sampler):
         if candidates.is_whole and candidates.size == len(mask):
             return mask
         if candidates.size:
-            self._vocab.checked(candidates.id.min())
-            self._vocab.checked(candidates.id.max())
+            self._vocab.checked(candidates.id.min().item())
+            self._vocab.checked(candidates.id.max().item())
         return mask[candidates.id]
 
     def apply(self, candidates: Candidates) -> None:
@@ -65,48 +76,67 @@ class GrammarSampler(Sampler):
         if self._matcher is not None:
             if not self._matcher.advance(token):
                 raise GrammarError(f"the grammar does not allow token {token}, {_shown(piece)}, here")
-        elif token in self._trigger_tokens:
-            self._matcher = self._woken([token], len(piece))
-        elif span := find_trigger(self._patterns, self._free_text + piece):
-            self._matcher = self._woken([*self._free_tokens, token], len(self._free_text + piece) - span[0])
+            return
+        tokens, text = [*self._free_tokens, token], self._free_text + piece
+        span = (len(self._free_text), 0) if token in self._trigger_tokens else find_trigger(self._patterns, text)
+        if span is None:
+            self._free_tokens, self._free_text = tokens, text
+        elif matcher := self._woken(tokens, len(text) - span[0]):
+            self._matcher = matcher
         else:
-            self._free_tokens.append(token)
-            self._free_text += piece
+            raise GrammarError(f"the grammar does not allow {_shown(text[span[0] :])}, which triggered it")
 
     def forced_tokens(self) -> list[int]:
         """The usual tokens for the text that must come next, less any that might merge with what follows it."""
         return [] if self._matcher is None else self._matcher.forced_tokens()
 
-    def _woken(self, tokens: list[int], length: int) -> Matcher:
+    def _woken(self, tokens: list[int], length: int) -> Matcher | None:
         """A matcher that has read the last `length` bytes of the tokens. Here a control token may count as text."""
         matcher, pieces = self._start.copy(), [self._vocab.piece(token, True) for token in tokens]
-        text = b"".join(pieces)
-        skipped = len(text) - length
+        skipped = sum(map(len, pieces)) - length
         for token, piece in zip(tokens, pieces, strict=True):
             if skipped < len(piece) and not (
                 (skipped <= 0 and matcher.advance(token)) or matcher.advance_by_text(piece[max(skipped, 0) :])
             ):
-                raise GrammarError(f"the grammar does not allow {_shown(text[-length:])}, which triggered it")
+                return None
             skipped -= len(piece)
         return matcher
 
 
 class ConstrainedSampler(Sampler):
-    """Lets a whole chain pick, and tests that one token. Only if it fails does the chain pick again, under a mask."""
+    """Lets a whole chain pick, and tests that one token. Only if it fails does the chain pick again, under a mask.
+
+    A chain that would remember the failed pick is given the mask first.
+    """
 
     name = "constrained"
 
     def __init__(self, sampler: Sampler, grammar: GrammarSampler) -> None:
         self.sampler, self.grammar = sampler, grammar
+        self._masks_first = not _can_pick_twice(sampler)
 
     def apply(self, candidates: Candidates) -> None:
+        if self._masks_first:
+            self.grammar.apply(candidates)
         given = replace(candidates)
         self.sampler.apply(candidates)
-        if 0 <= candidates.selected < candidates.size and self.grammar.allows(candidates.id.item(candidates.selected)):
-            return
-        candidates.id, candidates.logit, candidates.p = given.id, given.logit, given.p
-        candidates.selected, candidates.sorted = -1, given.sorted
-        candidates.keep(self.grammar.allowed(given).nonzero()[0])
+        while not self._is_allowed(candidates):
+            if not self.grammar.is_waiting:
+                given.keep(self.grammar.allowed(given).nonzero()[0])
+                self._pick_again(candidates, given)
+                return
+            given.keep(given.id != candidates.id[candidates.selected])  # there is no mask before a trigger
+            self._pick_again(candidates, given)
+
+    def _is_allowed(self, picked: Candidates) -> bool:
+        if not 0 <= picked.selected < picked.size:  # the chain only narrows them
+            return self.grammar.is_waiting
+        return self.grammar.allows(picked.id.item(picked.selected))
+
+    def _pick_again(self, candidates: Candidates, remaining: Candidates) -> None:
+        """With a new draw, as the one that failed would favour some of those that remain."""
+        candidates.id, candidates.logit, candidates.p = remaining.id, remaining.logit, remaining.p
+        candidates.selected, candidates.sorted = -1, remaining.sorted
         self.sampler.apply(candidates)
 
     def accept(self, token: int) -> None:
@@ -131,6 +161,13 @@ class ConstrainedSampler(Sampler):
 def constrained(sampler: Sampler, vocab: Vocab, constraint: Constraint) -> ConstrainedSampler:
     """Tell `sampler` of the prompt first: the grammar must match every token that the result accepts."""
     return ConstrainedSampler(sampler, GrammarSampler(vocab, constraint))
+
+
+def _can_pick_twice(sampler: Sampler) -> bool:
+    """Mirostat learns as it picks, and a caller's own sampler may. The others learn only from what is accepted."""
+    if isinstance(sampler, Chain):
+        return all(map(_can_pick_twice, sampler.samplers))
+    return type(sampler).__module__.startswith("pyllama.core.sampling.") and not isinstance(sampler, MirostatV2)
 
 
 def _shown(text: bytes) -> str:

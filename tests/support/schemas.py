@@ -1,0 +1,77 @@
+"""JSON Schemas of the kinds that pydantic, zod and people write."""
+
+
+def record(required=True, **properties):
+    return {"type": "object", "properties": properties, "required": list(properties) * required}
+
+
+def array(items, **more):
+    return {"type": "array", "items": items, **more}
+
+
+def ref(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def formatted(*names):
+    return record(**{name: {"type": "string", "format": name} for name in names})
+
+
+TEXT, WHOLE, NUMBER, FLAG, NULL = ({"type": name} for name in ("string", "integer", "number", "boolean", "null"))
+SHORT = TEXT | {"maxLength": 12}
+PETS = {
+    "Cat": record(kind={"const": "cat", "title": "Kind", "type": "string"}, lives=WHOLE),
+    "Dog": record(kind={"enum": ["dog", "puppy"], "type": "string"}, barks=FLAG),
+}
+
+SCHEMAS = {
+    "any object": {},
+    "any value": True,
+    "person": record(name=TEXT | {"title": "Name"}, age=WHOLE | {"minimum": 0, "maximum": 130}) | {"title": "Person"},
+    "optional": record(False, a=WHOLE | {"default": 3}, b=FLAG, c={"anyOf": [SHORT, NULL], "default": None}),
+    "strict": record(steps=array(record(why=SHORT)), answer=NUMBER) | {"additionalProperties": False},
+    "no parameters": {"type": "object", "properties": {}},
+    "required but unlisted": {"properties": {"a": FLAG}, "required": ["b"]},
+    "names like keywords": record(**{"not": FLAG, "$ref": WHOLE, "format": SHORT, 'é"\\/ 🦙': NULL}),
+    "values like schemas": {"enum": [{"$ref": "#/x", "not": 1}, [1.5, None], "🦙\n", -2, True]},
+    "constant": {"const": {"b": [1, 2], "a": "x"}},
+    "several types": array({"type": ["integer", "null", "boolean"]}, minItems=2, maxItems=4),
+    "lengths": TEXT | {"minLength": 3, "maxLength": 5},
+    "anchored pattern": TEXT | {"pattern": r"^[A-Z]{2}-\d{3}(\.\w)?$"},
+    "loose pattern": SHORT | {"pattern": "a/b"},
+    "open range": NUMBER | {"exclusiveMinimum": -0.25, "exclusiveMaximum": 1.5},
+    "narrow range": WHOLE | {"exclusiveMinimum": -12, "maximum": -9.5},
+    "multiples": array(WHOLE | {"multipleOf": 7, "minimum": -100, "maximum": 1000}, maxItems=3),
+    "machine ranges": record(
+        a=WHOLE | {"minimum": -(2**63), "maximum": 2**63 - 1},
+        b=NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 1.7976931348623157e308},
+        c=WHOLE | {"format": "int32"},
+    ),
+    "times": formatted("date", "date-time", "time", "duration"),
+    "addresses": formatted("ipv4", "ipv6", "uuid", "uuid4", "email", "uri", "path"),
+    "tuple": {"type": "array", "prefixItems": [WHOLE, SHORT, FLAG], "minItems": 3, "maxItems": 3},
+    "tuple and rest": {"prefixItems": [FLAG], "items": NULL, "minItems": 1},
+    "old tuple": {"$schema": "http://json-schema.org/draft-07/schema#", "items": [FLAG], "additionalItems": False},
+    "matrix": array(array(NUMBER, minItems=2, maxItems=2), minItems=1, maxItems=2),
+    "dictionary": {"type": "object", "additionalProperties": WHOLE, "propertyNames": TEXT, "minProperties": 1},
+    "keys from an enum": {
+        "$defs": {"K": {"enum": ["x", "y"]}},
+        "additionalProperties": FLAG,
+        "propertyNames": ref("K"),
+    },
+    "keys by pattern": {"type": "object", "propertyNames": {"pattern": "^[a-c]{2}$"}, "additionalProperties": NULL},
+    "patterned properties": record(id=WHOLE) | {"patternProperties": {"^x_": FLAG}, "additionalProperties": False},
+    "tree": {"$defs": {"Node": record(value=WHOLE, children=array(ref("Node"), maxItems=2))}} | ref("Node"),
+    "list": record(head=FLAG, tail={"anyOf": [NULL, {"$ref": "#"}]}),
+    "old definitions": {"definitions": {"a/b": FLAG}} | record(x={"allOf": [{"$ref": "#/definitions/a~1b"}]}),
+    "sibling reference": record(home=record(city=SHORT), work={"$ref": "#/properties/home", "description": "too"}),
+    "tagged union": {"$defs": PETS} | array({"oneOf": [ref("Cat"), ref("Dog")], "discriminator": {}}, maxItems=3),
+    "union by property": {"oneOf": [record(x=WHOLE), record(y=WHOLE), array(FLAG)]},
+    "union by range": {"type": "integer", "oneOf": [{"maximum": 0}, {"exclusiveMinimum": 0, "maximum": 5}]},
+    "titled constants": {"oneOf": [{"const": "a", "title": "A"}, {"const": "b", "title": "B"}]},
+    "inheritance": {"$defs": PETS, "allOf": [ref("Cat"), record(owner=record(name=SHORT))]},
+    "joint property": {"allOf": [record(p=record(a=FLAG)), record(p=record(b=FLAG))]},
+    "either property": record(False, a=FLAG, b=FLAG) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]},
+    "decimal": {"anyOf": [NUMBER, TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]},
+    "zod optional": record(a={"anyOf": [{"not": {}}, FLAG]}, b=array(FLAG, uniqueItems=False), c={}),
+}
