@@ -15,6 +15,8 @@ F32, F16, I32 = GgmlType.F32, GgmlType.F16, GgmlType.I32
 
 Activation = Literal["silu", "gelu", "gelu_erf", "tanh"]
 PAGE_CELLS = 64  # tokens in one page of a key or value cache
+CELL_TYPES = (F32, F16, GgmlType.BF16, GgmlType.Q8_0, GgmlType.Q4_0)  # that such a cache can have
+BELOW_HALF = 0.5 - 2**-25  # adding it to a float32 and truncating rounds ties away from zero, as Q8_0 does
 
 
 def _require(condition: bool, op: str, rule: str, *tensors: Tensor | None) -> None:
@@ -130,6 +132,16 @@ def rope(x: Tensor, table: Tensor, *, interleaved: bool) -> Tensor:
     return Tensor(x.shape, F32, Rope(interleaved), (x, table))
 
 
+def hadamard_size(type: GgmlType, width: int, *, transposed: bool) -> int:
+    """A cache of blocks holds a head after a Hadamard transform of each so many elements, as llama.cpp's does.
+
+    That spreads outliers, which would set a block's scale. Attention undoes it. A size of 1 changes nothing.
+    """
+    if type.block_size == 1 or width % 64:
+        return 1
+    return width & -width if transposed else 64
+
+
 @dataclass(frozen=True)
 class StoreCells(Alias):
     transposed: bool
@@ -139,6 +151,7 @@ def store_keys(cache: Tensor, keys: Tensor, slots: Tensor) -> Tensor:
     """Write `keys` (tokens, heads, width) in place to `cache` (pages, heads, width, PAGE_CELLS).
 
     Slot s is cell `s % PAGE_CELLS` of page `s // PAGE_CELLS`. Read the cache through the result.
+    Blocks run along the width, as paged.py says.
     """
     return _store_cells(StoreCells(transposed=True), cache, keys, slots)
 
@@ -148,16 +161,20 @@ def store_values(cache: Tensor, values: Tensor, slots: Tensor) -> Tensor:
     return _store_cells(StoreCells(transposed=False), cache, values, slots)
 
 
+def _is_cache(cache: Tensor, width: int) -> bool:
+    return cache.type in CELL_TYPES and cache.base.buffer is not None and width % cache.type.block_size == 0
+
+
 def _store_cells(op: StoreCells, cache: Tensor, x: Tensor, slots: Tensor) -> Tensor:
     _require(_is(x, F32, 3), "a cache store", "F32 heads", x)
     tokens, heads, width = x.shape
     page = (heads, width, PAGE_CELLS) if op.transposed else (heads, PAGE_CELLS, width)
     writable = cache.base.buffer is not None and cache.base.buffer.writable
-    fits = writable and cache.type == F16 and cache.shape[1:] == page
-    _require(fits, "a cache store", f"a writable F16 cache with pages of {page}", cache)
+    fits = writable and _is_cache(cache, width) and cache.shape[1:] == page
+    _require(fits, "a cache store", f"a writable cache of one of CELL_TYPES, with pages of {page}", cache)
     fits = _indexes(slots, cache.shape[0] * PAGE_CELLS) and slots.shape == (tokens,)
     _require(fits, "a cache store", "one slot a token, limited to the cache", slots)
-    return Tensor(cache.shape, F16, op, (cache, x, slots))
+    return Tensor(cache.shape, cache.type, op, (cache, x, slots))
 
 
 class AddColumnSquares(Alias):
@@ -191,8 +208,9 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, sees: Visibility, s
 
     Each key and value head serves a group of neighbouring query heads.
     """
-    fits = _is(queries, F32, 3) and _is(keys, F16, 4) and _is(values, F16, 4)
-    _require(fits, "attention", "F32 heads and F16 caches", queries, keys, values)
+    fits = _is(queries, F32, 3) and len(keys.shape) == len(values.shape) == 4
+    fits = fits and _is_cache(keys, keys.shape[2]) and _is_cache(values, values.shape[3])
+    _require(fits, "attention", "F32 heads, and stored caches of CELL_TYPES", queries, keys, values)
     tokens, heads, width = queries.shape
     pages, kv_heads = keys.shape[:2]
     fits = keys.shape[2:] == (width, PAGE_CELLS) and values.shape[:3] == (pages, kv_heads, PAGE_CELLS)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.cell_codec import decode_cells, encode_cells
+from pyllama.ggml.ops import PAGE_CELLS, hadamard_size
 from pyllama.ggml.tensor import Tensor
-from pyllama.ggml.types import Array, Bytes, GgmlType
+from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
 
 
 class Run(NamedTuple):
@@ -42,9 +43,10 @@ class PagedCache:
     """The rows of a stored cache. They travel as bytes: (cells, heads, row bytes)."""
 
     def __init__(self, tensor: Tensor, *, transposed: bool) -> None:
-        self.tensor, self.transposed = tensor, transposed
+        self.tensor, self.transposed, self._buffer = tensor, transposed, tensor.base.storage
         self.heads, self.width = tensor.shape[1], tensor.shape[2 if transposed else 3]
         self.row_bytes, self.page_bytes = tensor.type.nbytes(self.width), tensor.nbytes // tensor.shape[0]
+        self.mixed = hadamard_size(tensor.type, self.width, transposed=transposed)
         self._row_block, self._page_block = _block_dtype(tensor.type, 1), _block_dtype(tensor.type, PAGE_CELLS)
 
     def read(self, runs: Sequence[Run]) -> Bytes:
@@ -61,7 +63,14 @@ class PagedCache:
             page = self._page(run.page)
             for target, source in zip(self._page_fields(page), listed, strict=True):
                 target[run.cells] = source[run.listed]
-            self.tensor.storage.write(run.page * self.page_bytes, page)
+            self._buffer.write(run.page * self.page_bytes, page)
+
+    def read_floats(self, runs: Sequence[Run]) -> Floats:
+        """(cells, heads, width)."""
+        return decode_cells(self.read(runs), self.tensor.type, self.mixed)
+
+    def write_floats(self, runs: Sequence[Run], x: Array) -> None:
+        self.write(runs, encode_cells(x, self.tensor.type, self.mixed))
 
     def fill_page(self, page: int, runs: Sequence[Run]) -> None:
         """Copy cells of other pages to the start of `page`."""
@@ -70,10 +79,10 @@ class PagedCache:
         for run in runs:
             for target, source in zip(targets, self._page_fields(self._page(run.page)), strict=True):
                 target[run.listed] = source[run.cells]
-        self.tensor.storage.write(page * self.page_bytes, filled)
+        self._buffer.write(page * self.page_bytes, filled)
 
     def _page(self, page: int) -> Bytes:
-        return self.tensor.storage.read(page * self.page_bytes, (page + 1) * self.page_bytes)
+        return self._buffer.read(page * self.page_bytes, (page + 1) * self.page_bytes)
 
     def _page_fields(self, page: Bytes) -> list[Array]:
         """Views with the cell as their first axis, which match those of `_row_fields`."""

@@ -9,6 +9,7 @@ from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
 from pyllama.ggml.buffer import Buffer, HostBuffer
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
+from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, host_zeros, on_host
 from pyllama.ggml.types import Array, Floats, GgmlType, Shape
 
@@ -20,12 +21,17 @@ _ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
 }
 
 
-def evaluate(node: Tensor, args: Sequence[Array]) -> Array:
+def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
     """The value of `node`, from those of its sources. Arithmetic is float64."""
+    if isinstance(node.op, ops.Attention):
+        queries, keys, values, *sees = node.sources
+        caches = PagedCache(keys, transposed=True), PagedCache(values, transposed=False)
+        return _attention(value(queries).astype(np.float64) * node.op.scale, *caches, *map(value, sees)).astype(
+            np.float32
+        )
+    args = [value(source) for source in node.sources]
     if isinstance(node.op, Reshape):
         return args[0].reshape(node.shape)
-    if isinstance(node.op, ops.StoreCells):
-        return _store_cells(node.op, *args)
     if isinstance(node.op, ops.AddColumnSquares):
         args[0][...] += np.square(args[1], dtype=np.float64).sum(axis=0)
         return args[0]
@@ -56,8 +62,6 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             result = magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)
         case ops.Rope(interleaved):
             result = _rope(x, rest[0], interleaved)
-        case ops.Attention(scale):
-            result = _attention(x * scale, *rest)
         case _:
             raise UnsupportedError(f"{node} has no reference")
     return result
@@ -74,21 +78,15 @@ def _rope(x: Array, table: Array, interleaved: bool) -> Array:
     return result
 
 
-def _store_cells(op: ops.StoreCells, cache: Array, x: Array, slots: Array) -> Array:
-    by_cell = cache.swapaxes(2, 3) if op.transposed else cache
-    by_cell[slots // ops.PAGE_CELLS, :, slots % ops.PAGE_CELLS] = x
-    return cache
-
-
-def _attention(queries: Array, keys: Array, values: Array, tables: Array, table: Array, last: Array) -> Array:
-    kv_heads, width = keys.shape[1:3]
+def _attention(queries: Array, keys: PagedCache, values: PagedCache, tables: Array, table: Array, last: Array) -> Array:
     rows = []
     for query, pages, count in zip(queries, tables[table], last + 1, strict=True):
         page, cell = np.divmod(np.arange(count), ops.PAGE_CELLS)
-        scores = np.einsum("hgd,chd->hgc", query.reshape(kv_heads, -1, width), keys[pages[page], :, :, cell])
+        seen = runs_of(pages[page] * ops.PAGE_CELLS + cell)
+        scores = np.einsum("hgd,chd->hgc", query.reshape(keys.heads, -1, keys.width), keys.read_floats(seen))
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         weights /= weights.sum(-1, keepdims=True)
-        rows.append(np.einsum("hgc,chd->hgd", weights, values[pages[page], :, cell]).ravel())
+        rows.append(np.einsum("hgc,chd->hgd", weights, values.read_floats(seen)).ravel())
     return np.stack(rows)
 
 
@@ -100,10 +98,14 @@ class ReferenceProgram:
         values = {tensor: checked_feed(tensor, feeds) for tensor in self._graph.inputs}
 
         def value(tensor: Tensor) -> Array:
-            return values[tensor] if tensor.buffer is None else tensor.numpy()
+            return values[tensor] if tensor in values else tensor.base.numpy().reshape(tensor.shape)
 
         for node in self._graph.nodes:
-            values[node] = evaluate(node, [value(source) for source in node.sources])
+            if isinstance(node.op, ops.StoreCells):
+                cache, x, slots = node.sources
+                PagedCache(cache, transposed=node.op.transposed).write_floats(runs_of(value(slots)), value(x))
+            else:
+                values[node] = evaluate(node, value)
         return [value(output).copy() for output in self._graph.outputs]
 
 

@@ -137,7 +137,7 @@ def test_an_abort_keeps_the_finished_micro_batches(tiny_model):
 @pytest.mark.parametrize(
     ("params", "error"),
     [
-        ({"type_k": api.GGML_TYPE_Q8_0}, api.UnsupportedError),
+        ({"type_k": api.GGML_TYPE_Q5_1}, api.UnsupportedError),
         ({"pooling_type": 9}, api.UnsupportedError),
         ({"attention_type": 2}, api.UnsupportedError),
         ({"rope_scaling_type": api.LLAMA_ROPE_SCALING_TYPE_LONGROPE}, api.UnsupportedError),

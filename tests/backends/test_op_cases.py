@@ -16,7 +16,7 @@ def run_on_cpu(name, **options):
     results = program.run(case.feeds)
     for tensor, offset in program.offsets.items():
         assert (program.arena[offset + tensor.nbytes :][:GUARD] == PATTERN).all(), f"a write went past {tensor}"
-    return results, [tensor.numpy() for tensor in case.state]
+    return results, [tensor.storage.read() for tensor in case.state]
 
 
 @pytest.mark.parametrize("isa", [isa.name for isa in host_isas()])
@@ -28,7 +28,7 @@ def test_cpu_agrees_with_the_reference(name, isa):
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=0, atol=5e-6 * np.abs(wanted).max(), equal_nan=False)
     for result, wanted in zip(state, reference.state, strict=True):
-        assert result.tobytes() == wanted.numpy().tobytes()
+        assert result.tobytes() == wanted.storage.read().tobytes()
 
 
 ON_WEIGHTS = [name for name in CASES if name.startswith(("matmul-", "get_rows"))]

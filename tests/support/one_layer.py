@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.support import engine, tiny
 
-SIZES = {"num_hidden_layers": 1, "head_dim": 32}
+SIZES = {"num_hidden_layers": 1, "head_dim": 64}
 _CONFIG = tiny.CONFIGS["llama"] | SIZES
 _WEIGHTS = {
     name.removeprefix("model.").removeprefix("layers.0.").removesuffix(".weight"): values.astype(np.float64)

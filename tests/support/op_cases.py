@@ -10,6 +10,7 @@ import numpy as np
 
 from pyllama.ggml import GgmlType, Graph, constant, index_input, ops, placeholder
 from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.quants import FORMATS, Quant
 
 QUANTS = [type for type, described in FORMATS.items() if isinstance(described, Quant)]
@@ -82,15 +83,18 @@ class Case:
         tensor = constant(fenced(random_rows(self.rng, type, rows, columns, fill)), type)
         return next(self.backend.load([tensor], {tensor}))
 
-    def cache(self, values):
-        tensor = self.backend.zeros(values.shape, GgmlType.F16)
-        tensor.buffer.write(0, values.astype(np.float16).reshape(-1).view(np.uint8))
+    def cache(self, values, type, transposed):
+        """From (pages, cells, heads, width)."""
+        pages, cells, heads, width = values.shape
+        tensor = self.backend.zeros((pages, heads, *((width, cells) if transposed else (cells, width))), type)
+        PagedCache(tensor, transposed=transposed).write_floats(runs_of(range(pages * cells)), np.concatenate(values))
         self.state.append(tensor)
         return tensor
 
     def graph(self, build):
         nodes = build(self)
-        return Graph([t for t in nodes if t.type == GgmlType.F32], [t for t in nodes if t.type != GgmlType.F32])
+        stores = [node for node in nodes if isinstance(node.op, ops.StoreCells)]
+        return Graph([node for node in nodes if node not in stores], stores)
 
 
 def width_for(type):
@@ -173,13 +177,20 @@ def rope(c, interleaved, pairs, width):
     return [table, ops.rope(c.floats(5, 3, width), table, interleaved=interleaved)]
 
 
-def store_cells(c, width):
-    """Includes what rounds to a subnormal, to an even neighbour, and to the largest F16."""
-    values = c.rng.standard_normal((6, 2, width), np.float32)
-    values[0, 0, :8] = [1e-8, 3e-8, 6e-5, -2e-7, 1 + 2**-11, 1 + 3 * 2**-11, 65519, -0.0]
-    x, slots = c.floats(6, 2, width, values=values), c.indices([0, 63, 64, 191, 7, 130], 3 * PAGE_CELLS)
-    keys, cached = np.ones((3, 2, width, PAGE_CELLS)), np.ones((3, 2, PAGE_CELLS, width))
-    return [ops.store_keys(c.cache(keys), x, slots), ops.store_values(c.cache(cached), x, slots)]
+def hard_cells(rng, width):
+    """Six cells of two heads, with ties, subnormals, the largest F16, a peak of both signs, and blocks of zeros."""
+    values = rng.standard_normal((6, 2, width), np.float32)
+    values[0, 0, :10] = [1e-8, 3e-8, 6e-5, -2e-7, 1 + 2**-11, 1 + 3 * 2**-11, 65519, -0.0, 1 + 2**-8, 1 + 3 * 2**-8]
+    values[1, 0, :7] = [127, 0.5, -0.5, 1.5, -2.5, 0.5 - 2**-25, 126.5]
+    values[2, :, :6] = [[8, -8, 0.5, -0.5, 7.5, -7.5], [-8, 8, 1.5, -1.5, 7.5, -7.5]]
+    values[3] *= [[0], [1e-30]]
+    return values
+
+
+def store_cells(c, width, type=GgmlType.F16):
+    x, slots = c.floats(6, 2, width, values=hard_cells(c.rng, width)), c.indices([0, 63, 64, 191, 7, 130], 192)
+    keys, values = (c.cache(np.ones((3, PAGE_CELLS, 2, width)), type, transposed) for transposed in (True, False))
+    return [ops.store_keys(keys, x, slots), ops.store_values(values, x, slots)]
 
 
 def column_squares(c):
@@ -191,17 +202,17 @@ def column_squares(c):
     return results
 
 
-def attention(c, heads, kv_heads, key_width, value_width):
+def attention(c, heads, kv_heads, key_width, value_width, types=(GgmlType.F16, GgmlType.F16)):
     """Two sequences on shuffled pages. Every cell that no query sees holds NaN."""
     lengths, pages = (601, 70), 13
     order = c.rng.permutation(pages)
     tables = np.stack([order[:10], np.resize(order[10:12], 10)])
-    keys, values = (np.full((pages, kv_heads, PAGE_CELLS, width), np.nan) for width in (key_width, value_width))
+    keys, values = (np.full((pages, PAGE_CELLS, kv_heads, width), np.nan) for width in (key_width, value_width))
     for table, length in zip(tables, lengths, strict=True):
         page, cell = np.divmod(np.arange(length), PAGE_CELLS)
-        keys[table[page], :, cell] = c.rng.standard_normal((length, kv_heads, key_width))
-        values[table[page], :, cell] = c.rng.standard_normal((length, kv_heads, value_width))
-    keys, values = c.cache(keys.swapaxes(2, 3)), c.cache(values)
+        keys[table[page], cell] = c.rng.standard_normal((length, kv_heads, key_width))
+        values[table[page], cell] = c.rng.standard_normal((length, kv_heads, value_width))
+    keys, values = c.cache(keys, types[0], transposed=True), c.cache(values, types[1], transposed=False)
     results = []
     for queries in ([(0, 600)], [(1, 0), (1, 69), (0, 3), (1, 63), (1, 64)], [(0, i) for i in (*range(240, 290), 9)]):
         table, last = zip(*queries, strict=True)
@@ -233,8 +244,23 @@ CASES = {
     "rope-halves-partial": partial(rope, interleaved=False, pairs=20, width=80),
     "store_cells-64": partial(store_cells, width=64),
     "store_cells-20": partial(store_cells, width=20),
+    **{
+        f"store_cells-{name}-{width}": partial(store_cells, width=width, type=GgmlType[name])
+        for name, width in (("F32", 20), ("BF16", 20), ("Q8_0", 96), ("Q8_0", 128), ("Q4_0", 32), ("Q4_0", 192))
+    },
     "column_squares": column_squares,
     "attention-grouped": partial(attention, heads=6, kv_heads=2, key_width=64, value_width=64),
     "attention-ungrouped": partial(attention, heads=2, kv_heads=2, key_width=64, value_width=64),
     "attention-unequal-widths": partial(attention, heads=5, kv_heads=1, key_width=20, value_width=72),
+    **{
+        f"attention-{k}-{v}": partial(
+            attention, heads=4, kv_heads=2, key_width=widths[0], value_width=widths[1], types=(GgmlType[k], GgmlType[v])
+        )
+        for k, v, *widths in (
+            ("Q8_0", "Q4_0", 128, 96),
+            ("Q4_0", "Q8_0", 96, 128),
+            ("BF16", "F32", 20, 24),
+            ("F32", "BF16", 24, 20),
+        )
+    },
 }

@@ -159,7 +159,7 @@ def _store_cells(to: Lowering, node: Tensor, op: ops.StoreCells) -> Step:
     cache, x, slots = node.sources
     return to.over_rows(
         "cells.store_cells",
-        specs.Cells(x.shape[2], op.transposed),
+        specs.Cells(x.shape[2], op.transposed, cache.type),
         x,
         cache=to.address(cache),
         x=to.address(x),
@@ -187,7 +187,7 @@ def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) ->
 def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
     queries, keys, values, tables, table, last = node.sources[:6]
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
-    group, spec = heads // kv_heads, specs.Heads(width, values.shape[3])
+    group, spec = heads // kv_heads, specs.Heads(width, values.shape[3], keys.type, values.type)
     per_task = min(to.share(tokens * kv_heads), tokens, max(1, _QUERY_ROWS // group))
     partials = node if isinstance(op, AttendChunks) else node.sources[6] if isinstance(op, MergeChunks) else None
     shares = ceil_div(specs.TASKS_PER_THREAD * to.threads, tokens * kv_heads) if partials is node else 1

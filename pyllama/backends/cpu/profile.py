@@ -39,7 +39,7 @@ def _work(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
         cells, sequences = np.asarray(feeds[last]) + 1, np.asarray(feeds[table])
         distinct = sum(int(cells[sequences == sequence].max()) for sequence in np.unique(sequences))
         width = keys.shape[2] + values.shape[3]
-        cached = 2 * distinct * keys.shape[1] * width
+        cached = distinct * keys.shape[1] * (keys.type.nbytes(keys.shape[2]) + values.type.nbytes(values.shape[3]))
         return "Attention", Cost(0, 2 * first.nbytes + cached, int(cells.sum()) * first.shape[1] * width)
     if isinstance(node.op, ops.GetRows):
         nbytes = node.nbytes + first.type.nbytes(node.size)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pyllama.backends.cpu.isa import Isa
-from pyllama.ggml.ops import Activation
+from pyllama.ggml.ops import PAGE_CELLS, Activation, hadamard_size
 from pyllama.ggml.quants import FORMATS, Quant
 from pyllama.ggml.quants.description import Block, Field, Real, Word, words
 from pyllama.ggml.types import GgmlType
@@ -145,12 +145,31 @@ class Rotation:
 class Cells:
     width: int
     transposed: bool
+    type: GgmlType = GgmlType.F16
+
+    @property
+    def row_bytes(self) -> int:
+        return self.type.nbytes(self.width)
+
+    @property
+    def mixed(self) -> int:
+        return hadamard_size(self.type, self.width, transposed=self.transposed)
 
 
 @dataclass(frozen=True)
 class Heads:
     key_width: int
     value_width: int
+    key_type: GgmlType = GgmlType.F16
+    value_type: GgmlType = GgmlType.F16
+
+    @property
+    def keys(self) -> Cells:
+        return Cells(self.key_width, transposed=True, type=self.key_type)
+
+    @property
+    def values(self) -> Cells:
+        return Cells(self.value_width, transposed=False, type=self.value_type)
 
     @property
     def partial_bytes(self) -> int:
@@ -164,5 +183,7 @@ class Heads:
 
     @property
     def tile_bytes(self) -> int:
-        """Scratch for a tile of rows within one chunk: their scores, then their partials."""
-        return ATTENTION_ROWS * (4 * ATTENTION_CHUNK + self.partial_bytes)
+        """Scratch for a tile of rows within one chunk: their scores, their partials, and any Q4_0 sheet as Q8_0."""
+        widens = GgmlType.Q4_0 in (self.key_type, self.value_type)
+        sheet = PAGE_CELLS * GgmlType.Q8_0.nbytes(max(self.value_width, SPAN)) if widens else 0
+        return ATTENTION_ROWS * (4 * ATTENTION_CHUNK + self.partial_bytes) + sheet

@@ -1,4 +1,4 @@
-"""The paged F16 cache of keys and values."""
+"""The paged cache of keys and values."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,12 +12,13 @@ from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.pages import PageTable
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Backend, GgmlType, Tensor, ops
-from pyllama.ggml.cell_codec import decode_cells, encode_cells
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache, runs_of
 
 _NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
 _TURNED_AT_ONCE = 256  # cells, so that their floats stay in the processor's cache
+
+CACHE_TYPES = {type.name.lower(): type for type in ops.CELL_TYPES}  # by the names that -ctk and -ctv take
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,19 @@ class CacheTypes:
 
     @classmethod
     def from_numbers(cls, type_k: int, type_v: int) -> Self:
-        if (type_k, type_v) != (GgmlType.F16, GgmlType.F16):
-            raise UnsupportedError(f"type_k={type_k} with type_v={type_v} is not supported")
-        return cls()
+        for field, number in (("type_k", type_k), ("type_v", type_v)):
+            if number not in ops.CELL_TYPES:
+                name = next((type.name.lower() for type in GgmlType if type == number), repr(number))
+                raise UnsupportedError(f"{field} cannot be {name}: the cache's types are {', '.join(CACHE_TYPES)}")
+        return cls(GgmlType(type_k), GgmlType(type_v))
+
+    def require_fit(self, hp: Hparams) -> None:
+        for field, type, width in (("type_k", self.keys, hp.head_dim), ("type_v", self.values, hp.value_dim)):
+            if width % type.block_size:
+                raise UnsupportedError(
+                    f"{field} cannot be {type.name.lower()}: this model's heads are {width} wide, "
+                    f"which is no multiple of {type.block_size}"
+                )
 
 
 @dataclass(slots=True)
@@ -72,6 +83,7 @@ class _Sheets:
 
 class KvCache:
     def __init__(self, hp: Hparams, backend: Backend, n_cells: int, n_sequences: int, types: CacheTypes) -> None:
+        types.require_fit(hp)
         sheets = _Sheets(hp, backend, types)
         self.pages = PageTable(n_cells, n_sequences, sheets)
         self.keys, self.values = sheets.keys, sheets.values
@@ -113,8 +125,7 @@ class KvCache:
                 runs = runs_of(slots[at : at + _TURNED_AT_ONCE])
                 turn = rotation.by(distances[at : at + _TURNED_AT_ONCE])
                 for cache in self.keys:
-                    type = cache.tensor.type
-                    cache.write(runs, encode_cells(turn(decode_cells(cache.read(runs), type)), type))
+                    cache.write_floats(runs, turn(cache.read_floats(runs)))
 
         self.pages.move(sequence, bounds, new_position, turn_keys)
 

@@ -30,7 +30,8 @@ def _layers(cache: KvCache) -> list[dict[str, Any]]:
     """What each layer keeps, with equal neighbours as one entry."""
 
     def rows(part: PagedCache) -> dict[str, Any]:
-        return {"type": part.tensor.type.name.lower(), "heads": part.heads, "width": part.width}
+        mixed = {"hadamard": part.mixed} if part.mixed > 1 else {}
+        return {"type": part.tensor.type.name.lower(), "heads": part.heads, "width": part.width} | mixed
 
     each = ({"kind": "kv", "keys": rows(k), "values": rows(v)} for k, v in zip(cache.keys, cache.values, strict=True))
     return [layer | {"count": len(list(alike))} for layer, alike in groupby(each)]

@@ -3,14 +3,15 @@
 Keys are stored as [width][cell] and values as [cell][width], so both products broadcast one side
 and need no horizontal sums. A "partial" is an unnormalized output with its softmax maximum and sum.
 
-Scratch for a tile, at `tile`: each row's scores for one chunk, then each row's partial for that chunk.
+Scratch for a tile, at `tile`: each row's scores for one chunk, then each row's partial for that chunk,
+then room to widen a sheet.
 Scratch for a query row, at `state`: the scaled query, then its partial over the chunks so far.
 """
 
 import math
 import operator
-from dataclasses import dataclass
 
+from pyllama.backends.cpu.kernels.sheets import SCALE_BYTES, KeyCodes, Lines, Rows, mixed_runs, widened_values
 from pyllama.backends.cpu.simd.bridge import Float, staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop, pieces
 from pyllama.backends.cpu.simd.forms import fma, from_half
@@ -26,7 +27,6 @@ from pyllama.backends.cpu.simd.values import (
     lane_numbers,
     load,
     maximum,
-    prefetch,
     store,
     target,
     where,
@@ -50,19 +50,22 @@ def _start_partial(spec: Heads, partial: Value, largest: Value, total: Value) ->
     store(partial + 4 * spec.value_width + 4, total)
 
 
-@dataclass(frozen=True)
-class _Sheet:
-    """One head's part of a page, as rows of `width` F16 values, and the sheet that will be read after it."""
-
-    address: Value
-    width: int
-    following: Value
+def _widening(spec: Heads, tile: Value) -> Value:
+    return _chunk_partial(spec, tile, ATTENTION_ROWS)
 
 
 def _accumulate(
-    outputs: list[Value], factors: list[Value], sheet: _Sheet, span: tuple[Operand, Operand], add: bool
+    outputs: list[Value],
+    factors: list[Value],
+    sheet: Lines,
+    span: tuple[Operand, Operand],
+    add: bool,
+    scales: Value | None = None,
 ) -> None:
-    """outputs[row] = Σ factors[row][i] * sheet[i], for i in `span`, in order; on top of what is there if `add`."""
+    """outputs[row] = Σ factors[row][i] * sheet[i], for i in `span`, in order; on top of what is there if `add`.
+
+    With `scales`, each column's sum is multiplied by the F16 there, and is then added to the output.
+    """
     lanes = target().lanes
     # Few rows have registers to spare, and need more sums in flight to hide their latency.
     vectors = 4 if target().registers == 32 else {1: 8, 2: 4, 3: 4}.get(len(outputs), 2)
@@ -73,24 +76,38 @@ def _accumulate(
             for output in outputs
         ]
         for index in loop(*span):
-            offset = 2 * sheet.width * index
-            for line in range(0, 2 * size, 64):
-                prefetch(sheet.following + offset + 2 * first + line, locality=2)
-            stored = [from_half(load(sheet.address + offset + 2 * at, I16, count)) for at, count in parts]
+            sheet.prefetch(index, first, size)
+            stored = [sheet.floats(index, at, count) for at, count in parts]
             for row_sums, factor in zip(sums, factors, strict=True):
                 weight = load(factor + 4 * index, F32)
                 for total, vector in zip(row_sums, stored, strict=True):
                     total.value = fma(vector, weight, total.value)
         for row_sums, output in zip(sums, outputs, strict=True):
-            for total, (at, _) in zip(row_sums, parts, strict=True):
+            for total, (at, count) in zip(row_sums, parts, strict=True):
+                if scales is not None:
+                    scale = from_half(load(scales + SCALE_BYTES * at, I16, count))
+                    total.value = fma(total.value, scale, load(output + 4 * at, F32, count))
                 store(output + 4 * at, total.value)
 
 
 @staged
 def begin_row(spec: Heads, queries: Value, head: Value, scale: Float, state: Value) -> None:
-    for start, count in pieces(spec.key_width, target().lanes):
-        store(state + 4 * start, load(queries + 4 * (head * spec.key_width + start), F32, count) * scale.to(F32))
+    for start, query in mixed_runs(spec.keys, queries + 4 * head * spec.key_width):
+        store(state + 4 * start, query * scale.to(F32))
     _start_partial(spec, state + 4 * spec.key_width, constant(-math.inf, F32), constant(0, F32))
+
+
+def _score_blocks(
+    spec: Heads, outputs: list[Value], queries: list[Value], keys: Value, ahead: Value, tile: Value
+) -> None:
+    type = spec.key_type
+    for output in outputs:
+        store(output, constant(0, F32, PAGE_CELLS))
+    for block in loop(0, spec.key_width // type.block_size):
+        offset = block * type.block_bytes * PAGE_CELLS
+        codes = KeyCodes.of_block(type, keys + offset, ahead + offset, _widening(spec, tile))
+        factors = [query + 4 * type.block_size * block for query in queries]
+        _accumulate(outputs, factors, codes, (0, type.block_size), add=False, scales=keys + offset)
 
 
 @staged
@@ -99,7 +116,10 @@ def score_page(spec: Heads, state: Value, rows: Value, keys: Value, tile: Value,
     for count in cases(rows, range(1, ATTENTION_ROWS + 1)):
         outputs = [_scores(tile, row) + 4 * cell for row in range(count)]
         queries = [state + row * spec.row_bytes for row in range(count)]
-        _accumulate(outputs, queries, _Sheet(keys, PAGE_CELLS, ahead), (0, spec.key_width), add=False)
+        if spec.key_type.block_size == 1:
+            _accumulate(outputs, queries, Rows(spec.key_type, PAGE_CELLS, keys, ahead), (0, spec.key_width), add=False)
+        else:
+            _score_blocks(spec, outputs, queries, keys, ahead, tile)
 
 
 @staged
@@ -126,10 +146,14 @@ def weigh_cells(
 ) -> None:
     """Add cells `start` to `stop` of the chunk, which lie in the page `values`, to some rows' partials."""
     base = start // PAGE_CELLS * PAGE_CELLS
+    span = start - base, stop - base
+    sheet = Rows(
+        spec.value_type, spec.value_width, widened_values(spec.values, values, span, _widening(spec, tile)), ahead
+    )
     for count in cases(rows, range(1, ATTENTION_ROWS + 1)):
         outputs = [_chunk_partial(spec, tile, row + more) for more in range(count)]
         weights = [_scores(tile, row + more) + 4 * base for more in range(count)]
-        _accumulate(outputs, weights, _Sheet(values, spec.value_width, ahead), (start - base, stop - base), add=True)
+        _accumulate(outputs, weights, sheet, span, add=True)
 
 
 @staged
@@ -160,8 +184,8 @@ def merge_partial(spec: Heads, chunk: Value, state: Value) -> None:
 def end_row(spec: Heads, state: Value, out: Value, head: Value) -> None:
     running = state + 4 * spec.key_width
     factor = 1.0 / load(running + 4 * spec.value_width + 4, F32)
-    for start, count in pieces(spec.value_width, target().lanes):
-        store(out + 4 * (head * spec.value_width + start), load(running + 4 * start, F32, count) * factor)
+    for start, sums in mixed_runs(spec.values, running):
+        store(out + 4 * (head * spec.value_width + start), sums * factor)
 
 
 @staged
@@ -171,9 +195,9 @@ def row_state(spec: Heads, scratch: Value, row: Value) -> Value:
 
 @staged
 def key_sheet(spec: Heads, keys: Value, sheet: Value) -> Value:
-    return keys + sheet * 2 * PAGE_CELLS * spec.key_width
+    return keys + sheet * PAGE_CELLS * spec.keys.row_bytes
 
 
 @staged
 def value_sheet(spec: Heads, values: Value, sheet: Value) -> Value:
-    return values + sheet * 2 * PAGE_CELLS * spec.value_width
+    return values + sheet * PAGE_CELLS * spec.values.row_bytes

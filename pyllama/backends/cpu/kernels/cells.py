@@ -1,25 +1,77 @@
-"""Writes keys and values to their cells in a paged F16 cache."""
+"""Writes keys and values to their cells in a paged cache, whose layout ggml/paged.py gives."""
 
 from pyllama.backends.cpu.kernels.common import index_at, share
+from pyllama.backends.cpu.kernels.sheets import SCALE_BYTES, mixed_runs
 from pyllama.backends.cpu.simd.bridge import kernel, staged
-from pyllama.backends.cpu.simd.flow import pieces
 from pyllama.backends.cpu.simd.forms import to_half
-from pyllama.backends.cpu.simd.values import F32, Value, load, store, target
+from pyllama.backends.cpu.simd.values import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Value,
+    fold,
+    lane_numbers,
+    maximum,
+    minimum,
+    store,
+    where,
+)
 from pyllama.backends.cpu.specs import Cells
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.ops import BELOW_HALF, PAGE_CELLS
+from pyllama.ggml.types import GgmlType
+
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+
+
+def _elements(x: Value, type: GgmlType) -> Value:
+    if type != GgmlType.BF16:
+        return x if type == GgmlType.F32 else to_half(x)
+    bits = x.view(I32)
+    return where(bits & _MAGNITUDE > _INFINITY, bits >> 16 | 0x40, bits + 0x7FFF + (bits >> 16 & 1) >> 16).to(I16)
+
+
+def _block(x: Value, type: GgmlType) -> tuple[Value, Value]:
+    """The scale's bits, and the bytes of the codes."""
+    bits, size = x.view(I32), type.block_size
+    largest = fold(bits & _MAGNITUDE, maximum)  # among integers a NaN is the largest, and so reaches the scale
+    if type == GgmlType.Q8_0:
+        scale = largest.view(F32) / 127.0
+    else:  # the first element of that magnitude gives its sign
+        first = fold(
+            where((bits & _MAGNITUDE).equals(largest), lane_numbers(size) << 1 | bits >> 31, 2 * size), minimum
+        )
+        scale = (largest | first << 31).view(F32) / -8.0
+    scaled = x * (1.0 / scale)
+    scaled = where(abs(scaled).view(I32) < _INFINITY, scaled, 0.0)
+    if type == GgmlType.Q8_0:
+        codes = where(scaled < 0.0, scaled - BELOW_HALF, scaled + BELOW_HALF).to(I32)
+    else:
+        nibbles = minimum((scaled + 8.5).to(I32), 15)
+        codes = nibbles.pick(range(size // 2)) | nibbles.pick(range(size // 2, size)) << 4
+    return to_half(scale.splat(1)), codes.to(I8)
 
 
 @staged
 def store_head(spec: Cells, x: Value, source: Value, cache: Value, sheet: Value, cell: Value) -> None:
     """A sheet is one head's part of one page."""
-    page = cache + sheet * 2 * PAGE_CELLS * spec.width
-    for start, count in pieces(spec.width, target().lanes):
-        halves = to_half(load(x + 4 * (source * spec.width + start), F32, count))
+    type, page = spec.type, cache + sheet * PAGE_CELLS * spec.row_bytes
+
+    def put(offset: int, items: Value, item_bytes: int) -> None:
         if spec.transposed:
-            for lane in range(count):
-                store(page + 2 * ((start + lane) * PAGE_CELLS + cell), halves[lane])
+            for lane in range(len(items)):
+                store(page + (offset + lane * item_bytes) * PAGE_CELLS + cell * item_bytes, items[lane])
         else:
-            store(page + 2 * (cell * spec.width + start), halves)
+            store(page + cell * spec.row_bytes + offset, items)
+
+    for start, run in mixed_runs(spec, x + 4 * source * spec.width):
+        if type.block_size == 1:
+            put(type.nbytes(start), _elements(run, type), type.block_bytes)
+            continue
+        for at in range(0, len(run), type.block_size):
+            scale, codes = _block(run.pick(range(at, at + type.block_size)), type)
+            put(type.nbytes(start + at), scale, SCALE_BYTES)
+            put(type.nbytes(start + at) + SCALE_BYTES, codes, 1)
 
 
 @kernel
