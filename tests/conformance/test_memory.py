@@ -9,7 +9,7 @@ import pytest
 import include_api as api
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from tests.support import engine
-from tests.support.tiny import TOKENS
+from tests.support.tiny import CONFIGS, TOKENS
 
 
 class Theirs:
@@ -39,21 +39,28 @@ SCRIPTS = {
     "past others": [("add", 10, 40, 250)],
     "self-extend": [("div", 0, 128, 4), ("add", 128, -1, -96)],
 }
+# llama.cpp's own division turns keys the wrong way, so there each position is moved to its quotient instead.
+THEIR_SCRIPTS = SCRIPTS | {"self-extend": [*(("add", p, p + 1, p // 4 - p) for p in range(128)), ("add", 128, -1, -96)]}
+# It also multiplies keys by YaRN's magnitude again at each shift, which only a magnitude of 1 hides.
+UNIT_YARN = {"rope_scaling": CONFIGS["llama-yarn"]["rope_scaling"] | {"attention_factor": 1.0}}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 @pytest.mark.parametrize("name", ["llama", "llama-linear", "llama-llama3", "llama-yarn"])
 def test_shifted_logits_match(tmp_path, name, script):
-    path = engine.tiny_gguf(tmp_path, name)
+    path = engine.tiny_gguf(tmp_path, name, config=UNIT_YARN if name == "llama-yarn" else {})
     theirs, ours = Theirs(path), engine.context(engine.load(path))
     theirs.decode_all(TOKENS[:200])
     engine.decode_all(ours, TOKENS[:200])
-    for operation, *arguments in SCRIPTS[script]:
-        for library, memory in ((llama_cpp, theirs.memory), (api, api.llama_get_memory(ours))):
+    for library, memory, steps in (
+        (llama_cpp, theirs.memory, THEIR_SCRIPTS),
+        (api, api.llama_get_memory(ours), SCRIPTS),
+    ):
+        for operation, *arguments in steps[script]:
             getattr(library, f"llama_memory_seq_{operation}")(memory, 0, *arguments)
     error = engine.relative_error(engine.decode_all(ours, TOKENS[200:220]), theirs.decode_all(TOKENS[200:220]))
     print(f"{name}, {script}: {error:.5f}")
-    assert error < 5e-3
+    assert error < 1e-3
 
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])

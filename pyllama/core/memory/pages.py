@@ -118,7 +118,7 @@ class PageTable:
         """Add a cell, and return the slot that its key and value go to."""
         chain = self._chains[sequence]
         index = len(chain.cells)
-        if index % PAGE_CELLS == 0:
+        if index == len(chain.pages) * PAGE_CELLS:
             chain.pages.append(self._take_page())
         elif self._users[chain.pages[-1]] > 1:
             shared, own = (
@@ -253,7 +253,7 @@ class PageTable:
 
     def _forget(self, cells: list[Cell]) -> None:
         for _, serial in cells:
-            if (others := self._holders.pop(serial) - 1) > 0:
+            if (others := self._holders.pop(serial, 1) - 1) > 0:  # an interrupted append has not counted its cell
                 self._holders[serial] = others
 
     def _take_page(self) -> int:

@@ -45,10 +45,6 @@ def _rope(context: Context) -> list[float]:
     return [rope.magnitude(), *KeyRotation.of(rope, model.architecture.rope_style, model.tensors).frequencies.tolist()]
 
 
-def _adapters(context: Context) -> str:
-    return getattr(context, "adapter_fingerprint", b"").hex()
-
-
 def _integers(values: Sequence[int]) -> Section:
     return Section(_INTEGER.itemsize * len(values), lambda: np.array(values, _INTEGER))
 
@@ -64,7 +60,7 @@ def save(context: Context, sequence: int | None, tokens: Sequence[int] = ()) -> 
     rank = {cell: at for at, cell in enumerate(sorted(slots))}
     header = {
         "model": fingerprint(context.model),
-        "adapters": _adapters(context),
+        "adapters": context.adapter_fingerprint.hex(),
         "rope": _rope(context),
         "layers": _layers(context.cache),
         "scope": "context" if sequence is None else "sequence",
@@ -126,7 +122,7 @@ def _require_same_meaning(context: Context, state: Unpacked, scope: str) -> None
     fault = None
     if header["model"] != fingerprint(context.model):
         fault = "was saved with another model"
-    elif header["adapters"] != _adapters(context):
+    elif header["adapters"] != context.adapter_fingerprint.hex():
         fault = "was saved with other adapters, scales or control vectors than this context has"
     elif len(header["rope"]) != len(rope) or not np.allclose(header["rope"], rope, _ROPE_TOLERANCE, 0):
         fault = "was saved with other RoPE settings than this context has"
