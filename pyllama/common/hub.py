@@ -21,8 +21,9 @@ log = logging.getLogger(__name__)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-|-(?!00001)\d{5}-of-\d{5}\.gguf$")
 _CHECKPOINT_FILES = re.compile(
-    r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
-    r"|tokenizer\.model|merges\.txt|chat_template\.jinja|model[^/]*\.safetensors(\.index\.json)?"
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.jinja"
+    r"|modules\.json|\d+_Pooling/config\.json|model[^/]*\.safetensors(\.index\.json)?"
 )
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _SMALLEST_SHOWN = 4 << 20

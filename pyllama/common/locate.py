@@ -20,6 +20,7 @@ from pyllama.ggml.shards import shard_names
 log = logging.getLogger(__name__)
 
 DEFAULT_RECIPE = RECIPES["Q8_0"]
+ENCODER_RECIPE = RECIPES["F16"]  # encoders are small, and Q8_0 moves their embeddings by more than a thousandth
 _REPOSITORY = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?", re.ASCII)
 
 
@@ -41,8 +42,21 @@ def _digest(key: object) -> str:
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:12]
 
 
-def _converted_path(key: object, name: str, recipe: Recipe) -> Path:
-    return cache_folder() / "models" / f"{name}-{_digest(key)}-{recipe.name}.gguf"
+def _conversion(key: object, name: str, recipe: Recipe | None, is_encoder: bool) -> tuple[Path, Recipe]:
+    """Its path and recipe. An encoder has paths of its own, so a cached file's default is known without reading it."""
+    recipe = recipe or (ENCODER_RECIPE if is_encoder else DEFAULT_RECIPE)
+    return cache_folder() / "models" / f"{name}-{_digest(key)}{'-encoder' * is_encoder}-{recipe.name}.gguf", recipe
+
+
+def _cached(key: object, name: str, recipe: Recipe | None) -> Path | None:
+    paths = (_conversion(key, name, recipe, is_encoder)[0] for is_encoder in (False, True))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _is_encoder(folder: Path) -> bool:
+    from pyllama.convert.huggingface import folder_architecture
+
+    return not folder_architecture(folder).generates
 
 
 def _convert_once(folder: Path, target: Path, recipe: Recipe, name: str) -> Path:
@@ -66,14 +80,15 @@ def local_model(path: StrPath) -> Path:
     folder = Path(path).resolve()
     try:
         files = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
+        files += [(file.parent.name, file.stat()) for file in sorted(folder.glob("*Pooling*/config.json"))]
     except OSError as error:
         raise ModelFileError(f"cannot read {path}: {error.strerror}") from error
     state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files if not name.endswith(".gguf")]
     name = f"{folder.name[:48]}-{_digest(folder)}"
-    target = _converted_path(state, name, DEFAULT_RECIPE)
-    if target.is_file():
-        return target
-    converted = _convert_once(folder, target, DEFAULT_RECIPE, folder.name)
+    if cached := _cached(state, name, None):
+        return cached
+    target, recipe = _conversion(state, name, None, _is_encoder(folder))
+    converted = _convert_once(folder, target, recipe, folder.name)
     for outdated in set(target.parent.glob(f"{glob.escape(name)}-*.gguf")) - {target}:
         with suppress(OSError):
             outdated.unlink()
@@ -84,8 +99,8 @@ def hub_model(text: str, options: HubOptions) -> Path:
     """A GGUF repository's file, or a safetensors repository's conversion, which is then used without asking the hub."""
     name, quant = parse_repository(text)
     short_name = name.rpartition("/")[2]
-    recipe = find_recipe(quant) if quant else DEFAULT_RECIPE
-    if recipe and not options.file and (converted := _converted_path(name, short_name, recipe)).is_file():
+    recipe = find_recipe(quant) if quant else None
+    if (recipe or not quant) and not options.file and (converted := _cached(name, short_name, recipe)):
         return converted
 
     from pyllama.common import hub  # slow to import
@@ -99,9 +114,9 @@ def hub_model(text: str, options: HubOptions) -> Path:
         present = ", ".join(file for file in files if file.endswith(".gguf")) or "none"
         where = "in the cache" if repository.offline else "on the hub"
         raise DownloadError(f"{name} has no {options.file or quant} {where}; its GGUF files are: {present}")
-    recipe = parse_recipe(quant) if quant else DEFAULT_RECIPE
+    recipe = parse_recipe(quant) if quant else None
     folder = repository.download_checkpoint(files)
-    return _convert_once(folder, _converted_path(name, short_name, recipe), recipe, short_name)
+    return _convert_once(folder, *_conversion(name, short_name, recipe, _is_encoder(folder)), short_name)
 
 
 def checkpoint_folder(text: str, options: HubOptions, remote: bool = False) -> tuple[Path, str]:

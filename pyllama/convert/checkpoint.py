@@ -18,16 +18,18 @@ from pyllama.ggml.types import Array, GgmlType, Shape
 _FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a file, or an empty one if there is no such file."""
-    if not path.exists():
-        return {}
+def parse_json(path: Path) -> Any:
     try:
-        value = json.loads(read_text(path))
+        return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ModelFileError(f"{path} is not valid JSON: {error}") from None
     except RecursionError:
         raise ModelFileError(f"{path} is nested too deeply") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a file, or an empty one if there is no such file."""
+    value = parse_json(path) if path.exists() else {}
     if not isinstance(value, dict):
         raise ModelFileError(f"{path} must hold a JSON object")
     return value
@@ -36,6 +38,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(path: Path) -> Metadata:
     """A null counts as a missing key."""
     if not path.is_file():
+        if path.with_name("adapter_config.json").is_file():
+            raise ModelFileError(f"{path.parent} is an adapter, not a model; convert it with llama-convert, for --lora")
         raise ModelFileError(f"{path.parent} is not a Hugging Face model folder: it has no {path.name}")
     return Metadata({key: value for key, value in read_json(path).items() if value is not None})
 
@@ -76,14 +80,12 @@ class Safetensors:
     def read(self, name: str, rows: slice = slice(None)) -> Array:
         """The file is opened for each read, so that the pages of earlier ones do not stay mapped."""
         with _open(self._homes[name][0]) as file:
-            values: Array = file.get_slice(name)[rows]
+            values: Array = file.get_slice(name)[rows] if self.shapes[name] else file.get_tensor(name)
         return values
 
 
 class Checkpoint(Safetensors):
     def __init__(self, folder: Path) -> None:
-        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-            raise ModelFileError(f"{folder} is an adapter, not a model; convert it with llama-convert, for --lora")
         self.folder, self.config = folder, read_config(folder / "config.json")
         if "quantization_config" in self.config:
             raise UnsupportedError(f"{folder} is already quantized (quantization_config); convert the original")

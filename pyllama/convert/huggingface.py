@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.convert.checkpoint import Checkpoint
+from pyllama.convert.checkpoint import Checkpoint, read_config
 from pyllama.convert.choice import QuantizeOptions
 from pyllama.convert.quantize import Quantization
 from pyllama.convert.recipes import Recipe
+from pyllama.convert.sentence_transformers import read_pooling
 from pyllama.convert.source import Entry, Source
 from pyllama.convert.vocabulary import vocabulary_keys
 from pyllama.core.architecture import Architecture
@@ -20,7 +21,7 @@ from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Array, Bytes, ceil_div
-from pyllama.models import find_architecture, find_hf_architecture
+from pyllama.models import find_hf_architecture
 
 _OWN_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
 
@@ -28,8 +29,8 @@ _OWN_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
 class _CheckpointBuffer(Buffer):
     """A tensor as GGUF lays it out. It is read by rows, unless it has to be rearranged as a whole."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, slot: Slot) -> None:
-        self._checkpoint, self._name, self._slot = checkpoint, name, slot
+    def __init__(self, checkpoint: Checkpoint, name: str, slot: Slot, first_row: int) -> None:
+        self._checkpoint, self._name, self._slot, self._first_row = checkpoint, name, slot, first_row
         own_type = checkpoint.stored_type(name)
         self.type = GgmlType.F32 if slot.role == "vector" or slot.keep_f32 or slot.from_hf else own_type
         self._whole: Bytes | None = None
@@ -43,7 +44,7 @@ class _CheckpointBuffer(Buffer):
         slot, row_bytes = self._slot, self.type.nbytes(math.prod(self._slot.shape[1:]))
         span = range(slot.shape[0] * row_bytes)[start:stop]
         if not slot.transposed_in_hf and not slot.from_hf:
-            rows = slice(span.start // row_bytes, ceil_div(span.stop, row_bytes))
+            rows = slice(self._first_row + span.start // row_bytes, self._first_row + ceil_div(span.stop, row_bytes))
             return self._bytes(self._checkpoint.read(self._name, rows))[span.start % row_bytes :][: len(span)]
         if self._whole is None:
             values = self._checkpoint.read(self._name)
@@ -64,24 +65,30 @@ def open_source(path: Path) -> Source:
     return checkpoint_source(path, path.resolve().name) if path.is_dir() else Source.from_gguf(path)
 
 
+def folder_architecture(folder: Path) -> type[Architecture]:
+    classes = read_config(folder / "config.json").get("architectures")
+    if not isinstance(classes, list) or not classes:
+        raise ModelFileError(f"{folder / 'config.json'}: it names no model class under architectures")
+    return find_hf_architecture(str(classes[0]))
+
+
 def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:
     """The GGUF keys that the folder's config.json means."""
+    kind = folder_architecture(folder)
     try:
-        classes = config.get("architectures")
-        if not isinstance(classes, list) or not classes:
-            raise ModelFileError("it names no model class under architectures")
-        kind = find_hf_architecture(str(classes[0]))
         own_keys = kind.keys_from_hf(config)
     except ModelFileError as error:
         raise ModelFileError(f"{folder / 'config.json'}: {error}") from None
-    return {"general.architecture": kind.name, **{f"{kind.name}.{key}": value for key, value in own_keys.items()}}
+    keys = {key if key.startswith("tokenizer.") else f"{kind.name}.{key}": value for key, value in own_keys.items()}
+    return {"general.architecture": kind.name} | keys
 
 
 def checkpoint_source(folder: Path, name: str) -> Source:
-    checkpoint = Checkpoint(folder)
-    keys = architecture_keys(folder, checkpoint.config)
-    kind = find_architecture(keys["general.architecture"])
-    keys = {"general.architecture": kind.name, "general.type": "model", "general.name": name} | keys
+    checkpoint, kind = Checkpoint(folder), folder_architecture(folder)
+    keys: dict[str, Any] = {"general.architecture": kind.name, "general.type": "model", "general.name": name}
+    keys |= architecture_keys(folder, checkpoint.config)
+    if pooling := read_pooling(folder):
+        keys[f"{kind.name}.pooling_type"] = int(pooling)
     keys |= vocabulary_keys(checkpoint)
     entries = [Entry(tensor, tensor.name) for tensor in _tensors(checkpoint, kind(Metadata(keys)))]
     return Source(keys, entries, [path for path in sorted(folder.iterdir()) if path.suffix in _OWN_FILES])
@@ -91,22 +98,23 @@ def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]
     unused = {declared: name for name in checkpoint.shapes if (declared := architecture.declared_name(name))}
     if checkpoint.config.get("tie_word_embeddings"):
         unused.pop("lm_head.weight", None)
-    elif "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in unused:
+    elif architecture.generates and "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in unused:
         raise ModelFileError(f"{checkpoint.folder} does not tie its embeddings, but has no lm_head.weight")
     computed = architecture.tensors_from_hf(checkpoint.config)
-    tensors = []
+    first_rows, tensors = architecture.unused_hf_rows(checkpoint.config), []
     for slot in architecture.slots():
         if slot.name in computed:
             tensors.append(constant(computed[slot.name], name=slot.name))
         elif source := unused.pop(slot.hf_name or "", None):
-            expected = slot.shape[::-1] if slot.transposed_in_hf else slot.shape
+            first_row = first_rows.get(slot.name, 0)
+            expected = slot.shape[::-1] if slot.transposed_in_hf else (first_row + slot.shape[0], *slot.shape[1:])
             if checkpoint.shapes[source] != expected:
                 raise ModelFileError(
                     f"{source} has shape {checkpoint.shapes[source]}, but config.json means {expected}"
                 )
-            buffer = _CheckpointBuffer(checkpoint, source, slot)
+            buffer = _CheckpointBuffer(checkpoint, source, slot, first_row)
             tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
-        elif slot.required:
+        elif slot.required or (slot.name == "cls.output.weight" and architecture.labels):
             raise ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{slot.hf_name}")
     if left := sorted(unused.values()):
         raise UnsupportedError(f"{architecture.name} has no use for {len(left)} of the tensors, such as {left[0]}")

@@ -119,7 +119,8 @@ class PeftAdapter:
     def _factors(self, module: str, pair: dict[str, str], slot: Slot) -> tuple[Floats, Floats]:
         """As a GGUF adapter holds them. That has one alpha, so B takes up any other scaling."""
         a, b = (self._tensors.read(pair[letter]).astype(np.float32) for letter in "AB")
-        rank, (outputs, inputs) = len(a), slot.shape[::-1] if slot.role == "table" else slot.shape
+        outputs, inputs = slot.shape[::-1] if slot.role == "table" else slot.shape
+        rank = a.size // inputs
         if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
             raise ModelFileError(
                 f"the factors of {module} have shapes {a.shape} and {b.shape}, but the base model's maps "

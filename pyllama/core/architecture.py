@@ -37,6 +37,7 @@ class Architecture(ABC):
     is_hybrid: ClassVar[bool] = False
     is_diffusion: ClassVar[bool] = False
     decoder_start_token: int = -1
+    n_token_types: int = 0  # the kinds of segment that it has embeddings for
     n_swa: int = 0  # the width of the sliding window
 
     def __init__(self, metadata: Metadata) -> None:
@@ -73,10 +74,14 @@ class Architecture(ABC):
     @classmethod
     @abstractmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        """The GGUF keys for a config.json, without the architecture's prefix."""
+        """The GGUF keys for a config.json, without the architecture's prefix. The tokenizer's have their own."""
 
     def tensors_from_hf(self, config: Metadata) -> dict[str, Floats]:
         """Tensors that are computed from a config.json, and not found in the checkpoint."""
+        return {}
+
+    def unused_hf_rows(self, config: Metadata) -> dict[str, int]:
+        """The tensors that have more rows in the checkpoint, and how many of the first are left out."""
         return {}
 
     def declared_name(self, hf_name: str) -> str | None:

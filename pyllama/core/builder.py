@@ -42,7 +42,7 @@ class Inputs:
         n_tables, table_pages = shape.table_shape
         self.tokens = index_input(each_token, model.hparams.n_vocab, "tokens")
         self.embeddings = placeholder((shape.n_tokens, model.hparams.n_embd), "embeddings")
-        self.segments = index_input(each_token, 2, "segments")
+        self.segments = index_input(each_token, model.architecture.n_token_types, "segments")
         self.positions = index_input(each_token, model.architecture.n_positions, "positions")
         self.slots = index_input(each_token, n_pages * ops.PAGE_CELLS, "slots")
         self.output_rows = index_input((max(shape.n_outputs, 1),), shape.n_tokens, "output rows")

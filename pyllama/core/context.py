@@ -163,8 +163,8 @@ class Context:
     def _standing_alone(self, request: BatchRequest) -> tuple[Runner, Batch]:
         self._aside = self._aside or self._new_runner()
         batch = request.checked(self._aside.cache.pages, self.model.hparams, self._architecture.n_positions, True)
-        if not self._architecture.generates:
-            batch.mark_segments(self.model.vocab.roles.tokens["sep"])
+        if types := self._architecture.n_token_types:  # only a classifier reads pairs of texts
+            batch.mark_segments(self.model.vocab.roles.tokens["sep"] if types > 1 and self.model.classifies else -1)
         return self._aside, batch
 
     def _run_alone(self, runner: Runner, batch: Batch, depths: tuple[int, ...]) -> list[Floats] | None:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -79,7 +79,7 @@ def _require_a_model(metadata: Metadata) -> None:
 def _load_weights(file: Contents, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
     found: list[Tensor] = []
     matrices: set[Tensor] = set()
-    tied = "output.weight" not in file.tensors
+    tied = arch.generates and "output.weight" not in file.tensors
     for slot in arch.slots():
         if slot.name in file.tensors:
             found.append(_checked(file.tensors[slot.name], slot, options))
@@ -101,6 +101,8 @@ def _load_weights(file: Contents, arch: Architecture, backend: Backend, options:
 
 
 def _checked(tensor: Tensor, slot: Slot, options: LoadOptions) -> Tensor:
+    if (1, *tensor.shape) == slot.shape:  # llama.cpp writes a matrix of one row as a vector
+        tensor = replace(tensor, shape=slot.shape)
     if tensor.shape != slot.shape:
         raise ModelFileError(f"the tensor {slot.name} has shape {tensor.shape}, but the keys call for {slot.shape}")
     if tensor.type not in FORMATS:

@@ -3,7 +3,8 @@ import pytest
 
 import include_api as api
 from pyllama.common.embedding import embed, hidden_states, normalize, rerank
-from tests.support import engine
+from tests.support import embedding_cases as cases
+from tests.support import engine, probes
 from tests.support.tiny import TOKENS
 
 INPUTS = [TOKENS[:3], TOKENS[3:4], TOKENS[4:9], TOKENS[9:11], TOKENS[:100], TOKENS[50:70], TOKENS[1:4]]
@@ -61,3 +62,11 @@ def test_reranking_needs_a_classifier(tiny_model):
 @pytest.mark.parametrize(("kind", "divisor"), [(-1, 1), (0, 4 / 32760), (1, 7), (2, 5), (3, 91 ** (1 / 3)), (5000, 4)])
 def test_normalizing_keeps_a_zero_vector(kind, divisor):
     assert np.allclose(normalize([[3, -4], [0, 0]], kind), [[3 / divisor, -4 / divisor], [0, 0]])
+
+
+@pytest.mark.parametrize("name", cases.DECODERS)
+def test_hidden_states_are_transformers(tmp_path, name):
+    ctx = engine.context(engine.load(engine.tiny_gguf(tmp_path, name)), n_ubatch=16)
+    found = hidden_states(ctx, cases.TOKENS, range(3))
+    for ours, expected in zip(found, probes.recorded("embeddings")[f"states {name}"], strict=True):
+        assert engine.relative_error(ours[cases.ROWS], expected) < 1e-3

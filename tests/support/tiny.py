@@ -91,7 +91,7 @@ def _gpt2_shapes(config):
         yield from {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}.items()
 
 
-def weights(config):
+def drawn(shapes):
     rng = np.random.RandomState(0)  # its stream is frozen, unlike default_rng's
 
     def draw(name, shape):
@@ -99,8 +99,11 @@ def weights(config):
             return rng.standard_normal(shape) / 8
         return rng.standard_normal(shape) * 0.3 + name.endswith("weight")
 
-    shapes = _gpt2_shapes(config) if config["model_type"] == "gpt2" else _llama_shapes(config)
     return {name: draw(name, shape).astype(np.float32) for name, shape in shapes}
+
+
+def weights(config):
+    return drawn(_gpt2_shapes(config) if config["model_type"] == "gpt2" else _llama_shapes(config))
 
 
 def tokenizer_json():
