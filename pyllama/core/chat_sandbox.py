@@ -1,13 +1,13 @@
 """Jinja's immutable sandbox, with every loop, call and new value charged to a budget."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
+from contextvars import Context
 from functools import wraps
 from typing import Any, NoReturn
 
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -49,7 +49,22 @@ def _charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return charged
 
 
+class _Dict:
+    """The class itself would lend its methods, such as update, to any dictionary."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *items: Any, **more: Any) -> dict[Any, Any]:
+        return dict(*items, **more)
+
+
 class _Namespace(Namespace):
+    def __getattribute__(self, name: str) -> Any:
+        """Libraries look for hooks such as __html__, and would call them outside the sandbox."""
+        if name.startswith("__") and name != "__class__":
+            raise AttributeError(name)
+        return super().__getattribute__(name)
+
     def __repr__(self) -> str:
         """Without its contents, which can grow after they were charged."""
         return "<Namespace>"
@@ -82,7 +97,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(finalize=_made, **options)
         self.filters = {name: _charged(name, function) for name, function in (self.filters | filters).items()}
         self.filters |= {"_made": _made, "_counted": _counted, "_copied": _copied}
-        self.globals["namespace"] = _Namespace
+        self.globals |= {"namespace": _Namespace, "dict": _Dict()}
         del self.globals["lipsum"]
 
     def metered(self, source: str) -> nodes.Template:
@@ -101,6 +116,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
             args = (list(args[0]), *args[1:]) if method.__name__ == "join" and args else args
             given = [value for key, value in options.items() if key not in ("_loop_vars", "_block_vars")]
             BUDGET.get().afford_call(method.__name__, subject, [*args, *given])
+        elif isinstance(function, LoopContext):  # the next level of a recursive loop
+            args, options = tuple(map(_counted, args or [options["iterable"]])), {}
         BUDGET.get().spend()
         return _made(super().call(context, function, *args, **options))
 

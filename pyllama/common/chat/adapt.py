@@ -3,18 +3,18 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
-from pyllama.common.chat.request import Conversation, Json
-from pyllama.common.chat.syntaxes import HARMONY, HERMES, Syntax, as_json
+from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
+from pyllama.common.chat.syntaxes import HERMES, Syntax, as_json
 from pyllama.common.chat.traits import ToolTraits, Traits
 
 _EXAMPLE = {"id": "a1b2c3d4e", "function": {"name": "function_name", "arguments": {"argument_name": "value"}}}
 _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
-def adapted(chat: Conversation, traits: Traits, native: ToolTraits | None, has_developer: bool) -> Conversation:
-    messages = [m | {"role": "system"} if m["role"] == "developer" and not has_developer else m for m in chat.messages]
+def adapted(chat: Conversation, traits: Traits, native: ToolTraits | None) -> Conversation:
+    messages = [_with_aliases(message, traits) for message in chat.messages]
     tools = chat.tools
     if native:
         messages = _for_template(messages, native)
@@ -24,6 +24,10 @@ def adapted(chat: Conversation, traits: Traits, native: ToolTraits | None, has_d
         messages, tools = _with_rule(messages, _tool_rule(tools, native.syntax if native else HERMES)), []
     if not traits.has_system:
         messages = _as_user(messages, "system")
+    elif not traits.has_many_systems:
+        opening = list(takewhile(lambda message: message["role"] == "system", messages))
+        merged = [opening[0] | {"content": _joined(*(message["content"] for message in opening))}] if opening else []
+        messages = merged + _as_user(messages[len(opening) :], "system")
     return Conversation(traits.shaped(messages), tools, chat.variables)
 
 
@@ -37,18 +41,29 @@ def completed(tools: Sequence[Json]) -> list[Json]:
     return [{"type": "function", "function": function} for function in functions]
 
 
+def _with_aliases(message: Json, traits: Traits) -> Json:
+    """Templates differ in their names for a role and for reasoning."""
+    if message["role"] == "developer":
+        return message | {"role": "system"}
+    reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
+    # Harmony shows the content beside a call as the reasoning, and refuses to have both.
+    if reasoning is None or (traits.has_channels and message["content"] and "tool_calls" in message):
+        return message
+    return dict.fromkeys(REASONING_KEYS, reasoning) | message
+
+
 def _tool_rule(tools: Sequence[Json], syntax: Syntax) -> str:
     listing = "\n".join(as_json(tool["function"]) for tool in tools)
     return (
-        f"You can call these functions:\n{listing}\n\n"
-        f"To call one, write:\n{syntax.write([_EXAMPLE])}\n\n"
-        "If no function is needed, or you have its result, answer in words."
+        f"You are good at calling functions, and you have these:\n<tools>\n{listing}\n</tools>\n\n"
+        "If no function fits, or you have its result, answer in words. "
+        f"Otherwise the output MUST be in exactly this format:\n{syntax.write([_EXAMPLE])}"
     )
 
 
 def _with_rule(messages: list[Json], rule: str) -> list[Json]:
     first = messages[0]
-    if first["role"] not in ("system", "developer"):
+    if first["role"] != "system":
         return [{"role": "system", "content": rule}, *messages]
     return [first | {"content": _joined(first["content"], rule)}, *messages[1:]]
 
@@ -74,7 +89,8 @@ def _spelled_out(messages: list[Json]) -> list[Json]:
         if message["role"] == "tool":
             message = message | {"content": f"<tool_response>\n{message['content']}\n</tool_response>"}
         elif calls := message.get("tool_calls"):
-            message = {"role": "assistant", "content": _joined(message["content"], HERMES.write(calls))}
+            message = message | {"content": _joined(message["content"], HERMES.write(calls))}
+            del message["tool_calls"]
         result.append(message)
     return _as_user(result, "tool")
 
@@ -84,9 +100,6 @@ def _for_template(messages: list[Json], native: ToolTraits) -> list[Json]:
     for message in messages if native.has_parallel else _one_call_a_turn(messages):
         if native.syntax.id_mark:
             message = _with_short_ids(message)
-        if native.syntax is HARMONY and "reasoning_content" in message:
-            can_have_both = "tool_calls" not in message or not message["content"]
-            message = {"thinking": message["reasoning_content"], **message} if can_have_both else message
         if "tool_calls" in message and message["content"] and not native.has_preamble:
             result.append({"role": "assistant", "content": message["content"]})
             message = message | {"content": ""}

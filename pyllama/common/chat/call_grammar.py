@@ -4,7 +4,7 @@ from typing import Any
 
 from pyllama.common.chat import schemas
 from pyllama.common.chat import syntaxes as marks
-from pyllama.common.chat.lark import ANYTHING, GAP, Lark, either, quoted, without
+from pyllama.common.chat.lark import ANYTHING, GAP, Lark, either, quoted, searched, without
 from pyllama.common.chat.request import Demands, Json
 from pyllama.common.chat.syntaxes import HARMONY, PYTHON_WORDS, Syntax, as_json
 from pyllama.core.grammar import lark_json
@@ -31,9 +31,10 @@ class CallGrammar:
         syntax, markup = self._syntax, self._lark.markup
         call = f"{self.body} {markup(syntax.end)}"
         later = f"({GAP} {markup(syntax.separator.lstrip() + syntax.start)} {call})*"
-        first = markup((syntax.opening + syntax.start).removeprefix(syntax.marker))
+        rest = (syntax.opening + syntax.start).removeprefix(syntax.marker)
+        first = '" "? ' * rest.startswith("[") + markup(rest)  # older Mistral models put a space before their list
         closing = markup(syntax.closing.lstrip())
-        return self._lark.rule(f"{first} {call} {later if self._demands.parallel else ''} {GAP} {closing}")
+        return self._lark.rule(f'{first} {call} {later if self._demands.parallel else ""} "\\n"? {closing}')
 
     def as_json(self) -> str:
         """A bare call in JSON's own lexemes, so that an answer in JSON can begin as it does."""
@@ -111,16 +112,11 @@ def _allows(options: list[Json], types: frozenset[str], word: str) -> bool:
 
 def _text(schema: Json) -> str:
     """A terminal's expression for a string that is written without quotes."""
-    from llguidance import regex_to_lark
-
     if "const" in schema:
         return quoted(schema["const"])
     parts = []
     if schema.keys() & {"minLength", "maxLength"}:
         parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
     if pattern := schema.get("pattern"):
-        is_whole = pattern.startswith("^") and pattern.endswith("$") and not pattern.endswith(r"\$")
-        start, end = "" if pattern.startswith("^") else ANYTHING, "" if pattern.endswith("$") else ANYTHING
-        inner = pattern[1:-1] if is_whole else pattern.removeprefix("^").removesuffix("$")
-        parts.append(f"({start} /{regex_to_lark(inner, 'dw') or '()'}/ {end})")
+        parts.append(searched(pattern))
     return f"({' & '.join(parts)})" if parts else ANYTHING

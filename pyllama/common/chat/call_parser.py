@@ -130,12 +130,15 @@ class CallParser:
             add(f"{comma}{as_json(key)}: ")
             if types == {"string"}:
                 add('"')
-                end = yield from reader.until(ends, lambda text: add(as_json(text)[1:-1]))
+                end = yield from reader.until(ends, lambda part: add(as_json(part)[1:-1]))
                 add('"' if end else "")
             else:
                 parts: list[str] = []
                 end = yield from reader.until(ends, parts.append)
-                add(_typed_json("".join(parts), types) if end else "".join(parts))
+                text = "".join(parts)
+                if {"type": "string", "const": text} in schemas.alternatives(properties.get(key), schema):
+                    types = frozenset({"string"})
+                add(_typed_json(text, types) if end else text)
             reader.take(len(end))
             reader.tape.clear()
             comma = ", "

@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,7 +20,16 @@ _TAG = re.compile(r"[<\[][\w/:]{2,40}[>\]]")
 _STARTS: WeakKeyDictionary[Vocab, str] = WeakKeyDictionary()
 
 
-def guarded(vocab: Vocab, source: str, chat: Conversation, render: Callable[[Conversation], str]) -> list[Fragment]:
+class Rendered(NamedTuple):
+    text: str
+    fragments: list[Fragment]
+
+
+def trusted(vocab: Vocab, text: str) -> Rendered:
+    return Rendered(text, vocab.split_special(text, True))
+
+
+def guarded(vocab: Vocab, source: str, chat: Conversation, render: Callable[[Conversation], str]) -> Rendered:
     """The prompt, in which only the template has written control tokens.
 
     A template can join or cut strings, and so make a token that none of them held. So each character of the input that
@@ -32,19 +42,20 @@ def guarded(vocab: Vocab, source: str, chat: Conversation, render: Callable[[Con
     known = "|".join(re.escape(tag) for tag in set(_TAG.findall(source)) if not vocab.control_texts_in(tag))
     starts = re.compile(f"(?!{known or '(?!)'})(?:{_starts(vocab)})")
     if not (letters := sorted(set(starts.findall(given)))):
-        return vocab.split_special(render(chat), True)
+        return trusted(vocab, render(chat))
     masks = dict(zip(letters, _unused(given + source), strict=False))
     masked = Conversation(*(_mapped(part, lambda text: starts.sub(lambda m: masks[m[0]], text)) for part in parts))
-    fragments = vocab.split_special(render(masked), True)
+    text, fragments = trusted(vocab, render(masked))
     with suppress(TemplateError):
-        true = vocab.split_special(render(chat), True)
-        if _controls(vocab, true) == _controls(vocab, fragments):
+        true = trusted(vocab, render(chat))
+        if _controls(vocab, true.fragments) == _controls(vocab, fragments):
             return true
     # tojson and Python's repr may have escaped a stand-in.
     letter_of = {s: letter for letter, mask in masks.items() for s in (mask, json.dumps(mask)[1:-1], ascii(mask)[1:-1])}
     stand_ins = re.compile("|".join(map(re.escape, letter_of)))
-    restored = [stand_ins.sub(lambda m: letter_of[m[0]], f) if isinstance(f, str) else f for f in fragments]
-    return [part for f in restored for part in (vocab.split_special(f, False) if isinstance(f, str) else [f])]
+    restore = partial(stand_ins.sub, lambda match: letter_of[match[0]])
+    pieces = [vocab.split_special(restore(f), False) if isinstance(f, str) else [f] for f in fragments]
+    return Rendered(restore(text), [fragment for piece in pieces for fragment in piece])
 
 
 def is_control(vocab: Vocab, fragment: Fragment) -> bool:

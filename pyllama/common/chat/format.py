@@ -1,12 +1,11 @@
 """Turns a chat request into the tokens of a prompt, and all that is needed to generate and read its reply."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pyllama.common.chat.adapt import adapted, completed
-from pyllama.common.chat.disguise import guarded, is_control
+from pyllama.common.chat.disguise import guarded, is_control, trusted
 from pyllama.common.chat.grammar import reply_constraint
 from pyllama.common.chat.parser import ReplyParser
 from pyllama.common.chat.request import ChatRequest, Conversation, Demands, checked
@@ -19,22 +18,20 @@ from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.core.tokenizer.vocab import Fragment, Vocab
 from pyllama.errors import TemplateError
 
-_DEVELOPER = re.compile("""['"]developer['"]""")
-
 
 @dataclass(frozen=True)
 class ChatPrompt:
     tokens: list[int]
     text: str  # as the template wrote it
     constraint: Constraint | None
-    stops: list[str]  # what ends the template's turns, where the vocabulary does not end generation there
+    stops: list[str]  # what ends the template's turns, if the vocabulary has no token for it
     shown: frozenset[int]  # the control tokens that must be spelled out in the reply
     form: ReplyForm
     demands: Demands
 
     def parser(self) -> ReplyParser:
         """A new one for each reply."""
-        return ReplyParser(self.form, self.demands.functions)
+        return ReplyParser(self.form, {} if self.demands.choice == "none" else self.demands.functions)
 
 
 class ChatFormat:
@@ -59,27 +56,26 @@ class ChatFormat:
         native = tool_traits_of(self._template) if chat.tools or has_calls else None
         if demands.choice == "none" and not (native and native.lists_tools):
             chat = replace(chat, tools=[])
-        if native:
-            demands = replace(demands, parallel=demands.parallel and native.has_parallel)
+        # A model that was never taught to call tools would not know when to stop.
+        demands = replace(demands, parallel=demands.parallel and native is not None and native.has_parallel)
 
         def render(chat: Conversation) -> str:
             return self._text(chat, native, request)
 
         if self._special_in_messages:
-            fragments = vocab.split_special(render(chat), True)
+            text, fragments = trusted(vocab, render(chat))
         else:
-            fragments = guarded(vocab, self._template, chat, render)
-        text = "".join(f if isinstance(f, str) else vocab.texts[f] for f in fragments)
+            text, fragments = guarded(vocab, self._template, chat, render)
         form = replace(self._form(text, request), syntax=(native.syntax if native else HERMES) if chat.tools else None)
         stops = self._stops()
-        spelled = [f for markup in (*form.markup, *stops) for f in vocab.split_special(markup, True)]
+        spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
         shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.endings
         constraint = reply_constraint(vocab, form, demands, stops)
         return ChatPrompt(self._encoded(fragments), text, constraint, stops, shown, form, demands)
 
     def _text(self, chat: Conversation, native: ToolTraits | None, request: ChatRequest) -> str:
         vocab, prompt = self._vocab, request.add_generation_prompt
-        chat = adapted(chat, self._traits, native, has_developer=bool(_DEVELOPER.search(self._template)))
+        chat = adapted(chat, self._traits, native)
         names = {f"{role}_token": vocab.texts[t] for role, t in vocab.roles.tokens.items() if t != NO_TOKEN}
         variables = names | chat.variables | {"tools": chat.tools or self._traits.no_tools}
         try:
@@ -107,9 +103,9 @@ class ChatFormat:
         return form
 
     def _stops(self) -> list[str]:
+        """Where the vocabulary has the token, it knows best whether that ends generation."""
         ends = [END_OF_CALL, END_OF_ANSWER] if self._traits.has_channels else [self._traits.end_of_turn]
-        endings = {self._vocab.texts[token] for token in self._vocab.roles.endings}
-        return [end for end in ends if end and end not in endings]
+        return [end for end in ends if self._vocab.split_special(end, True) == [end]]
 
     def _encoded(self, fragments: list[Fragment]) -> list[int]:
         """BOS comes once, whoever adds it."""

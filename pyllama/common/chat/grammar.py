@@ -24,7 +24,7 @@ def reply_constraint(vocab: Vocab, form: ReplyForm, demands: Demands, stops: Seq
 class _ReplyGrammar:
     def __init__(self, lark: Lark, form: ReplyForm, demands: Demands) -> None:
         self._lark, self._form, self._demands = lark, form, demands
-        self._calls = CallGrammar(lark, form.syntax, demands) if form.syntax and demands.functions else None
+        self._calls = CallGrammar(lark, form.syntax, demands) if form.syntax and demands.choice != "none" else None
         try:
             self._json = None if demands.schema is None else lark.rule(lark_json(demands.schema))
         except GrammarError as error:

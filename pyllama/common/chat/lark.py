@@ -4,6 +4,7 @@ The lexer takes the longest match and never goes back, so free text and the mark
 """
 
 import json
+import re
 from collections.abc import Iterable
 
 from pyllama.common.chat.disguise import is_control
@@ -12,6 +13,7 @@ from pyllama.core.tokenizer.vocab import Fragment, Vocab
 ANYTHING = "/(?s:.*)/"
 GAP = r"/[ \n]{1,4}/?"
 SPACES = r"/[ \t\r\n]*/"
+_REGEX_ITEM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 
 
 def quoted(text: str) -> str:
@@ -25,6 +27,27 @@ def either(options: Iterable[str]) -> str:
 def without(markers: Iterable[str], text: str = ANYTHING) -> str:
     """A terminal's expression for `text` that holds none of the markers."""
     return f"({' & '.join([text, *(f'~({ANYTHING} {quoted(marker)} {ANYTHING})' for marker in markers)])})"
+
+
+def searched(pattern: str) -> str:
+    """A terminal's expression for text in which JSON Schema's `pattern` is found."""
+    from llguidance import regex_to_lark
+
+    branches: list[list[str]] = [[]]
+    depth = 0
+    for item in _REGEX_ITEM.findall(pattern):
+        depth += (item == "(") - (item == ")")
+        if item == "|" and depth == 0:
+            branches.append([])
+        else:
+            branches[-1].append(item)
+
+    def branch(items: list[str]) -> str:
+        at_start, at_end = items[:1] == ["^"], items[-1:] == ["$"]
+        inner = regex_to_lark("".join(items[at_start : len(items) - at_end]), "dw") or "()"
+        return f"{'' if at_start else ANYTHING} /{inner}/ {'' if at_end else ANYTHING}"
+
+    return either(map(branch, branches))
 
 
 class Lark:

@@ -4,15 +4,17 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast, get_args
 
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError
 
 Json = dict[str, Any]
+Choice = Literal["none", "auto", "required"]
 
 MAX_DEPTH = 100
 FUNCTION_NAME = re.compile(r"[\w.:/-]{1,128}")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
@@ -44,8 +46,8 @@ class Conversation:
 class Demands:
     """What the reply may be."""
 
-    functions: dict[str, Json]  # the schema of the arguments of each one that may be called
-    choice: Literal["none", "auto", "required"]
+    functions: dict[str, Json]  # the schema of each one's arguments
+    choice: Choice
     parallel: bool
     schema: Json | None  # of an answer
 
@@ -61,15 +63,12 @@ def checked(request: ChatRequest) -> tuple[Conversation, Demands]:
         if name not in functions:
             raise ArgumentError(f"tool_choice names {name!r}, which is not among the tools")
         functions, choice, parallel = {name: functions[name]}, "required", False
-    if choice not in ("none", "auto", "required"):
+    if choice not in get_args(Choice):
         raise ArgumentError(f"tool_choice must be 'none', 'auto', 'required' or a function, not {choice!r}")
     if choice == "required" and not functions:
         raise ArgumentError("tool_choice is 'required', but there are no tools")
     schema = _answer_schema(_plain(request.response_format, "response_format"))
-    if choice == "none" or not functions:
-        demands = Demands({}, "none", parallel, schema)
-    else:
-        demands = Demands(functions, "auto" if choice == "auto" else "required", parallel, schema)
+    demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema)
     return Conversation(_messages(request.messages), tools, _variables(request)), demands
 
 
@@ -167,7 +166,7 @@ def _messages(given: Any) -> list[Json]:
         message["content"] = _text(message.get("content"), f"{where}.content")
         for key in [key for key, value in message.items() if value is None]:  # templates ask only if a key is there
             del message[key]
-        for key in ("name", "tool_call_id", "reasoning_content"):
+        for key in ("name", "tool_call_id", *REASONING_KEYS):
             _typed(message.get(key, ""), str, f"{where}.{key}")
         if calls := _calls(message, index):
             message["tool_calls"], unanswered = calls, [call["id"] for call in calls]

@@ -45,7 +45,7 @@ def _known(template: str) -> str:
 @lru_cache(maxsize=16)
 def compiled(template: str) -> Render:
     if layout := LAYOUTS.get(_known(template)):
-        return lambda messages, prompt, _: layout.render([(m["role"], m["content"]) for m in messages], prompt)
+        return lambda messages, prompt, _: layout.render([(m["role"], m["content"] or "") for m in messages], prompt)
     from pyllama.core.chat_template import ChatTemplate  # Jinja is slow to import
 
     jinja = ChatTemplate(template)

@@ -27,6 +27,7 @@ class Traits:
     no_tools: tuple[()] | None = None  # its `tools` when there are none
     wants_parts: bool = False  # content must be a list
     has_system: bool = True
+    has_many_systems: bool = True  # it shows more system messages than the first
     has_results: bool = True  # it shows the role "tool"
     has_channels: bool = False  # Harmony
     end_of_turn: str = ""  # the tag after an answer
@@ -60,7 +61,7 @@ class ToolTraits:
 
 def _shown(template: str, traits: Traits, messages: list[Json], tools: object = None, prompt: bool = True) -> str:
     """Empty if the template refuses."""
-    variables = {"tools": tools or traits.no_tools, "bos_token": "", "eos_token": ""}
+    variables = {"tools": tools or traits.no_tools, "bos_token": "", "eos_token": "EOS"}
     try:
         return compiled(template)(traits.shaped(messages), prompt, variables)
     except TemplateLimitError:
@@ -81,6 +82,7 @@ def traits_of(template: str) -> Traits:
     return replace(
         traits,
         has_system=_SYSTEM["content"] in _shown(template, traits, [_SYSTEM, _QUESTION]),
+        has_many_systems=_shown(template, traits, [_SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION]).count("Rule1") > 1,
         has_results=_RESULT["content"] in _shown(template, traits, [_QUESTION, _ANSWER, _RESULT]),
         has_channels=asked.endswith(NEXT_MESSAGE) and (template == "gpt-oss" or "<|channel|>" in template),
         end_of_turn=ending[1] if ending else "",
@@ -122,4 +124,5 @@ def _squeezed(text: str) -> str:
 def _syntax_in(text: str, call: Json, traits: Traits) -> Syntax | None:
     if traits.has_channels:
         return HARMONY if f"{HARMONY.start}probe" in text and '{"key":"value1"}' in text else None
-    return next((syntax for syntax in SYNTAXES if syntax.hint + _squeezed(syntax.write([call])) in text), None)
+    # DeepSeek-R1's template leaves out the closing after a single call.
+    return next((s for s in SYNTAXES if s.hint + _squeezed(s.write([call]).removesuffix(s.closing)) in text), None)

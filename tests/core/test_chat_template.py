@@ -1,0 +1,103 @@
+import tracemalloc
+
+import pytest
+
+from pyllama.core import chat_budget
+from pyllama.core.chat_template import ChatTemplate
+from pyllama.errors import TemplateError
+
+HELLO = [{"role": "user", "content": "hello"}]
+HUGE = 10**9
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("a\n{% for m in %}", "line 2"),
+        ("{{ messages.__class__ }}", "Python attribute '__class__'"),
+        ("{{ cycler.__init__.__globals__ }}", "Python attribute"),
+        ("{{ messages.append(1) }}", "'append'"),
+        ("{{ dict.update(messages[0], a=1) }}", "update"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{% include 'secrets' %}", "failed"),
+    ],
+)
+def test_a_bad_template_is_refused(source, words):
+    with pytest.raises(TemplateError, match=words):
+        ChatTemplate(source).render(HELLO, True)
+
+
+def repeated(start, step):
+    return f"{{% set n = namespace(x={start}) %}}{{% for i in range(99) %}}{step}{{% endfor %}}{{{{ n.x }}}}"
+
+
+_STEPS = [
+    "n.x ~ n.x",
+    "n.x + n.x",
+    "[n.x, n.x]",
+    "(n.x, n.x)",
+    "{1: n.x, 2: n.x}",
+    "dict(a=n.x, b=n.x)",
+    "n.x | tojson",
+]
+_EXPRESSIONS = [
+    *(f"'a'.{method}({HUGE})" for method in ("center", "ljust", "rjust", "zfill")),
+    *(f"[1] | {name} | list" for name in (f"batch({HUGE}, 0)", f"slice({HUGE})", f"tojson(indent={HUGE})")),
+    *(f"'a' * {HUGE}", f"{HUGE} * [1]", f"9 ** {HUGE}", f"'\\t'.expandtabs({HUGE})", f"(1).to_bytes({HUGE}, 'big')"),
+    *(f"'a' | center(width={HUGE})", f"'a\\nb' | indent({HUGE})", f"['a'] | map('center', {HUGE}) | list"),
+    *(f"'%{HUGE}d' % 1", f"'%*d' % ({HUGE}, 1)", f"'%.{HUGE}f' | format(1)", f"'%(a){HUGE}d' % dict(a=1)"),
+    *(f"'{{:{HUGE}}}'.format(1)", f"'{{:{{}}}}'.format(1, {HUGE})", f"'{{a:{{b}}}}'.format_map(dict(a=1, b='{HUGE}'))"),
+    *("s.replace('a', s)", "s | replace('', s)", "s.join(s)", "s | join(s)", "s.translate({97: s})"),
+    *("('{0}' * 9999).format(s)", "s | wordwrap(1, wrapstring=s)", "s.encode().replace('a'.encode(), s.encode())"),
+    f"1 | round(-{HUGE})",
+]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% for a in s %}{% for b in s if false %}{% endfor %}{% endfor %}",
+        "{% for a in s recursive %}{% if loop.depth < 9 %}{{ loop(s) }}{% endif %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% for a in s %}{{ s }}{% endfor %}",
+        "{% for a in s %}" + "text" * 9999 + "{% endfor %}",
+        repeated("'ab'", "{% set y %}{{ n.x }}{{ n.x }}{% endset %}{% set n.x = y %}"),
+        repeated("9", "{% set n.x = n.x * n.x %}"),
+        *(repeated("'ab'", f"{{% set n.x = {step} %}}") for step in _STEPS),
+        *(f"{{{{ {expression} }}}}" for expression in _EXPRESSIONS),
+    ],
+    ids=lambda source: source[:90],
+)
+def test_a_template_that_would_never_end_is_refused_in_little_memory(monkeypatch, source):
+    monkeypatch.setattr(chat_budget, "BASE_ALLOWANCE", 1 << 17)
+    tracemalloc.start()
+    try:
+        with pytest.raises(chat_budget.TemplateLimitError):
+            ChatTemplate("{% set s = 'a' * 9999 %}" + source).render(HELLO, True)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 23
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_namespace_offers_no_hooks():
+    assert ChatTemplate("{{ namespace(__html__='a'.upper) | e }}").render(HELLO, True) == "&lt;Namespace&gt;"
+
+
+def test_a_recursive_loop_still_renders():
+    source = "{% for a in [1, [2, [3]]] recursive %}{{ loop(a) if a is iterable else a ~ loop.length }}{% endfor %}"
+    assert ChatTemplate(source).render(HELLO, True) == "122231"
+
+
+def test_a_template_has_a_time_limit(monkeypatch):
+    monkeypatch.setattr(chat_budget, "MAX_SECONDS", -1)
+    with pytest.raises(TemplateError, match="seconds"):
+        ChatTemplate("{% for a in range(9999) %}{% endfor %}").render(HELLO, True)
+
+
+def test_a_long_chat_may_be_gathered_in_a_loop(monkeypatch):
+    monkeypatch.setattr(chat_budget, "BASE_ALLOWANCE", 0)
+    source = "{% set n = namespace(x='') %}{% for m in messages %}{% set n.x = n.x ~ m.content ~ '.' %}{% endfor %}"
+    messages = [{"role": "user", "content": "a" * 999}] * 300
+    assert len(ChatTemplate(source + "{{ n.x }}").render(messages, True)) == 300_000
