@@ -1,9 +1,11 @@
-"""pyllama runs GGUF language models. The flat `llama_*` API is available here, and loads on first use."""
+"""pyllama runs GGUF language models. The flat `llama_*` API and the `Llama` class are here, and load on first use."""
 
 import importlib
 from typing import Any
 
 __version__ = "0.1.0"
+
+_CLASSES = ("Llama", "LlamaGrammar", "LlamaRAMCache", "LlamaState", "LogitsProcessorList", "StoppingCriteriaList")
 
 
 def _public_names() -> dict[str, Any]:
@@ -13,7 +15,9 @@ def _public_names() -> dict[str, Any]:
 
 def __getattr__(name: str) -> Any:
     if name == "__all__":
-        return list(_public_names())
+        return [*_public_names(), *_CLASSES]
+    if name in _CLASSES:
+        return getattr(importlib.import_module("pyllama.common.llama"), name)
     if name.lower().startswith(("llama_", "ggml_")) or name.endswith("Error"):
         globals().update(_public_names())
         if name in globals():
@@ -22,4 +26,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_public_names()})
+    return sorted({*globals(), *_public_names(), *_CLASSES})

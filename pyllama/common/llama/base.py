@@ -1,0 +1,210 @@
+"""A Llama's model and context: opening, closing, and what they say of themselves."""
+
+import logging
+import os
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from pyllama.api import context as contexts
+from pyllama.api import model as models
+from pyllama.api.adapters import llama_adapter_lora_init, llama_set_adapters_lora
+from pyllama.api.handles import unwrap
+from pyllama.api.params import checked_path
+from pyllama.common.generation import Engine
+from pyllama.common.llama.calls import Processed, Prompt, Sampling
+from pyllama.common.llama.keywords import takes
+from pyllama.common.llama.loading import LlamaOptions, download
+from pyllama.common.locate import local_model
+from pyllama.core.grammar import Constraint, constrained
+from pyllama.core.model import Model
+from pyllama.core.sampling.base import RANDOM_SEED, Sampler
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError, HandleError
+from pyllama.files import StrPath
+
+log = logging.getLogger(__name__)
+
+
+class LlamaBase:
+    @takes(LlamaOptions, "model_path")
+    def __init__(self, options: LlamaOptions) -> None:
+        self._options = options
+        self.model_path, self.verbose = checked_path(options.model_path), options.verbose
+        self.chat_format, self.chat_handler = options.chat_format, options.chat_handler
+        self.last_n_tokens_size = options.last_n_tokens_size
+        self.model_params, self.context_params = options.model_params(), options.context_params()
+        self._model: models.llama_model | None = None
+        self._ctx: contexts.llama_context | None = None
+        self._engine: Engine | None = None
+        self.set_seed(options.seed)
+        self._model = model = models.llama_model_load_from_file(local_model(self.model_path), self.model_params)
+        keys = (
+            models.llama_model_meta_key_by_index(model, i) or "" for i in range(models.llama_model_meta_count(model))
+        )
+        self.metadata = {key: models.llama_model_meta_val_str_by_index(model, i) for i, key in enumerate(keys)}
+        if not options.vocab_only:
+            self._open_context()
+        self._opened()
+
+    def _opened(self) -> None:
+        """For subclasses to set up their own state."""
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        repo_id: str,
+        filename: str | None = None,
+        additional_files: Sequence[str] | None = None,
+        local_dir: StrPath | None = None,
+        local_dir_use_symlinks: bool | str = "auto",
+        cache_dir: StrPath | None = None,
+        **options: Any,
+    ) -> Self:
+        """`filename` may be a glob. Without one, the file is chosen or converted as by llama-cli's -hf."""
+        if additional_files and not filename:
+            raise ArgumentError("additional_files needs a filename")
+        patterns = [filename, *(additional_files or ())] if filename else []
+        path = download(repo_id, patterns, {"local_dir": local_dir, "cache_dir": cache_dir})
+        return cls(model_path=os.fspath(path), **options)
+
+    def _open_context(self) -> None:
+        self._ctx = ctx = contexts.llama_init_from_model(self.model, self.context_params)
+        if self._options.lora_path:
+            adapter = llama_adapter_lora_init(self.model, self._options.lora_path)
+            llama_set_adapters_lora(ctx, [adapter], [self._options.lora_scale])
+        self._engine, self.n_batch = Engine(ctx), contexts.llama_n_batch(ctx)
+
+    def close(self) -> None:
+        """Free the model. Replies that are under way are cancelled. It can be called again."""
+        self.cancel()
+        model, ctx = self._model, self._ctx
+        self._model = self._ctx = self._engine = None
+        if ctx:
+            contexts.llama_free(ctx)
+        if model:
+            models.llama_model_free(model)
+
+    def cancel(self) -> None:
+        """From any thread: end every reply that is under way, within a micro-batch, even during its prompt."""
+        if self._engine:
+            self._engine.cancel_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens the same file anew."""
+        return vars(self._options)
+
+    def __setstate__(self, options: dict[str, Any]) -> None:
+        LlamaBase.__init__(self, **options)
+
+    @property
+    def model(self) -> models.llama_model:
+        """The handle, for the flat functions."""
+        if self._model is None:
+            raise HandleError("this Llama has been closed")
+        return self._model
+
+    @property
+    def ctx(self) -> contexts.llama_context:
+        """The handle, for the flat functions. Its sequences belong to this object."""
+        self.engine  # noqa: B018 - raises if there is none
+        assert self._ctx
+        return self._ctx
+
+    @property
+    def engine(self) -> Engine:
+        self._loaded.architecture  # noqa: B018 - raises if closed, or if only the vocabulary was loaded
+        assert self._engine
+        return self._engine
+
+    @property
+    def _loaded(self) -> Model:
+        return unwrap(self.model, models.llama_model)
+
+    @property
+    def _vocab(self) -> Vocab:
+        return self._loaded.vocab
+
+    def n_ctx(self) -> int:
+        return self._options.n_ctx if self._options.vocab_only else contexts.llama_n_ctx(self.ctx)
+
+    def n_embd(self) -> int:
+        return models.llama_model_n_embd(self.model)
+
+    def n_vocab(self) -> int:
+        return len(self._vocab.texts)
+
+    def token_bos(self) -> int:
+        return self._vocab.bos
+
+    def token_eos(self) -> int:
+        return self._vocab.eos
+
+    def token_nl(self) -> int:
+        return self._vocab.newline
+
+    def tokenize(self, text: bytes | str, add_bos: bool = True, special: bool = False) -> list[int]:
+        return self._vocab.tokenize(text, add_bos, special)
+
+    def detokenize(
+        self, tokens: Sequence[int], prev_tokens: Sequence[int] | None = None, special: bool = False
+    ) -> bytes:
+        """The tokens' pieces, joined. They do not depend on `prev_tokens`."""
+        text = b"".join([self._vocab.piece(token, special) for token in tokens])
+        return text.removeprefix(b" ") if len(tokens) and tokens[0] == self._vocab.bos else text
+
+    def tokenizer(self) -> "LlamaTokenizer":
+        return LlamaTokenizer(self)
+
+    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+        """Text gets BOS once, if the model wants it. Tokens are taken as they are."""
+        vocab = self._vocab
+        if not isinstance(prompt, str | bytes):
+            if not hasattr(prompt, "__iter__"):
+                raise ArgumentError(f"a prompt is text or a list of tokens, not {prompt!r:.60}")
+            return [int(vocab.checked(token)) for token in prompt]
+        tokens = vocab.tokenize(prompt, add_special=False, parse_special=True)
+        needs_bos = (vocab.add_bos or not tokens) and vocab.bos >= 0 and tokens[:1] != [vocab.bos]
+        return [vocab.bos] * needs_bos + tokens
+
+    def set_cache(self, cache: object) -> None:
+        log.info("set_cache has no effect: the context keeps recent prompts")
+
+    def set_seed(self, seed: int) -> None:
+        self._seed = int(seed) & 0xFFFFFFFF
+
+    def _next_seed(self, given: int | None) -> int:
+        """Each reply's seed follows from the last one's, unless that was left to chance."""
+        if given is not None:
+            self.set_seed(given)
+        elif self._seed != RANDOM_SEED:
+            self.set_seed(random.Random(self._seed).randint(0, 2**32))
+        return self._seed
+
+    def _sampler(
+        self, call: Sampling, temperature: float, seed: int, history: Callable[[], list[int]], rule: Constraint | None
+    ) -> Sampler:
+        """As in llama-cpp-python, penalties see only the reply."""
+        if rule and call.grammar:
+            raise ArgumentError("a grammar cannot be combined with tools or a response_format")
+        sampler: Sampler = call.options(temperature, seed, self.last_n_tokens_size).chain(self._vocab)
+        if rule := call.grammar.constraint if call.grammar else rule:
+            sampler = constrained(sampler, self._vocab, rule)
+        return Processed(sampler, call.logits_processor, history) if call.logits_processor else sampler
+
+
+class LlamaTokenizer:
+    def __init__(self, llama: LlamaBase) -> None:
+        self.tokenize, self.detokenize = llama.tokenize, llama.detokenize
+
+    def encode(self, text: str, add_bos: bool = True, special: bool = True) -> list[int]:
+        return self.tokenize(text, add_bos, special)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.detokenize(tokens).decode(errors="ignore")

@@ -1,0 +1,79 @@
+"""A Llama's embeddings, rankings and hidden states. They leave cached prompts as they are."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pyllama.api import constants as c
+from pyllama.api.embeddings import llama_pooling_type
+from pyllama.common import embedding
+from pyllama.common.llama.base import LlamaBase
+from pyllama.common.llama.calls import Json, Prompt
+from pyllama.errors import ArgumentError
+from pyllama.ggml.types import Floats
+
+log = logging.getLogger(__name__)
+
+
+class Embedding(LlamaBase):
+    def pooling_type(self) -> int:
+        return llama_pooling_type(self.ctx)
+
+    def _vectors(self, inputs: list[list[int]]) -> list[Floats]:
+        vectors, options = embedding.embed(self.ctx, inputs), self._options
+        if options.embedding or options.pooling_type != c.LLAMA_POOLING_TYPE_UNSPECIFIED:
+            return vectors
+        return [vector.mean(axis=0) if vector.ndim > 1 else vector for vector in vectors]
+
+    def _input_tokens(self, given: Prompt, truncate: bool) -> list[int]:
+        vocab, room = self._vocab, self.engine.room
+        tokens = vocab.tokenize(given, True, False) if isinstance(given, str | bytes) else self._prompt_tokens(given)
+        if len(tokens) <= room or not truncate:
+            return tokens
+        log.warning("an input of %d tokens is cut to %d; truncate=False refuses it instead", len(tokens), room)
+        ending = tokens[-1:] if tokens[-1] in (vocab.eos, vocab.roles.tokens["sep"]) else []
+        return tokens[: room - len(ending)] + ending
+
+    def embed(
+        self,
+        input: Prompt | Sequence[Prompt],
+        normalize: bool = False,
+        truncate: bool = True,
+        return_count: bool = False,
+    ) -> Any:
+        """A list of floats for each input or, with no pooling, for each of its tokens. One input gives one result."""
+        is_single = _is_single(input)
+        inputs = [self._input_tokens(one, truncate) for one in ([input] if is_single else input)]  # type: ignore[arg-type]
+        vectors = self._vectors(inputs)
+        results = [(embedding.normalize(vector, 2) if normalize else vector).tolist() for vector in vectors]
+        result = results[0] if is_single else results
+        return (result, sum(map(len, inputs))) if return_count else result
+
+    def create_embedding(self, input: Prompt | Sequence[Prompt], model: str | None = None) -> Json:
+        """A generative model that was opened without `embedding` gives the mean over each input's tokens."""
+        vectors, count = self.embed([input] if _is_single(input) else input, return_count=True)  # type: ignore[arg-type]
+        return {
+            "object": "list",
+            "data": [{"object": "embedding", "embedding": vector, "index": at} for at, vector in enumerate(vectors)],
+            "model": self.model_path if model is None else model,
+            "usage": {"prompt_tokens": count, "total_tokens": count},
+        }
+
+    def rank(self, query: str, documents: Sequence[str]) -> list[float]:
+        """A reranking model's score for each document. Higher is more relevant."""
+        return embedding.rerank(self.ctx, query, documents)
+
+    def hidden_states(self, prompt: Prompt, layer: int = -1) -> Floats:
+        """(tokens, n_embd). As in transformers, 0 is the embedding, i follows block i, and the last is normalized."""
+        tokens = self._input_tokens(prompt, truncate=False)
+        return embedding.hidden_states(self.ctx, tokens, [layer])[0]
+
+
+def _is_single(given: object) -> bool:
+    if isinstance(given, str | bytes):
+        return True
+    if not isinstance(given, Sequence | np.ndarray):
+        raise ArgumentError(f"the input must be text or a list, not {given!r:.60}")
+    return len(given) > 0 and isinstance(given[0], int | np.integer)

@@ -1,0 +1,70 @@
+"""The small classes that programs pass to a Llama, or get from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama.core.grammar import Constraint
+from pyllama.files import StrPath, read_text
+from pyllama.ggml.types import Floats
+
+Tokens = NDArray[np.int32]
+LogitsProcessor = Callable[[Tokens, Floats], Floats]
+StoppingCriteria = Callable[[Tokens, Floats], bool]
+
+
+class LogitsProcessorList(list[LogitsProcessor]):
+    def __call__(self, input_ids: Tokens, scores: Floats) -> Floats:
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+
+class StoppingCriteriaList(list[StoppingCriteria]):
+    def __call__(self, input_ids: Tokens, logits: Floats) -> bool:
+        return any(criterion(input_ids, logits) for criterion in self)
+
+
+@dataclass(frozen=True)
+class LlamaGrammar:
+    """One that does not parse is refused as it is made. `verbose` has no effect."""
+
+    constraint: Constraint
+
+    @classmethod
+    def from_string(cls, grammar: str, verbose: bool = True) -> Self:
+        return cls(Constraint.gbnf(grammar))
+
+    @classmethod
+    def from_file(cls, file: StrPath, verbose: bool = True) -> Self:
+        return cls.from_string(read_text(file))
+
+    @classmethod
+    def from_json_schema(cls, json_schema: str | Mapping[str, Any], verbose: bool = True) -> Self:
+        return cls(Constraint.json_schema(json_schema))
+
+    @classmethod
+    def from_regex(cls, pattern: str) -> Self:
+        return cls(Constraint.regex(pattern))
+
+
+@dataclass
+class LlamaState:
+    """It can be pickled. `scores` has rows only under `logits_all`."""
+
+    input_ids: Tokens
+    scores: Floats
+    n_tokens: int
+    llama_state: bytes
+    llama_state_size: int
+    seed: int
+
+
+@dataclass
+class LlamaRAMCache:
+    """For `set_cache`. It holds nothing, because a Llama keeps its recent prompts in its context."""
+
+    capacity_bytes: int = 2 << 30

@@ -1,0 +1,151 @@
+"""The Llama class, and its completions."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pyllama.common.chat import ChatFormat, ChatRequest, choose_template
+from pyllama.common.generation import Chunk, Job, Limits, Request
+from pyllama.common.infill import infill_prompt
+from pyllama.common.llama.calls import ChatCall, CompletionCall, Json, Prompt, Replying
+from pyllama.common.llama.embedding import Embedding
+from pyllama.common.llama.keywords import takes
+from pyllama.common.llama.results import ChatResult, TextResult
+from pyllama.common.llama.stepping import Stepping
+from pyllama.core.grammar import Constraint
+from pyllama.core.sampling.choosers import Greedy
+from pyllama.core.tokenizer.vocab import as_text
+from pyllama.errors import ArgumentError, CancelledError, ContextFullError
+from pyllama.ggml.types import Floats
+
+_COMPLETION_ORDER = """prompt suffix max_tokens temperature top_p min_p typical_p logprobs echo stop frequency_penalty
+    presence_penalty repeat_penalty top_k stream seed tfs_z mirostat_mode mirostat_tau mirostat_eta model
+    stopping_criteria logits_processor grammar logit_bias"""
+_CHAT_ORDER = """messages functions function_call tools tool_choice temperature top_p top_k min_p typical_p stream stop
+    seed response_format max_tokens presence_penalty frequency_penalty repeat_penalty tfs_z mirostat_mode mirostat_tau
+    mirostat_eta model logits_processor grammar logit_bias logprobs top_logprobs"""
+# llama-cpp-python's names for the formats that llama.cpp names otherwise.
+_FORMAT_NAMES = {
+    "llama-2": "llama2-sys",
+    "llama-3": "llama3",
+    "qwen": "chatml",
+    "chatml-function-calling": "chatml",
+    "mistral-instruct": "mistral-v1",
+}
+
+
+class Llama(Stepping, Embedding):
+    """A GGUF model, with the arguments and results of llama-cpp-python's class. Threads may share one."""
+
+    @takes(CompletionCall, _COMPLETION_ORDER)
+    def create_completion(self, call: CompletionCall) -> Any:
+        """A dict or, with `stream`, an iterator of them."""
+        job, result = self._start_text(call)
+        if call.stream:
+            return result.streamed(self._chunks(job), call.echo)
+        self._finish([job])
+        return result.whole(call.echo)
+
+    __call__ = create_completion
+
+    @takes(ChatCall, _CHAT_ORDER)
+    def create_chat_completion(self, call: ChatCall) -> Any:
+        """A dict or, with `stream`, an iterator of them."""
+        if self.chat_handler:
+            return self.chat_handler(llama=self, **vars(call))
+        job, result = self._start_chat(call)
+        if call.stream:
+            return result.streamed(self._chunks(job))
+        self._finish([job])
+        return result.whole()
+
+    def create_completions(self, prompts: Sequence[Prompt], **options: Any) -> list[Json]:
+        """Generate for many prompts as one batch. Each result is what `create_completion` would give."""
+        calls = [self._completion_call(prompt, **options) for prompt in _several(prompts, options)]
+        started = [self._start_text(call) for call in calls]
+        self._finish([job for job, _ in started])
+        return [result.whole(call.echo) for call, (_, result) in zip(calls, started, strict=True)]
+
+    def create_chat_completions(self, chats: Sequence[Sequence[Mapping[str, Any]]], **options: Any) -> list[Json]:
+        """Answer many conversations as one batch."""
+        started = [self._start_chat(self._chat_call(messages, **options)) for messages in _several(chats, options)]
+        self._finish([job for job, _ in started])
+        return [result.whole() for _, result in started]
+
+    def prompt_logprobs(self, prompt: Prompt) -> Floats:
+        """The natural logarithm of each token's probability given those before it. The first token has none."""
+        [reply] = self.engine.run([Request(self._prompt_tokens(prompt), Greedy(), Limits(0), prompt_odds=True)])
+        if reply.ending == "cancelled":
+            raise CancelledError("reading the prompt was cancelled")
+        return np.array([odds.logprob for odds in reply.prompt_odds], np.float32)
+
+    @takes(CompletionCall, "prompt")
+    def _completion_call(self, call: CompletionCall) -> CompletionCall:
+        return call
+
+    @takes(ChatCall, "messages")
+    def _chat_call(self, call: ChatCall) -> ChatCall:
+        return call
+
+    def _job(
+        self, call: Replying, tokens: list[int], rule: Constraint | None, stops: Sequence[str], **more: Any
+    ) -> Job:
+        room = self.engine.room - len(tokens)
+        if room < 1:
+            raise ContextFullError(f"Requested tokens ({len(tokens)}) exceed context window of {self.engine.room}")
+        most = min(call.max_tokens, room) if call.max_tokens and call.max_tokens > 0 else room
+        sampler = self._sampler(call, call.temperature, self._next_seed(call.seed), lambda: job.tokens, rule)
+        limits = Limits(most, [*call.stops(), *stops], call.stop_rule())
+        job: Job = self.engine.job(Request(tokens, sampler, limits, **more))
+        return job
+
+    def _start_text(self, call: CompletionCall) -> tuple[Job, TextResult]:
+        tokens = self._prompt_tokens(call.prompt)
+        text = as_text(call.prompt if isinstance(call.prompt, str | bytes) else self.detokenize(tokens, special=True))
+        if call.suffix:
+            tokens = infill_prompt(self._vocab, text, call.suffix, suffix_first=self._options.spm_infill)
+        has_odds = call.logprobs is not None
+        job = self._job(call, tokens, None, (), odds=call.logprobs, prompt_odds=has_odds and call.echo)
+        return job, TextResult(call.model or self.model_path, self._vocab, job, text)
+
+    def _start_chat(self, call: ChatCall) -> tuple[Job, ChatResult]:
+        tools = call.tools or [{"type": "function", "function": function} for function in call.functions or ()]
+        choice = call.tool_choice or call.function_call or "auto"
+        if isinstance(choice, Mapping) and "function" not in choice:
+            choice = {"type": "function", "function": choice}
+        request = ChatRequest(
+            call.messages,
+            tools=tools,
+            tool_choice=choice,
+            parallel_tool_calls=call.parallel_tool_calls,
+            response_format=call.response_format,
+            arguments=call.chat_template_kwargs or {},
+        )
+        name = self.chat_format and _FORMAT_NAMES.get(self.chat_format, self.chat_format)
+        prompt = ChatFormat(self._vocab, choose_template(self._loaded, name, with_tools=bool(tools))).prepare(request)
+        odds = (call.top_logprobs or 0) if call.logprobs else None
+        job = self._job(call, prompt.tokens, prompt.constraint, prompt.stops, shown=prompt.shown, odds=odds)
+        is_legacy = bool(call.functions) or isinstance(choice, Mapping)
+        return job, ChatResult(call.model or self.model_path, self._vocab, job, prompt.parser(), is_legacy)
+
+    def _chunks(self, job: Job) -> Iterator[Chunk]:
+        try:
+            yield from self.engine.stream(job)
+        finally:
+            self._follow(job)
+
+    def _finish(self, jobs: list[Job]) -> None:
+        self.engine.finish(jobs)
+        if jobs:
+            self._follow(jobs[-1])
+
+    def _follow(self, job: Job) -> None:
+        """Make the job's evaluated tokens this object's own sequence."""
+        self._tokens = job.tokens[: job.wanted]
+
+
+def _several(items: Any, options: Json) -> list[Any]:
+    if isinstance(items, str | bytes) or options.get("stream"):
+        raise ArgumentError("a batch takes a list, and cannot be streamed")
+    return list(items)
