@@ -31,6 +31,7 @@ from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
 from pyllama.backends.cpu.limits import measure_limits
 from pyllama.backends.cpu.profile import Profile
 from pyllama.common.locate import HubOptions
+from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.errors import ArgumentError, LlamaError
 
 from .arguments import Parser, add_hub_flags, find_model, integer_from
@@ -59,6 +60,8 @@ class Test:
     n_batch: int
     n_ubatch: int
     n_threads: int
+    type_k: str
+    type_v: str
     flash_attn: bool
     n_prompt: int
     n_gen: int
@@ -90,6 +93,12 @@ def _pair(text: str) -> tuple[int, int]:
     return prompt, generated
 
 
+def _cache_types(text: str) -> list[str]:
+    if unknown := set(text.split(",")) - CACHE_TYPES.keys():
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(CACHE_TYPES)}")
+    return text.split(",")
+
+
 def _names(text: str) -> list[str]:
     return [text] if Path(text).exists() else text.split(",")
 
@@ -112,6 +121,9 @@ def _parser() -> Parser:
             metavar="N",
             help=f"(default: {default})",
         )
+    for letter in "kv":
+        flags = f"-ct{letter}", f"--cache-type-{letter}"
+        add(*flags, dest=f"type_{letter}", type=_cache_types, action="extend", metavar="TYPE", help="(default: f16)")
     add("-pg", "--prompt-and-gen", type=_pair, action="append", default=[], metavar="PP,TG", help="time both together")
     add("-r", "--repetitions", type=integer_from(1), default=5, metavar="N", help="(default: 5)")
     add("-o", "--output", choices=("md", "csv", "json", "jsonl"), default="md", help="(default: md)")
@@ -129,6 +141,8 @@ def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profi
         n_ubatch=test.n_ubatch,
         n_threads=test.n_threads,
         n_threads_batch=test.n_threads,
+        type_k=CACHE_TYPES[test.type_k],
+        type_v=CACHE_TYPES[test.type_v],
     )
     ctx = llama_init_from_model(model, params)
     unwrap(ctx, llama_context).devices.cpu.profile = profile
@@ -190,13 +204,14 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
 
 
 def _run(args: argparse.Namespace) -> None:
-    optional_columns = ("n_batch", "n_ubatch", "n_gpu_layers", "flash_attn", "use_mmap")
+    optional_columns = ("n_batch", "n_ubatch", "type_k", "type_v", "n_gpu_layers", "flash_attn", "use_mmap")
     varied = [name for name in optional_columns if getattr(args, name)]
     for name, _, _, default in _LISTS:
         setattr(args, name, getattr(args, name) or [default])
     sizes = [*((n, 0) for n in args.n_prompt), *((0, n) for n in args.n_gen), *args.prompt_and_gen]
-    settings = product(args.n_batch, args.n_ubatch, args.n_threads, map(bool, args.flash_attn), args.n_depth, sizes)
-    tests = [Test(b, ub, t, fa, pp, tg, depth) for b, ub, t, fa, depth, (pp, tg) in settings if pp or tg]
+    types = args.type_k or ["f16"], args.type_v or ["f16"]
+    settings = product(args.n_batch, args.n_ubatch, args.n_threads, *types, args.flash_attn, args.n_depth, sizes)
+    tests = [Test(b, ub, t, k, v, bool(fa), pp, tg, d) for b, ub, t, k, v, fa, d, (pp, tg) in settings if pp or tg]
     if max(args.n_threads) > usable_threads():
         note(f"warning: no more than {usable_threads()} threads run here, whatever the table says")
     if not tests:

@@ -1,13 +1,21 @@
-"""llama-cli's flags, which are llama.cpp's, and the options that they stand for."""
+"""llama-cli's flags, which are llama.cpp's."""
 
 import argparse
-from dataclasses import fields, replace
 
-from pyllama.common.sampling import SamplingOptions
-from pyllama.ggml.metadata import Metadata
-
+from .adapter_flags import add_adapter_flags
 from .arguments import Parser, integer_from, switch
+from .grammar_flags import add_grammar_flags
 from .model_flags import add_context_flags, add_model_flags
+from .sampling_flags import add_sampling_flags
+
+CHAT_ONLY = {
+    "system_prompt": "a system prompt",
+    "system_prompt_file": "a system prompt",
+    "chat_template": "a chat template",
+    "chat_template_file": "a chat template",
+    "chat_template_kwargs": "--chat-template-kwargs",
+    "reasoning": "--reasoning",
+}
 
 
 def _add_prompt_flags(group: argparse._ArgumentGroup) -> None:
@@ -25,8 +33,9 @@ def _add_prompt_flags(group: argparse._ArgumentGroup) -> None:
     add("-st", "--single-turn", action="store_true", help="exit after one reply")
     add("-i", "--interactive", action="store_true", help="without chat, ask for more text after each reply")
     add("-if", "--interactive-first", action="store_true", help="as -i, and ask before the first reply too")
-    add("--jinja", action="store_true", help="accepted; templates are always Jinja")
-    add("--special-in-messages", action="store_true", help="read control tokens that are spelled out in messages")
+    add("--in-prefix", default="", metavar="TEXT", help="under -i, put TEXT before what is typed")
+    add("--in-suffix", default="", metavar="TEXT", help="under -i, put TEXT after it")
+    add("--verbose-prompt", action="store_true", help="list the prompt's tokens")
     add("-sp", "--special", action="store_true", help="print control tokens")
     switch(group, "--display-prompt", "--no-display-prompt", True, "print the text that is being completed (default)")
     switch(group, "--show-timings", "--no-show-timings", None, "print the speed of each reply (default on a terminal)")
@@ -35,35 +44,41 @@ def _add_prompt_flags(group: argparse._ArgumentGroup) -> None:
     add("--simple-io", action="store_true", help="read input without line editing")
 
 
-def _add_sampling_flags(group: argparse._ArgumentGroup) -> None:
-    usual = SamplingOptions()
-    group.add_argument("-s", "--seed", type=integer_from(-1, 2**32 - 1), metavar="N", help="(default: -1, at random)")
-    for flags, name, meaning in (
-        ("--temp --temperature", "temp", "0 always takes the likeliest token"),
-        ("--top-k", "top_k", "0 is off"),
-        ("--top-p", "top_p", "1 is off"),
-        ("--min-p", "min_p", "0 is off"),
-        ("--repeat-last-n", "penalty_last_n", "the tokens that penalties look at; -1 is all"),
-        ("--repeat-penalty", "penalty_repeat", "1 is off"),
-        ("--presence-penalty", "penalty_present", "0 is off"),
-        ("--frequency-penalty", "penalty_freq", "0 is off"),
-    ):
-        default = getattr(usual, name)
-        group.add_argument(
-            *flags.split(), dest=name, type=type(default), metavar="N", help=f"{meaning} (default: {default})"
-        )
-    group.add_argument("--ignore-eos", action="store_true", help="never choose a token that ends the reply")
+def _add_chat_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--chat-template", metavar="TEMPLATE", help="a built-in template's name, or Jinja (default: the model's)")
+    add("--chat-template-file", metavar="FILE", help="read the template from a file")
+    add("--chat-template-kwargs", metavar="JSON", help="an object of more variables for the template")
+    add("-rea", "--reasoning", choices=("on", "off", "auto"), help="ask the template for reasoning, or for none")
+    add("--reasoning-format", choices=("auto", "deepseek", "none"), help="none leaves reasoning in the reply")
+    switch(group, "--jinja", "--no-jinja", True, "accepted; templates are always Jinja")
+    add("--special-in-messages", action="store_true", help="read control tokens that are spelled out in messages")
 
 
-def make_parser() -> Parser:
-    parser = Parser("llama-cli", "Chat with a model, or let it complete a text.")
+def _add_memory_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    switch(group, "--context-shift", "--no-context-shift", False, "when the context is full, drop its older half")
+    add(
+        "--keep",
+        type=integer_from(-1),
+        default=0,
+        metavar="N",
+        help="first tokens that a shift keeps; -1 is the prompt",
+    )
+    add("--prompt-cache", metavar="FILE", help="keep the prompt's cache in a file, to start sooner next time")
+    add("--prompt-cache-all", action="store_true", help="keep replies and later prompts in it too")
+    add("--prompt-cache-ro", action="store_true", help="only read it")
+
+
+def make_parser(name: str, description: str) -> Parser:
+    parser = Parser(name, description)
     add_model_flags(parser.add_argument_group("model"))
+    add_adapter_flags(parser.add_argument_group("adapters"))
     _add_prompt_flags(parser.add_argument_group("prompt and reply"))
-    _add_sampling_flags(parser.add_argument_group("sampling", "A model's file may set other defaults."))
-    add_context_flags(parser.add_argument_group("context"), 0, "tokens of context (default: the model's)")
+    _add_chat_flags(parser.add_argument_group("chat"))
+    add_sampling_flags(parser.add_argument_group("sampling", "A model's file may set other defaults."))
+    add_grammar_flags(parser.add_argument_group("constrained output"))
+    context = parser.add_argument_group("context")
+    add_context_flags(context, 0, "tokens of context (default: the model's)")
+    _add_memory_flags(context)
     return parser
-
-
-def sampling_options(args: argparse.Namespace, metadata: Metadata) -> SamplingOptions:
-    given = {field.name: getattr(args, field.name) for field in fields(SamplingOptions)}
-    return replace(SamplingOptions().with_advice(metadata), **{k: v for k, v in given.items() if v is not None})

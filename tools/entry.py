@@ -4,6 +4,7 @@ import gc
 import importlib
 import os
 import signal
+import sys
 from functools import partial
 
 
@@ -11,7 +12,7 @@ def _leave(number: int, _frame: object) -> None:
     raise SystemExit(128 + number)
 
 
-def _start(tool: str) -> int:
+def _start(tool: str, function: str = "main") -> int:
     for name in ("SIGTERM", "SIGHUP"):  # leaving by an exception removes any half-written file
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), _leave)
@@ -19,7 +20,7 @@ def _start(tool: str) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # imports and graphs make many objects, and next to no garbage
     try:
-        status: int = importlib.import_module(f".{tool}", __package__).main()
+        status: int = getattr(importlib.import_module(f".{tool}", __package__), function)()
     except KeyboardInterrupt:  # during the imports
         status = 130
     gc.freeze()  # or the interpreter searches them all again as it exits
@@ -28,9 +29,28 @@ def _start(tool: str) -> int:
 
 bench = partial(_start, "bench")
 cli = partial(_start, "cli")
+completion = partial(_start, "cli", "completion_main")
 convert = partial(_start, "convert")
+embedding = partial(_start, "embedding")
 gguf_split = partial(_start, "gguf_split")
 imatrix = partial(_start, "imatrix")
 perplexity = partial(_start, "perplexity")
 quantize = partial(_start, "quantize")
 tokenize = partial(_start, "tokenizer")
+
+
+def pyllama() -> int:
+    """`pyllama NAME` runs `llama-NAME`, even where llama.cpp's program of that name comes first on the PATH."""
+    tools = {name.replace("_", "-"): start for name, start in globals().items() if isinstance(start, partial)}
+    name = sys.argv.pop(1).removeprefix("llama-") if sys.argv[1:] else ""
+    if name in tools:
+        return int(tools[name]())
+    if name == "--version":
+        print("pyllama", importlib.import_module("pyllama").__version__)
+        return 0
+    usage = f"usage: pyllama {{{','.join(tools)}}} [arguments]"
+    if name in ("-h", "--help"):
+        print(usage)
+        return 0
+    print(f"pyllama: error: there is no command {name!r}; {usage}" if name else usage, file=sys.stderr)
+    return 2

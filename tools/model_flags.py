@@ -11,12 +11,15 @@ from pyllama.api.model import llama_model, llama_model_desc, llama_model_load_fr
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
 from pyllama.common.locate import HubOptions
+from pyllama.common.overrides import kv_overrides
 from pyllama.core.context import Context
+from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
 from pyllama.ggml.shards import shard_names
 
 from .arguments import add_hub_flags, find_model, integer_from, switch
+from .override_flags import add_override_flag, given_overrides
 
 log = logging.getLogger("pyllama.tools")
 
@@ -49,6 +52,8 @@ def add_model_flags(group: argparse._ArgumentGroup) -> None:
     switch(group, "--mmap", "--no-mmap", True, "map the file, rather than read it (default)")
     switch(group, "--repack", "-nr --no-repack", True, "lay the weights out for this CPU as they load (default)")
     add("--check-tensors", action="store_true", help="refuse a model with NaN or infinite weights")
+    add_override_flag(group)
+    add("--numa", choices=("distribute", "isolate", "numactl"), help="accepted, with no effect")
     add("--mlock", action="store_true", help="accepted, with no effect")
     add(
         "-ngl",
@@ -76,6 +81,9 @@ def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help
     add("-t", "--threads", type=int, default=-1, metavar="N", help="threads (default: one for each core)")
     add("-tb", "--threads-batch", type=int, metavar="N", help="threads for prompts (default: as --threads)")
     add("-fa", "--flash-attn", choices=_FLASH_ATTENTION, default="auto", help="accepted; attention is always fused")
+    for letter, part in (("k", "keys"), ("v", "values")):
+        add(f"-ct{letter}", f"--cache-type-{letter}", choices=CACHE_TYPES, default="f16", help=f"how {part} are cached")
+    add("--swa-full", action="store_true", help="accepted, with no effect")
     add("--rope-scaling", choices=("none", "linear", "yarn"), help="(default: the model's)")
     add("--rope-scale", type=float, metavar="N", help="stretch the context N times")
     for name in _ROPE_FLAGS:
@@ -107,6 +115,7 @@ def load_model(args: argparse.Namespace, path: Path) -> llama_model:
         use_mlock=args.mlock,
         check_tensors=args.check_tensors,
         use_extra_bufts=args.repack,
+        kv_overrides=kv_overrides(given_overrides(args)),
     )
     model = llama_model_load_from_file(path, params)
     log.info("%s: %s\n%s", path, llama_model_desc(model), llama_print_system_info())
@@ -122,6 +131,9 @@ def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params
         n_threads_batch=args.threads if args.threads_batch is None else args.threads_batch,
         rope_scaling_type=getattr(c, f"LLAMA_ROPE_SCALING_TYPE_{(args.rope_scaling or 'unspecified').upper()}"),
         flash_attn_type=_FLASH_ATTENTION[args.flash_attn],
+        type_k=CACHE_TYPES[args.cache_type_k],
+        type_v=CACHE_TYPES[args.cache_type_v],
+        swa_full=args.swa_full,
         yarn_orig_ctx=args.yarn_orig_ctx,
         **{name: getattr(args, name) for name in _ROPE_FLAGS if getattr(args, name) is not None},
     )

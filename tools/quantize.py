@@ -21,14 +21,9 @@ from pyllama.ggml.types import Floats
 
 from .arguments import Parser, add_hub_flags
 from .console import note, run_tool, write
+from .override_flags import add_override_flag, given_overrides
 
 _COPY = "COPY"
-_KEY_TYPES: dict[str, Any] = {
-    "int": int,
-    "float": float,
-    "str": str,
-    "bool": {"true": True, "false": False}.__getitem__,
-}
 
 
 def _parser() -> Parser:
@@ -54,7 +49,7 @@ def _parser() -> Parser:
     add("--tensor-type-file", action="append", default=[], metavar="FILE", help="more of those, between white space")
     add("--prune-layers", action="append", default=[], metavar="N,N,...", help="leave these layers out")
     add("--keep-split", action="store_true", help="write as many shards as the input has")
-    add("--override-kv", action="append", default=[], metavar="KEY=TYPE:VALUE", help="TYPE is int, float, bool or str")
+    add_override_flag(parser)
     add("--dry-run", action="store_true", help="print the types and sizes, and write nothing")
     add_hub_flags(parser)
     return parser
@@ -78,17 +73,6 @@ def _tensor_type(text: str) -> tuple[str, GgmlType]:
     if not pattern:
         raise ArgumentError(f"a tensor type is written REGEX=TYPE, not {text!r:.80}")
     return pattern, parse_tensor_type(name)
-
-
-def _override(text: str) -> tuple[str, Any]:
-    key, _, typed = text.partition("=")
-    kind, colon, value = typed.partition(":")
-    try:
-        if key and colon:
-            return key, _KEY_TYPES[kind](value)
-    except (KeyError, ValueError):
-        pass
-    raise ArgumentError(f"an override is written KEY=int:1, float:1.5, bool:true or str:text, not {text!r:.80}")
 
 
 def _layers(lists: list[str]) -> set[int]:
@@ -137,7 +121,7 @@ def _options(args: argparse.Namespace, recipe: Recipe | None, threads: int) -> Q
         embedding_type=embedding,
         tensor_types=[_tensor_type(text) for text in typed],
         importance=importance,
-        overrides=keys | dict(map(_override, args.override_kv)),
+        overrides=keys | given_overrides(args),
         pruned_layers=_layers(args.prune_layers),
         keep_split=args.keep_split,
         threads=threads,

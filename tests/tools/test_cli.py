@@ -93,7 +93,10 @@ def test_a_folder_without_a_template_completes_text_until_its_positions_end(tmp_
     ("arguments", "words"),
     [
         (["-c", "128", "-no-cnv", "-p", "x" * 129], "129 tokens, but the context holds 128"),
-        (["-p", "a", "--grammar", "root ::= x"], "--grammar"),
+        (["-p", "a", "--grammar", "root ::= missing"], "missing"),
+        (["-p", "a", "--chat-template", "chatlm"], "chatml"),
+        (["-p", "a", "--chat-template-kwargs", "[1]"], "JSON object"),
+        (["-p", "a", "--prompt-cache-all"], "need --prompt-cache"),
         (["-p", "a", "-ptc", "5"], "-ptc"),
         (["-p", "a", "-c", "-5"], "--ctx-size"),
         (["-p", "a", "--temp", "nan"], "temperature"),
@@ -123,3 +126,32 @@ def test_two_dashes_can_be_a_value_and_unread_input_is_mentioned(tiny_path):
     done = commands.run("llama-cli", "-m", tiny_path, "-p", "--", "-r", "--", *RAW, stdin=b"unread")
     assert done.stdout.startswith(b"--")
     assert b"standard input is not read" in done.stderr
+
+
+def test_templates_by_name_from_a_file_and_with_arguments(tiny_path, tmp_path):
+    def completing(text):
+        return cli("-m", tiny_path, "-p", text, "--no-display-prompt", *RAW)
+
+    chat = ("-m", tiny_path, "-p", "U", *RAW[1:])
+    assert cli(*chat, "--chat-template", "vicuna") == completing("USER: U\\nASSISTANT:")
+    (tmp_path / "t.jinja").write_text("{{ lead }}{{ enable_thinking }}\r\n{{ messages[0].content }}\r\n", "utf-16")
+    flags = ("--chat-template-file", tmp_path / "t.jinja", "--chat-template-kwargs", '{"lead": "Q"}', "-rea", "off")
+    assert cli(*chat, *flags) == completing("QFalse\\nU")
+
+
+def test_a_grammar_or_a_schema_shapes_the_reply(tiny_path):
+    assert cli("-m", tiny_path, "-p", "a", "--grammar", 'root ::= "yes"') == "yes\n"
+    assert cli("-m", tiny_path, "-p", "a", "-no-cnv", "-j", '{"const": 12}') == "a12\n"
+
+
+def test_a_key_can_be_overridden(tiny_path):
+    arguments = ("-m", tiny_path, "-p", "a", *RAW)
+    assert cli(*arguments, "--override-kv", "general.sampling.top_k=int:1") == cli(*arguments, "--top-k", "1")
+
+
+def test_each_tool_has_two_names(tiny_path):
+    expected = cli("-m", tiny_path, "-p", "a", *RAW)
+    assert commands.output("llama-completion", "-m", tiny_path, "-p", "a", *RAW[1:]) == expected
+    assert commands.output("pyllama", "cli", "-m", tiny_path, "-p", "a", *RAW) == expected
+    assert "llama-gguf-split" in commands.output("pyllama", "gguf-split", "--help")
+    assert "no command 'nothing'" in commands.refusal("pyllama", "nothing")

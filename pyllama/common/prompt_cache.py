@@ -1,0 +1,53 @@
+"""A file that keeps a prompt's cache from one run to the next."""
+
+import logging
+from pathlib import Path
+from typing import Literal
+
+from pyllama.api.context import llama_context
+from pyllama.api.state import llama_state_load_file, llama_state_save_file
+from pyllama.common.generation import Engine, Limits, Reply, Request
+from pyllama.common.generation.slots import common_length
+from pyllama.core.sampling.choosers import Greedy
+from pyllama.files import check_output
+
+log = logging.getLogger(__name__)
+
+Saves = Literal["nothing", "the first prompt", "everything"]
+
+
+class PromptCache:
+    """For a context of one sequence. A file that cannot be loaded raises, and is not replaced."""
+
+    def __init__(self, path: Path, saves: Saves, ctx: llama_context, engine: Engine) -> None:
+        self._path, self._saves, self._ctx, self._engine = path, saves, ctx, engine
+        self._saved: list[int] = []
+        if saves != "nothing":
+            check_output(path, {})
+        if path.exists() and (path.is_dir() or path.stat().st_size):
+            engine.restore(0, self._load)
+        log.info("%s holds %d tokens", path, len(self._saved))
+
+    def _load(self, _sequence: int) -> list[int]:
+        self._saved = llama_state_load_file(self._ctx, self._path)
+        return self._saved
+
+    def _save(self, _sequence: int, tokens: list[int]) -> None:
+        llama_state_save_file(self._ctx, self._path, tokens)
+        self._saved = tokens
+
+    def keep_prompt(self, prompt: list[int]) -> Reply | None:
+        """If the prompt is to be saved, read it and save it, and say how the reading went."""
+        if self._saves == "nothing":
+            return None
+        if self._saves == "the first prompt":
+            self._saves = "nothing"
+        if common_length(self._saved, prompt) == len(prompt):
+            return None
+        [reading] = self._engine.run([Request(prompt, Greedy(), Limits(0))])
+        self._engine.export(prompt, self._save)
+        return reading
+
+    def keep_reply(self, tokens: list[int]) -> None:
+        if self._saves == "everything":
+            self._engine.export(tokens, self._save)

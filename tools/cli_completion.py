@@ -1,0 +1,52 @@
+"""llama-cli's completion of raw text."""
+
+from .cli_session import Session, Turn
+from .console import write
+from .text_flags import argument_text
+
+
+def _typed(session: Session) -> list[int] | None:
+    """What the user adds, between --in-prefix and --in-suffix."""
+    args, vocab = session.args, session.engine.vocab
+    prefix, suffix = (
+        argument_text(args.in_prefix, "--in-prefix", args.escape),
+        argument_text(args.in_suffix, "--in-suffix", args.escape),
+    )
+    assert session.keyboard
+    text = session.keyboard.read(prefix or "> ")
+    if not text:
+        return None if text is None else []
+    write(suffix)
+    parts = ((prefix, True), (f"{text}\n", False), (suffix, True))
+    return [token for part, special in parts for token in vocab.tokenize(part, False, special)]
+
+
+def _fitted(session: Session, tokens: list[int], added: int) -> list[int]:
+    """Under --context-shift, older tokens make way for those that were just added."""
+    keep, excess = session.limits.keep, len(tokens) - session.engine.room + 1
+    if keep is None or keep < 0 or excess <= 0:
+        return tokens
+    keep = max(keep, tokens[0] == session.engine.vocab.bos)
+    older = max(len(tokens) - added - keep, 0)
+    return tokens[:keep] + tokens[keep + min(older, max(excess, older // 2)) :]
+
+
+def complete(session: Session, text: str) -> None:
+    vocab, keyboard = session.engine.vocab, session.keyboard
+    tokens = vocab.tokenize(text, add_special=True, parse_special=True)
+    echo = text if session.args.display_prompt else ""
+    ask = session.args.interactive_first or not text
+    while True:
+        if keyboard and ask:
+            write(echo and f"{echo}\n")
+            more, echo = _typed(session), ""
+            if more is None:
+                return
+            tokens = _fitted(session, tokens + more, len(more))
+        job = session.reply(Turn(tokens or [vocab.bos] * (vocab.bos >= 0), session.constraint, echo))
+        if keyboard:
+            write(job.reply.stop or "")  # it cues the user's turn
+        session.close(job)
+        if not keyboard or session.args.single_turn or job.reply.ending == "context full":
+            return
+        tokens, echo, ask = job.tokens, "", True

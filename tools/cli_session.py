@@ -1,0 +1,84 @@
+"""One run of llama-cli: its engine, and how each reply is made and shown."""
+
+import argparse
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from pyllama.common.generation import Engine, Job, Limits, Request
+from pyllama.common.prompt_cache import PromptCache
+from pyllama.common.sampling import SamplingOptions
+from pyllama.core.grammar import Constraint, constrained
+from pyllama.core.sampling.base import Sampler
+
+from .console import note, stream, write
+from .line_input import LineInput
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: list[int]
+    constraint: Constraint | None
+    echo: str = ""
+    stops: Sequence[str] = ()
+    shown: Container[int] = ()
+    present: Callable[[Iterator[str]], Iterable[str]] = iter  # from the reply's text to what is printed
+
+
+@dataclass(frozen=True)
+class Session:
+    args: argparse.Namespace
+    engine: Engine
+    sampling: SamplingOptions
+    limits: Limits
+    constraint: Constraint | None
+    cache: PromptCache | None
+    keyboard: LineInput | None  # None if there will be one reply only
+
+    def _sampler(self, turn: Turn) -> Sampler:
+        """A new one for each reply, which then depends on its prompt and seed alone."""
+        chain = self.sampling.chain(self.engine.vocab)
+        for token in turn.prompt:
+            chain.accept(token)
+        return constrained(chain, self.engine.vocab, turn.constraint) if turn.constraint else chain
+
+    def reply(self, turn: Turn) -> Job:
+        """Stream one reply. Where the user can go on, Ctrl-C ends only the reply."""
+        vocab, limits = self.engine.vocab, replace(self.limits, stops=[*self.limits.stops, *turn.stops])
+        if limits.keep is not None:
+            keep = len(turn.prompt) if limits.keep < 0 else max(limits.keep, turn.prompt[:1] == [vocab.bos])
+            limits = replace(limits, keep=keep)
+        shown = range(len(vocab)) if self.args.special else turn.shown
+        job = self.engine.job(Request(turn.prompt, self._sampler(turn), limits, shown))
+        if self.args.verbose_prompt:
+            note(
+                "\n".join(
+                    f"{token:6} -> {vocab.piece(token, True).decode(errors='replace')!r}" for token in turn.prompt
+                )
+            )
+        reading = None
+        try:
+            write(turn.echo)
+            reading = self.cache and self.cache.keep_prompt(turn.prompt)
+            stream(turn.present(chunk.text for chunk in self.engine.stream(job)))
+        except KeyboardInterrupt:
+            if not self.keyboard:
+                raise
+        if reading:
+            job.reply.cached_tokens, job.reply.prompt_seconds = reading.cached_tokens, reading.prompt_seconds
+        if self.cache:
+            self.cache.keep_reply(job.tokens)
+        return job
+
+    def close(self, job: Job) -> None:
+        reply, args = job.reply, self.args
+        write("\n")
+        if reply.ending == "context full":
+            note(
+                "The context is full, so the reply ends here. A larger -c gives more room, and so does --context-shift."
+            )
+        shown = sys.stderr.isatty() or args.verbose if args.show_timings is None else args.show_timings
+        if shown and reply.tokens:
+            prompt = (len(job.request.prompt) - reply.cached_tokens) / reply.prompt_seconds
+            generation = (len(reply.tokens) - 1) / (reply.decoding_seconds or 1)
+            note(f"[ Prompt: {prompt:.1f} t/s | Generation: {generation:.1f} t/s ]")
