@@ -3,10 +3,11 @@
 import logging
 import time
 
-from pyllama.api.constants import GGML_NUMA_STRATEGY_DISABLED
+from pyllama.api import constants as c
 from pyllama.backends.cpu.host import default_threads
 from pyllama.backends.cpu.isa import choose_isa
 from pyllama.core.context import MAX_SEQUENCES
+from pyllama.errors import ArgumentError
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def llama_backend_free() -> None:
 
 def llama_numa_init(numa: int) -> None:
     """Accepted, with no effect: the system places threads and memory."""
-    if numa != GGML_NUMA_STRATEGY_DISABLED:
+    if numa != c.GGML_NUMA_STRATEGY_DISABLED:
         log.info("the NUMA strategy %s has no effect here", numa)
 
 
@@ -32,6 +33,17 @@ def llama_max_devices() -> int:
 
 def llama_max_tensor_buft_overrides() -> int:
     return 4096
+
+
+def llama_flash_attn_type_name(flash_attn_type: int) -> str:
+    names = {
+        c.LLAMA_FLASH_ATTN_TYPE_AUTO: "auto",
+        c.LLAMA_FLASH_ATTN_TYPE_DISABLED: "disabled",
+        c.LLAMA_FLASH_ATTN_TYPE_ENABLED: "enabled",
+    }
+    if flash_attn_type not in names:
+        raise ArgumentError(f"{flash_attn_type!r} is no LLAMA_FLASH_ATTN_TYPE")
+    return names[flash_attn_type]
 
 
 def llama_time_us() -> int:
