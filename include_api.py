@@ -361,6 +361,7 @@ from pyllama.api.state import (
 from pyllama.api.system import (
     llama_backend_free,
     llama_backend_init,
+    llama_flash_attn_type_name,
     llama_max_devices,
     llama_max_parallel_sequences,
     llama_max_tensor_buft_overrides,
