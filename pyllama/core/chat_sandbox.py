@@ -1,7 +1,7 @@
 """Jinja's immutable sandbox, with every loop, call and new value charged to a budget."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextvars import Context
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, NoReturn
 
