@@ -37,7 +37,7 @@ def llama_cpp_walks(model, walks, steps):
         pytest.skip("LLAMA_CPP_TOOLS does not name a folder of llama.cpp's programs")
     job = json.dumps({"model": str(model), "walks": walks, "steps": steps})
     command, root = [sys.executable, "-m", __name__], Path(__file__).parents[2]
-    done = subprocess.run(command, cwd=root, input=job, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, cwd=root, input=job, capture_output=True, text=True, errors="replace", timeout=300)
     assert done.returncode == 0, done.stderr[-2000:]
     return json.loads(done.stdout)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pyllama.core.grammar import Constraint, constrained, lark_json
-from pyllama.core.sampling.choosers import Dist
+from pyllama.core.sampling.choosers import Dist, Greedy
 from pyllama.errors import GrammarError
 from tests.support import tiny
 from tests.support.grammars import matches, vocab_of
@@ -122,6 +122,24 @@ def test_what_is_allowed(vocab, schema, good, bad):
     assert not matches(vocab, constraint, bad)
 
 
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        (NUMBER, "1" * 16),
+        (record(a=NUMBER | {"maximum": 2, "minimum": 0}), '{"a": 1.' + "1" * 16 + "}"),
+        ({"const": 1e20}, "1" + "0" * 20),
+        (TEXT | {"maxLength": 40}, '"' + "1" * 40 + '"'),
+        ({"format": "duration"}, '"P' + "1" * 9 + "D"),
+    ],
+)
+def test_a_model_cannot_run_away_in_digits(vocab, schema, start):
+    sampler, logits = constrained(Greedy(), vocab, Constraint.json_schema(schema)), np.zeros(len(vocab), np.float32)
+    logits[[*tiny.byte_tokens(b"1."), vocab.eos]] = 3, 1, 2
+    tokens = [sampler.sample(logits) for _ in range(60)]
+    assert vocab.eos in tokens
+    assert vocab.detokenize(tokens, False, False).decode().startswith(start)
+
+
 def test_a_schema_is_left_as_it_was():
     before = json.dumps(SCHEMAS)
     for name in ("times", "tagged union", "machine ranges"):
@@ -161,6 +179,8 @@ def test_a_schema_inside_lark(vocab):
         ({"oneOf": [WHOLE, NUMBER]}, "'oneOf'.*branches 0 and 1"),
         ({"oneOf": [record(False, a=FLAG), record(False, b=FLAG)]}, "'oneOf'"),
         ({"const": 2**53 + 1}, "'const'"),
+        (WHOLE | {"minimum": 10**18}, "'minimum' asks for a number beyond"),
+        ({"oneOf": [{"const": "a"}, {"const": "a"}]}, "'oneOf'"),
         (ref("Missing"), "Missing', which does not exist"),
         ({"$ref": "other.json"}, "must point into this schema"),
         ({"$defs": {"A": ref("B"), "B": ref("A")}} | ref("A"), "leads back to itself"),

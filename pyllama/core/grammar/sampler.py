@@ -26,7 +26,7 @@ class GrammarSampler(Sampler):
         self._vocab, self._is_lazy = vocab, constraint.is_lazy
         self._patterns = [compile_trigger(pattern) for pattern in constraint.trigger_patterns]
         self._trigger_tokens = {vocab.checked(token) for token in constraint.trigger_tokens}
-        self._start = Matcher(constraint.grammar or constraint.source, vocab)
+        self._start = Matcher(constraint, vocab)
         self.reset()
 
     def reset(self) -> None:

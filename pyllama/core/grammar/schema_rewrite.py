@@ -81,10 +81,16 @@ class Rewriter:
         return node
 
     def _simplified(self, given: Node, path: str) -> Node:
-        """Without those uses of refused keywords that ask nothing, or that others can express."""
+        """Without keywords that add nothing, and those refused ones that others can express."""
         node = dict(given)
         if node.get("not") in ({}, True):
             return {"enum": []}
+        if (
+            "$ref" in node
+            and "type" in node
+            and node["type"] == resolve(self._document, node["$ref"], path).get("type")
+        ):
+            del node["type"]  # llguidance cannot join anything to a reference that recurses
         if node.get("uniqueItems") is False or node.get("maxItems", 2) < 2:
             node.pop("uniqueItems", None)
         if "propertyNames" in node:
@@ -146,6 +152,9 @@ class Rewriter:
         return (self._node(each, f"{path}/{key}/{at}", scope) for at, each in enumerate(given[key]))
 
     def _check_one_of(self, result: Node, given: Node, written: Node, path: str) -> None:
+        labels = [branch.get("const") if isinstance(branch, dict) else None for branch in given["oneOf"]]
+        if len({label for label in labels if isinstance(label, str)}) == len(labels):
+            return  # an enum with titles, which may be long
         if len(given["oneOf"]) > MAX_BRANCHES:
             refuse(path, f"'oneOf' has more than {MAX_BRANCHES} branches; use 'anyOf' or 'enum'")
         besides = {key: value for key, value in written.items() if key != "anyOf"}

@@ -22,11 +22,13 @@ _INTEGER_FORMATS |= {f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)
 # llguidance's own formats let through the year 0, any February 29, and a 60th second in any minute.
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _REAL_DAY = ["^0{0,3}[1-9]", rf"^(\d{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"]
+_FEW_DIGITS = r"^\D*(\d{1,9}\D+)*\d{0,9}$"  # in a row
 _BASE64 = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 _FORMAT_PATTERNS = {
     "date": _REAL_DAY,
-    "date-time": [*_REAL_DAY, "^.{17}[0-5]"],
-    "time": ["^.{6}[0-5]"],
+    "date-time": [*_REAL_DAY, "^.{17}[0-5]", _FEW_DIGITS],
+    "time": ["^.{6}[0-5]", _FEW_DIGITS],
+    "duration": [_FEW_DIGITS],
     "byte": [_BASE64],
     "base64": [_BASE64],
     "base64url": [_BASE64.replace("+/", "_-")],
@@ -40,6 +42,9 @@ def narrow_values(node: Node, path: str) -> None:
     for key in ("const", "enum"):
         if _has_huge_integer(node.get(key)):
             refuse(path, f"{key!r} holds a whole number beyond {_LARGEST}, which cannot be written exactly")
+    for key, sign in (("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)):
+        if node.get(key, 0) * sign > _LARGEST:
+            refuse(path, f"{key!r} asks for a number beyond {_LARGEST}, which cannot be written exactly")
     if format is not None and "string" in types:
         _narrow_format(node, format, path)
     if "number" in types:
