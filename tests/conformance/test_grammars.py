@@ -74,7 +74,7 @@ def test_damaged_grammars_are_refused_alike(tiny_path):
         GRAMMARS[name].replace("root", "other").replace(")+", ")").replace("2 , }", "2 , 3 }") for name in names
     ] * 200:
         at = rng.randrange(len(source))
-        texts.append('root ::= "a"\n' + source[:at] + rng.choice(["", *'"[]()|\\\n{},#^_.a']) + source[at + 1 :])
+        texts.append('root ::= "a"\n' + source[:at] + rng.choice(["", *'"[]()|\\\n{},#^_.q']) + source[at + 1 :])
     texts = [text for text in texts if "{3,0}" not in text]  # llama.cpp fills the memory on a falling range
     results = llama_cpp_walks(tiny_path, walks_of(texts, 1), 0)
     assert 200 < results.count(None) < len(texts) - 200
