@@ -1,60 +1,68 @@
-import random
+"""Tokenizers against the library of llama.cpp build 9222."""
+
+import os
+import re
 
 import pytest
 
-import include_api as api
 from pyllama.common.locate import HubOptions, hub_model
 from pyllama.core.tokenizer.pretokenizers import PRE_TOKENIZERS
 from tests.conformance import oracles
-from tests.support import probes
-from tests.support.engine import load_vocab, public_data, rewrite
+from tests.conformance.vocab_oracle import Oracle
+from tests.support import probes, vocabs
+from tests.support.engine import public_data, rewrite
 
-FRAGMENTS = [
-    *" \t\n\r'.,!?-_/<>|$^`",
-    "  ",
-    "\r\n",
-    "'s",
-    "'LL",
-    "7",
-    "2024",
-    "٣",
-    "the",
-    "Über",
-    "ÉTÉ",
-    "歪",
-    "한",
-    "🦙",
-]
+PUBLIC = ["llama-spm", "gpt-2", "falcon", "starcoder", "deepseek-coder", "bert-bge"]
+IN_THE_SOURCE = ["deepseek-llm", "gemma-4", "llama-bpe", "nomic-bert-moe", "phi-3", "qwen2", "qwen35"]
 
 
-def texts():
-    rng = random.Random(0)
-    mixed = ["".join(rng.choices(FRAGMENTS, k=rng.randint(1, 30))) for _ in range(400)]
+@pytest.fixture(scope="module")
+def oracle():
+    if not os.environ.get("LLAMA_CPP_TOOLS"):
+        pytest.skip("LLAMA_CPP_TOOLS does not name a folder of llama.cpp's programs")
+    oracle = Oracle()
+    yield oracle
+    oracle.close()
+
+
+def assert_same(oracle, path, count=400):
     public = [text for text, _ in probes.public_cases(public_data("vocab/ggml-vocab-gpt-2.gguf"))]
     prose = public_data("wikitext-2-test-head.txt").read_text(encoding="utf-8")[:20000]
-    return [*public, *probes.TEXTS, *mixed, prose]
+    texts = [prose, *public, *probes.TEXTS, *vocabs.hard_texts(count), " " * 1500 + "x", "7" * 100]
+    ours, theirs = (vocabs.answers(library, path, texts) for library in (vocabs.Ours(), oracle))
+    for part in ("ids", "texts"):
+        for text, mine, expected in zip(texts, ours[part], theirs[part], strict=True):
+            assert mine == expected, repr(text)
+    assert ours["tokens"] == theirs["tokens"]
+    return ours["summary"], theirs["summary"]
 
 
-def assert_same_tokens(path):
-    ours, theirs = load_vocab(path), oracles.LlamaCppVocab(path)
-    for text in texts():
-        for flags in ((False, False), (True, True), (True, False)):
-            tokens = theirs.tokenize(text, *flags)
-            assert api.llama_tokenize(ours, text, *flags) == tokens, repr(text)
-            assert api.llama_detokenize(ours, tokens, *flags) == theirs.detokenize(tokens, *flags), repr(text)
-    return ours, theirs
+def test_the_pre_tokenizers_are_those_that_llama_cpp_knows(oracle, tmp_path):
+    source = (oracles.llama_cpp_source() / "src" / "llama-vocab.cpp").read_text(encoding="utf-8")
+    names = set(re.findall(r'tokenizer_pre == "([^"]+)"', source)) | set(PRE_TOKENIZERS)
+    assert {name for name in names if oracle.load(vocabs.write(tmp_path / "v.gguf", vocabs.bpe(name)))} == set(
+        PRE_TOKENIZERS
+    )
 
 
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
-def test_each_pre_tokenizer_matches_llama_cpp(tmp_path, name):
+def test_each_pre_tokenizer_matches_llama_cpp(oracle, tmp_path, name):
+    ours, theirs = assert_same(oracle, vocabs.write(tmp_path / "small.gguf", vocabs.bpe(name)))
+    assert ours == theirs
     source = public_data("vocab/ggml-vocab-gpt-2.gguf")
-    assert_same_tokens(rewrite(source, tmp_path / "vocab.gguf", {"tokenizer.ggml.pre": name}))
+    assert_same(oracle, rewrite(source, tmp_path / "gpt-2.gguf", {"tokenizer.ggml.pre": name}), 50)
 
 
-@pytest.mark.parametrize("name", ["smollm", "llama-spm", "gpt-2", "falcon", "starcoder", "deepseek-coder"])
-def test_each_vocabulary_matches_llama_cpp_token_for_token(name):
-    path = hub_model(probes.SMOL, HubOptions()) if name == "smollm" else public_data(f"vocab/ggml-vocab-{name}.gguf")
-    ours, theirs = assert_same_tokens(path)
-    for token in range(api.llama_vocab_n_tokens(ours)):
-        described = api.llama_token_to_piece(ours, token, 0, False), api.llama_vocab_is_eog(ours, token)
-        assert described == theirs.describe(token), token
+@pytest.mark.parametrize("name", vocabs.KINDS)
+def test_each_kind_matches_llama_cpp(oracle, tmp_path, name):
+    ours, theirs = assert_same(oracle, vocabs.write(tmp_path / "vocab.gguf", vocabs.KINDS[name]()))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("name", ["smollm", *PUBLIC, *IN_THE_SOURCE])
+def test_each_real_vocabulary_matches_llama_cpp_token_for_token(oracle, name):
+    if name == "smollm":
+        assert_same(oracle, hub_model(probes.SMOL, HubOptions()))
+    else:
+        folder = public_data("vocab") if name in PUBLIC else oracles.llama_cpp_source() / "models"
+        assert_same(oracle, folder / f"ggml-vocab-{name}.gguf")

@@ -51,11 +51,10 @@ def test_special_tokens_and_detokenizing_match_llama_cpp(smol_path, name):
 
 
 @pytest.mark.parametrize("text", ["A" * 131072, "\n" * 100_000, " " * 100_000], ids=["letters", "newlines", "spaces"])
-def test_long_runs_round_trip_in_near_linear_work(complete_vocab, smol, monkeypatch, text):
-    assert round_trip(complete_vocab, text) == text.encode()
+def test_long_runs_round_trip_in_near_linear_work(smol_path, monkeypatch, text):
     pops, pop = [], heapq.heappop
     monkeypatch.setattr(heapq, "heappop", lambda heap: pops.append(1) or pop(heap))
-    assert round_trip(api.llama_model_get_vocab(smol), text) == text.encode()
+    assert round_trip(engine.load_vocab(smol_path), text) == text.encode()
     assert 0 < len(pops) < 3 * len(text)
 
 

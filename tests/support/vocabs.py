@@ -3,7 +3,7 @@
 import io
 import random
 from functools import cache
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 import sentencepiece
@@ -11,7 +11,7 @@ import sentencepiece
 import include_api as api
 from pyllama.convert.sentencepiece_model import SentencePieceModel
 from pyllama.ggml.gguf_writer import write_gguf
-from tests.support import engine, tiny
+from tests.support import engine, probes, tiny
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _CHARACTERS = " \t\n\r\v\x1c\x85\xa0\u2003\u3000\u200d\ufeff\0'.,!?-_/<>|$^`~()[]+=…。，“€©7٣²Ⅷaǅʰİßﬁ▁\ue000\ufffd"
@@ -42,20 +42,53 @@ def load(folder, keys, general=()):
     return engine.load_vocab(write(folder / "vocab.gguf", keys, general))
 
 
-def summary(vocab):
-    return {name: getattr(api, f"llama_vocab_{name}")(vocab) for name in SUMMARY}
+class Ours:
+    """pyllama, with the methods of the oracle in tests/conformance/vocab_oracle.py."""
+
+    def load(self, path):
+        self.vocab = engine.load_vocab(path)
+        return True
+
+    def tokenize(self, *arguments):
+        return api.llama_tokenize(self.vocab, *arguments)
+
+    def detokenize(self, *arguments):
+        return api.llama_detokenize(self.vocab, *arguments)
+
+    def summary(self, names):
+        return {name: getattr(api, f"llama_vocab_{name}")(self.vocab) for name in names}
+
+    def tokens(self):
+        return [
+            (
+                api.llama_token_to_piece(self.vocab, token, 0, False),
+                api.llama_vocab_get_attr(self.vocab, token),
+                api.llama_vocab_is_eog(self.vocab, token),
+            )
+            for token in range(api.llama_vocab_n_tokens(self.vocab))
+        ]
 
 
-def tokens(vocab):
-    """Each token's piece, attributes, and whether it ends generation."""
-    return [
-        (
-            api.llama_token_to_piece(vocab, t, 0, False),
-            api.llama_vocab_get_attr(vocab, t),
-            api.llama_vocab_is_eog(vocab, t),
-        )
-        for t in range(api.llama_vocab_n_tokens(vocab))
-    ]
+def answers(library, path, texts):
+    """What a library says of a file, and makes of each text. The flags take turns."""
+    assert library.load(path)
+    found = {"summary": library.summary(SUMMARY), "tokens": library.tokens(), "ids": [], "texts": []}
+    for text, flags in zip(texts, cycle(product((False, True), repeat=2))):
+        found["ids"].append(library.tokenize(text, *flags))
+        found["texts"].append(library.detokenize(found["ids"][-1], *flags))
+    return found
+
+
+def digests(library, path):
+    texts = [" ".join(hard_texts(60, 2)), *hard_texts(40)]  # the first has enough new words to merge them in step
+    return {name: probes.digest(answer) for name, answer in answers(library, path, texts).items()}
+
+
+def public_digest(library, folder, pre):
+    """Of llama.cpp's test inputs, in a copy of GPT-2's vocabulary with the key changed."""
+    source = engine.public_data("vocab/ggml-vocab-gpt-2.gguf")
+    assert library.load(engine.rewrite(source, folder / f"gpt-2-{pre}.gguf", {"tokenizer.ggml.pre": pre}))
+    return probes.digest([library.tokenize(text, False, False) for text, _ in probes.public_cases(source)])
 
 
 def _keys(model, typed, **more):
@@ -79,15 +112,19 @@ _SPECIAL = {"<unk>": UNKNOWN, "<s>": CONTROL, "</s>": CONTROL, "<pad>": CONTROL,
 
 
 @cache
-def _pieces(space):
+def pieces(space):
     """Parts of the hard texts. Some characters are left out, to be unknown."""
     texts = [text.replace(" ", space) for text in (*hard_texts(60, 1), " the a AAAA    \n\n\n")]
     parts = {text[at : at + size] for text in texts for at in range(len(text)) for size in (1, 2, 3, 4)}
     return sorted(part for part in parts - set(_SPECIAL) if not set(part) & set("\0歪🦙ß"))
 
 
-@cache
 def bpe(pre):
+    return (letter_bpe() if pre in ("gemma4", "sarvam-moe") else _byte_bpe()) | {"model": "gpt2", "pre": pre}
+
+
+@cache
+def _byte_bpe():
     """Any two bytes that meet in the hard texts can merge, so nearly every cut between words changes the tokens."""
     letters = tiny.byte_letters()
     data = [fragment.encode() for fragment in (*FRAGMENTS, "AA")]
@@ -96,21 +133,19 @@ def bpe(pre):
     random.Random(2).shuffle(merges)
     merges += ["AA AA", "ĠĠ ĠĠ", "ĊĊ ĊĊ"]
     texts = [*letters, *(merge.replace(" ", "") for merge in merges), "the", "Ġthe", "<mask>"]
-    if pre in ("gemma4", "sarvam-moe"):
-        return letter_bpe() | {"model": "gpt2", "pre": pre}
-    return _keys("gpt2", _SPECIAL | _normal(texts) | {"<mask>": CONTROL}, pre=pre, merges=merges)
+    return _keys("gpt2", _SPECIAL | _normal(texts) | {"<mask>": CONTROL}, merges=merges)
 
 
 def letter_bpe():
-    pieces = _pieces("▁")
-    merges = [f"{piece[:at]} {piece[at:]}" for piece in pieces for at in range(1, len(piece)) if "\n" not in piece]
+    parts = pieces("▁")
+    merges = [f"{piece[:at]} {piece[at:]}" for piece in parts for at in range(1, len(piece)) if "\n" not in piece]
     random.Random(3).shuffle(merges)
-    return _keys("gemma4", _SPECIAL | _BYTES | _normal(pieces), merges=merges, bos_token_id=1, add_bos_token=False)
+    return _keys("gemma4", _SPECIAL | _BYTES | _normal(parts), merges=merges, bos_token_id=1, add_bos_token=False)
 
 
 def wordpiece():
-    pieces = [piece for piece in {piece.lower() for piece in _pieces(" ")} if piece.isalnum() or len(piece) == 1]
-    texts = [prefix + piece for piece in sorted({*pieces, *"abcdefghilmnoprstuv", "ᄒ"}) for prefix in ("▁", "")]
+    parts = [piece for piece in {piece.lower() for piece in pieces(" ")} if piece.isalnum() or len(piece) == 1]
+    texts = [prefix + piece for piece in sorted({*parts, *"abcdefghilmnoprstuv", "ᄒ"}) for prefix in ("▁", "")]
     roles = {"unknown_token_id": 0, "bos_token_id": 1, "seperator_token_id": 2, "padding_token_id": 3}
     return _keys("bert", _SPECIAL | _normal(text for text in texts if text != "▁"), **roles)
 
@@ -126,22 +161,36 @@ def charsmap():
 
 
 def unigram(**more):
-    return _keys("t5", _SPECIAL | _normal(_pieces("▁")), unknown_token_id=0, eos_token_id=2, padding_token_id=3, **more)
+    return _keys("t5", _SPECIAL | _normal(pieces("▁")), unknown_token_id=0, eos_token_id=2, padding_token_id=3, **more)
 
 
 def rwkv():
-    data = [*(bytes([byte]) for byte in range(256)), *(piece.encode()[:5] for piece in _pieces(" "))]
+    data = [*(bytes([byte]) for byte in range(256)), *(piece.encode()[:5] for piece in pieces(" "))]
     return _keys("rwkv", {"<s>": CONTROL} | _normal(repr(piece)[2:-1] for piece in data) | {"[X]": UNUSED})
 
 
+def with_controls(*texts, **keys):
+    return _keys("llama", _SPECIAL | dict.fromkeys(texts, CONTROL) | _BYTES | _normal("▁abx"), **keys)
+
+
+# Vocabularies whose tokens get attributes from their texts, or from the model's name.
+QUIRKS = {
+    "harmony": (with_controls("<|start|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>", "<|unused1|>"), {}),
+    "solar": (with_controls("<|channel|>", "<|constrain|>", "<|end|>", "<|flush|>", "<|calls|>", ""), {}),
+    "gemma4": (with_controls("<turn|>", "<|tool_response>", "<eos>", eos_token_id=8), {}),
+    "fim": (with_controls("<|code_prefix|>", "<|suffix|>", "<|middle|>", "<|end|>"), {}),
+    "phi-3": (with_controls("<|endoftext|>", "<mask>"), {"general.name": "Phi-3-mini"}),
+    "modern-bert": (with_controls("[MASK]"), {"general.name": "my-modern-bert"}),
+    "nomic": (with_controls("<mask>"), {"general.architecture": "nomic-bert-moe"}),
+}
 KINDS = {
     "bpe": lambda: bpe("gpt-2"),
     "gemma4": letter_bpe,
-    "spm": lambda: _keys("llama", _SPECIAL | _BYTES | _normal(p for p in _pieces("▁") if not set(p) & set("<>"))),
+    "spm": lambda: _keys("llama", _SPECIAL | _BYTES | _normal(p for p in pieces("▁") if not set(p) & set("<>"))),
     "wordpiece": wordpiece,
     "unigram": lambda: unigram(precompiled_charsmap=charsmap(), add_space_prefix=True, remove_extra_whitespaces=True),
     "unigram-spaces": lambda: unigram(add_space_prefix=True, add_bos_token=True, bos_token_id=1),
     "unigram-plain": unigram,
     "rwkv": rwkv,
-    "plamo2": lambda: _keys("plamo2", _SPECIAL | _BYTES | _normal(_pieces(" ")), add_bos_token=True),
+    "plamo2": lambda: _keys("plamo2", _SPECIAL | _BYTES | _normal(pieces(" ")), add_bos_token=True),
 }

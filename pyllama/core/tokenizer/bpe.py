@@ -1,14 +1,15 @@
 """BPE with a list of merges. Most are byte-level, like GPT-2: tokens spell each byte as one printable character."""
 
+import codecs
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache, cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, raw_bytes, with_spaces, word_starts
+from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, joined, raw_bytes, with_spaces, word_starts
 from pyllama.core.tokenizer.merges import Merges
 from pyllama.core.tokenizer.pretokenizers import FROM_THE_RIGHT, PreTokenizer
 from pyllama.ggml.metadata import Metadata
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _STAND_INS = {byte: 0x100 + rank for rank, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
 _SPELLING = "".join(chr(_STAND_INS.get(byte, byte)) for byte in range(256))
+_SPELLED_SPACE = _SPELLING[ord(" ")]
+_PLAIN_WORD = re.compile("[A-Z]?[a-z]+").fullmatch
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_SPELLING)}
 
 
@@ -32,16 +35,17 @@ def _compiled(pattern: str) -> "regex.Pattern[str]":
     return regex.compile(f"({pattern.removeprefix(FROM_THE_RIGHT)})", regex.VERSION1 | direction)
 
 
-def _cut(pieces: Iterable[str], pattern: str) -> Iterator[str]:
-    parts = map(_compiled(pattern).split, pieces)
-    return filter(None, chain.from_iterable(map(reversed, parts) if pattern.startswith(FROM_THE_RIGHT) else parts))
+def cut(pieces: list[str], pattern: str) -> list[str]:
+    split, step = _compiled(pattern).split, -1 if pattern.startswith(FROM_THE_RIGHT) else 1
+    # Left to itself, the library releases the GIL at each match, which is slow.
+    return [part for piece in pieces for part in split(piece, concurrent=False)[::step] if part]
 
 
 def _composed(text: str) -> str:
     """NFC. Python's takes quadratic time on a pile of accents, so one higher than any language has is cut up."""
     if text.isascii():
         return text
-    return "".join(unicodedata.normalize("NFC", part) for part in _cut([text], r"\p{M}{64}"))
+    return "".join(unicodedata.normalize("NFC", part) for part in cut([text], r"(?<=\p{M}{64})\p{M}{1,64}"))
 
 
 class Bpe:
@@ -53,7 +57,8 @@ class Bpe:
         self._composes = is_exact and metadata.flag(f"{KEY}.normalizer.nfc", False)
         lacks_merges = metadata.get(f"{KEY}.pre") == "kimi-k2" and f"{KEY}.merges" not in metadata
         self._merge_list = [] if lacks_merges else metadata.strings(f"{KEY}.merges")
-        self._words = WordCache(self._encode_bytes if pre.byte_level else self._encode_letters)
+        self._words = WordCache(self._encode_words)
+        self._stretches = WordCache(self._encode_stretches)
 
     @cached_property
     def _merges(self) -> Merges:
@@ -64,40 +69,49 @@ class Bpe:
         return word_starts(merge.replace(" ", "") for merge in self._merge_list if SPACE in merge[1:])
 
     def encode(self, text: str) -> list[int]:
-        words: Iterable[str] = [_composed(text) if self._composes else text]
-        for pattern in self._patterns:
-            words = _cut(words, pattern)
+        text = _composed(text) if self._composes else text
         if not self._pre.byte_level:
-            lines = (line.replace(" ", SPACE) for line in words)
-            words = filter(None, chain.from_iterable(map(self._word_starts.split, lines)))
-        return self._words.encode(words)
+            lines = (line.replace(" ", SPACE) for line in self._cut(text))
+            return self._words.encode([word for line in lines for word in self._word_starts.split(line) if word])
+        first, *rest = re.split(self._pre.sure_breaks, text)
+        return self._words.encode(self._cut(first)) + self._stretches.encode(rest)
 
-    def _encode_bytes(self, word: str) -> list[int]:
-        ids, spelled = self._ids, raw_bytes(word).decode("latin-1").translate(_SPELLING)
-        if self._whole_words and spelled in ids:
-            return [ids[spelled]]
-        tokens = []
-        for piece in self._merges.apply(spelled):
-            if piece in ids:
-                tokens.append(ids[piece])
-            else:
-                tokens += self._byte_by_byte((letter, _BYTES[letter][0]) for letter in piece)
-        return tokens
+    def _cut(self, text: str) -> list[str]:
+        words = [text]
+        for pattern in self._patterns:
+            words = cut(words, pattern)
+        return words
 
-    def _encode_letters(self, word: str) -> list[int]:
+    def _encode_stretches(self, stretches: list[str]) -> list[list[int]]:
+        """Each follows a sure break. Most are one plain word, which no pattern cuts."""
+        plain = list(filter(_PLAIN_WORD, stretches))
+        found = dict(zip(plain, self._encode_spelled([_SPELLED_SPACE + text for text in plain]), strict=True))
+        words = {text: self._cut(" " + text) for text in stretches if text not in found}
+        tokens = self._words.find(chain.from_iterable(words.values()))
+        return [found.get(text) or joined(words.get(text, []), tokens) for text in stretches]
+
+    def _encode_words(self, words: list[str]) -> list[list[int]]:
+        if self._pre.byte_level:
+            words = [codecs.charmap_decode(raw_bytes(word), "strict", _SPELLING)[0] for word in words]
+        return self._encode_spelled(words)
+
+    def _encode_spelled(self, words: list[str]) -> list[list[int]]:
         ids = self._ids
-        if self._pre.whole_line_ends and word[0] == "\n" and word in ids:
-            return [ids[word]]
-        tokens = []
-        for piece in self._merges.apply(word):
-            if piece in ids:
-                tokens.append(ids[piece])
-            else:
-                tokens += self._byte_by_byte((f"<0x{byte:02X}>", byte) for byte in raw_bytes(piece))
-        return tokens
+        kept = words if self._whole_words else (w for w in words if self._pre.whole_line_ends and w[0] == "\n")
+        whole = {word: [token] for word in kept if (token := ids.get(word)) is not None}
+        merged = self._merges.apply([word for word in words if word not in whole])
+        return [whole.get(word) or self._tokens_of(merged[word]) for word in words]
 
-    def _byte_by_byte(self, spellings: Iterable[tuple[str, int]]) -> Iterator[int]:
-        for text, byte in spellings:
+    def _tokens_of(self, pieces: list[str]) -> list[int]:
+        ids = self._ids
+        try:
+            return [ids[piece] for piece in pieces]
+        except KeyError:
+            return [token for piece in pieces for token in ([ids[piece]] if piece in ids else self._bytes_of(piece))]
+
+    def _bytes_of(self, piece: str) -> Iterator[int]:
+        for byte in self.piece(piece) if self._pre.byte_level else raw_bytes(piece):
+            text = _SPELLING[byte] if self._pre.byte_level else f"<0x{byte:02X}>"
             if text in self._ids:
                 yield self._ids[text]
             else:

@@ -1,9 +1,10 @@
 """What the encoders of all kinds of vocabulary have in common."""
 
+import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from functools import reduce
 from typing import Protocol
 
 from pyllama.core.tokenizer.special import NO_TOKEN
@@ -12,7 +13,7 @@ from pyllama.ggml.types import Array
 
 KEY = "tokenizer.ggml"
 SPACE = "▁"  # as SentencePiece spells it
-_REMEMBERED_WORDS, _LONGEST_REMEMBERED = 1 << 16, 64
+_REMEMBERED_LETTERS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -37,22 +38,30 @@ class Encoder(Protocol):
         """The bytes of an ordinary token, from its spelling in the file."""
 
 
-class WordCache(dict[str, list[int]]):
-    """Most words of a text have been seen before."""
+class WordCache:
+    """Most words of a text have been seen before. The others are encoded together."""
 
-    def __init__(self, encode_word: Callable[[str], list[int]]) -> None:
-        self._encode_word = encode_word
+    def __init__(self, encode_all: Callable[[list[str]], Iterable[list[int]]]) -> None:
+        self._encode_all = encode_all
+        self._known: dict[str, list[int]] = {}
+        self._letters = 0
 
-    def __missing__(self, word: str) -> list[int]:
-        tokens = self._encode_word(word)
-        if len(word) <= _LONGEST_REMEMBERED:
-            if len(self) >= _REMEMBERED_WORDS:
-                self.clear()
-            self[word] = tokens
-        return tokens
+    def find(self, words: Iterable[str]) -> Mapping[str, list[int]]:
+        """The tokens of these words, among others."""
+        known = self._known  # it is replaced when full, and never emptied, so threads can share it
+        if new := list(set(words).difference(known)):
+            known.update(list(zip(new, self._encode_all(new), strict=True)))
+            self._letters += sum(map(len, new))
+            if self._letters > _REMEMBERED_LETTERS:
+                self._known, self._letters = {}, 0
+        return known
 
-    def encode(self, words: Iterable[str]) -> list[int]:
-        return list(chain.from_iterable(map(self.__getitem__, words)))
+    def encode(self, words: list[str]) -> list[int]:
+        return joined(words, self.find(words))
+
+
+def joined(words: list[str], tokens: Mapping[str, list[int]]) -> list[int]:
+    return reduce(operator.iadd, map(tokens.__getitem__, words), [])
 
 
 def raw_bytes(text: str) -> bytes:

@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 
 from pyllama.errors import UnsupportedError
 
+# Spaces at which a word is sure to start. What lies between two of them is tokenized once, and remembered.
+_AFTER_TEXT, _BESIDE_LETTER, _NOWHERE = r" (?<=\S )", r" (?:(?<=[A-Za-z] )|(?<=\S )(?=[A-Za-z]))", "(?!)"
+
 
 @dataclass(frozen=True)
 class PreTokenizer:
@@ -11,6 +14,7 @@ class PreTokenizer:
 
     patterns: tuple[str, ...]
     original: tuple[str, ...] = ()  # the model's own patterns, where llama.cpp only approximates them
+    sure_breaks: str = _AFTER_TEXT
     whole_words: bool = False  # a word that is a token is not merged from its bytes
     byte_level: bool = True  # otherwise tokens are plain characters, with "▁" for a space
     whole_line_ends: bool = False  # a run of line ends that is a token is not merged
@@ -23,7 +27,7 @@ class PreTokenizer:
 
 FROM_THE_RIGHT = "(?r)"
 DIGIT, DIGITS, UP_TO_3_DIGITS, TRIPLES = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}", "[0-9][0-9][0-9]"
-THOUSANDS = rf"{FROM_THE_RIGHT}\d{{1,3}}(?=\d{{3}}|\b)"
+THOUSANDS = rf"{FROM_THE_RIGHT}\d{{1,3}}(?:(?![\w²³¹¼-¾--\u200c\u200d])|\G)"  # of a number that ends a word
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 BLOOM_WORDS = r" ?[^(\s|.,!?…。，、।۔،)]+"
 PUNCTUATION = r"[\p{P}$+<=>^~|`]+"
@@ -89,6 +93,7 @@ def _deepseek_llm(stops: str, cjk: str) -> tuple[str, ...]:
 
 _GPT2 = PreTokenizer((GPT2_WORDS,))
 _STARCODER = PreTokenizer((DIGIT, GPT2_WORDS))
+_BLOOM = PreTokenizer((BLOOM_WORDS,), sure_breaks=_BESIDE_LETTER)
 _LLAMA3 = PreTokenizer(_gpt4_words(UP_TO_3_DIGITS))
 _QWEN2 = PreTokenizer(_gpt4_words(DIGIT))
 
@@ -111,7 +116,9 @@ _FAMILIES = {
     "qwen35": PreTokenizer(_gpt4_words(DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
     "seed-coder": PreTokenizer(_gpt4_words(DIGIT, symbols=_SYMBOLS)),
     "exaone-moe": PreTokenizer(
-        _gpt4_words(DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", rf"{_SYMBOLS}[\r\n/]?"), clean_spaces=True
+        _gpt4_words(DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", rf"{_SYMBOLS}[\r\n/]?"),
+        sure_breaks=_NOWHERE,
+        clean_spaces=True,
     ),
     "jais-2": PreTokenizer(
         _gpt4_words(UP_TO_3_DIGITS, spaces=f"{LINE_ENDS_ONCE}|{_SPACES_IN_POWERS_OF_2}"), clean_spaces=True
@@ -132,19 +139,21 @@ _FAMILIES = {
     "kimi-k2": PreTokenizer(
         (rf"[{_HAN}]+|{_LEAD}[^\P{{L}}{_HAN}]+{CONTRACTIONS}?|{UP_TO_3_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}",)
     ),
-    "deepseek-coder": PreTokenizer(_deepseek_coder(_DEEPSEEK_CJK_BUT_SPACES), _deepseek_coder(_DEEPSEEK_CJK)),
+    "deepseek-coder": PreTokenizer(
+        _deepseek_coder(_DEEPSEEK_CJK_BUT_SPACES), _deepseek_coder(_DEEPSEEK_CJK), _BESIDE_LETTER
+    ),
     "deepseek-llm": PreTokenizer(
-        _deepseek_llm("、。", _DEEPSEEK_CJK_BUT_SPACES), _deepseek_llm("\u3000-。", _DEEPSEEK_CJK)
+        _deepseek_llm("、。", _DEEPSEEK_CJK_BUT_SPACES), _deepseek_llm("\u3000-。", _DEEPSEEK_CJK), _BESIDE_LETTER
     ),
     "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(
         (UP_TO_3_DIGITS, _KANJI_AND_KANA, _deepseek_words(_SYMBOL_BUT_TILDE)),
         (UP_TO_3_DIGITS, _KANJI_AND_KANA, _deepseek_words(_SYMBOL)),
     ),
     "afmoe": PreTokenizer((_THOUSANDS_AFTER_TEXT, _AFMOE_SCRIPTS, _deepseek_words(_SYMBOL_BUT_TILDE))),
-    "bloom gpt3-finnish": PreTokenizer((BLOOM_WORDS,), clean_spaces=True),
-    "poro-chat": PreTokenizer((BLOOM_WORDS,)),
-    "viking": PreTokenizer((BLOOM_WORDS, DIGIT)),
-    "superbpe": PreTokenizer((DIGITS, rf"{FROM_THE_RIGHT}(?:[0-9]{{3}}|^)\p{{N}}*?")),
+    "bloom gpt3-finnish": replace(_BLOOM, clean_spaces=True),
+    "poro-chat": _BLOOM,
+    "viking": replace(_BLOOM, patterns=(BLOOM_WORDS, DIGIT)),
+    "superbpe": PreTokenizer((DIGITS, rf"{FROM_THE_RIGHT}(?:[0-9]{{3}}|^)\p{{N}}*?"), sure_breaks=_NOWHERE),
     "chameleon": PreTokenizer(
         ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2_WORDS),
         add_bos=True,

@@ -2,7 +2,7 @@
 
 import math
 import re
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Unigram:
         self._rules = CharsMap(rules.tobytes())
         self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", False)
         self._merge_spaces = metadata.flag(f"{KEY}.remove_extra_whitespaces", False)
-        self._words = WordCache(self._encode_word)
+        self._words = WordCache(partial(map, self._encode_word))
 
     @cached_property
     def _pieces(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """A vocabulary: its tokens, the special ones that are cut out of text first, and the way back to bytes."""
 
 import re
+import string
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -20,7 +21,7 @@ _NORMAL = int(Attr.NORMAL)
 _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = int(SPECIAL)
 _MOST_BLANK_TOKENS = 1 << 24
-_WHITE_SPACE = " \t\n\v\f\r"
+_UNICODE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _SPACE_CLEANUPS = ((rb" ([?!.,])", rb"\1"), (rb" ' ", rb"'"), (rb" ('(?:s|m|re|ve))", rb"\1"))
 
 Fragment = str | int  # text, or a special token
@@ -68,6 +69,9 @@ class Vocab:
         )
         special = np.flatnonzero(self.attrs & _SPECIAL).tolist()
         self._special = sorted(special, key=lambda token: -len(raw_bytes(self.texts[token])))
+        lists_strips = any(f"{KEY}.{side}_token_ids" in metadata for side in ("lstrip", "rstrip"))
+        self._white_space = string.whitespace + _UNICODE_SPACES * lists_strips  # llama.cpp strips only ASCII
+        self._special_starts = {self.texts[token][:2] for token in special}
         self._user_defined = [token for token in self._special if not self.attrs.item(token) & _CONTROL]
 
     def _per_token(self, metadata: Metadata, name: str, default: int) -> Array:
@@ -100,17 +104,21 @@ class Vocab:
             raise ArgumentError(f"there is no token {token!r}: ids run from 0 to {len(self.texts) - 1}")
         return token
 
+    def _found_in(self, text: str, tokens: list[int]) -> list[int]:
+        """There can be thousands, but they start in few ways."""
+        starts = {start for start in self._special_starts if start in text}
+        return [t for t in tokens if self.texts[t][:2] in starts and self.texts[t] in text] if starts else []
+
     def control_texts_in(self, text: str) -> list[str]:
         """Those that text from a user should not bring into a prompt as tokens."""
-        found = (token for token in self._special if self.texts[token] in text)
+        found = self._found_in(text, self._special)
         return [self.texts[token] for token in found if self.attrs[token] & _CONTROL or token in self.roles.markers]
 
     def split_special(self, text: str, parse_control: bool) -> list[Fragment]:
         """Cut out user-defined tokens, and control tokens if asked. The longest go first."""
         fragments: list[Fragment] = [text]
-        for token in self._special if parse_control else self._user_defined:
-            if self.texts[token] in text:
-                fragments = [part for fragment in fragments for part in self._split(fragment, token)]
+        for token in self._found_in(text, self._special if parse_control else self._user_defined):
+            fragments = [part for fragment in fragments for part in self._split(fragment, token)]
         return [fragment for fragment in fragments if fragment != ""]
 
     def _split(self, fragment: Fragment, token: int) -> list[Fragment]:
@@ -118,14 +126,17 @@ class Vocab:
             return [fragment]
         parts, attr = fragment.split(self.texts[token]), self.attrs.item(token)
         if attr & Attr.LSTRIP:
-            parts[:-1] = [part.rstrip(_WHITE_SPACE) for part in parts[:-1]]
+            parts[:-1] = [part.rstrip(self._white_space) for part in parts[:-1]]
         if attr & Attr.RSTRIP:
-            parts[1:] = [part.lstrip(_WHITE_SPACE) for part in parts[1:]]
+            parts[1:] = [part.lstrip(self._white_space) for part in parts[1:]]
         joined: list[Fragment] = [item for part in parts for item in (token, part)]
         return joined[1:]
 
     def encode_fragments(self, fragments: Iterable[Fragment]) -> list[int]:
-        return [t for part in fragments for t in (self._encoder.encode(part) if isinstance(part, str) else [part])]
+        tokens = []
+        for fragment in fragments:
+            tokens += self._encoder.encode(fragment) if isinstance(fragment, str) else [fragment]
+        return tokens
 
     def tokenize(self, text: str | bytes, add_special: bool, parse_special: bool) -> list[int]:
         tokens = self.encode_fragments(self.split_special(as_text(text), parse_special))

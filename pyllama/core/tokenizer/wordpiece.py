@@ -4,7 +4,7 @@ import re
 import string
 import unicodedata
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, all_known, with_spaces
 from pyllama.core.tokenizer.special import Attr
@@ -58,7 +58,7 @@ class WordPiece:
         self._longest_word = metadata.count(f"{KEY}.max_word_length", _LONGEST_WORD) if self._described else None
         self._normalized = _Translation(self._as_bert if self._described else _as_llama_cpp)
         self._spaced = _Translation(_punctuation_apart)
-        self._words = WordCache(self._encode_word)
+        self._words = WordCache(partial(map, self._encode_between_spaces))
 
     def _as_bert(self, letter: str) -> str:
         text = _cleaned(letter, "\t\n\r")
@@ -76,7 +76,7 @@ class WordPiece:
     def _added(self) -> dict[str, int]:
         """The tokens that a fine-tune added. They are found anywhere in the normalized text."""
         tokens = self._tokens.having(Attr.USER_DEFINED) if self._described else []
-        return {self._tokens.texts[token].removeprefix(SPACE).translate(self._normalized): token for token in tokens}
+        return {self._normalize(self._tokens.texts[token].removeprefix(SPACE)): token for token in tokens}
 
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:
@@ -85,9 +85,16 @@ class WordPiece:
 
     def encode(self, text: str) -> list[int]:
         tokens = []
-        for index, part in enumerate(self._added_pattern.split(text.translate(self._normalized))):
-            tokens += [self._added[part]] if index % 2 else self._words.encode(part.translate(self._spaced).split())
+        for index, part in enumerate(self._added_pattern.split(self._normalize(text)) if self._added else [text]):
+            tokens += [self._added[part]] if index % 2 else self._words.encode(part.split(" "))
         return all_known(tokens)
+
+    def _encode_between_spaces(self, text: str) -> list[int]:
+        words = self._normalize(text).translate(self._spaced).split()
+        return [token for word in words for token in self._encode_word(word)]
+
+    def _normalize(self, text: str) -> str:
+        return text.translate(self._normalized)
 
     def _encode_word(self, word: str) -> list[int]:
         """The longest piece each time. One dead end makes the whole word unknown."""

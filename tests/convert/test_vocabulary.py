@@ -1,0 +1,67 @@
+import io
+
+import pytest
+import sentencepiece
+
+from pyllama.errors import ModelFileError, UnsupportedError
+from tests.support import hf_tokenizers, probes, vocabs
+
+BERT = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cafe", "Café", "##s", "\u2028", "!", "##"]
+
+
+@pytest.fixture(scope="module")
+def unigram_model():
+    proto = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([probes.PROSE]), model_writer=proto, vocab_size=45, minloglevel=2
+    )
+    return proto.getvalue()
+
+
+@pytest.mark.parametrize("name", hf_tokenizers.ALL)
+def test_each_form_tokenizes_as_hugging_face_does(tmp_path, name):
+    folder = hf_tokenizers.write(tmp_path, {"tokenizer.json": hf_tokenizers.ALL[name]()})
+    assert hf_tokenizers.keys(folder)["tokenizer.ggml.pre"] == (name if name in hf_tokenizers.BPE else "default")
+    vocab = hf_tokenizers.converted(folder)
+    tokens = [vocab.tokenize(text, True, True) for text in hf_tokenizers.texts(40, name == "unigram")]
+    assert probes.digest(tokens) == probes.recorded("vocabs")[f"converted {name}"]
+
+
+@pytest.mark.parametrize(("settings", "word"), [({}, 5), ({"do_lower_case": False}, 6)])
+@pytest.mark.parametrize(("line_end", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig"), ("\r\n", "utf-16")])
+def test_vocab_txt_as_it_may_be_saved(tmp_path, settings, word, line_end, encoding):
+    files = {"vocab.txt": "".join(text + line_end for text in BERT).encode(encoding), "tokenizer_config.json": settings}
+    vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, files, len(BERT)))
+    assert vocab.texts[4:] == ["[MASK]", "▁cafe", "▁Café", "s", "▁\u2028", "▁!", "▁##"]
+    assert vocab.tokenize("Cafés! [MASK] tea", True, True) == [2, word, 7, 9, 4, 1, 3]
+    assert (vocab.bos, vocab.eos, vocab.roles.tokens["sep"], vocab.add_sep) == (2, 3, 3, False)
+
+
+@pytest.mark.parametrize("text", [probes.PROSE, *vocabs.hard_texts(5)])
+def test_a_unigram_model_file_tokenizes_as_sentencepiece_does(tmp_path, unigram_model, text):
+    expected = sentencepiece.SentencePieceProcessor(model_proto=unigram_model).encode(text)
+    files = {"spiece.model": unigram_model, "tokenizer_config.json": {"extra_ids": 2, "eos_token": "</s>"}}
+    t5 = hf_tokenizers.converted(hf_tokenizers.write(tmp_path / "t5", files, 47))
+    assert (t5.tokenize(text, True, False), t5.texts[45:]) == ([*expected, 2], ["<extra_id_1>", "<extra_id_0>"])
+    xlm = hf_tokenizers.converted(hf_tokenizers.write(tmp_path / "xlm", {"sentencepiece.bpe.model": unigram_model}, 47))
+    assert xlm.tokenize(text, True, False) == [0, *(token + 1 if token else 3 for token in expected), 2]
+    assert (xlm.roles.tokens["mask"], xlm.add_sep) == (46, True)
+
+
+@pytest.mark.parametrize("size", [0, 100, -5])
+def test_a_sentencepiece_model_that_is_cut_short_is_refused(tmp_path, unigram_model, size):
+    with pytest.raises(ModelFileError, match="cut short"):
+        hf_tokenizers.keys(hf_tokenizers.write(tmp_path, {"spiece.model": unigram_model[:size]}, 45))
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "uncased", "unigram"])
+def test_a_step_that_gguf_cannot_describe_is_refused(tmp_path, name):
+    content = hf_tokenizers.ALL[name]() | {"normalizer": {"type": "NFKD"}}
+    with pytest.raises(UnsupportedError, match="NFKD"):
+        hf_tokenizers.keys(hf_tokenizers.write(tmp_path, {"tokenizer.json": content}))
+
+
+def test_composing_a_pile_of_accents_ends(tmp_path):
+    vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, {"tokenizer.json": hf_tokenizers.BPE["qwen2"]()}))
+    text = vocab.detokenize(vocab.tokenize("e" + "\u0301\u0316" * 20_000, False, False), False, False).decode()
+    assert (text[0], len(text)) == ("é", 40_000)
