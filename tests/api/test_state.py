@@ -192,6 +192,13 @@ def test_a_fine_tune_is_another_model(tmp_path, state):
     assert_refused(context(tuned), state, "another model")
 
 
+def test_other_adapters_are_refused(tiny_model, state):
+    ctx = context(tiny_model)
+    api.llama_set_adapter_cvec(ctx, np.ones(64, np.float32), 64, 1, 1)
+    assert_refused(ctx, state, "other adapters")
+    assert_refused(context(tiny_model), api.llama_state_get_data(ctx), "other adapters")
+
+
 def test_a_model_is_the_same_however_it_is_loaded(tmp_path):
     path = engine.tiny_gguf(tmp_path, type=GgmlType.Q8_0, sizes={"intermediate_size": 1056})  # large enough to sample
     state = api.llama_state_get_data(filled(engine.load(path), 3))

@@ -92,7 +92,7 @@ SPECS = [
     *(("matmul.matmul", specs.Weights(GgmlType[name], True)) for name in ("Q4_0", "IQ4_NL", "IQ2_XXS")),
     ("repack.repack", specs.Weights(GgmlType.F32, False)),
     ("gather.get_rows", specs.Weights(GgmlType.Q4_K, True)),
-    ("rowwise.transform_rows", specs.Rows(True, True, specs.Activations(32, 8, True))),
+    ("rowwise.transform_rows", specs.Rows(True, True, specs.Activations(32, 8, True, False))),
     ("elementwise.map_rows", specs.Elementwise("gelu", "mul")),
     ("rope.rope_table", None),
     ("rope.rope", specs.Rotation(8, 128, True)),
