@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from pyllama import progress
 from pyllama.errors import DownloadError
+from pyllama.files import StrPath
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,8 @@ class Repository:
     name: str
     token: str | None = None
     offline: bool = False
+    cache_dir: StrPath | None = None  # in place of the hub's usual cache
+    local_dir: StrPath | None = None  # a plain folder to put the files in
 
     def files(self) -> list[str]:
         """From the hub or, if that is out of reach, from what was downloaded before."""
@@ -84,8 +87,10 @@ class Repository:
         return cached
 
     def _cached_files(self) -> list[str]:
+        if self.local_dir:
+            return sorted(file.relative_to(self.local_dir).as_posix() for file in Path(self.local_dir).rglob("*.gguf"))
         try:
-            repos = hf.scan_cache_dir().repos
+            repos = hf.scan_cache_dir(self.cache_dir and Path(self.cache_dir)).repos
         except hf_errors.CacheNotFound:
             return []
         ours = (repo for repo in repos if (repo.repo_type, repo.repo_id) == ("model", self.name))
@@ -97,6 +102,7 @@ class Repository:
     def download(self, file: str) -> Path:
         with self._explained():
             options: dict[str, Any] = {"token": self.token, "local_files_only": self.offline}
+            options |= {"cache_dir": self.cache_dir, "local_dir": self.local_dir}
             return Path(hf.hf_hub_download(self.name, file, tqdm_class=_reporter(file), **options))
 
     def download_checkpoint(self, files: Sequence[str]) -> Path:

@@ -19,8 +19,7 @@ from pyllama.core.memory.kv_cache import CacheTypes, KvCache
 from pyllama.core.model import Model
 from pyllama.core.outputs import Embeddings, Outputs
 from pyllama.core.pooling import Pooling
-from pyllama.core.runner import Backends, Runner
-from pyllama.core.runner import Timings as Timings
+from pyllama.core.runner import Backends, Runner, Timings
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
 

@@ -9,6 +9,7 @@ import include_api as api
 from pyllama import Llama, LlamaGrammar, LogitsProcessorList, StoppingCriteriaList
 from tests.support import commands, engine, hub_server, tiny
 
+ENDLESS = dict.fromkeys(range(len(tiny.CONTROL)), -100)
 FRANCE = "The capital of France is"
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 WEATHER = {
@@ -121,7 +122,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone(small):
 def test_a_seed_fixes_a_series_of_replies(tiny_path):
     def series(**options):
         opened = Llama(tiny_path, **options)
-        return [text_of(opened("a", logit_bias={opened.token_eos(): -100})) for _ in range(2)]
+        return [text_of(opened("a", logit_bias=ENDLESS)) for _ in range(2)]
 
     assert series(seed=7) == series(seed=7)
     assert len({*series(seed=7), *series(), *series()}) == 6
@@ -204,7 +205,7 @@ def test_too_long_an_input_to_embed_is_cut_aloud_or_refused(small, caplog):
 
 
 def test_a_reply_ends_with_the_context(small):
-    result = small([5] * 120, max_tokens=None, logit_bias={small.token_eos(): -100})
+    result = small([5] * 120, max_tokens=None, logit_bias=ENDLESS)
     assert (result["usage"]["total_tokens"], result["choices"][0]["finish_reason"]) == (128, "length")
 
 

@@ -1,5 +1,6 @@
 """Asks the oracles, and rewrites tests/recorded. `make record` runs it; set PYLLAMA_TEST_DATA and LLAMA_CPP_TOOLS."""
 
+import importlib
 import json
 import tempfile
 from pathlib import Path
@@ -100,6 +101,8 @@ def main():
         }.items():
             lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in answers.items())
             (probes.RECORDED / f"{name}.json").write_text(f"{{\n{lines}\n}}\n")
+    for found in sorted(Path(__file__).parent.glob("record_*.py")):
+        importlib.import_module(f"{__package__}.{found.stem}").main()
 
 
 if __name__ == "__main__":

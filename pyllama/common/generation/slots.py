@@ -79,9 +79,9 @@ class Slots:
 
     def adopt(self, slot: Slot, tokens: list[int]) -> None:
         """Note that the sequence was filled from outside, and starts with `tokens`."""
-        is_usable = self._pages.position_range(slot.sequence) == (0, self._pages.length(slot.sequence) - 1)
+        starts_at_zero = self._pages.position_range(slot.sequence)[0] == 0
         slot.tokens, slot.used = list(tokens), next(self._clock)
-        self.truncate(slot, min(len(tokens), self._pages.length(slot.sequence)) if is_usable else 0)
+        self.truncate(slot, min(len(tokens), self._pages.unmoved_length(slot.sequence)) if starts_at_zero else 0)
 
     def shift(self, slot: Slot, start: int, count: int) -> None:
         """Drop `count` tokens at `start`, and move the later ones back."""

@@ -65,7 +65,7 @@ class LlamaBase:
         if additional_files and not filename:
             raise ArgumentError("additional_files needs a filename")
         patterns = [filename, *(additional_files or ())] if filename else []
-        path = download(repo_id, patterns, {"local_dir": local_dir, "cache_dir": cache_dir})
+        path = download(repo_id, patterns, local_dir, cache_dir)
         return cls(model_path=os.fspath(path), **options)
 
     def _open_context(self) -> None:

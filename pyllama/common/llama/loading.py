@@ -90,15 +90,15 @@ class LlamaOptions:
         return llama_context_params(**self._shared_with(llama_context_params))
 
 
-def download(repo_id: str, patterns: Sequence[str], folders: Mapping[str, StrPath | None]) -> Path:
+def download(repo_id: str, patterns: Sequence[str], local_dir: StrPath | None, cache_dir: StrPath | None) -> Path:
     """The file that the first pattern matches, with its shards and the other patterns' files beside it."""
     if not patterns:
-        if any(folders.values()):
+        if local_dir or cache_dir:
             raise ArgumentError("local_dir and cache_dir need a filename")
         return hub_model(repo_id, HubOptions())
     from pyllama.common.hub import Repository  # slow to import
 
-    repository = Repository(repo_id, **folders)  # type: ignore[arg-type]
+    repository = Repository(repo_id, cache_dir=cache_dir, local_dir=local_dir)
     files, paths = repository.files(), []
     for pattern in patterns:
         matches = [pattern] if pattern in files else fnmatch.filter(files, pattern)
