@@ -12,6 +12,7 @@ from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
 from pyllama.common.locate import HubOptions
 from pyllama.common.overrides import kv_overrides
+from pyllama.convert.source import checkpoint_paths
 from pyllama.core.context import Context
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.model import Model
@@ -104,7 +105,7 @@ def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:
     """What an output must not replace: the text, and the model at `path` with its other parts or its checkpoint."""
     files = [path.with_name(name) for name in shard_names(path.name)] if path else []
     if args.model:
-        files += (file for pattern in ("*.safetensors", "*.json", "*.model") for file in Path(args.model).glob(pattern))
+        files += checkpoint_paths(Path(args.model))
     return dict.fromkeys(files, "the model") | ({Path(args.file): "the text"} if args.file else {})
 
 

@@ -11,7 +11,7 @@ from pyllama.convert.choice import QuantizeOptions
 from pyllama.convert.quantize import Quantization
 from pyllama.convert.recipes import Recipe
 from pyllama.convert.sentence_transformers import read_pooling
-from pyllama.convert.source import Entry, Source
+from pyllama.convert.source import Entry, Source, checkpoint_paths
 from pyllama.convert.vocabulary import vocabulary_keys
 from pyllama.core.architecture import Architecture
 from pyllama.core.weights import Slot
@@ -22,8 +22,6 @@ from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Array, Bytes, ceil_div
 from pyllama.models import find_hf_architecture
-
-_OWN_FILES = (".safetensors", ".json", ".model", ".txt", ".jinja")
 
 
 class _CheckpointBuffer(Buffer):
@@ -91,7 +89,7 @@ def checkpoint_source(folder: Path, name: str) -> Source:
         keys[f"{kind.name}.pooling_type"] = int(pooling)
     keys |= vocabulary_keys(checkpoint)
     entries = [Entry(tensor, tensor.name) for tensor in _tensors(checkpoint, kind(Metadata(keys)))]
-    return Source(keys, entries, [path for path in sorted(folder.iterdir()) if path.suffix in _OWN_FILES])
+    return Source(keys, entries, checkpoint_paths(folder))
 
 
 def _tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]:

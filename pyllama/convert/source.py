@@ -89,3 +89,9 @@ class Source:
             if of_layers and isinstance(value, np.ndarray) and len(value) == count:
                 keys[key] = np.delete(value, list(pruned))
         return replace(self, keys=keys, entries=entries)
+
+
+def checkpoint_paths(folder: Path) -> list[Path]:
+    """The files of a Hugging Face folder that conversion may read, and so that no output may replace."""
+    suffixes = (".safetensors", ".json", ".model", ".txt", ".jinja")
+    return [path for path in sorted(folder.glob("*")) if path.suffix in suffixes]
