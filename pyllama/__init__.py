@@ -5,25 +5,28 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_CLASSES = ("Llama", "LlamaGrammar", "LlamaRAMCache", "LlamaState", "LogitsProcessorList", "StoppingCriteriaList")
-
 
 def _public_names() -> dict[str, Any]:
     names: dict[str, Any] = importlib.import_module("pyllama.api").public_names()
     return names
 
 
+def _classes() -> dict[str, Any]:
+    module = importlib.import_module("pyllama.common.llama")
+    return {name: getattr(module, name) for name in module.__all__}
+
+
 def __getattr__(name: str) -> Any:
     if name == "__all__":
-        return [*_public_names(), *_CLASSES]
-    if name in _CLASSES:
-        return getattr(importlib.import_module("pyllama.common.llama"), name)
+        return [*_public_names(), *_classes()]
     if name.lower().startswith(("llama_", "ggml_")) or name.endswith("Error"):
         globals().update(_public_names())
-        if name in globals():
-            return globals()[name]
+    elif name[:1].isupper():
+        globals().update(_classes())
+    if name in globals():
+        return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_public_names(), *_CLASSES})
+    return sorted({*globals(), *_public_names(), *_classes()})

@@ -1,7 +1,7 @@
 """llama-cli's completion of raw text."""
 
 from .cli_session import Session, Turn
-from .console import write
+from .console import note, write
 from .text_flags import argument_text
 
 
@@ -24,9 +24,8 @@ def _typed(session: Session) -> list[int] | None:
 def _fitted(session: Session, tokens: list[int], added: int) -> list[int]:
     """Under --context-shift, older tokens make way for those that were just added."""
     keep, excess = session.limits.keep, len(tokens) - session.engine.room + 1
-    if keep is None or keep < 0 or excess <= 0:
+    if keep is None or excess <= 0:
         return tokens
-    keep = max(keep, tokens[0] == session.engine.vocab.bos)
     older = max(len(tokens) - added - keep, 0)
     return tokens[:keep] + tokens[keep + min(older, max(excess, older // 2)) :]
 
@@ -36,13 +35,20 @@ def complete(session: Session, text: str) -> None:
     tokens = vocab.tokenize(text, add_special=True, parse_special=True)
     echo = text if session.args.display_prompt else ""
     ask = session.args.interactive_first or not text
+    session.settle_keep(tokens)
     while True:
         if keyboard and ask:
             write(echo and f"{echo}\n")
             more, echo = _typed(session), ""
             if more is None:
                 return
-            tokens = _fitted(session, tokens + more, len(more))
+            longer = _fitted(session, tokens + more, len(more))
+            if more and len(longer) > session.engine.room:
+                note(
+                    f"error: that makes {len(longer)} tokens, but the context holds {session.engine.room}. Write less."
+                )
+                continue
+            tokens = longer
         job = session.reply(Turn(tokens or [vocab.bos] * (vocab.bos >= 0), session.constraint, echo))
         if keyboard:
             write(job.reply.stop or "")  # it cues the user's turn

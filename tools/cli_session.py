@@ -25,7 +25,7 @@ class Turn:
     present: Callable[[Iterator[str]], Iterable[str]] = iter  # from the reply's text to what is printed
 
 
-@dataclass(frozen=True)
+@dataclass
 class Session:
     args: argparse.Namespace
     engine: Engine
@@ -42,12 +42,16 @@ class Session:
             chain.accept(token)
         return constrained(chain, self.engine.vocab, turn.constraint) if turn.constraint else chain
 
+    def settle_keep(self, prompt: list[int]) -> None:
+        """A shift always keeps BOS, and --keep -1 stands for the first prompt."""
+        if (keep := self.limits.keep) is not None:
+            keep = min(len(prompt), self.engine.room - 2) if keep < 0 else keep
+            self.limits = replace(self.limits, keep=max(keep, int(prompt[:1] == [self.engine.vocab.bos])))
+
     def reply(self, turn: Turn) -> Job:
         """Stream one reply. Where the user can go on, Ctrl-C ends only the reply."""
+        self.settle_keep(turn.prompt)
         vocab, limits = self.engine.vocab, replace(self.limits, stops=[*self.limits.stops, *turn.stops])
-        if limits.keep is not None:
-            keep = len(turn.prompt) if limits.keep < 0 else max(limits.keep, turn.prompt[:1] == [vocab.bos])
-            limits = replace(limits, keep=keep)
         shown = range(len(vocab)) if self.args.special else turn.shown
         job = self.engine.job(Request(turn.prompt, self._sampler(turn), limits, shown))
         if self.args.verbose_prompt:

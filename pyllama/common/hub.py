@@ -90,7 +90,7 @@ class Repository:
         if self.local_dir:
             return sorted(file.relative_to(self.local_dir).as_posix() for file in Path(self.local_dir).rglob("*.gguf"))
         try:
-            repos = hf.scan_cache_dir(self.cache_dir and Path(self.cache_dir)).repos
+            repos = hf.scan_cache_dir(Path(self.cache_dir) if self.cache_dir else None).repos
         except hf_errors.CacheNotFound:
             return []
         ours = (repo for repo in repos if (repo.repo_type, repo.repo_id) == ("model", self.name))

@@ -33,8 +33,9 @@ class PromptCache:
         return self._saved
 
     def _save(self, _sequence: int, tokens: list[int]) -> None:
-        llama_state_save_file(self._ctx, self._path, tokens)
-        self._saved = tokens
+        if common_length(self._saved, tokens) < len(tokens):  # after a shift there may be less than the file has
+            llama_state_save_file(self._ctx, self._path, tokens)
+            self._saved = tokens
 
     def keep_prompt(self, prompt: list[int]) -> Reply | None:
         """If the prompt is to be saved, read it and save it, and say how the reading went."""

@@ -218,6 +218,8 @@ def test_a_reply_ends_with_the_context(small):
         (None, {}, "a prompt is"),
         ("a", {"stop": [3]}, "stop must"),
         ("a", {"grammar": "root ::= x"}, "LlamaGrammar"),
+        ("a", {"max_tokens": "4"}, "max_tokens"),
+        ("a", {"temperature": None}, "temperature"),
         ("a", {"tfs_z": 0.5}, "tfs_z"),
         ("a", {"suffix": "b"}, "fill-in-the-middle"),
         ("a", {"logprobs": -1}, "-1"),
@@ -261,3 +263,40 @@ def test_from_pretrained_matches_a_pattern(tiny_path, tmp_path):
     assert (done.stdout.strip(), fetched) == (b"77", list(shards))
     assert all((tmp_path / "here" / name).is_file() for name in shards)
     assert b"Multiple files found" in done.stderr
+
+
+def test_a_grammar_lasts_only_while_its_own_tokens_are_evaluated(small):
+    grammar, picked = forcing("xy"), []
+    small.eval([5])
+    for added in (None, [6], None, None):
+        picked.append(small.sample(grammar=grammar, temp=0))
+        small.eval(added or picked[-1:])
+    assert small.detokenize(picked) == b"xyxy"
+
+
+def test_cancel_reaches_calls_that_are_between_steps(small):
+    chunks, tokens = small.create_chat_completion(QUESTION, stream=True), small.generate([5])
+    next(chunks), next(tokens)
+    small.cancel()
+    assert list(chunks)[-1]["choices"][0]["finish_reason"] == "cancelled"
+    with pytest.raises(api.CancelledError):
+        next(tokens)
+    assert small([5], max_tokens=1, logit_bias=ENDLESS)["choices"][0]["finish_reason"] == "length"
+
+
+def test_state_holds_only_the_sequence(small, tiny_path):
+    small.eval(tiny.TOKENS[:100])
+    small.n_tokens = 9
+    other = Llama(tiny_path, n_ctx=16, seed=None)
+    other.load_state(small.save_state())
+    assert other.input_ids.tolist() == tiny.TOKENS[:9]
+
+
+def test_n_tokens_follows_a_stream_and_a_fractional_limit_is_rounded_up(small):
+    assert [small.n_tokens for _ in small([5, 6], grammar=forcing("xyzw"), max_tokens=2.5, stream=True)] == [2, 3, 4, 4]
+
+
+def test_the_models_own_format_can_be_named(small, tiny_path):
+    named = Llama(tiny_path, chat_format="chat_template.default")
+    ours, same = (one.create_chat_completion(QUESTION, seed=1, max_tokens=5)["choices"] for one in (small, named))
+    assert ours == same

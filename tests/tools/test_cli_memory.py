@@ -49,3 +49,9 @@ def test_a_cut_or_foreign_prompt_cache_is_refused_and_kept(tiny_path, smol_path,
         cache.write_bytes(data)
         assert "cache.bin" in commands.refusal("llama-completion", "-m", model, "-p", "a", "--prompt-cache", cache)
         assert cache.read_bytes() == data
+
+
+def test_a_shift_does_not_empty_the_prompt_cache(tiny_path, tiny_model, tmp_path):
+    flags = ("-m", tiny_path, "-p", "xyz", "-c", "32", "--prompt-cache", tmp_path / "cache.bin")
+    complete(*flags, "-n", "60", "--prompt-cache-all", "--context-shift")
+    assert len(saved_tokens(tiny_model, tmp_path / "cache.bin")) == 3

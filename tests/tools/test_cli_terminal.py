@@ -89,3 +89,16 @@ def test_interactive_completion_hands_back_at_the_reverse_prompt(smol_path):
     assert reply(terminal).replace("\r", "").startswith(at_once)
     say(terminal, "\x04")
     assert leave(terminal) == 0
+
+
+def test_a_shifting_completion_outlasts_its_context_and_a_line_that_cannot_fit(tiny_path):
+    flags = ("-no-cnv", "-i", "-c", "32", "-n", "10", "--ignore-eos", "--context-shift", "--keep", "-1")
+    terminal = start("-m", tiny_path, "-p", "xyz", *flags)
+    for _ in range(4):
+        reply(terminal)
+        say(terminal, "pqrs\r")
+    reply(terminal)
+    say(terminal, "x" * 40 + "\r")
+    terminal.expect("Write less")
+    say(terminal, "\x04")
+    assert leave(terminal) == 0

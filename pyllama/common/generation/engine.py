@@ -1,6 +1,6 @@
 """Runs any number of requests on one context, a batch at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeVar
 
 from pyllama.api.context import core_context, llama_context, llama_get_memory
@@ -38,6 +38,7 @@ class Engine:
         self._ctx, self._context = ctx, core_context(ctx)
         self.vocab = self._context.model.vocab
         self.room = min(self._context.options.n_ctx, self._context.model.architecture.n_positions)  # for one job
+        self.era = 0  # jobs of an earlier one are cancelled
         self._slots = Slots(ctx)
         self._waiting: list[Job] = []
         self._running: dict[Job, Slot] = {}  # oldest first
@@ -60,13 +61,13 @@ class Engine:
             raise ArgumentError(f"a context of {self.room} tokens cannot be shifted while it keeps {keep}")
         if request.odds is not None and request.odds < 0:
             raise ArgumentError(f"the number of likeliest tokens cannot be {request.odds}")
-        return Job(request, self.vocab, self.room)
+        return Job(request, self.vocab, self.room, self.era)
 
     def submit(self, job: Job) -> None:
         """For a caller that then calls `step` itself."""
-        self._waiting.append(job)  # without the lock, so that it can be cancelled while a batch runs
+        self._waiting.append(job)  # without the lock, so that it joins the next batch
 
-    def stream(self, job: Job) -> Iterator[Chunk]:
+    def stream(self, job: Job) -> Generator[Chunk, None, None]:
         """Run until the job ends. It pauses while the caller is away, and is cancelled if the caller leaves."""
         try:
             self.submit(job)
@@ -101,9 +102,8 @@ class Engine:
         return [job.reply for job in jobs]
 
     def cancel_all(self) -> None:
-        """From any thread, without waiting."""
-        for job in [*self._waiting, *self._running, *self._waiting]:  # one may move between them meanwhile
-            job.cancel()
+        """Every job made so far, from any thread, without waiting."""
+        self.era += 1
 
     def step(self) -> None:
         """Decode one batch, if any job is ready."""
@@ -115,7 +115,8 @@ class Engine:
                 self._decode(turns)
 
     def _retire(self) -> None:
-        for job in [job for job in (*self._running, *self._waiting) if job.is_cancelled or job.reply.ending]:
+        jobs = (*self._running, *self._waiting)
+        for job in [job for job in jobs if job.is_cancelled or job.reply.ending or job.era < self.era]:
             if not job.reply.ending:
                 job.end("cancelled")
             if job in self._running:
@@ -229,11 +230,14 @@ class Engine:
                 self._slots.truncate(slot, 0)
 
     def export(self, tokens: list[int], save: Callable[[int, list[int]], T]) -> T:
-        """Call `save` with the sequence that holds the most of `tokens`, and all that it holds."""
+        """Call `save` with the sequence that holds the most of `tokens` and nothing else, and with those."""
         with self._context.lock.held():
             self._retire()
-            slot, _ = self._slots.longest(tokens)
-            return save(slot.sequence, slot.tokens[: slot.moved_from])
+            slot, length = self._slots.longest(tokens)
+            if slot.job:
+                self._suspend(slot.job)
+            self._slots.truncate(slot, length)
+            return save(slot.sequence, tokens[:length])
 
     def restore(self, count: int, load: Callable[[int], list[int]]) -> None:
         """`load` fills an empty sequence with about `count` tokens, and returns those that it now starts with."""

@@ -10,10 +10,10 @@ from pyllama.ggml.types import Floats
 
 
 class Job:
-    """`room` is the most tokens that its sequence can hold."""
+    """`room` is the most tokens that its sequence can hold, and `era` the engine's when it was made."""
 
-    def __init__(self, request: Request, vocab: Vocab, room: int) -> None:
-        self.request, self.reply = request, Reply()
+    def __init__(self, request: Request, vocab: Vocab, room: int, era: int) -> None:
+        self.request, self.reply, self.era = request, Reply(), era
         self.chunks: deque[Chunk] = deque()  # not yet taken by the caller
         self.tokens = list(map(int, request.prompt))  # what its sequence should hold
         last = len(self.tokens) - 1
@@ -71,7 +71,7 @@ class Job:
             return "end of generation"
         if limits.stop_rule and limits.stop_rule(self.tokens, logits):
             return "stop rule"
-        if len(self.reply.tokens) == limits.max_tokens:
+        if len(self.reply.tokens) >= limits.max_tokens >= 0:
             return "token limit"
         return "context full" if len(self.tokens) > self._room and limits.keep is None else None
 

@@ -1,6 +1,14 @@
 """The Llama class, which takes llama-cpp-python's arguments and gives its results."""
 
+from pyllama.common.llama.base import LlamaTokenizer
 from pyllama.common.llama.extras import (
+    ChatCompletionRequestMessage,
+    CreateChatCompletionResponse,
+    CreateChatCompletionStreamResponse,
+    CreateCompletionResponse,
+    CreateEmbeddingResponse,
+    LlamaCache,
+    LlamaDiskCache,
     LlamaGrammar,
     LlamaRAMCache,
     LlamaState,
@@ -9,4 +17,19 @@ from pyllama.common.llama.extras import (
 )
 from pyllama.common.llama.llama import Llama
 
-__all__ = ["Llama", "LlamaGrammar", "LlamaRAMCache", "LlamaState", "LogitsProcessorList", "StoppingCriteriaList"]
+__all__ = [
+    "ChatCompletionRequestMessage",
+    "CreateChatCompletionResponse",
+    "CreateChatCompletionStreamResponse",
+    "CreateCompletionResponse",
+    "CreateEmbeddingResponse",
+    "Llama",
+    "LlamaCache",
+    "LlamaDiskCache",
+    "LlamaGrammar",
+    "LlamaRAMCache",
+    "LlamaState",
+    "LlamaTokenizer",
+    "LogitsProcessorList",
+    "StoppingCriteriaList",
+]

@@ -18,7 +18,7 @@ from pyllama.common.llama.loading import LlamaOptions, download
 from pyllama.common.locate import local_model
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.model import Model
-from pyllama.core.sampling.base import RANDOM_SEED, Sampler
+from pyllama.core.sampling.base import RANDOM_SEED, Sampler, integer
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, HandleError
 from pyllama.files import StrPath
@@ -37,6 +37,8 @@ class LlamaBase:
         self._model: models.llama_model | None = None
         self._ctx: contexts.llama_context | None = None
         self._engine: Engine | None = None
+        self.n_threads, self.n_threads_batch = self.context_params.n_threads, self.context_params.n_threads_batch
+        self.cache: object = None
         self.set_seed(options.seed)
         self._model = model = models.llama_model_load_from_file(local_model(self.model_path), self.model_params)
         keys = (
@@ -162,6 +164,8 @@ class LlamaBase:
     def tokenizer(self) -> "LlamaTokenizer":
         return LlamaTokenizer(self)
 
+    tokenizer_ = property(tokenizer)
+
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         """Text gets BOS once, if the model wants it. Tokens are taken as they are."""
         vocab = self._vocab
@@ -174,10 +178,11 @@ class LlamaBase:
         return [vocab.bos] * needs_bos + tokens
 
     def set_cache(self, cache: object) -> None:
+        self.cache = cache
         log.info("set_cache has no effect: the context keeps recent prompts")
 
-    def set_seed(self, seed: int) -> None:
-        self._seed = int(seed) & 0xFFFFFFFF
+    def set_seed(self, seed: int | None) -> None:
+        self._seed = RANDOM_SEED if seed is None else int(integer("the seed", seed)) & 0xFFFFFFFF
 
     def _next_seed(self, given: int | None) -> int:
         """Each reply's seed follows from the last one's, unless that was left to chance."""

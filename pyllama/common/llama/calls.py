@@ -8,7 +8,7 @@ import numpy as np
 
 from pyllama.common.llama.extras import LlamaGrammar, LogitsProcessor, LogitsProcessorList, StoppingCriteria
 from pyllama.common.sampling import SamplingOptions
-from pyllama.core.sampling.base import Sampler
+from pyllama.core.sampling.base import Sampler, finite
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Floats
@@ -47,7 +47,7 @@ class Sampling:
             biases = {int(token): float(bias) for token, bias in (self.logit_bias or {}).items()}
         except (TypeError, ValueError, AttributeError):
             raise ArgumentError(f"logit_bias must map token ids to numbers, unlike {self.logit_bias!r:.60}") from None
-        is_plain = temperature < 0
+        is_plain = finite("the temperature", temperature) < 0
         return SamplingOptions(
             seed=seed,
             temp=1.0 if is_plain else temperature,

@@ -68,3 +68,18 @@ class LlamaRAMCache:
     """For `set_cache`. It holds nothing, because a Llama keeps its recent prompts in its context."""
 
     capacity_bytes: int = 2 << 30
+
+
+@dataclass
+class LlamaDiskCache:
+    """For `set_cache`. It holds nothing, and writes nothing; see `save_state`."""
+
+    cache_dir: str = ".cache/llama_cache"
+    capacity_bytes: int = 2 << 30
+
+
+LlamaCache = LlamaRAMCache
+
+# For annotations. Each is a plain dict.
+ChatCompletionRequestMessage = CreateCompletionResponse = CreateEmbeddingResponse = dict[str, Any]
+CreateChatCompletionResponse = CreateChatCompletionStreamResponse = dict[str, Any]

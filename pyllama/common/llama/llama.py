@@ -1,10 +1,13 @@
 """The Llama class, and its completions."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
+from pyllama.api.model import llama_model_chat_template
 from pyllama.common.chat import ChatFormat, ChatRequest, choose_template
 from pyllama.common.generation import Chunk, Job, Limits, Request
 from pyllama.common.infill import infill_prompt
@@ -14,6 +17,7 @@ from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.results import ChatResult, TextResult
 from pyllama.common.llama.stepping import Stepping
 from pyllama.core.grammar import Constraint
+from pyllama.core.sampling.base import finite
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, CancelledError, ContextFullError
@@ -94,8 +98,9 @@ class Llama(Stepping, Embedding):
         room = self.engine.room - len(tokens)
         if room < 1:
             raise ContextFullError(f"Requested tokens ({len(tokens)}) exceed context window of {self.engine.room}")
-        most = min(call.max_tokens, room) if call.max_tokens and call.max_tokens > 0 else room
-        sampler = self._sampler(call, call.temperature, self._next_seed(call.seed), lambda: job.tokens, rule)
+        asked = math.ceil(finite("max_tokens", call.max_tokens or 0))
+        most = min(asked, room) if asked > 0 else room
+        sampler = self._sampler(call, call.temperature, self._next_seed(call.seed), lambda: self._follow(job), rule)
         limits = Limits(most, [*call.stops(), *stops], call.stop_rule())
         job: Job = self.engine.job(Request(tokens, sampler, limits, **more))
         return job
@@ -122,16 +127,26 @@ class Llama(Stepping, Embedding):
             response_format=call.response_format,
             arguments=call.chat_template_kwargs or {},
         )
-        name = self.chat_format and _FORMAT_NAMES.get(self.chat_format, self.chat_format)
-        prompt = ChatFormat(self._vocab, choose_template(self._loaded, name, with_tools=bool(tools))).prepare(request)
+        prompt = ChatFormat(self._vocab, self._template(with_tools=bool(tools))).prepare(request)
         odds = (call.top_logprobs or 0) if call.logprobs else None
         job = self._job(call, prompt.tokens, prompt.constraint, prompt.stops, shown=prompt.shown, odds=odds)
         is_legacy = bool(call.functions) or isinstance(choice, Mapping)
         return job, ChatResult(call.model or self.model_path, self._vocab, job, prompt.parser(), is_legacy)
 
+    def _template(self, with_tools: bool) -> str:
+        given = self.chat_format or None
+        if given == "chat_template.default":
+            given = None
+        elif given and given.startswith("chat_template."):  # another of the model's own
+            given = llama_model_chat_template(self.model, given.partition(".")[2]) or given
+        return choose_template(self._loaded, given and _FORMAT_NAMES.get(given, given), with_tools)
+
     def _chunks(self, job: Job) -> Iterator[Chunk]:
         try:
-            yield from self.engine.stream(job)
+            with closing(self.engine.stream(job)) as chunks:
+                for chunk in chunks:
+                    self._follow(job)
+                    yield chunk
         finally:
             self._follow(job)
 
@@ -140,9 +155,10 @@ class Llama(Stepping, Embedding):
         if jobs:
             self._follow(jobs[-1])
 
-    def _follow(self, job: Job) -> None:
+    def _follow(self, job: Job) -> list[int]:
         """Make the job's evaluated tokens this object's own sequence."""
         self._tokens = job.tokens[: job.wanted]
+        return self._tokens
 
 
 def _several(items: Any, options: Json) -> list[Any]:

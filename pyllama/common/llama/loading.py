@@ -30,7 +30,7 @@ class LlamaOptions:
     use_mmap: bool = True
     use_mlock: bool = False
     kv_overrides: Mapping[str, bool | int | float | str] | None = None
-    seed: int = c.LLAMA_DEFAULT_SEED
+    seed: int | None = c.LLAMA_DEFAULT_SEED
     n_ctx: int = 512
     n_batch: int = 512
     n_ubatch: int = 512

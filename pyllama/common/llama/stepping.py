@@ -31,7 +31,7 @@ class Stepping(LlamaBase):
         self._tokens: list[int] = []
         self._scored: list[int] = []  # the tokens that the rows of `scores` are for
         self._last: tuple[list[int], Floats] | None = None  # some tokens, and the logits of their last
-        self._sampling: tuple[str, Sampler] | None = None
+        self._sampling: tuple[str, list[int], Sampler] | None = None  # its arguments, and the tokens it has seen
 
     @property
     def n_tokens(self) -> int:
@@ -107,14 +107,18 @@ class Stepping(LlamaBase):
 
     @takes(SampleCall, _SAMPLE_ORDER)
     def sample(self, call: SampleCall) -> int:
-        """A token to follow the sequence, or its token `idx`. Calls with the same arguments continue one sampler."""
+        """A token to follow the sequence, or its token `idx`. A sampler lasts while its own picks are evaluated."""
         tokens = self._tokens if call.idx is None else self._tokens[: call.idx + 1 or None]
         if not tokens:
             raise ArgumentError("there is nothing to sample from: call eval first")
         key = repr((vars(call) | {"idx": None}, self._seed))
-        if self._sampling is None or self._sampling[0] != key:
-            self._sampling = key, self._sampler(call, call.temp, self._seed, lambda: self._tokens, None)
-        return self._sampling[1].sample(self._evaluate(tokens))
+        if self._sampling and self._sampling[:2] == (key, tokens):
+            sampler = self._sampling[2]
+        else:
+            sampler = self._sampler(call, call.temp, self._seed, lambda: self._tokens, None)
+        token = sampler.sample(self._evaluate(tokens))
+        self._sampling = key, [*tokens, token], sampler
+        return token
 
     @takes(GenerateCall, _GENERATE_ORDER)
     def generate(self, call: GenerateCall) -> Generator[int, Sequence[int] | None, None]:
@@ -122,8 +126,10 @@ class Stepping(LlamaBase):
         sampler, should_stop = self._sampler(call, call.temp, self._seed, lambda: self._tokens, None), call.stop_rule()
         if call.reset:
             self.reset()
-        added = list(call.tokens)
+        added, era = list(call.tokens), self.engine.era
         while True:
+            if self.engine.era != era:
+                raise CancelledError("the generation was cancelled")
             self.eval(added)
             logits = self._evaluate(self._tokens)
             token = sampler.sample(logits)
