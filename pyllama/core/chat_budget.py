@@ -8,7 +8,7 @@ from typing import Any
 
 from pyllama.errors import TemplateError
 
-MAX_SECONDS = 5.0  # of the thread's processor time
+MAX_SECONDS = 5.0  # of the thread's processor time, and as much again for each 200 messages
 BASE_ALLOWANCE = 1 << 26  # characters made, in all
 MAX_INTEGER_BITS = 1 << 14
 _ITEM = 16  # what a step, or an item of a list, counts as
@@ -30,7 +30,8 @@ class Budget:
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._sizes: dict[int, tuple[object, int]] = {}  # each container is held, so that its id stays its own
         self._left = self._next_check = BASE_ALLOWANCE + self.size(variables) * (len(variables["messages"]) + 16)
-        self._deadline = time.thread_time() + MAX_SECONDS
+        self._seconds = MAX_SECONDS * (1 + len(variables["messages"]) // 200)
+        self._deadline = time.thread_time() + self._seconds
 
     def size(self, value: object) -> int:
         """About as many characters as it would print."""
@@ -57,7 +58,7 @@ class Budget:
         if self._left < self._next_check:
             self._next_check = self._left - _CLOCK_INTERVAL
             if time.thread_time() > self._deadline:
-                raise TemplateLimitError(f"the chat template ran for more than {MAX_SECONDS:g} seconds")
+                raise TemplateLimitError(f"the chat template ran for more than {self._seconds:g} seconds")
 
     def afford_operator(self, operator: str, left: Any, right: Any) -> None:
         if isinstance(left, int) and isinstance(right, int):

@@ -221,5 +221,6 @@ def test_a_model_that_knows_nothing_of_tools_calls_one_and_takes_its_result(smol
     assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("get_weather", {"city": "Paris"})
     result = said("tool", "22 degrees and sunny", tool_call_id=call["id"])
     assert "22" in answer([*question, calling, result], "auto")["content"]
+    assert "tool_calls" not in answer([said("user", "Hello, who are you?")], "auto")
     (call,) = answer(question, {"type": "function", "function": {"name": "add"}})["tool_calls"]
     jsonschema.validate(json.loads(call["function"]["arguments"]), tools[1]["function"]["parameters"])
