@@ -1,16 +1,20 @@
 """What the output must look like, whatever the model."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from pyllama.core.grammar.gbnf import Grammar, parse_gbnf
 from pyllama.core.grammar.guidance import complaint
 from pyllama.core.grammar.schema import Schema, lark_json, load_schema
 from pyllama.core.grammar.triggers import compile_trigger
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import GrammarError
+
+if TYPE_CHECKING:
+    from pyllama.core.grammar.gbnf import Grammar
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Constraint:
 
     @classmethod
     def gbnf(cls, text: str, root: str = "root") -> Self:
+        from pyllama.core.grammar.gbnf import parse_gbnf  # slow to import, and every chat imports this module
+
         return cls(text, root, parse_gbnf(_text(text, "the grammar"), _text(root, "the root's name")))
 
     @classmethod

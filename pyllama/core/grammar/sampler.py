@@ -1,20 +1,24 @@
 """The samplers that enforce a constraint."""
 
+from __future__ import annotations
+
 import copy
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from pyllama.core.grammar.alphabet import Mask
 from pyllama.core.grammar.constraint import Constraint
-from pyllama.core.grammar.matcher import Matcher
 from pyllama.core.grammar.triggers import compile_trigger, find_trigger
 from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.core.sampling.choosers import MirostatV2
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import GrammarError
+
+if TYPE_CHECKING:
+    from pyllama.core.grammar.matcher import Matcher
 
 
 class GrammarSampler(Sampler):
@@ -23,6 +27,8 @@ class GrammarSampler(Sampler):
     name = "grammar"
 
     def __init__(self, vocab: Vocab, constraint: Constraint) -> None:
+        from pyllama.core.grammar.matcher import Matcher  # slow to import
+
         self._vocab, self._is_lazy = vocab, constraint.is_lazy
         self._patterns = [compile_trigger(pattern) for pattern in constraint.trigger_patterns]
         self._trigger_tokens = {vocab.checked(token) for token in constraint.trigger_tokens}

@@ -10,7 +10,7 @@ from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, all_kn
 from pyllama.core.tokenizer.special import Attr
 from pyllama.ggml.metadata import Metadata
 
-_IDEOGRAPH = re.compile(
+_IDEOGRAPH = (  # slow to compile, so that waits for its first use
     "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002b81f\U0002b920-\U0002ceaf"
     "\U0002f800-\U0002fa1f]"
 )
@@ -39,7 +39,7 @@ def _cleaned(letter: str, spaces: str) -> str:
 def _as_llama_cpp(letter: str) -> str:
     """It keeps only the start of a decomposition, even of a Hangul syllable, and it keeps accents that stand alone."""
     first = _cleaned(unicodedata.normalize("NFD", letter)[0], "\t\n\v\f\r\x85")
-    return f" {first} " if _IDEOGRAPH.match(first) else first.lower()
+    return f" {first} " if re.match(_IDEOGRAPH, first) else first.lower()
 
 
 def _punctuation_apart(letter: str) -> str:
@@ -62,7 +62,7 @@ class WordPiece:
 
     def _as_bert(self, letter: str) -> str:
         text = _cleaned(letter, "\t\n\r")
-        if self._split_ideographs and _IDEOGRAPH.match(text):
+        if self._split_ideographs and re.match(_IDEOGRAPH, text):
             text = f" {text} "
         if self._strip_accents:
             text = "".join(part for part in unicodedata.normalize("NFD", text) if unicodedata.category(part) != "Mn")
