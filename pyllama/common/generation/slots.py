@@ -22,13 +22,8 @@ def common_length(one: list[int], other: list[int]) -> int:
 class Slot:
     sequence: int
     tokens: list[int] = field(default_factory=list)
-    moved_from: int | None = None  # a shift moved the cells from here on, so a fresh reading would differ from them
     job: Job | None = None
     used: int = 0  # when, by a counter
-
-    def match(self, tokens: list[int]) -> int:
-        length = common_length(self.tokens, tokens)
-        return length if self.moved_from is None else min(length, self.moved_from)
 
 
 class Slots:
@@ -41,8 +36,12 @@ class Slots:
 
     def longest(self, tokens: list[int]) -> tuple[Slot, int]:
         """The slot that holds the most of `tokens`, a free one if there is a choice, and how many it holds."""
-        matches = [(slot, slot.match(tokens)) for slot in self.all]
+        matches = [(slot, min(common_length(slot.tokens, tokens), self._unmoved(slot))) for slot in self.all]
         return max(matches, key=lambda match: (match[1], match[0].job is None))
+
+    def _unmoved(self, slot: Slot) -> int:
+        """The cells before any that a shift moved, which a fresh reading would not reproduce."""
+        return self._pages.unmoved_length(slot.sequence)
 
     def oldest_free(self) -> Slot | None:
         free = (slot for slot in self.all if slot.job is None)
@@ -64,14 +63,11 @@ class Slots:
 
     def release(self, slot: Slot) -> None:
         slot.job, slot.used = None, next(self._clock)
-        if slot.moved_from is not None:
-            self.truncate(slot, slot.moved_from)
+        self.truncate(slot, self._unmoved(slot))
 
     def truncate(self, slot: Slot, length: int) -> None:
         del slot.tokens[length:]
         self._pages.truncate(slot.sequence, length)
-        if slot.moved_from is not None and length <= slot.moved_from:
-            slot.moved_from = None
 
     def catch_up(self, slot: Slot, tokens: Sequence[int]) -> None:
         """Note how far into `tokens` decoding got."""
@@ -81,13 +77,12 @@ class Slots:
         """Note that the sequence was filled from outside, and starts with `tokens`."""
         starts_at_zero = self._pages.position_range(slot.sequence)[0] == 0
         slot.tokens, slot.used = list(tokens), next(self._clock)
-        self.truncate(slot, min(len(tokens), self._pages.unmoved_length(slot.sequence)) if starts_at_zero else 0)
+        self.truncate(slot, min(len(tokens), self._unmoved(slot)) if starts_at_zero else 0)
 
     def shift(self, slot: Slot, start: int, count: int) -> None:
         """Drop `count` tokens at `start`, and move the later ones back."""
         self._pages.remove(slot.sequence, start, start + count)
         del slot.tokens[start : start + count]
-        slot.moved_from = start if slot.moved_from is None else min(start, slot.moved_from)
         llama_memory_seq_add(self._memory, slot.sequence, start + count, -1, -count)
 
     def make_room(self, count: int) -> bool:
