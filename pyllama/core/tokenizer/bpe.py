@@ -2,11 +2,12 @@
 
 import codecs
 import logging
+import operator
 import re
 import unicodedata
 from collections.abc import Iterator
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, compress
 from typing import TYPE_CHECKING
 
 from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, joined, raw_bytes, with_spaces, word_starts
@@ -23,6 +24,7 @@ _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _STAND_INS = {byte: 0x100 + rank for rank, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))}
 _SPELLING = "".join(chr(_STAND_INS.get(byte, byte)) for byte in range(256))
 _SPELLED_SPACE = _SPELLING[ord(" ")]
+_HIDDEN_SPACE = "\ud801"  # is in no text
 _PLAIN_WORD = re.compile("[A-Z]?[a-z]+").fullmatch
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_SPELLING)}
 
@@ -73,22 +75,23 @@ class Bpe:
         if not self._pre.byte_level:
             lines = (line.replace(" ", SPACE) for line in self._cut(text))
             return self._words.encode([word for line in lines for word in self._word_starts.split(line) if word])
-        first, *rest = re.split(self._pre.sure_breaks, text)
-        return self._words.encode(self._cut(first)) + self._stretches.encode(rest)
+        stretches = re.sub(self._pre.unsure_spaces, _HIDDEN_SPACE, text).split(" ")  # twice as quick as re.split
+        return self._words.encode(self._cut(stretches.pop(0))) + self._stretches.encode(stretches)
 
     def _cut(self, text: str) -> list[str]:
-        words = [text]
+        words = [text.replace(_HIDDEN_SPACE, " ")]
         for pattern in self._patterns:
             words = cut(words, pattern)
         return words
 
     def _encode_stretches(self, stretches: list[str]) -> list[list[int]]:
-        """Each follows a sure break. Most are one plain word, which no pattern cuts."""
-        plain = list(filter(_PLAIN_WORD, stretches))
-        found = dict(zip(plain, self._encode_spelled([_SPELLED_SPACE + text for text in plain]), strict=True))
-        words = {text: self._cut(" " + text) for text in stretches if text not in found}
-        tokens = self._words.find(chain.from_iterable(words.values()))
-        return [found.get(text) or joined(words.get(text, []), tokens) for text in stretches]
+        """Each follows a space at which a word is sure to start. Most are one plain word, which no pattern cuts."""
+        are_plain = list(map(bool, map(_PLAIN_WORD, stretches)))
+        plain = self._encode_spelled(list(map(_SPELLED_SPACE.__add__, compress(stretches, are_plain))))
+        cut_up = [self._cut(" " + text) for text in compress(stretches, map(operator.not_, are_plain))]
+        tokens = self._words.find(chain.from_iterable(cut_up))
+        sources = (joined(words, tokens) for words in cut_up), iter(plain)
+        return [next(sources[is_plain]) for is_plain in are_plain]
 
     def _encode_words(self, words: list[str]) -> list[list[int]]:
         if self._pre.byte_level:
@@ -96,11 +99,13 @@ class Bpe:
         return self._encode_spelled(words)
 
     def _encode_spelled(self, words: list[str]) -> list[list[int]]:
-        ids = self._ids
-        kept = words if self._whole_words else (w for w in words if self._pre.whole_line_ends and w[0] == "\n")
-        whole = {word: [token] for word in kept if (token := ids.get(word)) is not None}
-        merged = self._merges.apply([word for word in words if word not in whole])
-        return [whole.get(word) or self._tokens_of(merged[word]) for word in words]
+        find, line_ends = self._ids.get, self._pre.whole_line_ends
+        wholes = (
+            map(find, words) if self._whole_words else (find(w) if line_ends and w[0] == "\n" else None for w in words)
+        )
+        pairs = list(zip(words, wholes, strict=True))
+        merged = self._merges.apply([word for word, token in pairs if token is None])
+        return [self._tokens_of(merged[word]) if token is None else [token] for word, token in pairs]
 
     def _tokens_of(self, pieces: list[str]) -> list[int]:
         ids = self._ids

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from pyllama.errors import UnsupportedError
 
-# Spaces at which a word is sure to start. What lies between two of them is tokenized once, and remembered.
-_AFTER_TEXT, _BESIDE_LETTER, _NOWHERE = r" (?<=\S )", r" (?:(?<=[A-Za-z] )|(?<=\S )(?=[A-Za-z]))", "(?!)"
+# Spaces at which a word may not start. What lies between two of the others is tokenized once, and remembered.
+_NOT_AFTER_TEXT, _NOT_BESIDE_LETTER, _ALL = r" (?<!\S )", r" (?<![A-Za-z] )(?!(?<=\S )[A-Za-z])", " "
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class PreTokenizer:
 
     patterns: tuple[str, ...]
     original: tuple[str, ...] = ()  # the model's own patterns, where llama.cpp only approximates them
-    sure_breaks: str = _AFTER_TEXT
+    unsure_spaces: str = _NOT_AFTER_TEXT
     whole_words: bool = False  # a word that is a token is not merged from its bytes
     byte_level: bool = True  # otherwise tokens are plain characters, with "▁" for a space
     whole_line_ends: bool = False  # a run of line ends that is a token is not merged
@@ -93,7 +93,7 @@ def _deepseek_llm(stops: str, cjk: str) -> tuple[str, ...]:
 
 _GPT2 = PreTokenizer((GPT2_WORDS,))
 _STARCODER = PreTokenizer((DIGIT, GPT2_WORDS))
-_BLOOM = PreTokenizer((BLOOM_WORDS,), sure_breaks=_BESIDE_LETTER)
+_BLOOM = PreTokenizer((BLOOM_WORDS,), unsure_spaces=_NOT_BESIDE_LETTER)
 _LLAMA3 = PreTokenizer(_gpt4_words(UP_TO_3_DIGITS))
 _QWEN2 = PreTokenizer(_gpt4_words(DIGIT))
 
@@ -117,7 +117,7 @@ _FAMILIES = {
     "seed-coder": PreTokenizer(_gpt4_words(DIGIT, symbols=_SYMBOLS)),
     "exaone-moe": PreTokenizer(
         _gpt4_words(DIGIT, r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+", rf"{_SYMBOLS}[\r\n/]?"),
-        sure_breaks=_NOWHERE,
+        unsure_spaces=_ALL,
         clean_spaces=True,
     ),
     "jais-2": PreTokenizer(
@@ -140,10 +140,10 @@ _FAMILIES = {
         (rf"[{_HAN}]+|{_LEAD}[^\P{{L}}{_HAN}]+{CONTRACTIONS}?|{UP_TO_3_DIGITS}|{_SYMBOLS}[\r\n]*|{_SPACES}",)
     ),
     "deepseek-coder": PreTokenizer(
-        _deepseek_coder(_DEEPSEEK_CJK_BUT_SPACES), _deepseek_coder(_DEEPSEEK_CJK), _BESIDE_LETTER
+        _deepseek_coder(_DEEPSEEK_CJK_BUT_SPACES), _deepseek_coder(_DEEPSEEK_CJK), _NOT_BESIDE_LETTER
     ),
     "deepseek-llm": PreTokenizer(
-        _deepseek_llm("、。", _DEEPSEEK_CJK_BUT_SPACES), _deepseek_llm("\u3000-。", _DEEPSEEK_CJK), _BESIDE_LETTER
+        _deepseek_llm("、。", _DEEPSEEK_CJK_BUT_SPACES), _deepseek_llm("\u3000-。", _DEEPSEEK_CJK), _NOT_BESIDE_LETTER
     ),
     "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(
         (UP_TO_3_DIGITS, _KANJI_AND_KANA, _deepseek_words(_SYMBOL_BUT_TILDE)),
@@ -153,7 +153,7 @@ _FAMILIES = {
     "bloom gpt3-finnish": replace(_BLOOM, clean_spaces=True),
     "poro-chat": _BLOOM,
     "viking": replace(_BLOOM, patterns=(BLOOM_WORDS, DIGIT)),
-    "superbpe": PreTokenizer((DIGITS, rf"{FROM_THE_RIGHT}(?:[0-9]{{3}}|^)\p{{N}}*?"), sure_breaks=_NOWHERE),
+    "superbpe": PreTokenizer((DIGITS, rf"{FROM_THE_RIGHT}(?:[0-9]{{3}}|^)\p{{N}}*?"), unsure_spaces=_ALL),
     "chameleon": PreTokenizer(
         ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2_WORDS),
         add_bos=True,
