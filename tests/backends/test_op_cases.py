@@ -3,8 +3,9 @@ import pytest
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.isa import host_isas
-from pyllama.ggml import ReferenceBackend
-from tests.support.op_cases import CASES, Case
+from pyllama.backends.cpu.panels import PanelBuffer
+from pyllama.ggml import GgmlType, ReferenceBackend, constant
+from tests.support.op_cases import CASES, Case, random_rows
 
 GUARD, PATTERN = 256, 0xFF  # as floats, the pattern is NaN
 
@@ -44,3 +45,13 @@ def test_repacking_changes_no_bit(name, isa):
     from_panels, from_file = (run_on_cpu(name, isa=isa, repack=repack)[0] for repack in (True, False))
     for a, b in zip(from_panels, from_file, strict=True):
         np.testing.assert_array_equal(a, b)
+
+
+@pytest.mark.parametrize("type", [GgmlType.Q4_0, GgmlType.Q4_K, GgmlType.Q6_K])
+def test_a_repacked_matrix_reads_back_as_the_file_had_it(type):
+    data = random_rows(np.random.default_rng(0), type, 37, 512)
+    matrix = constant(data.copy(), type)
+    [loaded] = CpuBackend(1).load([matrix], {matrix})
+    assert isinstance(loaded.storage, PanelBuffer)
+    assert loaded.storage.read().tobytes() == data.tobytes()
+    assert loaded.storage.read(1000, 9001).tobytes() == data.tobytes()[1000:9001]

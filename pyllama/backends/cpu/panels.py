@@ -7,9 +7,11 @@ The last panel is filled with zero rows.
 
 import numpy as np
 
+from pyllama.backends.cpu.specs import PANEL_FORMATS
 from pyllama.ggml.buffer import Buffer
-from pyllama.ggml.quants import FORMATS
-from pyllama.ggml.quants.codec import streaming_items
+from pyllama.ggml.quants import FORMATS, Stored
+from pyllama.ggml.quants.codec import Blocks, streaming_items
+from pyllama.ggml.quants.packing import converted
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Bytes, round_up
 
@@ -33,9 +35,13 @@ class PanelBuffer(Buffer):
         panels = self.data[first : max(round_up(stop, panel_bytes), first)]
         panels = panels.reshape(-1, self._shape[1] // self._type.block_size, lanes * block_bytes)
         rows = np.empty((len(panels), lanes, panels.shape[1], block_bytes), np.uint8)
-        in_panel = streaming_items(FORMATS[self._type])
-        for item, (offset, size) in FORMATS[self._type].items().items():
-            at = in_panel[item][0] * lanes
+        described, own = PANEL_FORMATS[self._type], FORMATS[self._type]
+        for item, (offset, size) in described.items().items():
+            at = streaming_items(described)[item][0] * lanes
             items = panels[:, :, at : at + size * lanes].reshape(*panels.shape[:2], lanes, size)
             rows[..., offset : offset + size] = items.swapaxes(1, 2)
+        if isinstance(described, Stored) and isinstance(own, Stored) and described is not own:
+            records = Blocks(rows, own).records  # the same memory
+            for (field, index), value in converted(Blocks(rows, described), described, own).items():
+                records[field][:, index] = value
         return rows.reshape(-1)[start - first : stop - first]

@@ -8,8 +8,9 @@ from typing import Literal
 
 from pyllama.backends.cpu.isa import Isa
 from pyllama.ggml.ops import PAGE_CELLS, Activation, hadamard_size
-from pyllama.ggml.quants import FORMATS, Quant
+from pyllama.ggml.quants import FORMATS, Plain, Quant, Stored
 from pyllama.ggml.quants.description import Block, Field, Real, Word, words
+from pyllama.ggml.quants.linear import RegroupedQ6_K
 from pyllama.ggml.types import GgmlType
 
 SPAN = 32  # activations that share a scale
@@ -20,6 +21,7 @@ LIMIT_SUMS, LIMIT_TERMS = 12, 8  # of the loop that measures peak arithmetic
 ENCODER_VECTORS = 1280  # of scratch, for encoding one block
 ATTENTION_CHUNK = 256  # cells that share a softmax maximum; part of what fixes the order of sums
 ATTENTION_ROWS = 6  # query rows that share each load of keys and values
+PANEL_FORMATS = FORMATS | {GgmlType.Q6_K: RegroupedQ6_K()}
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ class Weights:
 
     type: GgmlType
     in_panels: bool
+
+    @property
+    def described(self) -> Plain | Stored:
+        return (PANEL_FORMATS if self.in_panels else FORMATS)[self.type]
 
     @property
     def has_direct_tiles(self) -> bool:

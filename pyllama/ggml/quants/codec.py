@@ -76,11 +76,15 @@ def streaming_items(described: Format) -> Items:
     """`described.items()`, for a block rearranged so that decoding its groups in turn reads it from front to back."""
     items, block = described.items(), _Watched(described)
     if isinstance(described, Quant):
-        for quad in range(described.weights // 4):
-            described.scale(block, 4 * quad // described.group)
-            if described.has_offset:
-                described.offset(block, 4 * quad // described.group)
-            described.codes(block, quad)
+        quads = range(described.weights // 4)
+        # Runs must lie at even distances, so all their scales come first.
+        for part in [quads] if described.period else [[quad] for quad in quads]:
+            for quad in part:
+                described.scale(block, 4 * quad // described.group)
+                if described.has_offset:
+                    described.offset(block, 4 * quad // described.group)
+            for quad in part:
+                described.codes(block, quad)
     order = list(dict.fromkeys([*block.seen, *items]))
     offsets = accumulate((items[item][1] for item in order), initial=0)
     return {item: (offset, items[item][1]) for item, offset in zip(order, offsets, strict=False)}

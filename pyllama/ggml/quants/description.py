@@ -151,6 +151,7 @@ class Quant(Format, ABC):
     bits: int  # codes lie in range(2**bits)
     zero = 0
     has_offset = False
+    period: int | None = None  # if set, every run of so many weights has its codes as the first does, in the next items
 
     @abstractmethod
     def codes(self, block: Block, quad: int) -> Word:

@@ -107,6 +107,7 @@ class Q4_K(Stored):
 
     weights, fields = 256, {"d": HALF, "dmin": HALF, "scales": words(3), "qs": words(32)}
     bits, has_offset, multiples = 4, True, range(64)
+    period: int | None = 64
 
     def codes(self, block: Block, quad: int) -> Word:
         group = quad // 8
@@ -129,7 +130,7 @@ class Q5_K(Q4_K):
     """Q4_K, with a fifth bit in `qh`."""
 
     fields = {"d": HALF, "dmin": HALF, "scales": words(3), "qh": words(8), "qs": words(32)}
-    bits = 5
+    bits, period = 5, None
 
     def codes(self, block: Block, quad: int) -> Word:
         return super().codes(block, quad) | _single_bits(block, "qh", quad) << 4
@@ -147,6 +148,22 @@ class Q6_K(Stored):
 
     def multiple(self, block: Block, group: int) -> Word:
         return byte(block.word("scales", group // 4) ^ 0x80808080, group % 4)
+
+
+class RegroupedQ6_K(Q6_K):
+    """Q6_K's numbers, quicker to unpack. No file has this layout.
+
+    A group is three words, whose low six bits are its first three quads, and whose top bit pairs make the fourth.
+    """
+
+    fields, period = {"qs": words(48), "scales": words(4), "d": HALF}, 32
+
+    def codes(self, block: Block, quad: int) -> Word:
+        first, place = quad // 4 * 3, quad % 4
+        if place < 3:
+            return block.word("qs", first + place) & 0x3F3F3F3F
+        low, middle, high = (block.word("qs", first + at) >> 6 - 2 * at & 0x03030303 << 2 * at for at in range(3))
+        return low | middle | high
 
 
 class TQ2_0(Stored):

@@ -8,7 +8,7 @@ from operator import or_
 import numpy as np
 
 from pyllama.ggml.quants.codec import Blocks
-from pyllama.ggml.quants.description import Stored, Word
+from pyllama.ggml.quants.description import Block, Stored, Word
 
 Item = tuple[str, int]  # of a field, or of a part
 
@@ -44,3 +44,10 @@ def pack(described: Stored, part: Callable[[str, int], Word]) -> Iterator[tuple[
             value = part(*item) ^ inverted[item]
             pieces.append((value << shift if shift > 0 else value >> -shift) & mask)
         yield offset, size, reduce(or_, pieces)
+
+
+def converted(block: Block, source: Stored, to: Stored) -> dict[Item, Word]:
+    """Each item of the block that has the same numbers in another layout."""
+    parts = source.scale_parts() | source.code_parts()
+    packed = pack(to, lambda name, index: block.once(parts[name].read, index))
+    return {item: value for item, (_, _, value) in zip(to.items(), packed, strict=True)}

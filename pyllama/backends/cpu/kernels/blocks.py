@@ -45,10 +45,11 @@ class Reader(VectorArithmetic, Memory, ABC):
         self.described, self._items = described, items
         self._read: dict[tuple[str, int], Value] = {}
         self.upcoming: Value | None = None  # where as many bytes as these blocks have will be read later
+        self.fetched_bytes = described.nbytes  # of each row
 
     def fetch_ahead(self, step: int, steps: int) -> None:
         """Prefetch one share of what is upcoming. Spread over the arithmetic, requests never fill their queue."""
-        lines = range(0, self.described.nbytes * target().lanes, _CACHE_LINE)
+        lines = range(0, self.fetched_bytes * target().lanes, _CACHE_LINE)
         for line in lines[len(lines) * step // steps : len(lines) * (step + 1) // steps]:
             if self.upcoming is not None:
                 prefetch(self.upcoming + line)
@@ -77,10 +78,10 @@ class PanelReader(Reader):
 
     def __init__(self, described: Format, panel: Value, offset: Value) -> None:
         super().__init__(described, streaming_items(described))
-        self._block = panel + offset * target().lanes
+        self.address = panel + offset * target().lanes
 
     def item(self, offset: int, size: int) -> Value:
-        return load(self._block + offset * target().lanes, ir.IntType(8 * size), target().lanes)
+        return load(self.address + offset * target().lanes, ir.IntType(8 * size), target().lanes)
 
 
 class RowsReader(Reader):

@@ -6,14 +6,14 @@ from pyllama.backends.cpu.kernels.repack import stored_row_bytes
 from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.values import F32, I8, I32, Value, store, target
 from pyllama.backends.cpu.specs import Weights
-from pyllama.ggml.quants import FORMATS, Plain, Quant
+from pyllama.ggml.quants import Plain, Quant
 
 
 @staged
 def decode_row(spec: Weights, table: Value, row: Value, width: Value, out: Value) -> None:
     lanes = target().lanes if spec.in_panels else 1
     panel = table + row // lanes * lanes * stored_row_bytes(spec, width)
-    for described, column, offset in blocks_of(FORMATS[spec.type], width):
+    for described, column, offset in blocks_of(spec.described, width):
         block = SingleRowReader(described, panel, offset, row % lanes, lanes)
         if isinstance(described, Plain):
             for index in range(described.weights):

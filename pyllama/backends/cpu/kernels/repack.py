@@ -1,14 +1,17 @@
-"""Rewrites a panel's worth of weights: as a panel in the same format, or unpacked for a batch of tokens."""
+"""Rewrites a panel's worth of weights: as a panel of the same size, or unpacked for a batch of tokens."""
 
 from collections.abc import Iterator
+
+from llvmlite import ir
 
 from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, RowsReader, blocks_of
 from pyllama.backends.cpu.kernels.common import clear_bytes, copy_bytes, lanes, share
 from pyllama.backends.cpu.simd.bridge import kernel, scalar, staged
 from pyllama.backends.cpu.simd.values import Value, store, target
-from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights
-from pyllama.ggml.quants import FORMATS, Format, Quant
+from pyllama.backends.cpu.specs import PANEL_FORMATS, SPAN, Unpacked, Weights
+from pyllama.ggml.quants import Format, Quant, Stored
 from pyllama.ggml.quants.codec import streaming_items
+from pyllama.ggml.quants.packing import converted
 
 
 def stored_row_bytes(spec: Weights, columns: Value) -> Value:
@@ -28,15 +31,21 @@ def stream_block(spec: Weights, described: Format, panel: Value, offset: Value, 
 
 
 def stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[Reader, Value, Value]]:
-    for described, column, offset in blocks_of(FORMATS[spec.type], columns):
+    for described, column, offset in blocks_of(spec.described, columns):
         yield stream_block(spec, described, panel, offset, columns), column, offset
 
 
 def _interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
     for block, _, offset in stream(spec, panel, columns):
         block.fetch_ahead(0, 1)
-        for item, (at, _size) in streaming_items(block.described).items():
-            store(out + (offset + at) * target().lanes, block.field(*item))
+        source, to = block.described, PANEL_FORMATS[spec.type]
+        if isinstance(source, Stored) and isinstance(to, Stored) and source is not to:
+            items = converted(block, source, to)
+            for item, (at, size) in streaming_items(to).items():
+                store(out + (offset + at) * target().lanes, items[item].to(ir.IntType(8 * size)))
+        else:
+            for item, (at, _size) in streaming_items(source).items():
+                store(out + (offset + at) * target().lanes, block.field(*item))
 
 
 @staged
@@ -47,7 +56,7 @@ def interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
 @staged
 def unpack(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
     """Write a panel of `Unpacked` spans. Floats need no unpacking, and are only laid out as a panel."""
-    quant = FORMATS[spec.type]
+    quant = spec.described
     if not isinstance(quant, Quant):
         return _interleave(spec, panel, columns, out)
     unpacked = Unpacked(quant)

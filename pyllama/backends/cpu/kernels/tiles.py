@@ -6,15 +6,17 @@ output adds its terms from the first column to the last. Sums go to `results`, a
 
 from collections.abc import Callable, Sequence
 from itertools import product
+from typing import cast
 
 from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, blocks_of
 from pyllama.backends.cpu.kernels.repack import stream_block
+from pyllama.backends.cpu.kernels.runs import Run
 from pyllama.backends.cpu.simd.bridge import staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop
 from pyllama.backends.cpu.simd.forms import PairedDot, fma, start_dot
 from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, load, minimum, store, target, where
 from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights, activations_for
-from pyllama.ggml.quants import FORMATS, Format, Plain, Quant
+from pyllama.ggml.quants import Format, Plain, Quant
 
 DIRECT_TILE = 4  # tokens
 
@@ -67,6 +69,10 @@ def _multiply(
         blocks = [read(block_format, panel, offset) for panel in panels]
         if isinstance(block_format, Plain):
             _add_floats(block_format, blocks, rows, column, totals)
+        elif isinstance(block_format, Quant) and block_format.period and isinstance(blocks[0], PanelReader):
+            run = Run(block_format)
+            for readers, first in run.each(cast(list[PanelReader], blocks)):
+                _add_groups(run, readers, rows, column + first, totals)
         elif isinstance(block_format, Quant):
             _add_groups(block_format, blocks, rows, column, totals)
     for (token, panel), total in totals.items():
@@ -85,12 +91,12 @@ def multiply_stored(
     if not spec.has_direct_tiles:  # a panel at a time, or the loop would outgrow the cache of decoded instructions
         for at in loop(0, 2):
             panel = where(at.equals(0), first, second)
-            _multiply(FORMATS[spec.type], read, [panel], columns, [x], results + at * 4 * target().lanes)
+            _multiply(spec.described, read, [panel], columns, [x], results + at * 4 * target().lanes)
         return
     size = tokens + tokens.equals(3).to(tokens.element, signed=False)  # one tile fewer to compile
     for count in cases(size, (1, 2, DIRECT_TILE)):
         rows = [x + minimum(tokens - 1, token) * stride for token in range(count)]
-        _multiply(FORMATS[spec.type], read, [first, second], columns, rows, results)
+        _multiply(spec.described, read, [first, second], columns, rows, results)
 
 
 @staged
@@ -100,7 +106,7 @@ def most_direct_tokens(spec: Weights) -> int:
 
 def _batch_tile(spec: Weights) -> int:
     """As many tokens as leave every running sum in a register."""
-    if isinstance(FORMATS[spec.type], Quant):
+    if isinstance(spec.described, Quant):
         return 6 if target().registers == 32 else 4
     return 8 if target().registers == 32 else 6
 
@@ -112,7 +118,7 @@ def batch_tile(spec: Weights) -> int:
 
 @staged
 def unpacked_panel_bytes(spec: Weights, columns: Value) -> Value:
-    weights = SPAN if isinstance(FORMATS[spec.type], Quant) else 1
+    weights = SPAN if isinstance(spec.described, Quant) else 1
     return columns // weights * spec.staged_row_bytes(weights) * target().lanes
 
 
@@ -122,7 +128,7 @@ def multiply_unpacked(
 ) -> None:
     """Up to `batch_tile` tokens, from panels that `unpack` wrote. A short tile repeats its last token."""
 
-    described = FORMATS[spec.type]
+    described = spec.described
     unpacked = Unpacked(described) if isinstance(described, Quant) else described
     rows = [x + minimum(tokens - 1, token) * stride for token in range(_batch_tile(spec))]
     _multiply(unpacked, PanelReader, [first, second], columns, rows, results)
