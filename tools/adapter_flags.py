@@ -9,6 +9,7 @@ import numpy as np
 
 from pyllama.api.adapters import (
     llama_adapter_get_alora_n_invocation_tokens,
+    llama_adapter_lora,
     llama_adapter_lora_init,
     llama_set_adapter_cvec,
     llama_set_adapters_lora,
@@ -64,13 +65,18 @@ def add_adapter_flags(group: argparse._ArgumentGroup) -> None:
     )
 
 
-def apply_adapters(args: argparse.Namespace, model: llama_model, ctx: llama_context) -> None:
+def apply_adapters(args: argparse.Namespace, model: llama_model, ctx: llama_context) -> list[llama_adapter_lora]:
+    """The result is the adapters of --lora, in order."""
     adapters = [llama_adapter_lora_init(model, path) for path, _ in args.loras]
     for adapter, (path, _) in zip(adapters, args.loras, strict=True):
         if llama_adapter_get_alora_n_invocation_tokens(adapter):
             log.warning("%s is meant to start at its invocation tokens, but is applied to all tokens", path)
     llama_set_adapters_lora(ctx, adapters, [scale for _, scale in args.loras])
+    _apply_control_vectors(args, ctx)
+    return adapters
 
+
+def _apply_control_vectors(args: argparse.Namespace, ctx: llama_context) -> None:
     if not args.vectors:
         if args.control_vector_layer_range:
             raise ArgumentError("--control-vector-layer-range needs a control vector")

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ from pyllama.common.locate import HubOptions, hub_model, local_model
 from pyllama.errors import ArgumentError
 
 _VALUE = "\0"  # marks a value, which argparse might take for a flag, or drop if it is "--"; no real argument has a NUL
+_TRUTHS = dict.fromkeys(("1", "true", "on", "enabled"), True) | dict.fromkeys(("0", "false", "off", "disabled"), False)
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,6 +38,23 @@ class Parser(argparse.ArgumentParser):
             else:
                 others.append(word)
         return self.parse_args(flags + (["--", *others] if others else []))
+
+    def take_defaults(self, variables: Mapping[str, str]) -> None:
+        """Where one of these environment variables is set, it gives the default of its flag."""
+        for name, flag in variables.items():
+            if text := os.environ.get(name):
+                action = self._option_string_actions[flag]
+                if action.nargs == 0:
+                    if text.lower() not in _TRUTHS:
+                        self.error(f"{name} must be one of {', '.join(_TRUTHS)}, not {text!r}")
+                    value = _TRUTHS[text.lower()] == action.const
+                else:
+                    try:
+                        value = self._get_value(action, text)
+                        self._check_value(action, value)
+                    except argparse.ArgumentError as error:
+                        self.error(f"{name}: {error.message}")
+                self.set_defaults(**{action.dest: value})
 
     def _long_form(self, word: str, following: Iterator[str]) -> list[str]:
         flag, equals, attached = word.partition("=")

@@ -1,21 +1,20 @@
 """llama-cli and llama-completion: chat with a model, or let it complete a text."""
 
 import argparse
-import json
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from pyllama.api.context import llama_context, llama_init_from_model
 from pyllama.api.model import llama_model, llama_model_chat_template
 from pyllama.common.generation import Engine, Limits
 from pyllama.common.prompt_cache import PromptCache
 from pyllama.errors import ArgumentError, TemplateError
-from pyllama.files import decode_text, read_text
+from pyllama.files import decode_text
 
 from .adapter_flags import apply_adapters
+from .chat_flags import given_template, template_arguments
 from .cli_completion import complete
 from .cli_flags import CHAT_ONLY, make_parser
 from .cli_session import Session
@@ -24,6 +23,7 @@ from .grammar_flags import given_constraint
 from .line_input import LineInput
 from .model_flags import context_params, core_model, load_model, model_path
 from .sampling_flags import sampling_options
+from .speculation_flags import speculation
 from .text_flags import argument_text, given_text, without_final_line_end
 
 log = logging.getLogger("pyllama.cli")
@@ -83,28 +83,16 @@ def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) 
     )
 
 
-def _template_arguments(text: str | None) -> dict[str, Any]:
-    try:
-        arguments = json.loads(text or "{}")
-    except (ValueError, RecursionError) as error:
-        raise ArgumentError(f"--chat-template-kwargs is not JSON: {error}") from None
-    if not isinstance(arguments, dict):
-        raise ArgumentError("--chat-template-kwargs must be a JSON object")
-    return arguments
-
-
 def _chat(session: Session, model: llama_model, system: str | None, text: str | None) -> None:
     from pyllama.common.chat import ChatFormat, ChatRequest, choose_template  # Jinja is slow to import
 
     from .cli_chat import Chat
 
     args = session.args
-    if args.chat_template is not None and args.chat_template_file is not None:
-        raise ArgumentError("give either --chat-template or --chat-template-file, not both")
-    given = args.chat_template if args.chat_template_file is None else read_text(args.chat_template_file)
+    given = given_template(args)
     request = ChatRequest(
         [{"role": "system", "content": system}] if system else [],
-        arguments=_template_arguments(args.chat_template_kwargs),
+        arguments=template_arguments(args),
         reasoning={"on": True, "off": False}.get(args.reasoning),
         parse_reasoning=args.reasoning_format != "none",
     )
@@ -125,7 +113,7 @@ def _run(args: argparse.Namespace) -> None:
     text, keyboard = _input(args, text, chatting)
     ctx = llama_init_from_model(model, params)
     apply_adapters(args, model, ctx)
-    engine, sampling = Engine(ctx), sampling_options(args, core_model(model).metadata)
+    engine, sampling = Engine(ctx, speculation(args, params)), sampling_options(args, core_model(model).metadata)
     session = Session(args, engine, sampling, limits, constraint, _prompt_cache(args, ctx, engine), keyboard)
     if chatting:
         _chat(session, model, system, text)

@@ -4,9 +4,11 @@ import argparse
 
 from .adapter_flags import add_adapter_flags
 from .arguments import Parser, integer_from, switch
+from .chat_flags import add_chat_flags
 from .grammar_flags import add_grammar_flags
 from .model_flags import add_context_flags, add_model_flags
 from .sampling_flags import add_sampling_flags
+from .speculation_flags import add_speculation_flags
 
 CHAT_ONLY = {
     "system_prompt": "a system prompt",
@@ -44,17 +46,6 @@ def _add_prompt_flags(group: argparse._ArgumentGroup) -> None:
     add("--simple-io", action="store_true", help="read input without line editing")
 
 
-def _add_chat_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
-    add("--chat-template", metavar="TEMPLATE", help="a built-in template's name, or Jinja (default: the model's)")
-    add("--chat-template-file", metavar="FILE", help="read the template from a file")
-    add("--chat-template-kwargs", metavar="JSON", help="an object of more variables for the template")
-    add("-rea", "--reasoning", choices=("on", "off", "auto"), help="ask the template for reasoning, or for none")
-    add("--reasoning-format", choices=("auto", "deepseek", "none"), help="none leaves reasoning in the reply")
-    switch(group, "--jinja", "--no-jinja", True, "accepted; templates are always Jinja")
-    add("--special-in-messages", action="store_true", help="read control tokens that are spelled out in messages")
-
-
 def _add_memory_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     switch(group, "--context-shift", "--no-context-shift", False, "when the context is full, drop its older half")
@@ -75,9 +66,10 @@ def make_parser(name: str, description: str) -> Parser:
     add_model_flags(parser.add_argument_group("model"))
     add_adapter_flags(parser.add_argument_group("adapters"))
     _add_prompt_flags(parser.add_argument_group("prompt and reply"))
-    _add_chat_flags(parser.add_argument_group("chat"))
+    add_chat_flags(parser.add_argument_group("chat"))
     add_sampling_flags(parser.add_argument_group("sampling", "A model's file may set other defaults."))
     add_grammar_flags(parser.add_argument_group("constrained output"))
+    add_speculation_flags(parser.add_argument_group("speculative decoding"))
     context = parser.add_argument_group("context")
     add_context_flags(context, 0, "tokens of context (default: the model's)")
     _add_memory_flags(context)

@@ -85,4 +85,5 @@ class Session:
         if shown and reply.tokens:
             prompt = (len(job.request.prompt) - reply.cached_tokens) / reply.prompt_seconds
             generation = (len(reply.tokens) - 1) / (reply.decoding_seconds or 1)
-            note(f"[ Prompt: {prompt:.1f} t/s | Generation: {generation:.1f} t/s ]")
+            drafts = f" | Drafts accepted: {reply.accepted} of {reply.drafted}" if reply.drafted else ""
+            note(f"[ Prompt: {prompt:.1f} t/s | Generation: {generation:.1f} t/s{drafts} ]")

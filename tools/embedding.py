@@ -23,7 +23,7 @@ from .embedding_report import FORMATS, Report
 from .model_flags import add_context_flags, add_model_flags, context_params, load_model, model_path
 from .text_flags import argument_text, given_text
 
-_POOLINGS = {pooling.name.lower(): int(pooling) for pooling in Pooling}
+POOLINGS = {pooling.name.lower(): int(pooling) for pooling in Pooling}
 _ATTENTIONS = {"causal": c.LLAMA_ATTENTION_TYPE_CAUSAL, "non-causal": c.LLAMA_ATTENTION_TYPE_NON_CAUSAL}
 _PACKED = 32  # inputs in a batch; each takes at least a page of the cache
 
@@ -40,7 +40,7 @@ def _parser() -> Parser:
     add("--cls-separator", metavar="STRING", default="\t", help="what parts a pair that is ranked (default: a tab)")
     add("--verbose-prompt", action="store_true", help="show each text's tokens, on standard error")
     add = parser.add_argument_group("output").add_argument
-    add("--pooling", choices=_POOLINGS, help="(default: the model's)")
+    add("--pooling", choices=POOLINGS, help="(default: the model's)")
     add("--attention", choices=_ATTENTIONS, help="(default: the model's)")
     add(
         "--embd-normalize",
@@ -81,7 +81,7 @@ def _prompts(args: argparse.Namespace) -> list[str]:
 def _context(args: argparse.Namespace, model: llama_model, n_prompts: int) -> llama_context:
     params = context_params(args, args.ctx_size or llama_model_n_ctx_train(model))
     params.embeddings, params.n_seq_max = True, min(args.parallel, n_prompts)
-    params.pooling_type = _POOLINGS.get(args.pooling, c.LLAMA_POOLING_TYPE_UNSPECIFIED)
+    params.pooling_type = POOLINGS.get(args.pooling, c.LLAMA_POOLING_TYPE_UNSPECIFIED)
     params.attention_type = _ATTENTIONS.get(args.attention, c.LLAMA_ATTENTION_TYPE_UNSPECIFIED)
     ctx = llama_init_from_model(model, params)
     apply_adapters(args, model, ctx)

@@ -90,7 +90,9 @@ def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help
     for name in _ROPE_FLAGS:
         add(f"--{name.replace('_', '-')}", type=float, metavar="N", help="(default: the model's)")
     add("--yarn-orig-ctx", type=integer_from(0), default=0, metavar="N", help="(default: the model's)")
-    switch(group, "--warmup", "--no-warmup", True, "accepted; no warm-up is needed")
+    switch(
+        group, "--warmup", "--no-warmup", True, "in the server, compile the kernels before the first request (default)"
+    )
 
 
 def core_model(model: llama_model) -> Model:

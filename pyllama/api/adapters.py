@@ -38,6 +38,10 @@ def _opened(adapter: llama_adapter_lora) -> _OpenLora:
     return opened
 
 
+def core_lora(adapter: llama_adapter_lora) -> Lora:
+    return _opened(adapter).lora
+
+
 def llama_adapter_lora_init(model: llama_model, path_lora: StrPath | bytes) -> llama_adapter_lora:
     """Read a GGUF adapter, which any of the model's contexts can then use."""
     loaded = unwrap(model, llama_model)

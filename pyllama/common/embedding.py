@@ -11,16 +11,16 @@ from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Context
 from pyllama.core.pooling import Pooling
 from pyllama.core.tokenizer import Vocab
-from pyllama.errors import ArgumentError, CancelledError, ContextFullError
+from pyllama.errors import ArgumentError, CancelledError
 from pyllama.ggml.types import Floats
 
 _INT16_RANGE = 32760
 
 
-def embed(ctx: llama_context, inputs: Sequence[Sequence[int]]) -> list[Floats]:
-    """Each input under the context's pooling: (n_embd,), (tokens, n_embd) with none, or (n_cls_out,) for ranks."""
+def embed(ctx: llama_context, inputs: Sequence[Sequence[int]], pooling: Pooling | None = None) -> list[Floats]:
+    """Each input, pooled as the context does by default: (n_embd,), (tokens, n_embd) or, for ranks, (n_cls_out,)."""
     context = core_context(ctx)
-    return _pooled(context, inputs, context.options.pooling, "input {}")
+    return _pooled(context, inputs, context.options.pooling if pooling is None else pooling, "input {}")
 
 
 def rerank(ctx: llama_context, query: str, documents: Sequence[str]) -> list[float]:
@@ -53,7 +53,7 @@ def hidden_states(ctx: llama_context, tokens: Sequence[int], layers: Sequence[in
     for layer in layers:
         if not isinstance(layer, int | np.integer) or not -count <= layer < count:
             raise ArgumentError(f"there is no hidden state {layer!r}: this model has {-count} to {count - 1}")
-    request = BatchRequest(_checked(context, tokens, "the input"))
+    request = BatchRequest(checked_input(context, tokens, "the input"))
     return _states(context, request, tuple(int(layer) % count for layer in layers)) if len(layers) else []
 
 
@@ -72,22 +72,19 @@ def normalize(vectors: ArrayLike, kind: int) -> Floats:
     return values.astype(np.float32)
 
 
-def _checked(context: Context, tokens: Sequence[int], name: str) -> list[int]:
-    n_ctx, n_positions = context.options.n_ctx, context.model.architecture.n_positions
+def checked_input(context: Context, tokens: Sequence[int], name: str) -> list[int]:
     if isinstance(tokens, str | bytes) or not isinstance(tokens, Sequence | np.ndarray):
         raise ArgumentError(f"{name} must be a list of tokens, but is {tokens!r:.60}")
     if len(tokens) == 0:
         raise ArgumentError(f"{name} is empty")
-    if len(tokens) > min(n_ctx, n_positions):
-        limit = f"the context holds {n_ctx}" if n_ctx < n_positions else f"the model has {n_positions} positions"
-        raise ContextFullError(f"{name} has {len(tokens)} tokens, but {limit}")
+    context.require_room(len(tokens), name)
     try:
         return [int(context.model.vocab.checked(token)) for token in tokens]
     except ArgumentError as error:
         raise ArgumentError(f"{name}: {error}") from None
 
 
-def _packed(context: Context, inputs: list[list[int]]) -> Iterator[list[list[int]]]:
+def packed(context: Context, inputs: list[list[int]]) -> Iterator[list[list[int]]]:
     """Runs of inputs that fill a micro-batch. A longer input goes by itself."""
     group: list[list[int]] = []
     for tokens in inputs:
@@ -103,7 +100,7 @@ def _packed(context: Context, inputs: list[list[int]]) -> Iterator[list[list[int
 
 def _pooled(context: Context, inputs: Sequence[Sequence[int]], pooling: Pooling, name: str) -> list[Floats]:
     results: list[Floats] = []
-    for group in _packed(context, [_checked(context, tokens, name.format(at)) for at, tokens in enumerate(inputs)]):
+    for group in packed(context, [checked_input(context, tokens, name.format(at)) for at, tokens in enumerate(inputs)]):
         sequences: list[tuple[int, ...]] = [(at,) for at, tokens in enumerate(group) for _ in tokens]
         request = BatchRequest([token for tokens in group for token in tokens], sequences=sequences)
         with context.lock.held():

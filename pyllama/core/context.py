@@ -20,7 +20,7 @@ from pyllama.core.model import Model
 from pyllama.core.outputs import Embeddings, Outputs
 from pyllama.core.pooling import Pooling
 from pyllama.core.runner import Backends, Runner, Timings
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, ContextFullError
 from pyllama.ggml.types import Floats
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,7 @@ class Context:
         self.model, self.options, self._backends = model, options, backends
         self._architecture = model.architecture
         self.lock = ContextLock()
+        self.room = min(options.n_ctx, model.architecture.n_positions)  # for one sequence
         self.causal, self.gives_embeddings = model.architecture.causal, False
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()
@@ -77,6 +78,12 @@ class Context:
         options, backend = self.options, self._backends(False)[0]
         cache = KvCache(self.model.hparams, backend, options.n_ctx, options.n_seq_max, options.cache_types)
         return Runner(self._setup, cache, self._backends)
+
+    def require_room(self, count: int, name: str) -> None:
+        if count > self.room:
+            is_model = self.room < self.options.n_ctx
+            limit = f"the model has {self.room} positions" if is_model else f"the context holds {self.room}"
+            raise ContextFullError(f"{name} has {count} tokens, but {limit}")
 
     def forget_programs(self) -> None:
         """Call this when `backends` would compile differently."""

@@ -1,57 +1,45 @@
 """Runs any number of requests on one context, a batch at a time."""
 
+import time
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from pyllama.api.context import core_context, llama_context, llama_get_memory
 from pyllama.api.memory import llama_memory_can_shift
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.request import Chunk, Reply, Request
-from pyllama.common.generation.slots import Slot, Slots, common_length
+from pyllama.common.generation.schedule import Schedule, Turn
+from pyllama.common.generation.slots import Slots
+from pyllama.common.generation.speculation import Speculation, Speculator
 from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Outcome
-from pyllama.errors import ArgumentError, ContextFullError, LlamaError, UnsupportedError
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
 
 T = TypeVar("T")
 
-_MOST_OUTPUTS = 64  # rows of logits that one job gets from a batch, each as wide as the vocabulary
-
-
-class _Turn(NamedTuple):
-    """A job's part of a batch: its tokens from `start` to `stop`."""
-
-    job: Job
-    slot: Slot
-    start: int
-    stop: int
-
 
 class Engine:
-    """Owns every sequence of a context, and serves any number of threads.
+    """Owns every sequence of a context, and serves any number of threads. No job's numbers depend on the others.
 
-    Jobs that do not fit wait their turn. If the cache fills, the youngest makes way and is read again later, which
-    changes none of its numbers.
+    Unless `is_continuous`, no job starts while others are replying.
     """
 
-    def __init__(self, ctx: llama_context) -> None:
+    def __init__(self, ctx: llama_context, speculation: Speculation | None = None, is_continuous: bool = True) -> None:
         self._ctx, self._context = ctx, core_context(ctx)
-        self.vocab = self._context.model.vocab
-        self.room = min(self._context.options.n_ctx, self._context.model.architecture.n_positions)  # for one job
+        self.vocab, self.room = self._context.model.vocab, self._context.room
         self.era = 0  # jobs of an earlier one are cancelled
-        self._slots = Slots(ctx)
-        self._waiting: list[Job] = []
-        self._running: dict[Job, Slot] = {}  # oldest first
-        self._is_crowded = False  # a job made way, so none starts until another ends
+        self.slots = Slots(ctx)
+        self.schedule = Schedule(self._context, self.slots, is_continuous)
+        self._speculator = Speculator(speculation or Speculation(), self.vocab)
 
     def job(self, request: Request) -> Job:
         """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""
-        prompt, n_ctx, keep = request.prompt, self._context.options.n_ctx, request.limits.keep
+        prompt, keep = request.prompt, request.limits.keep
+        if not self._context.model.architecture.generates:
+            raise self._context.model.architecture.cannot_generate()
         if len(prompt) == 0:
             raise ArgumentError("the prompt is empty, and this model has no BOS token to start from")
-        if len(prompt) > self.room:
-            limit = f"the context holds {n_ctx}" if self.room == n_ctx else f"the model has {self.room} positions"
-            raise ContextFullError(f"the prompt has {len(prompt)} tokens, but {limit}")
+        self._context.require_room(len(prompt), "the prompt")
         if set(map(type, prompt)) != {int} or min(prompt) < 0 or max(prompt) >= len(self.vocab.texts):
             for token in prompt:
                 self.vocab.checked(token)
@@ -61,11 +49,13 @@ class Engine:
             raise ArgumentError(f"a context of {self.room} tokens cannot be shifted while it keeps {keep}")
         if request.odds is not None and request.odds < 0:
             raise ArgumentError(f"the number of likeliest tokens cannot be {request.odds}")
+        if request.slot is not None and not 0 <= request.slot < len(self.slots.all):
+            raise ArgumentError(f"there is no slot {request.slot}: they are 0 to {len(self.slots.all) - 1}")
         return Job(request, self.vocab, self.room, self.era)
 
-    def submit(self, job: Job) -> None:
+    def submit(self, *jobs: Job) -> None:
         """For a caller that then calls `step` itself."""
-        self._waiting.append(job)  # without the lock, so that it joins the next batch
+        self.schedule.waiting.extend(jobs)  # without the lock, so that they join the next batch
 
     def stream(self, job: Job) -> Generator[Chunk, None, None]:
         """Run until the job ends. It pauses while the caller is away, and is cancelled if the caller leaves."""
@@ -85,8 +75,7 @@ class Engine:
     def finish(self, jobs: Sequence[Job]) -> None:
         """Run the jobs together, to their ends. If one fails, the others are cancelled."""
         try:
-            for job in jobs:
-                self.submit(job)
+            self.submit(*jobs)
             for job in jobs:
                 while not job.reply.ending:
                     self.step()
@@ -105,96 +94,37 @@ class Engine:
         """Every job made so far, from any thread, without waiting."""
         self.era += 1
 
-    def step(self) -> None:
-        """Decode one batch, if any job is ready."""
+    def step(self) -> int:
+        """Decode one batch, if any job is ready. The result is how many jobs it served."""
         with self._context.lock.held():
-            self._retire()
-            if self._waiting:
-                self._admit()
-            if turns := self._turns_that_fit():
+            self._settle()
+            if self.schedule.waiting:
+                self.schedule.admit()
+            if turns := self.schedule.turns():
                 self._decode(turns)
+            return len(turns)
 
-    def _retire(self) -> None:
-        jobs = (*self._running, *self._waiting)
-        for job in [job for job in jobs if job.is_cancelled or job.reply.ending or job.era < self.era]:
-            if not job.reply.ending:
-                job.end("cancelled")
-            if job in self._running:
-                self._slots.release(self._running.pop(job))
-                self._is_crowded = False
-            else:
-                self._waiting.remove(job)
+    def _settle(self) -> None:
+        self.schedule.retire(self.era)
+        self.slots.follow_adapters()
 
-    def _admit(self) -> None:
-        for job in [job for job in self._waiting if not job.is_paused]:
-            active = [other for other in self._running if not other.is_paused]
-            if active and (self._is_crowded or len(active) == len(self._slots.all)):
-                return
-            source, cached = self._slots.longest(job.tokens[: job.wanted])
-            if any(self._will_share(other, job, cached) for other in active):
-                continue
-            shared = cached if source.job in active else 0
-            held = sum(len(other.tokens) - other.reply.cached_tokens for other in active)
-            if active and held + len(job.tokens) - shared > self._context.options.n_ctx:
-                return
-            if self._slots.oldest_free() is None:
-                self._suspend(next(other for other in self._running if other.is_paused))
-            self._running[job] = slot = self._slots.assign(job)
-            self._waiting.remove(job)
-            job.start(len(slot.tokens))
+    def _drafts(self, turns: list[Turn]) -> dict[int, list[int]]:
+        jobs = {turn.slot.sequence: turn.job for turn in turns}
+        drafts = self._speculator.drafts(jobs, self._context.options.n_ubatch - len(turns))
+        return drafts if drafts and self.slots.make_room(len(turns) + sum(map(len, drafts.values()))) else {}
 
-    def _will_share(self, reader: Job, job: Job, cached: int) -> bool:
-        """Whether `reader` is about to put much more of the job's prompt in the cache."""
-        common = common_length(reader.tokens, job.tokens[: job.wanted])
-        return common >= cached + PAGE_CELLS and len(self._running[reader].tokens) < common
-
-    def _suspend(self, job: Job) -> None:
-        self._waiting.insert(0, job)
-        self._slots.release(self._running.pop(job))
-
-    def _turns_that_fit(self) -> list[_Turn]:
-        while True:
-            turns = self._turns()
-            if self._slots.make_room(sum([turn.stop - turn.start for turn in turns])):
-                return turns
-            paused = [job for job in self._running if job.is_paused]
-            self._is_crowded = not paused
-            self._suspend((paused or list(self._running))[-1])
-
-    def _turns(self) -> list[_Turn]:
-        """Jobs with the least to read go first, so that replies keep flowing while a long prompt is read."""
-        ready = [(job, slot) for job, slot in self._running.items() if not job.is_paused]
-        if len(ready) > 1:
-            ready.sort(key=lambda pair: len(pair[0].tokens) - len(pair[1].tokens))
-        turns, budget = [], self._context.options.n_ubatch
-        for job, slot in ready:
-            if len(slot.tokens) > job.wanted:  # an interrupt came between decoding and sampling
-                self._slots.truncate(slot, job.wanted)
-            if len(job.tokens) > self.room:
-                self._shift(job, slot)
-            start = len(slot.tokens)
-            stop = min(len(job.tokens), start + budget, job.wanted + _MOST_OUTPUTS)
-            if stop > start:
-                turns.append(_Turn(job, slot, start, stop))
-                budget -= stop - start
-        return turns
-
-    def _shift(self, job: Job, slot: Slot) -> None:
-        keep = job.request.limits.keep or 0
-        count = (self.room - keep) // 2
-        if len(slot.tokens) > keep:
-            self._slots.shift(slot, keep, count)
-        del job.tokens[keep : keep + count]
-        job.wanted -= count
-
-    def _decode(self, turns: list[_Turn]) -> None:
+    def _decode(self, turns: list[Turn]) -> None:
+        only_replies = all(start == job.wanted == len(job.tokens) - 1 for job, _, start, _ in turns)
+        drafts = self._drafts(turns) if only_replies else {}
         tokens: list[int] = []
         sequences: list[tuple[int, ...]] = []
         outputs: list[bool] = []
         for job, slot, start, stop in turns:
-            tokens += job.tokens[start:stop]
-            sequences += [(slot.sequence,)] * (stop - start)
-            outputs += [position >= job.wanted for position in range(start, stop)]
+            own = job.tokens[start:stop] + drafts.get(slot.sequence, [])
+            tokens += own
+            sequences += [(slot.sequence,)] * len(own)
+            outputs += [position >= job.wanted for position in range(start, start + len(own))]
+        started, reused = time.perf_counter(), self._context.timings.programs_reused
         try:
             outcome = self._context.decode(BatchRequest(tokens, None, sequences, outputs))
         except LlamaError as error:
@@ -202,20 +132,37 @@ class Engine:
                 turn.job.end("failed", error)
             return
         finally:
-            for turn in turns:
-                self._slots.catch_up(turn.slot, turn.job.tokens)
+            for job, slot, _, _ in turns:
+                self.slots.catch_up(slot, job.tokens + drafts[slot.sequence] if slot.sequence in drafts else job.tokens)
+        if only_replies and self._context.timings.programs_reused > reused:  # else it was also compiled
+            self._speculator.costs.note(len(tokens), time.perf_counter() - started)
         row = -outputs.count(True)
-        for job, _, _, stop in turns:
-            count = max(stop - job.wanted, 0)
+        for job, slot, _, stop in turns:
+            draft = drafts.get(slot.sequence, [])
+            count = max(stop - job.wanted, 0) + len(draft)
             if outcome == Outcome.DONE:
-                self._hand_over(job, range(row, row + count))
+                self._hand_over(job, range(row, row + count), draft)
             else:  # the context's abort callback
                 job.end("cancelled")
+            if only_replies:
+                self._speculator.learn(slot.sequence, job.tokens[stop:])
+            if draft:
+                self.slots.truncate(slot, job.wanted)
             row += count
 
-    def _hand_over(self, job: Job, rows: range) -> None:
+    def _hand_over(self, job: Job, rows: range, draft: list[int]) -> None:
+        """The last rows follow the tokens of `draft`, and count only while the job picks those."""
+        sure = len(rows) - len(draft)
         try:
-            for row in rows:
+            for row in rows[:sure]:
+                job.take(self._context.logits(row))
+            job.reply.drafted += len(draft)
+            for row, guess in zip(rows[sure:], draft, strict=True):
+                if job.tokens[-1] != guess:
+                    break
+                job.reply.accepted += 1
+                if job.reply.ending:
+                    break
                 job.take(self._context.logits(row))
         except Exception as error:  # noqa: BLE001 - a caller's sampler or rule can fail in any way, and fails only its job
             job.end("failed", error)
@@ -223,30 +170,24 @@ class Engine:
             job.end("cancelled")
             raise
 
-    def forget(self) -> None:
-        """Drop all that is cached, as is needed once the model computes differently. Jobs read their tokens again."""
-        with self._context.lock.held():
-            for slot in self._slots.all:
-                self._slots.truncate(slot, 0)
-
     def export(self, tokens: list[int], save: Callable[[int, list[int]], T]) -> T:
         """Call `save` with the sequence that holds the most of `tokens` and nothing else, and with those."""
         with self._context.lock.held():
-            self._retire()
-            slot, length = self._slots.longest(tokens)
+            self._settle()
+            slot, length = self.slots.longest(tokens)
             if slot.job:
-                self._suspend(slot.job)
-            self._slots.truncate(slot, length)
+                self.schedule.suspend(slot.job)
+            self.slots.truncate(slot, length)
             return save(slot.sequence, tokens[:length])
 
     def restore(self, count: int, load: Callable[[int], list[int]]) -> None:
         """`load` fills an empty sequence with about `count` tokens, and returns those that it now starts with."""
         with self._context.lock.held():
-            self._retire()
-            for job in list(self._running):
-                self._suspend(job)
-            slot = self._slots.oldest_free()
+            self._settle()
+            for job in list(self.schedule.running):
+                self.schedule.suspend(job)
+            slot = self.slots.oldest_free()
             assert slot
-            self._slots.truncate(slot, 0)
-            self._slots.make_room(count)
-            self._slots.adopt(slot, load(slot.sequence))
+            self.slots.truncate(slot, 0)
+            self.slots.make_room(count)
+            self.slots.adopt(slot, load(slot.sequence))

@@ -23,14 +23,26 @@ class Job:
         self.is_cancelled = False
         self._vocab, self._room = vocab, room
         self._stream = TextStream(request.limits.stops)
-        self._odds_given = 0
+        self._given = 0  # tokens that are in chunks
         self._since: float | None = None
 
     def cancel(self) -> None:
         """From any thread. The job ends within a micro-batch."""
         self.is_cancelled = True
 
-    def start(self, cached_tokens: int) -> None:
+    def reusable(self) -> list[int]:
+        """The tokens that may come from the cache."""
+        return self.tokens[: self.wanted] if self.request.reuses_cache else []
+
+    def most_guesses(self) -> int:
+        """How many tokens could still be of use beyond the next."""
+        request, most = self.request, self._room - len(self.tokens)
+        if request.limits.max_tokens >= 0:
+            most = min(most, request.limits.max_tokens - len(self.reply.tokens) - 1)
+        return most if request.most_drafted is None else min(most, request.most_drafted)
+
+    def start(self, slot: int, cached_tokens: int) -> None:
+        self.reply.slot = slot
         if self._since is None:  # it starts again if it had to make way for another
             self._since, self.reply.cached_tokens = time.perf_counter(), cached_tokens
 
@@ -58,7 +70,9 @@ class Job:
         self.tokens.append(token)
         reply.tokens.append(token)
         ending = self._ending(token, logits)
-        if request.odds is not None and ending != "end of generation":
+        if request.odds is not None and ending == "end of generation":
+            reply.ending_odds = Odds.of(token, logits, request.odds)
+        elif request.odds is not None:
             reply.odds.append(Odds.of(token, logits, request.odds))
         text = self._stream.push(self._vocab.piece(token, token in request.shown), last=ending is not None)
         if self._stream.stop is not None:
@@ -81,8 +95,8 @@ class Job:
 
     def _give(self, text: str, ending: Ending | None) -> None:
         reply = self.reply
-        if text or (ending and self._odds_given < len(reply.odds)):
+        if text or (ending and self._given < len(reply.odds)):
             reply.text += text
-            self.chunks.append(Chunk(text, reply.odds[self._odds_given :]))
-            self._odds_given = len(reply.odds)
+            self.chunks.append(Chunk(text, reply.odds[self._given :], reply.tokens[self._given :]))
+            self._given = len(reply.tokens)
         reply.ending = ending  # last, so that a thread that sees it has every chunk

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from pyllama.core.adapters import Adapters
 from pyllama.core.sampling.base import Sampler
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.ggml.types import Floats
@@ -31,6 +32,10 @@ class Request:
     prompt_odds: bool = False  # so does each token of the prompt but the first
     watch: Callable[[int, Floats], None] | None = None  # given each position's logits, from `watch_from` on
     watch_from: int = 0
+    adapters: Adapters | None = None  # if set, the context is switched to these once no job needs others
+    slot: int | None = None  # the sequence to run in, once it is free
+    reuses_cache: bool = True
+    most_drafted: int | None = None  # a lower limit than the engine's
 
 
 class Odds(NamedTuple):
@@ -49,10 +54,11 @@ class Odds(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Text that is safe to show, and the odds of the tokens since the last chunk."""
+    """Text that is safe to show, and the tokens since the last chunk, with their odds."""
 
     text: str
     odds: list[Odds]
+    tokens: list[int]
 
 
 @dataclass
@@ -63,9 +69,14 @@ class Reply:
     tokens: list[int] = field(default_factory=list)  # with the one that ended it
     odds: list[Odds] = field(default_factory=list)
     prompt_odds: list[Odds] = field(default_factory=list)
+    ending_odds: Odds | None = None  # of a token that ends generation, which is not in `odds`
     ending: Ending | None = None
     stop: str | None = None
     error: Exception | None = None
     cached_tokens: int = 0  # of the prompt, which were not read again
+    slot: int = -1  # where it last ran
+    was_shifted: bool = False
+    drafted: int = 0  # guesses that were checked
+    accepted: int = 0  # those that were right
     prompt_seconds: float = 0.0
     decoding_seconds: float = 0.0  # from the end of the prompt, with sampling and output

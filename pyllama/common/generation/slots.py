@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from pyllama.api.context import core_context, llama_context, llama_get_memory
@@ -30,9 +30,17 @@ class Slots:
     """Hold the context's lock for each use."""
 
     def __init__(self, ctx: llama_context) -> None:
-        self._memory, self._pages = llama_get_memory(ctx), core_context(ctx).cache.pages
+        self._memory, self._context = llama_get_memory(ctx), core_context(ctx)
+        self._pages, self._adapters = self._context.cache.pages, self._context.adapter_fingerprint
         self.all = [Slot(sequence) for sequence in range(self._pages.n_sequences)]
         self._clock = itertools.count(1)
+
+    def follow_adapters(self) -> None:
+        """Drop all that is cached if the model now computes differently. Jobs then read their tokens again."""
+        if self._adapters != self._context.adapter_fingerprint:
+            self._adapters = self._context.adapter_fingerprint
+            for slot in self.all:
+                self.truncate(slot, 0)
 
     def longest(self, tokens: list[int]) -> tuple[Slot, int]:
         """The slot that holds the most of `tokens`, a free one if there is a choice, and how many it holds."""
@@ -47,19 +55,23 @@ class Slots:
         free = (slot for slot in self.all if slot.job is None)
         return min(free, key=lambda slot: (bool(slot.tokens), slot.used), default=None)
 
-    def assign(self, job: Job) -> Slot:
-        """A free slot, with as much of the job's tokens as any slot has. There must be one."""
-        source, length = self.longest(job.tokens[: job.wanted])
+    def assign(self, job: Job, asked: Slot | None) -> Slot:
+        """The free slot that was asked for, or else any, with as much of the job's tokens as any slot has."""
+        source, length = self.longest(job.reusable())
         # What another conversation has in the source is worth a slot of its own.
         takes_over = source.job is None and len(source.tokens) - length < PAGE_CELLS
-        slot = source if takes_over else self.oldest_free()
+        slot = asked or (source if takes_over else self.oldest_free())
         assert slot
+        self.share(source, length, slot)
+        slot.job, slot.used = job, next(self._clock)
+        return slot
+
+    def share(self, source: Slot, length: int, slot: Slot) -> None:
+        """Make `slot` hold the first `length` tokens of `source`."""
         self.truncate(slot, length if slot is source else 0)
         if slot is not source:
             self._pages.copy(source.sequence, slot.sequence, 0, length)
             slot.tokens = source.tokens[:length]
-        slot.job, slot.used = job, next(self._clock)
-        return slot
 
     def release(self, slot: Slot) -> None:
         slot.job, slot.used = None, next(self._clock)
@@ -85,10 +97,10 @@ class Slots:
         del slot.tokens[start : start + count]
         llama_memory_seq_add(self._memory, slot.sequence, start + count, -1, -count)
 
-    def make_room(self, count: int) -> bool:
+    def make_room(self, count: int, spared: Container[int] = ()) -> bool:
         """Empty free slots, the least recently used first, until the cache can take `count` tokens."""
         while not self._pages.has_room(count):
-            unused = [slot for slot in self.all if slot.job is None and slot.tokens]
+            unused = [slot for slot in self.all if slot.job is None and slot.tokens and slot.sequence not in spared]
             if not unused:
                 return False
             self.truncate(min(unused, key=lambda slot: slot.used), 0)

@@ -1,6 +1,7 @@
 """The Llama class, which takes llama-cpp-python's arguments and gives its results."""
 
 from pyllama.common.llama.base import LlamaTokenizer
+from pyllama.common.llama.drafting import LlamaDraftModel, LlamaPromptLookupDecoding
 from pyllama.common.llama.extras import (
     ChatCompletionRequestMessage,
     CreateChatCompletionResponse,
@@ -26,7 +27,9 @@ __all__ = [
     "Llama",
     "LlamaCache",
     "LlamaDiskCache",
+    "LlamaDraftModel",
     "LlamaGrammar",
+    "LlamaPromptLookupDecoding",
     "LlamaRAMCache",
     "LlamaState",
     "LlamaTokenizer",

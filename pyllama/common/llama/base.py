@@ -4,6 +4,7 @@ import logging
 import os
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from pyllama.api import context as contexts
@@ -11,11 +12,14 @@ from pyllama.api import model as models
 from pyllama.api.adapters import llama_adapter_lora_init, llama_set_adapters_lora
 from pyllama.api.handles import unwrap
 from pyllama.api.params import checked_path
-from pyllama.common.generation import Engine
+from pyllama.common.generation import Engine, Speculation
+from pyllama.common.generation.speculation import draft_context
 from pyllama.common.llama.calls import Processed, Prompt, Sampling
+from pyllama.common.llama.drafting import speculation_by
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.loading import LlamaOptions, download
 from pyllama.common.locate import local_model
+from pyllama.common.prompts import raw_prompt
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.model import Model
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler, integer
@@ -40,11 +44,8 @@ class LlamaBase:
         self.n_threads, self.n_threads_batch = self.context_params.n_threads, self.context_params.n_threads_batch
         self.cache: object = None
         self.set_seed(options.seed)
-        self._model = model = models.llama_model_load_from_file(local_model(self.model_path), self.model_params)
-        keys = (
-            models.llama_model_meta_key_by_index(model, i) or "" for i in range(models.llama_model_meta_count(model))
-        )
-        self.metadata = {key: models.llama_model_meta_val_str_by_index(model, i) for i, key in enumerate(keys)}
+        self._model = models.llama_model_load_from_file(local_model(self.model_path), self.model_params)
+        self.metadata = dict(models.scalar_metadata(self._loaded.metadata))
         if not options.vocab_only:
             self._open_context()
         self._opened()
@@ -75,7 +76,17 @@ class LlamaBase:
         if self._options.lora_path:
             adapter = llama_adapter_lora_init(self.model, self._options.lora_path)
             llama_set_adapters_lora(ctx, [adapter], [self._options.lora_scale])
-        self._engine, self.n_batch = Engine(ctx), contexts.llama_n_batch(ctx)
+        self._engine, self.n_batch = Engine(ctx, self._speculation()), contexts.llama_n_batch(ctx)
+
+    def _speculation(self) -> Speculation:
+        given = self._options.draft_model
+        if not isinstance(given, str | os.PathLike | LlamaBase):
+            return speculation_by(given, self._vocab)
+        if isinstance(given, LlamaBase):
+            return Speculation(draft=draft_context(given.model, self.context_params))
+        params = replace(self.model_params, kv_overrides=None)
+        model = models.llama_model_load_from_file(local_model(checked_path(given)), params)
+        return Speculation(draft=draft_context(model, self.context_params))
 
     def close(self) -> None:
         """Free the model. Replies that are under way are cancelled. It can be called again."""
@@ -173,9 +184,7 @@ class LlamaBase:
             if not hasattr(prompt, "__iter__"):
                 raise ArgumentError(f"a prompt is text or a list of tokens, not {prompt!r:.60}")
             return [int(vocab.checked(token)) for token in prompt]
-        tokens = vocab.tokenize(prompt, add_special=False, parse_special=True)
-        needs_bos = (vocab.add_bos or not tokens) and vocab.bos >= 0 and tokens[:1] != [vocab.bos]
-        return [vocab.bos] * needs_bos + tokens
+        return raw_prompt(vocab, prompt)
 
     def set_cache(self, cache: object) -> None:
         self.cache = cache

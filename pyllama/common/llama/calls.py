@@ -137,7 +137,7 @@ class Processed(Sampler):
     name = "logits-processor"
 
     def __init__(self, sampler: Sampler, processors: Any, history: Callable[[], list[int]]) -> None:
-        self._sampler, self._history = sampler, history
+        self._sampler, self._history, self.can_force = sampler, history, sampler.can_force
         self._process = processors if callable(processors) else LogitsProcessorList(processors)
 
     def apply(self, candidates: Candidates) -> None:
@@ -149,3 +149,6 @@ class Processed(Sampler):
 
     def accept(self, token: int) -> None:
         self._sampler.accept(token)
+
+    def forced_tokens(self) -> list[int]:
+        return self._sampler.forced_tokens()

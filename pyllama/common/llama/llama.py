@@ -10,12 +10,12 @@ import numpy as np
 from pyllama.api.model import llama_model_chat_template
 from pyllama.common.chat import ChatFormat, ChatRequest, choose_template
 from pyllama.common.generation import Chunk, Job, Limits, Request
-from pyllama.common.infill import infill_prompt
 from pyllama.common.llama.calls import ChatCall, CompletionCall, Json, Prompt, Replying
 from pyllama.common.llama.embedding import Embedding
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.results import ChatResult, TextResult
 from pyllama.common.llama.stepping import Stepping
+from pyllama.common.prompts import infill_prompt
 from pyllama.core.grammar import Constraint
 from pyllama.core.sampling.base import finite
 from pyllama.core.sampling.choosers import Greedy

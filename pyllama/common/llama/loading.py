@@ -72,7 +72,7 @@ class LlamaOptions:
         for name in ("tokenizer", "lora_base"):
             if getattr(self, name):
                 raise UnsupportedError(f"the argument {name} is not supported")
-        for name in ("numa", "flash_attn", "draft_model"):
+        for name in ("numa", "flash_attn"):
             if getattr(self, name):
                 log.info("%s has no effect here", name)
 

@@ -1,6 +1,5 @@
 """Replies in the shapes of OpenAI's API, as llama-cpp-python gives them."""
 
-import codecs
 import itertools
 import time
 import uuid
@@ -9,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pyllama.common.chat import ReplyParser
 from pyllama.common.generation import Chunk, Job, Odds
 from pyllama.common.llama.calls import Json
+from pyllama.common.logprobs import Logprobs
 from pyllama.core.tokenizer import Vocab
 
 _REASONS = {"token limit": "length", "context full": "length", "cancelled": "cancelled"}
@@ -18,6 +18,7 @@ class _Result:
     def __init__(self, prefix: str, model: str, vocab: Vocab, job: Job) -> None:
         self._head = {"id": f"{prefix}-{uuid.uuid4()}", "created": int(time.time()), "model": model}
         self._vocab, self._prompt, self._reply = vocab, job.request.prompt, job.reply
+        self._odds = Logprobs(vocab, lambda piece: piece.decode(errors="ignore"))
 
     def _wrap(self, kind: str, **choice: object) -> Json:
         return {
@@ -33,9 +34,6 @@ class _Result:
     def _reason(self) -> str:
         return _REASONS.get(self._reply.ending or "", "stop")
 
-    def _spelling(self, token: int) -> str:
-        return self._vocab.piece(token, True).decode(errors="ignore")
-
 
 class TextResult(_Result):
     """`text` is the prompt as it was written, from whose start offsets count."""
@@ -43,28 +41,14 @@ class TextResult(_Result):
     def __init__(self, model: str, vocab: Vocab, job: Job, text: str) -> None:
         super().__init__("cmpl", model, vocab, job)
         self._text, self._has_odds = text, job.request.odds is not None
-        self._offset, self._decoder = len(text), codecs.getincrementaldecoder("utf-8")("replace")
+        self._odds.offset = len(text)
 
     def _logprobs(self, odds: Sequence[Odds | int]) -> Json | None:
-        """Moves the offset on. A bare token is the prompt's first, which has no odds."""
-        if not self._has_odds:
-            return None
-        columns: Json = {"tokens": [], "text_offset": [], "token_logprobs": [], "top_logprobs": []}
-        for one in odds:
-            token, logprob, top = one if isinstance(one, Odds) else (one, None, None)
-            named: dict[str, float] = {}
-            for other, value in [*top, (token, logprob)] if top is not None and logprob is not None else ():
-                named.setdefault(self._spelling(other), value)
-            for column, entry in zip(
-                columns, (self._spelling(token), self._offset, logprob, named or None), strict=True
-            ):
-                columns[column].append(entry)
-            self._offset += len(self._decoder.decode(self._vocab.piece(token, True)))
-        return columns
+        return self._odds.columns(odds) if self._has_odds else None
 
     def _echo(self) -> list[Odds | int]:
-        self._offset = 0
-        has_bos = self._prompt[0] == self._vocab.bos and not self._text.startswith(self._spelling(self._vocab.bos))
+        self._odds.offset = 0
+        has_bos = self._prompt[0] == self._vocab.bos and not self._text.startswith(self._odds.spelling(self._vocab.bos))
         return [*([] if has_bos else [self._prompt[0]]), *self._reply.prompt_odds]
 
     def whole(self, echo: bool) -> Json:
@@ -89,15 +73,8 @@ class ChatResult(_Result):
         super().__init__("chatcmpl", model, vocab, job)
         self._parser, self._legacy = parser, legacy
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._spelling(token), "logprob": logprob, "bytes": list(self._vocab.piece(token, True))}
-
     def _logprobs(self, odds: Sequence[Odds]) -> Json | None:
-        content = [
-            self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in likeliest]}
-            for token, logprob, likeliest in odds
-        ]
-        return {"content": content, "refusal": None} if content else None
+        return {"content": self._odds.entries(odds), "refusal": None} if odds else None
 
     def _with_legacy(self, message: Json) -> Json:
         first = next(iter(message.get("tool_calls") or ()), None)

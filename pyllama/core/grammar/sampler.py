@@ -115,7 +115,7 @@ class ConstrainedSampler(Sampler):
     A chain that would remember the failed pick is given the mask first.
     """
 
-    name = "constrained"
+    name, can_force = "constrained", True
 
     def __init__(self, sampler: Sampler, grammar: GrammarSampler) -> None:
         self.sampler, self.grammar = sampler, grammar

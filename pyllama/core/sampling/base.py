@@ -32,6 +32,7 @@ def integer(name: str, value: int) -> int:
 class Sampler(ABC):
     name: str
     is_idle = False  # its settings make it do nothing
+    can_force = False  # `forced_tokens` may give some
 
     @abstractmethod
     def apply(self, candidates: Candidates) -> None: ...
@@ -41,6 +42,10 @@ class Sampler(ABC):
 
     def reset(self) -> None:  # noqa: B027 - optional
         """Forget every token and draw."""
+
+    def forced_tokens(self) -> list[int]:
+        """Tokens that are all but sure to be picked next."""
+        return []
 
     @property
     def seed(self) -> int:

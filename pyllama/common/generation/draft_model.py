@@ -1,0 +1,83 @@
+"""A small model that guesses a large one's next tokens."""
+
+import operator
+from collections.abc import Iterator
+
+import numpy as np
+
+from pyllama.api.context import core_context, llama_context
+from pyllama.common.generation.guesses import Guess
+from pyllama.common.generation.payoff import Clue
+from pyllama.common.generation.slots import Slots, common_length
+from pyllama.core.batch import BatchRequest
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.types import Floats
+
+_CLUES = [Clue("model", prior) for prior in (0.25, 0.45, 0.6, 0.75, 0.93)]  # by the draft's own probability
+_LEAST_SHARED = 0.99  # of the two vocabularies; sizes of one family differ by padding and a few control tokens
+_NEGLIGIBLE = 7.0  # below the best logit
+
+
+class DraftModel:
+    """Owns a context, whose sequences follow those of the same numbers in the large model's."""
+
+    def __init__(self, ctx: llama_context, vocab: Vocab) -> None:
+        self._context, self._slots = core_context(ctx), Slots(ctx)
+        own = self._context.model.vocab
+        if not self._context.model.architecture.generates:
+            raise self._context.model.architecture.cannot_generate()
+        if (same := sum(map(operator.eq, own.texts, vocab.texts))) < _LEAST_SHARED * max(len(own), len(vocab)):
+            raise ArgumentError(
+                f"the draft model has another vocabulary: of its {len(own)} tokens and the model's {len(vocab)}, "
+                f"{same} are the same"
+            )
+        self._n_vocab = min(len(own), len(vocab))
+
+    def catch_up(self, texts: dict[int, list[int]], most: int) -> dict[int, list[int]]:
+        """Of these tokens by sequence, those that can be continued now. One that lags reads a micro-batch instead."""
+        ready, size = {}, self._context.options.n_ubatch
+        for sequence, tokens in texts.items():
+            if len(tokens) + most > self._context.room:
+                continue
+            self._align(sequence, tokens)
+            read = len(self._slots.all[sequence].tokens)
+            if len(tokens) - read > 2:  # a round leaves one or two unread; more would distort its measured cost
+                self._decode({sequence: tokens[: min(read + size, len(tokens) - 1)]}, texts)
+            if len(tokens) - len(self._slots.all[sequence].tokens) <= 2 and 2 * len(ready) + 2 <= size:
+                ready[sequence] = tokens
+        return ready
+
+    def guess(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, Guess]]:
+        """A token for each sequence, or none at all if the cache is full."""
+        if self._decode(texts, texts):
+            for row, sequence in enumerate(texts, -len(texts)):
+                yield sequence, _likeliest(self._context.logits(row)[: self._n_vocab])
+
+    def _align(self, sequence: int, tokens: list[int]) -> None:
+        slot = self._slots.all[sequence]
+        self._slots.truncate(slot, min(common_length(slot.tokens, tokens), len(tokens) - 1))
+        if len(tokens) - len(slot.tokens) > PAGE_CELLS:
+            self._slots.share(*self._slots.longest(tokens[:-1]), slot)
+
+    def _decode(self, texts: dict[int, list[int]], spared: dict[int, list[int]]) -> bool:
+        unread = {sequence: tokens[len(self._slots.all[sequence].tokens) :] for sequence, tokens in texts.items()}
+        if not self._slots.make_room(sum(map(len, unread.values())), spared):
+            return False
+        tokens = [token if token < self._n_vocab else 0 for own in unread.values() for token in own]
+        sequences: list[tuple[int, ...]] = [(sequence,) for sequence, own in unread.items() for _ in own]
+        outputs = [at == len(own) for own in unread.values() for at in range(1, len(own) + 1)]
+        try:
+            self._context.decode(BatchRequest(tokens, None, sequences, outputs))
+        finally:
+            for sequence, whole in texts.items():
+                self._slots.catch_up(self._slots.all[sequence], whole)
+        return True
+
+
+def _likeliest(logits: Floats) -> Guess:
+    token = int(logits.argmax())
+    best = logits.item(token)
+    probability = 1 / float(np.exp(logits[logits >= best - _NEGLIGIBLE] - best).sum())
+    return Guess(token, _CLUES[min(int(probability * len(_CLUES)), len(_CLUES) - 1)])

@@ -1,0 +1,120 @@
+"""Decides which jobs hold a slot, and which of their tokens the next batch reads. This touches no tensor."""
+
+from typing import NamedTuple
+
+from pyllama.common.generation.job import Job
+from pyllama.common.generation.slots import Slot, Slots, common_length
+from pyllama.core.context import Context
+from pyllama.ggml.ops import PAGE_CELLS
+
+_MOST_OUTPUTS = 64  # rows of logits that one job gets from a batch, each as wide as the vocabulary
+_BATCH_BESIDE_REPLIES = 64  # tokens: enough for full speed, and few enough that replies keep flowing
+
+
+class Turn(NamedTuple):
+    """A job's part of a batch: its tokens from `start` to `stop`."""
+
+    job: Job
+    slot: Slot
+    start: int
+    stop: int
+
+
+class Schedule:
+    """Jobs that do not fit wait their turn. If the cache fills, the youngest makes way and is read again later."""
+
+    def __init__(self, context: Context, slots: Slots, is_continuous: bool) -> None:
+        self._context, self._slots, self._is_continuous = context, slots, is_continuous
+        self.waiting: list[Job] = []
+        self.running: dict[Job, Slot] = {}  # oldest first
+        self._is_crowded = False  # a job made way, so none starts until another ends
+
+    def retire(self, era: int) -> None:
+        jobs = (*self.running, *self.waiting)
+        for job in [job for job in jobs if job.is_cancelled or job.reply.ending or job.era < era]:
+            if not job.reply.ending:
+                job.end("cancelled")
+            if job in self.running:
+                self._slots.release(self.running.pop(job))
+                self._is_crowded = False
+            else:
+                self.waiting.remove(job)
+
+    def suspend(self, job: Job) -> None:
+        self.waiting.insert(0, job)
+        self._slots.release(self.running.pop(job))
+
+    def admit(self) -> None:
+        if not self._is_continuous and any(not job.is_paused and job.reply.tokens for job in self.running):
+            return
+        for job in [job for job in self.waiting if not job.is_paused]:
+            active = [other for other in self.running if not other.is_paused]
+            if active and (self._is_crowded or len(active) == len(self._slots.all)):
+                return
+            if (adapters := job.request.adapters) and adapters.fingerprint != self._context.adapter_fingerprint:
+                if active:  # a batch has one set of adapters
+                    return
+                self._context.adapt(adapters)
+                self._slots.follow_adapters()
+            asked = None if job.request.slot is None else self._slots.all[job.request.slot]
+            source, cached = self._slots.longest(job.reusable())
+            if (asked and asked.job in active) or any(self._will_share(other, job, cached) for other in active):
+                continue
+            shared = cached if source.job in active else 0
+            held = sum(len(other.tokens) - other.reply.cached_tokens for other in active)
+            if active and held + len(job.tokens) - shared > self._context.options.n_ctx:
+                return
+            self._start(job, asked)
+
+    def _start(self, job: Job, asked: Slot | None) -> None:
+        if asked and asked.job:
+            self.suspend(asked.job)
+        if self._slots.oldest_free() is None:
+            self.suspend(next(other for other in self.running if other.is_paused))
+        self.running[job] = slot = self._slots.assign(job, asked)
+        self.waiting.remove(job)
+        job.start(slot.sequence, len(slot.tokens))
+
+    def _will_share(self, reader: Job, job: Job, cached: int) -> bool:
+        """Whether `reader` is about to put much more of the job's prompt in the cache."""
+        common = common_length(reader.tokens, job.reusable())
+        return common >= cached + PAGE_CELLS and len(self.running[reader].tokens) < common
+
+    def turns(self) -> list[Turn]:
+        """The next batch, for which the cache now has room."""
+        while True:
+            turns = self._wanted_turns()
+            if self._slots.make_room(sum([turn.stop - turn.start for turn in turns])):
+                return turns
+            paused = [job for job in self.running if job.is_paused]
+            self._is_crowded = not paused
+            self.suspend((paused or list(self.running))[-1])
+
+    def _wanted_turns(self) -> list[Turn]:
+        """Jobs with the least to read go first, so that replies keep flowing while a long prompt is read."""
+        ready = [(job, slot) for job, slot in self.running.items() if not job.is_paused]
+        turns, budget = [], self._context.options.n_ubatch
+        if len(ready) > 1:
+            ready.sort(key=lambda pair: len(pair[0].tokens) - len(pair[1].tokens))
+            if replying := sum(bool(job.reply.tokens) for job, _ in ready):
+                budget = min(budget, max(_BATCH_BESIDE_REPLIES, 2 * replying))
+        for job, slot in ready:
+            if len(slot.tokens) > job.wanted:  # an interrupt came between decoding and sampling
+                self._slots.truncate(slot, job.wanted)
+            if len(job.tokens) > self._context.room:
+                self._shift(job, slot)
+            start = len(slot.tokens)
+            stop = min(len(job.tokens), start + budget, job.wanted + _MOST_OUTPUTS)
+            if stop > start:
+                turns.append(Turn(job, slot, start, stop))
+                budget -= stop - start
+        return turns
+
+    def _shift(self, job: Job, slot: Slot) -> None:
+        keep = job.request.limits.keep or 0
+        count = (self._context.room - keep) // 2
+        if len(slot.tokens) > keep:
+            self._slots.shift(slot, keep, count)
+        del job.tokens[keep : keep + count]
+        job.wanted -= count
+        job.reply.was_shifted = True

@@ -1,0 +1,156 @@
+"""Chooses the guesses that a batch checks beside its sure tokens.
+
+A guess is right only if the job's own sampler then picks it, so speculation changes no token and uses no random draw.
+"""
+
+import logging
+import operator
+import time
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from pyllama.api.context import llama_context, llama_init_from_model
+from pyllama.api.model import llama_model
+from pyllama.api.params import llama_context_params
+from pyllama.common.generation.guesses import Guess, Lookup, forced
+from pyllama.common.generation.job import Job
+from pyllama.common.generation.payoff import Chances, Clue, Costs
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError, ComputeError
+
+if TYPE_CHECKING:
+    from pyllama.common.generation.draft_model import DraftModel
+
+log = logging.getLogger(__name__)
+
+_ANY_DRAFT = Clue("model, before it has guessed", 0.7)
+_SURE_ENOUGH = 0.6  # of a first free guess, for the draft model not to be asked
+_GRAMMAR_SHARE = 0.02  # of decoding time, which asking grammars may take beyond what it saves
+_MOST_CREDIT_TOKENS = 8
+
+Drafts = dict[int, list[Guess]]  # by sequence
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Tokens that a grammar forces are always guessed, unless `most` is 0."""
+
+    most: int = 16  # for one job in one batch
+    lookup: Lookup | None = None
+    draft: llama_context | None = None  # a small model's, with as many sequences, and used for nothing else
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.most, int) or self.most < 0:
+            raise ArgumentError(f"the most tokens to draft must be 0 or more, not {self.most!r:.40}")
+
+
+def draft_context(model: llama_model, like: llama_context_params) -> llama_context:
+    """For `Speculation.draft`, beside a context that was made with `like`."""
+    shared = ("n_ctx", "n_batch", "n_ubatch", "n_seq_max", "n_threads", "n_threads_batch")
+    return llama_init_from_model(model, llama_context_params(**{name: getattr(like, name) for name in shared}))
+
+
+class Speculator:
+    """Drafts as many tokens as give the most a second, by what it has measured so far."""
+
+    def __init__(self, options: Speculation, vocab: Vocab) -> None:
+        self._options, self._model = options, None
+        self._chances, self.costs, self._draft_costs = Chances(), Costs(), Costs()
+        self._made: Drafts = {}
+        self._grammar_credit = 0.0  # seconds; asking a grammar can cost a good part of a token
+        if options.draft:
+            from pyllama.common.generation.draft_model import DraftModel
+
+            self._model = DraftModel(options.draft, vocab)
+
+    def drafts(self, jobs: dict[int, Job], room: int) -> dict[int, list[int]]:
+        """For jobs, by sequence, that have one token each to read. The batch has room for `room` more."""
+        if self._grammar_credit < 0:
+            self._grammar_credit += _GRAMMAR_SHARE * (self.costs.of(len(jobs)) or 0.0)
+        most = {sequence: min(self._options.most, job.most_guesses()) for sequence, job in jobs.items()}
+        self._made = made = {at: self._free_guesses(job, most[at]) for at, job in jobs.items() if most[at] > 0}
+        spent = 0.0
+        if self._model:
+            try:
+                spent = self._ask(self._model, jobs, most)
+            except ComputeError as error:
+                log.warning("the draft model is no longer used, because %s", error)
+                self._model = None
+        if not any(made.values()):
+            return {}
+        ranked = self._ranked()[:room]
+        count, _ = self._best([chance for chance, _ in ranked], len(jobs), spent)
+        chosen = [sequence for _, sequence in ranked[:count]]
+        return {at: [guess.token for guess in made[at][: chosen.count(at)]] for at in set(chosen)}
+
+    def learn(self, sequence: int, picked: list[int]) -> None:
+        """`picked` is what the batch gave. It shows whether one more guess was right than the batch checked."""
+        for (token, clue), actual in zip(self._made.pop(sequence, ()), picked, strict=False):
+            self._chances.note(clue, token == actual)
+            if clue.source == "model":
+                self._chances.note(_ANY_DRAFT, token == actual)
+            if clue.source == "grammar" and len(picked) > 1:
+                saved = (self.costs.of(1) or 0.0) / 2
+                self._grammar_credit = min(self._grammar_credit + saved, _MOST_CREDIT_TOKENS * saved)
+
+    def _free_guesses(self, job: Job, most: int) -> list[Guess]:
+        lookup, guesses = self._options.lookup, []
+        if self._grammar_credit >= 0 and job.request.sampler.can_force:
+            started = time.perf_counter()
+            guesses = forced(job.request.sampler, most)
+            self._grammar_credit -= time.perf_counter() - started
+        return guesses or (lookup(job.tokens, most) if lookup else [])
+
+    def _reach(self, guesses: list[Guess]) -> list[float]:
+        """For each guess, the chance that it and all before it are right."""
+        return list(accumulate((self._chances.of(clue) for _, clue in guesses), operator.mul))
+
+    def _ranked(self) -> list[tuple[float, int]]:
+        chances = [(chance, sequence) for sequence, own in self._made.items() for chance in self._reach(own)]
+        return sorted(chances, reverse=True)
+
+    def _best(self, chances: list[float], sure: int, spent: float) -> tuple[int, float]:
+        """How many of these guesses to check, and the tokens a second to expect."""
+        gains = enumerate(accumulate(chances, initial=float(sure)))
+        rates = [gain / (self._cost(sure + count) + spent) for count, gain in gains]
+        return rates.index(max(rates)), max(rates)
+
+    def _cost(self, size: int) -> float:
+        return self.costs.of(size) or float(size)  # until a batch has been timed, nothing pays
+
+    def _ask(self, model: "DraftModel", jobs: dict[int, Job], most: dict[int, int]) -> float:
+        """Add the draft model's guesses, a round at a time while more pay. The result is the seconds spent."""
+        made, spent = self._made, 0.0
+        unsure = [at for at, own in made.items() if not own or self._chances.of(own[0].clue) < _SURE_ENOUGH]
+        made |= {sequence: [] for sequence in unsure}
+        if not unsure or not self._more_pays(unsure, len(jobs), self._options.most, spent):
+            self._chances.fade(_ANY_DRAFT)
+            return spent
+        texts = model.catch_up({sequence: jobs[sequence].tokens for sequence in unsure}, self._options.most)
+        for depth in range(1, self._options.most + 1):
+            started = time.perf_counter()
+            guesses = dict(model.guess(texts)) if texts else {}
+            if not guesses:
+                break
+            self._draft_costs.note(len(texts), time.perf_counter() - started)
+            spent += self._draft_costs.of(len(texts)) or 0.0
+            for sequence, guess in guesses.items():
+                made[sequence].append(guess)
+            texts = {at: [*texts[at], guess.token] for at, guess in guesses.items() if depth < most[at]}
+            if not self._more_pays(list(texts), len(jobs), self._options.most - depth, spent):
+                break
+        return spent
+
+    def _more_pays(self, sequences: list[int], sure: int, rounds: int, spent: float) -> bool:
+        """Whether some number of rounds, with guesses as good as usual, beats stopping now."""
+        chances = [chance for chance, _ in self._ranked()]
+        _, rate = self._best(chances, sure, spent)
+        gain, size, usual = sure + sum(chances), sure + len(chances), self._chances.of(_ANY_DRAFT)
+        last = sum([1.0, *self._reach(self._made[sequence])][-1] for sequence in sequences)
+        for _ in range(rounds if sequences else 0):
+            last *= usual
+            gain, size, spent = gain + last, size + len(sequences), spent + (self._draft_costs.of(len(sequences)) or 0)
+            if gain / (self._cost(size) + spent) > rate:
+                return True
+        return False

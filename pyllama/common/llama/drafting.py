@@ -1,0 +1,48 @@
+"""The objects that a Llama takes as `draft_model`, other than a model."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pyllama.common.generation import Speculation, ngram_lookup
+from pyllama.common.generation.guesses import Guess
+from pyllama.common.generation.payoff import Clue
+from pyllama.common.llama.extras import Tokens
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError
+
+_CALLERS = Clue("caller", 0.6)
+
+
+class LlamaDraftModel(ABC):
+    @abstractmethod
+    def __call__(self, input_ids: Tokens, /, **kwargs: Any) -> Tokens:
+        """Guesses at the tokens that follow."""
+
+
+@dataclass
+class LlamaPromptLookupDecoding(LlamaDraftModel):
+    """N-gram lookup. `max_ngram_size` has no effect, as the longest match is taken."""
+
+    max_ngram_size: int = 2
+    num_pred_tokens: int = 10
+
+    def __call__(self, input_ids: Tokens, /, **kwargs: Any) -> Tokens:
+        guesses = ngram_lookup(np.asarray(input_ids).tolist(), self.num_pred_tokens)
+        return np.array([guess.token for guess in guesses], np.int32)
+
+
+def speculation_by(drafter: object, vocab: Vocab) -> Speculation:
+    if drafter is None:
+        return Speculation()
+    if type(drafter) is LlamaPromptLookupDecoding:
+        return Speculation(drafter.num_pred_tokens, ngram_lookup)
+    if not callable(drafter):
+        raise ArgumentError(f"draft_model must be a path, a Llama or a LlamaDraftModel, not {drafter!r:.60}")
+
+    def lookup(tokens: list[int], most: int) -> list[Guess]:
+        return [Guess(int(vocab.checked(token)), _CALLERS) for token in drafter(np.array(tokens, np.int32))[:most]]
+
+    return Speculation(lookup=lookup)

@@ -1,0 +1,38 @@
+"""The flags that choose a chat template, and say what becomes of reasoning."""
+
+import argparse
+import json
+from typing import Any
+
+from pyllama.errors import ArgumentError
+from pyllama.files import read_text
+
+from .arguments import switch
+
+
+def add_chat_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("--chat-template", metavar="TEMPLATE", help="a built-in template's name, or Jinja (default: the model's)")
+    add("--chat-template-file", metavar="FILE", help="read the template from a file")
+    add("--chat-template-kwargs", metavar="JSON", help="an object of more variables for the template")
+    add("-rea", "--reasoning", choices=("on", "off", "auto"), help="ask the template for reasoning, or for none")
+    add("--reasoning-format", choices=("auto", "deepseek", "none"), help="none leaves reasoning in the reply")
+    switch(group, "--jinja", "--no-jinja", True, "accepted; templates are always Jinja")
+    add("--special-in-messages", action="store_true", help="read control tokens that are spelled out in messages")
+
+
+def given_template(args: argparse.Namespace) -> str | None:
+    if args.chat_template is not None and args.chat_template_file is not None:
+        raise ArgumentError("give either --chat-template or --chat-template-file, not both")
+    given: str | None = args.chat_template
+    return given if args.chat_template_file is None else read_text(args.chat_template_file)
+
+
+def template_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    try:
+        arguments = json.loads(args.chat_template_kwargs or "{}")
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"--chat-template-kwargs is not JSON: {error}") from None
+    if not isinstance(arguments, dict):
+        raise ArgumentError("--chat-template-kwargs must be a JSON object")
+    return arguments
