@@ -36,6 +36,7 @@ gguf_split = partial(_start, "gguf_split")
 imatrix = partial(_start, "imatrix")
 perplexity = partial(_start, "perplexity")
 quantize = partial(_start, "quantize")
+server = partial(_start, "server.main")
 tokenize = partial(_start, "tokenizer")
 
 

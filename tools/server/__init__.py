@@ -1,0 +1,1 @@
+"""llama-server: HTTP in front of the generation loop."""

@@ -1,0 +1,101 @@
+"""One request being served: what a route's handler is given, and what it gives back."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from pyllama.common.generation import Chunk, Job
+
+from .errors import HttpError, Json, shutting_down
+from .service import Service
+from .worker import Watch
+
+T = TypeVar("T")
+
+# Few, because each thread that wants the GIL delays the event loop and the engine.
+_preparers = ThreadPoolExecutor(2, "pyllama-prepare")
+
+
+async def aside(work: Callable[[], T]) -> T:
+    """For work that grows with the request, such as parsing or tokenizing, and would hold up the event loop."""
+    return await asyncio.get_running_loop().run_in_executor(_preparers, work)
+
+
+def encoded(data: Any) -> bytes:
+    return json.dumps(data, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def event(data: Json, name: str | None = None) -> bytes:
+    """One server-sent event. Only ASCII is sent, since some clients split lines at Unicode's other line ends too."""
+    text = json.dumps(data, separators=(",", ":"))
+    return (f"event: {name}\ndata: {text}\n\n" if name else f"data: {text}\n\n").encode()
+
+
+@dataclass(frozen=True)
+class Events:
+    """A streamed reply. Once it has begun, a failure is sent as the event that `on_error` makes."""
+
+    source: AsyncIterator[bytes]
+    on_error: Callable[[HttpError], bytes]
+
+
+class Call:
+    """`data` is the body as JSON. Jobs that are started here are cancelled when the request ends, for any reason."""
+
+    def __init__(self, service: Service, request: Request, data: Any) -> None:
+        self.service, self.request, self.data = service, request, data
+        self._jobs: list[Job] = []
+
+    def _start(self, jobs: Sequence[Job], is_streamed: bool) -> Watch:
+        self._jobs += jobs
+        self.service.worker.start(watch := Watch(jobs, is_streamed))
+        return watch
+
+    async def finish(self, jobs: Sequence[Job]) -> None:
+        """Run the jobs to their ends. Raises if one fails."""
+        changed = self._start(jobs, is_streamed=False).changed
+        while True:
+            await changed.wait()
+            changed.clear()
+            if sum(map(_has_ended, jobs)) == len(jobs):  # looks at each, so that any failure raises at once
+                return
+
+    async def stream(self, jobs: Sequence[Job]) -> AsyncIterator[tuple[int, Chunk | None]]:
+        """Each chunk with its job's index, and None once that job has ended. Raises if one fails."""
+        changed, running = self._start(jobs, is_streamed=True).changed, dict(enumerate(jobs))
+        while running:
+            await changed.wait()
+            changed.clear()
+            for index, job in list(running.items()):
+                had_ended = bool(job.reply.ending)  # first, or a last chunk could be missed
+                while job.chunks:
+                    yield index, job.chunks.popleft()
+                if had_ended and _has_ended(job):
+                    del running[index]
+                    yield index, None
+
+    def close(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+
+
+def _has_ended(job: Job) -> bool:
+    if job.reply.ending in ("cancelled", "failed"):
+        raise job.reply.error or shutting_down()
+    return job.reply.ending is not None
+
+
+Outcome = Json | list[Any] | Events | Response
+Handler = Callable[[Call], Awaitable[Outcome]]
+
+
+class Route(NamedTuple):
+    method: str
+    paths: str  # with spaces between them
+    handler: Handler

@@ -1,0 +1,130 @@
+"""Runs a route's handler for as long as its client stays."""
+
+import asyncio
+import logging
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from .body import decoded
+from .call import Call, Events, Handler, aside, encoded
+from .errors import HttpError, as_http_error, dialect_of, shutting_down
+from .service import Service
+from .settings import Access
+
+log = logging.getLogger("pyllama.server")
+
+_SMALL_BODY = 4096  # bytes, which are parsed sooner than another thread would take them
+_PING_SECONDS = 15  # a long prompt can outlast a client's patience with silence
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
+
+@dataclass
+class ServerState:
+    access: Access
+    service: Service | None = None  # until the model has loaded
+    posts: int = 0  # being served
+
+
+def refusal(error: HttpError, path: str) -> Response:
+    headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(error.status)
+    return Response(encoded(error.body(dialect_of(path))), error.status, headers, "application/json")
+
+
+def _reported(error: Exception) -> HttpError:
+    found = as_http_error(error)
+    if found.status == 500:
+        log.error("a request failed", exc_info=error)
+    return found
+
+
+class Endpoint:
+    def __init__(self, state: ServerState, handlers: dict[str, Handler]) -> None:
+        self._state, self._handlers = state, handlers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        state, is_post = self._state, scope["method"] == "POST"
+        state.posts += is_post
+        try:
+            if state.service is None:
+                raise HttpError(503, "Loading model")
+            if state.service.worker.is_stopping:
+                raise shutting_down()
+            if is_post and state.posts > state.access.most_requests:
+                raise HttpError(503, f"the queue is full: {state.access.most_requests} requests are being served")
+            request = Request(scope, receive)
+            body = await self._body(request)
+            tasks = [
+                asyncio.create_task(self._serve(state.service, request, body, send)),
+                asyncio.ensure_future(receive()),
+            ]
+            try:  # after the body, all that can be received is that the client has left
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+        except HttpError as error:
+            await refusal(error, scope["path"])(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        finally:
+            state.posts -= is_post
+
+    async def _body(self, request: Request) -> bytes:
+        access, body = self._state.access, bytearray()
+        too_large = HttpError(413, f"the body is larger than the limit of {access.most_body_bytes} bytes")
+        if int(request.headers.get("content-length", 0)) > access.most_body_bytes:
+            raise too_large
+        try:
+            async with asyncio.timeout(access.timeout):
+                async for part in request.stream():
+                    body += part
+                    if len(body) > access.most_body_bytes:
+                        raise too_large
+        except TimeoutError:
+            raise HttpError(408, f"the body did not arrive within {access.timeout} seconds") from None
+        return bytes(body)
+
+    async def _serve(self, service: Service, request: Request, body: bytes, send: Send) -> None:
+        with closing(Call(service, request, None)) as call:
+            try:
+                call.data = decoded(body) if len(body) < _SMALL_BODY else await aside(lambda: decoded(body))
+                outcome = await self._handlers[request.method.replace("HEAD", "GET")](call)
+                if isinstance(outcome, dict | list):
+                    outcome = Response(encoded(outcome), media_type="application/json")
+            except Exception as error:  # noqa: BLE001 - every failure gets an answer
+                outcome = refusal(_reported(error), request.scope["path"])
+            if isinstance(outcome, Events):
+                await _send_events(outcome, send)
+            else:
+                await outcome(request.scope, request.receive, send)
+
+
+async def _send_events(events: Events, send: Send) -> None:
+    async def write(data: bytes, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def ping() -> None:
+        with suppress(OSError):
+            while True:
+                await asyncio.sleep(_PING_SECONDS)
+                await write(b":\n\n")
+
+    headers = [(name.encode(), value.encode()) for name, value in _STREAM_HEADERS.items()]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    pinger, last = asyncio.create_task(ping()), b""
+    try:
+        async for data in events.source:
+            await write(data)
+    except Exception as error:  # noqa: BLE001 - every failure gets an answer
+        last = events.on_error(_reported(error))
+    finally:
+        pinger.cancel()
+    await write(last, more=False)

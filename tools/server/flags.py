@@ -1,0 +1,137 @@
+"""llama-server's flags and environment variables, which are llama.cpp's."""
+
+import argparse
+import os
+
+from pyllama.core.context import MAX_SEQUENCES
+
+from ..adapter_flags import add_adapter_flags
+from ..arguments import Parser, integer_from, switch
+from ..chat_flags import add_chat_flags
+from ..embedding import POOLINGS
+from ..grammar_flags import add_grammar_flags
+from ..model_flags import add_context_flags, add_model_flags
+from ..sampling_flags import add_sampling_flags
+from ..speculation_flags import add_speculation_flags
+
+DEFAULT_SLOTS = 8
+
+_WITHOUT_EFFECT = (
+    "--threads-http",
+    "--cache-reuse",
+    "-cram --cache-ram",
+    "-sps --slot-prompt-similarity",
+    "-dt --defrag-thold",
+    "-ctxcp --swa-checkpoints --ctx-checkpoints",
+)
+_NAMED_AS_FLAGS = """alias cache-prompt cache-type-k cache-type-v chat-template chat-template-file cont-batching
+    context-shift cors-origins ctx-size embeddings flash-attn hf-file hf-repo host jinja max-body-size mlock mmap
+    model n-gpu-layers n-predict numa pooling port prefill-assistant queue-size reasoning repack reranking
+    rope-freq-base rope-freq-scale rope-scale spec-draft-model spec-draft-n-max spec-type ssl-cert-file ssl-key-file
+    swa-full threads timeout top-k ui webui yarn-attn-factor yarn-beta-fast yarn-beta-slow yarn-ext-factor
+    yarn-orig-ctx"""
+VARIABLES = {f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag in _NAMED_AS_FLAGS.split()} | {
+    "LLAMA_API_KEY": "--api-key",
+    "LLAMA_ARG_BATCH": "--batch-size",
+    "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
+    "LLAMA_ARG_ENDPOINT_SLOTS": "--slots",
+    "LLAMA_ARG_N_PARALLEL": "--parallel",
+    "LLAMA_ARG_NO_MMAP": "--no-mmap",
+    "LLAMA_ARG_NO_WEBUI": "--no-webui",
+    "LLAMA_ARG_NO_CONT_BATCHING": "--no-cont-batching",
+    "LLAMA_ARG_ROPE_SCALING_TYPE": "--rope-scaling",
+    "LLAMA_ARG_SPEC_DRAFT_HF_REPO": "--spec-draft-hf",
+    "LLAMA_ARG_THINK": "--reasoning-format",
+    "LLAMA_ARG_UBATCH": "--ubatch-size",
+    "LLAMA_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs",
+}
+
+
+def _listed(text: str) -> list[str]:
+    if not (items := [item.strip() for item in text.split(",") if item.strip()]):
+        raise argparse.ArgumentTypeError("cannot be empty")
+    return items
+
+
+def _add_http_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add(
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on, or a path that ends in .sock (default: 127.0.0.1)",
+    )
+    add("--port", type=integer_from(0, 65535), default=8080, help="0 takes any free one (default: 8080)")
+    add("--api-key", type=_listed, action="extend", default=[], metavar="KEY,...", help="require one of these keys")
+    add("--api-key-file", metavar="FILE", help="the same, from a file with a key on each line")
+    add("--cors-origins", type=_listed, default=[], metavar="ORIGIN,...", help="web pages that may call; * for any")
+    add("--ssl-cert-file", metavar="FILE", help="serve HTTPS, with this PEM certificate")
+    add("--ssl-key-file", metavar="FILE", help="its private key")
+    add("--max-body-size", type=integer_from(1), default=8 << 20, metavar="BYTES", help="(default: 8 MiB)")
+    add("--queue-size", type=integer_from(0), default=256, metavar="N", help="requests that may wait (default: 256)")
+    add("-to", "--timeout", type=integer_from(1), default=600, metavar="N", help="seconds for a body to arrive")
+    switch(group, "--webui --ui", "--no-webui --no-ui", True, "serve the chat page (default)")
+
+
+def _add_route_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("-a", "--alias", type=_listed, metavar="NAME,...", help="the model's name in the API")
+    add("--metrics", action="store_true", help="serve /metrics")
+    switch(group, "--slots", "--no-slots", True, "serve GET /slots (default)")
+    add("--slot-save-path", metavar="FOLDER", help="let clients save and restore slots, in this folder")
+    add("--embedding", "--embeddings", action="store_true", help="accepted; any model gives embeddings")
+    add("--rerank", "--reranking", action="store_true", help="refuse to start unless the model can rank")
+    add("--pooling", choices=POOLINGS, help="of embeddings (default: the model's)")
+    add("--embd-normalize", type=integer_from(-1), default=2, metavar="N", help="as in llama-embedding (default: 2)")
+    add("--spm-infill", action="store_true", help="put the suffix first in infill prompts")
+    add("--lora-init-without-apply", action="store_true", help="load the adapters, at scale 0")
+
+
+def _add_reply_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("-n", "--predict", "--n-predict", type=integer_from(-1), default=-1, metavar="N", help="most tokens in a reply")
+    add("-r", "--reverse-prompt", action="append", default=[], metavar="TEXT", help="end every reply at TEXT")
+    add("-sp", "--special", action="store_true", help="spell out control tokens in replies")
+    switch(group, "--context-shift", "--no-context-shift", False, "when the context is full, drop its older half")
+    add(
+        "--keep",
+        type=integer_from(-1),
+        default=0,
+        metavar="N",
+        help="first tokens that a shift keeps; -1 is the prompt",
+    )
+    switch(group, "--prefill-assistant", "--no-prefill-assistant", True, "continue a last assistant message (default)")
+
+
+def _add_batching_flags(group: argparse._ArgumentGroup) -> None:
+    help = f"replies generated at once, which share the context (default: {DEFAULT_SLOTS})"
+    group.add_argument("-np", "--parallel", type=integer_from(-1, MAX_SEQUENCES), default=-1, metavar="N", help=help)
+    switch(
+        group, "-cb --cont-batching", "-nocb --no-cont-batching", True, "start requests beside running ones (default)"
+    )
+    switch(group, "--cache-prompt", "--no-cache-prompt", True, "reuse what is cached of a prompt (default)")
+    switch(group, "-kvu --kv-unified", "-no-kvu --no-kv-unified", True, "accepted; the context is always one pool")
+    switch(group, "--perf", "--no-perf", None, "accepted, with no effect")
+    for flags in _WITHOUT_EFFECT:
+        group.add_argument(*flags.split(), dest="hints", action="append", metavar="N", help="accepted, with no effect")
+
+
+def unused_variables() -> list[str]:
+    return sorted(name for name in os.environ if name.startswith("LLAMA_ARG_") and name not in VARIABLES)
+
+
+def make_parser() -> Parser:
+    parser = Parser("llama-server", "Serve a model over HTTP, with OpenAI's, Anthropic's and llama.cpp's routes.")
+    add_model_flags(parser.add_argument_group("model"))
+    _add_http_flags(parser.add_argument_group("HTTP"))
+    _add_route_flags(parser.add_argument_group("routes"))
+    context = parser.add_argument_group("context")
+    add_context_flags(context, 0, "tokens of context, for all slots together (default: the model's)")
+    _add_batching_flags(context)
+    add_speculation_flags(parser.add_argument_group("speculative decoding"))
+    add_adapter_flags(parser.add_argument_group("adapters"))
+    _add_reply_flags(parser.add_argument_group("replies"))
+    add_chat_flags(parser.add_argument_group("chat"))
+    add_sampling_flags(parser.add_argument_group("sampling", "These are the defaults for requests."))
+    add_grammar_flags(parser.add_argument_group("constrained output"))
+    parser.take_defaults(VARIABLES)
+    return parser

@@ -1,0 +1,82 @@
+"""The socket, and the thread that serves HTTP on it."""
+
+import errno
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from pyllama.errors import ArgumentError
+
+_SECONDS_TO_CLOSE = 2  # for clients to take their last bytes
+
+
+@contextmanager
+def _bound(host: str, port: int) -> Iterator[socket.socket]:
+    is_unix = host.endswith(".sock")
+    try:
+        if is_unix:
+            listener = socket.create_server(host, family=socket.AF_UNIX)
+        else:
+            found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+            family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            listener = socket.create_server(address, family=family, backlog=2048)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
+    except (OSError, UnicodeError) as error:
+        reason = "it is in use" if getattr(error, "errno", 0) == errno.EADDRINUSE else error
+        raise ArgumentError(f"cannot listen on {host if is_unix else f'{host} port {port}'}: {reason}") from None
+    try:
+        yield listener
+    finally:
+        listener.close()
+        if is_unix:
+            with suppress(OSError):
+                os.unlink(host)
+
+
+def _url(listener: socket.socket, scheme: str) -> str:
+    address = listener.getsockname()
+    if isinstance(address, str):
+        return address
+    return f"{scheme}://{f'[{address[0]}]' if ':' in address[0] else address[0]}:{address[1]}"
+
+
+@contextmanager
+def serving(app: ASGIApp, host: str, port: int, tls: tuple[Path, Path] | None) -> Iterator[str]:
+    """Gives the URL. `tls` is a certificate and its key."""
+    certificate, key = tls or (None, None)
+    config = uvicorn.Config(
+        app,
+        loop="asyncio",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        headers=[("server", "pyllama")],
+        timeout_keep_alive=75,  # longer than clients keep theirs, so that they never write to a closing connection
+        timeout_graceful_shutdown=_SECONDS_TO_CLOSE,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise ArgumentError(f"cannot use the certificate {certificate} with the key {key}: {error}") from None
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+    server = uvicorn.Server(config)
+    with _bound(host, port) as listener:
+        url = _url(listener, "https" if tls else "http")
+        thread = threading.Thread(target=server.run, args=([listener],), name="pyllama-http", daemon=True)
+        thread.start()
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join(2 * _SECONDS_TO_CLOSE)

@@ -1,0 +1,165 @@
+"""llama-server. HTTP is served from the start, on its own thread. The main one loads, and then runs the engine."""
+
+import argparse
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pyllama.api.adapters import core_lora
+from pyllama.api.context import core_context, llama_init_from_model
+from pyllama.common.chat import ChatFormat
+from pyllama.common.embedding import embed
+from pyllama.common.generation import Engine, Limits, Request
+from pyllama.core.model import Model
+from pyllama.core.pooling import Pooling
+from pyllama.core.sampling.choosers import Greedy
+from pyllama.errors import ArgumentError, TemplateError
+from pyllama.files import read_text
+
+from ..adapter_flags import apply_adapters
+from ..chat_flags import given_template, template_arguments
+from ..console import note, run_tool
+from ..embedding import POOLINGS
+from ..grammar_flags import given_constraint
+from ..model_flags import context_params, core_model, load_model, model_path
+from ..sampling_flags import sampling_options
+from ..speculation_flags import speculation
+from ..text_flags import argument_text
+from .app import make_app
+from .endpoint import ServerState
+from .flags import DEFAULT_SLOTS, make_parser, unused_variables
+from .guards import is_loopback
+from .listener import serving
+from .service import Service
+from .settings import Access, Chatting, Replying, Settings
+from .worker import Worker
+
+log = logging.getLogger("pyllama.server")
+
+_SWITCH_SECONDS = 0.001  # the longest that a busy thread keeps the GIL from the engine or the event loop
+
+
+def _slot_count(args: argparse.Namespace) -> int:
+    return int(args.parallel) if args.parallel > 0 else DEFAULT_SLOTS
+
+
+def _access(args: argparse.Namespace) -> Access:
+    keys = list(args.api_key)
+    if args.api_key_file is not None:
+        if not (listed := [line.strip() for line in read_text(args.api_key_file).splitlines() if line.strip()]):
+            raise ArgumentError(f"{args.api_key_file} holds no key")
+        keys += listed
+    if not keys and not is_loopback(args.host) and not args.host.endswith(".sock"):
+        log.warning("whoever can reach %s can use this server; --api-key prevents that", args.host)
+    origins = tuple(origin.removesuffix("/").lower() for origin in args.cors_origins)
+    most_requests = _slot_count(args) + args.queue_size
+    return Access(args.host, tuple(keys), origins, args.max_body_size, most_requests, args.timeout, args.ui)
+
+
+def _tls(args: argparse.Namespace) -> tuple[Path, Path] | None:
+    if bool(args.ssl_cert_file) != bool(args.ssl_key_file):
+        raise ArgumentError("give both --ssl-cert-file and --ssl-key-file, or neither")
+    return (Path(args.ssl_cert_file), Path(args.ssl_key_file)) if args.ssl_cert_file else None
+
+
+def _settings(args: argparse.Namespace, path: Path, model: Model) -> Settings:
+    replying = Replying(
+        sampling=sampling_options(args, model.metadata),
+        constraint=given_constraint(args),
+        max_tokens=args.predict,
+        stops=tuple(argument_text(stop, "-r", escape=True) for stop in args.reverse_prompt),
+        keep=args.keep if args.context_shift else None,
+        shows_special=args.special,
+        cache_prompt=args.cache_prompt,
+        suffix_first=args.spm_infill,
+    )
+    chatting = Chatting(
+        template=given_template(args),
+        arguments=template_arguments(args),
+        reasoning={"on": True, "off": False}.get(args.reasoning),
+        parse_reasoning=args.reasoning_format != "none",
+        special_in_messages=args.special_in_messages,
+        prefill=args.prefill_assistant,
+    )
+    names = tuple(args.alias or [args.hf_repo or Path(os.path.abspath(args.model)).name])
+    folder = None if args.slot_save_path is None else Path(args.slot_save_path).resolve()
+    return Settings(path, names, replying, chatting, args.embd_normalize, args.metrics, args.slots, folder)
+
+
+def _load(args: argparse.Namespace) -> Service:
+    params = replace(context_params(args, args.ctx_size or 0), n_seq_max=_slot_count(args))
+    params.pooling_type = Pooling.RANK if args.rerank else POOLINGS.get(args.pooling, params.pooling_type)
+    path = model_path(args)
+    model = load_model(args, path)
+    settings, ctx = _settings(args, path, core_model(model)), llama_init_from_model(model, params)
+    loras = [
+        (name, core_lora(lora)) for (name, _), lora in zip(args.loras, apply_adapters(args, model, ctx), strict=True)
+    ]
+    if args.lora_init_without_apply:
+        core_context(ctx).adapt(replace(core_context(ctx).adapters, loras=()))
+    return Service(ctx, Worker(Engine(ctx, speculation(args, params), args.cont_batching)), settings, loras)
+
+
+def _warm_up(service: Service) -> None:
+    """Compile the usual kernels, so that the first request does not wait for them."""
+    engine, tokens = service.engine, [0] * min(3, service.context.room)
+    if service.model.architecture.generates:
+        engine.run([Request(tokens, Greedy(), Limits(4))])
+        for slot in engine.slots.all:
+            engine.slots.truncate(slot, 0)
+    else:
+        embed(service.ctx, [tokens])
+
+
+def _check_defaults(service: Service) -> None:
+    """Refuse now what would fail every request."""
+    settings = service.settings
+    settings.replying.sampling.chain(service.vocab)
+    if service.model.architecture.generates:
+        try:
+            ChatFormat(service.vocab, service.template)
+        except TemplateError as error:
+            if settings.chatting.template is not None:
+                raise
+            log.warning("chat will be refused, because %s", error)
+
+
+def _on_signals(handler: Callable[[], object]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: handler())
+
+
+def _run(args: argparse.Namespace) -> None:
+    _on_signals(sys.exit)
+    for name in unused_variables():
+        log.warning("the variable %s is not used", name)
+    if args.hints:
+        log.info("some flags that tune llama.cpp's cache or threads have no effect here")
+    if args.slot_save_path is not None and not Path(args.slot_save_path).is_dir():
+        raise ArgumentError(f"--slot-save-path: {args.slot_save_path} is not a folder")
+    state = ServerState(_access(args))
+    with serving(make_app(state), args.host, args.port, _tls(args)) as url:
+        service = _load(args)
+        _check_defaults(service)
+        if args.warmup:
+            _warm_up(service)
+        gc.freeze()  # a collection that searched the vocabulary would stall every thread
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        _on_signals(service.worker.stop)
+        state.service = service
+        note(f"llama-server: {service.name} is loaded, and the server is listening on {url}")
+        service.worker.run()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse(argv)
+    return run_tool("llama-server", args.verbose, lambda: _run(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,131 @@
+"""The fields that every generating route takes, by llama.cpp's names."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, Field
+
+from pyllama.common.sampling import SamplingOptions, samplers_from_letters
+from pyllama.core.grammar import Constraint
+from pyllama.core.sampling.base import RANDOM_SEED
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError
+
+from .body import Fields, Integer
+from .errors import HttpError, blaming, invalid
+
+MOST_CHOICES = 128
+MOST_LIKELIEST = 1000
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[Integer, Field(ge=0, lt=2**31)]
+CountOrAll = Annotated[Integer, Field(ge=-1, lt=2**31)]
+Texts = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=256)]  # each is sought at every token
+Stop = Annotated[str, Field(max_length=1024)] | Texts
+
+_SAME_NAMES = """top_k top_p min_p min_keep top_n_sigma xtc_probability xtc_threshold dynatemp_range dynatemp_exponent
+    dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers adaptive_target adaptive_decay
+    mirostat mirostat_tau mirostat_eta ignore_eos samplers logit_bias"""
+SAMPLING_FIELDS = {name: name for name in _SAME_NAMES.split()} | {  # the option of each
+    "temperature": "temp",
+    "typical_p": "typ_p",
+    "repeat_last_n": "penalty_last_n",
+    "repeat_penalty": "penalty_repeat",
+    "presence_penalty": "penalty_present",
+    "frequency_penalty": "penalty_freq",
+}
+
+
+class LoraScale(Fields):
+    id: Count
+    scale: float = 0.0
+    path: Any = None  # so that the list from /lora-adapters can be sent back
+    task_name: Any = None
+    prompt_prefix: Any = None
+
+
+class Generating(Fields):
+    """A route's own class narrows the ranges to those of its specification."""
+
+    model: str | None = None  # there is one, whatever it is called
+    stream: bool = False
+    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
+    temperature: float | None = None
+    top_k: CountOrAll | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    typical_p: Share | None = Field(None, validation_alias=AliasChoices("typical_p", "typ_p"))
+    min_keep: Count | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    repeat_last_n: CountOrAll | None = None
+    repeat_penalty: float | None = Field(None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty"))
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: Count | None = None
+    dry_penalty_last_n: CountOrAll | None = None
+    dry_sequence_breakers: Texts | None = None
+    adaptive_target: float | None = None
+    adaptive_decay: float | None = None
+    mirostat: Count | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+    ignore_eos: bool | None = None
+    samplers: Annotated[str, Field(max_length=32)] | Annotated[list[str], Field(max_length=32)] | None = None
+    logit_bias: dict[str, Any] | list[list[Any]] | None = None
+    grammar: str | None = None
+    json_schema: dict[str, Any] | bool | None = None
+    n_keep: CountOrAll | None = None
+    cache_prompt: bool | None = None
+    id_slot: CountOrAll = -1
+    lora: list[LoraScale] | None = None
+    most_drafted: Count | None = Field(None, alias="speculative.n_max")
+    timings_per_token: bool = False
+
+    def sampling(self, defaults: SamplingOptions, vocab: Vocab) -> SamplingOptions:
+        options = defaults if self.seed is None else replace(defaults, seed=self.seed & RANDOM_SEED)
+        for field, option in SAMPLING_FIELDS.items():
+            if (value := getattr(self, field)) is None:
+                continue
+            try:
+                if field == "logit_bias":
+                    value = {**defaults.logit_bias, **_biases(value, vocab)}
+                elif field == "samplers" and isinstance(value, str):
+                    value = samplers_from_letters(value)
+                options = replace(options, **{option: value})
+            except ArgumentError as error:
+                raise invalid(field, str(error).removeprefix(f"{option} ")) from None
+        return options
+
+    def constraint(self) -> Constraint | None:
+        if self.grammar and self.json_schema is not None:
+            raise HttpError(400, "give either grammar or json_schema, not both", "json_schema")
+        with blaming("grammar" if self.grammar else "json_schema"):
+            if self.grammar:
+                return Constraint.gbnf(self.grammar)
+            return None if self.json_schema is None else Constraint.json_schema(self.json_schema)
+
+
+def _biases(given: dict[str, Any] | list[list[Any]], vocab: Vocab) -> dict[int, float]:
+    """A token is its id, or a text that stands for each of its tokens. False bans it."""
+    if isinstance(given, dict):
+        given = [[int(key) if re.fullmatch("-?[0-9]{1,30}", key) else key, bias] for key, bias in given.items()]
+    biases: dict[int, float] = {}
+    for pair in given:
+        token, bias = pair if len(pair) == 2 else (None, None)
+        if type(token) not in (int, str) or not (type(bias) in (int, float) or bias is False) or abs(bias or 0) > 1e30:
+            raise ArgumentError(f"each entry is a token or a text, with a number or false, unlike {pair!r:.60}")
+        for one in vocab.tokenize(token, False, False) if isinstance(token, str) else [vocab.checked(token)]:
+            biases[one] = biases.get(one, 0.0) + (-math.inf if bias is False else bias)
+    return biases
+
+
+def as_list(stop: str | list[str] | None) -> list[str]:
+    return [stop] if isinstance(stop, str) else stop or []

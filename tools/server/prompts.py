@@ -1,0 +1,37 @@
+"""Prompts that are not chats: a text, tokens, both mixed, or a list of any of those."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pyllama.core.tokenizer import Vocab
+
+from .errors import blaming, invalid
+from .service import MOST_JOBS
+
+Prompt = str | list[Any]
+
+
+def several(given: Prompt, field: str) -> list[Prompt]:
+    """As in llama.cpp, a list with any token in it is one prompt."""
+    if isinstance(given, str) or any(type(item) is int for item in given):
+        return [given]
+    if not 1 <= len(given) <= 2 * MOST_JOBS:
+        raise invalid(field, f"the list must have 1 to {2 * MOST_JOBS} items, but has {len(given)}")
+    for at, item in enumerate(given):
+        if not isinstance(item, str | list):
+            raise invalid(f"{field}[{at}]", "should be a text or a list of tokens")
+    return given
+
+
+def tokens_of(vocab: Vocab, prompt: Prompt, field: str, opening: Callable[[str], list[int]]) -> list[int]:
+    """`opening` tokenizes a text that comes first, and so decides on BOS."""
+    tokens: list[int] = []
+    with blaming(field):
+        for at, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
+            if isinstance(part, str):
+                tokens += vocab.tokenize(part, False, True) if at else opening(part)
+            elif type(part) is int:
+                tokens.append(vocab.checked(part))
+            else:
+                raise invalid(field, f"an item should be a text or a token, not {part!r:.40}")
+    return tokens

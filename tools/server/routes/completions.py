@@ -1,0 +1,114 @@
+"""OpenAI's text completions."""
+
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from typing import Annotated
+
+from pydantic import Field
+
+from pyllama.common.generation import Job, Odds
+from pyllama.common.logprobs import Logprobs
+from pyllama.common.prompts import infill_prompt, raw_prompt
+from pyllama.core.tokenizer import Vocab
+
+from ..body import Integer
+from ..call import Call, Events, Outcome, Route, aside
+from ..errors import Json, blaming, invalid
+from ..options import MOST_LIKELIEST, Count, as_list
+from ..prompts import Prompt, several, tokens_of
+from ..reports import openai_error_event, spelled, was_cut
+from ..service import Ask, Service
+from .openai import Completing, Envelope
+
+_DEFAULT_TOKENS = 16
+_KIND = "text_completion"
+
+
+class CompletionFields(Completing):
+    prompt: Prompt
+    suffix: str = ""
+    echo: bool = False
+    logprobs: Annotated[Integer, Field(ge=0, le=MOST_LIKELIEST)] | None = None
+    best_of: Count | None = None
+
+
+class _Choice:
+    """`text` is the prompt as it was written, from whose start offsets count."""
+
+    def __init__(self, index: int, job: Job, vocab: Vocab, text: str, echo: bool) -> None:
+        self._index, self._job, self._text, self._echo = index, job, text, echo
+        self._odds, self._owes_prompt = Logprobs(vocab, spelled, 0 if echo else len(text)), echo
+        self._bos = vocab.bos
+
+    def part(self, text: str, odds: Sequence[Odds], is_last: bool) -> Json:
+        job, logprobs = self._job, None
+        if job.request.odds is not None:
+            # Scorers drop an echo's last entry as the generated token, so that is there even if it ends the text.
+            ending = [job.reply.ending_odds] if is_last and self._echo and job.reply.ending_odds else []
+            columns = [*(self._prompt_columns() if self._owes_prompt else ()), self._odds.columns([*odds, *ending])]
+            logprobs = {name: [entry for own in columns for entry in own[name]] for name in columns[0]}
+        text, self._owes_prompt = self._text * self._owes_prompt + text, False
+        reason = ("length" if was_cut(job) else "stop") if is_last else None
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _prompt_columns(self) -> list[Json]:
+        first = self._odds.columns(self._job.request.prompt[:1])
+        if self._job.request.prompt[0] == self._bos and not self._text.startswith(first["tokens"][0]):
+            self._odds.offset = 0
+        others = self._odds.columns(self._job.reply.prompt_odds)
+        self._odds.offset = len(self._text)
+        return [first, others]
+
+    def whole(self) -> Json:
+        return self.part(self._job.reply.text, self._job.reply.odds, is_last=True)
+
+
+def _tokens_and_text(service: Service, prompt: Prompt, suffix: str) -> tuple[list[int], str]:
+    vocab = service.vocab
+    tokens = tokens_of(vocab, prompt, "prompt", partial(raw_prompt, vocab))
+    service.require_room(tokens, "prompt")
+    text = prompt if isinstance(prompt, str) else vocab.detokenize(tokens, False, True).decode(errors="replace")
+    if suffix:
+        with blaming("suffix"):
+            tokens = infill_prompt(vocab, text, suffix, suffix_first=service.settings.replying.suffix_first)
+    return tokens, text
+
+
+def _prepare(call: Call) -> tuple[CompletionFields, list[Job], list[_Choice]]:
+    service, fields = call.service, CompletionFields.parse(call.data)
+    if fields.best_of not in (None, 1, fields.n):
+        raise invalid("best_of", "choosing among more replies than n is not supported")
+    if fields.echo and fields.suffix:
+        raise invalid("echo", "cannot be combined with a suffix")
+    prompts = [_tokens_and_text(service, prompt, fields.suffix) for prompt in several(fields.prompt, "prompt")]
+    ask = Ask(
+        [tokens for tokens, _ in prompts],
+        "prompt",
+        next(n for n in (fields.max_tokens, fields.n_predict, _DEFAULT_TOKENS) if n is not None),
+        as_list(fields.stop),
+        fields.n,
+        odds=fields.logprobs,
+        prompt_odds=fields.echo and fields.logprobs is not None,
+    )
+    jobs = service.jobs(fields, ask)
+    choices = [_Choice(at, job, service.vocab, prompts[at // fields.n][1], fields.echo) for at, job in enumerate(jobs)]
+    return fields, jobs, choices
+
+
+async def _events(call: Call, envelope: Envelope, jobs: list[Job], choices: list[_Choice]) -> AsyncIterator[bytes]:
+    async for index, chunk in call.stream(jobs):
+        choice = choices[index]
+        yield envelope.chunk(_KIND, choice.part(chunk.text, chunk.odds, False) if chunk else choice.part("", [], True))
+    yield envelope.last(_KIND)
+
+
+async def completions(call: Call) -> Outcome:
+    fields, jobs, choices = await aside(lambda: _prepare(call))
+    envelope = Envelope("cmpl-", call.service.name, fields, jobs)
+    if fields.stream:
+        return Events(_events(call, envelope, jobs, choices), openai_error_event)
+    await call.finish(jobs)
+    return await aside(lambda: envelope.whole(_KIND, [choice.whole() for choice in choices]))
+
+
+ROUTES = [Route("POST", "/v1/completions", completions)]

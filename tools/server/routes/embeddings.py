@@ -1,0 +1,150 @@
+"""Embeddings, in OpenAI's shape and llama.cpp's, and reranking."""
+
+import base64
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field
+
+from pyllama.common.embedding import checked_input, embed, joined_tokens, normalize, packed
+from pyllama.core.adapters import Adapters
+from pyllama.core.pooling import Pooling
+from pyllama.errors import UnsupportedError
+from pyllama.ggml.types import Floats
+
+from ..body import Fields, Integer
+from ..call import Call, Outcome, Route, aside
+from ..errors import HttpError, Json, blaming, invalid
+from ..options import Count
+from ..prompts import Prompt, several, tokens_of
+from ..service import MOST_JOBS, Service
+
+
+class EmbeddingFields(Fields):
+    input: Prompt = Field(validation_alias=AliasChoices("input", "content"))
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[Integer, Field(ge=1)] | None = None
+    embd_normalize: Annotated[Integer, Field(ge=-1, le=1000)] | None = None
+    user: Any = None
+
+
+class RerankFields(Fields):
+    query: str
+    documents: Annotated[list[str], Field(min_length=1, max_length=2 * MOST_JOBS)] = Field(
+        validation_alias=AliasChoices("documents", "texts")
+    )
+    model: str | None = None
+    top_n: Count | None = None
+    return_text: bool = False
+    return_documents: bool = False
+
+
+def _checked(service: Service, tokens: list[int], field: str) -> list[int]:
+    service.require_room(tokens, field)
+    with blaming(field):
+        return checked_input(service.context, tokens, field)
+
+
+def _under(service: Service, adapters: Adapters, inputs: list[list[int]], pooling: Pooling) -> list[Floats]:
+    """Running jobs may have other adapters, which are put back."""
+    before = service.context.adapters
+    service.context.adapt(adapters)
+    try:
+        return embed(service.ctx, inputs, pooling)
+    finally:
+        service.context.adapt(before)
+
+
+async def _pooled(service: Service, inputs: list[list[int]], pooling: Pooling) -> list[Floats]:
+    """A micro-batch at a time, so that replies go on between them, and a client that leaves stops the rest."""
+    found, adapters = [], service.adapters
+    for group in packed(service.context, inputs):
+        found += await service.worker.do(partial(_under, service, adapters, group, pooling))
+    return found
+
+
+def _inputs(call: Call) -> tuple[EmbeddingFields, list[list[int]]]:
+    service, fields = call.service, EmbeddingFields.parse(call.data)
+    vocab, inputs = service.vocab, []
+    if service.context.options.pooling == Pooling.RANK:
+        raise HttpError(400, "this model ranks texts, at /rerank, and gives no embeddings")
+    if (fields.dimensions or 0) > service.model.hparams.n_embd:
+        raise invalid("dimensions", f"this model has {service.model.hparams.n_embd}")
+    name = "input" if call.data.get("input") is not None else "content"
+    for at, given in enumerate(prompts := several(fields.input, name)):
+        field = f"{name}[{at}]" if prompts is fields.input else name
+        if not given:
+            raise invalid(field, "cannot be empty")
+        tokens = tokens_of(vocab, given, field, lambda text: vocab.tokenize(text, True, True))
+        inputs.append(_checked(service, tokens, field))
+    return fields, inputs
+
+
+def _finished(service: Service, fields: EmbeddingFields, vector: Floats) -> Floats:
+    """As in llama.cpp, only what has been pooled is normalized."""
+    kind = service.settings.normalize if fields.embd_normalize is None else fields.embd_normalize
+    return normalize(vector[..., : fields.dimensions], kind if vector.ndim == 1 else -1)
+
+
+def _usage(inputs: list[list[int]]) -> Json:
+    return dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
+
+
+async def openai_embeddings(call: Call) -> Outcome:
+    service, (fields, inputs) = call.service, await aside(lambda: _inputs(call))
+    vectors = await _pooled(service, inputs, service.context.options.pooling or Pooling.MEAN)
+
+    def entry(index: int, vector: Floats) -> Json:
+        vector = _finished(service, fields, vector)
+        is_text = fields.encoding_format == "base64"
+        value = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": value}
+
+    data = await aside(lambda: [entry(*pair) for pair in enumerate(vectors)])
+    return {"object": "list", "model": service.name, "data": data, "usage": _usage(inputs)}
+
+
+async def native_embeddings(call: Call) -> Outcome:
+    service, (fields, inputs) = call.service, await aside(lambda: _inputs(call))
+    vectors = await _pooled(service, inputs, service.context.options.pooling)
+
+    def rows(vector: Floats) -> Any:
+        found = _finished(service, fields, vector)
+        return found.reshape(-1, found.shape[-1]).tolist()
+
+    return await aside(lambda: [{"index": index, "embedding": rows(vector)} for index, vector in enumerate(vectors)])
+
+
+def _pairs(call: Call) -> tuple[RerankFields, list[list[int]]]:
+    service = call.service
+    try:
+        service.context.heads.require_classifier()
+    except UnsupportedError as error:
+        raise HttpError(501, str(error)) from None
+    fields = RerankFields.parse(call.data)
+    pairs = (joined_tokens(service.vocab, [fields.query, document]) for document in fields.documents)
+    return fields, [_checked(service, pair, f"documents[{at}]") for at, pair in enumerate(pairs)]
+
+
+async def rerank(call: Call) -> Outcome:
+    """In Jina's shape or, for a request with `texts`, in that of Text Embeddings Inference."""
+    fields, pairs = await aside(lambda: _pairs(call))
+    scores = [float(outputs[0]) for outputs in await _pooled(call.service, pairs, Pooling.RANK)]
+    best = sorted(range(len(scores)), key=lambda at: -scores[at])[: fields.top_n]
+    if "texts" in call.data:
+        return [
+            {"index": at, "score": scores[at]} | ({"text": fields.documents[at]} if fields.return_text else {})
+            for at in best
+        ]
+    results: list[Json] = [{"index": at, "relevance_score": scores[at]} for at in best]
+    for result in results if fields.return_documents else ():
+        result["document"] = {"text": fields.documents[result["index"]]}
+    return {"model": call.service.name, "object": "list", "usage": _usage(pairs), "results": results}
+
+
+ROUTES = [
+    Route("POST", "/v1/embeddings", openai_embeddings),
+    Route("POST", "/embedding /embeddings", native_embeddings),
+    Route("POST", "/rerank /reranking /v1/rerank /v1/reranking", rerank),
+]

@@ -1,0 +1,150 @@
+"""The loaded model, and how a request's fields become its jobs."""
+
+import time
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from pyllama.api.context import core_context, llama_context
+from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
+from pyllama.common.generation import Job, Limits, Request
+from pyllama.common.sampling import SamplingOptions
+from pyllama.core.adapters import Adapters, Lora
+from pyllama.core.grammar import ConstrainedSampler, Constraint, GrammarSampler
+from pyllama.core.sampling.base import RANDOM_SEED, Sampler
+
+from .errors import HttpError, blaming, invalid
+from .options import Generating, LoraScale
+from .settings import Settings
+from .worker import Worker
+
+MOST_JOBS = 1024  # for one request
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What a route wants generated, beyond the common fields."""
+
+    prompts: Sequence[list[int]]
+    field: str  # that holds them, for errors
+    max_tokens: int | None = None  # None or negative for the server's limit
+    stops: Sequence[str] = ()
+    count: int = 1  # replies to each prompt
+    constraint: Constraint | None = None
+    shown: Container[int] = ()
+    odds: int | None = None
+    prompt_odds: bool = False
+
+    @classmethod
+    def of_chat(cls, prompt: ChatPrompt, field: str, max_tokens: int | None, stops: Sequence[str] = ()) -> "Ask":
+        stops = [*stops, *prompt.stops]
+        return cls([prompt.tokens], field, max_tokens, stops, constraint=prompt.constraint, shown=prompt.shown)
+
+
+class Service:
+    """Nothing here decodes, so any thread may call it. `loras` has each adapter's path."""
+
+    def __init__(self, ctx: llama_context, worker: Worker, settings: Settings, loras: list[tuple[str, Lora]]) -> None:
+        self.ctx, self.context, self.worker, self.settings, self.loras = ctx, core_context(ctx), worker, settings, loras
+        self.engine, self.model, self.vocab = worker.engine, self.context.model, worker.engine.vocab
+        self.name, self.started = settings.names[0], int(time.time())
+        self.adapters = self.context.adapters  # for requests from now on that name none
+
+    @cached_property
+    def template(self) -> str:
+        return choose_template(self.model, self.settings.chatting.template)
+
+    def require_generation(self) -> None:
+        if not self.model.architecture.generates:
+            raise self.model.architecture.cannot_generate()
+
+    def chat_prompt(self, request: ChatRequest) -> ChatPrompt:
+        """With the server's defaults where the request is silent."""
+        self.require_generation()
+        chatting = self.settings.chatting
+        arguments = {**chatting.arguments, **(request.arguments or {})}
+        reasoning = request.reasoning
+        if reasoning is None:
+            asked = (request.arguments or {}).get("enable_thinking", chatting.reasoning)
+            asked = arguments.get("enable_thinking") if asked is None else asked
+            reasoning = asked if isinstance(asked, bool) else None
+        parses = request.parse_reasoning and chatting.parse_reasoning
+        has_own = (
+            request.tools and chatting.template is None and "tokenizer.chat_template.tool_use" in self.model.metadata
+        )
+        template = choose_template(self.model, None, with_tools=True) if has_own else self.template
+        format = ChatFormat(self.vocab, template, chatting.special_in_messages)
+        return format.prepare(replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses))
+
+    def adapters_for(self, scales: list[LoraScale] | None, field: str = "lora") -> Adapters:
+        """An adapter that is not in `scales` is off."""
+        if scales is None:
+            return self.adapters
+        for at, one in enumerate(scales):
+            if one.id >= len(self.loras):
+                raise invalid(f"{field}[{at}].id", f"there is no adapter {one.id}; the server has {len(self.loras)}")
+            if abs(one.scale) > 1e6:
+                raise invalid(f"{field}[{at}].scale", "must be from -1e6 to 1e6")
+        by_id = {one.id: one.scale for one in scales}
+        return replace(self.adapters, loras=tuple((self.loras[id][1], by_id[id]) for id in sorted(by_id) if by_id[id]))
+
+    def jobs(self, fields: Generating, ask: Ask) -> list[Job]:
+        """Each prompt's replies in turn. Of a prompt's, each has the seed after the last one's."""
+        self.require_generation()
+        defaults = self.settings.replying
+        if not 1 <= len(ask.prompts) * ask.count <= MOST_JOBS:
+            raise invalid(ask.field, f"a request is for 1 to {MOST_JOBS} replies, not {len(ask.prompts) * ask.count}")
+        if fields.id_slot >= len(self.engine.slots.all):
+            raise invalid("id_slot", f"the slots are 0 to {len(self.engine.slots.all) - 1}")
+        sampling, grammar = fields.sampling(defaults.sampling, self.vocab), self._grammar(fields, ask)
+        adapters, jobs = self.adapters_for(fields.lora), []
+        for prompt in ask.prompts:
+            self.require_room(prompt, ask.field)
+            for choice in range(ask.count):
+                request = Request(
+                    prompt,
+                    self._sampler(sampling, choice, prompt, grammar),
+                    self._limits(fields, ask, prompt),
+                    range(len(self.vocab)) if defaults.shows_special else ask.shown,
+                    ask.odds,
+                    ask.prompt_odds,
+                    adapters=adapters,
+                    slot=fields.id_slot if fields.id_slot >= 0 else None,
+                    reuses_cache=defaults.cache_prompt if fields.cache_prompt is None else fields.cache_prompt,
+                    most_drafted=fields.most_drafted,
+                )
+                with blaming(ask.field):
+                    jobs.append(self.engine.job(request))
+        return jobs
+
+    def require_room(self, tokens: Sequence[int], field: str) -> None:
+        if len(tokens) > (room := self.context.room):
+            message = f"{field}: the prompt is too long: {len(tokens)} tokens > {room} maximum, the context size"
+            raise HttpError(
+                400, message, field, type="exceed_context_size_error", n_prompt_tokens=len(tokens), n_ctx=room
+            )
+
+    def _grammar(self, fields: Generating, ask: Ask) -> GrammarSampler | None:
+        own = fields.constraint()
+        if own and ask.constraint:
+            raise invalid("grammar" if fields.grammar else "json_schema", "cannot be combined with tools or a format")
+        constraint = own or ask.constraint or self.settings.replying.constraint
+        return constraint and GrammarSampler(self.vocab, constraint)
+
+    def _sampler(
+        self, options: SamplingOptions, choice: int, prompt: list[int], rule: GrammarSampler | None
+    ) -> Sampler:
+        if choice and options.seed != RANDOM_SEED:
+            options = replace(options, seed=(options.seed + choice) % RANDOM_SEED)
+        chain = options.chain(self.vocab)
+        for token in prompt:
+            chain.accept(token)
+        return ConstrainedSampler(chain, rule.clone()) if rule else chain
+
+    def _limits(self, fields: Generating, ask: Ask, prompt: list[int]) -> Limits:
+        defaults = self.settings.replying
+        most = min((n for n in (ask.max_tokens, defaults.max_tokens) if n is not None and n >= 0), default=-1)
+        keep = defaults.keep if fields.n_keep is None or defaults.keep is None else fields.n_keep
+        if keep is not None:
+            keep = max(min(len(prompt) if keep < 0 else keep, self.context.room - 2), prompt[:1] == [self.vocab.bos])
+        return Limits(most, [*ask.stops, *defaults.stops], keep=keep)

@@ -1,0 +1,57 @@
+"""What the flags decide, apart from the model and its context."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pyllama.common.sampling import SamplingOptions
+from pyllama.core.grammar import Constraint
+
+
+@dataclass(frozen=True)
+class Access:
+    """Who is served, and how much. It is known before the model has loaded."""
+
+    host: str
+    api_keys: tuple[str, ...]
+    origins: tuple[str, ...]  # other than the server's own; "*" stands for any
+    most_body_bytes: int
+    most_requests: int  # running or waiting
+    timeout: int  # seconds for a request's body to arrive
+    has_page: bool
+
+
+@dataclass(frozen=True)
+class Replying:
+    """The defaults for requests."""
+
+    sampling: SamplingOptions
+    constraint: Constraint | None
+    max_tokens: int  # also the most that a request gets; negative for no limit
+    stops: tuple[str, ...]
+    keep: int | None  # None if the context never shifts, and -1 for the prompt
+    shows_special: bool
+    cache_prompt: bool
+    suffix_first: bool  # in infill prompts
+
+
+@dataclass(frozen=True)
+class Chatting:
+    template: str | None  # None for the model's own
+    arguments: dict[str, Any]
+    reasoning: bool | None
+    parse_reasoning: bool
+    special_in_messages: bool
+    prefill: bool  # on OpenAI's chat route, a last message from the assistant is continued
+
+
+@dataclass(frozen=True)
+class Settings:
+    model_path: Path
+    names: tuple[str, ...]  # the first is the one that replies give
+    replying: Replying
+    chatting: Chatting
+    normalize: int  # embeddings, by default
+    has_metrics: bool
+    has_slots: bool
+    slot_folder: Path | None

@@ -1,0 +1,140 @@
+"""The engine's thread, and how the event loop's tasks hand it work."""
+
+import asyncio
+import logging
+import queue
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pyllama.common.generation import Engine, Job
+
+from .errors import shutting_down
+
+log = logging.getLogger("pyllama.server")
+
+T = TypeVar("T")
+
+
+@dataclass
+class Totals:
+    """Since the start. A job counts once it has ended."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    prompt_seconds: float = 0.0
+    generated_tokens: int = 0
+    generation_seconds: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+    longest: int = 0  # sequence
+    batches: int = 0
+    turns: int = 0  # jobs, summed over batches
+
+    def add(self, job: Job) -> None:
+        reply = job.reply
+        if reply.prompt_seconds:
+            self.prompt_tokens += len(job.request.prompt) - reply.cached_tokens
+            self.cached_tokens += reply.cached_tokens
+            self.prompt_seconds += reply.prompt_seconds
+            self.generated_tokens += len(reply.tokens)
+            self.generation_seconds += reply.decoding_seconds
+            self.drafted += reply.drafted
+            self.accepted += reply.accepted
+            self.longest = max(self.longest, len(job.tokens))
+
+
+@dataclass(eq=False)
+class Watch:
+    """`changed` is set when one of the jobs ends and, if `is_streamed`, when one has text."""
+
+    jobs: Sequence[Job]
+    is_streamed: bool
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+
+
+def _wake(watches: set[Watch]) -> None:
+    for watch in watches:
+        watch.changed.set()
+
+
+class Worker:
+    """Only the thread in `run` changes the context."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.totals = engine, Totals()
+        self.is_stopping = False
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # safe in a signal handler
+        self._watched: dict[Job, Watch] = {}
+
+    def start(self, watch: Watch) -> None:
+        def submit() -> None:
+            self._watched |= dict.fromkeys(watch.jobs, watch)
+            self.engine.submit(*watch.jobs)
+
+        self._post(submit)
+
+    async def do(self, work: Callable[[], T]) -> T:
+        """Call `work` between two batches, unless the caller has been cancelled by then."""
+        future: Future[Any] = Future()
+
+        def call() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    if self.is_stopping:
+                        raise shutting_down()
+                    future.set_result(work())
+                except Exception as error:  # noqa: BLE001 - it is raised in the caller
+                    future.set_exception(error)
+
+        self._post(call)
+        result: T = await asyncio.wrap_future(future)
+        return result
+
+    def _post(self, task: Callable[[], None]) -> None:
+        if self.is_stopping:
+            raise shutting_down()
+        self._inbox.put(task)
+
+    def stop(self) -> None:
+        """From any thread, or a signal handler. Every job is cancelled, and `run` returns within a batch."""
+        self.is_stopping = True
+        self._inbox.put(lambda: None)
+
+    def run(self) -> None:
+        while not (self.is_stopping and self._inbox.empty() and not self._watched):
+            schedule = self.engine.schedule
+            is_idle = not (schedule.running or schedule.waiting)
+            for _ in range(max(self._inbox.qsize(), is_idle)):  # not those that arrive meanwhile, so batches go on
+                self._inbox.get()()
+            if self.is_stopping:
+                self.engine.cancel_all()
+            self._step()
+            self._report()
+
+    def _step(self) -> None:
+        try:
+            turns = self.engine.step()
+        except Exception as error:  # the server must outlive any one batch
+            log.exception("a batch failed")
+            for job in self.engine.schedule.running or self._watched:
+                job.end("failed", error)
+            return
+        self.totals.batches += bool(turns)
+        self.totals.turns += turns
+
+    def _report(self) -> None:
+        changed = {
+            watch for job, watch in self._watched.items() if job.reply.ending or (watch.is_streamed and job.chunks)
+        }
+        if ended := [job for job in self._watched if job.reply.ending]:
+            self.engine.schedule.retire(self.engine.era)  # so that a client that has its reply sees its slot free
+        for job in ended:
+            self.totals.add(job)
+            del self._watched[job]
+        if changed:
+            with suppress(RuntimeError):  # the loop has closed
+                next(iter(changed)).loop.call_soon_threadsafe(_wake, changed)
