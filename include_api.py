@@ -412,6 +412,7 @@ from pyllama.errors import (
     HandleError,
     LlamaError,
     ModelFileError,
+    NoCandidateError,
     OutOfMemoryError,
     OutputError,
     StateError,

@@ -25,6 +25,10 @@ class ComputeError(LlamaError):
     """A computation that gave no usable result, such as logits that are not numbers."""
 
 
+class NoCandidateError(ComputeError):
+    """The samplers left no token to choose."""
+
+
 class OutOfMemoryError(LlamaError, MemoryError):
     """The system refused an allocation."""
 

@@ -34,6 +34,12 @@ class Server:
     def post(self, path, **fields):
         return _answer(self.http.post(path, json=fields))
 
+    def metrics(self):
+        return {
+            name: float(value)
+            for name, value in re.findall(r"(?m)^llamacpp:(\w+) (\S+)", self.http.get("/metrics").text)
+        }
+
     def refusal(self, path, status=400, **fields):
         """The error's object."""
         response = self.http.post(path, json=fields)

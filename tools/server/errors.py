@@ -1,5 +1,6 @@
 """Refusals, in the shape that each family of routes gives them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -12,11 +13,13 @@ Dialect = Literal["openai", "anthropic", "llama.cpp"]
 _CALLERS_FAULTS = (
     errors.ArgumentError,
     errors.ContextFullError,
+    errors.NoCandidateError,
     errors.GrammarError,
     errors.StateError,
     errors.TemplateError,
     errors.UnsupportedError,
 )
+_FIELD = re.compile(r"(messages|tools|tool_choice|response_format|chat_template_kwargs)(\[\d+\]|\.\w+)*")
 _TYPES: dict[Dialect, dict[int, str]] = {
     "openai": {500: "server_error", 503: "server_error"},
     "anthropic": {
@@ -69,7 +72,8 @@ def as_http_error(error: BaseException) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, _CALLERS_FAULTS):
-        return HttpError(400, str(error))
+        field = _FIELD.match(str(error))
+        return HttpError(400, str(error), field and field[0])
     if isinstance(error, MemoryError):
         return HttpError(503, f"the server is out of memory: {error}")
     return HttpError(

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from itertools import product
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
@@ -119,9 +120,10 @@ def _biases(given: dict[str, Any] | list[list[Any]], vocab: Vocab) -> dict[int, 
         given = [[int(key) if re.fullmatch("-?[0-9]{1,30}", key) else key, bias] for key, bias in given.items()]
     biases: dict[int, float] = {}
     for pair in given:
-        token, bias = pair if len(pair) == 2 else (None, None)
-        if type(token) not in (int, str) or not (type(bias) in (int, float) or bias is False) or abs(bias or 0) > 1e30:
+        kinds = tuple(map(type, pair))
+        if kinds not in product((int, str), (int, float, bool)) or pair[1] is True or abs(pair[1]) > 1e30:
             raise ArgumentError(f"each entry is a token or a text, with a number or false, unlike {pair!r:.60}")
+        token, bias = pair
         for one in vocab.tokenize(token, False, False) if isinstance(token, str) else [vocab.checked(token)]:
             biases[one] = biases.get(one, 0.0) + (-math.inf if bias is False else bias)
     return biases

@@ -1,7 +1,9 @@
 """The loaded model, and how a request's fields become its jobs."""
 
+import re
 import time
 from collections.abc import Container, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,6 +14,7 @@ from pyllama.common.sampling import SamplingOptions
 from pyllama.core.adapters import Adapters, Lora
 from pyllama.core.grammar import ConstrainedSampler, Constraint, GrammarSampler
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler
+from pyllama.errors import ArgumentError
 
 from .errors import HttpError, blaming, invalid
 from .options import Generating, LoraScale
@@ -74,7 +77,10 @@ class Service:
         )
         template = choose_template(self.model, None, with_tools=True) if has_own else self.template
         format = ChatFormat(self.vocab, template, chatting.special_in_messages)
-        return format.prepare(replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses))
+        try:
+            return format.prepare(replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses))
+        except ArgumentError as error:
+            raise ArgumentError(re.sub("^arguments", "chat_template_kwargs", str(error))) from None
 
     def adapters_for(self, scales: list[LoraScale] | None, field: str = "lora") -> Adapters:
         """An adapter that is not in `scales` is off."""
@@ -129,7 +135,8 @@ class Service:
         if own and ask.constraint:
             raise invalid("grammar" if fields.grammar else "json_schema", "cannot be combined with tools or a format")
         constraint = own or ask.constraint or self.settings.replying.constraint
-        return constraint and GrammarSampler(self.vocab, constraint)
+        with blaming("grammar" if fields.grammar else "json_schema") if own else nullcontext():
+            return GrammarSampler(self.vocab, constraint) if constraint else None
 
     def _sampler(
         self, options: SamplingOptions, choice: int, prompt: list[int], rule: GrammarSampler | None

@@ -37,7 +37,8 @@ class DraftModel:
 
     def catch_up(self, texts: dict[int, list[int]], most: int) -> dict[int, list[int]]:
         """Of these tokens by sequence, those that can be continued now. One that lags reads a micro-batch instead."""
-        ready, size = {}, self._context.options.n_ubatch
+        ready: dict[int, list[int]] = {}
+        size = self._context.options.n_ubatch
         for sequence, tokens in texts.items():
             if len(tokens) + most > self._context.room:
                 continue

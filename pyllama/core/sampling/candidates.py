@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pyllama.core.sampling.ranking import largest
 from pyllama.core.sampling.sums import sum_in_order
-from pyllama.errors import ArgumentError, ComputeError
+from pyllama.errors import ArgumentError, ComputeError, NoCandidateError
 from pyllama.ggml.types import Array, Floats
 
 _FRESH: dict[int, tuple[NDArray[np.int32], Floats]] = {}  # the ids, and zeros, for each size of vocabulary
@@ -74,7 +74,7 @@ class Candidates:
         """The index of the largest logit, which is known to be usable."""
         index = int(self.logit.argmax()) if self.size else 0  # finds a NaN first
         if not self.size or self.logit.item(index) == -math.inf:
-            raise ComputeError("no token can be chosen: every one is banned")
+            raise NoCandidateError("no token can be chosen: every one is banned")
         if not math.isfinite(self.logit.item(index)):
             raise ComputeError(f"no token can be chosen: the logit of token {self.id[index]} is {self.logit[index]}")
         return index

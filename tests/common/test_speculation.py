@@ -1,0 +1,188 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import include_api as api
+from pyllama import Llama, LlamaPromptLookupDecoding
+from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
+from pyllama.common.generation.guesses import Guess
+from pyllama.common.generation.payoff import Clue, Costs
+from pyllama.common.generation.speculation import draft_context
+from pyllama.common.sampling import SamplingOptions
+from pyllama.core.grammar import Constraint, constrained
+from pyllama.ggml import GgmlType
+from tests.support import commands, engine, tiny
+
+SAMPLING = [{"temp": 0}, {"temp": 0.3}, {"temp": 0.2, "mirostat": 2}, {"temp": 0, "penalty_repeat": 1.2}]
+
+
+@pytest.fixture(scope="module")
+def rough_path(tmp_path_factory):
+    """The tiny model in fewer bits, so that it often agrees."""
+    return engine.tiny_gguf(tmp_path_factory.mktemp("rough"), type=GgmlType.Q4_0)
+
+
+@pytest.fixture
+def priced(monkeypatch):
+    """Costs that do not depend on the clock: 1 for a batch, more for each token, and little for the draft model."""
+
+    def price(each=0.02):
+        monkeypatch.setattr(Costs, "of", lambda self, size: 1 + each * (size - 1) if self in batches else 0.01)
+
+    batches, make = [], Engine.__init__
+
+    def opening(self, *arguments):
+        make(self, *arguments)
+        batches.append(self._speculator.costs)
+
+    monkeypatch.setattr(Engine, "__init__", opening)
+    price()
+    return price
+
+
+def opened(model, draft=None, lookup=None, most=16, **given):
+    params = api.llama_context_params(**given)
+    draft = draft and draft_context(engine.load(draft), params)
+    return Engine(api.llama_init_from_model(model, params), Speculation(most, lookup, draft))
+
+
+def asking(loop, prompt, limits, **options):
+    return Request(
+        prompt, SamplingOptions(seed=len(prompt), ignore_eos=True, **options).chain(loop.vocab), limits, odds=2
+    )
+
+
+def essence(reply):
+    return reply.tokens, reply.text, reply.odds, reply.ending
+
+
+@pytest.mark.parametrize("kind", ["draft", "lookup", "both"])
+@pytest.mark.parametrize("seed", range(3))
+def test_speculation_changes_no_token_however_crowded(tiny_model, rough_path, priced, kind, seed):
+    rng, sizes = random.Random(seed), {"n_ctx": 160, "n_seq_max": 3, "n_ubatch": 32}
+    loop = opened(tiny_model, kind != "lookup" and rough_path, ngram_lookup if kind != "draft" else None, **sizes)
+    plain = opened(tiny_model, most=0, **sizes)
+    asked = [
+        (
+            tiny.TOKENS[: rng.choice([3, 70])] + rng.choices(range(3, 9), k=rng.randint(1, 30)),
+            Limits(rng.randint(1, 140), rng.choice([(), ["e"]])),
+            rng.choice(SAMPLING),
+        )
+        for _ in range(8)
+    ]
+    replies, expected = (
+        each.run([asking(each, p, limits, **options) for p, limits, options in asked]) for each in (loop, plain)
+    )
+    assert list(map(essence, replies)) == list(map(essence, expected))
+    assert 0 < sum(reply.accepted for reply in replies) < sum(reply.drafted for reply in replies)
+
+
+def test_speculation_changes_no_token_across_a_context_shift(tiny_model, rough_path, priced):
+    loops = opened(tiny_model, rough_path, n_ctx=64), opened(tiny_model, n_ctx=64)
+    reply, expected = (loop.run([asking(loop, tiny.TOKENS[:20], Limits(200, keep=4), temp=0)])[0] for loop in loops)
+    assert (essence(reply), reply.was_shifted, reply.accepted > 20) == (essence(expected), True, True)
+
+
+def test_a_draft_model_that_is_the_model_is_always_right(tiny_model, tiny_path, priced):
+    loop = opened(tiny_model, tiny_path, most=4)
+    [reply] = loop.run([asking(loop, tiny.TOKENS[:20], Limits(101), temp=0)])
+    assert 70 < reply.accepted == reply.drafted <= 80
+
+
+@pytest.mark.parametrize(
+    ("is_right", "each", "drafted"), [(True, 0.02, range(85, 100)), (False, 0.3, range(12)), (True, 1.1, [0])]
+)
+def test_guesses_are_checked_only_while_they_pay(tiny_model, priced, is_right, each, drafted):
+    plain, prompt = opened(tiny_model), tiny.TOKENS[:9]
+    truth = prompt + plain.run([asking(plain, prompt, Limits(100), temp=0)])[0].tokens
+    priced(each)
+
+    def lookup(tokens, most):
+        return [Guess(token if is_right else token ^ 1, Clue("test", 0.6)) for token in truth[len(tokens) :][:most]]
+
+    loop = opened(tiny_model, lookup=lookup)
+    assert loop.run([asking(loop, prompt, Limits(100), temp=0)])[0].drafted in drafted
+
+
+def test_forced_text_is_drafted_and_stays_the_models_own_spelling(smol, priced):
+    rule = Constraint.gbnf(
+        'root ::= "The quick brown fox jumps over the lazy dog, " ("twice" | "once") ", and then sleeps."'
+    )
+
+    def run(most):
+        loop = opened(smol, most=most)
+        request = asking(loop, [504], Limits(), temp=0)
+        sampler = constrained(SamplingOptions(temp=0).chain(loop.vocab), loop.vocab, rule)
+        return loop.run([replace(request, sampler=sampler)])[0]
+
+    drafted, plain = run(16), run(0)
+    assert (essence(drafted), drafted.accepted >= 5, plain.drafted) == (essence(plain), True, 0)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], [4, 9, 2]),  # the longest match, and not the latest
+        ([1, 2, 7, 8, 9, 1, 2, 4, 5, 6, 1, 2], [4, 5, 6]),
+        ([0xD800, 0xDC00, 7, 0xD800, 0xDC00], [7, 0xD800, 0xDC00]),
+        ([5, 5, 5], [5, 5, 5]),
+        ([1, 2, 3, 1], []),
+        ([1], []),
+    ],
+)
+def test_ngram_lookup(tokens, expected):
+    assert [guess.token for guess in ngram_lookup(tokens, 3)] == expected
+
+
+def test_a_cost_is_its_least_sample_and_is_forgotten_in_time():
+    costs = Costs()
+    for size, seconds in ((1, 1.0), (1, 9.0), (4, 50.0)):
+        costs.note(size, seconds)
+    assert (costs.of(1), costs.of(4)) == (1, 50)
+    for _ in range(300):
+        costs.note(1, 1.0)
+    assert costs.of(4) < 4
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, smol_path):
+    with pytest.raises(api.ArgumentError, match="another vocabulary"):
+        opened(tiny_model, smol_path)
+
+
+def test_llama_takes_each_kind_of_draft_model(tiny_path, rough_path, priced):
+    def text(draft_model):
+        with Llama(tiny_path, draft_model=draft_model) as llama:
+            return llama("a b a b", max_tokens=40, temperature=0)["choices"][0]["text"]
+
+    seen = []
+    drafters = (
+        rough_path,
+        Llama(rough_path),
+        LlamaPromptLookupDecoding(),
+        lambda ids: seen.append(ids) or np.array([7]),
+    )
+    assert {text(drafter) for drafter in drafters} == {text(None)}
+    assert seen
+
+
+def test_llama_cli_drafts_and_prints_the_same(smol_path):
+    flags = (
+        "-m",
+        smol_path,
+        "-no-cnv",
+        "-p",
+        "one two three four five six; " * 4,
+        "-n",
+        48,
+        "--temp",
+        0,
+        "--show-timings",
+    )
+    plain, drafted = commands.run("llama-cli", *flags), commands.run("llama-cli", *flags, "--spec-type", "ngram-simple")
+    assert (drafted.stdout, b"Drafts accepted" in drafted.stderr, b"Drafts" in plain.stderr) == (
+        plain.stdout,
+        True,
+        False,
+    )

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from pyllama import Llama
+from tests.support.server import serving
+
+TEXTS = ["A cat sat on the mat.", "word " * 60, "Rain is forecast."]
+
+
+@pytest.fixture(scope="module")
+def encoder_path(from_hub):
+    return from_hub("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="module")
+def encoder(encoder_path):
+    with serving("-m", encoder_path, "--embeddings", "-b", 16, "-ub", 16) as server:
+        yield server
+
+
+def vectors(server, texts, **fields):
+    return np.array([one.embedding for one in server.openai().embeddings.create(model="m", input=texts, **fields).data])
+
+
+def test_inputs_longer_than_the_batch_give_together_what_each_gives_alone(encoder, encoder_path):
+    together = vectors(encoder, TEXTS)
+    np.testing.assert_array_equal(together, np.concatenate([vectors(encoder, text) for text in TEXTS]))
+    np.testing.assert_array_equal(together, vectors(encoder, TEXTS, encoding_format="float"))
+    with Llama(encoder_path, embedding=True) as llama:
+        np.testing.assert_allclose(together, llama.embed(TEXTS, normalize=True), atol=1e-6)
+
+
+def test_fewer_dimensions_are_the_first_ones_at_unit_length(encoder):
+    whole, short = vectors(encoder, TEXTS[0])[0], vectors(encoder, TEXTS[0], dimensions=16)[0]
+    np.testing.assert_allclose(short, whole[:16] / np.linalg.norm(whole[:16]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "status", "words"),
+    [
+        ("/v1/embeddings", {"input": ["a", "word " * 600]}, 400, "input[1]: the prompt is too long: 602 tokens > 512"),
+        ("/v1/embeddings", {"input": ""}, 400, "input: cannot be empty"),
+        ("/v1/embeddings", {"input": []}, 400, "input:"),
+        ("/v1/embeddings", {"input": [[1, 999999]]}, 400, "input[0]:"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 385}, 400, "dimensions:"),
+        ("/v1/completions", {"prompt": "a"}, 400, "cannot generate"),
+        ("/rerank", {"query": "a", "documents": ["b"]}, 501, "cannot rank"),
+    ],
+)
+def test_refusals(encoder, path, fields, status, words):
+    assert words in encoder.refusal(path, status, **fields)["message"]
+
+
+def test_a_generative_model_gives_the_mean_of_its_tokens(tiny_server):
+    [native] = tiny_server.post("/embedding", content=[5, 6, 7])
+    mean = np.mean(native["embedding"], axis=0)
+    assert len(native["embedding"]) == 3
+    np.testing.assert_allclose(vectors(tiny_server, [5, 6, 7])[0], mean / np.linalg.norm(mean), atol=1e-6)
+
+
+def test_documents_are_ranked_best_first(from_hub):
+    documents = ["Bananas are yellow.", "Berlin has 3.7 million people.", "Berlin has many museums."]
+    with serving("-m", from_hub("cross-encoder/ms-marco-MiniLM-L6-v2"), "--reranking") as server:
+        results = server.post("/v1/rerank", query="How many people live in Berlin?", documents=documents, top_n=2)[
+            "results"
+        ]
+        best = server.post("/rerank", query="How many people live in Berlin?", texts=documents, return_text=True)[0]
+    assert [result["index"] for result in results] == [1, 2]
+    assert best == {"index": 1, "score": results[0]["relevance_score"], "text": documents[1]}
