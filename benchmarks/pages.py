@@ -1,12 +1,20 @@
 """Puts results into the docs."""
 
+import argparse
 import re
 from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
+from pyllama.backends.cpu.host import cpu_name
+from pyllama.backends.cpu.isa import choose_isa
+
 DOCS = Path(__file__).parents[1] / "docs"
 _COLOURS = ("#2f6fbd", "#e09a2b")
+
+
+def setting(args: argparse.Namespace) -> str:
+    return f"{cpu_name()}, {choose_isa().name} kernels, {args.threads} threads, {args.rounds} rounds."
 
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int = 1) -> str:

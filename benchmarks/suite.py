@@ -12,7 +12,6 @@ from pathlib import Path
 import pyllama
 from benchmarks import engines, files, pages, startup
 from pyllama.backends.cpu.host import cpu_name
-from pyllama.backends.cpu.isa import choose_isa
 from pyllama.backends.cpu.limits import read_limit
 
 USUAL = ("pp512", "tg64")
@@ -110,11 +109,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=SECTIONS, action="append", help="measure only this section")
     args = parser.parse_args()
-    setting = f"{cpu_name()}, {choose_isa().name} kernels, {args.threads} threads, {args.rounds} rounds."
     for name in args.only or SECTIONS:
         text = SECTIONS[name](args)
         print(text, flush=True)
-        pages.replace_section("performance.md", name, f"{setting}\n\n{text}")
+        pages.replace_section("performance.md", name, f"{pages.setting(args)}\n\n{text}")
 
 
 if __name__ == "__main__":
