@@ -19,7 +19,8 @@ def encoder(encoder_path):
 
 
 def vectors(server, texts, **fields):
-    return np.array([one.embedding for one in server.openai().embeddings.create(model="m", input=texts, **fields).data])
+    client = server.openai(is_strict="encoding_format" in fields)  # its default, base64, is not in its own type
+    return np.array([one.embedding for one in client.embeddings.create(model="m", input=texts, **fields).data])
 
 
 def test_inputs_longer_than_the_batch_give_together_what_each_gives_alone(encoder, encoder_path):

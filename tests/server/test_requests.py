@@ -11,14 +11,21 @@ def _chat_text(reply):
     return reply["choices"][0]["message"]["content"]
 
 
+def _output_text(reply):
+    return [item["content"] for item in reply["output"]]
+
+
 ROUTES = {  # the least that each needs, and where its text is
     "/v1/chat/completions": ({"messages": ASKING, "max_tokens": 100}, _chat_text),
     "/v1/completions": ({"prompt": "a story", "max_tokens": 100}, lambda reply: reply["choices"][0]["text"]),
+    "/v1/responses": ({"input": ASKING, "max_output_tokens": 100}, _output_text),
+    "/v1/messages": ({"model": "any", "messages": ASKING, "max_tokens": 100}, lambda reply: reply["content"]),
+    "/completion": ({"prompt": "a story", "n_predict": 100}, lambda reply: reply["content"]),
 }
 PLAIN = {"seed": 1, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
 LOOPING = {"temperature": 0, "logit_bias": {"70": 8, "71": 8}}
 DRY = LOOPING | {"dry_multiplier": 0.1, "dry_base": 1.1}
-ADAPTIVE = {"samplers": ["adaptive_p"], "adaptive_target": 0.05}
+ADAPTIVE = {"samplers": ["top_k", "adaptive_p"], "top_k": 3, "adaptive_target": 0.35}
 OPTIONS = {  # a value, and what makes it matter
     "seed": (2, {}),
     "temperature": (0.2, {}),
@@ -41,7 +48,7 @@ OPTIONS = {  # a value, and what makes it matter
     "dry_allowed_length": (200, DRY | {"dry_multiplier": 50}),
     "dry_penalty_last_n": (1, DRY | {"dry_multiplier": 50}),
     "dry_sequence_breakers": ([chr(code) for code in range(32, 127)], DRY | {"dry_multiplier": 50}),
-    "adaptive_target": (0.001, ADAPTIVE),
+    "adaptive_target": (0.9, ADAPTIVE),
     "adaptive_decay": (0.0, ADAPTIVE),
     "mirostat": (2, {"mirostat_tau": 2}),
     "mirostat_tau": (1, {"mirostat": 2}),

@@ -52,12 +52,16 @@ class Server:
         assert response.status_code == 200, response.text
         return [json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")]
 
-    def openai(self, key="none"):
+    def openai(self, key="none", is_strict=True):
         import openai
 
         client = openai.DefaultHttpxClient(trust_env=False)
         return openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=client, _strict_response_validation=True
+            base_url=f"{self.url}/v1",
+            api_key=key,
+            max_retries=0,
+            http_client=client,
+            _strict_response_validation=is_strict,
         )
 
     def anthropic(self, key="none"):
