@@ -105,6 +105,9 @@ class Generating(Fields):
                 raise invalid(field, str(error).removeprefix(f"{option} ")) from None
         return options
 
+    def switches(self) -> dict[str, bool]:
+        return {"stream": self.stream, "timings_per_token": self.timings_per_token}
+
     def constraint(self) -> Constraint | None:
         if self.grammar and self.json_schema is not None:
             raise HttpError(400, "give either grammar or json_schema, not both", "json_schema")

@@ -23,13 +23,15 @@ def several(given: Prompt, field: str) -> list[Prompt]:
     return given
 
 
-def tokens_of(vocab: Vocab, prompt: Prompt, field: str, opening: Callable[[str], list[int]]) -> list[int]:
+def tokens_of(
+    vocab: Vocab, prompt: Prompt, field: str, opening: Callable[[str], list[int]], parse_special: bool = True
+) -> list[int]:
     """`opening` tokenizes a text that comes first, and so decides on BOS."""
     tokens: list[int] = []
     with blaming(field):
         for at, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
             if isinstance(part, str):
-                tokens += vocab.tokenize(part, False, True) if at else opening(part)
+                tokens += vocab.tokenize(part, False, parse_special) if at else opening(part)
             elif type(part) is int:
                 tokens.append(vocab.checked(part))
             else:

@@ -1,11 +1,14 @@
 """The loaded model, and how a request's fields become its jobs."""
 
+import itertools
 import re
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from pyllama.api.context import core_context, llama_context
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
@@ -37,11 +40,20 @@ class Ask:
     shown: Container[int] = ()
     odds: int | None = None
     prompt_odds: bool = False
+    adjust: Callable[[Request], Request] | None = None  # given each reply's request, last of all
 
     @classmethod
     def of_chat(cls, prompt: ChatPrompt, field: str, max_tokens: int | None, stops: Sequence[str] = ()) -> "Ask":
         stops = [*stops, *prompt.stops]
         return cls([prompt.tokens], field, max_tokens, stops, constraint=prompt.constraint, shown=prompt.shown)
+
+
+class Task(NamedTuple):
+    """What is reported of a job, and its request does not say."""
+
+    id: int
+    sampling: SamplingOptions
+    switches: dict[str, bool]
 
 
 class Service:
@@ -52,6 +64,8 @@ class Service:
         self.engine, self.model, self.vocab = worker.engine, self.context.model, worker.engine.vocab
         self.name, self.started = settings.names[0], int(time.time())
         self.adapters = self.context.adapters  # for requests from now on that name none
+        self.tasks: WeakKeyDictionary[Job, Task] = WeakKeyDictionary()
+        self._task_ids = itertools.count()
 
     @cached_property
     def template(self) -> str:
@@ -120,7 +134,8 @@ class Service:
                     most_drafted=fields.most_drafted,
                 )
                 with blaming(ask.field):
-                    jobs.append(self.engine.job(request))
+                    jobs.append(self.engine.job(ask.adjust(request) if ask.adjust else request))
+                self.tasks[jobs[-1]] = Task(next(self._task_ids), sampling, fields.switches())
         return jobs
 
     def require_room(self, tokens: Sequence[int], field: str) -> None:

@@ -67,6 +67,7 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.totals = engine, Totals()
         self.is_stopping = False
+        self.last_jobs: dict[int, Job] = {}  # by the slot that each ended in
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # safe in a signal handler
         self._watched: dict[Job, Watch] = {}
 
@@ -77,12 +78,14 @@ class Worker:
 
         self._post(submit)
 
-    async def do(self, work: Callable[[], T]) -> T:
-        """Call `work` between two batches, unless the caller has been cancelled by then."""
+    async def do(self, work: Callable[[], T], once: Callable[[], bool] = lambda: True) -> T:
+        """Call `work` between two batches, the first time that `once` holds, unless the caller has been cancelled."""
         future: Future[Any] = Future()
 
         def call() -> None:
-            if future.set_running_or_notify_cancel():
+            if not (future.cancelled() or self.is_stopping or once()):
+                self._inbox.put(call)
+            elif future.set_running_or_notify_cancel():
                 try:
                     if self.is_stopping:
                         raise shutting_down()
@@ -134,6 +137,7 @@ class Worker:
             self.engine.schedule.retire(self.engine.era)  # so that a client that has its reply sees its slot free
         for job in ended:
             self.totals.add(job)
+            self.last_jobs[job.reply.slot] = job
             del self._watched[job]
         if changed:
             with suppress(RuntimeError):  # the loop has closed

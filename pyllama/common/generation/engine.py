@@ -30,7 +30,8 @@ class Engine:
         self.era = 0  # jobs of an earlier one are cancelled
         self.slots = Slots(ctx)
         self.schedule = Schedule(self._context, self.slots, is_continuous)
-        self._speculator = Speculator(speculation or Speculation(), self.vocab)
+        self.speculation = speculation or Speculation()
+        self._speculator = Speculator(self.speculation, self.vocab)
 
     def job(self, request: Request) -> Job:
         """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""

@@ -1,5 +1,7 @@
 """One module for each family of routes."""
 
-from . import chat, completions, embeddings, status
+from . import chat, completions, embeddings, lora, metrics, slots, status, tokens
 
-ROUTES = [route for module in (chat, completions, embeddings, status) for route in module.ROUTES]
+_MODULES = (chat, completions, embeddings, lora, metrics, slots, status, tokens)
+
+ROUTES = [route for module in _MODULES for route in module.ROUTES]

@@ -1,10 +1,128 @@
-"""What the server says of itself and its model."""
+"""What the server says of itself and its model. Nothing here waits for the engine's thread."""
 
-from ..call import Call, Outcome, Route
+from datetime import UTC, datetime
+
+import pyllama
+from pyllama.api.context import llama_get_model
+from pyllama.api.model import llama_model_get_vocab
+from pyllama.api.vocab import llama_vocab_type
+from pyllama.common.chat.traits import Traits, tool_traits_of, traits_of
+from pyllama.errors import TemplateError
+
+from ..call import Call, Outcome, Route, aside
+from ..errors import HttpError, Json
+from ..service import Service
+from .params import default_params
 
 
 async def health(_: Call) -> Outcome:
     return {"status": "ok"}
 
 
-ROUTES = [Route("GET", "/health /v1/health", health)]
+def _abilities(template: str) -> Json:
+    """What the template itself can show. Tools work without it, written into ordinary messages."""
+    traits: Traits | None
+    try:
+        traits, tools = traits_of(template), tool_traits_of(template)
+    except TemplateError:
+        traits = tools = None
+    found = {
+        "string_content": traits and not traits.wants_parts,
+        "typed_content": traits and traits.wants_parts,
+        "system_role": traits and traits.has_system,
+        "tools": tools and tools.lists_tools,
+        "tool_calls": tools,
+        "parallel_tool_calls": tools and tools.has_parallel,
+        "object_arguments": tools and not tools.wants_text,
+        "preserve_reasoning": traits and "reasoning_content" in template,
+    }
+    return {f"supports_{name}": bool(value) for name, value in found.items()}
+
+
+def _props(service: Service, has_page: bool) -> Json:
+    settings, vocab = service.settings, service.vocab
+    template = service.template if service.model.architecture.generates else ""
+    ends = {"bos_token": vocab.bos, "eos_token": vocab.eos}
+    return {
+        "default_generation_settings": {"params": default_params(service), "n_ctx": service.context.room},
+        "total_slots": len(service.engine.slots.all),
+        "model_alias": service.name,
+        "model_path": str(settings.model_path),
+        "modalities": {"vision": False, "audio": False},
+        "endpoint_slots": settings.has_slots,
+        "endpoint_props": False,
+        "endpoint_metrics": settings.has_metrics,
+        "ui": has_page,
+        "ui_settings": {},
+        "webui": has_page,
+        "webui_settings": {},
+        "chat_template": template,
+        "chat_template_caps": _abilities(template),
+        **{name: vocab.piece(end, True).decode(errors="replace") if end >= 0 else "" for name, end in ends.items()},
+        "build_info": f"pyllama-{pyllama.__version__}",
+        "is_sleeping": False,
+        "cors_proxy_enabled": False,
+    }
+
+
+async def props(call: Call) -> Outcome:
+    has_page = any(route.path == "/" for route in call.request.app.routes)
+    return await aside(lambda: _props(call.service, has_page))
+
+
+async def change_props(_: Call) -> Outcome:
+    raise HttpError(501, "this server does not support changing global properties")
+
+
+def _model(service: Service, name: str) -> Json:
+    """OpenAI's fields, Anthropic's and llama.cpp's, which do not clash."""
+    model, room = service.model, service.context.room
+    meta = {
+        "vocab_type": llama_vocab_type(llama_model_get_vocab(llama_get_model(service.ctx))),
+        "n_vocab": len(service.vocab),
+        "n_ctx": room,
+        "n_ctx_train": model.hparams.n_ctx_train,
+        "n_embd": model.hparams.n_embd,
+        "n_params": model.n_params,
+        "size": model.nbytes,
+    }
+    since = datetime.fromtimestamp(service.started, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return (
+        {"id": name, "object": "model", "created": service.started, "owned_by": "pyllama"}
+        | {"type": "model", "display_name": name, "created_at": since, "lifecycle": "active", "max_input_tokens": room}
+        | {"aliases": list(service.settings.names), "tags": [], "meta": meta}
+    )
+
+
+def _as_ollama_lists_it(service: Service) -> Json:
+    details = dict.fromkeys(("parent_model", "family", "parameter_size", "quantization_level"), "")
+    return dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), "") | {
+        "name": service.name,
+        "model": service.name,
+        "type": "model",
+        "tags": [""],
+        "capabilities": ["completion" if service.model.architecture.generates else "embedding"],
+        "details": details | {"format": "gguf", "families": [""]},
+    }
+
+
+async def models(call: Call) -> Outcome:
+    service = call.service
+    page = {"has_more": False, "first_id": service.name, "last_id": service.name}
+    return {"object": "list", "data": [_model(service, service.name)], "models": [_as_ollama_lists_it(service)]} | page
+
+
+async def one_model(call: Call) -> Outcome:
+    service, name = call.service, call.request.path_params["name"]
+    if name not in service.settings.names:
+        raise HttpError(404, f"there is no model {name!r:.100}; this server's is {service.name!r}", "model")
+    return _model(service, name)
+
+
+ROUTES = [
+    Route("GET", "/health /v1/health", health),
+    Route("GET", "/props", props),
+    Route("POST", "/props", change_props),
+    Route("GET", "/models /v1/models", models),
+    Route("GET", "/models/{name:path} /v1/models/{name:path}", one_model),
+]
