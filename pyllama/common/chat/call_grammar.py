@@ -1,5 +1,6 @@
 """The grammar of calls to a request's functions, in any of the syntaxes."""
 
+import logging
 from typing import Any
 
 from pyllama.common.chat import schemas
@@ -10,6 +11,8 @@ from pyllama.common.chat.syntaxes import HARMONY, PYTHON_WORDS, Syntax, as_json
 from pyllama.core.grammar import lark_json
 from pyllama.errors import GrammarError
 
+log = logging.getLogger(__name__)
+
 _ID = "/[a-zA-Z0-9]{9}/"
 _TAG_NAME = r'/[^<>"\n]+/'
 _CONTENT_TYPES = ("", " json", f"{marks.CONSTRAIN}json", f" {marks.CONSTRAIN}json", f" {marks.CONSTRAIN} json")
@@ -18,10 +21,12 @@ _CONTENT_TYPES = ("", " json", f"{marks.CONSTRAIN}json", f" {marks.CONSTRAIN}jso
 class CallGrammar:
     def __init__(self, lark: Lark, syntax: Syntax, demands: Demands) -> None:
         self._lark, self._syntax, self._demands = lark, syntax, demands
+        self._schemas: dict[str, Json] = {}
         bodies = []
         for name, schema in demands.functions.items():
             try:
-                bodies.append(self._body(name, schemas.closed(schema)))
+                self._schemas[name] = schemas.closed(_enforceable(name, schema) if name in demands.lenient else schema)
+                bodies.append(self._body(name, self._schemas[name]))
             except GrammarError as error:
                 raise GrammarError(f"the parameters of the tool {name!r}: {error}") from None
         self.body = lark.rule(either(bodies))  # a call, without its start and end
@@ -39,10 +44,10 @@ class CallGrammar:
     def as_json(self) -> str:
         """A bare call in JSON's own lexemes, so that an answer in JSON can begin as it does."""
         options = []
-        for name, schema in self._demands.functions.items():
+        for name, schema in self._schemas.items():
             fields = {"name": {"const": name}, self._syntax.key: {"$ref": "#"}}
             call = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-            options.append(self._json(call, schemas.closed(schema)))
+            options.append(self._json(call, schema))
         return either(options)
 
     def _json(self, schema: Any, root: Json) -> str:
@@ -96,6 +101,15 @@ class CallGrammar:
             value = either([self._json({"anyOf": others}, root), *map(quoted, spelled)])
             forms.append(after(tags.before_json, f"{value} {lark.markup(tags.end)}"))
         return lark.rule(f'{name} {either(forms)} "\\n"')
+
+
+def _enforceable(name: str, schema: Json) -> Json:
+    try:
+        lark_json(schemas.closed(schema))
+    except GrammarError as error:
+        log.warning("calls to %s are held to only part of its schema: %s", name, error)
+        return schemas.loosened(schema)
+    return schema
 
 
 def object_heads(syntax: Syntax, name: str) -> list[str]:

@@ -8,6 +8,7 @@ from pyllama.common.chat.adapt import adapted, completed
 from pyllama.common.chat.disguise import guarded, is_control, trusted
 from pyllama.common.chat.grammar import reply_constraint
 from pyllama.common.chat.parser import ReplyParser
+from pyllama.common.chat.prefill import Prefill, earlier, require_continuable
 from pyllama.common.chat.request import ChatRequest, Conversation, Demands, checked
 from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, THOUGHTS, ReplyForm
 from pyllama.common.chat.templates import compiled
@@ -16,7 +17,7 @@ from pyllama.core.chat_budget import TemplateLimitError
 from pyllama.core.grammar import Constraint
 from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.core.tokenizer.vocab import Fragment, Vocab
-from pyllama.errors import TemplateError
+from pyllama.errors import ArgumentError, TemplateError
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class ChatFormat:
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         vocab = self._vocab
         chat, demands = checked(request)
+        last = chat.messages[-1]
+        if request.continue_final_message:
+            require_continuable(chat.messages)
+            chat, request = earlier(chat), replace(request, add_generation_prompt=True)
         has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
         native = tool_traits_of(self._template) if chat.tools or has_calls else None
         if demands.choice == "none" and not (native and native.lists_tools):
@@ -59,14 +64,23 @@ class ChatFormat:
         # A model that was never taught to call tools would not know when to stop.
         demands = replace(demands, parallel=demands.parallel and native is not None and native.has_parallel)
 
+        def written(chat: Conversation, prompt: bool) -> str:
+            return self._text(chat, native, replace(request, add_generation_prompt=prompt))
+
+        prefill = Prefill.of(last, self._form(written(chat, True), request)) if request.continue_final_message else None
+        if prefill and prefill.content.strip() and demands.schema is not None:
+            raise ArgumentError("response_format cannot constrain an answer that the last message has begun")
+        chat = prefill.added_to(chat) if prefill else chat
+
         def render(chat: Conversation) -> str:
-            return self._text(chat, native, request)
+            return prefill.text(chat, written) if prefill else written(chat, request.add_generation_prompt)
 
         if self._special_in_messages:
             text, fragments = trusted(vocab, render(chat))
         else:
             text, fragments = guarded(vocab, self._template, chat, render)
-        form = replace(self._form(text, request), syntax=(native.syntax if native else HERMES) if chat.tools else None)
+        form = prefill.form if prefill else self._form(text, request)
+        form = replace(form, syntax=(native.syntax if native else HERMES) if chat.tools else None)
         stops = self._stops()
         spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
         shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.endings

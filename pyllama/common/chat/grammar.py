@@ -43,18 +43,22 @@ class _ReplyGrammar:
     def channels(self) -> str:
         lark, demands = self._lark, self._demands
         text = without([marks.END_OF_MESSAGE])
+        body = lark.until(text, marks.END_OF_MESSAGE + marks.NEXT_MESSAGE)
 
         def message(channel: str) -> str:
-            body = lark.until(text, marks.END_OF_MESSAGE + marks.NEXT_MESSAGE)
             return f"({lark.markup(marks.CHANNEL + channel + marks.BODY)} {body})?"
 
         calls = [self._calls.body] if self._calls and self._form.syntax is HARMONY else []
+        if self._form.continues == "answer":
+            called = [f"{body} {call}" for call in calls]
+            return either(called if calls and demands.choice == "required" else [*called, self._answer(text, "")])
         preamble = message("commentary") if calls and demands.choice == "auto" else ""
         options = calls
         if not calls or demands.choice == "auto":
             headers = [f"{marks.CHANNEL}final{kind}{marks.BODY}" for kind in ("", f" {marks.CONSTRAIN}json")]
             options = [*calls, f"{either(map(lark.markup, headers))} {self._answer(text, '')}"]
-        return f"{message('analysis') if self._form.may_think else ''} {preamble} {either(options)}"
+        analysis = body if self._form.continues else message("analysis") if self._form.may_think else ""
+        return f"{analysis} {preamble} {either(options)}"
 
     def _answer(self, text: str, gap: str) -> str:
         """`text` is what a free answer may be, and `gap` the white space before any other."""
@@ -64,14 +68,14 @@ class _ReplyGrammar:
         options = [f"{gap} {self._json}"] if self._json and self._demands.choice != "required" else []
         if syntax and syntax is not HARMONY:
             text = without([syntax.marker], text)
-            if syntax.is_bare:
+            if self._form.has_bare_calls:
                 text = _not_starting(text, [h for name in self._demands.functions for h in object_heads(syntax, name)])
         if is_free:
             options.append(lark.terminal(text))
         if syntax and calls:
             lead = lark.until(text, syntax.marker) if is_free else f"{gap} {lark.markup(syntax.marker)}"
             options.append(f"{lead} {calls.after_marker()}")
-            if syntax.is_bare:
+            if self._form.has_bare_calls:
                 options.append(f"{gap} {calls.as_json() if self._json else calls.body}")
         return either(options)
 

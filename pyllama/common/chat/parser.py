@@ -27,7 +27,8 @@ class ReplyParser:
         self._form, self._functions = form, functions
         self._reader, self._draft = Reader(), Draft()
         self._content, self._reasoning = Prose(self._draft, "content"), Prose(self._draft, "reasoning_content")
-        self._reasoning.trim_start()
+        if not form.continues:
+            self._reasoning.trim_start()
         self._syntax = form.syntax if functions else None
         self._steps = self._reply()
 
@@ -54,14 +55,16 @@ class ReplyParser:
 
     def _thought(self, thought: Thought) -> Step[None]:
         reader = self._reader
-        lead = (yield from reader.spaces()) + (start := (yield from reader.skips(thought.start)))
+        lead = start = ""
+        if not self._form.continues:
+            lead = (yield from reader.spaces()) + (start := (yield from reader.skips(thought.start)))
         if not start and not self._form.is_thinking:
             self._content(lead)
         elif self._form.parse_reasoning:
             reader.take(len((yield from reader.until([thought.end], self._reasoning))))
             self._content.trim_start()
         else:
-            self._content(lead if start else thought.start + lead)
+            self._content(lead if start or self._form.continues else thought.start + lead)
             self._content(reader.take(len((yield from reader.until([thought.end], self._content)))))
 
     def _answer(self, ends: Sequence[str]) -> Step[None]:
@@ -71,7 +74,7 @@ class ReplyParser:
             yield from reader.until(ends, self._verbatim)
             return
         self._content((yield from reader.spaces()))
-        is_at_call = syntax.is_bare and (yield from reader.peek()) == "{"
+        is_at_call = self._form.has_bare_calls and (yield from reader.peek()) == "{"
         while is_at_call or (yield from reader.until([syntax.marker, *ends], self._content)) == syntax.marker:
             is_at_call = False
             reader.tape.clear()
@@ -87,6 +90,8 @@ class ReplyParser:
 
     def _channels(self) -> Step[None]:
         reader = self._reader
+        if self._form.continues:
+            yield from self._body({"channel": "analysis" if self._form.is_thinking else "final"})
         while True:
             reader.tape.clear()
             yield from reader.skips(marks.NEXT_MESSAGE)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
@@ -31,6 +31,8 @@ class ChatRequest:
     add_generation_prompt: bool = True
     reasoning: bool | None = None  # sets enable_thinking
     parse_reasoning: bool = True  # if false, reasoning stays in the content
+    continue_final_message: bool = False  # the reply goes on from the assistant's last message
+    lenient_tools: Collection[str] = ()  # whose schemas are followed in part, if they cannot be in full
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,11 @@ class Demands:
     choice: Choice
     parallel: bool
     schema: Json | None  # of an answer
+    lenient: Collection[str] = ()  # of the functions
 
 
 def checked(request: ChatRequest) -> tuple[Conversation, Demands]:
-    for name in ("parallel_tool_calls", "add_generation_prompt", "parse_reasoning"):
+    for name in ("parallel_tool_calls", "add_generation_prompt", "parse_reasoning", "continue_final_message"):
         _typed(getattr(request, name), bool, name)
     tools = _typed(_plain(request.tools or [], "tools"), list, "tools")
     functions = _functions(tools)
@@ -68,7 +71,7 @@ def checked(request: ChatRequest) -> tuple[Conversation, Demands]:
     if choice == "required" and not functions:
         raise ArgumentError("tool_choice is 'required', but there are no tools")
     schema = _answer_schema(_plain(request.response_format, "response_format"))
-    demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema)
+    demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema, request.lenient_tools)
     return Conversation(_messages(request.messages), tools, _variables(request)), demands
 
 

@@ -1,5 +1,6 @@
 """What the parser and the grammar need to know of a function's JSON Schema."""
 
+from collections.abc import Callable
 from typing import Any
 
 from pyllama.common.chat.request import Json
@@ -9,6 +10,10 @@ ANY_TYPE = frozenset([*_TYPES.values(), "object"])
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAME_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 _MOST_REFERENCES = 32
+_HARD_KEYWORDS = (
+    *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties", "format"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "pattern", "minProperties", "multipleOf"),
+)
 
 
 def type_of(value: object) -> str:
@@ -81,14 +86,30 @@ def standing_alone(schema: Any, root: Json) -> Any:
     return schema if moved == schema else {**moved, "$defs": {"root": _moved(root)}}
 
 
-def _moved(value: Any, holds_names: bool = False) -> Any:
+def _moved(value: Any) -> Any:
+    def move(schema: Json) -> Json:
+        is_local = str(schema.get("$ref")).startswith("#")
+        moved = {"$ref": "#/$defs/root" + schema["$ref"][1:]} if is_local else {}
+        return {k: v for k, v in schema.items() if k != "$id"} | moved
+
+    return _changed(value, move)
+
+
+def loosened(root: Json) -> Json:
+    """Without the keywords that a grammar cannot always enforce."""
+
+    def loosen(schema: Json) -> Json:
+        return {"anyOf" if k == "oneOf" else k: v for k, v in schema.items() if k not in _HARD_KEYWORDS}
+
+    return dict(_changed(root, loosen))
+
+
+def _changed(value: Any, change: Callable[[Json], Json], holds_names: bool = False) -> Any:
+    """With `change` made to every schema in it."""
     if isinstance(value, list):
-        return [_moved(item) for item in value]
+        return [_changed(item, change) for item in value]
     if not isinstance(value, dict):
         return value
     if holds_names:
-        return {name: _moved(schema) for name, schema in value.items()}
-    moved = {k: v if k in _DATA_KEYWORDS else _moved(v, k in _NAME_KEYWORDS) for k, v in value.items() if k != "$id"}
-    if str(value.get("$ref")).startswith("#"):
-        moved["$ref"] = "#/$defs/root" + value["$ref"][1:]
-    return moved
+        return {name: _changed(schema, change) for name, schema in value.items()}
+    return change({k: v if k in _DATA_KEYWORDS else _changed(v, change, k in _NAME_KEYWORDS) for k, v in value.items()})

@@ -146,6 +146,7 @@ THOUGHTS = (
 # A Harmony reply is a series of messages, each a header and a body. The prompt ends within the first header.
 NEXT_MESSAGE, CHANNEL, CONSTRAIN, BODY = "<|start|>assistant", "<|channel|>", "<|constrain|>", "<|message|>"
 END_OF_MESSAGE, END_OF_CALL, END_OF_ANSWER = "<|end|>", "<|call|>", "<|return|>"
+ANALYSIS = Thought(f"{CHANNEL}analysis{BODY}", END_OF_MESSAGE)
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,11 @@ class ReplyForm:
     may_think: bool = True  # under a constraint
     has_channels: bool = False  # Harmony
     parse_reasoning: bool = True
+    continues: Literal["reasoning", "answer"] | None = None  # the prompt ends in the middle of it
+
+    @property
+    def has_bare_calls(self) -> bool:
+        return self.syntax is not None and self.syntax.is_bare and self.continues != "answer"
 
     @property
     def markup(self) -> list[str]:

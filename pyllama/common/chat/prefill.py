@@ -1,0 +1,101 @@
+"""Continues the assistant's last message, where a new turn would begin."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from pyllama.common.chat import syntaxes as marks
+from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
+from pyllama.common.chat.syntaxes import ReplyForm
+from pyllama.core.chat_budget import TemplateLimitError
+from pyllama.errors import ArgumentError, TemplateError
+
+Render = Callable[[Conversation, bool], str]  # with the start of the assistant's turn, or without
+
+
+def earlier(chat: Conversation) -> Conversation:
+    """Without the message that is continued."""
+    return replace(chat, messages=chat.messages[:-1])
+
+
+def require_continuable(messages: list[Json]) -> None:
+    where = f"messages[{len(messages) - 1}]"
+    if messages[-1]["role"] != "assistant":
+        raise ArgumentError(f"continue_final_message needs the assistant's message last, but {where} is not")
+    if "tool_calls" in messages[-1]:
+        raise ArgumentError(f"{where} calls tools, so it cannot be continued")
+    if len(messages) == 1:
+        raise ArgumentError(f"{where} cannot be continued, because no message comes before it")
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """What the reply has so far. `turn` is the form that a new turn would have."""
+
+    turn: ReplyForm
+    reasoning: str
+    content: str
+    is_answering: bool
+    has_tags: bool  # the caller wrote the reasoning's tags, and the layout around them
+
+    @classmethod
+    def of(cls, message: Json, turn: ReplyForm) -> "Prefill | None":
+        """None if there is nothing that this template could continue."""
+        content, thought = message["content"], turn.thought
+        if thought and content.lstrip().startswith(thought.start):
+            reasoning, end, content = content.lstrip().removeprefix(thought.start).partition(thought.end)
+            return cls(turn, reasoning, content, bool(end), True)
+        reasoning = next((message[key] for key in REASONING_KEYS if key in message), "")
+        if content or (reasoning and (thought or turn.has_channels)):
+            return cls(turn, reasoning, content, bool(content), False)
+        return None
+
+    @property
+    def form(self) -> ReplyForm:
+        if self.is_answering:
+            return replace(self.turn, thought=None, is_thinking=False, continues="answer")
+        return replace(self.turn, is_thinking=True, continues="reasoning")
+
+    def added_to(self, chat: Conversation) -> Conversation:
+        """Its text travels with the other messages, so that control tokens in it stay text too."""
+        message = {"role": "assistant", "content": self.content}
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return replace(chat, messages=[*chat.messages, message | reasoning])
+
+    def text(self, chat: Conversation, render: Render) -> str:
+        """The template writes an answer itself, unless the prompt would then lose part of a new turn's."""
+        opening, message = render(earlier(chat), True), chat.messages[-1]
+        if self.is_answering and not self.has_tags:
+            whole = _up_to_end_of_content(chat, render)
+            if whole.startswith(opening):
+                return whole
+        return self._with_reasoning(opening, message.get("reasoning_content", "")) + str(message["content"])
+
+    def _with_reasoning(self, opening: str, reasoning: str) -> str:
+        turn = self.turn
+        if turn.has_channels and self.is_answering:
+            analysis = reasoning and marks.ANALYSIS.start + reasoning + marks.ANALYSIS.end + marks.NEXT_MESSAGE
+            return f"{opening}{analysis}{marks.CHANNEL}final{marks.BODY}"
+        if turn.has_channels:
+            return opening + marks.ANALYSIS.start + reasoning
+        if turn.thought is None or not (turn.is_thinking or reasoning or self.has_tags):
+            return opening
+        start, end = turn.thought
+        if not turn.is_thinking:
+            opening += start
+        elif self.has_tags and reasoning[:1].isspace():
+            opening = opening.rstrip()
+        return opening + reasoning + end * self.is_answering
+
+
+def _up_to_end_of_content(chat: Conversation, render: Render) -> str:
+    """Empty if the template refuses. The mark also keeps it from trimming the content's end."""
+    last, mark = chat.messages[-1], secrets.token_hex(16)
+    marked = replace(chat, messages=[*chat.messages[:-1], last | {"content": last["content"] + mark}])
+    try:
+        text, found, _ = render(marked, False).partition(mark)
+    except TemplateLimitError:
+        raise
+    except TemplateError:
+        return ""
+    return text if found else ""
