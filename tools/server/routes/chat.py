@@ -67,8 +67,18 @@ class ChatFields(Completing):
             self.chat_template_kwargs,
             self.add_generation_prompt,
             parse_reasoning=self.reasoning_format != "none",
+            continue_final_message=self._continues(service),
         )
         return service.chat_prompt(with_effort(request, self.reasoning_effort))
+
+    def _continues(self, service: Service) -> bool:
+        """Unasked, only where it can be done: OpenAI takes any last message, and begins a new turn."""
+        if self.continue_final_message is not None:
+            return self.continue_final_message
+        last = self.messages[-1] if len(self.messages) > 1 else {}
+        is_open = last.get("role") == "assistant" and not (last.get("tool_calls") or last.get("function_call"))
+        is_free = (self.response_format or {}).get("type", "text") == "text"
+        return service.settings.chatting.prefill and self.add_generation_prompt and is_open and is_free
 
 
 def with_effort(request: ChatRequest, effort: Effort | None) -> ChatRequest:

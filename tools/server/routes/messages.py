@@ -1,0 +1,137 @@
+"""Anthropic's Messages API: its routes, and the reply."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pydantic_core
+
+from pyllama.common.chat import ReplyParser, limit_reasoning
+from pyllama.common.generation import Job, Odds, Request
+
+from ..call import Call, Outcome, Route, aside
+from ..errors import HttpError, Json, invalid
+from ..reports import new_id
+from ..service import Ask
+from .messages_request import MessagesFields, PromptFields
+from .parts import Part, PartWriter, sealed
+
+
+def _input(arguments: str) -> Json:
+    """Of a call that was cut short, the values that are whole, as the SDKs find them in a stream."""
+    try:
+        value = pydantic_core.from_json(arguments, allow_partial=True)
+    except ValueError:
+        return {}
+    finite = pydantic_core.from_json(pydantic_core.to_json(value, inf_nan_mode="null"))  # 1e999 is valid JSON
+    return finite if isinstance(finite, dict) else {}
+
+
+class _Writer(PartWriter):
+    starts_at_once = False
+
+    def __init__(self, job: Job, parser: ReplyParser, fields: MessagesFields, model: str) -> None:
+        super().__init__(job, parser)
+        self.fields = fields
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._hides_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
+        self._blocks: list[Json] = []
+
+    def start(self) -> None:
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(0)}
+        self.send("message_start", message=self._head | empty)
+
+    def begin_part(self, part: Part) -> None:
+        if part.kind == "call":
+            block: Json = {"type": "tool_use", "id": new_id("toolu_"), "name": part.name, "input": {}}
+        elif part.kind == "reasoning":
+            block = {"type": "thinking", "thinking": "", "signature": ""}
+        else:
+            block = {"type": "text", "text": ""}
+        self.send("content_block_start", index=len(self._blocks), content_block=block)
+        self._blocks.append(block)
+
+    def _send_delta(self, kind: str, **text: str) -> None:
+        self.send("content_block_delta", index=len(self._blocks) - 1, delta={"type": kind, **text})
+
+    def extend_part(self, part: Part, text: str, odds: Sequence[Odds]) -> None:
+        if part.kind == "call":
+            self._send_delta("input_json_delta", partial_json=text)
+        elif part.kind == "text":
+            self._send_delta("text_delta", text=text)
+        elif not self._hides_thinking:
+            self._send_delta("thinking_delta", thinking=text)
+
+    def end_part(self, part: Part, is_last: bool) -> None:
+        block = self._blocks[-1]
+        if part.kind == "call":
+            block["input"] = _input(part.text)
+        elif part.kind == "text":
+            block["text"] = part.text
+        else:
+            if self._hides_thinking:
+                block["signature"] = sealed(part.text)
+            else:  # clients drop a block that has none
+                block |= {"thinking": part.text, "signature": hashlib.sha256(part.text.encode()).hexdigest()}
+            self._send_delta("signature_delta", signature=block["signature"])
+        self.send("content_block_stop", index=len(self._blocks) - 1)
+
+    def finish(self) -> Json:
+        reason, usage = self._reason(), self._usage(len(self.job.reply.tokens))
+        usage["output_tokens_details"] = {"thinking_tokens": self.reasoning_tokens}
+        ending = {"stop_reason": reason, "stop_sequence": self.job.reply.stop if reason == "stop_sequence" else None}
+        self.send("message_delta", delta=ending, usage=usage)
+        self.send("message_stop")
+        return self._head | {"content": self._blocks, **ending, "usage": usage}
+
+    def fail(self, error: HttpError) -> None:
+        self.send("error", error=error.body("anthropic")["error"])
+
+    def _reason(self) -> str:
+        reply = self.job.reply
+        if reply.ending == "token limit":
+            return "max_tokens"
+        if reply.ending == "context full":
+            return "model_context_window_exceeded"
+        if reply.stop in self.fields.stop_sequences:
+            return "stop_sequence"
+        return "tool_use" if self.has_calls else "end_turn"
+
+    def _usage(self, made: int) -> Json:
+        """Unlike OpenAI's, the counts of input do not overlap."""
+        cached = self.job.reply.cached_tokens
+        return {
+            "input_tokens": len(self.job.request.prompt) - cached,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": cached,
+            "output_tokens": made,
+        }
+
+
+def _prepare(call: Call) -> _Writer:
+    service, fields = call.service, MessagesFields.parse(call.data)
+    prompt = fields.prompt(service)
+    ask = Ask.of_chat(prompt, "messages", fields.max_tokens, fields.stop_sequences)
+    if fields.thinking and fields.thinking.type == "enabled" and (budget := fields.thinking.budget_tokens):
+        # With that beta, the budget is for a whole series of calls.
+        if budget >= fields.max_tokens and "interleaved-thinking" not in call.request.headers.get("anthropic-beta", ""):
+            raise invalid("thinking.budget_tokens", "should be less than max_tokens")
+
+        def limited(request: Request) -> Request:
+            return replace(request, sampler=limit_reasoning(request.sampler, service.vocab, prompt.form, budget))
+
+        ask = replace(ask, adjust=limited)
+    (job,) = service.jobs(fields, ask)
+    return _Writer(job, prompt.parser(), fields, service.name)
+
+
+async def messages(call: Call) -> Outcome:
+    writer = await aside(lambda: _prepare(call))
+    return await writer.reply(call, writer.fields.stream)
+
+
+async def count_tokens(call: Call) -> Outcome:
+    return await aside(lambda: {"input_tokens": len(PromptFields.parse(call.data).prompt(call.service).tokens)})
+
+
+ROUTES = [Route("POST", "/v1/messages", messages), Route("POST", "/v1/messages/count_tokens", count_tokens)]

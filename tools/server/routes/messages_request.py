@@ -1,0 +1,252 @@
+"""A request to Anthropic's Messages API, as a chat."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from pyllama.common.chat import ChatPrompt, ChatRequest
+
+from ..body import Fields, Integer
+from ..errors import Json, invalid
+from ..options import Count, Generating, Share, Texts
+from ..service import Service
+from .chat import with_effort
+from .parts import unsealed
+from .transcript import Content, Name, Toolbox, Transcript, as_format, prepared, typed
+
+# Claude Code's note to Anthropic's servers. It can differ in each request, and nothing after it would stay cached.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+
+class _Block(Fields):
+    type: str | None = None
+    cache_control: Any = None  # every prompt is cached
+
+
+class _Text(_Block):
+    text: str
+    citations: Any = None
+    parsed_output: Any = None  # the SDK's own
+
+
+class _PlainSource(Fields):
+    type: Literal["text"]
+    media_type: Literal["text/plain"] = "text/plain"
+    data: str
+
+
+class _NoCitations(Fields):
+    enabled: Literal[False] = False
+
+
+class _Document(_Block):
+    source: _PlainSource
+    title: str = ""
+    context: str = ""
+    citations: _NoCitations | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.context, self.source.data]))
+
+
+class _ToolReference(_Block):
+    text: str = Field(alias="tool_name")
+
+
+class _Thinking(_Block):
+    thinking: str
+    signature: str = ""
+
+
+class _RedactedThinking(_Block):
+    data: str
+
+
+class _ToolUse(_Block):
+    id: Annotated[str, Field(min_length=1)]
+    name: Name
+    input: Json
+    caller: Any = None
+
+
+class _ToolResult(_Block):
+    tool_use_id: str
+    content: Content = ""
+    is_error: bool = False
+
+
+_TEXTS: dict[str, type[_Block]] = {"text": _Text, "document": _Document}
+_BLOCKS: dict[str, dict[str, type[_Block]]] = {
+    "system": {"text": _Text},
+    "user": _TEXTS | {"tool_result": _ToolResult},
+    "assistant": {"text": _Text, "tool_use": _ToolUse, "thinking": _Thinking, "redacted_thinking": _RedactedThinking},
+    "tool": _TEXTS | {"tool_reference": _ToolReference},
+}
+
+
+class _Message(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: Content
+
+
+class _Tool(_Block):
+    name: Name
+    description: str | None = None
+    input_schema: Json
+    input_examples: list[Json] = []
+    strict: bool = False
+    allowed_callers: list[Literal["direct"]] = []
+    defer_loading: Any = None
+    eager_input_streaming: Any = None
+
+    @property
+    def function(self) -> Json:
+        examples = [f"Example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
+        description = "\n".join(filter(None, [self.description, *examples])) or None
+        return {"name": self.name, "description": description, "parameters": self.input_schema}
+
+
+class _ToolChoice(Fields):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class _ThinkingConfig(Fields):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[Integer, Field(ge=1024)] | None = None
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class _Format(Fields):
+    type: Literal["json_schema"]
+    value: Json = Field(alias="schema")
+
+
+class _OutputConfig(Fields):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    format: _Format | None = None
+    task_budget: None = None
+
+
+class _KeepThinking(Fields):
+    """The one edit that changes nothing."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | dict[Literal["type"], Literal["all"]]
+
+
+class _ContextManagement(Fields):
+    edits: list[_KeepThinking] = []
+
+
+class PromptFields(Generating):
+    """All that counting tokens needs."""
+
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=100_000)]
+    system: Content = ""
+    tools: list[Json] = []
+    tool_choice: _ToolChoice = Field(default_factory=_ToolChoice)
+    thinking: _ThinkingConfig | None = None
+    output_config: _OutputConfig = Field(default_factory=_OutputConfig)
+    output_format: _Format | None = None  # the older name of output_config.format
+    chat_template_kwargs: Json = {}
+    context_management: _ContextManagement | None = None
+    compaction: Any = None
+    container: Any = None
+    mcp_servers: Any = None
+    resumption: Any = None
+    thread: Any = None
+    # These change no result here.
+    cache_control: Any = None
+    diagnostics: Any = None
+    inference_geo: Any = None
+    metadata: Json | None = None
+    service_tier: Any = None
+    speed: Any = None
+
+    def prompt(self, service: Service) -> ChatPrompt:
+        self.refuse("compaction", "container", "mcp_servers", "resumption", "thread")
+        tools, format = self._toolbox(), self.output_config.format or self.output_format
+        request = ChatRequest(
+            self._transcript().messages,
+            tool_choice=self._choice(tools),
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            response_format=as_format(format.value) if format else None,
+            arguments=self.chat_template_kwargs,
+            reasoning=self._thinks(service),
+            continue_final_message=self.messages[-1].role == "assistant",
+        )
+        format_field = "output_config.format" if self.output_config.format else "output_format"
+        return prepared(service, with_effort(request, self.output_config.effort), tools, "messages", format_field)
+
+    def _thinks(self, service: Service) -> bool | None:
+        """Off unless someone asks, because a client that did not ask expects the first block to be text."""
+        if self.thinking:
+            if self.thinking.type == "enabled" and self.thinking.budget_tokens is None:
+                raise invalid("thinking.budget_tokens", "is required")
+            return self.thinking.type != "disabled"
+        chatting = service.settings.chatting
+        is_set = chatting.reasoning is not None or "enable_thinking" in chatting.arguments | self.chat_template_kwargs
+        return None if is_set else False
+
+    def _toolbox(self) -> Toolbox:
+        tools = Toolbox()
+        for at, data in enumerate(self.tools):
+            tool = typed(data, f"tools[{at}]", {"custom": _Tool}, "custom")
+            tools.add(tool.function, tool.strict, f"tools[{at}]", "input_schema")
+        return tools
+
+    def _choice(self, tools: Toolbox) -> str | Json:
+        choice = self.tool_choice
+        if choice.type != "tool":
+            return "required" if choice.type == "any" else choice.type
+        if choice.name is None:
+            raise invalid("tool_choice.name", "is required")
+        return tools.chosen(choice.name, "tool_choice.name")
+
+    def _transcript(self) -> Transcript:
+        transcript = Transcript()
+        if system := _BILLING.sub("", _text(_blocks(self.system, "system", "system"))):
+            transcript.say("system", system)
+        for at, message in enumerate(self.messages):
+            _add(transcript, message.role, _blocks(message.content, f"messages[{at}].content", message.role))
+        last, place = transcript.messages[-1], f"messages[{len(self.messages) - 1}]"
+        if "tool_calls" in last:
+            raise invalid(place, "a tool_use block needs a tool_result block in the next message")
+        if last["role"] == "assistant" and len(transcript.messages) == 1:
+            raise invalid(place, "the assistant's message cannot be continued, because no other comes before it")
+        return transcript
+
+
+def _blocks(content: Content, place: str, role: str) -> dict[str, _Block]:
+    """By their places."""
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return {f"{place}[{at}]": typed(block, f"{place}[{at}]", _BLOCKS[role]) for at, block in enumerate(blocks)}
+
+
+def _text(blocks: Mapping[str, _Block]) -> str:
+    return "\n".join(block.text for block in blocks.values() if isinstance(block, _Text | _Document | _ToolReference))
+
+
+def _add(transcript: Transcript, role: str, blocks: Mapping[str, _Block]) -> None:
+    for place, block in blocks.items():
+        if isinstance(block, _Thinking):
+            transcript.think(block.thinking or unsealed(block.signature))
+        elif isinstance(block, _ToolUse):
+            transcript.call(block.id, block.name, block.input)
+        elif isinstance(block, _ToolResult):
+            result = _text(_blocks(block.content, f"{place}.content", "tool"))
+            transcript.answer(block.tool_use_id, "Error: " * block.is_error + result, f"{place}.tool_use_id")
+    if (text := _text(blocks)) or not any(isinstance(block, _ToolResult) for block in blocks.values()):
+        transcript.say(role, text)
+
+
+class MessagesFields(PromptFields):
+    max_tokens: Count
+    temperature: Share | None = None
+    stop_sequences: Texts = []

@@ -1,0 +1,148 @@
+"""A reply as a series of parts, which is how the Responses and Messages routes both give it."""
+
+import base64
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pyllama.common.chat import ReplyParser
+from pyllama.common.generation import Chunk, Job, Odds
+
+from ..call import Call, Events, Outcome, aside, event
+from ..errors import HttpError, Json
+
+_SEAL = "pyllama:"
+
+
+def sealed(reasoning: str) -> str:
+    """For the opaque fields in which clients send reasoning back. It hides nothing from them."""
+    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+
+
+def unsealed(text: str) -> str:
+    """Empty for another service's, which only that can read."""
+    try:
+        return base64.b64decode(text.removeprefix(_SEAL)).decode() if text.startswith(_SEAL) else ""
+    except ValueError:
+        return ""
+
+
+@dataclass
+class Part:
+    kind: Literal["reasoning", "text", "call"]
+    name: str = ""  # of the function
+    pieces: list[str] = field(default_factory=list)
+    odds: list[Odds] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class PartWriter(ABC):
+    """Writes a job's reply and its events at once, so a streamed reply and a whole one cannot differ."""
+
+    starts_at_once = True  # or else when the prompt has been read, and its counts are known
+
+    def __init__(self, job: Job, parser: ReplyParser) -> None:
+        self.job, self._parser = job, parser
+        self.has_calls = False
+        self.reasoning_tokens = self._tokens = 0
+        self._part: Part | None = None
+        self._held: list[Odds] = []  # of tokens whose text the parser has not yet given
+        self._events: list[bytes] | None = None  # None unless the reply is streamed
+
+    @abstractmethod
+    def start(self) -> None:
+        """Opens a stream."""
+
+    @abstractmethod
+    def begin_part(self, part: Part) -> None: ...
+
+    @abstractmethod
+    def extend_part(self, part: Part, text: str, odds: Sequence[Odds]) -> None: ...
+
+    @abstractmethod
+    def end_part(self, part: Part, is_last: bool) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> Json:
+        """The whole reply."""
+
+    @abstractmethod
+    def fail(self, error: HttpError) -> None:
+        """Ends a stream."""
+
+    def send(self, kind: str, **data: object) -> None:
+        if self._events is not None:
+            self._events.append(event({"type": kind, **data}, kind))
+
+    async def reply(self, call: Call, is_streamed: bool) -> Outcome:
+        if is_streamed:
+            self._events = []
+            return Events(self._stream(call), self._failure)
+        await call.finish([self.job])
+        return await aside(self._whole)
+
+    def _whole(self) -> Json:
+        for chunk in self.job.chunks:
+            self._take(chunk)
+        return self._end()
+
+    async def _stream(self, call: Call) -> AsyncIterator[bytes]:
+        if has_started := self.starts_at_once:
+            self.start()
+            yield self._sent()
+        async for _, chunk in call.stream([self.job]):
+            if not has_started:
+                has_started = True
+                self.start()
+            if chunk:
+                self._take(chunk)
+            else:
+                await aside(self._end)
+            if self._events:
+                yield self._sent()
+
+    def _failure(self, error: HttpError) -> bytes:
+        self.fail(error)
+        return self._sent()
+
+    def _sent(self) -> bytes:
+        events, self._events = self._events or [], []
+        return b"".join(events)
+
+    def _take(self, chunk: Chunk, is_last: bool = False) -> None:
+        self._tokens += len(chunk.tokens)
+        if self._part and self._part.kind != "text":
+            self._held = []  # they were markup
+        self._held += chunk.odds
+        for delta in self._parser.push(chunk.text, is_last):
+            part, text = self._part_for(delta)
+            odds, self._held = self._held if part.kind == "text" else [], []
+            if part.kind == "reasoning":
+                self.reasoning_tokens = self._tokens
+            if text:
+                part.pieces.append(text)
+                part.odds += odds
+                self.extend_part(part, text, odds)
+
+    def _part_for(self, delta: Json) -> tuple[Part, str]:
+        if "tool_calls" in delta:
+            function, self.has_calls = delta["tool_calls"][0]["function"], True
+            new, text = Part("call", function.get("name", "")), function["arguments"]
+        else:
+            new, (text,) = Part("text" if "content" in delta else "reasoning"), delta.values()
+        if self._part is None or self._part.kind != new.kind or new.name:
+            if self._part:
+                self.end_part(self._part, False)
+            self._part = new
+            self.begin_part(new)
+        return self._part, text
+
+    def _end(self) -> Json:
+        self._take(Chunk("", [], []), is_last=True)
+        if self._part:
+            self.end_part(self._part, True)
+        return self.finish()

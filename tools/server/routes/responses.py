@@ -1,0 +1,74 @@
+"""OpenAI's Responses API."""
+
+from dataclasses import replace
+
+from starlette.responses import Response
+
+from pyllama.common.logprobs import Logprobs
+
+from ..call import Call, Outcome, Route, aside
+from ..errors import HttpError, Json, invalid
+from ..options import as_list
+from ..reports import spelled
+from ..service import Ask
+from .responses_reply import ResponseWriter, Shape
+from .responses_request import ResponsesFields
+from .responses_store import Store
+from .responses_tools import ResponsesTools
+
+_store = Store()
+
+
+def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:
+    service, fields = call.service, ResponsesFields.parse(call.data)
+    items, tools = fields.items(_store), ResponsesTools(fields.tools)
+    prompt = fields.chat_prompt(service, items, tools)
+    most = 0 if fields.prompt_cache_options.prewarm else fields.max_output_tokens
+    (job,) = service.jobs(fields, replace(Ask.of_chat(prompt, "input", most, as_list(fields.stop)), odds=fields.odds))
+
+    def keep(response: Json) -> None:
+        if fields.store:
+            _store.add(response, [item for _, item in items])
+
+    head, odds = {"model": service.name, **fields.echo(service)}, Logprobs(service.vocab, spelled)
+    shape = Shape(head, tools, odds, "reasoning.encrypted_content" in fields.include, keep)
+    return fields, ResponseWriter(job, prompt.parser(), shape)
+
+
+async def create(call: Call) -> Outcome:
+    fields, writer = await aside(lambda: _prepare(call))
+    return await writer.reply(call, fields.stream)
+
+
+async def count_tokens(call: Call) -> Outcome:
+    def count() -> int:
+        fields = ResponsesFields.parse(call.data)
+        return len(fields.chat_prompt(call.service, fields.items(_store), ResponsesTools(fields.tools)).tokens)
+
+    return {"object": "response.input_tokens", "input_tokens": await aside(count)}
+
+
+def _not_found(response_id: str) -> HttpError:
+    return HttpError(404, f"the response {response_id!r:.80} was not found")
+
+
+async def retrieve(call: Call) -> Outcome:
+    if call.request.query_params.get("stream", "false") != "false":
+        raise invalid("stream", "a stored response cannot be streamed again")
+    if (response := _store.response(response_id := call.request.path_params["id"])) is None:
+        raise _not_found(response_id)
+    return Response(response, media_type="application/json")
+
+
+async def delete(call: Call) -> Outcome:
+    if not _store.remove(response_id := call.request.path_params["id"]):
+        raise _not_found(response_id)
+    return {"id": response_id, "object": "response", "deleted": True}
+
+
+ROUTES = [
+    Route("POST", "/v1/responses /responses", create),
+    Route("POST", "/v1/responses/input_tokens /responses/input_tokens", count_tokens),
+    Route("GET", "/v1/responses/{id} /responses/{id}", retrieve),
+    Route("DELETE", "/v1/responses/{id} /responses/{id}", delete),
+]

@@ -1,0 +1,151 @@
+"""A reply of OpenAI's Responses API, and its events."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import pydantic_core
+
+from pyllama.common.chat import ReplyParser
+from pyllama.common.generation import Job, Odds
+from pyllama.common.logprobs import Logprobs
+
+from ..errors import HttpError, Json
+from ..reports import new_id, was_cut
+from .parts import Part, PartWriter, sealed
+from .responses_items import CUSTOM_INPUT
+from .responses_tools import ResponsesTools
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the request decides of its response."""
+
+    head: Json  # the model's name, and what is repeated
+    tools: ResponsesTools
+    odds: Logprobs
+    seals_reasoning: bool
+    on_finish: Callable[[Json], None]  # before the client hears of it
+
+
+def _custom_input(arguments: str) -> str:
+    try:
+        value = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+    except ValueError:
+        return arguments
+    return str(value.get(CUSTOM_INPUT, "")) if isinstance(value, dict) else arguments
+
+
+def _without_bytes(entries: list[Json]) -> list[Json]:
+    """As the events about text give odds."""
+
+    def short(entry: Json) -> Json:
+        return {"token": entry["token"], "logprob": entry["logprob"]}
+
+    return [short(entry) | {"top_logprobs": list(map(short, entry["top_logprobs"]))} for entry in entries]
+
+
+class ResponseWriter(PartWriter):
+    def __init__(self, job: Job, parser: ReplyParser, shape: Shape) -> None:
+        super().__init__(job, parser)
+        self._shape, self._numbers = shape, count()
+        self._output: list[Json] = []
+        self._response: Json = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "completed_at": None,
+            "error": None,
+            "incomplete_details": None,
+            **shape.head,
+            "output": self._output,
+            "usage": None,
+        }
+
+    def send(self, kind: str, **data: object) -> None:
+        super().send(kind, sequence_number=next(self._numbers), **data)
+
+    def _send_about_item(self, kind: str, **data: object) -> None:
+        self.send(f"response.{kind}", item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **data)
+
+    def start(self) -> None:
+        self.send("response.created", response=self._response)
+        self.send("response.in_progress", response=self._response)
+
+    def begin_part(self, part: Part) -> None:
+        tools = self._shape.tools
+        if part.kind == "text":
+            item: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
+        elif part.kind == "reasoning":
+            item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
+        elif part.name in tools.custom:
+            item = {"id": new_id("ctc_"), "type": "custom_tool_call", "input": ""}
+        else:
+            item = {"id": new_id("fc_"), "type": "function_call", "arguments": ""}
+        if part.kind == "call":
+            item |= {"call_id": new_id("call_"), **tools.names[part.name]}
+        item["status"] = "in_progress"
+        self.send("response.output_item.added", output_index=len(self._output), item=item)
+        self._output.append(item)
+        if part.kind != "call":
+            self._send_about_item("content_part.added", content_index=0, part=self._content(part))
+
+    def _content(self, part: Part) -> Json:
+        if part.kind == "reasoning":
+            return {"type": "reasoning_text", "text": part.text}
+        logprobs = self._shape.odds.entries(part.odds)
+        return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
+
+    def extend_part(self, part: Part, text: str, odds: Sequence[Odds]) -> None:
+        if part.kind == "text":
+            logprobs = _without_bytes(self._shape.odds.entries(odds))
+            self._send_about_item("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+        elif part.kind == "reasoning":
+            self._send_about_item("reasoning_text.delta", content_index=0, delta=text)
+        elif part.name not in self._shape.tools.custom:
+            self._send_about_item("function_call_arguments.delta", delta=text)
+
+    def end_part(self, part: Part, is_last: bool) -> None:
+        item = self._output[-1]
+        if part.name in self._shape.tools.custom:
+            item["input"] = _custom_input(part.text)
+            self._send_about_item("custom_tool_call_input.delta", delta=item["input"])
+            self._send_about_item("custom_tool_call_input.done", input=item["input"])
+        elif part.kind == "call":
+            item["arguments"] = part.text
+            # Earlier SDKs require the name.
+            self._send_about_item("function_call_arguments.done", name=item["name"], arguments=part.text)
+        else:
+            item["content"] = [content := self._content(part)]
+            odds = {"logprobs": _without_bytes(content["logprobs"])} if part.kind == "text" else {}
+            self._send_about_item(f"{content['type']}.done", content_index=0, text=part.text, **odds)
+            self._send_about_item("content_part.done", content_index=0, part=content)
+        if part.kind == "reasoning" and self._shape.seals_reasoning:
+            item["encrypted_content"] = sealed(part.text)
+        item["status"] = "incomplete" if is_last and was_cut(self.job) else "completed"
+        self.send("response.output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def finish(self) -> Json:
+        response, read, made = self._response, len(self.job.request.prompt), len(self.job.reply.tokens)
+        if was_cut(self.job) and made:  # with no tokens, the request was only to warm the cache
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            response |= {"status": "completed", "completed_at": int(time.time())}
+        response["usage"] = {
+            "input_tokens": read,
+            "input_tokens_details": {"cached_tokens": self.job.reply.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": made,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "total_tokens": read + made,
+        }
+        self._shape.on_finish(response)
+        self.send(f"response.{response['status']}", response=response)
+        return response
+
+    def fail(self, error: HttpError) -> None:
+        problem = {"code": "invalid_prompt" if error.status < 500 else "server_error", "message": error.message}
+        output = [item for item in self._output if item["status"] != "in_progress"]
+        self.send("error", **problem, param=error.field)
+        self.send("response.failed", response=self._response | {"status": "failed", "error": problem, "output": output})

@@ -1,0 +1,60 @@
+"""The latest responses, kept in memory so that a client can fetch them or go on from them."""
+
+import json
+import threading
+from collections import OrderedDict
+from typing import NamedTuple
+
+from ..call import encoded
+from ..errors import Json
+
+MOST_RESPONSES = 256
+MOST_BYTES = 32 << 20
+
+
+class _Entry(NamedTuple):
+    """As JSON text, whose size is known."""
+
+    response: bytes
+    items: bytes  # the whole conversation, so that it outlives the responses before it
+    item_ids: frozenset[str]  # of its own output
+
+    @property
+    def size(self) -> int:
+        return len(self.response) + len(self.items)
+
+
+class Store:
+    """For any thread. The oldest response goes first."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def add(self, response: Json, inputs: list[Json]) -> None:
+        output = response["output"]
+        entry = _Entry(encoded(response), encoded([*inputs, *output]), frozenset(item["id"] for item in output))
+        if entry.size > MOST_BYTES:
+            return
+        with self._lock:
+            entries = self._entries
+            entries[response["id"]] = entry
+            while len(entries) > MOST_RESPONSES or sum(one.size for one in entries.values()) > MOST_BYTES:
+                entries.popitem(last=False)
+
+    def response(self, response_id: str) -> bytes | None:
+        entry = self._entries.get(response_id)
+        return entry.response if entry else None
+
+    def conversation(self, response_id: str) -> list[Json] | None:
+        entry = self._entries.get(response_id)
+        return json.loads(entry.items) if entry else None
+
+    def item(self, item_id: str) -> Json | None:
+        with self._lock:
+            entry = next((entry for entry in self._entries.values() if item_id in entry.item_ids), None)
+        return next(item for item in json.loads(entry.response)["output"] if item["id"] == item_id) if entry else None
+
+    def remove(self, response_id: str) -> bool:
+        with self._lock:
+            return self._entries.pop(response_id, None) is not None

@@ -1,0 +1,116 @@
+"""What the Responses and Messages routes share in turning their requests into chats."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, TypeVar
+
+from pydantic import Field
+
+from pyllama.common.chat import ChatPrompt, ChatRequest
+from pyllama.common.chat.request import FUNCTION_NAME
+from pyllama.errors import ArgumentError, GrammarError, TemplateError
+
+from ..body import Fields
+from ..errors import HttpError, Json, invalid
+from ..service import Service
+
+F = TypeVar("F", bound=Fields)
+
+Name = Annotated[str, Field(pattern=f"^{FUNCTION_NAME.pattern}$")]
+Content = str | list[Json]
+
+
+def typed(data: Json, place: str, kinds: Mapping[str, type[F]], default: str | None = None) -> F:
+    """The fields of an object whose `type` says what it is."""
+    kind = default if data.get("type") is None else data["type"]
+    if not isinstance(kind, str) or kind not in kinds:
+        problem = "is required" if kind is None else f"{kind!r:.60} is not supported here"
+        raise invalid(f"{place}.type", f"{problem}; it can be {', '.join(kinds)}")
+    try:
+        return kinds[kind].parse(data)
+    except HttpError as error:
+        raise HttpError(400, f"{place}.{error.message}", f"{place}.{error.field}") from None
+
+
+class Transcript:
+    """A chat in the library's shapes. A role's messages in a row become one, since many templates insist on that."""
+
+    def __init__(self) -> None:
+        self.messages: list[Json] = []
+        self._called: dict[str, str] = {}  # the function of each call's id
+
+    def _turn(self, role: str) -> Json:
+        if not self.messages or self.messages[-1]["role"] != role:
+            self.messages.append({"role": role, "content": []})
+        return self.messages[-1]
+
+    def say(self, role: str, text: str) -> None:
+        parts = self._turn(role)["content"]
+        if text:
+            parts.append({"type": "text", "text": f"\n{text}" if parts else text})  # so a blank line parts them
+
+    def think(self, text: str) -> None:
+        if text:
+            turn = self._turn("assistant")
+            turn["reasoning_content"] = "\n\n".join(filter(None, [turn.get("reasoning_content"), text]))
+
+    def call(self, call_id: str, name: str, arguments: Json) -> None:
+        self._called[call_id] = name
+        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").setdefault("tool_calls", []).append(call)
+
+    def answer(self, call_id: str, text: str, place: str) -> None:
+        if call_id not in self._called:
+            raise invalid(place, f"no earlier tool call has the id {call_id!r:.80}")
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "name": self._called[call_id], "content": text})
+
+
+class Toolbox:
+    """Functions in the library's shapes, and where the client wrote each one's schema."""
+
+    def __init__(self) -> None:
+        self.functions: dict[str, Json] = {}
+        self.lenient: set[str] = set()
+        self.schema_places: dict[str, str] = {}
+
+    def add(self, function: Json, is_strict: bool, place: str, schema_key: str) -> None:
+        if (name := function["name"]) in self.functions:
+            raise invalid(f"{place}.name", f"there are two tools named {name!r}")
+        if not FUNCTION_NAME.fullmatch(name):
+            raise invalid(f"{place}.name", "is too long")
+        self.functions[name] = {key: value for key, value in function.items() if value is not None}
+        self.schema_places[name] = f"{place}.{schema_key}"
+        if not is_strict:
+            self.lenient.add(name)
+
+    def chosen(self, name: str, place: str) -> Json:
+        """The library's tool_choice."""
+        if name not in self.functions:
+            raise invalid(place, f"{name!r:.80} is not among the tools")
+        return {"type": "function", "function": {"name": name}}
+
+
+def prepared(service: Service, request: ChatRequest, tools: Toolbox, field: str, format_field: str) -> ChatPrompt:
+    """Refusals name what the client wrote. `field` holds the messages, and `format_field` the answer's schema."""
+    if request.tool_choice == "required" and not tools.functions:
+        raise invalid("tool_choice", "it asks for a call, but there are no tools")
+    functions = [{"type": "function", "function": function} for function in tools.functions.values()]
+    try:
+        return service.chat_prompt(replace(request, tools=functions, lenient_tools=tools.lenient))
+    except (ArgumentError, GrammarError, TemplateError) as error:
+        places = {"response_format": format_field, "arguments": "chat_template_kwargs"}
+        for at, name in enumerate(tools.functions):
+            theirs = (f"tools[{at}].function.parameters", f"the parameters of the tool {name!r}")
+            places |= dict.fromkeys(theirs, tools.schema_places[name])
+        raise _renamed(str(error), places, field) from None
+
+
+def _renamed(message: str, places: Mapping[str, str], default: str) -> HttpError:
+    for start, place in places.items():
+        if message.startswith(start):
+            return HttpError(400, place + message.removeprefix(start), place)
+    return invalid(default, message)
+
+
+def as_format(schema: Json) -> Json:
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
