@@ -4,10 +4,11 @@ import threading
 
 import numpy as np
 import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import include_api as api
 from pyllama import Llama, LlamaGrammar, LogitsProcessorList, StoppingCriteriaList
-from tests.support import commands, engine, hub_server, tiny
+from tests.support import commands, engine, hub_server, tiny, tiny_adapters
 
 ENDLESS = dict.fromkeys(range(len(tiny.CONTROL)), -100)
 FRANCE = "The capital of France is"
@@ -300,3 +301,49 @@ def test_the_models_own_format_can_be_named(small, tiny_path):
     named = Llama(tiny_path, chat_format="chat_template.default")
     ours, same = (one.create_chat_completion(QUESTION, seed=1, max_tokens=5)["choices"] for one in (small, named))
     assert ours == same
+
+
+def test_openais_classes_hold_a_reply(small):
+    options = {"grammar": forcing("xy"), "logprobs": True, "top_logprobs": 1, "temperature": 0}
+    whole = small.create_chat_completion_openai_v1(QUESTION, **options)
+    assert whole == ChatCompletion.model_validate(whole.model_dump())
+    assert (whole.choices[0].message.content, whole.choices[0].logprobs.content[0].token) == ("xy", "x")
+    chunks = list(small.create_chat_completion_openai_v1(QUESTION, stream=True, **options))
+    assert chunks == [ChatCompletionChunk.model_validate(chunk.model_dump()) for chunk in chunks]
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "xy"
+
+
+def test_a_call_goes_through_a_subclasss_completion(tiny_path):
+    class Shouting(Llama):
+        def create_completion(self, prompt, **options):
+            return text_of(super().create_completion(prompt, **options)).upper()
+
+    assert Shouting(tiny_path)("a", grammar=forcing("xy")) == "XY"
+
+
+def test_logits_follow_a_change_of_adapters(small, tiny_path):
+    fresh = Llama(tiny_path, n_ctx=128, logits_all=True)
+    small.eval([5, 6, 7])
+    before = small.scores[:3].copy()
+    for one in (small, fresh):
+        api.llama_set_adapter_cvec(one.ctx, tiny_adapters.directions(1), 64, 1, 1)
+        one.reset()
+        one.eval([5, 6, 7])
+    assert np.array_equal(small.scores[:3], fresh.scores[:3])
+    assert not np.array_equal(small.scores[:3], before)
+
+
+def test_plain_lists_and_iterators_serve(small):
+    criteria = [lambda tokens, _: False, lambda tokens, _: len(tokens) > 2]
+    results = [
+        small([5], grammar=forcing("xyzw"), temperature=0, stopping_criteria=given)["choices"]
+        for given in (criteria, StoppingCriteriaList(criteria))
+    ]
+    assert results[0] == results[1]
+    assert results[0][0]["text"] == "xy"
+    assert small.detokenize(iter(tiny.byte_tokens(b"xy"))) == b"xy"
+
+
+@pytest.mark.parametrize("prompt", [b"a\xc3", tiny.byte_tokens(b"a\xc3")])
+def test_an_echo_of_half_a_character_can_be_printed(small, prompt):
+    assert text_of(small(prompt, echo=True, grammar=forcing("x"))) == "a\ufffdx"

@@ -60,27 +60,7 @@ def test_a_forced_tool_call_has_the_same_fields(both):
     assert ours["message"]["tool_calls"][0].keys() == theirs["message"]["tool_calls"][0].keys()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "__init__",
-        "__call__",
-        "create_completion",
-        "create_chat_completion",
-        "create_embedding",
-        "embed",
-        "tokenize",
-        "detokenize",
-        "eval",
-        "generate",
-        "sample",
-        "reset",
-        "save_state",
-        "load_state",
-        "from_pretrained",
-        "close",
-    ],
-)
+@pytest.mark.parametrize("name", METHODS.split())
 def test_a_method_takes_the_same_arguments(name):
     ours, theirs = (inspect.signature(getattr(module.Llama, name)).parameters for module in (pyllama, llama_cpp))
     positional = [key for key, one in theirs.items() if one.kind == one.POSITIONAL_OR_KEYWORD]

@@ -3,7 +3,7 @@
 import logging
 import os
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -166,11 +166,12 @@ class LlamaBase:
         return self._vocab.tokenize(text, add_bos, special)
 
     def detokenize(
-        self, tokens: Sequence[int], prev_tokens: Sequence[int] | None = None, special: bool = False
+        self, tokens: Iterable[int], prev_tokens: Sequence[int] | None = None, special: bool = False
     ) -> bytes:
         """The tokens' pieces, joined. They do not depend on `prev_tokens`."""
-        text = b"".join([self._vocab.piece(token, special) for token in tokens])
-        return text.removeprefix(b" ") if len(tokens) and tokens[0] == self._vocab.bos else text
+        listed = list(tokens)
+        text = b"".join([self._vocab.piece(token, special) for token in listed])
+        return text.removeprefix(b" ") if listed[:1] == [self._vocab.bos] else text
 
     def tokenizer(self) -> "LlamaTokenizer":
         return LlamaTokenizer(self)

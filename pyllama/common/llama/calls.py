@@ -6,7 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.common.llama.extras import LlamaGrammar, LogitsProcessor, LogitsProcessorList, StoppingCriteria
+from pyllama.common.llama.extras import (
+    LlamaGrammar,
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+)
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.sampling.base import Sampler, finite
 from pyllama.core.sampling.candidates import Candidates
@@ -33,7 +39,7 @@ class Sampling:
     logit_bias: Mapping[int, float] | Mapping[str, float] | None = None
     logits_processor: LogitsProcessor | Sequence[LogitsProcessor] | None = None
     grammar: LlamaGrammar | None = None
-    stopping_criteria: StoppingCriteria | None = None
+    stopping_criteria: StoppingCriteria | Sequence[StoppingCriteria] | None = None
 
     def __post_init__(self) -> None:
         if self.tfs_z != 1:
@@ -66,8 +72,10 @@ class Sampling:
         )
 
     def stop_rule(self) -> Callable[[list[int], Floats], bool] | None:
-        criteria = self.stopping_criteria
-        return (lambda tokens, logits: bool(criteria(np.array(tokens, np.int32), logits))) if criteria else None
+        if not (given := self.stopping_criteria):
+            return None
+        criteria = given if callable(given) else StoppingCriteriaList(given)
+        return lambda tokens, logits: bool(criteria(np.array(tokens, np.int32), logits))
 
 
 @dataclass(kw_only=True)

@@ -81,5 +81,7 @@ class LlamaDiskCache:
 LlamaCache = LlamaRAMCache
 
 # For annotations. Each is a plain dict.
-ChatCompletionRequestMessage = CreateCompletionResponse = CreateEmbeddingResponse = dict[str, Any]
+ChatCompletionRequestMessage = ChatCompletionRequestSystemMessage = ChatCompletionRequestUserMessage = dict[str, Any]
+ChatCompletionRequestAssistantMessage = ChatCompletionRequestToolMessage = ChatCompletionTool = dict[str, Any]
+CreateCompletionResponse = CreateCompletionStreamResponse = CreateEmbeddingResponse = dict[str, Any]
 CreateChatCompletionResponse = CreateChatCompletionStreamResponse = dict[str, Any]

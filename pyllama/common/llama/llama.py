@@ -19,7 +19,6 @@ from pyllama.common.prompts import infill_prompt
 from pyllama.core.grammar import Constraint
 from pyllama.core.sampling.base import finite
 from pyllama.core.sampling.choosers import Greedy
-from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, CancelledError, ContextFullError
 from pyllama.ggml.types import Floats
 
@@ -51,7 +50,10 @@ class Llama(Stepping, Embedding):
         self._finish([job])
         return result.whole(call.echo)
 
-    __call__ = create_completion
+    @takes(CompletionCall, _COMPLETION_ORDER)
+    def __call__(self, call: CompletionCall) -> Any:
+        """As `create_completion`, which a subclass may have replaced."""
+        return self.create_completion(**vars(call))
 
     @takes(ChatCall, _CHAT_ORDER)
     def create_chat_completion(self, call: ChatCall) -> Any:
@@ -63,6 +65,16 @@ class Llama(Stepping, Embedding):
             return result.streamed(self._chunks(job))
         self._finish([job])
         return result.whole()
+
+    def create_chat_completion_openai_v1(self, *args: Any, **options: Any) -> Any:
+        """As `create_chat_completion`, but in the classes of the openai package, which must be installed."""
+        from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+        result = self.create_chat_completion(*args, **options)
+        # Not validated, as they know of no "cancelled".
+        if isinstance(result, Mapping):
+            return ChatCompletion.model_construct(**result)
+        return (ChatCompletionChunk.model_construct(**chunk) for chunk in result)
 
     def create_completions(self, prompts: Sequence[Prompt], **options: Any) -> list[Json]:
         """Generate for many prompts as one batch. Each result is what `create_completion` would give."""
@@ -107,7 +119,8 @@ class Llama(Stepping, Embedding):
 
     def _start_text(self, call: CompletionCall) -> tuple[Job, TextResult]:
         tokens = self._prompt_tokens(call.prompt)
-        text = as_text(call.prompt if isinstance(call.prompt, str | bytes) else self.detokenize(tokens, special=True))
+        given = call.prompt if isinstance(call.prompt, str | bytes) else self.detokenize(tokens, special=True)
+        text = given if isinstance(given, str) else given.decode(errors="replace")
         if call.suffix:
             tokens = infill_prompt(self._vocab, text, call.suffix, suffix_first=self._options.spm_infill)
         has_odds = call.logprobs is not None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pyllama.api.context import core_context
 from pyllama.api.state import llama_state_seq_get_data, llama_state_seq_set_data
 from pyllama.common.generation import Limits, Request
 from pyllama.common.generation.slots import common_length
@@ -31,6 +32,7 @@ class Stepping(LlamaBase):
         self._tokens: list[int] = []
         self._scored: list[int] = []  # the tokens that the rows of `scores` are for
         self._last: tuple[list[int], Floats] | None = None  # some tokens, and the logits of their last
+        self._adapters = b""  # the fingerprint of those that the logits above were computed with
         self._sampling: tuple[str, list[int], Sampler] | None = None  # its arguments, and the tokens it has seen
 
     @property
@@ -86,6 +88,8 @@ class Stepping(LlamaBase):
 
     def _evaluate(self, tokens: list[int]) -> Floats:
         """The logits that follow `tokens`."""
+        if (adapters := core_context(self.ctx).adapter_fingerprint) != self._adapters:
+            self._adapters, self._scored, self._last = adapters, [], None
         keeps_all = self._options.logits_all
         first = common_length(self._scored, tokens) if keeps_all else len(tokens)
         if self._last and self._last[0] == tokens and first == len(tokens):
