@@ -1,5 +1,6 @@
 """Converts a PEFT LoRA adapter, by following the declarations of its base model's architecture."""
 
+import logging
 import math
 import re
 from functools import partial
@@ -24,6 +25,8 @@ from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
 from pyllama.models import find_architecture
+
+log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -90,8 +93,10 @@ class PeftAdapter:
         slots = {slot.hf_name: slot for slot in base.slots() if slot.hf_name and slot.role != "vector"}
         backend, planned = CpuBackend(), []
         for module, pair in self._modules().items():
-            slot = slots.get(base.declared_name(f"{module}.weight") or "")
-            if slot is None:
+            if (declared := base.declared_name(f"{module}.weight")) is None:
+                log.info("%s is left out, as it is when the model is converted", module)
+                continue
+            if (slot := slots.get(declared)) is None:
                 raise UnsupportedError(f"the adapter changes {module}, but {base.name} has no such matrix")
             for letter, values in zip("ab", self._factors(module, pair, slot), strict=True):
                 tensor = constant(values, name=f"{slot.name}.lora_{letter}")
@@ -99,6 +104,8 @@ class PeftAdapter:
                 planned.append(
                     PlannedTensor(tensor.name, values.shape, own, partial(encode, backend, tensor, own, None))
                 )
+        if not planned:
+            raise ModelFileError(f"the adapter changes no weight that {base.name} uses")
         write_files({target: PlannedFile(keys, planned)}, [self._folder / CONFIG, self._folder / WEIGHTS])
 
     def _modules(self) -> dict[str, dict[str, str]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -89,6 +90,8 @@ def load_lora(path: StrPath, architecture: Architecture, weights: set[str], back
     matrices: dict[str, LowRank] = {}
     tables: dict[str, LowRank] = {}
     digest = hashlib.sha256()
+    if os.path.isdir(path):
+        raise ModelFileError(f"{path} is a folder, not a GGUF adapter; convert a PEFT adapter with llama-convert")
     with _opened(path) as file:
         _require_a_lora(file.metadata, architecture)
         alpha = file.metadata.number("adapter.lora.alpha", 0.0)

@@ -45,6 +45,29 @@ def test_what_is_more_than_a_lora_of_this_model_is_refused(tiny_path, tmp_path, 
     assert not list(tmp_path.glob("*.gguf"))
 
 
+def test_berts_pooler_is_left_out_as_it_is_from_the_model(tmp_path):
+    base, width = tiny_encoders.gguf(tmp_path), tiny_encoders.CONFIGS["bert"]["hidden_size"]
+
+    def convert(*modules):
+        def edit(tensors):
+            tensors.clear()
+            for module in modules:
+                tensors[f"base_model.model.{module}.lora_A.weight"] = np.ones((2, width), np.float32)
+                tensors[f"base_model.model.{module}.lora_B.weight"] = np.ones((width, 2), np.float32)
+
+        return tiny_adapters.lora_gguf(tmp_path, base, edit=edit)
+
+    written = GgufFile(convert("pooler.dense", "encoder.layer.0.attention.self.query"))
+    assert list(written.tensors) == ["blk.0.attn_q.weight.lora_a", "blk.0.attn_q.weight.lora_b"]
+    with pytest.raises(api.ModelFileError, match="changes no weight"):
+        convert("pooler.dense")
+
+
+def test_an_adapter_that_was_not_converted_says_how_to(tiny_path, tmp_path):
+    with pytest.raises(api.ModelFileError, match="convert a PEFT adapter with llama-convert"):
+        api.llama_adapter_lora_init(engine.load(tiny_path), tiny_adapters.write_peft(tmp_path))
+
+
 def test_the_tool_needs_a_base_and_never_overwrites_it(tmp_path, capsys):
     base, adapter = engine.tiny_gguf(tmp_path), tiny_adapters.write_peft(tmp_path / "peft")
     before = base.read_bytes()
