@@ -82,10 +82,10 @@ def test_random_schemas_are_refused_or_kept_to(vocab):
 def test_formats_are_ones_that_python_reads(vocab):
     constraint = Constraint.json_schema(formatted("date-time", "time", "uuid4"))
     for seed in range(20):
-        value = json.loads(babble(vocab, constraint, seed).upper())
-        assert datetime.fromisoformat(value["DATE-TIME"]).tzinfo
-        assert time.fromisoformat(value["TIME"]).tzinfo
-        assert UUID(value["UUID4"]).version == 4
+        value = json.loads(babble(vocab, constraint, seed))
+        assert datetime.fromisoformat(value["date-time"]).tzinfo
+        assert time.fromisoformat(value["time"]).tzinfo
+        assert UUID(value["uuid4"]).version == 4
 
 
 PAIR = record(z=WHOLE, a=array(FLAG))
@@ -108,6 +108,9 @@ PAIR = record(z=WHOLE, a=array(FLAG))
         ({"format": "date"}, '"2024-02-29"', '"2023-02-29"'),
         ({"format": "date"}, '"2000-02-29"', '"1900-02-29"'),
         ({"format": "date"}, '"0001-12-31"', '"0000-12-31"'),
+        ({"format": "date-time"}, '"2024-01-02T03:04:05Z"', '"2024-01-02t03:04:05Z"'),
+        ({"format": "time"}, '"03:04:05Z"', '"03:04:05z"'),
+        (array(TEXT | {"maxLength": 1.0}, minItems=2.0), '["a", "b"]', '["a"]'),
         (SCHEMAS["inheritance"], '{"kind": "cat", "lives": 9, "owner": {"name": "A"}}', '{"kind": "cat", "lives": 9}'),
         (SCHEMAS["joint property"], '{"p": {"a": true, "b": true}}', '{"p": {"a": true, "b": true}, "q": 1}'),
         (SCHEMAS["tagged union"], '[{"kind": "cat", "lives": 1}, {"kind": "dog", "barks": true}]', '[{"kind": "dog"}]'),

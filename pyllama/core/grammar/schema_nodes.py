@@ -9,12 +9,13 @@ from pyllama.errors import GrammarError
 Node = dict[str, Any]
 
 BRANCHING = ("anyOf", "oneOf")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _SHAPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("properties", "patternProperties"), dict),
     **dict.fromkeys(("allOf", *BRANCHING, "prefixItems", "required", "enum"), list),
     **dict.fromkeys(("$ref", "pattern", "format"), str),
     **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), (int, float)),
-    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"), int),
+    **dict.fromkeys(_COUNTS, int),
     "type": (str, list),
 }
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -30,6 +31,9 @@ def as_node(schema: Any, path: str) -> Node:
         return {} if schema else {"enum": []}
     if not isinstance(schema, dict):
         refuse(path, f"expected a schema, which is an object or a boolean, but found {schema!r:.80}")
+    for key in _COUNTS:
+        if isinstance(schema.get(key), float) and schema[key].is_integer():  # to JSON Schema, 2.0 is an integer
+            schema[key] = int(schema[key])
     wrong = [key for key, value in schema.items() if not isinstance(value, _SHAPES.get(key, object))]
     if not wrong and not all(name in _TYPES for name in listed(schema.get("type", []))):
         wrong = ["type"]

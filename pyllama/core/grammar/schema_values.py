@@ -23,11 +23,12 @@ _INTEGER_FORMATS |= {f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _REAL_DAY = ["^0{0,3}[1-9]", rf"^(\d{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|{_LEAP_YEAR}-02-29)"]
 _FEW_DIGITS = r"^\D*(\d{1,9}\D+)*\d{0,9}$"  # in a row
+_CAPITALS = "^[^tz]*$"  # RFC 3339 allows small letters, but many parsers do not
 _BASE64 = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 _FORMAT_PATTERNS = {
     "date": _REAL_DAY,
-    "date-time": [*_REAL_DAY, "^.{17}[0-5]", _FEW_DIGITS],
-    "time": ["^.{6}[0-5]", _FEW_DIGITS],
+    "date-time": [*_REAL_DAY, "^.{17}[0-5]", _FEW_DIGITS, _CAPITALS],
+    "time": ["^.{6}[0-5]", _FEW_DIGITS, _CAPITALS],
     "duration": [_FEW_DIGITS],
     "byte": [_BASE64],
     "base64": [_BASE64],
