@@ -1,6 +1,7 @@
 """llama-embedding: the embeddings of texts, or the ranks of pairs of them."""
 
 import argparse
+import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -49,6 +50,7 @@ def _parser() -> Parser:
         help="-1: none; 0: to the range of int16; 1: taxicab; 2: Euclidean; above: p-norm (default: 2; -1 for ranks)",
     )
     add("--embd-output-format", choices=FORMATS, default="", metavar="FORMAT", help="array, json, json+ or raw")
+    add("--log-disable", action="store_true", help="print no warnings or progress")
     group = parser.add_argument_group("context")
     add_context_flags(group, 0, "the most tokens of one text (default: the model's)")
     group.add_argument(
@@ -73,9 +75,14 @@ def _prompts(args: argparse.Namespace) -> list[str]:
     text = given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
     if text is None:
         raise ArgumentError("give the texts: -p TEXT, or -f FILE")
-    if args.embd_separator is None:
-        return re.split(r"\r?\n", text)
-    return text.split(_separator(args.embd_separator, "--embd-separator", args.escape))
+    if args.file is not None and not text.strip():
+        raise ArgumentError(f"{args.file} holds no text")
+    if args.embd_separator is not None:
+        return text.split(_separator(args.embd_separator, "--embd-separator", args.escape))
+    lines = re.split(r"\r\n?|\n", text)
+    while args.file is not None and not lines[-1].strip():  # others stay, so that results are numbered as lines are
+        lines.pop()
+    return lines
 
 
 def _context(args: argparse.Namespace, model: llama_model, n_prompts: int) -> llama_context:
@@ -96,6 +103,8 @@ def _show_tokens(vocab: Vocab, prompts: Sequence[str], inputs: Sequence[list[int
 
 
 def _embed(args: argparse.Namespace) -> None:
+    if args.log_disable:
+        logging.disable()
     prompts, between = _prompts(args), _separator(args.cls_separator, "--cls-separator", args.escape)
     ctx = _context(args, load_model(args, model_path(args)), len(prompts))
     model, pooling = core_context(ctx).model, core_context(ctx).options.pooling

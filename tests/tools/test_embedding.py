@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from pyllama_tools.embedding import main
 
+from tests.support import commands, engine, probes, tiny_encoders
 from tests.support import embedding_cases as cases
-from tests.support import engine, probes, tiny_encoders
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,23 @@ def test_a_file_of_lines_may_have_any_encoding_and_line_ends(deep, tmp_path, out
     expected = output("-m", deep, "-p", r"one\ntwo é")
     assert output("-m", deep, "-f", tmp_path / "texts") == expected
     assert output("-m", deep, "-p", "one<#>two é", "--embd-separator", "<#>", "-np", 1) == expected
+
+
+@pytest.mark.parametrize("text", ["one\rtwo\r", "one\ntwo\n\n\n", "one\r\ntwo\r\n  \r\n"])
+def test_a_file_gives_one_embedding_for_each_line_of_text(deep, tmp_path, output, text):
+    (tmp_path / "texts").write_text(text, newline="")
+    assert output("-m", deep, "-f", tmp_path / "texts") == output("-m", deep, "-p", "one\ntwo")
+
+
+def test_a_file_with_no_text_is_refused(tmp_path, capsys):
+    (tmp_path / "texts").write_text(" \n")
+    assert main(["-m", str(tiny_encoders.gguf(tmp_path)), "-f", str(tmp_path / "texts")]) == 1
+    assert "holds no text" in capsys.readouterr().err
+
+
+def test_disabling_the_log_leaves_the_results(deep, output):
+    done = commands.run("llama-embedding", "-m", deep, "-p", "one", "-v", "--log-disable")
+    assert (done.stdout.decode(), done.stderr) == (output("-m", deep, "-p", "one"), b"")
 
 
 def test_pairs_are_ranked_with_their_labels(tmp_path, output):
