@@ -149,9 +149,9 @@ def base_model(text: str, options: HubOptions) -> Path:
 
 def model_source(text: str, options: HubOptions) -> Source:
     """What a file, a folder or a repository of safetensors holds."""
-    is_repository = "/" in text and _REPOSITORY.fullmatch(text) and not text.lower().endswith(".gguf")
-    if not Path(text).is_dir() and (Path(text).exists() or not is_repository):
-        return Source.from_gguf(text)
-    from pyllama.convert.huggingface import checkpoint_source
+    from pyllama.convert.huggingface import checkpoint_source, open_source
 
-    return checkpoint_source(*checkpoint_folder(text, options))
+    is_repository = "/" in text and _REPOSITORY.fullmatch(text) and not text.lower().endswith(".gguf")
+    if is_repository and not Path(text).exists():
+        return checkpoint_source(*checkpoint_folder(text, options))
+    return open_source(Path(text))

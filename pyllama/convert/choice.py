@@ -157,16 +157,13 @@ def choose_types(source: Source, n_layers: int, options: QuantizeOptions) -> lis
     choices = [chooser.choose(entry) for entry in entries]
     for option in sorted(chooser.unused):
         log.warning("%s applies to no tensor", option)
-    if options.importance and not any(
-        mixtures.uses_importance(choice.type) for choice in choices if choice.importance is not None
-    ):
-        log.warning("the importance matrix applies to no tensor")
-        return choices
-    unguided = [
-        choice.entry.tensor.name
-        for choice in choices
-        if choice.importance is None and mixtures.uses_importance(choice.type) and layer_of(choice.entry.name) >= 0
-    ]
-    if options.importance and unguided:
-        log.warning("the importance matrix has no entry for %d tensors, such as %s", len(unguided), unguided[0])
+    if options.importance:
+        _warn_of_unguided([choice for choice in choices if mixtures.uses_importance(choice.type)])
     return choices
+
+
+def _warn_of_unguided(choices: list[Choice]) -> None:
+    if all(choice.importance is None for choice in choices):
+        log.warning("the importance matrix applies to no tensor")
+    elif unguided := [c.entry.tensor.name for c in choices if c.importance is None and layer_of(c.entry.name) >= 0]:
+        log.warning("the importance matrix has no entry for %d tensors, such as %s", len(unguided), unguided[0])

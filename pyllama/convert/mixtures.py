@@ -157,7 +157,9 @@ def fitted(type: T, columns: int) -> T:
 
 
 def uses_importance(type: T) -> bool:
-    return type.block_size > 1 and type not in (T.Q8_0, T.TQ1_0, T.TQ2_0, T.Q1_0, T.MXFP4, T.NVFP4)
+    from pyllama.backends.cpu.kernels.encoding.rules import rule_for  # slow to import
+
+    return type.block_size > 1 and rule_for(type, has_importance=True) is None
 
 
 def needs_importance(recipe: Recipe, name: str, type: T) -> bool:
