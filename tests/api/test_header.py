@@ -30,8 +30,11 @@ def test_nothing_in_the_package_imports_the_header():
 
 def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "pyllama").rglob("__init__.py")}
-    assert set(listed) == found | {"pyllama_tools"}
+    assert set(listed) == {
+        ".".join((package, *path.parent.relative_to(ROOT / folder).parts))
+        for folder, package in (("pyllama", "pyllama"), ("tools", "pyllama_tools"))
+        for path in (ROOT / folder).rglob("__init__.py")
+    }
 
 
 def test_a_warm_start_imports_nothing_slow(tiny_path):
