@@ -1,5 +1,7 @@
 """The tokens of prompts that are not chats."""
 
+from collections.abc import Iterable
+
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.errors import UnsupportedError
@@ -12,11 +14,40 @@ def raw_prompt(vocab: Vocab, text: str | bytes) -> list[int]:
     return [vocab.bos] * needs_bos + tokens
 
 
-def infill_prompt(vocab: Vocab, prefix: str, suffix: str, *, suffix_first: bool = False) -> list[int]:
-    """Asks a code model for what lies between two texts."""
-    before, after, middle = (vocab.roles.tokens[role] for role in ("fim_pre", "fim_suf", "fim_mid"))
-    if NO_TOKEN in (before, after, middle):
+def infill_markers(vocab: Vocab) -> list[int]:
+    """The tokens before the prefix, the suffix and the middle."""
+    markers = [vocab.roles.tokens[role] for role in ("fim_pre", "fim_suf", "fim_mid")]
+    if NO_TOKEN in markers:
         raise UnsupportedError("a suffix needs fill-in-the-middle tokens, which this model does not have")
-    parts = [[marker, *vocab.tokenize(text, False, False)] for marker, text in ((before, prefix), (after, suffix))]
-    first, second = reversed(parts) if suffix_first else parts
-    return [vocab.bos] * vocab.add_bos + first + second + [middle]
+    return markers
+
+
+def infill_tokens(vocab: Vocab, prefix: list[int], suffix: list[int], *, suffix_first: bool = False) -> list[int]:
+    """Asks a code model for what lies between two runs of tokens."""
+    before, after, middle = infill_markers(vocab)
+    parts = [after, *suffix, before, *prefix] if suffix_first else [before, *prefix, after, *suffix]
+    return [vocab.bos] * vocab.add_bos + parts + [middle]
+
+
+def infill_prompt(vocab: Vocab, prefix: str, suffix: str, *, suffix_first: bool = False) -> list[int]:
+    """The same for two texts, in which control tokens stay text."""
+    return infill_tokens(vocab, _plain(vocab, prefix), _plain(vocab, suffix), suffix_first=suffix_first)
+
+
+def related_files(vocab: Vocab, files: Iterable[tuple[str, str]]) -> list[int]:
+    """What goes before an infill prompt, from other files' names and texts. The stand-in names are llama.cpp's."""
+    project, separator = vocab.roles.tokens["fim_rep"], vocab.roles.tokens["fim_sep"]
+
+    def heading(name: str) -> list[int]:
+        if separator == NO_TOKEN:
+            return _plain(vocab, "\n\n--- snippet ---\n\n")
+        return [separator, *_plain(vocab, f"{name}\n")]
+
+    tokens = [] if project == NO_TOKEN else [project, *_plain(vocab, "myproject\n")]
+    for name, text in files:
+        tokens += heading(name) + _plain(vocab, text)
+    return tokens if separator == NO_TOKEN else tokens + heading("filename")
+
+
+def _plain(vocab: Vocab, text: str) -> list[int]:
+    return vocab.tokenize(text, add_special=False, parse_special=False)

@@ -52,9 +52,9 @@ class Call:
         self.service, self.request, self.data = service, request, data
         self._jobs: list[Job] = []
 
-    def _start(self, jobs: Sequence[Job], is_streamed: bool) -> Watch:
+    def _start(self, jobs: Sequence[Job], is_streamed: bool, with_progress: bool = False) -> Watch:
         self._jobs += jobs
-        self.service.worker.start(watch := Watch(jobs, is_streamed))
+        self.service.worker.start(watch := Watch(jobs, is_streamed, with_progress))
         return watch
 
     async def finish(self, jobs: Sequence[Job]) -> None:
@@ -66,14 +66,19 @@ class Call:
             if sum(map(_has_ended, jobs)) == len(jobs):  # looks at each, so that any failure raises at once
                 return
 
-    async def stream(self, jobs: Sequence[Job]) -> AsyncIterator[tuple[int, Chunk | None]]:
-        """Each chunk with its job's index, and None once that job has ended. Raises if one fails."""
-        changed, running = self._start(jobs, is_streamed=True).changed, dict(enumerate(jobs))
+    async def stream(self, jobs: Sequence[Job], with_progress: bool = False) -> AsyncIterator[tuple[int, Chunk | None]]:
+        """Each chunk with its job's index, and None once that job has ended. Raises if one fails.
+
+        `with_progress` adds empty chunks while a prompt is being read.
+        """
+        watch, running = self._start(jobs, True, with_progress), dict(enumerate(jobs))
         while running:
-            await changed.wait()
-            changed.clear()
+            await watch.changed.wait()
+            watch.changed.clear()
             for index, job in list(running.items()):
                 had_ended = bool(job.reply.ending)  # first, or a last chunk could be missed
+                if watch.has_progress(job):
+                    yield index, Chunk("", [], [])
                 while job.chunks:
                     yield index, job.chunks.popleft()
                 if had_ended and _has_ended(job):

@@ -37,6 +37,7 @@ _TYPES: dict[Dialect, dict[int, str]] = {
         500: "server_error",
         501: "not_supported_error",
         503: "unavailable_error",
+        507: "server_error",
     },
 }
 

@@ -105,7 +105,7 @@ class Generating(Fields):
                 raise invalid(field, str(error).removeprefix(f"{option} ")) from None
         return options
 
-    def switches(self) -> dict[str, bool]:
+    def switches(self) -> dict[str, bool | int]:
         return {"stream": self.stream, "timings_per_token": self.timings_per_token}
 
     def constraint(self) -> Constraint | None:

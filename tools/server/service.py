@@ -53,7 +53,7 @@ class Task(NamedTuple):
 
     id: int
     sampling: SamplingOptions
-    switches: dict[str, bool]
+    switches: dict[str, bool | int]
 
 
 class Service:

@@ -52,8 +52,12 @@ class Watch:
 
     jobs: Sequence[Job]
     is_streamed: bool
+    with_progress: bool = False  # also after each batch while a prompt is being read
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+
+    def has_progress(self, job: Job) -> bool:
+        return self.with_progress and job.reply.slot >= 0 and not job.reply.prompt_seconds
 
 
 def _wake(watches: set[Watch]) -> None:
@@ -131,7 +135,9 @@ class Worker:
 
     def _report(self) -> None:
         changed = {
-            watch for job, watch in self._watched.items() if job.reply.ending or (watch.is_streamed and job.chunks)
+            watch
+            for job, watch in self._watched.items()
+            if job.reply.ending or (watch.is_streamed and job.chunks) or watch.has_progress(job)
         }
         if ended := [job for job in self._watched if job.reply.ending]:
             self.engine.schedule.retire(self.engine.era)  # so that a client that has its reply sees its slot free

@@ -1,7 +1,7 @@
 """One module for each family of routes."""
 
-from . import chat, completions, embeddings, lora, messages, metrics, responses, slots, status, tokens
+from . import chat, completions, embeddings, lora, messages, metrics, native, responses, slots, status, tokens
 
-_MODULES = (chat, completions, embeddings, lora, messages, metrics, responses, slots, status, tokens)
+_MODULES = (chat, completions, embeddings, lora, messages, metrics, native, responses, slots, status, tokens)
 
 ROUTES = [route for module in _MODULES for route in module.ROUTES]

@@ -75,7 +75,7 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
         timings = {"save_ms": 1e3 * (time.perf_counter() - started)}
         return {"filename": path.name, "n_saved": len(slot.tokens), "n_written": size, "timings": timings}
 
-    with _without_folder(path, 500):
+    with _without_folder(path, 507):
         return await service.worker.do(save, once=lambda: slot.job is None)
 
 

@@ -1,0 +1,114 @@
+"""llama.cpp's own /completion and /infill."""
+
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pyllama.common.generation import Request
+from pyllama.common.prompts import infill_markers, infill_tokens, raw_prompt, related_files
+from pyllama.errors import UnsupportedError
+
+from ..body import Fields
+from ..call import Call, Events, Outcome, Route, aside, event
+from ..errors import HttpError, Json, invalid
+from ..options import as_list
+from ..prompts import Prompt, several, tokens_of
+from ..service import Ask, Service
+from .native_fields import NativeFields
+from .native_reply import NativeReply, text_settings
+from .native_rules import LineRule, Observed
+
+Prepared = tuple[NativeFields, list[NativeReply]]
+
+
+class CompletionFields(NativeFields):
+    prompt: Prompt | Json
+
+
+class RelatedFile(Fields):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillFields(NativeFields):
+    input_prefix: Prompt
+    input_suffix: Prompt
+    input_extra: list[RelatedFile] = []
+    prompt: str = ""
+
+
+def _unwrapped(given: Any) -> Any:
+    """llama.cpp also takes a text inside an object, which may have media beside it."""
+    if not isinstance(given, dict):
+        return given
+    if given.get("multimodal_data"):
+        raise invalid("prompt.multimodal_data", "this is not supported")
+    if not isinstance(given.get("prompt_string"), str):
+        raise invalid("prompt.prompt_string", "should be a text")
+    return given["prompt_string"]
+
+
+def _prepare_completion(call: Call) -> Prepared:
+    vocab, fields = call.service.vocab, CompletionFields.parse(call.data)
+    given = list(map(_unwrapped, fields.prompt)) if isinstance(fields.prompt, list) else _unwrapped(fields.prompt)
+    prompts = [tokens_of(vocab, one, "prompt", partial(raw_prompt, vocab)) for one in several(given, "prompt")]
+    return fields, _replies(call.service, fields, prompts, "prompt")
+
+
+def _prepare_infill(call: Call) -> Prepared:
+    service, vocab = call.service, call.service.vocab
+    try:
+        infill_markers(vocab)
+    except UnsupportedError as error:
+        raise HttpError(501, str(error)) from None
+    fields = InfillFields.parse(call.data)
+    prefix, suffix = (
+        tokens_of(vocab, getattr(fields, name), name, lambda text: vocab.tokenize(text, False, False), False)
+        for name in ("input_prefix", "input_suffix")
+    )
+    prefix += vocab.tokenize(fields.prompt, False, True)
+    tokens = related_files(vocab, [(file.filename, file.text) for file in fields.input_extra])
+    tokens += infill_tokens(vocab, prefix, suffix, suffix_first=service.settings.replying.suffix_first)
+    return fields, _replies(service, fields, [tokens], "input_prefix, input_suffix and input_extra")
+
+
+def _replies(service: Service, fields: NativeFields, prompts: list[list[int]], field: str) -> list[NativeReply]:
+    fields.refuse_unsupported()
+
+    def adjust(request: Request) -> Request:
+        if fields.n_indent or fields.t_max_predict_ms > 0:
+            rule = LineRule(service.vocab, fields.n_indent, fields.t_max_predict_ms / 1e3)
+            request = replace(request, limits=replace(request.limits, stop_rule=rule))
+        if fields.n_probs and fields.post_sampling_probs:
+            return replace(request, sampler=Observed(request.sampler, fields.n_probs))
+        return replace(request, odds=fields.n_probs or None)
+
+    spelled = (service.vocab.tokenize(text, False, True) for text in fields.preserved_tokens)
+    shown = {tokens[0] for tokens in spelled if len(tokens) == 1}  # a text of several tokens is shown anyway
+    ask = Ask(prompts, field, fields.n_predict, as_list(fields.stop), fields.n_cmpl, shown=shown, adjust=adjust)
+    jobs = service.jobs(fields, ask)
+    texts = text_settings(service, fields, jobs[0], sorted(shown))
+    return [NativeReply(service, fields, index, job, texts) for index, job in enumerate(jobs)]
+
+
+async def _events(call: Call, replies: list[NativeReply], with_progress: bool) -> AsyncIterator[bytes]:
+    async for index, chunk in call.stream([reply.job for reply in replies], with_progress):
+        # The last event spells out the whole prompt.
+        parts = replies[index].parts(chunk) if chunk else await aside(partial(replies[index].parts, None))
+        yield b"".join(map(event, parts))
+
+
+async def _complete(prepare: Callable[[Call], Prepared], call: Call) -> Outcome:
+    fields, replies = await aside(lambda: prepare(call))
+    if fields.stream:
+        return Events(_events(call, replies, fields.return_progress), lambda error: event(error.body("llama.cpp")))
+    await call.finish([reply.job for reply in replies])
+    found = await aside(lambda: [reply.whole() for reply in replies])
+    return found if len(found) > 1 else found[0]
+
+
+ROUTES = [
+    Route("POST", "/completion /completions", partial(_complete, _prepare_completion)),
+    Route("POST", "/infill", partial(_complete, _prepare_infill)),
+]

@@ -1,0 +1,133 @@
+"""One reply, in the shapes of llama.cpp's completion routes."""
+
+import codecs
+import math
+import time
+from bisect import bisect_left
+from contextlib import suppress
+from functools import reduce
+from itertools import accumulate
+from operator import getitem
+
+from pyllama.common.generation import Chunk, Job, Odds
+
+from ..errors import Json
+from ..reports import timings
+from ..service import Service
+from .native_fields import NativeFields
+from .native_rules import Margin, Observed
+from .params import job_params
+
+_STOP_TYPES = {"end of generation": "eos", "stop string": "word"}
+
+
+def text_settings(service: Service, fields: NativeFields, job: Job, preserved: list[int]) -> Json:
+    """The settings that only the client that asked is shown. They are the same for all its replies."""
+    sampling = service.tasks[job].sampling
+    biases = sampling.logit_bias.items()
+    return {
+        "stop": job.request.limits.stops,
+        "dry_sequence_breakers": sampling.dry_sequence_breakers,
+        "logit_bias": [{"token": token, "bias": bias if bias > -math.inf else None} for token, bias in biases],
+        "grammar": fields.grammar or "",
+        "grammar_lazy": fields.grammar_lazy,
+        "grammar_triggers": [trigger.model_dump(exclude_none=True) for trigger in fields.grammar_triggers],
+        "preserved_tokens": preserved,
+    }
+
+
+class NativeReply:
+    """`texts` is from `text_settings`."""
+
+    def __init__(self, service: Service, fields: NativeFields, index: int, job: Job, texts: Json) -> None:
+        self._service, self._fields, self._index, self.job, self._texts = service, fields, index, job, texts
+        self._margin, self._since = Margin(fields.n_indent), time.perf_counter()
+        self._sent, self._progress = 0, -1  # tokens of the reply, and of the prompt, that events have told of
+
+    def whole(self) -> Json:
+        reply = self.job.reply
+        found = self._summary(self._margin.push(reply.text), reply.tokens if self._fields.return_tokens else [])
+        return self._chosen(found | self._probabilities(0, self._count_before_stop()))
+
+    def parts(self, chunk: Chunk | None) -> list[Json]:
+        """The events for a chunk. An empty one tells of progress in the prompt, and None of the end."""
+        reply, parts = self.job.reply, self._progress_parts() if self._fields.return_progress else []
+        # The tokens that end a reply have no text, so they are in no chunk.
+        text, tokens = (chunk.text, chunk.tokens) if chunk else ("", reply.tokens[self._sent :])
+        if text or tokens:
+            self._sent += len(tokens)
+            odds = self._probabilities(self._sent - len(tokens), self._sent)
+            is_timed = self._fields.timings_per_token or (reply.stop and self._sent == len(reply.tokens))
+            speed = {"timings": timings(self.job)} if is_timed else {}
+            parts.append(self._part(self._margin.push(text), tokens) | odds | speed)
+        return parts if chunk else [*parts, self._chosen(self._summary("", []))]
+
+    def _part(self, text: str, tokens: list[int]) -> Json:
+        counts = {"tokens_predicted": self._sent, "tokens_evaluated": len(self.job.request.prompt)}
+        head = {"index": self._index, "content": text, "tokens": tokens, "stop": False, "id_slot": self.job.reply.slot}
+        return head | counts
+
+    def _progress_parts(self) -> list[Json]:
+        reply, total = self.job.reply, len(self.job.request.prompt)
+        held = len(self._service.engine.slots.all[reply.slot].tokens)
+        read = total if reply.prompt_seconds else min(held, total)
+        if read <= self._progress:
+            return []
+        self._progress, elapsed = read, round(1e3 * (time.perf_counter() - self._since))
+        progress = {"total": total, "cache": reply.cached_tokens, "processed": read, "time_ms": elapsed}
+        return [self._part("", []) | {"prompt_progress": progress}]
+
+    def _summary(self, text: str, tokens: list[int]) -> Json:
+        job, reply = self.job, self.job.reply
+        stop_type = "limit" if self._margin.is_crossed else _STOP_TYPES.get(reply.ending or "", "limit")
+        return self._part(text, tokens) | {
+            "stop": True,
+            "model": self._service.name,
+            "tokens_predicted": len(reply.tokens),
+            "generation_settings": job_params(self._service, job) | self._texts,
+            "prompt": self._service.vocab.detokenize(job.request.prompt, False, True).decode(errors="replace"),
+            "has_new_line": "\n" in reply.text,
+            "truncated": reply.ending == "context full" or reply.was_shifted,
+            "stop_type": stop_type,
+            "stopping_word": reply.stop if stop_type == "word" else "",
+            "tokens_cached": len(job.tokens) - bool(reply.tokens),  # the last token is never read
+            "timings": timings(job),
+        }
+
+    def _chosen(self, whole: Json) -> Json:
+        """A path that leads nowhere is left out, as in llama.cpp."""
+        chosen = {}
+        for path in self._fields.response_fields:
+            with suppress(KeyError, TypeError):
+                chosen[path] = reduce(getitem, path.split("/"), whole)
+        return chosen if self._fields.response_fields else whole
+
+    def _piece(self, token: int) -> bytes:
+        return self._service.vocab.piece(token, token in self.job.request.shown)
+
+    def _count_before_stop(self) -> int:
+        """The tokens that begin before the stop string."""
+        reply = self.job.reply
+        if reply.stop is None:
+            return len(reply.tokens)
+        pieces = list(map(self._piece, reply.tokens))
+        return bisect_left(list(accumulate(map(len, pieces), initial=0)), b"".join(pieces).find(reply.stop.encode()))
+
+    def _probabilities(self, start: int, stop: int) -> Json:
+        reply, sampler = self.job.reply, self.job.request.sampler
+        if not self._fields.n_probs:
+            return {}
+        if isinstance(sampler, Observed):
+            name, odds = "prob", sampler.chances[start:stop]
+        else:
+            ending = [reply.ending_odds] if reply.ending_odds and stop > len(reply.odds) else []
+            name, odds = "logprob", reply.odds[start:stop] + ending
+        return {"completion_probabilities": [self._entry(name, one) for one in odds]}
+
+    def _entry(self, name: str, odds: Odds) -> Json:
+        def described(token: int, value: float) -> Json:
+            piece = self._piece(token)
+            text, _ = codecs.utf_8_decode(piece, "replace", False)  # without a character that it only begins
+            return {"id": token, "token": text, "bytes": list(piece), name: value}
+
+        return described(odds.token, odds.logprob) | {f"top_{name}s": [described(*pair) for pair in odds.likeliest]}
