@@ -1,9 +1,9 @@
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
-import psutil
 import pytest
 
 import include_api as api
@@ -106,18 +106,20 @@ def test_saving_spares_the_model_and_folders(server, folder, tiny_path):
     assert (folder / "model.gguf").read_bytes() == tiny_path.read_bytes()
 
 
-@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_FSIZE"), reason="a limit on file size stands in for a full disk")
+@pytest.mark.skipif(sys.platform != "linux", reason="a limit on file size stands in for a full disk")
 def test_a_failed_save_keeps_the_older_file(server, folder):
+    from resource import RLIMIT_FSIZE, prlimit
+
     complete(server, PROMPT[:5], 0)
     act(server, 0, "save", "kept")
     complete(server, PROMPT, 0)
-    process, before = psutil.Process(server.process.pid), sorted(os.listdir(folder))
-    limits = process.rlimit(psutil.RLIMIT_FSIZE)
-    process.rlimit(psutil.RLIMIT_FSIZE, (20_000, limits[1]))
+    pid, before = server.process.pid, sorted(os.listdir(folder))
+    limits = prlimit(pid, RLIMIT_FSIZE)
+    prlimit(pid, RLIMIT_FSIZE, (20_000, limits[1]))
     try:
         error = server.refusal("/slots/0?action=save", 507, filename="kept")
     finally:
-        process.rlimit(psutil.RLIMIT_FSIZE, limits)
+        prlimit(pid, RLIMIT_FSIZE, limits)
     assert error["message"].startswith("filename: cannot write kept: ")
     assert (sorted(os.listdir(folder)), complete(server, PROMPT, 0)[0]) == (before, 149)
     assert act(server, 0, "restore", "kept")["n_restored"] == 5
