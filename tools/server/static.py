@@ -11,10 +11,18 @@ from .guards import PAGE_FILES
 
 # By suffix, since Windows' own table can call a script plain text.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # with the next, the browser refuses to parse any string as HTML
+    "trusted-types 'none'",
+)
 _HEADERS = {
     "cache-control": "no-cache",
-    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    "referrer-policy": "no-referrer",
+    "content-security-policy": "; ".join(_POLICY),
+    "referrer-policy": "same-origin",  # under no-referrer, some browsers give a POST the origin "null"
     "x-content-type-options": "nosniff",
 }
 
