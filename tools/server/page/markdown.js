@@ -50,7 +50,7 @@ function alignment(dashes = "") {
 }
 
 function codeBlock(lines, language) {
-  const copy = node("button", [], { type: "button", class: "icon copy", "aria-label": "Copy code", title: "Copy code" });
+  const copy = node("button", [], { class: "icon copy", "aria-label": "Copy code", title: "Copy code" });
   const head = node("div", [node("span", [language]), copy], { class: "code-head" });
   return node("div", [head, node("pre", [node("code", [lines.join("\n")])], { tabindex: 0 })], { class: "code" });
 }

@@ -8,7 +8,7 @@ const [sidebar, list] = [byId("sidebar"), byId("chats")];
 function entry(chat, isOpen) {
   const link = node("a", [chat.title], { href: `#${chat.id}`, dir: "auto", ...(isOpen && { "aria-current": "page" }) });
   const labels = { "aria-label": `Delete ${chat.title}`, title: "Delete" };
-  return node("li", [link, node("button", [], { type: "button", class: "icon delete", "data-id": chat.id, ...labels })]);
+  return node("li", [link, node("button", [], { class: "icon delete", "data-id": chat.id, ...labels })]);
 }
 
 export class Sidebar {
