@@ -1,4 +1,4 @@
-"""Time speculation against plain decoding, through llama-server. Each run has a new server, which has learnt nothing."""
+"""Time speculation against plain decoding, through llama-server. Each run has a new server."""
 
 import argparse
 import statistics

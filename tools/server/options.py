@@ -26,6 +26,7 @@ CountOrAll = Annotated[Integer, Field(ge=-1, lt=2**31)]
 Texts = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=256)]  # each is sought at every token
 Stop = Annotated[str, Field(max_length=1024)] | Texts
 
+_BIAS_KINDS = set(product((int, str), (int, float, bool)))
 _SAME_NAMES = """top_k top_p min_p min_keep top_n_sigma xtc_probability xtc_threshold dynatemp_range dynatemp_exponent
     dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers adaptive_target adaptive_decay
     mirostat mirostat_tau mirostat_eta ignore_eos samplers logit_bias"""
@@ -124,7 +125,7 @@ def _biases(given: dict[str, Any] | list[list[Any]], vocab: Vocab) -> dict[int, 
     biases: dict[int, float] = {}
     for pair in given:
         kinds = tuple(map(type, pair))
-        if kinds not in product((int, str), (int, float, bool)) or pair[1] is True or abs(pair[1]) > 1e30:
+        if kinds not in _BIAS_KINDS or pair[1] is True or abs(pair[1]) > 1e30:
             raise ArgumentError(f"each entry is a token or a text, with a number or false, unlike {pair!r:.60}")
         token, bias = pair
         for one in vocab.tokenize(token, False, False) if isinstance(token, str) else [vocab.checked(token)]:
