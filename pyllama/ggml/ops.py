@@ -3,8 +3,10 @@
 Kernels trust these checks, and have none of their own.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.quants import FORMATS
@@ -13,39 +15,42 @@ from pyllama.ggml.types import GgmlType
 
 F32, F16, I32 = GgmlType.F32, GgmlType.F16, GgmlType.I32
 
-Activation = Literal["silu", "gelu", "gelu_erf", "tanh"]
+T = TypeVar("T")
+Activation = Literal["silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared"]
 PAGE_CELLS = 64  # tokens in one page of a key or value cache
 CELL_TYPES = (F32, F16, GgmlType.BF16, GgmlType.Q8_0, GgmlType.Q4_0)  # that such a cache can have
 BELOW_HALF = 0.5 - 2**-25  # adding it to a float32 and truncating rounds ties away from zero, as Q8_0 does
 
 
-def _require(condition: bool, op: str, rule: str, *tensors: Tensor | None) -> None:
+def require(condition: bool, op: str, rule: str, *tensors: Tensor | None) -> None:
     if not condition:
         raise ArgumentError(f"{op} needs {rule}, but got {', '.join(str(t) for t in tensors if t is not None)}")
 
 
-def _is(tensor: Tensor, type: GgmlType, axes: int) -> bool:
+def is_kind(tensor: Tensor, type: GgmlType, axes: int) -> bool:
     return tensor.type == type and len(tensor.shape) == axes
 
 
-def _indexes(indices: Tensor, extent: int, axes: int = 1) -> bool:
-    return _is(indices, I32, axes) and 0 < indices.limit <= extent
+def indexes(indices: Tensor, extent: int, axes: int = 1) -> bool:
+    return is_kind(indices, I32, axes) and 0 < indices.limit <= extent
 
 
-def _require_matrix(op: str, matrix: Tensor) -> None:
+def require_matrix(op: str, matrix: Tensor, axes: int = 2) -> None:
     if matrix.type not in FORMATS:
         raise UnsupportedError(f"{op} cannot read {matrix}: type {matrix.type.name} is not supported")
-    _require(len(matrix.shape) == 2, op, "a matrix", matrix)
+    require(len(matrix.shape) == axes, op, "a matrix" if axes == 2 else "a stack of matrices", matrix)
 
 
 class Matmul(Op):
-    pass
+    """A third source, if there is one, gives each row's matrix in a stack: see expert_ops.py."""
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`. Against quantized weights, a backend may round `x` to 8 bits in spans of 32."""
-    _require_matrix("matmul", weight)
-    _require(_is(x, F32, 2) and x.shape[1] == weight.shape[1], "matmul", "F32 rows as wide as the weight's", x, weight)
+    require_matrix("matmul", weight)
+    require(
+        is_kind(x, F32, 2) and x.shape[1] == weight.shape[1], "matmul", "F32 rows as wide as the weight's", x, weight
+    )
     return Tensor((x.shape[0], weight.shape[0]), F32, Matmul(), (x, weight))
 
 
@@ -55,8 +60,8 @@ class GetRows(Op):
 
 def get_rows(table: Tensor, rows: Tensor) -> Tensor:
     """`table[rows]`, as float32."""
-    _require_matrix("get_rows", table)
-    _require(_indexes(rows, table.shape[0]), "get_rows", "indices limited to the table", table, rows)
+    require_matrix("get_rows", table)
+    require(indexes(rows, table.shape[0]), "get_rows", "indices limited to the table", table, rows)
     return Tensor((rows.shape[0], table.shape[1]), F32, GetRows(), (table, rows))
 
 
@@ -67,8 +72,33 @@ class Columns(Op):
 
 def columns(x: Tensor, start: int, stop: int) -> Tensor:
     """`x[..., start:stop]`."""
-    _require(x.type == F32 and 0 <= start < stop <= x.shape[-1], "columns", f"F32 rows that hold {start}:{stop}", x)
+    require(x.type == F32 and 0 <= start < stop <= x.shape[-1], "columns", f"F32 rows that hold {start}:{stop}", x)
     return Tensor((*x.shape[:-1], stop - start), F32, Columns(start), (x,))
+
+
+class Concat(Op):
+    pass
+
+
+def concat(x: Tensor, y: Tensor) -> Tensor:
+    """Along the last axis."""
+    require(x.type == y.type == F32 and x.shape[:-1] == y.shape[:-1], "concat", "as many F32 rows in each", x, y)
+    return Tensor((*x.shape[:-1], x.shape[-1] + y.shape[-1]), F32, Concat(), (x, y))
+
+
+@dataclass(frozen=True)
+class Affine(Op):
+    factor: float
+    shift: float
+    low: float
+    high: float
+
+
+def affine(x: Tensor, factor: float, shift: float = 0.0, low: float = -math.inf, high: float = math.inf) -> Tensor:
+    """`x * factor + shift`, held between `low` and `high`. NaN stays NaN."""
+    require(x.type == F32, "affine", "F32", x)
+    op = Affine(factor, shift, low, high)
+    return x if op == Affine(1, 0, -math.inf, math.inf) else Tensor(x.shape, F32, op, (x,))
 
 
 @dataclass(frozen=True)
@@ -81,7 +111,7 @@ def activate(x: Tensor, function: Activation, times: Tensor | None = None) -> Te
     if function not in get_args(Activation):
         raise UnsupportedError(f"unknown activation {function!r}")
     sources = (x,) if times is None else (x, times)
-    _require(all(t.type == F32 and t.shape == x.shape for t in sources), "activate", "F32 of one shape", *sources)
+    require(all(t.type == F32 and t.shape == x.shape for t in sources), "activate", "F32 of one shape", *sources)
     return Tensor(x.shape, F32, Activate(function), sources)
 
 
@@ -101,7 +131,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -
 
 def _norm(op: Norm, x: Tensor, *vectors: Tensor) -> Tensor:
     fits = x.type == F32 and all(v.type == F32 and v.shape == x.shape[-1:] for v in vectors)
-    _require(fits, "a norm", "F32 rows, and F32 vectors of their width", x, *vectors)
+    require(fits, "a norm", "F32 rows, and F32 vectors of their width", x, *vectors)
     return Tensor(x.shape, F32, op, (x, *vectors))
 
 
@@ -112,8 +142,8 @@ class RopeTable(Op):
 
 def rope_table(positions: Tensor, frequencies: Tensor, magnitude: float = 1.0) -> Tensor:
     """The cosines and sines of `positions * frequencies`, times `magnitude`: (tokens, 2, pairs)."""
-    fits = _is(positions, I32, 1) and _is(frequencies, F32, 1)
-    _require(fits, "rope_table", "I32 positions and F32 frequencies", positions, frequencies)
+    fits = is_kind(positions, I32, 1) and is_kind(frequencies, F32, 1)
+    require(fits, "rope_table", "I32 positions and F32 frequencies", positions, frequencies)
     return Tensor((positions.shape[0], 2, frequencies.shape[0]), F32, RopeTable(magnitude), (positions, frequencies))
 
 
@@ -127,8 +157,8 @@ def rope(x: Tensor, table: Tensor, *, interleaved: bool) -> Tensor:
 
     A pair is two neighbours if `interleaved`, and otherwise element i of each half of the rotated part.
     """
-    fits = _is(x, F32, 3) and _is(table, F32, 3) and table.shape[:2] == (x.shape[0], 2)
-    _require(fits and 2 * table.shape[2] <= x.shape[2], "rope", "heads, and a rope_table that fits them", x, table)
+    fits = is_kind(x, F32, 3) and is_kind(table, F32, 3) and table.shape[:2] == (x.shape[0], 2)
+    require(fits and 2 * table.shape[2] <= x.shape[2], "rope", "heads, and a rope_table that fits them", x, table)
     return Tensor(x.shape, F32, Rope(interleaved), (x, table))
 
 
@@ -166,14 +196,14 @@ def _is_cache(cache: Tensor, width: int) -> bool:
 
 
 def _store_cells(op: StoreCells, cache: Tensor, x: Tensor, slots: Tensor) -> Tensor:
-    _require(_is(x, F32, 3), "a cache store", "F32 heads", x)
+    require(is_kind(x, F32, 3), "a cache store", "F32 heads", x)
     tokens, heads, width = x.shape
     page = (heads, width, PAGE_CELLS) if op.transposed else (heads, PAGE_CELLS, width)
     writable = cache.base.buffer is not None and cache.base.buffer.writable
     fits = writable and _is_cache(cache, width) and cache.shape[1:] == page
-    _require(fits, "a cache store", f"a writable cache of one of CELL_TYPES, with pages of {page}", cache)
-    fits = _indexes(slots, cache.shape[0] * PAGE_CELLS) and slots.shape == (tokens,)
-    _require(fits, "a cache store", "one slot a token, limited to the cache", slots)
+    require(fits, "a cache store", f"a writable cache of one of CELL_TYPES, with pages of {page}", cache)
+    fits = indexes(slots, cache.shape[0] * PAGE_CELLS) and slots.shape == (tokens,)
+    require(fits, "a cache store", "one slot a token, limited to the cache", slots)
     return Tensor(cache.shape, cache.type, op, (cache, x, slots))
 
 
@@ -184,43 +214,71 @@ class AddColumnSquares(Alias):
 def add_column_squares(sums: Tensor, x: Tensor) -> Tensor:
     """`sums += (x * x).sum(axis=0)`, in place. Read the sums through the result."""
     writable = sums.base.buffer is not None and sums.base.buffer.writable
-    fits = writable and _is(x, F32, 2) and sums.type == F32 and sums.shape == x.shape[1:]
-    _require(fits, "add_column_squares", "F32 rows, and a writable F32 vector of their width", sums, x)
+    fits = writable and is_kind(x, F32, 2) and sums.type == F32 and sums.shape == x.shape[1:]
+    require(fits, "add_column_squares", "F32 rows, and a writable F32 vector of their width", sums, x)
     return Tensor(sums.shape, F32, AddColumnSquares(), (sums, x))
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which cells of a paged cache each query sees: cells 0 to `last[i]` of the pages in `tables[table[i]]`."""
+    """What each query sees of a paged cache: cells `first[i]` to `last[i]` of the pages in `tables[table[i]]`."""
 
     tables: Tensor  # (sequences, pages)
     table: Tensor  # (tokens,)
     last: Tensor  # (tokens,)
+    first: Tensor | None = None  # (tokens,); by default 0. A query always sees its last cell.
 
 
 @dataclass(frozen=True)
 class Attention(Op):
+    """The sources are the queries, keys, values, tables, table and last, and then any `first` and sinks."""
+
     scale: float
+    soft_cap: float = 0.0
+    has_first: bool = False
+    has_sinks: bool = False
+
+    def optional(self, sources: Sequence[T]) -> tuple[T | None, T | None]:
+        """`first`, and the sinks."""
+        return sources[6] if self.has_first else None, sources[6 + self.has_first] if self.has_sinks else None
 
 
-def attention(queries: Tensor, keys: Tensor, values: Tensor, sees: Visibility, scale: float) -> Tensor:
+def attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sees: Visibility,
+    scale: float,
+    *,
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """Softmax attention of `queries` (tokens, heads, width) over paged caches: (tokens, heads * value width).
 
-    Each key and value head serves a group of neighbouring query heads.
+    Each key and value head serves a group of neighbouring query heads. With a `soft_cap` c, a score s becomes
+    `c * tanh(s / c)`. A head's sink is one more score, whose value is zero.
     """
-    fits = _is(queries, F32, 3) and len(keys.shape) == len(values.shape) == 4
+    fits = is_kind(queries, F32, 3) and len(keys.shape) == len(values.shape) == 4
     fits = fits and _is_cache(keys, keys.shape[2]) and _is_cache(values, values.shape[3])
-    _require(fits, "attention", "F32 heads, and stored caches of CELL_TYPES", queries, keys, values)
+    require(fits, "attention", "F32 heads, and stored caches of CELL_TYPES", queries, keys, values)
     tokens, heads, width = queries.shape
     pages, kv_heads = keys.shape[:2]
     fits = keys.shape[2:] == (width, PAGE_CELLS) and values.shape[:3] == (pages, kv_heads, PAGE_CELLS)
-    _require(fits and heads % kv_heads == 0, "attention", "caches that match the heads", queries, keys, values)
+    require(fits and heads % kv_heads == 0, "attention", "caches that match the heads", queries, keys, values)
     fits = (
-        _indexes(sees.tables, pages, axes=2)
-        and _indexes(sees.table, sees.tables.shape[0])
-        and _indexes(sees.last, sees.tables.shape[1] * PAGE_CELLS)
+        indexes(sees.tables, pages, axes=2)
+        and indexes(sees.table, sees.tables.shape[0])
+        and indexes(sees.last, sees.tables.shape[1] * PAGE_CELLS)
         and sees.table.shape == sees.last.shape == (tokens,)
     )
-    _require(fits, "attention", "indices limited to the cache", sees.tables, sees.table, sees.last)
-    sources = (queries, keys, values, sees.tables, sees.table, sees.last)
-    return Tensor((tokens, heads * values.shape[3]), F32, Attention(scale), sources)
+    require(fits, "attention", "indices limited to the cache", sees.tables, sees.table, sees.last)
+    fits = sees.first is None or (
+        is_kind(sees.first, I32, 1) and sees.first.shape == (tokens,) and sees.first.limit > 0
+    )
+    fits = fits and soft_cap >= 0 and (sinks is None or (sinks.type == F32 and sinks.shape == (heads,)))
+    require(
+        fits, "attention", "a first cell for each token, a sink for each head, and no negative cap", sees.first, sinks
+    )
+    sources = (queries, keys, values, sees.tables, sees.table, sees.last, *filter(None, (sees.first, sinks)))
+    op = Attention(scale, soft_cap, sees.first is not None, sinks is not None)
+    return Tensor((tokens, heads * values.shape[3]), F32, op, sources)

@@ -9,7 +9,9 @@ from pyllama.ggml.types import GgmlType
 def _row_sources(node: Tensor) -> tuple[int, ...] | None:
     """The sources whose row i alone gives row i of `node`, if it is such a node."""
     match node.op:
-        case ops.Matmul():
+        case ops.Matmul() if len(node.sources) == 2:
+            return (0,)
+        case ops.Affine() if len(node.shape) > 1:
             return (0,)
         case ops.Norm() | ops.Columns() | ops.Activate() | ops.Rope() | Add() | Mul() if len(node.shape) > 1:
             return tuple(i for i, source in enumerate(node.sources) if len(source.shape) > 1)

@@ -6,36 +6,36 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import ops
+from pyllama.ggml import expert_ops, ops
 from pyllama.ggml.buffer import Buffer, HostBuffer
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
 from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, host_zeros, on_host
-from pyllama.ggml.types import Array, Floats, GgmlType, Shape
+from pyllama.ggml.types import NUMPY_TYPES, Array, Floats, GgmlType, Shape
 
 _ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
     "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "gelu_erf": lambda x: x / 2 * np.vectorize(math.erfc)(-x / np.sqrt(2)),
     "tanh": np.tanh,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu_squared": lambda x: np.maximum(x, 0) ** 2,
 }
 
 
 def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
     """The value of `node`, from those of its sources. Arithmetic is float64."""
     if isinstance(node.op, ops.Attention):
-        queries, keys, values, *sees = node.sources
-        caches = PagedCache(keys, transposed=True), PagedCache(values, transposed=False)
-        return _attention(value(queries).astype(np.float64) * node.op.scale, *caches, *map(value, sees)).astype(
-            np.float32
-        )
+        return _attention(node.op, node.sources, value).astype(np.float32)
     args = [value(source) for source in node.sources]
     if isinstance(node.op, Reshape):
         return args[0].reshape(node.shape)
     if isinstance(node.op, ops.AddColumnSquares):
         args[0][...] += np.square(args[1], dtype=np.float64).sum(axis=0)
         return args[0]
-    return _compute(node, [a.astype(np.float64) if a.dtype == np.float32 else a for a in args]).astype(np.float32)
+    wide = [a.astype(np.float64) if a.dtype == np.float32 else a for a in args]
+    return _compute(node, wide).astype(NUMPY_TYPES[node.type])
 
 
 def _compute(node: Tensor, args: Sequence[Array]) -> Array:
@@ -46,12 +46,18 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             result = x + rest[0]
         case Mul():
             result = x * rest[0]
+        case ops.Matmul() if len(rest) == 2:
+            result = np.stack([rest[0][expert] @ row for row, expert in zip(x, rest[1], strict=True)])
         case ops.Matmul():
             result = x @ rest[0].T
         case ops.GetRows():
             result = x[rest[0]]
         case ops.Columns(start):
             result = x[..., start : start + node.shape[-1]]
+        case ops.Concat():
+            result = np.concatenate([x, rest[0]], axis=-1)
+        case ops.Affine(factor, shift, low, high):
+            result = np.clip(x * factor + shift, low, high)
         case ops.Activate(function):
             result = _ACTIVATIONS[function](x) * (rest[0] if rest else 1)
         case ops.Norm(epsilon, centered):
@@ -62,6 +68,18 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             result = magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)
         case ops.Rope(interleaved):
             result = _rope(x, rest[0], interleaved)
+        case expert_ops.Softmax():
+            result = _softmax(x)
+        case expert_ops.TopK(groups):
+            result = _top_k(np.nan_to_num(x, nan=1e30).clip(-1e30, 1e30), node.shape[1], groups)
+        case expert_ops.SortChoices(part):
+            order = x.ravel().argsort(kind="stable")
+            parts = {"experts": x.ravel()[order], "tokens": order // x.shape[1], "places": order.argsort()}
+            result = parts[part].reshape(node.shape)
+        case expert_ops.MixExperts(normalize, scale):
+            weights = np.take_along_axis(rest[1], rest[2], axis=1)
+            total = np.maximum(weights.sum(1, keepdims=True), expert_ops.LEAST_TOTAL) if normalize else 1
+            result = np.einsum("tk,tkd->td", weights * scale / total, x[rest[0]])
         case _:
             raise UnsupportedError(f"{node} has no reference")
     return result
@@ -78,14 +96,32 @@ def _rope(x: Array, table: Array, interleaved: bool) -> Array:
     return result
 
 
-def _attention(queries: Array, keys: PagedCache, values: PagedCache, tables: Array, table: Array, last: Array) -> Array:
+def _softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    result: Array = weights / weights.sum(-1, keepdims=True)
+    return result
+
+
+def _top_k(scores: Array, k: int, groups: expert_ops.Groups) -> Array:
+    grouped = scores.reshape(len(scores), groups.count, -1)
+    ranks = (-np.sort(grouped)[..., -groups.best :].sum(-1)).argsort(kind="stable").argsort()
+    kept = np.where(ranks[..., None] < groups.kept, grouped, -np.inf).reshape(scores.shape)
+    return (-kept).argsort(kind="stable")[:, :k]
+
+
+def _attention(op: ops.Attention, sources: Sequence[Tensor], value: Callable[[Tensor], Array]) -> Array:
+    keys, values = PagedCache(sources[1], transposed=True), PagedCache(sources[2], transposed=False)
+    queries, (tables, table, last) = value(sources[0]).astype(np.float64) * op.scale, map(value, sources[3:6])
+    first, sinks = op.optional(sources)
+    starts = np.minimum(value(first) if first else 0, last)
+    extra = (value(sinks) if sinks else np.full(queries.shape[1], -np.inf)).reshape(keys.heads, -1, 1)
     rows = []
-    for query, pages, count in zip(queries, tables[table], last + 1, strict=True):
-        page, cell = np.divmod(np.arange(count), ops.PAGE_CELLS)
+    for query, pages, start, stop in zip(queries, tables[table], starts, last + 1, strict=True):
+        page, cell = np.divmod(np.arange(start, stop), ops.PAGE_CELLS)
         seen = runs_of(pages[page] * ops.PAGE_CELLS + cell)
         scores = np.einsum("hgd,chd->hgc", query.reshape(keys.heads, -1, keys.width), keys.read_floats(seen))
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        weights /= weights.sum(-1, keepdims=True)
+        scores = op.soft_cap * np.tanh(scores / op.soft_cap) if op.soft_cap else scores
+        weights = _softmax(np.concatenate([scores, extra], axis=-1))[..., :-1]
         rows.append(np.einsum("hgc,chd->hgd", weights, values.read_floats(seen)).ravel())
     return np.stack(rows)
 

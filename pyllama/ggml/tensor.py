@@ -98,8 +98,9 @@ class Tensor:
         return self._elementwise(Mul(), other)
 
     def _elementwise(self, op: Op, other: Tensor) -> Tensor:
-        """`other` has this tensor's shape, or is one row that is applied to every row."""
-        if not self.type == other.type == GgmlType.F32 or other.shape not in (self.shape, self.shape[-1:]):
+        """`other` has this tensor's shape, or is one row for every row, or is a column with a number for each row."""
+        shapes = (self.shape, self.shape[-1:], (*self.shape[:-1], 1))
+        if not self.type == other.type == GgmlType.F32 or other.shape not in shapes:
             raise ArgumentError(f"cannot {type(op).__name__.lower()} {self} and {other}")
         return Tensor(self.shape, self.type, op, (self, other))
 
@@ -131,6 +132,14 @@ def constant(values: Array, type: GgmlType | None = None, name: str = "") -> Ten
     else:
         raise ArgumentError(f"{type.name} rows must be uint8, in whole blocks of {type.block_bytes} bytes")
     return stored(HostBuffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8)), shape, type, name)
+
+
+def index_constant(values: Array, limit: int) -> Tensor:
+    """Stored indices, which lie in `range(limit)`."""
+    if values.min() < 0 or values.max() >= limit:
+        raise ArgumentError(f"indices from {values.min()} to {values.max()} are not all below {limit}")
+    buffer = HostBuffer(np.ascontiguousarray(values, np.int32).reshape(-1).view(np.uint8))
+    return Tensor(values.shape, GgmlType.I32, Stored(), buffer=buffer, limit=limit)
 
 
 def host_zeros(shape: Shape, type: GgmlType) -> Tensor:

@@ -32,7 +32,7 @@ def test_cpu_agrees_with_the_reference(name, isa):
         assert result.tobytes() == wanted.storage.read().tobytes()
 
 
-ON_WEIGHTS = [name for name in CASES if name.startswith(("matmul-", "get_rows"))]
+ON_WEIGHTS = [name for name in CASES if name.startswith(("matmul-", "get_rows", "expert_matmul"))]
 # Reading the file's rows depends on the instruction set only through the sizes and places of a block's items.
 ODD_LAYOUTS = [name for name in ON_WEIGHTS if name.endswith(("F16", "F32", "Q8_0", "Q5_0", "MXFP4", "Q6_K", "IQ4_XS"))]
 

@@ -5,10 +5,13 @@ import mmap
 import sys
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
+from typing import get_args
 
 import numpy as np
 
-from pyllama.ggml import GgmlType, Graph, constant, index_input, ops, placeholder
+from pyllama.ggml import GgmlType, Graph, constant, expert_ops, index_input, ops, placeholder
+from pyllama.ggml.expert_ops import Groups, MixExperts
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.quants import FORMATS, Quant
@@ -79,8 +82,9 @@ class Case:
     def vector(self, width):
         return next(self.backend.load([constant(fenced(self.rng.standard_normal(width, np.float32)))]))
 
-    def matrix(self, type, rows, columns, fill=None):
-        tensor = constant(fenced(random_rows(self.rng, type, rows, columns, fill)), type)
+    def matrix(self, type, rows, columns, fill=None, count=None):
+        data = random_rows(self.rng, type, rows * (count or 1), columns, fill)
+        tensor = constant(fenced(data.reshape(count, rows, -1) if count else data), type)
         return next(self.backend.load([tensor], {tensor}))
 
     def cache(self, values, type, transposed):
@@ -135,6 +139,43 @@ def matmul_with_what_follows(c, type):
     return results
 
 
+def expert_matmul(c, type):
+    """Runs on each side of every tile size, in and out of order, for stacks that fill their panels and that do not."""
+    width, results = width_for(type), []
+    for rows, runs in product(
+        (48, 37), ([(4, 1)], [(0, 1), (2, 3), (0, 1), (4, 5)], [(0, 13), (1, 1), (3, 12), (4, 30)])
+    ):
+        experts = c.indices([expert for expert, count in runs for _ in range(count)], 5)
+        x = c.activations(experts.size, width)
+        gate, up, down = (expert_ops.expert_matmul(x, c.matrix(type, rows, width, count=5), experts) for _ in range(3))
+        results += [ops.activate(gate, "silu", up), down + c.floats(experts.size, rows)]
+    return results
+
+
+def routing(c):
+    """The rows of `y` show every index. Some scores are tied, infinite or NaN."""
+    results = []
+    for tokens, count, k, groups in (
+        (1, 4, 4, None),
+        (70, 61, 3, None),
+        (9, 24, 4, Groups(6, 2, 2)),
+        (9, 24, 8, Groups(3, 1, 1)),
+    ):
+        ranked = c.rng.integers(-9, 9, (tokens, count)) / 4
+        ranked[0, :3], ranked[-1, 1:] = (np.inf, np.nan, 7), -np.inf
+        scores, chosen = (
+            expert_ops.softmax(c.floats(tokens, count)),
+            expert_ops.top_k(c.floats(tokens, count, values=ranked), k, groups),
+        )
+        experts, rows, places = expert_ops.sort_choices(chosen)
+        y = ops.get_rows(c.floats(count, 21), experts) * ops.get_rows(c.floats(tokens, 21), rows)
+        mixtures = (
+            expert_ops.mix_experts(y, places, scores, chosen, MixExperts(normal, 2.5)) for normal in (False, True)
+        )
+        results += [scores, y, *mixtures]
+    return results
+
+
 def get_rows(c, type):
     return [ops.get_rows(c.matrix(type, 37, width_for(type)), c.indices([36, 0, 17, 17, 5], 37))]
 
@@ -147,7 +188,10 @@ def computed_operands(c):
 def elementwise(c):
     x, y, row = c.floats(300, 67), c.floats(300, 67), c.vector(67)
     heads = x.reshape(100, 3, 67)
-    return [x + y, x * y, x + row, heads * row, row + row, ops.columns(x, 3, 50), ops.columns(heads, 66, 67)]
+    column = c.floats(300, 1)
+    more = [x * column, ops.matmul(x, c.floats(67, 67)) + column, ops.concat(heads, c.floats(100, 3, 5))]
+    more += [ops.affine(x, 0.3), ops.affine(heads, -2, 1, low=-1, high=2)]
+    return [*more, x + y, x * y, x + row, heads * row, row + row, ops.columns(x, 3, 50), ops.columns(heads, 66, 67)]
 
 
 def activations(c, function):
@@ -221,6 +265,26 @@ def attention(c, heads, kv_heads, key_width, value_width, types=(GgmlType.F16, G
     return results
 
 
+def windowed_attention(c, window):
+    """With a soft cap and sinks. In each batch, every cell that no query sees holds NaN."""
+    order, results = c.rng.permutation(12), []
+    for last in ([700], [0, 3, 511, 512], range(250, 330)):
+        first, last = np.maximum(np.array(last) - window + 1, 0), np.array(last)
+        cells = np.arange(12 * PAGE_CELLS)[:, None]
+        is_seen = ((first <= cells) & (cells <= last)).any(axis=1).reshape(12, PAGE_CELLS, 1, 1)[order.argsort()]
+        keys, values = (
+            c.cache(np.where(is_seen, c.rng.standard_normal((12, PAGE_CELLS, 2, 64)), np.nan), GgmlType.F16, transposed)
+            for transposed in (True, False)
+        )
+        first += 5 * (window == 1)  # beyond the last, which is seen all the same
+        sees = ops.Visibility(
+            c.indices([order], 12), c.indices(0 * last, 1), *(c.indices(i, 768) for i in (last, first))
+        )
+        for options in ({}, {"soft_cap": 2.0, "sinks": c.vector(4)}):
+            results.append(ops.attention(c.floats(len(last), 4, 64), keys, values, sees, 0.3, **options))
+    return results
+
+
 CASES = {
     **{
         f"{case.__name__}-{type.name}": partial(case, type=type)
@@ -229,15 +293,14 @@ CASES = {
             (get_rows, FORMATS),
             (matmul_extremes, QUANTS),
             (matmul_with_what_follows, (GgmlType.F16, GgmlType.Q4_0)),
+            (expert_matmul, (GgmlType.F16, GgmlType.Q8_0, GgmlType.MXFP4, GgmlType.Q6_K)),
         )
         for type in types
     },
     "computed_operands": computed_operands,
     "elementwise": elementwise,
-    "silu": partial(activations, function="silu"),
-    "gelu": partial(activations, function="gelu"),
-    "gelu_erf": partial(activations, function="gelu_erf"),
-    "tanh": partial(activations, function="tanh"),
+    **{function: partial(activations, function=function) for function in get_args(ops.Activation)},
+    "routing": routing,
     "norms": norms,
     "rope-interleaved": partial(rope, interleaved=True, pairs=32, width=64),
     "rope-interleaved-partial": partial(rope, interleaved=True, pairs=5, width=24),
@@ -249,6 +312,7 @@ CASES = {
         for name, width in (("F32", 20), ("BF16", 20), ("Q8_0", 96), ("Q8_0", 128), ("Q4_0", 32), ("Q4_0", 192))
     },
     "column_squares": column_squares,
+    **{f"attention-window-{width}": partial(windowed_attention, window=width) for width in (1, 21, 300)},
     "attention-grouped": partial(attention, heads=6, kv_heads=2, key_width=64, value_width=64),
     "attention-ungrouped": partial(attention, heads=2, kv_heads=2, key_width=64, value_width=64),
     "attention-unequal-widths": partial(attention, heads=5, kv_heads=1, key_width=20, value_width=72),

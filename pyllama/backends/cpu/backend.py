@@ -10,7 +10,7 @@ from pyllama.backends.cpu.code_cache import kernel_library
 from pyllama.backends.cpu.fusion import fuse
 from pyllama.backends.cpu.isa import choose_isa
 from pyllama.backends.cpu.lowering import Lowering, can_lower
-from pyllama.backends.cpu.panels import PanelBuffer, panel_nbytes
+from pyllama.backends.cpu.panels import PanelBuffer, fits_panels, panel_nbytes
 from pyllama.backends.cpu.plan import Plan, Step, scratch_stride
 from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.cpu.profile import Profile
@@ -20,7 +20,6 @@ from pyllama.ggml.allocator import ALIGNMENT, lay_out
 from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
 from pyllama.ggml.ops import GetRows, Matmul
-from pyllama.ggml.quants import FORMATS
 from pyllama.ggml.tensor import Tensor, host_zeros, on_host, stored
 from pyllama.ggml.types import NUMPY_TYPES, Array, Bytes, Floats, GgmlType, Shape, ceil_div, round_up
 
@@ -98,7 +97,7 @@ class CpuBackend:
             log.info("%d threads were asked for, but only %d can run at once", threads, self.threads)
 
     def load(self, tensors: Sequence[Tensor], matrices: Collection[Tensor] = ()) -> Iterator[Tensor]:
-        chosen = [t for t in tensors if self._repack and t in matrices and len(t.shape) == 2 and t.type in FORMATS]
+        chosen = [t for t in tensors if self._repack and t in matrices and fits_panels(t, self.isa.lanes)]
         sizes = {matrix: round_up(panel_nbytes(matrix, self.isa.lanes), ALIGNMENT) for matrix in chosen}
         if sum(sizes.values()) > _MOST_REPACKED_SHARE * host.total_memory():
             log.info("the weights are large for this machine's memory, so they are not repacked")
@@ -116,7 +115,7 @@ class CpuBackend:
                 yield on_host(tensor)
 
     def _to_panels(self, matrix: Tensor, panels: Bytes) -> Tensor:
-        lanes, (rows, columns) = self.isa.lanes, matrix.shape
+        lanes, (rows, columns) = self.isa.lanes, (matrix.size // matrix.shape[-1], matrix.shape[-1])
         row_bytes = matrix.type.nbytes(columns)
         kernel = self.kernels.get("repack.repack", Weights(matrix.type, in_panels=False))
         part_rows = round_up(ceil_div(_REPACK_BYTES, row_bytes), lanes)

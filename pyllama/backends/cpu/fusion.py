@@ -31,13 +31,17 @@ class Quantize(Op):
 class Product(Op):
     """A matmul and what follows it.
 
-    The sources are the activations, the matrix, and then either a second matrix (`gate(first) * second`)
+    The sources are the activations, the matrix, any experts, and then either a second matrix (`gate(first) * second`)
     or the bias and the residual, where present.
     """
 
     gate: ops.Activation | None = None
     bias: bool = False
     residual: bool = False
+    by_expert: bool = False
+
+
+_BARE_PAIRS = ([Product()] * 2, [Product(by_expert=True)] * 2)
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,8 @@ def _along_the_context(node: Tensor, op: ops.Attention, threads: int) -> Tensor:
     if threads == 1 or slots <= 2 or tokens * keys.shape[1] >= TASKS_PER_THREAD * threads:
         return node
     shape = (tokens * heads * slots, Heads(width, values.shape[3]).partial_bytes)
-    partials = Tensor(shape, GgmlType.I8, AttendChunks(op.scale), node.sources)
-    return Tensor(node.shape, node.type, MergeChunks(op.scale), (*node.sources, partials))
+    partials = Tensor(shape, GgmlType.I8, AttendChunks(**vars(op)), node.sources)
+    return Tensor(node.shape, node.type, MergeChunks(**vars(op)), (*node.sources, partials))
 
 
 class _Fuser:
@@ -67,8 +71,9 @@ class _Fuser:
 
     def __call__(self, old: Tensor, node: Tensor) -> Tensor:
         if isinstance(node.op, ops.Matmul):
-            x, matrix = node.sources
-            return Tensor(node.shape, node.type, Product(), (self._activations(x, matrix), matrix))
+            x, matrix, *experts = node.sources
+            sources = (self._activations(x, matrix), matrix, *experts)
+            return Tensor(node.shape, node.type, Product(by_expert=bool(experts)), sources)
         if isinstance(node.op, ops.Attention):
             return _along_the_context(node, node.op, self._threads)
         if not isinstance(node.op, Add | ops.Activate):
@@ -81,13 +86,20 @@ class _Fuser:
         if isinstance(node.op, Add):
             for op, product, term in zip(products, node.sources, node.sources[::-1], strict=True):
                 is_bias = term.shape != node.shape
-                if op and not op.residual and not (is_bias and op.bias):
+                fits = product.shape == node.shape and term.shape in (node.shape, node.shape[-1:])
+                if op and fits and not op.residual and not (is_bias and op.bias):
                     grown = replace(op, bias=True) if is_bias else replace(op, residual=True)
                     return Tensor(node.shape, node.type, grown, (*product.sources, term))
-        elif products == [Product(), Product()] and node.op.function in GATES:
-            (x, first), (other_x, second) = (source.sources for source in node.sources)
-            if x is other_x and first.type == second.type and type(first.base.buffer) is type(second.base.buffer):
-                return Tensor(node.shape, node.type, Product(gate=node.op.function), (x, first, second))
+        elif products in _BARE_PAIRS and node.op.function in GATES:
+            (x, first, *experts), (other_x, second, *others) = (source.sources for source in node.sources)
+            alike = (first.shape, first.type, type(first.base.buffer)) == (
+                second.shape,
+                second.type,
+                type(second.base.buffer),
+            )
+            if x is other_x and experts == others and alike:
+                gated = Product(gate=node.op.function, by_expert=bool(experts))
+                return Tensor(node.shape, node.type, gated, (x, first, *experts, second))
         return node
 
     def _activations(self, x: Tensor, matrix: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from pyllama.backends.cpu import specs
+from pyllama.backends.cpu import expert_lowering, specs
 from pyllama.backends.cpu.code_cache import KernelLibrary
 from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks, Product, Quantize
 from pyllama.backends.cpu.panels import PanelBuffer
@@ -53,7 +53,8 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 def _product(to: Lowering, node: Tensor, op: Product) -> Step:
     x, matrix, *rest = node.sources
-    (rows, columns), tokens, lanes = matrix.shape, node.shape[0], to.kernels.isa.lanes
+    experts = rest.pop(0) if op.by_expert else None
+    (rows, columns), tokens, lanes = matrix.shape[-2:], node.shape[0], to.kernels.isa.lanes
     weights, row_bytes = _weights(matrix), matrix.type.nbytes(columns)
     # A tile takes a panel from each of two streams: the gate's matrices, or else the halves of one.
     pairs = ceil_div(rows, lanes if op.gate else 2 * lanes)
@@ -63,11 +64,12 @@ def _product(to: Lowering, node: Tensor, op: Product) -> Step:
     together = max(1, _STAGING_BYTES // staged_pair)
     worthwhile = min(ceil_div(_SMALLEST_STREAM, lanes * row_bytes), ceil_div(pairs, to.threads))
     is_direct = tokens <= weights.most_direct_tokens
-    per_task = max(to.share(pairs), worthwhile) if is_direct else min(together, to.share(pairs))
+    share = min(pairs, to.share(pairs * min(tokens, matrix.shape[0]))) if experts else to.share(pairs)
+    per_task = max(share, worthwhile) if is_direct else min(together, share)
     return to.call(
         "matmul.matmul",
         weights,
-        ceil_div(pairs, per_task),
+        ceil_div(pairs, per_task) * (tokens if experts else 1),
         specs.RESULT_BYTES + 2 * lanes * row_bytes + 64 + together * staged_pair,
         first=to.address(matrix),
         second=second,
@@ -83,6 +85,7 @@ def _product(to: Lowering, node: Tensor, op: Product) -> Step:
         gate=specs.GATES.index(op.gate),
         bias=to.address(rest[0] if op.bias else None),
         residual=to.address(rest[-1] if op.residual else None),
+        experts=to.address(experts),
     )
 
 
@@ -109,17 +112,29 @@ def _elementwise(to: Lowering, node: Tensor, op: Add | Mul | ops.Activate | ops.
     x, y = node.sources[0], (*node.sources, None)[1]
     function = op.function if isinstance(op, ops.Activate) else None
     width = node.shape[-1]
+    by_row = y is not None and y.shape not in (node.shape, (width,))
     return to.over_rows(
         "elementwise.map_rows",
-        specs.Elementwise(function, "add" if isinstance(op, Add) else "mul" if y else None),
+        specs.Elementwise(function, "add" if isinstance(op, Add) else "mul" if y else None, by_row),
         _as_rows(node),
         x=to.address(x) + (4 * op.start if isinstance(op, ops.Columns) else 0),
         x_stride=4 * x.shape[-1],
         y=to.address(y),
-        y_stride=4 * width if y and y.shape == node.shape else 0,
+        y_stride=4 if by_row else 4 * width if y and y.shape == node.shape else 0,
         width=width,
         out=to.address(node),
     )
+
+
+def _affine(to: Lowering, node: Tensor, op: ops.Affine) -> Step:
+    x, out = to.address(node.sources[0]), to.address(node)
+    return to.over_rows("elementwise.affine", None, _as_rows(node), x=x, width=node.shape[-1], out=out, **vars(op))
+
+
+def _concat(to: Lowering, node: Tensor, op: ops.Concat) -> Step:
+    x, y = node.sources
+    places = {"x": to.address(x), "x_bytes": 4 * x.shape[-1], "y": to.address(y), "y_bytes": 4 * y.shape[-1]}
+    return to.over_rows("elementwise.concat", None, _as_rows(node), out=to.address(node), **places)
 
 
 def _get_rows(to: Lowering, node: Tensor, op: ops.GetRows) -> Step:
@@ -189,9 +204,10 @@ def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     group, spec = heads // kv_heads, specs.Heads(width, values.shape[3], keys.type, values.type)
     per_task = min(to.share(tokens * kv_heads), tokens, max(1, _QUERY_ROWS // group))
-    partials = node if isinstance(op, AttendChunks) else node.sources[6] if isinstance(op, MergeChunks) else None
+    partials = node if isinstance(op, AttendChunks) else node.sources[-1] if isinstance(op, MergeChunks) else None
     shares = ceil_div(specs.TASKS_PER_THREAD * to.threads, tokens * kv_heads) if partials is node else 1
     per_task = 1 if partials else per_task
+    first, sinks = op.optional(node.sources)
     return to.call(
         "attention.attention",
         spec,
@@ -208,7 +224,10 @@ def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
         per_task=per_task,
         kv_heads=kv_heads,
         group=group,
+        first=to.address(first),
+        sinks=to.address(sinks),
         scale=op.scale,
+        soft_cap=op.soft_cap,
         shares=shares,
         partials=to.address(partials),
         out=to.address(None if partials is node else node),
@@ -223,6 +242,8 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     Mul: _elementwise,
     ops.Activate: _elementwise,
     ops.Columns: _elementwise,
+    ops.Affine: _affine,
+    ops.Concat: _concat,
     ops.GetRows: _get_rows,
     ops.RopeTable: _rope_table,
     ops.Rope: _rope,
@@ -231,6 +252,7 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     ops.Attention: _attention,
     AttendChunks: _attention,
     MergeChunks: _attention,
+    **expert_lowering.RULES,
 }
 
 

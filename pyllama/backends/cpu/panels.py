@@ -16,8 +16,15 @@ from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Bytes, round_up
 
 
+def fits_panels(tensor: Tensor, lanes: int) -> bool:
+    """A stack is repacked as one tall matrix, so each of its own must fill whole panels."""
+    return tensor.type in FORMATS and (
+        len(tensor.shape) == 2 or (len(tensor.shape) == 3 and tensor.shape[1] % lanes == 0)
+    )
+
+
 def panel_nbytes(matrix: Tensor, lanes: int) -> int:
-    return round_up(matrix.shape[0], lanes) * matrix.type.nbytes(matrix.shape[1])
+    return round_up(matrix.size // matrix.shape[-1], lanes) * matrix.type.nbytes(matrix.shape[-1])
 
 
 class PanelBuffer(Buffer):
@@ -30,10 +37,10 @@ class PanelBuffer(Buffer):
         """Undo the repacking, of the panels that those bytes are in."""
         lanes, block_bytes = self.lanes, self._type.block_bytes
         start, stop, _ = slice(start, stop).indices(self._nbytes)
-        panel_bytes = lanes * self._type.nbytes(self._shape[1])
+        panel_bytes = lanes * self._type.nbytes(self._shape[-1])
         first = start // panel_bytes * panel_bytes
         panels = self.data[first : max(round_up(stop, panel_bytes), first)]
-        panels = panels.reshape(-1, self._shape[1] // self._type.block_size, lanes * block_bytes)
+        panels = panels.reshape(-1, self._shape[-1] // self._type.block_size, lanes * block_bytes)
         rows = np.empty((len(panels), lanes, panels.shape[1], block_bytes), np.uint8)
         described, own = PANEL_FORMATS[self._type], FORMATS[self._type]
         for item, (offset, size) in described.items().items():

@@ -30,13 +30,19 @@ def _work(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
     nbytes = node.nbytes + sum(source.nbytes for source in node.sources)
     if isinstance(node.op, Product):
         matrix, count = node.sources[1], 2 if node.op.gate else 1
-        name = f"{'Gated' if node.op.gate else 'Matmul'} {matrix.type.name} {matrix.shape[0]}x{matrix.shape[1]}"
-        return name, Cost(0, nbytes, count * matrix.size * node.shape[0], matrix.type.block_size > 1)
+        name = f"{'Gated' if node.op.gate else 'Matmul'} {matrix.type.name} {'x'.join(map(str, matrix.shape))}"
+        if node.op.by_expert:  # as many are read as there are rows, at most
+            nbytes -= count * matrix.nbytes // matrix.shape[0] * max(matrix.shape[0] - node.shape[0], 0)
+        return name, Cost(0, nbytes, count * node.size * matrix.shape[-1], matrix.type.block_size > 1)
     if isinstance(node.op, MergeChunks):
         return "Attention", Cost()
     if isinstance(node.op, ops.Attention):
-        _, keys, values, _, table, last = node.sources
-        cells, sequences = np.asarray(feeds[last]) + 1, np.asarray(feeds[table])
+        _, keys, values, _, table, last = node.sources[:6]
+        start, _ = node.op.optional(node.sources)
+        cells, sequences = (
+            np.asarray(feeds[last]) + 1 - np.asarray(feeds[start] if start else 0),
+            np.asarray(feeds[table]),
+        )
         distinct = sum(int(cells[sequences == sequence].max()) for sequence in np.unique(sequences))
         width = keys.shape[2] + values.shape[3]
         cached = distinct * keys.shape[1] * (keys.type.nbytes(keys.shape[2]) + values.type.nbytes(values.shape[3]))

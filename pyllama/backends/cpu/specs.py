@@ -138,6 +138,7 @@ class Elementwise:
 
     function: Activation | None
     combine: Literal["add", "mul"] | None
+    by_row: bool = False  # y has one number for each row
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,18 @@ from pyllama.ggml.ops import PAGE_CELLS
 
 
 @scalar
+def cells_seen(sees: tuple[int, int], token: int) -> tuple[int, int]:
+    """A start and a stop, from the addresses of each token's first cell, which may be 0, and of its last."""
+    first, last = sees
+    return min(index_at(first, token), index_at(last, token)) if first else 0, index_at(last, token) + 1
+
+
+@scalar
 def walk_cache(
     scratch: int,
     caches: tuple[int, int, int, int, int],
-    last: int,
+    sees: tuple[int, int],
+    soft_cap: float,
     rows: int,
     group: int,
     span: tuple[int, int],
@@ -31,8 +39,9 @@ def walk_cache(
     keys, values, pages, heads, head = caches
     first_cell, longest = span
 
-    def cells_of(row: int, chunk: int) -> int:
-        return min(max(index_at(last, row // group) + 1 - chunk, 0), ATTENTION_CHUNK)
+    def cells_of(row: int, chunk: int) -> tuple[int, int]:
+        start, stop = cells_seen(sees, row // group)
+        return min(max(start - chunk, 0), ATTENTION_CHUNK), min(max(stop - chunk, 0), ATTENTION_CHUNK)
 
     def keys_at(cell: int) -> int:
         return tiles.key_sheet(keys, index_at(pages, cell // PAGE_CELLS) * heads + head)
@@ -58,22 +67,29 @@ def walk_cache(
         next_keys = keys_at(min(chunk + ATTENTION_CHUNK, longest - 1))
         for first in range(0, rows, ATTENTION_ROWS):
             count = min(ATTENTION_ROWS, rows - first)
-            fewest, most = ATTENTION_CHUNK, 0
+            earliest, most = ATTENTION_CHUNK, 0  # that any row sees
+            shared, fewest = 0, ATTENTION_CHUNK  # that all see
             for row in range(count):
-                cells = cells_of(first + row, chunk)
-                fewest, most = min(fewest, cells), max(most, cells)
-            for cell in range(0, most, PAGE_CELLS):
-                ahead = keys_at(chunk + cell + PAGE_CELLS) if cell + PAGE_CELLS < most else values_at(chunk)
+                start, stop = cells_of(first + row, chunk)
+                shared, fewest = max(shared, start), min(fewest, stop)
+                if start < stop:
+                    earliest, most = min(earliest, start), max(most, stop)
+            if shared >= fewest:
+                shared = fewest = 0
+            for cell in range(earliest // PAGE_CELLS * PAGE_CELLS, most, PAGE_CELLS):
+                is_last = cell + PAGE_CELLS >= most
+                ahead = values_at(chunk + earliest) if is_last else keys_at(chunk + cell + PAGE_CELLS)
                 tiles.score_page(tiles.row_state(scratch, first), count, keys_at(chunk + cell), scratch, cell, ahead)
             for row in range(count):
-                cells = cells_of(first + row, chunk)
-                if cells:
-                    tiles.soften(scratch, row, cells)
-            weigh(0, count, chunk, 0, fewest, next_keys)
+                start, stop = cells_of(first + row, chunk)
+                if start < stop:
+                    tiles.soften(scratch, row, start, stop, soft_cap)
+                    weigh(row, 1, chunk, start, shared, next_keys)
+            weigh(0, count, chunk, shared, fewest, next_keys)
             for row in range(count):
-                cells = cells_of(first + row, chunk)
-                if cells:
-                    weigh(row, 1, chunk, fewest, cells, next_keys)
+                start, stop = cells_of(first + row, chunk)
+                if start < stop:
+                    weigh(row, 1, chunk, max(start, fewest), stop, next_keys)
                     deliver(first, row, chunk)
 
 
@@ -92,7 +108,10 @@ def attention(
     per_task: int,
     kv_heads: int,
     group: int,
+    first: int,
+    sinks: int,
     scale: float,
+    soft_cap: float,
     shares: int,
     partials: int,
     out: int,
@@ -115,20 +134,24 @@ def attention(
         while start + run < stop and index_at(table, start + run) == index_at(table, start):
             run += 1
         for row in range(run * group):
-            tiles.begin_row(queries, head_of(start, row), scale, tiles.row_state(scratch, row))
-        longest = 0
-        for token in range(start, start + run):
-            longest = max(longest, index_at(last, token) + 1)
-        chunks = (longest + ATTENTION_CHUNK - 1) // ATTENTION_CHUNK
+            sink = sinks + 4 * (kv_head * group + row % group) if sinks else 0
+            tiles.begin_row(queries, head_of(start, row), scale, sink, tiles.row_state(scratch, row))
+        sees = first + 4 * start if first else 0, last + 4 * start
+        earliest, longest = cells_seen(sees, 0)
+        for token in range(1, run):
+            earliest, longest = min(earliest, cells_seen(sees, token)[0]), max(longest, cells_seen(sees, token)[1])
+        skipped = earliest // ATTENTION_CHUNK
+        chunks = (longest + ATTENTION_CHUNK - 1) // ATTENTION_CHUNK - skipped
         kept = partials + head_of(start, 0) * slots * tiles.partial_bytes() if partials else 0
         if partials and out:
             for row in range(group):
-                for slot in range(row * slots, row * slots + chunks):
+                for slot in range(row * slots + skipped, row * slots + skipped + chunks):
                     tiles.merge_partial(kept + slot * tiles.partial_bytes(), tiles.row_state(scratch, row))
         else:
             caches = keys, values, tables + 4 * table_pages * index_at(table, start), kv_heads, kv_head
-            begin, end = chunks * share // shares * ATTENTION_CHUNK, chunks * (share + 1) // shares * ATTENTION_CHUNK
-            walk_cache(scratch, caches, last + 4 * start, run * group, group, (begin, min(end, longest)), kept, slots)
+            begin, end = skipped + chunks * share // shares, skipped + chunks * (share + 1) // shares
+            span = begin * ATTENTION_CHUNK, min(end * ATTENTION_CHUNK, longest)
+            walk_cache(scratch, caches, sees, soft_cap, run * group, group, span, kept, slots)
         for row in range(run * group if out else 0):
             tiles.end_row(tiles.row_state(scratch, row), out, head_of(start, row))
         start += run

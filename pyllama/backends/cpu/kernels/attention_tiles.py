@@ -13,9 +13,9 @@ import operator
 
 from pyllama.backends.cpu.kernels.sheets import SCALE_BYTES, KeyCodes, Lines, Rows, mixed_runs, widened_values
 from pyllama.backends.cpu.simd.bridge import Float, staged
-from pyllama.backends.cpu.simd.flow import Var, cases, loop, pieces
+from pyllama.backends.cpu.simd.flow import Var, cases, loop, pieces, when
 from pyllama.backends.cpu.simd.forms import fma, from_half
-from pyllama.backends.cpu.simd.functions import exp
+from pyllama.backends.cpu.simd.functions import activate, exp
 from pyllama.backends.cpu.simd.values import (
     F32,
     I16,
@@ -91,10 +91,12 @@ def _accumulate(
 
 
 @staged
-def begin_row(spec: Heads, queries: Value, head: Value, scale: Float, state: Value) -> None:
+def begin_row(spec: Heads, queries: Value, head: Value, scale: Float, sink: Value, state: Value) -> None:
     for start, query in mixed_runs(spec.keys, queries + 4 * head * spec.key_width):
         store(state + 4 * start, query * scale.to(F32))
     _start_partial(spec, state + 4 * spec.key_width, constant(-math.inf, F32), constant(0, F32))
+    with when(sink > 0):
+        _start_partial(spec, state + 4 * spec.key_width, load(sink, F32), constant(1, F32))
 
 
 def _score_blocks(
@@ -123,17 +125,23 @@ def score_page(spec: Heads, state: Value, rows: Value, keys: Value, tile: Value,
 
 
 @staged
-def soften(spec: Heads, tile: Value, row: Value, cells: Value) -> None:
-    """Turn a row's first `cells` scores into weights, and start its partial for this chunk."""
+def soften(spec: Heads, tile: Value, row: Value, start: Value, cells: Value, soft_cap: Float) -> None:
+    """Turn a row's scores from `start` to `cells` into weights, and start its partial for this chunk."""
     lanes, scores = target().lanes, _scores(tile, row)
     peaks, sums = Var(constant(-math.inf, F32, lanes)), Var(constant(0, F32, lanes))
-    tail = (cells - 1) // lanes * lanes
-    visible = lane_numbers(lanes) < (cells - tail).to(I32)
-    store(scores + 4 * tail, where(visible, load(scores + 4 * tail, F32, lanes), -math.inf))
-    for cell in loop(0, cells, lanes):
+    head, tail, cap = start // lanes * lanes, (cells - 1) // lanes * lanes, soft_cap.to(F32)
+    with when(cap > 0.0):
+        for cell in loop(head, cells, lanes):
+            store(scores + 4 * cell, activate(load(scores + 4 * cell, F32, lanes) * (1.0 / cap), "tanh") * cap)
+    for at, visible in (
+        (head, lane_numbers(lanes) >= (start - head).to(I32)),
+        (tail, lane_numbers(lanes) < (cells - tail).to(I32)),
+    ):
+        store(scores + 4 * at, where(visible, load(scores + 4 * at, F32, lanes), -math.inf))
+    for cell in loop(head, cells, lanes):
         peaks.value = maximum(peaks.value, load(scores + 4 * cell, F32, lanes))
     largest = fold(peaks.value, maximum)
-    for cell in loop(0, cells, lanes):
+    for cell in loop(head, cells, lanes):
         weights = exp(load(scores + 4 * cell, F32, lanes) - largest)
         store(scores + 4 * cell, weights)
         sums.value += weights

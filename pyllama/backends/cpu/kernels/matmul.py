@@ -1,6 +1,6 @@
 """Matrix products, with a gate, or a bias and a residual, applied as the sums leave their tile."""
 
-from pyllama.backends.cpu.kernels.common import lanes
+from pyllama.backends.cpu.kernels.common import index_at, lanes
 from pyllama.backends.cpu.kernels.repack import row_bytes, unpack, whole_panel
 from pyllama.backends.cpu.kernels.tiles import (
     DIRECT_TILE,
@@ -70,8 +70,23 @@ def matmul(
     gate: int,
     bias: int,
     residual: int,
+    experts: int,
 ) -> None:
-    """Pair i is panel i of the matrix at `first`, and panel i of that at `second`, whose rows start at `second_row`."""
+    """Pair i is panel i of the matrix at `first`, and panel i of that at `second`, whose rows start at `second_row`.
+
+    With `experts`, each token has tasks of its own, and the first of a run with one expert does that whole run.
+    """
+    tasks = (pairs + per_task - 1) // per_task
+    if experts:
+        begin, task, expert = task // tasks, task % tasks, index_at(experts, task // tasks)
+        if begin and index_at(experts, begin - 1) == expert:
+            return
+        end = begin + 1
+        while end < tokens and index_at(experts, end) == expert:
+            end += 1
+        first, second = first + expert * rows * row_bytes(columns), second + expert * rows * row_bytes(columns)
+        tokens, x, out = end - begin, x + begin * x_stride, out + 4 * begin * rows
+        residual += 4 * begin * rows if residual else 0
     results, spare, panel_bytes = scratch, scratch + RESULT_BYTES, lanes() * row_bytes(columns)
 
     def finish(pair: int, token: int, count: int) -> None:
@@ -83,7 +98,6 @@ def matmul(
 
     def tapered(index: int) -> int:
         """Where a task starts. Later ones are smaller, so that the threads finish together."""
-        tasks = (pairs + per_task - 1) // per_task
         return index + (pairs - tasks) * index * (2 * tasks - index) // (tasks * tasks)
 
     if tokens <= most_direct_tokens():

@@ -3,7 +3,7 @@
 import math
 
 from pyllama.backends.cpu.simd.forms import fma
-from pyllama.backends.cpu.simd.values import F32, I32, Value, intrinsic, minimum, target, where
+from pyllama.backends.cpu.simd.values import F32, I32, Value, intrinsic, maximum, minimum, target, where
 from pyllama.ggml.ops import Activation
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -56,6 +56,11 @@ def _normal_tail(x: Value) -> Value:
 def activate(x: Value, function: Activation) -> Value:
     if function == "tanh":
         return 1.0 - 2.0 / (exp(x + x) + 1.0)
+    if function == "sigmoid":
+        return 1.0 / (1.0 + exp(-x))
+    if function in ("relu", "relu_squared"):
+        positive = maximum(x, 0.0)
+        return positive if function == "relu" else positive * positive
     if function == "gelu_erf":
         tail = _normal_tail(x)
         return x * where(x < 0.0, tail, 1.0 - tail)
