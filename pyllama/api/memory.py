@@ -96,4 +96,7 @@ def _move(mem: llama_memory_t, seq_id: int, bounds: tuple[int, int], change: Cal
             raise ArgumentError(f"position {position} would become {changed}, but the last there can be is {last}")
         return changed
 
-    context.cache.move(seq_id, bounds, checked, KeyRotation.of(rope, architecture.rope_style, context.model.tensors))
+    turns = {
+        one: KeyRotation.of(one, architecture.rope_style, context.model.tensors) for one in set(context.ropes) if one
+    }
+    context.cache.move(seq_id, bounds, checked, [turns[one] if one else None for one in context.ropes])

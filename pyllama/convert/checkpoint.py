@@ -36,12 +36,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> Metadata:
-    """A null counts as a missing key."""
+    """A null counts as a missing key. Of a model with several parts, this is the language model's."""
     if not path.is_file():
         if path.with_name("adapter_config.json").is_file():
             raise ModelFileError(f"{path.parent} is an adapter, not a model; convert it with llama-convert, for --lora")
         raise ModelFileError(f"{path.parent} is not a Hugging Face model folder: it has no {path.name}")
-    return Metadata({key: value for key, value in read_json(path).items() if value is not None})
+    outer = read_json(path)
+    inner = outer["text_config"] if isinstance(outer.get("text_config"), dict) else {}
+    whole = outer | inner | {key: outer[key] for key in ("architectures", "tie_word_embeddings") if key in outer}
+    return Metadata({key: value for key, value in whole.items() if value is not None})
 
 
 @contextmanager

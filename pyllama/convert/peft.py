@@ -3,7 +3,9 @@
 import logging
 import math
 import re
+from collections import defaultdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from pyllama.convert.output import write_files
 from pyllama.core.adapter_files import INVOCATION_KEY
 from pyllama.core.architecture import Architecture
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import Slot
+from pyllama.core.weights import Slot, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
@@ -90,15 +92,19 @@ class PeftAdapter:
             if not isinstance(tokens, list) or any(token not in range(base.hparams.n_vocab) for token in tokens):
                 raise ModelFileError(f"alora_invocation_tokens must be tokens of the model, but is {tokens!r:.60}")
             keys[INVOCATION_KEY] = np.array(tokens, np.uint32)
-        slots = {slot.hf_name: slot for slot in base.slots() if slot.hf_name and slot.role != "vector"}
+        slots: dict[str, list[Slot]] = defaultdict(list)  # a checkpoint's matrix may be split into several
+        for slot in base.slots():
+            if slot.origins and slot.role != "vector" and len(slot.shape) == 2:
+                slots[slot.origins[0].name].append(slot)
         backend, planned = CpuBackend(), []
         for module, pair in self._modules().items():
             if (declared := base.declared_name(f"{module}.weight")) is None:
                 log.info("%s is left out, as it is when the model is converted", module)
                 continue
-            if (slot := slots.get(declared)) is None:
+            if declared not in slots:
                 raise UnsupportedError(f"the adapter changes {module}, but {base.name} has no such matrix")
-            for letter, values in zip("ab", self._factors(module, pair, slot), strict=True):
+            for slot, letter in product(slots[declared], "ab"):
+                values = self._factors(module, pair, slot)[letter == "b"]
                 tensor = constant(values, name=f"{slot.name}.lora_{letter}")
                 own = mixtures.fitted(type, values.shape[1])
                 planned.append(
@@ -126,7 +132,8 @@ class PeftAdapter:
     def _factors(self, module: str, pair: dict[str, str], slot: Slot) -> tuple[Floats, Floats]:
         """As a GGUF adapter holds them. That has one alpha, so B takes up any other scaling."""
         a, b = (self._tensors.read(pair[letter]).astype(np.float32) for letter in "AB")
-        outputs, inputs = slot.shape[::-1] if slot.role == "table" else slot.shape
+        _, shape, arrange = slot.origins[0]
+        outputs, inputs = shape[::-1] if slot.role == "table" or arrange is transposed else shape
         rank = a.size // inputs
         if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
             raise ModelFileError(
@@ -135,7 +142,7 @@ class PeftAdapter:
             )
         divisor = math.sqrt(rank) if self._config.flag("use_rslora", False) else rank
         b = b * (self._module_alpha(module) / divisor * rank / self._alpha)
-        return a.T if slot.role == "table" else a, slot.from_hf(b) if slot.from_hf else b
+        return a.T if slot.role == "table" else a, arrange(b) if arrange and arrange is not transposed else b
 
     def _module_alpha(self, module: str) -> float:
         """A pattern is a regular expression for the last parts of the name."""

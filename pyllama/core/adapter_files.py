@@ -86,7 +86,11 @@ def _factors(slot: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
 
 def load_lora(path: StrPath, architecture: Architecture, weights: set[str], backend: Backend) -> Lora:
     """`weights` names the tensors that the model has."""
-    slots = {s.name: s for s in architecture.slots() if s.role != "vector" and s.name in {*weights, "output.weight"}}
+    slots = {
+        s.name: s
+        for s in architecture.slots()
+        if s.role != "vector" and len(s.shape) == 2 and s.name in {*weights, "output.weight"}
+    }
     matrices: dict[str, LowRank] = {}
     tables: dict[str, LowRank] = {}
     digest = hashlib.sha256()

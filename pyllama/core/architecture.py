@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pyllama.core.hparams import Hparams
+from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import Rope, RopeStyle
 from pyllama.core.pooling import Pooling
 from pyllama.core.weights import Layer, Slot, Weights
@@ -29,6 +31,7 @@ class Architecture(ABC):
     hf_ignored: ClassVar[tuple[str, ...]] = ()  # endings of tensor names that hold no weights
     rope_style: ClassVar[RopeStyle | None] = None
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
+    sizes_vary: ClassVar[bool] = False  # between layers
     generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
     # As llama.h means them: llama_encode is required only ahead of a decoder, and llama_decode also runs an encoder.
     has_encoder: ClassVar[bool] = False
@@ -38,10 +41,9 @@ class Architecture(ABC):
     is_diffusion: ClassVar[bool] = False
     decoder_start_token: int = -1
     n_token_types: int = 0  # the kinds of segment that it has embeddings for
-    n_swa: int = 0  # the width of the sliding window
 
     def __init__(self, metadata: Metadata) -> None:
-        self.hparams = Hparams.read(metadata, self.name)
+        self.hparams = Hparams.read(metadata, self.name, self.sizes_vary)
         self.n_embd_inp = self.n_embd_out = self.hparams.n_embd
         self.causal = metadata.flag(f"{self.name}.attention.causal", self.generates)
         pooling = metadata.integer(f"{self.name}.pooling_type", -1)
@@ -60,6 +62,22 @@ class Architecture(ABC):
     def n_positions(self) -> int:
         """Positions must be below this."""
         return 2**31 - 1
+
+    def attention(self, layer: int) -> Attention:
+        hp = self.hparams
+        return Attention(hp.n_head, hp.n_head_kv, hp.head_dim, hp.value_dim, self.attention_scale)
+
+    @cached_property
+    def attentions(self) -> list[Attention]:
+        return [self.attention(layer) for layer in range(self.hparams.n_layer)]
+
+    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+        """How a layer turns its queries and keys. `rope` is the model's, with any settings of the context."""
+        return rope
+
+    def query_scale(self, position: int) -> float:
+        """What `GraphBuilder.by_position` multiplies by."""
+        return 1.0
 
     @abstractmethod
     def model_weights(self) -> Weights:
@@ -91,10 +109,15 @@ class Architecture(ABC):
     def slots(self) -> Iterator[Slot]:
         """Every tensor that a file of this model may have. Hugging Face names lack `hf_prefix`."""
         for name, weight in self.model_weights().items():
-            yield from weight.slots(name, "")
+            yield from weight.slots("", name, "")
         for layer in range(self.hparams.n_layer):
             for name, weight in self.layer_weights(layer).items():
-                yield from weight.slots(f"blk.{layer}.{name}", f"{self.hf_layers}.{layer}.")
+                yield from weight.slots(f"blk.{layer}.", name, f"{self.hf_layers}.{layer}.")
+
+    def skips(self, tensor: str) -> bool:
+        """Whether a file's tensor is left unread, as those of prediction layers are."""
+        hp = self.hparams
+        return tensor.startswith(tuple(f"blk.{hp.n_layer + extra}." for extra in range(hp.n_prediction_layers)))
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
         return g.tokens(w.token_embd)

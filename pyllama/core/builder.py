@@ -1,8 +1,7 @@
 """Builds the graph of one micro-batch. Model modules are written against this."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ class Setup:
     """What all the graphs of a context are built from."""
 
     model: Model
-    rope: Rope | None
+    ropes: tuple[Rope | None, ...]  # by layer
     adapters: Adapters
 
 
@@ -37,7 +36,8 @@ class GraphShape(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, shape: GraphShape, model: Model, n_pages: int) -> None:
+    def __init__(self, shape: GraphShape, model: Model, cache: KvCache) -> None:
+        n_pages = cache.pages.n_pages
         each_token = (shape.n_tokens,)
         n_tables, table_pages = shape.table_shape
         self.tokens = index_input(each_token, model.hparams.n_vocab, "tokens")
@@ -52,6 +52,8 @@ class Inputs:
             index_input(each_token, n_tables, "page table"),
             index_input(each_token, table_pages * ops.PAGE_CELLS, "last cell"),
         )
+        self.firsts = {window: index_input(each_token, self.sees.last.limit, "first cell") for window in cache.windows}
+        self.query_scales: Tensor | None = None  # made if the model asks for them
 
 
 class RowBuilder:
@@ -76,32 +78,52 @@ class RowBuilder:
                 y = y + _widened(ops.get_rows(change.a, rows), change, scale)
         return y
 
-    def norm(self, x: Tensor, parameter: Parameter) -> Tensor:
+    def norm(self, x: Tensor, parameter: Parameter | None) -> Tensor:
+        """Along the last axis, of the model's kind. None stands for weights of one."""
         architecture = self._model.architecture
+        parameter = parameter or Parameter(constant(np.ones(x.shape[-1], np.float32)), None)
         if architecture.centered_norms:
             return ops.layer_norm(x, parameter.weight, parameter.bias, architecture.norm_epsilon)
         return ops.rms_norm(x, parameter.weight, architecture.norm_epsilon)
 
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(x / cap)`, unless the cap is 0."""
+        return ops.affine(ops.activate(ops.affine(x, 1 / cap), "tanh"), cap) if cap else x
+
+    def ffn(self, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
+        return self.linear(ops.activate(self.linear(x, w.ffn_up), act), w.ffn_down)
+
+    def gated_ffn(self, w: Layer, x: Tensor, act: ops.Activation, suffix: str = "") -> Tensor:
+        """Without `ffn_gate`, the gate is the first half of `ffn_up`. Shared experts have the suffix `_shexp`."""
+        up = self.linear(x, getattr(w, f"ffn_up{suffix}"))
+        if own := w.get(f"ffn_gate{suffix}"):
+            gate = self.linear(x, own)
+        else:
+            gate, up = ops.columns(up, 0, up.shape[1] // 2), ops.columns(up, up.shape[1] // 2, up.shape[1])
+        return self.linear(ops.activate(gate, act, up), getattr(w, f"ffn_down{suffix}"))
+
 
 def _widened(narrow: Tensor, change: LowRank, scale: float) -> Tensor:
-    return ops.matmul(narrow * constant(np.full(narrow.shape[1], scale * change.scale, np.float32)), change.b)
+    return ops.matmul(ops.affine(narrow, scale * change.scale), change.b)
 
 
 class GraphBuilder(RowBuilder):
     def __init__(self, setup: Setup, cache: KvCache, shape: GraphShape) -> None:
         super().__init__(setup)
-        self.inputs = Inputs(shape, setup.model, cache.pages.n_pages)
-        self._cache, self._rope, self._shape = cache, setup.rope, shape
-        self._layer = 0
-        self._stores: list[Tensor] = []
+        self.inputs = Inputs(shape, setup.model, cache)
+        self._cache, self._ropes, self._shape = cache, setup.ropes, shape
+        self.layer = 0  # the one that `layers` last yielded
+        self._cached: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, with the batch's
+        self._rope_tables: dict[Rope, Tensor] = {}
 
     def build(self, sums: ActivationSums | None = None) -> Graph:
         architecture = self._model.architecture
         states = architecture.forward(self)
+        stores = [store for pair in self._cached.values() for store in pair]
         if self._shape.states:
-            return Graph([states[depth] for depth in self._shape.states], self._stores)
+            return Graph([states[depth] for depth in self._shape.states], stores)
         logits = architecture.head(self, self.weights, states[-1])
-        effects = self._stores + (sums.effects(logits) if sums else [])
+        effects = stores + (sums.effects(logits) if sums else [])
         if self._shape.n_outputs == 0:
             return Graph([], effects)
         return select_rows(logits, self.inputs.output_rows, effects)
@@ -111,50 +133,53 @@ class GraphBuilder(RowBuilder):
         return self.inputs.embeddings if self._shape.takes_embeddings else self.lookup(table, self.inputs.tokens)
 
     def layers(self) -> Iterator[Layer]:
-        """Each layer's weights. `attend` and `steer` act for the layer last yielded."""
+        """Each layer's weights. The other methods act for the layer last yielded."""
         for layer in range(self.hparams.n_layer):
-            self._layer = layer
+            self.layer = layer
             yield Layer(self._model.tensors, f"blk.{layer}.")
 
     def steer(self, x: Tensor) -> Tensor:
         """Add the layer's control vector."""
-        direction = self._adapters.directions.get(self._layer)
+        direction = self._adapters.directions.get(self.layer)
         return x + direction if direction else x
 
     def qkv(self, w: Layer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as (tokens, heads, width), from three matrices or from one."""
-        hp = self.hparams
+        own, tokens = self._model.architecture.attentions[self.layer], x.shape[0]
         if fused := w.get("attn_qkv"):
             both = self.linear(x, fused)
-            q_end, k_end = hp.n_head * hp.head_dim, (hp.n_head + hp.n_head_kv) * hp.head_dim
+            q_end, k_end = own.heads * own.key_width, (own.heads + own.kv_heads) * own.key_width
             q, k, v = (ops.columns(both, *span) for span in ((0, q_end), (q_end, k_end), (k_end, both.shape[1])))
         else:
             q, k, v = (self.linear(x, parameter) for parameter in (w.attn_q, w.attn_k, w.attn_v))
-        tokens = x.shape[0]
         return (
-            q.reshape(tokens, hp.n_head, -1),
-            k.reshape(tokens, hp.n_head_kv, -1),
-            v.reshape(tokens, hp.n_head_kv, -1),
+            q.reshape(tokens, own.heads, -1),
+            k.reshape(tokens, own.kv_heads, -1),
+            v.reshape(tokens, own.kv_heads, -1),
         )
 
     def rope(self, x: Tensor) -> Tensor:
-        return ops.rope(x, self._rope_table, interleaved=self._model.architecture.rope_style == "interleaved")
+        """Turns the leading elements of each head, unless the layer has no RoPE."""
+        if (rope := self._ropes[self.layer]) is None:
+            return x
+        if rope not in self._rope_tables:
+            frequencies = constant(rope.divided(self._model.tensors))
+            self._rope_tables[rope] = ops.rope_table(self.inputs.positions, frequencies, rope.magnitude())
+        return ops.rope(x, self._rope_tables[rope], interleaved=self._model.architecture.rope_style == "interleaved")
 
-    @cached_property
-    def _rope_table(self) -> Tensor:
-        assert self._rope, "an architecture that uses RoPE declares its rope_style"
-        divisors = self.weights.get("rope_freqs")
-        frequencies = self._rope.frequencies() / (divisors.weight.numpy() if divisors else 1)
-        return ops.rope_table(self.inputs.positions, constant(frequencies), self._rope.magnitude())
+    def by_position(self, x: Tensor) -> Tensor:
+        """Each token's part, times the architecture's `query_scale` of its position."""
+        self.inputs.query_scales = self.inputs.query_scales or placeholder((x.shape[0], 1), "query scales")
+        return (x.reshape(x.shape[0], -1) * self.inputs.query_scales).reshape(*x.shape)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """New keys and values are read back from the cache, as later tokens will read them."""
-        keys, values = self._cache.store(self._layer, k, v, self.inputs.slots)
-        self._stores += [keys, values]
-        return ops.attention(q, keys, values, self.inputs.sees, self._model.architecture.attention_scale)
+    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None = None) -> Tensor:
+        """New keys and values are read back from the cache, as later tokens will read them.
 
-    def ffn(self, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
-        return self.linear(ops.activate(self.linear(x, w.ffn_up), act), w.ffn_down)
-
-    def gated_ffn(self, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
-        return self.linear(ops.activate(self.linear(x, w.ffn_gate), act, self.linear(x, w.ffn_up)), w.ffn_down)
+        A layer that shares another's has none to give.
+        """
+        own = self._model.architecture.attentions[self.layer]
+        if k and v:
+            self._cached[self.layer] = self._cache.store(self.layer, k, v, self.inputs.slots)
+        keys, values = self._cached[self.layer if own.source is None else own.source]
+        sees = replace(self.inputs.sees, first=self.inputs.firsts[own.window]) if own.window else self.inputs.sees
+        return ops.attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks)

@@ -64,7 +64,9 @@ class Context:
         self.timings = Timings()
         self.outputs = Outputs(model.hparams.n_vocab)
         self.logits, self.all_logits = self.outputs.logits, self.outputs.all_logits
-        self._setup = Setup(model, options.rope, Adapters())
+        layers, rope = range(model.hparams.n_layer), options.rope
+        self.ropes = tuple(model.architecture.layer_rope(at, rope, options.n_ctx) if rope else None for at in layers)
+        self._setup = Setup(model, self.ropes, Adapters())
         self.heads = Heads(self._setup, backends)
         if options.pooling == Pooling.RANK:
             self.heads.require_classifier()
@@ -76,7 +78,7 @@ class Context:
 
     def _new_runner(self) -> Runner:
         options, backend = self.options, self._backends(False)[0]
-        cache = KvCache(self.model.hparams, backend, options.n_ctx, options.n_seq_max, options.cache_types)
+        cache = KvCache(self._architecture.attentions, backend, options.n_ctx, options.n_seq_max, options.cache_types)
         return Runner(self._setup, cache, self._backends)
 
     def require_room(self, count: int, name: str) -> None:

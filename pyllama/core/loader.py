@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import Any, Protocol
 
 import numpy as np
@@ -85,11 +86,12 @@ def _load_weights(file: Contents, arch: Architecture, backend: Backend, options:
             found.append(_checked(file.tensors[slot.name], slot, options))
             if slot.role == "matrix" or (tied and slot.name == "token_embd.weight"):
                 matrices.add(found[-1])
-        elif slot.required:
+        elif slot.required and slot.replaced_by not in file.tensors:
             raise ModelFileError(f"the tensor {slot.name} is missing")
-    if unknown := sorted(file.tensors.keys() - {tensor.name for tensor in found}):
+    if unknown := sorted(filterfalse(arch.skips, file.tensors.keys() - {tensor.name for tensor in found})):
         raise UnsupportedError(f"{arch.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
 
+    arch.attentions  # noqa: B018 - checks each layer's
     loaded: dict[str, Tensor] = {}
     done, total = 0, sum(tensor.nbytes for tensor in found)
     for tensor in backend.load(found, matrices):

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pyllama.core.activations import ActivationSums
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.errors import ComputeError
-from pyllama.ggml import Backend, Program, Scheduler
-from pyllama.ggml.graph import Feeds
+from pyllama.ggml import Backend, Program, Scheduler, Tensor
 from pyllama.ggml.types import Floats
 
 Backends = Callable[[bool], list[Backend]]  # the devices for a prompt (True) or a single token, CPU last
@@ -62,7 +62,7 @@ class Runner:
         rows = [] if states else [row for row, wanted in enumerate(batch.outputs) if wanted]
         shape = GraphShape(len(batch.tokens), len(rows), placed.table_shape, states, batch.embeddings is not None)
         program, inputs = self._program(shape, timings)
-        feeds: Feeds = {
+        feeds: dict[Tensor, ArrayLike] = {
             inputs.tokens: batch.tokens,
             inputs.embeddings: () if batch.embeddings is None else batch.embeddings,
             inputs.segments: batch.segments or (),
@@ -73,6 +73,10 @@ class Runner:
             inputs.sees.table: placed.table,
             inputs.sees.last: placed.last,
         }
+        for window, first in placed.first.items():
+            feeds[inputs.firsts[window]] = first
+        if inputs.query_scales:
+            feeds[inputs.query_scales] = [[self._setup.model.architecture.query_scale(at)] for at in batch.positions]
         results = program.run(feeds)
         if not rows:
             if states and not all(np.isfinite(result).all() for result in results):

@@ -1,14 +1,25 @@
 """Declarations of a model's weights. One declaration drives loading, shape checks and conversion."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from pyllama.ggml import Tensor
 from pyllama.ggml.types import Floats, Shape
 
 FromHf = Callable[[Floats], Floats]
 Role = Literal["matrix", "table", "vector"]  # multiplied; only looked up; float32 in every file
+EXPERT = "{expert}"  # in a checkpoint's name, stands for the number of each matrix of a stack
+
+
+class Origin(NamedTuple):
+    """Where a tensor is in a Hugging Face checkpoint. `arrange` takes a stack's matrices one at a time."""
+
+    name: str
+    shape: Shape
+    arrange: FromHf | None
 
 
 @dataclass(frozen=True)
@@ -19,10 +30,9 @@ class Slot:
     shape: Shape
     role: Role
     required: bool
-    hf_name: str | None
-    transposed_in_hf: bool = False
-    from_hf: FromHf | None = None
+    origins: tuple[Origin, ...] = ()  # the first that a checkpoint has is taken
     keep_f32: bool = False
+    replaced_by: str | None = None  # a tensor that makes this one needless
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,43 +40,85 @@ class Weight:
     """A `.weight` tensor and its `.bias`, which is required if `bias`, and otherwise used when the file has one."""
 
     hf: str | None = None  # the module's name in a Hugging Face checkpoint
+    hf_suffix: str = ".weight"  # empty for a parameter that is no module's weight, and so has no bias there
+    hf_shape: Shape | None = None  # if `from_hf` changes it
+    from_hf: FromHf | None = None  # rearranges the weight, and a matrix's bias
+    otherwise: Weight | None = None  # how other checkpoints hold it
     bias: bool = False
     optional: bool = False
-    from_hf: FromHf | None = None  # reorders the rows of the weight and of the bias
+    replaced_by: str | None = None  # another weight of its layer, which a file may have in its place
+    keep_f32: bool = False
 
-    def slots(self, name: str, hf_prefix: str) -> list[Slot]:
+    def slots(self, prefix: str, name: str, hf_prefix: str) -> list[Slot]:
+        slots = self._slots(prefix + name, hf_prefix)
+        if self.replaced_by:
+            slots = [replace(slot, replaced_by=f"{prefix}{self.replaced_by}.weight") for slot in slots]
+        others = (
+            {slot.name: slot.origins for slot in self.otherwise.slots(prefix, name, hf_prefix)}
+            if self.otherwise
+            else {}
+        )
+        return [replace(slot, origins=slot.origins + others.get(slot.name, ())) for slot in slots] if others else slots
+
+    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
         raise NotImplementedError
 
-    def _hf_name(self, prefix: str, suffix: str) -> str | None:
-        return self.hf and f"{prefix}{self.hf}.{suffix}"
+    def _weight(self, name: str, hf_prefix: str, shape: Shape, role: Role) -> Slot:
+        origin = Origin(f"{hf_prefix}{self.hf}{self.hf_suffix}", self.hf_shape or shape, self.from_hf)
+        return Slot(name, shape, role, not self.optional, (origin,) if self.hf else (), self.keep_f32)
 
-    def _bias(self, name: str, hf_prefix: str, width: int) -> Slot:
-        return Slot(
-            f"{name}.bias", (width,), "vector", self.bias, self._hf_name(hf_prefix, "bias"), False, self.from_hf
-        )
+    def _bias(self, name: str, hf_prefix: str, shape: Shape, hf_shape: Shape, from_hf: FromHf | None) -> Slot:
+        origins = (Origin(f"{hf_prefix}{self.hf}.bias", hf_shape, from_hf),) if self.hf and self.hf_suffix else ()
+        return Slot(f"{name}.bias", shape, "vector", self.bias and not self.optional, origins)
 
 
 @dataclass(frozen=True)
 class Vector(Weight):
+    """A norm's weights, or the like. `from_hf` leaves its bias alone."""
+
     width: int
 
-    def slots(self, name: str, hf_prefix: str) -> list[Slot]:
-        weight = Slot(f"{name}.weight", (self.width,), "vector", not self.optional, self._hf_name(hf_prefix, "weight"))
-        return [weight, self._bias(name, hf_prefix, self.width)] if self.bias else [weight]
+    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+        shape = (self.width,)
+        weight = self._weight(f"{name}.weight", hf_prefix, shape, "vector")
+        return [weight, self._bias(name, hf_prefix, shape, shape, None)] if self.bias else [weight]
+
+
+@dataclass(frozen=True)
+class Values(Weight):
+    """Float32 of any shape, declared under its whole name, such as `exp_probs_b.bias`."""
+
+    shape: Shape
+
+    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+        return [self._weight(name, hf_prefix, self.shape, "vector")]
+
+
+def transposed(values: Floats) -> Floats:
+    return values.T
 
 
 @dataclass(frozen=True)
 class Matrix(Weight):
     rows: int
     columns: int
-    transposed_in_hf: bool = False
 
-    def slots(self, name: str, hf_prefix: str) -> list[Slot]:
-        shape, hf_name = (self.rows, self.columns), self._hf_name(hf_prefix, "weight")
-        weight = Slot(
-            f"{name}.weight", shape, "matrix", not self.optional, hf_name, self.transposed_in_hf, self.from_hf
-        )
-        return [weight, self._bias(name, hf_prefix, self.rows)]
+    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+        hf_rows = self.hf_shape[0] if self.hf_shape and self.from_hf is not transposed else self.rows
+        weight = self._weight(f"{name}.weight", hf_prefix, (self.rows, self.columns), "matrix")
+        return [weight, self._bias(name, hf_prefix, (self.rows,), (hf_rows,), self.from_hf)]
+
+
+@dataclass(frozen=True)
+class Experts(Weight):
+    """A stack of matrices. `hf` names one tensor for them all or, with EXPERT in it, one for each."""
+
+    count: int
+    rows: int
+    columns: int
+
+    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+        return [self._weight(f"{name}.weight", hf_prefix, (self.count, self.rows, self.columns), "matrix")]
 
 
 @dataclass(frozen=True)
@@ -75,11 +127,9 @@ class Table(Weight):
 
     rows: int
     columns: int
-    keep_f32: bool = False
 
-    def slots(self, name: str, hf_prefix: str) -> list[Slot]:
-        shape, hf_name = (self.rows, self.columns), self._hf_name(hf_prefix, "weight")
-        return [Slot(f"{name}.weight", shape, "table", not self.optional, hf_name, keep_f32=self.keep_f32)]
+    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+        return [self._weight(f"{name}.weight", hf_prefix, (self.rows, self.columns), "table")]
 
 
 Weights = dict[str, Weight]
@@ -97,9 +147,13 @@ class Layer:
     def __init__(self, tensors: Mapping[str, Tensor], prefix: str = "") -> None:
         self._tensors, self._prefix = tensors, prefix
 
+    def tensor(self, name: str) -> Tensor | None:
+        """By its whole name, as `Values` are declared."""
+        return self._tensors.get(self._prefix + name)
+
     def get(self, name: str) -> Parameter | None:
-        weight = self._tensors.get(f"{self._prefix}{name}.weight")
-        return Parameter(weight, self._tensors.get(f"{self._prefix}{name}.bias")) if weight else None
+        weight = self.tensor(f"{name}.weight")
+        return Parameter(weight, self.tensor(f"{name}.bias")) if weight else None
 
     def __getattr__(self, name: str) -> Parameter:
         parameter = self.get(name)

@@ -18,9 +18,9 @@ def softmax(x: Tensor) -> Tensor:
 
 
 class Groups(NamedTuple):
-    """Columns form `count` equal groups, of which only the best `kept` compete, by the sum of each one's `best`."""
+    """Columns form `number` equal groups, of which only the best `kept` compete, by the sum of each one's `best`."""
 
-    count: int = 1
+    number: int = 1
     kept: int = 1
     best: int = 1
 
@@ -33,8 +33,8 @@ class TopK(Op):
 def top_k(scores: Tensor, k: int, groups: Groups | None = None) -> Tensor:
     """The columns of each row's `k` largest scores, in falling order. Of equals the first wins, and NaN beats all."""
     groups = groups or Groups()
-    require(is_kind(scores, F32, 2) and 1 <= groups.kept <= groups.count, "top_k", "F32 rows, and groups", scores)
-    size, rest = divmod(scores.shape[1], groups.count)
+    require(is_kind(scores, F32, 2) and 1 <= groups.kept <= groups.number, "top_k", "F32 rows, and groups", scores)
+    size, rest = divmod(scores.shape[1], groups.number)
     fits = not rest and 1 <= groups.best <= size and 1 <= k <= groups.kept * size
     require(fits, "top_k", f"rows from which {k} can be chosen in {groups}", scores)
     return Tensor((scores.shape[0], k), I32, TopK(groups), (scores,), limit=scores.shape[1])

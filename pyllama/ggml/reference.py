@@ -103,7 +103,7 @@ def _softmax(x: Array) -> Array:
 
 
 def _top_k(scores: Array, k: int, groups: expert_ops.Groups) -> Array:
-    grouped = scores.reshape(len(scores), groups.count, -1)
+    grouped = scores.reshape(len(scores), groups.number, -1)
     ranks = (-np.sort(grouped)[..., -groups.best :].sum(-1)).argsort(kind="stable").argsort()
     kept = np.where(ranks[..., None] < groups.kept, grouped, -np.inf).reshape(scores.shape)
     return (-kept).argsort(kind="stable")[:, :k]

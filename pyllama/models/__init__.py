@@ -1,7 +1,11 @@
-"""One module for each architecture. A module's name, which is its GGUF name, is its only registration."""
+"""One module for each architecture. A module's name, which is its GGUF name, is its only registration.
+
+Another package adds one through an entry point of that name, in the group `pyllama.architectures`.
+"""
 
 import importlib
 import pkgutil
+from typing import Any
 
 from pyllama.core.architecture import Architecture
 from pyllama.errors import UnsupportedError
@@ -17,7 +21,26 @@ def _defined_in(module_name: str) -> type[Architecture]:
     return next(found for found in classes if found.__module__ == module.__name__)
 
 
+def _entry_points() -> Any:
+    from importlib.metadata import entry_points  # slow to import, and to search
+
+    return entry_points(group="pyllama.architectures")
+
+
+def _added_by(entry: Any) -> type[Architecture]:
+    try:
+        found = entry.load()
+    except Exception as error:
+        raise UnsupportedError(
+            f"the architecture {entry.name!r} cannot be loaded from {entry.value}: {error!r}"
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Architecture) and getattr(found, "name", None) == entry.name):
+        raise UnsupportedError(f"{entry.value} is not an Architecture whose name is {entry.name!r}")
+    return found
+
+
 def all_architectures() -> list[type[Architecture]]:
+    """Those that come with pyllama."""
     return [_defined_in(name) for name in _module_names()]
 
 
@@ -25,12 +48,16 @@ def find_architecture(name: str) -> type[Architecture]:
     module_name = name.replace("-", "_")
     if module_name in _module_names() and (found := _defined_in(module_name)).name == name:
         return found
-    known = ", ".join(architecture.name for architecture in all_architectures())
+    for entry in _entry_points().select(name=name):
+        return _added_by(entry)
+    known = ", ".join([*(architecture.name for architecture in all_architectures()), *sorted(_entry_points().names)])
     raise UnsupportedError(f"the architecture {name!r} is not supported; those that are: {known}")
 
 
 def find_hf_architecture(class_name: str) -> type[Architecture]:
-    by_class = {hf_class: found for found in all_architectures() for hf_class in found.hf_classes}
+    by_class = {hf_class: found for found in all_architectures() for hf_class in vars(found).get("hf_classes", ())}
+    if class_name not in by_class:
+        by_class |= {name: found for found in map(_added_by, _entry_points()) for name in found.hf_classes}
     if class_name not in by_class:
         raise UnsupportedError(
             f"the model class {class_name!r} is not supported; those that are: {', '.join(by_class)}"

@@ -5,13 +5,13 @@ from typing import Any
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
+from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights, transposed
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 
 
 def _conv1d(rows: int, columns: int, hf: str) -> Matrix:
-    return Matrix(rows, columns, transposed_in_hf=True, hf=hf, bias=True)
+    return Matrix(rows, columns, hf=hf, hf_shape=(columns, rows), from_hf=transposed, bias=True)
 
 
 class Gpt2(Architecture):

@@ -1,10 +1,11 @@
-"""Llama 1 to 3, and the models that share its block: Mistral, SmolLM, TinyLlama and others."""
+"""Llama 1 to 3, and the models that share its block: Mistral, Mixtral, SmolLM, TinyLlama and others."""
 
 import logging
 from typing import Any
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.experts import Routing, expert_weights, mixture
 from pyllama.core.layers.rope import llama3_divisors
 from pyllama.core.layers.standard import (
     attention_weights,
@@ -14,7 +15,6 @@ from pyllama.core.layers.standard import (
     standard_keys_from_hf,
 )
 from pyllama.core.weights import Layer, Vector, Weights
-from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
@@ -24,32 +24,36 @@ log = logging.getLogger(__name__)
 
 class Llama(Architecture):
     name = "llama"
-    hf_classes = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM")
+    hf_classes = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM", "MixtralForCausalLM")
     hf_ignored = ("rotary_emb.inv_freq",)
     rope_style = "interleaved"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        if metadata.integer("llama.expert_count", 0):
-            raise UnsupportedError("llama models with experts, such as Mixtral, are not supported")
+        has_experts = metadata.integer("llama.expert_count", 0) > 0
+        self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True) if has_experts else None
 
     def model_weights(self) -> Weights:
         assert self.rope
         return embedding_weights(self.hparams) | {"rope_freqs": Vector(self.rope.width // 2, optional=True)}
 
     def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
+        hp, moe = self.hparams, "block_sparse_moe"
+        ffn = gated_ffn_weights(hp, hf="mlp")
+        if self.routing:
+            ffn = expert_weights(self.routing, hp.n_embd, f"{moe}.gate", f"{moe}.experts", ("w1", "w3", "w2"))
         return {
             "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
             **attention_weights(hp, hf="self_attn", interleave=True),
             "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **gated_ffn_weights(hp, hf="mlp"),
+            **ffn,
         }
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
         x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
-        return x + g.gated_ffn(w, g.norm(x, w.ffn_norm), act="silu")
+        y = g.norm(x, w.ffn_norm)
+        return x + (mixture(g, w, y, self.routing, "silu") if self.routing else g.gated_ffn(w, y, act="silu"))
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
@@ -57,6 +61,9 @@ class Llama(Architecture):
         keys = standard_keys_from_hf(config)
         if 0 < (window := config.integer("sliding_window", 0)) < keys["context_length"]:
             log.warning("llama has no sliding window, so results differ from the original's past %d tokens", window)
+        if "num_local_experts" in config:
+            keys["expert_count"] = config.count("num_local_experts")
+            keys["expert_used_count"] = config.count("num_experts_per_tok", 2)
         return keys
 
     def tensors_from_hf(self, config: Metadata) -> dict[str, Floats]:

@@ -33,8 +33,8 @@ def transformers_tokenizer(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def llama_cpp_logits(path, tokens):
-    model = llama_cpp.Llama(str(path), logits_all=True, verbose=False)
+def llama_cpp_logits(path, tokens, **options):
+    model = llama_cpp.Llama(str(path), logits_all=True, verbose=False, **options)
     model.eval(tokens)
     return np.array(model.scores[: len(tokens)])
 

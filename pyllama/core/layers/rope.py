@@ -34,6 +34,7 @@ class Rope:
     truncate: bool
     attn_factor: float  # multiplies the magnitude
     yarn_magnitude: float  # stands in for the one that YaRN derives, unless it is 0
+    divisors: str | None = "rope_freqs.weight"  # a tensor that the frequencies are divided by, if the model has it
 
     def __post_init__(self) -> None:
         if self.scaling not in ("none", "linear", "yarn"):
@@ -94,11 +95,16 @@ class Rope:
         kept: NDArray[np.float64] = self._yarn_mix * (1 - ramp)
         return self.unscaled_frequencies() * (kept + (1 - kept) * self._scale)
 
+    def divided(self, weights: Mapping[str, Tensor]) -> NDArray[np.float64]:
+        """The frequencies that are used."""
+        divisors = weights.get(self.divisors or "")
+        return self.frequencies() / (divisors.numpy() if divisors else 1)
+
     def magnitude(self) -> float:
         return self.attn_factor * ((self.yarn_magnitude or _yarn_magnitude(1 / self._scale)) if self._yarn_mix else 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KeyRotation:
     """Moves keys that RoPE has already rotated to other positions. Their magnitude stays as it is."""
 
@@ -107,9 +113,7 @@ class KeyRotation:
 
     @classmethod
     def of(cls, rope: Rope, style: RopeStyle | None, weights: Mapping[str, Tensor]) -> Self:
-        divisors = weights.get("rope_freqs.weight")
-        frequencies = rope.frequencies() / (divisors.numpy() if divisors else 1)
-        return cls(frequencies.astype(np.float32), style == "interleaved")
+        return cls(rope.divided(weights).astype(np.float32), style == "interleaved")
 
     def by(self, distances: Sequence[int]) -> Callable[[Floats], Floats]:
         """What turns keys (cells, heads, width), each by its distance, in place."""

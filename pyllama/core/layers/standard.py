@@ -19,26 +19,30 @@ def embedding_weights(hp: Hparams) -> Weights:
     }
 
 
-def _interleave_halves(rows: Floats, head_dim: int) -> Floats:
+def interleave_halves(rows: Floats, head_dim: int) -> Floats:
     """transformers rotates element i of each half of a head together; interleaved RoPE wants them side by side."""
     return rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
 
 
 def attention_weights(hp: Hparams, hf: str, *, interleave: bool = False) -> Weights:
-    reorder = partial(_interleave_halves, head_dim=hp.head_dim) if interleave else None
+    """llama.cpp's converter can join the first three in `attn_qkv`."""
+    reorder = partial(interleave_halves, head_dim=hp.head_dim) if interleave else None
+    q, k, v = hp.n_head * hp.head_dim, hp.n_head_kv * hp.head_dim, hp.n_head_kv * hp.value_dim
     return {
-        "attn_q": Matrix(hp.n_head * hp.head_dim, hp.n_embd, hf=f"{hf}.q_proj", from_hf=reorder),
-        "attn_k": Matrix(hp.n_head_kv * hp.head_dim, hp.n_embd, hf=f"{hf}.k_proj", from_hf=reorder),
-        "attn_v": Matrix(hp.n_head_kv * hp.value_dim, hp.n_embd, hf=f"{hf}.v_proj"),
+        "attn_q": Matrix(q, hp.n_embd, hf=f"{hf}.q_proj", from_hf=reorder, replaced_by="attn_qkv"),
+        "attn_k": Matrix(k, hp.n_embd, hf=f"{hf}.k_proj", from_hf=reorder, replaced_by="attn_qkv"),
+        "attn_v": Matrix(v, hp.n_embd, hf=f"{hf}.v_proj", replaced_by="attn_qkv"),
+        "attn_qkv": Matrix(q + k + v, hp.n_embd, optional=True),
         "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf=f"{hf}.o_proj"),
     }
 
 
-def gated_ffn_weights(hp: Hparams, hf: str) -> Weights:
+def gated_ffn_weights(hp: Hparams, hf: str, width: int | None = None, suffix: str = "") -> Weights:
+    width = width or hp.n_ff
     return {
-        "ffn_gate": Matrix(hp.n_ff, hp.n_embd, hf=f"{hf}.gate_proj"),
-        "ffn_up": Matrix(hp.n_ff, hp.n_embd, hf=f"{hf}.up_proj"),
-        "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf=f"{hf}.down_proj"),
+        f"ffn_gate{suffix}": Matrix(width, hp.n_embd, hf=f"{hf}.gate_proj"),
+        f"ffn_up{suffix}": Matrix(width, hp.n_embd, hf=f"{hf}.up_proj"),
+        f"ffn_down{suffix}": Matrix(hp.n_embd, width, hf=f"{hf}.down_proj"),
     }
 
 

@@ -1,5 +1,6 @@
 """The paged cache of keys and values."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -7,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from pyllama.core.batch import Batch
-from pyllama.core.hparams import Hparams
+from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.pages import PageTable
 from pyllama.errors import UnsupportedError
@@ -34,8 +35,8 @@ class CacheTypes:
                 raise UnsupportedError(f"{field} cannot be {name}: the cache's types are {', '.join(CACHE_TYPES)}")
         return cls(GgmlType(type_k), GgmlType(type_v))
 
-    def require_fit(self, hp: Hparams) -> None:
-        for field, type, width in (("type_k", self.keys, hp.head_dim), ("type_v", self.values, hp.value_dim)):
+    def require_fit(self, layer: Attention) -> None:
+        for field, type, width in (("type_k", self.keys, layer.key_width), ("type_v", self.values, layer.value_width)):
             if width % type.block_size:
                 raise UnsupportedError(
                     f"{field} cannot be {type.name.lower()}: this model's heads are {width} wide, "
@@ -52,25 +53,23 @@ class Placement:
     table_shape: tuple[int, int]
     table: list[int]
     last: list[int]
+    first: dict[int, list[int]]  # by window
 
 
 class _Sheets:
     """The tensors. Kept apart from the page table that calls them, so that no cycle delays freeing them."""
 
-    def __init__(self, hp: Hparams, backend: Backend, types: CacheTypes) -> None:
-        self._hp, self._backend, self._types = hp, backend, types
+    def __init__(self, layers: list[Attention], backend: Backend, types: CacheTypes) -> None:
+        self._layers, self._backend, self._types = layers, backend, types
         self.keys: list[PagedCache] = []
         self.values: list[PagedCache] = []
 
     def resize(self, n_pages: int, kept: int) -> None:
-        hp = self._hp
-
-        def layers(sheet: tuple[int, int], type: GgmlType, transposed: bool) -> list[PagedCache]:
-            tensors = (self._backend.zeros((n_pages, hp.n_head_kv, *sheet), type) for _ in range(hp.n_layer))
-            return [PagedCache(tensor, transposed=transposed) for tensor in tensors]
-
-        keys = layers((hp.head_dim, PAGE_CELLS), self._types.keys, transposed=True)
-        values = layers((PAGE_CELLS, hp.value_dim), self._types.values, transposed=False)
+        zeros, types, layers = self._backend.zeros, self._types, self._layers
+        key_tensors = [zeros((n_pages, one.kv_heads, one.key_width, PAGE_CELLS), types.keys) for one in layers]
+        value_tensors = [zeros((n_pages, one.kv_heads, PAGE_CELLS, one.value_width), types.values) for one in layers]
+        keys = [PagedCache(tensor, transposed=True) for tensor in key_tensors]
+        values = [PagedCache(tensor, transposed=False) for tensor in value_tensors]
         for old, new in zip(self.keys + self.values, keys + values, strict=False):
             new.tensor.storage.write(0, old.tensor.storage.read(0, kept * old.page_bytes))
         self.keys[:], self.values[:] = keys, values
@@ -82,15 +81,22 @@ class _Sheets:
 
 
 class KvCache:
-    def __init__(self, hp: Hparams, backend: Backend, n_cells: int, n_sequences: int, types: CacheTypes) -> None:
-        types.require_fit(hp)
-        sheets = _Sheets(hp, backend, types)
+    """`keys` and `values` have an entry for each of `layers`, which are those that keep their own."""
+
+    def __init__(
+        self, attentions: list[Attention], backend: Backend, n_cells: int, n_sequences: int, types: CacheTypes
+    ) -> None:
+        for attention in attentions:
+            types.require_fit(attention)
+        self.layers = [layer for layer, attention in enumerate(attentions) if attention.source is None]
+        self.windows = {attention.window for attention in attentions} - {0}
+        sheets = _Sheets([attentions[layer] for layer in self.layers], backend, types)
         self.pages = PageTable(n_cells, n_sequences, sheets)
         self.keys, self.values = sheets.keys, sheets.values
 
     def store(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's caches, once these are written to them."""
-        key_cache, value_cache = self.keys[layer].tensor, self.values[layer].tensor
+        key_cache, value_cache = (part[self.layers.index(layer)].tensor for part in (self.keys, self.values))
         return ops.store_keys(key_cache, keys, slots), ops.store_values(value_cache, values, slots)
 
     def place(self, batch: Batch, causal: bool = True) -> Placement:
@@ -113,19 +119,29 @@ class KvCache:
         for sequence, row in rows.items():
             own = pages.pages(sequence)
             tables[row * width : row * width + len(own)] = own
-        return Placement(slots, tables, (height, width), table, last)
+        firsts = {window: self._firsts(batch, window) for window in self.windows}
+        return Placement(slots, tables, (height, width), table, last, firsts)
+
+    def _firsts(self, batch: Batch, window: int) -> list[int]:
+        pairs = zip(batch.positions, batch.sequences, strict=True)
+        return [bisect_left(self.pages.cells(members[0]), (position - window + 1,)) for position, members in pairs]
 
     def move(
-        self, sequence: int, bounds: tuple[int, int], new_position: Callable[[int], int], rotation: KeyRotation
+        self,
+        sequence: int,
+        bounds: tuple[int, int],
+        new_position: Callable[[int], int],
+        rotations: Sequence[KeyRotation | None],
     ) -> None:
-        """Give the cells within `bounds` new positions, and turn their keys to match."""
+        """Give the cells within `bounds` new positions, and turn each layer's keys to match."""
 
         def turn_keys(slots: list[int], distances: list[int]) -> None:
             for at in range(0, len(slots), _TURNED_AT_ONCE):
                 runs = runs_of(slots[at : at + _TURNED_AT_ONCE])
-                turn = rotation.by(distances[at : at + _TURNED_AT_ONCE])
-                for cache in self.keys:
-                    cache.write_floats(runs, turn(cache.read_floats(runs)))
+                turns = {one: one.by(distances[at : at + _TURNED_AT_ONCE]) for one in set(rotations) if one}
+                for layer, cache in zip(self.layers, self.keys, strict=True):
+                    if rotation := rotations[layer]:
+                        cache.write_floats(runs, turns[rotation](cache.read_floats(runs)))
 
         self.pages.move(sequence, bounds, new_position, turn_keys)
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from pyllama.core.context import MAX_SEQUENCES, Context
-from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.fingerprint import fingerprint
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
@@ -21,7 +20,7 @@ _ROPE_TOLERANCE = 1e-6  # machines round a power differently
 
 
 def _parts(cache: KvCache) -> Iterator[tuple[str, PagedCache]]:
-    for layer, (keys, values) in enumerate(zip(cache.keys, cache.values, strict=True)):
+    for layer, keys, values in zip(cache.layers, cache.keys, cache.values, strict=True):
         yield f"{layer}.keys", keys
         yield f"{layer}.values", values
 
@@ -38,11 +37,11 @@ def _layers(cache: KvCache) -> list[dict[str, Any]]:
 
 
 def _rope(context: Context) -> list[float]:
-    """The magnitude and the frequencies, which are all that RoPE's settings come to."""
-    rope, model = context.options.rope, context.model
-    if rope is None:
-        return []
-    return [rope.magnitude(), *KeyRotation.of(rope, model.architecture.rope_style, model.tensors).frequencies.tolist()]
+    """Of each kind of layer, the magnitude and the frequencies, which are all that RoPE's settings come to."""
+    numbers: list[float] = []
+    for rope in dict.fromkeys(filter(None, context.ropes)):
+        numbers += [rope.magnitude(), *rope.divided(context.model.tensors).astype(np.float32).tolist()]
+    return numbers
 
 
 def _integers(values: Sequence[int]) -> Section:

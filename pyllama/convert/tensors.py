@@ -1,0 +1,106 @@
+"""Finds each tensor that an architecture declares in a checkpoint, and reads it as GGUF lays it out."""
+
+import math
+
+import numpy as np
+
+from pyllama.convert.checkpoint import Checkpoint
+from pyllama.core.architecture import Architecture
+from pyllama.core.weights import EXPERT, FromHf, Origin, Slot, transposed
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.ggml import GgmlType, Tensor, constant
+from pyllama.ggml.buffer import Buffer
+from pyllama.ggml.tensor import stored
+from pyllama.ggml.types import Array, Bytes, ceil_div
+
+
+class _CheckpointBuffer(Buffer):
+    """Read along the first axis. What has to be rearranged is held whole or, in a stack, a matrix at a time."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, names: list[str], slot: Slot, arrange: FromHf | None, first_row: int
+    ) -> None:
+        self._checkpoint, self._names, self._arrange, self._first_row = checkpoint, names, arrange, first_row
+        self._shape, self.type = slot.shape, checkpoint.stored_type(names[0])
+        is_mixed = len({checkpoint.stored_type(name) for name in names}) > 1
+        if slot.role == "vector" or slot.keep_f32 or is_mixed or arrange not in (None, transposed):
+            self.type = GgmlType.F32
+        self._is_stack = len(names) > 1 or len(checkpoint.shapes[names[0]]) == len(slot.shape) == 3
+        self._held: tuple[int, Bytes] | None = None
+
+    def _bytes(self, values: Array) -> Bytes:
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32, copy=False) if self.type == GgmlType.F32 else values
+            values = self._arrange(values) if self._arrange else values
+            values = np.ascontiguousarray(values, np.float32 if self.type == GgmlType.F32 else None)
+        return values.reshape(-1).view(np.uint8)
+
+    def _part(self, index: int) -> Bytes:
+        if self._held is None or self._held[0] != index:
+            is_slice = self._is_stack and len(self._names) == 1
+            rows = slice(index, index + 1) if is_slice else slice(None)
+            values = self._checkpoint.read(self._names[0 if is_slice else index], rows)
+            self._held = index, self._bytes(values[0] if is_slice else values)
+        return self._held[1]
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        step = self.type.nbytes(math.prod(self._shape[1:]))
+        span = range(self._shape[0] * step)[start:stop]
+        first, last = span.start // step, ceil_div(span.stop, step)
+        if self._is_stack:
+            parts = [
+                self._part(at)[max(span.start - at * step, 0) : span.stop - at * step] for at in range(first, last)
+            ]
+            return np.concatenate(parts)
+        if self._arrange:
+            return self._part(0)[start:stop]
+        rows = self._checkpoint.read(self._names[0], slice(self._first_row + first, self._first_row + last))
+        return self._bytes(rows)[span.start % step :][: len(span)]
+
+    def release(self) -> None:
+        self._held = None
+
+
+def _declared_names(slot: Slot, origin: Origin) -> list[str]:
+    if EXPERT not in origin.name:
+        return [origin.name]
+    return [origin.name.replace(EXPERT, str(expert)) for expert in range(slot.shape[0])]
+
+
+def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]:
+    """Refuses a checkpoint that lacks a tensor, or has one that is of no use."""
+    present = {known: name for name in checkpoint.shapes if (known := architecture.declared_name(name))}
+    if checkpoint.config.get("tie_word_embeddings"):
+        present.pop("lm_head.weight", None)
+    elif architecture.generates and "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in present:
+        raise ModelFileError(f"{checkpoint.folder} does not tie its embeddings, but has no lm_head.weight")
+    computed, unused = architecture.tensors_from_hf(checkpoint.config), set(present.values())
+    first_rows, tensors = architecture.unused_hf_rows(checkpoint.config), []
+
+    def lacks(name: str) -> ModelFileError:
+        return ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{name}")
+
+    for slot in architecture.slots():
+        origin = next((one for one in slot.origins if one.name.replace(EXPERT, "0") in present), None)
+        if slot.name in computed:
+            tensors.append(constant(computed[slot.name], name=slot.name))
+        elif origin:
+            first_row, declared = first_rows.get(slot.name, 0), _declared_names(slot, origin)
+            expected = origin.shape[1:] if EXPERT in origin.name else origin.shape
+            expected = (first_row + expected[0], *expected[1:]) if first_row else expected
+            for name in declared:
+                if name not in present:
+                    raise lacks(name)
+                if (shape := checkpoint.shapes[present[name]]) != expected:
+                    raise ModelFileError(f"{present[name]} has shape {shape}, but config.json means {expected}")
+            names = [present[name] for name in declared]
+            unused.difference_update(names)
+            buffer = _CheckpointBuffer(checkpoint, names, slot, origin.arrange, first_row)
+            tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
+        elif slot.origins and (slot.required or (slot.name == "cls.output.weight" and architecture.labels)):
+            raise lacks(slot.origins[0].name.replace(EXPERT, "0"))
+    if unused:
+        raise UnsupportedError(
+            f"{architecture.name} has no use for {len(unused)} of the tensors, such as {min(unused)}"
+        )
+    return tensors

@@ -1,0 +1,32 @@
+"""Runs llama.cpp's converter for each line of JSON, in a process that has its own gguf package and imports torch once.
+
+The converter knows only published tokenizers, so it writes none.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import conversion
+import gguf
+import torch
+
+
+def convert(folder, target, options):
+    config = conversion.ModelBase.load_hparams(Path(folder), False)
+    known = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
+    known.set_vocab = lambda self: self._set_vocab_none()
+    if gguf.MODEL_TENSOR.FFN_GATE_UP_EXP not in gguf.MODEL_TENSORS[known.model_arch]:
+        options.pop("fuse_gate_up_exps", None)
+    with torch.inference_mode():
+        known(Path(folder), gguf.LlamaFileType.ALL_F32, Path(target), **options).write()
+
+
+answers, sys.stdout = sys.stdout, sys.stderr
+for line in sys.stdin:
+    try:
+        convert(*json.loads(line))
+        print(json.dumps(""), file=answers, flush=True)
+    except Exception:  # noqa: BLE001 - the test shows it
+        print(json.dumps(traceback.format_exc()), file=answers, flush=True)

@@ -1,0 +1,111 @@
+"""Each small model beside transformers, llama.cpp and llama.cpp's converter. Run with -s to see the errors."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pyllama.ggml import GgufFile
+from tests.conformance import oracles
+from tests.conformance.record_architectures import checkpoint_shapes, transformers_logits
+from tests.support import architectures, engine
+from tests.support.architectures import CASES, EXACT, TOKENS
+
+every_case = pytest.mark.parametrize("name", CASES)
+
+
+def llama_cpp_logits(path):
+    return oracles.llama_cpp_logits(path, TOKENS, n_threads=1, n_threads_batch=1, **EXACT)
+
+
+@pytest.fixture(scope="module")
+def ours(tmp_path_factory):
+    """A case's checkpoint, its file and its logits."""
+    folder = tmp_path_factory.mktemp("architectures")
+
+    @cache
+    def get(name):
+        path = architectures.converted(architectures.write_checkpoint(folder / name, name, checkpoint_shapes(name)))
+        return folder / name, path, engine.logits_of(path, TOKENS, **EXACT)
+
+    return get
+
+
+@pytest.fixture(scope="module")
+def their_file(ours):
+    """What llama.cpp's converter writes, with our tokenizer's keys."""
+    source, script = oracles.llama_cpp_source().resolve(), Path(__file__).with_name("converter_worker.py")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source / "gguf-py", source)))}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, script], env=environment, text=True, **pipes) as worker:
+
+        def convert(name, **options):
+            checkpoint, path, _ = ours(name)
+            bare, whole = (path.with_name(f"{name}-{ending}-{len(options)}.gguf") for ending in ("bare", "theirs"))
+            print(json.dumps([str(checkpoint), str(bare), options]), file=worker.stdin, flush=True)
+            failure = json.loads(worker.stdout.readline())
+            assert not failure, failure
+            keys = {key: value for key, value in GgufFile(path).typed_keys.items() if key.startswith("tokenizer.")}
+            return engine.rewrite(bare, whole, keys)
+
+        yield convert
+
+
+@every_case
+def test_logits_match_transformers(ours, name):
+    checkpoint, _, logits = ours(name)
+    error = engine.relative_error(logits, transformers_logits(name, checkpoint))
+    print(f"\n{name}: {error:.1e} from transformers")
+    assert error < 1e-4
+
+
+@every_case
+def test_logits_match_llama_cpp_on_our_file(ours, name):
+    _, path, logits = ours(name)
+    error = engine.relative_error(logits, llama_cpp_logits(path))
+    print(f"\n{name}: {error:.1e} from llama.cpp")
+    assert (error < 2e-3) != bool(CASES[name].unlike_llama_cpp)
+
+
+def _differences(own, theirs):
+    """Keys that only we write are not counted, as long as llama.cpp computes the same with them."""
+    for key, value in theirs.metadata.items():
+        if not key.startswith("general.") and not _same(own.metadata.get(key), value):
+            yield key
+    for tensor in own.tensors.keys() | theirs.tensors.keys():
+        if not _same(*(file.tensors[tensor].numpy() if tensor in file.tensors else None for file in (own, theirs))):
+            yield tensor
+
+
+def _same(one, other):
+    one, other = np.asarray(one), np.asarray(other)
+    are_floats = "f" == one.dtype.kind == other.dtype.kind
+    return one.shape == other.shape and (np.allclose(one, other, 1e-6, 0) if are_floats else (one == other).all())
+
+
+@every_case
+def test_both_converters_write_the_same_keys_and_tensors(ours, their_file, name):
+    found, known = (
+        sorted(_differences(GgufFile(ours(name)[1]), GgufFile(their_file(name)))),
+        CASES[name].unlike_converter,
+    )
+    assert [one for one in found if not any(re.fullmatch(pattern, one) for pattern in known)] == []
+    assert [pattern for pattern in known if not any(re.fullmatch(pattern, one) for one in found)] == []
+
+
+@every_case
+@pytest.mark.parametrize("options", [{}, {"fuse_qkv": True, "fuse_gate_up_exps": True}], ids=["usual", "fused"])
+def test_the_converters_file_runs(ours, their_file, name, options):
+    """With our logits or, where the file cannot say what the model computes, with llama.cpp's."""
+    path, expected = their_file(name, **options), ours(name)[2]
+    logits = engine.logits_of(path, TOKENS, **EXACT)
+    if CASES[name].unlike_converter and engine.relative_error(logits, expected) >= 1e-4:
+        assert engine.relative_error(logits, llama_cpp_logits(path)) < 2e-3
+    else:
+        assert engine.relative_error(logits, expected) < 1e-4

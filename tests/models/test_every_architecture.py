@@ -1,0 +1,97 @@
+from functools import cache
+
+import numpy as np
+import pytest
+
+import include_api as api
+from pyllama.common.generation import Engine, Limits, Request, Speculation
+from pyllama.common.generation.speculation import draft_context
+from pyllama.core.sampling.choosers import Greedy
+from pyllama.ggml import GgufFile
+from pyllama.models import all_architectures, find_hf_architecture
+from tests.support import architectures, engine
+from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
+
+every_case = pytest.mark.parametrize("name", CASES)
+ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1, "n_ctx": 256}
+
+
+@pytest.fixture(scope="module")
+def file_of(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("architectures")
+
+    @cache
+    def get(name, recipe="F32"):
+        shapes, _ = architectures.recorded(name)
+        return architectures.converted(architectures.write_checkpoint(folder / name, name, shapes), recipe)
+
+    return get
+
+
+def test_every_architecture_that_generates_has_a_case():
+    covered = {find_hf_architecture(case.config["architectures"][0]) for case in CASES.values()}
+    assert covered == {architecture for architecture in all_architectures() if architecture.generates}
+
+
+@every_case
+def test_logits_are_those_of_transformers(file_of, name):
+    logits = engine.logits_of(file_of(name), TOKENS, **EXACT)[ROWS]
+    assert engine.relative_error(logits, architectures.recorded(name)[1]) < 1e-4
+
+
+@every_case
+def test_a_quantized_copy_runs_and_stays_near(file_of, name):
+    path = file_of(name, "Q8_0")
+    assert "Q8_0" in {tensor.type.name for tensor in GgufFile(path).tensors.values()}
+    pairs = zip(
+        engine.logits_of(path, TOKENS, n_ctx=256), engine.logits_of(file_of(name), TOKENS, **EXACT), strict=True
+    )
+    assert np.median([engine.relative_error(*pair) for pair in pairs]) < 0.1  # a few tokens may change experts
+
+
+@every_case
+def test_no_bit_depends_on_batching_neighbours_or_a_restored_state(file_of, name):
+    model = engine.load(file_of(name, "Q8_0"))
+    at_once = engine.decode_all(engine.context(model, n_ctx=256), TOKENS)
+
+    singly = engine.context(model, **ONE_THREAD)
+    np.testing.assert_array_equal(
+        np.concatenate([engine.decode_all(singly, [token]) for token in TOKENS[:70]]), at_once[:70]
+    )
+
+    restored = engine.context(model, n_seq_max=2, n_ubatch=7, **ONE_THREAD)
+    api.llama_state_seq_set_data(restored, api.llama_state_seq_get_data(singly, 0), 1)
+    mixed = [
+        entry for at in range(30) for entry in ((TOKENS[at], at, [0], True), (TOKENS[70 + at], 70 + at, [1], True))
+    ]
+    assert api.llama_decode(restored, engine.batch_of(mixed)) == 0
+    np.testing.assert_array_equal(api.llama_get_logits(restored)[0::2], at_once[:30])
+    np.testing.assert_array_equal(api.llama_get_logits(restored)[1::2], at_once[70:])
+
+
+@every_case
+def test_a_cached_prefix_and_speculation_change_no_token(file_of, name):
+    model, params = engine.load(file_of(name, "Q8_0")), api.llama_context_params(**ONE_THREAD)
+    speculating = Engine(api.llama_init_from_model(model, params), Speculation(3, draft=draft_context(model, params)))
+
+    def reply(loop, prompt):
+        return loop.run([Request(prompt, Greedy(), Limits(12))])[0]
+
+    reply(speculating, TOKENS)
+    warm, cold = (reply(loop, [*TOKENS[:40], 9]) for loop in (speculating, Engine(engine.context(model, **ONE_THREAD))))
+    assert (warm.tokens, warm.cached_tokens) == (cold.tokens, 40)
+
+
+@every_case
+def test_shifted_cells_act_as_if_they_had_been_read_there(file_of, name):
+    """Attention sees only distances, so this holds if each layer's keys are turned by that layer's own RoPE."""
+    model = engine.load(file_of(name))
+    ctx = engine.context(model, **EXACT)
+    if not api.llama_memory_can_shift(memory := api.llama_get_memory(ctx)):
+        pytest.skip("its positions are learned")
+    expected = engine.decode_all(engine.context(model, **EXACT), TOKENS[:30])[20:]
+    assert (
+        api.llama_decode(ctx, engine.batch_of((token, 9 + at, [0], True) for at, token in enumerate(TOKENS[:20]))) == 0
+    )
+    api.llama_memory_seq_add(memory, 0, -1, -1, -9)
+    assert engine.relative_error(engine.decode_all(ctx, TOKENS[20:30]), expected) < 1e-4

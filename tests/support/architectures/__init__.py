@@ -1,0 +1,90 @@
+"""Small seeded models of every architecture, with each feature switched on. Each module here lists some in CASES."""
+
+import importlib
+import json
+import pkgutil
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from pyllama.convert.huggingface import convert
+from pyllama.convert.recipes import RECIPES
+from pyllama.ggml import GgmlType
+from tests.support import probes, tiny
+
+TOKENS = tiny.TOKENS[:100]
+ROWS = [0, 1, 30, 64, 99]  # of the logits, which are recorded
+# So that no rounding sends a token to another expert.
+EXACT = {"type_k": GgmlType.F32, "type_v": GgmlType.F32, "n_ctx": 256}
+USUAL = {
+    "vocab_size": tiny.N_VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-2,
+    "rope_theta": 500.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`config` is config.json, as published checkpoints have it. A reason turns a check off."""
+
+    config: dict
+    edit: Callable[[dict], None] | None = None  # changes the drawn weights
+    unlike_llama_cpp: str = ""  # it computes another function, so only its loading of the file is checked
+    unlike_converter: dict[str, str] = field(default_factory=dict)  # keys and tensors, by a regular expression
+
+
+def usual(model_class, model_type, **changes):
+    return USUAL | {"architectures": [model_class], "model_type": model_type} | changes
+
+
+def _drawn(name, shape):
+    """From the name alone. The deviation is near 1/√fan-in, so that every term shows in the logits."""
+    values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+    if len(shape) > 1 and not name.endswith("bias"):
+        return values / np.sqrt(shape[-1])
+    return values * 0.3 + name.endswith(("weight", "scale", "scalar"))
+
+
+def write_checkpoint(folder, name, shapes):
+    case = CASES[name]
+    tensors = {tensor: np.asarray(_drawn(tensor, shape), np.float32) for tensor, shape in shapes.items()}
+    if case.edit:
+        case.edit(tensors)
+    tiny.write_checkpoint(folder)  # for its tokenizer
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(case.config))
+    return folder
+
+
+def recording(name):
+    return probes.RECORDED / "architectures" / f"{name}.npz"
+
+
+def recorded(name):
+    """What transformers has: the shapes of a checkpoint's tensors, and some rows of logits."""
+    with np.load(recording(name)) as arrays:
+        return json.loads(arrays["shapes"].tobytes()), arrays["logits"]
+
+
+def converted(checkpoint, recipe="F32"):
+    target = checkpoint.with_name(f"{checkpoint.name}-{recipe}.gguf")
+    convert(checkpoint, target, RECIPES[recipe], checkpoint.name)
+    return target
+
+
+CASES = {}
+for _module in pkgutil.iter_modules(__path__):
+    CASES |= importlib.import_module(f"{__name__}.{_module.name}").CASES
