@@ -138,12 +138,20 @@ def test_ngram_lookup(tokens, expected):
 
 def test_a_cost_is_its_least_sample_and_is_forgotten_in_time():
     costs = Costs()
-    for size, seconds in ((1, 1.0), (1, 9.0), (4, 50.0)):
+    for size, seconds in ((1, 1.0), (1, 9.0), (4, 60.0), (4, 50.0)):
         costs.note(size, seconds)
     assert (costs.of(1), costs.of(4)) == (1, 50)
     for _ in range(300):
         costs.note(1, 1.0)
     assert costs.of(4) < 4
+
+
+def test_a_draft_model_that_was_once_slow_is_tried_again(tiny_model, tiny_path):
+    loop = opened(tiny_model, tiny_path)
+    for _ in range(2):
+        loop._speculator._draft_costs.note(1, 1000.0)
+    first, later = (loop.run([asking(loop, [5], Limits(count), temp=0)])[0] for count in (200, 100))
+    assert (first.drafted, (loop._speculator._draft_costs.of(1) or 0) < 1000, len(later.tokens)) == (0, True, 100)
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, smol_path):

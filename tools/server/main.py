@@ -15,6 +15,7 @@ from pyllama.api.context import core_context, llama_init_from_model
 from pyllama.common.chat import ChatFormat
 from pyllama.common.embedding import embed
 from pyllama.common.generation import Engine, Limits, Request
+from pyllama.core.grammar import Constraint, GrammarSampler
 from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
 from pyllama.core.sampling.choosers import Greedy
@@ -41,6 +42,7 @@ from .worker import Worker
 
 log = logging.getLogger("pyllama.server")
 
+_YOUNG_OBJECTS = 10_000  # that are collected at once, in a few milliseconds
 _SWITCH_SECONDS = 0.001  # the longest that a busy thread keeps the GIL from the engine or the event loop
 
 
@@ -106,9 +108,11 @@ def _load(args: argparse.Namespace) -> Service:
 
 
 def _warm_up(service: Service) -> None:
-    """Compile the usual kernels, so that the first request does not wait for them."""
+    """Compile the usual kernels, and build the tables whose making would hold the GIL, and so stall every request."""
     engine, tokens = service.engine, [0] * min(3, service.context.room)
+    service.vocab.tokenize("a zqxj", False, False)
     if service.model.architecture.generates:
+        GrammarSampler(service.vocab, Constraint.json_schema({})).allows(0)
         engine.run([Request(tokens, Greedy(), Limits(4))])
         for slot in engine.slots.all:
             engine.slots.truncate(slot, 0)
@@ -149,6 +153,7 @@ def _run(args: argparse.Namespace) -> None:
         if args.warmup:
             _warm_up(service)
         gc.freeze()  # a collection that searched the vocabulary would stall every thread
+        gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         _on_signals(service.worker.stop)
         state.service = service

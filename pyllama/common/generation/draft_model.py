@@ -35,6 +35,10 @@ class DraftModel:
             )
         self._n_vocab = min(len(own), len(vocab))
 
+    @property
+    def programs_reused(self) -> int:
+        return self._context.timings.programs_reused
+
     def catch_up(self, texts: dict[int, list[int]], most: int) -> dict[int, list[int]]:
         """Of these tokens by sequence, those that can be continued now. One that lags reads a micro-batch instead."""
         ready: dict[int, list[int]] = {}

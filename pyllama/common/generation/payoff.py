@@ -6,6 +6,7 @@ from typing import NamedTuple
 _PRIOR_WEIGHT = 3  # outcomes that a clue's prior is worth
 _MEMORY = 0.97  # of the outcomes so far, at each new one
 _SAMPLES = 5
+_DOUBT = 0.7
 _LIFETIME = 256  # batches after which a size's cost is measured anew, so that one slow spell does not rule it out
 
 
@@ -43,17 +44,26 @@ class Costs:
         self._clock = 0
 
     def note(self, size: int, seconds: float) -> None:
-        self._clock += 1
         self._samples.setdefault(size, deque(maxlen=_SAMPLES)).append(seconds)
         self._seen_at.pop(size, None)
         self._seen_at[size] = self._clock
-        oldest = next(iter(self._seen_at))
-        if self._seen_at[oldest] < self._clock - _LIFETIME:
+        self.age()
+
+    def age(self) -> None:
+        """A batch has passed."""
+        self._clock += 1
+        oldest = next(iter(self._seen_at), None)
+        if oldest is not None and self._seen_at[oldest] < self._clock - _LIFETIME:
             del self._seen_at[oldest], self._samples[oldest]
 
     def of(self, size: int) -> float | None:
         """A size that has not been seen is guessed from the nearest, hopefully, so that it gets tried."""
         if size in self._samples:
-            return min(self._samples[size])
+            return self._least(size)
         nearest = min(self._samples, key=lambda other: abs(other - size), default=None)
-        return None if nearest is None else min(self._samples[nearest]) * float((size / nearest) ** 0.4)
+        return None if nearest is None else self._least(nearest) * float((size / nearest) ** 0.4)
+
+    def _least(self, size: int) -> float:
+        """A lone sample may be a fluke, so it counts for less, and the size is tried again."""
+        samples = self._samples[size]
+        return min(samples) * (_DOUBT if len(samples) == 1 else 1)

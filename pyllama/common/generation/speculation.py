@@ -126,14 +126,16 @@ class Speculator:
         made |= {sequence: [] for sequence in unsure}
         if not unsure or not self._more_pays(unsure, len(jobs), self._options.most, spent):
             self._chances.fade(_ANY_DRAFT)
+            self._draft_costs.age()
             return spent
         texts = model.catch_up({sequence: jobs[sequence].tokens for sequence in unsure}, self._options.most)
         for depth in range(1, self._options.most + 1):
-            started = time.perf_counter()
+            started, reused = time.perf_counter(), model.programs_reused
             guesses = dict(model.guess(texts)) if texts else {}
             if not guesses:
                 break
-            self._draft_costs.note(len(texts), time.perf_counter() - started)
+            if model.programs_reused > reused:  # else it was also compiled
+                self._draft_costs.note(len(texts), time.perf_counter() - started)
             spent += self._draft_costs.of(len(texts)) or 0.0
             for sequence, guess in guesses.items():
                 made[sequence].append(guess)
