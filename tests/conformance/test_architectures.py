@@ -1,27 +1,19 @@
 """Each small model beside transformers, llama.cpp and llama.cpp's converter. Run with -s to see the errors."""
 
-import json
-import os
 import re
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pyllama.ggml import GgufFile
-from tests.conformance import oracles
-from tests.conformance.record_architectures import checkpoint_shapes, transformers_logits
+from tests.conformance.converter import ConverterError, llama_cpp_converter
+from tests.conformance.record_architectures import checkpoint_shapes, llama_cpp_logits, transformers_logits
 from tests.support import architectures, engine
 from tests.support.architectures import CASES, EXACT, TOKENS
 
 every_case = pytest.mark.parametrize("name", CASES)
-
-
-def llama_cpp_logits(path):
-    return oracles.llama_cpp_logits(path, TOKENS, n_threads=1, n_threads_batch=1, **EXACT)
+convertible = pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.converter_fails])
 
 
 @pytest.fixture(scope="module")
@@ -39,25 +31,12 @@ def ours(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def their_file(ours):
-    """What llama.cpp's converter writes, with our tokenizer's keys."""
-    source, script = oracles.llama_cpp_source().resolve(), Path(__file__).with_name("converter_worker.py")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source / "gguf-py", source)))}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([sys.executable, script], env=environment, text=True, **pipes) as worker:
-
-        def convert(name, **options):
-            checkpoint, path, _ = ours(name)
-            bare, whole = (path.with_name(f"{name}-{ending}-{len(options)}.gguf") for ending in ("bare", "theirs"))
-            print(json.dumps([str(checkpoint), str(bare), options]), file=worker.stdin, flush=True)
-            failure = json.loads(worker.stdout.readline())
-            assert not failure, failure
-            keys = {key: value for key, value in GgufFile(path).typed_keys.items() if key.startswith("tokenizer.")}
-            return engine.rewrite(bare, whole, keys)
-
-        yield convert
+    """What llama.cpp's converter writes."""
+    with llama_cpp_converter() as convert:
+        yield lambda name, **options: convert(*ours(name)[:2], **options)
 
 
-@every_case
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.shapes])
 def test_logits_match_transformers(ours, name):
     checkpoint, _, logits = ours(name)
     error = engine.relative_error(logits, transformers_logits(name, checkpoint))
@@ -89,7 +68,13 @@ def _same(one, other):
     return one.shape == other.shape and (np.allclose(one, other, 1e-6, 0) if are_floats else (one == other).all())
 
 
-@every_case
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.converter_fails])
+def test_the_converter_fails_where_a_case_says_so(their_file, name):
+    with pytest.raises(ConverterError):
+        their_file(name)
+
+
+@convertible
 def test_both_converters_write_the_same_keys_and_tensors(ours, their_file, name):
     found, known = (
         sorted(_differences(GgufFile(ours(name)[1]), GgufFile(their_file(name)))),
@@ -99,7 +84,7 @@ def test_both_converters_write_the_same_keys_and_tensors(ours, their_file, name)
     assert [pattern for pattern in known if not any(re.fullmatch(pattern, one) for one in found)] == []
 
 
-@every_case
+@convertible
 @pytest.mark.parametrize("options", [{}, {"fuse_qkv": True, "fuse_gate_up_exps": True}], ids=["usual", "fused"])
 def test_the_converters_file_runs(ours, their_file, name, options):
     """With our logits or, where the file cannot say what the model computes, with llama.cpp's."""

@@ -34,9 +34,9 @@ def test_every_architecture_that_generates_has_a_case():
 
 
 @every_case
-def test_logits_are_those_of_transformers(file_of, name):
+def test_logits_are_the_recorded_ones(file_of, name):
     logits = engine.logits_of(file_of(name), TOKENS, **EXACT)[ROWS]
-    assert engine.relative_error(logits, architectures.recorded(name)[1]) < 1e-4
+    assert engine.relative_error(logits, architectures.recorded(name)[1]) < CASES[name].tolerance
 
 
 @every_case

@@ -44,10 +44,22 @@ class Case:
     edit: Callable[[dict], None] | None = None  # changes the drawn weights
     unlike_llama_cpp: str = ""  # it computes another function, so only its loading of the file is checked
     unlike_converter: dict[str, str] = field(default_factory=dict)  # keys and tensors, by a regular expression
+    converter_fails: str = ""  # llama.cpp's cannot write it
+    shapes: dict[str, list[int]] | None = None  # the checkpoint's, if transformers lacks the model
+
+    @property
+    def tolerance(self):
+        """From the recorded logits. Given `shapes`, they are llama.cpp's, which rounds more than transformers."""
+        return 2e-3 if self.shapes else 1e-4
 
 
 def usual(model_class, model_type, **changes):
     return USUAL | {"architectures": [model_class], "model_type": model_type} | changes
+
+
+def layered(prefix, n_layer, shapes):
+    """The shapes of a checkpoint's layers, if they are all alike."""
+    return {f"{prefix}.{layer}.{name}": shape for layer in range(n_layer) for name, shape in shapes.items()}
 
 
 def _drawn(name, shape):
@@ -74,7 +86,7 @@ def recording(name):
 
 
 def recorded(name):
-    """What transformers has: the shapes of a checkpoint's tensors, and some rows of logits."""
+    """What the oracle has: the shapes of a checkpoint's tensors, and some rows of logits."""
     with np.load(recording(name)) as arrays:
         return json.loads(arrays["shapes"].tobytes()), arrays["logits"]
 
