@@ -16,7 +16,7 @@ from pyllama.ggml.types import GgmlType
 F32, F16, I32 = GgmlType.F32, GgmlType.F16, GgmlType.I32
 
 T = TypeVar("T")
-Activation = Literal["silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared"]
+Activation = Literal["silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared", "softplus", "exp"]
 PAGE_CELLS = 64  # tokens in one page of a key or value cache
 CELL_TYPES = (F32, F16, GgmlType.BF16, GgmlType.Q8_0, GgmlType.Q4_0)  # that such a cache can have
 BELOW_HALF = 0.5 - 2**-25  # adding it to a float32 and truncating rounds ties away from zero, as Q8_0 does
@@ -107,7 +107,7 @@ class Activate(Op):
 
 
 def activate(x: Tensor, function: Activation, times: Tensor | None = None) -> Tensor:
-    """`function(x)`, or the gated form `function(x) * times`. "gelu" is the tanh approximation."""
+    """`function(x)`, or the gated form `function(x) * times`. "gelu" is the tanh form; "exp" is flat past 88."""
     if function not in get_args(Activation):
         raise UnsupportedError(f"unknown activation {function!r}")
     sources = (x,) if times is None else (x, times)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import numpy as np
 
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import expert_ops, ops
+from pyllama.ggml import expert_ops, ops, scan_ops
 from pyllama.ggml.buffer import Buffer, HostBuffer
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
 from pyllama.ggml.paged import PagedCache, runs_of
+from pyllama.ggml.scan_reference import run_scan
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, host_zeros, on_host
 from pyllama.ggml.types import NUMPY_TYPES, Array, Floats, GgmlType, Shape
 
@@ -21,6 +22,8 @@ _ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
     "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
     "relu": lambda x: np.maximum(x, 0),
     "relu_squared": lambda x: np.maximum(x, 0) ** 2,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "exp": lambda x: np.exp(np.minimum(x, 88)),
 }
 
 
@@ -34,6 +37,9 @@ def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
     if isinstance(node.op, ops.AddColumnSquares):
         args[0][...] += np.square(args[1], dtype=np.float64).sum(axis=0)
         return args[0]
+    if isinstance(node.op, scan_ops.Scan):
+        rows, then = run_scan(node.op, args), node.op.then if isinstance(node.op, scan_ops.CausalConv) else None
+        return (_ACTIVATIONS[then](rows) if then else rows).reshape(node.shape).astype(np.float32)
     wide = [a.astype(np.float64) if a.dtype == np.float32 else a for a in args]
     return _compute(node, wide).astype(NUMPY_TYPES[node.type])
 

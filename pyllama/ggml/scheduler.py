@@ -7,6 +7,7 @@ from itertools import groupby
 from pyllama.errors import UnsupportedError
 from pyllama.ggml.backend import Backend, Program
 from pyllama.ggml.graph import Feeds, Graph, checked_feed, with_sources
+from pyllama.ggml.scan_ops import Scan
 from pyllama.ggml.tensor import Alias, Input, Reshape, Tensor, placeholder
 from pyllama.ggml.types import Array, Floats
 
@@ -35,6 +36,11 @@ def _working(graph: Graph) -> list[Tensor]:
     return [node for node in graph.nodes if not isinstance(node.op, Reshape)]
 
 
+def _written(node: Tensor) -> Tensor | None:
+    """The stored tensor that a working node changes."""
+    return node.sources[-3].base if isinstance(node.op, Scan) else node.base if isinstance(node.op, Alias) else None
+
+
 class Scheduler:
     """`backends` are in order of preference. The last one takes what the others cannot."""
 
@@ -61,7 +67,7 @@ class Scheduler:
             nearby = [] if buffers else [homes[source.base] for source in node.sources if source.base in homes]
             able = (b for b in nearby + self.backends if b.supports(node) and all(map(b.holds, buffers)))
             home = homes[node] = next(able, self.backends[-1])
-            if not home.supports(node) or (isinstance(node.op, Alias) and not home.holds(node.base.storage)):
+            if not home.supports(node) or ((written := _written(node)) and not home.holds(written.storage)):
                 raise UnsupportedError(f"no backend can compute {node} from {node.sources}")
         return homes
 
@@ -83,7 +89,7 @@ class Scheduler:
         for node in nodes:
             local[node] = with_sources(node, tuple(map(inside, node.sources)))
         gives = [node for node in nodes if node in crossing]
-        effects = [local[node] for node in nodes if isinstance(node.op, Alias)]
+        effects = [local[node] for node in nodes if _written(node)]
         return _Segment(backend.compile(Graph([local[node] for node in gives], effects)), takes, gives)
 
     def _copy(self, backend: Backend, tensor: Tensor) -> Tensor:

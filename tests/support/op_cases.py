@@ -15,6 +15,7 @@ from pyllama.ggml.expert_ops import Groups, MixExperts
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.quants import FORMATS, Quant
+from tests.support import scan_cases
 
 QUANTS = [type for type, described in FORMATS.items() if isinstance(described, Quant)]
 
@@ -301,6 +302,7 @@ CASES = {
     "elementwise": elementwise,
     **{function: partial(activations, function=function) for function in get_args(ops.Activation)},
     "routing": routing,
+    **scan_cases.CASES,
     "norms": norms,
     "rope-interleaved": partial(rope, interleaved=True, pairs=32, width=64),
     "rope-interleaved-partial": partial(rope, interleaved=True, pairs=5, width=24),

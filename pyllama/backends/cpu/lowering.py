@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from pyllama.backends.cpu import expert_lowering, specs
+from pyllama.backends.cpu import expert_lowering, scan_lowering, specs
 from pyllama.backends.cpu.code_cache import KernelLibrary
 from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks, Product, Quantize
 from pyllama.backends.cpu.panels import PanelBuffer
@@ -253,6 +253,7 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     AttendChunks: _attention,
     MergeChunks: _attention,
     **expert_lowering.RULES,
+    **scan_lowering.RULES,
 }
 
 

@@ -149,6 +149,25 @@ class Rotation:
 
 
 @dataclass(frozen=True)
+class Convolution:
+    width: int
+    has_bias: bool
+    then: Activation | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    strip: int  # channels that a selective scan takes together
+    own_rates: int  # that each channel has; 0 if its head has one for all
+
+
+@dataclass(frozen=True)
+class KeyValue:
+    width: int
+    erases: bool
+
+
+@dataclass(frozen=True)
 class Cells:
     width: int
     transposed: bool

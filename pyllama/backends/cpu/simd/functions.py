@@ -53,7 +53,19 @@ def _normal_tail(x: Value) -> Value:
     return series * 0.5 * exp(x * x * -0.5)
 
 
+def _softplus(x: Value) -> Value:
+    """`max(x, 0) + log(1 + u)` for u = exp(-|x|). The logarithm is 2 atanh(s), for an s of at most 1/3."""
+    u = exp(-abs(x))
+    s = u / (u + 2.0)
+    series = fma(s * s, 2 / 13, 2 / 11)
+    for power in range(9, 0, -2):
+        series = fma(series, s * s, 2 / power)
+    return fma(series, s, maximum(x, 0.0))
+
+
 def activate(x: Value, function: Activation) -> Value:
+    if function in ("exp", "softplus"):
+        return exp(x) if function == "exp" else _softplus(x)
     if function == "tanh":
         return 1.0 - 2.0 / (exp(x + x) + 1.0)
     if function == "sigmoid":

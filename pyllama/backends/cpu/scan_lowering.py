@@ -1,0 +1,82 @@
+"""The steps that carry state. A task takes some channels or heads of every token, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pyllama.backends.cpu import specs
+from pyllama.backends.cpu.plan import Step
+from pyllama.ggml import scan_ops
+from pyllama.ggml.tensor import Op, Tensor
+from pyllama.ggml.types import ceil_div, round_up
+
+if TYPE_CHECKING:
+    from pyllama.backends.cpu.lowering import Lowering
+
+_CONV_CHANNELS = range(256, 1025, 16)  # of a task: whole cache lines, worth handing out, and within the nearest cache
+
+
+def scan_arguments(to: Lowering, node: Tensor) -> dict[str, int]:
+    """Those that every scan's kernel takes."""
+    states, source, target = map(to.address, node.sources[-3:])
+    return {"states": states, "source": source, "target": target, "tokens": node.shape[0], "out": to.address(node)}
+
+
+def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> Step:
+    x, weight, *bias = node.sources[:-3]
+    channels, width = weight.shape
+    per_task = round_up(to.share(channels), _CONV_CHANNELS.step)
+    per_task = min(max(per_task, _CONV_CHANNELS[0]), _CONV_CHANNELS[-1])
+    return to.call(
+        "convolution.causal_conv",
+        specs.Convolution(width, bool(bias), op.then),
+        ceil_div(channels, per_task),
+        4 * width * per_task,
+        x=to.address(x),
+        weight=to.address(weight),
+        bias=to.address(bias[0] if bias else None),
+        channels=channels,
+        per_task=per_task,
+        **scan_arguments(to, node),
+    )
+
+
+def _selective_scan(to: Lowering, node: Tensor, op: scan_ops.SelectiveScan) -> Step:
+    _, steps, _, b, _, _, states = node.sources[:-2]
+    (strips, size, strip), heads = states.shape[1:], steps.shape[1]
+    spec, per_task = specs.Selection(strip, size if heads == node.shape[1] else 0), to.share(strips)
+    return to.call(
+        "selective.selective_scan",
+        spec,
+        ceil_div(strips, per_task),
+        4 * spec.own_rates * strip,
+        strips=strips,
+        per_task=per_task,
+        heads=heads,
+        groups=b.shape[1],
+        size=size,
+        **dict(zip(("x", "steps", "rates", "b", "c", "skip"), map(to.address, node.sources), strict=False)),
+        **scan_arguments(to, node),
+    )
+
+
+def _key_value_scan(to: Lowering, node: Tensor, op: scan_ops.KeyValueScan) -> Step:
+    sources, (heads, width) = node.sources[:-3], node.shape[1:]
+    places = dict(zip(("r", "k", "v", "decay", "a", "b"), map(to.address, (*sources, None, None)), strict=False))
+    return to.call(
+        "key_value.key_value_scan",
+        specs.KeyValue(width, erases=len(sources) == 6),
+        ceil_div(heads, to.share(heads)),
+        heads=heads,
+        per_task=to.share(heads),
+        **places,
+        **scan_arguments(to, node),
+    )
+
+
+RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
+    scan_ops.CausalConv: _causal_conv,
+    scan_ops.SelectiveScan: _selective_scan,
+    scan_ops.KeyValueScan: _key_value_scan,
+}

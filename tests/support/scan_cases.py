@@ -1,0 +1,63 @@
+"""The op cases of scans. Each returns its states too, so that what was written is compared."""
+
+from functools import partial
+
+import numpy as np
+
+from pyllama.ggml import ops, scan_ops
+from pyllama.ggml.flow import Flow
+
+# Pairs of source and target: one token; then two sequences in turns, with a snapshot, a fork and an unread slot.
+FLOWS = ([(3, 3)], [(0, 1), (1, 1), (2, 2), (1, 1), (1, 4), (2, 2), (4, 4), (1, 2), *[(4, 4)] * 5])
+
+
+def flows(c, state_shape):
+    """The number of tokens, random states and a flow, for each of FLOWS."""
+    for pairs in FLOWS:
+        yield (
+            len(pairs),
+            c.vector((5, *state_shape)),
+            Flow(*(c.indices(slots, 5) for slots in zip(*pairs, strict=True))),
+        )
+
+
+def causal_conv(c, width, biased, then):
+    """The most channels are divided among tasks."""
+    results = []
+    for channels in (3, 601):
+        for tokens, states, flow in flows(c, (width - 1, channels)):
+            weight, bias = c.vector((channels, width)), c.vector(channels) if biased else None
+            results += [scan_ops.causal_conv(c.floats(tokens, channels), weight, bias, states, flow, then), states]
+    return results
+
+
+def selective_scan(c, channels, heads, groups, size):
+    results = []
+    for tokens, states, flow in flows(c, scan_ops.selective_state(channels, heads, size)):
+        shape = (heads, size if heads == channels else 1)
+        x, rates = c.floats(tokens, channels), c.floats(*shape, values=-np.exp(2 * c.rng.standard_normal(shape)))
+        steps = ops.activate(c.floats(tokens, heads), "softplus")
+        shared = (c.floats(tokens, groups, size) for _ in range(2))
+        results += [scan_ops.selective_scan(x, steps, rates, *shared, c.vector(heads), states, flow), states]
+    return results
+
+
+def key_value_scan(c, width, erases):
+    results = []
+    for tokens, states, flow in flows(c, (11, width, width)):
+        r, k, v, decay, a, b = (c.floats(tokens, 11, width) for _ in range(6))
+        erase = (ops.affine(a, 1 / width), b) if erases else None
+        results += [scan_ops.key_value_scan(r, k, v, ops.activate(decay, "sigmoid"), erase, states, flow), states]
+    return results
+
+
+CASES = {
+    "key_value_scan": partial(key_value_scan, width=32, erases=False),
+    "key_value_scan-erasing": partial(key_value_scan, width=44, erases=True),
+    "causal_conv-4": partial(causal_conv, width=4, biased=True, then="silu"),
+    "causal_conv-3": partial(causal_conv, width=3, biased=False, then=None),
+    "selective_scan-by-channel": partial(selective_scan, channels=352, heads=352, groups=1, size=16),
+    "selective_scan-by-channel-odd": partial(selective_scan, channels=6, heads=6, groups=1, size=6),
+    "selective_scan-by-head": partial(selective_scan, channels=384, heads=6, groups=2, size=19),
+    "selective_scan-by-head-narrow": partial(selective_scan, channels=144, heads=3, groups=3, size=8),
+}
