@@ -118,7 +118,7 @@ def llama_model_n_head_kv(model: llama_model) -> int:
 
 def llama_model_n_swa(model: llama_model) -> int:
     """The width of its sliding window, or 0."""
-    return max(attention.window for attention in _model(model).architecture.attentions)
+    return max((attention.window for attention in _model(model).architecture.attentions.values()), default=0)
 
 
 def llama_model_n_cls_out(model: llama_model) -> int:

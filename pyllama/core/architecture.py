@@ -15,7 +15,7 @@ from pyllama.core.weights import Layer, Slot, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Floats, Shape
 
 if TYPE_CHECKING:
     from pyllama.core.builder import GraphBuilder, RowBuilder
@@ -31,13 +31,11 @@ class Architecture(ABC):
     hf_ignored: ClassVar[tuple[str, ...]] = ()  # endings of tensor names that hold no weights
     rope_style: ClassVar[RopeStyle | None] = None
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
-    sizes_vary: ClassVar[bool] = False  # between layers
+    sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
     generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
     # As llama.h means them: llama_encode is required only ahead of a decoder, and llama_decode also runs an encoder.
     has_encoder: ClassVar[bool] = False
     has_decoder: ClassVar[bool] = True
-    is_recurrent: ClassVar[bool] = False
-    is_hybrid: ClassVar[bool] = False
     is_diffusion: ClassVar[bool] = False
     decoder_start_token: int = -1
     n_token_types: int = 0  # the kinds of segment that it has embeddings for
@@ -55,7 +53,8 @@ class Architecture(ABC):
         self.n_cls_out = len(self.labels) or 1
         kind = "layer_norm" if self.centered_norms else "layer_norm_rms"
         self.norm_epsilon = metadata.number(f"{self.name}.attention.{kind}_epsilon")
-        self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or self.hparams.head_dim**-0.5
+        usual_scale = max(self.hparams.head_dim, 1) ** -0.5
+        self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or usual_scale
         self.rope = Rope.read(metadata, self.name, self.hparams) if self.rope_style else None
 
     @property
@@ -63,13 +62,37 @@ class Architecture(ABC):
         """Positions must be below this."""
         return 2**31 - 1
 
-    def attention(self, layer: int) -> Attention:
-        hp = self.hparams
+    def attention(self, layer: int) -> Attention | None:
+        """None for a layer that does not attend, as by default one without key and value heads."""
+        return self.full_attention(layer) if self.hparams.of_layer(layer).n_head_kv else None
+
+    def full_attention(self, layer: int) -> Attention:
+        """Over all earlier tokens, with the file's sizes."""
+        hp = self.hparams.of_layer(layer)
         return Attention(hp.n_head, hp.n_head_kv, hp.head_dim, hp.value_dim, self.attention_scale)
 
     @cached_property
-    def attentions(self) -> list[Attention]:
-        return [self.attention(layer) for layer in range(self.hparams.n_layer)]
+    def attentions(self) -> dict[int, Attention]:
+        """By layer, for those that attend."""
+        return {layer: own for layer in range(self.hparams.n_layer) if (own := self.attention(layer))}
+
+    def states(self, layer: int) -> dict[str, Shape]:
+        """The float32 states that a layer carries from token to token, for one sequence. They start as zeros."""
+        return {}
+
+    @cached_property
+    def state_shapes(self) -> dict[tuple[int, str], Shape]:
+        """By layer and name."""
+        layers = range(self.hparams.n_layer)
+        return {(layer, name): shape for layer in layers for name, shape in self.states(layer).items()}
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.state_shapes) and not self.attentions
+
+    @property
+    def is_hybrid(self) -> bool:
+        return bool(self.state_shapes and self.attentions)
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
         """How a layer turns its queries and keys. `rope` is the model's, with any settings of the context."""

@@ -13,6 +13,7 @@ from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Graph, Tensor, constant, index_input, ops, placeholder
+from pyllama.ggml.flow import Flow
 from pyllama.ggml.passes import select_rows
 
 
@@ -53,6 +54,9 @@ class Inputs:
             index_input(each_token, table_pages * ops.PAGE_CELLS, "last cell"),
         )
         self.firsts = {window: index_input(each_token, self.sees.last.limit, "first cell") for window in cache.windows}
+        self.flow = Flow(
+            *(index_input(each_token, cache.n_state_slots, f"{end} state") for end in ("source", "target"))
+        )
         self.query_scales: Tensor | None = None  # made if the model asks for them
 
 
@@ -115,11 +119,13 @@ class GraphBuilder(RowBuilder):
         self.layer = 0  # the one that `layers` last yielded
         self._cached: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, with the batch's
         self._rope_tables: dict[Rope, Tensor] = {}
+        self.flow = self.inputs.flow
+        self._carried: list[Tensor] = []
 
     def build(self, sums: ActivationSums | None = None) -> Graph:
         architecture = self._model.architecture
         states = architecture.forward(self)
-        stores = [store for pair in self._cached.values() for store in pair]
+        stores = [store for pair in self._cached.values() for store in pair] + self._carried
         if self._shape.states:
             return Graph([states[depth] for depth in self._shape.states], stores)
         logits = architecture.head(self, self.weights, states[-1])
@@ -142,6 +148,15 @@ class GraphBuilder(RowBuilder):
         """Add the layer's control vector."""
         direction = self._adapters.directions.get(self.layer)
         return x + direction if direction else x
+
+    def state(self, name: str) -> Tensor:
+        """One of the layer's `states`, as (slots, *shape). `flow` says which slots each token reads and writes."""
+        return self._cache.states[self.layer, name]
+
+    def carried(self, node: Tensor) -> Tensor:
+        """Marks a node that writes state, so that it runs for every token even when no logits are asked for."""
+        self._carried.append(node)
+        return node
 
     def qkv(self, w: Layer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as (tokens, heads, width), from three matrices or from one."""

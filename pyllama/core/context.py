@@ -78,7 +78,7 @@ class Context:
 
     def _new_runner(self) -> Runner:
         options, backend = self.options, self._backends(False)[0]
-        cache = KvCache(self._architecture.attentions, backend, options.n_ctx, options.n_seq_max, options.cache_types)
+        cache = KvCache(self._architecture, backend, options.n_ctx, options.n_seq_max, options.cache_types)
         return Runner(self._setup, cache, self._backends)
 
     def require_room(self, count: int, name: str) -> None:

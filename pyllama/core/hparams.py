@@ -1,7 +1,7 @@
 """The sizes that every architecture has."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,38 +21,54 @@ class Hparams:
     head_dim: int
     value_dim: int
     n_prediction_layers: int = 0  # which follow the others in a file, and serve only to draft tokens
+    varying: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the fields that a file gives for each layer
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str, may_vary: bool = False) -> Self:
-        """If sizes `may_vary` between layers, these are the first layer's, and `per_layer` gives them all."""
-
-        def size(key: str, default: int | None = None) -> int:
-            key = f"{arch}.{key}"
-            if not isinstance(metadata.get(key), np.ndarray):
-                return metadata.count(key, default)
-            if not metadata[key].size or (len(set(metadata[key].tolist())) > 1 and not may_vary):
-                raise UnsupportedError(f"{key} differs between layers, which {arch} does not support")
-            return Metadata({key: metadata[key][0].item()}).count(key)
-
-        n_embd, n_head = metadata.count(f"{arch}.embedding_length"), size("attention.head_count")
-        n_head_kv = size("attention.head_count_kv", n_head)
-        if n_head % n_head_kv:
-            raise ModelFileError(f"{n_head} attention heads cannot share {n_head_kv} key and value heads evenly")
+        """Heads and widths that `may_vary` between layers may also be 0 or missing. These are the first above 0."""
         blocks, extra = metadata.count(f"{arch}.block_count"), metadata.integer(f"{arch}.nextn_predict_layers", 0)
         if not 0 <= extra < blocks:
             raise ModelFileError(f"{arch}.nextn_predict_layers is {extra}, but there are {blocks} layers in all")
+        varying: dict[str, tuple[int, ...]] = {}
+
+        def size(field: str, key: str, default: int | None = None) -> int:
+            key = f"{arch}.{key}"
+            if isinstance(metadata.get(key), np.ndarray):
+                varying[field] = tuple(per_layer(metadata, key, blocks - extra))
+                if len(set(varying[field])) > 1 and not may_vary:
+                    raise UnsupportedError(f"{key} differs between layers, which {arch} does not support")
+                value = next(filter(None, varying[field]), 0)
+            else:
+                value = metadata.integer(key, default or (0 if may_vary else None))
+            return 0 if may_vary and value == 0 else Metadata({key: value}).count(key)
+
+        def width(key: str) -> int:
+            return metadata.count(f"{arch}.attention.{key}", n_embd // n_head) if n_head else 0
+
+        n_embd, n_head = metadata.count(f"{arch}.embedding_length"), size("n_head", "attention.head_count")
+        n_head_kv = size("n_head_kv", "attention.head_count_kv", n_head)
+        if "n_head" in varying and f"{arch}.attention.head_count_kv" not in metadata:
+            varying["n_head_kv"] = varying["n_head"]
+        if n_head_kv and n_head % n_head_kv:
+            raise ModelFileError(f"{n_head} attention heads cannot share {n_head_kv} key and value heads evenly")
         return cls(
             n_vocab=len(metadata.strings("tokenizer.ggml.tokens")),
             n_ctx_train=metadata.count(f"{arch}.context_length"),
             n_embd=n_embd,
             n_layer=blocks - extra,
-            n_ff=size("feed_forward_length"),
+            n_ff=size("n_ff", "feed_forward_length"),
             n_head=n_head,
             n_head_kv=n_head_kv,
-            head_dim=metadata.count(f"{arch}.attention.key_length", n_embd // n_head),
-            value_dim=metadata.count(f"{arch}.attention.value_length", n_embd // n_head),
+            head_dim=width("key_length"),
+            value_dim=width("value_length"),
             n_prediction_layers=extra,
+            varying=tuple(varying.items()),
         )
+
+    def of_layer(self, layer: int) -> Self:
+        """With that layer's own heads and feed-forward width."""
+        own: dict[str, Any] = {field: sizes[layer] for field, sizes in self.varying if layer < len(sizes)}
+        return replace(self, **own)
 
 
 def per_layer(metadata: Metadata, key: str, n_layer: int, default: int | None = None) -> list[int]:

@@ -75,6 +75,8 @@ class Runner:
         }
         for window, first in placed.first.items():
             feeds[inputs.firsts[window]] = first
+        if placed.flow:
+            feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
         if inputs.query_scales:
             feeds[inputs.query_scales] = [[self._setup.model.architecture.query_scale(at)] for at in batch.positions]
         results = program.run(feeds)

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from pyllama.core.architecture import Architecture
 from pyllama.core.batch import Batch
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
@@ -54,6 +55,7 @@ class Placement:
     table: list[int]
     last: list[int]
     first: dict[int, list[int]]  # by window
+    flow: tuple[list[int], list[int]] | None = None  # the sources and targets of ggml.flow.Flow
 
 
 class _Sheets:
@@ -84,12 +86,19 @@ class KvCache:
     """`keys` and `values` have an entry for each of `layers`, which are those that keep their own."""
 
     def __init__(
-        self, attentions: list[Attention], backend: Backend, n_cells: int, n_sequences: int, types: CacheTypes
+        self, model: Architecture, backend: Backend, n_cells: int, n_sequences: int, types: CacheTypes
     ) -> None:
-        for attention in attentions:
+        attentions = model.attentions
+        for attention in attentions.values():
             types.require_fit(attention)
-        self.layers = [layer for layer, attention in enumerate(attentions) if attention.source is None]
-        self.windows = {attention.window for attention in attentions} - {0}
+        self.layers = [layer for layer, attention in attentions.items() if attention.source is None]
+        self.windows = {attention.window for attention in attentions.values()} - {0}
+        # Slot 0 stays zero, and each sequence has one of the others.
+        self.n_state_slots = n_sequences + 1
+        self.states = {
+            name: backend.zeros((self.n_state_slots, *shape), GgmlType.F32)
+            for name, shape in model.state_shapes.items()
+        }
         sheets = _Sheets([attentions[layer] for layer in self.layers], backend, types)
         self.pages = PageTable(n_cells, n_sequences, sheets)
         self.keys, self.values = sheets.keys, sheets.values
@@ -120,7 +129,11 @@ class KvCache:
             own = pages.pages(sequence)
             tables[row * width : row * width + len(own)] = own
         firsts = {window: self._firsts(batch, window) for window in self.windows}
-        return Placement(slots, tables, (height, width), table, last, firsts)
+        placed = Placement(slots, tables, (height, width), table, last, firsts)
+        if self.states:
+            targets = [members[0] + 1 for members in batch.sequences]
+            placed.flow = [slot if index else 0 for slot, index in zip(targets, last, strict=True)], targets
+        return placed
 
     def _firsts(self, batch: Batch, window: int) -> list[int]:
         pairs = zip(batch.positions, batch.sequences, strict=True)
