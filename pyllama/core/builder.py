@@ -8,6 +8,7 @@ import numpy as np
 
 from pyllama.core.activations import ActivationSums
 from pyllama.core.adapters import Adapters, LowRank
+from pyllama.core.distances import alibi_slopes
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
@@ -58,6 +59,13 @@ class Inputs:
             *(index_input(each_token, cache.n_state_slots, f"{end} state") for end in ("source", "target"))
         )
         self.query_scales: Tensor | None = None  # made if the model asks for them
+        self.cell_positions: Tensor | None = None  # likewise
+
+    def distance_bias(self, weights: Tensor) -> ops.DistanceBias:
+        n_tables, table_pages = self.sees.tables.shape
+        if self.cell_positions is None:
+            self.cell_positions = index_input((n_tables, table_pages * ops.PAGE_CELLS), 2**31, "cell positions")
+        return ops.DistanceBias(weights, self.positions, self.cell_positions)
 
 
 class RowBuilder:
@@ -187,14 +195,19 @@ class GraphBuilder(RowBuilder):
         self.inputs.query_scales = self.inputs.query_scales or placeholder((x.shape[0], 1), "query scales")
         return (x.reshape(x.shape[0], -1) * self.inputs.query_scales).reshape(*x.shape)
 
-    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None = None) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
         """New keys and values are read back from the cache, as later tokens will read them.
 
-        A layer that shares another's has none to give.
+        A layer that shares another's has none to give. `bias` is the weights of an `ops.DistanceBias`.
         """
         own = self._model.architecture.attentions[self.layer]
         if k and v:
             self._cached[self.layer] = self._cache.store(self.layer, k, v, self.inputs.slots)
         keys, values = self._cached[self.layer if own.source is None else own.source]
         sees = replace(self.inputs.sees, first=self.inputs.firsts[own.window]) if own.window else self.inputs.sees
-        return ops.attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks)
+        if own.max_alibi_bias > 0:
+            bias = constant(alibi_slopes(own.heads, own.max_alibi_bias))
+        by_distance = self.inputs.distance_bias(bias) if bias else None
+        return ops.attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_distance)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from pyllama.core.activations import ActivationSums
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
+from pyllama.core.distances import cell_positions
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.errors import ComputeError
 from pyllama.ggml import Backend, Program, Scheduler, Tensor
@@ -79,6 +80,8 @@ class Runner:
             feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
         if inputs.query_scales:
             feeds[inputs.query_scales] = [[self._setup.model.architecture.query_scale(at)] for at in batch.positions]
+        if wanted := inputs.cell_positions:
+            feeds[wanted] = cell_positions(batch, self.cache.pages, placed.table, wanted.shape)
         results = program.run(feeds)
         if not rows:
             if states and not all(np.isfinite(result).all() for result in results):

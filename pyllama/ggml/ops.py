@@ -6,7 +6,7 @@ Kernels trust these checks, and have none of their own.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeVar, get_args
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.quants import FORMATS
@@ -229,14 +229,41 @@ class Visibility:
     first: Tensor | None = None  # (tokens,); by default 0. A query always sees its last cell.
 
 
+class DistanceBias(NamedTuple):
+    """A term of each score that follows from d, the cell's position less the query's.
+
+    `weights` of (heads,) are ALiBi's slopes, and give `-slope * abs(d)`. Those of (2 * reach + 1, heads) are the terms
+    for d from `-reach` to `reach`, and the outermost also serve beyond.
+    """
+
+    weights: Tensor
+    query_positions: Tensor  # (tokens,)
+    cell_positions: Tensor  # (sequences, cells), for the cells of each of the tables
+
+    def fits(self, heads: int, sees: Visibility) -> bool:
+        shape, (sequences, pages) = self.weights.shape, sees.tables.shape
+        return (
+            self.weights.type == F32
+            and (shape == (heads,) or (shape[1:] == (heads,) and shape[0] % 2 == 1))
+            and indexes(self.query_positions, 2**31)
+            and indexes(self.cell_positions, 2**31, axes=2)
+            and self.query_positions.shape == sees.last.shape
+            and self.cell_positions.shape == (sequences, pages * PAGE_CELLS)
+        )
+
+
 @dataclass(frozen=True)
 class Attention(Op):
-    """The sources are the queries, keys, values, tables, table and last, and then any `first` and sinks."""
+    """The sources are the queries, keys, values, tables, table and last, and then any `first`, sinks and bias."""
 
     scale: float
     soft_cap: float = 0.0
     has_first: bool = False
     has_sinks: bool = False
+    has_bias: bool = False
+
+    def bias(self, sources: Sequence[Tensor]) -> DistanceBias | None:
+        return DistanceBias(*sources[6 + self.has_first + self.has_sinks :][:3]) if self.has_bias else None
 
     def optional(self, sources: Sequence[T]) -> tuple[T | None, T | None]:
         """`first`, and the sinks."""
@@ -252,11 +279,12 @@ def attention(
     *,
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,
+    bias: DistanceBias | None = None,
 ) -> Tensor:
     """Softmax attention of `queries` (tokens, heads, width) over paged caches: (tokens, heads * value width).
 
-    Each key and value head serves a group of neighbouring query heads. With a `soft_cap` c, a score s becomes
-    `c * tanh(s / c)`. A head's sink is one more score, whose value is zero.
+    Each key and value head serves a group of neighbouring query heads. With a `soft_cap` c, a score s, with any bias,
+    becomes `c * tanh(s / c)`. A head's sink is one more score, whose value is zero.
     """
     fits = is_kind(queries, F32, 3) and len(keys.shape) == len(values.shape) == 4
     fits = fits and _is_cache(keys, keys.shape[2]) and _is_cache(values, values.shape[3])
@@ -279,6 +307,9 @@ def attention(
     require(
         fits, "attention", "a first cell for each token, a sink for each head, and no negative cap", sees.first, sinks
     )
-    sources = (queries, keys, values, sees.tables, sees.table, sees.last, *filter(None, (sees.first, sinks)))
-    op = Attention(scale, soft_cap, sees.first is not None, sinks is not None)
+    if bias:
+        require(bias.fits(heads, sees), "attention", "a bias that fits its heads, tokens and tables", *bias)
+    optional = filter(None, (sees.first, sinks, *(bias or ())))
+    sources = (queries, keys, values, sees.tables, sees.table, sees.last, *optional)
+    op = Attention(scale, soft_cap, sees.first is not None, sinks is not None, bias is not None)
     return Tensor((tokens, heads * values.shape[3]), F32, op, sources)

@@ -115,6 +115,15 @@ def _top_k(scores: Array, k: int, groups: expert_ops.Groups) -> Array:
     return (-kept).argsort(kind="stable")[:, :k]
 
 
+def _bias(weights: Array, distances: Array) -> Array:
+    """(heads, cells)."""
+    if weights.ndim == 1:
+        return -np.outer(weights, np.abs(distances))
+    reach = len(weights) // 2
+    terms: Array = weights[distances.clip(-reach, reach) + reach].T
+    return terms
+
+
 def _attention(op: ops.Attention, sources: Sequence[Tensor], value: Callable[[Tensor], Array]) -> Array:
     keys, values = PagedCache(sources[1], transposed=True), PagedCache(sources[2], transposed=False)
     queries, (tables, table, last) = value(sources[0]).astype(np.float64) * op.scale, map(value, sources[3:6])
@@ -122,10 +131,13 @@ def _attention(op: ops.Attention, sources: Sequence[Tensor], value: Callable[[Te
     starts = np.minimum(value(first) if first else 0, last)
     extra = (value(sinks) if sinks else np.full(queries.shape[1], -np.inf)).reshape(keys.heads, -1, 1)
     rows = []
-    for query, pages, start, stop in zip(queries, tables[table], starts, last + 1, strict=True):
+    for token, (query, pages, start, stop) in enumerate(zip(queries, tables[table], starts, last + 1, strict=True)):
         page, cell = np.divmod(np.arange(start, stop), ops.PAGE_CELLS)
         seen = runs_of(pages[page] * ops.PAGE_CELLS + cell)
         scores = np.einsum("hgd,chd->hgc", query.reshape(keys.heads, -1, keys.width), keys.read_floats(seen))
+        if bias := op.bias(sources):
+            distances = value(bias.cell_positions)[table[token], start:stop] - value(bias.query_positions)[token]
+            scores += _bias(value(bias.weights), distances).reshape(scores.shape)
         scores = op.soft_cap * np.tanh(scores / op.soft_cap) if op.soft_cap else scores
         weights = _softmax(np.concatenate([scores, extra], axis=-1))[..., :-1]
         rows.append(np.einsum("hgc,chd->hgd", weights, values.read_floats(seen)).ravel())

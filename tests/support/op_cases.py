@@ -286,6 +286,28 @@ def windowed_attention(c, window):
     return results
 
 
+def biased_attention(c):
+    """Two sequences whose positions repeat and skip. Queries see cells after their own, and beyond the reach."""
+    order, results = c.rng.permutation(24).reshape(2, 12), []
+    keys, values = (
+        c.cache(c.rng.standard_normal((24, PAGE_CELLS, 2, 64)), GgmlType.F16, transposed)
+        for transposed in (True, False)
+    )
+    cells = c.rng.integers(0, 3, (2, 12 * PAGE_CELLS)).cumsum(axis=1) + np.array([[0], [2**30]])
+    for queries in ([(1, 700, 700)], [(0, 0, 0), (1, 3, 70), (0, 511, 512)], [(1, i, 299) for i in range(240, 290)]):
+        table, own, last = np.array(queries).T
+        sees = ops.Visibility(c.indices(order, 24), c.indices(table, 2), c.indices(last, 768))
+        positions = c.indices(cells[table, own], 2**31), c.indices(cells, 2**31)
+        for weights, options in (
+            (c.floats(6, values=2.0 ** -np.arange(6)), {}),
+            (c.floats(41, 6), {}),
+            (c.floats(1, 6), {"soft_cap": 2.0, "sinks": c.vector(6)}),
+        ):
+            bias = ops.DistanceBias(weights, *positions)
+            results.append(ops.attention(c.floats(len(last), 6, 64), keys, values, sees, 0.3, bias=bias, **options))
+    return results
+
+
 CASES = {
     **{
         f"{case.__name__}-{type.name}": partial(case, type=type)
@@ -315,6 +337,7 @@ CASES = {
     },
     "column_squares": column_squares,
     **{f"attention-window-{width}": partial(windowed_attention, window=width) for width in (1, 21, 300)},
+    "attention-biased": biased_attention,
     "attention-grouped": partial(attention, heads=6, kv_heads=2, key_width=64, value_width=64),
     "attention-ungrouped": partial(attention, heads=2, kv_heads=2, key_width=64, value_width=64),
     "attention-unequal-widths": partial(attention, heads=5, kv_heads=1, key_width=20, value_width=72),

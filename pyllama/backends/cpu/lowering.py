@@ -208,6 +208,7 @@ def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
     shares = ceil_div(specs.TASKS_PER_THREAD * to.threads, tokens * kv_heads) if partials is node else 1
     per_task = 1 if partials else per_task
     first, sinks = op.optional(node.sources)
+    weights, query_positions, cell_positions = op.bias(node.sources) or (None, None, None)
     return to.call(
         "attention.attention",
         spec,
@@ -228,6 +229,10 @@ def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
         sinks=to.address(sinks),
         scale=op.scale,
         soft_cap=op.soft_cap,
+        weights=to.address(weights),
+        query_positions=to.address(query_positions),
+        cell_positions=to.address(cell_positions),
+        reach=weights.shape[0] // 2 if weights and len(weights.shape) == 2 else -1,
         shares=shares,
         partials=to.address(partials),
         out=to.address(None if partials is node else node),

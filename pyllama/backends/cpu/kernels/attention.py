@@ -26,6 +26,7 @@ def walk_cache(
     caches: tuple[int, int, int, int, int],
     sees: tuple[int, int],
     soft_cap: float,
+    bias: tuple[int, int, int, int],
     rows: int,
     group: int,
     span: tuple[int, int],
@@ -35,6 +36,7 @@ def walk_cache(
     """Take `rows` rows of one sequence, `group` to a token, through the chunks in a span of cells.
 
     Each chunk is merged into its row's state or, given `partials`, is kept there as [row][slot].
+    `bias` has the addresses of its weights (or 0) and of the queries' and cells' positions, and then its reach.
     """
     keys, values, pages, heads, head = caches
     first_cell, longest = span
@@ -55,6 +57,12 @@ def walk_cache(
             ahead = values_at(chunk + stop) if stop < end else afterwards
             tiles.weigh_cells(scratch, row, count, values_at(chunk + cell), cell, stop, ahead)
             cell = stop
+
+    def add_bias(first: int, row: int, chunk: int, start: int, stop: int) -> None:
+        weights, query_positions, cell_positions, reach = bias
+        token, member = divmod(first + row, group)
+        own, of_head = index_at(query_positions, token), weights + 4 * (head * group + member)
+        tiles.add_bias(scratch, row, start, stop, cell_positions + 4 * chunk, own, of_head, 4 * heads * group, reach)
 
     def deliver(first: int, row: int, chunk: int) -> None:
         partial, size = tiles.chunk_partial(scratch, row), tiles.partial_bytes()
@@ -83,6 +91,8 @@ def walk_cache(
             for row in range(count):
                 start, stop = cells_of(first + row, chunk)
                 if start < stop:
+                    if bias[0]:
+                        add_bias(first, row, chunk, start, stop)
                     tiles.soften(scratch, row, start, stop, soft_cap)
                     weigh(row, 1, chunk, start, shared, next_keys)
             weigh(0, count, chunk, shared, fewest, next_keys)
@@ -112,6 +122,10 @@ def attention(
     sinks: int,
     scale: float,
     soft_cap: float,
+    weights: int,
+    query_positions: int,
+    cell_positions: int,
+    reach: int,
     shares: int,
     partials: int,
     out: int,
@@ -151,7 +165,9 @@ def attention(
             caches = keys, values, tables + 4 * table_pages * index_at(table, start), kv_heads, kv_head
             begin, end = skipped + chunks * share // shares, skipped + chunks * (share + 1) // shares
             span = begin * ATTENTION_CHUNK, min(end * ATTENTION_CHUNK, longest)
-            walk_cache(scratch, caches, sees, soft_cap, run * group, group, span, kept, slots)
+            own_cells = cell_positions + 4 * table_pages * PAGE_CELLS * index_at(table, start)
+            bias = weights, query_positions + 4 * start, own_cells, reach
+            walk_cache(scratch, caches, sees, soft_cap, bias, run * group, group, span, kept, slots)
         for row in range(run * group if out else 0):
             tiles.end_row(tiles.row_state(scratch, row), out, head_of(start, row))
         start += run

@@ -10,6 +10,7 @@ Scratch for a query row, at `state`: the scaled query, then its partial over the
 
 import math
 import operator
+from collections.abc import Iterator
 
 from pyllama.backends.cpu.kernels.sheets import SCALE_BYTES, KeyCodes, Lines, Rows, mixed_runs, widened_values
 from pyllama.backends.cpu.simd.bridge import Float, staged
@@ -20,6 +21,7 @@ from pyllama.backends.cpu.simd.values import (
     F32,
     I16,
     I32,
+    I64,
     Operand,
     Value,
     constant,
@@ -27,6 +29,7 @@ from pyllama.backends.cpu.simd.values import (
     lane_numbers,
     load,
     maximum,
+    minimum,
     store,
     target,
     where,
@@ -122,6 +125,39 @@ def score_page(spec: Heads, state: Value, rows: Value, keys: Value, tile: Value,
             _accumulate(outputs, queries, Rows(spec.key_type, PAGE_CELLS, keys, ahead), (0, spec.key_width), add=False)
         else:
             _score_blocks(spec, outputs, queries, keys, ahead, tile)
+
+
+@staged
+def add_bias(
+    spec: Heads,
+    tile: Value,
+    row: Value,
+    start: Value,
+    stop: Value,
+    positions: Value,
+    own: Value,
+    weights: Value,
+    stride: Value,
+    reach: Value,
+) -> None:
+    """For a query at position `own`. Its head's weights are `stride` bytes apart; a negative `reach` means a slope."""
+    lanes = target().lanes
+
+    def spans() -> Iterator[tuple[Value, Value]]:
+        for cell in loop(start // lanes * lanes, stop, lanes):
+            yield _scores(tile, row) + 4 * cell, load(positions + 4 * cell, I32, lanes) - own.to(I32)
+
+    with when(reach < 0):
+        slope = load(weights, F32)
+        for scores, distances in spans():
+            store(scores, fma(abs(distances.to(F32)), -slope, load(scores, F32, lanes)))
+    with when(reach >= 0):
+        for scores, distances in spans():
+            rows = minimum(maximum(distances, -reach.to(I32)), reach.to(I32)) + reach.to(I32)
+            terms = constant(0, F32, lanes)
+            for lane in range(lanes):
+                terms = terms.with_lane(lane, load(weights + rows[lane].to(I64) * stride, F32))
+            store(scores, load(scores, F32, lanes) + terms)
 
 
 @staged
