@@ -15,6 +15,7 @@ from pyllama.core.model import Model
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Graph, Tensor, constant, index_input, ops, placeholder
 from pyllama.ggml.flow import Flow
+from pyllama.ggml.expert_ops import expert_matmul
 from pyllama.ggml.passes import select_rows
 
 
@@ -81,6 +82,16 @@ class RowBuilder:
         for lora, scale in self._adapters.loras:
             if change := lora.matrices.get(parameter.weight.name):
                 y = y + _widened(ops.matmul(x, change.a), change, scale)
+        return y
+
+    def stacked_linear(self, x: Tensor, parameter: Parameter, which: Tensor) -> Tensor:
+        """Each row times its own matrix of a stack, such as an expert's."""
+        y = expert_matmul(x, parameter.weight, which)
+        y = y + ops.get_rows(parameter.bias, which) if parameter.bias else y
+        for lora, scale in self._adapters.loras:
+            if change := lora.matrices.get(parameter.weight.name):
+                narrow = ops.affine(expert_matmul(x, change.a, which), scale * change.scale)
+                y = y + expert_matmul(narrow, change.b, which)
         return y
 
     def lookup(self, table: Parameter, rows: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
-from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Weights
+from pyllama.core.weights import EXPERT, Experts, Layer, Matrix, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, expert_ops, ops
 from pyllama.ggml.expert_ops import Groups, MixExperts
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Scoring = Literal["softmax", "sigmoid"]
 Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's results
+W = TypeVar("W", Matrix, Experts)
 
 SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
 
@@ -61,6 +62,16 @@ def _half(rows: Floats, which: int) -> Floats:
     return rows[len(rows) // 2 :] if which else rows[: len(rows) // 2]
 
 
+def _halves(weight: W, hf: str, hf_suffix: str = ".weight") -> list[W]:
+    """The gate and the up matrix, where a checkpoint has one above the other."""
+    shape = (*([weight.count] if isinstance(weight, Experts) else []), 2 * weight.rows, weight.columns)
+    return [replace(weight, hf=hf, hf_suffix=hf_suffix, hf_shape=shape, from_hf=partial(_half, which=i)) for i in (0, 1)]
+
+
+def router_weight(routing: Routing, n_embd: int, hf: str) -> Matrix:
+    return Matrix(routing.count, n_embd, hf=hf, keep_f32=True)
+
+
 def expert_weights(
     routing: Routing,
     n_embd: int,
@@ -70,12 +81,10 @@ def expert_weights(
 ) -> Weights:
     """A checkpoint has a module for each expert under `experts`, or else the stacks gate_up_proj and down_proj."""
     wide, narrow = Experts(routing.count, routing.width, n_embd), Experts(routing.count, n_embd, routing.width)
-    gate, up, down = (f"{experts}.{{expert}}.{name}" for name in names)
-    both: dict[str, Any] = {"hf": f"{experts}.gate_up_proj", "hf_suffix": ""}
-    both["hf_shape"] = (routing.count, 2 * routing.width, n_embd)
-    halves = [replace(wide, from_hf=partial(_half, which=which), **both) for which in range(2)]
+    gate, up, down = (f"{experts}.{EXPERT}.{name}" for name in names)
+    halves = _halves(wide, f"{experts}.gate_up_proj", "")
     return {
-        "ffn_gate_inp": Matrix(routing.count, n_embd, hf=router, keep_f32=True),
+        "ffn_gate_inp": router_weight(routing, n_embd, router),
         "ffn_gate_exps": replace(wide, hf=gate, otherwise=halves[0], replaced_by="ffn_gate_up_exps"),
         "ffn_up_exps": replace(wide, hf=up, otherwise=halves[1], replaced_by="ffn_gate_up_exps"),
         "ffn_gate_up_exps": Experts(routing.count, 2 * routing.width, n_embd, optional=True),
@@ -83,9 +92,64 @@ def expert_weights(
     }
 
 
-def _by_expert(x: Tensor, parameter: Parameter, experts: Tensor) -> Tensor:
-    y = expert_ops.expert_matmul(x, parameter.weight, experts)
-    return y + ops.get_rows(parameter.bias, experts) if parameter.bias else y
+def joined_expert_weights(routing: Routing, n_embd: int, hf: str) -> Weights:
+    """Under Granite's names: `input_linear` is a stack with each gate above its up matrix."""
+    weights = expert_weights(routing, n_embd, f"{hf}.router.layer", f"{hf}.experts")
+    gate, up = _halves(Experts(routing.count, routing.width, n_embd), f"{hf}.input_linear")
+    down = Experts(routing.count, n_embd, routing.width, hf=f"{hf}.output_linear")
+    router = router_weight(routing, n_embd, f"{hf}.router")
+    own: Weights = {"ffn_gate_inp": router, "ffn_gate_exps": gate, "ffn_up_exps": up, "ffn_down_exps": down}
+    return weights | {
+        name: replace(weight, otherwise=weights[name], replaced_by=weights[name].replaced_by)
+        for name, weight in own.items()
+    }
+
+
+def joined_ffn_weights(n_embd: int, width: int, hf: str, suffix: str = "") -> Weights:
+    """One gated block, under the same names. A shared expert has the suffix `_shexp`."""
+    gate, up = _halves(Matrix(width, n_embd), f"{hf}.input_linear")
+    down = Matrix(n_embd, width, hf=f"{hf}.output_linear")
+    return {f"ffn_gate{suffix}": gate, f"ffn_up{suffix}": up, f"ffn_down{suffix}": down}
+
+
+def ungated_expert_weights(routing: Routing, columns: int, experts: str) -> Weights:
+    """Without the router, whose input may be wider than the experts' `columns`."""
+    shapes = {"up": (routing.width, columns), "down": (columns, routing.width)}
+    stacks = {
+        name: Experts(routing.count, *shape, hf=f"{experts}.{name}_proj", hf_suffix="") for name, shape in shapes.items()
+    }
+    return {
+        f"ffn_{name}_exps": Experts(routing.count, *shape, hf=f"{experts}.{EXPERT}.{name}_proj", otherwise=stacks[name])
+        for name, shape in shapes.items()
+    }
+
+
+def shared_expert_weights(n_embd: int, width: int, hf: str, *, gated: bool = True, scaler: str = "") -> Weights:
+    """None if `width` is 0. `scaler` names a matrix of one row, whose sigmoid multiplies the result."""
+    weights: Weights = {
+        "ffn_up_shexp": Matrix(width, n_embd, hf=f"{hf}.up_proj"),
+        "ffn_down_shexp": Matrix(n_embd, width, hf=f"{hf}.down_proj"),
+    }
+    if gated:
+        weights["ffn_gate_shexp"] = Matrix(width, n_embd, hf=f"{hf}.gate_proj")
+    if scaler:
+        weights["ffn_gate_inp_shexp"] = Matrix(1, n_embd, hf=scaler, keep_f32=True)
+    return weights if width else {}
+
+
+def chosen_experts(
+    g: RowBuilder, w: Layer, x: Tensor, chosen: Tensor, gate: ops.Activation | Gate
+) -> tuple[Tensor, Tensor]:
+    """A row for each choice of each token, and where each choice's row is. Experts need not have a gate."""
+    experts, tokens, places = expert_ops.sort_choices(chosen)
+    rows = ops.get_rows(x, tokens)
+    if fused := w.get("ffn_gate_up_exps"):
+        both = g.stacked_linear(rows, fused, experts)
+        parts = [ops.columns(both, at, at + both.shape[1] // 2) for at in (0, both.shape[1] // 2)]
+    else:
+        parts = [g.stacked_linear(rows, one, experts) for one in (w.get("ffn_gate_exps"), w.ffn_up_exps) if one]
+    hidden = gate(*parts) if callable(gate) else ops.activate(parts[0], gate, *parts[1:])
+    return g.stacked_linear(hidden, w.ffn_down_exps, experts), places
 
 
 def mixture(
@@ -96,13 +160,23 @@ def mixture(
     scores = expert_ops.softmax(logits) if routing.scoring == "softmax" else ops.activate(logits, "sigmoid")
     bias = w.tensor("exp_probs_b.bias")
     chosen = expert_ops.top_k(scores + bias if bias else scores, routing.used, routing.groups)
-    experts, tokens, places = expert_ops.sort_choices(chosen)
-    rows = ops.get_rows(x, tokens)
-    if fused := w.get("ffn_gate_up_exps"):
-        both = _by_expert(rows, fused, experts)
-        gates, ups = ops.columns(both, 0, routing.width), ops.columns(both, routing.width, 2 * routing.width)
-    else:
-        gates, ups = _by_expert(rows, w.ffn_gate_exps, experts), _by_expert(rows, w.ffn_up_exps, experts)
-    hidden = gate(gates, ups) if callable(gate) else ops.activate(gates, gate, ups)
-    y = _by_expert(hidden, w.ffn_down_exps, experts)
+    y, places = chosen_experts(g, w, x, chosen, gate)
     return expert_ops.mix_experts(y, places, scores, chosen, MixExperts(routing.normalize, routing.scale))
+
+
+def shared_expert(g: RowBuilder, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
+    """The expert that every token goes to."""
+    if w.get("ffn_gate_shexp"):
+        y = g.gated_ffn(w, x, act, "_shexp")
+    else:
+        y = g.linear(ops.activate(g.linear(x, w.ffn_up_shexp), act), w.ffn_down_shexp)
+    scaler = w.get("ffn_gate_inp_shexp")
+    return y * ops.activate(g.linear(x, scaler), "sigmoid") if scaler else y
+
+
+def feed_forward(g: RowBuilder, w: Layer, x: Tensor, routing: Routing | None, act: ops.Activation) -> Tensor:
+    """Whatever the layer has: experts and any shared one, or else a plain gated block."""
+    if not (routing and w.get("ffn_gate_inp")):
+        return g.gated_ffn(w, x, act)
+    y = mixture(g, w, x, routing, act)
+    return y + shared_expert(g, w, x, act) if w.get("ffn_up_shexp") else y

@@ -1,0 +1,69 @@
+"""Granite: the Llama block, with a multiplier on the embeddings, the attention scores, each branch and the logits."""
+
+from typing import Any
+
+from pyllama.core.builder import GraphBuilder, RowBuilder
+from pyllama.core.layers.experts import feed_forward, joined_expert_weights, joined_ffn_weights
+from pyllama.core.layers.rope import Rope
+from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
+from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.metadata import Metadata
+from pyllama.models.llama import Llama
+
+_MULTIPLIERS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+
+
+class Granite(Llama):
+    name = "granite"
+    hf_classes = ("GraniteForCausalLM",)
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self.embedding_scale, self.residual_scale, self.logit_divisor = (
+            metadata.number(f"{self.name}.{part}_scale", 0.0) or 1.0 for part in ("embedding", "residual", "logit")
+        )
+        self.shared_width = metadata.integer(f"{self.name}.expert_shared_feed_forward_length", 0)
+        self._has_rope = metadata.flag(f"{self.name}.rope.scaling.finetuned", True)  # as Granite's files use that key
+
+    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+        return rope if self._has_rope else None
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
+            **attention_weights(hp, hf="self_attn", interleave=True),
+            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
+            **self.ffn_weights(layer),
+        }
+
+    def ffn_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        if not self.routing:
+            return gated_ffn_weights(hp, hf="mlp")
+        shared = joined_ffn_weights(hp.n_embd, self.shared_width, "shared_mlp", "_shexp") if self.shared_width else {}
+        return joined_expert_weights(self.routing, hp.n_embd, "block_sparse_moe") | shared
+
+    def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
+        return ops.affine(super().embed(g, w), self.embedding_scale)
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        x = x + ops.affine(self.mix_tokens(g, w, g.norm(x, w.attn_norm)), self.residual_scale)
+        return x + ops.affine(feed_forward(g, w, g.norm(x, w.ffn_norm), self.routing, "silu"), self.residual_scale)
+
+    def mix_tokens(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        q, k, v = g.qkv(w, x)
+        return g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
+
+    def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
+        return ops.affine(super().head(g, w, x), 1 / self.logit_divisor)
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        return super().keys_from_hf(config) | {key: config.number(own, 1.0) for key, own in _MULTIPLIERS.items()}
