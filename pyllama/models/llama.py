@@ -30,7 +30,7 @@ class Llama(Architecture):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        has_experts = metadata.integer("llama.expert_count", 0) > 0
+        has_experts = metadata.integer(f"{self.name}.expert_count", 0) > 0
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True) if has_experts else None
 
     def model_weights(self) -> Weights:
