@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import Routing, expert_weights, mixture
+from pyllama.core.layers.experts import expert_weights, mixture
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata

@@ -65,7 +65,9 @@ def _half(rows: Floats, which: int) -> Floats:
 def _halves(weight: W, hf: str, hf_suffix: str = ".weight") -> list[W]:
     """The gate and the up matrix, where a checkpoint has one above the other."""
     shape = (*([weight.count] if isinstance(weight, Experts) else []), 2 * weight.rows, weight.columns)
-    return [replace(weight, hf=hf, hf_suffix=hf_suffix, hf_shape=shape, from_hf=partial(_half, which=i)) for i in (0, 1)]
+    return [
+        replace(weight, hf=hf, hf_suffix=hf_suffix, hf_shape=shape, from_hf=partial(_half, which=i)) for i in (0, 1)
+    ]
 
 
 def router_weight(routing: Routing, n_embd: int, hf: str) -> Matrix:
@@ -116,7 +118,8 @@ def ungated_expert_weights(routing: Routing, columns: int, experts: str) -> Weig
     """Without the router, whose input may be wider than the experts' `columns`."""
     shapes = {"up": (routing.width, columns), "down": (columns, routing.width)}
     stacks = {
-        name: Experts(routing.count, *shape, hf=f"{experts}.{name}_proj", hf_suffix="") for name, shape in shapes.items()
+        name: Experts(routing.count, *shape, hf=f"{experts}.{name}_proj", hf_suffix="")
+        for name, shape in shapes.items()
     }
     return {
         f"ffn_{name}_exps": Experts(routing.count, *shape, hf=f"{experts}.{EXPERT}.{name}_proj", otherwise=stacks[name])
