@@ -14,8 +14,8 @@ from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Graph, Tensor, constant, index_input, ops, placeholder
-from pyllama.ggml.flow import Flow
 from pyllama.ggml.expert_ops import expert_matmul
+from pyllama.ggml.flow import Flow
 from pyllama.ggml.passes import select_rows
 
 

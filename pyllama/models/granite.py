@@ -1,6 +1,6 @@
 """Granite: the Llama block, with a multiplier on the embeddings, the attention scores, each branch and the logits."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.layers.experts import feed_forward, joined_expert_weights, joined_ffn_weights
@@ -21,7 +21,7 @@ _MULTIPLIERS = {
 
 class Granite(Llama):
     name = "granite"
-    hf_classes = ("GraniteForCausalLM",)
+    hf_classes: ClassVar[tuple[str, ...]] = ("GraniteForCausalLM",)
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)

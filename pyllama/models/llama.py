@@ -1,7 +1,7 @@
 """Llama 1 to 3, and the models that share its block: Mistral, Mixtral, SmolLM, TinyLlama and others."""
 
 import logging
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
@@ -24,7 +24,12 @@ log = logging.getLogger(__name__)
 
 class Llama(Architecture):
     name = "llama"
-    hf_classes = ("LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM", "MixtralForCausalLM")
+    hf_classes: ClassVar[tuple[str, ...]] = (
+        "LlamaForCausalLM",
+        "LLaMAForCausalLM",
+        "MistralForCausalLM",
+        "MixtralForCausalLM",
+    )
     hf_ignored = ("rotary_emb.inv_freq",)
     rope_style = "interleaved"
 

@@ -1,6 +1,6 @@
 """Qwen3: the Llama block, with an RMS norm on each query and key head."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
@@ -18,7 +18,7 @@ from pyllama.ggml.metadata import Metadata
 
 class Qwen3(Architecture):
     name = "qwen3"
-    hf_classes = ("Qwen3ForCausalLM", "Qwen3Model")
+    hf_classes: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM", "Qwen3Model")
     rope_style = "halves"
 
     def model_weights(self) -> Weights:
