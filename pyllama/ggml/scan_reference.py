@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from pyllama.ggml import scan_ops
+from pyllama.ggml.delta_rule import LENGTH_EPSILON, DeltaRule
 from pyllama.ggml.types import Array
 
 
@@ -38,10 +39,21 @@ def _key_value_scan(op: scan_ops.KeyValueScan, at: int, state: Array, *sources: 
     return (r * (new if erase else state)).sum(axis=1), new
 
 
+def _delta_rule(op: DeltaRule, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
+    qkv, log_decay, rate = (source[at] for source in sources)
+    qk, v = qkv[: 2 * op.n_keys].reshape(2, op.key_heads, -1), qkv[2 * op.n_keys :].reshape(op.value_heads, 1, -1)
+    qk = qk / np.sqrt((qk * qk).sum(-1, keepdims=True) + LENGTH_EPSILON)
+    q, k = qk[:, np.arange(op.value_heads) // op.run % op.key_heads, None]
+    s = state.swapaxes(1, 2).reshape(op.value_heads, op.key_width, -1) * np.exp(log_decay)[:, None, None]
+    s += k.swapaxes(1, 2) * rate[:, None, None] * (v - k @ s)
+    return q @ s / np.sqrt(op.key_width), s.reshape(state.swapaxes(1, 2).shape).swapaxes(1, 2)
+
+
 _RULES: dict[type[scan_ops.Scan], Callable[..., tuple[Array, Array]]] = {
     scan_ops.CausalConv: _causal_conv,
     scan_ops.SelectiveScan: _selective_scan,
     scan_ops.KeyValueScan: _key_value_scan,
+    DeltaRule: _delta_rule,
 }
 
 

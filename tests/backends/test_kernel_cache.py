@@ -100,6 +100,7 @@ SPECS = [
     ("convolution.causal_conv", specs.Convolution(4, True, "softplus")),
     *(("selective.selective_scan", specs.Selection(32, rates)) for rates in (0, 4)),
     ("key_value.key_value_scan", specs.KeyValue(16, True)),
+    ("delta_rule.delta_rule", 32),
     ("rope.rope_table", None),
     ("rope.rope", specs.Rotation(8, 128, True)),
     ("cells.store_cells", specs.Cells(64, True)),

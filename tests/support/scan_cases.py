@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from pyllama.ggml import ops, scan_ops
+from pyllama.ggml.delta_rule import DeltaRule, delta_rule
 from pyllama.ggml.flow import Flow
 
 # Pairs of source and target: one token; then two sequences in turns, with a snapshot, a fork and an unread slot.
@@ -51,7 +52,20 @@ def key_value_scan(c, width, erases):
     return results
 
 
+def gated_delta_rule(c, heads):
+    """Also more tokens than are prepared at once."""
+    results, long = [], Flow(*(c.indices([0, 1] * 35, 2) for _ in range(2)))
+    for tokens, states, flow in (*flows(c, heads.state_shape), (70, c.vector((2, *heads.state_shape)), long)):
+        qkv, each = c.floats(tokens, 2 * heads.n_keys + heads.n_values), (tokens, heads.value_heads)
+        log_decays = c.floats(*each, values=-np.exp(3 * c.rng.standard_normal(each) - 2))
+        rates = c.floats(*each, values=c.rng.random(each))
+        results += [delta_rule(qkv, log_decays, rates, states, flow, heads), states]
+    return results
+
+
 CASES = {
+    "delta_rule": partial(gated_delta_rule, heads=DeltaRule(2, 6, 128, 96, grouped=False)),
+    "delta_rule-grouped-odd": partial(gated_delta_rule, heads=DeltaRule(2, 4, 21, 12, grouped=True)),
     "key_value_scan": partial(key_value_scan, width=32, erases=False),
     "key_value_scan-erasing": partial(key_value_scan, width=44, erases=True),
     "causal_conv-4": partial(causal_conv, width=4, biased=True, then="silu"),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pyllama.backends.cpu import specs
 from pyllama.backends.cpu.plan import Step
 from pyllama.ggml import scan_ops
+from pyllama.ggml.delta_rule import DeltaRule
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 
@@ -75,8 +76,21 @@ def _key_value_scan(to: Lowering, node: Tensor, op: scan_ops.KeyValueScan) -> St
     )
 
 
+def _delta_rule(to: Lowering, node: Tensor, op: DeltaRule) -> Step:
+    return to.call(
+        "delta_rule.delta_rule",
+        op.state_shape[-1],
+        op.value_heads,
+        4 * specs.DELTA_BLOCK * (specs.DELTA_NUMBERS + 2 * op.key_width),
+        **{size: getattr(op, size) for size in ("key_heads", "value_heads", "key_width", "value_width", "run")},
+        **dict(zip(("qkv", "log_decays", "rates"), map(to.address, node.sources), strict=False)),
+        **scan_arguments(to, node),
+    )
+
+
 RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     scan_ops.CausalConv: _causal_conv,
     scan_ops.SelectiveScan: _selective_scan,
     scan_ops.KeyValueScan: _key_value_scan,
+    DeltaRule: _delta_rule,
 }

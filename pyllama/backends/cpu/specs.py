@@ -21,6 +21,8 @@ LIMIT_SUMS, LIMIT_TERMS = 12, 8  # of the loop that measures peak arithmetic
 ENCODER_VECTORS = 1280  # of scratch, for encoding one block
 ATTENTION_CHUNK = 256  # cells that share a softmax maximum; part of what fixes the order of sums
 ATTENTION_ROWS = 6  # query rows that share each load of keys and values
+DELTA_BLOCK = 32  # tokens that the delta rule prepares at once
+DELTA_NUMBERS = 16  # floats that precede a prepared token's key and query
 PANEL_FORMATS = FORMATS | {GgmlType.Q6_K: RegroupedQ6_K()}
 
 

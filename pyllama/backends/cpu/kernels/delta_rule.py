@@ -1,0 +1,114 @@
+"""The gated delta rule. A task is one value head.
+
+A strip of the state (key width, up to 32 columns) comes from memory once for a block of tokens, and then stays in the
+nearest cache. A token reads it once, for its key and its query together, and writes it once: the output follows from
+the old state, since `q @ (S + outer(k, change))` is `q @ S + (q @ k) * change`.
+"""
+
+import operator
+from functools import reduce
+
+from pyllama.backends.cpu.kernels.common import index_at
+from pyllama.backends.cpu.simd.bridge import kernel, staged
+from pyllama.backends.cpu.simd.flow import Var, loop, steps, vectors
+from pyllama.backends.cpu.simd.forms import fma
+from pyllama.backends.cpu.simd.functions import exp, sqrt
+from pyllama.backends.cpu.simd.values import F32, Value, constant, fold, load, prefetch, store, target
+from pyllama.backends.cpu.specs import DELTA_BLOCK, DELTA_NUMBERS
+from pyllama.ggml.delta_rule import LENGTH_EPSILON
+
+_PARTIAL_SUMS = 16
+_LINE = 64  # bytes
+
+
+def _dots(query: Value, key: Value, width: Value) -> list[Value]:
+    """q @ q, k @ k and q @ k."""
+    sums = {count: [Var(constant(0, F32, count)) for _ in range(3)] for count in (_PARTIAL_SUMS, 1)}
+    for start, count in steps(width, _PARTIAL_SUMS):
+        q, k = load(query + 4 * start, F32, count), load(key + 4 * start, F32, count)
+        for total, (a, b) in zip(sums[count], ((q, q), (k, k), (q, k)), strict=True):
+            total.value = fma(a, b, total.value)
+    return [fold(most.value, operator.add) + rest.value[0] for most, rest in zip(*sums.values(), strict=True)]
+
+
+@staged
+def prepare(strip: int, query: Value, key: Value, width: Value, log_decay: Value, rate: Value, record: Value) -> None:
+    """A token's record has its decay, its rate and `q @ k`, and after DELTA_NUMBERS floats its scaled key and query."""
+    qq, kk, qk = _dots(query, key, width)
+    query_scale, key_scale = 1.0 / sqrt((qq + LENGTH_EPSILON) * width.to(F32)), 1.0 / sqrt(kk + LENGTH_EPSILON)
+    store(record, exp(load(log_decay, F32, 1)))
+    store(record + 4, load(rate, F32))
+    store(record + 8, qk * query_scale * key_scale)
+    scaled = record + 4 * DELTA_NUMBERS
+    for at, count in vectors(width):
+        store(scaled + at, load(key + at, F32, count) * key_scale)
+        store(scaled + 4 * width + at, load(query + at, F32, count) * query_scale)
+
+
+@staged
+def advance(strip: int, record: Value, width: Value, value: Value, old: Value, new: Value, out: Value) -> None:
+    """One token, for one strip."""
+    decay, rate, overlap = (load(record + 4 * at, F32) for at in range(3))
+    key, row_bytes = record + 4 * DELTA_NUMBERS, 4 * strip
+    query = key + 4 * width
+    ways = 2 if strip < 4 * target().lanes else 1  # eight sums under way hide a multiply's latency
+    sums = [[Var(constant(0, F32, strip)) for _ in range(ways)] for _ in (key, query)]
+    for start, count in steps(width, 2):
+        for ahead in range(count):
+            row = load(old + (start + ahead) * row_bytes, F32, strip)
+            for vector, own in zip((key, query), sums, strict=True):
+                own[ahead % ways].value = fma(load(vector + 4 * (start + ahead), F32), row, own[ahead % ways].value)
+    recalled, seen = (reduce(operator.add, [part.value for part in own]) * decay for own in sums)
+    change = (load(value, F32, strip) - recalled) * rate
+    store(out, fma(change, overlap, seen))
+    following = old + width * row_bytes  # the next strip, which arrives while this one is written
+    for at in loop(0, width):
+        for line in range(0, row_bytes, _LINE):
+            prefetch(following + at * row_bytes + line, locality=2)
+        faded = load(old + at * row_bytes, F32, strip) * decay
+        store(new + at * row_bytes, fma(load(key + 4 * at, F32), change, faded))
+
+
+@staged
+def strip_width(strip: int) -> int:
+    return strip
+
+
+@kernel
+def delta_rule(
+    head: int,
+    scratch: int,
+    qkv: int,
+    log_decays: int,
+    rates: int,
+    states: int,
+    source: int,
+    target: int,
+    out: int,
+    tokens: int,
+    key_heads: int,
+    value_heads: int,
+    key_width: int,
+    value_width: int,
+    run: int,
+) -> None:
+    keys_bytes, values_bytes = 4 * key_heads * key_width, 4 * value_heads * value_width
+    stride, slot_bytes = 2 * keys_bytes + values_bytes, values_bytes * key_width
+    record_bytes, queries = 4 * (DELTA_NUMBERS + 2 * key_width), qkv + 4 * key_width * (head // run % key_heads)
+    for first in range(0, tokens, DELTA_BLOCK):
+        block = range(first, min(first + DELTA_BLOCK, tokens))
+        for token in block:
+            query, gate = queries + token * stride, 4 * (token * value_heads + head)
+            record = scratch + (token - first) * record_bytes
+            prepare(query, query + keys_bytes, key_width, log_decays + gate, rates + gate, record)
+        for strip in range(value_width // strip_width()):
+            column = 4 * (head * value_width + strip * strip_width())
+            for token in block:
+                advance(
+                    scratch + (token - first) * record_bytes,
+                    key_width,
+                    qkv + token * stride + 2 * keys_bytes + column,
+                    states + index_at(source, token) * slot_bytes + column * key_width,
+                    states + index_at(target, token) * slot_bytes + column * key_width,
+                    out + token * values_bytes + column,
+                )
