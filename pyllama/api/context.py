@@ -34,7 +34,7 @@ _ONLY_VALUES: dict[str, Any] = {
     "attention_type": [c.LLAMA_ATTENTION_TYPE_UNSPECIFIED, *_IS_CAUSAL],
     "cb_eval": [None],
 }
-_WITHOUT_EFFECT = ("n_rs_seq", "flash_attn_type", "defrag_thold", "offload_kqv", "op_offload", "swa_full", "kv_unified")
+_WITHOUT_EFFECT = ("flash_attn_type", "defrag_thold", "offload_kqv", "op_offload", "kv_unified")
 
 
 class Devices:
@@ -97,7 +97,8 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)
     rope, types = _rope(loaded.architecture.rope, params), CacheTypes.from_numbers(params.type_k, params.type_v)
     pooling = Pooling(params.pooling_type) if params.pooling_type >= 0 else loaded.architecture.pooling
-    options = ContextOptions(n_ctx, n_batch, n_ubatch, int(params.n_seq_max) or 1, rope, types, pooling)
+    n_seq_max, n_rs_seq = int(params.n_seq_max) or 1, int(params.n_rs_seq)
+    options = ContextOptions(n_ctx, n_ubatch, n_seq_max, types, n_rs_seq, bool(params.swa_full), n_batch, rope, pooling)
     devices = Devices(int(params.n_threads), int(params.n_threads_batch))
     core = Context(loaded, options, devices)
     core.causal, core.gives_embeddings = _IS_CAUSAL.get(params.attention_type, core.causal), bool(params.embeddings)
@@ -156,8 +157,8 @@ def llama_n_seq_max(ctx: llama_context) -> int:
 
 def llama_n_rs_seq(ctx: llama_context) -> int:
     """The snapshots of recurrent state that each sequence keeps. A model without such state has none."""
-    core_context(ctx)
-    return 0
+    context = core_context(ctx)
+    return context.options.n_rs_seq if context.cache.states.tensors else 0
 
 
 def llama_n_threads(ctx: llama_context) -> int:

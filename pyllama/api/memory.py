@@ -25,15 +25,21 @@ def _cache(mem: llama_memory_t, *numbers: int) -> Iterator[KvCache]:
 
 
 def llama_memory_clear(mem: llama_memory_t, data: bool) -> None:
-    """Remove every sequence. With `data`, also overwrite the keys and values."""
+    """Remove every sequence. With `data`, also overwrite the keys, values and states."""
     with _cache(mem) as cache:
         cache.clear(erase=data)
 
 
 def llama_memory_seq_rm(mem: llama_memory_t, seq_id: int, p0: int, p1: int) -> bool:
-    """A negative `seq_id` means every sequence. The other cells keep their positions. Always true for a KV cache."""
+    """A negative `seq_id` means every sequence. The other cells keep their positions.
+
+    False, with nothing removed, if a sequence would then lack the recurrent states or the window to go on from.
+    """
     with _cache(mem, seq_id, p0, p1) as cache:
-        for sequence in range(cache.pages.n_sequences) if seq_id < 0 else [seq_id]:
+        sequences = range(cache.pages.n_sequences) if seq_id < 0 else [seq_id]
+        if not all(cache.can_remove(sequence, p0, p1) for sequence in sequences):
+            return False
+        for sequence in sequences:
             cache.pages.remove(sequence, p0, p1)
     return True
 
@@ -41,7 +47,7 @@ def llama_memory_seq_rm(mem: llama_memory_t, seq_id: int, p0: int, p1: int) -> b
 def llama_memory_seq_cp(mem: llama_memory_t, seq_id_src: int, seq_id_dst: int, p0: int, p1: int) -> None:
     """The two sequences share the cells, which count once against n_ctx."""
     with _cache(mem, seq_id_src, seq_id_dst, p0, p1) as cache:
-        cache.pages.copy(seq_id_src, seq_id_dst, p0, p1)
+        cache.copy(seq_id_src, seq_id_dst, p0, p1)
 
 
 def llama_memory_seq_keep(mem: llama_memory_t, seq_id: int) -> None:
@@ -54,9 +60,9 @@ def llama_memory_seq_keep(mem: llama_memory_t, seq_id: int) -> None:
 
 
 def llama_memory_seq_pos_min(mem: llama_memory_t, seq_id: int) -> int:
-    """-1 if the sequence is empty."""
+    """The first position that every layer still has, which for recurrent states is the last. -1 if it is empty."""
     with _cache(mem, seq_id) as cache:
-        return cache.pages.position_range(seq_id)[0]
+        return cache.first_position(seq_id)
 
 
 def llama_memory_seq_pos_max(mem: llama_memory_t, seq_id: int) -> int:
@@ -66,8 +72,8 @@ def llama_memory_seq_pos_max(mem: llama_memory_t, seq_id: int) -> int:
 
 
 def llama_memory_can_shift(mem: llama_memory_t) -> bool:
-    """Whether llama_memory_seq_add and llama_memory_seq_div work. Learned positions cannot be moved."""
-    return unwrap(mem, llama_memory_t).options.rope is not None
+    """Whether llama_memory_seq_add and llama_memory_seq_div work. They need relative positions, and every cell."""
+    return unwrap(mem, llama_memory_t).can_shift
 
 
 def llama_memory_seq_add(mem: llama_memory_t, seq_id: int, p0: int, p1: int, delta: int) -> None:
@@ -86,9 +92,12 @@ def llama_memory_seq_div(mem: llama_memory_t, seq_id: int, p0: int, p1: int, d: 
 
 def _move(mem: llama_memory_t, seq_id: int, bounds: tuple[int, int], change: Callable[[int], int]) -> None:
     context = unwrap(mem, llama_memory_t)
-    rope, architecture = context.options.rope, context.model.architecture
-    if rope is None:
-        raise UnsupportedError(f"the cache of a {architecture.name} model cannot be shifted: its positions are learned")
+    architecture = context.model.architecture
+    if not context.can_shift:
+        cause = "its positions are learned"
+        if context.has_relative_positions:
+            cause = "its windowed layers drop older cells, unless swa_full is set"
+        raise UnsupportedError(f"the cache of a {architecture.name} model cannot be shifted: {cause}")
 
     def checked(position: int) -> int:
         if (changed := change(position)) >= architecture.n_positions:

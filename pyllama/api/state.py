@@ -36,13 +36,13 @@ def _held(ctx: llama_context, seq_id: int) -> Iterator[tuple[Context, int | None
         yield context, None if seq_id == _ALL else int(seq_id)
 
 
-def _check_flags(flags: int) -> None:
-    """A plain KV cache has no part that is kept apart, so PARTIAL_ONLY covers all of it."""
+def _partial_only(flags: int) -> bool:
     require_type(flags, Integral, "set of LLAMA_STATE_SEQ_FLAGS")
     if int(flags) & ~(c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY | c.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE):
         raise ArgumentError(f"{flags} is no set of LLAMA_STATE_SEQ_FLAGS")
     if flags & c.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE:
         log.info("LLAMA_STATE_SEQ_FLAGS_ON_DEVICE has no effect")
+    return bool(flags & c.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
 
 
 def _checked_tokens(tokens: Sequence[int], n_vocab: int) -> list[int]:
@@ -82,16 +82,12 @@ def llama_state_load_file(ctx: llama_context, path_session: StrPath | bytes) -> 
 
 def llama_state_seq_get_size(ctx: llama_context, seq_id: int) -> int:
     """The exact length of what llama_state_seq_get_data would give."""
-    with _held(ctx, seq_id) as (context, sequence):
-        return save(context, sequence).nbytes
+    return llama_state_seq_get_size_ext(ctx, seq_id, 0)
 
 
 def llama_state_seq_get_data(ctx: llama_context, seq_id: int) -> bytes:
     """One sequence, which can be restored under any id."""
-    stream = io.BytesIO()  # gives up its bytes without a copy
-    with _held(ctx, seq_id) as (context, sequence):
-        save(context, sequence).write(stream)
-    return stream.getvalue()
+    return llama_state_seq_get_data_ext(ctx, seq_id, 0)
 
 
 def llama_state_seq_set_data(ctx: llama_context, src: bytes | bytearray | memoryview, dest_seq_id: int) -> int:
@@ -134,20 +130,22 @@ def llama_state_seq_load_file(ctx: llama_context, filepath: StrPath | bytes, des
 
 
 def llama_state_seq_get_size_ext(ctx: llama_context, seq_id: int, flags: int) -> int:
-    """As llama_state_seq_get_size. For a KV cache, no flag changes the state."""
-    _check_flags(flags)
-    return llama_state_seq_get_size(ctx, seq_id)
+    """The exact length of what llama_state_seq_get_data_ext would give."""
+    with _held(ctx, seq_id) as (context, sequence):
+        return save(context, sequence, partial_only=_partial_only(flags)).nbytes
 
 
 def llama_state_seq_get_data_ext(ctx: llama_context, seq_id: int, flags: int) -> bytes:
-    """As llama_state_seq_get_data. For a KV cache, no flag changes the state."""
-    _check_flags(flags)
-    return llama_state_seq_get_data(ctx, seq_id)
+    """With PARTIAL_ONLY, just the recurrent states and the windows, if the model has any."""
+    stream = io.BytesIO()  # gives up its bytes without a copy
+    with _held(ctx, seq_id) as (context, sequence):
+        save(context, sequence, partial_only=_partial_only(flags)).write(stream)
+    return stream.getvalue()
 
 
 def llama_state_seq_set_data_ext(
     ctx: llama_context, src: bytes | bytearray | memoryview, dest_seq_id: int, flags: int
 ) -> int:
-    """As llama_state_seq_set_data. For a KV cache, no flag changes the state."""
-    _check_flags(flags)
+    """Partial state takes a sequence back to where it was saved, and needs the cells that it had then."""
+    _partial_only(flags)  # the state itself says whether it is
     return llama_state_seq_set_data(ctx, src, dest_seq_id)

@@ -20,6 +20,8 @@ from pyllama.ggml.types import Floats, Shape
 if TYPE_CHECKING:
     from pyllama.core.builder import GraphBuilder, RowBuilder
 
+ANY_POSITION = 2**31 - 1  # the limit, unless a table holds the positions
+
 
 class Architecture(ABC):
     """A subclass declares its weights and writes one block. This class owns the embedding, the loop and the head."""
@@ -60,7 +62,7 @@ class Architecture(ABC):
     @property
     def n_positions(self) -> int:
         """Positions must be below this."""
-        return 2**31 - 1
+        return ANY_POSITION
 
     def attention(self, layer: int) -> Attention | None:
         """None for a layer that does not attend, as by default one without key and value heads."""

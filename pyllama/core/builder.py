@@ -40,7 +40,7 @@ class GraphShape(NamedTuple):
 
 class Inputs:
     def __init__(self, shape: GraphShape, model: Model, cache: KvCache) -> None:
-        n_pages = cache.pages.n_pages
+        n_pages, n_window_pages, n_state_slots = cache.sizes
         each_token = (shape.n_tokens,)
         n_tables, table_pages = shape.table_shape
         self.tokens = index_input(each_token, model.hparams.n_vocab, "tokens")
@@ -55,10 +55,10 @@ class Inputs:
             index_input(each_token, n_tables, "page table"),
             index_input(each_token, table_pages * ops.PAGE_CELLS, "last cell"),
         )
+        self.window_slots = index_input(each_token, n_window_pages * ops.PAGE_CELLS, "slots of windows")
+        self.window_tables = index_input(self.tables.shape, n_window_pages, "page tables of windows")
         self.firsts = {window: index_input(each_token, self.sees.last.limit, "first cell") for window in cache.windows}
-        self.flow = Flow(
-            *(index_input(each_token, cache.n_state_slots, f"{end} state") for end in ("source", "target"))
-        )
+        self.flow = Flow(*(index_input(each_token, n_state_slots, f"{end} state") for end in ("source", "target")))
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
 
@@ -170,7 +170,7 @@ class GraphBuilder(RowBuilder):
 
     def state(self, name: str) -> Tensor:
         """One of the layer's `states`, as (slots, *shape). `flow` says which slots each token reads and writes."""
-        return self._cache.states[self.layer, name]
+        return self._cache.states.tensors[self.layer, name]
 
     def carried(self, node: Tensor) -> Tensor:
         """Marks a node that writes state, so that it runs for every token even when no logits are asked for."""
@@ -214,11 +214,14 @@ class GraphBuilder(RowBuilder):
         A layer that shares another's has none to give. `bias` is the weights of an `ops.DistanceBias`.
         """
         own = self._model.architecture.attentions[self.layer]
+        inputs, source = self.inputs, self.layer if own.source is None else own.source
+        slots, sees = inputs.slots, replace(inputs.sees, first=inputs.firsts.get(own.window))
+        if self._cache.sheets_of(source) is not self._cache.sheets:
+            slots, sees = inputs.window_slots, replace(sees, tables=inputs.window_tables.reshape(*sees.tables.shape))
         if k and v:
-            self._cached[self.layer] = self._cache.store(self.layer, k, v, self.inputs.slots)
-        keys, values = self._cached[self.layer if own.source is None else own.source]
-        sees = replace(self.inputs.sees, first=self.inputs.firsts[own.window]) if own.window else self.inputs.sees
+            self._cached[self.layer] = self._cache.store(self.layer, k, v, slots)
+        keys, values = self._cached[source]
         if own.max_alibi_bias > 0:
             bias = constant(alibi_slopes(own.heads, own.max_alibi_bias))
-        by_distance = self.inputs.distance_bias(bias) if bias else None
+        by_distance = inputs.distance_bias(bias) if bias else None
         return ops.attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_distance)

@@ -10,12 +10,14 @@ import numpy as np
 
 from pyllama.core.activations import ActivationSums
 from pyllama.core.adapters import Adapters
+from pyllama.core.architecture import ANY_POSITION
 from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.builder import Setup
 from pyllama.core.heads import Heads
 from pyllama.core.layers.rope import Rope
 from pyllama.core.lock import ContextLock
-from pyllama.core.memory.kv_cache import CacheTypes, KvCache
+from pyllama.core.memory.kv_cache import CacheOptions, KvCache
+from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.outputs import Embeddings, Outputs
 from pyllama.core.pooling import Pooling
@@ -35,13 +37,9 @@ class Outcome(IntEnum):
 
 
 @dataclass(frozen=True)
-class ContextOptions:
-    n_ctx: int
+class ContextOptions(CacheOptions):
     n_batch: int
-    n_ubatch: int
-    n_seq_max: int
     rope: Rope | None
-    cache_types: CacheTypes
     pooling: Pooling = Pooling.NONE
 
     def __post_init__(self) -> None:
@@ -49,6 +47,8 @@ class ContextOptions:
             largest = MAX_SEQUENCES if name == "n_seq_max" else 2**30
             if not 1 <= getattr(self, name) <= largest:
                 raise ArgumentError(f"{name} must be from 1 to {largest}, but is {getattr(self, name)}")
+        if self.n_rs_seq < 0:
+            raise ArgumentError(f"n_rs_seq cannot be negative, but is {self.n_rs_seq}")
 
 
 class Context:
@@ -77,9 +77,17 @@ class Context:
             log.warning("n_ctx is %d, but the model was trained on %d tokens", options.n_ctx, model.hparams.n_ctx_train)
 
     def _new_runner(self) -> Runner:
-        options, backend = self.options, self._backends(False)[0]
-        cache = KvCache(self._architecture, backend, options.n_ctx, options.n_seq_max, options.cache_types)
+        cache = KvCache(self._architecture, self._backends(False)[0], self.options)
         return Runner(self._setup, cache, self._backends)
+
+    @property
+    def has_relative_positions(self) -> bool:
+        """Whether cells mean the same at other positions, once any keys are turned. Learned ones are limited."""
+        return self._architecture.n_positions == ANY_POSITION
+
+    @property
+    def can_shift(self) -> bool:
+        return self.has_relative_positions and not self.cache.trims_windows
 
     def require_room(self, count: int, name: str) -> None:
         if count > self.room:
@@ -114,8 +122,11 @@ class Context:
         self.forget_programs()
         return self._runner.sums
 
-    def decode(self, request: BatchRequest) -> Outcome:
-        """An abort or an interrupt keeps the finished micro-batches. Any other failure leaves the cache as it was."""
+    def decode(self, request: BatchRequest, snapshots: dict[int, Keep] | None = None) -> Outcome:
+        """An abort or an interrupt keeps the finished micro-batches. Any other failure leaves the cache as it was.
+
+        `snapshots` says, by sequence, where it may later have to go on from. A plain cache can do so from anywhere.
+        """
         started, pages, outputs, model = time.perf_counter(), self.cache.pages, self.outputs, self._architecture
         if not model.generates:
             raise model.cannot_generate()
@@ -130,6 +141,10 @@ class Context:
         keep = before
         results: list[Floats] = []
         try:
+            if self.cache.snapshots:
+                for member, length in before.items():
+                    self.cache.require_resumable(member, length)
+                self.cache.snapshots.begin(batch, snapshots or {})
             for part in (batch.micro_batches if self.causal else batch.whole_sequences)(self.options.n_ubatch):
                 if self.should_abort and self.should_abort():
                     outputs.clear()
@@ -149,6 +164,8 @@ class Context:
         finally:
             for member, length in keep.items():
                 pages.truncate(member, length)
+            if self.cache.snapshots:
+                self.cache.snapshots.end()
         self.timings.add(len(batch.tokens), time.perf_counter() - started)
         return Outcome.DONE
 

@@ -50,7 +50,7 @@ class Runner:
     def __init__(self, setup: Setup, cache: KvCache, backends: Backends) -> None:
         self.cache, self._setup, self._backends = cache, setup, backends
         self.sums: ActivationSums | None = None
-        self._n_pages = cache.pages.n_pages
+        self._sizes = cache.sizes
         self._programs: dict[GraphShape, tuple[Program, Inputs]] = {}  # least recently used first
 
     def start_over(self, setup: Setup) -> None:
@@ -76,6 +76,8 @@ class Runner:
         }
         for window, first in placed.first.items():
             feeds[inputs.firsts[window]] = first
+        if placed.windowed:
+            feeds[inputs.window_slots], feeds[inputs.window_tables] = placed.windowed
         if placed.flow:
             feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
         if inputs.query_scales:
@@ -93,8 +95,8 @@ class Runner:
         return list(results[0])
 
     def _program(self, shape: GraphShape, timings: Timings) -> tuple[Program, Inputs]:
-        if self._n_pages != self.cache.pages.n_pages:  # the cache has grown, and is in new tensors
-            self._n_pages = self.cache.pages.n_pages
+        if self._sizes != self.cache.sizes:  # the cache has grown, and is in new tensors
+            self._sizes = self.cache.sizes
             self._programs.clear()
         compiled = self._programs.pop(shape, None)
         if compiled:

@@ -78,8 +78,20 @@ def test_a_cached_prefix_and_speculation_change_no_token(file_of, name):
         return loop.run([Request(prompt, Greedy(), Limits(12))])[0]
 
     reply(speculating, TOKENS)
+    if api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model):
+        reply(speculating, [*TOKENS[:40], 8, *TOKENS])  # states are kept only where prompts are known to part
     warm, cold = (reply(loop, [*TOKENS[:40], 9]) for loop in (speculating, Engine(engine.context(model, **ONE_THREAD))))
     assert (warm.tokens, warm.cached_tokens) == (cold.tokens, 40)
+
+
+@every_case
+def test_no_bit_depends_on_the_cells_that_a_window_has_dropped(file_of, name):
+    model = engine.load(file_of(name, "Q8_0"))
+    if not api.llama_model_n_swa(model):
+        pytest.skip("it has no window")
+    windowed, full = (engine.context(model, n_ctx=1024, n_ubatch=25, swa_full=full) for full in (False, True))
+    np.testing.assert_array_equal(engine.decode_all(windowed, TOKENS * 2), engine.decode_all(full, TOKENS * 2))
+    assert api.llama_memory_seq_pos_min(api.llama_get_memory(windowed), 0) > 0
 
 
 @every_case

@@ -34,6 +34,7 @@ class DraftModel:
                 f"{same} are the same"
             )
         self._n_vocab = min(len(own), len(vocab))
+        self._sure: dict[int, int] = {}  # how many of each sequence's tokens are no guesses
 
     @property
     def programs_reused(self) -> int:
@@ -47,6 +48,7 @@ class DraftModel:
             if len(tokens) + most > self._context.room:
                 continue
             self._align(sequence, tokens)
+            self._sure[sequence] = len(tokens)
             read = len(self._slots.all[sequence].tokens)
             if len(tokens) - read > 2:  # a round leaves one or two unread; more would distort its measured cost
                 self._decode({sequence: tokens[: min(read + size, len(tokens) - 1)]}, texts)
@@ -62,7 +64,10 @@ class DraftModel:
 
     def _align(self, sequence: int, tokens: list[int]) -> None:
         slot = self._slots.all[sequence]
-        self._slots.truncate(slot, min(common_length(slot.tokens, tokens), len(tokens) - 1))
+        common = min(common_length(slot.tokens, tokens), len(tokens) - 1)
+        if len(tokens) - common > 2 and (common < len(slot.tokens) or common >= max(slot.marks, default=0)):
+            slot.marks = self._slots.marks(tokens[:-2])  # a new prompt, and the first token of its reply
+        self._slots.truncate(slot, common)
         if len(tokens) - len(slot.tokens) > PAGE_CELLS:
             self._slots.share(*self._slots.longest(tokens[:-1]), slot)
 
@@ -73,8 +78,9 @@ class DraftModel:
         tokens = [token if token < self._n_vocab else 0 for own in unread.values() for token in own]
         sequences: list[tuple[int, ...]] = [(sequence,) for sequence, own in unread.items() for _ in own]
         outputs = [at == len(own) for own in unread.values() for at in range(1, len(own) + 1)]
+        guessed = {sequence: max(len(whole) - self._sure[sequence], 0) for sequence, whole in texts.items()}
         try:
-            self._context.decode(BatchRequest(tokens, None, sequences, outputs))
+            self._context.decode(BatchRequest(tokens, None, sequences, outputs), self._slots.keep(guessed))
         finally:
             for sequence, whole in texts.items():
                 self._slots.catch_up(self._slots.all[sequence], whole)

@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from pyllama.api.context import core_context, llama_context, llama_get_memory
-from pyllama.api.memory import llama_memory_can_shift
+from pyllama.api.context import core_context, llama_context
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.request import Chunk, Reply, Request
 from pyllama.common.generation.schedule import Schedule, Turn
@@ -25,7 +24,7 @@ class Engine:
     """
 
     def __init__(self, ctx: llama_context, speculation: Speculation | None = None, is_continuous: bool = True) -> None:
-        self._ctx, self._context = ctx, core_context(ctx)
+        self._context = core_context(ctx)
         self.vocab, self.room = self._context.model.vocab, self._context.room
         self.era = 0  # jobs of an earlier one are cancelled
         self.slots = Slots(ctx)
@@ -44,7 +43,7 @@ class Engine:
         if set(map(type, prompt)) != {int} or min(prompt) < 0 or max(prompt) >= len(self.vocab.texts):
             for token in prompt:
                 self.vocab.checked(token)
-        if keep is not None and not llama_memory_can_shift(llama_get_memory(self._ctx)):
+        if keep is not None and not self._context.has_relative_positions:
             raise UnsupportedError("this model's cache cannot be shifted")
         if keep is not None and not 0 <= keep <= self.room - 2:
             raise ArgumentError(f"a context of {self.room} tokens cannot be shifted while it keeps {keep}")
@@ -125,9 +124,12 @@ class Engine:
             tokens += own
             sequences += [(slot.sequence,)] * len(own)
             outputs += [position >= job.wanted for position in range(start, start + len(own))]
+        keep = None
+        if self._context.cache.snapshots:
+            keep = self.slots.keep({slot.sequence: len(drafts.get(slot.sequence, ())) for _, slot, _, _ in turns})
         started, reused = time.perf_counter(), self._context.timings.programs_reused
         try:
-            outcome = self._context.decode(BatchRequest(tokens, None, sequences, outputs))
+            outcome = self._context.decode(BatchRequest(tokens, None, sequences, outputs), keep)
         except LlamaError as error:
             for turn in turns:
                 turn.job.end("failed", error)

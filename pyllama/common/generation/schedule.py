@@ -76,9 +76,11 @@ class Schedule:
         job.start(slot.sequence, len(slot.tokens))
 
     def _will_share(self, reader: Job, job: Job, cached: int) -> bool:
-        """Whether `reader` is about to put much more of the job's prompt in the cache."""
+        """Whether `reader` is about to put much more of the job's prompt in the cache. It then marks the place."""
         common = common_length(reader.tokens, job.reusable())
-        return common >= cached + PAGE_CELLS and len(self.running[reader].tokens) < common
+        if will_share := common >= cached + PAGE_CELLS and len(self.running[reader].tokens) < common:
+            self.running[reader].marks.add(common)
+        return will_share
 
     def turns(self) -> list[Turn]:
         """The next batch, for which the cache now has room."""

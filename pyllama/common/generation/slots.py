@@ -8,7 +8,12 @@ from dataclasses import dataclass, field
 from pyllama.api.context import core_context, llama_context, llama_get_memory
 from pyllama.api.memory import llama_memory_seq_add
 from pyllama.common.generation.job import Job
+from pyllama.core.memory.snapshots import Keep
 from pyllama.ggml.ops import PAGE_CELLS
+
+_REWRITTEN = 8  # tokens: more than a chat template rewrites at the end of a prompt, once its reply is history
+_LEAST_INTERVAL = 256  # tokens between the snapshots of a long prompt
+_INTERVALS = 4  # at most, in one prompt; and an interval is at least this many windows long
 
 
 def common_length(one: list[int], other: list[int]) -> int:
@@ -24,6 +29,7 @@ class Slot:
     tokens: list[int] = field(default_factory=list)
     job: Job | None = None
     used: int = 0  # when, by a counter
+    marks: set[int] = field(default_factory=set)  # the lengths at which to keep snapshots, if the model needs them
 
 
 class Slots:
@@ -31,7 +37,8 @@ class Slots:
 
     def __init__(self, ctx: llama_context) -> None:
         self._memory, self._context = llama_get_memory(ctx), core_context(ctx)
-        self._pages, self._adapters = self._context.cache.pages, self._context.adapter_fingerprint
+        self._cache, self._pages = self._context.cache, self._context.cache.pages
+        self._adapters = self._context.adapter_fingerprint
         self.all = [Slot(sequence) for sequence in range(self._pages.n_sequences)]
         self._clock = itertools.count(1)
 
@@ -43,9 +50,28 @@ class Slots:
                 self.truncate(slot, 0)
 
     def longest(self, tokens: list[int]) -> tuple[Slot, int]:
-        """The slot that holds the most of `tokens`, a free one if there is a choice, and how many it holds."""
-        matches = [(slot, min(common_length(slot.tokens, tokens), self._unmoved(slot))) for slot in self.all]
-        return max(matches, key=lambda match: (match[1], match[0].job is None))
+        """The slot that can go on from the most of `tokens`, a free one if there is a choice, and from how many."""
+        matches = [
+            (slot, common, self._cache.resumable(slot.sequence, common)) for slot, common in self._common(tokens)
+        ]
+        slot, _, length = max(matches, key=lambda match: (match[2], match[0].job is None, match[1]))
+        return slot, length
+
+    def _common(self, tokens: list[int]) -> list[tuple[Slot, int]]:
+        return [(slot, min(common_length(slot.tokens, tokens), self._unmoved(slot))) for slot in self.all]
+
+    def marks(self, prompt: list[int]) -> set[int]:
+        """Where later prompts are likely to part from this one, which is given without its last token."""
+        if not self._cache.snapshots:
+            return set()
+        window = max(self._cache.windows, default=0)
+        step = max(_LEAST_INTERVAL, _INTERVALS * window, 1 << (len(prompt) // _INTERVALS).bit_length())
+        parted = max(common for _, common in self._common(prompt))  # as prompts do after a shared system message
+        return {parted, *range(step, len(prompt), step), len(prompt) - _REWRITTEN, len(prompt)}
+
+    def keep(self, undo: dict[int, int]) -> dict[int, Keep]:
+        """For a decode after which each of these sequences may lose that many tokens."""
+        return {sequence: Keep(self.all[sequence].marks, count) for sequence, count in undo.items()}
 
     def _unmoved(self, slot: Slot) -> int:
         """The cells before any that a shift moved, which a fresh reading would not reproduce."""
@@ -57,11 +83,13 @@ class Slots:
 
     def assign(self, job: Job, asked: Slot | None) -> Slot:
         """The free slot that was asked for, or else any, with as much of the job's tokens as any slot has."""
-        source, length = self.longest(job.reusable())
+        reusable = job.reusable()
+        source, length = self.longest(reusable)
         # What another conversation has in the source is worth a slot of its own.
-        takes_over = source.job is None and len(source.tokens) - length < PAGE_CELLS
+        takes_over = source.job is None and len(source.tokens) - common_length(source.tokens, reusable) < PAGE_CELLS
         slot = asked or (source if takes_over else self.oldest_free())
         assert slot
+        slot.marks = self.marks(job.tokens[:-1]) if job.request.reuses_cache else set()
         self.share(source, length, slot)
         slot.job, slot.used = job, next(self._clock)
         return slot
@@ -70,7 +98,7 @@ class Slots:
         """Make `slot` hold the first `length` tokens of `source`."""
         self.truncate(slot, length if slot is source else 0)
         if slot is not source:
-            self._pages.copy(source.sequence, slot.sequence, 0, length)
+            self._cache.share(source.sequence, slot.sequence, 0, length)
             slot.tokens = source.tokens[:length]
 
     def release(self, slot: Slot) -> None:
@@ -78,6 +106,8 @@ class Slots:
         self.truncate(slot, self._unmoved(slot))
 
     def truncate(self, slot: Slot, length: int) -> None:
+        """To `length`, or further back to where the model can go on from."""
+        length = self._cache.resumable(slot.sequence, length)
         del slot.tokens[length:]
         self._pages.truncate(slot.sequence, length)
 
@@ -92,10 +122,15 @@ class Slots:
         self.truncate(slot, min(len(tokens), self._unmoved(slot)) if starts_at_zero else 0)
 
     def shift(self, slot: Slot, start: int, count: int) -> None:
-        """Drop `count` tokens at `start`, and move the later ones back."""
+        """Drop `count` tokens at `start`, and move the later ones back. If they cannot move, they are dropped too."""
+        slot.marks = {mark for mark in slot.marks if mark <= start}
+        if not self._context.can_shift:
+            self.truncate(slot, start)
+            return
         self._pages.remove(slot.sequence, start, start + count)
         del slot.tokens[start : start + count]
         llama_memory_seq_add(self._memory, slot.sequence, start + count, -1, -count)
+        self.truncate(slot, len(slot.tokens))
 
     def make_room(self, count: int, spared: Container[int] = ()) -> bool:
         """Empty free slots, the least recently used first, until the cache can take `count` tokens."""

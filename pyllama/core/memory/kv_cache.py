@@ -1,24 +1,27 @@
-"""The paged cache of keys and values."""
+"""All that a context keeps of its sequences: paged keys and values, windows of them, and recurrent states."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from pyllama.core.architecture import Architecture
 from pyllama.core.batch import Batch
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.pages import PageTable
-from pyllama.errors import UnsupportedError
+from pyllama.core.memory.sheets import Sheets
+from pyllama.core.memory.snapshots import MOST_LASTING, Snapshots, StatePool
+from pyllama.core.memory.windows import WindowPool
+from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml import Backend, GgmlType, Tensor, ops
 from pyllama.ggml.ops import PAGE_CELLS
-from pyllama.ggml.paged import PagedCache, runs_of
+from pyllama.ggml.paged import PagedCache
+from pyllama.ggml.types import ceil_div
 
 _NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
-_TURNED_AT_ONCE = 256  # cells, so that their floats stay in the processor's cache
+_WINDOW_STEP = 256  # llama.cpp rounds a window's cache up to this, and keeps everything if n_ctx is no more
+
 
 CACHE_TYPES = {type.name.lower(): type for type in ops.CELL_TYPES}  # by the names that -ctk and -ctv take
 
@@ -45,6 +48,16 @@ class CacheTypes:
                 )
 
 
+@dataclass(frozen=True)
+class CacheOptions:
+    n_ctx: int
+    n_ubatch: int
+    n_seq_max: int
+    cache_types: CacheTypes
+    n_rs_seq: int
+    swa_full: bool
+
+
 @dataclass(slots=True)
 class Placement:
     """Where a micro-batch's tokens are stored, and what each sees (see ops.Visibility)."""
@@ -55,73 +68,123 @@ class Placement:
     table: list[int]
     last: list[int]
     first: dict[int, list[int]]  # by window
+    windowed: tuple[list[int], list[int]] | None = None  # the slots and tables in the windowed layers' pool
     flow: tuple[list[int], list[int]] | None = None  # the sources and targets of ggml.flow.Flow
 
 
-class _Sheets:
-    """The tensors. Kept apart from the page table that calls them, so that no cycle delays freeing them."""
-
-    def __init__(self, layers: list[Attention], backend: Backend, types: CacheTypes) -> None:
-        self._layers, self._backend, self._types = layers, backend, types
-        self.keys: list[PagedCache] = []
-        self.values: list[PagedCache] = []
+@dataclass(frozen=True)
+class _Storage:
+    sheets: Sheets
+    window_pool: WindowPool | None
 
     def resize(self, n_pages: int, kept: int) -> None:
-        zeros, types, layers = self._backend.zeros, self._types, self._layers
-        key_tensors = [zeros((n_pages, one.kv_heads, one.key_width, PAGE_CELLS), types.keys) for one in layers]
-        value_tensors = [zeros((n_pages, one.kv_heads, PAGE_CELLS, one.value_width), types.values) for one in layers]
-        keys = [PagedCache(tensor, transposed=True) for tensor in key_tensors]
-        values = [PagedCache(tensor, transposed=False) for tensor in value_tensors]
-        for old, new in zip(self.keys + self.values, keys + values, strict=False):
-            new.tensor.storage.write(0, old.tensor.storage.read(0, kept * old.page_bytes))
-        self.keys[:], self.values[:] = keys, values
+        self.sheets.resize(n_pages, kept)
 
     def fill_page(self, page: int, slots: Sequence[int]) -> None:
-        runs = runs_of(slots)
-        for cache in self.keys + self.values:
-            cache.fill_page(page, runs)
+        self.sheets.fill_page(page, slots)
+        if self.window_pool:
+            self.window_pool.fill_page(page, slots)
+
+
+def _reaches(attentions: dict[int, Attention]) -> dict[int, int]:
+    """For each layer that keeps keys, the widest window through which they are read, or 0 if some layer reads all."""
+    readers: dict[int, list[int]] = {}
+    for layer, attention in attentions.items():
+        readers.setdefault(layer if attention.source is None else attention.source, []).append(attention.window)
+    return {layer: max(windows) if all(windows) else 0 for layer, windows in readers.items()}
 
 
 class KvCache:
-    """`keys` and `values` have an entry for each of `layers`, which are those that keep their own."""
+    """`pages` records the cells of every model. `layers` are those that keep keys of their own."""
 
-    def __init__(
-        self, model: Architecture, backend: Backend, n_cells: int, n_sequences: int, types: CacheTypes
-    ) -> None:
-        attentions = model.attentions
+    def __init__(self, model: Architecture, backend: Backend, options: CacheOptions) -> None:
+        attentions, types, n_sequences = model.attentions, options.cache_types, options.n_seq_max
         for attention in attentions.values():
             types.require_fit(attention)
-        self.layers = [layer for layer, attention in attentions.items() if attention.source is None]
+        reaches = _reaches(attentions)
+        self.layers = list(reaches)
         self.windows = {attention.window for attention in attentions.values()} - {0}
-        # Slot 0 stays zero, and each sequence has one of the others.
-        self.n_state_slots = n_sequences + 1
-        self.states = {
-            name: backend.zeros((self.n_state_slots, *shape), GgmlType.F32)
-            for name, shape in model.state_shapes.items()
-        }
-        sheets = _Sheets([attentions[layer] for layer in self.layers], backend, types)
-        self.pages = PageTable(n_cells, n_sequences, sheets)
-        self.keys, self.values = sheets.keys, sheets.values
+        whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
+        self.sheets = Sheets(whole, backend, types.keys, types.values)
+        self.window_pool: WindowPool | None = None
+        self._slack, window = options.n_ubatch, max(reaches.values(), default=0)
+        held = ceil_div(window + self._slack, _WINDOW_STEP) * _WINDOW_STEP
+        self.trims_windows = bool(window) and not options.swa_full and held < options.n_ctx
+        if window:
+            windowed = {layer: attentions[layer] for layer in reaches if reaches[layer]}
+            sheets = Sheets(windowed, backend, types.keys, types.values)
+            n_cells = min(2 * held * n_sequences, options.n_ctx) if self.trims_windows else options.n_ctx
+            self.window_pool = WindowPool(sheets, window, ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences)
+        self.pages = PageTable(options.n_ctx, n_sequences, _Storage(self.sheets, self.window_pool))
+        # A sequence's states are written beside those that are read, and a long batch needs a third slot.
+        self.states = StatePool(model.state_shapes, backend, 1 + 3 * n_sequences + MOST_LASTING)
+        self.snapshots: Snapshots | None = None  # a plain cache can go on from any cell
+        if window or model.state_shapes:
+            self.snapshots = Snapshots(self.pages, self.states, options.n_rs_seq if model.state_shapes else 0)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Pages, pages of windows, and slots of states. When one grows, its pool is in new tensors."""
+        return self.pages.n_pages, self.window_pool.sheets.n_pages if self.window_pool else 0, self.states.n_slots
+
+    def sheets_of(self, layer: int) -> Sheets:
+        return self.window_pool.sheets if self.window_pool and layer not in self.sheets.layers else self.sheets
+
+    @property
+    def keys(self) -> list[PagedCache]:
+        return [self.sheets_of(layer).keys[layer] for layer in self.layers]
+
+    @property
+    def values(self) -> list[PagedCache]:
+        return [self.sheets_of(layer).values[layer] for layer in self.layers]
 
     def store(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's caches, once these are written to them."""
-        key_cache, value_cache = (part[self.layers.index(layer)].tensor for part in (self.keys, self.values))
+        sheets = self.sheets_of(layer)
+        key_cache, value_cache = sheets.keys[layer].tensor, sheets.values[layer].tensor
         return ops.store_keys(key_cache, keys, slots), ops.store_values(value_cache, values, slots)
+
+    def resumable(self, sequence: int, length: int) -> int:
+        """The longest length up to `length` from which the sequence can go on."""
+        cells, pool = self.pages.cells(sequence), self.window_pool
+        length = min(length, len(cells))
+        if not self.snapshots:
+            return length
+        stops = [0, *self.snapshots.of(sequence)] if self.states.tensors else None
+        present = pool.presence(self.pages.pages(sequence)) if pool else b""
+        while True:
+            longest = pool.resumable(cells, present, length) if pool else length
+            length = longest if stops is None else max(stop for stop in stops if stop <= longest)
+            if length == longest:
+                return length
+
+    def require_resumable(self, sequence: int, length: int) -> None:
+        if (longest := self.resumable(sequence, length)) < length:
+            raise ArgumentError(
+                f"sequence {sequence} cannot go on after {length} tokens, because the states or windows for that are "
+                f"no longer kept; it can go on after {longest}"
+            )
+
+    def first_position(self, sequence: int) -> int:
+        """From here to its last, every layer has the sequence's cells. A state counts as its last cell's."""
+        if not (cells := self.pages.cells(sequence)):
+            return -1
+        if self.states.tensors:
+            return cells[-1].position
+        pool = self.window_pool
+        gap = pool.presence(self.pages.pages(sequence)).rfind(0, 0, len(cells) - 1) if pool else -1
+        return cells[gap + 1].position
 
     def place(self, batch: Batch, causal: bool = True) -> Placement:
         """Add a cell for each token of a micro-batch. Unless `causal`, each sees all the cells of its sequence."""
         pages = self.pages
         rows: dict[int, int] = {}
-        slots, table, last = [], [], []
+        slots, table, before = [], [], []
         for position, members in zip(batch.positions, batch.sequences, strict=True):
-            last.append(pages.length(members[0]))
+            before.append(pages.length(members[0]))
             slots.append(pages.append(members[0], position))
             table.append(rows.setdefault(members[0], len(rows)))
-        if not causal:
-            last = [pages.length(members[0]) - 1 for members in batch.sequences]
-        first, *others = batch.sequences[0]  # shared tokens have a micro-batch to themselves
-        for other in others:
-            pages.copy(first, other, -1, -1)
+        last = before if causal else [pages.length(members[0]) - 1 for members in batch.sequences]
         width = max(_NARROWEST_TABLE, 1 << (max(last) // PAGE_CELLS).bit_length())
         height = min(len(slots), pages.n_sequences)
         tables = [0] * (height * width)
@@ -130,14 +193,53 @@ class KvCache:
             tables[row * width : row * width + len(own)] = own
         firsts = {window: self._firsts(batch, window) for window in self.windows}
         placed = Placement(slots, tables, (height, width), table, last, firsts)
-        if self.states:
-            targets = [members[0] + 1 for members in batch.sequences]
-            placed.flow = [slot if index else 0 for slot, index in zip(targets, last, strict=True)], targets
+        if self.snapshots:
+            placed.flow = self.snapshots.flow(batch, before)
+        if pool := self.window_pool:
+            if self.trims_windows:
+                pool.keep_only(self.window_pages())
+            placed.windowed = [pool.add(slot) for slot in slots], pool.table(tables)
+        first, *others = batch.sequences[0]  # shared tokens have a micro-batch to themselves
+        for other in others:
+            self.share(first, other, -1, -1)
         return placed
 
     def _firsts(self, batch: Batch, window: int) -> list[int]:
         pairs = zip(batch.positions, batch.sequences, strict=True)
         return [bisect_left(self.pages.cells(members[0]), (position - window + 1,)) for position, members in pairs]
+
+    def window_pages(self) -> set[int]:
+        """Those that windowed layers keep: for each snapshot, and for going back into the last micro-batch."""
+        assert self.window_pool
+        assert self.snapshots
+        kept: set[int] = set()
+        for sequence in range(self.pages.n_sequences):
+            if cells := self.pages.cells(sequence):
+                own, recent = self.pages.pages(sequence), (max(len(cells) - self._slack, 0), len(cells))
+                for start, stop in [recent, *((length, length) for length in self.snapshots.lengths(sequence))]:
+                    kept.update(
+                        own[self.window_pool.first_seen(cells, start) // PAGE_CELLS : ceil_div(stop, PAGE_CELLS)]
+                    )
+        return kept
+
+    def can_remove(self, sequence: int, start: int, stop: int) -> bool:
+        """Whether the sequence could go on without positions `start` to `stop`."""
+        span = self.pages.span(sequence, start, stop)
+        return not span or span.stop < self.pages.length(sequence) or self.resumable(sequence, span.start) == span.start
+
+    def copy(self, source: int, destination: int, start: int, stop: int) -> None:
+        """As `share`, if the destination can then go on. A state stands for one past, so it loses any other."""
+        if self.snapshots and source != destination and (span := self.pages.span(source, start, stop)):
+            self.require_resumable(source, span.stop)
+            if self.states.tensors:
+                self.pages.truncate(destination, min(self.pages.common_length(source, destination), span.start))
+        self.share(source, destination, start, stop)
+
+    def share(self, source: int, destination: int, start: int, stop: int) -> None:
+        """Give `destination` the source's cells from position `start` to `stop`, with their snapshots."""
+        self.pages.copy(source, destination, start, stop)
+        if self.snapshots:
+            self.snapshots.copy(source, destination)
 
     def move(
         self,
@@ -146,22 +248,29 @@ class KvCache:
         new_position: Callable[[int], int],
         rotations: Sequence[KeyRotation | None],
     ) -> None:
-        """Give the cells within `bounds` new positions, and turn each layer's keys to match."""
+        """Give the cells within `bounds` new positions, and turn each layer's keys to match. States do not change."""
 
         def turn_keys(slots: list[int], distances: list[int]) -> None:
-            for at in range(0, len(slots), _TURNED_AT_ONCE):
-                runs = runs_of(slots[at : at + _TURNED_AT_ONCE])
-                turns = {one: one.by(distances[at : at + _TURNED_AT_ONCE]) for one in set(rotations) if one}
-                for layer, cache in zip(self.layers, self.keys, strict=True):
-                    if rotation := rotations[layer]:
-                        cache.write_floats(runs, turns[rotation](cache.read_floats(runs)))
+            self.sheets.turn_keys(slots, distances, rotations)
+            if pool := self.window_pool:
+                held = {
+                    own: by for slot, by in zip(slots, distances, strict=True) if (own := pool.find(slot)) is not None
+                }
+                pool.sheets.turn_keys(list(held), list(held.values()), rotations)
 
-        self.pages.move(sequence, bounds, new_position, turn_keys)
+        pages, length = self.pages, self.pages.length(sequence)
+        latest = self.snapshots.of(sequence).get(length) if self.snapshots else None
+        last, last_moves = pages.position_range(sequence)[1], length - 1 in pages.span(sequence, *bounds)
+        pages.move(sequence, bounds, new_position, turn_keys)
+        if self.snapshots and latest and not (last_moves and new_position(last) < 0):
+            self.snapshots.put(sequence, pages.length(sequence), latest)
 
     def clear(self, *, erase: bool) -> None:
-        """With `erase`, also overwrite every page that was ever used."""
+        """With `erase`, also overwrite every page and state that was ever used."""
         self.pages.clear()
-        for cache in self.keys + self.values if erase else ():
-            blank = np.zeros(cache.page_bytes, np.uint8)
-            for page in range(self.pages.n_touched):
-                cache.tensor.storage.write(page * blank.size, blank)
+        if pool := self.window_pool:
+            pool.keep_only(())
+            pool.sheets.erase(pool.n_touched if erase else 0)
+        if erase:
+            self.sheets.erase(self.pages.n_touched)
+            self.states.erase()

@@ -29,6 +29,11 @@ class Listing(NamedTuple):
     unmoved: int
 
 
+def _common_length(cells: list[Cell], others: list[Cell]) -> int:
+    differing = (at for at, (one, other) in enumerate(zip(cells, others, strict=False)) if one != other)
+    return next(differing, min(len(cells), len(others)))
+
+
 @dataclass(slots=True)
 class _Chain:
     pages: list[int] = field(default_factory=list)
@@ -44,9 +49,7 @@ class _Chain:
 
     def vouches_for(self, cells: list[Cell]) -> int:
         """How many of `cells` are this chain's first, and have not moved."""
-        own = self.cells[: self.moved_from]
-        differing = (at for at, (one, other) in enumerate(zip(own, cells, strict=False)) if one != other)
-        return next(differing, min(len(own), len(cells)))
+        return _common_length(self.cells[: self.moved_from], cells)
 
     def span(self, start: int, stop: int) -> range:
         """The indices of positions `start` to `stop`. A negative bound is no bound."""
@@ -101,6 +104,13 @@ class PageTable:
         """The first and last position, or -1 for both."""
         cells = self._chain(sequence).cells
         return (cells[0].position, cells[-1].position) if cells else (-1, -1)
+
+    def span(self, sequence: int, start: int, stop: int) -> range:
+        """The indices of positions `start` to `stop`. A negative bound is no bound."""
+        return self._chain(sequence).span(start, stop)
+
+    def common_length(self, one: int, other: int) -> int:
+        return _common_length(self.cells(one), self.cells(other))
 
     def same(self, one: int, other: int) -> bool:
         return self._chain(one).cells == self._chain(other).cells

@@ -1,6 +1,6 @@
 """Saves a context's sequences, and restores them. Hold the context's lock for both."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby, islice, pairwise
 from typing import Any
@@ -11,18 +11,13 @@ from pyllama.core.context import MAX_SEQUENCES, Context
 from pyllama.core.memory.fingerprint import fingerprint
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
-from pyllama.core.memory.state_format import Packed, Section, Unpacked, count, require
+from pyllama.core.memory.state_extras import Extras, digest, require_rows, row_sections, save_extras, write_rows
+from pyllama.core.memory.state_format import Packed, Unpacked, count, integers, require
 from pyllama.errors import ContextFullError, StateError
-from pyllama.ggml.paged import PagedCache, runs_of
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.paged import PagedCache
 
-_INTEGER = np.dtype("<i4")
 _ROPE_TOLERANCE = 1e-6  # machines round a power differently
-
-
-def _parts(cache: KvCache) -> Iterator[tuple[str, PagedCache]]:
-    for layer, keys, values in zip(cache.layers, cache.keys, cache.values, strict=True):
-        yield f"{layer}.keys", keys
-        yield f"{layer}.values", values
 
 
 def _layers(cache: KvCache) -> list[dict[str, Any]]:
@@ -32,7 +27,9 @@ def _layers(cache: KvCache) -> list[dict[str, Any]]:
         mixed = {"hadamard": part.mixed} if part.mixed > 1 else {}
         return {"type": part.tensor.type.name.lower(), "heads": part.heads, "width": part.width} | mixed
 
-    each = ({"kind": "kv", "keys": rows(k), "values": rows(v)} for k, v in zip(cache.keys, cache.values, strict=True))
+    kinds = ("kv" if layer in cache.sheets.layers else "window" for layer in cache.layers)
+    parts = zip(kinds, cache.keys, cache.values, strict=True)
+    each = ({"kind": kind, "keys": rows(keys), "values": rows(values)} for kind, keys, values in parts)
     return [layer | {"count": len(list(alike))} for layer, alike in groupby(each)]
 
 
@@ -44,19 +41,25 @@ def _rope(context: Context) -> list[float]:
     return numbers
 
 
-def _integers(values: Sequence[int]) -> Section:
-    return Section(_INTEGER.itemsize * len(values), lambda: np.array(values, _INTEGER))
+def _has_parts(cache: KvCache) -> bool:
+    """Whether some layers keep every cell, and others do not."""
+    return bool(cache.snapshots and cache.sheets.layers)
 
 
-def save(context: Context, sequence: int | None, tokens: Sequence[int] = ()) -> Packed:
-    """One sequence, or all. The result reads the cache as it is written."""
-    pages = context.cache.pages
+def save(context: Context, sequence: int | None, tokens: Sequence[int] = (), *, partial_only: bool = False) -> Packed:
+    """One sequence, or all. The result reads the cache as it is written.
+
+    `partial_only` leaves out the layers that keep every cell, if there are others.
+    """
+    cache, pages = context.cache, context.cache.pages
+    is_partial = partial_only and _has_parts(cache)
     chosen = [s for s in range(pages.n_sequences) if pages.length(s)] if sequence is None else [sequence]
     slots: dict[Cell, int] = {}
     for member in chosen:
         slots.update(zip(pages.cells(member), pages.slots(member), strict=True))
     index = {cell: at for at, cell in enumerate(slots)}
     rank = {cell: at for at, cell in enumerate(sorted(slots))}
+    entries, more = save_extras(cache, chosen, index, latest_only=partial_only)
     header = {
         "model": fingerprint(context.model),
         "adapters": context.adapter_fingerprint.hex(),
@@ -65,19 +68,21 @@ def save(context: Context, sequence: int | None, tokens: Sequence[int] = ()) -> 
         "scope": "context" if sequence is None else "sequence",
         "room": min(len(slots), pages.n_cells),
         "sequences": [
-            {"id": s if sequence is None else 0, "cells": pages.length(s), "unmoved": pages.unmoved_length(s)}
-            for s in chosen
+            {"id": s if sequence is None else 0, "cells": pages.length(s), "unmoved": pages.unmoved_length(s)} | entry
+            for s, entry in zip(chosen, entries, strict=True)
         ],
     }
     sections = {
-        "tokens": _integers(tokens),
-        "positions": _integers([cell.position for cell in slots]),
-        "ranks": _integers([rank[cell] for cell in slots]),
-        "members": _integers([index[cell] for member in chosen for cell in pages.cells(member)]),
+        "tokens": integers(tokens),
+        "positions": integers([cell.position for cell in slots]),
+        "ranks": integers([rank[cell] for cell in slots]),
+        "members": integers([index[cell] for member in chosen for cell in pages.cells(member)]),
     }
-    runs = runs_of(list(slots.values()))
-    for name, part in _parts(context.cache):
-        sections[name] = Section(len(slots) * part.heads * part.row_bytes, partial(part.read, runs))
+    if is_partial:
+        header["partial"] = [digest(cache, member, pages.length(member)) for member in chosen]
+    else:
+        sections |= row_sections(cache.sheets, list(slots.values()))
+    sections |= more
     return Packed(header, sections)
 
 
@@ -87,13 +92,17 @@ def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int
     room = pages.n_cells if sequence is None else pages.room_without(sequence)
     with state.parsing():
         _require_same_meaning(context, state, "context" if sequence is None else "sequence")
-        tokens = _read_integers(state, "tokens", context.model.hparams.n_vocab)
+        tokens = state.integers("tokens", context.model.hparams.n_vocab)
         cells, listings = _read_sequences(context, state)
         require(sequence is None or len(listings) == 1, "it should have one sequence")
-        for name, part in _parts(cache):
-            require(state.size_of(name) == len(cells) * part.heads * part.row_bytes, f"{name} has the wrong size")
+        digests = [count(one, 2**32) for one in state.header.get("partial", ())]
+        if is_partial := "partial" in state.header:
+            require(_has_parts(cache) and len(digests) == len(listings), "it should not be partial")
+        else:
+            require_rows(cache.sheets, state, len(cells))
+        extras = Extras.read(cache, state, len(cells))
         needed = count(state.header["room"], len(cells))
-    if needed > room:
+    if needed > room and not is_partial:
         raise ContextFullError(
             f"{state.name} has {len(cells)} cells, but there is room for {room}: n_ctx is {pages.n_cells}"
         )
@@ -102,18 +111,37 @@ def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int
     elif (last := max((listing.sequence for listing in listings), default=0)) >= pages.n_sequences:
         raise StateError(f"{state.name} has sequence {last}, but n_seq_max is {pages.n_sequences}")
 
+    if is_partial:
+        for listing, expected in zip(listings, digests, strict=True):
+            _require_the_rest(cache, state, listing.sequence, [cells[at].position for at in listing.indices], expected)
+
     empty = pages.clear if sequence is None else partial(pages.truncate, sequence, 0)
-    empty()
     try:
-        indices, slots = np.array(pages.restore(cells, listings), np.intp).reshape(-1, 2).T
-        runs, in_order = runs_of(slots), np.array_equal(indices, np.arange(len(cells)))
-        for name, part in _parts(cache):
-            rows = state.read(name).reshape(len(cells), part.heads, part.row_bytes)
-            part.write(runs, rows if in_order else rows[indices])
+        if is_partial:
+            lengths = {listing.sequence: len(listing.indices) for listing in listings}
+            for member in range(pages.n_sequences) if sequence is None else [sequence]:
+                pages.truncate(member, lengths.get(member, 0))
+        else:
+            empty()
+            places = pages.restore(cells, listings)
+            write_rows(cache.sheets, state, places)
+            if cache.window_pool:
+                for page in {slot // PAGE_CELLS for _, slot in places}:
+                    cache.window_pool.drop(page)  # it stood in for the cells that were there before
+        extras.write(cache, state, listings)
     except BaseException:
         empty()  # rather than keep cells that were never filled
         raise
     return tokens
+
+
+def _require_the_rest(cache: KvCache, state: Unpacked, sequence: int, positions: list[int], expected: int) -> None:
+    held = [cell.position for cell in cache.pages.cells(sequence)[: len(positions)]]
+    if held != positions or (positions and digest(cache, sequence, len(positions)) != expected):
+        raise StateError(
+            f"{state.name} is partial, and sequence {sequence} does not start with the {len(positions)} cells "
+            "that it was saved with"
+        )
 
 
 def _require_same_meaning(context: Context, state: Unpacked, scope: str) -> None:
@@ -140,15 +168,9 @@ def _require_same_meaning(context: Context, state: Unpacked, scope: str) -> None
         raise StateError(f"{state.name} {fault}")
 
 
-def _read_integers(state: Unpacked, section: str, limit: int) -> list[int]:
-    values: list[int] = state.read(section).view(_INTEGER).tolist()
-    require(not values or 0 <= min(values) <= max(values) < limit, f"its {section} should be from 0 to {limit - 1}")
-    return values
-
-
 def _read_sequences(context: Context, state: Unpacked) -> tuple[list[Cell], list[Listing]]:
-    positions = _read_integers(state, "positions", context.model.architecture.n_positions)
-    ranks, members = (_read_integers(state, section, len(positions)) for section in ("ranks", "members"))
+    positions = state.integers("positions", context.model.architecture.n_positions)
+    ranks, members = (state.integers(section, len(positions)) for section in ("ranks", "members"))
     require(len(set(ranks)) == len(ranks) == len(positions), "each cell should have a rank of its own")
     cells, unread, listings = list(map(Cell, positions, ranks)), iter(members), []
     for entry in state.header["sequences"]:

@@ -7,7 +7,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -21,6 +21,7 @@ from pyllama.ggml.types import Array, Bytes
 MAGIC, VERSION = b"PYLLSTAT", 1
 _PREFIX = struct.Struct("<8sIIQ")  # the magic, the version, the header's size, and the size of everything
 _CHECKSUM = struct.Struct("<I")
+_INTEGER = np.dtype("<i4")
 _CHECKED_AT_ONCE = 1 << 20
 _OTHER_KINDS = {
     b"nsgg": "a session file of llama.cpp, whose format pyllama does not read",
@@ -34,6 +35,10 @@ class Section(NamedTuple):
 
     nbytes: int
     make: Callable[[], Array]
+
+
+def integers(values: Sequence[int]) -> Section:
+    return Section(_INTEGER.itemsize * len(values), lambda: np.array(values, _INTEGER))
 
 
 class Packed:
@@ -124,6 +129,12 @@ class Unpacked:
 
     def read(self, section: str) -> Bytes:
         return self._source.read(*self._spans[section])
+
+    def integers(self, section: str, limit: int) -> list[int]:
+        """For use while `parsing`."""
+        values: list[int] = self.read(section).view(_INTEGER).tolist()
+        require(not values or 0 <= min(values) <= max(values) < limit, f"its {section} should be from 0 to {limit - 1}")
+        return values
 
 
 def require(condition: object, fault: str) -> None:

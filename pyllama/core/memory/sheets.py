@@ -1,0 +1,59 @@
+"""The tensors that hold pages of keys and values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.rope import KeyRotation
+from pyllama.ggml import Backend, GgmlType
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.paged import PagedCache, runs_of
+
+_TURNED_AT_ONCE = 256  # cells, so that their floats stay in the processor's cache
+
+
+class Sheets:
+    """A pool of pages for some layers. Kept apart from the table that calls it, so that no cycle delays freeing it."""
+
+    def __init__(self, layers: dict[int, Attention], backend: Backend, type_k: GgmlType, type_v: GgmlType) -> None:
+        self.layers, self._backend, self._types = layers, backend, (type_k, type_v)
+        self.n_pages = 0
+        self.keys: dict[int, PagedCache] = {}  # by layer
+        self.values: dict[int, PagedCache] = {}
+
+    @property
+    def parts(self) -> list[PagedCache]:
+        return [*self.keys.values(), *self.values.values()]
+
+    def resize(self, n_pages: int, kept: int) -> None:
+        zeros, (type_k, type_v) = self._backend.zeros, self._types
+        keys, values = {}, {}
+        for layer, one in self.layers.items():
+            key_shape = (n_pages, one.kv_heads, one.key_width, PAGE_CELLS)
+            value_shape = (n_pages, one.kv_heads, PAGE_CELLS, one.value_width)
+            keys[layer] = PagedCache(zeros(key_shape, type_k), transposed=True)
+            values[layer] = PagedCache(zeros(value_shape, type_v), transposed=False)
+        for old, new in zip(self.parts, [*keys.values(), *values.values()], strict=False):
+            new.tensor.storage.write(0, old.tensor.storage.read(0, kept * old.page_bytes))
+        self.n_pages, self.keys, self.values = n_pages, keys, values
+
+    def fill_page(self, page: int, slots: Sequence[int]) -> None:
+        runs = runs_of(slots)
+        for part in self.parts:
+            part.fill_page(page, runs)
+
+    def turn_keys(self, slots: list[int], distances: list[int], rotations: Sequence[KeyRotation | None]) -> None:
+        """`rotations` are by layer."""
+        turned = {layer: rotation for layer in self.layers if (rotation := rotations[layer])}
+        for at in range(0, len(slots), _TURNED_AT_ONCE):
+            runs = runs_of(slots[at : at + _TURNED_AT_ONCE])
+            turns = {one: one.by(distances[at : at + _TURNED_AT_ONCE]) for one in set(turned.values())}
+            for layer, rotation in turned.items():
+                self.keys[layer].write_floats(runs, turns[rotation](self.keys[layer].read_floats(runs)))
+
+    def erase(self, n_pages: int) -> None:
+        for part in self.parts:
+            blank = np.zeros(part.page_bytes, np.uint8)
+            for page in range(n_pages):
+                part.tensor.storage.write(page * blank.size, blank)

@@ -1,0 +1,137 @@
+"""Prefix reuse, speculation and prompt caches, for models that keep windows or recurrent states."""
+
+import random
+from functools import cache
+
+import pytest
+
+import include_api as api
+from pyllama.api.context import core_context
+from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
+from pyllama.common.generation.payoff import Costs
+from pyllama.common.generation.speculation import draft_context
+from pyllama.common.prompt_cache import PromptCache
+from pyllama.common.sampling import SamplingOptions
+from pyllama.core.memory.snapshots import MOST_LASTING
+from tests.support import forgetful
+from tests.support.forgetful import ONE_THREAD, text
+
+every_kind = pytest.mark.parametrize("kind", ["Windowed", "Recurrent", "WindowedHybrid"])
+
+
+@pytest.fixture(scope="module")
+def opened(tiny_path):
+    model_of = cache(lambda kind: forgetful.load(tiny_path, kind))
+
+    def open_engine(kind, drafts=False, lookup=None, **given):
+        params = api.llama_context_params(**{"n_ctx": 4000, "n_ubatch": 32} | ONE_THREAD | given)
+        ctx = api.llama_init_from_model(model_of(kind), params)
+        return Engine(ctx, Speculation(5, lookup, draft_context(model_of(kind), params) if drafts else None)), ctx
+
+    return open_engine
+
+
+@pytest.fixture
+def free_guesses(monkeypatch):
+    monkeypatch.setattr(Costs, "of", lambda self, size: 1.0)
+    monkeypatch.setattr("pyllama.common.generation.speculation.Speculator._more_pays", lambda *_: True)
+
+
+def asking(loop, prompt, count=6, keep=None, temp=0.0):
+    sampler = SamplingOptions(seed=1, ignore_eos=True, temp=temp).chain(loop.vocab)
+    return Request(prompt, sampler, Limits(count, keep=keep), odds=2)
+
+
+def ask(loop, prompt, *arguments, **options):
+    return loop.run([asking(loop, prompt, *arguments, **options)])[0]
+
+
+@every_kind
+def test_prompts_resume_near_where_they_part_from_earlier_ones(opened, kind):
+    loop, first = opened(kind)[0], text(0, 700)
+
+    def cached(prompt):
+        warm, cold = ask(loop, prompt), ask(opened(kind, n_ubatch=512)[0], prompt)
+        assert warm.odds == cold.odds
+        return warm.cached_tokens
+
+    reply = ask(loop, first, 250)
+    assert cached(first + reply.tokens + [5]) == 949
+    assert cached(first) == 699
+    ask(loop, first, 250)
+    assert 691 <= cached(first[:-4] + text(1, 300)) <= 696  # a template rewrote the start of the reply
+    assert 256 <= cached(first[:400] + text(2, 300)) <= 400
+    assert cached(first[:400] + text(3, 300)) == 400  # now known as a place where prompts part
+
+
+@every_kind
+def test_prompts_that_arrive_together_read_their_common_start_once(opened, kind):
+    loop = opened(kind, n_seq_max=3, n_ubatch=512)[0]
+    replies = loop.run([asking(loop, [*text(0, 200), 3 + at, *text(at, 60)]) for at in range(3)])
+    assert [reply.cached_tokens for reply in replies] == [0, 200, 200]
+
+
+def test_a_long_chat_keeps_few_snapshots(opened):
+    (loop, ctx), prompt = opened("Recurrent"), []
+    for turn in range(25):
+        prompt += text(turn, 20)
+        prompt += ask(loop, prompt).tokens
+    own = core_context(ctx).cache
+    assert len(own.snapshots.of(0)) == MOST_LASTING + 1
+    assert max(snapshot.slot for snapshot in own.snapshots.of(0).values()) <= MOST_LASTING + 5
+    assert ask(loop, prompt[:-6]).cached_tokens == len(prompt) - 7
+
+
+@every_kind
+@pytest.mark.usefixtures("free_guesses")
+def test_rejected_guesses_cost_no_second_reading(opened, kind):
+    (loop, ctx), prompt = opened(kind, drafts=True), text(0, 300)
+    reply, plain = (ask(each, prompt, 60, temp=0.3) for each in (loop, opened(kind)[0]))
+    assert reply.odds == plain.odds
+    assert 0 < reply.accepted < reply.drafted
+    own, draft = (core_context(each).timings for each in (ctx, loop.speculation.draft))
+    assert own.prompt_tokens + own.generated_tokens <= 300 + 60 + reply.drafted - reply.accepted
+    assert draft.prompt_tokens + draft.generated_tokens <= 300 + 60 + reply.drafted
+
+
+@every_kind
+@pytest.mark.usefixtures("free_guesses")
+def test_no_token_changes_however_crowded(opened, kind):
+    rng = random.Random(0)
+    prompts = [text(0, rng.choice([5, 90, 170])) + text(at % 4, rng.randrange(1, 20)) * 3 for at in range(7)]
+    loop, alone = (
+        opened(kind, drafts=True, lookup=ngram_lookup, n_ctx=330, n_seq_max=3)[0],
+        opened(kind, swa_full=True)[0],
+    )
+    for prompt, reply in zip(prompts, loop.run([asking(loop, one, 50, temp=0.3) for one in prompts]), strict=True):
+        alone.slots.truncate(alone.slots.all[0], 0)
+        assert reply.odds == ask(alone, prompt, 50, temp=0.3).odds
+
+
+def test_a_window_that_cannot_be_shifted_is_read_again(opened):
+    loop, prompt = opened("Windowed", n_ctx=300)[0], text(0, 295)
+    reply = ask(loop, prompt, 12, keep=4)
+    shortened = prompt[:4] + prompt[152:] + reply.tokens[:6]
+    assert reply.was_shifted
+    assert reply.odds[6:] == ask(opened("Windowed")[0], shortened).odds
+
+
+def test_states_carry_on_across_a_shift(opened):
+    reply = ask(opened("Recurrent", n_ctx=64)[0], text(0, 60), 80, keep=4)
+    assert reply.was_shifted
+    assert reply.odds == ask(opened("Recurrent")[0], text(0, 60), 80).odds
+
+
+@every_kind
+def test_a_prompt_cache_keeps_the_snapshots(opened, kind, tmp_path):
+    def run(prompt):
+        loop, ctx = opened(kind)
+        reading = PromptCache(tmp_path / "cache", "the first prompt", ctx, loop).keep_prompt(prompt)
+        reply = ask(loop, prompt)
+        return (reading or reply).cached_tokens, reply.odds
+
+    (_, cold), warm = run(text(0, 400)), run(text(0, 400))
+    assert warm == (399, cold)
+    assert run(text(0, 400) + text(1, 30))[0] == 400
+    run(text(0, 200) + text(2, 300))
+    assert run(text(0, 200) + text(3, 300))[0] == 200
