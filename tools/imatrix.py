@@ -93,6 +93,10 @@ class _Output:
 
     def finish(self, matrix: ImportanceMatrix) -> None:
         self.write(matrix)
+        if idle := [name for name, entry in matrix.entries.items() if not entry.counts.all()]:
+            log.warning(
+                "%d weights, such as %s, have experts that no token went to; read more text", len(idle), idle[0]
+            )
         note(f"Wrote {self.path}: {len(matrix.entries)} weights, {matrix.chunk_count} chunks")
 
 

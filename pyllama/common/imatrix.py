@@ -1,5 +1,7 @@
 """Collects an importance matrix from a context as it reads a text."""
 
+import math
+
 import numpy as np
 
 from pyllama.convert.importance import Importance, ImportanceMatrix
@@ -21,6 +23,7 @@ class Collector:
         if earlier:
             self._earlier = self._earlier.merged(earlier)  # which counts its rows in chunks of this size
         self._totals: dict[str, Array] = {}  # float64: a long text would outgrow float32's precision
+        self._counts: dict[str, Array] = {}
         self._chunks_read = 0
 
     @property
@@ -30,23 +33,27 @@ class Collector:
 
     def end_chunk(self) -> None:
         """Call this each time that the context has read `n_ctx` tokens."""
-        for name, sums in self._sums.take().items():
+        for name, (sums, counts) in self._sums.take().items():
             if not np.isfinite(sums).all():
                 raise ComputeError(
                     f"the input of {name} is NaN or infinite: a weight is damaged, or a value overflowed"
                 )
             self._totals[name] = self._totals.get(name, 0) + sums.astype(np.float64)
+            rows = np.array([self._chunk_size] if counts is None else counts, np.int64)
+            self._counts[name] = self._counts.get(name, 0) + rows
         self._chunks_read += 1
 
     def matrix(self) -> ImportanceMatrix:
-        counts = np.array([self._chunks_read * self._chunk_size], np.int64)
-        entries = {name: Importance(total.astype(np.float32)[None], counts) for name, total in self._totals.items()}
+        entries = {
+            name: Importance(total.astype(np.float32), self._counts[name]) for name, total in self._totals.items()
+        }
         return self._earlier.merged(ImportanceMatrix(entries, self._datasets, self._chunks_read, self._chunk_size))
 
 
 def require_same_model(matrix: ImportanceMatrix, model: Model) -> None:
     for name, entry in matrix.entries.items():
-        columns = model.tensors[name].shape[-1] if name in model.tensors else None
+        shape = model.tensors[name].shape if name in model.tensors else None
+        columns = math.prod(shape[:-2]) * shape[-1] if shape else None
         if entry.sums.size != columns:
             here = f"{columns} in the model" if columns else "is not in the model"
             raise ModelFileError(f"the matrix is of another model: {name} has {entry.sums.size} columns, but {here}")

@@ -4,16 +4,19 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from pyllama.convert.packed import fp8_rows, mxfp4_rows
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.files import read_text
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.types import Array, GgmlType, Shape
+from pyllama.ggml.types import Array, Bytes, GgmlType, Shape, ceil_div
 
 _FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
 
@@ -56,6 +59,18 @@ def _open(path: Path) -> Iterator[Any]:
         raise ModelFileError(f"{path} is missing, cut short or damaged: {error}") from error
 
 
+@lru_cache(maxsize=4)
+def _starts(header: bytes) -> dict[str, int]:
+    return {name: entry["data_offsets"][0] for name, entry in json.loads(header).items() if name != "__metadata__"}
+
+
+def _mapped_bytes(path: Path, name: str, shape: Shape) -> Bytes:
+    """For FP8, which the safetensors package checks but cannot give to NumPy."""
+    with _open(path), path.open("rb") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+        return np.memmap(file, np.uint8, "r", 8 + len(header) + _starts(header)[name], shape)
+
+
 class Safetensors:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.shapes: dict[str, Shape] = {}
@@ -70,7 +85,9 @@ class Safetensors:
 
     def main_type(self) -> GgmlType:
         """The 16-bit type that loses least of the largest tensor: BF16 if it is that, and otherwise F16."""
-        largest = max(self.shapes, key=lambda name: math.prod(self.shapes[name]))
+        largest = max(
+            self.shapes, key=lambda name: (self._homes[name][1] in _FLOAT_TYPES, math.prod(self.shapes[name]))
+        )
         return GgmlType.BF16 if self._homes[largest][1] == "BF16" else GgmlType.F16
 
     def stored_type(self, name: str) -> GgmlType:
@@ -90,9 +107,60 @@ class Safetensors:
 class Checkpoint(Safetensors):
     def __init__(self, folder: Path) -> None:
         self.folder, self.config = folder, read_config(folder / "config.json")
-        if "quantization_config" in self.config:
-            raise UnsupportedError(f"{folder} is already quantized (quantization_config); convert the original")
+        packing = self.config.get("quantization_config", {"quant_method": "none"})
+        self._packing = Metadata(packing if isinstance(packing, dict) else {})
+        if (method := self._packing.get("quant_method")) not in ("none", "mxfp4", "fp8"):
+            raise UnsupportedError(
+                f"{folder} is already quantized (quantization_config has the method {method!r}), "
+                "and only mxfp4 and fp8 can be read; convert the original"
+            )
         super().__init__(self._weight_files())
+        self._scales: dict[str, str] = {}  # a packed tensor and its scales count as one
+        for name, (_, dtype) in self._homes.items():
+            if method == "mxfp4" and dtype == "U8" and name.endswith("_blocks"):
+                self._join_blocks(name)
+            elif method == "fp8" and dtype == "F8_E4M3":
+                self._join_tiles(name)
+
+    def _take_scales(self, name: str, scales: str, *shapes: Shape) -> None:
+        if self.shapes.pop(scales, None) not in shapes:
+            raise ModelFileError(f"{name} needs the tensor {scales}, with shape {shapes[0]}")
+        self._scales[name] = scales
+
+    def _join_blocks(self, name: str) -> None:
+        shape, scales = self.shapes[name], name.removesuffix("blocks") + "scales"
+        self._take_scales(name, scales, shape[:-1])
+        if len(shape) < 3 or shape[-1] != 16 or self._homes[scales][1] != "U8":
+            raise ModelFileError(f"{name} is not in blocks of 16 bytes, each with a byte for its scale")
+        self.shapes[name] = (*shape[:-2], 32 * shape[-2])
+
+    def _tile(self, name: str) -> tuple[int, int]:
+        """The rows and columns that share an FP8 scale: by default, all."""
+        match self._packing.get("weight_block_size") or self.shapes[name]:
+            case [int(rows), int(columns)] if rows > 0 and columns > 0 and len(self.shapes[name]) == 2:
+                return rows, columns
+        raise UnsupportedError(f"{name} is FP8, which can be read only as a matrix, in tiles of weight_block_size")
+
+    def _join_tiles(self, name: str) -> None:
+        tiles = tuple(map(ceil_div, self.shapes[name], self._tile(name)))
+        self._take_scales(name, f"{name}_scale_inv", tiles, *([(), (1,)] if tiles == (1, 1) else []))
+        self.shapes.pop(name.removesuffix("weight") + "activation_scale", None)  # activations are not rounded to FP8
+
+    def stored_type(self, name: str) -> GgmlType:
+        if name not in self._scales:
+            return super().stored_type(name)
+        return GgmlType.MXFP4 if self._homes[name][1] == "U8" else GgmlType.F32
+
+    def read(self, name: str, rows: slice = slice(None)) -> Array:
+        """MXFP4 rows are bytes, as ggml has them."""
+        if name not in self._scales:
+            return super().read(name, rows)
+        with _open(self._homes[self._scales[name]][0]) as file:
+            if self._homes[name][1] == "U8":
+                return mxfp4_rows(super().read(name, rows), file.get_slice(self._scales[name])[rows])
+            scales = np.atleast_2d(file.get_tensor(self._scales[name]))
+        codes = _mapped_bytes(self._homes[name][0], name, self.shapes[name])
+        return fp8_rows(codes[rows], rows.start or 0, scales, self._tile(name))
 
     def _weight_files(self) -> list[Path]:
         if index := read_json(self.folder / "model.safetensors.index.json").get("weight_map"):

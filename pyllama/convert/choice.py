@@ -86,6 +86,8 @@ class _Chooser:
             return Choice(entry, tensor.type)
         wanted = self._wanted(entry)
         type = mixtures.fitted(wanted, tensor.shape[-1])
+        if entry.is_original and tensor.type.block_size > 1 and not options.allow_requantize:
+            return Choice(entry, tensor.type)
         if type == tensor.type:
             return Choice(entry, type, type != wanted)
         if tensor.type not in FORMATS:

@@ -51,5 +51,6 @@ def checkpoint_source(folder: Path, name: str) -> Source:
     if pooling := read_pooling(folder):
         keys[f"{kind.name}.pooling_type"] = int(pooling)
     keys |= vocabulary_keys(checkpoint)
-    entries = [Entry(tensor, tensor.name) for tensor in checkpoint_tensors(checkpoint, kind(Metadata(keys)))]
+    tensors = checkpoint_tensors(checkpoint, kind(Metadata(keys)))
+    entries = [Entry(tensor, tensor.name, is_original=True) for tensor in tensors]
     return Source(keys, entries, checkpoint_paths(folder))

@@ -5,7 +5,6 @@ import math
 import re
 from collections import defaultdict
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,11 @@ from pyllama.convert import mixtures
 from pyllama.convert.checkpoint import Safetensors, read_config
 from pyllama.convert.huggingface import architecture_keys
 from pyllama.convert.output import write_files
+from pyllama.convert.tensors import declared_names
 from pyllama.core.adapter_files import INVOCATION_KEY
 from pyllama.core.architecture import Architecture
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import Slot, transposed
+from pyllama.core.weights import EXPERT, Slot, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
@@ -60,6 +60,17 @@ def base_architecture(base: Path) -> Architecture:
     return find_architecture(metadata.string("general.architecture"))(metadata)
 
 
+def _stacked(slot: Slot, factors: dict[int, tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+    """Experts that the adapter leaves alone get zeros."""
+    if len(slot.shape) == 2:
+        return factors[0]
+    if len({len(a) for a, _ in factors.values()}) > 1:
+        raise UnsupportedError(f"the experts of {slot.name} have different ranks; merge the adapter with peft")
+    zeros = tuple(map(np.zeros_like, next(iter(factors.values()))))
+    a, b = zip(*(factors.get(expert, zeros) for expert in range(slot.shape[0])), strict=True)
+    return np.stack(a), np.stack(b)
+
+
 class PeftAdapter:
     def __init__(self, folder: Path) -> None:
         self._folder, self._config = folder, read_config(folder / CONFIG)
@@ -92,27 +103,40 @@ class PeftAdapter:
             if not isinstance(tokens, list) or any(token not in range(base.hparams.n_vocab) for token in tokens):
                 raise ModelFileError(f"alora_invocation_tokens must be tokens of the model, but is {tokens!r:.60}")
             keys[INVOCATION_KEY] = np.array(tokens, np.uint32)
-        slots: dict[str, list[Slot]] = defaultdict(list)  # a checkpoint's matrix may be split into several
-        for slot in base.slots():
-            if slot.origins and slot.role != "vector" and len(slot.shape) == 2:
-                slots[slot.origins[0].name].append(slot)
         backend, planned = CpuBackend(), []
-        for module, pair in self._modules().items():
-            if (declared := base.declared_name(f"{module}.weight")) is None:
-                log.info("%s is left out, as it is when the model is converted", module)
-                continue
-            if declared not in slots:
-                raise UnsupportedError(f"the adapter changes {module}, but {base.name} has no such matrix")
-            for slot, letter in product(slots[declared], "ab"):
-                values = self._factors(module, pair, slot)[letter == "b"]
+        for slot, factors in self._changes(base).items():
+            for letter, values in zip("ab", _stacked(slot, factors), strict=True):
                 tensor = constant(values, name=f"{slot.name}.lora_{letter}")
-                own = mixtures.fitted(type, values.shape[1])
+                own = mixtures.fitted(type, values.shape[-1])
                 planned.append(
                     PlannedTensor(tensor.name, values.shape, own, partial(encode, backend, tensor, own, None))
                 )
         if not planned:
             raise ModelFileError(f"the adapter changes no weight that {base.name} uses")
         write_files({target: PlannedFile(keys, planned)}, [self._folder / CONFIG, self._folder / WEIGHTS])
+
+    def _changes(self, base: Architecture) -> dict[Slot, dict[int, tuple[Floats, Floats]]]:
+        """The factors for each tensor, by expert. Any other weight counts as expert 0."""
+        places: dict[str, list[tuple[Slot, int]]] = defaultdict(list)  # a checkpoint's matrix may be split into several
+        for slot in base.slots():
+            if slot.origins and slot.role != "vector":
+                for expert, name in enumerate(declared_names(slot, slot.origins[0])):
+                    places[name].append((slot, expert))
+        changes: dict[Slot, dict[int, tuple[Floats, Floats]]] = defaultdict(dict)
+        for module, pair in self._modules().items():
+            if (declared := base.declared_name(f"{module}.weight")) is None:
+                log.info("%s is left out, as it is when the model is converted", module)
+                continue
+            if declared not in places:
+                raise UnsupportedError(f"the adapter changes {module}, but {base.name} has no such matrix")
+            for slot, expert in places[declared]:
+                if len(slot.shape) == 3 and EXPERT not in slot.origins[0].name:
+                    raise UnsupportedError(
+                        f"the adapter changes {module}, which {base.name} holds as a stack of matrices; "
+                        "merge the adapter with peft"
+                    )
+                changes[slot][expert] = self._factors(module, pair, slot)
+        return changes
 
     def _modules(self) -> dict[str, dict[str, str]]:
         """The names of each module's tensors A and B."""
@@ -133,7 +157,7 @@ class PeftAdapter:
         """As a GGUF adapter holds them. That has one alpha, so B takes up any other scaling."""
         a, b = (self._tensors.read(pair[letter]).astype(np.float32) for letter in "AB")
         _, shape, arrange = slot.origins[0]
-        outputs, inputs = shape[::-1] if slot.role == "table" or arrange is transposed else shape
+        outputs, inputs = shape[::-1] if slot.role == "table" or arrange is transposed else shape[-2:]
         rank = a.size // inputs
         if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
             raise ModelFileError(

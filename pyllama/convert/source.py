@@ -28,6 +28,7 @@ class Entry:
     tensor: Tensor  # under its original name
     name: str
     shard: int = 0
+    is_original: bool = False  # if it is quantized, its authors published it so, and there is no better source
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,11 @@ class _CheckpointBuffer(Buffer):
         self._checkpoint, self._names, self._arrange, self._first_row = checkpoint, names, arrange, first_row
         self._shape, self.type = slot.shape, checkpoint.stored_type(names[0])
         is_mixed = len({checkpoint.stored_type(name) for name in names}) > 1
-        if slot.role == "vector" or slot.keep_f32 or is_mixed or arrange not in (None, transposed):
+        is_computed = arrange not in (None, transposed) and self.type.block_size == 1  # blocks move as whole rows
+        if slot.role == "vector" or slot.keep_f32 or is_mixed or is_computed:
             self.type = GgmlType.F32
-        self._is_stack = len(names) > 1 or len(checkpoint.shapes[names[0]]) == len(slot.shape) == 3
+        self._own_shape = checkpoint.shapes[names[0]]
+        self._is_stack = len(slot.shape) == 3 and (slot.role == "matrix" or len(self._own_shape) == 3)
         self._held: tuple[int, Bytes] | None = None
 
     def _bytes(self, values: Array) -> Bytes:
@@ -37,10 +39,13 @@ class _CheckpointBuffer(Buffer):
 
     def _part(self, index: int) -> Bytes:
         if self._held is None or self._held[0] != index:
-            is_slice = self._is_stack and len(self._names) == 1
-            rows = slice(index, index + 1) if is_slice else slice(None)
-            values = self._checkpoint.read(self._names[0 if is_slice else index], rows)
-            self._held = index, self._bytes(values[0] if is_slice else values)
+            if self._is_stack and len(self._names) == 1:  # along an axis of their own, or one above another
+                rows = self._own_shape[0] // self._shape[0]
+                values = self._checkpoint.read(self._names[0], slice(index * rows, (index + 1) * rows))
+                values = values[0] if len(self._own_shape) == 3 else values
+            else:
+                values = self._checkpoint.read(self._names[index])
+            self._held = index, self._bytes(values)
         return self._held[1]
 
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
@@ -61,7 +66,7 @@ class _CheckpointBuffer(Buffer):
         self._held = None
 
 
-def _declared_names(slot: Slot, origin: Origin) -> list[str]:
+def declared_names(slot: Slot, origin: Origin) -> list[str]:
     if EXPERT not in origin.name:
         return [origin.name]
     return [origin.name.replace(EXPERT, str(expert)) for expert in range(slot.shape[0])]
@@ -85,7 +90,7 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> li
         if slot.name in computed:
             tensors.append(constant(computed[slot.name], name=slot.name))
         elif origin:
-            first_row, declared = first_rows.get(slot.name, 0), _declared_names(slot, origin)
+            first_row, declared = first_rows.get(slot.name, 0), declared_names(slot, origin)
             expected = origin.shape[1:] if EXPERT in origin.name else origin.shape
             expected = (first_row + expected[0], *expected[1:]) if first_row else expected
             for name in declared:

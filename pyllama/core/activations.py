@@ -1,12 +1,18 @@
 """Sums of the squares of what each weight is multiplied by, kept on the backend as batches run."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from pyllama.ggml import Backend, GgmlType, Tensor, ops
+from pyllama.ggml import Backend, GgmlType, Tensor, constant, ops
 from pyllama.ggml.graph import ancestry
 from pyllama.ggml.types import Floats
+
+
+class Taken(NamedTuple):
+    sums: Floats  # (matrices, columns)
+    counts: Floats | None  # for a stack, the rows that each of its matrices took; any other weight takes one a token
 
 
 class ActivationSums:
@@ -15,21 +21,33 @@ class ActivationSums:
     def __init__(self, wanted: Callable[[str], bool], backend: Backend) -> None:
         self._wanted, self._backend = wanted, backend
         self._sums: dict[str, Tensor] = {}
+        self._counts: dict[str, Tensor] = {}
 
     def effects(self, output: Tensor) -> list[Tensor]:
         """The nodes that add to the sums, for the matmuls that lead to `output`."""
-        latest: dict[str, Tensor] = {}  # so that the additions for a weight that is used twice never run at once
+        latest: dict[Tensor, Tensor] = {}  # so that the additions for a weight that is used twice never run at once
+
+        def add(totals: dict[str, Tensor], weight: Tensor, x: Tensor, which: list[Tensor]) -> None:
+            if weight.name not in totals:
+                totals[weight.name] = self._backend.zeros((*weight.shape[:-2], x.shape[1]), GgmlType.F32)
+            stored = totals[weight.name]
+            latest[stored] = ops.add_column_squares(latest.get(stored, stored), x, *which)
+
         for node in ancestry([output]):
-            if isinstance(node.op, ops.Matmul) and self._wanted(name := node.sources[1].name):
-                x = node.sources[0]
-                if name not in self._sums:
-                    self._sums[name] = self._backend.zeros(x.shape[1:], GgmlType.F32)
-                latest[name] = ops.add_column_squares(latest.get(name, self._sums[name]), x)
+            if isinstance(node.op, ops.Matmul) and self._wanted(node.sources[1].name):
+                x, weight, *which = node.sources
+                add(self._sums, weight, x, which)
+                if which:
+                    add(self._counts, weight, constant(np.ones((x.shape[0], 1))), which)
         return list(latest.values())
 
-    def take(self) -> dict[str, Floats]:
-        """Each weight's sums since the last call, one for each column."""
-        taken = {name: sums.numpy().copy() for name, sums in self._sums.items()}
-        for sums in self._sums.values():
-            sums.storage.write(0, np.zeros(sums.nbytes, np.uint8))
-        return taken
+    def take(self) -> dict[str, Taken]:
+        """What each weight has gathered since the last call."""
+        counts = {name: _emptied(counts)[:, 0] for name, counts in self._counts.items()}
+        return {name: Taken(_emptied(sums), counts.get(name)) for name, sums in self._sums.items()}
+
+
+def _emptied(totals: Tensor) -> Floats:
+    values = totals.numpy().reshape(-1, totals.shape[-1]).copy()
+    totals.storage.write(0, np.zeros(totals.nbytes, np.uint8))
+    return values

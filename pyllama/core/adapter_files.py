@@ -21,7 +21,7 @@ from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS
 from pyllama.ggml.tensor import stored
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Floats, Shape
 
 log = logging.getLogger(__name__)
 
@@ -74,10 +74,13 @@ def _pairs(file: GgufFile) -> Iterator[tuple[str, Tensor, Tensor]]:
 
 
 def _factors(slot: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
-    (rows, columns), rank = slot.shape, b.shape[-1]
-    shapes = [(rows, rank), (columns, rank)] if slot.role == "table" else [(rank, columns), (rows, rank)]
+    """A stack of matrices has a stack of each factor."""
+    (*stack, rows, columns), rank = slot.shape, b.shape[-1]
+    shapes: list[Shape] = [(*stack, rank, columns), (*stack, rows, rank)]
+    if slot.role == "table":
+        shapes = [(rows, rank), (columns, rank)]
     for factor, shape in zip((a, b), shapes, strict=True):
-        if (1, *factor.shape)[-2:] != shape or factor.size != shape[0] * shape[1]:  # one row may have lost its axis
+        if shape not in (factor.shape, (1, *factor.shape)):  # one row may have lost its axis
             raise ModelFileError(
                 f"the tensor {factor.name} has shape {factor.shape}, not {shape}: the adapter is another model's"
             )
@@ -86,11 +89,7 @@ def _factors(slot: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
 
 def load_lora(path: StrPath, architecture: Architecture, weights: set[str], backend: Backend) -> Lora:
     """`weights` names the tensors that the model has."""
-    slots = {
-        s.name: s
-        for s in architecture.slots()
-        if s.role != "vector" and len(s.shape) == 2 and s.name in {*weights, "output.weight"}
-    }
+    slots = {s.name: s for s in architecture.slots() if s.role != "vector" and s.name in {*weights, "output.weight"}}
     matrices: dict[str, LowRank] = {}
     tables: dict[str, LowRank] = {}
     digest = hashlib.sha256()
@@ -103,8 +102,8 @@ def load_lora(path: StrPath, architecture: Architecture, weights: set[str], back
             if name not in slots:
                 raise ModelFileError(f"the model has no matrix {name}: the adapter is another model's")
             a, b = _factors(slots[name], *pair)
-            scale = alpha / b.shape[1] if alpha else 1.0
-            digest.update(name.encode() + struct.pack("<fIII", scale, b.shape[1], a.type, b.type))
+            scale = alpha / b.shape[-1] if alpha else 1.0
+            digest.update(name.encode() + struct.pack("<fIII", scale, b.shape[-1], a.type, b.type))
             for factor in (a, b):
                 digest.update(factor.storage.read().data)
             is_table = slots[name].role == "table"

@@ -192,6 +192,10 @@ class GraphBuilder(RowBuilder):
             v.reshape(tokens, own.kv_heads, -1),
         )
 
+    @property
+    def layer_rope(self) -> Rope | None:
+        return self._ropes[self.layer]
+
     def rope(self, x: Tensor) -> Tensor:
         """Turns the leading elements of each head, unless the layer has no RoPE."""
         if (rope := self._ropes[self.layer]) is None:

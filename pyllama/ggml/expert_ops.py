@@ -17,6 +17,20 @@ def softmax(x: Tensor) -> Tensor:
     return Tensor(x.shape, F32, Softmax(), (x,))
 
 
+@dataclass(frozen=True)
+class SparseMixer(Op):
+    margin: float
+
+
+def sparse_mixer(x: Tensor, margin: float) -> Tensor:
+    """Each logit's share in a softmax with those of its row that rank just below it, as `top_k` ranks them.
+
+    Logit b is just below a if `a - b <= margin * max(abs(b), a)`.
+    """
+    require(is_kind(x, F32, 2), "sparse_mixer", "F32 rows", x)
+    return Tensor(x.shape, F32, SparseMixer(margin), (x,))
+
+
 class Groups(NamedTuple):
     """Columns form `number` equal groups, of which only the best `kept` compete, by the sum of each one's `best`."""
 

@@ -211,12 +211,16 @@ class AddColumnSquares(Alias):
     pass
 
 
-def add_column_squares(sums: Tensor, x: Tensor) -> Tensor:
-    """`sums += (x * x).sum(axis=0)`, in place. Read the sums through the result."""
+def add_column_squares(sums: Tensor, x: Tensor, which: Tensor | None = None) -> Tensor:
+    """`sums += (x * x).sum(axis=0)`, in place. Read the sums through the result.
+
+    With `which`, there are several vectors of sums, and row i is added to `sums[which[i]]`.
+    """
     writable = sums.base.buffer is not None and sums.base.buffer.writable
-    fits = writable and is_kind(x, F32, 2) and sums.type == F32 and sums.shape == x.shape[1:]
-    require(fits, "add_column_squares", "F32 rows, and a writable F32 vector of their width", sums, x)
-    return Tensor(sums.shape, F32, AddColumnSquares(), (sums, x))
+    fits = writable and is_kind(x, F32, 2) and is_kind(sums, F32, 2 if which else 1) and sums.shape[-1] == x.shape[1]
+    fits = fits and (which is None or (indexes(which, sums.shape[0]) and which.shape == x.shape[:1]))
+    require(fits, "add_column_squares", "F32 rows, and a writable F32 vector of their width for each", sums, x, which)
+    return Tensor(sums.shape, F32, AddColumnSquares(), (sums, x, *filter(None, [which])))
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,9 @@ def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
     if isinstance(node.op, Reshape):
         return args[0].reshape(node.shape)
     if isinstance(node.op, ops.AddColumnSquares):
-        args[0][...] += np.square(args[1], dtype=np.float64).sum(axis=0)
+        sums = args[0].reshape(-1, node.shape[-1])
+        which = args[2] if args[2:] else np.zeros(len(args[1]), int)
+        sums += np.eye(len(sums))[which].T @ np.square(args[1], dtype=np.float64)
         return args[0]
     if isinstance(node.op, scan_ops.Scan):
         rows, then = run_scan(node.op, args), node.op.then if isinstance(node.op, scan_ops.CausalConv) else None
@@ -76,6 +78,11 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             result = _rope(x, rest[0], interleaved)
         case expert_ops.Softmax():
             result = _softmax(x)
+        case expert_ops.SparseMixer(margin):
+            own, other, order = x[:, :, None], x[:, None, :], np.arange(x.shape[1])
+            is_above = (other > own) | ((other == own) & (order < order[:, None]))
+            is_out = is_above | (own - other > margin * np.maximum(np.abs(other), own))
+            result = 1 / np.exp(np.where(is_out, -np.inf, other - own)).sum(-1)
         case expert_ops.TopK(groups):
             result = _top_k(np.nan_to_num(x, nan=1e30).clip(-1e30, 1e30), node.shape[1], groups)
         case expert_ops.SortChoices(part):

@@ -94,7 +94,7 @@ SPECS = [
     ("gather.get_rows", specs.Weights(GgmlType.Q4_K, True)),
     ("rowwise.transform_rows", specs.Rows(True, True, specs.Activations(32, 8, True, False))),
     ("elementwise.map_rows", specs.Elementwise("gelu", "mul")),
-    *((f"routing.{name}", None) for name in ("softmax", "top_k", "sort_choices", "mix_experts")),
+    *((f"routing.{name}", None) for name in ("softmax", "sparse_mixer", "top_k", "sort_choices", "mix_experts")),
     ("elementwise.affine", None),
     ("elementwise.concat", None),
     ("convolution.causal_conv", specs.Convolution(4, True, "softplus")),

@@ -90,7 +90,9 @@ def test_the_converters_file_runs(ours, their_file, name, options):
     """With our logits or, where the file cannot say what the model computes, with llama.cpp's."""
     path, expected = their_file(name, **options), ours(name)[2]
     logits = engine.logits_of(path, TOKENS, **EXACT)
-    if CASES[name].unlike_converter and engine.relative_error(logits, expected) >= 1e-4:
+    if (CASES[name].unlike_converter or CASES[name].unlike_llama_cpp) and engine.relative_error(
+        logits, expected
+    ) >= 1e-4:
         assert engine.relative_error(logits, llama_cpp_logits(path)) < 2e-3
     else:
         assert engine.relative_error(logits, expected) < 1e-4

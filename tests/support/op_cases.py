@@ -173,7 +173,8 @@ def routing(c):
         mixtures = (
             expert_ops.mix_experts(y, places, scores, chosen, MixExperts(normal, 2.5)) for normal in (False, True)
         )
-        results += [scores, y, *mixtures]
+        close = c.floats(tokens, count, values=c.rng.integers(-30, 30, (tokens, count)) / 8)
+        results += [scores, y, *mixtures, expert_ops.sparse_mixer(close, 0.25)]
     return results
 
 
@@ -244,6 +245,8 @@ def column_squares(c):
     for rows, width in ((1, 7), (5, 64), (150, 203)):
         sums = next(c.backend.load([constant(fenced(c.rng.random(width, np.float32)))]))
         results.append(ops.add_column_squares(ops.add_column_squares(sums, c.floats(rows, width)), c.floats(2, width)))
+        stack = next(c.backend.load([constant(fenced(c.rng.random((4, width), np.float32)))]))
+        results.append(ops.add_column_squares(stack, c.floats(rows, width), c.indices(c.rng.integers(1, 4, rows), 4)))
     return results
 
 

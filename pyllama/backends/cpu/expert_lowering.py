@@ -18,6 +18,11 @@ def _softmax(to: Lowering, node: Tensor, op: expert_ops.Softmax) -> Step:
     return to.over_rows("routing.softmax", None, node, x=x, width=node.shape[1], out=to.address(node))
 
 
+def _sparse_mixer(to: Lowering, node: Tensor, op: expert_ops.SparseMixer) -> Step:
+    x, out = to.address(node.sources[0]), to.address(node)
+    return to.over_rows("routing.sparse_mixer", None, node, x=x, width=node.shape[1], margin=op.margin, out=out)
+
+
 def _top_k(to: Lowering, node: Tensor, op: expert_ops.TopK) -> Step:
     [x], (groups, kept, best) = node.sources, op.groups
     sizes = {"width": x.shape[1], "k": node.shape[1], "groups": groups, "kept": kept, "best": best}
@@ -44,6 +49,7 @@ def _mix_experts(to: Lowering, node: Tensor, op: expert_ops.MixExperts) -> Step:
 
 RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     expert_ops.Softmax: _softmax,
+    expert_ops.SparseMixer: _sparse_mixer,
     expert_ops.TopK: _top_k,
     expert_ops.SortChoices: _sort_choices,
     expert_ops.MixExperts: _mix_experts,

@@ -184,7 +184,7 @@ def _store_cells(to: Lowering, node: Tensor, op: ops.StoreCells) -> Step:
 
 
 def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) -> Step:
-    sums, x = node.sources
+    sums, x, which = *node.sources[:2], (*node.sources, None)[2]
     rows, width = x.shape
     per_task = round_up(max(to.share(width), ceil_div(_SMALLEST_TASK, rows)), _LINE_FLOATS)
     return to.call(
@@ -192,6 +192,7 @@ def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) ->
         None,
         ceil_div(width, per_task),
         sums=to.address(sums),
+        which=to.address(which),
         x=to.address(x),
         rows=rows,
         width=width,

@@ -130,7 +130,7 @@ class KeyRotation:
         return turn
 
 
-def _hf_parameters(config: Metadata) -> tuple[str, Metadata]:
+def hf_rope_parameters(config: Metadata) -> tuple[str, Metadata]:
     """transformers 5 keeps everything in rope_parameters. Before it there were rope_theta and rope_scaling."""
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if not isinstance(given, dict):
@@ -141,7 +141,7 @@ def _hf_parameters(config: Metadata) -> tuple[str, Metadata]:
 
 
 def rope_keys_from_hf(config: Metadata) -> dict[str, Any]:
-    kind, given = _hf_parameters(config)
+    kind, given = hf_rope_parameters(config)
     keys: dict[str, Any] = {"rope.freq_base": given.number("rope_theta")}
     if kind in ("default", "llama3"):  # the second is stored as a tensor
         return keys
@@ -166,7 +166,7 @@ def rope_keys_from_hf(config: Metadata) -> dict[str, Any]:
 
 def llama3_divisors(config: Metadata, rope: Rope) -> Floats | None:
     """Llama 3 divides slow frequencies by `factor`, keeps fast ones, and blends those between."""
-    kind, given = _hf_parameters(config)
+    kind, given = hf_rope_parameters(config)
     if kind != "llama3":
         return None
     low, high = given.number("low_freq_factor", 1.0), given.number("high_freq_factor", 4.0)

@@ -14,6 +14,7 @@ from pyllama.backends.cpu.simd.values import (
     Operand,
     Value,
     constant,
+    lane_numbers,
     load,
     maximum,
     minimum,
@@ -42,6 +43,26 @@ def soften_row(spec: None, x: Value, width: Value, out: Value) -> None:
 def softmax(task: int, _: int, rows: int, per_task: int, x: int, width: int, out: int) -> None:
     for row in share(task, per_task, rows):
         soften_row(x + 4 * width * row, width, out + 4 * width * row)
+
+
+@staged
+def share_with_next(spec: None, x: Value, width: Value, margin: Float, out: Value) -> None:
+    """A lane for each logit. An equal one ranks below it if it comes later."""
+    for at, count in vectors(width):
+        own, total = load(x + at, F32, count), Var(constant(0, F32, count))
+        order = lane_numbers(count) + (at // 4).to(I32)
+        for index in loop(0, width):
+            other = load(x + 4 * index, F32).splat(count)
+            near = where(own - other > maximum(abs(other), own) * margin.to(F32), 0.0, exp(other - own))
+            tied = where(order > index.to(I32), 0.0, near)
+            total.value += where(other > own, 0.0, where(other.equals(own), tied, near))
+        store(out + at, 1.0 / total.value)
+
+
+@kernel
+def sparse_mixer(task: int, _: int, rows: int, per_task: int, x: int, width: int, margin: float, out: int) -> None:
+    for row in share(task, per_task, rows):
+        share_with_next(x + 4 * width * row, width, margin, out + 4 * width * row)
 
 
 def _copy_scores(x: Value, count: Value, out: Value) -> None:

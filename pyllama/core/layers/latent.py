@@ -1,0 +1,106 @@
+"""DeepSeek's latent attention: every head's keys and values are projections of one short vector for each token.
+
+A key is a small rotated part, which all heads share, and then a plain part. Files have those the other way round, but
+only leading elements can be turned again when cells move.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from pyllama.core.hparams import Hparams
+from pyllama.core.layers.attention import Attention
+from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Vector, Weights
+from pyllama.errors import ModelFileError
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.tensor import index_constant
+
+if TYPE_CHECKING:
+    from pyllama.core.builder import GraphBuilder, RowBuilder
+
+
+def _by_head(g: RowBuilder, x: Tensor, stack: Parameter) -> Tensor:
+    """Each head of `x` (tokens, heads, width) times its own matrix. Its rows are brought together for that."""
+    tokens, heads, _ = x.shape
+    rows, order = x.reshape(tokens * heads, -1), np.arange(tokens * heads)
+    which = index_constant(order // tokens, heads)
+    if tokens == 1:
+        return g.stacked_linear(rows, stack, which).reshape(tokens, heads, -1)
+    there, back = (index_constant(order.reshape(first, -1).T.ravel(), order.size) for first in (tokens, heads))
+    return ops.get_rows(g.stacked_linear(ops.get_rows(rows, there), stack, which), back).reshape(tokens, heads, -1)
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    heads: int
+    query_rank: int  # 0 if the queries come from one matrix
+    rank: int  # the latent's width
+    turned: int
+    plain: int
+    value_width: int
+    # The cache holds the latent, and the projections are applied to queries and results. Older files have them in one
+    # matrix whose blocks cannot be transposed, so with those it holds every head's key and value.
+    absorbed: bool
+
+    @classmethod
+    def read(cls, metadata: Metadata, arch: str, hp: Hparams, turned: int) -> Self:
+        key = f"{arch}.attention"
+        widths = [metadata.integer(f"{key}.{part}_length_mla", 0) for part in ("key", "value")]
+        key_width, value_width = widths if all(widths) else (hp.head_dim, hp.value_dim)
+        if key_width <= turned:
+            raise ModelFileError(f"keys are {key_width} wide, which leaves nothing beside the {turned} that RoPE turns")
+        ranks = metadata.integer(f"{key}.q_lora_rank", 0), metadata.count(f"{key}.kv_lora_rank")
+        return cls(hp.n_head, *ranks, turned, key_width - turned, value_width, all(widths))
+
+    def attention(self) -> Attention:
+        scale = (self.turned + self.plain) ** -0.5
+        if self.absorbed:
+            return Attention(self.heads, 1, self.turned + self.rank, self.rank, scale)
+        return Attention(self.heads, self.heads, self.turned + self.plain, self.value_width, scale)
+
+    def weights(self, n_embd: int, hf: str) -> Weights:
+        heads, rank, plain, queries = self.heads, self.rank, self.plain, self.heads * (self.turned + self.plain)
+        weights: Weights = {
+            "attn_kv_a_mqa": Matrix(rank + self.turned, n_embd, hf=f"{hf}.kv_a_proj_with_mqa"),
+            "attn_kv_a_norm": Vector(rank, hf=f"{hf}.kv_a_layernorm"),
+            "attn_output": Matrix(n_embd, heads * self.value_width, hf=f"{hf}.o_proj"),
+        }
+        if self.query_rank:
+            weights["attn_q_a"] = Matrix(self.query_rank, n_embd, hf=f"{hf}.q_a_proj")
+            weights["attn_q_a_norm"] = Vector(self.query_rank, hf=f"{hf}.q_a_layernorm")
+            weights["attn_q_b"] = Matrix(queries, self.query_rank, hf=f"{hf}.q_b_proj")
+        else:
+            weights["attn_q"] = Matrix(queries, n_embd, hf=f"{hf}.q_proj")
+        both, shape = f"{hf}.kv_b_proj", (heads * (plain + self.value_width), rank)
+        if not self.absorbed:
+            return weights | {"attn_kv_b": Matrix(*shape, hf=both)}
+        return weights | {
+            "attn_k_b": Experts(heads, rank, plain, hf=both, hf_shape=shape, from_hf=lambda w: w[:plain].T),
+            "attn_v_b": Experts(heads, self.value_width, rank, hf=both, hf_shape=shape, from_hf=lambda w: w[plain:]),
+        }
+
+    def _queries(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
+        if not self.query_rank:
+            return g.linear(x, w.attn_q)
+        return g.linear(g.norm(g.linear(x, w.attn_q_a), w.attn_q_a_norm), w.attn_q_b)
+
+    def attend(self, g: GraphBuilder, w: Layer, x: Tensor, scaled: Callable[[Tensor], Tensor]) -> Tensor:
+        """`scaled` has the last word on the queries."""
+        tokens, plain = x.shape[0], self.plain
+        q, both = self._queries(g, w, x).reshape(tokens, self.heads, -1), g.linear(x, w.attn_kv_a_mqa)
+        q_plain, q_turned = ops.columns(q, 0, plain), g.rope(ops.columns(q, plain, q.shape[2]))
+        latent = g.norm(ops.columns(both, 0, self.rank), w.attn_kv_a_norm)
+        k_turned = g.rope(ops.columns(both, self.rank, both.shape[1]).reshape(tokens, 1, -1))
+        if self.absorbed:
+            q, v = ops.concat(q_turned, _by_head(g, q_plain, w.attn_k_b)), latent.reshape(tokens, 1, -1)
+            mixed = g.attend(scaled(q), ops.concat(k_turned, v), v)
+            return _by_head(g, mixed.reshape(tokens, self.heads, -1), w.attn_v_b).reshape(tokens, -1)
+        kv = g.linear(latent, w.attn_kv_b).reshape(tokens, self.heads, -1)
+        each = ops.get_rows(k_turned.reshape(tokens, -1), index_constant(np.arange(tokens).repeat(self.heads), tokens))
+        k = ops.concat(each.reshape(tokens, self.heads, -1), ops.columns(kv, 0, plain))
+        return g.attend(scaled(ops.concat(q_turned, q_plain)), k, ops.columns(kv, plain, kv.shape[2]))

@@ -1,0 +1,83 @@
+"""DBRX: a mixture of experts, with layer norms and with queries, keys and values held within a limit."""
+
+from dataclasses import replace
+from typing import Any
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.experts import Routing, mixture, router_weight
+from pyllama.core.layers.rope import rope_keys_from_hf
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Experts, Layer, Matrix, Table, Vector, Weights, transposed
+from pyllama.errors import ModelFileError
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.metadata import Metadata
+
+
+def _section(config: Metadata, key: str) -> Metadata:
+    if not isinstance(section := config.get(key), dict):
+        raise ModelFileError(f"{key} must be an object, but is {section!r:.60}")
+    return Metadata(section)
+
+
+class Dbrx(Architecture):
+    name = "dbrx"
+    hf_classes = ("DbrxForCausalLM",)
+    hf_prefix = "transformer."
+    hf_layers = "blocks"
+    rope_style = "halves"
+    centered_norms = True
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True)
+        self._limit = metadata.number("dbrx.attention.clamp_kqv", 0.0)
+
+    def model_weights(self) -> Weights:
+        hp = self.hparams
+        return {
+            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
+            "output_norm": Vector(hp.n_embd, hf="norm_f"),
+            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head"),
+        }
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp, count, width = self.hparams, self.routing.count, self.routing.width
+        wide = Experts(count, width, hp.n_embd, hf="ffn.experts.mlp", hf_shape=(count * width, hp.n_embd))
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="norm_attn_norm.norm_1"),
+            "attn_qkv": Matrix((hp.n_head + 2 * hp.n_head_kv) * hp.head_dim, hp.n_embd, hf="norm_attn_norm.attn.Wqkv"),
+            "attn_output": Matrix(hp.n_embd, hp.n_embd, hf="norm_attn_norm.attn.out_proj"),
+            "attn_output_norm": Vector(hp.n_embd, hf="norm_attn_norm.norm_2"),
+            "ffn_gate_inp": router_weight(self.routing, hp.n_embd, "ffn.router.layer"),
+            "ffn_gate_exps": replace(wide, hf_suffix=".w1"),
+            "ffn_up_exps": replace(wide, hf_suffix=".v1"),
+            "ffn_down_exps": replace(wide, rows=hp.n_embd, columns=width, hf_suffix=".w2", from_hf=transposed),
+        }
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        q, k, v = (
+            ops.affine(part, 1, low=-self._limit, high=self._limit) if self._limit > 0 else part
+            for part in g.qkv(w, g.norm(x, w.attn_norm))
+        )
+        x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
+        return x + mixture(g, w, g.norm(x, w.attn_output_norm), self.routing, "silu")
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        attention, ffn = _section(config, "attn_config"), _section(config, "ffn_config")
+        require_setting(ffn, "ffn_act_fn", {"name": "silu"}, None)
+        require_setting(ffn, "moe_normalize_expert_weights", 1)
+        return {
+            "block_count": config.count("n_layers"),
+            "context_length": config.count("max_seq_len", 2048),
+            "embedding_length": config.count("d_model"),
+            "feed_forward_length": ffn.count("ffn_hidden_size"),
+            "attention.head_count": config.count("n_heads"),
+            "attention.head_count_kv": attention.count("kv_n_heads", 1),
+            "attention.clamp_kqv": attention.number("clip_qkv") if attention.get("clip_qkv") else 0.0,
+            "attention.layer_norm_epsilon": 1e-5,
+            "expert_count": ffn.count("moe_num_experts", 4),
+            "expert_used_count": ffn.count("moe_top_k", 1),
+            **rope_keys_from_hf(Metadata({"rope_theta": attention.number("rope_theta", 10000.0), **config})),
+        }

@@ -1,0 +1,82 @@
+"""DeepSeek-V2, V3 and R1, and the models built like them: DeepSeek's experts, with latent attention."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.experts import Scoring, feed_forward
+from pyllama.core.layers.latent import LatentAttention
+from pyllama.core.layers.rope import hf_rope_parameters
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Layer, Weights
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.metadata import Metadata
+from pyllama.models.deepseek import DeepSeek
+
+_V3_DEFAULTS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "n_shared_experts": 1}
+
+
+class DeepSeek2(DeepSeek):
+    name = "deepseek2"
+    hf_classes = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        assert self.rope
+        self.latent = LatentAttention.read(metadata, self.name, self.hparams, self.rope.width)
+        self._log_multiplier = metadata.number(f"{self.name}.rope.scaling.yarn_log_multiplier", 0.0)
+        if self._log_multiplier:  # YaRN then scales whole queries, and not the rotated parts
+            self.rope = replace(self.rope, yarn_magnitude=self.rope.yarn_magnitude or 1.0)
+        self._warmth = metadata.number(f"{self.name}.attention.temperature_scale", 0.0)  # Mistral Large 3 has one
+        self._warm_step = metadata.count(f"{self.name}.attention.temperature_length") if self._warmth else 1
+
+    def query_scale(self, position: int) -> float:
+        return 1 + self._warmth * math.log1p(position // self._warm_step)
+
+    def usual_scoring(self) -> Scoring:
+        is_glm = self.hparams.n_layer in (47, 48) and self.hparams.n_vocab == 154880  # GLM-4.7-Flash's first files
+        return "sigmoid" if is_glm else "softmax"
+
+    def attention(self, layer: int) -> Attention:
+        return self.latent.attention()
+
+    def attention_weights(self) -> Weights:
+        return self.latent.weights(self.hparams.n_embd, "self_attn")
+
+    def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        rope = g.layer_rope  # the context may stretch it by another factor
+        factor = 1 / rope.freq_scale if rope and rope.scaling != "none" else 1.0
+        magnitude = 1 + self._log_multiplier * math.log(max(factor, 1.0))
+        return self.latent.attend(g, w, x, lambda q: ops.affine(g.by_position(q) if self._warmth else q, magnitude**2))
+
+    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        routing = self.routing
+        if routing and routing.scoring == "softmax" and not w.tensor("exp_probs_b.bias"):
+            routing = replace(routing, groups=routing.groups._replace(best=1))  # V2 ranks a group by its best expert
+        return feed_forward(g, w, x, routing, "silu")
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "rope_interleave", True)
+        require_setting(config, "attention_bias", False)
+        is_v2 = config.strings("architectures")[0] == cls.hf_classes[0]
+        keys = super().keys_from_hf(config if is_v2 else Metadata({**_V3_DEFAULTS, **config}))
+        rank, turned = config.count("kv_lora_rank", 512), config.count("qk_rope_head_dim", 64)
+        kind, rope = hf_rope_parameters(config)
+        if kind != "default" and (weight := rope.number("mscale_all_dim", 0.0)):
+            keys["rope.scaling.yarn_log_multiplier"] = 0.1 * weight
+            usual = 1 + 0.1 * math.log(max(rope.number("factor"), 1.0))
+            if not math.isclose(magnitude := usual * keys.pop("rope.scaling.attn_factor", 1.0), 1):
+                keys["rope.scaling.yarn_attn_factor"] = magnitude
+        return keys | {
+            "attention.head_count_kv": 1,
+            "attention.q_lora_rank": config.integer("q_lora_rank", 0),
+            "attention.kv_lora_rank": rank,
+            "attention.key_length": rank + turned,
+            "attention.value_length": rank,
+            "attention.key_length_mla": config.count("qk_nope_head_dim", 128) + turned,
+            "attention.value_length_mla": config.count("v_head_dim", 128),
+            "rope.dimension_count": turned,
+        }

@@ -1,0 +1,90 @@
+"""gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped gate."""
+
+from dataclasses import replace
+from typing import Any
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.experts import Routing, mixture, router_weight
+from pyllama.core.layers.rope import Rope
+from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
+from pyllama.core.weights import Experts, Layer, Values, Vector, Weights
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.metadata import Metadata
+
+_SHARPNESS, _LIMIT = 1.702, 7.0
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+
+
+def _clamped_gate(gate: Tensor, up: Tensor) -> Tensor:
+    """`gate * sigmoid(1.702 * gate) * (up + 1)`, where the gate is at most 7, and `up` is within 7."""
+    up = ops.affine(up, 1 / _SHARPNESS, 1 / _SHARPNESS, (1 - _LIMIT) / _SHARPNESS, (1 + _LIMIT) / _SHARPNESS)
+    return ops.activate(ops.affine(gate, _SHARPNESS, high=_LIMIT * _SHARPNESS), "silu", up)
+
+
+def _stack(name: str, shape: tuple[int, int, int], hf: str, own: slice) -> Weights:
+    """A checkpoint has the rows in MXFP4 blocks, or as the columns of floats. Those of gate and up take turns."""
+    (count, rows, columns), hf_rows = shape, shape[1] * own.step
+    floats = Experts(*shape, hf=hf, hf_suffix="", hf_shape=(count, columns, hf_rows), from_hf=lambda w: w.T[own])
+    blocks = replace(floats, hf=f"{hf}_blocks", hf_shape=(count, hf_rows, columns), from_hf=lambda w: w[own])
+    bias = Values((count, rows), hf=hf, hf_suffix="_bias", hf_shape=(count, hf_rows), from_hf=lambda b: b[:, own])
+    return {name: replace(floats, otherwise=blocks), f"{name}.bias": bias}
+
+
+class GptOss(Architecture):
+    name = "gpt-oss"
+    hf_classes = ("GptOssForCausalLM",)
+    rope_style = "halves"
+
+    def __init__(self, metadata: Metadata) -> None:
+        # The model was trained with YaRN's ramp unrounded, which older files do not record.
+        super().__init__(Metadata({f"{self.name}.rope.scaling.yarn_truncate": False, **metadata}))
+        self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True)
+        self._window = metadata.count(f"{self.name}.attention.sliding_window")
+        self._period = metadata.count(f"{self.name}.attention.sliding_window_pattern", 2)
+        self._window_base = metadata.number(f"{self.name}.rope.freq_base_swa", 0.0)
+
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), window=self._window if (layer + 1) % self._period else 0)
+
+    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+        return replace(rope, base=self._window_base) if self._window_base and self.attention(layer).window else rope
+
+    def model_weights(self) -> Weights:
+        return embedding_weights(self.hparams)
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp, count, width = self.hparams, self.routing.count, self.routing.width
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
+            **attention_weights(hp, hf="self_attn"),
+            "attn_sinks": Vector(hp.n_head, hf="self_attn.sinks", hf_suffix=""),
+            "post_attention_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
+            "ffn_gate_inp": replace(router_weight(self.routing, hp.n_embd, "mlp.router"), bias=True),
+            **_stack("ffn_gate_exps", (count, width, hp.n_embd), "mlp.experts.gate_up_proj", slice(0, None, 2)),
+            **_stack("ffn_up_exps", (count, width, hp.n_embd), "mlp.experts.gate_up_proj", slice(1, None, 2)),
+            **_stack("ffn_down_exps", (count, hp.n_embd, width), "mlp.experts.down_proj", slice(0, None, 1)),
+        }
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
+        x = x + g.linear(g.attend(g.rope(q), g.rope(k), v, w.attn_sinks.weight), w.attn_output)
+        return x + mixture(g, w, g.norm(x, w.post_attention_norm), self.routing, _clamped_gate)
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "swiglu_alpha", _SHARPNESS)
+        require_setting(config, "swiglu_limit", _LIMIT)
+        defaults = {"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 150000.0, "rope_scaling": _YARN}
+        keys = standard_keys_from_hf(Metadata({**defaults, **config}))
+        in_turns = ["full_attention" if layer % 2 else "sliding_attention" for layer in range(keys["block_count"])]
+        require_setting(config, "layer_types", in_turns)
+        if keys.get("rope.scaling.type") == "yarn":
+            keys.setdefault("rope.scaling.yarn_truncate", True)
+        return keys | {
+            "attention.sliding_window": config.count("sliding_window", 128),
+            "expert_count": config.count("num_local_experts"),
+            "expert_used_count": config.count("num_experts_per_tok", config.count("experts_per_token", 4)),
+            "expert_feed_forward_length": keys["feed_forward_length"],
+        }

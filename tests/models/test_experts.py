@@ -1,0 +1,112 @@
+"""The older files, published checkpoints and adapters of the models that have experts."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import include_api as api
+from pyllama.convert.peft import PeftAdapter, base_architecture
+from pyllama.ggml import GgmlType, GgufFile, constant
+from tests.support import architectures, engine
+from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
+from tests.support.architectures.experts import with_whole_kv_b
+
+
+def checkpoint(folder, name, more=(), **changes):
+    architectures.write_checkpoint(folder, name, architectures.recorded(name)[0] | dict(more))
+    (folder / "config.json").write_text(json.dumps(CASES[name].config | changes))
+    return folder
+
+
+def assert_recorded_logits(path, name):
+    assert engine.relative_error(engine.logits_of(path, TOKENS, **EXACT)[ROWS], architectures.recorded(name)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["deepseek2-lite", "deepseek2-v3"])
+def test_an_older_deepseek2_file_gives_the_same_logits(tmp_path, name):
+    assert_recorded_logits(with_whole_kv_b(architectures.converted(checkpoint(tmp_path / "m", name))), name)
+
+
+def test_the_latent_cache_does_not_grow_with_the_heads(tmp_path):
+    path = architectures.converted(checkpoint(tmp_path / "m", "deepseek2-lite"))
+    sizes = []
+    for one in (path, with_whole_kv_b(path)):
+        engine.decode_all(ctx := engine.context(engine.load(one), **EXACT), TOKENS)
+        sizes.append(api.llama_state_seq_get_size(ctx, 0))
+    assert sizes[0] / sizes[1] == pytest.approx((16 + 32 + 32) / (4 * (16 + 32 + 16)), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("gpt-oss", ["rope.scaling.yarn_truncate", "attention.sliding_window_pattern", "rope.dimension_count"]),
+        ("qwen3moe", ["expert_feed_forward_length", "expert_weights_norm"]),
+        ("qwen2moe", ["expert_feed_forward_length", "expert_weights_norm"]),
+        ("glm4moe", ["expert_gating_func"]),
+        ("deepseek2-lite", ["expert_gating_func", "attention.q_lora_rank", "expert_weights_norm"]),
+    ],
+)
+def test_keys_that_older_files_lack_have_the_right_defaults(tmp_path, name, keys):
+    path = architectures.converted(checkpoint(tmp_path / "m", name))
+    arch = GgufFile(path).metadata["general.architecture"]
+    assert_recorded_logits(engine.rewrite(path, tmp_path / "old.gguf", {f"{arch}.{key}": None for key in keys}), name)
+
+
+def test_a_prediction_layer_is_left_out_of_a_checkpoint_and_unread_in_a_file(tmp_path):
+    more = {"model.layers.3.eh_proj.weight": [64, 128]}
+    path = architectures.converted(checkpoint(tmp_path / "m", "glm4moe", more, num_nextn_predict_layers=1))
+    keys = {"glm4moe.block_count": 4, "glm4moe.nextn_predict_layers": 1}
+    tensors = {"blk.3.nextn.eh_proj.weight": constant(np.ones((64, 128)))}
+    assert_recorded_logits(engine.rewrite(path, tmp_path / "whole.gguf", keys, tensors), "glm4moe")
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen3moe", "mlp_only_layers", [1]),
+        ("qwen2moe", "decoder_sparse_step", 2),
+        ("gpt-oss", "swiglu_limit", 5.0),
+        ("deepseek2-v3", "rope_interleave", False),
+        ("deepseek2-lite", "topk_method", "random"),
+        ("deepseek2-lite", "scoring_func", "tanh"),
+        ("olmoe", "clip_qkv", 8.0),
+        ("dbrx", "ffn_config", 3),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tmp_path, name, key, value):
+    with pytest.raises(api.LlamaError, match=key):
+        architectures.converted(checkpoint(tmp_path / "m", name, **{key: value}))
+
+
+def adapter(folder, base, modules):
+    """Its file, and the base's tensors with the adapter merged."""
+    rng, merged, factors = np.random.default_rng(0), load_file(base / "model.safetensors"), {}
+    for module in modules:
+        rows, columns = merged[f"{module}.weight"].shape
+        a, b = (rng.standard_normal(shape, np.float32) / 6 for shape in ((4, columns), (rows, 4)))
+        factors |= {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
+        merged[f"{module}.weight"] += 6 / 4 * b @ a
+    folder.mkdir()
+    save_file(factors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 6}))
+    PeftAdapter(folder).convert(base_architecture(base), folder / "lora.gguf", GgmlType.F32, "lora")
+    return folder / "lora.gguf", merged
+
+
+def test_a_lora_on_some_experts_and_the_router_equals_the_merged_model(tmp_path):
+    base = checkpoint(tmp_path / "m", "qwen3moe")
+    parts = ["gate", *(f"experts.{expert}.{part}_proj" for expert in (1, 2, 5) for part in ("gate", "up", "down"))]
+    lora, merged = adapter(tmp_path / "lora", base, [f"model.layers.0.mlp.{part}" for part in parts])
+    ctx = engine.context(model := engine.load(architectures.converted(base)), **EXACT)
+    api.llama_set_adapters_lora(ctx, [api.llama_adapter_lora_init(model, lora)], [1])
+    save_file(merged, base / "model.safetensors")
+    expected = engine.logits_of(architectures.converted(base), TOKENS, **EXACT)
+    assert engine.relative_error(engine.decode_all(ctx, TOKENS), expected) < 1e-4
+    assert engine.relative_error(expected[ROWS], architectures.recorded("qwen3moe")[1]) > 0.1
+
+
+def test_a_lora_on_a_matrix_that_is_split_by_head_is_refused(tmp_path):
+    with pytest.raises(api.UnsupportedError, match="kv_b_proj, which deepseek2 holds as a stack"):
+        adapter(tmp_path / "a", checkpoint(tmp_path / "m", "deepseek2-lite"), ["model.layers.0.self_attn.kv_b_proj"])

@@ -1,0 +1,56 @@
+"""Quantized checkpoints, each with a twin of floats that holds the same values."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from tests.support import architectures
+
+E2M1 = np.array(
+    [0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32
+)  # from the OCP's Microscaling Formats; a fourth bit is the sign
+
+
+def _mxfp4(rng, name, values):
+    if not name.endswith(("gate_up_proj", "down_proj")):
+        return None
+    count, columns, rows = values.shape
+    codes = rng.integers(0, 16, (count, rows, columns // 32, 32), np.uint8)
+    exponents = rng.integers(120, 125, codes.shape[:-1], np.uint8)
+    floats = np.concatenate([E2M1, -E2M1])[codes] * 2 ** (exponents[..., None] - np.float32(127))
+    parts = {f"{name}_blocks": codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scales": exponents}
+    return parts, floats.reshape(count, rows, columns).swapaxes(1, 2)
+
+
+def _fp8(rng, name, values):
+    if "_proj" not in name:
+        return None
+    rows, columns = values.shape
+    codes = (values * 99).astype(ml_dtypes.float8_e4m3fn)
+    scales = rng.uniform(0.005, 0.02, (-(-rows // 20), -(-columns // 24))).astype(np.float32)
+    floats = codes.astype(np.float32) * np.kron(scales, np.ones((20, 24), np.float32))[:rows, :columns]
+    return {name: codes, f"{name}_scale_inv": scales}, floats
+
+
+METHODS = {"mxfp4": ("gpt-oss", _mxfp4, {}), "fp8": ("deepseek2-v3", _fp8, {"weight_block_size": [20, 24]})}
+
+
+def write_twins(folder, method, edit=None):
+    """The folders of the quantized checkpoint, and of the floats."""
+    (case, pack, settings), rng = METHODS[method], np.random.default_rng(0)
+    twin = architectures.write_checkpoint(folder / "floats", case, architectures.recorded(case)[0])
+    packed, floats = {}, {}
+    for name, values in sorted(load_file(twin / "model.safetensors").items()):
+        parts, exact = pack(rng, name, values) or ({name: values}, values)
+        packed, floats[name] = packed | parts, np.ascontiguousarray(exact)
+    if edit:
+        edit(packed)
+    own = shutil.copytree(twin, folder / method)
+    for home, tensors in ((own, packed), (twin, floats)):
+        save_file(tensors, home / "model.safetensors", {"format": "pt"})
+    config = architectures.CASES[case].config | {"quantization_config": {"quant_method": method} | settings}
+    (own / "config.json").write_text(json.dumps(config))
+    return own, twin
