@@ -5,7 +5,7 @@ import pytest
 
 from pyllama.convert.importance import Importance, ImportanceMatrix, read_importance, write_importance
 from pyllama.ggml import GgufFile, constant
-from tests.support import commands, corpus, engine, tiny
+from tests.support import architectures, commands, corpus, engine, tiny
 
 # From llama.cpp build 9222: the total of each weight's sums, and the sum of its column 5.
 FROM_LLAMA_CPP = {
@@ -171,3 +171,16 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, arguments, cause):
 def test_skipping_too_much_is_refused_with_both_counts(usual, tmp_path):
     line = refusal(*usual, "--chunk", 11, "-o", tmp_path / "m.gguf")
     assert "the text has 802 tokens, but two chunks of 64 after the first 11 need 832" in line
+
+
+def test_each_expert_has_its_own_sums_and_count(usual, tmp_path):
+    model = architectures.converted(
+        architectures.write_checkpoint(tmp_path / "m", "qwen2moe", architectures.recorded("qwen2moe")[0])
+    )
+    first = collect(tmp_path / "a.gguf", *usual, "-m", model, "--chunks", 2, "-ctk", "f32", "-ctv", "f32").entries
+    router, up, down = (first[f"blk.1.ffn_{part}.weight"] for part in ("gate_inp", "up_exps", "down_exps"))
+    assert up.counts.tolist() == down.counts.tolist() == [103, 89, 73, 7, 3, 109]  # from llama.cpp
+    assert (up.sums.shape, down.sums.shape) == ((6, 64), (6, 32))
+    np.testing.assert_allclose(up.sums.sum(axis=0), 3 * router.sums[0], 1e-5)  # each token goes to three
+    more = collect(tmp_path / "b.gguf", *usual, "-m", model, "--chunks", 1, "--in-file", tmp_path / "a.gguf")
+    assert more.entries["blk.1.ffn_up_exps.weight"].counts.sum() == 3 * 3 * 64
