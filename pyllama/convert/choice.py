@@ -86,7 +86,8 @@ class _Chooser:
             return Choice(entry, tensor.type)
         wanted = self._wanted(entry)
         type = mixtures.fitted(wanted, tensor.shape[-1])
-        if entry.is_original and tensor.type.block_size > 1 and not options.allow_requantize:
+        is_asked_for = options.allow_requantize or any(pattern.search(entry.name) for pattern, _ in self._patterns)
+        if entry.is_original and tensor.type.block_size > 1 and not is_asked_for:
             return Choice(entry, tensor.type)
         if type == tensor.type:
             return Choice(entry, type, type != wanted)
