@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import SCORINGS, Routing, Scoring, expert_weights, feed_forward, shared_expert_weights
+from pyllama.core.layers.rope import RopeStyle
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -21,7 +22,7 @@ class DeepSeek(Architecture):
     name = "deepseek"
     hf_classes: ClassVar[tuple[str, ...]] = ("DeepseekForCausalLM",)
     hf_ignored = ("rotary_emb.inv_freq",)
-    rope_style = "interleaved"
+    rope_style: ClassVar[RopeStyle] = "interleaved"
     ffn_norm: ClassVar[str] = "ffn_norm"  # its name in a file
 
     def __init__(self, metadata: Metadata) -> None:

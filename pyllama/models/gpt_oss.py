@@ -46,7 +46,8 @@ class GptOss(Architecture):
         self._window_base = metadata.number(f"{self.name}.rope.freq_base_swa", 0.0)
 
     def attention(self, layer: int) -> Attention:
-        return replace(super().attention(layer), window=self._window if (layer + 1) % self._period else 0)
+        hp, window = self.hparams, self._window if (layer + 1) % self._period else 0
+        return Attention(hp.n_head, hp.n_head_kv, hp.head_dim, hp.value_dim, self.attention_scale, window)
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
         return replace(rope, base=self._window_base) if self._window_base and self.attention(layer).window else rope
