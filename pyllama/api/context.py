@@ -14,10 +14,10 @@ from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.host import default_threads
 from pyllama.core.context import Context, ContextOptions, Outcome
-from pyllama.core.layers.rope import Rope
+from pyllama.core.layers.rope import LONG_FACTORS, Rope
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.pooling import Pooling
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml import Backend
 from pyllama.ggml.types import Floats
 
@@ -25,6 +25,7 @@ _ROPE_SCALINGS = {
     c.LLAMA_ROPE_SCALING_TYPE_NONE: "none",
     c.LLAMA_ROPE_SCALING_TYPE_LINEAR: "linear",
     c.LLAMA_ROPE_SCALING_TYPE_YARN: "yarn",
+    c.LLAMA_ROPE_SCALING_TYPE_LONGROPE: "longrope",
 }
 _IS_CAUSAL = {c.LLAMA_ATTENTION_TYPE_CAUSAL: True, c.LLAMA_ATTENTION_TYPE_NON_CAUSAL: False}
 _ONLY_VALUES: dict[str, Any] = {
@@ -95,6 +96,8 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     # An encoder keeps nothing, so n_ctx does not bound its batches.
     n_batch = min(int(params.n_batch), n_ctx) if loaded.architecture.generates else int(params.n_batch)
     n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)
+    if params.rope_scaling_type == c.LLAMA_ROPE_SCALING_TYPE_LONGROPE and LONG_FACTORS not in loaded.tensors:
+        raise UnsupportedError(f"rope_scaling_type cannot be LongRoPE: this model has no {LONG_FACTORS}")
     rope, types = _rope(loaded.architecture.rope, params), CacheTypes.from_numbers(params.type_k, params.type_v)
     pooling = Pooling(params.pooling_type) if params.pooling_type >= 0 else loaded.architecture.pooling
     n_seq_max, n_rs_seq = int(params.n_seq_max) or 1, int(params.n_rs_seq)

@@ -1,5 +1,6 @@
 """Embeddings, ranks and hidden states of whole inputs. None of them reads or changes the context's memory."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
@@ -11,6 +12,7 @@ from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Context
 from pyllama.core.pooling import Pooling
 from pyllama.core.tokenizer import Vocab
+from pyllama.core.tokenizer.vocab import Fragment, as_text
 from pyllama.errors import ArgumentError, CancelledError
 from pyllama.ggml.types import Floats
 
@@ -34,13 +36,29 @@ def rerank(ctx: llama_context, query: str, documents: Sequence[str]) -> list[flo
 
 
 def joined_tokens(vocab: Vocab, texts: Sequence[str | bytes], parse_special: bool = False) -> list[int]:
-    """Texts as one input of a classifier: `[CLS] a [SEP] b [SEP]` for WordPiece, and else `<s> a </s> </s> b </s>`."""
+    """Texts as one input of a classifier: `[CLS] a [SEP] b [SEP]` for WordPiece, and else `<s> a </s> </s> b </s>`.
+
+    A model that has a prompt for ranking gets a query and a document in that.
+    """
+    if vocab.ranking_prompt and len(texts) == 2:
+        return _prompted(vocab, {"{query}": as_text(texts[0]), "{document}": as_text(texts[1])}, parse_special)
     tokens, *others = (vocab.tokenize(text, True, parse_special) for text in texts)
     separator = vocab.roles.tokens["sep"]
     between = [separator] if separator >= 0 and vocab.kind != "bert" else []
     for other in others:
         tokens += between + other[len(vocab.opening) :]
     return tokens
+
+
+def _prompted(vocab: Vocab, texts: dict[str, str], parse_special: bool) -> list[int]:
+    fragments: list[Fragment] = []
+    for part in re.split(r"(\{query\}|\{document\})", vocab.ranking_prompt):
+        for fragment in vocab.split_special(texts.get(part, part), parse_special or part not in texts):
+            if isinstance(fragment, str) and fragments and isinstance(last := fragments[-1], str):
+                fragments[-1] = last + fragment  # so that a word takes the prompt's space before it
+            else:
+                fragments.append(fragment)
+    return vocab.encode_fragments(fragments)
 
 
 def hidden_states(ctx: llama_context, tokens: Sequence[int], layers: Sequence[int]) -> list[Floats]:

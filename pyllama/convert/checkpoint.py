@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -38,15 +38,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_config(path: Path) -> Metadata:
-    """A null counts as a missing key. Of a model with several parts, this is the language model's."""
+def read_config(path: Path, defaults: Mapping[str, Any] | None = None) -> Metadata:
+    """A null removes a key, and its default. Of a model with several parts, this is the language model's."""
     if not path.is_file():
         if path.with_name("adapter_config.json").is_file():
             raise ModelFileError(f"{path.parent} is an adapter, not a model; convert it with llama-convert, for --lora")
         raise ModelFileError(f"{path.parent} is not a Hugging Face model folder: it has no {path.name}")
     outer = read_json(path)
     inner = outer["text_config"] if isinstance(outer.get("text_config"), dict) else {}
-    whole = outer | inner | {key: outer[key] for key in ("architectures", "tie_word_embeddings") if key in outer}
+    whole = dict(defaults or {}) | outer | inner
+    whole |= {key: outer[key] for key in ("architectures", "tie_word_embeddings") if key in outer}
     return Metadata({key: value for key, value in whole.items() if value is not None})
 
 
@@ -105,8 +106,8 @@ class Safetensors:
 
 
 class Checkpoint(Safetensors):
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.config = folder, read_config(folder / "config.json")
+    def __init__(self, folder: Path, defaults: Mapping[str, Any] | None = None) -> None:
+        self.folder, self.config = folder, read_config(folder / "config.json", defaults)
         packing = self.config.get("quantization_config", {"quant_method": "none"})
         self._packing = Metadata(packing if isinstance(packing, dict) else {})
         if (method := self._packing.get("quant_method")) not in ("none", "mxfp4", "fp8"):

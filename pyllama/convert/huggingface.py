@@ -45,7 +45,8 @@ def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:
 
 
 def checkpoint_source(folder: Path, name: str) -> Source:
-    checkpoint, kind = Checkpoint(folder), folder_architecture(folder)
+    kind = folder_architecture(folder)
+    checkpoint = Checkpoint(folder, kind.hf_defaults)
     keys: dict[str, Any] = {"general.architecture": kind.name, "general.type": "model", "general.name": name}
     keys |= architecture_keys(folder, checkpoint.config)
     if pooling := read_pooling(folder):

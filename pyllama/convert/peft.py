@@ -14,7 +14,7 @@ from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
 from pyllama.convert import mixtures
 from pyllama.convert.checkpoint import Safetensors, read_config
-from pyllama.convert.huggingface import architecture_keys
+from pyllama.convert.huggingface import architecture_keys, folder_architecture
 from pyllama.convert.output import write_files
 from pyllama.convert.tensors import declared_names
 from pyllama.core.adapter_files import INVOCATION_KEY
@@ -54,7 +54,7 @@ def base_architecture(base: Path) -> Architecture:
     if not base.is_dir():
         metadata = GgufFile(base).metadata
     else:
-        config = read_config(base / "config.json")
+        config = read_config(base / "config.json", folder_architecture(base).hf_defaults)
         blanks = [""] * config.count("vocab_size")
         metadata = Metadata(architecture_keys(base, config) | {"tokenizer.ggml.tokens": blanks})
     return find_architecture(metadata.string("general.architecture"))(metadata)

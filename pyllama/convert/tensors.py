@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from pyllama.convert.checkpoint import Checkpoint
+from pyllama.convert.sentence_transformers import read_pooling
 from pyllama.core.architecture import Architecture
 from pyllama.core.weights import EXPERT, FromHf, Origin, Slot, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -75,9 +76,10 @@ def declared_names(slot: Slot, origin: Origin) -> list[str]:
 def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]:
     """Refuses a checkpoint that lacks a tensor, or has one that is of no use."""
     present = {known: name for name in checkpoint.shapes if (known := architecture.declared_name(name))}
+    needs_head = architecture.generates and not read_pooling(checkpoint.folder)  # models for embeddings have none
     if checkpoint.config.get("tie_word_embeddings"):
         present.pop("lm_head.weight", None)
-    elif architecture.generates and "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in present:
+    elif needs_head and "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in present:
         raise ModelFileError(f"{checkpoint.folder} does not tie its embeddings, but has no lm_head.weight")
     computed, unused = architecture.tensors_from_hf(checkpoint.config), set(present.values())
     first_rows, tensors = architecture.unused_hf_rows(checkpoint.config), []
@@ -104,6 +106,8 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> li
             tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
         elif slot.origins and (slot.required or (slot.name == "cls.output.weight" and architecture.labels)):
             raise lacks(slot.origins[0].name.replace(EXPERT, "0"))
+    if homeless := computed.keys() - {tensor.name for tensor in tensors}:
+        raise UnsupportedError(f"config.json calls for {min(homeless)}, which {architecture.name} does not support")
     if unused:
         raise UnsupportedError(
             f"{architecture.name} has no use for {len(unused)} of the tensors, such as {min(unused)}"

@@ -32,12 +32,19 @@ def read_model(files: TokenizerFiles) -> TokenizerModel:
         keys = {"model": "gpt2", **pre_tokenizer_keys(files), "merges": merges}
         return TokenizerModel(_unscored_entries(files), keys)
     if (files.folder / "tokenizer.model").is_file():
-        entries = SentencePieceModel.parse((files.folder / "tokenizer.model").read_bytes()).entries
+        model = SentencePieceModel.parse((files.folder / "tokenizer.model").read_bytes())
         # User-defined pieces are merged like any other, as llama.cpp's converter has it.
-        plain = [(text, score, Attr.NORMAL if attr == Attr.USER_DEFINED else attr) for text, score, attr in entries]
-        return TokenizerModel(dict(enumerate(plain)), _llama_keys(files))
+        plain = [
+            (text, score, Attr.NORMAL if attr == Attr.USER_DEFINED else attr) for text, score, attr in model.entries
+        ]
+        return TokenizerModel(dict(enumerate(plain)), _llama_keys(files, model.space_prefix))
     if files.model.get("byte_fallback"):
-        return TokenizerModel(_byte_fallback_entries(files), _llama_keys(files))
+        steps = files.steps("normalizer", "pre_tokenizer")
+        keys = _llama_keys(files, not steps or any(step["type"] in ("Prepend", "Metaspace") for step in steps))
+        if keys.get("add_space_prefix") is False and files.role_text("bos") == "<bos>":  # Gemma's keeps its merges
+            merges = [" ".join(pair) for pair in files.merges()]
+            keys = {"model": "gemma4", "merges": merges, "add_space_prefix": False}
+        return TokenizerModel(_byte_fallback_entries(files), keys)
     raise UnsupportedError(
         f"{files.folder} has no byte-level BPE tokenizer.json, and no SentencePiece or WordPiece vocabulary"
     )
@@ -111,9 +118,9 @@ def _unigram(files: TokenizerFiles) -> TokenizerModel:
     return TokenizerModel(entries, keys | ({} if unknown is None else {"unknown_token_id": unknown}))
 
 
-def _llama_keys(files: TokenizerFiles) -> Json:
+def _llama_keys(files: TokenizerFiles, space_prefix: bool) -> Json:
     keys: Json = {"model": "llama", "pre": "default"}
-    if any(step.get("prepend_scheme") == "never" for step in files.steps("pre_tokenizer")):
+    if not space_prefix or any(step.get("prepend_scheme") == "never" for step in files.steps("pre_tokenizer")):
         keys["add_space_prefix"] = False
     if isinstance(files.settings.get("add_prefix_space"), bool):
         keys["add_space_prefix"] = files.settings["add_prefix_space"]

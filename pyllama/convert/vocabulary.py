@@ -11,7 +11,7 @@ from pyllama.convert.checkpoint import Checkpoint, read_json
 from pyllama.convert.sentencepiece_model import Entry
 from pyllama.convert.tokenizer_files import Json, TokenizerFiles
 from pyllama.convert.tokenizer_models import read_model, wordpiece_spelling
-from pyllama.core.tokenizer.encoder import KEY
+from pyllama.core.tokenizer.encoder import KEY, SPACE
 from pyllama.core.tokenizer.special import KNOWN_ENDINGS, TOKEN_TYPES, Attr
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.files import read_text
@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 _ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
 _STAND_INS = {"bos": "cls", "eos": "sep"}
 _LOOKS_LIKE_CONTROL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
+_SHOWN = re.compile(
+    r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>'
+)  # in replies
 _ADDED_SCORE = -1000.0
 
 
@@ -42,6 +45,9 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
     keys |= _strip_keys(files, len(texts))
     if keys["model"] in ("llama", "t5"):
         keys["scores"] = np.array(scores, np.float32)
+    if keys["model"] in ("llama", "gemma4"):  # these tokens are looked for in the text as it is, and shown as they are
+        pairs = zip(texts, types, strict=True)
+        keys["tokens"] = [text.replace(SPACE, " ") if attr == Attr.USER_DEFINED else text for text, attr in pairs]
     if keys["model"] == "bert":
         keys["tokens"] = [wordpiece_spelling(text, attr, files) for text, attr in zip(texts, types, strict=True)]
     return {f"{KEY}.{key}": value for key, value in keys.items()} | _template_keys(files.folder, files.settings)
@@ -55,7 +61,7 @@ def _all_entries(own: dict[int, Entry], files: TokenizerFiles, checkpoint: Check
         if token >= size:
             log.warning("the added token %r has id %d, for which the model has no row, so it is left out", text, token)
         elif token not in entries or entries[token][2] not in (Attr.UNKNOWN, Attr.CONTROL):
-            is_control = added.get("special") or _LOOKS_LIKE_CONTROL.fullmatch(text)
+            is_control = (added.get("special") or _LOOKS_LIKE_CONTROL.fullmatch(text)) and not _SHOWN.fullmatch(text)
             entries[token] = (text, _ADDED_SCORE, Attr.CONTROL if is_control else Attr.USER_DEFINED)
     if max(entries) >= size:
         raise ModelFileError(f"the tokenizer has ids up to {max(entries)}, but config.json's vocab_size is {size}")

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.attention import Attention
-from pyllama.core.layers.rope import Rope, RopeStyle
+from pyllama.core.layers.rope import Rope, RopeStyle, rope_tensors_from_hf
 from pyllama.core.pooling import Pooling
 from pyllama.core.weights import Layer, Slot, Weights
 from pyllama.errors import UnsupportedError
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from pyllama.core.builder import GraphBuilder, RowBuilder
 
 ANY_POSITION = 2**31 - 1  # the limit, unless a table holds the positions
+# The parts of a checkpoint that also sees or hears.
+_LANGUAGE_PART = re.compile(r"^(model\.)?language_model\.")
+_OTHER_SENSES = re.compile(r"(model\.)?(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_projector)")
 
 
 class Architecture(ABC):
@@ -31,7 +35,8 @@ class Architecture(ABC):
     hf_prefix: ClassVar[str] = "model."  # of the body's tensors; a checkpoint of the bare body has none
     hf_layers: ClassVar[str] = "layers"
     hf_ignored: ClassVar[tuple[str, ...]] = ()  # endings of tensor names that hold no weights
-    rope_style: ClassVar[RopeStyle | None] = None
+    hf_defaults: ClassVar[Mapping[str, Any]] = {}  # for the keys that a config.json leaves out
+    rope_style: RopeStyle | None = None
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
     generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
@@ -98,7 +103,7 @@ class Architecture(ABC):
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
         """How a layer turns its queries and keys. `rope` is the model's, with any settings of the context."""
-        return rope
+        return rope.with_long_factors(n_ctx) if self.rope and self.rope.scaling == "longrope" else rope
 
     def query_scale(self, position: int) -> float:
         """What `GraphBuilder.by_position` multiplies by."""
@@ -121,7 +126,7 @@ class Architecture(ABC):
 
     def tensors_from_hf(self, config: Metadata) -> dict[str, Floats]:
         """Tensors that are computed from a config.json, and not found in the checkpoint."""
-        return {}
+        return rope_tensors_from_hf(config, self.rope) if self.rope else {}
 
     def unused_hf_rows(self, config: Metadata) -> dict[str, int]:
         """The tensors that have more rows in the checkpoint, and how many of the first are left out."""
@@ -129,7 +134,9 @@ class Architecture(ABC):
 
     def declared_name(self, hf_name: str) -> str | None:
         """A checkpoint's tensor, under the name that the declarations have for it. None if it is not needed."""
-        return None if hf_name.endswith(self.hf_ignored) else hf_name.removeprefix(self.hf_prefix)
+        if hf_name.endswith(self.hf_ignored) or _OTHER_SENSES.match(hf_name):
+            return None
+        return _LANGUAGE_PART.sub(r"\1", hf_name).removeprefix(self.hf_prefix)
 
     def slots(self) -> Iterator[Slot]:
         """Every tensor that a file of this model may have. Hugging Face names lack `hf_prefix`."""
@@ -164,7 +171,7 @@ class Architecture(ABC):
         return g.linear(x, w.get("output") or w.token_embd)
 
     def classify(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
-        """The score of each class, from the final states of first tokens."""
+        """The score of each class, from the final state of each text's first token or, if it `generates`, its last."""
         return g.linear(x, getattr(w, "cls.output"))
 
     def cannot_generate(self) -> UnsupportedError:

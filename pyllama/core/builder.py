@@ -135,6 +135,7 @@ class GraphBuilder(RowBuilder):
         super().__init__(setup)
         self.inputs = Inputs(shape, setup.model, cache)
         self._cache, self._ropes, self._shape = cache, setup.ropes, shape
+        self.takes_embeddings = shape.takes_embeddings
         self.layer = 0  # the one that `layers` last yielded
         self._cached: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, with the batch's
         self._rope_tables: dict[Rope, Tensor] = {}
@@ -155,7 +156,7 @@ class GraphBuilder(RowBuilder):
 
     def tokens(self, table: Parameter) -> Tensor:
         """The batch's rows of the table, or the embeddings that it has in their place."""
-        return self.inputs.embeddings if self._shape.takes_embeddings else self.lookup(table, self.inputs.tokens)
+        return self.inputs.embeddings if self.takes_embeddings else self.lookup(table, self.inputs.tokens)
 
     def layers(self) -> Iterator[Layer]:
         """Each layer's weights. The other methods act for the layer last yielded."""

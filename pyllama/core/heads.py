@@ -37,7 +37,12 @@ class Heads:
     def __init__(self, setup: Setup, backends: Backends) -> None:
         self._model = model = setup.model
         self.logits = Head("logits", model.architecture.head, setup, backends)
-        self.scores = Head("scores", model.architecture.classify, setup, backends)
+        self._scores = Head("scores", model.architecture.classify, setup, backends)
+
+    def scores(self, states: Floats) -> Floats:
+        """Of one text. In a decoder, only the last token has seen all of it."""
+        scores: Floats = self._scores(states[-1:] if self._model.architecture.generates else states[:1])[0]
+        return scores
 
     def require_classifier(self) -> None:
         if not self._model.classifies:

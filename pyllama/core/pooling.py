@@ -27,7 +27,7 @@ class Pooling(IntEnum):
             case Pooling.LAST:
                 pooled = states[-1]
             case Pooling.RANK:
-                pooled = classify(states[:1])[0]
+                pooled = classify(states)
             case Pooling.NONE:
                 pooled = states
         return np.array(pooled, np.float32)

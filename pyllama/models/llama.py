@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, expert_weights, mixture
-from pyllama.core.layers.rope import llama3_divisors
+from pyllama.core.layers.rope import DIVISORS, LONG_FACTORS, SHORT_FACTORS, divisor_weights
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -17,7 +17,6 @@ from pyllama.core.layers.standard import (
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.types import Floats
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +25,7 @@ class Llama(Architecture):
     name = "llama"
     hf_classes: ClassVar[tuple[str, ...]] = (
         "LlamaForCausalLM",
+        "LlamaModel",
         "LLaMAForCausalLM",
         "MistralForCausalLM",
         "MixtralForCausalLM",
@@ -39,8 +39,8 @@ class Llama(Architecture):
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True) if has_experts else None
 
     def model_weights(self) -> Weights:
-        assert self.rope
-        return embedding_weights(self.hparams) | {"rope_freqs": Vector(self.rope.width // 2, optional=True)}
+        names = (LONG_FACTORS, SHORT_FACTORS) if self.rope and self.rope.scaling == "longrope" else (DIVISORS,)
+        return embedding_weights(self.hparams) | divisor_weights(self.rope, *names)
 
     def layer_weights(self, layer: int) -> Weights:
         hp, moe = self.hparams, "block_sparse_moe"
@@ -57,21 +57,20 @@ class Llama(Architecture):
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
         x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
-        y = g.norm(x, w.ffn_norm)
-        return x + (mixture(g, w, y, self.routing, "silu") if self.routing else g.gated_ffn(w, y, act="silu"))
+        return x + self.ffn(g, w, g.norm(x, w.ffn_norm))
+
+    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return mixture(g, w, x, self.routing, "silu") if self.routing else g.gated_ffn(w, x, act="silu")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "hidden_act", "silu", "swish")
         keys = standard_keys_from_hf(config)
         if 0 < (window := config.integer("sliding_window", 0)) < keys["context_length"]:
-            log.warning("llama has no sliding window, so results differ from the original's past %d tokens", window)
+            log.warning(
+                "%s has no sliding window, so results differ from the original's past %d tokens", cls.name, window
+            )
         if "num_local_experts" in config:
             keys["expert_count"] = config.count("num_local_experts")
             keys["expert_used_count"] = config.count("num_experts_per_tok", 2)
         return keys
-
-    def tensors_from_hf(self, config: Metadata) -> dict[str, Floats]:
-        assert self.rope
-        divisors = llama3_divisors(config, self.rope)
-        return {} if divisors is None else {"rope_freqs.weight": divisors}

@@ -1,42 +1,25 @@
-"""Qwen3: the Llama block, with an RMS norm on each query and key head."""
+"""Qwen3: Qwen2 with an RMS norm on each query and key head. Its rerankers have a head for "yes" and "no"."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from pyllama.core.architecture import Architecture
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-    require_setting,
-    standard_keys_from_hf,
-)
-from pyllama.core.weights import Layer, Vector, Weights
-from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.core.builder import GraphBuilder, RowBuilder
+from pyllama.core.weights import Layer, Matrix, Vector, Weights
+from pyllama.ggml import Tensor, expert_ops
+from pyllama.models.qwen2 import Qwen2
 
 
-class Qwen3(Architecture):
+class Qwen3(Qwen2):
     name = "qwen3"
     hf_classes: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM", "Qwen3Model")
-    rope_style = "halves"
 
     def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams)
+        return super().model_weights() | {"cls.output": Matrix(self.n_cls_out, self.hparams.n_embd, optional=True)}
 
     def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **attention_weights(hp, hf="self_attn"),
-            "attn_q_norm": Vector(hp.head_dim, hf="self_attn.q_norm"),
-            "attn_k_norm": Vector(hp.head_dim, hf="self_attn.k_norm"),
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **self.ffn_weights(layer),
+        return super().layer_weights(layer) | {
+            "attn_q_norm": Vector(self.hparams.head_dim, hf="self_attn.q_norm"),
+            "attn_k_norm": Vector(self.hparams.head_dim, hf="self_attn.k_norm"),
         }
-
-    def ffn_weights(self, layer: int) -> Weights:
-        return gated_ffn_weights(self.hparams, hf="mlp")
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
@@ -44,11 +27,5 @@ class Qwen3(Architecture):
         x = x + g.linear(g.attend(q, k, v), w.attn_output)
         return x + self.ffn(g, w, g.norm(x, w.ffn_norm))
 
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return g.gated_ffn(w, x, act="silu")
-
-    @classmethod
-    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        require_setting(config, "hidden_act", "silu")
-        require_setting(config, "use_sliding_window", False)
-        return standard_keys_from_hf(config)
+    def classify(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
+        return expert_ops.softmax(super().classify(g, w, x))

@@ -16,11 +16,13 @@ import torch
 def convert(folder, target, options):
     config = conversion.ModelBase.load_hparams(Path(folder), False)
     known = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
-    known.set_vocab = lambda self: self._set_vocab_none()
     if gguf.MODEL_TENSOR.FFN_GATE_UP_EXP not in gguf.MODEL_TENSORS[known.model_arch]:
         options.pop("fuse_gate_up_exps", None)
     with torch.inference_mode():
-        known(Path(folder), gguf.LlamaFileType.ALL_F32, Path(target), **options).write()
+        model = known(Path(folder), gguf.LlamaFileType.ALL_F32, Path(target), **options)
+        writer = getattr(model, "impl", model)  # some classes only choose another
+        writer.set_vocab = writer._set_vocab_none
+        model.write()
 
 
 answers, sys.stdout = sys.stdout, sys.stderr

@@ -65,3 +65,30 @@ def test_composing_a_pile_of_accents_ends(tmp_path):
     vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, {"tokenizer.json": hf_tokenizers.BPE["qwen2"]()}))
     text = vocab.detokenize(vocab.tokenize("e" + "\u0301\u0316" * 20_000, False, False), False, False).decode()
     assert (text[0], len(text)) == ("é", 40_000)
+
+
+def test_gemmas_sentencepiece_model_has_no_space_prefix_and_tokens_for_runs_of_spaces(tmp_path):
+    proto, symbols = io.BytesIO(), ["▁▁", "▁▁▁"]
+    options = {"model_type": "bpe", "vocab_size": 300, "byte_fallback": True, "user_defined_symbols": symbols}
+    options |= {"add_dummy_prefix": False, "remove_extra_whitespaces": False, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter([probes.PROSE]), model_writer=proto, **options)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+    added = {"added_tokens_decoder": {theirs.piece_to_id(text): {"content": text} for text in symbols}}
+    files = {"tokenizer.model": proto.getvalue(), "tokenizer_config.json": added}
+    vocab, text = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, files, 300)), "the   one  and the other"
+    assert vocab.tokenize(text, False, False) == theirs.encode(text)
+    assert vocab.detokenize(theirs.encode(text), False, False).decode() == text
+
+
+def test_gemma_4s_tokenizer_keeps_its_merges_and_shows_the_marks_of_tool_calls(tmp_path):
+    texts = ["<bos>", "<|tool_call>", '<|"|>', "▁", "a", "b", "▁a", "ab"]
+    content = {
+        "added_tokens": [{"id": at, "content": texts[at], "special": True} for at in range(3)],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": {text: at for at, text in enumerate(texts)}}
+        | {"merges": [["▁", "a"], ["a", "b"]]},
+    }
+    files = {"tokenizer.json": content, "tokenizer_config.json": {"bos_token": "<bos>"}}
+    vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, files))
+    assert (vocab.kind, vocab.tokenize("ab ab", True, False)) == ("gemma4", [0, 7, 6, 5])
+    assert vocab.detokenize([0, 1, 2], False, False) == b'<|tool_call><|"|>'

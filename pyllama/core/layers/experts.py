@@ -152,7 +152,8 @@ def chosen_experts(
     else:
         parts = [g.stacked_linear(rows, one, experts) for one in (w.get("ffn_gate_exps"), w.ffn_up_exps) if one]
     hidden = gate(*parts) if callable(gate) else ops.activate(parts[0], gate, *parts[1:])
-    return g.stacked_linear(hidden, w.ffn_down_exps, experts), places
+    y, scales = g.stacked_linear(hidden, w.ffn_down_exps, experts), w.tensor("ffn_down_exps.scale")
+    return y * ops.get_rows(scales.reshape(-1, 1), experts) if scales else y, places
 
 
 def mixture(

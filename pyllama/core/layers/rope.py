@@ -2,19 +2,26 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.core.hparams import Hparams
+from pyllama.core.weights import Vector, Weights
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 RopeStyle = Literal["interleaved", "halves"]
+
+DIVISORS = "rope_freqs.weight"
+# LongRoPE's, for contexts up to the original length and for longer ones.
+SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
+_STANDSTILL = 1e30  # the divisor of a pair that does not turn
+_ALSO_AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
 
 
 def _yarn_magnitude(factor: float, weight: float = 1.0) -> float:
@@ -25,7 +32,7 @@ def _yarn_magnitude(factor: float, weight: float = 1.0) -> float:
 class Rope:
     width: int
     base: float
-    scaling: str  # none, linear or yarn
+    scaling: str  # none, linear, yarn or longrope
     freq_scale: float  # the inverse of the factor by which the context grows
     original_context: int
     ext_factor: float  # how far YaRN's fast frequencies stay unscaled; negative means 1 for yarn, and else 0
@@ -34,10 +41,11 @@ class Rope:
     truncate: bool
     attn_factor: float  # multiplies the magnitude
     yarn_magnitude: float  # stands in for the one that YaRN derives, unless it is 0
-    divisors: str | None = "rope_freqs.weight"  # a tensor that the frequencies are divided by, if the model has it
+    divisors: str | None = DIVISORS  # a tensor that the frequencies are divided by, if the model has it
+    yarn_damping: float = 0.0  # YaRN's magnitude is divided by the one that this weight gives
 
     def __post_init__(self) -> None:
-        if self.scaling not in ("none", "linear", "yarn"):
+        if self.scaling not in ("none", "linear", "yarn", "longrope"):
             raise UnsupportedError(f"RoPE scaling of type {self.scaling!r} is not supported")
         for name, floor in (
             ("base", 1),
@@ -70,6 +78,10 @@ class Rope:
             yarn_magnitude=metadata.number(f"{key}.yarn_attn_factor", 0.0),
         )
 
+    def with_long_factors(self, n_ctx: int) -> Self:
+        """LongRoPE's are chosen once, by the size of the context, so that cached keys stay valid."""
+        return replace(self, divisors=LONG_FACTORS if n_ctx > self.original_context else SHORT_FACTORS)
+
     @property
     def _yarn_mix(self) -> float:
         return self.ext_factor if self.ext_factor >= 0 else float(self.scaling == "yarn")
@@ -101,7 +113,14 @@ class Rope:
         return self.frequencies() / (divisors.numpy() if divisors else 1)
 
     def magnitude(self) -> float:
-        return self.attn_factor * ((self.yarn_magnitude or _yarn_magnitude(1 / self._scale)) if self._yarn_mix else 1)
+        derived = _yarn_magnitude(1 / self._scale) / _yarn_magnitude(1 / self._scale, self.yarn_damping)
+        return self.attn_factor * ((self.yarn_magnitude or derived) if self._yarn_mix else 1)
+
+
+def divisor_weights(rope: Rope | None, *names: str) -> Weights:
+    """Declares the tensors of those whole names, each as optional."""
+    assert rope
+    return {name.removesuffix(".weight"): Vector(rope.width // 2, optional=True) for name in names}
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,21 +149,47 @@ class KeyRotation:
         return turn
 
 
-def hf_rope_parameters(config: Metadata) -> tuple[str, Metadata]:
-    """transformers 5 keeps everything in rope_parameters. Before it there were rope_theta and rope_scaling."""
+def hf_rope_parameters(config: Metadata, layer_type: str = "full_attention") -> tuple[str, Metadata]:
+    """The kind of RoPE, and its settings.
+
+    transformers 5 keeps them in rope_parameters, perhaps by type of layer. Before it there was rope_scaling, and some
+    were at the top.
+    """
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    given = given.get(layer_type) or given if isinstance(given, dict) else given
     if not isinstance(given, dict):
         raise ModelFileError(f"the RoPE parameters must be an object, but are {given!r}")
-    outer = {"rope_theta": config.number("rope_theta", 10000.0)}
+    outer = {"rope_theta": 10000.0} | {key: config[key] for key in _ALSO_AT_THE_TOP if key in config}
     parameters = Metadata(outer | {key: value for key, value in given.items() if value is not None})
+    if "long_factor" in parameters:  # Phi-3 has also called it su, and yarn
+        return "longrope", parameters
     return parameters.string("rope_type", parameters.string("type", "default")), parameters
 
 
-def rope_keys_from_hf(config: Metadata) -> dict[str, Any]:
+def rotated_width(config: Metadata, head_dim: int) -> int:
+    """For the models that obey partial_rotary_factor."""
+    return int(head_dim * hf_rope_parameters(config)[1].number("partial_rotary_factor", 1.0))
+
+
+def _longrope_keys(config: Metadata, given: Metadata) -> dict[str, Any]:
+    longest, key = config.count("max_position_embeddings"), "original_max_position_embeddings"
+    original = config.count(key, given.count(key, longest))
+    growth = math.log(max(given.number("factor", longest / original), 1.0)) / math.log(max(original, 2))
+    return {
+        "rope.scaling.type": "longrope",
+        "rope.scaling.original_context_length": original,
+        "rope.scaling.attn_factor": given.number("attention_factor", math.sqrt(1 + growth)),
+    }
+
+
+def rope_keys_from_hf(config: Metadata, damping: float = 0.0) -> dict[str, Any]:
+    """`damping` is the `Rope.yarn_damping` that the model will have."""
     kind, given = hf_rope_parameters(config)
     keys: dict[str, Any] = {"rope.freq_base": given.number("rope_theta")}
-    if kind in ("default", "llama3"):  # the second is stored as a tensor
+    if kind in ("default", "llama3", "proportional"):  # the last two are stored as a tensor
         return keys
+    if kind == "longrope":
+        return keys | _longrope_keys(config, given)
     if kind not in ("linear", "yarn"):
         raise UnsupportedError(f"RoPE scaling of type {kind!r} is not supported")
     factor = given.number("factor")
@@ -155,7 +200,8 @@ def rope_keys_from_hf(config: Metadata) -> dict[str, Any]:
         scaling |= {f"yarn_{key}": given.number(key) for key in ("beta_fast", "beta_slow") if key in given}
         if "truncate" in given:
             scaling["yarn_truncate"] = given.flag("truncate")
-        magnitude = usual = _yarn_magnitude(factor)
+        magnitude = _yarn_magnitude(factor)
+        usual = magnitude / _yarn_magnitude(factor, damping)
         if given.get("mscale") and given.get("mscale_all_dim"):
             above, below = (_yarn_magnitude(factor, given.number(key)) for key in ("mscale", "mscale_all_dim"))
             magnitude = above / below
@@ -164,14 +210,39 @@ def rope_keys_from_hf(config: Metadata) -> dict[str, Any]:
     return keys | {f"rope.scaling.{key}": value for key, value in scaling.items()}
 
 
-def llama3_divisors(config: Metadata, rope: Rope) -> Floats | None:
+def _llama3_divisors(given: Metadata, rope: Rope) -> NDArray[np.float64]:
     """Llama 3 divides slow frequencies by `factor`, keeps fast ones, and blends those between."""
-    kind, given = hf_rope_parameters(config)
-    if kind != "llama3":
-        return None
     low, high = given.number("low_freq_factor", 1.0), given.number("high_freq_factor", 4.0)
     turns = given.count("original_max_position_embeddings", 8192) * rope.unscaled_frequencies() / math.tau
-    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
-    if (factor := given.number("factor", 8.0)) <= 0:
+    kept: NDArray[np.float64] = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return 1 / (kept + (1 - kept) / _factor(given, 8.0))
+
+
+def _proportional_divisors(given: Metadata, rope: Rope) -> NDArray[np.float64]:
+    """Only the first pairs turn, but with the frequencies that they have in the whole head."""
+    turning = int(given.number("partial_rotary_factor", 1.0) * rope.width / 2)
+    return np.where(np.arange(rope.width // 2) < turning, _factor(given, 1.0), _STANDSTILL)
+
+
+def _factor(given: Metadata, default: float) -> float:
+    if (factor := given.number("factor", default)) <= 0:
         raise ModelFileError(f"the RoPE scaling factor must be above 0, but is {factor}")
-    return (1 / (kept + (1 - kept) / factor)).astype(np.float32)
+    return factor
+
+
+def _listed_divisors(given: Metadata, key: str, rope: Rope) -> Floats:
+    listed, pairs = given.get(key), rope.width // 2
+    fits = isinstance(listed, list) and len(listed) == pairs
+    if not fits or not all(type(one) in (int, float) and 0 < one < _STANDSTILL for one in given[key]):
+        raise ModelFileError(f"{key} must list {pairs} numbers above 0, but is {listed!r:.60}")
+    return np.array(listed, np.float32)
+
+
+def rope_tensors_from_hf(config: Metadata, rope: Rope) -> dict[str, Floats]:
+    """The divisors, for the kinds of RoPE that have them."""
+    kind, given = hf_rope_parameters(config)
+    if kind == "longrope":
+        keys = {LONG_FACTORS: "long_factor", SHORT_FACTORS: "short_factor"}
+        return {name: _listed_divisors(given, key, rope) for name, key in keys.items()}
+    divisors = {"llama3": _llama3_divisors, "proportional": _proportional_divisors}.get(kind)
+    return {DIVISORS: divisors(given, rope).astype(np.float32)} if divisors else {}

@@ -46,6 +46,14 @@ def gated_ffn_weights(hp: Hparams, hf: str, width: int | None = None, suffix: st
     }
 
 
+def gate_up_ffn_weights(hp: Hparams, hf: str) -> Weights:
+    """The gate is the first half of `ffn_up`."""
+    return {
+        "ffn_up": Matrix(2 * hp.n_ff, hp.n_embd, hf=f"{hf}.gate_up_proj"),
+        "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf=f"{hf}.down_proj"),
+    }
+
+
 def require_setting(config: Metadata, key: str, *supported: object) -> None:
     """Refuse a config.json that asks for something else. A missing key means the first value."""
     if config.get(key, supported[0]) not in supported:
@@ -68,4 +76,5 @@ def standard_keys_from_hf(config: Metadata) -> dict[str, Any]:
         "vocab_size": config.count("vocab_size"),
         "rope.dimension_count": head_dim,
         **rope_keys_from_hf(config),
+        **({} if config.flag("is_causal", True) else {"attention.causal": False}),
     }

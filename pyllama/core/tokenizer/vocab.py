@@ -62,6 +62,7 @@ class Vocab:
         self.add_bos = (metadata.flag(f"{KEY}.add_bos_token", kind.add_bos) or kind.needs_bos) and self.bos != NO_TOKEN
         self.add_eos = metadata.flag(f"{KEY}.add_eos_token", kind.add_eos) and self.eos != NO_TOKEN
         self.add_sep = metadata.flag(f"{KEY}.add_sep_token", kind.add_sep)
+        self.ranking_prompt = metadata.string("tokenizer.chat_template.rerank", "")  # with {query} and {document}
         # What add_special puts before and after a text.
         self.opening, self.closing = (
             [self.roles.tokens[role] for role in roles if self.roles.tokens[role] != NO_TOKEN]

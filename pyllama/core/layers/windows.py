@@ -1,0 +1,47 @@
+"""Which layers attend only within a sliding window."""
+
+from typing import Any
+
+import numpy as np
+
+from pyllama.core.hparams import per_layer
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.ggml.metadata import Metadata
+
+_SLIDES = {"sliding_attention": True, "full_attention": False}
+
+
+def _periodic(n_layer: int, period: int) -> list[bool]:
+    """The last layer of each period sees everything. With a period of 0, none does."""
+    return [not period or (layer + 1) % period != 0 for layer in range(n_layer)]
+
+
+def read_windows(metadata: Metadata, arch: str, n_layer: int, period: int, size: int | None = 0) -> list[int]:
+    """Each layer's window, or 0. `period` and `size` are the defaults, for keys that the file lacks."""
+    size, key = metadata.integer(f"{arch}.attention.sliding_window", size), f"{arch}.attention.sliding_window_pattern"
+    if isinstance(metadata.get(key), np.ndarray):
+        return [size if slides else 0 for slides in per_layer(metadata, key, n_layer)]
+    return [size if slides else 0 for slides in _periodic(n_layer, metadata.integer(key, period))]
+
+
+def sliding_layers(config: Metadata, period: int) -> list[bool]:
+    """From a config.json's layer_types or, in an older one, from its period."""
+    n_layer = config.count("num_hidden_layers")
+    if "layer_types" not in config:
+        return _periodic(n_layer, config.count("sliding_window_pattern", period))
+    if len(types := config.strings("layer_types")) != n_layer:
+        raise ModelFileError(f"layer_types has {len(types)} entries for {n_layer} layers")
+    if unknown := set(map(str, types)) - _SLIDES.keys():
+        raise UnsupportedError(f"layer_types has {min(unknown)!r}, but only {' or '.join(_SLIDES)} is supported")
+    return [_SLIDES[kind] for kind in types]
+
+
+def window_keys_from_hf(config: Metadata, period: int) -> dict[str, Any]:
+    """The pattern is left out if it is the architecture's usual one, of `period`."""
+    slides = sliding_layers(config, period)
+    keys: dict[str, Any] = {"attention.sliding_window": config.integer("sliding_window", 0) if any(slides) else 0}
+    if any(slides) and slides != _periodic(len(slides), period):
+        own = slides.index(False) + 1 if not all(slides) else 0
+        is_periodic = slides == _periodic(len(slides), own)  # older builds of llama.cpp read only a period
+        keys["attention.sliding_window_pattern"] = own if is_periodic else np.array(slides)
+    return keys

@@ -1,0 +1,60 @@
+"""GLM-4-0414 and GLM-Z1: a norm before and after each part of the block, and RoPE on half of each head."""
+
+from typing import Any, ClassVar
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.rope import RopeStyle, rotated_width
+from pyllama.core.layers.standard import (
+    attention_weights,
+    embedding_weights,
+    gate_up_ffn_weights,
+    require_setting,
+    standard_keys_from_hf,
+)
+from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+
+
+class Glm4(Architecture):
+    name = "glm4"
+    hf_classes = ("Glm4ForCausalLM",)
+    hf_defaults: ClassVar = {
+        "head_dim": 128,
+        "max_position_embeddings": 131072,
+        "partial_rotary_factor": 0.5,
+        "rms_norm_eps": 1.5625e-7,
+    }
+    rope_style: RopeStyle = "interleaved"  # in the checkpoint too
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        # A file of a model that also sees has its heads reordered. For text, all axes have the same position.
+        if (key := "glm4.rope.dimension_sections") in metadata and metadata.numbers(key).any():
+            self.rope_style = "halves"
+
+    def model_weights(self) -> Weights:
+        return embedding_weights(self.hparams)
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
+            **attention_weights(hp, hf="self_attn"),
+            "post_attention_norm": Vector(hp.n_embd, hf="post_self_attn_layernorm"),
+            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
+            **gate_up_ffn_weights(hp, hf="mlp"),
+            "post_ffw_norm": Vector(hp.n_embd, hf="post_mlp_layernorm"),
+        }
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
+        x = x + g.norm(g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output), w.post_attention_norm)
+        return x + g.norm(g.gated_ffn(w, g.norm(x, w.ffn_norm), act="silu"), w.post_ffw_norm)
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "hidden_act", "silu")
+        keys = standard_keys_from_hf(config)
+        return keys | {"rope.dimension_count": rotated_width(config, keys["attention.key_length"])}

@@ -1,0 +1,47 @@
+"""Ministral 3, Devstral 2 and Mistral Small 3: Llama, with queries that grow past the original context."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.rope import hf_rope_parameters, rope_keys_from_hf
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Layer
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+from pyllama.models.llama import Llama
+
+
+class Mistral3(Llama):
+    name = "mistral3"
+    hf_classes = ("Mistral3ForConditionalGeneration", "Ministral3ForCausalLM")
+    hf_defaults: ClassVar = {"num_attention_heads": 32, "num_key_value_heads": 8}
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        assert self.rope
+        self.rope = replace(self.rope, yarn_damping=metadata.number("mistral3.rope.scaling.yarn_log_multiplier", 0.0))
+        self._growth = metadata.number("mistral3.attention.temperature_scale", 0.0)
+        self._span = self.rope.original_context
+
+    def query_scale(self, position: int) -> float:
+        return 1 + self._growth * math.log1p(position // self._span)
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
+        q = g.by_position(g.rope(q)) if self._growth else g.rope(q)
+        x = x + g.linear(g.attend(q, g.rope(k), v), w.attn_output)
+        return x + self.ffn(g, w, g.norm(x, w.ffn_norm))
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "model_type", "ministral3", "mistral3", "mistral")
+        keys, (_, given) = super().keys_from_hf(config), hf_rope_parameters(config)
+        if damping := given.number("mscale_all_dim", 0.0):
+            keys.pop("rope.scaling.attn_factor", None)
+            keys |= rope_keys_from_hf(config, damping) | {"rope.scaling.yarn_log_multiplier": damping}
+        if growth := given.number("llama_4_scaling_beta", 0.0):
+            keys["attention.temperature_scale"] = growth
+            keys["rope.scaling.original_context_length"] = given.count("original_max_position_embeddings")
+        return keys

@@ -1,0 +1,70 @@
+"""Phi-3, Phi-3.5 and Phi-4: the Llama block with joined matrices, and a window or LongRoPE."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.rope import LONG_FACTORS, SHORT_FACTORS, Rope, divisor_weights, rotated_width
+from pyllama.core.layers.standard import (
+    attention_weights,
+    embedding_weights,
+    gate_up_ffn_weights,
+    require_setting,
+    standard_keys_from_hf,
+)
+from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+
+
+class Phi3(Architecture):
+    name = "phi3"
+    hf_classes: ClassVar[tuple[str, ...]] = ("Phi3ForCausalLM",)
+    hf_defaults: ClassVar = {
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+    }
+    rope_style = "halves"
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        window = metadata.integer(f"{self.name}.attention.sliding_window", 0)
+        self._window = window if window < self.hparams.n_ctx_train else 0  # the 128k models give one that never binds
+
+    def attention(self, layer: int) -> Attention:
+        return replace(self.full_attention(layer), window=self._window)
+
+    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope:
+        return rope.with_long_factors(n_ctx)  # llama.cpp's files have the factors, but name no type of scaling
+
+    def model_weights(self) -> Weights:
+        return embedding_weights(self.hparams) | divisor_weights(self.rope, LONG_FACTORS, SHORT_FACTORS)
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp, attention = self.hparams, attention_weights(self.hparams, hf="self_attn")
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
+            **{name: replace(attention[name], hf=None) for name in ("attn_q", "attn_k", "attn_v")},
+            "attn_qkv": replace(attention["attn_qkv"], hf="self_attn.qkv_proj", optional=False, replaced_by="attn_q"),
+            "attn_output": attention["attn_output"],
+            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
+            **gate_up_ffn_weights(hp, hf="mlp"),
+        }
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
+        x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
+        return x + g.gated_ffn(w, g.norm(x, w.ffn_norm), act="silu")
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "hidden_act", "silu")
+        keys = standard_keys_from_hf(config)
+        return keys | {
+            "rope.dimension_count": rotated_width(config, keys["attention.key_length"]),
+            "rope.scaling.original_context_length": config.count("original_max_position_embeddings"),
+            "attention.sliding_window": config.integer("sliding_window", 0),
+        }

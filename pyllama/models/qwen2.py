@@ -1,0 +1,54 @@
+"""Qwen 1.5 to 2.5: the Llama block, with biases on queries, keys and values."""
+
+from typing import Any, ClassVar
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.standard import (
+    attention_weights,
+    embedding_weights,
+    gated_ffn_weights,
+    require_setting,
+    standard_keys_from_hf,
+)
+from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+
+
+class Qwen2(Architecture):
+    name = "qwen2"
+    hf_classes: ClassVar[tuple[str, ...]] = ("Qwen2ForCausalLM", "Qwen2Model")
+    hf_ignored = ("rotary_emb.inv_freq",)
+    hf_defaults: ClassVar = {"max_position_embeddings": 32768}
+    rope_style = "halves"
+
+    def model_weights(self) -> Weights:
+        return embedding_weights(self.hparams)
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
+            **attention_weights(hp, hf="self_attn"),
+            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
+            **self.ffn_weights(layer),
+        }
+
+    def ffn_weights(self, layer: int) -> Weights:
+        return gated_ffn_weights(self.hparams, hf="mlp")
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
+        x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
+        return x + self.ffn(g, w, g.norm(x, w.ffn_norm))
+
+    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return g.gated_ffn(w, x, act="silu")
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "hidden_act", "silu")
+        if config.integer("max_window_layers", 0) < config.count("num_hidden_layers"):  # the later ones would have it
+            require_setting(config, "use_sliding_window", False)
+        return standard_keys_from_hf(config)

@@ -1,0 +1,43 @@
+"""SmolLM3: Llama, with no RoPE in every fourth layer."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pyllama.core.hparams import per_layer
+from pyllama.core.layers.rope import Rope
+from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
+from pyllama.errors import ModelFileError
+from pyllama.ggml.metadata import Metadata
+from pyllama.models.llama import Llama
+
+_PERIOD = 4
+
+
+def _turning(n_layer: int, period: int) -> list[int]:
+    return [int((layer + 1) % period != 0) for layer in range(n_layer)]
+
+
+class SmolLM3(Llama):
+    name = "smollm3"
+    hf_classes = ("SmolLM3ForCausalLM",)
+    hf_defaults: ClassVar = {"max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True}
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        n_layer, key = self.hparams.n_layer, "smollm3.attention.rope_pattern"
+        self._turns = per_layer(metadata, key, n_layer) if key in metadata else _turning(n_layer, _PERIOD)
+
+    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+        return super().layer_rope(layer, rope, n_ctx) if self._turns[layer] else None
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "hidden_act", "silu")
+        require_setting(config, "use_sliding_window", False)
+        n_layer = config.count("num_hidden_layers")
+        # Despite its name, the list has 1 for a layer with RoPE.
+        turns = config.get("no_rope_layers") or _turning(n_layer, config.count("no_rope_layer_interval", _PERIOD))
+        if not isinstance(turns, list) or len(turns) < n_layer or any(one not in (0, 1) for one in turns):
+            raise ModelFileError(f"no_rope_layers must have 0 or 1 for each of {n_layer} layers, but is {turns!r:.60}")
+        return standard_keys_from_hf(config) | {"attention.rope_pattern": np.array(turns[:n_layer], bool)}
