@@ -94,6 +94,13 @@ def test_rejected_guesses_cost_no_second_reading(opened, kind):
     assert draft.prompt_tokens + draft.generated_tokens <= 300 + 60 + reply.drafted
 
 
+@pytest.mark.usefixtures("free_guesses")
+def test_large_states_allow_fewer_guesses(opened, monkeypatch):
+    monkeypatch.setattr("pyllama.common.generation.slots._GUESS_BYTES", 0)
+    reply = ask(opened("Recurrent", drafts=True)[0], text(0, 10), 13)
+    assert (reply.drafted, reply.accepted) == (9, 9)  # one token from the prompt, and three batches of four
+
+
 @every_kind
 @pytest.mark.usefixtures("free_guesses")
 def test_no_token_changes_however_crowded(opened, kind):

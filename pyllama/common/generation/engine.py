@@ -110,7 +110,7 @@ class Engine:
 
     def _drafts(self, turns: list[Turn]) -> dict[int, list[int]]:
         jobs = {turn.slot.sequence: turn.job for turn in turns}
-        drafts = self._speculator.drafts(jobs, self._context.options.n_ubatch - len(turns))
+        drafts = self._speculator.drafts(jobs, self.slots.most_guesses(len(turns)))
         return drafts if drafts and self.slots.make_room(len(turns) + sum(map(len, drafts.values()))) else {}
 
     def _decode(self, turns: list[Turn]) -> None:

@@ -13,6 +13,8 @@ from pyllama.ggml.ops import PAGE_CELLS
 
 _REWRITTEN = 8  # tokens: more than a chat template rewrites at the end of a prompt, once its reply is history
 _LEAST_INTERVAL = 256  # tokens between the snapshots of a long prompt
+_GUESS_BYTES = 1 << 30  # for the states after a batch's guesses, unless that allows too few
+_FEWEST_GUESSES = 3  # for each sequence
 _INTERVALS = 4  # at most, in one prompt; and an interval is at least this many windows long
 
 
@@ -69,6 +71,13 @@ class Slots:
         parted = max(common for _, common in self._common(prompt))  # as prompts do after a shared system message
         return {parted, *range(step, len(prompt), step), len(prompt) - _REWRITTEN, len(prompt)}
 
+    def most_guesses(self, n_sequences: int) -> int:
+        """For a batch that has one sure token of each."""
+        most = self._context.options.n_ubatch - n_sequences
+        if nbytes := self._cache.states.nbytes:
+            return min(most, max(_GUESS_BYTES // nbytes, _FEWEST_GUESSES * n_sequences))
+        return most
+
     def keep(self, undo: dict[int, int]) -> dict[int, Keep]:
         """For a decode after which each of these sequences may lose that many tokens."""
         return {sequence: Keep(self.all[sequence].marks, count) for sequence, count in undo.items()}
@@ -89,7 +98,7 @@ class Slots:
         takes_over = source.job is None and len(source.tokens) - common_length(source.tokens, reusable) < PAGE_CELLS
         slot = asked or (source if takes_over else self.oldest_free())
         assert slot
-        slot.marks = self.marks(job.tokens[:-1]) if job.request.reuses_cache else set()
+        slot.marks = self.marks(job.tokens[:-1])
         self.share(source, length, slot)
         slot.job, slot.used = job, next(self._clock)
         return slot

@@ -53,6 +53,7 @@ class StatePool:
         self.tensors: dict[tuple[int, str], Tensor] = {}
         self._n_touched = ZEROS + 1
         self._resize(n_slots)
+        self.nbytes = sum(map(self.slot_bytes, shapes))  # of one slot
 
     def _resize(self, n_slots: int) -> None:
         tensors = {name: self._backend.zeros((n_slots, *shape), GgmlType.F32) for name, shape in self._shapes.items()}
