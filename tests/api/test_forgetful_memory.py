@@ -10,6 +10,7 @@ import include_api as api
 from pyllama.api.context import core_context
 from pyllama.core import runner
 from pyllama.errors import ArgumentError, ComputeError, StateError, UnsupportedError
+from tests.api.test_state import resealed
 from tests.support import engine, forgetful
 from tests.support.forgetful import KINDS, ONE_THREAD, WINDOW
 
@@ -171,6 +172,15 @@ def test_a_windowed_layer_keeps_only_its_window(opened):
     assert api.llama_memory_seq_rm(full_memory, 0, 1000, -1)
 
 
+def test_a_long_decode_that_fails_leaves_the_window(opened):
+    ctx, memory = opened("Windowed")
+    read(ctx, TRUNK[:140])
+    assert api.llama_memory_seq_rm(memory, 0, 64 + WINDOW - 1, -1)  # only its last token sees the first page
+    before = api.llama_state_get_data(ctx)
+    fail_a_decode(ctx, [(TRUNK[at], at, [0], False) for at in range(64 + WINDOW - 1, LENGTH)])
+    assert api.llama_state_get_data(ctx) == before
+
+
 def test_windows_can_be_shifted_only_if_every_cell_is_kept(opened):
     ctx, memory = opened("Windowed")
     assert not api.llama_memory_can_shift(memory)
@@ -219,6 +229,28 @@ def test_partial_state_needs_the_cells_that_it_was_saved_with(opened, tokens):
     with pytest.raises(StateError, match="is partial"):
         api.llama_state_seq_set_data_ext(other, api.llama_state_seq_get_data_ext(ctx, 0, PARTIAL), 0, PARTIAL)
     assert api.llama_state_get_data(other) == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda header, _: header["sequences"][0].pop("snapshots"),
+        lambda header, _: header["sequences"][0].update(snapshots=[[101, 0, 0]]),
+        lambda header, _: header["sequences"][0].update(snapshots=[[0, 0, 0]]),
+        lambda header, _: header["sequences"][0].update(snapshots=[[100, 1, 0]]),
+        lambda header, _: header.update(partial=[]),
+        lambda _, sections: sections.update({"1.state.conv": sections["1.state.conv"][1:]}),
+        lambda _, sections: sections.update({"windowed": sections["windowed"][1:]}),
+        lambda _, sections: sections["windowed"].put(3, 100),
+    ],
+)
+def test_inconsistent_snapshots_and_windows_are_refused(opened, change):
+    ctx, _ = opened("WindowedHybrid")
+    read(ctx, TRUNK[:100])
+    before = api.llama_state_get_data(ctx)
+    with pytest.raises(StateError, match="is malformed"):
+        api.llama_state_set_data(ctx, resealed(before, change))
+    assert api.llama_state_get_data(ctx) == before
 
 
 def test_clearing_overwrites_states_and_windows(opened):

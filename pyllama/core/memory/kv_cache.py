@@ -209,17 +209,17 @@ class KvCache:
         return [bisect_left(self.pages.cells(members[0]), (position - window + 1,)) for position, members in pairs]
 
     def window_pages(self) -> set[int]:
-        """Those that windowed layers keep: for each snapshot, and for going back into the last micro-batch."""
+        """Those that windowed layers keep: to read a micro-batch of last tokens again, or a snapshot's last."""
         assert self.window_pool
         assert self.snapshots
         kept: set[int] = set()
         for sequence in range(self.pages.n_sequences):
             if cells := self.pages.cells(sequence):
-                own, recent = self.pages.pages(sequence), (max(len(cells) - self._slack, 0), len(cells))
-                for start, stop in [recent, *((length, length) for length in self.snapshots.lengths(sequence))]:
-                    kept.update(
-                        own[self.window_pool.first_seen(cells, start) // PAGE_CELLS : ceil_div(stop, PAGE_CELLS)]
-                    )
+                own, spans = self.pages.pages(sequence), [(len(cells) - self._slack, len(cells))]
+                spans += [(length - 1, length) for length in self.snapshots.lengths(sequence)]
+                for start, stop in spans:
+                    first = self.window_pool.first_seen(cells, max(start, 0))
+                    kept.update(own[first // PAGE_CELLS : ceil_div(stop, PAGE_CELLS)])
         return kept
 
     def can_remove(self, sequence: int, start: int, stop: int) -> bool:
