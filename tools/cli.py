@@ -113,7 +113,7 @@ def _run(args: argparse.Namespace) -> None:
     text, keyboard = _input(args, text, chatting)
     ctx = llama_init_from_model(model, params)
     apply_adapters(args, model, ctx)
-    engine, sampling = Engine(ctx, speculation(args, params)), sampling_options(args, core_model(model).metadata)
+    engine, sampling = Engine(ctx, speculation(args, model, params)), sampling_options(args, core_model(model).metadata)
     session = Session(args, engine, sampling, limits, constraint, _prompt_cache(args, ctx, engine), keyboard)
     if chatting:
         _chat(session, model, system, text)

@@ -3,10 +3,10 @@
 import argparse
 import logging
 
-from pyllama.api.model import llama_model_load_from_file
+from pyllama.api.model import llama_model, llama_model_load_from_file
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.generation import Speculation, ngram_lookup
-from pyllama.common.generation.speculation import draft_context
+from pyllama.common.generation.speculation import draft_context, prediction_layer
 from pyllama.common.locate import HubOptions, hub_model, local_model
 from pyllama.errors import ArgumentError
 
@@ -14,7 +14,8 @@ from .arguments import integer_from
 
 log = logging.getLogger("pyllama.tools")
 
-_TYPES = ("none", "draft-simple", "ngram-simple")
+_TYPES = ("none", "draft-simple", "draft-mtp", "ngram-simple")
+_OTHER_NAMES = {"mtp": "draft-mtp"}
 _WITHOUT_EFFECT = (
     "--draft-min --draft-n-min --spec-draft-n-min",
     "--draft-p-min --spec-draft-p-min",
@@ -24,7 +25,7 @@ _WITHOUT_EFFECT = (
 
 
 def _types(text: str) -> frozenset[str]:
-    names = frozenset(name.strip() for name in text.split(","))
+    names = frozenset(_OTHER_NAMES.get(name, name) for name in map(str.strip, text.split(",")))
     if unknown := sorted(names.difference(_TYPES)):
         raise argparse.ArgumentTypeError(
             f"the type {unknown[0]!r} is not supported; those that are: {', '.join(_TYPES)}"
@@ -44,7 +45,12 @@ def add_speculation_flags(group: argparse._ArgumentGroup) -> None:
     )
     repository = ("-hfd", "-hfrd", "--spec-draft-hf", "--hf-repo-draft")
     add(*repository, dest="draft_repository", metavar="USER/MODEL[:QUANT]", help="the same, from a repository")
-    add("--spec-type", type=_types, metavar="TYPE,...", help=f"of {', '.join(_TYPES)}; -md implies draft-simple")
+    add(
+        "--spec-type",
+        type=_types,
+        metavar="TYPE,...",
+        help="of none, draft-simple (which -md implies), ngram-simple, and mtp or draft-mtp",
+    )
     add(
         "--draft",
         "--draft-n",
@@ -60,23 +66,27 @@ def add_speculation_flags(group: argparse._ArgumentGroup) -> None:
         add(*flags.split(), action="append", dest="draft_hints", metavar="N", help="accepted, with no effect")
 
 
-def speculation(args: argparse.Namespace, params: llama_context_params) -> Speculation:
-    """Loads any draft model. `params` are those of the context that it will serve."""
+def speculation(args: argparse.Namespace, model: llama_model, params: llama_context_params) -> Speculation:
+    """Loads any draft model or prediction layer. `params` are those of the context that it will serve."""
     types, has_model = args.spec_type or frozenset(), bool(args.draft_path or args.draft_repository)
     if args.draft_path and args.draft_repository:
         raise ArgumentError("give either -md or -hfd, not both")
     if "draft-simple" in types and not has_model:
         raise ArgumentError("--spec-type draft-simple needs a draft model: -md FILE, or -hfd USER/MODEL")
+    if types >= {"draft-simple", "draft-mtp"}:
+        raise ArgumentError("--spec-type takes draft-simple or draft-mtp, not both")
     if args.draft_hints:
         log.info("of the flags that tune drafts, only --spec-draft-n-max has an effect: their length adapts")
     if types == {"none"}:
         if has_model:
             log.warning("the draft model is not used, because --spec-type is none")
         return Speculation(most=0)
-    draft = None
+    path, lookup = None, ngram_lookup if "ngram-simple" in types else None
     if has_model:
         hub = HubOptions(None, args.hf_token, args.offline)
         path = local_model(args.draft_path) if args.draft_path else hub_model(args.draft_repository, hub)
-        options = llama_model_params(use_mmap=args.mmap, check_tensors=args.check_tensors, use_extra_bufts=args.repack)
-        draft = draft_context(llama_model_load_from_file(path, options), params)
-    return Speculation(args.most_drafted, ngram_lookup if "ngram-simple" in types else None, draft)
+    options = llama_model_params(use_mmap=args.mmap, check_tensors=args.check_tensors, use_extra_bufts=args.repack)
+    if "draft-mtp" in types:
+        return Speculation(args.most_drafted, lookup, prediction=prediction_layer(model, options, path))
+    draft = draft_context(llama_model_load_from_file(path, options), params) if path else None
+    return Speculation(args.most_drafted, lookup, draft)

@@ -48,7 +48,7 @@ def checkpoint_source(folder: Path, name: str) -> Source:
     kind = folder_architecture(folder)
     checkpoint = Checkpoint(folder, kind.hf_defaults)
     keys: dict[str, Any] = {"general.architecture": kind.name, "general.type": "model", "general.name": name}
-    keys |= architecture_keys(folder, checkpoint.config)
+    keys |= architecture_keys(folder, Metadata({**checkpoint.config, **kind.settings_from_hf_names(checkpoint.shapes)}))
     if pooling := read_pooling(folder):
         keys[f"{kind.name}.pooling_type"] = int(pooling)
     keys |= vocabulary_keys(checkpoint)

@@ -20,7 +20,7 @@ from pyllama.convert.tensors import declared_names
 from pyllama.core.adapter_files import INVOCATION_KEY
 from pyllama.core.architecture import Architecture
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import EXPERT, Slot, transposed
+from pyllama.core.weights import EXPERT, ByColumns, Slot, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
@@ -166,6 +166,8 @@ class PeftAdapter:
             )
         divisor = math.sqrt(rank) if self._config.flag("use_rslora", False) else rank
         b = b * (self._module_alpha(module) / divisor * rank / self._alpha)
+        if isinstance(arrange, ByColumns):
+            return arrange(a), b
         return a.T if slot.role == "table" else a, arrange(b) if arrange and arrange is not transposed else b
 
     def _module_alpha(self, module: str) -> float:

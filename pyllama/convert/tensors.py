@@ -87,7 +87,7 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> li
     def lacks(name: str) -> ModelFileError:
         return ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{name}")
 
-    for slot in architecture.slots():
+    for slot in (*architecture.slots(), *architecture.prediction_slots()):
         origin = next((one for one in slot.origins if one.name.replace(EXPERT, "0") in present), None)
         if slot.name in computed:
             tensors.append(constant(computed[slot.name], name=slot.name))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,7 +14,7 @@ from pyllama.core.layers.rope import Rope, RopeStyle, rope_tensors_from_hf
 from pyllama.core.pooling import Pooling
 from pyllama.core.weights import Layer, Slot, Weights
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import Tensor
+from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats, Shape
 
@@ -116,6 +116,10 @@ class Architecture(ABC):
     @abstractmethod
     def layer_weights(self, layer: int) -> Weights: ...
 
+    def prediction_weights(self, layer: int) -> Weights:
+        """Those of the prediction layer that follows the others, if the architecture can draft with one."""
+        return {}
+
     @abstractmethod
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor: ...
 
@@ -123,6 +127,11 @@ class Architecture(ABC):
     @abstractmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         """The GGUF keys for a config.json, without the architecture's prefix. The tokenizer's have their own."""
+
+    @classmethod
+    def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
+        """Entries for `keys_from_hf` that the names of a checkpoint's tensors decide, whatever config.json says."""
+        return {}
 
     def tensors_from_hf(self, config: Metadata) -> dict[str, Floats]:
         """Tensors that are computed from a config.json, and not found in the checkpoint."""
@@ -146,6 +155,12 @@ class Architecture(ABC):
             for name, weight in self.layer_weights(layer).items():
                 yield from weight.slots(f"blk.{layer}.", name, f"{self.hf_layers}.{layer}.")
 
+    def prediction_slots(self) -> Iterator[Slot]:
+        """As `slots`, for the first prediction layer."""
+        layer = self.hparams.n_layer
+        for name, weight in self.prediction_weights(layer).items() if self.hparams.n_prediction_layers else ():
+            yield from weight.slots(f"blk.{layer}.", name, f"{self.hf_layers}.{layer}.")
+
     def skips(self, tensor: str) -> bool:
         """Whether a file's tensor is left unread, as those of prediction layers are."""
         hp = self.hparams
@@ -163,6 +178,13 @@ class Architecture(ABC):
         for layer in g.layers():
             states.append(g.steer(self.block(g, layer, states[-1])))
         return [*states[:-1], self.final_norm(g, g.weights, states[-1])]
+
+    def predict(self, g: GraphBuilder, w: Layer, before: Tensor) -> Tensor:
+        """A prediction layer's final states, from the batch's tokens and the final states of the tokens `before`."""
+        tokens = g.lookup(w.get("nextn.embed_tokens") or g.weights.token_embd, g.inputs.tokens)
+        both = ops.concat(g.norm(tokens, w.get("nextn.enorm")), g.norm(before, w.get("nextn.hnorm")))
+        x = self.block(g, w, g.linear(both, getattr(w, "nextn.eh_proj")))
+        return g.norm(x, w.get("nextn.shared_head_norm") or g.weights.output_norm)
 
     def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
         """The logits, from final states."""

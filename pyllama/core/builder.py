@@ -183,7 +183,8 @@ class GraphBuilder(RowBuilder):
         own, tokens = self._model.architecture.attentions[self.layer], x.shape[0]
         if fused := w.get("attn_qkv"):
             both = self.linear(x, fused)
-            q_end, k_end = own.heads * own.key_width, (own.heads + own.kv_heads) * own.key_width
+            k_end = both.shape[1] - own.kv_heads * own.value_width
+            q_end = k_end - own.kv_heads * own.key_width  # from the end, as queries may have gates among them
             q, k, v = (ops.columns(both, *span) for span in ((0, q_end), (q_end, k_end), (k_end, both.shape[1])))
         else:
             q, k, v = (self.linear(x, parameter) for parameter in (w.attn_q, w.attn_k, w.attn_v))

@@ -60,6 +60,7 @@ class Context:
         self.lock = ContextLock()
         self.room = min(options.n_ctx, model.architecture.n_positions)  # for one sequence
         self.causal, self.gives_embeddings = model.architecture.causal, False
+        self.gives_states = False  # beside the logits, in `outputs.states`
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()
         self.outputs = Outputs(model.hparams.n_vocab)
@@ -88,6 +89,10 @@ class Context:
     @property
     def can_shift(self) -> bool:
         return self.has_relative_positions and not self.cache.trims_windows
+
+    def beside(self, model: Model) -> "Context":
+        """A context of the same sizes and threads, for batches of any size. Hold this one's lock for each use."""
+        return Context(model, replace(self.options, n_batch=2**30, pooling=Pooling.NONE), self._backends)
 
     def require_room(self, count: int, name: str) -> None:
         if count > self.room:
@@ -136,7 +141,7 @@ class Context:
         if len(batch.tokens) > self.options.n_batch:
             raise self._too_many(batch)
 
-        states = (model.hparams.n_layer,) if self.gives_embeddings else ()
+        states = (model.hparams.n_layer,) if self.gives_embeddings or self.gives_states else ()
         before = {member: pages.length(member) for members in set(batch.sequences) for member in members}
         keep = before
         results: list[Floats] = []
@@ -152,8 +157,12 @@ class Context:
                 results += self._runner.run(part, self.causal, states, self.timings)
                 keep = {member: pages.length(member) for member in before}
             if states:
-                self._give_embeddings(batch, np.concatenate(results))
+                outputs.states = np.concatenate(results)
+            if self.gives_embeddings:
+                self._give_embeddings(batch, outputs.states)
             else:
+                if states:
+                    results = list(self.heads.logits(outputs.states[batch.outputs])) if any(batch.outputs) else []
                 outputs.wanted, outputs.rows, outputs.embeddings = batch.outputs, results, None
         except KeyboardInterrupt:
             outputs.clear()

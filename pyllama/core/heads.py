@@ -11,6 +11,8 @@ from pyllama.errors import UnsupportedError
 from pyllama.ggml import Graph, Program, Scheduler, Tensor, placeholder
 from pyllama.ggml.types import Floats
 
+_MOST_KEPT_ROWS = 64  # of a program that is kept while others run
+
 
 class Head:
     """A function from (rows, n_embd) to a read-only array with as many rows."""
@@ -19,13 +21,14 @@ class Head:
         self, gives: str, build: Callable[[RowBuilder, Layer, Tensor], Tensor], setup: Setup, backends: Backends
     ) -> None:
         self._gives, self._build, self._setup, self._backends = gives, build, setup, backends
-        self._last: tuple[Tensor, Program] | None = None
+        self._programs: dict[int, tuple[Tensor, Program]] = {}  # by the number of rows
 
     def __call__(self, states: Floats) -> Floats:
-        if self._last is None or self._last[0].shape != states.shape:
+        if (rows := len(states)) not in self._programs:
+            self._programs = {count: kept for count, kept in self._programs.items() if count <= _MOST_KEPT_ROWS}
             x, g = placeholder(states.shape), RowBuilder(self._setup)
-            self._last = x, Scheduler(self._backends(len(states) > 1)).compile(Graph([self._build(g, g.weights, x)]))
-        x, program = self._last
+            self._programs[rows] = x, Scheduler(self._backends(rows > 1)).compile(Graph([self._build(g, g.weights, x)]))
+        x, program = self._programs[rows]
         [result] = program.run({x: states})
         if not np.isfinite(result).all():
             raise not_finite(self._gives)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from typing import Any, Protocol
@@ -66,9 +66,9 @@ def load_model(
     except (ModelFileError, UnsupportedError, ArgumentError) as error:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
         raise kind(f"{file.path}: {error}") from None
-    return Model(
-        metadata, {**file.typed_keys, **options.overrides}, vocab, architecture, tensors, time.perf_counter() - started
-    )
+    unread = {name: tensor for name, tensor in file.tensors.items() if architecture and name not in tensors}
+    keys = {**file.typed_keys, **options.overrides}
+    return Model(metadata, keys, vocab, architecture, tensors, unread, time.perf_counter() - started)
 
 
 def _require_a_model(metadata: Metadata) -> None:
@@ -77,17 +77,26 @@ def _require_a_model(metadata: Metadata) -> None:
             raise ModelFileError(f"this is {kind}, not a model")
 
 
-def _load_weights(file: Contents, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
+def find_tensors(
+    tensors: Mapping[str, Tensor], slots: Iterable[Slot], options: LoadOptions
+) -> tuple[list[Tensor], set[Tensor]]:
+    """Those of the slots, checked, and the matrices among them."""
     found: list[Tensor] = []
     matrices: set[Tensor] = set()
-    tied = arch.generates and "output.weight" not in file.tensors
-    for slot in arch.slots():
-        if slot.name in file.tensors:
-            found.append(_checked(file.tensors[slot.name], slot, options))
-            if slot.role == "matrix" or (tied and slot.name == "token_embd.weight"):
+    for slot in slots:
+        if slot.name in tensors:
+            found.append(_checked(tensors[slot.name], slot, options))
+            if slot.role == "matrix":
                 matrices.add(found[-1])
-        elif slot.required and slot.replaced_by not in file.tensors:
+        elif slot.required and slot.replaced_by not in tensors:
             raise ModelFileError(f"the tensor {slot.name} is missing")
+    return found, matrices
+
+
+def _load_weights(file: Contents, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
+    found, matrices = find_tensors(file.tensors, arch.slots(), options)
+    if arch.generates and "output.weight" not in file.tensors:
+        matrices |= {tensor for tensor in found if tensor.name == "token_embd.weight"}
     if unknown := sorted(filterfalse(arch.skips, file.tensors.keys() - {tensor.name for tensor in found})):
         raise UnsupportedError(f"{arch.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
 

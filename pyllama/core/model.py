@@ -20,6 +20,7 @@ class Model:
     vocab: Vocab
     loaded_architecture: Architecture | None  # None if only the vocabulary was asked for
     tensors: Mapping[str, Tensor]
+    unread: Mapping[str, Tensor]  # those that the architecture skips, which are still in the file
     load_seconds: float
 
     @property

@@ -38,6 +38,7 @@ class Outputs:
         self.wanted: list[bool] = []  # for each token
         self.rows: list[Floats] = []  # of logits; beside embeddings, they are computed only when they are read
         self.embeddings: Embeddings | None = None
+        self.states: Floats = np.empty((0, 0), np.float32)  # every token's final one, if the last batch gave them
 
     def clear(self) -> None:
         self.wanted, self.rows, self.embeddings = [], [], None

@@ -99,6 +99,16 @@ def transposed(values: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
+class ByColumns:
+    """Does to a matrix's columns what `arrange` does to rows."""
+
+    arrange: FromHf
+
+    def __call__(self, values: Floats) -> Floats:
+        return self.arrange(values.T).T
+
+
+@dataclass(frozen=True)
 class Matrix(Weight):
     rows: int
     columns: int
@@ -150,6 +160,10 @@ class Layer:
     def tensor(self, name: str) -> Tensor | None:
         """By its whole name, as `Values` are declared."""
         return self._tensors.get(self._prefix + name)
+
+    def values(self, name: str) -> Tensor:
+        """The same, for one that is required."""
+        return self._tensors[self._prefix + name]
 
     def get(self, name: str) -> Parameter | None:
         weight = self.tensor(f"{name}.weight")

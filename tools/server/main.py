@@ -104,7 +104,7 @@ def _load(args: argparse.Namespace) -> Service:
     ]
     if args.lora_init_without_apply:
         core_context(ctx).adapt(replace(core_context(ctx).adapters, loras=()))
-    return Service(ctx, Worker(Engine(ctx, speculation(args, params), args.cont_batching)), settings, loras)
+    return Service(ctx, Worker(Engine(ctx, speculation(args, model, params), args.cont_batching)), settings, loras)
 
 
 def _warm_up(service: Service) -> None:

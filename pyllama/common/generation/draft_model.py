@@ -60,7 +60,7 @@ class DraftModel:
         """A token for each sequence, or none at all if the cache is full."""
         if self._decode(texts, texts):
             for row, sequence in enumerate(texts, -len(texts)):
-                yield sequence, _likeliest(self._context.logits(row)[: self._n_vocab])
+                yield sequence, likeliest(self._context.logits(row)[: self._n_vocab])
 
     def _align(self, sequence: int, tokens: list[int]) -> None:
         slot = self._slots.all[sequence]
@@ -87,7 +87,7 @@ class DraftModel:
         return True
 
 
-def _likeliest(logits: Floats) -> Guess:
+def likeliest(logits: Floats) -> Guess:
     token = int(logits.argmax())
     best = logits.item(token)
     probability = 1 / float(np.exp(logits[logits >= best - _NEGLIGIBLE] - best).sum())

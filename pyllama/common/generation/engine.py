@@ -30,7 +30,7 @@ class Engine:
         self.slots = Slots(ctx)
         self.schedule = Schedule(self._context, self.slots, is_continuous)
         self.speculation = speculation or Speculation()
-        self._speculator = Speculator(self.speculation, self.vocab)
+        self._speculator = Speculator(self.speculation, self._context, self.slots)
 
     def job(self, request: Request) -> Job:
         """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""
@@ -139,8 +139,8 @@ class Engine:
                 self.slots.catch_up(slot, job.tokens + drafts[slot.sequence] if slot.sequence in drafts else job.tokens)
         if only_replies and self._context.timings.programs_reused > reused:  # else it was also compiled
             self._speculator.costs.note(len(tokens), time.perf_counter() - started)
-        row = -outputs.count(True)
-        for job, slot, _, stop in turns:
+        row, first = -outputs.count(True), 0
+        for job, slot, start, stop in turns:
             draft = drafts.get(slot.sequence, [])
             count = max(stop - job.wanted, 0) + len(draft)
             if outcome == Outcome.DONE:
@@ -151,7 +151,9 @@ class Engine:
                 self._speculator.learn(slot.sequence, job.tokens[stop:])
             if draft:
                 self.slots.truncate(slot, job.wanted)
-            row += count
+            if outcome == Outcome.DONE:
+                self._speculator.follow(slot, start, first)
+            row, first = row + count, first + stop - start + len(draft)
 
     def _hand_over(self, job: Job, rows: range, draft: list[int]) -> None:
         """The last rows follow the tokens of `draft`, and count only while the job picks those."""

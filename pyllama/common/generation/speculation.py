@@ -5,22 +5,30 @@ A guess is right only if the job's own sampler then picks it, so speculation cha
 
 import logging
 import operator
+import os
 import time
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from pyllama.api.context import llama_context, llama_init_from_model
+from pyllama.api.handles import unwrap
 from pyllama.api.model import llama_model
-from pyllama.api.params import llama_context_params
+from pyllama.api.params import llama_context_params, llama_model_params
+from pyllama.backends.cpu import CpuBackend
 from pyllama.common.generation.guesses import Guess, Lookup, forced
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.payoff import Chances, Clue, Costs
-from pyllama.core.tokenizer import Vocab
+from pyllama.common.generation.slots import Slot, Slots
+from pyllama.core.context import Context
+from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, ComputeError
+from pyllama.files import StrPath
+from pyllama.ggml.shards import Shards
 
 if TYPE_CHECKING:
     from pyllama.common.generation.draft_model import DraftModel
+    from pyllama.common.generation.predictor import Predictor
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +47,13 @@ class Speculation:
     most: int = 16  # for one job in one batch
     lookup: Lookup | None = None
     draft: llama_context | None = None  # a small model's, with as many sequences, and used for nothing else
+    prediction: Model | None = None  # from `prediction_layer`, in place of `draft`
 
     def __post_init__(self) -> None:
         if not isinstance(self.most, int) or self.most < 0:
             raise ArgumentError(f"the most tokens to draft must be 0 or more, not {self.most!r:.40}")
+        if self.draft and self.prediction:
+            raise ArgumentError("guesses can come from a draft model or from a prediction layer, but not from both")
 
 
 def draft_context(model: llama_model, like: llama_context_params) -> llama_context:
@@ -51,18 +62,34 @@ def draft_context(model: llama_model, like: llama_context_params) -> llama_conte
     return llama_init_from_model(model, llama_context_params(**{name: getattr(like, name) for name in shared}))
 
 
+def prediction_layer(model: llama_model, params: llama_model_params, path: StrPath | None = None) -> Model:
+    """For `Speculation.prediction`: loads the model's own, or else that of the file at `path`."""
+    from pyllama.core.prediction import prediction_model
+
+    file = Shards([os.fspath(path)], use_mmap=params.use_mmap) if path else None
+    return prediction_model(unwrap(model, llama_model), CpuBackend(repack=params.use_extra_bufts), file)
+
+
 class Speculator:
     """Drafts as many tokens as give the most a second, by what it has measured so far."""
 
-    def __init__(self, options: Speculation, vocab: Vocab) -> None:
-        self._options, self._model = options, None
+    _model: "DraftModel | Predictor | None" = None
+    _predictor: "Predictor | None" = None  # the same, if it is one
+
+    def __init__(self, options: Speculation, context: Context, slots: Slots) -> None:
+        self._options, self._context = options, context
         self._chances, self.costs, self._draft_costs = Chances(), Costs(), Costs()
         self._made: Drafts = {}
         self._grammar_credit = 0.0  # seconds; asking a grammar can cost a good part of a token
         if options.draft:
             from pyllama.common.generation.draft_model import DraftModel
 
-            self._model = DraftModel(options.draft, vocab)
+            self._model = DraftModel(options.draft, context.model.vocab)
+        elif options.prediction and options.most:
+            from pyllama.common.generation.predictor import Predictor
+
+            self._model = self._predictor = Predictor(options.prediction, context, slots)
+        context.gives_states = self._predictor is not None
 
     def drafts(self, jobs: dict[int, Job], room: int) -> dict[int, list[int]]:
         """For jobs, by sequence, that have one token each to read. The batch has room for `room` more."""
@@ -75,14 +102,28 @@ class Speculator:
             try:
                 spent = self._ask(self._model, jobs, most)
             except ComputeError as error:
-                log.warning("the draft model is no longer used, because %s", error)
-                self._model = None
+                self._give_up(error)
         if not any(made.values()):
             return {}
         ranked = self._ranked()[:room]
         count, _ = self._best([chance for chance, _ in ranked], len(jobs), spent)
         chosen = [sequence for _, sequence in ranked[:count]]
         return {at: [guess.token for guess in made[at][: chosen.count(at)]] for at in set(chosen)}
+
+    def follow(self, slot: Slot, start: int, row: int) -> None:
+        """The batch read the slot's tokens from `start` on, beginning at that row, and perhaps wrong guesses after."""
+        if self._predictor and (count := len(slot.tokens) - start) > 0:
+            try:
+                self._predictor.follow(slot.sequence, slot.tokens.copy(), self._context.outputs.states[row:][:count])
+            except ComputeError as error:
+                self._give_up(error)
+
+    def _give_up(self, error: ComputeError) -> None:
+        log.warning(
+            "the %s is no longer used, because %s", "prediction layer" if self._predictor else "draft model", error
+        )
+        self._model = self._predictor = None
+        self._context.gives_states = False
 
     def learn(self, sequence: int, picked: list[int]) -> None:
         """`picked` is what the batch gave. It shows whether one more guess was right than the batch checked."""
@@ -119,7 +160,7 @@ class Speculator:
     def _cost(self, size: int) -> float:
         return self.costs.of(size) or float(size)  # until a batch has been timed, nothing pays
 
-    def _ask(self, model: "DraftModel", jobs: dict[int, Job], most: dict[int, int]) -> float:
+    def _ask(self, model: "DraftModel | Predictor", jobs: dict[int, Job], most: dict[int, int]) -> float:
         """Add the draft model's guesses, a round at a time while more pay. The result is the seconds spent."""
         made, spent = self._made, 0.0
         unsure = [at for at, own in made.items() if not own or self._chances.of(own[0].clue) < _SURE_ENOUGH]

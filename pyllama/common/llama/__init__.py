@@ -1,7 +1,7 @@
 """The Llama class, which takes llama-cpp-python's arguments and gives its results."""
 
 from pyllama.common.llama.base import LlamaTokenizer
-from pyllama.common.llama.drafting import LlamaDraftModel, LlamaPromptLookupDecoding
+from pyllama.common.llama.drafting import LlamaDraftModel, LlamaMultiTokenPrediction, LlamaPromptLookupDecoding
 from pyllama.common.llama.extras import (
     ChatCompletionRequestAssistantMessage,
     ChatCompletionRequestMessage,
@@ -43,6 +43,7 @@ __all__ = [
     "LlamaDiskCache",
     "LlamaDraftModel",
     "LlamaGrammar",
+    "LlamaMultiTokenPrediction",
     "LlamaPromptLookupDecoding",
     "LlamaRAMCache",
     "LlamaState",

@@ -13,9 +13,9 @@ from pyllama.api.adapters import llama_adapter_lora_init, llama_set_adapters_lor
 from pyllama.api.handles import unwrap
 from pyllama.api.params import checked_path
 from pyllama.common.generation import Engine, Speculation
-from pyllama.common.generation.speculation import draft_context
+from pyllama.common.generation.speculation import draft_context, prediction_layer
 from pyllama.common.llama.calls import Processed, Prompt, Sampling
-from pyllama.common.llama.drafting import speculation_by
+from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.loading import LlamaOptions, download
 from pyllama.common.locate import local_model
@@ -80,6 +80,9 @@ class LlamaBase:
 
     def _speculation(self) -> Speculation:
         given = self._options.draft_model
+        if isinstance(given, LlamaMultiTokenPrediction):
+            path = local_model(checked_path(given.path)) if given.path else None
+            return Speculation(given.num_pred_tokens, prediction=prediction_layer(self.model, self.model_params, path))
         if not isinstance(given, str | os.PathLike | LlamaBase):
             return speculation_by(given, self._vocab)
         if isinstance(given, LlamaBase):

@@ -12,6 +12,7 @@ from pyllama.common.generation.payoff import Clue
 from pyllama.common.llama.extras import Tokens
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
+from pyllama.files import StrPath
 
 _CALLERS = Clue("caller", 0.6)
 
@@ -34,13 +35,22 @@ class LlamaPromptLookupDecoding(LlamaDraftModel):
         return np.array([guess.token for guess in guesses], np.int32)
 
 
+@dataclass
+class LlamaMultiTokenPrediction:
+    """Drafts with the model's prediction layer, or with that of the file at `path`."""
+
+    num_pred_tokens: int = Speculation.most
+    path: StrPath | None = None
+
+
 def speculation_by(drafter: object, vocab: Vocab) -> Speculation:
     if drafter is None:
         return Speculation()
     if type(drafter) is LlamaPromptLookupDecoding:
         return Speculation(drafter.num_pred_tokens, ngram_lookup)
     if not callable(drafter):
-        raise ArgumentError(f"draft_model must be a path, a Llama or a LlamaDraftModel, not {drafter!r:.60}")
+        kinds = "a path, a Llama, a LlamaDraftModel or a LlamaMultiTokenPrediction"
+        raise ArgumentError(f"draft_model must be {kinds}, not {drafter!r:.60}")
 
     def lookup(tokens: list[int], most: int) -> list[Guess]:
         return [Guess(int(vocab.checked(token)), _CALLERS) for token in drafter(np.array(tokens, np.int32))[:most]]

@@ -1,0 +1,16 @@
+"""The weights around a prediction layer's block, as DeepSeek-V3 introduced them."""
+
+from pyllama.core.hparams import Hparams
+from pyllama.core.weights import Matrix, Table, Vector, Weights
+
+
+def joining_weights(hp: Hparams) -> Weights:
+    """What `Architecture.predict` reads. The model's own stand in for those that are optional."""
+    return {
+        "nextn.enorm": Vector(hp.n_embd, hf="enorm"),
+        "nextn.hnorm": Vector(hp.n_embd, hf="hnorm"),
+        "nextn.eh_proj": Matrix(hp.n_embd, 2 * hp.n_embd, hf="eh_proj"),
+        "nextn.embed_tokens": Table(hp.n_vocab, hp.n_embd, hf="embed_tokens", optional=True),
+        "nextn.shared_head_norm": Vector(hp.n_embd, hf="shared_head.norm", optional=True),
+        "nextn.shared_head_head": Matrix(hp.n_vocab, hp.n_embd, hf="shared_head.head", optional=True),
+    }

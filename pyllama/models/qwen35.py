@@ -1,0 +1,133 @@
+"""Qwen3.5 and 3.6, for text: three layers of the gated delta rule to each of gated attention, and a prediction layer.
+
+Their RoPE has an axis each for time, height and width. Text has one position on them all, which is ordinary RoPE.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
+from pyllama.core.layers.prediction import joining_weights
+from pyllama.core.layers.standard import (
+    attention_weights,
+    embedding_weights,
+    gated_ffn_weights,
+    require_setting,
+    standard_keys_from_hf,
+)
+from pyllama.core.weights import Layer, Matrix, Vector, Weights
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Shape
+
+_PREDICTION_NAMES = {
+    "mtp.layers.0.": "",
+    "mtp.fc.": "eh_proj.",
+    "mtp.pre_fc_norm_embedding.": "enorm.",
+    "mtp.pre_fc_norm_hidden.": "hnorm.",
+    "mtp.norm.": "shared_head.norm.",
+}
+
+
+def _around_one(weights: Weights) -> Weights:
+    """A checkpoint has a norm's weights less one."""
+    return weights | {name: replace(w, from_hf=lambda v: v + 1) for name, w in weights.items() if name.endswith("norm")}
+
+
+class Qwen35(Architecture):
+    name = "qwen35"
+    hf_classes: ClassVar[tuple[str, ...]] = (
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5ForCausalLM",
+        "Qwen3_5TextModel",
+    )
+    rope_style = "halves"
+    rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # pairs for each axis, unless config.json has others
+    groups_heads = False  # of the delta rule
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self._delta = DeltaNet.read(metadata, self.name, self.hparams, self.groups_heads)
+
+    def attention(self, layer: int) -> Attention | None:
+        return None if layer in self._delta.layers else super().attention(layer)
+
+    def states(self, layer: int) -> dict[str, Shape]:
+        return self._delta.states() if layer in self._delta.layers else {}
+
+    def model_weights(self) -> Weights:
+        return _around_one(embedding_weights(self.hparams))
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        norms: Weights = {
+            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
+            "post_attention_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
+        }
+        mixer = self._delta.weights(hp.n_embd) if layer in self._delta.layers else self._attention_weights()
+        return _around_one(norms) | mixer | self.ffn_weights()
+
+    def _attention_weights(self) -> Weights:
+        hp = self.hparams
+        return _around_one(
+            {
+                **attention_weights(replace(hp, n_head=2 * hp.n_head), hf="self_attn"),  # a gate after each query
+                "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf="self_attn.o_proj"),
+                "attn_q_norm": Vector(hp.head_dim, hf="self_attn.q_norm"),
+                "attn_k_norm": Vector(hp.head_dim, hf="self_attn.k_norm"),
+            }
+        )
+
+    def ffn_weights(self) -> Weights:
+        return gated_ffn_weights(self.hparams, hf="mlp")
+
+    def prediction_weights(self, layer: int) -> Weights:
+        return self.layer_weights(layer) | _around_one(joining_weights(self.hparams))
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        mix = self._delta.mix if g.layer in self._delta.layers else self._attend
+        x = x + mix(g, w, g.norm(x, w.attn_norm))
+        return x + self.ffn(g, w, g.norm(x, w.post_attention_norm))
+
+    def _attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        both, k, v = g.qkv(w, x)
+        width = self.hparams.head_dim
+        q, gate = ops.columns(both, 0, width), ops.columns(both, width, 2 * width)
+        y = g.attend(g.rope(g.norm(q, w.attn_q_norm)), g.rope(g.norm(k, w.attn_k_norm)), v)
+        return g.linear(ops.activate(gate.reshape(x.shape[0], -1), "sigmoid", y), w.attn_output)
+
+    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return g.gated_ffn(w, x, act="silu")
+
+    @classmethod
+    def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
+        """config.json may count a prediction layer that a fine-tune dropped, or leave out one that is there."""
+        return {"mtp_num_hidden_layers": int(any(name.endswith("mtp.fc.weight") for name in names))}
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "hidden_act", "silu")
+        require_setting(config, "attn_output_gate", True)
+        require_setting(config, "output_gate_type", "silu", "swish")
+        keys = standard_keys_from_hf(Metadata({"head_dim": 256, **config}))
+        rope = Metadata({**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})})
+        keys["rope.dimension_count"] = int(keys["attention.key_length"] * rope.number("partial_rotary_factor", 0.25))
+        if extra := config.integer("mtp_num_hidden_layers", 0):
+            keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
+        if cls.rope_sections:
+            keys["rope.dimension_sections"] = np.array([*rope.get("mrope_section", cls.rope_sections), 0][:4], np.int32)
+        return keys | delta_keys_from_hf(config, extra)
+
+    def declared_name(self, hf_name: str) -> str | None:
+        name = re.sub(r"^(model\.)?(language_model\.)*", "", hf_name)
+        for theirs, ours in _PREDICTION_NAMES.items():
+            if name.startswith(theirs):
+                return name.replace(theirs, f"layers.{self.hparams.n_layer}.{ours}")
+        return None if name.startswith("visual.") else name

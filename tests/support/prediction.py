@@ -1,0 +1,36 @@
+"""What the checks of multi-token prediction share."""
+
+import numpy as np
+
+import include_api as api
+from pyllama.common.generation import Engine, Limits, Request, Speculation
+from pyllama.common.generation.speculation import prediction_layer
+from pyllama.core.sampling.choosers import Greedy
+from tests.support import engine, probes
+from tests.support.architectures import EXACT, TOKENS
+
+NAMES = ("qwen35", "qwen35moe", "qwen3next")
+READ, GUESSES = 50, 3  # of TOKENS: those that the model reads, and those that the prediction layer then goes on with
+RECORDING = probes.RECORDED / "prediction.npz"
+
+
+def predicting(model, most=4, **sizes):
+    layer = prediction_layer(model, api.llama_model_default_params())
+    return Engine(engine.context(model, **sizes), Speculation(most, prediction=layer))
+
+
+def read(loop, tokens, slot=0):
+    return loop.run([Request(tokens, Greedy(), Limits(1), slot=slot)])[0]
+
+
+def draft_logits(loop, slot=0):
+    """After the slot has read TOKENS[:READ]."""
+    predictor = loop._speculator._predictor
+    assert predictor.catch_up({slot: TOKENS[: READ + 1]}, GUESSES)
+    return np.stack([predictor.logits({slot: TOKENS[: READ + 1 + depth]})[slot] for depth in range(GUESSES)])
+
+
+def fresh_draft_logits(path):
+    loop = predicting(engine.load(path), **EXACT)
+    read(loop, TOKENS[:READ])
+    return draft_logits(loop)
