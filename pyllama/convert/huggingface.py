@@ -27,10 +27,11 @@ def open_source(path: Path) -> Source:
 
 
 def folder_architecture(folder: Path) -> type[Architecture]:
-    classes = read_config(folder / "config.json").get("architectures")
+    config = read_config(folder / "config.json")
+    classes = config.get("architectures")
     if not isinstance(classes, list) or not classes:
         raise ModelFileError(f"{folder / 'config.json'}: it names no model class under architectures")
-    return find_hf_architecture(str(classes[0]))
+    return find_hf_architecture(str(classes[0])).for_config(config)
 
 
 def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:

@@ -28,7 +28,8 @@ class _CheckpointBuffer(Buffer):
         if slot.role == "vector" or slot.keep_f32 or is_mixed or is_computed:
             self.type = GgmlType.F32
         self._own_shape = checkpoint.shapes[names[0]]
-        self._is_stack = len(slot.shape) == 3 and (slot.role == "matrix" or len(self._own_shape) == 3)
+        is_one_stack = len(slot.shape) == 3 and (slot.role == "matrix" or len(self._own_shape) == 3)
+        self._is_stack = is_one_stack or len(names) > 1
         self._held: tuple[int, Bytes] | None = None
 
     def _bytes(self, values: Array) -> Bytes:
@@ -87,8 +88,17 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> li
     def lacks(name: str) -> ModelFileError:
         return ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{name}")
 
+<<<<<<< HEAD
     for slot in (*architecture.slots(), *architecture.prediction_slots()):
         origin = next((one for one in slot.origins if one.name.replace(EXPERT, "0") in present), None)
+=======
+    def origin_of(slot: Slot) -> Origin | None:
+        return next((one for one in slot.origins if one.name.replace(EXPERT, "0") in present), None)
+
+    found = {slot.name for slot in architecture.slots() if origin_of(slot)}
+    for slot in architecture.slots():
+        origin, required = origin_of(slot), slot.required and slot.replaced_by not in found
+>>>>>>> bdce799 (Add Mamba, Jamba, Granite 4, Nemotron-H, LFM2 and RWKV)
         if slot.name in computed:
             tensors.append(constant(computed[slot.name], name=slot.name))
         elif origin:
@@ -104,7 +114,7 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> li
             unused.difference_update(names)
             buffer = _CheckpointBuffer(checkpoint, names, slot, origin.arrange, first_row)
             tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
-        elif slot.origins and (slot.required or (slot.name == "cls.output.weight" and architecture.labels)):
+        elif slot.origins and (required or (slot.name == "cls.output.weight" and architecture.labels)):
             raise lacks(slot.origins[0].name.replace(EXPERT, "0"))
     if homeless := computed.keys() - {tensor.name for tensor in tensors}:
         raise UnsupportedError(f"config.json calls for {min(homeless)}, which {architecture.name} does not support")

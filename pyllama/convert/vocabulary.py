@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pyllama.convert.checkpoint import Checkpoint, read_json
+from pyllama.convert.rwkv_vocabulary import WORLD_FILE, world_keys
 from pyllama.convert.sentencepiece_model import Entry
 from pyllama.convert.tokenizer_files import Json, TokenizerFiles
 from pyllama.convert.tokenizer_models import read_model, wordpiece_spelling
@@ -38,6 +39,9 @@ def vocabulary_keys(checkpoint: Checkpoint) -> Json:
 
 def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
     files = TokenizerFiles.read(checkpoint.folder)
+    if (world := checkpoint.folder / WORLD_FILE).is_file():
+        own = {f"{KEY}.{key}": value for key, value in world_keys(world, _checked_size(checkpoint)).items()}
+        return own | {"tokenizer.chat_template": "rwkv-world"} | _template_keys(files.folder, files.settings)
     model = read_model(files)
     texts, scores, types = zip(*_all_entries(model.entries, files, checkpoint), strict=True)
     keys = model.keys | {"tokens": list(texts), "token_type": np.array(list(map(TOKEN_TYPES.index, types)), np.int32)}
@@ -65,9 +69,15 @@ def _all_entries(own: dict[int, Entry], files: TokenizerFiles, checkpoint: Check
             entries[token] = (text, _ADDED_SCORE, Attr.CONTROL if is_control else Attr.USER_DEFINED)
     if max(entries) >= size:
         raise ModelFileError(f"the tokenizer has ids up to {max(entries)}, but config.json's vocab_size is {size}")
+    padding = range(_checked_size(checkpoint))
+    return [entries.get(token) or (f"[PAD{token}]", _ADDED_SCORE, Attr.UNUSED) for token in padding]
+
+
+def _checked_size(checkpoint: Checkpoint) -> int:
+    size = checkpoint.config.count("vocab_size")
     if not any(shape[:1] == (size,) for shape in checkpoint.shapes.values()):
         raise ModelFileError(f"config.json's vocab_size is {size}, but no tensor has that many rows")
-    return [entries.get(token) or (f"[PAD{token}]", _ADDED_SCORE, Attr.UNUSED) for token in range(size)]
+    return size
 
 
 def _role_token(role: str, texts: tuple[str, ...], files: TokenizerFiles, checkpoint: Checkpoint) -> int | None:

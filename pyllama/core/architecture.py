@@ -124,6 +124,11 @@ class Architecture(ABC):
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor: ...
 
     @classmethod
+    def for_config(cls, config: Metadata) -> type[Architecture]:
+        """The architecture that a checkpoint of one of `hf_classes` is converted to."""
+        return cls
+
+    @classmethod
     @abstractmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         """The GGUF keys for a config.json, without the architecture's prefix. The tokenizer's have their own."""

@@ -141,6 +141,7 @@ class GraphBuilder(RowBuilder):
         self._rope_tables: dict[Rope, Tensor] = {}
         self.flow = self.inputs.flow
         self._carried: list[Tensor] = []
+        self.kept: dict[str, Tensor] = {}  # what a block leaves for later ones
 
     def build(self, sums: ActivationSums | None = None) -> Graph:
         architecture = self._model.architecture

@@ -18,6 +18,7 @@ from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgmlType, Tensor, constant
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS, dequantize
+from pyllama.ggml.types import Shape
 
 log = logging.getLogger(__name__)
 
@@ -111,8 +112,12 @@ def _load_weights(file: Contents, arch: Architecture, backend: Backend, options:
     return loaded
 
 
+def _padded(shape: Shape) -> Shape:
+    return (1,) * (4 - len(shape)) + shape
+
+
 def _checked(tensor: Tensor, slot: Slot, options: LoadOptions) -> Tensor:
-    if (1, *tensor.shape) == slot.shape:  # llama.cpp writes a matrix of one row as a vector
+    if _padded(tensor.shape) == _padded(slot.shape):  # to llama.cpp, leading axes of one make no difference
         tensor = replace(tensor, shape=slot.shape)
     if tensor.shape != slot.shape:
         raise ModelFileError(f"the tensor {slot.name} has shape {tensor.shape}, but the keys call for {slot.shape}")

@@ -18,6 +18,9 @@ def convert(folder, target, options):
     known = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
     if gguf.MODEL_TENSOR.FFN_GATE_UP_EXP not in gguf.MODEL_TENSORS[known.model_arch]:
         options.pop("fuse_gate_up_exps", None)
+    getattr(known, "lerp_weights", {}).clear()  # RWKV's class keeps them from one conversion to the next
+    if config.get("model_type") == "nemotron_h":  # transformers' defaults would make it take a dense model for experts
+        options["hparams"] = json.loads(Path(folder, "config.json").read_text())
     with torch.inference_mode():
         model = known(Path(folder), gguf.LlamaFileType.ALL_F32, Path(target), **options)
         writer = getattr(model, "impl", model)  # some classes only choose another

@@ -8,6 +8,7 @@ from pyllama.common.generation import Engine, Limits, Request, Speculation
 from pyllama.common.generation.speculation import draft_context
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.ggml import GgufFile
+from pyllama.ggml.metadata import Metadata
 from pyllama.models import all_architectures, find_hf_architecture
 from tests.support import architectures, engine
 from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
@@ -29,8 +30,9 @@ def file_of(tmp_path_factory):
 
 
 def test_every_architecture_that_generates_has_a_case():
-    covered = {find_hf_architecture(case.config["architectures"][0]) for case in CASES.values()}
-    assert covered == {architecture for architecture in all_architectures() if architecture.generates}
+    configs = [Metadata(case.config) for case in CASES.values()]
+    covered = {find_hf_architecture(config["architectures"][0]).for_config(config).name for config in configs}
+    assert covered == {architecture.name for architecture in all_architectures() if architecture.generates}
 
 
 @every_case

@@ -1,0 +1,27 @@
+"""Converting models whose layers are of several kinds. A file gives no key heads to a layer that does not attend."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Array
+
+ATTENTION_TYPES = ("attention", "full_attention")  # as config.json has named them
+MAMBA_TYPES = ("mamba", "linear_attention")
+
+
+def layer_kinds(config: Metadata, key: str, known: Sequence[str], count: int | None = None) -> Sequence[str]:
+    """A list or a string, with an item for each layer."""
+    kinds = config.get(key)
+    if not isinstance(kinds, list | str) or not kinds or len(kinds) != (count or len(kinds)):
+        raise ModelFileError(f"{key} must give the kind of each layer, but is {kinds!r:.80}")
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise UnsupportedError(f"{key} has layers of the kind {unknown[0]!r}, which is not supported")
+    return kinds
+
+
+def in_layers(value: int, chosen: Sequence[bool]) -> Array:
+    """A key's value for each layer: zero in those not chosen."""
+    return np.array(chosen, np.int32) * value

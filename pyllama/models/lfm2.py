@@ -1,0 +1,94 @@
+"""LFM2: gated short convolutions, with attention in a few layers."""
+
+from dataclasses import replace
+from typing import Any
+
+from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.hybrid import in_layers, layer_kinds
+from pyllama.core.layers.mamba import conv_weights, convolve, split
+from pyllama.core.layers.standard import attention_weights, embedding_weights, standard_keys_from_hf
+from pyllama.core.weights import Layer, Matrix, Vector, Weights
+from pyllama.errors import UnsupportedError
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Shape, round_up
+
+
+class Lfm2(Architecture):
+    name = "lfm2"
+    hf_classes = ("Lfm2ForCausalLM", "LFM2ForCausalLM")
+    rope_style = "halves"
+    sizes_vary = True
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self.conv_width = metadata.count("lfm2.shortconv.l_cache")
+        self.window = metadata.integer("lfm2.attention.sliding_window", 0)
+        if not self.causal:
+            raise UnsupportedError("lfm2.attention.causal is false, but its convolutions can only look back")
+
+    def attention(self, layer: int) -> Attention | None:
+        own = super().attention(layer)
+        return own and replace(own, window=self.window)
+
+    def states(self, layer: int) -> dict[str, Shape]:
+        return {} if layer in self.attentions else {"conv": (self.conv_width - 1, self.hparams.n_embd)}
+
+    def model_weights(self) -> Weights:
+        weights = embedding_weights(self.hparams)
+        return {"token_embd_norm": replace(weights.pop("output_norm"), hf="embedding_norm"), **weights}
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams.of_layer(layer)
+        if layer in self.attentions:
+            mixer = attention_weights(hp, "self_attn")
+            mixer["attn_output"] = replace(mixer["attn_output"], hf="self_attn.out_proj")
+            mixer |= {f"attn_{part}_norm": Vector(hp.head_dim, hf=f"self_attn.{part}_layernorm") for part in "qk"}
+        else:
+            mixer = conv_weights("shortconv.conv", hp.n_embd, self.conv_width, "conv.conv")
+            mixer["shortconv.in_proj"] = Matrix(3 * hp.n_embd, hp.n_embd, hf="conv.in_proj")
+            mixer["shortconv.out_proj"] = Matrix(hp.n_embd, hp.n_embd, hf="conv.out_proj")
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="operator_norm"),
+            **mixer,
+            "ffn_norm": Vector(hp.n_embd, hf="ffn_norm"),
+            "ffn_gate": Matrix(hp.n_ff, hp.n_embd, hf="feed_forward.w1"),
+            "ffn_up": Matrix(hp.n_ff, hp.n_embd, hf="feed_forward.w3"),
+            "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf="feed_forward.w2"),
+        }
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        y = g.norm(x, w.attn_norm)
+        if g.layer in self.attentions:
+            q, k, v = g.qkv(w, y)
+            q, k = g.rope(g.norm(q, w.attn_q_norm)), g.rope(g.norm(k, w.attn_k_norm))
+            x = x + g.linear(g.attend(q, k, v), w.attn_output)
+        else:
+            widen, conv, narrow = (getattr(w, f"shortconv.{name}") for name in ("in_proj", "conv", "out_proj"))
+            gate_in, gate_out, y = split(g.linear(y, widen), *[self.hparams.n_embd] * 3)
+            x = x + g.linear(gate_out * convolve(g, conv, gate_in * y), narrow)
+        return x + g.gated_ffn(w, g.norm(x, w.ffn_norm), act="silu")
+
+    def final_norm(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return g.norm(x, w.token_embd_norm)  # its name in a file is misleading
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        n_ff = config.count("block_ff_dim" if "block_ff_dim" in config else "intermediate_size")
+        if config.flag("block_auto_adjust_ff_dim", True):
+            n_ff = int(config.number("block_ffn_dim_multiplier", 1.0) * (2 * n_ff // 3))
+            n_ff = round_up(n_ff, config.count("block_multiple_of", 256))
+        given = {"intermediate_size": n_ff, "rms_norm_eps": config.number("norm_eps", 1e-5)}
+        keys = standard_keys_from_hf(
+            Metadata({"rope_theta": 1e6, "max_position_embeddings": 128000, **config, **given})
+        )
+        layers = range(keys["block_count"])
+        if "layer_types" in config:
+            kinds = layer_kinds(config, "layer_types", ("conv", "full_attention"), len(layers))
+            attends = [kind != "conv" for kind in kinds]
+        else:
+            attends = [layer in config.get("full_attn_idxs", layers) for layer in layers]
+        keys["attention.head_count_kv"] = in_layers(keys["attention.head_count_kv"], attends)
+        return keys | {"shortconv.l_cache": config.count("conv_L_cache", 3)}

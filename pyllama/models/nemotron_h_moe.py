@@ -1,0 +1,62 @@
+"""Nemotron 3: Nemotron-H with experts, which have no gate and may work in a narrower space."""
+
+from typing import Any
+
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.experts import (
+    Routing,
+    mixture,
+    router_weight,
+    shared_expert,
+    shared_expert_weights,
+    ungated_expert_weights,
+)
+from pyllama.core.weights import Layer, Matrix, Values, Weights
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+from pyllama.models.nemotron_h import NemotronH
+
+
+class NemotronHMoe(NemotronH):
+    name = "nemotron_h_moe"
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        width = self.hparams.n_ff // metadata.count(f"{self.name}.expert_used_count")
+        self.routing = Routing.read(metadata, self.name, width, normalize=False, scoring="sigmoid")
+        self.shared_width = metadata.count(f"{self.name}.expert_shared_feed_forward_length")
+        self.latent_width = metadata.integer(f"{self.name}.moe_latent_size", 0)
+
+    def ffn_weights(self, layer: int) -> Weights:
+        n = self.hparams.n_embd
+        inner, latent = self.latent_width or n, Weights()
+        if self.latent_width:
+            latent["ffn_latent_down"] = Matrix(inner, n, hf="mixer.fc1_latent_proj")
+            latent["ffn_latent_up"] = Matrix(n, inner, hf="mixer.fc2_latent_proj")
+        return latent | {
+            "ffn_gate_inp": router_weight(self.routing, n, "mixer.gate"),
+            "exp_probs_b.bias": Values((self.routing.count,), hf="mixer.gate.e_score_correction_bias", hf_suffix=""),
+            **ungated_expert_weights(self.routing, inner, "mixer.experts"),
+            **shared_expert_weights(n, self.shared_width, "mixer.shared_experts", gated=False),
+        }
+
+    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        y = g.linear(x, w.ffn_latent_down) if self.latent_width else x
+        y = mixture(g, w, y, self.routing, "relu_squared", g.linear(x, w.ffn_gate_inp))
+        y = g.linear(y, w.ffn_latent_up) if self.latent_width else y
+        return y + shared_expert(g, w, x, "relu_squared")
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        keys = super().keys_from_hf(config) | {
+            "expert_count": config.count("n_routed_experts"),
+            "expert_used_count": config.count("num_experts_per_tok", 2),
+            "expert_feed_forward_length": config.count("moe_intermediate_size"),
+            "expert_shared_count": config.count("n_shared_experts", 1),
+            "expert_shared_feed_forward_length": config.count("moe_shared_expert_intermediate_size"),
+            "expert_group_count": config.count("n_group", 1),
+            "expert_group_used_count": config.count("topk_group", 1),
+            "expert_weights_norm": config.flag("norm_topk_prob", True),
+            "expert_weights_scale": config.number("routed_scaling_factor", 1.0),
+        }
+        return keys | ({"moe_latent_size": config.count("moe_latent_size")} if "moe_latent_size" in config else {})
