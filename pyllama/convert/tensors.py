@@ -88,17 +88,13 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> li
     def lacks(name: str) -> ModelFileError:
         return ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{name}")
 
-<<<<<<< HEAD
-    for slot in (*architecture.slots(), *architecture.prediction_slots()):
-        origin = next((one for one in slot.origins if one.name.replace(EXPERT, "0") in present), None)
-=======
     def origin_of(slot: Slot) -> Origin | None:
         return next((one for one in slot.origins if one.name.replace(EXPERT, "0") in present), None)
 
-    found = {slot.name for slot in architecture.slots() if origin_of(slot)}
-    for slot in architecture.slots():
+    slots = [*architecture.slots(), *architecture.prediction_slots()]
+    found = {slot.name for slot in slots if origin_of(slot)}
+    for slot in slots:
         origin, required = origin_of(slot), slot.required and slot.replaced_by not in found
->>>>>>> bdce799 (Add Mamba, Jamba, Granite 4, Nemotron-H, LFM2 and RWKV)
         if slot.name in computed:
             tensors.append(constant(computed[slot.name], name=slot.name))
         elif origin:
