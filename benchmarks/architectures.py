@@ -1,0 +1,127 @@
+"""Time models of about 1B parameters with random weights, in turns with llama.cpp."""
+
+import argparse
+import statistics
+import zlib
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import engines, files, pages
+from pyllama.convert.choice import QuantizeOptions
+from pyllama.convert.quantize import Quantization
+from pyllama.convert.recipes import RECIPES
+from pyllama.convert.source import Entry, Source
+from pyllama.core.weights import Slot
+from pyllama.ggml import GgmlType, GgufFile, Tensor, constant
+from pyllama.ggml.buffer import Buffer
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.tensor import stored
+from pyllama.ggml.types import Bytes
+from pyllama.models import find_architecture
+
+_USUAL = {"vocab_size": 49152, "max_position_embeddings": 8192, "hidden_size": 2048, "intermediate_size": 6144}
+_QWEN = _USUAL | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128}
+# The widths are near those of published models, with fewer layers and experts. Each has its recipe.
+MODELS = {
+    "qwen3": ("Q4_K_M", _QWEN | {"num_hidden_layers": 19, "num_key_value_heads": 8}),
+    "gemma3": (
+        "Q4_K_M",
+        _USUAL
+        | {"num_hidden_layers": 24, "hidden_size": 1536, "intermediate_size": 6912, "sliding_window": 512}
+        | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
+    ),
+    "qwen3moe": (
+        "Q4_K_M",
+        _QWEN
+        | {
+            "num_hidden_layers": 6,
+            "num_experts": 32,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": True,
+        },
+    ),
+    "qwen35": (
+        "Q4_K_M",
+        _USUAL
+        | {"num_hidden_layers": 16, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
+        | {"linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_conv_kernel_dim": 4}
+        | {
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "full_attention_interval": 4,
+            "partial_rotary_factor": 0.25,
+        },
+    ),
+    "gpt-oss": (
+        "MXFP4_MOE",
+        _USUAL
+        | {"num_hidden_layers": 4, "intermediate_size": 2048, "num_local_experts": 16, "num_experts_per_tok": 4}
+        | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128},
+    ),
+}
+
+
+@cache
+def _noise() -> Bytes:
+    return (np.random.default_rng(0).standard_normal(3_000_017) * 0.02).astype(np.float16).view(np.uint8)
+
+
+class _Noise(Buffer):
+    def __init__(self, name: str, nbytes: int) -> None:
+        self._offset, self._nbytes = 2 * zlib.crc32(name.encode()), nbytes
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        span = range(self._nbytes)[start:stop]
+        return np.resize(np.roll(_noise(), -(self._offset + span.start)), len(span))
+
+
+def _tensor(slot: Slot) -> Tensor:
+    noise = stored(_Noise(slot.name, 2 * int(np.prod(slot.shape))), slot.shape, GgmlType.F16, slot.name)
+    if slot.role != "vector" and not slot.keep_f32:
+        return noise
+    center = 1 if "norm" in slot.name else -1 if slot.name.endswith("ssm_a") else 0  # a state must decay
+    return constant(noise.numpy().astype(np.float32) + center, name=slot.name)
+
+
+def random_model(name: str) -> Path:
+    """With SmolLM2's vocabulary."""
+    (recipe, config), kind = MODELS[name], find_architecture(name)
+    if not (path := files.FOLDER / f"random-{name}.gguf").exists():
+        vocabulary = GgufFile(files.model("135M", "Q8_0"))
+        keys = {key: value for key, value in vocabulary.typed_keys.items() if key.startswith("tokenizer.")}
+        keys |= {
+            f"{name}.{key}": value
+            for key, value in kind.keys_from_hf(Metadata(config)).items()
+            if "tokenizer." not in key
+        }
+        keys["general.architecture"] = name
+        entries = [Entry(_tensor(slot), slot.name) for slot in kind(Metadata(keys)).slots() if slot.required]
+        Quantization(Source(keys, entries, [vocabulary.path]), QuantizeOptions(RECIPES[recipe])).write(path)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(MODELS), metavar="ARCHITECTURE")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    args, rows, tests = parser.parse_args(), [], ("pp512", "tg64")
+    for name in args.names:
+        path = random_model(name)
+        row = [name, MODELS[name][0], f"{sum(t.size for t in GgufFile(path).tensors.values()) / 1e9:.2f}B"]
+        with engines.libraries(path, args.threads, tests) as timers:
+            for test in tests:
+                speeds = engines.take_turns(timers, test, args.rounds)
+                ratio = engines.median_ratio(speeds["pyllama"], engines.faster_llama_cpp(speeds))
+                row += [f"{statistics.median(speeds['pyllama']):.1f}", f"{ratio:.2f}"]
+        print(row, flush=True)
+        rows.append(row)
+    table = pages.table(["Architecture", "Type", "Parameters", "pp512", "Ratio", "tg64", "Ratio"], rows, text_columns=2)
+    pages.replace_section("performance.md", "architectures", f"{pages.setting(args)}\n\n{table}")
+
+
+if __name__ == "__main__":
+    main()
