@@ -1,6 +1,7 @@
 """Argument parsing in llama.cpp's manner, and the flags that several tools share."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("-h", "--help", "--usage", action="help", help="show this help")
         self.add_argument("--version", action="version", version=f"{prog} (pyllama) {pyllama.__version__}")
         self.add_argument("-v", "--verbose", "--log-verbose", action="store_true", help="log everything")
+        self.add_argument("--log-disable", action="store_true", help="print no warnings or progress")
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
         """A flag is matched whole, and the word after it is its value even if that starts with a dash."""
@@ -37,7 +39,10 @@ class Parser(argparse.ArgumentParser):
                 flags += self._long_form(word, words)
             else:
                 others.append(word)
-        return self.parse_args(flags + (["--", *others] if others else []))
+        args = self.parse_args(flags + (["--", *others] if others else []))
+        if args.log_disable:
+            logging.disable()
+        return args
 
     def take_defaults(self, variables: Mapping[str, str]) -> None:
         """Where one of these environment variables is set, it gives the default of its flag."""

@@ -1,7 +1,6 @@
 """llama-embedding: the embeddings of texts, or the ranks of pairs of them."""
 
 import argparse
-import logging
 import re
 import sys
 from collections.abc import Sequence
@@ -50,7 +49,6 @@ def _parser() -> Parser:
         help="-1: none; 0: to the range of int16; 1: taxicab; 2: Euclidean; above: p-norm (default: 2; -1 for ranks)",
     )
     add("--embd-output-format", choices=FORMATS, default="", metavar="FORMAT", help="array, json, json+ or raw")
-    add("--log-disable", action="store_true", help="print no warnings or progress")
     group = parser.add_argument_group("context")
     add_context_flags(group, 0, "the most tokens of one text (default: the model's)")
     group.add_argument(
@@ -103,8 +101,6 @@ def _show_tokens(vocab: Vocab, prompts: Sequence[str], inputs: Sequence[list[int
 
 
 def _embed(args: argparse.Namespace) -> None:
-    if args.log_disable:
-        logging.disable()
     prompts, between = _prompts(args), _separator(args.cls_separator, "--cls-separator", args.escape)
     ctx = _context(args, load_model(args, model_path(args)), len(prompts))
     model, pooling = core_context(ctx).model, core_context(ctx).options.pooling

@@ -1,7 +1,6 @@
 """llama-tokenize: prints the tokens of a text."""
 
 import argparse
-import logging
 import sys
 from collections.abc import Sequence
 
@@ -29,7 +28,6 @@ def _parser() -> Parser:
     add("--no-parse-special", action="store_true", help="take control tokens that are spelled out as plain text")
     add("--ids", action="store_true", help="print only the ids, as [1, 2, 3]")
     add("--show-count", action="store_true", help="print the number of tokens too")
-    add("--log-disable", action="store_true", help="print no warnings or progress")
     return parser
 
 
@@ -49,8 +47,6 @@ def _text(args: argparse.Namespace) -> str:
 def _run(args: argparse.Namespace) -> None:
     if (args.prompt is not None) + (args.file is not None) + args.stdin != 1:
         raise ArgumentError("give the text with exactly one of -p, -f and --stdin")
-    if args.log_disable:
-        logging.disable()
     vocab = core_model(llama_model_load_from_file(model_path(args), llama_model_params(vocab_only=True))).vocab
     tokens = vocab.tokenize(_text(args), vocab.add_bos and not args.no_bos, not args.no_parse_special)
     if args.ids:

@@ -89,9 +89,18 @@ def test_a_reply_that_is_cut_short_loses_no_text(name):
         _, content, calls = parsed(prompt, reply[:length])
         assert calls or content == reply[:length]
         kept = json.dumps([content, calls], ensure_ascii=False)
-        assert [word for word in ("find_all", "São P", "if a < b", "-1.") if word in reply[:length]] == [
-            word for word in ("find_all", "São P", "if a < b", "-1.") if word in kept
-        ]
+        values = ("São P", "if a < b", "-1.")
+        assert [word for word in values if word in reply[:length]] == [word for word in values if word in kept]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_calls_that_are_cut_short_leave_no_markup_in_the_content(name, choice):
+    prompt, reply = prepared(TEMPLATES[name], tool_choice=choice), written(name)
+    for length in range(len(reply)):
+        _, content, calls = parsed(prompt, reply[:length])
+        assert content == ("" if calls or choice == "required" else reply[:length]), reply[:length]
+        assert parsed(prompt, *reply[:length])[1:] == (content, calls)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,19 @@ def test_jobs_with_one_long_prefix_read_it_once(tiny_model):
     assert [reply.cached_tokens for reply in replies] == [0, 90, 90]
 
 
+def test_a_stream_of_short_prompts_does_not_keep_a_long_one_waiting(tiny_model):
+    loop = opened(tiny_model, n_seq_max=2, n_ubatch=16)
+    loop.submit(long := loop.job(asking(loop, tiny.TOKENS[:160], 1)))
+    for token in range(3, 25):
+        loop.run([asking(loop, [token] * 16, 1)])
+    assert long.reply.ending == "token limit"
+
+
+def test_an_empty_prompt_blames_a_missing_bos_only_if_there_is_none(tiny_model):
+    with pytest.raises(api.ArgumentError, match=r"the prompt is empty$"):
+        run(opened(tiny_model), [])
+
+
 def test_two_conversations_both_stay_cached(tiny_model):
     loop, chats = opened(tiny_model, n_seq_max=2), ([3, *tiny.TOKENS[:80]], [4, *tiny.TOKENS[:80]])
     assert [run(loop, chat, 3).cached_tokens for chat in chats * 2] == [0, 0, 80, 80]

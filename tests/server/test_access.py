@@ -120,6 +120,11 @@ def test_a_bad_start_is_one_line(tiny_path, flags, variables, words):
     assert words in refusal("llama-server", "-m", tiny_path, "--port", 0, *flags, **variables)
 
 
+def test_the_log_can_be_turned_off(tiny_path):
+    with serving("-m", tiny_path, "--log-disable", LLAMA_ARG_FIT="on") as server:
+        assert (status(server), "warning" in server.log) == (200, False)
+
+
 def test_a_port_that_is_taken_is_named(tiny_server, tiny_path):
     port = httpx.URL(tiny_server.url).port
     assert f"port {port}: it is in use" in refusal("llama-server", "-m", tiny_path, "--port", port)

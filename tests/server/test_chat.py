@@ -115,6 +115,23 @@ def test_the_older_functions_get_a_function_call(chat):
     )
 
 
+def test_a_forced_call_that_is_cut_short_has_no_content(chat):
+    for most in (2, 8, 12):
+        [choice] = chat(
+            functions=[{"name": "f", "parameters": {}}], function_call={"name": "f"}, max_tokens=most
+        ).choices
+        assert (choice.finish_reason, choice.message.content or "") == ("length", "")
+
+
+def test_only_a_strict_tool_is_refused_for_what_no_grammar_enforces(chat, smol_server):
+    schema = CITY | {"properties": CITY["properties"] | {"code": {"type": "string", "pattern": "(?=a)a"}}}
+    function = WEATHER | {"parameters": schema}
+    assert chat(tools=[{"type": "function", "function": function}], max_tokens=1).usage.completion_tokens == 1
+    assert "calls to weather are held to only part" in smol_server.log
+    with pytest.raises(openai.BadRequestError, match="the tool 'weather'"):
+        chat(tools=[{"type": "function", "function": function | {"strict": True}}], max_tokens=1)
+
+
 def test_the_sdk_parses_a_reply_into_its_model(smol_server):
     class Answer(BaseModel):
         is_friendly: bool

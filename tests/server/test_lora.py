@@ -63,6 +63,12 @@ def test_a_requests_own_scales_are_for_it_alone(server, expected):
     assert complete(server) == (0, expected(1, 0.5))
 
 
+def test_a_scale_that_overflows_is_refused_and_harms_no_later_request(server, expected):
+    error = server.refusal("/completion", prompt=PROMPT, n_predict=1, lora=[{"id": 0, "scale": 1e6}])
+    assert error["message"].startswith("lora: ")
+    assert complete(server) == (0, expected(1, 0.5))
+
+
 @pytest.mark.parametrize("body", [{}, [{"id": 2, "scale": 1}], [{"id": 0, "scale": "1"}], [{"scale": 1}], [3]])
 def test_bad_scales_change_nothing(server, body):
     assert server.http.post("/lora-adapters", json=body).status_code == 400

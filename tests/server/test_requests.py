@@ -1,5 +1,7 @@
 """What every route does with its fields."""
 
+import json
+
 import pytest
 
 from tools.server.options import SAMPLING_FIELDS
@@ -164,6 +166,48 @@ def test_banning_every_token_fails_that_request_alone(tiny_server):
     asked = {"prompt": "a", "grammar": 'root ::= "a"', "ignore_eos": True}
     assert "every one is banned" in tiny_server.refusal("/v1/completions", **asked)["message"]
     assert "every one is banned" in tiny_server.events("/v1/completions", **asked)[-1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        ("/completion", {"prompt": "a", "n": 128, "n_probs": 100, "n_predict": 200}, "n_probs"),
+        (
+            "/completion",
+            {"prompt": "a", "n": 128, "n_probs": 100, "n_predict": 200, "post_sampling_probs": True},
+            "n_probs",
+        ),
+        (
+            "/v1/completions",
+            {"prompt": [5] * 200, "n": 128, "logprobs": 100, "echo": True, "max_tokens": 0},
+            "logprobs",
+        ),
+        ("/completion", {"prompt": "a", "n": 128, "grammar": 'root ::= "a" #' + "x" * 600_000 + "\n"}, "grammar"),
+    ],
+)
+def test_replies_that_would_be_too_large_together_are_refused(tiny_server, path, fields, name):
+    assert tiny_server.refusal(path, **fields)["message"].startswith(f"{name}: ")
+
+
+def test_biases_count_once_for_each_reply(smol_server):
+    fields = {"prompt": "a", "n": 128, "logit_bias": dict.fromkeys(map(str, range(8000)), 1)}
+    assert smol_server.refusal("/v1/completions", **fields)["param"] == "logit_bias"
+
+
+def test_a_reply_with_no_limit_ends_at_its_share_of_the_probabilities(tiny_server):
+    fields = {"prompt": ["a"] * 8, "n": 128, "n_probs": 99, "ignore_eos": True, "stream": True}
+    with tiny_server.http.stream("POST", "/completion", json=fields) as response:
+        events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: "))
+        last = next(event for event in events if event["stop"])
+    assert (last["tokens_predicted"], last["stop_type"]) == (1_000_000 // (1024 * 100), "limit")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 1e-29, "logit_bias": [[5, 1e30]]}, {"repeat_penalty": 1e38, "frequency_penalty": -3e38}]
+)
+def test_options_that_make_a_logit_infinite_are_the_requests_fault(tiny_server, fields):
+    error = tiny_server.refusal("/completion", prompt="a b", n_predict=20, **fields)
+    assert error["message"].startswith("no token can be chosen")
 
 
 def test_a_wrong_path_or_method_gets_json(tiny_server):

@@ -166,3 +166,14 @@ def test_an_action_waits_for_its_own_slot_alone(server):
             assert act(server, 1, "erase")["n_erased"] == 0
             assert not wait([saving], 0.2).done
         assert saving.result()["filename"] == "waited"
+
+
+def test_a_restore_gets_its_room_though_requests_never_stop_coming(server):
+    complete(server, PROMPT, 0)
+    act(server, 0, "save", "wide")
+    many = {"prompt": [OTHER] * 1024, "n_predict": 100, "id_slot": 1, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/completion", json=many):
+        eventually(lambda: server.get("/slots")[1]["is_processing"])
+        first = server.get("/slots")[1]["id_task"]
+        assert act(server, 0, "restore", "wide")["n_restored"] == 150
+        assert server.get("/slots")[1]["id_task"] - first < 500

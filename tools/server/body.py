@@ -7,8 +7,8 @@ import re
 from functools import lru_cache
 from typing import Annotated, Any, NoReturn, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema, ErrorDetails
 
 from .errors import HttpError, invalid
 
@@ -68,10 +68,26 @@ def _warn_once(name: str) -> None:
     log.warning("the field %r is unknown, and is ignored", name)
 
 
+def _stop_at_first_fault(schema: Any) -> None:
+    """Or a list of a million wrong items would make as many errors, in gigabytes, and keep the GIL meanwhile."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for key, part in schema.items() if key != "default"]
+    for part in schema if isinstance(schema, list | tuple) else ():
+        _stop_at_first_fault(part)
+
+
 class Fields(BaseModel):
     """Types are strict, null stands for the default, and an unknown field gets a warning in the log."""
 
     model_config = ConfigDict(strict=True, extra="allow", defer_build=True, protected_namespaces=())
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_fault(handler.resolve_ref_schema(schema))
+        return schema
 
     @model_validator(mode="before")
     @classmethod

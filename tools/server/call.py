@@ -1,9 +1,9 @@
 """One request being served: what a route's handler is given, and what it gives back."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,8 +11,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pyllama.common.generation import Chunk, Job
+from pyllama.errors import ComputeError
 
-from .errors import HttpError, Json, shutting_down
+from .errors import HttpError, Json, invalid, shutting_down
 from .service import Service
 from .worker import Watch
 
@@ -20,21 +21,18 @@ T = TypeVar("T")
 
 # Few, because each thread that wants the GIL delays the event loop and the engine.
 _preparers = ThreadPoolExecutor(2, "pyllama-prepare")
+_bulk_preparer = ThreadPoolExecutor(1, "pyllama-prepare-bulk")
+_is_apart = ContextVar("is_apart", default=False)
+
+
+def keep_apart() -> None:
+    """The calling task's `aside` work may take long, so it gets a queue that ordinary requests do not wait in."""
+    _is_apart.set(True)
 
 
 async def aside(work: Callable[[], T]) -> T:
     """For work that grows with the request, such as parsing or tokenizing, and would hold up the event loop."""
-    return await asyncio.get_running_loop().run_in_executor(_preparers, work)
-
-
-def encoded(data: Any) -> bytes:
-    return json.dumps(data, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
-
-
-def event(data: Json, name: str | None = None) -> bytes:
-    """One server-sent event. Only ASCII is sent, since some clients split lines at Unicode's other line ends too."""
-    text = json.dumps(data, separators=(",", ":"))
-    return (f"event: {name}\ndata: {text}\n\n" if name else f"data: {text}\n\n").encode()
+    return await asyncio.get_running_loop().run_in_executor(_bulk_preparer if _is_apart.get() else _preparers, work)
 
 
 @dataclass(frozen=True)
@@ -81,6 +79,8 @@ class Call:
                     yield index, Chunk("", [], [])
                 while job.chunks:
                     yield index, job.chunks.popleft()
+                    if job.chunks:  # writing seldom waits, so a backlog would keep the event loop to itself
+                        await asyncio.sleep(0)
                 if had_ended and _has_ended(job):
                     del running[index]
                     yield index, None
@@ -92,7 +92,10 @@ class Call:
 
 def _has_ended(job: Job) -> bool:
     if job.reply.ending in ("cancelled", "failed"):
-        raise job.reply.error or shutting_down()
+        error, loras = job.reply.error, job.request.adapters.loras if job.request.adapters else ()
+        if type(error) is ComputeError and any(abs(scale) > 1 for _, scale in loras):
+            raise invalid("lora", f"with these scales, {error}")
+        raise error or shutting_down()
     return job.reply.ending is not None
 
 

@@ -4,13 +4,15 @@ import asyncio
 import logging
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .body import decoded
-from .call import Call, Events, Handler, aside, encoded
+from .call import Call, Events, Handler, aside, keep_apart
+from .encoding import encoded, is_large
 from .errors import HttpError, as_http_error, dialect_of, shutting_down
 from .service import Service
 from .settings import Access
@@ -18,6 +20,7 @@ from .settings import Access
 log = logging.getLogger("pyllama.server")
 
 _SMALL_BODY = 4096  # bytes, which are parsed sooner than another thread would take them
+_LARGE_BODY = 256 << 10  # bytes, which can take seconds to tokenize
 _PING_SECONDS = 15  # a long prompt can outlast a client's patience with silence
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -93,12 +96,15 @@ class Endpoint:
         return bytes(body)
 
     async def _serve(self, service: Service, request: Request, body: bytes, send: Send) -> None:
+        if len(body) > _LARGE_BODY:
+            keep_apart()
         with closing(Call(service, request, None)) as call:
             try:
                 call.data = decoded(body) if len(body) < _SMALL_BODY else await aside(lambda: decoded(body))
                 outcome = await self._handlers[request.method.replace("HEAD", "GET")](call)
                 if isinstance(outcome, dict | list):
-                    outcome = Response(encoded(outcome), media_type="application/json")
+                    text = await aside(partial(encoded, outcome)) if is_large(outcome) else encoded(outcome)
+                    outcome = Response(text, media_type="application/json")
             except Exception as error:  # noqa: BLE001 - every failure gets an answer
                 outcome = refusal(_reported(error), request.scope["path"])
             if isinstance(outcome, Events):

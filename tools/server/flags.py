@@ -116,7 +116,9 @@ def _add_batching_flags(group: argparse._ArgumentGroup) -> None:
 
 
 def unused_variables() -> list[str]:
-    return sorted(name for name in os.environ if name.startswith("LLAMA_ARG_") and name not in VARIABLES)
+    return sorted(
+        name for name in os.environ if name.startswith(("LLAMA_ARG_", "LLAMA_LOG_")) and name not in VARIABLES
+    )
 
 
 def make_parser() -> Parser:

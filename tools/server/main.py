@@ -139,7 +139,13 @@ def _on_signals(handler: Callable[[], object]) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    _on_signals(sys.exit)
+    signals: list[bool] = []
+
+    def leave() -> None:
+        signals.append(True)
+        sys.exit()
+
+    _on_signals(leave)
     for name in unused_variables():
         log.warning("the variable %s is not used", name)
     if args.hints:
@@ -156,6 +162,8 @@ def _run(args: argparse.Namespace) -> None:
         gc.set_threshold(_YOUNG_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         _on_signals(service.worker.stop)
+        if signals:  # Python drops an exception that is raised in a finalizer, or in a callback from the compiler
+            return
         state.service = service
         note(f"llama-server: {service.name} is loaded, and the server is listening on {url}")
         service.worker.run()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pyllama.common.generation import Job
 
-from .call import event
+from .encoding import event
 from .errors import HttpError, Json
 
 DONE = b"data: [DONE]\n\n"

@@ -24,7 +24,11 @@ from .options import Generating, LoraScale
 from .settings import Settings
 from .worker import Worker
 
-MOST_JOBS = 1024  # for one request
+# For one request, over all its replies.
+MOST_JOBS = 1024
+_MOST_ODDS = 1_000_000
+_MOST_BIASES = 1_000_000
+_MOST_PROMPT_TOKENS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Ask:
     constraint: Constraint | None = None
     shown: Container[int] = ()
     odds: int | None = None
+    odds_field: str = "top_logprobs"
     prompt_odds: bool = False
     adjust: Callable[[Request], Request] | None = None  # given each reply's request, last of all
 
@@ -117,14 +122,17 @@ class Service:
         if fields.id_slot >= len(self.engine.slots.all):
             raise invalid("id_slot", f"the slots are 0 to {len(self.engine.slots.all) - 1}")
         sampling, grammar = fields.sampling(defaults.sampling, self.vocab), self._grammar(fields, ask)
-        adapters, jobs = self.adapters_for(fields.lora), []
         for prompt in ask.prompts:
             self.require_room(prompt, ask.field)
+        _require_at_most(_MOST_PROMPT_TOKENS, sum(map(len, ask.prompts)) * ask.count, "prompt tokens", ask.field)
+        _require_at_most(_MOST_BIASES, len(sampling.logit_bias) * len(ask.prompts) * ask.count, "biases", "logit_bias")
+        adapters, most, jobs = self.adapters_for(fields.lora), self._most_tokens(ask), []
+        for prompt in ask.prompts:
             for choice in range(ask.count):
                 request = Request(
                     prompt,
                     self._sampler(sampling, choice, prompt, grammar),
-                    self._limits(fields, ask, prompt),
+                    Limits(most, [*ask.stops, *defaults.stops], keep=self._keep(fields, prompt)),
                     range(len(self.vocab)) if defaults.shows_special else ask.shown,
                     ask.odds,
                     ask.prompt_odds,
@@ -163,10 +171,30 @@ class Service:
             chain.accept(token)
         return ConstrainedSampler(chain, rule.clone()) if rule else chain
 
-    def _limits(self, fields: Generating, ask: Ask, prompt: list[int]) -> Limits:
+    def _most_tokens(self, ask: Ask) -> int:
+        """Of each reply. One that asks for no limit still ends once it has its share of the probabilities."""
         defaults = self.settings.replying
         most = min((n for n in (ask.max_tokens, defaults.max_tokens) if n is not None and n >= 0), default=-1)
+        if ask.odds is None:
+            return most
+        width = (min(ask.odds, len(self.vocab)) + 1) * ask.count
+        echoed, each = width * sum(map(len, ask.prompts)) * ask.prompt_odds, width * len(ask.prompts)
+        longest = most if most >= 0 else _MOST_ODDS
+        if defaults.keep is None:
+            longest = min(longest, self.context.room + 1 - min(map(len, ask.prompts)))
+        is_open = ask.max_tokens is None or ask.max_tokens < 0
+        _require_at_most(_MOST_ODDS, echoed + each * (1 if is_open else longest), "probabilities", ask.odds_field)
+        share = (_MOST_ODDS - echoed) // each
+        return share if share < longest else most
+
+    def _keep(self, fields: Generating, prompt: list[int]) -> int | None:
+        defaults = self.settings.replying
         keep = defaults.keep if fields.n_keep is None or defaults.keep is None else fields.n_keep
         if keep is not None:
             keep = max(min(len(prompt) if keep < 0 else keep, self.context.room - 2), prompt[:1] == [self.vocab.bos])
-        return Limits(most, [*ask.stops, *defaults.stops], keep=keep)
+        return keep
+
+
+def _require_at_most(most: int, count: int, things: str, field: str) -> None:
+    if count > most:
+        raise invalid(field, f"the replies to one request can have {most} {things} in all, and these need {count}")

@@ -35,7 +35,7 @@ def file_in(folder: Path, name: str) -> Path:
 
 
 class Restoring:
-    """Checks a file on any thread. `run` is for the engine's, once `is_ready`.
+    """Checks a file on any thread. `run` is for the engine's, once the slot is free and `is_ready`.
 
     The file must have been computed under one of `choices`.
     """
@@ -58,7 +58,7 @@ class Restoring:
     def is_ready(self) -> bool:
         """Running jobs keep their adapters and their cells."""
         context, busy = self._service.context, self._service.engine.schedule.running.values()
-        if self._slot.job or (busy and self._adapters.fingerprint != context.adapter_fingerprint):
+        if busy and self._adapters.fingerprint != context.adapter_fingerprint:
             return False
         return not self._fits or sum(len(slot.tokens) for slot in busy) + self._cells <= context.options.n_ctx
 

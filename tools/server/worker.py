@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pyllama.common.generation import Engine, Job
+from pyllama.common.generation.slots import Slot
 
 from .errors import shutting_down
 
@@ -82,12 +83,22 @@ class Worker:
 
         self._post(submit)
 
-    async def do(self, work: Callable[[], T], once: Callable[[], bool] = lambda: True) -> T:
-        """Call `work` between two batches, the first time that `once` holds, unless the caller has been cancelled."""
+    async def do(self, work: Callable[[], T], slot: Slot | None = None, once: Callable[[], bool] = lambda: True) -> T:
+        """Call `work` between two batches, when `slot` is free and `once` holds, unless the caller has been cancelled.
+
+        `once` must hold when no job is running. No job starts while only it is waited for.
+        """
         future: Future[Any] = Future()
 
+        def is_due() -> bool:
+            if slot and slot.job:
+                return False
+            is_ready = once()
+            self.engine.schedule.is_held |= not is_ready
+            return is_ready
+
         def call() -> None:
-            if not (future.cancelled() or self.is_stopping or once()):
+            if not (future.cancelled() or self.is_stopping or is_due()):
                 self._inbox.put(call)
             elif future.set_running_or_notify_cancel():
                 try:
@@ -114,7 +125,7 @@ class Worker:
     def run(self) -> None:
         while not (self.is_stopping and self._inbox.empty() and not self._watched):
             schedule = self.engine.schedule
-            is_idle = not (schedule.running or schedule.waiting)
+            is_idle, schedule.is_held = not (schedule.running or schedule.waiting), False
             for _ in range(max(self._inbox.qsize(), is_idle)):  # not those that arrive meanwhile, so batches go on
                 self._inbox.get()()
             if self.is_stopping:
@@ -134,14 +145,15 @@ class Worker:
         self.totals.turns += turns
 
     def _report(self) -> None:
+        if any(job.reply.ending or job.is_cancelled for job in self._watched):
+            # Now, so that a client that has its reply sees its slot free, and what waits for the slot gets it first.
+            self.engine.schedule.retire(self.engine.era)
         changed = {
             watch
             for job, watch in self._watched.items()
             if job.reply.ending or (watch.is_streamed and job.chunks) or watch.has_progress(job)
         }
-        if ended := [job for job in self._watched if job.reply.ending]:
-            self.engine.schedule.retire(self.engine.era)  # so that a client that has its reply sees its slot free
-        for job in ended:
+        for job in [job for job in self._watched if job.reply.ending]:
             self.totals.add(job)
             self.last_jobs[job.reply.slot] = job
             del self._watched[job]

@@ -32,7 +32,8 @@ class ChatPrompt:
 
     def parser(self) -> ReplyParser:
         """A new one for each reply."""
-        return ReplyParser(self.form, {} if self.demands.choice == "none" else self.demands.functions)
+        choice = self.demands.choice
+        return ReplyParser(self.form, {} if choice == "none" else self.demands.functions, choice == "required")
 
 
 class ChatFormat:

@@ -13,6 +13,7 @@ from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, Thought
 from pyllama.errors import ArgumentError
 
 _BODY_ENDS = (marks.END_OF_MESSAGE, marks.END_OF_CALL, marks.END_OF_ANSWER)
+_HEADER_STARTS = (marks.NEXT_MESSAGE, marks.CHANNEL, "to=", marks.BODY)
 _HEADER_PART = re.compile(
     rf"{re.escape(marks.CHANNEL)}(?P<channel>analysis|commentary|final)"
     rf"|{re.escape(HARMONY.start)}(?P<name>{FUNCTION_NAME.pattern})"
@@ -21,10 +22,13 @@ _HEADER_PART = re.compile(
 
 
 class ReplyParser:
-    """Whatever is not a call to one of `functions`, or reasoning, is content."""
+    """Whatever is not a call to one of `functions`, or reasoning, is content.
 
-    def __init__(self, form: ReplyForm, functions: Mapping[str, Json]) -> None:
-        self._form, self._functions = form, functions
+    Once a reply is sure to have calls, their markup is dropped even if the reply ends in the middle of it.
+    """
+
+    def __init__(self, form: ReplyForm, functions: Mapping[str, Json], must_call: bool = False) -> None:
+        self._form, self._functions, self._must_call = form, functions, must_call
         self._reader, self._draft = Reader(), Draft()
         self._content, self._reasoning = Prose(self._draft, "content"), Prose(self._draft, "reasoning_content")
         if not form.continues:
@@ -74,14 +78,20 @@ class ReplyParser:
             yield from reader.until(ends, self._verbatim)
             return
         self._content((yield from reader.spaces()))
+        if self._must_call and (yield from reader.ends_within(syntax.marker, *(self._form.thought or ()))):
+            self._content.trim_start()
+            return
+        pieces = [piece for markup in syntax.markup for piece in (markup, *marks.words(markup))]
         is_at_call = self._form.has_bare_calls and (yield from reader.peek()) == "{"
         while is_at_call or (yield from reader.until([syntax.marker, *ends], self._content)) == syntax.marker:
             is_at_call = False
             reader.tape.clear()
             with suppress(Malformed):
                 yield from CallParser(reader, self._draft, syntax, self._functions).calls()
-            if self._draft.calls:
+            if self._draft.calls or self._must_call:
                 self._content.trim_start()
+                if (yield from reader.ends_within(*pieces)):
+                    return
             self._content("".join(reader.tape))
 
     def _verbatim(self, text: str) -> None:
@@ -100,7 +110,8 @@ class ReplyParser:
             if (yield from reader.sees(marks.CHANNEL, "to=", marks.BODY)):
                 yield from reader.until([marks.BODY], header.append)
             if not (yield from reader.skips(marks.BODY)):
-                self._content("".join(reader.tape))
+                if not (self._must_call and (yield from reader.ends_within(*_HEADER_STARTS))):
+                    self._content("".join(reader.tape))
                 return
             parts = _HEADER_PART.finditer("".join(header))
             yield from self._body({part.lastgroup: part[part.lastindex or 0] for part in parts})

@@ -50,6 +50,15 @@ class Reader:
                 return option
         return ""
 
+    def ends_within(self, *options: str) -> Step[bool]:
+        """Whether all that is left is less than one of the options. If so, it is dropped."""
+        while any(len(self._text) - self._at < len(one) and one.startswith(self._text[self._at :]) for one in options):
+            if self.has_ended:
+                self._at = len(self._text)
+                return True
+            yield
+        return False
+
     def skips(self, *options: str) -> Step[str]:
         return self.take(len((yield from self.sees(*options))))
 

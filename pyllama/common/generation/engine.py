@@ -39,7 +39,8 @@ class Engine:
         if not self._context.model.architecture.generates:
             raise self._context.model.architecture.cannot_generate()
         if len(prompt) == 0:
-            raise ArgumentError("the prompt is empty, and this model has no BOS token to start from")
+            lack = ", and this model has no BOS token to start from" if self.vocab.bos < 0 else ""
+            raise ArgumentError(f"the prompt is empty{lack}")
         self._context.require_room(len(prompt), "the prompt")
         if set(map(type, prompt)) != {int} or min(prompt) < 0 or max(prompt) >= len(self.vocab.texts):
             for token in prompt:

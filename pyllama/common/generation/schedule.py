@@ -28,6 +28,8 @@ class Schedule:
         self.waiting: list[Job] = []
         self.running: dict[Job, Slot] = {}  # oldest first
         self._is_crowded = False  # a job made way, so none starts until another ends
+        self.is_held = False  # by the caller, and then none starts at all
+        self._favours_oldest = False  # in every other batch, or short prompts could keep a long one waiting for ever
 
     def retire(self, era: int) -> None:
         jobs = (*self.running, *self.waiting)
@@ -45,6 +47,8 @@ class Schedule:
         self._slots.release(self.running.pop(job))
 
     def admit(self) -> None:
+        if self.is_held:
+            return
         if not self._is_continuous and any(not job.is_paused and job.reply.tokens for job in self.running):
             return
         for job in [job for job in self.waiting if not job.is_paused]:
@@ -57,8 +61,10 @@ class Schedule:
                 self._context.adapt(adapters)
                 self._slots.follow_adapters()
             asked = None if job.request.slot is None else self._slots.all[job.request.slot]
+            if asked and asked.job in active:
+                continue
             source, cached = self._slots.longest(job.reusable())
-            if (asked and asked.job in active) or any(self._will_share(other, job, cached) for other in active):
+            if any(self._will_share(other, job, cached) for other in active):
                 continue
             shared = cached if source.job in active else 0
             held = sum(len(other.tokens) - other.reply.cached_tokens for other in active)
@@ -95,7 +101,9 @@ class Schedule:
         ready = [(job, slot) for job, slot in self.running.items() if not job.is_paused]
         turns, budget = [], self._context.options.n_ubatch
         if len(ready) > 1:
-            ready.sort(key=lambda pair: len(pair[0].tokens) - len(pair[1].tokens))
+            self._favours_oldest = not self._favours_oldest
+            longest = 2 if self._favours_oldest else self._context.room  # prompts that tie stay in order of age
+            ready.sort(key=lambda pair: min(len(pair[0].tokens) - len(pair[1].tokens), longest))
             if replying := sum(bool(job.reply.tokens) for job, _ in ready):
                 budget = min(budget, max(_BATCH_BESIDE_REPLIES, 2 * replying))
         for job, slot in ready:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pyllama.core.sampling.ranking import largest
 from pyllama.core.sampling.sums import sum_in_order
-from pyllama.errors import ArgumentError, ComputeError, NoCandidateError
+from pyllama.errors import ArgumentError, NoCandidateError
 from pyllama.ggml.types import Array, Floats
 
 _FRESH: dict[int, tuple[NDArray[np.int32], Floats]] = {}  # the ids, and zeros, for each size of vocabulary
@@ -76,7 +76,9 @@ class Candidates:
         if not self.size or self.logit.item(index) == -math.inf:
             raise NoCandidateError("no token can be chosen: every one is banned")
         if not math.isfinite(self.logit.item(index)):
-            raise ComputeError(f"no token can be chosen: the logit of token {self.id[index]} is {self.logit[index]}")
+            raise NoCandidateError(
+                f"no token can be chosen: the logit of token {self.id[index]} is {self.logit[index]}"
+            )
         return index
 
     def softmax(self, total: Callable[[Floats], np.float32] = sum_in_order) -> None:

@@ -11,7 +11,7 @@ from pyllama.core.sampling.base import Sampler
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.core.tokenizer.vocab import Vocab
-from pyllama.errors import ComputeError
+from pyllama.errors import NoCandidateError
 from pyllama.ggml.types import Array
 
 _EAGERNESS_TO_END = 3
@@ -73,7 +73,9 @@ class Infill(Sampler):
         end_of_turn = self._vocab.roles.tokens["eot"]
         token = self._vocab.eos if end_of_turn == NO_TOKEN else end_of_turn
         if token == NO_TOKEN:
-            raise ComputeError("no token can be chosen: no text is likely enough, and the vocabulary has no EOT or EOS")
+            raise NoCandidateError(
+                "no token can be chosen: no text is likely enough, and the vocabulary has no EOT or EOS"
+            )
         candidates.id = np.array([token], np.int32)
         candidates.logit, candidates.p = np.ones(1, np.float32), np.ones(1, np.float32)
 

@@ -58,6 +58,7 @@ class ChatFields(Completing):
         choice = self.tool_choice or self.function_call or "auto"
         if isinstance(choice, dict) and not self.tool_choice:
             choice = {"type": "function", "function": choice}
+        functions = [tool.get("function") for tool in tools]
         request = ChatRequest(
             self.messages,
             tools,
@@ -68,6 +69,9 @@ class ChatFields(Completing):
             self.add_generation_prompt,
             parse_reasoning=self.reasoning_format != "none",
             continue_final_message=self._continues(service),
+            lenient_tools=[
+                str(one.get("name")) for one in functions if isinstance(one, dict) and not one.get("strict")
+            ],
         )
         return service.chat_prompt(with_effort(request, self.reasoning_effort))
 

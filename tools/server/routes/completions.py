@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from pyllama.common.generation import Job, Odds
+from pyllama.common.generation import Chunk, Job, Odds
 from pyllama.common.logprobs import Logprobs
 from pyllama.common.prompts import infill_prompt, raw_prompt
 from pyllama.core.tokenizer import Vocab
@@ -37,7 +37,7 @@ class _Choice:
 
     def __init__(self, index: int, job: Job, vocab: Vocab, text: str, echo: bool) -> None:
         self._index, self._job, self._text, self._echo = index, job, text, echo
-        self._odds, self._owes_prompt = Logprobs(vocab, spelled, 0 if echo else len(text)), echo
+        self._odds, self.owes_prompt = Logprobs(vocab, spelled, 0 if echo else len(text)), echo
         self._bos = vocab.bos
 
     def part(self, text: str, odds: Sequence[Odds], is_last: bool) -> Json:
@@ -45,9 +45,9 @@ class _Choice:
         if job.request.odds is not None:
             # Scorers drop an echo's last entry as the generated token, so that is there even if it ends the text.
             ending = [job.reply.ending_odds] if is_last and self._echo and job.reply.ending_odds else []
-            columns = [*(self._prompt_columns() if self._owes_prompt else ()), self._odds.columns([*odds, *ending])]
+            columns = [*(self._prompt_columns() if self.owes_prompt else ()), self._odds.columns([*odds, *ending])]
             logprobs = {name: [entry for own in columns for entry in own[name]] for name in columns[0]}
-        text, self._owes_prompt = self._text * self._owes_prompt + text, False
+        text, self.owes_prompt = self._text * self.owes_prompt + text, False
         reason = ("length" if was_cut(job) else "stop") if is_last else None
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
@@ -88,6 +88,7 @@ def _prepare(call: Call) -> tuple[CompletionFields, list[Job], list[_Choice]]:
         as_list(fields.stop),
         fields.n,
         odds=fields.logprobs,
+        odds_field="logprobs",
         prompt_odds=fields.echo and fields.logprobs is not None,
     )
     jobs = service.jobs(fields, ask)
@@ -96,9 +97,12 @@ def _prepare(call: Call) -> tuple[CompletionFields, list[Job], list[_Choice]]:
 
 
 async def _events(call: Call, envelope: Envelope, jobs: list[Job], choices: list[_Choice]) -> AsyncIterator[bytes]:
+    def written(choice: _Choice, chunk: Chunk | None) -> bytes:
+        return envelope.chunk(_KIND, choice.part(chunk.text, chunk.odds, False) if chunk else choice.part("", [], True))
+
     async for index, chunk in call.stream(jobs):
-        choice = choices[index]
-        yield envelope.chunk(_KIND, choice.part(chunk.text, chunk.odds, False) if chunk else choice.part("", [], True))
+        write = partial(written, choices[index], chunk)
+        yield await aside(write) if choices[index].owes_prompt else write()
     yield envelope.last(_KIND)
 
 

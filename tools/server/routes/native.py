@@ -10,7 +10,8 @@ from pyllama.common.prompts import infill_markers, infill_tokens, raw_prompt, re
 from pyllama.errors import UnsupportedError
 
 from ..body import Fields
-from ..call import Call, Events, Outcome, Route, aside, event
+from ..call import Call, Events, Outcome, Route, aside
+from ..encoding import encoded, event
 from ..errors import HttpError, Json, invalid
 from ..options import as_list
 from ..prompts import Prompt, several, tokens_of
@@ -18,6 +19,8 @@ from ..service import Ask, Service
 from .native_fields import NativeFields
 from .native_reply import NativeReply, text_settings
 from .native_rules import LineRule, Observed
+
+_MOST_REPEATED_BYTES = 64 << 20
 
 Prepared = tuple[NativeFields, list[NativeReply]]
 
@@ -81,14 +84,18 @@ def _replies(service: Service, fields: NativeFields, prompts: list[list[int]], f
             rule = LineRule(service.vocab, fields.n_indent, fields.t_max_predict_ms / 1e3)
             request = replace(request, limits=replace(request.limits, stop_rule=rule))
         if fields.n_probs and fields.post_sampling_probs:
-            return replace(request, sampler=Observed(request.sampler, fields.n_probs))
-        return replace(request, odds=fields.n_probs or None)
+            return replace(request, sampler=Observed(request.sampler, fields.n_probs), odds=None)
+        return request
 
     spelled = (service.vocab.tokenize(text, False, True) for text in fields.preserved_tokens)
     shown = {tokens[0] for tokens in spelled if len(tokens) == 1}  # a text of several tokens is shown anyway
     ask = Ask(prompts, field, fields.n_predict, as_list(fields.stop), fields.n_cmpl, shown=shown, adjust=adjust)
-    jobs = service.jobs(fields, ask)
+    jobs = service.jobs(fields, replace(ask, odds=fields.n_probs or None, odds_field="n_probs"))
     texts = text_settings(service, fields, jobs[0], sorted(shown))
+    sizes = {name: len(encoded(value)) * len(jobs) for name, value in texts.items()}
+    if sum(sizes.values()) > _MOST_REPEATED_BYTES:
+        problem = f"each reply repeats it, and {len(jobs)} would take more than {_MOST_REPEATED_BYTES} bytes"
+        raise invalid(max(sizes, key=sizes.__getitem__), problem)
     return [NativeReply(service, fields, index, job, texts) for index, job in enumerate(jobs)]
 
 

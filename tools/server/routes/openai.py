@@ -10,7 +10,7 @@ import pyllama
 from pyllama.common.generation import Job
 
 from ..body import Fields, Integer
-from ..call import event
+from ..encoding import event
 from ..errors import Json
 from ..options import MOST_CHOICES, CountOrAll, Generating, Stop
 from ..reports import DONE, new_id, timings, usage

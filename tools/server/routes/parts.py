@@ -9,7 +9,8 @@ from typing import Literal
 from pyllama.common.chat import ReplyParser
 from pyllama.common.generation import Chunk, Job, Odds
 
-from ..call import Call, Events, Outcome, aside, event
+from ..call import Call, Events, Outcome, aside
+from ..encoding import event
 from ..errors import HttpError, Json
 
 _SEAL = "pyllama:"

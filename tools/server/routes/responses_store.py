@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
-from ..call import encoded
+from ..encoding import encoded
 from ..errors import Json
 
 MOST_RESPONSES = 256

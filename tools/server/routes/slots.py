@@ -76,7 +76,7 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
         return {"filename": path.name, "n_saved": len(slot.tokens), "n_written": size, "timings": timings}
 
     with _without_folder(path, 507):
-        return await service.worker.do(save, once=lambda: slot.job is None)
+        return await service.worker.do(save, slot)
 
 
 async def _restore(call: Call, slot: Slot, folder: Path) -> Json:
@@ -93,7 +93,7 @@ async def _restore(call: Call, slot: Slot, folder: Path) -> Json:
 
     with _without_folder(path):
         restoring = await aside(lambda: Restoring(service, slot, path, choices))
-        return await service.worker.do(restore, once=restoring.is_ready)
+        return await service.worker.do(restore, slot, restoring.is_ready)
 
 
 async def _erase(call: Call, slot: Slot, _: Path) -> Json:
@@ -102,7 +102,7 @@ async def _erase(call: Call, slot: Slot, _: Path) -> Json:
         call.service.engine.slots.truncate(slot, 0)
         return {"n_erased": count}
 
-    return await call.service.worker.do(erase, once=lambda: slot.job is None)
+    return await call.service.worker.do(erase, slot)
 
 
 _ACTIONS = {"save": _save, "restore": _restore, "erase": _erase}

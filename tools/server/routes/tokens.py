@@ -2,16 +2,12 @@
 
 from typing import Any
 
-from starlette.responses import Response
-
 from pyllama.core.tokenizer import Vocab
 
 from ..body import Fields, Integer
-from ..call import Call, Outcome, Route, aside, encoded
+from ..call import Call, Outcome, Route, aside
 from ..errors import Json, blaming
 from ..prompts import Prompt, tokens_of
-
-_ENCODED_AT_ONCE = 4096  # tokens: the JSON encoder keeps the GIL until it is done
 
 
 class TokenizeFields(Fields):
@@ -35,17 +31,17 @@ def _with_piece(vocab: Vocab, token: int) -> Json:
         return {"id": token, "piece": list(piece)}
 
 
-def _tokenized(call: Call) -> Response:
+def _tokenized(call: Call) -> Json:
     vocab, fields = call.service.vocab, TokenizeFields.parse(call.data)
 
     def opening(text: str) -> list[int]:
         return vocab.tokenize(text, fields.add_special, fields.parse_special)
 
-    tokens, parts = tokens_of(vocab, fields.content, "content", opening, fields.parse_special), []
-    for start in range(0, len(tokens), _ENCODED_AT_ONCE):
-        some = tokens[start : start + _ENCODED_AT_ONCE]
-        parts.append(encoded([_with_piece(vocab, token) for token in some] if fields.with_pieces else some)[1:-1])
-    return Response(b'{"tokens":[%b]}' % b",".join(parts), media_type="application/json")
+    tokens = tokens_of(vocab, fields.content, "content", opening, fields.parse_special)
+    if not fields.with_pieces:
+        return {"tokens": tokens}
+    entries = {token: _with_piece(vocab, token) for token in set(tokens)}
+    return {"tokens": [entries[token] for token in tokens]}
 
 
 def _detokenized(call: Call) -> Json:
