@@ -30,7 +30,28 @@ def _fitted(session: Session, tokens: list[int], added: int) -> list[int]:
     return tokens[:keep] + tokens[keep + min(older, max(excess, older // 2)) :]
 
 
+def _answer(session: Session, text: str) -> None:
+    """An encoder reads each text by itself. The reply does not continue it, so it is not echoed."""
+    vocab, keyboard = session.engine.vocab, session.keyboard
+    tokens = vocab.tokenize(text, add_special=False, parse_special=True)
+    ask = session.args.interactive_first or not text
+    while True:
+        if keyboard and ask:
+            if (more := _typed(session)) is None:
+                return
+            tokens += more
+        if tokens or not keyboard:
+            closing = [vocab.eos] * (vocab.add_eos and tokens[-1:] != [vocab.eos])
+            session.close(session.reply(Turn([*vocab.opening, *tokens, *closing], session.constraint)))
+            if not keyboard or session.args.single_turn:
+                return
+        tokens, ask = [], True
+
+
 def complete(session: Session, text: str) -> None:
+    if session.engine.encoding:
+        _answer(session, text)
+        return
     vocab, keyboard = session.engine.vocab, session.keyboard
     tokens = vocab.tokenize(text, add_special=True, parse_special=True)
     echo = text if session.args.display_prompt else ""

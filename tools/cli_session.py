@@ -38,7 +38,7 @@ class Session:
     def _sampler(self, turn: Turn) -> Sampler:
         """A new one for each reply, which then depends on its prompt and seed alone."""
         chain = self.sampling.chain(self.engine.vocab)
-        for token in turn.prompt:
+        for token in self.engine.opening(turn.prompt):
             chain.accept(token)
         return constrained(chain, self.engine.vocab, turn.constraint) if turn.constraint else chain
 

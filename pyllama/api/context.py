@@ -14,6 +14,7 @@ from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.host import default_threads
 from pyllama.core.context import Context, ContextOptions, Outcome
+from pyllama.core.encoder_decoder import EncoderDecoderContext
 from pyllama.core.layers.rope import LONG_FACTORS, Rope
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.pooling import Pooling
@@ -103,7 +104,7 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     n_seq_max, n_rs_seq = int(params.n_seq_max) or 1, int(params.n_rs_seq)
     options = ContextOptions(n_ctx, n_ubatch, n_seq_max, types, n_rs_seq, bool(params.swa_full), n_batch, rope, pooling)
     devices = Devices(int(params.n_threads), int(params.n_threads_batch))
-    core = Context(loaded, options, devices)
+    core = (EncoderDecoderContext if loaded.architecture.encoder else Context)(loaded, options, devices)
     core.causal, core.gives_embeddings = _IS_CAUSAL.get(params.attention_type, core.causal), bool(params.embeddings)
     ctx = llama_context(OpenContext(core, devices, model, AttachedSamplers()))
     owned_by(ctx).append(llama_memory_t(core))

@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 
 def llama_encode(ctx: llama_context, batch: llama_batch) -> int:
-    """Compute a batch's embeddings, neither reading the memory nor changing it. 0 on success, and 2 if aborted."""
+    """Compute a batch's embeddings, without reading the memory. 0 on success, and 2 if aborted.
+
+    Ahead of a decoder, they become the inputs of their sequences, which are emptied. Otherwise the memory stays.
+    """
     core, request = core_context(ctx), read_batch(batch)
     with core.lock.held():
         return int(core.encode(request))

@@ -6,6 +6,7 @@ from numbers import Integral
 
 from pyllama.api.handles import Handle, unwrap
 from pyllama.core.context import Context
+from pyllama.core.encoder_decoder import EncoderDecoderContext
 from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.errors import ArgumentError, UnsupportedError
@@ -47,6 +48,8 @@ def llama_memory_seq_rm(mem: llama_memory_t, seq_id: int, p0: int, p1: int) -> b
 def llama_memory_seq_cp(mem: llama_memory_t, seq_id_src: int, seq_id_dst: int, p0: int, p1: int) -> None:
     """The two sequences share the cells, which count once against n_ctx."""
     with _cache(mem, seq_id_src, seq_id_dst, p0, p1) as cache:
+        if isinstance(context := unwrap(mem, llama_memory_t), EncoderDecoderContext):
+            context.share_input(seq_id_src, seq_id_dst)
         cache.copy(seq_id_src, seq_id_dst, p0, p1)
 
 

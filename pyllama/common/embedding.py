@@ -67,7 +67,7 @@ def hidden_states(ctx: llama_context, tokens: Sequence[int], layers: Sequence[in
     So 0 is the input of the first layer, i is the output of the i-th, and the last has had the model's final norm.
     """
     context = core_context(ctx)
-    count = context.model.hparams.n_layer + 1
+    count = context.model.encoder.hparams.n_layer + 1
     for layer in layers:
         if not isinstance(layer, int | np.integer) or not -count <= layer < count:
             raise ArgumentError(f"there is no hidden state {layer!r}: this model has {-count} to {count - 1}")
@@ -122,7 +122,7 @@ def _pooled(context: Context, inputs: Sequence[Sequence[int]], pooling: Pooling,
         sequences: list[tuple[int, ...]] = [(at,) for at, tokens in enumerate(group) for _ in tokens]
         request = BatchRequest([token for tokens in group for token in tokens], sequences=sequences)
         with context.lock.held():
-            [states] = _states(context, request, (context.model.hparams.n_layer,))
+            [states] = _states(context, request, (-1,))
             ends = list(accumulate(map(len, group)))
             results += [pooling.of(own, context.heads.scores) for own in np.split(states, ends[:-1])]
     return results

@@ -56,7 +56,8 @@ def _cached(key: object, name: str, recipe: Recipe | None) -> Path | None:
 def _is_encoder(folder: Path) -> bool:
     from pyllama.convert.huggingface import folder_architecture
 
-    return not folder_architecture(folder).generates
+    kind = folder_architecture(folder)
+    return kind.has_encoder or not kind.generates
 
 
 def _convert_once(folder: Path, target: Path, recipe: Recipe, name: str) -> Path:

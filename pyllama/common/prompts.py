@@ -2,14 +2,21 @@
 
 from collections.abc import Iterable
 
+from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.errors import UnsupportedError
 
 
-def raw_prompt(vocab: Vocab, text: str | bytes) -> list[int]:
-    """Control tokens in the text count as such. BOS comes once, if the model wants it or there is nothing else."""
+def raw_prompt(model: Model, text: str | bytes) -> list[int]:
+    """Control tokens in the text count as such. BOS comes once, if the model wants it or there is nothing else.
+
+    An encoder's input is a whole text, so it also gets any EOS that the vocabulary adds.
+    """
+    vocab = model.vocab
     tokens = vocab.tokenize(text, add_special=False, parse_special=True)
+    if vocab.add_eos and model.architecture.has_encoder and tokens[-1:] != [vocab.eos]:
+        tokens.append(vocab.eos)
     needs_bos = (vocab.add_bos or not tokens) and vocab.bos >= 0 and tokens[:1] != [vocab.bos]
     return [vocab.bos] * needs_bos + tokens
 

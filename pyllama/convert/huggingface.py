@@ -41,7 +41,8 @@ def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:
         own_keys = kind.keys_from_hf(config)
     except ModelFileError as error:
         raise ModelFileError(f"{folder / 'config.json'}: {error}") from None
-    keys = {key if key.startswith("tokenizer.") else f"{kind.name}.{key}": value for key, value in own_keys.items()}
+    shared = ("tokenizer.", "general.")
+    keys = {key if key.startswith(shared) else f"{kind.name}.{key}": value for key, value in own_keys.items()}
     return {"general.architecture": kind.name} | keys
 
 

@@ -79,7 +79,8 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> li
     present = {known: name for name in checkpoint.shapes if (known := architecture.declared_name(name))}
     needs_head = architecture.generates and not read_pooling(checkpoint.folder)  # models for embeddings have none
     if checkpoint.config.get("tie_word_embeddings"):
-        present.pop("lm_head.weight", None)
+        if not architecture.hf_claims_a_tie:
+            present.pop("lm_head.weight", None)
     elif needs_head and "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in present:
         raise ModelFileError(f"{checkpoint.folder} does not tie its embeddings, but has no lm_head.weight")
     computed, unused = architecture.tensors_from_hf(checkpoint.config), set(present.values())

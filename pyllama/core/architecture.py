@@ -36,6 +36,8 @@ class Architecture(ABC):
     hf_layers: ClassVar[str] = "layers"
     hf_ignored: ClassVar[tuple[str, ...]] = ()  # endings of tensor names that hold no weights
     hf_defaults: ClassVar[Mapping[str, Any]] = {}  # for the keys that a config.json leaves out
+    hf_claims_a_tie: ClassVar[bool] = False  # tie_word_embeddings may be set even beside an lm_head of its own
+    layer_prefix: ClassVar[str] = "blk"  # of the layers' tensors in a file
     rope_style: RopeStyle | None = None
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
@@ -44,6 +46,7 @@ class Architecture(ABC):
     has_encoder: ClassVar[bool] = False
     has_decoder: ClassVar[bool] = True
     is_diffusion: ClassVar[bool] = False
+    encoder: Architecture | None = None  # ahead of a decoder; `hparams` and the layers here are then the decoder's
     decoder_start_token: int = -1
     n_token_types: int = 0  # the kinds of segment that it has embeddings for
 
@@ -158,7 +161,7 @@ class Architecture(ABC):
             yield from weight.slots("", name, "")
         for layer in range(self.hparams.n_layer):
             for name, weight in self.layer_weights(layer).items():
-                yield from weight.slots(f"blk.{layer}.", name, f"{self.hf_layers}.{layer}.")
+                yield from weight.slots(f"{self.layer_prefix}.{layer}.", name, f"{self.hf_layers}.{layer}.")
 
     def prediction_slots(self) -> Iterator[Slot]:
         """As `slots`, for the first prediction layer."""

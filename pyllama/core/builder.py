@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from pyllama.ggml.expert_ops import expert_matmul
 from pyllama.ggml.flow import Flow
 from pyllama.ggml.passes import select_rows
 
+if TYPE_CHECKING:
+    from pyllama.core.cross_cache import CrossCache
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -26,6 +29,7 @@ class Setup:
     model: Model
     ropes: tuple[Rope | None, ...]  # by layer
     adapters: Adapters
+    cross: "CrossCache | None" = None  # for a decoder that attends to encoded inputs
 
 
 class GraphShape(NamedTuple):
@@ -136,6 +140,7 @@ class GraphBuilder(RowBuilder):
         self.inputs = Inputs(shape, setup.model, cache)
         self._cache, self._ropes, self._shape = cache, setup.ropes, shape
         self.takes_embeddings = shape.takes_embeddings
+        self._cross = setup.cross
         self.layer = 0  # the one that `layers` last yielded
         self._cached: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, with the batch's
         self._rope_tables: dict[Rope, Tensor] = {}
@@ -163,7 +168,7 @@ class GraphBuilder(RowBuilder):
         """Each layer's weights. The other methods act for the layer last yielded."""
         for layer in range(self.hparams.n_layer):
             self.layer = layer
-            yield Layer(self._model.tensors, f"blk.{layer}.")
+            yield Layer(self._model.tensors, f"{self._model.architecture.layer_prefix}.{layer}.")
 
     def steer(self, x: Tensor) -> Tensor:
         """Add the layer's control vector."""
@@ -212,6 +217,11 @@ class GraphBuilder(RowBuilder):
         """Each token's part, times the architecture's `query_scale` of its position."""
         self.inputs.query_scales = self.inputs.query_scales or placeholder((x.shape[0], 1), "query scales")
         return (x.reshape(x.shape[0], -1) * self.inputs.query_scales).reshape(*x.shape)
+
+    def attend_input(self, q: Tensor) -> Tensor:
+        """Attention over each token's encoded input, through the layer's `cross_attn_k` and `cross_attn_v`."""
+        assert self._cross
+        return self._cross.attend(self.layer, q)
 
     def attend(
         self, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None = None, bias: Tensor | None = None

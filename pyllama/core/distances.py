@@ -4,7 +4,10 @@ import numpy as np
 
 from pyllama.core.batch import Batch
 from pyllama.core.memory.pages import PageTable
+from pyllama.errors import ModelFileError
 from pyllama.ggml.types import Array, Floats, Shape
+
+_LONGEST_REACH = 1 << 16
 
 
 def alibi_slopes(heads: int, max_bias: float) -> Floats:
@@ -13,6 +16,22 @@ def alibi_slopes(heads: int, max_bias: float) -> Floats:
     steps = np.concatenate([np.arange(regular) + 1, np.arange(heads - regular) + 0.5])
     slopes: Floats = np.exp2(-max_bias * steps / regular).astype(np.float32)
     return slopes
+
+
+def distance_buckets(n_buckets: int, reach: int, causal: bool) -> Array:
+    """T5's bucket for each distance from `-reach` to `reach`. Unless `causal`, each direction has half of them.
+
+    Of a direction's, half hold one distance each, and the others grow geometrically up to `reach`.
+    """
+    each = n_buckets if causal else n_buckets // 2
+    if not 1 <= (exact := each // 2) < reach <= _LONGEST_REACH:
+        raise ModelFileError(f"{n_buckets} buckets of relative positions cannot reach a distance of {reach}")
+    distances = np.arange(-reach, reach + 1)
+    far = np.maximum(-distances, 0) if causal else np.abs(distances)
+    share = np.log(np.maximum(far, exact) / exact) / np.log(reach / exact)
+    wide = exact + (share * (each - exact) + 1e-9).astype(int)  # a bucket may start exactly at a distance
+    buckets: Array = np.where(far < exact, far, np.minimum(wide, each - 1)) + (0 if causal else each * (distances > 0))
+    return buckets
 
 
 def cell_positions(batch: Batch, pages: PageTable, table: list[int], shape: Shape) -> Array:

@@ -1,7 +1,7 @@
 """A loaded model. It never changes, so any number of contexts and threads can share it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,12 @@ class Model:
     @property
     def hparams(self) -> Hparams:
         return self.architecture.hparams
+
+    @property
+    def encoder(self) -> "Model":
+        """The part that gives embeddings: the encoder ahead of a decoder, or else the whole."""
+        encoder = self.architecture.encoder
+        return replace(self, loaded_architecture=encoder) if encoder else self
 
     @property
     def classifies(self) -> bool:

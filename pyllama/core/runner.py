@@ -84,6 +84,8 @@ class Runner:
             feeds[inputs.query_scales] = [[self._setup.model.architecture.query_scale(at)] for at in batch.positions]
         if wanted := inputs.cell_positions:
             feeds[wanted] = cell_positions(batch, self.cache.pages, placed.table, wanted.shape)
+        if self._setup.cross:
+            feeds |= self._setup.cross.feeds(batch)
         results = program.run(feeds)
         if not rows:
             if states and not all(np.isfinite(result).all() for result in results):

@@ -90,7 +90,9 @@ class Bert(Architecture):
         x = super().embed(g, w)
         if types := w.get("token_types"):
             x = x + g.lookup(types, g.inputs.segments)
-        return g.norm(x + g.lookup(w.position_embd, g.inputs.positions), w.token_embd_norm)
+        if positions := w.get("position_embd"):
+            x = x + g.lookup(positions, g.inputs.positions)
+        return g.norm(x, w.token_embd_norm)
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         x = g.norm(x + g.linear(g.attend(*g.qkv(w, x)), w.attn_output), w.attn_output_norm)

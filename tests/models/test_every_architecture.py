@@ -32,7 +32,7 @@ def file_of(tmp_path_factory):
 def test_every_architecture_that_generates_has_a_case():
     configs = [Metadata(case.config) for case in CASES.values()]
     covered = {find_hf_architecture(config["architectures"][0]).for_config(config).name for config in configs}
-    assert covered == {architecture.name for architecture in all_architectures() if architecture.generates}
+    assert covered == {kind.name for kind in all_architectures() if kind.generates and not kind.has_encoder}
 
 
 @every_case

@@ -28,6 +28,8 @@ def choose_template(model: Model, name_or_source: str | None, with_tools: bool =
     for key in (f"{_KEY}.tool_use", _KEY) if with_tools else (_KEY, f"{_KEY}.tool_use"):
         if own := model.metadata.string(key, ""):
             return own
+    if model.loaded_architecture and model.architecture.encoder:
+        raise TemplateError(f"a {model.architecture.name} model answers one text, and has no chat template")
     log.warning("this model has no chat template, so ChatML is used")
     return CHATML
 

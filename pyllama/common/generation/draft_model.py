@@ -11,7 +11,7 @@ from pyllama.common.generation.payoff import Clue
 from pyllama.common.generation.slots import Slots, common_length
 from pyllama.core.batch import BatchRequest
 from pyllama.core.tokenizer import Vocab
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.types import Floats
 
@@ -28,6 +28,8 @@ class DraftModel:
         own = self._context.model.vocab
         if not self._context.model.architecture.generates:
             raise self._context.model.architecture.cannot_generate()
+        if (kind := self._context.model.architecture).encoder:
+            raise UnsupportedError(f"a {kind.name} model cannot draft: it answers a prompt, and does not continue it")
         if (same := sum(map(operator.eq, own.texts, vocab.texts))) < _LEAST_SHARED * max(len(own), len(vocab)):
             raise ArgumentError(
                 f"the draft model has another vocabulary: of its {len(own)} tokens and the model's {len(vocab)}, "

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 from pyllama.api.context import core_context, llama_context
+from pyllama.common.generation.encoding import Encoding
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.request import Chunk, Reply, Request
 from pyllama.common.generation.schedule import Schedule, Turn
@@ -31,12 +32,15 @@ class Engine:
         self.schedule = Schedule(self._context, self.slots, is_continuous)
         self.speculation = speculation or Speculation()
         self._speculator = Speculator(self.speculation, self._context, self.slots)
+        self.encoding = Encoding.of(self._context)
 
     def job(self, request: Request) -> Job:
         """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""
         prompt, keep = request.prompt, request.limits.keep
         if not self._context.model.architecture.generates:
             raise self._context.model.architecture.cannot_generate()
+        if self.encoding:
+            self.encoding.check(request)
         if len(prompt) == 0:
             lack = ", and this model has no BOS token to start from" if self.vocab.bos < 0 else ""
             raise ArgumentError(f"the prompt is empty{lack}")
@@ -52,7 +56,11 @@ class Engine:
             raise ArgumentError(f"the number of likeliest tokens cannot be {request.odds}")
         if request.slot is not None and not 0 <= request.slot < len(self.slots.all):
             raise ArgumentError(f"there is no slot {request.slot}: they are 0 to {len(self.slots.all) - 1}")
-        return Job(request, self.vocab, self.room, self.era)
+        return Job(request, self.vocab, self.room, self.era, self.encoding.start if self.encoding else None)
+
+    def opening(self, prompt: list[int]) -> list[int]:
+        """The tokens that a reply to the prompt follows."""
+        return [self.encoding.start] if self.encoding else prompt
 
     def submit(self, *jobs: Job) -> None:
         """For a caller that then calls `step` itself."""
@@ -101,8 +109,9 @@ class Engine:
             self._settle()
             if self.schedule.waiting:
                 self.schedule.admit()
-            if turns := self.schedule.turns():
-                self._decode(turns)
+            turns = self.schedule.turns()
+            if ready := self.encoding.prepare(turns) if self.encoding else turns:
+                self._decode(ready)
             return len(turns)
 
     def _settle(self) -> None:
@@ -178,6 +187,8 @@ class Engine:
 
     def export(self, tokens: list[int], save: Callable[[int, list[int]], T]) -> T:
         """Call `save` with the sequence that holds the most of `tokens` and nothing else, and with those."""
+        if self.encoding:
+            raise self.encoding.refusal("saving a prompt's cache")
         with self._context.lock.held():
             self._settle()
             slot, length = self.slots.longest(tokens)
@@ -188,6 +199,8 @@ class Engine:
 
     def restore(self, count: int, load: Callable[[int], list[int]]) -> None:
         """`load` fills an empty sequence with about `count` tokens, and returns those that it now starts with."""
+        if self.encoding:
+            raise self.encoding.refusal("restoring a prompt's cache")
         with self._context.lock.held():
             self._settle()
             for job in list(self.schedule.running):

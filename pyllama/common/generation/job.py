@@ -10,18 +10,22 @@ from pyllama.ggml.types import Floats
 
 
 class Job:
-    """`room` is the most tokens that its sequence can hold, and `era` the engine's when it was made."""
+    """`room` is the most tokens that its sequence can hold, and `era` the engine's when it was made.
 
-    def __init__(self, request: Request, vocab: Vocab, room: int, era: int) -> None:
+    With a `start` token, the prompt is an encoder's input, and the sequence holds only that token and the reply.
+    """
+
+    def __init__(self, request: Request, vocab: Vocab, room: int, era: int, start: int | None = None) -> None:
         self.request, self.reply, self.era = request, Reply(), era
         self.chunks: deque[Chunk] = deque()  # not yet taken by the caller
-        self.tokens = list(map(int, request.prompt))  # what its sequence should hold
+        self.tokens = list(map(int, request.prompt)) if start is None else [start]  # what its sequence should hold
         last = len(self.tokens) - 1
         # The first position whose logits are still needed.
         self.wanted = 0 if request.prompt_odds else min(request.watch_from, last) if request.watch else last
         self.is_paused = False  # nobody is waiting for its next chunk
         self.is_cancelled = False
         self._vocab, self._room = vocab, room
+        self._reuses = request.reuses_cache and start is None  # equal tokens under another input give other cells
         self._stream = TextStream(request.limits.stops)
         self._given = 0  # tokens that are in chunks
         self._since: float | None = None
@@ -32,7 +36,7 @@ class Job:
 
     def reusable(self) -> list[int]:
         """The tokens that may come from the cache."""
-        return self.tokens[: self.wanted] if self.request.reuses_cache else []
+        return self.tokens[: self.wanted] if self._reuses else []
 
     def most_guesses(self) -> int:
         """How many tokens could still be of use beyond the next."""

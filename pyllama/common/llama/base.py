@@ -188,7 +188,7 @@ class LlamaBase:
             if not hasattr(prompt, "__iter__"):
                 raise ArgumentError(f"a prompt is text or a list of tokens, not {prompt!r:.60}")
             return [int(vocab.checked(token)) for token in prompt]
-        return raw_prompt(vocab, prompt)
+        return raw_prompt(self._loaded, prompt)
 
     def set_cache(self, cache: object) -> None:
         self.cache = cache

@@ -107,7 +107,7 @@ class Llama(Stepping, Embedding):
     def _job(
         self, call: Replying, tokens: list[int], rule: Constraint | None, stops: Sequence[str], **more: Any
     ) -> Job:
-        room = self.engine.room - len(tokens)
+        room = self.engine.room - len(self.engine.opening(tokens))
         if room < 1:
             raise ContextFullError(f"Requested tokens ({len(tokens)}) exceed context window of {self.engine.room}")
         asked = math.ceil(finite("max_tokens", call.max_tokens or 0))

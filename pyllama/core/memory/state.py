@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pyllama.core.context import MAX_SEQUENCES, Context
+from pyllama.core.memory.encoded_state import read_inputs, replace_inputs, saved_inputs
 from pyllama.core.memory.fingerprint import fingerprint
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
@@ -82,8 +83,8 @@ def save(context: Context, sequence: int | None, tokens: Sequence[int] = (), *, 
         header["partial"] = [digest(cache, member, pages.length(member)) for member in chosen]
     else:
         sections |= row_sections(cache.sheets, list(slots.values()))
-    sections |= more
-    return Packed(header, sections)
+    readers, inputs = saved_inputs(context, sequence)
+    return Packed(header | readers, sections | more | inputs)
 
 
 def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int]:
@@ -102,6 +103,7 @@ def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int
             require_rows(cache.sheets, state, len(cells))
         extras = Extras.read(cache, state, len(cells))
         needed = count(state.header["room"], len(cells))
+    inputs = read_inputs(context, state, sequence)
     if needed > room and not is_partial:
         raise ContextFullError(
             f"{state.name} has {len(cells)} cells, but there is room for {room}: n_ctx is {pages.n_cells}"
@@ -123,6 +125,7 @@ def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int
                 pages.truncate(member, lengths.get(member, 0))
         else:
             empty()
+            replace_inputs(context, inputs, sequence)
             places = pages.restore(cells, listings)
             write_rows(cache.sheets, state, places)
             if cache.window_pool:

@@ -65,7 +65,7 @@ class _Choice:
 
 def _tokens_and_text(service: Service, prompt: Prompt, suffix: str) -> tuple[list[int], str]:
     vocab = service.vocab
-    tokens = tokens_of(vocab, prompt, "prompt", partial(raw_prompt, vocab))
+    tokens = tokens_of(vocab, prompt, "prompt", partial(raw_prompt, service.model))
     service.require_room(tokens, "prompt")
     text = prompt if isinstance(prompt, str) else vocab.detokenize(tokens, False, True).decode(errors="replace")
     if suffix:

@@ -55,7 +55,9 @@ def _unwrapped(given: Any) -> Any:
 def _prepare_completion(call: Call) -> Prepared:
     vocab, fields = call.service.vocab, CompletionFields.parse(call.data)
     given = list(map(_unwrapped, fields.prompt)) if isinstance(fields.prompt, list) else _unwrapped(fields.prompt)
-    prompts = [tokens_of(vocab, one, "prompt", partial(raw_prompt, vocab)) for one in several(given, "prompt")]
+    prompts = [
+        tokens_of(vocab, one, "prompt", partial(raw_prompt, call.service.model)) for one in several(given, "prompt")
+    ]
     return fields, _replies(call.service, fields, prompts, "prompt")
 
 

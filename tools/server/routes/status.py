@@ -1,5 +1,6 @@
 """What the server says of itself and its model. Nothing here waits for the engine's thread."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pyllama
@@ -41,7 +42,9 @@ def _abilities(template: str) -> Json:
 
 def _props(service: Service, has_page: bool) -> Json:
     settings, vocab = service.settings, service.vocab
-    template = service.template if service.model.architecture.generates else ""
+    template = ""
+    with suppress(TemplateError):  # the model cannot chat
+        template = service.template if service.model.architecture.generates else ""
     ends = {"bos_token": vocab.bos, "eos_token": vocab.eos}
     return {
         "default_generation_settings": {"params": default_params(service), "n_ctx": service.context.room},

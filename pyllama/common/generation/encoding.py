@@ -1,0 +1,44 @@
+"""How the engine serves a model whose prompt is the input of an encoder, and whose decoder reads only the reply."""
+
+from typing import Self
+
+from pyllama.common.generation.request import Request
+from pyllama.common.generation.schedule import Turn
+from pyllama.core.context import Context, Outcome
+from pyllama.core.encoder_decoder import EncoderDecoderContext
+from pyllama.errors import LlamaError, UnsupportedError
+
+
+class Encoding:
+    def __init__(self, context: EncoderDecoderContext) -> None:
+        self._context, model = context, context.model
+        self.start = model.architecture.decoder_start_token
+        if self.start < 0:
+            self.start = model.vocab.bos
+
+    @classmethod
+    def of(cls, context: Context) -> Self | None:
+        return cls(context) if isinstance(context, EncoderDecoderContext) else None
+
+    def refusal(self, what: str) -> UnsupportedError:
+        name = self._context.model.architecture.name
+        return UnsupportedError(f"{what} is not supported for a {name} model, whose prompt is the input of an encoder")
+
+    def check(self, request: Request) -> None:
+        if self.start < 0:
+            raise UnsupportedError("this model's file has neither a decoder_start_token_id nor a BOS token")
+        if request.watch or request.prompt_odds:
+            raise self.refusal("asking for the logits or probabilities of a prompt")
+        if request.limits.keep is not None:
+            raise self.refusal("shifting the context")
+
+    def prepare(self, turns: list[Turn]) -> list[Turn]:
+        """Encode the prompt of each job whose slot is empty. The result is the turns whose jobs go on."""
+        for job, slot, start, _ in turns:
+            if start == 0:
+                try:
+                    if self._context.encode_prompt(slot.sequence, list(map(int, job.request.prompt))) != Outcome.DONE:
+                        job.end("cancelled")
+                except LlamaError as error:
+                    job.end("failed", error)
+        return [turn for turn in turns if not turn.job.reply.ending]

@@ -1,0 +1,76 @@
+"""The keys and values that a decoder's layers make of encoded inputs, for cross-attention.
+
+They follow from the inputs and the weights, so they are never saved, and can be dropped at any time.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pyllama.core.batch import Batch
+from pyllama.core.builder import RowBuilder, Setup
+from pyllama.core.layers.attention import Attention
+from pyllama.core.memory.kv_cache import CacheTypes
+from pyllama.core.runner import Backends
+from pyllama.core.weights import Layer
+from pyllama.ggml import Backend, Graph, Scheduler, Tensor, index_input, ops, placeholder
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.tensor import index_constant
+from pyllama.ggml.types import Floats
+
+
+class CrossCache:
+    """Has `n_places` places of `n_pages` each. An input takes one place, however many sequences read it."""
+
+    def __init__(
+        self, layers: Iterable[Attention], types: CacheTypes, backend: Backend, n_places: int, n_pages: int
+    ) -> None:
+        total, self._layers = n_places * n_pages, list(layers)
+        self.room = n_pages * PAGE_CELLS  # for one input
+        self._keys = [backend.zeros((total, a.kv_heads, a.key_width, PAGE_CELLS), types.keys) for a in self._layers]
+        self._values = [
+            backend.zeros((total, a.kv_heads, PAGE_CELLS, a.value_width), types.values) for a in self._layers
+        ]
+        self._tables = index_constant(np.arange(total).reshape(n_places, n_pages), total)
+        self._held: list[Floats | None] = [None] * n_places
+        self._reads: dict[int, tuple[int, int]] = {}  # by sequence, a place and its last cell
+        self._sees: dict[int, ops.Visibility] = {}  # by the number of tokens
+
+    def prepare(
+        self, sequences: Collection[int], inputs: Mapping[int, Floats], setup: Setup, backends: Backends
+    ) -> None:
+        """For a batch of those sequences. `inputs` has every sequence's."""
+        for sequence in sequences:
+            states = inputs[sequence]
+            place = next((at for at, held in enumerate(self._held) if held is states), None)
+            if place is None:
+                wanted = set(map(id, inputs.values()))
+                place = next(at for at, held in enumerate(self._held) if id(held) not in wanted)
+                self._fill(place, states, setup, backends)
+            self._reads[sequence] = place, len(states) - 1
+
+    def _fill(self, place: int, states: Floats, setup: Setup, backends: Backends) -> None:
+        g, x, count = RowBuilder(setup), placeholder(states.shape), len(states)
+        slots, stores = index_input((count,), len(self._held) * self.room), []
+        for layer, own in enumerate(self._layers):
+            w = Layer(setup.model.tensors, f"{setup.model.architecture.layer_prefix}.{layer}.")
+            k, v = (g.linear(x, one).reshape(count, own.kv_heads, -1) for one in (w.cross_attn_k, w.cross_attn_v))
+            stores += [ops.store_keys(self._keys[layer], k, slots), ops.store_values(self._values[layer], v, slots)]
+        self._held[place] = None  # in case of an interrupt
+        Scheduler(backends(True)).compile(Graph([], stores)).run(
+            {x: states, slots: place * self.room + np.arange(count)}
+        )
+        self._held[place] = states
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        """Each token sees the whole input of its sequence."""
+        if (count := queries.shape[0]) not in self._sees:
+            place, last = index_input((count,), len(self._held), "input"), index_input((count,), self.room, "its end")
+            self._sees[count] = ops.Visibility(self._tables, place, last)
+        scale = self._layers[layer].scale
+        return ops.attention(queries, self._keys[layer], self._values[layer], self._sees[count], scale)
+
+    def feeds(self, batch: Batch) -> dict[Tensor, ArrayLike]:
+        sees, reads = self._sees[len(batch.tokens)], [self._reads[members[0]] for members in batch.sequences]
+        return {sees.table: [place for place, _ in reads], sees.last: [last for _, last in reads]}

@@ -1,0 +1,110 @@
+"""The context of a model with an encoder and a decoder, where each sequence also has an encoded input."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from pyllama.core.batch import BatchRequest
+from pyllama.core.context import Context, ContextOptions, Outcome
+from pyllama.core.cross_cache import CrossCache
+from pyllama.core.memory.snapshots import Keep
+from pyllama.core.model import Model
+from pyllama.core.outputs import Embeddings
+from pyllama.core.runner import Backends
+from pyllama.errors import ArgumentError
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.types import Floats, ceil_div
+
+_FEWEST_PAGES = 8  # for each input; more are found by doubling
+
+
+class EncoderDecoderContext(Context):
+    """The base class runs the decoder. A sequence's cells were always computed under the input that it has now."""
+
+    def __init__(self, model: Model, options: ContextOptions, backends: Backends) -> None:
+        super().__init__(model, options, backends)
+        self.inputs: dict[int, Floats] = {}  # by sequence, the encoder's final states
+        # An encoder keeps nothing, so its n_ctx is only the size that its scratch starts at.
+        self._encoder = Context(model.encoder, replace(options, n_ctx=1), backends)
+
+    def forget_programs(self) -> None:
+        self._setup = replace(self._setup, cross=None)
+        super().forget_programs()
+        self._encoder.adapt(self.adapters)
+        self._encoder.forget_programs()
+
+    def hidden_states(self, request: BatchRequest, depths: tuple[int, ...]) -> list[Floats] | None:
+        """The encoder's."""
+        self._encoder.should_abort, self._encoder.timings = self.should_abort, self.timings
+        return self._encoder.hidden_states(request, depths)
+
+    def encode(self, request: BatchRequest) -> Outcome:
+        """Give the batch's sequences their inputs. Each loses the cells that it had decoded."""
+        model = self._encoder.model
+        batch = request.checked(self._encoder.cache.pages, model.hparams, model.architecture.n_positions, True)
+        if len(batch.tokens) > self.options.n_batch:
+            raise self._too_many(batch)
+        rows: dict[frozenset[int], list[int]] = {}
+        for row, members in enumerate(batch.sequences):
+            rows.setdefault(frozenset(members), []).append(row)
+        if sum(map(len, rows)) > len(frozenset().union(*rows)):
+            raise ArgumentError("sequences that share a token of their inputs must share them all")
+        once: list[tuple[int, ...]] = [(min(members),) for members in batch.sequences]
+        found = self.hidden_states(replace(request, sequences=once), (-1,))
+        if found is None:
+            self.outputs.clear()
+            return Outcome.ABORTED
+        embeddings = Embeddings(batch, found[0], self.options.pooling, self._encoder.heads)
+        self.outputs.wanted, self.outputs.rows, self.outputs.embeddings = batch.outputs, [], embeddings
+        for group, own in rows.items():
+            self._start(group, found[0][own])
+        return Outcome.DONE
+
+    def encode_prompt(self, sequence: int, tokens: list[int]) -> Outcome:
+        """As `encode`, for one input of any length, and leaving the outputs alone."""
+        if found := self.hidden_states(BatchRequest(tokens), (-1,)):
+            self._start([sequence], found[0])
+        return Outcome.DONE if found else Outcome.ABORTED
+
+    def _start(self, sequences: Iterable[int], states: Floats) -> None:
+        for sequence in sequences:
+            self.cache.pages.truncate(sequence, 0)
+            self.inputs[sequence] = states
+
+    def share_input(self, source: int, destination: int) -> None:
+        """Call this before the source's cells are copied."""
+        if source in self.inputs:
+            if self.cache.pages.length(destination):
+                self._require_one_input((source, destination))
+            self.inputs[destination] = self.inputs[source]
+
+    def _require_one_input(self, sequences: Collection[int]) -> None:
+        for sequence in sequences:
+            if sequence not in self.inputs:
+                self.cache.pages.length(sequence)  # refuses a wrong id
+                name = self.model.architecture.name
+                raise ArgumentError(f"sequence {sequence} has no input, which a {name} model needs from llama_encode")
+        for one, other in pairwise(sequences):
+            if self.inputs[one] is not self.inputs[other] and not np.array_equal(self.inputs[one], self.inputs[other]):
+                raise ArgumentError(f"sequences {one} and {other} have different inputs, so they cannot share tokens")
+
+    def decode(self, request: BatchRequest, snapshots: dict[int, Keep] | None = None) -> Outcome:
+        groups = set(request.sequences or [(0,)])
+        for members in groups:
+            self._require_one_input(members)
+        sequences = {member for members in groups for member in members}
+        longest, cross = max((len(self.inputs[sequence]) for sequence in sequences), default=0), self._setup.cross
+        if cross is None or cross.room < longest:
+            cross = self._new_cross_cache(longest)
+        cross.prepare(sequences, self.inputs, self._setup, self._backends)
+        return super().decode(request, snapshots)
+
+    def _new_cross_cache(self, longest: int) -> CrossCache:
+        n_pages = max(_FEWEST_PAGES, 1 << (ceil_div(longest, PAGE_CELLS) - 1).bit_length())
+        options, layers = self.options, self.model.architecture.attentions.values()
+        cross = CrossCache(layers, options.cache_types, self._backends(False)[0], options.n_seq_max, n_pages)
+        self._setup = replace(self._setup, cross=cross)
+        super().forget_programs()
+        return cross
