@@ -22,7 +22,7 @@ class DeepSeek(Architecture):
     name = "deepseek"
     hf_classes: ClassVar[tuple[str, ...]] = ("DeepseekForCausalLM",)
     hf_ignored = ("rotary_emb.inv_freq",)
-    rope_style: ClassVar[RopeStyle] = "interleaved"
+    rope_style: RopeStyle = "interleaved"
     ffn_norm: ClassVar[str] = "ffn_norm"  # its name in a file
 
     def __init__(self, metadata: Metadata) -> None:
