@@ -105,12 +105,21 @@ class Safetensors:
         return values
 
 
+def _rounds_as_it_runs(config: Metadata) -> bool:
+    """Such a checkpoint holds floats, and the method is its architecture's own: see `hf_preparation`."""
+    given = config["quantization_config"]
+    is_online = isinstance(given, dict) and given.get("quantization_mode") == "online"
+    return is_online and given.get("quant_method") == config.get("model_type")
+
+
 class Checkpoint(Safetensors):
     def __init__(self, folder: Path, defaults: Mapping[str, Any] | None = None) -> None:
         self.folder, self.config = folder, read_config(folder / "config.json", defaults)
         packing = self.config.get("quantization_config", {"quant_method": "none"})
         self._packing = Metadata(packing if isinstance(packing, dict) else {})
-        if (method := self._packing.get("quant_method")) not in ("none", "mxfp4", "fp8"):
+        if (method := self._packing.get("quant_method")) not in ("none", "mxfp4", "fp8") and not _rounds_as_it_runs(
+            self.config
+        ):
             raise UnsupportedError(
                 f"{folder} is already quantized (quantization_config has the method {method!r}), "
                 "and only mxfp4 and fp8 can be read; convert the original"

@@ -17,6 +17,7 @@ from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS
 from pyllama.ggml.types import Floats
+from pyllama.models import find_architecture
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,13 @@ def _first_layers(source: Source, name: str, default: int) -> int:
     return Metadata({key: value[0] if isinstance(value, np.ndarray) and value.size else value}).integer(key)
 
 
+def _has_lean_recipes(source: Source) -> bool:
+    try:
+        return find_architecture(Metadata(source.keys).string("general.architecture")).lean_recipes
+    except UnsupportedError:  # a model that cannot be run can still be quantized
+        return False
+
+
 def _compiled(pattern: str) -> regex.Pattern[str]:
     try:
         return regex.compile(pattern, regex.IGNORECASE)
@@ -76,6 +84,7 @@ class _Chooser:
         key_heads = _first_layers(source, "attention.head_count_kv", heads)
         self._sharing = heads // key_heads if key_heads else 0
         self._experts = _first_layers(source, "expert_count", 0)
+        self._lean = _has_lean_recipes(source)
         self.unused = {f"the pattern {pattern}" for pattern, _ in options.tensor_types}
         self.unused |= {"the output type"} if options.output_type is not None else set()
         self.unused |= {"leaving output.weight"} if options.leave_output and not self._totals["output"] else set()
@@ -128,8 +137,9 @@ class _Chooser:
             count=self._totals[role] if role == "value" else self._n_layers,
             grouped=self._sharing >= 4,
             experts=self._experts,
-            is_70b=self._n_layers == 80 and self._sharing > 1,
+            is_70b=self._n_layers == 80 and self._sharing > 1 and not self._lean,
             has_importance=bool(self._options.importance),
+            lean=self._lean,
         )
 
 

@@ -49,6 +49,7 @@ class Place:
     experts: int
     is_70b: bool
     has_importance: bool
+    lean: bool  # see Architecture.lean_recipes
 
     @property
     def early(self) -> bool:
@@ -75,7 +76,7 @@ _WIDENING: list[Rule] = [("IQ3_XS", T.IQ3_XXS, lambda at: not at.early and not a
 
 # The first rule that fits decides.
 _RULES: dict[str, list[Rule]] = {
-    "output": [("Q8_0", T.Q8_0), (f"{_LOW} IQ3_XXS", T.Q5_K), (_ALL, T.Q6_K)],
+    "output": [(_ALL, T.Q8_0, lambda at: at.lean), ("Q8_0", T.Q8_0), (f"{_LOW} IQ3_XXS", T.Q5_K), (_ALL, T.Q6_K)],
     "embedding": [(_TINIEST, T.Q2_K), (f"{_TINY} IQ3_XXS", T.IQ3_S), ("TQ1_0 TQ2_0", T.Q4_K)],
     "value": [
         (_LOW, T.Q4_K, lambda at: at.grouped or at.experts >= 4),
@@ -101,6 +102,8 @@ _RULES: dict[str, list[Rule]] = {
     ],
     "query": _NEARLY_THREE_BITS,
     "mixer": [
+        *((name, RECIPES[name].base, lambda at: at.lean) for name in ("Q2_K", "IQ3_XXS", "IQ3_M", "Q3_K_M")),
+        ("Q3_K_L", T.Q4_K, lambda at: at.lean),
         (f"{_LOW} {_UP_TO_FOUR_BITS}", T.Q5_K, lambda at: at.experts == 8),
         ("Q3_K_L", T.Q5_K, lambda at: at.experts != 8),
         ("IQ1_S IQ1_M", T.IQ2_XXS),
@@ -121,6 +124,10 @@ _RULES: dict[str, list[Rule]] = {
         ("Q4_0", T.Q4_1, lambda at: at.early and at.has_importance),
         ("Q5_0", T.Q5_1, lambda at: at.early and at.has_importance),
         ("Q3_K_M", T.Q5_K, lambda at: at.index < at.count // 16),
+        ("Q4_K_M", T.Q6_K, lambda at: at.lean and at.index < at.count // 16),
+        ("Q4_K_M", T.Q5_K, lambda at: at.lean and at.favoured),
+        ("Q3_K_M", T.Q3_K, lambda at: at.lean and not at.favoured),
+        ("Q3_K_L Q4_K_S", T.Q4_K, lambda at: at.lean),
         ("Q4_K_S", T.Q5_K, lambda at: at.early),
         ("Q4_K_M Q5_K_M", T.Q6_K, lambda at: at.favoured),
         ("Q2_K", T.Q3_K),

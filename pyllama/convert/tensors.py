@@ -68,6 +68,10 @@ class _CheckpointBuffer(Buffer):
         self._held = None
 
 
+def _in_turn(first: FromHf | None, second: FromHf | None) -> FromHf | None:
+    return (lambda values: second(first(values))) if first and second else first or second
+
+
 def declared_names(slot: Slot, origin: Origin) -> list[str]:
     if EXPERT not in origin.name:
         return [origin.name]
@@ -109,7 +113,8 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> li
                     raise ModelFileError(f"{present[name]} has shape {shape}, but config.json means {expected}")
             names = [present[name] for name in declared]
             unused.difference_update(names)
-            buffer = _CheckpointBuffer(checkpoint, names, slot, origin.arrange, first_row)
+            arrange = _in_turn(origin.arrange, architecture.hf_preparation(checkpoint.config, slot.name))
+            buffer = _CheckpointBuffer(checkpoint, names, slot, arrange, first_row)
             tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
         elif slot.origins and (required or (slot.name == "cls.output.weight" and architecture.labels)):
             raise lacks(slot.origins[0].name.replace(EXPERT, "0"))

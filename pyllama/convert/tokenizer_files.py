@@ -9,6 +9,7 @@ from typing import Any
 
 from pyllama.convert.checkpoint import read_json
 from pyllama.convert.sentencepiece_model import SentencePieceModel
+from pyllama.convert.tiktoken_file import from_tiktoken_file
 from pyllama.core.tokenizer.special import Attr
 from pyllama.errors import UnsupportedError
 from pyllama.files import read_text
@@ -35,6 +36,7 @@ class TokenizerFiles:
             read_json(folder / "tokenizer.json")
             or _from_gpt2_files(folder)
             or _from_bert_file(folder)
+            or from_tiktoken_file(folder)
             or _from_unigram_file(folder, settings)
         )
         return cls(folder, tokenizer, _usual_roles(tokenizer) | settings)
@@ -82,7 +84,7 @@ def _usual_roles(tokenizer: Json) -> Json:
     if tokenizer and _model_type(tokenizer["model"]) == "WordPiece":
         return _BERT_ROLES
     first = [added["content"] for added in (tokenizer.get("added_tokens") or ())[:4]]
-    return _ROBERTA_ROLES if first == _ROBERTA_START else {}
+    return _ROBERTA_ROLES if first == _ROBERTA_START else tokenizer.get("roles", {})
 
 
 def _flattened(stage: Json | None) -> Iterator[Json]:

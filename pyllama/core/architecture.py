@@ -12,7 +12,7 @@ from pyllama.core.hparams import Hparams
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import Rope, RopeStyle, rope_tensors_from_hf
 from pyllama.core.pooling import Pooling
-from pyllama.core.weights import Layer, Slot, Weights
+from pyllama.core.weights import FromHf, Layer, Slot, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
@@ -41,6 +41,7 @@ class Architecture(ABC):
     rope_style: RopeStyle | None = None
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
+    lean_recipes: ClassVar[bool] = False  # quantization spends fewer extra bits on its layers, and more on its output
     generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
     # As llama.h means them: llama_encode is required only ahead of a decoder, and llama_decode also runs an encoder.
     has_encoder: ClassVar[bool] = False
@@ -148,6 +149,10 @@ class Architecture(ABC):
     def unused_hf_rows(self, config: Metadata) -> dict[str, int]:
         """The tensors that have more rows in the checkpoint, and how many of the first are left out."""
         return {}
+
+    def hf_preparation(self, config: Metadata, tensor: str) -> FromHf | None:
+        """What the model's own code does to a matrix before each use, and conversion therefore does once."""
+        return None
 
     def declared_name(self, hf_name: str) -> str | None:
         """A checkpoint's tensor, under the name that the declarations have for it. None if it is not needed."""

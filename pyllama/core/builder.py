@@ -81,7 +81,7 @@ class RowBuilder:
         self.hparams, self.weights = setup.model.hparams, Layer(setup.model.tensors)
 
     def linear(self, x: Tensor, parameter: Parameter) -> Tensor:
-        y = ops.matmul(x, parameter.weight)
+        y = ops.affine(ops.matmul(x, parameter.weight), parameter.factor)
         y = y + parameter.bias if parameter.bias else y
         for lora, scale in self._adapters.loras:
             if change := lora.matrices.get(parameter.weight.name):

@@ -149,6 +149,7 @@ Weights = dict[str, Weight]
 class Parameter:
     weight: Tensor
     bias: Tensor | None
+    factor: float = 1.0  # of a matrix
 
 
 class Layer:

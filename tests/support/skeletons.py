@@ -18,6 +18,7 @@ SKELETONS = {
     "70b": (80, 256, 8, 1, 0, False),
     "four-experts": (9, 256, 4, 4, 4, False),
     "eight-experts": (17, 256, 8, 2, 8, False),
+    "falcon-180b": (80, 256, 8, 2, 0, True),
 }
 FLAGS = [
     "--pure Q4_K_M",
@@ -49,6 +50,7 @@ def _write(folder, name):
     sizes = {"block_count": layers, "embedding_length": width, "feed_forward_length": 512, "context_length": 64}
     sizes |= {"attention.head_count": heads, "attention.head_count_kv": key_heads, "vocab_size": 4}
     sizes |= {"attention.layer_norm_rms_epsilon": 1e-5, "expert_count": experts, "expert_used_count": min(experts, 2)}
+    sizes |= {"attention.layer_norm_epsilon": 1e-5}
     tensors, entries = [], {}
     for part, shape in _shapes(*SKELETONS[name]):
         type, stacked = GgmlType.F16 if len(shape) > 1 else GgmlType.F32, shape[0] if len(shape) == 3 else 1
@@ -59,7 +61,8 @@ def _write(folder, name):
                 np.ones((stacked, shape[-1]), np.float32), np.ones(stacked, np.int64)
             )
     paths = folder / f"{name}.gguf", folder / f"{name}-importance.gguf"
-    write_gguf(paths[0], {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in sizes.items()}, tensors)
+    arch = "falcon" if name.startswith("falcon") else "llama"
+    write_gguf(paths[0], {"general.architecture": arch} | {f"{arch}.{k}": v for k, v in sizes.items()}, tensors)
     write_importance(paths[1], ImportanceMatrix(entries, ["none"], 1, 1))
     return paths
 

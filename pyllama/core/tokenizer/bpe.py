@@ -29,6 +29,11 @@ _PLAIN_WORD = re.compile("[A-Z]?[a-z]+").fullmatch
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_SPELLING)}
 
 
+def spelled(data: bytes) -> str:
+    """As a byte-level vocabulary writes it."""
+    return codecs.charmap_decode(data, "strict", _SPELLING)[0]
+
+
 @cache
 def _compiled(pattern: str) -> "regex.Pattern[str]":
     import regex
@@ -95,7 +100,7 @@ class Bpe:
 
     def _encode_words(self, words: list[str]) -> list[list[int]]:
         if self._pre.byte_level:
-            words = [codecs.charmap_decode(raw_bytes(word), "strict", _SPELLING)[0] for word in words]
+            words = [spelled(raw_bytes(word)) for word in words]
         return self._encode_spelled(words)
 
     def _encode_spelled(self, words: list[str]) -> list[list[int]]:

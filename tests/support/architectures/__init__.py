@@ -45,6 +45,7 @@ class Case:
     unlike_llama_cpp: str = ""  # it computes another function, so only its loading of the file is checked
     unlike_converter: dict[str, str] = field(default_factory=dict)  # keys and tensors, by a regular expression
     converter_fails: str = ""  # llama.cpp's cannot write it
+    raw_config: bool = False  # it can if it is given config.json as it is, and not as transformers rewrites it
     shapes: dict[str, list[int]] | None = None  # the checkpoint's, if transformers lacks the model
 
     @property

@@ -1,0 +1,78 @@
+"""BitNet b1.58: the Llama block with ternary matrices, and one more norm ahead of each half's last matrix."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.classic import (
+    Classic,
+    section,
+)
+from pyllama.core.layers.standard import (
+    attention_weights,
+    embedding_weights,
+    gated_ffn_weights,
+    require_setting,
+)
+from pyllama.core.weights import FromHf, Layer, Values, Vector, Weights
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Floats
+
+_MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+
+
+def _ternary(weights: Floats) -> Floats:
+    """Each weight becomes zero, or plus or minus the mean size of them all."""
+    size = np.float32(max(np.abs(weights).mean(dtype=np.float64), 1e-5))
+    rounded: Floats = np.clip(np.rint(weights / size), -1, 1) * size
+    return rounded
+
+
+class Bitnet(Classic):
+    name = "bitnet"
+    hf_classes = ("BitNetForCausalLM", "BitnetForCausalLM")  # Microsoft's, and the earlier reproductions
+    rope_style = "halves"
+
+    def model_weights(self) -> Weights:
+        return embedding_weights(self.hparams)
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        attended, hidden = Vector(hp.n_embd, hf="self_attn.inner_attn_ln"), Vector(hp.n_ff, hf="mlp.ffn_layernorm")
+        attention = attention_weights(hp, hf="self_attn")
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
+            **{name: replace(attention[name], replaced_by=None) for name in _MATRICES[:4]},
+            "attn_sub_norm": replace(attended, hf="self_attn.attn_sub_norm", otherwise=attended),
+            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
+            **gated_ffn_weights(hp, hf="mlp"),
+            "ffn_sub_norm": replace(hidden, hf="mlp.ffn_sub_norm", otherwise=hidden),
+            **{f"{name}.scale": Values((1,), optional=True) for name in _MATRICES},  # older files keep it apart
+        }
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        def linear(rows: Tensor, name: str) -> Tensor:
+            scale = w.tensor(f"{name}.scale")
+            return g.linear(rows, replace(getattr(w, name), factor=scale.numpy().item() if scale else 1.0))
+
+        y = g.norm(x, w.attn_norm)
+        q, k, v = (linear(y, f"attn_{part}").reshape(y.shape[0], -1, self.hparams.head_dim) for part in "qkv")
+        x = x + linear(g.norm(g.attend(g.rope(q), g.rope(k), v), w.attn_sub_norm), "attn_output")
+        y = g.norm(x, w.ffn_norm)
+        hidden = ops.activate(linear(y, "ffn_gate"), self.activation, linear(y, "ffn_up"))
+        return x + linear(g.norm(hidden, w.ffn_sub_norm), "ffn_down")
+
+    def hf_preparation(self, config: Metadata, tensor: str) -> FromHf | None:
+        """The reproductions round their weights as they run. Microsoft's class does if it is told to."""
+        rounds = "BitnetForCausalLM" in config["architectures"] or "quantization_config" in config
+        return _ternary if rounds and tensor.endswith(tuple(f".{name}.weight" for name in _MATRICES)) else None
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(section(config, "quantization_config"), "use_rms_norm", False)
+        if "BitNetForCausalLM" in config["architectures"]:
+            config = Metadata({"hidden_act": "relu2", "rope_theta": 500000.0, **config})
+        return {"rope.scaling.type": "linear", "rope.scaling.factor": 1.0} | super().keys_from_hf(config)

@@ -1,0 +1,52 @@
+"""Phi-1, 1.5 and 2: attention and feed-forward side by side behind one layer norm, and RoPE on part of each head."""
+
+from typing import Any, ClassVar
+
+from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.classic import (
+    Classic,
+    own_output,
+    plain_ffn_weights,
+)
+from pyllama.core.layers.standard import (
+    attention_weights,
+    require_setting,
+)
+from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
+from pyllama.ggml import Tensor
+from pyllama.ggml.metadata import Metadata
+
+
+class Phi2(Classic):
+    name = "phi2"
+    hf_classes = ("PhiForCausalLM",)
+    usual_settings: ClassVar = {"partial_rotary_factor": 0.5}
+    rope_style = "halves"
+    centered_norms = True
+    usual_activation = "gelu_new"
+
+    def model_weights(self) -> Weights:
+        hp = self.hparams
+        return {
+            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="embed_tokens"),
+            "output_norm": Vector(hp.n_embd, hf="final_layernorm", bias=True),
+            "output": own_output(hp, "embed_tokens", bias=True),
+        }
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="input_layernorm", bias=True),
+            **attention_weights(hp, hf="self_attn"),
+            "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf="self_attn.dense", bias=True),
+            **plain_ffn_weights(hp, "mlp.fc1", "mlp.fc2", bias=True),
+        }
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        y = g.norm(x, w.attn_norm)
+        return x + self.self_attention(g, w, y) + self.feed_forward(g, w, y)
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "qk_layernorm", False)
+        return super().keys_from_hf(config)

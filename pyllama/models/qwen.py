@@ -1,0 +1,61 @@
+"""The first Qwen: the Llama block, with one biased matrix for queries, keys and values."""
+
+import logging
+from typing import Any, ClassVar
+
+from pyllama.core.layers.classic import (
+    Classic,
+    fused_attention_weights,
+    own_output,
+)
+from pyllama.core.layers.standard import (
+    require_setting,
+)
+from pyllama.core.weights import Matrix, Table, Vector, Weights
+from pyllama.ggml.metadata import Metadata
+
+log = logging.getLogger(__name__)
+
+
+class Qwen(Classic):
+    name = "qwen"
+    hf_classes = ("QWenLMHeadModel",)
+    hf_prefix, hf_layers = "transformer.", "h"
+    usual_settings: ClassVar = {"rms_norm_eps": 1e-6}
+    rope_style = "halves"
+
+    def __init__(self, metadata: Metadata) -> None:
+        # Some versions of llama.cpp's converter write the key that a layer norm would have.
+        misnamed = metadata.get("qwen.attention.layer_norm_epsilon")
+        super().__init__(
+            Metadata({"qwen.attention.layer_norm_rms_epsilon": misnamed, **metadata}) if misnamed else metadata
+        )
+
+    def model_weights(self) -> Weights:
+        hp = self.hparams
+        return {
+            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
+            "output_norm": Vector(hp.n_embd, hf="ln_f"),
+            "output": own_output(hp, "wte"),
+        }
+
+    def layer_weights(self, layer: int) -> Weights:
+        hp = self.hparams
+        width = hp.n_ff // 2  # the key counts the gate's rows too
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="ln_1"),
+            **fused_attention_weights(hp, "attn.c_attn", "attn.c_proj"),
+            "ffn_norm": Vector(hp.n_embd, hf="ln_2"),
+            "ffn_gate": Matrix(width, hp.n_embd, hf="mlp.w2"),
+            "ffn_up": Matrix(width, hp.n_embd, hf="mlp.w1"),
+            "ffn_down": Matrix(hp.n_embd, width, hf="mlp.c_proj"),
+        }
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        keys = super().keys_from_hf(config)
+        require_setting(config, "kv_channels", keys["attention.key_length"])
+        trained = config.count("seq_length", keys["context_length"])
+        if trained < keys["context_length"] and (config.get("use_dynamic_ntk") or config.get("use_logn_attn")):
+            log.warning("qwen has neither use_dynamic_ntk nor use_logn_attn, so results differ past %d tokens", trained)
+        return keys

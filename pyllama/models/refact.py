@@ -1,0 +1,57 @@
+"""Refact: the Llama block, with ALiBi in place of RoPE, and one key and value head."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.classic import (
+    Classic,
+    matrix_part,
+)
+from pyllama.core.layers.standard import (
+    attention_weights,
+)
+from pyllama.core.weights import Matrix, Table, Vector, Weights
+from pyllama.ggml.metadata import Metadata
+
+
+class Refact(Classic):
+    name = "refact"
+    hf_classes = ("GPTRefactForCausalLM",)
+    hf_prefix, hf_layers = "transformer.", "h"
+
+    def attention(self, layer: int) -> Attention:
+        return replace(self.full_attention(layer), max_alibi_bias=8.0)
+
+    def model_weights(self) -> Weights:
+        hp = self.hparams
+        return {
+            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
+            "output_norm": Vector(hp.n_embd, hf="ln_f"),
+            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
+        }
+
+    def layer_weights(self, layer: int) -> Weights:
+        """The first checkpoints hold apart what later ones join."""
+        hp = self.hparams
+        kv, wide = (hp.n_head_kv * hp.head_dim, hp.n_embd), (hp.n_ff, hp.n_embd)
+        usual = attention_weights(hp, hf="attn")
+        return {
+            "attn_norm": Vector(hp.n_embd, hf="ln_1"),
+            "attn_q": replace(usual["attn_q"], hf="attn.q"),
+            "attn_k": matrix_part("attn.kv", kv, 0, 2, otherwise=Matrix(*kv, hf="attn.k"), replaced_by="attn_qkv"),
+            "attn_v": matrix_part("attn.kv", kv, 1, 2, otherwise=Matrix(*kv, hf="attn.v"), replaced_by="attn_qkv"),
+            "attn_qkv": usual["attn_qkv"],
+            "attn_output": replace(usual["attn_output"], hf="attn.c_proj"),
+            "ffn_norm": Vector(hp.n_embd, hf="ln_2"),
+            "ffn_gate": matrix_part("mlp.gate_up_proj", wide, 0, 2, otherwise=Matrix(*wide, hf="mlp.linear_1")),
+            "ffn_up": matrix_part("mlp.gate_up_proj", wide, 1, 2, otherwise=Matrix(*wide, hf="mlp.linear_3")),
+            "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf="mlp.c_proj"),
+        }
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        """The model's code fixes these, whatever config.json says."""
+        keys = super().keys_from_hf(Metadata({**config, "hidden_act": "silu", "num_key_value_heads": 1}))
+        return keys | {"feed_forward_length": 256 * math.ceil(8 * keys["embedding_length"] // 3 / 256)}
