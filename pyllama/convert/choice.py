@@ -162,8 +162,13 @@ def _checked_importance(tensor: Tensor, matrix: Mapping[str, Floats]) -> Floats 
     return values
 
 
+def _order(entry: Entry) -> tuple[int, str]:
+    """llama.cpp's, on which the mixtures depend. It takes an encoder's and a decoder's layers by name alone."""
+    return layer_of(entry.name) if entry.name.startswith("blk.") else -1, entry.name
+
+
 def choose_types(source: Source, n_layers: int, options: QuantizeOptions) -> list[Choice]:
-    entries = sorted(source.entries, key=lambda entry: (layer_of(entry.name), entry.name))
+    entries = sorted(source.entries, key=_order)
     if options.recipe is None:
         return [Choice(entry, entry.tensor.type) for entry in entries]
     chooser = _Chooser(source, n_layers, options.recipe, options)

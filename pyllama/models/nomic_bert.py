@@ -74,12 +74,16 @@ class NomicBert(Bert):
             return config.count(own if own in config else other)
 
         longest = config.count("n_positions", config.count("max_position_embeddings", 2048))
+        n_embd, n_head = size("n_embd", "hidden_size"), size("n_head", "num_attention_heads")
+        head_dim = config.count("head_dim", n_embd // n_head)
         return _rope_keys(config) | {
             "block_count": size("n_layer", "num_hidden_layers"),
             "context_length": min(longest, config.count("max_trained_positions", 2048)),
-            "embedding_length": size("n_embd", "hidden_size"),
+            "embedding_length": n_embd,
             "feed_forward_length": size("n_inner", "intermediate_size"),
-            "attention.head_count": size("n_head", "num_attention_heads"),
+            "attention.head_count": n_head,
+            "attention.key_length": head_dim,
+            "attention.value_length": head_dim,
             "attention.layer_norm_epsilon": config.number("layer_norm_epsilon", config.number("layer_norm_eps", 1e-12)),
             "attention.causal": False,
             "tokenizer.ggml.token_type_count": config.count("type_vocab_size", 2),

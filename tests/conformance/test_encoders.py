@@ -87,6 +87,13 @@ def test_buckets_are_those_of_transformers(n_buckets, reach, causal):
     assert distance_buckets(n_buckets, reach, causal).tolist() == expected.tolist()
 
 
+def test_a_mixture_gives_t5s_tensors_llama_cpps_types(from_hub, tmp_path):
+    source, target = from_hub(models.FLAN), tmp_path / "flan.gguf"
+    commands.output("llama-quantize", source, target, "Q4_K_M")
+    expected, _ = oracles.llama_cpp_types(["--dry-run", source, "Q4_K_M"])
+    assert {name: tensor.type.name for name, tensor in GgufFile(target).tensors.items()} == expected
+
+
 def test_llama_cli_translates_as_transformers_does_also_from_the_converters_file(tmp_path):
     theirs = oracles.llama_cpp_convert(oracles.checkpoint_folder(models.FLAN), tmp_path / "flan.gguf", "f16")
     for prompt, expected in zip(models.PROMPTS, record_encoders.translations(), strict=True):
