@@ -1,29 +1,29 @@
 """GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped attention that turns half of each head."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Scoring
-from pyllama.core.layers.rope import hf_rope_parameters
+from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import attention_weights
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.models.deepseek import DeepSeek
 
-_DEFAULTS = {
-    "scoring_func": "sigmoid",
-    "topk_method": "noaux_tc",
-    "norm_topk_prob": True,
-    "first_k_dense_replace": 1,
-    "n_shared_experts": 1,
-    "rms_norm_eps": 1e-5,
-}
-
 
 class Glm4Moe(DeepSeek):
     name = "glm4moe"
     hf_classes = ("Glm4MoeForCausalLM",)
+    hf_defaults: ClassVar = {
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+        "norm_topk_prob": True,
+        "first_k_dense_replace": 1,
+        "n_shared_experts": 1,
+        "rms_norm_eps": 1e-5,
+        "partial_rotary_factor": 0.5,
+    }
     rope_style = "halves"
     ffn_norm = "post_attention_norm"
 
@@ -43,8 +43,5 @@ class Glm4Moe(DeepSeek):
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        keys = super().keys_from_hf(Metadata({**_DEFAULTS, **config}))
-        share = hf_rope_parameters(config)[1].number(
-            "partial_rotary_factor", config.number("partial_rotary_factor", 0.5)
-        )
-        return keys | {"rope.dimension_count": int(keys["attention.key_length"] * share)}
+        keys = super().keys_from_hf(config)
+        return keys | {"rope.dimension_count": rotated_width(config, keys["attention.key_length"])}

@@ -1,7 +1,7 @@
 """gpt-oss: attention sinks, a window in every other layer, and experts with biases and a clamped gate."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
@@ -9,6 +9,7 @@ from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import Routing, mixture, router_weight
 from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
+from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.weights import Experts, Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
@@ -35,22 +36,28 @@ def _stack(name: str, shape: tuple[int, int, int], hf: str, own: slice) -> Weigh
 class GptOss(Architecture):
     name = "gpt-oss"
     hf_classes = ("GptOssForCausalLM",)
+    hf_defaults: ClassVar = {
+        "head_dim": 64,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 150000.0,
+        "rope_scaling": _YARN,
+        "sliding_window": 128,
+    }
     rope_style = "halves"
 
     def __init__(self, metadata: Metadata) -> None:
         # The model was trained with YaRN's ramp unrounded, which older files do not record.
         super().__init__(Metadata({f"{self.name}.rope.scaling.yarn_truncate": False, **metadata}))
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True)
-        self._window = metadata.count(f"{self.name}.attention.sliding_window")
-        self._period = metadata.count(f"{self.name}.attention.sliding_window_pattern", 2)
+        self._windows = read_windows(metadata, self.name, self.hparams.n_layer, period=2, size=None)
         self._window_base = metadata.number(f"{self.name}.rope.freq_base_swa", 0.0)
 
     def attention(self, layer: int) -> Attention:
-        hp, window = self.hparams, self._window if (layer + 1) % self._period else 0
-        return Attention(hp.n_head, hp.n_head_kv, hp.head_dim, hp.value_dim, self.attention_scale, window)
+        return replace(self.full_attention(layer), window=self._windows[layer])
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
-        return replace(rope, base=self._window_base) if self._window_base and self.attention(layer).window else rope
+        return replace(rope, base=self._window_base) if self._window_base and self._windows[layer] else rope
 
     def model_weights(self) -> Weights:
         return embedding_weights(self.hparams)
@@ -77,14 +84,10 @@ class GptOss(Architecture):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "swiglu_alpha", _SHARPNESS)
         require_setting(config, "swiglu_limit", _LIMIT)
-        defaults = {"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 150000.0, "rope_scaling": _YARN}
-        keys = standard_keys_from_hf(Metadata({**defaults, **config}))
-        in_turns = ["full_attention" if layer % 2 else "sliding_attention" for layer in range(keys["block_count"])]
-        require_setting(config, "layer_types", in_turns)
+        keys = standard_keys_from_hf(config) | window_keys_from_hf(config, period=2)
         if keys.get("rope.scaling.type") == "yarn":
             keys.setdefault("rope.scaling.yarn_truncate", True)
         return keys | {
-            "attention.sliding_window": config.count("sliding_window", 128),
             "expert_count": config.count("num_local_experts"),
             "expert_used_count": config.count("num_experts_per_tok", config.count("experts_per_token", 4)),
             "expert_feed_forward_length": keys["feed_forward_length"],

@@ -32,7 +32,7 @@ class Granite(Llama):
         self._has_rope = metadata.flag(f"{self.name}.rope.scaling.finetuned", True)  # as Granite's files use that key
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
-        return rope if self._has_rope else None
+        return super().layer_rope(layer, rope, n_ctx) if self._has_rope else None
 
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams

@@ -1,6 +1,6 @@
 """OLMoE: a mixture of experts, with an RMS norm over all the query heads and another over all the key heads."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
@@ -14,6 +14,7 @@ from pyllama.ggml.metadata import Metadata
 class Olmoe(Architecture):
     name = "olmoe"
     hf_classes = ("OlmoeForCausalLM",)
+    hf_defaults: ClassVar = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
     rope_style = "halves"
 
     def __init__(self, metadata: Metadata) -> None:
@@ -47,7 +48,7 @@ class Olmoe(Architecture):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "hidden_act", "silu")
         require_setting(config, "clip_qkv", None)
-        return standard_keys_from_hf(Metadata({"rms_norm_eps": 1e-5, **config})) | {
+        return standard_keys_from_hf(config) | {
             "expert_count": config.count("num_experts", 64),
             "expert_used_count": config.count("num_experts_per_tok", 8),
             "expert_weights_norm": config.flag("norm_topk_prob", False),

@@ -57,7 +57,10 @@ class Phi3(Architecture):
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
         x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
-        return x + g.gated_ffn(w, g.norm(x, w.ffn_norm), act="silu")
+        return x + self.ffn(g, w, g.norm(x, w.ffn_norm))
+
+    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return g.gated_ffn(w, x, act="silu")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

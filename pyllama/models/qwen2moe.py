@@ -5,10 +5,11 @@ from typing import Any
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, expert_weights, feed_forward, shared_expert_weights
-from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
-from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
+from pyllama.models.qwen2 import Qwen2
 
 
 def read_qwen_routing(metadata: Metadata, model: Architecture, *, normalize: bool) -> Routing:
@@ -18,6 +19,7 @@ def read_qwen_routing(metadata: Metadata, model: Architecture, *, normalize: boo
 
 
 def qwen_expert_keys(config: Metadata) -> dict[str, Any]:
+    require_setting(config, "use_sliding_window", False)
     require_setting(config, "decoder_sparse_step", 1)
     require_setting(config, "mlp_only_layers", [])
     return {
@@ -28,37 +30,24 @@ def qwen_expert_keys(config: Metadata) -> dict[str, Any]:
     }
 
 
-class Qwen2Moe(Architecture):
+class Qwen2Moe(Qwen2):
     name = "qwen2moe"
     hf_classes = ("Qwen2MoeForCausalLM",)
-    rope_style = "halves"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.routing = read_qwen_routing(metadata, self, normalize=False)
         self.shared_width = metadata.integer(f"{self.name}.expert_shared_feed_forward_length", 0) or self.hparams.n_ff
 
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams)
+    def ffn_weights(self, layer: int) -> Weights:
+        n_embd = self.hparams.n_embd
+        shared = shared_expert_weights(n_embd, self.shared_width, "mlp.shared_expert", scaler="mlp.shared_expert_gate")
+        return expert_weights(self.routing, n_embd, "mlp.gate", "mlp.experts") | shared
 
-    def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **attention_weights(hp, hf="self_attn"),
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **expert_weights(self.routing, hp.n_embd, "mlp.gate", "mlp.experts"),
-            **shared_expert_weights(hp.n_embd, self.shared_width, "mlp.shared_expert", scaler="mlp.shared_expert_gate"),
-        }
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
-        x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
-        return x + feed_forward(g, w, g.norm(x, w.ffn_norm), self.routing, "silu")
+    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return feed_forward(g, w, x, self.routing, "silu")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        require_setting(config, "hidden_act", "silu")
-        require_setting(config, "use_sliding_window", False)
         shared = {"expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size")}
-        return standard_keys_from_hf(config) | qwen_expert_keys(config) | shared
+        return super().keys_from_hf(config) | qwen_expert_keys(config) | shared

@@ -5,7 +5,17 @@ from hypothesis import strategies as st
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import ArgumentError, UnsupportedError
-from pyllama.ggml import GgmlType, Graph, ReferenceBackend, Scheduler, constant, index_input, ops, placeholder
+from pyllama.ggml import (
+    GgmlType,
+    Graph,
+    ReferenceBackend,
+    Scheduler,
+    constant,
+    expert_ops,
+    index_input,
+    ops,
+    placeholder,
+)
 from pyllama.ggml.allocator import lay_out
 from pyllama.ggml.passes import select_rows
 from tests.support.op_cases import CASES, Case
@@ -114,6 +124,20 @@ def test_selected_rows_are_all_that_is_multiplied():
     whole = x + ops.matmul(ops.rms_norm(x, constant(rng.standard_normal(8)), 1e-5), weight)
     graph, feeds = select_rows(whole, rows, []), {x: rng.standard_normal((5, 8)), rows: [4, 1]}
     assert [node.shape for node in graph.nodes if isinstance(node.op, ops.Matmul)] == [(2, 8)]
+    [everything], [selected] = (ReferenceBackend().compile(g).run(feeds) for g in (Graph([whole]), graph))
+    np.testing.assert_allclose(selected, everything[[4, 1]], rtol=1e-6)
+
+
+def test_only_selected_rows_go_to_experts():
+    rng = np.random.default_rng(0)
+    x, rows = placeholder((5, 8)), index_input((2,), 5)
+    router, stack, bias = (constant(rng.standard_normal(shape)) for shape in ((4, 8), (4, 8, 8), (4, 8)))
+    scores = expert_ops.softmax(ops.matmul(x, router))
+    experts, tokens, places = expert_ops.sort_choices(chosen := expert_ops.top_k(scores, 3))
+    y = expert_ops.expert_matmul(ops.get_rows(x, tokens), stack, experts) + ops.get_rows(bias, experts)
+    whole = x + expert_ops.mix_experts(ops.activate(y, "silu"), places, scores, chosen, expert_ops.MixExperts(True, 2))
+    graph, feeds = select_rows(whole, rows, []), {x: rng.standard_normal((5, 8)), rows: [4, 1]}
+    assert sorted(node.shape for node in graph.nodes if isinstance(node.op, ops.Matmul)) == [(2, 4), (6, 8)]
     [everything], [selected] = (ReferenceBackend().compile(g).run(feeds) for g in (Graph([whole]), graph))
     np.testing.assert_allclose(selected, everything[[4, 1]], rtol=1e-6)
 

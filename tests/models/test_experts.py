@@ -29,6 +29,15 @@ def test_an_older_deepseek2_file_gives_the_same_logits(tmp_path, name):
     assert_recorded_logits(with_whole_kv_b(architectures.converted(checkpoint(tmp_path / "m", name))), name)
 
 
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek2-v3", "phimoe"])
+def test_no_bit_depends_on_which_logits_are_asked_for(tmp_path, name):
+    model = engine.load(architectures.converted(checkpoint(tmp_path / "m", name)))
+    some = engine.context(model, **EXACT)
+    assert api.llama_decode(some, engine.batch_of((t, at, [0], at in ROWS) for at, t in enumerate(TOKENS))) == 0
+    every = engine.decode_all(engine.context(model, **EXACT), TOKENS)
+    np.testing.assert_array_equal(api.llama_get_logits(some), every[ROWS])
+
+
 def test_the_latent_cache_does_not_grow_with_the_heads(tmp_path):
     path = architectures.converted(checkpoint(tmp_path / "m", "deepseek2-lite"))
     sizes = []
@@ -71,6 +80,7 @@ def test_a_prediction_layer_is_left_out_of_a_checkpoint_and_unread_in_a_file(tmp
         ("deepseek2-v3", "rope_interleave", False),
         ("deepseek2-lite", "topk_method", "random"),
         ("deepseek2-lite", "scoring_func", "tanh"),
+        ("phimoe", "router_jitter_noise", 0.1),
         ("olmoe", "clip_qkv", 8.0),
         ("dbrx", "ffn_config", 3),
     ],

@@ -25,6 +25,8 @@ LATENT = DEEPSEEK | {
     "v_head_dim": 16,
     "routed_scaling_factor": 2.5,
 }
+LONGROPE = {"type": "longrope", "original_max_position_embeddings": 256, "short_mscale": 1.3, "long_mscale": 1.3}
+LONGROPE |= {"short_factor": [1 + at / 8 for at in range(8)], "long_factor": [2.0 + at for at in range(8)]}
 GROUPS = {"n_group": 4, "topk_group": 2}
 
 
@@ -34,6 +36,13 @@ def _reach_the_clamps(tensors):
             tensors[name] *= 8
         elif name.endswith("down_proj"):
             tensors[name] /= 8
+
+
+def _bring_the_routers_logits_close(tensors):
+    """SparseMixer gives an expert less than the whole weight only if the next is within 2%."""
+    for name in tensors:
+        if name.endswith("moe.gate.weight"):
+            tensors[name] = 2 * tensors[name][0] + tensors[name] / 8
 
 
 def _deepseek2(mscale=0.707, **changes):
@@ -108,6 +117,13 @@ CASES = {
     "olmoe": Case(
         usual("OlmoeForCausalLM", "olmoe", num_experts=6, num_experts_per_tok=3)
         | {"num_key_value_heads": 4, "rms_norm_eps": 1e-5}  # llama.cpp's loader and converter allow no others
+    ),
+    "phimoe": Case(
+        usual("PhimoeForCausalLM", "phimoe", num_local_experts=5, attention_bias=True, lm_head_bias=True)
+        | {"original_max_position_embeddings": 256, "rope_scaling": LONGROPE, "sliding_window": 24},
+        _bring_the_routers_logits_close,
+        unlike_llama_cpp="it has RMS norms, no window, and a plain softmax over the two experts",
+        unlike_converter={"phimoe.rope.scaling.attn_factor": "it ignores short_mscale"},
     ),
     "dbrx": Case(
         {"architectures": ["DbrxForCausalLM"], "model_type": "dbrx", "vocab_size": 277, "tie_word_embeddings": False}
