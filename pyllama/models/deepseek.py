@@ -1,10 +1,12 @@
 """DeepSeekMoE: the Llama block, with many small experts and a few shared ones after the first layers."""
 
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import SCORINGS, Routing, Scoring, expert_weights, feed_forward, shared_expert_weights
+from pyllama.core.layers.prediction import joining_weights
 from pyllama.core.layers.rope import RopeStyle
 from pyllama.core.layers.standard import (
     attention_weights,
@@ -38,10 +40,6 @@ class DeepSeek(Architecture):
         """For a file that does not say."""
         return "softmax"
 
-    def declared_name(self, hf_name: str) -> str | None:
-        is_prediction_layer = hf_name.startswith(f"{self.hf_prefix}{self.hf_layers}.{self.hparams.n_layer}.")
-        return None if is_prediction_layer else super().declared_name(hf_name)
-
     def model_weights(self) -> Weights:
         return embedding_weights(self.hparams)
 
@@ -58,6 +56,9 @@ class DeepSeek(Architecture):
             **ffn,
         }
 
+    def prediction_weights(self, layer: int) -> Weights:
+        return self.layer_weights(layer) | joining_weights(self.hparams)
+
     def attention_weights(self) -> Weights:
         return attention_weights(self.hparams, hf="self_attn", interleave=True)
 
@@ -71,6 +72,11 @@ class DeepSeek(Architecture):
 
     def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         return feed_forward(g, w, x, self.routing, "silu")
+
+    @classmethod
+    def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
+        """config.json may count a prediction layer that a fine-tune dropped."""
+        return {"num_nextn_predict_layers": sum(name.endswith(".eh_proj.weight") for name in names)}
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
@@ -92,4 +98,6 @@ class DeepSeek(Architecture):
         if "n_group" in config and (config.get("topk_method", "greedy") != "greedy" or config.count("n_group") == 1):
             keys["expert_group_count"] = config.count("n_group")
             keys["expert_group_used_count"] = config.count("topk_group", 1)
+        if extra := config.integer("num_nextn_predict_layers", 0):
+            keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
         return keys

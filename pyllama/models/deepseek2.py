@@ -20,7 +20,7 @@ _V3_DEFAULTS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk
 
 class DeepSeek2(DeepSeek):
     name = "deepseek2"
-    hf_classes = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM")
+    hf_classes = ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM")
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -57,12 +57,19 @@ class DeepSeek2(DeepSeek):
             routing = replace(routing, groups=routing.groups._replace(best=1))  # V2 ranks a group by its best expert
         return feed_forward(g, w, x, routing, "silu")
 
+    def declared_name(self, hf_name: str) -> str | None:
+        is_unused = not self.hparams.n_prediction_layers and f".layers.{self.hparams.n_layer}." in hf_name
+        return None if is_unused else super().declared_name(hf_name)
+
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "rope_interleave", True)
         require_setting(config, "attention_bias", False)
-        is_v2 = config.strings("architectures")[0] == cls.hf_classes[0]
-        keys = super().keys_from_hf(config if is_v2 else Metadata({**_V3_DEFAULTS, **config}))
+        named = config.strings("architectures")[0]
+        settings = {**({} if named == "DeepseekV2ForCausalLM" else _V3_DEFAULTS), **config}
+        if named.startswith("Deepseek"):  # llama.cpp's converter leaves V3's out, and older builds cannot skip it
+            settings["num_nextn_predict_layers"] = 0
+        keys = super().keys_from_hf(Metadata(settings))
         rank, turned = config.count("kv_lora_rank", 512), config.count("qk_rope_head_dim", 64)
         kind, rope = hf_rope_parameters(config)
         if kind != "default" and (weight := rope.number("mscale_all_dim", 0.0)):

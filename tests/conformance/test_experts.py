@@ -1,11 +1,5 @@
 """The tools and the older files of models with experts, beside llama.cpp's."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from pyllama_tools.quantize import main as quantize
@@ -13,6 +7,7 @@ from pyllama_tools.quantize import main as quantize
 from pyllama.convert.importance import read_importance
 from pyllama.ggml import GgufFile
 from tests.conformance import oracles
+from tests.conformance.converter import llama_cpp_converter
 from tests.support import architectures, commands, corpus, engine, packed
 from tests.support.architectures import EXACT, TOKENS
 from tests.support.architectures.experts import with_whole_kv_b
@@ -49,14 +44,12 @@ def test_a_variant_of_a_file_gives_llama_cpps_logits(tmp_path, name, change):
 
 
 def test_both_converters_make_the_same_bytes_of_quantized_checkpoints(tmp_path):
-    folders = [packed.write_twins(tmp_path / method, method)[0] for method in packed.METHODS]
-    source, script = oracles.llama_cpp_source().resolve(), Path(__file__).with_name("converter_worker.py")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source / "gguf-py", source)))}
-    jobs = "".join(json.dumps([str(folder), f"{folder}.gguf", {}]) + "\n" for folder in folders)
-    done = subprocess.run([sys.executable, script], input=jobs, env=environment, text=True, capture_output=True)
-    assert done.stdout.split() == ['""'] * len(folders)
-    for folder in folders:
-        ours, theirs = GgufFile(architectures.converted(folder)).tensors, GgufFile(f"{folder}.gguf").tensors
+    pairs = []
+    with llama_cpp_converter() as convert:
+        for method in packed.METHODS:
+            path = architectures.converted(folder := packed.write_twins(tmp_path / method, method)[0])
+            pairs.append((GgufFile(path).tensors, GgufFile(convert(folder, path)).tensors))
+    for ours, theirs in pairs:
         assert {name: t.type for name, t in ours.items()} == {name: t.type for name, t in theirs.items()}
         assert [name for name in ours if not np.array_equal(ours[name].buffer.read(), theirs[name].buffer.read())] == []
 

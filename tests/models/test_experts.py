@@ -8,14 +8,14 @@ from safetensors.numpy import load_file, save_file
 
 import include_api as api
 from pyllama.convert.peft import PeftAdapter, base_architecture
-from pyllama.ggml import GgmlType, GgufFile, constant
+from pyllama.ggml import GgmlType, GgufFile
 from tests.support import architectures, engine
 from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
-from tests.support.architectures.experts import with_whole_kv_b
+from tests.support.architectures.experts import LONGROPE, with_whole_kv_b
 
 
-def checkpoint(folder, name, more=(), **changes):
-    architectures.write_checkpoint(folder, name, architectures.recorded(name)[0] | dict(more))
+def checkpoint(folder, name, **changes):
+    architectures.write_checkpoint(folder, name, architectures.recorded(name)[0])
     (folder / "config.json").write_text(json.dumps(CASES[name].config | changes))
     return folder
 
@@ -63,12 +63,23 @@ def test_keys_that_older_files_lack_have_the_right_defaults(tmp_path, name, keys
     assert_recorded_logits(engine.rewrite(path, tmp_path / "old.gguf", {f"{arch}.{key}": None for key in keys}), name)
 
 
-def test_a_prediction_layer_is_left_out_of_a_checkpoint_and_unread_in_a_file(tmp_path):
-    more = {"model.layers.3.eh_proj.weight": [64, 128]}
-    path = architectures.converted(checkpoint(tmp_path / "m", "glm4moe", more, num_nextn_predict_layers=1))
-    keys = {"glm4moe.block_count": 4, "glm4moe.nextn_predict_layers": 1}
-    tensors = {"blk.3.nextn.eh_proj.weight": constant(np.ones((64, 128)))}
-    assert_recorded_logits(engine.rewrite(path, tmp_path / "whole.gguf", keys, tensors), "glm4moe")
+def test_a_prediction_layer_counts_only_if_it_is_converted(tmp_path):
+    def layers(folder):
+        return len({name.split(".")[1] for name in GgufFile(architectures.converted(folder)).tensors if "blk" in name})
+
+    assert layers(checkpoint(tmp_path / "v3", "deepseek2-glm", architectures=["DeepseekV3ForCausalLM"])) == 3
+    assert layers(folder := checkpoint(tmp_path / "glm", "deepseek2-glm")) == 4
+    kept = {name: values for name, values in load_file(folder / "model.safetensors").items() if ".3." not in name[:15]}
+    save_file(kept, folder / "model.safetensors")
+    assert_recorded_logits(architectures.converted(folder), "deepseek2-glm")
+
+
+def test_phimoes_rope_has_the_magnitude_that_its_config_gives(tmp_path):
+    rope = LONGROPE | {"short_mscale": 1.5, "long_mscale": 1.5}
+    path = architectures.converted(checkpoint(tmp_path / "m", "phimoe", rope_scaling=rope))
+    assert GgufFile(path).metadata["phimoe.rope.scaling.attn_factor"] == 1.5
+    with pytest.raises(api.UnsupportedError, match="long_mscale"):
+        architectures.converted(checkpoint(tmp_path / "m", "phimoe", rope_scaling=rope | {"long_mscale": 2}))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pyllama.core.sampling.choosers import Greedy
 from tests.support import engine, probes
 from tests.support.architectures import EXACT, TOKENS
 
-NAMES = ("qwen35", "qwen35moe", "qwen3next")
+NAMES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2-glm")
 READ, GUESSES = 50, 3  # of TOKENS: those that the model reads, and those that the prediction layer then goes on with
 RECORDING = probes.RECORDED / "prediction.npz"
 

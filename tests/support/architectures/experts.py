@@ -2,7 +2,7 @@ import numpy as np
 
 from pyllama.ggml import GgufFile, constant
 from tests.support import engine
-from tests.support.architectures import Case, layered, usual
+from tests.support.architectures import Case, _drawn, layered, usual
 
 QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 6.0, "residual_multiplier": 0.6, "logits_scaling": 3.0}
@@ -25,7 +25,9 @@ LATENT = DEEPSEEK | {
     "v_head_dim": 16,
     "routed_scaling_factor": 2.5,
 }
-LONGROPE = {"type": "longrope", "original_max_position_embeddings": 256, "short_mscale": 1.3, "long_mscale": 1.3}
+LONGROPE = {"type": "longrope", "original_max_position_embeddings": 256} | dict.fromkeys(
+    ["short_mscale", "long_mscale"], 1.25**0.5
+)
 LONGROPE |= {"short_factor": [1 + at / 8 for at in range(8)], "long_factor": [2.0 + at for at in range(8)]}
 GROUPS = {"n_group": 4, "topk_group": 2}
 
@@ -43,6 +45,15 @@ def _bring_the_routers_logits_close(tensors):
     for name in tensors:
         if name.endswith("moe.gate.weight"):
             tensors[name] = 2 * tensors[name][0] + tensors[name] / 8
+
+
+def _add_a_prediction_layer(tensors):
+    """transformers leaves it out."""
+    shapes = {name.split(".2.", 1)[1]: values.shape for name, values in tensors.items() if "layers.2." in name}
+    shapes |= {f"{name}.weight": (64,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    shapes |= {"eh_proj.weight": (64, 128), "embed_tokens.weight": (277, 64), "shared_head.head.weight": (277, 64)}
+    for name, shape in shapes.items():
+        tensors[f"model.layers.3.{name}"] = _drawn(f"prediction.{name}", shape).astype(np.float32)
 
 
 def _deepseek2(mscale=0.707, **changes):
@@ -109,21 +120,25 @@ CASES = {
         usual("DeepseekV3ForCausalLM", "deepseek_v3", **LATENT, **GROUPS, scoring_func="sigmoid", norm_topk_prob=True)
         | {"q_lora_rank": 96, "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
     ),
+    "deepseek2-glm": Case(
+        usual("Glm4MoeLiteForCausalLM", "glm4_moe_lite", **LATENT, scoring_func="sigmoid", norm_topk_prob=True)
+        | {"q_lora_rank": 96, "n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 1},
+        _add_a_prediction_layer,
+    ),
     "glm4moe": Case(
         usual("Glm4MoeForCausalLM", "glm4_moe", **DEEPSEEK, **GROUPS, routed_scaling_factor=2.5, norm_topk_prob=True)
         | {"head_dim": 32, "partial_rotary_factor": 0.5, "attention_bias": True, "use_qk_norm": True},
-        unlike_converter={"glm4moe.(block_count|nextn_predict_layers)": "we leave prediction layers out"},
+        _add_a_prediction_layer,
     ),
     "olmoe": Case(
         usual("OlmoeForCausalLM", "olmoe", num_experts=6, num_experts_per_tok=3)
         | {"num_key_value_heads": 4, "rms_norm_eps": 1e-5}  # llama.cpp's loader and converter allow no others
     ),
     "phimoe": Case(
-        usual("PhimoeForCausalLM", "phimoe", num_local_experts=5, attention_bias=True, lm_head_bias=True)
+        usual("PhiMoEForCausalLM", "phimoe", num_local_experts=5, attention_bias=True, lm_head_bias=True)
         | {"original_max_position_embeddings": 256, "rope_scaling": LONGROPE, "sliding_window": 24},
         _bring_the_routers_logits_close,
         unlike_llama_cpp="it has RMS norms, no window, and a plain softmax over the two experts",
-        unlike_converter={"phimoe.rope.scaling.attn_factor": "it ignores short_mscale"},
     ),
     "dbrx": Case(
         {"architectures": ["DbrxForCausalLM"], "model_type": "dbrx", "vocab_size": 277, "tie_word_embeddings": False}
