@@ -68,7 +68,8 @@ def test_a_prediction_layer_counts_only_if_it_is_converted(tmp_path):
         return len({name.split(".")[1] for name in GgufFile(architectures.converted(folder)).tensors if "blk" in name})
 
     assert layers(checkpoint(tmp_path / "v3", "deepseek2-glm", architectures=["DeepseekV3ForCausalLM"])) == 3
-    assert layers(folder := checkpoint(tmp_path / "glm", "deepseek2-glm")) == 4
+    folder = checkpoint(tmp_path / "glm", "deepseek2-glm")
+    assert layers(folder) == 4
     kept = {name: values for name, values in load_file(folder / "model.safetensors").items() if ".3." not in name[:15]}
     save_file(kept, folder / "model.safetensors")
     assert_recorded_logits(architectures.converted(folder), "deepseek2-glm")
