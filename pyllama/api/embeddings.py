@@ -35,7 +35,7 @@ def llama_set_causal_attn(ctx: llama_context, causal_attn: bool) -> None:
 
 
 def llama_set_warmup(ctx: llama_context, warmup: bool) -> None:
-    """A warm-up batch uses every weight. So does any batch of a model without experts, so this changes nothing."""
+    """In llama.cpp a warm-up batch goes to every expert, to read their weights in. Here it changes nothing."""
     core_context(ctx)
     if warmup:
         log.info("warmup=True has no effect here")
