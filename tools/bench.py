@@ -154,7 +154,9 @@ def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profi
                 raise LlamaError("a batch did not fit in the context")
 
     def run(n_gen: int) -> int:
-        llama_memory_seq_rm(llama_get_memory(ctx), 0, test.n_depth, -1)
+        if not llama_memory_seq_rm(llama_get_memory(ctx), 0, test.n_depth, -1):  # a state or a window cannot go back
+            llama_memory_seq_rm(llama_get_memory(ctx), 0, -1, -1)
+            decode(test.n_depth, test.n_batch)
         started = time.perf_counter_ns()
         decode(test.n_prompt, test.n_batch)
         decode(n_gen, 1)

@@ -84,7 +84,7 @@ def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help
     add("-fa", "--flash-attn", choices=_FLASH_ATTENTION, default="auto", help="accepted; attention is always fused")
     for letter, part in (("k", "keys"), ("v", "values")):
         add(f"-ct{letter}", f"--cache-type-{letter}", choices=CACHE_TYPES, default="f16", help=f"how {part} are cached")
-    add("--swa-full", action="store_true", help="accepted, with no effect")
+    add("--swa-full", action="store_true", help="keep every cell of windowed layers")
     add("--rope-scaling", choices=("none", "linear", "yarn"), help="(default: the model's)")
     add("--rope-scale", type=float, metavar="N", help="stretch the context N times")
     for name in _ROPE_FLAGS:
