@@ -12,6 +12,7 @@ from pyllama.backends.cpu.plan import Plan
 from pyllama.backends.cpu.pool import Pool
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Feeds
+from pyllama.ggml.scan_ops import Scan
 from pyllama.ggml.tensor import Tensor
 
 
@@ -47,7 +48,11 @@ def _work(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
         width = keys.shape[2] + values.shape[3]
         cached = distinct * keys.shape[1] * (keys.type.nbytes(keys.shape[2]) + values.type.nbytes(values.shape[3]))
         return "Attention", Cost(0, 2 * first.nbytes + cached, int(cells.sum()) * first.shape[1] * width)
-    if isinstance(node.op, ops.GetRows):
+    if isinstance(node.op, Scan):
+        states, source, target = node.sources[-3:]
+        touched = len(np.unique(feeds[source])) + len(np.unique(feeds[target]))
+        nbytes += states.nbytes // states.shape[0] * (touched - states.shape[0])
+    elif isinstance(node.op, ops.GetRows):
         nbytes = node.nbytes + first.type.nbytes(node.size)
     elif isinstance(node.op, ops.StoreCells):
         nbytes = node.sources[1].nbytes + node.type.nbytes(node.sources[1].size)

@@ -10,10 +10,22 @@ from functools import reduce
 
 from pyllama.backends.cpu.kernels.common import index_at
 from pyllama.backends.cpu.simd.bridge import kernel, staged
-from pyllama.backends.cpu.simd.flow import Var, loop, steps, vectors
+from pyllama.backends.cpu.simd.flow import Var, cases, loop, steps, vectors
 from pyllama.backends.cpu.simd.forms import fma
 from pyllama.backends.cpu.simd.functions import exp, sqrt
-from pyllama.backends.cpu.simd.values import F32, Value, constant, fold, load, prefetch, store, target
+from pyllama.backends.cpu.simd.values import (
+    F32,
+    I64,
+    Value,
+    constant,
+    fence,
+    fold,
+    load,
+    prefetch,
+    store,
+    stream,
+    target,
+)
 from pyllama.backends.cpu.specs import DELTA_BLOCK, DELTA_NUMBERS
 from pyllama.ggml.delta_rule import LENGTH_EPSILON
 
@@ -46,8 +58,10 @@ def prepare(strip: int, query: Value, key: Value, width: Value, log_decay: Value
 
 
 @staged
-def advance(strip: int, record: Value, width: Value, value: Value, old: Value, new: Value, out: Value) -> None:
-    """One token, for one strip."""
+def advance(
+    strip: int, record: Value, width: Value, value: Value, old: Value, new: Value, out: Value, leaves: Value
+) -> None:
+    """One token, for one strip. If it `leaves` its state for a later batch in a new place, that is not read first."""
     decay, rate, overlap = (load(record + 4 * at, F32) for at in range(3))
     key, row_bytes = record + 4 * DELTA_NUMBERS, 4 * strip
     query = key + 4 * width
@@ -62,11 +76,18 @@ def advance(strip: int, record: Value, width: Value, value: Value, old: Value, n
     change = (load(value, F32, strip) - recalled) * rate
     store(out, fma(change, overlap, seen))
     following = old + width * row_bytes  # the next strip, which arrives while this one is written
-    for at in loop(0, width):
-        for line in range(0, row_bytes, _LINE):
-            prefetch(following + at * row_bytes + line, locality=2)
-        faded = load(old + at * row_bytes, F32, strip) * decay
-        store(new + at * row_bytes, fma(load(key + 4 * at, F32), change, faded))
+    streams = leaves & ((new | row_bytes) % _LINE).equals(0).to(I64, signed=False)
+    for way in cases(streams, (0, 1)):
+        for at in loop(0, width):
+            for line in range(0, row_bytes, _LINE):
+                prefetch(following + at * row_bytes + line, locality=2)
+            faded = load(old + at * row_bytes, F32, strip) * decay
+            (stream if way else store)(new + at * row_bytes, fma(load(key + 4 * at, F32), change, faded))
+
+
+@staged
+def finish(strip: int) -> None:
+    fence()
 
 
 @staged
@@ -104,11 +125,15 @@ def delta_rule(
         for strip in range(value_width // strip_width()):
             column = 4 * (head * value_width + strip * strip_width())
             for token in block:
+                old, new = index_at(source, token), index_at(target, token)
+                is_read_next = token + 1 < tokens and index_at(source, token + 1) == new
                 advance(
                     scratch + (token - first) * record_bytes,
                     key_width,
                     qkv + token * stride + 2 * keys_bytes + column,
-                    states + index_at(source, token) * slot_bytes + column * key_width,
-                    states + index_at(target, token) * slot_bytes + column * key_width,
+                    states + old * slot_bytes + column * key_width,
+                    states + new * slot_bytes + column * key_width,
                     out + token * values_bytes + column,
+                    int(old != new and not is_read_next),
                 )
+    finish()

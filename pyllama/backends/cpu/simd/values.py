@@ -193,6 +193,19 @@ def store(address: Value, value: Value) -> None:
     builder().store(value.raw, pointer(address), align=1)
 
 
+def stream(address: Value, value: Value) -> None:
+    """A store to whole cache lines that neither reads them first nor keeps them. Other threads see it after `fence`."""
+    instruction = builder().store(value.raw, pointer(address), align=64)
+    instruction.set_metadata("nontemporal", builder().module.add_metadata([I32(1)]))
+
+
+def fence() -> None:
+    if target().machine == "x86_64":
+        intrinsic("llvm.x86.sse.sfence", ir.VoidType())
+    else:
+        builder().fence("seq_cst")
+
+
 def intrinsic(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     module = builder().module
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
