@@ -3,7 +3,6 @@
 Their RoPE has an axis each for time, height and width. Text has one position on them all, which is ordinary RoPE.
 """
 
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -15,6 +14,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
 from pyllama.core.layers.prediction import joining_weights
+from pyllama.core.layers.rope import hf_rope_parameters, rotated_width
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -23,6 +23,7 @@ from pyllama.core.layers.standard import (
     standard_keys_from_hf,
 )
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
+from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Shape
@@ -48,6 +49,7 @@ class Qwen35(Architecture):
         "Qwen3_5ForCausalLM",
         "Qwen3_5TextModel",
     )
+    hf_defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
     rope_style = "halves"
     rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # pairs for each axis, unless config.json has others
     groups_heads = False  # of the delta rule
@@ -116,18 +118,20 @@ class Qwen35(Architecture):
         require_setting(config, "hidden_act", "silu")
         require_setting(config, "attn_output_gate", True)
         require_setting(config, "output_gate_type", "silu", "swish")
-        keys = standard_keys_from_hf(Metadata({"head_dim": 256, **config}))
-        rope = Metadata({**config, **(config.get("rope_parameters") or config.get("rope_scaling") or {})})
-        keys["rope.dimension_count"] = int(keys["attention.key_length"] * rope.number("partial_rotary_factor", 0.25))
+        keys = standard_keys_from_hf(config)
+        keys["rope.dimension_count"] = rotated_width(config, keys["attention.key_length"])
         if extra := config.integer("mtp_num_hidden_layers", 0):
             keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
         if cls.rope_sections:
-            keys["rope.dimension_sections"] = np.array([*rope.get("mrope_section", cls.rope_sections), 0][:4], np.int32)
+            sections = hf_rope_parameters(config)[1].get("mrope_section", cls.rope_sections)
+            if not isinstance(sections, list | tuple) or len(sections) != 3 or set(map(type, sections)) != {int}:
+                raise ModelFileError(f"mrope_section must have three integers, but is {sections!r:.60}")
+            keys["rope.dimension_sections"] = np.array([*sections, 0], np.int32)
         return keys | delta_keys_from_hf(config, extra)
 
     def declared_name(self, hf_name: str) -> str | None:
-        name = re.sub(r"^(model\.)?(language_model\.)*", "", hf_name)
+        name = super().declared_name(hf_name)
         for theirs, ours in _PREDICTION_NAMES.items():
-            if name.startswith(theirs):
+            if name and name.startswith(theirs):
                 return name.replace(theirs, f"layers.{self.hparams.n_layer}.{ours}")
-        return None if name.startswith("visual.") else name
+        return name

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import include_api as api
 from pyllama import Llama, LlamaMultiTokenPrediction
-from pyllama.common.generation import Engine, Limits
+from pyllama.common.generation import Engine, Limits, Speculation
 from pyllama.common.generation.speculation import prediction_layer
 from pyllama.ggml import GgufFile, constant
 from tests.common.test_speculation import SAMPLING, asking, essence, priced  # noqa: F401 - a fixture
@@ -45,8 +45,9 @@ def file_of(tmp_path_factory):
 
 @pytest.mark.parametrize("name", prediction.NAMES)
 def test_draft_logits_are_those_of_llama_cpp(file_of, name):
+    logits = prediction.fresh_draft_logits(file_of(name))
     with np.load(prediction.RECORDING) as recorded:
-        assert engine.relative_error(prediction.fresh_draft_logits(file_of(name)), recorded[name]) < 2e-3
+        assert engine.relative_error(logits, recorded[name]) < 2e-3
 
 
 def test_draft_logits_do_not_depend_on_batches_wrong_guesses_or_a_shared_prefix(file_of):
@@ -135,3 +136,18 @@ def test_llama_and_llama_cli_draft_from_the_model_or_from_a_file_beside_it(file_
     assert (drafted.returncode, drafted.stdout) == (0, plain.stdout)
     refused = commands.run("llama-cli", "-m", bare, *flags, "--spec-type", "draft-mtp")
     assert (refused.returncode, b"no prediction layers" in refused.stderr) == (1, True)
+
+
+@pytest.mark.usefixtures("priced")
+def test_drafting_goes_on_after_a_restored_state_and_a_context_shift(file_of):
+    model, replies = engine.load(file_of(edit=_agreeing)), []
+    saved = engine.context(model)
+    engine.decode_all(saved, TOKENS[:20])
+    for layer in (prediction_layer(model, api.llama_model_default_params()), None):
+        api.llama_state_seq_set_data(ctx := engine.context(model, n_ctx=64), api.llama_state_seq_get_data(saved, 0), 0)
+        loop = Engine(ctx, Speculation(4, prediction=layer))
+        loop.slots.adopt(loop.slots.all[0], TOKENS[:20])
+        replies += loop.run([asking(loop, TOKENS[:21], Limits(150, keep=4), temp=0)])
+    reply, expected = replies
+    assert (essence(reply), reply.cached_tokens, reply.was_shifted) == (essence(expected), 20, True)
+    assert reply.accepted > 50  # more than there was room for before the first shift

@@ -2,11 +2,11 @@ import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import include_api as api
 from pyllama.ggml import GgufFile, constant
-from tests.support import architectures, engine
+from tests.support import architectures, engine, tiny_adapters
 from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
 
 
@@ -58,3 +58,25 @@ def test_a_configuration_that_cannot_run_is_refused(tmp_path, change, message):
     (folder / "config.json").write_text(json.dumps(CASES["qwen3next"].config | change))
     with pytest.raises(api.LlamaError, match=message):
         architectures.converted(folder)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen3next"])
+def test_an_adapter_is_rearranged_as_the_matrices_that_it_changes(tmp_path, name):
+    folder, rng, factors = checkpoint(tmp_path, name), np.random.RandomState(0), {}
+    base, tensors = (
+        architectures.converted(folder).rename(tmp_path / "base.gguf"),
+        load_file(folder / "model.safetensors"),
+    )
+    for key in [key for key in tensors if "linear_attn" in key and "proj" in key]:
+        b, a = (rng.standard_normal((size, 2)).astype(np.float32) / 5 for size in tensors[key].shape)
+        tensors[key] += b @ a.T
+        module = f"base_model.model.{key.removesuffix('.weight')}"
+        factors |= {f"{module}.lora_A.weight": a.T.copy(), f"{module}.lora_B.weight": b}
+    save_file(tensors, folder / "model.safetensors")
+    settings = {"r": 2, "lora_alpha": 2}
+    path = tiny_adapters.lora_gguf(tmp_path, base, config=settings, edit=lambda own: own.clear() or own.update(factors))
+    model = engine.load(base)
+    ctx = engine.context(model, **EXACT)
+    api.llama_set_adapters_lora(ctx, [api.llama_adapter_lora_init(model, path)], [1])
+    merged = engine.logits_of(architectures.converted(folder), TOKENS, **EXACT)
+    assert engine.relative_error(engine.decode_all(ctx, TOKENS), merged) < 1e-4
