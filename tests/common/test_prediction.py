@@ -84,6 +84,12 @@ def test_prediction_changes_no_token_however_crowded(file_of, seed):
     assert 20 < sum(reply.accepted for reply in replies) < sum(reply.drafted for reply in replies)
 
 
+def test_where_guesses_do_not_pay_a_reply_only_tries_a_few(file_of, priced):  # noqa: F811
+    priced(1.1)
+    loop = predicting(engine.load(file_of(edit=_agreeing)))
+    assert [loop.run([asking(loop, TOKENS[:n], Limits(40), temp=0)])[0].drafted for n in (9, 1)] == [4, 4]
+
+
 def test_the_layer_is_loaded_only_for_drafting_and_changes_no_logit(file_of):
     whole, bare = (engine.load(file_of(edit=edit)) for edit in (None, _without_the_layer))
     assert file_of().stat().st_size > file_of(edit=_without_the_layer).stat().st_size
@@ -131,9 +137,9 @@ def test_llama_and_llama_cli_draft_from_the_model_or_from_a_file_beside_it(file_
     assert (
         text(path, LlamaMultiTokenPrediction()) == text(bare, LlamaMultiTokenPrediction(3, alone)) == text(path, None)
     )
-    flags = ("-no-cnv", "-p", "a b", "-n", 30, "--temp", 0, "--ignore-eos")
+    flags = ("-no-cnv", "-p", "a b", "-n", 30, "--temp", 0, "--ignore-eos", "--show-timings")
     plain, drafted = (commands.run("llama-cli", "-m", path, *flags, "--spec-type", kind) for kind in ("none", "mtp"))
-    assert (drafted.returncode, drafted.stdout) == (0, plain.stdout)
+    assert (drafted.stdout, b"Drafts accepted" in drafted.stderr) == (plain.stdout, True)
     refused = commands.run("llama-cli", "-m", bare, *flags, "--spec-type", "draft-mtp")
     assert (refused.returncode, b"no prediction layers" in refused.stderr) == (1, True)
 

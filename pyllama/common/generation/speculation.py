@@ -36,6 +36,7 @@ _ANY_DRAFT = Clue("model, before it has guessed", 0.7)
 _SURE_ENOUGH = 0.6  # of a first free guess, for the draft model not to be asked
 _GRAMMAR_SHARE = 0.02  # of decoding time, which asking grammars may take beyond what it saves
 _MOST_CREDIT_TOKENS = 8
+_TRIAL_GUESSES = 4  # of a prediction layer, which each reply checks whatever they promise
 
 Drafts = dict[int, list[Guess]]  # by sequence
 
@@ -97,10 +98,10 @@ class Speculator:
             self._grammar_credit += _GRAMMAR_SHARE * (self.costs.of(len(jobs)) or 0.0)
         most = {sequence: min(self._options.most, job.most_guesses()) for sequence, job in jobs.items()}
         self._made = made = {at: self._free_guesses(job, most[at]) for at, job in jobs.items() if most[at] > 0}
-        spent = 0.0
+        spent, on_trial = 0.0, [at for at in made if self._predictor and jobs[at].reply.drafted < _TRIAL_GUESSES]
         if self._model:
             try:
-                spent = self._ask(self._model, jobs, most)
+                spent = self._ask(self._model, jobs, most, on_trial)
             except ComputeError as error:
                 self._give_up(error)
         if not any(made.values()):
@@ -108,6 +109,7 @@ class Speculator:
         ranked = self._ranked()[:room]
         count, _ = self._best([chance for chance, _ in ranked], len(jobs), spent)
         chosen = [sequence for _, sequence in ranked[:count]]
+        chosen += [at for at in on_trial if made[at] and at not in chosen][: room - count]
         return {at: [guess.token for guess in made[at][: chosen.count(at)]] for at in set(chosen)}
 
     def follow(self, slot: Slot, start: int, row: int) -> None:
@@ -160,7 +162,9 @@ class Speculator:
     def _cost(self, size: int) -> float:
         return self.costs.of(size) or float(size)  # until a batch has been timed, nothing pays
 
-    def _ask(self, model: "DraftModel | Predictor", jobs: dict[int, Job], most: dict[int, int]) -> float:
+    def _ask(
+        self, model: "DraftModel | Predictor", jobs: dict[int, Job], most: dict[int, int], on_trial: list[int]
+    ) -> float:
         """Add the draft model's guesses, a round at a time while more pay. The result is the seconds spent."""
         made, spent = self._made, 0.0
         unsure = [at for at, own in made.items() if not own or self._chances.of(own[0].clue) < _SURE_ENOUGH]
@@ -168,7 +172,8 @@ class Speculator:
         if not unsure or not self._more_pays(unsure, len(jobs), self._options.most, spent):
             self._chances.fade(_ANY_DRAFT)
             self._draft_costs.age()
-            return spent
+            if not (unsure := [at for at in unsure if at in on_trial]):
+                return spent
         texts = model.catch_up({sequence: jobs[sequence].tokens for sequence in unsure}, self._options.most)
         for depth in range(1, self._options.most + 1):
             started, reused = time.perf_counter(), model.programs_reused
