@@ -8,6 +8,8 @@ import numpy as np
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.metadata import Metadata
 
+MAX_LAYERS = 4096
+
 
 @dataclass(frozen=True)
 class Hparams:
@@ -26,7 +28,8 @@ class Hparams:
     @classmethod
     def read(cls, metadata: Metadata, arch: str, may_vary: bool = False) -> Self:
         """Heads and widths that `may_vary` between layers may also be 0 or missing. These are the first above 0."""
-        blocks, extra = metadata.count(f"{arch}.block_count"), metadata.integer(f"{arch}.nextn_predict_layers", 0)
+        blocks = layer_count(metadata, f"{arch}.block_count")
+        extra = metadata.integer(f"{arch}.nextn_predict_layers", 0)
         if not 0 <= extra < blocks:
             raise ModelFileError(f"{arch}.nextn_predict_layers is {extra}, but there are {blocks} layers in all")
         varying: dict[str, tuple[int, ...]] = {}
@@ -65,10 +68,22 @@ class Hparams:
             varying=tuple(varying.items()),
         )
 
+    @property
+    def qkv_rows(self) -> int:
+        """Of one matrix for queries, keys and values."""
+        return self.n_head * self.head_dim + self.n_head_kv * (self.head_dim + self.value_dim)
+
     def of_layer(self, layer: int) -> Self:
         """With that layer's own heads and feed-forward width."""
         own: dict[str, Any] = {field: sizes[layer] for field, sizes in self.varying if layer < len(sizes)}
         return replace(self, **own)
+
+
+def layer_count(metadata: Metadata, key: str) -> int:
+    """Limited, because lists of this length are made before any tensor is looked for."""
+    if (count := metadata.count(key)) > MAX_LAYERS:
+        raise ModelFileError(f"the key {key} may be at most {MAX_LAYERS}, but is {count}")
+    return count
 
 
 def per_layer(metadata: Metadata, key: str, n_layer: int, default: int | None = None) -> list[int]:

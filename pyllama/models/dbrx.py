@@ -46,7 +46,7 @@ class Dbrx(Architecture):
         wide = Experts(count, width, hp.n_embd, hf="ffn.experts.mlp", hf_shape=(count * width, hp.n_embd))
         return {
             "attn_norm": Vector(hp.n_embd, hf="norm_attn_norm.norm_1"),
-            "attn_qkv": Matrix((hp.n_head + 2 * hp.n_head_kv) * hp.head_dim, hp.n_embd, hf="norm_attn_norm.attn.Wqkv"),
+            "attn_qkv": Matrix(hp.qkv_rows, hp.n_embd, hf="norm_attn_norm.attn.Wqkv"),
             "attn_output": Matrix(hp.n_embd, hp.n_embd, hf="norm_attn_norm.attn.out_proj"),
             "attn_output_norm": Vector(hp.n_embd, hf="norm_attn_norm.norm_2"),
             "ffn_gate_inp": router_weight(self.routing, hp.n_embd, "ffn.router.layer"),

@@ -7,15 +7,25 @@ from typing import Any
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import Scoring, feed_forward
+from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.core.layers.latent import LatentAttention
 from pyllama.core.layers.rope import hf_rope_parameters
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Layer, Weights
+from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
 from pyllama.models.deepseek import DeepSeek
 
 _V3_DEFAULTS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "n_shared_experts": 1}
+
+
+def _leading_dense_layers(config: Metadata) -> int:
+    """transformers saves GLM's with the kind of each layer, and without first_k_dense_replace."""
+    kinds = layer_kinds(config, "mlp_layer_types", ("dense", "sparse"))
+    if "sparse" in kinds[: (count := kinds.count("dense"))]:
+        raise UnsupportedError("mlp_layer_types has a dense layer after a sparse one, which is not supported")
+    return count
 
 
 class DeepSeek2(DeepSeek):
@@ -69,6 +79,8 @@ class DeepSeek2(DeepSeek):
         settings = {**({} if named == "DeepseekV2ForCausalLM" else _V3_DEFAULTS), **config}
         if named.startswith("Deepseek"):  # llama.cpp's converter leaves V3's out, and older builds cannot skip it
             settings["num_nextn_predict_layers"] = 0
+        if "mlp_layer_types" in config:
+            settings["first_k_dense_replace"] = _leading_dense_layers(config)
         keys = super().keys_from_hf(Metadata(settings))
         rank, turned = config.count("kv_lora_rank", 512), config.count("qk_rope_head_dim", 64)
         kind, rope = hf_rope_parameters(config)

@@ -17,7 +17,7 @@ _WINDOW_BASE = 10000.0
 def _window_base(config: Metadata) -> float:
     """An older config.json has no parameters by type of layer, and its rope_scaling is for the other layers."""
     base = config.number("rope_local_base_freq", _WINDOW_BASE)
-    if "sliding_attention" not in config.get("rope_parameters", {}):
+    if "sliding_attention" not in (config.get("rope_parameters") or {}):
         return base
     kind, given = hf_rope_parameters(Metadata({**config, "rope_theta": base}), "sliding_attention")
     if kind != "default":

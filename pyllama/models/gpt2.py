@@ -1,6 +1,6 @@
 """GPT-2: learned positions, layer norms, one matrix for queries, keys and values, and biases throughout."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
@@ -16,9 +16,9 @@ def _conv1d(rows: int, columns: int, hf: str) -> Matrix:
 
 class Gpt2(Architecture):
     name = "gpt2"
-    hf_classes = ("GPT2LMHeadModel",)
+    hf_classes: ClassVar[tuple[str, ...]] = ("GPT2LMHeadModel",)
     hf_prefix, hf_layers = "transformer.", "h"
-    hf_ignored = (".attn.bias", ".attn.masked_bias")  # the causal mask
+    hf_ignored: ClassVar[tuple[str, ...]] = (".attn.bias", ".attn.masked_bias")  # the causal mask
     centered_norms = True
 
     @property
@@ -38,8 +38,8 @@ class Gpt2(Architecture):
         hp = self.hparams
         return {
             "attn_norm": Vector(hp.n_embd, hf="ln_1", bias=True),
-            "attn_qkv": _conv1d((hp.n_head + 2 * hp.n_head_kv) * hp.head_dim, hp.n_embd, "attn.c_attn"),
-            "attn_output": _conv1d(hp.n_embd, hp.n_head * hp.head_dim, "attn.c_proj"),
+            "attn_qkv": _conv1d(hp.qkv_rows, hp.n_embd, "attn.c_attn"),
+            "attn_output": _conv1d(hp.n_embd, hp.n_head * hp.value_dim, "attn.c_proj"),
             "ffn_norm": Vector(hp.n_embd, hf="ln_2", bias=True),
             "ffn_up": _conv1d(hp.n_ff, hp.n_embd, "mlp.c_fc"),
             "ffn_down": _conv1d(hp.n_embd, hp.n_ff, "mlp.c_proj"),

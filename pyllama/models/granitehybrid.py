@@ -7,8 +7,9 @@ import numpy as np
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
+from pyllama.core.hparams import layer_count
 from pyllama.core.layers.experts import joined_ffn_weights
-from pyllama.core.layers.hybrid import ATTENTION_TYPES, MAMBA_TYPES, in_layers, layer_kinds
+from pyllama.core.layers.hybrid import ATTENTION_TYPES, MAMBA_TYPES, in_layers, layer_kinds, listed_layers
 from pyllama.core.layers.mamba import Mamba2Mixer, mixer_keys, require_unlimited_steps
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights, interleave_halves
 from pyllama.core.weights import Layer, Vector, Weights
@@ -19,9 +20,9 @@ from pyllama.models.granite import Granite
 
 
 def _attends(config: Metadata) -> list[bool]:
-    count = config.count("num_hidden_layers")
+    count = layer_count(config, "num_hidden_layers")
     if "layer_types" not in config:
-        return [layer in config.get("attn_layer_indices", ()) for layer in range(count)]
+        return listed_layers(config, "attn_layer_indices", count, usual=False)
     return [
         kind in ATTENTION_TYPES for kind in layer_kinds(config, "layer_types", ATTENTION_TYPES + MAMBA_TYPES, count)
     ]

@@ -6,7 +6,7 @@ from typing import Any
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
-from pyllama.core.layers.hybrid import in_layers, layer_kinds
+from pyllama.core.layers.hybrid import in_layers, layer_kinds, listed_layers
 from pyllama.core.layers.mamba import conv_weights, convolve, split
 from pyllama.core.layers.standard import attention_weights, embedding_weights, standard_keys_from_hf
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
@@ -84,11 +84,10 @@ class Lfm2(Architecture):
         keys = standard_keys_from_hf(
             Metadata({"rope_theta": 1e6, "max_position_embeddings": 128000, **config, **given})
         )
-        layers = range(keys["block_count"])
         if "layer_types" in config:
-            kinds = layer_kinds(config, "layer_types", ("conv", "full_attention"), len(layers))
+            kinds = layer_kinds(config, "layer_types", ("conv", "full_attention"), keys["block_count"])
             attends = [kind != "conv" for kind in kinds]
         else:
-            attends = [layer in config.get("full_attn_idxs", layers) for layer in layers]
+            attends = listed_layers(config, "full_attn_idxs", keys["block_count"], usual=True)
         keys["attention.head_count_kv"] = in_layers(keys["attention.head_count_kv"], attends)
         return keys | {"shortconv.l_cache": config.count("conv_L_cache", 3)}

@@ -50,7 +50,7 @@ class NomicBert(Bert):
         hp = self.hparams
         apart = {name: replace(weight, hf=None) for name, weight in attention_weights(hp, hf="").items()}
         return apart | {
-            "attn_qkv": Matrix(3 * hp.n_head * hp.head_dim, hp.n_embd, hf="attn.Wqkv", optional=True),
+            "attn_qkv": Matrix(hp.qkv_rows, hp.n_embd, hf="attn.Wqkv", optional=True),
             "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf="attn.out_proj"),
             "attn_output_norm": Vector(hp.n_embd, hf="norm1", bias=True),
             "ffn_up": Matrix(hp.n_ff, hp.n_embd, hf="mlp.fc11"),

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.architecture import Architecture
-from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import LONG_FACTORS, SHORT_FACTORS, Rope, divisor_weights, rotated_width
 from pyllama.core.layers.standard import (
@@ -14,12 +12,12 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
-from pyllama.core.weights import Layer, Vector, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.weights import Vector, Weights
 from pyllama.ggml.metadata import Metadata
+from pyllama.models.qwen2 import Qwen2
 
 
-class Phi3(Architecture):
+class Phi3(Qwen2):
     name = "phi3"
     hf_classes: ClassVar[tuple[str, ...]] = ("Phi3ForCausalLM",)
     hf_defaults: ClassVar = {
@@ -27,7 +25,6 @@ class Phi3(Architecture):
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }
-    rope_style = "halves"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -53,14 +50,6 @@ class Phi3(Architecture):
             "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
             **gate_up_ffn_weights(hp, hf="mlp"),
         }
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
-        x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
-        return x + self.ffn(g, w, g.norm(x, w.ffn_norm))
-
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return g.gated_ffn(w, x, act="silu")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

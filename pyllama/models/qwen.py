@@ -26,7 +26,7 @@ class Qwen(Classic):
 
     def __init__(self, metadata: Metadata) -> None:
         # Some versions of llama.cpp's converter write the key that a layer norm would have.
-        misnamed = metadata.get("qwen.attention.layer_norm_epsilon")
+        misnamed = metadata.number("qwen.attention.layer_norm_epsilon", 0.0)
         super().__init__(
             Metadata({"qwen.attention.layer_norm_rms_epsilon": misnamed, **metadata}) if misnamed else metadata
         )

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pyllama.core.hparams import per_layer
+from pyllama.core.hparams import layer_count, per_layer
 from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.errors import ModelFileError
@@ -35,7 +35,7 @@ class SmolLM3(Llama):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "hidden_act", "silu")
         require_setting(config, "use_sliding_window", False)
-        n_layer = config.count("num_hidden_layers")
+        n_layer = layer_count(config, "num_hidden_layers")
         # Despite its name, the list has 1 for a layer with RoPE.
         turns = config.get("no_rope_layers") or _turning(n_layer, config.count("no_rope_layer_interval", _PERIOD))
         if not isinstance(turns, list) or len(turns) < n_layer or any(one not in (0, 1) for one in turns):

@@ -2,40 +2,18 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    fused_attention_weights,
-    plain_ffn_weights,
-)
-from pyllama.core.layers.standard import (
-    require_setting,
-)
-from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.layers.classic import Classic, fused_attention_weights, plain_ffn_weights
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Vector, Weights
 from pyllama.ggml.metadata import Metadata
+from pyllama.models.gpt2 import Gpt2
 
 
-class Starcoder(Classic):
+class Starcoder(Classic, Gpt2):
     name = "starcoder"
     hf_classes = ("GPTBigCodeForCausalLM",)
-    hf_prefix, hf_layers = "transformer.", "h"
     usual_settings: ClassVar = {"max_position_embeddings": 1024}
-    centered_norms = True
     usual_activation = "gelu_pytorch_tanh"
-
-    @property
-    def n_positions(self) -> int:
-        return self.hparams.n_ctx_train
-
-    def model_weights(self) -> Weights:
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
-            "position_embd": Table(hp.n_ctx_train, hp.n_embd, keep_f32=True, hf="wpe"),
-            "output_norm": Vector(hp.n_embd, hf="ln_f", bias=True),
-            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
-        }
 
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams
@@ -45,9 +23,6 @@ class Starcoder(Classic):
             "ffn_norm": Vector(hp.n_embd, hf="ln_2", bias=True),
             **plain_ffn_weights(hp, "mlp.c_fc", "mlp.c_proj", bias=True),
         }
-
-    def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
-        return super().embed(g, w) + g.lookup(w.position_embd, g.inputs.positions)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

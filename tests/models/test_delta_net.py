@@ -48,7 +48,10 @@ def test_a_newer_file_with_matrices_joined_in_pairs(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"layer_types": ["linear_attention", "sliding_attention", "full_attention"]}, "layer_types must have"),
+        (
+            {"layer_types": ["linear_attention", "sliding_attention", "full_attention"]},
+            "layer_types has layers of the kind",
+        ),
         ({"linear_num_value_heads": 5}, "5 value heads cannot share 2 key heads"),
         ({"mlp_only_layers": [1]}, "mlp_only_layers"),
     ],

@@ -75,6 +75,12 @@ def test_a_prediction_layer_counts_only_if_it_is_converted(tmp_path):
     assert_recorded_logits(architectures.converted(folder), "deepseek2-glm")
 
 
+def test_the_dense_layers_may_be_given_as_transformers_saves_them(tmp_path):
+    changes = {"first_k_dense_replace": None, "mlp_layer_types": ["dense", "sparse", "sparse"]}
+    path = architectures.converted(checkpoint(tmp_path / "m", "deepseek2-glm", **changes))
+    assert_recorded_logits(path, "deepseek2-glm")
+
+
 def test_phimoes_rope_has_the_magnitude_that_its_config_gives(tmp_path):
     rope = LONGROPE | {"short_mscale": 1.5, "long_mscale": 1.5}
     path = architectures.converted(checkpoint(tmp_path / "m", "phimoe", rope_scaling=rope))
@@ -92,6 +98,7 @@ def test_phimoes_rope_has_the_magnitude_that_its_config_gives(tmp_path):
         ("deepseek2-v3", "rope_interleave", False),
         ("deepseek2-lite", "topk_method", "random"),
         ("deepseek2-lite", "scoring_func", "tanh"),
+        ("deepseek2-glm", "mlp_layer_types", ["sparse", "dense", "sparse"]),
         ("phimoe", "router_jitter_noise", 0.1),
         ("olmoe", "clip_qkv", 8.0),
         ("dbrx", "ffn_config", 3),

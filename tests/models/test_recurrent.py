@@ -67,6 +67,9 @@ def test_other_spellings_of_a_config_mean_the_same(tmp_path, name, changes):
         ("lfm2", {"layer_types": ["conv"]}, "layer_types must give the kind of each layer"),
         ("granitehybrid", {"layer_types": ["mamba", "sliding_attention", "mamba"]}, "sliding_attention"),
         ("nemotron_h", {"hybrid_override_pattern": "M-*E"}, "both with experts and without"),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": 1}, "full_attn_idxs must list"),
+        ("bamba", {"attn_layer_indices": 1}, "attn_layer_indices must list"),
+        ("jamba", {"num_hidden_layers": 2**40}, "num_hidden_layers may be at most"),
         ("rwkv7", {"attn": {"layers": [1]}}, "attn"),
     ],
 )

@@ -78,7 +78,7 @@ def test_a_null_turns_off_what_a_missing_key_leaves_on(tmp_path):
     [
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
         ("qwen3", {"rope_scaling": {"rope_type": "llama3"}}, "rope_freqs"),
-        ("gemma2", {"layer_types": ["full_attention"]}, "1 entries for 2 layers"),
+        ("gemma2", {"layer_types": ["full_attention"]}, "layer_types must give the kind of each layer"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"rope_parameters": {"sliding_attention": {"rope_type": "linear"}}}, "layers with a window"),

@@ -50,9 +50,9 @@ class Classic(Architecture):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        key = f"{self.name}.hidden_activation"
+        named = metadata.string(key := f"{self.name}.hidden_activation", self.usual_activation)
         require_setting(metadata, key, *_ACTIVATIONS)
-        self.activation = _ACTIVATIONS[metadata.string(key, self.usual_activation)]
+        self.activation = _ACTIVATIONS[named]
 
     def self_attention(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         q, k, v = (ops.affine(part, 1, low=-self.clamp, high=self.clamp) for part in g.qkv(w, x))
@@ -144,8 +144,8 @@ def fused_attention_weights(
     """A file has all queries, all keys and all values. A `grouped` checkpoint has a group's queries, key and value."""
     reorder = partial(_ungrouped, hp=hp) if grouped and hp.n_head_kv > 1 else None
     return {
-        "attn_qkv": Matrix((hp.n_head + 2 * hp.n_head_kv) * hp.head_dim, hp.n_embd, hf=qkv, from_hf=reorder, bias=bias),
-        "attn_output": Matrix(hp.n_embd, hp.n_head * hp.head_dim, hf=output, bias=bias),
+        "attn_qkv": Matrix(hp.qkv_rows, hp.n_embd, hf=qkv, from_hf=reorder, bias=bias),
+        "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf=output, bias=bias),
     }
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from pyllama.core.hparams import Hparams, per_layer
+from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.core.weights import ByColumns, Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops, scan_ops
@@ -152,10 +153,7 @@ def delta_keys_from_hf(config: Metadata, n_prediction_layers: int) -> dict[str, 
     value_heads, n_layer = config.count("linear_num_value_heads", 32), config.count("num_hidden_layers")
     recurrent = _every(config.count("full_attention_interval", 4), n_layer)
     if "layer_types" in config:
-        kinds = config.strings("layer_types")
-        if len(kinds) != n_layer or any(kind not in _KINDS for kind in kinds):
-            raise ModelFileError(f"layer_types must have {' or '.join(_KINDS)} for each of {n_layer} layers")
-        recurrent = [kind == "linear_attention" for kind in kinds]
+        recurrent = [kind == "linear_attention" for kind in layer_kinds(config, "layer_types", _KINDS, n_layer)]
     return {
         "ssm.conv_kernel": config.count("linear_conv_kernel_dim", 4),
         "ssm.state_size": config.count("linear_key_head_dim", 128),

@@ -22,6 +22,15 @@ def layer_kinds(config: Metadata, key: str, known: Sequence[str], count: int | N
     return kinds
 
 
+def listed_layers(config: Metadata, key: str, count: int, usual: bool) -> list[bool]:
+    """Whether each layer's number is in a list. Without the list, that is `usual` for all."""
+    if key not in config:
+        return [usual] * count
+    if not isinstance(listed := config[key], list):
+        raise ModelFileError(f"{key} must list the numbers of layers, but is {listed!r:.80}")
+    return [layer in listed for layer in range(count)]
+
+
 def in_layers(value: int, chosen: Sequence[bool]) -> Array:
     """A key's value for each layer: zero in those not chosen."""
     return np.array(chosen, np.int32) * value

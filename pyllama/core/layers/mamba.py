@@ -40,9 +40,7 @@ def _rates(logarithms: Floats) -> Floats:
 
 
 def _scan(g: GraphBuilder, w: Layer, x: Tensor, steps: Tensor, b: Tensor, c: Tensor, groups: int) -> Tensor:
-    rates, skip = w.tensor("ssm_a"), w.tensor("ssm_d")
-    assert rates
-    assert skip
+    rates, skip = w.values("ssm_a"), w.values("ssm_d")
     b, c = (shared.reshape(x.shape[0], groups, -1) for shared in (b, c))
     steps = ops.activate(steps, "softplus")
     return g.carried(scan_ops.selective_scan(x, steps, rates, b, c, skip.reshape(-1), g.state("scan"), g.flow))
@@ -134,8 +132,7 @@ class Mamba2Mixer:
     def __call__(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         gate, x, steps = split(g.linear(x, w.ssm_in), self.inner, self._convolved, self.heads)
         x, b, c = split(convolve(g, w.ssm_conv1d, x, "silu"), self.inner, *[self.groups * self.size] * 2)
-        bias, scales = w.tensor("ssm_dt.bias"), w.ssm_norm.weight.reshape(-1)
-        assert bias
+        bias, scales = w.values("ssm_dt.bias"), w.ssm_norm.weight.reshape(-1)
         y = ops.activate(gate, "silu", _scan(g, w, x, steps + bias, b, c, self.groups))
         if self.groups == 1:
             return g.linear(g.norm(y, Parameter(scales, None)), w.ssm_out)

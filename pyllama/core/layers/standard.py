@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from pyllama.core.hparams import Hparams
+from pyllama.core.hparams import Hparams, layer_count
 from pyllama.core.layers.rope import rope_keys_from_hf
 from pyllama.core.weights import Matrix, Table, Vector, Weights
 from pyllama.errors import UnsupportedError
@@ -32,7 +32,7 @@ def attention_weights(hp: Hparams, hf: str, *, interleave: bool = False) -> Weig
         "attn_q": Matrix(q, hp.n_embd, hf=f"{hf}.q_proj", from_hf=reorder, replaced_by="attn_qkv"),
         "attn_k": Matrix(k, hp.n_embd, hf=f"{hf}.k_proj", from_hf=reorder, replaced_by="attn_qkv"),
         "attn_v": Matrix(v, hp.n_embd, hf=f"{hf}.v_proj", replaced_by="attn_qkv"),
-        "attn_qkv": Matrix(q + k + v, hp.n_embd, optional=True),
+        "attn_qkv": Matrix(hp.qkv_rows, hp.n_embd, optional=True),
         "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf=f"{hf}.o_proj"),
     }
 
@@ -64,7 +64,7 @@ def standard_keys_from_hf(config: Metadata) -> dict[str, Any]:
     n_embd, n_head = config.count("hidden_size"), config.count("num_attention_heads")
     head_dim = config.count("head_dim", n_embd // n_head)
     return {
-        "block_count": config.count("num_hidden_layers"),
+        "block_count": layer_count(config, "num_hidden_layers"),
         "context_length": config.count("max_position_embeddings", 2048),
         "embedding_length": n_embd,
         "feed_forward_length": config.count("intermediate_size"),

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pyllama.core.hparams import per_layer
-from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.ggml.metadata import Metadata
 
 _SLIDES = {"sliding_attention": True, "full_attention": False}
@@ -29,11 +29,7 @@ def sliding_layers(config: Metadata, period: int) -> list[bool]:
     n_layer = config.count("num_hidden_layers")
     if "layer_types" not in config:
         return _periodic(n_layer, config.count("sliding_window_pattern", period))
-    if len(types := config.strings("layer_types")) != n_layer:
-        raise ModelFileError(f"layer_types has {len(types)} entries for {n_layer} layers")
-    if unknown := set(map(str, types)) - _SLIDES.keys():
-        raise UnsupportedError(f"layer_types has {min(unknown)!r}, but only {' or '.join(_SLIDES)} is supported")
-    return [_SLIDES[kind] for kind in types]
+    return [_SLIDES[kind] for kind in layer_kinds(config, "layer_types", list(_SLIDES), n_layer)]
 
 
 def window_keys_from_hf(config: Metadata, period: int) -> dict[str, Any]:
