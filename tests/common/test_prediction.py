@@ -14,6 +14,7 @@ from tests.common.test_speculation import SAMPLING, asking, essence, priced  # n
 from tests.support import architectures, commands, engine, prediction
 from tests.support.architectures import EXACT, TOKENS
 from tests.support.prediction import READ, draft_logits, predicting, read
+from tests.support.server import serving
 
 
 def _agreeing(tensors):
@@ -142,6 +143,12 @@ def test_llama_and_llama_cli_draft_from_the_model_or_from_a_file_beside_it(file_
     assert (drafted.stdout, b"Drafts accepted" in drafted.stderr) == (plain.stdout, True)
     refused = commands.run("llama-cli", "-m", bare, *flags, "--spec-type", "draft-mtp")
     assert (refused.returncode, b"no prediction layers" in refused.stderr) == (1, True)
+
+
+def test_the_server_says_that_it_drafts_with_the_layer(file_of):
+    with serving("-m", file_of(edit=_agreeing), "--spec-type", "mtp") as server:
+        assert {slot["speculative"] for slot in server.get("/slots")} == {True}
+        assert server.get("/props")["default_generation_settings"]["params"]["speculative.types"] == "draft-mtp"
 
 
 @pytest.mark.usefixtures("priced")

@@ -26,7 +26,7 @@ def lora_scales(service: Service, adapters: Adapters) -> list[Json]:
 
 def speculation_types(service: Service) -> list[str]:
     chosen = service.engine.speculation
-    kinds = {"draft-simple": chosen.draft, "ngram-simple": chosen.lookup}
+    kinds = {"draft-simple": chosen.draft, "draft-mtp": chosen.prediction, "ngram-simple": chosen.lookup}
     return [name for name, source in kinds.items() if source is not None and chosen.most]
 
 
