@@ -13,7 +13,15 @@ from pathlib import Path
 
 import pyllama
 from pyllama.api.batch import llama_batch_get_one
-from pyllama.api.context import llama_context, llama_decode, llama_free, llama_get_memory, llama_init_from_model
+from pyllama.api.constants import LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+from pyllama.api.context import (
+    core_context,
+    llama_context,
+    llama_decode,
+    llama_free,
+    llama_get_memory,
+    llama_init_from_model,
+)
 from pyllama.api.handles import unwrap
 from pyllama.api.memory import llama_memory_seq_rm
 from pyllama.api.model import (
@@ -26,6 +34,7 @@ from pyllama.api.model import (
     llama_model_size,
 )
 from pyllama.api.params import llama_context_params, llama_model_params
+from pyllama.api.state import llama_state_seq_get_data_ext, llama_state_seq_set_data_ext
 from pyllama.api.vocab import llama_vocab_n_tokens
 from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
 from pyllama.backends.cpu.limits import measure_limits
@@ -38,6 +47,7 @@ from .arguments import Parser, add_hub_flags, find_model, integer_from
 from .bench_profile import profile_table
 from .bench_report import FIXED_FIELDS, Result, report, statistics_of, test_name
 from .console import note, run_tool, write
+from .model_flags import require_continuation
 
 _MOST_VALUES = 1000  # in one range
 
@@ -144,6 +154,7 @@ def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profi
         type_k=CACHE_TYPES[test.type_k],
         type_v=CACHE_TYPES[test.type_v],
     )
+    require_continuation(model)
     ctx = llama_init_from_model(model, params)
     unwrap(ctx, llama_context).devices.cpu.profile = profile
     vocabulary = range(llama_vocab_n_tokens(llama_model_get_vocab(model)))
@@ -155,14 +166,16 @@ def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profi
 
     def run(n_gen: int) -> int:
         if not llama_memory_seq_rm(llama_get_memory(ctx), 0, test.n_depth, -1):  # a state or a window cannot go back
-            llama_memory_seq_rm(llama_get_memory(ctx), 0, -1, -1)
-            decode(test.n_depth, test.n_batch)
+            llama_state_seq_set_data_ext(ctx, at_depth, 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
         started = time.perf_counter_ns()
         decode(test.n_prompt, test.n_batch)
         decode(n_gen, 1)
         return time.perf_counter_ns() - started
 
     decode(test.n_depth, test.n_batch)
+    at_depth = b""
+    if test.n_depth and core_context(ctx).cache.snapshots:
+        at_depth = llama_state_seq_get_data_ext(ctx, 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
     if warm_up:
         run(min(test.n_gen, 1))
     if profile:

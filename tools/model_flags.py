@@ -16,7 +16,7 @@ from pyllama.convert.source import checkpoint_paths
 from pyllama.core.context import Context
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.model import Model
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.shards import shard_names
 
 from .arguments import add_hub_flags, find_model, integer_from, switch
@@ -147,8 +147,15 @@ def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params
     return params
 
 
+def require_continuation(model: llama_model) -> None:
+    """For the tools that decode one run of tokens, with no input for an encoder."""
+    if (kind := core_model(model).architecture).encoder:
+        raise UnsupportedError(f"a {kind.name} model cannot be measured: it answers a prompt, and does not continue it")
+
+
 def chunk_context(args: argparse.Namespace, model: llama_model, size: int) -> Context:
     """A context that holds one chunk of `size` tokens."""
+    require_continuation(model)
     if size > (positions := core_model(model).architecture.n_positions):
         raise ArgumentError(f"a chunk has {size} tokens, but this model has only {positions} positions")
     return core_context(llama_init_from_model(model, context_params(args, size)))

@@ -240,6 +240,13 @@ def test_llama_and_the_tools_answer_a_text_and_refuse_the_rest_by_name(file_of, 
         assert "t5 model" in refusal["message"]
 
 
+@pytest.mark.parametrize("tool", ["llama-bench", "llama-perplexity", "llama-imatrix"])
+def test_the_tools_that_measure_refuse_a_model_that_needs_an_input(file_of, tmp_path, tool):
+    (tmp_path / "text").write_text("hello world " * 9)
+    arguments = [] if tool == "llama-bench" else ["-f", tmp_path / "text", "-c", 8]
+    assert "a t5 model cannot be measured" in commands.refusal(tool, "-m", file_of("flan-t5", "Q8_0"), *arguments)
+
+
 def test_flan_t5_translates_as_transformers_does(from_hub):
     with Llama(from_hub(models.FLAN)) as llama:
         replies = llama.create_completions(models.PROMPTS, max_tokens=64, temperature=0)

@@ -5,7 +5,10 @@ import shutil
 
 import pytest
 
-from tests.support import commands
+from pyllama.api.context import llama_decode, llama_get_memory
+from pyllama.api.memory import llama_memory_seq_pos_max
+from tests.support import commands, forgetful
+from tools import bench as tool
 
 # Of llama.cpp build 9222, in its order.
 FIELDS = """build_commit build_number cpu_info gpu_info backends model_filename model_type model_size model_n_params
@@ -33,6 +36,21 @@ def test_every_combination_of_lists_and_ranges_is_run(tiny_path):
     assert found == [
         (t, d, *sizes) for t in (1, 2) for d in (0, 9) for sizes in ((2, 0), (4, 0), (8, 0), (5, 0), (3, 2))
     ]
+
+
+@pytest.mark.parametrize("kind", forgetful.KINDS)
+@pytest.mark.parametrize("depth", [0, 320])
+def test_a_depth_is_read_once_even_where_the_cache_cannot_go_back(tiny_path, monkeypatch, kind, depth):
+    starts = []
+
+    def decode(ctx, batch):
+        starts.append(llama_memory_seq_pos_max(llama_get_memory(ctx), 0) + 1)
+        return llama_decode(ctx, batch)
+
+    monkeypatch.setattr(tool, "llama_decode", decode)
+    test = tool.Test(512, 32, 1, "f16", "f16", False, n_prompt=256, n_gen=1, n_depth=depth)
+    assert len(tool._time(forgetful.load(tiny_path, kind), test, 2, True, None)) == 2
+    assert starts == [0] * bool(depth) + [depth, depth + 256] * 3
 
 
 def test_markdown_names_each_test_and_shows_what_varies(tiny_path):
