@@ -116,7 +116,7 @@ def test_a_template_cannot_be_led_to_make_a_control_token(expression, contents, 
 def test_choosing_a_template(caplog):
     def model(**templates):
         keys = {f"tokenizer.chat_template{name.replace('_', '.', 1)}".rstrip("."): v for name, v in templates.items()}
-        return SimpleNamespace(metadata=Metadata(keys))
+        return SimpleNamespace(metadata=Metadata(keys), loaded_architecture=None)
 
     both = model(_="{{ 1 }}", _tool_use="{{ 2 }}")
     assert [choose_template(both, None), choose_template(both, None, with_tools=True)] == ["{{ 1 }}", "{{ 2 }}"]
