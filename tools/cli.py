@@ -5,11 +5,11 @@ import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pyllama.api.context import llama_context, llama_init_from_model
 from pyllama.api.model import llama_model, llama_model_chat_template
 from pyllama.common.generation import Engine, Limits
-from pyllama.common.prompt_cache import PromptCache
 from pyllama.errors import ArgumentError, TemplateError
 from pyllama.files import decode_text
 
@@ -25,6 +25,9 @@ from .model_flags import context_params, core_model, load_model, model_path
 from .sampling_flags import sampling_options
 from .speculation_flags import speculation
 from .text_flags import argument_text, given_text, without_final_line_end
+
+if TYPE_CHECKING:
+    from pyllama.common.prompt_cache import PromptCache
 
 log = logging.getLogger("pyllama.cli")
 
@@ -71,11 +74,13 @@ def _limits(args: argparse.Namespace) -> Limits:
     return Limits(args.predict, stops, keep=args.keep if args.context_shift and args.predict != -2 else None)
 
 
-def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) -> PromptCache | None:
+def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) -> "PromptCache | None":
     if args.prompt_cache is None:
         if args.prompt_cache_all or args.prompt_cache_ro:
             raise ArgumentError("--prompt-cache-all and --prompt-cache-ro need --prompt-cache")
         return None
+    from pyllama.common.prompt_cache import PromptCache  # slow to import
+
     if args.prompt_cache_ro:
         return PromptCache(Path(args.prompt_cache), "nothing", ctx, engine)
     return PromptCache(

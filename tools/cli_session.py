@@ -4,15 +4,18 @@ import argparse
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from pyllama.common.generation import Engine, Job, Limits, Request
-from pyllama.common.prompt_cache import PromptCache
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.sampling.base import Sampler
 
 from .console import note, stream, write
 from .line_input import LineInput
+
+if TYPE_CHECKING:
+    from pyllama.common.prompt_cache import PromptCache
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Session:
     sampling: SamplingOptions
     limits: Limits
     constraint: Constraint | None
-    cache: PromptCache | None
+    cache: "PromptCache | None"
     keyboard: LineInput | None  # None if there will be one reply only
 
     def _sampler(self, turn: Turn) -> Sampler:

@@ -35,7 +35,7 @@ class Slot:
     replaced_by: str | None = None  # a tensor that makes this one needless
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Weight:
     """A `.weight` tensor and its `.bias`, which is required if `bias`, and otherwise used when the file has one."""
 
@@ -72,7 +72,7 @@ class Weight:
         return Slot(f"{name}.bias", shape, "vector", self.bias and not self.optional, origins)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Vector(Weight):
     """A norm's weights, or the like. `from_hf` leaves its bias alone."""
 
@@ -84,7 +84,7 @@ class Vector(Weight):
         return [weight, self._bias(name, hf_prefix, shape, shape, None)] if self.bias else [weight]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Values(Weight):
     """Float32 of any shape, declared under its whole name, such as `exp_probs_b.bias`."""
 
@@ -108,7 +108,7 @@ class ByColumns:
         return self.arrange(values.T).T
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Matrix(Weight):
     rows: int
     columns: int
@@ -119,7 +119,7 @@ class Matrix(Weight):
         return [weight, self._bias(name, hf_prefix, (self.rows,), (hf_rows,), self.from_hf)]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Experts(Weight):
     """A stack of matrices. `hf` names one tensor for them all or, with EXPERT in it, one for each."""
 
@@ -131,7 +131,7 @@ class Experts(Weight):
         return [self._weight(f"{name}.weight", hf_prefix, (self.count, self.rows, self.columns), "matrix")]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Table(Weight):
     """Embeddings."""
 
