@@ -1,6 +1,7 @@
 """Time models of about 1B parameters with random weights, in turns with llama.cpp."""
 
 import argparse
+import re
 import statistics
 import zlib
 from functools import cache
@@ -62,6 +63,7 @@ MODELS = {
         | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128},
     ),
 }
+_GPT_OSS_ALSO = r"^output\.weight|attn_(q|k|v|output)\.bias"  # which llama.cpp requires of it
 
 
 @cache
@@ -86,6 +88,10 @@ def _tensor(slot: Slot) -> Tensor:
     return constant(noise.numpy().astype(np.float32) + center, name=slot.name)
 
 
+def _is_wanted(slot: Slot, name: str) -> bool:
+    return slot.required or (name == "gpt-oss" and bool(re.search(_GPT_OSS_ALSO, slot.name)))
+
+
 def random_model(name: str) -> Path:
     """With SmolLM2's vocabulary."""
     (recipe, config), kind = MODELS[name], find_architecture(name)
@@ -98,7 +104,7 @@ def random_model(name: str) -> Path:
             if "tokenizer." not in key
         }
         keys["general.architecture"] = name
-        entries = [Entry(_tensor(slot), slot.name) for slot in kind(Metadata(keys)).slots() if slot.required]
+        entries = [Entry(_tensor(slot), slot.name) for slot in kind(Metadata(keys)).slots() if _is_wanted(slot, name)]
         Quantization(Source(keys, entries, [vocabulary.path]), QuantizeOptions(RECIPES[recipe])).write(path)
     return path
 

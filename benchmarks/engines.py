@@ -61,6 +61,8 @@ def libraries(path: Path, threads: int, tests: Sequence[str]) -> Iterator[dict[s
         for api, flash_by_name in ((pyllama, {"pyllama": 1}), (llama_cpp, {"llama.cpp": 0, "llama.cpp -fa": 1})):
             api.llama_backend_init()
             model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+            if not model:
+                raise SystemExit(f"llama.cpp cannot load {path}")
             cleanup.callback(api.llama_model_free, model)
             for name, flash in flash_by_name.items():
                 params = api.llama_context_default_params()

@@ -42,7 +42,7 @@ from .worker import Worker
 
 log = logging.getLogger("pyllama.server")
 
-_YOUNG_OBJECTS = 10_000  # that are collected at once, in a few milliseconds
+_GC_THRESHOLDS = 2000, 3, 2000  # so that each collection searches few objects, and a full one is rare
 _SWITCH_SECONDS = 0.001  # the longest that a busy thread keeps the GIL from the engine or the event loop
 
 
@@ -159,7 +159,7 @@ def _run(args: argparse.Namespace) -> None:
         if args.warmup:
             _warm_up(service)
         gc.freeze()  # a collection that searched the vocabulary would stall every thread
-        gc.set_threshold(_YOUNG_OBJECTS)
+        gc.set_threshold(*_GC_THRESHOLDS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         _on_signals(service.worker.stop)
         if signals:  # Python drops an exception that is raised in a finalizer, or in a callback from the compiler
