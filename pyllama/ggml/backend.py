@@ -1,7 +1,7 @@
 """What a device must provide to run graphs."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.graph import Feeds, Graph
@@ -34,3 +34,23 @@ class Backend(Protocol):
 
     def compile(self, graph: Graph) -> Program:
         """Every node of `graph` is supported, and every buffer is held."""
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    free: int
+    total: int
+
+
+class Device(Protocol):
+    """Something with a memory of its own. Whatever finds no room there raises OutOfMemoryError."""
+
+    name: str  # such as CUDA0
+    description: str
+    is_gpu: bool  # any other is used only when it is named
+
+    def memory(self) -> Memory: ...
+
+    def backend(self) -> Backend:
+        """A new one, with its own scratch. Each holds what any other of this device has stored."""
