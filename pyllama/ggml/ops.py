@@ -17,6 +17,8 @@ F32, F16, I32 = GgmlType.F32, GgmlType.F16, GgmlType.I32
 
 T = TypeVar("T")
 Activation = Literal["silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared", "softplus", "exp"]
+GATES: tuple[Activation | None, ...] = (None, "silu", "gelu")  # that matmul kernels apply, by their index here
+SPAN = 32  # activations that share a scale, when they are rounded to 8 bits
 PAGE_CELLS = 64  # tokens in one page of a key or value cache
 CELL_TYPES = (F32, F16, GgmlType.BF16, GgmlType.Q8_0, GgmlType.Q4_0)  # that such a cache can have
 BELOW_HALF = 0.5 - 2**-25  # adding it to a float32 and truncating rounds ties away from zero, as Q8_0 does

@@ -1,7 +1,6 @@
 """The backend: loads weights, and compiles graphs to plans."""
 
 import logging
-import struct
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 
@@ -15,10 +14,11 @@ from pyllama.backends.cpu.plan import Plan, Step, scratch_stride
 from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.cpu.profile import Profile
 from pyllama.backends.cpu.specs import Weights
+from pyllama.backends.inlet import Inlet
 from pyllama.errors import ArgumentError
 from pyllama.ggml.allocator import ALIGNMENT, lay_out
 from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
-from pyllama.ggml.graph import Feeds, Graph, checked_feed
+from pyllama.ggml.graph import Feeds, Graph
 from pyllama.ggml.ops import GetRows, Matmul
 from pyllama.ggml.tensor import Tensor, host_zeros, on_host, stored
 from pyllama.ggml.types import NUMPY_TYPES, Array, Bytes, Floats, GgmlType, Shape, ceil_div, round_up
@@ -28,30 +28,6 @@ log = logging.getLogger(__name__)
 # Repacked weights are private memory, which the system cannot drop and read again as it can a mapped file.
 _MOST_REPACKED_SHARE = 0.5
 _REPACK_BYTES = 16 << 20  # of a matrix that are held both ways at once
-
-
-class _Inlet:
-    """Where an input lies in the arena.
-
-    A token's weights push all code out of the CPU's caches, so each NumPy function that is called between two runs
-    costs tens of microseconds. Lists of indices therefore go in without NumPy.
-    """
-
-    def __init__(self, tensor: Tensor, view: Array) -> None:
-        self._tensor, self._view, self._memory = tensor, view, view.data
-        is_list = tensor.type == GgmlType.I32 and view.ndim == 1
-        self._pack = struct.Struct(f"{view.size}i").pack_into if is_list else None
-
-    def fill(self, feeds: Feeds) -> None:
-        value: object = feeds.get(self._tensor)
-        if self._pack and isinstance(value, list):
-            try:
-                self._pack(self._memory, 0, *value)
-                if min(value) >= 0 and max(value) < self._tensor.limit:
-                    return
-            except struct.error:
-                pass  # checked_feed names the fault
-        self._view[...] = checked_feed(self._tensor, feeds)
 
 
 class CpuProgram:
@@ -64,7 +40,7 @@ class CpuProgram:
             return arena[offsets[tensor.base] :][: tensor.nbytes].view(NUMPY_TYPES[tensor.type]).reshape(tensor.shape)
 
         self._execute = execute
-        self._inputs = [_Inlet(tensor, view(tensor)) for tensor in graph.inputs]
+        self._inputs = [Inlet(tensor, view(tensor)) for tensor in graph.inputs]
         self._outputs = [view(tensor) for tensor in graph.outputs]
         self._buffers = [tensor.buffer for tensor in graph.tensors if tensor.buffer]  # the plan has only addresses
         self.arena, self.offsets = arena, offsets

@@ -6,9 +6,10 @@ from typing import Any
 
 from pyllama.backends.cpu import expert_lowering, scan_lowering, specs
 from pyllama.backends.cpu.code_cache import KernelLibrary
-from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks, Product, Quantize
+from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks
 from pyllama.backends.cpu.panels import PanelBuffer
 from pyllama.backends.cpu.plan import Step
+from pyllama.backends.products import Product, Quantize
 from pyllama.ggml import ops
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
@@ -82,14 +83,14 @@ def _product(to: Lowering, node: Tensor, op: Product) -> Step:
         x_stride=x.nbytes // tokens,
         tokens=tokens,
         out=to.address(node),
-        gate=specs.GATES.index(op.gate),
+        gate=ops.GATES.index(op.gate),
         bias=to.address(rest[0] if op.bias else None),
         residual=to.address(rest[-1] if op.residual else None),
         experts=to.address(experts),
     )
 
 
-def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize) -> Step:
+def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize[specs.Activations]) -> Step:
     norm, form = (op, None) if isinstance(op, ops.Norm) else (op.norm, op.form)
     x = _as_rows(node.sources[0])
     weight, bias = (*node.sources[1:], None, None)[:2]

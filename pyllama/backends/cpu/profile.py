@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyllama.backends.cpu.fusion import MergeChunks, Product
+from pyllama.backends.cpu.fusion import MergeChunks
 from pyllama.backends.cpu.plan import Plan
 from pyllama.backends.cpu.pool import Pool
+from pyllama.backends.products import Product
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Feeds
 from pyllama.ggml.scan_ops import Scan

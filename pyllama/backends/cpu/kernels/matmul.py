@@ -14,7 +14,8 @@ from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop, vectors, when
 from pyllama.backends.cpu.simd.functions import activate
 from pyllama.backends.cpu.simd.values import F32, Value, load, minimum, store, target
-from pyllama.backends.cpu.specs import GATES, RESULT_BYTES, Weights
+from pyllama.backends.cpu.specs import RESULT_BYTES, Weights
+from pyllama.ggml.ops import GATES
 
 
 @staged

@@ -8,7 +8,8 @@ from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, RowsReader,
 from pyllama.backends.cpu.kernels.common import clear_bytes, copy_bytes, lanes, share
 from pyllama.backends.cpu.simd.bridge import kernel, scalar, staged
 from pyllama.backends.cpu.simd.values import Value, store, target
-from pyllama.backends.cpu.specs import PANEL_FORMATS, SPAN, Unpacked, Weights
+from pyllama.backends.cpu.specs import PANEL_FORMATS, Unpacked, Weights
+from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants import Format, Quant, Stored
 from pyllama.ggml.quants.codec import streaming_items
 from pyllama.ggml.quants.packing import converted

@@ -8,7 +8,8 @@ from pyllama.backends.cpu.simd.bridge import Float, kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop, steps, vectors, when
 from pyllama.backends.cpu.simd.functions import nearest_integer, sqrt
 from pyllama.backends.cpu.simd.values import F32, I8, I16, I32, Value, constant, fold, load, maximum, store, where
-from pyllama.backends.cpu.specs import SPAN, Activations, Rows
+from pyllama.backends.cpu.specs import Activations, Rows
+from pyllama.ggml.ops import SPAN
 
 _PARTIAL_SUMS = 32
 

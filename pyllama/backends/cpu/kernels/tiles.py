@@ -15,7 +15,8 @@ from pyllama.backends.cpu.simd.bridge import staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop
 from pyllama.backends.cpu.simd.forms import PairedDot, fma, start_dot
 from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, load, minimum, store, target, where
-from pyllama.backends.cpu.specs import SPAN, Unpacked, Weights, activations_for
+from pyllama.backends.cpu.specs import Unpacked, Weights, activations_for
+from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants import Format, Plain, Quant
 
 DIRECT_TILE = 4  # tokens

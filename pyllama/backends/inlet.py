@@ -1,0 +1,31 @@
+"""Takes a program's inputs in."""
+
+import struct
+
+from pyllama.ggml.graph import Feeds, checked_feed
+from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.types import Array, GgmlType
+
+
+class Inlet:
+    """Where an input lies in this process's memory.
+
+    A token's weights push all code out of the CPU's caches, so each NumPy function that is called between two runs
+    costs tens of microseconds. Lists of indices therefore go in without NumPy.
+    """
+
+    def __init__(self, tensor: Tensor, view: Array) -> None:
+        self._tensor, self._view, self._memory = tensor, view, view.data
+        is_list = tensor.type == GgmlType.I32 and view.ndim == 1
+        self._pack = struct.Struct(f"{view.size}i").pack_into if is_list else None
+
+    def fill(self, feeds: Feeds) -> None:
+        value: object = feeds.get(self._tensor)
+        if self._pack and isinstance(value, list):
+            try:
+                self._pack(self._memory, 0, *value)
+                if min(value) >= 0 and max(value) < self._tensor.limit:
+                    return
+            except struct.error:
+                pass  # checked_feed names the fault
+        self._view[...] = checked_feed(self._tensor, feeds)
