@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.layers.attention import Attention
-from pyllama.core.layers.rope import Rope
+from pyllama.core.layers.rope import Rope, read_base
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
@@ -40,7 +40,7 @@ class Gemma2(Gemma):
 
     def window_rope(self, metadata: Metadata, rope: Rope) -> Rope:
         """That of the layers with a window, which a context's settings do not change."""
-        return replace(rope, base=metadata.number(f"{self.name}.rope.freq_base_swa", rope.base))
+        return replace(rope, base=read_base(metadata, f"{self.name}.rope.freq_base_swa", rope.base))
 
     def attention(self, layer: int) -> Attention:
         return replace(self.full_attention(layer), window=self.windows[layer], soft_cap=self.attention_cap)

@@ -7,7 +7,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import Routing, mixture, router_weight
-from pyllama.core.layers.rope import Rope
+from pyllama.core.layers.rope import Rope, read_base
 from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.weights import Experts, Layer, Values, Vector, Weights
@@ -51,7 +51,8 @@ class GptOss(Architecture):
         super().__init__(Metadata({f"{self.name}.rope.scaling.yarn_truncate": False, **metadata}))
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True)
         self._windows = read_windows(metadata, self.name, self.hparams.n_layer, period=2, size=None)
-        self._window_base = metadata.number(f"{self.name}.rope.freq_base_swa", 0.0)
+        key = f"{self.name}.rope.freq_base_swa"
+        self._window_base = read_base(metadata, key, 0.0) if key in metadata else None
 
     def attention(self, layer: int) -> Attention:
         return replace(self.full_attention(layer), window=self._windows[layer])

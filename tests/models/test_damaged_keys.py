@@ -15,6 +15,13 @@ PAIR = np.array([1, 2], np.int32)
     [
         *((name, "block_count", 2**32 - 1, "at most 4096") for name in ("gemma3", "smollm3", "qwen35", "nemotron_h")),
         *((name, "attention.value_length", 2**32 - 1, "attn_qkv") for name in ("gpt2", "gptneox", "dbrx", "openelm")),
+        *((name, "rope.freq_base_swa", -1.0, "freq_base_swa is -1") for name in ("gemma2", "gemma4", "gpt-oss")),
+        ("gemma3", "rope.freq_base_swa", 0.0, "freq_base_swa is 0"),
+        ("llama", "rope.freq_base", 1.0, r"llama\.rope\.freq_base is 1"),
+        *(
+            ("llama", key, 1e-40, rf"llama\.{key} is .*at least")
+            for key in ("rope.scaling.factor", "rope.scale_linear")
+        ),
         ("gptneox", "hidden_activation", PAIR, "hidden_activation must be of type str"),
         ("qwen1", "attention.layer_norm_epsilon", PAIR, "layer_norm_epsilon must be of type float"),
     ],

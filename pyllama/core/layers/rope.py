@@ -21,11 +21,24 @@ DIVISORS = "rope_freqs.weight"
 # LongRoPE's, for contexts up to the original length and for longer ones.
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 _STANDSTILL = 1e30  # the divisor of a pair that does not turn
+_LEAST_FACTOR = 1e-6  # far below any that is used, and far above those whose angles overflow float32
 _ALSO_AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
 
 
 def _yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     return 1 + 0.1 * weight * math.log(max(factor, 1.0))
+
+
+def read_base(metadata: Metadata, key: str, default: float) -> float:
+    if (base := metadata.number(key, default)) <= 1:
+        raise ModelFileError(f"{key} is {base:g}, but RoPE's base must be above 1")
+    return base
+
+
+def _checked_factor(key: str, factor: float) -> float:
+    if factor < _LEAST_FACTOR:
+        raise ModelFileError(f"{key} is {factor:g}, but must be above 0, and at least {_LEAST_FACTOR:g}")
+    return factor
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,8 @@ class Rope:
         ):
             if not floor < getattr(self, name) < math.inf:
                 raise ArgumentError(f"RoPE's {name} must be above {floor}, but is {getattr(self, name)}")
+        if self.freq_scale > 1 / _LEAST_FACTOR:
+            raise ArgumentError(f"RoPE's freq_scale must be at most {1 / _LEAST_FACTOR:g}, but is {self.freq_scale:g}")
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str, hp: Hparams) -> Self:
@@ -63,12 +78,12 @@ class Rope:
         width = metadata.count(f"{arch}.rope.dimension_count", hp.head_dim)
         if width % 2 or width > hp.head_dim:
             raise ModelFileError(f"{arch}.rope.dimension_count is {width}, but must be even and at most {hp.head_dim}")
-        factor = metadata.number(f"{key}.factor", metadata.number(f"{arch}.rope.scale_linear", 0.0))
+        factor_key = f"{key}.factor" if f"{key}.factor" in metadata else f"{arch}.rope.scale_linear"
         return cls(
             width=width,
-            base=metadata.number(f"{arch}.rope.freq_base", 10000.0),
+            base=read_base(metadata, f"{arch}.rope.freq_base", 10000.0),
             scaling=metadata.string(f"{key}.type", "linear"),
-            freq_scale=1 / (factor or 1),
+            freq_scale=1 / _checked_factor(factor_key, metadata.number(factor_key, 0.0) or 1.0),
             original_context=metadata.integer(f"{key}.original_context_length", 0) or hp.n_ctx_train,
             ext_factor=metadata.number(f"{key}.yarn_ext_factor", -1.0),
             beta_fast=metadata.number(f"{key}.yarn_beta_fast", 32.0),
@@ -225,15 +240,13 @@ def _proportional_divisors(given: Metadata, rope: Rope) -> NDArray[np.float64]:
 
 
 def _factor(given: Metadata, default: float) -> float:
-    if (factor := given.number("factor", default)) <= 0:
-        raise ModelFileError(f"the RoPE scaling factor must be above 0, but is {factor}")
-    return factor
+    return _checked_factor("the RoPE scaling factor", given.number("factor", default))
 
 
 def _listed_divisors(given: Metadata, key: str, rope: Rope) -> Floats:
     listed, pairs = given.get(key), rope.width // 2
     fits = isinstance(listed, list) and len(listed) == pairs
-    if not fits or not all(type(one) in (int, float) and 0 < one < _STANDSTILL for one in given[key]):
+    if not fits or not all(type(one) in (int, float) and _LEAST_FACTOR <= one < _STANDSTILL for one in given[key]):
         raise ModelFileError(f"{key} must list {pairs} numbers above 0, but is {listed!r:.60}")
     return np.array(listed, np.float32)
 
