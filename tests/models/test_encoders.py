@@ -240,6 +240,16 @@ def test_llama_and_the_tools_answer_a_text_and_refuse_the_rest_by_name(file_of, 
         assert "t5 model" in refusal["message"]
 
 
+def test_the_server_counts_only_a_t5s_reply_against_its_context(file_of, tmp_path):
+    with serving("-m", file_of("flan-t5", "Q8_0"), "-c", 600, "--slot-save-path", tmp_path, "-t", 1) as server:
+        # Each of 8 replies may have 600 tokens, with 251 probabilities each. Less the prompt, 100 would be allowed.
+        fields = {"prompt": [LONG[:500]] * 8, "n_predict": 600, "n_probs": 250}
+        assert "need 1204800" in server.refusal("/completion", **fields)["message"]
+        for action in ("save", "restore"):
+            assert "t5 model" in server.refusal(f"/slots/0?action={action}", filename="slot")["message"]
+        assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("tool", ["llama-bench", "llama-perplexity", "llama-imatrix"])
 def test_the_tools_that_measure_refuse_a_model_that_needs_an_input(file_of, tmp_path, tool):
     (tmp_path / "text").write_text("hello world " * 9)

@@ -181,7 +181,7 @@ class Service:
         echoed, each = width * sum(map(len, ask.prompts)) * ask.prompt_odds, width * len(ask.prompts)
         longest = most if most >= 0 else _MOST_ODDS
         if defaults.keep is None:
-            longest = min(longest, self.context.room + 1 - min(map(len, ask.prompts)))
+            longest = min(longest, self.context.room + 1 - min(len(self.engine.opening(one)) for one in ask.prompts))
         is_open = ask.max_tokens is None or ask.max_tokens < 0
         _require_at_most(_MOST_ODDS, echoed + each * (1 if is_open else longest), "probabilities", ask.odds_field)
         share = (_MOST_ODDS - echoed) // each

@@ -118,6 +118,8 @@ async def act_on_slot(call: Call) -> Outcome:
     if not (action := _ACTIONS.get(call.request.query_params.get("action", ""))):
         raise invalid("action", "should be save, restore or erase")
     service.require_generation()
+    if service.engine.encoding and action is not _erase:  # no request could go on from such a file
+        raise service.engine.encoding.refusal("saving or restoring a slot")
     return {"id_slot": slot.sequence} | await action(call, slot, service.settings.slot_folder)
 
 
