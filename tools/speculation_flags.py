@@ -2,15 +2,17 @@
 
 import argparse
 import logging
+from pathlib import Path
 
 from pyllama.api.model import llama_model, llama_model_load_from_file
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.generation import Speculation, ngram_lookup
 from pyllama.common.generation.speculation import draft_context, prediction_layer
-from pyllama.common.locate import HubOptions, hub_model, local_model
+from pyllama.common.locate import HubOptions, hub_model, hub_prediction_layer, local_model
 from pyllama.errors import ArgumentError
 
 from .arguments import integer_from
+from .model_flags import core_model
 
 log = logging.getLogger("pyllama.tools")
 
@@ -66,6 +68,19 @@ def add_speculation_flags(group: argparse._ArgumentGroup) -> None:
         add(*flags.split(), action="append", dest="draft_hints", metavar="N", help="accepted, with no effect")
 
 
+def _draft_file(args: argparse.Namespace, model: llama_model, predicts: bool) -> Path | None:
+    if args.draft_path:
+        return local_model(args.draft_path)
+    if args.draft_repository:
+        hub = HubOptions(None, args.hf_token, args.offline)
+        layer = hub_prediction_layer(args.draft_repository, hub) if predicts else None
+        return layer or hub_model(args.draft_repository, hub)
+    loaded = core_model(model)
+    if predicts and args.hf_repo and not any(map(loaded.architecture.skips, loaded.unread)):
+        return hub_prediction_layer(args.hf_repo, HubOptions(args.hf_file, args.hf_token, args.offline))
+    return None
+
+
 def speculation(args: argparse.Namespace, model: llama_model, params: llama_context_params) -> Speculation:
     """Loads any draft model or prediction layer. `params` are those of the context that it will serve."""
     types, has_model = args.spec_type or frozenset(), bool(args.draft_path or args.draft_repository)
@@ -81,10 +96,7 @@ def speculation(args: argparse.Namespace, model: llama_model, params: llama_cont
         if has_model:
             log.warning("the draft model is not used, because --spec-type is none")
         return Speculation(most=0)
-    path, lookup = None, ngram_lookup if "ngram-simple" in types else None
-    if has_model:
-        hub = HubOptions(None, args.hf_token, args.offline)
-        path = local_model(args.draft_path) if args.draft_path else hub_model(args.draft_repository, hub)
+    path, lookup = _draft_file(args, model, "draft-mtp" in types), ngram_lookup if "ngram-simple" in types else None
     options = llama_model_params(use_mmap=args.mmap, check_tensors=args.check_tensors, use_extra_bufts=args.repack)
     if "draft-mtp" in types:
         return Speculation(args.most_drafted, lookup, prediction=prediction_layer(model, options, path))

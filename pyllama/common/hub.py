@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub as hf
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-|-(?!00001)\d{5}-of-\d{5}\.gguf$")
+_PREDICTION_LAYER = re.compile(r"mtp-(?!.*-\d{5}-of-\d{5}\.).*\.gguf")
 _CHECKPOINT_FILES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.jinja"
@@ -30,14 +31,38 @@ _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _SMALLEST_SHOWN = 4 << 20
 
 
+def _has_word(file: str, word: str) -> bool:
+    return bool(re.search(rf"(^|[-._/]){re.escape(word)}[-.]", file, re.IGNORECASE))
+
+
 def choose_gguf(files: Sequence[str], quant: str | None) -> str | None:
     """The file with `quant` as a whole word of its name. Without one: Q4_K_M, or Q8_0, or else the first."""
     models = [file for file in files if file.endswith(".gguf") and not _NOT_A_MODEL.search(file.rpartition("/")[2])]
     for tag in [quant] if quant else _PREFERRED_QUANTS:
         for file in models:
-            if re.search(rf"(^|[-._/]){re.escape(tag)}[-.]", file, re.IGNORECASE):
+            if _has_word(file, tag):
                 return file
     return models[0] if models and not quant else None
+
+
+def _bits(file: str) -> int:
+    """About how many a weight has, by the name of the file's type."""
+    found = re.findall(r"[-._](?:I?Q|TQ|B?F|MXFP|NVFP)(\d+)", file, re.IGNORECASE)
+    return int(found[-1]) if found else 0
+
+
+def choose_prediction_layer(files: Sequence[str], model: str | None, quant: str | None = None) -> str | None:
+    """An `mtp-*.gguf` in the model's folder or else above it: that of `quant`, or else the nearest in bits."""
+    folders = PurePosixPath(model).parents if model else None
+    paths = [path for path in map(PurePosixPath, files) if _PREDICTION_LAYER.fullmatch(path.name)]
+    bits = _bits(f"-{quant}" if quant else model or "-Q8_0")
+
+    def distance(path: PurePosixPath) -> tuple[int, bool, int]:
+        is_named = bool(quant and _has_word(str(path), quant))
+        return -len(path.parts) if folders else 0, not is_named, abs(_bits(path.name) - bits)
+
+    best = min((path for path in paths if not folders or path.parent in folders), key=distance, default=None)
+    return str(best) if best else None
 
 
 def checkpoint_files(files: Sequence[str]) -> list[str]:

@@ -120,6 +120,17 @@ def hub_model(text: str, options: HubOptions) -> Path:
     return _convert_once(folder, *_conversion(name, short_name, recipe, _is_encoder(folder)), short_name)
 
 
+def hub_prediction_layer(text: str, options: HubOptions) -> Path | None:
+    """The file that holds a prediction layer apart from the repository's model, if there is one."""
+    from pyllama.common import hub
+
+    name, quant = parse_repository(text)
+    repository = hub.Repository(name, options.token, options.offline)
+    files = repository.files()
+    chosen = hub.choose_prediction_layer(files, options.file or hub.choose_gguf(files, quant), quant)
+    return repository.download(chosen) if chosen else None
+
+
 def checkpoint_folder(text: str, options: HubOptions, remote: bool = False) -> tuple[Path, str]:
     """A folder, or a repository's download; and the model's name."""
     path = Path(text)

@@ -1,11 +1,11 @@
 import pytest
 
-from pyllama.common.hub import choose_gguf
+from pyllama.common.hub import choose_gguf, choose_prediction_layer
 from pyllama.common.locate import local_model, parse_repository
 from pyllama.errors import ArgumentError
 from pyllama.files import cache_folder
 from pyllama.ggml import GgmlType, GgufFile
-from tests.support import commands, engine, hub_server, tiny
+from tests.support import commands, engine, hub_server, tiny, variants
 
 FILES = [
     "README.md",
@@ -39,6 +39,25 @@ REPLY = ("-p", "hi", "-n", "8", "--temp", "0", "--ignore-eos")
 )
 def test_which_file_a_quant_names(files, quant, expected):
     assert choose_gguf(files, quant) == expected
+
+
+LAYERS = ["mtp-m-BF16.gguf", "mtp-m-Q4_0.gguf", "mtp-m-Q4_K_M.gguf", "mtp-m-Q8_0.gguf", "Q2_K/mtp-m-F16.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("files", "model", "quant", "expected"),
+    [
+        (LAYERS, "m-Q4_K_M.gguf", "q4_k_m", "mtp-m-Q4_K_M.gguf"),
+        (LAYERS, "m-IQ3_XS.gguf", None, "mtp-m-Q4_0.gguf"),
+        (LAYERS, "m.f16.gguf", None, "mtp-m-BF16.gguf"),
+        (LAYERS, "Q2_K/m-Q2_K.gguf", "Q2_K", "Q2_K/mtp-m-F16.gguf"),
+        (LAYERS, "Q8_0/m-Q8_0-00001-of-00002.gguf", None, "mtp-m-Q8_0.gguf"),
+        (LAYERS, None, None, "mtp-m-Q8_0.gguf"),
+        (FILES + LAYERS[-1:], "m-Q4_K_M.gguf", None, None),
+    ],
+)
+def test_which_prediction_layer_goes_with_a_model(files, model, quant, expected):
+    assert choose_prediction_layer(files, model, quant) == expected
 
 
 @pytest.mark.parametrize("text", ["", "../up", "a/b/c", "a/b:", "https://example.org/a/b", "a b"])
@@ -136,3 +155,20 @@ def test_a_folder_runs_with_no_writable_cache(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("PYLLAMA_CACHE", str(tmp_path / "file"))
     assert GgufFile(local_model(tiny.write_checkpoint(tmp_path / "hf"))).tensors
     assert "set PYLLAMA_CACHE" in caplog.text
+
+
+def test_a_prediction_layer_in_a_file_of_its_own_is_fetched_only_to_draft_with(hub, tmp_path):
+    variables, fetched, repositories = hub
+    whole = variants.write(tmp_path, variants.Variant("qwen35"))
+    names = GgufFile(whole).tensors
+    layer, bare = (
+        engine.rewrite(whole, tmp_path / f"{own}.gguf", tensors={n: None for n in names if ("blk.3." in n) != own})
+        for own in (True, False)
+    )
+    repositories["test/apart"] = {"m-F32.gguf": bare.read_bytes(), "mtp-m-F32.gguf": layer.read_bytes()}
+    plain = commands.output("llama-cli", "-hf", "test/apart", *REPLY, **variables)
+    assert fetched == ["m-F32.gguf"]
+    for model in (("-hf", "test/apart"), ("-m", bare, "-hfd", "test/apart", "--offline")):
+        drafted = commands.run("llama-cli", *model, *REPLY, "--spec-type", "mtp", "--show-timings", **variables)
+        assert (drafted.stdout.decode(), b"Drafts accepted" in drafted.stderr) == (plain, True)
+    assert fetched == ["m-F32.gguf", "mtp-m-F32.gguf"]
