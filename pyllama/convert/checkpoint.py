@@ -12,7 +12,8 @@ import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pyllama.convert.packed import fp8_rows, mxfp4_rows
+from pyllama.convert.packed import fp8_rows, mxfp4_rows, ternary_rows
+from pyllama.core.layers.standard import require_setting
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.files import read_text
 from pyllama.ggml.metadata import Metadata
@@ -66,7 +67,7 @@ def _starts(header: bytes) -> dict[str, int]:
 
 
 def _mapped_bytes(path: Path, name: str, shape: Shape) -> Bytes:
-    """For FP8, which the safetensors package checks but cannot give to NumPy."""
+    """For packed bytes, and for FP8, which the safetensors package checks but cannot give to NumPy."""
     with _open(path), path.open("rb") as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
         return np.memmap(file, np.uint8, "r", 8 + len(header) + _starts(header)[name], shape)
@@ -107,9 +108,10 @@ class Safetensors:
 
 def _rounds_as_it_runs(config: Metadata) -> bool:
     """Such a checkpoint holds floats, and the method is its architecture's own: see `hf_preparation`."""
-    given = config["quantization_config"]
-    is_online = isinstance(given, dict) and given.get("quantization_mode") == "online"
-    return is_online and given.get("quant_method") == config.get("model_type")
+    given = config.get("quantization_config")
+    if not isinstance(given, dict):
+        return False
+    return given.get("quantization_mode") == "online" and given.get("quant_method") == config.get("model_type")
 
 
 class Checkpoint(Safetensors):
@@ -117,12 +119,11 @@ class Checkpoint(Safetensors):
         self.folder, self.config = folder, read_config(folder / "config.json", defaults)
         packing = self.config.get("quantization_config", {"quant_method": "none"})
         self._packing = Metadata(packing if isinstance(packing, dict) else {})
-        if (method := self._packing.get("quant_method")) not in ("none", "mxfp4", "fp8") and not _rounds_as_it_runs(
-            self.config
-        ):
+        self._method = method = "none" if _rounds_as_it_runs(self.config) else self._packing.get("quant_method")
+        if method not in ("none", "mxfp4", "fp8", "bitnet"):
             raise UnsupportedError(
                 f"{folder} is already quantized (quantization_config has the method {method!r}), "
-                "and only mxfp4 and fp8 can be read; convert the original"
+                "and only mxfp4, fp8 and bitnet can be read; convert the original"
             )
         super().__init__(self._weight_files())
         self._scales: dict[str, str] = {}  # a packed tensor and its scales count as one
@@ -131,6 +132,10 @@ class Checkpoint(Safetensors):
                 self._join_blocks(name)
             elif method == "fp8" and dtype == "F8_E4M3":
                 self._join_tiles(name)
+            elif method == "bitnet" and dtype == "U8":
+                self._join_trits(name)
+        if method == "bitnet":
+            self._check_trits()
 
     def _take_scales(self, name: str, scales: str, *shapes: Shape) -> None:
         if self.shapes.pop(scales, None) not in shapes:
@@ -156,17 +161,42 @@ class Checkpoint(Safetensors):
         self._take_scales(name, f"{name}_scale_inv", tiles, *([(), (1,)] if tiles == (1, 1) else []))
         self.shapes.pop(name.removesuffix("weight") + "activation_scale", None)  # activations are not rounded to FP8
 
+    def _join_trits(self, name: str) -> None:
+        self._take_scales(name, f"{name}_scale", (1,), ())
+        if len(shape := self.shapes[name]) != 2:
+            raise ModelFileError(f"{name} holds packed ternary weights, but is no matrix")
+        self.shapes[name] = (4 * shape[0], shape[1])
+
+    def _check_trits(self) -> None:
+        require_setting(self._packing, "use_rms_norm", False)
+        require_setting(self._packing, "linear_class", "bitlinear", "autobitlinear")
+        require_setting(self._packing, "quantization_mode", "offline")
+        if not self._scales:
+            raise ModelFileError(f"{self.folder} has no packed ternary weights, as its quantization_config says")
+
+    def _ternary(self, name: str, rows: slice) -> Array:
+        """The two classes of layer store scales that are each other's inverse."""
+        with _open(self._homes[self._scales[name]][0]) as file:
+            scale = float(file.get_tensor(self._scales[name]).item())
+        if not 0 < scale < math.inf:
+            raise ModelFileError(f"{self._scales[name]} is {scale}, but must be above 0")
+        height, width = self.shapes[name]
+        trits = ternary_rows(_mapped_bytes(self._homes[name][0], name, (height // 4, width)), rows)
+        return trits * np.float32(scale if self._packing.get("linear_class") == "autobitlinear" else 1 / scale)
+
     def stored_type(self, name: str) -> GgmlType:
         if name not in self._scales:
             return super().stored_type(name)
-        return GgmlType.MXFP4 if self._homes[name][1] == "U8" else GgmlType.F32
+        return GgmlType.MXFP4 if self._method == "mxfp4" else GgmlType.F32
 
     def read(self, name: str, rows: slice = slice(None)) -> Array:
         """MXFP4 rows are bytes, as ggml has them."""
         if name not in self._scales:
             return super().read(name, rows)
+        if self._method == "bitnet":
+            return self._ternary(name, rows)
         with _open(self._homes[self._scales[name]][0]) as file:
-            if self._homes[name][1] == "U8":
+            if self._method == "mxfp4":
                 return mxfp4_rows(super().read(name, rows), file.get_slice(self._scales[name])[rows])
             scales = np.atleast_2d(file.get_tensor(self._scales[name]))
         codes = _mapped_bytes(self._homes[name][0], name, self.shapes[name])

@@ -7,6 +7,7 @@ from pyllama.convert.checkpoint import Checkpoint, read_config
 from pyllama.convert.choice import QuantizeOptions
 from pyllama.convert.quantize import Quantization
 from pyllama.convert.recipes import Recipe
+from pyllama.convert.reranker import answer_head, is_reranker, reranker_keys
 from pyllama.convert.sentence_transformers import read_pooling
 from pyllama.convert.source import Entry, Source, checkpoint_paths
 from pyllama.convert.tensors import checkpoint_tensors
@@ -51,9 +52,16 @@ def checkpoint_source(folder: Path, name: str) -> Source:
     checkpoint = Checkpoint(folder, kind.hf_defaults)
     keys: dict[str, Any] = {"general.architecture": kind.name, "general.type": "model", "general.name": name}
     keys |= architecture_keys(folder, Metadata({**checkpoint.config, **kind.settings_from_hf_names(checkpoint.shapes)}))
-    if pooling := read_pooling(folder):
+    ranks = is_reranker(kind, checkpoint, name)
+    pooling = None if ranks else read_pooling(folder)
+    if pooling:
         keys[f"{kind.name}.pooling_type"] = int(pooling)
     keys |= vocabulary_keys(checkpoint)
-    tensors = checkpoint_tensors(checkpoint, kind(Metadata(keys)))
+    if ranks:
+        keys |= reranker_keys(kind)
+    architecture = kind(Metadata(keys))
+    tensors = checkpoint_tensors(checkpoint, architecture, needs_head=kind.generates and not pooling)
+    if ranks:
+        tensors.append(answer_head(architecture.labels, keys["tokenizer.ggml.tokens"], tensors))
     entries = [Entry(tensor, tensor.name, is_original=True) for tensor in tensors]
     return Source(keys, entries, checkpoint_paths(folder))

@@ -1,4 +1,4 @@
-"""The two kinds of checkpoint that are published only in quantized form: gpt-oss's MXFP4, and FP8 in scaled tiles."""
+"""Checkpoints that are published in quantized form: gpt-oss's MXFP4, FP8 in scaled tiles, and BitNet's trits."""
 
 import ml_dtypes
 import numpy as np
@@ -23,4 +23,12 @@ def fp8_rows(codes: Bytes, first_row: int, scales: Array, tile: tuple[int, int])
     """Some rows of a matrix. `scales` has a number for each tile of the whole."""
     rows, columns = np.arange(first_row, first_row + len(codes)) // tile[0], np.arange(codes.shape[1]) // tile[1]
     values: Floats = _FP8_VALUES[codes] * scales.astype(np.float32)[rows][:, columns]
+    return values
+
+
+def ternary_rows(packed: Bytes, rows: slice) -> Floats:
+    """Some rows of a matrix of -1, 0 and 1. Each quarter of its rows has two bits of every byte, from the lowest."""
+    quarters, places = np.divmod(np.arange(4 * len(packed))[rows], len(packed))
+    codes = (packed[places] >> (2 * quarters).astype(np.uint8)[:, None]) & 3
+    values: Floats = codes.astype(np.float32) - 1
     return values

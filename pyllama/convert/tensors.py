@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from pyllama.convert.checkpoint import Checkpoint
-from pyllama.convert.sentence_transformers import read_pooling
 from pyllama.core.architecture import Architecture
 from pyllama.core.weights import EXPERT, FromHf, Origin, Slot, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -78,10 +77,9 @@ def declared_names(slot: Slot, origin: Origin) -> list[str]:
     return [origin.name.replace(EXPERT, str(expert)) for expert in range(slot.shape[0])]
 
 
-def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture) -> list[Tensor]:
-    """Refuses a checkpoint that lacks a tensor, or has one that is of no use."""
+def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, needs_head: bool) -> list[Tensor]:
+    """Refuses a checkpoint that lacks a tensor, or has one that is of no use. Models for embeddings need no head."""
     present = {known: name for name in checkpoint.shapes if (known := architecture.declared_name(name))}
-    needs_head = architecture.generates and not read_pooling(checkpoint.folder)  # models for embeddings have none
     if checkpoint.config.get("tie_word_embeddings"):
         if not architecture.hf_claims_a_tie:
             present.pop("lm_head.weight", None)

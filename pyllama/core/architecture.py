@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.attention import Attention
@@ -27,6 +27,14 @@ _LANGUAGE_PART = re.compile(r"^(model\.)?language_model\.")
 _OTHER_SENSES = re.compile(r"(model\.)?(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_projector)")
 
 
+class Reranker(NamedTuple):
+    """Checkpoints that score a document by the odds of their first answer to a prompt."""
+
+    title: str  # part of such a model's name, in lower case
+    answers: tuple[str, ...]
+    prompt: str  # with {query} and {document}
+
+
 class Architecture(ABC):
     """A subclass declares its weights and writes one block. This class owns the embedding, the loop and the head."""
 
@@ -37,6 +45,7 @@ class Architecture(ABC):
     hf_ignored: ClassVar[tuple[str, ...]] = ()  # endings of tensor names that hold no weights
     hf_defaults: ClassVar[Mapping[str, Any]] = {}  # for the keys that a config.json leaves out
     hf_claims_a_tie: ClassVar[bool] = False  # tie_word_embeddings may be set even beside an lm_head of its own
+    hf_reranker: ClassVar[Reranker | None] = None
     layer_prefix: ClassVar[str] = "blk"  # of the layers' tensors in a file
     rope_style: RopeStyle | None = None
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm

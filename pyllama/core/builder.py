@@ -91,6 +91,7 @@ class RowBuilder:
     def stacked_linear(self, x: Tensor, parameter: Parameter, which: Tensor) -> Tensor:
         """Each row times its own matrix of a stack, such as an expert's."""
         y = expert_matmul(x, parameter.weight, which)
+        y = y * ops.get_rows(parameter.scale.reshape(-1, 1), which) if parameter.scale else y
         y = y + ops.get_rows(parameter.bias, which) if parameter.bias else y
         for lora, scale in self._adapters.loras:
             if change := lora.matrices.get(parameter.weight.name):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from pyllama.ggml import Tensor
@@ -71,6 +71,14 @@ class Weight:
         origins = (Origin(f"{hf_prefix}{self.hf}.bias", hf_shape, from_hf),) if self.hf and self.hf_suffix else ()
         return Slot(f"{name}.bias", shape, "vector", self.bias and not self.optional, origins)
 
+    def _scales(self, name: str, count: int) -> list[Slot]:
+        """NVFP4 files, and BitNet's older ones, keep each matrix's factor apart.
+
+        `input_scale` is for hardware that rounds the activations to four bits, and has no effect here.
+        """
+        ends = () if self.keep_f32 else ("scale", "input_scale")
+        return [Slot(f"{name}.{end}", (count,), "vector", False) for end in ends]
+
 
 @dataclass(eq=False, repr=False)
 class Vector(Weight):
@@ -116,7 +124,7 @@ class Matrix(Weight):
     def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
         hf_rows = self.hf_shape[0] if self.hf_shape and self.from_hf is not transposed else self.rows
         weight = self._weight(f"{name}.weight", hf_prefix, (self.rows, self.columns), "matrix")
-        return [weight, self._bias(name, hf_prefix, (self.rows,), (hf_rows,), self.from_hf)]
+        return [weight, self._bias(name, hf_prefix, (self.rows,), (hf_rows,), self.from_hf), *self._scales(name, 1)]
 
 
 @dataclass(eq=False, repr=False)
@@ -126,9 +134,14 @@ class Experts(Weight):
     count: int
     rows: int
     columns: int
+    hf_scale: str | None = field(default=None, kw_only=True)  # a parameter with a factor for each matrix
 
     def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
-        return [self._weight(f"{name}.weight", hf_prefix, (self.count, self.rows, self.columns), "matrix")]
+        weight = self._weight(f"{name}.weight", hf_prefix, (self.count, self.rows, self.columns), "matrix")
+        scales = self._scales(name, self.count)
+        if self.hf_scale:
+            scales[0] = replace(scales[0], origins=(Origin(hf_prefix + self.hf_scale, (self.count,), None),))
+        return [weight, *scales]
 
 
 @dataclass(eq=False, repr=False)
@@ -149,7 +162,12 @@ Weights = dict[str, Weight]
 class Parameter:
     weight: Tensor
     bias: Tensor | None
-    factor: float = 1.0  # of a matrix
+    scale: Tensor | None = None  # a factor for a matrix, or for each of a stack
+
+    @property
+    def factor(self) -> float:
+        """Of a single matrix."""
+        return float(self.scale.numpy().item()) if self.scale else 1.0
 
 
 class Layer:
@@ -168,7 +186,7 @@ class Layer:
 
     def get(self, name: str) -> Parameter | None:
         weight = self.tensor(f"{name}.weight")
-        return Parameter(weight, self.tensor(f"{name}.bias")) if weight else None
+        return Parameter(weight, self.tensor(f"{name}.bias"), self.tensor(f"{name}.scale")) if weight else None
 
     def __getattr__(self, name: str) -> Parameter:
         parameter = self.get(name)

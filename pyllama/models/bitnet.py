@@ -16,7 +16,7 @@ from pyllama.core.layers.standard import (
     gated_ffn_weights,
     require_setting,
 )
-from pyllama.core.weights import FromHf, Layer, Values, Vector, Weights
+from pyllama.core.weights import FromHf, Layer, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
@@ -50,24 +50,20 @@ class Bitnet(Classic):
             "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
             **gated_ffn_weights(hp, hf="mlp"),
             "ffn_sub_norm": replace(hidden, hf="mlp.ffn_sub_norm", otherwise=hidden),
-            **{f"{name}.scale": Values((1,), optional=True) for name in _MATRICES},  # older files keep it apart
         }
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        def linear(rows: Tensor, name: str) -> Tensor:
-            scale = w.tensor(f"{name}.scale")
-            return g.linear(rows, replace(getattr(w, name), factor=scale.numpy().item() if scale else 1.0))
-
-        y = g.norm(x, w.attn_norm)
-        q, k, v = (linear(y, f"attn_{part}").reshape(y.shape[0], -1, self.hparams.head_dim) for part in "qkv")
-        x = x + linear(g.norm(g.attend(g.rope(q), g.rope(k), v), w.attn_sub_norm), "attn_output")
+        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
+        x = x + g.linear(g.norm(g.attend(g.rope(q), g.rope(k), v), w.attn_sub_norm), w.attn_output)
         y = g.norm(x, w.ffn_norm)
-        hidden = ops.activate(linear(y, "ffn_gate"), self.activation, linear(y, "ffn_up"))
-        return x + linear(g.norm(hidden, w.ffn_sub_norm), "ffn_down")
+        hidden = ops.activate(g.linear(y, w.ffn_gate), self.activation, g.linear(y, w.ffn_up))
+        return x + g.linear(g.norm(hidden, w.ffn_sub_norm), w.ffn_down)
 
     def hf_preparation(self, config: Metadata, tensor: str) -> FromHf | None:
         """The reproductions round their weights as they run. Microsoft's class does if it is told to."""
-        rounds = "BitnetForCausalLM" in config["architectures"] or "quantization_config" in config
+        rounds = "BitnetForCausalLM" in config["architectures"]
+        if "quantization_config" in config:
+            rounds = section(config, "quantization_config").get("quantization_mode") == "online"
         return _ternary if rounds and tensor.endswith(tuple(f".{name}.weight" for name in _MATRICES)) else None
 
     @classmethod

@@ -17,7 +17,7 @@ from pyllama.core.layers.experts import Routing, expert_weights, mixture
 from pyllama.core.layers.rope import DIVISORS, Rope, divisor_weights
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
 from pyllama.core.layers.windows import sliding_layers
-from pyllama.core.weights import Layer, Matrix, Parameter, Table, Values, Vector, Weights
+from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Table, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
@@ -118,11 +118,13 @@ class Gemma4(Gemma3):
     def _expert_weights(self, routing: Routing) -> Weights:
         usual = expert_weights(routing, self.hparams.n_embd, "router.proj", "experts")
         joined = replace(usual["ffn_gate_up_exps"], hf="experts.gate_up_proj", hf_suffix="", optional=False)
+        down = usual["ffn_down_exps"]
+        assert isinstance(down, Experts)
         return usual | {
             **{name: replace(usual[name], hf=None, otherwise=None) for name in ("ffn_gate_exps", "ffn_up_exps")},
             "ffn_gate_up_exps": replace(joined, replaced_by="ffn_gate_exps"),
             "ffn_gate_inp.scale": Values((self.hparams.n_embd,), hf="router.scale", hf_suffix=""),
-            "ffn_down_exps.scale": Values((routing.count,), hf="router.per_expert_scale", hf_suffix="", optional=True),
+            "ffn_down_exps": replace(down, hf_scale="router.per_expert_scale"),
             "post_ffw_norm_1": self.norm_weight("post_feedforward_layernorm_1"),
             "pre_ffw_norm_2": self.norm_weight("pre_feedforward_layernorm_2"),
             "post_ffw_norm_2": self.norm_weight("post_feedforward_layernorm_2"),
@@ -175,7 +177,9 @@ class Gemma4(Gemma3):
         if not (self.routing and scale):
             return dense
         routed = ops.affine(g.norm(x, Parameter(scale, None)), self.hparams.n_embd**-0.5)
-        mixed = mixture(g, w, g.norm(x, w.pre_ffw_norm_2), self.routing, "gelu", g.linear(routed, w.ffn_gate_inp))
+        logits = g.linear(routed, replace(w.ffn_gate_inp, scale=None))  # this `scale` is the norm's, above
+        routing = replace(self.routing, scales_are_trained=True)
+        mixed = mixture(g, w, g.norm(x, w.pre_ffw_norm_2), routing, "gelu", logits)
         return g.norm(dense, w.post_ffw_norm_1) + g.norm(mixed, w.post_ffw_norm_2)
 
     @classmethod

@@ -10,7 +10,7 @@ import numpy as np
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.rwkv import Rwkv, rwkv_keys
 from pyllama.core.layers.standard import embedding_weights, require_setting
-from pyllama.core.weights import Layer, Matrix, Table, Values, Vector, Weights
+from pyllama.core.weights import Layer, Matrix, Table, Values, Vector, Weights, transposed
 from pyllama.ggml import Tensor, constant, ops
 from pyllama.ggml.metadata import Metadata
 
@@ -22,6 +22,30 @@ _RANKS = {
     "v": ("value_residual_mix", "v", 1.3, 0.5),
     "g": ("gate", "gate", 0.6, 0.8),
 }
+# From the authors' names to flash-linear-attention's, where the shapes agree. The others are declared as `otherwise`.
+_RENAMED = {
+    r"\bblocks\.": "layers.",
+    r"^head\.": "lm_head.",
+    r"\bpre_ln\.": "layers.0.pre_norm.",
+    r"\bln_out\.": "norm.",
+    r"\.ln1\.": ".attn_norm.",
+    r"\.ln2\.": ".ffn_norm.",
+    r"\.feed_forward\.(key|value)\.": r".ffn.\1.",
+    r"\.attention\.ln_x\.": ".attn.g_norm.",
+    r"\.attention\.(x_.|r_k)$": r".attn.\1",
+    r"\.attention\.([rkvo])(eceptance|ey|alue|utput)\.": r".attn.\1_proj.",
+}
+_UNUSED = re.compile(r"layers\.0\.(attn\.v_lora|attention\.v[012]$)")
+
+
+def _low_rank(rows: int, columns: int, hf: str, own: str, keep_f32: bool) -> Matrix:
+    turned = Matrix(rows, columns, hf=own, hf_suffix="", hf_shape=(columns, rows), from_hf=transposed)
+    return Matrix(rows, columns, hf=hf, hf_suffix="", keep_f32=keep_f32, otherwise=turned)
+
+
+def _row(width: int, hf: str, own: str) -> Vector:
+    nested = Vector(width, hf=own, hf_suffix="", hf_shape=(1, 1, width), from_hf=np.ravel)
+    return Vector(width, hf=hf, hf_suffix="", otherwise=nested)
 
 
 class Rwkv7(Rwkv):
@@ -44,16 +68,16 @@ class Rwkv7(Rwkv):
         n, n_ff, pairs = self.hparams.n_embd, self.hparams.n_ff, Weights()
         for part in self.ranks:
             like = "a" if (part, layer) == ("v", 0) else part  # it has no use there, and files hold a copy of another
-            hf, rank = f"attn.{like}_lora.lora", self.ranks[like]
-            pairs[f"time_mix_{part}1"] = Matrix(rank, n, hf=f"{hf}.0", keep_f32=part == "w")
-            pairs[f"time_mix_{part}2"] = Matrix(n, rank, hf=f"{hf}.2.weight", hf_suffix="", keep_f32=part == "w")
-            pairs |= {f"time_mix_{part}0": Vector(n, hf=f"{hf}.2.bias", hf_suffix="")} if part != "g" else {}
+            hf, own, rank = f"attn.{like}_lora.lora", f"attention.{like}", self.ranks[like]
+            pairs[f"time_mix_{part}1"] = _low_rank(rank, n, f"{hf}.0.weight", f"{own}1", part == "w")
+            pairs[f"time_mix_{part}2"] = _low_rank(n, rank, f"{hf}.2.weight", f"{own}2", part == "w")
+            pairs |= {f"time_mix_{part}0": _row(n, f"{hf}.2.bias", f"{own}0")} if part != "g" else {}
         row, apart = Vector(n, hf_suffix=""), Values((6, 1, 1, n), hf="attn.x.{expert}", hf_suffix="")
         return {
             "attn_norm": Vector(n, hf="attn_norm", bias=True),
             "time_mix_lerp_fused.weight": replace(apart, otherwise=replace(apart, hf="attn.x_x", hf_shape=(6, n))),
             **pairs,
-            **{f"time_mix_{part}": replace(row, hf=f"attn.{part}") for part in ("k_k", "k_a")},
+            **{f"time_mix_{part}": _row(n, f"attn.{part}", f"attention.{part}") for part in ("k_k", "k_a")},
             "time_mix_r_k": replace(row, hf="attn.r_k", hf_shape=(self.heads, self.head_size), from_hf=np.ravel),
             **{
                 f"time_mix_{part}": Matrix(n, n, hf=f"attn.{part[0]}_proj")
@@ -61,7 +85,7 @@ class Rwkv7(Rwkv):
             },
             "time_mix_ln": Vector(n, hf="attn.g_norm", bias=True),
             "attn_norm_2": Vector(n, hf="ffn_norm", bias=True),
-            "channel_mix_lerp_k": replace(row, hf="ffn.x_k"),
+            "channel_mix_lerp_k": _row(n, "ffn.x_k", "feed_forward.x_k"),
             "channel_mix_key": Matrix(n_ff, n, hf="ffn.key"),
             "channel_mix_value": Matrix(n, n_ff, hf="ffn.value"),
         }
@@ -88,16 +112,21 @@ class Rwkv7(Rwkv):
         return ops.rms_norm(self.in_heads(x), scale, 1e-24 / self.head_size).reshape(*x.shape)
 
     def declared_name(self, hf_name: str) -> str | None:
+        for pattern, name in _RENAMED.items():
+            hf_name = re.sub(pattern, name, hf_name)
         numbered = re.sub(rf"(?<=attn\.x)_([{_INPUTS}])$", lambda match: f".{_INPUTS.index(match[1])}", hf_name)
-        return None if "layers.0.attn.v_lora" in hf_name else super().declared_name(numbered)
+        return None if _UNUSED.search(hf_name) else super().declared_name(numbered)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         for key, only in {"hidden_act": "sqrelu", "attn": None, "norm_first": True, "norm_bias": True}.items():
             require_setting(config, key, only)
-        n = config.count("hidden_size")
-        keys = rwkv_keys(config, config.count("head_dim", 64), 4 * n, config.number("norm_eps", 1e-5))
+        require_setting(config, "wkv_has_gate", True)
+        n, head_size = config.count("hidden_size"), config.count("head_size", config.count("head_dim", 64))
+        keys = rwkv_keys(config, head_size, 4 * n, config.number("layer_norm_epsilon", config.number("norm_eps", 1e-5)))
         for key, hf, factor, power in _RANKS.values():
             usual = 32 * max(1, round(factor * n**power / 32))
-            keys[f"attention.{key}_lora_rank"] = config.count(f"{hf}_low_rank_dim", usual)
+            keys[f"attention.{key}_lora_rank"] = config.count(
+                f"lora_rank_{key}", config.count(f"{hf}_low_rank_dim", usual)
+            )
         return keys

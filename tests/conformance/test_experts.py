@@ -46,7 +46,7 @@ def test_a_variant_of_a_file_gives_llama_cpps_logits(tmp_path, name, change):
 def test_both_converters_make_the_same_bytes_of_quantized_checkpoints(tmp_path):
     pairs = []
     with llama_cpp_converter() as convert:
-        for method in packed.METHODS:
+        for method in ("mxfp4", "fp8"):  # llama.cpp's fails on packed ternary weights
             path = architectures.converted(folder := packed.write_twins(tmp_path / method, method)[0])
             pairs.append((GgufFile(path).tensors, GgufFile(convert(folder, path)).tensors))
     for ours, theirs in pairs:

@@ -7,6 +7,7 @@ from tests.support import architectures, engine, packed
 from tests.support.architectures import TOKENS
 
 DOWN = "model.layers.1.mlp.experts.down_proj"
+UP_SCALE = "model.layers.0.mlp.up_proj.weight_scale"
 
 
 @pytest.mark.parametrize("method", packed.METHODS)
@@ -32,6 +33,8 @@ def test_mxfp4_experts_stay_so_whatever_the_others_become(tmp_path):
     [
         ("mxfp4", lambda tensors: tensors.pop(f"{DOWN}_scales"), "needs the tensor .*down_proj_scales"),
         ("mxfp4", lambda tensors: tensors.update({f"{DOWN}_scales": np.ones((5, 64, 3))}), "a byte for its scale"),
+        ("bitlinear", lambda tensors: tensors.pop(UP_SCALE), "needs the tensor .*up_proj.weight_scale"),
+        ("bitlinear", lambda tensors: tensors.update({UP_SCALE: np.zeros(1)}), "weight_scale is 0.0"),
         ("fp8", lambda t: t.update({"model.layers.0.mlp.up_proj.weight_scale_inv": np.ones(())}), r"shape \(5, 3\)"),
     ],
 )

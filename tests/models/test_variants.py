@@ -86,6 +86,8 @@ def test_a_null_turns_off_what_a_missing_key_leaves_on(tmp_path):
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 32}}}, "per_layer_config"),
         ("phi_3", {"rope_scaling": {"type": "su", "long_factor": [1] * 5}}, "long_factor must list 6"),
         ("phi_3", {"rope_scaling": {"type": "su", "long_factor": [0] * 6}}, "above 0"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 1e-40}}, "factor is 1e-40"),
+        ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 1e-40}}, "factor is 1e-40"),
         ("smollm3", {"no_rope_layers": [3]}, "no_rope_layers"),
     ],
 )
@@ -117,6 +119,47 @@ def test_an_embedding_model_converts_without_its_head(tmp_path):
 def test_a_qwen3_reranker_scores_as_in_llama_cpp(tmp_path):
     ctx = engine.context(engine.load(variants.write(tmp_path, variants.RERANKER)), **EXACT)
     np.testing.assert_allclose(embed(ctx, [TOKENS])[0], variants.recorded("reranker"), atol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_converted_reranker_gives_the_language_models_odds_of_yes_against_no(tmp_path, tied):
+    plain = architectures.converted(folder := variants.write_reranker(tmp_path / "plain", tied))
+    assert "cls.output.weight" not in GgufFile(plain).tensors
+    odds = np.exp(engine.logits_of(plain, TOKENS, **EXACT)[-1, [271, 272]])
+    named = architectures.converted(folder := folder.rename(tmp_path / "Qwen3-Reranker-0.6B"))
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n# Qwen3-Reranker-0.6B\n")
+    for path in (named, architectures.converted(folder.rename(tmp_path / "carded"))):
+        assert "{document}" in GgufFile(path).metadata["tokenizer.chat_template.rerank"]
+        scores = embed(engine.context(engine.load(path), **EXACT), [TOKENS])[0]
+        np.testing.assert_allclose(scores, odds / odds.sum(), atol=1e-5)
+
+
+def test_a_reranker_needs_a_token_for_each_answer(tmp_path):
+    with pytest.raises(api.LlamaError, match="answers 'yes'"):
+        architectures.converted(checkpoint(tmp_path, "qwen3", _name_or_path="Qwen/Qwen3-Reranker-4B"))
+
+
+@pytest.mark.parametrize("name", variants.SCALED)
+def test_factors_that_are_kept_apart_multiply_their_matrices(tmp_path, name):
+    logits = engine.logits_of(variants.write_scaled(tmp_path, name), TOKENS, **EXACT)
+    assert engine.relative_error(logits[architectures.ROWS], architectures.recorded(name)[1]) < CASES[name].tolerance
+
+
+def test_the_output_may_have_a_factor_too(tmp_path):
+    path = variants.write(tmp_path, Variant("llama", tensors={"output.scale": (1,)}))
+    factor, logits = GgufFile(path).tensors["output.scale"].numpy(), engine.logits_of(path, TOKENS, **EXACT)
+    assert engine.relative_error(logits[architectures.ROWS], factor * architectures.recorded("llama")[1]) < 1e-4
+
+
+def test_rwkv7_converts_from_its_authors_layout(tmp_path):
+    logits = engine.logits_of(architectures.converted(variants.write_authors_rwkv7(tmp_path / "own")), TOKENS, **EXACT)
+    assert engine.relative_error(logits[architectures.ROWS], architectures.recorded("rwkv7")[1]) < 2e-3
+
+
+@pytest.mark.parametrize(("name", "tensor"), [("qwen3", "dense_2"), ("lfm2", "dense_2"), ("gemma3", "dense_3")])
+def test_a_projection_of_the_embeddings_is_refused_by_name(tmp_path, name, tensor):
+    with pytest.raises(api.LlamaError, match=f"no use for .*{tensor}"):
+        engine.load(variants.write(tmp_path, Variant(name, tensors={f"{tensor}.weight": (64, 64)})))
 
 
 def test_a_rerankers_prompt_holds_the_texts_as_text(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -35,7 +36,21 @@ def _fp8(rng, name, values):
     return {name: codes, f"{name}_scale_inv": scales}, floats
 
 
-METHODS = {"mxfp4": ("gpt-oss", _mxfp4, {}), "fp8": ("deepseek2-v3", _fp8, {"weight_block_size": [20, 24]})}
+def _trits(multiplies, rng, name, values):
+    if "_proj" not in name:
+        return None
+    codes, size = rng.integers(0, 3, values.shape, np.uint8), 2.0 ** rng.integers(-4, -1)
+    packed = sum(quarter << 2 * at for at, quarter in enumerate(np.split(codes, 4)))
+    scale = np.array([size if multiplies else 1 / size], ml_dtypes.bfloat16)
+    return {name: packed, f"{name}_scale": scale}, ((codes - 1.0) * size).astype(np.float32)
+
+
+METHODS = {
+    "mxfp4": ("gpt-oss", _mxfp4, {}),
+    "fp8": ("deepseek2-v3", _fp8, {"weight_block_size": [20, 24]}),
+    "autobitlinear": ("bitnet", partial(_trits, True), {"quant_method": "bitnet", "linear_class": "autobitlinear"}),
+    "bitlinear": ("llama", partial(_trits, False), {"quant_method": "bitnet"}),
+}
 
 
 def write_twins(folder, method, edit=None):

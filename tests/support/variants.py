@@ -1,8 +1,11 @@
 """Files that our conversion does not write but llama.cpp loads, each made by changing a small model's."""
 
+import json
+import re
 from dataclasses import dataclass, field
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from pyllama.ggml import GgufFile, constant
 from tests.support import architectures, engine, probes, tiny
@@ -70,6 +73,65 @@ def write(folder, variant):
     keys = {f"{prefix}.{key}": value for key, value in variant.keys.items()}
     tensors = {name: shape and drawn(shape) for name, shape in variant.tensors.items()}
     return engine.rewrite(path, folder / "variant.gguf", keys, tensors)
+
+
+SCALED = ("llama", "qwen3moe", "qwen35", "qwen35moe", "nemotron_h_moe", "gpt-oss")
+_HAS_A_SCALE = re.compile(
+    r"blk\.\d\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta))\.weight"
+)
+
+
+def write_scaled(folder, case):
+    """The case's own function, from a file that keeps factors apart from its matrices as NVFP4 files do."""
+    path, rng, changed = write(folder, Variant(case)), np.random.RandomState(4), {}
+    for name, tensor in GgufFile(path).tensors.items():
+        if _HAS_A_SCALE.fullmatch(name):
+            scales = rng.uniform(0.01, 0.1, tensor.shape[:-2] or 1).astype(np.float32)
+            changed[name] = constant((tensor.numpy().T / scales).T.copy())
+            changed[name.replace("weight", "scale")] = constant(scales)
+            changed[name.replace("weight", "input_scale")] = constant(scales * 3)
+    return engine.rewrite(path, folder / "scaled.gguf", tensors=changed)
+
+
+def write_reranker(folder, tied=False):
+    """A `qwen3` checkpoint whose tokenizer has "yes" and "no", as tokens 271 and 272."""
+    architectures.write_checkpoint(folder, "qwen3", architectures.recorded("qwen3")[0])
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer["model"]["vocab"] |= {"yes": 271, "no": 272}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "config.json").write_text(json.dumps(architectures.CASES["qwen3"].config | {"tie_word_embeddings": tied}))
+    if tied:
+        tensors = load_file(folder / "model.safetensors")
+        tensors.pop("lm_head.weight", None)
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+_RWKV7_NAMES = {"layers.0.pre_norm": "pre_ln", "model.norm": "model.ln_out", "lm_head": "head", "layers": "blocks"}
+_RWKV7_NAMES |= {"attn_norm": "ln1", "ffn_norm": "ln2", "g_norm": "ln_x", "attn": "attention", "ffn": "feed_forward"}
+_RWKV7_NAMES |= {f"{name[0]}_proj": name for name in ("receptance", "key", "value", "output")}
+_RWKV7_NAMES |= {"_lora.lora.0.weight": "1", "_lora.lora.2.weight": "2", "_lora.lora.2.bias": "0"}
+
+
+def write_authors_rwkv7(folder):
+    """The `rwkv7` case, in the layout of the model's authors."""
+    architectures.write_checkpoint(folder, "rwkv7", architectures.recorded("rwkv7")[0])
+    tensors = {}
+    for name, values in load_file(folder / "model.safetensors").items():
+        if "_lora" in name and values.ndim == 2:
+            values = values.T.copy()
+        elif name.endswith(("2.bias", "k_k", "k_a", "x_k")):
+            values = values.reshape(1, 1, -1)
+        for old, new in _RWKV7_NAMES.items():
+            name = name.replace(old, new)
+        tensors[name] = values
+    tensors |= {f"model.blocks.0.attention.v{at}": tensors[f"model.blocks.1.attention.v{at}"].copy() for at in "012"}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = {"architectures": ["Rwkv7ForCausalLM"], "vocab_size": 277, "hidden_size": 64, "num_hidden_layers": 3}
+    config |= {"intermediate_size": 96, "head_size": 32, "layer_norm_epsilon": 1e-2, "tie_word_embeddings": False}
+    config |= {"lora_rank_decay": 12, "lora_rank_iclr": None, "lora_rank_value_residual_mix": 8, "lora_rank_gate": 20}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def write_arcee(folder):

@@ -33,6 +33,7 @@ class Routing:
     normalize: bool  # the chosen scores are divided by their sum
     scale: float
     groups: Groups
+    scales_are_trained: bool = False  # `ffn_down_exps.scale` is part of the model, so it multiplies adapters too
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str, width: int, *, normalize: bool, scoring: Scoring = "softmax") -> Self:
@@ -141,7 +142,7 @@ def shared_expert_weights(n_embd: int, width: int, hf: str, *, gated: bool = Tru
 
 
 def chosen_experts(
-    g: RowBuilder, w: Layer, x: Tensor, chosen: Tensor, gate: ops.Activation | Gate
+    g: RowBuilder, w: Layer, x: Tensor, chosen: Tensor, gate: ops.Activation | Gate, scales_last: bool = False
 ) -> tuple[Tensor, Tensor]:
     """A row for each choice of each token, and where each choice's row is. Experts need not have a gate."""
     experts, tokens, places = expert_ops.sort_choices(chosen)
@@ -152,8 +153,11 @@ def chosen_experts(
     else:
         parts = [g.stacked_linear(rows, one, experts) for one in (w.get("ffn_gate_exps"), w.ffn_up_exps) if one]
     hidden = gate(*parts) if callable(gate) else ops.activate(parts[0], gate, *parts[1:])
-    y, scales = g.stacked_linear(hidden, w.ffn_down_exps, experts), w.tensor("ffn_down_exps.scale")
-    return y * ops.get_rows(scales.reshape(-1, 1), experts) if scales else y, places
+    down = w.ffn_down_exps
+    if not (scales_last and down.scale):
+        return g.stacked_linear(hidden, down, experts), places
+    y = g.stacked_linear(hidden, replace(down, scale=None), experts)
+    return y * ops.get_rows(down.scale.reshape(-1, 1), experts), places
 
 
 def mixture(
@@ -164,7 +168,7 @@ def mixture(
     scores = expert_ops.softmax(logits) if routing.scoring == "softmax" else ops.activate(logits, "sigmoid")
     bias = w.tensor("exp_probs_b.bias")
     chosen = expert_ops.top_k(scores + bias if bias else scores, routing.used, routing.groups)
-    y, places = chosen_experts(g, w, x, chosen, gate)
+    y, places = chosen_experts(g, w, x, chosen, gate, routing.scales_are_trained)
     return expert_ops.mix_experts(y, places, scores, chosen, MixExperts(routing.normalize, routing.scale))
 
 
