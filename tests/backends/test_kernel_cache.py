@@ -1,13 +1,15 @@
+import importlib
 import re
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 import include_api as api
 from pyllama.backends.cpu import specs
-from pyllama.backends.cpu.code_cache import kernel_library
+from pyllama.backends.cpu.code_cache import kernel_library, kernel_sources
 from pyllama.backends.cpu.isa import ISAS, choose_isa, host_isas, target_machine
 from pyllama.backends.cpu.simd.build import build, optimized_module
 from pyllama.errors import ArgumentError
@@ -159,3 +161,11 @@ def test_ctrl_c_while_numba_loads_does_not_break_the_next_compile(tmp_path):
     """
     done = commands.script(interrupted + DOUBLE, PYLLAMA_CACHE=tmp_path)
     assert done.stdout.decode().splitlines() == ["interrupted", COMPILED]
+
+
+def test_the_cache_is_keyed_by_every_module_that_kernels_import():
+    sources = kernel_sources()
+    texts = (path.read_text(encoding="utf-8") for path in sources if "cpu" in path.parts[-5:])
+    names = {name for text in texts for name in re.findall(r"^ *from (pyllama\.ggml\S*) import", text, re.MULTILINE)}
+    assert "pyllama.ggml.expert_ops" in names
+    assert [name for name in names if Path(importlib.import_module(name).__file__) not in sources] == []

@@ -50,14 +50,19 @@ class Kernel:
         ]
 
 
-@cache
-def _source_digest() -> str:
-    """Covers all that kernels are built from."""
+def kernel_sources() -> list[Path]:
+    """All that kernels are built from, with the modules that they take constants from."""
     here, formats = Path(__file__).parent, Path(quants.__file__).parent
-    sources = [here / "control.py", here / "isa.py", here / "specs.py", formats.parent / "ops.py"]
+    sources = [here / "control.py", here / "isa.py", here / "specs.py"]
+    sources += [formats.parent / "types.py", formats.parent / "delta_rule.py", *sorted(formats.parent.glob("*ops.py"))]
     for folder in (here / "simd", here / "kernels", formats):
         sources += sorted(folder.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return sources
+
+
+@cache
+def _source_digest() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in kernel_sources())).hexdigest()
 
 
 def _seal(symbol: str, payload: bytes) -> bytes:
