@@ -4,8 +4,8 @@ import pytest
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.isa import host_isas
 from pyllama.backends.cpu.panels import PanelBuffer
-from pyllama.ggml import GgmlType, ReferenceBackend, constant
-from tests.support.op_cases import CASES, Case, random_rows
+from pyllama.ggml import GgmlType, constant
+from tests.support.op_cases import CASES, Case, assert_as_reference, random_rows
 
 GUARD, PATTERN = 256, 0xFF  # as floats, the pattern is NaN
 
@@ -23,13 +23,7 @@ def run_on_cpu(name, **options):
 @pytest.mark.parametrize("isa", [isa.name for isa in host_isas()])
 @pytest.mark.parametrize("name", CASES)
 def test_cpu_agrees_with_the_reference(name, isa):
-    reference = Case(ReferenceBackend())
-    expected = reference.backend.compile(reference.graph(CASES[name])).run(reference.feeds)
-    results, state = run_on_cpu(name, isa=isa)
-    for result, wanted in zip(results, expected, strict=True):
-        np.testing.assert_allclose(result, wanted, rtol=0, atol=5e-6 * np.abs(wanted).max(), equal_nan=False)
-    for result, wanted in zip(state, reference.state, strict=True):
-        assert result.tobytes() == wanted.storage.read().tobytes()
+    assert_as_reference(CASES[name], *run_on_cpu(name, isa=isa))
 
 
 ON_WEIGHTS = [name for name in CASES if name.startswith(("matmul-", "get_rows", "expert_matmul"))]

@@ -10,7 +10,7 @@ from typing import get_args
 
 import numpy as np
 
-from pyllama.ggml import GgmlType, Graph, constant, expert_ops, index_input, ops, placeholder
+from pyllama.ggml import GgmlType, Graph, ReferenceBackend, constant, expert_ops, index_input, ops, placeholder
 from pyllama.ggml.expert_ops import Groups, MixExperts
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache, runs_of
@@ -100,6 +100,16 @@ class Case:
         nodes = build(self)
         stores = [node for node in nodes if isinstance(node.op, ops.StoreCells)]
         return Graph([node for node in nodes if node not in stores], stores)
+
+
+def assert_as_reference(build, results, state):
+    reference = Case(ReferenceBackend())
+    expected = reference.backend.compile(reference.graph(build)).run(reference.feeds)
+    for at, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        tolerance = 5e-6 * np.abs(wanted).max()
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance, equal_nan=False, err_msg=f"result {at}")
+    for result, wanted in zip(state, reference.state, strict=True):
+        assert result.tobytes() == wanted.storage.read().tobytes()
 
 
 def width_for(type):

@@ -15,14 +15,13 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from pyllama import progress
+from pyllama.backends.code_files import read_sealed, write_sealed
 from pyllama.backends.cpu.isa import Isa, target_machine
-from pyllama.errors import OutputError
-from pyllama.files import cache_folder, replacing
+from pyllama.files import cache_folder
 from pyllama.ggml import quants
 
 log = logging.getLogger(__name__)
 
-_DIGEST_BYTES = 32
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -65,35 +64,9 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in kernel_sources())).hexdigest()
 
 
-def _seal(symbol: str, payload: bytes) -> bytes:
-    return hashlib.sha256(symbol.encode() + payload).digest()
-
-
-def _read(path: Path, symbol: str) -> ObjectCode | None:
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return None
-    if data[:_DIGEST_BYTES] != _seal(symbol, data[_DIGEST_BYTES:]):
-        log.info("%s is damaged, and will be compiled again", path)
-        return None
-    header, _, code = data[_DIGEST_BYTES:].partition(b"\n")
-    return ObjectCode(json.loads(header), code)
-
-
-def _write(path: Path, symbol: str, built: ObjectCode) -> None:
-    payload = json.dumps(built.parameters).encode() + b"\n" + built.code
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            partial.write_bytes(_seal(symbol, payload) + payload)
-    except (OSError, OutputError):
-        _warn_unwritable(path.parent)
-
-
-@cache
-def _warn_unwritable(folder: Path) -> None:
-    log.warning("cannot write to %s, so kernels are compiled at every start; set PYLLAMA_CACHE", folder)
+def _read(path: Path) -> ObjectCode | None:
+    header, _, code = (read_sealed(path) or b"").partition(b"\n")
+    return ObjectCode(json.loads(header), code) if code else None
 
 
 class KernelLibrary:
@@ -116,12 +89,12 @@ class KernelLibrary:
         key = (name, spec, self.isa, self.isa.triple, llvmlite.__version__, _source_digest())
         symbol = f"{name.partition('.')[2]}_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
         path = cache_folder() / "kernels" / f"{symbol}.bin"
-        built = _read(path, symbol)
+        built = _read(path)
         if built is None:
             progress.report(f"Compiling kernels for this CPU ({self.isa.name}); they are kept for next time")
             log.debug("compiling %s for %s", name, spec)
             built = _compile(name, spec, self.isa, symbol)
-            _write(path, symbol, built)
+            write_sealed(path, json.dumps(built.parameters).encode() + b"\n" + built.code)
         with _lock:
             if not self._engine.get_function_address(symbol):  # another thread may have been quicker
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(built.code))

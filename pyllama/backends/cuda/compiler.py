@@ -1,0 +1,67 @@
+"""Compiles CUDA source with NVRTC, which needs no GPU, and keeps the machine code on disk."""
+
+import hashlib
+import logging
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from pyllama import progress
+from pyllama.backends.code_files import read_sealed, write_sealed
+from pyllama.backends.gpu.source import Dialect, Signature
+from pyllama.errors import ComputeError, UnsupportedError
+from pyllama.files import cache_folder
+
+log = logging.getLogger(__name__)
+
+OLDEST = 75  # compute capability
+
+
+def _opening(signature: Signature) -> str:
+    parameters = ", ".join(map(str, signature.parameters))
+    return f'extern "C" __global__ void __launch_bounds__({signature.threads}) {signature.name}({parameters}) {{'
+
+
+DIALECT = Dialect("dialect_cuda.h", _opening)
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise ComputeError(f"NVRTC failed: {result[0].name}")
+    return result[1:]
+
+
+def architectures() -> list[int]:
+    """The compute capabilities that kernels can be compiled for."""
+    try:
+        [known] = _checked(nvrtc.nvrtcGetSupportedArchs())
+    except RuntimeError as error:  # the library is loaded at the first call
+        raise UnsupportedError(
+            f"NVRTC cannot be loaded; pyllama's [cuda] extra has it: {error}".splitlines()[0]
+        ) from error
+    return [one for one in known if one >= OLDEST]
+
+
+def _compile(source: str, architecture: int) -> bytes:
+    [program] = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
+    try:
+        [status] = nvrtc.nvrtcCompileProgram(program, 2, [f"--gpu-architecture=sm_{architecture}".encode(), b"-w"])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            text = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            _checked(nvrtc.nvrtcGetProgramLog(program, text))
+            raise ComputeError(f"NVRTC cannot compile a kernel for sm_{architecture}: {text.decode(errors='replace')}")
+        code = bytearray(*_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+        return bytes(code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def machine_code(source: str, architecture: int) -> bytes:
+    """A cubin. Unlike PTX, it loads under a driver that is older than NVRTC."""
+    key = hashlib.sha256(repr((source, architecture, _checked(nvrtc.nvrtcVersion()))).encode()).hexdigest()
+    path = cache_folder() / "cuda" / f"sm_{architecture}_{key[:24]}.bin"
+    if (code := read_sealed(path)) is None:
+        progress.report(f"Compiling kernels for this GPU (sm_{architecture}); they are kept for next time")
+        write_sealed(path, code := _compile(source, architecture))
+    return code

@@ -1,0 +1,189 @@
+"""The CUDA driver."""
+
+import ctypes
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from typing import Any
+
+import pycuda.driver as cuda
+from cuda.bindings import driver as bindings
+
+from pyllama.backends.cuda import compiler
+from pyllama.backends.gpu.backend import GpuDevice
+from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
+from pyllama.errors import ComputeError, OutOfMemoryError
+from pyllama.ggml.backend import Memory
+from pyllama.ggml.types import Array
+
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: other libraries' work on the default stream cannot spoil a capture
+_OLDEST_DRIVER = 13000
+
+
+def _immortal(thing: Any) -> Any:
+    """pycuda complains of what is destroyed on another thread than its context was made on, as it may be at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+class _Allocation:
+    def __init__(self, address: int) -> None:
+        self.address = address
+
+
+def _address(pointer: Pointer) -> int:
+    return int(pointer.allocation.address + pointer.offset)
+
+
+class CudaDriver(Driver):
+    is_gpu, dialect, error_type = True, compiler.DIALECT, cuda.Error
+
+    def __init__(self, name: str, device: Any, architecture: int) -> None:
+        super().__init__()
+        self.name, self.description, self._device, self._architecture = name, device.name(), device, architecture
+        self.units = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+        self.largest_allocation = device.total_memory()
+        self._functions: dict[Kernel, Any] = {}
+        self._unwanted: deque[Callable[[], object]] = deque()
+
+    @cached_property
+    def _context(self) -> Any:
+        return _immortal(self._device.retain_primary_context())
+
+    @cached_property
+    def stream(self) -> Any:
+        return _immortal(cuda.Stream(_NON_BLOCKING))
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._context.push()
+        try:
+            yield
+        finally:
+            try:
+                self._free_unwanted()
+            finally:
+                cuda.Context.pop()
+
+    def _free_unwanted(self) -> None:
+        self.stream.synchronize()
+        while self._unwanted:
+            self._unwanted.popleft()()
+
+    def free_with(self, owner: object, free: Callable[[], object]) -> None:
+        """The collector may strike on any thread, and during a capture, so freeing waits for the end of a turn."""
+        weakref.finalize(owner, self._free_soon, free).atexit = False
+
+    def _free_soon(self, free: Callable[[], object]) -> None:
+        self._unwanted.append(free)
+        if os.getpid() == self._process and self._lock.acquire(blocking=False):
+            try:
+                with suppress(cuda.Error), self._turn():  # a broken device says so at its next use
+                    pass
+            finally:
+                self._lock.release()
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, cuda.MemoryError)
+
+    def _memory(self) -> Memory:
+        self._free_unwanted()
+        return Memory(*cuda.mem_get_info())
+
+    def _allocate(self, nbytes: int) -> _Allocation | None:
+        self._free_unwanted()
+        try:
+            memory = cuda.mem_alloc(nbytes)
+        except cuda.MemoryError:
+            return None
+        allocation = _Allocation(int(memory))
+        self.free_with(allocation, memory.free)
+        cuda.memset_d8_async(allocation.address, 0, nbytes, self.stream)
+        return allocation
+
+    def upload(self, to: Pointer, data: Array) -> None:
+        cuda.memcpy_htod_async(_address(to), data, self.stream)  # from pageable memory, it returns once that is read
+
+    def download(self, out: Array, source: Pointer) -> None:
+        cuda.memcpy_dtoh_async(out, _address(source), self.stream)
+
+    def build(self, source: str) -> object:
+        return _immortal(cuda.module_from_buffer(compiler.machine_code(source, self._architecture)))
+
+    def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return _Plan(self, launches)
+
+    def launch(self, launch: Launch) -> None:
+        kernel, groups, arguments = launch
+        if kernel not in self._functions:
+            codes = "".join(parameter.code for parameter in kernel.signature.parameters)
+            self._functions[kernel] = kernel.module.get_function(kernel.signature.name).prepare(codes)
+        values = [_address(one) if isinstance(one, Pointer) else 0 if one is None else one for one in arguments]
+        self._functions[kernel].prepared_async_call((groups, 1), (kernel.signature.threads, 1, 1), self.stream, *values)
+
+    def checked(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What a call of cuda-bindings gave."""
+        if result[0] != bindings.CUresult.CUDA_SUCCESS:
+            kind = OutOfMemoryError if result[0] == bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY else ComputeError
+            raise kind(f"{self.name}: a graph of kernels failed with {result[0].name}")
+        return result[1:]
+
+
+class _Plan:
+    """The first run launches each kernel. The second records them as a graph, and from then on a run is one call."""
+
+    def __init__(self, driver: CudaDriver, launches: Sequence[Launch]) -> None:
+        self._driver, self._launches, self._has_run = driver, launches, False
+        self._stream = bindings.CUstream(driver.stream.handle)
+        self._graph: Any = None
+
+    def __call__(self) -> None:
+        if not self._has_run or not self._launches:
+            self._launch_each()
+            self._has_run = True
+            return
+        if self._graph is None:
+            self._graph = self._record()
+            self._driver.free_with(self, partial(bindings.cuGraphExecDestroy, self._graph))
+        self._driver.checked(bindings.cuGraphLaunch(self._graph, self._stream))
+
+    def _launch_each(self) -> None:
+        for launch in self._launches:
+            self._driver.launch(launch)
+
+    def _record(self) -> Any:
+        checked, relaxed = self._driver.checked, bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        try:
+            checked(bindings.cuStreamBeginCapture(self._stream, relaxed))
+            self._launch_each()
+        finally:
+            ended = bindings.cuStreamEndCapture(self._stream)
+        [graph] = checked(ended)
+        try:
+            return checked(bindings.cuGraphInstantiate(graph, 0))[0]
+        finally:
+            bindings.cuGraphDestroy(graph)
+
+
+def find_devices() -> tuple[list[GpuDevice], list[str]]:
+    """Those that can run the kernels, under the driver's numbers, and what is wrong with any others."""
+    known, devices, absences = compiler.architectures(), [], []
+    try:
+        cuda.init()
+        if (version := cuda.get_driver_version()) < _OLDEST_DRIVER:
+            return [], [f"NVIDIA's driver is for CUDA {version // 1000}.{version % 1000 // 10}, and 13.0 is needed"]
+        for at in range(cuda.Device.count()):
+            device = cuda.Device(at)
+            major, minor = device.compute_capability()
+            # Machine code also runs on later minor versions.
+            if fitting := [one for one in known if 10 * major <= one <= 10 * major + minor]:
+                devices.append(GpuDevice(CudaDriver(f"CUDA{at}", device, max(fitting))))
+            else:
+                span = f"{min(known) / 10} to {max(known) / 10}"
+                absences.append(f"{device.name()} has compute capability {major}.{minor}, and kernels are for {span}")
+    except cuda.Error as error:
+        absences.append(str(error))
+    return devices, absences if devices or absences else ["the driver found no device"]

@@ -1,0 +1,105 @@
+"""What a vendor's interface must provide to run the kernels on one device."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from pyllama.backends.gpu.source import Dialect, Signature
+from pyllama.errors import ComputeError, OutOfMemoryError
+from pyllama.ggml.backend import Memory
+from pyllama.ggml.types import Array
+
+
+class Pointer(NamedTuple):
+    allocation: Any  # the driver's own. The memory is freed when nothing refers to this.
+    offset: int = 0
+
+    def plus(self, nbytes: int) -> "Pointer":
+        return Pointer(self.allocation, self.offset + nbytes)
+
+
+class Kernel(NamedTuple):
+    module: Any  # from `Driver.build`
+    signature: Signature
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    groups: int
+    arguments: Sequence[Pointer | float | None]
+
+
+class Driver(ABC):
+    """The device does things in the order in which they are asked for. Make every call but `memory` in a `session`."""
+
+    name: str
+    description: str
+    is_gpu: bool
+    dialect: Dialect
+    units: int  # that run groups of threads side by side
+    largest_allocation: int
+    error_type: type[Exception]  # of the vendor's package
+
+    def __init__(self) -> None:
+        self._lock, self._process = threading.Lock(), os.getpid()
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        """One thread's turn. When it ends, the device has done all that it was asked."""
+        if os.getpid() != self._process:
+            raise ComputeError(f"{self.name} cannot be used in a forked child of the process that opened it")
+        try:
+            with self._lock, self._turn():
+                yield
+        except self.error_type as error:
+            kind = OutOfMemoryError if self._is_out_of_memory(error) else ComputeError
+            raise kind(f"{self.name}: {error}") from error
+
+    def allocate(self, nbytes: int) -> Pointer:
+        """Zeros."""
+        if nbytes > self.largest_allocation:
+            raise self._no_room(nbytes, f"it gives at most {self.largest_allocation / 2**20:.0f} MiB in one piece")
+        if (allocation := self._allocate(nbytes)) is None:
+            free, total = self._memory()
+            raise self._no_room(nbytes, f"{free / 2**20:.0f} of its {total / 2**20:.0f} MiB are free")
+        return Pointer(allocation)
+
+    def _no_room(self, nbytes: int, reason: str) -> OutOfMemoryError:
+        return OutOfMemoryError(f"{self.name} has no room for {nbytes / 2**20:.1f} MiB more: {reason}")
+
+    def memory(self) -> Memory:
+        with self.session():
+            return self._memory()
+
+    @abstractmethod
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Make the device usable from this thread, and wait for it at the end."""
+
+    @abstractmethod
+    def _is_out_of_memory(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def _memory(self) -> Memory: ...
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> object | None:
+        """None if there is no room."""
+
+    @abstractmethod
+    def upload(self, to: Pointer, data: Array) -> None:
+        """`data` is contiguous, and may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, out: Array, source: Pointer) -> None:
+        """`out` is filled by the end of the session."""
+
+    @abstractmethod
+    def build(self, source: str) -> object: ...
+
+    @abstractmethod
+    def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """A function that asks for the launches. It keeps what they point to."""
