@@ -278,6 +278,7 @@ from pyllama.api.params import (
     llama_model_default_params,
     llama_model_kv_override,
     llama_model_params,
+    llama_model_tensor_buft_override,
     llama_sampler_chain_default_params,
     llama_sampler_chain_params,
     llama_sampler_seq_config,

@@ -1,5 +1,12 @@
 """Every failure that pyllama reports."""
 
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 class LlamaError(Exception):
     """The base of all of pyllama's exceptions."""
@@ -59,3 +66,23 @@ class StateError(LlamaError):
 
 class CancelledError(LlamaError):
     """Work that was cancelled before it had any result to give."""
+
+
+def freeing_on_failure(function: Callable[P, T]) -> Callable[P, T]:
+    """A traceback keeps the variables of its frames, and so a device's memory, from the handler that wants to retry."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*args, **keywords)
+        except LlamaError as error:
+            import traceback
+
+            cause: BaseException | None = error
+            while cause:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__cause__
+            del args, keywords
+            raise
+
+    return call

@@ -29,11 +29,12 @@ from pyllama.api.model import (
     llama_model_desc,
     llama_model_free,
     llama_model_get_vocab,
-    llama_model_load_from_file,
     llama_model_n_params,
     llama_model_size,
+    load_for,
 )
-from pyllama.api.params import llama_context_params, llama_model_params
+from pyllama.api.offload import use_of
+from pyllama.api.params import llama_context_params
 from pyllama.api.state import llama_state_seq_get_data_ext, llama_state_seq_set_data_ext
 from pyllama.api.vocab import llama_vocab_n_tokens
 from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
@@ -44,10 +45,11 @@ from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.errors import ArgumentError, LlamaError
 
 from .arguments import Parser, add_hub_flags, find_model, integer_from
+from .bench_devices import Division, add_division_flags, divisions
 from .bench_profile import profile_table
 from .bench_report import FIXED_FIELDS, Result, report, statistics_of, test_name
 from .console import note, run_tool, write
-from .model_flags import require_continuation
+from .model_flags import core_model, require_continuation
 
 _MOST_VALUES = 1000  # in one range
 
@@ -60,7 +62,8 @@ _LISTS = (
     ("n_ubatch", "-ub --ubatch-size", 1, 512),
     ("n_threads", "-t --threads", 1, default_threads()),
     ("use_mmap", "-mmp --mmap", 0, 1),
-    ("n_gpu_layers", "-ngl --n-gpu-layers", 0, 0),
+    ("no_kv_offload", "-nkvo --no-kv-offload", 0, 0),
+    ("no_op_offload", "-nopo --no-op-offload", 0, 0),
     ("flash_attn", "-fa --flash-attn", 0, 1),
 )
 
@@ -76,6 +79,21 @@ class Test:
     n_prompt: int
     n_gen: int
     n_depth: int
+    no_kv_offload: bool = False
+    no_op_offload: int = 0
+
+    def context_params(self) -> llama_context_params:
+        return llama_context_params(
+            n_ctx=self.n_depth + self.n_prompt + self.n_gen,
+            n_batch=self.n_batch,
+            n_ubatch=self.n_ubatch,
+            n_threads=self.n_threads,
+            n_threads_batch=self.n_threads,
+            type_k=CACHE_TYPES[self.type_k],
+            type_v=CACHE_TYPES[self.type_v],
+            offload_kqv=not self.no_kv_offload,
+            op_offload=not self.no_op_offload,
+        )
 
 
 def _number_list(lowest: int) -> Callable[[str], list[int]]:
@@ -131,6 +149,7 @@ def _parser() -> Parser:
             metavar="N",
             help=f"(default: {default})",
         )
+    add_division_flags(parser, _number_list(0))
     for letter in "kv":
         flags = f"-ct{letter}", f"--cache-type-{letter}"
         add(*flags, dest=f"type_{letter}", type=_cache_types, action="extend", metavar="TYPE", help="(default: f16)")
@@ -145,17 +164,8 @@ def _parser() -> Parser:
 
 def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profile: Profile | None) -> list[int]:
     """Nanoseconds for each repetition. Tokens are random, and nothing is sampled."""
-    params = llama_context_params(
-        n_ctx=test.n_depth + test.n_prompt + test.n_gen,
-        n_batch=test.n_batch,
-        n_ubatch=test.n_ubatch,
-        n_threads=test.n_threads,
-        n_threads_batch=test.n_threads,
-        type_k=CACHE_TYPES[test.type_k],
-        type_v=CACHE_TYPES[test.type_v],
-    )
     require_continuation(model)
-    ctx = llama_init_from_model(model, params)
+    ctx = llama_init_from_model(model, test.context_params())
     unwrap(ctx, llama_context).devices.cpu.profile = profile
     vocabulary = range(llama_vocab_n_tokens(llama_model_get_vocab(model)))
 
@@ -186,8 +196,12 @@ def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profi
 
 
 def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Test]) -> Iterator[Result]:
-    for path, use_mmap, n_gpu_layers in product(paths, args.use_mmap, args.n_gpu_layers):
-        model = llama_model_load_from_file(path, llama_model_params(use_mmap=bool(use_mmap), n_gpu_layers=n_gpu_layers))
+    uses = [use_of(test.context_params()) for test in tests]
+    use = max(uses, key=lambda one: (one.offload_kqv, one.n_ctx))._replace(n_ubatch=max(one.n_ubatch for one in uses))
+    for path, use_mmap, division in product(paths, args.use_mmap, divisions(args)):
+        model = load_for(path, division.model_params(bool(use_mmap)), use)
+        if args.profile and core_model(model).placement.devices:
+            raise ArgumentError("--profile measures only the CPU: add -ngl 0")
         for test in tests:
             if args.progress:
                 note(f"{path}: {test}")
@@ -211,7 +225,7 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
                 **FIXED_FIELDS,
                 **asdict(test),
                 "use_mmap": bool(use_mmap),
-                "n_gpu_layers": n_gpu_layers,
+                **division.report(core_model(model).placement),
                 "test_time": started,
                 **statistics_of(samples, test.n_prompt + test.n_gen),
             }
@@ -219,14 +233,27 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
 
 
 def _run(args: argparse.Namespace) -> None:
-    optional_columns = ("n_batch", "n_ubatch", "type_k", "type_v", "n_gpu_layers", "flash_attn", "use_mmap")
+    optional_columns: tuple[str, ...] = (
+        "n_batch",
+        "n_ubatch",
+        "type_k",
+        "type_v",
+        *Division._fields,
+        "no_kv_offload",
+        "flash_attn",
+    )
+    optional_columns += ("use_mmap", "no_op_offload")
     varied = [name for name in optional_columns if getattr(args, name)]
     for name, _, _, default in _LISTS:
         setattr(args, name, getattr(args, name) or [default])
     sizes = [*((n, 0) for n in args.n_prompt), *((0, n) for n in args.n_gen), *args.prompt_and_gen]
     types = args.type_k or ["f16"], args.type_v or ["f16"]
     settings = product(args.n_batch, args.n_ubatch, args.n_threads, *types, args.flash_attn, args.n_depth, sizes)
-    tests = [Test(b, ub, t, k, v, bool(fa), pp, tg, d) for b, ub, t, k, v, fa, d, (pp, tg) in settings if pp or tg]
+    tests = [
+        Test(b, ub, t, k, v, bool(fa), pp, tg, d, bool(nkvo), nopo)
+        for nkvo, nopo, (b, ub, t, k, v, fa, d, (pp, tg)) in product(args.no_kv_offload, args.no_op_offload, settings)
+        if pp or tg
+    ]
     if max(args.n_threads) > usable_threads():
         note(f"warning: no more than {usable_threads()} threads run here, whatever the table says")
     if not tests:

@@ -9,7 +9,7 @@ from typing import Any
 
 Result = dict[str, Any]
 
-# Fields of llama.cpp's that say the same of every run here.
+# Fields of llama.cpp's, in its order, with what they say unless a run sets them.
 FIXED_FIELDS: Result = {
     "cpu_mask": "0x0",
     "cpu_strict": False,
@@ -33,7 +33,17 @@ FIXED_FIELDS: Result = {
     "fit_target": 0,
     "fit_min_ctx": 0,
 }
-_HEADINGS = {"n_gpu_layers": "ngl", "flash_attn": "fa", "use_mmap": "mmap"}
+_HEADINGS = {
+    "n_gpu_layers": "ngl",
+    "split_mode": "sm",
+    "no_kv_offload": "nkvo",
+    "flash_attn": "fa",
+    "devices": "dev",
+    "tensor_split": "ts",
+    "tensor_buft_overrides": "ot",
+    "use_mmap": "mmap",
+    "no_op_offload": "nopo",
+}
 
 
 def statistics_of(samples_ns: Sequence[int], n_tokens: int) -> Result:
@@ -60,7 +70,6 @@ def test_name(result: Result) -> str:
 def _markdown(results: Iterable[Result], varied: Sequence[str]) -> Iterator[str]:
     """`varied` are the fields that get a column beyond the usual."""
     widths = {"model": -30, "size": 10, "params": 10, "backend": -10, "threads": 7}
-    widths |= {_HEADINGS.get(name, name): 8 for name in varied} | {"test": 15, "t/s": 20}
 
     def row(cells: Iterable[object]) -> str:
         texts = (" ".join(str(cell).replace("|", "\\|").split()) for cell in cells)
@@ -72,6 +81,8 @@ def _markdown(results: Iterable[Result], varied: Sequence[str]) -> Iterator[str]
 
     for index, result in enumerate(results):
         if index == 0:
+            varied = ["n_gpu_layers", *varied] if result["gpu_info"] and "n_gpu_layers" not in varied else varied
+            widths |= {_HEADINGS.get(name, name): 8 for name in varied} | {"test": 15, "t/s": 20}
             yield row(widths) + row("-" * -width if width < 0 else "-" * (width - 1) + ":" for width in widths.values())
         size, count = result["model_size"], result["model_n_params"]
         yield row(
@@ -81,7 +92,7 @@ def _markdown(results: Iterable[Result], varied: Sequence[str]) -> Iterator[str]
                 f"{count / 1e6:.2f} M" if count < 1e9 else f"{count / 1e9:.2f} B",
                 result["backends"],
                 result["n_threads"],
-                *(int(result[name]) for name in varied),
+                *(int(value) if isinstance(value := result[name], bool) else value for name in varied),
                 test_name(result),
                 f"{result['avg_ts']:.2f} ± {result['stddev_ts']:.2f}",
             ]

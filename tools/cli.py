@@ -21,9 +21,9 @@ from .cli_session import Session
 from .console import run_tool
 from .grammar_flags import given_constraint
 from .line_input import LineInput
-from .model_flags import context_params, core_model, load_model, model_path
+from .model_flags import context_params, core_model, fit_context, load_model, model_path
 from .sampling_flags import sampling_options
-from .speculation_flags import speculation
+from .speculation_flags import has_draft_model, speculation
 from .text_flags import argument_text, given_text, without_final_line_end
 
 if TYPE_CHECKING:
@@ -113,7 +113,8 @@ def _run(args: argparse.Namespace) -> None:
     text = given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
     system = given_text(args.system_prompt, args.system_prompt_file, ("-sys", "-sysf"), args.escape)
     limits, constraint, params = _limits(args), given_constraint(args), context_params(args, args.ctx_size or 0)
-    model = load_model(args, model_path(args))
+    model = load_model(args, model_path(args), params)
+    fit_context(args, model, params, shared=has_draft_model(args))
     chatting = _is_chat(args, model)
     text, keyboard = _input(args, text, chatting)
     ctx = llama_init_from_model(model, params)

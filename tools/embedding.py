@@ -9,7 +9,6 @@ import numpy as np
 
 from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_context, llama_init_from_model
-from pyllama.api.model import llama_model, llama_model_n_ctx_train
 from pyllama.common.embedding import embed, joined_tokens, normalize
 from pyllama.core.context import MAX_SEQUENCES
 from pyllama.core.pooling import Pooling
@@ -20,7 +19,7 @@ from .adapter_flags import add_adapter_flags, apply_adapters
 from .arguments import Parser, integer_from, switch
 from .console import note, run_tool, write
 from .embedding_report import FORMATS, Report
-from .model_flags import add_context_flags, add_model_flags, context_params, load_model, model_path
+from .model_flags import add_context_flags, add_model_flags, context_params, fit_context, load_model, model_path
 from .text_flags import argument_text, given_text
 
 POOLINGS = {pooling.name.lower(): int(pooling) for pooling in Pooling}
@@ -83,11 +82,13 @@ def _prompts(args: argparse.Namespace) -> list[str]:
     return lines
 
 
-def _context(args: argparse.Namespace, model: llama_model, n_prompts: int) -> llama_context:
-    params = context_params(args, args.ctx_size or llama_model_n_ctx_train(model))
+def _context(args: argparse.Namespace, n_prompts: int) -> llama_context:
+    params = context_params(args, args.ctx_size or 0)
     params.embeddings, params.n_seq_max = True, min(args.parallel, n_prompts)
     params.pooling_type = POOLINGS.get(args.pooling, c.LLAMA_POOLING_TYPE_UNSPECIFIED)
     params.attention_type = _ATTENTIONS.get(args.attention, c.LLAMA_ATTENTION_TYPE_UNSPECIFIED)
+    model = load_model(args, model_path(args), params)
+    fit_context(args, model, params, shared=True)  # texts are read in a cache of their own
     ctx = llama_init_from_model(model, params)
     apply_adapters(args, model, ctx)
     return ctx
@@ -102,7 +103,7 @@ def _show_tokens(vocab: Vocab, prompts: Sequence[str], inputs: Sequence[list[int
 
 def _embed(args: argparse.Namespace) -> None:
     prompts, between = _prompts(args), _separator(args.cls_separator, "--cls-separator", args.escape)
-    ctx = _context(args, load_model(args, model_path(args)), len(prompts))
+    ctx = _context(args, len(prompts))
     model, pooling = core_context(ctx).model, core_context(ctx).options.pooling
     ranks = pooling == Pooling.RANK
     inputs = [joined_tokens(model.vocab, text.split(between) if ranks else [text], True) for text in prompts]

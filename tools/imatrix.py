@@ -25,6 +25,7 @@ from .model_flags import (
     add_context_flags,
     add_model_flags,
     chunk_context,
+    context_params,
     core_model,
     input_files,
     load_model,
@@ -111,11 +112,12 @@ def _output(args: argparse.Namespace, model: Path | None) -> _Output:
 
 def _collect(args: argparse.Namespace, text: str, earlier: ImportanceMatrix | None) -> None:
     path = model_path(args)
-    output, model = _output(args, path), load_model(args, path)
+    size = args.ctx_size or USUAL_CHUNK_SIZE
+    output, model = _output(args, path), load_model(args, path, context_params(args, size))
     if earlier:
         require_same_model(earlier, core_model(model))
     tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=args.parse_special)
-    chunks = separate_chunks(tokens, args.ctx_size or USUAL_CHUNK_SIZE, args.chunks, args.from_chunk or 0)
+    chunks = separate_chunks(tokens, size, args.chunks, args.from_chunk or 0)
     context = chunk_context(args, model, chunks.size)
     collector = Collector(context, args.file, args.process_output, earlier)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_init_from_model
 from pyllama.api.handles import unwrap
-from pyllama.api.model import llama_model, llama_model_desc, llama_model_load_from_file
+from pyllama.api.model import llama_model, llama_model_desc, load_for
+from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
 from pyllama.common.locate import HubOptions
@@ -16,10 +17,12 @@ from pyllama.convert.source import checkpoint_paths
 from pyllama.core.context import Context
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.model import Model
+from pyllama.core.placement import Use
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.shards import shard_names
 
 from .arguments import add_hub_flags, find_model, integer_from, switch
+from .device_flags import add_device_flags, placement_fields
 from .override_flags import add_override_flag, given_overrides
 
 log = logging.getLogger("pyllama.tools")
@@ -33,10 +36,6 @@ _ROPE_FLAGS = (
     "yarn_beta_fast",
     "yarn_beta_slow",
 )
-
-
-def _gpu_layers(text: str) -> int:
-    return -1 if text in ("all", "auto") else int(text)
 
 
 def add_source_flags(group: argparse._ArgumentGroup) -> None:
@@ -56,15 +55,7 @@ def add_model_flags(group: argparse._ArgumentGroup) -> None:
     add_override_flag(group)
     add("--numa", choices=("distribute", "isolate", "numactl"), help="accepted, with no effect")
     add("--mlock", action="store_true", help="accepted, with no effect")
-    add(
-        "-ngl",
-        "--gpu-layers",
-        "--n-gpu-layers",
-        type=_gpu_layers,
-        default=-1,
-        metavar="N",
-        help="accepted, with no effect",
-    )
+    add_device_flags(group)
 
 
 def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help: str) -> None:
@@ -111,18 +102,40 @@ def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:
     return dict.fromkeys(files, "the model") | ({Path(args.file): "the text"} if args.file else {})
 
 
-def load_model(args: argparse.Namespace, path: Path) -> llama_model:
+def expected_use(args: argparse.Namespace, params: llama_context_params) -> Use:
+    """A context whose size was left open is fitted once the model is loaded."""
+    use = use_of(params)._replace(predicts="draft-mtp" in (getattr(args, "spec_type", None) or ()))
+    return use._replace(n_ctx=None) if args.ctx_size is None and not params.n_ctx else use
+
+
+def load_model(args: argparse.Namespace, path: Path, context: llama_context_params) -> llama_model:
+    """Its devices keep room for that context."""
     params = llama_model_params(
-        n_gpu_layers=args.gpu_layers,
         use_mmap=args.mmap,
         use_mlock=args.mlock,
         check_tensors=args.check_tensors,
         use_extra_bufts=args.repack,
         kv_overrides=kv_overrides(given_overrides(args)),
+        **placement_fields(args),
     )
-    model = llama_model_load_from_file(path, params)
-    log.info("%s: %s\n%s", path, llama_model_desc(model), llama_print_system_info())
+    model = load_for(path, params, expected_use(args, context))
+    if log.isEnabledFor(logging.INFO):  # which starts every driver
+        log.info("%s: %s\n%s", path, llama_model_desc(model), llama_print_system_info())
     return model
+
+
+def fit_context(args: argparse.Namespace, model: llama_model, params: llama_context_params, *, shared: bool) -> None:
+    """Without -c, shrink the model's own size to what its devices have room for. It may be `shared` with a second."""
+    loaded = core_model(model)
+    if args.ctx_size is None and loaded.placement.devices:
+        from pyllama.core.fitting import fitting_context
+
+        size, trained = fitting_context(loaded, expected_use(args, params), shared=shared), loaded.hparams.n_ctx_train
+        if size < trained:
+            log.warning(
+                "the context holds %d tokens, not the model's %d, to fit device memory; -c sets it", size, trained
+            )
+            params.n_ctx = size
 
 
 def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params:
@@ -137,6 +150,8 @@ def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params
         type_k=CACHE_TYPES[args.cache_type_k],
         type_v=CACHE_TYPES[args.cache_type_v],
         swa_full=args.swa_full,
+        offload_kqv=args.kv_offload,
+        op_offload=args.op_offload,
         yarn_orig_ctx=args.yarn_orig_ctx,
         **{name: getattr(args, name) for name in _ROPE_FLAGS if getattr(args, name) is not None},
     )

@@ -20,6 +20,7 @@ from .model_flags import (
     add_context_flags,
     add_model_flags,
     chunk_context,
+    context_params,
     core_model,
     input_files,
     load_model,
@@ -63,9 +64,9 @@ def _measure(args: argparse.Namespace, text: str | None) -> None:
     path = model_path(args)
     if args.logits:
         check_output(args.logits, input_files(args, path))
-    model = load_model(args, path)
-    tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=False)
     size = args.ctx_size or USUAL_CHUNK_SIZE
+    model = load_model(args, path, context_params(args, size + (args.ppl_stride or 0) // 2))
+    tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=False)
     if args.ppl_stride:
         chunks = sliding_chunks(tokens, size, args.ppl_stride, args.chunks)
     else:
@@ -86,7 +87,7 @@ def _compare(args: argparse.Namespace, text: str | None) -> None:
     chunks = saved.chunks
     if args.ctx_size not in (None, chunks.size):
         raise ArgumentError(f"-c is {args.ctx_size}, but {args.logits} has chunks of {chunks.size}; leave -c out")
-    model = load_model(args, model_path(args))
+    model = load_model(args, model_path(args), context_params(args, chunks.size))
     saved.require_vocabulary(core_model(model).hparams.n_vocab)
     if text is not None:
         tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=False)

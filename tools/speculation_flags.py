@@ -2,16 +2,19 @@
 
 import argparse
 import logging
+from dataclasses import replace
 from pathlib import Path
 
-from pyllama.api.model import llama_model, llama_model_load_from_file
+from pyllama.api.model import llama_model, load_for
+from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.generation import Speculation, ngram_lookup
-from pyllama.common.generation.speculation import draft_context, prediction_layer
+from pyllama.common.generation.speculation import draft_context, draft_params, prediction_layer
 from pyllama.common.locate import HubOptions, hub_model, hub_prediction_layer, local_model
 from pyllama.errors import ArgumentError
 
 from .arguments import integer_from
+from .device_flags import add_draft_device_flags, placement_fields
 from .model_flags import core_model
 
 log = logging.getLogger("pyllama.tools")
@@ -21,7 +24,6 @@ _OTHER_NAMES = {"mtp": "draft-mtp"}
 _WITHOUT_EFFECT = (
     "--draft-min --draft-n-min --spec-draft-n-min",
     "--draft-p-min --spec-draft-p-min",
-    "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
     "-td --threads-draft --spec-draft-threads",
 )
 
@@ -64,6 +66,7 @@ def add_speculation_flags(group: argparse._ArgumentGroup) -> None:
         metavar="N",
         help=f"most tokens drafted at once (default: {Speculation.most})",
     )
+    add_draft_device_flags(group)
     for flags in _WITHOUT_EFFECT:
         add(*flags.split(), action="append", dest="draft_hints", metavar="N", help="accepted, with no effect")
 
@@ -81,9 +84,13 @@ def _draft_file(args: argparse.Namespace, model: llama_model, predicts: bool) ->
     return None
 
 
+def has_draft_model(args: argparse.Namespace) -> bool:
+    return bool(args.draft_path or args.draft_repository)
+
+
 def speculation(args: argparse.Namespace, model: llama_model, params: llama_context_params) -> Speculation:
     """Loads any draft model or prediction layer. `params` are those of the context that it will serve."""
-    types, has_model = args.spec_type or frozenset(), bool(args.draft_path or args.draft_repository)
+    types, has_model = args.spec_type or frozenset(), has_draft_model(args)
     if args.draft_path and args.draft_repository:
         raise ArgumentError("give either -md or -hfd, not both")
     if "draft-simple" in types and not has_model:
@@ -100,5 +107,6 @@ def speculation(args: argparse.Namespace, model: llama_model, params: llama_cont
     options = llama_model_params(use_mmap=args.mmap, check_tensors=args.check_tensors, use_extra_bufts=args.repack)
     if "draft-mtp" in types:
         return Speculation(args.most_drafted, lookup, prediction=prediction_layer(model, options, path))
-    draft = draft_context(llama_model_load_from_file(path, options), params) if path else None
+    options = replace(options, **placement_fields(args, draft=True))
+    draft = draft_context(load_for(path, options, use_of(draft_params(params)), model), params) if path else None
     return Speculation(args.most_drafted, lookup, draft)

@@ -14,7 +14,7 @@ from pyllama.api.params import checked_path
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.adapter_files import load_lora
 from pyllama.core.adapters import Lora
-from pyllama.errors import ArgumentError, HandleError
+from pyllama.errors import ArgumentError, HandleError, freeing_on_failure
 from pyllama.files import StrPath
 from pyllama.ggml import constant
 
@@ -42,10 +42,11 @@ def core_lora(adapter: llama_adapter_lora) -> Lora:
     return _opened(adapter).lora
 
 
+@freeing_on_failure
 def llama_adapter_lora_init(model: llama_model, path_lora: StrPath | bytes) -> llama_adapter_lora:
     """Read a GGUF adapter, which any of the model's contexts can then use."""
     loaded = unwrap(model, llama_model)
-    lora = load_lora(checked_path(path_lora), loaded.architecture, set(loaded.tensors), CpuBackend())
+    lora = load_lora(checked_path(path_lora), loaded, CpuBackend())
     return llama_adapter_lora(_OpenLora(lora, model))
 
 

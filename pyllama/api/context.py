@@ -9,17 +9,20 @@ from pyllama.api.batch import llama_batch, read_batch
 from pyllama.api.handles import Handle, free, owned_by, unwrap
 from pyllama.api.memory import llama_memory_t
 from pyllama.api.model import llama_model
+from pyllama.api.offload import use_of
 from pyllama.api.params import check_params, llama_context_params, llama_sampler_seq_config, require_type
 from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.host import default_threads
+from pyllama.core.backends import Backends
 from pyllama.core.context import Context, ContextOptions, Outcome
 from pyllama.core.encoder_decoder import EncoderDecoderContext
 from pyllama.core.layers.rope import LONG_FACTORS, Rope
 from pyllama.core.memory.kv_cache import CacheTypes
+from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
-from pyllama.errors import ArgumentError, UnsupportedError
-from pyllama.ggml import Backend
+from pyllama.errors import ArgumentError, UnsupportedError, freeing_on_failure
+from pyllama.ggml import Graph, Program
 from pyllama.ggml.types import Floats
 
 _ROPE_SCALINGS = {
@@ -36,22 +39,23 @@ _ONLY_VALUES: dict[str, Any] = {
     "attention_type": [c.LLAMA_ATTENTION_TYPE_UNSPECIFIED, *_IS_CAUSAL],
     "cb_eval": [None],
 }
-_WITHOUT_EFFECT = ("flash_attn_type", "defrag_thold", "offload_kqv", "op_offload", "kv_unified")
+_WITHOUT_EFFECT = ("flash_attn_type", "defrag_thold", "op_offload", "kv_unified")
 
 
-class Devices:
+class Devices(Backends):
     """A context's backends, and the thread counts that it was given."""
 
-    def __init__(self, n_threads: int, n_threads_batch: int) -> None:
+    def __init__(self, model: Model, params: llama_context_params) -> None:
         self.cpu = CpuBackend()
-        self.set_threads(n_threads, n_threads_batch)
+        super().__init__(self.cpu, model, use_of(params))
+        self.set_threads(int(params.n_threads), int(params.n_threads_batch))
 
     def set_threads(self, n_threads: int, n_threads_batch: int) -> None:
         self.n_threads, self.n_threads_batch = (n if n > 0 else default_threads() for n in (n_threads, n_threads_batch))
 
-    def __call__(self, batched: bool) -> list[Backend]:
+    def compile(self, graph: Graph, *, batched: bool) -> Program:
         self.cpu.set_threads(self.n_threads_batch if batched else self.n_threads)
-        return [self.cpu]
+        return super().compile(graph, batched=batched)
 
 
 @dataclass(frozen=True)
@@ -89,8 +93,9 @@ def _rope(trained: Rope | None, params: llama_context_params) -> Rope | None:
     return replace(trained, **changes | {"attn_factor": trained.attn_factor * changes.get("attn_factor", 1)})
 
 
+@freeing_on_failure
 def llama_init_from_model(model: llama_model, params: llama_context_params) -> llama_context:
-    """`n_ctx` is exact, and is one pool for all sequences. Memory is taken only as it fills."""
+    """`n_ctx` is exact, and is one pool for all sequences. On the CPU, memory is taken only as it fills."""
     loaded = unwrap(model, llama_model)
     check_params(params, llama_context_params, _ONLY_VALUES, _WITHOUT_EFFECT)
     n_ctx = int(params.n_ctx) or loaded.hparams.n_ctx_train
@@ -103,7 +108,7 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     pooling = Pooling(params.pooling_type) if params.pooling_type >= 0 else loaded.architecture.pooling
     n_seq_max, n_rs_seq = int(params.n_seq_max) or 1, int(params.n_rs_seq)
     options = ContextOptions(n_ctx, n_ubatch, n_seq_max, types, n_rs_seq, bool(params.swa_full), n_batch, rope, pooling)
-    devices = Devices(int(params.n_threads), int(params.n_threads_batch))
+    devices = Devices(loaded, params)
     core = (EncoderDecoderContext if loaded.architecture.encoder else Context)(loaded, options, devices)
     core.causal, core.gives_embeddings = _IS_CAUSAL.get(params.attention_type, core.causal), bool(params.embeddings)
     ctx = llama_context(OpenContext(core, devices, model, AttachedSamplers()))

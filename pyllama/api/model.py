@@ -7,18 +7,19 @@ import numpy as np
 
 from pyllama.api import constants as c
 from pyllama.api.handles import Handle, free, owned_by, unwrap
+from pyllama.api.offload import read_offload
 from pyllama.api.params import check_params, checked_path, llama_model_params, override_values, require_type
 from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
-from pyllama.errors import ArgumentError
+from pyllama.core.placement import Offload, Use
+from pyllama.errors import ArgumentError, freeing_on_failure
 from pyllama.files import StrPath
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.shards import Shards, shard_name
 from pyllama.models import find_architecture
 
-_PLACEMENT = ("devices", "tensor_buft_overrides", "n_gpu_layers", "split_mode", "main_gpu", "tensor_split", "no_host")
 _ROPE_TYPES = {None: c.LLAMA_ROPE_TYPE_NONE, "interleaved": c.LLAMA_ROPE_TYPE_NORM, "halves": c.LLAMA_ROPE_TYPE_NEOX}
 _FILE_TYPES = {
     number: name.removeprefix("LLAMA_FTYPE_").partition("_")[2]
@@ -49,14 +50,24 @@ def llama_model_load_from_splits(paths: Sequence[StrPath | bytes], params: llama
     return open_model(Shards(names, use_mmap=params.use_mmap), params)
 
 
-def open_model(contents: Contents, params: llama_model_params) -> llama_model:
-    check_params(params, llama_model_params, {"no_alloc": [False]}, (*_PLACEMENT, "use_direct_io", "use_mlock"))
+def load_for(path: StrPath, params: llama_model_params, use: Use, beside: llama_model | None = None) -> llama_model:
+    """As llama_model_load_from_file, leaving room on the devices for that use, and for another model's programs."""
+    return open_model(Shards([checked_path(path)], use_mmap=params.use_mmap), params, use, beside)
+
+
+@freeing_on_failure
+def open_model(
+    contents: Contents, params: llama_model_params, use: Use | None = None, beside: llama_model | None = None
+) -> llama_model:
+    check_params(params, llama_model_params, {"no_alloc": [False]}, ("no_host", "use_direct_io", "use_mlock"))
+    offload = Offload() if params.vocab_only else read_offload(params, use or Use())
     callback, user_data = params.progress_callback, params.progress_callback_user_data
     options = LoadOptions(
         vocab_only=params.vocab_only,
         check_tensors=params.check_tensors,
         overrides=override_values(params.kv_overrides or ()),
         progress=(lambda share: callback(share, user_data) not in (False, 0)) if callback else None,
+        offload=offload._replace(promised=_model(beside).placement.scratch) if beside else offload,
     )
     model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
     handle = llama_model(model)

@@ -30,10 +30,18 @@ class llama_model_kv_override:
 
 
 @dataclass(slots=True)
+class llama_model_tensor_buft_override:
+    """Tensors in whose names the regular expression is found go to `buft`: "CPU", or a device or its name."""
+
+    pattern: str = ""
+    buft: Any = "CPU"
+
+
+@dataclass(slots=True)
 class llama_model_params:
-    devices: Sequence[Any] | None = None
-    tensor_buft_overrides: Sequence[Any] | None = None
-    n_gpu_layers: int = -1
+    devices: Sequence[Any] | None = None  # or their names; by default, every GPU
+    tensor_buft_overrides: Sequence[llama_model_tensor_buft_override] | None = None
+    n_gpu_layers: int = -1  # as many as fit; -2 is all
     split_mode: int = c.LLAMA_SPLIT_MODE_LAYER
     main_gpu: int = 0
     tensor_split: Sequence[float] | None = None

@@ -4,6 +4,7 @@ import logging
 import time
 
 from pyllama.api import constants as c
+from pyllama.backends import devices
 from pyllama.backends.cpu.host import default_threads
 from pyllama.backends.cpu.isa import choose_isa
 from pyllama.core.context import MAX_SEQUENCES
@@ -63,7 +64,8 @@ def llama_supports_mlock() -> bool:
 
 
 def llama_supports_gpu_offload() -> bool:
-    return False
+    """Whether a GPU was found."""
+    return bool(devices.default_devices())
 
 
 def llama_supports_rpc() -> bool:
@@ -73,4 +75,5 @@ def llama_supports_rpc() -> bool:
 def llama_print_system_info() -> str:
     isa = choose_isa()
     features = "".join(f"{feature.upper()} = 1 | " for feature in isa.features)
-    return f"CPU : KERNELS = {isa.name} | {features}THREADS = {default_threads()} |"
+    gpus = "".join(f" {device.name} : {device.description} |" for device in devices.default_devices())
+    return f"CPU : KERNELS = {isa.name} | {features}THREADS = {default_threads()} |{gpus}"

@@ -16,10 +16,10 @@ class Taken(NamedTuple):
 
 
 class ActivationSums:
-    """`wanted` picks weights by name. Every token counts, whether or not its logits are asked for."""
+    """`wanted` picks weights by name, and `holding` finds their backends. Every token counts, even with no logits."""
 
-    def __init__(self, wanted: Callable[[str], bool], backend: Backend) -> None:
-        self._wanted, self._backend = wanted, backend
+    def __init__(self, wanted: Callable[[str], bool], holding: Callable[[Tensor], Backend]) -> None:
+        self._wanted, self._holding = wanted, holding
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Tensor] = {}
 
@@ -29,7 +29,7 @@ class ActivationSums:
 
         def add(totals: dict[str, Tensor], weight: Tensor, x: Tensor, which: list[Tensor]) -> None:
             if weight.name not in totals:
-                totals[weight.name] = self._backend.zeros((*weight.shape[:-2], x.shape[1]), GgmlType.F32)
+                totals[weight.name] = self._holding(weight).zeros((*weight.shape[:-2], x.shape[1]), GgmlType.F32)
             stored = totals[weight.name]
             latest[stored] = ops.add_column_squares(latest.get(stored, stored), x, *which)
 

@@ -12,11 +12,14 @@ import numpy as np
 
 from pyllama.core.adapters import Lora, LowRank
 from pyllama.core.architecture import Architecture
+from pyllama.core.backends import load_at
 from pyllama.core.hparams import Hparams
+from pyllama.core.model import Model
 from pyllama.core.weights import Slot
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgufFile, Tensor
+from pyllama.ggml.backend import Device
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS
@@ -87,8 +90,10 @@ def _factors(slot: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
     return [stored(_in_memory(t).storage, shape, t.type) for t, shape in zip((a, b), shapes, strict=True)]
 
 
-def load_lora(path: StrPath, architecture: Architecture, weights: set[str], backend: Backend) -> Lora:
-    """`weights` names the tensors that the model has."""
+def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
+    """Each change is loaded where its weight is."""
+    architecture, weights, placed = model.architecture, set(model.tensors), model.placement
+    sites: dict[Tensor, Device | None] = {}
     slots = {s.name: s for s in architecture.slots() if s.role != "vector" and s.name in {*weights, "output.weight"}}
     matrices: dict[str, LowRank] = {}
     tables: dict[str, LowRank] = {}
@@ -107,11 +112,14 @@ def load_lora(path: StrPath, architecture: Architecture, weights: set[str], back
             for factor in (a, b):
                 digest.update(factor.storage.read().data)
             is_table = slots[name].role == "table"
-            a, b = backend.load([a, b], [b] if is_table else [a, b])
+            sites[a] = sites[b] = placed.tensors.get(name) if name in weights else placed.head
             (tables if is_table else matrices)[name if name in weights else "token_embd.weight"] = LowRank(a, b, scale)
         if not matrices and not tables:
             raise ModelFileError("this adapter changes no weight")
         invocation = file.metadata.numbers(INVOCATION_KEY, np.zeros(0)).astype(int).tolist()
+    loaded = load_at(sites, sites.keys() - {change.a for change in tables.values()}, host)
+    for changes in (matrices, tables):
+        changes.update({name: LowRank(loaded[one.a], loaded[one.b], one.scale) for name, one in changes.items()})
     return Lora(file.metadata, invocation, matrices, tables, digest.digest())
 
 

@@ -81,7 +81,8 @@ class RowBuilder:
         self.hparams, self.weights = setup.model.hparams, Layer(setup.model.tensors)
 
     def linear(self, x: Tensor, parameter: Parameter) -> Tensor:
-        y = ops.affine(ops.matmul(x, parameter.weight), parameter.factor)
+        weight, head = parameter.weight, self._model.tied_head
+        y = ops.affine(ops.matmul(x, head if head and head.name == weight.name else weight), parameter.factor)
         y = y + parameter.bias if parameter.bias else y
         for lora, scale in self._adapters.loras:
             if change := lora.matrices.get(parameter.weight.name):

@@ -11,6 +11,7 @@ import numpy as np
 from pyllama.core.activations import ActivationSums
 from pyllama.core.adapters import Adapters
 from pyllama.core.architecture import ANY_POSITION
+from pyllama.core.backends import Backends
 from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.builder import Setup
 from pyllama.core.heads import Heads
@@ -21,9 +22,10 @@ from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.outputs import Embeddings, Outputs
 from pyllama.core.pooling import Pooling
-from pyllama.core.runner import Backends, Runner, Timings
+from pyllama.core.runner import Runner, Timings
 from pyllama.errors import ArgumentError, ContextFullError
-from pyllama.ggml.types import Floats
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.types import Floats, ceil_div
 
 log = logging.getLogger(__name__)
 
@@ -71,15 +73,17 @@ class Context:
         self.heads = Heads(self._setup, backends)
         if options.pooling == Pooling.RANK:
             self.heads.require_classifier()
-        self._runner = self._new_runner()
+        self._runner = self._new_runner(None if model.architecture.generates else 1)
         self._aside: Runner | None = None  # for batches that leave nothing in the cache
         self.cache = self._runner.cache
         if options.n_ctx > model.hparams.n_ctx_train * options.n_seq_max:
             log.warning("n_ctx is %d, but the model was trained on %d tokens", options.n_ctx, model.hparams.n_ctx_train)
 
-    def _new_runner(self) -> Runner:
-        cache = KvCache(self._architecture, self._backends(False)[0], self.options)
-        return Runner(self._setup, cache, self._backends)
+    def _new_runner(self, n_pages: int | None) -> Runner:
+        """A device commits a cache at once, so there one that seldom fills starts at `n_pages`, and grows."""
+        backends, n_pages = self._backends, n_pages if self.model.placement.devices else None
+        cache = KvCache(self._architecture, backends.cells, backends.states, self.options, n_pages)
+        return Runner(self._setup, cache, backends)
 
     @property
     def has_relative_positions(self) -> bool:
@@ -123,7 +127,7 @@ class Context:
 
     def sum_activations(self, wanted: Callable[[str], bool]) -> ActivationSums:
         """From now on, sum the squared inputs of the weights whose names are `wanted`. The logits stay the same."""
-        self._runner.sums = ActivationSums(wanted, self._backends(True)[0])
+        self._runner.sums = ActivationSums(wanted, self._backends.holding)
         self.forget_programs()
         return self._runner.sums
 
@@ -195,7 +199,7 @@ class Context:
         return self._run_alone(*self._standing_alone(request), depths)
 
     def _standing_alone(self, request: BatchRequest) -> tuple[Runner, Batch]:
-        self._aside = self._aside or self._new_runner()
+        self._aside = self._aside or self._new_runner(ceil_div(self.options.n_ubatch, PAGE_CELLS))
         batch = request.checked(self._aside.cache.pages, self.model.hparams, self._architecture.n_positions, True)
         if types := self._architecture.n_token_types:  # only a classifier reads pairs of texts
             batch.mark_segments(self.model.vocab.roles.tokens["sep"] if types > 1 and self.model.classifies else -1)

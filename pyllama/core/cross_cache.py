@@ -8,30 +8,33 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pyllama.core.backends import Backends
 from pyllama.core.batch import Batch
 from pyllama.core.builder import RowBuilder, Setup
 from pyllama.core.layers.attention import Attention
 from pyllama.core.memory.kv_cache import CacheTypes
-from pyllama.core.runner import Backends
+from pyllama.core.memory.sheets import Zeros
 from pyllama.core.weights import Layer
-from pyllama.ggml import Backend, Graph, Scheduler, Tensor, index_input, ops, placeholder
+from pyllama.ggml import Graph, Tensor, index_input, ops, placeholder
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.tensor import index_constant
 from pyllama.ggml.types import Floats
+
+FEWEST_PAGES = 8  # for each input; more are found by doubling
 
 
 class CrossCache:
     """Has `n_places` places of `n_pages` each. An input takes one place, however many sequences read it."""
 
     def __init__(
-        self, layers: Iterable[Attention], types: CacheTypes, backend: Backend, n_places: int, n_pages: int
+        self, layers: Iterable[Attention], types: CacheTypes, zeros: Zeros, n_places: int, n_pages: int
     ) -> None:
         total, self._layers = n_places * n_pages, list(layers)
         self.room = n_pages * PAGE_CELLS  # for one input
-        self._keys = [backend.zeros((total, a.kv_heads, a.key_width, PAGE_CELLS), types.keys) for a in self._layers]
-        self._values = [
-            backend.zeros((total, a.kv_heads, PAGE_CELLS, a.value_width), types.values) for a in self._layers
-        ]
+        self._keys, self._values = [], []
+        for layer, own in enumerate(self._layers):
+            self._keys.append(zeros(layer, (total, own.kv_heads, own.key_width, PAGE_CELLS), types.keys))
+            self._values.append(zeros(layer, (total, own.kv_heads, PAGE_CELLS, own.value_width), types.values))
         self._tables = index_constant(np.arange(total).reshape(n_places, n_pages), total)
         self._held: list[Floats | None] = [None] * n_places
         self._reads: dict[int, tuple[int, int]] = {}  # by sequence, a place and its last cell
@@ -58,9 +61,7 @@ class CrossCache:
             k, v = (g.linear(x, one).reshape(count, own.kv_heads, -1) for one in (w.cross_attn_k, w.cross_attn_v))
             stores += [ops.store_keys(self._keys[layer], k, slots), ops.store_values(self._values[layer], v, slots)]
         self._held[place] = None  # in case of an interrupt
-        Scheduler(backends(True)).compile(Graph([], stores)).run(
-            {x: states, slots: place * self.room + np.arange(count)}
-        )
+        backends.compile(Graph([], stores), batched=True).run({x: states, slots: place * self.room + np.arange(count)})
         self._held[place] = states
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:

@@ -6,18 +6,16 @@ from itertools import pairwise
 
 import numpy as np
 
+from pyllama.core.backends import Backends
 from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Context, ContextOptions, Outcome
-from pyllama.core.cross_cache import CrossCache
+from pyllama.core.cross_cache import FEWEST_PAGES, CrossCache
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.outputs import Embeddings
-from pyllama.core.runner import Backends
 from pyllama.errors import ArgumentError
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
-
-_FEWEST_PAGES = 8  # for each input; more are found by doubling
 
 
 class EncoderDecoderContext(Context):
@@ -102,9 +100,9 @@ class EncoderDecoderContext(Context):
         return super().decode(request, snapshots)
 
     def _new_cross_cache(self, longest: int) -> CrossCache:
-        n_pages = max(_FEWEST_PAGES, 1 << (ceil_div(longest, PAGE_CELLS) - 1).bit_length())
+        n_pages = max(FEWEST_PAGES, 1 << (ceil_div(longest, PAGE_CELLS) - 1).bit_length())
         options, layers = self.options, self.model.architecture.attentions.values()
-        cross = CrossCache(layers, options.cache_types, self._backends(False)[0], options.n_seq_max, n_pages)
+        cross = CrossCache(layers, options.cache_types, self._backends.cells, options.n_seq_max, n_pages)
         self._setup = replace(self._setup, cross=cross)
         super().forget_programs()
         return cross

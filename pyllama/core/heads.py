@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pyllama.core.backends import Backends
 from pyllama.core.builder import RowBuilder, Setup
-from pyllama.core.runner import Backends, not_finite
+from pyllama.core.runner import not_finite
 from pyllama.core.weights import Layer
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import Graph, Program, Scheduler, Tensor, placeholder
+from pyllama.ggml import Graph, Program, Tensor, placeholder
 from pyllama.ggml.types import Floats
 
 _MOST_KEPT_ROWS = 64  # of a program that is kept while others run
@@ -27,7 +28,7 @@ class Head:
         if (rows := len(states)) not in self._programs:
             self._programs = {count: kept for count, kept in self._programs.items() if count <= _MOST_KEPT_ROWS}
             x, g = placeholder(states.shape), RowBuilder(self._setup)
-            self._programs[rows] = x, Scheduler(self._backends(rows > 1)).compile(Graph([self._build(g, g.weights, x)]))
+            self._programs[rows] = x, self._backends.compile(Graph([self._build(g, g.weights, x)]), batched=rows > 1)
         x, program = self._programs[rows]
         [result] = program.run({x: states})
         if not np.isfinite(result).all():

@@ -11,6 +11,7 @@ import numpy as np
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.model import Model
+from pyllama.core.placement import Offload
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.weights import Slot
 from pyllama.errors import ArgumentError, LlamaError, ModelFileError, UnsupportedError
@@ -37,6 +38,7 @@ class LoadOptions:
     check_tensors: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)
     progress: Callable[[float], bool] | None = None  # returns False to cancel
+    offload: Offload = Offload()  # noqa: RUF009 - a tuple
 
 
 class Contents(Protocol):
@@ -63,13 +65,13 @@ def load_model(
         if not options.vocab_only:
             architecture = find_architecture(metadata.string("general.architecture"))(metadata)
         vocab = Vocab(metadata)
-        tensors = _load_weights(file, architecture, backend, options) if architecture else {}
+        model = Model(metadata, {**file.typed_keys, **options.overrides}, vocab, architecture, {}, {}, 0.0)
+        if architecture:
+            model = _with_weights(model, file, backend, options)
     except (ModelFileError, UnsupportedError, ArgumentError) as error:
         kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
         raise kind(f"{file.path}: {error}") from None
-    unread = {name: tensor for name, tensor in file.tensors.items() if architecture and name not in tensors}
-    keys = {**file.typed_keys, **options.overrides}
-    return Model(metadata, keys, vocab, architecture, tensors, unread, time.perf_counter() - started)
+    return replace(model, load_seconds=time.perf_counter() - started)
 
 
 def _require_a_model(metadata: Metadata) -> None:
@@ -94,7 +96,8 @@ def find_tensors(
     return found, matrices
 
 
-def _load_weights(file: Contents, arch: Architecture, backend: Backend, options: LoadOptions) -> dict[str, Tensor]:
+def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadOptions) -> Model:
+    arch = model.architecture
     found, matrices = find_tensors(file.tensors, arch.slots(), options)
     if arch.generates and "output.weight" not in file.tensors:
         matrices |= {tensor for tensor in found if tensor.name == "token_embd.weight"}
@@ -102,14 +105,23 @@ def _load_weights(file: Contents, arch: Architecture, backend: Backend, options:
         raise UnsupportedError(f"{arch.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
 
     arch.attentions  # noqa: B018 - checks each layer's
-    loaded: dict[str, Tensor] = {}
+    tensors = {tensor.name: tensor for tensor in found}
+    model = replace(model, unread={name: tensor for name, tensor in file.tensors.items() if name not in tensors})
+
+    def report(share: float) -> None:
+        if options.progress and not options.progress(share):
+            raise LlamaError(f"the progress callback cancelled the loading of {file.path}")
+
+    if options.offload.candidates:
+        from pyllama.core.device_loading import load_on_devices
+
+        return load_on_devices(replace(model, tensors=tensors), matrices, backend, options.offload, report)
     done, total = 0, sum(tensor.nbytes for tensor in found)
     for tensor in backend.load(found, matrices):
-        loaded[tensor.name] = tensor
+        tensors[tensor.name] = tensor
         done += tensor.nbytes
-        if options.progress and not options.progress(done / total):
-            raise LlamaError(f"the progress callback cancelled the loading of {file.path}")
-    return loaded
+        report(done / total)
+    return replace(model, tensors=tensors)
 
 
 def _padded(shape: Shape) -> Shape:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.hparams import Hparams
+from pyllama.core.placement import ModelPlacement
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 from pyllama.ggml import Tensor
@@ -22,6 +23,8 @@ class Model:
     tensors: Mapping[str, Tensor]
     unread: Mapping[str, Tensor]  # those that the architecture skips, which are still in the file
     load_seconds: float
+    placement: ModelPlacement = ModelPlacement()  # noqa: RUF009 - a tuple
+    tied_head: Tensor | None = None  # the token embeddings again, if they are multiplied on another device
 
     @property
     def architecture(self) -> Architecture:

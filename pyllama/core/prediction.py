@@ -6,6 +6,7 @@ Its batches have both tokens and embeddings: each token, and the final state of 
 from dataclasses import replace
 
 from pyllama.core.architecture import Architecture
+from pyllama.core.backends import load_at
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.layers.attention import Attention
 from pyllama.core.loader import Contents, LoadOptions, find_tensors
@@ -54,9 +55,13 @@ def prediction_model(model: Model, backend: Backend, file: Contents | None = Non
     if (source.hparams.n_embd, source.hparams.n_vocab) != (model.hparams.n_embd, model.hparams.n_vocab):
         raise ArgumentError(f"{name} is the prediction layer of another model: its width or its vocabulary differs")
     try:
-        own = {tensor.name: tensor for tensor in backend.load(*find_tensors(tensors, slots, LoadOptions()))}
+        found, matrices = find_tensors(tensors, slots, LoadOptions())
     except ModelFileError as error:
         raise ModelFileError(f"the prediction layer of {name} cannot be used: {error}") from None
+    placed = model.placement  # the layer joins the output; of the overrides, those count whose device the model uses
+    sites = {tensor: placed.asked.site(tensor.name, placed.layers[-1]) for tensor in found}
+    sites = {tensor: site if site in placed.devices else None for tensor, site in sites.items()}
+    own = {tensor.name: tensor for tensor in load_at(sites, matrices, backend).values()}
     lent = {key: tensor for key, tensor in model.tensors.items() if not key.startswith("blk.")}
     return replace(
         model, loaded_architecture=type(kind.__name__, (_OnlyPrediction, kind), {})(metadata), tensors=lent | own

@@ -2,22 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pyllama.core.activations import ActivationSums
+from pyllama.core.backends import Backends
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
 from pyllama.core.distances import cell_positions
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.errors import ComputeError
-from pyllama.ggml import Backend, Program, Scheduler, Tensor
+from pyllama.ggml import Program, Tensor
 from pyllama.ggml.types import Floats
-
-Backends = Callable[[bool], list[Backend]]  # the devices for a prompt (True) or a single token, CPU last
 
 _KEPT_PROGRAMS = 64
 
@@ -105,7 +103,7 @@ class Runner:
             timings.programs_reused += 1
         else:
             builder = GraphBuilder(self._setup, self.cache, shape)
-            compiled = Scheduler(self._backends(shape.n_tokens > 1)).compile(builder.build(self.sums)), builder.inputs
+            compiled = self._backends.compile(builder.build(self.sums), batched=shape.n_tokens > 1), builder.inputs
             if len(self._programs) >= _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         self._programs[shape] = compiled

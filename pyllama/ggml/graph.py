@@ -35,8 +35,8 @@ class Graph:
     def __init__(self, outputs: Sequence[Tensor], effects: Sequence[Tensor] = ()) -> None:
         self.outputs, self.effects = tuple(outputs), tuple(effects)
         for output in self.outputs:
-            if output.type != GgmlType.F32:
-                raise ArgumentError(f"the outputs of a graph must be F32, unlike {output}")
+            if output.type not in (GgmlType.F32, GgmlType.I32):
+                raise ArgumentError(f"the outputs of a graph must be F32 or I32, unlike {output}")
         self.tensors = ancestry(self.effects + self.outputs)
         self.inputs = [tensor for tensor in self.tensors if isinstance(tensor.op, Input)]
         self.nodes = [tensor for tensor in self.tensors if tensor.sources]

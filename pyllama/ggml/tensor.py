@@ -26,6 +26,10 @@ class Stored(Op):
     """Held in a buffer: a weight, or state that lasts between runs."""
 
 
+class Constant(Stored):
+    """Values that are no weight, and have no name. A scheduler copies them to wherever they are read."""
+
+
 class Alias(Op):
     """An op whose result is the memory of its first source."""
 
@@ -131,7 +135,8 @@ def constant(values: Array, type: GgmlType | None = None, name: str = "") -> Ten
         shape = (*values.shape[:-1], values.shape[-1] // type.block_bytes * type.block_size)
     else:
         raise ArgumentError(f"{type.name} rows must be uint8, in whole blocks of {type.block_bytes} bytes")
-    return stored(HostBuffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8)), shape, type, name)
+    buffer = HostBuffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+    return Tensor(shape, type, Stored() if name else Constant(), buffer=buffer, name=name)
 
 
 def index_constant(values: Array, limit: int) -> Tensor:
@@ -139,7 +144,7 @@ def index_constant(values: Array, limit: int) -> Tensor:
     if values.min() < 0 or values.max() >= limit:
         raise ArgumentError(f"indices from {values.min()} to {values.max()} are not all below {limit}")
     buffer = HostBuffer(np.ascontiguousarray(values, np.int32).reshape(-1).view(np.uint8))
-    return Tensor(values.shape, GgmlType.I32, Stored(), buffer=buffer, limit=limit)
+    return Tensor(values.shape, GgmlType.I32, Constant(), buffer=buffer, limit=limit)
 
 
 def host_zeros(shape: Shape, type: GgmlType) -> Tensor:

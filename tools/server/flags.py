@@ -30,9 +30,12 @@ _NAMED_AS_FLAGS = """alias cache-prompt cache-type-k cache-type-v chat-template 
     rope-freq-base rope-freq-scale rope-scale spec-draft-model spec-draft-n-max spec-type ssl-cert-file ssl-key-file
     swa-full threads timeout top-k ui webui yarn-attn-factor yarn-beta-fast yarn-beta-slow yarn-ext-factor
     yarn-orig-ctx"""
+_OF_DEVICES = """cpu-moe device kv-offload main-gpu n-cpu-moe n-gpu-layers-draft no-kv-offload override-tensor
+    spec-draft-cpu-moe spec-draft-n-cpu-moe split-mode tensor-split"""
 VARIABLES = {f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag in _NAMED_AS_FLAGS.split()} | {
     "LLAMA_API_KEY": "--api-key",
     "LLAMA_ARG_BATCH": "--batch-size",
+    **{f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag in _OF_DEVICES.split()},
     "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
     "LLAMA_ARG_ENDPOINT_SLOTS": "--slots",
     "LLAMA_ARG_N_PARALLEL": "--parallel",

@@ -27,9 +27,9 @@ from ..chat_flags import given_template, template_arguments
 from ..console import note, run_tool
 from ..embedding import POOLINGS
 from ..grammar_flags import given_constraint
-from ..model_flags import context_params, core_model, load_model, model_path
+from ..model_flags import context_params, core_model, fit_context, load_model, model_path
 from ..sampling_flags import sampling_options
-from ..speculation_flags import speculation
+from ..speculation_flags import has_draft_model, speculation
 from ..text_flags import argument_text
 from .app import make_app
 from .endpoint import ServerState
@@ -97,7 +97,8 @@ def _load(args: argparse.Namespace) -> Service:
     params = replace(context_params(args, args.ctx_size or 0), n_seq_max=_slot_count(args))
     params.pooling_type = Pooling.RANK if args.rerank else POOLINGS.get(args.pooling, params.pooling_type)
     path = model_path(args)
-    model = load_model(args, path)
+    model = load_model(args, path, params)
+    fit_context(args, model, params, shared=has_draft_model(args) or args.embedding or args.rerank)
     settings, ctx = _settings(args, path, core_model(model)), llama_init_from_model(model, params)
     loras = [
         (name, core_lora(lora)) for (name, _), lora in zip(args.loras, apply_adapters(args, model, ctx), strict=True)

@@ -57,10 +57,14 @@ class Speculation:
             raise ArgumentError("guesses can come from a draft model or from a prediction layer, but not from both")
 
 
+def draft_params(like: llama_context_params) -> llama_context_params:
+    shared = ("n_ctx", "n_batch", "n_ubatch", "n_seq_max", "n_threads", "n_threads_batch", "offload_kqv")
+    return llama_context_params(**{name: getattr(like, name) for name in shared})
+
+
 def draft_context(model: llama_model, like: llama_context_params) -> llama_context:
     """For `Speculation.draft`, beside a context that was made with `like`."""
-    shared = ("n_ctx", "n_batch", "n_ubatch", "n_seq_max", "n_threads", "n_threads_batch")
-    return llama_init_from_model(model, llama_context_params(**{name: getattr(like, name) for name in shared}))
+    return llama_init_from_model(model, draft_params(like))
 
 
 def prediction_layer(model: llama_model, params: llama_model_params, path: StrPath | None = None) -> Model:

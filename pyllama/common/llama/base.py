@@ -11,7 +11,8 @@ from pyllama.api import context as contexts
 from pyllama.api import model as models
 from pyllama.api.adapters import llama_adapter_lora_init, llama_set_adapters_lora
 from pyllama.api.handles import unwrap
-from pyllama.api.params import checked_path
+from pyllama.api.offload import use_of
+from pyllama.api.params import check_params, checked_path, llama_context_params
 from pyllama.common.generation import Engine, Speculation
 from pyllama.common.generation.speculation import draft_context, prediction_layer
 from pyllama.common.llama.calls import Processed, Prompt, Sampling
@@ -22,6 +23,7 @@ from pyllama.common.locate import local_model
 from pyllama.common.prompts import raw_prompt
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.model import Model
+from pyllama.core.placement import Use
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler, integer
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, HandleError
@@ -44,11 +46,17 @@ class LlamaBase:
         self.n_threads, self.n_threads_batch = self.context_params.n_threads, self.context_params.n_threads_batch
         self.cache: object = None
         self.set_seed(options.seed)
-        self._model = models.llama_model_load_from_file(local_model(self.model_path), self.model_params)
+        self._model = models.load_for(local_model(self.model_path), self.model_params, self._use())
         self.metadata = dict(models.scalar_metadata(self._loaded.metadata))
         if not options.vocab_only:
             self._open_context()
         self._opened()
+
+    def _use(self) -> Use:
+        check_params(self.context_params, llama_context_params, {}, ())
+        return use_of(self.context_params)._replace(
+            predicts=isinstance(self._options.draft_model, LlamaMultiTokenPrediction)
+        )
 
     def _opened(self) -> None:
         """For subclasses to set up their own state."""

@@ -11,6 +11,7 @@ from pyllama.api import constants as c
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.locate import HubOptions, hub_model
 from pyllama.common.overrides import kv_overrides
+from pyllama.core.placement import ALL_LAYERS
 from pyllama.errors import ArgumentError, DownloadError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.ggml.shards import shard_names
@@ -23,6 +24,7 @@ class LlamaOptions:
     model_path: StrPath
     _: KW_ONLY
     n_gpu_layers: int = 0
+    devices: Sequence[Any] | None = None
     split_mode: int = c.LLAMA_SPLIT_MODE_LAYER
     main_gpu: int = 0
     tensor_split: Sequence[float] | None = None
@@ -84,6 +86,7 @@ class LlamaOptions:
     def model_params(self) -> llama_model_params:
         params = llama_model_params(**self._shared_with(llama_model_params))
         params.kv_overrides = kv_overrides(self.kv_overrides or {})
+        params.n_gpu_layers = ALL_LAYERS if self.n_gpu_layers == -1 else self.n_gpu_layers
         return params
 
     def context_params(self) -> llama_context_params:

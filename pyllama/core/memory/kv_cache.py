@@ -10,11 +10,11 @@ from pyllama.core.batch import Batch
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.pages import PageTable
-from pyllama.core.memory.sheets import Sheets
+from pyllama.core.memory.sheets import Sheets, Zeros
 from pyllama.core.memory.snapshots import MOST_LASTING, Snapshots, StatePool
 from pyllama.core.memory.windows import WindowPool
 from pyllama.errors import ArgumentError, UnsupportedError
-from pyllama.ggml import Backend, GgmlType, Tensor, ops
+from pyllama.ggml import GgmlType, Tensor, ops
 from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache
 from pyllama.ggml.types import ceil_div
@@ -97,7 +97,10 @@ def _reaches(attentions: dict[int, Attention]) -> dict[int, int]:
 class KvCache:
     """`pages` records the cells of every model. `layers` are those that keep keys of their own."""
 
-    def __init__(self, model: Architecture, backend: Backend, options: CacheOptions) -> None:
+    def __init__(
+        self, model: Architecture, cells: Zeros, states: Zeros, options: CacheOptions, n_pages: int | None = None
+    ) -> None:
+        """With `n_pages`, each pool starts at that size."""
         attentions, types, n_sequences = model.attentions, options.cache_types, options.n_seq_max
         for attention in attentions.values():
             types.require_fit(attention)
@@ -105,19 +108,19 @@ class KvCache:
         self.layers = list(reaches)
         self.windows = {attention.window for attention in attentions.values()} - {0}
         whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
-        self.sheets = Sheets(whole, backend, types.keys, types.values)
+        self.sheets = Sheets(whole, cells, types.keys, types.values)
         self.window_pool: WindowPool | None = None
         self._slack, window = options.n_ubatch, max(reaches.values(), default=0)
         held = ceil_div(window + self._slack, _WINDOW_STEP) * _WINDOW_STEP
         self.trims_windows = bool(window) and not options.swa_full and held < options.n_ctx
         if window:
             windowed = {layer: attentions[layer] for layer in reaches if reaches[layer]}
-            sheets = Sheets(windowed, backend, types.keys, types.values)
+            sheets = Sheets(windowed, cells, types.keys, types.values)
             n_cells = min(2 * held * n_sequences, options.n_ctx) if self.trims_windows else options.n_ctx
-            self.window_pool = WindowPool(sheets, window, ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences)
-        self.pages = PageTable(options.n_ctx, n_sequences, _Storage(self.sheets, self.window_pool))
+            self.window_pool = WindowPool(sheets, window, n_pages or ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences)
+        self.pages = PageTable(options.n_ctx, n_sequences, _Storage(self.sheets, self.window_pool), n_pages)
         # A sequence's states are written beside those that are read, and a long batch needs a third slot.
-        self.states = StatePool(model.state_shapes, backend, 1 + 3 * n_sequences + MOST_LASTING)
+        self.states = StatePool(model.state_shapes, states, 3 if n_pages else 1 + 3 * n_sequences + MOST_LASTING)
         self.snapshots: Snapshots | None = None  # a plain cache can go on from any cell
         if window or model.state_shapes:
             self.snapshots = Snapshots(self.pages, self.states, options.n_rs_seq if model.state_shapes else 0)

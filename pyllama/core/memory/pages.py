@@ -67,10 +67,11 @@ class Storage(Protocol):
 
 
 class PageTable:
-    def __init__(self, n_cells: int, n_sequences: int, storage: Storage) -> None:
+    def __init__(self, n_cells: int, n_sequences: int, storage: Storage, n_pages: int | None = None) -> None:
+        """`n_pages` is the size to start at, if not the one that is seldom outgrown."""
         self.n_cells, self.n_sequences, self._storage = n_cells, n_sequences, storage
         # Beyond the cells, each sequence may have a part-filled last page, and one copied where it branched off.
-        self.n_pages = ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences
+        self.n_pages = n_pages or ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences
         storage.resize(self.n_pages, 0)
         self._chains = [_Chain() for _ in range(n_sequences)]
         self._users: list[int] = []  # for each page that was ever used

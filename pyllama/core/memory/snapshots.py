@@ -14,7 +14,9 @@ import numpy as np
 
 from pyllama.core.batch import Batch
 from pyllama.core.memory.pages import Cell, PageTable
-from pyllama.ggml import Backend, GgmlType, Tensor
+from pyllama.core.memory.sheets import Zeros
+from pyllama.errors import freeing_on_failure
+from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.types import Bytes, Shape
 
 MOST_LASTING = 8  # snapshots of one sequence
@@ -48,15 +50,16 @@ class _Plan(NamedTuple):
 class StatePool:
     """`tensors` are (slots, *shape), by layer and name."""
 
-    def __init__(self, shapes: dict[tuple[int, str], Shape], backend: Backend, n_slots: int) -> None:
-        self._shapes, self._backend = shapes, backend
+    def __init__(self, shapes: dict[tuple[int, str], Shape], zeros: Zeros, n_slots: int) -> None:
+        self._shapes, self._zeros = shapes, zeros
         self.tensors: dict[tuple[int, str], Tensor] = {}
         self._n_touched = ZEROS + 1
         self._resize(n_slots)
         self.nbytes = sum(map(self.slot_bytes, shapes))  # of one slot
 
+    @freeing_on_failure
     def _resize(self, n_slots: int) -> None:
-        tensors = {name: self._backend.zeros((n_slots, *shape), GgmlType.F32) for name, shape in self._shapes.items()}
+        tensors = {name: self._zeros(name[0], (n_slots, *shape), GgmlType.F32) for name, shape in self._shapes.items()}
         for name, old in self.tensors.items():
             size = self.slot_bytes(name)
             tensors[name].storage.write(size, old.storage.read(size, self._n_touched * size))

@@ -1,0 +1,103 @@
+"""Reads the fields of the parameter structs that say where a model goes."""
+
+import logging
+import math
+import numbers
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pyllama.api import constants as c
+from pyllama.api.params import llama_context_params, llama_model_params, llama_model_tensor_buft_override, require_type
+from pyllama.backends import devices as found
+from pyllama.core.memory.kv_cache import CacheTypes
+from pyllama.core.placement import ALL_LAYERS, AS_MANY_AS_FIT, Offload, Override, Use
+from pyllama.errors import ArgumentError
+from pyllama.ggml.backend import Device
+
+log = logging.getLogger(__name__)
+
+_BY_LAYER = {c.LLAMA_SPLIT_MODE_ROW: "row", c.LLAMA_SPLIT_MODE_TENSOR: "tensor"}
+
+
+def _device(given: Any) -> Device:
+    if isinstance(given, str):
+        return found.named_device(given)
+    if not all(hasattr(given, name) for name in ("name", "memory", "backend")):
+        raise ArgumentError(f"expected a device or its name, such as CUDA0, but got {given!r:.80}")
+    device: Device = given
+    return device
+
+
+def _listed(field: str, given: Any) -> list[Any]:
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes):
+        raise ArgumentError(f"{field} must be a list, but is {given!r:.80}")
+    return list(given)
+
+
+def _devices(params: llama_model_params) -> list[Device]:
+    if params.devices is None:
+        return found.default_devices() if params.n_gpu_layers else []
+    given = params.devices.split(",") if isinstance(params.devices, str) else _listed("devices", params.devices)
+    if any(isinstance(one, str) and one.strip().lower() == "none" for one in given):
+        if len(given) > 1:
+            raise ArgumentError("the device none stands for the CPU alone, and cannot be listed with others")
+        return []
+    devices = [_device(one.strip() if isinstance(one, str) else one) for one in given]
+    if twice := [device.name for device in devices if devices.count(device) > 1]:
+        raise ArgumentError(f"the device {twice[0]} is listed twice")
+    return devices
+
+
+def _override(given: llama_model_tensor_buft_override) -> Override:
+    require_type(given, llama_model_tensor_buft_override)
+    require_type(given.pattern, str, "regular expression")
+    try:
+        pattern = re.compile(given.pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ArgumentError(f"the tensor pattern {given.pattern!r:.80} is no regular expression: {error}") from None
+    return pattern, None if isinstance(given.buft, str) and given.buft.upper() == "CPU" else _device(given.buft)
+
+
+def _shares(given: Sequence[float] | None, n_devices: int) -> list[float]:
+    """As in llama.h, zeros alone leave the split to free memory."""
+    shares = [] if given is None else _listed("tensor_split", given)
+    if not all(isinstance(share, numbers.Real) and 0 <= float(share) < math.inf for share in shares):
+        raise ArgumentError(f"tensor_split takes numbers from 0 up, not {given!r:.80}")
+    if not n_devices or not any(shares):
+        return []
+    if not any(shares[:n_devices]):
+        raise ArgumentError(f"tensor_split gives no share to any of the {n_devices} devices")
+    if any(shares[n_devices:]):
+        log.warning("tensor_split has %d shares, but only the first %d have a device", len(shares), n_devices)
+    return [float(share) / float(max(shares)) for share in [*shares, *[0] * n_devices][:n_devices]]
+
+
+def read_offload(params: llama_model_params, use: Use) -> Offload:
+    mode, main = params.split_mode, params.main_gpu
+    if mode not in (c.LLAMA_SPLIT_MODE_NONE, c.LLAMA_SPLIT_MODE_LAYER, *_BY_LAYER):
+        raise ArgumentError(f"split_mode is {mode}, which is no LLAMA_SPLIT_MODE")
+    given = () if params.tensor_buft_overrides is None else params.tensor_buft_overrides
+    overrides = [_override(one) for one in _listed("tensor_buft_overrides", given)]
+    devices = _devices(params)
+    if devices and main >= len(devices):
+        names = ", ".join(device.name for device in devices)
+        raise ArgumentError(f"main_gpu is {main}, but must be below {len(devices)}: the devices are {names}")
+    if mode == c.LLAMA_SPLIT_MODE_NONE:
+        devices = devices[main : main + 1] if main >= 0 else []
+    shares = _shares(params.tensor_split, 0 if mode == c.LLAMA_SPLIT_MODE_NONE else len(devices))
+    if not devices and params.n_gpu_layers not in (0, AS_MANY_AS_FIT):
+        log.info("n_gpu_layers=%d has no effect here: there is no GPU to use", params.n_gpu_layers)
+    if mode in _BY_LAYER:
+        log.info("the split mode %s has no effect here: models are split by layer", _BY_LAYER[mode])
+    if main and mode != c.LLAMA_SPLIT_MODE_NONE:
+        log.info("main_gpu=%d has no effect unless the split mode is none", main)
+    return Offload(devices, max(int(params.n_gpu_layers), ALL_LAYERS), shares, overrides, use)
+
+
+def use_of(params: llama_context_params) -> Use:
+    """What a context of these parameters will ask of a model's devices."""
+    n_ubatch = min(int(params.n_ubatch) or int(params.n_batch), int(params.n_batch))
+    types = CacheTypes.from_numbers(params.type_k, params.type_v)
+    sizes = int(params.n_ctx), n_ubatch, int(params.n_seq_max) or 1
+    return Use(*sizes, types, bool(params.swa_full), bool(params.offload_kqv))

@@ -1,0 +1,45 @@
+"""A context's backends: the CPU's, and one for each device that has part of its model."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from pyllama.core.model import Model
+from pyllama.core.placement import Use
+from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler, Tensor
+from pyllama.ggml.backend import Device
+from pyllama.ggml.types import Shape
+
+
+class Backends:
+    def __init__(self, host: Backend, model: Model, use: Use) -> None:
+        self._placement, self._offload_kqv = model.placement, use.offload_kqv
+        self._own: dict[Device | None, Backend] = {}
+        if model.placement.devices:
+            from pyllama.core.device_watch import watched_backends
+
+            self._own.update(watched_backends(model, use).items())
+        self._own[None] = host
+        self._scheduler = Scheduler(list(self._own.values()))
+
+    def compile(self, graph: Graph, *, batched: bool) -> Program:
+        """`batched` is for a prompt, and not a single token."""
+        return self._scheduler.compile(graph)
+
+    def cells(self, layer: int, shape: Shape, type: GgmlType) -> Tensor:
+        """Zeros for a layer's keys or values."""
+        return self._own[self._placement.of_cache(layer) if self._offload_kqv else None].zeros(shape, type)
+
+    def states(self, layer: int, shape: Shape, type: GgmlType) -> Tensor:
+        """Zeros for its recurrent states, which its weights are used between."""
+        return self._own[self._placement.of_layer(layer)].zeros(shape, type)
+
+    def holding(self, weight: Tensor) -> Backend:
+        return next((own for own in self._own.values() if own.holds(weight.storage)), self._own[None])
+
+
+def load_at(sites: Mapping[Tensor, Device | None], matrices: Collection[Tensor], host: Backend) -> dict[Tensor, Tensor]:
+    """Each tensor, as its device holds it."""
+    loaded: dict[Tensor, Tensor] = {}
+    for device in dict.fromkeys(sites.values()):
+        own: Sequence[Tensor] = [tensor for tensor, site in sites.items() if site is device]
+        loaded.update(zip(own, (device.backend() if device else host).load(own, matrices), strict=True))
+    return loaded

@@ -1,0 +1,50 @@
+"""Loads a model's weights onto several devices."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from pyllama.core.fitting import TIED, Fitter, has_tied_head, mebibytes
+from pyllama.core.model import Model
+from pyllama.core.placement import Offload
+from pyllama.errors import OutOfMemoryError
+from pyllama.ggml import Backend, Tensor
+from pyllama.ggml.backend import Device
+
+log = logging.getLogger(__name__)
+
+
+def load_on_devices(
+    found: Model, matrices: Collection[Tensor], host: Backend, asked: Offload, report: Callable[[float], None]
+) -> Model:
+    """`found` has the file's own tensors. `report` takes the share that is done."""
+    fitter = Fitter(found, asked)
+    placed = fitter.placement()
+    wanted: dict[Device | None, list[Tensor]] = {device: [] for device in (*placed.devices, None)}
+    for name, tensor in found.tensors.items():
+        wanted[placed.tensors.get(name)].append(tensor)
+    if is_apart := has_tied_head(found) and placed.head is not placed.tensors.get(TIED):
+        wanted[placed.head].append(found.tensors[TIED])
+    for device in placed.devices:  # rather than find out after most of the copying
+        if sum(tensor.nbytes for tensor in wanted[device]) > fitter.free[device]:
+            raise OutOfMemoryError(fitter.shortage(placed, device, "the weights do not fit"))
+
+    loaded: dict[tuple[Device | None, str], Tensor] = {}
+    done, total = 0, sum(tensor.nbytes for own in wanted.values() for tensor in own)
+    for site, own in wanted.items():
+        multiplied = {tensor for tensor in own if tensor in matrices and (tensor.name != TIED or site is placed.head)}
+        try:
+            for source, tensor in zip(own, (site.backend() if site else host).load(own, multiplied), strict=True):
+                loaded[site, source.name] = tensor
+                if site:
+                    source.storage.release()
+                done += source.nbytes
+                report(done / total)
+        except OutOfMemoryError as error:
+            if site is None:
+                raise
+            cause = f"{mebibytes(sum(tensor.nbytes for tensor in own))} of weights could not be loaded ({error})"
+            raise OutOfMemoryError(fitter.shortage(placed, site, cause)) from error
+    log.info("%s", fitter.summary(placed))
+    tensors = {name: loaded[placed.tensors.get(name), name] for name in found.tensors}
+    return replace(found, tensors=tensors, placement=placed, tied_head=loaded[placed.head, TIED] if is_apart else None)

@@ -1,0 +1,175 @@
+"""Divides a model among devices, and finds how much of it, or of a context, they have room for."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Mapping
+from itertools import accumulate, groupby
+
+from pyllama.core.footprint import Footprint
+from pyllama.core.model import Model
+from pyllama.core.placement import AS_MANY_AS_FIT, LEAST_CONTEXT, ModelPlacement, Offload, Use
+from pyllama.ggml.backend import Device
+
+TIED = "token_embd.weight"
+
+_LAYER = re.compile(r"(?:^|\.)blk\.(\d+)\.")
+_MARGIN_SHARE, _LARGEST_MARGIN = 32, 512 << 20  # of a device's memory, for its driver, kernels and adapters
+_CONTEXT_STEP = 256
+
+
+def mebibytes(nbytes: int) -> str:
+    return f"{nbytes / 2**20:.{0 if nbytes >= 10 << 20 else 2}f} MiB"
+
+
+def has_tied_head(model: Model) -> bool:
+    return model.architecture.generates and "output.weight" not in model.tensors and TIED in model.tensors
+
+
+class Fitter:
+    """`held` is what the model and its context have on each device now, and could give back."""
+
+    def __init__(self, model: Model, asked: Offload, held: Mapping[Device, int] | None = None) -> None:
+        self._model, self._asked, self.footprint = model, asked, Footprint(model, asked.use)
+        self.n_layers = model.hparams.n_layer + 1
+        self.free: dict[Device, int] = {}
+        self._room: dict[Device, int] = {}
+        for device in dict.fromkeys([*asked.devices, *asked.candidates]):
+            free, total = device.memory()
+            self.free[device] = free = min(free + (held or {}).get(device, 0), total)
+            self._room[device] = free - min(total // _MARGIN_SHARE, _LARGEST_MARGIN) - asked.promised.get(device, 0)
+        self._layer_of = {name: int(found[1]) for name in model.tensors if (found := _LAYER.search(name))}
+        self._overridden = {
+            name: asked.site(name, None)
+            for name in model.tensors
+            if any(pattern.search(name) for pattern, _ in asked.overrides)
+        }
+
+    def _layers(self, count: int) -> list[Device | None]:
+        devices = self._asked.devices
+        if not devices:
+            return [None] * self.n_layers
+        ends = list(accumulate(self._asked.shares or [max(self.free[device], 1) for device in devices]))
+        chosen = [devices[bisect_right(ends, at * ends[-1] / count)] for at in range(count)]
+        return [*[None] * (self.n_layers - count), *chosen]
+
+    def _shared_caches(self, layers: list[Device | None]) -> dict[int, Device | None]:
+        """Keys that several layers read lie with most of them, since each of the others costs two crossings."""
+        readers: dict[int, Counter[Device | None]] = {}
+        for layer, attention in self._model.architecture.attentions.items():
+            if (source := attention.source) is not None:
+                readers.setdefault(source, Counter([layers[source]]))[layers[layer]] += 1
+        return {source: devices.most_common(1)[0][0] for source, devices in readers.items()}
+
+    def _placed(self, count: int, *, with_inputs: bool) -> ModelPlacement:
+        layers, sites = self._layers(count), {}
+        for name in self._model.tensors:
+            if name in self._layer_of:
+                sites[name] = layers[min(self._layer_of[name], len(layers) - 1)]
+            elif name in self.footprint.inputs:
+                sites[name] = layers[0] if with_inputs else None
+            elif not name.startswith("rope_"):  # which are read only to build a graph
+                sites[name] = layers[-1]
+        tensors = {name: device for name, device in (sites | self._overridden).items() if device}
+        head = self._overridden.get(TIED, layers[-1]) if has_tied_head(self._model) else None
+        placed = ModelPlacement(self._asked, layers, self._shared_caches(layers), tensors, head)
+        scratch = dict.fromkeys(placed.devices, self.footprint.scratch)
+        if output := head or tensors.get("output.weight"):
+            scratch[output] += self.footprint.output_scratch
+        return placed._replace(scratch=scratch)
+
+    def weights(self, placed: ModelPlacement) -> Counter[Device]:
+        sizes: Counter[Device] = Counter()
+        for name, device in placed.tensors.items():
+            sizes[device] += self.footprint.weights[name]
+        if placed.head and placed.head is not placed.tensors.get(TIED):
+            sizes[placed.head] += self.footprint.weights[TIED]
+        return sizes
+
+    def caches(self, placed: ModelPlacement) -> Counter[Device]:
+        sizes: Counter[Device] = Counter()
+        for layer, size in self.footprint.cells.items() if self._asked.use.offload_kqv else ():
+            if device := placed.of_cache(layer):
+                sizes[device] += size
+        for layer, size in self.footprint.states.items():
+            if device := placed.of_layer(layer):
+                sizes[device] += size
+        return sizes
+
+    def fits(self, placed: ModelPlacement, cache_copies: int = 1) -> bool:
+        weights, caches = self.weights(placed), self.caches(placed)
+        if output := placed.layers[-1]:
+            weights[output] += self.footprint.output_extra
+        return all(
+            weights[device] + cache_copies * caches[device] + scratch <= self._room[device]
+            for device, scratch in placed.scratch.items()
+        )
+
+    def with_layers(self, count: int) -> ModelPlacement:
+        """The tables of embeddings join the first layer if there is room."""
+        if count >= self.n_layers and self.fits(whole := self._placed(self.n_layers, with_inputs=True)):
+            return whole
+        return self._placed(min(count, self.n_layers), with_inputs=False)
+
+    def most_layers(self, at_most: int, cache_copies: int = 1) -> int | None:
+        """None if even the overridden tensors do not fit."""
+        return next((n for n in range(at_most, -1, -1) if self.fits(self.with_layers(n), cache_copies)), None)
+
+    def placement(self) -> ModelPlacement:
+        if (count := self._asked.n_layers) == AS_MANY_AS_FIT:
+            count = self.most_layers(self.n_layers) or 0
+        return self.with_layers(count if count >= 0 else self.n_layers)
+
+    def shortage(self, placed: ModelPlacement, device: Device, cause: str, cache_copies: int = 1) -> str:
+        """Why `placed` found no room on the device, and what would."""
+        sizes = self.weights(placed)[device], self.caches(placed)[device], placed.scratch.get(device, 0)
+        weights, cache, scratch = map(mebibytes, sizes)
+        count = self.most_layers(max(placed.n_offloaded - 1, 0), cache_copies)
+        advice = "Send fewer tensors to it with -ot" if count is None else f"-ngl {count} would fit"
+        return (
+            f"{device.name} is out of memory: {cause}. It has {mebibytes(self.free[device])} for this model, whose "
+            f"weights there take {weights}, with {cache} of cache for a context of {self.footprint.n_ctx} and about "
+            f"{scratch} of scratch. {advice}"
+        )
+
+    def summary(self, placed: ModelPlacement) -> str:
+        """What went where."""
+        weights, parts = self.weights(placed), []
+        spans: dict[Device | None, list[str]] = {}
+        for device, run in groupby(range(self.n_layers - 1), placed.of_layer):
+            first, *others = run
+            spans.setdefault(device, []).append(f"layers {first} to {others[-1]}" if others else f"layer {first}")
+        spans.setdefault(placed.layers[-1], []).append("the output")
+        spans.setdefault(placed.tensors.get(TIED), []).insert(0, "the embeddings")
+        for device, count in Counter(self._overridden.values()).items():
+            spans.setdefault(device, []).append(f"{count} overridden tensors")
+        for device, own in spans.items():
+            size = f" ({mebibytes(weights[device])} of {mebibytes(self.free[device])} free)" if device else ""
+            parts.append(f"{device.name if device else 'CPU'} has {', '.join(own)}{size}")
+        return f"offloaded {placed.n_offloaded}/{self.n_layers} layers: {'; '.join(parts)}"
+
+
+def held_weights(model: Model) -> Counter[Device]:
+    placed, sizes = model.placement, Counter[Device]()
+    for name, device in placed.tensors.items():
+        sizes[device] += model.tensors[name].nbytes
+    if placed.head and model.tied_head:
+        sizes[placed.head] += model.tied_head.nbytes
+    return sizes
+
+
+def fitting_context(model: Model, use: Use, *, shared: bool = False) -> int:
+    """The loaded model's training context, or else the most that fits its devices, from LEAST_CONTEXT up.
+
+    If the room is `shared` with a draft model, the cache takes at most half of it.
+    """
+    placed, trained, held = model.placement, model.hparams.n_ctx_train, held_weights(model)
+
+    def is_too_large(n_ctx: int) -> bool:
+        fitter = Fitter(model, placed.asked._replace(use=use._replace(n_ctx=n_ctx)), held)
+        return bool(fitter.caches(placed)) and not fitter.fits(placed, 1 + shared)
+
+    if trained <= LEAST_CONTEXT or not is_too_large(trained):
+        return trained
+    sizes = range(LEAST_CONTEXT, trained, _CONTEXT_STEP)
+    return sizes[max(bisect_left(sizes, True, key=is_too_large) - 1, 0)]

@@ -1,0 +1,69 @@
+"""Which device has each of a model's layers and tensors. None stands for the CPU."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pyllama.core.memory.kv_cache import CacheTypes
+from pyllama.ggml.backend import Device
+
+AS_MANY_AS_FIT, ALL_LAYERS = -1, -2
+LEAST_CONTEXT = 4096  # that there is room for, where the size is not known or is left to be fitted
+
+Override = tuple[re.Pattern[str], Device | None]
+
+
+class Use(NamedTuple):
+    """The context that a model is to have, which also needs room on its devices."""
+
+    n_ctx: int | None = None  # 0 is the model's own, and None the lesser of that and LEAST_CONTEXT
+    n_ubatch: int = 512
+    n_seq_max: int = 1
+    cache_types: CacheTypes = CacheTypes()
+    swa_full: bool = False
+    offload_kqv: bool = True
+    predicts: bool = False  # its prediction layer will be loaded too
+
+
+class Offload(NamedTuple):
+    """What is asked for. The output counts as the last layer, and the last layers go first."""
+
+    devices: Sequence[Device] = ()
+    n_layers: int = AS_MANY_AS_FIT
+    shares: Sequence[float] = ()  # of the layers, for each device; by default they follow free memory
+    overrides: Sequence[Override] = ()  # the first that is found in a tensor's name decides
+    use: Use = Use()
+    promised: Mapping[Device, int] = {}  # bytes that are free now, but that another model's programs will take
+
+    @property
+    def candidates(self) -> list[Device]:
+        """Each device that might be used."""
+        named = [device for _, device in self.overrides if device]
+        return list(dict.fromkeys([*(self.devices if self.n_layers else ()), *named]))
+
+    def site(self, tensor: str, usual: Device | None) -> Device | None:
+        return next((device for pattern, device in self.overrides if pattern.search(tensor)), usual)
+
+
+class ModelPlacement(NamedTuple):
+    asked: Offload = Offload()
+    layers: Sequence[Device | None] = (None,)  # the last is the output's, and also that of any later layer
+    caches: Mapping[int, Device | None] = {}  # by layer, where its keys and values are not with it
+    tensors: Mapping[str, Device] = {}  # those that are not on the CPU
+    head: Device | None = None  # multiplies by the token embeddings, if the model has no other output matrix
+    scratch: Mapping[Device, int] = {}  # the bytes that programs are expected to take
+
+    def of_layer(self, layer: int) -> Device | None:
+        return self.layers[min(layer, len(self.layers) - 1)]
+
+    def of_cache(self, layer: int) -> Device | None:
+        return self.caches.get(layer, self.of_layer(layer))
+
+    @property
+    def n_offloaded(self) -> int:
+        return sum(device is not None for device in self.layers)
+
+    @property
+    def devices(self) -> list[Device]:
+        """Those that have anything, in the order of their layers."""
+        return [device for device in dict.fromkeys([*self.layers, *self.tensors.values(), self.head]) if device]

@@ -1,0 +1,80 @@
+"""A graph that is compiled a segment at a time. What crosses between segments passes through this process's memory."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pyllama.ggml.backend import Backend, Program
+from pyllama.ggml.graph import Feeds, Graph, checked_feed, with_sources
+from pyllama.ggml.segments import Segment, divide, portable, written
+from pyllama.ggml.tensor import Alias, Input, Tensor
+from pyllama.ggml.types import Array
+
+log = logging.getLogger(__name__)
+
+
+class _Part(NamedTuple):
+    program: Program
+    gives: list[Tensor]  # what its results are fed as
+
+
+def _cut_out(segment: Segment, crossing: Mapping[Tensor, Tensor]) -> tuple[Graph, list[Tensor]]:
+    """The segment as a graph, and its outputs as inputs. `crossing` has the input that stands for each such node."""
+    local: dict[Tensor, Tensor] = {}
+
+    def inside(tensor: Tensor) -> Tensor:
+        if tensor not in local:
+            if isinstance(tensor.op, Alias):  # a reshape, or state that an earlier segment wrote
+                local[tensor] = inside(tensor.sources[0]).reshape(*tensor.shape)
+            else:
+                local[tensor] = crossing.get(tensor) or with_sources(tensor, tuple(map(inside, tensor.sources)))
+        return local[tensor]
+
+    for node in segment.nodes:
+        local[node] = with_sources(node, tuple(map(inside, node.sources)))
+    gives = [node for node in segment.nodes if node in crossing]
+    effects = [local[node] for node in segment.nodes if written(node)]
+    return Graph([local[node] for node in gives], effects), [crossing[node] for node in gives]
+
+
+class SplitProgram:
+    """`copies` has the weights that were needed on a second backend, and gains any more."""
+
+    def __init__(self, graph: Graph, backends: Sequence[Backend], copies: dict[tuple[Backend, Tensor], Tensor]) -> None:
+        segments, self._copies, self._constants = divide(graph, backends), copies, portable(graph)
+        run_of = {node: at for at, segment in enumerate(segments) for node in segment.nodes}
+        read = [s.base for node, at in run_of.items() for s in node.sources if run_of.get(s.base, at) != at]
+        read += [output.base for output in graph.outputs if output.base in run_of]
+        crossing = {node: Tensor(node.shape, node.type, Input(), name=node.name, limit=node.limit) for node in read}
+        self._outputs = [(crossing.get(output.base, output.base), output.shape) for output in graph.outputs]
+        self._fresh = set(crossing.values())
+        self._parts = []
+        for segment in segments:
+            part, gives = _cut_out(segment, crossing)
+            self._parts.append(_Part(segment.backend.compile(self._held(part, segment.backend)), gives))
+
+    def _held(self, graph: Graph, backend: Backend) -> Graph:
+        """The same graph, over copies of the stored tensors that the backend cannot read."""
+        foreign = [tensor for tensor in graph.tensors if tensor.buffer and not backend.holds(tensor.buffer)]
+        if not foreign:
+            return graph
+        own = {tensor: self._copies[backend, tensor] for tensor in foreign if (backend, tensor) in self._copies}
+        new = [tensor for tensor in foreign if tensor not in own]
+        for tensor, copy in zip(new, backend.load(new) if new else (), strict=True):
+            own[tensor] = replace(copy, limit=tensor.limit)
+            if tensor not in self._constants:
+                log.debug("%s is also needed on %s, and is copied there", tensor, backend.name)
+                self._copies[backend, tensor] = own[tensor]
+        return graph.rewrite(lambda _, node: with_sources(node, tuple([own.get(s, s) for s in node.sources])))
+
+    def run(self, feeds: Feeds) -> list[Array]:
+        values = dict(feeds)
+        for program, gives in self._parts:
+            values.update(zip(gives, program.run(values), strict=True))
+        results, unused = [], self._fresh.copy()
+        for tensor, shape in self._outputs:
+            value = tensor.numpy() if tensor.buffer else checked_feed(tensor, values)
+            results.append((value if tensor in unused else value.copy()).reshape(shape))
+            unused.discard(tensor)
+        return results
