@@ -59,7 +59,7 @@ def experts_on_cpu(n_layers: int | None) -> list[llama_model_tensor_buft_overrid
 
 
 class _ListDevices(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         survey = devices.survey()
         print("Available devices:")
         for device in survey.devices:

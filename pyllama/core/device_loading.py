@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from pyllama.core.fitting import TIED, Fitter, has_tied_head, mebibytes
+from pyllama.core.fitting import Fitter, head_name, mebibytes
 from pyllama.core.model import Model
 from pyllama.core.placement import Offload
 from pyllama.errors import OutOfMemoryError
@@ -19,12 +19,12 @@ def load_on_devices(
 ) -> Model:
     """`found` has the file's own tensors. `report` takes the share that is done."""
     fitter = Fitter(found, asked)
-    placed = fitter.placement()
+    placed, head = fitter.placement(), head_name(found)
     wanted: dict[Device | None, list[Tensor]] = {device: [] for device in (*placed.devices, None)}
     for name, tensor in found.tensors.items():
         wanted[placed.tensors.get(name)].append(tensor)
-    if is_apart := has_tied_head(found) and placed.head is not placed.tensors.get(TIED):
-        wanted[placed.head].append(found.tensors[TIED])
+    if is_apart := head and placed.head is not placed.tensors.get(head):
+        wanted[placed.head].append(found.tensors[head])
     for device in placed.devices:  # rather than find out after most of the copying
         if sum(tensor.nbytes for tensor in wanted[device]) > fitter.free[device]:
             raise OutOfMemoryError(fitter.shortage(placed, device, "the weights do not fit"))
@@ -32,7 +32,7 @@ def load_on_devices(
     loaded: dict[tuple[Device | None, str], Tensor] = {}
     done, total = 0, sum(tensor.nbytes for own in wanted.values() for tensor in own)
     for site, own in wanted.items():
-        multiplied = {tensor for tensor in own if tensor in matrices and (tensor.name != TIED or site is placed.head)}
+        multiplied = {tensor for tensor in own if tensor in matrices and (tensor.name != head or site is placed.head)}
         try:
             for source, tensor in zip(own, (site.backend() if site else host).load(own, multiplied), strict=True):
                 loaded[site, source.name] = tensor
@@ -47,4 +47,4 @@ def load_on_devices(
             raise OutOfMemoryError(fitter.shortage(placed, site, cause)) from error
     log.info("%s", fitter.summary(placed))
     tensors = {name: loaded[placed.tensors.get(name), name] for name in found.tensors}
-    return replace(found, tensors=tensors, placement=placed, tied_head=loaded[placed.head, TIED] if is_apart else None)
+    return replace(found, tensors=tensors, placement=placed, tied_head=loaded[placed.head, head] if is_apart else None)

@@ -11,8 +11,6 @@ from pyllama.core.model import Model
 from pyllama.core.placement import AS_MANY_AS_FIT, LEAST_CONTEXT, ModelPlacement, Offload, Use
 from pyllama.ggml.backend import Device
 
-TIED = "token_embd.weight"
-
 _LAYER = re.compile(r"(?:^|\.)blk\.(\d+)\.")
 _MARGIN_SHARE, _LARGEST_MARGIN = 32, 512 << 20  # of a device's memory, for its driver, kernels and adapters
 _CONTEXT_STEP = 256
@@ -22,8 +20,11 @@ def mebibytes(nbytes: int) -> str:
     return f"{nbytes / 2**20:.{0 if nbytes >= 10 << 20 else 2}f} MiB"
 
 
-def has_tied_head(model: Model) -> bool:
-    return model.architecture.generates and "output.weight" not in model.tensors and TIED in model.tensors
+def head_name(model: Model) -> str:
+    """Of the matrix that gives logits, which may also be the table of embeddings. Empty for an encoder."""
+    if not model.architecture.generates:
+        return ""
+    return "output.weight" if "output.weight" in model.tensors else "token_embd.weight"
 
 
 class Fitter:
@@ -31,7 +32,7 @@ class Fitter:
 
     def __init__(self, model: Model, asked: Offload, held: Mapping[Device, int] | None = None) -> None:
         self._model, self._asked, self.footprint = model, asked, Footprint(model, asked.use)
-        self.n_layers = model.hparams.n_layer + 1
+        self.n_layers, self._head = model.hparams.n_layer + 1, head_name(model)
         self.free: dict[Device, int] = {}
         self._room: dict[Device, int] = {}
         for device in dict.fromkeys([*asked.devices, *asked.candidates]):
@@ -71,19 +72,19 @@ class Fitter:
             elif not name.startswith("rope_"):  # which are read only to build a graph
                 sites[name] = layers[-1]
         tensors = {name: device for name, device in (sites | self._overridden).items() if device}
-        head = self._overridden.get(TIED, layers[-1]) if has_tied_head(self._model) else None
+        head = self._overridden.get(self._head, layers[-1]) if self._head else None
         placed = ModelPlacement(self._asked, layers, self._shared_caches(layers), tensors, head)
         scratch = dict.fromkeys(placed.devices, self.footprint.scratch)
-        if output := head or tensors.get("output.weight"):
-            scratch[output] += self.footprint.output_scratch
+        if head:
+            scratch[head] += self.footprint.output_scratch
         return placed._replace(scratch=scratch)
 
     def weights(self, placed: ModelPlacement) -> Counter[Device]:
         sizes: Counter[Device] = Counter()
         for name, device in placed.tensors.items():
             sizes[device] += self.footprint.weights[name]
-        if placed.head and placed.head is not placed.tensors.get(TIED):
-            sizes[placed.head] += self.footprint.weights[TIED]
+        if placed.head and placed.head is not placed.tensors.get(self._head):
+            sizes[placed.head] += self.footprint.weights[self._head]
         return sizes
 
     def caches(self, placed: ModelPlacement) -> Counter[Device]:
@@ -139,8 +140,9 @@ class Fitter:
         for device, run in groupby(range(self.n_layers - 1), placed.of_layer):
             first, *others = run
             spans.setdefault(device, []).append(f"layers {first} to {others[-1]}" if others else f"layer {first}")
+        table = "token_embd.weight" if "token_embd.weight" in self._model.tensors else self._head
         spans.setdefault(placed.layers[-1], []).append("the output")
-        spans.setdefault(placed.tensors.get(TIED), []).insert(0, "the embeddings")
+        spans.setdefault(placed.tensors.get(table), []).insert(0, "the embeddings")
         for device, count in Counter(self._overridden.values()).items():
             spans.setdefault(device, []).append(f"{count} overridden tensors")
         for device, own in spans.items():

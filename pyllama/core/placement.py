@@ -50,7 +50,7 @@ class ModelPlacement(NamedTuple):
     layers: Sequence[Device | None] = (None,)  # the last is the output's, and also that of any later layer
     caches: Mapping[int, Device | None] = {}  # by layer, where its keys and values are not with it
     tensors: Mapping[str, Device] = {}  # those that are not on the CPU
-    head: Device | None = None  # multiplies by the token embeddings, if the model has no other output matrix
+    head: Device | None = None  # gives the logits, with a copy of its own if the matrix is also looked up elsewhere
     scratch: Mapping[Device, int] = {}  # the bytes that programs are expected to take
 
     def of_layer(self, layer: int) -> Device | None:

@@ -154,7 +154,7 @@ def test_parameters_that_cannot_work_are_refused_by_name(tiny_model, params, err
 
 def test_parameters_of_speed_alone_are_accepted_and_logged(tiny_path, caplog):
     caplog.set_level("INFO")
-    context(engine.load(tiny_path, use_mlock=True, n_gpu_layers=99), flash_attn_type=0)
+    context(engine.load(tiny_path, use_mlock=True, n_gpu_layers=99, devices=[]), flash_attn_type=0)
     assert all(
         f"{name} has no effect" in caplog.text for name in ("use_mlock=True", "n_gpu_layers=99", "flash_attn_type=0")
     )
