@@ -210,7 +210,7 @@ def test_auto_takes_more_layers_as_memory_grows_and_never_too_many(deep):
     assert set(counts) >= {0, 3, 4, 5, 6, 8}
 
 
-@pytest.mark.parametrize(("total", "cause"), [(250_000, "weights do not"), (500_000, "cache"), (720_000, "batch")])
+@pytest.mark.parametrize(("total", "cause"), [(250_000, "weights do not"), (500_000, "cache"), (660_000, "batch")])
 def test_a_shortage_names_a_count_that_fits(deep, total, cause):
     device, params = FakeDevice(total=total), api.llama_context_params(n_ctx=256, n_ubatch=64, **SIZES)
 
@@ -286,6 +286,7 @@ def test_a_cache_that_cannot_grow_stays_as_it_was(deep):
 def test_the_training_context_shrinks_to_fit(deep, mebibytes, least, most):
     """A cell of seven layers takes 896 bytes."""
     model = engine.load(deep, devices=[FakeDevice(total=mebibytes << 20)], n_gpu_layers=99)
-    assert least <= (size := fitting_context(core_model(model), use_of(api.llama_context_params()))) <= most
+    size = fitting_context(core_model(model), use_of(api.llama_context_params()))
+    assert least <= size <= most
     if mebibytes > 1:
         engine.decode_all(engine.context(model, n_ctx=size, **SIZES), (TOKENS * 4)[:512])

@@ -75,7 +75,8 @@ def test_bits_and_crossings(file_of, segments, name):
     engine.decode_all(ctx, [5])
     assert one.counts.pop("fed") <= 4 * (16 + 2 * 8 + 8 * 64)  # indices: the token's, two tables', the cells' positions
     assert one.counts == {"runs": 1, "returned": 4 * kind.hparams.n_vocab}
-    check(whole, ["A", *["CPU", "A"] * len(kind.attentions)], offload_kqv=False)
+    n_attentions = len(kind.attentions) * (2 if kind.encoder else 1)
+    check(whole, ["A", *["CPU", "A"] * n_attentions], offload_kqv=False)
     assert {count for tensor, count in one.loaded.items() if tensor and "sinks" not in tensor} == {1}
 
     check(engine.load(path, devices=[one], n_gpu_layers=n_layer // 2 + 1), ["CPU", "A"])

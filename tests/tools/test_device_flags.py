@@ -186,7 +186,7 @@ def test_a_run_on_the_cpu_imports_nothing_for_dividing(tiny_path):
         import sys
         from pyllama_tools.cli import main
         main(["-m", sys.argv[1], "-p", "hi", "-n", "1", "-no-cnv", "-dev", "none"])
-        names = ("fitting", "footprint", "device_watch", "device_loading", "segments", "split_program", "opencl", "cuda")
+        names = ("fitting", "footprint", "device_watch", "device_loading", "segments", "split_program", ".gpu")
         print([name for name in sys.modules if name.startswith("pyllama.") and name.endswith(names)], file=sys.stderr)
     """
     assert commands.script(source, tiny_path).stderr.splitlines()[-1] == b"[]"
