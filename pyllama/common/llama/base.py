@@ -14,7 +14,7 @@ from pyllama.api.handles import unwrap
 from pyllama.api.offload import use_of
 from pyllama.api.params import check_params, checked_path, llama_context_params
 from pyllama.common.generation import Engine, Speculation
-from pyllama.common.generation.speculation import draft_context, prediction_layer
+from pyllama.common.generation.speculation import draft_context, draft_params, prediction_layer
 from pyllama.common.llama.calls import Processed, Prompt, Sampling
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
 from pyllama.common.llama.keywords import takes
@@ -96,7 +96,8 @@ class LlamaBase:
         if isinstance(given, LlamaBase):
             return Speculation(draft=draft_context(given.model, self.context_params))
         params = replace(self.model_params, kv_overrides=None)
-        model = models.llama_model_load_from_file(local_model(checked_path(given)), params)
+        use = use_of(draft_params(self.context_params))
+        model = models.load_for(local_model(checked_path(given)), params, use, beside=self.model)
         return Speculation(draft=draft_context(model, self.context_params))
 
     def close(self) -> None:
