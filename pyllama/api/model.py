@@ -51,7 +51,7 @@ def llama_model_load_from_splits(paths: Sequence[StrPath | bytes], params: llama
 
 
 def load_for(path: StrPath, params: llama_model_params, use: Use, beside: llama_model | None = None) -> llama_model:
-    """As llama_model_load_from_file, leaving room on the devices for that use, and for another model's programs."""
+    """As llama_model_load_from_file, leaving room on the devices for that use, and for the model that it drafts for."""
     return open_model(Shards([checked_path(path)], use_mmap=params.use_mmap), params, use, beside)
 
 
@@ -61,13 +61,15 @@ def open_model(
 ) -> llama_model:
     check_params(params, llama_model_params, {"no_alloc": [False]}, ("no_host", "use_direct_io", "use_mlock"))
     offload = Offload() if params.vocab_only else read_offload(params, use or Use())
+    if beside:
+        offload = offload._replace(promised=_model(beside).placement.scratch, flag="-ngld")
     callback, user_data = params.progress_callback, params.progress_callback_user_data
     options = LoadOptions(
         vocab_only=params.vocab_only,
         check_tensors=params.check_tensors,
         overrides=override_values(params.kv_overrides or ()),
         progress=(lambda share: callback(share, user_data) not in (False, 0)) if callback else None,
-        offload=offload._replace(promised=_model(beside).placement.scratch) if beside else offload,
+        offload=offload,
     )
     model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
     handle = llama_model(model)

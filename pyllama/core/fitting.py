@@ -126,7 +126,7 @@ class Fitter:
         sizes = self.weights(placed)[device], self.caches(placed)[device], placed.scratch.get(device, 0)
         weights, cache, scratch = map(mebibytes, sizes)
         count = self.most_layers(max(placed.n_offloaded - 1, 0), cache_copies)
-        advice = "Send fewer tensors to it with -ot" if count is None else f"-ngl {count} would fit"
+        advice = "Send fewer tensors to it with -ot" if count is None else f"{self._asked.flag} {count} would fit"
         return (
             f"{device.name} is out of memory: {cause}. It has {mebibytes(self.free[device])} for this model, whose "
             f"weights there take {weights}, with {cache} of cache for a context of {self.footprint.n_ctx} and about "

@@ -34,6 +34,7 @@ class Offload(NamedTuple):
     overrides: Sequence[Override] = ()  # the first that is found in a tensor's name decides
     use: Use = Use()
     promised: Mapping[Device, int] = {}  # bytes that are free now, but that another model's programs will take
+    flag: str = "-ngl"  # that sets `n_layers`, for advice
 
     @property
     def candidates(self) -> list[Device]:

@@ -21,9 +21,9 @@ class Scheduler:
         first, working = self.backends[0], (node for node in graph.nodes if not isinstance(node.op, Reshape))
         if all(first.holds(t.buffer) for t in graph.tensors if t.buffer) and all(map(first.supports, working)):
             return first.compile(graph)
-        from pyllama.ggml.split_program import SplitProgram  # a run on the CPU alone starts without it
+        from pyllama.ggml.split_program import compile_across  # a run on the CPU alone starts without it
 
-        return SplitProgram(graph, self.backends, self._copies)
+        return compile_across(graph, self.backends, self._copies)
 
     def place(self, graph: Graph) -> dict[Tensor, Backend]:
         """Where each node runs, in order. Those that any segment computes for itself are left out."""

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from pyllama.ggml.backend import Backend, Program
 from pyllama.ggml.graph import Feeds, Graph, checked_feed, with_sources
 from pyllama.ggml.segments import Segment, divide, portable, written
-from pyllama.ggml.tensor import Alias, Input, Tensor
+from pyllama.ggml.tensor import Alias, Input, Reshape, Tensor
 from pyllama.ggml.types import Array
 
 log = logging.getLogger(__name__)
+
+Copies = dict[tuple[Backend, Tensor], Tensor]  # of the weights that were needed on a second backend
 
 
 class _Part(NamedTuple):
@@ -19,30 +21,55 @@ class _Part(NamedTuple):
     gives: list[Tensor]  # what its results are fed as
 
 
+def _inside(tensor: Tensor, local: dict[Tensor, Tensor], crossing: Mapping[Tensor, Tensor]) -> Tensor:
+    """What stands for a tensor in a segment. A closure would refer to itself, and so delay freeing the weights."""
+    if tensor not in local:
+        if isinstance(tensor.op, Alias):  # a reshape, or state that an earlier segment wrote
+            local[tensor] = _inside(tensor.sources[0], local, crossing).reshape(*tensor.shape)
+        elif tensor in crossing:
+            local[tensor] = crossing[tensor]
+        else:
+            local[tensor] = with_sources(tensor, tuple([_inside(one, local, crossing) for one in tensor.sources]))
+    return local[tensor]
+
+
 def _cut_out(segment: Segment, crossing: Mapping[Tensor, Tensor]) -> tuple[Graph, list[Tensor]]:
     """The segment as a graph, and its outputs as inputs. `crossing` has the input that stands for each such node."""
     local: dict[Tensor, Tensor] = {}
-
-    def inside(tensor: Tensor) -> Tensor:
-        if tensor not in local:
-            if isinstance(tensor.op, Alias):  # a reshape, or state that an earlier segment wrote
-                local[tensor] = inside(tensor.sources[0]).reshape(*tensor.shape)
-            else:
-                local[tensor] = crossing.get(tensor) or with_sources(tensor, tuple(map(inside, tensor.sources)))
-        return local[tensor]
-
     for node in segment.nodes:
-        local[node] = with_sources(node, tuple(map(inside, node.sources)))
+        local[node] = with_sources(node, tuple([_inside(source, local, crossing) for source in node.sources]))
     gives = [node for node in segment.nodes if node in crossing]
     effects = [local[node] for node in segment.nodes if written(node)]
     return Graph([local[node] for node in gives], effects), [crossing[node] for node in gives]
 
 
-class SplitProgram:
-    """`copies` has the weights that were needed on a second backend, and gains any more."""
+def _held(graph: Graph, backend: Backend, constants: set[Tensor], copies: Copies) -> Graph:
+    """The same graph, over copies of the stored tensors that the backend cannot read."""
+    foreign = [tensor for tensor in graph.tensors if tensor.buffer and not backend.holds(tensor.buffer)]
+    if not foreign:
+        return graph
+    own = {tensor: copies[backend, tensor] for tensor in foreign if (backend, tensor) in copies}
+    new = [tensor for tensor in foreign if tensor not in own]
+    for tensor, copy in zip(new, backend.load(new) if new else (), strict=True):
+        own[tensor] = replace(copy, limit=tensor.limit)
+        if tensor not in constants:
+            log.debug("%s is also needed on %s, and is copied there", tensor, backend.name)
+            copies[backend, tensor] = own[tensor]
+    return graph.rewrite(lambda _, node: with_sources(node, tuple([own.get(s, s) for s in node.sources])))
 
-    def __init__(self, graph: Graph, backends: Sequence[Backend], copies: dict[tuple[Backend, Tensor], Tensor]) -> None:
-        segments, self._copies, self._constants = divide(graph, backends), copies, portable(graph)
+
+def compile_across(graph: Graph, backends: Sequence[Backend], copies: Copies) -> Program:
+    first, constants = backends[0], portable(graph)
+    lacks = {tensor for tensor in graph.tensors if tensor.buffer and not first.holds(tensor.buffer)}
+    if lacks <= constants and lacks.isdisjoint(output.base for output in graph.outputs):
+        working = (node for node in graph.nodes if not isinstance(node.op, Reshape))
+        if all(map(first.supports, working)):
+            return first.compile(_held(graph, first, constants, copies))
+    return _SplitProgram(graph, divide(graph, backends), constants, copies)
+
+
+class _SplitProgram:
+    def __init__(self, graph: Graph, segments: list[Segment], constants: set[Tensor], copies: Copies) -> None:
         run_of = {node: at for at, segment in enumerate(segments) for node in segment.nodes}
         read = [s.base for node, at in run_of.items() for s in node.sources if run_of.get(s.base, at) != at]
         read += [output.base for output in graph.outputs if output.base in run_of]
@@ -52,21 +79,7 @@ class SplitProgram:
         self._parts = []
         for segment in segments:
             part, gives = _cut_out(segment, crossing)
-            self._parts.append(_Part(segment.backend.compile(self._held(part, segment.backend)), gives))
-
-    def _held(self, graph: Graph, backend: Backend) -> Graph:
-        """The same graph, over copies of the stored tensors that the backend cannot read."""
-        foreign = [tensor for tensor in graph.tensors if tensor.buffer and not backend.holds(tensor.buffer)]
-        if not foreign:
-            return graph
-        own = {tensor: self._copies[backend, tensor] for tensor in foreign if (backend, tensor) in self._copies}
-        new = [tensor for tensor in foreign if tensor not in own]
-        for tensor, copy in zip(new, backend.load(new) if new else (), strict=True):
-            own[tensor] = replace(copy, limit=tensor.limit)
-            if tensor not in self._constants:
-                log.debug("%s is also needed on %s, and is copied there", tensor, backend.name)
-                self._copies[backend, tensor] = own[tensor]
-        return graph.rewrite(lambda _, node: with_sources(node, tuple([own.get(s, s) for s in node.sources])))
+            self._parts.append(_Part(segment.backend.compile(_held(part, segment.backend, constants, copies)), gives))
 
     def run(self, feeds: Feeds) -> list[Array]:
         values = dict(feeds)

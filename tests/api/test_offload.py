@@ -1,5 +1,6 @@
 """Where a model's parts go, and what happens when a device has no room."""
 
+import gc
 import logging
 import re
 
@@ -35,6 +36,14 @@ def deep(tmp_path_factory):
     }
     keys = {"llama.block_count": 7, "llama.context_length": 32768}
     return engine.rewrite(folder / "llama-Q8_0.gguf", folder / "deep.gguf", keys, more)
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    """A device's memory must come back without one."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture
@@ -156,6 +165,19 @@ def test_memory_calls_and_saved_state_do_not_depend_on_placement(tiny_path, monk
     expected = story(opened(), opened())
     np.testing.assert_array_equal(story(opened(FakeDevice("A"), FakeDevice("B")), opened()), expected)
     np.testing.assert_array_equal(story(opened(), opened(FakeDevice())), expected)
+
+
+@pytest.mark.parametrize("count", [-2, 3])
+def test_freeing_gives_a_device_all_its_memory_back(deep, count):
+    device = FakeDevice()
+    ctx = engine.context(model := engine.load(deep, devices=[device], n_gpu_layers=count), **SIZES)
+    engine.decode_all(ctx, TOKENS[:3])
+    api.llama_free(ctx)
+    api.llama_model_free(model)
+    llm = Llama(deep, devices=[device], n_gpu_layers=count, draft_model=deep)
+    llm("ab", max_tokens=3)
+    llm.close()
+    assert device.used == 0
 
 
 def test_a_saved_model_does_not_depend_on_placement(deep, cards, tmp_path):

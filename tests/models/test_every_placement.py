@@ -65,6 +65,7 @@ def test_bits_and_crossings(file_of, segments, name):
         segments.clear()
         found, ctx = logits(model, **params)
         np.testing.assert_array_equal(found, expected)
+        assert len(segments) >= 2 if len(allowed) > 1 else not segments
         for names in segments[-2:]:  # a layer that reads another device's keys goes there and back
             assert names == allowed or (shared and len(set(allowed)) > 1 and len(names) <= len(allowed) + 2 * shared)
         return ctx
@@ -88,7 +89,7 @@ def test_bits_and_crossings(file_of, segments, name):
 
 
 @pytest.mark.parametrize("name", ["bert", *encoder_models.CONFIGS])
-@pytest.mark.parametrize(("layers", "expected"), [(-2, ["Fake0"]), (2, ["CPU", "Fake0"])])
+@pytest.mark.parametrize(("layers", "expected"), [(-2, []), (2, [["CPU", "Fake0"]])])
 def test_encoders(file_of, segments, name, layers, expected):
     def states(**params):
         ctx = engine.context(engine.load(file_of(name), **params), embeddings=True, pooling_type=0, **SIZES)
@@ -96,7 +97,7 @@ def test_encoders(file_of, segments, name, layers, expected):
         return api.llama_get_embeddings(ctx)
 
     np.testing.assert_array_equal(states(devices=[FakeDevice()], n_gpu_layers=layers), states(devices=[]))
-    assert segments in ([expected], [])  # a graph that makes no constant needs no dividing
+    assert segments == expected
 
 
 @pytest.mark.parametrize("name", prediction.NAMES)

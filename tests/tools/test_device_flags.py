@@ -145,6 +145,13 @@ def test_the_default_context_shrinks_to_fit_but_a_given_one_is_strict(monkeypatc
     assert tool(*arguments, "-c", "65536", "-ngl", "auto")[0] == 0
 
 
+def test_a_draft_model_that_finds_no_room_names_its_own_flag(monkeypatch, tool, tiny_path):
+    install(monkeypatch, FakeDevice(total=20_000))
+    status, _, errors = tool("cli", "-m", tiny_path, "-md", tiny_path, "-no-cnv", "-p", "ab", "-ngld", "all")
+    assert (status, "-ngld 0 would fit" in errors) == (1, True)
+    completed(tool, tiny_path, "-md", tiny_path)
+
+
 def test_the_server_reads_its_variables(cards, monkeypatch, mixtral):
     variables = {
         "DEVICE": "Fake1,Other0",
