@@ -44,6 +44,7 @@ _HEADINGS = {
     "use_mmap": "mmap",
     "no_op_offload": "nopo",
 }
+_WIDTHS = {"n_cpu_moe": 9, "devices": 15, "tensor_split": 14, "tensor_buft_overrides": 24}
 
 
 def statistics_of(samples_ns: Sequence[int], n_tokens: int) -> Result:
@@ -82,7 +83,8 @@ def _markdown(results: Iterable[Result], varied: Sequence[str]) -> Iterator[str]
     for index, result in enumerate(results):
         if index == 0:
             varied = ["n_gpu_layers", *varied] if result["gpu_info"] and "n_gpu_layers" not in varied else varied
-            widths |= {_HEADINGS.get(name, name): 8 for name in varied} | {"test": 15, "t/s": 20}
+            widths |= {_HEADINGS.get(name, name): _WIDTHS.get(name, 8) for name in varied}
+            widths |= {"test": 15, "t/s": 20}
             yield row(widths) + row("-" * -width if width < 0 else "-" * (width - 1) + ":" for width in widths.values())
         size, count = result["model_size"], result["model_n_params"]
         yield row(
