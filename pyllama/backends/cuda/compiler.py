@@ -45,7 +45,8 @@ def architectures() -> list[int]:
 def _compile(source: str, architecture: int) -> bytes:
     [program] = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
     try:
-        [status] = nvrtc.nvrtcCompileProgram(program, 2, [f"--gpu-architecture=sm_{architecture}".encode(), b"-w"])
+        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--no-cache", b"-w"]
+        [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             text = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             _checked(nvrtc.nvrtcGetProgramLog(program, text))

@@ -55,7 +55,6 @@ class Signature(NamedTuple):
 class Dialect(NamedTuple):
     header: str  # a file beside the kernels
     opening: Callable[[Signature], str]  # a kernel's declaration, up to its first statement
-    macros: tuple[tuple[str, Option], ...] = ()
 
 
 @cache
@@ -78,9 +77,7 @@ def _spelt(value: Option) -> str:
 
 
 def source_of(unit: Unit, dialect: Dialect) -> str:
-    macros = [
-        f"#define {name} {_spelt(value)}" for name, value in (*_CONSTANTS.items(), *dialect.macros, *unit.options)
-    ]
+    macros = [f"#define {name} {_spelt(value)}" for name, value in (*_CONSTANTS.items(), *unit.options)]
     decoder = [decoder_source(unit.quant)] if unit.quant else []
     kernels = _KERNEL.sub(lambda found: dialect.opening(_signature(found)), _text(unit.file))
     return "\n".join([*macros, _text(dialect.header), _text("common.h"), *decoder, kernels])

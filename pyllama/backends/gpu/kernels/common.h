@@ -12,9 +12,7 @@
 //
 // `KERNEL(threads) name(parameters) {` is rewritten by source.py. Its pointers are GLOBAL, and may be null.
 
-#ifndef UNROLL
 #define UNROLL _Pragma("unroll")
-#endif
 #define RESTRICT __restrict__
 #define UNLIMITED as_float(0x7F800000u)
 
