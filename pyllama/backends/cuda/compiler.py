@@ -18,8 +18,9 @@ OLDEST = 75  # compute capability
 
 
 def _opening(signature: Signature) -> str:
-    parameters = ", ".join(map(str, signature.parameters))
-    return f'extern "C" __global__ void __launch_bounds__({signature.threads}) {signature.name}({parameters}) {{'
+    """Asking for two groups a multiprocessor allows a thread of the largest 128 registers, and no more."""
+    name, threads, parameters = signature
+    return f'extern "C" __global__ void __launch_bounds__({threads}, 2) {name}({", ".join(map(str, parameters))}) {{'
 
 
 DIALECT = Dialect("dialect_cuda.h", _opening)

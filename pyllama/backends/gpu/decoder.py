@@ -43,8 +43,9 @@ class _Symbol:
 class _SymbolicBlock(Memory):
     """A `description.Block` that notes a statement for each value. `tables` gathers the lookup tables."""
 
-    def __init__(self, type: GgmlType, tables: list[Array]) -> None:
+    def __init__(self, type: GgmlType, read: Callable[[int, int], str], tables: list[Array]) -> None:
         super().__init__()
+        self._read = read
         self._places, self._fields, self._tables = places(type), FORMATS[type].fields, tables
         self._known: dict[str, _Symbol] = {}
 
@@ -57,7 +58,7 @@ class _SymbolicBlock(Memory):
 
     def word(self, field: str, index: int = 0) -> Word:
         (start, size, within), item_bytes = self._places[field, index], self._fields[field].item_bytes
-        read = f"((GLOBAL const {_PIECE_TYPES[size]} *)(block + {PANEL * start}))[lane]"
+        read = self._read(start, size)
         word = self.let("u32", f"{self.let(_PIECE_TYPES[size], read)}.{'xyzw'[within // 4]}" if size > 4 else read)
         return word if item_bytes == min(size, 4) else word >> within % 4 * 8 & (1 << 8 * item_bytes) - 1
 
@@ -112,29 +113,48 @@ def _span_statements(described: Quant, block: _SymbolicBlock, span: int) -> list
     return block.statements + results
 
 
+def _from_memory(start: int, size: int) -> str:
+    return f"((GLOBAL const {_PIECE_TYPES[size]} *)(block + {PANEL * start}))[lane]"
+
+
+def _from_registers(start: int, size: int) -> str:
+    return f"block->piece{start}"
+
+
+def _span_function(head: str, type: GgmlType, read: Callable[[int, int], str], tables: list[Array]) -> list[str]:
+    described, lines = FORMATS[type], [f"FUNCTION Span {head} {{", "Span w;", "switch (span) {"]
+    assert isinstance(described, Quant)
+    for span in range(described.weights // SPAN):
+        statements = _span_statements(described, _SymbolicBlock(type, read, tables), span)
+        lines += [f"case {span}: {{" if span else "default: {", *statements, "break; }"]
+    return [*lines, "}", "return w;", "}"]
+
+
 @cache
 def decoder_source(type: GgmlType) -> str:
-    """`decode_span` gives 32 weights of a lane's block as signed bytes, with a scale and an offset for each group."""
-    described, cases = FORMATS[type], []
+    """A `Span` is 32 weights of a lane's block as signed bytes, with a scale and an offset for each group.
+
+    `decode_span` reads only the pieces that one span needs. `read_block` asks for all of them at once, which keeps
+    the memory busy, and `unpack_span` then takes each span from those.
+    """
+    described, pieces = FORMATS[type], {start: size for start, size, _ in places(type).values()}
     assert isinstance(described, Quant)
-    spans = described.weights // SPAN
     tables: list[Array] = []
-    for span in range(spans):
-        label = f"case {span}" if span else "default"
-        cases += [f"{label}: {{", *_span_statements(described, _SymbolicBlock(type, tables), span), "break; }"]
-    lines = [
+    functions = [
+        *_span_function("decode_span(GLOBAL const u8 *block, int lane, int span)", type, _from_memory, tables),
+        *_span_function("unpack_span(const Block *block, int span)", type, _from_registers, tables),
+        "FUNCTION Block read_block(GLOBAL const u8 *block, int lane) {",
+        f"const Block whole = {{{', '.join(_from_memory(*piece) for piece in pieces.items())}}};",
+        "return whole;",
+        "}",
+    ]
+    declarations = [
         f"#define BLOCK_BYTES {type.block_bytes}",
-        f"#define BLOCK_SPANS {spans}",
+        f"#define BLOCK_SPANS {described.weights // SPAN}",
         f"#define GROUPS {SPAN // described.group}",
         f"#define HAS_OFFSET {int(described.has_offset)}",
         *(f"TABLE u32 table{at}[] = {{{', '.join(map(hex, table.tolist()))}}};" for at, table in enumerate(tables)),
         "typedef struct { u32 codes[8]; float scales[GROUPS], offsets[GROUPS]; } Span;",
-        "FUNCTION Span decode_span(GLOBAL const u8 *block, int lane, int span) {",
-        "Span w;",
-        "switch (span) {",
-        *cases,
-        "}",
-        "return w;",
-        "}",
+        f"typedef struct {{ {' '.join(f'{_PIECE_TYPES[size]} piece{start};' for start, size in pieces.items())} }} Block;",
     ]
-    return "\n".join(lines)
+    return "\n".join(declarations + functions)

@@ -4,7 +4,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ static inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, groups)
 #define __shared__ static __attribute__((section("shared_memory")))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() emulated_wait(FOR_GROUP, __LINE__)

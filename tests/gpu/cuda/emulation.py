@@ -14,7 +14,7 @@ from pyllama.files import cache_folder, replacing
 HERE = Path(__file__).parent
 _ASM = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);$', re.DOTALL | re.MULTILINE)
 _OPERAND = re.compile(r'"[=+]?[a-z]"\((.*?)\)\s*(?=[,:]|$)', re.DOTALL)
-_KERNEL = re.compile(r"__launch_bounds__\((\d+)\) (\w+)\(")
+_KERNEL = re.compile(r"__launch_bounds__\((\d+), \d+\) (\w+)\(")
 # A misaligned read is a fault on a GPU, and an index past a shared array may be.
 _CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 

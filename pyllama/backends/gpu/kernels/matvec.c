@@ -35,12 +35,16 @@ KERNEL(256) matvec(const uint4 *x, const u8 *matrix, const u8 *second, const int
 #if BLOCK_SPANS == 1 && TOKENS == 1  // one small block would not keep enough reads in flight
         _Pragma("unroll 4")
 #endif
-        for (int block = slice; block < stop; block += slices)
+        for (int at = slice; at < stop; at += slices) {
+            const Block block = read_block(own + at * PANEL * BLOCK_BYTES, lane);
             UNROLL for (int span = 0; span < BLOCK_SPANS; span++) {
-                const Span w = decode_span(own + block * PANEL * BLOCK_BYTES, lane, span);
-                UNROLL for (int t = 0; t < TOKENS; t++)
-                    sums[t] += span_product(&w, x + 3 * (min(token + t, tokens - 1) * spans + block * BLOCK_SPANS) + 3 * span);
+                const Span w = unpack_span(&block, span);
+                UNROLL for (int t = 0; t < TOKENS; t++) {
+                    GLOBAL const uint4 *records = x + 3 * (min(token + t, tokens - 1) * spans + at * BLOCK_SPANS);
+                    sums[t] += span_product(&w, records + 3 * span);
+                }
             }
+        }
         UNROLL for (int t = 0; t < TOKENS; t++) partial[(pass * TOKENS + t) * 256 + THREAD] = sums[t];
     }
     sync_threads();
