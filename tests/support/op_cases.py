@@ -122,6 +122,26 @@ def matmul(c, type):
     return [ops.matmul(c.activations(n, width_for(type)), m) for n in (1, 2, 3, 4, 7, 13, 31) for m in matrices]
 
 
+def large_matmul(c, type):
+    """More than one tile of tokens and of rows, and rows long enough to be shared among threads."""
+    shapes = ((1, 40, 6400), (3, 40, 6400), (135, 70, 768))
+    return [ops.matmul(c.activations(tokens, width), c.matrix(type, rows, width)) for tokens, rows, width in shapes]
+
+
+def normed_matmul(c):
+    """Rows that a norm turns to ones of either sign, and weights that then make them exact in 8-bit spans."""
+    results = []
+    for tokens, width in ((1, 64), (11, 1056)):
+        signs = c.rng.permuted(np.resize([1.0, -1.0], (tokens, width)), axis=1)
+        weight, bias = c.rng.integers(-60, 61, (2, width)) / 64
+        weight[5::32], bias[5::32], peaks = 0, 127 / 64, np.resize(np.eye(32)[5], width) * 127 / 64
+        vectors = [c.floats(width, values=values) for values in (weight + peaks, weight, bias)]
+        x, off_center = (c.floats(tokens, width, values=4 * signs + shift) for shift in (0, 3))
+        for normed in (ops.rms_norm(x, vectors[0], 0), ops.layer_norm(off_center, *vectors[1:], 0)):
+            results.append(ops.matmul(normed, c.matrix(GgmlType.Q4_1, 16, width)))
+    return results
+
+
 def matmul_extremes(c, type):
     """The largest codes and multiples against the largest activations, where 16-bit sums would overflow."""
     width = width_for(type)
@@ -154,7 +174,7 @@ def expert_matmul(c, type):
     """Runs on each side of every tile size, in and out of order, for stacks that fill their panels and that do not."""
     width, results = width_for(type), []
     for rows, runs in product(
-        (48, 37), ([(4, 1)], [(0, 1), (2, 3), (0, 1), (4, 5)], [(0, 13), (1, 1), (3, 12), (4, 30)])
+        (48, 37), ([(4, 1)], [(0, 1), (2, 3), (0, 1), (4, 5)], [(0, 13), (1, 1), (3, 12), (4, 50)])
     ):
         experts = c.indices([expert for expert, count in runs for _ in range(count)], 5)
         x = c.activations(experts.size, width)
@@ -328,11 +348,13 @@ CASES = {
             (matmul, FORMATS),
             (get_rows, FORMATS),
             (matmul_extremes, QUANTS),
+            (large_matmul, (GgmlType.F16, GgmlType.F32, GgmlType.Q8_0, GgmlType.Q4_K)),
             (matmul_with_what_follows, (GgmlType.F16, GgmlType.Q4_0)),
             (expert_matmul, (GgmlType.F16, GgmlType.Q8_0, GgmlType.MXFP4, GgmlType.Q6_K)),
         )
         for type in types
     },
+    "normed_matmul": normed_matmul,
     "computed_operands": computed_operands,
     "elementwise": elementwise,
     **{function: partial(activations, function=function) for function in get_args(ops.Activation)},
@@ -353,6 +375,7 @@ CASES = {
     "attention-biased": biased_attention,
     "attention-grouped": partial(attention, heads=6, kv_heads=2, key_width=64, value_width=64),
     "attention-ungrouped": partial(attention, heads=2, kv_heads=2, key_width=64, value_width=64),
+    "attention-wide": partial(attention, heads=11, kv_heads=1, key_width=576, value_width=512),
     "attention-unequal-widths": partial(attention, heads=5, kv_heads=1, key_width=20, value_width=72),
     **{
         f"attention-{k}-{v}": partial(

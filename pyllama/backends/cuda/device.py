@@ -12,7 +12,7 @@ from typing import Any
 import pycuda.driver as cuda
 from cuda.bindings import driver as bindings
 
-from pyllama.backends.cuda import compiler
+from pyllama.backends.cuda.compiler import DIALECT, architectures, machine_code
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
 from pyllama.errors import ComputeError, OutOfMemoryError
@@ -39,7 +39,7 @@ def _address(pointer: Pointer) -> int:
 
 
 class CudaDriver(Driver):
-    is_gpu, dialect, error_type = True, compiler.DIALECT, cuda.Error
+    is_gpu, dialect, error_type = True, DIALECT, cuda.Error
 
     def __init__(self, name: str, device: Any, architecture: int) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class CudaDriver(Driver):
         cuda.memcpy_dtoh_async(out, _address(source), self.stream)
 
     def build(self, source: str) -> object:
-        return _immortal(cuda.module_from_buffer(compiler.machine_code(source, self._architecture)))
+        return _immortal(cuda.module_from_buffer(machine_code(source, self._architecture)))
 
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return _Plan(self, launches)
@@ -170,7 +170,7 @@ class _Plan:
 
 def find_devices() -> tuple[list[GpuDevice], list[str]]:
     """Those that can run the kernels, under the driver's numbers, and what is wrong with any others."""
-    known, devices, absences = compiler.architectures(), [], []
+    known, devices, absences = architectures(), [], []
     try:
         cuda.init()
         if (version := cuda.get_driver_version()) < _OLDEST_DRIVER:

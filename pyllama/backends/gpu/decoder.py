@@ -155,6 +155,8 @@ def decoder_source(type: GgmlType) -> str:
         f"#define HAS_OFFSET {int(described.has_offset)}",
         *(f"TABLE u32 table{at}[] = {{{', '.join(map(hex, table.tolist()))}}};" for at, table in enumerate(tables)),
         "typedef struct { u32 codes[8]; float scales[GROUPS], offsets[GROUPS]; } Span;",
-        f"typedef struct {{ {' '.join(f'{_PIECE_TYPES[size]} piece{start};' for start, size in pieces.items())} }} Block;",
+        "typedef struct {",
+        *(f"{_PIECE_TYPES[size]} piece{start};" for start, size in pieces.items()),
+        "} Block;",
     ]
     return "\n".join(declarations + functions)

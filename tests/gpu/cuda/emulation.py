@@ -70,11 +70,11 @@ def kernel_library(source, architecture):
 def install():
     """Call this before anything looks for devices. Each kernel still goes through NVRTC too. Gives the counts."""
     library = ctypes.CDLL(str(driver_library()), ctypes.RTLD_GLOBAL)
-    from pyllama.backends.cuda import compiler
+    from pyllama.backends.cuda import compiler, device
 
-    def emulated_code(source, architecture, machine_code=compiler.machine_code):
-        machine_code(source, architecture)
+    def emulated_code(source, architecture):
+        compiler.machine_code(source, architecture)
         return bytes(kernel_library(source, architecture)) + b"\0"
 
-    compiler.machine_code = emulated_code
+    device.machine_code = emulated_code
     return Counts.in_dll(library, "emulated_counts")

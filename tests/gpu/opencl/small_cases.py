@@ -1,0 +1,67 @@
+"""Op cases that call every kernel, and are small enough for an interpreter. As a program, it runs one on OpenCL0."""
+
+import sys
+from functools import partial
+
+import numpy as np
+
+from pyllama.backends.devices import named_device
+from pyllama.ggml import GgmlType, expert_ops, ops
+from pyllama.ggml.delta_rule import DeltaRule
+from tests.gpu.running import check_case
+from tests.support import op_cases, scan_cases
+
+
+def products(c, type):
+    width, results = op_cases.width_for(type) if type.block_size < 256 else 256, []
+    for tokens in (1, 3, 9):
+        x, experts = c.activations(tokens, width), c.indices(np.arange(tokens) // 5, 2)
+        gate, up = (expert_ops.expert_matmul(x, c.matrix(type, 17, width, count=2), experts) for _ in range(2))
+        results += [ops.activate(gate, "silu", up), ops.matmul(x, c.matrix(type, 17, width)) + c.vector(17)]
+    return results + op_cases.get_rows(c, type)
+
+
+def attention(c, type, width):
+    keys, values = (
+        c.cache(c.rng.standard_normal((3, ops.PAGE_CELLS, 1, width)), type, transposed) for transposed in (True, False)
+    )
+    results, tables = [], c.indices([[2, 0], [1, 1]], 3)
+    for table, last in (([0], [70]), ([0, 0, 0, 1, 1], [62, 63, 64, 3, 4])):
+        sees = ops.Visibility(tables, c.indices(table, 2), c.indices(last, 128))
+        results.append(ops.attention(c.floats(len(last), 2, width), keys, values, sees, 0.3, sinks=c.vector(2)))
+    return results
+
+
+def rowwise(c):
+    x, wide = c.floats(3, 24), c.floats(2, 520)
+    chosen, scores = expert_ops.top_k(x, 4, expert_ops.Groups(6, 2, 2)), expert_ops.softmax(x)
+    experts, _, places = expert_ops.sort_choices(chosen)
+    y = ops.get_rows(c.floats(24, 5), experts)
+    mixed = expert_ops.mix_experts(y, places, scores, chosen, expert_ops.MixExperts(True, 2.0))
+    sums = ops.add_column_squares(c.backend.zeros((24,), GgmlType.F32), x)
+    others = [ops.affine(x * x, 2), ops.concat(x, x), ops.activate(x, "gelu"), expert_ops.sparse_mixer(x, 0.25)]
+    return [mixed, sums, *others, ops.layer_norm(wide, c.vector(520), c.vector(520), 1e-5)]
+
+
+CASES = {
+    **{f"products-{name}": partial(products, type=GgmlType[name]) for name in ("F16", "Q4_1", "MXFP4", "Q6_K")},
+    "attention-F16": partial(attention, type=GgmlType.F16, width=12),
+    "attention-Q4_0": partial(attention, type=GgmlType.Q4_0, width=64),
+    "rowwise": rowwise,
+    "causal_conv": op_cases.CASES["causal_conv-3"],
+    "key_value_scan": partial(scan_cases.key_value_scan, width=3, erases=True),
+    "delta_rule": partial(scan_cases.gated_delta_rule, heads=DeltaRule(1, 2, 3, 4, grouped=True)),
+    **{
+        name: op_cases.CASES[name]
+        for name in ("normed_matmul", "rope-halves-partial", "store_cells-Q4_0-192", "selective_scan-by-channel-odd")
+    },
+}
+
+if __name__ == "__main__":
+    from pyllama.backends.gpu import source
+
+    if sys.argv[2:]:  # a line to leave out of every kernel
+        source._text = lambda file, text=source._text: text(file).replace(sys.argv[2], "")
+    device = named_device("OpenCL0")
+    print(device.description, flush=True)
+    check_case(device, CASES[sys.argv[1]])

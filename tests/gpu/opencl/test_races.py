@@ -1,0 +1,30 @@
+"""Oclgrind interprets kernels, and reports races, reads and writes out of bounds, and barriers that diverge."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu.opencl.small_cases import CASES
+from tests.gpu.units import steps_of, uncalled
+
+
+def under_oclgrind(*arguments):
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", "--max-errors", "5", sys.executable]
+    done = subprocess.run([*command, "-m", "tests.gpu.opencl.small_cases", *arguments], capture_output=True, text=True)
+    assert done.stdout == "Oclgrind Simulator\n", done.stderr
+    return done
+
+
+def test_the_small_cases_call_every_kernel():
+    assert not uncalled([step for build in CASES.values() for step in steps_of(build)])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_oclgrind_finds_nothing(name):
+    done = under_oclgrind(name)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_oclgrind_would_find_a_missing_barrier():
+    assert "data race" in under_oclgrind("rowwise", "sync_threads();").stderr
