@@ -1,13 +1,30 @@
 # Each target sets up its own virtual environment, and again when pyproject.toml changes.
 PYTHON ?= python3
+# PoCL's name for the CPU: pthread before version 4, and then cpu.
+POCL_DEVICE ?= pthread
 
-.PHONY: demo test lint conformance record bench clean
+.PHONY: demo test test-opencl test-cuda test-gpu lint conformance record bench clean
 
 demo: .venv/ready
 	.venv/bin/llama-cli -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
 
 test: .venv/ready-dev
 	.venv/bin/pytest -q -n auto
+
+# The GPU backends without a GPU: on PoCL and Oclgrind, and on an emulation of NVIDIA's driver.
+test-opencl: .venv/ready-opencl
+	POCL_DEVICES="$(POCL_DEVICE) $(POCL_DEVICE)" .venv/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/cuda \
+		--devices OpenCL0,OpenCL1
+
+test-cuda: .venv-emulated/ready
+	.venv-emulated/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/opencl --ignore=tests/gpu/test_real_models.py \
+		--emulate-cuda --devices CUDA0
+
+# On a real GPU. EXTRA is cuda or opencl, and DEVICES may name some, such as DEVICES=OpenCL1.
+EXTRA ?= $(if $(shell command -v nvidia-smi),cuda,opencl)
+test-gpu: .venv-gpu-$(EXTRA)/ready
+	.venv-gpu-$(EXTRA)/bin/pytest -q -s tests/gpu --ignore=tests/gpu/cuda --ignore=tests/gpu/opencl --devices "$(DEVICES)"
+	.venv-gpu-$(EXTRA)/bin/python -m benchmarks.gpu --devices "$(DEVICES)"
 
 lint: .venv/ready-dev
 	.venv/bin/ruff check .
@@ -27,7 +44,7 @@ bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.suite $(BENCH)
 
 clean:
-	rm -rf .venv .venv-bench .venv-conformance build dist *.egg-info
+	rm -rf .venv .venv-* build dist *.egg-info
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -37,6 +54,26 @@ clean:
 
 .venv/ready-dev: .venv/ready
 	.venv/bin/python -m pip install -q -e ".[dev]"
+	touch $@
+
+.venv/ready-opencl: .venv/ready-dev
+	.venv/bin/python -m pip install -q -e ".[opencl]"
+	touch $@
+
+.venv-gpu-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -e ".[dev,$*]"
+	touch $@
+
+# pycuda is built against the toolkit's wheels, and an empty library under the driver's name.
+.venv-emulated/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q -e ".[dev,emulation]"
+	toolkit=$$(echo $(CURDIR)/$(@D)/lib/*/site-packages/nvidia/cu13) && \
+	echo | g++ -x c++ -shared -Wl,-soname,libcuda.so.1 - -o "$$toolkit/lib/libcuda.so" && \
+	ln -sf libcurand.so.10 "$$toolkit/lib/libcurand.so" && \
+	PATH="$$toolkit/bin:$$PATH" LD_RUN_PATH="$$toolkit/lib" CXXFLAGS=-O0 LDFLAGS=-Wl,--no-as-needed \
+		$(@D)/bin/python -m pip install -q --no-cache-dir -e ".[cuda]"
 	touch $@
 
 .venv-bench/ready: pyproject.toml

@@ -6,6 +6,7 @@ import statistics
 import zlib
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -92,9 +93,9 @@ def _is_wanted(slot: Slot, name: str) -> bool:
     return slot.required or (name == "gpt-oss" and bool(re.search(_GPT_OSS_ALSO, slot.name)))
 
 
-def random_model(name: str) -> Path:
+def random_model(name: str, recipe: str, config: dict[str, Any]) -> Path:
     """With SmolLM2's vocabulary."""
-    (recipe, config), kind = MODELS[name], find_architecture(name)
+    kind = find_architecture(name)
     if not (path := files.FOLDER / f"random-{name}.gguf").exists():
         vocabulary = GgufFile(files.model("135M", "Q8_0"))
         keys = {key: value for key, value in vocabulary.typed_keys.items() if key.startswith("tokenizer.")}
@@ -116,7 +117,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args, rows, tests = parser.parse_args(), [], ("pp512", "tg64")
     for name in args.names:
-        path = random_model(name)
+        path = random_model(name, *MODELS[name])
         row = [name, MODELS[name][0], f"{sum(t.size for t in GgufFile(path).tensors.values()) / 1e9:.2f}B"]
         with engines.libraries(path, args.threads, tests) as timers:
             for test in tests:

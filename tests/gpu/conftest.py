@@ -1,4 +1,4 @@
-"""These tests run on the devices that --devices names, or else on the default GPUs. None is skipped for lack of one."""
+"""These tests run on the devices that --devices names, or else on the default GPUs. They fail if there is none."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from pyllama.backends.devices import default_devices, named_device, survey
 def pytest_addoption(parser):
     parser.addoption("--devices", help="such as OpenCL0,OpenCL1; most tests take the first")
     parser.addoption("--emulate-cuda", action="store_true", help="in place of NVIDIA's driver")
+    parser.addoption("--forbid-skips", action="store_true", help="fail any test that would be skipped")
 
 
 def pytest_configure(config):
@@ -15,6 +16,14 @@ def pytest_configure(config):
         from tests.gpu.cuda import emulation
 
         emulation.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--forbid-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -75,7 +75,7 @@ def test_encoders_states_are_the_cpus(tmp_path, device, name):
 
 @pytest.mark.parametrize("type", [GgmlType.F16, GgmlType.Q8_0], ids=lambda type: type.name)
 def test_cells_are_shared_shifted_and_saved_on_the_device(tmp_path, device, type):
-    path = engine.tiny_gguf(tmp_path, hidden_size=128, num_attention_heads=2, num_key_value_heads=1, head_dim=64)
+    path = engine.tiny_gguf(tmp_path, sizes={"head_dim": 64})
     params = {"n_ctx": 512, "n_seq_max": 2, "type_k": type, "type_v": type}
 
     def moved(model, to):

@@ -29,6 +29,11 @@ def _immortal(thing: Any) -> Any:
     return thing
 
 
+def _free(memory: Any) -> None:
+    memory.free()
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(memory))
+
+
 class _Allocation:
     def __init__(self, address: int) -> None:
         self.address = address
@@ -96,11 +101,11 @@ class CudaDriver(Driver):
     def _allocate(self, nbytes: int) -> _Allocation | None:
         self._free_unwanted()
         try:
-            memory = cuda.mem_alloc(nbytes)
+            memory = _immortal(cuda.mem_alloc(nbytes))
         except cuda.MemoryError:
             return None
         allocation = _Allocation(int(memory))
-        self.free_with(allocation, memory.free)
+        self.free_with(allocation, partial(_free, memory))
         cuda.memset_d8_async(allocation.address, 0, nbytes, self.stream)
         return allocation
 

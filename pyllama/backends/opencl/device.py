@@ -1,12 +1,15 @@
 """The OpenCL driver."""
 
+import os
 import struct
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import starmap
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,12 @@ def _opening(signature: Signature) -> str:
     moves = (f"if ({name}) {name} = (GLOBAL {type})((GLOBAL u8 *){name} + {name}_offset);" for type, name in pointers)
     size = f"__attribute__((reqd_work_group_size({signature.threads}, 1, 1)))"
     return f"__kernel {size} void {signature.name}({', '.join(parameters)}) {{ {' '.join(moves)}"
+
+
+def _is_writable(folder: Path) -> bool:
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
 
 
 class _Allocation:
@@ -97,7 +106,11 @@ class OpenClDriver(Driver):
         options = ["-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        return cl.Program(self._context, source).build(options, cache_dir=str(cache_folder() / "opencl"))
+        program, folder = cl.Program(self._context, source), cache_folder() / "opencl"
+        with warnings.catch_warnings(action="ignore"):  # pyopencl warns of any word in a build's log
+            if not _is_writable(folder):
+                program.int_ptr  # noqa: B018 - turns pyopencl's cache off, which would fail
+            return program.build(options, cache_dir=str(folder))
 
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return _Plan(self._queue, launches)

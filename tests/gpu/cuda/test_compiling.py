@@ -33,5 +33,5 @@ def test_machine_code_is_kept_and_a_damaged_file_is_compiled_again(tmp_path, mon
 
 
 def test_a_failure_gives_the_compilers_words():
-    with pytest.raises(ComputeError, match='sm_80.*"nonsense" is undefined'):
+    with pytest.raises(ComputeError, match=r'sm_80.*"nonsense" is undefined'):
         compiler.machine_code("nonsense x;", 80)

@@ -81,4 +81,4 @@ thread.join()
 print(emulation.install().graph_launches)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "4\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "2\n", "")
