@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from filelock import FileLock
 from hypothesis import settings
@@ -10,6 +12,7 @@ from tests.support.probes import SMOL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["PYLLAMA_NO_GPU"] = "1"  # many tests compare bits, which only the CPU promises
 
 
 @pytest.fixture(scope="session")

@@ -82,6 +82,8 @@ def survey() -> Survey:
 
 def default_devices() -> list[Device]:
     """The GPUs of the first kind that has any, so that a card with two drivers counts once."""
+    if os.environ.get("PYLLAMA_NO_GPU"):
+        return []
     for kind in _KINDS:
         is_likely = _is_installed(kind.packages[0]) and kind.may_have_gpu()
         if is_likely and (gpus := [device for device in _of_kind(kind).devices if device.is_gpu]):

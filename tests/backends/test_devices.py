@@ -12,6 +12,7 @@ from pyllama.errors import ArgumentError
 @pytest.fixture(autouse=True)
 def nothing_found_yet(monkeypatch):
     monkeypatch.setattr(devices, "_found", {})
+    monkeypatch.delenv("PYLLAMA_NO_GPU")
 
 
 def test_missing_packages_are_explained(monkeypatch):

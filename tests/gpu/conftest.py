@@ -1,5 +1,7 @@
 """These tests run on the devices that --devices names, or else on the default GPUs. They fail if there is none."""
 
+import os
+
 import pytest
 
 from pyllama.backends.devices import default_devices, named_device, survey
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    del os.environ["PYLLAMA_NO_GPU"]
     if config.getoption("--emulate-cuda"):
         from tests.gpu.cuda import emulation
 

@@ -17,9 +17,11 @@ from tests.support import engine, tiny
 from tests.support.op_cases import CASES
 
 
-def test_a_card_that_is_too_old_is_explained():
+def test_cards_are_found_unless_hidden_and_one_that_is_too_old_is_explained(monkeypatch):
     assert [device.description for device in default_devices()] == ["Emulated Ampere", "Emulated Turing"]
     assert any("Emulated Pascal has compute capability 6.1" in absence for absence in survey().absences)
+    monkeypatch.setenv("PYLLAMA_NO_GPU", "1")
+    assert default_devices() == []
 
 
 @pytest.mark.parametrize("name", ["matmul-Q4_K", "matmul-Q6_K", "matmul-Q2_K", "expert_matmul-Q8_0"])
