@@ -24,6 +24,7 @@ _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-|-(?!00001)\d{5}-of-\d{5}\.gguf$
 _PREDICTION_LAYER = re.compile(r"mtp-(?!.*-\d{5}-of-\d{5}\.).*\.gguf")
 _CHECKPOINT_FILES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+    r"|(pre)?processor_config\.json"
     r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(merges|vocab)\.txt|chat_template\.jinja"
     r"|modules\.json|\d+_Pooling/config\.json|model[^/]*\.safetensors(\.index\.json)?"
 )

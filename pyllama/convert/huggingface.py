@@ -13,9 +13,11 @@ from pyllama.convert.source import Entry, Source, checkpoint_paths
 from pyllama.convert.tensors import checkpoint_tensors
 from pyllama.convert.vocabulary import vocabulary_keys
 from pyllama.core.architecture import Architecture
-from pyllama.errors import ModelFileError
+from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.metadata import Metadata
-from pyllama.models import find_hf_architecture
+from pyllama.models import find_architecture, find_hf_architecture
+
+_TEXT_TYPES = {"mistral": "llama"}  # where GGUF's name is not that of transformers
 
 
 def convert(folder: Path, target: Path, recipe: Recipe, name: str) -> None:
@@ -32,7 +34,16 @@ def folder_architecture(folder: Path) -> type[Architecture]:
     classes = config.get("architectures")
     if not isinstance(classes, list) or not classes:
         raise ModelFileError(f"{folder / 'config.json'}: it names no model class under architectures")
-    return find_hf_architecture(str(classes[0])).for_config(config)
+    try:
+        return find_hf_architecture(str(classes[0])).for_config(config)
+    except UnsupportedError:
+        from pyllama.models.vision import find_hf_projector
+
+        if not find_hf_projector(config):
+            raise
+    # A class that also sees may hold any language model, which its text_config names.
+    kind = config.string("model_type", "")
+    return find_architecture(_TEXT_TYPES.get(kind, kind)).for_config(config)
 
 
 def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Array, Bytes, ceil_div
 
 
-class _CheckpointBuffer(Buffer):
+class CheckpointBuffer(Buffer):
     """Read along the first axis. What has to be rearranged is held whole or, in a stack, a matrix at a time."""
 
     def __init__(
@@ -112,7 +112,7 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
             names = [present[name] for name in declared]
             unused.difference_update(names)
             arrange = _in_turn(origin.arrange, architecture.hf_preparation(checkpoint.config, slot.name))
-            buffer = _CheckpointBuffer(checkpoint, names, slot, arrange, first_row)
+            buffer = CheckpointBuffer(checkpoint, names, slot, arrange, first_row)
             tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
         elif slot.origins and (required or (slot.name == "cls.output.weight" and architecture.labels)):
             raise lacks(slot.origins[0].name.replace(EXPERT, "0"))

@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 
 ANY_POSITION = 2**31 - 1  # the limit, unless a table holds the positions
 # The parts of a checkpoint that also sees or hears.
-_LANGUAGE_PART = re.compile(r"^(model\.)?language_model\.")
-_OTHER_SENSES = re.compile(r"(model\.)?(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_projector)")
+_LANGUAGE_PART = re.compile(r"^(model\.)?(language|text)_model\.")
+_OTHER_SENSES = re.compile(
+    r"(model\.)?(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_projector|connector\.)"
+)
 
 
 class Reranker(NamedTuple):

@@ -96,9 +96,10 @@ def llama_cpp_source():
     return Path(os.environ["LLAMA_CPP_SOURCE"])
 
 
-def llama_cpp_convert(folder, target, type_name):
+def llama_cpp_convert(folder, target, type_name, *flags):
     source = llama_cpp_source()
     command = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", type_name, "--outfile", target]
+    command += flags
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(source / "gguf-py")}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-2000:]
     return target

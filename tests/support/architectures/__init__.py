@@ -63,7 +63,7 @@ def layered(prefix, n_layer, shapes):
     return {f"{prefix}.{layer}.{name}": shape for layer in range(n_layer) for name, shape in shapes.items()}
 
 
-def _drawn(name, shape):
+def drawn(name, shape):
     """From the name alone. The deviation is near 1/√fan-in, so that every term shows in the logits."""
     values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
     if len(shape) > 1 and not name.endswith("bias"):
@@ -73,7 +73,7 @@ def _drawn(name, shape):
 
 def write_checkpoint(folder, name, shapes):
     case = CASES[name]
-    tensors = {tensor: np.asarray(_drawn(tensor, shape), np.float32) for tensor, shape in shapes.items()}
+    tensors = {tensor: np.asarray(drawn(tensor, shape), np.float32) for tensor, shape in shapes.items()}
     if case.edit:
         case.edit(tensors)
     tiny.write_checkpoint(folder)  # for its tokenizer

@@ -2,7 +2,7 @@ import numpy as np
 
 from pyllama.ggml import GgufFile, constant
 from tests.support import engine
-from tests.support.architectures import Case, _drawn, layered, usual
+from tests.support.architectures import Case, drawn, layered, usual
 
 QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 GRANITE = {"attention_multiplier": 0.4, "embedding_multiplier": 6.0, "residual_multiplier": 0.6, "logits_scaling": 3.0}
@@ -53,7 +53,7 @@ def _add_a_prediction_layer(tensors):
     shapes |= {f"{name}.weight": (64,) for name in ("enorm", "hnorm", "shared_head.norm")}
     shapes |= {"eh_proj.weight": (64, 128), "embed_tokens.weight": (277, 64), "shared_head.head.weight": (277, 64)}
     for name, shape in shapes.items():
-        tensors[f"model.layers.3.{name}"] = _drawn(f"prediction.{name}", shape).astype(np.float32)
+        tensors[f"model.layers.3.{name}"] = drawn(f"prediction.{name}", shape).astype(np.float32)
 
 
 def _deepseek2(mscale=0.707, **changes):

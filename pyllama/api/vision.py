@@ -1,0 +1,36 @@
+"""Loads a projector for a model: joins the projector modules, the core and the backends."""
+
+import logging
+
+from pyllama.backends.cpu import CpuBackend
+from pyllama.core.model import Model
+from pyllama.core.vision.model import VisionModel, read_projector
+from pyllama.core.vision.projector import TokenLimits
+from pyllama.errors import ArgumentError, OutOfMemoryError
+from pyllama.files import StrPath
+from pyllama.ggml import Backend
+from pyllama.ggml.shards import Shards
+
+log = logging.getLogger(__name__)
+
+
+def load_vision(
+    path: StrPath, model: Model, *, threads: int = 0, offload: bool = True, limits: TokenLimits | None = None
+) -> VisionModel:
+    """With `offload` it goes to the first device that has part of the model, if it fits there."""
+    from pyllama.models.vision import find_projector  # imports Pillow
+
+    projector, tensors, matrices = read_projector(Shards([path]), find_projector)
+    if projector.n_out != model.architecture.n_embd_inp:
+        raise ArgumentError(
+            f"{path} is the projector of another model: it gives embeddings of width {projector.n_out}, "
+            f"and this model takes {model.architecture.n_embd_inp}"
+        )
+    cpu: Backend = CpuBackend(threads)
+    if offload and (device := next(iter(model.placement.devices), None)):
+        try:
+            own = device.backend()
+            return VisionModel(projector, list(own.load(tensors, matrices)), [own, cpu], limits or TokenLimits())
+        except OutOfMemoryError as error:
+            log.warning("pictures will be encoded on the CPU, because %s", error)
+    return VisionModel(projector, list(cpu.load(tensors, matrices)), [cpu], limits or TokenLimits())

@@ -1,0 +1,75 @@
+"""Builds the graph that encodes one tile. Projector modules are written against this."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from pyllama.core.weights import Layer, Parameter
+from pyllama.ggml import Backend, GgmlType, Tensor, constant, ops, placeholder
+from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.tensor import index_constant
+from pyllama.ggml.types import Array, ceil_div
+
+
+class VisionBuilder:
+    """`patches` has a row for each patch of a `grid` of them, row after row: its channels, each a square of pixels."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], backend: Backend, grid: tuple[int, int], patch: int) -> None:
+        self._tensors, self._backend = tensors, backend
+        self.grid, self.weights = grid, Layer(tensors)
+        self.patches = placeholder((grid[0] * grid[1], 3 * patch * patch), "patches")
+        self._caches: dict[tuple[int, ...], tuple[Tensor, Tensor, Tensor, Tensor]] = {}
+        self._indices: dict[tuple[bytes, int], Tensor] = {}
+
+    def layers(self, count: int) -> Iterator[Layer]:
+        return (Layer(self._tensors, f"v.blk.{layer}.") for layer in range(count))
+
+    def __getitem__(self, name: str) -> Parameter:
+        """A weight outside the layers, with any bias, such as `g["mm.0"]`."""
+        parameter: Parameter = getattr(self.weights, name)
+        return parameter
+
+    def linear(self, x: Tensor, parameter: Parameter) -> Tensor:
+        y = ops.affine(ops.matmul(x, parameter.weight), parameter.factor)
+        return y + parameter.bias if parameter.bias else y
+
+    def indices(self, values: Array, limit: int) -> Tensor:
+        values = np.asarray(values, np.int32).reshape(-1)
+        if (key := (values.tobytes(), limit)) not in self._indices:
+            self._indices[key] = index_constant(values, limit)
+        return self._indices[key]
+
+    def take(self, x: Tensor, rows: Array) -> Tensor:
+        return ops.get_rows(x, self.indices(rows, x.shape[0]))
+
+    def merged(self, x: Tensor, side: int) -> Tensor:
+        """A row for each square of patches: their rows side by side, in reading order."""
+        return self.take(x, squares(self.grid, side)).reshape(-1, side * side * x.shape[1])
+
+    def rotation(self, angles: Array) -> Tensor:
+        """A table for `ops.rope`, from the angles of (tokens, pairs)."""
+        return constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Array | None = None) -> Tensor:
+        """Each of (tokens, heads, width) sees all, or those of its own run, where `runs` are their lengths in order.
+
+        Layers take turns with one cache: a layer's keys follow from the attention before, so that is done by then.
+        """
+        tokens, heads, width = k.shape
+        pages, lengths = ceil_div(tokens, PAGE_CELLS), np.array([tokens]) if runs is None else runs
+        if k.shape not in self._caches:
+            keys = self._backend.zeros((pages, heads, width, PAGE_CELLS), GgmlType.F16)
+            values = self._backend.zeros((pages, heads, PAGE_CELLS, width), GgmlType.F16)
+            slots, tables = self.indices(np.arange(tokens), tokens), index_constant(np.arange(pages)[None], pages)
+            self._caches[k.shape] = keys, values, slots, tables
+        keys, values, slots, tables = self._caches[k.shape]
+        stops = np.repeat(np.cumsum(lengths), lengths)
+        first = None if runs is None else self.indices(stops - np.repeat(lengths, lengths), tokens)
+        sees = ops.Visibility(tables, self.indices(np.zeros(tokens), 1), self.indices(stops - 1, tokens), first)
+        return ops.attention(q, ops.store_keys(keys, k, slots), ops.store_values(values, v, slots), sees, width**-0.5)
+
+
+def squares(grid: tuple[int, int], side: int) -> Array:
+    """The patches' numbers, as (rows of squares, columns of squares, side, side)."""
+    rows, columns = grid
+    return np.arange(rows * columns).reshape(rows // side, side, columns // side, side).swapaxes(1, 2)

@@ -1,0 +1,116 @@
+"""A loaded projector file, which cuts pictures into chunks and encodes them."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pyllama.core.loader import Contents, LoadOptions, find_tensors
+from pyllama.core.lock import ContextLock
+from pyllama.core.runner import not_finite
+from pyllama.core.vision.builder import VisionBuilder
+from pyllama.core.vision.chunk import ImageChunk, Pixels
+from pyllama.core.vision.projector import Projector, TokenLimits
+from pyllama.core.weights import Layer
+from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
+from pyllama.ggml import Backend, Graph, Program, Scheduler, Tensor
+from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Floats
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+log = logging.getLogger(__name__)
+
+_KEPT_PROGRAMS = 2  # each has a cache of its own
+
+
+def projector_type(metadata: Metadata) -> str:
+    if metadata.string("general.architecture", "") != "clip":
+        raise ModelFileError("this is not a vision projector (mmproj): its architecture is not clip")
+    if not metadata.flag("clip.has_vision_encoder", False):
+        raise UnsupportedError("this projector has no vision encoder, and audio is not supported")
+    oldest = "mlp" if metadata.flag("clip.has_llava_projector", False) else None
+    return metadata.string("clip.vision.projector_type", "") or metadata.string("clip.projector_type", oldest)
+
+
+def _renamed(tensors: dict[str, Tensor], n_embd: int) -> dict[str, Tensor]:
+    """Older converters gave the two feed-forward matrices each other's names."""
+    down = tensors.get("v.blk.0.ffn_down.weight")
+    if down is None or not down.shape[-1] == n_embd != down.shape[0]:
+        return tensors
+    names = (
+        re.sub(r"(?<=\.ffn_)(up|down)", lambda found: "up" if found[1] == "down" else "down", name) for name in tensors
+    )
+    return {name: replace(tensor, name=name) for name, tensor in zip(names, tensors.values(), strict=True)}
+
+
+def read_projector(
+    file: Contents, find: Callable[[str], type[Projector]]
+) -> tuple[Projector, list[Tensor], set[Tensor]]:
+    """With its tensors, checked, and the matrices among them."""
+    try:
+        kind = find(projector_type(file.metadata))
+        tensors = _renamed(file.tensors, file.metadata.count("clip.vision.embedding_length"))
+        projector = kind(file.metadata, {name: tensor.shape for name, tensor in tensors.items()})
+        found, matrices = find_tensors(tensors, projector.slots(), LoadOptions())
+        if unknown := sorted(name for name in tensors.keys() - {t.name for t in found} if not projector.skips(name)):
+            raise UnsupportedError(f"{kind.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
+        flat = {t: replace(t, shape=(t.shape[0], t.size // t.shape[0])) for t in matrices}
+    except (ModelFileError, UnsupportedError, ArgumentError) as error:
+        raised = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
+        raise raised(f"{file.path}: {error}") from None
+    return projector, [flat.get(tensor, tensor) for tensor in found], set(flat.values())
+
+
+class VisionModel:
+    """`backends` are the one that has the weights, and then the CPU's if that is another.
+
+    Any thread may ask for `parts`. Calls of `encode` take turns.
+    """
+
+    def __init__(
+        self, projector: Projector, tensors: list[Tensor], backends: list[Backend], limits: TokenLimits
+    ) -> None:
+        if limits != TokenLimits() and not projector.takes_limits:
+            log.warning("a picture's tokens cannot be limited with the projector %s", projector.name)
+        self.projector, self._limits = projector, limits
+        self._tensors = {tensor.name: tensor for tensor in tensors}
+        self._backend, self._scheduler, self._lock = backends[0], Scheduler(backends), ContextLock()
+        self._programs: dict[tuple[int, int], tuple[Tensor, Program]] = {}  # least recently used first
+        self.n_encoded = 0  # chunks
+
+    def parts(self, image: Image) -> list[str | ImageChunk]:
+        """What stands for an RGB picture in a prompt. Special tokens in the text count as such."""
+        return self.projector.parts(image, self._limits)
+
+    def encode(self, chunk: ImageChunk) -> Floats:
+        """A read-only row for each token."""
+        with self._lock.held():
+            tiles = [self._encode_tile(tile) for tile in chunk.tiles]
+            self.n_encoded += 1
+        embeddings = self.projector.joined(chunk, tiles, Layer(self._tensors))
+        if len(embeddings) != chunk.n_tokens:
+            raise ArgumentError(f"this chunk of {chunk.n_tokens} tokens was made by another projector")
+        if not np.isfinite(embeddings).all():
+            raise not_finite("picture's embeddings")
+        embeddings.flags.writeable = False
+        return embeddings
+
+    def _encode_tile(self, pixels: Pixels) -> Floats:
+        patch = self.projector.patch
+        rows, columns = grid = pixels.shape[0] // patch, pixels.shape[1] // patch
+        if not (compiled := self._programs.pop(grid, None)):
+            if len(self._programs) >= _KEPT_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            g = VisionBuilder(self._tensors, self._backend, grid, patch)
+            compiled = g.patches, self._scheduler.compile(Graph([self.projector.forward(g)]))
+        patches, program = self._programs[grid] = compiled
+        squares = pixels[: rows * patch, : columns * patch].reshape(rows, patch, columns, patch, 3)
+        values = (squares.astype(np.float32) / 255 - self.projector.mean) / self.projector.deviation
+        return program.run({patches: values.transpose(0, 2, 4, 1, 3).reshape(patches.shape)})[0]
