@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyllama.common.locate import HubOptions, base_model, checkpoint_folder
+from pyllama.common.locate import PROJECTOR_RECIPE, HubOptions, base_model, checkpoint_folder
 from pyllama.convert.recipes import parse_recipe
 from pyllama.errors import ArgumentError
 from pyllama.files import check_output
@@ -36,6 +36,9 @@ def _parser() -> Parser:
     parser.add_argument(
         "-o", "--outfile", default=".", help="a file, or a folder for MODEL-TYPE.gguf (default: this folder)"
     )
+    parser.add_argument(
+        "--mmproj", action="store_true", help="write the model's projector, as mmproj-MODEL-TYPE.gguf; auto is then f16"
+    )
     parser.add_argument("--model-name", help="the name to record (default: that of the folder or repository)")
     parser.add_argument("--remote", action="store_true", help="take MODEL as a repository even if it is a folder too")
     add_hub_flags(parser)
@@ -56,6 +59,17 @@ def _convert_model(args: argparse.Namespace, folder: Path, name: str) -> Path:
     recipe = parse_recipe(Checkpoint(folder).main_type().name if args.outtype == "auto" else args.outtype)
     target = _target(args, name, recipe.name)
     convert(folder, target, recipe, args.model_name or name)
+    return target
+
+
+def _convert_projector(args: argparse.Namespace, folder: Path, name: str) -> Path:
+    from pyllama.convert.projector import convert_projector
+
+    if args.base:
+        raise ArgumentError("--base is for adapters, and cannot be given with --mmproj")
+    recipe = PROJECTOR_RECIPE if args.outtype == "auto" else parse_recipe(args.outtype)
+    target = _target(args, f"mmproj-{name}", recipe.name)
+    convert_projector(folder, target, recipe, args.model_name or name)
     return target
 
 
@@ -84,7 +98,10 @@ def _convert(args: argparse.Namespace) -> None:
     is_adapter = (folder / "adapter_config.json").is_file() and (
         args.base or not any(folder.glob("model*.safetensors"))
     )
-    target = _convert_adapter(args, folder, name, hub) if is_adapter else _convert_model(args, folder, name)
+    if args.mmproj:
+        target = _convert_projector(args, folder, name)
+    else:
+        target = _convert_adapter(args, folder, name, hub) if is_adapter else _convert_model(args, folder, name)
     note(f"Wrote {target} ({target.stat().st_size / 2**20:.1f} MiB)")
 
 

@@ -108,8 +108,8 @@ def expected_use(args: argparse.Namespace, params: llama_context_params) -> Use:
     return use._replace(n_ctx=None) if args.ctx_size is None and not params.n_ctx else use
 
 
-def load_model(args: argparse.Namespace, path: Path, context: llama_context_params) -> llama_model:
-    """Its devices keep room for that context."""
+def load_model(args: argparse.Namespace, path: Path, context: llama_context_params, reserved: int = 0) -> llama_model:
+    """Its devices keep room for that context, and the first of them `reserved` bytes more."""
     params = llama_model_params(
         use_mmap=args.mmap,
         use_mlock=args.mlock,
@@ -118,7 +118,7 @@ def load_model(args: argparse.Namespace, path: Path, context: llama_context_para
         kv_overrides=kv_overrides(given_overrides(args)),
         **placement_fields(args),
     )
-    model = load_for(path, params, expected_use(args, context))
+    model = load_for(path, params, expected_use(args, context)._replace(reserved=reserved))
     if log.isEnabledFor(logging.INFO):  # which starts every driver
         log.info("%s: %s\n%s", path, llama_model_desc(model), llama_print_system_info())
     return model

@@ -63,6 +63,8 @@ def open_model(
     offload = Offload() if params.vocab_only else read_offload(params, use or Use())
     if beside:
         offload = offload._replace(promised=_model(beside).placement.scratch, flag="-ngld")
+    elif offload.use.reserved and offload.devices:
+        offload = offload._replace(promised={offload.devices[0]: offload.use.reserved})
     callback, user_data = params.progress_callback, params.progress_callback_user_data
     options = LoadOptions(
         vocab_only=params.vocab_only,

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|^mtp-|-(?!00001)\d{5}-of-\d{5}\.gguf$")
 _PREDICTION_LAYER = re.compile(r"mtp-(?!.*-\d{5}-of-\d{5}\.).*\.gguf")
+_PROJECTOR = re.compile(r".*mmproj.*\.gguf")
 _CHECKPOINT_FILES = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
     r"|(pre)?processor_config\.json"
@@ -52,10 +53,10 @@ def _bits(file: str) -> int:
     return int(found[-1]) if found else 0
 
 
-def choose_prediction_layer(files: Sequence[str], model: str | None, quant: str | None = None) -> str | None:
-    """An `mtp-*.gguf` in the model's folder or else above it: that of `quant`, or else the nearest in bits."""
+def _choose_beside(files: Sequence[str], kind: re.Pattern[str], model: str | None, quant: str | None) -> str | None:
+    """A file in the model's folder or else above it: that of `quant`, or else the nearest in bits."""
     folders = PurePosixPath(model).parents if model else None
-    paths = [path for path in map(PurePosixPath, files) if _PREDICTION_LAYER.fullmatch(path.name)]
+    paths = [path for path in map(PurePosixPath, files) if kind.fullmatch(path.name)]
     bits = _bits(f"-{quant}" if quant else model or "-Q8_0")
 
     def distance(path: PurePosixPath) -> tuple[int, bool, int]:
@@ -64,6 +65,14 @@ def choose_prediction_layer(files: Sequence[str], model: str | None, quant: str 
 
     best = min((path for path in paths if not folders or path.parent in folders), key=distance, default=None)
     return str(best) if best else None
+
+
+def choose_prediction_layer(files: Sequence[str], model: str | None, quant: str | None = None) -> str | None:
+    return _choose_beside(files, _PREDICTION_LAYER, model, quant)
+
+
+def choose_projector(files: Sequence[str], model: str) -> str | None:
+    return _choose_beside(files, _PROJECTOR, model, None)
 
 
 def checkpoint_files(files: Sequence[str]) -> list[str]:

@@ -7,20 +7,26 @@ import logging
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pyllama.convert.recipes import RECIPES, Recipe, find_recipe, parse_recipe
 from pyllama.convert.source import Source
-from pyllama.errors import ArgumentError, DownloadError, ModelFileError
+from pyllama.errors import ArgumentError, DownloadError, ModelFileError, UnsupportedError
 from pyllama.files import StrPath, cache_folder
 from pyllama.ggml.shards import shard_names
+
+if TYPE_CHECKING:
+    from pyllama.common.hub import Repository
 
 log = logging.getLogger(__name__)
 
 DEFAULT_RECIPE = RECIPES["Q8_0"]
 ENCODER_RECIPE = RECIPES["F16"]  # encoders are small, and Q8_0 moves their embeddings by more than a thousandth
+PROJECTOR_RECIPE = RECIPES["F16"]
 _REPOSITORY = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?", re.ASCII)
 
 
@@ -29,6 +35,10 @@ class HubOptions:
     file: str | None = None  # in place of a quantization's name
     token: str | None = None
     offline: bool = False
+
+
+# What `hub_model` last saw of a repository, so that finding the projector does not ask the hub again.
+_listings: dict[tuple[str, HubOptions], tuple["Repository", list[str]]] = {}
 
 
 def parse_repository(text: str) -> tuple[str, str | None]:
@@ -60,9 +70,19 @@ def _is_encoder(folder: Path) -> bool:
     return kind.has_encoder or not kind.generates
 
 
-def _convert_once(folder: Path, target: Path, recipe: Recipe, name: str) -> Path:
+def _convert_model(folder: Path, target: Path, recipe: Recipe, name: str) -> Path:
     from pyllama.convert.huggingface import convert  # slow to import, and a cached model does not need it
 
+    return _convert_once(target, lambda path: convert(folder, path, recipe, name))
+
+
+def _convert_projector(folder: Path, target: Path, name: str) -> Path:
+    from pyllama.convert.projector import convert_projector
+
+    return _convert_once(target, lambda path: convert_projector(folder, path, PROJECTOR_RECIPE, name))
+
+
+def _convert_once(target: Path, convert: Callable[[Path], object]) -> Path:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=target.parent).close()
@@ -70,8 +90,25 @@ def _convert_once(folder: Path, target: Path, recipe: Recipe, name: str) -> Path
         log.warning("cannot write to %s, so the model is converted at every start; set PYLLAMA_CACHE", target.parent)
         target = Path(tempfile.mkdtemp(prefix="pyllama-")) / target.name
         atexit.register(shutil.rmtree, target.parent, ignore_errors=True)
-    convert(folder, target, recipe, name)
+    convert(target)
     return target
+
+
+def _folder_state(folder: Path) -> tuple[object, str]:
+    """What changes when its checkpoint does, and a name for its conversions."""
+    try:
+        files = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
+        files += [(file.parent.name, file.stat()) for file in sorted(folder.glob("*Pooling*/config.json"))]
+    except OSError as error:
+        raise ModelFileError(f"cannot read {folder}: {error.strerror}") from error
+    state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files if not name.endswith(".gguf")]
+    return state, f"{folder.name[:48]}-{_digest(folder)}"
+
+
+def _remove_outdated(target: Path, name: str) -> None:
+    for outdated in set(target.parent.glob(f"{glob.escape(name)}-*.gguf")) - {target}:
+        with suppress(OSError):
+            outdated.unlink()
 
 
 def local_model(path: StrPath) -> Path:
@@ -79,35 +116,60 @@ def local_model(path: StrPath) -> Path:
     if not Path(path).is_dir():
         return Path(path)
     folder = Path(path).resolve()
-    try:
-        files = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file()]
-        files += [(file.parent.name, file.stat()) for file in sorted(folder.glob("*Pooling*/config.json"))]
-    except OSError as error:
-        raise ModelFileError(f"cannot read {path}: {error.strerror}") from error
-    state = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files if not name.endswith(".gguf")]
-    name = f"{folder.name[:48]}-{_digest(folder)}"
+    state, name = _folder_state(folder)
     if cached := _cached(state, name, None):
         return cached
     target, recipe = _conversion(state, name, None, _is_encoder(folder))
-    converted = _convert_once(folder, target, recipe, folder.name)
-    for outdated in set(target.parent.glob(f"{glob.escape(name)}-*.gguf")) - {target}:
-        with suppress(OSError):
-            outdated.unlink()
+    converted = _convert_model(folder, target, recipe, folder.name)
+    _remove_outdated(target, name)
     return converted
+
+
+def _sees(folder: Path) -> bool:
+    try:
+        return b'"vision_config"' in (folder / "config.json").read_bytes()
+    except OSError:
+        return False
+
+
+def _projector_conversion(key: object, name: str) -> Path:
+    return _conversion(key, f"mmproj-{name}", PROJECTOR_RECIPE, False)[0]
+
+
+def local_projector(folder: StrPath) -> Path | None:
+    """That of a Hugging Face folder, converted as its model is. None for a file, or a model that does not see."""
+    if not _sees(folder := Path(folder).resolve()):
+        return None
+    state, name = _folder_state(folder)
+    if (target := _projector_conversion(state, name)).is_file():
+        return target
+    converted = _convert_projector(folder, target, folder.name)
+    _remove_outdated(target, f"mmproj-{name}")
+    return converted
+
+
+def _hub_conversion(name: str, quant: str | None, options: HubOptions) -> Path | None:
+    recipe = find_recipe(quant) if quant else None
+    return _cached(name, name.rpartition("/")[2], recipe) if (recipe or not quant) and not options.file else None
+
+
+def _listing(name: str, options: HubOptions) -> tuple["Repository", list[str]]:
+    from pyllama.common.hub import Repository
+
+    repository = Repository(name, options.token, options.offline)
+    return repository, repository.files()
 
 
 def hub_model(text: str, options: HubOptions) -> Path:
     """A GGUF repository's file, or a safetensors repository's conversion, which is then used without asking the hub."""
     name, quant = parse_repository(text)
     short_name = name.rpartition("/")[2]
-    recipe = find_recipe(quant) if quant else None
-    if (recipe or not quant) and not options.file and (converted := _cached(name, short_name, recipe)):
+    if converted := _hub_conversion(name, quant, options):
         return converted
 
     from pyllama.common import hub  # slow to import
 
-    repository = hub.Repository(name, options.token, options.offline)
-    files = repository.files()
+    repository, files = _listings[name, options] = _listing(name, options)
     if (chosen := options.file or hub.choose_gguf(files, quant)) in files and chosen:
         parts = {part: repository.download(part) for part in shard_names(chosen) if part in files}
         return parts[chosen]
@@ -117,7 +179,44 @@ def hub_model(text: str, options: HubOptions) -> Path:
         raise DownloadError(f"{name} has no {options.file or quant} {where}; its GGUF files are: {present}")
     recipe = parse_recipe(quant) if quant else None
     folder = repository.download_checkpoint(files)
-    return _convert_once(folder, *_conversion(name, short_name, recipe, _is_encoder(folder)), short_name)
+    converted = _convert_model(folder, *_conversion(name, short_name, recipe, _is_encoder(folder)), short_name)
+    if _sees(folder):
+        with suppress(OSError):
+            _projector_conversion(name, short_name).with_suffix(".due").touch()
+    return converted
+
+
+def hub_projector(text: str, options: HubOptions, insist: bool = False) -> Path | None:
+    """The mmproj file beside a repository's GGUF model, or else the conversion of its checkpoint's.
+
+    Converting a model that sees leaves a mark. For a converted model without one, only `insist` asks the hub.
+    """
+    name, quant = parse_repository(text)
+    short_name = name.rpartition("/")[2]
+    target, listing = _projector_conversion(name, short_name), _listings.pop((name, options), None)
+    mark = target.with_suffix(".due")
+    if _hub_conversion(name, quant, options):
+        if target.is_file():
+            return target
+        if not (insist or listing or mark.exists()):
+            return None
+
+    from pyllama.common import hub
+
+    repository, files = listing or _listing(name, options)
+    if (model := options.file or hub.choose_gguf(files, quant)) and model in files:
+        chosen = hub.choose_projector(files, model)
+        return repository.download(chosen) if chosen else None
+    if not hub.checkpoint_files(files) or not _sees(repository.download("config.json").parent):
+        return None
+    if target.is_file():
+        return target
+    try:
+        return _convert_projector(repository.download_checkpoint(files), target, short_name)
+    except UnsupportedError:
+        with suppress(OSError):
+            mark.unlink()  # so that later starts are quick, and quiet
+        raise
 
 
 def hub_prediction_layer(text: str, options: HubOptions) -> Path | None:
@@ -125,8 +224,7 @@ def hub_prediction_layer(text: str, options: HubOptions) -> Path | None:
     from pyllama.common import hub
 
     name, quant = parse_repository(text)
-    repository = hub.Repository(name, options.token, options.offline)
-    files = repository.files()
+    repository, files = _listing(name, options)
     chosen = hub.choose_prediction_layer(files, options.file or hub.choose_gguf(files, quant), quant)
     return repository.download(chosen) if chosen else None
 

@@ -23,6 +23,7 @@ class Use(NamedTuple):
     swa_full: bool = False
     offload_kqv: bool = True
     predicts: bool = False  # its prediction layer will be loaded too
+    reserved: int = 0  # bytes of the first device, for its projector
 
 
 class Offload(NamedTuple):

@@ -1,0 +1,168 @@
+"""From a picture file or a data URL to upright RGB pixels."""
+
+import binascii
+import io
+import re
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from pyllama.core.vision.formats import FORMATS, format_of, is_cut, png_chunk
+from pyllama.errors import ArgumentError
+from pyllama.files import StrPath
+
+MOST_PIXELS = 8192 * 8192
+LONGEST_SIDE = 65535
+LARGEST_FILE = 512 << 20
+
+# Called directly, so that no other decoder sees the bytes. JPEG's reads the first picture of an MPO.
+_DECODERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
+    "PNG": PngImagePlugin.PngImageFile,
+    "JPEG": JpegImagePlugin.JpegImageFile,
+    "WebP": WebPImagePlugin.WebPImageFile,
+    "GIF": GifImagePlugin.GifImageFile,
+    "BMP": BmpImagePlugin.BmpImageFile,
+}
+_TURNS: dict[Any, Image.Transpose] = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_DATA_URL = re.compile(r"\s*data:([^,;]{0,200})([^,]{0,1000}),", re.IGNORECASE)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_decoding = threading.Lock()  # the filters of warnings are global
+
+
+def check_size(width: int, height: int, name: str) -> None:
+    if min(width, height) < 1:
+        raise ArgumentError(f"{name} has no pixels: it is {width} x {height}")
+    if width * height > MOST_PIXELS or max(width, height) > LONGEST_SIDE:
+        raise ArgumentError(
+            f"{name} is too large: it is {width} x {height}, and the limits are {MOST_PIXELS:,} pixels "
+            f"and {LONGEST_SIDE:,} a side"
+        )
+
+
+def open_picture(data: bytes, name: str) -> Image.Image:
+    """RGB and upright, with white behind what is transparent. Errors call it `name`."""
+    kind = format_of(data)
+    if kind not in _DECODERS:
+        raise ArgumentError(f"{name} is {kind}; a picture must be {FORMATS}")
+    with _decoding, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        try:
+            return _decoded(data, kind, name)
+        except (ArgumentError, MemoryError):
+            raise
+        except Image.DecompressionBombError:
+            raise ArgumentError(f"{name} is too large: the limit is {MOST_PIXELS:,} pixels") from None
+        except Exception as error:  # decoders raise many kinds
+            raise ArgumentError(f"{name} is a broken {kind} file: {error}") from None
+
+
+def _decoded(data: bytes, kind: str, name: str) -> Image.Image:
+    if is_cut(data, kind):
+        raise ArgumentError(f"{name} is a broken {kind} file: it is cut short")
+    image = _DECODERS[kind](io.BytesIO(data))
+    check_size(*image.size, name)
+    image.load()
+    if kind == "PNG" and image.mode in ("L", "RGB") and (key := png_chunk(data, b"tRNS")):
+        image.info["transparency"] = _in_eight_bits(key, depth=data[24])
+    return as_rgb(image)
+
+
+def _in_eight_bits(key: bytes, depth: int) -> int | tuple[int, ...]:
+    """A PNG's transparent colour is given in the file's own depth."""
+    samples = [int(one) >> 8 if depth == 16 else int(one) * 255 // (2**depth - 1) for one in np.frombuffer(key, ">u2")]
+    return samples[0] if len(samples) == 1 else tuple(samples)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    """A new picture with no metadata: upright, and with white behind what is transparent."""
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+    except Exception:  # the pixels are good without it
+        turn = None
+    if image.mode.startswith("I"):
+        image = _narrowed(image)
+    elif image.mode == "CMYK":
+        image = _from_inks(image)
+    if image.has_transparency_data:
+        clear, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(clear, mask=clear)
+    image = image.convert("RGB") if turn is None else image.convert("RGB").transpose(turn)
+    image.info.clear()
+    return image
+
+
+def _narrowed(image: Image.Image) -> Image.Image:
+    """From 16-bit grey, which Pillow would clip."""
+    samples = np.asarray(image)
+    grey = (samples.clip(0, 0xFFFF) >> 8).astype(np.uint8)
+    if (key := image.info.get("transparency")) is not None:
+        grey[samples == key] = 255
+    return Image.fromarray(grey)
+
+
+def _from_inks(image: Image.Image) -> Image.Image:
+    """By its profile, if it has one that can be used."""
+    if profile := image.info.get("icc_profile"):
+        from PIL import ImageCms
+
+        try:
+            screen = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+        except (ImageCms.PyCMSError, ImportError):
+            pass
+    return image
+
+
+def picture_from_file(path: StrPath) -> Image.Image:
+    _refuse_remote(str(path))
+    try:
+        with open(path, "rb") as file:
+            data = file.read(1024)
+            if format_of(data) in _DECODERS:
+                data += file.read(LARGEST_FILE)
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot read the picture {path}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > LARGEST_FILE:
+        raise ArgumentError(f"{path} is too large: a picture file can have {LARGEST_FILE >> 20} MiB")
+    return open_picture(data, str(path))
+
+
+def _refuse_remote(url: str) -> None:
+    if re.match(r"\s*https?:/", url, re.IGNORECASE):
+        raise ArgumentError("pictures are never fetched from http or https URLs; download the file, and give that")
+
+
+def picture_from_base64(text: str | bytes, name: str = "the picture") -> Image.Image:
+    """In either alphabet, with any whitespace, padded or not."""
+    raw = text.encode(errors="replace") if isinstance(text, str) else text
+    letters = raw.translate(_URL_SAFE, b" \t\r\n\f\v").rstrip(b"=")
+    try:
+        data = binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+    except binascii.Error:
+        raise ArgumentError(f"{name} is not valid base64") from None
+    return open_picture(data, name)
+
+
+def picture_from_url(url: str, name: str = "the picture") -> Image.Image:
+    """From a data URL. The bytes decide the format, whatever type it states."""
+    _refuse_remote(url)
+    if not (head := _DATA_URL.match(url)):
+        raise ArgumentError(f"{name} must be a data URL, as data:image/png;base64,..., but starts {url[:24]!r}")
+    media_type = head[1].strip().lower()
+    if media_type and not media_type.startswith("image/") and not media_type.endswith("/octet-stream"):
+        raise ArgumentError(f"{name} has the type {media_type}; a picture must be {FORMATS}")
+    payload = unquote_to_bytes(url[head.end() :].encode(errors="replace"))
+    return picture_from_base64(payload, name) if "base64" in head[2].lower() else open_picture(payload, name)

@@ -1,0 +1,100 @@
+"""The flags that name a model's projector, and its loading. A run without one imports nothing for it."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pyllama.api.model import llama_model
+from pyllama.common.locate import HubOptions, hub_projector, local_projector
+from pyllama.errors import ArgumentError, LlamaError
+
+from .arguments import integer_from, switch
+from .model_flags import core_model
+
+if TYPE_CHECKING:
+    from pyllama.core.vision.model import VisionModel
+
+log = logging.getLogger("pyllama.tools")
+
+VISION_VARIABLES = {
+    f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}"
+    for flag in ("mmproj", "mmproj-auto", "mmproj-offload", "image-min-tokens", "image-max-tokens")
+}
+
+
+def add_vision_flags(group: argparse._ArgumentGroup) -> None:
+    add = group.add_argument
+    add("-mm", "--mmproj", metavar="PATH", help="the projector, for pictures: a GGUF file, or a folder to convert")
+    switch(
+        group, "--mmproj-auto", "--no-mmproj --no-mmproj-auto", None, "use the projector of -hf or a folder (default)"
+    )
+    switch(group, "--mmproj-offload", "--no-mmproj-offload", True, "encode pictures on the model's GPU (default)")
+    for end, word in (("min", "least"), ("max", "most")):
+        help = f"a picture takes at {word} N tokens, if the projector can scale it (default: the projector's)"
+        add(f"--image-{end}-tokens", type=integer_from(-1), default=-1, metavar="N", help=help)
+
+
+def _is_required(args: argparse.Namespace) -> bool:
+    return bool(args.mmproj or getattr(args, "image", None))
+
+
+def _excuse(args: argparse.Namespace, error: LlamaError) -> None:
+    if _is_required(args):
+        raise error
+    log.warning("the model will not see pictures: %s", error)
+
+
+def _find(args: argparse.Namespace) -> Path | None:
+    if args.mmproj:
+        if not Path(args.mmproj).is_dir():
+            return Path(args.mmproj)
+        if not (path := local_projector(args.mmproj)):
+            raise ArgumentError(
+                f"--mmproj names the folder {args.mmproj}, which has no checkpoint of a model that sees"
+            )
+        return path
+    if args.mmproj_auto is False:
+        return None
+    if args.hf_repo:
+        options = HubOptions(args.hf_file, args.hf_token, args.offline)
+        return hub_projector(args.hf_repo, options, insist=bool(args.mmproj_auto) or _is_required(args))
+    return local_projector(args.model) if args.model else None
+
+
+def projector_path(args: argparse.Namespace) -> Path | None:
+    """Call it once the model has been found. It is looked for once."""
+    if not hasattr(args, "projector_path"):
+        if 0 < args.image_max_tokens < args.image_min_tokens:
+            raise ArgumentError("--image-min-tokens is above --image-max-tokens")
+        args.projector_path = None
+        try:
+            args.projector_path = _find(args)
+        except LlamaError as error:
+            _excuse(args, error)
+    path: Path | None = args.projector_path
+    return path
+
+
+def projector_room(args: argparse.Namespace) -> int:
+    """The bytes to keep free on the model's first device: the weights, and half as much again for a tile's program."""
+    path = projector_path(args)
+    return path.stat().st_size * 3 // 2 if path and args.mmproj_offload and path.is_file() else 0
+
+
+def load_projector(args: argparse.Namespace, model: llama_model) -> VisionModel | None:
+    """One that was only found, and that no --image needs, may fail with a warning."""
+    if not (path := projector_path(args)):
+        return None
+    from pyllama.api.vision import load_vision
+    from pyllama.core.vision.projector import TokenLimits
+
+    limits = TokenLimits(*(count if count > 0 else None for count in (args.image_min_tokens, args.image_max_tokens)))
+    threads = max(args.threads if args.threads_batch is None else args.threads_batch, 0)
+    try:
+        return load_vision(path, core_model(model), threads=threads, offload=args.mmproj_offload, limits=limits)
+    except LlamaError as error:
+        _excuse(args, error)
+        return None
