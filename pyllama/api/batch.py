@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyllama.api.params import require_type
+from pyllama.core.architecture import Architecture
 from pyllama.core.batch import BatchRequest
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Array, Floats
@@ -20,8 +21,8 @@ class llama_batch:
 
     n_tokens: int = 0
     token: Ints | None = None
-    embd: Floats | None = None  # (tokens, n_embd), in place of `token`
-    pos: Ints | None = None
+    embd: Floats | None = None  # (tokens, n_embd_inp), in place of `token`
+    pos: Ints | None = None  # with `embd` and multi-axis RoPE, four runs of n_tokens: time, row, column and unused
     n_seq_id: Ints | None = None
     seq_id: Ints | None = None  # (tokens, n_seq_max)
     logits: NDArray[np.int8] | None = None
@@ -116,7 +117,16 @@ def _embeddings(given: object, count: object) -> Floats:
     return finite_floats("embd", given[:count])
 
 
-def read_batch(batch: llama_batch) -> BatchRequest:
+def _places(given: ArrayLike, count: int) -> Array:
+    if len(runs := _integers("pos", given)) < 4 * count:
+        raise ArgumentError(
+            f"with this model's multi-axis RoPE, the pos of {count} embeddings must have four runs of {count} (time, "
+            f"row, column and an unused one), but has {len(runs)} entries"
+        )
+    return runs[count : 3 * count].reshape(2, count).astype(np.int64)
+
+
+def read_batch(batch: llama_batch, model: Architecture) -> BatchRequest:
     require_type(batch, llama_batch)
     if batch.embd is not None and batch.token is not None:
         raise ArgumentError("a batch has either token or embd, not both")
@@ -143,4 +153,5 @@ def read_batch(batch: llama_batch) -> BatchRequest:
     if batch.token is not None:
         return BatchRequest(column("token", batch.token), positions, sequences, outputs)
     embeddings = _embeddings(batch.embd, batch.n_tokens)
-    return BatchRequest([0] * len(embeddings), positions, sequences, outputs, embeddings)
+    places = _places(batch.pos, len(embeddings)) if model.rope_axes and batch.pos is not None else None
+    return BatchRequest([0] * len(embeddings), positions, sequences, outputs, embeddings, places)

@@ -200,7 +200,7 @@ def llama_decode(ctx: llama_context, batch: llama_batch) -> int:
     An invalid batch raises, and changes nothing. For an encoder that gives embeddings, this is llama_encode.
     """
     opened = unwrap(ctx, llama_context)
-    request = read_batch(batch)
+    request = read_batch(batch, opened.core.model.architecture)
     with opened.core.lock.held():
         if opened.core.gives_embeddings and not opened.core.model.architecture.generates:
             return int(opened.core.encode(request))

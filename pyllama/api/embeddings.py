@@ -15,7 +15,8 @@ def llama_encode(ctx: llama_context, batch: llama_batch) -> int:
 
     Ahead of a decoder, they become the inputs of their sequences, which are emptied. Otherwise the memory stays.
     """
-    core, request = core_context(ctx), read_batch(batch)
+    core = core_context(ctx)
+    request = read_batch(batch, core.model.architecture)
     with core.lock.held():
         return int(core.encode(request))
 

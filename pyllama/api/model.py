@@ -174,7 +174,10 @@ def llama_model_is_diffusion(model: llama_model) -> bool:
 
 
 def llama_model_rope_type(model: llama_model) -> int:
-    return _ROPE_TYPES[_model(model).architecture.rope_style]
+    architecture = _model(model).architecture
+    if axes := architecture.rope_axes:
+        return c.LLAMA_ROPE_TYPE_IMROPE if axes.interleaved else c.LLAMA_ROPE_TYPE_MROPE
+    return _ROPE_TYPES[architecture.rope_style]
 
 
 def llama_model_rope_freq_scale_train(model: llama_model) -> float:

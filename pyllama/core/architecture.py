@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.axes import Axes
 from pyllama.core.layers.rope import Rope, RopeStyle, rope_tensors_from_hf
 from pyllama.core.pooling import Pooling
 from pyllama.core.weights import FromHf, Layer, Slot, Weights
@@ -50,6 +51,7 @@ class Architecture(ABC):
     hf_reranker: ClassVar[Reranker | None] = None
     layer_prefix: ClassVar[str] = "blk"  # of the layers' tensors in a file
     rope_style: RopeStyle | None = None
+    rope_axes: Axes | None = None  # if a picture's tokens turn by their rows and columns; positions may then skip
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
     lean_recipes: ClassVar[bool] = False  # quantization spends fewer extra bits on its layers, and more on its output

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pyllama.core.hparams import Hparams
+from pyllama.core.architecture import Architecture
 from pyllama.core.memory.pages import PageTable
 from pyllama.errors import ArgumentError
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Array, Floats
 
 
 @dataclass(slots=True)
@@ -19,6 +19,7 @@ class Batch:
     outputs: list[bool]
     embeddings: Floats | None = None  # a row for each token, whose id then does not count
     segments: list[int] | None = None
+    places: Array | None = None  # (2, tokens): the positions by row and by column, where they are not `positions`
 
     def mark_segments(self, separator: int) -> None:
         """Tokens after the first separator of their sequence are in segment 1, and the others in 0."""
@@ -33,9 +34,9 @@ class Batch:
         part = slice(start, stop)
         embeddings = None if self.embeddings is None else self.embeddings[part]
         segments = self.segments and self.segments[part]
-        return Batch(
-            self.tokens[part], self.positions[part], self.sequences[part], self.outputs[part], embeddings, segments
-        )
+        places = None if self.places is None else self.places[:, part]
+        lists = self.tokens[part], self.positions[part], self.sequences[part], self.outputs[part]
+        return Batch(*lists, embeddings, segments, places)
 
     def whole_sequences(self, size: int) -> Iterator["Batch"]:
         """For attention that is not causal. A micro-batch exceeds `size` rather than part a sequence's tokens."""
@@ -72,27 +73,38 @@ class BatchRequest:
     sequences: list[tuple[int, ...]] | None = None
     outputs: list[bool] | None = None
     embeddings: Floats | None = None
+    places: Array | None = None
+    is_chunk: bool = False  # it may exceed n_batch, and is kept whole or not at all
+    causal: bool = True  # if not, its tokens see each other
 
-    def checked(self, pages: PageTable, hp: Hparams, n_positions: int, all_outputs: bool) -> Batch:
+    def checked(self, pages: PageTable, model: Architecture, all_outputs: bool) -> Batch:
         """`all_outputs` changes the default, from the last token to every token."""
-        count, n_vocab = len(self.tokens), hp.n_vocab
+        count, n_vocab, n_positions = len(self.tokens), model.hparams.n_vocab, model.n_positions
         if count == 0:
             raise ArgumentError("the batch is empty")
         if min(self.tokens) < 0 or max(self.tokens) >= n_vocab:
             at, token = next((at, token) for at, token in enumerate(self.tokens) if not 0 <= token < n_vocab)
             raise ArgumentError(f"token {at} of the batch has id {token}, but ids run from 0 to {n_vocab - 1}")
-        if self.embeddings is not None and self.embeddings.shape != (count, hp.n_embd):
-            raise ArgumentError(f"the batch's embd has shape {self.embeddings.shape}, not {(count, hp.n_embd)}")
+        if self.embeddings is not None and self.embeddings.shape != (shape := (count, model.n_embd_inp)):
+            raise ArgumentError(f"the batch's embd has shape {self.embeddings.shape}, not {shape}")
+        if self.places is not None:
+            if not model.rope_axes:
+                raise ArgumentError(f"the batch has positions by row and column, which {model.name} does not take")
+            if self.places.min() < 0 or self.places.max() >= n_positions:
+                raise ArgumentError(f"the batch's positions by row and column must be from 0 to {n_positions - 1}")
         sequences = self.sequences or [(0,)] * count
-        positions = self._follow(sequences, pages)
+        positions = self._follow(sequences, pages, may_skip=bool(model.rope_axes))
         if min(positions) < 0 or max(positions) >= n_positions:
             span = f"{min(positions)} to {max(positions)}"
             raise ArgumentError(f"the batch has positions {span}, but this model has positions 0 to {n_positions - 1}")
         outputs = self.outputs or [all_outputs] * (count - 1) + [True]
-        return Batch(self.tokens, positions, sequences, outputs, self.embeddings)
+        return Batch(self.tokens, positions, sequences, outputs, self.embeddings, places=self.places)
 
-    def _follow(self, sequences: list[tuple[int, ...]], pages: PageTable) -> list[int]:
-        """Each token's position, which must be the next in each of its sequences."""
+    def _follow(self, sequences: list[tuple[int, ...]], pages: PageTable, may_skip: bool) -> list[int]:
+        """Each token's position, which must be the next in each of its sequences.
+
+        If they `may_skip`, any later one will do, and embeddings may also repeat the last.
+        """
         last_position: dict[int, int] = {}
         last_token: dict[int, int] = {}  # of this batch
         positions = []
@@ -110,7 +122,11 @@ class BatchRequest:
                     raise ArgumentError(f"token {at} is in sequences {first} and {other}, whose earlier tokens differ")
             expected = last_position[first] + 1
             position = expected if self.positions is None else self.positions[at]
-            if expected and position != expected:
+            if may_skip:
+                if position < (least := expected - (self.embeddings is not None)) and expected:
+                    fault = f"sequence {first} continues at {least} or later"
+                    raise ArgumentError(f"token {at} has position {position}, but {fault}")
+            elif expected and position != expected:
                 raise ArgumentError(f"token {at} has position {position}, but sequence {first} continues at {expected}")
             positions.append(position)
             for member in members:

@@ -40,6 +40,7 @@ class GraphShape(NamedTuple):
     table_shape: tuple[int, int]
     states: tuple[int, ...]  # the hidden states to give, in place of logits
     takes_embeddings: bool  # in place of tokens
+    takes_places: bool = False  # positions by row and by column
 
 
 class Inputs:
@@ -48,9 +49,11 @@ class Inputs:
         each_token = (shape.n_tokens,)
         n_tables, table_pages = shape.table_shape
         self.tokens = index_input(each_token, model.hparams.n_vocab, "tokens")
-        self.embeddings = placeholder((shape.n_tokens, model.hparams.n_embd), "embeddings")
+        self.embeddings = placeholder((shape.n_tokens, model.architecture.n_embd_inp), "embeddings")
         self.segments = index_input(each_token, model.architecture.n_token_types, "segments")
         self.positions = index_input(each_token, model.architecture.n_positions, "positions")
+        axes = ("row", "column") if shape.takes_places else ()
+        self.places = [index_input(each_token, self.positions.limit, f"positions by {axis}") for axis in axes]
         self.slots = index_input(each_token, n_pages * ops.PAGE_CELLS, "slots")
         self.output_rows = index_input((max(shape.n_outputs, 1),), shape.n_tokens, "output rows")
         self.tables = index_input((n_tables * table_pages,), n_pages, "page tables")
@@ -211,9 +214,22 @@ class GraphBuilder(RowBuilder):
         if (rope := self._ropes[self.layer]) is None:
             return x
         if rope not in self._rope_tables:
-            frequencies = constant(rope.divided(self._model.tensors))
-            self._rope_tables[rope] = ops.rope_table(self.inputs.positions, frequencies, rope.magnitude())
+            self._rope_tables[rope] = self._rope_table(rope)
         return ops.rope(x, self._rope_tables[rope], interleaved=self._model.architecture.rope_style == "interleaved")
+
+    def _rope_table(self, rope: Rope) -> Tensor:
+        """With several axes, each has a table, of which a mask keeps its own pairs."""
+        frequencies, axes = constant(rope.divided(self._model.tensors)), self._model.architecture.rope_axes
+        positions = self.inputs.positions, *self.inputs.places
+        tables = [ops.rope_table(one, frequencies, rope.magnitude()) for one in positions]
+        if not (axes and self.inputs.places):
+            return tables[0]
+        owners = np.tile(axes.of_pairs(rope.width // 2), 2)
+        by_time, by_row, by_column = (
+            table.reshape(-1, rope.width) * constant((owners == axis).astype(np.float32))
+            for axis, table in enumerate(tables)
+        )
+        return (by_time + by_row + by_column).reshape(*tables[0].shape)
 
     def by_position(self, x: Tensor) -> Tensor:
         """Each token's part, times the architecture's `query_scale` of its position."""

@@ -139,27 +139,28 @@ class Context:
         started, pages, outputs, model = time.perf_counter(), self.cache.pages, self.outputs, self._architecture
         if not model.generates:
             raise model.cannot_generate()
-        batch = request.checked(pages, model.hparams, model.n_positions, self.gives_embeddings)
+        batch = request.checked(pages, model, self.gives_embeddings)
         if not pages.has_room(len(batch.tokens)):
             return Outcome.NO_ROOM
-        if len(batch.tokens) > self.options.n_batch:
+        if len(batch.tokens) > self.options.n_batch and not request.is_chunk:
             raise self._too_many(batch)
 
         states = (model.hparams.n_layer,) if self.gives_embeddings or self.gives_states else ()
         before = {member: pages.length(member) for members in set(batch.sequences) for member in members}
-        keep = before
+        keep, causal = before, self.causal and request.causal
         results: list[Floats] = []
         try:
             if self.cache.snapshots:
                 for member, length in before.items():
                     self.cache.require_resumable(member, length)
                 self.cache.snapshots.begin(batch, snapshots or {})
-            for part in (batch.micro_batches if self.causal else batch.whole_sequences)(self.options.n_ubatch):
+            for part in (batch.micro_batches if causal else batch.whole_sequences)(self.options.n_ubatch):
                 if self.should_abort and self.should_abort():
                     outputs.clear()
                     return Outcome.ABORTED
-                results += self._runner.run(part, self.causal, states, self.timings)
-                keep = {member: pages.length(member) for member in before}
+                results += self._runner.run(part, causal, states, self.timings)
+                if not request.is_chunk:
+                    keep = {member: pages.length(member) for member in before}
             if states:
                 outputs.states = np.concatenate(results)
             if self.gives_embeddings:
@@ -168,6 +169,7 @@ class Context:
                 if states:
                     results = list(self.heads.logits(outputs.states[batch.outputs])) if any(batch.outputs) else []
                 outputs.wanted, outputs.rows, outputs.embeddings = batch.outputs, results, None
+            keep = {}
         except KeyboardInterrupt:
             outputs.clear()
             raise
@@ -200,7 +202,7 @@ class Context:
 
     def _standing_alone(self, request: BatchRequest) -> tuple[Runner, Batch]:
         self._aside = self._aside or self._new_runner(ceil_div(self.options.n_ubatch, PAGE_CELLS))
-        batch = request.checked(self._aside.cache.pages, self.model.hparams, self._architecture.n_positions, True)
+        batch = request.checked(self._aside.cache.pages, self._architecture, True)
         if types := self._architecture.n_token_types:  # only a classifier reads pairs of texts
             batch.mark_segments(self.model.vocab.roles.tokens["sep"] if types > 1 and self.model.classifies else -1)
         return self._aside, batch

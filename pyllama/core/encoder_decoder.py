@@ -41,7 +41,7 @@ class EncoderDecoderContext(Context):
     def encode(self, request: BatchRequest) -> Outcome:
         """Give the batch's sequences their inputs. Each loses the cells that it had decoded."""
         model = self._encoder.model
-        batch = request.checked(self._encoder.cache.pages, model.hparams, model.architecture.n_positions, True)
+        batch = request.checked(self._encoder.cache.pages, model.architecture, True)
         if len(batch.tokens) > self.options.n_batch:
             raise self._too_many(batch)
         rows: dict[frozenset[int], list[int]] = {}

@@ -59,7 +59,8 @@ class Runner:
         """Every token's hidden states at those depths, an array for each. With none, a row of logits an output."""
         placed = self.cache.place(batch, causal)
         rows = [] if states else [row for row, wanted in enumerate(batch.outputs) if wanted]
-        shape = GraphShape(len(batch.tokens), len(rows), placed.table_shape, states, batch.embeddings is not None)
+        takes = batch.embeddings is not None, batch.places is not None
+        shape = GraphShape(len(batch.tokens), len(rows), placed.table_shape, states, *takes)
         program, inputs = self._program(shape, timings)
         feeds: dict[Tensor, ArrayLike] = {
             inputs.tokens: batch.tokens,
@@ -72,6 +73,8 @@ class Runner:
             inputs.sees.table: placed.table,
             inputs.sees.last: placed.last,
         }
+        if batch.places is not None:
+            feeds.update(zip(inputs.places, batch.places, strict=True))
         for window, first in placed.first.items():
             feeds[inputs.firsts[window]] = first
         if placed.windowed:

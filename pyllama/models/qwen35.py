@@ -1,20 +1,16 @@
-"""Qwen3.5 and 3.6, for text: three layers of the gated delta rule to each of gated attention, and a prediction layer.
-
-Their RoPE has an axis each for time, height and width. Text has one position on them all, which is ordinary RoPE.
-"""
+"""Qwen3.5 and 3.6: three layers of the gated delta rule to each of gated attention, and a prediction layer."""
 
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
-
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
+from pyllama.core.layers.axes import Axes, axis_keys_from_hf
 from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
 from pyllama.core.layers.prediction import joining_weights
-from pyllama.core.layers.rope import hf_rope_parameters, rotated_width
+from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -23,7 +19,6 @@ from pyllama.core.layers.standard import (
     standard_keys_from_hf,
 )
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
-from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Shape
@@ -57,6 +52,8 @@ class Qwen35(Architecture):
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self._delta = DeltaNet.read(metadata, self.name, self.hparams, self.groups_heads)
+        if self.rope_sections:
+            self.rope_axes = Axes.read(metadata, self.name, interleaved=True)
 
     def attention(self, layer: int) -> Attention | None:
         return None if layer in self._delta.layers else super().attention(layer)
@@ -123,10 +120,7 @@ class Qwen35(Architecture):
         if extra := config.integer("mtp_num_hidden_layers", 0):
             keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
         if cls.rope_sections:
-            sections = hf_rope_parameters(config)[1].get("mrope_section", cls.rope_sections)
-            if not isinstance(sections, list | tuple) or len(sections) != 3 or set(map(type, sections)) != {int}:
-                raise ModelFileError(f"mrope_section must have three integers, but is {sections!r:.60}")
-            keys["rope.dimension_sections"] = np.array([*sections, 0], np.int32)
+            keys |= axis_keys_from_hf(config, cls.rope_sections)
         return keys | delta_keys_from_hf(config, extra)
 
     def declared_name(self, hf_name: str) -> str | None:

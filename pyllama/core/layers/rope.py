@@ -178,7 +178,8 @@ def hf_rope_parameters(config: Metadata, layer_type: str = "full_attention") -> 
     parameters = Metadata(outer | {key: value for key, value in given.items() if value is not None})
     if "long_factor" in parameters:  # Phi-3 has also called it su, and yarn
         return "longrope", parameters
-    return parameters.string("rope_type", parameters.string("type", "default")), parameters
+    kind = parameters.string("rope_type", parameters.string("type", "default"))
+    return "default" if kind == "mrope" else kind, parameters  # which says only that there are several axes
 
 
 def rotated_width(config: Metadata, head_dim: int) -> int:

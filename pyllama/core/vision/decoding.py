@@ -1,5 +1,7 @@
 """Reads a chunk's embeddings into a sequence."""
 
+import numpy as np
+
 from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Context, Outcome
 from pyllama.core.vision.chunk import ImageChunk
@@ -11,22 +13,13 @@ def decode_chunk(
 ) -> Outcome:
     """The sequence then goes on at `position + chunk.n_positions`. Unless it is done, the sequence is as it was.
 
+    The chunk may exceed n_batch. One that is not causal is computed at once, whatever n_ubatch is.
     Hold the context's lock.
     """
-    pages, count = context.cache.pages, chunk.n_tokens
-    if not pages.has_room(count):
-        return Outcome.NO_ROOM
-    length, outcome, step = pages.length(sequence), Outcome.ABORTED, context.options.n_batch
-    try:
-        for start in range(0, count, step):
-            own = range(start, min(start + step, count))
-            outputs = [wants_logits and at == count - 1 for at in own]
-            positions, part = [position + at for at in own], embeddings[start : own.stop]
-            outcome = Outcome.ABORTED
-            outcome = context.decode(BatchRequest([0] * len(own), positions, [(sequence,)] * len(own), outputs, part))
-            if outcome != Outcome.DONE:
-                break
-    finally:
-        if outcome != Outcome.DONE:
-            pages.truncate(sequence, length)
-    return outcome
+    count = chunk.n_tokens
+    outputs = [False] * (count - 1) + [wants_logits]
+    request = BatchRequest([0] * count, None, [(sequence,)] * count, outputs, embeddings, is_chunk=True)
+    request.causal, request.positions = chunk.causal, list(range(position, position + count))
+    if chunk.multi_axis:
+        request.positions, request.places = [position] * count, position + np.indices(chunk.grid).reshape(2, count)
+    return context.decode(request)
