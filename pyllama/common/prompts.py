@@ -1,11 +1,19 @@
 """The tokens of prompts that are not chats."""
 
-from collections.abc import Iterable
+from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from pyllama.common.generation.media import MARKER, with_cells
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.tokenizer.special import NO_TOKEN
-from pyllama.errors import UnsupportedError
+from pyllama.errors import ArgumentError, UnsupportedError
+
+if TYPE_CHECKING:
+    from pyllama.core.vision.chunk import ImageChunk
 
 
 def raw_prompt(model: Model, text: str | bytes) -> list[int]:
@@ -19,6 +27,20 @@ def raw_prompt(model: Model, text: str | bytes) -> list[int]:
         tokens.append(vocab.eos)
     needs_bos = (vocab.add_bos or not tokens) and vocab.bos >= 0 and tokens[:1] != [vocab.bos]
     return [vocab.bos] * needs_bos + tokens
+
+
+def prompt_with_pictures(vocab: Vocab, text: str, pictures: Sequence[Sequence[str | ImageChunk]]) -> list[int]:
+    """As `raw_prompt`, with the parts of a picture in place of each marker. Without markers the pictures go first."""
+    first, *rest = (text if MARKER in text else MARKER * len(pictures) + text).split(MARKER)
+    if len(rest) != len(pictures):
+        raise ArgumentError(f"the prompt has {MARKER} {len(rest)} times, but the number of pictures is {len(pictures)}")
+    parts = [first, *(part for picture, after in zip(pictures, rest, strict=True) for part in (*picture, after))]
+    tokens: list[int] = []
+    for _, group in groupby(parts, lambda part: isinstance(part, str)):
+        run = list(group)
+        tokens += vocab.tokenize("".join(part for part in run if isinstance(part, str)), False, True)
+        tokens += with_cells(part for part in run if not isinstance(part, str))
+    return [vocab.bos] * (vocab.add_bos and tokens[:1] != [vocab.bos]) + tokens
 
 
 def infill_markers(vocab: Vocab) -> list[int]:

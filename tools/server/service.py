@@ -167,7 +167,7 @@ class Service:
         if choice and options.seed != RANDOM_SEED:
             options = replace(options, seed=(options.seed + choice) % RANDOM_SEED)
         chain = options.chain(self.vocab)
-        for token in self.engine.opening(prompt):
+        for token in self.engine.history(prompt):
             chain.accept(token)
         return ConstrainedSampler(chain, rule.clone()) if rule else chain
 

@@ -28,7 +28,7 @@ def adapted(chat: Conversation, traits: Traits, native: ToolTraits | None) -> Co
         opening = list(takewhile(lambda message: message["role"] == "system", messages))
         merged = [opening[0] | {"content": _joined(*(message["content"] for message in opening))}] if opening else []
         messages = merged + _as_user(messages[len(opening) :], "system")
-    return Conversation(traits.shaped(messages), tools, chat.variables)
+    return Conversation(messages, tools, chat.variables)
 
 
 def completed(tools: Sequence[Json]) -> list[Json]:

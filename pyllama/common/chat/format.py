@@ -8,11 +8,13 @@ from pyllama.common.chat.adapt import adapted, completed
 from pyllama.common.chat.disguise import guarded, is_control, trusted
 from pyllama.common.chat.grammar import reply_constraint
 from pyllama.common.chat.parser import ReplyParser
+from pyllama.common.chat.pictures import Pictures, Sight, as_parts, has_marks, numbered
 from pyllama.common.chat.prefill import Prefill, earlier, require_continuable
-from pyllama.common.chat.request import ChatRequest, Conversation, Demands, checked
+from pyllama.common.chat.request import ChatRequest, Conversation, Demands, Json, checked
 from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, THOUGHTS, ReplyForm
 from pyllama.common.chat.templates import compiled
-from pyllama.common.chat.traits import ToolTraits, tool_traits_of, traits_of
+from pyllama.common.chat.traits import ToolTraits, marking_template, tool_traits_of, traits_of
+from pyllama.common.generation.media import with_cells
 from pyllama.core.chat_budget import TemplateLimitError
 from pyllama.core.grammar import Constraint
 from pyllama.core.tokenizer.special import NO_TOKEN
@@ -22,8 +24,8 @@ from pyllama.errors import ArgumentError, TemplateError
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    tokens: list[int]
-    text: str  # as the template wrote it
+    tokens: list[int]  # with the cells of any pictures
+    text: str  # as the template wrote it, with a marker for each chunk of a picture
     constraint: Constraint | None
     stops: list[str]  # what ends the template's turns, if the vocabulary has no token for it
     shown: frozenset[int]  # the control tokens that must be spelled out in the reply
@@ -40,11 +42,14 @@ class ChatFormat:
     """`template` is Jinja source or a built-in name.
 
     Control tokens that are spelled out anywhere in a request stay text, unless `special_in_messages`.
+    With `sight`, messages may have `image_url` parts.
     """
 
-    def __init__(self, vocab: Vocab, template: str, special_in_messages: bool = False) -> None:
+    def __init__(
+        self, vocab: Vocab, template: str, special_in_messages: bool = False, sight: Sight | None = None
+    ) -> None:
         self._vocab, self._template, self._render = vocab, template, compiled(template)
-        self._special_in_messages = special_in_messages
+        self._special_in_messages, self._sight = special_in_messages, sight
         self._traits = traits_of(template)
 
     def tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -53,8 +58,8 @@ class ChatFormat:
 
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         vocab = self._vocab
-        chat, demands = checked(request)
-        last = chat.messages[-1]
+        chat, demands, sources = checked(request)
+        last, pictures = chat.messages[-1], Pictures(sources, self._sight)
         if request.continue_final_message:
             require_continuable(chat.messages)
             chat, request = earlier(chat), replace(request, add_generation_prompt=True)
@@ -74,7 +79,8 @@ class ChatFormat:
         chat = prefill.added_to(chat) if prefill else chat
 
         def render(chat: Conversation) -> str:
-            return prefill.text(chat, written) if prefill else written(chat, request.add_generation_prompt)
+            text = prefill.text(chat, written) if prefill else written(chat, request.add_generation_prompt)
+            return pictures.spelled(text)
 
         if self._special_in_messages:
             text, fragments = trusted(vocab, render(chat))
@@ -86,7 +92,9 @@ class ChatFormat:
         spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
         shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.endings
         constraint = reply_constraint(vocab, form, demands, stops)
-        return ChatPrompt(self._encoded(fragments), text, constraint, stops, shown, form, demands)
+        return ChatPrompt(
+            self._encoded(fragments, pictures), pictures.shown(text), constraint, stops, shown, form, demands
+        )
 
     def _text(self, chat: Conversation, native: ToolTraits | None, request: ChatRequest) -> str:
         vocab, prompt = self._vocab, request.add_generation_prompt
@@ -94,14 +102,26 @@ class ChatFormat:
         names = {f"{role}_token": vocab.texts[t] for role, t in vocab.roles.tokens.items() if t != NO_TOKEN}
         variables = names | chat.variables | {"tools": chat.tools or self._traits.no_tools}
         try:
-            text = self._render(chat.messages, prompt, variables)
+            text = self._rendered(chat.messages, prompt, variables)
         except TemplateError as error:
             if isinstance(error, TemplateLimitError) or completed(chat.tools) == chat.tools:
                 raise
-            text = self._render(chat.messages, prompt, variables | {"tools": completed(chat.tools)})
+            text = self._rendered(chat.messages, prompt, variables | {"tools": completed(chat.tools)})
         # Some templates begin the reasoning whatever enable_thinking says.
         begun = [thought.end for thought in THOUGHTS if text.rstrip().endswith(thought.start)]
         return text + "".join(begun) if prompt and request.reasoning is False else text
+
+    def _rendered(self, messages: list[Json], prompt: bool, variables: Json) -> str:
+        """Few templates show the pictures of other roles than the user, so those stay marks in the text."""
+        own = [at for at, one in enumerate(messages) if one["role"] == "user" and has_marks(one["content"])]
+        if not own or not (template := marking_template(self._template)):
+            return self._render(self._traits.shaped(messages), prompt, variables)
+        messages, marks = messages.copy(), []
+        for at in own:
+            parts, more = as_parts(messages[at]["content"])
+            messages[at] = messages[at] | {"content": parts}
+            marks += more
+        return numbered(compiled(template)(self._traits.shaped(messages), prompt, variables), marks)
 
     def _form(self, text: str, request: ChatRequest) -> ReplyForm:
         form = ReplyForm(parse_reasoning=request.parse_reasoning, may_think=request.reasoning is not False)
@@ -122,8 +142,11 @@ class ChatFormat:
         ends = [END_OF_CALL, END_OF_ANSWER] if self._traits.has_channels else [self._traits.end_of_turn]
         return [end for end in ends if self._vocab.split_special(end, True) == [end]]
 
-    def _encoded(self, fragments: list[Fragment]) -> list[int]:
+    def _encoded(self, fragments: list[Fragment], pictures: Pictures) -> list[int]:
         """BOS comes once, whoever adds it."""
         vocab = self._vocab
         first = next((f for f in fragments if not isinstance(f, str) or f.strip()), None)
-        return [vocab.bos] * (vocab.add_bos and first != vocab.bos) + vocab.encode_fragments(fragments)
+        tokens = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
+        for one in pictures.placed(fragments):
+            tokens += vocab.encode_fragments([one]) if isinstance(one, str | int) else with_cells([one])
+        return tokens

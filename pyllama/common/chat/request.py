@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
+from pyllama.common.chat.pictures import Source, has_marks, mark
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError
 
@@ -37,7 +38,7 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Conversation:
-    """What the template is given. Content is always a string, and a call's arguments are an object."""
+    """What the template is given. Content is a string, with a mark for each picture. A call's arguments are an object."""
 
     messages: list[Json]
     tools: list[Json]
@@ -55,7 +56,7 @@ class Demands:
     lenient: Collection[str] = ()  # of the functions
 
 
-def checked(request: ChatRequest) -> tuple[Conversation, Demands]:
+def checked(request: ChatRequest) -> tuple[Conversation, Demands, list[Source]]:
     for name in ("parallel_tool_calls", "add_generation_prompt", "parse_reasoning", "continue_final_message"):
         _typed(getattr(request, name), bool, name)
     tools = _typed(_plain(request.tools or [], "tools"), list, "tools")
@@ -72,7 +73,8 @@ def checked(request: ChatRequest) -> tuple[Conversation, Demands]:
         raise ArgumentError("tool_choice is 'required', but there are no tools")
     schema = _answer_schema(_plain(request.response_format, "response_format"))
     demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema, request.lenient_tools)
-    return Conversation(_messages(request.messages), tools, _variables(request)), demands
+    pictures: list[Source] = []
+    return Conversation(_messages(request.messages, pictures), tools, _variables(request)), demands, pictures
 
 
 def _plain(value: Any, where: str, depth: int = 0) -> Any:
@@ -80,6 +82,8 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise ArgumentError(f"{where[:60]}... is nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
+        if has_marks(value):  # it can only have been copied from a template's error
+            raise ArgumentError(f"{where} holds the private-use characters that stand for a picture")
         try:
             return as_text(value)
         except ArgumentError as error:
@@ -155,7 +159,7 @@ def _variables(request: ChatRequest) -> Json:
     return variables
 
 
-def _messages(given: Any) -> list[Json]:
+def _messages(given: Any, pictures: list[Source]) -> list[Json]:
     messages: list[Json] = _typed(_plain(given, "messages"), list, "messages")
     if not messages:
         raise ArgumentError("messages is empty")
@@ -166,7 +170,7 @@ def _messages(given: Any) -> list[Json]:
             raise ArgumentError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}")
         if role != "assistant" and "content" not in message:
             raise ArgumentError(f"{where}.content is missing")
-        message["content"] = _text(message.get("content"), f"{where}.content")
+        message["content"] = _text(message.get("content"), f"{where}.content", pictures)
         for key in [key for key, value in message.items() if value is None]:  # templates ask only if a key is there
             del message[key]
         for key in ("name", "tool_call_id", *REASONING_KEYS):
@@ -180,16 +184,25 @@ def _messages(given: Any) -> list[Json]:
     return messages
 
 
-def _text(content: Any, where: str) -> str:
+def _text(content: Any, where: str, pictures: list[Source]) -> str:
+    """Its pictures are added to `pictures`. A line end parts two texts, but not a text and a picture."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
-        raise ArgumentError(f"{where} must be a string or a list of text parts, not {content!r:.40}")
+        raise ArgumentError(f"{where} must be a string or a list of parts, not {content!r:.40}")
+    pieces, last = [], None
     for index, part in enumerate(content):
-        if (kind := _typed(part, dict, f"{where}[{index}]").get("type")) != "text":
-            raise ArgumentError(f"{where}[{index}].type must be 'text', not {kind!r:.40}")
-        _typed(part.get("text"), str, f"{where}[{index}].text")
-    return "\n".join(part["text"] for part in content)
+        kind = _typed(part, dict, field := f"{where}[{index}]").get("type")
+        if kind == "text":
+            pieces.append("\n" * (last == "text") + _typed(part.get("text"), str, f"{field}.text"))
+        elif kind == "image_url":
+            url = given.get("url") if isinstance(given := part.get("image_url"), dict) else given
+            pieces.append(mark(len(pictures)))
+            pictures.append(Source(_typed(url, str, f"{field}.image_url.url"), field))
+        else:
+            raise ArgumentError(f"{field}.type must be 'text' or 'image_url', not {kind!r:.40}")
+        last = kind
+    return "".join(pieces)
 
 
 def _calls(message: Json, position: int) -> list[Json]:

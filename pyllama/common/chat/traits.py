@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
+from pyllama.common.chat.pictures import PLACEHOLDERS, UNNUMBERED
 from pyllama.common.chat.request import Json
 from pyllama.common.chat.syntaxes import HARMONY, NEXT_MESSAGE, SYNTAXES, Syntax, as_json
 from pyllama.common.chat.templates import compiled
@@ -35,7 +36,12 @@ class Traits:
     def shaped(self, messages: list[Json]) -> list[Json]:
         if not self.wants_parts:
             return messages
-        return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+        return [
+            one
+            if isinstance(one["content"], list)
+            else one | {"content": [{"type": "text", "text": one["content"] or ""}]}
+            for one in messages
+        ]
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,17 @@ def traits_of(template: str) -> Traits:
         has_channels=asked.endswith(NEXT_MESSAGE) and (template == "gpt-oss" or "<|channel|>" in template),
         end_of_turn=ending[1] if ending else "",
     )
+
+
+@lru_cache(maxsize=16)
+def marking_template(template: str) -> str | None:
+    """The template, changed to write a mark for each picture among a user's parts. None if it knows no pictures."""
+    asked = _QUESTION | {"content": [{"type": "image"}, {"type": "text", "text": _QUESTION["content"]}]}
+    for changed in (template.replace(one, UNNUMBERED) for one in PLACEHOLDERS if one in template):
+        text = _shown(changed, traits_of(template), [asked])
+        if text.count(UNNUMBERED) == 1 and _QUESTION["content"] in text and "'type'" not in text:
+            return changed
+    return None
 
 
 @lru_cache(maxsize=16)

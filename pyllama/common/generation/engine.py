@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from pyllama.api.context import core_context, llama_context
 from pyllama.common.generation.encoding import Encoding
 from pyllama.common.generation.job import Job
+from pyllama.common.generation.media import require_text, text_only, without_chunks
 from pyllama.common.generation.request import Chunk, Reply, Request
 from pyllama.common.generation.schedule import Schedule, Turn
 from pyllama.common.generation.slots import Slots
@@ -15,16 +16,25 @@ from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Outcome
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
 
+if TYPE_CHECKING:
+    from pyllama.core.vision.model import VisionModel
+
 T = TypeVar("T")
 
 
 class Engine:
     """Owns every sequence of a context, and serves any number of threads. No job's numbers depend on the others.
 
-    Unless `is_continuous`, no job starts while others are replying.
+    Unless `is_continuous`, no job starts while others are replying. With `vision`, prompts may hold pictures.
     """
 
-    def __init__(self, ctx: llama_context, speculation: Speculation | None = None, is_continuous: bool = True) -> None:
+    def __init__(
+        self,
+        ctx: llama_context,
+        speculation: Speculation | None = None,
+        is_continuous: bool = True,
+        vision: "VisionModel | None" = None,
+    ) -> None:
         self._context = core_context(ctx)
         self.vocab, self.room = self._context.model.vocab, self._context.room
         self.era = 0  # jobs of an earlier one are cancelled
@@ -33,6 +43,13 @@ class Engine:
         self.speculation = speculation or Speculation()
         self._speculator = Speculator(self.speculation, self._context, self.slots)
         self.encoding = Encoding.of(self._context)
+        self.vision = vision
+        if vision:
+            if self.encoding:
+                raise self.encoding.refusal("a vision projector")
+            from pyllama.common.generation.seeing import Seeing
+
+            self._seeing = Seeing(self._context, vision)
 
     def job(self, request: Request) -> Job:
         """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""
@@ -46,8 +63,10 @@ class Engine:
             raise ArgumentError(f"the prompt is empty{lack}")
         self._context.require_room(len(prompt), "the prompt")
         if set(map(type, prompt)) != {int} or min(prompt) < 0 or max(prompt) >= len(self.vocab.texts):
-            for token in prompt:
+            for token in (text := without_chunks(prompt)):
                 self.vocab.checked(token)
+            if len(text) < len(prompt):
+                self._check_pictures(request)
         if keep is not None and not self._context.has_relative_positions:
             raise UnsupportedError("this model's cache cannot be shifted")
         if keep is not None and not 0 <= keep <= self.room - 2:
@@ -57,6 +76,17 @@ class Engine:
         if request.slot is not None and not 0 <= request.slot < len(self.slots.all):
             raise ArgumentError(f"there is no slot {request.slot}: they are 0 to {len(self.slots.all) - 1}")
         return Job(request, self.vocab, self.room, self.era, self.encoding.start if self.encoding else None)
+
+    def _check_pictures(self, request: Request) -> None:
+        if not self.vision:
+            raise ArgumentError("the prompt holds a picture, but this model has no vision projector (mmproj)")
+        if request.prompt_odds or request.watch:
+            first = 0 if request.prompt_odds else request.watch_from + 1
+            require_text(request.prompt[first:], "asking for the logits or probabilities of each token")
+
+    def history(self, prompt: list[int]) -> list[int]:
+        """What a sampler is told of the prompt."""
+        return text_only(self.opening(prompt))
 
     def opening(self, prompt: list[int]) -> list[int]:
         """The tokens that a reply to the prompt follows."""
@@ -110,13 +140,31 @@ class Engine:
             if self.schedule.waiting:
                 self.schedule.admit()
             turns = self.schedule.turns()
-            if ready := self.encoding.prepare(turns) if self.encoding else turns:
+            ready = self.encoding.prepare(turns) if self.encoding else turns
+            if self.vision and (picture := next((turn for turn in ready if turn.is_picture), None)):
+                ready = [turn for turn in ready if turn is not picture]
+                self._see(picture)
+            if ready:
                 self._decode(ready)
             return len(turns)
 
     def _settle(self) -> None:
         self.schedule.retire(self.era)
         self.slots.follow_adapters()
+
+    def _see(self, turn: Turn) -> None:
+        job = turn.job
+        try:
+            outcome = self._seeing.read(turn)
+        except LlamaError as error:
+            job.end("failed", error)
+            return
+        finally:
+            self.slots.catch_up(turn.slot, job.tokens)
+        if outcome != Outcome.DONE:
+            job.end("cancelled")
+        elif turn.stop > job.wanted:
+            self._hand_over(job, range(-1, 0), [])
 
     def _drafts(self, turns: list[Turn]) -> dict[int, list[int]]:
         jobs = {turn.slot.sequence: turn.job for turn in turns}
@@ -129,9 +177,11 @@ class Engine:
         tokens: list[int] = []
         sequences: list[tuple[int, ...]] = []
         outputs: list[bool] = []
+        positions: list[int] = []
         for job, slot, start, stop in turns:
             own = job.tokens[start:stop] + drafts.get(slot.sequence, [])
             tokens += own
+            positions += range(first := job.position(start), first + len(own))
             sequences += [(slot.sequence,)] * len(own)
             outputs += [position >= job.wanted for position in range(start, start + len(own))]
         keep = None
@@ -139,7 +189,7 @@ class Engine:
             keep = self.slots.keep({slot.sequence: len(drafts.get(slot.sequence, ())) for _, slot, _, _ in turns})
         started, reused = time.perf_counter(), self._context.timings.programs_reused
         try:
-            outcome = self._context.decode(BatchRequest(tokens, None, sequences, outputs), keep)
+            outcome = self._context.decode(BatchRequest(tokens, positions, sequences, outputs), keep)
         except LlamaError as error:
             for turn in turns:
                 turn.job.end("failed", error)
@@ -189,6 +239,7 @@ class Engine:
         """Call `save` with the sequence that holds the most of `tokens` and nothing else, and with those."""
         if self.encoding:
             raise self.encoding.refusal("saving a prompt's cache")
+        require_text(tokens, "saving the cache")
         with self._context.lock.held():
             self._settle()
             slot, length = self.slots.longest(tokens)

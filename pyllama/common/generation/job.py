@@ -3,6 +3,7 @@
 import time
 from collections import deque
 
+from pyllama.common.generation.media import PictureCell, cut_before, has_pictures, savings, text_only
 from pyllama.common.generation.request import Chunk, Ending, Odds, Reply, Request
 from pyllama.common.text_stream import TextStream
 from pyllama.core.tokenizer import Vocab
@@ -18,7 +19,11 @@ class Job:
     def __init__(self, request: Request, vocab: Vocab, room: int, era: int, start: int | None = None) -> None:
         self.request, self.reply, self.era = request, Reply(), era
         self.chunks: deque[Chunk] = deque()  # not yet taken by the caller
-        self.tokens = list(map(int, request.prompt)) if start is None else [start]  # what its sequence should hold
+        prompt = request.prompt if start is None else [start]
+        # What its sequence should hold.
+        self.tokens = [token if isinstance(token, PictureCell) else int(token) for token in prompt]
+        self.has_pictures = has_pictures(self.tokens)
+        self._savings = savings(self.tokens) if self.has_pictures else {}
         last = len(self.tokens) - 1
         # The first position whose logits are still needed.
         self.wanted = 0 if request.prompt_odds else min(request.watch_from, last) if request.watch else last
@@ -36,7 +41,22 @@ class Job:
 
     def reusable(self) -> list[int]:
         """The tokens that may come from the cache."""
-        return self.tokens[: self.wanted] if self._reuses else []
+        return self.tokens[: cut_before(self.tokens, self.wanted)] if self._reuses else []
+
+    def text(self) -> list[int]:
+        """Its tokens, without the cells of pictures."""
+        return text_only(self.tokens) if self.has_pictures else self.tokens
+
+    def position(self, index: int) -> int:
+        """Of a token, or of the first cell of a chunk."""
+        return index - sum(saved for at, saved in self._savings.items() if at < index)
+
+    def drop(self, start: int, count: int) -> None:
+        """For a shift of the context."""
+        del self.tokens[start : start + count]
+        self.wanted -= count
+        self._savings = savings(self.tokens) if self._savings else {}
+        self.reply.was_shifted = True
 
     def most_guesses(self) -> int:
         """How many tokens could still be of use beyond the next."""
@@ -87,7 +107,7 @@ class Job:
         limits = self.request.limits
         if token in self._vocab.roles.endings:
             return "end of generation"
-        if limits.stop_rule and limits.stop_rule(self.tokens, logits):
+        if limits.stop_rule and limits.stop_rule(self.text(), logits):
             return "stop rule"
         if len(self.reply.tokens) >= limits.max_tokens >= 0:
             return "token limit"

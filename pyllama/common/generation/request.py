@@ -24,7 +24,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Sequence[int]
+    prompt: Sequence[int]  # it may hold pictures: see media.py
     sampler: Sampler  # this request's own, which has already been told of the prompt
     limits: Limits = Limits()
     shown: Container[int] = ()  # the control tokens that are spelled out in the text
@@ -36,6 +36,7 @@ class Request:
     slot: int | None = None  # the sequence to run in, once it is free
     reuses_cache: bool = True
     most_drafted: int | None = None  # a lower limit than the engine's
+    on_picture: Callable[[int, int], None] | None = None  # before each chunk: how many are read, and of how many
 
 
 class Odds(NamedTuple):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pyllama.common.generation.job import Job
+from pyllama.common.generation.media import cut_after, cut_before, text_end
 from pyllama.common.generation.slots import Slot, Slots, common_length
 from pyllama.core.context import Context
 from pyllama.ggml.ops import PAGE_CELLS
@@ -12,12 +13,16 @@ _BATCH_BESIDE_REPLIES = 64  # tokens: enough for full speed, and few enough that
 
 
 class Turn(NamedTuple):
-    """A job's part of a batch: its tokens from `start` to `stop`."""
+    """A job's part of a batch: its tokens from `start` to `stop`. They are text, or one chunk of a picture."""
 
     job: Job
     slot: Slot
     start: int
     stop: int
+
+    @property
+    def is_picture(self) -> bool:
+        return self.job.tokens[self.start] < 0
 
 
 class Schedule:
@@ -101,7 +106,8 @@ class Schedule:
     def _wanted_turns(self) -> list[Turn]:
         """Jobs with the least to read go first, so that replies keep flowing while a long prompt is read."""
         ready = [(job, slot) for job, slot in self.running.items() if not job.is_paused]
-        turns, budget = [], self._context.options.n_ubatch
+        turns: list[Turn] = []
+        budget = self._context.options.n_ubatch
         if len(ready) > 1:
             self._favours_oldest = not self._favours_oldest
             longest = 2 if self._favours_oldest else self._context.room  # prompts that tie stay in order of age
@@ -115,16 +121,18 @@ class Schedule:
                 self._shift(job, slot)
             start = len(slot.tokens)
             stop = min(len(job.tokens), start + budget, job.wanted + _MOST_OUTPUTS)
-            if stop > start:
+            if job.has_pictures and job.tokens[start] < 0:
+                if not any(turn.is_picture for turn in turns):  # encoding one takes long enough
+                    turns.append(Turn(job, slot, start, cut_after(job.tokens, start + 1)))
+            elif stop > start:
+                stop = text_end(job.tokens, start, stop) if job.has_pictures else stop
                 turns.append(Turn(job, slot, start, stop))
                 budget -= stop - start
         return turns
 
     def _shift(self, job: Job, slot: Slot) -> None:
-        keep = job.request.limits.keep or 0
-        count = (self._context.room - keep) // 2
+        keep = cut_before(job.tokens, job.request.limits.keep or 0)
+        count = cut_after(job.tokens, keep + (self._context.room - keep) // 2) - keep
         if len(slot.tokens) > keep:
             self._slots.shift(slot, keep, count)
-        del job.tokens[keep : keep + count]
-        job.wanted -= count
-        job.reply.was_shifted = True
+        job.drop(keep, count)

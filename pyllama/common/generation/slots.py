@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pyllama.api.context import core_context, llama_context, llama_get_memory
 from pyllama.api.memory import llama_memory_seq_add
 from pyllama.common.generation.job import Job
+from pyllama.common.generation.media import cut_before
 from pyllama.core.memory.snapshots import Keep
 from pyllama.ggml.ops import PAGE_CELLS
 
@@ -53,11 +54,21 @@ class Slots:
 
     def longest(self, tokens: list[int]) -> tuple[Slot, int]:
         """The slot that can go on from the most of `tokens`, a free one if there is a choice, and from how many."""
-        matches = [
-            (slot, common, self._cache.resumable(slot.sequence, common)) for slot, common in self._common(tokens)
-        ]
+        matches = [(slot, common, self._resumable(slot, common)) for slot, common in self._common(tokens)]
         slot, _, length = max(matches, key=lambda match: (match[2], match[0].job is None, match[1]))
         return slot, length
+
+    def _resumable(self, slot: Slot, length: int) -> int:
+        """The most of `length` that the model can go on from, and that cuts no chunk of a picture."""
+        while True:
+            resumable = self._cache.resumable(slot.sequence, length)
+            if (length := cut_before(slot.tokens, resumable)) == resumable:
+                return length
+
+    def _position(self, slot: Slot, index: int) -> int:
+        """Of a cell, or -1 beyond the last. Some models give a picture fewer positions than cells."""
+        cells = self._pages.cells(slot.sequence)
+        return cells[index].position if index < len(cells) else -1
 
     def _common(self, tokens: list[int]) -> list[tuple[Slot, int]]:
         return [(slot, min(common_length(slot.tokens, tokens), self._unmoved(slot))) for slot in self.all]
@@ -98,7 +109,7 @@ class Slots:
         takes_over = source.job is None and len(source.tokens) - common_length(source.tokens, reusable) < PAGE_CELLS
         slot = asked or (source if takes_over else self.oldest_free())
         assert slot
-        slot.marks = self.marks(job.tokens[:-1])
+        slot.marks = {cut_before(job.tokens, mark) for mark in self.marks(job.tokens[:-1])}
         self.share(source, length, slot)
         slot.job, slot.used = job, next(self._clock)
         return slot
@@ -107,7 +118,7 @@ class Slots:
         """Make `slot` hold the first `length` tokens of `source`."""
         self.truncate(slot, length if slot is source else 0)
         if slot is not source:
-            self._cache.share(source.sequence, slot.sequence, 0, length)
+            self._cache.share(source.sequence, slot.sequence, 0, self._position(source, length))
             slot.tokens = source.tokens[:length]
 
     def release(self, slot: Slot) -> None:
@@ -116,13 +127,13 @@ class Slots:
 
     def truncate(self, slot: Slot, length: int) -> None:
         """To `length`, or further back to where the model can go on from."""
-        length = self._cache.resumable(slot.sequence, length)
+        length = self._resumable(slot, length)
         del slot.tokens[length:]
         self._pages.truncate(slot.sequence, length)
 
     def catch_up(self, slot: Slot, tokens: Sequence[int]) -> None:
-        """Note how far into `tokens` decoding got."""
-        slot.tokens += tokens[len(slot.tokens) : self._pages.length(slot.sequence)]
+        """Note how far into `tokens` decoding got. As plain ints, a picture's cells do not keep its pixels."""
+        slot.tokens += map(int, tokens[len(slot.tokens) : self._pages.length(slot.sequence)])
 
     def adopt(self, slot: Slot, tokens: list[int]) -> None:
         """Note that the sequence was filled from outside, and starts with `tokens`."""
@@ -133,12 +144,13 @@ class Slots:
     def shift(self, slot: Slot, start: int, count: int) -> None:
         """Drop `count` tokens at `start`, and move the later ones back. If they cannot move, they are dropped too."""
         slot.marks = {mark for mark in slot.marks if mark <= start}
-        if not self._context.can_shift:
+        first, stop = self._position(slot, start), self._position(slot, start + count)
+        if not self._context.can_shift or stop < 0:
             self.truncate(slot, start)
             return
-        self._pages.remove(slot.sequence, start, start + count)
+        self._pages.remove(slot.sequence, first, stop)
         del slot.tokens[start : start + count]
-        llama_memory_seq_add(self._memory, slot.sequence, start + count, -1, -count)
+        llama_memory_seq_add(self._memory, slot.sequence, stop, -1, first - stop)
         self.truncate(slot, len(slot.tokens))
 
     def make_room(self, count: int, spared: Container[int] = ()) -> bool:

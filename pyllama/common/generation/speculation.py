@@ -118,7 +118,7 @@ class Speculator:
 
     def follow(self, slot: Slot, start: int, row: int) -> None:
         """The batch read the slot's tokens from `start` on, beginning at that row, and perhaps wrong guesses after."""
-        if self._predictor and (count := len(slot.tokens) - start) > 0:
+        if self._predictor and not (slot.job and slot.job.has_pictures) and (count := len(slot.tokens) - start) > 0:
             try:
                 self._predictor.follow(slot.sequence, slot.tokens.copy(), self._context.outputs.states[row:][:count])
             except ComputeError as error:
@@ -147,7 +147,7 @@ class Speculator:
             started = time.perf_counter()
             guesses = forced(job.request.sampler, most)
             self._grammar_credit -= time.perf_counter() - started
-        return guesses or (lookup(job.tokens, most) if lookup else [])
+        return guesses or (lookup(job.text(), most) if lookup else [])
 
     def _reach(self, guesses: list[Guess]) -> list[float]:
         """For each guess, the chance that it and all before it are right."""
@@ -172,13 +172,15 @@ class Speculator:
         """Add the draft model's guesses, a round at a time while more pay. The result is the seconds spent."""
         made, spent = self._made, 0.0
         unsure = [at for at, own in made.items() if not own or self._chances.of(own[0].clue) < _SURE_ENOUGH]
+        if self._predictor:  # it reads a token at each position, and a picture has none
+            unsure = [at for at in unsure if not jobs[at].has_pictures]
         made |= {sequence: [] for sequence in unsure}
         if not unsure or not self._more_pays(unsure, len(jobs), self._options.most, spent):
             self._chances.fade(_ANY_DRAFT)
             self._draft_costs.age()
             if not (unsure := [at for at in unsure if at in on_trial]):
                 return spent
-        texts = model.catch_up({sequence: jobs[sequence].tokens for sequence in unsure}, self._options.most)
+        texts = model.catch_up({sequence: jobs[sequence].text() for sequence in unsure}, self._options.most)
         for depth in range(1, self._options.most + 1):
             started, reused = time.perf_counter(), model.programs_reused
             guesses = dict(model.guess(texts)) if texts else {}
