@@ -38,7 +38,7 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Conversation:
-    """What the template is given. Content is a string, with a mark for each picture. A call's arguments are an object."""
+    """What the template is given. Content is a string, with marks for pictures; a call's arguments are an object."""
 
     messages: list[Json]
     tools: list[Json]
