@@ -64,8 +64,8 @@ def ask(loop, parts, count=4, **more):
 
 
 def logits_after(loop, parts):
-    found = []
-    reply = ask(loop, parts, 0, watch=lambda _, row: found.append(row.copy()), watch_from=len(with_cells(parts)))
+    found, last = [], len(with_cells(parts)) - 1
+    reply = ask(loop, parts, 0, watch=lambda _, row: found.append(row.copy()), watch_from=last)
     return found[0], reply.cached_tokens
 
 
@@ -83,7 +83,7 @@ def test_a_cached_picture_is_neither_encoded_nor_read_again(make, vision, forget
     first = ask(loop, parts)
     again = ask(loop, [*TEXT, chunk(1), chunk(2), 7], slot=2)
     assert (again.tokens, again.cached_tokens) == (first.tokens, 26)
-    assert ask(loop, [*parts, *first.tokens, 9, chunk(3), 9]).cached_tokens == 30
+    assert ask(loop, [*parts, *first.tokens, 9, chunk(3), 9]).cached_tokens == 26 + len(first.tokens)
     assert vision.n_encoded == 3
 
 
@@ -162,7 +162,7 @@ def test_a_slot_is_never_truncated_inside_a_chunk(make):
 def test_guesses_come_from_the_text_and_change_nothing(make, loaded, monkeypatch, source):
     monkeypatch.setattr(Costs, "of", lambda _, size: 1.0)  # so that guessing always pays
     monkeypatch.setattr("pyllama.common.generation.speculation.Speculator._more_pays", lambda *_: True)
-    parts = [*TEXT, chunk(1), *range(300)]
+    parts = [*TEXT, chunk(1), *range(280)]
     options = {"lookup": ngram_lookup} if source == "lookup" else {"draft": engine.context(loaded[0], n_ctx=1024)}
     expected = ask(make(n_ctx=1024), parts, 12).tokens
     parts = [parts[-1], *expected, *parts] if source == "lookup" else parts
