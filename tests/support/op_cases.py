@@ -280,7 +280,7 @@ def column_squares(c):
     return results
 
 
-def attention(c, heads, kv_heads, key_width, value_width, types=(GgmlType.F16, GgmlType.F16)):
+def attention(c, heads, kv_heads, key_width, value_width, types=(GgmlType.F16, GgmlType.F16), scale=0.3):
     """Two sequences on shuffled pages. Every cell that no query sees holds NaN."""
     lengths, pages = (601, 70), 13
     order = c.rng.permutation(pages)
@@ -295,7 +295,7 @@ def attention(c, heads, kv_heads, key_width, value_width, types=(GgmlType.F16, G
     for queries in ([(0, 600)], [(1, 0), (1, 69), (0, 3), (1, 63), (1, 64)], [(0, i) for i in (*range(240, 290), 9)]):
         table, last = zip(*queries, strict=True)
         sees = ops.Visibility(c.indices(tables, pages), c.indices(table, 2), c.indices(last, 10 * PAGE_CELLS))
-        results.append(ops.attention(c.floats(len(last), heads, key_width), keys, values, sees, 0.3))
+        results.append(ops.attention(c.floats(len(last), heads, key_width), keys, values, sees, scale))
     return results
 
 
@@ -375,7 +375,7 @@ CASES = {
     "attention-biased": biased_attention,
     "attention-grouped": partial(attention, heads=6, kv_heads=2, key_width=64, value_width=64),
     "attention-ungrouped": partial(attention, heads=2, kv_heads=2, key_width=64, value_width=64),
-    "attention-wide": partial(attention, heads=11, kv_heads=1, key_width=576, value_width=512),
+    "attention-wide": partial(attention, heads=11, kv_heads=1, key_width=576, value_width=512, scale=0.1),
     "attention-unequal-widths": partial(attention, heads=5, kv_heads=1, key_width=20, value_width=72),
     **{
         f"attention-{k}-{v}": partial(

@@ -76,8 +76,9 @@ def write(folder, variant):
 
 
 SCALED = ("llama", "qwen3moe", "qwen35", "qwen35moe", "nemotron_h_moe", "gpt-oss")
+# llama.cpp takes none for the prediction layer, which is the fourth.
 _HAS_A_SCALE = re.compile(
-    r"blk\.\d\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta))\.weight"
+    r"blk\.[0-2]\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta))\.weight"
 )
 
 
@@ -127,8 +128,8 @@ def write_authors_rwkv7(folder):
         tensors[name] = values
     tensors |= {f"model.blocks.0.attention.v{at}": tensors[f"model.blocks.1.attention.v{at}"].copy() for at in "012"}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    config = {"architectures": ["Rwkv7ForCausalLM"], "vocab_size": 277, "hidden_size": 64, "num_hidden_layers": 3}
-    config |= {"intermediate_size": 96, "head_size": 32, "layer_norm_epsilon": 1e-2, "tie_word_embeddings": False}
+    config = {"architectures": ["Rwkv7ForCausalLM"], "vocab_size": 277, "hidden_size": 128, "num_hidden_layers": 3}
+    config |= {"intermediate_size": 96, "head_size": 64, "layer_norm_epsilon": 1e-2, "tie_word_embeddings": False}
     config |= {"lora_rank_decay": 12, "lora_rank_iclr": None, "lora_rank_value_residual_mix": 8, "lora_rank_gate": 20}
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -46,8 +46,8 @@ _NEMOTRON = usual("NemotronHForCausalLM", "nemotron_h", num_hidden_layers=4, hea
 }
 
 
-def _norms(*names):
-    return {f"{name}.{part}": [64] for name in names for part in ("weight", "bias")}
+def _norms(*names, width=64):
+    return {f"{name}.{part}": [width] for name in names for part in ("weight", "bias")}
 
 
 _RWKV = {"vocab_size": 277, "hidden_size": 64, "num_hidden_layers": 3, "intermediate_size": 96}
@@ -67,15 +67,15 @@ _RWKV6_LAYER = {
 }
 _RWKV7_RANKS = {"w": 12, "a": 32, "v": 8, "g": 20}
 _RWKV7_LAYER = {
-    **_norms("attn_norm", "ffn_norm", "attn.g_norm"),
-    **{f"attn.x_{part}": [1, 1, 64] for part in "rwkvag"},
-    **{f"attn.{part}_proj.weight": [64, 64] for part in "rkvo"},
-    **{f"attn.{part}_lora.lora.0.weight": [rank, 64] for part, rank in _RWKV7_RANKS.items()},
-    **{f"attn.{part}_lora.lora.2.weight": [64, rank] for part, rank in _RWKV7_RANKS.items()},
-    **{name: [64] for name in ("attn.k_k", "attn.k_a", "ffn.x_k", *(f"attn.{p}_lora.lora.2.bias" for p in "wav"))},
-    "attn.r_k": [2, 32],
-    "ffn.key.weight": [96, 64],
-    "ffn.value.weight": [64, 96],
+    **_norms("attn_norm", "ffn_norm", "attn.g_norm", width=128),
+    **{f"attn.x_{part}": [1, 1, 128] for part in "rwkvag"},
+    **{f"attn.{part}_proj.weight": [128, 128] for part in "rkvo"},
+    **{f"attn.{part}_lora.lora.0.weight": [rank, 128] for part, rank in _RWKV7_RANKS.items()},
+    **{f"attn.{part}_lora.lora.2.weight": [128, rank] for part, rank in _RWKV7_RANKS.items()},
+    **{name: [128] for name in ("attn.k_k", "attn.k_a", "ffn.x_k", *(f"attn.{p}_lora.lora.2.bias" for p in "wav"))},
+    "attn.r_k": [2, 64],
+    "ffn.key.weight": [96, 128],
+    "ffn.value.weight": [128, 96],
 }
 
 
@@ -133,13 +133,15 @@ CASES = {
         | _norms("rwkv.blocks.0.pre_ln", "rwkv.ln_out")
         | layered("rwkv.blocks", 3, _RWKV6_LAYER),
     ),
+    # Under AVX-512, llama.cpp's scan is wrong for heads of fewer than 64.
     "rwkv7": Case(
         _RWKV
-        | {"architectures": ["RWKV7ForCausalLM"], "head_dim": 32, "norm_eps": 1e-2, "tie_word_embeddings": False}
+        | {"architectures": ["RWKV7ForCausalLM"], "hidden_size": 128, "head_dim": 64}
+        | {"norm_eps": 1e-2, "tie_word_embeddings": False}
         | {"decay_low_rank_dim": 12, "a_low_rank_dim": 32, "v_low_rank_dim": 8, "gate_low_rank_dim": 20},
         _slow_rwkv,
-        shapes={"model.embeddings.weight": [277, 64], "lm_head.weight": [277, 64]}
-        | _norms("model.layers.0.pre_norm", "model.norm")
+        shapes={"model.embeddings.weight": [277, 128], "lm_head.weight": [277, 128]}
+        | _norms("model.layers.0.pre_norm", "model.norm", width=128)
         | {name: shape for name, shape in layered("model.layers", 3, _RWKV7_LAYER).items() if "0.attn.v_l" not in name},
     ),
 }
