@@ -92,7 +92,12 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
         return ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{name}")
 
     def origin_of(slot: Slot) -> Origin | None:
-        return next((one for one in slot.origins if one.name.replace(EXPERT, "0") in present), None)
+        """Where two layouts share a name, the shape tells them apart."""
+        named = [one for one in slot.origins if one.name.replace(EXPERT, "0") in present]
+        alike = (one for one in named if one.name == named[0].name and one.name in present)
+        return next(
+            (one for one in alike if checkpoint.shapes[present[one.name]] == one.shape), next(iter(named), None)
+        )
 
     slots = [*architecture.slots(), *architecture.prediction_slots()]
     found = {slot.name for slot in slots if origin_of(slot)}

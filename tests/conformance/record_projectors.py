@@ -43,9 +43,9 @@ def transformers_embeddings(name, folder, image):
     """From the picture itself, so that scaling and cutting are compared too."""
     inputs = image_processor(folder)([image], return_tensors="pt")
     with torch.no_grad():
-        found = transformers_model(name, folder).model.get_image_features(**inputs).pooler_output
-    rows = torch.cat([part.reshape(-1, part.shape[-1]) for part in found])
-    return rows.numpy()
+        found = transformers_model(name, folder).model.get_image_features(**inputs)
+    columns = [found.pooler_output, *(getattr(found, "deepstack_features", None) or ())]
+    return np.hstack([torch.cat([part.reshape(-1, part.shape[-1]) for part in own]).numpy() for own in columns])
 
 
 def main(names=CASES):

@@ -1,0 +1,21 @@
+"""The language model of Qwen2-VL and Qwen2.5-VL: Qwen2, whose RoPE has a run of pairs for each axis."""
+
+from typing import Any
+
+from pyllama.core.layers.axes import Axes, axis_keys_from_hf
+from pyllama.ggml.metadata import Metadata
+from pyllama.models.qwen2 import Qwen2
+
+
+class Qwen2Vl(Qwen2):
+    name = "qwen2vl"
+    hf_classes = ("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration", "Qwen2VLModel")
+    hf_defaults = Qwen2.hf_defaults | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self.rope_axes = Axes.read(metadata, self.name, interleaved=False)
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        return super().keys_from_hf(config) | axis_keys_from_hf(config, (16, 24, 24))
