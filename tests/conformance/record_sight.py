@@ -18,7 +18,10 @@ def _wanted(logits, is_picture):
 
 def qwen_logits(name, folder):
     checkpoint = projectors.write_checkpoint(folder / name, name, projectors.recorded(name)[0])
-    model, inputs = transformers_model(name, checkpoint), image_processor(checkpoint)(sight.pictures(name), return_tensors="pt")
+    model, inputs = (
+        transformers_model(name, checkpoint),
+        image_processor(checkpoint)(sight.pictures(name), return_tensors="pt"),
+    )
     config, tokens = model.config, list(sight.TEXTS[0])
     for grid, text in zip(inputs["image_grid_thw"], sight.TEXTS[1:], strict=True):
         pads = [config.image_token_id] * (int(grid.prod()) // 4)

@@ -65,9 +65,7 @@ def test_copies_and_saved_state_go_on_alike(case, name, cut):
     ctx, other, position = context(model, n_seq_max=2), context(model), n_positions(prompt[:cut])
     read(ctx, prompt[:cut])
     api.llama_memory_seq_cp(api.llama_get_memory(ctx), 0, 1, -1, -1)
-    state = bytearray(api.llama_state_seq_get_size(ctx, 0))
-    api.llama_state_seq_get_data(ctx, state, len(state), 0)
-    api.llama_state_seq_set_data(other, state, len(state), 0)
+    api.llama_state_seq_set_data(other, api.llama_state_seq_get_data(ctx, 0), 0)
     expected = read(ctx, prompt[cut:], position)
     np.testing.assert_array_equal(read(ctx, prompt[cut:], position, sequence=1), expected)
     np.testing.assert_array_equal(read(other, prompt[cut:], position), expected)
@@ -134,7 +132,9 @@ def test_a_batch_of_embeddings_has_four_runs_of_positions(case, name, kind):
     last = np.array(api.llama_get_logits(ctx))
     with pytest.raises(ArgumentError, match=f"continues at {start + 1} or later"):
         read(ctx, prompt[2:3], start)
-    assert error_from_recorded(name, np.concatenate([first, last, read(ctx, prompt[2:], n_positions(prompt[:2]))])) < 1e-3
+    assert (
+        error_from_recorded(name, np.concatenate([first, last, read(ctx, prompt[2:], n_positions(prompt[:2]))])) < 1e-3
+    )
 
 
 def test_other_models_refuse_rows_and_columns(case):
@@ -170,4 +170,6 @@ def test_older_projectors_lack_some_sizes_and_swap_two_names(tmp_path, name):
     keys = {"feed_forward_length": 0, "spatial_merge_size": None, "window_size": None}
     older = engine.rewrite(projector, tmp_path / "old.gguf", {f"clip.vision.{k}": v for k, v in keys.items()}, swapped)
     image = sight.pictures(name)[0]
-    np.testing.assert_array_equal(*(projectors.embeddings(projectors.load(model, one), image) for one in (projector, older)))
+    np.testing.assert_array_equal(
+        *(projectors.embeddings(projectors.load(model, one), image) for one in (projector, older))
+    )

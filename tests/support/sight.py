@@ -80,4 +80,6 @@ def read(ctx, prompt, position=0, sequence=0):
 def four_runs(chunk, position):
     """A picture's `pos` in a batch, as llama.cpp's mtmd lays it out."""
     at, columns = np.arange(chunk.n_tokens), chunk.grid[1]
-    return np.concatenate([0 * at + position, at // columns + position, at % columns + position, 0 * at]).astype(np.int32)
+    return np.concatenate([0 * at + position, at // columns + position, at % columns + position, 0 * at]).astype(
+        np.int32
+    )
