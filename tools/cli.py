@@ -25,8 +25,11 @@ from .model_flags import context_params, core_model, fit_context, load_model, mo
 from .sampling_flags import sampling_options
 from .speculation_flags import has_draft_model, speculation
 from .text_flags import argument_text, given_text, without_final_line_end
+from .vision_flags import load_projector, projector_room
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from pyllama.common.prompt_cache import PromptCache
 
 log = logging.getLogger("pyllama.cli")
@@ -88,7 +91,21 @@ def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) 
     )
 
 
-def _chat(session: Session, model: llama_model, system: str | None, text: str | None) -> None:
+def _pictures(args: argparse.Namespace) -> "list[Image]":
+    if not args.image:
+        return []
+    from .cli_pictures import given_pictures  # Pillow is slow to import
+
+    return given_pictures(args.image)
+
+
+def _may_see(args: argparse.Namespace) -> bool:
+    """Without a picture, a projector that was not named is loaded only if /image could be typed."""
+    may_type = sys.stdin is not None and sys.stdin.isatty() and args.conversation is not False
+    return bool(args.image or args.mmproj or may_type)
+
+
+def _chat(session: Session, model: llama_model, system: str | None, text: str | None, pictures: "list[Image]") -> None:
     from pyllama.common.chat import ChatFormat, ChatRequest, choose_template  # Jinja is slow to import
 
     from .cli_chat import Chat
@@ -101,10 +118,15 @@ def _chat(session: Session, model: llama_model, system: str | None, text: str | 
         reasoning={"on": True, "off": False}.get(args.reasoning),
         parse_reasoning=args.reasoning_format != "none",
     )
+    album = None
+    if session.engine.vision:
+        from .cli_pictures import Album
+
+        album = Album(session.engine.vision, session.engine.room)
     try:
         template = choose_template(core_model(model), given)
-        format = ChatFormat(session.engine.vocab, template, special_in_messages=args.special_in_messages)
-        Chat(session, format, request).run(text)
+        format = ChatFormat(session.engine.vocab, template, args.special_in_messages, album)
+        Chat(session, format, request, album).run(text, pictures)
     except TemplateError as error:
         raise TemplateError(f"{error}. With -no-cnv the model can still complete text") from error
 
@@ -113,18 +135,23 @@ def _run(args: argparse.Namespace) -> None:
     text = given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
     system = given_text(args.system_prompt, args.system_prompt_file, ("-sys", "-sysf"), args.escape)
     limits, constraint, params = _limits(args), given_constraint(args), context_params(args, args.ctx_size or 0)
-    model = load_model(args, model_path(args), params)
+    pictures, may_see = _pictures(args), _may_see(args)
+    model = load_model(args, model_path(args), params, projector_room(args) if may_see else 0)
     fit_context(args, model, params, shared=has_draft_model(args))
     chatting = _is_chat(args, model)
     text, keyboard = _input(args, text, chatting)
+    vision = load_projector(args, model) if may_see else None
+    if pictures and not vision:
+        raise ArgumentError("--image needs a vision projector, and this model has none: name its file with --mmproj")
     ctx = llama_init_from_model(model, params)
     apply_adapters(args, model, ctx)
-    engine, sampling = Engine(ctx, speculation(args, model, params)), sampling_options(args, core_model(model).metadata)
+    engine = Engine(ctx, speculation(args, model, params), vision=vision)
+    sampling = sampling_options(args, core_model(model).metadata)
     session = Session(args, engine, sampling, limits, constraint, _prompt_cache(args, ctx, engine), keyboard)
     if chatting:
-        _chat(session, model, system, text)
+        _chat(session, model, system, text, pictures)
     else:
-        complete(session, text or "")
+        complete(session, text or "", [vision.parts(picture) for picture in pictures] if vision else [])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,21 +1,28 @@
 """llama-cli's chat."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, ReplyParser
-from pyllama.errors import ContextFullError
+from pyllama.errors import ArgumentError, ContextFullError, LlamaError
 
 from .cli_session import Session, Turn
 from .console import note
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from .cli_pictures import Album
+
 _HELP = "Ctrl-C stops a reply. /clear forgets the chat, /regen answers again, and /exit or Ctrl-D leaves."
+_PICTURE_HELP = "\n/image PATH adds a picture to your next message."
 
 Messages = list[dict[str, Any]]
+Content = str | list[dict[str, Any]]
 
 
 def _answer(parser: ReplyParser, texts: Iterator[str]) -> Iterator[str]:
@@ -36,17 +43,21 @@ def _answer(parser: ReplyParser, texts: Iterator[str]) -> Iterator[str]:
 class Chat:
     """`request` has the opening messages, and the options for every turn."""
 
-    def __init__(self, session: Session, format: ChatFormat, request: ChatRequest) -> None:
-        self._session, self._format, self._request = session, format, request
+    def __init__(self, session: Session, format: ChatFormat, request: ChatRequest, album: "Album | None") -> None:
+        self._session, self._format, self._request, self._album = session, format, request, album
         self._turns: Messages = []  # the user's and the model's, by turns
+        self._attached: list[dict[str, Any]] = []  # pictures for the next message
 
-    def run(self, text: str | None) -> None:
-        session = self._session
+    def run(self, text: str | None, pictures: "Sequence[Image]") -> None:
+        session, album = self._session, self._album
         if session.keyboard:
-            note(_HELP + (f"\n\n> {text}" if text and session.args.display_prompt else ""))
-        while (text := self._next_message() if text is None else text) is not None:
+            asked = f"\n\n> {text}" if text and session.args.display_prompt else ""
+            note(_HELP + _PICTURE_HELP * bool(album) + asked)
+        self._attached = [album.add(picture) for picture in pictures] if album else []
+        content = None if text is None else self._content(text)
+        while (content := self._next_message() if content is None else content) is not None:
             try:
-                self._answer(text)
+                self._answer(content)
             except ContextFullError as error:
                 if not session.keyboard:
                     raise
@@ -54,29 +65,49 @@ class Chat:
             else:
                 if session.args.single_turn:
                     return
-            text = None
+            content = None
 
-    def _next_message(self) -> str | None:
+    def _content(self, text: str) -> Content:
+        """A new message, which takes the pictures that were waiting."""
+        attached, self._attached = self._attached, []
+        return [*attached, {"type": "text", "text": text}] if attached else text
+
+    def _next_message(self) -> Content | None:
         while keyboard := self._session.keyboard:
             note("")
             text = keyboard.read("> ")
-            command = "/exit" if text is None else text.strip()
-            if command == "/exit":
+            if text is None or (command := text.strip()) == "/exit":
                 break
             if command == "/regen" and self._turns:
                 *self._turns, asked, _ = self._turns
-                return str(asked["content"])
-            if command not in ("", "/clear", "/regen"):
-                return text
-            if command:
-                self._turns = []
+                content: Content = asked["content"]
+                return content
+            if command.split(maxsplit=1)[:1] == ["/image"]:
+                self._attach(command.removeprefix("/image").strip())
+            elif command not in ("", "/clear", "/regen"):
+                return self._content(text)
+            elif command == "/clear":
+                self._turns, self._attached = [], []
         return None
+
+    def _attach(self, text: str) -> None:
+        try:
+            if not self._album:
+                raise ArgumentError("this model has no vision projector: name its file with --mmproj")
+            parts = self._album.open(text)
+        except LlamaError as error:
+            note(f"error: {error}")
+        else:
+            self._attached += parts.values()
+            note(f"Added {', '.join(parts)} to your next message.")
 
     def _prompt(self, turns: Messages) -> ChatPrompt:
         return self._format.prepare(replace(self._request, messages=[*self._request.messages, *turns]))
 
-    def _answer(self, text: str) -> None:
-        session, turns = self._session, [*self._turns, {"role": "user", "content": text}]
+    def _answer(self, content: Content) -> None:
+        session, turns = self._session, [*self._turns, {"role": "user", "content": content}]
+        if self._album:
+            self._album.keep_only([*turns, {"content": self._attached}])
         prompt = self._prompt(turns)
         while session.limits.keep is not None and len(prompt.tokens) >= session.engine.room and len(turns) > 1:
             turns = turns[2 * max(1, len(turns) // 4) :]  # the older half, so that it is seldom read again

@@ -1,8 +1,18 @@
 """llama-cli's completion of raw text."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from pyllama.common.generation.media import cut_after, cut_before
+
 from .cli_session import Session, Turn
 from .console import note, write
 from .text_flags import argument_text
+
+if TYPE_CHECKING:
+    from pyllama.common.chat.pictures import Parts
 
 
 def _typed(session: Session) -> list[int] | None:
@@ -26,8 +36,9 @@ def _fitted(session: Session, tokens: list[int], added: int) -> list[int]:
     keep, excess = session.limits.keep, len(tokens) - session.engine.room + 1
     if keep is None or excess <= 0:
         return tokens
+    keep = cut_before(tokens, keep)
     older = max(len(tokens) - added - keep, 0)
-    return tokens[:keep] + tokens[keep + min(older, max(excess, older // 2)) :]
+    return tokens[:keep] + tokens[cut_after(tokens, keep + min(older, max(excess, older // 2))) :]
 
 
 def _answer(session: Session, text: str) -> None:
@@ -48,12 +59,17 @@ def _answer(session: Session, text: str) -> None:
         tokens, ask = [], True
 
 
-def complete(session: Session, text: str) -> None:
+def complete(session: Session, text: str, pictures: Sequence[Parts]) -> None:
     if session.engine.encoding:
         _answer(session, text)
         return
     vocab, keyboard = session.engine.vocab, session.keyboard
-    tokens = vocab.tokenize(text, add_special=True, parse_special=True)
+    if pictures:
+        from pyllama.common.prompts import prompt_with_pictures
+
+        tokens = prompt_with_pictures(vocab, text, pictures)
+    else:
+        tokens = vocab.tokenize(text, add_special=True, parse_special=True)
     echo = text if session.args.display_prompt else ""
     ask = session.args.interactive_first or not text
     session.settle_keep(tokens)

@@ -9,6 +9,7 @@ from .grammar_flags import add_grammar_flags
 from .model_flags import add_context_flags, add_model_flags
 from .sampling_flags import add_sampling_flags
 from .speculation_flags import add_speculation_flags
+from .vision_flags import add_vision_flags
 
 CHAT_ONLY = {
     "system_prompt": "a system prompt",
@@ -66,6 +67,10 @@ def make_parser(name: str, description: str) -> Parser:
     add_model_flags(parser.add_argument_group("model"))
     add_adapter_flags(parser.add_argument_group("adapters"))
     _add_prompt_flags(parser.add_argument_group("prompt and reply"))
+    pictures = parser.add_argument_group("pictures")
+    help = "a picture for the first prompt; repeatable, or several with commas between"
+    pictures.add_argument("--image", action="append", default=[], metavar="FILE", help=help)
+    add_vision_flags(pictures)
     add_chat_flags(parser.add_argument_group("chat"))
     add_sampling_flags(parser.add_argument_group("sampling", "A model's file may set other defaults."))
     add_grammar_flags(parser.add_argument_group("constrained output"))

@@ -4,12 +4,16 @@ import argparse
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from pyllama.common.generation import Engine, Job, Limits, Request
+from pyllama.common.generation.media import PictureCell
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.sampling.base import Sampler
+from pyllama.core.tokenizer import Vocab
+from pyllama.progress import report
 
 from .console import note, stream, write
 from .line_input import LineInput
@@ -28,6 +32,14 @@ class Turn:
     present: Callable[[Iterator[str]], Iterable[str]] = iter  # from the reply's text to what is printed
 
 
+def _listing(vocab: Vocab, prompt: list[int]) -> Iterator[str]:
+    for token in prompt:
+        if isinstance(token, PictureCell):
+            yield f"{'':6} -> {token.chunk.n_tokens} tokens of a picture"
+        elif token >= 0:
+            yield f"{token:6} -> {vocab.piece(token, True).decode(errors='replace')!r}"
+
+
 @dataclass
 class Session:
     args: argparse.Namespace
@@ -41,7 +53,7 @@ class Session:
     def _sampler(self, turn: Turn) -> Sampler:
         """A new one for each reply, which then depends on its prompt and seed alone."""
         chain = self.sampling.chain(self.engine.vocab)
-        for token in self.engine.opening(turn.prompt):
+        for token in self.engine.history(turn.prompt):
             chain.accept(token)
         return constrained(chain, self.engine.vocab, turn.constraint) if turn.constraint else chain
 
@@ -56,13 +68,10 @@ class Session:
         self.settle_keep(turn.prompt)
         vocab, limits = self.engine.vocab, replace(self.limits, stops=[*self.limits.stops, *turn.stops])
         shown = range(len(vocab)) if self.args.special else turn.shown
-        job = self.engine.job(Request(turn.prompt, self._sampler(turn), limits, shown))
+        progress = partial(report, "Encoding pictures")
+        job = self.engine.job(Request(turn.prompt, self._sampler(turn), limits, shown, on_picture=progress))
         if self.args.verbose_prompt:
-            note(
-                "\n".join(
-                    f"{token:6} -> {vocab.piece(token, True).decode(errors='replace')!r}" for token in turn.prompt
-                )
-            )
+            note("\n".join(_listing(vocab, turn.prompt)))
         reading = None
         try:
             write(turn.echo)
@@ -72,7 +81,8 @@ class Session:
             if not self.keyboard:
                 raise
         if reading:
-            job.reply.cached_tokens, job.reply.prompt_seconds = reading.cached_tokens, reading.prompt_seconds
+            job.reply.cached_tokens = reading.cached_tokens
+            job.reply.prompt_seconds += reading.prompt_seconds
         if self.cache:
             self.cache.keep_reply(job.tokens)
         return job

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from pyllama.core.vision.chunk import ImageChunk
     from pyllama.core.vision.model import VisionModel
 
-    Parts = Sequence[str | ImageChunk]
+Parts = Sequence["str | ImageChunk"]
 
 MOST_PICTURES = 4096
 _KEPT = 8  # pictures, as they were cut, because each turn of a chat brings its pictures again

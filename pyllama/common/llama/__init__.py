@@ -24,6 +24,13 @@ from pyllama.common.llama.extras import (
     StoppingCriteria,
     StoppingCriteriaList,
 )
+from pyllama.common.llama.handlers import (
+    Gemma3ChatHandler,
+    Llava15ChatHandler,
+    Llava16ChatHandler,
+    MTMDChatHandler,
+    Qwen25VLChatHandler,
+)
 from pyllama.common.llama.llama import Llama
 
 __all__ = [
@@ -38,6 +45,7 @@ __all__ = [
     "CreateCompletionResponse",
     "CreateCompletionStreamResponse",
     "CreateEmbeddingResponse",
+    "Gemma3ChatHandler",
     "Llama",
     "LlamaCache",
     "LlamaDiskCache",
@@ -48,8 +56,12 @@ __all__ = [
     "LlamaRAMCache",
     "LlamaState",
     "LlamaTokenizer",
+    "Llava15ChatHandler",
+    "Llava16ChatHandler",
     "LogitsProcessor",
     "LogitsProcessorList",
+    "MTMDChatHandler",
+    "Qwen25VLChatHandler",
     "StoppingCriteria",
     "StoppingCriteriaList",
 ]

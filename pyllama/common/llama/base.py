@@ -4,7 +4,7 @@ import logging
 import os
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Self
 
 from pyllama.api import context as contexts
@@ -13,12 +13,14 @@ from pyllama.api.adapters import llama_adapter_lora_init, llama_set_adapters_lor
 from pyllama.api.handles import unwrap
 from pyllama.api.offload import use_of
 from pyllama.api.params import check_params, checked_path, llama_context_params
+from pyllama.common.chat import Sight
 from pyllama.common.generation import Engine, Speculation
 from pyllama.common.generation.speculation import draft_context, draft_params, prediction_layer
 from pyllama.common.llama.calls import Processed, Prompt, Sampling
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.loading import LlamaOptions, download
+from pyllama.common.llama.projecting import load_projector, offloads, projector_on_hub, projector_path
 from pyllama.common.locate import local_model
 from pyllama.common.prompts import raw_prompt
 from pyllama.core.grammar import Constraint, constrained
@@ -43,10 +45,12 @@ class LlamaBase:
         self._model: models.llama_model | None = None
         self._ctx: contexts.llama_context | None = None
         self._engine: Engine | None = None
+        self._sight: Sight | None = None
         self.n_threads, self.n_threads_batch = self.context_params.n_threads, self.context_params.n_threads_batch
         self.cache: object = None
         self.set_seed(options.seed)
-        self._model = models.load_for(local_model(self.model_path), self.model_params, self._use())
+        path, self._projector = local_model(self.model_path), projector_path(options)
+        self._model = models.load_for(path, self.model_params, self._use())
         self.metadata = dict(models.scalar_metadata(self._loaded.metadata))
         if not options.vocab_only:
             self._open_context()
@@ -54,8 +58,10 @@ class LlamaBase:
 
     def _use(self) -> Use:
         check_params(self.context_params, llama_context_params, {}, ())
+        path = self._projector if offloads(self._options) else None
         return use_of(self.context_params)._replace(
-            predicts=isinstance(self._options.draft_model, LlamaMultiTokenPrediction)
+            predicts=isinstance(self._options.draft_model, LlamaMultiTokenPrediction),
+            reserved=os.path.getsize(path) * 3 // 2 if path and os.path.isfile(path) else 0,  # with a tile's program
         )
 
     def _opened(self) -> None:
@@ -72,11 +78,17 @@ class LlamaBase:
         cache_dir: StrPath | None = None,
         **options: Any,
     ) -> Self:
-        """`filename` may be a glob. Without one, the file is chosen or converted as by llama-cli's -hf."""
+        """`filename` may be a glob. Without one, the file is chosen or converted as by llama-cli's -hf.
+
+        The repository's projector comes too, unless another is named or `mmproj_auto` is false.
+        """
         if additional_files and not filename:
             raise ArgumentError("additional_files needs a filename")
         patterns = [filename, *(additional_files or ())] if filename else []
         path = download(repo_id, patterns, local_dir, cache_dir)
+        known = {field.name: options[field.name] for field in fields(LlamaOptions) if field.name in options}
+        if found := projector_on_hub(LlamaOptions(path, **known), repo_id, bool(filename), local_dir, cache_dir):
+            options["mmproj_path"] = found
         return cls(model_path=os.fspath(path), **options)
 
     def _open_context(self) -> None:
@@ -84,7 +96,10 @@ class LlamaBase:
         if self._options.lora_path:
             adapter = llama_adapter_lora_init(self.model, self._options.lora_path)
             llama_set_adapters_lora(ctx, [adapter], [self._options.lora_scale])
-        self._engine, self.n_batch = Engine(ctx, self._speculation()), contexts.llama_n_batch(ctx)
+        path = self._projector
+        vision = load_projector(self._options, path, self._loaded, self.n_threads_batch) if path else None
+        self._engine, self.n_batch = Engine(ctx, self._speculation(), vision=vision), contexts.llama_n_batch(ctx)
+        self._sight = Sight(vision, self._engine.room, reads_files=True) if vision else None
 
     def _speculation(self) -> Speculation:
         given = self._options.draft_model
@@ -104,7 +119,7 @@ class LlamaBase:
         """Free the model. Replies that are under way are cancelled. It can be called again."""
         self.cancel()
         model, ctx = self._model, self._ctx
-        self._model = self._ctx = self._engine = None
+        self._model = self._ctx = self._engine = self._sight = None
         if ctx:
             contexts.llama_free(ctx)
         if model:

@@ -10,8 +10,10 @@ import numpy as np
 from pyllama.api.model import llama_model_chat_template
 from pyllama.common.chat import ChatFormat, ChatRequest, choose_template
 from pyllama.common.generation import Chunk, Job, Limits, Request
+from pyllama.common.generation.media import text_only
 from pyllama.common.llama.calls import ChatCall, CompletionCall, Json, Prompt, Replying
 from pyllama.common.llama.embedding import Embedding
+from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.results import ChatResult, TextResult
 from pyllama.common.llama.stepping import Stepping
@@ -60,6 +62,11 @@ class Llama(Stepping, Embedding):
         """A dict or, with `stream`, an iterator of them."""
         if self.chat_handler:
             return self.chat_handler(llama=self, **vars(call))
+        return self._answer_for(None, call)
+
+    def _answer_for(self, handler: MTMDChatHandler | None, call: ChatCall) -> Any:
+        if handler and handler.clip_model_path != getattr(self._options.chat_handler, "clip_model_path", None):
+            raise ArgumentError("a handler's projector is loaded with the model: give it to Llama() as chat_handler")
         job, result = self._start_chat(call)
         if call.stream:
             return result.streamed(self._chunks(job))
@@ -112,7 +119,9 @@ class Llama(Stepping, Embedding):
             raise ContextFullError(f"Requested tokens ({len(tokens)}) exceed context window of {self.engine.room}")
         asked = math.ceil(finite("max_tokens", call.max_tokens or 0))
         most = min(asked, room) if asked > 0 else room
-        sampler = self._sampler(call, call.temperature, self._next_seed(call.seed), lambda: self._follow(job), rule)
+        sampler = self._sampler(
+            call, call.temperature, self._next_seed(call.seed), lambda: text_only(self._follow(job)), rule
+        )
         limits = Limits(most, [*call.stops(), *stops], call.stop_rule())
         job: Job = self.engine.job(Request(tokens, sampler, limits, **more))
         return job
@@ -140,7 +149,7 @@ class Llama(Stepping, Embedding):
             response_format=call.response_format,
             arguments=call.chat_template_kwargs or {},
         )
-        prompt = ChatFormat(self._vocab, self._template(with_tools=bool(tools))).prepare(request)
+        prompt = ChatFormat(self._vocab, self._template(with_tools=bool(tools)), sight=self._sight).prepare(request)
         odds = (call.top_logprobs or 0) if call.logprobs else None
         job = self._job(call, prompt.tokens, prompt.constraint, prompt.stops, shown=prompt.shown, odds=odds)
         is_legacy = bool(call.functions) or isinstance(choice, Mapping)
@@ -148,6 +157,8 @@ class Llama(Stepping, Embedding):
 
     def _template(self, with_tools: bool) -> str:
         given = self.chat_format or None
+        if isinstance(handler := self.chat_handler, MTMDChatHandler):  # as in llama-cpp-python, it outranks chat_format
+            given = None if llama_model_chat_template(self.model, None) else handler.template
         if given == "chat_template.default":
             given = None
         elif given and given.startswith("chat_template."):  # another of the model's own

@@ -63,6 +63,11 @@ class LlamaOptions:
     numa: bool | int = False
     chat_format: str | None = None
     chat_handler: Callable[..., Any] | None = None
+    mmproj_path: StrPath | None = None
+    clip_model_path: StrPath | None = None  # the same
+    mmproj_auto: bool = True
+    image_min_tokens: int = -1
+    image_max_tokens: int = -1
     draft_model: object = None
     tokenizer: object = None
     type_k: int | None = None

@@ -10,6 +10,7 @@ import numpy as np
 from pyllama.api.context import core_context
 from pyllama.api.state import llama_state_seq_get_data, llama_state_seq_set_data
 from pyllama.common.generation import Limits, Request
+from pyllama.common.generation.media import require_text, text_only
 from pyllama.common.generation.slots import common_length
 from pyllama.common.llama.base import LlamaBase
 from pyllama.common.llama.calls import GenerateCall, SampleCall
@@ -48,7 +49,8 @@ class Stepping(LlamaBase):
 
     @property
     def input_ids(self) -> Tokens:
-        return np.array(self._tokens, np.int32)
+        """With -1 for each token of a picture."""
+        return np.array(self.eval_tokens, np.int32)
 
     _input_ids = input_ids
 
@@ -69,7 +71,7 @@ class Stepping(LlamaBase):
 
     @property
     def eval_tokens(self) -> deque[int]:
-        return deque(self._tokens)
+        return deque(max(token, -1) for token in self._tokens)
 
     @property
     def eval_logits(self) -> deque[list[float]]:
@@ -85,6 +87,9 @@ class Stepping(LlamaBase):
             extended = self._tokens + self._prompt_tokens(tokens)
             self._evaluate(extended)
             self._tokens = extended
+
+    def _history(self) -> list[int]:
+        return text_only(self._tokens)
 
     def _evaluate(self, tokens: list[int]) -> Floats:
         """The logits that follow `tokens`."""
@@ -119,7 +124,7 @@ class Stepping(LlamaBase):
         if self._sampling and self._sampling[:2] == (key, tokens):
             sampler = self._sampling[2]
         else:
-            sampler = self._sampler(call, call.temp, self._seed, lambda: self._tokens, None)
+            sampler = self._sampler(call, call.temp, self._seed, self._history, None)
         token = sampler.sample(self._evaluate(tokens))
         self._sampling = key, [*tokens, token], sampler
         return token
@@ -127,7 +132,7 @@ class Stepping(LlamaBase):
     @takes(GenerateCall, _GENERATE_ORDER)
     def generate(self, call: GenerateCall) -> Generator[int, Sequence[int] | None, None]:
         """Tokens without end, past any that ends generation. Tokens that are sent in follow the last one given."""
-        sampler, should_stop = self._sampler(call, call.temp, self._seed, lambda: self._tokens, None), call.stop_rule()
+        sampler, should_stop = self._sampler(call, call.temp, self._seed, self._history, None), call.stop_rule()
         if call.reset:
             self.reset()
         added, era = list(call.tokens), self.engine.era
@@ -137,7 +142,7 @@ class Stepping(LlamaBase):
             self.eval(added)
             logits = self._evaluate(self._tokens)
             token = sampler.sample(logits)
-            if should_stop and should_stop(self._tokens, logits):
+            if should_stop and should_stop(self._history(), logits):
                 return
             sent = yield token
             added = [token, *(() if sent is None else sent)]
@@ -145,6 +150,7 @@ class Stepping(LlamaBase):
     def save_state(self) -> LlamaState:
         """The sequence, with its cache."""
         tokens = self._tokens
+        require_text(tokens, "save_state")
         if tokens:
             self._last = None  # so that the cache is sure to hold them
             self._evaluate(tokens)
