@@ -115,7 +115,7 @@ def test_a_bad_value_is_refused_by_name(tiny_server, path, name, value):
         ({"messages": [{"role": "king", "content": "hi"}]}, "messages[0].role"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "file:///x"}}]}]},
-            "messages[0].content[0].type",
+            "messages[0].content[0]",
         ),
         ({"temperature": 2.5}, "temperature"),
         ({"n": 0}, "n"),
