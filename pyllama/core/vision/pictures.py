@@ -65,7 +65,7 @@ def open_picture(data: bytes, name: str) -> Image.Image:
             raise
         except Image.DecompressionBombError:
             raise ArgumentError(f"{name} is too large: the limit is {MOST_PIXELS:,} pixels") from None
-        except Exception as error:  # decoders raise many kinds
+        except Exception as error:  # noqa: BLE001 - decoders raise many kinds
             raise ArgumentError(f"{name} is a broken {kind} file: {error}") from None
 
 
@@ -90,7 +90,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
     """A new picture with no metadata: upright, and with white behind what is transparent."""
     try:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
-    except Exception:  # the pixels are good without it
+    except Exception:  # noqa: BLE001 - the pixels are good without it
         turn = None
     if image.mode.startswith("I"):
         image = _narrowed(image)
