@@ -1,6 +1,7 @@
 """What a file that was given as a picture is, and whether it is whole, without decoding it."""
 
 import re
+import zlib
 from collections.abc import Iterator
 
 FORMATS = "PNG, JPEG, WebP, GIF or BMP"
@@ -58,10 +59,27 @@ def _jpeg_is_cut(data: bytes) -> bool:
     return data.find(b"\xff\xd9", at) < 0
 
 
-def is_cut(data: bytes, kind: str) -> bool:
+def _is_cut(data: bytes, kind: str) -> bool:
     """A GIF or a BMP shows it only when it is decoded."""
     if kind == "PNG":
         return png_chunk(data, b"IEND") is None
     if kind == "WebP":
         return 8 + int.from_bytes(data[4:8], "little") > len(data)
     return kind == "JPEG" and _jpeg_is_cut(data)
+
+
+def _png_is_changed(data: bytes) -> bool:
+    """Pillow checks the sums of the chunks before the pixels, but not those of the pixels."""
+    view = memoryview(data)
+    for name, span in _png_chunks(data):
+        if name == b"IEND":
+            break
+        if name == b"IDAT" and zlib.crc32(view[span.start - 4 : span.stop]).to_bytes(4) != view[span.stop :][:4]:
+            return True
+    return False
+
+
+def damage_of(data: bytes, kind: str) -> str | None:
+    if _is_cut(data, kind):
+        return "it is cut short"
+    return "its pixels do not match their checksum" if kind == "PNG" and _png_is_changed(data) else None

@@ -12,7 +12,7 @@ from urllib.parse import unquote_to_bytes
 import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-from pyllama.core.vision.formats import FORMATS, format_of, is_cut, png_chunk
+from pyllama.core.vision.formats import FORMATS, damage_of, format_of, png_chunk
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 
@@ -70,8 +70,8 @@ def open_picture(data: bytes, name: str) -> Image.Image:
 
 
 def _decoded(data: bytes, kind: str, name: str) -> Image.Image:
-    if is_cut(data, kind):
-        raise ArgumentError(f"{name} is a broken {kind} file: it is cut short")
+    if damage := damage_of(data, kind):
+        raise ArgumentError(f"{name} is a broken {kind} file: {damage}")
     image = _DECODERS[kind](io.BytesIO(data))
     check_size(*image.size, name)
     image.load()
@@ -82,7 +82,8 @@ def _decoded(data: bytes, kind: str, name: str) -> Image.Image:
 
 def _in_eight_bits(key: bytes, depth: int) -> int | tuple[int, ...]:
     """A PNG's transparent colour is given in the file's own depth."""
-    samples = [int(one) >> 8 if depth == 16 else int(one) * 255 // (2**depth - 1) for one in np.frombuffer(key, ">u2")]
+    most = 2**depth - 1
+    samples = [one >> 8 if depth == 16 else (one & most) * 255 // most for one in np.frombuffer(key, ">u2").tolist()]
     return samples[0] if len(samples) == 1 else tuple(samples)
 
 
