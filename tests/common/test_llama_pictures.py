@@ -121,3 +121,12 @@ def test_refusals(llm, files, tmp_path):
     llm.chat_handler = pyllama.MTMDChatHandler(files[0])
     with pytest.raises(ArgumentError, match="loaded with the model"):
         answer(llm)
+
+
+def test_logits_all_works_with_pictures_as_llama_cpp_pythons_examples_set_it(llm, files):
+    keeping = Llama(files[0], mmproj_path=files[1], logits_all=True)
+    assert answer(keeping) == answer(llm)
+    for one in (keeping, llm):
+        one.eval([5, 6])
+    assert keeping.scores[keeping.n_tokens - 1].tolist() == llm.scores[llm.n_tokens - 1].tolist()
+    assert keeping.scores[keeping.n_tokens - 2].any()
