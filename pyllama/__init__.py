@@ -5,6 +5,8 @@ from typing import Any
 
 __version__ = "0.1.0"
 
+PREFIXES = ("llama_", "mtmd_", "ggml_")  # of the flat API's names, in either case
+
 
 def _public_names() -> dict[str, Any]:
     names: dict[str, Any] = importlib.import_module("pyllama.api").public_names()
@@ -19,7 +21,7 @@ def _classes() -> dict[str, Any]:
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return [*_public_names(), *_classes()]
-    if name.lower().startswith(("llama_", "ggml_")) or name.endswith("Error"):
+    if name.lower().startswith(PREFIXES) or name.endswith("Error"):
         globals().update(_public_names())
     elif name[:1].isupper():
         globals().update(_classes())

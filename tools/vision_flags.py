@@ -88,10 +88,9 @@ def load_projector(args: argparse.Namespace, model: llama_model) -> VisionModel 
     """One that was only found, and that no --image needs, may fail with a warning."""
     if not (path := projector_path(args)):
         return None
-    from pyllama.api.vision import load_vision
-    from pyllama.core.vision.projector import TokenLimits
+    from pyllama.api.vision import load_vision, token_limits
 
-    limits = TokenLimits(*(count if count > 0 else None for count in (args.image_min_tokens, args.image_max_tokens)))
+    limits = token_limits(args.image_min_tokens, args.image_max_tokens)
     threads = max(args.threads if args.threads_batch is None else args.threads_batch, 0)
     try:
         return load_vision(path, core_model(model), threads=threads, offload=args.mmproj_offload, limits=limits)

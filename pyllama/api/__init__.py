@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from pyllama import errors
+from pyllama import PREFIXES, errors
 
 
 def public_names() -> dict[str, Any]:
@@ -12,5 +12,5 @@ def public_names() -> dict[str, Any]:
     names = {name: value for name, value in vars(errors).items() if name.endswith("Error")}
     for found in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{found.name}")
-        names |= {name: value for name, value in vars(module).items() if name.lower().startswith(("llama_", "ggml_"))}
+        names |= {name: value for name, value in vars(module).items() if name.lower().startswith(PREFIXES)}
     return names

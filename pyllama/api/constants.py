@@ -1,4 +1,4 @@
-"""The constants of llama.h, and ggml's type numbers."""
+"""The constants of llama.h and mtmd.h, and ggml's type numbers."""
 
 LLAMA_DEFAULT_SEED = 0xFFFFFFFF
 LLAMA_TOKEN_NULL = -1
@@ -185,3 +185,7 @@ LLAMA_STATE_SEQ_FLAGS_NONE = 0
 LLAMA_STATE_SEQ_FLAGS_SWA_ONLY = 1
 LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY = 1
 LLAMA_STATE_SEQ_FLAGS_ON_DEVICE = 2
+
+MTMD_INPUT_CHUNK_TYPE_TEXT = 0
+MTMD_INPUT_CHUNK_TYPE_IMAGE = 1
+MTMD_INPUT_CHUNK_TYPE_AUDIO = 2

@@ -15,6 +15,7 @@ from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.host import default_threads
 from pyllama.core.backends import Backends
+from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Context, ContextOptions, Outcome
 from pyllama.core.encoder_decoder import EncoderDecoderContext
 from pyllama.core.layers.rope import LONG_FACTORS, Rope
@@ -199,8 +200,11 @@ def llama_decode(ctx: llama_context, batch: llama_batch) -> int:
     By default tokens continue sequence 0, and only the last is an output, or all are if the context gives embeddings.
     An invalid batch raises, and changes nothing. For an encoder that gives embeddings, this is llama_encode.
     """
+    return decode_request(ctx, read_batch(batch, core_context(ctx).model.architecture))
+
+
+def decode_request(ctx: llama_context, request: BatchRequest) -> int:
     opened = unwrap(ctx, llama_context)
-    request = read_batch(batch, opened.core.model.architecture)
     with opened.core.lock.held():
         if opened.core.gives_embeddings and not opened.core.model.architecture.generates:
             return int(opened.core.encode(request))

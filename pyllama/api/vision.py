@@ -4,6 +4,7 @@ import logging
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.model import Model
+from pyllama.core.sampling.base import integer
 from pyllama.core.vision.model import VisionModel, read_projector
 from pyllama.core.vision.projector import TokenLimits
 from pyllama.errors import ArgumentError, OutOfMemoryError
@@ -12,6 +13,14 @@ from pyllama.ggml import Backend
 from pyllama.ggml.shards import Shards
 
 log = logging.getLogger(__name__)
+
+
+def token_limits(image_min_tokens: int, image_max_tokens: int) -> TokenLimits:
+    """A count below 1 sets no limit."""
+    least, most = integer("image_min_tokens", image_min_tokens), integer("image_max_tokens", image_max_tokens)
+    if 0 < most < least:
+        raise ArgumentError("image_min_tokens is above image_max_tokens")
+    return TokenLimits(*(count if count > 0 else None for count in (least, most)))
 
 
 def load_vision(

@@ -19,7 +19,8 @@ def test_the_header_and_the_package_export_every_public_name():
 
 def test_the_docs_name_every_function():
     page = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [name for name in public_names() if name.startswith("llama_") and not re.search(rf"`{name}\b", page)] == []
+    names = [name for name in public_names() if name.startswith(("llama_", "mtmd_"))]
+    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
 
 
 def test_nothing_in_the_package_imports_the_header():

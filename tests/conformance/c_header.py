@@ -1,4 +1,4 @@
-"""Reads the declarations of llama.h, and the constants of the ggml headers beside it."""
+"""Reads the declarations of llama.h or of mtmd's headers, and the constants of the ggml headers beside them."""
 
 import re
 from typing import NamedTuple
@@ -48,8 +48,8 @@ def _constants(text, known):
 
 
 class Header:
-    def __init__(self, path):
-        text = _without_comments(path)
+    def __init__(self, path, *others):
+        text = "".join(_without_comments(one).partition("\nnamespace ")[0] for one in (path, *others))  # no C++
         self.ggml_constants = _constants(
             "".join(_without_comments(path.with_name(name)) for name in ("ggml.h", "ggml-cpu.h")), {}
         )
@@ -60,8 +60,8 @@ class Header:
             name: [_variable(member) for member in body.split(";")[:-1]]
             for name, body in re.findall(r"\bstruct\s+(\w+)\s*\{(.*?)\}", text, re.DOTALL)
         }
-        declarations = re.findall(r"(DEPRECATED\(\s*)?LLAMA_API\s+(DEPRECATED\()?([^(]*?)(\w+)\s*\(([^)]*)\)", text)
-        assert len(declarations) == text.count("LLAMA_API")
+        declarations = re.findall(r"(DEPRECATED\(\s*)?[A-Z]+_API\s+(DEPRECATED\()?([^(]*?)(\w+)\s*\(([^)]*)\)", text)
+        assert len(declarations) == text.count("_API")
         self.functions = {
             name: Function(
                 _type(result),

@@ -15,7 +15,8 @@ from tests.conformance.c_header import Header
 from tests.support.sampler_cases import VOCAB, Left
 
 _SCALARS = {"bool": c_bool, "float": c_float, "int32_t": c_int32, "int64_t": c_int64, "size_t": c_size_t}
-_SCALARS |= {"int": c_int32, "llama_token": c_int32, "uint32_t": c_uint32, "void": None, "char *": c_char_p}
+_SCALARS |= {"int": c_int32, "llama_token": c_int32, "llama_pos": c_int32, "llama_seq_id": c_int32}
+_SCALARS |= {"uint32_t": c_uint32, "void": None, "char *": c_char_p}
 _TOKEN_DATA = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
@@ -30,7 +31,7 @@ def _installed(path):
 
 @cache
 def header():
-    return Header(_installed("include/llama.h"))
+    return Header(*(_installed(f"include/{name}.h") for name in ("llama", "mtmd", "mtmd-helper")))
 
 
 @cache
@@ -53,14 +54,14 @@ def _c_type(name):
 
 
 def _call(name, *arguments):
-    function, declared = getattr(_library(), name), header().functions[name]
+    function, declared = getattr(_library(name.partition("_")[0]), name), header().functions[name]
     function.restype, function.argtypes = _c_type(declared.result), [_c_type(each.type) for each in declared.arguments]
     return function(*arguments)
 
 
 @cache
-def _library():
-    return ctypes.CDLL(str(_installed("lib/libllama.*")))
+def _library(name):
+    return ctypes.CDLL(str(_installed(f"lib/lib{name}.*")))
 
 
 @cache
@@ -73,6 +74,34 @@ def _vocab(path):
 def defaults(function):
     struct = _call(function)
     return {name: getattr(struct, name) for name, _ in struct._fields_}
+
+
+def read_pictures(model_path, projector_path, text, pictures):
+    """What mtmd makes of each chunk of a prompt, the next position, and the last logits."""
+    _call("llama_backend_init")
+    ctypes.CDLL(str(_installed("lib/libggml.*"))).ggml_backend_load_all()
+    model = _call("llama_model_load_from_file", os.fsencode(model_path), _call("llama_model_default_params"))
+    params, own = _call("llama_context_default_params"), _call("mtmd_context_params_default")
+    params.n_threads = params.n_threads_batch = own.n_threads = 1
+    own.warmup = False
+    lctx = _call("llama_init_from_model", model, params)
+    ctx, chunks = _call("mtmd_init_from_file", os.fsencode(projector_path), model, own), _call("mtmd_input_chunks_init")
+    bitmaps = (c_void_p * len(pictures))(*(_call("mtmd_bitmap_init", *one.size, one.tobytes()) for one in pictures))
+    given, count, n_past = _c_type("mtmd_input_text")(text.encode(), True, True), c_size_t(), c_int32()
+    assert _call("mtmd_tokenize", ctx, chunks, ctypes.byref(given), bitmaps, len(bitmaps)) == 0
+    described = []
+    for at in range(_call("mtmd_input_chunks_size", chunks)):
+        chunk = _call("mtmd_input_chunks_get", chunks, at)
+        if image := _call("mtmd_input_chunk_get_tokens_image", chunk):
+            indices = range(_call("mtmd_input_chunk_get_n_tokens", chunk))
+            places = (_call("mtmd_image_tokens_get_decoder_pos", image, 5, i) for i in indices)
+            described.append([(place.t, place.x, place.y, place.z) for place in places])
+        else:
+            tokens = _call("mtmd_input_chunk_get_tokens_text", chunk, ctypes.byref(count))
+            described.append(list((c_int32 * count.value).from_address(tokens)))
+    assert _call("mtmd_helper_eval_chunks", ctx, lctx, chunks, 0, 0, 512, True, ctypes.byref(n_past)) == 0
+    n_vocab = _call("llama_vocab_n_tokens", _call("llama_model_get_vocab", model))
+    return described, n_past.value, np.array((c_float * n_vocab).from_address(_call("llama_get_logits_ith", lctx, -1)))
 
 
 def _sampler(step, path):

@@ -1,4 +1,4 @@
-"""The flat API against llama.h of build 9222."""
+"""The flat API against llama.h, mtmd.h and mtmd-helper.h of build 9222."""
 
 import dataclasses
 import inspect
@@ -14,7 +14,7 @@ from tests.support.commands import ROOT
 OURS = public_names()
 
 # Output buffers become the return value. Most have one of the usual names.
-USUAL_OUTPUTS = "buf dst tokens_out n_token_count_out"
+USUAL_OUTPUTS = "buf dst tokens_out n_token_count_out n_tokens_output out_pos new_n_past"
 OUTPUTS = {
     "llama_tokenize": "tokens",
     "llama_detokenize": "text",
@@ -22,9 +22,10 @@ OUTPUTS = {
     "llama_split_prefix": "split_prefix",
     "llama_chat_builtin_templates": "output",
     "llama_log_get": "log_callback user_data",
+    "mtmd_helper_bitmap_init_from_buf": "",
 }
 LENGTH = re.compile(r"size_t \w+|int32_t (n_tokens|n_logit_bias|text_len|length)(_max)?")
-HANDLE = re.compile(r"llama_(model|context|vocab|sampler|adapter_lora) \*")
+HANDLE = re.compile(r"(llama_(model|context|vocab|sampler|adapter_lora)|mtmd_(input_chunks|image_tokens)) \*")
 OTHER_DEFAULTS = {"n_threads", "n_threads_batch", "swa_full"}
 OTHER_STRUCTS = {
     *("llama_token_data", "llama_token_data_array", "llama_sampler"),  # each has a test of its own
@@ -40,7 +41,7 @@ def header():
 def is_left_out(name):
     """Whether docs/api.md lists it, perhaps by a pattern, under the heading "Left out"."""
     section = re.search(r"^#+ Left out$(.*?)(?=^#|\Z)", (ROOT / "docs/api.md").read_text(), re.DOTALL | re.MULTILINE)
-    patterns = re.findall(r"`(llama_[\w*]+)`", section[1]) if section else []
+    patterns = re.findall(r"`((?:llama|mtmd)_[\w*]+)`", section[1]) if section else []
     return any(re.fullmatch(pattern.replace("*", ".*"), name) for pattern in patterns)
 
 
@@ -64,6 +65,12 @@ def test_every_function_is_either_here_or_listed_as_left_out(header):
     current = [name for name, function in header.functions.items() if not function.is_deprecated]
     assert len(current) > 180
     assert [name for name in current if inspect.isfunction(OURS.get(name)) == is_left_out(name)] == []
+
+
+def test_no_mtmd_function_is_made_up(header):
+    ours = {name for name, value in OURS.items() if name.startswith("mtmd_") and inspect.isfunction(value)}
+    assert len(ours) > 40
+    assert ours <= header.functions.keys()
 
 
 def test_arguments_have_the_same_names_and_order(header):
@@ -105,8 +112,9 @@ def test_a_sampler_of_callbacks_has_the_same_fields(header):
 
 
 def test_defaults_are_the_same_but_for_the_three_that_the_docs_name(header):
-    functions = [name for name in header.functions if name.endswith("_default_params")]
-    assert len(functions) == 4
+    functions = [name for name in header.functions if name.endswith(("_default_params", "_params_default"))]
+    assert len(functions) == 5
     for function in functions:
         ours, theirs = dataclasses.asdict(OURS[function]()), libllama.ask(libllama.defaults, function)
+        theirs = {name: value.decode() if isinstance(value, bytes) else value for name, value in theirs.items()}
         assert {name for name in ours if ours[name] != theirs[name]} <= OTHER_DEFAULTS, function

@@ -11,7 +11,6 @@ from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.common.llama.loading import LlamaOptions
 from pyllama.common.locate import HubOptions, hub_projector, local_projector
 from pyllama.core.model import Model
-from pyllama.core.sampling.base import integer
 from pyllama.errors import ArgumentError, LlamaError
 from pyllama.files import StrPath
 
@@ -84,13 +83,9 @@ def offloads(options: LlamaOptions) -> bool:
 
 
 def load_projector(options: LlamaOptions, path: StrPath, model: Model, threads: int) -> VisionModel | None:
-    from pyllama.api.vision import load_vision  # slow to import
-    from pyllama.core.vision.projector import TokenLimits
+    from pyllama.api.vision import load_vision, token_limits  # slow to import
 
-    least, most = (int(integer(name, getattr(options, name))) for name in ("image_min_tokens", "image_max_tokens"))
-    if 0 < most < least:
-        raise ArgumentError("image_min_tokens is above image_max_tokens")
-    limits = TokenLimits(*(count if count > 0 else None for count in (least, most)))
+    limits = token_limits(options.image_min_tokens, options.image_max_tokens)
     try:
         return load_vision(path, model, threads=max(threads, 0), offload=offloads(options), limits=limits)
     except LlamaError as error:

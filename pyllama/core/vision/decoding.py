@@ -16,10 +16,16 @@ def decode_chunk(
     The chunk may exceed n_batch. One that is not causal is computed at once, whatever n_ubatch is.
     Hold the context's lock.
     """
+    return context.decode(chunk_request(chunk, embeddings, sequence, position, wants_logits))
+
+
+def chunk_request(
+    chunk: ImageChunk, embeddings: Floats, sequence: int, position: int, wants_logits: bool
+) -> BatchRequest:
     count = chunk.n_tokens
     outputs = [False] * (count - 1) + [wants_logits]
     request = BatchRequest([0] * count, None, [(sequence,)] * count, outputs, embeddings, is_chunk=True)
     request.causal, request.positions = chunk.causal, list(range(position, position + count))
     if chunk.multi_axis:
         request.positions, request.places = [position] * count, position + np.indices(chunk.grid).reshape(2, count)
-    return context.decode(request)
+    return request
