@@ -106,7 +106,7 @@ def mtmd_init_from_file(
 ) -> mtmd_context:
     """Load a projector, which then serves any of the model's contexts."""
     model, params = unwrap(text_model, llama_model), ctx_params
-    only = {"image_marker": [None, "<__image__>", b"<__image__>"], "cb_eval": [None]}
+    only: dict[str, Any] = {"image_marker": [None, "<__image__>", b"<__image__>"], "cb_eval": [None]}
     check_params(params, mtmd_context_params, only, ("flash_attn_type", "warmup"))
     if not (marker := as_text(params.media_marker)):
         raise ArgumentError("media_marker cannot be empty")

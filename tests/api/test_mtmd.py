@@ -1,4 +1,3 @@
-import logging
 from functools import cache
 from typing import NamedTuple
 
@@ -61,6 +60,11 @@ def test_embeddings_are_transformers_and_logits_are_those_of_a_plain_loop(load, 
         rows.append(api.mtmd_get_output_embd(loaded.ctx))
     assert engine.relative_error(np.concatenate(rows), projectors.recorded(name)[1]) < 1e-3
     vision = projectors.load(*loaded.files)
+    assert (
+        api.mtmd_decode_use_non_causal(loaded.ctx, chunk)
+        == api.mtmd_decode_use_non_causal(loaded.ctx, None)
+        == name.startswith("gemma3")
+    )
     cells = prompt_with_pictures(core_model(loaded.model).vocab, text, [vision.parts(image)])
     assert api.mtmd_helper_get_n_tokens(chunks) == len(cells)
     parts = [getattr(cell, "chunk", cell) for cell in cells if cell >= 0 or isinstance(cell, PictureCell)]
@@ -181,18 +185,23 @@ def test_audio_is_reported_as_unsupported(smol, tmp_path):
     assert api.mtmd_get_cap_from_file(hearing) == api.mtmd_caps(False, False)
     questions = api.mtmd_support_vision, api.mtmd_support_audio, api.mtmd_get_audio_sample_rate
     assert [ask(smol.ctx) for ask in questions] == [True, False, -1]
+    assert api.mtmd_bitmap_is_audio(mtmd.bitmap(WIDE)) is False
     with pytest.raises(UnsupportedError, match="audio is not supported"):
         mtmd.projector(hearing, smol.model)
     with pytest.raises(ArgumentError, match="is audio, which is not supported"):
         api.mtmd_helper_bitmap_init_from_buf(smol.ctx, b"RIFF\0\0\0\0WAVEfmt ")
 
 
-def test_timings_are_logged_if_asked_for(smol, caplog):
-    caplog.set_level(logging.INFO, "pyllama")
-    for wanted in (False, True):
-        ctx = mtmd.projector(smol.files[1], smol.model, print_timings=wanted)
-        api.mtmd_encode_chunk(ctx, pictures_of(mtmd.tokenized(ctx, MARKER, [WIDE]))[0])
-        assert ("encoded 4 tokens of a picture in" in caplog.text) == wanted
+@pytest.mark.parametrize("set_log", [api.mtmd_log_set, api.mtmd_helper_log_set])
+def test_timings_are_logged_if_asked_for(smol, set_log):
+    set_log(lambda level, text, lines: lines.append(text), lines := [])
+    try:
+        for wanted in (False, True):
+            ctx = mtmd.projector(smol.files[1], smol.model, print_timings=wanted)
+            api.mtmd_encode_chunk(ctx, pictures_of(mtmd.tokenized(ctx, MARKER, [WIDE]))[0])
+            assert ("encoded 4 tokens of a picture in" in "".join(lines)) == wanted
+    finally:
+        set_log(None, None)
 
 
 def test_refusals_name_the_cause_and_change_nothing(smol, load):
