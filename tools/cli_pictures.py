@@ -19,6 +19,8 @@ from pyllama.errors import ArgumentError
 def given_pictures(values: Sequence[str]) -> list[Image]:
     """Commas part names, unless the whole names a file."""
     paths = [path for value in values for path in ([value] if os.path.exists(value) else value.split(","))]
+    if "" in paths:
+        raise ArgumentError("--image was given an empty name")
     return [picture_from_file(path) for path in paths]
 
 

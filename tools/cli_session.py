@@ -3,8 +3,10 @@
 import argparse
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from pyllama.common.generation import Engine, Job, Limits, Request
@@ -74,9 +76,14 @@ class Session:
             note("\n".join(_listing(vocab, turn.prompt)))
         reading = None
         try:
-            write(turn.echo)
+            write("" if job.has_pictures else turn.echo)
             reading = self.cache and self.cache.keep_prompt(turn.prompt)
-            stream(turn.present(chunk.text for chunk in self.engine.stream(job)))
+            with closing(self.engine.stream(job)) as chunks:
+                first = []
+                if job.has_pictures:  # their progress bar would erase the line that it shares with any text
+                    first = list(islice(chunks, 1))
+                    write(turn.echo)
+                stream(turn.present(chunk.text for chunk in chain(first, chunks)))
         except KeyboardInterrupt:
             if not self.keyboard:
                 raise

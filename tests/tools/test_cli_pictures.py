@@ -54,6 +54,7 @@ def test_refusals_are_one_line(folder, model):
     image = ("-p", "Hi", "--image", folder / "two.png")
     assert "--image needs a vision projector" in commands.refusal("llama-cli", *model[:2], *image)
     assert "missing.png" in commands.refusal("llama-cli", *model, *image, "--image", folder / "missing.png")
+    assert "an empty name" in commands.refusal("llama-cli", *model, *image, "--image", "")
     assert "tokens, but the context holds 64" in commands.refusal("llama-cli", *model, *image, "-c", "64")
 
 
@@ -95,3 +96,10 @@ def test_a_chat_takes_pictures_and_survives_a_bad_one(folder, model, tmp_path):
     assert "of a picture" not in reply(terminal)
     say(terminal, "\x04")
     assert leave(terminal) == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no pseudo-terminals")
+def test_the_progress_bar_is_gone_before_the_prompt_is_echoed(folder, model):
+    terminal = start(*model, "-no-cnv", "--image", folder / "two.png", "-p", "Look here", "-n", "0")
+    assert leave(terminal) == 0
+    assert terminal.before.rindex("Encoding pictures") < terminal.before.index("Look here")
