@@ -275,6 +275,7 @@ from pyllama.api.model_io import (
     llama_model_load_from_file_ptr,
     llama_model_save_to_file,
 )
+from pyllama.api.mpi import llama_mpi_default_params, llama_mpi_free, llama_mpi_init, llama_mpi_params
 from pyllama.api.mtmd import (
     mtmd_caps,
     mtmd_context,

@@ -48,8 +48,9 @@ from .arguments import Parser, add_hub_flags, find_model, integer_from
 from .bench_devices import Division, add_division_flags, divisions
 from .bench_profile import profile_table
 from .bench_report import FIXED_FIELDS, Result, report, statistics_of, test_name
-from .console import note, run_tool, write
+from .console import note, write
 from .model_flags import core_model, require_continuation
+from .mpi_flags import add_mpi_flags, run_model_tool
 
 _MOST_VALUES = 1000  # in one range
 
@@ -150,6 +151,7 @@ def _parser() -> Parser:
             help=f"(default: {default})",
         )
     add_division_flags(parser, _number_list(0))
+    add_mpi_flags(parser)
     for letter in "kv":
         flags = f"-ct{letter}", f"--cache-type-{letter}"
         add(*flags, dest=f"type_{letter}", type=_cache_types, action="extend", metavar="TYPE", help="(default: f16)")
@@ -201,7 +203,7 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
     for path, use_mmap, division in product(paths, args.use_mmap, divisions(args)):
         model = load_for(path, division.model_params(bool(use_mmap)), use)
         if args.profile and core_model(model).placement.devices:
-            raise ArgumentError("--profile measures only the CPU: add -ngl 0")
+            raise ArgumentError("--profile measures only this process's CPU: add -ngl 0, and leave out --mpi")
         for test in tests:
             if args.progress:
                 note(f"{path}: {test}")
@@ -267,7 +269,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse(argv)
-    return run_tool("llama-bench", args.verbose, lambda: _run(args))
+    return run_model_tool("llama-bench", args, _run)
 
 
 if __name__ == "__main__":

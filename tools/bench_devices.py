@@ -93,4 +93,5 @@ def add_division_flags(parser: argparse.ArgumentParser, numbers: Numbers) -> Non
 def divisions(args: argparse.Namespace) -> Iterator[Division]:
     """Every combination of the values that were given."""
     values = (getattr(args, name) or [default] for name, default in Division._field_defaults.items())
-    return map(Division._make, product(*values))
+    found = map(Division._make, product(*values))
+    return (one._replace(devices="MPI") for one in found) if args.mpi else found

@@ -18,10 +18,10 @@ from .chat_flags import given_template, template_arguments
 from .cli_completion import complete
 from .cli_flags import CHAT_ONLY, make_parser
 from .cli_session import Session
-from .console import run_tool
 from .grammar_flags import given_constraint
 from .line_input import LineInput
 from .model_flags import context_params, core_model, fit_context, load_model, model_path
+from .mpi_flags import run_model_tool
 from .sampling_flags import sampling_options
 from .speculation_flags import has_draft_model, speculation
 from .text_flags import argument_text, given_text, without_final_line_end
@@ -156,14 +156,14 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser("llama-cli", "Chat with a model, or let it complete a text.").parse(argv)
-    return run_tool("llama-cli", args.verbose, lambda: _run(args))
+    return run_model_tool("llama-cli", args, _run)
 
 
 def completion_main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser("llama-completion", "Let a model complete a text. This is llama-cli with -no-cnv.")
     parser.set_defaults(conversation=False)
     args = parser.parse(argv)
-    return run_tool("llama-completion", args.verbose, lambda: _run(args))
+    return run_model_tool("llama-completion", args, _run)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pyllama.backends import devices
 from pyllama.core.placement import ALL_LAYERS, AS_MANY_AS_FIT
 
 from .arguments import integer_from, switch
+from .mpi_flags import add_mpi_flags
 
 SPLIT_MODES = {name: getattr(c, f"LLAMA_SPLIT_MODE_{name.upper()}") for name in ("none", "layer", "row", "tensor")}
 NAMED_COUNTS = {"auto": AS_MANY_AS_FIT, "all": ALL_LAYERS}
@@ -103,6 +104,7 @@ def add_device_flags(group: argparse._ArgumentGroup) -> None:
         group, "-kvo --kv-offload", "-nkvo --no-kv-offload", True, "keep keys and values with their layers (default)"
     )
     switch(group, "--op-offload", "--no-op-offload", True, "accepted, with no effect")
+    add_mpi_flags(group)
 
 
 def add_draft_device_flags(group: argparse._ArgumentGroup) -> None:
@@ -133,4 +135,6 @@ def placement_fields(args: argparse.Namespace, *, draft: bool = False) -> dict[s
     if not draft or own["devices"] is None:
         fields |= {"devices": args.devices, "split_mode": SPLIT_MODES[args.split_mode]}
         fields |= {"main_gpu": args.main_gpu, "tensor_split": args.tensor_split}
+        if args.mpi:  # a draft model stays on rank 0
+            fields |= {"tensor_split": None} if draft else {"devices": "MPI"}
     return fields

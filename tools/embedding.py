@@ -17,9 +17,10 @@ from pyllama.errors import ArgumentError
 
 from .adapter_flags import add_adapter_flags, apply_adapters
 from .arguments import Parser, integer_from, switch
-from .console import note, run_tool, write
+from .console import note, write
 from .embedding_report import FORMATS, Report
 from .model_flags import add_context_flags, add_model_flags, context_params, fit_context, load_model, model_path
+from .mpi_flags import run_model_tool
 from .text_flags import argument_text, given_text
 
 POOLINGS = {pooling.name.lower(): int(pooling) for pooling in Pooling}
@@ -117,7 +118,7 @@ def _embed(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse(argv)
-    return run_tool("llama-embedding", args.verbose, lambda: _embed(args))
+    return run_model_tool("llama-embedding", args, _embed)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from pyllama.files import check_output
 
 from .arguments import Parser, integer_from, switch
 from .chunk_report import print_perplexity
-from .console import note, run_tool, write
+from .console import note, write
 from .model_flags import (
     add_context_flags,
     add_model_flags,
@@ -31,6 +31,7 @@ from .model_flags import (
     load_model,
     model_path,
 )
+from .mpi_flags import run_model_tool
 from .text_flags import add_corpus_flags, corpus_text
 
 log = logging.getLogger("pyllama.imatrix")
@@ -184,7 +185,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse(argv)
-    return run_tool("llama-imatrix", args.verbose, lambda: _run(args))
+    return run_model_tool("llama-imatrix", args, _run)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from pyllama.files import check_output
 
 from .arguments import Parser, integer_from
 from .chunk_report import print_comparison, print_perplexity
-from .console import run_tool
 from .model_flags import (
     add_context_flags,
     add_model_flags,
@@ -26,6 +25,7 @@ from .model_flags import (
     load_model,
     model_path,
 )
+from .mpi_flags import run_model_tool
 from .text_flags import add_corpus_flags, corpus_text
 
 _OTHER_SCORES = {"hellaswag": "HellaSwag", "winogrande": "Winogrande", "multiple_choice": "multiple choice"}
@@ -106,7 +106,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse(argv)
-    return run_tool("llama-perplexity", args.verbose, lambda: _run(args))
+    return run_model_tool("llama-perplexity", args, _run)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,9 @@ class Devices(Backends):
         self.n_threads, self.n_threads_batch = (n if n > 0 else default_threads() for n in (n_threads, n_threads_batch))
 
     def compile(self, graph: Graph, *, batched: bool) -> Program:
-        self.cpu.set_threads(self.n_threads_batch if batched else self.n_threads)
+        self.cpu.set_threads(threads := self.n_threads_batch if batched else self.n_threads)
+        for backend in self.queued:  # another machine has a default of its own
+            backend.threads = 0 if threads == default_threads() else threads
         return super().compile(graph, batched=batched)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
-from pyllama.core.placement import Offload, Use
+from pyllama.core.placement import Offload, Use, is_remote
 from pyllama.errors import ArgumentError, freeing_on_failure
 from pyllama.files import StrPath
 from pyllama.ggml.metadata import Metadata
@@ -55,6 +56,14 @@ def load_for(path: StrPath, params: llama_model_params, use: Use, beside: llama_
     return open_model(Shards([checked_path(path)], use_mmap=params.use_mmap), params, use, beside)
 
 
+def _shared(contents: Contents, params: llama_model_params) -> AbstractContextManager[None]:
+    from pyllama.api.mpi import current_job
+
+    if not isinstance(contents, Shards):
+        raise ArgumentError("a model that is split among ranks must be in a file, of which each has a copy")
+    return current_job().sharing(contents, use_mmap=bool(params.use_mmap), repack=bool(params.use_extra_bufts))
+
+
 @freeing_on_failure
 def open_model(
     contents: Contents, params: llama_model_params, use: Use | None = None, beside: llama_model | None = None
@@ -63,7 +72,7 @@ def open_model(
     offload = Offload() if params.vocab_only else read_offload(params, use or Use())
     if beside:
         offload = offload._replace(promised=_model(beside).placement.scratch, flag="-ngld")
-    elif offload.use.reserved and offload.devices:
+    elif offload.use.reserved and offload.devices and not is_remote(offload.devices[0]):
         offload = offload._replace(promised={offload.devices[0]: offload.use.reserved})
     callback, user_data = params.progress_callback, params.progress_callback_user_data
     options = LoadOptions(
@@ -73,7 +82,8 @@ def open_model(
         progress=(lambda share: callback(share, user_data) not in (False, 0)) if callback else None,
         offload=offload,
     )
-    model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
+    with _shared(contents, params) if offload.ranks else nullcontext():
+        model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
     handle = llama_model(model)
     owned_by(handle).append(llama_vocab(model.vocab))
     return handle

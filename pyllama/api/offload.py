@@ -5,6 +5,7 @@ import math
 import numbers
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyllama.api import constants as c
@@ -73,7 +74,24 @@ def _shares(given: Sequence[float] | None, n_devices: int) -> list[float]:
     return [float(share) / float(max(shares)) for share in [*shares, *[0] * n_devices][:n_devices]]
 
 
+def _among_ranks(params: llama_model_params, use: Use) -> Offload:
+    from pyllama.api.mpi import current_job
+
+    ranks = current_job().free_memory()
+    if len(ranks) == 1:
+        return read_offload(replace(params, devices=[device for device in ranks if device], tensor_split=None), use)
+    if params.tensor_buft_overrides:
+        raise ArgumentError(
+            "tensors cannot be overridden, as by -ot or --cpu-moe, in a model that is split among ranks"
+        )
+    devices, shares = [device for device in ranks if device], _shares(params.tensor_split, len(ranks))
+    return Offload(devices, ALL_LAYERS, shares, use=use, ranks=ranks)
+
+
 def read_offload(params: llama_model_params, use: Use) -> Offload:
+    names = params.devices if isinstance(params.devices, list | tuple) else [params.devices]
+    if len(names) == 1 and isinstance(names[0], str) and names[0].strip().upper() == "MPI":
+        return _among_ranks(params, use)
     mode, main = params.split_mode, params.main_gpu
     if mode not in (c.LLAMA_SPLIT_MODE_NONE, c.LLAMA_SPLIT_MODE_LAYER, *_BY_LAYER):
         raise ArgumentError(f"split_mode is {mode}, which is no LLAMA_SPLIT_MODE")

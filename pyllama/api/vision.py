@@ -1,9 +1,11 @@
 """Loads a projector for a model: joins the projector modules, the core and the backends."""
 
 import logging
+from itertools import filterfalse
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.model import Model
+from pyllama.core.placement import is_remote
 from pyllama.core.sampling.base import integer
 from pyllama.core.vision.model import VisionModel, read_projector
 from pyllama.core.vision.projector import TokenLimits
@@ -36,7 +38,7 @@ def load_vision(
             f"and this model takes {model.architecture.n_embd_inp}"
         )
     cpu: Backend = CpuBackend(threads)
-    if offload and (device := next(iter(model.placement.devices), None)):
+    if offload and (device := next(filterfalse(is_remote, model.placement.devices), None)):
         try:
             own = device.backend()
             return VisionModel(projector, list(own.load(tensors, matrices)), [own, cpu], limits or TokenLimits())

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from pyllama.core.model import Model
-from pyllama.core.placement import Use
+from pyllama.core.placement import Use, is_remote
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler, Tensor
-from pyllama.ggml.backend import Device
+from pyllama.ggml.backend import Device, QueuedBackend
 from pyllama.ggml.types import Shape
 
 
@@ -18,15 +18,26 @@ class Backends:
 
             self._own.update(watched_backends(model, use).items())
         self._own[None] = host
+        self.queued = [own for own in self._own.values() if isinstance(own, QueuedBackend)]
         self._scheduler = Scheduler(list(self._own.values()))
 
     def compile(self, graph: Graph, *, batched: bool) -> Program:
         """`batched` is for a prompt, and not a single token."""
         return self._scheduler.compile(graph)
 
+    def finish(self) -> None:
+        """Wait for programs whose results nobody has waited for, and raise their failures."""
+        for backend in self.queued:
+            backend.finish()
+
+    def abandon(self) -> None:
+        for backend in self.queued:
+            backend.abandon()
+
     def cells(self, layer: int, shape: Shape, type: GgmlType) -> Tensor:
         """Zeros for a layer's keys or values."""
-        return self._own[self._placement.of_cache(layer) if self._offload_kqv else None].zeros(shape, type)
+        site = self._placement.of_cache(layer)
+        return self._own[site if self._offload_kqv or is_remote(site) else None].zeros(shape, type)
 
     def states(self, layer: int, shape: Shape, type: GgmlType) -> Tensor:
         """Zeros for its recurrent states, which its weights are used between."""
@@ -41,5 +52,8 @@ def load_at(sites: Mapping[Tensor, Device | None], matrices: Collection[Tensor],
     loaded: dict[Tensor, Tensor] = {}
     for device in dict.fromkeys(sites.values()):
         own: Sequence[Tensor] = [tensor for tensor, site in sites.items() if site is device]
-        loaded.update(zip(own, (device.backend() if device else host).load(own, matrices), strict=True))
+        backend = device.backend() if device else host
+        loaded.update(zip(own, backend.load(own, matrices), strict=True))
+        if isinstance(backend, QueuedBackend):
+            backend.finish()
     return loaded

@@ -156,11 +156,13 @@ class Context:
                 self.cache.snapshots.begin(batch, snapshots or {})
             for part in (batch.micro_batches if causal else batch.whole_sequences)(self.options.n_ubatch):
                 if self.should_abort and self.should_abort():
+                    self._backends.finish()
                     outputs.clear()
                     return Outcome.ABORTED
                 results += self._runner.run(part, causal, states, self.timings)
                 if not request.is_chunk:
                     keep = {member: pages.length(member) for member in before}
+            self._backends.finish()
             if states:
                 outputs.states = np.concatenate(results)
             if self.gives_embeddings:
@@ -177,6 +179,7 @@ class Context:
             keep = before
             raise
         finally:
+            self._backends.abandon()
             for member, length in keep.items():
                 pages.truncate(member, length)
             if self.cache.snapshots:
@@ -215,6 +218,7 @@ class Context:
                     return None
                 parts.append(runner.run(part, self.causal, depths, self.timings))
         finally:
+            self._backends.abandon()
             runner.cache.clear(erase=False)
         self.timings.add(len(batch.tokens), time.perf_counter() - started)
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from pyllama.core.fitting import Fitter, head_name, mebibytes
 from pyllama.core.model import Model
-from pyllama.core.placement import Offload
+from pyllama.core.placement import Offload, is_remote
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, Tensor
-from pyllama.ggml.backend import Device
+from pyllama.ggml.backend import Device, QueuedBackend
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +31,11 @@ def load_on_devices(
 
     loaded: dict[tuple[Device | None, str], Tensor] = {}
     done, total = 0, sum(tensor.nbytes for own in wanted.values() for tensor in own)
-    for site, own in wanted.items():
+    backends = {site: site.backend() if site else host for site in wanted}
+    for site, own in sorted(wanted.items(), key=lambda item: not is_remote(item[0])):  # other ranks load meanwhile
         multiplied = {tensor for tensor in own if tensor in matrices and (tensor.name != head or site is placed.head)}
         try:
-            for source, tensor in zip(own, (site.backend() if site else host).load(own, multiplied), strict=True):
+            for source, tensor in zip(own, backends[site].load(own, multiplied), strict=True):
                 loaded[site, source.name] = tensor
                 if site:
                     source.storage.release()
@@ -45,6 +46,9 @@ def load_on_devices(
                 raise
             cause = f"{mebibytes(sum(tensor.nbytes for tensor in own))} of weights could not be loaded ({error})"
             raise OutOfMemoryError(fitter.shortage(placed, site, cause)) from error
+    for backend in backends.values():
+        if isinstance(backend, QueuedBackend):
+            backend.finish()
     log.info("%s", fitter.summary(placed))
     tensors = {name: loaded[placed.tensors.get(name), name] for name in found.tensors}
     return replace(found, tensors=tensors, placement=placed, tied_head=loaded[placed.head, head] if is_apart else None)

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from pyllama.core.fitting import Fitter, held_weights, mebibytes
 from pyllama.core.model import Model
-from pyllama.core.placement import Use
+from pyllama.core.placement import Use, is_remote
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Tensor
 from pyllama.ggml.backend import Device
@@ -83,6 +83,6 @@ class _Watched:
 
 
 def watched_backends(model: Model, use: Use) -> dict[Device, Backend]:
-    """A new one for each of the model's devices."""
+    """A new one for each of the model's devices. Another rank explains itself."""
     ledger = _Ledger(model, use)
-    return {device: _Watched(device, ledger) for device in model.placement.devices}
+    return {one: one.backend() if is_remote(one) else _Watched(one, ledger) for one in model.placement.devices}

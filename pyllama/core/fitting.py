@@ -8,7 +8,7 @@ from itertools import accumulate, groupby
 
 from pyllama.core.footprint import Footprint
 from pyllama.core.model import Model
-from pyllama.core.placement import AS_MANY_AS_FIT, LEAST_CONTEXT, ModelPlacement, Offload, Use
+from pyllama.core.placement import AS_MANY_AS_FIT, LEAST_CONTEXT, ModelPlacement, Offload, Use, is_remote
 from pyllama.ggml.backend import Device
 
 _LAYER = re.compile(r"(?:^|\.)blk\.(\d+)\.")
@@ -48,11 +48,30 @@ class Fitter:
 
     def _layers(self, count: int) -> list[Device | None]:
         devices = self._asked.devices
+        if self._asked.ranks:
+            return self._layers_of_ranks()
         if not devices:
             return [None] * self.n_layers
         ends = list(accumulate(self._asked.shares or [max(self.free[device], 1) for device in devices]))
         chosen = [devices[bisect_right(ends, at * ends[-1] / count)] for at in range(count)]
         return [*[None] * (self.n_layers - count), *chosen]
+
+    def _layers_of_ranks(self) -> list[Device | None]:
+        """Given shares count layers. Free memory counts their bytes, beside what the first rank has anyway."""
+        sites, rooms = list(self._asked.ranks), list(self._asked.shares)
+        sizes = [1] * (self.n_layers - 1)
+        if not rooms:
+            footprint, rooms = self.footprint, list(self._asked.ranks.values())
+            sizes = [1 + footprint.cells[layer] + footprint.states[layer] for layer in range(len(sizes))]
+            for name, size in footprint.weights.items():
+                if name in self._layer_of:
+                    sizes[min(self._layer_of[name], len(sizes) - 1)] += size
+                else:
+                    rooms[0] -= size
+            rooms = [max(room, 1) for room in rooms]
+        ends = [end * sum(sizes) / sum(rooms) for end in accumulate(rooms)]
+        middles = (end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True))
+        return [*(sites[bisect_left(ends, middle)] for middle in middles), sites[0]]
 
     def _shared_caches(self, layers: list[Device | None]) -> dict[int, Device | None]:
         """Keys that several layers read lie with most of them, since each of the others costs two crossings."""
@@ -68,7 +87,7 @@ class Fitter:
             if name in self._layer_of:
                 sites[name] = layers[min(self._layer_of[name], len(layers) - 1)]
             elif name in self.footprint.inputs:
-                sites[name] = layers[0] if with_inputs else None
+                sites[name] = layers[-1 if self._asked.ranks else 0] if with_inputs else None
             elif not name.startswith("rope_"):  # which are read only to build a graph
                 sites[name] = layers[-1]
         tensors = {name: device for name, device in (sites | self._overridden).items() if device}
@@ -89,8 +108,8 @@ class Fitter:
 
     def caches(self, placed: ModelPlacement) -> Counter[Device]:
         sizes: Counter[Device] = Counter()
-        for layer, size in self.footprint.cells.items() if self._asked.use.offload_kqv else ():
-            if device := placed.of_cache(layer):
+        for layer, size in self.footprint.cells.items():
+            if (device := placed.of_cache(layer)) and (self._asked.use.offload_kqv or is_remote(device)):
                 sizes[device] += size
         for layer, size in self.footprint.states.items():
             if device := placed.of_layer(layer):
@@ -125,8 +144,10 @@ class Fitter:
         """Why `placed` found no room on the device, and what would."""
         sizes = self.weights(placed)[device], self.caches(placed)[device], placed.scratch.get(device, 0)
         weights, cache, scratch = map(mebibytes, sizes)
-        count = self.most_layers(max(placed.n_offloaded - 1, 0), cache_copies)
+        count = None if self._asked.ranks else self.most_layers(max(placed.n_offloaded - 1, 0), cache_copies)
         advice = "Send fewer tensors to it with -ot" if count is None else f"{self._asked.flag} {count} would fit"
+        if self._asked.ranks:
+            advice = "Add a rank, or give this one less with --tensor-split"
         return (
             f"{device.name} is out of memory: {cause}. It has {mebibytes(self.free[device])} for this model, whose "
             f"weights there take {weights}, with {cache} of cache for a context of {self.footprint.n_ctx} and about "

@@ -5,12 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from pyllama.core.memory.kv_cache import CacheTypes
-from pyllama.ggml.backend import Device
+from pyllama.ggml.backend import Device, RemoteDevice
 
 AS_MANY_AS_FIT, ALL_LAYERS = -1, -2
 LEAST_CONTEXT = 4096  # that there is room for, where the size is not known or is left to be fitted
 
 Override = tuple[re.Pattern[str], Device | None]
+
+
+def is_remote(site: Device | None) -> bool:
+    return isinstance(site, RemoteDevice)
 
 
 class Use(NamedTuple):
@@ -36,6 +40,7 @@ class Offload(NamedTuple):
     use: Use = Use()
     promised: Mapping[Device, int] = {}  # bytes that are free now, but that another model's programs will take
     flag: str = "-ngl"  # that sets `n_layers`, for advice
+    ranks: Mapping[Device | None, int] = {}  # if any, these share all layers, and the first has the ends; by free bytes
 
     @property
     def candidates(self) -> list[Device]:

@@ -1,7 +1,10 @@
 """What a device must provide to run graphs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol
+
+from numpy.typing import ArrayLike
 
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.graph import Feeds, Graph
@@ -54,3 +57,30 @@ class Device(Protocol):
 
     def backend(self) -> Backend:
         """A new one, with its own scratch. Each holds what any other of this device has stored."""
+
+
+class QueuedProgram(Program, ABC):
+    @abstractmethod
+    def start(self, feeds: Feeds) -> Sequence[ArrayLike]:
+        """As `run`, without waiting. A result can be fed to another program, and NumPy waits for it."""
+
+
+class QueuedBackend(Backend, ABC):
+    """One that works through its calls in order, while the caller goes on."""
+
+    threads: int  # for programs compiled from now on; 0 leaves it to the device
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for all that was asked, and raise the first failure."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """What was asked is still done, but its failures no longer matter."""
+
+
+class RemoteDevice(Device, ABC):
+    """One in another process."""
+
+    @abstractmethod
+    def backend(self) -> QueuedBackend: ...

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pyllama.ggml.backend import Backend, Program
+from pyllama.ggml.backend import Backend, Program, QueuedProgram
 from pyllama.ggml.graph import Feeds, Graph, checked_feed, with_sources
 from pyllama.ggml.segments import Segment, divide, portable, written
 from pyllama.ggml.tensor import Alias, Input, Reshape, Tensor
@@ -84,7 +84,8 @@ class _SplitProgram:
     def run(self, feeds: Feeds) -> list[Array]:
         values = dict(feeds)
         for program, gives in self._parts:
-            values.update(zip(gives, program.run(values), strict=True))
+            made = program.start(values) if isinstance(program, QueuedProgram) else program.run(values)
+            values.update(zip(gives, made, strict=True))
         results, unused = [], self._fresh.copy()
         for tensor, shape in self._outputs:
             value = tensor.numpy() if tensor.buffer else checked_feed(tensor, values)

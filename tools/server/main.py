@@ -24,10 +24,11 @@ from pyllama.files import read_text
 
 from ..adapter_flags import apply_adapters
 from ..chat_flags import given_template, template_arguments
-from ..console import note, run_tool
+from ..console import note
 from ..embedding import POOLINGS
 from ..grammar_flags import given_constraint
 from ..model_flags import context_params, core_model, fit_context, load_model, model_path
+from ..mpi_flags import run_model_tool
 from ..sampling_flags import sampling_options
 from ..speculation_flags import has_draft_model, speculation
 from ..text_flags import argument_text
@@ -172,7 +173,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse(argv)
-    return run_tool("llama-server", args.verbose, lambda: _run(args))
+    return run_model_tool("llama-server", args, _run)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
+_MEMORY = Path("/proc/meminfo")
 _CPUS = Path("/sys/devices/system/cpu")
 
 
@@ -58,6 +59,13 @@ def total_memory() -> float:
         words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
+
+
+def memory() -> tuple[int, int]:
+    """The bytes that this process could take, and the total. Where nothing is known, every machine counts as large."""
+    total = int(min(total_memory(), 1 << 40))
+    words = _words(_MEMORY)
+    return min(int(words[words.index("MemAvailable:") + 1]) << 10, total) if "MemAvailable:" in words else total, total
 
 
 def cpu_name() -> str:

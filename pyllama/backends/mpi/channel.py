@@ -1,0 +1,82 @@
+"""Rank 0's side of the talk: it gives commands, which each rank carries out in order and answers.
+
+A command's number names both its answer and whatever it makes there.
+"""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from mpi4py import MPI
+
+from pyllama import errors
+from pyllama.backends.mpi.link import Link
+from pyllama.backends.mpi.wire import Message
+from pyllama.ggml.types import Array
+
+
+class Answer:
+    def __init__(self, link: Link, number: int) -> None:
+        self._link, self.number = link, number
+        self.message: Message | None = None
+
+    def get(self) -> Message:
+        """Waits for it. Raises what the command raised."""
+        self._link.wait(lambda: self.message)
+        assert self.message
+        if failure := self.message.fields.get("failure"):
+            kind, text = failure
+            found = getattr(errors, kind, None)
+            raise (found if isinstance(found, type) and issubclass(found, errors.LlamaError) else errors.LlamaError)(
+                text
+            )
+        return self.message
+
+
+class Channel:
+    def __init__(self, comm: MPI.Comm, names: Sequence[str], timeout: float) -> None:
+        self.link = Link(comm, names, timeout, self._deliver)
+        self.lock = threading.RLock()  # gives all commands one order, so that no two ranks wait for each other
+        self._numbers = count(1)
+        self._expected: weakref.WeakValueDictionary[int, Answer] = weakref.WeakValueDictionary()
+        self._dropped: dict[int, deque[int]] = {rank: deque() for rank in range(1, len(names))}
+        self._is_open = True
+
+    def new_number(self) -> int:
+        return next(self._numbers)
+
+    def tell(self, rank: int, command: str, arrays: Sequence[Array] = (), **fields: Any) -> Answer:
+        """Returns at once."""
+        with self.lock:
+            if not self._is_open:
+                raise errors.HandleError(f"the MPI job has ended, and {self.link.names[rank]} with it")
+            answer, dropped = Answer(self.link, self.new_number()), self._dropped[rank]
+            self._expected[answer.number] = answer
+            if dropped:
+                fields["dropped"] = [dropped.popleft() for _ in range(len(dropped))]
+            self.link.send(rank, Message({"do": command, "number": answer.number, **fields}, arrays))
+        return answer
+
+    def ask(self, rank: int, command: str, arrays: Sequence[Array] = (), **fields: Any) -> Message:
+        return self.tell(rank, command, arrays, **fields).get()
+
+    def keep_for(self, owner: object, rank: int, number: int) -> None:
+        """Once `owner` is gone, the next command tells the rank to free what has that number."""
+        weakref.finalize(owner, self._dropped[rank].append, number).atexit = False
+
+    def close(self) -> None:
+        self.link.hush()
+        with self.lock:
+            for rank in self._dropped:
+                self.tell(rank, "end")
+            self._is_open = False
+        self.link.close()
+
+    def _deliver(self, sender: int, message: Message) -> None:
+        if message.fields.get("is_last"):
+            self.link.part_from(sender)
+        elif answer := self._expected.get(message.fields["answers"]):  # unless it was given up, as by Ctrl-C
+            answer.message = message

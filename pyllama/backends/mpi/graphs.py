@@ -1,0 +1,52 @@
+"""A graph as JSON. A stored tensor is named by the number of its buffer, and an op by its class and its fields."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+from pyllama.errors import UnsupportedError
+from pyllama.ggml import GgmlType, Graph, Tensor, delta_rule, expert_ops, ops, scan_ops, tensor
+from pyllama.ggml.buffer import Buffer
+from pyllama.ggml.tensor import Op
+
+_MODULES = (delta_rule, expert_ops, ops, scan_ops, tensor)
+
+
+@cache
+def known_ops() -> dict[str, type[Op]]:
+    classes = (value for module in _MODULES for value in vars(module).values() if isinstance(value, type))
+    return {kind.__name__: kind for kind in classes if issubclass(kind, Op)}
+
+
+def describe(graph: Graph, number_of: Callable[[Buffer], int]) -> dict[str, Any]:
+    place = {one: at for at, one in enumerate(graph.tensors)}
+
+    def row(one: Tensor) -> list[Any]:
+        if known_ops().get(name := type(one.op).__name__) is not type(one.op):
+            raise UnsupportedError(f"the op {name} cannot be sent to another rank")
+        parameters = [getattr(one.op, field.name) for field in fields(one.op)]
+        sources, buffer = [place[source] for source in one.sources], number_of(one.buffer) if one.buffer else None
+        return [one.shape, int(one.type), name, parameters, sources, buffer, one.name, one.limit]
+
+    return {
+        "tensors": [row(one) for one in graph.tensors],
+        "outputs": [place[one] for one in graph.outputs],
+        "effects": [place[one] for one in graph.effects],
+    }
+
+
+def _parameters(kind: type[Op], values: list[Any]) -> Iterator[Any]:
+    """JSON makes a list of a named tuple."""
+    for field, value in zip(fields(kind), values, strict=True):
+        yield field.type(*value) if isinstance(value, list) and isinstance(field.type, type) else value
+
+
+def rebuild(description: dict[str, Any], buffer_of: Callable[[int], Buffer]) -> Graph:
+    """Its inputs are in the order of the original's."""
+    made: list[Tensor] = []
+    for shape, type, op_name, values, sources, number, name, limit in description["tensors"]:
+        kind, buffer = known_ops()[op_name], None if number is None else buffer_of(number)
+        op = kind(*_parameters(kind, values))
+        made.append(Tensor(tuple(shape), GgmlType(type), op, tuple([made[at] for at in sources]), buffer, name, limit))
+    return Graph([made[at] for at in description["outputs"]], [made[at] for at in description["effects"]])

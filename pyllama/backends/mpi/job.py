@@ -1,0 +1,117 @@
+"""Joins an MPI job, and leaves it."""
+
+import json
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mpi4py import MPI
+
+import pyllama
+from pyllama.backends.mpi import copies
+from pyllama.backends.mpi.channel import Channel
+from pyllama.backends.mpi.remote import Rank
+from pyllama.backends.mpi.seat import Seat, Wishes
+from pyllama.backends.mpi.witness import Witness
+from pyllama.backends.mpi.worker import Worker
+from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
+from pyllama.ggml.backend import Device
+from pyllama.ggml.shards import Shards
+
+_GREETING_BYTES = 2048
+_GRACE_SECONDS = 3  # for rank 0 to end the job in good order, when a launcher sends SIGTERM to every rank
+
+
+def _gathered(comm: MPI.Comm, **own: Any) -> list[dict[str, Any]]:
+    """From every rank. mpi4py's own way would pickle it."""
+    texts = bytearray(comm.Get_size() * _GREETING_BYTES)
+    comm.Allgather(json.dumps(own).encode().ljust(_GREETING_BYTES), texts)
+    return [json.loads(texts[at : at + _GREETING_BYTES]) for at in range(0, len(texts), _GREETING_BYTES)]
+
+
+def _brief(text: str) -> str:
+    """So that a greeting fits, even in JSON's escapes."""
+    return text if len(json.dumps(text)) <= _GREETING_BYTES // 3 else _brief(text[: len(text) * 3 // 4])
+
+
+class Job:
+    """Every rank makes one, together. If any cannot, all raise the same error."""
+
+    def __init__(self, wishes: Wishes, timeout: float) -> None:
+        if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+            raise UnsupportedError("MPI must be started with at least MPI_THREAD_SERIALIZED")
+        self._comm = comm = MPI.COMM_WORLD.Dup()
+        self.rank, self._pid = comm.Get_rank(), os.getpid()
+        greetings = _gathered(comm, host=_brief(MPI.Get_processor_name()), version=pyllama.__version__, timeout=timeout)
+        hosts, self._timeout = [greeting["host"] for greeting in greetings], greetings[0]["timeout"]
+        self.names = [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
+        for name, greeting in zip(self.names, greetings, strict=True):
+            if greeting["version"] != greetings[0]["version"]:
+                raise UnsupportedError(
+                    f"{name} has pyllama {greeting['version']}, and rank 0 {greetings[0]['version']}"
+                )
+        try:
+            self.seat = Seat(wishes, hosts[: self.rank].count(hosts[self.rank]), hosts.count(hosts[self.rank]))
+            seats = _gathered(comm, description=_brief(self.seat.description))
+        except LlamaError as error:
+            seats = _gathered(comm, failure=_brief(str(error)))
+        for name, seat in zip(self.names, seats, strict=True):
+            if "failure" in seat:
+                raise ArgumentError(f"{name}: {seat['failure']}")
+        self._witness = Witness(self.names[self.rank]) if len(hosts) > 1 else None
+        self.channel: Channel | None = None
+        self.others: list[Rank] = []
+        if self.rank == 0 and len(hosts) > 1:
+            self.channel = Channel(comm, self.names, self._timeout)
+            described = [f"{name}: {seat['description']}" for name, seat in zip(self.names, seats, strict=True)]
+            self.others = [Rank(self.channel, rank, described[rank]) for rank in range(1, len(hosts))]
+            self.channel.link.start()
+
+    def serve(self) -> None:
+        """On any rank but the first. Returns when that one ends the job."""
+        worker = Worker(self._comm, self.names, self._timeout, self.seat)
+        handlers: dict[int, Any] = {}
+        if threading.current_thread() is threading.main_thread():
+            handlers[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)  # what it means is for rank 0 to say
+            handlers[signal.SIGTERM] = signal.signal(
+                signal.SIGTERM, lambda *_: worker.link.fail_after(_GRACE_SECONDS, "was told to stop")
+            )
+        worker.link.start()
+        worker.serve()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def free_memory(self) -> dict[Device | None, int]:
+        """Of each rank's device, in order. None is this rank's CPU."""
+        return {self.seat.device: self.seat.memory().free} | {other: other.memory().free for other in self.others}
+
+    @contextmanager
+    def sharing(self, file: Shards, *, use_mmap: bool, repack: bool) -> Iterator[None]:
+        """Meanwhile each other rank has its copy of the file open, and loads this one's tensors from that."""
+        assert self.channel
+        fields = {"paths": [os.path.abspath(shard.path) for shard in file.files], "digest": copies.digest(file.tensors)}
+        answers = [
+            self.channel.tell(one.rank, "open", use_mmap=use_mmap, repack=repack, **fields) for one in self.others
+        ]
+        for other, answer in zip(self.others, answers, strict=True):
+            self.channel.keep_for(answer, other.rank, answer.number)
+            other.in_files.update({tensor.storage: (answer.number, name) for name, tensor in file.tensors.items()})
+        try:
+            for answer in answers:
+                answer.get()
+            yield
+        finally:
+            for other in self.others:
+                for tensor in file.tensors.values():
+                    other.in_files.pop(tensor.storage, None)
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:  # a forked child is no rank
+            return
+        if self.channel:
+            self.channel.close()
+        if self._witness:
+            self._witness.dismiss()

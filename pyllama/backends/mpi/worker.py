@@ -1,0 +1,187 @@
+"""What every rank but the first does: it carries out commands, one at a time, until it is told to end."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+
+from pyllama.backends.cpu import CpuBackend
+from pyllama.backends.mpi import copies, graphs
+from pyllama.backends.mpi.link import Link
+from pyllama.backends.mpi.seat import Seat
+from pyllama.backends.mpi.wire import Message
+from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
+from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler
+from pyllama.ggml.buffer import HostBuffer
+from pyllama.ggml.shards import Shards
+from pyllama.ggml.tensor import stored
+
+log = logging.getLogger(__name__)
+
+_DONE = Message({})
+_UNTIMED = ("open", "load", "run")  # the first may be a download, and the others time their own parts
+
+
+class _Failure(Exception):
+    """Its arguments are an exception's class name and its text. It stands in for what the command should have made."""
+
+
+class _Backends(NamedTuple):
+    cpu: CpuBackend
+    own: Backend
+    scheduler: Scheduler
+
+
+class _Compiled:
+    """Compiling is tried again at each run until it works, as it would be on rank 0 once memory had been freed."""
+
+    def __init__(self, backends: _Backends, graph: Graph, threads: int) -> None:
+        self.graph, self._backends, self._threads = graph, backends, threads
+        self._program: Program | None = None
+
+    def program(self) -> Program:
+        if self._program is None:
+            self._backends.cpu.set_threads(self._threads)
+            self._program = self._backends.scheduler.compile(self.graph)
+        return self._program
+
+
+class Worker:
+    def __init__(self, comm: MPI.Comm, names: Sequence[str], timeout: float, seat: Seat) -> None:
+        self.link, self._seat = Link(comm, names, timeout, self._deliver), seat
+        self._commands: deque[Message] = deque()
+        self._values: dict[int, Message] = {}  # results that other ranks sent, by the command that had them sent
+        self._made: dict[int, Any] = {}  # files, backends, buffers, programs and results
+        self._repack = True
+        steps = self._memory, self._open, self._load, self._zeros, self._read, self._write
+        self._steps: dict[str, Callable[[Message], Message]] = {
+            step.__name__.removeprefix("_"): step for step in (*steps, self._compile, self._run, self._give)
+        }
+
+    def serve(self) -> None:
+        while True:
+            self.link.wait(lambda: self._commands)
+            command = self._commands.popleft()
+            if command.fields["do"] == "end":
+                break
+            self._answer(command)
+        self._made.clear()
+        self.link.hush()
+        self.link.send(0, Message({"is_last": True}))
+        self.link.close()
+
+    def _deliver(self, sender: int, message: Message) -> None:
+        if "answers" in message.fields:
+            self._values[message.fields["answers"]] = message
+            return
+        if message.fields["do"] == "end":
+            self.link.part_from(sender)
+        self._commands.append(message)
+
+    def _answer(self, command: Message) -> None:
+        fields = command.fields
+        for number in fields.get("dropped", ()):
+            self._made.pop(number, None)
+        try:
+            with nullcontext() if fields["do"] in _UNTIMED else self.link.working():
+                answer = self._steps[fields["do"]](command)
+        except Exception as error:  # noqa: BLE001 - rank 0 raises it
+            failure = error.args if isinstance(error, _Failure) else self._described(error)
+            answer = Message({"failure": failure})
+            if fields["do"] in ("load", "compile", "run"):
+                for number in [one[0] for one in fields.get("tensors", ())] or [fields["number"]]:
+                    self._made[number] = _Failure(*failure)
+        self.link.send(fields.get("to", 0), Message({"answers": fields["number"], **answer.fields}, answer.arrays))
+
+    def _described(self, error: Exception) -> tuple[str, str]:
+        name = self.link.names[self.link.rank]
+        if isinstance(error, MemoryError):
+            advice = "Add a rank, or give this one less with --tensor-split; a smaller -c or -ub may also help"
+            return OutOfMemoryError.__name__, f"{name} is out of memory: {error}. {advice}"
+        if isinstance(error, LlamaError):
+            return type(error).__name__, f"{name}: {error}"
+        log.error("%s failed", name, exc_info=error)
+        return LlamaError.__name__, f"{name}: {type(error).__name__}: {error}"
+
+    def _get(self, number: int) -> Any:
+        if isinstance(found := self._made[number], _Failure):
+            raise _Failure(*found.args)
+        return found
+
+    def _backends(self, command: Message) -> _Backends:
+        if (number := command.fields["backend"]) not in self._made:
+            cpu, device = CpuBackend(self._seat.wishes.threads, repack=self._repack), self._seat.device
+            own = device.backend() if device else cpu
+            self._made[number] = _Backends(cpu, own, Scheduler([own, cpu] if device else [cpu]))
+        backends: _Backends = self._made[number]
+        return backends
+
+    def _memory(self, _: Message) -> Message:
+        return Message({"memory": self._seat.memory()})
+
+    def _open(self, command: Message) -> Message:
+        fields, find = command.fields, self._seat.wishes.find_model
+        file = Shards([find()] if find else fields["paths"], use_mmap=fields["use_mmap"])
+        if copies.digest(file.tensors) != fields["digest"]:
+            raise ModelFileError(f"its {file.path} is not the same model as rank 0's {fields['paths'][0]}")
+        self._made[fields["number"]], self._repack = file.tensors, fields["repack"]
+        return _DONE
+
+    def _load(self, command: Message) -> Message:
+        sent, tensors, matrices = iter(command.arrays), {}, set()
+        for number, shape, type, name, is_matrix, origin in command.fields["tensors"]:
+            if origin:
+                tensors[number] = replace(self._get(origin[0])[origin[1]], shape=tuple(shape))
+            else:
+                tensors[number] = stored(HostBuffer(next(sent).copy()), tuple(shape), GgmlType(type), name)
+            if is_matrix:
+                matrices.add(tensors[number])
+        loading = self._backends(command).own.load(list(tensors.values()), matrices)
+        for number, source in tensors.items():
+            with self.link.working():
+                self._made[number] = next(loading).storage
+            if self._seat.device:
+                source.storage.release()
+        return _DONE
+
+    def _zeros(self, command: Message) -> Message:
+        fields, backend = command.fields, self._backends(command).own
+        self._made[fields["number"]] = backend.zeros(tuple(fields["shape"]), GgmlType(fields["type"])).storage
+        return _DONE
+
+    def _read(self, command: Message) -> Message:
+        return Message({}, [self._get(command.fields["buffer"]).read(*command.fields["span"])])
+
+    def _write(self, command: Message) -> Message:
+        self._get(command.fields["buffer"]).write(command.fields["start"], command.arrays[0])
+        return _DONE
+
+    def _compile(self, command: Message) -> Message:
+        fields, backends = command.fields, self._backends(command)
+        graph, threads = graphs.rebuild(fields["graph"], self._get), self._seat.wishes.threads or fields["threads"]
+        self._made[fields["number"]] = compiled = _Compiled(backends, graph, threads)
+        with suppress(LlamaError):  # done now, while the ranks before this one compute; the run reports a failure
+            compiled.program()
+        return _DONE
+
+    def _run(self, command: Message) -> Message:
+        fields, sent = command.fields, iter(command.arrays)
+        self.link.wait(lambda: all(number in self._values for number in fields["coming"] if number))
+        values = [self._values[number] if number else Message({}, [next(sent)]) for number in fields["coming"]]
+        for number in [number for number in list(self._values) if number < fields["number"]]:
+            del self._values[number]
+        for value in values:
+            if "failure" in value.fields:
+                raise _Failure(*value.fields["failure"])
+        compiled: _Compiled = self._get(fields["program"])
+        feeds = {tensor: value.arrays[0] for tensor, value in zip(compiled.graph.inputs, values, strict=True)}
+        with self.link.working():
+            self._made[fields["number"]] = compiled.program().run(feeds)
+        return _DONE
+
+    def _give(self, command: Message) -> Message:
+        return Message({}, [self._get(command.fields["run"])[command.fields["index"]]])
