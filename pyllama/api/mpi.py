@@ -1,7 +1,5 @@
 """Splitting a model among the ranks of an MPI job."""
 
-from __future__ import annotations
-
 import atexit
 import math
 import sys
@@ -17,7 +15,7 @@ from pyllama.files import StrPath
 if TYPE_CHECKING:
     from pyllama.backends.mpi.job import Job
 
-_jobs: list[Job] = []  # at most one
+_jobs: list["Job"] = []  # at most one
 
 
 @dataclass(slots=True)
@@ -82,7 +80,7 @@ def llama_mpi_free() -> None:
         _jobs.pop().close()
 
 
-def current_job() -> Job:
+def current_job() -> "Job":
     if not _jobs:
         raise ArgumentError("the device MPI needs a job: call llama_mpi_init on every rank, or give a command --mpi")
     return _jobs[0]

@@ -89,8 +89,8 @@ def _among_ranks(params: llama_model_params, use: Use) -> Offload:
 
 
 def read_offload(params: llama_model_params, use: Use) -> Offload:
-    names = params.devices if isinstance(params.devices, list | tuple) else [params.devices]
-    if len(names) == 1 and isinstance(names[0], str) and names[0].strip().upper() == "MPI":
+    given_names = params.devices if isinstance(params.devices, list | tuple) else [params.devices]
+    if len(given_names) == 1 and str(given_names[0]).strip().upper() == "MPI":
         return _among_ranks(params, use)
     mode, main = params.split_mode, params.main_gpu
     if mode not in (c.LLAMA_SPLIT_MODE_NONE, c.LLAMA_SPLIT_MODE_LAYER, *_BY_LAYER):

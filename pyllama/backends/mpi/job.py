@@ -92,7 +92,10 @@ class Job:
     def sharing(self, file: Shards, *, use_mmap: bool, repack: bool) -> Iterator[None]:
         """Meanwhile each other rank has its copy of the file open, and loads this one's tensors from that."""
         assert self.channel
-        fields = {"paths": [os.path.abspath(shard.path) for shard in file.files], "digest": copies.digest(file.tensors)}
+        fields: dict[str, Any] = {
+            "paths": [os.path.abspath(shard.path) for shard in file.files],
+            "digest": copies.digest(file.tensors),
+        }
         answers = [
             self.channel.tell(one.rank, "open", use_mmap=use_mmap, repack=repack, **fields) for one in self.others
         ]

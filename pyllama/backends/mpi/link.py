@@ -1,7 +1,7 @@
 """Carries messages between ranks, and ends the job if one stalls.
 
 MPI's blocking calls spin, and cannot be given a time limit. So one thread makes every call, and only those that return
-at once. It naps between them for a share of the time that it has been waiting, which bounds both the delay and the work.
+at once. It naps between them for a share of the time that it has waited, which bounds the delay and the work.
 """
 
 import os
@@ -21,7 +21,7 @@ WORK_TIMEOUTS = 20  # that one command may take
 
 _SHORTEST_NAP, _LONGEST_NAP, _NAP_SHARE = 20e-6, 20e-3, 1 / 32
 _BEATS = 8  # in one timeout
-_LONGEST_STEP = 0.5  # seconds; any more between two polls was a stop of this rank's own, and no silence of another
+_LONGEST_STEP = 0.5  # seconds; any more between two polls was this rank's own stop, and not another's silence
 
 
 class Link:
