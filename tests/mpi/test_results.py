@@ -21,7 +21,7 @@ def test_memory_operations_and_saved_state(file_of):
 
 
 def test_adapters_embeddings_and_empty_shares(tiny_path, tmp_path):
-    output((2, scenario("extras", tiny_path, ADAPTER)))
+    output((2, scenario("extras", tiny_path, tiny_adapters.lora_gguf(tmp_path, tiny_path))))
 
 
 def test_only_activations_travel(smol_path):

@@ -21,7 +21,7 @@ WORK_TIMEOUTS = 20  # that one command may take
 
 _SHORTEST_NAP, _LONGEST_NAP, _NAP_SHARE = 20e-6, 20e-3, 1 / 32
 _BEATS = 8  # in one timeout
-_LONGEST_STEP = 0.5  # seconds; any more between two polls was this rank's own stop, and not another's silence
+_LONGEST_STEP = 0.5  # seconds; any more between two polls was this rank's own stop, not another's silence
 
 
 class Link:
