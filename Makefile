@@ -3,7 +3,7 @@ PYTHON ?= python3
 # PoCL's name for the CPU: pthread before version 4, and then cpu.
 POCL_DEVICE ?= pthread
 
-.PHONY: demo test test-opencl test-cuda test-gpu lint conformance record bench clean
+.PHONY: demo test test-opencl test-cuda test-gpu test-mpi lint conformance record bench clean
 
 demo: .venv/ready
 	.venv/bin/llama-cli -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
@@ -25,6 +25,10 @@ EXTRA ?= $(if $(shell command -v nvidia-smi),cuda,opencl)
 test-gpu: .venv-gpu-$(EXTRA)/ready
 	.venv-gpu-$(EXTRA)/bin/pytest -q -s tests/gpu --ignore=tests/gpu/cuda --ignore=tests/gpu/opencl --devices "$(DEVICES)"
 	.venv-gpu-$(EXTRA)/bin/python -m benchmarks.gpu --devices "$(DEVICES)"
+
+# This needs an MPI library, and its mpiexec on the PATH.
+test-mpi: .venv/ready-mpi
+	.venv/bin/pytest -q -n auto tests/mpi
 
 lint: .venv/ready-dev
 	.venv/bin/ruff check .
@@ -58,6 +62,10 @@ clean:
 
 .venv/ready-opencl: .venv/ready-dev
 	.venv/bin/python -m pip install -q -e ".[opencl]"
+	touch $@
+
+.venv/ready-mpi: .venv/ready-dev
+	.venv/bin/python -m pip install -q -e ".[mpi]"
 	touch $@
 
 .venv-gpu-%/ready: pyproject.toml

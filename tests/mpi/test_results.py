@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.mpi.launching import output, scenario
-from tests.support import encoder_models
+from tests.support import encoder_models, tiny_adapters
 from tests.support.architectures import CASES
 
 

@@ -25,7 +25,7 @@ _LONGEST_STEP = 0.5  # seconds; any more between two polls was this rank's own s
 
 
 class Link:
-    """`names` are those of all ranks. `deliver` takes each message, on the link's thread, with the rank that sent it."""
+    """`names` are those of all ranks. `deliver` takes each message, on the link's thread, with its sender."""
 
     def __init__(
         self, comm: MPI.Comm, names: Sequence[str], timeout: float, deliver: Callable[[int, Message], None]
