@@ -11,7 +11,8 @@
 
 FUNCTION void score_cell(float *scores, LOCAL const float *q, GLOBAL const u8 *sheet, int cell) {
     UNROLL for (int r = 0; r < OWN; r++) scores[r] = 0.0f;
-    for (int start = 0; start < KEY_WIDTH; start += KEY_STEP)
+    // Unrolled whole, this would take all of an AMD card's registers.
+    _Pragma("unroll 1") for (int start = 0; start < KEY_WIDTH; start += KEY_STEP)
         UNROLL for (int i = 0; i < KEY_STEP; i++) {
             const float key = element(KEY_TYPE, sheet, PAGE_CELLS, cell, start + i);
             UNROLL for (int r = 0; r < OWN; r++) scores[r] += key * q[(start + i) * ROWS + r];

@@ -32,6 +32,19 @@ FUNCTION int dot_bytes(u32 a, u32 b, int sum) {
     return sum + products.x + products.y + products.z + products.w;
 }
 
+// For each byte of `indices`, that byte of `set` if it has the bit, and otherwise of `clear`.
+FUNCTION u32 by_bit(u32 indices, int bit, u32 clear, u32 set) {
+    const u32 ones = indices >> bit & 0x01010101u;
+    return bitselect(clear, set, (ones << 8) - ones);
+}
+
+FUNCTION u32 by_low_bits(u32 indices, u32 word) {
+    const uint4 bytes = ((uint4)(word, word >> 8, word >> 16, word >> 24) & 0xFFu) * 0x01010101u;
+    return by_bit(indices, 1, by_bit(indices, 0, bytes.x, bytes.y), by_bit(indices, 0, bytes.z, bytes.w));
+}
+
+// A tree of choices for four bytes at once. AMD's compiler makes such a tree for each byte of a `shuffle`.
 FUNCTION u32 translate(u32 indices, u32 a, u32 b, u32 c, u32 d) {
-    return as_uint(shuffle(as_uchar16((uint4)(a, b, c, d)), as_uchar4(indices)));
+    return by_bit(indices, 3, by_bit(indices, 2, by_low_bits(indices, a), by_low_bits(indices, b)),
+                  by_bit(indices, 2, by_low_bits(indices, c), by_low_bits(indices, d)));
 }

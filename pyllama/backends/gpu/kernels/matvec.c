@@ -26,7 +26,8 @@ KERNEL(256) matvec(const uint4 *x, const u8 *matrix, const u8 *second, const int
     const int batches = ceil_div(tokens, TOKENS), token = GROUP % batches * TOKENS;
     const int lane = THREAD % PANEL, slice = THREAD / PANEL % slices;
     const int panel = (GROUP / batches * (256 / PANEL) + THREAD / PANEL) / slices, row = panel * PANEL + lane;
-    const int spans = columns / 32, blocks = spans / BLOCK_SPANS, stop = panel * PANEL < rows ? blocks : 0;
+    const int spans = columns / 32, blocks = spans / BLOCK_SPANS;
+    const int turns = panel * PANEL < rows ? ceil_div(blocks - slice, slices) : 0;
     const i64 start = (experts ? experts[token] * expert_bytes : 0) + (i64)panel * blocks * PANEL * BLOCK_BYTES;
     for (int pass = 0; pass < (gate ? 2 : 1); pass++) {
         GLOBAL const u8 *own = (pass ? second : matrix) + start;
@@ -35,7 +36,8 @@ KERNEL(256) matvec(const uint4 *x, const u8 *matrix, const u8 *second, const int
 #if BLOCK_SPANS == 1 && TOKENS == 1  // one small block would not keep enough reads in flight
         _Pragma("unroll 4")
 #endif
-        for (int at = slice; at < stop; at += slices) {
+        for (int turn = 0; turn < turns; turn++) {  // counted in ones, or each unrolled read would wait for a test
+            const int at = slice + turn * slices;
             const Block block = read_block(own + at * PANEL * BLOCK_BYTES, lane);
             UNROLL for (int span = 0; span < BLOCK_SPANS; span++) {
                 const Span w = unpack_span(&block, span);
