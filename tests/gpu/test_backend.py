@@ -74,6 +74,14 @@ def test_a_program_outlives_the_arena_that_it_first_ran_in(device):
     ]
 
 
+def test_a_long_program_gives_the_same_when_it_is_replayed(device):
+    total = x = placeholder((5,))
+    for step in range(150):
+        total = ops.affine(total, 1, step)
+    program = device.backend().compile(Graph([total]))
+    assert [program.run({x: np.full(5, start)})[0][4] for start in range(3)] == [11175, 11176, 11177]
+
+
 def test_threads_share_a_device(device):
     def work(start):
         run = doubler(device.backend(), 3000)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import starmap
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,16 @@ import numpy as np
 import pyopencl as cl
 
 from pyllama.backends.gpu.backend import GpuDevice
-from pyllama.backends.gpu.driver import Driver, Launch, Pointer
+from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
 from pyllama.backends.gpu.source import Dialect, Signature
 from pyllama.files import cache_folder
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array, round_up
 
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_FIRST_USE_FAILED = (cl.status_code.OUT_OF_RESOURCES, cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST)
+_FLUSHED_AT_ONCE = 64  # launches; a driver need start none until it is flushed
+_MESA = ("rusticl", "Clover")
 
 
 def _opening(signature: Signature) -> str:
@@ -48,13 +51,13 @@ class _Allocation:
 class OpenClDriver(Driver):
     error_type = cl.Error
 
-    def __init__(self, name: str, device: Any) -> None:
+    def __init__(self, name: str, device: Any, *, is_gpu: bool) -> None:
         super().__init__()
-        self.name, self.description, self._device = name, device.name.strip(), device
-        self.is_gpu = bool(device.type & cl.device_type.GPU) and not device.type & cl.device_type.CPU
+        self.name, self.description, self._device, self.is_gpu = name, device.name.strip(), device, is_gpu
         self.units, self.largest_allocation = device.max_compute_units, device.max_mem_alloc_size
         self.dialect = Dialect("dialect_opencl.h", _opening)
         self._allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
+        self._kernels: dict[Kernel, Any] = {}
 
     @cached_property
     def _context(self) -> Any:
@@ -86,11 +89,10 @@ class OpenClDriver(Driver):
             return None
         try:
             buffer = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
-            cl.enqueue_fill_buffer(
-                self._queue, buffer, np.uint32(0), 0, nbytes
-            ).wait()  # most drivers allocate only now
+            # Most drivers allocate only now.
+            cl.enqueue_fill_buffer(self._queue, buffer, np.uint32(0), 0, nbytes).wait()
         except cl.Error as error:
-            if self._is_out_of_memory(error) or error.code == cl.status_code.OUT_OF_RESOURCES:
+            if self._is_out_of_memory(error) or error.code in _FIRST_USE_FAILED:
                 return None
             raise
         self._allocations.add(allocation := _Allocation(buffer, nbytes))
@@ -113,13 +115,16 @@ class OpenClDriver(Driver):
             return program.build(options, cache_dir=str(folder))
 
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return _Plan(self._queue, launches)
+        return _Plan(self._queue, launches, self._kernels)
 
 
-def _with_arguments(launch: Launch) -> Any:
-    module, signature = launch.kernel
-    kernel, values, offsets = cl.Kernel(module, signature.name), [], []
-    for parameter, argument in zip(signature.parameters, launch.arguments, strict=True):
+def _new_object(kernel: Kernel) -> Any:
+    return cl.Kernel(kernel.module, kernel.signature.name)
+
+
+def _set_arguments(kernel: Any, launch: Launch) -> None:
+    values, offsets = [], []
+    for parameter, argument in zip(launch.kernel.signature.parameters, launch.arguments, strict=True):
         if parameter.is_pointer:
             pointer = argument if isinstance(argument, Pointer) else None
             values.append(pointer.allocation.buffer if pointer else None)
@@ -128,21 +133,58 @@ def _with_arguments(launch: Launch) -> Any:
             values.append(struct.pack(parameter.code, argument))
     for index, value in enumerate(values + offsets):
         kernel.set_arg(index, value)
-    return kernel
 
 
 class _Plan:
-    """Each launch has a kernel object of its own, with its arguments set, so a run takes no Python for each."""
+    """From the second run on, each launch has a kernel object with its arguments set, and takes no Python.
 
-    def __init__(self, queue: Any, launches: Sequence[Launch]) -> None:
+    Those are slow to make, and most prompts' programs run once. So the first run uses the `shared` ones.
+    """
+
+    def __init__(self, queue: Any, launches: Sequence[Launch], shared: dict[Kernel, Any]) -> None:
+        self._queue, self._shared, self._has_run = queue, shared, False
         self._launches = launches  # a kernel object does not keep its buffers
-        self._calls = [
-            (queue, _with_arguments(one), (one.groups * one.kernel.signature.threads,), (one.kernel.signature.threads,))
-            for one in launches
-        ]
 
     def __call__(self) -> None:
-        deque(starmap(cl.enqueue_nd_range_kernel, self._calls), maxlen=0)
+        calls = iter(self._own_calls) if self._has_run else map(self._shared_call, self._launches)
+        for _ in range(0, len(self._launches), _FLUSHED_AT_ONCE):
+            deque(starmap(cl.enqueue_nd_range_kernel, islice(calls, _FLUSHED_AT_ONCE)), maxlen=0)
+            self._queue.flush()
+        self._has_run = True
+
+    @cached_property
+    def _own_calls(self) -> list[tuple[Any, ...]]:
+        return [self._call(_new_object(launch.kernel), launch) for launch in self._launches]
+
+    def _shared_call(self, launch: Launch) -> tuple[Any, ...]:
+        if launch.kernel not in self._shared:
+            self._shared[launch.kernel] = _new_object(launch.kernel)
+        return self._call(self._shared[launch.kernel], launch)
+
+    def _call(self, kernel: Any, launch: Launch) -> tuple[Any, ...]:
+        _set_arguments(kernel, launch)
+        threads = launch.kernel.signature.threads
+        return self._queue, kernel, (launch.groups * threads,), (threads,)
+
+
+def _preferred(devices: Sequence[Any]) -> list[Any]:
+    """The GPUs that are used unasked.
+
+    Layers follow free memory, so an integrated GPU would take most of them from a card. A card with two drivers would
+    be counted twice, so each maker's cards come from one driver: its own, before Mesa's.
+    """
+    gpus = [one for one in devices if one.type & cl.device_type.GPU and not one.type & cl.device_type.CPU]
+    gpus = [one for one in gpus if not _is_integrated(one)] or gpus
+    drivers: dict[int, Any] = {}
+    for one in sorted(gpus, key=lambda one: one.platform.name in _MESA):
+        drivers.setdefault(one.vendor_id, one.platform)
+    return [one for one in gpus if one.platform == drivers[one.vendor_id]]
+
+
+def _is_integrated(device: Any) -> bool:
+    with suppress(cl.Error):  # the question is deprecated from OpenCL 2.0
+        return bool(device.host_unified_memory)
+    return False
 
 
 def _lack(device: Any) -> str | None:
@@ -158,7 +200,7 @@ def _lack(device: Any) -> str | None:
 
 
 def find_devices() -> tuple[list[GpuDevice], list[str]]:
-    """Those that can run the kernels, GPUs first, and what is wrong with any others."""
+    """Those that can run the kernels, the preferred first, and what is wrong with any others."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:
@@ -173,6 +215,7 @@ def find_devices() -> tuple[list[GpuDevice], list[str]]:
                     usable.append(device)
         except cl.Error as error:
             absences.append(f"{platform.name} cannot be used: {error}")
-    usable.sort(key=lambda device: not device.type & cl.device_type.GPU)
-    devices = [GpuDevice(OpenClDriver(f"OpenCL{at}", device)) for at, device in enumerate(usable)]
+    preferred = _preferred(usable)
+    usable.sort(key=lambda device: (device not in preferred, not device.type & cl.device_type.GPU))
+    devices = [GpuDevice(OpenClDriver(f"OpenCL{at}", one, is_gpu=one in preferred)) for at, one in enumerate(usable)]
     return devices, absences if devices or absences else ["its drivers found no device"]

@@ -47,6 +47,7 @@ CASES = {
     **{f"products-{name}": partial(products, type=GgmlType[name]) for name in ("F16", "Q4_1", "MXFP4", "Q6_K")},
     "attention-F16": partial(attention, type=GgmlType.F16, width=12),
     "attention-Q4_0": partial(attention, type=GgmlType.Q4_0, width=64),
+    "attention-most-local-memory": partial(attention, type=GgmlType.F16, width=160),
     "rowwise": rowwise,
     "causal_conv": op_cases.CASES["causal_conv-3"],
     "key_value_scan": partial(scan_cases.key_value_scan, width=3, erases=True),

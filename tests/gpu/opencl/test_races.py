@@ -1,5 +1,6 @@
 """Oclgrind interprets kernels, and reports races, reads and writes out of bounds, and barriers that diverge."""
 
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,8 @@ from tests.gpu.units import steps_of, uncalled
 
 
 def under_oclgrind(*arguments):
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5", sys.executable]
+    limits = ["--local-mem-size", "32768", "--max-wgsize", "256"]  # the least that a device may have
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5", *limits, sys.executable]
     done = subprocess.run([*command, "-m", "tests.gpu.opencl.small_cases", *arguments], capture_output=True, text=True)
     assert done.stdout == "Oclgrind Simulator\n", done.stderr
     return done
@@ -23,7 +25,8 @@ def test_the_small_cases_call_every_kernel():
 @pytest.mark.parametrize("name", CASES)
 def test_oclgrind_finds_nothing(name):
     done = under_oclgrind(name)
-    assert (done.returncode, done.stderr) == (0, "")
+    found = re.sub(r"(?m)^\d+ warnings? generated\.\n", "", done.stderr)  # its compiler ignores -w
+    assert (done.returncode, found) == (0, "")
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch, tmp_path):
