@@ -1,7 +1,10 @@
 """The CUDA driver."""
 
+import atexit
 import ctypes
+import logging
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +21,8 @@ from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
 from pyllama.errors import ComputeError, OutOfMemoryError
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array
+
+log = logging.getLogger(__name__)
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: other libraries' work on the default stream cannot spoil a capture
 _OLDEST_DRIVER = 13000
@@ -53,6 +58,19 @@ class CudaDriver(Driver):
         self.largest_allocation = device.total_memory()
         self._functions: dict[Kernel, Any] = {}
         self._unwanted: deque[Callable[[], object]] = deque()
+        self._last_thread: int | None = None
+        atexit.register(self._shut_others_out)
+
+    def _shut_others_out(self) -> None:
+        """pycuda aborts the process if a thread ends during its turn, as a daemon would at exit."""
+        if os.getpid() == self._process:
+            self._last_thread = threading.get_ident()
+            with self._lock:
+                pass
+
+    @property
+    def _is_shut_out(self) -> bool:
+        return self._last_thread not in (None, threading.get_ident())
 
     @cached_property
     def _context(self) -> Any:
@@ -64,6 +82,8 @@ class CudaDriver(Driver):
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
+        if self._is_shut_out:
+            raise SystemExit  # which ends a thread quietly
         self._context.push()
         try:
             yield
@@ -84,7 +104,7 @@ class CudaDriver(Driver):
 
     def _free_soon(self, free: Callable[[], object]) -> None:
         self._unwanted.append(free)
-        if os.getpid() == self._process and self._lock.acquire(blocking=False):
+        if os.getpid() == self._process and not self._is_shut_out and self._lock.acquire(blocking=False):
             try:
                 with suppress(cuda.Error), self._turn():  # a broken device says so at its next use
                     pass
@@ -94,6 +114,16 @@ class CudaDriver(Driver):
     def _is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, cuda.MemoryError)
 
+    def memory(self) -> Memory:
+        """A card that is full, or that another process has to itself, gives no context. Others may still serve."""
+        try:
+            return super().memory()
+        except (ComputeError, OutOfMemoryError) as error:
+            if "_context" in vars(self) or not error.__cause__:
+                raise
+            log.warning("%s cannot be opened, and counts as full: %s", self.name, error.__cause__)
+            return Memory(0, self.largest_allocation)
+
     def _memory(self) -> Memory:
         self._free_unwanted()
         return Memory(*cuda.mem_get_info())
@@ -102,8 +132,8 @@ class CudaDriver(Driver):
         self._free_unwanted()
         try:
             memory = _immortal(cuda.mem_alloc(nbytes))
-        except cuda.MemoryError:
-            return None
+        except cuda.MemoryError:  # pycuda has run the collector, which may have found some to free
+            return self._allocate(nbytes) if self._unwanted else None
         allocation = _Allocation(int(memory))
         self.free_with(allocation, partial(_free, memory))
         cuda.memset_d8_async(allocation.address, 0, nbytes, self.stream)

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -77,8 +78,13 @@ CUresult cuDriverGetVersion(int *version) { GIVE(version, 13000); }
 CUresult cuDeviceGetCount(int *count) { GIVE(count, std::size(cards)); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { GIVE(device, ordinal); }
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { GIVE(bytes, cards[device].total); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { GIVE(context, &cards[device]); }
 CUresult cuCtxPushCurrent(CUcontext context) { return stack.push_back(context), CUDA_SUCCESS; }
+
+// EMULATED_REFUSAL is the error that the first card gives, as one does that is full or is another process's alone.
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    if (const char *error = std::getenv("EMULATED_REFUSAL"); error && device == 0) return (CUresult)std::atoi(error);
+    GIVE(context, &cards[device]);
+}
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
     GIVE(text, strdup(("emulated error " + std::to_string(error)).c_str()));

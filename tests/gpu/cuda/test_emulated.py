@@ -66,12 +66,28 @@ def test_the_emulation_notices_threads_that_part_ways_at_a_barrier(monkeypatch):
         check_case(named_device("CUDA1"), CASES["norms"])
 
 
+def test_memory_that_only_a_cycle_holds_is_found_when_it_is_needed():
+    backend = named_device("CUDA1").backend()
+    gc.collect()
+    gc.disable()
+    try:
+        cycle = [backend.zeros((600, 1 << 18), GgmlType.F32)]
+        cycle.append(cycle)
+        del cycle
+        assert backend.zeros((600, 1 << 18), GgmlType.F32).nbytes == 600 << 20
+    finally:
+        gc.enable()
+
+
+def in_a_process(script):
+    start = "from tests.gpu.cuda import emulation\nfrom tests.support import engine\nemulation.install()\n"
+    done = subprocess.run([sys.executable, "-c", start + script], capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
 def test_a_process_that_used_a_card_on_another_thread_exits_quietly(tiny_path):
     script = f"""
 import threading
-from tests.gpu.cuda import emulation
-from tests.support import engine
-emulation.install()
 kept = []
 def work():
     kept.append(engine.context(engine.load({str(tiny_path)!r}, n_gpu_layers=99)))
@@ -82,5 +98,38 @@ thread.start()
 thread.join()
 print(emulation.install().graph_launches)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "2\n", "")
+    assert in_a_process(script) == (0, "2\n", "")
+
+
+def test_a_process_exits_quietly_while_a_daemon_uses_a_card():
+    script = """
+import threading, time
+from pyllama.backends.devices import named_device
+driver, busy = named_device("CUDA0").library.driver, threading.Event()
+def work():
+    while True:
+        with driver.session():
+            busy.set()
+            time.sleep(0.001)
+threading.Thread(target=work, daemon=True).start()
+busy.wait()
+"""
+    assert in_a_process(script) == (0, "", "")
+
+
+@pytest.mark.parametrize("error", [2, 46], ids=["out of memory", "unavailable"])
+def test_a_card_that_cannot_be_opened_counts_as_full(tiny_path, monkeypatch, error):
+    monkeypatch.setenv("EMULATED_REFUSAL", str(error))
+    script = f"""
+import logging
+from pyllama.backends.devices import survey
+from tools.model_flags import core_model
+logging.basicConfig()
+model = engine.load({str(tiny_path)!r}, n_gpu_layers=-1)
+engine.decode_all(engine.context(model), [1])
+first, second = survey().devices[:2]
+print(*first.memory(), first in core_model(model).placement.devices, second.memory().free > 0)
+"""
+    status, said, warned = in_a_process(script)
+    assert (status, said) == (0, f"0 {4 << 30} False True\n"), warned
+    assert "CUDA0 cannot be opened, and counts as full" in warned
