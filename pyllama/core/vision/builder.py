@@ -47,8 +47,9 @@ class VisionBuilder:
         return self.take(x, squares(self.grid, side)).reshape(-1, side * side * x.shape[1])
 
     def rotation(self, angles: Array) -> Tensor:
-        """A table for `ops.rope`, from the angles of (tokens, pairs)."""
-        return constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32))
+        """A table for `ops.rope`, from the angles of (tokens, pairs). A large constant would be used on the CPU."""
+        table = constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32))
+        return next(self._backend.load([table]))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Array | None = None) -> Tensor:
         """Each of (tokens, heads, width) sees all, or those of its own run, where `runs` are their lengths in order.

@@ -1,0 +1,41 @@
+"""Each small vision projector, wholly on the device, against the CPU."""
+
+import pytest
+
+from pyllama.backends.cpu import CpuBackend
+from tests.support import engine, projectors
+
+
+@pytest.fixture
+def both(tmp_path, device, monkeypatch):
+    """A picture's embeddings on the device, with no CPU to fall back on, and on the CPU."""
+
+    def refuse(self, graph):
+        pytest.fail(f"the CPU was given {graph.nodes}")
+
+    def embeddings(name, recipe):
+        files, picture = projectors.files(tmp_path, name, recipe), projectors.picture(*projectors.CASES[name].size)
+        with monkeypatch.context() as patch:
+            patch.setattr(CpuBackend, "compile", refuse)
+            own = projectors.embeddings(projectors.load(*files, devices=[device], n_gpu_layers=99), picture)
+        return own, projectors.embeddings(projectors.load(*files, devices=[]), picture)
+
+    return embeddings
+
+
+@pytest.mark.parametrize("name", projectors.CASES)
+def test_embeddings_are_the_cpus(both, name):
+    assert engine.relative_error(*both(name, "F32")) < 1e-4
+
+
+@pytest.mark.parametrize("name", projectors.CASES)
+def test_a_quantized_copy_is_as_near_to_the_projector_as_on_the_cpu(both, name):
+    _, exact = projectors.recorded(name)
+    own, cpu = (engine.relative_error(one, exact) for one in both(name, "Q8_0"))
+    assert own < 1.2 * cpu
+
+
+def test_rotations_that_are_as_large_as_a_weight_do_not_draw_work_to_the_cpu(both, monkeypatch):
+    """At Qwen's real sizes, those of any picture over 800 pixels a side are."""
+    monkeypatch.setattr("pyllama.ggml.segments._LARGEST_PORTABLE", 1000)
+    assert engine.relative_error(*both("qwen2vl", "F32")) < 1e-4
