@@ -20,6 +20,12 @@ from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Array, Bytes, GgmlType, Shape, ceil_div
 
 _FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
+# A text_config leaves out what is usual for its model_type, and those of LLaVA and Pixtral leave out sizes.
+_SIZES_OF_7B = {"vocab_size": 32000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_NESTED_DEFAULTS = {
+    "llama": _SIZES_OF_7B | {"intermediate_size": 11008},
+    "mistral": _SIZES_OF_7B | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+}
 
 
 def parse_json(path: Path) -> Any:
@@ -46,8 +52,10 @@ def read_config(path: Path, defaults: Mapping[str, Any] | None = None) -> Metada
             raise ModelFileError(f"{path.parent} is an adapter, not a model; convert it with llama-convert, for --lora")
         raise ModelFileError(f"{path.parent} is not a Hugging Face model folder: it has no {path.name}")
     outer = read_json(path)
-    inner = outer["text_config"] if isinstance(outer.get("text_config"), dict) else {}
-    whole = dict(defaults or {}) | outer | inner
+    inner = next((outer[key] for key in ("text_config", "llm_config") if isinstance(outer.get(key), dict)), {})
+    if inner is outer.get("llm_config"):  # InternVL's language model is a whole one, which ties or does not
+        outer.pop("tie_word_embeddings", None)
+    whole = dict(defaults or {}) | _NESTED_DEFAULTS.get(str(inner.get("model_type")), {}) | outer | inner
     whole |= {key: outer[key] for key in ("architectures", "tie_word_embeddings") if key in outer}
     return Metadata({key: value for key, value in whole.items() if value is not None})
 

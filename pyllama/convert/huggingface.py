@@ -17,7 +17,8 @@ from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.metadata import Metadata
 from pyllama.models import find_architecture, find_hf_architecture
 
-_TEXT_TYPES = {"mistral": "llama"}  # where GGUF's name is not that of transformers
+# Where GGUF's name is not a config.json's model_type.
+_TEXT_TYPES = dict.fromkeys(("mistral", "llava", "llava_llama", "llava_mistral", "mobilevlm"), "llama")
 
 
 def convert(folder: Path, target: Path, recipe: Recipe, name: str) -> None:

@@ -26,7 +26,8 @@ ANY_POSITION = 2**31 - 1  # the limit, unless a table holds the positions
 # The parts of a checkpoint that also sees or hears.
 _LANGUAGE_PART = re.compile(r"^(model\.)?(language|text)_model\.")
 _OTHER_SENSES = re.compile(
-    r"(model\.)?(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_projector|connector\.)"
+    r"(model\.)?(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_projector|connector\."
+    r"|mm_projector\.|mlp1\.|image_newline)"
 )
 
 

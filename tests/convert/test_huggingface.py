@@ -146,7 +146,7 @@ def test_llama_3s_tokenizer_is_recognized(folder):
         ({"config": {"architectures": ["AlpacaForCausalLM"]}}, "AlpacaForCausalLM"),
         ({"config": {"hidden_size": None}}, "config.json: the required key hidden_size"),
         ({"config": {"hidden_act": "relu"}}, "hidden_act is 'relu'"),
-        ({"config": {"rope_scaling": {"type": "dynamic", "factor": 2}}}, "'dynamic'"),
+        ({"config": {"rope_scaling": {"type": "dynamic", "alpha": 2}}}, "'dynamic'"),
         ({"config": {"rope_theta": 1e40}}, "freq_base"),
         ({"config": {"rope_scaling": {"type": "llama3", "factor": 0}}}, "factor"),
         ({"config": {"quantization_config": {}}}, "already quantized"),

@@ -204,6 +204,8 @@ def rope_keys_from_hf(config: Metadata, damping: float = 0.0) -> dict[str, Any]:
     keys: dict[str, Any] = {"rope.freq_base": given.number("rope_theta")}
     if kind in ("default", "llama3", "proportional"):  # the last two are stored as a tensor
         return keys
+    if kind == "dynamic" and "alpha" not in given:  # changes nothing within max_position_embeddings
+        return keys
     if kind == "longrope":
         return keys | _longrope_keys(config, given)
     if kind not in ("linear", "yarn"):

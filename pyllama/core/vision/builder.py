@@ -46,6 +46,27 @@ class VisionBuilder:
         """A row for each square of patches: their rows side by side, in reading order."""
         return self.take(x, squares(self.grid, side)).reshape(-1, side * side * x.shape[1])
 
+    def of_patches(self, x: Tensor) -> Tensor:
+        """Without the row of a class token."""
+        extra = x.shape[0] - self.patches.shape[0]
+        return self.take(x, np.arange(extra, x.shape[0])) if extra else x
+
+    def summed(self, x: Tensor, count: int) -> Tensor:
+        """Of the `count` equal parts of each row. It goes by halves, so that hundreds take few ops."""
+        width = x.shape[1] // count
+        while count > 1:
+            half, whole = count // 2 * width, x
+            x = ops.columns(whole, 0, half) + ops.columns(whole, half, 2 * half)
+            if count % 2:
+                x = ops.concat(x, ops.columns(whole, 2 * half, count * width))
+            count = ceil_div(count, 2)
+        return x
+
+    def averaged(self, x: Tensor, groups: Array) -> Tensor:
+        """A row for each row of `groups`, which lists rows of `x`."""
+        count = groups.shape[1]
+        return ops.affine(self.summed(self.take(x, groups).reshape(len(groups), -1), count), 1 / count)
+
     def rotation(self, angles: Array) -> Tensor:
         """A table for `ops.rope`, from the angles of (tokens, pairs). A large constant would be used on the CPU."""
         table = constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32))

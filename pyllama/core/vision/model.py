@@ -61,11 +61,11 @@ def read_projector(
         found, matrices = find_tensors(tensors, projector.slots(), LoadOptions())
         if unknown := sorted(name for name in tensors.keys() - {t.name for t in found} if not projector.skips(name)):
             raise UnsupportedError(f"{kind.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
-        flat = {t: replace(t, shape=(t.shape[0], t.size // t.shape[0])) for t in matrices}
+        flat = {t: projector.arranged(replace(t, shape=(t.shape[0], t.size // t.shape[0]))) for t in matrices}
     except (ModelFileError, UnsupportedError, ArgumentError) as error:
         raised = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
         raise raised(f"{file.path}: {error}") from None
-    return projector, [flat.get(tensor, tensor) for tensor in found], set(flat.values())
+    return projector, [flat.get(tensor) or projector.arranged(tensor) for tensor in found], set(flat.values())
 
 
 class VisionModel:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -13,7 +14,7 @@ from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.weights import Layer, Matrix, Parameter, Slot, Values, Vector, Weight, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
-from pyllama.ggml import Tensor, ops
+from pyllama.ggml import GgmlType, Tensor, constant, ops
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Array, Floats, Shape
 
@@ -21,7 +22,12 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 LONGEST_SIDE = 8192  # pixels; no file's keys may ask for a picture to be scaled beyond this
+MOST_TILES = 64  # of one picture
 _HF_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu": "gelu", "silu": "silu", "quick_gelu": None}
+_HF_TOWER = re.compile(r"^(vision_tower\.)+(vision_model\.)?")
+_HF_UNUSED = re.compile(r"^vision_model\.head\.|position_ids$")
+
+Rearrangements = Mapping[str, Callable[[Array], Array]]
 
 
 class TokenLimits(NamedTuple):
@@ -50,6 +56,11 @@ class Kernel(Weight):
         return [weight, self._bias(name, hf_prefix, (self.rows,), (self.rows,), None)]
 
 
+def third(rows: Floats, which: int) -> Floats:
+    """The queries', keys' or values' part of one matrix for all three."""
+    return np.split(rows, 3)[which]
+
+
 def side_of(metadata: Metadata, key: str, default: int | None = None) -> int:
     """A key that counts pixels."""
     if (side := metadata.count(key, default)) > LONGEST_SIDE:
@@ -73,7 +84,11 @@ class Projector(ABC):
     hf_tower: ClassVar[str] = "vision_model"
     hf_layers: ClassVar[str] = "encoder.layers"
     hf_defaults: ClassVar[Mapping[str, Any]] = {}  # for the keys that a vision_config leaves out
+    hf_token_rows: ClassVar[Mapping[str, str]] = {}  # tensors that are the language model's embedding of a token
+    fixed_types: ClassVar[Mapping[str, GgmlType]] = {}  # of the tensors that match a pattern, whatever the recipe
     centered_norms: bool = True
+    interleaved_rope: ClassVar[bool] = False
+    exact_gelu: ClassVar[bool] = False  # a file does not say which GELU it means
     takes_limits: ClassVar[bool] = False  # whether TokenLimits change anything
     multi_axis: ClassVar[bool] = False  # as its chunks have them
     causal: ClassVar[bool] = True
@@ -91,6 +106,8 @@ class Projector(ABC):
         self.mean, self.deviation = (_colours(metadata, f"clip.vision.image_{name}") for name in ("mean", "std"))
         named: list[ops.Activation] = ["gelu", "silu"]
         self.activation = next((name for name in named if metadata.flag(f"clip.use_{name}", False)), None)
+        if self.exact_gelu and self.activation == "gelu":
+            self.activation = "gelu_erf"
         if self.n_embd % self.n_head or self.image_size < self.patch:
             raise ModelFileError("the heads do not divide clip.vision.embedding_length, or a patch exceeds the image")
         if shapes and self.n_layer > len(shapes):
@@ -119,7 +136,11 @@ class Projector(ABC):
         return np.concatenate(tiles)
 
     def embedded(self, g: VisionBuilder) -> Tensor:
-        return g.linear(g.patches, g["v.patch_embd"]) + g["v.position_embd"].weight
+        """The patches, after the class token if there is one."""
+        x = g.linear(g.patches, g["v.patch_embd"])
+        if first := g.weights.tensor("v.class_embd"):
+            x = ops.concat(first.reshape(1, -1), x.reshape(1, -1)).reshape(-1, self.n_embd)
+        return x + g["v.position_embd"].weight.reshape(*x.shape)
 
     def norm(self, x: Tensor, parameter: Parameter, epsilon: float | None = None) -> Tensor:
         if self.centered_norms:
@@ -146,10 +167,10 @@ class Projector(ABC):
     def block(
         self, g: VisionBuilder, w: Layer, x: Tensor, rotation: Tensor | None = None, runs: Array | None = None
     ) -> Tensor:
-        """`rotation` turns the halves of queries and keys, and `runs` are as `g.attend` takes them."""
+        """`rotation` turns queries and keys, and `runs` are as `g.attend` takes them."""
         q, k, v = self.qkv(g, w, self.norm(x, w.ln1))
         if rotation:
-            q, k = (ops.rope(one, rotation, interleaved=False) for one in (q, k))
+            q, k = (ops.rope(one, rotation, interleaved=self.interleaved_rope) for one in (q, k))
         x = x + g.linear(g.attend(q, k, v, runs), w.attn_out)
         return x + self.ffn(g, w, self.norm(x, w.ln2))
 
@@ -190,14 +211,22 @@ class Projector(ABC):
             for name, weight in self.layer_weights(layer).items():
                 yield from weight.slots(f"v.blk.{layer}.", name, f"{self.hf_tower}.{self.hf_layers}.{layer}.")
 
+    def rearrangements(self) -> Rearrangements:
+        """For the tensors that a file does not have as the graph needs them."""
+        return {}
+
+    def arranged(self, tensor: Tensor) -> Tensor:
+        arrange = self.rearrangements().get(tensor.name)
+        return constant(arrange(tensor.numpy()), name=tensor.name) if arrange else tensor
+
     def skips(self, tensor: str) -> bool:
         """Whether a file's tensor is left unread, as those of an audio encoder are."""
         return tensor.startswith(("a.", "mm.a."))
 
     def declared_name(self, hf_name: str) -> str | None:
         """A checkpoint's tensor, under the name that the declarations have for it. None if it is not needed."""
-        name = hf_name.removeprefix("model.")
-        return name if name.startswith(self.hf_parts) else None
+        name = _HF_TOWER.sub("vision_model.", hf_name.removeprefix("model."))
+        return name if name.startswith(self.hf_parts) and not _HF_UNUSED.search(name) else None
 
     @classmethod
     def takes(cls, config: Metadata) -> bool:

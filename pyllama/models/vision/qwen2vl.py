@@ -12,7 +12,7 @@ from PIL.Image import Image
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder, squares
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import HfConfigs, Kernel, Projector, TokenLimits, side_of
+from pyllama.core.vision.projector import HfConfigs, Kernel, Projector, TokenLimits, side_of, third
 from pyllama.core.vision.scaling import pixels_of, scaled
 from pyllama.core.weights import Matrix, Origin, Parameter, Slot, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -28,10 +28,6 @@ _ROPE_BASE = 10000.0
 
 def _frame(kernel: Floats, which: int) -> Floats:
     return kernel[:, :, which]
-
-
-def _third(rows: Floats, which: int) -> Floats:
-    return np.split(rows, 3)[which]
 
 
 @dataclass(eq=False, repr=False)
@@ -127,7 +123,7 @@ class Qwen2Vl(Projector):
 
     def qkv_weights(self) -> Weights:
         whole = Matrix(self.n_embd, self.n_embd, hf="attn.qkv", hf_shape=(3 * self.n_embd, self.n_embd))
-        return {f"attn_{part}": replace(whole, from_hf=partial(_third, which=at)) for at, part in enumerate("qkv")}
+        return {f"attn_{part}": replace(whole, from_hf=partial(third, which=at)) for at, part in enumerate("qkv")}
 
     def ffn_weights(self) -> Weights:
         return {

@@ -19,6 +19,7 @@ from tests.support import architectures, engine, probes, tiny
 from tools.model_flags import core_model
 
 TEXT = {key: value for key, value in architectures.USUAL.items() if key != "tie_word_embeddings"}
+FIRST_ADDED = len(tiny.tokenizer_json()["model"]["vocab"])  # the id of the first of a case's tokens
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 
 
@@ -31,6 +32,10 @@ class Case:
     tokens: tuple[str, ...] = ()  # special ones that its prompts need, in place of the vocabulary's last
     edit: Callable[[dict], None] | None = None  # changes the drawn weights
     unlike_converter: dict[str, str] = field(default_factory=dict)  # keys and tensors, by a regular expression
+    unlike_llama_cpp: str = ""  # why it computes something else, so that only its loading of the file is checked
+    converter_fails: str = ""  # why llama.cpp's cannot write it
+    layout: Callable | None = None  # from a folder, and transformers' tensors and config, to those that are published
+    own_projector: str = ""  # the mm_projector_type of one that transformers lacks
 
 
 def picture(width, height):
@@ -40,8 +45,8 @@ def picture(width, height):
     return Image.fromarray(np.asarray(patches) + rng.integers(0, 56, (height, width, 3), np.uint8))
 
 
-def write_checkpoint(folder, name, shapes):
-    case = CASES[name]
+def write_checkpoint(folder, name, shapes, *, for_transformers=False):
+    case, config = CASES[name], CASES[name].config
     # A convolution's fan-in is all but its first axis.
     flat = {
         tensor: [shape[0], int(np.prod(shape[1:]))] if len(shape) > 3 else shape for tensor, shape in shapes.items()
@@ -51,9 +56,11 @@ def write_checkpoint(folder, name, shapes):
         case.edit(tensors)
     tiny.write_checkpoint(folder)  # for its tokenizer
     _add_tokens(folder / "tokenizer.json", case.tokens)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(case.config))
     (folder / "preprocessor_config.json").write_text(json.dumps(case.preprocessor))
+    if case.layout and not for_transformers:
+        tensors, config = case.layout(folder, tensors, config)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
