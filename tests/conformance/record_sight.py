@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -43,11 +44,56 @@ def gemma_logits(folder):
     return _wanted(logits, np.array(kinds))
 
 
+def _processor(name, folder):
+    config, tokens = projectors.CASES[name].config, projectors.CASES[name].tokens
+    kind = config["architectures"][0].removesuffix("ForConditionalGeneration")
+    roles, options = {}, {"patch_size": config["vision_config"]["patch_size"]}
+    if kind == "Gemma3":
+        roles, options = (
+            dict(zip(("boi_token", "eoi_token", "image_token"), tokens, strict=True)),
+            {"image_seq_length": 16},
+        )
+    elif kind == "InternVL":
+        names = "start_image_token", "end_image_token", "context_image_token"
+        roles, options = dict(zip(names, tokens, strict=True)) | {"video_token": "<video>"}, {"image_seq_length": 16}
+    else:
+        options |= {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens=roles)
+    # InternVL's would insist on a processor for films, which needs torchvision.
+    with mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
+        return getattr(transformers, f"{kind}Processor")(image_processor(folder), tokenizer, **options)
+
+
+def _pixtral_inputs(name, folder):
+    """Its processor cannot be imported without torchvision."""
+    side = projectors.CASES[name].preprocessor["patch_size"]
+    inputs, text = image_processor(folder)(sight.pictures(name), return_tensors="pt"), sight.QUESTION
+    for rows, columns in (inputs["image_sizes"] // side).tolist():
+        text = text.replace("{0}", "[IMG_BREAK]".join(["[IMG]" * columns] * rows) + "[IMG_END]", 1)
+    return {**inputs, **transformers.PreTrainedTokenizerFast.from_pretrained(folder)(text, return_tensors="pt")}
+
+
+def whole_prompt(name, folder):
+    """Its length, and then the logits that follow it."""
+    checkpoint = projectors.write_checkpoint(folder / name, name, projectors.recorded(name)[0], for_transformers=True)
+    if "[IMG]" in projectors.CASES[name].tokens:
+        inputs = _pixtral_inputs(name, checkpoint)
+    else:
+        processor = _processor(name, checkpoint)
+        text = sight.QUESTION.format(processor.image_token)
+        inputs = processor(images=[sight.pictures(name)], text=[text], return_tensors="pt")
+    logits = transformers_model(name, checkpoint)(**inputs).logits[0].numpy()
+    return {f"{name}-length": np.array(len(logits)), f"{name}-last": logits[-1, : sight.COLUMNS]}
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         found = {name: qwen_logits(name, Path(folder)) for name in sight.QWEN}
         found[sight.GEMMA] = gemma_logits(Path(folder))
-    np.savez_compressed(sight.RECORDING, **{name: logits[:, : sight.COLUMNS] for name, logits in found.items()})
+        found = {name: logits[:, : sight.COLUMNS] for name, logits in found.items()}
+        for name in sight.WHOLE:
+            found |= whole_prompt(name, Path(folder))
+    np.savez_compressed(sight.RECORDING, **found)
 
 
 if __name__ == "__main__":

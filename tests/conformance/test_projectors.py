@@ -54,6 +54,8 @@ def test_llama_cpp_runs_our_files(tmp_path, name, recipe):
         pytest.skip(f"llama.cpp loads it, but {reason}")
     files = model, _without_what_llama_cpp_mistakes(projector)
     theirs = LlamaCppVision(*files).embeddings(np.asarray(image))
+    if "clip.vision.image_grid_pinpoints" in GgufFile(projector).metadata:  # it has the whole after the two tiles
+        theirs = np.roll(theirs, len(theirs) // 3, axis=0)
     error = engine.relative_error(projectors.embeddings(projectors.load(*files), image), theirs)
     print(f"\n{name} {recipe}: {error:.2g} from llama.cpp")
     assert error < (2e-3 if recipe == "F32" else 3e-2)
@@ -110,6 +112,9 @@ def test_files_of_the_older_converter_give_transformers_embeddings(tmp_path, nam
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.converter_fails])
 def test_both_converters_write_the_same_projector(tmp_path, name):
     model, ours = projectors.files(tmp_path, name)
+    if "[IMG_BREAK]" in CASES[name].tokens:  # it drops the language model's tensors before it looks for this embedding
+        tensors = load_file(path := tmp_path / name / "model.safetensors")
+        save_file({key.removeprefix("language_model."): values.clone() for key, values in tensors.items()}, path)
     theirs = oracles.llama_cpp_convert(tmp_path / name, tmp_path / "mmproj-theirs.gguf", "f32", "--mmproj")
     own, other = GgufFile(ours), GgufFile(theirs)
 

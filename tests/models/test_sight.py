@@ -13,7 +13,7 @@ from pyllama.core.vision.decoding import decode_chunk
 from pyllama.core.vision.projector import TokenLimits
 from pyllama.errors import ArgumentError
 from pyllama.ggml import GgufFile
-from tests.support import engine, projectors, sight, tiny
+from tests.support import engine, mtmd, projectors, sight, tiny
 from tests.support.architectures import EXACT
 from tests.support.fake_device import FakeDevice
 from tests.support.sight import GEMMA, QWEN, Seen, n_positions, read
@@ -49,6 +49,19 @@ def test_the_recording_tells_a_picture_from_text(case, name):
     as_text = {"multi_axis": False, "causal": True}
     prompt = [Seen(replace(one.chunk, **as_text), one.embeddings) if isinstance(one, Seen) else one for one in prompt]
     assert error_from_recorded(name, read(context(model), prompt)) > 1e-2
+
+
+@pytest.mark.parametrize("name", sight.WHOLE)
+def test_a_text_with_pictures_gives_the_recorded_logits(tmp_path, name):
+    """Gemma's pictures are longer than its window, and the batches shorter than they are."""
+    model_file, projector = projectors.files(tmp_path, name)
+    model = engine.load(model_file)
+    eye, ctx = mtmd.projector(projector, model), context(model, n_ctx=1024, n_ubatch=8)
+    chunks = mtmd.tokenized(eye, sight.QUESTION.format(api.mtmd_default_marker()), sight.pictures(name))
+    with np.load(sight.RECORDING) as recorded:
+        assert api.mtmd_helper_eval_chunks(eye, ctx, chunks, 0, 0, 64, True) == (0, recorded[f"{name}-length"])
+        found = np.array(api.llama_get_logits_ith(ctx, -1))[: sight.COLUMNS]
+        assert engine.relative_error(found, recorded[f"{name}-last"]) < 1e-3
 
 
 def test_a_device_gives_the_same(tmp_path):

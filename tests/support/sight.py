@@ -14,6 +14,9 @@ from tests.support import architectures, engine, probes, projectors, tiny
 QWEN = ("qwen2vl", "qwen25vl", "qwen3vl", "qwen3vlmoe", "qwen35")  # cases of projectors
 GEMMA = "gemma3-nested"  # a case of architectures, with a window of 24
 TEXTS = tiny.TOKENS[1:6], tiny.TOKENS[6:13], tiny.TOKENS[13:19]
+# Cases of projectors that are recorded from the text and the pictures, with transformers' processors.
+WHOLE = ("gemma3", "pixtral", "mistral3", "internvl", "internvl-hf-large", "llava", "llava-next", "llava-next-authors")
+QUESTION = "Here is{0}and here{0}What differs?"
 RECORDING = probes.RECORDED / "sight.npz"
 COLUMNS = 64  # of the logits, which are recorded
 

@@ -6,7 +6,9 @@ from PIL.Image import Image, Resampling, new
 from pyllama.core.vision.chunk import Pixels
 from pyllama.ggml.types import Floats
 
-_LARGEST_SQUARE = 4096  # pixels a side; padding a long, thin picture as it is would take all memory
+# A long, thin picture would take all memory if it were padded, or scaled by its shorter side, as it is.
+_LARGEST_SQUARE = 4096  # pixels a side
+_THINNEST = 33  # the longer side, in shorter ones
 
 
 def scaled(image: Image, width: int, height: int, method: Resampling = Resampling.BICUBIC) -> Image:
@@ -26,17 +28,16 @@ def padded_to_square(image: Image, colour: tuple[int, ...]) -> Image:
     return padded(image, max(image.size), max(image.size), colour)
 
 
+def _middle(image: Image, width: int, height: int) -> Image:
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))
+
+
 def centre_of(image: Image, side: int) -> Image:
-    """The middle square of the picture with its shorter side scaled to `side`. The rest is never made."""
+    """The middle square of the picture with its shorter side scaled to `side`."""
     shorter = min(image.size)
-
-    def span(length: int) -> tuple[float, float]:
-        whole = side * length // shorter
-        start = (whole - side) // 2
-        return start * length / whole, (start + side) * length / whole
-
-    (left, right), (top, bottom) = span(image.width), span(image.height)
-    return image.resize((side, side), Resampling.BICUBIC, (left, top, right, bottom))
+    image = _middle(image, *(min(length, _THINNEST * shorter) for length in image.size))
+    return _middle(scaled(image, *(side * length // shorter for length in image.size)), side, side)
 
 
 def pixels_of(image: Image) -> Pixels:

@@ -1,3 +1,5 @@
+import re
+
 from tests.support.projectors import COLOURS, FIRST_ADDED, TEXT, Case
 from tests.support.projectors.idefics3 import SIGLIP
 
@@ -16,6 +18,11 @@ def _norms_near_one(tensors):
             tensors[name] -= 1
 
 
+def _as_published(folder, tensors, config):
+    """transformers 5 saves the encoder one level higher."""
+    return {re.sub(r"tower\.(vision_model\.)?", "tower.vision_model.", name): tensors[name] for name in tensors}, config
+
+
 CASES = {
     "gemma3": Case(
         {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "mm_tokens_per_image": 16}
@@ -27,6 +34,7 @@ CASES = {
         size=(231, 100),
         plain_size=(168, 168),
         tokens=TOKENS,
+        layout=_as_published,
         edit=_norms_near_one,
         unlike_converter={r"mm\.input_projection": "the converter rounds it to F16"},
     )

@@ -8,8 +8,9 @@ from tests.support.projectors import COLOURS, FIRST_ADDED, TEXT, Case
 TOKENS = ("<img>", "</img>", "<IMG_CONTEXT>")
 _TEXT = TEXT | {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2", "tie_word_embeddings": False}
 _TEXT |= {"vocab_size": TEXT["vocab_size"] + len(TOKENS), "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+# llama.cpp's converter finds the projector's fourth module only if there are four layers.
 _EYE = {"architectures": ["InternVisionModel"], "model_type": "internvl_vision", "hidden_act": "gelu"}
-_EYE |= {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+_EYE |= {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4}
 _EYE |= {"image_size": [32, 32], "patch_size": [4, 4]}
 _SMALL = {"norm_type": "layer_norm", "attention_bias": True, "use_qk_norm": False, "layer_norm_eps": 1e-2}
 _LARGE = {"norm_type": "rms_norm", "attention_bias": False, "use_qk_norm": True, "layer_norm_eps": 1e-6}

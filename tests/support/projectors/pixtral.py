@@ -3,7 +3,8 @@ from tests.support.projectors import COLOURS, FIRST_ADDED, TEXT, Case
 TOKENS = ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
 _TEXT = TEXT | {"model_type": "mistral", "head_dim": 16, "sliding_window": None, "rms_norm_eps": 1e-5}
 _TEXT |= {"vocab_size": TEXT["vocab_size"] + len(TOKENS)}
-_EYE = {"model_type": "pixtral", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+# llama.cpp's converter finds linear_2 only if there are three layers.
+_EYE = {"model_type": "pixtral", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3}
 _EYE |= {"num_attention_heads": 4, "image_size": 64, "patch_size": 4, "rope_theta": 10000.0}
 
 
