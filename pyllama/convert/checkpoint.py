@@ -52,7 +52,8 @@ def read_config(path: Path, defaults: Mapping[str, Any] | None = None) -> Metada
             raise ModelFileError(f"{path.parent} is an adapter, not a model; convert it with llama-convert, for --lora")
         raise ModelFileError(f"{path.parent} is not a Hugging Face model folder: it has no {path.name}")
     outer = read_json(path)
-    inner = next((outer[key] for key in ("text_config", "llm_config") if isinstance(outer.get(key), dict)), {})
+    nested = (outer[key] for key in ("text_config", "llm_config") if isinstance(outer.get(key), dict))
+    inner: dict[str, Any] = next(nested, {})
     if inner is outer.get("llm_config"):  # InternVL's language model is a whole one, which ties or does not
         outer.pop("tie_word_embeddings", None)
     whole = dict(defaults or {}) | _NESTED_DEFAULTS.get(str(inner.get("model_type")), {}) | outer | inner

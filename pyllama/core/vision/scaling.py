@@ -37,7 +37,7 @@ def centre_of(image: Image, side: int) -> Image:
     """The middle square of the picture with its shorter side scaled to `side`."""
     shorter = min(image.size)
     image = _middle(image, *(min(length, _THINNEST * shorter) for length in image.size))
-    return _middle(scaled(image, *(side * length // shorter for length in image.size)), side, side)
+    return _middle(scaled(image, side * image.width // shorter, side * image.height // shorter), side, side)
 
 
 def pixels_of(image: Image) -> Pixels:

@@ -28,6 +28,7 @@ from pyllama.models.vision.clip import ClipProjector
 
 _NEWLINE = "model.image_newline"
 _PLAIN, _NORMED = "mlp2x_gelu", "mlp2x_gelu_Norm"
+_AUTHORS_CLASSES = "LlavaLlamaForCausalLM", "LlavaMistralForCausalLM"
 _CANVASES = "clip.vision.image_grid_pinpoints"
 Size = tuple[int, int]  # width and height
 
@@ -72,8 +73,7 @@ def _unpadded(image: Image, rows: int, columns: int) -> tuple[int, int]:
 
 class Llava(ClipProjector):
     name = "mlp"
-    hf_classes = ("LlavaForConditionalGeneration", "LlavaNextForConditionalGeneration")
-    hf_classes += ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM")  # the authors' layout
+    hf_classes = ("LlavaForConditionalGeneration", "LlavaNextForConditionalGeneration", *_AUTHORS_CLASSES)
 
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
         super().__init__(metadata, shapes)
