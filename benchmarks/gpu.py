@@ -17,10 +17,10 @@ SHAPE |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_hea
 _GROUP_BYTES, _READS = 32 << 10, 10
 
 
-def bandwidth(device: GpuDevice) -> float:
+def bandwidth(device: GpuDevice, nbytes: int = 2 << 30) -> float:
     """Bytes a second, at best, for a kernel that only reads. The buffer is far larger than any cache."""
     driver = device.library.driver
-    groups = min(2 << 30, driver.largest_allocation, device.memory().free // 2) // _GROUP_BYTES
+    groups = min(nbytes, driver.largest_allocation, device.memory().free // 2) // _GROUP_BYTES
     with driver.session():
         data, out = driver.allocate(groups * _GROUP_BYTES), driver.allocate(4)
         plan = device.library.plan([Call("transfer.read_through").in_groups(groups, data=data, out=out)] * _READS)
