@@ -21,7 +21,6 @@ from tests.support.server import eventually, saying, serving
 DIFFERENCES = {
     r"\.adaptive_(target|decay)$": "llama.cpp takes these two options, but does not list them",
     r"\.lora\[\]": "the scales in force are listed, where llama.cpp lists only those that a request gave",
-    r"^\.media_marker$": "there is no media input",
     r"^\.(has_more|first_id|last_id)$": "Anthropic's SDK pages by these",
     r"^\.data\[\]\.(type|display_name|created_at|lifecycle|max_input_tokens)$": "Anthropic's SDK reads these",
     r"\.timings\.draft_n(_accepted)?$": "tokens that a grammar forces are drafted",

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ from starlette.responses import Response
 from pyllama.common.generation import Chunk, Job
 from pyllama.errors import ComputeError
 
+from .apart import NotApartError, bulk_preparer
 from .errors import HttpError, Json, invalid, shutting_down
 from .service import Service
 from .worker import Watch
@@ -21,7 +23,6 @@ T = TypeVar("T")
 
 # Few, because each thread that wants the GIL delays the event loop and the engine.
 _preparers = ThreadPoolExecutor(2, "pyllama-prepare")
-_bulk_preparer = ThreadPoolExecutor(1, "pyllama-prepare-bulk")
 _is_apart = ContextVar("is_apart", default=False)
 
 
@@ -32,7 +33,11 @@ def keep_apart() -> None:
 
 async def aside(work: Callable[[], T]) -> T:
     """For work that grows with the request, such as parsing or tokenizing, and would hold up the event loop."""
-    return await asyncio.get_running_loop().run_in_executor(_bulk_preparer if _is_apart.get() else _preparers, work)
+    loop = asyncio.get_running_loop()
+    if not _is_apart.get():
+        with suppress(NotApartError):
+            return await loop.run_in_executor(_preparers, work)
+    return await loop.run_in_executor(bulk_preparer, work)
 
 
 @dataclass(frozen=True)

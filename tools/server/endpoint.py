@@ -82,7 +82,9 @@ class Endpoint:
 
     async def _body(self, request: Request) -> bytes:
         access, body = self._state.access, bytearray()
-        too_large = HttpError(413, f"the body is larger than the limit of {access.most_body_bytes} bytes")
+        too_large = HttpError(
+            413, f"the body is larger than the limit of {access.most_body_bytes} bytes (--max-body-size)"
+        )
         if int(request.headers.get("content-length", 0)) > access.most_body_bytes:
             raise too_large
         try:

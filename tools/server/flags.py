@@ -13,6 +13,7 @@ from ..grammar_flags import add_grammar_flags
 from ..model_flags import add_context_flags, add_model_flags
 from ..sampling_flags import add_sampling_flags
 from ..speculation_flags import add_speculation_flags
+from ..vision_flags import VISION_VARIABLES, add_vision_flags
 
 DEFAULT_SLOTS = 8
 
@@ -33,6 +34,7 @@ _NAMED_AS_FLAGS = """alias cache-prompt cache-type-k cache-type-v chat-template 
 _OF_DEVICES = """cpu-moe device kv-offload main-gpu n-cpu-moe n-gpu-layers-draft no-kv-offload override-tensor
     spec-draft-cpu-moe spec-draft-n-cpu-moe split-mode tensor-split"""
 VARIABLES = {f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag in _NAMED_AS_FLAGS.split()} | {
+    **VISION_VARIABLES,
     "LLAMA_API_KEY": "--api-key",
     "LLAMA_ARG_BATCH": "--batch-size",
     **{f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag in _OF_DEVICES.split()},
@@ -40,6 +42,9 @@ VARIABLES = {f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag
     "LLAMA_ARG_ENDPOINT_SLOTS": "--slots",
     "LLAMA_ARG_N_PARALLEL": "--parallel",
     "LLAMA_ARG_NO_MMAP": "--no-mmap",
+    "LLAMA_ARG_NO_MMPROJ": "--no-mmproj",
+    "LLAMA_ARG_NO_MMPROJ_AUTO": "--no-mmproj",
+    "LLAMA_ARG_NO_MMPROJ_OFFLOAD": "--no-mmproj-offload",
     "LLAMA_ARG_NO_WEBUI": "--no-webui",
     "LLAMA_ARG_NO_CONT_BATCHING": "--no-cont-batching",
     "LLAMA_ARG_ROPE_SCALING_TYPE": "--rope-scaling",
@@ -134,6 +139,9 @@ def make_parser() -> Parser:
     _add_batching_flags(context)
     add_speculation_flags(parser.add_argument_group("speculative decoding"))
     add_adapter_flags(parser.add_argument_group("adapters"))
+    pictures = parser.add_argument_group("pictures")
+    add_vision_flags(pictures)
+    pictures.add_argument("--media-path", metavar="FOLDER", help="let clients name pictures in it, as file://NAME")
     _add_reply_flags(parser.add_argument_group("replies"))
     add_chat_flags(parser.add_argument_group("chat"))
     add_sampling_flags(parser.add_argument_group("sampling", "These are the defaults for requests."))

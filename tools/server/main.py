@@ -32,6 +32,7 @@ from ..mpi_flags import run_model_tool
 from ..sampling_flags import sampling_options
 from ..speculation_flags import has_draft_model, speculation
 from ..text_flags import argument_text
+from ..vision_flags import load_projector, projector_room
 from .app import make_app
 from .endpoint import ServerState
 from .flags import DEFAULT_SLOTS, make_parser, unused_variables
@@ -90,23 +91,25 @@ def _settings(args: argparse.Namespace, path: Path, model: Model) -> Settings:
         prefill=args.prefill_assistant,
     )
     names = tuple(args.alias or [args.hf_repo or Path(os.path.abspath(args.model)).name])
-    folder = None if args.slot_save_path is None else Path(args.slot_save_path).resolve()
-    return Settings(path, names, replying, chatting, args.embd_normalize, args.metrics, args.slots, folder)
+    folders = (None if given is None else Path(given).resolve() for given in (args.slot_save_path, args.media_path))
+    return Settings(path, names, replying, chatting, args.embd_normalize, args.metrics, args.slots, *folders)
 
 
 def _load(args: argparse.Namespace) -> Service:
     params = replace(context_params(args, args.ctx_size or 0), n_seq_max=_slot_count(args))
     params.pooling_type = Pooling.RANK if args.rerank else POOLINGS.get(args.pooling, params.pooling_type)
     path = model_path(args)
-    model = load_model(args, path, params)
+    model = load_model(args, path, params, projector_room(args))
     fit_context(args, model, params, shared=has_draft_model(args) or args.embedding or args.rerank)
+    vision = load_projector(args, model)
     settings, ctx = _settings(args, path, core_model(model)), llama_init_from_model(model, params)
     loras = [
         (name, core_lora(lora)) for (name, _), lora in zip(args.loras, apply_adapters(args, model, ctx), strict=True)
     ]
     if args.lora_init_without_apply:
         core_context(ctx).adapt(replace(core_context(ctx).adapters, loras=()))
-    return Service(ctx, Worker(Engine(ctx, speculation(args, model, params), args.cont_batching)), settings, loras)
+    engine = Engine(ctx, speculation(args, model, params), args.cont_batching, vision)
+    return Service(ctx, Worker(engine), settings, loras)
 
 
 def _warm_up(service: Service) -> None:
@@ -152,8 +155,9 @@ def _run(args: argparse.Namespace) -> None:
         log.warning("the variable %s is not used", name)
     if args.hints:
         log.info("some flags that tune llama.cpp's cache or threads have no effect here")
-    if args.slot_save_path is not None and not Path(args.slot_save_path).is_dir():
-        raise ArgumentError(f"--slot-save-path: {args.slot_save_path} is not a folder")
+    for flag, folder in (("--slot-save-path", args.slot_save_path), ("--media-path", args.media_path)):
+        if folder is not None and not os.path.isdir(folder):
+            raise ArgumentError(f"{flag}: {folder} is not a folder")
     state = ServerState(_access(args))
     with serving(make_app(state), args.host, args.port, _tls(args)) as url:
         service = _load(args)

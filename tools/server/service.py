@@ -3,8 +3,8 @@
 import itertools
 import re
 import time
-from collections.abc import Callable, Container, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,14 +13,16 @@ from weakref import WeakKeyDictionary
 from pyllama.api.context import core_context, llama_context
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
 from pyllama.common.generation import Job, Limits, Request
+from pyllama.common.generation.media import has_pictures
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.adapters import Adapters, Lora
 from pyllama.core.grammar import ConstrainedSampler, Constraint, GrammarSampler
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, ContextFullError
 
 from .errors import HttpError, blaming, invalid
 from .options import Generating, LoraScale
+from .pictures import Gallery, RequestSight, picture_parts, require_few
 from .settings import Settings
 from .worker import Worker
 
@@ -71,6 +73,7 @@ class Service:
         self.adapters = self.context.adapters  # for requests from now on that name none
         self.tasks: WeakKeyDictionary[Job, Task] = WeakKeyDictionary()
         self._task_ids = itertools.count()
+        self.gallery = Gallery(self.engine.vision, settings.media_folder) if self.engine.vision else None
 
     @cached_property
     def template(self) -> str:
@@ -80,9 +83,18 @@ class Service:
         if not self.model.architecture.generates:
             raise self.model.architecture.cannot_generate()
 
-    def chat_prompt(self, request: ChatRequest) -> ChatPrompt:
+    @contextmanager
+    def seeing(self, field: str, as_markers: bool = False) -> Iterator[RequestSight | None]:
+        """For the pictures of one request, which `field` holds. None if the model does not see."""
+        try:
+            yield RequestSight(self.gallery, self.context.room, as_markers) if self.gallery else None
+        except ContextFullError as error:
+            raise self._too_long(field, str(error).replace("the prompt has", "it has")) from None
+
+    def chat_prompt(self, request: ChatRequest, field: str = "messages", as_markers: bool = False) -> ChatPrompt:
         """With the server's defaults where the request is silent."""
         self.require_generation()
+        require_few([place for place, _ in picture_parts(request.messages)])
         chatting = self.settings.chatting
         arguments = {**chatting.arguments, **(request.arguments or {})}
         reasoning = request.reasoning
@@ -95,9 +107,10 @@ class Service:
             request.tools and chatting.template is None and "tokenizer.chat_template.tool_use" in self.model.metadata
         )
         template = choose_template(self.model, None, with_tools=True) if has_own else self.template
-        format = ChatFormat(self.vocab, template, chatting.special_in_messages)
+        request = replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses)
         try:
-            return format.prepare(replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses))
+            with self.seeing(field, as_markers) as sight:
+                return ChatFormat(self.vocab, template, chatting.special_in_messages, sight).prepare(request)
         except ArgumentError as error:
             raise ArgumentError(re.sub("^arguments", "chat_template_kwargs", str(error))) from None
 
@@ -144,14 +157,18 @@ class Service:
                 with blaming(ask.field):
                     jobs.append(self.engine.job(ask.adjust(request) if ask.adjust else request))
                 self.tasks[jobs[-1]] = Task(next(self._task_ids), sampling, fields.switches())
+        if self.gallery and any(map(has_pictures, ask.prompts)):
+            self.gallery.admit(jobs, ask.prompts)
         return jobs
 
     def require_room(self, tokens: Sequence[int], field: str) -> None:
         if len(tokens) > (room := self.context.room):
-            message = f"{field}: the prompt is too long: {len(tokens)} tokens > {room} maximum, the context size"
-            raise HttpError(
-                400, message, field, type="exceed_context_size_error", n_prompt_tokens=len(tokens), n_ctx=room
-            )
+            counts = f"{len(tokens)} tokens > {room} maximum, the context size"
+            raise self._too_long(field, counts, n_prompt_tokens=len(tokens))
+
+    def _too_long(self, field: str, counts: str, **details: int) -> HttpError:
+        message = f"{field}: the prompt is too long: {counts}"
+        return HttpError(400, message, field, type="exceed_context_size_error", **details, n_ctx=self.context.room)
 
     def _grammar(self, fields: Generating, ask: Ask) -> GrammarSampler | None:
         own = fields.constraint()

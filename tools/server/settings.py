@@ -55,3 +55,4 @@ class Settings:
     has_metrics: bool
     has_slots: bool
     slot_folder: Path | None
+    media_folder: Path | None

@@ -52,7 +52,7 @@ class ChatFields(Completing):
     store: Any = None
     verbosity: Any = None
 
-    def prompt(self, service: Service) -> ChatPrompt:
+    def prompt(self, service: Service, as_markers: bool = False) -> ChatPrompt:
         self.refuse("audio", "moderation", "web_search_options")
         tools = self.tools or [{"type": "function", "function": function} for function in self.functions]
         choice = self.tool_choice or self.function_call or "auto"
@@ -73,7 +73,7 @@ class ChatFields(Completing):
                 str(one.get("name")) for one in functions if isinstance(one, dict) and not one.get("strict")
             ],
         )
-        return service.chat_prompt(with_effort(request, self.reasoning_effort))
+        return service.chat_prompt(with_effort(request, self.reasoning_effort), as_markers=as_markers)
 
     def _continues(self, service: Service) -> bool:
         """Unasked, only where it can be done: OpenAI takes any last message, and begins a new turn."""
@@ -173,7 +173,7 @@ async def chat_completions(call: Call) -> Outcome:
 
 
 async def apply_template(call: Call) -> Outcome:
-    return await aside(lambda: {"prompt": ChatFields.parse(call.data).prompt(call.service).text})
+    return await aside(lambda: {"prompt": ChatFields.parse(call.data).prompt(call.service, as_markers=True).text})
 
 
 ROUTES = [

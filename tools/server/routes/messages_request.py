@@ -15,7 +15,7 @@ from ..options import Count, Generating, Share, Texts
 from ..service import Service
 from .chat import with_effort
 from .parts import unsealed
-from .transcript import Content, Name, Toolbox, Transcript, as_format, prepared, typed
+from .transcript import Content, Name, Picture, Piece, Toolbox, Transcript, as_format, prepared, typed
 
 # Claude Code's note to Anthropic's servers. It can differ in each request, and nothing after it would stay cached.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -53,6 +53,34 @@ class _Document(_Block):
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
 
 
+class _Base64Source(Fields):
+    type: str
+    media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+class _UrlSource(Fields):
+    type: str
+    url: str
+
+
+class _Transformations(Fields):
+    oversized_image: Literal["downsize"] = "downsize"
+
+
+class _Image(_Block):
+    source: Json
+    transformations: _Transformations | None = None
+
+    def picture(self, place: str) -> Picture:
+        kinds: dict[str, type[_Base64Source | _UrlSource]] = {"base64": _Base64Source, "url": _UrlSource}
+        return Picture(typed(self.source, f"{place}.source", kinds).url, place)
+
+
 class _ToolReference(_Block):
     text: str = Field(alias="tool_name")
 
@@ -79,12 +107,12 @@ class _ToolResult(_Block):
     is_error: bool = False
 
 
-_TEXTS: dict[str, type[_Block]] = {"text": _Text, "document": _Document}
+_INPUTS: dict[str, type[_Block]] = {"text": _Text, "document": _Document, "image": _Image}
 _BLOCKS: dict[str, dict[str, type[_Block]]] = {
     "system": {"text": _Text},
-    "user": _TEXTS | {"tool_result": _ToolResult},
+    "user": _INPUTS | {"tool_result": _ToolResult},
     "assistant": {"text": _Text, "tool_use": _ToolUse, "thinking": _Thinking, "redacted_thinking": _RedactedThinking},
-    "tool": _TEXTS | {"tool_reference": _ToolReference},
+    "tool": _INPUTS | {"tool_reference": _ToolReference},
 }
 
 
@@ -211,7 +239,8 @@ class PromptFields(Generating):
 
     def _transcript(self) -> Transcript:
         transcript = Transcript()
-        if system := _BILLING.sub("", _text(_blocks(self.system, "system", "system"))):
+        texts = [block.text for block in _blocks(self.system, "system", "system").values() if isinstance(block, _Text)]
+        if system := _BILLING.sub("", "\n".join(texts)):
             transcript.say("system", system)
         for at, message in enumerate(self.messages):
             _add(transcript, message.role, _blocks(message.content, f"messages[{at}].content", message.role))
@@ -229,8 +258,12 @@ def _blocks(content: Content, place: str, role: str) -> dict[str, _Block]:
     return {f"{place}[{at}]": typed(block, f"{place}[{at}]", _BLOCKS[role]) for at, block in enumerate(blocks)}
 
 
-def _text(blocks: Mapping[str, _Block]) -> str:
-    return "\n".join(block.text for block in blocks.values() if isinstance(block, _Text | _Document | _ToolReference))
+def _pieces(blocks: Mapping[str, _Block]) -> list[Piece]:
+    return [
+        block.picture(place) if isinstance(block, _Image) else block.text
+        for place, block in blocks.items()
+        if isinstance(block, _Text | _Document | _ToolReference | _Image)
+    ]
 
 
 def _add(transcript: Transcript, role: str, blocks: Mapping[str, _Block]) -> None:
@@ -240,10 +273,13 @@ def _add(transcript: Transcript, role: str, blocks: Mapping[str, _Block]) -> Non
         elif isinstance(block, _ToolUse):
             transcript.call(block.id, block.name, block.input)
         elif isinstance(block, _ToolResult):
-            result = _text(_blocks(block.content, f"{place}.content", "tool"))
-            transcript.answer(block.tool_use_id, "Error: " * block.is_error + result, f"{place}.tool_use_id")
-    if (text := _text(blocks)) or not any(isinstance(block, _ToolResult) for block in blocks.values()):
-        transcript.say(role, text)
+            result = _pieces(_blocks(block.content, f"{place}.content", "tool"))
+            if block.is_error:
+                first = result.pop(0) if result and isinstance(result[0], str) else ""
+                result.insert(0, f"Error: {first}")
+            transcript.answer(block.tool_use_id, result, f"{place}.tool_use_id")
+    if any(pieces := _pieces(blocks)) or not any(isinstance(block, _ToolResult) for block in blocks.values()):
+        transcript.say(role, *pieces)
 
 
 class MessagesFields(PromptFields):

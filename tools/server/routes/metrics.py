@@ -23,6 +23,7 @@ class _Snapshot(Collector):
     def __init__(self, worker: Worker) -> None:
         self._totals, schedule = replace(worker.totals), worker.engine.schedule
         self._running, self._waiting = len(schedule.running), len(schedule.waiting)
+        self._vision = worker.engine.vision
 
     def collect(self) -> Iterator[Metric]:
         totals = self._totals
@@ -37,6 +38,9 @@ class _Snapshot(Collector):
             ("spec_decode_num_accepted_tokens", "Drafted tokens that were right.", totals.accepted),
         ):
             yield CounterMetricFamily(f"llamacpp:{name}", meaning, value)
+        if self._vision:
+            meaning = "Pictures, or tiles of them, that the projector encoded."
+            yield CounterMetricFamily("llamacpp:picture_chunks_encoded", meaning, self._vision.n_encoded)
         reading = _ratio(totals.prompt_tokens, totals.prompt_seconds)
         generating = _ratio(totals.generated_tokens, totals.generation_seconds)
         for name, meaning, value in (

@@ -3,10 +3,9 @@
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from pyllama.common.generation import Request
-from pyllama.common.prompts import infill_markers, infill_tokens, raw_prompt, related_files
+from pyllama.common.prompts import infill_markers, infill_tokens, related_files
 from pyllama.errors import UnsupportedError
 
 from ..body import Fields
@@ -14,9 +13,10 @@ from ..call import Call, Events, Outcome, Route, aside
 from ..encoding import encoded, event
 from ..errors import HttpError, Json, invalid
 from ..options import as_list
-from ..prompts import Prompt, several, tokens_of
+from ..prompts import Prompt, tokens_of
 from ..service import Ask, Service
 from .native_fields import NativeFields
+from .native_prompts import completion_prompts
 from .native_reply import NativeReply, text_settings
 from .native_rules import LineRule, Observed
 
@@ -41,24 +41,9 @@ class InfillFields(NativeFields):
     prompt: str = ""
 
 
-def _unwrapped(given: Any) -> Any:
-    """llama.cpp also takes a text inside an object, which may have media beside it."""
-    if not isinstance(given, dict):
-        return given
-    if given.get("multimodal_data"):
-        raise invalid("prompt.multimodal_data", "this is not supported")
-    if not isinstance(given.get("prompt_string"), str):
-        raise invalid("prompt.prompt_string", "should be a text")
-    return given["prompt_string"]
-
-
 def _prepare_completion(call: Call) -> Prepared:
-    vocab, fields = call.service.vocab, CompletionFields.parse(call.data)
-    given = list(map(_unwrapped, fields.prompt)) if isinstance(fields.prompt, list) else _unwrapped(fields.prompt)
-    prompts = [
-        tokens_of(vocab, one, "prompt", partial(raw_prompt, call.service.model)) for one in several(given, "prompt")
-    ]
-    return fields, _replies(call.service, fields, prompts, "prompt")
+    fields = CompletionFields.parse(call.data)
+    return fields, _replies(call.service, fields, completion_prompts(call.service, fields.prompt), "prompt")
 
 
 def _prepare_infill(call: Call) -> Prepared:

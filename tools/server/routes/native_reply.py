@@ -15,6 +15,7 @@ from ..errors import Json
 from ..reports import timings
 from ..service import Service
 from .native_fields import NativeFields
+from .native_prompts import prompt_text
 from .native_rules import Margin, Observed
 from .params import job_params
 
@@ -85,7 +86,7 @@ class NativeReply:
             "model": self._service.name,
             "tokens_predicted": len(reply.tokens),
             "generation_settings": job_params(self._service, job) | self._texts,
-            "prompt": self._service.vocab.detokenize(job.request.prompt, False, True).decode(errors="replace"),
+            "prompt": prompt_text(self._service.vocab, job.request.prompt),
             "has_new_line": "\n" in reply.text,
             "truncated": reply.ending == "context full" or reply.was_shifted,
             "stop_type": stop_type,

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ..body import Fields
 from ..errors import Json
 from .parts import unsealed
-from .transcript import Content, Name, Transcript, typed
+from .transcript import Content, Name, Picture, Piece, Transcript, typed
 
 CUSTOM_INPUT = "input"  # a custom tool is shown to the model as a function with this one argument
 
@@ -33,14 +33,32 @@ class _Refusal(_Text):
     text: str = Field(alias="refusal")
 
 
-_PARTS = dict.fromkeys(("input_text", "output_text", "text"), _Text) | {"refusal": _Refusal}
+def _no_files(_: Any) -> None:
+    raise ValueError("this server keeps no files; give image_url, with a data URL")
+
+
+class _Image(Fields):
+    type: str
+    file_id: Annotated[None, BeforeValidator(_no_files)] = None
+    image_url: str
+    detail: Literal["low", "high", "auto", "original"] = "auto"  # the projector decides
+    prompt_cache_breakpoint: Any = None
+
+
+_PARTS: dict[str, type[_Text | _Image]] = dict.fromkeys(("input_text", "output_text", "text"), _Text)
+_PARTS |= {"refusal": _Refusal, "input_image": _Image}
 _THOUGHTS = dict.fromkeys(("reasoning_text", "summary_text", "text"), _Text)
 
 
-def _text(content: Content, place: str, kinds: dict[str, type[_Text]] = _PARTS) -> str:
+def _pieces(content: Content, place: str) -> list[Piece]:
     if isinstance(content, str):
-        return content
-    return "\n".join(typed(part, f"{place}[{at}]", kinds).text for at, part in enumerate(content))
+        return [content]
+    parts = {f"{place}[{at}]": typed(part, f"{place}[{at}]", _PARTS) for at, part in enumerate(content)}
+    return [part.text if isinstance(part, _Text) else Picture(part.image_url, own) for own, part in parts.items()]
+
+
+def _thought(parts: list[Json], place: str) -> str:
+    return "\n".join(typed(part, f"{place}[{at}]", _THOUGHTS).text for at, part in enumerate(parts))
 
 
 class Item(Fields):
@@ -58,7 +76,7 @@ class _Message(Item):
     phase: Any = None
 
     def add_to(self, transcript: Transcript, place: str) -> None:
-        transcript.say(self.role.replace("developer", "system"), _text(self.content, f"{place}.content"))
+        transcript.say(self.role.replace("developer", "system"), *_pieces(self.content, f"{place}.content"))
 
 
 class _Reasoning(Item):
@@ -67,8 +85,8 @@ class _Reasoning(Item):
     encrypted_content: str = ""
 
     def add_to(self, transcript: Transcript, place: str) -> None:
-        whole = _text(self.content, f"{place}.content", _THOUGHTS) or unsealed(self.encrypted_content)
-        transcript.think(whole or _text(self.summary, f"{place}.summary", _THOUGHTS))
+        whole = _thought(self.content, f"{place}.content") or unsealed(self.encrypted_content)
+        transcript.think(whole or _thought(self.summary, f"{place}.summary"))
 
 
 class _Call(Item):
@@ -107,7 +125,7 @@ class _Output(Item):
     caller: Any = None
 
     def add_to(self, transcript: Transcript, place: str) -> None:
-        transcript.answer(self.call_id, _text(self.output, f"{place}.output"), f"{place}.call_id")
+        transcript.answer(self.call_id, _pieces(self.output, f"{place}.output"), f"{place}.call_id")
 
 
 _ITEMS: dict[str, type[Item]] = {

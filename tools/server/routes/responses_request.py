@@ -9,7 +9,7 @@ from pydantic import Field
 from pyllama.common.chat import ChatPrompt, ChatRequest
 
 from ..body import Fields, Integer
-from ..errors import Json, invalid
+from ..errors import HttpError, Json, invalid
 from ..options import Generating, Stop
 from ..service import Service
 from .chat import Effort, with_effort
@@ -137,12 +137,22 @@ class ResponsesFields(Generating):
             kept = [message for at, message in enumerate(messages) if at >= start or message["role"] == "system"]
             return prepared(service, replace(request, messages=kept), tools, "input", "text.format")
 
-        prompt, room = starting_at(0), service.context.room
-        if self.truncation == "disabled" or len(prompt.tokens) <= room:
-            return prompt
+        def within(room: int, start: int) -> ChatPrompt | None:
+            try:
+                return prompt if len((prompt := starting_at(start)).tokens) <= room else None
+            except HttpError as error:
+                if "n_ctx" in error.details:  # its pictures alone are too long
+                    return None
+                raise
+
+        room = service.context.room
+        if self.truncation == "disabled":
+            return starting_at(0)
+        if whole := within(room, 0):
+            return whole
         room -= min(self.max_output_tokens or room, room // 4)  # for the reply
         starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
-        first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: len(starting_at(at).tokens) <= room)
+        first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: bool(within(room, at)))
         return starting_at(starts[first])
 
     def echo(self, service: Service) -> Json:

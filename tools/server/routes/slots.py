@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pyllama.api.state import llama_state_seq_save_file
+from pyllama.common.generation.media import has_pictures
 from pyllama.common.generation.slots import Slot
 from pyllama.errors import ContextFullError, OutputError, StateError
 from pyllama.files import check_output
@@ -70,6 +71,8 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
         await aside(lambda: check_output(path, inputs))
 
     def save() -> Json:
+        if has_pictures(slot.tokens):
+            raise invalid("id_slot", f"slot {slot.sequence} holds a picture, and saving one is not supported")
         started = time.perf_counter()
         size = llama_state_seq_save_file(service.ctx, path, slot.sequence, slot.tokens)
         timings = {"save_ms": 1e3 * (time.perf_counter() - started)}

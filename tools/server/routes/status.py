@@ -8,6 +8,7 @@ from pyllama.api.context import llama_get_model
 from pyllama.api.model import llama_model_get_vocab
 from pyllama.api.vocab import llama_vocab_type
 from pyllama.common.chat.traits import Traits, tool_traits_of, traits_of
+from pyllama.common.generation.media import MARKER
 from pyllama.errors import TemplateError
 
 from ..call import Call, Outcome, Route, aside
@@ -51,7 +52,8 @@ def _props(service: Service, has_page: bool) -> Json:
         "total_slots": len(service.engine.slots.all),
         "model_alias": service.name,
         "model_path": str(settings.model_path),
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": service.gallery is not None, "audio": False},
+        "media_marker": MARKER,
         "endpoint_slots": settings.has_slots,
         "endpoint_props": False,
         "endpoint_metrics": settings.has_metrics,
@@ -98,13 +100,14 @@ def _model(service: Service, name: str) -> Json:
 
 
 def _as_ollama_lists_it(service: Service) -> Json:
+    job = "completion" if service.model.architecture.generates else "embedding"
     details = dict.fromkeys(("parent_model", "family", "parameter_size", "quantization_level"), "")
     return dict.fromkeys(("modified_at", "size", "digest", "description", "parameters"), "") | {
         "name": service.name,
         "model": service.name,
         "type": "model",
         "tags": [""],
-        "capabilities": ["completion" if service.model.architecture.generates else "embedding"],
+        "capabilities": [job, "multimodal"] if service.gallery else [job],
         "details": details | {"format": "gguf", "families": [""]},
     }
 

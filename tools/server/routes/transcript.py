@@ -1,8 +1,9 @@
 """What the Responses and Messages routes share in turning their requests into chats."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Annotated, TypeVar
+from itertools import groupby
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field
 
@@ -12,6 +13,7 @@ from pyllama.errors import ArgumentError, GrammarError, TemplateError
 
 from ..body import Fields
 from ..errors import HttpError, Json, invalid
+from ..pictures import picture_parts
 from ..service import Service
 
 F = TypeVar("F", bound=Fields)
@@ -32,6 +34,25 @@ def typed(data: Json, place: str, kinds: Mapping[str, type[F]], default: str | N
         raise HttpError(400, f"{place}.{error.message}", f"{place}.{error.field}") from None
 
 
+class Picture(NamedTuple):
+    url: str
+    place: str  # where the client wrote it
+
+
+Piece = str | Picture
+
+
+def _parts(pieces: Iterable[Piece]) -> list[Json]:
+    """A line end parts texts in a row."""
+    parts: list[Json] = []
+    for _, group in groupby(pieces, type):
+        run = list(group)
+        if text := "\n".join(one for one in run if isinstance(one, str)):
+            parts.append({"type": "text", "text": text})
+        parts += [{"type": "image_url", "image_url": p.url, "place": p.place} for p in run if isinstance(p, Picture)]
+    return parts
+
+
 class Transcript:
     """A chat in the library's shapes. A role's messages in a row become one, since many templates insist on that."""
 
@@ -44,10 +65,11 @@ class Transcript:
             self.messages.append({"role": role, "content": []})
         return self.messages[-1]
 
-    def say(self, role: str, text: str) -> None:
-        parts = self._turn(role)["content"]
-        if text:
-            parts.append({"type": "text", "text": f"\n{text}" if parts else text})  # so a blank line parts them
+    def say(self, role: str, *pieces: Piece) -> None:
+        parts, more = self._turn(role)["content"], _parts(pieces)
+        if parts and more and parts[-1]["type"] == more[0]["type"] == "text":
+            more[0]["text"] = "\n" + more[0]["text"]  # so a blank line parts them
+        parts += more
 
     def think(self, text: str) -> None:
         if text:
@@ -59,10 +81,11 @@ class Transcript:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def answer(self, call_id: str, text: str, place: str) -> None:
+    def answer(self, call_id: str, pieces: Iterable[Piece], place: str) -> None:
         if call_id not in self._called:
             raise invalid(place, f"no earlier tool call has the id {call_id!r:.80}")
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "name": self._called[call_id], "content": text})
+        head = {"role": "tool", "tool_call_id": call_id, "name": self._called[call_id]}
+        self.messages.append(head | {"content": _parts(pieces)})
 
 
 class Toolbox:
@@ -96,9 +119,10 @@ def prepared(service: Service, request: ChatRequest, tools: Toolbox, field: str,
         raise invalid("tool_choice", "it asks for a call, but there are no tools")
     functions = [{"type": "function", "function": function} for function in tools.functions.values()]
     try:
-        return service.chat_prompt(replace(request, tools=functions, lenient_tools=tools.lenient))
+        return service.chat_prompt(replace(request, tools=functions, lenient_tools=tools.lenient), field)
     except (ArgumentError, GrammarError, TemplateError) as error:
         places = {"response_format": format_field, "arguments": "chat_template_kwargs"}
+        places |= {ours: part["place"] for ours, part in picture_parts(request.messages)}
         for at, name in enumerate(tools.functions):
             theirs = (f"tools[{at}].function.parameters", f"the parameters of the tool {name!r}")
             places |= dict.fromkeys(theirs, tools.schema_places[name])
@@ -109,6 +133,8 @@ def _renamed(message: str, places: Mapping[str, str], default: str) -> HttpError
     for start, place in places.items():
         if message.startswith(start):
             return HttpError(400, place + message.removeprefix(start), place)
+        if message.endswith(f"the picture of {start}"):
+            return invalid(place, message.removesuffix(f" of {start}"))
     return invalid(default, message)
 
 

@@ -1,0 +1,67 @@
+"""The prompts of llama.cpp's /completion. Any text may come in an object, with pictures beside it."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from pyllama.common.chat.pictures import Source
+from pyllama.common.generation.media import MARKER, PictureCell
+from pyllama.common.prompts import prompt_with_pictures, raw_prompt
+from pyllama.core.tokenizer import Vocab
+
+from ..errors import Json, blaming, invalid
+from ..pictures import require_few
+from ..prompts import Prompt, several, tokens_of
+from ..service import Service
+
+
+def _text(given: Any, place: str) -> Any:
+    if isinstance(given, dict) and not isinstance(given := given.get("prompt_string"), str):
+        raise invalid(f"{place}.prompt_string", "should be a text")
+    return given
+
+
+def _sources(given: Any, place: str) -> list[Source]:
+    if not isinstance(given, dict) or (files := given.get("multimodal_data")) is None:
+        return []
+    if not isinstance(files, list) or not all(isinstance(file, str) for file in files):
+        raise invalid(f"{place}.multimodal_data", "should be a list of files in base64")
+    urls = (file if file.startswith("data:") else f"data:;base64,{file}" for file in files)
+    return [Source(url, f"{place}.multimodal_data[{at}]") for at, url in enumerate(urls)]
+
+
+def completion_prompts(service: Service, given: Prompt | Json) -> list[list[int]]:
+    is_list = isinstance(given, list)
+    items = given if isinstance(given, list) else [given]
+    objects = {at: f"prompt[{at}]" if is_list else "prompt" for at, one in enumerate(items) if isinstance(one, dict)}
+    texts = [_text(one, objects.get(at, "")) for at, one in enumerate(items)]
+    pictures = {at: found for at, place in objects.items() if (found := _sources(items[at], place))}
+    places = [source.where for sources in pictures.values() for source in sources]
+    prompts, opening = several(texts if is_list else texts[0], "prompt"), partial(raw_prompt, service.model)
+    if places and any(type(one) is int for one in items):
+        raise invalid(places[0], "a prompt with pictures cannot be part of a list of tokens")
+    require_few(places)
+    with service.seeing("prompt") as sight:
+
+        def tokens(at: int) -> list[int]:
+            if at not in pictures:
+                return tokens_of(service.vocab, prompts[at], "prompt", opening)
+            if not sight:
+                raise invalid(places[0], "this is a picture, but this model has no vision projector (mmproj)")
+            parts = sight.all_parts(pictures[at])
+            with blaming(f"{objects[at]}.prompt_string"):
+                return prompt_with_pictures(service.vocab, texts[at], parts)
+
+        return list(map(tokens, range(len(prompts))))
+
+
+def prompt_text(vocab: Vocab, prompt: Sequence[int]) -> str:
+    """With a marker for each chunk of a picture."""
+    runs = ((is_text, list(run)) for is_text, run in groupby(prompt, lambda token: token >= 0))
+    return "".join(
+        vocab.detokenize(run, False, True).decode(errors="replace")
+        if is_text
+        else MARKER * sum(isinstance(cell, PictureCell) for cell in run)
+        for is_text, run in runs
+    )
