@@ -1,6 +1,10 @@
+import re
+
 import pytest
 
 from tests.support import projectors
+from tests.support.browser import Tab, chromium
+from tests.support.relay import relaying
 from tests.support.server import serving
 
 
@@ -31,3 +35,46 @@ def seeing_server(seeing_files):
     flags = ("-c", 512, "-np", 2, "-t", 1, "--temp", 0, "--media-path", folder, "--slot-save-path", folder, "--metrics")
     with serving("-m", model, "-a", "seeing", "--mmproj", projector, *flags) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def shared_context(browser):
+    return browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+
+
+@pytest.fixture
+def relay(server):
+    """`server` is each test module's own."""
+    with relaying(server) as relay:
+        yield relay
+
+
+@pytest.fixture
+def context(shared_context, relay):
+    """No script may fail or break the policy, and nothing may be fetched from elsewhere."""
+    faults = []
+    listeners = {
+        "weberror": lambda error: faults.append(error.error),
+        "console": lambda line: re.search("Content Security Policy|Trusted", line.text) and faults.append(line.text),
+        "request": lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url),
+    }
+    for event, listener in listeners.items():
+        shared_context.on(event, listener)
+    yield shared_context
+    for page in shared_context.pages:
+        page.evaluate("try { localStorage.clear(); } catch {}")
+        page.close()
+    for event, listener in listeners.items():
+        shared_context.remove_listener(event, listener)
+    assert not faults
+
+
+@pytest.fixture
+def tab(context, relay):
+    return Tab(context, relay)

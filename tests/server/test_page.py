@@ -6,23 +6,12 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import Tab, chromium
+from tests.support.browser import FILL_STORAGE, Tab
 from tests.support.relay import PAUSE, relaying
 from tests.support.server import serving
 from tests.support.tiny import TEMPLATE
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>"
-FILL_STORAGE = """() => {
-  for (let size = 1 << 22, n = 0; size; n++) {
-    try { localStorage.setItem(`filler${n}`, "x".repeat(size)); } catch { size >>= 1; }
-  }
-}"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -32,42 +21,6 @@ def server(browser, tiny_path):
         "-m", tiny_path, "-a", "tiny", "-c", 1024, "-t", 1, "--temp", 0.35, "--chat-template", template
     ) as one:
         yield one
-
-
-@pytest.fixture(scope="module")
-def shared_context(browser):
-    return browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-
-
-@pytest.fixture
-def relay(server):
-    with relaying(server) as relay:
-        yield relay
-
-
-@pytest.fixture
-def context(shared_context, relay):
-    """No script may fail or break the policy, and nothing may be fetched from elsewhere."""
-    faults = []
-    listeners = {
-        "weberror": lambda error: faults.append(error.error),
-        "console": lambda line: re.search("Content Security Policy|Trusted", line.text) and faults.append(line.text),
-        "request": lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url),
-    }
-    for event, listener in listeners.items():
-        shared_context.on(event, listener)
-    yield shared_context
-    for page in shared_context.pages:
-        page.evaluate("try { localStorage.clear(); } catch {}")
-        page.close()
-    for event, listener in listeners.items():
-        shared_context.remove_listener(event, listener)
-    assert not faults
-
-
-@pytest.fixture
-def tab(context, relay):
-    return Tab(context, relay)
 
 
 def said(relay):

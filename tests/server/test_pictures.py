@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from pyllama import Llama
+from pyllama.files import cache_folder
 from tests.support import commands, projectors
 from tests.support.seeing import image_part, user
 from tests.support.server import serving
@@ -288,10 +289,12 @@ def test_variables_stand_for_the_flags_and_the_context_shifts_past_pictures(tmp_
         assert "is not used" not in server.log
 
 
-def test_a_checkpoints_own_projector_is_used_unless_that_is_turned_off(seeing_files):
+def test_a_checkpoints_own_projector_is_used_unless_that_is_turned_off(seeing_files, tmp_path):
+    (cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "kernels").symlink_to(cache_folder() / "kernels")
     folder = seeing_files[0].with_name("idefics3")
     for variables, sees in (({}, True), ({"LLAMA_ARG_NO_MMPROJ": 1}, False)):
-        with serving("-m", folder, "-c", 64, "--no-warmup", **variables) as server:
+        with serving("-m", folder, "-c", 64, "--no-warmup", PYLLAMA_CACHE=tmp_path, **variables) as server:
             assert server.get("/props")["modalities"]["vision"] is sees
 
 

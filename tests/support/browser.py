@@ -11,6 +11,11 @@ from tests.support.server import saying
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 _PATIENCE = 120_000  # milliseconds; the first reply may compile kernels
+FILL_STORAGE = """() => {
+  for (let size = 1 << 22, n = 0; size; n++) {
+    try { localStorage.setItem(`filler${n}`, "x".repeat(size)); } catch { size >>= 1; }
+  }
+}"""
 
 
 @contextmanager

@@ -43,7 +43,8 @@ export async function untilLoaded(onWait, signal) {
 export async function describeServer(key) {
   const props = await (await request("props", { key })).json();
   const model = props.model_alias || props.model_path || "";
-  return { model: model.split(/[\\/]/).at(-1), defaults: props.default_generation_settings?.params ?? {} };
+  const defaults = props.default_generation_settings?.params ?? {};
+  return { model: model.split(/[\\/]/).at(-1), defaults, sees: Boolean(props.modalities?.vision) };
 }
 
 async function* linesOf(response) {

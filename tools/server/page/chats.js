@@ -1,16 +1,15 @@
 // The conversations. Each is stored under its own name, so tabs that work on different ones never meet.
 
+import * as album from "./album.js";
 import * as storage from "./storage.js";
 
 const PREFIX = "chat:";
 const TITLE_LENGTH = 80;
 
-function newId() {
-  return [...crypto.getRandomValues(new Uint32Array(2))].map((part) => part.toString(36)).join("");
-}
-
 function isMessage(message) {
-  const texts = [message?.content, message?.reasoning ?? ""];
+  const pictures = message?.pictures ?? [];
+  if (!Array.isArray(pictures)) return false;
+  const texts = [message?.content, message?.reasoning ?? "", ...pictures.flatMap((one) => [one?.id, one?.name])];
   return ["user", "assistant"].includes(message?.role) && texts.every((text) => typeof text === "string");
 }
 
@@ -19,8 +18,8 @@ function isChat(data) {
 }
 
 export class Chat {
-  id = newId();
-  messages = []; // each has a role and content; a reply also has reasoning, tokens, speed and ending
+  id = storage.newId();
+  messages = []; // each has a role and content; a user's may have pictures; a reply has reasoning, tokens, speed and ending
   updated = Date.now();
   changes = []; // an id for each turn that led here, from any tab
   ownChange = null; // the last that this tab made
@@ -32,14 +31,19 @@ export class Chat {
     return this.turn?.messages ?? this.messages;
   }
 
+  get pictures() {
+    return album.picturesOf(this.messages);
+  }
+
   change(messages) {
     if (messages === this.messages) return;
-    this.ownChange = newId();
+    this.ownChange = storage.newId();
     Object.assign(this, { messages, changes: [...this.changes, this.ownChange] });
   }
 
   get title() {
-    const start = this.shown[0]?.content.trim().slice(0, 2 * TITLE_LENGTH) ?? "";
+    const [first] = this.shown;
+    const start = (first?.content.trim() || first?.pictures?.[0]?.name || "").slice(0, 2 * TITLE_LENGTH);
     return [...start.replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("") || "New chat";
   }
 }
@@ -48,9 +52,9 @@ export class Chats {
   #byId = new Map();
   damaged = new Map(); // the stored text of each chat that cannot be read, which is left as it is
 
-  /** `onFork` is called when a chat has become two. */
-  constructor(onFork) {
-    this.onFork = onFork;
+  /** `onFork` is called when a chat has become two, and `onPicturesSaved` once that has succeeded or failed. */
+  constructor({ onFork, onPicturesSaved }) {
+    Object.assign(this, { onFork, onPicturesSaved });
     this.refresh();
   }
 
@@ -60,6 +64,11 @@ export class Chats {
 
   get unsaved() {
     return this.all.filter((chat) => chat.isUnsaved);
+  }
+
+  /** Those whose text is stored, but not all of their pictures. */
+  get partlySaved() {
+    return this.all.filter((chat) => !chat.isUnsaved && chat.pictures.some(album.isUnsaved));
   }
 
   find(id) {
@@ -98,11 +107,14 @@ export class Chats {
     const isContested = present !== null && present !== chat.stored;
     if (isContested) {
       this.#byId.delete(chat.id);
-      this.add(Object.assign(chat, { id: newId(), stored: null }));
+      this.add(Object.assign(chat, { id: storage.newId(), stored: null }));
     }
     const text = JSON.stringify({ updated: chat.updated, changes: chat.changes, messages: chat.messages });
     chat.isUnsaved = !storage.write(PREFIX + chat.id, text);
-    if (!chat.isUnsaved) chat.stored = text;
+    if (!chat.isUnsaved) {
+      chat.stored = text;
+      this.#savePictures(chat);
+    }
     if (isContested) {
       this.refresh();
       this.onFork();
@@ -115,5 +127,17 @@ export class Chats {
     this.damaged.delete(id);
     storage.remove(PREFIX + id);
     for (const chat of this.unsaved) this.save(chat); // there may be room now
+    this.dropUnusedPictures();
+  }
+
+  /** Storage is searched as text, so that the pictures of other tabs' chats and of damaged ones stay. */
+  async dropUnusedPictures() {
+    let texts = null;
+    await album.keepOnly((id) => (texts ??= storage.names().map(storage.read)).some((text) => text?.includes(id)));
+    for (const chat of this.partlySaved) this.#savePictures(chat);
+  }
+
+  #savePictures({ pictures }) {
+    if (pictures.length) album.save(pictures).then(this.onPicturesSaved);
   }
 }

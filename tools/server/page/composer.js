@@ -1,12 +1,25 @@
-// The box where a message is typed, with the buttons to send and to stop.
+// The box where a message is typed, with its pictures and the buttons to send and to stop.
 
-import { byId, fitToText, focusUnlessTouch, submitOnEnter } from "./dom.js";
+import { listenForFiles, pictureFrom } from "./attaching.js";
+import { announce, byId, fitToText, focusUnlessTouch, submitOnEnter } from "./dom.js";
+import { notify, withdraw } from "./notices.js";
 import { readDraft, writeDraft } from "./storage.js";
+import { Thumbnails } from "./thumbnails.js";
 
-const [form, input, send, stop] = ["composer", "input", "send", "stop"].map(byId);
+const [form, input, send, stop, attach] = ["composer", "input", "send", "stop", "attach"].map(byId);
 
 export class Composer {
+  #attached = new Thumbnails(byId("attached"), () => {
+    this.#changed();
+    this.focus();
+  });
+  #reading = 0; // sets of files, which a message must wait for
+
   constructor({ onSend, onStop }) {
+    listenForFiles(
+      (files) => this.#attach(files),
+      () => !attach.hidden,
+    );
     this.#set(readDraft());
     submitOnEnter(input);
     input.oninput = () => this.#changed();
@@ -17,11 +30,21 @@ export class Composer {
     };
     form.onsubmit = (event) => {
       event.preventDefault();
-      const text = input.value;
-      if (send.hidden || !text.trim()) return;
+      if (send.hidden || send.disabled) return;
+      const draft = { content: input.value, pictures: this.#attached.pictures };
+      withdraw("picture");
+      this.#attached.show([]);
       this.#set("");
-      onSend(text);
+      onSend(draft);
     };
+  }
+
+  get hasPictures() {
+    return this.#attached.pictures.length > 0;
+  }
+
+  allowPictures(isAllowed) {
+    attach.hidden = !isAllowed;
   }
 
   focus() {
@@ -34,8 +57,27 @@ export class Composer {
   }
 
   /** Puts an unanswered message back, before whatever has been typed since. */
-  restore(text) {
-    this.#set(input.value ? `${text}\n\n${input.value}` : text);
+  restore({ content, pictures }) {
+    this.#attached.show([...pictures, ...this.#attached.pictures]);
+    this.#set([content, input.value].filter(Boolean).join("\n\n"));
+  }
+
+  async #attach(files) {
+    if (attach.hidden) return notify("picture", "This model does not take pictures.");
+    const unread = [];
+    withdraw("picture");
+    this.#reading++;
+    this.#changed();
+    for (const file of files) {
+      const picture = await pictureFrom(file).catch(() => null);
+      if (picture) this.#attached.show([...this.#attached.pictures, picture]);
+      else unread.push(file.name);
+    }
+    this.#reading--;
+    this.#changed();
+    if (unread.length) notify("picture", `This browser cannot read ${unread.join(", ")} as a picture.`);
+    if (unread.length < files.length) announce("Attached");
+    this.focus();
   }
 
   #set(text) {
@@ -44,7 +86,7 @@ export class Composer {
   }
 
   #changed() {
-    send.disabled = !input.value.trim();
+    send.disabled = this.#reading > 0 || !(input.value.trim() || this.hasPictures);
     fitToText(input);
     writeDraft(input.value);
   }

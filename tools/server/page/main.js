@@ -1,5 +1,6 @@
 // Joins the page's parts.
 
+import { isAtRisk, withUrls } from "./album.js";
 import { describeServer, untilLoaded } from "./api.js";
 import { Chat, Chats } from "./chats.js";
 import { Composer } from "./composer.js";
@@ -13,7 +14,10 @@ import { Turn } from "./turn.js";
 
 const SAVE_MS = 1000; // between saves of a growing reply
 
-const chats = new Chats(() => notify("fork", "Another tab changed this chat too. Both versions are in the list."));
+const chats = new Chats({
+  onFork: () => notify("fork", "Another tab changed this chat too. Both versions are in the list."),
+  onPicturesSaved: showStorageTrouble,
+});
 const settings = new Settings(connect);
 const sidebar = new Sidebar({ onOpen: openById, onDelete: deleteChat });
 const transcript = new Transcript({ onEdit: edit, onRegenerate: regenerate });
@@ -39,14 +43,22 @@ function showSoon() {
   frame ||= requestAnimationFrame(show);
 }
 
+async function downloadUnsaved() {
+  const whole = async ({ title, messages }) => ({ title, messages: await withUrls(messages) });
+  const unsaved = await Promise.all([...chats.unsaved, ...chats.partlySaved].map(whole));
+  download("unsaved-chats.json", JSON.stringify(unsaved, null, 2));
+}
+
 function showStorageTrouble() {
   const counted = (count) => (count === 1 ? "1 chat" : `${count} chats`);
-  const unsaved = () => chats.unsaved.map(({ title, messages }) => ({ title, messages }));
-  if (chats.unsaved.length) {
-    const text = `The browser's storage is full or blocked, so ${counted(chats.unsaved.length)} could not be saved.`;
-    warn("unsaved", `${text} Deleting old chats makes room.`, {
-      Download: () => download("unsaved-chats.json", JSON.stringify(unsaved(), null, 2)),
-    });
+  const { unsaved, partlySaved } = chats;
+  const lost = [
+    ...(unsaved.length ? [counted(unsaved.length)] : []),
+    ...(partlySaved.length ? [`pictures of ${counted(partlySaved.length)}`] : []),
+  ];
+  if (lost.length) {
+    const text = `The browser's storage is full or blocked, so ${lost.join(" and ")} could not be saved.`;
+    warn("unsaved", `${text} Deleting old chats makes room.`, { Download: downloadUnsaved });
   } else withdraw("unsaved");
   if (chats.damaged.size) {
     warn("damaged", `${counted(chats.damaged.size)} in the browser's storage cannot be read.`, {
@@ -69,9 +81,10 @@ function report(error) {
 async function connect() {
   try {
     await untilLoaded(showLoading);
-    const { model, defaults } = await describeServer(settings.values.key);
+    const { model, defaults, sees } = await describeServer(settings.values.key);
     setText(byId("model"), model);
     settings.showDefaults(defaults);
+    composer.allowPictures(sees);
     if (!isConnected) withdraw("error");
     isConnected = true;
   } catch (error) {
@@ -144,12 +157,18 @@ async function ask(history, giveBack) {
   if (turn.hasReply && chat === current) announce(transcript.lastText);
 }
 
-function send(content) {
-  ask([...current.messages, { role: "user", content }], () => composer.restore(content));
+function userMessage({ content, pictures }) {
+  return { role: "user", content, ...(pictures.length && { pictures }) };
 }
 
-function edit(at, content) {
-  ask([...current.messages.slice(0, at), { role: "user", content }], () => transcript.edit(at, content));
+function send(draft) {
+  ask([...current.messages, userMessage(draft)], () => composer.restore(draft));
+}
+
+async function edit(at, draft) {
+  const hadPictures = current.pictures.length > 0;
+  await ask([...current.messages.slice(0, at), userMessage(draft)], () => transcript.edit(at, draft));
+  if (hadPictures) chats.dropUnusedPictures();
 }
 
 function regenerate(at) {
@@ -162,7 +181,8 @@ addEventListener("pagehide", () => {
   for (const chat of chats.all) if (chat.turn?.hasReply) chats.save(chat);
 });
 addEventListener("beforeunload", (event) => {
-  if (chats.all.some((chat) => chat.isUnsaved || chat.turn?.hasReply === false)) event.preventDefault();
+  const wouldLose = (chat) => chat.isUnsaved || chat.turn?.hasReply === false || chat.pictures.some(isAtRisk);
+  if (composer.hasPictures || chats.all.some(wouldLose)) event.preventDefault();
 });
 show();
 composer.focus();

@@ -3,6 +3,7 @@
 import { fitToText, fromTemplate, setText, submitOnEnter } from "./dom.js";
 import { copy } from "./exporting.js";
 import { markdown } from "./markdown.js";
+import { Thumbnails } from "./thumbnails.js";
 import { patch } from "./tree.js";
 
 const ENDINGS = new Map([
@@ -53,38 +54,44 @@ export class UserView extends MessageView {
       this.#showEditor(false);
       this.part(".edit").focus();
     };
+    this.thumbnails = new Thumbnails(this.part(":scope > .pictures"));
+    this.edited = new Thumbnails(this.part(".editor .pictures"), () => input.focus());
     submitOnEnter(input);
     input.oninput = () => fitToText(input);
-    this.part(".edit").onclick = () => this.edit(this.message.content);
+    this.part(".edit").onclick = () => this.edit(this.message);
     this.part(".cancel").onclick = cancel;
     editor.onkeydown = (event) => {
       if (event.key === "Escape" && !event.isComposing) cancel();
     };
     editor.onsubmit = (event) => {
       event.preventDefault();
-      if (this.part(".primary").disabled || !input.value.trim()) return;
+      const { pictures } = this.edited;
+      if (this.part(".primary").disabled || !(input.value.trim() || pictures.length)) return;
       this.#showEditor(false);
-      onEdit(input.value);
+      onEdit({ content: input.value, pictures });
     };
   }
 
   show(message, { isBusy }) {
     this.message = message;
     setText(this.part(".text"), message.content);
+    this.thumbnails.show(message.pictures);
+    this.part(".actions .copy").hidden = !message.content;
     this.part(".edit").disabled = this.part(".primary").disabled = isBusy;
   }
 
-  edit(text) {
+  edit({ content, pictures }) {
     const input = this.part("textarea");
     this.#showEditor(true);
-    input.value = text;
+    this.edited.show(pictures);
+    input.value = content;
     fitToText(input);
     input.focus();
   }
 
   #showEditor(isEditing) {
     this.part(".editor").hidden = !isEditing;
-    this.part(".text").hidden = this.part(".actions").hidden = isEditing;
+    this.part(".text").hidden = this.part(".actions").hidden = this.thumbnails.list.hidden = isEditing;
   }
 }
 

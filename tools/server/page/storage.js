@@ -1,6 +1,10 @@
 // The browser's local storage, which may be full or switched off. Servers under different prefixes keep apart.
 
-const PREFIX = `pyllama:${location.pathname}:`;
+export const PREFIX = `pyllama:${location.pathname}:`;
+
+export function newId() {
+  return [...crypto.getRandomValues(new Uint32Array(2))].map((part) => part.toString(36)).join("");
+}
 
 function attempt(action, otherwise) {
   try {

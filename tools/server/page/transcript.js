@@ -42,8 +42,8 @@ export class Transcript {
     return this.#views.at(-1).part(".text").innerText;
   }
 
-  edit(at, text) {
-    this.#views[at].edit(text);
+  edit(at, draft) {
+    this.#views[at].edit(draft);
   }
 
   follow() {
@@ -58,7 +58,7 @@ export class Transcript {
   #replaceFrom(at, role) {
     this.#dropFrom(at);
     const view =
-      role === "user" ? new UserView((text) => this.onEdit(at, text)) : new ReplyView(() => this.onRegenerate(at));
+      role === "user" ? new UserView((draft) => this.onEdit(at, draft)) : new ReplyView(() => this.onRegenerate(at));
     this.#views.push(view);
     list.append(view.element);
   }

@@ -1,8 +1,12 @@
 // One request for a reply.
 
+import { withUrls } from "./album.js";
 import { chatChunks, untilLoaded } from "./api.js";
 
-function forServer({ role, content, reasoning }) {
+/** Pictures go before the text, as models were trained. One that is gone is left out. */
+function forServer({ role, content: text, reasoning, pictures = [] }) {
+  const parts = pictures.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  const content = parts.length ? [...parts, ...(text ? [{ type: "text", text }] : [])] : text;
   return reasoning ? { role, content, reasoning_content: reasoning } : { role, content };
 }
 
@@ -27,7 +31,8 @@ export class Turn {
   /** Calls `onChunk` as the reply grows. Stopping is no failure. */
   async run({ system, key, ...sampling }, { onWait, onChunk }) {
     const { signal } = this.#aborter;
-    const messages = [...(system ? [{ role: "system", content: system }] : []), ...this.history.map(forServer)];
+    const history = (await withUrls(this.history)).map(forServer);
+    const messages = [...(system ? [{ role: "system", content: system }] : []), ...history];
     try {
       await untilLoaded(onWait, signal);
       for await (const chunk of chatChunks({ ...sampling, messages }, key, signal)) {
