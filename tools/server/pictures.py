@@ -73,7 +73,7 @@ class Gallery:
         if url[:5].lower() == "file:":
             return self._scale(self._from_folder(url[5:].removeprefix("//")))
         kept, key = self._kept, hashlib.sha256(url.encode()).digest()
-        found = kept[key] = kept.pop(key, None) or self._scale(picture_from_url(url))
+        found = kept[key] = kept.pop(key) if key in kept else self._scale(picture_from_url(url))
         while len(kept) > _KEPT_PICTURES or sum(one.nbytes for one in kept.values()) > _KEPT_BYTES:
             del kept[next(iter(kept))]
         return found

@@ -6,8 +6,9 @@ import { byId, fromTemplate } from "./dom.js";
 const viewer = byId("viewer");
 viewer.onclick = () => viewer.close();
 
-function enlarge({ src, alt }) {
-  Object.assign(viewer.querySelector("img"), { src, alt });
+function enlarge(image) {
+  viewer.querySelector("img")?.remove();
+  viewer.prepend(image.cloneNode());
   viewer.showModal();
 }
 
