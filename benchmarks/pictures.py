@@ -34,7 +34,10 @@ def measure(type: str, pixels: np.ndarray, threads: int, rounds: int) -> list[ob
     context = pyllama.mtmd_init_from_file(projector, model, pyllama.mtmd_context_params(n_threads=threads))
 
     def ours() -> int:
-        chunks, text = pyllama.mtmd_input_chunks_init(), pyllama.mtmd_input_text(pyllama.mtmd_default_marker())
+        chunks, text = (
+            pyllama.mtmd_input_chunks_init(),
+            pyllama.mtmd_input_text(pyllama.mtmd_default_marker(), False, True),
+        )
         bitmap = pyllama.mtmd_bitmap_init(pixels.shape[1], pixels.shape[0], pixels.tobytes())
         pyllama.mtmd_tokenize(context, chunks, text, [bitmap])
         parts = [pyllama.mtmd_input_chunks_get(chunks, at) for at in range(pyllama.mtmd_input_chunks_size(chunks))]
