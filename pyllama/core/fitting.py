@@ -52,9 +52,17 @@ class Fitter:
             return self._layers_of_ranks()
         if not devices:
             return [None] * self.n_layers
-        ends = list(accumulate(self._asked.shares or [max(self.free[device], 1) for device in devices]))
+        ends = list(accumulate(self._asked.shares or self._free_shares()))
         chosen = [devices[bisect_right(ends, at * ends[-1] / count)] for at in range(count)]
         return [*[None] * (self.n_layers - count), *chosen]
+
+    def _free_shares(self) -> list[int]:
+        """A device with no room for one layer gets none, or no count of layers would fit."""
+        footprint, devices = self.footprint, self._asked.devices
+        in_layers = sum(footprint.weights[name] for name in self._layer_of) + footprint.cells.total()
+        least = footprint.scratch + in_layers // (self.n_layers - 1)
+        shares = [self.free[device] if self._room[device] >= least else 0 for device in devices]
+        return shares if any(shares) else [max(self.free[device], 1) for device in devices]
 
     def _layers_of_ranks(self) -> list[Device | None]:
         """Given shares count layers. Free memory counts their bytes, beside what the first rank has anyway."""

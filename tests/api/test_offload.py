@@ -312,3 +312,10 @@ def test_the_training_context_shrinks_to_fit(deep, mebibytes, least, most):
     assert least <= size <= most
     if mebibytes > 1:
         engine.decode_all(engine.context(model, n_ctx=size, **SIZES), (TOKENS * 4)[:512])
+
+
+@pytest.mark.parametrize("full_at", [0, 1])
+def test_a_full_device_leaves_the_layers_to_the_other(tiny_path, full_at):
+    cards = [FakeDevice("A"), FakeDevice("B")]
+    cards[full_at].used = cards[full_at].total - 1000
+    assert set(core_model(engine.load(tiny_path, devices=cards)).placement.layers) == {cards[1 - full_at]}
