@@ -1,8 +1,10 @@
 import os
+import sys
+import time
 
 import pytest
 from filelock import FileLock
-from hypothesis import settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from pyllama.common.locate import HubOptions, hub_model
 from pyllama.files import cache_folder
@@ -11,8 +13,37 @@ from tests.support import engine
 from tests.support.probes import SMOL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "fuzz", derandomize=False, deadline=None, database=None, print_blob=True, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 os.environ["PYLLAMA_NO_GPU"] = "1"  # many tests compare bits, which only the CPU promises
+
+FUZZ_SECONDS = float(os.environ.get("PYLLAMA_FUZZ_SECONDS", "90"))
+FUZZ_MEMORY = 4 << 30
+
+
+def is_fuzzing(config):
+    """`--hypothesis-profile fuzz` runs only the property tests, each over and over on new inputs, in capped memory."""
+    return config.getoption("--hypothesis-profile") == "fuzz"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not is_fuzzing(config):
+        return
+    # A test that defines its property inside itself says so with the marker.
+    items[:] = [item for item in items if is_hypothesis_test(item.obj) or item.get_closest_marker("hypothesis")]
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (FUZZ_MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
+
+
+def pytest_runtest_call(item):
+    if is_fuzzing(item.config):
+        end = time.process_time() + FUZZ_SECONDS
+        while time.process_time() < end:
+            item.runtest()
 
 
 @pytest.fixture(scope="session")
