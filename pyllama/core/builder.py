@@ -14,6 +14,7 @@ from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Graph, Tensor, constant, index_input, ops, placeholder
+from pyllama.ggml.attention_ops import PAGE_CELLS, DistanceBias, Visibility, attention
 from pyllama.ggml.expert_ops import expert_matmul
 from pyllama.ggml.flow import Flow
 from pyllama.ggml.passes import select_rows
@@ -54,26 +55,26 @@ class Inputs:
         self.positions = index_input(each_token, model.architecture.n_positions, "positions")
         axes = ("row", "column") if shape.takes_places else ()
         self.places = [index_input(each_token, self.positions.limit, f"positions by {axis}") for axis in axes]
-        self.slots = index_input(each_token, n_pages * ops.PAGE_CELLS, "slots")
+        self.slots = index_input(each_token, n_pages * PAGE_CELLS, "slots")
         self.output_rows = index_input((max(shape.n_outputs, 1),), shape.n_tokens, "output rows")
         self.tables = index_input((n_tables * table_pages,), n_pages, "page tables")
-        self.sees = ops.Visibility(
+        self.sees = Visibility(
             self.tables.reshape(*shape.table_shape),
             index_input(each_token, n_tables, "page table"),
-            index_input(each_token, table_pages * ops.PAGE_CELLS, "last cell"),
+            index_input(each_token, table_pages * PAGE_CELLS, "last cell"),
         )
-        self.window_slots = index_input(each_token, n_window_pages * ops.PAGE_CELLS, "slots of windows")
+        self.window_slots = index_input(each_token, n_window_pages * PAGE_CELLS, "slots of windows")
         self.window_tables = index_input(self.tables.shape, n_window_pages, "page tables of windows")
         self.firsts = {window: index_input(each_token, self.sees.last.limit, "first cell") for window in cache.windows}
         self.flow = Flow(*(index_input(each_token, n_state_slots, f"{end} state") for end in ("source", "target")))
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
 
-    def distance_bias(self, weights: Tensor) -> ops.DistanceBias:
+    def distance_bias(self, weights: Tensor) -> DistanceBias:
         n_tables, table_pages = self.sees.tables.shape
         if self.cell_positions is None:
-            self.cell_positions = index_input((n_tables, table_pages * ops.PAGE_CELLS), 2**31, "cell positions")
-        return ops.DistanceBias(weights, self.positions, self.cell_positions)
+            self.cell_positions = index_input((n_tables, table_pages * PAGE_CELLS), 2**31, "cell positions")
+        return DistanceBias(weights, self.positions, self.cell_positions)
 
 
 class RowBuilder:
@@ -246,7 +247,7 @@ class GraphBuilder(RowBuilder):
     ) -> Tensor:
         """New keys and values are read back from the cache, as later tokens will read them.
 
-        A layer that shares another's has none to give. `bias` is the weights of an `ops.DistanceBias`.
+        A layer that shares another's has none to give. `bias` is the weights of a `DistanceBias`.
         """
         own = self._model.architecture.attentions[self.layer]
         inputs, source = self.inputs, self.layer if own.source is None else own.source
@@ -259,4 +260,4 @@ class GraphBuilder(RowBuilder):
         if own.max_alibi_bias > 0:
             bias = constant(alibi_slopes(own.heads, own.max_alibi_bias))
         by_distance = inputs.distance_bias(bias) if bias else None
-        return ops.attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_distance)
+        return attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_distance)

@@ -24,7 +24,7 @@ from pyllama.core.outputs import Embeddings, Outputs
 from pyllama.core.pooling import Pooling
 from pyllama.core.runner import Runner, Timings
 from pyllama.errors import ArgumentError, ContextFullError
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
 
 log = logging.getLogger(__name__)

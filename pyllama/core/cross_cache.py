@@ -15,8 +15,8 @@ from pyllama.core.layers.attention import Attention
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.memory.sheets import Zeros
 from pyllama.core.weights import Layer
-from pyllama.ggml import Graph, Tensor, index_input, ops, placeholder
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml import Graph, Tensor, index_input, placeholder
+from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
 from pyllama.ggml.tensor import index_constant
 from pyllama.ggml.types import Floats
 
@@ -38,7 +38,7 @@ class CrossCache:
         self._tables = index_constant(np.arange(total).reshape(n_places, n_pages), total)
         self._held: list[Floats | None] = [None] * n_places
         self._reads: dict[int, tuple[int, int]] = {}  # by sequence, a place and its last cell
-        self._sees: dict[int, ops.Visibility] = {}  # by the number of tokens
+        self._sees: dict[int, Visibility] = {}  # by the number of tokens
 
     def prepare(
         self, sequences: Collection[int], inputs: Mapping[int, Floats], setup: Setup, backends: Backends
@@ -59,7 +59,7 @@ class CrossCache:
         for layer, own in enumerate(self._layers):
             w = Layer(setup.model.tensors, f"{setup.model.architecture.layer_prefix}.{layer}.")
             k, v = (g.linear(x, one).reshape(count, own.kv_heads, -1) for one in (w.cross_attn_k, w.cross_attn_v))
-            stores += [ops.store_keys(self._keys[layer], k, slots), ops.store_values(self._values[layer], v, slots)]
+            stores += [store_keys(self._keys[layer], k, slots), store_values(self._values[layer], v, slots)]
         self._held[place] = None  # in case of an interrupt
         backends.compile(Graph([], stores), batched=True).run({x: states, slots: place * self.room + np.arange(count)})
         self._held[place] = states
@@ -68,9 +68,9 @@ class CrossCache:
         """Each token sees the whole input of its sequence."""
         if (count := queries.shape[0]) not in self._sees:
             place, last = index_input((count,), len(self._held), "input"), index_input((count,), self.room, "its end")
-            self._sees[count] = ops.Visibility(self._tables, place, last)
+            self._sees[count] = Visibility(self._tables, place, last)
         scale = self._layers[layer].scale
-        return ops.attention(queries, self._keys[layer], self._values[layer], self._sees[count], scale)
+        return attention(queries, self._keys[layer], self._values[layer], self._sees[count], scale)
 
     def feeds(self, batch: Batch) -> dict[Tensor, ArrayLike]:
         sees, reads = self._sees[len(batch.tokens)], [self._reads[members[0]] for members in batch.sequences]

@@ -14,7 +14,7 @@ from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.outputs import Embeddings
 from pyllama.errors import ArgumentError
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
 
 

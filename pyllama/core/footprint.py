@@ -14,6 +14,7 @@ from pyllama.core.model import Model
 from pyllama.core.placement import LEAST_CONTEXT, Use
 from pyllama.ggml import GgmlType, Graph, Tensor, ops, placeholder
 from pyllama.ggml.allocator import lay_out
+from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.graph import ancestry
 from pyllama.ggml.tensor import stored
@@ -86,7 +87,7 @@ class Footprint:
             layers = architecture.attentions.values()
             cross = CrossCache(layers, use.cache_types, _counting(self.cells), n_sequences, FEWEST_PAGES)
             setup = replace(setup, cross=cross)
-        tables = n_sequences, 2 * ceil_div(n_ctx, ops.PAGE_CELLS)
+        tables = n_sequences, 2 * ceil_div(n_ctx, PAGE_CELLS)
         graph = GraphBuilder(setup, cache, GraphShape(n_tokens, 0, tables, (n_layer - 1, n_layer), False)).build()
         self.inputs |= {tensor.name for tensor in ancestry(graph.outputs[:1]) if tensor.buffer}
         return _scratch(graph)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyllama.ggml.attention_ops import PAGE_CELLS, hadamard_size
 from pyllama.ggml.cell_codec import decode_cells, encode_cells
-from pyllama.ggml.ops import PAGE_CELLS, hadamard_size
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import expert_ops, ops, scan_ops
+from pyllama.ggml.attention_ops import PAGE_CELLS, Attention, StoreCells
 from pyllama.ggml.buffer import Buffer, HostBuffer
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
 from pyllama.ggml.paged import PagedCache, runs_of
@@ -29,7 +30,7 @@ _ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
 
 def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
     """The value of `node`, from those of its sources. Arithmetic is float64."""
-    if isinstance(node.op, ops.Attention):
+    if isinstance(node.op, Attention):
         return _attention(node.op, node.sources, value).astype(np.float32)
     args = [value(source) for source in node.sources]
     if isinstance(node.op, Reshape):
@@ -131,7 +132,7 @@ def _bias(weights: Array, distances: Array) -> Array:
     return terms
 
 
-def _attention(op: ops.Attention, sources: Sequence[Tensor], value: Callable[[Tensor], Array]) -> Array:
+def _attention(op: Attention, sources: Sequence[Tensor], value: Callable[[Tensor], Array]) -> Array:
     keys, values = PagedCache(sources[1], transposed=True), PagedCache(sources[2], transposed=False)
     queries, (tables, table, last) = value(sources[0]).astype(np.float64) * op.scale, map(value, sources[3:6])
     first, sinks = op.optional(sources)
@@ -139,8 +140,8 @@ def _attention(op: ops.Attention, sources: Sequence[Tensor], value: Callable[[Te
     extra = (value(sinks) if sinks else np.full(queries.shape[1], -np.inf)).reshape(keys.heads, -1, 1)
     rows = []
     for token, (query, pages, start, stop) in enumerate(zip(queries, tables[table], starts, last + 1, strict=True)):
-        page, cell = np.divmod(np.arange(start, stop), ops.PAGE_CELLS)
-        seen = runs_of(pages[page] * ops.PAGE_CELLS + cell)
+        page, cell = np.divmod(np.arange(start, stop), PAGE_CELLS)
+        seen = runs_of(pages[page] * PAGE_CELLS + cell)
         scores = np.einsum("hgd,chd->hgc", query.reshape(keys.heads, -1, keys.width), keys.read_floats(seen))
         if bias := op.bias(sources):
             distances = value(bias.cell_positions)[table[token], start:stop] - value(bias.query_positions)[token]
@@ -162,7 +163,7 @@ class ReferenceProgram:
             return values[tensor] if tensor in values else tensor.base.numpy().reshape(tensor.shape)
 
         for node in self._graph.nodes:
-            if isinstance(node.op, ops.StoreCells):
+            if isinstance(node.op, StoreCells):
                 cache, x, slots = node.sources
                 PagedCache(cache, transposed=node.op.transposed).write_floats(runs_of(value(slots)), value(x))
             else:

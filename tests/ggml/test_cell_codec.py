@@ -2,12 +2,13 @@ import gguf
 import numpy as np
 import pytest
 
-from pyllama.ggml import GgmlType, ops
+from pyllama.ggml import GgmlType
+from pyllama.ggml.attention_ops import CELL_TYPES
 from pyllama.ggml.cell_codec import decode_cells, encode_cells, hadamard
 from tests.support.op_cases import hard_cells
 
 
-@pytest.mark.parametrize("type", ops.CELL_TYPES, ids=lambda type: type.name)
+@pytest.mark.parametrize("type", CELL_TYPES, ids=lambda type: type.name)
 def test_cells_round_as_ggml_does(type):
     values = np.concatenate([hard_cells(np.random.default_rng(seed), 96) for seed in range(20)]) + 0.0
     expected = gguf.quantize(values, gguf.GGMLQuantizationType(type))

@@ -10,6 +10,7 @@ from pyllama.ggml import (
     Graph,
     ReferenceBackend,
     Scheduler,
+    attention_ops,
     constant,
     expert_ops,
     index_input,
@@ -17,6 +18,7 @@ from pyllama.ggml import (
     placeholder,
 )
 from pyllama.ggml.allocator import lay_out
+from pyllama.ggml.attention_ops import Attention, Visibility, store_keys, store_values
 from pyllama.ggml.passes import select_rows
 from tests.support.op_cases import CASES, Case
 
@@ -42,8 +44,8 @@ def cache(*shape):
 
 
 def attention(pages=2, tables=1, last=64, heads=4):
-    sees = ops.Visibility(index_input((1, 1), pages), index_input((3,), tables), index_input((3,), last))
-    return ops.attention(placeholder((3, heads, 8)), cache(2, 2, 8, 64), cache(2, 2, 64, 8), sees, 1.0)
+    sees = Visibility(index_input((1, 1), pages), index_input((3,), tables), index_input((3,), last))
+    return attention_ops.attention(placeholder((3, heads, 8)), cache(2, 2, 8, 64), cache(2, 2, 64, 8), sees, 1.0)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +60,9 @@ def attention(pages=2, tables=1, last=64, heads=4):
         lambda: ops.rms_norm(placeholder((2, 3)), placeholder((4,)), 1e-5),
         lambda: ops.activate(placeholder((2, 3)), "silu", placeholder((3,))),
         lambda: ops.rope(placeholder((2, 1, 4)), placeholder((2, 2, 3)), interleaved=True),
-        lambda: ops.store_keys(cache(2, 1, 8, 64), placeholder((1, 1, 8)), index_input((1,), 129)),
-        lambda: ops.store_values(cache(2, 1, 8, 64), placeholder((1, 1, 8)), index_input((1,), 128)),
-        lambda: ops.store_values(
+        lambda: store_keys(cache(2, 1, 8, 64), placeholder((1, 1, 8)), index_input((1,), 129)),
+        lambda: store_values(cache(2, 1, 8, 64), placeholder((1, 1, 8)), index_input((1,), 128)),
+        lambda: store_values(
             constant(np.frombuffer(bytes(1024), np.float16).reshape(1, 1, 64, 8)),
             placeholder((1, 1, 8)),
             index_input((1,), 1),
@@ -169,9 +171,9 @@ def test_the_scheduler_gives_the_cpu_what_a_device_lacks(name):
 
 def test_state_written_on_one_backend_is_read_on_the_next():
     x, zero = placeholder((1, 1, 8)), index_input((1,), 1)
-    keys, values = ops.store_keys(cache(1, 1, 8, 64), x, zero), ops.store_values(cache(1, 1, 64, 8), x, zero)
-    graph = Graph([ops.attention(x, keys, values, ops.Visibility(zero.reshape(1, 1), zero, zero), 1.0)])
-    program = Scheduler([Partial(ops.Attention), CpuBackend()]).compile(graph)
+    keys, values = store_keys(cache(1, 1, 8, 64), x, zero), store_values(cache(1, 1, 64, 8), x, zero)
+    graph = Graph([attention_ops.attention(x, keys, values, Visibility(zero.reshape(1, 1), zero, zero), 1.0)])
+    program = Scheduler([Partial(Attention), CpuBackend()]).compile(graph)
     np.testing.assert_array_equal(program.run({x: np.arange(8).reshape(1, 1, 8), zero: [0]})[0], [np.arange(8)])
 
 

@@ -14,6 +14,7 @@ from pyllama.ggml import (
     ops,
     placeholder,
 )
+from pyllama.ggml.attention_ops import Visibility, attention, store_keys, store_values
 from pyllama.ggml.tensor import index_constant
 from tests.support.fake_device import FakeDevice
 
@@ -68,9 +69,9 @@ def test_a_weight_that_two_backends_need_is_copied_once_for_all_programs(device)
 
 def test_state_is_never_copied(device):
     backend, cpu, x, zero = device.backend(), CpuBackend(), placeholder((1, 1, 8)), index_input((1,), 1)
-    keys = ops.store_keys(backend.zeros((1, 1, 8, 64), GgmlType.F16), x, zero)
-    values = ops.store_values(cpu.zeros((1, 1, 64, 8), GgmlType.F16), x, zero)
-    graph = Graph([ops.attention(x, keys, values, ops.Visibility(zero.reshape(1, 1), zero, zero), 1.0)])
+    keys = store_keys(backend.zeros((1, 1, 8, 64), GgmlType.F16), x, zero)
+    values = store_values(cpu.zeros((1, 1, 64, 8), GgmlType.F16), x, zero)
+    graph = Graph([attention(x, keys, values, Visibility(zero.reshape(1, 1), zero, zero), 1.0)])
     with pytest.raises(UnsupportedError, match="Attention"):
         Scheduler([backend, cpu]).compile(graph)
 

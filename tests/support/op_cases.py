@@ -10,9 +10,19 @@ from typing import get_args
 
 import numpy as np
 
-from pyllama.ggml import GgmlType, Graph, ReferenceBackend, constant, expert_ops, index_input, ops, placeholder
+from pyllama.ggml import (
+    GgmlType,
+    Graph,
+    ReferenceBackend,
+    attention_ops,
+    constant,
+    expert_ops,
+    index_input,
+    ops,
+    placeholder,
+)
+from pyllama.ggml.attention_ops import PAGE_CELLS, DistanceBias, StoreCells, Visibility, store_keys, store_values
 from pyllama.ggml.expert_ops import Groups, MixExperts
-from pyllama.ggml.ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.quants import FORMATS, Quant
 from tests.support import scan_cases
@@ -98,7 +108,7 @@ class Case:
 
     def graph(self, build):
         nodes = build(self)
-        stores = [node for node in nodes if isinstance(node.op, ops.StoreCells)]
+        stores = [node for node in nodes if isinstance(node.op, StoreCells)]
         return Graph([node for node in nodes if node not in stores], stores)
 
 
@@ -266,7 +276,7 @@ def hard_cells(rng, width):
 def store_cells(c, width, type=GgmlType.F16):
     x, slots = c.floats(6, 2, width, values=hard_cells(c.rng, width)), c.indices([0, 63, 64, 191, 7, 130], 192)
     keys, values = (c.cache(np.ones((3, PAGE_CELLS, 2, width)), type, transposed) for transposed in (True, False))
-    return [ops.store_keys(keys, x, slots), ops.store_values(values, x, slots)]
+    return [store_keys(keys, x, slots), store_values(values, x, slots)]
 
 
 def column_squares(c):
@@ -294,8 +304,8 @@ def attention(c, heads, kv_heads, key_width, value_width, types=(GgmlType.F16, G
     results = []
     for queries in ([(0, 600)], [(1, 0), (1, 69), (0, 3), (1, 63), (1, 64)], [(0, i) for i in (*range(240, 290), 9)]):
         table, last = zip(*queries, strict=True)
-        sees = ops.Visibility(c.indices(tables, pages), c.indices(table, 2), c.indices(last, 10 * PAGE_CELLS))
-        results.append(ops.attention(c.floats(len(last), heads, key_width), keys, values, sees, scale))
+        sees = Visibility(c.indices(tables, pages), c.indices(table, 2), c.indices(last, 10 * PAGE_CELLS))
+        results.append(attention_ops.attention(c.floats(len(last), heads, key_width), keys, values, sees, scale))
     return results
 
 
@@ -311,11 +321,9 @@ def windowed_attention(c, window):
             for transposed in (True, False)
         )
         first += 5 * (window == 1)  # beyond the last, which is seen all the same
-        sees = ops.Visibility(
-            c.indices([order], 12), c.indices(0 * last, 1), *(c.indices(i, 768) for i in (last, first))
-        )
+        sees = Visibility(c.indices([order], 12), c.indices(0 * last, 1), *(c.indices(i, 768) for i in (last, first)))
         for options in ({}, {"soft_cap": 2.0, "sinks": c.vector(4)}):
-            results.append(ops.attention(c.floats(len(last), 4, 64), keys, values, sees, 0.3, **options))
+            results.append(attention_ops.attention(c.floats(len(last), 4, 64), keys, values, sees, 0.3, **options))
     return results
 
 
@@ -329,15 +337,17 @@ def biased_attention(c):
     cells = c.rng.integers(0, 3, (2, 12 * PAGE_CELLS)).cumsum(axis=1) + np.array([[0], [2**30]])
     for queries in ([(1, 700, 700)], [(0, 0, 0), (1, 3, 70), (0, 511, 512)], [(1, i, 299) for i in range(240, 290)]):
         table, own, last = np.array(queries).T
-        sees = ops.Visibility(c.indices(order, 24), c.indices(table, 2), c.indices(last, 768))
+        sees = Visibility(c.indices(order, 24), c.indices(table, 2), c.indices(last, 768))
         positions = c.indices(cells[table, own], 2**31), c.indices(cells, 2**31)
         for weights, options in (
             (c.floats(6, values=2.0 ** -np.arange(6)), {}),
             (c.floats(41, 6), {}),
             (c.floats(1, 6), {"soft_cap": 2.0, "sinks": c.vector(6)}),
         ):
-            bias = ops.DistanceBias(weights, *positions)
-            results.append(ops.attention(c.floats(len(last), 6, 64), keys, values, sees, 0.3, bias=bias, **options))
+            bias = DistanceBias(weights, *positions)
+            results.append(
+                attention_ops.attention(c.floats(len(last), 6, 64), keys, values, sees, 0.3, bias=bias, **options)
+            )
     return results
 
 

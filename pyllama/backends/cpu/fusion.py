@@ -5,25 +5,25 @@ from dataclasses import dataclass
 from pyllama.backends.cpu.isa import Isa
 from pyllama.backends.cpu.specs import ATTENTION_CHUNK, TASKS_PER_THREAD, Heads, activations_for
 from pyllama.backends.products import ProductFuser
-from pyllama.ggml import ops
+from pyllama.ggml.attention_ops import PAGE_CELLS, Attention
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import GgmlType, ceil_div
 
 
 @dataclass(frozen=True)
-class AttendChunks(ops.Attention):
+class AttendChunks(Attention):
     """Attention's first step, where heads alone are too few to share out: a partial for each row and chunk."""
 
 
 @dataclass(frozen=True)
-class MergeChunks(ops.Attention):
+class MergeChunks(Attention):
     """Its second step. The last source is the first's result."""
 
 
-def _along_the_context(node: Tensor, op: ops.Attention, threads: int) -> Tensor:
+def _along_the_context(node: Tensor, op: Attention, threads: int) -> Tensor:
     queries, keys, values, tables, *_ = node.sources
-    (tokens, heads, width), slots = queries.shape, ceil_div(tables.shape[1] * ops.PAGE_CELLS, ATTENTION_CHUNK)
+    (tokens, heads, width), slots = queries.shape, ceil_div(tables.shape[1] * PAGE_CELLS, ATTENTION_CHUNK)
     if threads == 1 or slots <= 2 or tokens * keys.shape[1] >= TASKS_PER_THREAD * threads:
         return node
     shape = (tokens * heads * slots, Heads(width, values.shape[3]).partial_bytes)
@@ -35,6 +35,6 @@ def fuse(graph: Graph, isa: Isa, threads: int) -> Graph:
     products = ProductFuser(graph, lambda described: activations_for(described, isa))
 
     def rule(old: Tensor, node: Tensor) -> Tensor:
-        return _along_the_context(node, node.op, threads) if isinstance(node.op, ops.Attention) else products(old, node)
+        return _along_the_context(node, node.op, threads) if isinstance(node.op, Attention) else products(old, node)
 
     return graph.rewrite(rule)

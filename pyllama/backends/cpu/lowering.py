@@ -11,6 +11,7 @@ from pyllama.backends.cpu.panels import PanelBuffer
 from pyllama.backends.cpu.plan import Step
 from pyllama.backends.products import Product, Quantize
 from pyllama.ggml import ops
+from pyllama.ggml.attention_ops import Attention, StoreCells
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 
@@ -18,7 +19,7 @@ _SMALLEST_TASK = 8192  # elements; handing out less costs more than computing it
 _SMALLEST_STREAM = 32 << 10  # bytes of weights; each task starts its streams cold
 _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
 _QUERY_ROWS = 48  # that walk the cache together
-_LINE_FLOATS = 16  # in a cache line, which two threads should not both write
+_LINE_FLOATS = specs.CACHE_LINE // 4  # two threads should not both write one line
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> Step:
     )
 
 
-def _store_cells(to: Lowering, node: Tensor, op: ops.StoreCells) -> Step:
+def _store_cells(to: Lowering, node: Tensor, op: StoreCells) -> Step:
     cache, x, slots = node.sources
     return to.over_rows(
         "cells.store_cells",
@@ -201,7 +202,7 @@ def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) ->
     )
 
 
-def _attention(to: Lowering, node: Tensor, op: ops.Attention) -> Step:
+def _attention(to: Lowering, node: Tensor, op: Attention) -> Step:
     queries, keys, values, tables, table, last = node.sources[:6]
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     group, spec = heads // kv_heads, specs.Heads(width, values.shape[3], keys.type, values.type)
@@ -254,9 +255,9 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     ops.GetRows: _get_rows,
     ops.RopeTable: _rope_table,
     ops.Rope: _rope,
-    ops.StoreCells: _store_cells,
+    StoreCells: _store_cells,
     ops.AddColumnSquares: _add_column_squares,
-    ops.Attention: _attention,
+    Attention: _attention,
     AttendChunks: _attention,
     MergeChunks: _attention,
     **expert_lowering.RULES,

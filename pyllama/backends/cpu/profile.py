@@ -12,6 +12,7 @@ from pyllama.backends.cpu.plan import Plan
 from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.products import Product
 from pyllama.ggml import ops
+from pyllama.ggml.attention_ops import Attention, StoreCells
 from pyllama.ggml.graph import Feeds
 from pyllama.ggml.scan_ops import Scan
 from pyllama.ggml.tensor import Tensor
@@ -38,7 +39,7 @@ def _work(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
         return name, Cost(0, nbytes, count * node.size * matrix.shape[-1], matrix.type.block_size > 1)
     if isinstance(node.op, MergeChunks):
         return "Attention", Cost()
-    if isinstance(node.op, ops.Attention):
+    if isinstance(node.op, Attention):
         _, keys, values, _, table, last = node.sources[:6]
         start, _ = node.op.optional(node.sources)
         cells, sequences = (
@@ -55,7 +56,7 @@ def _work(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
         nbytes += states.nbytes // states.shape[0] * (touched - states.shape[0])
     elif isinstance(node.op, ops.GetRows):
         nbytes = node.nbytes + first.type.nbytes(node.size)
-    elif isinstance(node.op, ops.StoreCells):
+    elif isinstance(node.op, StoreCells):
         nbytes = node.sources[1].nbytes + node.type.nbytes(node.sources[1].size)
     return name, Cost(0, nbytes)
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pyllama.backends.cpu.isa import Isa
-from pyllama.ggml.ops import PAGE_CELLS, SPAN, Activation, hadamard_size
+from pyllama.ggml.attention_ops import PAGE_CELLS, hadamard_size
+from pyllama.ggml.ops import SPAN, Activation
 from pyllama.ggml.quants import FORMATS, Plain, Quant, Stored
 from pyllama.ggml.quants.description import Block, Field, Real, Word, words
 from pyllama.ggml.quants.linear import RegroupedQ6_K
 from pyllama.ggml.types import GgmlType
 
+CACHE_LINE = 64  # bytes
 TASKS_PER_THREAD = 4  # enough to even out a slow thread; each costs a contended atomic
 RESULT_BYTES = 4096  # of scratch, for the sums of one matmul tile
 LIMIT_SUMS, LIMIT_TERMS = 12, 8  # of the loop that measures peak arithmetic

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pyllama.backends.gpu.steps import Call, Step
 from pyllama.ggml import ops
+from pyllama.ggml.attention_ops import Attention, StoreCells, hadamard_size
 from pyllama.ggml.graph import with_sources
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import ceil_div
@@ -24,7 +25,7 @@ class Hadamard(Op):
 class AttendPages(Op):
     """Gives (rows, splits, value width + 2): see attention.c. The sources are those of `whole`."""
 
-    whole: ops.Attention
+    whole: Attention
     rows: int  # that the kernel is compiled for
     tile_rows: int  # that a group takes
 
@@ -34,16 +35,16 @@ class MergePartials(Op):
 
 
 def _mixed(x: Tensor, cache: Tensor, *, transposed: bool) -> Tensor:
-    size = ops.hadamard_size(cache.type, cache.shape[2 if transposed else 3], transposed=transposed)
+    size = hadamard_size(cache.type, cache.shape[2 if transposed else 3], transposed=transposed)
     return x if size == 1 else Tensor(x.shape, x.type, Hadamard(size), (x,))
 
 
-def expanded_store(node: Tensor, op: ops.StoreCells) -> Tensor:
+def expanded_store(node: Tensor, op: StoreCells) -> Tensor:
     cache, x, slots = node.sources
     return with_sources(node, (cache, _mixed(x, cache, transposed=op.transposed), slots))
 
 
-def expanded_attention(node: Tensor, op: ops.Attention, units: int) -> Tensor:
+def expanded_attention(node: Tensor, op: Attention, units: int) -> Tensor:
     queries, keys, values, tables, *_ = node.sources
     (tokens, heads, width), (sequences, pages), kv_heads = queries.shape, tables.shape, keys.shape[1]
     sharing, fitting = heads // kv_heads, [rows for rows in (4, 8, 16, 32) if rows * width <= _STAGED_QUERIES]
@@ -114,7 +115,7 @@ def hadamard(node: Tensor, op: Hadamard) -> Step:
     )
 
 
-def store_cells(node: Tensor, op: ops.StoreCells) -> Step:
+def store_cells(node: Tensor, op: StoreCells) -> Step:
     (cache, x, slots), block = node.sources, node.type.block_size
     return Call("cells.store_cells", TYPE=node.type, BLOCK=block, BELOW_HALF=ops.BELOW_HALF).for_each(
         x.size // block, cache=cache, x=x, slots=slots, heads=x.shape[1], width=x.shape[2], transposed=op.transposed

@@ -7,6 +7,7 @@ from pyllama.backends.gpu import attention, matmul, routing, scans
 from pyllama.backends.gpu.steps import Call, Step
 from pyllama.backends.products import Product, ProductFuser, Quantize
 from pyllama.ggml import expert_ops, ops, scan_ops
+from pyllama.ggml.attention_ops import Attention, StoreCells
 from pyllama.ggml.delta_rule import DeltaRule
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
@@ -24,9 +25,9 @@ def fuse(graph: Graph, units: int) -> Graph:
     products = ProductFuser(graph, lambda described: _Records())
 
     def rule(old: Tensor, node: Tensor) -> Tensor:
-        if isinstance(node.op, ops.Attention):
+        if isinstance(node.op, Attention):
             return attention.expanded_attention(node, node.op, units)
-        return attention.expanded_store(node, node.op) if isinstance(node.op, ops.StoreCells) else products(old, node)
+        return attention.expanded_store(node, node.op) if isinstance(node.op, StoreCells) else products(old, node)
 
     return graph.rewrite(rule)
 
@@ -122,7 +123,7 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any], Step]] = {
     ops.Norm: _norm_or_quantize,
     ops.Rope: _rope,
     ops.RopeTable: _rope_table,
-    ops.StoreCells: attention.store_cells,
+    StoreCells: attention.store_cells,
     attention.AttendPages: attention.attend_pages,
     attention.Hadamard: attention.hadamard,
     attention.MergePartials: attention.merge_partials,
@@ -142,9 +143,9 @@ def can_lower(node: Tensor) -> bool:
     if any(tensor.size > _MOST_ELEMENTS for tensor in (node, *node.sources) if tensor.base.buffer is None):
         return False
     match node.op:
-        case ops.Attention():
+        case Attention():
             return max(node.sources[0].shape[2], node.sources[2].shape[3]) <= attention.WIDEST_HEAD
-        case ops.StoreCells():
+        case StoreCells():
             return node.sources[1].shape[2] <= attention.WIDEST_HEAD
         case expert_ops.TopK():
             return node.sources[0].shape[1] <= routing.MOST_SCORES

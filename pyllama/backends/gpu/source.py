@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from pyllama.backends.gpu.decoder import decoder_source
 from pyllama.backends.gpu.panels import PANEL
-from pyllama.ggml import ops
+from pyllama.ggml.attention_ops import CELL_TYPES, PAGE_CELLS
 from pyllama.ggml.types import GgmlType
 
 _FOLDER = Path(__file__).with_name("kernels")
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _KERNEL = re.compile(r"^KERNEL\((\d+)\) (\w+)\(([^)]*)\) \{", re.MULTILINE)
-_CONSTANTS = {"PANEL": PANEL, "PAGE_CELLS": ops.PAGE_CELLS} | {type.name: type.value for type in ops.CELL_TYPES}
+_CONSTANTS = {"PANEL": PANEL, "PAGE_CELLS": PAGE_CELLS} | {type.name: type.value for type in CELL_TYPES}
 _STRUCT_CODES = {"int": "i", "i64": "q", "float": "f"}
 
 Option = int | float | str

@@ -6,11 +6,11 @@ from functools import cache
 from typing import Any
 
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import GgmlType, Graph, Tensor, delta_rule, expert_ops, ops, scan_ops, tensor
+from pyllama.ggml import GgmlType, Graph, Tensor, attention_ops, delta_rule, expert_ops, ops, scan_ops, tensor
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.tensor import Op
 
-_MODULES = (delta_rule, expert_ops, ops, scan_ops, tensor)
+_MODULES = (attention_ops, delta_rule, expert_ops, ops, scan_ops, tensor)
 
 
 @cache

@@ -12,7 +12,7 @@ from pyllama.common.generation.slots import Slots, common_length
 from pyllama.core.batch import BatchRequest
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, UnsupportedError
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats
 
 _CLUES = [Clue("model", prior) for prior in (0.25, 0.45, 0.6, 0.75, 0.93)]  # by the draft's own probability

@@ -14,8 +14,8 @@ from pyllama.core.memory.sheets import Sheets, Zeros
 from pyllama.core.memory.snapshots import MOST_LASTING, Snapshots, StatePool
 from pyllama.core.memory.windows import WindowPool
 from pyllama.errors import ArgumentError, UnsupportedError
-from pyllama.ggml import GgmlType, Tensor, ops
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml import GgmlType, Tensor
+from pyllama.ggml.attention_ops import CELL_TYPES, PAGE_CELLS, store_keys, store_values
 from pyllama.ggml.paged import PagedCache
 from pyllama.ggml.types import ceil_div
 
@@ -23,7 +23,7 @@ _NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing seque
 _WINDOW_STEP = 256  # llama.cpp rounds a window's cache up to this, and keeps everything if n_ctx is no more
 
 
-CACHE_TYPES = {type.name.lower(): type for type in ops.CELL_TYPES}  # by the names that -ctk and -ctv take
+CACHE_TYPES = {type.name.lower(): type for type in CELL_TYPES}  # by the names that -ctk and -ctv take
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class CacheTypes:
     @classmethod
     def from_numbers(cls, type_k: int, type_v: int) -> Self:
         for field, number in (("type_k", type_k), ("type_v", type_v)):
-            if number not in ops.CELL_TYPES:
+            if number not in CELL_TYPES:
                 name = next((type.name.lower() for type in GgmlType if type == number), repr(number))
                 raise UnsupportedError(f"{field} cannot be {name}: the cache's types are {', '.join(CACHE_TYPES)}")
         return cls(GgmlType(type_k), GgmlType(type_v))
@@ -60,7 +60,7 @@ class CacheOptions:
 
 @dataclass(slots=True)
 class Placement:
-    """Where a micro-batch's tokens are stored, and what each sees (see ops.Visibility)."""
+    """Where a micro-batch's tokens are stored, and what each sees (see Visibility)."""
 
     slots: list[int]
     tables: list[int]  # row after row
@@ -145,7 +145,7 @@ class KvCache:
         """The layer's caches, once these are written to them."""
         sheets = self.sheets_of(layer)
         key_cache, value_cache = sheets.keys[layer].tensor, sheets.values[layer].tensor
-        return ops.store_keys(key_cache, keys, slots), ops.store_values(value_cache, values, slots)
+        return store_keys(key_cache, keys, slots), store_values(value_cache, values, slots)
 
     def resumable(self, sequence: int, length: int) -> int:
         """The longest length up to `length` from which the sequence can go on."""

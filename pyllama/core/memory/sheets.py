@@ -8,7 +8,7 @@ from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
 from pyllama.errors import freeing_on_failure
 from pyllama.ggml import GgmlType, Tensor
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.types import Shape
 

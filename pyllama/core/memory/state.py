@@ -15,7 +15,7 @@ from pyllama.core.memory.pages import Cell, Listing
 from pyllama.core.memory.state_extras import Extras, digest, require_rows, row_sections, save_extras, write_rows
 from pyllama.core.memory.state_format import Packed, Unpacked, count, integers, require
 from pyllama.errors import ContextFullError, StateError
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache
 
 _ROPE_TOLERANCE = 1e-6  # machines round a power differently

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pyllama.core.memory.pages import Cell
 from pyllama.core.memory.sheets import Sheets
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.attention_ops import PAGE_CELLS
 
 _NONE_PRESENT = bytes(PAGE_CELLS)
 

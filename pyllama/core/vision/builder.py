@@ -6,7 +6,7 @@ import numpy as np
 
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Backend, GgmlType, Tensor, constant, ops, placeholder
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
 from pyllama.ggml.tensor import index_constant
 from pyllama.ggml.types import Array, ceil_div
 
@@ -87,8 +87,8 @@ class VisionBuilder:
         keys, values, slots, tables = self._caches[k.shape]
         stops = np.repeat(np.cumsum(lengths), lengths)
         first = None if runs is None else self.indices(stops - np.repeat(lengths, lengths), tokens)
-        sees = ops.Visibility(tables, self.indices(np.zeros(tokens), 1), self.indices(stops - 1, tokens), first)
-        return ops.attention(q, ops.store_keys(keys, k, slots), ops.store_values(values, v, slots), sees, width**-0.5)
+        sees = Visibility(tables, self.indices(np.zeros(tokens), 1), self.indices(stops - 1, tokens), first)
+        return attention(q, store_keys(keys, k, slots), store_values(values, v, slots), sees, width**-0.5)
 
 
 def squares(grid: tuple[int, int], side: int) -> Array:

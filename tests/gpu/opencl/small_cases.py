@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 
 from pyllama.backends.devices import named_device
-from pyllama.ggml import GgmlType, expert_ops, ops
+from pyllama.ggml import GgmlType, attention_ops, expert_ops, ops
+from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility
 from pyllama.ggml.delta_rule import DeltaRule
 from tests.gpu.running import check_case
 from tests.support import op_cases, scan_cases
@@ -23,12 +24,14 @@ def products(c, type):
 
 def attention(c, type, width):
     keys, values = (
-        c.cache(c.rng.standard_normal((3, ops.PAGE_CELLS, 1, width)), type, transposed) for transposed in (True, False)
+        c.cache(c.rng.standard_normal((3, PAGE_CELLS, 1, width)), type, transposed) for transposed in (True, False)
     )
     results, tables = [], c.indices([[2, 0], [1, 1]], 3)
     for table, last in (([0], [70]), ([0, 0, 0, 1, 1], [62, 63, 64, 3, 4])):
-        sees = ops.Visibility(tables, c.indices(table, 2), c.indices(last, 128))
-        results.append(ops.attention(c.floats(len(last), 2, width), keys, values, sees, 0.3, sinks=c.vector(2)))
+        sees = Visibility(tables, c.indices(table, 2), c.indices(last, 128))
+        results.append(
+            attention_ops.attention(c.floats(len(last), 2, width), keys, values, sees, 0.3, sinks=c.vector(2))
+        )
     return results
 
 

@@ -19,12 +19,12 @@ from pyllama.backends.cpu.simd.values import (
     prefetch,
     target,
 )
+from pyllama.backends.cpu.specs import CACHE_LINE
 from pyllama.ggml.quants import Format, Plain
 from pyllama.ggml.quants.codec import streaming_items
 from pyllama.ggml.quants.description import Items, Memory
 
 _CHUNK = 16  # bytes that are transposed together
-_CACHE_LINE = 64
 _PLAIN_STEP = 8
 _MANY_ITEMS = 8  # so many would not stay in registers, and loading one again is cheaper than spilling it
 
@@ -49,7 +49,7 @@ class Reader(VectorArithmetic, Memory, ABC):
 
     def fetch_ahead(self, step: int, steps: int) -> None:
         """Prefetch one share of what is upcoming. Spread over the arithmetic, requests never fill their queue."""
-        lines = range(0, self.fetched_bytes * target().lanes, _CACHE_LINE)
+        lines = range(0, self.fetched_bytes * target().lanes, CACHE_LINE)
         for line in lines[len(lines) * step // steps : len(lines) * (step + 1) // steps]:
             if self.upcoming is not None:
                 prefetch(self.upcoming + line)

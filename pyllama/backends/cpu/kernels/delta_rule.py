@@ -26,11 +26,10 @@ from pyllama.backends.cpu.simd.values import (
     stream,
     target,
 )
-from pyllama.backends.cpu.specs import DELTA_BLOCK, DELTA_NUMBERS
+from pyllama.backends.cpu.specs import CACHE_LINE, DELTA_BLOCK, DELTA_NUMBERS
 from pyllama.ggml.delta_rule import LENGTH_EPSILON
 
 _PARTIAL_SUMS = 16
-_LINE = 64  # bytes
 
 
 def _dots(query: Value, key: Value, width: Value) -> list[Value]:
@@ -76,10 +75,10 @@ def advance(
     change = (load(value, F32, strip) - recalled) * rate
     store(out, fma(change, overlap, seen))
     following = old + width * row_bytes  # the next strip, which arrives while this one is written
-    streams = leaves & ((new | row_bytes) % _LINE).equals(0).to(I64, signed=False)
+    streams = leaves & ((new | row_bytes) % CACHE_LINE).equals(0).to(I64, signed=False)
     for way in cases(streams, (0, 1)):
         for at in loop(0, width):
-            for line in range(0, row_bytes, _LINE):
+            for line in range(0, row_bytes, CACHE_LINE):
                 prefetch(following + at * row_bytes + line, locality=2)
             faded = load(old + at * row_bytes, F32, strip) * decay
             (stream if way else store)(new + at * row_bytes, fma(load(key + 4 * at, F32), change, faded))

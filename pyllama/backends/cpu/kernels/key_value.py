@@ -6,7 +6,7 @@ from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop, pieces
 from pyllama.backends.cpu.simd.forms import fma
 from pyllama.backends.cpu.simd.values import F32, Value, constant, load, prefetch, store, target
-from pyllama.backends.cpu.specs import KeyValue
+from pyllama.backends.cpu.specs import CACHE_LINE, KeyValue
 
 _TILE_VECTORS = 4  # of each of the values, what is erased and the sums, which all stay in registers
 
@@ -35,7 +35,7 @@ def scan_head(
             for slots in (sources, targets)
         )
         at = row * (heads * token + head)
-        for line, _ in pieces(row, 64):
+        for line, _ in pieces(row, CACHE_LINE):
             for rows in (r, k, v, decay, out, *(a, b) * spec.erases):
                 prefetch(rows + at + TOKENS_AHEAD * row * heads + line)
         for first, lanes in pieces(spec.width, _TILE_VECTORS * target().lanes):

@@ -11,7 +11,7 @@ from pyllama.backends.cpu.simd.flow import Var, loop, pieces
 from pyllama.backends.cpu.simd.forms import fma
 from pyllama.backends.cpu.simd.functions import exp
 from pyllama.backends.cpu.simd.values import F32, Value, load, prefetch, store, target
-from pyllama.backends.cpu.specs import Selection
+from pyllama.backends.cpu.specs import CACHE_LINE, Selection
 
 
 @staged
@@ -53,7 +53,7 @@ def scan_strip(
             state_of(states, width * size * strips, s, token) + width * size * strip for s in (sources, targets)
         )
         at, shared = width * (strips * token + strip), 4 * size * (groups * token + group)
-        for line, _ in pieces(width, 64):
+        for line, _ in pieces(width, CACHE_LINE):
             for rows in (x, out, steps) if spec.own_rates else (x, out):
                 prefetch(rows + at + TOKENS_AHEAD * width * strips + line)
         inputs, step = load(x + at, F32, spec.strip), load(steps + 4 * (heads * token + head), F32, by_head)

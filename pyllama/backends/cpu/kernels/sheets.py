@@ -24,13 +24,12 @@ from pyllama.backends.cpu.simd.values import (
     target,
     where,
 )
-from pyllama.backends.cpu.specs import Cells
-from pyllama.ggml.ops import PAGE_CELLS
+from pyllama.backends.cpu.specs import CACHE_LINE, Cells
+from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import GgmlType
 
 SCALE_BYTES = 2
 Q8_0, Q4_0 = GgmlType.Q8_0, GgmlType.Q4_0
-_LINE_BYTES = 64
 
 
 def mixed_runs(cells: Cells, head: Value) -> Iterator[tuple[int, Value]]:
@@ -98,7 +97,7 @@ class Rows(Lines):
     def prefetch(self, line: Value, start: int, count: int) -> None:
         type = self.type
         if start % type.block_size == 0:
-            for at in range(type.nbytes(start), type.nbytes(start + max(count, type.block_size)), _LINE_BYTES):
+            for at in range(type.nbytes(start), type.nbytes(start + max(count, type.block_size)), CACHE_LINE):
                 prefetch(self.following + type.nbytes(self.width) * line + at, locality=2)
 
 
@@ -108,7 +107,7 @@ class KeyCodes(Lines):
     @classmethod
     def of_block(cls, type: GgmlType, block: Value, following: Value, scratch: Value) -> Self:
         codes, half_bytes = block + SCALE_BYTES * PAGE_CELLS, type.block_size // 2 * PAGE_CELLS
-        for at in range(0, SCALE_BYTES * PAGE_CELLS, _LINE_BYTES):
+        for at in range(0, SCALE_BYTES * PAGE_CELLS, CACHE_LINE):
             prefetch(following + at, locality=2)
         if type == Q4_0:
             for offset in loop(0, half_bytes, PAGE_CELLS):

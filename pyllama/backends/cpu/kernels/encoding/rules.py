@@ -8,10 +8,9 @@ from pyllama.backends.cpu.kernels.encoding.workspace import Workspace, half_bits
 from pyllama.backends.cpu.simd.flow import Var, loop
 from pyllama.backends.cpu.simd.functions import inverse
 from pyllama.backends.cpu.simd.values import F32, I32, Value, maximum, minimum, where
+from pyllama.ggml.ops import BELOW_HALF
 from pyllama.ggml.quants.nonlinear import MXFP4, NVFP4
 from pyllama.ggml.types import GgmlType
-
-_UNDER_HALF = 0.5 - 2**-25  # adding it and truncating rounds halves away from zero
 
 
 def farther_from_zero(first: Value, second: Value) -> Value:
@@ -51,7 +50,7 @@ def _magnitude_is_highest(work: Workspace) -> None:
     work.parts["d"][0], factor = half_bits(d), inverse(d)
     for index in work.whole_block():
         y = work.source[index] * factor
-        work.levels[index] = _truncated(where(y < 0, y - _UNDER_HALF, y + _UNDER_HALF))
+        work.levels[index] = _truncated(where(y < 0, y - BELOW_HALF, y + BELOW_HALF))
 
 
 def _signs(work: Workspace) -> None:
