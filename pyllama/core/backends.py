@@ -6,7 +6,9 @@ from pyllama.core.model import Model
 from pyllama.core.placement import Use, is_remote
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler, Tensor
 from pyllama.ggml.backend import Device, QueuedBackend
-from pyllama.ggml.types import Shape
+from pyllama.ggml.types import Shape, ceil_div, round_up
+
+_PARTS_FOR_A_RANK, _LEAST_PART = 4, 128  # fewer tokens would not repay reading the weights
 
 
 class Backends:
@@ -24,6 +26,10 @@ class Backends:
     def compile(self, graph: Graph, *, batched: bool) -> Program:
         """`batched` is for a prompt, and not a single token."""
         return self._scheduler.compile(graph)
+
+    def pipelined_size(self, n_tokens: int) -> int:
+        """Of micro-batches. Ranks are idle until the first reaches them and after the last, so each gets several."""
+        return round_up(ceil_div(n_tokens, _PARTS_FOR_A_RANK * (len(self.queued) + 1)), _LEAST_PART)
 
     def finish(self) -> None:
         """Wait for programs whose results nobody has waited for, and raise their failures."""

@@ -154,7 +154,10 @@ class Context:
                 for member, length in before.items():
                     self.cache.require_resumable(member, length)
                 self.cache.snapshots.begin(batch, snapshots or {})
-            for part in (batch.micro_batches if causal else batch.whole_sequences)(self.options.n_ubatch):
+            size = self.options.n_ubatch
+            if self._backends.queued and causal and not states and not all(batch.outputs):
+                size = min(size, self._backends.pipelined_size(len(batch.tokens)))
+            for part in (batch.micro_batches if causal else batch.whole_sequences)(size):
                 if self.should_abort and self.should_abort():
                     self._backends.finish()
                     outputs.clear()
