@@ -8,8 +8,8 @@ import pytest
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, choose_template
 from pyllama.common.generation import Engine, Limits, Request
 from pyllama.common.sampling import SamplingOptions
-from pyllama.core.chat_layouts import LAYOUTS
-from pyllama.core.chat_template import ChatTemplate
+from pyllama.core.chat.layouts import LAYOUTS
+from pyllama.core.chat.template import ChatTemplate
 from pyllama.core.grammar import constrained
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, TemplateError

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pyllama.common.chat import ChatFormat, ChatRequest
 from pyllama.common.chat.reader import Reader
-from pyllama.core.chat_template import ChatTemplate
+from pyllama.core.chat.template import ChatTemplate
 from pyllama.errors import ArgumentError, GrammarError
 from tests.support import chats, tiny
 from tests.support.chats import CALLS, QUESTION, TEMPLATES, TOOLS, decoded, parsed

@@ -2,8 +2,8 @@ import tracemalloc
 
 import pytest
 
-from pyllama.core import chat_budget
-from pyllama.core.chat_template import ChatTemplate
+from pyllama.core.chat import budget
+from pyllama.core.chat.template import ChatTemplate
 from pyllama.errors import TemplateError
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -71,10 +71,10 @@ _EXPRESSIONS = [
     ids=lambda source: source[:90],
 )
 def test_a_template_that_would_never_end_is_refused_in_little_memory(monkeypatch, source):
-    monkeypatch.setattr(chat_budget, "BASE_ALLOWANCE", 1 << 17)
+    monkeypatch.setattr(budget, "BASE_ALLOWANCE", 1 << 17)
     tracemalloc.start()
     try:
-        with pytest.raises(chat_budget.TemplateLimitError):
+        with pytest.raises(budget.TemplateLimitError):
             ChatTemplate("{% set s = 'a' * 9999 %}" + source).render(HELLO, True)
         assert tracemalloc.get_traced_memory()[1] < 1 << 23
     finally:
@@ -91,13 +91,13 @@ def test_a_recursive_loop_still_renders():
 
 
 def test_a_template_has_a_time_limit(monkeypatch):
-    monkeypatch.setattr(chat_budget, "MAX_SECONDS", -1)
+    monkeypatch.setattr(budget, "MAX_SECONDS", -1)
     with pytest.raises(TemplateError, match="seconds"):
         ChatTemplate("{% for a in range(9999) %}{% endfor %}").render(HELLO, True)
 
 
 def test_a_long_chat_may_be_gathered_in_a_loop(monkeypatch):
-    monkeypatch.setattr(chat_budget, "BASE_ALLOWANCE", 0)
+    monkeypatch.setattr(budget, "BASE_ALLOWANCE", 0)
     source = "{% set n = namespace(x='') %}{% for m in messages %}{% set n.x = n.x ~ m.content ~ '.' %}{% endfor %}"
     messages = [{"role": "user", "content": "a" * 999}] * 300
     assert len(ChatTemplate(source + "{{ n.x }}").render(messages, True)) == 300_000

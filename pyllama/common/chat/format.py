@@ -15,7 +15,7 @@ from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, THO
 from pyllama.common.chat.templates import compiled
 from pyllama.common.chat.traits import ToolTraits, marking_template, tool_traits_of, traits_of
 from pyllama.common.generation.media import with_cells
-from pyllama.core.chat_budget import TemplateLimitError
+from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.core.grammar import Constraint
 from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.core.tokenizer.vocab import Fragment, Vocab

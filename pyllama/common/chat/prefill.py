@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pyllama.common.chat import syntaxes as marks
 from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
 from pyllama.common.chat.syntaxes import ReplyForm
-from pyllama.core.chat_budget import TemplateLimitError
+from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.errors import ArgumentError, TemplateError
 
 Render = Callable[[Conversation, bool], str]  # with the start of the assistant's turn, or without

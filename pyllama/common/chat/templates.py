@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from pyllama.common.chat.request import Json
-from pyllama.core.chat_layouts import LAYOUTS
+from pyllama.core.chat.layouts import LAYOUTS
 from pyllama.core.model import Model
 from pyllama.errors import TemplateError
 
@@ -48,7 +48,7 @@ def _known(template: str) -> str:
 def compiled(template: str) -> Render:
     if layout := LAYOUTS.get(_known(template)):
         return lambda messages, prompt, _: layout.render([(m["role"], m["content"] or "") for m in messages], prompt)
-    from pyllama.core.chat_template import ChatTemplate  # Jinja is slow to import
+    from pyllama.core.chat.template import ChatTemplate  # Jinja is slow to import
 
     jinja = ChatTemplate(template)
     unset: dict[str, Any] = {"tools": None, "documents": None}

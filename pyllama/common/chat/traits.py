@@ -9,7 +9,7 @@ from pyllama.common.chat.pictures import PLACEHOLDERS, UNNUMBERED
 from pyllama.common.chat.request import Json
 from pyllama.common.chat.syntaxes import HARMONY, NEXT_MESSAGE, SYNTAXES, Syntax, as_json
 from pyllama.common.chat.templates import compiled
-from pyllama.core.chat_budget import TemplateLimitError
+from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.errors import TemplateError
 
 _SYSTEM = {"role": "system", "content": "Rule1"}

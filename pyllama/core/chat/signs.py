@@ -1,6 +1,6 @@
 """Tells which built-in format a Jinja template stands for, by the strings that llama.cpp looks for."""
 
-from pyllama.core.chat_layouts import DOTS1, LAYOUTS, Layout
+from pyllama.core.chat.layouts import DOTS1, LAYOUTS, Layout
 
 _MISTRAL_V1, _MISTRAL_V3 = "' [INST] ' + system_message", "[AVAILABLE_TOOLS]"
 

@@ -12,7 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from pyllama.core.chat_budget import Budget
+from pyllama.core.chat.budget import Budget
 
 # It is unset while a template compiles, which keeps Jinja from working out constant expressions then.
 BUDGET: ContextVar[Budget] = ContextVar("budget")

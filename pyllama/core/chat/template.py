@@ -9,8 +9,8 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from pyllama.core.chat_budget import Budget, TemplateLimitError
-from pyllama.core.chat_sandbox import BUDGET, Sandbox
+from pyllama.core.chat.budget import Budget, TemplateLimitError
+from pyllama.core.chat.sandbox import BUDGET, Sandbox
 from pyllama.errors import TemplateError
 
 Message = Mapping[str, Any]
