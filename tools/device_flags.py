@@ -8,7 +8,7 @@ from typing import Any
 from pyllama.api import constants as c
 from pyllama.api.params import llama_model_tensor_buft_override
 from pyllama.backends import devices
-from pyllama.core.placement import ALL_LAYERS, AS_MANY_AS_FIT
+from pyllama.core.devices.placement import ALL_LAYERS, AS_MANY_AS_FIT
 
 from .arguments import integer_from, switch
 from .mpi_flags import add_mpi_flags

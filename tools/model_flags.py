@@ -15,9 +15,9 @@ from pyllama.common.locate import HubOptions
 from pyllama.common.overrides import kv_overrides
 from pyllama.convert.source import checkpoint_paths
 from pyllama.core.context import Context
+from pyllama.core.devices.placement import Use
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.model import Model
-from pyllama.core.placement import Use
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.shards import shard_names
 
@@ -128,7 +128,7 @@ def fit_context(args: argparse.Namespace, model: llama_model, params: llama_cont
     """Without -c, shrink the model's own size to what its devices have room for. It may be `shared` with a second."""
     loaded = core_model(model)
     if args.ctx_size is None and loaded.placement.devices:
-        from pyllama.core.fitting import fitting_context
+        from pyllama.core.devices.fitting import fitting_context
 
         size, trained = fitting_context(loaded, expected_use(args, params), shared=shared), loaded.hparams.n_ctx_train
         if size < trained:

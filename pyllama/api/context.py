@@ -14,9 +14,9 @@ from pyllama.api.params import check_params, llama_context_params, llama_sampler
 from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.host import default_threads
-from pyllama.core.backends import Backends
 from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Context, ContextOptions, Outcome
+from pyllama.core.devices.backends import Backends
 from pyllama.core.encoder_decoder import EncoderDecoderContext
 from pyllama.core.layers.rope import LONG_FACTORS, Rope
 from pyllama.core.memory.kv_cache import CacheTypes

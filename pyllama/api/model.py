@@ -12,9 +12,9 @@ from pyllama.api.offload import read_offload
 from pyllama.api.params import check_params, checked_path, llama_model_params, override_values, require_type
 from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
+from pyllama.core.devices.placement import Offload, Use, is_remote
 from pyllama.core.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
-from pyllama.core.placement import Offload, Use, is_remote
 from pyllama.errors import ArgumentError, freeing_on_failure
 from pyllama.files import StrPath
 from pyllama.ggml.metadata import Metadata

@@ -11,8 +11,8 @@ from typing import Any
 from pyllama.api import constants as c
 from pyllama.api.params import llama_context_params, llama_model_params, llama_model_tensor_buft_override, require_type
 from pyllama.backends import devices as found
+from pyllama.core.devices.placement import ALL_LAYERS, AS_MANY_AS_FIT, Offload, Override, Use
 from pyllama.core.memory.kv_cache import CacheTypes
-from pyllama.core.placement import ALL_LAYERS, AS_MANY_AS_FIT, Offload, Override, Use
 from pyllama.errors import ArgumentError
 from pyllama.ggml.backend import Device
 

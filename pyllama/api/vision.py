@@ -4,8 +4,8 @@ import logging
 from itertools import filterfalse
 
 from pyllama.backends.cpu import CpuBackend
+from pyllama.core.devices.placement import is_remote
 from pyllama.core.model import Model
-from pyllama.core.placement import is_remote
 from pyllama.core.sampling.base import integer
 from pyllama.core.vision.model import VisionModel, read_projector
 from pyllama.core.vision.projector import TokenLimits

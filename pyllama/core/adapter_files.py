@@ -12,7 +12,7 @@ import numpy as np
 
 from pyllama.core.adapters import Lora, LowRank
 from pyllama.core.architecture import Architecture
-from pyllama.core.backends import load_at
+from pyllama.core.devices.backends import load_at
 from pyllama.core.hparams import Hparams
 from pyllama.core.model import Model
 from pyllama.core.weights import Slot

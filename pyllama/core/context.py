@@ -11,9 +11,9 @@ import numpy as np
 from pyllama.core.activations import ActivationSums
 from pyllama.core.adapters import Adapters
 from pyllama.core.architecture import ANY_POSITION
-from pyllama.core.backends import Backends
 from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.builder import Setup
+from pyllama.core.devices.backends import Backends
 from pyllama.core.heads import Heads
 from pyllama.core.layers.rope import Rope
 from pyllama.core.lock import ContextLock

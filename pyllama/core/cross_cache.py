@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyllama.core.backends import Backends
 from pyllama.core.batch import Batch
 from pyllama.core.builder import RowBuilder, Setup
+from pyllama.core.devices.backends import Backends
 from pyllama.core.layers.attention import Attention
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.memory.sheets import Zeros

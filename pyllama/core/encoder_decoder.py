@@ -6,10 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from pyllama.core.backends import Backends
 from pyllama.core.batch import BatchRequest
 from pyllama.core.context import Context, ContextOptions, Outcome
 from pyllama.core.cross_cache import FEWEST_PAGES, CrossCache
+from pyllama.core.devices.backends import Backends
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.outputs import Embeddings

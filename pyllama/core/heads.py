@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pyllama.core.backends import Backends
 from pyllama.core.builder import RowBuilder, Setup
+from pyllama.core.devices.backends import Backends
 from pyllama.core.runner import not_finite
 from pyllama.core.weights import Layer
 from pyllama.errors import UnsupportedError

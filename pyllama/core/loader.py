@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from pyllama.core.architecture import Architecture
+from pyllama.core.devices.placement import Offload
 from pyllama.core.model import Model
-from pyllama.core.placement import Offload
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.weights import Slot
 from pyllama.errors import ArgumentError, LlamaError, ModelFileError, UnsupportedError
@@ -113,7 +113,7 @@ def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadO
             raise LlamaError(f"the progress callback cancelled the loading of {file.path}")
 
     if options.offload.candidates:
-        from pyllama.core.device_loading import load_on_devices
+        from pyllama.core.devices.loading import load_on_devices
 
         return load_on_devices(replace(model, tensors=tensors), matrices, backend, options.offload, report)
     done, total = 0, sum(tensor.nbytes for tensor in found)

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from pyllama.core.architecture import Architecture
+from pyllama.core.devices.placement import ModelPlacement
 from pyllama.core.hparams import Hparams
-from pyllama.core.placement import ModelPlacement
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 from pyllama.ggml import Tensor

@@ -6,8 +6,8 @@ Its batches have both tokens and embeddings: each token, and the final state of 
 from dataclasses import replace
 
 from pyllama.core.architecture import Architecture
-from pyllama.core.backends import load_at
 from pyllama.core.builder import GraphBuilder, RowBuilder
+from pyllama.core.devices.backends import load_at
 from pyllama.core.layers.attention import Attention
 from pyllama.core.loader import Contents, LoadOptions, find_tensors
 from pyllama.core.model import Model

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyllama.core.activations import ActivationSums
-from pyllama.core.backends import Backends
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
+from pyllama.core.devices.backends import Backends
 from pyllama.core.distances import cell_positions
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.errors import ComputeError

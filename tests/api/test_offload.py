@@ -12,7 +12,7 @@ from pyllama import Llama
 from pyllama.api.context import core_context
 from pyllama.api.model import load_for
 from pyllama.api.offload import use_of
-from pyllama.core.fitting import fitting_context
+from pyllama.core.devices.fitting import fitting_context
 from pyllama.errors import ArgumentError, LlamaError, OutOfMemoryError
 from pyllama.ggml import GgmlType
 from tests.support import engine, forgetful, tiny, tiny_adapters

@@ -7,8 +7,8 @@ import pytest
 
 import include_api as api
 from pyllama.backends.mpi import graphs, wire
-from pyllama.core.fitting import Fitter
-from pyllama.core.placement import ALL_LAYERS, Offload
+from pyllama.core.devices.fitting import Fitter
+from pyllama.core.devices.placement import ALL_LAYERS, Offload
 from pyllama.ggml import Graph, ops, placeholder
 from pyllama.ggml.tensor import Op
 from tests.support import commands, engine

@@ -23,9 +23,9 @@ from pyllama.common.llama.loading import LlamaOptions, download
 from pyllama.common.llama.projecting import load_projector, offloads, projector_on_hub, projector_path
 from pyllama.common.locate import local_model
 from pyllama.common.prompts import raw_prompt
+from pyllama.core.devices.placement import Use
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.model import Model
-from pyllama.core.placement import Use
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler, integer
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, HandleError

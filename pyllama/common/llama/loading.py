@@ -11,7 +11,7 @@ from pyllama.api import constants as c
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.locate import HubOptions, hub_model
 from pyllama.common.overrides import kv_overrides
-from pyllama.core.placement import ALL_LAYERS
+from pyllama.core.devices.placement import ALL_LAYERS
 from pyllama.errors import ArgumentError, DownloadError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.ggml.shards import shard_names

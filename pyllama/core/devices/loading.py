@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from pyllama.core.fitting import Fitter, head_name, mebibytes
+from pyllama.core.devices.fitting import Fitter, head_name, mebibytes
+from pyllama.core.devices.placement import Offload, is_remote
 from pyllama.core.model import Model
-from pyllama.core.placement import Offload, is_remote
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, Tensor
 from pyllama.ggml.backend import Device, QueuedBackend

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from pyllama.core.devices.placement import Use, is_remote
 from pyllama.core.model import Model
-from pyllama.core.placement import Use, is_remote
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler, Tensor
 from pyllama.ggml.backend import Device, QueuedBackend
 from pyllama.ggml.types import Shape, ceil_div, round_up
@@ -16,7 +16,7 @@ class Backends:
         self._placement, self._offload_kqv = model.placement, use.offload_kqv
         self._own: dict[Device | None, Backend] = {}
         if model.placement.devices:
-            from pyllama.core.device_watch import watched_backends
+            from pyllama.core.devices.watch import watched_backends
 
             self._own.update(watched_backends(model, use).items())
         self._own[None] = host

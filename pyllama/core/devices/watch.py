@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
-from pyllama.core.fitting import Fitter, held_weights, mebibytes
+from pyllama.core.devices.fitting import Fitter, held_weights, mebibytes
+from pyllama.core.devices.placement import Use, is_remote
 from pyllama.core.model import Model
-from pyllama.core.placement import Use, is_remote
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Tensor
 from pyllama.ggml.backend import Device

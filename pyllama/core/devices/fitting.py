@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import accumulate, groupby
 
-from pyllama.core.footprint import Footprint
+from pyllama.core.devices.footprint import Footprint
+from pyllama.core.devices.placement import AS_MANY_AS_FIT, LEAST_CONTEXT, ModelPlacement, Offload, Use, is_remote
 from pyllama.core.model import Model
-from pyllama.core.placement import AS_MANY_AS_FIT, LEAST_CONTEXT, ModelPlacement, Offload, Use, is_remote
 from pyllama.ggml.backend import Device
 
 _LAYER = re.compile(r"(?:^|\.)blk\.(\d+)\.")

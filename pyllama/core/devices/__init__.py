@@ -1,0 +1,1 @@
+"""Which device has each part of a model and of its context, and what fits there."""
