@@ -16,8 +16,8 @@ from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_context
 from pyllama.api.params import checked_path, require_type
 from pyllama.core.context import Context
-from pyllama.core.memory.state import restore, save
-from pyllama.core.memory.state_format import Source, Unpacked
+from pyllama.core.state.container import Source, Unpacked
+from pyllama.core.state.sequences import restore, save
 from pyllama.errors import ArgumentError, StateError
 from pyllama.files import StrPath, output_path, replacing
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pyllama.api.state import llama_state_seq_load_file
 from pyllama.common.generation.slots import Slot
 from pyllama.core.adapters import Adapters
-from pyllama.core.memory.state_format import Source, Unpacked, count
+from pyllama.core.state.container import Source, Unpacked, count
 from pyllama.errors import ContextFullError, StateError
 
 from .errors import invalid

@@ -11,7 +11,7 @@ from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
 from pyllama.core.memory.sheets import Sheets
 from pyllama.core.memory.snapshots import Snapshot
-from pyllama.core.memory.state_format import Section, Unpacked, count, integers, require
+from pyllama.core.state.container import Section, Unpacked, count, integers, require
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache, runs_of
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyllama.core.context import Context
 from pyllama.core.encoder_decoder import EncoderDecoderContext
-from pyllama.core.memory.state_format import Section, Unpacked, count, require
+from pyllama.core.state.container import Section, Unpacked, count, require
 from pyllama.errors import ContextFullError, StateError
 from pyllama.ggml.types import Floats
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from pyllama.core.context import MAX_SEQUENCES, Context
-from pyllama.core.memory.encoded_state import read_inputs, replace_inputs, saved_inputs
-from pyllama.core.memory.fingerprint import fingerprint
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
-from pyllama.core.memory.state_extras import Extras, digest, require_rows, row_sections, save_extras, write_rows
-from pyllama.core.memory.state_format import Packed, Unpacked, count, integers, require
+from pyllama.core.state.container import Packed, Unpacked, count, integers, require
+from pyllama.core.state.extras import Extras, digest, require_rows, row_sections, save_extras, write_rows
+from pyllama.core.state.fingerprint import fingerprint
+from pyllama.core.state.inputs import read_inputs, replace_inputs, saved_inputs
 from pyllama.errors import ContextFullError, StateError
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.paged import PagedCache

@@ -1,0 +1,1 @@
+"""Saved state: a context's sequences as bytes, and back."""
