@@ -16,7 +16,7 @@ from pyllama.api.adapters import (
 )
 from pyllama.api.context import core_context, llama_context
 from pyllama.api.model import llama_model
-from pyllama.core.adapter_files import read_control_vector
+from pyllama.core.loading.adapter_files import read_control_vector
 from pyllama.errors import ArgumentError
 
 log = logging.getLogger("pyllama.tools")

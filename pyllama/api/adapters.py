@@ -12,8 +12,8 @@ from pyllama.api.handles import Handle, free, unwrap
 from pyllama.api.model import llama_model, scalar_metadata
 from pyllama.api.params import checked_path
 from pyllama.backends.cpu import CpuBackend
-from pyllama.core.adapter_files import load_lora
 from pyllama.core.adapters import Lora
+from pyllama.core.loading.adapter_files import load_lora
 from pyllama.errors import ArgumentError, HandleError, freeing_on_failure
 from pyllama.files import StrPath
 from pyllama.ggml import constant

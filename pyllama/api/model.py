@@ -13,7 +13,7 @@ from pyllama.api.params import check_params, checked_path, llama_model_params, o
 from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.devices.placement import Offload, Use, is_remote
-from pyllama.core.loader import Contents, LoadOptions, load_model
+from pyllama.core.loading.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, freeing_on_failure
 from pyllama.files import StrPath

@@ -17,9 +17,9 @@ from pyllama.convert.checkpoint import Safetensors, read_config
 from pyllama.convert.huggingface import architecture_keys, folder_architecture
 from pyllama.convert.output import write_files
 from pyllama.convert.tensors import declared_names
-from pyllama.core.adapter_files import INVOCATION_KEY
 from pyllama.core.architecture import Architecture
 from pyllama.core.layers.standard import require_setting
+from pyllama.core.loading.adapter_files import INVOCATION_KEY
 from pyllama.core.weights import EXPERT, ByColumns, Slot, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant

@@ -69,7 +69,7 @@ def draft_context(model: llama_model, like: llama_context_params) -> llama_conte
 
 def prediction_layer(model: llama_model, params: llama_model_params, path: StrPath | None = None) -> Model:
     """For `Speculation.prediction`: loads the model's own, or else that of the file at `path`."""
-    from pyllama.core.prediction import prediction_model
+    from pyllama.core.loading.prediction import prediction_model
 
     file = Shards([os.fspath(path)], use_mmap=params.use_mmap) if path else None
     return prediction_model(unwrap(model, llama_model), CpuBackend(repack=params.use_extra_bufts), file)

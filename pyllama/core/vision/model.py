@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pyllama.core.loader import Contents, LoadOptions, find_tensors
+from pyllama.core.loading.loader import Contents, LoadOptions, find_tensors
 from pyllama.core.lock import ContextLock
 from pyllama.core.runner import not_finite
 from pyllama.core.vision.builder import VisionBuilder

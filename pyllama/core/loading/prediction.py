@@ -9,7 +9,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.devices.backends import load_at
 from pyllama.core.layers.attention import Attention
-from pyllama.core.loader import Contents, LoadOptions, find_tensors
+from pyllama.core.loading.loader import Contents, LoadOptions, find_tensors
 from pyllama.core.model import Model
 from pyllama.core.weights import Layer
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError

@@ -1,0 +1,1 @@
+"""From files to models and adapters, with every tensor checked."""
