@@ -10,8 +10,8 @@ import numpy as np
 from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_context, llama_init_from_model
 from pyllama.common.embedding import embed, joined_tokens, normalize
-from pyllama.core.context import MAX_SEQUENCES
 from pyllama.core.pooling import Pooling
+from pyllama.core.running.context import MAX_SEQUENCES
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 

@@ -14,10 +14,10 @@ from pyllama.api.system import llama_print_system_info
 from pyllama.common.locate import HubOptions
 from pyllama.common.overrides import kv_overrides
 from pyllama.convert.source import checkpoint_paths
-from pyllama.core.context import Context
 from pyllama.core.devices.placement import Use
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.model import Model
+from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.shards import shard_names
 

@@ -15,13 +15,13 @@ from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.host import default_threads
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Context, ContextOptions, Outcome
 from pyllama.core.devices.backends import Backends
-from pyllama.core.encoder_decoder import EncoderDecoderContext
 from pyllama.core.layers.rope import LONG_FACTORS, Rope
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
+from pyllama.core.running.context import Context, ContextOptions, Outcome
+from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import ArgumentError, UnsupportedError, freeing_on_failure
 from pyllama.ggml import Graph, Program
 from pyllama.ggml.types import Floats

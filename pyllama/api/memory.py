@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from numbers import Integral
 
 from pyllama.api.handles import Handle, unwrap
-from pyllama.core.context import Context
-from pyllama.core.encoder_decoder import EncoderDecoderContext
 from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.kv_cache import KvCache
+from pyllama.core.running.context import Context
+from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import ArgumentError, UnsupportedError
 
 

@@ -29,7 +29,7 @@ from pyllama.api.mtmd_inputs import (
 )
 from pyllama.api.params import checked_path
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Outcome
+from pyllama.core.running.context import Outcome
 from pyllama.core.sampling.base import integer
 from pyllama.core.vision.decoding import chunk_request
 from pyllama.errors import ArgumentError

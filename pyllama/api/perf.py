@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pyllama.api.context import core_context, llama_context
 from pyllama.api.sampler_handle import llama_sampler
 from pyllama.api.sampling import core_chain
-from pyllama.core.runner import Timings
+from pyllama.core.running.runner import Timings
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from pyllama.api.handles import Handle, unwrap
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Context, Outcome
+from pyllama.core.running.context import Context, Outcome
 from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
 

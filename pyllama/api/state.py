@@ -15,7 +15,7 @@ import numpy as np
 from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_context
 from pyllama.api.params import checked_path, require_type
-from pyllama.core.context import Context
+from pyllama.core.running.context import Context
 from pyllama.core.state.container import Source, Unpacked
 from pyllama.core.state.sequences import restore, save
 from pyllama.errors import ArgumentError, StateError

@@ -7,7 +7,7 @@ from pyllama.api import constants as c
 from pyllama.backends import devices
 from pyllama.backends.cpu.host import default_threads
 from pyllama.backends.cpu.isa import choose_isa
-from pyllama.core.context import MAX_SEQUENCES
+from pyllama.core.running.context import MAX_SEQUENCES
 from pyllama.errors import ArgumentError
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Context, Outcome
+from pyllama.core.running.context import Context, Outcome
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, LlamaError
 from pyllama.ggml.types import Floats, ceil_div, round_up

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from pyllama.api.context import core_context, llama_context
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Context
 from pyllama.core.pooling import Pooling
+from pyllama.core.running.context import Context
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.tokenizer.vocab import Fragment, as_text
 from pyllama.errors import ArgumentError, CancelledError

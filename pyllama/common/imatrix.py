@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from pyllama.convert.importance import Importance, ImportanceMatrix
-from pyllama.core.context import Context
 from pyllama.core.model import Model
+from pyllama.core.running.context import Context
 from pyllama.errors import ComputeError, ModelFileError
 from pyllama.ggml.types import Array
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyllama.core.activations import ActivationSums
 from pyllama.core.adapters import Adapters, LowRank
-from pyllama.core.distances import alibi_slopes
+from pyllama.core.layers.distances import alibi_slopes
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
@@ -20,7 +20,7 @@ from pyllama.ggml.flow import Flow
 from pyllama.ggml.passes import select_rows
 
 if TYPE_CHECKING:
-    from pyllama.core.cross_cache import CrossCache
+    from pyllama.core.memory.cross_cache import CrossCache
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 
 import include_api as api
 from pyllama.api.context import core_context
-from pyllama.core import runner
+from pyllama.core.running import runner
 from pyllama.errors import ArgumentError, ComputeError, StateError, UnsupportedError
 from tests.api.test_state import resealed
 from tests.support import engine, forgetful

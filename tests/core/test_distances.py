@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pyllama.core.distances import alibi_slopes
+from pyllama.core.layers.distances import alibi_slopes
 
 
 @pytest.mark.parametrize(

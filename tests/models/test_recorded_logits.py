@@ -5,9 +5,9 @@ import pytest
 
 import include_api as api
 from pyllama.api.context import core_context
-from pyllama.core.context import Context
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.placement import Use
+from pyllama.core.running.context import Context
 from pyllama.ggml import ReferenceBackend
 from tests.support import engine, probes, tiny
 

@@ -8,7 +8,7 @@ import pytest
 
 import include_api as api
 from pyllama.api.context import core_context
-from pyllama.core.context import Outcome
+from pyllama.core.running.context import Outcome
 from pyllama.core.vision.decoding import decode_chunk
 from pyllama.core.vision.projector import TokenLimits
 from pyllama.errors import ArgumentError

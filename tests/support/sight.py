@@ -6,7 +6,7 @@ import numpy as np
 
 import include_api as api
 from pyllama.api.context import core_context
-from pyllama.core.context import Outcome
+from pyllama.core.running.context import Outcome
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.vision.decoding import decode_chunk
 from tests.support import architectures, engine, probes, projectors, tiny

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from pyllama.core.context import MAX_SEQUENCES
+from pyllama.core.running.context import MAX_SEQUENCES
 
 from ..adapter_flags import add_adapter_flags
 from ..arguments import Parser, integer_from, switch

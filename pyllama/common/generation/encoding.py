@@ -4,8 +4,8 @@ from typing import Self
 
 from pyllama.common.generation.request import Request
 from pyllama.common.generation.schedule import Turn
-from pyllama.core.context import Context, Outcome
-from pyllama.core.encoder_decoder import EncoderDecoderContext
+from pyllama.core.running.context import Context, Outcome
+from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import LlamaError, UnsupportedError
 
 

@@ -13,7 +13,7 @@ from pyllama.common.generation.schedule import Schedule, Turn
 from pyllama.common.generation.slots import Slots
 from pyllama.common.generation.speculation import Speculation, Speculator
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Outcome
+from pyllama.core.running.context import Outcome
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from pyllama.common.generation.draft_model import likeliest
 from pyllama.common.generation.guesses import Guess
 from pyllama.common.generation.slots import Slots
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Context
 from pyllama.core.model import Model
+from pyllama.core.running.context import Context
 from pyllama.ggml.types import Floats
 
 _MOST_WAITING = 32  # states of one sequence, which are then read without a guess being asked for

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.media import cut_after, cut_before, text_end
 from pyllama.common.generation.slots import Slot, Slots, common_length
-from pyllama.core.context import Context
+from pyllama.core.running.context import Context
 from pyllama.ggml.attention_ops import PAGE_CELLS
 
 _MOST_OUTPUTS = 64  # rows of logits that one job gets from a batch, each as wide as the vocabulary

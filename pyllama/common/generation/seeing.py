@@ -3,7 +3,7 @@
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.media import PictureCell
 from pyllama.common.generation.schedule import Turn
-from pyllama.core.context import Context, Outcome
+from pyllama.core.running.context import Context, Outcome
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.vision.decoding import decode_chunk
 from pyllama.core.vision.model import VisionModel

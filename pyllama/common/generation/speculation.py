@@ -20,8 +20,8 @@ from pyllama.common.generation.guesses import Guess, Lookup, forced
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.payoff import Chances, Clue, Costs
 from pyllama.common.generation.slots import Slot, Slots
-from pyllama.core.context import Context
 from pyllama.core.model import Model
+from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, ComputeError
 from pyllama.files import StrPath
 from pyllama.ggml.shards import Shards

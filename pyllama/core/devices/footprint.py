@@ -8,8 +8,8 @@ import numpy as np
 
 from pyllama.core.adapters import Adapters
 from pyllama.core.builder import GraphBuilder, GraphShape, RowBuilder, Setup
-from pyllama.core.cross_cache import FEWEST_PAGES, CrossCache
 from pyllama.core.devices.placement import LEAST_CONTEXT, Use
+from pyllama.core.memory.cross_cache import FEWEST_PAGES, CrossCache
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.model import Model
 from pyllama.ggml import GgmlType, Graph, Tensor, ops, placeholder

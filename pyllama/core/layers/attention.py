@@ -15,7 +15,7 @@ class Attention:
     window: int = 0  # if set, a token sees only this many positions, its own among them
     soft_cap: float = 0.0
     source: int | None = None  # an earlier layer whose keys and values it reads, keeping none of its own
-    max_alibi_bias: float = 0.0  # if positive, ALiBi: scores fall with distance, by the slopes in core/distances.py
+    max_alibi_bias: float = 0.0  # if positive, ALiBi: scores fall with distance, by `alibi_slopes`
 
     def __post_init__(self) -> None:
         if self.kv_heads < 1 or self.heads < 1 or self.heads % self.kv_heads:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.core.context import Context
-from pyllama.core.encoder_decoder import EncoderDecoderContext
+from pyllama.core.running.context import Context
+from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.core.state.container import Section, Unpacked, count, require
 from pyllama.errors import ContextFullError, StateError
 from pyllama.ggml.types import Floats

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.core.context import MAX_SEQUENCES, Context
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
+from pyllama.core.running.context import MAX_SEQUENCES, Context
 from pyllama.core.state.container import Packed, Unpacked, count, integers, require
 from pyllama.core.state.extras import Extras, digest, require_rows, row_sections, save_extras, write_rows
 from pyllama.core.state.fingerprint import fingerprint

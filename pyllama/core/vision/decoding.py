@@ -3,7 +3,7 @@
 import numpy as np
 
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Context, Outcome
+from pyllama.core.running.context import Context, Outcome
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.ggml.types import Floats
 

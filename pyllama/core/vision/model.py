@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pyllama.core.loading.loader import Contents, LoadOptions, find_tensors
-from pyllama.core.lock import ContextLock
-from pyllama.core.runner import not_finite
+from pyllama.core.running.lock import ContextLock
+from pyllama.core.running.runner import not_finite
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk, Pixels
 from pyllama.core.vision.projector import Projector, TokenLimits

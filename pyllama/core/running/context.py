@@ -14,15 +14,15 @@ from pyllama.core.architecture import ANY_POSITION
 from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.builder import Setup
 from pyllama.core.devices.backends import Backends
-from pyllama.core.heads import Heads
 from pyllama.core.layers.rope import Rope
-from pyllama.core.lock import ContextLock
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
-from pyllama.core.outputs import Embeddings, Outputs
 from pyllama.core.pooling import Pooling
-from pyllama.core.runner import Runner, Timings
+from pyllama.core.running.heads import Heads
+from pyllama.core.running.lock import ContextLock
+from pyllama.core.running.outputs import Embeddings, Outputs
+from pyllama.core.running.runner import Runner, Timings
 from pyllama.errors import ArgumentError, ContextFullError
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div

@@ -6,7 +6,7 @@ import numpy as np
 
 from pyllama.core.builder import RowBuilder, Setup
 from pyllama.core.devices.backends import Backends
-from pyllama.core.runner import not_finite
+from pyllama.core.running.runner import not_finite
 from pyllama.core.weights import Layer
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Graph, Program, Tensor, placeholder

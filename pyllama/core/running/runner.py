@@ -11,11 +11,11 @@ from pyllama.core.activations import ActivationSums
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
 from pyllama.core.devices.backends import Backends
-from pyllama.core.distances import cell_positions
 from pyllama.core.memory.kv_cache import KvCache
+from pyllama.core.memory.pages import PageTable
 from pyllama.errors import ComputeError
 from pyllama.ggml import Program, Tensor
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Array, Floats, Shape
 
 _KEPT_PROGRAMS = 64
 
@@ -42,6 +42,15 @@ class Timings:
 
 def not_finite(what: str) -> ComputeError:
     return ComputeError(f"the {what} are NaN or infinite: a weight is damaged, or a value overflowed")
+
+
+def _cell_positions(batch: Batch, pages: PageTable, table: list[int], shape: Shape) -> Array:
+    """For each row of the page tables, which `table` gives for each token, the position of each cell."""
+    positions = np.zeros(shape, np.int32)
+    for row, members in dict(zip(table, batch.sequences, strict=True)).items():
+        cells = pages.cells(members[0])
+        positions[row, : len(cells)] = [cell.position for cell in cells]
+    return positions
 
 
 class Runner:
@@ -84,7 +93,7 @@ class Runner:
         if inputs.query_scales:
             feeds[inputs.query_scales] = [[self._setup.model.architecture.query_scale(at)] for at in batch.positions]
         if wanted := inputs.cell_positions:
-            feeds[wanted] = cell_positions(batch, self.cache.pages, placed.table, wanted.shape)
+            feeds[wanted] = _cell_positions(batch, self.cache.pages, placed.table, wanted.shape)
         if self._setup.cross:
             feeds |= self._setup.cross.feeds(batch)
         results = program.run(feeds)

@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from pyllama.core.batch import Batch
-from pyllama.core.memory.pages import PageTable
 from pyllama.errors import ModelFileError
-from pyllama.ggml.types import Array, Floats, Shape
+from pyllama.ggml.types import Array, Floats
 
 _LONGEST_REACH = 1 << 16
 
@@ -32,12 +30,3 @@ def distance_buckets(n_buckets: int, reach: int, causal: bool) -> Array:
     wide = exact + (share * (each - exact) + 1e-9).astype(int)  # a bucket may start exactly at a distance
     buckets: Array = np.where(far < exact, far, np.minimum(wide, each - 1)) + (0 if causal else each * (distances > 0))
     return buckets
-
-
-def cell_positions(batch: Batch, pages: PageTable, table: list[int], shape: Shape) -> Array:
-    """For each row of the page tables, which `table` gives for each token, the position of each cell."""
-    positions = np.zeros(shape, np.int32)
-    for row, members in dict(zip(table, batch.sequences, strict=True)).items():
-        cells = pages.cells(members[0])
-        positions[row, : len(cells)] = [cell.position for cell in cells]
-    return positions

@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from pyllama.core.batch import BatchRequest
-from pyllama.core.context import Context, ContextOptions, Outcome
-from pyllama.core.cross_cache import FEWEST_PAGES, CrossCache
 from pyllama.core.devices.backends import Backends
+from pyllama.core.memory.cross_cache import FEWEST_PAGES, CrossCache
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
-from pyllama.core.outputs import Embeddings
+from pyllama.core.running.context import Context, ContextOptions, Outcome
+from pyllama.core.running.outputs import Embeddings
 from pyllama.errors import ArgumentError
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div

@@ -6,8 +6,8 @@ from collections.abc import Sized
 import numpy as np
 
 from pyllama.core.batch import Batch
-from pyllama.core.heads import Heads
 from pyllama.core.pooling import Pooling
+from pyllama.core.running.heads import Heads
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
 

@@ -1,0 +1,1 @@
+"""Contexts: they run batches through a model, and hold the results."""
