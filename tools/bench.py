@@ -25,6 +25,7 @@ from pyllama.api.context import (
 from pyllama.api.handles import unwrap
 from pyllama.api.memory import llama_memory_seq_rm
 from pyllama.api.model import (
+    core_model,
     llama_model,
     llama_model_desc,
     llama_model_free,
@@ -49,7 +50,7 @@ from .bench_devices import Division, add_division_flags, divisions
 from .bench_profile import profile_table
 from .bench_report import FIXED_FIELDS, Result, report, statistics_of, test_name
 from .console import note, write
-from .model_flags import core_model, require_continuation
+from .model_flags import require_continuation
 from .mpi_flags import add_mpi_flags, run_model_tool
 
 _MOST_VALUES = 1000  # in one range

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyllama.api.context import llama_context, llama_init_from_model
-from pyllama.api.model import llama_model, llama_model_chat_template
+from pyllama.api.model import core_model, llama_model, llama_model_chat_template
 from pyllama.common.generation import Engine, Limits
 from pyllama.errors import ArgumentError, TemplateError
 from pyllama.files import decode_text
@@ -20,7 +20,7 @@ from .cli_flags import CHAT_ONLY, make_parser
 from .cli_session import Session
 from .grammar_flags import given_constraint
 from .line_input import LineInput
-from .model_flags import context_params, core_model, fit_context, load_model, model_path
+from .model_flags import context_params, fit_context, load_model, model_path
 from .mpi_flags import run_model_tool
 from .sampling_flags import sampling_options
 from .speculation_flags import has_draft_model, speculation

@@ -10,6 +10,7 @@ from functools import reduce
 from pathlib import Path
 
 from pyllama import progress
+from pyllama.api.model import core_model
 from pyllama.common.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks
 from pyllama.common.imatrix import Collector, require_same_model
 from pyllama.common.imatrix_statistics import layer_statistics, weight_statistics
@@ -26,7 +27,6 @@ from .model_flags import (
     add_model_flags,
     chunk_context,
     context_params,
-    core_model,
     input_files,
     load_model,
     model_path,

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_init_from_model
-from pyllama.api.handles import unwrap
-from pyllama.api.model import llama_model, llama_model_desc, load_for
+from pyllama.api.model import core_model, llama_model, llama_model_desc, load_for
 from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
@@ -16,8 +15,7 @@ from pyllama.common.overrides import kv_overrides
 from pyllama.convert.source import checkpoint_paths
 from pyllama.core.devices.placement import Use
 from pyllama.core.memory.kv_cache import CACHE_TYPES
-from pyllama.core.model import Model
-from pyllama.core.running.context import Context
+from pyllama.core.placement import Use
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.shards import shard_names
 
@@ -84,10 +82,6 @@ def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help
     switch(
         group, "--warmup", "--no-warmup", True, "in the server, compile the kernels before the first request (default)"
     )
-
-
-def core_model(model: llama_model) -> Model:
-    return unwrap(model, llama_model)
 
 
 def model_path(args: argparse.Namespace) -> Path:

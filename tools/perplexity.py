@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from pyllama.api.model import core_model
 from pyllama.common.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks, sliding_chunks
 from pyllama.common.divergence import compare_by_chunk
 from pyllama.common.logits_file import SavedLogits, save_logits
@@ -20,7 +21,6 @@ from .model_flags import (
     add_model_flags,
     chunk_context,
     context_params,
-    core_model,
     input_files,
     load_model,
     model_path,

@@ -5,7 +5,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from pyllama.api.model import llama_model, load_for
+from pyllama.api.model import core_model, llama_model, load_for
 from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.generation import Speculation, ngram_lookup
@@ -15,7 +15,6 @@ from pyllama.errors import ArgumentError
 
 from .arguments import integer_from
 from .device_flags import add_draft_device_flags, placement_fields
-from .model_flags import core_model
 
 log = logging.getLogger("pyllama.tools")
 

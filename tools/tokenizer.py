@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pyllama.api.model import llama_model_load_from_file
+from pyllama.api.model import core_model, llama_model_load_from_file
 from pyllama.api.params import llama_model_params
 from pyllama.errors import ArgumentError
 from pyllama.files import decode_text, read_text
 
 from .arguments import Parser, switch
 from .console import run_tool, write
-from .model_flags import add_source_flags, core_model, model_path
+from .model_flags import add_source_flags, model_path
 from .text_flags import argument_text, with_escapes_read
 
 

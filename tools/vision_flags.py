@@ -7,12 +7,11 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyllama.api.model import llama_model
+from pyllama.api.model import core_model, llama_model
 from pyllama.common.locate import HubOptions, hub_projector, local_projector
 from pyllama.errors import ArgumentError, LlamaError
 
 from .arguments import integer_from, switch
-from .model_flags import core_model
 
 if TYPE_CHECKING:
     from pyllama.core.vision.model import VisionModel

@@ -33,7 +33,7 @@ class llama_model(Handle[Model]):
     __slots__ = ()
 
 
-def _model(model: llama_model) -> Model:
+def core_model(model: llama_model) -> Model:
     return unwrap(model, llama_model)
 
 
@@ -71,7 +71,7 @@ def open_model(
     check_params(params, llama_model_params, {"no_alloc": [False]}, ("no_host", "use_direct_io", "use_mlock"))
     offload = Offload() if params.vocab_only else read_offload(params, use or Use())
     if beside:
-        offload = offload._replace(promised=_model(beside).placement.scratch, flag="-ngld")
+        offload = offload._replace(promised=core_model(beside).placement.scratch, flag="-ngld")
     elif offload.use.reserved and offload.devices and not is_remote(offload.devices[0]):
         offload = offload._replace(promised={offload.devices[0]: offload.use.reserved})
     callback, user_data = params.progress_callback, params.progress_callback_user_data
@@ -106,107 +106,107 @@ def llama_model_free(model: llama_model) -> None:
 
 
 def llama_model_get_vocab(model: llama_model) -> llama_vocab:
-    _model(model)
+    core_model(model)
     vocab: llama_vocab = owned_by(model)[0]
     return vocab
 
 
 def llama_model_n_ctx_train(model: llama_model) -> int:
-    return _model(model).hparams.n_ctx_train
+    return core_model(model).hparams.n_ctx_train
 
 
 def llama_model_n_embd(model: llama_model) -> int:
-    return _model(model).hparams.n_embd
+    return core_model(model).hparams.n_embd
 
 
 def llama_model_n_embd_inp(model: llama_model) -> int:
     """The width of a batch's `embd`."""
-    return _model(model).architecture.n_embd_inp
+    return core_model(model).architecture.n_embd_inp
 
 
 def llama_model_n_embd_out(model: llama_model) -> int:
     """The width of the embeddings that it gives."""
-    return _model(model).architecture.n_embd_out
+    return core_model(model).architecture.n_embd_out
 
 
 def llama_model_n_layer(model: llama_model) -> int:
-    return _model(model).hparams.n_layer
+    return core_model(model).hparams.n_layer
 
 
 def llama_model_n_head(model: llama_model) -> int:
-    return _model(model).hparams.n_head
+    return core_model(model).hparams.n_head
 
 
 def llama_model_n_head_kv(model: llama_model) -> int:
-    return _model(model).hparams.n_head_kv
+    return core_model(model).hparams.n_head_kv
 
 
 def llama_model_n_swa(model: llama_model) -> int:
     """The width of its sliding window, or 0."""
-    return max((attention.window for attention in _model(model).architecture.attentions.values()), default=0)
+    return max((attention.window for attention in core_model(model).architecture.attentions.values()), default=0)
 
 
 def llama_model_n_cls_out(model: llama_model) -> int:
     """The scores that rank pooling gives."""
-    return _model(model).architecture.n_cls_out
+    return core_model(model).architecture.n_cls_out
 
 
 def llama_model_cls_label(model: llama_model, i: int) -> str | None:
-    labels = _model(model).architecture.labels
+    labels = core_model(model).architecture.labels
     return labels[i] if 0 <= i < len(labels) else None
 
 
 def llama_model_has_encoder(model: llama_model) -> bool:
     """Whether it needs llama_encode. As in llama.cpp, bert does not: llama_decode runs it too."""
-    return _model(model).architecture.has_encoder
+    return core_model(model).architecture.has_encoder
 
 
 def llama_model_has_decoder(model: llama_model) -> bool:
     """Whether llama_decode runs it."""
-    return _model(model).architecture.has_decoder
+    return core_model(model).architecture.has_decoder
 
 
 def llama_model_decoder_start_token(model: llama_model) -> int:
     """-1 unless it has both an encoder and a decoder."""
-    return _model(model).architecture.decoder_start_token
+    return core_model(model).architecture.decoder_start_token
 
 
 def llama_model_is_recurrent(model: llama_model) -> bool:
-    return _model(model).architecture.is_recurrent
+    return core_model(model).architecture.is_recurrent
 
 
 def llama_model_is_hybrid(model: llama_model) -> bool:
-    return _model(model).architecture.is_hybrid
+    return core_model(model).architecture.is_hybrid
 
 
 def llama_model_is_diffusion(model: llama_model) -> bool:
-    return _model(model).architecture.is_diffusion
+    return core_model(model).architecture.is_diffusion
 
 
 def llama_model_rope_type(model: llama_model) -> int:
-    architecture = _model(model).architecture
+    architecture = core_model(model).architecture
     if axes := architecture.rope_axes:
         return c.LLAMA_ROPE_TYPE_IMROPE if axes.interleaved else c.LLAMA_ROPE_TYPE_MROPE
     return _ROPE_TYPES[architecture.rope_style]
 
 
 def llama_model_rope_freq_scale_train(model: llama_model) -> float:
-    rope = _model(model).architecture.rope
+    rope = core_model(model).architecture.rope
     return rope.freq_scale if rope else 1.0
 
 
 def llama_model_size(model: llama_model) -> int:
     """The bytes of its tensors."""
-    return _model(model).nbytes
+    return core_model(model).nbytes
 
 
 def llama_model_n_params(model: llama_model) -> int:
-    return _model(model).n_params
+    return core_model(model).n_params
 
 
 def llama_model_desc(model: llama_model) -> str:
     """The architecture, the size and the file type, such as "llama 135M Q8_0"."""
-    loaded = _model(model)
+    loaded = core_model(model)
     size = f"{loaded.n_params / 1e9:.1f}B" if loaded.n_params >= 1e9 else f"{loaded.n_params / 1e6:.0f}M"
     file_type = _FILE_TYPES.get(loaded.metadata.integer("general.file_type", -1))
     if not file_type and loaded.tensors:
@@ -217,7 +217,7 @@ def llama_model_desc(model: llama_model) -> str:
 def llama_model_chat_template(model: llama_model, name: str | None) -> str | None:
     """The template of that name, or the default one for None."""
     key = f"tokenizer.chat_template.{name}" if name else "tokenizer.chat_template"
-    return _model(model).metadata.string(key, "") or None
+    return core_model(model).metadata.string(key, "") or None
 
 
 def scalar_metadata(metadata: Metadata) -> list[tuple[str, str]]:
@@ -238,18 +238,18 @@ def llama_model_meta_key_str(key: int) -> str | None:
 
 def llama_model_meta_count(model: llama_model) -> int:
     """The keys that are not arrays, which are all that the other metadata functions see."""
-    return len(scalar_metadata(_model(model).metadata))
+    return len(scalar_metadata(core_model(model).metadata))
 
 
 def llama_model_meta_val_str(model: llama_model, key: str | bytes) -> str | None:
-    return dict(scalar_metadata(_model(model).metadata)).get(os.fsdecode(key))
+    return dict(scalar_metadata(core_model(model).metadata)).get(os.fsdecode(key))
 
 
 def llama_model_meta_key_by_index(model: llama_model, i: int) -> str | None:
-    items = scalar_metadata(_model(model).metadata)
+    items = scalar_metadata(core_model(model).metadata)
     return items[i][0] if 0 <= i < len(items) else None
 
 
 def llama_model_meta_val_str_by_index(model: llama_model, i: int) -> str | None:
-    items = scalar_metadata(_model(model).metadata)
+    items = scalar_metadata(core_model(model).metadata)
     return items[i][1] if 0 <= i < len(items) else None

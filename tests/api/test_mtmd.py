@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import include_api as api
+from pyllama.api.model import core_model
 from pyllama.common.generation.media import MARKER, PictureCell
 from pyllama.common.prompts import prompt_with_pictures
 from pyllama.errors import ArgumentError, HandleError, ModelFileError, UnsupportedError
 from tests.support import commands, engine, mtmd, projectors, seeing
-from tools.model_flags import core_model
 
 WIDE, TALL = projectors.picture(131, 60), projectors.picture(60, 131)
 TEXT = "Is <__media__> like\n<__media__>\nor not?"

@@ -10,14 +10,13 @@ import pytest
 import include_api as api
 from pyllama import Llama
 from pyllama.api.context import core_context
-from pyllama.api.model import load_for
+from pyllama.api.model import core_model, load_for
 from pyllama.api.offload import use_of
 from pyllama.core.devices.fitting import fitting_context
 from pyllama.errors import ArgumentError, LlamaError, OutOfMemoryError
 from pyllama.ggml import GgmlType
 from tests.support import engine, forgetful, tiny, tiny_adapters
 from tests.support.fake_device import FakeDevice, install
-from tools.model_flags import core_model
 
 TOKENS, Override = tiny.TOKENS, api.llama_model_tensor_buft_override
 SIZES = {"n_threads": 1, "n_threads_batch": 1}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import include_api as api
+from pyllama.api.model import core_model
 from pyllama.backends.mpi import graphs, wire
 from pyllama.core.devices.fitting import Fitter
 from pyllama.core.devices.placement import ALL_LAYERS, Offload
@@ -13,7 +14,6 @@ from pyllama.ggml import Graph, ops, placeholder
 from pyllama.ggml.tensor import Op
 from tests.support import commands, engine
 from tests.support.fake_device import FakeDevice
-from tools.model_flags import core_model
 
 
 def test_a_message_keeps_its_fields_and_arrays():

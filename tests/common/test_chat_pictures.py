@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from pyllama.api.model import core_model
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, Sight
 from pyllama.common.chat.pictures import mark
 from pyllama.common.generation.media import MARKER, PictureCell
@@ -12,7 +13,6 @@ from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from tests.support import engine, projectors
 from tests.support.seeing import image_part, user
-from tools.model_flags import core_model
 
 ONE, TWO = projectors.picture(11, 9), projectors.picture(22, 9)
 PARTS_ONLY = (

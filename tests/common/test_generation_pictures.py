@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from pyllama.api.model import core_model
 from pyllama.api.vision import load_vision
 from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
 from pyllama.common.generation.media import cut_before, text_only, with_cells
@@ -14,7 +15,6 @@ from pyllama.core.sampling.choosers import Greedy
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, UnsupportedError
 from tests.support import engine, projectors, seeing
-from tools.model_flags import core_model
 
 TEXT = list(range(20, 30))
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from pyllama.api.model import core_model
 from pyllama.ggml import GgmlType
 from tests.support import engine, placed_models, probes
-from tools.model_flags import core_model
 
 LAYERS = 31  # with the output
 

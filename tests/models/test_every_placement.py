@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import include_api as api
+from pyllama.api.model import core_model
 from pyllama.ggml import split_program
 from tests.support import architectures, encoder_models, engine, prediction, tiny_encoders
 from tests.support.architectures import CASES, TOKENS
 from tests.support.fake_device import FakeDevice
 from tools.device_flags import experts_on_cpu
-from tools.model_flags import core_model
 
 SIZES = {"n_threads": 1, "n_threads_batch": 1, "n_ctx": 128}
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import include_api as api
+from pyllama.api.model import core_model
 from pyllama.api.mpi import current_job
 from pyllama.backends.cpu.backend import CpuProgram
 from tests.support import encoder_models, engine
 from tests.support.architectures import TOKENS
-from tools.model_flags import core_model
 
 SIZES = {"n_threads": 1, "n_threads_batch": 1, "n_ctx": 256, "n_ubatch": 8}
 

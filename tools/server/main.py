@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pyllama.api.adapters import core_lora
 from pyllama.api.context import core_context, llama_init_from_model
+from pyllama.api.model import core_model
 from pyllama.common.chat import ChatFormat
 from pyllama.common.embedding import embed
 from pyllama.common.generation import Engine, Limits, Request
@@ -27,7 +28,7 @@ from ..chat_flags import given_template, template_arguments
 from ..console import note
 from ..embedding import POOLINGS
 from ..grammar_flags import given_constraint
-from ..model_flags import context_params, core_model, fit_context, load_model, model_path
+from ..model_flags import context_params, fit_context, load_model, model_path
 from ..mpi_flags import run_model_tool
 from ..sampling_flags import sampling_options
 from ..speculation_flags import has_draft_model, speculation

@@ -12,8 +12,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from pyllama.api.context import llama_context, llama_init_from_model
-from pyllama.api.handles import unwrap
-from pyllama.api.model import llama_model
+from pyllama.api.model import core_model, llama_model
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.backends.cpu import CpuBackend
 from pyllama.common.generation.guesses import Guess, Lookup, forced
@@ -72,7 +71,7 @@ def prediction_layer(model: llama_model, params: llama_model_params, path: StrPa
     from pyllama.core.loading.prediction import prediction_model
 
     file = Shards([os.fspath(path)], use_mmap=params.use_mmap) if path else None
-    return prediction_model(unwrap(model, llama_model), CpuBackend(repack=params.use_extra_bufts), file)
+    return prediction_model(core_model(model), CpuBackend(repack=params.use_extra_bufts), file)
 
 
 class Speculator:

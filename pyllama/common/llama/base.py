@@ -10,7 +10,6 @@ from typing import Any, Self
 from pyllama.api import context as contexts
 from pyllama.api import model as models
 from pyllama.api.adapters import llama_adapter_lora_init, llama_set_adapters_lora
-from pyllama.api.handles import unwrap
 from pyllama.api.offload import use_of
 from pyllama.api.params import check_params, checked_path, llama_context_params
 from pyllama.common.chat import Sight
@@ -165,7 +164,7 @@ class LlamaBase:
 
     @property
     def _loaded(self) -> Model:
-        return unwrap(self.model, models.llama_model)
+        return models.core_model(self.model)
 
     @property
     def _vocab(self) -> Vocab:

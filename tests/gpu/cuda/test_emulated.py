@@ -123,7 +123,7 @@ def test_a_card_that_cannot_be_opened_counts_as_full(tiny_path, monkeypatch, err
     script = f"""
 import logging
 from pyllama.backends.devices import survey
-from tools.model_flags import core_model
+from pyllama.api.model import core_model
 logging.basicConfig()
 model = engine.load({str(tiny_path)!r}, n_gpu_layers=-1)
 engine.decode_all(engine.context(model), [1])

@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
 
+from pyllama.api.model import core_model
 from pyllama.api.vision import load_vision
 from pyllama.convert.huggingface import convert
 from pyllama.convert.projector import convert_projector
 from pyllama.convert.recipes import RECIPES
 from pyllama.core.vision.chunk import ImageChunk
 from tests.support import architectures, engine, probes, tiny
-from tools.model_flags import core_model
 
 TEXT = {key: value for key, value in architectures.USUAL.items() if key != "tie_word_embeddings"}
 FIRST_ADDED = len(tiny.tokenizer_json()["model"]["vocab"])  # the id of the first of a case's tokens
