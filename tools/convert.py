@@ -11,8 +11,8 @@ from pyllama.convert.recipes import parse_recipe
 from pyllama.errors import ArgumentError
 from pyllama.files import check_output
 
-from .arguments import Parser, add_hub_flags
 from .console import note, run_tool
+from .flags.parser import Parser, add_hub_flags
 
 
 def _parser() -> Parser:

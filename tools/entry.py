@@ -27,11 +27,11 @@ def _start(tool: str, function: str = "main") -> int:
     return status
 
 
-bench = partial(_start, "bench")
-cli = partial(_start, "cli")
-completion = partial(_start, "cli", "completion_main")
+bench = partial(_start, "bench.main")
+cli = partial(_start, "cli.main")
+completion = partial(_start, "cli.main", "completion_main")
 convert = partial(_start, "convert")
-embedding = partial(_start, "embedding")
+embedding = partial(_start, "embedding.main")
 gguf_split = partial(_start, "gguf_split")
 imatrix = partial(_start, "imatrix")
 perplexity = partial(_start, "perplexity")

@@ -12,8 +12,8 @@ from pyllama.convert.split import SplitOptions, plan_merge, plan_split
 from pyllama.errors import ArgumentError, OutputError
 from pyllama.files import output_path
 
-from .arguments import Parser, integer_from
 from .console import run_tool, write
+from .flags.parser import Parser, integer_from
 
 
 def _size(text: str) -> int:

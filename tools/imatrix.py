@@ -19,10 +19,9 @@ from pyllama.convert.importance import ImportanceMatrix, read_importance, write_
 from pyllama.errors import ArgumentError
 from pyllama.files import check_output
 
-from .arguments import Parser, integer_from, switch
 from .chunk_report import print_perplexity
 from .console import note, write
-from .model_flags import (
+from .flags.model import (
     add_context_flags,
     add_model_flags,
     chunk_context,
@@ -31,8 +30,9 @@ from .model_flags import (
     load_model,
     model_path,
 )
-from .mpi_flags import run_model_tool
-from .text_flags import add_corpus_flags, corpus_text
+from .flags.mpi import run_model_tool
+from .flags.parser import Parser, integer_from, switch
+from .flags.text import add_corpus_flags, corpus_text
 
 log = logging.getLogger("pyllama.imatrix")
 

@@ -14,9 +14,8 @@ from pyllama.common.perplexity import surprise_by_chunk
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.files import check_output
 
-from .arguments import Parser, integer_from
 from .chunk_report import print_comparison, print_perplexity
-from .model_flags import (
+from .flags.model import (
     add_context_flags,
     add_model_flags,
     chunk_context,
@@ -25,8 +24,9 @@ from .model_flags import (
     load_model,
     model_path,
 )
-from .mpi_flags import run_model_tool
-from .text_flags import add_corpus_flags, corpus_text
+from .flags.mpi import run_model_tool
+from .flags.parser import Parser, integer_from
+from .flags.text import add_corpus_flags, corpus_text
 
 _OTHER_SCORES = {"hellaswag": "HellaSwag", "winogrande": "Winogrande", "multiple_choice": "multiple choice"}
 

@@ -19,9 +19,9 @@ from pyllama.files import output_path, read_text
 from pyllama.ggml import GgmlType
 from pyllama.ggml.types import Floats
 
-from .arguments import Parser, add_hub_flags
 from .console import note, run_tool, write
-from .override_flags import add_override_flag, given_overrides
+from .flags.overrides import add_override_flag, given_overrides
+from .flags.parser import Parser, add_hub_flags
 
 _COPY = "COPY"
 

@@ -9,10 +9,10 @@ from pyllama.api.params import llama_model_params
 from pyllama.errors import ArgumentError
 from pyllama.files import decode_text, read_text
 
-from .arguments import Parser, switch
 from .console import run_tool, write
-from .model_flags import add_source_flags, model_path
-from .text_flags import argument_text, with_escapes_read
+from .flags.model import add_source_flags, model_path
+from .flags.parser import Parser, switch
+from .flags.text import argument_text, with_escapes_read
 
 
 def _parser() -> Parser:

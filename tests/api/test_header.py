@@ -41,7 +41,7 @@ def test_every_package_is_installed():
 def test_a_warm_start_imports_nothing_slow(tiny_path):
     source = """
         import sys
-        from pyllama_tools.cli import main
+        from pyllama_tools.cli.main import main
         main(["-m", sys.argv[1], "-p", "hi", "-n", "0"])
         print(sorted({"numba", "gguf", "huggingface_hub", "rich", "prompt_toolkit", "torch"} & sys.modules.keys()))
     """

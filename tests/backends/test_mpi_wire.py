@@ -62,5 +62,5 @@ def test_layers_follow_free_memory_or_shares(smol, free, shares, expected):
 def test_what_is_missing_is_named(tiny_path):
     with pytest.raises(api.ArgumentError, match="call llama_mpi_init"):
         engine.load(tiny_path, devices="MPI")
-    source = "import sys; sys.modules['mpi4py'] = None; from pyllama_tools.cli import main; main(['--mpi'])"
+    source = "import sys; sys.modules['mpi4py'] = None; from pyllama_tools.cli.main import main; main(['--mpi'])"
     assert b"mpi4py is not installed; pyllama's [mpi] extra has it" in commands.script(source).stderr

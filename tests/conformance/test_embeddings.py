@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from pyllama_tools.convert import main as llama_convert
-from pyllama_tools.embedding import main as llama_embedding
+from pyllama_tools.embedding.main import main as llama_embedding
 
 import include_api as api
 from pyllama.common.embedding import embed, hidden_states, normalize, rerank

@@ -11,7 +11,7 @@ from pyllama.ggml import split_program
 from tests.support import architectures, encoder_models, engine, prediction, tiny_encoders
 from tests.support.architectures import CASES, TOKENS
 from tests.support.fake_device import FakeDevice
-from tools.device_flags import experts_on_cpu
+from tools.flags.devices import experts_on_cpu
 
 SIZES = {"n_threads": 1, "n_threads_batch": 1, "n_ctx": 128}
 

@@ -1,6 +1,6 @@
 import pytest
-from pyllama_tools.adapter_flags import add_adapter_flags, apply_adapters
-from pyllama_tools.arguments import Parser
+from pyllama_tools.flags.adapters import add_adapter_flags, apply_adapters
+from pyllama_tools.flags.parser import Parser
 
 import include_api as api
 from pyllama.api.context import core_context

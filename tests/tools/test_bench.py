@@ -8,7 +8,7 @@ import pytest
 from pyllama.api.context import llama_decode, llama_get_memory
 from pyllama.api.memory import llama_memory_seq_pos_max
 from tests.support import commands, forgetful
-from tools import bench as tool
+from tools.bench import main as tool
 
 # Of llama.cpp build 9222, in its order.
 FIELDS = """build_commit build_number cpu_info gpu_info backends model_filename model_type model_size model_n_params

@@ -9,7 +9,7 @@ from pyllama import Llama
 from tests.support import commands, projectors
 from tests.support.seeing import user
 from tests.tools.test_cli_terminal import leave, reply, say, start
-from tools.cli_pictures import pasted_paths
+from tools.cli.pictures import pasted_paths
 
 ONE, TWO = projectors.picture(131, 60), projectors.picture(40, 40)
 GREEDY = ("--temp", "0", "-n", "10")
@@ -61,7 +61,7 @@ def test_refusals_are_one_line(folder, model):
 def test_a_run_without_pictures_imports_nothing_for_them(model):
     source = """
         import sys
-        from tools.cli import main
+        from tools.cli.main import main
         main(["-m", sys.argv[1], "-p", "Hi", "-n", "0"])
         print([one for one in sys.modules if one.startswith(("PIL", "pyllama.core.vision", "pyllama.models.vision"))])
     """

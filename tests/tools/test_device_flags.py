@@ -8,7 +8,7 @@ from tests.support.fake_device import FakeDevice, install
 from tools.server import flags as server_flags
 from tools.server import main as server
 
-TOOLS = ("cli", "bench", "perplexity", "imatrix", "embedding", "server.main")
+TOOLS = ("cli", "bench", "perplexity", "imatrix", "embedding", "server")
 
 
 @pytest.fixture
@@ -21,7 +21,9 @@ def cards(monkeypatch):
 def tool(capsys):
     def run(name, *arguments):
         try:
-            status = importlib.import_module(f"tools.{name}").main(list(map(str, arguments)))
+            status = importlib.import_module(
+                f"tools.{name}" + ".main" * (commands.ROOT / "tools" / name).is_dir()
+            ).main(list(map(str, arguments)))
         except SystemExit as leaving:
             status = leaving.code
         return status, *capsys.readouterr()
@@ -191,7 +193,7 @@ def test_bench_runs_each_division_and_reports_it(cards, tool, mixtral):
 def test_a_run_on_the_cpu_imports_nothing_for_dividing(tiny_path):
     source = """
         import sys
-        from pyllama_tools.cli import main
+        from pyllama_tools.cli.main import main
         main(["-m", sys.argv[1], "-p", "hi", "-n", "1", "-no-cnv", "-dev", "none"])
         names = ("fitting", "footprint", "device_watch", "device_loading", "segments", "split_program", ".gpu")
         print([name for name in sys.modules if name.startswith("pyllama.") and name.endswith(names)], file=sys.stderr)

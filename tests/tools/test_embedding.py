@@ -3,7 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from pyllama_tools.embedding import main
+from pyllama_tools.embedding.main import main
 
 from tests.support import commands, engine, probes, tiny_encoders
 from tests.support import embedding_cases as cases

@@ -2,8 +2,8 @@ import pytest
 
 from pyllama.core.grammar import Constraint
 from pyllama.errors import ArgumentError, GrammarError
-from tools.arguments import Parser
-from tools.grammar_flags import add_grammar_flags, given_constraint
+from tools.flags.grammar import add_grammar_flags, given_constraint
+from tools.flags.parser import Parser
 
 
 def given(*words):

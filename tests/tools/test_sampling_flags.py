@@ -1,8 +1,8 @@
 import math
 
 import pytest
-from pyllama_tools.arguments import Parser
-from pyllama_tools.sampling_flags import add_sampling_flags, sampling_options
+from pyllama_tools.flags.parser import Parser
+from pyllama_tools.flags.sampling import add_sampling_flags, sampling_options
 
 from pyllama.common.sampling import SamplingOptions
 from pyllama.ggml.metadata import Metadata

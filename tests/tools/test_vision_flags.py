@@ -11,8 +11,8 @@ from pyllama.common.hub import choose_projector
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile
 from tests.support import commands, engine, hub_server, projectors, tiny
-from tools import vision_flags
-from tools.cli_flags import make_parser
+from tools.cli.flags import make_parser
+from tools.flags import vision as vision_flags
 
 PICTURE = projectors.picture(*projectors.CASES["idefics3"].size)
 BESIDE = ["m-Q4_K_M.gguf", "mmproj-m-f16.gguf", "mmproj-m-Q8_0.gguf", "mmproj-m-F32.gguf", "mmproj.json"]
@@ -144,10 +144,11 @@ def hub(files, folder, tmp_path):
     }
     source = """
         import sys
-        from tools import cli_flags, model_flags, vision_flags
+        from tools.cli.flags import make_parser
+        from tools.flags import model, vision
         for line in sys.argv[1:]:
-            model_flags.model_path(args := cli_flags.make_parser("", "").parse(line.split()))
-            path = vision_flags.projector_path(args)
+            model.model_path(args := make_parser("", "").parse(line.split()))
+            path = vision.projector_path(args)
             print(path and path.is_file() and path.name)
     """
     with hub_server.serve(repositories) as (address, fetched):

@@ -23,17 +23,17 @@ from pyllama.core.sampling.choosers import Greedy
 from pyllama.errors import ArgumentError, TemplateError
 from pyllama.files import read_text
 
-from ..adapter_flags import apply_adapters
-from ..chat_flags import given_template, template_arguments
 from ..console import note
-from ..embedding import POOLINGS
-from ..grammar_flags import given_constraint
-from ..model_flags import context_params, fit_context, load_model, model_path
-from ..mpi_flags import run_model_tool
-from ..sampling_flags import sampling_options
-from ..speculation_flags import has_draft_model, speculation
-from ..text_flags import argument_text
-from ..vision_flags import load_projector, projector_room
+from ..embedding.main import POOLINGS
+from ..flags.adapters import apply_adapters
+from ..flags.chat import given_template, template_arguments
+from ..flags.grammar import given_constraint
+from ..flags.model import context_params, fit_context, load_model, model_path
+from ..flags.mpi import run_model_tool
+from ..flags.sampling import sampling_options
+from ..flags.speculation import has_draft_model, speculation
+from ..flags.text import argument_text
+from ..flags.vision import load_projector, projector_room
 from .app import make_app
 from .endpoint import ServerState
 from .flags import DEFAULT_SLOTS, make_parser, unused_variables

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pyllama.errors import ArgumentError, GrammarError
 from pyllama.files import read_text
 
-from .text_flags import argument_text
+from .text import argument_text
 
 if TYPE_CHECKING:
     from pyllama.core.grammar import Constraint

@@ -13,8 +13,8 @@ from pyllama.common.generation.speculation import draft_context, draft_params, p
 from pyllama.common.locate import HubOptions, hub_model, hub_prediction_layer, local_model
 from pyllama.errors import ArgumentError
 
-from .arguments import integer_from
-from .device_flags import add_draft_device_flags, placement_fields
+from .devices import add_draft_device_flags, placement_fields
+from .parser import integer_from
 
 log = logging.getLogger("pyllama.tools")
 

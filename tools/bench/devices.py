@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from pyllama.api.params import llama_model_params, llama_model_tensor_buft_override
 from pyllama.core.devices.placement import ModelPlacement
 
-from .bench_report import Result
-from .device_flags import NAMED_COUNTS, SPLIT_MODES, add_listing_flag, experts_on_cpu, overrides, shares
+from ..flags.devices import NAMED_COUNTS, SPLIT_MODES, add_listing_flag, experts_on_cpu, overrides, shares
+from .report import Result
 
 Numbers = Callable[[str], list[int]]
 

@@ -7,7 +7,7 @@ from typing import Any
 from pyllama.errors import ArgumentError
 from pyllama.files import read_text
 
-from .arguments import switch
+from .parser import switch
 
 
 def add_chat_flags(group: argparse._ArgumentGroup) -> None:

@@ -13,19 +13,19 @@ from pyllama.common.generation import Engine, Limits
 from pyllama.errors import ArgumentError, TemplateError
 from pyllama.files import decode_text
 
-from .adapter_flags import apply_adapters
-from .chat_flags import given_template, template_arguments
-from .cli_completion import complete
-from .cli_flags import CHAT_ONLY, make_parser
-from .cli_session import Session
-from .grammar_flags import given_constraint
+from ..flags.adapters import apply_adapters
+from ..flags.chat import given_template, template_arguments
+from ..flags.grammar import given_constraint
+from ..flags.model import context_params, fit_context, load_model, model_path
+from ..flags.mpi import run_model_tool
+from ..flags.sampling import sampling_options
+from ..flags.speculation import has_draft_model, speculation
+from ..flags.text import argument_text, given_text, without_final_line_end
+from ..flags.vision import load_projector, projector_room
+from .completion import complete
+from .flags import CHAT_ONLY, make_parser
 from .line_input import LineInput
-from .model_flags import context_params, fit_context, load_model, model_path
-from .mpi_flags import run_model_tool
-from .sampling_flags import sampling_options
-from .speculation_flags import has_draft_model, speculation
-from .text_flags import argument_text, given_text, without_final_line_end
-from .vision_flags import load_projector, projector_room
+from .session import Session
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -94,7 +94,7 @@ def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) 
 def _pictures(args: argparse.Namespace) -> "list[Image]":
     if not args.image:
         return []
-    from .cli_pictures import given_pictures  # Pillow is slow to import
+    from .pictures import given_pictures  # Pillow is slow to import
 
     return given_pictures(args.image)
 
@@ -108,7 +108,7 @@ def _may_see(args: argparse.Namespace) -> bool:
 def _chat(session: Session, model: llama_model, system: str | None, text: str | None, pictures: "list[Image]") -> None:
     from pyllama.common.chat import ChatFormat, ChatRequest, choose_template  # Jinja is slow to import
 
-    from .cli_chat import Chat
+    from .chat import Chat
 
     args = session.args
     given = given_template(args)
@@ -120,7 +120,7 @@ def _chat(session: Session, model: llama_model, system: str | None, text: str | 
     )
     album = None
     if session.engine.vision:
-        from .cli_pictures import Album
+        from .pictures import Album
 
         album = Album(session.engine.vision, session.engine.room)
     try:

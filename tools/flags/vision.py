@@ -11,7 +11,7 @@ from pyllama.api.model import core_model, llama_model
 from pyllama.common.locate import HubOptions, hub_projector, local_projector
 from pyllama.errors import ArgumentError, LlamaError
 
-from .arguments import integer_from, switch
+from .parser import integer_from, switch
 
 if TYPE_CHECKING:
     from pyllama.core.vision.model import VisionModel

@@ -15,13 +15,13 @@ from pyllama.core.running.context import MAX_SEQUENCES
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 
-from .adapter_flags import add_adapter_flags, apply_adapters
-from .arguments import Parser, integer_from, switch
-from .console import note, write
-from .embedding_report import FORMATS, Report
-from .model_flags import add_context_flags, add_model_flags, context_params, fit_context, load_model, model_path
-from .mpi_flags import run_model_tool
-from .text_flags import argument_text, given_text
+from ..console import note, write
+from ..flags.adapters import add_adapter_flags, apply_adapters
+from ..flags.model import add_context_flags, add_model_flags, context_params, fit_context, load_model, model_path
+from ..flags.mpi import run_model_tool
+from ..flags.parser import Parser, integer_from, switch
+from ..flags.text import argument_text, given_text
+from .report import FORMATS, Report
 
 POOLINGS = {pooling.name.lower(): int(pooling) for pooling in Pooling}
 _ATTENTIONS = {"causal": c.LLAMA_ATTENTION_TYPE_CAUSAL, "non-causal": c.LLAMA_ATTENTION_TYPE_NON_CAUSAL}

@@ -8,8 +8,8 @@ from typing import Any
 from pyllama.common.locate import HubOptions
 from pyllama.errors import ArgumentError
 
-from .arguments import find_model, integer_from
-from .console import run_tool
+from ..console import run_tool
+from .parser import find_model, integer_from
 
 
 def add_mpi_flags(group: argparse._ActionsContainer) -> None:

@@ -45,13 +45,13 @@ from pyllama.common.locate import HubOptions
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.errors import ArgumentError, LlamaError
 
-from .arguments import Parser, add_hub_flags, find_model, integer_from
-from .bench_devices import Division, add_division_flags, divisions
-from .bench_profile import profile_table
-from .bench_report import FIXED_FIELDS, Result, report, statistics_of, test_name
-from .console import note, write
-from .model_flags import require_continuation
-from .mpi_flags import add_mpi_flags, run_model_tool
+from ..console import note, write
+from ..flags.model import require_continuation
+from ..flags.mpi import add_mpi_flags, run_model_tool
+from ..flags.parser import Parser, add_hub_flags, find_model, integer_from
+from .devices import Division, add_division_flags, divisions
+from .profile import profile_table
+from .report import FIXED_FIELDS, Result, report, statistics_of, test_name
 
 _MOST_VALUES = 1000  # in one range
 

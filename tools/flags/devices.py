@@ -10,8 +10,8 @@ from pyllama.api.params import llama_model_tensor_buft_override
 from pyllama.backends import devices
 from pyllama.core.devices.placement import ALL_LAYERS, AS_MANY_AS_FIT
 
-from .arguments import integer_from, switch
-from .mpi_flags import add_mpi_flags
+from .mpi import add_mpi_flags
+from .parser import integer_from, switch
 
 SPLIT_MODES = {name: getattr(c, f"LLAMA_SPLIT_MODE_{name.upper()}") for name in ("none", "layer", "row", "tensor")}
 NAMED_COUNTS = {"auto": AS_MANY_AS_FIT, "all": ALL_LAYERS}

@@ -11,8 +11,8 @@ from pyllama.common.sampling import SAMPLER_LETTERS, SamplingOptions, samplers_f
 from pyllama.errors import ArgumentError
 from pyllama.ggml.metadata import Metadata
 
-from .arguments import integer_from
-from .text_flags import argument_text
+from .parser import integer_from
+from .text import argument_text
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from pyllama.core.sampling.base import Sampler
 from pyllama.core.tokenizer import Vocab
 from pyllama.progress import report
 
-from .console import note, stream, write
+from ..console import note, stream, write
 from .line_input import LineInput
 
 if TYPE_CHECKING:

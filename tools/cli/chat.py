@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, ReplyParser
 from pyllama.errors import ArgumentError, ContextFullError, LlamaError
 
-from .cli_session import Session, Turn
-from .console import note
+from ..console import note
+from .session import Session, Turn
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from .cli_pictures import Album
+    from .pictures import Album
 
 _HELP = "Ctrl-C stops a reply. /clear forgets the chat, /regen answers again, and /exit or Ctrl-D leaves."
 _PICTURE_HELP = "\n/image PATH adds a picture to your next message."

@@ -19,9 +19,9 @@ from pyllama.core.placement import Use
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.shards import shard_names
 
-from .arguments import add_hub_flags, find_model, integer_from, switch
-from .device_flags import add_device_flags, placement_fields
-from .override_flags import add_override_flag, given_overrides
+from .devices import add_device_flags, placement_fields
+from .overrides import add_override_flag, given_overrides
+from .parser import add_hub_flags, find_model, integer_from, switch
 
 log = logging.getLogger("pyllama.tools")
 

@@ -7,7 +7,7 @@ import re
 from pyllama.errors import ArgumentError
 from pyllama.files import read_text
 
-from .arguments import switch
+from .parser import switch
 
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from pyllama.common.generation.media import cut_after, cut_before
 
-from .cli_session import Session, Turn
-from .console import note, write
-from .text_flags import argument_text
+from ..console import note, write
+from ..flags.text import argument_text
+from .session import Session, Turn
 
 if TYPE_CHECKING:
     from pyllama.common.chat.pictures import Parts

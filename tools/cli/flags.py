@@ -2,14 +2,14 @@
 
 import argparse
 
-from .adapter_flags import add_adapter_flags
-from .arguments import Parser, integer_from, switch
-from .chat_flags import add_chat_flags
-from .grammar_flags import add_grammar_flags
-from .model_flags import add_context_flags, add_model_flags
-from .sampling_flags import add_sampling_flags
-from .speculation_flags import add_speculation_flags
-from .vision_flags import add_vision_flags
+from ..flags.adapters import add_adapter_flags
+from ..flags.chat import add_chat_flags
+from ..flags.grammar import add_grammar_flags
+from ..flags.model import add_context_flags, add_model_flags
+from ..flags.parser import Parser, integer_from, switch
+from ..flags.sampling import add_sampling_flags
+from ..flags.speculation import add_speculation_flags
+from ..flags.vision import add_vision_flags
 
 CHAT_ONLY = {
     "system_prompt": "a system prompt",

@@ -1,0 +1,1 @@
+"""llama-cli and llama-completion."""
