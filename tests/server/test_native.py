@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pyllama_tools.server.routes.native_rules import Margin
+from pyllama_tools.server.routes.native.rules import Margin
 
 from tests.support import engine, tiny
 from tests.support.server import saying, serving

@@ -9,7 +9,7 @@ import pytest
 
 from tools.server.call import aside, keep_apart
 from tools.server.routes.chat import ChatFields
-from tools.server.routes.responses_request import ResponsesFields
+from tools.server.routes.responses.request import ResponsesFields
 from tools.server.routes.tokens import DetokenizeFields
 
 

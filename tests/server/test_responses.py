@@ -6,7 +6,7 @@ import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel
-from pyllama_tools.server.routes import responses_store
+from pyllama_tools.server.routes.responses import store as responses_store
 
 from tests.support import chats
 from tests.support.sdk import CONTEXT, OSLO, SAMPLING, chat_tokens, conforming, named_events, reasoning_server

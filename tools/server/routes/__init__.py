@@ -1,4 +1,4 @@
-"""One module for each family of routes."""
+"""A module or a package for each family of routes."""
 
 from . import chat, completions, embeddings, lora, messages, metrics, native, responses, slots, status, tokens
 

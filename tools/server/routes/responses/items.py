@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..body import Fields
-from ..errors import Json
-from .parts import unsealed
-from .transcript import Content, Name, Picture, Piece, Transcript, typed
+from ...body import Fields
+from ...errors import Json
+from ..parts import unsealed
+from ..transcript import Content, Name, Picture, Piece, Transcript, typed
 
 CUSTOM_INPUT = "input"  # a custom tool is shown to the model as a function with this one argument
 

@@ -10,10 +10,10 @@ from pyllama.common.generation.media import MARKER, PictureCell
 from pyllama.common.prompts import prompt_with_pictures, raw_prompt
 from pyllama.core.tokenizer import Vocab
 
-from ..errors import Json, blaming, invalid
-from ..pictures import require_few
-from ..prompts import Prompt, several, tokens_of
-from ..service import Service
+from ...errors import Json, blaming, invalid
+from ...pictures import require_few
+from ...prompts import Prompt, several, tokens_of
+from ...service import Service
 
 
 def _text(given: Any, place: str) -> Any:

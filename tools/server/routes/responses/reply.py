@@ -11,11 +11,11 @@ from pyllama.common.chat import ReplyParser
 from pyllama.common.generation import Job, Odds
 from pyllama.common.logprobs import Logprobs
 
-from ..errors import HttpError, Json
-from ..reports import new_id, was_cut
-from .parts import Part, PartWriter, sealed
-from .responses_items import CUSTOM_INPUT
-from .responses_tools import ResponsesTools
+from ...errors import HttpError, Json
+from ...reports import new_id, was_cut
+from ..parts import Part, PartWriter, sealed
+from .items import CUSTOM_INPUT
+from .tools import ResponsesTools
 
 
 @dataclass(frozen=True)

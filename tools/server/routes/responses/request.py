@@ -8,16 +8,16 @@ from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
 
-from ..body import Fields, Integer
-from ..errors import HttpError, Json, invalid
-from ..options import Generating, Stop
-from ..service import Service
-from .chat import Effort, with_effort
-from .openai import Penalty, StreamOptions, Temperature
-from .responses_items import as_messages
-from .responses_store import Store
-from .responses_tools import ResponsesTools
-from .transcript import as_format, prepared, typed
+from ...body import Fields, Integer
+from ...errors import HttpError, Json, invalid
+from ...options import Generating, Stop
+from ...service import Service
+from ..chat import Effort, with_effort
+from ..openai import Penalty, StreamOptions, Temperature
+from ..transcript import as_format, prepared, typed
+from .items import as_messages
+from .store import Store
+from .tools import ResponsesTools
 
 Detail = Literal["auto", "concise", "detailed"]
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]

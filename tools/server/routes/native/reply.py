@@ -11,13 +11,13 @@ from operator import getitem
 
 from pyllama.common.generation import Chunk, Job, Odds
 
-from ..errors import Json
-from ..reports import timings
-from ..service import Service
-from .native_fields import NativeFields
-from .native_prompts import prompt_text
-from .native_rules import Margin, Observed
-from .params import job_params
+from ...errors import Json
+from ...reports import timings
+from ...service import Service
+from ..params import job_params
+from .fields import NativeFields
+from .prompts import prompt_text
+from .rules import Margin, Observed
 
 _STOP_TYPES = {"end of generation": "eos", "stop string": "word"}
 

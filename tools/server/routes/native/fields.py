@@ -7,9 +7,9 @@ from pydantic import AliasChoices, Field
 
 from pyllama.core.grammar import Constraint
 
-from ..body import Fields, Integer
-from ..errors import blaming, invalid
-from ..options import MOST_CHOICES, MOST_LIKELIEST, Count, CountOrAll, Generating, Stop, Texts
+from ...body import Fields, Integer
+from ...errors import blaming, invalid
+from ...options import MOST_CHOICES, MOST_LIKELIEST, Count, CountOrAll, Generating, Stop, Texts
 
 _TOKEN, _WORD, _PATTERN, _WHOLE_PATTERN = range(4)
 

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API: its routes, and the reply."""
+"""The handlers of /v1/messages, and its reply."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ import pydantic_core
 from pyllama.common.chat import ReplyParser, limit_reasoning
 from pyllama.common.generation import Job, Odds, Request
 
-from ..call import Call, Outcome, Route, aside
-from ..errors import HttpError, Json, invalid
-from ..reports import new_id
-from ..service import Ask
-from .messages_request import MessagesFields, PromptFields
-from .parts import Part, PartWriter, sealed
+from ...call import Call, Outcome, Route, aside
+from ...errors import HttpError, Json, invalid
+from ...reports import new_id
+from ...service import Ask
+from ..parts import Part, PartWriter, sealed
+from .request import MessagesFields, PromptFields
 
 
 def _input(arguments: str) -> Json:

@@ -1,4 +1,4 @@
-"""llama.cpp's own /completion and /infill."""
+"""The handlers of /completion and /infill."""
 
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
@@ -8,17 +8,17 @@ from pyllama.common.generation import Request
 from pyllama.common.prompts import infill_markers, infill_tokens, related_files
 from pyllama.errors import UnsupportedError
 
-from ..body import Fields
-from ..call import Call, Events, Outcome, Route, aside
-from ..encoding import encoded, event
-from ..errors import HttpError, Json, invalid
-from ..options import as_list
-from ..prompts import Prompt, tokens_of
-from ..service import Ask, Service
-from .native_fields import NativeFields
-from .native_prompts import completion_prompts
-from .native_reply import NativeReply, text_settings
-from .native_rules import LineRule, Observed
+from ...body import Fields
+from ...call import Call, Events, Outcome, Route, aside
+from ...encoding import encoded, event
+from ...errors import HttpError, Json, invalid
+from ...options import as_list
+from ...prompts import Prompt, tokens_of
+from ...service import Ask, Service
+from .fields import NativeFields
+from .prompts import completion_prompts
+from .reply import NativeReply, text_settings
+from .rules import LineRule, Observed
 
 _MOST_REPEATED_BYTES = 64 << 20
 

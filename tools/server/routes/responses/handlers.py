@@ -1,4 +1,4 @@
-"""OpenAI's Responses API."""
+"""The handlers of /v1/responses."""
 
 from dataclasses import replace
 
@@ -6,15 +6,15 @@ from starlette.responses import Response
 
 from pyllama.common.logprobs import Logprobs
 
-from ..call import Call, Outcome, Route, aside
-from ..errors import HttpError, Json, invalid
-from ..options import as_list
-from ..reports import spelled
-from ..service import Ask
-from .responses_reply import ResponseWriter, Shape
-from .responses_request import ResponsesFields
-from .responses_store import Store
-from .responses_tools import ResponsesTools
+from ...call import Call, Outcome, Route, aside
+from ...errors import HttpError, Json, invalid
+from ...options import as_list
+from ...reports import spelled
+from ...service import Ask
+from .reply import ResponseWriter, Shape
+from .request import ResponsesFields
+from .store import Store
+from .tools import ResponsesTools
 
 _store = Store()
 

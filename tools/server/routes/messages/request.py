@@ -9,13 +9,13 @@ from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
 
-from ..body import Fields, Integer
-from ..errors import Json, invalid
-from ..options import Count, Generating, Share, Texts
-from ..service import Service
-from .chat import with_effort
-from .parts import unsealed
-from .transcript import Content, Name, Picture, Piece, Toolbox, Transcript, as_format, prepared, typed
+from ...body import Fields, Integer
+from ...errors import Json, invalid
+from ...options import Count, Generating, Share, Texts
+from ...service import Service
+from ..chat import with_effort
+from ..parts import unsealed
+from ..transcript import Content, Name, Picture, Piece, Toolbox, Transcript, as_format, prepared, typed
 
 # Claude Code's note to Anthropic's servers. It can differ in each request, and nothing after it would stay cached.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")

@@ -5,8 +5,8 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
-from ..encoding import encoded
-from ..errors import Json
+from ...encoding import encoded
+from ...errors import Json
 
 MOST_RESPONSES = 256
 MOST_BYTES = 32 << 20

@@ -3,10 +3,10 @@
 import logging
 from typing import Literal
 
-from ..body import Fields
-from ..errors import Json, invalid
-from .responses_items import CUSTOM_INPUT, qualified
-from .transcript import Name, Toolbox, typed
+from ...body import Fields
+from ...errors import Json, invalid
+from ..transcript import Name, Toolbox, typed
+from .items import CUSTOM_INPUT, qualified
 
 log = logging.getLogger("pyllama.server")
 

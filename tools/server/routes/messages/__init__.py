@@ -1,0 +1,5 @@
+"""Anthropic's Messages API."""
+
+from .handlers import ROUTES
+
+__all__ = ["ROUTES"]

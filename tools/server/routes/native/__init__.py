@@ -1,0 +1,5 @@
+"""llama.cpp's own completion routes."""
+
+from .handlers import ROUTES
+
+__all__ = ["ROUTES"]

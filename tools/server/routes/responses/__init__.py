@@ -1,0 +1,5 @@
+"""OpenAI's Responses API."""
+
+from .handlers import ROUTES
+
+__all__ = ["ROUTES"]
