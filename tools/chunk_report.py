@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from pyllama.common.chunks import Chunks
-from pyllama.common.divergence import Comparison
-from pyllama.common.perplexity import Estimate
+from pyllama.common.evaluation.chunks import Chunks
+from pyllama.common.evaluation.divergence import Comparison
+from pyllama.common.evaluation.perplexity import Estimate
 
 from .console import note, write
 

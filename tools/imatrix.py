@@ -11,10 +11,10 @@ from pathlib import Path
 
 from pyllama import progress
 from pyllama.api.model import core_model
-from pyllama.common.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks
-from pyllama.common.imatrix import Collector, require_same_model
-from pyllama.common.imatrix_statistics import layer_statistics, weight_statistics
-from pyllama.common.perplexity import Estimate, surprise_by_chunk
+from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks
+from pyllama.common.evaluation.imatrix import Collector, require_same_model
+from pyllama.common.evaluation.imatrix_statistics import layer_statistics, weight_statistics
+from pyllama.common.evaluation.perplexity import Estimate, surprise_by_chunk
 from pyllama.convert.importance import ImportanceMatrix, read_importance, write_importance, write_importance_dat
 from pyllama.errors import ArgumentError
 from pyllama.files import check_output

@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 from pyllama.api.model import core_model
-from pyllama.common.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks, sliding_chunks
-from pyllama.common.divergence import compare_by_chunk
-from pyllama.common.logits_file import SavedLogits, save_logits
-from pyllama.common.perplexity import surprise_by_chunk
+from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks, sliding_chunks
+from pyllama.common.evaluation.divergence import compare_by_chunk
+from pyllama.common.evaluation.logits_file import SavedLogits, save_logits
+from pyllama.common.evaluation.perplexity import surprise_by_chunk
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.files import check_output
 

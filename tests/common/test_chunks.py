@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from pyllama.api.context import core_context
-from pyllama.common import chunks
-from pyllama.common.perplexity import Estimate
+from pyllama.common.evaluation import chunks
+from pyllama.common.evaluation.perplexity import Estimate
 from tests.support import engine, tiny
 
 

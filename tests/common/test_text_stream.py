@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyllama.common.text_stream import TextStream
+from pyllama.common.generation.text_stream import TextStream
 
 
 def streamed(pieces, stops=()):

@@ -5,7 +5,7 @@ from collections import deque
 
 from pyllama.common.generation.media import PictureCell, cut_before, has_pictures, savings, text_only
 from pyllama.common.generation.request import Chunk, Ending, Odds, Reply, Request
-from pyllama.common.text_stream import TextStream
+from pyllama.common.generation.text_stream import TextStream
 from pyllama.core.tokenizer import Vocab
 from pyllama.ggml.types import Floats
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pyllama.common.chunks import predictions
-from pyllama.common.logits_file import DEPTH, SavedLogits
-from pyllama.common.perplexity import Estimate, Mean, log_softmax
-from pyllama.core.running.context import Context
+from pyllama.common.evaluation.chunks import predictions
+from pyllama.common.evaluation.logits_file import DEPTH, SavedLogits
+from pyllama.common.evaluation.perplexity import Estimate, Mean, log_softmax
+from pyllama.core.context import Context
 from pyllama.ggml.types import Floats
 
 

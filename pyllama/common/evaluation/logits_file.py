@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pyllama.common.chunks import SMALLEST_CHUNK, Chunks, second_half
-from pyllama.common.perplexity import Estimate, surprise_by_chunk
-from pyllama.core.running.context import Context
+from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, Chunks, second_half
+from pyllama.common.evaluation.perplexity import Estimate, surprise_by_chunk
+from pyllama.core.context import Context
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.files import replacing
 from pyllama.ggml.types import Floats, round_up
