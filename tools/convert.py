@@ -12,7 +12,8 @@ from pyllama.errors import ArgumentError
 from pyllama.files import check_output
 
 from .console import note, run_tool
-from .flags.parser import Parser, add_hub_flags
+from .flags.parser import Parser
+from .flags.source import add_hub_flags, hub_options
 
 
 def _parser() -> Parser:
@@ -92,7 +93,7 @@ def _model_files(path: Path) -> list[Path]:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    hub = HubOptions(token=args.hf_token, offline=args.offline)
+    hub = hub_options(args)
     folder, name = checkpoint_folder(args.model, hub, args.remote)
     # A folder with both holds a merged model, unless --base says otherwise.
     is_adapter = (folder / "adapter_config.json").is_file() and (

@@ -13,7 +13,7 @@ def _leave(number: int, _frame: object) -> None:
 
 
 def _start(tool: str, function: str = "main") -> int:
-    for name in ("SIGTERM", "SIGHUP"):  # leaving by an exception removes any half-written file
+    for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):  # leaving by an exception removes any half-written file
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
             signal.signal(getattr(signal, name), _leave)
     # No tool multiplies with NumPy, whose BLAS would otherwise start threads that spin for a while.

@@ -1,7 +1,6 @@
 """llama-imatrix: collects an importance matrix from a text, or merges, converts or summarizes existing ones."""
 
 import argparse
-import csv
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,17 +20,10 @@ from pyllama.files import check_output
 
 from .chunk_report import print_perplexity
 from .console import note, write
-from .flags.model import (
-    add_context_flags,
-    add_model_flags,
-    chunk_context,
-    context_params,
-    input_files,
-    load_model,
-    model_path,
-)
+from .flags.model import add_context_flags, add_model_flags, chunk_context, context_params, input_files, load_model
 from .flags.mpi import run_model_tool
-from .flags.parser import Parser, integer_from, switch
+from .flags.parser import Parser, file_list, integer_from, switch
+from .flags.source import model_path
 from .flags.text import add_corpus_flags, corpus_text
 
 log = logging.getLogger("pyllama.imatrix")
@@ -40,14 +32,6 @@ _WRITERS = {"gguf": write_importance, "dat": write_importance_dat}
 _USUAL_OUTPUT, _USUAL_FREQUENCY = Path("imatrix.gguf"), 10
 _FOR_COLLECTING = ("chunks", "from_chunk", "output_frequency", "save_frequency", "process_output", "parse_special")
 _FOR_WRITING = ("file", "prompt", "output_file", "output_format")
-
-
-def _file_list(text: str) -> list[str]:
-    """A name that holds a comma goes in double quotes."""
-    try:
-        return next(csv.reader([text])) or [text]
-    except csv.Error:
-        raise argparse.ArgumentTypeError(f"{text!r} is no list of files") from None
 
 
 def _parser() -> Parser:
@@ -68,12 +52,7 @@ def _parser() -> Parser:
     add("--save-frequency", type=integer_from(0), metavar="N", help="keep a copy, FILE.at_CHUNKS, every N chunks")
     add("--process-output", action="store_true", help="collect for the output matrix too")
     add(
-        "--in-file",
-        type=_file_list,
-        action="extend",
-        default=[],
-        metavar="FILE,...",
-        help="matrices to add; repeatable",
+        "--in-file", type=file_list, action="extend", default=[], metavar="FILE,...", help="matrices to add; repeatable"
     )
     add("--show-statistics", action="store_true", help="summarize the matrices of --in-file, and write nothing")
     size_help = f"tokens in a chunk (default: {USUAL_CHUNK_SIZE})"

@@ -15,17 +15,10 @@ from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.files import check_output
 
 from .chunk_report import print_comparison, print_perplexity
-from .flags.model import (
-    add_context_flags,
-    add_model_flags,
-    chunk_context,
-    context_params,
-    input_files,
-    load_model,
-    model_path,
-)
+from .flags.model import add_context_flags, add_model_flags, chunk_context, context_params, input_files, load_model
 from .flags.mpi import run_model_tool
 from .flags.parser import Parser, integer_from
+from .flags.source import model_path
 from .flags.text import add_corpus_flags, corpus_text
 
 _OTHER_SCORES = {"hellaswag": "HellaSwag", "winogrande": "Winogrande", "multiple_choice": "multiple choice"}

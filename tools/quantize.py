@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pyllama.common.locate import HubOptions, model_source
+from pyllama.common.locate import model_source
 from pyllama.convert.choice import Choice, QuantizeOptions
 from pyllama.convert.importance import read_importance
 from pyllama.convert.quantize import Quantization
@@ -21,7 +21,8 @@ from pyllama.ggml.types import Floats
 
 from .console import note, run_tool, write
 from .flags.overrides import add_override_flag, given_overrides
-from .flags.parser import Parser, add_hub_flags
+from .flags.parser import Parser
+from .flags.source import add_hub_flags, hub_options
 
 _COPY = "COPY"
 
@@ -137,7 +138,7 @@ def _line(choice: Choice) -> str:
 def _quantize(args: argparse.Namespace) -> None:
     model, output, recipe, threads = _positionals(args.words)
     options = _options(args, recipe, threads)
-    quantization = Quantization(model_source(model, HubOptions(token=args.hf_token, offline=args.offline)), options)
+    quantization = Quantization(model_source(model, hub_options(args)), options)
     if args.dry_run:
         write("".join(map(_line, quantization.choices)))
         if reason := quantization.missing_importance():

@@ -10,8 +10,8 @@ from pyllama.errors import ArgumentError
 from pyllama.files import decode_text, read_text
 
 from .console import run_tool, write
-from .flags.model import add_source_flags, model_path
 from .flags.parser import Parser, switch
+from .flags.source import add_source_flags, model_path
 from .flags.text import argument_text, with_escapes_read
 
 

@@ -3,9 +3,12 @@ import socket
 import httpx
 import openai
 import pytest
+from starlette.applications import Starlette
 
+from pyllama.errors import ArgumentError
 from tests.support.commands import refusal
 from tests.support.server import serving
+from tools.server import listener
 
 ASKED = {"prompt": "a", "max_tokens": 1}
 FRIEND = "https://friend.example"
@@ -14,7 +17,7 @@ FRIEND = "https://friend.example"
 @pytest.fixture(scope="module")
 def guarded(tiny_path, tmp_path_factory):
     keys = tmp_path_factory.mktemp("keys") / "keys.txt"
-    keys.write_bytes("\ufeffthird\r\n\r\n".encode())
+    keys.write_bytes("\ufeff# the team\r\nthird \r\n\r\n #retired\r\n".encode())
     flags = (
         "--api-key",
         "first,second",
@@ -40,7 +43,8 @@ def test_only_a_whole_key_is_let_in(guarded):
     assert [status(guarded, authorization=f"Bearer {key}") for key in ("first", "second", "third")] == [200] * 3
     assert status(guarded, x_api_key="first") == 200
     wrong = ("Bearer", "Bearer firs", "Bearer first,second", "Basic first", b"Bearer \xff")
-    assert [status(guarded), *(status(guarded, authorization=value) for value in wrong)] == [401] * 6
+    wrong += ("Bearer # the team", "Bearer #retired")
+    assert [status(guarded), *(status(guarded, authorization=value) for value in wrong)] == [401] * 8
     with pytest.raises(openai.AuthenticationError) as refused:
         guarded.openai("wrong").completions.create(model="m", **ASKED)
     assert refused.value.code == "invalid_api_key"
@@ -113,11 +117,19 @@ def test_variables_stand_for_flags_and_flags_win(tiny_path):
         (["--spec-type", "draft-simple"], {}, "needs a draft model"),
         (["--reranking"], {}, "cannot rank"),
         (["--ssl-cert-file", "none.pem", "--ssl-key-file", "none.key"], {}, "none.pem"),
+        ([], {"LLAMA_ARG_API_KEY_FILE": "no-keys.txt"}, "cannot read no-keys.txt"),
         ([], {"LLAMA_ARG_CTX_SIZE": "many"}, "LLAMA_ARG_CTX_SIZE"),
     ],
 )
 def test_a_bad_start_is_one_line(tiny_path, flags, variables, words):
     assert words in refusal("llama-server", "-m", tiny_path, "--port", 0, *flags, **variables)
+
+
+def test_a_unix_socket_is_refused_where_there_are_none(monkeypatch, tmp_path):
+    monkeypatch.delattr(socket, "AF_UNIX", raising=False)
+    path = str(tmp_path / "llama.sock")
+    with pytest.raises(ArgumentError, match="no Unix sockets"), listener.serving(Starlette(), path, 0, None):
+        pass
 
 
 def test_the_log_can_be_turned_off(tiny_path):

@@ -19,7 +19,7 @@ samples_ts""".split()  # noqa: SIM905
 
 
 def bench(path, *arguments):
-    return commands.output("llama-bench", "-m", path, "-r", "2", *arguments)
+    return commands.output_here("llama-bench", "-m", path, "-r", "2", *arguments)
 
 
 def test_json_has_llama_cpps_fields_and_consistent_figures(tiny_path):
@@ -72,7 +72,7 @@ def test_a_file_name_stays_text_in_csv(tiny_path, tmp_path, monkeypatch):
     "arguments", ["-p 8-2", "-p 1-8*1", "-p 1-9+0", "-p x", "-t 0", "-pg 5", "-o sql", "-p 0 -n 0"]
 )
 def test_bad_values_are_refused(tiny_path, arguments):
-    assert arguments[:2] in commands.refusal("llama-bench", "-m", tiny_path, *arguments.split())
+    assert arguments[:2] in commands.refusal_here("llama-bench", "-m", tiny_path, *arguments.split())
 
 
 def test_a_profile_goes_to_standard_error_and_its_shares_add_up(tiny_path):

@@ -1,18 +1,22 @@
+import json
+import os
 import subprocess
 
 import pytest
 
+from pyllama.errors import ArgumentError
 from tests.support import commands, engine, probes, tiny
+from tools.flags.text import argument_text
 
 RAW = ("-no-cnv", "-n", "12", "-s", "1", "--ignore-eos")
 
 
 def cli(*arguments, **options):
-    return commands.output("llama-cli", *arguments, **options)
+    return commands.output_here("llama-cli", *arguments, **options)
 
 
 def test_the_readme_command_answers(smol_path):
-    reply = cli("-hf", probes.SMOL, "-p", "Why is the sky blue?", "--temp", "0", "-n", "80")
+    reply = commands.output("llama-cli", "-hf", probes.SMOL, "-p", "Why is the sky blue?", "--temp", "0", "-n", "80")
     assert "scatter" in reply
     assert "<|" not in reply
 
@@ -72,13 +76,13 @@ def test_a_prompt_file_as_people_save_it(tiny_path, tmp_path, saved):
     (tmp_path / "prompt.txt").write_bytes(saved(text))
     output = cli("-m", tiny_path, "-f", tmp_path / "prompt.txt", *RAW)
     assert output.startswith(text)
-    assert output == cli("-m", tiny_path, "-p", text, "--no-escape", *RAW, LC_ALL="C")
+    assert output == commands.output("llama-cli", "-m", tiny_path, "-p", text, "--no-escape", *RAW, LC_ALL="C")
 
 
 @pytest.mark.parametrize("template", ["{% for %}", "{{ messages.__class__.__mro__ }}"])
 def test_with_a_bad_template_chat_is_refused_and_completion_works(tiny_path, tmp_path, template):
     path = engine.rewrite(tiny_path, tmp_path / "bad.gguf", {"tokenizer.chat_template": template})
-    assert "-no-cnv" in commands.refusal("llama-cli", "-m", path, "-p", "a")
+    assert "-no-cnv" in commands.refusal_here("llama-cli", "-m", path, "-p", "a")
     assert cli("-m", path, "-p", "a", *RAW) == cli("-m", tiny_path, "-p", "a", *RAW)
 
 
@@ -110,7 +114,7 @@ def test_a_folder_without_a_template_completes_text_until_its_positions_end(tmp_
     ],
 )
 def test_a_refusal_is_one_line(tiny_path, arguments, words):
-    assert words in commands.refusal("llama-cli", "-m", tiny_path, *arguments)
+    assert words in commands.refusal_here("llama-cli", "-m", tiny_path, *arguments)
 
 
 def test_a_closed_pipe_ends_it_quietly(smol_path):
@@ -137,6 +141,22 @@ def test_templates_by_name_from_a_file_and_with_arguments(tiny_path, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ lead }}{{ enable_thinking }}\r\n{{ messages[0].content }}\r\n", "utf-16")
     flags = ("--chat-template-file", tmp_path / "t.jinja", "--chat-template-kwargs", '{"lead": "Q"}', "-rea", "off")
     assert cli(*chat, *flags) == completing("QFalse\\nU")
+
+
+def test_a_checkpoints_json_file_gives_its_template(tiny_path, tmp_path):
+    chat, path = ("-m", tiny_path, "-p", "U", *RAW[1:]), tmp_path / "tokenizer_config.json"
+    template = '{{ "Q" }}\n{{ messages[0].content }}'
+    path.write_text(json.dumps({"chat_template": template, "eos_token": "x"}), "utf-8-sig")
+    assert cli(*chat, "--chat-template-file", path) == cli(*chat, "--chat-template", template)
+    path.write_text(json.dumps({"chat_template": [{"name": "default", "template": template}]}))
+    assert "is JSON, but" in commands.refusal_here("llama-cli", *chat, "--chat-template-file", path)
+
+
+def test_an_argument_is_the_text_that_the_locale_made_of_it(monkeypatch):
+    monkeypatch.setattr(os, "fsencode", lambda text: text.encode("latin-1"))
+    assert argument_text("é\udcc3\udca9", "-p", escape=False) == "éé"
+    with pytest.raises(ArgumentError, match="-p has half a character"):
+        argument_text("\ud83e", "-p", escape=False)
 
 
 def test_a_grammar_or_a_schema_shapes_the_reply(tiny_path):

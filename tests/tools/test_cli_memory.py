@@ -9,7 +9,7 @@ RAW = ("--no-display-prompt", "-s", "1", "--ignore-eos")
 
 
 def complete(*arguments):
-    return commands.output("llama-completion", *RAW, *arguments)
+    return commands.output_here("llama-completion", *RAW, *arguments)
 
 
 def saved_tokens(model, path):
@@ -47,7 +47,7 @@ def test_a_cut_or_foreign_prompt_cache_is_refused_and_kept(tiny_path, smol_path,
     complete("-m", tiny_path, "-p", "hello", "-n", "1", "--prompt-cache", cache)
     for model, data in ((smol_path, cache.read_bytes()), (tiny_path, cache.read_bytes()[:-40])):
         cache.write_bytes(data)
-        assert "cache.bin" in commands.refusal("llama-completion", "-m", model, "-p", "a", "--prompt-cache", cache)
+        assert "cache.bin" in commands.refusal_here("llama-completion", "-m", model, "-p", "a", "--prompt-cache", cache)
         assert cache.read_bytes() == data
 
 

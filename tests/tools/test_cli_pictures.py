@@ -42,20 +42,20 @@ def test_pictures_go_before_the_message_and_show_progress(folder, model):
 
 def test_raw_text_has_the_picture_at_its_marker_and_a_prompt_cache_stops_there(folder, model, tmp_path):
     arguments = (*model, "--image", folder / "two.png", "--no-display-prompt", "--repeat-penalty", "2", *GREEDY, "-p")
-    expected = commands.output("llama-completion", *arguments, "Look: <__media__>")
-    assert expected != commands.output("llama-completion", *arguments, "Look: ")
+    expected = commands.output_here("llama-completion", *arguments, "Look: <__media__>")
+    assert expected != commands.output_here("llama-completion", *arguments, "Look: ")
     cache = ("--prompt-cache", tmp_path / "cache", "--prompt-cache-all")
     for _ in range(2):
-        assert commands.output("llama-completion", *arguments, "Look: <__media__>", *cache) == expected
+        assert commands.output_here("llama-completion", *arguments, "Look: <__media__>", *cache) == expected
     assert (tmp_path / "cache").stat().st_size
 
 
 def test_refusals_are_one_line(folder, model):
     image = ("-p", "Hi", "--image", folder / "two.png")
-    assert "--image needs a vision projector" in commands.refusal("llama-cli", *model[:2], *image)
-    assert "missing.png" in commands.refusal("llama-cli", *model, *image, "--image", folder / "missing.png")
-    assert "an empty name" in commands.refusal("llama-cli", *model, *image, "--image", "")
-    assert "tokens, but the context holds 64" in commands.refusal("llama-cli", *model, *image, "-c", "64")
+    assert "--image needs a vision projector" in commands.refusal_here("llama-cli", *model[:2], *image)
+    assert "missing.png" in commands.refusal_here("llama-cli", *model, *image, "--image", folder / "missing.png")
+    assert "an empty name" in commands.refusal_here("llama-cli", *model, *image, "--image", "")
+    assert "tokens, but the context holds 64" in commands.refusal_here("llama-cli", *model, *image, "-c", "64")
 
 
 def test_a_run_without_pictures_imports_nothing_for_them(model):

@@ -1,4 +1,3 @@
-import importlib
 import json
 
 import pytest
@@ -17,18 +16,9 @@ def cards(monkeypatch):
     return install(monkeypatch, *fakes, absences=["There is no driver."])
 
 
-@pytest.fixture
-def tool(capsys):
-    def run(name, *arguments):
-        try:
-            status = importlib.import_module(
-                f"tools.{name}" + ".main" * (commands.ROOT / "tools" / name).is_dir()
-            ).main(list(map(str, arguments)))
-        except SystemExit as leaving:
-            status = leaving.code
-        return status, *capsys.readouterr()
-
-    return run
+def tool(name, *arguments):
+    done = commands.run_here(f"llama-{name}", *arguments)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
 @pytest.fixture(scope="module")
@@ -37,14 +27,14 @@ def mixtral(tmp_path_factory):
     return architectures.converted(architectures.write_checkpoint(folder / "mixtral", "mixtral", shapes), "Q8_0")
 
 
-def completed(tool, path, *arguments):
+def completed(path, *arguments):
     status, text, errors = tool("cli", "-m", path, "-no-cnv", "-p", "ab", "-n", "4", "--temp", "0", *arguments)
     assert status == 0, errors
     return text
 
 
 @pytest.mark.parametrize("name", TOOLS)
-def test_every_tool_lists_the_devices_with_no_model(cards, tool, name):
+def test_every_tool_lists_the_devices_with_no_model(cards, name):
     status, text, _ = tool(name, "--list-devices")
     assert (status, text.splitlines()) == (
         0,
@@ -75,8 +65,8 @@ def test_the_real_devices_are_listed():
         (r"-dev Fake0 -ot blk\.0{1,2}\.=Other0,^output=CPU -ot exps=Fake1", ["", "blk.1", "blk.0"]),
     ],
 )
-def test_flags_place_the_experts_and_the_output_and_change_no_token(cards, tool, mixtral, flags, expected):
-    assert completed(tool, mixtral, *flags.split()) == completed(tool, mixtral, "-ngl", "0")
+def test_flags_place_the_experts_and_the_output_and_change_no_token(cards, mixtral, flags, expected):
+    assert completed(mixtral, *flags.split()) == completed(mixtral, "-ngl", "0")
     ends = ".ffn_up_exps.weight", "output.weight"
     held = [sorted(name for name in card.loaded if name.endswith(ends) and "attn" not in name) for card in cards]
     assert [" ".join(name.removesuffix(ends[0]).removesuffix(".weight") for name in own) for own in held] == expected
@@ -93,13 +83,13 @@ def test_flags_place_the_experts_and_the_output_and_change_no_token(cards, tool,
         ("-ngl 0 -ngld 0 -otd exps=Fake1", [0, 1, 0]),
     ],
 )
-def test_a_draft_model_has_flags_of_its_own(cards, tool, mixtral, flags, expected):
-    completed(tool, mixtral, "-md", mixtral, *flags.split())
+def test_a_draft_model_has_flags_of_its_own(cards, mixtral, flags, expected):
+    completed(mixtral, "-md", mixtral, *flags.split())
     assert [card.loaded["blk.0.ffn_up_exps.weight"] for card in cards] == expected
 
 
 @pytest.mark.parametrize("name", ["perplexity", "imatrix", "embedding"])
-def test_the_other_tools_offload_too(cards, tool, tiny_path, tmp_path, name):
+def test_the_other_tools_offload_too(cards, tiny_path, tmp_path, name):
     (tmp_path / "text").write_text("a few words " * 20)
     more = {
         "imatrix": ["-c", 32, "-o", tmp_path / "out.gguf"],
@@ -129,14 +119,14 @@ def test_the_other_tools_offload_too(cards, tool, tiny_path, tmp_path, name):
     ],
 )
 @pytest.mark.parametrize("name", ["cli", "bench"])
-def test_bad_values_get_one_line(cards, tool, tiny_path, name, flags, fault):
+def test_bad_values_get_one_line(cards, tiny_path, name, flags, fault):
     flags = flags.replace("0,0", "0/0").replace("1,-1", "1/-1")
     status, text, errors = tool(name, "-m", tiny_path, *flags.split())
     assert (status in (1, 2), text, len(errors.splitlines())) == (True, "", 1)
     assert fault in errors or (name == "bench" and "-ngl" in errors)
 
 
-def test_the_default_context_shrinks_to_fit_but_a_given_one_is_strict(monkeypatch, tool, tiny_path, tmp_path):
+def test_the_default_context_shrinks_to_fit_but_a_given_one_is_strict(monkeypatch, tiny_path, tmp_path):
     install(monkeypatch, FakeDevice(total=8 << 20))
     path = engine.rewrite(tiny_path, tmp_path / "long.gguf", {"llama.context_length": 65536})
     arguments = "cli", "-m", path, "-no-cnv", "-p", "ab", "-n", "1", "-ngl", "99"
@@ -147,11 +137,11 @@ def test_the_default_context_shrinks_to_fit_but_a_given_one_is_strict(monkeypatc
     assert tool(*arguments, "-c", "65536", "-ngl", "auto")[0] == 0
 
 
-def test_a_draft_model_that_finds_no_room_names_its_own_flag(monkeypatch, tool, tiny_path):
+def test_a_draft_model_that_finds_no_room_names_its_own_flag(monkeypatch, tiny_path):
     install(monkeypatch, FakeDevice(total=20_000))
     status, _, errors = tool("cli", "-m", tiny_path, "-md", tiny_path, "-no-cnv", "-p", "ab", "-ngld", "all")
     assert (status, "-ngld 0 would fit" in errors) == (1, True)
-    completed(tool, tiny_path, "-md", tiny_path)
+    completed(tiny_path, "-md", tiny_path)
 
 
 def test_the_server_reads_its_variables(cards, monkeypatch, mixtral):
@@ -172,7 +162,7 @@ def test_the_server_reads_its_variables(cards, monkeypatch, mixtral):
     assert not any("exps" in name for name in cards[1].loaded)
 
 
-def test_bench_runs_each_division_and_reports_it(cards, tool, mixtral):
+def test_bench_runs_each_division_and_reports_it(cards, mixtral):
     arguments = "bench", "-m", mixtral, "-p", "2", "-n", "0", "-r", "1"
     _, text, _ = tool(
         *arguments, "-o", "json", "-ngl", "0,all", "-dev", "Fake0/Other0,none", "-ts", "1/2", "-nkvo", "1"

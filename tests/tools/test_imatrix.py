@@ -28,12 +28,12 @@ def usual(tmp_path_factory):
 
 
 def collect(target, *arguments):
-    commands.output("llama-imatrix", *arguments, "-o", target)
+    commands.output_here("llama-imatrix", *arguments, "-o", target)
     return read_importance(target, chunk_size=64)
 
 
 def refusal(*arguments):
-    return commands.refusal("llama-imatrix", *arguments)
+    return commands.refusal_here("llama-imatrix", *arguments)
 
 
 def assert_same_sums(matrix, expected, rtol=0):
@@ -56,10 +56,10 @@ def test_the_sums_and_counts_are_llama_cpps(usual, tmp_path):
 
 def test_a_quantized_model_gives_the_same_sums_whatever_the_batch_and_its_usual_perplexity(usual, tiny_path, tmp_path):
     arguments = (*usual, "-m", tiny_path, "--chunks", 2)
-    report = commands.output("llama-imatrix", *arguments, "-o", tmp_path / "a.gguf")
-    assert report == commands.output("llama-perplexity", *arguments)
+    report = commands.output_here("llama-imatrix", *arguments, "-o", tmp_path / "a.gguf")
+    assert report == commands.output_here("llama-perplexity", *arguments)
     other = ("--no-ppl", "-b", 21, "-ub", 5, "-t", 1, "-o", tmp_path / "b.gguf")
-    assert commands.output("llama-imatrix", *arguments, *other) == ""
+    assert commands.output_here("llama-imatrix", *arguments, *other) == ""
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
     assert read_importance(tmp_path / "a.gguf").entries.keys() == FROM_LLAMA_CPP.keys() - {"output.weight"}
 
@@ -132,7 +132,8 @@ def test_another_models_matrix_is_refused_before_the_text_is_read(usual, tmp_pat
 def test_statistics_of_a_matrix_small_enough_to_work_out(tmp_path):
     path = matrix_file(tmp_path / "m.gguf", blk_0_up=[1, 1, 1, 1], blk_1_up=[0, 0, 2, 6], blk_1_down=[0, 0], output=[3])
     assert [
-        line.split() for line in commands.output("llama-imatrix", "--in-file", path, "--show-statistics").splitlines()
+        line.split()
+        for line in commands.output_here("llama-imatrix", "--in-file", path, "--show-statistics").splitlines()
     ] == [
         line.split()
         for line in (

@@ -34,11 +34,11 @@ def base(folder, usual):
 
 
 def perplexity(*arguments):
-    return commands.output("llama-perplexity", *arguments)
+    return commands.output_here("llama-perplexity", *arguments)
 
 
 def refusal(*arguments):
-    return commands.refusal("llama-perplexity", *arguments)
+    return commands.refusal_here("llama-perplexity", *arguments)
 
 
 def assert_same_report(report, expected, rtol=3e-4, atol=0):

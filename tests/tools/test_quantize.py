@@ -44,7 +44,7 @@ def data(path, name):
 
 
 def test_narrow_rows_fall_back_and_the_summary_has_the_real_bits(model, out):
-    summary = commands.output("llama-quantize", model, out, "q4_k_m", 1)
+    summary = commands.output_here("llama-quantize", model, out, "q4_k_m", 1)
     file = GgufFile(out)
     assert {t.type.name for t in file.tensors.values()} == {"F32", "Q4_K", "Q6_K", "Q5_0", "Q8_0"}
     assert file.metadata["general.file_type"] == 15
@@ -56,7 +56,7 @@ def test_narrow_rows_fall_back_and_the_summary_has_the_real_bits(model, out):
 
 def test_the_tool_the_function_and_a_folder_give_one_result(model, out, tmp_path):
     (tmp_path / "in.gguf").write_bytes(model.read_bytes())
-    commands.output("llama-quantize", tmp_path / "in.gguf", "2")
+    commands.output_here("llama-quantize", tmp_path / "in.gguf", "2")
     assert api.llama_model_quantize(model, out, api.llama_model_quantize_params(ftype=api.LLAMA_FTYPE_MOSTLY_Q4_0)) == 0
     assert out.read_bytes() == (tmp_path / "ggml-model-Q4_0.gguf").read_bytes()
     api.llama_model_quantize(model.parent / "llama", out, api.llama_model_quantize_default_params())
@@ -69,7 +69,7 @@ def test_the_tool_the_function_and_a_folder_give_one_result(model, out, tmp_path
 
 
 def test_a_dry_run_writes_nothing(model, out):
-    assert "->    Q6_K" in commands.output("llama-quantize", "--dry-run", model, out, "Q6_K")
+    assert "->    Q6_K" in commands.output_here("llama-quantize", "--dry-run", model, out, "Q6_K")
     api.llama_model_quantize(model, out, api.llama_model_quantize_params(dry_run=True))
     assert not list(out.parent.iterdir())
 
@@ -79,20 +79,24 @@ def test_the_input_is_never_the_output(model, out, link):
     before = model.read_bytes()
     if link:
         link(model, out)
-    assert "it is the input" in commands.refusal("llama-quantize", model, out if link else model, "Q8_0")
+    assert "it is the input" in commands.refusal_here("llama-quantize", model, out if link else model, "Q8_0")
     assert model.read_bytes() == before
 
 
 def test_nor_is_another_shard_or_the_importance_matrix(model, tmp_path):
     shards, importance = engine.split(model, tmp_path / "m", 12), importance_file(model, tmp_path)
-    assert "it is the input" in commands.refusal("llama-quantize", shards[0], shards[2], "Q8_0")
-    assert "it is the input" in commands.refusal("llama-quantize", "--keep-split", shards[0], tmp_path / "m", "Q8_0")
-    assert "it is the input" in commands.refusal("llama-quantize", "--imatrix", importance, model, importance, "Q4_0")
+    assert "it is the input" in commands.refusal_here("llama-quantize", shards[0], shards[2], "Q8_0")
+    assert "it is the input" in commands.refusal_here(
+        "llama-quantize", "--keep-split", shards[0], tmp_path / "m", "Q8_0"
+    )
+    assert "it is the input" in commands.refusal_here(
+        "llama-quantize", "--imatrix", importance, model, importance, "Q4_0"
+    )
 
 
 def test_an_older_output_survives_a_full_disk(model, out):
     pytest.importorskip("resource")
-    commands.output("llama-quantize", model, out, "Q8_0")
+    commands.output_here("llama-quantize", model, out, "Q8_0")
     out.write_bytes(b"older")
     source = """
         import resource, sys
@@ -122,8 +126,8 @@ def test_older_shards_survive_ctrl_c_in_the_last_one(model, tmp_path, caplog):
 
 def test_shards_are_kept_or_joined(model, out, tmp_path):
     shards = engine.split(model, tmp_path / "in", 12)
-    commands.output("llama-quantize", "--keep-split", shards[1], tmp_path / "q.gguf", "Q8_0")
-    commands.output("llama-quantize", shards[0], out, "Q8_0")
+    commands.output_here("llama-quantize", "--keep-split", shards[1], tmp_path / "q.gguf", "Q8_0")
+    commands.output_here("llama-quantize", shards[0], out, "Q8_0")
     made = sorted(tmp_path.glob("q-*-of-00003.gguf"))
     assert [list(GgufFile(path).tensors) for path in made] == [list(GgufFile(path).tensors) for path in shards]
     np.testing.assert_array_equal(engine.logits_of(made[0], tiny.TOKENS), engine.logits_of(out, tiny.TOKENS))
@@ -161,13 +165,13 @@ def test_an_entry_that_says_nothing_is_warned_of(model, out, entry, words):
 
 def test_importance_reaches_the_chosen_tensors_even_after_pruning(model, out, tmp_path):
     importance, plain, pruned = importance_file(model, tmp_path), tmp_path / "plain.gguf", tmp_path / "pruned.gguf"
-    commands.output("llama-quantize", model, plain, "Q4_K_S")
+    commands.output_here("llama-quantize", model, plain, "Q4_K_S")
     for flag in (["--include-weights", "ffn_down"], ["--exclude-weights", "attn"]):
-        commands.output("llama-quantize", "--imatrix", importance, *flag, model, out, "Q4_K_S")
+        commands.output_here("llama-quantize", "--imatrix", importance, *flag, model, out, "Q4_K_S")
         assert [data(out, name) == data(plain, name) for name in (DOWN, "blk.1.attn_q.weight")] == [False, True]
     recorded = {key.rpartition(".")[2]: v for key, v in GgufFile(out).metadata.items() if key.startswith("quantize.")}
     assert recorded == {"file": "importance.gguf", "dataset": "text.txt", "entries_count": 9, "chunks_count": 2}
-    commands.output("llama-quantize", "--imatrix", importance, "--prune-layers", "0", model, pruned, "Q4_K_S")
+    commands.output_here("llama-quantize", "--imatrix", importance, "--prune-layers", "0", model, pruned, "Q4_K_S")
     assert data(pruned, "blk.0.ffn_down.weight") == data(out, DOWN)
     assert api.llama_model_n_layer(engine.load(pruned)) == 2
 
@@ -179,8 +183,8 @@ def test_pruning_cuts_the_keys_that_have_a_value_for_each_layer(model, out, tmp_
 
 
 def test_requantizing_must_be_allowed(tiny_path, out):
-    assert "--allow-requantize" in commands.refusal("llama-quantize", tiny_path, out, "Q4_0")
-    commands.output("llama-quantize", "--allow-requantize", tiny_path, out, "F32")
+    assert "--allow-requantize" in commands.refusal_here("llama-quantize", tiny_path, out, "Q4_0")
+    commands.output_here("llama-quantize", "--allow-requantize", tiny_path, out, "F32")
     np.testing.assert_array_equal(*(GgufFile(path).tensors[DOWN].numpy() for path in (out, tiny_path)))
 
 
@@ -228,18 +232,18 @@ def test_types_from_a_file_and_overridden_keys(model, out, tmp_path, encoding):
     ],
 )
 def test_bad_arguments_are_named(model, out, arguments, words):
-    assert words in commands.refusal("llama-quantize", model, out, *arguments.split())
+    assert words in commands.refusal_here("llama-quantize", model, out, *arguments.split())
     assert not list(out.parent.iterdir())
 
 
 def test_a_misspelt_type_or_a_folder_is_not_taken_for_the_output(model, tmp_path):
-    assert "cannot convert to Q8_O" in commands.refusal("llama-quantize", model, "Q8_O", 8)
-    assert "is a folder" in commands.refusal("llama-quantize", model, f"{tmp_path}/new/", "Q8_0")
-    assert "is a folder" in commands.refusal("llama-gguf-split", model, f"{tmp_path}/")
+    assert "cannot convert to Q8_O" in commands.refusal_here("llama-quantize", model, "Q8_O", 8)
+    assert "is a folder" in commands.refusal_here("llama-quantize", model, f"{tmp_path}/new/", "Q8_0")
+    assert "is a folder" in commands.refusal_here("llama-gguf-split", model, f"{tmp_path}/")
 
 
 def test_an_integer_given_for_a_float_key_becomes_a_float(model, out):
-    commands.output("llama-quantize", "--override-kv", "llama.rope.freq_base=int:50000", model, out, "COPY")
+    commands.output_here("llama-quantize", "--override-kv", "llama.rope.freq_base=int:50000", model, out, "COPY")
     assert repr(GgufFile(out).metadata["llama.rope.freq_base"]) == "50000.0"
 
 

@@ -11,7 +11,7 @@ def model(tmp_path_factory):
 
 
 def tokenize(*arguments, **options):
-    return commands.output("llama-tokenize", *arguments, **options)
+    return commands.output_here("llama-tokenize", *arguments, **options)
 
 
 def test_each_token_is_printed_with_its_bytes(model):
@@ -62,4 +62,4 @@ def test_only_the_vocabulary_is_needed_and_warnings_can_be_silenced(model, tmp_p
     ],
 )
 def test_bad_input_is_refused(model, arguments, cause):
-    assert cause in commands.refusal("llama-tokenize", "-m", model, *arguments, stdin=rb"\xff")
+    assert cause in commands.refusal_here("llama-tokenize", "-m", model, *arguments, stdin=rb"\xff")

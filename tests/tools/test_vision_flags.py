@@ -112,7 +112,7 @@ def test_a_projector_that_was_only_found_may_fail_with_a_warning(files, folder, 
 
 @pytest.mark.parametrize(("outtype", "name"), [("auto", "F16"), ("f32", "F32"), ("bf16", "BF16"), ("q8_0", "Q8_0")])
 def test_llama_convert_writes_a_projector(files, folder, tmp_path, outtype, name):
-    commands.output("llama-convert", folder, "--mmproj", "--outtype", outtype, "-o", tmp_path)
+    commands.output_here("llama-convert", folder, "--mmproj", "--outtype", outtype, "-o", tmp_path)
     [path] = tmp_path.glob("*.gguf")
     assert (path.name, GgufFile(path).tensors["mm.model.fc.weight"].type) == (f"mmproj-eye-{name}.gguf", GgmlType[name])
     found = projectors.embeddings(projectors.load(files[0], path), PICTURE)
@@ -121,7 +121,7 @@ def test_llama_convert_writes_a_projector(files, folder, tmp_path, outtype, name
 
 def test_llama_convert_refuses_by_name_and_writes_nothing(folder, tmp_path):
     def refusal(source, *words):
-        return commands.refusal("llama-convert", source, "--mmproj", "-o", tmp_path, *words)
+        return commands.refusal_here("llama-convert", source, "--mmproj", "-o", tmp_path, *words)
 
     assert "no vision encoder" in refusal(tiny.write_checkpoint(tmp_path / "text"))
     before = contents(folder)
@@ -145,9 +145,9 @@ def hub(files, folder, tmp_path):
     source = """
         import sys
         from tools.cli.flags import make_parser
-        from tools.flags import model, vision
+        from tools.flags import source, vision
         for line in sys.argv[1:]:
-            model.model_path(args := make_parser("", "").parse(line.split()))
+            source.model_path(args := make_parser("", "").parse(line.split()))
             path = vision.projector_path(args)
             print(path and path.is_file() and path.name)
     """

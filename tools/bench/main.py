@@ -1,6 +1,7 @@
 """llama-bench: measures how fast a model reads prompts and generates."""
 
 import argparse
+import os
 import random
 import re
 import sys
@@ -41,14 +42,14 @@ from pyllama.api.vocab import llama_vocab_n_tokens
 from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
 from pyllama.backends.cpu.limits import measure_limits
 from pyllama.backends.cpu.profile import Profile
-from pyllama.common.locate import HubOptions
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.errors import ArgumentError, LlamaError
 
 from ..console import note, write
 from ..flags.model import require_continuation
 from ..flags.mpi import add_mpi_flags, run_model_tool
-from ..flags.parser import Parser, add_hub_flags, find_model, integer_from
+from ..flags.parser import Parser, integer_from
+from ..flags.source import add_hub_flags, find_model, hub_options
 from .devices import Division, add_division_flags, divisions
 from .profile import profile_table
 from .report import FIXED_FIELDS, Result, report, statistics_of, test_name
@@ -67,6 +68,11 @@ _LISTS = (
     ("no_kv_offload", "-nkvo --no-kv-offload", 0, 0),
     ("no_op_offload", "-nopo --no-op-offload", 0, 0),
     ("flash_attn", "-fa --flash-attn", 0, 1),
+)
+_OPTIONAL_COLUMNS = (
+    *("n_batch", "n_ubatch", "type_k", "type_v"),
+    *Division._fields,
+    *("no_kv_offload", "flash_attn", "use_mmap", "no_op_offload"),
 )
 
 
@@ -130,7 +136,7 @@ def _cache_types(text: str) -> list[str]:
 
 
 def _names(text: str) -> list[str]:
-    return [text] if Path(text).exists() else text.split(",")
+    return [text] if os.path.exists(text) else text.split(",")
 
 
 def _parser() -> Parser:
@@ -236,17 +242,7 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
 
 
 def _run(args: argparse.Namespace) -> None:
-    optional_columns: tuple[str, ...] = (
-        "n_batch",
-        "n_ubatch",
-        "type_k",
-        "type_v",
-        *Division._fields,
-        "no_kv_offload",
-        "flash_attn",
-    )
-    optional_columns += ("use_mmap", "no_op_offload")
-    varied = [name for name in optional_columns if getattr(args, name)]
+    varied = [name for name in _OPTIONAL_COLUMNS if getattr(args, name)]
     for name, _, _, default in _LISTS:
         setattr(args, name, getattr(args, name) or [default])
     sizes = [*((n, 0) for n in args.n_prompt), *((0, n) for n in args.n_gen), *args.prompt_and_gen]
@@ -261,7 +257,7 @@ def _run(args: argparse.Namespace) -> None:
         note(f"warning: no more than {usable_threads()} threads run here, whatever the table says")
     if not tests:
         raise ArgumentError("there is nothing to measure: -p and -n are both 0")
-    hub = HubOptions(args.hf_file, args.hf_token, args.offline)
+    hub = hub_options(args)
     sources = [(path, None) for path in args.model] + [(None, repository) for repository in args.hf_repo]
     paths = [find_model(path, repository, hub) for path, repository in sources or [(None, None)]]
     for text in report(_results(args, paths, tests), args.output, varied):

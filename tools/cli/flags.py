@@ -5,7 +5,7 @@ import argparse
 from ..flags.adapters import add_adapter_flags
 from ..flags.chat import add_chat_flags
 from ..flags.grammar import add_grammar_flags
-from ..flags.model import add_context_flags, add_model_flags
+from ..flags.model import add_context_flags, add_model_flags, add_shift_flags
 from ..flags.parser import Parser, integer_from, switch
 from ..flags.sampling import add_sampling_flags
 from ..flags.speculation import add_speculation_flags
@@ -49,14 +49,7 @@ def _add_prompt_flags(group: argparse._ArgumentGroup) -> None:
 
 def _add_memory_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    switch(group, "--context-shift", "--no-context-shift", False, "when the context is full, drop its older half")
-    add(
-        "--keep",
-        type=integer_from(-1),
-        default=0,
-        metavar="N",
-        help="first tokens that a shift keeps; -1 is the prompt",
-    )
+    add_shift_flags(group)
     add("--prompt-cache", metavar="FILE", help="keep the prompt's cache in a file, to start sooner next time")
     add("--prompt-cache-all", action="store_true", help="keep replies and later prompts in it too")
     add("--prompt-cache-ro", action="store_true", help="only read it")

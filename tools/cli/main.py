@@ -14,11 +14,12 @@ from pyllama.errors import ArgumentError, TemplateError
 from pyllama.files import decode_text
 
 from ..flags.adapters import apply_adapters
-from ..flags.chat import given_template, template_arguments
+from ..flags.chat import given_reasoning, given_template, template_arguments
 from ..flags.grammar import given_constraint
-from ..flags.model import context_params, fit_context, load_model, model_path
+from ..flags.model import context_params, fit_context, load_model
 from ..flags.mpi import run_model_tool
 from ..flags.sampling import sampling_options
+from ..flags.source import model_path
 from ..flags.speculation import has_draft_model, speculation
 from ..flags.text import argument_text, given_text, without_final_line_end
 from ..flags.vision import load_projector, projector_room
@@ -115,7 +116,7 @@ def _chat(session: Session, model: llama_model, system: str | None, text: str | 
     request = ChatRequest(
         [{"role": "system", "content": system}] if system else [],
         arguments=template_arguments(args),
-        reasoning={"on": True, "off": False}.get(args.reasoning),
+        reasoning=given_reasoning(args),
         parse_reasoning=args.reasoning_format != "none",
     )
     album = None

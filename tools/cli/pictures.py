@@ -1,16 +1,14 @@
 """llama-cli's pictures: those of --image, and those that /image adds to a chat."""
 
 import os
-import re
 import shlex
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
-from urllib.parse import urlsplit
 
 from PIL.Image import Image
 
-from pyllama.common.chat.pictures import Parts, Sight, Source
+from pyllama.common.chat.pictures import Parts, Sight, Source, path_of_url
 from pyllama.core.vision.model import VisionModel
 from pyllama.core.vision.pictures import picture_from_file
 from pyllama.errors import ArgumentError
@@ -34,14 +32,8 @@ def pasted_paths(text: str) -> list[str]:
         words = [word.strip('"') for word in shlex.split(text, posix=False)] if os.name == "nt" else shlex.split(text)
     except ValueError:
         return [whole]
-    paths = [_of_url(word) if re.match("file:///", word) else os.path.expanduser(word) for word in words]
+    paths = [path_of_url(word) if word.startswith("file:///") else os.path.expanduser(word) for word in words]
     return paths if len(paths) == 1 or any(map(os.path.exists, paths)) else [whole]
-
-
-def _of_url(url: str) -> str:
-    from urllib.request import url2pathname  # slow to import
-
-    return url2pathname(urlsplit(url).path)
 
 
 class Album(Sight):

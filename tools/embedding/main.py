@@ -17,13 +17,13 @@ from pyllama.errors import ArgumentError
 
 from ..console import note, write
 from ..flags.adapters import add_adapter_flags, apply_adapters
-from ..flags.model import add_context_flags, add_model_flags, context_params, fit_context, load_model, model_path
+from ..flags.model import POOLINGS, add_context_flags, add_model_flags, context_params, fit_context, load_model
 from ..flags.mpi import run_model_tool
 from ..flags.parser import Parser, integer_from, switch
+from ..flags.source import model_path
 from ..flags.text import argument_text, given_text
 from .report import FORMATS, Report
 
-POOLINGS = {pooling.name.lower(): int(pooling) for pooling in Pooling}
 _ATTENTIONS = {"causal": c.LLAMA_ATTENTION_TYPE_CAUSAL, "non-causal": c.LLAMA_ATTENTION_TYPE_NON_CAUSAL}
 _PACKED = 32  # inputs in a batch; each takes at least a page of the cache
 

@@ -1,7 +1,6 @@
 """The flags for LoRA adapters and control vectors."""
 
 import argparse
-import csv
 import logging
 import math
 
@@ -19,23 +18,18 @@ from pyllama.api.model import llama_model
 from pyllama.core.loading.adapter_files import read_control_vector
 from pyllama.errors import ArgumentError
 
+from .parser import file_list
+
 log = logging.getLogger("pyllama.tools")
 
 
 def _files(text: str) -> list[tuple[str, float]]:
-    """A name with a comma in it goes in double quotes."""
-    try:
-        names = next(csv.reader([text], strict=True))
-    except csv.Error:
-        names = []
-    if not names or not all(names):
-        raise argparse.ArgumentTypeError(f"must be file names with commas between them, not {text!r}")
-    return [(name, 1.0) for name in names]
+    return [(name, 1.0) for name in file_list(text)]
 
 
 def _scaled_files(text: str) -> list[tuple[str, float]]:
     found = []
-    for item, _ in _files(text):
+    for item in file_list(text):
         name, _colon, number = item.rpartition(":")
         try:
             scale = float(number)

@@ -25,7 +25,25 @@ def given_template(args: argparse.Namespace) -> str | None:
     if args.chat_template is not None and args.chat_template_file is not None:
         raise ArgumentError("give either --chat-template or --chat-template-file, not both")
     given: str | None = args.chat_template
-    return given if args.chat_template_file is None else read_text(args.chat_template_file)
+    return given if args.chat_template_file is None else _template_in(args.chat_template_file)
+
+
+def _template_in(path: str) -> str:
+    """A checkpoint's JSON files hold one too, and as Jinja they would render without complaint."""
+    text = read_text(path)
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    if not isinstance(settings, dict):
+        return text
+    if not isinstance(template := settings.get("chat_template"), str):
+        raise ArgumentError(f'{path} is JSON, but its "chat_template" is not the text of a template')
+    return template
+
+
+def given_reasoning(args: argparse.Namespace) -> bool | None:
+    return {"on": True, "off": False}.get(args.reasoning)
 
 
 def template_arguments(args: argparse.Namespace) -> dict[str, Any]:

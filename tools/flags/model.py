@@ -1,4 +1,4 @@
-"""The flags that name a model, load it and set up its context, and the parameters that they stand for."""
+"""The flags that load a model and set up its context, and the parameters that they stand for."""
 
 import argparse
 import logging
@@ -10,21 +10,23 @@ from pyllama.api.model import core_model, llama_model, llama_model_desc, load_fo
 from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
-from pyllama.common.locate import HubOptions
 from pyllama.common.overrides import kv_overrides
 from pyllama.convert.source import checkpoint_paths
 from pyllama.core.devices.placement import Use
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.placement import Use
+from pyllama.core.pooling import Pooling
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.shards import shard_names
 
 from .devices import add_device_flags, placement_fields
 from .overrides import add_override_flag, given_overrides
-from .parser import add_hub_flags, find_model, integer_from, switch
+from .parser import integer_from, switch
+from .source import add_source_flags
 
 log = logging.getLogger("pyllama.tools")
 
+POOLINGS = {pooling.name.lower(): int(pooling) for pooling in Pooling}
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "0": 0, "on": 1, "1": 1}
 _ROPE_FLAGS = (
     "rope_freq_base",
@@ -34,14 +36,6 @@ _ROPE_FLAGS = (
     "yarn_beta_fast",
     "yarn_beta_slow",
 )
-
-
-def add_source_flags(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
-    add("-m", "--model", metavar="PATH", help="a GGUF file, or a Hugging Face folder to convert")
-    add("-hf", "-hfr", "--hf-repo", metavar="USER/MODEL[:QUANT]", help="a repository of GGUF files, or one to convert")
-    add("-hff", "--hf-file", metavar="FILE", help="a file of that repository, in place of QUANT")
-    add_hub_flags(group)
 
 
 def add_model_flags(group: argparse._ArgumentGroup) -> None:
@@ -84,8 +78,10 @@ def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help
     )
 
 
-def model_path(args: argparse.Namespace) -> Path:
-    return find_model(args.model, args.hf_repo, HubOptions(args.hf_file, args.hf_token, args.offline))
+def add_shift_flags(group: argparse._ArgumentGroup) -> None:
+    switch(group, "--context-shift", "--no-context-shift", False, "when the context is full, drop its older half")
+    help = "first tokens that a shift keeps; -1 is the prompt"
+    group.add_argument("--keep", type=integer_from(-1), default=0, metavar="N", help=help)
 
 
 def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pyllama.common.locate import HubOptions
 from pyllama.errors import ArgumentError
 
 from ..console import run_tool
-from .parser import find_model, integer_from
+from .parser import integer_from
+from .source import find_model, hub_options
 
 
 def add_mpi_flags(group: argparse._ActionsContainer) -> None:
@@ -38,7 +38,7 @@ def _leads(args: argparse.Namespace) -> bool:
         params.n_threads = _only(getattr(args, "threads", getattr(args, "n_threads", None))) or 0
     path, repository = _only(args.model), _only(args.hf_repo)
     if bool(args.model) != bool(args.hf_repo) and (path or repository):
-        params.path_model = partial(find_model, path, repository, HubOptions(args.hf_file, args.hf_token, args.offline))
+        params.path_model = partial(find_model, path, repository, hub_options(args))
     return llama_mpi_init(params) == 0
 
 

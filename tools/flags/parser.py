@@ -1,17 +1,15 @@
-"""Argument parsing in llama.cpp's manner, and the flags that several tools share."""
+"""Argument parsing in llama.cpp's manner."""
 
 import argparse
+import csv
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, NoReturn
 
 import pyllama
-from pyllama.common.locate import HubOptions, hub_model, local_model
-from pyllama.errors import ArgumentError
 
 _VALUE = "\0"  # marks a value, which argparse might take for a flag, or drop if it is "--"; no real argument has a NUL
 _TRUTHS = dict.fromkeys(("1", "true", "on", "enabled"), True) | dict.fromkeys(("0", "false", "off", "disabled"), False)
@@ -101,23 +99,17 @@ def switch(group: argparse._ArgumentGroup, on: str, off: str, default: bool | No
     group.add_argument(*off.split(), dest=name, action="store_false", default=default, help="the opposite")
 
 
-def add_hub_flags(group: argparse._ActionsContainer) -> None:
-    group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="a Hugging Face access token (default: HF_TOKEN)")
-    group.add_argument(
-        "--offline",
-        action="store_true",
-        default=os.environ.get("LLAMA_OFFLINE", "").lower() in ("1", "true", "on"),
-        help="use only what has been downloaded before",
-    )
+def file_list(text: str) -> list[str]:
+    """A name with a comma in it goes in double quotes."""
+    try:
+        names = next(csv.reader([text], strict=True))
+    except csv.Error:
+        names = []
+    if not names or not all(names):
+        raise argparse.ArgumentTypeError(f"must be file names with commas between them, not {text!r}")
+    return names
 
 
-def find_model(path: str | None, repository: str | None, hub: HubOptions) -> Path:
-    if path and repository:
-        raise ArgumentError("give either -m or -hf, not both")
-    if repository:
-        return hub_model(repository, hub)
-    if not path:
-        raise ArgumentError("give a model: -m FILE, or -hf USER/MODEL")
-    if hub.file:
-        raise ArgumentError("--hf-file needs -hf")
-    return local_model(path)
+def variables_for(flags: str) -> dict[str, str]:
+    """For `take_defaults`: these flags, which are given without their dashes, by their usual variables."""
+    return {f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag in flags.split()}

@@ -15,6 +15,7 @@ from pyllama.errors import ArgumentError
 
 from .devices import add_draft_device_flags, placement_fields
 from .parser import integer_from
+from .source import hub_options
 
 log = logging.getLogger("pyllama.tools")
 
@@ -79,7 +80,7 @@ def _draft_file(args: argparse.Namespace, model: llama_model, predicts: bool) ->
         return layer or hub_model(args.draft_repository, hub)
     loaded = core_model(model)
     if predicts and args.hf_repo and not any(map(loaded.architecture.skips, loaded.unread)):
-        return hub_prediction_layer(args.hf_repo, HubOptions(args.hf_file, args.hf_token, args.offline))
+        return hub_prediction_layer(args.hf_repo, hub_options(args))
     return None
 
 

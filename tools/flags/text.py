@@ -1,7 +1,6 @@
 """The text that a user gives, in an argument or a file."""
 
 import argparse
-import os
 import re
 
 from pyllama.errors import ArgumentError
@@ -23,8 +22,11 @@ def _decoded(data: bytes, origin: str, escape: bool) -> str:
 
 
 def argument_text(text: str, flag: str, escape: bool) -> str:
-    """The text of a command-line argument, which is bytes to the system."""
-    return _decoded(text.encode(errors="surrogateescape") if os.name == "nt" else os.fsencode(text), flag, escape)
+    """The text of a command-line argument. Bytes that are no text in the locale's encoding are tried as UTF-8."""
+    try:
+        return _decoded(text.encode(errors="surrogateescape"), flag, escape)
+    except UnicodeEncodeError as error:  # Windows passes UTF-16 on unchecked
+        raise ArgumentError(f"the text of {flag} has half a character at position {error.start}") from None
 
 
 def with_escapes_read(text: str, origin: str) -> str:

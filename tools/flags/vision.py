@@ -8,20 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyllama.api.model import core_model, llama_model
-from pyllama.common.locate import HubOptions, hub_projector, local_projector
+from pyllama.common.locate import hub_projector, local_projector
 from pyllama.errors import ArgumentError, LlamaError
 
 from .parser import integer_from, switch
+from .source import hub_options
 
 if TYPE_CHECKING:
     from pyllama.core.vision.model import VisionModel
 
 log = logging.getLogger("pyllama.tools")
-
-VISION_VARIABLES = {
-    f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}"
-    for flag in ("mmproj", "mmproj-auto", "mmproj-offload", "image-min-tokens", "image-max-tokens")
-}
 
 
 def add_vision_flags(group: argparse._ArgumentGroup) -> None:
@@ -58,7 +54,7 @@ def _find(args: argparse.Namespace) -> Path | None:
     if args.mmproj_auto is False:
         return None
     if args.hf_repo:
-        options = HubOptions(args.hf_file, args.hf_token, args.offline)
+        options = hub_options(args)
         return hub_projector(args.hf_repo, options, insist=bool(args.mmproj_auto) or _is_required(args))
     return local_projector(args.model) if args.model else None
 

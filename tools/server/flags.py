@@ -5,15 +5,14 @@ import os
 
 from pyllama.core.running.context import MAX_SEQUENCES
 
-from ..embedding.main import POOLINGS
 from ..flags.adapters import add_adapter_flags
 from ..flags.chat import add_chat_flags
 from ..flags.grammar import add_grammar_flags
-from ..flags.model import add_context_flags, add_model_flags
-from ..flags.parser import Parser, integer_from, switch
+from ..flags.model import POOLINGS, add_context_flags, add_model_flags, add_shift_flags
+from ..flags.parser import Parser, integer_from, switch, variables_for
 from ..flags.sampling import add_sampling_flags
 from ..flags.speculation import add_speculation_flags
-from ..flags.vision import VISION_VARIABLES, add_vision_flags
+from ..flags.vision import add_vision_flags
 
 DEFAULT_SLOTS = 8
 
@@ -25,19 +24,18 @@ _WITHOUT_EFFECT = (
     "-dt --defrag-thold",
     "-ctxcp --swa-checkpoints --ctx-checkpoints",
 )
-_NAMED_AS_FLAGS = """alias cache-prompt cache-type-k cache-type-v chat-template chat-template-file cont-batching
-    context-shift cors-origins ctx-size embeddings flash-attn hf-file hf-repo host jinja max-body-size mlock mmap
-    model n-gpu-layers n-predict numa pooling port prefill-assistant queue-size reasoning repack reranking
+_NAMED_AS_FLAGS = """alias api-key-file cache-prompt cache-type-k cache-type-v chat-template chat-template-file
+    cont-batching context-shift cors-origins ctx-size embeddings flash-attn hf-file hf-repo host jinja max-body-size
+    mlock mmap model n-gpu-layers n-predict numa pooling port prefill-assistant queue-size reasoning repack reranking
     rope-freq-base rope-freq-scale rope-scale spec-draft-model spec-draft-n-max spec-type ssl-cert-file ssl-key-file
     swa-full threads timeout top-k ui webui yarn-attn-factor yarn-beta-fast yarn-beta-slow yarn-ext-factor
     yarn-orig-ctx"""
 _OF_DEVICES = """cpu-moe device kv-offload main-gpu n-cpu-moe n-gpu-layers-draft no-kv-offload override-tensor
     spec-draft-cpu-moe spec-draft-n-cpu-moe split-mode tensor-split"""
-VARIABLES = {f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag in _NAMED_AS_FLAGS.split()} | {
-    **VISION_VARIABLES,
+_OF_PICTURES = "image-max-tokens image-min-tokens mmproj mmproj-auto mmproj-offload"
+VARIABLES = variables_for(f"{_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_PICTURES}") | {
     "LLAMA_API_KEY": "--api-key",
     "LLAMA_ARG_BATCH": "--batch-size",
-    **{f"LLAMA_ARG_{flag.upper().replace('-', '_')}": f"--{flag}" for flag in _OF_DEVICES.split()},
     "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
     "LLAMA_ARG_ENDPOINT_SLOTS": "--slots",
     "LLAMA_ARG_N_PARALLEL": "--parallel",
@@ -70,7 +68,7 @@ def _add_http_flags(group: argparse._ArgumentGroup) -> None:
     )
     add("--port", type=integer_from(0, 65535), default=8080, help="0 takes any free one (default: 8080)")
     add("--api-key", type=_listed, action="extend", default=[], metavar="KEY,...", help="require one of these keys")
-    add("--api-key-file", metavar="FILE", help="the same, from a file with a key on each line")
+    add("--api-key-file", metavar="FILE", help="the same, from a file with a key on each line; # starts a comment line")
     add("--cors-origins", type=_listed, default=[], metavar="ORIGIN,...", help="web pages that may call; * for any")
     add("--ssl-cert-file", metavar="FILE", help="serve HTTPS, with this PEM certificate")
     add("--ssl-key-file", metavar="FILE", help="its private key")
@@ -99,14 +97,7 @@ def _add_reply_flags(group: argparse._ArgumentGroup) -> None:
     add("-n", "--predict", "--n-predict", type=integer_from(-1), default=-1, metavar="N", help="most tokens in a reply")
     add("-r", "--reverse-prompt", action="append", default=[], metavar="TEXT", help="end every reply at TEXT")
     add("-sp", "--special", action="store_true", help="spell out control tokens in replies")
-    switch(group, "--context-shift", "--no-context-shift", False, "when the context is full, drop its older half")
-    add(
-        "--keep",
-        type=integer_from(-1),
-        default=0,
-        metavar="N",
-        help="first tokens that a shift keeps; -1 is the prompt",
-    )
+    add_shift_flags(group)
     switch(group, "--prefill-assistant", "--no-prefill-assistant", True, "continue a last assistant message (default)")
 
 

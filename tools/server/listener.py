@@ -17,9 +17,14 @@ from pyllama.errors import ArgumentError
 _SECONDS_TO_CLOSE = 2  # for clients to take their last bytes
 
 
+def is_socket_path(host: str) -> bool:
+    return host.endswith(".sock")
+
+
 @contextmanager
 def _bound(host: str, port: int) -> Iterator[socket.socket]:
-    is_unix = host.endswith(".sock")
+    if (is_unix := is_socket_path(host)) and not hasattr(socket, "AF_UNIX"):
+        raise ArgumentError(f"cannot listen on {host}: Python has no Unix sockets on this system; give an address")
     try:
         if is_unix:
             listener = socket.create_server(host, family=socket.AF_UNIX)

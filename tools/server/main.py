@@ -24,13 +24,13 @@ from pyllama.errors import ArgumentError, TemplateError
 from pyllama.files import read_text
 
 from ..console import note
-from ..embedding.main import POOLINGS
 from ..flags.adapters import apply_adapters
-from ..flags.chat import given_template, template_arguments
+from ..flags.chat import given_reasoning, given_template, template_arguments
 from ..flags.grammar import given_constraint
-from ..flags.model import context_params, fit_context, load_model, model_path
+from ..flags.model import POOLINGS, context_params, fit_context, load_model
 from ..flags.mpi import run_model_tool
 from ..flags.sampling import sampling_options
+from ..flags.source import model_path
 from ..flags.speculation import has_draft_model, speculation
 from ..flags.text import argument_text
 from ..flags.vision import load_projector, projector_room
@@ -38,7 +38,7 @@ from .app import make_app
 from .endpoint import ServerState
 from .flags import DEFAULT_SLOTS, make_parser, unused_variables
 from .guards import is_loopback
-from .listener import serving
+from .listener import is_socket_path, serving
 from .service import Service
 from .settings import Access, Chatting, Replying, Settings
 from .worker import Worker
@@ -53,13 +53,16 @@ def _slot_count(args: argparse.Namespace) -> int:
     return int(args.parallel) if args.parallel > 0 else DEFAULT_SLOTS
 
 
+def _keys_in(path: str) -> list[str]:
+    lines = map(str.strip, read_text(path).splitlines())
+    if not (keys := [line for line in lines if line and not line.startswith("#")]):
+        raise ArgumentError(f"{path} holds no key")
+    return keys
+
+
 def _access(args: argparse.Namespace) -> Access:
-    keys = list(args.api_key)
-    if args.api_key_file is not None:
-        if not (listed := [line.strip() for line in read_text(args.api_key_file).splitlines() if line.strip()]):
-            raise ArgumentError(f"{args.api_key_file} holds no key")
-        keys += listed
-    if not keys and not is_loopback(args.host) and not args.host.endswith(".sock"):
+    keys = [*args.api_key, *([] if args.api_key_file is None else _keys_in(args.api_key_file))]
+    if not keys and not is_loopback(args.host) and not is_socket_path(args.host):
         log.warning("whoever can reach %s can use this server; --api-key prevents that", args.host)
     origins = tuple(origin.removesuffix("/").lower() for origin in args.cors_origins)
     most_requests = _slot_count(args) + args.queue_size
@@ -86,7 +89,7 @@ def _settings(args: argparse.Namespace, path: Path, model: Model) -> Settings:
     chatting = Chatting(
         template=given_template(args),
         arguments=template_arguments(args),
-        reasoning={"on": True, "off": False}.get(args.reasoning),
+        reasoning=given_reasoning(args),
         parse_reasoning=args.reasoning_format != "none",
         special_in_messages=args.special_in_messages,
         prefill=args.prefill_assistant,

@@ -18,6 +18,8 @@ log = logging.getLogger("pyllama.server")
 
 T = TypeVar("T")
 
+_SIGNAL_SECONDS = 0.5  # on Windows a signal does not end a wait, and its handler runs only afterwards
+
 
 @dataclass
 class Totals:
@@ -127,11 +129,16 @@ class Worker:
             schedule = self.engine.schedule
             is_idle, schedule.is_held = not (schedule.running or schedule.waiting), False
             for _ in range(max(self._inbox.qsize(), is_idle)):  # not those that arrive meanwhile, so batches go on
-                self._inbox.get()()
+                self._next_task()()
             if self.is_stopping:
                 self.engine.cancel_all()
             self._step()
             self._report()
+
+    def _next_task(self) -> Callable[[], None]:
+        while True:
+            with suppress(queue.Empty):
+                return self._inbox.get(timeout=_SIGNAL_SECONDS)
 
     def _step(self) -> None:
         try:

@@ -98,14 +98,18 @@ class Sight:
         return pictures
 
 
+def path_of_url(url: str) -> str:
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname  # slow to import
+
+    return url2pathname(urlsplit(url).path)
+
+
 def _picture(url: str, reads_files: bool) -> Image:
     from pyllama.core.vision.pictures import picture_from_file, picture_from_url  # imports Pillow
 
     if reads_files and re.match("file:(///|//localhost/|/[^/])", url, re.IGNORECASE):
-        from urllib.parse import urlsplit
-        from urllib.request import url2pathname
-
-        return picture_from_file(url2pathname(urlsplit(url).path))
+        return picture_from_file(path_of_url(url))
     if reads_files and not re.match(r"data:|\w\w+://", url, re.IGNORECASE):
         return picture_from_file(url)
     return picture_from_url(url)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
@@ -72,7 +73,8 @@ def checked(request: ChatRequest) -> tuple[Conversation, Demands, list[Source]]:
     if choice == "required" and not functions:
         raise ArgumentError("tool_choice is 'required', but there are no tools")
     schema = _answer_schema(_plain(request.response_format, "response_format"))
-    demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema, request.lenient_tools)
+    lenient = frozenset(request.lenient_tools)
+    demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema, lenient)
     pictures: list[Source] = []
     return Conversation(_messages(request.messages, pictures), tools, _variables(request)), demands, pictures
 
@@ -90,7 +92,7 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
             raise ArgumentError(f"{where}: {error}") from None
     if isinstance(value, Mapping):
         keys = [_plain(_typed(key, str, f"each key of {where}"), where) for key in value]
-        return {key: _plain(value[key], f"{where}.{key}", depth + 1) for key in keys}
+        return {key: _plain(value[key], f"{where}.{key:.60}", depth + 1) for key in keys}
     if isinstance(value, list | tuple):
         return [_plain(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
     if value is None or isinstance(value, int | float):
@@ -163,7 +165,7 @@ def _messages(given: Any, pictures: list[Source]) -> list[Json]:
     messages: list[Json] = _typed(_plain(given, "messages"), list, "messages")
     if not messages:
         raise ArgumentError("messages is empty")
-    unanswered: list[str] = []
+    unanswered: OrderedDict[str, None] = OrderedDict()  # of the last calls
     for index, message in enumerate(messages):
         role = _typed(message, dict, where := f"messages[{index}]").get("role")
         if role not in _ROLES:
@@ -176,11 +178,10 @@ def _messages(given: Any, pictures: list[Source]) -> list[Json]:
         for key in ("name", "tool_call_id", *REASONING_KEYS):
             _typed(message.get(key, ""), str, f"{where}.{key}")
         if calls := _calls(message, index):
-            message["tool_calls"], unanswered = calls, [call["id"] for call in calls]
+            message["tool_calls"], unanswered = calls, OrderedDict.fromkeys(call["id"] for call in calls)
         if role in ("tool", "function"):
             message["role"] = "tool"
-            answered = message.setdefault("tool_call_id", unanswered[0] if unanswered else f"call_{index}")
-            unanswered = [other for other in unanswered if other != answered]
+            unanswered.pop(message.setdefault("tool_call_id", next(iter(unanswered), f"call_{index}")), None)
     return messages
 
 

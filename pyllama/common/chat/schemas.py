@@ -10,6 +10,7 @@ ANY_TYPE = frozenset([*_TYPES.values(), "object"])
 _DATA_KEYWORDS = ("const", "enum", "default", "examples")
 _NAME_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 _MOST_REFERENCES = 32
+_MOST_ALTERNATIVES = 256
 _HARD_KEYWORDS = (
     *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties", "format"),
     *("dependencies", "dependentRequired", "dependentSchemas", "pattern", "minProperties", "multipleOf"),
@@ -38,12 +39,14 @@ def resolved(schema: Any, root: Json) -> Json:
 
 
 def alternatives(schema: Any, root: Json) -> list[Json]:
-    """Schemas of one type each, or of none, that together allow what this one does."""
+    """Schemas of one type each, or of none, that together allow what this one does. Past the limit, anything."""
     found: list[Json] = []
     waiting = [schema]
-    for _ in range(_MOST_REFERENCES * 8):
+    for steps_left in range(_MOST_ALTERNATIVES, 0, -1):
         if not waiting:
             return found
+        if len(waiting) > steps_left:
+            break
         schema = resolved(waiting.pop(0), root)
         keyword = next((k for k in ("anyOf", "oneOf", "enum", "type") if isinstance(schema.get(k), list)), None)
         rest = {k: v for k, v in schema.items() if k != keyword}

@@ -117,13 +117,9 @@ class _Choice:
     def _reason(self) -> str:
         if was_cut(self._job):
             return "length"
-        return (
-            "stop"
-            if "tool_calls" not in self._parser.message()
-            else "function_call"
-            if self._is_legacy
-            else "tool_calls"
-        )
+        if "tool_calls" not in self._parser.message():
+            return "stop"
+        return "function_call" if self._is_legacy else "tool_calls"
 
     def whole(self) -> Json:
         job = self._job

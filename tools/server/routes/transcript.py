@@ -57,13 +57,20 @@ class Transcript:
     """A chat in the library's shapes. A role's messages in a row become one, since many templates insist on that."""
 
     def __init__(self) -> None:
-        self.messages: list[Json] = []
+        self._turns: list[Json] = []  # with their reasoning as a list of "thoughts"
         self._called: dict[str, str] = {}  # the function of each call's id
 
+    def messages(self) -> list[Json]:
+        messages = [turn.copy() for turn in self._turns]
+        for message in messages:
+            if thoughts := message.pop("thoughts", None):
+                message["reasoning_content"] = "\n\n".join(thoughts)
+        return messages
+
     def _turn(self, role: str) -> Json:
-        if not self.messages or self.messages[-1]["role"] != role:
-            self.messages.append({"role": role, "content": []})
-        return self.messages[-1]
+        if not self._turns or self._turns[-1]["role"] != role:
+            self._turns.append({"role": role, "content": []})
+        return self._turns[-1]
 
     def say(self, role: str, *pieces: Piece) -> None:
         parts, more = self._turn(role)["content"], _parts(pieces)
@@ -73,8 +80,7 @@ class Transcript:
 
     def think(self, text: str) -> None:
         if text:
-            turn = self._turn("assistant")
-            turn["reasoning_content"] = "\n\n".join(filter(None, [turn.get("reasoning_content"), text]))
+            self._turn("assistant").setdefault("thoughts", []).append(text)
 
     def call(self, call_id: str, name: str, arguments: Json) -> None:
         self._called[call_id] = name
@@ -85,7 +91,7 @@ class Transcript:
         if call_id not in self._called:
             raise invalid(place, f"no earlier tool call has the id {call_id!r:.80}")
         head = {"role": "tool", "tool_call_id": call_id, "name": self._called[call_id]}
-        self.messages.append(head | {"content": _parts(pieces)})
+        self._turns.append(head | {"content": _parts(pieces)})
 
 
 class Toolbox:

@@ -201,7 +201,7 @@ class PromptFields(Generating):
         self.refuse("compaction", "container", "mcp_servers", "resumption", "thread")
         tools, format = self._toolbox(), self.output_config.format or self.output_format
         request = ChatRequest(
-            self._transcript().messages,
+            self._as_chat(),
             tool_choice=self._choice(tools),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             response_format=as_format(format.value) if format else None,
@@ -237,19 +237,20 @@ class PromptFields(Generating):
             raise invalid("tool_choice.name", "is required")
         return tools.chosen(choice.name, "tool_choice.name")
 
-    def _transcript(self) -> Transcript:
+    def _as_chat(self) -> list[Json]:
         transcript = Transcript()
         texts = [block.text for block in _blocks(self.system, "system", "system").values() if isinstance(block, _Text)]
         if system := _BILLING.sub("", "\n".join(texts)):
             transcript.say("system", system)
         for at, message in enumerate(self.messages):
             _add(transcript, message.role, _blocks(message.content, f"messages[{at}].content", message.role))
-        last, place = transcript.messages[-1], f"messages[{len(self.messages) - 1}]"
+        messages = transcript.messages()
+        last, place = messages[-1], f"messages[{len(self.messages) - 1}]"
         if "tool_calls" in last:
             raise invalid(place, "a tool_use block needs a tool_result block in the next message")
-        if last["role"] == "assistant" and len(transcript.messages) == 1:
+        if last["role"] == "assistant" and len(messages) == 1:
             raise invalid(place, "the assistant's message cannot be continued, because no other comes before it")
-        return transcript
+        return messages
 
 
 def _blocks(content: Content, place: str, role: str) -> dict[str, _Block]:

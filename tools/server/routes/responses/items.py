@@ -145,4 +145,4 @@ def as_messages(instructions: str | None, items: Iterable[tuple[str, Json]]) -> 
         transcript.say("system", instructions)
     for place, item in items:
         typed(item, place, _ITEMS, "message").add_to(transcript, place)
-    return transcript.messages
+    return transcript.messages()

@@ -1,0 +1,114 @@
+"""The reply parser on any text, in every syntax and with every kind of reasoning."""
+
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pyllama.common.chat import ChatPrompt, schemas
+from pyllama.common.chat import syntaxes as marks
+from pyllama.common.chat.request import Demands
+from pyllama.common.chat.syntaxes import HARMONY, SYNTAXES, THOUGHTS, ReplyForm
+from tests.support import chats
+from tests.support.chats import decoded, parsed
+
+ALL = (*SYNTAXES, HARMONY)
+FUNCTIONS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in chats.TOOLS}
+TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+
+texts = st.text(st.sampled_from(' \n\r\t"\\{}[]<>`,:/=|é🦙a0') | st.characters(codec="utf-8"), max_size=8)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+def prompt_of(form, functions=FUNCTIONS, choice="auto"):
+    return ChatPrompt([], "", None, [], frozenset(), form, Demands(functions, choice, True, None))
+
+
+def form_of(syntax, **more):
+    return ReplyForm(syntax, has_channels=syntax is HARMONY, **more)
+
+
+def written(syntax, calls):
+    if syntax is not HARMONY:
+        return syntax.write([chats.call(*call) for call in calls])
+    header = f"{marks.CHANNEL}commentary to=functions.{{}} {marks.CONSTRAIN}json{marks.BODY}".format
+    return (marks.END_OF_MESSAGE + marks.NEXT_MESSAGE).join(header(name) + json.dumps(given) for name, given in calls)
+
+
+def divided(data, text):
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=5)))
+    return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
+
+
+@st.composite
+def forms(draw):
+    syntax, thought = draw(st.sampled_from((*ALL, None))), draw(st.none() | st.sampled_from(THOUGHTS))
+    has_channels = syntax is HARMONY or draw(st.integers(0, 7)) == 7
+    is_thinking = bool(thought or has_channels) and draw(st.booleans())
+    continues = ("reasoning" if is_thinking else "answer") if draw(st.integers(0, 3)) == 3 else None
+    return ReplyForm(syntax, thought, is_thinking, True, has_channels, draw(st.booleans()), continues)
+
+
+@st.composite
+def replies(draw, form):
+    """Whole calls, stretches of them, single marks and any text, in any order."""
+    whole = written(form.syntax or marks.HERMES, chats.CALLS)
+    words = [word for markup in form.markup for word in (markup, *marks.words(markup))]
+    words += [whole, *FUNCTIONS, *marks.ANALYSIS, "final", marks.END_OF_CALL, '"name": ', '"arguments": ', '"\\ud800"']
+    ends = st.integers(0, len(whole))
+    stretches = st.builds(lambda start, stop: whole[start:stop], st.just(0) | ends, ends | st.just(len(whole)))
+    return "".join(draw(st.lists(st.sampled_from(words) | stretches | texts, max_size=8)))
+
+
+@settings(max_examples=150)
+@given(forms(), st.sampled_from(["auto", "required", "none"]), st.data())
+def test_any_text_gives_one_message_however_it_is_divided(form, choice, data):
+    prompt, text = prompt_of(form, choice=choice), data.draw(replies(form))
+    reasoning, content, calls = whole = parsed(prompt, text)
+    assert parsed(prompt, *text) == whole
+    assert parsed(prompt, *divided(data, text)) == whole
+    assert all(name in FUNCTIONS for name, _ in calls)
+    json.dumps(whole, ensure_ascii=False).encode()  # which a lone surrogate would fail
+    if not (calls or form.thought or form.has_channels or choice == "required"):
+        assert (reasoning, content) == ("", text)
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(ALL), st.dictionaries(st.text("ab_é .", min_size=1), values, max_size=3), st.data())
+def test_any_arguments_come_back(syntax, arguments, data):
+    schema = {"properties": {key: {"type": TYPES.get(type(value), "object")} for key, value in arguments.items()}}
+    calls = [("f", arguments)] * data.draw(st.integers(1, 2))
+    _, content, found = parsed(prompt_of(form_of(syntax), {"f": schema}), *divided(data, written(syntax, calls)))
+    assert (content, decoded(found)) == ("", calls)
+
+
+@settings(max_examples=50)
+@given(st.sampled_from((*THOUGHTS, marks.ANALYSIS)), texts, texts, st.data())
+def test_any_reasoning_is_parted_from_any_answer(thought, reasoning, answer, data):
+    has_channels = thought is marks.ANALYSIS
+    header = f"{marks.NEXT_MESSAGE}{marks.CHANNEL}final{marks.BODY}" * has_channels
+    prompt = prompt_of(ReplyForm(None, None if has_channels else thought, has_channels=has_channels))
+    found = parsed(prompt, *divided(data, f"{thought.start}{reasoning}{thought.end}{header}a{answer}"))
+    assert found == (reasoning.strip(" \t\r\n"), f"a{answer}", [])
+
+
+@pytest.mark.parametrize("syntax", ALL, ids=lambda syntax: f"{syntax.name}-{syntax.body}")
+@pytest.mark.parametrize("closing", ["]" * 12_000, ""], ids=["closed", "open"])
+def test_deep_nesting_is_passed_on(syntax, closing):
+    nested = "[" * 12_000 + closing  # deeper than Python's JSON parser goes
+    text = written(syntax, [("find_all", {"tags": [7]})]).replace("[7]", nested)
+    _, _, [(name, arguments)] = parsed(prompt_of(form_of(syntax)), text)
+    assert (name, nested in arguments) == ("find_all", True)
+
+
+def test_a_schema_that_refers_to_itself_many_times_over_is_not_unfolded(monkeypatch):
+    seen, resolved = [], schemas.resolved
+    monkeypatch.setattr(schemas, "resolved", lambda *given: (seen.append(1), resolved(*given))[1])
+    root = {"anyOf": [{"$ref": "#"}] * 1000}
+    assert (schemas.alternatives(root, root), len(seen)) == ([{}], 1)
