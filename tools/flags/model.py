@@ -14,8 +14,8 @@ from pyllama.common.overrides import kv_overrides
 from pyllama.convert.source import checkpoint_paths
 from pyllama.core.devices.placement import Use
 from pyllama.core.memory.kv_cache import CACHE_TYPES
-from pyllama.core.placement import Use
 from pyllama.core.pooling import Pooling
+from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.shards import shard_names
 

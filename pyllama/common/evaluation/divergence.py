@@ -9,7 +9,7 @@ import numpy as np
 from pyllama.common.evaluation.chunks import predictions
 from pyllama.common.evaluation.logits_file import DEPTH, SavedLogits
 from pyllama.common.evaluation.perplexity import Estimate, Mean, log_softmax
-from pyllama.core.context import Context
+from pyllama.core.running.context import Context
 from pyllama.ggml.types import Floats
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, Chunks, second_half
 from pyllama.common.evaluation.perplexity import Estimate, surprise_by_chunk
-from pyllama.core.context import Context
+from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.files import replacing
 from pyllama.ggml.types import Floats, round_up

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyllama.common.evaluation.chunks import Chunks, predictions
-from pyllama.core.context import Context
+from pyllama.core.running.context import Context
 from pyllama.ggml.types import Floats
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
