@@ -10,10 +10,8 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from mpi4py import MPI
-
 from pyllama import errors
-from pyllama.backends.mpi.link import Link
+from pyllama.backends.mpi.link import Link, Team
 from pyllama.backends.mpi.wire import Message
 from pyllama.ggml.types import Array
 
@@ -37,12 +35,12 @@ class Answer:
 
 
 class Channel:
-    def __init__(self, comm: MPI.Comm, names: Sequence[str], timeout: float) -> None:
-        self.link = Link(comm, names, timeout, self._deliver)
+    def __init__(self, team: Team) -> None:
+        self.link = Link(team, self._deliver)
         self.lock = threading.RLock()  # gives all commands one order, so that no two ranks wait for each other
         self._numbers = count(1)
         self._expected: weakref.WeakValueDictionary[int, Answer] = weakref.WeakValueDictionary()
-        self._dropped: dict[int, deque[int]] = {rank: deque() for rank in range(1, len(names))}
+        self._dropped: dict[int, deque[int]] = {rank: deque() for rank in range(1, len(team.names))}
         self._is_open = True
 
     def new_number(self) -> int:

@@ -13,6 +13,7 @@ from mpi4py import MPI
 import pyllama
 from pyllama.backends.mpi import copies
 from pyllama.backends.mpi.channel import Channel
+from pyllama.backends.mpi.link import Team
 from pyllama.backends.mpi.remote import Rank
 from pyllama.backends.mpi.seat import Seat, Wishes
 from pyllama.backends.mpi.witness import Witness
@@ -43,10 +44,10 @@ class Job:
     def __init__(self, wishes: Wishes, timeout: float) -> None:
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise UnsupportedError("MPI must be started with at least MPI_THREAD_SERIALIZED")
-        self._comm = comm = MPI.COMM_WORLD.Dup()
+        comm = MPI.COMM_WORLD.Dup()
         self.rank, self._pid = comm.Get_rank(), os.getpid()
         greetings = _gathered(comm, host=_brief(MPI.Get_processor_name()), version=pyllama.__version__, timeout=timeout)
-        hosts, self._timeout = [greeting["host"] for greeting in greetings], greetings[0]["timeout"]
+        hosts = [greeting["host"] for greeting in greetings]
         self.names = [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
         for name, greeting in zip(self.names, greetings, strict=True):
             if greeting["version"] != greetings[0]["version"]:
@@ -61,18 +62,18 @@ class Job:
         for name, seat in zip(self.names, seats, strict=True):
             if "failure" in seat:
                 raise ArgumentError(f"{name}: {seat['failure']}")
-        self._witness = Witness(self.names[self.rank]) if len(hosts) > 1 else None
+        self._team = Team(comm, self.names, greetings[0]["timeout"], Witness(self.names[self.rank]))
         self.channel: Channel | None = None
         self.others: list[Rank] = []
         if self.rank == 0 and len(hosts) > 1:
-            self.channel = Channel(comm, self.names, self._timeout)
+            self.channel = Channel(self._team)
             described = [f"{name}: {seat['description']}" for name, seat in zip(self.names, seats, strict=True)]
             self.others = [Rank(self.channel, rank, described[rank]) for rank in range(1, len(hosts))]
             self.channel.link.start()
 
     def serve(self) -> None:
         """On any rank but the first. Returns when that one ends the job."""
-        worker = Worker(self._comm, self.names, self._timeout, self.seat)
+        worker = Worker(self._team, self.seat)
         handlers: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
             handlers[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)  # what it means is for rank 0 to say
@@ -116,5 +117,4 @@ class Job:
             return
         if self.channel:
             self.channel.close()
-        if self._witness:
-            self._witness.dismiss()
+        self._team.witness.dismiss()

@@ -11,29 +11,36 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from mpi4py import MPI
 
 from pyllama.backends.mpi.wire import WORD, Message, pack, unpack
+from pyllama.backends.mpi.witness import Witness
 
 WORK_TIMEOUTS = 20  # that one command may take
 
-_SHORTEST_NAP, _LONGEST_NAP, _NAP_SHARE = 20e-6, 20e-3, 1 / 32
+_SHORTEST_NAP, _LONGEST_NAP = 50e-6, 20e-3
+_NAP_SHARE, _NAP_SHARE_WHEN_DUE = 1 / 32, 1 / 16
 _BEATS = 8  # in one timeout
 _LONGEST_STEP = 0.5  # seconds; any more between two polls was this rank's own stop, not another's silence
 
 
-class Link:
-    """`names` are those of all ranks. `deliver` takes each message, on the link's thread, with its sender."""
+class Team(NamedTuple):
+    comm: MPI.Comm
+    names: Sequence[str]  # of all ranks
+    timeout: float
+    witness: Witness
 
-    def __init__(
-        self, comm: MPI.Comm, names: Sequence[str], timeout: float, deliver: Callable[[int, Message], None]
-    ) -> None:
-        self.rank, self.names, self.timeout = comm.Get_rank(), names, timeout
+
+class Link:
+    """`deliver` takes each message, on the link's thread, with its sender."""
+
+    def __init__(self, team: Team, deliver: Callable[[int, Message], None]) -> None:
+        self._comm, self.names, self.timeout, self._witness = team
+        self.rank, self._deliver = team.comm.Get_rank(), deliver
         self.traffic: Counter[str] = Counter()  # messages and bytes, without heartbeats
-        self._comm, self._deliver = comm, deliver
-        self._peers = list(range(1, len(names))) if self.rank == 0 else [0]
+        self._peers = list(range(1, len(self.names))) if self.rank == 0 else [0]
         self._outbox: deque[tuple[int, bytes]] = deque()
         self._sending: list[tuple[MPI.Request, bytes]] = []
         self._receiving: deque[tuple[MPI.Request, int, bytearray]] = deque()  # delivered in this order
@@ -41,6 +48,7 @@ class Link:
         self._heard = dict.fromkeys(self._peers, 0.0)
         self._deadlines: dict[str, float] = {}  # by what to say then
         self._n_waiting, self._is_closing, self._eager_since = 0, False, 0.0
+        self._last_wait = self._due = 0.0  # a token's wait is much like the one before
         self._bell, self._news = threading.Event(), threading.Condition()
         self._thread = threading.Thread(target=self._run, name="pyllama-mpi", daemon=True)
 
@@ -59,9 +67,12 @@ class Link:
                 return
             try:
                 self._n_waiting += 1
-                self._eager_since = time.monotonic()
+                self._eager_since = started = time.monotonic()
+                self._due = started + self._last_wait
                 self._bell.set()
                 self._news.wait_for(is_ready)
+                if (waited := time.monotonic() - started) > _SHORTEST_NAP / _NAP_SHARE:
+                    self._last_wait = waited
             finally:
                 self._n_waiting -= 1
 
@@ -94,6 +105,7 @@ class Link:
 
     def fail(self, rank: int, what: str) -> NoReturn:
         print(f"pyllama: error: {self.names[rank]} {what}, so the job ends", file=sys.stderr, flush=True)
+        self._witness.dismiss()
         time.sleep(0.1)  # some launchers drop what they have not passed on yet
         self._comm.Abort(1)
         os._exit(1)
@@ -108,11 +120,15 @@ class Link:
                 self._keep_watch()
                 self._send()
                 self._receive()
-                is_eager = self._n_waiting or self._sending or self._receiving or self._is_closing
-                nap = (time.monotonic() - self._eager_since) * _NAP_SHARE if is_eager else _LONGEST_NAP
-                self._bell.wait(min(max(nap, _SHORTEST_NAP), _LONGEST_NAP))
+                self._bell.wait(min(max(self._nap(), _SHORTEST_NAP), _LONGEST_NAP))
         except Exception as error:  # noqa: BLE001 - with this thread gone, every rank would wait for ever
             self.fail(self.rank, f"cannot reach the others ({type(error).__name__}: {error})")
+
+    def _nap(self) -> float:
+        if not (self._n_waiting or self._sending or self._receiving or self._is_closing):
+            return _LONGEST_NAP
+        now = time.monotonic()
+        return min((now - self._eager_since) * _NAP_SHARE, abs(now - self._due) * _NAP_SHARE_WHEN_DUE)
 
     def _keep_watch(self) -> None:
         for rank, heard in self._heard.items():

@@ -2,16 +2,14 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from mpi4py import MPI
-
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.mpi import copies, graphs
-from pyllama.backends.mpi.link import Link
+from pyllama.backends.mpi.link import Link, Team
 from pyllama.backends.mpi.seat import Seat
 from pyllama.backends.mpi.wire import Message
 from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
@@ -51,8 +49,8 @@ class _Compiled:
 
 
 class Worker:
-    def __init__(self, comm: MPI.Comm, names: Sequence[str], timeout: float, seat: Seat) -> None:
-        self.link, self._seat = Link(comm, names, timeout, self._deliver), seat
+    def __init__(self, team: Team, seat: Seat) -> None:
+        self.link, self._seat = Link(team, self._deliver), seat
         self._commands: deque[Message] = deque()
         self._values: dict[int, Message] = {}  # results that other ranks sent, by the command that had them sent
         self._made: dict[int, Any] = {}  # files, backends, buffers, programs and results
