@@ -64,6 +64,13 @@ def test_a_request_is_refused_at_the_picture_that_passes_a_limit(gallery, monkey
         see(gallery, 0, 1, 2, 0)
 
 
+def test_too_many_pixels_are_refused_before_any_is_decoded(gallery, decoders, monkeypatch):
+    monkeypatch.setattr(pictures, "MOST_PIXELS", 200)
+    with pytest.raises(ArgumentError, match="200 pixels in all"):
+        see(gallery, 0, 1, 2)
+    assert decoders == []
+
+
 def test_the_queue_holds_only_so_many_pixels_until_a_job_ends(gallery, monkeypatch):
     def admitted(number):
         prompt = with_cells(see(gallery, number)[0])

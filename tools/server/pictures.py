@@ -48,6 +48,10 @@ def require_few(places: Sequence[str]) -> None:
         raise ArgumentError(f"{places[MOST_PICTURES]}: {problem}")
 
 
+def _too_many_pixels() -> str:
+    return f"the pictures of a request can have {MOST_PIXELS:,} pixels in all"
+
+
 def _nbytes(parts: Iterable[str | ImageChunk]) -> int:
     return sum(tile.nbytes for part in parts if isinstance(part, ImageChunk) for tile in part.tiles)
 
@@ -117,13 +121,22 @@ class RequestSight(Sight):
         self._gallery, self._as_markers = gallery, as_markers
         self._pixels = self._nbytes = 0
 
+    def all_parts(self, sources: Sequence[Source]) -> list[Parts]:
+        from pyllama.core.vision.pictures import stated_pixels  # imports Pillow
+
+        pixels = self._pixels
+        for source in sources:  # before any is decoded
+            if (pixels := pixels + stated_pixels(source.url)) > MOST_PIXELS:
+                raise ArgumentError(f"{source.where}: {_too_many_pixels()}")
+        return super().all_parts(sources)
+
     def parts(self, source: Source) -> Parts:
         try:
             scaled = self._gallery.scaled(source.url)
             self._pixels += scaled.pixels
             self._nbytes += scaled.nbytes
             if self._pixels > MOST_PIXELS:
-                raise ArgumentError(f"the pictures of a request can have {MOST_PIXELS:,} pixels in all")
+                raise ArgumentError(_too_many_pixels())
             if self._nbytes > MOST_HELD_BYTES:
                 raise ArgumentError(f"the pictures of a request can take {MOST_HELD_BYTES >> 20} MiB once scaled")
         except (ArgumentError, UnsupportedError) as error:

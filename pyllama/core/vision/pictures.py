@@ -147,18 +147,38 @@ def _refuse_remote(url: str) -> None:
 
 
 def picture_from_base64(text: str | bytes, name: str = "the picture") -> Image.Image:
+    return open_picture(_from_base64(text, name), name)
+
+
+def _from_base64(text: str | bytes, name: str) -> bytes:
     """In either alphabet, with any whitespace, padded or not."""
     raw = text.encode(errors="replace") if isinstance(text, str) else text
     letters = raw.translate(_URL_SAFE, b" \t\r\n\f\v").rstrip(b"=")
     try:
-        data = binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+        return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
     except binascii.Error:
         raise ArgumentError(f"{name} is not valid base64") from None
-    return open_picture(data, name)
 
 
 def picture_from_url(url: str, name: str = "the picture") -> Image.Image:
     """From a data URL. The bytes decide the format, whatever type it states."""
+    return open_picture(_from_url(url, name), name)
+
+
+def stated_pixels(url: str) -> int:
+    """From the header of a data URL's picture, which is quick. 0 for one that `picture_from_url` will refuse."""
+    with _decoding, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        try:
+            data = _from_url(url, "")
+            width, height = _DECODERS[format_of(data)](io.BytesIO(data)).size
+            check_size(width, height, "")
+        except Exception:  # noqa: BLE001 - decoders raise many kinds
+            return 0
+    return width * height
+
+
+def _from_url(url: str, name: str) -> bytes:
     _refuse_remote(url)
     if not (head := _DATA_URL.match(url)):
         raise ArgumentError(f"{name} must be a data URL, as data:image/png;base64,..., but starts {url[:24]!r}")
@@ -166,4 +186,4 @@ def picture_from_url(url: str, name: str = "the picture") -> Image.Image:
     if media_type and not media_type.startswith("image/") and not media_type.endswith("/octet-stream"):
         raise ArgumentError(f"{name} has the type {media_type}; a picture must be {FORMATS}")
     payload = unquote_to_bytes(url[head.end() :].encode(errors="replace"))
-    return picture_from_base64(payload, name) if "base64" in head[2].lower() else open_picture(payload, name)
+    return _from_base64(payload, name) if "base64" in head[2].lower() else payload
