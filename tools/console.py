@@ -23,7 +23,8 @@ class _Reporter(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._task, self._printed_at = "", 0.0
+        self._task = ""
+        self._printed_at: dict[str, float] = {}  # by task, since compiling may interrupt another again and again
         self._bar: rich.progress.Progress | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -32,12 +33,13 @@ class _Reporter(logging.Handler):
             print(prefix + record.getMessage(), file=sys.stderr)
         elif sys.stderr.isatty():
             self._draw(record.msg)
-        elif record.msg.task != self._task or (record.msg.total and self._is_due()):
-            self._task, self._printed_at = record.msg.task, time.monotonic()
+        elif self._is_due(record.msg):
+            self._printed_at[record.msg.task] = time.monotonic()
             print(record.msg, file=sys.stderr)
 
-    def _is_due(self) -> bool:
-        return time.monotonic() > self._printed_at + _SECONDS_BETWEEN_LINES
+    def _is_due(self, progress: Progress) -> bool:
+        last = self._printed_at.get(progress.task)
+        return last is None or (bool(progress.total) and time.monotonic() > last + _SECONDS_BETWEEN_LINES)
 
     def _draw(self, progress: Progress) -> None:
         import rich.console
