@@ -16,12 +16,9 @@ from pyllama.core.tokenizer.pretokenizers import PRE_TOKENIZERS
 from pyllama.ggml import GgufFile
 from pyllama.ggml.metadata import Metadata
 from tests.support import engine, probes, vocabs
+from tests.support.vocabs import made
 
 EXACT = ("bpe", "gemma4", "rwkv", "plamo2")
-
-
-def made(keys):
-    return Vocab(Metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}))
 
 
 @cache
@@ -82,20 +79,27 @@ def test_long_runs_come_back(kind, run):
     assert round_trip(of_kind(kind), text) == expected.encode()
 
 
+def calls(vocab, text):
+    events, before = [], sys.getprofile()
+    sys.setprofile(lambda *_: events.append(None))
+    try:
+        vocab.tokenize(text, False, True)
+    finally:
+        sys.setprofile(before)
+    return len(events)
+
+
 @pytest.mark.parametrize("kind", vocabs.KINDS)
 def test_work_grows_linearly(kind):
-    def calls(text):
-        events, before = [], sys.getprofile()
-        sys.setprofile(lambda *_: events.append(None))
-        try:
-            of_kind(kind).tokenize(text, False, True)
-        finally:
-            sys.setprofile(before)
-        return len(events)
-
-    calls("qqq q")  # builds the tables
+    calls(of_kind(kind), "qqq q")  # builds the tables
     for unit in ("A", "\n", " ", "歪", "<s>"):
-        assert calls(unit * 800) < 5 * calls(unit * 200)
+        assert calls(of_kind(kind), unit * 800) < 5 * calls(of_kind(kind), unit * 200)
+
+
+def test_work_grows_linearly_with_different_special_tokens():
+    texts = [f"<unused{number}>" for number in range(400)]
+    vocab = made(vocabs.with_controls(*texts))
+    assert calls(vocab, "".join(texts)) < 5 * calls(vocab, "".join(texts[:100]))
 
 
 def test_every_pattern_gets_through_long_runs():

@@ -10,7 +10,9 @@ import sentencepiece
 
 import include_api as api
 from pyllama.convert.sentencepiece_model import SentencePieceModel
+from pyllama.core.tokenizer import Vocab
 from pyllama.ggml.gguf_writer import write_gguf
+from pyllama.ggml.metadata import Metadata
 from tests.support import engine, probes, tiny
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -30,6 +32,10 @@ SUMMARY = ("type", "n_tokens", *ROLES, *FIM_ROLES, "get_add_bos", "get_add_eos",
 def hard_texts(count, seed=0):
     rng = random.Random(seed)
     return ["".join(rng.choices(FRAGMENTS, k=rng.randint(1, 24))) for _ in range(count)]
+
+
+def made(keys):
+    return Vocab(Metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}))
 
 
 def write(path, keys, general=()):

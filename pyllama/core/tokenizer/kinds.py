@@ -30,9 +30,8 @@ class Kind:
     space_prefix: bool = False
     clean_spaces: bool = False
     shows_unused: bool = False  # an unused token detokenizes to its text
-    frame: tuple[tuple[str, ...], tuple[str, ...]] | None = (
-        None  # roles around a text, whatever add_bos and add_eos say
-    )
+    # The roles around a text, whatever add_bos and add_eos say.
+    frame: tuple[tuple[str, ...], tuple[str, ...]] | None = None
 
 
 class _NoTokenizer:

@@ -5,6 +5,7 @@ import string
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -22,6 +23,8 @@ _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = int(SPECIAL)
 _MOST_BLANK_TOKENS = 1 << 24
 _UNICODE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+_MARK_DIGITS = "".join(map(chr, range(0xD800, 0xD900)))  # surrogates, which no text has; three tell 2**24 tokens apart
+_MARK_DIGIT, _MARK = re.compile("[\ud800-\ud8ff]"), re.compile("([\ud800-\ud8ff]{3})")
 _SPACE_CLEANUPS = ((rb" ([?!.,])", rb"\1"), (rb" ' ", rb"'"), (rb" ('(?:s|m|re|ve))", rb"\1"))
 
 Fragment = str | int  # text, or a special token
@@ -57,7 +60,8 @@ class Vocab:
         )
         self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", kind.space_prefix)
         self._clean_spaces = metadata.flag(f"{KEY}.clean_spaces", kind.clean_spaces)
-        self._no_newline = kind.roles.get("pad", NO_TOKEN)  # what llama.cpp gives where a line end is dropped
+        padding = kind.roles.get("pad", NO_TOKEN)  # what llama.cpp gives where a line end is dropped
+        self._no_newline = padding if padding < len(self.texts) else NO_TOKEN
         self._shown = _NORMAL | (int(Attr.UNUSED) if kind.shows_unused else 0)
         self.add_bos = (metadata.flag(f"{KEY}.add_bos_token", kind.add_bos) or kind.needs_bos) and self.bos != NO_TOKEN
         self.add_eos = metadata.flag(f"{KEY}.add_eos_token", kind.add_eos) and self.eos != NO_TOKEN
@@ -116,22 +120,26 @@ class Vocab:
         return [self.texts[token] for token in found if self.attrs[token] & _CONTROL or token in self.roles.markers]
 
     def split_special(self, text: str, parse_control: bool) -> list[Fragment]:
-        """Cut out user-defined tokens, and control tokens if asked. The longest go first."""
-        fragments: list[Fragment] = [text]
-        for token in self._found_in(text, self._special if parse_control else self._user_defined):
-            fragments = [part for fragment in fragments for part in self._split(fragment, token)]
-        return [fragment for fragment in fragments if fragment != ""]
+        """Cut out user-defined tokens, and control tokens if asked. The longest go first.
 
-    def _split(self, fragment: Fragment, token: int) -> list[Fragment]:
-        if isinstance(fragment, int) or self.texts[token] not in fragment:
-            return [fragment]
-        parts, attr = fragment.split(self.texts[token]), self.attrs.item(token)
+        Each is replaced by a mark in the one string. A pass over a list of fragments for each would be quadratic.
+        """
+        if not (found := self._found_in(text, self._special if parse_control else self._user_defined)):
+            return [text] if text else []
+        if _MARK_DIGIT.search(text):
+            as_text(text)  # refuses it
+        marks = dict(zip(map("".join, product(_MARK_DIGITS, repeat=3)), found, strict=False))
+        for mark, token in marks.items():
+            text = mark.join(self._around(text, token))
+        return [marks.get(part, part) for part in _MARK.split(text) if part]
+
+    def _around(self, text: str, token: int) -> list[str]:
+        parts, attr = text.split(self.texts[token]), self.attrs.item(token)
         if attr & Attr.LSTRIP:
             parts[:-1] = [part.rstrip(self._white_space) for part in parts[:-1]]
         if attr & Attr.RSTRIP:
             parts[1:] = [part.lstrip(self._white_space) for part in parts[1:]]
-        joined: list[Fragment] = [item for part in parts for item in (token, part)]
-        return joined[1:]
+        return parts
 
     def encode_fragments(self, fragments: Iterable[Fragment]) -> list[int]:
         tokens = []

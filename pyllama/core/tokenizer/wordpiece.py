@@ -69,8 +69,9 @@ class WordPiece:
         return text.lower() if self._lowercase else text
 
     @cached_property
-    def _longest_piece(self) -> int:
-        return max(map(len, self._tokens.texts), default=0)
+    def _lengths(self) -> list[int]:
+        """Those that pieces have, falling."""
+        return sorted(set(map(len, self._tokens.texts)), reverse=True)
 
     @cached_property
     def _added(self) -> dict[str, int]:
@@ -101,14 +102,14 @@ class WordPiece:
         if self._longest_word and len(word) > self._longest_word:
             return [self._tokens.unknown]
         word, ids, tokens, start = SPACE + word, self._tokens.ids, [], 0
-        while start < len(word):
-            stop = min(len(word), start + self._longest_piece)
-            while stop > start and word[start:stop] not in ids:
-                stop -= 1
-            if stop == start:
+        while (left := len(word) - start) > 0:
+            for length in self._lengths:
+                if length <= left and (piece := word[start : start + length]) in ids:
+                    break
+            else:
                 return [self._tokens.unknown]
-            tokens.append(ids[word[start:stop]])
-            start = stop
+            tokens.append(ids[piece])
+            start += length
         return tokens
 
     piece = staticmethod(with_spaces)
