@@ -8,7 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from pyllama.core.grammar import Constraint, constrained, lark_json
+from pyllama.core.grammar import Constraint, constrained, lark_json, schema_nodes
 from pyllama.core.sampling.choosers import Dist, Greedy
 from pyllama.errors import GrammarError
 from tests.support import tiny
@@ -189,6 +189,10 @@ def test_a_schema_inside_lark(vocab):
         ({"$defs": {"A": ref("B"), "B": ref("A")}} | ref("A"), "leads back to itself"),
         (array(FLAG, minItems=10**12), "'minItems'"),
         pytest.param('{"items": ' * 5000 + "{}" + "}" * 5000, "nested more than 100 deep", id="5000 deep"),
+        pytest.param({"title": "a" * 2**20}, "of 1048576 allowed", id="long"),
+        pytest.param(record(a={"pattern": "a" * 20000}, b={"pattern": "b" * 20000}), "32768 characters", id="patterns"),
+        ({"oneOf": [{"enum": [[1], {"a": 2}]}, {"const": {"a": 2.0}}]}, "'oneOf'"),
+        ({"anyOf": [{"$ref": "#/anyOf/1"}]}, "does not exist"),
         pytest.param('{"items": ' * 101 + "{}" + "}" * 101, "nested more than 100 deep", id="101 deep"),
     ],
 )
@@ -196,6 +200,12 @@ def test_refusals_name_the_cause(schema, message):
     for make in (Constraint.json_schema, lark_json):
         with pytest.raises(GrammarError, match=message):
             make(schema)
+
+
+def test_a_schema_that_takes_too_long_to_read_is_refused(monkeypatch):
+    monkeypatch.setattr(schema_nodes, "MAX_SECONDS", -1)
+    with pytest.raises(GrammarError, match="too complex"):
+        Constraint.json_schema(PAIR)
 
 
 def test_depth_within_the_limit_and_long_chains_of_references_work(vocab):

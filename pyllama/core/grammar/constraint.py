@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
-from pyllama.core.grammar.guidance import complaint
+from pyllama.core.grammar.guidance import MAX_PATTERN, MAX_SOURCE, complaint, require_few_optional, require_short
 from pyllama.core.grammar.schema import Schema, lark_json, load_schema
 from pyllama.core.grammar.triggers import compile_trigger
 from pyllama.core.tokenizer.vocab import as_text
@@ -33,7 +33,9 @@ class Constraint:
     def gbnf(cls, text: str, root: str = "root") -> Self:
         from pyllama.core.grammar.gbnf import parse_gbnf  # slow to import, and every chat imports this module
 
-        return cls(text, root, parse_gbnf(_text(text, "the grammar"), _text(root, "the root's name")))
+        return cls(
+            text, root, parse_gbnf(_text(text, "the grammar").removeprefix("\ufeff"), _text(root, "the root's name"))
+        )
 
     @classmethod
     def json_schema(cls, schema: Schema) -> Self:
@@ -45,8 +47,9 @@ class Constraint:
         """The whole output must match."""
         from llguidance import regex_to_lark
 
-        if (len(_text(pattern, "the regular expression")) - len(pattern.rstrip("\\"))) % 2:
+        if (len(_text(pattern, "the regular expression", MAX_PATTERN)) - len(pattern.rstrip("\\"))) % 2:
             raise GrammarError("the regular expression is invalid: it ends with a backslash")
+        require_few_optional(pattern)
         source = f"start: /{regex_to_lark(pattern, 'dws') or '()'}/"  # \d, \w and \s are ASCII
         if found := complaint(source):
             raise GrammarError(f"the regular expression is invalid: {found[1]}")
@@ -66,15 +69,16 @@ class Constraint:
         """
         if isinstance(patterns, str | bytes):
             raise GrammarError("the trigger patterns must be a list, not one string")
-        texts = tuple(map(as_text, patterns))
+        texts = tuple(_text(as_text(one) if isinstance(one, bytes) else one, "a trigger pattern") for one in patterns)
         for pattern in texts:
             compile_trigger(pattern)
         return replace(self, trigger_patterns=texts, trigger_tokens=tuple(map(operator.index, tokens)), is_lazy=True)
 
 
-def _text(text: str, what: str) -> str:
+def _text(text: str, what: str, most: int = MAX_SOURCE) -> str:
     if not isinstance(text, str):
         raise GrammarError(f"{what} must be a str, not {type(text).__name__}")
+    require_short(text, what, most)
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NoReturn
 
 from pyllama.core.grammar.guidance import MAX_PARTS
@@ -13,6 +14,7 @@ LAST_CHARACTER = 0x10FFFF
 _SPACE = re.compile(r"(?:[ \t]|#[^\r\n]*)*+")
 _SPACE_AND_LINES = re.compile(r"(?:[ \t\r\n]|#[^\r\n]*)*+")
 _NAME = re.compile("[a-zA-Z0-9-]+")
+_PLAIN = re.compile(r'[^"\\]+')
 _NUMBER = re.compile("[0-9]+")
 _HEX = re.compile("x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}")
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n"} | {same: same for same in '\\"[]-'}
@@ -59,6 +61,11 @@ def parse_gbnf(text: str, root: str) -> Grammar:
     return _Parser(text).grammar(root)
 
 
+@lru_cache(maxsize=1024)
+def _letter(code: int) -> Characters:
+    return Characters(((code, code),))
+
+
 class _Parser:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
@@ -100,6 +107,8 @@ class _Parser:
                 self._skip(lines=True)
                 continue
             if self._take("("):
+                if len(self._open) == MAX_PARTS:
+                    self._fail(f"it is too large, with more than {MAX_PARTS} brackets open", place)
                 self._open.append((rule, place))
                 rule, last = [[]], []
             elif self._open and self._take(")"):
@@ -122,7 +131,7 @@ class _Parser:
     def _term(self) -> list[Item] | None:
         place = self._at
         if self._take('"'):
-            return [Characters(((code, code),)) for code in self._string(place)]
+            return list(map(_letter, self._string(place)))
         if self._take("["):
             return self._class(place)
         if self._take("."):
@@ -135,9 +144,9 @@ class _Parser:
         return None
 
     def _string(self, place: int) -> list[int]:
-        codes = []
+        codes: list[int] = []
         while not self._take('"'):
-            codes.append(self._character(place))
+            codes += map(ord, plain) if (plain := self._match(_PLAIN)) else [self._character(place)]
         return codes
 
     def _class(self, place: int) -> list[Item]:

@@ -8,6 +8,7 @@ that, and text skips all but the bytes.
 """
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
@@ -16,7 +17,9 @@ from pyllama.core.grammar.gbnf import LAST_CHARACTER, Characters, Grammar, Token
 from pyllama.core.grammar.gbnf_rules import lark_lexeme, lark_rules
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import GrammarError
+from pyllama.ggml.types import Array
 
+MAX_REFERENCES = 256  # that differ; each takes a pass over the vocabulary, and may match all the others' tokens
 _SURROGATES = (0xD800, 0xDFFF)
 _NO_CHARACTER = r"/[^\s\S]/"
 
@@ -27,9 +30,13 @@ def token_references(grammar: Grammar) -> list[Tokens]:
 
 
 def gbnf_as_lark(grammar: Grammar, vocab: Vocab) -> str:
-    if lexeme := lark_lexeme(grammar, lambda item: _regex(item) or _NO_CHARACTER):
+    if lexeme := lark_lexeme(grammar, cache(lambda item: _regex(item) or _NO_CHARACTER)):
         return "\n".join([f"start: R{grammar.root}", *lexeme])
     alphabet, references = Alphabet.of(vocab), token_references(grammar)
+    if len(references) > MAX_REFERENCES:
+        raise GrammarError(
+            f"the grammar has {len(references)} token references, of {MAX_REFERENCES} allowed; list ids as in <[1,2]>"
+        )
     terminals: dict[Characters | Tokens, str] = {}
     lines = lark_rules(grammar, lambda item: terminals.setdefault(item, f"t{len(terminals)}"))
     skip = "skip" if references else ""
@@ -85,9 +92,15 @@ def _classes(masks: list[Mask]) -> tuple[list[str], list[list[str]]]:
         return [], []
     labels = np.zeros(len(masks[0]), np.int64)
     for mask in masks:
-        labels = np.unique(labels * 2 + mask, return_inverse=True)[1]
+        labels = labels * 2 + mask
+        labels = (np.cumsum(np.bincount(labels) > 0) - 1)[labels]  # numbered from 0 again
     terms = {}
-    for label in np.unique(labels[np.logical_or.reduce(masks)]).tolist():
+    for label in _present(labels[np.logical_or.reduce(masks)]):
         edges = np.flatnonzero(np.diff(labels == label, prepend=False, append=False)).reshape(-1, 2)
         terms[label] = "<[" + ",".join(f"{first}-{after - 1}" for first, after in edges.tolist()) + "]>"
-    return list(terms.values()), [[terms[label] for label in np.unique(labels[mask]).tolist()] for mask in masks]
+    return list(terms.values()), [[terms[label] for label in _present(labels[mask])] for mask in masks]
+
+
+def _present(labels: Array) -> list[int]:
+    found: list[int] = np.flatnonzero(np.bincount(labels)).tolist()
+    return found

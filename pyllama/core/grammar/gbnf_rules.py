@@ -10,8 +10,11 @@ from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
 from pyllama.core.grammar.gbnf import Characters, Grammar, Item, Repeat, Rule, Tokens
+from pyllama.core.grammar.guidance import MAX_OPTIONAL, MAX_PARTS
+from pyllama.errors import GrammarError
 
 _LARGEST_INLINED = 128  # in items; this also bounds the depth of recursion here
+_REPEAT_SIZE = MAX_PARTS // MAX_OPTIONAL  # in items, so that a lexeme has no more than a regular expression may
 _FEW = 2  # so few copies of a repeat cannot overlap in many ways
 
 Terms = list[str]
@@ -28,6 +31,7 @@ def lark_lexeme(grammar: Grammar, regex: Callable[[Characters], str]) -> list[st
     It is needed for counts around other repeats, such as `([a-z]+ " "?){1,200}`, which are too large to write out.
     """
     lines: dict[int, str] = {}
+    sizes: dict[int | None, int] = {}  # in items, when written out, as llguidance does to a lexeme
     repeating: set[int] = set()
     counting: set[int] = set()
 
@@ -38,7 +42,9 @@ def lark_lexeme(grammar: Grammar, regex: Callable[[Characters], str]) -> list[st
 
     for index, items in _without_recursion(grammar.rules):
         targets = {target for target in map(_target, items) if target is not None}
-        if any(isinstance(item, Tokens) for item in items) or not targets <= lines.keys():
+        size = sum(sizes.get(_target(item), 1) + _REPEAT_SIZE * isinstance(item, Repeat) for item in items)
+        sizes[index] = min(size, MAX_PARTS)
+        if any(isinstance(item, Tokens) for item in items) or not targets <= lines.keys() or sizes[index] == MAX_PARTS:
             continue
         lines[index] = _line(f"R{index}", [list(map(term, sequence)) for sequence in grammar.rules[index]])
         if targets & repeating or any(isinstance(item, Repeat) for item in items) or [] in grammar.rules[index]:
@@ -97,7 +103,10 @@ class _Writer:
         return [_line(name, body) for name, body in self._bodies.items()]
 
     def _sequence(self, before: Terms, sequence: list[Item]) -> Terms:
-        """Like the methods below, gives the terms that match `before` and then something more."""
+        """Like the methods below, gives the terms that match `before` and then something more.
+
+        Those may add to `before` itself, as a copy for each item would take quadratic time.
+        """
         terms = list(before)
         for item in sequence:
             if isinstance(item, int):
@@ -110,7 +119,8 @@ class _Writer:
 
     def _rule(self, before: Terms, index: int) -> Terms:
         if index not in self._sizes:
-            return [*before, self._name(index)]
+            before.append(self._name(index))
+            return before
         before = self._joined(before)
         return [self._define([self._sequence(before, sequence) for sequence in self._rules[index]])]
 
@@ -124,7 +134,7 @@ class _Writer:
                 before = self._joined(before)
                 before = [self._define([before, self._rule(before, index)])]
         elif required + optional:
-            before = [*before, f"{self._name(index)}{{{required},{required + optional}}}"]
+            before.append(f"{self._name(index)}{{{required},{required + optional}}}")
         if most is not None:
             return before
         ways = [before]
@@ -136,6 +146,8 @@ class _Writer:
         return [self._define([terms])] if len(terms) > 1 else terms
 
     def _define(self, body: list[Terms]) -> str:
+        if len(self._bodies) > MAX_PARTS:
+            raise GrammarError(f"the grammar is too large: written out, it has over {MAX_PARTS} rules and repeats")
         name = f"s{len(self._bodies)}"
         self._bodies[name] = body
         return name

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+MAX_SOURCE = 1 << 20  # characters of a grammar or a schema
+MAX_PATTERN = 1 << 15  # of a regular expression, or all of a schema's; a class such as \pL takes kilobytes
+MAX_OPTIONAL = 2048  # groups and repeats of a regular expression; a run of optional ones takes quadratic memory
 MAX_PARTS = 30_000  # rules, groups and keywords, each of which may take llguidance one level deeper
 _STACK_FOR_A_PART = 4096  # bytes, of which it uses under 3,000
 _STACK_BESIDES = 16 << 20
@@ -23,6 +26,16 @@ _STACK_SIZE_LOCK = threading.Lock()  # the size for new threads is a setting of 
 # Left to itself, llguidance allows only the usual tokenization of text that the grammar forces.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _PLACE = re.compile(r"(?:at )?(\d+)\((\d+)\): ")
+
+
+def require_short(text: str, what: str, most: int = MAX_SOURCE) -> None:
+    if len(text) > most:
+        raise GrammarError(f"{what} is too large: it has {len(text)} characters, of {most} allowed")
+
+
+def require_few_optional(pattern: str) -> None:
+    if (count := sum(map(pattern.count, "?*{("))) > MAX_OPTIONAL:
+        raise GrammarError(f"the pattern {pattern!r:.80} has {count} groups and repeats, of {MAX_OPTIONAL} allowed")
 
 
 def _limits() -> "LLParserLimits":

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pyllama.core.grammar.guidance import complaint
+from pyllama.core.grammar.guidance import complaint, require_short
 from pyllama.core.grammar.schema_nodes import Node, refuse
 from pyllama.core.grammar.schema_rewrite import Rewriter
 from pyllama.errors import GrammarError
@@ -23,6 +23,7 @@ def lark_json(schema: Schema) -> str:
     term = _term(rewriter.rewritten())
     if found := complaint(f"start: {term}"):
         for pattern, path in rewriter.patterns.items():
+            rewriter.deadline.check()
             if blamed := complaint(f"start: {_term({'type': 'string', 'pattern': pattern})}"):
                 refuse(path, f"the 'pattern' cannot be enforced: {_cause(blamed[1])}")
         raise GrammarError(f"the JSON Schema cannot be used: {_cause(found[1])}")
@@ -31,9 +32,15 @@ def lark_json(schema: Schema) -> str:
 
 def load_schema(schema: Schema) -> Any:
     """A copy that holds only JSON's own types."""
+    if isinstance(schema, str):
+        require_short(schema, "the JSON Schema")
     try:
         document = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
-        document = json.loads(json.dumps(document, allow_nan=False, ensure_ascii=False, default=_as_dict).encode())
+        text = json.dumps(document, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_as_dict)
+        require_short(text, "the JSON Schema")
+        document = json.loads(text.encode())
+    except GrammarError:
+        raise
     except RecursionError:
         raise GrammarError(_TOO_DEEP) from None
     except (TypeError, ValueError) as error:

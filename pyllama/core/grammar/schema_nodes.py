@@ -1,5 +1,7 @@
 """Ways to look through a JSON Schema."""
 
+import re
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 from urllib.parse import unquote
@@ -8,6 +10,8 @@ from pyllama.errors import GrammarError
 
 Node = dict[str, Any]
 
+MAX_SECONDS = 10.0  # of the thread's processor time
+LONGEST_PATH = 200  # characters that a message shows
 BRANCHING = ("anyOf", "oneOf")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _SHAPES: dict[str, type | tuple[type, ...]] = {
@@ -21,8 +25,19 @@ _SHAPES: dict[str, type | tuple[type, ...]] = {
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 
+class Deadline:
+    """References and the pairs of a `oneOf` can make the work on a short schema quadratic, or worse."""
+
+    def __init__(self) -> None:
+        self._end = time.thread_time() + MAX_SECONDS
+
+    def check(self) -> None:
+        if time.thread_time() > self._end:
+            raise GrammarError(f"the JSON Schema is too complex: reading it takes more than {MAX_SECONDS:g} seconds")
+
+
 def refuse(path: str, problem: str) -> NoReturn:
-    raise GrammarError(f"the JSON Schema cannot be used at {path:.200}: {problem}")
+    raise GrammarError(f"the JSON Schema cannot be used at {path[:LONGEST_PATH]}: {problem}")
 
 
 def as_node(schema: Any, path: str) -> Node:
@@ -54,11 +69,13 @@ def resolve(document: Any, reference: str, path: str) -> Node:
         refuse(path, f"'$ref' must point into this schema, as '#/$defs/name' does, but is {reference!r:.200}")
     found = document
     for step in unquote(reference).split("/")[1:]:
-        children = {str(at): each for at, each in enumerate(found)} if isinstance(found, list) else found
         key = step.replace("~1", "/").replace("~0", "~")
-        if not isinstance(children, dict) or key not in children:
+        if isinstance(found, list) and re.fullmatch("0|[1-9][0-9]{0,8}", key) and int(key) < len(found):
+            found = found[int(key)]
+        elif isinstance(found, dict) and key in found:
+            found = found[key]
+        else:
             refuse(path, f"'$ref' points to {reference!r:.200}, which does not exist")
-        found = children[key]
     return as_node(found, reference)
 
 

@@ -1,10 +1,10 @@
 """Proofs that the branches of a `oneOf` cannot overlap. A grammar can only follow it as an `anyOf`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from pyllama.core.grammar.schema_nodes import BRANCHING, Node, as_node, listed, parts
+from pyllama.core.grammar.schema_nodes import BRANCHING, Deadline, Node, as_node, listed, parts
 
 _DEPTH = 6
 _EFFORT = 2000  # comparisons for one pair of branches
@@ -19,12 +19,13 @@ _MEASURES = {
 class Exclusion:
     """Each side has its own document, in which its references are found."""
 
-    def __init__(self, written: Any, given: Any, path: str) -> None:
+    def __init__(self, written: Any, given: Any, path: str, deadline: Deadline) -> None:
         self._written, self._given, self._path = written, given, path
-        self._effort = _EFFORT
+        self._effort, self._deadline = _EFFORT, deadline
 
     def holds(self, ours: Any, theirs: Any, depth: int = _DEPTH) -> bool:
         """True only if no value fits both."""
+        self._deadline.check()
         self._effort -= 1
         if not depth or self._effort < 0:
             return False
@@ -42,8 +43,8 @@ class Exclusion:
         for part in both:
             types &= {name.replace("integer", "number") for name in listed(part.get("type", list(types)))}
         if choices := [part["enum"] for part in both if "enum" in part] + [[p["const"]] for p in both if "const" in p]:
-            common = [value for value in choices[0] if all(value in others for others in choices)]
-            types &= {_TYPE_NAMES.get(type(value), "object") for value in common}
+            common = set.intersection(*({_hashable(value) for value in each} for each in choices))
+            types &= {_TYPE_NAMES.get(type(value), "object") for value in choices[0] if _hashable(value) in common}
         return all(
             self._objects_differ(a, b, depth) if name == "object" else name in _MEASURES and _is_empty(both, name)
             for name in types
@@ -54,6 +55,13 @@ class Exclusion:
             self.holds(_property(a, name), _property(b, name), depth - 1)
             for name in dict.fromkeys(name for part in a + b for name in part.get("required", []))
         )
+
+
+def _hashable(value: Any) -> Hashable:
+    """Equal if the values are."""
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(each)) for key, each in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def _splits(side: list[Node]) -> Iterator[list[Node]]:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from itertools import permutations
 from typing import Any, Literal
 
-from pyllama.core.grammar.schema_nodes import BRANCHING, Node, as_node, parts, refuse, resolve
+from pyllama.core.grammar.guidance import MAX_PATTERN, require_few_optional
+from pyllama.core.grammar.schema_nodes import BRANCHING, LONGEST_PATH, Deadline, Node, as_node, parts, refuse, resolve
 from pyllama.core.grammar.schema_one_of import Exclusion
 from pyllama.core.grammar.schema_values import narrow_values
 
@@ -40,8 +41,9 @@ _DECIMAL_AS_TEXT = "^(?!^[-+.]*$)"  # how pydantic's pattern starts; the number 
 
 class Rewriter:
     def __init__(self, document: Any) -> None:
-        self._document = document
+        self._document, self.deadline = document, Deadline()
         self.patterns: dict[str, str] = {}  # with the place of each
+        self._pattern_characters = 0
         self._names: dict[tuple[str, Scope], str] = {}
         self._unwritten: list[tuple[str, Scope, str]] = []
         self._grounded: set[str] = set()  # references that lead to more than references
@@ -59,6 +61,8 @@ class Rewriter:
         return result
 
     def _node(self, schema: Any, path: str, scope: Scope) -> Node:
+        self.deadline.check()
+        path = path[:LONGEST_PATH]  # each child's would copy a huge name
         given = self._simplified(as_node(schema, path), path)
         for key in _REFUSED:
             if key in given:
@@ -75,10 +79,17 @@ class Rewriter:
         if is_own:
             _close(node, whole)
         if "pattern" in node:
-            self.patterns.setdefault(node["pattern"], path)
+            self._add_pattern(node["pattern"], path)
         narrow_values(node, path)
         _check_counts(node, path)
         return node
+
+    def _add_pattern(self, pattern: str, path: str) -> None:
+        require_few_optional(pattern)
+        self.patterns.setdefault(pattern, path)
+        self._pattern_characters += len(pattern)
+        if self._pattern_characters > MAX_PATTERN:
+            refuse(path, f"its patterns have more than {MAX_PATTERN} characters in all")
 
     def _simplified(self, given: Node, path: str) -> Node:
         """Without keywords that add nothing, and those refused ones that others can express."""
@@ -111,7 +122,8 @@ class Rewriter:
 
     def _add_children(self, node: Node, given: Node, path: str, scope: Scope) -> None:
         if "patternProperties" in given:
-            self.patterns |= dict.fromkeys(given["patternProperties"], f"{path}/patternProperties")
+            for pattern in given["patternProperties"]:
+                self._add_pattern(pattern, f"{path}/patternProperties")
             scope = "none" if given.get("properties") else scope
         for key in ("properties", "patternProperties"):
             if key in given:
@@ -160,7 +172,7 @@ class Rewriter:
         besides = {key: value for key, value in written.items() if key != "anyOf"}
         for ours, theirs in permutations(range(len(given["oneOf"])), 2):
             branch = {"allOf": [besides, written["anyOf"][ours]]}
-            if not Exclusion(result, self._document, path).holds(branch, given["oneOf"][theirs]):
+            if not Exclusion(result, self._document, path, self.deadline).holds(branch, given["oneOf"][theirs]):
                 refuse(path, f"'oneOf' cannot be enforced, as branches {ours} and {theirs} may overlap; use 'anyOf'")
 
 

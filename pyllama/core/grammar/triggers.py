@@ -10,13 +10,18 @@ from pyllama.errors import GrammarError
 
 _PART = re.compile(rb"\\.|\[(?:\\.|[^]\\])*\]|.", re.DOTALL)
 _IN_PYTHON = {b"$": rb"\Z", b".": rb"[^\n\r]", b"[^]": rb"[\s\S]", b"[]": b"(?!)"}
+_LONGEST = 4096  # characters
+_LONGEST_UNROLLED = 1 << 20
 _MOST_REPEATS = 10_000  # the product of a pattern's least counts, which compiling unrolls
 _MOST_SECONDS = 0.5  # for one search, since backtracking can take exponential time
 
 
 def compile_trigger(pattern: str) -> "regex.Pattern[bytes]":
-    if math.prod(int(count) or 1 for count in re.findall(r"\{0*([0-9]{1,9})", pattern)) > _MOST_REPEATS:
-        raise GrammarError(f"the counts in the trigger pattern {pattern!r:.200} multiply to more than {_MOST_REPEATS}")
+    if len(pattern) > _LONGEST:
+        raise GrammarError(f"a trigger pattern has {len(pattern)} characters, of {_LONGEST} allowed")
+    most = min(_MOST_REPEATS, _LONGEST_UNROLLED // max(len(pattern), 1))
+    if math.prod(int(count) or 1 for count in re.findall(r"\{0*([0-9]{1,9})", pattern)) > most:
+        raise GrammarError(f"the counts in the trigger pattern {pattern!r:.200} multiply to more than {most}")
     try:
         source = _PART.sub(lambda part: _IN_PYTHON.get(part[0], part[0]), pattern.encode())
         # What starts with any text matches from the start or not at all, and a search would take quadratic time.
