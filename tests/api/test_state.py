@@ -1,8 +1,6 @@
-import json
 import os
 import struct
 import tracemalloc
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +11,7 @@ from pyllama.api.context import core_context
 from pyllama.ggml import GgmlType
 from tests.support import engine
 from tests.support.engine import context, decode_all
+from tests.support.states import resealed
 from tests.support.tiny import TOKENS
 
 RECORDED = Path(__file__).parents[1] / "recorded"
@@ -137,19 +136,6 @@ def test_a_bad_file_is_named(tiny_model, state, tmp_path, change, message):
     assert_refused(context(tiny_model), tmp_path / "state", message)
 
 
-def resealed(state, change):
-    """With `change(header, sections)` applied, and a right checksum."""
-    at = 24 + struct.unpack_from("<I", state, 12)[0]
-    header, sections = json.loads(state[24:at]), {}
-    for name, size in header["sections"]:
-        sections[name], at = np.frombuffer(state[at : at + size], "<i4").copy(), at + size
-    change(header, sections)
-    text = json.dumps(header | {"sections": [[name, part.nbytes] for name, part in sections.items()]}).encode()
-    body = text + b"".join(sections.values())
-    data = state[:12] + struct.pack("<IQ", len(text), len(body) + 28) + body
-    return data + struct.pack("<I", zlib.crc32(data))
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -169,6 +155,11 @@ def resealed(state, change):
 )
 def test_inconsistent_state_with_a_right_checksum_is_refused(tiny_model, state, change):
     assert_refused(context(tiny_model), resealed(state, change), "is malformed")
+
+
+def test_a_huge_header_is_refused_unread(tiny_model, state):
+    huge = resealed(state, lambda header, _: header.update(more=" " * (4 << 20)))
+    assert_refused(context(tiny_model), huge, "the limit is 4194304")
 
 
 def test_state_that_does_not_fit_is_refused(tiny_model, state):
@@ -229,8 +220,8 @@ def test_bad_arguments_are_named(tiny_model, tmp_path):
 
 
 def test_a_file_is_streamed(tmp_path):
-    sizes = {"num_hidden_layers": 12, "head_dim": 128, "num_key_value_heads": 4}
-    ctx = filled(engine.load(engine.tiny_gguf(tmp_path, sizes=sizes)), 300)
+    sizes = {"num_hidden_layers": 12, "head_dim": 16, "num_attention_heads": 64, "num_key_value_heads": 32}
+    ctx = filled(engine.load(engine.tiny_gguf(tmp_path, type=GgmlType.Q8_0, sizes=sizes)), 300)
     tracemalloc.start()
     try:
         api.llama_state_save_file(ctx, tmp_path / "state", [])

@@ -19,6 +19,7 @@ from pyllama.errors import StateError
 from pyllama.ggml.types import Array, Bytes
 
 MAGIC, VERSION = b"PYLLSTAT", 1
+MAX_HEADER = 4 << 20  # bytes; as Python's objects, JSON can take thirty times its size
 _PREFIX = struct.Struct("<8sIIQ")  # the magic, the version, the header's size, and the size of everything
 _CHECKSUM = struct.Struct("<I")
 _INTEGER = np.dtype("<i4")
@@ -112,6 +113,8 @@ class Unpacked:
             raise StateError(f"{name} has format version {version}, but this release reads version {VERSION}")
         if not _PREFIX.size + header_size + _CHECKSUM.size <= nbytes <= given:
             raise StateError(f"{name} is cut short or damaged: it should have {nbytes} bytes, but has {given}")
+        if header_size > MAX_HEADER:
+            raise StateError(f"{name} is damaged: its header has {header_size} bytes, and the limit is {MAX_HEADER}")
         return header_size, nbytes
 
     @contextmanager
@@ -127,14 +130,20 @@ class Unpacked:
         start, stop = self._spans[section]
         return stop - start
 
+    def count_of(self, section: str) -> int:
+        """Of the integers in it."""
+        return self.size_of(section) // _INTEGER.itemsize
+
     def read(self, section: str) -> Bytes:
         return self._source.read(*self._spans[section])
 
     def integers(self, section: str, limit: int) -> list[int]:
         """For use while `parsing`."""
-        values: list[int] = self.read(section).view(_INTEGER).tolist()
-        require(not values or 0 <= min(values) <= max(values) < limit, f"its {section} should be from 0 to {limit - 1}")
-        return values
+        values = self.read(section).view(_INTEGER)
+        fits = not values.size or 0 <= int(values.min()) <= int(values.max()) < limit
+        require(fits, f"its {section} should be from 0 to {limit - 1}")
+        listed: list[int] = values.tolist()
+        return listed
 
 
 def require(condition: object, fault: str) -> None:

@@ -93,21 +93,23 @@ def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int
     room = pages.n_cells if sequence is None else pages.room_without(sequence)
     with state.parsing():
         _require_same_meaning(context, state, "context" if sequence is None else "sequence")
+        n_cells, is_partial = state.count_of("positions"), "partial" in state.header
+        needed = count(state.header["room"], n_cells)
+        if not is_partial:
+            require_rows(cache.sheets, state, n_cells)
+    if needed > room and not is_partial:  # before the cells become objects, which are far larger than their bytes
+        raise ContextFullError(
+            f"{state.name} has {n_cells} cells, but there is room for {room}: n_ctx is {pages.n_cells}"
+        )
+    with state.parsing():
         tokens = state.integers("tokens", context.model.hparams.n_vocab)
         cells, listings = _read_sequences(context, state)
         require(sequence is None or len(listings) == 1, "it should have one sequence")
         digests = [count(one, 2**32) for one in state.header.get("partial", ())]
-        if is_partial := "partial" in state.header:
+        if is_partial:
             require(_has_parts(cache) and len(digests) == len(listings), "it should not be partial")
-        else:
-            require_rows(cache.sheets, state, len(cells))
-        extras = Extras.read(cache, state, len(cells))
-        needed = count(state.header["room"], len(cells))
+        extras = Extras.read(cache, state, n_cells)
     inputs = read_inputs(context, state, sequence)
-    if needed > room and not is_partial:
-        raise ContextFullError(
-            f"{state.name} has {len(cells)} cells, but there is room for {room}: n_ctx is {pages.n_cells}"
-        )
     if sequence is not None:
         listings = [listings[0]._replace(sequence=sequence)]
     elif (last := max((listing.sequence for listing in listings), default=0)) >= pages.n_sequences:
@@ -166,20 +168,23 @@ def _require_same_meaning(context: Context, state: Unpacked, scope: str) -> None
             else "has other kinds of layer than this context"
         )
     elif header["scope"] != scope:
-        fault = f"is that of a {header['scope']}, not of a {scope}"
+        fault = f"is that of a {header['scope']!s:.40}, not of a {scope}"
     if fault:
         raise StateError(f"{state.name} {fault}")
 
 
 def _read_sequences(context: Context, state: Unpacked) -> tuple[list[Cell], list[Listing]]:
+    lengths = [count(entry["cells"], state.count_of("positions")) for entry in state.header["sequences"]]
+    require(len(lengths) <= MAX_SEQUENCES, "it has too many sequences")
+    require(sum(lengths) == state.count_of("members") >= state.count_of("positions"), "its sequences do not add up")
+    require(state.count_of("ranks") == state.count_of("positions"), "each cell should have a rank")
     positions = state.integers("positions", context.model.architecture.n_positions)
     ranks, members = (state.integers(section, len(positions)) for section in ("ranks", "members"))
-    require(len(set(ranks)) == len(ranks) == len(positions), "each cell should have a rank of its own")
+    require(len(set(ranks)) == len(ranks), "each cell should have a rank of its own")
     cells, unread, listings = list(map(Cell, positions, ranks)), iter(members), []
-    for entry in state.header["sequences"]:
-        indices = list(islice(unread, count(entry["cells"], len(cells))))
+    for entry, length in zip(state.header["sequences"], lengths, strict=True):
+        indices = list(islice(unread, length))
         require(all(cells[one] < cells[other] for one, other in pairwise(indices)), "a sequence is out of order")
         listings.append(Listing(count(entry["id"], MAX_SEQUENCES - 1), indices, count(entry["unmoved"], len(indices))))
-    require(sum(entry["cells"] for entry in state.header["sequences"]) == len(members), "its sequences do not add up")
     require(len({listing.sequence for listing in listings}) == len(listings), "a sequence comes twice")
     return cells, listings
