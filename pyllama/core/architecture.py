@@ -123,6 +123,9 @@ class Architecture(ABC):
         """How a layer turns its queries and keys. `rope` is the model's, with any settings of the context."""
         return rope.with_long_factors(n_ctx) if self.rope and self.rope.scaling == "longrope" else rope
 
+    def layer_ropes(self, rope: Rope | None, n_ctx: int) -> tuple[Rope | None, ...]:
+        return tuple(self.layer_rope(layer, rope, n_ctx) if rope else None for layer in range(self.hparams.n_layer))
+
     def query_scale(self, position: int) -> float:
         """What `GraphBuilder.by_position` multiplies by."""
         return 1.0

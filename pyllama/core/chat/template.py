@@ -60,7 +60,10 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool, /, **variables: Any) -> str:
         variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        outer = BUDGET.set(Budget(variables))
+        try:
+            outer = BUDGET.set(Budget(variables))
+        except RecursionError:
+            raise TemplateError("the messages or variables are nested too deeply") from None
         try:
             return self._template.render(variables)
         except TemplateLimitError:

@@ -80,9 +80,7 @@ class Footprint:
             n_ctx = n_tokens = max(n_tokens, min(n_ctx, model.hparams.n_ctx_train))
         options = CacheOptions(n_ctx, n_tokens, n_sequences, use.cache_types, 0, use.swa_full)
         cache = KvCache(architecture, _counting(self.cells), _counting(self.states), options)
-        rope = architecture.rope
-        ropes = tuple(architecture.layer_rope(at, rope, n_ctx) if rope else None for at in range(n_layer))
-        setup = Setup(model, ropes, Adapters())
+        setup = Setup(model, architecture.layer_ropes(architecture.rope, n_ctx), Adapters())
         if architecture.encoder:
             layers = architecture.attentions.values()
             cross = CrossCache(layers, use.cache_types, _counting(self.cells), n_sequences, FEWEST_PAGES)

@@ -40,6 +40,10 @@ class _Chain:
     cells: list[Cell] = field(default_factory=list)
     moved_from: int | None = None  # the cells from here on are not what decoding their tokens afresh would give
 
+    @property
+    def unmoved(self) -> int:
+        return len(self.cells) if self.moved_from is None else self.moved_from
+
     def slot(self, index: int) -> int:
         return self.pages[index // PAGE_CELLS] * PAGE_CELLS + index % PAGE_CELLS
 
@@ -98,8 +102,7 @@ class PageTable:
 
     def unmoved_length(self, sequence: int) -> int:
         """How many cells come before the first that was shifted, or that follows a hole. Only those are a prefix."""
-        chain = self._chain(sequence)
-        return len(chain.cells) if chain.moved_from is None else chain.moved_from
+        return self._chain(sequence).unmoved
 
     def position_range(self, sequence: int) -> tuple[int, int]:
         """The first and last position, or -1 for both."""
@@ -132,11 +135,8 @@ class PageTable:
         if index == len(chain.pages) * PAGE_CELLS:
             chain.pages.append(self._take_page())
         elif self._users[chain.pages[-1]] > 1:
-            shared, own = (
-                chain.pages[-1],
-                self._filled_page(range(chain.slot(index) - index % PAGE_CELLS, chain.slot(index))),
-            )
-            chain.pages[-1] = own
+            shared = chain.pages[-1]
+            chain.pages[-1] = self._filled_page(range(shared * PAGE_CELLS, chain.slot(index)))
             self._release([shared])
         self._serial += 1
         chain.cells.append(Cell(position, self._serial))
@@ -174,11 +174,26 @@ class PageTable:
     def copy(self, source: int, destination: int, start: int, stop: int) -> None:
         """Give `destination` the source's cells from position `start` to `stop`, beside any of its own."""
         given, chain = self._chain(source), self._chain(destination)
+        span, length = given.span(start, stop), len(chain.cells)
+        if span.start == 0 and length <= span.stop and chain.cells == given.cells[:length]:
+            self._catch_up(chain, given, span.stop)
+            return
         slots = dict(zip(chain.cells, chain.slots(), strict=True))
-        slots |= {given.cells[index]: given.slot(index) for index in given.span(start, stop)}
+        slots |= {given.cells[index]: given.slot(index) for index in span}
         cells = sorted(slots)
         unmoved = max(given.vouches_for(cells), chain.vouches_for(cells))
         self._assign(chain, cells, self._gather([slots[cell] for cell in cells]), unmoved)
+
+    def _catch_up(self, chain: _Chain, given: _Chain, length: int) -> None:
+        """A copy to a chain that is a prefix of the other, as after each shared token. It visits only the new cells."""
+        unmoved = min(max(chain.unmoved, given.unmoved), length)
+        old_pages, pages = chain.pages, given.pages[: ceil_div(length, PAGE_CELLS)]
+        for page in pages:
+            self._users[page] += 1
+        new = given.cells[len(chain.cells) : length]
+        self._holders.update([cell.serial for cell in new])
+        chain.cells, chain.pages, chain.moved_from = chain.cells + new, pages, unmoved if unmoved < length else None
+        self._release(old_pages)
 
     def move(
         self,

@@ -67,8 +67,7 @@ class Context:
         self.timings = Timings()
         self.outputs = Outputs(model.hparams.n_vocab)
         self.logits, self.all_logits = self.outputs.logits, self.outputs.all_logits
-        layers, rope = range(model.hparams.n_layer), options.rope
-        self.ropes = tuple(model.architecture.layer_rope(at, rope, options.n_ctx) if rope else None for at in layers)
+        self.ropes = model.architecture.layer_ropes(options.rope, options.n_ctx)
         self._setup = Setup(model, self.ropes, Adapters())
         self.heads = Heads(self._setup, backends)
         if options.pooling == Pooling.RANK:
@@ -173,7 +172,7 @@ class Context:
             else:
                 if states:
                     results = list(self.heads.logits(outputs.states[batch.outputs])) if any(batch.outputs) else []
-                outputs.wanted, outputs.rows, outputs.embeddings = batch.outputs, results, None
+                outputs.set(batch.outputs, results)
             keep = {}
         except KeyboardInterrupt:
             outputs.clear()
@@ -227,8 +226,7 @@ class Context:
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
     def _give_embeddings(self, batch: Batch, states: Floats) -> None:
-        embeddings = Embeddings(batch, states, self.options.pooling, self.heads)
-        self.outputs.wanted, self.outputs.rows, self.outputs.embeddings = batch.outputs, [], embeddings
+        self.outputs.set(batch.outputs, [], Embeddings(batch, states, self.options.pooling, self.heads))
 
     def _too_many(self, batch: Batch) -> ArgumentError:
         return ArgumentError(f"the batch has {len(batch.tokens)} tokens, but n_batch is {self.options.n_batch}")

@@ -54,8 +54,7 @@ class EncoderDecoderContext(Context):
         if found is None:
             self.outputs.clear()
             return Outcome.ABORTED
-        embeddings = Embeddings(batch, found[0], self.options.pooling, self._encoder.heads)
-        self.outputs.wanted, self.outputs.rows, self.outputs.embeddings = batch.outputs, [], embeddings
+        self.outputs.set(batch.outputs, [], Embeddings(batch, found[0], self.options.pooling, self._encoder.heads))
         for group, own in rows.items():
             self._start(group, found[0][own])
         return Outcome.DONE

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sized
+from itertools import accumulate
 
 import numpy as np
 
@@ -36,12 +37,16 @@ class Outputs:
     def __init__(self, n_vocab: int) -> None:
         self._n_vocab = n_vocab
         self.wanted: list[bool] = []  # for each token
+        self._rows_before: list[int] = []  # likewise, once it is needed
         self.rows: list[Floats] = []  # of logits; beside embeddings, they are computed only when they are read
         self.embeddings: Embeddings | None = None
         self.states: Floats = np.empty((0, 0), np.float32)  # every token's final one, if the last batch gave them
 
+    def set(self, wanted: list[bool], rows: list[Floats], embeddings: Embeddings | None = None) -> None:
+        self.wanted, self.rows, self.embeddings, self._rows_before = wanted, rows, embeddings, []
+
     def clear(self) -> None:
-        self.wanted, self.rows, self.embeddings = [], [], None
+        self.set([], [])
 
     def logits(self, index: int) -> Floats:
         if -len(self.rows) <= index < 0:
@@ -68,7 +73,8 @@ class Outputs:
         if -len(rows) <= index < 0:
             return index
         if 0 <= index < len(self.wanted) and self.wanted[index]:
-            return self.wanted[:index].count(True)
+            self._rows_before = self._rows_before or list(accumulate(self.wanted, initial=0))
+            return self._rows_before[index]
         raise ArgumentError(
             f"there are no {kind} for index {index}: the last batch had {len(self.wanted)} tokens, "
             f"and asked for the {kind} of {len(rows)}"
