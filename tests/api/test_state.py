@@ -140,6 +140,7 @@ def test_a_bad_file_is_named(tiny_model, state, tmp_path, change, message):
     "change",
     [
         lambda header, _: header.pop("rope"),
+        lambda header, _: header.update(rope=[10**400] * len(header["rope"])),
         lambda header, _: header.update(sequences=7),
         lambda header, _: header.update(sequences=header["sequences"] * 2),
         lambda header, _: header["sequences"][0].update(id=-1),

@@ -122,7 +122,7 @@ class Unpacked:
         """For reading the header, which another program may have written with a right checksum."""
         try:
             yield
-        except (LookupError, TypeError, ValueError, RecursionError) as error:
+        except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             fault = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise StateError(f"{self.name} is malformed: {fault}") from None
 
