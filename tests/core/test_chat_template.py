@@ -101,3 +101,10 @@ def test_a_long_chat_may_be_gathered_in_a_loop(monkeypatch):
     source = "{% set n = namespace(x='') %}{% for m in messages %}{% set n.x = n.x ~ m.content ~ '.' %}{% endfor %}"
     messages = [{"role": "user", "content": "a" * 999}] * 300
     assert len(ChatTemplate(source + "{{ n.x }}").render(messages, True)) == 300_000
+
+
+def test_variables_that_hold_themselves_are_refused():
+    endless = []
+    endless.append(endless)
+    with pytest.raises(TemplateError, match="nested too deeply"):
+        ChatTemplate("").render([], False, tools=endless)

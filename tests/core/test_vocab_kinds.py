@@ -167,6 +167,7 @@ def test_what_cannot_be_spelled_is_refused():
         ({"model": "plamo3"}, "'plamo3' is not supported"),
         ({"model": "gpt2", "pre": "new"}, "'new' is not supported"),
         ({"model": "gemma4"}, "merges is missing"),
+        ({"model": "gemma4", "pre": np.int32([1, 2])}, "tokenizer.ggml.pre"),
         ({"model": "plamo2"}, "no <0x00>"),
         ({"model": "t5", "precompiled_charsmap": np.uint8([200, 0, 0, 0, 1])}, "charsmap is damaged"),
         ({"model": "t5", "precompiled_charsmap": np.float32([1])}, "array of bytes"),

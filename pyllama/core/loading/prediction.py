@@ -45,7 +45,7 @@ def prediction_model(model: Model, backend: Backend, file: Contents | None = Non
     """Loads the layer from the model's own file, or from another `file`. The model lends its embeddings and head."""
     kind, name = type(model.architecture), str(file.path) if file else f"this {model.architecture.name} model"
     metadata, tensors = (file.metadata, file.tensors) if file else (model.metadata, model.unread)
-    if metadata.get("general.architecture") != kind.name:
+    if metadata.string("general.architecture", "") != kind.name:
         raise ArgumentError(f"{name} has no prediction layer for a {kind.name} model: its architecture is another")
     source = kind(metadata)
     if not source.hparams.n_prediction_layers or not any(map(source.skips, tensors)):

@@ -62,7 +62,7 @@ class Bpe:
         is_exact = metadata.flag(f"{KEY}.pre_exact", False)
         self._patterns = pre.original if is_exact and pre.original else pre.patterns
         self._composes = is_exact and metadata.flag(f"{KEY}.normalizer.nfc", False)
-        lacks_merges = metadata.get(f"{KEY}.pre") == "kimi-k2" and f"{KEY}.merges" not in metadata
+        lacks_merges = metadata.string(f"{KEY}.pre", "") == "kimi-k2" and f"{KEY}.merges" not in metadata
         self._merge_list = [] if lacks_merges else metadata.strings(f"{KEY}.merges")
         self._words = WordCache(self._encode_words)
         self._stretches = WordCache(self._encode_stretches)

@@ -23,7 +23,7 @@ _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = int(SPECIAL)
 _MOST_BLANK_TOKENS = 1 << 24
 _UNICODE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-_MARK_DIGITS = "".join(map(chr, range(0xD800, 0xD900)))  # surrogates, which no text has; three tell 2**24 tokens apart
+_MARK_DIGITS = tuple(map(chr, range(0xD800, 0xD900)))  # surrogates, which no text has; three tell 2**24 tokens apart
 _MARK_DIGIT, _MARK = re.compile("[\ud800-\ud8ff]"), re.compile("([\ud800-\ud8ff]{3})")
 _SPACE_CLEANUPS = ((rb" ([?!.,])", rb"\1"), (rb" ' ", rb"'"), (rb" ('(?:s|m|re|ve))", rb"\1"))
 

@@ -102,6 +102,8 @@ class WordPiece:
         if self._longest_word and len(word) > self._longest_word:
             return [self._tokens.unknown]
         word, ids, tokens, start = SPACE + word, self._tokens.ids, [], 0
+        if word in ids:  # as most are
+            return [ids[word]]
         while (left := len(word) - start) > 0:
             for length in self._lengths:
                 if length <= left and (piece := word[start : start + length]) in ids:
