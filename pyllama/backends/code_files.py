@@ -36,7 +36,8 @@ def write_sealed(path: Path, payload: bytes) -> None:
         with replacing(path) as partial:
             partial.write_bytes(_seal(path, payload) + payload)
     except (OSError, OutputError):
-        _warn_unwritable(path.parent)
+        if read_sealed(path) is None:  # Windows cannot replace a copy that another process is reading
+            _warn_unwritable(path.parent)
 
 
 @cache

@@ -9,9 +9,9 @@ import pytest
 
 import include_api as api
 from pyllama.backends.cpu import specs
-from pyllama.backends.cpu.code_cache import kernel_library, kernel_sources
+from pyllama.backends.cpu.code_cache import kernel_library, kernel_sources, object_code
 from pyllama.backends.cpu.isa import ISAS, choose_isa, host_isas, target_machine
-from pyllama.backends.cpu.simd.build import build, optimized_module
+from pyllama.backends.cpu.simd.build import optimized_module
 from pyllama.errors import ArgumentError
 from pyllama.ggml import GgmlType
 from tests.support import commands, engine
@@ -123,7 +123,7 @@ SPECS = [
 @pytest.mark.parametrize("isa", ISAS)
 def test_no_kernel_needs_a_symbol_from_outside(isa):
     for name, spec in SPECS:
-        assert undefined_symbols(build(name, spec, ISAS[isa], "kernel")[1]) == [], name
+        assert undefined_symbols(object_code(name, spec, ISAS[isa])[1].code) == [], name
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from pyllama.backends.cpu import CpuBackend, host
+from pyllama.errors import OutOfMemoryError
+from pyllama.ggml.buffer import reserve
 from tests.support import commands, engine, tiny
 from tests.support.op_cases import CASES, Case
 
@@ -76,3 +78,17 @@ def test_weights_that_are_large_for_the_machine_stay_in_the_file(tiny_path, monk
     assert "PanelBuffer" in kinds()
     monkeypatch.setattr(host, "total_memory", lambda: tiny_path.stat().st_size)
     assert kinds() == {"MappedBuffer"}
+
+
+@pytest.mark.parametrize(("kind", "times"), [("RLIMIT_DATA", 1), ("RLIMIT_AS", 2)])
+def test_a_limit_on_the_process_counts_as_its_memory(monkeypatch, kind, times):
+    resource = pytest.importorskip("resource")
+    limits = {getattr(resource, kind): times << 20}
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (limits.get(which, resource.RLIM_INFINITY),) * 2)
+    assert host.memory() == (1 << 20, 1 << 20)
+
+
+def test_a_cache_that_the_system_refuses_names_the_context_size(tiny_path, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "zeros", lambda *_: reserve(2**62))
+    with pytest.raises(OutOfMemoryError, match=r"KV cache does not fit, but a smaller n_ctx \(-c\) may"):
+        engine.logits_of(tiny_path, [5])

@@ -1,10 +1,12 @@
 """Loads kernels from object code that is cached on disk, and compiles those that are missing."""
 
+import ctypes
 import hashlib
 import json
 import logging
 import os
 import struct
+import sys
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -69,6 +71,26 @@ def _read(path: Path) -> ObjectCode | None:
     return ObjectCode(json.loads(header), code) if code else None
 
 
+def object_code(name: str, spec: Hashable, isa: Isa) -> tuple[str, ObjectCode]:
+    """A kernel's symbol and its code: from the cache, or else compiled into it."""
+    key = (name, spec, isa, isa.triple, llvmlite.__version__, _source_digest())
+    symbol = f"{name.partition('.')[2]}_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
+    path = cache_folder() / "kernels" / f"{symbol}.bin"
+    built = _read(path)
+    if built is None:
+        progress.report(f"Compiling kernels for this CPU ({isa.name}); they are kept for next time")
+        log.debug("compiling %s for %s", name, spec)
+        built = _compile(name, spec, isa, symbol)
+        write_sealed(path, json.dumps(built.parameters).encode() + b"\n" + built.code)
+    return symbol, built
+
+
+def _provide_stack_probe() -> None:
+    """On Windows, a function whose frame passes a page first calls this. It is all that a kernel needs from outside."""
+    if sys.platform == "win32":
+        llvm.add_symbol("__chkstk", ctypes.cast(ctypes.windll.ntdll["__chkstk"], ctypes.c_void_p).value)
+
+
 class KernelLibrary:
     """The kernels of one instruction set. They stay loaded until the process ends."""
 
@@ -76,6 +98,7 @@ class KernelLibrary:
         self.isa = isa
         self._loaded: dict[tuple[str, Hashable], Kernel] = {}
         with _lock:
+            _provide_stack_probe()
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
         self._engine.close = lambda: None  # workers may still be spinning in this code as the interpreter exits
 
@@ -86,15 +109,7 @@ class KernelLibrary:
         return self._loaded[name, spec]
 
     def _load(self, name: str, spec: Hashable) -> Kernel:
-        key = (name, spec, self.isa, self.isa.triple, llvmlite.__version__, _source_digest())
-        symbol = f"{name.partition('.')[2]}_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
-        path = cache_folder() / "kernels" / f"{symbol}.bin"
-        built = _read(path)
-        if built is None:
-            progress.report(f"Compiling kernels for this CPU ({self.isa.name}); they are kept for next time")
-            log.debug("compiling %s for %s", name, spec)
-            built = _compile(name, spec, self.isa, symbol)
-            write_sealed(path, json.dumps(built.parameters).encode() + b"\n" + built.code)
+        symbol, built = object_code(name, spec, self.isa)
         with _lock:
             if not self._engine.get_function_address(symbol):  # another thread may have been quicker
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(built.code))

@@ -1,16 +1,26 @@
-"""The machine: its CPU, and how many threads and how much memory this process may use."""
+"""The machine: its CPU, and how many threads and how much memory this process may use.
 
+Linux tells all that in files. Elsewhere psutil asks the system.
+"""
+
+import importlib
 import math
 import os
 import platform
 import re
-from contextlib import suppress
+import sys
 from pathlib import Path
+from typing import Any
 
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _MEMORY = Path("/proc/meminfo")
 _CPUS = Path("/sys/devices/system/cpu")
+
+
+def _psutil() -> Any:
+    """None on Linux, where it is neither needed nor installed."""
+    return None if sys.platform == "linux" else importlib.import_module("psutil")
 
 
 def _words(path: Path) -> list[str]:
@@ -31,7 +41,10 @@ def _cgroup_folders(controller: str) -> list[Path]:
 
 
 def _allowed_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    has_mask = (psutil := _psutil()) and hasattr(psutil.Process, "cpu_affinity")  # macOS has none
+    return set((has_mask and psutil.Process().cpu_affinity()) or range(os.cpu_count() or 1))
 
 
 def usable_threads() -> int:
@@ -47,14 +60,25 @@ def usable_threads() -> int:
 def default_threads() -> int:
     """One for each physical core: a second thread on a core shares the units that kernels already fill."""
     cores = {tuple(_words(_CPUS / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in _allowed_cpus()}
-    return min(len(cores), usable_threads())
+    physical = (psutil := _psutil()) and psutil.cpu_count(logical=False)
+    return min(physical or len(cores), usable_threads())
 
 
-def total_memory() -> float:
-    """Bytes of RAM, or the cgroup's limit if that is lower. Infinite where neither is known."""
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+def _process_limits() -> list[int]:
+    """A limit on addresses counts half, because it must hold a mapped file as well as any copy of it."""
+    try:
+        import resource
+    except ImportError:  # Windows
+        return []
+    data, addresses = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    return [limit // share for limit, share in ((data, 1), (addresses, 2)) if limit != resource.RLIM_INFINITY]
+
+
+def total_memory() -> int:
+    """Bytes of RAM, or the limit of the cgroup or the process if that is lower."""
+    psutil = _psutil()
+    ram = psutil.virtual_memory().total if psutil else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limits: list[int] = [ram, *_process_limits()]
     for folder in _cgroup_folders("memory"):
         words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
@@ -62,9 +86,10 @@ def total_memory() -> float:
 
 
 def memory() -> tuple[int, int]:
-    """The bytes that this process could take, and the total. Where nothing is known, every machine counts as large."""
-    total = int(min(total_memory(), 1 << 40))
-    words = _words(_MEMORY)
+    """The bytes that this process could take, and the total."""
+    total, words = total_memory(), _words(_MEMORY)
+    if psutil := _psutil():
+        return min(psutil.virtual_memory().available, total), total
     return min(int(words[words.index("MemAvailable:") + 1]) << 10, total) if "MemAvailable:" in words else total, total
 
 

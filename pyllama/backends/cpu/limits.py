@@ -35,7 +35,7 @@ def _rate(backend: CpuBackend, name: str, spec: int, tasks: int, task_work: int,
 
 def read_limit(threads: int) -> float:
     """The best of several tries, and of reading in one, two and four streams a thread."""
-    backend, tasks = CpuBackend(threads), int(min(_READ_BYTES, host.total_memory() / 8)) // _TASK_BYTES
+    backend, tasks = CpuBackend(threads), min(_READ_BYTES, host.total_memory() // 8) // _TASK_BYTES
     memory = reserve(tasks * _TASK_BYTES, huge_pages=True)
     memory[::4096] = 1  # untouched pages would all be one page of zeros
     place = {"start": memory.ctypes.data, "task_bytes": _TASK_BYTES}

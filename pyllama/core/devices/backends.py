@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from pyllama.core.devices.placement import Use, is_remote
 from pyllama.core.model import Model
+from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler, Tensor
 from pyllama.ggml.backend import Device, QueuedBackend
 from pyllama.ggml.types import Shape, ceil_div, round_up
@@ -43,7 +44,12 @@ class Backends:
     def cells(self, layer: int, shape: Shape, type: GgmlType) -> Tensor:
         """Zeros for a layer's keys or values."""
         site = self._placement.of_cache(layer)
-        return self._own[site if self._offload_kqv or is_remote(site) else None].zeros(shape, type)
+        if site and (self._offload_kqv or is_remote(site)):
+            return self._own[site].zeros(shape, type)
+        try:
+            return self._own[None].zeros(shape, type)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"the KV cache does not fit, but a smaller n_ctx (-c) may: {error}") from error
 
     def states(self, layer: int, shape: Shape, type: GgmlType) -> Tensor:
         """Zeros for its recurrent states, which its weights are used between."""
