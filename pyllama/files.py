@@ -41,7 +41,7 @@ def output_path(text: str) -> Path:
 
 
 def _beside(target: Path) -> Path:
-    if target.exists() and not target.is_file():
+    if os.path.exists(target) and not os.path.isfile(target):
         raise OutputError(f"cannot write {target}: it is not a regular file")
     return target.with_name(f"{target.name}.{os.urandom(4).hex()}.partial")
 

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face folder: its JSON files, and its safetensors one tensor at a time."""
+"""Reads a Hugging Face folder's safetensors, one tensor at a time."""
 
 import json
 import math
@@ -12,53 +12,14 @@ import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from pyllama.convert.json_files import read_config, read_json
 from pyllama.convert.packed import fp8_rows, mxfp4_rows, ternary_rows
 from pyllama.core.layers.standard import require_setting
 from pyllama.errors import ModelFileError, UnsupportedError
-from pyllama.files import read_text
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Array, Bytes, GgmlType, Shape, ceil_div
 
 _FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
-# A text_config leaves out what is usual for its model_type, and those of LLaVA and Pixtral leave out sizes.
-_SIZES_OF_7B = {"vocab_size": 32000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
-_NESTED_DEFAULTS = {
-    "llama": _SIZES_OF_7B | {"intermediate_size": 11008},
-    "mistral": _SIZES_OF_7B | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
-}
-
-
-def parse_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise ModelFileError(f"{path} is not valid JSON: {error}") from None
-    except RecursionError:
-        raise ModelFileError(f"{path} is nested too deeply") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in a file, or an empty one if there is no such file."""
-    value = parse_json(path) if path.exists() else {}
-    if not isinstance(value, dict):
-        raise ModelFileError(f"{path} must hold a JSON object")
-    return value
-
-
-def read_config(path: Path, defaults: Mapping[str, Any] | None = None) -> Metadata:
-    """A null removes a key, and its default. Of a model with several parts, this is the language model's."""
-    if not path.is_file():
-        if path.with_name("adapter_config.json").is_file():
-            raise ModelFileError(f"{path.parent} is an adapter, not a model; convert it with llama-convert, for --lora")
-        raise ModelFileError(f"{path.parent} is not a Hugging Face model folder: it has no {path.name}")
-    outer = read_json(path)
-    nested = (outer[key] for key in ("text_config", "llm_config") if isinstance(outer.get(key), dict))
-    inner: dict[str, Any] = next(nested, {})
-    if inner is outer.get("llm_config"):  # InternVL's language model is a whole one, which ties or does not
-        outer.pop("tie_word_embeddings", None)
-    whole = dict(defaults or {}) | _NESTED_DEFAULTS.get(str(inner.get("model_type")), {}) | outer | inner
-    whole |= {key: outer[key] for key in ("architectures", "tie_word_embeddings") if key in outer}
-    return Metadata({key: value for key, value in whole.items() if value is not None})
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 """Converts a checkpoint by following its architecture's declarations."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from pyllama.convert.checkpoint import Checkpoint, read_config
+from pyllama.convert.checkpoint import Checkpoint
 from pyllama.convert.choice import QuantizeOptions
+from pyllama.convert.json_files import read_config
 from pyllama.convert.quantize import Quantization
 from pyllama.convert.recipes import Recipe
 from pyllama.convert.reranker import answer_head, is_reranker, reranker_keys
@@ -27,7 +29,7 @@ def convert(folder: Path, target: Path, recipe: Recipe, name: str) -> None:
 
 def open_source(path: Path) -> Source:
     """A Hugging Face folder, or else a GGUF file."""
-    return checkpoint_source(path, path.resolve().name) if path.is_dir() else Source.from_gguf(path)
+    return checkpoint_source(path, path.resolve().name) if os.path.isdir(path) else Source.from_gguf(path)
 
 
 def folder_architecture(folder: Path) -> type[Architecture]:
@@ -52,7 +54,7 @@ def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:
     kind = folder_architecture(folder)
     try:
         own_keys = kind.keys_from_hf(config)
-    except ModelFileError as error:
+    except (ModelFileError, OverflowError) as error:  # the second, of a size that an array of int32 cannot hold
         raise ModelFileError(f"{folder / 'config.json'}: {error}") from None
     shared = ("tokenizer.", "general.")
     keys = {key if key.startswith(shared) else f"{kind.name}.{key}": value for key, value in own_keys.items()}

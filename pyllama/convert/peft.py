@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from collections import defaultdict
 from functools import partial
@@ -13,8 +14,9 @@ import numpy as np
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
 from pyllama.convert import mixtures
-from pyllama.convert.checkpoint import Safetensors, read_config
+from pyllama.convert.checkpoint import Safetensors
 from pyllama.convert.huggingface import architecture_keys, folder_architecture
+from pyllama.convert.json_files import read_config
 from pyllama.convert.output import write_files
 from pyllama.convert.tensors import declared_names
 from pyllama.core.architecture import Architecture
@@ -23,6 +25,7 @@ from pyllama.core.loading.adapter_files import INVOCATION_KEY
 from pyllama.core.weights import EXPERT, ByColumns, Slot, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
+from pyllama.ggml.gguf_reader import MAX_STRINGS
 from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
@@ -51,11 +54,11 @@ _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA, OLoRA
 
 def base_architecture(base: Path) -> Architecture:
     """From a GGUF model, or from a folder with a config.json. No weights are read."""
-    if not base.is_dir():
+    if not os.path.isdir(base):
         metadata = GgufFile(base).metadata
     else:
         config = read_config(base / "config.json", folder_architecture(base).hf_defaults)
-        blanks = [""] * config.count("vocab_size")
+        blanks = [""] * config.count("vocab_size", most=MAX_STRINGS)
         metadata = Metadata(architecture_keys(base, config) | {"tokenizer.ggml.tokens": blanks})
     return find_architecture(metadata.string("general.architecture"))(metadata)
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.convert.checkpoint import Checkpoint, read_config, read_json
+from pyllama.convert.checkpoint import Checkpoint
 from pyllama.convert.choice import QuantizeOptions
+from pyllama.convert.json_files import read_config, read_json
 from pyllama.convert.quantize import Quantization
 from pyllama.convert.recipes import Recipe
 from pyllama.convert.source import Entry, Source, checkpoint_paths

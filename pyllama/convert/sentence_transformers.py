@@ -1,8 +1,9 @@
 """The pooling that a sentence-transformers folder puts after its model."""
 
+import os
 from pathlib import Path
 
-from pyllama.convert.checkpoint import parse_json, read_json
+from pyllama.convert.json_files import parse_json, read_json
 from pyllama.core.pooling import Pooling
 from pyllama.errors import ModelFileError, UnsupportedError
 
@@ -32,7 +33,7 @@ def read_pooling(folder: Path) -> Pooling | None:
 
 
 def _mode(path: Path) -> Pooling:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise ModelFileError(f"{path} is missing, so the model's pooling is unknown")
     settings = read_json(path)
     switched = [

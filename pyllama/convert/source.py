@@ -14,7 +14,7 @@ from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.shards import Shards
 
-_LAYER = re.compile(r"\bblk\.(\d+)\.", re.ASCII)
+_LAYER = re.compile(r"\bblk\.(\d{1,9})\.", re.ASCII)
 
 
 def layer_of(name: str) -> int:

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pyllama.convert.checkpoint import read_json
+from pyllama.convert.json_files import read_json
 from pyllama.convert.sentencepiece_model import SentencePieceModel
 from pyllama.convert.tiktoken_file import from_tiktoken_file
 from pyllama.core.tokenizer.special import Attr
 from pyllama.errors import UnsupportedError
 from pyllama.files import read_text
+from pyllama.ggml.metadata import Metadata
 
 Json = dict[str, Any]
 
+_MOST_SENTINELS = 1 << 16
 _MERGE_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
 _ROBERTA_START = ["<s>", "<pad>", "</s>", "<unk>"]
 _ROBERTA_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
@@ -132,7 +134,8 @@ def _from_unigram_file(folder: Path, settings: Json) -> Json:
         entries = [*start, *model.entries[3:], ("<mask>", 0.0, Attr.CONTROL)]
         frame: Json = {"type": "RobertaProcessing"}
     else:
-        sentinels = reversed(range(settings.get("extra_ids", 0)))
+        count = Metadata(settings).count("extra_ids", most=_MOST_SENTINELS) if settings.get("extra_ids") else 0
+        sentinels = reversed(range(count))
         entries = [*model.entries, *((f"<extra_id_{number}>", 0.0, Attr.CONTROL) for number in sentinels)]
         ends: list[Json] = [{"SpecialToken": {}}, {"Sequence": {}}]  # T5 ends a text with a token; others start it so
         frame = {"type": "TemplateProcessing", "single": ends[::-1] if path.name == "spiece.model" else ends}

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pyllama.convert.checkpoint import Checkpoint, read_json
+from pyllama.convert.checkpoint import Checkpoint
+from pyllama.convert.json_files import read_json
 from pyllama.convert.rwkv_vocabulary import WORLD_FILE, world_keys
 from pyllama.convert.sentencepiece_model import Entry
 from pyllama.convert.tokenizer_files import Json, TokenizerFiles

@@ -81,9 +81,7 @@ class Hparams:
 
 def layer_count(metadata: Metadata, key: str) -> int:
     """Limited, because lists of this length are made before any tensor is looked for."""
-    if (count := metadata.count(key)) > MAX_LAYERS:
-        raise ModelFileError(f"the key {key} may be at most {MAX_LAYERS}, but is {count}")
-    return count
+    return metadata.count(key, most=MAX_LAYERS)
 
 
 def per_layer(metadata: Metadata, key: str, n_layer: int, default: int | None = None) -> list[int]:

@@ -5,12 +5,13 @@ import mmap
 import os
 import struct
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pyllama.errors import ModelFileError
+from pyllama.errors import ModelFileError, OutOfMemoryError
 from pyllama.files import StrPath
 from pyllama.ggml.buffer import HUGE_PAGE, Buffer, HostBuffer
 from pyllama.ggml.metadata import Metadata
@@ -22,7 +23,8 @@ NUMBER_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 
 DEFAULT_ALIGNMENT = 32
 _MAX_AXES = 4
 _MAX_ENTRIES = 1 << 20  # of keys, and of tensors
-_MAX_STRINGS = 1 << 24  # in one array
+MAX_STRINGS = 1 << 24  # in one array
+_MAX_HEADER = 256 << 20  # bytes; in a large file, a damaged length could otherwise have most of it copied
 _STRING_WINDOW = 1 << 15
 _SMALLEST_KEY, _SMALLEST_TENSOR_INFO = 13, 24
 _OTHER_FILES = (
@@ -56,6 +58,8 @@ class FileBuffer(Buffer):
             data = np.fromfile(self._path, np.uint8, len(span), offset=span.start)
         except OSError as error:
             raise ModelFileError(f"cannot read {self._path}: {error.strerror}") from error
+        except MemoryError:
+            raise OutOfMemoryError(f"there is no memory left to read {self._path} into; try it with mmap") from None
         if data.size != len(span):
             raise ModelFileError(f"{self._path} became shorter while it was being read")
         return data
@@ -82,6 +86,11 @@ class _Cursor:
                 f"the file is cut short or damaged: it would need at least {self.offset + nbytes} bytes "
                 f"to hold {what}, but has {len(self.data)}"
             )
+        if self.offset + nbytes > _MAX_HEADER:
+            raise ModelFileError(
+                f"the file may be damaged: with {what}, its header would take {self.offset + nbytes} bytes, "
+                f"but the limit is {_MAX_HEADER}"
+            )
 
     def take(self, nbytes: int, what: str) -> bytes:
         self.need(nbytes, what)
@@ -96,8 +105,8 @@ class _Cursor:
 
     def strings(self, count: int, what: str) -> list[str]:
         self.need(8 * count, what)
-        if count > _MAX_STRINGS:
-            raise ModelFileError(f"{what} has {count} strings, but the limit is {_MAX_STRINGS}")
+        if count > MAX_STRINGS:
+            raise ModelFileError(f"{what} has {count} strings, but the limit is {MAX_STRINGS}")
         found: list[str] = []
         while len(found) < count:
             found += self._short_strings(count - len(found))
@@ -183,6 +192,10 @@ class GgufFile:
             start = data_start + offset
             buffer = MappedBuffer(at.data, start, size) if use_mmap else FileBuffer(self.path, start, size)
             tensors[name] = stored(buffer, shape, type, name)
+        spans = sorted((offset, offset + size, name) for (name, _, _, offset), size in zip(infos, sizes, strict=True))
+        for (_, stop, first), (start, _, second) in pairwise(spans):
+            if start < stop:
+                raise ModelFileError(f"the file is damaged: the tensors {first:.100} and {second:.100} overlap")
         return tensors
 
 

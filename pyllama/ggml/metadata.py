@@ -10,6 +10,8 @@ from pyllama.ggml.types import Array
 
 T = TypeVar("T", int, float, bool, str)
 
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
 
 class Metadata(Mapping[str, Any]):
     """Values are int, float, bool, str, NumPy arrays of numbers, or lists of strings.
@@ -30,20 +32,24 @@ class Metadata(Mapping[str, Any]):
         return len(self._values)
 
     def integer(self, key: str, default: int | None = None) -> int:
-        return self._scalar(key, int, default)
+        if (value := self._scalar(key, int, default)).bit_length() > 64:
+            raise self._wrong_type(key, "an integer of at most 64 bits")
+        return value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, most: int | None = None) -> int:
         """An integer that is at least 1."""
         value = self.integer(key, default)
         if value < 1:
             raise ModelFileError(f"the key {key} must be at least 1, but is {value}")
+        if most and value > most:
+            raise ModelFileError(f"the key {key} may be at most {most}, but is {value}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = float(self[key]) if type(self.get(key)) is int else self._scalar(key, float, default)
-        if not np.isfinite(value):
-            raise ModelFileError(f"the key {key} must be a finite number, but is {value}")
-        return value
+        value = self[key] if type(self.get(key)) is int else self._scalar(key, float, default)
+        if not abs(value) <= _LARGEST_FLOAT:
+            raise ModelFileError(f"the key {key} must be a finite number, as a float32, but is {value!r:.40}")
+        return float(value)
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         return self._scalar(key, bool, default)

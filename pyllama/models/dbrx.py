@@ -15,6 +15,7 @@ from pyllama.ggml.metadata import Metadata
 
 
 def _section(config: Metadata, key: str) -> Metadata:
+    """Nulls stay, since a null moe_normalize_expert_weights is not its default."""
     if not isinstance(section := config.get(key), dict):
         raise ModelFileError(f"{key} must be an object, but is {section!r:.60}")
     return Metadata(section)

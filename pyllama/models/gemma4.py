@@ -24,7 +24,9 @@ from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import index_constant
 from pyllama.models.gemma3 import Gemma3
 
-_OF_KEYS_AND_VALUES = re.compile(r"(?:blk|layers)\.(\d+)\.(?:self_attn\.[kv]_(?:proj|norm)|attn_[kv](?:_norm)?)\.")
+_OF_KEYS_AND_VALUES = re.compile(
+    r"(?:blk|layers)\.([0-9]{1,9})\.(?:self_attn\.[kv]_(?:proj|norm)|attn_[kv](?:_norm)?)\."
+)
 
 
 def _global_heads(config: Metadata, slides: list[bool]) -> tuple[int, int]:

@@ -49,9 +49,8 @@ class NemotronH(Architecture):
 
     def layer_weights(self, layer: int) -> Weights:
         if layer in self.attentions:
-            own = attention_weights(
-                self.hparams.of_layer(layer), "mixer", interleave=True
-            )  # as llama.cpp has them, to no effect
+            # Interleaved as llama.cpp has them, to no effect.
+            own = attention_weights(self.hparams.of_layer(layer), "mixer", interleave=True)
         elif self.ffn_widths[layer]:
             own = self.ffn_weights(layer)
         else:

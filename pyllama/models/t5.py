@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
+from pyllama.core.hparams import layer_count
 from pyllama.core.weights import Layer, Matrix, Slot, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
@@ -23,11 +24,10 @@ class T5(T5Encoder):
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.encoder = T5Encoder(Metadata({key.replace("t5.", "t5encoder.", 1): metadata[key] for key in metadata}))
-        self.hparams = hp = replace(
-            self.hparams, n_layer=metadata.count("t5.decoder_block_count", self.hparams.n_layer)
-        )
+        if "t5.decoder_block_count" in metadata:
+            self.hparams = replace(self.hparams, n_layer=layer_count(metadata, "t5.decoder_block_count"))
         self.decoder_start_token = metadata.integer("t5.decoder_start_token_id", -1)
-        if not -1 <= self.decoder_start_token < hp.n_vocab:
+        if not -1 <= self.decoder_start_token < self.hparams.n_vocab:
             raise ModelFileError(f"t5.decoder_start_token_id is {self.decoder_start_token}, which is no token")
         self._logit_scale = metadata.number("t5.logit_scale", 0.0)
 

@@ -32,7 +32,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize(("name", "error"), [("f32", 0), ("f16", 3e-4), ("bf16", 3e-3), ("q8_0", 8e-3)])
 def test_the_gguf_package_reads_each_type(folder, tmp_path, name, error):
-    assert commands.output("llama-convert", folder, "--outtype", name, "--outfile", tmp_path / "a.gguf") == ""
+    assert commands.output_here("llama-convert", folder, "--outtype", name, "--outfile", tmp_path / "a.gguf") == ""
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
     up = tensors["blk.1.ffn_up.weight"]
     assert (up.tensor_type.name, tensors["output_norm.weight"].tensor_type.name) == (name.upper(), "F32")
@@ -67,6 +67,11 @@ def test_json_as_windows_saves_it_gives_the_same_file(folder, encoding):
     for path in folder.glob("*.json"):
         path.write_bytes(path.read_text(encoding="utf-8").replace("\n", "\r\n").encode(encoding))
     assert converted(folder) == expected
+
+
+def test_a_whole_number_may_be_written_with_a_point(folder):
+    expected = converted(folder)
+    assert converted(tiny.write_checkpoint(folder, config={"max_position_embeddings": 1024.0})) == expected
 
 
 def test_older_and_newer_layouts_give_the_same_model(folder, tmp_path):
@@ -147,7 +152,9 @@ def test_llama_3s_tokenizer_is_recognized(folder):
         ({"config": {"hidden_size": None}}, "config.json: the required key hidden_size"),
         ({"config": {"hidden_act": "relu"}}, "hidden_act is 'relu'"),
         ({"config": {"rope_scaling": {"type": "dynamic", "alpha": 2}}}, "'dynamic'"),
-        ({"config": {"rope_theta": 1e40}}, "freq_base"),
+        ({"config": {"rope_theta": 1e40}}, "rope_theta must be a finite number"),
+        ({"config": {"rope_theta": 10**400}}, "rope_theta must be a finite number"),
+        ({"config": {"hidden_size": 2**64}}, "hidden_size must be an integer of at most 64 bits"),
         ({"config": {"rope_scaling": {"type": "llama3", "factor": 0}}}, "factor"),
         ({"config": {"quantization_config": {}}}, "already quantized"),
         ({"config": {"intermediate_size": 64}}, "gate_proj.weight has shape"),
@@ -170,7 +177,7 @@ def test_a_checkpoint_that_cannot_be_converted_is_named_and_the_older_output_sur
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_a_cut_file_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-40])
-    assert name in commands.refusal("llama-convert", folder, "-o", folder.parent)
+    assert name in commands.refusal_here("llama-convert", folder, "-o", folder.parent)
 
 
 def test_the_output_cannot_be_an_input_or_nowhere(folder):
@@ -195,6 +202,6 @@ def test_untidy_tokenizer_settings_that_real_models_have(folder, caplog):
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes here")
 def test_only_a_regular_file_is_replaced(folder, tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    assert "not a regular file" in commands.refusal("llama-convert", folder, "-o", tmp_path / "pipe")
-    assert "cannot write" in commands.refusal("llama-convert", folder, "-o", f"{tmp_path}/missing/")
+    assert "not a regular file" in commands.refusal_here("llama-convert", folder, "-o", tmp_path / "pipe")
+    assert "cannot write" in commands.refusal_here("llama-convert", folder, "-o", f"{tmp_path}/missing/")
     assert (tmp_path / "pipe").is_fifo()

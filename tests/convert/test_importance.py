@@ -1,9 +1,12 @@
 import struct
+from contextlib import suppress
 
 import gguf
 import numpy as np
 import pytest
+from hypothesis import given
 
+from pyllama.common.evaluation.imatrix_statistics import layer_statistics, weight_statistics
 from pyllama.convert.importance import (
     Importance,
     ImportanceMatrix,
@@ -12,6 +15,7 @@ from pyllama.convert.importance import (
     write_importance_dat,
 )
 from pyllama.errors import ModelFileError
+from tests.support import damage
 
 
 def entry(sums, counts):
@@ -150,3 +154,22 @@ def test_a_model_a_folder_and_a_missing_file_are_named(tiny_path, tmp_path):
     for path, cause in ((tiny_path, "a model, not an importance"), (tmp_path, "cannot open"), ("nope", "No such file")):
         with pytest.raises(ModelFileError, match=cause):
             read_importance(path)
+
+
+@pytest.fixture(scope="module", params=[write_importance, write_importance_dat])
+def sound_file(request, tmp_path_factory):
+    entries = {f"blk.{layer}.{name}": one for layer in (0, 1) for name, one in MATRIX.entries.items()}
+    request.param(path := tmp_path_factory.mktemp("importance") / "sound", ImportanceMatrix(entries, ["x"], 2, 4))
+    return path
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@given(damage.to_bytes)
+def test_a_damaged_file_is_refused_or_serves_every_use(sound_file, edit):
+    path = damage.replace(sound_file.with_name("damaged"), edit(sound_file.read_bytes()))
+    with suppress(ModelFileError):
+        matrix = read_importance(path)
+        assert all(values.size for values in matrix.means().values())
+        for write in (write_importance, write_importance_dat):
+            write(path.with_name("again"), matrix.merged(matrix))
+        layer_statistics(weight_statistics(matrix))

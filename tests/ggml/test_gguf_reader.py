@@ -1,4 +1,6 @@
 import struct
+import tracemalloc
+from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -6,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyllama.errors import LlamaError, ModelFileError
+from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
 from pyllama.ggml import GgufFile
-from tests.support import engine
+from tests.support import damage, engine
 
 
 def string(data):
@@ -103,6 +105,7 @@ def test_a_cut_file_is_refused_with_both_sizes(tmp_path, smol_path, cut):
         (header(1) + tensor_info(shape=(33,), type=2), "Q4_0"),
         (header(1) + tensor_info(type=4), "type 4"),
         (header(2) + tensor_info() * 2, "twice"),
+        (header(2) + tensor_info(shape=(16,)) + tensor_info(offset=32, name=b"u"), "t and u overlap"),
         (b"tjgg\x03\0\0\0", "before GGUF"),
         (b"lmgg", "before GGUF"),
         (string(b'{"a": {}}'), "safetensors"),
@@ -124,21 +127,47 @@ def test_a_missing_file_or_a_folder_is_named(tmp_path):
             GgufFile(path)
 
 
+def test_running_out_of_memory_without_mmap_says_to_use_it(tiny_path, monkeypatch):
+    monkeypatch.setattr(np, "fromfile", lambda *_, **__: np.empty(2**60, np.uint8))
+    with pytest.raises(OutOfMemoryError, match="try it with mmap"):
+        engine.load(tiny_path, use_mmap=False)
+
+
 def test_version_2_loads(tmp_path, tiny_path):
     (tmp_path / "old.gguf").write_bytes(header(version=2)[:8] + tiny_path.read_bytes()[8:])
     np.testing.assert_array_equal(engine.logits_of(tmp_path / "old.gguf", [5, 6]), engine.logits_of(tiny_path, [5, 6]))
 
 
-@settings(max_examples=300)
-@given(st.lists(st.tuples(st.integers(4, 7000), st.sampled_from([0, 1, 2, 8, 9, 0x40, 0xFF])), min_size=1, max_size=3))
-def test_a_damaged_model_runs_or_is_refused(tmp_path_factory, tiny_path, damage):
-    data = bytearray(tiny_path.read_bytes())
-    for offset, byte in damage:
-        data[offset] = byte
-    path = tmp_path_factory.mktemp("damaged") / "a.gguf"
-    path.write_bytes(data)
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (header(n_keys=2**20 + 1), "limit is 1048576 of each"),
+        (header(n_tensors=2**20 + 1), "limit is 1048576 of each"),
+        (header(n_keys=1) + string(b"k") + struct.pack("<IIQ", 9, 8, 2**24 + 1), "limit is 16777216"),
+        (header(n_keys=1) + string(b"k") + struct.pack("<IQ", 8, 2**28), "limit is 268435456"),
+        (header(n_keys=1) + string(b"k") + struct.pack("<IIQ", 9, 6, 2**26), "limit is 268435456"),
+    ],
+    ids=["keys", "tensors", "strings", "a string", "numbers"],
+)
+def test_what_passes_a_limit_is_refused_before_it_is_read(tmp_path, start, words):
+    with (tmp_path / "large.gguf").open("wb") as file:
+        file.write(start)
+        file.truncate(2**28 + 1000)
+    tracemalloc.start()
     try:
-        logits = engine.logits_of(path, [5, 6])
-    except LlamaError:
-        return
-    assert np.isfinite(logits).all()
+        with pytest.raises(ModelFileError, match=words):
+            GgufFile(tmp_path / "large.gguf")
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@settings(max_examples=150)
+@given(damage.to_bytes)
+def test_a_damaged_model_runs_or_is_refused(tiny_path, edit):
+    header_bytes = tiny_path.stat().st_size - sum(tensor.nbytes for tensor in GgufFile(tiny_path).tensors.values())
+    path = damage.replace(tiny_path.with_name("damaged.gguf"), edit(tiny_path.read_bytes(), header_bytes))
+    with suppress(LlamaError):
+        model = engine.load(path)
+        tokens = engine.api.llama_tokenize(engine.api.llama_model_get_vocab(model), "the one é", True, True)
+        assert np.isfinite(engine.decode_all(engine.context(model, n_ctx=64), [5, *tokens])).all()

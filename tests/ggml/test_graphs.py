@@ -23,6 +23,12 @@ from pyllama.ggml.passes import select_rows
 from tests.support.op_cases import CASES, Case
 
 
+def test_a_head_that_would_take_minutes_to_compile_is_refused():
+    x, table = placeholder((1, 1, 1026)), placeholder((1, 2, 4))
+    with pytest.raises(UnsupportedError, match="1026, but the limit is 1024"):
+        CpuBackend().compile(Graph([ops.rope(x, table, interleaved=False)]))
+
+
 def test_the_reference_computes_known_values():
     x = placeholder((1, 2))
     table = ops.rope_table(position := index_input((1,), 9), constant(np.array([np.pi / 4])))

@@ -54,14 +54,14 @@ def test_split_paths():
 
 @pytest.mark.parametrize("limit", [["--split-max-tensors", 5], ["--split-max-size", "1M", "--no-tensor-first-split"]])
 def test_splitting_and_merging_gives_the_file_back(tiny_path, tmp_path, limit):
-    plan = commands.output("llama-gguf-split", *limit, "--dry-run", tiny_path, tmp_path / "m")
+    plan = commands.output_here("llama-gguf-split", *limit, "--dry-run", tiny_path, tmp_path / "m")
     assert not list(tmp_path.iterdir())
-    assert commands.output("llama-gguf-split", *limit, tiny_path, tmp_path / "m") == plan
+    assert commands.output_here("llama-gguf-split", *limit, tiny_path, tmp_path / "m") == plan
     shards = sorted(tmp_path.iterdir())
     assert [len(GgufFile(path).tensors) for path in shards] == ([5, 5, 5, 5, 1] if 5 in limit else [0, 21])
-    commands.output("llama-gguf-split", "--merge", shards[-1], tmp_path / "whole.gguf")
+    commands.output_here("llama-gguf-split", "--merge", shards[-1], tmp_path / "whole.gguf")
     assert (tmp_path / "whole.gguf").read_bytes() == tiny_path.read_bytes()
-    assert "exists already" in commands.refusal("llama-gguf-split", "--merge", shards[0], tmp_path / "whole.gguf")
+    assert "exists already" in commands.refusal_here("llama-gguf-split", "--merge", shards[0], tmp_path / "whole.gguf")
 
 
 def test_a_copy_keeps_the_type_of_every_key(tiny_path, tmp_path):

@@ -1,10 +1,16 @@
 """A file whose keys are damaged is refused as it loads, with the cause."""
 
+from contextlib import suppress
+from functools import cache
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from pyllama.errors import ModelFileError
-from tests.support import encoder_models, engine, variants
+from pyllama.errors import LlamaError, ModelFileError
+from pyllama.ggml import GgufFile
+from tests.support import architectures, damage, encoder_models, engine, projectors, tiny_encoders, variants
 from tests.support.variants import Variant
 
 PAIR = np.array([1, 2], np.int32)
@@ -16,6 +22,7 @@ PAIR = np.array([1, 2], np.int32)
         *((name, "block_count", 2**32 - 1, "at most 4096") for name in ("gemma3", "smollm3", "qwen35", "nemotron_h")),
         *((name, "attention.value_length", 2**32 - 1, "attn_qkv") for name in ("gpt2", "gptneox", "dbrx", "openelm")),
         *((name, "rope.freq_base_swa", -1.0, "freq_base_swa is -1") for name in ("gemma2", "gemma4", "gpt-oss")),
+        ("mixtral", "expert_count", 2**16 + 1, "at most 65536"),
         ("gemma3", "rope.freq_base_swa", 0.0, "freq_base_swa is 0"),
         ("llama", "rope.freq_base", 1.0, r"llama\.rope\.freq_base is 1"),
         *(
@@ -35,3 +42,44 @@ def test_key_heads_must_fit_nomic_berts_joined_matrix(tmp_path):
     path = encoder_models.gguf(tmp_path, "nomic-bert")
     with pytest.raises(ModelFileError, match="attn_qkv"):
         engine.load(engine.rewrite(path, tmp_path / "damaged.gguf", {"nomic-bert.attention.head_count_kv": 1}))
+
+
+WRITERS = {
+    **dict.fromkeys(architectures.CASES, lambda folder, name: variants.write(folder, Variant(name))),
+    **dict.fromkeys(encoder_models.CONFIGS, encoder_models.gguf),
+    **dict.fromkeys(tiny_encoders.CONFIGS, tiny_encoders.gguf),
+}
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    return cache(lambda write, name: write(tmp_path_factory.mktemp("sound"), name))
+
+
+def damaged(path, edit):
+    return engine.rewrite(path, path.with_name("damaged.gguf"), edit(list(GgufFile(path).metadata)))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(max_examples=25)
+@given(st.sampled_from(list(WRITERS)), damage.to_keys)
+def test_with_any_keys_a_model_runs_or_is_refused(written, name, edit):
+    path = damaged(written(WRITERS[name], name), edit)
+    with suppress(LlamaError):
+        model = engine.load(path)
+        ctx = engine.context(model, n_ctx=64)
+        tokens = [5, *engine.api.llama_tokenize(engine.api.llama_model_get_vocab(model), "one é", True, True)]
+        if name not in architectures.CASES:
+            encoder_models.encode(ctx, tokens)
+        assert np.isfinite(engine.decode_all(ctx, tokens)).all()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(max_examples=8)
+@given(st.sampled_from(list(projectors.CASES)), damage.to_keys)
+def test_with_any_keys_a_projector_runs_or_is_refused(written, name, edit):
+    model, projector = written(projectors.files, name)
+    with suppress(LlamaError):
+        vision = projectors.load(model, damaged(projector, edit))
+        chunk = next(part for part in vision.parts(projectors.picture(40, 30)) if not isinstance(part, str))
+        assert np.isfinite(vision.encode(chunk)).all()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pyllama.convert.checkpoint import read_config
 from pyllama.convert.huggingface import architecture_keys
+from pyllama.convert.json_files import read_config
 from pyllama.convert.projector import projector_source
 from pyllama.core.vision.projector import HfConfigs, TokenLimits
 from pyllama.errors import LlamaError, ModelFileError

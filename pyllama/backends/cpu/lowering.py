@@ -10,6 +10,7 @@ from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks
 from pyllama.backends.cpu.panels import PanelBuffer
 from pyllama.backends.cpu.plan import Step
 from pyllama.backends.products import Product, Quantize
+from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
 from pyllama.ggml.attention_ops import Attention, StoreCells
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
@@ -19,6 +20,7 @@ _SMALLEST_TASK = 8192  # elements; handing out less costs more than computing it
 _SMALLEST_STREAM = 32 << 10  # bytes of weights; each task starts its streams cold
 _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
 _QUERY_ROWS = 48  # that walk the cache together
+_WIDEST_HEAD = 1024  # kernels are unrolled along a head, so a far wider one would compile for minutes
 _LINE_FLOATS = specs.CACHE_LINE // 4  # two threads should not both write one line
 
 
@@ -51,6 +53,12 @@ def _weights(matrix: Tensor) -> specs.Weights:
 
 def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _head(width: int) -> int:
+    if width > _WIDEST_HEAD:
+        raise UnsupportedError(f"an attention head has a width of {width}, but the limit is {_WIDEST_HEAD}")
+    return width
 
 
 def _product(to: Lowering, node: Tensor, op: Product) -> Step:
@@ -163,7 +171,7 @@ def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> Step:
     x, table = node.sources
     return to.over_rows(
         "rope.rope",
-        specs.Rotation(table.shape[2], x.shape[2], op.interleaved),
+        specs.Rotation(table.shape[2], _head(x.shape[2]), op.interleaved),
         x,
         x=to.address(x),
         table=to.address(table),
@@ -176,7 +184,7 @@ def _store_cells(to: Lowering, node: Tensor, op: StoreCells) -> Step:
     cache, x, slots = node.sources
     return to.over_rows(
         "cells.store_cells",
-        specs.Cells(x.shape[2], op.transposed, cache.type),
+        specs.Cells(_head(x.shape[2]), op.transposed, cache.type),
         x,
         cache=to.address(cache),
         x=to.address(x),
@@ -205,7 +213,7 @@ def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) ->
 def _attention(to: Lowering, node: Tensor, op: Attention) -> Step:
     queries, keys, values, tables, table, last = node.sources[:6]
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
-    group, spec = heads // kv_heads, specs.Heads(width, values.shape[3], keys.type, values.type)
+    group, spec = heads // kv_heads, specs.Heads(_head(width), _head(values.shape[3]), keys.type, values.type)
     per_task = min(to.share(tokens * kv_heads), tokens, max(1, _QUERY_ROWS // group))
     partials = node if isinstance(op, AttendChunks) else node.sources[-1] if isinstance(op, MergeChunks) else None
     shares = ceil_div(specs.TASKS_PER_THREAD * to.threads, tokens * kv_heads) if partials is node else 1

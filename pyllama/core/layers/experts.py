@@ -21,6 +21,7 @@ Scoring = Literal["softmax", "sigmoid"]
 Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's results
 W = TypeVar("W", Matrix, Experts)
 
+_MOST_EXPERTS = 1 << 16  # that sort_choices takes
 SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
 
 
@@ -38,7 +39,8 @@ class Routing:
     @classmethod
     def read(cls, metadata: Metadata, arch: str, width: int, *, normalize: bool, scoring: Scoring = "softmax") -> Self:
         """The arguments are the defaults, for keys that the file lacks."""
-        count, used = metadata.count(f"{arch}.expert_count"), metadata.count(f"{arch}.expert_used_count")
+        count = metadata.count(f"{arch}.expert_count", most=_MOST_EXPERTS)
+        used = metadata.count(f"{arch}.expert_used_count")
         groups = Groups()
         if (n_groups := metadata.integer(f"{arch}.expert_group_count", 1)) > 1:
             groups = Groups(n_groups, metadata.count(f"{arch}.expert_group_used_count"), min(2, count // n_groups))

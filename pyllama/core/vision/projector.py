@@ -75,6 +75,13 @@ def _colours(metadata: Metadata, key: str) -> Floats:
     return values
 
 
+def _hf_colours(preprocessor: Metadata, key: str) -> Floats:
+    """One number may stand for all three."""
+    given = preprocessor.get(key, [])
+    listed = given if isinstance(given, list) else [given] * 3
+    return np.array([Metadata({key: one}).number(key) for one in listed], np.float32)
+
+
 class Projector(ABC):
     """As it stands, the transformer is SigLIP's. A subclass cuts pictures up, and projects."""
 
@@ -248,10 +255,7 @@ class Projector(ABC):
         }
         return {
             **{f"vision.{key}": hf.vision.count(name) for key, name in names.items()},
-            **{
-                f"vision.{key}": np.array(hf.preprocessor.get(key, ()), np.float32)
-                for key in ("image_mean", "image_std")
-            },
+            **{f"vision.{key}": _hf_colours(hf.preprocessor, key) for key in ("image_mean", "image_std")},
             **({f"use_{_HF_ACTIVATIONS[activation]}": True} if _HF_ACTIVATIONS[activation] else {}),
             "vision.projection_dim": hf.whole.count("hidden_size"),
             "vision.attention.layer_norm_epsilon": hf.vision.number("layer_norm_eps"),
