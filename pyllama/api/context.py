@@ -57,7 +57,7 @@ class Devices(Backends):
     def compile(self, graph: Graph, *, batched: bool) -> Program:
         self.cpu.set_threads(threads := self.n_threads_batch if batched else self.n_threads)
         for backend in self.queued:  # another machine has a default of its own
-            backend.threads = 0 if threads == default_threads() else threads
+            backend.threads, backend.batched = 0 if threads == default_threads() else threads, batched
         return super().compile(graph, batched=batched)
 
 

@@ -20,10 +20,11 @@ _jobs: list["Job"] = []  # at most one
 
 @dataclass(slots=True)
 class llama_mpi_params:
-    """Each rank gives its own. Only rank 0's `timeout` counts."""
+    """Each rank gives its own. Once all have joined, only rank 0's `timeout` counts."""
 
     device: str | None = None  # a name, or "none" for the CPU; by default a GPU, if there is one
     n_threads: int = 0  # by default, those that the context has on rank 0 if they were set, or one for each core
+    n_threads_batch: int = 0  # for prompts; by default, as n_threads
     path_model: StrPath | Callable[[], StrPath] | None = None  # this rank's copy; by default it is at rank 0's path
     timeout: float = 30.0  # seconds that a rank may be silent
 
@@ -60,11 +61,16 @@ def llama_mpi_init(params: llama_mpi_params) -> int:
         raise ArgumentError("llama_mpi_init has been called already")
     given = params.path_model
     find = given if given is None or callable(given) else partial(str, checked_path(given))
-    _start_library()
-    from pyllama.backends.mpi.job import Job
+    threads = max(int(params.n_threads), 0)
+    threads_batch = max(int(params.n_threads_batch), 0) or threads
     from pyllama.backends.mpi.seat import Wishes
+    from pyllama.backends.mpi.witness import joining
 
-    job = Job(Wishes(params.device, max(int(params.n_threads), 0), find), float(params.timeout))
+    with joining(float(params.timeout)):
+        _start_library()
+        from pyllama.backends.mpi.job import Job
+
+        job = Job(Wishes(params.device, threads, threads_batch, find), float(params.timeout))
     if job.rank:
         job.serve()
         job.close()

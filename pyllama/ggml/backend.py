@@ -69,6 +69,7 @@ class QueuedBackend(Backend, ABC):
     """One that works through its calls in order, while the caller goes on."""
 
     threads: int  # for programs compiled from now on; 0 leaves it to the device
+    batched: bool  # whether those are for prompts, and not single tokens
 
     @abstractmethod
     def finish(self) -> None:

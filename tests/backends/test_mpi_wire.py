@@ -59,6 +59,11 @@ def test_layers_follow_free_memory_or_shares(smol, free, shares, expected):
     assert "token_embd.weight" not in placed.tensors
 
 
+@pytest.mark.parametrize("flags", [("-ngl", "0,99"), ("-dev", "none,auto")])
+def test_llama_bench_does_not_report_devices_that_it_cannot_vary(flags):
+    assert "a rank keeps its device" in commands.refusal_here("llama-bench", "--mpi", *flags)
+
+
 def test_what_is_missing_is_named(tiny_path):
     with pytest.raises(api.ArgumentError, match="call llama_mpi_init"):
         engine.load(tiny_path, devices="MPI")

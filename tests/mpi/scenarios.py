@@ -1,9 +1,11 @@
 """Programs that every rank of a job runs. Rank 0 compares a split model with a whole one, and fails if they differ."""
 
 import gc
+import multiprocessing
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ import include_api as api
 from pyllama.api.model import core_model
 from pyllama.api.mpi import current_job
 from pyllama.backends.cpu.backend import CpuProgram
+from pyllama.backends.mpi import seat, witness
 from tests.support import encoder_models, engine
 from tests.support.architectures import TOKENS
 
@@ -182,6 +185,121 @@ def idle(path, stop):
     while not Path(stop).exists():
         time.sleep(0.1)
     read(ctx, [1])
+
+
+def own_rank():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD.Get_rank()
+
+
+def pipelines(*paths):
+    """Prompts that are cut otherwise than in one process, an abort, and two threads at once."""
+
+    def steps(model):
+        ctx = engine.context(model, **SIZES | {"n_ctx": 512, "n_ubatch": 512, "swa_full": False})
+        return np.concatenate([read(ctx, (TOKENS * 300)[:300]), *(read(ctx, [token]) for token in TOKENS[:3])])
+
+    def aborted(model):
+        ctx, stops = engine.context(model, **SIZES), iter([False, False, True])
+        api.llama_set_abort_callback(ctx, lambda _: next(stops, False), None)
+        assert api.llama_decode(ctx, api.llama_batch_get_one((TOKENS * 3)[:40])) == 2
+        assert api.llama_memory_seq_pos_max(api.llama_get_memory(ctx), 0) == 15
+        return read(ctx, [1])
+
+    join()
+    for path in paths:
+        split, whole = both(path, tensor_split=[0, 1, 1])
+        with ThreadPoolExecutor(2) as threads:
+            found = list(threads.map(steps, [split, split]))
+        np.testing.assert_array_equal(found, [steps(whole)] * 2, path)
+        np.testing.assert_array_equal(aborted(split), aborted(whole), path)
+
+
+def unread_result(path):
+    """Ctrl-C comes between telling rank 1 to send a large result, and telling rank 2 to use it."""
+    from pyllama.backends.mpi.remote import RankBackend
+
+    if own_rank() == 1:  # so that rank 2 has nothing left to do by then
+        run = CpuProgram.run
+        CpuProgram.run = lambda *given: time.sleep(1) or run(*given)
+    join()
+    ctx = engine.context(engine.load(path, devices="MPI", tensor_split=[0, 1, 1]), **SIZES | {"n_ubatch": 128})
+    queue = RankBackend.queue
+
+    def interrupted(backend, command, *arrays, **fields):
+        if (backend.name, command) == ("MPI2", "run"):
+            raise KeyboardInterrupt
+        return queue(backend, command, *arrays, **fields)
+
+    RankBackend.queue = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        read(ctx, [1] * 128)
+
+
+def forked(path):
+    def child():
+        with pytest.raises(api.HandleError, match="a forked process"):
+            read(ctx, [1])
+
+    join()
+    ctx = engine.context(engine.load(path, devices="MPI", tensor_split=[0, 1]), **SIZES)
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    read(ctx, [1])
+
+
+def own_threads(path):
+    """Rank 1 prints the threads that it is asked for."""
+    from pyllama.backends.mpi import worker
+
+    compiled = worker._Compiled
+    worker._Compiled = lambda *given: print(f"threads {given[2]}", flush=True) or compiled(*given)
+    join(n_threads=5, n_threads_batch=7)
+    ctx = engine.context(engine.load(path, devices="MPI", tensor_split=[0, 1]), **SIZES)
+    read(ctx, [1, 2])
+    read(ctx, [1])
+
+
+def sharing_memory():
+    """Two ranks have a GPU of one name, but see different ones. Two have the CPU."""
+    from pyllama.ggml.backend import Memory
+    from tests.support.fake_device import FakeDevice
+
+    gpu, os.environ["CUDA_VISIBLE_DEVICES"] = FakeDevice("CUDA0"), str(own_rank())
+    gpu.memory = seat.host.memory = lambda: Memory(1000, 1000)
+    seat.devices.default_devices = lambda: [gpu] if own_rank() < 2 else []
+    if not api.llama_mpi_init(api.llama_mpi_params()):
+        assert list(current_job().free_memory().values()) == [1000, 1000, 500, 500]
+
+
+def broken_driver():
+    if own_rank():
+        seat.devices.default_devices = lambda: 1 / 0
+    with pytest.raises(api.ArgumentError, match=r"rank 1 on \S+: ZeroDivisionError"):
+        api.llama_mpi_init(api.llama_mpi_params())
+
+
+def joining():
+    witness.JOIN_TIMEOUTS = 1
+    api.llama_mpi_init(api.llama_mpi_params(timeout=2))
+
+
+def mishap(name, path):
+    """Each leaves rank 0 hearing every rank's heartbeats."""
+    from pyllama.backends.mpi import link, worker
+
+    if own_rank() == 1 and name == "disk":
+        link.WORK_TIMEOUTS, worker.Shards = 0.5, lambda *_, **__: time.sleep(1000)
+    if own_rank() == 1 and name == "exit":
+        CpuProgram.run = lambda *_: sys.exit(129)
+    if own_rank() == 1 and name == "cut":
+        post = link.Link._post
+        link.Link._post = lambda own, rank, data: rank == 2 or post(own, rank, data)
+    join(timeout=4.0)
+    read(engine.context(engine.load(path, devices="MPI", tensor_split=[0, 1, 1]), **SIZES), [1])
 
 
 if __name__ == "__main__":

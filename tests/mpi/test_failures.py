@@ -46,6 +46,34 @@ def test_a_rank_that_hangs_in_its_work_ends_the_job(tiny_path):
     assert re.search(r"rank 1 on \S+ has been stuck in one step", refusal((2, scenario("stuck", tiny_path))))
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("disk", "has been stuck in one step"),
+        ("exit", r"has stopped serving \(SystemExit: 129\)"),
+        ("cut", "has not answered for 4 seconds, as seen from rank 2"),
+    ],
+)
+def test_a_rank_that_cannot_open_its_file_or_go_on_or_reach_the_next_is_named(tiny_path, name, words):
+    assert re.search(rf"error: rank 1 on \S+ {words}", refusal((3, scenario("mishap", name, tiny_path))))
+
+
+def test_a_rank_that_never_joins_ends_the_job():
+    assert "not every rank has joined in 2 seconds" in refusal((1, scenario("joining")), (1, ["sleep", 1000]))
+
+
+def test_any_failure_to_find_a_device_is_raised_on_every_rank():
+    output((2, scenario("broken_driver")))
+
+
+def test_the_job_ends_although_a_result_was_never_read(tiny_path):
+    output((3, scenario("unread_result", tiny_path)))
+
+
+def test_a_forked_process_is_refused(tiny_path):
+    output((2, scenario("forked", tiny_path)))
+
+
 def test_a_failed_batch_is_raised_on_rank_0_and_changes_nothing(smol_path):
     output((3, scenario("failing_run", smol_path)))
 

@@ -16,6 +16,18 @@ def test_every_architecture_can_be_split(file_of):
     output((2, scenario("same_logits", *map(file_of, [*CASES, *encoder_models.DECODERS]))))
 
 
+def test_pipelined_aborted_and_concurrent_batches(file_of):
+    output((3, scenario("pipelines", *map(file_of, ["gemma3", "qwen35", "granitehybrid"]))))
+
+
+def test_a_rank_has_its_own_threads_for_prompts_and_for_tokens(tiny_path):
+    assert re.findall(r"threads (\d+)", output((2, scenario("own_threads", tiny_path)))) == ["7", "5"]
+
+
+def test_only_ranks_on_one_device_divide_its_memory():
+    output((4, scenario("sharing_memory")))
+
+
 def test_memory_operations_and_saved_state(file_of):
     output((3, scenario("memory", *map(file_of, ["llama", "gemma3", "qwen35", "granitehybrid"]))))
 

@@ -2,8 +2,10 @@ import json
 import shutil
 import signal
 
+import pytest
+
 from tests.mpi.launching import output, started
-from tests.support import commands
+from tests.support import commands, engine
 from tests.support.commands import command
 from tests.support.server import Server, serving
 
@@ -15,8 +17,31 @@ def test_llama_cli_says_the_same_from_each_ranks_own_copy(smol_path, tmp_path):
     assert output(*groups) == commands.output("llama-cli", "-m", smol_path, *flags)
 
 
+@pytest.mark.parametrize(
+    ("tool", "flags"),
+    [
+        ("llama-perplexity", ["-f", "TEXT", "-c", 32, "--chunks", 2]),
+        ("llama-embedding", ["-p", "one\ntwo words", "--pooling", "mean", "--no-mmap"]),
+        ("llama-completion", ["-p", "one", "-n", 8, "--temp", 0, "-md", "WHOLE", "-tb", 1]),
+    ],
+)
+def test_a_tool_says_the_same_of_a_model_in_shards(tiny_path, tmp_path, tool, flags):
+    paths = {"TEXT": commands.ROOT / "README.md", "WHOLE": tiny_path}
+    flags = "-m", engine.split(tiny_path, tmp_path / "part", 5)[0], "-t", 1, *(paths.get(one, one) for one in flags)
+    expected = commands.output_here(tool, *flags)
+    assert expected
+    assert output((2, command(tool, "--mpi", "-ts", "1,1", *flags))) == expected
+
+
+def test_llama_imatrix(tiny_path, tmp_path):
+    flags = "-m", tiny_path, "-f", commands.ROOT / "README.md", "-c", 32, "--chunks", 2, "-t", 1, "-o"
+    commands.output_here("llama-imatrix", *flags, tmp_path / "whole.gguf")
+    output((2, command("llama-imatrix", "--mpi", "-ts", "1,1", *flags, tmp_path / "split.gguf")))
+    assert (tmp_path / "split.gguf").read_bytes() == (tmp_path / "whole.gguf").read_bytes()
+
+
 def test_llama_bench(tiny_path):
-    flags = "--mpi", "-m", tiny_path, "-p", 8, "-n", 2, "-r", 1, "-t", 1, "-ts", "1/1,0/1", "-o", "json"
+    flags = "--mpi", "-m", tiny_path, "-p", 8, "-n", 2, "-r", 1, "-t", 1, "-ts", "1/1,0/1", "-dev", "auto", "-o", "json"
     rows = json.loads(output((2, command("llama-bench", *flags))))
     assert [(row["backends"], row["n_gpu_layers"], row["n_prompt"]) for row in rows] == [
         ("MPI", 99, n_prompt) for n_prompt in (8, 0, 8, 0)

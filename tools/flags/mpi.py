@@ -1,6 +1,7 @@
 """--mpi: rank 0 runs the tool, and each other rank holds some of its model's layers."""
 
 import argparse
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ from pyllama.errors import ArgumentError
 from ..console import run_tool
 from .parser import integer_from
 from .source import find_model, hub_options
+
+log = logging.getLogger("pyllama.tools")
 
 
 def add_mpi_flags(group: argparse._ActionsContainer) -> None:
@@ -25,21 +28,35 @@ def _only(given: Any) -> Any:
     return given
 
 
+def _device(args: argparse.Namespace) -> str | None:
+    """A rank keeps its device for the whole job, so llama-bench cannot compare several."""
+    layers = getattr(args, "gpu_layers", getattr(args, "n_gpu_layers", None))
+    counts = set(layers) if isinstance(layers, list) else {layers}
+    if counts == {0}:
+        return "none"
+    if 0 in counts or (isinstance(args.devices, list) and len(args.devices) > 1):
+        raise ArgumentError("with --mpi a rank keeps its device, so each -dev, and -ngl 0, needs a job of its own")
+    device: str | None = None if args.devices == ["auto"] else _only(args.devices)
+    if device and "," in device.replace("/", ","):
+        raise ArgumentError("with --mpi a rank has one device; start a rank for each")
+    return device
+
+
 def _leads(args: argparse.Namespace) -> bool:
     """On the other ranks, this returns when the job is over."""
-    from pyllama.api.mpi import llama_mpi_init, llama_mpi_params
+    from pyllama.api.mpi import current_job, llama_mpi_init, llama_mpi_params
 
-    params = llama_mpi_params(device=_only(args.devices), timeout=args.mpi_timeout)
-    if _only(getattr(args, "gpu_layers", getattr(args, "n_gpu_layers", None))) == 0:
-        params.device = "none"
-    if params.device and "," in params.device.replace("/", ","):
-        raise ArgumentError("with --mpi a rank has one device; start a rank for each")
-    if getattr(args, "threads_batch", None) is None:
-        params.n_threads = _only(getattr(args, "threads", getattr(args, "n_threads", None))) or 0
+    params = llama_mpi_params(device=_device(args), timeout=args.mpi_timeout)
+    params.n_threads = _only(getattr(args, "threads", getattr(args, "n_threads", None))) or 0
+    params.n_threads_batch = getattr(args, "threads_batch", None) or 0
     path, repository = _only(args.model), _only(args.hf_repo)
     if bool(args.model) != bool(args.hf_repo) and (path or repository):
         params.path_model = partial(find_model, path, repository, hub_options(args))
-    return llama_mpi_init(params) == 0
+    if llama_mpi_init(params):
+        return False
+    if not current_job().others:  # as each process is, if the launcher is another MPI library's
+        log.warning("the job has one rank, so nothing is split; start several with the MPI library's own mpiexec")
+    return True
 
 
 def run_model_tool(name: str, args: argparse.Namespace, work: Callable[[argparse.Namespace], None]) -> int:

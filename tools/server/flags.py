@@ -30,8 +30,8 @@ _NAMED_AS_FLAGS = """alias api-key-file cache-prompt cache-type-k cache-type-v c
     rope-freq-base rope-freq-scale rope-scale spec-draft-model spec-draft-n-max spec-type ssl-cert-file ssl-key-file
     swa-full threads timeout top-k ui webui yarn-attn-factor yarn-beta-fast yarn-beta-slow yarn-ext-factor
     yarn-orig-ctx"""
-_OF_DEVICES = """cpu-moe device kv-offload main-gpu n-cpu-moe n-gpu-layers-draft no-kv-offload override-tensor
-    spec-draft-cpu-moe spec-draft-n-cpu-moe split-mode tensor-split"""
+_OF_DEVICES = """cpu-moe device kv-offload main-gpu mpi mpi-timeout n-cpu-moe n-gpu-layers-draft no-kv-offload
+    override-tensor spec-draft-cpu-moe spec-draft-n-cpu-moe split-mode tensor-split"""
 _OF_PICTURES = "image-max-tokens image-min-tokens mmproj mmproj-auto mmproj-offload"
 VARIABLES = variables_for(f"{_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_PICTURES}") | {
     "LLAMA_API_KEY": "--api-key",

@@ -3,10 +3,12 @@
 A command's number names both its answer and whatever it makes there.
 """
 
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any
 
@@ -37,18 +39,24 @@ class Answer:
 class Channel:
     def __init__(self, team: Team) -> None:
         self.link = Link(team, self._deliver)
-        self.lock = threading.RLock()  # gives all commands one order, so that no two ranks wait for each other
+        self._lock = threading.RLock()  # gives all commands one order, so that no two ranks wait for each other
         self._numbers = count(1)
         self._expected: weakref.WeakValueDictionary[int, Answer] = weakref.WeakValueDictionary()
         self._dropped: dict[int, deque[int]] = {rank: deque() for rank in range(1, len(team.names))}
-        self._is_open = True
+        self._is_open, self._pid = True, os.getpid()
+
+    def turn(self) -> AbstractContextManager[object]:
+        """For `with`: no other thread's commands come between."""
+        if os.getpid() != self._pid:  # it has no link, and would wait for ever
+            raise errors.HandleError("a forked process cannot use a model that is split among ranks")
+        return self._lock
 
     def new_number(self) -> int:
         return next(self._numbers)
 
     def tell(self, rank: int, command: str, arrays: Sequence[Array] = (), **fields: Any) -> Answer:
         """Returns at once."""
-        with self.lock:
+        with self.turn():
             if not self._is_open:
                 raise errors.HandleError(f"the MPI job has ended, and {self.link.names[rank]} with it")
             answer, dropped = Answer(self.link, self.new_number()), self._dropped[rank]
@@ -66,15 +74,12 @@ class Channel:
         weakref.finalize(owner, self._dropped[rank].append, number).atexit = False
 
     def close(self) -> None:
-        self.link.hush()
-        with self.lock:
+        with self.turn():
             for rank in self._dropped:
                 self.tell(rank, "end")
             self._is_open = False
         self.link.close()
 
-    def _deliver(self, sender: int, message: Message) -> None:
-        if message.fields.get("is_last"):
-            self.link.part_from(sender)
-        elif answer := self._expected.get(message.fields["answers"]):  # unless it was given up, as by Ctrl-C
+    def _deliver(self, message: Message) -> None:
+        if answer := self._expected.get(message.fields["answers"]):  # unless it was given up, as by Ctrl-C
             answer.message = message

@@ -42,6 +42,8 @@ class Job:
     """Every rank makes one, together. If any cannot, all raise the same error."""
 
     def __init__(self, wishes: Wishes, timeout: float) -> None:
+        if not MPI.Is_initialized() or MPI.Is_finalized():
+            raise UnsupportedError("MPI is not running: this program has not started it, or has finalized it")
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise UnsupportedError("MPI must be started with at least MPI_THREAD_SERIALIZED")
         comm = MPI.COMM_WORLD.Dup()
@@ -55,13 +57,17 @@ class Job:
                     f"{name} has pyllama {greeting['version']}, and rank 0 {greetings[0]['version']}"
                 )
         try:
-            self.seat = Seat(wishes, hosts[: self.rank].count(hosts[self.rank]), hosts.count(hosts[self.rank]))
-            seats = _gathered(comm, description=_brief(self.seat.description))
-        except LlamaError as error:
-            seats = _gathered(comm, failure=_brief(str(error)))
+            self.seat = Seat(wishes, hosts[: self.rank].count(hosts[self.rank]))
+            own = {"description": _brief(self.seat.description), "pool": self.seat.pool and _brief(self.seat.pool)}
+        except Exception as error:  # noqa: BLE001 - a driver may raise anything, and the others are waiting
+            own = {"failure": _brief(str(error) if isinstance(error, LlamaError) else repr(error))}
+        seats = _gathered(comm, **own)
         for name, seat in zip(self.names, seats, strict=True):
             if "failure" in seat:
                 raise ArgumentError(f"{name}: {seat['failure']}")
+        if self.seat.pool:
+            pools = [(host, seat["pool"]) for host, seat in zip(hosts, seats, strict=True)]
+            self.seat.n_sharing = pools.count(pools[self.rank])
         self._team = Team(comm, self.names, greetings[0]["timeout"], Witness(self.names[self.rank]))
         self.channel: Channel | None = None
         self.others: list[Rank] = []

@@ -98,7 +98,7 @@ class RankProgram(QueuedProgram):
         own = [tensor for tensor, value in zip(self._inputs, given, strict=True) if not isinstance(value, Result)]
         arrays = [checked_feed(tensor, feeds) for tensor in own]
         backend.catch_up(_MOST_RUNNING - 1)
-        with device.channel.lock:
+        with device.channel.turn():
             coming = [value.send_to(device.rank).number if isinstance(value, Result) else None for value in given]
             run = _Run(device, backend.queue("run", arrays, program=self._number, coming=coming))
         return [Result(run, index) for index in range(self._n_outputs)]
@@ -111,7 +111,7 @@ class RankProgram(QueuedProgram):
 
 class RankBackend(QueuedBackend):
     def __init__(self, device: Rank) -> None:
-        self.device, self.name, self.threads = device, device.name, 0
+        self.device, self.name, self.threads, self.batched = device, device.name, 0, False
         self._number = device.channel.new_number()
         self._pending: deque[tuple[str, Answer]] = deque()
         device.channel.keep_for(self, device.rank, self._number)
@@ -164,5 +164,6 @@ class RankBackend(QueuedBackend):
                 raise ArgumentError(f"a tensor of this graph is not loaded on {self.name}")
             return buffer.number
 
-        number = self.queue("compile", graph=graphs.describe(graph, number_of), threads=self.threads)
+        described = graphs.describe(graph, number_of)
+        number = self.queue("compile", graph=described, threads=self.threads, batched=self.batched)
         return RankProgram(self, number, graph)

@@ -1,5 +1,6 @@
 """What one rank computes on."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,21 +14,24 @@ from pyllama.ggml.backend import Device, Memory
 class Wishes:
     device: str | None  # a name, "none" for the CPU, or None for a GPU if there is one
     threads: int  # 0 leaves it to each context
+    threads_batch: int  # the same, for prompts
     find_model: Callable[[], StrPath] | None  # this rank's copy, if it is not at rank 0's path
 
 
 class Seat:
     """Ranks on one machine take its GPUs in turn, and each counts on a like share of what it has with others."""
 
-    def __init__(self, wishes: Wishes, local_rank: int, n_local: int) -> None:
-        self.wishes, self._n_sharing = wishes, n_local
+    def __init__(self, wishes: Wishes, local_rank: int) -> None:
+        self.wishes = wishes
+        self.n_sharing = 1  # the ranks of this machine that have the same `pool`
         self.device: Device | None = None
+        self.pool: str | None = "CPU"  # names its memory. None is for a named device, which is the rank's alone.
         if wishes.device is not None:
             if wishes.device.lower() != "none":
-                self.device, self._n_sharing = devices.named_device(wishes.device), 1
+                self.device, self.pool = devices.named_device(wishes.device), None
         elif gpus := devices.default_devices():
-            self.device = gpus[at := local_rank % len(gpus)]
-            self._n_sharing = len(range(at, n_local, len(gpus)))
+            self.device = gpus[local_rank % len(gpus)]
+            self.pool = f"{self.device.name} of {os.environ.get('CUDA_VISIBLE_DEVICES')}"  # as a scheduler may set it
 
     @property
     def description(self) -> str:
@@ -35,4 +39,4 @@ class Seat:
 
     def memory(self) -> Memory:
         free, total = self.device.memory() if self.device else host.memory()
-        return Memory(free // self._n_sharing, total // self._n_sharing)
+        return Memory(free // self.n_sharing, total // self.n_sharing)

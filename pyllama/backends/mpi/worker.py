@@ -21,7 +21,7 @@ from pyllama.ggml.tensor import stored
 log = logging.getLogger(__name__)
 
 _DONE = Message({})
-_UNTIMED = ("open", "load", "run")  # the first may be a download, and the others time their own parts
+_UNTIMED = ("open", "load", "run")  # each times its own parts, but not a download, or a wait for another rank
 
 
 class _Failure(Exception):
@@ -61,24 +61,24 @@ class Worker:
         }
 
     def serve(self) -> None:
-        while True:
-            self.link.wait(lambda: self._commands)
-            command = self._commands.popleft()
-            if command.fields["do"] == "end":
-                break
-            self._answer(command)
+        try:
+            while (command := self._next_command()).fields["do"] != "end":
+                self._answer(command)
+        except BaseException as error:  # such as SystemExit, from a signal's handler
+            self.link.give_up(f"has stopped serving ({type(error).__name__}: {error})")
+            raise
         self._made.clear()
-        self.link.hush()
-        self.link.send(0, Message({"is_last": True}))
         self.link.close()
 
-    def _deliver(self, sender: int, message: Message) -> None:
+    def _next_command(self) -> Message:
+        self.link.wait(lambda: self._commands)
+        return self._commands.popleft()
+
+    def _deliver(self, message: Message) -> None:
         if "answers" in message.fields:
             self._values[message.fields["answers"]] = message
-            return
-        if message.fields["do"] == "end":
-            self.link.part_from(sender)
-        self._commands.append(message)
+        else:
+            self._commands.append(message)
 
     def _answer(self, command: Message) -> None:
         fields = command.fields
@@ -123,9 +123,11 @@ class Worker:
 
     def _open(self, command: Message) -> Message:
         fields, find = command.fields, self._seat.wishes.find_model
-        file = Shards([find()] if find else fields["paths"], use_mmap=fields["use_mmap"])
-        if copies.digest(file.tensors) != fields["digest"]:
-            raise ModelFileError(f"its {file.path} is not the same model as rank 0's {fields['paths'][0]}")
+        paths = [find()] if find else fields["paths"]
+        with self.link.working():
+            file = Shards(paths, use_mmap=fields["use_mmap"])
+            if copies.digest(file.tensors) != fields["digest"]:
+                raise ModelFileError(f"its {file.path} is not the same model as rank 0's {fields['paths'][0]}")
         self._made[fields["number"]], self._repack = file.tensors, fields["repack"]
         return _DONE
 
@@ -138,7 +140,8 @@ class Worker:
                 tensors[number] = stored(HostBuffer(next(sent).copy()), tuple(shape), GgmlType(type), name)
             if is_matrix:
                 matrices.add(tensors[number])
-        loading = self._backends(command).own.load(list(tensors.values()), matrices)
+        with self.link.working():
+            loading = self._backends(command).own.load(list(tensors.values()), matrices)
         for number, source in tensors.items():
             with self.link.working():
                 self._made[number] = next(loading).storage
@@ -160,7 +163,8 @@ class Worker:
 
     def _compile(self, command: Message) -> Message:
         fields, backends = command.fields, self._backends(command)
-        graph, threads = graphs.rebuild(fields["graph"], self._get), self._seat.wishes.threads or fields["threads"]
+        graph, wishes = graphs.rebuild(fields["graph"], self._get), self._seat.wishes
+        threads = (wishes.threads_batch if fields["batched"] else wishes.threads) or fields["threads"]
         self._made[fields["number"]] = compiled = _Compiled(backends, graph, threads)
         with suppress(LlamaError):  # done now, while the ranks before this one compute; the run reports a failure
             compiled.program()
