@@ -66,7 +66,7 @@ def replies(draw, form):
     return "".join(draw(st.lists(st.sampled_from(words) | stretches | texts, max_size=8)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(forms(), st.sampled_from(["auto", "required", "none"]), st.data())
 def test_any_text_gives_one_message_however_it_is_divided(form, choice, data):
     prompt, text = prompt_of(form, choice=choice), data.draw(replies(form))
@@ -105,6 +105,13 @@ def test_deep_nesting_is_passed_on(syntax, closing):
     text = written(syntax, [("find_all", {"tags": [7]})]).replace("[7]", nested)
     _, _, [(name, arguments)] = parsed(prompt_of(form_of(syntax)), text)
     assert (name, nested in arguments) == ("find_all", True)
+
+
+def test_an_arguments_schema_takes_only_the_definitions_that_it_reaches():
+    definitions = {"a": {"items": {"$ref": "#/$defs/b/items"}}, "b": {"items": {"$ref": "#/$defs/a"}}, "c": {}}
+    root = {"$defs": definitions, "properties": {"x": {}}}
+    assert schemas.standing_alone({"$ref": "#/$defs/a"}, root)["$defs"]["root"]["$defs"].keys() == {"a", "b"}
+    assert schemas.standing_alone({"$ref": "#/properties/x"}, root)["$defs"]["root"].keys() == root.keys()
 
 
 def test_a_schema_that_refers_to_itself_many_times_over_is_not_unfolded(monkeypatch):

@@ -3,9 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import include_api as api
 from pyllama.common.generation import Engine, Limits, Request
+from pyllama.common.generation.slots import common_length
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.sampling.base import Sampler
 from pyllama.errors import ContextFullError
@@ -167,3 +170,8 @@ def test_odds_are_those_of_the_logits_even_with_a_cached_prompt(tiny_model):
 def test_a_wrong_token_is_refused_before_it_can_fail_a_batch(tiny_model):
     with pytest.raises(api.ArgumentError, match="no token 99999"):
         run(opened(tiny_model), [5, 99999])
+
+
+@given(st.lists(st.integers(0, 2)), st.sampled_from([[], [3], [3, 5]]), st.sampled_from([[], [4], [4, 5, 5]]))
+def test_the_common_length_is_that_of_the_shared_start(start, one, other):
+    assert common_length(start + one, start + other) == len(start)

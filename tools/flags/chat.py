@@ -30,7 +30,8 @@ def given_template(args: argparse.Namespace) -> str | None:
 
 def _template_in(path: str) -> str:
     """A checkpoint's JSON files hold one too, and as Jinja they would render without complaint."""
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise ArgumentError(f"{path} holds no template")
     try:
         settings = json.loads(text)
     except (ValueError, RecursionError):

@@ -28,7 +28,7 @@ def resolved(schema: Any, root: Json) -> Json:
             break
         if isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
             keyword, target = "allOf", parts[0]
-        elif str(schema.get("$ref")).startswith("#"):
+        elif _refers_locally(schema):
             keyword, target = "$ref", root
             for step in schema["$ref"].split("/")[1:]:
                 target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
@@ -86,13 +86,41 @@ def closed(root: Json) -> Json:
 def standing_alone(schema: Any, root: Json) -> Any:
     """A schema whose references point into `root`, as a document of its own."""
     moved = _moved(schema)
-    return schema if moved == schema else {**moved, "$defs": {"root": _moved(root)}}
+    return schema if moved == schema else {**moved, "$defs": {"root": _moved(_reached(schema, root))}}
+
+
+def _reached(schema: Any, root: Json) -> Json:
+    """The definitions that its references lead to, or all of `root` if one leads elsewhere."""
+    found: dict[str, Json] = {"$defs": {}, "definitions": {}}
+    waiting = _references(schema)
+    while waiting:
+        _, section, name, *_ = f"{waiting.pop()}//".split("/")
+        if section not in found or not isinstance(root.get(section), dict) or name not in root[section]:
+            return root
+        if name not in found[section]:
+            found[section][name] = root[section][name]
+            waiting += _references(root[section][name])
+    return found
+
+
+def _references(schema: Any) -> list[str]:
+    found: list[str] = []
+
+    def note(part: Json) -> Json:
+        found.extend([part["$ref"]] if _refers_locally(part) else [])
+        return part
+
+    _changed(schema, note)
+    return found
+
+
+def _refers_locally(schema: Json) -> bool:
+    return str(schema.get("$ref")).startswith("#")
 
 
 def _moved(value: Any) -> Any:
     def move(schema: Json) -> Json:
-        is_local = str(schema.get("$ref")).startswith("#")
-        moved = {"$ref": "#/$defs/root" + schema["$ref"][1:]} if is_local else {}
+        moved = {"$ref": "#/$defs/root" + schema["$ref"][1:]} if _refers_locally(schema) else {}
         return {k: v for k, v in schema.items() if k != "$id"} | moved
 
     return _changed(value, move)

@@ -1,7 +1,6 @@
 """Which tokens each sequence of a context holds, so that a prompt can start from the longest of them."""
 
 import itertools
-from bisect import bisect_left
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
@@ -20,10 +19,17 @@ _INTERVALS = 4  # at most, in one prompt; and an interval is at least this many 
 
 
 def common_length(one: list[int], other: list[int]) -> int:
-    shorter = min(len(one), len(other))
-    if one[:shorter] == other[:shorter]:
-        return shorter
-    return bisect_left(range(shorter), True, key=lambda at: one[: at + 1] != other[: at + 1])
+    """Slices are compared in C, and each step halves what is left to compare."""
+    low, high = 0, min(len(one), len(other))
+    if not high or one[0] != other[0]:
+        return 0
+    while low < high:
+        middle = (low + high + 1) // 2
+        if one[low:middle] == other[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 @dataclass(eq=False)
