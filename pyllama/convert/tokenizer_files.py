@@ -11,7 +11,7 @@ from pyllama.convert.json_files import read_json
 from pyllama.convert.sentencepiece_model import SentencePieceModel
 from pyllama.convert.tiktoken_file import from_tiktoken_file
 from pyllama.core.tokenizer.special import Attr
-from pyllama.errors import UnsupportedError
+from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.files import read_text
 from pyllama.ggml.metadata import Metadata
 
@@ -98,15 +98,16 @@ def _flattened(stage: Json | None) -> Iterator[Json]:
 
 
 def _lines(path: Path) -> list[str]:
-    """Unlike str.splitlines, this spares the rarer line ends, which can be tokens."""
-    return re.split(r"\r?\n|\r", read_text(path).rstrip("\r\n"))
+    """Unlike str's own methods, this spares the rarer line ends and spaces, which can be tokens."""
+    if not (text := read_text(path).rstrip("\r\n \t")):
+        raise ModelFileError(f"{path} is empty")
+    return [line.strip(" \t") for line in re.split(r"\r?\n|\r", text)]
 
 
 def _from_gpt2_files(folder: Path) -> Json:
     if not (folder / "vocab.json").is_file() or not (folder / "merges.txt").is_file():
         return {}
-    lines = _lines(folder / "merges.txt")
-    merges = [line.strip(" ") for line in lines if line.strip(" ") and not line.startswith("#version")]
+    merges = [line for line in _lines(folder / "merges.txt") if line and not line.startswith("#version")]
     return {
         "model": {"vocab": read_json(folder / "vocab.json"), "merges": merges},
         "pre_tokenizer": {"type": "ByteLevel"},

@@ -61,7 +61,10 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
 def _all_entries(own: dict[int, Entry], files: TokenizerFiles, checkpoint: Checkpoint) -> list[Entry]:
     """The model's tokens and the added ones, padded to one for each row of the embedding."""
     entries, size = dict(own), checkpoint.config.count("vocab_size")
-    for token, added in files.added_tokens().items():
+    extra = files.added_tokens()
+    if wrong := [token for token in (*own, *extra) if type(token) is not int or token < 0]:
+        raise ModelFileError(f"the tokenizer has the id {wrong[0]!r:.40}, which is no whole number from 0 up")
+    for token, added in extra.items():
         text = added["content"]
         if token >= size:
             log.warning("the added token %r has id %d, for which the model has no row, so it is left out", text, token)

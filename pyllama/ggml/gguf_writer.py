@@ -42,7 +42,10 @@ class PlannedTensor:
 
 
 def _string(text: str) -> bytes:
-    data = text.encode(errors="surrogateescape")
+    try:
+        data = text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise ModelFileError(f"{text!a:.60} has half of a surrogate pair, which a GGUF file cannot hold") from None
     return struct.pack("<Q", len(data)) + data
 
 

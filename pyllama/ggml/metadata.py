@@ -33,7 +33,7 @@ class Metadata(Mapping[str, Any]):
 
     def integer(self, key: str, default: int | None = None) -> int:
         if (value := self._scalar(key, int, default)).bit_length() > 64:
-            raise self._wrong_type(key, "an integer of at most 64 bits")
+            raise ModelFileError(f"the key {key} must be an integer of at most 64 bits, but is {value!r:.40}")
         return value
 
     def count(self, key: str, default: int | None = None, most: int | None = None) -> int:

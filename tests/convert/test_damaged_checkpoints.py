@@ -218,3 +218,25 @@ def test_json_has_limits(tmp_path, text, cause):
     assert parse_json(damage.replace(tmp_path / "a.json", b"[" * 64 + b"]" * 64))
     with pytest.raises(ModelFileError, match=cause):
         parse_json(damage.replace(tmp_path / "a.json", text.encode()))
+
+
+def test_half_a_surrogate_pair_is_refused(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "hf")
+    (folder / "tokenizer_config.json").write_text(r'{"chat_template": "\ud800"}')
+    with pytest.raises(ModelFileError, match="half of a surrogate pair"):
+        convert_and_load(folder)
+
+
+@pytest.mark.parametrize(
+    ("write", "name", "file", "key"),
+    [
+        (with_other_vocabulary, "spiece.model", "tokenizer_config.json", "extra_ids"),
+        (tiny_encoders.write_checkpoint, "bert-classes", "config.json", "num_labels"),
+    ],
+)
+def test_a_count_that_would_fill_memory_is_refused(tmp_path, write, name, file, key):
+    folder = write(tmp_path / "hf", name)
+    edit = in_json(lambda sound: sound | {key: 2**16 + 1, "id2label": None})
+    damage.replace(folder / file, edit((folder / file).read_bytes()))
+    with pytest.raises(ModelFileError, match=f"{key} may be at most 65536"):
+        (convert_and_tokenize if key == "extra_ids" else convert_and_load)(folder)

@@ -154,6 +154,8 @@ def test_llama_3s_tokenizer_is_recognized(folder):
         ({"config": {"rope_scaling": {"type": "dynamic", "alpha": 2}}}, "'dynamic'"),
         ({"config": {"rope_theta": 1e40}}, "rope_theta must be a finite number"),
         ({"config": {"rope_theta": 10**400}}, "rope_theta must be a finite number"),
+        ({"name": "gpt2", "config": {"n_embd": 2**63}}, "n_inner must be an integer of at most 64 bits"),
+        ({"settings": {"added_tokens_decoder": {"-1": {"content": "a"}}}}, "the id -1"),
         ({"config": {"hidden_size": 2**64}}, "hidden_size must be an integer of at most 64 bits"),
         ({"config": {"rope_scaling": {"type": "llama3", "factor": 0}}}, "factor"),
         ({"config": {"quantization_config": {}}}, "already quantized"),

@@ -28,13 +28,19 @@ def test_each_form_tokenizes_as_hugging_face_does(tmp_path, name):
 
 
 @pytest.mark.parametrize(("settings", "word"), [({}, 5), ({"do_lower_case": False}, 6)])
-@pytest.mark.parametrize(("line_end", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig"), ("\r\n", "utf-16")])
+@pytest.mark.parametrize(("line_end", "encoding"), [(" \n", "utf-8"), ("\r\n", "utf-8-sig"), ("\r\n", "utf-16")])
 def test_vocab_txt_as_it_may_be_saved(tmp_path, settings, word, line_end, encoding):
     files = {"vocab.txt": "".join(text + line_end for text in BERT).encode(encoding), "tokenizer_config.json": settings}
     vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, files, len(BERT)))
     assert vocab.texts[4:] == ["[MASK]", "▁cafe", "▁Café", "s", "▁\u2028", "▁!", "▁##"]
     assert vocab.tokenize("Cafés! [MASK] tea", True, True) == [2, word, 7, 9, 4, 1, 3]
     assert (vocab.bos, vocab.eos, vocab.roles.tokens["sep"], vocab.add_sep) == (2, 3, 3, False)
+
+
+@pytest.mark.parametrize("name", ["vocab.txt", "merges.txt"])
+def test_an_empty_list_of_tokens_or_merges_is_refused(tmp_path, name):
+    with pytest.raises(ModelFileError, match=f"{name} is empty"):
+        hf_tokenizers.keys(hf_tokenizers.write(tmp_path, {name: " \n", "vocab.json": {"a": 0}}, 1))
 
 
 @pytest.mark.parametrize("text", [probes.PROSE, *vocabs.hard_texts(5)])
