@@ -57,7 +57,7 @@ def written(tmp_path_factory):
 
 
 def damaged(path, edit):
-    return engine.rewrite(path, path.with_name("damaged.gguf"), edit(list(GgufFile(path).metadata)))
+    return engine.rewrite(path, path.with_name("damaged.gguf"), edit(GgufFile(path).metadata))
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -59,7 +59,13 @@ def _edited_json(edits, document):
 
 
 def _changed_keys(edits, keys):
-    return {keys[place % len(keys)]: value for place, value in edits}
+    """Most keep their type, or few files would get as far as running."""
+    changed = {}
+    for place, choice, any_type in edits:
+        key = list(keys)[place % len(keys)]
+        values = [value for value in _KEY_VALUES if any_type or value is None or type(value) is type(keys[key])]
+        changed[key] = values[choice % len(values)]
+    return changed
 
 
 def _few(apply, *parts):
@@ -71,8 +77,8 @@ to_bytes = _few(
     _edited_bytes, _PLACES, st.sampled_from([*["replace"] * 7, "insert", "remove", "cut"]), st.sampled_from(_PIECES)
 )
 to_json = _few(_edited_json, st.lists(_PLACES, min_size=1, max_size=5), st.sampled_from(_JSON_VALUES))
-# f(names) gives new values for some of those GGUF keys. None removes one.
-to_keys = _few(_changed_keys, _PLACES, st.sampled_from(_KEY_VALUES))
+# f(metadata) gives new values for some GGUF keys. None removes one.
+to_keys = _few(_changed_keys, _PLACES, _PLACES, st.sampled_from([False, False, False, True]))
 
 
 def replace(path, data):
