@@ -33,8 +33,8 @@ def priced(monkeypatch):
 
     batches, make = [], Engine.__init__
 
-    def opening(self, *arguments):
-        make(self, *arguments)
+    def opening(self, *arguments, **keywords):
+        make(self, *arguments, **keywords)
         batches.append(self._speculator.costs)
 
     monkeypatch.setattr(Engine, "__init__", opening)
