@@ -2,7 +2,7 @@
 
 MPI's blocking calls spin, and cannot be given a time limit. So one thread makes every call, and only those that return
 at once. It naps between them for a share of the time that it has waited, which bounds the delay and the work.
-Threads signal each other through native queues, since an interrupt can leave an Event's or a Condition's lock taken.
+Threads signal each other through bare locks and queues, since an interrupt can leave an Event's own lock taken.
 """
 
 import os
@@ -12,7 +12,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, NamedTuple, NoReturn
 
 from mpi4py import MPI
@@ -52,7 +52,8 @@ class Link:
         self._deadlines: dict[str, float] = {}  # by what to say then
         self._is_closing, self._eager_since = False, 0.0
         self._last_wait = self._due = 0.0  # a token's wait is much like the one before
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        # Unlocked means rung. In Python 3.11 SimpleQueue.get can miss a short timeout and wait for ever.
+        self._bell = threading.Lock()
         self._waiting: set[SimpleQueue[None]] = set()
         self._thread = threading.Thread(target=self._run, name="pyllama-mpi", daemon=True)
 
@@ -62,7 +63,7 @@ class Link:
     def send(self, rank: int, message: Message) -> None:
         self._outbox.append((rank, pack(message)))
         self._eager_since = time.monotonic()
-        self._bell.put(None)
+        self._ring()
 
     def wait(self, is_ready: Callable[[], object]) -> None:
         """Until a delivery has made it true."""
@@ -73,7 +74,7 @@ class Link:
             self._waiting.add(news)
             self._eager_since = started = time.monotonic()
             self._due = started + self._last_wait
-            self._bell.put(None)
+            self._ring()
             while not is_ready():
                 news.get()
             if (waited := time.monotonic() - started) > _SHORTEST_NAP / _NAP_SHARE:
@@ -97,13 +98,17 @@ class Link:
     def close(self) -> None:
         """Returns once every rank has called it. So no message is left for a rank that has stopped listening."""
         self._is_closing = True
-        self._bell.put(None)
+        self._ring()
         self._thread.join()
 
     def give_up(self, what: str) -> None:
         """Ends the job, from any other thread."""
         self.fail_after(0, what)
         self._thread.join()
+
+    def _ring(self) -> None:
+        with suppress(RuntimeError):  # it has been rung already
+            self._bell.release()
 
     def _fail(self, rank: int, what: str) -> NoReturn:
         with suppress(OSError, ValueError):  # whatever has become of standard error
@@ -118,15 +123,12 @@ class Link:
         try:
             before = time.monotonic()
             while self._peers or self._heard or self._sending:
-                while not self._bell.empty():
-                    self._bell.get()
                 now = time.monotonic()
                 self._clock, before = self._clock + min(now - before, _LONGEST_STEP), now
                 self._keep_watch()
                 self._send()
                 self._receive()
-                with suppress(Empty):
-                    self._bell.get(timeout=min(max(self._nap(), _SHORTEST_NAP), _LONGEST_NAP))
+                self._bell.acquire(timeout=min(max(self._nap(), _SHORTEST_NAP), _LONGEST_NAP))
         except Exception as error:  # noqa: BLE001 - with this thread gone, every rank would wait for ever
             self._fail(self.rank, f"cannot reach the others ({type(error).__name__}: {error})")
 
