@@ -47,7 +47,8 @@ class Job:
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             raise UnsupportedError("MPI must be started with at least MPI_THREAD_SERIALIZED")
         comm = MPI.COMM_WORLD.Dup()
-        self.rank, self._pid = comm.Get_rank(), os.getpid()
+        self.rank: int = comm.Get_rank()
+        self._pid = os.getpid()
         greetings = _gathered(comm, host=_brief(MPI.Get_processor_name()), version=pyllama.__version__, timeout=timeout)
         hosts = [greeting["host"] for greeting in greetings]
         self.names = [f"rank {rank} on {host}" for rank, host in enumerate(hosts)]
