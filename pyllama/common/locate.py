@@ -9,9 +9,8 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pyllama.convert.recipes import RECIPES, Recipe, find_recipe, parse_recipe
 from pyllama.convert.source import Source
@@ -30,8 +29,7 @@ PROJECTOR_RECIPE = RECIPES["F16"]
 _REPOSITORY = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?", re.ASCII)
 
 
-@dataclass(frozen=True)
-class HubOptions:
+class HubOptions(NamedTuple):
     file: str | None = None  # in place of a quantization's name
     token: str | None = None
     offline: bool = False

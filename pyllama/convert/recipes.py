@@ -1,14 +1,13 @@
 """The file types that can be made, by llama.cpp's names and numbers. This module is quick to import."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType as T
 from pyllama.ggml.quants import FORMATS
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     name: str
     number: int  # general.file_type
     base: T  # of the matrices that mixtures.py has no rule for

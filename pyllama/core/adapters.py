@@ -5,13 +5,13 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 
 
-@dataclass(frozen=True)
-class LowRank:
+class LowRank(NamedTuple):
     """A matrix gains `scale * b @ a`. A table's `a` has a row for each of its own, so it gains `scale * a @ b.T`."""
 
     a: Tensor

@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Tensor
@@ -11,8 +11,7 @@ from pyllama.ggml.types import round_up
 ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     offsets: dict[Tensor, int]  # for inputs, and for nodes that own their memory
     nbytes: int
 

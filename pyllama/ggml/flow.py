@@ -1,13 +1,12 @@
 """How the ops that carry state from token to token find it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pyllama.ggml.ops import F32, indexes, require
 from pyllama.ggml.tensor import Tensor
 
 
-@dataclass(frozen=True)
-class Flow:
+class Flow(NamedTuple):
     """Tokens are taken in order. Token i starts from `states[source[i]]`, and leaves its state in `states[target[i]]`.
 
     The two may be equal. Where they differ the source stays as it was, which gives snapshots and copies for nothing.

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pyllama.common.generation import Engine, Job, Limits, Request
 from pyllama.common.generation.media import PictureCell
@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from pyllama.common.prompt_cache import PromptCache
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(NamedTuple):
     prompt: list[int]
     constraint: Constraint | None
     echo: str = ""

@@ -9,9 +9,9 @@ import struct
 import sys
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -29,14 +29,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-@dataclass(frozen=True)
-class ObjectCode:
+class ObjectCode(NamedTuple):
     parameters: dict[str, str]  # each name, and "int" or "float"
     code: bytes
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     """A native `void (int64 arguments[], int64 task, int64 scratch)`."""
 
     address: int

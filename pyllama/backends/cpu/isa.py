@@ -2,17 +2,15 @@
 
 import importlib
 import os
-from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import llvmlite.binding as llvm
 
 from pyllama.errors import ArgumentError
 
 
-@dataclass(frozen=True)
-class Isa:
+class Isa(NamedTuple):
     name: str
     lanes: int  # floats in a vector, and so rows in a weight panel
     registers: int

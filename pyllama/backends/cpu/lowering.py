@@ -1,8 +1,7 @@
 """Turns each node into a step: a kernel, its arguments, and its division into tasks."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyllama.backends.cpu import expert_lowering, scan_lowering, specs
 from pyllama.backends.cpu.code_cache import KernelLibrary
@@ -24,8 +23,7 @@ _WIDEST_HEAD = 1024  # kernels are unrolled along a head, so a far wider one wou
 _LINE_FLOATS = specs.CACHE_LINE // 4  # two threads should not both write one line
 
 
-@dataclass(frozen=True)
-class Lowering:
+class Lowering(NamedTuple):
     kernels: KernelLibrary
     threads: int
     address: Callable[[Tensor | None], int]  # 0 for None

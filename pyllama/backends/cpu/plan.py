@@ -1,7 +1,7 @@
 """A plan: the table of kernel calls that the native runner works through."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,7 @@ from pyllama.backends.cpu.code_cache import Kernel
 from pyllama.ggml.types import Array, Bytes, round_up
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """`kernel` is called once for each task, in any order and on any threads."""
 
     kernel: Kernel

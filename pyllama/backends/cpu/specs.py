@@ -3,8 +3,7 @@
 Sizes that vary between calls are run-time arguments, and never appear here.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pyllama.backends.cpu.isa import Isa
 from pyllama.ggml.attention_ops import PAGE_CELLS, hadamard_size
@@ -26,8 +25,7 @@ DELTA_NUMBERS = 16  # floats that precede a prepared token's key and query
 PANEL_FORMATS = FORMATS | {GgmlType.Q6_K: RegroupedQ6_K()}
 
 
-@dataclass(frozen=True)
-class Activations:
+class Activations(NamedTuple):
     """A row of activations as 8-bit spans, with the sums that one family of weight formats needs.
 
     A span is 32 int8 values, their float32 scale, and then for each group of weights
@@ -87,8 +85,7 @@ class Unpacked(Quant):
         return block.single("offsets", group)
 
 
-@dataclass(frozen=True)
-class Weights:
+class Weights(NamedTuple):
     """A matrix's type, and whether it is in panels or in the file's rows."""
 
     type: GgmlType
@@ -119,14 +116,12 @@ class Weights:
         )
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(NamedTuple):
     type: GgmlType
     has_importance: bool
 
 
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """A pass over rows that may normalize them, and may then quantize them."""
 
     normalize: bool
@@ -134,8 +129,7 @@ class Rows:
     quantize: Activations | None
 
 
-@dataclass(frozen=True)
-class Elementwise:
+class Elementwise(NamedTuple):
     """`function(x)`, and then `combine` with y. With neither, a copy."""
 
     function: Activation | None
@@ -143,34 +137,29 @@ class Elementwise:
     by_row: bool = False  # y has one number for each row
 
 
-@dataclass(frozen=True)
-class Rotation:
+class Rotation(NamedTuple):
     pairs: int
     width: int
     interleaved: bool
 
 
-@dataclass(frozen=True)
-class Convolution:
+class Convolution(NamedTuple):
     width: int
     has_bias: bool
     then: Activation | None
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     strip: int  # channels that a selective scan takes together
     own_rates: int  # that each channel has; 0 if its head has one for all
 
 
-@dataclass(frozen=True)
-class KeyValue:
+class KeyValue(NamedTuple):
     width: int
     erases: bool
 
 
-@dataclass(frozen=True)
-class Cells:
+class Cells(NamedTuple):
     width: int
     transposed: bool
     type: GgmlType = GgmlType.F16
@@ -184,8 +173,7 @@ class Cells:
         return hadamard_size(self.type, self.width, transposed=self.transposed)
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     key_width: int
     value_width: int
     key_type: GgmlType = GgmlType.F16

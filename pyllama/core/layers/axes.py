@@ -1,7 +1,6 @@
 """Multi-axis RoPE: each pair of a head turns by a token's time, its row or its column. For text the three are one."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Array
 
 
-@dataclass(frozen=True)
-class Axes:
+class Axes(NamedTuple):
     row_pairs: int
     column_pairs: int
     time_pairs: int

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.batch import Batch
@@ -26,8 +26,7 @@ _WINDOW_STEP = 256  # llama.cpp rounds a window's cache up to this, and keeps ev
 CACHE_TYPES = {type.name.lower(): type for type in CELL_TYPES}  # by the names that -ctk and -ctv take
 
 
-@dataclass(frozen=True)
-class CacheTypes:
+class CacheTypes(NamedTuple):
     keys: GgmlType = GgmlType.F16
     values: GgmlType = GgmlType.F16
 
@@ -72,8 +71,7 @@ class Placement:
     flow: tuple[list[int], list[int]] | None = None  # the sources and targets of ggml.flow.Flow
 
 
-@dataclass(frozen=True)
-class _Storage:
+class _Storage(NamedTuple):
     sheets: Sheets
     window_pool: WindowPool | None
 

@@ -6,7 +6,6 @@ that cell. No token writes to a snapshot's slot, so sequences share slots freely
 
 from bisect import bisect_left
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
 from itertools import count, pairwise
 from typing import NamedTuple
 
@@ -23,8 +22,7 @@ MOST_LASTING = 8  # snapshots of one sequence
 ZEROS = 0  # the slot that an empty sequence starts from
 
 
-@dataclass(frozen=True)
-class Keep:
+class Keep(NamedTuple):
     """The snapshots that a decode leaves for one sequence, beside the one at its end."""
 
     lasting: Container[int] = ()  # at these lengths, until newer ones crowd them out

@@ -4,8 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -21,8 +20,7 @@ _LOG_OF_LARGEST_FLOAT32 = math.log(np.finfo(np.float32).max)
 _FEW_NEW_TOKENS = 32  # beyond these, counting afresh in Python is quicker than a NumPy update for each
 
 
-@dataclass(frozen=True)
-class DrySettings:
+class DrySettings(NamedTuple):
     multiplier: float
     base: float
     allowed_length: int

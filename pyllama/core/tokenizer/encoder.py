@@ -3,9 +3,8 @@
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.errors import ArgumentError
@@ -16,8 +15,7 @@ SPACE = "▁"  # as SentencePiece spells it
 _REMEMBERED_LETTERS = 1 << 19
 
 
-@dataclass(frozen=True)
-class Tokens:
+class Tokens(NamedTuple):
     texts: list[str]
     ids: Mapping[str, int]
     scores: Array

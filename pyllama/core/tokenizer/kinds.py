@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from pyllama.core.tokenizer.bpe import Bpe
 from pyllama.core.tokenizer.encoder import KEY, Encoder, Tokens
@@ -19,8 +19,7 @@ from pyllama.ggml.metadata import Metadata
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Kind:
+class Kind(NamedTuple):
     encoder: Callable[[Metadata, Tokens], Encoder]
     roles: Mapping[str, int]
     add_bos: bool = False

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import IntFlag
+from typing import NamedTuple
 
 from pyllama.ggml.metadata import Metadata
 
@@ -65,8 +65,7 @@ _ROLES = {
 }
 
 
-@dataclass(frozen=True)
-class Roles:
+class Roles(NamedTuple):
     tokens: dict[str, int]  # NO_TOKEN for a role that none has
     endings: frozenset[int]  # those that end generation
     found_by_text: frozenset[int]  # control tokens, whatever type the file gave them
