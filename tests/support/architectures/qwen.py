@@ -34,7 +34,8 @@ def _as_published(tensors):
 
 CASES = {
     "qwen3": Case(usual("Qwen3ForCausalLM", "qwen3", head_dim=32)),
-    "qwen2vl": Case(qwen2vl()),
+    "qwen2vl": Case(qwen2vl(rms_norm_eps=1e-6)),
+    "qwen2vl-epsilon": Case(qwen2vl(), unlike_llama_cpp="it takes the norms' epsilon to be 0"),
     "qwen3vl": Case(qwen3vl()),
     "qwen3vlmoe": Case(qwen3vlmoe(), _as_published),
 }
