@@ -1,11 +1,14 @@
 """Every failure that pyllama reports."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# What compiling a user's regular expression may raise. Flags that clash give a ValueError.
+PATTERN_FAULTS = (re.error, ValueError, OverflowError, RecursionError)
 
 
 class LlamaError(Exception):

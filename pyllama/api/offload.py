@@ -13,7 +13,7 @@ from pyllama.api.params import llama_context_params, llama_model_params, llama_m
 from pyllama.backends import devices as found
 from pyllama.core.devices.placement import ALL_LAYERS, AS_MANY_AS_FIT, Offload, Override, Use
 from pyllama.core.memory.kv_cache import CacheTypes
-from pyllama.errors import ArgumentError
+from pyllama.errors import PATTERN_FAULTS, ArgumentError
 from pyllama.ggml.backend import Device
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def _override(given: llama_model_tensor_buft_override) -> Override:
     require_type(given.pattern, str, "regular expression")
     try:
         pattern = re.compile(given.pattern)
-    except (re.error, OverflowError, RecursionError) as error:
+    except PATTERN_FAULTS as error:
         raise ArgumentError(f"the tensor pattern {given.pattern!r:.80} is no regular expression: {error}") from None
     return pattern, None if isinstance(given.buft, str) and given.buft.upper() == "CPU" else _device(given.buft)
 

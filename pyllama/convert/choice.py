@@ -12,7 +12,7 @@ import regex
 from pyllama.convert import mixtures
 from pyllama.convert.recipes import Recipe
 from pyllama.convert.source import Entry, Source, layer_of
-from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.errors import PATTERN_FAULTS, ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS
@@ -68,7 +68,7 @@ def _has_lean_recipes(source: Source) -> bool:
 def _compiled(pattern: str) -> regex.Pattern[str]:
     try:
         return regex.compile(pattern, regex.IGNORECASE)
-    except (regex.error, RecursionError, OverflowError) as error:
+    except (regex.error, *PATTERN_FAULTS) as error:
         raise ArgumentError(f"the tensor pattern {pattern!r:.80} is no regular expression: {error}") from None
 
 

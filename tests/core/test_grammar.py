@@ -150,6 +150,7 @@ def test_regular_expressions_match_the_whole_output(vocab, pattern, good, bad):
         (Constraint.regex, b"a", "must be a str"),
         (Constraint.lark, "start: a\na: other", 'line 2, column 4: unknown name: "other"'),
         (lambda text: Constraint.regex("a").lazy([text]), "a(", "trigger pattern 'a\\(' is invalid"),
+        (lambda text: Constraint.regex("a").lazy([text]), "(?u)a", "trigger pattern .* is invalid"),
         (Constraint.regex("a").lazy, "abc", "must be a list"),
     ],
     ids=lambda value: str(value)[:20] if isinstance(value, str) else "",

@@ -9,6 +9,7 @@ from pyllama.api import constants as c
 from pyllama.api.params import llama_model_tensor_buft_override
 from pyllama.backends import devices
 from pyllama.core.devices.placement import ALL_LAYERS, AS_MANY_AS_FIT
+from pyllama.errors import PATTERN_FAULTS
 
 from .mpi import add_mpi_flags
 from .parser import integer_from, switch
@@ -45,7 +46,7 @@ def overrides(text: str, separator: str = ",") -> list[llama_model_tensor_buft_o
         if not pending:
             try:
                 re.compile(pattern)
-            except (re.error, OverflowError, RecursionError) as error:
+            except PATTERN_FAULTS as error:
                 raise argparse.ArgumentTypeError(f"{pattern!r} is no regular expression: {error}") from None
             found.append(llama_model_tensor_buft_override(pattern, device))
     if pending:

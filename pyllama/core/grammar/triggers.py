@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import regex
 
-from pyllama.errors import GrammarError
+from pyllama.errors import PATTERN_FAULTS, GrammarError
 
 _PART = re.compile(rb"\\.|\[(?:\\.|[^]\\])*\]|.", re.DOTALL)
 _IN_PYTHON = {b"$": rb"\Z", b".": rb"[^\n\r]", b"[^]": rb"[\s\S]", b"[]": b"(?!)"}
@@ -26,7 +26,7 @@ def compile_trigger(pattern: str) -> "regex.Pattern[bytes]":
         source = _PART.sub(lambda part: _IN_PYTHON.get(part[0], part[0]), pattern.encode())
         # What starts with any text matches from the start or not at all, and a search would take quadratic time.
         return regex.compile(rb"\A" * source.startswith(rb"[\s\S]*") + source)
-    except (regex.error, UnicodeEncodeError, OverflowError, RecursionError) as error:
+    except (regex.error, *PATTERN_FAULTS) as error:
         raise GrammarError(f"the trigger pattern {pattern!r:.200} is invalid: {error}") from None
 
 
