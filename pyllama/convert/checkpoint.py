@@ -27,7 +27,7 @@ def _open(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="numpy") as file:
             yield file
-    except (SafetensorError, OSError) as error:
+    except (SafetensorError, OSError, UnicodeEncodeError) as error:
         raise ModelFileError(f"{path} is missing, cut short or damaged: {error}") from error
 
 

@@ -23,7 +23,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.loading.adapter_files import INVOCATION_KEY
 from pyllama.core.weights import EXPERT, ByColumns, Slot, transposed
-from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.errors import PATTERN_FAULTS, ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from pyllama.ggml.gguf_reader import MAX_STRINGS
 from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
@@ -168,7 +168,11 @@ class PeftAdapter:
                 f"{inputs} to {outputs}: the adapter is another model's"
             )
         divisor = math.sqrt(rank) if self._config.flag("use_rslora", False) else rank
-        b = b * (self._module_alpha(module) / divisor * rank / self._alpha)
+        try:
+            with np.errstate(over="raise"):
+                b = b * (self._module_alpha(module) / divisor * rank / self._alpha)
+        except FloatingPointError:
+            raise ModelFileError(f"the factor B of {module}, scaled by its alpha, is not finite in float32") from None
         if isinstance(arrange, ByColumns):
             return arrange(a), b
         return a.T if slot.role == "table" else a, arrange(b) if arrange and arrange is not transposed else b
@@ -180,8 +184,9 @@ class PeftAdapter:
             raise ModelFileError(f"alpha_pattern must be an object, but is {patterns!r:.60}")
         for pattern in patterns:
             try:
-                if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                    return Metadata(patterns).number(pattern)
-            except re.error as error:
+                matches = re.fullmatch(rf"(.*\.)?({pattern})", module)
+            except PATTERN_FAULTS as error:
                 raise ModelFileError(f"{pattern!r} in alpha_pattern is no regular expression: {error}") from None
+            if matches:
+                return Metadata(patterns).number(pattern)
         return self._config.number("lora_alpha", 8.0)

@@ -192,10 +192,11 @@ class Gemma4(Gemma3):
         for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
             keys[f"{key}_swa"], keys[key] = keys[key], width
         if kv_heads != (usual := keys["attention.head_count_kv"]):
-            keys["attention.head_count_kv"] = np.where(slides, usual, kv_heads).astype(np.int32)
+            keys["attention.head_count_kv"] = np.array([usual if one else kv_heads for one in slides], np.int32)
         if config.flag("use_double_wide_mlp", False):
-            doubled = np.arange(len(slides)) >= len(slides) - shared
-            keys["feed_forward_length"] = (keys["feed_forward_length"] * (1 + doubled)).astype(np.int32)
+            doubled = [layer >= len(slides) - shared for layer in range(len(slides))]
+            widths = [keys["feed_forward_length"] * (1 + is_doubled) for is_doubled in doubled]
+            keys["feed_forward_length"] = np.array(widths, np.int32)
         if config.flag("enable_moe_block", False):
             size = "expert_intermediate_size" if "expert_intermediate_size" in config else "moe_intermediate_size"
             keys["expert_count"], keys["expert_used_count"] = config.count("num_experts"), config.count("top_k_experts")

@@ -64,7 +64,7 @@ class OpenElm(Classic):
         return keys | {
             "attention.head_count": _for_each_layer(config, "num_query_heads", n_layer).astype(np.int32),
             "attention.head_count_kv": _for_each_layer(config, "num_kv_heads", n_layer).astype(np.int32),
-            "feed_forward_length": widths.astype(np.int32),
+            "feed_forward_length": np.array([int(width) for width in widths], np.int32),
         }
 
 

@@ -220,6 +220,28 @@ def test_json_has_limits(tmp_path, text, cause):
         parse_json(damage.replace(tmp_path / "a.json", text.encode()))
 
 
+def test_a_shard_whose_name_no_file_can_have_is_refused(tmp_path):
+    folder = with_index(tmp_path / "hf", "bert")
+    (folder / "model.safetensors.index.json").write_text(r'{"weight_map": {"a": "\ud800"}}')
+    with pytest.raises(ModelFileError, match="is missing"):
+        convert_and_load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("openelm", {"model_dim": 2**31 - 1}),
+        ("gemma4", {"intermediate_size": 2**30, "use_double_wide_mlp": True}),
+        ("gemma4-experts", {"num_key_value_heads": 2**31}),
+    ],
+)
+def test_a_size_that_a_key_cannot_hold_is_refused(tmp_path, name, changes):
+    folder = WRITERS[name](tmp_path / "hf", name)
+    damage.replace(folder / "config.json", json.dumps(architectures.CASES[name].config | changes).encode())
+    with pytest.raises(ModelFileError, match="out of bounds for int32"):
+        convert_and_load(folder)
+
+
 def test_half_a_surrogate_pair_is_refused(tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "hf")
     (folder / "tokenizer_config.json").write_text(r'{"chat_template": "\ud800"}')

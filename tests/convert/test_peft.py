@@ -30,6 +30,8 @@ def test_an_adapter_gives_the_logits_of_pefts_merged_model(tmp_path, name):
         ({"config": {"peft_type": "IA3"}}, "IA3"),
         ({"config": {"init_lora_weights": "pissa"}}, "pissa"),
         ({"config": {"alpha_pattern": {"(": 1}}}, "no regular expression"),
+        ({"config": {"alpha_pattern": {"a{99999999999}": 1}}}, "no regular expression"),
+        ({"config": {"alpha_pattern": {".*": 3e38}, "lora_alpha": 1e-3}}, "not finite in float32"),
         ({"config": {"alora_invocation_tokens": [277]}}, "alora_invocation_tokens"),
         ({"edit": lambda tensors: tensors.pop(f"{Q}.lora_B.weight")}, "only one of the two"),
         ({"edit": lambda tensors: tensors[f"{Q}.lora_B.weight"].fill(np.nan)}, "NaN"),
