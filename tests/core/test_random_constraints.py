@@ -104,6 +104,12 @@ def test_damaged_patterns_are_refused_or_can_be_followed(vocab, pattern, rng):
             sampler.accept(token)
 
 
+def test_a_trigger_that_recurses_for_ever_is_refused(vocab):
+    sampler = GrammarSampler(vocab, Constraint.regex("a").lazy(["(?R)a"]))
+    with pytest.raises(GrammarError, match="takes too long to match"):
+        sampler.accept(tiny.byte_tokens(b"a")[0])
+
+
 KEYWORDS = """
     type enum const required format pattern multipleOf minimum maximum exclusiveMinimum exclusiveMaximum minLength
     maxLength minItems maxItems minProperties maxProperties properties patternProperties additionalProperties

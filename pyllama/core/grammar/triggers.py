@@ -35,7 +35,7 @@ def find_trigger(patterns: Iterable["regex.Pattern[bytes]"], text: bytes) -> tup
     for pattern in patterns:
         try:
             match = pattern.search(text, concurrent=True, timeout=_MOST_SECONDS)
-        except TimeoutError:
+        except (TimeoutError, MemoryError):  # endless recursion, as in (?R)a, may meet either limit first
             raise GrammarError(f"the trigger pattern {pattern.pattern!r:.200} takes too long to match") from None
         if match:
             return match.span(next((number for number, group in enumerate(match.groups(), 1) if group), 0))
