@@ -34,7 +34,7 @@ def vocabulary_keys(checkpoint: Checkpoint) -> Json:
         return _vocabulary_keys(checkpoint)
     except LlamaError:
         raise
-    except (KeyError, TypeError, AttributeError, ValueError, IndexError, struct.error) as error:
+    except (KeyError, TypeError, AttributeError, ValueError, IndexError, OverflowError, struct.error) as error:
         raise ModelFileError(f"the tokenizer files in {checkpoint.folder} are not as expected: {error!r}") from error
 
 
@@ -45,6 +45,9 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
         return own | {"tokenizer.chat_template": "rwkv-world"} | _template_keys(files.folder, files.settings)
     model = read_model(files)
     texts, scores, types = zip(*_all_entries(model.entries, files, checkpoint), strict=True)
+    for token, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise ModelFileError(f"token {token} in {checkpoint.folder} must be a string, but is {text!r:.60}")
     keys = model.keys | {"tokens": list(texts), "token_type": np.array(list(map(TOKEN_TYPES.index, types)), np.int32)}
     keys |= _role_keys(texts, files, checkpoint) | _ending_keys(texts, files, checkpoint) | _frame_keys(files)
     keys |= _strip_keys(files, len(texts))

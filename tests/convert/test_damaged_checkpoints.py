@@ -242,6 +242,20 @@ def test_a_size_that_a_key_cannot_hold_is_refused(tmp_path, name, changes):
         convert_and_load(folder)
 
 
+def test_a_token_that_is_no_string_is_refused(tmp_path):
+    tokenizer = hf_tokenizers.unigram()
+    tokenizer["model"]["vocab"][10][0] = None
+    with pytest.raises(ModelFileError, match=r"token 10 in .* must be a string"):
+        convert_and_tokenize(hf_tokenizers.write(tmp_path / "hf", {"tokenizer.json": tokenizer}))
+
+
+def test_an_infinite_count_in_a_tokenizer_is_refused(tmp_path):
+    tokenizer = hf_tokenizers.ALL["uncased"]()
+    tokenizer["model"]["max_input_chars_per_word"] = float("inf")
+    with pytest.raises(ModelFileError, match="infinity"):
+        convert_and_tokenize(hf_tokenizers.write(tmp_path / "hf", {"tokenizer.json": tokenizer}))
+
+
 def test_half_a_surrogate_pair_is_refused(tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "hf")
     (folder / "tokenizer_config.json").write_text(r'{"chat_template": "\ud800"}')
