@@ -43,13 +43,16 @@ def adapted_logits(base, adapter, tokens):
 
 
 def llama_embedding(*flags):
-    """It prints through a logging thread that it does not wait for, so a run may lose the end of its output."""
+    """Its logging thread may scramble the output or lose the end, so this waits for two whole runs that agree."""
+    seen = set()
     for _ in range(50):
         done = oracles.llama_cpp_tool("llama-embedding", "-c", 512, "-b", 512, *flags)
         assert done.returncode == 0, done.stderr[-2000:]
         if done.stdout.endswith("\n\n") and not done.stdout.endswith("matrix:\n\n"):
-            return done.stdout
-    raise AssertionError(f"the output was always cut short: {done.stdout[-200:]}")
+            if done.stdout in seen:
+                return done.stdout
+            seen.add(done.stdout)
+    raise AssertionError(f"no two whole outputs agreed: {done.stdout[-200:]}")
 
 
 def answers(folder):
