@@ -53,6 +53,7 @@ class Call:
 
     def __init__(self, service: Service, request: Request, data: Any) -> None:
         self.service, self.request, self.data = service, request, data
+        self.client = service.client
         self._jobs: list[Job] = []
 
     def _start(self, jobs: Sequence[Job], is_streamed: bool, with_progress: bool = False) -> Watch:

@@ -19,6 +19,8 @@ from .settings import Access
 
 log = logging.getLogger("pyllama.server")
 
+CLIENT = "pyllama.client"  # in a request's scope, once its key has been checked
+
 _SMALL_BODY = 4096  # bytes, which are parsed sooner than another thread would take them
 _LARGE_BODY = 256 << 10  # bytes, which can take seconds to tokenize
 _PING_SECONDS = 15  # a long prompt can outlast a client's patience with silence
@@ -64,10 +66,8 @@ class Endpoint:
                 raise HttpError(503, f"the queue is full: {state.access.most_requests} requests are being served")
             request = Request(scope, receive)
             body = await self._body(request)
-            tasks = [
-                asyncio.create_task(self._serve(state.service, request, body, send)),
-                asyncio.ensure_future(receive()),
-            ]
+            service = state.service.for_client(scope.get(CLIENT, ""))
+            tasks = [asyncio.create_task(self._serve(service, request, body, send)), asyncio.ensure_future(receive())]
             try:  # after the body, all that can be received is that the client has left
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:

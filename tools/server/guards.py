@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .endpoint import refusal
+from .endpoint import CLIENT, refusal
 from .errors import HttpError
 from .settings import Access
 
@@ -38,16 +38,21 @@ class KeyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, app = scope["path"], self._app
-        if self._digests and path not in _PUBLIC and not path.startswith(f"{PAGE_FILES}/") and not self._has_key(scope):
-            app = refusal(HttpError(401, "Invalid API Key"), path)
+        if self._digests and path not in _PUBLIC and not path.startswith(f"{PAGE_FILES}/"):
+            if client := self._client(scope):
+                scope[CLIENT] = client
+            else:
+                app = refusal(HttpError(401, "Invalid API Key"), path)
         await app(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _client(self, scope: Scope) -> str | None:
+        """The digest of the request's key, if that is one of the server's."""
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else scheme, headers.get("x-api-key", "")]
         digests = [_digest(key.encode("latin-1")) for key in offered]
-        return sum(hmac.compare_digest(one, known) for one in digests for known in self._digests) > 0
+        matches = [one for one in digests for known in self._digests if hmac.compare_digest(one, known)]
+        return matches[0].hex() if matches else None
 
 
 class OriginGuard:

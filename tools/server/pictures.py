@@ -67,16 +67,16 @@ class Gallery:
 
     def __init__(self, vision: VisionModel, folder: Path | None) -> None:
         self.vision, self._folder = vision, folder
-        self._kept: dict[bytes, Scaled] = {}  # by the digest of a data URL, the least recently used first
+        self._kept: dict[tuple[str, bytes], Scaled] = {}  # by client and data URL, the least recently used first
         self._held: WeakKeyDictionary[Job, set[ImageChunk]] = WeakKeyDictionary()
 
-    def scaled(self, url: str) -> Scaled:
+    def scaled(self, url: str, client: str) -> Scaled:
         from pyllama.core.vision.pictures import picture_from_url  # imports Pillow
 
         require_apart()
         if url[:5].lower() == "file:":
             return self._scale(self._from_folder(url[5:].removeprefix("//")))
-        kept, key = self._kept, hashlib.sha256(url.encode()).digest()
+        kept, key = self._kept, (client, hashlib.sha256(url.encode()).digest())
         found = kept[key] = kept.pop(key) if key in kept else self._scale(picture_from_url(url))
         while len(kept) > _KEPT_PICTURES or sum(one.nbytes for one in kept.values()) > _KEPT_BYTES:
             del kept[next(iter(kept))]
@@ -116,9 +116,9 @@ class Gallery:
 class RequestSight(Sight):
     """For one request. With `as_markers`, a picture is checked, and is then one marker in the prompt's text."""
 
-    def __init__(self, gallery: Gallery, room: int, as_markers: bool = False) -> None:
+    def __init__(self, gallery: Gallery, client: str, room: int, as_markers: bool = False) -> None:
         super().__init__(gallery.vision, room)
-        self._gallery, self._as_markers = gallery, as_markers
+        self._gallery, self._client, self._as_markers = gallery, client, as_markers
         self._pixels = self._nbytes = 0
 
     def all_parts(self, sources: Sequence[Source]) -> list[Parts]:
@@ -132,7 +132,7 @@ class RequestSight(Sight):
 
     def parts(self, source: Source) -> Parts:
         try:
-            scaled = self._gallery.scaled(source.url)
+            scaled = self._gallery.scaled(source.url, self._client)
             self._pixels += scaled.pixels
             self._nbytes += scaled.nbytes
             if self._pixels > MOST_PIXELS:

@@ -1,5 +1,6 @@
 """The loaded model, and how a request's fields become its jobs."""
 
+import copy
 import itertools
 import re
 import time
@@ -64,7 +65,10 @@ class Task(NamedTuple):
 
 
 class Service:
-    """Nothing here decodes, so any thread may call it. `loras` has each adapter's path."""
+    """The loaded model, as one client sees it. Nothing here decodes, so any thread may call it.
+
+    `loras` has each adapter's path.
+    """
 
     def __init__(self, ctx: llama_context, worker: Worker, settings: Settings, loras: list[tuple[str, Lora]]) -> None:
         self.ctx, self.context, self.worker, self.settings, self.loras = ctx, core_context(ctx), worker, settings, loras
@@ -74,6 +78,15 @@ class Service:
         self.tasks: WeakKeyDictionary[Job, Task] = WeakKeyDictionary()
         self._task_ids = itertools.count()
         self.gallery = Gallery(self.engine.vision, settings.media_folder) if self.engine.vision else None
+        self.client = ""  # a digest of the API key, if the server has keys
+        self._views = {self.client: self}
+
+    def for_client(self, client: str) -> "Service":
+        """The same model and engine, with that client's own cached prompts and default adapters."""
+        if client not in self._views:
+            view = self._views[client] = copy.copy(self)
+            view.client = client
+        return self._views[client]
 
     @cached_property
     def template(self) -> str:
@@ -87,7 +100,7 @@ class Service:
     def seeing(self, field: str, as_markers: bool = False) -> Iterator[RequestSight | None]:
         """For the pictures of one request, which `field` holds. None if the model does not see."""
         try:
-            yield RequestSight(self.gallery, self.context.room, as_markers) if self.gallery else None
+            yield RequestSight(self.gallery, self.client, self.context.room, as_markers) if self.gallery else None
         except ContextFullError as error:
             raise self._too_long(field, str(error).replace("the prompt has", "it has")) from None
 
@@ -153,6 +166,7 @@ class Service:
                     slot=fields.id_slot if fields.id_slot >= 0 else None,
                     reuses_cache=defaults.cache_prompt if fields.cache_prompt is None else fields.cache_prompt,
                     most_drafted=fields.most_drafted,
+                    owner=self.client,
                 )
                 with blaming(ask.field):
                     jobs.append(self.engine.job(ask.adjust(request) if ask.adjust else request))

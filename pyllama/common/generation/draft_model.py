@@ -8,7 +8,7 @@ import numpy as np
 from pyllama.api.context import core_context, llama_context
 from pyllama.common.generation.guesses import Guess
 from pyllama.common.generation.payoff import Clue
-from pyllama.common.generation.slots import Slots, common_length
+from pyllama.common.generation.slots import Slots
 from pyllama.core.batch import BatchRequest
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, UnsupportedError
@@ -21,10 +21,10 @@ _NEGLIGIBLE = 7.0  # below the best logit
 
 
 class DraftModel:
-    """Owns a context, whose sequences follow those of the same numbers in the large model's."""
+    """Owns a context, whose sequences follow those of the same numbers in `leaders`, the large model's."""
 
-    def __init__(self, ctx: llama_context, vocab: Vocab) -> None:
-        self._context, self._slots = core_context(ctx), Slots(ctx)
+    def __init__(self, ctx: llama_context, vocab: Vocab, leaders: Slots) -> None:
+        self._context, self._slots, self._leaders = core_context(ctx), Slots(ctx), leaders
         own = self._context.model.vocab
         if not self._context.model.architecture.generates:
             raise self._context.model.architecture.cannot_generate()
@@ -65,13 +65,14 @@ class DraftModel:
                 yield sequence, likeliest(self._context.logits(row)[: self._n_vocab])
 
     def _align(self, sequence: int, tokens: list[int]) -> None:
-        slot = self._slots.all[sequence]
-        common = min(common_length(slot.tokens, tokens), len(tokens) - 1)
+        slot, owner = self._slots.all[sequence], self._leaders.all[sequence].owner
+        common = min(slot.common(tokens, owner), len(tokens) - 1)
         if len(tokens) - common > 2 and (common < len(slot.tokens) or common >= max(slot.marks, default=0)):
-            slot.marks = self._slots.marks(tokens[:-2])  # a new prompt, and the first token of its reply
+            slot.marks = self._slots.marks(tokens[:-2], owner)  # a new prompt, and the first token of its reply
         self._slots.truncate(slot, common)
+        slot.owner = owner
         if len(tokens) - len(slot.tokens) > PAGE_CELLS:
-            self._slots.share(*self._slots.longest(tokens[:-1]), slot)
+            self._slots.share(*self._slots.longest(tokens[:-1], owner), slot)
 
     def _decode(self, texts: dict[int, list[int]], spared: dict[int, list[int]]) -> bool:
         unread = {sequence: tokens[len(self._slots.all[sequence].tokens) :] for sequence, tokens in texts.items()}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pyllama.api.context import core_context, llama_context
 from pyllama.common.generation.encoding import Encoding
-from pyllama.common.generation.job import Job
+from pyllama.common.generation.job import Job, JobGroup
 from pyllama.common.generation.media import require_text, text_only, without_chunks
 from pyllama.common.generation.request import Chunk, Reply, Request
 from pyllama.common.generation.schedule import Schedule, Turn
@@ -93,7 +93,10 @@ class Engine:
         return [self.encoding.start] if self.encoding else prompt
 
     def submit(self, *jobs: Job) -> None:
-        """For a caller that then calls `step` itself."""
+        """Queue the jobs as one group, for a caller that then calls `step` itself."""
+        group = JobGroup()
+        for job in jobs:
+            job.group = group
         self.schedule.waiting.extend(jobs)  # without the lock, so that they join the next batch
 
     def stream(self, job: Job) -> Generator[Chunk, None, None]:
@@ -187,9 +190,10 @@ class Engine:
         keep = None
         if self._context.cache.snapshots:
             keep = self.slots.keep({slot.sequence: len(drafts.get(slot.sequence, ())) for _, slot, _, _ in turns})
+        defers_logits = not only_replies and outputs.count(True) > len(turns)  # a prompt's, which can take gigabytes
         started, reused = time.perf_counter(), self._context.timings.programs_reused
         try:
-            outcome = self._context.decode(BatchRequest(tokens, positions, sequences, outputs), keep)
+            outcome = self._context.decode(BatchRequest(tokens, positions, sequences, outputs), keep, defers_logits)
         except LlamaError as error:
             for turn in turns:
                 turn.job.end("failed", error)

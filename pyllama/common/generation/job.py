@@ -1,5 +1,6 @@
 """One request on its way: turns logits into tokens and text, until a rule stops it."""
 
+import itertools
 import time
 from collections import deque
 
@@ -8,6 +9,18 @@ from pyllama.common.generation.request import Chunk, Ending, Odds, Reply, Reques
 from pyllama.common.generation.text_stream import TextStream
 from pyllama.core.tokenizer import Vocab
 from pyllama.ggml.types import Floats
+
+_tickets = itertools.count()
+
+
+class JobGroup:
+    """Jobs that were submitted together. Groups take turns at the slots, in the order of their tickets."""
+
+    def __init__(self) -> None:
+        self.requeue()
+
+    def requeue(self) -> None:
+        self.ticket = next(_tickets)
 
 
 class Job:
@@ -18,6 +31,7 @@ class Job:
 
     def __init__(self, request: Request, vocab: Vocab, room: int, era: int, start: int | None = None) -> None:
         self.request, self.reply, self.era = request, Reply(), era
+        self.group = JobGroup()
         self.chunks: deque[Chunk] = deque()  # not yet taken by the caller
         prompt = request.prompt if start is None else [start]
         # What its sequence should hold.

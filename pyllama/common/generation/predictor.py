@@ -29,6 +29,7 @@ class _Trail:
     tokens: list[int] = field(default_factory=list)
     ahead: Floats | None = None  # the layer's own state, from its latest guess
     marked: dict[int, Floats] = field(default_factory=dict)  # the last state at each length that has a snapshot
+    owner: str = ""
 
     @property
     def settled(self) -> int:
@@ -93,7 +94,7 @@ class Predictor:
 
     def _aligned(self, sequence: int, tokens: list[int]) -> _Trail:
         """The sequence's trail, now of these tokens and without guesses."""
-        if self._trails[sequence].tokens != tokens:
+        if (self._trails[sequence].tokens, self._trails[sequence].owner) != (tokens, self._slots.all[sequence].owner):
             self._restart(sequence, tokens)
         trail = self._trails[sequence]
         trail.ahead = None
@@ -109,7 +110,8 @@ class Predictor:
 
     def _restart(self, sequence: int, tokens: list[int]) -> None:
         """Take the cells of a trail that starts with `tokens`. If there is none, guess from later tokens alone."""
-        trail, candidates = _Trail([self._unknown], tokens), (sequence, *range(len(self._trails)))
+        trail = _Trail([self._unknown], tokens, owner=self._slots.all[sequence].owner)
+        candidates = [at for at in (sequence, *range(len(self._trails))) if self._trails[at].owner == trail.owner]
         source = next((other for other in candidates if self._trails[other].tokens[: len(tokens)] == tokens), None)
         if source != sequence:
             self._pages.truncate(sequence, 0)

@@ -37,6 +37,7 @@ class Request:
     reuses_cache: bool = True
     most_drafted: int | None = None  # a lower limit than the engine's
     on_picture: Callable[[int, int], None] | None = None  # before each chunk: how many are read, and of how many
+    owner: str = ""  # nothing that is cached for one owner serves another, who could tell from the time or the counts
 
 
 class Odds(NamedTuple):

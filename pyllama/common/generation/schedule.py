@@ -1,14 +1,15 @@
 """Decides which jobs hold a slot, and which of their tokens the next batch reads. This touches no tensor."""
 
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from pyllama.common.generation.job import Job
+from pyllama.common.generation.job import Job, JobGroup
 from pyllama.common.generation.media import cut_after, cut_before, text_end
 from pyllama.common.generation.slots import Slot, Slots, common_length
 from pyllama.core.running.context import Context
 from pyllama.ggml.attention_ops import PAGE_CELLS
 
-_MOST_OUTPUTS = 64  # rows of logits that one job gets from a batch, each as wide as the vocabulary
 _BATCH_BESIDE_REPLIES = 64  # tokens: enough for full speed, and few enough that replies keep flowing
 
 
@@ -26,7 +27,10 @@ class Turn(NamedTuple):
 
 
 class Schedule:
-    """Jobs that do not fit wait their turn. If the cache fills, the youngest makes way and is read again later."""
+    """Jobs that do not fit wait, and groups take turns.
+
+    A job is preempted, and read again later, if the cache fills or its group has more than a fair share of the slots.
+    """
 
     def __init__(self, context: Context, slots: Slots, is_continuous: bool) -> None:
         self._context, self._slots, self._is_continuous = context, slots, is_continuous
@@ -44,6 +48,7 @@ class Schedule:
             if job in self.running:
                 self._slots.release(self.running.pop(job))
                 self._is_crowded = False
+                job.group.requeue()
             else:
                 self.waiting.remove(job)
 
@@ -56,9 +61,10 @@ class Schedule:
             return
         if not self._is_continuous and any(not job.is_paused and job.reply.tokens for job in self.running):
             return
-        for job in [job for job in self.waiting if not job.is_paused]:
-            active = [other for other in self.running if not other.is_paused]
-            if active and (self._is_crowded or len(active) == len(self._slots.all)):
+        for job in self._in_turn():
+            active = self._active()
+            is_full = bool(active) and (self._is_crowded or len(active) == len(self._slots.all))
+            if is_full and not self._victim(job):
                 return
             if (adapters := job.request.adapters) and adapters.fingerprint != self._context.adapter_fingerprint:
                 if active:  # a batch has one set of adapters
@@ -68,14 +74,44 @@ class Schedule:
             asked = None if job.request.slot is None else self._slots.all[job.request.slot]
             if asked and asked.job in active:
                 continue
-            source, cached = self._slots.longest(job.reusable())
+            source, cached = self._slots.longest(job.reusable(), job.request.owner)
             if any(self._will_share(other, job, cached) for other in active):
                 continue
-            shared = cached if source.job in active else 0
-            held = sum(len(other.tokens) - other.reply.cached_tokens for other in active)
-            if active and held + len(job.tokens) - shared > self._context.options.n_ctx:
-                return
+            while is_full or not self._fits(job, source, cached):
+                if not (victim := self._victim(job)):
+                    return
+                self.suspend(victim)
+                is_full = False
             self._start(job, asked)
+
+    def _active(self) -> list[Job]:
+        return [job for job in self.running if not job.is_paused]
+
+    def _in_turn(self) -> Iterator[Job]:
+        """The waiting jobs. Each is the next of the group that now runs the fewest, and has waited longest."""
+        queues: dict[JobGroup, deque[Job]] = defaultdict(deque)
+        for job in self.waiting:
+            if not job.is_paused:
+                queues[job.group].append(job)
+        while queues:
+            shares = Counter(job.group for job in self._active())
+            group = min(queues, key=lambda group: (shares[group], group.ticket))
+            yield queues[group].popleft()
+            if not queues[group]:
+                del queues[group]
+
+    def _victim(self, job: Job) -> Job | None:
+        """The youngest job of the group that runs the most, if that would still run as many as this job's."""
+        active = self._active()
+        shares = Counter(other.group for other in active)
+        victim = max(reversed(active), key=lambda other: shares[other.group])
+        return victim if shares[victim.group] >= shares[job.group] + 2 else None
+
+    def _fits(self, job: Job, source: Slot, cached: int) -> bool:
+        active = self._active()
+        shared = cached if source.job in active else 0
+        held = sum(len(other.tokens) - other.reply.cached_tokens for other in active)
+        return not active or held + len(job.tokens) - shared <= self._context.options.n_ctx
 
     def _start(self, job: Job, asked: Slot | None) -> None:
         if asked and asked.job:
@@ -84,11 +120,12 @@ class Schedule:
             self.suspend(next(other for other in self.running if other.is_paused))
         self.running[job] = slot = self._slots.assign(job, asked)
         self.waiting.remove(job)
+        job.group.requeue()
         job.start(slot.sequence, len(slot.tokens))
 
     def _will_share(self, reader: Job, job: Job, cached: int) -> bool:
         """Whether `reader` is about to put much more of the job's prompt in the cache. It then marks the place."""
-        common = common_length(reader.tokens, job.reusable())
+        common = common_length(reader.tokens, job.reusable()) if reader.request.owner == job.request.owner else 0
         if will_share := common >= cached + PAGE_CELLS and len(self.running[reader].tokens) < common:
             self.running[reader].marks.add(common)
         return will_share
@@ -120,7 +157,7 @@ class Schedule:
             if len(job.tokens) > self._context.room:
                 self._shift(job, slot)
             start = len(slot.tokens)
-            stop = min(len(job.tokens), start + budget, job.wanted + _MOST_OUTPUTS)
+            stop = min(len(job.tokens), start + budget)
             if job.has_pictures and job.tokens[start] < 0:
                 if not any(turn.is_picture for turn in turns):  # encoding one takes long enough
                     turns.append(Turn(job, slot, start, cut_after(job.tokens, start + 1)))

@@ -15,7 +15,7 @@ _KEPT_BYTES = 128 << 20  # of embeddings, for pictures whose cells were dropped 
 class Seeing:
     def __init__(self, context: Context, vision: VisionModel) -> None:
         self._context, self._vision = context, vision
-        self._kept: dict[bytes, Floats] = {}  # by digest, the least recently used first
+        self._kept: dict[tuple[str, bytes], Floats] = {}  # by owner and digest, the least recently used first
 
     def read(self, turn: Turn) -> Outcome:
         """The turn is one chunk."""
@@ -32,11 +32,11 @@ class Seeing:
         return decode_chunk(self._context, first.chunk, embeddings, sequence, position, turn.stop > job.wanted)
 
     def _embeddings(self, job: Job, chunk: ImageChunk) -> Floats:
-        kept = self._kept
-        embeddings = kept.pop(chunk.digest, None)
+        kept, key = self._kept, (job.request.owner, chunk.digest)
+        embeddings = kept.pop(key, None)
         if embeddings is None or not job.request.reuses_cache:
             embeddings = self._vision.encode(chunk)
-        kept[chunk.digest] = embeddings
+        kept[key] = embeddings
         while sum(one.nbytes for one in kept.values()) > _KEPT_BYTES:
             del kept[next(iter(kept))]
         return embeddings

@@ -39,6 +39,11 @@ class Slot:
     job: Job | None = None
     used: int = 0  # when, by a counter
     marks: set[int] = field(default_factory=set)  # the lengths at which to keep snapshots, if the model needs them
+    owner: str = ""  # of the tokens
+
+    def common(self, tokens: list[int], owner: str) -> int:
+        """The length of the prefix that it shares with that owner's tokens."""
+        return common_length(self.tokens, tokens) if owner == self.owner else 0
 
 
 class Slots:
@@ -58,9 +63,9 @@ class Slots:
             for slot in self.all:
                 self.truncate(slot, 0)
 
-    def longest(self, tokens: list[int]) -> tuple[Slot, int]:
+    def longest(self, tokens: list[int], owner: str = "") -> tuple[Slot, int]:
         """The slot that can go on from the most of `tokens`, a free one if there is a choice, and from how many."""
-        matches = [(slot, common, self._resumable(slot, common)) for slot, common in self._common(tokens)]
+        matches = [(slot, common, self._resumable(slot, common)) for slot, common in self._common(tokens, owner)]
         slot, _, length = max(matches, key=lambda match: (match[2], match[0].job is None, match[1]))
         return slot, length
 
@@ -76,16 +81,16 @@ class Slots:
         cells = self._pages.cells(slot.sequence)
         return cells[index].position if index < len(cells) else -1
 
-    def _common(self, tokens: list[int]) -> list[tuple[Slot, int]]:
-        return [(slot, min(common_length(slot.tokens, tokens), self._unmoved(slot))) for slot in self.all]
+    def _common(self, tokens: list[int], owner: str) -> list[tuple[Slot, int]]:
+        return [(slot, min(slot.common(tokens, owner), self._unmoved(slot))) for slot in self.all]
 
-    def marks(self, prompt: list[int]) -> set[int]:
+    def marks(self, prompt: list[int], owner: str) -> set[int]:
         """Where later prompts are likely to part from this one, which is given without its last token."""
         if not self._cache.snapshots:
             return set()
         window = max(self._cache.windows, default=0)
         step = max(_LEAST_INTERVAL, _INTERVALS * window, 1 << (len(prompt) // _INTERVALS).bit_length())
-        parted = max(common for _, common in self._common(prompt))  # as prompts do after a shared system message
+        parted = max(common for _, common in self._common(prompt, owner))  # as after a shared system message
         return {parted, *range(step, len(prompt), step), len(prompt) - _REWRITTEN, len(prompt)}
 
     def most_guesses(self, n_sequences: int) -> int:
@@ -109,15 +114,15 @@ class Slots:
 
     def assign(self, job: Job, asked: Slot | None) -> Slot:
         """The free slot that was asked for, or else any, with as much of the job's tokens as any slot has."""
-        reusable = job.reusable()
-        source, length = self.longest(reusable)
+        reusable, owner = job.reusable(), job.request.owner
+        source, length = self.longest(reusable, owner)
         # What another conversation has in the source is worth a slot of its own.
-        takes_over = source.job is None and len(source.tokens) - common_length(source.tokens, reusable) < PAGE_CELLS
+        takes_over = source.job is None and len(source.tokens) - source.common(reusable, owner) < PAGE_CELLS
         slot = asked or (source if takes_over else self.oldest_free())
         assert slot
-        slot.marks = {cut_before(job.tokens, mark) for mark in self.marks(job.tokens[:-1])}
+        slot.marks = {cut_before(job.tokens, mark) for mark in self.marks(job.tokens[:-1], owner)}
         self.share(source, length, slot)
-        slot.job, slot.used = job, next(self._clock)
+        slot.job, slot.owner, slot.used = job, owner, next(self._clock)
         return slot
 
     def share(self, source: Slot, length: int, slot: Slot) -> None:
@@ -141,10 +146,10 @@ class Slots:
         """Note how far into `tokens` decoding got. As plain ints, a picture's cells do not keep its pixels."""
         slot.tokens += map(int, tokens[len(slot.tokens) : self._pages.length(slot.sequence)])
 
-    def adopt(self, slot: Slot, tokens: list[int]) -> None:
+    def adopt(self, slot: Slot, tokens: list[int], owner: str = "") -> None:
         """Note that the sequence was filled from outside, and starts with `tokens`."""
         starts_at_zero = self._pages.position_range(slot.sequence)[0] == 0
-        slot.tokens, slot.used = list(tokens), next(self._clock)
+        slot.tokens, slot.owner, slot.used = list(tokens), owner, next(self._clock)
         self.truncate(slot, min(len(tokens), self._unmoved(slot)) if starts_at_zero else 0)
 
     def shift(self, slot: Slot, start: int, count: int) -> None:

@@ -88,7 +88,7 @@ class Speculator:
         if options.draft:
             from pyllama.common.generation.draft_model import DraftModel
 
-            self._model = DraftModel(options.draft, context.model.vocab)
+            self._model = DraftModel(options.draft, context.model.vocab, slots)
         elif options.prediction and options.most:
             from pyllama.common.generation.predictor import Predictor
 

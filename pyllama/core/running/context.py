@@ -21,7 +21,7 @@ from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.heads import Heads
 from pyllama.core.running.lock import ContextLock
-from pyllama.core.running.outputs import Embeddings, Outputs
+from pyllama.core.running.outputs import DeferredLogits, Embeddings, Outputs
 from pyllama.core.running.runner import Runner, Timings
 from pyllama.errors import ArgumentError, ContextFullError
 from pyllama.ggml.attention_ops import PAGE_CELLS
@@ -130,10 +130,13 @@ class Context:
         self.forget_programs()
         return self._runner.sums
 
-    def decode(self, request: BatchRequest, snapshots: dict[int, Keep] | None = None) -> Outcome:
+    def decode(
+        self, request: BatchRequest, snapshots: dict[int, Keep] | None = None, defers_logits: bool = False
+    ) -> Outcome:
         """An abort or an interrupt keeps the finished micro-batches. Any other failure leaves the cache as it was.
 
         `snapshots` says, by sequence, where it may later have to go on from. A plain cache can do so from anywhere.
+        With `defers_logits`, logits are computed a few rows at a time, as they are read.
         """
         started, pages, outputs, model = time.perf_counter(), self.cache.pages, self.outputs, self._architecture
         if not model.generates:
@@ -144,7 +147,7 @@ class Context:
         if len(batch.tokens) > self.options.n_batch and not request.is_chunk:
             raise self._too_many(batch)
 
-        states = (model.hparams.n_layer,) if self.gives_embeddings or self.gives_states else ()
+        states = (model.hparams.n_layer,) if self.gives_embeddings or self.gives_states or defers_logits else ()
         before = {member: pages.length(member) for members in set(batch.sequences) for member in members}
         keep, causal = before, self.causal and request.causal
         results: list[Floats] = []
@@ -169,6 +172,10 @@ class Context:
                 outputs.states = np.concatenate(results)
             if self.gives_embeddings:
                 self._give_embeddings(batch, outputs.states)
+            elif defers_logits:
+                outputs.set(
+                    batch.outputs, DeferredLogits(outputs.states[batch.outputs], self.heads, model.hparams.n_vocab)
+                )
             else:
                 if states:
                     results = list(self.heads.logits(outputs.states[batch.outputs])) if any(batch.outputs) else []

@@ -87,7 +87,9 @@ class EncoderDecoderContext(Context):
             if self.inputs[one] is not self.inputs[other] and not np.array_equal(self.inputs[one], self.inputs[other]):
                 raise ArgumentError(f"sequences {one} and {other} have different inputs, so they cannot share tokens")
 
-    def decode(self, request: BatchRequest, snapshots: dict[int, Keep] | None = None) -> Outcome:
+    def decode(
+        self, request: BatchRequest, snapshots: dict[int, Keep] | None = None, defers_logits: bool = False
+    ) -> Outcome:
         groups = set(request.sequences or [(0,)])
         for members in groups:
             self._require_one_input(members)
@@ -96,7 +98,7 @@ class EncoderDecoderContext(Context):
         if cross is None or cross.room < longest:
             cross = self._new_cross_cache(longest)
         cross.prepare(sequences, self.inputs, self._setup, self._backends)
-        return super().decode(request, snapshots)
+        return super().decode(request, snapshots, defers_logits)
 
     def _new_cross_cache(self, longest: int) -> CrossCache:
         n_pages = max(FEWEST_PAGES, 1 << (ceil_div(longest, PAGE_CELLS) - 1).bit_length())

@@ -1,7 +1,7 @@
 """What the last batch left for the caller: logits, and embeddings of tokens and of sequences."""
 
 from collections import defaultdict
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from itertools import accumulate
 
 import numpy as np
@@ -11,6 +11,9 @@ from pyllama.core.pooling import Pooling
 from pyllama.core.running.heads import Heads
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
+
+_BLOCK_BYTES = 16 << 20  # of deferred logits: 16 rows of a 256k vocabulary
+_MAX_BLOCK_ROWS = 64
 
 
 def _read_only(array: Floats) -> Floats:
@@ -31,6 +34,25 @@ class Embeddings:
         self.of_sequences = {member: _read_only(pooling.of(states[own], heads.scores)) for member, own in rows.items()}
 
 
+class DeferredLogits(Sequence[Floats]):
+    """The logits of some final hidden states. Only the block of rows that was last read is held."""
+
+    def __init__(self, states: Floats, heads: Heads, n_vocab: int) -> None:
+        self._states, self._head = states, heads.logits
+        self._size = min(max(_BLOCK_BYTES // (4 * n_vocab), 1), _MAX_BLOCK_ROWS)
+        self._start, self._block = -1, states[:0]
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __getitem__(self, index: int) -> Floats:  # type: ignore[override]
+        row = range(len(self))[index]
+        if (start := row - row % self._size) != self._start:
+            self._start, self._block = start, self._head(self._states[start : start + self._size])
+        logits: Floats = self._block[row - start]
+        return logits
+
+
 class Outputs:
     """An index names a token of the batch. A negative one counts only the outputs, from the last."""
 
@@ -38,11 +60,11 @@ class Outputs:
         self._n_vocab = n_vocab
         self.wanted: list[bool] = []  # for each token
         self._rows_before: list[int] = []  # likewise, once it is needed
-        self.rows: list[Floats] = []  # of logits; beside embeddings, they are computed only when they are read
+        self.rows: Sequence[Floats] = []  # of logits; beside embeddings, they are computed only when they are read
         self.embeddings: Embeddings | None = None
         self.states: Floats = np.empty((0, 0), np.float32)  # every token's final one, if the last batch gave them
 
-    def set(self, wanted: list[bool], rows: list[Floats], embeddings: Embeddings | None = None) -> None:
+    def set(self, wanted: list[bool], rows: Sequence[Floats], embeddings: Embeddings | None = None) -> None:
         self.wanted, self.rows, self.embeddings, self._rows_before = wanted, rows, embeddings, []
 
     def clear(self) -> None:
@@ -64,7 +86,7 @@ class Outputs:
         found: Floats = self.embeddings.of_outputs[self._row(index, self.embeddings.of_outputs, "embeddings")]
         return found
 
-    def _from_embeddings(self) -> list[Floats]:
+    def _from_embeddings(self) -> Sequence[Floats]:
         if self.embeddings and len(self.embeddings.of_outputs):
             self.rows = list(self.embeddings.heads.logits(self.embeddings.of_outputs))
         return self.rows
