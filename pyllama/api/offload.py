@@ -38,7 +38,8 @@ def _listed(field: str, given: Any) -> list[Any]:
 
 def _devices(params: llama_model_params) -> list[Device]:
     if params.devices is None:
-        return found.default_devices() if params.n_gpu_layers else []
+        is_on_cpu = not params.n_gpu_layers or (params.split_mode == c.LLAMA_SPLIT_MODE_NONE and params.main_gpu < 0)
+        return [] if is_on_cpu else found.devices_for_model()
     given = params.devices.split(",") if isinstance(params.devices, str) else _listed("devices", params.devices)
     if any(isinstance(one, str) and one.strip().lower() == "none" for one in given):
         if len(given) > 1:

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import logging
 import os
 import sys
 import threading
@@ -14,18 +15,50 @@ from typing import NamedTuple
 from pyllama.errors import ArgumentError, LlamaError
 from pyllama.ggml.backend import Device
 
+log = logging.getLogger(__name__)
+
+_PCI = Path("/sys/bus/pci/devices")
+_NVIDIA, _AMD, _INTEL = 0x10DE, 0x1002, 0x8086
+_NO_CUDA_GPU = (34, 100)  # from cuInit: the library is the toolkit's stub; the driver sees no card
+
+
+class Absence(NamedTuple):
+    """Why a device, or a whole kind of device, cannot be used."""
+
+    reason: str
+    is_of_gpu: bool = False  # the driver itself has shown that a GPU is there
+
 
 class Survey(NamedTuple):
     devices: list[Device]
     absences: list[str]  # why a kind of device was not found
 
 
+def _cuda_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def _has_cuda_driver() -> bool:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        _cuda_driver()
     except OSError:
         return False
     return True
+
+
+def _cuda_driver_has_gpu() -> bool:
+    """Asks the driver directly, because pycuda cannot be imported under one that is too old."""
+    with suppress(OSError, AttributeError):
+        return _cuda_driver().cuInit(0) not in _NO_CUDA_GPU
+    return False
+
+
+def _gpu_vendors() -> set[int]:
+    """The makers of the display controllers on the PCI bus, which Linux lists even if they have no driver."""
+    with suppress(OSError, ValueError):
+        displays = (path for path in _PCI.iterdir() if (path / "class").read_bytes().startswith(b"0x03"))
+        return {int((path / "vendor").read_bytes(), 16) for path in displays}
+    return set()
 
 
 def _may_have_opencl_gpu() -> bool:
@@ -40,13 +73,20 @@ class _Kind(NamedTuple):
     name: str  # of its devices; in lower case, of its package here and of its extra
     packages: tuple[str, ...]
     may_have_gpu: Callable[[], bool]
+    vendors: set[int]  # of the GPUs that it can drive
+
+
+class _Found(NamedTuple):
+    devices: list[Device]
+    absences: list[Absence]
 
 
 _KINDS = (
-    _Kind("CUDA", ("pycuda", "cuda.bindings"), _has_cuda_driver),
-    _Kind("OpenCL", ("pyopencl",), _may_have_opencl_gpu),
+    _Kind("CUDA", ("pycuda", "cuda.bindings"), _has_cuda_driver, {_NVIDIA}),
+    _Kind("OpenCL", ("pyopencl",), _may_have_opencl_gpu, {_NVIDIA, _AMD, _INTEL}),
 )
-_found: dict[str, Survey] = {}
+_found: dict[str, _Found] = {}
+_warned: set[str] = set()
 _lock = threading.Lock()
 
 
@@ -56,39 +96,76 @@ def _is_installed(package: str) -> bool:
     return False
 
 
-def _search(kind: _Kind) -> Survey:
+def _search(kind: _Kind) -> _Found:
     if missing := next((package for package in kind.packages if not _is_installed(package)), None):
-        return Survey([], [f"{kind.name}: {missing} is not installed; pyllama's [{kind.name.lower()}] extra has it"])
+        return _Found([], [Absence(f"{missing} is not installed; pyllama's [{kind.name.lower()}] extra has it")])
     if kind.name == "CUDA" and not _has_cuda_driver():
-        return Survey([], ["CUDA: NVIDIA's driver is not installed"])
+        return _Found([], [Absence("NVIDIA's driver is not installed")])
     try:
-        devices, absences = importlib.import_module(f"pyllama.backends.{kind.name.lower()}.device").find_devices()
+        return _Found(*importlib.import_module(f"pyllama.backends.{kind.name.lower()}.device").find_devices())
     except (ImportError, OSError, LlamaError) as error:
-        devices, absences = [], [str(error)]
-    return Survey(devices, [f"{kind.name}: {absence}" for absence in absences])
+        return _Found([], [Absence(str(error))])
 
 
-def _of_kind(kind: _Kind) -> Survey:
+def _of_kind(kind: _Kind) -> _Found:
     with _lock:
         if kind.name not in _found:
             _found[kind.name] = _search(kind)
         return _found[kind.name]
 
 
+def _reasons(kind: _Kind) -> list[str]:
+    return [f"{kind.name}: {absence.reason}" for absence in _of_kind(kind).absences]
+
+
 def survey() -> Survey:
-    each = [_of_kind(kind) for kind in _KINDS]
-    return Survey([one for kind in each for one in kind.devices], [one for kind in each for one in kind.absences])
+    devices = [device for kind in _KINDS for device in _of_kind(kind).devices]
+    return Survey(devices, [reason for kind in _KINDS for reason in _reasons(kind)])
+
+
+def _wanted_kinds() -> list[_Kind]:
+    """Those whose extra is installed, unless the user has switched GPUs off."""
+    return [] if os.environ.get("PYLLAMA_NO_GPU") else [kind for kind in _KINDS if _is_installed(kind.packages[0])]
+
+
+def _gpus(kind: _Kind) -> list[Device]:
+    return [device for device in _of_kind(kind).devices if device.is_gpu] if kind.may_have_gpu() else []
 
 
 def default_devices() -> list[Device]:
     """The GPUs of the first kind that has any, so that a card with two drivers counts once."""
-    if os.environ.get("PYLLAMA_NO_GPU"):
-        return []
-    for kind in _KINDS:
-        is_likely = _is_installed(kind.packages[0]) and kind.may_have_gpu()
-        if is_likely and (gpus := [device for device in _of_kind(kind).devices if device.is_gpu]):
-            return gpus
+    return next(filter(None, map(_gpus, _wanted_kinds())), [])
+
+
+def _faults(kind: _Kind, *, searches_bus: bool) -> list[str]:
+    """Why a kind that gave no GPU cannot use one that is there. Empty if there is none, or the user has hidden it."""
+    absences = _of_kind(kind).absences if kind.may_have_gpu() else []
+    if known := [absence.reason for absence in absences if absence.is_of_gpu]:
+        return known
+    is_seen = kind.name == "CUDA" and bool(absences) and _cuda_driver_has_gpu()
+    is_hidden = any(name.endswith(("_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")) for name in os.environ)
+    if is_seen or (searches_bus and not is_hidden and kind.vendors & _gpu_vendors()):
+        return [absence.reason for absence in absences] or ["no driver for it was found"]
     return []
+
+
+def devices_for_model() -> list[Device]:
+    """The default devices, with one warning in a process if a GPU that is installed had to be passed over."""
+    gpus, faults = default_devices(), []
+    for kind in _wanted_kinds():
+        if _gpus(kind):
+            for reason in _reasons(kind):
+                log.info("%s", reason)
+            break
+        faults += [f"{kind.name}: {reason}" for reason in _faults(kind, searches_bus=not gpus)]
+    message = " ".join("; ".join(dict.fromkeys(faults)).split())
+    with _lock:
+        is_new = message not in _warned
+        _warned.add(message)
+    if faults and is_new:
+        place = ", ".join(device.name for device in gpus) or "the CPU"
+        log.warning("a GPU is installed but cannot be used, so this runs on %s (%s)", place, message)
+    return gpus
 
 
 def named_device(name: str) -> Device:
@@ -98,5 +175,5 @@ def named_device(name: str) -> Device:
         if device.name.lower() == wanted:
             return device
     names = ", ".join(device.name for device in survey().devices) or "none"
-    reasons = "".join(f" ({absence})" for kind in kinds for absence in _of_kind(kind).absences)
+    reasons = "".join(f" ({reason})" for kind in kinds for reason in _reasons(kind))
     raise ArgumentError(f"there is no device {name!r}{reasons}; the devices are: {names}")

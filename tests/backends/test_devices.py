@@ -1,5 +1,6 @@
 """Looking for devices, where packages or drivers are missing or broken. tests/gpu has the devices themselves."""
 
+import os
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from pyllama.errors import ArgumentError
 @pytest.fixture(autouse=True)
 def nothing_found_yet(monkeypatch):
     monkeypatch.setattr(devices, "_found", {})
+    monkeypatch.setattr(devices, "_warned", set())
     monkeypatch.delenv("PYLLAMA_NO_GPU")
 
 
@@ -38,6 +40,51 @@ def test_a_missing_driver_and_a_broken_package_are_explained(monkeypatch):
     assert cuda == "CUDA: NVIDIA's driver is not installed"
     assert opencl.startswith("OpenCL: import of pyopencl halted")
     assert devices.default_devices() == []
+
+
+@pytest.fixture
+def plug_in(tmp_path, monkeypatch):
+    """Adds a device to the PCI bus of a machine that has the [cuda] extra, and no driver."""
+    monkeypatch.setattr(devices, "_PCI", tmp_path)
+    monkeypatch.setattr(devices, "find_spec", lambda name: None if name == "pyopencl" else name)
+    monkeypatch.setattr(devices, "_cuda_driver", lambda: devices.ctypes.CDLL("no such library"))
+    for name in [name for name in os.environ if name.endswith("_VISIBLE_DEVICES")]:
+        monkeypatch.delenv(name)
+
+    def add(vendor, kind):
+        (folder := tmp_path / f"{vendor}-{kind}").mkdir()
+        (folder / "vendor").write_text(f"0x{vendor}\n")
+        (folder / "class").write_text(f"0x{kind}\n")
+
+    return add
+
+
+def test_a_card_without_a_driver_gets_one_warning(plug_in, caplog):
+    plug_in("1a03", "030000")  # a server's console
+    plug_in("10de", "040300")  # NVIDIA's, but for sound
+    assert (devices.devices_for_model(), caplog.messages) == ([], [])
+    plug_in("10de", "030200")
+    assert devices.devices_for_model() == devices.devices_for_model() == []
+    assert caplog.messages == [
+        "a GPU is installed but cannot be used, so this runs on the CPU (CUDA: no driver for it was found)"
+    ]
+
+
+@pytest.mark.parametrize(("name", "value"), [("PYLLAMA_NO_GPU", "1"), ("CUDA_VISIBLE_DEVICES", "")])
+def test_a_card_that_the_user_has_hidden_gets_none(plug_in, caplog, monkeypatch, name, value):
+    plug_in("10de", "030000")
+    monkeypatch.setenv(name, value)
+    assert (devices.devices_for_model(), caplog.messages) == ([], [])
+
+
+def test_a_card_that_both_kinds_fail_to_use_gets_one_line(plug_in, caplog, monkeypatch):
+    plug_in("10de", "030000")
+    monkeypatch.setattr(devices, "find_spec", lambda name: name)
+    monkeypatch.setenv("OCL_ICD_ASSUME_ICD_EXTENSION", "1")
+    devices._found["OpenCL"] = devices._Found([], [devices.Absence("two\nlines")])
+    assert devices.devices_for_model() == []
+    [message] = caplog.messages
+    assert message.endswith("(CUDA: no driver for it was found; OpenCL: two lines)")
 
 
 def test_a_run_on_the_cpu_imports_no_gpu_code(tiny_path):

@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import logging
 import os
 import threading
 import weakref
@@ -16,13 +15,12 @@ import pycuda.driver as cuda
 from cuda.bindings import driver as bindings
 
 from pyllama.backends.cuda.compiler import DIALECT, architectures, machine_code
+from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
 from pyllama.errors import ComputeError, OutOfMemoryError
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array
-
-log = logging.getLogger(__name__)
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: other libraries' work on the default stream cannot spoil a capture
 _OLDEST_DRIVER = 13000
@@ -114,15 +112,12 @@ class CudaDriver(Driver):
     def _is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, cuda.MemoryError)
 
-    def memory(self) -> Memory:
-        """A card that is full, or that another process has to itself, gives no context. Others may still serve."""
-        try:
-            return super().memory()
-        except (ComputeError, OutOfMemoryError) as error:
-            if "_context" in vars(self) or not error.__cause__:
-                raise
-            log.warning("%s cannot be opened, and counts as full: %s", self.name, error.__cause__)
-            return Memory(0, self.largest_allocation)
+    @property
+    def total_memory(self) -> int:
+        return self.largest_allocation
+
+    def _open(self) -> None:
+        _ = self._context
 
     def _memory(self) -> Memory:
         self._free_unwanted()
@@ -203,14 +198,19 @@ class _Plan:
             bindings.cuGraphDestroy(graph)
 
 
-def find_devices() -> tuple[list[GpuDevice], list[str]]:
+def find_devices() -> tuple[list[GpuDevice], list[Absence]]:
     """Those that can run the kernels, under the driver's numbers, and what is wrong with any others."""
     known, devices, absences = architectures(), [], []
     try:
         cuda.init()
-        if (version := cuda.get_driver_version()) < _OLDEST_DRIVER:
-            return [], [f"NVIDIA's driver is for CUDA {version // 1000}.{version % 1000 // 10}, and 13.0 is needed"]
-        for at in range(cuda.Device.count()):
+        version, count = cuda.get_driver_version(), cuda.Device.count()
+    except cuda.Error as error:
+        return [], [Absence(str(error))]
+    if version < _OLDEST_DRIVER:
+        reason = f"NVIDIA's driver is for CUDA {version // 1000}.{version % 1000 // 10}, and 13.0 is needed"
+        return [], [Absence(reason, count > 0)]
+    for at in range(count):
+        try:
             device = cuda.Device(at)
             major, minor = device.compute_capability()
             # Machine code also runs on later minor versions.
@@ -218,7 +218,8 @@ def find_devices() -> tuple[list[GpuDevice], list[str]]:
                 devices.append(GpuDevice(CudaDriver(f"CUDA{at}", device, max(fitting))))
             else:
                 span = f"{min(known) / 10} to {max(known) / 10}"
-                absences.append(f"{device.name()} has compute capability {major}.{minor}, and kernels are for {span}")
-    except cuda.Error as error:
-        absences.append(str(error))
-    return devices, absences if devices or absences else ["the driver found no device"]
+                reason = f"{device.name()} has compute capability {major}.{minor}, and kernels are for {span}"
+                absences.append(Absence(reason, True))
+        except cuda.Error as error:
+            absences.append(Absence(f"card {at} does not answer: {error}", True))
+    return devices, absences if count else [Absence("the driver found no device")]

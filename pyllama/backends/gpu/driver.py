@@ -1,5 +1,6 @@
 """What a vendor's interface must provide to run the kernels on one device."""
 
+import logging
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -11,6 +12,8 @@ from pyllama.backends.gpu.source import Dialect, Signature
 from pyllama.errors import ComputeError, OutOfMemoryError
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array
+
+log = logging.getLogger(__name__)
 
 
 class Pointer(NamedTuple):
@@ -45,6 +48,7 @@ class Driver(ABC):
 
     def __init__(self) -> None:
         self._lock, self._process = threading.Lock(), os.getpid()
+        self._has_refused = False
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -71,8 +75,28 @@ class Driver(ABC):
         return OutOfMemoryError(f"{self.name} has no room for {nbytes / 2**20:.1f} MiB more: {reason}")
 
     def memory(self) -> Memory:
+        """A card that is full, broken or another process's alone cannot be opened, and has none free."""
+        if os.getpid() == self._process:
+            with self._lock:
+                try:
+                    self._open()
+                except self.error_type as error:
+                    if not self._has_refused:
+                        reason = " ".join(str(error).split())
+                        log.warning("%s cannot be opened, and counts as full: %s", self.name, reason)
+                    self._has_refused = True
+                    return Memory(0, self.total_memory)
         with self.session():
             return self._memory()
+
+    @property
+    @abstractmethod
+    def total_memory(self) -> int:
+        """In bytes. The device need not be open."""
+
+    @abstractmethod
+    def _open(self) -> None:
+        """Make the device's context, unless that has been done."""
 
     @abstractmethod
     @contextmanager

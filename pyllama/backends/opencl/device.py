@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
 from pyllama.backends.gpu.source import Dialect, Signature
@@ -24,6 +25,7 @@ from pyllama.ggml.types import Array, round_up
 
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 _FIRST_USE_FAILED = (cl.status_code.OUT_OF_RESOURCES, cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST)
+_NO_DEVICE = cl.status_code.DEVICE_NOT_FOUND
 _FLUSHED_AT_ONCE = 64  # launches; a driver need start none until it is flushed
 _MESA = ("rusticl", "Clover")
 
@@ -67,6 +69,13 @@ class OpenClDriver(Driver):
     def _queue(self) -> Any:
         return cl.CommandQueue(self._context)
 
+    @property
+    def total_memory(self) -> int:
+        return int(self._device.global_mem_size)
+
+    def _open(self) -> None:
+        _ = self._queue
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
         try:
@@ -80,7 +89,7 @@ class OpenClDriver(Driver):
 
     def _memory(self) -> Memory:
         """OpenCL cannot tell what other programs hold."""
-        total = self._device.global_mem_size
+        total = self.total_memory
         return Memory(total - sum(allocation.nbytes for allocation in self._allocations), total)
 
     def _allocate(self, nbytes: int) -> _Allocation | None:
@@ -167,13 +176,17 @@ class _Plan:
         return self._queue, kernel, (launch.groups * threads,), (threads,)
 
 
+def _is_gpu(device: Any) -> bool:
+    return bool(device.type & cl.device_type.GPU and not device.type & cl.device_type.CPU)
+
+
 def _preferred(devices: Sequence[Any]) -> list[Any]:
     """The GPUs that are used unasked.
 
     Layers follow free memory, so an integrated GPU would take most of them from a card. A card with two drivers would
     be counted twice, so each maker's cards come from one driver: its own, before Mesa's.
     """
-    gpus = [one for one in devices if one.type & cl.device_type.GPU and not one.type & cl.device_type.CPU]
+    gpus = [one for one in devices if _is_gpu(one)]
     gpus = [one for one in gpus if not _is_integrated(one)] or gpus
     drivers: dict[int, Any] = {}
     for one in sorted(gpus, key=lambda one: one.platform.name in _MESA):
@@ -199,23 +212,23 @@ def _lack(device: Any) -> str | None:
     return next((need for need, is_met in needs.items() if not is_met), None)
 
 
-def find_devices() -> tuple[list[GpuDevice], list[str]]:
+def find_devices() -> tuple[list[GpuDevice], list[Absence]]:
     """Those that can run the kernels, the preferred first, and what is wrong with any others."""
     try:
         platforms = cl.get_platforms()
     except cl.Error:
-        return [], ["no driver is installed"]
+        return [], [Absence("no driver is installed")]
     usable, absences = [], []
     for platform in platforms:
         try:
             for device in platform.get_devices():
                 if lack := _lack(device):
-                    absences.append(f"{device.name.strip()} lacks {lack}")
+                    absences.append(Absence(f"{device.name.strip()} lacks {lack}", _is_gpu(device)))
                 else:
                     usable.append(device)
         except cl.Error as error:
-            absences.append(f"{platform.name} cannot be used: {error}")
+            absences.append(Absence(f"{platform.name} cannot be used: {error}", error.code != _NO_DEVICE))
     preferred = _preferred(usable)
     usable.sort(key=lambda device: (device not in preferred, not device.type & cl.device_type.GPU))
     devices = [GpuDevice(OpenClDriver(f"OpenCL{at}", one, is_gpu=one in preferred)) for at, one in enumerate(usable)]
-    return devices, absences if devices or absences else ["its drivers found no device"]
+    return devices, absences if devices or absences else [Absence("its drivers found no device")]

@@ -46,6 +46,8 @@ std::mutex one_call;
 
 CUcontext current() { return stack.empty() ? nullptr : stack.back(); }
 
+int setting(const char *name, int usual) { return std::getenv(name) ? std::atoi(std::getenv(name)) : usual; }
+
 size_t rounded(size_t bytes, size_t multiple) { return (bytes + multiple - 1) / multiple * multiple; }
 
 bool is_allocated(CUdeviceptr start, size_t bytes) {
@@ -73,16 +75,18 @@ CUresult enqueue(CUstream stream, std::function<bool()> item) {
 #define OWN(thing) REQUIRE(thing && thing->context == current(), INVALID_HANDLE)
 #define GIVE(to, value) return *to = value, CUDA_SUCCESS
 
-CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int *version) { GIVE(version, 13000); }
-CUresult cuDeviceGetCount(int *count) { GIVE(count, std::size(cards)); }
-CUresult cuDeviceGet(CUdevice *device, int ordinal) { GIVE(device, ordinal); }
+// Variables give other machines: a driver that fails or is old, or only the cards from some number on.
+CUresult cuInit(unsigned) { return (CUresult)setting("EMULATED_INIT_ERROR", CUDA_SUCCESS); }
+CUresult cuDriverGetVersion(int *version) { GIVE(version, setting("EMULATED_VERSION", 13000)); }
+CUresult cuDeviceGetCount(int *count) { GIVE(count, std::size(cards) - setting("EMULATED_FIRST_CARD", 0)); }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { GIVE(device, ordinal + setting("EMULATED_FIRST_CARD", 0)); }
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { GIVE(bytes, cards[device].total); }
 CUresult cuCtxPushCurrent(CUcontext context) { return stack.push_back(context), CUDA_SUCCESS; }
 
 // EMULATED_REFUSAL is the error that the first card gives, as one does that is full or is another process's alone.
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
-    if (const char *error = std::getenv("EMULATED_REFUSAL"); error && device == 0) return (CUresult)std::atoi(error);
+    if (const int error = setting("EMULATED_REFUSAL", 0); error && device == setting("EMULATED_FIRST_CARD", 0))
+        return (CUresult)error;
     GIVE(context, &cards[device]);
 }
 
