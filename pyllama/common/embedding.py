@@ -11,6 +11,7 @@ from pyllama.api.context import core_context, llama_context
 from pyllama.core.batch import BatchRequest
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import Context
+from pyllama.core.running.steps import Steps, run_steps
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.tokenizer.vocab import Fragment, as_text
 from pyllama.errors import ArgumentError, CancelledError
@@ -72,7 +73,18 @@ def hidden_states(ctx: llama_context, tokens: Sequence[int], layers: Sequence[in
         if not isinstance(layer, int | np.integer) or not -count <= layer < count:
             raise ArgumentError(f"there is no hidden state {layer!r}: this model has {-count} to {count - 1}")
     request = BatchRequest(checked_input(context, tokens, "the input"))
-    return _states(context, request, tuple(int(layer) % count for layer in layers)) if len(layers) else []
+    depths = tuple(int(layer) % count for layer in layers)
+    with context.lock.held():
+        return _unless_aborted(context.hidden_states(request, depths)) if depths else []
+
+
+def truncated(context: Context, tokens: list[int]) -> list[int]:
+    """The input cut to the model's length, as sentence-transformers cuts it: a closing special token stays."""
+    vocab, length = context.model.vocab, min(context.room, context.model.hparams.n_ctx_train)
+    if len(tokens) <= length:
+        return tokens
+    closing = tokens[-1:] if tokens[-1] in (vocab.eos, vocab.roles.tokens["sep"]) else []
+    return tokens[: length - len(closing)] + closing
 
 
 def normalize(vectors: ArrayLike, kind: int) -> Floats:
@@ -119,18 +131,21 @@ def packed(context: Context, inputs: list[list[int]]) -> Iterator[list[list[int]
 def _pooled(context: Context, inputs: Sequence[Sequence[int]], pooling: Pooling, name: str) -> list[Floats]:
     results: list[Floats] = []
     for group in packed(context, [checked_input(context, tokens, name.format(at)) for at, tokens in enumerate(inputs)]):
-        sequences: list[tuple[int, ...]] = [(at,) for at, tokens in enumerate(group) for _ in tokens]
-        request = BatchRequest([token for tokens in group for token in tokens], sequences=sequences)
         with context.lock.held():
-            [states] = _states(context, request, (-1,))
-            ends = list(accumulate(map(len, group)))
-            results += [pooling.of(own, context.heads.scores) for own in np.split(states, ends[:-1])]
+            results += run_steps(pooling_steps(context, group, pooling))
     return results
 
 
-def _states(context: Context, request: BatchRequest, depths: tuple[int, ...]) -> list[Floats]:
-    with context.lock.held():
-        states = context.hidden_states(request, depths)
+def pooling_steps(context: Context, group: list[list[int]], pooling: Pooling) -> Steps[list[Floats]]:
+    """Embed a group from `packed`. Hold the context's lock for each step."""
+    sequences: list[tuple[int, ...]] = [(at,) for at, tokens in enumerate(group) for _ in tokens]
+    request = BatchRequest([token for tokens in group for token in tokens], sequences=sequences)
+    [states] = _unless_aborted((yield from context.hidden_state_steps(request, (-1,))))
+    ends = list(accumulate(map(len, group)))
+    return [pooling.of(own, context.heads.scores) for own in np.split(states, ends[:-1])]
+
+
+def _unless_aborted(states: list[Floats] | None) -> list[Floats]:
     if states is None:
         raise CancelledError("the abort callback stopped the computation")
     return states

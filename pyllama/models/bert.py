@@ -1,6 +1,5 @@
 """BERT and RoBERTa: encoders with learned positions and a norm after each sum, for embeddings and for ranking."""
 
-import logging
 import re
 from typing import Any
 
@@ -12,8 +11,6 @@ from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
-
-log = logging.getLogger(__name__)
 
 _ACTIVATIONS: dict[str, ops.Activation] = {"gelu": "gelu_erf", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 _MOST_UNNAMED_LABELS = 1 << 16
@@ -104,13 +101,12 @@ class Bert(Architecture):
         return x
 
     def classify(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
-        if pooler := w.get("cls"):
-            x = ops.activate(g.linear(x, pooler), "tanh")
-        else:
-            log.warning(
-                "the file lacks BERT's pooler, so its scores are not the original's; convert it with llama-convert"
+        if not (pooler := w.get("cls")):
+            raise UnsupportedError(
+                "this file cannot rank: it lacks BERT's pooler (cls.weight), which llama.cpp's converter drops, so its "
+                "scores would be wrong; run the original checkpoint with -hf, or convert it with llama-convert"
             )
-        return super().classify(g, w, x)
+        return super().classify(g, w, ops.activate(g.linear(x, pooler), "tanh"))
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

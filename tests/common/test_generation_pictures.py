@@ -206,3 +206,11 @@ def test_a_raw_prompt_has_its_pictures_at_the_markers_or_else_first(make):
     assert text_only(placed) == [*opening, *before, *after]
     with pytest.raises(ArgumentError, match="1 times, but the number of pictures is 2"):
         prompt_with_pictures(vocab, "<__media__>", [[one], [one]])
+
+
+def test_an_encoded_image_serves_only_its_owner(make, vision):
+    loop, counts = make(), []
+    for owner, text in (("a", TEXT), ("a", TEXT[::-1]), ("b", TEXT)):
+        loop.run([request([*text, chunk(1), 5], owner=owner)])
+        counts.append(vision.n_encoded)
+    assert counts == [1, 1, 2]

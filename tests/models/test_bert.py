@@ -5,6 +5,7 @@ import include_api as api
 from pyllama.api.context import core_context
 from pyllama.common.embedding import embed, hidden_states, joined_tokens, normalize, rerank
 from pyllama.common.locate import local_model
+from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from tests.support import embedding_cases as cases
 from tests.support import engine, probes, tiny_encoders
@@ -90,10 +91,10 @@ def test_a_matrix_of_one_row_may_be_a_vector(paths, tmp_path):
     assert rerank(opened(flat), QUERY, DOCUMENTS) == rerank(opened(path), QUERY, DOCUMENTS)
 
 
-def test_a_file_without_the_pooler_ranks_with_a_warning(paths, tmp_path, caplog):
+def test_a_file_without_the_pooler_does_not_rank(paths, tmp_path):
     path = engine.rewrite(paths["bert-classes"], tmp_path / "m.gguf", tensors={"cls.weight": None, "cls.bias": None})
-    rerank(opened(path), QUERY, DOCUMENTS)
-    assert caplog.text.count("lacks BERT's pooler") == 1
+    with pytest.raises(UnsupportedError, match="lacks BERT's pooler"):
+        rerank(opened(path), QUERY, DOCUMENTS)
 
 
 def test_an_old_masked_model_converts_to_the_same_weights(paths, tmp_path):

@@ -17,7 +17,7 @@ def smol_server(smol_path):
 @pytest.fixture(scope="session")
 def tiny_server(tiny_path):
     """Its text is noise, but it is quick."""
-    with serving("-m", tiny_path, "-a", "tiny", "-c", 256, "-np", 4, "-t", 1, "--metrics") as server:
+    with serving("-m", tiny_path, "-a", "tiny", "-c", 256, "-np", 4, "-t", 1, "--metrics", "--embeddings") as server:
         yield server
 
 

@@ -8,6 +8,7 @@ from starlette.applications import Starlette
 from pyllama.errors import ArgumentError
 from tests.support.commands import refusal
 from tests.support.server import serving
+from tools.server import flags as server_flags
 from tools.server import listener
 
 ASKED = {"prompt": "a", "max_tokens": 1}
@@ -25,6 +26,8 @@ def guarded(tiny_path, tmp_path_factory):
         keys,
         "--cors-origins",
         FRIEND,
+        "--allowed-hosts",
+        "Proxy.example",
         "--max-body-size",
         1000,
         "-to",
@@ -65,6 +68,21 @@ def test_other_origins_are_refused(tiny_server):
     assert status(tiny_server, origin=f"http://rebound.example:{port}", host=f"rebound.example:{port}") == 403
 
 
+@pytest.mark.parametrize("path", ["/", "/health", "/props", "/slots", "/v1/models", "/v1/responses/resp_1"])
+def test_on_loopback_a_foreign_host_is_refused(tiny_server, path):
+    foreign = ("rebound.example", "rebound.example:80", "localhost.example", "127.0.0.1.example", "[", "a")
+    assert [tiny_server.http.get(path, headers={"host": host}).status_code for host in foreign] == [403] * 6
+    own = ("localhost", "LOCALHOST.:1", "app.localhost", "127.0.0.1:1", "[::1]:1", "host.docker.internal:8080")
+    assert 403 not in [tiny_server.http.get(path, headers={"host": host}).status_code for host in own]
+
+
+def test_a_flag_can_name_a_host(guarded):
+    hosts = ("proxy.example:8443", "friend.example", "other.proxy.example")
+    assert [status(guarded, host=host, x_api_key="first") for host in hosts] == [200, 200, 403]
+    assert status(guarded, host="proxy.example", origin="https://proxy.example", x_api_key="first") == 200
+    assert status(guarded, origin="https://proxy.example", x_api_key="first") == 403
+
+
 def test_an_allowed_origin_gets_its_headers_even_on_a_refusal(guarded):
     asking = {
         "origin": FRIEND,
@@ -87,7 +105,7 @@ def test_a_large_body_is_refused(guarded, content):
 def test_a_body_that_never_comes_is_given_up(guarded):
     with socket.create_connection(("127.0.0.1", httpx.URL(guarded.url).port), timeout=60) as connection:
         connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nhost: a\r\nx-api-key: first\r\ncontent-length: 9\r\n\r\n{"
+            b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nx-api-key: first\r\ncontent-length: 9\r\n\r\n{"
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
 
@@ -112,6 +130,13 @@ def test_variables_stand_for_flags_and_flags_win(tiny_path):
     ("flags", "variables", "words"),
     [
         (["--api-key", ""], {}, "cannot be empty"),
+        ([], {"LLAMA_API_KEY": ""}, "LLAMA_API_KEY cannot be empty"),
+        ([], {"LLAMA_API_KEY": " , "}, "LLAMA_API_KEY: cannot be empty"),
+        ([], {"LLAMA_ARG_API_KEY_FILE": ""}, "LLAMA_ARG_API_KEY_FILE cannot be empty"),
+        ([], {"LLAMA_ARG_API_KEY": "key"}, "use LLAMA_API_KEY"),
+        ([], {"LLAMA_ARG_THINK_BUDGET": "0"}, "LLAMA_ARG_THINK_BUDGET is not supported"),
+        (["--host", ""], {}, "--host: cannot be empty"),
+        (["--ssl-cert-file", "", "--ssl-key-file", ""], {}, "cannot be empty"),
         (["--slot-save-path", "no-such-folder"], {}, "is not a folder"),
         (["--spec-type", "draft-eagle3"], {}, "'draft-eagle3' is not supported"),
         (["--spec-type", "draft-simple"], {}, "needs a draft model"),
@@ -123,6 +148,24 @@ def test_variables_stand_for_flags_and_flags_win(tiny_path):
 )
 def test_a_bad_start_is_one_line(tiny_path, flags, variables, words):
     assert words in refusal("llama-server", "-m", tiny_path, "--port", 0, *flags, **variables)
+
+
+def test_variables_that_change_replies_are_applied(monkeypatch):
+    for name, value in {"TEMPERATURE": "0.25", "TOP_P": "0.5", "CHAT_TEMPLATE_KWARGS": '{"a": 1}'}.items():
+        monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    by_variables = vars(server_flags.make_parser().parse([]))
+    monkeypatch.undo()
+    given = ["--temp", "0.25", "--top-p", "0.5", "--chat-template-kwargs", '{"a": 1}']
+    assert by_variables == vars(server_flags.make_parser().parse(given))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "neutral"),
+    [("thinking_budget_tokens", 0, -1), ("guided_choice", ["a"], []), ("min_tokens", 5, 0), ("n_indent", 2, 0)],
+)
+def test_a_field_that_would_change_the_reply_is_not_passed_over(tiny_server, name, value, neutral):
+    assert tiny_server.refusal("/v1/completions", **ASKED, **{name: value})["param"] == name
+    assert tiny_server.post("/v1/completions", **ASKED, **{name: neutral})["choices"]
 
 
 def test_a_unix_socket_is_refused_where_there_are_none(monkeypatch, tmp_path):

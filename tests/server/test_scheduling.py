@@ -25,7 +25,9 @@ def single(tiny_path):
 def sent(server, **fields):
     """A connection on which a request has been made. Closing it is leaving."""
     body, connection = json.dumps(fields).encode(), socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
-    connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+    connection.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+    )
     return closing(connection)
 
 

@@ -66,7 +66,11 @@ def ask(server, seed):
     body = json.dumps(_damaged(rng, fields) if kind == "damaged" else fields).encode()
     if kind == "leaving":
         with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
-            request = b"POST %s HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%s" % (path.encode(), len(body), body)
+            request = b"POST %s HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s" % (
+                path.encode(),
+                len(body),
+                body,
+            )
             connection.sendall(request[: rng.choice([None, None, None, -5])])
             time.sleep(rng.choice([0, 0.01, 0.1]))
         return kind, None

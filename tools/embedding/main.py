@@ -9,7 +9,7 @@ import numpy as np
 
 from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_context, llama_init_from_model
-from pyllama.common.embedding import embed, joined_tokens, normalize
+from pyllama.common.embedding import embed, joined_tokens, normalize, truncated
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import MAX_SEQUENCES
 from pyllama.core.tokenizer import Vocab
@@ -38,6 +38,7 @@ def _parser() -> Parser:
     switch(group, "-e --escape", "--no-escape", True, r"read \n, \t and the like in arguments (default)")
     add("--embd-separator", metavar="STRING", help="what parts the texts (default: a line end)")
     add("--cls-separator", metavar="STRING", default="\t", help="what parts a pair that is ranked (default: a tab)")
+    add("--truncate", action="store_true", help="cut a text that is too long to embed, in place of refusing it")
     add("--verbose-prompt", action="store_true", help="show each text's tokens, on standard error")
     add = parser.add_argument_group("output").add_argument
     add("--pooling", choices=POOLINGS, help="(default: the model's)")
@@ -108,6 +109,8 @@ def _embed(args: argparse.Namespace) -> None:
     model, pooling = core_context(ctx).model, core_context(ctx).options.pooling
     ranks = pooling == Pooling.RANK
     inputs = [joined_tokens(model.vocab, text.split(between) if ranks else [text], True) for text in prompts]
+    if args.truncate and not ranks:
+        inputs = [truncated(core_context(ctx), tokens) for tokens in inputs]
     if args.verbose_prompt:
         _show_tokens(model.vocab, prompts, inputs)
     kind = (-1 if ranks else 2) if args.embd_normalize is None else args.embd_normalize

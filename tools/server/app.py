@@ -14,6 +14,7 @@ from .call import Handler
 from .endpoint import Endpoint, ServerState, refusal
 from .errors import HttpError
 from .guards import KeyGuard, OriginGuard
+from .logs import RequestLog
 from .routes import ROUTES
 from .static import page_routes
 
@@ -21,7 +22,7 @@ from .static import page_routes
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
-    response = refusal(HttpError(error.status_code, f"{error.detail}: {request.method} {path[:200]}"), path)
+    response = refusal(HttpError(error.status_code, f"{error.detail}: {request.method} {path[:200]}"), request.scope)
     response.headers.update(error.headers or {})
     return response
 
@@ -36,4 +37,4 @@ def make_app(state: ServerState) -> ASGIApp:
     app: ASGIApp = KeyGuard(Starlette(routes=routes, exception_handlers={HTTPException: _no_route}), state.access)
     if state.access.origins:
         app = CORSMiddleware(app, state.access.origins, allow_methods=["*"], allow_headers=["*"])
-    return OriginGuard(app, state.access)
+    return RequestLog(OriginGuard(app, state.access))

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import re
-from functools import lru_cache
 from typing import Annotated, Any, NoReturn, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
@@ -63,11 +62,6 @@ def _check(value: Any, place: Place) -> None:
                 _check(item, (*place, key))
 
 
-@lru_cache(maxsize=256)
-def _warn_once(name: str) -> None:
-    log.warning("the field %r is unknown, and is ignored", name)
-
-
 def _stop_at_first_fault(schema: Any) -> None:
     """Or a list of a million wrong items would make as many errors, in gigabytes, and keep the GIL meanwhile."""
     if isinstance(schema, dict):
@@ -96,7 +90,7 @@ class Fields(BaseModel):
 
     def model_post_init(self, _: Any) -> None:
         for name in list(self.model_extra or ())[:8]:
-            _warn_once(name[:60])
+            log.warning("the field %r is unknown, and is ignored", name[:60])
 
     @classmethod
     def parse(cls, data: Any) -> Self:

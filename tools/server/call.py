@@ -16,6 +16,7 @@ from pyllama.errors import ComputeError
 
 from .apart import NotApartError, bulk_preparer
 from .errors import HttpError, Json, invalid, shutting_down
+from .logs import log_entry
 from .service import Service
 from .worker import Watch
 
@@ -54,7 +55,7 @@ class Call:
     def __init__(self, service: Service, request: Request, data: Any) -> None:
         self.service, self.request, self.data = service, request, data
         self.client = service.client
-        self._jobs: list[Job] = []
+        self._jobs = log_entry(request.scope).jobs
 
     def _start(self, jobs: Sequence[Job], is_streamed: bool, with_progress: bool = False) -> Watch:
         self._jobs += jobs

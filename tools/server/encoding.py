@@ -4,8 +4,10 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 _MOST_VALUES = 4096  # in a piece: a few milliseconds
-_AS_UNICODE = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_AS_UNICODE = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=np.ndarray.tolist).encode
 _AS_ASCII = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -13,6 +15,8 @@ def _values(data: Any) -> int:
     """About how many it holds. A list is judged by three of its items."""
     if isinstance(data, dict):
         return 1 + sum(map(_values, data.values()))
+    if isinstance(data, np.ndarray):
+        return data.size
     if isinstance(data, list) and data:
         return len(data) * max(_values(data[at]) for at in {0, len(data) // 2, len(data) - 1})
     return 1 + len(data) // 64 if isinstance(data, str) else 1

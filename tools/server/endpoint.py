@@ -14,6 +14,7 @@ from .body import decoded
 from .call import Call, Events, Handler, aside, keep_apart
 from .encoding import encoded, is_large
 from .errors import HttpError, as_http_error, dialect_of, shutting_down
+from .logs import log_entry
 from .service import Service
 from .settings import Access
 
@@ -24,6 +25,7 @@ CLIENT = "pyllama.client"  # in a request's scope, once its key has been checked
 _SMALL_BODY = 4096  # bytes, which are parsed sooner than another thread would take them
 _LARGE_BODY = 256 << 10  # bytes, which can take seconds to tokenize
 _PING_SECONDS = 15  # a long prompt can outlast a client's patience with silence
+_REFUSAL_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 503: {"retry-after": "1"}}
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -38,9 +40,10 @@ class ServerState:
     posts: int = 0  # being served
 
 
-def refusal(error: HttpError, path: str) -> Response:
-    headers = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}.get(error.status)
-    return Response(encoded(error.body(dialect_of(path))), error.status, headers, "application/json")
+def refusal(error: HttpError, scope: Scope) -> Response:
+    log_entry(scope).error = error
+    body = encoded(error.body(dialect_of(scope["path"])))
+    return Response(body, error.status, _REFUSAL_HEADERS.get(error.status), "application/json")
 
 
 def _reported(error: Exception) -> HttpError:
@@ -74,7 +77,7 @@ class Endpoint:
                 for task in tasks:
                     task.cancel()
         except HttpError as error:
-            await refusal(error, scope["path"])(scope, receive, send)
+            await refusal(error, scope)(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:
@@ -108,14 +111,14 @@ class Endpoint:
                     text = await aside(partial(encoded, outcome)) if is_large(outcome) else encoded(outcome)
                     outcome = Response(text, media_type="application/json")
             except Exception as error:  # noqa: BLE001 - every failure gets an answer
-                outcome = refusal(_reported(error), request.scope["path"])
+                outcome = refusal(_reported(error), request.scope)
             if isinstance(outcome, Events):
-                await _send_events(outcome, send)
+                await _send_events(outcome, request.scope, send)
             else:
                 await outcome(request.scope, request.receive, send)
 
 
-async def _send_events(events: Events, send: Send) -> None:
+async def _send_events(events: Events, scope: Scope, send: Send) -> None:
     async def write(data: bytes, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
@@ -132,7 +135,8 @@ async def _send_events(events: Events, send: Send) -> None:
         async for data in events.source:
             await write(data)
     except Exception as error:  # noqa: BLE001 - every failure gets an answer
-        last = events.on_error(_reported(error))
+        log_entry(scope).error = failure = _reported(error)
+        last = events.on_error(failure)
     finally:
         pinger.cancel()
     await write(last, more=False)

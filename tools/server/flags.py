@@ -4,6 +4,7 @@ import argparse
 import os
 
 from pyllama.core.running.context import MAX_SEQUENCES
+from pyllama.errors import ArgumentError
 
 from ..flags.adapters import add_adapter_flags
 from ..flags.chat import add_chat_flags
@@ -33,7 +34,9 @@ _NAMED_AS_FLAGS = """alias api-key-file cache-prompt cache-type-k cache-type-v c
 _OF_DEVICES = """cpu-moe device kv-offload main-gpu mpi mpi-timeout n-cpu-moe n-gpu-layers-draft no-kv-offload
     override-tensor spec-draft-cpu-moe spec-draft-n-cpu-moe split-mode tensor-split"""
 _OF_PICTURES = "image-max-tokens image-min-tokens mmproj mmproj-auto mmproj-offload"
-VARIABLES = variables_for(f"{_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_PICTURES}") | {
+_OF_REPLIES = "chat-template-kwargs frequency-penalty min-p presence-penalty repeat-penalty temperature top-p"
+_OF_FILES = "offline slot-save-path"
+VARIABLES = variables_for(f"allowed-hosts {_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_PICTURES} {_OF_REPLIES} {_OF_FILES}") | {
     "LLAMA_API_KEY": "--api-key",
     "LLAMA_ARG_BATCH": "--batch-size",
     "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
@@ -51,6 +54,20 @@ VARIABLES = variables_for(f"{_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_PICTURES}") | {
     "LLAMA_ARG_UBATCH": "--ubatch-size",
     "LLAMA_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs",
 }
+# Empty, or taken for no variable at all, these would leave the server open.
+_GUARDING = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE", "LLAMA_ARG_SSL_CERT_FILE", "LLAMA_ARG_SSL_KEY_FILE")
+# These change a reply or who gets it, and their flags are refused too.
+_REFUSED = variables_for(
+    """api-key api-prefix grp-attn-n grp-attn-w mcp-servers-config mcp-servers-json mmproj-url reasoning-effort
+    reasoning-preserve skip-chat-parsing think-budget think-budget-message tools"""
+)
+
+
+def _given(text: str) -> str:
+    """An empty value is what a shell makes of a variable that is not set, and here it would open the server up."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("cannot be empty")
+    return text
 
 
 def _listed(text: str) -> list[str]:
@@ -63,18 +80,20 @@ def _add_http_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add(
         "--host",
+        type=_given,
         default="127.0.0.1",
         help="the address to listen on, or a path that ends in .sock (default: 127.0.0.1)",
     )
     add("--port", type=integer_from(0, 65535), default=8080, help="0 takes any free one (default: 8080)")
     add("--api-key", type=_listed, action="extend", default=[], metavar="KEY,...", help="require one of these keys")
-    add("--api-key-file", metavar="FILE", help="the same, from a file with a key on each line; # starts a comment line")
+    add("--api-key-file", type=_given, metavar="FILE", help="the same, from a file with a key on each line")
     add("--cors-origins", type=_listed, default=[], metavar="ORIGIN,...", help="web pages that may call; * for any")
-    add("--ssl-cert-file", metavar="FILE", help="serve HTTPS, with this PEM certificate")
-    add("--ssl-key-file", metavar="FILE", help="its private key")
+    add("--allowed-hosts", type=_listed, default=[], metavar="NAME,...", help="more names for a server on loopback")
+    add("--ssl-cert-file", type=_given, metavar="FILE", help="serve HTTPS, with this PEM certificate")
+    add("--ssl-key-file", type=_given, metavar="FILE", help="its private key")
     add("--max-body-size", type=integer_from(1), default=8 << 20, metavar="BYTES", help="(default: 8 MiB)")
     add("--queue-size", type=integer_from(0), default=256, metavar="N", help="requests that may wait (default: 256)")
-    add("-to", "--timeout", type=integer_from(1), default=600, metavar="N", help="seconds for a body to arrive")
+    add("-to", "--timeout", type=integer_from(1), default=600, metavar="N", help="seconds to wait for a client")
     switch(group, "--webui --ui", "--no-webui --no-ui", True, "serve the chat page (default)")
 
 
@@ -84,7 +103,8 @@ def _add_route_flags(group: argparse._ArgumentGroup) -> None:
     add("--metrics", action="store_true", help="serve /metrics")
     switch(group, "--slots", "--no-slots", True, "serve GET /slots (default)")
     add("--slot-save-path", metavar="FOLDER", help="let clients save and restore slots, in this folder")
-    add("--embedding", "--embeddings", action="store_true", help="accepted; any model gives embeddings")
+    add("--embedding", "--embeddings", action="store_true", help="give embeddings, even of a model that generates")
+    add("--truncate", action="store_true", help="cut a text that is too long to embed, in place of refusing it")
     add("--rerank", "--reranking", action="store_true", help="refuse to start unless the model can rank")
     add("--pooling", choices=POOLINGS, help="of embeddings (default: the model's)")
     add("--embd-normalize", type=integer_from(-1), default=2, metavar="N", help="as in llama-embedding (default: 2)")
@@ -112,6 +132,16 @@ def _add_batching_flags(group: argparse._ArgumentGroup) -> None:
     switch(group, "--perf", "--no-perf", None, "accepted, with no effect")
     for flags in _WITHOUT_EFFECT:
         group.add_argument(*flags.split(), dest="hints", action="append", metavar="N", help="accepted, with no effect")
+
+
+def check_variables() -> None:
+    """Refuse a variable that cannot safely be passed over."""
+    for name, text in os.environ.items():
+        if name in _GUARDING and not text:
+            raise ArgumentError(f"{name} cannot be empty; give it a value, or unset it")
+        if name in _REFUSED and text:
+            instead = "; use LLAMA_API_KEY" if name == "LLAMA_ARG_API_KEY" else ""
+            raise ArgumentError(f"the variable {name} is not supported{instead}")
 
 
 def unused_variables() -> list[str]:

@@ -1,4 +1,4 @@
-"""Who may ask: API keys, and the origins of web pages."""
+"""Who may ask: API keys, and the origins and host names of web pages."""
 
 import hashlib
 import hmac
@@ -14,6 +14,7 @@ from .settings import Access
 
 _PUBLIC = ("/", "/health", "/v1/health")
 PAGE_FILES = "/page"
+_FROM_CONTAINERS = ("host.docker.internal", "host.containers.internal")  # no site can have a name under .internal
 
 
 def _digest(key: bytes) -> bytes:
@@ -32,6 +33,14 @@ def is_loopback(host: str) -> bool:
     return bool((address := _address(host)) and address.is_loopback)
 
 
+def host_name(given: str) -> str:
+    """The name or address in an origin or a `Host` header, in lower case. Empty if it is malformed."""
+    try:
+        return (urlsplit(given if "://" in given else f"//{given}").hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
 class KeyGuard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._digests = app, [_digest(key.encode(errors="surrogateescape")) for key in access.api_keys]
@@ -42,7 +51,7 @@ class KeyGuard:
             if client := self._client(scope):
                 scope[CLIENT] = client
             else:
-                app = refusal(HttpError(401, "Invalid API Key"), path)
+                app = refusal(HttpError(401, "Invalid API Key"), scope)
         await app(scope, receive, send)
 
     def _client(self, scope: Scope) -> str | None:
@@ -56,25 +65,34 @@ class KeyGuard:
 
 
 class OriginGuard:
-    """A browser sends any site's simple requests, and only hides their replies. So they are refused here."""
+    """Keeps other sites' pages out.
+
+    A browser sends any site's simple requests, and only hides their replies, so they are refused here. A site can also
+    point its own name at this machine (DNS rebinding), and is then the same origin, so on loopback `Host` is checked.
+    """
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
+        address = _address(access.host)
+        self._takes_any_name = "*" in access.names or bool(address and address.is_unspecified)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self._app
-        if (origin := headers.get("origin")) is not None and not self._allows(origin, headers.get("host", "")):
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if host and not self._answers_to(host_name(host), scope):
+            message = f"requests for the host {host[:100]} are refused; --allowed-hosts can allow them"
+            app = refusal(HttpError(403, message), scope)
+        elif origin is not None and not self._allows(origin, host):
             message = f"requests from the origin {origin[:100]} are refused; --cors-origins can allow them"
-            app = refusal(HttpError(403, message), scope["path"])
+            app = refusal(HttpError(403, message), scope)
         await app(scope, receive, send)
 
-    def _allows(self, origin: str, host: str) -> bool:
-        if "*" in self._access.origins or origin in self._access.origins:
+    def _answers_to(self, name: str, scope: Scope) -> bool:
+        local_address, _ = scope.get("server") or ("", None)
+        if self._takes_any_name or not is_loopback(local_address):
             return True
-        try:
-            parts = urlsplit(origin)
-        except ValueError:
-            return False
-        # Any site can point its own name at this machine, so on loopback a name is no proof.
-        is_trusted = not is_loopback(self._access.host) or _address(parts.hostname or "") is not None
-        return is_trusted and bool(host) and parts.netloc.lower() == host.lower()
+        return _address(name) is not None or name in (*self._access.names, *_FROM_CONTAINERS)
+
+    def _allows(self, origin: str, host: str) -> bool:
+        is_own = bool(host) and origin.partition("://")[2].lower() == host.lower()
+        return is_own or "*" in self._access.origins or origin in self._access.origins

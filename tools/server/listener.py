@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -14,11 +15,23 @@ from starlette.types import ASGIApp
 
 from pyllama.errors import ArgumentError
 
+from .connection import Connection
+
 _SECONDS_TO_CLOSE = 2  # for clients to take their last bytes
+_UNSENT_BYTES = 64 << 10  # that the system takes for a connection; its megabytes would hide a stream that nobody reads
 
 
 def is_socket_path(host: str) -> bool:
     return host.endswith(".sock")
+
+
+def _remove_if_stale(path: str) -> None:
+    """Remove the socket of a server that was killed. A live one, and any other kind of file, stays."""
+    if Path(path).is_socket() and not os.path.islink(path):
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(path) == errno.ECONNREFUSED:
+                os.unlink(path)
 
 
 @contextmanager
@@ -27,12 +40,15 @@ def _bound(host: str, port: int) -> Iterator[socket.socket]:
         raise ArgumentError(f"cannot listen on {host}: Python has no Unix sockets on this system; give an address")
     try:
         if is_unix:
+            _remove_if_stale(host)
             listener = socket.create_server(host, family=socket.AF_UNIX)
         else:
-            found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
             family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
             listener = socket.create_server(address, family=family, backlog=2048)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
+            with suppress(AttributeError, OSError):  # not every system has it
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     except (OSError, UnicodeError) as error:
         reason = "it is in use" if getattr(error, "errno", 0) == errno.EADDRINUSE else error
         raise ArgumentError(f"cannot listen on {host if is_unix else f'{host} port {port}'}: {reason}") from None
@@ -53,12 +69,13 @@ def _url(listener: socket.socket, scheme: str) -> str:
 
 
 @contextmanager
-def serving(app: ASGIApp, host: str, port: int, tls: tuple[Path, Path] | None) -> Iterator[str]:
+def serving(app: ASGIApp, host: str, port: int, tls: tuple[Path, Path] | None, timeout: float = 600) -> Iterator[str]:
     """Gives the URL. `tls` is a certificate and its key."""
     certificate, key = tls or (None, None)
     config = uvicorn.Config(
         app,
         loop="asyncio",
+        http=partial(Connection, timeout),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,

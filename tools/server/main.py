@@ -36,11 +36,12 @@ from ..flags.text import argument_text
 from ..flags.vision import load_projector, projector_room
 from .app import make_app
 from .endpoint import ServerState
-from .flags import DEFAULT_SLOTS, make_parser, unused_variables
-from .guards import is_loopback
+from .flags import DEFAULT_SLOTS, check_variables, make_parser, unused_variables
+from .guards import host_name, is_loopback
 from .listener import is_socket_path, serving
+from .logs import warn_only_once
 from .service import Service
-from .settings import Access, Chatting, Replying, Settings
+from .settings import Access, Chatting, Embedding, Replying, Settings
 from .worker import Worker
 
 log = logging.getLogger("pyllama.server")
@@ -65,8 +66,9 @@ def _access(args: argparse.Namespace) -> Access:
     if not keys and not is_loopback(args.host) and not is_socket_path(args.host):
         log.warning("whoever can reach %s can use this server; --api-key prevents that", args.host)
     origins = tuple(origin.removesuffix("/").lower() for origin in args.cors_origins)
+    names = tuple(filter(None, map(host_name, (args.host, *args.allowed_hosts, *origins))))
     most_requests = _slot_count(args) + args.queue_size
-    return Access(args.host, tuple(keys), origins, args.max_body_size, most_requests, args.timeout, args.ui)
+    return Access(args.host, tuple(keys), origins, names, args.max_body_size, most_requests, args.timeout, args.ui)
 
 
 def _tls(args: argparse.Namespace) -> tuple[Path, Path] | None:
@@ -94,9 +96,11 @@ def _settings(args: argparse.Namespace, path: Path, model: Model) -> Settings:
         special_in_messages=args.special_in_messages,
         prefill=args.prefill_assistant,
     )
+    is_embedder = not model.architecture.generates or model.architecture.pooling != Pooling.NONE
+    embedding = Embedding(is_embedder or args.embedding or bool(args.pooling), args.embd_normalize, args.truncate)
     names = tuple(args.alias or [args.hf_repo or Path(os.path.abspath(args.model)).name])
     folders = (None if given is None else Path(given).resolve() for given in (args.slot_save_path, args.media_path))
-    return Settings(path, names, replying, chatting, args.embd_normalize, args.metrics, args.slots, *folders)
+    return Settings(path, names, replying, chatting, embedding, args.metrics, args.slots, *folders)
 
 
 def _load(args: argparse.Namespace) -> Service:
@@ -155,6 +159,8 @@ def _run(args: argparse.Namespace) -> None:
         sys.exit()
 
     _on_signals(leave)
+    warn_only_once()
+    check_variables()
     for name in unused_variables():
         log.warning("the variable %s is not used", name)
     if args.hints:
@@ -163,7 +169,7 @@ def _run(args: argparse.Namespace) -> None:
         if folder is not None and not os.path.isdir(folder):
             raise ArgumentError(f"{flag}: {folder} is not a folder")
     state = ServerState(_access(args))
-    with serving(make_app(state), args.host, args.port, _tls(args)) as url:
+    with serving(make_app(state), args.host, args.port, _tls(args), args.timeout) as url:
         service = _load(args)
         _check_defaults(service)
         if args.warmup:

@@ -38,6 +38,15 @@ SAMPLING_FIELDS = {name: name for name in _SAME_NAMES.split()} | {  # the option
     "presence_penalty": "penalty_present",
     "frequency_penalty": "penalty_freq",
 }
+# llama.cpp's and vLLM's fields that would change a reply, each with its value that does not. A route may declare one.
+_UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"), -1),
+    **dict.fromkeys(("n_discard", "n_indent", "min_tokens"), 0),
+    **dict.fromkeys(("grammar_lazy", "use_beam_search", "include_stop_str_in_output"), False),
+    **dict.fromkeys(("generation_prompt", "guided_grammar", "guided_regex"), ""),
+    **{name: [] for name in ("allowed_token_ids", "bad_words", "guided_choice", "stop_token_ids")},
+    **{name: {} for name in ("guided_json", "structured_outputs")},
+}
 
 
 class LoraScale(Fields):
@@ -90,6 +99,12 @@ class Generating(Fields):
     lora: list[LoraScale] | None = None
     most_drafted: Count | None = Field(None, alias="speculative.n_max")
     timings_per_token: bool = False
+
+    def model_post_init(self, context: Any) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if _UNSUPPORTED.get(name, value) != value:
+                raise invalid(name, "this is not supported on this route")
+        super().model_post_init(context)
 
     def sampling(self, defaults: SamplingOptions, vocab: Vocab) -> SamplingOptions:
         options = defaults if self.seed is None else replace(defaults, seed=self.seed & RANDOM_SEED)

@@ -1,5 +1,6 @@
 """The loaded model, and how a request's fields become its jobs."""
 
+import asyncio
 import copy
 import itertools
 import re
@@ -78,6 +79,7 @@ class Service:
         self.tasks: WeakKeyDictionary[Job, Task] = WeakKeyDictionary()
         self._task_ids = itertools.count()
         self.gallery = Gallery(self.engine.vision, settings.media_folder) if self.engine.vision else None
+        self.long_input = asyncio.Lock()  # for embedding a text of several micro-batches, which has a cache to itself
         self.client = ""  # a digest of the API key, if the server has keys
         self._views = {self.client: self}
 

@@ -15,9 +15,10 @@ class Access:
     host: str
     api_keys: tuple[str, ...]
     origins: tuple[str, ...]  # other than the server's own; "*" stands for any
+    names: tuple[str, ...]  # by which a server on loopback may be reached, besides its own; "*" stands for any
     most_body_bytes: int
     most_requests: int  # running or waiting
-    timeout: int  # seconds for a request's body to arrive
+    timeout: int  # seconds for a request's headers or body to arrive, and for a reply to lie unread
     has_page: bool
 
 
@@ -46,12 +47,19 @@ class Chatting:
 
 
 @dataclass(frozen=True)
+class Embedding:
+    is_on: bool
+    normalize: int  # this and the next are the defaults for requests
+    truncate: bool
+
+
+@dataclass(frozen=True)
 class Settings:
     model_path: Path
     names: tuple[str, ...]  # the first is the one that replies give
     replying: Replying
     chatting: Chatting
-    normalize: int  # embeddings, by default
+    embedding: Embedding
     has_metrics: bool
     has_slots: bool
     slot_folder: Path | None

@@ -5,12 +5,13 @@ import logging
 import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pyllama.common.generation import Engine, Job
 from pyllama.common.generation.slots import Slot
+from pyllama.core.running.steps import Steps
 
 from .errors import shutting_down
 
@@ -113,6 +114,24 @@ class Worker:
         self._post(call)
         result: T = await asyncio.wrap_future(future)
         return result
+
+    async def do_steps(self, steps: Steps[T], around: Callable[[], AbstractContextManager[object]]) -> T:
+        """Run each step inside `around`, with a batch and others' work between them, until the caller is cancelled."""
+
+        def step() -> list[T]:
+            with around():
+                try:
+                    next(steps)
+                except StopIteration as end:
+                    return [end.value]
+            return []
+
+        try:
+            while not (results := await self.do(step)):
+                pass
+            return results[0]
+        finally:
+            self._inbox.put(steps.close)
 
     def _post(self, task: Callable[[], None]) -> None:
         if self.is_stopping:

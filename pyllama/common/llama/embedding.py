@@ -1,20 +1,18 @@
 """A Llama's embeddings, rankings and hidden states. They leave cached prompts as they are."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pyllama.api import constants as c
+from pyllama.api.context import core_context
 from pyllama.api.embeddings import llama_pooling_type
 from pyllama.common import embedding
 from pyllama.common.llama.base import LlamaBase
 from pyllama.common.llama.calls import Json, Prompt
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
-
-log = logging.getLogger(__name__)
 
 
 class Embedding(LlamaBase):
@@ -28,13 +26,9 @@ class Embedding(LlamaBase):
         return [vector.mean(axis=0) if vector.ndim > 1 else vector for vector in vectors]
 
     def _input_tokens(self, given: Prompt, truncate: bool) -> list[int]:
-        vocab, room = self._vocab, self.engine.room
-        tokens = vocab.tokenize(given, True, False) if isinstance(given, str | bytes) else self._prompt_tokens(given)
-        if len(tokens) <= room or not truncate:
-            return tokens
-        log.warning("an input of %d tokens is cut to %d; truncate=False refuses it instead", len(tokens), room)
-        ending = tokens[-1:] if tokens[-1] in (vocab.eos, vocab.roles.tokens["sep"]) else []
-        return tokens[: room - len(ending)] + ending
+        is_text = isinstance(given, str | bytes)
+        tokens = self._vocab.tokenize(given, True, True) if is_text else self._prompt_tokens(given)  # type: ignore[arg-type]
+        return embedding.truncated(core_context(self.ctx), tokens) if truncate else tokens
 
     def embed(
         self,
@@ -51,9 +45,12 @@ class Embedding(LlamaBase):
         result = results[0] if is_single else results
         return (result, sum(map(len, inputs))) if return_count else result
 
-    def create_embedding(self, input: Prompt | Sequence[Prompt], model: str | None = None) -> Json:
+    def create_embedding(
+        self, input: Prompt | Sequence[Prompt], model: str | None = None, truncate: bool = False
+    ) -> Json:
         """A generative model that was opened without `embedding` gives the mean over each input's tokens."""
-        vectors, count = self.embed([input] if _is_single(input) else input, return_count=True)  # type: ignore[arg-type]
+        inputs = [input] if _is_single(input) else input
+        vectors, count = self.embed(inputs, truncate=truncate, return_count=True)  # type: ignore[arg-type]
         return {
             "object": "list",
             "data": [{"object": "embedding", "embedding": vector, "index": at} for at, vector in enumerate(vectors)],

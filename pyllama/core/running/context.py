@@ -23,6 +23,7 @@ from pyllama.core.running.heads import Heads
 from pyllama.core.running.lock import ContextLock
 from pyllama.core.running.outputs import DeferredLogits, Embeddings, Outputs
 from pyllama.core.running.runner import Runner, Timings
+from pyllama.core.running.steps import Steps, run_steps
 from pyllama.errors import ArgumentError, ContextFullError
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
@@ -73,7 +74,7 @@ class Context:
         if options.pooling == Pooling.RANK:
             self.heads.require_classifier()
         self._runner = self._new_runner(None if model.architecture.generates else 1)
-        self._aside: Runner | None = None  # for batches that leave nothing in the cache
+        self._scratch: dict[Runner, bool] = {}  # for batches that leave nothing in the cache, and whether each is busy
         self.cache = self._runner.cache
         if options.n_ctx > model.hparams.n_ctx_train * options.n_seq_max:
             log.warning("n_ctx is %d, but the model was trained on %d tokens", options.n_ctx, model.hparams.n_ctx_train)
@@ -106,7 +107,7 @@ class Context:
     def forget_programs(self) -> None:
         """Call this when `backends` would compile differently."""
         self.heads = Heads(self._setup, self._backends)
-        for runner in filter(None, (self._runner, self._aside)):
+        for runner in (self._runner, *self._scratch):
             runner.start_over(self._setup)
 
     @property
@@ -201,7 +202,7 @@ class Context:
         runner, batch = self._standing_alone(request)
         if len(batch.tokens) > self.options.n_batch:
             raise self._too_many(batch)
-        found = self._run_alone(runner, batch, (self.model.hparams.n_layer,))
+        found = run_steps(self._run_alone(runner, batch, (self.model.hparams.n_layer,)))
         if found is None:
             self.outputs.clear()
             return Outcome.ABORTED
@@ -210,26 +211,38 @@ class Context:
 
     def hidden_states(self, request: BatchRequest, depths: tuple[int, ...]) -> list[Floats] | None:
         """As `encode`, for any number of tokens, and leaving the outputs alone. None if it was aborted."""
-        return self._run_alone(*self._standing_alone(request), depths)
+        return run_steps(self.hidden_state_steps(request, depths))
+
+    def hidden_state_steps(self, request: BatchRequest, depths: tuple[int, ...]) -> Steps[list[Floats] | None]:
+        """As `hidden_states`. The context is free during each pause, and the work has a cache of its own meanwhile."""
+        return (yield from self._run_alone(*self._standing_alone(request), depths))
 
     def _standing_alone(self, request: BatchRequest) -> tuple[Runner, Batch]:
-        self._aside = self._aside or self._new_runner(ceil_div(self.options.n_ubatch, PAGE_CELLS))
-        batch = request.checked(self._aside.cache.pages, self._architecture, True)
+        if all(self._scratch.values()):
+            self._scratch[self._new_runner(ceil_div(self.options.n_ubatch, PAGE_CELLS))] = False
+        runner = next(runner for runner, is_busy in self._scratch.items() if not is_busy)
+        batch = request.checked(runner.cache.pages, self._architecture, True)
         if types := self._architecture.n_token_types:  # only a classifier reads pairs of texts
             batch.mark_segments(self.model.vocab.roles.tokens["sep"] if types > 1 and self.model.classifies else -1)
-        return self._aside, batch
+        return runner, batch
 
-    def _run_alone(self, runner: Runner, batch: Batch, depths: tuple[int, ...]) -> list[Floats] | None:
-        started, parts = time.perf_counter(), []
+    def _run_alone(self, runner: Runner, batch: Batch, depths: tuple[int, ...]) -> Steps[list[Floats] | None]:
+        seconds, self._scratch[runner] = 0.0, True
+        parts: list[list[Floats]] = []
         try:
             for part in (batch.micro_batches if self.causal else batch.whole_sequences)(self.options.n_ubatch):
+                if parts:
+                    yield
                 if self.should_abort and self.should_abort():
                     return None
+                started = time.perf_counter()
                 parts.append(runner.run(part, self.causal, depths, self.timings))
+                seconds += time.perf_counter() - started
         finally:
             self._backends.abandon()
             runner.cache.clear(erase=False)
-        self.timings.add(len(batch.tokens), time.perf_counter() - started)
+            self._scratch[runner] = False
+        self.timings.add(len(batch.tokens), seconds)
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
     def _give_embeddings(self, batch: Batch, states: Floats) -> None:

@@ -13,6 +13,7 @@ from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context, ContextOptions, Outcome
 from pyllama.core.running.outputs import Embeddings
+from pyllama.core.running.steps import Steps
 from pyllama.errors import ArgumentError
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
@@ -33,10 +34,10 @@ class EncoderDecoderContext(Context):
         self._encoder.adapt(self.adapters)
         self._encoder.forget_programs()
 
-    def hidden_states(self, request: BatchRequest, depths: tuple[int, ...]) -> list[Floats] | None:
+    def hidden_state_steps(self, request: BatchRequest, depths: tuple[int, ...]) -> Steps[list[Floats] | None]:
         """The encoder's."""
         self._encoder.should_abort, self._encoder.timings = self.should_abort, self.timings
-        return self._encoder.hidden_states(request, depths)
+        return self._encoder.hidden_state_steps(request, depths)
 
     def encode(self, request: BatchRequest) -> Outcome:
         """Give the batch's sequences their inputs. Each loses the cells that it had decoded."""

@@ -1,12 +1,15 @@
 """Embeddings, in OpenAI's shape and llama.cpp's, and reranking."""
 
 import base64
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import AliasChoices, Field
 
-from pyllama.common.embedding import checked_input, embed, joined_tokens, normalize, packed
+from pyllama.common.embedding import checked_input, joined_tokens, normalize, packed, pooling_steps, truncated
 from pyllama.core.adapters import Adapters
 from pyllama.core.pooling import Pooling
 from pyllama.errors import UnsupportedError
@@ -19,6 +22,8 @@ from ..options import Count
 from ..prompts import Prompt, several, tokens_of
 from ..service import MOST_JOBS, Service
 
+MAX_TOKEN_VALUES = 1 << 22  # in a reply with a vector for each token: about 90 MB of JSON
+
 
 class EmbeddingFields(Fields):
     input: Prompt = Field(validation_alias=AliasChoices("input", "content"))
@@ -26,6 +31,7 @@ class EmbeddingFields(Fields):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Integer, Field(ge=1)] | None = None
     embd_normalize: Annotated[Integer, Field(ge=-1, le=1000)] | None = None
+    truncate: bool | None = None
     user: Any = None
 
 
@@ -46,28 +52,37 @@ def _checked(service: Service, tokens: list[int], field: str) -> list[int]:
         return checked_input(service.context, tokens, field)
 
 
-def _under(service: Service, adapters: Adapters, inputs: list[list[int]], pooling: Pooling) -> list[Floats]:
+@contextmanager
+def _under(service: Service, adapters: Adapters) -> Iterator[None]:
     """Running jobs may have other adapters, which are put back."""
-    before = service.context.adapters
-    service.context.adapt(adapters)
-    try:
-        return embed(service.ctx, inputs, pooling)
-    finally:
-        service.context.adapt(before)
+    with service.context.lock.held():
+        before = service.context.adapters
+        service.context.adapt(adapters)
+        try:
+            yield
+        finally:
+            service.context.adapt(before)
 
 
 async def _pooled(service: Service, inputs: list[list[int]], pooling: Pooling) -> list[Floats]:
-    """A micro-batch at a time, so that replies go on between them, and a client that leaves stops the rest."""
-    found, adapters = [], service.adapters
-    for group in packed(service.context, inputs):
-        found += await service.worker.do(partial(_under, service, adapters, group, pooling))
+    """A micro-batch at a time, so that others are served between them, and a client that leaves stops the rest."""
+    context, found, under = service.context, [], partial(_under, service, service.adapters)
+    for group in packed(context, inputs):
+        async with service.long_input if len(group[0]) > context.options.n_ubatch else nullcontext():
+            found += await service.worker.do_steps(pooling_steps(context, group, pooling), under)
     return found
 
 
-def _inputs(call: Call) -> tuple[EmbeddingFields, list[list[int]]]:
-    service, fields = call.service, EmbeddingFields.parse(call.data)
-    vocab, inputs = service.vocab, []
-    if service.context.options.pooling == Pooling.RANK:
+def _inputs(call: Call, pooling: Pooling) -> tuple[EmbeddingFields, list[list[int]]]:
+    service, defaults = call.service, call.service.settings.embedding
+    if not defaults.is_on:
+        raise HttpError(
+            501,
+            f"this server does not support embeddings: {service.name} is a model that generates text; "
+            "serve an embedding model, or start this one with --embeddings",
+        )
+    fields, vocab, inputs, n_values = EmbeddingFields.parse(call.data), service.vocab, [], 0
+    if pooling == Pooling.RANK:
         raise HttpError(400, "this model ranks texts, at /rerank, and gives no embeddings")
     if (fields.dimensions or 0) > service.model.hparams.n_embd:
         raise invalid("dimensions", f"this model has {service.model.hparams.n_embd}")
@@ -77,13 +92,19 @@ def _inputs(call: Call) -> tuple[EmbeddingFields, list[list[int]]]:
         if not given:
             raise invalid(field, "cannot be empty")
         tokens = tokens_of(vocab, given, field, lambda text: vocab.tokenize(text, True, True))
+        if defaults.truncate if fields.truncate is None else fields.truncate:
+            tokens = truncated(service.context, tokens)
         inputs.append(_checked(service, tokens, field))
+        n_values += len(tokens) * service.model.hparams.n_embd
+        if pooling == Pooling.NONE and n_values > MAX_TOKEN_VALUES:
+            limit = f"{MAX_TOKEN_VALUES} numbers, or {MAX_TOKEN_VALUES // service.model.hparams.n_embd} tokens"
+            raise invalid(name, f"without pooling, a reply can have {limit}; send fewer, or use /v1/embeddings")
     return fields, inputs
 
 
 def _finished(service: Service, fields: EmbeddingFields, vector: Floats) -> Floats:
     """As in llama.cpp, only what has been pooled is normalized."""
-    kind = service.settings.normalize if fields.embd_normalize is None else fields.embd_normalize
+    kind = service.settings.embedding.normalize if fields.embd_normalize is None else fields.embd_normalize
     return normalize(vector[..., : fields.dimensions], kind if vector.ndim == 1 else -1)
 
 
@@ -92,13 +113,14 @@ def _usage(inputs: list[list[int]]) -> Json:
 
 
 async def openai_embeddings(call: Call) -> Outcome:
-    service, (fields, inputs) = call.service, await aside(lambda: _inputs(call))
-    vectors = await _pooled(service, inputs, service.context.options.pooling or Pooling.MEAN)
+    service, pooling = call.service, call.service.context.options.pooling or Pooling.MEAN
+    fields, inputs = await aside(lambda: _inputs(call, pooling))
+    vectors = await _pooled(service, inputs, pooling)
 
     def entry(index: int, vector: Floats) -> Json:
         vector = _finished(service, fields, vector)
         is_text = fields.encoding_format == "base64"
-        value = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector.tolist()
+        value = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector
         return {"object": "embedding", "index": index, "embedding": value}
 
     data = await aside(lambda: [entry(*pair) for pair in enumerate(vectors)])
@@ -106,12 +128,12 @@ async def openai_embeddings(call: Call) -> Outcome:
 
 
 async def native_embeddings(call: Call) -> Outcome:
-    service, (fields, inputs) = call.service, await aside(lambda: _inputs(call))
-    vectors = await _pooled(service, inputs, service.context.options.pooling)
+    service, pooling = call.service, call.service.context.options.pooling
+    fields, inputs = await aside(lambda: _inputs(call, pooling))
+    vectors = await _pooled(service, inputs, pooling)
 
-    def rows(vector: Floats) -> Any:
-        found = _finished(service, fields, vector)
-        return found.reshape(-1, found.shape[-1]).tolist()
+    def rows(vector: Floats) -> Floats:
+        return np.atleast_2d(_finished(service, fields, vector))
 
     return await aside(lambda: [{"index": index, "embedding": rows(vector)} for index, vector in enumerate(vectors)])
 
