@@ -14,7 +14,7 @@ from pyllama.api.params import checked_path
 from pyllama.backends.cpu import CpuBackend
 from pyllama.core.adapters import Lora
 from pyllama.core.loading.adapter_files import load_lora
-from pyllama.errors import ArgumentError, HandleError, freeing_on_failure
+from pyllama.errors import ArgumentError, HandleError, UnsupportedError, freeing_on_failure
 from pyllama.files import StrPath
 from pyllama.ggml import constant
 
@@ -48,6 +48,17 @@ def llama_adapter_lora_init(model: llama_model, path_lora: StrPath | bytes) -> l
     loaded = unwrap(model, llama_model)
     lora = load_lora(checked_path(path_lora), loaded, CpuBackend())
     return llama_adapter_lora(_OpenLora(lora, model))
+
+
+def lora_for_all_tokens(model: llama_model, path: StrPath) -> llama_adapter_lora:
+    """As llama_adapter_lora_init, for a caller that will not set the adapter at its invocation tokens."""
+    adapter = llama_adapter_lora_init(model, path)
+    if core_lora(adapter).invocation:
+        raise UnsupportedError(
+            f"{path} is an activated LoRA (aLoRA), which must apply only from its invocation tokens on; "
+            "that takes llama_set_adapters_lora in the flat API"
+        )
+    return adapter
 
 
 def llama_adapter_lora_free(adapter: llama_adapter_lora) -> None:

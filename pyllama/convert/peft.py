@@ -128,6 +128,7 @@ class PeftAdapter:
         changes: dict[Slot, dict[int, tuple[Floats, Floats]]] = defaultdict(dict)
         for module, pair in self._modules().items():
             if (declared := base.declared_name(f"{module}.weight")) is None:
+                self._require_no_other_sense(base, module, pair)
                 log.info("%s is left out, as it is when the model is converted", module)
                 continue
             if declared not in places:
@@ -140,6 +141,14 @@ class PeftAdapter:
                     )
                 changes[slot][expert] = self._factors(module, pair, slot)
         return changes
+
+    def _require_no_other_sense(self, base: Architecture, module: str, pair: dict[str, str]) -> None:
+        """No adapter applies to a projector. Training on text alone leaves one factor of each of its layers at zero."""
+        if Architecture.declared_name(base, module) is None and all(self._tensors.read(t).any() for t in pair.values()):
+            raise UnsupportedError(
+                f"the adapter changes {module}, but a GGUF adapter cannot change an image or audio encoder; "
+                "merge the adapter with peft"
+            )
 
     def _modules(self) -> dict[str, dict[str, str]]:
         """The names of each module's tensors A and B."""

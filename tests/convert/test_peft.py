@@ -65,6 +65,18 @@ def test_berts_pooler_is_left_out_as_it_is_from_the_model(tmp_path):
         convert("pooler.dense")
 
 
+def test_a_change_to_the_image_encoder_is_refused_unless_it_is_zero(tiny_path, tmp_path):
+    def convert(fill):
+        module = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj"
+        factors = {"A": np.ones((4, 8), np.float32), "B": np.full((8, 4), fill, np.float32)}
+        more = {f"{module}.lora_{letter}.weight": values for letter, values in factors.items()}
+        return tiny_adapters.lora_gguf(tmp_path, tiny_path, edit=lambda tensors: tensors.update(more))
+
+    with pytest.raises(api.UnsupportedError, match=r"vision_tower.* cannot change an image or audio encoder"):
+        convert(0.1)
+    assert len(GgufFile(convert(0)).tensors) == 28
+
+
 def test_an_adapter_that_was_not_converted_says_how_to(tiny_path, tmp_path):
     with pytest.raises(api.ModelFileError, match="convert a PEFT adapter with llama-convert"):
         api.llama_adapter_lora_init(engine.load(tiny_path), tiny_adapters.write_peft(tmp_path))

@@ -1,17 +1,15 @@
 """The flags for LoRA adapters and control vectors."""
 
 import argparse
-import logging
 import math
 
 import numpy as np
 
 from pyllama.api.adapters import (
-    llama_adapter_get_alora_n_invocation_tokens,
     llama_adapter_lora,
-    llama_adapter_lora_init,
     llama_set_adapter_cvec,
     llama_set_adapters_lora,
+    lora_for_all_tokens,
 )
 from pyllama.api.context import core_context, llama_context
 from pyllama.api.model import llama_model
@@ -19,8 +17,6 @@ from pyllama.core.loading.adapter_files import read_control_vector
 from pyllama.errors import ArgumentError
 
 from .parser import file_list
-
-log = logging.getLogger("pyllama.tools")
 
 
 def _files(text: str) -> list[tuple[str, float]]:
@@ -61,10 +57,7 @@ def add_adapter_flags(group: argparse._ArgumentGroup) -> None:
 
 def apply_adapters(args: argparse.Namespace, model: llama_model, ctx: llama_context) -> list[llama_adapter_lora]:
     """The result is the adapters of --lora, in order."""
-    adapters = [llama_adapter_lora_init(model, path) for path, _ in args.loras]
-    for adapter, (path, _) in zip(adapters, args.loras, strict=True):
-        if llama_adapter_get_alora_n_invocation_tokens(adapter):
-            log.warning("%s is meant to start at its invocation tokens, but is applied to all tokens", path)
+    adapters = [lora_for_all_tokens(model, path) for path, _ in args.loras]
     llama_set_adapters_lora(ctx, adapters, [scale for _, scale in args.loras])
     _apply_control_vectors(args, ctx)
     return adapters

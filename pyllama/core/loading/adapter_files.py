@@ -1,7 +1,6 @@
 """Reads LoRA adapters and control vectors from GGUF files, checking them against a model."""
 
 import hashlib
-import logging
 import os
 import re
 import struct
@@ -25,8 +24,6 @@ from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Floats, Shape
-
-log = logging.getLogger(__name__)
 
 INVOCATION_KEY = "adapter.alora.invocation_tokens"
 
@@ -65,8 +62,6 @@ def _require_a_lora(metadata: Metadata, architecture: Architecture) -> None:
 def _pairs(file: GgufFile) -> Iterator[tuple[str, Tensor, Tensor]]:
     """The name of each weight that is changed, with its two factors."""
     norms = {name for name in file.tensors if name.endswith("_norm.weight")}
-    if norms:
-        log.warning("%s also replaces %d norms, which are left as they are, as in llama.cpp", file.path, len(norms))
     if others := [name for name in file.tensors if name not in norms and not name.endswith((".lora_a", ".lora_b"))]:
         raise ModelFileError(f"the tensor {others[0]} is neither a lora_a nor a lora_b")
     for name in sorted({name.rpartition(".")[0] for name in file.tensors.keys() - norms}):
@@ -74,6 +69,18 @@ def _pairs(file: GgufFile) -> Iterator[tuple[str, Tensor, Tensor]]:
         if not a or not b:
             raise ModelFileError(f"the tensor {name}.lora_{'b' if a else 'a'} is missing")
         yield name, a, b
+
+
+def _changed_norms(file: GgufFile, model: Model) -> dict[str, Floats]:
+    """The norms that differ from the model's. An adapter that was extracted from a finetuned model has them whole."""
+    norms = {}
+    for name in sorted(name for name in file.tensors if name.endswith("_norm.weight")):
+        if name not in model.tensors or model.tensors[name].size != file.tensors[name].size:
+            raise ModelFileError(f"the model has no norm {name} of that size: the adapter is another model's")
+        values = _in_memory(file.tensors[name]).numpy().astype(np.float32).reshape(model.tensors[name].shape)
+        if not np.array_equal(values, model.tensors[name].numpy()):
+            norms[name] = values
+    return norms
 
 
 def _factors(slot: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
@@ -114,6 +121,8 @@ def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
             is_table = slots[name].role == "table"
             sites[a] = sites[b] = placed.tensors.get(name) if name in weights else placed.head
             (tables if is_table else matrices)[name if name in weights else "token_embd.weight"] = LowRank(a, b, scale)
+        if norms := _changed_norms(file, model):
+            raise UnsupportedError(f"this adapter replaces {next(iter(norms))}, and norms cannot be adapted; merge it")
         if not matrices and not tables:
             raise ModelFileError("this adapter changes no weight")
         invocation = file.metadata.numbers(INVOCATION_KEY, np.zeros(0)).astype(int).tolist()
