@@ -12,10 +12,12 @@ from pyllama.api.model import llama_model
 from pyllama.api.offload import use_of
 from pyllama.api.params import check_params, llama_context_params, llama_sampler_seq_config, require_type
 from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
-from pyllama.backends.cpu import CpuBackend
+from pyllama.backends.cpu import CpuBackend, host
 from pyllama.backends.cpu.host import default_threads
 from pyllama.core.batch import BatchRequest
 from pyllama.core.devices.backends import Backends
+from pyllama.core.devices.context_size import HostFootprint, Neighbours, fitting_context
+from pyllama.core.devices.placement import Use
 from pyllama.core.layers.rope import LONG_FACTORS, Rope
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.model import Model
@@ -96,12 +98,27 @@ def _rope(trained: Rope | None, params: llama_context_params) -> Rope | None:
     return replace(trained, **changes | {"attn_factor": trained.attn_factor * changes.get("attn_factor", 1)})
 
 
+def default_size(model: llama_model, use: Use, beside: Neighbours) -> int:
+    """The `n_ctx` that 0 stands for: the training context, shrunk to fit this machine."""
+    return fitting_context(unwrap(model, llama_model), use, host.total_memory(), beside)
+
+
+def draft_size(draft: llama_model, use: Use, model: llama_model, model_use: Use) -> int:
+    """The same for a draft model, in the room that `model` and its context leave, and no larger than that context."""
+    assert model_use.n_ctx
+    taken = Neighbours(HostFootprint(unwrap(model, llama_model), model_use).total(model_use.n_ctx))
+    return fitting_context(unwrap(draft, llama_model), use, host.total_memory(), taken, model_use.n_ctx)
+
+
 @freeing_on_failure
 def llama_init_from_model(model: llama_model, params: llama_context_params) -> llama_context:
-    """`n_ctx` is exact, and is one pool for all sequences. On the CPU, memory is taken only as it fills."""
+    """`n_ctx` is exact, and is one pool for all sequences. On the CPU, memory is taken only as it fills.
+
+    0 is the model's training context, or as much of it as fits the machine's memory.
+    """
     loaded = unwrap(model, llama_model)
     check_params(params, llama_context_params, _ONLY_VALUES, _WITHOUT_EFFECT)
-    n_ctx = int(params.n_ctx) or loaded.hparams.n_ctx_train
+    n_ctx = int(params.n_ctx) or default_size(model, use_of(params), Neighbours())
     # An encoder keeps nothing, so n_ctx does not bound its batches.
     n_batch = min(int(params.n_batch), n_ctx) if loaded.architecture.generates else int(params.n_batch)
     n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)
@@ -111,7 +128,7 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     pooling = Pooling(params.pooling_type) if params.pooling_type >= 0 else loaded.architecture.pooling
     n_seq_max, n_rs_seq = int(params.n_seq_max) or 1, int(params.n_rs_seq)
     options = ContextOptions(n_ctx, n_ubatch, n_seq_max, types, n_rs_seq, bool(params.swa_full), n_batch, rope, pooling)
-    devices = Devices(loaded, params)
+    devices = Devices(loaded, replace(params, n_ctx=n_ctx))
     core = (EncoderDecoderContext if loaded.architecture.encoder else Context)(loaded, options, devices)
     core.causal, core.gives_embeddings = _IS_CAUSAL.get(params.attention_type, core.causal), bool(params.embeddings)
     ctx = llama_context(OpenContext(core, devices, model, AttachedSamplers()))

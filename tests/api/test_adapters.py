@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 import include_api as api
+from pyllama import Llama
 from pyllama.api.context import core_context
 from pyllama.common.embedding import hidden_states
 from pyllama.ggml import GgmlType, GgufFile, constant
-from tests.support import engine, tiny, tiny_adapters
+from tests.support import commands, engine, tiny, tiny_adapters
 
 TOKENS = tiny.TOKENS[:24]
 Q = "blk.0.attn_q.weight"
@@ -168,3 +169,26 @@ def test_a_control_vector_is_added_to_the_layers_in_its_range(tmp_path):
 def test_a_wrong_control_vector_is_refused(model, data, width, message):
     with pytest.raises(api.ArgumentError, match=message):
         api.llama_set_adapter_cvec(engine.context(model), data, width, 1, 2)
+
+
+def test_an_activated_lora_is_never_applied_to_all_tokens(base, tmp_path):
+    path = tiny_adapters.lora_gguf(tmp_path, base, config={"alora_invocation_tokens": [7, 9]})
+    with pytest.raises(api.UnsupportedError, match="activated LoRA"):
+        Llama(base, lora_path=path)
+    assert "activated LoRA" in commands.refusal_here("llama-cli", "-m", base, "-p", "a", "--lora", path)
+
+
+def with_norms(base, path, target, factor):
+    norms = {name: t.numpy() * factor for name, t in GgufFile(base).tensors.items() if name.endswith("_norm.weight")}
+    return engine.rewrite(path, target, tensors={name: constant(values) for name, values in norms.items()})
+
+
+def test_norms_that_equal_the_models_change_nothing(base, model, paths, tmp_path):
+    plain, same = (adapted(model, [one], [1]) for one in (paths[0], with_norms(base, paths[0], tmp_path / "n.gguf", 1)))
+    assert core_context(plain).adapter_fingerprint == core_context(same).adapter_fingerprint
+    assert np.array_equal(afresh(plain), afresh(same))
+
+
+def test_other_norms_are_refused(base, model, paths, tmp_path):
+    with pytest.raises(api.UnsupportedError, match="norms cannot be adapted"):
+        api.llama_adapter_lora_init(model, with_norms(base, paths[0], tmp_path / "n.gguf", 2))

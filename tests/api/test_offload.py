@@ -9,10 +9,10 @@ import pytest
 
 import include_api as api
 from pyllama import Llama
-from pyllama.api.context import core_context
+from pyllama.api.context import core_context, default_size
 from pyllama.api.model import core_model, load_for
 from pyllama.api.offload import use_of
-from pyllama.core.devices.fitting import fitting_context
+from pyllama.core.devices.context_size import Neighbours
 from pyllama.errors import ArgumentError, LlamaError, OutOfMemoryError
 from pyllama.ggml import GgmlType
 from tests.support import engine, forgetful, tiny, tiny_adapters
@@ -307,9 +307,10 @@ def test_a_cache_that_cannot_grow_stays_as_it_was(deep):
 def test_the_training_context_shrinks_to_fit(deep, mebibytes, least, most):
     """A cell of seven layers takes 896 bytes."""
     model = engine.load(deep, devices=[FakeDevice(total=mebibytes << 20)], n_gpu_layers=99)
-    size = fitting_context(core_model(model), use_of(api.llama_context_params()))
+    size = default_size(model, use_of(api.llama_context_params()), Neighbours())
     assert least <= size <= most
     if mebibytes > 1:
+        assert api.llama_n_ctx(engine.context(model, n_ctx=0)) == size
         engine.decode_all(engine.context(model, n_ctx=size, **SIZES), (TOKENS * 4)[:512])
 
 

@@ -231,11 +231,24 @@ def test_refusals_name_their_cause(small, prompt, options, words):
         small(prompt, **options)
 
 
-def test_unknown_keywords_warn(tiny_path):
+def test_unknown_keywords_are_refused_unless_they_could_change_nothing(tiny_path):
     with pytest.warns(UserWarning, match="n_parts"):
         opened = Llama(tiny_path, n_parts=-1)
-    with pytest.warns(UserWarning, match="temprature"):
+    with pytest.warns(UserWarning, match="stream_options"):
+        opened("a", stream_options=None)
+    with pytest.raises(api.ArgumentError, match="'temprature'; did you mean 'temperature'"):
         opened("a", temprature=0)
+    with pytest.raises(api.ArgumentError, match="'dry_multiplier'"):
+        opened.create_chat_completions([QUESTION], dry_multiplier=0.8)
+    with pytest.raises(api.ArgumentError, match=r"Llama\(\) has no keyword 'temperature'"):
+        Llama(tiny_path, temperature=0)
+
+
+def test_functions_are_not_dropped_beside_tools(tiny_path):
+    other, named = {"type": "function", "function": WEATHER | {"name": "other"}}, {"name": "get_weather"}
+    llm = Llama(tiny_path, n_ctx=1024)
+    reply = llm.create_chat_completion(QUESTION, tools=[other], functions=[WEATHER], function_call=named, seed=1)
+    assert reply["choices"][0]["message"]["function_call"]["name"] == "get_weather"
 
 
 def test_what_is_closed_or_has_no_weights_says_so(small, tiny_path):

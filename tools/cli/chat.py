@@ -61,7 +61,8 @@ class Chat:
             except ContextFullError as error:
                 if not session.keyboard:
                     raise
-                note(f"error: {error}. Write less, or /clear the chat.")
+                unsent = "" if isinstance(content, str) else " The message's images were not kept."
+                note(f"error: {error}. Write less, or /clear the chat.{unsent}")
             else:
                 if session.args.single_turn:
                     return

@@ -69,6 +69,6 @@ def make_parser(name: str, description: str) -> Parser:
     add_grammar_flags(parser.add_argument_group("constrained output"))
     add_speculation_flags(parser.add_argument_group("speculative decoding"))
     context = parser.add_argument_group("context")
-    add_context_flags(context, 0, "tokens of context (default: the model's)")
+    add_context_flags(context, 0, "tokens of context (default: the model's, or as many as fit in memory)")
     _add_memory_flags(context)
     return parser

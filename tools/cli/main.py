@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyllama.api.context import llama_context, llama_init_from_model
-from pyllama.api.model import core_model, llama_model, llama_model_chat_template
+from pyllama.api.model import core_model, llama_model, llama_model_chat_template, llama_model_n_ctx_train
 from pyllama.common.generation import Engine, Limits
-from pyllama.errors import ArgumentError, TemplateError
+from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from pyllama.files import decode_text
 
 from ..flags.adapters import apply_adapters
@@ -148,11 +148,17 @@ def _run(args: argparse.Namespace) -> None:
     apply_adapters(args, model, ctx)
     engine = Engine(ctx, speculation(args, model, params), vision=vision)
     sampling = sampling_options(args, core_model(model).metadata)
-    session = Session(args, engine, sampling, limits, constraint, _prompt_cache(args, ctx, engine), keyboard)
-    if chatting:
-        _chat(session, model, system, text, pictures)
-    else:
-        complete(session, text or "", [vision.parts(picture) for picture in pictures] if vision else [])
+    try:
+        session = Session(args, engine, sampling, limits, constraint, _prompt_cache(args, ctx, engine), keyboard)
+        if chatting:
+            _chat(session, model, system, text, pictures)
+        else:
+            complete(session, text or "", [vision.parts(picture) for picture in pictures] if vision else [])
+    except ContextFullError as error:
+        if args.ctx_size or params.n_ctx >= (trained := llama_model_n_ctx_train(model)):
+            raise
+        advice = f"-c can raise it to the model's {trained}, and -ctk q8_0 -ctv q8_0 nearly halves the cache"
+        raise ContextFullError(f"{error}. That size was chosen to fit memory: {advice}") from error
 
 
 def main(argv: Sequence[str] | None = None) -> int:

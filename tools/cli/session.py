@@ -98,7 +98,8 @@ class Session:
         write("\n")
         if reply.ending == "context full":
             shifting = "" if self.engine.encoding else ", and so does --context-shift"
-            note(f"The context is full, so the reply ends here. A larger -c gives more room{shifting}.")
+            size = f"It holds {self.engine.room} tokens"
+            note(f"The context is full, so the reply ends here. {size}. A larger -c gives more room{shifting}.")
         shown = sys.stderr.isatty() or args.verbose if args.show_timings is None else args.show_timings
         if shown and reply.tokens:
             prompt = (len(job.request.prompt) - reply.cached_tokens) / reply.prompt_seconds

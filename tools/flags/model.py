@@ -5,13 +5,14 @@ import logging
 from pathlib import Path
 
 from pyllama.api import constants as c
-from pyllama.api.context import core_context, llama_init_from_model
+from pyllama.api.context import core_context, default_size, llama_init_from_model
 from pyllama.api.model import core_model, llama_model, llama_model_desc, load_for
 from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
 from pyllama.common.overrides import kv_overrides
 from pyllama.convert.source import checkpoint_paths
+from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import Use
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.pooling import Pooling
@@ -115,17 +116,17 @@ def load_model(args: argparse.Namespace, path: Path, context: llama_context_para
 
 
 def fit_context(args: argparse.Namespace, model: llama_model, params: llama_context_params, *, shared: bool) -> None:
-    """Without -c, shrink the model's own size to what its devices have room for. It may be `shared` with a second."""
-    loaded = core_model(model)
-    if args.ctx_size is None and loaded.placement.devices:
-        from pyllama.core.devices.fitting import fitting_context
+    """Without a size from -c, set the one that memory has room for. The room may be `shared` with a second cache."""
+    if params.n_ctx:
+        return
+    files: list[Path | None] = [getattr(args, "projector_path", None)]
+    if hasattr(args, "spec_type"):
+        from .speculation import draft_file  # which only the tools that generate import
 
-        size, trained = fitting_context(loaded, expected_use(args, params), shared=shared), loaded.hparams.n_ctx_train
-        if size < trained:
-            log.warning(
-                "the context holds %d tokens, not the model's %d, to fit device memory; -c sets it", size, trained
-            )
-            params.n_ctx = size
+        files.append(draft_file(args, model))
+    restored = file_bytes([getattr(args, "prompt_cache", None)])
+    beside = Neighbours(file_bytes(files), shares_room=shared, restored_bytes=restored)
+    params.n_ctx = default_size(model, expected_use(args, params), beside)
 
 
 def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params:

@@ -5,6 +5,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
+from pyllama.api.context import draft_size
 from pyllama.api.model import core_model, llama_model, load_for
 from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
@@ -71,7 +72,7 @@ def add_speculation_flags(group: argparse._ArgumentGroup) -> None:
         add(*flags.split(), action="append", dest="draft_hints", metavar="N", help="accepted, with no effect")
 
 
-def _draft_file(args: argparse.Namespace, model: llama_model, predicts: bool) -> Path | None:
+def _find_draft(args: argparse.Namespace, model: llama_model, predicts: bool) -> Path | None:
     if args.draft_path:
         return local_model(args.draft_path)
     if args.draft_repository:
@@ -84,12 +85,20 @@ def _draft_file(args: argparse.Namespace, model: llama_model, predicts: bool) ->
     return None
 
 
+def draft_file(args: argparse.Namespace, model: llama_model) -> Path | None:
+    """The draft model, or the file of a prediction layer. It is looked for once."""
+    if not hasattr(args, "draft_file"):
+        types = _checked_types(args)
+        args.draft_file = None if types == {"none"} else _find_draft(args, model, "draft-mtp" in types)
+    path: Path | None = args.draft_file
+    return path
+
+
 def has_draft_model(args: argparse.Namespace) -> bool:
     return bool(args.draft_path or args.draft_repository)
 
 
-def speculation(args: argparse.Namespace, model: llama_model, params: llama_context_params) -> Speculation:
-    """Loads any draft model or prediction layer. `params` are those of the context that it will serve."""
+def _checked_types(args: argparse.Namespace) -> frozenset[str]:
     types, has_model = args.spec_type or frozenset(), has_draft_model(args)
     if args.draft_path and args.draft_repository:
         raise ArgumentError("give either -md or -hfd, not both")
@@ -97,16 +106,25 @@ def speculation(args: argparse.Namespace, model: llama_model, params: llama_cont
         raise ArgumentError("--spec-type draft-simple needs a draft model: -md FILE, or -hfd USER/MODEL")
     if types >= {"draft-simple", "draft-mtp"}:
         raise ArgumentError("--spec-type takes draft-simple or draft-mtp, not both")
+    return types
+
+
+def speculation(args: argparse.Namespace, model: llama_model, params: llama_context_params) -> Speculation:
+    """Loads any draft model or prediction layer. `params` are those of the context that it will serve."""
+    types = _checked_types(args)
     if args.draft_hints:
         log.info("of the flags that tune drafts, only --spec-draft-n-max has an effect: their length adapts")
     if types == {"none"}:
-        if has_model:
+        if has_draft_model(args):
             log.warning("the draft model is not used, because --spec-type is none")
         return Speculation(most=0)
-    path, lookup = _draft_file(args, model, "draft-mtp" in types), ngram_lookup if "ngram-simple" in types else None
+    path, lookup = draft_file(args, model), ngram_lookup if "ngram-simple" in types else None
     options = llama_model_params(use_mmap=args.mmap, check_tensors=args.check_tensors, use_extra_bufts=args.repack)
     if "draft-mtp" in types:
         return Speculation(args.most_drafted, lookup, prediction=prediction_layer(model, options, path))
-    options = replace(options, **placement_fields(args, draft=True))
-    draft = draft_context(load_for(path, options, use_of(draft_params(params)), model), params) if path else None
-    return Speculation(args.most_drafted, lookup, draft)
+    if not path:
+        return Speculation(args.most_drafted, lookup)
+    use = use_of(draft_params(params))
+    draft = load_for(path, replace(options, **placement_fields(args, draft=True)), use, model)
+    size = args.ctx_size or draft_size(draft, use, model, use_of(params))
+    return Speculation(args.most_drafted, lookup, draft_context(draft, replace(params, n_ctx=size)))

@@ -5,11 +5,12 @@ import os
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, Self
 
 from pyllama.api import context as contexts
 from pyllama.api import model as models
-from pyllama.api.adapters import llama_adapter_lora_init, llama_set_adapters_lora
+from pyllama.api.adapters import llama_set_adapters_lora, lora_for_all_tokens
 from pyllama.api.offload import use_of
 from pyllama.api.params import check_params, checked_path, llama_context_params
 from pyllama.common.chat import Sight
@@ -22,6 +23,7 @@ from pyllama.common.llama.loading import LlamaOptions, download
 from pyllama.common.llama.projecting import load_projector, offloads, projector_on_hub, projector_path
 from pyllama.common.locate import local_model
 from pyllama.common.prompts import raw_prompt
+from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import Use
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.model import Model
@@ -31,6 +33,10 @@ from pyllama.errors import ArgumentError, HandleError
 from pyllama.files import StrPath
 
 log = logging.getLogger(__name__)
+
+
+def _checked_seed(seed: int | None) -> int:
+    return RANDOM_SEED if seed is None else integer("the seed", seed) & 0xFFFFFFFF
 
 
 class LlamaBase:
@@ -90,29 +96,49 @@ class LlamaBase:
             options["mmproj_path"] = found
         return cls(model_path=os.fspath(path), **options)
 
+    def _default_size(self, draft_path: Path | None) -> int:
+        options = self._options
+        logits = 4 * self._loaded.hparams.n_vocab if options.logits_all else 0
+        is_shared = options.embedding or isinstance(options.draft_model, str | os.PathLike | LlamaBase)
+        weights = file_bytes([self._projector, draft_path])
+        if isinstance(options.draft_model, LlamaBase):
+            weights += models.llama_model_size(options.draft_model.model)
+        return contexts.default_size(self.model, self._use(), Neighbours(weights, logits, bool(is_shared)))
+
     def _open_context(self) -> None:
+        draft_path = self._draft_path()
+        self.context_params.n_ctx = self.context_params.n_ctx or self._default_size(draft_path)
         self._ctx = ctx = contexts.llama_init_from_model(self.model, self.context_params)
         if self._options.lora_path:
-            adapter = llama_adapter_lora_init(self.model, self._options.lora_path)
+            adapter = lora_for_all_tokens(self.model, self._options.lora_path)
             llama_set_adapters_lora(ctx, [adapter], [self._options.lora_scale])
         path = self._projector
         vision = load_projector(self._options, path, self._loaded, self.n_threads_batch) if path else None
-        self._engine, self.n_batch = Engine(ctx, self._speculation(), vision=vision), contexts.llama_n_batch(ctx)
+        self._engine, self.n_batch = (
+            Engine(ctx, self._speculation(draft_path), vision=vision),
+            contexts.llama_n_batch(ctx),
+        )
         self._sight = Sight(vision, self._engine.room, reads_files=True) if vision else None
 
-    def _speculation(self) -> Speculation:
+    def _draft_path(self) -> Path | None:
         given = self._options.draft_model
         if isinstance(given, LlamaMultiTokenPrediction):
-            path = local_model(checked_path(given.path)) if given.path else None
+            return local_model(checked_path(given.path)) if given.path else None
+        return local_model(checked_path(given)) if isinstance(given, str | os.PathLike) else None
+
+    def _speculation(self, path: Path | None) -> Speculation:
+        given, params = self._options.draft_model, self.context_params
+        if isinstance(given, LlamaMultiTokenPrediction):
             return Speculation(given.num_pred_tokens, prediction=prediction_layer(self.model, self.model_params, path))
-        if not isinstance(given, str | os.PathLike | LlamaBase):
-            return speculation_by(given, self._vocab)
+        use = use_of(draft_params(params))
         if isinstance(given, LlamaBase):
-            return Speculation(draft=draft_context(given.model, self.context_params))
-        params = replace(self.model_params, kv_overrides=None)
-        use = use_of(draft_params(self.context_params))
-        model = models.load_for(local_model(checked_path(given)), params, use, beside=self.model)
-        return Speculation(draft=draft_context(model, self.context_params))
+            draft = given.model
+        elif path:
+            draft = models.load_for(path, replace(self.model_params, kv_overrides=None), use, beside=self.model)
+        else:
+            return speculation_by(given, self._vocab)
+        size = self._options.n_ctx or contexts.draft_size(draft, use, self.model, use_of(params))
+        return Speculation(draft=draft_context(draft, replace(params, n_ctx=size)))
 
     def close(self) -> None:
         """Free the model. Replies that are under way are cancelled. It can be called again."""
@@ -136,8 +162,9 @@ class LlamaBase:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy opens the same file anew."""
-        return vars(self._options)
+        """A copy opens the same file anew, with the settings that were changed since, and goes on from this seed."""
+        changeable = ("chat_format", "chat_handler", "last_n_tokens_size")
+        return vars(self._options) | {name: getattr(self, name) for name in changeable} | {"seed": self._seed}
 
     def __setstate__(self, options: dict[str, Any]) -> None:
         LlamaBase.__init__(self, **options)
@@ -218,15 +245,16 @@ class LlamaBase:
         log.info("set_cache has no effect: the context keeps recent prompts")
 
     def set_seed(self, seed: int | None) -> None:
-        self._seed = RANDOM_SEED if seed is None else int(integer("the seed", seed)) & 0xFFFFFFFF
+        """Fix the series of replies from here on. None or -1 makes them random."""
+        self._seed = _checked_seed(seed)
 
     def _next_seed(self, given: int | None) -> int:
-        """Each reply's seed follows from the last one's, unless that was left to chance."""
+        """A call's own seed is for that call alone. Otherwise each follows from the last, if this object has one."""
         if given is not None:
-            self.set_seed(given)
-        elif self._seed != RANDOM_SEED:
-            self.set_seed(random.Random(self._seed).randint(0, 2**32))
-        return self._seed
+            return _checked_seed(given)
+        if (seed := self._seed) != RANDOM_SEED:
+            self._seed = seed = random.Random(seed).randint(0, 2**32) % RANDOM_SEED
+        return seed
 
     def _sampler(
         self, call: Sampling, temperature: float, seed: int, history: Callable[[], list[int]], rule: Constraint | None

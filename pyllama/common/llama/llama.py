@@ -116,7 +116,10 @@ class Llama(Stepping, Embedding):
     ) -> Job:
         room = self.engine.room - len(self.engine.opening(tokens))
         if room < 1:
-            raise ContextFullError(f"Requested tokens ({len(tokens)}) exceed context window of {self.engine.room}")
+            advice = "; a larger n_ctx gives more room" if self.n_ctx() < self._loaded.hparams.n_ctx_train else ""
+            raise ContextFullError(
+                f"Requested tokens ({len(tokens)}) exceed context window of {self.engine.room}{advice}"
+            )
         asked = math.ceil(finite("max_tokens", call.max_tokens or 0))
         most = min(asked, room) if asked > 0 else room
         sampler = self._sampler(
@@ -137,7 +140,7 @@ class Llama(Stepping, Embedding):
         return job, TextResult(call.model or self.model_path, self._vocab, job, text)
 
     def _start_chat(self, call: ChatCall) -> tuple[Job, ChatResult]:
-        tools = call.tools or [{"type": "function", "function": function} for function in call.functions or ()]
+        tools = [*(call.tools or ()), *({"type": "function", "function": one} for one in call.functions or ())]
         choice = call.tool_choice or call.function_call or "auto"
         if isinstance(choice, Mapping) and "function" not in choice:
             choice = {"type": "function", "function": choice}

@@ -16,7 +16,7 @@ from pyllama.common.llama.base import LlamaBase
 from pyllama.common.llama.calls import GenerateCall, SampleCall
 from pyllama.common.llama.extras import LlamaState, Tokens
 from pyllama.common.llama.keywords import takes
-from pyllama.core.sampling.base import Sampler
+from pyllama.core.sampling.base import RANDOM_SEED, Sampler
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.errors import ArgumentError, CancelledError
 from pyllama.ggml.buffer import reserve
@@ -173,7 +173,8 @@ class Stepping(LlamaBase):
 
         self.engine.restore(len(tokens), load)
         self._tokens, self._sampling = tokens, None
-        self.set_seed(state.seed)
+        if state.seed != RANDOM_SEED:  # a state with no seed leaves this object's
+            self.set_seed(state.seed)
 
     @staticmethod
     def logits_to_logprobs(logits: Any, axis: int = -1) -> Floats:

@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from itertools import accumulate, groupby
 
 from pyllama.core.devices.footprint import Footprint
-from pyllama.core.devices.placement import AS_MANY_AS_FIT, LEAST_CONTEXT, ModelPlacement, Offload, Use, is_remote
+from pyllama.core.devices.placement import AS_MANY_AS_FIT, ModelPlacement, Offload, Use, is_remote
 from pyllama.core.model import Model
 from pyllama.ggml.backend import Device
 
 _LAYER = re.compile(r"(?:^|\.)blk\.(\d+)\.")
 _MARGIN_SHARE, _LARGEST_MARGIN = 32, 512 << 20  # of a device's memory, for its driver, kernels and adapters
-_CONTEXT_STEP = 256
 
 
 def mebibytes(nbytes: int) -> str:
@@ -189,18 +188,8 @@ def held_weights(model: Model) -> Counter[Device]:
     return sizes
 
 
-def fitting_context(model: Model, use: Use, *, shared: bool = False) -> int:
-    """The loaded model's training context, or else the most that fits its devices, from LEAST_CONTEXT up.
-
-    If the room is `shared` with a draft model, the cache takes at most half of it.
-    """
-    placed, trained, held = model.placement, model.hparams.n_ctx_train, held_weights(model)
-
-    def is_too_large(n_ctx: int) -> bool:
-        fitter = Fitter(model, placed.asked._replace(use=use._replace(n_ctx=n_ctx)), held)
-        return bool(fitter.caches(placed)) and not fitter.fits(placed, 1 + shared)
-
-    if trained <= LEAST_CONTEXT or not is_too_large(trained):
-        return trained
-    sizes = range(LEAST_CONTEXT, trained, _CONTEXT_STEP)
-    return sizes[max(bisect_left(sizes, True, key=is_too_large) - 1, 0)]
+def cache_fits(model: Model, use: Use, twice: bool) -> bool:
+    """Whether a loaded model's devices have room for that context's cache, or for two such."""
+    placed = model.placement
+    fitter = Fitter(model, placed.asked._replace(use=use), held_weights(model))
+    return not fitter.caches(placed) or fitter.fits(placed, 1 + twice)

@@ -84,12 +84,17 @@ class _Storage(NamedTuple):
             self.window_pool.fill_page(page, slots)
 
 
-def _reaches(attentions: dict[int, Attention]) -> dict[int, int]:
+def reaches_of(attentions: dict[int, Attention]) -> dict[int, int]:
     """For each layer that keeps keys, the widest window through which they are read, or 0 if some layer reads all."""
     readers: dict[int, list[int]] = {}
     for layer, attention in attentions.items():
         readers.setdefault(layer if attention.source is None else attention.source, []).append(attention.window)
     return {layer: max(windows) if all(windows) else 0 for layer, windows in readers.items()}
+
+
+def window_cells(window: int, n_ubatch: int) -> int:
+    """The cells that a windowed layer holds for one sequence."""
+    return ceil_div(window + n_ubatch, _WINDOW_STEP) * _WINDOW_STEP
 
 
 class KvCache:
@@ -102,14 +107,14 @@ class KvCache:
         attentions, types, n_sequences = model.attentions, options.cache_types, options.n_seq_max
         for attention in attentions.values():
             types.require_fit(attention)
-        reaches = _reaches(attentions)
+        reaches = reaches_of(attentions)
         self.layers = list(reaches)
         self.windows = {attention.window for attention in attentions.values()} - {0}
         whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
         self.sheets = Sheets(whole, cells, types.keys, types.values)
         self.window_pool: WindowPool | None = None
         self._slack, window = options.n_ubatch, max(reaches.values(), default=0)
-        held = ceil_div(window + self._slack, _WINDOW_STEP) * _WINDOW_STEP
+        held = window_cells(window, self._slack)
         self.trims_windows = bool(window) and not options.swa_full and held < options.n_ctx
         if window:
             windowed = {layer: attentions[layer] for layer in reaches if reaches[layer]}
