@@ -10,7 +10,7 @@ from urllib.parse import quote_from_bytes
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageCms, ImageFile
 
 from pyllama.core.vision import pictures
 from pyllama.core.vision.pictures import open_picture, picture_from_file, picture_from_url
@@ -154,6 +154,49 @@ def test_a_cmyk_profile_is_followed():
     header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 0x0210_0000, b"prtrCMYKLab ", b"acsp")
     profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
     assert pixels(saved(Image.new("CMYK", (8, 8), (0, 0, 0, 51)), "JPEG", icc_profile=profile)).max() < 20
+
+
+def linear_profile(space):
+    """An ICC profile with sRGB's primaries and no gamma."""
+    primaries = {b"r": (0.4361, 0.2225, 0.0139), b"g": (0.3851, 0.7169, 0.0971), b"b": (0.1431, 0.0606, 0.7141)}
+    tags = {name + b"TRC": b"curv" + bytes(8) for name in (primaries if space == b"RGB " else [b"k"])}
+    tags |= {
+        n + b"XYZ": struct.pack(">4s4x3i", b"XYZ ", *(round(x * 65536) for x in xyz)) for n, xyz in primaries.items()
+    }
+    table, data, start = b"", b"", 132 + 12 * len(tags)
+    for name, body in tags.items():
+        table, data = table + struct.pack(">4sII", name, start + len(data), len(body)), data + body
+    header = struct.pack(">I4xI12s12x4s88x", start + len(data), 0x0210_0000, b"mntr" + space + b"XYZ ", b"acsp")
+    return header + len(tags).to_bytes(4) + table + data
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("PNG", "RGB"), ("JPEG", "L"), ("WebP", "RGBA"), ("PNG", "P"), ("PNG", "LA")]
+)
+def test_other_colour_profiles_are_followed_too(kind, mode):
+    linear = BLOCKS[..., [0, 0, 0]] if "L" in mode else BLOCKS
+    image = Image.fromarray(np.ascontiguousarray(linear)).convert(mode, palette=Image.Palette.ADAPTIVE)
+    expected = np.where(linear, 255 * (1.055 * (linear / 255) ** (1 / 2.4) - 0.055), 0)  # sRGB's curve
+    if "A" in mode:
+        image.putalpha(Image.fromarray(np.uint8(255 * (BLOCKS[..., 1] > 0))))
+        expected[BLOCKS[..., 1] == 0] = 255
+    profile = linear_profile(b"GRAY" if "L" in mode else b"RGB ")
+    assert_shows(saved(image, kind, icc_profile=profile), expected, 2)
+
+
+def test_a_profile_that_is_srgb_or_cannot_be_used_changes_no_pixel():
+    noise = np.random.RandomState(0).randint(0, 256, (40, 40, 3), np.uint8)
+    for profile in (
+        ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(),
+        linear_profile(b"GRAY"),
+        b"none",
+    ):
+        assert_shows(saved(noise, "PNG", icc_profile=profile), noise)
+    rng, whole = random.Random(0), linear_profile(b"RGB ")
+    for _ in range(100):
+        damaged = bytearray(whole)
+        damaged[rng.randrange(len(whole))] = rng.randrange(256)
+        assert pixels(saved(noise, "PNG", icc_profile=bytes(damaged))).shape == noise.shape
 
 
 @pytest.mark.parametrize("kind", ["PNG", "WebP", "GIF", "MPO"])

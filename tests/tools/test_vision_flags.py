@@ -98,6 +98,16 @@ def test_the_limits_reach_the_projector(files):
         loaded(files, "--image-min-tokens", 9, "--image-max-tokens", 8)
 
 
+def test_a_limit_that_the_projector_cannot_meet_is_refused(files, tmp_path):
+    with pytest.raises(ArgumentError, match="takes 28 tokens, and the projector idefics3 cannot scale it up to"):
+        loaded(files, "-mm", files[1], "--image-min-tokens", 29).parts(PICTURE)
+    fixed = projectors.files(tmp_path, "gemma3")
+    count = len(projectors.embeddings(loaded(fixed, "-mm", fixed[1]), PICTURE))
+    assert loaded(fixed, "-mm", fixed[1], "--image-min-tokens", count, "--image-max-tokens", count).parts(PICTURE)
+    with pytest.raises(ArgumentError, match="down to --image-max-tokens"):
+        loaded(fixed, "-mm", fixed[1], "--image-max-tokens", count - 1).parts(PICTURE)
+
+
 def test_a_projector_that_was_only_found_may_fail_with_a_warning(files, folder, caplog):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"architectures": ["UnheardOf"]}))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,8 +23,6 @@ from pyllama.ggml.types import Floats
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-log = logging.getLogger(__name__)
 
 _KEPT_PROGRAMS = 2  # each has a cache of its own
 
@@ -68,6 +65,10 @@ def read_projector(
     return projector, [flat.get(tensor) or projector.arranged(tensor) for tensor in found], set(flat.values())
 
 
+def _token_count(parts: list[str | ImageChunk]) -> int:
+    return sum(part.n_tokens for part in parts if not isinstance(part, str))
+
+
 class VisionModel:
     """`backends` are the one that has the weights, and then the CPU's if that is another.
 
@@ -77,8 +78,6 @@ class VisionModel:
     def __init__(
         self, projector: Projector, tensors: list[Tensor], backends: list[Backend], limits: TokenLimits
     ) -> None:
-        if limits != TokenLimits() and not projector.takes_limits:
-            log.warning("a picture's tokens cannot be limited with the projector %s", projector.name)
         self.projector, self._limits = projector, limits
         self._tensors = {tensor.name: tensor for tensor in tensors}
         self._backend, self._scheduler, self._lock = backends[0], Scheduler(backends), ContextLock()
@@ -87,7 +86,21 @@ class VisionModel:
 
     def parts(self, image: Image) -> list[str | ImageChunk]:
         """What stands for an RGB picture in a prompt. Special tokens in the text count as such."""
-        return self.projector.parts(image, self._limits)
+        parts, (least, most) = self.projector.parts(image, self._limits), self._limits
+        count, fault = _token_count(parts), ""
+        if most and count > most and not self.projector.takes_limits:
+            fault = f"down to --image-max-tokens (image_max_tokens) of {most}"
+        elif least and count < least and not self._scales_up(image, least):
+            fault = f"up to --image-min-tokens (image_min_tokens) of {least}"
+        if fault:
+            name = self.projector.name
+            raise ArgumentError(f"the image takes {count} tokens, and the projector {name} cannot scale it {fault}")
+        return parts
+
+    def _scales_up(self, image: Image, least: int) -> bool:
+        """Whether the minimum has an effect by itself. The maximum may still hold an image below it."""
+        usual, asked = (_token_count(self.projector.parts(image, one)) for one in (TokenLimits(), TokenLimits(least)))
+        return asked >= least or asked > usual
 
     def encode(self, chunk: ImageChunk) -> Floats:
         """A read-only row for each token."""

@@ -39,6 +39,7 @@ _TURNS: dict[Any, Image.Transpose] = {  # by EXIF orientation
 }
 _DATA_URL = re.compile(r"\s*data:([^,;]{0,200})([^,]{0,1000}),", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_PROBE_COLOURS = 51 * np.indices((6, 6, 6), np.uint8).reshape(3, 1, -1).T
 _decoding = threading.Lock()  # the filters of warnings are global
 
 
@@ -88,15 +89,16 @@ def _in_eight_bits(key: bytes, depth: int) -> int | tuple[int, ...]:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """A new picture with no metadata: upright, and with white behind what is transparent."""
+    """A new picture with no metadata: in sRGB, upright, and with white behind what is transparent."""
     try:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
     except Exception:  # noqa: BLE001 - the pixels are good without it
         turn = None
+    profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):
         image = _narrowed(image)
-    elif image.mode == "CMYK":
-        image = _from_inks(image)
+    if profile:
+        image = _in_srgb(image, profile)
     if image.has_transparency_data:
         clear, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
         image.paste(clear, mask=clear)
@@ -114,17 +116,23 @@ def _narrowed(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _from_inks(image: Image.Image) -> Image.Image:
-    """By its profile, if it has one that can be used."""
-    if profile := image.info.get("icc_profile"):
-        from PIL import ImageCms
+def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
+    """Convert from a colour profile. One that is broken, or for another kind of pixel, counts as none."""
+    from PIL import ImageCms
 
-        try:
-            screen = ImageCms.createProfile("sRGB")
-            return ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
-        except (ImageCms.PyCMSError, ImportError):
-            pass
-    return image
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (ImageCms.PyCMSError, ImportError):
+        return image
+    probe = Image.fromarray(_PROBE_COLOURS).convert(mode)
+    changes = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+    if mode != "CMYK" and np.abs(changes).max() <= 1:  # it is sRGB, whose pixels would only be rounded
+        return image
+    converted = transform.apply(image.convert(mode))
+    if image.has_transparency_data:
+        converted.putalpha(image.convert("RGBA").getchannel("A"))
+    return converted
 
 
 def picture_from_file(path: StrPath) -> Image.Image:
