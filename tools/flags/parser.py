@@ -13,6 +13,7 @@ import pyllama
 
 _VALUE = "\0"  # marks a value, which argparse might take for a flag, or drop if it is "--"; no real argument has a NUL
 _TRUTHS = dict.fromkeys(("1", "true", "on", "enabled"), True) | dict.fromkeys(("0", "false", "off", "disabled"), False)
+_PLACES = ("FILE", "FOLDER", "PATH", "MODEL", "USER/MODEL[:QUANT]")  # the metavars of flags that name one thing
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,11 +31,12 @@ class Parser(argparse.ArgumentParser):
         words = iter(sys.argv[1:] if argv is None else argv)
         flags: list[str] = []
         others: list[str] = []
+        named: dict[str, str] = {}
         for word in words:
             if word == "--":
                 others += words
             elif word.startswith("-"):
-                flags += self._long_form(word, words)
+                flags += self._long_form(word, words, named)
             else:
                 others.append(word)
         args = self.parse_args(flags + (["--", *others] if others else []))
@@ -59,7 +61,8 @@ class Parser(argparse.ArgumentParser):
                         self.error(f"{name}: {error.message}")
                 self.set_defaults(**{action.dest: value})
 
-    def _long_form(self, word: str, following: Iterator[str]) -> list[str]:
+    def _long_form(self, word: str, following: Iterator[str], named: dict[str, str]) -> list[str]:
+        """`named` has the file, folder or repository of each flag so far. A second would drop the first, unseen."""
         flag, equals, attached = word.partition("=")
         action = self._option_string_actions.get(flag.replace("_", "-"))
         if action is None:
@@ -75,6 +78,9 @@ class Parser(argparse.ArgumentParser):
         value = attached if equals else next(following, None)
         if value is None:
             self.error(f"{flag} needs a value")
+        names_one = isinstance(action, argparse._StoreAction) and action.metavar in _PLACES
+        if names_one and (first := named.setdefault(action.dest, value)) != value:
+            self.error(f"{flag} is given twice, as {first!r} and {value!r}; it takes one")
         return [f"{action.option_strings[-1]}={_VALUE}{value}"]
 
     def _get_value(self, action: argparse.Action, arg_string: str) -> Any:
