@@ -94,7 +94,7 @@ def _model_files(path: Path) -> list[Path]:
 
 def _convert(args: argparse.Namespace) -> None:
     hub = hub_options(args)
-    folder, name = checkpoint_folder(args.model, hub, args.remote)
+    folder, name = checkpoint_folder(args.model, hub, args.remote, args.mmproj)
     # A folder with both holds a merged model, unless --base says otherwise.
     is_adapter = (folder / "adapter_config.json").is_file() and (
         args.base or not any(folder.glob("model*.safetensors"))

@@ -1,6 +1,7 @@
 """Converts a checkpoint by following its architecture's declarations."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,13 @@ def folder_architecture(folder: Path) -> type[Architecture]:
     # A class that also sees may hold any language model, which its text_config names.
     kind = config.string("model_type", "")
     return find_architecture(_TEXT_TYPES.get(kind, kind)).for_config(config)
+
+
+def require_convertible(folder: Path) -> None:
+    """Refuse a checkpoint whose settings show that it is unsupported, before its weights are downloaded."""
+    kind = folder_architecture(folder)
+    with suppress(ModelFileError):  # of the missing weights
+        Checkpoint(folder, kind.hf_defaults)
 
 
 def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:

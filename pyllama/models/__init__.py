@@ -39,6 +39,12 @@ def _added_by(entry: Any) -> type[Architecture]:
     return found
 
 
+def _unsupported(kind: str, name: str) -> UnsupportedError:
+    added = ", ".join(sorted(_entry_points().names))
+    others = f", and other packages add {added}" if added else ""
+    return UnsupportedError(f"the {kind} {name!r:.100} is not supported; docs/models.md lists those that are{others}")
+
+
 def all_architectures() -> list[type[Architecture]]:
     """Those that come with pyllama."""
     return [_defined_in(name) for name in _module_names()]
@@ -50,8 +56,7 @@ def find_architecture(name: str) -> type[Architecture]:
         return found
     for entry in _entry_points().select(name=name):
         return _added_by(entry)
-    known = ", ".join([*(architecture.name for architecture in all_architectures()), *sorted(_entry_points().names)])
-    raise UnsupportedError(f"the architecture {name!r} is not supported; those that are: {known}")
+    raise _unsupported("architecture", name)
 
 
 def find_hf_architecture(class_name: str) -> type[Architecture]:
@@ -59,7 +64,5 @@ def find_hf_architecture(class_name: str) -> type[Architecture]:
     if class_name not in by_class:
         by_class |= {name: found for found in map(_added_by, _entry_points()) for name in found.hf_classes}
     if class_name not in by_class:
-        raise UnsupportedError(
-            f"the model class {class_name!r} is not supported; those that are: {', '.join(by_class)}"
-        )
+        raise _unsupported("model class", class_name)
     return by_class[class_name]

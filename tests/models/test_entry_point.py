@@ -45,7 +45,7 @@ def test_the_added_model_converts_and_has_the_logits_of_transformers(tmp_path, i
         ({"mine": "pyllama_arcee:Arcee"}, "is not an Architecture whose name is 'mine'"),
         ({"mine": "pyllama_arcee:Matrix"}, "is not an Architecture"),
         ({"mine": "pyllama_arcee:Absent"}, "cannot be loaded from pyllama_arcee:Absent"),
-        (ENTRIES, "those that are: .*llama.*, arcee$"),
+        (ENTRIES, "and other packages add arcee$"),
     ],
 )
 def test_a_wrong_entry_is_named(install, entries, cause):

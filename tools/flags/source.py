@@ -7,6 +7,8 @@ from pathlib import Path
 from pyllama.common.locate import HubOptions, hub_model, local_model
 from pyllama.errors import ArgumentError
 
+from .overrides import given_overrides
+
 
 def add_hub_flags(group: argparse._ActionsContainer) -> None:
     group.add_argument("-hft", "--hf-token", metavar="TOKEN", help="a Hugging Face access token (default: HF_TOKEN)")
@@ -27,7 +29,16 @@ def add_source_flags(group: argparse._ArgumentGroup) -> None:
 
 
 def hub_options(args: argparse.Namespace) -> HubOptions:
-    return HubOptions(getattr(args, "hf_file", None), args.hf_token, args.offline)
+    """Each tool has only some of these flags. One that reads only the vocabulary sets `vocab_only`."""
+    given = vars(args)
+    is_renamed = "override_kv" in given and "general.architecture" in given_overrides(args)
+    return HubOptions(
+        given.get("hf_file"),
+        args.hf_token,
+        args.offline,
+        must_run=not (is_renamed or given.get("vocab_only")),
+        with_projector=given.get("mmproj_auto", False) is not False and not args.mmproj,
+    )
 
 
 def find_model(path: str | None, repository: str | None, hub: HubOptions) -> Path:
@@ -43,4 +54,4 @@ def find_model(path: str | None, repository: str | None, hub: HubOptions) -> Pat
 
 
 def model_path(args: argparse.Namespace) -> Path:
-    return find_model(args.model, args.hf_repo, HubOptions(args.hf_file, args.hf_token, args.offline))
+    return find_model(args.model, args.hf_repo, hub_options(args))
