@@ -1,6 +1,7 @@
 """llama-imatrix: collects an importance matrix from a text, or merges, converts or summarizes existing ones."""
 
 import argparse
+import glob
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,13 @@ from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, s
 from pyllama.common.evaluation.imatrix import Collector, require_same_model
 from pyllama.common.evaluation.imatrix_statistics import layer_statistics, weight_statistics
 from pyllama.common.evaluation.perplexity import Estimate, surprise_by_chunk
-from pyllama.convert.importance import ImportanceMatrix, read_importance, write_importance, write_importance_dat
+from pyllama.convert.importance import (
+    IMPORTANCE_FILE,
+    ImportanceMatrix,
+    read_importance,
+    write_importance,
+    write_importance_dat,
+)
 from pyllama.errors import ArgumentError
 from pyllama.files import check_output
 
@@ -68,7 +75,7 @@ class _Output:
 
     def write(self, matrix: ImportanceMatrix, suffix: str = "") -> None:
         target = Path(f"{self.path}{suffix}")
-        check_output(target, self.inputs)
+        check_output(target, self.inputs, IMPORTANCE_FILE)
         _WRITERS[self.format](target, matrix)
         log.info("wrote %s after %d chunks", target, matrix.chunk_count)
 
@@ -84,7 +91,11 @@ class _Output:
 def _output(args: argparse.Namespace, model: Path | None) -> _Output:
     inputs = input_files(args, model)
     output = _Output(args.output_file or _USUAL_OUTPUT, args.output_format or "gguf", inputs)
-    check_output(output.path, inputs)
+    check_output(output.path, inputs, IMPORTANCE_FILE)
+    if args.save_frequency:
+        for copy in output.path.parent.glob(f"{glob.escape(output.path.name)}.at_[0-9]*"):
+            if copy.suffix.removeprefix(".at_").isdecimal():
+                check_output(copy, inputs, IMPORTANCE_FILE)
     if not args.output_format and output.path.suffix != ".gguf":
         log.warning("%s is written as GGUF, despite its name; --output-format dat gives the old form", output.path)
     return output

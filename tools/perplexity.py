@@ -9,7 +9,7 @@ from pathlib import Path
 from pyllama.api.model import core_model
 from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks, sliding_chunks
 from pyllama.common.evaluation.divergence import compare_by_chunk
-from pyllama.common.evaluation.logits_file import SavedLogits, save_logits
+from pyllama.common.evaluation.logits_file import LOGITS_FILE, SavedLogits, save_logits
 from pyllama.common.evaluation.perplexity import surprise_by_chunk
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.files import check_output
@@ -56,7 +56,7 @@ def _measure(args: argparse.Namespace, text: str | None) -> None:
         raise ArgumentError("--ppl-stride cannot be given with --save-all-logits, whose file has chunks side by side")
     path = model_path(args)
     if args.logits:
-        check_output(args.logits, input_files(args, path))
+        check_output(args.logits, input_files(args, path), LOGITS_FILE)
     size = args.ctx_size or USUAL_CHUNK_SIZE
     model = load_model(args, path, context_params(args, size + (args.ppl_stride or 0) // 2))
     tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=False)

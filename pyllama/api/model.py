@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 
@@ -84,6 +85,8 @@ def open_model(
     )
     with _shared(contents, params) if offload.ranks else nullcontext():
         model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
+    if isinstance(contents, Shards):
+        model = replace(model, files=contents.stamps())
     handle = llama_model(model)
     owned_by(handle).append(llama_vocab(model.vocab))
     return handle

@@ -13,7 +13,7 @@ from pyllama.api.handles import unwrap
 from pyllama.api.model import llama_model, llama_model_load_from_file, open_model
 from pyllama.api.params import checked_path, llama_model_params, require_type
 from pyllama.errors import ArgumentError, ModelFileError
-from pyllama.files import StrPath, check_output
+from pyllama.files import StrPath
 from pyllama.ggml import Tensor, constant
 from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
 from pyllama.ggml.metadata import Metadata
@@ -72,5 +72,4 @@ def llama_model_load_from_file_ptr(file: BinaryIO, params: llama_model_params) -
 def llama_model_save_to_file(model: llama_model, path_model: StrPath | bytes) -> None:
     """Write one GGUF file, with any keys that were overridden."""
     loaded, target = unwrap(model, llama_model), Path(checked_path(path_model))
-    check_output(target, {})
     write_gguf(target, loaded.typed_keys, [PlannedTensor.copy_of(t, name) for name, t in loaded.tensors.items()])

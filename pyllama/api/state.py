@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -16,10 +17,10 @@ from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_context
 from pyllama.api.params import checked_path, require_type
 from pyllama.core.running.context import Context
-from pyllama.core.state.container import Source, Unpacked
+from pyllama.core.state.container import STATE_FILE, Source, Unpacked, owner_of
 from pyllama.core.state.sequences import restore, save
 from pyllama.errors import ArgumentError, StateError
-from pyllama.files import StrPath, output_path, replacing
+from pyllama.files import FileKind, StrPath, output_path, writing
 
 log = logging.getLogger(__name__)
 
@@ -104,29 +105,72 @@ def llama_state_seq_set_data(ctx: llama_context, src: bytes | bytearray | memory
 
 def llama_state_seq_save_file(ctx: llama_context, filepath: StrPath | bytes, seq_id: int, tokens: Sequence[int]) -> int:
     """Save one sequence, with `tokens` for the loader to return. The result is the file's size."""
-    target = output_path(checked_path(filepath))
-    with _held(ctx, seq_id) as (context, sequence):
-        state = save(context, sequence, _checked_tokens(tokens, context.model.hparams.n_vocab))
-        with replacing(target) as partial, partial.open("wb") as file:
-            state.write(file)
-        return state.nbytes
+    return save_file(ctx, output_path(checked_path(filepath)), seq_id, tokens)
 
 
 def llama_state_seq_load_file(ctx: llama_context, filepath: StrPath | bytes, dest_seq_id: int) -> list[int]:
     """Replace one sequence, and return the tokens that were saved."""
     path = Path(checked_path(filepath))
-    with _held(ctx, dest_seq_id) as (context, sequence):
-        try:
-            if path.exists() and not path.is_file():  # opening a pipe would wait for a writer
-                raise StateError(f"cannot read {path}: it is not a regular file")
-            with path.open("rb") as file:
-                source = Source.of_file(file, str(path))
-                state = Unpacked(source)
-                if state.nbytes != source.nbytes:
-                    raise StateError(f"{path} is damaged: it should have {state.nbytes} bytes, but has {source.nbytes}")
-                return restore(context, state, sequence)
-        except OSError as error:
-            raise StateError(f"cannot read {path}: {error.strerror or error}") from error
+    with _held(ctx, dest_seq_id) as (context, sequence), open_state(path) as state:
+        return restore(context, state, sequence)
+
+
+def _may_use(file: BinaryIO, owner: str) -> bool:
+    """State without an owner is anyone's, and a caller without one may use any."""
+    return not owner or owner_of(file) in ("", owner)
+
+
+def state_kind(owner: str) -> FileKind:
+    """The files that a save for `owner` may replace."""
+
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file:
+            return STATE_FILE.matches(path) and _may_use(file, owner)
+
+    return STATE_FILE._replace(name="state that this API key saved", matches=matches) if owner else STATE_FILE
+
+
+def save_file(ctx: llama_context, target: Path, seq_id: int, tokens: Sequence[int], owner: str = "") -> int:
+    """As llama_state_seq_save_file. No other owner can then restore or replace the file."""
+    with _held(ctx, seq_id) as (context, sequence):
+        state = save(context, sequence, _checked_tokens(tokens, context.model.hparams.n_vocab), owner=owner)
+        with writing(target, state_kind(owner)) as file:
+            state.write(file)
+        return state.nbytes
+
+
+@contextmanager
+def open_state(path: Path, owner: str = "") -> Iterator[Unpacked]:
+    """The state in a file, checked whole."""
+    try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for a writer
+            raise StateError(f"cannot read {path}: it is not a regular file")
+        with path.open("rb") as file:
+            if not _may_use(file, owner):
+                raise StateError(f"{path} was saved with another API key")
+            source = Source.of_file(file, str(path))
+            state = Unpacked(source)
+            if state.nbytes != source.nbytes:
+                raise StateError(f"{path} is damaged: it should have {state.nbytes} bytes, but has {source.nbytes}")
+            yield state
+    except OSError as error:
+        raise StateError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def load_prompt(ctx: llama_context, path: Path, seq_id: int, owner: str = "") -> list[int]:
+    """As llama_state_seq_load_file, for a file whose tokens are those of its cells, in sequence 0 if it has all.
+
+    State without a digest is spot-checked. If it fails, no tokens are returned, and the caller drops the cells.
+    """
+    with _held(ctx, seq_id) as (context, sequence), open_state(path, owner) as state:
+        tokens = restore(context, state, sequence)
+        if "digest" not in state:
+            from pyllama.core.state.spot_check import cells_match
+
+            if not cells_match(context, sequence or 0, tokens):
+                log.warning("%s is not used: this model computes other values for its tokens", path)
+                return []
+        return tokens
 
 
 def llama_state_seq_get_size_ext(ctx: llama_context, seq_id: int, flags: int) -> int:

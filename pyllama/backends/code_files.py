@@ -1,45 +1,41 @@
-"""Compiled code on disk. Each file starts with a digest of its name and the rest, so that damage is never run."""
+"""The caches of compiled code. Where one cannot be used, kernels are compiled at every start, with a warning."""
 
-import hashlib
 import logging
+import os
+import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from pyllama.errors import OutputError
-from pyllama.files import replacing
+from pyllama.files.cache import exposed_folder, make_cache_folder, read_sealed, try_write_sealed
+
+__all__ = ["is_private_folder", "read_sealed", "write_sealed"]
 
 log = logging.getLogger(__name__)
 
-_DIGEST_BYTES = 32
-
-
-def _seal(path: Path, payload: bytes) -> bytes:
-    return hashlib.sha256(path.stem.encode() + payload).digest()
-
-
-def read_sealed(path: Path) -> bytes | None:
-    """None if it is missing or damaged."""
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return None
-    if data[:_DIGEST_BYTES] != _seal(path, data[_DIGEST_BYTES:]):
-        log.info("%s is damaged, and will be compiled again", path)
-        return None
-    return data[_DIGEST_BYTES:]
-
 
 def write_sealed(path: Path, payload: bytes) -> None:
-    """A failure only warns."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial:
-            partial.write_bytes(_seal(path, payload) + payload)
-    except (OSError, OutputError):
-        if read_sealed(path) is None:  # Windows cannot replace a copy that another process is reading
-            _warn_unwritable(path.parent)
+    """Keep compiled code for `read_sealed`. A failure only warns."""
+    if fault := try_write_sealed(path, payload):
+        _warn(fault)
+
+
+def is_private_folder(folder: Path) -> bool:
+    """Create `folder` for a library that keeps code there with any modes, and say whether it may be used."""
+    if not exposed_folder(folder):
+        with suppress(OSError):
+            make_cache_folder(folder, 0o700)
+    if exposed := exposed_folder(folder):
+        _warn(f"another user can write to {exposed}")
+    elif not os.access(folder, os.W_OK):
+        _warn(f"cannot write to {folder}")
+    elif sys.platform != "win32" and folder.stat().st_mode & 0o011:
+        _warn(f"other users can enter {folder}")
+    else:
+        return True
+    return False
 
 
 @cache
-def _warn_unwritable(folder: Path) -> None:
-    log.warning("cannot write to %s, so kernels are compiled at every start; set PYLLAMA_CACHE", folder)
+def _warn(fault: str) -> None:
+    log.warning("%s, so kernels are compiled at every start; set PYLLAMA_CACHE to a folder of your own", fault)

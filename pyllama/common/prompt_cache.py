@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from pyllama.api.context import llama_context
-from pyllama.api.state import llama_state_load_file, llama_state_save_file
+from pyllama.api.state import llama_state_save_file, load_prompt
 from pyllama.common.generation import Engine, Limits, Reply, Request
 from pyllama.common.generation.media import has_pictures, text_end
 from pyllama.common.generation.slots import common_length
@@ -24,13 +24,13 @@ class PromptCache:
         self._path, self._saves, self._ctx, self._engine = path, saves, ctx, engine
         self._saved: list[int] = []
         if saves != "nothing":
-            check_output(path, {})
+            check_output(path, {})  # loading it says more exactly what is wrong with a file of another kind
         if path.exists() and (path.is_dir() or path.stat().st_size):
             engine.restore(0, self._load)
         log.info("%s holds %d tokens", path, len(self._saved))
 
     def _load(self, _sequence: int) -> list[int]:
-        self._saved = llama_state_load_file(self._ctx, self._path)
+        self._saved = load_prompt(self._ctx, self._path, -1)
         return self._saved
 
     def _save(self, _sequence: int, tokens: list[int]) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.errors import ModelFileError
-from pyllama.files import StrPath, replacing
+from pyllama.files import FileKind, StrPath, writing
 from pyllama.ggml import GgmlType, GgufFile, Tensor, constant
-from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
+from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor, gguf_kind
 from pyllama.ggml.types import Floats, ceil_div
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -156,6 +156,19 @@ def _from_dat(reader: _DatReader, chunk_size: int) -> ImportanceMatrix:
     return ImportanceMatrix(entries, [dataset] if dataset else [], chunk_count, chunk_size)
 
 
+def _is_importance(path: Path) -> bool:
+    if gguf_kind({"general.type": "imatrix"}).matches(path):
+        return True
+    try:
+        read_importance(path)  # the old form has no magic number
+    except ModelFileError:
+        return False
+    return True
+
+
+IMPORTANCE_FILE = FileKind("an importance matrix", _is_importance)
+
+
 def write_importance(target: Path, matrix: ImportanceMatrix) -> None:
     """The GGUF form."""
     keys = {
@@ -169,12 +182,13 @@ def write_importance(target: Path, matrix: ImportanceMatrix) -> None:
         for name, entry in sorted(matrix.entries.items())
         for suffix, values in ((_SUMS, entry.sums), (_COUNTS, entry.counts[:, None]))
     ]
-    write_gguf(target, keys, tensors)
+    with writing(target, IMPORTANCE_FILE) as file:
+        PlannedFile(keys, tensors).write(file)
 
 
 def write_importance_dat(target: Path, matrix: ImportanceMatrix) -> None:
     """The old form. It keeps the means, but only the last dataset's name, and one count for each weight."""
-    with replacing(target) as partial, partial.open("wb") as file:
+    with writing(target, IMPORTANCE_FILE) as file:
         file.writelines(_dat_parts(matrix))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllama import progress
-from pyllama.files import check_output, replacing
+from pyllama.files import check_output, writing
 from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
 from pyllama.ggml.shards import shard_keys, shard_name
 
@@ -23,8 +23,8 @@ def as_shards(
 
 def write_files(files: Mapping[Path, PlannedFile], inputs: Sequence[Path]) -> None:
     described = {path: f"the input {path}" for path in inputs}
-    for target in files:
-        check_output(target, described)
+    for target, file in files.items():
+        check_output(target, described, file.kind)
     task = f"Writing {next(iter(files)).name}"
     done, total = 0, sum(tensor.nbytes for file in files.values() for tensor in file.tensors)
 
@@ -36,4 +36,4 @@ def write_files(files: Mapping[Path, PlannedFile], inputs: Sequence[Path]) -> No
     advance(0)
     with ExitStack() as renames:
         for target, file in files.items():
-            file.write(renames.enter_context(replacing(target)), advance)
+            file.write(renames.enter_context(writing(target, file.kind)), advance)

@@ -1,8 +1,9 @@
 """A loaded model. It never changes, so any number of contexts and threads can share it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from pyllama.core.architecture import Architecture
@@ -10,6 +11,7 @@ from pyllama.core.devices.placement import ModelPlacement
 from pyllama.core.hparams import Hparams
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
+from pyllama.files.watched import FileStamp
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 
@@ -25,6 +27,7 @@ class Model:
     load_seconds: float
     placement: ModelPlacement = ModelPlacement()  # noqa: RUF009 - a tuple
     tied_head: Tensor | None = None  # the token embeddings again, if they are multiplied on another device
+    files: Mapping[Path, FileStamp | None] = field(default_factory=dict)  # as loaded; None if too new to stamp
 
     @property
     def architecture(self) -> Architecture:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from pyllama.errors import OutOfMemoryError, UnsupportedError
+from pyllama.files.watched import WatchedFile
 from pyllama.ggml.types import Bytes
 
 HUGE_PAGE = 2 << 20
@@ -18,6 +19,7 @@ class Buffer(ABC):
     """A tensor's bytes, wherever they live. Offsets are those of the tensor in a GGUF file."""
 
     writable = False
+    mapped_file: WatchedFile | None = None  # whoever reads the bytes in place checks it afterwards
 
     @abstractmethod
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
@@ -27,7 +29,7 @@ class Buffer(ABC):
         raise UnsupportedError(f"a {type(self).__name__} cannot be written")
 
     def release(self) -> None:  # noqa: B027 - optional
-        """Give back any memory that a later read can fill again."""
+        """End a reading: give back memory that a later one can fill again, and raise if the bytes changed meanwhile."""
 
 
 class HostBuffer(Buffer):

@@ -2,8 +2,8 @@
 
 import math
 import mmap
-import os
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +13,8 @@ import numpy as np
 
 from pyllama.errors import ModelFileError, OutOfMemoryError
 from pyllama.files import StrPath
+from pyllama.files.mapping import FileMapping, map_file
+from pyllama.files.watched import WatchedFile
 from pyllama.ggml.buffer import HUGE_PAGE, Buffer, HostBuffer
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import Tensor, stored
@@ -38,30 +40,33 @@ _OTHER_FILES = (
 class MappedBuffer(HostBuffer):
     """A tensor's part of a mapped file."""
 
-    def __init__(self, region: mmap.mmap, start: int, nbytes: int) -> None:
+    def __init__(self, region: FileMapping, start: int, nbytes: int) -> None:
         super().__init__(np.frombuffer(region, np.uint8, nbytes, start))
-        self._region, self._start = region, start
+        self._region, self._start, self.mapped_file = region, start, region.file
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        self._region.file.check()
+        return super().read(start, stop)
 
     def release(self) -> None:
         _drop_pages(self._region, self._start, self._start + self.data.size)
+        self._region.file.check()
 
 
 class FileBuffer(Buffer):
     """A tensor's part of a file, copied to memory at each read."""
 
-    def __init__(self, path: Path, start: int, nbytes: int) -> None:
-        self._path, self._span = path, range(start, start + nbytes)
+    def __init__(self, file: WatchedFile, start: int, nbytes: int) -> None:
+        self._file, self._span = file, range(start, start + nbytes)
 
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
         span = self._span[start:stop]
         try:
-            data = np.fromfile(self._path, np.uint8, len(span), offset=span.start)
-        except OSError as error:
-            raise ModelFileError(f"cannot read {self._path}: {error.strerror}") from error
+            data = np.empty(len(span), np.uint8)
         except MemoryError:
-            raise OutOfMemoryError(f"there is no memory left to read {self._path} into; try it with mmap") from None
-        if data.size != len(span):
-            raise ModelFileError(f"{self._path} became shorter while it was being read")
+            path = self._file.path
+            raise OutOfMemoryError(f"there is no memory left to read {path} into; try it with mmap") from None
+        self._file.read_into(data.data, span.start)
         return data
 
 
@@ -77,7 +82,7 @@ def _drop_pages(region: mmap.mmap, start: int, stop: int) -> None:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: FileMapping) -> None:
         self.data, self.offset = data, 0
 
     def need(self, nbytes: int, what: str) -> None:
@@ -159,10 +164,11 @@ class GgufFile:
     def __init__(self, path: StrPath, *, use_mmap: bool = True) -> None:
         self.path = Path(path)
         try:
-            region = _map(self.path)
+            self.source = WatchedFile(self.path)
+            region = _map(self.source)
             cursor = _Cursor(region)
             self.version, n_tensors, n_keys = _read_header(cursor)
-            self.typed_keys = _read_keys(cursor, n_keys)  # with NumPy's scalars, for writing a copy
+            self.typed_keys = _unique(_read_keys(cursor, n_keys))  # with NumPy's scalars, for writing a copy
             self.metadata = Metadata(self.typed_keys)
             infos = [_read_tensor_info(cursor) for _ in range(n_tensors)]
             self.tensors = self._locate(infos, cursor, use_mmap)
@@ -171,6 +177,7 @@ class GgufFile:
         except ModelFileError as error:
             raise ModelFileError(f"{self.path}: {error}") from None
         _drop_pages(region, 0, cursor.offset)
+        self.source.check()
 
     def _locate(self, infos: list[tuple[str, Shape, GgmlType, int]], at: _Cursor, use_mmap: bool) -> dict[str, Tensor]:
         alignment = self.metadata.count("general.alignment", DEFAULT_ALIGNMENT)
@@ -190,7 +197,7 @@ class GgufFile:
             if offset % alignment:
                 raise ModelFileError(f"the tensor {name} is at offset {offset}, not at a multiple of {alignment}")
             start = data_start + offset
-            buffer = MappedBuffer(at.data, start, size) if use_mmap else FileBuffer(self.path, start, size)
+            buffer = MappedBuffer(at.data, start, size) if use_mmap else FileBuffer(self.source, start, size)
             tensors[name] = stored(buffer, shape, type, name)
         spans = sorted((offset, offset + size, name) for (name, _, _, offset), size in zip(infos, sizes, strict=True))
         for (_, stop, first), (start, _, second) in pairwise(spans):
@@ -199,11 +206,22 @@ class GgufFile:
         return tensors
 
 
-def _map(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size == 0:
-            raise ModelFileError("the file is empty: it has 0 bytes, and a GGUF header alone takes 24")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def leading_keys(path: Path) -> dict[str, Any] | None:
+    """The keys of a file, up to any damage. None if it is no GGUF file."""
+    file, keys = WatchedFile(path), {}
+    if not file.stamp.nbytes or not b"GGUF".startswith((region := _map(file))[:4]):
+        return None
+    with suppress(ModelFileError):
+        cursor = _Cursor(region)
+        for key, value in _read_keys(cursor, _read_header(cursor)[2]):
+            keys[key] = value  # noqa: PERF403 - those before an error are kept
+    return keys
+
+
+def _map(file: WatchedFile) -> FileMapping:
+    if file.stamp.nbytes == 0:
+        raise ModelFileError("the file is empty: it has 0 bytes, and a GGUF header alone takes 24")
+    return map_file(file)
 
 
 def _identify(start: bytes) -> str:
@@ -234,13 +252,18 @@ def _read_header(cursor: _Cursor) -> tuple[int, int, int]:
     return version, n_tensors, n_keys
 
 
-def _read_keys(cursor: _Cursor, n_keys: int) -> dict[str, Any]:
-    values = {}
+def _read_keys(cursor: _Cursor, n_keys: int) -> Iterator[tuple[str, Any]]:
     for _ in range(n_keys):
         key = cursor.string("a key")
+        yield key, cursor.value(key)
+
+
+def _unique(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+    values = {}
+    for key, value in pairs:
         if key in values:
             raise ModelFileError(f"the key {key!r:.100} appears twice")
-        values[key] = cursor.value(key)
+        values[key] = value
     return values
 
 

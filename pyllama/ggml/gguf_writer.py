@@ -5,19 +5,26 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
 from pyllama.errors import ModelFileError
-from pyllama.files import replacing
-from pyllama.ggml.gguf_reader import ARRAY, DEFAULT_ALIGNMENT, NUMBER_CODES, STRING
+from pyllama.files import FileKind, writing
+from pyllama.ggml.gguf_reader import ARRAY, DEFAULT_ALIGNMENT, NUMBER_CODES, STRING, leading_keys
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Bytes, GgmlType, Shape, round_up
 
 _VERSION = 3
 _KINDS = {np.dtype(f"<{code}"): kind for kind, code in NUMBER_CODES.items()}
 _PIECE_BYTES = 16 << 20
+_OTHER_KINDS = {
+    "adapter": "a LoRA adapter",
+    "controlvector": "a control vector",
+    "imatrix": "an importance matrix",
+    "mmproj": "a vision projector",
+    "clip": "a vision projector",
+}
 
 
 @dataclass(frozen=True)
@@ -93,21 +100,35 @@ class PlannedFile:
         sizes = [len(_header(self.keys, self.tensors, alignment)), *(tensor.nbytes for tensor in self.tensors)]
         return sum(round_up(size, alignment) for size in sizes)
 
-    def write(self, path: Path, advance: Callable[[int], None] = lambda nbytes: None) -> None:
+    @property
+    def kind(self) -> FileKind:
+        return gguf_kind(self.keys)
+
+    def write(self, file: BinaryIO, advance: Callable[[int], None] = lambda nbytes: None) -> None:
         """`advance` hears the size of each piece of tensor data."""
         alignment = _alignment(self.keys)
-        with path.open("wb") as file:
-            file.write(_header(self.keys, self.tensors, alignment))
+        file.write(_header(self.keys, self.tensors, alignment))
+        file.write(bytes(-file.tell() % alignment))
+        for tensor in self.tensors:
+            start = file.tell()
+            for piece in tensor.pieces():
+                advance(file.write(piece.data))
+            assert file.tell() - start == tensor.nbytes, f"the pieces of {tensor.name} do not add up"
             file.write(bytes(-file.tell() % alignment))
-            for tensor in self.tensors:
-                start = file.tell()
-                for piece in tensor.pieces():
-                    advance(file.write(piece.data))
-                assert file.tell() - start == tensor.nbytes, f"the pieces of {tensor.name} do not add up"
-                file.write(bytes(-file.tell() % alignment))
+
+
+def _kind_name(keys: Mapping[str, Any]) -> str:
+    names = (_OTHER_KINDS.get(str(keys.get(key))) for key in ("general.architecture", "general.type"))
+    return next(filter(None, names), "a GGUF model")
+
+
+def gguf_kind(keys: Mapping[str, Any]) -> FileKind:
+    """The kind of a file with these keys. Any shard but the first counts as a model, as it has no keys to tell by."""
+    name = _kind_name(keys)
+    return FileKind(name, lambda path: (found := leading_keys(path)) is not None and _kind_name(found) == name)
 
 
 def write_gguf(target: Path, keys: Mapping[str, Any], tensors: Sequence[PlannedTensor]) -> None:
-    """`target` is replaced only by a whole file."""
-    with replacing(target) as partial:
-        PlannedFile(keys, tensors).write(partial)
+    """Write a file, which replaces `target` only when whole, and only if that is of its kind."""
+    with writing(target, gguf_kind(keys)) as file:
+        PlannedFile(keys, tensors).write(file)

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.files import StrPath
+from pyllama.files.watched import FileStamp
 from pyllama.ggml.gguf_reader import GgufFile
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import Tensor
@@ -66,6 +68,11 @@ class Shards:
         first = self.files[0].typed_keys
         self.typed_keys = {key: value for key, value in first.items() if key not in (_NUMBER, _COUNT, _TENSORS)}
         self.metadata = Metadata(first)
+
+    def stamps(self) -> dict[Path, FileStamp | None]:
+        """Each file's stamp, or None if the file is so new that another write might have left it the same."""
+        sources = (file.source for file in self.files)
+        return {source.path.absolute(): source.stamp if source.has_final_stamp else None for source in sources}
 
 
 def _with_siblings(file: GgufFile, use_mmap: bool) -> list[GgufFile]:

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import pyllama as ll
+from pyllama.api.state import load_prompt
 from tests.promises.models import KINDS, TEXT, TOKENS, write_model
-from tests.promises.writers import CHUNK_SIZE, N_CHUNKS, SAVED, SHARED, STORED, WRITERS
+from tests.promises.writers import API_KEY, CHUNK_SIZE, N_CHUNKS, SAVED, SHARED, STORED, WRITERS
 from tests.support import commands
 from tests.support.engine import context, decode_all, load, log_softmax, relative_error
 from tests.support.server import serving
@@ -53,8 +54,9 @@ def test_a_pickled_llama_state_goes_on(models):
     assert relative_error(np.array(llm.eval_logits[-1]), fresh_logits(models["plain"])[-1]) < TOLERANCE
 
 
-def test_a_prompt_cache_is_used_and_extended(models, tmp_path):
-    cache = shutil.copy(STORED / "plain-prompt-cache-v1.state", tmp_path)
+@pytest.mark.parametrize("name", ["plain-prompt-cache-v1.state", "plain-prompt-cache-v1-digest.state"])
+def test_a_prompt_cache_is_used_and_extended(models, tmp_path, name):
+    cache = shutil.copy(STORED / name, tmp_path)
     done = commands.run("llama-completion", "-m", models["plain"], "-p", TEXT, "-n", 0, "--prompt-cache", cache, "-v")
     assert f"holds {SAVED} tokens" in done.stderr.decode()
     ctx = context(load(models["plain"]))
@@ -72,6 +74,29 @@ def test_a_slot_file_resumes_from_its_end_and_from_a_snapshot(models):
             assert reply["timings"]["cache_n"] == cached
             best = reply["completion_probabilities"][0]["top_logprobs"]
             assert [t["logprob"] for t in best] == pytest.approx([fresh[length - 1, t["id"]] for t in best], abs=1e-2)
+
+
+def test_a_slot_file_with_an_owner_is_that_keys_and_one_without_is_anyones(models):
+    restore, owned = "/slots/0?action=restore", "hybrid-slot-v1-digest-owner.state"
+    with serving("-m", models["hybrid"], "--slot-save-path", STORED, "--api-key", f"{API_KEY},other") as server:
+        server.http.headers["x-api-key"] = "other"
+        assert server.post(restore, filename="hybrid-slot-v1.state")["n_restored"] == SAVED
+        assert "another API key" in server.refusal(restore, filename=owned)["message"]
+        server.http.headers["x-api-key"] = API_KEY
+        assert server.post(restore, filename=owned)["n_restored"] == SAVED
+
+
+@pytest.mark.parametrize("factor", [-1, 2])
+@pytest.mark.parametrize(("kind", "name", "sequence"), [("plain", "prompt-cache", -1), ("hybrid", "slot", 0)])
+def test_a_file_without_a_digest_is_not_used_after_an_edit_to_one_embedding(
+    models, tmp_path, kind, name, sequence, factor
+):
+    edited = shutil.copy(models[kind], tmp_path)
+    [table] = [tensor for tensor in gguf.GGUFReader(edited, "r+").tensors if tensor.name == "token_embd.weight"]
+    table.data[TOKENS[1]] *= factor
+    path = STORED / f"{kind}-{name}-v1.state"
+    assert load_prompt(context(load(models[kind]), n_ubatch=5), path, sequence) == TOKENS[:SAVED]
+    assert load_prompt(context(load(edited)), path, sequence) == []
 
 
 def tensors_of(path):

@@ -14,6 +14,7 @@ from tests.support.server import serving
 STORED = Path(__file__).with_name("stored")
 SHARED, SAVED = 7, 12  # the lengths of sequences 1 and 0
 N_CHUNKS, CHUNK_SIZE = 2, 32
+API_KEY = "stored"
 
 
 def _two_sequences(model):
@@ -42,8 +43,9 @@ def _prompt_cache(model, target):
     commands.output("llama-completion", "-m", model, "-p", TEXT[:SAVED], "-n", 0, "--prompt-cache", target)
 
 
-def _slot(model, target):
-    with serving("-m", model, "--slot-save-path", target.parent) as server:
+def _slot(model, target, key=None):
+    with serving("-m", model, "--slot-save-path", target.parent, *(("--api-key", key) if key else ())) as server:
+        server.http.headers.update({"x-api-key": key} if key else {})
         server.post("/completion", prompt=TEXT[:SAVED], n_predict=0, id_slot=0)
         server.post("/slots/0?action=save", filename=target.name)
 
@@ -64,6 +66,8 @@ WRITERS = {
     "plain-llama-v1.pickle": _pickled_state,
     "plain-prompt-cache-v1.state": _prompt_cache,
     "hybrid-slot-v1.state": _slot,
+    "plain-prompt-cache-v1-digest.state": _prompt_cache,
+    "hybrid-slot-v1-digest-owner.state": partial(_slot, key=API_KEY),
     "plain-importance-v1.gguf": partial(_importance, form="gguf"),
     "plain-importance-v1.dat": partial(_importance, form="dat"),
 }

@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyllama.api.state import llama_state_seq_load_file
+from pyllama.api.state import load_prompt, open_state
 from pyllama.common.generation.slots import Slot
 from pyllama.core.adapters import Adapters
-from pyllama.core.state.container import Source, Unpacked, count
+from pyllama.core.state.container import count
 from pyllama.errors import ContextFullError, StateError
 
 from .errors import invalid
@@ -42,14 +42,9 @@ class Restoring:
 
     def __init__(self, service: Service, slot: Slot, path: Path, choices: Sequence[Adapters]) -> None:
         self._service, self._slot, self._path = service, slot, path
-        try:
-            if not path.is_file():
-                raise StateError(f"there is no file {path}")
-            with path.open("rb") as file:
-                state = Unpacked(Source.of_file(file, str(path)))
-        except OSError as error:
-            raise StateError(f"cannot read {path}: {error.strerror}") from None
-        with state.parsing():
+        if not path.is_file():
+            raise StateError(f"there is no file {path}")
+        with open_state(path, service.client) as state, state.parsing():
             self._cells, saved_under = count(state.header["room"], state.nbytes), state.header["adapters"]
         self._adapters = next((one for one in choices if one.fingerprint.hex() == saved_under), choices[0])
         self._fits = self._cells <= service.context.options.n_ctx
@@ -64,13 +59,14 @@ class Restoring:
 
     def run(self) -> None:
         context, slots, slot = self._service.context, self._service.engine.slots, self._slot
+        self._move_others_cache()
         before = context.adapters
         context.adapt(self._adapters)
         try:
             tokens = self._load_if_room()
         except BaseException:
             context.adapt(before)
-            slots.adopt(slot, slot.tokens)  # it has been emptied if the disk failed midway
+            slots.adopt(slot, slot.tokens, slot.owner)  # it has been emptied if the disk failed midway
             raise
         if tokens is None or before.fingerprint != self._adapters.fingerprint:
             # The file is now known to be good, so other slots may give way to it.
@@ -78,10 +74,19 @@ class Restoring:
             slots.truncate(slot, 0)
             slots.make_room(self._cells)
             tokens = self._load()
-        slots.adopt(slot, tokens)
+        slots.adopt(slot, tokens, self._service.client)
+
+    def _move_others_cache(self) -> None:
+        """Another key's cache goes to an empty slot. Without one it gives way, as it would to a completion."""
+        slots, slot = self._service.engine.slots, self._slot
+        spare = slots.oldest_free()
+        if slot.tokens and slot.owner != self._service.client and spare and not spare.tokens:
+            slots.share(slot, len(slot.tokens), spare)
+            slots.adopt(spare, spare.tokens, slot.owner)
+            slots.truncate(slot, 0)
 
     def _load(self) -> list[int]:
-        return llama_state_seq_load_file(self._service.ctx, self._path, self._slot.sequence)
+        return load_prompt(self._service.ctx, self._path, self._slot.sequence, self._service.client)
 
     def _load_if_room(self) -> list[int] | None:
         try:

@@ -43,12 +43,15 @@ class CpuProgram:
         self._inputs = [Inlet(tensor, view(tensor)) for tensor in graph.inputs]
         self._outputs = [view(tensor) for tensor in graph.outputs]
         self._buffers = [tensor.buffer for tensor in graph.tensors if tensor.buffer]  # the plan has only addresses
+        self._files = {buffer.mapped_file for buffer in self._buffers if buffer.mapped_file}
         self.arena, self.offsets = arena, offsets
 
     def run(self, feeds: Feeds) -> list[Floats]:
         for inlet in self._inputs:
             inlet.fill(feeds)
         self._execute(feeds)
+        for file in self._files:
+            file.check()
         return [view.copy() for view in self._outputs]
 
 

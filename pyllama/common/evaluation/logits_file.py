@@ -16,13 +16,14 @@ from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, Chunks, second_half
 from pyllama.common.evaluation.perplexity import Estimate, surprise_by_chunk
 from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, ModelFileError
-from pyllama.files import replacing
+from pyllama.files import FileKind, writing
 from pyllama.ggml.types import Floats, round_up
 
 DEPTH = 16  # a row records this much of ln p, down from its likeliest token
 _MAGIC = b"_logits_"
 _HEADER, _SCALE = struct.Struct("<8siii"), struct.Struct("<ff")
 _LARGEST_CODE = 65535
+LOGITS_FILE = FileKind.starting_with(_MAGIC, "a file of logits")
 
 
 def _row_bytes(n_vocab: int) -> int:
@@ -41,7 +42,7 @@ def _encoded(log_probs: Floats) -> bytes:
 
 def save_logits(context: Context, chunks: Chunks, target: Path) -> Generator[Estimate, None, None]:
     """As `surprise_by_chunk`, for chunks that lie side by side. Closing it early leaves `target` as it was."""
-    with replacing(target) as partial, partial.open("wb") as file:
+    with writing(target, LOGITS_FILE) as file:
         file.write(_HEADER.pack(_MAGIC, chunks.size, context.model.hparams.n_vocab, chunks.count))
         file.write(np.array(chunks.tokens[: chunks.count * chunks.size], "<i4").tobytes())
         yield from surprise_by_chunk(context, chunks, lambda log_probs: file.write(_encoded(log_probs)))

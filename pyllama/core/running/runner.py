@@ -11,11 +11,12 @@ from pyllama.core.activations import ActivationSums
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
 from pyllama.core.devices.backends import Backends
-from pyllama.core.memory.kv_cache import KvCache
+from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.memory.pages import PageTable
 from pyllama.errors import ComputeError
-from pyllama.ggml import Program, Tensor
-from pyllama.ggml.types import Array, Floats, Shape
+from pyllama.ggml import Graph, Program, Tensor
+from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.types import Array, Floats, Shape, ceil_div
 
 _KEPT_PROGRAMS = 64
 
@@ -58,11 +59,29 @@ class Runner:
         self.cache, self._setup, self._backends = cache, setup, backends
         self.sums: ActivationSums | None = None
         self._sizes = cache.sizes
+        self._last_layer: int | None = None
         self._programs: dict[GraphShape, tuple[Program, Inputs]] = {}  # least recently used first
 
     def start_over(self, setup: Setup) -> None:
         self._setup = setup
         self._programs.clear()
+
+    def up_to(self, layer: int, options: CacheOptions) -> "Runner":
+        """A runner with an empty cache of its own, which stops at that layer's keys and values, and has no outputs."""
+        backends, n_pages = self._backends, ceil_div(options.n_ubatch, PAGE_CELLS)
+        cache = KvCache(self._setup.model.architecture, backends.cells, backends.states, options, n_pages)
+        runner = Runner(self._setup, cache, backends)
+        runner._last_layer = layer
+        return runner
+
+    def _cut(self, graph: Graph, last: int) -> Graph:
+        """Only what the layers up to `last` write to the cache."""
+        from pyllama.ggml.segments import written  # which a run on one device does not otherwise need
+
+        cache, parts = self.cache, zip(self.cache.layers, self.cache.keys, self.cache.values, strict=True)
+        kept = {part.tensor.base for layer, *both in parts if layer <= last for part in both}
+        kept |= {tensor.base for (layer, _), tensor in cache.states.tensors.items() if layer < last}
+        return Graph([], [effect for effect in graph.effects if written(effect) in kept])
 
     def run(self, batch: Batch, causal: bool, states: tuple[int, ...], timings: Timings) -> list[Floats]:
         """Every token's hidden states at those depths, an array for each. With none, a row of logits an output."""
@@ -115,7 +134,10 @@ class Runner:
             timings.programs_reused += 1
         else:
             builder = GraphBuilder(self._setup, self.cache, shape)
-            compiled = self._backends.compile(builder.build(self.sums), batched=shape.n_tokens > 1), builder.inputs
+            graph = builder.build(self.sums)
+            if self._last_layer is not None:
+                graph = self._cut(graph, self._last_layer)
+            compiled = self._backends.compile(graph, batched=shape.n_tokens > 1), builder.inputs
             if len(self._programs) >= _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         self._programs[shape] = compiled

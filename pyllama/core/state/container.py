@@ -16,9 +16,11 @@ from typing import Any, BinaryIO, NamedTuple, Self
 import numpy as np
 
 from pyllama.errors import StateError
+from pyllama.files import FileKind
 from pyllama.ggml.types import Array, Bytes
 
 MAGIC, VERSION = b"PYLLSTAT", 1
+STATE_FILE = FileKind.starting_with(MAGIC, "state that pyllama saved", mode=0o600)  # it holds prompts
 MAX_HEADER = 4 << 20  # bytes; as Python's objects, JSON can take thirty times its size
 _PREFIX = struct.Struct("<8sIIQ")  # the magic, the version, the header's size, and the size of everything
 _CHECKSUM = struct.Struct("<I")
@@ -126,6 +128,9 @@ class Unpacked:
             fault = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise StateError(f"{self.name} is malformed: {fault}") from None
 
+    def __contains__(self, section: str) -> bool:
+        return section in self._spans
+
     def size_of(self, section: str) -> int:
         start, stop = self._spans[section]
         return stop - start
@@ -144,6 +149,16 @@ class Unpacked:
         require(fits, f"its {section} should be from 0 to {limit - 1}")
         listed: list[int] = values.tolist()
         return listed
+
+
+def owner_of(file: BinaryIO) -> str:
+    """The `owner` in the header of a file, without reading the rest. Empty if it has none, or is damaged."""
+    file.seek(0)
+    try:
+        magic, _, header_size, _ = _PREFIX.unpack(file.read(_PREFIX.size))
+        return str(json.loads(file.read(min(header_size, MAX_HEADER)))["owner"]) if magic == MAGIC else ""
+    except (struct.error, LookupError, TypeError, ValueError, RecursionError):
+        return ""
 
 
 def require(condition: object, fault: str) -> None:

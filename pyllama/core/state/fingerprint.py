@@ -1,4 +1,4 @@
-"""Tells models apart without reading all their weights. Saved state holds the result, so the recipe is frozen."""
+"""Tells most models apart without reading all their weights. Saved state holds the result, so the recipe is frozen."""
 
 import hashlib
 import json
@@ -37,4 +37,6 @@ def _digest(model: Model) -> str:
         size = tensor.nbytes if tensor.nbytes <= _READ_WHOLE else _SAMPLE
         for start in sorted({0, (tensor.nbytes - size) // 2, tensor.nbytes - size}):
             digest.update(tensor.storage.read(start, start + size).data)
+        if file := tensor.storage.mapped_file:
+            file.check()
     return digest.hexdigest()

@@ -10,7 +10,8 @@ import numpy as np
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
 from pyllama.core.running.context import MAX_SEQUENCES, Context
-from pyllama.core.state.container import Packed, Unpacked, count, integers, require
+from pyllama.core.state.container import Packed, Section, Unpacked, count, integers, require
+from pyllama.core.state.digest import DIGEST_BYTES, model_digest
 from pyllama.core.state.extras import Extras, digest, require_rows, row_sections, save_extras, write_rows
 from pyllama.core.state.fingerprint import fingerprint
 from pyllama.core.state.inputs import read_inputs, replace_inputs, saved_inputs
@@ -47,7 +48,9 @@ def _has_parts(cache: KvCache) -> bool:
     return bool(cache.snapshots and cache.sheets.layers)
 
 
-def save(context: Context, sequence: int | None, tokens: Sequence[int] = (), *, partial_only: bool = False) -> Packed:
+def save(
+    context: Context, sequence: int | None, tokens: Sequence[int] = (), *, partial_only: bool = False, owner: str = ""
+) -> Packed:
     """One sequence, or all. The result reads the cache as it is written.
 
     `partial_only` leaves out the layers that keep every cell, if there are others.
@@ -73,7 +76,10 @@ def save(context: Context, sequence: int | None, tokens: Sequence[int] = (), *, 
             for s, entry in zip(chosen, entries, strict=True)
         ],
     }
+    if owner:
+        header["owner"] = owner
     sections = {
+        "digest": Section(DIGEST_BYTES, lambda: np.frombuffer(model_digest(context.model), np.uint8)),
         "tokens": integers(tokens),
         "positions": integers([cell.position for cell in slots]),
         "ranks": integers([rank[cell] for cell in slots]),
@@ -169,6 +175,8 @@ def _require_same_meaning(context: Context, state: Unpacked, scope: str) -> None
         )
     elif header["scope"] != scope:
         fault = f"is that of a {header['scope']!s:.40}, not of a {scope}"
+    elif "digest" in state and state.read("digest").tobytes() != model_digest(context.model):  # last, as it is slow
+        fault = "was saved with another model, which differs from this one in a few weights or keys"
     if fault:
         raise StateError(f"{state.name} {fault}")
 

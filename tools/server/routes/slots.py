@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pyllama.api.state import llama_state_seq_save_file
+from pyllama.api.state import save_file, state_kind
 from pyllama.common.generation.media import has_pictures
 from pyllama.common.generation.slots import Slot
 from pyllama.errors import ContextFullError, OutputError, StateError
@@ -33,7 +33,8 @@ def _described(service: Service, slot: Slot) -> Json:
     running = slot.job
     found = {"id": slot.sequence, "n_ctx": service.context.room, "speculative": bool(speculation_types(service))}
     found |= {"is_processing": running is not None}
-    if not (job := running or service.worker.last_jobs.get(slot.sequence)):
+    job = running or service.worker.last_jobs.get(slot.sequence)
+    if not job or job.request.owner != service.client:
         return found
     reply, most, made = job.reply, job.request.limits.max_tokens, len(job.reply.tokens)
     progress = {
@@ -68,13 +69,15 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
     service, path = call.service, file_in(folder, FileFields.parse(call.data).filename)
     inputs = {service.settings.model_path: "the model"} | {Path(name): "an adapter" for name, _ in service.loras}
     with _without_folder(path):
-        await aside(lambda: check_output(path, inputs))
+        await aside(lambda: check_output(path, inputs, state_kind(call.client)))
 
     def save() -> Json:
+        if slot.tokens and slot.owner != call.client:
+            raise HttpError(403, f"id_slot: slot {slot.sequence} holds another API key's prompt", "id_slot")
         if has_pictures(slot.tokens):
             raise invalid("id_slot", f"slot {slot.sequence} holds a picture, and saving one is not supported")
         started = time.perf_counter()
-        size = llama_state_seq_save_file(service.ctx, path, slot.sequence, slot.tokens)
+        size = save_file(service.ctx, path, slot.sequence, slot.tokens, call.client)
         timings = {"save_ms": 1e3 * (time.perf_counter() - started)}
         return {"filename": path.name, "n_saved": len(slot.tokens), "n_written": size, "timings": timings}
 
@@ -101,6 +104,8 @@ async def _restore(call: Call, slot: Slot, folder: Path) -> Json:
 
 async def _erase(call: Call, slot: Slot, _: Path) -> Json:
     def erase() -> Json:
+        if slot.owner != call.client:
+            return {"n_erased": 0}
         count = len(slot.tokens)
         call.service.engine.slots.truncate(slot, 0)
         return {"n_erased": count}
