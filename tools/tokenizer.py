@@ -18,6 +18,7 @@ from .flags.text import argument_text, with_escapes_read
 def _parser() -> Parser:
     parser = Parser("llama-tokenize", "Print the tokens of a text. Only the model's vocabulary is loaded.")
     add_source_flags(parser.add_argument_group("model"))
+    parser.set_defaults(vocab_only=True)
     group = parser.add_argument_group("text and output")
     add = group.add_argument
     add("-p", "--prompt", metavar="TEXT", help="the text")

@@ -11,7 +11,7 @@ from pyllama.convert.json_files import read_config
 from pyllama.convert.quantize import Quantization
 from pyllama.convert.recipes import Recipe
 from pyllama.convert.reranker import answer_head, is_reranker, reranker_keys
-from pyllama.convert.sentence_transformers import read_pooling
+from pyllama.convert.sentence_transformers import apply_text_settings, read_pooling
 from pyllama.convert.source import Entry, Source, checkpoint_paths
 from pyllama.convert.tensors import checkpoint_tensors
 from pyllama.convert.vocabulary import vocabulary_keys
@@ -83,6 +83,8 @@ def checkpoint_source(folder: Path, name: str) -> Source:
         keys |= reranker_keys(kind)
     architecture = kind(Metadata(keys))
     tensors = checkpoint_tensors(checkpoint, architecture, needs_head=kind.generates and not pooling)
+    if pooling:
+        apply_text_settings(folder, keys, tensors)
     if ranks:
         tensors.append(answer_head(architecture.labels, keys["tokenizer.ggml.tokens"], tensors))
     entries = [Entry(tensor, tensor.name, is_original=True) for tensor in tensors]

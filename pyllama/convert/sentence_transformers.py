@@ -1,11 +1,14 @@
-"""The pooling that a sentence-transformers folder puts after its model."""
+"""What a sentence-transformers folder adds to its model: the pooling, and the length of text that it was trained on."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from pyllama.convert.json_files import parse_json, read_json
 from pyllama.core.pooling import Pooling
 from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.ggml import Tensor, constant
+from pyllama.ggml.metadata import Metadata
 
 _MODES = {
     "mean": Pooling.MEAN,
@@ -30,6 +33,28 @@ def read_pooling(folder: Path) -> Pooling | None:
         elif kind not in _NEEDS_NOTHING:
             raise UnsupportedError(f"{listing} has a {kind} module, but only Pooling and Normalize are supported")
     return pooling
+
+
+def apply_text_settings(folder: Path, keys: dict[str, Any], tensors: list[Tensor]) -> None:
+    """Make `max_seq_length` the model's context. Beyond it, a text's vector is far from its authors'."""
+    path = min(folder.glob("sentence_*_config.json"), default=None)  # older releases put the model's family in the name
+    tokenizer = folder / "tokenizer_config.json"
+    settings = read_json(path) if path else {}
+    if settings.get("do_lower_case") and not keys.get("tokenizer.ggml.normalizer.lowercase"):
+        raise UnsupportedError(f"{path} has do_lower_case, which is not supported for a tokenizer that keeps case")
+    name = "max_seq_length"
+    if settings.get(name) is None and tokenizer.is_file():  # where newer releases keep it
+        path, name, settings = tokenizer, "model_max_length", read_json(tokenizer)
+    key, stated = f"{keys['general.architecture']}.context_length", settings.get(name)
+    if stated is None or (isinstance(stated, int | float) and stated >= keys[key]):
+        return
+    try:
+        keys[key] = length = Metadata(settings).count(name)
+    except ModelFileError as error:
+        raise ModelFileError(f"{path}: {error}") from None
+    for at, tensor in enumerate(tensors):
+        if tensor.name == "position_embd.weight":
+            tensors[at] = constant(tensor.numpy()[:length], name=tensor.name)
 
 
 def _mode(path: Path) -> Pooling:

@@ -18,10 +18,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pyllama import Llama
 from pyllama.common import hub_transfer
 from pyllama.common.hub import Repository, named_architecture
 from pyllama.common.locate import HubOptions, hub_model, hub_prediction_layer, hub_projector
-from pyllama.errors import DownloadError
+from pyllama.errors import DownloadError, UnsupportedError
 from pyllama.progress import Progress
 from tests.support import commands, engine, tiny
 from tests.support.hub_fixtures import OFFLINE, ONLINE, files_of, hub_fixture  # noqa: F401
@@ -75,6 +76,18 @@ def test_an_unknown_architecture_is_refused_from_the_first_bytes(hub, tiny_path,
     renamed = ("--override-kv", "general.architecture=str:llama")
     expected = commands.output_here("llama-cli", "-m", tiny_path, *REPLY)
     assert commands.output_here("llama-cli", "-hf", NAME, *renamed, *REPLY) == expected
+
+
+@pytest.mark.parametrize("filename", [None, FILE])
+def test_an_unknown_architectures_vocabulary_can_still_be_fetched(hub, tiny_path, tmp_path, filename):
+    path = engine.rewrite(tiny_path, tmp_path / "odd.gguf", {"general.architecture": "unheard-of"})
+    hub.repositories |= {NAME: {FILE: path.read_bytes()}, "test/other": {FILE: path.read_bytes()}}
+    hub.breaks[FILE] = 1000
+    with pytest.raises(UnsupportedError, match="'unheard-of' is not supported"):
+        Llama.from_pretrained(NAME, filename)
+    hub.breaks.clear()
+    tokens = Llama.from_pretrained(NAME, filename, vocab_only=True).tokenize(b"hi")
+    assert json.loads(commands.output_here("llama-tokenize", "-hf", "test/other", "-p", "hi", "--ids")) == tokens
 
 
 @given(st.binary(max_size=40), st.text("abc-3é", max_size=30), st.integers(0, 200))

@@ -235,7 +235,7 @@ def test_unknown_keywords_are_refused_unless_they_could_change_nothing(tiny_path
     with pytest.warns(UserWarning, match="n_parts"):
         opened = Llama(tiny_path, n_parts=-1)
     with pytest.warns(UserWarning, match="stream_options"):
-        opened("a", stream_options=None)
+        opened("a", stream_options={})
     with pytest.raises(api.ArgumentError, match="'temprature'; did you mean 'temperature'"):
         opened("a", temprature=0)
     with pytest.raises(api.ArgumentError, match="'dry_multiplier'"):

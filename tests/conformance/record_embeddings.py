@@ -16,8 +16,10 @@ from tests.support import engine, probes, tiny, tiny_adapters, tiny_encoders
 
 @torch.no_grad()
 def mean_embeddings(folder, texts):
+    """Of texts that are cut as sentence-transformers cuts them."""
     model, tokenizer = transformers.AutoModel.from_pretrained(folder), oracles.transformers_tokenizer(folder)
-    return np.array([model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).numpy() for text in texts])
+    inputs = [tokenizer(text, return_tensors="pt", truncation=True, max_length=cases.MINILM_LENGTH) for text in texts]
+    return np.array([model(**one)[0][0].mean(0).numpy() for one in inputs])
 
 
 @torch.no_grad()

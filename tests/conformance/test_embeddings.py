@@ -12,13 +12,17 @@ import torch
 import transformers
 from pyllama_tools.convert import main as llama_convert
 from pyllama_tools.embedding.main import main as llama_embedding
+from sentence_transformers import SentenceTransformer
 
 import include_api as api
-from pyllama.common.embedding import embed, hidden_states, normalize, rerank
+from pyllama import Llama
+from pyllama.api.context import core_context
+from pyllama.common.embedding import embed, hidden_states, normalize, rerank, truncated
 from tests.conformance import oracles
 from tests.conformance import record_embeddings as answers
 from tests.support import embedding_cases as cases
 from tests.support import engine, probes, tiny_adapters
+from tests.support.server import serving
 
 
 def wiki_lines(count):
@@ -32,7 +36,8 @@ def opened(path, **params):
 
 def embedded(ctx, texts):
     vocab = api.llama_model_get_vocab(api.llama_get_model(ctx))
-    return normalize(embed(ctx, [api.llama_tokenize(vocab, text, True, False) for text in texts]), 2)
+    inputs = [truncated(core_context(ctx), api.llama_tokenize(vocab, text, True, False)) for text in texts]
+    return normalize(embed(ctx, inputs), 2)
 
 
 def both_tools(capsys, *flags):
@@ -51,7 +56,9 @@ def test_the_recorded_answers_are_still_the_oracles(tmp_path):
 def test_minilm_embeds_as_in_transformers(from_hub, tmp_path, converter):
     folder, texts = oracles.checkpoint_folder(cases.MINILM), ["", *wiki_lines(40)]
     path = from_hub(cases.MINILM) if converter == "ours" else oracles.llama_cpp_convert(folder, tmp_path / "m", "f16")
-    cosines = (embedded(opened(path), texts) * normalize(answers.mean_embeddings(folder, texts), 2)).sum(-1)
+    cosines = (
+        embedded(opened(path, n_ctx=cases.MINILM_LENGTH), texts) * normalize(answers.mean_embeddings(folder, texts), 2)
+    ).sum(-1)
     print(f"least cosine {cosines.min():.7f}")
     assert cosines.min() >= 0.999
 
@@ -121,3 +128,16 @@ def test_we_read_llama_cpps_lora(tmp_path, name):
     api.llama_set_adapters_lora(ctx, [api.llama_adapter_lora_init(model, tmp_path / "lora.gguf")], [1])
     found = engine.decode_all(ctx, cases.TOKENS)[cases.ROWS]
     assert engine.relative_error(found, probes.recorded("embeddings")[f"lora {name}"]) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "paraphrase-multilingual-MiniLM-L12-v2"])
+def test_long_text_and_special_tokens_embed_as_in_sentence_transformers(from_hub, name):
+    texts = [" ".join(wiki_lines(6)), "Use <s>old</s> text, <mask> or [SEP] and [MASK].", "  padded \n"]
+    repository = f"sentence-transformers/{name}"
+    expected = SentenceTransformer(repository, device="cpu").encode(texts, normalize_embeddings=True)
+    with serving("-m", from_hub(repository), "--truncate") as server:
+        served = [one["embedding"] for one in server.post("/v1/embeddings", input=texts)["data"]]
+    for found in (served, Llama(from_hub(repository), embedding=True).embed(texts, normalize=True, truncate=True)):
+        cosines = (np.array(found) * expected).sum(-1)
+        print(f"least cosine {cosines.min():.7f}")
+        assert cosines.min() >= 0.9999

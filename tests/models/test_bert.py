@@ -3,7 +3,7 @@ import pytest
 
 import include_api as api
 from pyllama.api.context import core_context
-from pyllama.common.embedding import embed, hidden_states, joined_tokens, normalize, rerank
+from pyllama.common.embedding import embed, hidden_states, joined_tokens, normalize, rerank, truncated
 from pyllama.common.locate import local_model
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
@@ -28,7 +28,7 @@ def paths(tmp_path_factory):
 
 def test_minilm_embeds_as_in_transformers(from_hub):
     ctx = opened(from_hub(cases.MINILM), n_seq_max=4)
-    found = normalize(embed(ctx, [tokens_of(ctx, text) for text in cases.TEXTS]), 2)
+    found = normalize(embed(ctx, [truncated(core_context(ctx), tokens_of(ctx, text)) for text in cases.TEXTS]), 2)
     assert (found * normalize(probes.recorded("embeddings")["minilm"], 2)).sum(-1).min() > 0.9999
 
 

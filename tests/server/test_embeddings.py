@@ -39,7 +39,7 @@ def test_fewer_dimensions_are_the_first_ones_at_unit_length(encoder):
 @pytest.mark.parametrize(
     ("path", "fields", "status", "words"),
     [
-        ("/v1/embeddings", {"input": ["a", "word " * 600]}, 400, "input[1]: the prompt is too long: 602 tokens > 512"),
+        ("/v1/embeddings", {"input": ["a", "word " * 600]}, 400, "input[1]: the prompt is too long: 602 tokens > 256"),
         ("/v1/embeddings", {"input": ""}, 400, "input: cannot be empty"),
         ("/v1/embeddings", {"input": []}, 400, "input:"),
         ("/v1/embeddings", {"input": [[1, 999999]]}, 400, "input[0]:"),
@@ -50,6 +50,31 @@ def test_fewer_dimensions_are_the_first_ones_at_unit_length(encoder):
 )
 def test_refusals(encoder, path, fields, status, words):
     assert words in encoder.refusal(path, status, **fields)["message"]
+
+
+def test_a_long_text_is_cut_only_if_the_request_says_so(encoder):
+    cut = encoder.post("/v1/embeddings", input="word " * 300, truncate=True)
+    assert cut["usage"]["prompt_tokens"] == 256  # the model's max_seq_length
+    assert cut["data"] == encoder.post("/v1/embeddings", input="word " * 254)["data"]
+    assert "302 tokens > 256" in encoder.refusal("/v1/embeddings", input="word " * 300)["message"]
+
+
+def test_text_that_spells_a_special_token_is_that_token_everywhere(encoder, encoder_path):
+    ids = [101, 1037, 102, 1038, 102]  # what transformers makes of it
+    with Llama(encoder_path, embedding=True) as llama:
+        assert llama.embed("a [SEP] b") == llama.embed(ids)
+    np.testing.assert_array_equal(vectors(encoder, "a [SEP] b"), vectors(encoder, ids))
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/embedding"])
+def test_a_chat_model_gives_none_unless_it_was_started_for_them(smol_server, path):
+    assert "--embeddings" in smol_server.refusal(path, 501, input="a")["message"]
+
+
+def test_a_vector_for_each_token_has_a_limit(tiny_server):
+    inputs = [[5] * 256] * 257
+    assert "4194304 numbers, or 65536 tokens" in tiny_server.refusal("/embedding", input=inputs)["message"]
+    assert len(tiny_server.post("/embedding", input=inputs[:2])[1]["embedding"]) == 256
 
 
 def test_a_generative_model_gives_the_mean_of_its_tokens(tiny_server):

@@ -3,6 +3,7 @@
 from tests.support import tiny, tiny_adapters
 
 MINILM, MARCO = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+MINILM_LENGTH = 256  # its max_seq_length
 QUERY = "How many people live in Berlin?"
 TEXTS = [
     "Berlin has about 3.7 million inhabitants, which makes it the largest city of Germany.",

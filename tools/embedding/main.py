@@ -51,7 +51,7 @@ def _parser() -> Parser:
     )
     add("--embd-output-format", choices=FORMATS, default="", metavar="FORMAT", help="array, json, json+ or raw")
     group = parser.add_argument_group("context")
-    add_context_flags(group, 0, "the most tokens of one text (default: the model's)")
+    add_context_flags(group, 0, "the most tokens of one text (default: the model's, if it fits)")
     group.add_argument(
         "-np",
         "--parallel",

@@ -156,7 +156,7 @@ def make_parser() -> Parser:
     _add_http_flags(parser.add_argument_group("HTTP"))
     _add_route_flags(parser.add_argument_group("routes"))
     context = parser.add_argument_group("context")
-    add_context_flags(context, 0, "tokens of context, for all slots together (default: the model's)")
+    add_context_flags(context, 0, "tokens of context, for all slots together (default: the model's, if it fits)")
     _add_batching_flags(context)
     add_speculation_flags(parser.add_argument_group("speculative decoding"))
     add_adapter_flags(parser.add_argument_group("adapters"))

@@ -19,7 +19,7 @@ from pyllama.common.generation.speculation import draft_context, draft_params, p
 from pyllama.common.llama.calls import Processed, Prompt, Sampling
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
 from pyllama.common.llama.keywords import takes
-from pyllama.common.llama.loading import LlamaOptions, download
+from pyllama.common.llama.loading import LlamaOptions, download, hub_options
 from pyllama.common.llama.projecting import load_projector, offloads, projector_on_hub, projector_path
 from pyllama.common.locate import local_model
 from pyllama.common.prompts import raw_prompt
@@ -90,8 +90,8 @@ class LlamaBase:
         if additional_files and not filename:
             raise ArgumentError("additional_files needs a filename")
         patterns = [filename, *(additional_files or ())] if filename else []
-        path = download(repo_id, patterns, local_dir, cache_dir)
         known = {field.name: options[field.name] for field in fields(LlamaOptions) if field.name in options}
+        path = download(repo_id, patterns, local_dir, cache_dir, hub_options(LlamaOptions("", **known)))
         if found := projector_on_hub(LlamaOptions(path, **known), repo_id, bool(filename), local_dir, cache_dir):
             options["mmproj_path"] = found
         return cls(model_path=os.fspath(path), **options)

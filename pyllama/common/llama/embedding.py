@@ -1,5 +1,6 @@
 """A Llama's embeddings, rankings and hidden states. They leave cached prompts as they are."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from pyllama.common.llama.base import LlamaBase
 from pyllama.common.llama.calls import Json, Prompt
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
+
+log = logging.getLogger(__name__)
 
 
 class Embedding(LlamaBase):
@@ -28,7 +31,10 @@ class Embedding(LlamaBase):
     def _input_tokens(self, given: Prompt, truncate: bool) -> list[int]:
         is_text = isinstance(given, str | bytes)
         tokens = self._vocab.tokenize(given, True, True) if is_text else self._prompt_tokens(given)  # type: ignore[arg-type]
-        return embedding.truncated(core_context(self.ctx), tokens) if truncate else tokens
+        kept = embedding.truncated(core_context(self.ctx), tokens) if truncate else tokens
+        if len(kept) < len(tokens):
+            log.warning("an input of %d tokens is cut to %d; truncate=False refuses it instead", len(tokens), len(kept))
+        return kept
 
     def embed(
         self,

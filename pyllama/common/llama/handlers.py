@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pyllama.api.params import checked_path
 from pyllama.common.llama.loading import download
+from pyllama.common.locate import HubOptions
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 
@@ -40,7 +41,7 @@ class MTMDChatHandler:
         **options: Any,
     ) -> Self:
         """`filename` may be a glob."""
-        return cls(download(repo_id, [filename], local_dir, cache_dir), **options)
+        return cls(download(repo_id, [filename], local_dir, cache_dir, HubOptions(must_run=False)), **options)
 
     def __call__(self, *, llama: Any, messages: Sequence[Any], **options: Any) -> Any:
         return llama._answer_for(self, llama._chat_call(messages, **options))

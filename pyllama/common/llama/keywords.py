@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from pyllama.common.sampling import SamplingOptions
 from pyllama.errors import ArgumentError
 
 P = ParamSpec("P")
@@ -13,21 +14,25 @@ Options = TypeVar("Options")
 Owner = TypeVar("Owner")
 Result = TypeVar("Result")
 
-# Of older llama-cpp-python, its server and OpenAI's API, and still passed by frameworks. None would change a reply.
-_WITHOUT_EFFECT = ("n_parts", "f16_kv", "low_vram", "mul_mat_q", "rpc_servers", "n_gqa", "streaming", "user")
+# Beside the samplers' options: those of a call, and transformers' names for them.
+_GENERATION_OPTIONS = """temperature max_tokens stop grammar response_format tools repeat_penalty presence_penalty
+    frequency_penalty typical_p mirostat_mode max_new_tokens do_sample repetition_penalty"""
+_WITHOUT_EFFECT = ("n_parts", "streaming")  # frameworks pass these, which only look like other keywords
 
 
-def _unknown(name: str, method: str, known: Iterable[str]) -> ArgumentError:
+def _refuse_if_meant(name: str, method: str, known: Iterable[str]) -> None:
+    """Refuse an unknown keyword that is a misspelling or an option of generation, since it would change the reply."""
     from difflib import get_close_matches  # slow to import
 
-    advice = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, list(known), 1, 0.7))
-    return ArgumentError(f"{'Llama()' if method == '__init__' else 'this call'} has no keyword {name!r}{advice}")
+    advice = "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, list(known), 1, 0.8))
+    if advice or name in _GENERATION_OPTIONS.split() or name in inspect.signature(SamplingOptions).parameters:
+        raise ArgumentError(f"{'Llama()' if method == '__init__' else 'this call'} has no keyword {name!r}{advice}")
 
 
 def takes(
     options: Callable[P, Options], positional: str = ""
 ) -> Callable[[Callable[[Owner, Options], Result]], Callable[Concatenate[Owner, P], Result]]:
-    """`positional` names the fields that can also be given in order. An unknown keyword is refused."""
+    """`positional` names the fields that can also be given in order. An unknown keyword warns, or is refused."""
     known = inspect.signature(options).parameters
     order = positional.split()
     parameters = [known[name].replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in order]
@@ -39,7 +44,7 @@ def takes(
         def call(self: Owner, /, *args: Any, **keywords: Any) -> Result:
             for name in [name for name in keywords if name not in known]:
                 if keywords.pop(name) is not None and name not in _WITHOUT_EFFECT:
-                    raise _unknown(name, method.__name__, known)
+                    _refuse_if_meant(name, method.__name__, known)
                 warnings.warn(f"the keyword {name!r} is unknown, and has no effect", stacklevel=2)
             return method(self, options(**signature.bind(*args, **keywords).arguments))  # type: ignore[call-arg]
 

@@ -98,20 +98,28 @@ class LlamaOptions:
         return llama_context_params(**self._shared_with(llama_context_params))
 
 
-def download(repo_id: str, patterns: Sequence[str], local_dir: StrPath | None, cache_dir: StrPath | None) -> Path:
+def hub_options(options: LlamaOptions) -> HubOptions:
+    must_run = not options.vocab_only and "general.architecture" not in (options.kv_overrides or {})
+    return HubOptions(must_run=must_run, with_projector=options.mmproj_auto)
+
+
+def download(
+    repo_id: str, patterns: Sequence[str], local_dir: StrPath | None, cache_dir: StrPath | None, hub: HubOptions
+) -> Path:
     """The file that the first pattern matches, with its shards and the other patterns' files beside it."""
     if not patterns:
         if local_dir or cache_dir:
             raise ArgumentError("local_dir and cache_dir need a filename")
-        return hub_model(repo_id, HubOptions())
+        return hub_model(repo_id, hub)
     from pyllama.common.hub import Repository  # slow to import
 
     repository = Repository(repo_id, cache_dir=cache_dir, local_dir=local_dir)
-    files, paths = repository.files(), []
+    files = repository.files()
+    paths: list[Path] = []
     for pattern in patterns:
         matches = [pattern] if pattern in files else fnmatch.filter(files, pattern)
         if len({shard_names(match)[0] for match in matches}) != 1:
             problem = "Multiple files found" if matches else "No file found"
             raise DownloadError(f"{problem} in {repo_id} for {pattern}; it has: {', '.join(matches or files)}")
-        paths += [repository.download(part) for part in shard_names(matches[0]) if part in files]
+        paths.append(repository.download(shard_names(matches[0])[0], hub.must_run and not paths, hub.with_projector))
     return paths[0]

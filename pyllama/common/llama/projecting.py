@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from pyllama.api.params import checked_path
 from pyllama.common.llama.handlers import MTMDChatHandler
-from pyllama.common.llama.loading import LlamaOptions
-from pyllama.common.locate import HubOptions, hub_projector, local_projector
+from pyllama.common.llama.loading import LlamaOptions, hub_options
+from pyllama.common.locate import hub_projector, local_projector
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, LlamaError
 from pyllama.files import StrPath
@@ -49,13 +49,14 @@ def projector_on_hub(
         return None
     try:
         if not by_name:
-            path = hub_projector(repo_id, HubOptions())
+            path = hub_projector(repo_id, hub_options(options))
         else:
             from pyllama.common.hub import Repository, choose_projector  # slow to import
 
             repository = Repository(repo_id, cache_dir=cache_dir, local_dir=local_dir)
             files, model = repository.files(), Path(options.model_path)
-            name = choose_projector(files, max((file for file in files if model.match(file)), key=len, default=""))
+            own = max((file for file in files if model.match(file)), key=len, default="")
+            name = choose_projector(repository.files_beside(own) if own else files, own)
             path = repository.download(name) if name else None
     except LlamaError as error:
         _do_without(error)
