@@ -179,7 +179,7 @@ class SamplingOptions:
     def _biases(self, vocab: Vocab) -> Sampler:
         if unknown := [token for token in self.logit_bias if not 0 <= token < len(vocab)]:
             raise ArgumentError(f"logit_bias has the token {unknown[0]}, but ids run from 0 to {len(vocab) - 1}")
-        banned = vocab.roles.endings if self.ignore_eos else ()
+        banned = [*vocab.suppressed, *(vocab.roles.endings if self.ignore_eos else ())]
         return LogitBias({**self.logit_bias, **dict.fromkeys(banned, -math.inf)})
 
     def _mirostat_steps(self, vocab: Vocab) -> list[Sampler]:

@@ -95,6 +95,11 @@ class Checkpoint(Safetensors):
                 f"{folder} is already quantized (quantization_config has the method {method!r}), "
                 "and only mxfp4, fp8 and bitnet can be read; convert the original"
             )
+        if (folder / "hadamard_packing.json").exists():
+            raise UnsupportedError(
+                f"{folder} has rotated weights (hadamard_packing.json), which cannot be converted; "
+                "a GGUF file of it from llama.cpp's converter runs"
+            )
         super().__init__(self._weight_files())
         self._scales: dict[str, str] = {}  # a packed tensor and its scales count as one
         for name, (_, dtype) in self._homes.items():

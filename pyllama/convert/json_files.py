@@ -14,7 +14,18 @@ _MOST_LEVELS = 64
 _SIZES_OF_7B = {"vocab_size": 32000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _NESTED_DEFAULTS = {
     "llama": _SIZES_OF_7B | {"intermediate_size": 11008},
-    "mistral": _SIZES_OF_7B | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072},
+    "mistral": _SIZES_OF_7B | {"intermediate_size": 14336, "num_key_value_heads": 8},
+}
+
+# By model_type, what transformers assumes and no tensor's shape would contradict, where families share an architecture.
+_MISTRAL = {"sliding_window": 4096, "max_position_embeddings": 131072}
+_TYPE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "ministral3": {"rms_norm_eps": 1e-5, "max_position_embeddings": 262144},
+    "mixtral": {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_position_embeddings": 131072},
+    "deepseek_v3": {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4, "max_position_embeddings": 4096},
+    "glm4_moe_lite": {"routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5, "max_position_embeddings": 202752},
 }
 
 
@@ -65,6 +76,7 @@ def read_config(path: Path, defaults: Mapping[str, Any] | None = None) -> Metada
     inner: dict[str, Any] = next(nested, {})
     if inner is outer.get("llm_config"):  # InternVL's language model is a whole one, which ties or does not
         outer.pop("tie_word_embeddings", None)
-    whole = dict(defaults or {}) | _NESTED_DEFAULTS.get(str(inner.get("model_type")), {}) | outer | inner
+    whole = dict(defaults or {}) | _TYPE_DEFAULTS.get(str((outer | inner).get("model_type")), {})
+    whole |= _NESTED_DEFAULTS.get(str(inner.get("model_type")), {}) | outer | inner
     whole |= {key: outer[key] for key in ("architectures", "tie_word_embeddings") if key in outer}
     return Metadata({key: value for key, value in whole.items() if value is not None})

@@ -16,6 +16,8 @@ from pyllama.ggml.shards import Shards
 
 _LAYER = re.compile(r"\bblk\.(\d{1,9})\.", re.ASCII)
 
+TEMPLATE_FOLDER = "additional_chat_templates"  # in a checkpoint
+
 
 def layer_of(name: str) -> int:
     """-1 for a tensor outside the layers."""
@@ -95,4 +97,5 @@ class Source:
 def checkpoint_paths(folder: Path) -> list[Path]:
     """The files of a Hugging Face folder that conversion may read, and so that no output may replace."""
     suffixes = (".safetensors", ".json", ".model", ".txt", ".jinja")
-    return [path for path in sorted(folder.glob("*")) if path.suffix in suffixes]
+    paths = [*folder.glob("*"), *folder.glob(f"{TEMPLATE_FOLDER}/*")]
+    return [path for path in sorted(paths) if path.suffix in suffixes]

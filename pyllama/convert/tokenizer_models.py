@@ -124,6 +124,9 @@ def _llama_keys(files: TokenizerFiles, space_prefix: bool) -> Json:
         keys["add_space_prefix"] = False
     if isinstance(files.settings.get("add_prefix_space"), bool):
         keys["add_space_prefix"] = files.settings["add_prefix_space"]
+    is_first = any(step.get("prepend_scheme") == "first" for step in files.steps("pre_tokenizer"))
+    if is_first and keys.get("add_space_prefix", True) and not files.settings.get("legacy"):
+        keys |= {"metaspace.prepend_scheme": "first", "pre_exact": True}
     return keys
 
 

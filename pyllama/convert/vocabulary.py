@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from pyllama.convert.checkpoint import Checkpoint
+from pyllama.convert.generation_config import generation_keys, read_generation_config
 from pyllama.convert.json_files import read_json
 from pyllama.convert.rwkv_vocabulary import WORLD_FILE, world_keys
 from pyllama.convert.sentencepiece_model import Entry
+from pyllama.convert.source import TEMPLATE_FOLDER
 from pyllama.convert.tokenizer_files import Json, TokenizerFiles
 from pyllama.convert.tokenizer_models import read_model, wordpiece_spelling
 from pyllama.core.tokenizer.encoder import KEY, SPACE
@@ -30,8 +32,10 @@ _ADDED_SCORE = -1000.0
 
 
 def vocabulary_keys(checkpoint: Checkpoint) -> Json:
+    """The tokenizer's keys, and those that say how its tokens are sampled."""
     try:
-        return _vocabulary_keys(checkpoint)
+        keys = _vocabulary_keys(checkpoint)
+        return keys | generation_keys(checkpoint.folder, len(keys[f"{KEY}.tokens"]))
     except LlamaError:
         raise
     except (KeyError, TypeError, AttributeError, ValueError, IndexError, OverflowError, struct.error) as error:
@@ -49,8 +53,8 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
         if not isinstance(text, str):
             raise ModelFileError(f"token {token} in {checkpoint.folder} must be a string, but is {text!r:.60}")
     keys = model.keys | {"tokens": list(texts), "token_type": np.array(list(map(TOKEN_TYPES.index, types)), np.int32)}
-    keys |= _role_keys(texts, files, checkpoint) | _ending_keys(texts, files, checkpoint) | _frame_keys(files)
-    keys |= _strip_keys(files, len(texts))
+    keys |= _role_keys(texts, files, checkpoint) | _ending_keys(texts, types, files, checkpoint)
+    keys |= _frame_keys(files) | _strip_keys(files, len(texts))
     if keys["model"] in ("llama", "t5"):
         keys["scores"] = np.array(scores, np.float32)
     if keys["model"] in ("llama", "gemma4"):  # these tokens are looked for in the text as it is, and shown as they are
@@ -99,18 +103,21 @@ def _role_keys(texts: tuple[str, ...], files: TokenizerFiles, checkpoint: Checkp
     return {f"{stem}_token_id": token for stem, token in tokens.items() if token is not None}
 
 
-def _ending_keys(texts: tuple[str, ...], files: TokenizerFiles, checkpoint: Checkpoint) -> Json:
+def _ending_keys(
+    texts: tuple[str, ...], types: tuple[Attr, ...], files: TokenizerFiles, checkpoint: Checkpoint
+) -> Json:
     """The further tokens that end generation, where their text does not give them away."""
-    generation = read_json(checkpoint.folder / "generation_config.json")
-    listed = [
-        ids for ids in (checkpoint.config.get("eos_token_id"), generation.get("eos_token_id")) if isinstance(ids, list)
-    ]
+    given = [source.get("eos_token_id") for source in (checkpoint.config, read_generation_config(checkpoint.folder))]
+    listed = [ids for ids in given if isinstance(ids, list)]
+    # A single id may be a config class's default, which is some ordinary token here.
+    last = given[0] if given[1] is None else given[1]
+    if type(last) is int and 0 <= last < len(texts) and types[last] in (Attr.CONTROL, Attr.USER_DEFINED):
+        listed.append([last])
     eos = _role_token("eos", texts, files, checkpoint)
     endings = {token for ids in listed for token in ids if 0 <= token < len(texts) and token != eos}
     unknown = sorted(token for token in endings if texts[token] not in KNOWN_ENDINGS)
-    if unknown[2:]:
-        log.warning("GGUF has no place for more tokens that end generation, so %s will not", unknown[2:])
-    return dict(zip(("eot_token_id", "eom_token_id"), unknown, strict=False))
+    keys: Json = dict(zip(("eot_token_id", "eom_token_id"), unknown, strict=False))  # all that llama.cpp reads
+    return keys | ({"eog_token_ids": np.array(unknown, np.int32)} if unknown[2:] else {})
 
 
 def _frame_keys(files: TokenizerFiles) -> Json:
@@ -145,6 +152,9 @@ def _template_keys(folder: Path, settings: Json) -> Json:
     if isinstance(template, dict):
         template = [{"name": name, "template": text} for name, text in template.items()]
     named = template if isinstance(template, list) else [{"name": "default", "template": template}] if template else []
-    return {
-        f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): str(entry["template"]) for entry in named
-    }
+    templates = {entry["name"]: str(entry["template"]) for entry in named}
+    templates |= {path.stem: read_text(path) for path in sorted(folder.glob(f"{TEMPLATE_FOLDER}/[!.]*.jinja"))}
+    keys: Json = {"tokenizer.chat_template": templates.pop("default")} if "default" in templates else {}
+    others = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items()}  # as llama.cpp spells them
+    keys |= {f"tokenizer.chat_template.{name}": text for name, text in others.items()}
+    return keys | ({"tokenizer.chat_templates": list(others)} if others else {})

@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.axes import Axes
-from pyllama.core.layers.rope import Rope, RopeStyle, rope_tensors_from_hf
+from pyllama.core.layers.rope import LONG_FACTORS, Rope, RopeStyle, read_width, rope_tensors_from_hf
+from pyllama.core.layers.standard import require_setting
 from pyllama.core.pooling import Pooling
 from pyllama.core.weights import FromHf, Layer, Slot, Weights
 from pyllama.errors import UnsupportedError
@@ -21,6 +23,7 @@ from pyllama.ggml.types import Floats, Shape
 
 if TYPE_CHECKING:
     from pyllama.core.builder import GraphBuilder, RowBuilder
+    from pyllama.core.hadamard import Rotation
 
 ANY_POSITION = 2**31 - 1  # the limit, unless a table holds the positions
 # The parts of a checkpoint that also sees or hears.
@@ -64,6 +67,7 @@ class Architecture(ABC):
     encoder: Architecture | None = None  # ahead of a decoder; `hparams` and the layers here are then the decoder's
     decoder_start_token: int = -1
     n_token_types: int = 0  # the kinds of segment that it has embeddings for
+    rotations: Mapping[str, Rotation] = {}  # by the name of a rotated weight; the loader sets them
 
     def __init__(self, metadata: Metadata) -> None:
         self.hparams = Hparams.read(metadata, self.name, self.sizes_vary)
@@ -76,11 +80,15 @@ class Architecture(ABC):
         labels = f"{self.name}.classifier.output_labels"
         self.labels = metadata.strings(labels) if labels in metadata else []
         self.n_cls_out = len(self.labels) or 1
+        self.classifier_pooling = Pooling.LAST if self.generates else Pooling.CLS  # only that token has seen the text
+        if metadata.integer(f"{self.name}.classifier.pooling_type", -1) == Pooling.MEAN:
+            self.classifier_pooling = Pooling.MEAN
         kind = "layer_norm" if self.centered_norms else "layer_norm_rms"
         self.norm_epsilon = metadata.number(f"{self.name}.attention.{kind}_epsilon")
         usual_scale = max(self.hparams.head_dim, 1) ** -0.5
         self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or usual_scale
         self.rope = Rope.read(metadata, self.name, self.hparams) if self.rope_style else None
+        self._metadata = metadata
 
     @property
     def n_positions(self) -> int:
@@ -124,7 +132,30 @@ class Architecture(ABC):
         return rope.with_long_factors(n_ctx) if self.rope and self.rope.scaling == "longrope" else rope
 
     def layer_ropes(self, rope: Rope | None, n_ctx: int) -> tuple[Rope | None, ...]:
-        return tuple(self.layer_rope(layer, rope, n_ctx) if rope else None for layer in range(self.hparams.n_layer))
+        ropes = [self.layer_rope(layer, rope, n_ctx) if rope else None for layer in range(self.hparams.n_layer)]
+        if (key := f"{self.name}.rope.dimension_count_swa") in self._metadata:
+            for layer, attention in self.attentions.items():
+                if attention.window and (own := ropes[layer]):
+                    ropes[layer] = replace(own, width=read_width(self._metadata, key, own.width))
+        return tuple(ropes)
+
+    def check_keys(self) -> None:
+        """Refuse a file whose keys give a layer, or the output, another width than the architecture has for it."""
+        widths = {"embedding_length_out": self.n_embd_out}
+        if windowed := next((own for own in self.attentions.values() if own.window), None):
+            widths["attention.key_length_swa"] = windowed.key_width
+            widths["attention.value_length_swa"] = windowed.value_width
+        for key, width in widths.items():
+            require_setting(self._metadata, f"{self.name}.{key}", width, 0)
+        self.layer_ropes(self.rope, self.hparams.n_ctx_train)
+
+    def default_context(self, tensors: Collection[str]) -> int:
+        """The longest context in which a text of any length gets the results that the model's own code gives.
+
+        That code takes LongRoPE's short factors for a short text, but here the context's size chooses the factors.
+        """
+        trained = self.hparams.n_ctx_train
+        return min(trained, self.rope.original_context) if self.rope and LONG_FACTORS in tensors else trained
 
     def query_scale(self, position: int) -> float:
         """What `GraphBuilder.by_position` multiplies by."""
@@ -223,7 +254,7 @@ class Architecture(ABC):
         return g.linear(x, w.get("output") or w.token_embd)
 
     def classify(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
-        """The score of each class, from the final state of each text's first token or, if it `generates`, its last."""
+        """The score of each class, from each text's final states as `classifier_pooling` pools them."""
         return g.linear(x, getattr(w, "cls.output"))
 
     def cannot_generate(self) -> UnsupportedError:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pyllama.core.architecture import Architecture
+from pyllama.core.layers.axes import USUAL_ORDER
 from pyllama.core.memory.pages import PageTable
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Array, Floats
 
 
@@ -90,6 +91,10 @@ class BatchRequest:
         if self.places is not None:
             if not model.rope_axes:
                 raise ArgumentError(f"the batch has positions by row and column, which {model.name} does not take")
+            if (order := model.rope_axes.order) != USUAL_ORDER:
+                raise UnsupportedError(
+                    f"{model.name}.rope.section_order is {order!r}, with which only text is supported"
+                )
             if self.places.min() < 0 or self.places.max() >= n_positions:
                 raise ArgumentError(f"the batch's positions by row and column must be from 0 to {n_positions - 1}")
         sequences = self.sequences or [(0,)] * count

@@ -20,6 +20,7 @@ from pyllama.ggml.flow import Flow
 from pyllama.ggml.passes import select_rows
 
 if TYPE_CHECKING:
+    from pyllama.core.hadamard import Rotation
     from pyllama.core.memory.cross_cache import CrossCache
 
 
@@ -78,15 +79,26 @@ class Inputs:
 
 
 class RowBuilder:
-    """The steps that take each row by itself. Those that read a weight apply its LoRA adapters."""
+    """The steps that take each row by itself. Those that read a weight apply its rotation and LoRA adapters."""
 
     def __init__(self, setup: Setup) -> None:
         self._model, self._adapters = setup.model, setup.adapters
         self.hparams, self.weights = setup.model.hparams, Layer(setup.model.tensors)
+        self._rotations = setup.model.architecture.rotations
+        self._rotated: dict[tuple[Tensor, Rotation], Tensor] = {}
+
+    def _input_for(self, weight: Tensor, x: Tensor) -> Tensor:
+        """`x` in the basis that the weight is stored in. Adapters take it as it is."""
+        if (rotation := self._rotations.get(weight.name)) is None:
+            return x
+        if (x, rotation) not in self._rotated:
+            self._rotated[x, rotation] = rotation.of_input(x)
+        return self._rotated[x, rotation]
 
     def linear(self, x: Tensor, parameter: Parameter) -> Tensor:
         weight, head = parameter.weight, self._model.tied_head
-        y = ops.affine(ops.matmul(x, head if head and head.name == weight.name else weight), parameter.factor)
+        y = ops.matmul(self._input_for(weight, x), head if head and head.name == weight.name else weight)
+        y = ops.affine(y, parameter.factor)
         y = y + parameter.bias if parameter.bias else y
         for lora, scale in self._adapters.loras:
             if change := lora.matrices.get(parameter.weight.name):
@@ -95,7 +107,7 @@ class RowBuilder:
 
     def stacked_linear(self, x: Tensor, parameter: Parameter, which: Tensor) -> Tensor:
         """Each row times its own matrix of a stack, such as an expert's."""
-        y = expert_matmul(x, parameter.weight, which)
+        y = expert_matmul(self._input_for(parameter.weight, x), parameter.weight, which)
         y = y * ops.get_rows(parameter.scale.reshape(-1, 1), which) if parameter.scale else y
         y = y + ops.get_rows(parameter.bias, which) if parameter.bias else y
         for lora, scale in self._adapters.loras:
@@ -106,6 +118,8 @@ class RowBuilder:
 
     def lookup(self, table: Parameter, rows: Tensor) -> Tensor:
         y = ops.get_rows(table.weight, rows)
+        if rotation := self._rotations.get(table.weight.name):
+            y = rotation.undone(y)
         for lora, scale in self._adapters.loras:
             if change := lora.tables.get(table.weight.name):
                 y = y + _widened(ops.get_rows(change.a, rows), change, scale)

@@ -14,7 +14,7 @@ import numpy as np
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import Routing, expert_weights, mixture
-from pyllama.core.layers.rope import DIVISORS, Rope, divisor_weights
+from pyllama.core.layers.rope import DIVISORS, Rope, divisor_weights, read_width
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
 from pyllama.core.layers.windows import sliding_layers
 from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Table, Values, Vector, Weights
@@ -74,9 +74,7 @@ class Gemma4(Gemma3):
         self.routing = Routing.read(metadata, self.name, hp.n_ff, normalize=True) if has_experts else None
 
     def window_rope(self, metadata: Metadata, rope: Rope) -> Rope:
-        key = "gemma4.rope.dimension_count_swa"
-        if (width := metadata.count(key, self._window_width)) % 2 or width > self._window_width:
-            raise ModelFileError(f"{key} is {width}, but must be even and at most {self._window_width}")
+        width = read_width(metadata, "gemma4.rope.dimension_count_swa", self._window_width)
         return replace(super().window_rope(metadata, rope), width=width)
 
     def attention(self, layer: int) -> Attention:

@@ -22,6 +22,7 @@ class Glm4Moe(DeepSeek):
         "first_k_dense_replace": 1,
         "n_shared_experts": 1,
         "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
         "partial_rotary_factor": 0.5,
     }
     rope_style = "halves"

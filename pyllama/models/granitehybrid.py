@@ -106,5 +106,7 @@ class _Bamba(GraniteHybrid):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         own = {"num_local_experts": 0, "position_embedding_type": "rope", "attention_multiplier": 0.0}
         own["shared_intermediate_size"] = config.count("intermediate_size")
-        keys = super().keys_from_hf(Metadata({"rms_norm_eps": 1e-5, **config, **own}))
+        keys = super().keys_from_hf(
+            Metadata({"rms_norm_eps": 1e-5, "max_position_embeddings": 262144, **config, **own})
+        )
         return keys | {"rope.dimension_count": keys["attention.key_length"] // 2}

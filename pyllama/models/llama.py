@@ -1,10 +1,11 @@
 """Llama 1 to 3, and the models that share its block: Mistral, Mixtral, SmolLM, TinyLlama and others."""
 
-import logging
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import Routing, expert_weights, mixture
 from pyllama.core.layers.rope import DIVISORS, LONG_FACTORS, SHORT_FACTORS, divisor_weights
 from pyllama.core.layers.standard import (
@@ -14,11 +15,20 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
+from pyllama.core.layers.windows import listed_window_keys, read_listed_windows, typed_layers
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 
-log = logging.getLogger(__name__)
+# The families that obey sliding_window, by model_type, and whether layer_types may spare some of their layers.
+_WINDOWED = {"mistral": True, "ministral": True, "mixtral": False, "ministral3": False, "mistral3": False}
+
+
+def _sliding_layers(config: Metadata, n_layer: int) -> list[bool]:
+    names = [config.get("model_type"), *(str(name).removesuffix("ForCausalLM") for name in config["architectures"])]
+    if not (family := next((name for one in names if (name := str(one).lower()) in _WINDOWED), None)):
+        return []
+    return (_WINDOWED[family] and typed_layers(config)) or [True] * n_layer
 
 
 class Llama(Architecture):
@@ -28,6 +38,7 @@ class Llama(Architecture):
         "LlamaModel",
         "LLaMAForCausalLM",
         "MistralForCausalLM",
+        "MinistralForCausalLM",
         "MixtralForCausalLM",
     )
     hf_ignored = ("rotary_emb.inv_freq",)
@@ -37,6 +48,11 @@ class Llama(Architecture):
         super().__init__(metadata)
         has_experts = metadata.integer(f"{self.name}.expert_count", 0) > 0
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True) if has_experts else None
+        self.windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
+
+    def attention(self, layer: int) -> Attention | None:
+        own = super().attention(layer)
+        return own and replace(own, window=self.windows[layer])
 
     def model_weights(self) -> Weights:
         names = (LONG_FACTORS, SHORT_FACTORS) if self.rope and self.rope.scaling == "longrope" else (DIVISORS,)
@@ -66,10 +82,7 @@ class Llama(Architecture):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "hidden_act", "silu", "swish")
         keys = standard_keys_from_hf(config)
-        if 0 < (window := config.integer("sliding_window", 0)) < keys["context_length"]:
-            log.warning(
-                "%s has no sliding window, so results differ from the original's past %d tokens", cls.name, window
-            )
+        keys |= listed_window_keys(config, _sliding_layers(config, keys["block_count"]))
         if "num_local_experts" in config:
             keys["expert_count"] = config.count("num_local_experts")
             keys["expert_used_count"] = config.count("num_experts_per_tok", 2)

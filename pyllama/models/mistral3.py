@@ -12,6 +12,9 @@ from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
 from pyllama.models.llama import Llama
 
+_MINISTRAL_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
+_MINISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+
 
 class Mistral3(Llama):
     name = "mistral3"
@@ -37,6 +40,8 @@ class Mistral3(Llama):
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "model_type", "ministral3", "mistral3", "mistral")
+        if config.get("model_type") == "ministral3":  # for a config.json that says nothing of RoPE
+            config = Metadata({"rope_scaling": _MINISTRAL_ROPE, **config})
         keys, (_, given) = super().keys_from_hf(config), hf_rope_parameters(config)
         if damping := given.number("mscale_all_dim", 0.0):
             keys.pop("rope.scaling.attn_factor", None)

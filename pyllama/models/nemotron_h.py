@@ -88,7 +88,8 @@ class NemotronH(Architecture):
         if "E" in pattern and "-" in pattern:
             raise ModelFileError("a file cannot have feed-forward layers both with experts and without")
         given = {"num_hidden_layers": len(pattern), "rms_norm_eps": epsilon}
-        keys = standard_keys_from_hf(Metadata({"head_dim": config.count("attention_head_dim", 128), **config, **given}))
+        usual = {"head_dim": config.count("attention_head_dim", 128), "max_position_embeddings": 4096}
+        keys = standard_keys_from_hf(Metadata({**usual, **config, **given}))
         heads = config.count("mamba_num_heads", 128)
         mixer = Mamba2Mixer(
             heads * config.count("mamba_head_dim", 64),

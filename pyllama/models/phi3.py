@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import LONG_FACTORS, SHORT_FACTORS, Rope, divisor_weights, rotated_width
 from pyllama.core.layers.standard import (
     attention_weights,
@@ -29,10 +28,8 @@ class Phi3(Qwen2):
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         window = metadata.integer(f"{self.name}.attention.sliding_window", 0)
-        self._window = window if window < self.hparams.n_ctx_train else 0  # the 128k models give one that never binds
-
-    def attention(self, layer: int) -> Attention:
-        return replace(self.full_attention(layer), window=self._window)
+        binds = window < self.hparams.n_ctx_train  # the 128k models give one that never does
+        self.windows = [window if binds else 0] * self.hparams.n_layer
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope:
         return rope.with_long_factors(n_ctx)  # llama.cpp's files have the factors, but name no type of scaling

@@ -1,6 +1,5 @@
 """The first Qwen: the Llama block, with one biased matrix for queries, keys and values."""
 
-import logging
 from typing import Any, ClassVar
 
 from pyllama.core.layers.classic import (
@@ -13,8 +12,6 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Matrix, Table, Vector, Weights
 from pyllama.ggml.metadata import Metadata
-
-log = logging.getLogger(__name__)
 
 
 class Qwen(Classic):
@@ -55,7 +52,6 @@ class Qwen(Classic):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         keys = super().keys_from_hf(config)
         require_setting(config, "kv_channels", keys["attention.key_length"])
-        trained = config.count("seq_length", keys["context_length"])
-        if trained < keys["context_length"] and (config.get("use_dynamic_ntk") or config.get("use_logn_attn")):
-            log.warning("qwen has neither use_dynamic_ntk nor use_logn_attn, so results differ past %d tokens", trained)
+        if config.get("use_dynamic_ntk") or config.get("use_logn_attn"):  # these start to act past seq_length
+            keys["context_length"] = min(keys["context_length"], config.count("seq_length", keys["context_length"]))
         return keys

@@ -1,9 +1,11 @@
 """Qwen 1.5 to 2.5: the Llama block, with biases on queries, keys and values."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -11,6 +13,7 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
+from pyllama.core.layers.windows import listed_window_keys, read_listed_windows, typed_layers
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
@@ -20,8 +23,16 @@ class Qwen2(Architecture):
     name = "qwen2"
     hf_classes: ClassVar[tuple[str, ...]] = ("Qwen2ForCausalLM", "Qwen2Model")
     hf_ignored = ("rotary_emb.inv_freq",)
-    hf_defaults: ClassVar = {"max_position_embeddings": 32768}
+    hf_defaults: ClassVar = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
     rope_style = "halves"
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        self.windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
+
+    def attention(self, layer: int) -> Attention | None:
+        own = super().attention(layer)
+        return own and replace(own, window=self.windows[layer])
 
     def model_weights(self) -> Weights:
         return embedding_weights(self.hparams)
@@ -47,8 +58,14 @@ class Qwen2(Architecture):
         return g.gated_ffn(w, x, act="silu")
 
     @classmethod
+    def sliding_layers(cls, config: Metadata, n_layer: int) -> list[bool]:
+        """Whether each layer has a window, for a config.json that sets use_sliding_window."""
+        return typed_layers(config) or [layer >= config.integer("max_window_layers") for layer in range(n_layer)]
+
+    @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "hidden_act", "silu")
-        if config.integer("max_window_layers", 0) < config.count("num_hidden_layers"):  # the later ones would have it
-            require_setting(config, "use_sliding_window", False)
-        return standard_keys_from_hf(config)
+        keys = standard_keys_from_hf(config)
+        if config.flag("use_sliding_window", False):
+            keys |= listed_window_keys(config, cls.sliding_layers(config, keys["block_count"]))
+        return keys

@@ -6,6 +6,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, expert_weights, feed_forward, shared_expert_weights
 from pyllama.core.layers.standard import require_setting
+from pyllama.core.layers.windows import typed_layers
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.metadata import Metadata
@@ -19,7 +20,6 @@ def read_qwen_routing(metadata: Metadata, model: Architecture, *, normalize: boo
 
 
 def qwen_expert_keys(config: Metadata) -> dict[str, Any]:
-    require_setting(config, "use_sliding_window", False)
     require_setting(config, "decoder_sparse_step", 1)
     require_setting(config, "mlp_only_layers", [])
     return {
@@ -46,6 +46,12 @@ class Qwen2Moe(Qwen2):
 
     def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         return feed_forward(g, w, x, self.routing, "silu")
+
+    @classmethod
+    def sliding_layers(cls, config: Metadata, n_layer: int) -> list[bool]:
+        """Every other one of the first layers, where Qwen2 has the last."""
+        end = config.integer("max_window_layers")
+        return typed_layers(config) or [layer % 2 == 0 and layer < end for layer in range(n_layer)]
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

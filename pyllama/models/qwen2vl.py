@@ -10,7 +10,7 @@ from pyllama.models.qwen2 import Qwen2
 class Qwen2Vl(Qwen2):
     name = "qwen2vl"
     hf_classes = ("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration", "Qwen2VLModel")
-    hf_defaults = Qwen2.hf_defaults | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    hf_defaults = Qwen2.hf_defaults | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)

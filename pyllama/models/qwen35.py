@@ -44,7 +44,7 @@ class Qwen35(Architecture):
         "Qwen3_5ForCausalLM",
         "Qwen3_5TextModel",
     )
-    hf_defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
+    hf_defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
     rope_style = "halves"
     rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # pairs for each axis, unless config.json has others
     groups_heads = False  # of the delta rule

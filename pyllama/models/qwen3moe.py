@@ -26,5 +26,9 @@ class Qwen3Moe(Qwen3):
         return mixture(g, w, x, self.routing, "silu")
 
     @classmethod
+    def sliding_layers(cls, config: Metadata, n_layer: int) -> list[bool]:
+        return [True] * n_layer
+
+    @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         return super().keys_from_hf(config) | qwen_expert_keys(config)

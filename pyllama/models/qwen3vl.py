@@ -47,6 +47,10 @@ class Qwen3Vl(Qwen3):
         return x + self._given(g, g.layer + 1) if g.takes_embeddings and g.layer < self._n_deepstack else x
 
     @classmethod
+    def sliding_layers(cls, config: Metadata, n_layer: int) -> list[bool]:
+        return [False] * n_layer
+
+    @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         own = {"n_deepstack_layers": len(deepstack_layers(section(config, "vision_config")))}
         return super().keys_from_hf(config) | axis_keys_from_hf(config, (24, 20, 20)) | own

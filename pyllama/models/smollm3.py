@@ -7,6 +7,7 @@ import numpy as np
 from pyllama.core.hparams import layer_count, per_layer
 from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
+from pyllama.core.layers.windows import listed_window_keys, typed_layers
 from pyllama.errors import ModelFileError
 from pyllama.ggml.metadata import Metadata
 from pyllama.models.llama import Llama
@@ -34,10 +35,11 @@ class SmolLM3(Llama):
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "hidden_act", "silu")
-        require_setting(config, "use_sliding_window", False)
         n_layer = layer_count(config, "num_hidden_layers")
         # Despite its name, the list has 1 for a layer with RoPE.
         turns = config.get("no_rope_layers") or _turning(n_layer, config.count("no_rope_layer_interval", _PERIOD))
         if not isinstance(turns, list) or len(turns) < n_layer or any(one not in (0, 1) for one in turns):
             raise ModelFileError(f"no_rope_layers must have 0 or 1 for each of {n_layer} layers, but is {turns!r:.60}")
-        return standard_keys_from_hf(config) | {"attention.rope_pattern": np.array(turns[:n_layer], bool)}
+        slides = [config.flag("use_sliding_window", False) and not has_rope for has_rope in turns[:n_layer]]
+        keys = standard_keys_from_hf(config) | listed_window_keys(config, typed_layers(config) or slides)
+        return keys | {"attention.rope_pattern": np.array(turns[:n_layer], bool)}

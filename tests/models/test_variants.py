@@ -76,7 +76,7 @@ def test_a_null_turns_off_what_a_missing_key_leaves_on(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": -1}, "sliding_window"),
         ("qwen3", {"rope_scaling": {"rope_type": "llama3"}}, "rope_freqs"),
         ("gemma2", {"layer_types": ["full_attention"]}, "layer_types must give the kind of each layer"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),

@@ -53,6 +53,8 @@ VARIANTS = {
     "phi3-apart": Variant("phi_3", tensors=_APART | {f"blk.{layer}.attn_qkv.weight": None for layer in (0, 1)}),
     "smollm3-oldest": Variant("smollm3", {"attention.rope_pattern": None}),
     "glm4-sections": Variant("glm4", {"rope.dimension_sections": np.array([2, 3, 3, 0], np.int32)}),
+    "gemma3-partial": Variant("gemma3", {"rope.dimension_count_swa": 8, "attention.scale": None}),
+    "qwen35-order": Variant("qwen35", {"rope.section_order": "zyxt"}),
 }
 RERANKER = Variant(
     "qwen3",

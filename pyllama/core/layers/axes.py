@@ -5,9 +5,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from pyllama.core.layers.rope import hf_rope_parameters
+from pyllama.core.layers.standard import require_setting
 from pyllama.errors import ModelFileError
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Array
+
+USUAL_ORDER = "tyxz"
 
 
 class Axes(NamedTuple):
@@ -15,6 +18,7 @@ class Axes(NamedTuple):
     column_pairs: int
     time_pairs: int
     interleaved: bool  # the axes take turns, and do not each have a run of pairs
+    order: str = USUAL_ORDER  # another puts a fourth axis in time's place, which only an image's positions show
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str, *, interleaved: bool) -> Self:
@@ -23,7 +27,8 @@ class Axes(NamedTuple):
         if sections.dtype.kind not in "iu" or len(sections) < 3 or sections.min() < 0 or sections[3:].any():
             raise ModelFileError(f"the key {key} must count the pairs of three axes, but is {sections!r:.60}")
         time, rows, columns = sections[:3].tolist()
-        return cls(rows, columns, time, interleaved)
+        require_setting(metadata, key := f"{arch}.rope.section_order", USUAL_ORDER, "zyxt")
+        return cls(rows, columns, time, interleaved, metadata.string(key, USUAL_ORDER))
 
     def of_pairs(self, n_pairs: int) -> Array:
         """0 for time, 1 for the row and 2 for the column. Pairs that are left over go by time."""

@@ -35,6 +35,13 @@ def read_base(metadata: Metadata, key: str, default: float) -> float:
     return base
 
 
+def read_width(metadata: Metadata, key: str, head_dim: int) -> int:
+    """How many elements of a head turn: by default, all."""
+    if (width := metadata.count(key, head_dim)) % 2 or width > head_dim:
+        raise ModelFileError(f"{key} is {width}, but must be even and at most {head_dim}")
+    return width
+
+
 def _checked_factor(key: str, factor: float) -> float:
     if factor < _LEAST_FACTOR:
         raise ModelFileError(f"{key} is {factor:g}, but must be above 0, and at least {_LEAST_FACTOR:g}")
@@ -75,9 +82,7 @@ class Rope:
     @classmethod
     def read(cls, metadata: Metadata, arch: str, hp: Hparams) -> Self:
         key = f"{arch}.rope.scaling"
-        width = metadata.count(f"{arch}.rope.dimension_count", hp.head_dim)
-        if width % 2 or width > hp.head_dim:
-            raise ModelFileError(f"{arch}.rope.dimension_count is {width}, but must be even and at most {hp.head_dim}")
+        width = read_width(metadata, f"{arch}.rope.dimension_count", hp.head_dim)
         factor_key = f"{key}.factor" if f"{key}.factor" in metadata else f"{arch}.rope.scale_linear"
         return cls(
             width=width,
@@ -125,7 +130,7 @@ class Rope:
     def divided(self, weights: Mapping[str, Tensor]) -> NDArray[np.float64]:
         """The frequencies that are used."""
         divisors = weights.get(self.divisors or "")
-        return self.frequencies() / (divisors.numpy() if divisors else 1)
+        return self.frequencies() / (divisors.numpy()[: self.width // 2] if divisors else 1)
 
     def magnitude(self) -> float:
         derived = _yarn_magnitude(1 / self._scale) / _yarn_magnitude(1 / self._scale, self.yarn_damping)

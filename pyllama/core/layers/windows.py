@@ -1,5 +1,6 @@
 """Which layers attend only within a sliding window."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,15 @@ def read_windows(metadata: Metadata, arch: str, n_layer: int, period: int, size:
 def sliding_layers(config: Metadata, period: int) -> list[bool]:
     """From a config.json's layer_types or, in an older one, from its period."""
     n_layer = config.count("num_hidden_layers")
+    return typed_layers(config) or _periodic(n_layer, config.count("sliding_window_pattern", period))
+
+
+def typed_layers(config: Metadata) -> list[bool]:
+    """Whether each layer has a window, by a config.json's layer_types. Empty if it has none."""
     if "layer_types" not in config:
-        return _periodic(n_layer, config.count("sliding_window_pattern", period))
-    return [_SLIDES[kind] for kind in layer_kinds(config, "layer_types", list(_SLIDES), n_layer)]
+        return []
+    kinds = layer_kinds(config, "layer_types", list(_SLIDES), config.count("num_hidden_layers"))
+    return [_SLIDES[kind] for kind in kinds]
 
 
 def window_keys_from_hf(config: Metadata, period: int) -> dict[str, Any]:
@@ -41,3 +48,22 @@ def window_keys_from_hf(config: Metadata, period: int) -> dict[str, Any]:
         is_periodic = slides == _periodic(len(slides), own)  # older builds of llama.cpp read only a period
         keys["attention.sliding_window_pattern"] = own if is_periodic else np.array(slides)
     return keys
+
+
+def read_listed_windows(metadata: Metadata, arch: str, n_layer: int) -> list[int]:
+    """Each layer's window, or 0, in an architecture that llama.cpp runs without windows.
+
+    Other writers may give such a file a `sliding_window` that the model does not use. So it counts only beside
+    `sliding_layers`, which our conversion writes.
+    """
+    if (key := f"{arch}.attention.sliding_layers") not in metadata:
+        return [0] * n_layer
+    size = metadata.count(f"{arch}.attention.sliding_window")
+    return [size if slides else 0 for slides in per_layer(metadata, key, n_layer)]
+
+
+def listed_window_keys(config: Metadata, slides: Sequence[bool]) -> dict[str, Any]:
+    """The keys that `read_listed_windows` reads. There are none for a config.json without a `sliding_window`."""
+    if not (any(slides) and config.integer("sliding_window", 0)):
+        return {}
+    return {"attention.sliding_window": config.count("sliding_window"), "attention.sliding_layers": np.array(slides)}

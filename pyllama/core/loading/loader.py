@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from pyllama.ggml import Backend, GgmlType, Tensor, constant
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS, dequantize
 from pyllama.ggml.types import Shape
+
+if TYPE_CHECKING:
+    from pyllama.core.hadamard import Rotation
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +99,15 @@ def find_tensors(
     return found, matrices
 
 
+def find_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> "dict[str, Rotation]":
+    """The rotations of a file's weights, by name. Most files have none."""
+    if not any(key.startswith("prism.hadamard.") for key in metadata):
+        return {}
+    from pyllama.core.hadamard import read_rotations
+
+    return read_rotations(metadata, tensors)
+
+
 def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadOptions) -> Model:
     arch = model.architecture
     found, matrices = find_tensors(file.tensors, arch.slots(), options)
@@ -104,7 +116,8 @@ def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadO
     if unknown := sorted(filterfalse(arch.skips, file.tensors.keys() - {tensor.name for tensor in found})):
         raise UnsupportedError(f"{arch.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
 
-    arch.attentions  # noqa: B018 - checks each layer's
+    arch.check_keys()
+    arch.rotations = find_rotations(model.metadata, file.tensors)
     tensors = {tensor.name: tensor for tensor in found}
     model = replace(model, unread={name: tensor for name, tensor in file.tensors.items() if name not in tensors})
 

@@ -9,7 +9,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.devices.backends import load_at
 from pyllama.core.layers.attention import Attention
-from pyllama.core.loading.loader import Contents, LoadOptions, find_tensors
+from pyllama.core.loading.loader import Contents, LoadOptions, find_rotations, find_tensors
 from pyllama.core.model import Model
 from pyllama.core.weights import Layer
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
@@ -56,6 +56,7 @@ def prediction_model(model: Model, backend: Backend, file: Contents | None = Non
         raise ArgumentError(f"{name} is the prediction layer of another model: its width or its vocabulary differs")
     try:
         found, matrices = find_tensors(tensors, slots, LoadOptions())
+        rotations = find_rotations(metadata, tensors) if file else model.architecture.rotations
     except ModelFileError as error:
         raise ModelFileError(f"the prediction layer of {name} cannot be used: {error}") from None
     placed = model.placement  # the layer joins the output; of the overrides, those count whose device the model uses
@@ -63,6 +64,7 @@ def prediction_model(model: Model, backend: Backend, file: Contents | None = Non
     sites = {tensor: site if site in placed.devices else None for tensor, site in sites.items()}
     own = {tensor.name: tensor for tensor in load_at(sites, matrices, backend).values()}
     lent = {key: tensor for key, tensor in model.tensors.items() if not key.startswith("blk.")}
-    return replace(
-        model, loaded_architecture=type(kind.__name__, (_OnlyPrediction, kind), {})(metadata), tensors=lent | own
-    )
+    architecture = type(kind.__name__, (_OnlyPrediction, kind), {})(metadata)
+    architecture.rotations = {key: one for key, one in model.architecture.rotations.items() if key in lent}
+    architecture.rotations |= {key: one for key, one in rotations.items() if key in own}
+    return replace(model, loaded_architecture=architecture, tensors=lent | own)

@@ -48,7 +48,7 @@ def cut(pieces: list[str], pattern: str) -> list[str]:
     return [part for piece in pieces for part in split(piece, concurrent=False)[::step] if part]
 
 
-def _composed(text: str) -> str:
+def composed(text: str) -> str:
     """NFC. Python's takes quadratic time on a pile of accents, so one higher than any language has is cut up."""
     if text.isascii():
         return text
@@ -76,7 +76,7 @@ class Bpe:
         return word_starts(merge.replace(" ", "") for merge in self._merge_list if SPACE in merge[1:])
 
     def encode(self, text: str) -> list[int]:
-        text = _composed(text) if self._composes else text
+        text = composed(text) if self._composes else text
         if not self._pre.byte_level:
             lines = (line.replace(" ", SPACE) for line in self._cut(text))
             return self._words.encode([word for line in lines for word in self._word_starts.split(line) if word])

@@ -7,7 +7,8 @@ from functools import reduce
 from typing import NamedTuple, Protocol
 
 from pyllama.core.tokenizer.special import NO_TOKEN
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Array
 
 KEY = "tokenizer.ggml"
@@ -60,6 +61,19 @@ class WordCache:
 
 def joined(words: list[str], tokens: Mapping[str, list[int]]) -> list[int]:
     return reduce(operator.iadd, map(tokens.__getitem__, words), [])
+
+
+def prefixes_first_only(metadata: Metadata) -> bool:
+    """Whether a space goes before the start of a text that has none, and not after each special token.
+
+    As in llama.cpp, a BPE vocabulary obeys the key. A SentencePiece one does only beside `pre_exact`.
+    """
+    scheme = metadata.string(key := f"{KEY}.metaspace.prepend_scheme", "never")
+    kind = metadata.string(f"{KEY}.model")
+    is_bpe = kind in ("gpt2", "gemma4")
+    if scheme not in ("never", "first", "always") or (is_bpe and scheme == "always"):
+        raise UnsupportedError(f"{key} is {scheme!r:.40}, which a {kind} vocabulary does not support")
+    return scheme == "first" and (is_bpe or (kind == "llama" and metadata.flag(f"{KEY}.pre_exact", False)))
 
 
 def raw_bytes(text: str) -> bytes:

@@ -1,12 +1,13 @@
 """The kinds of vocabulary, by their tokenizer.ggml.model name, and what each assumes where the file is silent."""
 
 import logging
+import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from pyllama.core.tokenizer.bpe import Bpe
-from pyllama.core.tokenizer.encoder import KEY, Encoder, Tokens
+from pyllama.core.tokenizer.encoder import KEY, Encoder, Tokens, raw_bytes
 from pyllama.core.tokenizer.plamo import Plamo
 from pyllama.core.tokenizer.pretokenizers import PreTokenizer, find_pre_tokenizer
 from pyllama.core.tokenizer.rwkv import Rwkv
@@ -60,6 +61,19 @@ _KINDS = {
     "plamo2": Kind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, frame=((), ()), shows_unused=True),
     **dict.fromkeys(WITHOUT_TOKENS, Kind(_NoTokenizer, {})),
 }
+# The pre-tokenizer, by the CRC-32 of a vocabulary's merges, one a line.
+_BY_MERGES = {
+    0x29B19601: "command-r",
+    0xC7F424A7: "deepseek-coder",
+    0x1C8206ED: "deepseek-llm",
+    0x075EFC82: "falcon",
+    0x49F9CBC7: "gpt-2",
+    0x04D9413B: "llama-bpe",
+    0x118C67D6: "mpt",  # GPT-NeoX's and OLMo's too
+    0xABFD3200: "qwen2",
+    0x85361A2D: "refact",
+    0xF1DCFAFD: "starcoder",
+}
 
 
 def find_kind(metadata: Metadata) -> Kind:
@@ -67,14 +81,20 @@ def find_kind(metadata: Metadata) -> Kind:
     if name == "gemma4":
         return _bpe_kind(find_pre_tokenizer(name), {})
     if name == "gpt2":
-        if not metadata.string(f"{KEY}.pre", ""):
-            log.warning("the file names no pre-tokenizer, so the default is used; replies may be worse for it")
-        pre = find_pre_tokenizer(metadata.string(f"{KEY}.pre", "") or "default")
+        pre = find_pre_tokenizer(metadata.string(f"{KEY}.pre", "") or _unnamed_pre_tokenizer(metadata))
         return _bpe_kind(pre, {"bos": 11, "eos": 11} if pre.has_bos else {"eos": 11})
     if name not in _KINDS:
         known = ", ".join(["gpt2", "gemma4", *_KINDS])
         raise UnsupportedError(f"the tokenizer {name!r} is not supported; those that are: {known}")
     return _KINDS[name]
+
+
+def _unnamed_pre_tokenizer(metadata: Metadata) -> str:
+    """Files from before there was a key for it are known by their merges."""
+    if name := _BY_MERGES.get(zlib.crc32(raw_bytes("\n".join(metadata.strings(f"{KEY}.merges"))))):
+        return name
+    log.warning("the file names no pre-tokenizer, so the default is used; replies may be worse for it")
+    return "default"
 
 
 def _bpe_kind(pre: PreTokenizer, roles: Mapping[str, int]) -> Kind:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import IntFlag
 from typing import NamedTuple
 
+from pyllama.errors import ModelFileError
 from pyllama.ggml.metadata import Metadata
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,15 @@ class Roles(NamedTuple):
     ordinary: frozenset[int]  # they only look like endings
 
 
+def listed_tokens(metadata: Metadata, name: str, n_tokens: int) -> list[int]:
+    """The ids under an optional key. One outside the vocabulary is never generated, so it is dropped."""
+    if (key := f"tokenizer.ggml.{name}") not in metadata:
+        return []
+    if (listed := metadata.numbers(key)).size and listed.dtype.kind not in "iu":
+        raise ModelFileError(f"{key} must list token ids, but is {listed!r:.60}")
+    return [token for token in listed.tolist() if 0 <= token < n_tokens]
+
+
 def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaults: Mapping[str, int]) -> Roles:
     tokens = {}
     by_text = {ids[text] for text in KNOWN_ENDINGS if text in ids}
@@ -89,6 +99,7 @@ def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaul
             by_text.add(token)
         tokens[role] = token
     endings.update(tokens[role] for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
+    endings.update(listed_tokens(metadata, "eog_token_ids", n_tokens))
     markers = {ids[text] for text in _MARKERS if text in ids}
     if "<|end|>" in ids and all(any(text in ids for text in either) for either in _OWN_ENDINGS):
         markers.add(ids["<|end|>"])

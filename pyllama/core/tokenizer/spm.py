@@ -5,7 +5,7 @@ import struct
 from functools import cached_property
 from typing import Any
 
-from pyllama.core.tokenizer.encoder import KEY, Tokens, all_known, with_spaces
+from pyllama.core.tokenizer.encoder import KEY, Tokens, all_known, prefixes_first_only, with_spaces
 from pyllama.core.tokenizer.special import Attr
 from pyllama.ggml.metadata import Metadata
 
@@ -34,7 +34,7 @@ class Spm:
         control = set(tokens.having(Attr.CONTROL | Attr.UNKNOWN))  # left out, so that no text can merge into one
         scored = enumerate(zip(tokens.texts, tokens.scores.tolist(), strict=True))
         self._scores = {text: score for id, (text, score) in scored if id not in control and not _UNUSABLE.search(text)}
-        self._prefix = " " if metadata.flag(f"{KEY}.add_space_prefix", True) else ""
+        self._prefix = " " * (metadata.flag(f"{KEY}.add_space_prefix", True) and not prefixes_first_only(metadata))
         self.byte_tokens = [
             ids.get(f"<0x{byte:02X}>", ids.get(chr(byte), unknown) if byte < 128 else unknown) for byte in range(256)
         ]

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from pyllama.core.tokenizer.bpe import composed
 from pyllama.core.tokenizer.charsmap import CharsMap
 from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, all_known, with_spaces, word_starts
 from pyllama.core.tokenizer.lexicon import Lexicon
@@ -25,6 +26,7 @@ class Unigram:
         self._rules = CharsMap(rules.tobytes())
         self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", False)
         self._merge_spaces = metadata.flag(f"{KEY}.remove_extra_whitespaces", False)
+        self._composes = metadata.flag(f"{KEY}.normalizer.nfc", False)
         self._words = WordCache(partial(map, self._encode_word))
 
     @cached_property
@@ -51,7 +53,7 @@ class Unigram:
         return float((ordinary.min() if len(ordinary) else 0) - np.float32(_UNKNOWN_PENALTY))
 
     def _normalized(self, text: str) -> str:
-        text = self._rules.apply(text)
+        text = self._rules.apply(composed(text) if self._composes else text)
         if self._merge_spaces:
             return "".join(SPACE + word for word in text.split(" ") if word)
         return (" " + text if self._space_prefix and text.strip(" ") else text).replace(" ", SPACE)

@@ -10,9 +10,9 @@ from itertools import product
 import numpy as np
 
 from pyllama.core.tokenizer.attributes import SPECIAL, find_attributes
-from pyllama.core.tokenizer.encoder import KEY, Tokens, raw_bytes
+from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, prefixes_first_only, raw_bytes
 from pyllama.core.tokenizer.kinds import WITHOUT_TOKENS, find_kind
-from pyllama.core.tokenizer.special import NO_TOKEN, TOKEN_TYPES, Attr, find_roles
+from pyllama.core.tokenizer.special import NO_TOKEN, TOKEN_TYPES, Attr, find_roles, listed_tokens
 from pyllama.core.tokenizer.spm import Spm
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml.metadata import Metadata
@@ -59,6 +59,7 @@ class Vocab:
             metadata, Tokens(self.texts, ids, self.scores, self.attrs, self.roles.tokens["unk"])
         )
         self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", kind.space_prefix)
+        self._prefixes_first = prefixes_first_only(metadata)
         self._clean_spaces = metadata.flag(f"{KEY}.clean_spaces", kind.clean_spaces)
         padding = kind.roles.get("pad", NO_TOKEN)  # what llama.cpp gives where a line end is dropped
         self._no_newline = padding if padding < len(self.texts) else NO_TOKEN
@@ -67,6 +68,7 @@ class Vocab:
         self.add_eos = metadata.flag(f"{KEY}.add_eos_token", kind.add_eos) and self.eos != NO_TOKEN
         self.add_sep = metadata.flag(f"{KEY}.add_sep_token", kind.add_sep)
         self.ranking_prompt = metadata.string("tokenizer.chat_template.rerank", "")  # with {query} and {document}
+        self.suppressed = listed_tokens(metadata, "suppress_tokens", len(self.texts))  # never to be sampled
         # What add_special puts before and after a text.
         self.opening, self.closing = (
             [self.roles.tokens[role] for role in roles if self.roles.tokens[role] != NO_TOKEN]
@@ -141,14 +143,17 @@ class Vocab:
             parts[1:] = [part.lstrip(self._white_space) for part in parts[1:]]
         return parts
 
-    def encode_fragments(self, fragments: Iterable[Fragment]) -> list[int]:
+    def encode_fragments(self, fragments: Iterable[Fragment], starts_text: bool = False) -> list[int]:
+        """The tokens of what `split_special` gave. Some vocabularies put a space before what `starts_text`."""
         tokens = []
-        for fragment in fragments:
+        for at, fragment in enumerate(fragments):
+            if self._prefixes_first and starts_text and at == 0 and isinstance(fragment, str):
+                fragment = fragment if fragment.startswith((" ", SPACE)) else SPACE + fragment
             tokens += self._encoder.encode(fragment) if isinstance(fragment, str) else [fragment]
         return tokens
 
     def tokenize(self, text: str | bytes, add_special: bool, parse_special: bool) -> list[int]:
-        tokens = self.encode_fragments(self.split_special(as_text(text), parse_special))
+        tokens = self.encode_fragments(self.split_special(as_text(text), parse_special), starts_text=True)
         return self.opening + tokens + self.closing if add_special else tokens
 
     def piece(self, token: int, special: bool) -> bytes:
@@ -166,8 +171,10 @@ class Vocab:
         pieces = [self.piece(token, unparse_special) for token in tokens]
         if pieces and remove_special and self.add_bos and tokens[0] == self.bos:
             pieces[0] = b""
-        elif pieces and self._space_prefix:
+        elif pieces and self._space_prefix and not self._prefixes_first:
             pieces[0] = pieces[0].removeprefix(b" ")
+        if self._prefixes_first and (first := next(filter(None, pieces), b"")):
+            pieces[pieces.index(first)] = first.removeprefix(b" ")
         if pieces and remove_special and self.add_eos and tokens[-1] == self.eos:
             pieces.pop()
         text = b"".join(pieces)

@@ -51,7 +51,7 @@ class WordPiece:
 
     def __init__(self, metadata: Metadata, tokens: Tokens) -> None:
         self._tokens = tokens
-        self._described = f"{KEY}.normalizer.lowercase" in metadata
+        self._described = any(f"{KEY}.normalizer.{name}" in metadata for name in ("lowercase", "strip_accents"))
         self._lowercase = metadata.flag(f"{KEY}.normalizer.lowercase", True)
         self._strip_accents = metadata.flag(f"{KEY}.normalizer.strip_accents", self._lowercase)
         self._split_ideographs = metadata.flag(f"{KEY}.normalizer.split_ideographs", True)
