@@ -21,10 +21,10 @@ def _logits_after_embeddings(path):
     return np.array(llama_cpp.llama_get_logits_ith(model.ctx, -1)[: model.n_vocab()], np.float32)
 
 
-def _rank(path):
+def _rank(path, text=TOKENS):
     model = llama_cpp.Llama(str(path), embedding=True, verbose=False, **_OPTIONS)
-    tokens = (llama_cpp.llama_token * len(TOKENS))(*TOKENS)
-    assert llama_cpp.llama_decode(model.ctx, llama_cpp.llama_batch_get_one(tokens, len(TOKENS))) == 0
+    tokens = (llama_cpp.llama_token * len(text))(*text)
+    assert llama_cpp.llama_decode(model.ctx, llama_cpp.llama_batch_get_one(tokens, len(text))) == 0
     return np.array(llama_cpp.llama_get_embeddings_seq(model.ctx, 0)[:2], np.float32)
 
 
@@ -37,6 +37,8 @@ def main():
         for case in variants.TAKE_EMBEDDINGS:
             answers[f"{case} embeddings"] = _logits_after_embeddings(variants.write(folder, variants.Variant(case)))
         answers["reranker"] = _rank(variants.write(folder, variants.RERANKER))
+        for label, keys in variants.CLASSIFIERS.items():
+            answers[f"classifier {label}"] = _rank(variants.write_classifier(folder, keys), variants.CLASSIFIED)
     np.savez_compressed(variants.RECORDING, **answers)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from pyllama.ggml import GgufFile, constant
-from tests.support import architectures, engine, probes, tiny
+from tests.support import architectures, engine, probes, tiny, tiny_encoders
 
 RECORDING = probes.RECORDED / "variants.npz"
 EMBEDDINGS = np.random.RandomState(2).standard_normal((30, 64)).astype(np.float32)  # given in place of tokens
@@ -75,6 +75,18 @@ def write(folder, variant):
     keys = {f"{prefix}.{key}": value for key, value in variant.keys.items()}
     tensors = {name: shape and drawn(shape) for name, shape in variant.tensors.items()}
     return engine.rewrite(path, folder / "variant.gguf", keys, tensors)
+
+
+CLASSIFIERS = {
+    "mean": {"bert.classifier.pooling_type": 1},
+    "gelu": {"bert.classifier.activation": "gelu"},
+    "silu": {"bert.classifier.activation": "silu"},
+}
+CLASSIFIED = [2, 9, 7, 11, 8, 3]
+
+
+def write_classifier(folder, keys):
+    return engine.rewrite(tiny_encoders.gguf(folder, "bert-classes"), folder / "classifier.gguf", keys)
 
 
 SCALED = ("llama", "qwen3moe", "qwen35", "qwen35moe", "nemotron_h_moe", "gpt-oss")
