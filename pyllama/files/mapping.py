@@ -7,7 +7,6 @@ that, as they run only after the faulting code has gone on. Windows does not let
 
 import ctypes
 import mmap
-import signal
 import sys
 import weakref
 
@@ -38,8 +37,8 @@ def map_file(file: WatchedFile) -> FileMapping:
 
 
 if sys.platform == "linux" or sys.platform == "darwin":
-    # From each system's signal.h: the words of a mask, SA_SIGINFO, and where siginfo_t has si_addr.
-    _MASK_WORDS, _WITH_INFO, _ADDRESS_AT = (32, 0x4, 16) if sys.platform == "linux" else (1, 0x40, 24)
+    # From each system's signal.h: SIGBUS, the words of a mask, SA_SIGINFO, and where siginfo_t has si_addr.
+    _SIGBUS, _MASK_WORDS, _WITH_INFO, _ADDRESS_AT = (7, 32, 0x4, 16) if sys.platform == "linux" else (10, 1, 0x40, 24)
     _MAP_FIXED = 0x10
 
     class _Action(ctypes.Structure):
@@ -76,6 +75,6 @@ if sys.platform == "linux" or sys.platform == "darwin":
     def _install() -> None:
         """At each mapping, since faulthandler or an MPI library may have taken the signal meanwhile."""
         before = _Action()
-        _libc.sigaction(signal.SIGBUS, ctypes.byref(_action), ctypes.byref(before))
+        _libc.sigaction(_SIGBUS, ctypes.byref(_action), ctypes.byref(before))
         if before.handler != _action.handler:
             _displaced.append(before)

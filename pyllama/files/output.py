@@ -83,7 +83,7 @@ def replacing(target: Path, kind: FileKind | None = None) -> Iterator[Path]:
 def remove_stale_partials(folder: Path, target_name: str | None = None) -> None:
     """Remove the partial files that killed writers left in `folder`.
 
-    NAME.1234abcd.partial, as release 0.1 called them, could be a user's own file, so it goes only for `target_name`.
+    The older form NAME.1234abcd.partial could be a user's own file, so it goes only for `target_name`.
     """
     older = rf"|{re.escape(target_name)}\.[0-9a-f]{{8}}\.partial" if target_name else ""
     with suppress(OSError):

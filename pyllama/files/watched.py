@@ -7,9 +7,13 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pyllama.errors import ModelFileError
 
 _CLOCK_TICK_NS, _COARSE_CLOCK_TICK_NS = 20_000_000, 2_000_000_000  # the second is for times in whole seconds
+_SETTLING_SECONDS = 0.05
 
 
 class FileStamp(NamedTuple):
@@ -30,7 +34,7 @@ class WatchedFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self._absolute = path, path.absolute()
-        self._file, self._lock = path.open("rb"), threading.Lock()
+        self._file, self._lock = path.open("rb", buffering=0), threading.Lock()
         weakref.finalize(self, self._file.close).atexit = False
         self.descriptor = self._file.fileno()
         status = os.fstat(self.descriptor)
@@ -54,14 +58,20 @@ class WatchedFile:
             return True
         if status.st_ctime_ns == changed_ns:
             return False
-        status = os.fstat(self.descriptor)  # a rename that is under way sets the time first
-        self._seen = status.st_ctime_ns, (now := self._attributes(status))
-        return now is not None and now == before  # so it was written, and its modification time was put back
+        if (now := self._attributes(status)) is not None and now == before:
+            return True  # and its modification time was put back
+        self._seen = status.st_ctime_ns, now
+        return False
+
+    def _stays_written(self) -> bool:
+        """A rename that is under way has set the change time, but not yet the name."""
+        time.sleep(_SETTLING_SECONDS)
+        return self._was_written()
 
     def check(self) -> None:
         """Raise if the file has been written to since it was opened. Call it after reading, not only before."""
         try:
-            if self.is_changed or self._was_written():
+            if self.is_changed or (self._was_written() and self._stays_written()):
                 self.is_changed = True
                 raise ModelFileError(
                     f"{self.path} was changed or cut while in use, and must be loaded again; "
@@ -70,12 +80,15 @@ class WatchedFile:
         except OSError as error:
             raise ModelFileError(f"cannot read {self.path}: {error.strerror}") from error
 
-    def read_into(self, out: memoryview, offset: int) -> None:
-        """Fill `out` with bytes that the file had when it was opened, or raise."""
+    def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        """A copy of bytes that the file had when it was opened."""
         try:
             with self._lock:
                 self._file.seek(offset)
-                self.is_changed |= self._file.readinto(out) != out.nbytes
+                data = np.fromfile(self._file, np.uint8, nbytes)
         except OSError as error:
             raise ModelFileError(f"cannot read {self.path}: {error.strerror}") from error
+        if data.size != nbytes:
+            self.is_changed = True
         self.check()
+        return data

@@ -62,12 +62,10 @@ class FileBuffer(Buffer):
     def read(self, start: int = 0, stop: int | None = None) -> Bytes:
         span = self._span[start:stop]
         try:
-            data = np.empty(len(span), np.uint8)
+            return self._file.read(span.start, len(span))
         except MemoryError:
             path = self._file.path
             raise OutOfMemoryError(f"there is no memory left to read {path} into; try it with mmap") from None
-        self._file.read_into(data.data, span.start)
-        return data
 
 
 def _drop_pages(region: mmap.mmap, start: int, stop: int) -> None:
@@ -214,7 +212,7 @@ def leading_keys(path: Path) -> dict[str, Any] | None:
     with suppress(ModelFileError):
         cursor = _Cursor(region)
         for key, value in _read_keys(cursor, _read_header(cursor)[2]):
-            keys[key] = value  # noqa: PERF403 - those before an error are kept
+            keys[key] = value  # those before an error are kept
     return keys
 
 

@@ -169,11 +169,11 @@ def test_llama_3s_tokenizer_is_recognized(folder):
     ],
 )
 def test_a_checkpoint_that_cannot_be_converted_is_named_and_the_older_output_survives(tmp_path, changes, words):
-    (tmp_path / "out.gguf").write_bytes(b"older")
+    (tmp_path / "out.gguf").write_bytes(b"GGUF, older")
     with pytest.raises(LlamaError, match=words):
         converted(tiny.write_checkpoint(tmp_path / "hf", **changes), GgmlType.F16)
     assert {path.name for path in tmp_path.iterdir()} == {"hf", "out.gguf"}
-    assert (tmp_path / "out.gguf").read_bytes() == b"older"
+    assert (tmp_path / "out.gguf").read_bytes() == b"GGUF, older"
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])

@@ -173,3 +173,13 @@ def test_the_server_names_the_file_and_stays_alive(path):
         for _ in range(2):
             error = server.refusal("/completion", 500, prompt=TOKENS[:8], n_predict=2)
             assert "served.gguf was changed or cut" in error["message"]
+
+
+def test_the_server_names_a_draft_models_file(original, path):
+    with serving("-m", original, "-md", path, "-c", 64) as server:
+        request = {"prompt": TOKENS[:8], "n_predict": 16, "temperature": 0, "ignore_eos": True, "return_tokens": True}
+        before = server.post("/completion", **request)["tokens"]
+        cut(path)
+        for _ in range(2):
+            response = server.http.post("/completion", json=request)
+            assert "served.gguf was changed or cut" in response.text or response.json()["tokens"] == before

@@ -3,7 +3,7 @@ import pytest
 from pyllama.errors import ArgumentError
 from pyllama.files import decode_text
 
-TEXTS = ["Привет", "Привет, мир!\r\n", "你好，世界。", "一二三。", "你好。", "　　开始。", "Hello", "مرحبا", "Γειά σου"]  # noqa: RUF001
+TEXTS = ["Привет", "Привет, мир!\r\n", "你好，世界。", "一二三。", "你好。", "　　开始。", "Hello", "مرحبا", "Γειά σου"]
 
 
 @pytest.mark.parametrize("text", TEXTS)

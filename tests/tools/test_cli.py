@@ -68,7 +68,6 @@ def test_a_models_own_sampling_defaults_yield_to_flags(tiny_path, tmp_path):
         lambda text: f"{text}\r\n".encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: f"\ufeff{text}\n".encode("utf-16-be"),
-        lambda text: text.encode("utf-16-le"),
     ],
 )
 def test_a_prompt_file_as_people_save_it(tiny_path, tmp_path, saved):

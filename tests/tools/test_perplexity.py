@@ -163,10 +163,10 @@ def test_logits_are_never_saved_over_an_input(folder, usual):
 
 
 def test_a_run_that_is_cut_off_leaves_the_older_file(usual, tmp_path):
-    (tmp_path / "base.kld").write_bytes(b"older")
+    (tmp_path / "base.kld").write_bytes(b"_logits_ older")
     reader, writer = os.pipe()
     os.close(reader)
     command = commands.command("llama-perplexity", *usual, "--save-all-logits", tmp_path / "base.kld")
     with os.fdopen(writer, "wb") as pipe:
         assert subprocess.run(command, stdout=pipe, stderr=subprocess.DEVNULL, timeout=600).returncode == 141
-    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("base.kld", b"older")]
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("base.kld", b"_logits_ older")]

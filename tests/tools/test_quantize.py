@@ -97,7 +97,7 @@ def test_nor_is_another_shard_or_the_importance_matrix(model, tmp_path):
 def test_an_older_output_survives_a_full_disk(model, out):
     pytest.importorskip("resource")
     commands.output_here("llama-quantize", model, out, "Q8_0")
-    out.write_bytes(b"older")
+    out.write_bytes(b"GGUF, older")
     source = """
         import resource, sys
         from pyllama_tools.quantize import main
@@ -107,7 +107,7 @@ def test_an_older_output_survives_a_full_disk(model, out):
     done = commands.script(source, model, out, "Q8_0")
     assert done.returncode == 1
     assert f"cannot write {out}: File too large" in done.stderr.decode()
-    assert {path: path.read_bytes() for path in out.parent.iterdir()} == {out: b"older"}
+    assert {path: path.read_bytes() for path in out.parent.iterdir()} == {out: b"GGUF, older"}
 
 
 def test_older_shards_survive_ctrl_c_in_the_last_one(model, tmp_path, caplog):

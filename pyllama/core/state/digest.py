@@ -24,7 +24,6 @@ from pyllama.ggml import GgufFile, Tensor
 
 log = logging.getLogger(__name__)
 
-DIGEST_BYTES = 32
 _PIECE_BYTES = 4 << 20
 _QUIET_BYTES = 256 << 20  # a smaller model is read too quickly to report on
 _DESCRIPTIVE_KEYS = ("general.", "quantize.", "split.", "tokenizer.")  # state holds token ids, not their text
@@ -46,7 +45,10 @@ def _remembered_weights_digest(model: Model) -> bytes:
     if not stamps or not all(stamps):
         return _weights_digest(model)
     path = cache_folder() / "digests" / hashlib.sha256(json.dumps([fingerprint(model), stamps]).encode()).hexdigest()
-    if (digest := read_sealed(path)) is None and (fault := try_write_sealed(path, digest := _weights_digest(model))):
+    if (digest := read_sealed(path)) is not None:
+        return digest
+    digest = _weights_digest(model)
+    if fault := try_write_sealed(path, digest):
         log.info("%s, so the model is read whole at every start that uses saved state", fault)
     return digest
 
