@@ -171,17 +171,18 @@ def _picture_parts(opened: OpenProjector, bitmap: Bitmap) -> Iterator[Fragment |
 def _contents(vocab: Vocab, parts: list[Fragment | PictureChunk]) -> Iterator[tuple[int, ...] | PictureChunk]:
     """Texts that meet are tokenized as one, as they were in training."""
     fragments: list[Fragment] = []
+    starts_text = True
     for part in (*parts, None):
         if isinstance(part, str) and fragments and isinstance(fragments[-1], str):
             fragments[-1] += part
         elif isinstance(part, str | int):
             fragments.append(part)
         else:
-            if tokens := vocab.encode_fragments(fragments):
+            if tokens := vocab.encode_fragments(fragments, starts_text):
                 yield tuple(tokens)
             if part:
                 yield part
-            fragments = []
+            fragments, starts_text = [], False
 
 
 def mtmd_tokenize(

@@ -59,7 +59,7 @@ def _prompted(vocab: Vocab, texts: dict[str, str], parse_special: bool) -> list[
                 fragments[-1] = last + fragment  # so that a word takes the prompt's space before it
             else:
                 fragments.append(fragment)
-    return vocab.encode_fragments(fragments)
+    return vocab.encode_fragments(fragments, starts_text=True)
 
 
 def hidden_states(ctx: llama_context, tokens: Sequence[int], layers: Sequence[int]) -> list[Floats]:
@@ -79,8 +79,8 @@ def hidden_states(ctx: llama_context, tokens: Sequence[int], layers: Sequence[in
 
 
 def truncated(context: Context, tokens: list[int]) -> list[int]:
-    """The input cut to the model's length, as sentence-transformers cuts it: a closing special token stays."""
-    vocab, length = context.model.vocab, min(context.room, context.model.hparams.n_ctx_train)
+    """The input cut to what the context holds, as sentence-transformers cuts it: a closing special token stays."""
+    vocab, length = context.model.vocab, context.room
     if len(tokens) <= length:
         return tokens
     closing = tokens[-1:] if tokens[-1] in (vocab.eos, vocab.roles.tokens["sep"]) else []

@@ -45,13 +45,15 @@ def apply_text_settings(folder: Path, keys: dict[str, Any], tensors: list[Tensor
     name = "max_seq_length"
     if settings.get(name) is None and tokenizer.is_file():  # where newer releases keep it
         path, name, settings = tokenizer, "model_max_length", read_json(tokenizer)
-    key, stated = f"{keys['general.architecture']}.context_length", settings.get(name)
-    if stated is None or (isinstance(stated, int | float) and stated >= keys[key]):
+    own, stated = keys["general.architecture"], settings.get(name)
+    if stated is None or (isinstance(stated, int | float) and stated >= keys[f"{own}.context_length"]):
         return
     try:
-        keys[key] = length = Metadata(settings).count(name)
+        length = Metadata(settings).count(name)
     except ModelFileError as error:
         raise ModelFileError(f"{path}: {error}") from None
+    # llama.cpp reads the first. The second holds even where a larger n_ctx would find positions.
+    keys[f"{own}.context_length"] = keys[f"{own}.max_seq_length"] = length
     for at, tensor in enumerate(tensors):
         if tensor.name == "position_embd.weight":
             tensors[at] = constant(tensor.numpy()[:length], name=tensor.name)

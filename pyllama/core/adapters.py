@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from pyllama.ggml import Tensor
+from pyllama.ggml import Tensor, constant
 from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.types import Floats
 
 
 class LowRank(NamedTuple):
@@ -19,6 +20,11 @@ class LowRank(NamedTuple):
     scale: float
 
 
+class NormChange(NamedTuple):
+    base: Floats
+    difference: Floats
+
+
 @dataclass(frozen=True, eq=False)
 class Lora:
     """The changes are by the name of the model's tensor. A tied embedding is both a table and a matrix."""
@@ -27,6 +33,7 @@ class Lora:
     invocation: Sequence[int]  # the tokens that an activated LoRA starts at
     matrices: Mapping[str, LowRank]
     tables: Mapping[str, LowRank]
+    norms: Mapping[str, NormChange]
     digest: bytes  # of the changes
 
 
@@ -34,6 +41,15 @@ class Lora:
 class Adapters:
     loras: tuple[tuple[Lora, float], ...] = ()  # with their scales
     directions: Mapping[int, Tensor] = field(default_factory=dict)  # added to the output of that layer
+
+    @cached_property
+    def norms(self) -> Mapping[str, Tensor]:
+        """By name, the weights that stand in for the model's norms."""
+        weights: dict[str, Floats] = {}
+        for lora, scale in self.loras:
+            for name, (base, difference) in lora.norms.items():
+                weights[name] = weights.get(name, base) + scale * difference
+        return {name: constant(values) for name, values in weights.items()}
 
     @cached_property
     def fingerprint(self) -> bytes:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.axes import Axes
-from pyllama.core.layers.rope import LONG_FACTORS, Rope, RopeStyle, read_width, rope_tensors_from_hf
+from pyllama.core.layers.rope import Rope, RopeStyle, read_width, rope_tensors_from_hf
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.pooling import Pooling
 from pyllama.core.weights import FromHf, Layer, Slot, Weights
@@ -77,6 +77,7 @@ class Architecture(ABC):
         if not -1 <= pooling <= max(Pooling):
             raise UnsupportedError(f"{self.name}.pooling_type is {pooling}, which is unknown")
         self.pooling = Pooling(max(pooling, 0))
+        self.max_seq_length = metadata.count(f"{self.name}.max_seq_length", ANY_POSITION, most=ANY_POSITION)
         labels = f"{self.name}.classifier.output_labels"
         self.labels = metadata.strings(labels) if labels in metadata else []
         self.n_cls_out = len(self.labels) or 1
@@ -148,14 +149,6 @@ class Architecture(ABC):
         for key, width in widths.items():
             require_setting(self._metadata, f"{self.name}.{key}", width, 0)
         self.layer_ropes(self.rope, self.hparams.n_ctx_train)
-
-    def default_context(self, tensors: Collection[str]) -> int:
-        """The longest context in which a text of any length gets the results that the model's own code gives.
-
-        That code takes LongRoPE's short factors for a short text, but here the context's size chooses the factors.
-        """
-        trained = self.hparams.n_ctx_train
-        return min(trained, self.rope.original_context) if self.rope and LONG_FACTORS in tensors else trained
 
     def query_scale(self, position: int) -> float:
         """What `GraphBuilder.by_position` multiplies by."""

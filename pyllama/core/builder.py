@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -43,6 +44,7 @@ class GraphShape(NamedTuple):
     states: tuple[int, ...]  # the hidden states to give, in place of logits
     takes_embeddings: bool  # in place of tokens
     takes_places: bool = False  # positions by row and by column
+    only_layer: int | None = None  # of an encoder; any but the first takes the one before's output as embeddings
 
 
 class Inputs:
@@ -83,7 +85,8 @@ class RowBuilder:
 
     def __init__(self, setup: Setup) -> None:
         self._model, self._adapters = setup.model, setup.adapters
-        self.hparams, self.weights = setup.model.hparams, Layer(setup.model.tensors)
+        self._tensors = {**setup.model.tensors, **norms} if (norms := setup.adapters.norms) else setup.model.tensors
+        self.hparams, self.weights = setup.model.hparams, Layer(self._tensors)
         self._rotations = setup.model.architecture.rotations
         self._rotated: dict[tuple[Tensor, Rotation], Tensor] = {}
 
@@ -170,7 +173,7 @@ class GraphBuilder(RowBuilder):
 
     def build(self, sums: ActivationSums | None = None) -> Graph:
         architecture = self._model.architecture
-        states = architecture.forward(self)
+        states = architecture.forward(self) if self._shape.only_layer is None else [self._alone(self._shape.only_layer)]
         stores = [store for pair in self._cached.values() for store in pair] + self._carried
         if self._shape.states:
             return Graph([states[depth] for depth in self._shape.states], stores)
@@ -184,11 +187,17 @@ class GraphBuilder(RowBuilder):
         """The batch's rows of the table, or the embeddings that it has in their place."""
         return self.inputs.embeddings if self.takes_embeddings else self.lookup(table, self.inputs.tokens)
 
+    def _alone(self, layer: int) -> Tensor:
+        architecture = self._model.architecture
+        x = self.inputs.embeddings if layer else architecture.embed(self, self.weights)
+        x = self.steer(architecture.block(self, next(islice(self.layers(), layer, None)), x))
+        return architecture.final_norm(self, self.weights, x) if layer + 1 == self.hparams.n_layer else x
+
     def layers(self) -> Iterator[Layer]:
         """Each layer's weights. The other methods act for the layer last yielded."""
         for layer in range(self.hparams.n_layer):
             self.layer = layer
-            yield Layer(self._model.tensors, f"{self._model.architecture.layer_prefix}.{layer}.")
+            yield Layer(self._tensors, f"{self._model.architecture.layer_prefix}.{layer}.")
 
     def steer(self, x: Tensor) -> Tensor:
         """Add the layer's control vector."""

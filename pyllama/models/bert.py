@@ -13,6 +13,7 @@ from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
 
 _ACTIVATIONS: dict[str, ops.Activation] = {"gelu": "gelu_erf", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+_POOLER_ACTIVATIONS: dict[str, ops.Activation] = {"tanh": "tanh", "gelu": "gelu_erf", "silu": "silu"}
 _MOST_UNNAMED_LABELS = 1 << 16
 _NOT_NEEDED = re.compile(r"^(cls\.(predictions|seq_relationship)|lm_head)\.|\.(position|token_type)_ids$")
 _OTHER_NAMES = {
@@ -54,6 +55,9 @@ class Bert(Architecture):
         if (activation := metadata.string("bert.hidden_activation", "gelu")) not in _ACTIVATIONS:
             raise UnsupportedError(f"bert.hidden_activation is {activation!r}, but only GELU is supported")
         self._activation = _ACTIVATIONS[activation]
+        named = metadata.string(key := f"{self.name}.classifier.activation", "tanh")
+        require_setting(metadata, key, *_POOLER_ACTIVATIONS)
+        self._pooler_activation = _POOLER_ACTIVATIONS[named]
 
     @property
     def n_positions(self) -> int:
@@ -106,7 +110,7 @@ class Bert(Architecture):
                 "this file cannot rank: it lacks BERT's pooler (cls.weight), which llama.cpp's converter drops, so its "
                 "scores would be wrong; run the original checkpoint with -hf, or convert it with llama-convert"
             )
-        return super().classify(g, w, ops.activate(g.linear(x, pooler), "tanh"))
+        return super().classify(g, w, ops.activate(g.linear(x, pooler), self._pooler_activation))
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pyllama.api.context import core_context
 from pyllama.common.embedding import hidden_states
 from pyllama.ggml import GgmlType, GgufFile, constant
 from tests.support import commands, engine, tiny, tiny_adapters
+from tests.support.fake_device import FakeDevice
 
 TOKENS = tiny.TOKENS[:24]
 Q = "blk.0.attn_q.weight"
@@ -189,6 +190,13 @@ def test_norms_that_equal_the_models_change_nothing(base, model, paths, tmp_path
     assert np.array_equal(afresh(plain), afresh(same))
 
 
-def test_other_norms_are_refused(base, model, paths, tmp_path):
-    with pytest.raises(api.UnsupportedError, match="norms cannot be adapted"):
-        api.llama_adapter_lora_init(model, with_norms(base, paths[0], tmp_path / "n.gguf", 2))
+@pytest.mark.parametrize("offloads", [False, True])
+def test_other_norms_equal_a_model_that_has_them(base, paths, tmp_path, offloads):
+    model = engine.load(base, devices=[FakeDevice()] * offloads)
+    files = [with_norms(base, path, tmp_path / f"{n}.gguf", n) for path, n in zip(paths, (2, 3), strict=True)]
+    ctx = adapted(model, files, [1, -0.25])
+    merged = adapted(engine.load(with_norms(base, base, tmp_path / "merged.gguf", 1.5)), paths, [1, -0.25])
+    assert engine.relative_error(afresh(ctx), afresh(merged)) < 1e-3
+    assert core_context(ctx).adapter_fingerprint != core_context(merged).adapter_fingerprint
+    api.llama_set_adapters_lora(ctx, [], [])
+    assert np.array_equal(afresh(ctx), afresh(engine.context(model)))

@@ -16,7 +16,8 @@ from pyllama.core.running.steps import run_steps
 from tests.common import test_speculation
 from tests.common.test_generation import asking, opened, run
 from tests.common.test_speculation import priced  # noqa: F401 - a fixture
-from tests.support import engine, tiny
+from tests.support import engine, tiny, tiny_encoders
+from tests.support.fake_device import FakeDevice
 
 PROMPT = tiny.TOKENS[:150]
 
@@ -140,3 +141,14 @@ def test_other_work_between_the_steps_of_an_embedding_changes_nothing(model):
     abandoned.close()
     np.testing.assert_array_equal(embed(ctx, [PROMPT[7:50]], Pooling.MEAN), expected[1])
     np.testing.assert_array_equal(run_steps(steps), expected[0])
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_an_encoder_pauses_after_each_layer_of_a_long_text(tmp_path, offloads):
+    model = engine.load(tiny_encoders.gguf(tmp_path), devices=[FakeDevice()] * offloads)
+    text, other = [5 + at % 50 for at in range(100)], [7] * 40
+    whole, ctx = (engine.context(model, n_ctx=0, embeddings=True, n_ubatch=size) for size in (128, 32))
+    steps = pooling_steps(core_context(ctx), [text], Pooling.NONE)
+    next(steps)
+    np.testing.assert_array_equal(embed(ctx, [other]), embed(whole, [other]))
+    np.testing.assert_array_equal(run_steps(steps), embed(whole, [text], Pooling.NONE))

@@ -1,10 +1,13 @@
+import json
+
 import numpy as np
 import pytest
 
 from pyllama import Llama
+from pyllama.common.locate import local_model
 from pyllama.errors import ContextFullError, ModelFileError, UnsupportedError
 from pyllama.ggml import GgufFile
-from tests.support import commands, tiny_encoders
+from tests.support import commands, tiny, tiny_encoders
 
 SETTINGS = "sentence_bert_config.json"
 TOKENIZER = {f"{role}_token": f"[{role.upper()}]" for role in ("pad", "unk", "cls", "sep", "mask")}
@@ -52,3 +55,13 @@ def test_a_longer_text_is_refused_or_cut_when_asked(tmp_path):
     assert "42 tokens" in commands.refusal("llama-embedding", *flags)
     found = commands.output("llama-embedding", *flags, "--truncate")
     np.testing.assert_allclose(np.array(found.split(), float), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("settings", "count"), [({"max_seq_length": 16}, 16), ({}, 1100)])
+def test_that_length_also_holds_for_a_model_with_rope_in_a_larger_context(tmp_path, settings, count):
+    folder = tiny.write_checkpoint(tmp_path / "llama", "llama")
+    (folder / "1_Pooling").mkdir()
+    files = {SETTINGS: settings, "modules.json": tiny_encoders.MODULES}
+    for name, content in (files | {"1_Pooling/config.json": {"pooling_mode_lasttoken": True}}).items():
+        (folder / name).write_text(json.dumps(content))
+    assert Llama(local_model(folder), embedding=True, n_ctx=2048).embed([5] * 1100, return_count=True)[1] == count

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import include_api as api
+from pyllama.common.chat import ChatFormat
 from tests.support import engine, hf_tokenizers, probes, tokenizer_keys, vocabs
 
 
@@ -39,3 +40,9 @@ def test_a_known_vocabulary_needs_no_name_for_its_pre_tokenizer(tmp_path, caplog
     for text, tokens in probes.public_cases(source):
         assert api.llama_tokenize(vocab, text, False, False) == tokens, ascii(text)
     assert "pre-tokenizer" not in caplog.text
+
+
+def test_a_chat_gets_a_space_only_at_its_start(tmp_path, recorded):
+    vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, {"tokenizer.json": tokenizer_keys.metaspace()}))
+    tokens = ChatFormat(vocab, "{{ messages[0].content }}<s>a</s> b").tokens([{"role": "user", "content": "ab"}])
+    assert tokens == recorded["converted"][tokenizer_keys.TEXTS.index("ab<s>a</s> b")]

@@ -7,6 +7,7 @@ import pytest
 
 import include_api as api
 from pyllama.api.model import core_model
+from pyllama.common.embedding import embed
 from tests.support import architectures, engine, settings, variants
 from tests.support.architectures import EXACT, ROWS, TOKENS
 from tests.support.variants import Variant
@@ -66,3 +67,15 @@ def test_the_first_qwens_context_ends_where_its_own_code_would_start_to_scale(tm
     config = architectures.CASES["qwen1"].config | {"seq_length": 512, "use_dynamic_ntk": scales}
     (folder / "config.json").write_text(json.dumps(config))
     assert api.llama_model_n_ctx_train(engine.load(architectures.converted(folder))) == context
+
+
+@pytest.mark.parametrize("name", variants.CLASSIFIERS)
+def test_a_classifier_pools_and_activates_as_its_keys_say(tmp_path, name):
+    ctx = engine.context(engine.load(variants.write_classifier(tmp_path, variants.CLASSIFIERS[name])), **EXACT)
+    scores = embed(ctx, [variants.CLASSIFIED])[0]
+    assert engine.relative_error(scores[:2], variants.recorded(f"classifier {name}")) < 2e-3
+
+
+def test_an_unknown_activation_of_a_classifier_is_refused_by_name(tmp_path):
+    with pytest.raises(api.LlamaError, match=r"classifier\.activation is 'mish'"):
+        engine.load(variants.write_classifier(tmp_path, {"bert.classifier.activation": "mish"}))

@@ -128,3 +128,11 @@ def test_a_checkpoint_with_rotated_weights_is_not_converted_as_if_they_were_plai
     (tmp_path / "llama/hadamard_packing.json").write_text("{}")
     with pytest.raises(api.LlamaError, match=r"hadamard_packing\.json"):
         engine.tiny_gguf(tmp_path)
+
+
+def test_state_from_a_file_with_other_signs_is_refused(tmp_path, llama):
+    signs = {"prism.hadamard.sign_values": np.ones(160, np.int32)}
+    ours, other = (engine.context(engine.load(path)) for path in (llama, engine.rewrite(llama, tmp_path / "o", signs)))
+    engine.decode_all(other, TOKENS)
+    with pytest.raises(api.LlamaError, match="model"):
+        api.llama_state_seq_set_data(ours, api.llama_state_seq_get_data(other, 0), 0)

@@ -21,7 +21,7 @@ from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.errors import ArgumentError, TemplateError
-from pyllama.files import read_text
+from pyllama.files import read_text, remove_stale_partials
 
 from ..console import note
 from ..flags.adapters import apply_adapters
@@ -168,6 +168,8 @@ def _run(args: argparse.Namespace) -> None:
     for flag, folder in (("--slot-save-path", args.slot_save_path), ("--media-path", args.media_path)):
         if folder is not None and not os.path.isdir(folder):
             raise ArgumentError(f"{flag}: {folder} is not a folder")
+    if args.slot_save_path:
+        remove_stale_partials(Path(args.slot_save_path))
     state = ServerState(_access(args))
     with serving(make_app(state), args.host, args.port, _tls(args), args.timeout) as url:
         service = _load(args)

@@ -147,6 +147,6 @@ class ChatFormat:
         vocab = self._vocab
         first = next((f for f in fragments if not isinstance(f, str) or f.strip()), None)
         tokens = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
-        for one in pictures.placed(fragments):
-            tokens += vocab.encode_fragments([one]) if isinstance(one, str | int) else with_cells([one])
+        for at, one in enumerate(pictures.placed(fragments)):
+            tokens += vocab.encode_fragments([one], at == 0) if isinstance(one, str | int) else with_cells([one])
         return tokens

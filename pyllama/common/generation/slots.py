@@ -117,7 +117,8 @@ class Slots:
         reusable, owner = job.reusable(), job.request.owner
         source, length = self.longest(reusable, owner)
         # What another conversation has in the source is worth a slot of its own.
-        takes_over = source.job is None and len(source.tokens) - source.common(reusable, owner) < PAGE_CELLS
+        is_spare = source.job is None and source.owner == owner
+        takes_over = is_spare and len(source.tokens) - common_length(source.tokens, reusable) < PAGE_CELLS
         slot = asked or (source if takes_over else self.oldest_free())
         assert slot
         slot.marks = {cut_before(job.tokens, mark) for mark in self.marks(job.tokens[:-1], owner)}

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from pyllama.core.adapters import Lora, LowRank
+from pyllama.core.adapters import Lora, LowRank, NormChange
 from pyllama.core.architecture import Architecture
 from pyllama.core.devices.backends import load_at
 from pyllama.core.hparams import Hparams
@@ -71,15 +71,15 @@ def _pairs(file: GgufFile) -> Iterator[tuple[str, Tensor, Tensor]]:
         yield name, a, b
 
 
-def _changed_norms(file: GgufFile, model: Model) -> dict[str, Floats]:
+def _changed_norms(file: GgufFile, model: Model) -> dict[str, NormChange]:
     """The norms that differ from the model's. An adapter that was extracted from a finetuned model has them whole."""
     norms = {}
     for name in sorted(name for name in file.tensors if name.endswith("_norm.weight")):
         if name not in model.tensors or model.tensors[name].size != file.tensors[name].size:
             raise ModelFileError(f"the model has no norm {name} of that size: the adapter is another model's")
         values = _in_memory(file.tensors[name]).numpy().astype(np.float32).reshape(model.tensors[name].shape)
-        if not np.array_equal(values, model.tensors[name].numpy()):
-            norms[name] = values
+        if not np.array_equal(values, base := model.tensors[name].numpy().astype(np.float32)):
+            norms[name] = NormChange(base, values - base)
     return norms
 
 
@@ -121,15 +121,16 @@ def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
             is_table = slots[name].role == "table"
             sites[a] = sites[b] = placed.tensors.get(name) if name in weights else placed.head
             (tables if is_table else matrices)[name if name in weights else "token_embd.weight"] = LowRank(a, b, scale)
-        if norms := _changed_norms(file, model):
-            raise UnsupportedError(f"this adapter replaces {next(iter(norms))}, and norms cannot be adapted; merge it")
-        if not matrices and not tables:
+        norms = _changed_norms(file, model)
+        for name, change in norms.items():
+            digest.update(name.encode() + change.difference.tobytes())
+        if not matrices and not tables and not norms:
             raise ModelFileError("this adapter changes no weight")
         invocation = file.metadata.numbers(INVOCATION_KEY, np.zeros(0)).astype(int).tolist()
     loaded = load_at(sites, sites.keys() - {change.a for change in tables.values()}, host)
     for changes in (matrices, tables):
         changes.update({name: LowRank(loaded[one.a], loaded[one.b], one.scale) for name, one in changes.items()})
-    return Lora(file.metadata, invocation, matrices, tables, digest.digest())
+    return Lora(file.metadata, invocation, matrices, tables, norms, digest.digest())
 
 
 def read_control_vector(path: StrPath, hp: Hparams) -> Floats:

@@ -61,7 +61,8 @@ class Context:
         self.model, self.options, self._backends = model, options, backends
         self._architecture = model.architecture
         self.lock = ContextLock()
-        self.room = min(options.n_ctx, model.architecture.n_positions)  # for one sequence
+        longest = min(model.architecture.n_positions, model.architecture.max_seq_length)
+        self.room = min(options.n_ctx, longest)  # for one sequence
         self.causal, self.gives_embeddings = model.architecture.causal, False
         self.gives_states = False  # beside the logits, in `outputs.states`
         self.should_abort: Callable[[], bool] | None = None
@@ -76,7 +77,7 @@ class Context:
         self._runner = self._new_runner(None if model.architecture.generates else 1)
         self._scratch: dict[Runner, bool] = {}  # for batches that leave nothing in the cache, and whether each is busy
         self.cache = self._runner.cache
-        if options.n_ctx > model.hparams.n_ctx_train * options.n_seq_max:
+        if min(options.n_ctx, model.architecture.max_seq_length) > model.hparams.n_ctx_train * options.n_seq_max:
             log.warning("n_ctx is %d, but the model was trained on %d tokens", options.n_ctx, model.hparams.n_ctx_train)
 
     def _new_runner(self, n_pages: int | None) -> Runner:
@@ -227,22 +228,25 @@ class Context:
         return runner, batch
 
     def _run_alone(self, runner: Runner, batch: Batch, depths: tuple[int, ...]) -> Steps[list[Floats] | None]:
-        seconds, self._scratch[runner] = 0.0, True
+        started, size, self._scratch[runner] = time.perf_counter(), self.options.n_ubatch, True
+        is_final = depths in ((-1,), (self.model.hparams.n_layer,))
+        by_layer = is_final and not (self.causal or self._architecture.generates)
         parts: list[list[Floats]] = []
         try:
-            for part in (batch.micro_batches if self.causal else batch.whole_sequences)(self.options.n_ubatch):
+            for part in (batch.micro_batches if self.causal else batch.whole_sequences)(size):
                 if parts:
                     yield
                 if self.should_abort and self.should_abort():
                     return None
-                started = time.perf_counter()
-                parts.append(runner.run(part, self.causal, depths, self.timings))
-                seconds += time.perf_counter() - started
+                if by_layer and len(part.tokens) > size:
+                    parts.append((yield from runner.run_by_layer(part, self.timings)))
+                else:
+                    parts.append(runner.run(part, self.causal, depths, self.timings))
         finally:
             self._backends.abandon()
             runner.cache.clear(erase=False)
             self._scratch[runner] = False
-        self.timings.add(len(batch.tokens), seconds)
+        self.timings.add(len(batch.tokens), time.perf_counter() - started)
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
     def _give_embeddings(self, batch: Batch, states: Floats) -> None:

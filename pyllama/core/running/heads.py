@@ -44,8 +44,9 @@ class Heads:
         self._scores = Head("scores", model.architecture.classify, setup, backends)
 
     def scores(self, states: Floats) -> Floats:
-        """Of one text. In a decoder, only the last token has seen all of it."""
-        scores: Floats = self._scores(states[-1:] if self._model.architecture.generates else states[:1])[0]
+        """The score of each class, for one text."""
+        pooled = self._model.architecture.classifier_pooling.of(states, self.scores)
+        scores: Floats = self._scores(pooled[None])[0]
         return scores
 
     def require_classifier(self) -> None:

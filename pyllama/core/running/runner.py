@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
 from pyllama.core.devices.backends import Backends
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.memory.pages import PageTable
+from pyllama.core.running.steps import Steps
 from pyllama.errors import ComputeError
 from pyllama.ggml import Graph, Program, Tensor
 from pyllama.ggml.attention_ops import PAGE_CELLS
@@ -83,12 +84,24 @@ class Runner:
         kept |= {tensor.base for (layer, _), tensor in cache.states.tensors.items() if layer < last}
         return Graph([], [effect for effect in graph.effects if written(effect) in kept])
 
-    def run(self, batch: Batch, causal: bool, states: tuple[int, ...], timings: Timings) -> list[Floats]:
+    def run_by_layer(self, batch: Batch, timings: Timings) -> Steps[list[Floats]]:
+        """An encoder's final states, with a pause after each layer: its attention needs a text's tokens all at once."""
+        for layer in range(self._setup.model.hparams.n_layer):
+            if layer:
+                yield
+            self.cache.clear(erase=False)
+            [states] = self.run(batch, False, (-1,), timings, layer)
+            batch = replace(batch, embeddings=states)
+        return [states]
+
+    def run(
+        self, batch: Batch, causal: bool, states: tuple[int, ...], timings: Timings, only_layer: int | None = None
+    ) -> list[Floats]:
         """Every token's hidden states at those depths, an array for each. With none, a row of logits an output."""
         placed = self.cache.place(batch, causal)
         rows = [] if states else [row for row, wanted in enumerate(batch.outputs) if wanted]
         takes = batch.embeddings is not None, batch.places is not None
-        shape = GraphShape(len(batch.tokens), len(rows), placed.table_shape, states, *takes)
+        shape = GraphShape(len(batch.tokens), len(rows), placed.table_shape, states, *takes, only_layer)
         program, inputs = self._program(shape, timings)
         feeds: dict[Tensor, ArrayLike] = {
             inputs.tokens: batch.tokens,

@@ -28,7 +28,7 @@ def _digest(model: Model) -> str:
     keys = {
         key: np.asarray(value).tolist()
         for key, value in model.metadata.items()
-        if key.startswith(f"{name}.") and not key.startswith(apart)
+        if key.startswith((f"{name}.", "prism.hadamard.")) and not key.startswith(apart)
     }
     tensors = sorted(model.tensors.items())
     outline = [name, keys, [[label, int(tensor.type), tensor.shape] for label, tensor in tensors]]
