@@ -7,7 +7,7 @@ from pyllama.backends.gpu.lowering import fuse, step_of
 from pyllama.ggml import ReferenceBackend
 from tests.support.op_cases import Case
 
-OUTSIDE_GRAPHS = source.Unit("transfer.c")
+OUTSIDE_GRAPHS = (source.Unit("transfer.c"), source.Unit("limits.c"))
 
 
 def steps_of(build):
@@ -17,6 +17,7 @@ def steps_of(build):
 
 def uncalled(steps):
     """The kernels of graphs that none of the steps calls."""
-    files = {path.name for path in Path(source.__file__).with_name("kernels").glob("*.c")} - {OUTSIDE_GRAPHS.file}
+    files = {path.name for path in Path(source.__file__).with_name("kernels").glob("*.c")}
+    files -= {unit.file for unit in OUTSIDE_GRAPHS}
     every = {(file, name) for file in files for name in source.signatures(file)}
     return every - {(step.unit.file, step.signature.name) for step in steps}

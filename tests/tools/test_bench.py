@@ -8,7 +8,7 @@ import pytest
 from pyllama.api.context import llama_decode, llama_get_memory
 from pyllama.api.memory import llama_memory_seq_pos_max
 from tests.support import commands, forgetful
-from tools.bench import main as tool
+from tools.bench import timing
 
 # Of llama.cpp build 9222, in its order.
 FIELDS = """build_commit build_number cpu_info gpu_info backends model_filename model_type model_size model_n_params
@@ -47,10 +47,47 @@ def test_a_depth_is_read_once_even_where_the_cache_cannot_go_back(tiny_path, mon
         starts.append(llama_memory_seq_pos_max(llama_get_memory(ctx), 0) + 1)
         return llama_decode(ctx, batch)
 
-    monkeypatch.setattr(tool, "llama_decode", decode)
-    test = tool.Test(512, 32, 1, "f16", "f16", False, n_prompt=256, n_gen=1, n_depth=depth)
-    assert len(tool._time(forgetful.load(tiny_path, kind), test, 2, True, None)) == 2
+    monkeypatch.setattr(timing, "llama_decode", decode)
+    test = timing.Test(512, 32, 1, "f16", "f16", False, n_prompt=256, n_gen=1, n_depth=depth)
+    assert len(timing.Bench(forgetful.load(tiny_path, kind), [test]).samples(test, 2, warm_up=True)) == 2
     assert starts == [0] * bool(depth) + [depth, depth + 256] * 3
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Of each decode: where sequence 0 stood, its tokens' sequences, and how many asked for logits."""
+    seen = []
+
+    def decode(ctx, batch):
+        sequences = [0] * batch.n_tokens if batch.seq_id is None else batch.seq_id[:, 0].tolist()
+        outputs = 1 if batch.logits is None else batch.logits.sum()
+        seen.append((llama_memory_seq_pos_max(llama_get_memory(ctx), 0) + 1, sequences, outputs))
+        return llama_decode(ctx, batch)
+
+    monkeypatch.setattr(timing, "llama_decode", decode)
+    return seen
+
+
+def test_tests_at_one_depth_share_the_reading_of_it(tiny_path, batches):
+    bench(tiny_path, "-p", "3", "-n", "1", "-d", "7", "--no-warmup")
+    assert [(start, len(sequences)) for start, sequences, _ in batches] == [(0, 7), (7, 3), (7, 3), (7, 1), (7, 1)]
+
+
+def test_parallel_sequences_each_get_a_token_a_step_and_all_count(tiny_path, batches):
+    flags = "-p", "0", "-n", "2", "-d", "2", "-npl", "3", "--no-warmup"
+    [result] = json.loads(bench(tiny_path, *flags, "-o", "json"))
+    assert batches == [(0, [0, 0, 1, 1, 2, 2], 1), *[(2, [0, 1, 2], 3), (3, [0, 1, 2], 3)] * 2]
+    assert result["n_parallel"] == 3
+    assert result["samples_ts"] == pytest.approx([6e9 / ns for ns in result["samples_ns"]], rel=1e-4)
+    assert "tg2 x3 @ d2" in bench(tiny_path, *flags)
+
+
+@pytest.mark.parametrize("kind", forgetful.KINDS)
+def test_every_parallel_sequence_goes_back_to_the_depth(tiny_path, kind):
+    test = timing.Test(512, 32, 1, "f16", "f16", False, n_prompt=200, n_gen=1, n_depth=130, n_parallel=2)
+    own = timing.Bench(forgetful.load(tiny_path, kind), [test])
+    own.samples(test, 2, warm_up=False)
+    assert [llama_memory_seq_pos_max(llama_get_memory(own._ctx), sequence) for sequence in (0, 1)] == [330, 330]
 
 
 def test_markdown_names_each_test_and_shows_what_varies(tiny_path):

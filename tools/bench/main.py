@@ -2,57 +2,41 @@
 
 import argparse
 import os
-import random
 import re
+import statistics
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import pyllama
-from pyllama.api.batch import llama_batch_get_one
-from pyllama.api.constants import LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-from pyllama.api.context import (
-    core_context,
-    llama_context,
-    llama_decode,
-    llama_free,
-    llama_get_memory,
-    llama_init_from_model,
-)
-from pyllama.api.handles import unwrap
-from pyllama.api.memory import llama_memory_seq_rm
 from pyllama.api.model import (
     core_model,
     llama_model,
     llama_model_desc,
     llama_model_free,
-    llama_model_get_vocab,
     llama_model_n_params,
     llama_model_size,
     load_for,
 )
 from pyllama.api.offload import use_of
-from pyllama.api.params import llama_context_params
-from pyllama.api.state import llama_state_seq_get_data_ext, llama_state_seq_set_data_ext
-from pyllama.api.vocab import llama_vocab_n_tokens
 from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
 from pyllama.backends.cpu.limits import measure_limits
 from pyllama.backends.cpu.profile import Profile
 from pyllama.core.memory.kv_cache import CACHE_TYPES
-from pyllama.errors import ArgumentError, LlamaError
+from pyllama.errors import ArgumentError
 
 from ..console import note, write
-from ..flags.model import require_continuation
 from ..flags.mpi import add_mpi_flags, run_model_tool
 from ..flags.parser import Parser, integer_from
 from ..flags.source import add_hub_flags, find_model, hub_options
 from .devices import Division, add_division_flags, divisions
 from .profile import profile_table
 from .report import FIXED_FIELDS, Result, report, statistics_of, test_name
+from .timing import Bench, Test, by_context
 
 _MOST_VALUES = 1000  # in one range
 
@@ -61,6 +45,7 @@ _LISTS = (
     ("n_prompt", "-p --n-prompt", 0, 512),
     ("n_gen", "-n --n-gen", 0, 128),
     ("n_depth", "-d --n-depth", 0, 0),
+    ("n_parallel", "-npl --n-parallel", 1, 1),
     ("n_batch", "-b --batch-size", 1, 2048),
     ("n_ubatch", "-ub --ubatch-size", 1, 512),
     ("n_threads", "-t --threads", 1, default_threads()),
@@ -74,34 +59,6 @@ _OPTIONAL_COLUMNS = (
     *Division._fields,
     *("no_kv_offload", "flash_attn", "use_mmap", "no_op_offload"),
 )
-
-
-@dataclass(frozen=True)
-class Test:
-    n_batch: int
-    n_ubatch: int
-    n_threads: int
-    type_k: str
-    type_v: str
-    flash_attn: bool
-    n_prompt: int
-    n_gen: int
-    n_depth: int
-    no_kv_offload: bool = False
-    no_op_offload: int = 0
-
-    def context_params(self) -> llama_context_params:
-        return llama_context_params(
-            n_ctx=self.n_depth + self.n_prompt + self.n_gen,
-            n_batch=self.n_batch,
-            n_ubatch=self.n_ubatch,
-            n_threads=self.n_threads,
-            n_threads_batch=self.n_threads,
-            type_k=CACHE_TYPES[self.type_k],
-            type_v=CACHE_TYPES[self.type_v],
-            offload_kqv=not self.no_kv_offload,
-            op_offload=not self.no_op_offload,
-        )
 
 
 def _number_list(lowest: int) -> Callable[[str], list[int]]:
@@ -166,60 +123,52 @@ def _parser() -> Parser:
     add("-r", "--repetitions", type=integer_from(1), default=5, metavar="N", help="(default: 5)")
     add("-o", "--output", choices=("md", "csv", "json", "jsonl"), default="md", help="(default: md)")
     add("--no-warmup", action="store_true", help="time the first run too")
-    add("--profile", action="store_true", help="give each op's time and rates on standard error, beside the limits")
+    add(
+        "--profile",
+        action="store_true",
+        help="give each op's or GPU kernel's time on standard error, beside the limits",
+    )
     add("--progress", action="store_true", help="name each test on standard error")
     return parser
 
 
-def _time(model: llama_model, test: Test, repetitions: int, warm_up: bool, profile: Profile | None) -> list[int]:
-    """Nanoseconds for each repetition. Tokens are random, and nothing is sampled."""
-    require_continuation(model)
-    ctx = llama_init_from_model(model, test.context_params())
-    unwrap(ctx, llama_context).devices.cpu.profile = profile
-    vocabulary = range(llama_vocab_n_tokens(llama_model_get_vocab(model)))
+def _measured(args: argparse.Namespace, path: Path, model: llama_model, tests: Sequence[Test]) -> Iterator[Result]:
+    """Each test's own fields. Its profile follows, so that a failure there does not lose them."""
+    gpus = []
+    if args.profile and (devices := core_model(model).placement.devices):
+        from . import gpu_profile
 
-    def decode(count: int, at_once: int) -> None:
-        for start in range(0, count, at_once):
-            if llama_decode(ctx, llama_batch_get_one(random.choices(vocabulary, k=min(at_once, count - start)))):
-                raise LlamaError("a batch did not fit in the context")
-
-    def run(n_gen: int) -> int:
-        if not llama_memory_seq_rm(llama_get_memory(ctx), 0, test.n_depth, -1):  # a state or a window cannot go back
-            llama_state_seq_set_data_ext(ctx, at_depth, 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
-        started = time.perf_counter_ns()
-        decode(test.n_prompt, test.n_batch)
-        decode(n_gen, 1)
-        return time.perf_counter_ns() - started
-
-    decode(test.n_depth, test.n_batch)
-    at_depth = b""
-    if test.n_depth and core_context(ctx).cache.snapshots:
-        at_depth = llama_state_seq_get_data_ext(ctx, 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
-    if warm_up:
-        run(min(test.n_gen, 1))
-    if profile:
-        profile.clear()
-    samples = [run(test.n_gen) for _ in range(repetitions)]
-    llama_free(ctx)
-    return samples
+        gpus = gpu_profile.gpus_to_profile(devices)
+    profile = Profile() if args.profile and not gpus else None
+    for sharing in by_context(tests):
+        bench = None
+        for test in sharing:
+            if args.progress:
+                note(f"{path}: {test}")
+            started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+            bench = bench or Bench(model, sharing, profile)
+            samples = bench.samples(test, args.repetitions, warm_up=not args.no_warmup)
+            yield asdict(test) | {"test_time": started} | statistics_of(samples, test.n_tokens)
+            title = f"{path.name}, {test_name(asdict(test))}"
+            if profile:
+                title, limits = f"{title}, {test.n_threads} threads", measure_limits(test.n_threads)
+                note(profile_table(title, profile, limits, sum(samples) / 1e9, len(samples)))
+            elif gpus:
+                run = partial(bench.run, test.n_prompt, test.n_gen)
+                note("\n".join(gpu_profile.gpu_profiles(title, gpus, run, statistics.median(samples) / 1e9)))
+        if bench:
+            bench.close()
 
 
 def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Test]) -> Iterator[Result]:
     uses = [use_of(test.context_params()) for test in tests]
-    use = max(uses, key=lambda one: (one.offload_kqv, one.n_ctx))._replace(n_ubatch=max(one.n_ubatch for one in uses))
+    use = max(uses, key=lambda one: (one.offload_kqv, one.n_ctx))
+    use = use._replace(n_ubatch=max(one.n_ubatch for one in uses), n_seq_max=max(one.n_seq_max for one in uses))
     for path, use_mmap, division in product(paths, args.use_mmap, divisions(args)):
         model = load_for(path, division.model_params(bool(use_mmap)), use)
-        if args.profile and core_model(model).placement.devices:
-            raise ArgumentError("--profile measures only this process's CPU: add -ngl 0, and leave out --mpi")
-        for test in tests:
-            if args.progress:
-                note(f"{path}: {test}")
-            started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-            profile = Profile() if args.profile else None
-            samples = _time(model, test, args.repetitions, not args.no_warmup, profile)
-            if profile:
-                title = f"{path.name}, {test_name(asdict(test))}, {test.n_threads} threads"
-                note(profile_table(title, profile, measure_limits(test.n_threads), sum(samples) / 1e9, len(samples)))
+        for measured in _measured(args, path, model, tests):
+            if args.n_parallel == [1]:  # llama.cpp has no such field
+                del measured["n_parallel"]
             yield {
                 "build_commit": f"pyllama-{pyllama.__version__}",
                 "build_number": 0,
@@ -232,11 +181,9 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
                 "model_n_params": llama_model_n_params(model),
                 **dict.fromkeys(("n_batch", "n_ubatch", "n_threads")),  # here for their order
                 **FIXED_FIELDS,
-                **asdict(test),
+                **measured,
                 "use_mmap": bool(use_mmap),
                 **division.report(core_model(model).placement),
-                "test_time": started,
-                **statistics_of(samples, test.n_prompt + test.n_gen),
             }
         llama_model_free(model)
 
@@ -247,10 +194,11 @@ def _run(args: argparse.Namespace) -> None:
         setattr(args, name, getattr(args, name) or [default])
     sizes = [*((n, 0) for n in args.n_prompt), *((0, n) for n in args.n_gen), *args.prompt_and_gen]
     types = args.type_k or ["f16"], args.type_v or ["f16"]
-    settings = product(args.n_batch, args.n_ubatch, args.n_threads, *types, args.flash_attn, args.n_depth, sizes)
+    settings = product(args.n_batch, args.n_ubatch, args.n_threads, *types, args.flash_attn)
+    lists = args.no_kv_offload, args.no_op_offload, settings, args.n_parallel, args.n_depth, sizes
     tests = [
-        Test(b, ub, t, k, v, bool(fa), pp, tg, d, bool(nkvo), nopo)
-        for nkvo, nopo, (b, ub, t, k, v, fa, d, (pp, tg)) in product(args.no_kv_offload, args.no_op_offload, settings)
+        Test(b, ub, t, k, v, bool(fa), pp, tg, d, bool(nkvo), nopo, npl)
+        for nkvo, nopo, (b, ub, t, k, v, fa), npl, d, (pp, tg) in product(*lists)
         if pp or tg
     ]
     if max(args.n_threads) > usable_threads():

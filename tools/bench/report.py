@@ -65,6 +65,7 @@ def statistics_of(samples_ns: Sequence[int], n_tokens: int) -> Result:
 
 def test_name(result: Result) -> str:
     name = "+".join(f"{kind}{result[key]}" for kind, key in (("pp", "n_prompt"), ("tg", "n_gen")) if result[key])
+    name += f" x{result['n_parallel']}" if result.get("n_parallel", 1) > 1 else ""
     return f"{name} @ d{result['n_depth']}" if result["n_depth"] else name
 
 

@@ -1,8 +1,8 @@
 """Measures the most that this machine's threads can read and multiply."""
 
 import time
-from dataclasses import dataclass
 
+from pyllama.backends.costs import Limits
 from pyllama.backends.cpu import host
 from pyllama.backends.cpu.backend import CpuBackend
 from pyllama.backends.cpu.plan import Step
@@ -13,15 +13,6 @@ _READ_BYTES = 1 << 30  # far more than any cache
 _TASK_BYTES = 4 << 20
 _TURNS = 20_000
 _TRIES = 5
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Each in a second."""
-
-    read_bytes: float
-    byte_multiply_adds: float
-    float_multiply_adds: float
 
 
 def _rate(backend: CpuBackend, name: str, spec: int, tasks: int, task_work: int, **arguments: int) -> float:

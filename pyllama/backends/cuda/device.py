@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import pycuda.driver as cuda
@@ -23,6 +24,7 @@ from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: other libraries' work on the default stream cannot spoil a capture
+_AS_GRAPH_NODE = 1  # CU_EVENT_RECORD_EXTERNAL: otherwise a captured event only orders work, and has no time
 _OLDEST_DRIVER = 13000
 
 
@@ -146,13 +148,19 @@ class CudaDriver(Driver):
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return _Plan(self, launches)
 
-    def launch(self, launch: Launch) -> None:
-        kernel, groups, arguments = launch
+    def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:
+        return _Timer(self, [[launch] for launch in launches] if each else [launches])
+
+    def function(self, kernel: Kernel) -> Any:
         if kernel not in self._functions:
             codes = "".join(parameter.code for parameter in kernel.signature.parameters)
             self._functions[kernel] = kernel.module.get_function(kernel.signature.name).prepare(codes)
+        return self._functions[kernel]
+
+    def launch(self, launch: Launch) -> None:
+        kernel, groups, arguments = launch
         values = [_address(one) if isinstance(one, Pointer) else 0 if one is None else one for one in arguments]
-        self._functions[kernel].prepared_async_call((groups, 1), (kernel.signature.threads, 1, 1), self.stream, *values)
+        self.function(kernel).prepared_async_call((groups, 1), (kernel.signature.threads, 1, 1), self.stream, *values)
 
     def checked(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
         """What a call of cuda-bindings gave."""
@@ -162,19 +170,15 @@ class CudaDriver(Driver):
         return result[1:]
 
 
-class _Plan:
-    """The first run launches each kernel. The second records them as a graph, and from then on a run is one call."""
+class _Graph:
+    """Launches that are recorded at their first use as a graph."""
 
     def __init__(self, driver: CudaDriver, launches: Sequence[Launch]) -> None:
-        self._driver, self._launches, self._has_run = driver, launches, False
+        self._driver, self._launches = driver, launches
         self._stream = bindings.CUstream(driver.stream.handle)
         self._graph: Any = None
 
-    def __call__(self) -> None:
-        if not self._has_run or not self._launches:
-            self._launch_each()
-            self._has_run = True
-            return
+    def _launch_graph(self) -> None:
         if self._graph is None:
             self._graph = self._record()
             self._driver.free_with(self, partial(bindings.cuGraphExecDestroy, self._graph))
@@ -196,6 +200,47 @@ class _Plan:
             return checked(bindings.cuGraphInstantiate(graph, 0))[0]
         finally:
             bindings.cuGraphDestroy(graph)
+
+
+class _Plan(_Graph):
+    """The first run launches each kernel. The second records them as a graph, and from then on a run is one call."""
+
+    _has_run = False
+
+    def __call__(self) -> None:
+        if self._has_run and self._launches:
+            self._launch_graph()
+        else:
+            self._launch_each()
+            self._has_run = True
+
+
+class _Timer(_Graph):
+    """A graph with an event before and after each part. Launched from Python, the parts would wait for the host."""
+
+    def __init__(self, driver: CudaDriver, parts: Sequence[Sequence[Launch]]) -> None:
+        super().__init__(driver, [launch for part in parts for launch in part])
+        self._parts, self._events = parts, list[Any]()
+        driver.free_with(self, partial(_destroy_events, self._events))
+        self._events.extend(driver.checked(bindings.cuEventCreate(0))[0] for _ in range(len(parts) + 1))
+        for launch in self._launches:
+            driver.function(launch.kernel)  # which may load it, and so is best done before a capture
+
+    def __call__(self) -> list[float]:
+        self._launch_graph()
+        self._driver.stream.synchronize()
+        return [self._driver.checked(bindings.cuEventElapsedTime(*pair))[0] / 1e3 for pair in pairwise(self._events)]
+
+    def _launch_each(self) -> None:
+        for event, part in zip(self._events, [*self._parts, ()], strict=True):
+            self._driver.checked(bindings.cuEventRecordWithFlags(event, self._stream, _AS_GRAPH_NODE))
+            for launch in part:
+                self._driver.launch(launch)
+
+
+def _destroy_events(events: Sequence[Any]) -> None:
+    for event in events:
+        bindings.cuEventDestroy(event)
 
 
 def find_devices() -> tuple[list[GpuDevice], list[Absence]]:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from pyllama.backends.gpu.steps import Call, Step
+from pyllama.backends.gpu.tuning import Tuning
 from pyllama.ggml import ops
 from pyllama.ggml.attention_ops import Attention, StoreCells, hadamard_size
 from pyllama.ggml.graph import with_sources
@@ -11,8 +12,6 @@ from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import ceil_div
 
 _STAGED_QUERIES = 5120  # floats; with the rest, a group stays under the 32 KiB that any OpenCL device has
-_GROUPS_PER_UNIT = 4
-_MOST_SPLITS = 64
 WIDEST_HEAD = _STAGED_QUERIES // 4
 
 
@@ -44,17 +43,17 @@ def expanded_store(node: Tensor, op: StoreCells) -> Tensor:
     return with_sources(node, (cache, _mixed(x, cache, transposed=op.transposed), slots))
 
 
-def expanded_attention(node: Tensor, op: Attention, units: int) -> Tensor:
+def expanded_attention(node: Tensor, op: Attention, units: int, tuning: Tuning) -> Tensor:
     queries, keys, values, tables, *_ = node.sources
     (tokens, heads, width), (sequences, pages), kv_heads = queries.shape, tables.shape, keys.shape[1]
     sharing, fitting = heads // kv_heads, [rows for rows in (4, 8, 16, 32) if rows * width <= _STAGED_QUERIES]
     if tokens <= max(sequences, 4):  # each may be of another sequence, so a group keeps to one token
-        rows = min(4 if sharing <= 4 else 8, fitting[-1])
+        rows = min(tuning.attention_rows or (4 if sharing <= 4 else 8), fitting[-1])
         tile_rows = sharing if sharing <= rows else rows
     else:
-        rows = tile_rows = fitting[-1]
+        rows = tile_rows = min(tuning.attention_rows or fitting[-1], fitting[-1])
     groups = ceil_div(tokens * sharing, tile_rows) * kv_heads
-    splits = min(ceil_div(_GROUPS_PER_UNIT * units, groups), pages, _MOST_SPLITS)
+    splits = min(ceil_div(tuning.groups_per_unit * units, groups), pages, tuning.max_splits)
     sources = (_mixed(queries, keys, transposed=True), *node.sources[1:])
     shape = (tokens * heads, splits, values.shape[3] + 2)
     partials = Tensor(shape, node.type, AttendPages(op, rows, tile_rows), sources)

@@ -1,16 +1,18 @@
 """The device and its backend: compiles graphs to plans over one arena."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from pyllama.backends.gpu.buffers import GpuBuffer, GpuPanels
-from pyllama.backends.gpu.driver import Driver, Pointer
+from pyllama.backends.gpu.driver import Driver, Launch, Pointer
 from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.loading import Loader
 from pyllama.backends.gpu.lowering import can_lower, fuse, step_of
 from pyllama.backends.gpu.panels import goes_in_panels
+from pyllama.backends.gpu.tuning import DEFAULT_TUNING, Tuning
 from pyllama.backends.inlet import Inlet
 from pyllama.errors import ArgumentError
 from pyllama.ggml.allocator import lay_out
@@ -45,10 +47,11 @@ class Arena:
 class GpuProgram:
     """The inputs lie first in the arena, and go there in one copy."""
 
-    def __init__(self, graph: Graph, library: Library, arena: Arena, guard: int) -> None:
+    def __init__(self, graph: Graph, library: Library, arena: Arena, guard: int, tuning: Tuning) -> None:
         levels = graph.levels()
         self.layout = lay_out(graph, levels, guard)
-        self.steps = [step_of(node) for level in levels for node in level]
+        self.nodes = [node for level in levels for node in level]
+        self.steps = [step_of(node, tuning) for node in self.nodes]
         self._library, self._arena, self._outputs = library, arena, graph.outputs
         spans = {tensor: (at := self.layout.offsets[tensor], at + tensor.nbytes) for tensor in graph.inputs}
         self._inputs = np.full(max((stop for _, stop in spans.values()), default=0), 0xFF, np.uint8)
@@ -57,32 +60,39 @@ class GpuProgram:
             for tensor, (start, stop) in spans.items()
         ]
 
+    def _locate(self, start: Pointer, tensor: Tensor) -> Pointer:
+        base = tensor.base
+        return base.buffer.pointer if isinstance(base.buffer, GpuBuffer) else start.plus(self.layout.offsets[base])
+
+    def launches(self) -> list[Launch]:
+        """One for each node. Call this in a session, and not before the first run, which makes room in the arena."""
+        start = self._arena.of_at_least(self.layout.nbytes).pointer
+        return self._library.launches(self.steps, partial(self._locate, start))
+
     def run(self, feeds: Feeds) -> list[Array]:
         for inlet in self._inlets:
             inlet.fill(feeds)
         driver, start = self._library.driver, self._arena.of_at_least(self.layout.nbytes).pointer
-
-        def locate(tensor: Tensor) -> Pointer:
-            base = tensor.base
-            return base.buffer.pointer if isinstance(base.buffer, GpuBuffer) else start.plus(self.layout.offsets[base])
-
         results = [np.empty(output.shape, NUMPY_TYPES[output.type]) for output in self._outputs]
         with driver.session():
             if (plan := self._arena.plans.get(self)) is None:
-                plan = self._arena.plans[self] = self._library.plan(self.steps, locate)
+                plan = self._arena.plans[self] = driver.plan(self.launches())
             if self._inputs.size:
                 driver.upload(start, self._inputs)
-            plan()
+            if timed_run := self._library.timed_run:
+                timed_run(self, plan, feeds)
+            else:
+                plan()
             for result, output in zip(results, self._outputs, strict=True):
-                driver.download(result, locate(output))
+                driver.download(result, self._locate(start, output))
         return results
 
 
 class GpuBackend:
     """`guard` leaves that many spare bytes after each temporary, for tests."""
 
-    def __init__(self, library: Library, guard: int = 0) -> None:
-        self._library, self._driver, self._guard = library, library.driver, guard
+    def __init__(self, library: Library, guard: int = 0, tuning: Tuning = DEFAULT_TUNING) -> None:
+        self._library, self._driver, self._guard, self._tuning = library, library.driver, guard, tuning
         self.name, self.arena = self._driver.name, Arena(self._driver)
 
     def load(self, tensors: Sequence[Tensor], matrices: Collection[Tensor] = ()) -> Iterator[Tensor]:
@@ -106,7 +116,8 @@ class GpuBackend:
                 raise ArgumentError(f"{tensor} is not loaded on {self.name}")
             if tensor.sources and not isinstance(tensor.op, Reshape) and not self.supports(tensor):
                 raise ArgumentError(f"{self.name} cannot compute {tensor} from {tensor.sources}")
-        return GpuProgram(fuse(graph, self._driver.units), self._library, self.arena, self._guard)
+        fused = fuse(graph, self._driver.units, self._tuning)
+        return GpuProgram(fused, self._library, self.arena, self._guard, self._tuning)
 
 
 def _is_laid_out(node: Tensor, at: int) -> bool:

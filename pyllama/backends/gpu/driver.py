@@ -127,3 +127,7 @@ class Driver(ABC):
     @abstractmethod
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A function that asks for the launches. It keeps what they point to."""
+
+    @abstractmethod
+    def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:
+        """As `plan`, but the function waits, and gives seconds by the device's clock: for `each` launch, or for all."""

@@ -19,9 +19,14 @@ class Library:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.modules: dict[Unit, object] = {}
+        self.timed_run: Callable[..., None] | None = None  # a profile's, which takes the place of programs' plans
 
-    def plan(self, steps: Sequence[Step], locate: Callable[[Tensor], Pointer] = _nowhere) -> Callable[[], None]:
+    def plan(self, steps: Sequence[Step]) -> Callable[[], None]:
         """Call this, and what it gives, in a session of the driver."""
+        return self.driver.plan(self.launches(steps))
+
+    def launches(self, steps: Sequence[Step], locate: Callable[[Tensor], Pointer] = _nowhere) -> list[Launch]:
+        """Builds any kernels that are new, so call it in a session."""
         launches = []
         for unit, signature, groups, arguments in steps:
             if unit not in self.modules:
@@ -29,4 +34,4 @@ class Library:
                 self.modules[unit] = self.driver.build(source_of(unit, self.driver.dialect))
             located = [locate(argument) if isinstance(argument, Tensor) else argument for argument in arguments]
             launches.append(Launch(Kernel(self.modules[unit], signature), groups, located))
-        return self.driver.plan(launches)
+        return launches

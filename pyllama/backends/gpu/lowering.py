@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from pyllama.backends.gpu import attention, matmul, routing, scans
 from pyllama.backends.gpu.steps import Call, Step
+from pyllama.backends.gpu.tuning import DEFAULT_TUNING, Tuning
 from pyllama.backends.products import Product, ProductFuser, Quantize
 from pyllama.ggml import expert_ops, ops, scan_ops
 from pyllama.ggml.attention_ops import Attention, StoreCells
@@ -21,12 +22,12 @@ class _Records(NamedTuple):
     span_bytes: int = 48
 
 
-def fuse(graph: Graph, units: int) -> Graph:
+def fuse(graph: Graph, units: int, tuning: Tuning = DEFAULT_TUNING) -> Graph:
     products = ProductFuser(graph, lambda described: _Records())
 
     def rule(old: Tensor, node: Tensor) -> Tensor:
         if isinstance(node.op, Attention):
-            return attention.expanded_attention(node, node.op, units)
+            return attention.expanded_attention(node, node.op, units, tuning)
         return attention.expanded_store(node, node.op) if isinstance(node.op, StoreCells) else products(old, node)
 
     return graph.rewrite(rule)
@@ -69,13 +70,14 @@ def _team(width: int) -> int:
     return 32 if width <= 512 else 256
 
 
-def _norm_or_quantize(node: Tensor, op: ops.Norm | Quantize[_Records]) -> Step:
+def _norm_or_quantize(node: Tensor, op: ops.Norm | Quantize[_Records], tuning: Tuning) -> Step:
     norm, x = op.norm if isinstance(op, Quantize) else op, node.sources[0]
     if norm is None:
         return Call("rowwise.quantize").for_each(x.size // ops.SPAN, x=x, out=node)
     width, is_rounded = x.shape[-1], isinstance(op, Quantize)
+    team = tuning.norm_team or _team(width)
     return Call("rowwise.normalize_rows").in_threads(
-        x.size // width * _team(width),
+        x.size // width * team,
         x=x,
         weight=node.sources[1],
         bias=node.sources[2] if node.sources[2:] else None,
@@ -83,7 +85,7 @@ def _norm_or_quantize(node: Tensor, op: ops.Norm | Quantize[_Records]) -> Step:
         spans=node if is_rounded else None,
         rows=x.size // width,
         width=width,
-        team=_team(width),
+        team=team,
         **vars(norm),
     )
 
@@ -109,18 +111,20 @@ def _rope(node: Tensor, op: ops.Rope) -> Step:
     )
 
 
+_TUNED_STEPS: dict[type[Op], Callable[[Tensor, Any, Tuning], Step]] = {
+    Product: matmul.product,
+    Quantize: _norm_or_quantize,
+    ops.Norm: _norm_or_quantize,
+}
 _STEPS: dict[type[Op], Callable[[Tensor, Any], Step]] = {
     Add: _combine,
     Mul: _combine,
-    Product: matmul.product,
-    Quantize: _norm_or_quantize,
     ops.Activate: _activate,
     ops.AddColumnSquares: _add_column_squares,
     ops.Affine: _affine,
     ops.Columns: _take_columns,
     ops.Concat: _take_columns,
     ops.GetRows: matmul.get_rows,
-    ops.Norm: _norm_or_quantize,
     ops.Rope: _rope,
     ops.RopeTable: _rope_table,
     StoreCells: attention.store_cells,
@@ -149,9 +153,11 @@ def can_lower(node: Tensor) -> bool:
             return node.sources[1].shape[2] <= attention.WIDEST_HEAD
         case expert_ops.TopK():
             return node.sources[0].shape[1] <= routing.MOST_SCORES
-    return type(node.op) in _STEPS or isinstance(node.op, ops.Matmul)
+    return type(node.op) in _STEPS or type(node.op) in _TUNED_STEPS or isinstance(node.op, ops.Matmul)
 
 
-def step_of(node: Tensor) -> Step:
+def step_of(node: Tensor, tuning: Tuning = DEFAULT_TUNING) -> Step:
     """For a node of a fused graph."""
+    if tuned := _TUNED_STEPS.get(type(node.op)):
+        return tuned(node, node.op, tuning)
     return _STEPS[type(node.op)](node, node.op)

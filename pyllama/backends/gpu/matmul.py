@@ -3,14 +3,13 @@
 from pyllama.backends.gpu.panels import PANEL, goes_in_panels, matrix_nbytes
 from pyllama.backends.gpu.source import Option
 from pyllama.backends.gpu.steps import Argument, Call, Step
+from pyllama.backends.gpu.tuning import Tuning
 from pyllama.backends.products import Product
 from pyllama.ggml import ops
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import ceil_div
 
 _TILE = 64
-_MOST_UNTILED = 8  # tokens
-_LEAST_TILED_RUN = 4  # tokens for each expert
 _BUSY_THREADS = 1 << 17  # enough to keep any card's memory busy
 
 
@@ -28,7 +27,7 @@ def _slices(blocks: int, threads: int) -> int:
     return slices
 
 
-def product(node: Tensor, op: Product) -> Step:
+def product(node: Tensor, op: Product, tuning: Tuning) -> Step:
     x, matrix, *rest = node.sources
     (tokens, rows), columns, in_panels = node.shape, matrix.shape[-1], goes_in_panels(matrix)
     present = {"experts": op.by_expert, "second": op.gate, "bias": op.bias, "residual": op.residual}
@@ -38,17 +37,18 @@ def product(node: Tensor, op: Product) -> Step:
     arguments["expert_bytes"] = (
         matrix_nbytes(matrix.shape, matrix.type) if in_panels else matrix.type.nbytes(rows * columns)
     )
-    if tokens > _MOST_UNTILED and not (op.by_expert and tokens < _LEAST_TILED_RUN * matrix.shape[0]):
+    if tokens > tuning.max_untiled and not (op.by_expert and tokens < tuning.min_tiled_run * matrix.shape[0]):
         return _reading("matmul.matmul", matrix).in_groups(ceil_div(tokens, _TILE) * ceil_div(rows, _TILE), **arguments)
-    together = 1 if tokens == 1 or op.by_expert else 4
+    together = 1 if tokens == 1 or op.by_expert else tuning.tokens_together
     batches = ceil_div(tokens, together)
     if not in_panels:
-        return _reading("matvec_plain.matvec", matrix, TOKENS=together).in_groups(
-            batches * ceil_div(rows, 8), **arguments
-        )
-    slices = _slices(columns // matrix.type.block_size, batches * rows)
+        call = _reading("matvec_plain.matvec", matrix, TOKENS=together, UNROLLED=tuning.unroll or 4)
+        return call.in_groups(batches * ceil_div(rows, 8), **arguments)
+    slices = tuning.slices or _slices(columns // matrix.type.block_size, batches * rows)
     groups = batches * ceil_div(ceil_div(rows, PANEL) * slices, 256 // PANEL)
-    return _reading("matvec.matvec", matrix, TOKENS=together).in_groups(groups, slices=slices, **arguments)
+    is_small = matrix.type.block_size == ops.SPAN and together == 1  # one such block keeps too few reads in flight
+    call = _reading("matvec.matvec", matrix, TOKENS=together, UNROLLED=tuning.unroll or 4 * is_small)
+    return call.in_groups(groups, slices=slices, **arguments)
 
 
 def get_rows(node: Tensor, op: ops.GetRows) -> Step:

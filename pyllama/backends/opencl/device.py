@@ -1,6 +1,5 @@
 """The OpenCL driver."""
 
-import os
 import struct
 import warnings
 import weakref
@@ -9,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice, starmap
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
+from pyllama.backends.code_files import is_private_folder
 from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
@@ -37,12 +36,6 @@ def _opening(signature: Signature) -> str:
     moves = (f"if ({name}) {name} = (GLOBAL {type})((GLOBAL u8 *){name} + {name}_offset);" for type, name in pointers)
     size = f"__attribute__((reqd_work_group_size({signature.threads}, 1, 1)))"
     return f"__kernel {size} void {signature.name}({', '.join(parameters)}) {{ {' '.join(moves)}"
-
-
-def _is_writable(folder: Path) -> bool:
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return os.access(folder, os.W_OK)
 
 
 class _Allocation:
@@ -117,14 +110,30 @@ class OpenClDriver(Driver):
         options = ["-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        program, folder = cl.Program(self._context, source), cache_folder() / "opencl"
+        program, folder = cl.Program(self._context, source), cache_folder() / "opencl-programs"
         with warnings.catch_warnings(action="ignore"):  # pyopencl warns of any word in a build's log
-            if not _is_writable(folder):
-                program.int_ptr  # noqa: B018 - turns pyopencl's cache off, which would fail
+            if not is_private_folder(folder):
+                program.int_ptr  # noqa: B018 - turns pyopencl's cache off
             return program.build(options, cache_dir=str(folder))
 
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return _Plan(self._queue, launches, self._kernels)
+
+    @cached_property
+    def _timed_queue(self) -> Any:
+        return cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:
+        plan = _Plan(self._timed_queue, launches, self._kernels)
+
+        def run() -> list[float]:
+            self._queue.finish()
+            events = plan.events()
+            if each:
+                return [(event.profile.end - event.profile.start) / 1e9 for event in events]
+            return [(events[-1].profile.end - events[0].profile.start) / 1e9 if events else 0.0]
+
+        return run
 
 
 def _new_object(kernel: Kernel) -> Any:
@@ -156,10 +165,22 @@ class _Plan:
 
     def __call__(self) -> None:
         calls = iter(self._own_calls) if self._has_run else map(self._shared_call, self._launches)
-        for _ in range(0, len(self._launches), _FLUSHED_AT_ONCE):
-            deque(starmap(cl.enqueue_nd_range_kernel, islice(calls, _FLUSHED_AT_ONCE)), maxlen=0)
-            self._queue.flush()
+        self._enqueue(calls, deque(maxlen=0))
         self._has_run = True
+
+    def events(self) -> deque[Any]:
+        """Run to the end, and give each launch's event."""
+        events = deque[Any]()
+        try:
+            self._enqueue(iter(self._own_calls), events)
+        finally:
+            self._queue.finish()
+        return events
+
+    def _enqueue(self, calls: Iterator[tuple[Any, ...]], events: deque[Any]) -> None:
+        for _ in range(0, len(self._launches), _FLUSHED_AT_ONCE):
+            events.extend(starmap(cl.enqueue_nd_range_kernel, islice(calls, _FLUSHED_AT_ONCE)))
+            self._queue.flush()
 
     @cached_property
     def _own_calls(self) -> list[tuple[Any, ...]]:

@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -32,11 +33,12 @@ struct CUctx_st {
 struct CUstream_st { CUcontext context; Work waiting; CUgraph captured; };
 struct CUgraph_st { Work work; };
 struct CUgraphExec_st { CUcontext context; Work work; };
+struct CUevent_st { CUcontext context; bool is_recorded; std::chrono::steady_clock::time_point time; };
 struct CUmod_st { CUcontext context; void *library; };
 struct CUfunc_st { CUcontext context; Entry entry; };
 
 // For tests to read.
-extern "C" { struct { long kernel_launches, graph_launches, graphs, bytes_up, bytes_down; } emulated_counts; }
+extern "C" { struct { long kernel_launches, graph_launches, graphs, bytes_up, bytes_down, events; } emulated_counts; }
 
 namespace {
 
@@ -221,6 +223,39 @@ CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned grid_y, u
     const std::vector<char> packed((char *)extra[1], (char *)extra[1] + function->entry.argument_bytes);
     emulated_counts.kernel_launches++;
     return enqueue(stream, [=] { return run_grid(function->entry, groups, packed.data()); });
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned) {
+    IN_CONTEXT;
+    emulated_counts.events++;
+    GIVE(event, new CUevent_st{current()});
+}
+
+// In a capture, only an external event becomes a node. Any other just orders the work, and takes no time.
+CUresult cuEventRecordWithFlags(CUevent event, CUstream stream, unsigned flags) {
+    IN_CONTEXT;
+    OWN(event);
+    OWN(stream);
+    const bool is_external = flags == CU_EVENT_RECORD_EXTERNAL;
+    REQUIRE(stream->captured || !is_external, ILLEGAL_STATE);
+    if (stream->captured && !is_external) return CUDA_SUCCESS;
+    return enqueue(stream, [=] { return event->time = std::chrono::steady_clock::now(), event->is_recorded = true; });
+}
+
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    IN_CONTEXT;
+    OWN(start);
+    OWN(end);
+    for (CUstream stream : current()->streams) REQUIRE(stream->waiting.empty(), NOT_READY);
+    REQUIRE(start->is_recorded && end->is_recorded, INVALID_HANDLE);
+    GIVE(milliseconds, (std::chrono::duration<float, std::milli>(end->time - start->time).count()));
+}
+
+CUresult cuEventDestroy(CUevent event) {
+    IN_CONTEXT;
+    OWN(event);
+    emulated_counts.events--;
+    return delete event, CUDA_SUCCESS;
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {

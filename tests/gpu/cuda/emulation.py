@@ -20,7 +20,9 @@ _CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
 
 
 class Counts(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_long) for name in ("kernel_launches", "graph_launches", "graphs", "up", "down")]
+    _fields_ = [
+        (name, ctypes.c_long) for name in ("kernel_launches", "graph_launches", "graphs", "up", "down", "events")
+    ]
 
 
 def _built(source, *arguments):

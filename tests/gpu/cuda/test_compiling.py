@@ -15,7 +15,7 @@ def test_the_op_cases_call_every_kernel():
 
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_compile_for_turing_ampere_and_hopper(name):
-    for unit in {OUTSIDE_GRAPHS, *(step.unit for step in steps_of(CASES[name]))}:
+    for unit in {*OUTSIDE_GRAPHS, *(step.unit for step in steps_of(CASES[name]))}:
         for architecture in (75, 80, 90):
             assert compiler.machine_code(source_of(unit, compiler.DIALECT), architecture).startswith(b"\x7fELF")
 
@@ -24,7 +24,7 @@ def test_machine_code_is_kept_and_a_damaged_file_is_compiled_again(tmp_path, mon
     monkeypatch.setenv("PYLLAMA_CACHE", str(tmp_path))
     compiled, real = [], compiler._compile
     monkeypatch.setattr(compiler, "_compile", lambda *arguments: compiled.append(1) or real(*arguments))
-    source = source_of(OUTSIDE_GRAPHS, compiler.DIALECT)
+    source = source_of(OUTSIDE_GRAPHS[0], compiler.DIALECT)
     code = compiler.machine_code(source, 80)
     assert (compiler.machine_code(source, 80), len(compiled)) == (code, 1)
     [path] = (tmp_path / "cuda").iterdir()

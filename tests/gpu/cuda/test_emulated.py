@@ -9,6 +9,7 @@ import pytest
 import include_api as api
 from pyllama.backends.devices import default_devices, named_device, survey
 from pyllama.backends.gpu.source import Unit
+from pyllama.backends.gpu.steps import Call
 from pyllama.errors import ComputeError, OutOfMemoryError
 from pyllama.ggml import GgmlType
 from tests.gpu.cuda import emulation
@@ -43,6 +44,19 @@ def test_a_token_is_one_graph_launch_and_moves_only_its_inputs_and_logits(tiny_p
     assert counts.graphs == graphs + 1
     api.llama_free(ctx)
     assert counts.graphs == graphs
+
+
+def test_a_timer_is_one_graph_launch_and_gives_back_its_events():
+    counts, library = emulation.install(), named_device("CUDA0").library
+    gc.collect()
+    before = emulation.Counts.from_buffer_copy(counts)
+    with library.driver.session():
+        step = Call("limits.multiply_floats").in_groups(1, out=library.driver.allocate(1024), turns=1)
+        timer = library.driver.timer(library.launches([step] * 3), each=True)
+        assert len(timer()) == 3
+    assert (counts.graph_launches - before.graph_launches, counts.events - before.events) == (1, 4)
+    del timer
+    assert (counts.graphs, counts.events) == (before.graphs, before.events)
 
 
 def test_a_full_card_says_what_is_free():

@@ -12,7 +12,9 @@
 //
 // `KERNEL(threads) name(parameters) {` is rewritten by source.py. Its pointers are GLOBAL, and may be null.
 
+#define PRAGMA(words) _Pragma(#words)
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY(count) PRAGMA(unroll count)
 #define RESTRICT __restrict__
 #define UNLIMITED as_float(0x7F800000u)
 

@@ -1,4 +1,4 @@
-// Quantized weights by a few tokens. Options: TOKENS (1 if there are experts), and a format.
+// Quantized weights by a few tokens. Options: TOKENS (1 if there are experts), UNROLLED (or 0), and a format.
 // A thread has one row of a panel and every `slices`-th block, so 16 threads read neighbouring bytes.
 #include "product.h"
 
@@ -33,8 +33,8 @@ KERNEL(256) matvec(const uint4 *x, const u8 *matrix, const u8 *second, const int
         GLOBAL const u8 *own = (pass ? second : matrix) + start;
         float sums[TOKENS];
         UNROLL for (int t = 0; t < TOKENS; t++) sums[t] = 0.0f;
-#if BLOCK_SPANS == 1 && TOKENS == 1  // one small block would not keep enough reads in flight
-        _Pragma("unroll 4")
+#if UNROLLED
+        UNROLL_BY(UNROLLED)
 #endif
         for (int turn = 0; turn < turns; turn++) {  // counted in ones, or each unrolled read would wait for a test
             const int at = slice + turn * slices;

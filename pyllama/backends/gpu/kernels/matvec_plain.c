@@ -1,4 +1,5 @@
-// Floating-point weights by a few tokens. Options: TYPE, TOKENS (1 if there are experts). A row has 32 threads.
+// Floating-point weights by a few tokens. Options: TYPE, TOKENS (1 if there are experts), UNROLLED.
+// A row has 32 threads.
 #include "elements.h"
 #include "product.h"
 
@@ -15,7 +16,7 @@ FUNCTION float piece_product(uint4 w, GLOBAL const float4 *x) {
 
 FUNCTION void add_products(float *sums, GLOBAL const u8 *row, GLOBAL const float *x, int columns, int tokens) {
     const bool is_aligned = columns % PIECE == 0;
-    _Pragma("unroll 4") for (int piece = THREAD % 32; piece < (is_aligned ? columns / PIECE : 0); piece += 32) {
+    UNROLL_BY(UNROLLED) for (int piece = THREAD % 32; piece < (is_aligned ? columns / PIECE : 0); piece += 32) {
         const uint4 w = ((GLOBAL const uint4 *)row)[piece];
         UNROLL for (int t = 0; t < TOKENS; t++)
             sums[t] += piece_product(w, (GLOBAL const float4 *)(x + min(t, tokens - 1) * columns + piece * PIECE));

@@ -7,13 +7,3 @@ KERNEL(256) repack(const u8 *rows, const int *order, u32 *out, int count, int bl
     GLOBAL const int *own = order + ITEM % words * 4;
     out[ITEM] = from[own[0]] | from[own[1]] << 8 | from[own[2]] << 16 | (u32)from[own[3]] << 24;
 }
-
-// Reads 32 KiB a group, and writes next to nothing: the limit that generation is measured against.
-KERNEL(256) read_through(const uint4 *data, u32 *out) {
-    u32 bits = 0;
-    UNROLL for (int i = 0; i < 8; i++) {
-        const uint4 piece = data[(GROUP * 8 + i) * 256 + THREAD];
-        bits |= piece.x | piece.y | piece.z | piece.w;
-    }
-    if (bits == 0x5EED) out[0] = bits;
-}

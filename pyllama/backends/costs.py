@@ -1,0 +1,75 @@
+"""The work that a node does, and the limits of the device that does it. Profiles compare the two."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pyllama.backends.products import Product
+from pyllama.ggml import ops
+from pyllama.ggml.attention_ops import Attention, StoreCells
+from pyllama.ggml.graph import Feeds
+from pyllama.ggml.scan_ops import Scan
+from pyllama.ggml.tensor import Tensor
+
+
+@dataclass
+class Cost:
+    """Bytes count each operand once, as if caches were perfect within an op and empty before it."""
+
+    seconds: float = 0.0  # on the CPU, the mean over threads of the time that they were busy
+    nbytes: int = 0
+    multiply_adds: int = 0
+    in_bytes: bool = False  # the multiply-adds are of 8-bit integers
+
+    def add(self, work: "Cost", seconds: float) -> None:
+        self.seconds, self.nbytes = self.seconds + seconds, self.nbytes + work.nbytes
+        self.multiply_adds, self.in_bytes = self.multiply_adds + work.multiply_adds, work.in_bytes
+
+
+class Limits(NamedTuple):
+    """Each in a second."""
+
+    read_bytes: float
+    byte_multiply_adds: float
+    float_multiply_adds: float
+
+    def multiply_adds(self, cost: Cost) -> float:
+        """Of the kind that `cost` counts."""
+        return self.byte_multiply_adds if cost.in_bytes else self.float_multiply_adds
+
+    def floors(self, cost: Cost) -> tuple[float, float]:
+        """The fewest seconds that memory allows for the work, and that arithmetic does."""
+        return cost.nbytes / self.read_bytes, cost.multiply_adds / self.multiply_adds(cost)
+
+
+def cost_of(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
+    """The name under which a profile lists a node of a fused graph, and the node's work."""
+    name, first = type(node.op).__name__, node.sources[0]
+    nbytes = node.nbytes + sum(source.nbytes for source in node.sources)
+    if isinstance(node.op, Product):
+        matrix, count = node.sources[1], 2 if node.op.gate else 1
+        name = f"{'Gated' if node.op.gate else 'Matmul'} {matrix.type.name} {'x'.join(map(str, matrix.shape))}"
+        if node.op.by_expert:  # as many are read as there are rows, at most
+            nbytes -= count * matrix.nbytes // matrix.shape[0] * max(matrix.shape[0] - node.shape[0], 0)
+        return name, Cost(0, nbytes, count * node.size * matrix.shape[-1], matrix.type.block_size > 1)
+    if isinstance(node.op, Attention):
+        _, keys, values, _, table, last = node.sources[:6]
+        start, _ = node.op.optional(node.sources)
+        cells, sequences = (
+            np.asarray(feeds[last]) + 1 - np.asarray(feeds[start] if start else 0),
+            np.asarray(feeds[table]),
+        )
+        distinct = sum(int(cells[sequences == sequence].max()) for sequence in np.unique(sequences))
+        width = keys.shape[2] + values.shape[3]
+        cached = distinct * keys.shape[1] * (keys.type.nbytes(keys.shape[2]) + values.type.nbytes(values.shape[3]))
+        return "Attention", Cost(0, 2 * first.nbytes + cached, int(cells.sum()) * first.shape[1] * width)
+    if isinstance(node.op, Scan):
+        states, source, target = node.sources[-3:]
+        touched = len(np.unique(feeds[source])) + len(np.unique(feeds[target]))
+        nbytes += states.nbytes // states.shape[0] * (touched - states.shape[0])
+    elif isinstance(node.op, ops.GetRows):
+        nbytes = node.nbytes + first.type.nbytes(node.size)
+    elif isinstance(node.op, StoreCells):
+        nbytes = node.sources[1].nbytes + node.type.nbytes(node.sources[1].size)
+    return name, Cost(0, nbytes)

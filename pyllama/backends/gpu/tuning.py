@@ -1,0 +1,34 @@
+"""The kernels' parameters that change their speed and not their meaning. `python -m benchmarks.gpu` sweeps them."""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    """Where a field can be 0, that leaves the choice to the shapes."""
+
+    max_untiled: int = 8  # tokens; a matmul of more is computed in tiles
+    min_tiled_run: int = 4  # tokens for each expert, on average, from which experts' matmuls are
+    tokens_together: int = 4  # that share a read of the weights in an untiled matmul
+    slices: int = 0  # threads that share a quantized row there
+    unroll: int = 0  # of its loop along a row
+    attention_rows: int = 0  # query rows in a group, as far as its memory allows
+    groups_per_unit: int = 4  # attention's pages are split until there are so many groups
+    max_splits: int = 64
+    norm_team: int = 0  # threads that share a row of a norm
+
+
+DEFAULT_TUNING = Tuning()
+
+# What the kernels can take in each field.
+TUNING_VALUES: dict[str, Container[int]] = {
+    "max_untiled": range(1 << 16),
+    "min_tiled_run": range(1 << 16),
+    "tokens_together": range(1, 9),
+    "slices": (0, 1, 2, 4, 8, 16),
+    "unroll": range(33),
+    "attention_rows": (0, 4, 8, 16, 32),
+    "groups_per_unit": range(1, 257),
+    "max_splits": range(1, 1025),
+    "norm_team": (0, 32, 64, 128, 256),
+}
