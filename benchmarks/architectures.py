@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import files, pages
+from benchmarks import engines, files, pages
 from pyllama.convert.choice import QuantizeOptions
 from pyllama.convert.quantize import Quantization
 from pyllama.convert.recipes import RECIPES
@@ -111,8 +111,6 @@ def random_model(name: str, recipe: str, config: dict[str, Any]) -> Path:
 
 
 def main() -> None:
-    from benchmarks import engines  # needs llama.cpp, which gpu.py runs without
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS), metavar="ARCHITECTURE")
     parser.add_argument("--threads", type=int, default=2)

@@ -15,6 +15,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     del os.environ["PYLLAMA_NO_GPU"]
+    config.addinivalue_line("markers", "alone: fails on a real card if another process takes or frees memory meanwhile")
     if config.getoption("--emulate-cuda"):
         from tests.gpu.cuda import emulation
 

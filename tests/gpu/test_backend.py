@@ -91,6 +91,7 @@ def test_threads_share_a_device(device):
         assert np.concatenate(list(threads.map(work, range(0, 80, 20)))).tolist() == [*range(80)]
 
 
+@pytest.mark.alone
 def test_memory_is_counted_and_given_back(device):
     gc.collect()
     before = device.memory().free

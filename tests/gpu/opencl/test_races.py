@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from tests.gpu.opencl.small_cases import CASES
+from tests.gpu.small_cases import CASES
 from tests.gpu.units import steps_of, uncalled
 
 
 def under_oclgrind(*arguments):
     limits = ["--local-mem-size", "32768", "--max-wgsize", "256"]  # the least that a device may have
     command = ["oclgrind", "--data-races", "--uniform-writes", "--max-errors", "5", *limits, sys.executable]
-    done = subprocess.run([*command, "-m", "tests.gpu.opencl.small_cases", *arguments], capture_output=True, text=True)
+    done = subprocess.run([*command, "-m", "tests.gpu.small_cases", *arguments], capture_output=True, text=True)
     assert done.stdout == "Oclgrind Simulator\n", done.stderr
     return done
 
