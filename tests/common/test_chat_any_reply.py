@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyllama.common.chat import ChatPrompt, schemas
+from pyllama.common.chat import ChatPrompt
 from pyllama.common.chat import syntaxes as marks
 from pyllama.common.chat.request import Demands
 from pyllama.common.chat.syntaxes import HARMONY, SYNTAXES, THOUGHTS, ReplyForm
@@ -105,17 +105,3 @@ def test_deep_nesting_is_passed_on(syntax, closing):
     text = written(syntax, [("find_all", {"tags": [7]})]).replace("[7]", nested)
     _, _, [(name, arguments)] = parsed(prompt_of(form_of(syntax)), text)
     assert (name, nested in arguments) == ("find_all", True)
-
-
-def test_an_arguments_schema_takes_only_the_definitions_that_it_reaches():
-    definitions = {"a": {"items": {"$ref": "#/$defs/b/items"}}, "b": {"items": {"$ref": "#/$defs/a"}}, "c": {}}
-    root = {"$defs": definitions, "properties": {"x": {}}}
-    assert schemas.standing_alone({"$ref": "#/$defs/a"}, root)["$defs"]["root"]["$defs"].keys() == {"a", "b"}
-    assert schemas.standing_alone({"$ref": "#/properties/x"}, root)["$defs"]["root"].keys() == root.keys()
-
-
-def test_a_schema_that_refers_to_itself_many_times_over_is_not_unfolded(monkeypatch):
-    seen, resolved = [], schemas.resolved
-    monkeypatch.setattr(schemas, "resolved", lambda *given: (seen.append(1), resolved(*given))[1])
-    root = {"anyOf": [{"$ref": "#"}] * 1000}
-    assert (schemas.alternatives(root, root), len(seen)) == ([{}], 1)

@@ -76,3 +76,49 @@ SCHEMAS = {
     "decimal": {"anyOf": [NUMBER, TEXT | {"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}]},
     "zod optional": record(a={"anyOf": [{"not": {}}, FLAG]}, b=array(FLAG, uniqueItems=False), c={}),
 }
+
+_THREE = record(False, a=FLAG, b=FLAG, c=FLAG)
+_DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
+# For each keyword that is enforced. The first schema must allow more without it.
+KEYWORDS = {
+    "type": [{"type": ["integer", "null"], "minimum": 0}, NUMBER, TEXT, {"allOf": [NUMBER, WHOLE]}],
+    "enum": [
+        WHOLE | {"enum": [1, 12, "a", True]},
+        {"enum": ["a", "abc", 0, 2, [1], [1, 2]], "maxLength": 2, "minimum": 1},
+    ],
+    "const": [record(a=FLAG) | {"const": {"a": True}}, {"const": "é\n\x7f", "maxLength": 3}, {"const": 1e-7}],
+    "anyOf": [WHOLE | {"anyOf": [{"maximum": -1}, {"minimum": 100}]}, SCHEMAS["either property"]],
+    "allOf": [TEXT | {"allOf": [{"pattern": "a"}, {"maxLength": 2}]}, SCHEMAS["inheritance"]],
+    "oneOf": [SCHEMAS["union by range"], SCHEMAS["union by property"], SCHEMAS["tagged union"]],
+    "$ref": [{"$defs": {"A": {"maximum": 3}}, "minimum": 1} | WHOLE | ref("A"), SCHEMAS["tree"]],
+    "properties": [record(a=FLAG) | {"additionalProperties": True}, SCHEMAS["names like keywords"]],
+    "required": [_THREE | {"required": ["b"]}, SCHEMAS["required but unlisted"]],
+    "additionalProperties": [{"type": "object", "additionalProperties": FLAG}, _THREE | {"additionalProperties": NULL}],
+    "patternProperties": [
+        {"type": "object", "patternProperties": {"a": WHOLE, "^.?$": {"minimum": 5}}},
+        record(ab=WHOLE) | {"patternProperties": {"^a": {"maximum": 0}}, "additionalProperties": NULL},
+    ],
+    "propertyNames": [{"type": "object", "propertyNames": {"maxLength": 1}}, SCHEMAS["keys from an enum"]],
+    "minProperties": [_THREE | {"minProperties": 2}, _THREE | {"additionalProperties": NULL, "minProperties": 3}],
+    "maxProperties": [_THREE | {"maxProperties": 2}, _THREE | {"additionalProperties": NULL, "maxProperties": 1}],
+    "items": [array(FLAG), SCHEMAS["tuple and rest"], _DRAFT_7 | array([FLAG, NULL])],
+    "prefixItems": [SCHEMAS["tuple"], {"allOf": [{"prefixItems": [WHOLE, False]}, array({"minimum": 3})]}],
+    "additionalItems": [_DRAFT_7 | array([FLAG], additionalItems=NULL), SCHEMAS["old tuple"]],
+    "minItems": [array(FLAG, minItems=2), {"prefixItems": [FLAG, NULL], "minItems": 3}],
+    "maxItems": [array(FLAG, maxItems=2), {"prefixItems": [FLAG, NULL], "maxItems": 1}, array(FLAG, maxItems=0)],
+    "minLength": [TEXT | {"minLength": 3}, {"minLength": 3, "pattern": "^[^a]*$"}],
+    "maxLength": [TEXT | {"maxLength": 2}, {"maxLength": 12, "format": "ipv4"}, {"maxLength": 2**53}],
+    "pattern": [SCHEMAS["anchored pattern"], SCHEMAS["loose pattern"], {"pattern": r'(^"\S$)|(^\\\s$)'}],
+    "format": [TEXT | {"format": "date"}, {"format": "email", "pattern": r"\.org$", "maxLength": 30}],
+    "minimum": [NUMBER | {"minimum": 0.25}, WHOLE | {"minimum": -9.5}],
+    "maximum": [NUMBER | {"maximum": -0.1}, WHOLE | {"maximum": 99.5}],
+    "exclusiveMinimum": [
+        NUMBER | {"exclusiveMinimum": 0, "minimum": 0, "maximum": 0.5},
+        WHOLE | {"exclusiveMinimum": -1},
+    ],
+    "exclusiveMaximum": [
+        NUMBER | {"exclusiveMaximum": 1, "minimum": 0, "maximum": 1},
+        NUMBER | {"exclusiveMaximum": 0},
+    ],
+    "multipleOf": [WHOLE | {"multipleOf": 7}, NUMBER | {"multipleOf": 0.25}, NUMBER | {"multipleOf": 1.5}],
+}

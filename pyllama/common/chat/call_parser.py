@@ -3,15 +3,16 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import NoReturn
+from functools import partial
 
-from pyllama.common.chat import schemas
 from pyllama.common.chat.deltas import Draft
-from pyllama.common.chat.reader import SPACE, Reader, Step
+from pyllama.common.chat.reader import Reader, Sink, Step
 from pyllama.common.chat.request import Json
-from pyllama.common.chat.syntaxes import PYTHON_WORDS, Syntax, as_json, words
+from pyllama.common.chat.syntaxes import Syntax, as_json, words
+from pyllama.core.grammar.schema import read_schema
 
 _NAME = re.compile(r"[\w.:/-]*")
+_BARE_HEAD = r'\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*'
 _TAG_NAME = re.compile(r'[^<>"\n]*')
 
 
@@ -26,12 +27,12 @@ class CallParser:
     def calls(self) -> Step[None]:
         """All that stand together."""
         reader, syntax = self._reader, self._syntax
-        if not syntax.is_bare or (yield from reader.peek()) != "{":
+        if not (is_bare := syntax.is_bare and (yield from reader.peek()) == "{"):
             yield from self._expect(syntax.opening)
         while True:
             yield from self._expect(syntax.start)
             yield from reader.spaces()
-            yield from self._object() if syntax.body == "object" else self._named()
+            yield from self._object(is_bare) if syntax.body == "object" else self._named()
             yield from self._close(syntax.end)
             yield from reader.spaces()
             if syntax.separator.strip() and (yield from reader.skips(syntax.separator.strip())):
@@ -84,15 +85,22 @@ class CallParser:
             raise Malformed
         return "".join(parts)
 
-    def _object(self) -> Step[None]:
-        """Arguments that come before the name have to wait for it."""
+    def _object(self, is_bare: bool) -> Step[None]:
+        """Arguments that come before the name have to wait for it.
+
+        The grammar knows a call without a marker by its head. One that begins otherwise was free text to it, and counts
+        only if its arguments came first and fit.
+        """
         early, is_named, has_arguments = "", False, False
         yield from self._expect("{")
         while True:
             key = _unquoted((yield from self._value()))
             yield from self._expect(":")
             if key == "name" and not is_named:
-                self._begin(_unquoted((yield from self._value())))
+                name = _unquoted((yield from self._value()))
+                if is_bare and name in self._functions and not self._is_vouched_for(name, early):
+                    raise Malformed
+                self._begin(name)
                 self._draft.add_arguments(early)
                 is_named = True
             elif key in ("arguments", "parameters") and not has_arguments:
@@ -113,41 +121,74 @@ class CallParser:
         yield from self._close("}")
         self._draft.add_arguments("" if has_arguments else "{}")
 
+    def _is_vouched_for(self, name: str, arguments: str) -> bool:
+        if re.fullmatch(_BARE_HEAD + re.escape(as_json(name)), "".join(self._reader.tape)):
+            return True
+        cases = read_schema(self._functions[name], lenient=True)
+        return cases.fits_json(arguments, cases.of(cases.root))
+
     def _tags(self, schema: Json) -> Step[None]:
+        from pyllama.common.chat.tags import TagValues, json_or_string  # slow to import
+
         reader, tags, add = self._reader, self._syntax.tags, self._draft.add_arguments
-        properties, ends, comma = schemas.properties_of(schema), (tags.end, tags.end.lstrip()), ""
+        values, is_marked = TagValues(read_schema(schema, lenient=True)), tags.before_text != tags.before_json
+        known: list[tuple[str, str]] = []  # names, and their JSON
+        held: list[tuple[str, str]] = []  # names, and texts whose types wait for the other arguments
+        is_malformed = False
         add("{")
         yield from reader.spaces()
         while (yield from reader.sees(words(tags.start)[0])):
-            yield from self._expect(tags.start)
-            key = yield from reader.span(_TAG_NAME)
-            if not (middle := (yield from reader.skips(tags.before_text, tags.before_json, tags.before_text.strip()))):
-                raise Malformed
-            if tags.before_text == tags.before_json:
-                types = schemas.types_of(properties.get(key), schema)
-            else:
-                types = schemas.ANY_TYPE if middle == tags.before_json else frozenset({"string"})
-            add(f"{comma}{as_json(key)}: ")
-            if types == {"string"}:
-                add('"')
-                end = yield from reader.until(ends, lambda part: add(as_json(part)[1:-1]))
+            try:
+                key, middle = yield from self._tag_head()
+            except Malformed:
+                is_malformed = True
+                break
+            is_text = middle != tags.before_json if is_marked else values.is_text(key)
+            head, parts = f"{', ' * bool(known)}{as_json(key)}: ", list[str]()
+            if is_text and not held:
+                add(f'{head}"')
+                end = yield from self._tag_text(partial(_stream_string, parts, add), "")
                 add('"' if end else "")
+                known.append((key, as_json("".join(parts))))
             else:
-                parts: list[str] = []
-                end = yield from reader.until(ends, parts.append)
+                is_held = bool(held) or (not is_marked and values.depends_on_others(key))
+                add("" if is_held else head)
+                end = yield from self._tag_text(parts.append, "[{" if is_marked else values.json_openings(key))
                 text = "".join(parts)
-                if {"type": "string", "const": text} in schemas.alternatives(properties.get(key), schema):
-                    types = frozenset({"string"})
-                add(_typed_json(text, types) if end else text)
-            reader.take(len(end))
+                if is_held:
+                    held.append((key, text))
+                else:
+                    value = json_or_string(text) if is_marked else values.decoded_alone(key, text)
+                    add(value if end else text)
+                    known.append((key, value))
             reader.tape.clear()
-            comma = ", "
             yield from reader.spaces()
+        for at, ((key, _), value) in enumerate(zip(held, values.decoded(known, held), strict=True)):
+            add(f"{', ' * bool(known or at)}{as_json(key)}: {value}")
+        if is_malformed:
+            raise Malformed
         add("}" if (yield from reader.sees(*words(self._syntax.end))) else "")
 
+    def _tag_head(self) -> Step[tuple[str, str]]:
+        """An argument's name, and the middle that follows it."""
+        reader, tags = self._reader, self._syntax.tags
+        yield from self._expect(tags.start)
+        key = yield from reader.span(_TAG_NAME)
+        if not (middle := (yield from reader.skips(tags.before_text, tags.before_json, tags.before_text.strip()))):
+            raise Malformed
+        return key, middle
 
-def _refuse(_: str) -> NoReturn:
-    raise ValueError
+    def _tag_text(self, sink: Sink, json_openings: str) -> Step[str]:
+        """Pass on an argument's text, and return its closing tag, which the strings inside JSON may also hold."""
+        reader, end = self._reader, self._syntax.tags.end
+        if (first := (yield from reader.peek())) and first in json_openings:
+            yield from reader.json_value(sink)
+        return reader.take(len((yield from reader.until((end, end.lstrip()), sink))))
+
+
+def _stream_string(parts: list[str], add: Sink, part: str) -> None:
+    parts.append(part)
+    add(as_json(part)[1:-1])
 
 
 def _unquoted(value: str) -> str:
@@ -157,14 +198,3 @@ def _unquoted(value: str) -> str:
     except ValueError:
         raise Malformed from None
     return text
-
-
-def _typed_json(text: str, types: frozenset[str]) -> str:
-    """A tag's text is a string, unless it is JSON of another type that the schema allows."""
-    bare = text.strip(SPACE)
-    bare = PYTHON_WORDS.get(bare, bare)
-    try:
-        kind = schemas.type_of(json.loads(bare, parse_constant=_refuse))
-    except (ValueError, RecursionError):
-        return as_json(text)
-    return bare if "string" not in types or kind in types - {"string"} else as_json(text)

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from pyllama.common.chat import syntaxes as marks
-from pyllama.common.chat.call_grammar import CallGrammar, object_heads
-from pyllama.common.chat.lark import ANYTHING, GAP, SPACES, Lark, either, quoted, without
+from pyllama.common.chat.call_grammar import CallGrammar, bare_head, using_schema
+from pyllama.common.chat.lark import GAP, SPACES, Lark, without
 from pyllama.common.chat.request import Demands
 from pyllama.common.chat.syntaxes import HARMONY, ReplyForm
-from pyllama.core.grammar import Constraint, lark_json
+from pyllama.core.grammar import Constraint
+from pyllama.core.grammar.lark_rules import ANYTHING, either, quoted
+from pyllama.core.grammar.schema import json_rule
 from pyllama.core.tokenizer import Vocab
-from pyllama.errors import GrammarError
 
 
 def reply_constraint(vocab: Vocab, form: ReplyForm, demands: Demands, stops: Sequence[str]) -> Constraint | None:
@@ -25,10 +26,12 @@ class _ReplyGrammar:
     def __init__(self, lark: Lark, form: ReplyForm, demands: Demands) -> None:
         self._lark, self._form, self._demands = lark, form, demands
         self._calls = CallGrammar(lark, form.syntax, demands) if form.syntax and demands.choice != "none" else None
-        try:
-            self._json = None if demands.schema is None else lark.rule(lark_json(demands.schema))
-        except GrammarError as error:
-            raise GrammarError(f"response_format: {error}") from None
+        self._json = None
+        if demands.schema is not None:
+            with using_schema(
+                demands.schema, not demands.is_strict, "response_format", "answers to a request"
+            ) as cases:
+                self._json = json_rule(lark, cases)
 
     def reply(self) -> str:
         form, lark = self._form, self._lark
@@ -38,11 +41,11 @@ class _ReplyGrammar:
         if form.is_thinking:
             return rest
         start = lark.until(r"/[ \n]{0,4}/", form.thought.start)
-        return either([f"{start} {rest}", self._answer(_not_starting(ANYTHING, [form.thought.start]), "")])
+        return either([f"{start} {rest}", self._answer(_not_starting(ANYTHING, [quoted(form.thought.start)]), "")])
 
     def channels(self) -> str:
         lark, demands = self._lark, self._demands
-        text = without([marks.END_OF_MESSAGE])
+        text = without([marks.END_OF_MESSAGE, marks.BODY])  # or it could hold a call that no schema governs
         body = lark.until(text, marks.END_OF_MESSAGE + marks.NEXT_MESSAGE)
 
         def message(channel: str) -> str:
@@ -69,7 +72,7 @@ class _ReplyGrammar:
         if syntax and syntax is not HARMONY:
             text = without([syntax.marker], text)
             if self._form.has_bare_calls:
-                text = _not_starting(text, [h for name in self._demands.functions for h in object_heads(syntax, name)])
+                text = _not_starting(text, [bare_head(name, SPACES) for name in self._demands.functions])
         if is_free:
             options.append(lark.terminal(text))
         if syntax and calls:
@@ -81,4 +84,4 @@ class _ReplyGrammar:
 
 
 def _not_starting(text: str, starts: Sequence[str]) -> str:
-    return f"({text} & ~({SPACES} {either(map(quoted, starts))} {ANYTHING}))" if starts else text
+    return f"({text} & ~({SPACES} {either(starts)} {ANYTHING}))" if starts else text

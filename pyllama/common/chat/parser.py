@@ -120,6 +120,8 @@ class ReplyParser:
         reader, is_reasoning = self._reader, header.get("channel") == "analysis"
         if "other" not in header and header.get("name") in self._functions:
             self._draft.begin_call(header["name"])
+            if (yield from reader.peek()) == "{":  # its strings may spell out an end
+                yield from reader.json_value(self._draft.add_arguments)
             yield from reader.until(_BODY_ENDS, self._draft.add_arguments)
         elif header.keys() & {"other", "name"} or (is_reasoning and not self._form.parse_reasoning):
             self._content("".join(reader.tape))

@@ -55,6 +55,13 @@ class Demands:
     parallel: bool
     schema: Json | None  # of an answer
     lenient: Collection[str] = ()  # of the functions
+    is_strict: bool = False  # the answer's schema is refused unless all of it can be enforced
+
+
+def not_strict(tools: Sequence[Any]) -> list[str]:
+    """The names of the functions that do not say `strict`, for `lenient_tools`."""
+    functions = [tool.get("function") for tool in tools if isinstance(tool, Mapping)]
+    return [str(one.get("name")) for one in functions if isinstance(one, Mapping) and not one.get("strict")]
 
 
 def checked(request: ChatRequest) -> tuple[Conversation, Demands, list[Source]]:
@@ -72,9 +79,9 @@ def checked(request: ChatRequest) -> tuple[Conversation, Demands, list[Source]]:
         raise ArgumentError(f"tool_choice must be 'none', 'auto', 'required' or a function, not {choice!r}")
     if choice == "required" and not functions:
         raise ArgumentError("tool_choice is 'required', but there are no tools")
-    schema = _answer_schema(_plain(request.response_format, "response_format"))
+    schema, is_strict = _answer_schema(_plain(request.response_format, "response_format"))
     lenient = frozenset(request.lenient_tools)
-    demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema, lenient)
+    demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema, lenient, is_strict)
     pictures: list[Source] = []
     return Conversation(_messages(request.messages, pictures), tools, _variables(request)), demands, pictures
 
@@ -136,18 +143,19 @@ def _functions(tools: list[Any]) -> dict[str, Json]:
     return functions
 
 
-def _answer_schema(form: Any) -> Json | None:
+def _answer_schema(form: Any) -> tuple[Json | None, bool]:
+    """The schema, and whether it is strict."""
     kind = "text" if form is None else _typed(form, dict, "response_format").get("type")
     if kind == "text":
-        return None
+        return None, False
     if kind == "json_object":
-        schema, where = form.get("schema") or {"type": "object"}, "response_format.schema"
+        holder, where = form | {"schema": form.get("schema") or {"type": "object"}}, "response_format"
     elif kind == "json_schema":
-        holder = _typed(form.get("json_schema"), dict, "response_format.json_schema")
-        schema, where = holder.get("schema"), "response_format.json_schema.schema"
+        holder = _typed(form.get("json_schema"), dict, where := "response_format.json_schema")
     else:
         raise ArgumentError(f"response_format.type must be 'text', 'json_object' or 'json_schema', not {kind!r:.40}")
-    return dict(_typed(schema, dict, where))
+    schema = _typed(holder.get("schema"), dict, f"{where}.schema")
+    return schema, _typed(holder.get("strict") or False, bool, f"{where}.strict")
 
 
 def _variables(request: ChatRequest) -> Json:

@@ -41,10 +41,6 @@ class Alphabet:
         return np.array([text[:1] not in (b"", b"\0") for text in self.spellings])
 
     @cached_property
-    def starts_with_digit(self) -> Mask:
-        return np.array([text[:1].isdigit() for text in self.spellings])
-
-    @cached_property
     def tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 

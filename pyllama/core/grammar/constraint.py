@@ -24,7 +24,6 @@ class Constraint:
     source: str  # Lark, unless there is a root
     root: str | None = None
     grammar: Grammar | None = field(default=None, compare=False, repr=False)
-    has_json: bool = False
     trigger_patterns: tuple[str, ...] = ()
     trigger_tokens: tuple[int, ...] = ()
     is_lazy: bool = False
@@ -40,7 +39,7 @@ class Constraint:
     @classmethod
     def json_schema(cls, schema: Schema) -> Self:
         """As in llama.cpp, `{}` asks for any object. True allows any value."""
-        return cls(f"start: {lark_json({'type': 'object'} if load_schema(schema) == {} else schema)}", has_json=True)
+        return cls(f"start: {lark_json({'type': 'object'} if load_schema(schema) == {} else schema)}")
 
     @classmethod
     def regex(cls, pattern: str) -> Self:
@@ -60,7 +59,7 @@ class Constraint:
         """llguidance's dialect."""
         if found := complaint(_text(text, "the grammar")):
             raise GrammarError(f"the grammar is invalid{found[0]}: {found[1]}")
-        return cls(text, has_json="%json" in text)
+        return cls(text)
 
     def lazy(self, patterns: Iterable[str | bytes] = (), tokens: Iterable[int] = ()) -> Self:
         """Leave the output free until a trigger: one of `tokens`, or a match of one of `patterns` anywhere in it.

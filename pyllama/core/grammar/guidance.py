@@ -2,16 +2,17 @@
 
 import re
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, TypeVar
 
 from pyllama.core.grammar.alphabet import Alphabet
 from pyllama.errors import GrammarError
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLParserLimits
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 T = TypeVar("T")
 
@@ -22,10 +23,16 @@ MAX_PARTS = 30_000  # rules, groups and keywords, each of which may take llguida
 _STACK_FOR_A_PART = 4096  # bytes, of which it uses under 3,000
 _STACK_BESIDES = 16 << 20
 _STACK_SIZE_LOCK = threading.Lock()  # the size for new threads is a setting of the whole process
+_LENT = threading.local()  # in `seconds`, the processor time of the threads that have worked for this one
 
 # Left to itself, llguidance allows only the usual tokenization of text that the grammar forces.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 _PLACE = re.compile(r"(?:at )?(\d+)\((\d+)\): ")
+
+
+def processor_time() -> float:
+    """Of this thread, with what llguidance has spent for it."""
+    return time.thread_time() + float(getattr(_LENT, "seconds", 0))
 
 
 def require_short(text: str, what: str, most: int = MAX_SOURCE) -> None:
@@ -61,11 +68,11 @@ def _on_deep_stack(lark: str, work: Callable[[str], T]) -> T:
         raise GrammarError(
             f"the grammar is too large: it has {parts} rules, groups or keywords, of {MAX_PARTS} allowed"
         )
-    outcome: Future[T] = Future()
+    outcome: Future[tuple[T, float]] = Future()
 
     def run() -> None:
         try:
-            outcome.set_result(work(LLMatcher.grammar_from_lark(lark)))
+            outcome.set_result((work(LLMatcher.grammar_from_lark(lark)), time.thread_time()))
         except BaseException as error:  # noqa: BLE001 - raised again in the caller's thread
             outcome.set_exception(error)
 
@@ -75,7 +82,9 @@ def _on_deep_stack(lark: str, work: Callable[[str], T]) -> T:
             threading.Thread(target=run, daemon=True).start()
         finally:
             threading.stack_size(usual)
-    return outcome.result()
+    result, seconds = outcome.result()
+    _LENT.seconds = getattr(_LENT, "seconds", 0) + seconds
+    return result
 
 
 def split_complaint(message: str) -> tuple[str, str]:
@@ -96,9 +105,36 @@ def complaint(lark: str) -> tuple[str, str] | None:
 
 
 def compiled(lark: str, alphabet: Alphabet) -> "LLMatcher":
-    from llguidance import LLMatcher
-
-    matcher = _on_deep_stack(lark + _OPTIONS, partial(LLMatcher, alphabet.tokenizer, log_level=0, limits=_limits()))
+    matcher = _matcher(lark, alphabet.tokenizer)
     if matcher.is_error():
         raise GrammarError(f"the grammar cannot be used with this model: {split_complaint(matcher.get_error())[1]}")
     return matcher
+
+
+def _matcher(lark: str, tokenizer: "LLTokenizer") -> "LLMatcher":
+    from llguidance import LLMatcher
+
+    return _on_deep_stack(lark + _OPTIONS, partial(LLMatcher, tokenizer, log_level=0, limits=_limits()))
+
+
+@cache
+def _byte_tokenizer() -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")
+
+
+class Terminal:
+    """The expression of a Lark terminal, compiled so that texts can be tested against it."""
+
+    def __init__(self, expression: str) -> None:
+        self._start = _matcher(f'start: TEXT\nTEXT: "." ({expression})', _byte_tokenizer())  # so it is never ""
+        if self._start.is_error():
+            raise GrammarError(f"a pattern cannot be used: {split_complaint(self._start.get_error())[1]}")
+
+    def is_empty(self) -> bool:
+        return not self._start.deep_copy().validate_tokens(list(b"."))
+
+    def matches(self, text: str) -> bool:
+        matcher, data = self._start.deep_copy(), list(b"." + text.encode(errors="surrogatepass"))
+        return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()

@@ -14,8 +14,6 @@ from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, GrammarError
 
 _MOST_FORCED = 64  # bytes
-_MOST_DIGITS = 16  # in a row in a JSON number, as in llama.cpp
-_DIGITS = b"0123456789"
 _DEAD_END = "the grammar has come to a dead end: no token can continue the text"
 
 
@@ -24,7 +22,6 @@ class Matcher:
         self._vocab, self._alphabet, grammar = vocab, Alphabet.of(vocab), constraint.grammar
         self._has_marks = grammar is not None and bool(token_references(grammar))
         self._state = compiled(gbnf_as_lark(grammar, vocab) if grammar else constraint.source, self._alphabet)
-        self._has_json, self._last_digits = constraint.has_json, 0
 
     def copy(self) -> Self:
         other = copy.copy(self)
@@ -32,16 +29,12 @@ class Matcher:
         return other
 
     def allows(self, token: int) -> bool:
-        if self._must_leave_digits() and self._alphabet.starts_with_digit[token]:
-            return False
         return self._takes([token]) or self._ends_with(token)
 
     def allowed(self) -> Mask:
         mask = self._options()[: self._alphabet.size]
         if self._state.is_accepting():
             mask[self._alphabet.endings] = True
-        if self._must_leave_digits():
-            mask &= ~self._alphabet.starts_with_digit
         if not mask.any():
             raise GrammarError(_DEAD_END)
         return mask
@@ -55,10 +48,7 @@ class Matcher:
             text = alphabet.spelled(alphabet.spellings[token])
             if self._takes(text) and self._feed([alphabet.open, token, *text, alphabet.close]):
                 return True
-        if not self._feed([token]):
-            return False
-        self._count_digits(alphabet.spellings[token])
-        return True
+        return self._feed([token])
 
     def advance_by_text(self, text: bytes) -> bool:
         return self._feed(self._alphabet.spelled(text))
@@ -84,20 +74,6 @@ class Matcher:
         mask: Mask = np.frombuffer(self._state.compute_logit_bias(), np.uint8) != 0
         self._check()
         return mask
-
-    def _count_digits(self, text: bytes) -> None:
-        rest = text.rstrip(_DIGITS)
-        self._last_digits = len(text) - len(rest) + (0 if rest else self._last_digits)
-
-    def _must_leave_digits(self) -> bool:
-        """llguidance's JSON numbers have no length, and a small model may write digits for ever.
-
-        Where a quotation mark may follow, the digits are in a string or in free text.
-        """
-        if self._last_digits < _MOST_DIGITS or not self._has_json:
-            return False
-        others = [byte for byte in range(256) if byte not in _DIGITS and self._takes([self._alphabet.size + byte])]
-        return ord('"') not in others and (bool(others) or self._state.is_accepting())
 
     def _ends_with(self, token: int) -> bool:
         return token in self._alphabet.endings and self._state.is_accepting()

@@ -2,32 +2,44 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyllama.core.grammar.guidance import complaint, require_short
-from pyllama.core.grammar.schema_nodes import Node, refuse
-from pyllama.core.grammar.schema_rewrite import Rewriter
+from pyllama.core.grammar.lark_rules import Rules
 from pyllama.errors import GrammarError
+
+if TYPE_CHECKING:
+    from pyllama.core.grammar.schema_cases import Cases
 
 Schema = str | Mapping[str, Any] | bool
 
 MAX_DEPTH = 100  # of objects and arrays in the schema's text
 
-_LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _TOO_DEEP = f"the JSON Schema is nested more than {MAX_DEPTH} deep"
 
 
 def lark_json(schema: Schema) -> str:
-    """The `%json {...}` term for a schema, which may be given as its text."""
-    rewriter = Rewriter(load_schema(schema))
-    term = _term(rewriter.rewritten())
-    if found := complaint(f"start: {term}"):
-        for pattern, path in rewriter.patterns.items():
-            rewriter.deadline.check()
-            if blamed := complaint(f"start: {_term({'type': 'string', 'pattern': pattern})}"):
-                refuse(path, f"the 'pattern' cannot be enforced: {_cause(blamed[1])}")
-        raise GrammarError(f"the JSON Schema cannot be used: {_cause(found[1])}")
-    return term
+    """The term for a schema, which may be given as its text."""
+    rules = Rules()
+    source = rules.source(json_rule(rules, read_schema(schema)))
+    if found := complaint(source):
+        raise GrammarError(f"the JSON Schema cannot be used: {found[1]}")
+    return f"%lark {{\n{source}\n}}"
+
+
+def read_schema(schema: Schema, lenient: bool = False) -> "Cases":
+    """Check a schema. What no grammar can enforce raises GrammarError, or is left out if `lenient`."""
+    from pyllama.core.grammar.schema_cases import Cases  # slow to import, and every chat imports this module
+
+    return Cases(load_schema(schema), lenient)
+
+
+def json_rule(rules: Rules, cases: "Cases") -> str:
+    """Add the rules for a schema's JSON, and return the name of the first."""
+    from pyllama.core.grammar.schema_writer import SchemaWriter
+
+    writer = SchemaWriter(rules, cases)
+    return writer.finish(writer.value(cases.root))
 
 
 def load_schema(schema: Schema) -> Any:
@@ -60,12 +72,3 @@ def _as_dict(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"it holds {value!r:.80}")
     return dict(value)
-
-
-def _term(node: Node) -> str:
-    return "%json " + json.dumps(node | {"x-guidance": _LAYOUT})
-
-
-def _cause(message: str) -> str:
-    cause = message.removeprefix("failed to compile JSON schema: ").replace("Unsatisfiable schema", "no value fits it")
-    return cause.removesuffix(": anyOf is empty")

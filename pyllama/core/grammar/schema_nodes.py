@@ -1,17 +1,19 @@
 """Ways to look through a JSON Schema."""
 
 import re
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
+from pyllama.core.grammar.guidance import processor_time
 from pyllama.errors import GrammarError
 
 Node = dict[str, Any]
 
-MAX_SECONDS = 10.0  # of the thread's processor time
+MAX_SECONDS = 10.0  # of processor time
 LONGEST_PATH = 200  # characters that a message shows
+MAX_ITEMS = 100_000
+PLACE = "$place"  # the key under which a rewritten node has its path in the schema as given
 BRANCHING = ("anyOf", "oneOf")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _SHAPES: dict[str, type | tuple[type, ...]] = {
@@ -29,15 +31,28 @@ class Deadline:
     """References and the pairs of a `oneOf` can make the work on a short schema quadratic, or worse."""
 
     def __init__(self) -> None:
-        self._end = time.thread_time() + MAX_SECONDS
+        self._end = processor_time() + MAX_SECONDS
 
     def check(self) -> None:
-        if time.thread_time() > self._end:
+        if processor_time() > self._end:
             raise GrammarError(f"the JSON Schema is too complex: reading it takes more than {MAX_SECONDS:g} seconds")
 
 
 def refuse(path: str, problem: str) -> NoReturn:
     raise GrammarError(f"the JSON Schema cannot be used at {path[:LONGEST_PATH]}: {problem}")
+
+
+class LeftOut:
+    """The keywords of a schema that no grammar can enforce. Unless `lenient`, the first one is refused."""
+
+    def __init__(self, lenient: bool) -> None:
+        self._lenient = lenient
+        self.problems: list[str] = []
+
+    def add(self, path: str, problem: str) -> None:
+        if not self._lenient:
+            refuse(path, problem)
+        self.problems.append(f"at {path[:LONGEST_PATH]}, {problem}")
 
 
 def as_node(schema: Any, path: str) -> Node:
@@ -54,6 +69,9 @@ def as_node(schema: Any, path: str) -> Node:
         wrong = ["type"]
     if not wrong and not all(isinstance(name, str) for name in schema.get("required", [])):
         wrong = ["required"]
+    if not wrong:
+        wrong = [key for key in _COUNTS if schema.get(key, 0) < 0] + ["multipleOf"] * (schema.get("multipleOf", 1) <= 0)
+        wrong += [key for key in (*_COUNTS, "minimum", "maximum", "multipleOf") if isinstance(schema.get(key), bool)]
     if wrong:
         refuse(path, f"{wrong[0]!r} cannot be {schema[wrong[0]]!r:.80}")
     return schema

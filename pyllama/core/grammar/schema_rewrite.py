@@ -1,36 +1,50 @@
-"""A JSON Schema as clients send it, rewritten as one that llguidance takes.
+"""A JSON Schema as clients send it, rewritten with fewer keywords.
 
-The result only ever allows less, so all that it allows is valid. Where less means better, it follows llama.cpp: an
-object that lists its properties gets no others, and keywords imply their type.
+Unless it is lenient, the result only ever allows less, so all that it allows is valid. Where less means better, it
+follows llama.cpp: an object that lists its properties gets no others, and keywords imply their type.
 """
 
 from collections.abc import Iterator
 from itertools import permutations
 from typing import Any, Literal
 
-from pyllama.core.grammar.guidance import MAX_PATTERN, require_few_optional
-from pyllama.core.grammar.schema_nodes import BRANCHING, LONGEST_PATH, Deadline, Node, as_node, parts, refuse, resolve
+from pyllama.core.grammar.guidance import MAX_PATTERN
+from pyllama.core.grammar.schema_formats import INTEGER_FORMATS, STRING_FORMATS
+from pyllama.core.grammar.schema_nodes import (
+    BRANCHING,
+    LONGEST_PATH,
+    MAX_ITEMS,
+    PLACE,
+    Deadline,
+    LeftOut,
+    Node,
+    as_node,
+    listed,
+    parts,
+    refuse,
+    resolve,
+)
 from pyllama.core.grammar.schema_one_of import Exclusion
-from pyllama.core.grammar.schema_values import narrow_values
+from pyllama.core.grammar.schema_patterns import require_enforceable
+from pyllama.errors import GrammarError
 
 MAX_BRANCHES = 256  # of a oneOf, whose pairs are all compared
-MAX_ITEMS = 100_000
 
 # Which objects may be closed. One that other schemas describe too must leave room for their properties.
 Scope = Literal["all", "nested", "none"]
 
 _KEPT = (
-    *("type", "enum", "const", "required", "format", "pattern", "multipleOf", "exclusiveMinimum", "exclusiveMaximum"),
+    *("type", "enum", "const", "required", "multipleOf", "exclusiveMinimum", "exclusiveMaximum"),
     *("minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
 )
-_REFUSED = (
-    *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+_UNENFORCEABLE = (
+    *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
 )
 _COMBINING = ("allOf", *BRANCHING)
 _ITEMS = ("items", "prefixItems", "additionalItems")
-_UNLISTED = ("additionalProperties", "patternProperties", "propertyNames")
-_ASSERTING = {*_KEPT, *_COMBINING, *_ITEMS, *_UNLISTED, "properties", "$ref"}
+_UNLISTED = ("additionalProperties", "patternProperties")
+_ASSERTING = {*_KEPT, *_COMBINING, *_ITEMS, *_UNLISTED, "properties", "propertyNames", "pattern", "format", "$ref"}
 _IMPLIED_TYPES = {
     **dict.fromkeys(("properties", "additionalProperties"), "object"),
     **dict.fromkeys(("items", "prefixItems"), "array"),
@@ -40,9 +54,9 @@ _DECIMAL_AS_TEXT = "^(?!^[-+.]*$)"  # how pydantic's pattern starts; the number 
 
 
 class Rewriter:
-    def __init__(self, document: Any) -> None:
-        self._document, self.deadline = document, Deadline()
-        self.patterns: dict[str, str] = {}  # with the place of each
+    def __init__(self, document: Any, lenient: bool) -> None:
+        self._document, self.deadline, self.left_out = document, Deadline(), LeftOut(lenient)
+        self._patterns: set[str] = set()  # that can be enforced
         self._pattern_characters = 0
         self._names: dict[tuple[str, Scope], str] = {}
         self._unwritten: list[tuple[str, Scope, str]] = []
@@ -64,10 +78,10 @@ class Rewriter:
         self.deadline.check()
         path = path[:LONGEST_PATH]  # each child's would copy a huge name
         given = self._simplified(as_node(schema, path), path)
-        for key in _REFUSED:
+        for key in _UNENFORCEABLE:
             if key in given:
-                refuse(path, f"{key!r} cannot be enforced")
-        node = {key: given[key] for key in _KEPT if key in given}
+                self.left_out.add(path, f"{key!r} cannot be enforced")
+        node: Node = {key: given[key] for key in _KEPT if key in given} | {PLACE: path}
         keys = given.keys() & _ASSERTING
         is_joint = bool(keys & {*_COMBINING, "$ref"}) and (len(keys) > 1 or len(given.get("allOf", [])) > 1)
         is_own = scope == "all" and (is_joint or not keys & {*_COMBINING, "$ref"})
@@ -78,21 +92,38 @@ class Rewriter:
         self._add_parts(node, given, path, scope)
         if is_own:
             _close(node, whole)
-        if "pattern" in node:
-            self._add_pattern(node["pattern"], path)
-        narrow_values(node, path)
-        _check_counts(node, path)
+        if "pattern" in given and self._can_enforce(given["pattern"], path):
+            node["pattern"] = given["pattern"]
+        if "format" in given:
+            self._add_format(node, given["format"], path)
+        for key in ("minItems", "minProperties"):
+            if node.get(key, 0) > MAX_ITEMS:
+                self.left_out.add(path, f"{key!r} can be at most {MAX_ITEMS}")
+                del node[key]
         return node
 
-    def _add_pattern(self, pattern: str, path: str) -> None:
-        require_few_optional(pattern)
-        self.patterns.setdefault(pattern, path)
-        self._pattern_characters += len(pattern)
-        if self._pattern_characters > MAX_PATTERN:
-            refuse(path, f"its patterns have more than {MAX_PATTERN} characters in all")
+    def _can_enforce(self, pattern: str, path: str) -> bool:
+        if pattern not in self._patterns:
+            self.deadline.check()
+            try:
+                if self._pattern_characters + len(pattern) > MAX_PATTERN:
+                    raise GrammarError(f"the schema's patterns have more than {MAX_PATTERN} characters in all")
+                require_enforceable(pattern)
+            except GrammarError as error:
+                self.left_out.add(path, f"the 'pattern' cannot be enforced: {error}")
+                return False
+            self._patterns.add(pattern)
+            self._pattern_characters += len(pattern)
+        return True
+
+    def _add_format(self, node: Node, format: str, path: str) -> None:
+        if meaning := STRING_FORMATS.get(format) or INTEGER_FORMATS.get(format):
+            node.setdefault("allOf", []).append(meaning)
+        elif format not in STRING_FORMATS and "string" in listed(node.get("type", "string")):
+            self.left_out.add(path, f"the 'format' {format!r:.80} cannot be enforced; give a 'pattern' in its place")
 
     def _simplified(self, given: Node, path: str) -> Node:
-        """Without keywords that add nothing, and those refused ones that others can express."""
+        """Without keywords that add nothing."""
         node = dict(given)
         if node.get("not") in ({}, True):
             return {"enum": []}
@@ -101,38 +132,28 @@ class Rewriter:
             and "type" in node
             and node["type"] == resolve(self._document, node["$ref"], path).get("type")
         ):
-            del node["type"]  # llguidance cannot join anything to a reference that recurses
+            del node["type"]  # so that the target is not taken for one part of several
         if node.get("uniqueItems") is False or node.get("maxItems", 2) < 2:
             node.pop("uniqueItems", None)
-        if "propertyNames" in node:
-            place = f"{path}/propertyNames"
-            found = list(parts(self._document, as_node(node["propertyNames"], place), place))
-            asked = [(k, v) for part in found for k, v in part.items() if k in _ASSERTING or k in _REFUSED]
-            asked = [(k, v) for k, v in asked if k not in ("$ref", "allOf") and (k, v) != ("type", "string")]
-            if not asked:
-                del node["propertyNames"]
-            elif len(asked) == 1 and not node.keys() & {"properties", "patternProperties"}:
-                (key, value), each = asked[0], node.get("additionalProperties", True)
-                names = [name for name in value if isinstance(name, str)] if key == "enum" else None
-                if key == "pattern" or names is not None:
-                    del node["propertyNames"]
-                    listing = {"patternProperties": {value: each}} if names is None else {}
-                    node |= {"properties": dict.fromkeys(names or [], each), "additionalProperties": False, **listing}
         return node
 
     def _add_children(self, node: Node, given: Node, path: str, scope: Scope) -> None:
-        if "patternProperties" in given:
-            for pattern in given["patternProperties"]:
-                self._add_pattern(pattern, f"{path}/patternProperties")
-            scope = "none" if given.get("properties") else scope
+        if "propertyNames" in given:
+            node["propertyNames"] = self._node(given["propertyNames"], f"{path}/propertyNames", "none")
+        if patterns := given.get("patternProperties"):
+            kept = {p: each for p, each in patterns.items() if self._can_enforce(p, f"{path}/patternProperties")}
+            # Without one of the patterns, nothing tells which properties are additional.
+            given = given | {"patternProperties": kept} | ({} if kept == patterns else {"additionalProperties": True})
+            scope = "none" if given.get("properties") or len(kept) > 1 else scope
         for key in ("properties", "patternProperties"):
             if key in given:
                 node[key] = {name: self._node(each, f"{path}/{key}/{name}", scope) for name, each in given[key].items()}
-        for key in (*_ITEMS, "additionalProperties"):
-            if key in _ITEMS and isinstance(given.get(key), list):
-                node[key] = list(self._each(given, key, path, scope))
-            elif key in given:
-                node[key] = given[key] is not False and self._node(given[key], f"{path}/{key}", scope)
+        first, rest = ("items", "additionalItems") if isinstance(given.get("items"), list) else ("prefixItems", "items")
+        if first in given:
+            node["prefixItems"] = list(self._each(given, first, path, scope))
+        for ours, key in (("items", rest), ("additionalProperties", "additionalProperties")):
+            if key in given:
+                node[ours] = given[key] is not False and self._node(given[key], f"{path}/{key}", scope)
 
     def _add_parts(self, node: Node, given: Node, path: str, scope: Scope) -> None:
         if "$ref" in given:
@@ -168,12 +189,15 @@ class Rewriter:
         if len({label for label in labels if isinstance(label, str)}) == len(labels):
             return  # an enum with titles, which may be long
         if len(given["oneOf"]) > MAX_BRANCHES:
-            refuse(path, f"'oneOf' has more than {MAX_BRANCHES} branches; use 'anyOf' or 'enum'")
+            self.left_out.add(path, f"'oneOf' has more than {MAX_BRANCHES} branches; use 'anyOf' or 'enum'")
+            return
         besides = {key: value for key, value in written.items() if key != "anyOf"}
         for ours, theirs in permutations(range(len(given["oneOf"])), 2):
             branch = {"allOf": [besides, written["anyOf"][ours]]}
             if not Exclusion(result, self._document, path, self.deadline).holds(branch, given["oneOf"][theirs]):
-                refuse(path, f"'oneOf' cannot be enforced, as branches {ours} and {theirs} may overlap; use 'anyOf'")
+                problem = f"'oneOf' cannot be enforced, as branches {ours} and {theirs} may overlap; use 'anyOf'"
+                self.left_out.add(path, problem)
+                return
 
 
 def _is_decimal_as_text(schema: Any) -> bool:
@@ -195,16 +219,26 @@ def _close(node: Node, whole: list[Node]) -> None:
     implied = {_IMPLIED_TYPES[key] for key in keys & _IMPLIED_TYPES.keys()}
     if "type" not in keys and len(implied) == 1:
         node["type"] = implied.pop()
-    if "properties" in keys and not keys & {*_UNLISTED, "minProperties"}:
-        inherited_first = [*whole[1:], whole[0]] if "allOf" in whole[0] else whole
-        names = [name for key in ("properties", "required") for part in inherited_first for name in part.get(key, [])]
-        node["properties"] = dict.fromkeys(names, True) | node.get("properties", {})
+    if "properties" not in keys or keys & {*_UNLISTED} or any(part.get("unevaluatedProperties") for part in whole):
+        return
+    inherited_first = [*whole[1:], whole[0]] if "allOf" in whole[0] else whole
+    names = [name for key in ("properties", "required") for part in inherited_first for name in part.get(key, [])]
+    listing = dict.fromkeys([*names, *(name for part in whole for name in _conditional_names(part))], True)
+    if len(listing) >= max(part.get("minProperties", 0) for part in whole):
+        node["properties"] = listing | node.get("properties", {})
         node["additionalProperties"] = False
 
 
-def _check_counts(node: Node, path: str) -> None:
-    if node.get("minItems", 0) > MAX_ITEMS:
-        refuse(path, f"'minItems' can be at most {MAX_ITEMS}")
-    is_open = node.get("additionalProperties") is not False or "patternProperties" in node
-    if is_open and node.get("minProperties", 0) > len(node.get("required", [])) + 1:
-        refuse(path, "'minProperties' cannot be enforced, as a model may give one name twice")
+def _conditional_names(schema: Any, is_conditional: bool = False) -> Iterator[str]:
+    """The properties that conditions ask for. Where those are left out, an object must still have room for them."""
+    if isinstance(schema, list):
+        yield from (name for name in schema if isinstance(name, str))
+    if not isinstance(schema, dict):
+        return
+    inner = [schema.get("then"), schema.get("else")] if "if" in schema else []
+    for key in ("dependencies", "dependentRequired", "dependentSchemas"):
+        inner += schema[key].values() if isinstance(schema.get(key), dict) else []
+    if is_conditional:
+        inner += [schema.get("required"), list(names) if isinstance(names := schema.get("properties"), dict) else None]
+    for each in inner:
+        yield from _conditional_names(each, True)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest, ReplyParser
+from pyllama.common.chat.request import not_strict
 from pyllama.common.generation import Job, Odds
 from pyllama.common.logprobs import Logprobs
 
@@ -58,7 +59,6 @@ class ChatFields(Completing):
         choice = self.tool_choice or self.function_call or "auto"
         if isinstance(choice, dict) and not self.tool_choice:
             choice = {"type": "function", "function": choice}
-        functions = [tool.get("function") for tool in tools]
         request = ChatRequest(
             self.messages,
             tools,
@@ -69,9 +69,7 @@ class ChatFields(Completing):
             self.add_generation_prompt,
             parse_reasoning=self.reasoning_format != "none",
             continue_final_message=self._continues(service),
-            lenient_tools=[
-                str(one.get("name")) for one in functions if isinstance(one, dict) and not one.get("strict")
-            ],
+            lenient_tools=not_strict(tools),
         )
         return service.chat_prompt(with_effort(request, self.reasoning_effort), as_markers=as_markers)
 

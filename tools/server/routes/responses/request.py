@@ -14,7 +14,7 @@ from ...options import Generating, Stop
 from ...service import Service
 from ..chat import Effort, with_effort
 from ..openai import Penalty, StreamOptions, Temperature
-from ..transcript import as_format, prepared, typed
+from ..transcript import prepared, typed
 from .items import as_messages
 from .store import Store
 from .tools import ResponsesTools
@@ -52,7 +52,9 @@ class _Text(Fields):
     def response_format(self) -> Json:
         kinds: dict[str, type[_Format]] = {"text": _Format, "json_object": _Format, "json_schema": _SchemaFormat}
         format = typed(self.format, "text.format", kinds)
-        return as_format(format.value) if isinstance(format, _SchemaFormat) else {"type": format.type}
+        if isinstance(format, _SchemaFormat):
+            return {"type": "json_schema", "json_schema": {"schema": format.value, "strict": format.strict}}
+        return {"type": format.type}
 
 
 class _Reasoning(Fields):

@@ -1,0 +1,51 @@
+"""Builds a grammar in llguidance's Lark from named rules and terminals."""
+
+import json
+from collections.abc import Iterable, Mapping
+
+ANYTHING = "/(?s:.*)/"
+
+
+def quoted(text: str) -> str:
+    """The literal for a text."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def json_term(schema: Mapping[str, object]) -> str:
+    """The term in which llguidance compiles the schema of a string or a number."""
+    return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}})
+
+
+class Rules:
+    """The definitions of one grammar. Each method returns a name, and equal bodies share one."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str], str] = {}
+        self._bodies: dict[str, str] = {}
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for name, body in self._bodies.items() if body)])
+
+    def rule(self, body: str) -> str:
+        return self._named("rule", body)
+
+    def terminal(self, body: str) -> str:
+        return self._named("TERMINAL", body)
+
+    def reserve(self, kind: str = "rule") -> str:
+        """A name to `define` later, so that rules can be recursive."""
+        self._bodies[name := f"{kind}{len(self._bodies)}"] = ""
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._bodies[name] = body.strip() or '""'
+
+    def _named(self, kind: str, body: str) -> str:
+        if (kind, body) not in self._names:
+            self._names[kind, body] = self.reserve(kind)
+            self.define(self._names[kind, body], body)
+        return self._names[kind, body]
