@@ -25,8 +25,9 @@ OUTCOMES = "checks.jsonl"
 
 _WORKER_BYTES = 2 << 30  # of the device's memory, most of it for a context
 _NO_TESTS = 5  # pytest's exit status
-# Backends round activations to different 8-bit levels, which moves logits by about 0.02. Nonsense is off by 1 or more.
-_MAX_LOGITS_ERROR = 0.1
+# Backends round activations to different 8-bit levels, which moves logits by about 0.01, or by 0.1 where it also sends
+# tokens to other experts. Nonsense is off by 1 or more.
+_MAX_LOGITS_ERROR, _MAX_ERROR_WITH_EXPERTS = 0.1, 0.5
 _SANITIZER_SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) .*", re.MULTILINE)
 
 
@@ -98,8 +99,8 @@ def compare_logits(run: Run, model: RandomModel) -> None:
     if run.can_run(what := f"logits of {model.label}", model, 0):
         done = run.processes.run(what, child.command(run.args, "logits", model.path(run.args.folder)), 60)
         for record in done.records:
-            error = record["error"]
-            run.results.check(what, "ok" if error <= _MAX_LOGITS_ERROR else "failed", f"{error:.2g} from the CPU's")
+            error, limit = record["error"], _MAX_ERROR_WITH_EXPERTS if model.has_experts else _MAX_LOGITS_ERROR
+            run.results.check(what, "ok" if error <= limit else "failed", f"{error:.2g} from the CPU's")
         if not done.records:
             run.results.miss(what, done)
 
@@ -110,7 +111,7 @@ def sweep_settings(run: Run) -> None:
     trials = sweep.trials(args.sweep, args.models, args.sizes.depth)
     seconds, limit = child.ITEM_SECONDS * run.processes.scale, args.seconds if list(args.only) == ["sweep"] else 70
     command = child.command(args, "time_settings", json.dumps(run.results.device), seconds)
-    for _, own in run.processes.run_items("the sweep", command, len(trials), min(limit, args.seconds)):
+    for _, own in run.processes.run_items("the sweep", command, len(trials), limit):
         records += own
     for (work, tuning), record in zip(trials, records, strict=False):
         run.results.sweeps.append({"work": str(work), "setting": sweep.setting_name(tuning)} | record)

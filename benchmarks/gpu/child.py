@@ -8,10 +8,10 @@ import faulthandler
 import json
 import shlex
 import sys
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,10 @@ from benchmarks.gpu import options, sweep
 from pyllama.backends.devices import default_devices, named_device, survey
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.backends.gpu.limits import measure_limits
-from pyllama.ggml.gguf_writer import write_gguf
 
 ITEM_SECONDS = 60  # for one small case, check or setting, with its compiling
 # Tokens at once: enough that experts are tiled too, a few, and one.
-_LOGITS_BATCHES = (72, 3, 1)
+_LOGITS_BATCHES = (72, 3, 1, 1, 1)
 
 
 def command(args: argparse.Namespace, task: str, *arguments: object) -> list[object]:
@@ -58,11 +57,8 @@ def describe(args: argparse.Namespace) -> None:
     _report(rates._asdict() | {"launch_seconds": launch_seconds})
 
 
-def write(args: argparse.Namespace, index: str) -> None:
-    model, started = args.models[int(index)], time.perf_counter()
-    file = model.file()
-    write_gguf(model.path(args.folder), file.keys, file.tensors)
-    _report({"seconds": time.perf_counter() - started})
+def write(args: argparse.Namespace, index: str, path: str) -> None:
+    args.models[int(index)].write(Path(path))
 
 
 def small_cases(args: argparse.Namespace, seconds: str, start: str) -> None:
@@ -77,7 +73,7 @@ def small_cases(args: argparse.Namespace, seconds: str, start: str) -> None:
 
 
 def logits(args: argparse.Namespace, path: str) -> None:
-    """The distance of the device's logits from the CPU's, over their size: the worst batch's median."""
+    """The distance of the device's logits from the CPU's, over their size: the median for the worst size of batch."""
 
     def of(devices: list[GpuDevice]) -> list[np.ndarray]:
         params = api.llama_model_params(devices=devices, n_gpu_layers=999, use_extra_bufts=False)
@@ -93,8 +89,10 @@ def logits(args: argparse.Namespace, path: str) -> None:
         return found
 
     pairs = zip(of([_device(args)]), of([]), strict=True)
-    errors = [np.median(np.linalg.norm(own - cpu, axis=1) / np.linalg.norm(cpu, axis=1)) for own, cpu in pairs]
-    _report({"error": float(np.max(errors))})
+    errors: dict[int, list[float]] = {}
+    for own, cpu in pairs:
+        errors.setdefault(len(own), []).extend(np.linalg.norm(own - cpu, axis=1) / np.linalg.norm(cpu, axis=1))
+    _report({"error": float(np.max([*map(np.median, errors.values())]))})
 
 
 def time_settings(args: argparse.Namespace, limits: str, seconds: str, start: str) -> None:

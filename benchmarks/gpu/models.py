@@ -14,7 +14,7 @@ from pyllama.convert.choice import QuantizeOptions, choose_types
 from pyllama.convert.recipes import RECIPES
 from pyllama.convert.source import Entry, Source
 from pyllama.ggml import GgmlType, Tensor
-from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
+from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.quants import FORMATS, dequantize
 from pyllama.ggml.tensor import Stored
@@ -55,8 +55,8 @@ class RandomModel(NamedTuple):
         return self._replace(config=self.config | sizes)
 
     def path(self, folder: Path) -> Path:
-        """Named after all that decides its contents, so that a file is written once."""
-        digest = hashlib.sha256(repr(self).encode() + Path(__file__).read_bytes()).hexdigest()
+        """Named after its sizes too, so that a tiny one is never taken for the real one."""
+        digest = hashlib.sha256(repr(self).encode()).hexdigest()
         return folder / f"random-{self.name}-{self.recipe}-{digest[:8]}.gguf"
 
     def cache_bytes(self, cells: int) -> int:
@@ -90,8 +90,8 @@ class RandomModel(NamedTuple):
             planned.append(PlannedTensor(name, shape, choice.type, pieces))
         return planned
 
-    def file(self) -> PlannedFile:
-        return PlannedFile(self.keys(), self.tensors())
+    def write(self, path: Path) -> None:
+        write_gguf(path, self.keys(), self.tensors())
 
 
 def _spread(name: str, columns: int, layers: int) -> float:

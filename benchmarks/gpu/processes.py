@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 NO_TIME = "no time was left"
 
 _USUAL_BUDGET = 560  # seconds. Under a larger one, each limit grows in proportion.
-_MIN_SHARE = 0.15  # of its limit; a child that would get less is not started
+_MIN_SECONDS = 5  # of the budget; with less left, no child is started
 _DYING_SECONDS = 5  # a process that is stuck in a driver may outlive its killing
 
 
@@ -89,7 +89,7 @@ class Processes:
 
     def run(self, title: str, command: Sequence[object], limit: float) -> Finished:
         words, limit, started = list(map(str, command)), limit * self.scale, time.monotonic()
-        if self._deadline - started < _MIN_SHARE * limit:
+        if self._deadline - started < _MIN_SECONDS:
             return Finished(failure=NO_TIME, is_cut_short=True)
         print(f"[{self.elapsed:4.0f} s] {title}\n", end="", file=sys.stderr, flush=True)
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # it need not be installed

@@ -2,7 +2,9 @@
 
 import argparse
 import shutil
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from benchmarks.gpu import child
 from benchmarks.gpu.models import RandomModel
@@ -41,10 +43,14 @@ class Run:
         return chosen
 
     def write(self, model: RandomModel) -> None:
-        what = f"writing {model.label}"
-        done = self.processes.run(what, child.command(self.args, "write", self.args.models.index(model)), 150)
-        if done.failure:
-            self.results.miss(what, done)
+        what, index = f"writing {model.label}", self.args.models.index(model)
+        with tempfile.TemporaryDirectory(dir=self.args.folder) as folder:  # a child that is killed cannot tidy up
+            partial = Path(folder, "partial")
+            done = self.processes.run(what, child.command(self.args, "write", index, partial), 150)
+            if done.failure:
+                self.results.miss(what, done)
+            else:
+                partial.replace(model.path(self.args.folder))
 
     def can_run(self, what: str, model: RandomModel, cells: int, kept_back: Sequence[str] = ()) -> bool:
         """Whether the model was written, and fits the device but for tensors that have one of those words."""

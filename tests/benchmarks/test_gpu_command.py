@@ -148,6 +148,13 @@ def test_a_profile_that_crashes_costs_no_measurement(run, monkeypatch):
     assert [one["what"] for one in run.results.failures] == ["the profile of 7B Q4_0 pp512"]
 
 
+@pytest.mark.parametrize(("error", "state"), [("0.02", "ok"), ("1.1", "failed"), ("NaN", "failed")])
+def test_logits_that_are_far_from_the_cpus_fail(run, monkeypatch, error, state):
+    monkeypatch.setattr(child, "command", lambda *_: python(f"print('{{\"error\": {error}}}')"))
+    checks.compare_logits(run, MODELS["1B"])
+    assert [check["state"] for check in run.results.checks] == [state]
+
+
 def test_every_stage_has_a_turn_before_any_is_repeated(run):
     run.args.other, run.args.rounds = ["llama-bench"], 2
     jobs = [step.args[1] for step in command._in_turn(run) if step.func is speeds.measure]

@@ -7,13 +7,11 @@ import pytest
 from benchmarks.gpu.models import MODELS, random_weights
 from pyllama.api.context import core_context
 from pyllama.ggml import GgmlType
-from pyllama.ggml.gguf_writer import write_gguf
 from tests.support import engine
 
 
 def loaded(model, folder):
-    file = model.file()
-    write_gguf(model.path(folder), file.keys, file.tensors)
+    model.write(model.path(folder))
     return engine.load(model.path(folder))
 
 
