@@ -34,7 +34,9 @@ def command(args: argparse.Namespace, task: str, *arguments: object) -> list[obj
 def _device(args: argparse.Namespace) -> GpuDevice:
     if device := named_device(args.device) if args.device else next(iter(default_devices()), None):
         return device
-    raise SystemExit(f"error: there is no GPU ({'; '.join(survey().absences) or 'name a device with --device'})")
+    devices, absences = survey()
+    hints = [f"--device can name {device.name}" for device in devices]
+    raise SystemExit(f"error: there is no GPU ({'; '.join(hints + absences)})")
 
 
 def _report(record: dict[str, Any]) -> None:
