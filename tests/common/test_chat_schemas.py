@@ -109,7 +109,7 @@ def test_a_listed_tag_cannot_come_again_as_an_additional_one():
 @pytest.mark.parametrize(
     ("name", "reply"),
     [
-        ("llama3", '{"name":"f","parameters":{"x": VALUE}}'),
+        ("llama3", '{"name":"f","parameters":{"x":VALUE,"y":"a"}}'),
         ("llama3", '{\n  "type": "function",\n  "name": "f",\n  "parameters": {"x": VALUE}}'),
         ("llama3", '{"parameters": {"x": VALUE}, "name": "f"}'),
         ("harmony", '<|channel|>commentary to=functions.f<|message|>{"x": VALUE, "y": "<|end|>"}'),

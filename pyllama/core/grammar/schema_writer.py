@@ -20,7 +20,6 @@ Production = list[str]  # the symbols of one alternative of a rule
 MAX_COUNTING_RULES = 10_000  # that count the properties of one object
 MAX_NAME_KINDS = 256  # sets of an object's `patternProperties` that one name can match
 
-COMMA = '", "'
 # A name has one spelling, or it could pass for another. Patterns see names as written, so those have no escapes.
 _PLAIN_NAME = r'/[^"\\\x00-\x1f\x85\u2028\u2029\ufeff]*/'
 _ANY_NAME = r'/([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u000[0-7bef]|\\u001[0-9a-f])*/'
@@ -37,16 +36,20 @@ class MemberSyntax(NamedTuple):
 
 
 class SchemaWriter:
-    """Collects productions, which `finish` adds to `rules`, less those that no text can complete."""
+    """Collects productions, which `finish` adds to `rules`, less those that no text can complete.
 
-    def __init__(self, rules: Rules, cases: Cases) -> None:
+    A comma or a colon has one space after it, or perhaps none if `may_be_compact`.
+    """
+
+    def __init__(self, rules: Rules, cases: Cases, may_be_compact: bool = False) -> None:
         self._rules, self._cases = rules, cases
         self._productions: dict[str, list[Production]] = {}
         self._names: dict[Hashable, str] = {}
         self._unwritten: list[tuple[str, Callable[[], list[Production]]]] = []
         self._strings: dict[str, str | None] = {}
         self._cause = ""  # why the last case that turned out empty is so
-        self._json = MemberSyntax(COMMA, _ANY_NAME, _PLAIN_NAME, _escaped, self._json_member)
+        self._comma, self._colon = (rules.terminal(f"/{mark} {'?' * may_be_compact}/") for mark in ",:")
+        self._json = MemberSyntax(self._comma, _ANY_NAME, _PLAIN_NAME, _escaped, self._json_member)
 
     def value(self, nodes: Nodes) -> str:
         """The rule for the JSON that all of the nodes allow."""
@@ -138,9 +141,9 @@ class SchemaWriter:
         high = None if high is None else min(high, MAX_ITEMS)
         count = max(map(len, case.all("prefixItems")), default=0)
         count = count if high is None else min(count, high)
-        rest = self._repeated(self.value(case.item(count)), COMMA, count, low, high)
+        rest = self._repeated(self.value(case.item(count)), self._comma, count, low, high)
         for at in reversed(range(count)):
-            rest = [[COMMA * (at > 0), self.value(case.item(at)), self.rule(rest)]] + [[]] * (at >= low)
+            rest = [[self._comma * (at > 0), self.value(case.item(at)), self.rule(rest)]] + [[]] * (at >= low)
         return [['"["', *each, '"]"'] for each in rest]
 
     def _repeated(self, item: str, separator: str, count: int, low: int, high: int | None) -> list[Production]:
@@ -157,7 +160,7 @@ class SchemaWriter:
 
     def _json_member(self, name: str, nodes: Nodes) -> list[Production]:
         key = f'"\\"{name[1:-1]}\\""' if name[0] == '"' else self._rules.terminal(f'"\\"" {name} "\\""')
-        return [[key, self._rules.terminal('": "'), self.value(nodes)]]
+        return [[key, self._colon, self.value(nodes)]]
 
     def members(self, case: Case, syntax: MemberSyntax) -> str:
         """The rule for an object's properties: the listed ones in their order, and then any others."""
