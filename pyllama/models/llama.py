@@ -48,11 +48,11 @@ class Llama(Architecture):
         super().__init__(metadata)
         has_experts = metadata.integer(f"{self.name}.expert_count", 0) > 0
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True) if has_experts else None
-        self.windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
+        self._windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
 
     def attention(self, layer: int) -> Attention | None:
         own = super().attention(layer)
-        return own and replace(own, window=self.windows[layer])
+        return own and replace(own, window=self._windows[layer])
 
     def model_weights(self) -> Weights:
         names = (LONG_FACTORS, SHORT_FACTORS) if self.rope and self.rope.scaling == "longrope" else (DIVISORS,)

@@ -29,7 +29,7 @@ class Phi3(Qwen2):
         super().__init__(metadata)
         window = metadata.integer(f"{self.name}.attention.sliding_window", 0)
         binds = window < self.hparams.n_ctx_train  # the 128k models give one that never does
-        self.windows = [window if binds else 0] * self.hparams.n_layer
+        self._windows = [window if binds else 0] * self.hparams.n_layer
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope:
         return rope.with_long_factors(n_ctx)  # llama.cpp's files have the factors, but name no type of scaling

@@ -28,11 +28,11 @@ class Qwen2(Architecture):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        self.windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
+        self._windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
 
     def attention(self, layer: int) -> Attention | None:
         own = super().attention(layer)
-        return own and replace(own, window=self.windows[layer])
+        return own and replace(own, window=self._windows[layer])
 
     def model_weights(self) -> Weights:
         return embedding_weights(self.hparams)

@@ -43,9 +43,9 @@ def gallery(decoders):
     return pictures.Gallery(SimpleNamespace(parts=parts), None)
 
 
-def see(gallery, *numbers):
+def see(gallery, *numbers, client=""):
     sources = [Source(URLS[number], f"part {at}") for at, number in enumerate(numbers)]
-    return prepared(lambda: pictures.RequestSight(gallery, 1000).all_parts(sources))
+    return prepared(lambda: pictures.RequestSight(gallery, client, 1000).all_parts(sources))
 
 
 def test_pictures_are_decoded_apart_and_the_latest_are_kept(gallery, decoders, monkeypatch):
@@ -54,6 +54,8 @@ def test_pictures_are_decoded_apart_and_the_latest_are_kept(gallery, decoders, m
     assert decoders == ["pyllama-prepare-bulk_0"] * 3
     see(gallery, 1)
     assert len(decoders) == 4
+    see(gallery, 1, client="another")
+    assert len(decoders) == 5
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MOST_PIXELS", 200), ("MOST_HELD_BYTES", 2 * NBYTES)])

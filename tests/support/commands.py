@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from tools import entry
+from tools import console, entry
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,6 +43,8 @@ def run_here(name, *arguments, stdin=b""):
             status = leaving.code
         finally:
             logging.disable(logging.NOTSET)
+            logging.getLogger("pyllama").setLevel(logging.NOTSET)
+            console._reporter.filters.clear()
     return subprocess.CompletedProcess(name, status, *(streams[one].buffer.getvalue() for one in ("stdout", "stderr")))
 
 

@@ -113,7 +113,8 @@ def test_a_folder_without_a_template_completes_text_until_its_positions_end(tmp_
     ],
 )
 def test_a_refusal_is_one_line(tiny_path, arguments, words):
-    assert words in commands.refusal_here("llama-cli", "-m", tiny_path, *arguments)
+    model = [] if "-m" in arguments else ["-m", tiny_path]
+    assert words in commands.refusal_here("llama-cli", *model, *arguments)
 
 
 def test_a_closed_pipe_ends_it_quietly(smol_path):

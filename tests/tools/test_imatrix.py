@@ -55,7 +55,7 @@ def test_the_sums_and_counts_are_llama_cpps(usual, tmp_path):
 
 
 def test_a_quantized_model_gives_the_same_sums_whatever_the_batch_and_its_usual_perplexity(usual, tiny_path, tmp_path):
-    arguments = (*usual, "-m", tiny_path, "--chunks", 2)
+    arguments = (*usual[2:], "-m", tiny_path, "--chunks", 2)
     report = commands.output_here("llama-imatrix", *arguments, "-o", tmp_path / "a.gguf")
     assert report == commands.output_here("llama-perplexity", *arguments)
     other = ("--no-ppl", "-b", 21, "-ub", 5, "-t", 1, "-o", tmp_path / "b.gguf")
@@ -66,7 +66,7 @@ def test_a_quantized_model_gives_the_same_sums_whatever_the_batch_and_its_usual_
 
 def test_a_tied_head_is_collected_under_the_embeddings_name(usual, tmp_path):
     model = corpus.model(tmp_path, "llama-tied-biased")
-    matrix = collect(tmp_path / "m.gguf", *usual, "-m", model, "--process-output", "--no-ppl")
+    matrix = collect(tmp_path / "m.gguf", *usual[2:], "-m", model, "--process-output", "--no-ppl")
     gain = GgufFile(model).tensors["output_norm.weight"].numpy()
     normalized = matrix.means()["token_embd.weight"] / gain**2  # the head follows an RMS norm
     assert normalized.mean() == pytest.approx(1, abs=0.02)
@@ -108,9 +108,9 @@ def test_the_output_is_never_an_input_under_any_name(usual, tmp_path):
     first, second = (tmp_path / f"m-0000{part}-of-00002.gguf" for part in (1, 2))
     first.touch()
     second.touch()
-    assert "it is the model" in refusal(*usual, "-m", first, "-o", second)
+    assert "it is the model" in refusal(*usual[2:], "-m", first, "-o", second)
     folder = model.with_suffix("")
-    assert "it is the model" in refusal(*usual, "-m", folder, "-o", folder / "model.safetensors")
+    assert "it is the model" in refusal(*usual[2:], "-m", folder, "-o", folder / "model.safetensors")
 
 
 def matrix_file(path, **means):
@@ -178,10 +178,10 @@ def test_each_expert_has_its_own_sums_and_count(usual, tmp_path):
     model = architectures.converted(
         architectures.write_checkpoint(tmp_path / "m", "qwen2moe", architectures.recorded("qwen2moe")[0])
     )
-    first = collect(tmp_path / "a.gguf", *usual, "-m", model, "--chunks", 2, "-ctk", "f32", "-ctv", "f32").entries
+    first = collect(tmp_path / "a.gguf", *usual[2:], "-m", model, "--chunks", 2, "-ctk", "f32", "-ctv", "f32").entries
     router, up, down = (first[f"blk.1.ffn_{part}.weight"] for part in ("gate_inp", "up_exps", "down_exps"))
     assert up.counts.tolist() == down.counts.tolist() == [103, 89, 73, 7, 3, 109]  # from llama.cpp
     assert (up.sums.shape, down.sums.shape) == ((6, 64), (6, 32))
     np.testing.assert_allclose(up.sums.sum(axis=0), 3 * router.sums[0], 1e-5)  # each token goes to three
-    more = collect(tmp_path / "b.gguf", *usual, "-m", model, "--chunks", 1, "--in-file", tmp_path / "a.gguf")
+    more = collect(tmp_path / "b.gguf", *usual[2:], "-m", model, "--chunks", 1, "--in-file", tmp_path / "a.gguf")
     assert more.entries["blk.1.ffn_up_exps.weight"].counts.sum() == 3 * 3 * 64

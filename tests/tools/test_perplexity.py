@@ -78,7 +78,7 @@ def test_a_sliding_window(usual):
 def test_the_text_may_be_utf16_or_an_argument(folder, usual, tmp_path):
     (tmp_path / "wide.txt").write_bytes(corpus.TEXT.encode("utf-16"))
     expected = perplexity(*usual)
-    assert perplexity(*usual, "-f", tmp_path / "wide.txt") == expected
+    assert perplexity(*usual[:2], *usual[4:], "-f", tmp_path / "wide.txt") == expected
     assert perplexity(*usual[:2], "-c", 64, "-e", "-p", corpus.TEXT[:-1].replace("\n", r"\n")) == expected
 
 
@@ -154,7 +154,7 @@ def test_what_cannot_be_done_is_refused_by_name(usual, arguments, cause):
 
 
 def test_a_chunk_beyond_the_models_positions_is_refused(folder, usual):
-    assert "321 tokens, but this model has only 320" in refusal(*usual, "-m", folder / "gpt2.gguf", "-c", 321)
+    assert "321 tokens, but this model has only 320" in refusal(*usual[2:], "-m", folder / "gpt2.gguf", "-c", 321)
 
 
 def test_logits_are_never_saved_over_an_input(folder, usual):

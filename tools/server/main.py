@@ -125,7 +125,7 @@ def _warm_up(service: Service) -> None:
     engine, tokens = service.engine, [0] * min(3, service.context.room)
     service.vocab.tokenize("a zqxj", False, False)
     if service.model.architecture.generates:
-        GrammarSampler(service.vocab, Constraint.json_schema({})).allows(0)
+        GrammarSampler(service.vocab, Constraint.regex("a")).allows(0)
         engine.run([Request(tokens, Greedy(), Limits(4))])
         for slot in engine.slots.all:
             engine.slots.truncate(slot, 0)

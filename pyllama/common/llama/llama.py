@@ -9,6 +9,7 @@ import numpy as np
 
 from pyllama.api.model import llama_model_chat_template
 from pyllama.common.chat import ChatFormat, ChatRequest, choose_template
+from pyllama.common.chat.request import not_strict
 from pyllama.common.generation import Chunk, Job, Limits, Request
 from pyllama.common.generation.media import text_only
 from pyllama.common.llama.calls import ChatCall, CompletionCall, Json, Prompt, Replying
@@ -151,6 +152,7 @@ class Llama(Stepping, Embedding):
             parallel_tool_calls=call.parallel_tool_calls,
             response_format=call.response_format,
             arguments=call.chat_template_kwargs or {},
+            lenient_tools=not_strict(tools),
         )
         prompt = ChatFormat(self._vocab, self._template(with_tools=bool(tools)), sight=self._sight).prepare(request)
         odds = (call.top_logprobs or 0) if call.logprobs else None
