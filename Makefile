@@ -2,10 +2,8 @@
 PYTHON ?= python3
 # PoCL's name for the CPU: pthread before version 4, and then cpu.
 POCL_DEVICE ?= pthread
-# For pycuda to link against, where there is no driver.
-EMPTY_DRIVER = echo | g++ -x c++ -shared -Wl,-soname,libcuda.so.1 - -o "$$toolkit/lib/libcuda.so"
 
-.PHONY: demo test test-opencl test-cuda test-gpu gpu-wheels test-mpi lint conformance record bench clean
+.PHONY: demo test test-opencl test-cuda test-gpu test-mpi lint conformance record bench clean
 
 demo: .venv/ready
 	.venv/bin/llama-cli -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
@@ -22,23 +20,10 @@ test-cuda: .venv-emulated/ready
 	.venv-emulated/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/opencl --ignore=tests/gpu/test_real_models.py \
 		--emulate-cuda --devices CUDA0
 
-# On a real GPU. EXTRA is cuda or opencl, and GPU takes the command's flags, such as GPU="--device OpenCL1".
+# On a real GPU. EXTRA is cuda or opencl, DEVICES may name one, and GPU takes the command's other flags.
 EXTRA ?= $(if $(shell command -v nvidia-smi),cuda,opencl)
 test-gpu: .venv-gpu-$(EXTRA)/ready
-	.venv-gpu-$(EXTRA)/bin/python -m benchmarks.gpu $(GPU)
-
-# Wheels for a machine that has a card and no network: pycuda's, built for PYTHON against the oldest toolkit that is
-# supported, those of what it needs, and those of WHEELS.
-WHEELS ?= gguf llguidance
-gpu-wheels:
-	rm -rf build/pycuda && $(PYTHON) -m venv build/pycuda
-	build/pycuda/bin/pip install -q "cuda-toolkit[crt,cudart,nvcc,profiler]==13.0.*"
-	build/pycuda/bin/pip download -q --no-deps --no-binary pycuda -d build/pycuda pycuda
-	cd build/pycuda && tar -xzf pycuda-*.tar.gz && cd pycuda-*/ && \
-	toolkit=$$(echo $(CURDIR)/build/pycuda/lib/*/site-packages/nvidia/cu13) && $(EMPTY_DRIVER) && \
-	printf 'CUDA_ROOT = "%s"\nCUDA_ENABLE_CURAND = False\n' "$$toolkit" > siteconf.py && \
-	LDFLAGS=-Wl,--no-as-needed ../bin/pip wheel -q -w ../../wheels .
-	build/pycuda/bin/pip download -q --no-deps --only-binary :all: -d build/wheels $(WHEELS)
+	.venv-gpu-$(EXTRA)/bin/python -m benchmarks.gpu $(if $(DEVICES),--device $(DEVICES)) $(GPU)
 
 # This needs an MPI library, and its mpiexec on the PATH.
 test-mpi: .venv/ready-mpi
@@ -87,12 +72,12 @@ clean:
 	$(@D)/bin/python -m pip install -q -e ".[dev,$*]"
 	touch $@
 
-# pycuda is built against the toolkit's wheels.
+# pycuda is built against the toolkit's wheels, and an empty library under the driver's name.
 .venv-emulated/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q -e ".[dev,emulation]"
 	toolkit=$$(echo $(CURDIR)/$(@D)/lib/*/site-packages/nvidia/cu13) && \
-	$(EMPTY_DRIVER) && \
+	echo | g++ -x c++ -shared -Wl,-soname,libcuda.so.1 - -o "$$toolkit/lib/libcuda.so" && \
 	ln -sf libcurand.so.10 "$$toolkit/lib/libcurand.so" && \
 	PATH="$$toolkit/bin:$$PATH" LD_RUN_PATH="$$toolkit/lib" CXXFLAGS=-O0 LDFLAGS=-Wl,--no-as-needed \
 		$(@D)/bin/python -m pip install -q --no-cache-dir -e ".[cuda]"

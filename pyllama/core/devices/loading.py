@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from pyllama.core.devices.fitting import Fitter, head_name, mebibytes
-from pyllama.core.devices.placement import Offload, is_remote
+from pyllama.core.devices.placement import AS_MANY_AS_FIT, Offload, is_remote
 from pyllama.core.model import Model
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, Tensor
@@ -50,5 +50,9 @@ def load_on_devices(
         if isinstance(backend, QueuedBackend):
             backend.finish()
     log.info("%s", fitter.summary(placed))
+    # A card that cannot be opened has nothing free, and has said so itself.
+    if not placed.devices and asked.n_layers == AS_MANY_AS_FIT and any(fitter.free.values()):
+        free = ", ".join(f"{device.name} has {mebibytes(nbytes)} free" for device, nbytes in fitter.free.items())
+        log.warning("no layer fits on a GPU, so this runs on the CPU (%s)", free)
     tensors = {name: loaded[placed.tensors.get(name), name] for name in found.tensors}
     return replace(found, tensors=tensors, placement=placed, tied_head=loaded[placed.head, head] if is_apart else None)
