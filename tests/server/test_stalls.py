@@ -1,8 +1,10 @@
 """Clients that stall, leave or ask for much do not keep the server from others."""
 
 import json
+import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -126,3 +128,19 @@ def test_the_socket_of_a_killed_server_is_taken_over_but_not_a_live_ones_or_a_fi
     notes.write_text("mine")
     assert "it is in use" in refusal("llama-server", "-m", tiny_path, "--host", notes)
     assert notes.read_text() == "mine"
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_a_stalled_https_client_times_out_and_does_not_spoil_the_shutdown(tiny_path, tmp_path):
+    certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
+    subprocess.run(["openssl", *request, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    flags = ("--ssl-cert-file", certificate, "--ssl-key-file", key, "--timeout", 1)
+    connection = ssl.create_default_context(cafile=certificate).wrap_socket(
+        socket.socket(), server_hostname="localhost"
+    )
+    with connection, serving("-m", tiny_path, "-t", 1, *flags) as server:  # the client outlives the server
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", httpx.URL(server.url).port))
+        connection.sendall(HEAD + b"content-length: 100\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 408")

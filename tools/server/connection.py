@@ -36,6 +36,8 @@ class Connection(H11Protocol):
         super().resume_writing()
 
     def _check(self) -> None:
+        if self.scheme == "https" and self.transport.is_closing():
+            return  # asyncio limits how long that takes, and such a transport may no longer be asked anything
         before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
         is_serving = self.cycle is not None and not self.cycle.response_complete
         is_idle = self.timeout_keep_alive_task is not None  # which has a time limit of its own
