@@ -45,7 +45,7 @@ def write(target: Path, convert: Callable[[Path], object], commit: str = "", is_
     if not records.is_undamaged(target):
         remove(target)  # the writer spares a file that does not look like a model
     convert(target)
-    records.seal(target, records.checksum(target), CONVERTER_VERSION, commit, is_provisional)
+    records.seal(target, None, CONVERTER_VERSION, commit, is_provisional)
     return target
 
 

@@ -75,8 +75,8 @@ def forget(path: Path) -> None:
         _place(_key(path)).unlink()
 
 
-def seal(path: Path, sha256: str, converter: int = 0, commit: str = "", is_provisional: bool = False) -> None:
-    """Record a file that pyllama has just written.
+def seal(path: Path, sha256: str | None, converter: int = 0, commit: str = "", is_provisional: bool = False) -> None:
+    """Record a file that pyllama has just written. Without `sha256`, it is read.
 
     Its time is rounded down, so that a write in the same tick shows, and an archive's coarser times do not.
     """
@@ -86,6 +86,7 @@ def seal(path: Path, sha256: str, converter: int = 0, commit: str = "", is_provi
             os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns - excess))
         with path.open("r+b") as file:
             os.fsync(file.fileno())  # or after a power cut the record could vouch for zeros
+        sha256 = sha256 or checksum(path)  # after the time is set: a process that opens it meanwhile would see a write
         record = Record(stat.st_size, path.stat().st_mtime_ns, sha256, converter, commit, is_provisional)
         _write(_key(path), record._asdict())
 

@@ -227,7 +227,7 @@ def _lacks(repository: "Repository", files: list[str], wanted: str) -> DownloadE
 
 def _named_file(repository: "Repository", files: list[str], quant: str | None, options: HubOptions) -> str | None:
     """The GGUF file that the options name, if the repository has it."""
-    from pyllama.common.hub_choice import choose_gguf
+    from pyllama.common.hub import choose_gguf
 
     if not options.file:
         return choose_gguf(files, quant, repository.sizes)
@@ -293,7 +293,7 @@ def hub_projector(text: str, options: HubOptions, insist: bool = False) -> Path 
         old = target if target.is_file() else None
         return _renewed(old, lambda: _convert_hub_projector(*listing or _listing(name, options, commit)) or old)
 
-    from pyllama.common.hub_choice import choose_projector
+    from pyllama.common.hub import choose_projector
 
     repository, files = listing or _listing(name, options)
     if model := _named_file(repository, files, quant, options):
@@ -304,7 +304,7 @@ def hub_projector(text: str, options: HubOptions, insist: bool = False) -> Path 
 
 def hub_prediction_layer(text: str, options: HubOptions) -> Path | None:
     """The file that holds a prediction layer apart from the repository's model, if there is one."""
-    from pyllama.common.hub_choice import choose_prediction_layer
+    from pyllama.common.hub import choose_prediction_layer
 
     name, quant = parse_repository(text)
     repository, files = (listing := _listings.get((name, quant, options))) or _listing(name, options)

@@ -17,20 +17,25 @@ __all__ = [
     "read_text",
     "remove_stale_partials",
     "replacing",
+    "system_cache_folder",
     "writing",
 ]
 
 StrPath = str | os.PathLike[str]
 
 
-def cache_folder() -> Path:
-    """The root of the kernel and model caches. It may not exist, and may not be writable."""
-    if chosen := os.environ.get("PYLLAMA_CACHE"):
-        return Path(os.path.expanduser(chosen))
+def system_cache_folder() -> Path:
+    """Where the system has each of a user's programs keep its cache."""
     if sys.platform == "win32":
         root = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
     elif sys.platform == "darwin":
         root = "~/Library/Caches"
     else:
         root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(root), "pyllama")
+    return Path(os.path.expanduser(root))
+
+
+def cache_folder() -> Path:
+    """The root of the kernel and model caches. It may not exist, and may not be writable."""
+    chosen = os.environ.get("PYLLAMA_CACHE")
+    return Path(os.path.expanduser(chosen)) if chosen else system_cache_folder() / "pyllama"

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 import pyllama
-from pyllama.common import conversions
+from pyllama.common import conversions, file_records
 from pyllama.common.locate import hub_model, hub_projector, local_model, local_projector
 from pyllama.convert.checkpoint_files import ADAPTER_CONFIG, SETTINGS, checkpoint_files
 from pyllama.errors import DownloadError
+from pyllama.files.watched import WatchedFile
 from pyllama.ggml import GgufFile
 from tests.support import commands, engine, projectors, tiny, tiny_encoders
 from tests.support.hub_fixtures import OFFLINE, ONLINE, files_of, hub_fixture  # noqa: F401
@@ -120,6 +121,16 @@ def test_a_damaged_conversion_that_cannot_be_made_again_is_refused(hub, tmp_path
     shutil.rmtree(tmp_path / "hub")
     with pytest.raises(DownloadError, match="is damaged, and cannot be converted again"):
         hub_model(NAME, OFFLINE)
+
+
+def test_a_conversion_may_be_opened_while_its_checksum_is_taken(hub, tmp_path, monkeypatch):
+    """As by a second process that has converted the same checkpoint."""
+    opened, checksum = [], file_records.checksum
+    monkeypatch.setattr(file_records, "checksum", lambda path: opened.append(WatchedFile(path)) or checksum(path))
+    path = local_model(tiny.write_checkpoint(tmp_path / "owl"))
+    [file] = opened
+    file.check()
+    assert conversions.is_current(path)
 
 
 def test_a_moved_cache_stays_good(hub, tmp_path, monkeypatch):

@@ -19,8 +19,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyllama import Llama
-from pyllama.common import hub_transfer
-from pyllama.common.hub import Repository, named_architecture
+from pyllama.common.hub import transfer
+from pyllama.common.hub.repository import Repository, named_architecture
 from pyllama.common.locate import HubOptions, hub_model, hub_prediction_layer, hub_projector
 from pyllama.errors import DownloadError, UnsupportedError
 from pyllama.progress import Progress
@@ -135,18 +135,19 @@ def test_a_download_resumes_after_a_signal(hub, model, tmp_path, kill):
 
 def interrupt(hub, file, offset=1000):
     hub.breaks[file] = offset
-    with pytest.raises(DownloadError, match="cannot fetch"):
+    with pytest.raises(DownloadError, match=r"cannot fetch|sent only part"):
         hub_model(NAME, ONLINE)
     hub.breaks.clear()
     hub.starts.clear()
 
 
-@pytest.mark.parametrize("mishap", ["no ranges", "damaged", "too long", "updated"])
+@pytest.mark.parametrize("mishap", ["no ranges", "range refused", "range unnamed", "damaged", "too long", "updated"])
 def test_what_cannot_be_resumed_is_fetched_whole(hub, model, tmp_path, mishap):
     hub.repositories[NAME] = {FILE: model}
     interrupt(hub, FILE)
     [partial] = partials(tmp_path)
     hub.takes_ranges = mishap != "no ranges"
+    hub.range_answer = {"range refused": 416, "range unnamed": 206}.get(mishap)
     partial.write_bytes({"damaged": bytes(1000), "too long": model + b"x"}.get(mishap, model[:1000]))
     if mishap == "updated":
         hub.repositories[NAME] = revised(hub.repositories[NAME])
@@ -154,8 +155,31 @@ def test_what_cannot_be_resumed_is_fetched_whole(hub, model, tmp_path, mishap):
     assert (hub.starts[-1], partials(tmp_path)) == (0, [])
 
 
+def test_a_mirror_may_leave_the_commit_out_of_its_listing(hub, model):
+    hub.repositories[NAME], hub.lists_commit = {FILE: model}, False
+    path = hub_model(NAME, ONLINE)
+    assert (path.parent.name, path.read_bytes()) == (hub.revision(NAME)[0], model)
+
+
+@pytest.mark.parametrize("algorithm", ["md5", "sha3_256"])
+def test_the_listed_checksum_counts_where_the_etag_is_another(hub, model, algorithm):
+    hub.repositories[NAME], hub.garbled = {FILE: model}, {FILE}
+    hub.tag = lambda body: hashlib.new(algorithm, body).hexdigest()
+    with pytest.raises(DownloadError, match="arrived damaged"):
+        hub_model(NAME, ONLINE)
+    hub.garbled.clear()
+    assert hub_model(NAME, ONLINE).read_bytes() == model
+
+
+def test_the_listed_size_counts_where_no_length_is_sent(hub, model):
+    hub.repositories[NAME], hub.sends_lengths = {FILE: model}, False
+    interrupt(hub, FILE)
+    assert hub_model(NAME, ONLINE).read_bytes() == model
+    assert hub.starts == [1000]
+
+
 def test_a_huge_file_comes_in_ranges(hub, model, monkeypatch):
-    monkeypatch.setattr(hub_transfer, "_MAX_RANGE", 1 << 20)
+    monkeypatch.setattr(transfer, "_MAX_RANGE", 1 << 20)
     hub.repositories[NAME] = {FILE: model}
     assert hub_model(NAME, ONLINE).read_bytes() == model
     assert hub.starts == list(range(0, len(model), 1 << 20))

@@ -3,7 +3,7 @@
 import huggingface_hub as hf
 import pytest
 
-from pyllama.common import hub_transfer
+from pyllama.common.hub import transfer
 from pyllama.common.locate import HubOptions
 from pyllama.files import cache_folder
 from tests.support import hub_server
@@ -36,5 +36,5 @@ def hub_fixture(tmp_path, monkeypatch):
         }
         for name, value in constants.items():
             monkeypatch.setattr(hf.constants, name, value)
-        monkeypatch.setattr(hub_transfer, "_RETRY_SECONDS", (0,))
+        monkeypatch.setattr(transfer, "_RETRY_SECONDS", (0,))
         yield hub

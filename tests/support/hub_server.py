@@ -22,6 +22,9 @@ class Hub:
         self.stall = None  # an event that a broken transfer waits for, before its connection is closed
         self.garbled = set()  # files whose last byte is sent wrong
         self.takes_ranges = self.gives_sizes = True
+        self.range_answer = None  # a status for any range, sent with no Content-Range
+        self.lists_commit = self.sends_lengths = True
+        self.tag = None  # makes a file's ETag, whose checksum is then in the listing alone
         self.is_xet = False  # whether files are announced as being on Xet storage, and redirected to
 
     def revision(self, name, commit=None):
@@ -43,6 +46,9 @@ class _Handler(BaseHTTPRequestHandler):
             commit, files = hub.revision(info[1], info[2])
             if files:
                 listed = [{"rfilename": name, "size": len(files[name]) if hub.gives_sizes else None} for name in files]
+                for entry, body in zip(listed, files.values(), strict=True) if hub.tag else ():
+                    entry["lfs"] = {"size": len(body), "sha256": hashlib.sha256(body).hexdigest(), "pointerSize": 130}
+                commit = commit if hub.lists_commit else None
                 return self.answer(200, {}, json.dumps({"id": info[1], "sha": commit, "siblings": listed}).encode())
         elif file := re.fullmatch(r"(/cdn)?/([^/]+/[^/]+)/resolve/(\w+)/(.+)", path):
             commit, files = hub.revision(file[2], file[3])
@@ -54,6 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def send_file(self, hub, name, body, commit, redirects):
         status, start, headers = 200, 0, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        if hub.tag:
+            headers["ETag"] = f'"{hub.tag(body)}"'
+        if hub.range_answer and "Range" in self.headers:
+            return self.answer(hub.range_answer, headers, b"?")
         if redirects:
             headers |= {"X-Linked-ETag": headers.pop("ETag"), "X-Linked-Size": len(body), "X-Xet-Hash": "b" * 64}
             headers |= {"X-Xet-Refresh-Route": f"{hub.address}/xet", "Location": f"{hub.address}/cdn{self.path}"}
@@ -73,7 +83,8 @@ class _Handler(BaseHTTPRequestHandler):
     def answer(self, status, headers, body, most=None):
         with suppress(ConnectionError):
             self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
+            length = {"Content-Length": len(body)} if self.server.hub.sends_lengths else {}
+            for name, value in (headers | length).items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body[:most] if self.command == "GET" else b"")

@@ -3,13 +3,13 @@
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from pyllama.files import system_cache_folder
 from pyllama.ggml.shards import shard_names
 
 
@@ -90,18 +90,10 @@ def _flat_copy(folder: Path, repository: str) -> Copy:
     return Copy(folder, files, is_ours=False)
 
 
-def _default_flat_folder() -> Path:
-    if sys.platform == "win32":
-        root = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
-    else:
-        root = "~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(root), "llama.cpp")
-
-
 def llama_cpp_copies(name: str) -> list[Copy]:
     """Without LLAMA_CACHE, recent builds share huggingface_hub's cache, so only an older one's folder is left."""
     if not (chosen := os.environ.get("LLAMA_CACHE")):
-        return [_flat_copy(_default_flat_folder(), name)]
+        return [_flat_copy(system_cache_folder() / "llama.cpp", name)]
     folder = Path(os.path.expanduser(chosen))
     return [*snapshots(folder, name, is_ours=False), _flat_copy(folder, name)]
 

@@ -10,19 +10,18 @@ from typing import TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import errors as hf_errors
+from huggingface_hub.hf_api import RepoSibling
 
 from pyllama.common import file_records as records
-from pyllama.common import hub_store
-from pyllama.common.hub_cache import Copy, find_in, folder_copy, llama_cpp_copies, snapshots
-from pyllama.common.hub_choice import choose_gguf, choose_prediction_layer, choose_projector
-from pyllama.common.hub_transfer import Inspector, RemoteFile, describe
+from pyllama.common.hub import store
+from pyllama.common.hub.cache import Copy, find_in, folder_copy, llama_cpp_copies, snapshots
+from pyllama.common.hub.choice import choose_gguf, choose_projector
+from pyllama.common.hub.transfer import Inspector, RemoteFile, describe
 from pyllama.convert import checkpoint_files as checkpoints
 from pyllama.errors import DownloadError, LlamaError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.ggml.shards import shard_names
 from pyllama.models import find_architecture
-
-__all__ = ["Repository", "choose_gguf", "choose_prediction_layer", "choose_projector"]
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -49,6 +48,7 @@ class Repository:
     local_dir: StrPath | None = None  # a plain folder to put the files in
     preferred: str = ""  # a commit to take in place of the latest, if the hub or the cache has it
     sizes: dict[str, int] = field(default_factory=dict, init=False)  # of the files last listed, where they are known
+    _listed: dict[str, RepoSibling] = field(default_factory=dict, init=False)
     _commit: str = field(default="", init=False)
     _model: Copy | None = field(default=None, init=False)  # where the first GGUF file came from
     _paths: dict[str, Path] = field(default_factory=dict, init=False)
@@ -142,24 +142,28 @@ class Repository:
         if self.preferred not in ("", info.sha):
             with suppress(hf_errors.HfHubHTTPError):  # the history was squashed
                 info = api.model_info(self.name, revision=self.preferred, timeout=30, files_metadata=True)
-        if not re.fullmatch(r"\w{1,64}", info.sha or "", re.ASCII):
+        self._listed, commit = {file.rfilename: file for file in info.siblings or ()}, info.sha
+        if not commit and self._listed:  # a mirror may name it only in each file's headers
+            url = hf.hf_hub_url(self.name, next(iter(self._listed)))
+            commit = hf.get_hf_file_metadata(url, token=self.token, timeout=30).commit_hash
+        if not re.fullmatch(r"\w{1,64}", commit or "", re.ASCII):
             raise DownloadError(f"the hub named no commit of {self.name}; check HF_ENDPOINT")
-        self._commit = str(info.sha)
-        self.sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        self._commit = str(commit)
+        self.sizes = {name: file.size or 0 for name, file in self._listed.items()}
         return list(self.sizes)
 
-    def _snapshot(self) -> hub_store.Snapshot:
+    def _snapshot(self) -> store.Snapshot:
         if not self._commit:
             self._hub_files()
-        return hub_store.Snapshot(self._cache, self.name, self._commit)
+        return store.Snapshot(self._cache, self.name, self._commit)
 
     def _describe(self, names: Sequence[str]) -> list[RemoteFile]:
         for name in names:
-            if name not in self.sizes:
+            if name not in self._listed:
                 raise DownloadError(f"{self.name} lacks {name!r:.200}")
             if _UNSAFE_NAME.search(name):
                 raise DownloadError(f"{self.name} has a file whose name leads out of its folder: {name!r:.200}")
-        return [describe(self.name, self._commit, name, self.token) for name in names]
+        return [describe(self.name, self._commit, self._listed[name], self.token) for name in names]
 
     def _require_architecture(self, start: bytes) -> bool:
         if (architecture := named_architecture(start)) is not None:
@@ -173,9 +177,9 @@ class Repository:
         snapshot = self._snapshot()
         remotes, paths = self._describe(names), None
         if self._folder:
-            paths = hub_store.fill_folder(self._folder, remotes, self._cache_copies(), self.token, inspect)
+            paths = store.fill_folder(self._folder, remotes, self._cache_copies(), self.token, inspect)
         elif any(map(snapshot.needs_transfer, remotes)) and names[0].endswith(".gguf"):
-            held = (hub_store.paths_in(copy, remotes, self._commit) for copy in self._cache_copies())
+            held = (store.paths_in(copy, remotes, self._commit) for copy in self._cache_copies())
             paths = next(filter(None, held), None)
         if not paths:
             paths = [snapshot.add(one, self.token, inspect if one is remotes[0] else None) for one in remotes]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub as hf
+from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 from pyllama import progress
@@ -29,24 +30,27 @@ _MAX_INSPECTED = 64 << 20
 _RETRY_SECONDS = (0, 1, 2)
 
 
+class _RangeError(Exception):
+    """A range was refused or mistaken. The transfer is tried again from the start."""
+
+
 class RemoteFile(NamedTuple):
     name: str
     url: str
     etag: str
     size: int | None
-
-    @property
-    def sha256(self) -> str | None:
-        """The hub's tag for a large file is its checksum."""
-        return self.etag if re.fullmatch(r"[0-9a-f]{64}", self.etag) else None
+    sha256: str | None
 
 
-def describe(repository: str, commit: str, file: str, token: str | None) -> RemoteFile:
-    url = hf.hf_hub_url(repository, file, revision=commit)
+def describe(repository: str, commit: str, listed: RepoSibling, token: str | None) -> RemoteFile:
+    """Join a file's headers to its listing. The hub's ETag is a large file's checksum, but a mirror's may not be."""
+    file, url = listed.rfilename, hf.hf_hub_url(repository, listed.rfilename, revision=commit)
     metadata = hf.get_hf_file_metadata(url, token=token, timeout=hf.constants.HF_HUB_ETAG_TIMEOUT)
     if not metadata.etag or not re.fullmatch(r"\w[\w.=+-]{0,127}", metadata.etag, re.ASCII):  # it names a file
         raise DownloadError(f"the hub gave {file} no usable ETag; check HF_ENDPOINT")
-    return RemoteFile(file, url, metadata.etag, metadata.size)
+    checksums = (listed.lfs.sha256 if listed.lfs else "", metadata.etag)
+    sha256 = next((text for text in checksums if re.fullmatch(r"[0-9a-f]{64}", text)), None)
+    return RemoteFile(file, url, metadata.etag, listed.size if metadata.size is None else metadata.size, sha256)
 
 
 def _append(remote: RemoteFile, partial: Path, token: str | None) -> Iterator[int]:
@@ -65,10 +69,13 @@ def _append(remote: RemoteFile, partial: Path, token: str | None) -> Iterator[in
         retry_on_exceptions=(),
         retry_on_status_codes=(408, 429),
     ) as response:
-        hf.hf_raise_for_status(response)
         is_rest = response.status_code == 206  # a mirror may ignore the range, and send everything
-        if is_rest and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-            raise DownloadError(f"the hub sent another part of {remote.name} than was asked for")
+        if response.status_code == 416 or (
+            is_rest and not response.headers.get("Content-Range", "").startswith(f"bytes {start}-")
+        ):
+            partial.write_bytes(b"")  # or every later start would ask for the same range
+            raise _RangeError(f"the hub did not send the part of {remote.name} that was asked for")
+        hf.hf_raise_for_status(response)
         with partial.open("ab" if is_rest else "wb") as file:
             for chunk in response.iter_bytes():
                 file.write(chunk)
