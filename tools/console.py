@@ -30,7 +30,7 @@ class _Reporter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not isinstance(record.msg, Progress):
             prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-            print(prefix + record.getMessage(), file=sys.stderr)
+            print(prefix + self.format(record), file=sys.stderr)
         elif sys.stderr.isatty():
             self._draw(record.msg)
         elif self._is_due(record.msg):

@@ -173,6 +173,8 @@ def test_the_server_names_the_file_and_stays_alive(path):
         for _ in range(2):
             error = server.refusal("/completion", 500, prompt=TOKENS[:8], n_predict=2)
             assert "served.gguf was changed or cut" in error["message"]
+        assert "served.gguf was changed or cut" in server.log
+        assert server.http.get("/health").status_code == 503
 
 
 def test_the_server_names_a_draft_models_file(original, path):

@@ -10,6 +10,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pyllama.errors import LlamaError, ModelFileError
+
 from .body import decoded
 from .call import Call, Events, Handler, aside, keep_apart
 from .encoding import encoded, is_large
@@ -46,10 +48,11 @@ def refusal(error: HttpError, scope: Scope) -> Response:
     return Response(body, error.status, _REFUSAL_HEADERS.get(error.status), "application/json")
 
 
-def _reported(error: Exception) -> HttpError:
+def _reported(error: Exception, service: Service) -> HttpError:
     found = as_http_error(error)
     if found.status == 500:
-        log.error("a request failed", exc_info=error)
+        log.error("a request failed: %s", error, exc_info=None if isinstance(error, LlamaError) else error)
+    service.worker.has_lost_model |= isinstance(error, ModelFileError)
     return found
 
 
@@ -111,14 +114,14 @@ class Endpoint:
                     text = await aside(partial(encoded, outcome)) if is_large(outcome) else encoded(outcome)
                     outcome = Response(text, media_type="application/json")
             except Exception as error:  # noqa: BLE001 - every failure gets an answer
-                outcome = refusal(_reported(error), request.scope)
+                outcome = refusal(_reported(error, service), request.scope)
             if isinstance(outcome, Events):
-                await _send_events(outcome, request.scope, send)
+                await _send_events(outcome, call, send)
             else:
                 await outcome(request.scope, request.receive, send)
 
 
-async def _send_events(events: Events, scope: Scope, send: Send) -> None:
+async def _send_events(events: Events, call: Call, send: Send) -> None:
     async def write(data: bytes, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
@@ -135,7 +138,7 @@ async def _send_events(events: Events, scope: Scope, send: Send) -> None:
         async for data in events.source:
             await write(data)
     except Exception as error:  # noqa: BLE001 - every failure gets an answer
-        log_entry(scope).error = failure = _reported(error)
+        log_entry(call.request.scope).error = failure = _reported(error, call.service)
         last = events.on_error(failure)
     finally:
         pinger.cancel()

@@ -75,6 +75,7 @@ class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.totals = engine, Totals()
         self.is_stopping = False
+        self.has_lost_model = False  # one of its files was changed in place
         self.last_jobs: dict[int, Job] = {}  # by the slot that each ended in
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # safe in a signal handler
         self._watched: dict[Job, Watch] = {}

@@ -17,7 +17,9 @@ from ..service import Service
 from .params import default_params
 
 
-async def health(_: Call) -> Outcome:
+async def health(call: Call) -> Outcome:
+    if call.service.worker.has_lost_model:
+        raise HttpError(503, "a file of the model was changed while in use; restart the server")
     return {"status": "ok"}
 
 
