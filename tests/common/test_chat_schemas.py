@@ -130,6 +130,26 @@ def test_an_answer_cannot_spell_out_a_call():
     assert not is_allowed(VOCAB, prepared("harmony", record(x=WHOLE)), reply)
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_markup_in_the_strings_of_a_json_answer_is_text(name):
+    prompt = prepared(name, record(x=WHOLE), response_format={"type": "json_object"})
+    call, lead, between = prompt.form.syntax.write([chats.call("f", {"x": 1})]), "", ""
+    if name == "harmony":
+        call = '<|channel|>commentary to=functions.f<|message|>{"x": 1}'
+        lead, between = "<|channel|>final<|message|>", "<|end|><|start|>assistant"
+    answer = json.dumps({"name": "a", "text": between + call.replace("\n", " ")}, ensure_ascii=False)
+    assert is_allowed(VOCAB, prompt, lead + answer)
+    assert parsed(prompt, lead + answer) == parsed(prompt, *lead, *answer) == ("", answer, [])
+    assert parsed(prompt, *call) == ("", "", [("f", '{"x": 1}')])
+
+
+@pytest.mark.parametrize("answer", ['{"name": "f", "age": 3}', '{"name": "f", "parameters": {"x": []}}'])
+def test_a_json_answer_that_names_a_function_is_no_call_to_it(answer):
+    prompt = prepared("llama3", record(x=WHOLE), response_format={"type": "json_object"})
+    assert is_allowed(VOCAB, prompt, answer)
+    assert parsed(prompt, *answer) == ("", answer, [])
+
+
 CODE = TEXT | {"pattern": "^[0-9]{5}$"}
 _CONDITION = {"if": {"required": ["a"]}, "then": record(b=FLAG)}
 

@@ -14,7 +14,7 @@ from pyllama.core.grammar.schema_formats import INTEGER_FORMATS, STRING_FORMATS
 from pyllama.errors import GrammarError
 from tests.support import chats
 from tests.support.grammars import matches
-from tests.support.schemas import FLAG, KEYWORDS, NULL, TEXT, WHOLE, record
+from tests.support.schemas import FLAG, KEYWORDS, NULL, TEXT, WHOLE, record, ref
 from tests.support.walks import INTEGER_CHECKS, STRING_CHECKS, faults, hints_of, random_document, walk
 
 VOCAB = chats.vocab()
@@ -78,6 +78,7 @@ def test_a_format_is_enforced(name):
         ("uri", "https://user:pw@example.org:8080/a/b%20c?q=1&r=/x#top"),
         ("uri", "file:///etc/hosts"),
         ("uri", "urn:isbn:0451450523"),
+        *(("uri-reference", text) for text in ("https://example.org/", "/a/b", "../a:b?c", "#top", "//example.org")),
         ("uuid4", "f47ac10b-58cc-4372-a567-0e02b2c3d479"),
     ],
 )
@@ -112,7 +113,12 @@ def test_just_the_right_numbers_of_properties_can_be_written(others, required):
             assert matches(VOCAB, constraint, text) == (not faults(text, schema)), (schema, text)
 
 
+def chain(keyword, other):
+    return ref(0) | {"$defs": {str(at): {keyword: [other, ref(at + 1)]} for at in range(500)} | {"500": FLAG}}
+
+
 OPEN = record(a=FLAG) | {"additionalProperties": WHOLE}
+MUTUAL = {"a": {"anyOf": [ref("b"), NULL]}, "b": {"anyOf": [ref("a"), FLAG]}}
 
 
 @pytest.mark.parametrize(
@@ -135,6 +141,12 @@ OPEN = record(a=FLAG) | {"additionalProperties": WHOLE}
         (record(False, a={"$ref": "#/$defs/a"}) | {"$defs": {"a": record(a={"$ref": "#/$defs/a"})}}, "{}", '{"a": {}}'),
         (record(False, a={"$ref": "#", "maxProperties": 0}), '{"a": {}}', '{"a": {"a": {}}}'),
         ({"anyOf": [{"$ref": "#"}, FLAG]}, "true", "1"),
+        (record(a=ref("a"), b=ref("b")) | {"$defs": MUTUAL}, '{"a": true, "b": null}', '{"a": true, "b": 1}'),
+        (chain("allOf", {"minimum": 0}), "true", "null"),
+        (chain("anyOf", NULL), "true", "1"),
+        ({"format": "int8"}, "127", "128"),
+        ({"format": "uri-reference"}, '"./1:a"', '"1:a"'),
+        (TEXT | dict.fromkeys(("format", "pattern", "multipleOf", "minProperties", "propertyNames")), '"a"', "1"),
     ],
 )
 def test_edges(schema, good, bad):

@@ -78,8 +78,9 @@ def _is_email(text):
     return is_known and all(map(_matches(r'[^\x00-\x20\x7f()<>\[\]:;\\,"]+'), local.split("."))) and local.isascii()
 
 
-def _is_uri(text):
-    return urlsplit(text).scheme and _matches(r"([\w.~:/?#\[\]@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*")(text)
+def _is_uri_reference(text):
+    is_clear = urlsplit(text).scheme or not re.match("[^/?#]*:", text)  # RFC 3986, 4.2
+    return is_clear and _matches(r"([\w.~:/?#\[\]@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*")(text)
 
 
 def _fits(bits, low):
@@ -97,7 +98,8 @@ STRING_CHECKS = {
     "ipv4": ipaddress.IPv4Address,
     "ipv6": ipaddress.IPv6Address,
     "ipvanyaddress": ipaddress.ip_address,
-    **dict.fromkeys(("uri", "url", "uri-reference", "iri", "iri-reference"), _is_uri),
+    **dict.fromkeys(("uri", "url", "iri"), lambda text: urlsplit(text).scheme and _is_uri_reference(text)),
+    **dict.fromkeys(("uri-reference", "iri-reference"), _is_uri_reference),
     "uuid": lambda text: str(UUID(text)) == text.lower(),
     **{f"uuid{n}": lambda text, n=n: UUID(text).version == n for n in range(1, 9)},
     **dict.fromkeys(("base64", "byte"), lambda text: base64.b64decode(text, validate=True) is not None),

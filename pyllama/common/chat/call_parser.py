@@ -13,6 +13,7 @@ from pyllama.core.grammar.schema import read_schema
 
 _NAME = re.compile(r"[\w.:/-]*")
 _BARE_HEAD = r'\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*'
+_BARE_CALL = re.compile(_BARE_HEAD + r'"(?P<name>[^"]*)", "(arguments|parameters)": (?P<arguments>.*)\}')
 _TAG_NAME = re.compile(r'[^<>"\n]*')
 
 
@@ -124,8 +125,7 @@ class CallParser:
     def _is_vouched_for(self, name: str, arguments: str) -> bool:
         if re.fullmatch(_BARE_HEAD + re.escape(as_json(name)), "".join(self._reader.tape)):
             return True
-        cases = read_schema(self._functions[name], lenient=True)
-        return cases.fits_json(arguments, cases.of(cases.root))
+        return _fits(arguments, self._functions[name])
 
     def _tags(self, schema: Json) -> Step[None]:
         from pyllama.common.chat.tags import TagValues, json_or_string  # slow to import
@@ -184,6 +184,19 @@ class CallParser:
         if (first := (yield from reader.peek())) and first in json_openings:
             yield from reader.json_value(sink)
         return reader.take(len((yield from reader.until((end, end.lstrip()), sink))))
+
+
+def bare_call(text: str, functions: Mapping[str, Json]) -> tuple[str, str] | None:
+    """The name and arguments, if an answer in JSON is also a call that its function's schema allows."""
+    call = _BARE_CALL.fullmatch(text)
+    if call and call["name"] in functions and _fits(call["arguments"], functions[call["name"]]):
+        return call["name"], call["arguments"]
+    return None
+
+
+def _fits(arguments: str, schema: Json) -> bool:
+    cases = read_schema(schema, lenient=True)
+    return cases.fits_json(arguments, cases.of(cases.root))
 
 
 def _stream_string(parts: list[str], add: Sink, part: str) -> None:

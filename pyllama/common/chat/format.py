@@ -35,7 +35,8 @@ class ChatPrompt:
     def parser(self) -> ReplyParser:
         """A new one for each reply."""
         choice = self.demands.choice
-        return ReplyParser(self.form, {} if choice == "none" else self.demands.functions, choice == "required")
+        functions = {} if choice == "none" else self.demands.functions
+        return ReplyParser(self.form, functions, choice == "required", self.demands.schema is not None)
 
 
 class ChatFormat:

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from pyllama.common.chat import syntaxes as marks
-from pyllama.common.chat.call_parser import CallParser, Malformed
+from pyllama.common.chat.call_parser import CallParser, Malformed, bare_call
 from pyllama.common.chat.deltas import Draft, Prose
 from pyllama.common.chat.reader import Reader, Step
 from pyllama.common.chat.request import FUNCTION_NAME, Json
-from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, Thought
+from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, Thought, as_json
 from pyllama.errors import ArgumentError
 
 _BODY_ENDS = (marks.END_OF_MESSAGE, marks.END_OF_CALL, marks.END_OF_ANSWER)
@@ -25,10 +25,14 @@ class ReplyParser:
     """Whatever is not a call to one of `functions`, or reasoning, is content.
 
     Once a reply is sure to have calls, their markup is dropped even if the reply ends in the middle of it.
+    If `is_json`, an answer is one JSON value, and markup in its strings is only text.
     """
 
-    def __init__(self, form: ReplyForm, functions: Mapping[str, Json], must_call: bool = False) -> None:
+    def __init__(
+        self, form: ReplyForm, functions: Mapping[str, Json], must_call: bool = False, is_json: bool = False
+    ) -> None:
         self._form, self._functions, self._must_call = form, functions, must_call
+        self._is_json = is_json and not must_call
         self._reader, self._draft = Reader(), Draft()
         self._content, self._reasoning = Prose(self._draft, "content"), Prose(self._draft, "reasoning_content")
         if not form.continues:
@@ -53,6 +57,8 @@ class ReplyParser:
             yield from self._channels()
         elif self._form.thought:
             yield from self._thought(self._form.thought)
+        if self._is_json:
+            yield from self._json_answer()
         yield from self._answer(())
         if not self._draft.calls:
             self._content.keep_end()
@@ -70,6 +76,25 @@ class ReplyParser:
         else:
             self._content(lead if start or self._form.continues else thought.start + lead)
             self._content(reader.take(len((yield from reader.until([thought.end], self._content)))))
+
+    def _json_answer(self) -> Step[None]:
+        """Reads nothing but white space if a call's marker comes first."""
+        reader, syntax = self._reader, self._syntax
+        self._content((yield from reader.spaces()))
+        if syntax and syntax is not HARMONY and (yield from reader.sees(syntax.marker)):
+            return
+        heads = ['{"type": "function"', *(f'{{"name": {as_json(name)}' for name in self._functions)]
+        if not (syntax and self._form.has_bare_calls and (yield from reader.sees(*heads))):
+            yield from reader.json_value(self._verbatim)
+            return
+        parts: list[str] = []  # only the whole of it tells a call without a marker from an answer
+        yield from reader.json_value(parts.append)
+        if call := bare_call("".join(parts), self._functions):
+            self._content.trim_start()
+            self._draft.begin_call(call[0])
+            self._draft.add_arguments(call[1])
+        else:
+            self._content("".join(parts))
 
     def _answer(self, ends: Sequence[str]) -> Step[None]:
         """Stops before any of `ends`."""
@@ -131,5 +156,7 @@ class ReplyParser:
             yield from reader.until(_BODY_ENDS, self._reasoning)
             self._reasoning("\n")  # between this message and any other
         else:
+            if self._is_json and header.get("channel") == "final":
+                yield from self._json_answer()
             yield from self._answer(_BODY_ENDS)
         yield from reader.skips(*_BODY_ENDS)

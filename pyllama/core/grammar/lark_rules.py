@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 ANYTHING = "/(?s:.*)/"
 
+_RULE, _TERMINAL = "r", "T"  # how names begin; they are most of a large grammar's text, which has a limit
+
 
 def quoted(text: str) -> str:
     """The literal for a text."""
@@ -31,12 +33,12 @@ class Rules:
         return "\n".join([f"start: {start}", *(f"{name}: {body}" for name, body in self._bodies.items() if body)])
 
     def rule(self, body: str) -> str:
-        return self._named("rule", body)
+        return self._named(_RULE, body)
 
     def terminal(self, body: str) -> str:
-        return self._named("TERMINAL", body)
+        return self._named(_TERMINAL, body)
 
-    def reserve(self, kind: str = "rule") -> str:
+    def reserve(self, kind: str = _RULE) -> str:
         """A name to `define` later, so that rules can be recursive."""
         self._bodies[name := f"{kind}{len(self._bodies)}"] = ""
         return name

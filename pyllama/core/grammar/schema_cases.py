@@ -102,10 +102,10 @@ class Cases:
 
     def of(self, nodes: Nodes) -> list[Case]:
         """Cases that together allow what all of the nodes do."""
-        try:
-            return self._common(map(self._unfolded, nodes))
-        except RecursionError:
-            refuse("#", "its references and choices are nested too deeply")
+        for node in self.followed(nodes):
+            if id(node) not in self._cases:
+                self._unfold(node)
+        return self._common(map(self._unfolded, nodes))
 
     def followed(self, nodes: Nodes) -> Nodes:
         """The same schemas, each once, with bare references replaced by their targets."""
@@ -164,13 +164,30 @@ class Cases:
     def _is_found(self, pattern: str, text: str) -> bool:
         return self.terminal(pattern_terminal(pattern)).matches(text)
 
-    def _unfolded(self, given: Node) -> list[Case]:
-        if not (followed := self.followed((given,))):
-            return [Case(name) for name in _TYPES]
-        if id(node := followed[0]) not in self._cases:
-            self._cases[id(node)] = []  # what a choice that leads back to itself gets
-            self._cases[id(node)] = self._common(self._conditions(node))
-        return self._cases[id(node)]
+    def _unfold(self, top: Node) -> None:
+        """Find the cases of a node, after those of its parts. A chain of references can outrun Python's stack."""
+        order, stack, begun, loops = [], [(top, False)], set[int](), set[int]()
+        while stack:
+            node, has_parts = stack.pop()
+            if has_parts:
+                begun.remove(id(node))
+                order.append(node)
+            elif id(node) in begun:
+                loops.add(id(node))
+            elif id(node) not in self._cases:
+                begun.add(id(node))
+                self._cases[id(node)] = []
+                target = [resolve(self.root[0], node["$ref"], "#")] if "$ref" in node else []
+                parts = self.followed((*target, *node.get("allOf", ()), *node.get("anyOf", ())))
+                stack += [(node, True), *((part, False) for part in parts)]
+        for _ in range(len(loops) + 1):  # each round carries cases over one more reference that leads back
+            for node in order:
+                self.deadline.check()
+                self._cases[id(node)] = self._common(self._conditions(node))
+
+    def _unfolded(self, node: Node) -> list[Case]:
+        followed = self.followed((node,))
+        return self._cases[id(followed[0])] if followed else [Case(name) for name in _TYPES]
 
     def _conditions(self, node: Node) -> Iterator[list[Case]]:
         """For each thing that a node asks for, the cases that meet it."""

@@ -37,7 +37,10 @@ def _uri_text(more: str) -> str:
 
 _AUTHORITY = rf"//({_uri_text(':')}@)?(\[{_IPV6}\]|{_uri_text('')})(:\d{{0,5}})?(/{_uri_text(':@/')})?"
 _PATH = f"/?(([a-zA-Z0-9._~!$&'()*+,;=:@-]|%{_HEX}{{2}}){_uri_text(':@/')})?"  # never starts with two slashes
-_URI = rf"[a-zA-Z][a-zA-Z0-9+.-]*:({_AUTHORITY}|{_PATH})(\?{_uri_text(':@/?')})?(#{_uri_text(':@/?')})?"
+_QUERY = rf"(\?{_uri_text(':@/?')})?(#{_uri_text(':@/?')})?"  # and the fragment
+_URI = f"[a-zA-Z][a-zA-Z0-9+.-]*:({_AUTHORITY}|{_PATH}){_QUERY}"
+_FIRST_SEGMENT = f"([a-zA-Z0-9._~!$&'()*+,;=@-]|%{_HEX}{{2}})+"  # a colon in it would end a scheme
+_RELATIVE = f"({_AUTHORITY}|/({_FIRST_SEGMENT}{_uri_text(':@/')})?|{_FIRST_SEGMENT}(/{_uri_text(':@/')})?)?{_QUERY}"
 _BASE64 = "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
 
 
@@ -55,7 +58,8 @@ _PATTERNS = {
     "ipv4": _IPV4,
     "ipv6": _IPV6,
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
-    **dict.fromkeys(("uri", "url", "uri-reference", "iri", "iri-reference"), _URI),
+    **dict.fromkeys(("uri", "url", "iri"), _URI),
+    **dict.fromkeys(("uri-reference", "iri-reference"), f"{_URI}|{_RELATIVE}"),
     "uuid": _uuid(_HEX, _HEX),
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in range(1, 9)},
     **dict.fromkeys(("base64", "byte"), _BASE64),

@@ -24,6 +24,7 @@ _SHAPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(_COUNTS, int),
     "type": (str, list),
 }
+_NULLABLE = ("format", "pattern", "multipleOf", "minProperties", "propertyNames")
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 
@@ -61,6 +62,9 @@ def as_node(schema: Any, path: str) -> Node:
         return {} if schema else {"enum": []}
     if not isinstance(schema, dict):
         refuse(path, f"expected a schema, which is an object or a boolean, but found {schema!r:.80}")
+    for key in _NULLABLE:
+        if key in schema and schema[key] is None:  # how typed clients write a field that is not set
+            del schema[key]
     for key in _COUNTS:
         if isinstance(schema.get(key), float) and schema[key].is_integer():  # to JSON Schema, 2.0 is an integer
             schema[key] = int(schema[key])

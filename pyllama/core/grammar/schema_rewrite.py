@@ -217,6 +217,8 @@ def _close(node: Node, whole: list[Node]) -> None:
     if keys & {"enum", "const"}:
         return
     implied = {_IMPLIED_TYPES[key] for key in keys & _IMPLIED_TYPES.keys()}
+    if any(part.get("format") in INTEGER_FORMATS for part in whole):
+        implied = {"integer"}
     if "type" not in keys and len(implied) == 1:
         node["type"] = implied.pop()
     if "properties" not in keys or keys & {*_UNLISTED} or any(part.get("unevaluatedProperties") for part in whole):
