@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from pyllama.common import conversions
 from pyllama.common.file_records import digest, is_undamaged
 from pyllama.convert.recipes import RECIPES, Recipe, find_recipe, parse_recipe
-from pyllama.convert.source import Source
 from pyllama.errors import ArgumentError, DownloadError, ModelFileError, OutputError, UnsupportedError
 from pyllama.files import StrPath, cache_folder
 from pyllama.ggml.shards import shard_names
 
 if TYPE_CHECKING:
     from pyllama.common.hub import Repository
+    from pyllama.convert.source import Source
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -341,7 +341,7 @@ def base_model(text: str, options: HubOptions) -> Path:
     return _repository(parse_repository(text)[0], options).download("config.json").parent
 
 
-def model_source(text: str, options: HubOptions) -> Source:
+def model_source(text: str, options: HubOptions) -> "Source":
     """What a file, a folder or a repository of safetensors holds."""
     from pyllama.convert.huggingface import checkpoint_source, open_source
 

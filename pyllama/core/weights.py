@@ -22,8 +22,7 @@ class Origin(NamedTuple):
     arrange: FromHf | None
 
 
-@dataclass(frozen=True)
-class Slot:
+class Slot(NamedTuple):
     """One tensor of a file."""
 
     name: str
@@ -52,13 +51,13 @@ class Weight:
     def slots(self, prefix: str, name: str, hf_prefix: str) -> list[Slot]:
         slots = self._slots(prefix + name, hf_prefix)
         if self.replaced_by:
-            slots = [replace(slot, replaced_by=f"{prefix}{self.replaced_by}.weight") for slot in slots]
+            slots = [slot._replace(replaced_by=f"{prefix}{self.replaced_by}.weight") for slot in slots]
         others = (
             {slot.name: slot.origins for slot in self.otherwise.slots(prefix, name, hf_prefix)}
             if self.otherwise
             else {}
         )
-        return [replace(slot, origins=slot.origins + others.get(slot.name, ())) for slot in slots] if others else slots
+        return [slot._replace(origins=slot.origins + others.get(slot.name, ())) for slot in slots] if others else slots
 
     def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
         raise NotImplementedError
@@ -140,7 +139,7 @@ class Experts(Weight):
         weight = self._weight(f"{name}.weight", hf_prefix, (self.count, self.rows, self.columns), "matrix")
         scales = self._scales(name, self.count)
         if self.hf_scale:
-            scales[0] = replace(scales[0], origins=(Origin(hf_prefix + self.hf_scale, (self.count,), None),))
+            scales[0] = scales[0]._replace(origins=(Origin(hf_prefix + self.hf_scale, (self.count,), None),))
         return [weight, *scales]
 
 

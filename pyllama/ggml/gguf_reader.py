@@ -112,9 +112,9 @@ class _Cursor:
             raise ModelFileError(f"{what} has {count} strings, but the limit is {MAX_STRINGS}")
         found: list[str] = []
         while len(found) < count:
-            found += self._short_strings(count - len(found))
-            # Whatever ended that run goes singly, with enough more to repay a run that found nothing.
-            found += [self.string(what) for _ in range(min(count - len(found), 64))]
+            found += (run := self._short_strings(count - len(found)))
+            # Whatever ended that run goes singly, with enough more to repay a run that found little.
+            found += [self.string(what) for _ in range(min(count - len(found), max(64 - len(run), 1)))]
         return found
 
     def _short_strings(self, most: int) -> list[str]:

@@ -95,3 +95,13 @@ def test_requests_are_logged_only_when_asked(tiny_server):
     tiny_server.get("/props")
     tiny_server.get("/health")
     assert "GET /" not in tiny_server.log
+
+
+def test_a_pattern_that_cannot_be_enforced_is_not_quoted_in_the_log(server):
+    schema = {"type": "string", "pattern": f"(?={SECRET})a"}
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+    assert ask(
+        server, "one", "/v1/chat/completions", ROUTES["/v1/chat/completions"] | {"response_format": form}
+    ).is_success
+    assert "'pattern' cannot be enforced" in server.log
+    assert SECRET not in server.log

@@ -11,7 +11,6 @@ from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
 from pyllama.common.overrides import kv_overrides
-from pyllama.convert.source import checkpoint_paths
 from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import Use
 from pyllama.core.memory.kv_cache import CACHE_TYPES
@@ -89,6 +88,8 @@ def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:
     """What an output must not replace: the text, and the model at `path` with its other parts or its checkpoint."""
     files = [path.with_name(name) for name in shard_names(path.name)] if path else []
     if args.model:
+        from pyllama.convert.source import checkpoint_paths  # which a start from a GGUF file does not need
+
         files += checkpoint_paths(Path(args.model))
     return dict.fromkeys(files, "the model") | ({Path(args.file): "the text"} if args.file else {})
 

@@ -2,7 +2,8 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from pyllama.common.chat import syntaxes as marks
 from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
@@ -28,8 +29,7 @@ def require_continuable(messages: list[Json]) -> None:
         raise ArgumentError(f"{where} cannot be continued, because no message comes before it")
 
 
-@dataclass(frozen=True)
-class Prefill:
+class Prefill(NamedTuple):
     """What the reply has so far. `turn` is the form that a new turn would have."""
 
     turn: ReplyForm

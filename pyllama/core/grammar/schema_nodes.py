@@ -53,7 +53,8 @@ class LeftOut:
     def add(self, path: str, problem: str) -> None:
         if not self._lenient:
             refuse(path, problem)
-        self.problems.append(f"at {path[:LONGEST_PATH]}, {problem}")
+        cause, _, _ = problem.partition(": ")  # the rest may quote the schema, and these are logged
+        self.problems.append(f"at {path[:LONGEST_PATH]}, {cause}")
 
 
 def as_node(schema: Any, path: str) -> Node:

@@ -1,6 +1,6 @@
 """How each family of BPE vocabularies cuts text into words, by its tokenizer.ggml.pre name."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from pyllama.errors import UnsupportedError
 
@@ -8,8 +8,7 @@ from pyllama.errors import UnsupportedError
 _NOT_AFTER_TEXT, _NOT_BESIDE_LETTER, _ALL = r" (?<!\S )", r" (?<![A-Za-z] )(?!(?<=\S )[A-Za-z])", " "
 
 
-@dataclass(frozen=True)
-class PreTokenizer:
+class PreTokenizer(NamedTuple):
     """Each pattern in turn cuts every piece into its matches and the gaps between them. All take linear time."""
 
     patterns: tuple[str, ...]
@@ -100,19 +99,19 @@ _QWEN2 = PreTokenizer(_gpt4_words(DIGIT))
 # Where several names fit a checkpoint, conversion writes the first.
 _FAMILIES = {
     "gpt-2 phi-2 mpt olmo jais jina-es jina-de jina-v2-es jina-v2-de gigachat a.x-4.0 mellum modern-bert exaone4": (
-        replace(_GPT2, clean_spaces=True)
+        _GPT2._replace(clean_spaces=True)
     ),
-    "roberta-bpe jina-v1-en jina-v2-code": replace(_GPT2, add_sep=True, clean_spaces=True),
+    "roberta-bpe jina-v1-en jina-v2-code": _GPT2._replace(add_sep=True, clean_spaces=True),
     "trillion granite-docling": _GPT2,
     "smollm command-r": _STARCODER,
-    "starcoder refact codeshell exaone minerva-7b": replace(_STARCODER, clean_spaces=True),
+    "starcoder refact codeshell exaone minerva-7b": _STARCODER._replace(clean_spaces=True),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano": (
-        replace(_LLAMA3, whole_words=True, add_bos=True, clean_spaces=True)
+        _LLAMA3._replace(whole_words=True, add_bos=True, clean_spaces=True)
     ),
-    "smaug-bpe dbrx": replace(_LLAMA3, clean_spaces=True),
-    "glm4 chatglm-bpe": replace(_LLAMA3, has_bos=False, clean_spaces=True),
+    "smaug-bpe dbrx": _LLAMA3._replace(clean_spaces=True),
+    "glm4 chatglm-bpe": _LLAMA3._replace(has_bos=False, clean_spaces=True),
     "qwen2 deepseek-r1-qwen kormo f2llmv2 hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe": _QWEN2,
-    "stablelm2 megrez": replace(_QWEN2, clean_spaces=True),
+    "stablelm2 megrez": _QWEN2._replace(clean_spaces=True),
     "qwen35": PreTokenizer(_gpt4_words(DIGIT, r"[\p{L}\p{M}]+", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
     "seed-coder": PreTokenizer(_gpt4_words(DIGIT, symbols=_SYMBOLS)),
     "exaone-moe": PreTokenizer(
@@ -150,9 +149,9 @@ _FAMILIES = {
         (UP_TO_3_DIGITS, _KANJI_AND_KANA, _deepseek_words(_SYMBOL)),
     ),
     "afmoe": PreTokenizer((_THOUSANDS_AFTER_TEXT, _AFMOE_SCRIPTS, _deepseek_words(_SYMBOL_BUT_TILDE))),
-    "bloom gpt3-finnish": replace(_BLOOM, clean_spaces=True),
+    "bloom gpt3-finnish": _BLOOM._replace(clean_spaces=True),
     "poro-chat": _BLOOM,
-    "viking": replace(_BLOOM, patterns=(BLOOM_WORDS, DIGIT)),
+    "viking": _BLOOM._replace(patterns=(BLOOM_WORDS, DIGIT)),
     "superbpe": PreTokenizer((DIGITS, rf"{FROM_THE_RIGHT}(?:[0-9]{{3}}|^)\p{{N}}*?"), unsure_spaces=_ALL),
     "chameleon": PreTokenizer(
         ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2_WORDS),

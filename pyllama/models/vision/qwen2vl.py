@@ -39,7 +39,7 @@ class TwoFrames(Kernel):
         whole = self.rows, self.channels, 2, self.side, self.side
         origins = (Origin(weight.origins[0].name, whole, partial(_frame, which=which)) for which in (0, 1))
         frames = zip((weight.name, f"{weight.name}.1"), origins, strict=True)
-        return [*(replace(weight, name=own, origins=(origin,)) for own, origin in frames), bias]
+        return [*(weight._replace(name=own, origins=(origin,)) for own, origin in frames), bias]
 
 
 def token_grid(width: int, height: int, side: int, least: int, most: int) -> tuple[int, int]:
