@@ -67,9 +67,9 @@ class ChatFormat:
         has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
         native = tool_traits_of(self._template) if chat.tools or has_calls else None
         if demands.choice == "none" and not (native and native.lists_tools):
-            chat = replace(chat, tools=[])
+            chat = chat._replace(tools=[])
         # A model that was never taught to call tools would not know when to stop.
-        demands = replace(demands, parallel=demands.parallel and native is not None and native.has_parallel)
+        demands = demands._replace(parallel=demands.parallel and native is not None and native.has_parallel)
 
         def written(chat: Conversation, prompt: bool) -> str:
             return self._text(chat, native, replace(request, add_generation_prompt=prompt))
@@ -88,7 +88,7 @@ class ChatFormat:
         else:
             text, fragments = guarded(vocab, self._template, chat, render)
         form = prefill.form if prefill else self._form(text, request)
-        form = replace(form, syntax=(native.syntax if native else HERMES) if chat.tools else None)
+        form = form._replace(syntax=(native.syntax if native else HERMES) if chat.tools else None)
         stops = self._stops()
         spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
         shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.endings
@@ -127,15 +127,15 @@ class ChatFormat:
     def _form(self, text: str, request: ChatRequest) -> ReplyForm:
         form = ReplyForm(parse_reasoning=request.parse_reasoning, may_think=request.reasoning is not False)
         if self._traits.has_channels:
-            return replace(form, has_channels=True)
+            return form._replace(has_channels=True)
         tail = text.rstrip() if request.add_generation_prompt else ""
         for thought in THOUGHTS:
             if tail.endswith(thought.end):
                 break
             if tail.endswith(thought.start):
-                return replace(form, thought=thought, is_thinking=True)
+                return form._replace(thought=thought, is_thinking=True)
             if thought.start in self._template or thought.end in self._template:
-                return replace(form, thought=thought)
+                return form._replace(thought=thought)
         return form
 
     def _stops(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from pyllama.common.chat import syntaxes as marks
@@ -16,7 +15,7 @@ Render = Callable[[Conversation, bool], str]  # with the start of the assistant'
 
 def earlier(chat: Conversation) -> Conversation:
     """Without the message that is continued."""
-    return replace(chat, messages=chat.messages[:-1])
+    return chat._replace(messages=chat.messages[:-1])
 
 
 def require_continuable(messages: list[Json]) -> None:
@@ -53,14 +52,14 @@ class Prefill(NamedTuple):
     @property
     def form(self) -> ReplyForm:
         if self.is_answering:
-            return replace(self.turn, thought=None, is_thinking=False, continues="answer")
-        return replace(self.turn, is_thinking=True, continues="reasoning")
+            return self.turn._replace(thought=None, is_thinking=False, continues="answer")
+        return self.turn._replace(is_thinking=True, continues="reasoning")
 
     def added_to(self, chat: Conversation) -> Conversation:
         """Its text travels with the other messages, so that control tokens in it stay text too."""
         message = {"role": "assistant", "content": self.content}
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        return replace(chat, messages=[*chat.messages, message | reasoning])
+        return chat._replace(messages=[*chat.messages, message | reasoning])
 
     def text(self, chat: Conversation, render: Render) -> str:
         """The template writes an answer itself, unless the prompt would then lose part of a new turn's."""
@@ -91,7 +90,7 @@ class Prefill(NamedTuple):
 def _up_to_end_of_content(chat: Conversation, render: Render) -> str:
     """Empty if the template refuses. The mark also keeps it from trimming the content's end."""
     last, mark = chat.messages[-1], secrets.token_hex(16)
-    marked = replace(chat, messages=[*chat.messages[:-1], last | {"content": last["content"] + mark}])
+    marked = chat._replace(messages=[*chat.messages[:-1], last | {"content": last["content"] + mark}])
     try:
         text, found, _ = render(marked, False).partition(mark)
     except TemplateLimitError:

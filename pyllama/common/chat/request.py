@@ -5,7 +5,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from pyllama.common.chat.pictures import Source, has_marks, mark
 from pyllama.core.tokenizer.vocab import as_text
@@ -37,8 +37,7 @@ class ChatRequest:
     lenient_tools: Collection[str] = ()  # whose schemas are followed in part, if they cannot be in full
 
 
-@dataclass(frozen=True)
-class Conversation:
+class Conversation(NamedTuple):
     """What the template is given. Content is a string, with marks for pictures; a call's arguments are an object."""
 
     messages: list[Json]
@@ -46,8 +45,7 @@ class Conversation:
     variables: Json
 
 
-@dataclass(frozen=True)
-class Demands:
+class Demands(NamedTuple):
     """What the reply may be."""
 
     functions: dict[str, Json]  # the schema of each one's arguments

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from pyllama.common.chat.request import Json
@@ -29,8 +28,7 @@ class Tags(NamedTuple):
 _NO_TAGS = Tags("", "", "", "")
 
 
-@dataclass(frozen=True)
-class Syntax:
+class Syntax(NamedTuple):
     """Calls are `opening`, each call with `separator` between, and `closing`. A call is `start`, a body, and `end`.
 
     The body is an "object" with the name and the arguments; or the name, `middle`, and arguments in "json" or "tags".
@@ -114,17 +112,16 @@ SYNTAXES = (
     Syntax("Llama 3", "json", start="<function=", middle=">", end="</function>"),
     Syntax("Mistral", "object", opening="[TOOL_CALLS][", separator=", ", closing="]", id_mark="id"),
     _MISTRAL,
-    replace(_MISTRAL, id_mark="[CALL_ID]"),
+    _MISTRAL._replace(id_mark="[CALL_ID]"),
     _DEEPSEEK,
-    replace(
-        _DEEPSEEK,
+    _DEEPSEEK._replace(
         start="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
         middle="\n```json\n",
         end="\n```<｜tool▁call▁end｜>",
         separator="\n",
     ),
-    replace(_DSML, opening="<｜DSML｜function_calls>\n", closing="\n</｜DSML｜function_calls>"),
-    replace(_DSML, opening="<｜DSML｜tool_calls>\n", closing="\n</｜DSML｜tool_calls>"),
+    _DSML._replace(opening="<｜DSML｜function_calls>\n", closing="\n</｜DSML｜function_calls>"),
+    _DSML._replace(opening="<｜DSML｜tool_calls>\n", closing="\n</｜DSML｜tool_calls>"),
 )
 
 
@@ -149,8 +146,7 @@ END_OF_MESSAGE, END_OF_CALL, END_OF_ANSWER = "<|end|>", "<|call|>", "<|return|>"
 ANALYSIS = Thought(f"{CHANNEL}analysis{BODY}", END_OF_MESSAGE)
 
 
-@dataclass(frozen=True)
-class ReplyForm:
+class ReplyForm(NamedTuple):
     """How the reply to one prompt is written."""
 
     syntax: Syntax | None = None  # None if there are no tools

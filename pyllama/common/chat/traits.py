@@ -1,9 +1,9 @@
 """Learns what a template can show, and how its model writes calls, by rendering small chats with it."""
 
 import re
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 from pyllama.common.chat.pictures import PLACEHOLDERS, UNNUMBERED
 from pyllama.common.chat.request import Json
@@ -21,8 +21,7 @@ _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Pur
 _TAG = re.compile(r"\s*(<[^\s<>]+>|\[[^\s\[\]]+\])")
 
 
-@dataclass(frozen=True)
-class Traits:
+class Traits(NamedTuple):
     """How a template wants any chat."""
 
     no_tools: tuple[()] | None = None  # its `tools` when there are none
@@ -44,8 +43,7 @@ class Traits:
         ]
 
 
-@dataclass(frozen=True)
-class ToolTraits:
+class ToolTraits(NamedTuple):
     """How a template with a syntax that pyllama knows wants calls."""
 
     syntax: Syntax
@@ -85,8 +83,7 @@ def traits_of(template: str) -> Traits:
         return Traits()
     answered = _shown(template, traits, [_QUESTION, _ANSWER, _QUESTION])
     ending = _TAG.match(answered.partition(_ANSWER["content"])[2])
-    return replace(
-        traits,
+    return traits._replace(
         has_system=_SYSTEM["content"] in _shown(template, traits, [_SYSTEM, _QUESTION]),
         has_many_systems=_shown(template, traits, [_SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION]).count("Rule1") > 1,
         has_results=_RESULT["content"] in _shown(template, traits, [_QUESTION, _ANSWER, _RESULT]),
@@ -126,7 +123,7 @@ def tool_traits_of(template: str) -> ToolTraits | None:
             continue
         if syntax := _syntax_in(text, calls[0], traits):
             has_parallel, has_preamble = "value2" in shown(tools, 2), "value1" in shown(tools, 1, "Preamble1")
-            return replace(tools, syntax=syntax, has_parallel=has_parallel, has_preamble=has_preamble)
+            return tools._replace(syntax=syntax, has_parallel=has_parallel, has_preamble=has_preamble)
     return None
 
 
