@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=1000)
     args = parser.parse_args()
     wrong, sizes, (ours, theirs) = {}, [], multiprocessing.Pipe()
-    with serving("-m", files.model("135M", "Q8_0"), "-c", 2048) as server:
+    with serving("-m", files.model("135M", "Q8_0"), "-c", 2048, "--embeddings") as server:
         multiprocessing.Process(target=watch_health, args=(server.url.partition("//")[2], theirs), daemon=True).start()
         theirs.close()
         for part in range(_PARTS):

@@ -238,7 +238,7 @@ QUESTION = "What is the capital of France?"
 @pytest.fixture(scope="module")
 def connection(smol_path):
     with (
-        serving("-m", smol_path, "-a", "smol", "-c", 2048) as server,
+        serving("-m", smol_path, "-a", "smol", "--embeddings", "-c", 2048) as server,
         httpx.Client(trust_env=False, timeout=300) as http,
     ):
         yield {
