@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pyllama import progress
 from pyllama.errors import ModelFileError, OutputError
-from pyllama.files import cache_folder, replacing
+from pyllama.files import cache_folder, writing
 from pyllama.files.cache import make_cache_folder
 from pyllama.ggml import GgufFile
 
@@ -51,8 +51,8 @@ def _key(path: Path) -> str:
 def _write(key: object, value: object) -> None:
     with suppress(OSError, OutputError):  # the work is then redone
         make_cache_folder(_place(key).parent)
-        with replacing(_place(key)) as partial:
-            partial.write_text(json.dumps(value))
+        with writing(_place(key)) as file:
+            file.write(json.dumps(value).encode())
 
 
 def remember(fact: object) -> None:

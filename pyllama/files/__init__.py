@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from pyllama.files.output import FileKind, check_output, output_path, remove_stale_partials, replacing, writing
+from pyllama.files.output import FileKind, check_output, output_path, remove_stale_partials, writing
 from pyllama.files.text import decode_text, read_text
 
 __all__ = [
@@ -16,7 +16,6 @@ __all__ = [
     "output_path",
     "read_text",
     "remove_stale_partials",
-    "replacing",
     "system_cache_folder",
     "writing",
 ]

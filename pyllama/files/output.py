@@ -73,13 +73,6 @@ def writing(target: Path, kind: FileKind | None = None) -> Iterator[BinaryIO]:
             os.replace(file.name, final)
 
 
-@contextmanager
-def replacing(target: Path, kind: FileKind | None = None) -> Iterator[Path]:
-    """As `writing`, for a writer that needs a path."""
-    with writing(target, kind) as file:
-        yield Path(file.name)
-
-
 def remove_stale_partials(folder: Path, target_name: str | None = None) -> None:
     """Remove the partial files that killed writers left in `folder`.
 

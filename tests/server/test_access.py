@@ -171,7 +171,7 @@ def test_a_field_that_would_change_the_reply_is_not_passed_over(tiny_server, nam
 def test_a_unix_socket_is_refused_where_there_are_none(monkeypatch, tmp_path):
     monkeypatch.delattr(socket, "AF_UNIX", raising=False)
     path = str(tmp_path / "llama.sock")
-    with pytest.raises(ArgumentError, match="no Unix sockets"), listener.serving(Starlette(), path, 0, None):
+    with pytest.raises(ArgumentError, match="no Unix sockets"), listener.serving(Starlette(), path, 0, None, 1):
         pass
 
 

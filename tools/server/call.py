@@ -54,7 +54,6 @@ class Call:
 
     def __init__(self, service: Service, request: Request, data: Any) -> None:
         self.service, self.request, self.data = service, request, data
-        self.client = service.client
         self._jobs = log_entry(request.scope).jobs
 
     def _start(self, jobs: Sequence[Job], is_streamed: bool, with_progress: bool = False) -> Watch:

@@ -69,7 +69,7 @@ def _url(listener: socket.socket, scheme: str) -> str:
 
 
 @contextmanager
-def serving(app: ASGIApp, host: str, port: int, tls: tuple[Path, Path] | None, timeout: float = 600) -> Iterator[str]:
+def serving(app: ASGIApp, host: str, port: int, tls: tuple[Path, Path] | None, timeout: float) -> Iterator[str]:
     """Gives the URL. `tls` is a certificate and its key."""
     certificate, key = tls or (None, None)
     config = uvicorn.Config(

@@ -1,4 +1,4 @@
-"""The server's log: a line for each request, and no warning twice. No line has a request's text."""
+"""The server's log: a line for each request, without its text, and no warning twice."""
 
 import logging
 import re

@@ -12,7 +12,7 @@ from pyllama.common import file_records as records
 from pyllama.common.hub.cache import Copy, find_in, repository_folder
 from pyllama.common.hub.transfer import Inspector, RemoteFile, fetch
 from pyllama.errors import OutputError, UnsupportedError
-from pyllama.files import replacing
+from pyllama.files import writing
 
 
 def _has_size(path: Path, remote: RemoteFile) -> bool:
@@ -117,8 +117,8 @@ class Snapshot:
         with suppress(OSError, OutputError):
             if not ref.is_file() or ref.read_bytes() != commit:
                 ref.parent.mkdir(exist_ok=True)
-                with replacing(ref) as partial:
-                    partial.write_bytes(commit)
+                with writing(ref) as file:
+                    file.write(commit)
 
 
 def fill_folder(

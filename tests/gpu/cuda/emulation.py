@@ -9,7 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from pyllama.files import cache_folder, replacing
+from pyllama.files import cache_folder, writing
 
 HERE = Path(__file__).parent
 _ASM = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);$', re.DOTALL | re.MULTILINE)
@@ -33,8 +33,8 @@ def _built(source, *arguments):
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", f"-I{HERE}"]
-        with replacing(path) as partial:
-            command = ["g++", *flags, "-x", "c++", "-", "-x", "none", *map(str, arguments), "-o", partial]
+        with writing(path) as file:
+            command = ["g++", *flags, "-x", "c++", "-", "-x", "none", *map(str, arguments), "-o", file.name]
             subprocess.run(command, input=source, text=True, check=True)
     return path
 

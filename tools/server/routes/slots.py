@@ -69,15 +69,15 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
     service, path = call.service, file_in(folder, FileFields.parse(call.data).filename)
     inputs = {service.settings.model_path: "the model"} | {Path(name): "an adapter" for name, _ in service.loras}
     with _without_folder(path):
-        await aside(lambda: check_output(path, inputs, state_kind(call.client)))
+        await aside(lambda: check_output(path, inputs, state_kind(service.client)))
 
     def save() -> Json:
-        if slot.tokens and slot.owner != call.client:
+        if slot.tokens and slot.owner != service.client:
             raise HttpError(403, f"id_slot: slot {slot.sequence} holds another API key's prompt", "id_slot")
         if has_pictures(slot.tokens):
             raise invalid("id_slot", f"slot {slot.sequence} holds a picture, and saving one is not supported")
         started = time.perf_counter()
-        size = save_file(service.ctx, path, slot.sequence, slot.tokens, call.client)
+        size = save_file(service.ctx, path, slot.sequence, slot.tokens, service.client)
         timings = {"save_ms": 1e3 * (time.perf_counter() - started)}
         return {"filename": path.name, "n_saved": len(slot.tokens), "n_written": size, "timings": timings}
 
@@ -104,7 +104,7 @@ async def _restore(call: Call, slot: Slot, folder: Path) -> Json:
 
 async def _erase(call: Call, slot: Slot, _: Path) -> Json:
     def erase() -> Json:
-        if slot.owner != call.client:
+        if slot.owner != call.service.client:
             return {"n_erased": 0}
         count = len(slot.tokens)
         call.service.engine.slots.truncate(slot, 0)

@@ -22,14 +22,14 @@ _stores: dict[str, Store] = defaultdict(Store)  # by client, so that none reads 
 
 def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:
     service, fields = call.service, ResponsesFields.parse(call.data)
-    items, tools = fields.items(_stores[call.client]), ResponsesTools(fields.tools)
+    items, tools = fields.items(_stores[service.client]), ResponsesTools(fields.tools)
     prompt = fields.chat_prompt(service, items, tools)
     most = 0 if fields.prompt_cache_options.prewarm else fields.max_output_tokens
     (job,) = service.jobs(fields, replace(Ask.of_chat(prompt, "input", most, as_list(fields.stop)), odds=fields.odds))
 
     def keep(response: Json) -> None:
         if fields.store:
-            _stores[call.client].add(response, [item for _, item in items])
+            _stores[service.client].add(response, [item for _, item in items])
 
     head, odds = {"model": service.name, **fields.echo(service)}, Logprobs(service.vocab, spelled)
     shape = Shape(head, tools, odds, "reasoning.encrypted_content" in fields.include, keep)
@@ -44,7 +44,7 @@ async def create(call: Call) -> Outcome:
 async def count_tokens(call: Call) -> Outcome:
     def count() -> int:
         fields = ResponsesFields.parse(call.data)
-        items = fields.items(_stores[call.client])
+        items = fields.items(_stores[call.service.client])
         return len(fields.chat_prompt(call.service, items, ResponsesTools(fields.tools)).tokens)
 
     return {"object": "response.input_tokens", "input_tokens": await aside(count)}
@@ -57,13 +57,13 @@ def _not_found(response_id: str) -> HttpError:
 async def retrieve(call: Call) -> Outcome:
     if call.request.query_params.get("stream", "false") != "false":
         raise invalid("stream", "a stored response cannot be streamed again")
-    if (response := _stores[call.client].response(response_id := call.request.path_params["id"])) is None:
+    if (response := _stores[call.service.client].response(response_id := call.request.path_params["id"])) is None:
         raise _not_found(response_id)
     return Response(response, media_type="application/json")
 
 
 async def delete(call: Call) -> Outcome:
-    if not _stores[call.client].remove(response_id := call.request.path_params["id"]):
+    if not _stores[call.service.client].remove(response_id := call.request.path_params["id"]):
         raise _not_found(response_id)
     return {"id": response_id, "object": "response", "deleted": True}
 
