@@ -5,6 +5,7 @@ from pyllama.core.batch import BatchRequest
 from pyllama.core.running.context import Context, Outcome
 from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.filters import MinP, TopK
 
 
 class llama_sampler(Handle[Sampler]):
@@ -15,6 +16,12 @@ class llama_sampler(Handle[Sampler]):
         self._in_chain = in_chain
         if isinstance(sampler, Chain):
             self._owned += [llama_sampler(member, in_chain=True) for member in sampler.samplers]
+
+
+def _narrows(sampler: Sampler) -> bool:
+    """If not, the caller is shown every token's logit, even after a greedy pick."""
+    members = sampler.samplers if isinstance(sampler, Chain) else [sampler]
+    return any(isinstance(member, TopK | MinP) and not member.is_idle for member in members)
 
 
 class AttachedSamplers:
@@ -36,8 +43,7 @@ class AttachedSamplers:
         for output, at in enumerate(rows if outcome == Outcome.DONE else ()):
             members = request.sequences[at] if request.sequences else (0,)
             if sampler := next((self.by_sequence[m] for m in members if m in self.by_sequence), None):
-                candidates = Candidates.from_logits(context.logits(at))
-                sampler.apply(candidates)
+                candidates = sampler.apply_to_row(context.outputs.row(at) if _narrows(sampler) else context.logits(at))
                 for array in (candidates.id, candidates.logit, candidates.p):
                     array.flags.writeable = False
                 self._results[at] = self._results[output - len(rows)] = candidates

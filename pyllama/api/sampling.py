@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from pyllama.api.context import llama_context, llama_get_logits_ith
+from pyllama.api.context import llama_context
 from pyllama.api.custom_sampler import CustomHandle
 from pyllama.api.handles import free, owned_by, unwrap
 from pyllama.api.params import check_params, llama_sampler_chain_params, require_type
@@ -209,9 +209,11 @@ def llama_sampler_apply(smpl: llama_sampler, cur_p: Candidates) -> None:
 
 def llama_sampler_sample(smpl: llama_sampler, ctx: llama_context, idx: int) -> int:
     """Apply the sampler to llama_get_logits_ith(ctx, idx), then accept and return the token that it picks."""
-    sampler, attached = _sampler(smpl), unwrap(ctx, llama_context).samplers.result(idx)
-    if attached is None:
-        return sampler.sample(llama_get_logits_ith(ctx, idx))
+    sampler, opened = _sampler(smpl), unwrap(ctx, llama_context)
+    if (attached := opened.samplers.result(idx)) is None:
+        with opened.core.lock.held():
+            logits = opened.core.outputs.row(idx)
+        return sampler.sample(logits)
     if attached.selected < 0:  # the context's own sampler only narrowed them
         return sampler.choose(replace(attached))
     token = int(attached.id[attached.selected])

@@ -7,6 +7,7 @@ from pyllama.common.chat.syntaxes import ANALYSIS, ReplyForm, Thought
 from pyllama.core.grammar import ConstrainedSampler
 from pyllama.core.sampling.base import Sampler
 from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.logits import Logits
 from pyllama.core.tokenizer import Vocab
 
 
@@ -44,6 +45,9 @@ class _Limit(Sampler):
         else:
             candidates.keep(candidates.id == token)
             candidates.selected = 0
+
+    def apply_to_row(self, logits: Logits) -> Candidates:
+        return self._sampler.apply_to_row(logits) if self._due() is None else super().apply_to_row(logits)
 
     def accept(self, token: int) -> None:
         self._forced += token == self._due()

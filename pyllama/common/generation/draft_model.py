@@ -10,6 +10,7 @@ from pyllama.common.generation.guesses import Guess
 from pyllama.common.generation.payoff import Clue
 from pyllama.common.generation.slots import Slots
 from pyllama.core.batch import BatchRequest
+from pyllama.core.sampling.logits import DeviceLogits, Logits, whole_row
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.attention_ops import PAGE_CELLS
@@ -62,7 +63,13 @@ class DraftModel:
         """A token for each sequence, or none at all if the cache is full."""
         if self._decode(texts, texts):
             for row, sequence in enumerate(texts, -len(texts)):
-                yield sequence, likeliest(self._context.logits(row)[: self._n_vocab])
+                yield sequence, self._likeliest(self._context.outputs.row(row))
+
+    def _likeliest(self, logits: Logits) -> Guess:
+        """Among the tokens that both models have. The top candidates are enough to estimate its probability."""
+        if isinstance(logits, DeviceLogits) and logits.ids.item(0) < self._n_vocab:
+            return Guess(logits.ids.item(0), likeliest(logits.values).clue)
+        return likeliest(whole_row(logits)[: self._n_vocab])
 
     def _align(self, sequence: int, tokens: list[int]) -> None:
         slot, owner = self._slots.all[sequence], self._leaders.all[sequence].owner

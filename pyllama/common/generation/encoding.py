@@ -27,7 +27,7 @@ class Encoding:
     def check(self, request: Request) -> None:
         if self.start < 0:
             raise UnsupportedError("this model's file has neither a decoder_start_token_id nor a BOS token")
-        if request.watch or request.prompt_odds:
+        if request.watch or request.returns_logits or request.prompt_odds:
             raise self.refusal("asking for the logits or probabilities of a prompt")
         if request.limits.keep is not None:
             raise self.refusal("shifting the context")

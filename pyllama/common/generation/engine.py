@@ -224,7 +224,7 @@ class Engine:
         sure = len(rows) - len(draft)
         try:
             for row in rows[:sure]:
-                job.take(self._context.logits(row))
+                job.take(self._context.outputs.row(row))
             job.reply.drafted += len(draft)
             for row, guess in zip(rows[sure:], draft, strict=True):
                 if job.tokens[-1] != guess:
@@ -232,7 +232,7 @@ class Engine:
                 job.reply.accepted += 1
                 if job.reply.ending:
                     break
-                job.take(self._context.logits(row))
+                job.take(self._context.outputs.row(row))
         except Exception as error:  # noqa: BLE001 - a caller's sampler or rule can fail in any way, and fails only its job
             job.end("failed", error)
         except KeyboardInterrupt:

@@ -7,8 +7,8 @@ from collections import deque
 from pyllama.common.generation.media import PictureCell, cut_before, has_pictures, savings, text_only
 from pyllama.common.generation.request import Chunk, Ending, Odds, Reply, Request
 from pyllama.common.generation.text_stream import TextStream
+from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.core.tokenizer import Vocab
-from pyllama.ggml.types import Floats
 
 _tickets = itertools.count()
 
@@ -84,11 +84,11 @@ class Job:
         if self._since is None:  # it starts again if it had to make way for another
             self._since, self.reply.cached_tokens = time.perf_counter(), cached_tokens
 
-    def take(self, logits: Floats) -> None:
-        """Those of position `wanted`."""
+    def take(self, logits: Logits) -> None:
+        """Take the logits of position `wanted` and, unless more of the prompt follows, sample the next token."""
         request, reply, position = self.request, self.reply, self.wanted
         if request.watch and position >= request.watch_from:
-            request.watch(position, logits)
+            request.watch(position, whole_row(logits))
         self.wanted += 1
         if self.wanted < len(self.tokens):
             if request.prompt_odds:
@@ -99,11 +99,12 @@ class Job:
             reply.prompt_seconds = elapsed
         reply.decoding_seconds = elapsed - reply.prompt_seconds
         if request.limits.max_tokens == 0:
+            reply.logits = logits if request.returns_logits else None
             self.end("token limit")
         else:
             self._add(request.sampler.sample(logits), logits)
 
-    def _add(self, token: int, logits: Floats) -> None:
+    def _add(self, token: int, logits: Logits) -> None:
         request, reply = self.request, self.reply
         self.tokens.append(token)
         reply.tokens.append(token)
@@ -117,11 +118,11 @@ class Job:
             ending, reply.stop = "stop string", self._stream.stop
         self._give(text, ending)
 
-    def _ending(self, token: int, logits: Floats) -> Ending | None:
+    def _ending(self, token: int, logits: Logits) -> Ending | None:
         limits = self.request.limits
         if token in self._vocab.roles.endings:
             return "end of generation"
-        if limits.stop_rule and limits.stop_rule(self.text(), logits):
+        if limits.stop_rule and limits.stop_rule(self.text(), whole_row(logits)):
             return "stop rule"
         if len(self.reply.tokens) >= limits.max_tokens >= 0:
             return "token limit"

@@ -9,6 +9,7 @@ import numpy as np
 from pyllama.core.adapters import Adapters
 from pyllama.core.sampling.base import Sampler
 from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.ggml.types import Floats
 
 Ending = Literal["end of generation", "stop string", "stop rule", "token limit", "context full", "cancelled", "failed"]
@@ -38,6 +39,7 @@ class Request:
     most_drafted: int | None = None  # a lower limit than the engine's
     on_picture: Callable[[int, int], None] | None = None  # before each chunk: how many are read, and of how many
     owner: str = ""  # nothing that is cached for one owner serves another, who could tell from the time or the counts
+    returns_logits: bool = False  # with a `max_tokens` of 0: the reply gets those that follow the prompt
 
 
 class Odds(NamedTuple):
@@ -48,7 +50,8 @@ class Odds(NamedTuple):
     likeliest: list[tuple[int, float]]
 
     @classmethod
-    def of(cls, token: int, logits: Floats, count: int) -> Self:
+    def of(cls, token: int, row: Logits, count: int) -> Self:
+        logits = whole_row(row)
         largest = logits.max()
         total = float(largest) + float(np.log(np.exp(logits - largest).sum(dtype=np.float64)))
         top = Candidates.from_logits(logits).top(count).tolist() if count else []
@@ -82,3 +85,4 @@ class Reply:
     accepted: int = 0  # those that were right
     prompt_seconds: float = 0.0
     decoding_seconds: float = 0.0  # from the end of the prompt, with sampling and output
+    logits: Logits | None = None  # see `Request.returns_logits`

@@ -18,6 +18,7 @@ from pyllama.common.llama.extras import LlamaState, Tokens
 from pyllama.common.llama.keywords import takes
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler
 from pyllama.core.sampling.choosers import Greedy
+from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.errors import ArgumentError, CancelledError
 from pyllama.ggml.buffer import reserve
 from pyllama.ggml.types import Floats
@@ -32,7 +33,7 @@ class Stepping(LlamaBase):
     def _opened(self) -> None:
         self._tokens: list[int] = []
         self._scored: list[int] = []  # the tokens that the rows of `scores` are for
-        self._last: tuple[list[int], Floats] | None = None  # some tokens, and the logits of their last
+        self._last: tuple[list[int], Logits] | None = None  # some tokens, and the logits of their last
         self._adapters = b""  # the fingerprint of those that the logits above were computed with
         self._sampling: tuple[str, list[int], Sampler] | None = None  # its arguments, and the tokens it has seen
 
@@ -62,7 +63,7 @@ class Stepping(LlamaBase):
     def scores(self) -> Floats:
         """(n_ctx, n_vocab). Under `logits_all` each evaluated token has its row, and otherwise the last."""
         if self._tokens:
-            self._table[self.n_tokens - 1] = self._evaluate(self._tokens)
+            self._table[self.n_tokens - 1] = whole_row(self._evaluate(self._tokens))
         return self._table
 
     @property
@@ -91,7 +92,7 @@ class Stepping(LlamaBase):
     def _history(self) -> list[int]:
         return text_only(self._tokens)
 
-    def _evaluate(self, tokens: list[int]) -> Floats:
+    def _evaluate(self, tokens: list[int]) -> Logits:
         """The logits that follow `tokens`."""
         if (adapters := core_context(self.ctx).adapter_fingerprint) != self._adapters:
             self._adapters, self._scored, self._last = adapters, [], None
@@ -103,19 +104,22 @@ class Stepping(LlamaBase):
         if has_pictures(tokens[first + 1 :]):  # only a picture's last token has logits, so the rows start there
             last = max(at for at, token in enumerate(tokens) if token < 0)
             self._table[first:last], self._scored, first = 0, tokens[:last], last
-        found: list[Floats] = []
+        self._last = None  # or logits that are on a device would be downloaded before the next overwrite them
 
         def watch(position: int, logits: Floats) -> None:
-            found[:] = [logits]
-            if keeps_all and position == len(self._scored):
+            if position == len(self._scored):
                 self._table[position] = logits
                 self._scored.append(tokens[position])
 
-        request = Request(tokens, Greedy(), Limits(0), watch=watch, watch_from=min(first, len(tokens) - 1))
-        if self.engine.run([request])[0].ending == "cancelled":
+        start = min(first, len(tokens) - 1)
+        request = Request(
+            tokens, Greedy(), Limits(0), watch=watch if keeps_all else None, watch_from=start, returns_logits=True
+        )
+        [reply] = self.engine.run([request])
+        if reply.logits is None:
             raise CancelledError("the evaluation was cancelled")
-        self._last = tokens, found[0]
-        return found[0]
+        self._last, reply.logits = (tokens, reply.logits), None
+        return self._last[1]
 
     @takes(SampleCall, _SAMPLE_ORDER)
     def sample(self, call: SampleCall) -> int:
@@ -143,9 +147,8 @@ class Stepping(LlamaBase):
             if self.engine.era != era:
                 raise CancelledError("the generation was cancelled")
             self.eval(added)
-            logits = self._evaluate(self._tokens)
-            token = sampler.sample(logits)
-            if should_stop and should_stop(self._history(), logits):
+            token = sampler.sample(self._evaluate(self._tokens))
+            if should_stop and should_stop(self._history(), whole_row(self._evaluate(self._tokens))):
                 return
             sent = yield token
             added = [token, *(() if sent is None else sent)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
@@ -14,6 +15,7 @@ from pyllama.core.grammar.triggers import compile_trigger, find_trigger
 from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.core.sampling.choosers import MirostatV2
+from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import GrammarError
 
@@ -76,6 +78,10 @@ class GrammarSampler(Sampler):
             candidates.logit = np.where(self.allowed(candidates), candidates.logit, np.float32(-np.inf))
             candidates.sorted = False
 
+    def bound_after(self, bound: float) -> float:
+        """A mask is too slow to risk making twice."""
+        return bound if self.is_waiting else math.inf
+
     def accept(self, token: int) -> None:
         """A token that is not allowed raises GrammarError, and changes nothing."""
         piece = self._vocab.piece(token, True)
@@ -126,6 +132,16 @@ class ConstrainedSampler(Sampler):
             self.grammar.apply(candidates)
         given = replace(candidates)
         self.sampler.apply(candidates)
+        self._pick_until_allowed(candidates, given)
+
+    def apply_to_row(self, logits: Logits) -> Candidates:
+        if self._masks_first:
+            return super().apply_to_row(logits)
+        if not self._is_allowed(candidates := self.sampler.apply_to_row(logits)):
+            self._pick_until_allowed(candidates, Candidates.from_logits(whole_row(logits)))
+        return candidates
+
+    def _pick_until_allowed(self, candidates: Candidates, given: Candidates) -> None:
         while not self._is_allowed(candidates):
             if not self.grammar.is_waiting:
                 given.keep(self.grammar.allowed(given).nonzero()[0])

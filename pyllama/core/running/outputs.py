@@ -9,6 +9,7 @@ import numpy as np
 from pyllama.core.batch import Batch
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.heads import Heads
+from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
 
@@ -60,17 +61,21 @@ class Outputs:
         self._n_vocab = n_vocab
         self.wanted: list[bool] = []  # for each token
         self._rows_before: list[int] = []  # likewise, once it is needed
-        self.rows: Sequence[Floats] = []  # of logits; beside embeddings, they are computed only when they are read
+        self.rows: Sequence[Logits] = []  # of logits; beside embeddings, they are computed only when they are read
         self.embeddings: Embeddings | None = None
         self.states: Floats = np.empty((0, 0), np.float32)  # every token's final one, if the last batch gave them
 
-    def set(self, wanted: list[bool], rows: Sequence[Floats], embeddings: Embeddings | None = None) -> None:
+    def set(self, wanted: list[bool], rows: Sequence[Logits], embeddings: Embeddings | None = None) -> None:
         self.wanted, self.rows, self.embeddings, self._rows_before = wanted, rows, embeddings, []
 
     def clear(self) -> None:
         self.set([], [])
 
     def logits(self, index: int) -> Floats:
+        return whole_row(self.row(index))
+
+    def row(self, index: int) -> Logits:
+        """As `logits`, but a row that is on a device stays there."""
         if -len(self.rows) <= index < 0:
             return self.rows[index]
         rows = self.rows or self._from_embeddings()
@@ -78,7 +83,8 @@ class Outputs:
 
     def all_logits(self) -> Floats:
         """(outputs, vocabulary)."""
-        return _read_only(np.array(self.rows or self._from_embeddings(), np.float32).reshape(-1, self._n_vocab))
+        rows = list(map(whole_row, self.rows or self._from_embeddings()))
+        return _read_only(np.array(rows, np.float32).reshape(-1, self._n_vocab))
 
     def embedding(self, index: int) -> Floats:
         if self.embeddings is None:
@@ -86,7 +92,7 @@ class Outputs:
         found: Floats = self.embeddings.of_outputs[self._row(index, self.embeddings.of_outputs, "embeddings")]
         return found
 
-    def _from_embeddings(self) -> Sequence[Floats]:
+    def _from_embeddings(self) -> Sequence[Logits]:
         if self.embeddings and len(self.embeddings.of_outputs):
             self.rows = list(self.embeddings.heads.logits(self.embeddings.of_outputs))
         return self.rows

@@ -1,16 +1,18 @@
 """The sampler interface, and the chain."""
 
 import copy
+import math
 import numbers
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
 from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.logits import DeviceLogits, Logits
 from pyllama.errors import ArgumentError
-from pyllama.ggml.types import Floats
 
 RANDOM_SEED = 0xFFFFFFFF
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -33,6 +35,7 @@ class Sampler(ABC):
     name: str
     is_idle = False  # its settings make it do nothing
     can_force = False  # `forced_tokens` may give some
+    n_best = 0  # if set, no candidate counts but this many of the best
 
     @abstractmethod
     def apply(self, candidates: Candidates) -> None: ...
@@ -56,16 +59,64 @@ class Sampler(ABC):
         """A sampler that holds a vocabulary overrides this, to share it."""
         return copy.deepcopy(self)
 
-    def sample(self, logits: Floats) -> int:
-        return self.choose(Candidates.from_logits(logits))
+    def bound_after(self, bound: float) -> float:
+        """An upper bound on what `apply` makes of logits up to `bound`.
+
+        It is infinite unless the sampler changes each logit by itself, and can be applied again with the same result.
+        """
+        return math.inf
+
+    def ignores_up_to(self, bound: float, candidates: Candidates) -> bool:
+        """Whether further candidates with logits up to `bound` would make no difference."""
+        return 0 < self.n_best <= np.count_nonzero(candidates.logit > bound)
+
+    def apply_to_top(self, candidates: Candidates) -> bool:
+        """Apply to a row's top candidates, if they are enough. If not, the sampler is left as it was."""
+        return _apply_to_top([self], candidates)
+
+    def apply_to_row(self, logits: Logits) -> Candidates:
+        """Apply to a row of logits. Candidates that a greedy pick passed over may be missing from the result."""
+        if isinstance(logits, DeviceLogits):
+            if self.apply_to_top(candidates := Candidates.from_top(logits)):
+                return candidates
+            logits = logits.whole()
+        self.apply(candidates := Candidates.from_logits(logits))
+        return candidates
+
+    def sample(self, logits: Logits) -> int:
+        return self._accept_selected(self.apply_to_row(logits))
 
     def choose(self, candidates: Candidates) -> int:
         self.apply(candidates)
+        return self._accept_selected(candidates)
+
+    def _accept_selected(self, candidates: Candidates) -> int:
         if not 0 <= candidates.selected < candidates.size:
             raise ArgumentError(f"the sampler {self.name!r} picked no token: end a chain with greedy or dist")
         token = int(candidates.id[candidates.selected])
         self.accept(token)
         return token
+
+
+def _apply_to_top(samplers: Sequence[Sampler], candidates: Candidates) -> bool:
+    """Follows a bound on the missing logits down the chain, to a sampler that would have dropped them all anyway."""
+    active = [sampler for sampler in samplers if not sampler.is_idle]
+    if not (active and 0 < active[0].n_best <= candidates.size):
+        bound = candidates.logit.item(-1)
+        candidates.keep(candidates.id.argsort())  # the whole row's order, which settles ties and draws
+        candidates.sorted = False
+        while active and not active[0].ignores_up_to(bound, candidates):
+            if (bound := active[0].bound_after(bound)) == math.inf:
+                return False
+            active.pop(0).apply(candidates)
+        if not active:
+            return False
+    active[0].apply(candidates)
+    if candidates.selected >= 0 and active[1:]:  # a greedy pick drops nothing, so later samplers see every token
+        return False
+    for sampler in active[1:]:
+        sampler.apply(candidates)
+    return True
 
 
 class Chain(Sampler):
@@ -80,6 +131,12 @@ class Chain(Sampler):
         for sampler in self.samplers:
             sampler.apply(candidates)
         self.seconds += time.perf_counter() - started
+
+    def apply_to_top(self, candidates: Candidates) -> bool:
+        started = time.perf_counter()
+        is_enough = _apply_to_top(self.samplers, candidates)
+        self.seconds += time.perf_counter() - started
+        return is_enough
 
     def accept(self, token: int) -> None:
         for sampler in self.samplers:

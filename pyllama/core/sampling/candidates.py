@@ -8,11 +8,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllama.core.sampling.logits import DeviceLogits
 from pyllama.core.sampling.ranking import largest
 from pyllama.core.sampling.sums import sum_in_order
 from pyllama.errors import ArgumentError, NoCandidateError
 from pyllama.ggml.types import Array, Floats
 
+_FEW = 256  # candidates, for which a search is quicker than np.isin
 _FRESH: dict[int, tuple[NDArray[np.int32], Floats]] = {}  # the ids, and zeros, for each size of vocabulary
 
 
@@ -34,6 +36,10 @@ class Candidates:
             _FRESH[len(logits)] = ids, zeros
         ids, zeros = _FRESH[len(logits)]
         return cls(ids, logits, zeros)
+
+    @classmethod
+    def from_top(cls, logits: DeviceLogits) -> Self:
+        return cls(logits.ids, logits.values, np.zeros(len(logits.ids), np.float32), sorted=True)
 
     @property
     def size(self) -> int:
@@ -66,8 +72,12 @@ class Candidates:
         fit = min(ids) >= 0 and max(ids) < self.size
         if fit and (self.is_whole or (self.id[tokens] == tokens).all()):
             return tokens, slice(None)
-        among_candidates = np.isin(self.id, tokens).nonzero()[0]
         order = tokens.argsort()
+        if self.size <= _FEW:
+            nearest = order.take(tokens.searchsorted(self.id, sorter=order), mode="clip")
+            found = (tokens[nearest] == self.id).nonzero()[0]
+            return found, nearest[found]
+        among_candidates = np.isin(self.id, tokens).nonzero()[0]
         return among_candidates, order[tokens.searchsorted(self.id[among_candidates], sorter=order)]
 
     def best(self) -> int:

@@ -16,7 +16,7 @@ _PEAK, _WIDTH, _STEEPNESS = 5.0, 0.3, 10.0
 
 
 class Greedy(Sampler):
-    name = "greedy"
+    name, n_best = "greedy", 1
 
     def apply(self, candidates: Candidates) -> None:
         candidates.selected = candidates.best()

@@ -117,6 +117,9 @@ class Dry(Sampler):
                 logits[at] -= np.array(list(penalties.values()), np.float32)[which]
             candidates.logit, candidates.sorted = logits, False
 
+    def bound_after(self, bound: float) -> float:
+        return bound if self._multiplier >= 0 else math.inf
+
     def _catch_up(self) -> None:
         window = slice(-self._last_n if self._last_n > 0 else 0, None)
         known, history = len(self._history), np.concatenate([self._history, np.array(self._new, np.int32)])

@@ -16,12 +16,12 @@ class TopK(Sampler):
     name = "top-k"
 
     def __init__(self, k: int) -> None:
-        self._k = integer("top-k", k)
-        self.is_idle = self._k <= 0
+        self.n_best = max(integer("top-k", k), 0)
+        self.is_idle = not self.n_best
 
     def apply(self, candidates: Candidates) -> None:
         if not self.is_idle:
-            candidates.keep_top(self._k)
+            candidates.keep_top(self.n_best)
 
 
 class TopP(Sampler):
@@ -57,11 +57,19 @@ class MinP(Sampler):
     def apply(self, candidates: Candidates) -> None:
         if self.is_idle:
             return
-        passed = (candidates.logit >= candidates.logit[candidates.best()] + math.log(self._p)).nonzero()[0]
+        passed = (candidates.logit >= self._threshold(candidates)).nonzero()[0]
         if len(passed) >= self._min_keep:
             candidates.keep(passed)
         else:
             candidates.keep_top(self._min_keep)
+
+    def _threshold(self, candidates: Candidates) -> np.float32:
+        threshold: np.float32 = candidates.logit[candidates.best()] + math.log(self._p)
+        return threshold
+
+    def ignores_up_to(self, bound: float, candidates: Candidates) -> bool:
+        has_best = np.count_nonzero(candidates.logit > bound) >= self._min_keep
+        return bool(has_best and self._threshold(candidates) > bound)
 
 
 class Typical(Sampler):

@@ -23,6 +23,10 @@ def _heat(candidates: Candidates, temperature: float) -> None:
         candidates.logit = logits
 
 
+def _heated_bound(bound: float, temperature: float) -> float:
+    return float(np.float32(bound) / np.float32(temperature)) if temperature > _COLDEST else math.inf
+
+
 class Temperature(Sampler):
     """At zero or below, only the best candidate stays possible."""
 
@@ -34,6 +38,9 @@ class Temperature(Sampler):
 
     def apply(self, candidates: Candidates) -> None:
         _heat(candidates, self._temperature)
+
+    def bound_after(self, bound: float) -> float:
+        return _heated_bound(bound, self._temperature)
 
 
 class DynamicTemperature(Sampler):
@@ -58,6 +65,9 @@ class DynamicTemperature(Sampler):
             coldest, hottest = max(self._middle - self._spread, 0), self._middle + self._spread
             _heat(candidates, coldest + (hottest - coldest) * doubt**self._exponent)
             candidates.softmax(np.add.reduce)
+
+    def bound_after(self, bound: float) -> float:
+        return _heated_bound(bound, self._middle) if self._spread <= 0 else math.inf
 
 
 class Penalties(Sampler):
@@ -100,6 +110,9 @@ class Penalties(Sampler):
         logits[at] = scaled - (counts * self._frequency + self._presence)
         candidates.logit, candidates.sorted = logits, False
 
+    def bound_after(self, bound: float) -> float:
+        return bound if self._repeat >= 1 and min(self._frequency, self._presence) >= 0 else math.inf
+
 
 class LogitBias(Sampler):
     """Minus infinity bans a token."""
@@ -111,6 +124,7 @@ class LogitBias(Sampler):
         if not (self._biases < math.inf).all():
             raise ArgumentError("a logit bias must be a number or minus infinity")
         self.is_idle = not biases
+        self._max_bias = self._biases.max(initial=0)
 
     def apply(self, candidates: Candidates) -> None:
         if not self.is_idle:
@@ -118,3 +132,6 @@ class LogitBias(Sampler):
             logits = candidates.logit.copy()
             logits[at] += self._biases[which]
             candidates.logit, candidates.sorted = logits, False
+
+    def bound_after(self, bound: float) -> float:
+        return float(np.float32(bound) + self._max_bias)

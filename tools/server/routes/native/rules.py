@@ -8,6 +8,7 @@ from pyllama.core.grammar import ConstrainedSampler
 from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.core.sampling.choosers import Greedy
+from pyllama.core.sampling.logits import Logits
 from pyllama.core.tokenizer import Vocab
 from pyllama.ggml.types import Floats
 
@@ -60,6 +61,13 @@ class Observed(Sampler):
 
     def apply(self, candidates: Candidates) -> None:
         self._sampler.apply(candidates)
+        self._note(candidates)
+
+    def apply_to_row(self, logits: Logits) -> Candidates:
+        self._note(candidates := self._sampler.apply_to_row(logits))
+        return candidates
+
+    def _note(self, candidates: Candidates) -> None:
         token = candidates.id.item(candidates.selected)
         if self._is_greedy:
             self.chances.append(Odds(token, 1.0, [(token, 1.0)]))
