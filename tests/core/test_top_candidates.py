@@ -14,7 +14,6 @@ from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.sampling.logits import DeviceLogits
 from pyllama.errors import ComputeError
-from tests.support import sampler_cases as cases
 from tests.support.sampler_cases import DIST, VOCAB, chain_of
 
 N_VOCAB = 3000

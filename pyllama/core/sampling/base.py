@@ -68,7 +68,7 @@ class Sampler(ABC):
 
     def ignores_up_to(self, bound: float, candidates: Candidates) -> bool:
         """Whether further candidates with logits up to `bound` would make no difference."""
-        return 0 < self.n_best <= np.count_nonzero(candidates.logit > bound)
+        return 0 < self.n_best <= int(np.count_nonzero(candidates.logit > bound))
 
     def apply_to_top(self, candidates: Candidates) -> bool:
         """Apply to a row's top candidates, if they are enough. If not, the sampler is left as it was."""
