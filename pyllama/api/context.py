@@ -25,7 +25,6 @@ from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import Context, ContextOptions, Outcome
 from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import ArgumentError, UnsupportedError, freeing_on_failure
-from pyllama.ggml import Graph, Program
 from pyllama.ggml.types import Floats
 
 _ROPE_SCALINGS = {
@@ -56,11 +55,10 @@ class Devices(Backends):
     def set_threads(self, n_threads: int, n_threads_batch: int) -> None:
         self.n_threads, self.n_threads_batch = (n if n > 0 else default_threads() for n in (n_threads, n_threads_batch))
 
-    def compile(self, graph: Graph, *, batched: bool) -> Program:
+    def prepare(self, *, batched: bool) -> None:
         self.cpu.set_threads(threads := self.n_threads_batch if batched else self.n_threads)
         for backend in self.queued:  # another machine has a default of its own
             backend.threads, backend.batched = 0 if threads == default_threads() else threads, batched
-        return super().compile(graph, batched=batched)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ class Inlet:
     costs tens of microseconds. Lists of indices therefore go in without NumPy.
     """
 
-    def __init__(self, tensor: Tensor, view: Array) -> None:
-        self._tensor, self._view, self._memory = tensor, view, view.data
+    def __init__(self, tensor: Tensor, view: Array, sized: Tensor | None = None) -> None:
+        """`sized` has the input's shape and limit in this program, if they vary."""
+        self._tensor, self._sized, self._view, self._memory = tensor, sized or tensor, view, view.data
         is_list = tensor.type == GgmlType.I32 and view.ndim == 1
         self._pack = struct.Struct(f"{view.size}i").pack_into if is_list else None
 
@@ -24,8 +25,8 @@ class Inlet:
         if self._pack and isinstance(value, list):
             try:
                 self._pack(self._memory, 0, *value)
-                if min(value) >= 0 and max(value) < self._tensor.limit:
+                if min(value) >= 0 and max(value) < self._sized.limit:
                     return
             except struct.error:
                 pass  # checked_feed names the fault
-        self._view[...] = checked_feed(self._tensor, feeds)
+        self._view[...] = checked_feed(self._tensor, feeds, self._sized)

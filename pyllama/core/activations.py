@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyllama.ggml import Backend, GgmlType, Tensor, constant, ops
+from pyllama.ggml import Backend, GgmlType, Tensor, ops
 from pyllama.ggml.graph import ancestry
+from pyllama.ggml.tensor import row_constant
 from pyllama.ggml.types import Floats
 
 
@@ -38,7 +39,7 @@ class ActivationSums:
                 x, weight, *which = node.sources
                 add(self._sums, weight, x, which)
                 if which:
-                    add(self._counts, weight, constant(np.ones((x.shape[0], 1))), which)
+                    add(self._counts, weight, row_constant(np.ones((x.shape[0], 1)), x.shape[0]), which)
         return list(latest.values())
 
     def take(self) -> dict[str, Taken]:

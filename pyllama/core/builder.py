@@ -36,7 +36,7 @@ class Setup:
 
 
 class GraphShape(NamedTuple):
-    """All else that a graph depends on. Micro-batches of one shape share a program."""
+    """All else that a graph depends on. Micro-batches of one shape share a program. The counts may be `Extent`s."""
 
     n_tokens: int
     n_outputs: int  # rows of logits
@@ -72,6 +72,7 @@ class Inputs:
         self.flow = Flow(*(index_input(each_token, n_state_slots, f"{end} state") for end in ("source", "target")))
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
+        self.cross: Visibility | None = None  # likewise
 
     def distance_bias(self, weights: Tensor) -> DistanceBias:
         n_tables, table_pages = self.sees.tables.shape
@@ -179,8 +180,6 @@ class GraphBuilder(RowBuilder):
             return Graph([states[depth] for depth in self._shape.states], stores)
         logits = architecture.head(self, self.weights, states[-1])
         effects = stores + (sums.effects(logits) if sums else [])
-        if self._shape.n_outputs == 0:
-            return Graph([], effects)
         return select_rows(logits, self.inputs.output_rows, effects)
 
     def tokens(self, table: Parameter) -> Tensor:
@@ -263,7 +262,8 @@ class GraphBuilder(RowBuilder):
     def attend_input(self, q: Tensor) -> Tensor:
         """Attention over each token's encoded input, through the layer's `cross_attn_k` and `cross_attn_v`."""
         assert self._cross
-        return self._cross.attend(self.layer, q)
+        self.inputs.cross = self.inputs.cross or self._cross.visibility(q.shape[0])
+        return self._cross.attend(self.layer, q, self.inputs.cross)
 
     def attend(
         self, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None = None, bias: Tensor | None = None

@@ -5,7 +5,7 @@ columns. Both are their own inverses, so a product's input takes D and then H, a
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -13,8 +13,9 @@ import numpy as np
 
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, constant, ops
+from pyllama.ggml.extent import signature
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.tensor import index_constant
+from pyllama.ggml.tensor import row_constant
 
 KEY = "prism.hadamard"
 EMBEDDINGS, OUTPUT = "token_embd.weight", "output.weight"
@@ -35,10 +36,11 @@ def _sylvester(size: int, block: int) -> Tensor:
 
 
 @lru_cache(maxsize=32)  # shared by the layers of a graph
-def _butterfly(n_rows: int, distance: int) -> tuple[Tensor, Tensor]:
-    """Each row's own sign, and its partner."""
+def _butterfly(n_rows: int, distance: int, key: Hashable) -> tuple[Tensor, Tensor]:
+    """Each row's own sign, and its partner. `key` tells apart equal numbers of rows that vary in different ways."""
     rows = np.arange(n_rows)
-    return constant(np.where(rows & distance, -1.0, 1.0)[:, None]), index_constant(rows ^ distance, n_rows)
+    signs = np.where(rows & distance, -1.0, 1.0)[:, None]
+    return row_constant(signs, n_rows), row_constant(rows ^ distance, n_rows, n_rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +56,9 @@ class Rotation:
         """The rows to multiply the stored matrix by."""
         if self.heads:
             keys, repeats = self.heads
-            order = np.arange(x.shape[0] * repeats * keys).reshape(-1, repeats, keys).swapaxes(1, 2).ravel()
-            x = ops.get_rows(x.reshape(order.size, -1), index_constant(order, order.size)).reshape(*x.shape)
+            rows = x.shape[0] * repeats * keys
+            order = np.arange(rows).reshape(-1, repeats, keys).swapaxes(1, 2).ravel()
+            x = ops.get_rows(x.reshape(rows, -1), row_constant(order, rows, rows)).reshape(*x.shape)
         return self._transformed(x * self.signs if self.signs else x)
 
     def undone(self, rows: Tensor) -> Tensor:
@@ -67,7 +70,7 @@ class Rotation:
         dense = min(self.block, _MAX_DENSE_BLOCK)
         y = ops.matmul(x.reshape(-1, dense), _sylvester(dense, self.block))
         for stage in range((self.block // dense).bit_length() - 1):
-            signs, partners = _butterfly(y.shape[0], 1 << stage)
+            signs, partners = _butterfly(y.shape[0], 1 << stage, signature(y.shape[:1]))
             y = y * signs + ops.get_rows(y, partners)
         return y.reshape(*x.shape)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Tensor
-from pyllama.ggml.types import round_up
+from pyllama.ggml.types import GgmlType, round_up
 
 ALIGNMENT = 64
 
@@ -49,19 +49,40 @@ def lay_out(graph: Graph, levels: Sequence[Sequence[Tensor]], guard: int = 0) ->
     expiring: list[list[Tensor]] = [[] for _ in range(len(levels) + 1)]
     arena = _Arena()
     offsets: dict[Tensor, int] = {}
-
-    def size(tensor: Tensor) -> int:
-        return round_up(tensor.nbytes + guard, ALIGNMENT)
+    sizes: dict[Tensor, int] = {}
 
     def place(tensors: Sequence[Tensor], at: int) -> None:
         for tensor in tensors:
             if tensor.base is tensor:
-                offsets[tensor] = arena.take(size(tensor))
+                sizes[tensor] = round_up(int(tensor.nbytes) + guard, ALIGNMENT)
+                offsets[tensor] = arena.take(sizes[tensor])
                 expiring[last_read.get(tensor, at)].append(tensor)
 
-    place(graph.inputs, 0)
+    # Indices come first and stay, so that nothing comes between the inputs when the layout is packed again.
+    indices = [tensor for tensor in graph.inputs if tensor.type == GgmlType.I32]
+    last_read.update(dict.fromkeys(indices, len(levels)))
+    place([*indices, *(tensor for tensor in graph.inputs if tensor.type != GgmlType.I32)], 0)
     for at, level in enumerate(levels):
         place(level, at)
         for tensor in () if guard else expiring[at]:  # guard bytes stay untouched only if nothing is reused
-            arena.give_back(offsets[tensor], size(tensor))
+            arena.give_back(offsets[tensor], sizes[tensor])
     return Layout(offsets, arena.nbytes)
+
+
+class Packing:
+    """Lays the spans of a layout out again for other sizes. Those that were apart stay apart, and in their order."""
+
+    def __init__(self, spans: Sequence[tuple[int, int]]) -> None:
+        """Each is a start and a stop."""
+        edges = [(edge, edge == start, at) for at, (start, stop) in enumerate(spans) for edge in (start, stop)]
+        self._edges = [(is_start, at) for _, is_start, at in sorted(edges)]
+
+    def pack(self, sizes: Sequence[int]) -> tuple[list[int], int]:
+        """Each span's offset, and the bytes of them all."""
+        offsets, top = [0] * len(sizes), 0
+        for is_start, at in self._edges:
+            if is_start:
+                offsets[at] = top
+            elif offsets[at] + sizes[at] > top:
+                top = offsets[at] + sizes[at]
+        return offsets, top

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from pyllama.ggml.extent import same
 from pyllama.ggml.ops import F16, F32, I32, indexes, is_kind, require
 from pyllama.ggml.tensor import Alias, Op, Tensor
 from pyllama.ggml.types import GgmlType
@@ -53,7 +54,7 @@ def _store_cells(op: StoreCells, cache: Tensor, x: Tensor, slots: Tensor) -> Ten
     writable = cache.base.buffer is not None and cache.base.buffer.writable
     fits = writable and _is_cache(cache, width) and cache.shape[1:] == page
     require(fits, "a cache store", f"a writable cache of one of CELL_TYPES, with pages of {page}", cache)
-    fits = indexes(slots, cache.shape[0] * PAGE_CELLS) and slots.shape == (tokens,)
+    fits = indexes(slots, cache.shape[0] * PAGE_CELLS) and same(slots.shape, (tokens,))
     require(fits, "a cache store", "one slot a token, limited to the cache", slots)
     return Tensor(cache.shape, cache.type, op, (cache, x, slots))
 
@@ -86,8 +87,8 @@ class DistanceBias(NamedTuple):
             and (shape == (heads,) or (shape[1:] == (heads,) and shape[0] % 2 == 1))
             and indexes(self.query_positions, 2**31)
             and indexes(self.cell_positions, 2**31, axes=2)
-            and self.query_positions.shape == sees.last.shape
-            and self.cell_positions.shape == (sequences, pages * PAGE_CELLS)
+            and same(self.query_positions.shape, sees.last.shape)
+            and same(self.cell_positions.shape, (sequences, pages * PAGE_CELLS))
         )
 
 
@@ -136,11 +137,12 @@ def attention(
         indexes(sees.tables, pages, axes=2)
         and indexes(sees.table, sees.tables.shape[0])
         and indexes(sees.last, sees.tables.shape[1] * PAGE_CELLS)
-        and sees.table.shape == sees.last.shape == (tokens,)
+        and same(sees.table.shape, (tokens,))
+        and same(sees.last.shape, (tokens,))
     )
     require(fits, "attention", "indices limited to the cache", sees.tables, sees.table, sees.last)
     fits = sees.first is None or (
-        is_kind(sees.first, I32, 1) and sees.first.shape == (tokens,) and sees.first.limit > 0
+        is_kind(sees.first, I32, 1) and same(sees.first.shape, (tokens,)) and sees.first.limit > 0
     )
     fits = fits and soft_cap >= 0 and (sinks is None or (sinks.type == F32 and sinks.shape == (heads,)))
     require(

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 from numpy.typing import ArrayLike
 
 from pyllama.ggml.buffer import Buffer
-from pyllama.ggml.graph import Feeds, Graph
+from pyllama.ggml.extent import Counts
+from pyllama.ggml.graph import Feeds, Graph, Wanted
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Floats, GgmlType, Shape
 
@@ -37,6 +38,24 @@ class Backend(Protocol):
 
     def compile(self, graph: Graph) -> Program:
         """Every node of `graph` is supported, and every buffer is held."""
+
+
+class VaryingProgram(Protocol):
+    """A compiled graph whose shapes have `Extent`s."""
+
+    def at(self, counts: Counts, outputs: Wanted = None) -> Program:
+        """The program for these counts, which are at most the graph's. It is fed through the graph's own inputs.
+
+        It gives the `outputs` alone, and leaves out what only the others need. Every input is still fed.
+        """
+
+
+class VaryingBackend(Backend, ABC):
+    """One that serves any counts from a single compilation. Any other compiles a resized graph for each."""
+
+    @abstractmethod
+    def compile_varying(self, graph: Graph) -> VaryingProgram:
+        """As `compile`."""
 
 
 class Memory(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from pyllama.ggml.extent import same
 from pyllama.ggml.flow import Flow
 from pyllama.ggml.ops import F32, is_kind, require
 from pyllama.ggml.scan_ops import Scan, scan
@@ -52,7 +53,8 @@ def delta_rule(qkv: Tensor, log_decays: Tensor, rates: Tensor, states: Tensor, f
     fits = fits and heads.value_heads % heads.key_heads == 0
     fits = fits and is_kind(qkv, F32, 2) and qkv.shape[1] == 2 * heads.n_keys + heads.n_values
     tokens = qkv.shape[0]
-    fits = fits and all(one.type == F32 and one.shape == (tokens, heads.value_heads) for one in (log_decays, rates))
+    by_head = tokens, heads.value_heads
+    fits = fits and all(one.type == F32 and same(one.shape, by_head) for one in (log_decays, rates))
     require(fits, "delta_rule", f"F32 rows that fit {heads}", qkv, log_decays, rates)
     flow.require_fit("delta_rule", states, tokens, heads.state_shape)
     return scan(heads, (tokens, heads.value_heads, heads.value_width), (qkv, log_decays, rates), states, flow)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from pyllama.ggml.extent import same
 from pyllama.ggml.ops import F32, I32, Matmul, indexes, is_kind, require, require_matrix
 from pyllama.ggml.tensor import Op, Tensor
 
@@ -80,7 +81,7 @@ def expert_matmul(x: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
     """Row i is `x[i] @ weights[experts[i]].T`. Neighbouring rows of one expert share the reading of its weights."""
     require_matrix("expert_matmul", weights, axes=3)
     fits = is_kind(x, F32, 2) and x.shape[1] == weights.shape[2]
-    fits = fits and indexes(experts, weights.shape[0]) and experts.shape == x.shape[:1]
+    fits = fits and indexes(experts, weights.shape[0]) and same(experts.shape, x.shape[:1])
     require(fits, "expert_matmul", "F32 rows as wide as the weights', and an expert for each", x, weights, experts)
     return Tensor((x.shape[0], weights.shape[1]), F32, Matmul(), (x, weights, experts))
 
@@ -100,6 +101,7 @@ def mix_experts(y: Tensor, places: Tensor, scores: Tensor, chosen: Tensor, how: 
     With `normalize`, a token's chosen scores are first divided by their sum.
     """
     fits = is_kind(y, F32, 2) and is_kind(scores, F32, 2) and indexes(places, y.shape[0], axes=2)
-    fits = fits and indexes(chosen, scores.shape[1], axes=2) and places.shape == chosen.shape
-    require(fits and chosen.shape[0] == scores.shape[0], "mix_experts", "indices that fit", y, places, scores, chosen)
+    fits = fits and indexes(chosen, scores.shape[1], axes=2) and same(places.shape, chosen.shape)
+    fits = fits and same(chosen.shape[:1], scores.shape[:1])
+    require(fits, "mix_experts", "indices that fit", y, places, scores, chosen)
     return Tensor((scores.shape[0], y.shape[1]), F32, how, (y, places, scores, chosen))

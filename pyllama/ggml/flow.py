@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from pyllama.ggml.extent import same
 from pyllama.ggml.ops import F32, indexes, require
 from pyllama.ggml.tensor import Tensor
 
@@ -23,6 +24,6 @@ class Flow(NamedTuple):
             and bool(states.base.buffer and states.base.buffer.writable)
         )
         fits = fits and all(
-            indexes(one, states.shape[0]) and one.shape == (tokens,) for one in (self.source, self.target)
+            indexes(one, states.shape[0]) and same(one.shape, (tokens,)) for one in (self.source, self.target)
         )
         require(fits, op, f"writable F32 states of {shape}, and two of them a token", states, self.source, self.target)

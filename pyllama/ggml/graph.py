@@ -11,6 +11,7 @@ from pyllama.ggml.tensor import Input, Reshape, Tensor
 from pyllama.ggml.types import NUMPY_TYPES, Array, GgmlType
 
 Feeds = Mapping[Tensor, ArrayLike]
+Wanted = tuple[int, ...] | None  # the indices of some of a graph's outputs, or None for all
 
 
 def ancestry(roots: Iterable[Tensor]) -> list[Tensor]:
@@ -29,6 +30,13 @@ def ancestry(roots: Iterable[Tensor]) -> list[Tensor]:
     return order
 
 
+def producer(tensor: Tensor) -> Tensor:
+    """The tensor before any reshaping."""
+    while isinstance(tensor.op, Reshape):
+        tensor = tensor.sources[0]
+    return tensor
+
+
 class Graph:
     """`outputs` are computed and returned. `effects`, such as cache stores, are only computed."""
 
@@ -40,6 +48,9 @@ class Graph:
         self.tensors = ancestry(self.effects + self.outputs)
         self.inputs = [tensor for tensor in self.tensors if isinstance(tensor.op, Input)]
         self.nodes = [tensor for tensor in self.tensors if tensor.sources]
+
+    def wanted(self, outputs: Wanted) -> Sequence[Tensor]:
+        return self.outputs if outputs is None else [self.outputs[at] for at in outputs]
 
     def levels(self) -> list[list[Tensor]]:
         """The nodes that do work, grouped so that each needs only earlier groups. A group may run at once."""
@@ -72,12 +83,16 @@ def with_sources(node: Tensor, sources: tuple[Tensor, ...]) -> Tensor:
     return Tensor(node.shape, node.type, node.op, sources, name=node.name, limit=node.limit)
 
 
-def checked_feed(tensor: Tensor, feeds: Feeds) -> Array:
-    """The value given for an input, in its own type. Indices are within their limit."""
+def checked_feed(tensor: Tensor, feeds: Feeds, sized: Tensor | None = None) -> Array:
+    """The value given for an input, in its own type. Indices are within their limit.
+
+    `sized` has the input's shape and limit in this run, if they vary.
+    """
     if tensor not in feeds:
         raise ArgumentError(f"no value was given for {tensor}")
+    given, tensor = feeds[tensor], sized or tensor
     try:
-        value = np.asarray(feeds[tensor])
+        value = np.asarray(given)
     except ValueError:
         raise ArgumentError(f"{tensor} was given rows of unequal length") from None
     if value.shape != tensor.shape or value.dtype.kind not in ("iu" if tensor.type == GgmlType.I32 else "iuf"):

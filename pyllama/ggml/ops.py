@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.ggml.extent import same, within
 from pyllama.ggml.quants import FORMATS
 from pyllama.ggml.tensor import Alias, Op, Tensor
 from pyllama.ggml.types import GgmlType
@@ -30,7 +31,7 @@ def is_kind(tensor: Tensor, type: GgmlType, axes: int) -> bool:
 
 
 def indexes(indices: Tensor, extent: int, axes: int = 1) -> bool:
-    return is_kind(indices, I32, axes) and 0 < indices.limit <= extent
+    return is_kind(indices, I32, axes) and indices.limit > 0 and within(indices.limit, extent)
 
 
 def require_matrix(op: str, matrix: Tensor, axes: int = 2) -> None:
@@ -80,7 +81,7 @@ class Concat(Op):
 
 def concat(x: Tensor, y: Tensor) -> Tensor:
     """Along the last axis."""
-    require(x.type == y.type == F32 and x.shape[:-1] == y.shape[:-1], "concat", "as many F32 rows in each", x, y)
+    require(x.type == y.type == F32 and same(x.shape[:-1], y.shape[:-1]), "concat", "as many F32 rows in each", x, y)
     return Tensor((*x.shape[:-1], x.shape[-1] + y.shape[-1]), F32, Concat(), (x, y))
 
 
@@ -109,7 +110,7 @@ def activate(x: Tensor, function: Activation, times: Tensor | None = None) -> Te
     if function not in get_args(Activation):
         raise UnsupportedError(f"unknown activation {function!r}")
     sources = (x,) if times is None else (x, times)
-    require(all(t.type == F32 and t.shape == x.shape for t in sources), "activate", "F32 of one shape", *sources)
+    require(all(t.type == F32 and same(t.shape, x.shape) for t in sources), "activate", "F32 of one shape", *sources)
     return Tensor(x.shape, F32, Activate(function), sources)
 
 
@@ -155,7 +156,7 @@ def rope(x: Tensor, table: Tensor, *, interleaved: bool) -> Tensor:
 
     A pair is two neighbours if `interleaved`, and otherwise element i of each half of the rotated part.
     """
-    fits = is_kind(x, F32, 3) and is_kind(table, F32, 3) and table.shape[:2] == (x.shape[0], 2)
+    fits = is_kind(x, F32, 3) and is_kind(table, F32, 3) and same(table.shape[:2], (x.shape[0], 2))
     require(fits and 2 * table.shape[2] <= x.shape[2], "rope", "heads, and a rope_table that fits them", x, table)
     return Tensor(x.shape, F32, Rope(interleaved), (x, table))
 
@@ -171,6 +172,6 @@ def add_column_squares(sums: Tensor, x: Tensor, which: Tensor | None = None) -> 
     """
     writable = sums.base.buffer is not None and sums.base.buffer.writable
     fits = writable and is_kind(x, F32, 2) and is_kind(sums, F32, 2 if which else 1) and sums.shape[-1] == x.shape[1]
-    fits = fits and (which is None or (indexes(which, sums.shape[0]) and which.shape == x.shape[:1]))
+    fits = fits and (which is None or (indexes(which, sums.shape[0]) and same(which.shape, x.shape[:1])))
     require(fits, "add_column_squares", "F32 rows, and a writable F32 vector of their width for each", sums, x, which)
     return Tensor(sums.shape, F32, AddColumnSquares(), (sums, x, *filter(None, [which])))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from pyllama.ggml.extent import same
 from pyllama.ggml.flow import Flow
 from pyllama.ggml.ops import F32, Activation, is_kind, require
 from pyllama.ggml.tensor import Op, Tensor
@@ -31,7 +32,7 @@ def causal_conv(
 
     A row's last weight is for the token itself. A state holds the tokens before, oldest first: (width - 1, channels).
     """
-    fits = is_kind(x, F32, 2) and is_kind(weight, F32, 2) and weight.shape[0] == x.shape[1]
+    fits = is_kind(x, F32, 2) and is_kind(weight, F32, 2) and same(weight.shape[:1], x.shape[1:])
     fits = fits and 2 <= weight.shape[1] <= MOST_UNROLLED
     fits = fits and (bias is None or (bias.type == F32 and bias.shape == x.shape[1:]))
     require(fits, "causal_conv", f"F32 rows, and 2 to {MOST_UNROLLED} F32 weights a channel", x, weight, bias)
@@ -62,8 +63,9 @@ def selective_scan(
     fits = all(is_kind(source, F32, axes) for source, axes in zip(sources, (2, 2, 2, 3, 3, 1), strict=True))
     require(fits, "selective_scan", "F32 tensors of 2, 2, 2, 3, 3 and 1 axes", *sources)
     (tokens, channels), (heads,), (groups, size) = x.shape, skip.shape, b.shape[1:]
-    fits = steps.shape == (tokens, heads) and b.shape == c.shape == (tokens, groups, size)
-    fits = fits and channels % heads == heads % groups == 0 and rates.shape == (heads, size if heads == channels else 1)
+    fits = same(steps.shape, (tokens, heads)) and all(same(one.shape, (tokens, groups, size)) for one in (b, c))
+    fits = fits and channels % heads == heads % groups == 0
+    fits = fits and same(rates.shape, (heads, size if heads == channels else 1))
     fits = fits and (heads < channels or (groups == 1 and size <= MOST_UNROLLED))
     require(fits, "selective_scan", "channels in equal heads, in equal groups", *sources)
     flow.require_fit("selective_scan", states, tokens, selective_state(channels, heads, size))
@@ -83,7 +85,7 @@ def key_value_scan(
     With `erase` (a, b), as in version 7, S also loses `outer(b, a @ S)`, and the result is from after.
     """
     sources = (r, k, v, decay, *(erase or ()))
-    fits = all(is_kind(source, F32, 3) and source.shape == r.shape for source in sources)
+    fits = all(is_kind(source, F32, 3) and same(source.shape, r.shape) for source in sources)
     require(
         fits and r.shape[2] <= MOST_UNROLLED, "key_value_scan", f"like F32 heads of at most {MOST_UNROLLED}", *sources
     )

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from pyllama.ggml.backend import Backend, Program
+from pyllama.ggml.backend import Backend, Program, VaryingProgram
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Reshape, Tensor
+from pyllama.ggml.varying import compile_varying, require_fixed_widths
 
 
 class Scheduler:
@@ -18,9 +19,14 @@ class Scheduler:
         self._copies: dict[tuple[Backend, Tensor], Tensor] = {}
 
     def compile(self, graph: Graph) -> Program:
+        return self.compile_varying(graph).at({})
+
+    def compile_varying(self, graph: Graph) -> VaryingProgram:
+        """For a graph whose shapes have `Extent`s."""
+        require_fixed_widths(graph)
         first, working = self.backends[0], (node for node in graph.nodes if not isinstance(node.op, Reshape))
         if all(first.holds(t.buffer) for t in graph.tensors if t.buffer) and all(map(first.supports, working)):
-            return first.compile(graph)
+            return compile_varying(first, graph)
         from pyllama.ggml.split_program import compile_across  # a run on the CPU alone starts without it
 
         return compile_across(graph, self.backends, self._copies)

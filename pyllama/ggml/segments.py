@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pyllama.errors import UnsupportedError
 from pyllama.ggml.backend import Backend
-from pyllama.ggml.graph import Graph
+from pyllama.ggml.graph import Graph, producer
 from pyllama.ggml.scan_ops import Scan
 from pyllama.ggml.tensor import Alias, Constant, Reshape, Tensor
 from pyllama.ggml.types import GgmlType
@@ -16,13 +16,6 @@ _LARGEST_PORTABLE = 1 << 20  # bytes; a larger constant counts as a weight, unle
 class Segment(NamedTuple):
     backend: Backend
     nodes: list[Tensor]
-
-
-def producer(tensor: Tensor) -> Tensor:
-    """The tensor before any reshaping."""
-    while isinstance(tensor.op, Reshape):
-        tensor = tensor.sources[0]
-    return tensor
 
 
 def written(node: Tensor) -> Tensor | None:

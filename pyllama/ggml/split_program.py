@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pyllama.ggml.backend import Backend, Program, QueuedProgram
-from pyllama.ggml.graph import Feeds, Graph, checked_feed, with_sources
+from pyllama.ggml.backend import Backend, Program, QueuedProgram, VaryingProgram
+from pyllama.ggml.extent import Counts
+from pyllama.ggml.graph import Feeds, Graph, Wanted, checked_feed, with_sources
 from pyllama.ggml.segments import Segment, divide, portable, written
 from pyllama.ggml.tensor import Alias, Input, Reshape, Tensor
-from pyllama.ggml.types import Array
+from pyllama.ggml.types import Array, Shape
+from pyllama.ggml.varying import compile_varying
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +19,9 @@ Copies = dict[tuple[Backend, Tensor], Tensor]  # of the weights that were needed
 
 
 class _Part(NamedTuple):
-    program: Program
+    program: VaryingProgram
+    has_effects: bool
+    takes: list[Tensor]
     gives: list[Tensor]  # what its results are fed as
 
 
@@ -51,44 +55,61 @@ def _held(graph: Graph, backend: Backend, constants: set[Tensor], copies: Copies
     own = {tensor: copies[backend, tensor] for tensor in foreign if (backend, tensor) in copies}
     new = [tensor for tensor in foreign if tensor not in own]
     for tensor, copy in zip(new, backend.load(new) if new else (), strict=True):
-        own[tensor] = replace(copy, limit=tensor.limit)
+        own[tensor] = replace(copy, shape=tensor.shape, limit=tensor.limit)
         if tensor not in constants:
             log.debug("%s is also needed on %s, and is copied there", tensor, backend.name)
             copies[backend, tensor] = own[tensor]
     return graph.rewrite(lambda _, node: with_sources(node, tuple([own.get(s, s) for s in node.sources])))
 
 
-def compile_across(graph: Graph, backends: Sequence[Backend], copies: Copies) -> Program:
+def compile_across(graph: Graph, backends: Sequence[Backend], copies: Copies) -> VaryingProgram:
     first, constants = backends[0], portable(graph)
     lacks = {tensor for tensor in graph.tensors if tensor.buffer and not first.holds(tensor.buffer)}
     if lacks <= constants and lacks.isdisjoint(output.base for output in graph.outputs):
         working = (node for node in graph.nodes if not isinstance(node.op, Reshape))
         if all(map(first.supports, working)):
-            return first.compile(_held(graph, first, constants, copies))
-    return _SplitProgram(graph, divide(graph, backends), constants, copies)
+            return compile_varying(first, _held(graph, first, constants, copies))
+    return _SplitGraph(graph, divide(graph, backends), constants, copies)
 
 
-class _SplitProgram:
+class _SplitGraph:
     def __init__(self, graph: Graph, segments: list[Segment], constants: set[Tensor], copies: Copies) -> None:
         run_of = {node: at for at, segment in enumerate(segments) for node in segment.nodes}
         read = [s.base for node, at in run_of.items() for s in node.sources if run_of.get(s.base, at) != at]
         read += [output.base for output in graph.outputs if output.base in run_of]
         crossing = {node: Tensor(node.shape, node.type, Input(), name=node.name, limit=node.limit) for node in read}
-        self._outputs = [(crossing.get(output.base, output.base), output.shape) for output in graph.outputs]
-        self._fresh = set(crossing.values())
+        self._graph, self._crossing = graph, crossing
         self._parts = []
         for segment in segments:
             part, gives = _cut_out(segment, crossing)
-            self._parts.append(_Part(segment.backend.compile(_held(part, segment.backend, constants, copies)), gives))
+            program = compile_varying(segment.backend, _held(part, segment.backend, constants, copies))
+            self._parts.append(_Part(program, bool(part.effects), part.inputs, gives))
+
+    def at(self, counts: Counts, outputs: Wanted = None) -> Program:
+        results = [(self._crossing.get(one.base, one.base), one) for one in self._graph.wanted(outputs)]
+        needed, parts = {tensor for tensor, _ in results}, []
+        for part in reversed(self._parts):
+            wanted = tuple([at for at, tensor in enumerate(part.gives) if tensor in needed])
+            if wanted or part.has_effects:
+                needed.update(part.takes)
+                parts.append((part.program.at(counts, wanted), [part.gives[at] for at in wanted]))
+        sized = [(tensor, tensor.at(counts), output.at(counts).shape) for tensor, output in results]
+        return _SplitProgram(parts[::-1], sized, set(self._crossing.values()))
+
+
+class _SplitProgram(NamedTuple):
+    parts: list[tuple[Program, list[Tensor]]]  # each with what its results are fed as
+    results: list[tuple[Tensor, Tensor, Shape]]  # what each is fed as, that at these counts, and its own shape
+    fresh: set[Tensor]  # the values that nobody else holds
 
     def run(self, feeds: Feeds) -> list[Array]:
         values = dict(feeds)
-        for program, gives in self._parts:
+        for program, gives in self.parts:
             made = program.start(values) if isinstance(program, QueuedProgram) else program.run(values)
             values.update(zip(gives, made, strict=True))
-        results, unused = [], self._fresh.copy()
-        for tensor, shape in self._outputs:
-            value = tensor.numpy() if tensor.buffer else checked_feed(tensor, values)
+        results, unused = [], self.fresh.copy()
+        for tensor, sized, shape in self.results:
+            value = sized.numpy() if tensor.buffer else checked_feed(tensor, values, sized)
             results.append((value if tensor in unused else value.copy()).reshape(shape))
             unused.discard(tensor)
         return results

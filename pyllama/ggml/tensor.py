@@ -9,6 +9,7 @@ import numpy as np
 
 from pyllama.errors import ArgumentError
 from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
+from pyllama.ggml.extent import Counts, Extent, batch_size, resized, same, within
 from pyllama.ggml.quants import dequantize
 from pyllama.ggml.types import NUMPY_TYPES, Array, GgmlType, Shape
 
@@ -77,11 +78,18 @@ class Tensor:
 
     def reshape(self, *shape: int) -> Tensor:
         """The same elements in another shape. One extent may be -1."""
+        size = self.size
         if shape.count(-1) == 1 and all(shape):
-            shape = tuple(self.size // -math.prod(shape) if extent == -1 else extent for extent in shape)
-        if math.prod(shape) != self.size:
+            at = shape.index(-1)
+            shape = (*shape[:at], size // math.prod(shape[:at] + shape[at + 1 :]), *shape[at + 1 :])
+        if not same((math.prod(shape),), (size,)):
             raise ArgumentError(f"cannot reshape {self} to {shape}")
-        return self if shape == self.shape else Tensor(shape, self.type, Reshape(), (self,), limit=self.limit)
+        return self if same(shape, self.shape) else Tensor(shape, self.type, Reshape(), (self,), limit=self.limit)
+
+    def at(self, counts: Counts, sources: tuple[Tensor, ...] = ()) -> Tensor:
+        """A tensor like this one, over other sources, for when its varying axes have these counts."""
+        shape = tuple([resized(extent, counts) for extent in self.shape])
+        return Tensor(shape, self.type, self.op, sources, self.buffer, self.name, resized(self.limit, counts))
 
     @property
     def storage(self) -> Buffer:
@@ -91,7 +99,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """A stored tensor's values. Types that NumPy lacks are widened to float32."""
-        data = self.storage.read()
+        data = self.storage.read()[: self.nbytes]  # a constant may have rows to spare
         values = data.view(NUMPY_TYPES[self.type]) if self.type in NUMPY_TYPES else dequantize(data, self.type)
         return values.reshape(self.shape)
 
@@ -104,7 +112,7 @@ class Tensor:
     def _elementwise(self, op: Op, other: Tensor) -> Tensor:
         """`other` has this tensor's shape, or is one row for every row, or is a column with a number for each row."""
         shapes = (self.shape, self.shape[-1:], (*self.shape[:-1], 1))
-        if not self.type == other.type == GgmlType.F32 or other.shape not in shapes:
+        if not self.type == other.type == GgmlType.F32 or not any(same(other.shape, shape) for shape in shapes):
             raise ArgumentError(f"cannot {type(op).__name__.lower()} {self} and {other}")
         return Tensor(self.shape, self.type, op, (self, other))
 
@@ -144,7 +152,21 @@ def index_constant(values: Array, limit: int) -> Tensor:
     if values.min() < 0 or values.max() >= limit:
         raise ArgumentError(f"indices from {values.min()} to {values.max()} are not all below {limit}")
     buffer = HostBuffer(np.ascontiguousarray(values, np.int32).reshape(-1).view(np.uint8))
-    return Tensor(values.shape, GgmlType.I32, Constant(), buffer=buffer, limit=limit)
+    return Tensor(values.shape, GgmlType.I32, Constant(), buffer=buffer, limit=int(limit))
+
+
+def row_constant(values: Array, rows: int, limit: int = 0) -> Tensor:
+    """A constant for `rows` rows, which may vary: a run with fewer reads the first ones. With `limit`, of indices."""
+    tensor = index_constant(values, limit) if limit else constant(values)
+    if len(values) != rows:
+        raise ArgumentError(f"{tensor} does not have {rows} rows")
+    if not within(tensor.limit, limit):  # the limit varies too, so each prefix must keep to its own
+        count = batch_size(rows)
+        is_below = values.reshape(count, -1).max(axis=1) < limit // count * np.arange(1, count + 1)
+        if not (within(rows, limit * (rows // count)) and isinstance(rows, Extent) and is_below.all()):
+            raise ArgumentError(f"the first rows of {tensor} have indices of later ones")
+    tensor.shape, tensor.limit = (rows, *tensor.shape[1:]), limit
+    return tensor
 
 
 def host_zeros(shape: Shape, type: GgmlType) -> Tensor:

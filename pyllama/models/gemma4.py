@@ -21,7 +21,7 @@ from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Table, Value
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.tensor import index_constant
+from pyllama.ggml.tensor import row_constant
 from pyllama.models.gemma3 import Gemma3
 
 _OF_KEYS_AND_VALUES = re.compile(
@@ -153,7 +153,7 @@ class Gemma4(Gemma3):
 
     def _layer_inputs(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         """(tokens, layers * width). Embeddings that are given count as token 0, the padding."""
-        tokens = index_constant(np.zeros(x.shape[0]), 1) if g.takes_embeddings else g.inputs.tokens
+        tokens = row_constant(np.zeros(x.shape[0]), x.shape[0], 1) if g.takes_embeddings else g.inputs.tokens
         looked_up = ops.affine(g.lookup(w.per_layer_token_embd, tokens), math.sqrt(self._input_width))
         projected = ops.affine(g.linear(x, w.per_layer_model_proj), self.hparams.n_embd**-0.5)
         projected = g.norm(projected.reshape(x.shape[0], -1, self._input_width), w.per_layer_proj_norm)

@@ -13,7 +13,7 @@ from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Experts, Layer, Matrix, Table, Values, Vector, Weight, Weights, transposed
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.tensor import index_constant
+from pyllama.ggml.tensor import row_constant
 
 _INPUTS = "wkvrg"  # of the time mix, in the order of their stacks
 
@@ -111,4 +111,4 @@ class Rwkv6(Rwkv):
 
 def _each(x: Tensor, matrix: int) -> Tensor:
     """The same one of the stack for each row."""
-    return index_constant(np.full(x.shape[0], matrix), len(_INPUTS))
+    return row_constant(np.full(x.shape[0], matrix), x.shape[0], len(_INPUTS))

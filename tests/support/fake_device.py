@@ -44,7 +44,7 @@ class FakeProgram:
             return own.get(tensor, tensor)
 
         assert all(backend.holds(tensor.buffer) for tensor in graph.tensors if tensor.buffer)
-        own = {t: replace(t.buffer.inner, limit=t.limit) for t in graph.tensors if t.buffer}
+        own = {t: replace(t.buffer.inner, shape=t.shape, limit=t.limit) for t in graph.tensors if t.buffer}
         on_cpu = graph.rewrite(lambda _, node: with_sources(node, tuple(map(inner, node.sources))))
         self._program = backend.cpu.compile(Graph(list(map(inner, on_cpu.outputs)), on_cpu.effects))
         self._backend, self._graph, self._scratch = backend, graph, lay_out(graph, graph.levels()).nbytes

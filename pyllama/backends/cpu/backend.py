@@ -6,22 +6,26 @@ from functools import partial
 
 from pyllama.backends.cpu import host
 from pyllama.backends.cpu.code_cache import kernel_library
-from pyllama.backends.cpu.fusion import fuse
+from pyllama.backends.cpu.fusion import fuse, nbytes_of
 from pyllama.backends.cpu.isa import choose_isa
 from pyllama.backends.cpu.lowering import Lowering, can_lower
 from pyllama.backends.cpu.panels import PanelBuffer, fits_panels, panel_nbytes
-from pyllama.backends.cpu.plan import Plan, Step, scratch_stride
+from pyllama.backends.cpu.plan import Order, Plan, Step, scratch_stride
 from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.cpu.profile import Profile
 from pyllama.backends.cpu.specs import Weights
 from pyllama.backends.inlet import Inlet
+from pyllama.backends.schedule import Schedule
 from pyllama.errors import ArgumentError
-from pyllama.ggml.allocator import ALIGNMENT, lay_out
+from pyllama.ggml.allocator import ALIGNMENT
+from pyllama.ggml.backend import VaryingBackend
 from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
-from pyllama.ggml.graph import Feeds, Graph
+from pyllama.ggml.extent import Counts
+from pyllama.ggml.graph import Feeds, Graph, Wanted
 from pyllama.ggml.ops import GetRows, Matmul
 from pyllama.ggml.tensor import Tensor, host_zeros, on_host, stored
 from pyllama.ggml.types import NUMPY_TYPES, Array, Bytes, Floats, GgmlType, Shape, ceil_div, round_up
+from pyllama.ggml.varying import resize
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +35,36 @@ _REPACK_BYTES = 16 << 20  # of a matrix that are held both ways at once
 
 
 class CpuProgram:
-    def __init__(
-        self, graph: Graph, execute: Callable[[Feeds], None], arena: Bytes, offsets: dict[Tensor, int]
-    ) -> None:
-        def view(tensor: Tensor) -> Array:
-            if tensor.base.buffer:
-                return tensor.base.numpy().reshape(tensor.shape)
-            return arena[offsets[tensor.base] :][: tensor.nbytes].view(NUMPY_TYPES[tensor.type]).reshape(tensor.shape)
+    """A compiled graph at some counts."""
 
-        self._execute = execute
-        self._inputs = [Inlet(tensor, view(tensor)) for tensor in graph.inputs]
-        self._outputs = [view(tensor) for tensor in graph.outputs]
-        self._buffers = [tensor.buffer for tensor in graph.tensors if tensor.buffer]  # the plan has only addresses
-        self._files = {buffer.mapped_file for buffer in self._buffers if buffer.mapped_file}
-        self.arena, self.offsets = arena, offsets
+    def __init__(self, compiled: "_Compiled", counts: Counts, outputs: Wanted) -> None:
+        backend, schedule, order = compiled.backend, compiled.schedule, compiled.order_for(outputs)
+        sized = schedule.at(counts, partial(nbytes_of, threads=backend.threads))
+        samples = [sized.samples[at] for at in order.samples]
+        steps = [Lowering(backend.kernels, backend.threads, operands).step(node) for (node,), operands in samples]
+        self.arena = arena = backend.shared("arena", sized.nbytes)
+        start = arena.ctypes.data
+        records, n_tasks = order.records(steps, compiled.addresses + [start + offset for offset in sized.offsets])
+        plan, pool = Plan(records, n_tasks, len(order.nodes), backend.threads, backend.scratch_for(steps)), backend.pool
+        self._execute: Callable[[Feeds], None] = lambda _: pool.run(plan)
+        if backend.profile:
+            self._execute = backend.profile.timed(pool, plan, order.nodes, resize(schedule.graph.tensors, counts))
+
+        def view(tensor: Tensor) -> Array:
+            own = tensor.at(counts)
+            if tensor.base.buffer:
+                return tensor.base.at(counts).numpy().reshape(own.shape)
+            memory = arena[schedule.offset(tensor, sized.offsets) :][: own.nbytes]
+            return memory.view(NUMPY_TYPES[own.type]).reshape(own.shape)
+
+        self._inputs = [Inlet(tensor, view(tensor), tensor.at(counts)) for tensor in schedule.graph.inputs]
+        self._outputs = [view(tensor) for tensor in schedule.graph.wanted(outputs)]
+        self._schedule, self._offsets = schedule, sized.offsets  # the plan has only addresses; this keeps the buffers
+        self._files = compiled.files
+
+    @property
+    def offsets(self) -> dict[Tensor, int]:
+        return self._schedule.offsets_by_tensor(self._offsets)
 
     def run(self, feeds: Feeds) -> list[Floats]:
         for inlet in self._inputs:
@@ -55,7 +75,31 @@ class CpuProgram:
         return [view.copy() for view in self._outputs]
 
 
-class CpuBackend:
+class _Compiled:
+    """All that a graph's programs have in common."""
+
+    def __init__(self, backend: "CpuBackend", schedule: Schedule) -> None:
+        self.backend, self.schedule = backend, schedule
+        self.addresses = [_address(backend, tensor) for tensor in schedule.stored]
+        self.files = {tensor.storage.mapped_file for tensor in schedule.stored if tensor.storage.mapped_file}
+        self._orders: dict[Wanted, Order] = {}
+
+    def order_for(self, outputs: Wanted) -> Order:
+        if outputs not in self._orders:
+            self._orders[outputs] = Order(self.schedule.members_for(outputs))
+        return self._orders[outputs]
+
+    def at(self, counts: Counts, outputs: Wanted = None) -> CpuProgram:
+        return CpuProgram(self, counts, outputs)
+
+
+def _address(backend: "CpuBackend", tensor: Tensor) -> int:
+    if not isinstance(tensor.buffer, HostBuffer | PanelBuffer) or not backend.holds(tensor.buffer):
+        raise ArgumentError(f"{tensor} is not loaded on this backend")
+    return tensor.buffer.address
+
+
+class CpuBackend(VaryingBackend):
     """`isa` names an instruction set. `guard` leaves that many spare bytes after each temporary, for tests."""
 
     name = "CPU"
@@ -65,12 +109,12 @@ class CpuBackend:
         self.set_threads(threads)
         self._repack, self._guard = repack, guard
         self.kernels = kernel_library(self.isa)
-        self._pool = Pool(self.kernels)
-        self.profile: Profile | None = None  # programs that are compiled while this is set record their runs in it
+        self.pool = Pool(self.kernels)
+        self.profile: Profile | None = None  # programs that are made while this is set record their runs in it
         self._memory = {"arena": reserve(0), "scratch": reserve(0)}
 
     def set_threads(self, threads: int) -> None:
-        """For programs compiled from now on. Zero or less picks a count."""
+        """For programs made from now on. Zero or less picks a count."""
         self.threads = min(threads, host.usable_threads()) if threads > 0 else host.default_threads()
         if self.threads < threads:
             log.info("%d threads were asked for, but only %d can run at once", threads, self.threads)
@@ -117,40 +161,22 @@ class CpuBackend:
         return can_lower(node.op) and _reads_panels_as_matrices(node)
 
     def compile(self, graph: Graph) -> CpuProgram:
+        return self.compile_varying(graph).at({})
+
+    def compile_varying(self, graph: Graph) -> _Compiled:
         for node in graph.nodes:
             if not _reads_panels_as_matrices(node):
                 raise ArgumentError(f"{node} cannot read a repacked matrix; only matmul and get_rows can")
-        graph = fuse(graph, self.isa, self.threads)
-        levels = graph.levels()
-        layout = lay_out(graph, levels, self._guard)
-        arena = self._shared("arena", layout.nbytes)
-        start = arena.ctypes.data
-
-        def address(tensor: Tensor | None) -> int:
-            if tensor is None:
-                return 0
-            base = tensor.base
-            if base.buffer is None:
-                return int(start + layout.offsets[base])
-            if not isinstance(base.buffer, HostBuffer | PanelBuffer) or not self.holds(base.buffer):
-                raise ArgumentError(f"{base} is not loaded on this backend")
-            return base.buffer.address
-
-        lowering = Lowering(self.kernels, self.threads, address)
-        steps = [[lowering.step(node) for node in level] for level in levels]
-        plan, pool = self._plan(steps), self._pool
-        if self.profile:
-            timed = partial(self.profile.run, pool, plan, [node for level in levels for node in level])
-            return CpuProgram(graph, timed, arena, layout.offsets)
-        return CpuProgram(graph, lambda feeds: pool.run(plan), arena, layout.offsets)
+        return _Compiled(self, Schedule(fuse(graph, self.isa, self.threads), self._guard))
 
     def run_step(self, step: Step) -> None:
-        self._pool.run(self._plan([[step]]))
+        self.pool.run(Plan(step.record(), step.tasks, 1, self.threads, self.scratch_for([step])))
 
-    def _plan(self, levels: Sequence[Sequence[Step]]) -> Plan:
-        return Plan(levels, self.threads, self._shared("scratch", self.threads * scratch_stride(levels)))
+    def scratch_for(self, steps: Sequence[Step]) -> Bytes:
+        nbytes = self.threads * scratch_stride(steps)
+        return self.shared("scratch", nbytes)[:nbytes]
 
-    def _shared(self, purpose: str, nbytes: int) -> Bytes:
+    def shared(self, purpose: str, nbytes: int) -> Bytes:
         """Programs run one at a time, so they share memory. It doubles as needed; older programs keep the old."""
         if self._memory[purpose].size < nbytes:
             size = max(nbytes, 2 * self._memory[purpose].size)

@@ -6,6 +6,7 @@ from pyllama.backends.cpu.isa import Isa
 from pyllama.backends.cpu.specs import ATTENTION_CHUNK, TASKS_PER_THREAD, Heads, activations_for
 from pyllama.backends.products import ProductFuser
 from pyllama.ggml.attention_ops import PAGE_CELLS, Attention
+from pyllama.ggml.extent import Extent
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import GgmlType, ceil_div
@@ -18,16 +19,27 @@ class AttendChunks(Attention):
 
 @dataclass(frozen=True)
 class MergeChunks(Attention):
-    """Its second step. The last source is the first's result."""
+    """Its second step. The last source is the first's result. At counts that need no first, it does all the work."""
+
+
+def partials_nbytes(attention: Tensor, threads: int) -> int:
+    """The size of the first step's result, or 0 where one step is better."""
+    queries, keys, values, tables, *_ = attention.sources
+    (tokens, heads, width), slots = map(int, queries.shape), ceil_div(tables.shape[1] * PAGE_CELLS, ATTENTION_CHUNK)
+    if threads == 1 or slots <= 2 or tokens * keys.shape[1] >= TASKS_PER_THREAD * threads:
+        return 0
+    return tokens * heads * slots * Heads(width, values.shape[3]).partial_bytes
+
+
+def nbytes_of(node: Tensor, threads: int) -> int:
+    return partials_nbytes(node, threads) if isinstance(node.op, AttendChunks) else node.nbytes
 
 
 def _along_the_context(node: Tensor, op: Attention, threads: int) -> Tensor:
-    queries, keys, values, tables, *_ = node.sources
-    (tokens, heads, width), slots = queries.shape, ceil_div(tables.shape[1] * PAGE_CELLS, ATTENTION_CHUNK)
-    if threads == 1 or slots <= 2 or tokens * keys.shape[1] >= TASKS_PER_THREAD * threads:
+    nbytes = partials_nbytes(node, threads)
+    if not nbytes and Extent not in map(type, (node.shape[0], *node.sources[3].shape)):
         return node
-    shape = (tokens * heads * slots, Heads(width, values.shape[3]).partial_bytes)
-    partials = Tensor(shape, GgmlType.I8, AttendChunks(**vars(op)), node.sources)
+    partials = Tensor((nbytes or 1,), GgmlType.I8, AttendChunks(**vars(op)), node.sources)
     return Tensor(node.shape, node.type, MergeChunks(**vars(op)), (*node.sources, partials))
 
 

@@ -1,13 +1,13 @@
 """Turns each node into a step: a kernel, its arguments, and its division into tasks."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from pyllama.backends.cpu import expert_lowering, scan_lowering, specs
 from pyllama.backends.cpu.code_cache import KernelLibrary
-from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks
+from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks, partials_nbytes
 from pyllama.backends.cpu.panels import PanelBuffer
-from pyllama.backends.cpu.plan import Step
+from pyllama.backends.cpu.plan import Address, Step
 from pyllama.backends.products import Product, Quantize
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
@@ -22,20 +22,27 @@ _QUERY_ROWS = 48  # that walk the cache together
 _WIDEST_HEAD = 1024  # kernels are unrolled along a head, so a far wider one would compile for minutes
 _LINE_FLOATS = specs.CACHE_LINE // 4  # two threads should not both write one line
 
+Argument = float | Address
+
 
 class Lowering(NamedTuple):
     kernels: KernelLibrary
     threads: int
-    address: Callable[[Tensor | None], int]  # 0 for None
+    operands: Mapping[Tensor, int]  # of the node that is lowered
+
+    def address(self, tensor: Tensor | None) -> Address:
+        return Address() if tensor is None else Address(self.operands[tensor.base])
 
     def step(self, node: Tensor) -> Step:
         return _RULES[type(node.op)](self, node, node.op)
 
-    def call(self, name: str, spec: Hashable, tasks: int, scratch: int = 0, /, **arguments: float) -> Step:
+    def call(self, name: str, spec: Hashable, tasks: int, scratch: int = 0, /, **arguments: Argument) -> Step:
         kernel = self.kernels.get(name, spec)
-        return Step(kernel, tasks, kernel.pack(**arguments), scratch)
+        numbers = {key: value.offset if isinstance(value, Address) else value for key, value in arguments.items()}
+        packed, operands = kernel.pack(**numbers), [getattr(arguments[key], "operand", -1) for key in kernel.parameters]
+        return Step(kernel, tasks, packed, scratch, operands)
 
-    def over_rows(self, name: str, spec: Hashable, like: Tensor, scratch: int = 0, /, **arguments: float) -> Step:
+    def over_rows(self, name: str, spec: Hashable, like: Tensor, scratch: int = 0, /, **arguments: Argument) -> Step:
         """A call of a kernel that takes `per_task` of `rows` rows, for the first axis of `like`."""
         rows = like.shape[0]
         per_task = max(self.share(rows), ceil_div(_SMALLEST_TASK * rows, like.size))
@@ -213,7 +220,8 @@ def _attention(to: Lowering, node: Tensor, op: Attention) -> Step:
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     group, spec = heads // kv_heads, specs.Heads(_head(width), _head(values.shape[3]), keys.type, values.type)
     per_task = min(to.share(tokens * kv_heads), tokens, max(1, _QUERY_ROWS // group))
-    partials = node if isinstance(op, AttendChunks) else node.sources[-1] if isinstance(op, MergeChunks) else None
+    is_split = isinstance(op, AttendChunks | MergeChunks) and partials_nbytes(node, to.threads) > 0
+    partials = None if not is_split else node if isinstance(op, AttendChunks) else node.sources[-1]
     shares = ceil_div(specs.TASKS_PER_THREAD * to.threads, tokens * kv_heads) if partials is node else 1
     per_task = 1 if partials else per_task
     first, sinks = op.optional(node.sources)
@@ -221,7 +229,7 @@ def _attention(to: Lowering, node: Tensor, op: Attention) -> Step:
     return to.call(
         "attention.attention",
         spec,
-        ceil_div(tokens, per_task) * kv_heads * shares,
+        0 if isinstance(op, AttendChunks) and not is_split else ceil_div(tokens, per_task) * kv_heads * shares,
         spec.tile_bytes + per_task * group * spec.row_bytes,
         queries=to.address(queries),
         keys=to.address(keys),

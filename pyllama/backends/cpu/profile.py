@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +12,7 @@ from pyllama.backends.cpu.plan import Plan
 from pyllama.backends.cpu.pool import Pool
 from pyllama.ggml.graph import Feeds
 from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.varying import resized_feeds
 
 if TYPE_CHECKING:
     from pyllama.backends.costs import Cost
@@ -23,23 +24,30 @@ class Profile:
 
     def clear(self) -> None:
         self.native_seconds = 0.0  # beyond the ops' own, threads were waiting for each other
-        self._runs: list[tuple[Sequence[Tensor], Feeds, np.ndarray]] = []
+        self._runs: list[tuple[Sequence[Tensor], Mapping[Tensor, Tensor], Feeds, np.ndarray]] = []
 
-    def run(self, pool: Pool, plan: Plan, nodes: Sequence[Tensor], feeds: Feeds) -> None:
-        """`nodes` are those of the plan's steps. The sums are left for later, so that they do not slow the runs."""
-        ticks = plan.count_ticks()
-        started = time.perf_counter()
-        pool.run(plan)
-        seconds = time.perf_counter() - started
-        self.native_seconds += seconds
-        self._runs.append((nodes, feeds, ticks[:, :-1].mean(axis=0) * (seconds / max(ticks[0, -1], 1))))
+    def timed(
+        self, pool: Pool, plan: Plan, nodes: Sequence[Tensor], sized: Mapping[Tensor, Tensor]
+    ) -> Callable[[Feeds], None]:
+        """A function that runs the plan. `nodes` are those of its steps, and `sized` has them at its counts."""
+
+        def run(feeds: Feeds) -> None:  # the sums are left for later, so that they do not slow the runs
+            ticks = plan.count_ticks()
+            started = time.perf_counter()
+            pool.run(plan)
+            seconds = time.perf_counter() - started
+            self.native_seconds += seconds
+            self._runs.append((nodes, sized, feeds, ticks[:, :-1].mean(axis=0) * (seconds / max(ticks[0, -1], 1))))
+
+        return run
 
     def costs(self) -> "dict[str, Cost]":
         from pyllama.backends.costs import Cost, cost_of  # every start imports this module, and few need that one
 
         totals: dict[str, Cost] = defaultdict(Cost)
-        for nodes, feeds, seconds in self._runs:
-            for node, own in zip(nodes, seconds.tolist(), strict=True):
+        for nodes, sized, given, seconds in self._runs:
+            feeds = resized_feeds(given, sized)
+            for node, own in zip(map(sized.__getitem__, nodes), seconds.tolist(), strict=True):
                 name, work = ("Attention", Cost()) if isinstance(node.op, MergeChunks) else cost_of(node, feeds)
                 totals[name].add(work, own)
         return dict(totals)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pyllama.backends.cpu import specs
-from pyllama.backends.cpu.plan import Step
+from pyllama.backends.cpu.plan import Address, Step
 from pyllama.ggml import scan_ops
 from pyllama.ggml.delta_rule import DeltaRule
 from pyllama.ggml.tensor import Op, Tensor
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _CONV_CHANNELS = range(256, 1025, 16)  # of a task: whole cache lines, worth handing out, and within the nearest cache
 
 
-def scan_arguments(to: Lowering, node: Tensor) -> dict[str, int]:
+def scan_arguments(to: Lowering, node: Tensor) -> dict[str, int | Address]:
     """Those that every scan's kernel takes."""
     states, source, target = map(to.address, node.sources[-3:])
     return {"states": states, "source": source, "target": target, "tokens": node.shape[0], "out": to.address(node)}

@@ -8,6 +8,7 @@ from typing import Any
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType, Graph, Tensor, attention_ops, delta_rule, expert_ops, ops, scan_ops, tensor
 from pyllama.ggml.buffer import Buffer
+from pyllama.ggml.extent import Extent
 from pyllama.ggml.tensor import Op
 
 _MODULES = (attention_ops, delta_rule, expert_ops, ops, scan_ops, tensor)
@@ -19,6 +20,10 @@ def known_ops() -> dict[str, type[Op]]:
     return {kind.__name__: kind for kind in classes if issubclass(kind, Op)}
 
 
+def _described(extent: int) -> int | list[Any]:
+    return [int(extent), extent.axes, extent.factor] if isinstance(extent, Extent) else extent
+
+
 def describe(graph: Graph, number_of: Callable[[Buffer], int]) -> dict[str, Any]:
     place = {one: at for at, one in enumerate(graph.tensors)}
 
@@ -27,7 +32,8 @@ def describe(graph: Graph, number_of: Callable[[Buffer], int]) -> dict[str, Any]
             raise UnsupportedError(f"the op {name} cannot be sent to another rank")
         parameters = [getattr(one.op, field.name) for field in fields(one.op)]
         sources, buffer = [place[source] for source in one.sources], number_of(one.buffer) if one.buffer else None
-        return [one.shape, int(one.type), name, parameters, sources, buffer, one.name, one.limit]
+        extents = [*map(_described, one.shape), _described(one.limit)]
+        return [extents, int(one.type), name, parameters, sources, buffer, one.name]
 
     return {
         "tensors": [row(one) for one in graph.tensors],
@@ -45,7 +51,8 @@ def _parameters(kind: type[Op], values: list[Any]) -> Iterator[Any]:
 def rebuild(description: dict[str, Any], buffer_of: Callable[[int], Buffer]) -> Graph:
     """Its inputs are in the order of the original's."""
     made: list[Tensor] = []
-    for shape, type, op_name, values, sources, number, name, limit in description["tensors"]:
+    for extents, type, op_name, values, sources, number, name in description["tensors"]:
+        *shape, limit = (Extent(one[0], tuple(one[1]), one[2]) if isinstance(one, list) else one for one in extents)
         kind, buffer = known_ops()[op_name], None if number is None else buffer_of(number)
         op = kind(*_parameters(kind, values))
         made.append(Tensor(tuple(shape), GgmlType(type), op, tuple([made[at] for at in sources]), buffer, name, limit))

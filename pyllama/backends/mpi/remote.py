@@ -13,9 +13,10 @@ from pyllama.backends.mpi import graphs
 from pyllama.backends.mpi.channel import Answer, Channel
 from pyllama.errors import ArgumentError, ComputeError
 from pyllama.ggml import GgmlType, Graph, Tensor
-from pyllama.ggml.backend import Memory, QueuedBackend, QueuedProgram, RemoteDevice
+from pyllama.ggml.backend import Memory, QueuedBackend, QueuedProgram, RemoteDevice, VaryingBackend
 from pyllama.ggml.buffer import Buffer
-from pyllama.ggml.graph import Feeds, checked_feed
+from pyllama.ggml.extent import Counts
+from pyllama.ggml.graph import Feeds, Wanted, checked_feed
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Array, Bytes, Floats, Shape
 
@@ -87,16 +88,16 @@ class Result:
 
 
 class RankProgram(QueuedProgram):
-    def __init__(self, backend: "RankBackend", number: int, graph: Graph) -> None:
-        self._backend, self._number = backend, number
-        self._inputs, self._n_outputs = graph.inputs, len(graph.outputs)
+    def __init__(self, backend: "RankBackend", number: int, inputs: dict[Tensor, Tensor], n_outputs: int) -> None:
+        """`inputs` has each of the graph's at this program's counts."""
+        self._backend, self._number, self._inputs, self._n_outputs = backend, number, inputs, n_outputs
         backend.device.channel.keep_for(self, backend.device.rank, number)
 
     def start(self, feeds: Feeds) -> Sequence[ArrayLike]:
         backend, device = self._backend, self._backend.device
         given = [feeds.get(tensor) for tensor in self._inputs]
         own = [tensor for tensor, value in zip(self._inputs, given, strict=True) if not isinstance(value, Result)]
-        arrays = [checked_feed(tensor, feeds) for tensor in own]
+        arrays = [checked_feed(tensor, feeds, self._inputs[tensor]) for tensor in own]
         backend.catch_up(_MOST_RUNNING - 1)
         with device.channel.turn():
             coming = [value.send_to(device.rank).number if isinstance(value, Result) else None for value in given]
@@ -109,7 +110,20 @@ class RankProgram(QueuedProgram):
         return results
 
 
-class RankBackend(QueuedBackend):
+class _RankGraph:
+    def __init__(self, backend: "RankBackend", number: int, graph: Graph) -> None:
+        self._backend, self._number = backend, number
+        self._inputs, self._n_outputs = graph.inputs, len(graph.outputs)
+        backend.device.channel.keep_for(self, backend.device.rank, number)
+
+    def at(self, counts: Counts, outputs: Wanted = None) -> RankProgram:
+        backend, inputs = self._backend, {tensor: tensor.at(counts) for tensor in self._inputs}
+        how = {"outputs": outputs, "threads": backend.threads, "batched": backend.batched}
+        number = backend.queue("plan", (), graph=self._number, counts=dict(counts), **how)
+        return RankProgram(backend, number, inputs, self._n_outputs if outputs is None else len(outputs))
+
+
+class RankBackend(QueuedBackend, VaryingBackend):
     def __init__(self, device: Rank) -> None:
         self.device, self.name, self.threads, self.batched = device, device.name, 0, False
         self._number = device.channel.new_number()
@@ -159,11 +173,12 @@ class RankBackend(QueuedBackend):
         return True  # the rank's CPU takes whatever its GPU cannot
 
     def compile(self, graph: Graph) -> RankProgram:
+        return self.compile_varying(graph).at({})
+
+    def compile_varying(self, graph: Graph) -> _RankGraph:
         def number_of(buffer: Buffer) -> int:
             if not isinstance(buffer, RankBuffer) or not self.holds(buffer):
                 raise ArgumentError(f"a tensor of this graph is not loaded on {self.name}")
             return buffer.number
 
-        described = graphs.describe(graph, number_of)
-        number = self.queue("compile", graph=described, threads=self.threads, batched=self.batched)
-        return RankProgram(self, number, graph)
+        return _RankGraph(self, self.queue("compile", graph=graphs.describe(graph, number_of)), graph)

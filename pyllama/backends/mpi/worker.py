@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from pyllama.backends.cpu import CpuBackend
@@ -14,7 +15,10 @@ from pyllama.backends.mpi.seat import Seat
 from pyllama.backends.mpi.wire import Message
 from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler
+from pyllama.ggml.backend import VaryingProgram
 from pyllama.ggml.buffer import HostBuffer
+from pyllama.ggml.extent import Counts
+from pyllama.ggml.graph import Wanted
 from pyllama.ggml.shards import Shards
 from pyllama.ggml.tensor import stored
 
@@ -35,16 +39,26 @@ class _Backends(NamedTuple):
 
 
 class _Compiled:
+    def __init__(self, backends: _Backends, graph: Graph) -> None:
+        self.graph, self.backends = graph, backends
+
+    @cached_property
+    def varying(self) -> VaryingProgram:
+        return self.backends.scheduler.compile_varying(self.graph)
+
+
+class _Planned:
     """Compiling is tried again at each run until it works, as it would be on rank 0 once memory had been freed."""
 
-    def __init__(self, backends: _Backends, graph: Graph, threads: int) -> None:
-        self.graph, self._backends, self._threads = graph, backends, threads
+    def __init__(self, compiled: _Compiled, counts: Counts, outputs: Wanted, threads: int) -> None:
+        self.inputs, self._compiled = compiled.graph.inputs, compiled
+        self._counts, self._outputs, self._threads = counts, outputs, threads
         self._program: Program | None = None
 
     def program(self) -> Program:
         if self._program is None:
-            self._backends.cpu.set_threads(self._threads)
-            self._program = self._backends.scheduler.compile(self.graph)
+            self._compiled.backends.cpu.set_threads(self._threads)
+            self._program = self._compiled.varying.at(self._counts, self._outputs)
         return self._program
 
 
@@ -57,7 +71,7 @@ class Worker:
         self._repack = True
         steps = self._memory, self._open, self._load, self._zeros, self._read, self._write
         self._steps: dict[str, Callable[[Message], Message]] = {
-            step.__name__.removeprefix("_"): step for step in (*steps, self._compile, self._run, self._give)
+            step.__name__.removeprefix("_"): step for step in (*steps, self._compile, self._plan, self._run, self._give)
         }
 
     def serve(self) -> None:
@@ -90,7 +104,7 @@ class Worker:
         except Exception as error:  # noqa: BLE001 - rank 0 raises it
             failure = error.args if isinstance(error, _Failure) else self._described(error)
             answer = Message({"failure": failure})
-            if fields["do"] in ("load", "compile", "run"):
+            if fields["do"] in ("load", "compile", "plan", "run"):
                 for number in [one[0] for one in fields.get("tensors", ())] or [fields["number"]]:
                     self._made[number] = _Failure(*failure)
         self.link.send(fields.get("to", 0), Message({"answers": fields["number"], **answer.fields}, answer.arrays))
@@ -162,12 +176,18 @@ class Worker:
         return _DONE
 
     def _compile(self, command: Message) -> Message:
-        fields, backends = command.fields, self._backends(command)
-        graph, wishes = graphs.rebuild(fields["graph"], self._get), self._seat.wishes
+        graph = graphs.rebuild(command.fields["graph"], self._get)
+        self._made[command.fields["number"]] = _Compiled(self._backends(command), graph)
+        return _DONE
+
+    def _plan(self, command: Message) -> Message:
+        fields, wishes = command.fields, self._seat.wishes
         threads = (wishes.threads_batch if fields["batched"] else wishes.threads) or fields["threads"]
-        self._made[fields["number"]] = compiled = _Compiled(backends, graph, threads)
+        outputs = None if fields["outputs"] is None else tuple(fields["outputs"])
+        planned = _Planned(self._get(fields["graph"]), fields["counts"], outputs, threads)
+        self._made[fields["number"]] = planned
         with suppress(LlamaError):  # done now, while the ranks before this one compute; the run reports a failure
-            compiled.program()
+            planned.program()
         return _DONE
 
     def _run(self, command: Message) -> Message:
@@ -179,10 +199,10 @@ class Worker:
         for value in values:
             if "failure" in value.fields:
                 raise _Failure(*value.fields["failure"])
-        compiled: _Compiled = self._get(fields["program"])
-        feeds = {tensor: value.arrays[0] for tensor, value in zip(compiled.graph.inputs, values, strict=True)}
+        planned: _Planned = self._get(fields["program"])
+        feeds = {tensor: value.arrays[0] for tensor, value in zip(planned.inputs, values, strict=True)}
         with self.link.working():
-            self._made[fields["number"]] = compiled.program().run(feeds)
+            self._made[fields["number"]] = planned.program().run(feeds)
         return _DONE
 
     def _give(self, command: Message) -> Message:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pyllama.core.devices.placement import Use, is_remote
 from pyllama.core.model import Model
 from pyllama.errors import OutOfMemoryError
-from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler, Tensor
-from pyllama.ggml.backend import Device, QueuedBackend
+from pyllama.ggml import Backend, GgmlType, Graph, Scheduler, Tensor
+from pyllama.ggml.backend import Device, QueuedBackend, VaryingProgram
 from pyllama.ggml.types import Shape, ceil_div, round_up
 
 _PARTS_FOR_A_RANK, _LEAST_PART = 4, 128  # fewer tokens would not repay reading the weights
@@ -24,9 +24,11 @@ class Backends:
         self.queued = [own for own in self._own.values() if isinstance(own, QueuedBackend)]
         self._scheduler = Scheduler(list(self._own.values()))
 
-    def compile(self, graph: Graph, *, batched: bool) -> Program:
-        """`batched` is for a prompt, and not a single token."""
-        return self._scheduler.compile(graph)
+    def compile(self, graph: Graph) -> VaryingProgram:
+        return self._scheduler.compile_varying(graph)
+
+    def prepare(self, *, batched: bool) -> None:
+        """Called before a program is made. `batched` is for a prompt, and not a single token."""
 
     def pipelined_size(self, n_tokens: int) -> int:
         """Of micro-batches. Ranks are idle until the first reaches them and after the last, so each gets several."""

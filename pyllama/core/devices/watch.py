@@ -9,10 +9,12 @@ from pyllama.core.devices.placement import Use, is_remote
 from pyllama.core.model import Model
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Tensor
-from pyllama.ggml.backend import Device
+from pyllama.ggml.backend import Device, VaryingBackend, VaryingProgram
 from pyllama.ggml.buffer import Buffer
-from pyllama.ggml.graph import Feeds
+from pyllama.ggml.extent import Counts
+from pyllama.ggml.graph import Feeds, Wanted
 from pyllama.ggml.types import Array, Shape
+from pyllama.ggml.varying import compile_varying
 
 _WHILE_GROWING = 4  # times the cache: the old, the new of twice its size, and one for batches that stand alone
 
@@ -44,7 +46,18 @@ class _WatchedProgram:
             raise self._backend.no_scratch(error) from error
 
 
-class _Watched:
+class _WatchedGraph:
+    def __init__(self, compiled: VaryingProgram, backend: "_Watched") -> None:
+        self._compiled, self._backend = compiled, backend
+
+    def at(self, counts: Counts, outputs: Wanted = None) -> Program:
+        try:
+            return _WatchedProgram(self._compiled.at(counts, outputs), self._backend)
+        except OutOfMemoryError as error:
+            raise self._backend.no_scratch(error) from error
+
+
+class _Watched(VaryingBackend):
     def __init__(self, device: Device, ledger: _Ledger) -> None:
         self._device, self._ledger, self._backend = device, ledger, device.backend()
         self.name = self._backend.name
@@ -75,9 +88,12 @@ class _Watched:
         return self._backend.supports(node)
 
     def compile(self, graph: Graph) -> Program:
+        return self.compile_varying(graph).at({})
+
+    def compile_varying(self, graph: Graph) -> VaryingProgram:
         self._ledger.has_compiled = True
         try:
-            return _WatchedProgram(self._backend.compile(graph), self)
+            return _WatchedGraph(compile_varying(self._backend, graph), self)
         except OutOfMemoryError as error:
             raise self.no_scratch(error) from error
 

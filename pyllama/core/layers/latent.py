@@ -17,22 +17,29 @@ from pyllama.core.layers.attention import Attention
 from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
+from pyllama.ggml.expert_ops import sort_choices
+from pyllama.ggml.extent import FEW_ROWS
 from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.tensor import index_constant
+from pyllama.ggml.tensor import row_constant
 
 if TYPE_CHECKING:
     from pyllama.core.builder import GraphBuilder, RowBuilder
 
+_BY_HEAD = ("sorted heads", "rows by head", "places of rows")
 
-def _by_head(g: RowBuilder, x: Tensor, stack: Parameter) -> Tensor:
-    """Each head of `x` (tokens, heads, width) times its own matrix. Its rows are brought together for that."""
+
+def _by_head(g: GraphBuilder, x: Tensor, stack: Parameter) -> Tensor:
+    """Each head of `x` (tokens, heads, width) times its own matrix. In a prompt, a head's rows are brought together."""
     tokens, heads, _ = x.shape
-    rows, order = x.reshape(tokens * heads, -1), np.arange(tokens * heads)
-    which = index_constant(order // tokens, heads)
-    if tokens == 1:
-        return g.stacked_linear(rows, stack, which).reshape(tokens, heads, -1)
-    there, back = (index_constant(order.reshape(first, -1).T.ravel(), order.size) for first in (tokens, heads))
-    return ops.get_rows(g.stacked_linear(ops.get_rows(rows, there), stack, which), back).reshape(tokens, heads, -1)
+    rows = x.reshape(tokens * heads, -1)
+    if "head of row" not in g.kept:  # the layers share these
+        g.kept["head of row"] = row_constant(np.arange(tokens * heads) % heads, tokens * heads, heads)
+        g.kept.update(zip(_BY_HEAD, sort_choices(g.kept["head of row"].reshape(-1, 1)), strict=True))
+    if tokens <= FEW_ROWS:
+        return g.stacked_linear(rows, stack, g.kept["head of row"]).reshape(tokens, heads, -1)
+    which, there, back = (g.kept[name] for name in _BY_HEAD)
+    y = g.stacked_linear(ops.get_rows(rows, there), stack, which)
+    return ops.get_rows(y, back.reshape(-1)).reshape(tokens, heads, -1)
 
 
 @dataclass(frozen=True)
@@ -101,6 +108,8 @@ class LatentAttention:
             mixed = g.attend(scaled(q), ops.concat(k_turned, v), v)
             return _by_head(g, mixed.reshape(tokens, self.heads, -1), w.attn_v_b).reshape(tokens, -1)
         kv = g.linear(latent, w.attn_kv_b).reshape(tokens, self.heads, -1)
-        each = ops.get_rows(k_turned.reshape(tokens, -1), index_constant(np.arange(tokens).repeat(self.heads), tokens))
+        if "token of row" not in g.kept:
+            g.kept["token of row"] = row_constant(np.arange(tokens).repeat(self.heads), tokens * self.heads, tokens)
+        each = ops.get_rows(k_turned.reshape(tokens, -1), g.kept["token of row"])
         k = ops.concat(each.reshape(tokens, self.heads, -1), ops.columns(kv, 0, plain))
         return g.attend(scaled(ops.concat(q_turned, q_plain)), k, ops.columns(kv, plain, kv.shape[2]))

@@ -4,6 +4,7 @@ They follow from the inputs and the weights, so they are never saved, and can be
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from pyllama.core.batch import Batch
 from pyllama.core.builder import RowBuilder, Setup
 from pyllama.core.devices.backends import Backends
+from pyllama.core.devices.programs import Programs
 from pyllama.core.layers.attention import Attention
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.memory.sheets import Zeros
@@ -38,7 +40,7 @@ class CrossCache:
         self._tables = index_constant(np.arange(total).reshape(n_places, n_pages), total)
         self._held: list[Floats | None] = [None] * n_places
         self._reads: dict[int, tuple[int, int]] = {}  # by sequence, a place and its last cell
-        self._sees: dict[int, Visibility] = {}  # by the number of tokens
+        self._fillers: Programs[tuple[Tensor, Tensor]] | None = None
 
     def prepare(
         self, sequences: Collection[int], inputs: Mapping[int, Floats], setup: Setup, backends: Backends
@@ -54,24 +56,30 @@ class CrossCache:
             self._reads[sequence] = place, len(states) - 1
 
     def _fill(self, place: int, states: Floats, setup: Setup, backends: Backends) -> None:
-        g, x, count = RowBuilder(setup), placeholder(states.shape), len(states)
+        self._fillers = self._fillers or Programs(backends)
+        program, (x, slots) = self._fillers.for_rows(len(states), partial(self._stores, setup, states.shape[1]))
+        self._held[place] = None  # in case of an interrupt
+        program.run({x: states, slots: place * self.room + np.arange(len(states))})
+        self._held[place] = states
+
+    def _stores(self, setup: Setup, width: int, count: int) -> tuple[Graph, tuple[Tensor, Tensor]]:
+        """The graph that fills a place, and its inputs: the states and their slots."""
+        g, x = RowBuilder(setup), placeholder((count, width))
         slots, stores = index_input((count,), len(self._held) * self.room), []
         for layer, own in enumerate(self._layers):
             w = Layer(setup.model.tensors, f"{setup.model.architecture.layer_prefix}.{layer}.")
             k, v = (g.linear(x, one).reshape(count, own.kv_heads, -1) for one in (w.cross_attn_k, w.cross_attn_v))
             stores += [store_keys(self._keys[layer], k, slots), store_values(self._values[layer], v, slots)]
-        self._held[place] = None  # in case of an interrupt
-        backends.compile(Graph([], stores), batched=True).run({x: states, slots: place * self.room + np.arange(count)})
-        self._held[place] = states
+        return Graph([], stores), (x, slots)
 
-    def attend(self, layer: int, queries: Tensor) -> Tensor:
-        """Each token sees the whole input of its sequence."""
-        if (count := queries.shape[0]) not in self._sees:
-            place, last = index_input((count,), len(self._held), "input"), index_input((count,), self.room, "its end")
-            self._sees[count] = Visibility(self._tables, place, last)
-        scale = self._layers[layer].scale
-        return attention(queries, self._keys[layer], self._values[layer], self._sees[count], scale)
+    def visibility(self, n_tokens: int) -> Visibility:
+        """New inputs, through which each token sees the whole input of its sequence."""
+        place, last = index_input((n_tokens,), len(self._held), "input"), index_input((n_tokens,), self.room, "its end")
+        return Visibility(self._tables, place, last)
 
-    def feeds(self, batch: Batch) -> dict[Tensor, ArrayLike]:
-        sees, reads = self._sees[len(batch.tokens)], [self._reads[members[0]] for members in batch.sequences]
+    def attend(self, layer: int, queries: Tensor, sees: Visibility) -> Tensor:
+        return attention(queries, self._keys[layer], self._values[layer], sees, self._layers[layer].scale)
+
+    def feeds(self, batch: Batch, sees: Visibility) -> dict[Tensor, ArrayLike]:
+        reads = [self._reads[members[0]] for members in batch.sequences]
         return {sees.table: [place for place, _ in reads], sees.last: [last for _, last in reads]}

@@ -19,7 +19,7 @@ from pyllama.ggml.attention_ops import CELL_TYPES, PAGE_CELLS, store_keys, store
 from pyllama.ggml.paged import PagedCache
 from pyllama.ggml.types import ceil_div
 
-_NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new graph
+_NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new plan
 _WINDOW_STEP = 256  # llama.cpp rounds a window's cache up to this, and keeps everything if n_ctx is no more
 
 
@@ -92,6 +92,11 @@ def reaches_of(attentions: dict[int, Attention]) -> dict[int, int]:
     return {layer: max(windows) if all(windows) else 0 for layer, windows in readers.items()}
 
 
+def table_width(n_pages: int) -> int:
+    """The width of a page table that holds so many."""
+    return max(_NARROWEST_TABLE, 1 << (n_pages - 1).bit_length())
+
+
 def window_cells(window: int, n_ubatch: int) -> int:
     """The cells that a windowed layer holds for one sequence."""
     return ceil_div(window + n_ubatch, _WINDOW_STEP) * _WINDOW_STEP
@@ -113,8 +118,8 @@ class KvCache:
         whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
         self.sheets = Sheets(whole, cells, types.keys, types.values)
         self.window_pool: WindowPool | None = None
-        self._slack, window = options.n_ubatch, max(reaches.values(), default=0)
-        held = window_cells(window, self._slack)
+        self.n_ubatch, window = options.n_ubatch, max(reaches.values(), default=0)
+        held = window_cells(window, self.n_ubatch)
         self.trims_windows = bool(window) and not options.swa_full and held < options.n_ctx
         if window:
             windowed = {layer: attentions[layer] for layer in reaches if reaches[layer]}
@@ -191,7 +196,7 @@ class KvCache:
             slots.append(pages.append(members[0], position))
             table.append(rows.setdefault(members[0], len(rows)))
         last = before if causal else [pages.length(members[0]) - 1 for members in batch.sequences]
-        width = max(_NARROWEST_TABLE, 1 << (max(last) // PAGE_CELLS).bit_length())
+        width = table_width(max(last) // PAGE_CELLS + 1)
         height = min(len(slots), pages.n_sequences)
         tables = [0] * (height * width)
         for sequence, row in rows.items():
@@ -221,7 +226,7 @@ class KvCache:
         kept: set[int] = set()
         for sequence in range(self.pages.n_sequences):
             if cells := self.pages.cells(sequence):
-                own, spans = self.pages.pages(sequence), [(len(cells) - self._slack, len(cells))]
+                own, spans = self.pages.pages(sequence), [(len(cells) - self.n_ubatch, len(cells))]
                 spans += [(length - 1, length) for length in self.snapshots.lengths(sequence)]
                 for start, stop in spans:
                     first = self.window_pool.first_seen(cells, max(start, 0))

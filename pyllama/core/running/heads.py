@@ -1,18 +1,18 @@
 """Runs a model's heads by themselves, on final hidden states. The bits are those of one whole graph."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from pyllama.core.builder import RowBuilder, Setup
 from pyllama.core.devices.backends import Backends
+from pyllama.core.devices.programs import Programs
 from pyllama.core.running.runner import not_finite
 from pyllama.core.weights import Layer
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import Graph, Program, Tensor, placeholder
+from pyllama.ggml import Graph, Tensor, placeholder
 from pyllama.ggml.types import Floats
-
-_MOST_KEPT_ROWS = 64  # of a program that is kept while others run
 
 
 class Head:
@@ -21,15 +21,15 @@ class Head:
     def __init__(
         self, gives: str, build: Callable[[RowBuilder, Layer, Tensor], Tensor], setup: Setup, backends: Backends
     ) -> None:
-        self._gives, self._build, self._setup, self._backends = gives, build, setup, backends
-        self._programs: dict[int, tuple[Tensor, Program]] = {}  # by the number of rows
+        self._gives, self._build, self._setup = gives, build, setup
+        self._programs: Programs[Tensor] = Programs(backends)
+
+    def _graph(self, width: int, rows: int) -> tuple[Graph, Tensor]:
+        x, g = placeholder((rows, width)), RowBuilder(self._setup)
+        return Graph([self._build(g, g.weights, x)]), x
 
     def __call__(self, states: Floats) -> Floats:
-        if (rows := len(states)) not in self._programs:
-            self._programs = {count: kept for count, kept in self._programs.items() if count <= _MOST_KEPT_ROWS}
-            x, g = placeholder(states.shape), RowBuilder(self._setup)
-            self._programs[rows] = x, self._backends.compile(Graph([self._build(g, g.weights, x)]), batched=rows > 1)
-        x, program = self._programs[rows]
+        program, x = self._programs.for_rows(len(states), partial(self._graph, states.shape[1]))
         [result] = program.run({x: states})
         if not np.isfinite(result).all():
             raise not_finite(self._gives)

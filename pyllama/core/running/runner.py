@@ -1,4 +1,4 @@
-"""Runs micro-batches through a model and one cache, compiling a program for each shape that they have."""
+"""Runs micro-batches through a model and one cache, with a program for each shape that they have."""
 
 import math
 import time
@@ -11,15 +11,17 @@ from pyllama.core.activations import ActivationSums
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
 from pyllama.core.devices.backends import Backends
-from pyllama.core.memory.kv_cache import CacheOptions, KvCache
+from pyllama.core.devices.programs import Programs, Recipe, row_capacity
+from pyllama.core.memory.kv_cache import CacheOptions, KvCache, Placement, table_width
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.running.steps import Steps
 from pyllama.errors import ComputeError
 from pyllama.ggml import Graph, Program, Tensor
 from pyllama.ggml.attention_ops import PAGE_CELLS
-from pyllama.ggml.types import Array, Floats, Shape, ceil_div
+from pyllama.ggml.extent import Counts
+from pyllama.ggml.types import Array, Floats, ceil_div
 
-_KEPT_PROGRAMS = 64
+_AXES = ("tokens", "outputs", "sequences", "pages")
 
 
 @dataclass
@@ -46,10 +48,11 @@ def not_finite(what: str) -> ComputeError:
     return ComputeError(f"the {what} are NaN or infinite: a weight is damaged, or a value overflowed")
 
 
-def _cell_positions(batch: Batch, pages: PageTable, table: list[int], shape: Shape) -> Array:
-    """For each row of the page tables, which `table` gives for each token, the position of each cell."""
-    positions = np.zeros(shape, np.int32)
-    for row, members in dict(zip(table, batch.sequences, strict=True)).items():
+def _cell_positions(batch: Batch, pages: PageTable, placed: Placement) -> Array:
+    """For each row of the page tables, the position of each cell."""
+    height, width = placed.table_shape
+    positions = np.zeros((height, width * PAGE_CELLS), np.int32)
+    for row, members in dict(zip(placed.table, batch.sequences, strict=True)).items():
         cells = pages.cells(members[0])
         positions[row, : len(cells)] = [cell.position for cell in cells]
     return positions
@@ -61,7 +64,7 @@ class Runner:
         self.sums: ActivationSums | None = None
         self._sizes = cache.sizes
         self._last_layer: int | None = None
-        self._programs: dict[GraphShape, tuple[Program, Inputs]] = {}  # least recently used first
+        self._programs: Programs[Inputs] = Programs(backends)
 
     def start_over(self, setup: Setup) -> None:
         self._setup = setup
@@ -109,7 +112,7 @@ class Runner:
             inputs.segments: batch.segments or (),
             inputs.positions: batch.positions,
             inputs.slots: placed.slots,
-            inputs.output_rows: rows,
+            inputs.output_rows: rows or [0],
             inputs.tables: placed.tables,
             inputs.sees.table: placed.table,
             inputs.sees.last: placed.last,
@@ -125,9 +128,9 @@ class Runner:
         if inputs.query_scales:
             feeds[inputs.query_scales] = [[self._setup.model.architecture.query_scale(at)] for at in batch.positions]
         if wanted := inputs.cell_positions:
-            feeds[wanted] = _cell_positions(batch, self.cache.pages, placed.table, wanted.shape)
-        if self._setup.cross:
-            feeds |= self._setup.cross.feeds(batch)
+            feeds[wanted] = _cell_positions(batch, self.cache.pages, placed)
+        if self._setup.cross and inputs.cross:
+            feeds |= self._setup.cross.feeds(batch, inputs.cross)
         results = program.run(feeds)
         if not rows:
             if states and not all(np.isfinite(result).all() for result in results):
@@ -142,16 +145,26 @@ class Runner:
         if self._sizes != self.cache.sizes:  # the cache has grown, and is in new tensors
             self._sizes = self.cache.sizes
             self._programs.clear()
-        compiled = self._programs.pop(shape, None)
-        if compiled:
+        if recent := self._programs.recent(shape):
             timings.programs_reused += 1
-        else:
-            builder = GraphBuilder(self._setup, self.cache, shape)
+            return recent
+        return self._programs.make(shape, self._recipe(shape))
+
+    def _recipe(self, shape: GraphShape) -> Recipe[Inputs]:
+        def build(extents: Counts) -> tuple[Graph, Inputs]:
+            tokens, outputs, sequences, pages = (extents[axis] for axis in _AXES)
+            own = shape._replace(n_tokens=tokens, n_outputs=outputs, table_shape=(sequences, pages))
+            builder = GraphBuilder(self._setup, self.cache, own)
             graph = builder.build(self.sums)
-            if self._last_layer is not None:
-                graph = self._cut(graph, self._last_layer)
-            compiled = self._backends.compile(graph, batched=shape.n_tokens > 1), builder.inputs
-            if len(self._programs) >= _KEPT_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-        self._programs[shape] = compiled
-        return compiled
+            return graph if self._last_layer is None else self._cut(graph, self._last_layer), builder.inputs
+
+        pages, rows = self.cache.pages, row_capacity(shape.n_tokens, self.cache.n_ubatch)
+        counts = shape.n_tokens, max(shape.n_outputs, 1), *shape.table_shape
+        most = rows, rows, min(rows, pages.n_sequences), max(table_width(pages.n_pages), shape.table_shape[1])
+        return Recipe(
+            build,
+            dict(zip(_AXES, counts, strict=True)),
+            dict(zip(_AXES, most, strict=True)),
+            kind=shape._replace(n_tokens=0, n_outputs=0, table_shape=(0, 0)),
+            outputs=None if shape.n_outputs or shape.states else (),
+        )

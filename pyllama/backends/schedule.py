@@ -1,0 +1,126 @@
+"""The launches of a fused graph, sorted into classes, so that new counts cost a lowering of each class alone.
+
+Layers repeat, so a thousand launches fall into a few dozen classes, whose members differ only in where their operands
+lie. A backend lowers one sample of each class, and copies its steps to the members with their own addresses.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from pyllama.ggml.allocator import ALIGNMENT, Packing, lay_out
+from pyllama.ggml.extent import Counts, signature
+from pyllama.ggml.graph import Graph, Wanted, producer
+from pyllama.ggml.tensor import Stored, Tensor
+from pyllama.ggml.types import round_up
+
+Group = tuple[Tensor, ...]  # nodes of one level that share a launch
+
+
+class Member(NamedTuple):
+    nodes: Group
+    level: int
+    sample: int  # the index of its class
+    homes: list[int]  # of its operands: an index of `Schedule.stored`, or beyond those, of a span of the arena
+
+
+class Sample(NamedTuple):
+    """A class's first member at some counts. Its sources have no sources of their own."""
+
+    nodes: Group
+    operands: dict[Tensor, int]  # where each of the nodes and their sources is in a member's `homes`
+
+
+class Sized(NamedTuple):
+    samples: list[Sample]
+    offsets: list[int]  # of each span of the arena
+    nbytes: int
+
+
+def _operands(nodes: Group) -> list[Tensor]:
+    return [operand for node in nodes for operand in (node, *node.sources)]
+
+
+def _sample(nodes: Group, counts: Counts) -> Sample:
+    sized: dict[Tensor, Tensor] = {}
+    for node in nodes:
+        for source in node.sources:
+            if source not in sized:
+                own = sized[source] = source.at(counts)
+                own.op, own.buffer = Stored(), source.base.buffer
+        sized[node] = node.at(counts, tuple([sized[source] for source in node.sources]))
+    places = {sized[operand]: at for at, operand in enumerate(_operands(nodes))}  # any one will do
+    return Sample(tuple([sized[node] for node in nodes]), places)
+
+
+class Schedule:
+    """`grouped` divides a level into launches. `guard` leaves that many spare bytes after each temporary."""
+
+    def __init__(
+        self, graph: Graph, guard: int = 0, grouped: Callable[[list[Tensor]], Sequence[Group]] | None = None
+    ) -> None:
+        self.graph, self._guard, levels = graph, guard, graph.levels()
+        self.stored = [tensor for tensor in graph.tensors if tensor.buffer]
+        self._homes = {tensor: at for at, tensor in enumerate(self.stored)}
+        self._firsts: list[Group] = []  # of each class
+        self._owners: list[tuple[int, int]] = []  # for each span after the inputs', a class and which of its nodes
+        layout = lay_out(graph, levels, guard)
+        spans: list[tuple[int, int]] = []
+
+        def new_span(tensor: Tensor) -> int:
+            spans.append((start := layout.offsets[tensor], start + int(tensor.nbytes)))
+            return len(self.stored) + len(spans) - 1
+
+        self._homes |= {tensor: new_span(tensor) for tensor in graph.inputs}
+        numbers: dict[Hashable, int] = {}
+        forms = {one: numbers.setdefault(_form(one), len(numbers)) for one in graph.tensors}
+        classes: dict[Hashable, int] = {}
+        shared: dict[tuple[int, int, int], int] = {}  # layers mostly reuse the same spans
+        self.members: list[Member] = []
+        for depth, level in enumerate(levels):
+            for nodes in grouped(level) if grouped else zip(level):
+                operands = _operands(nodes)
+                key = (*[(node.op, len(node.sources)) for node in nodes], *map(forms.get, operands))
+                sample = classes.setdefault((key, *map(operands.index, operands)), len(classes))
+                if sample == len(self._firsts):
+                    self._firsts.append(nodes)
+                for at, node in enumerate(nodes):
+                    if node in layout.offsets:
+                        if (place := (sample, at, layout.offsets[node])) not in shared:
+                            shared[place] = new_span(node)
+                            self._owners.append((sample, at))
+                        self._homes[node] = shared[place]
+                self.members.append(Member(nodes, depth, sample, [self._homes[one.base] for one in operands]))
+        self._packing = Packing(spans)
+
+    def members_for(self, outputs: Wanted) -> list[Member]:
+        """Those that the graph's effects and these outputs need. A launch runs whole, or not at all."""
+        if outputs is None:
+            return self.members
+        needed, kept = set(map(producer, (*self.graph.effects, *self.graph.wanted(outputs)))), []
+        for member in reversed(self.members):
+            if not needed.isdisjoint(member.nodes):
+                kept.append(member)
+                needed.update([producer(source) for node in member.nodes for source in node.sources])
+        return kept[::-1]
+
+    def at(self, counts: Counts, nbytes_of: Callable[[Tensor], int] = lambda node: node.nbytes) -> Sized:
+        """`nbytes_of` gives the memory that a sample's node needs."""
+        samples = [_sample(nodes, counts) for nodes in self._firsts]
+        of_nodes = [[self._padded(nbytes_of(node)) for node in sample.nodes] for sample in samples]
+        sizes = [self._padded(tensor.at(counts).nbytes) for tensor in self.graph.inputs]
+        return Sized(samples, *self._packing.pack(sizes + [of_nodes[sample][at] for sample, at in self._owners]))
+
+    def _padded(self, nbytes: int) -> int:
+        return round_up(int(nbytes) + self._guard, ALIGNMENT)
+
+    def offset(self, temporary: Tensor, offsets: Sequence[int]) -> int:
+        """Its place in the arena, given `Sized.offsets`."""
+        return offsets[self._homes[temporary.base] - len(self.stored)]
+
+    def offsets_by_tensor(self, offsets: Sequence[int]) -> dict[Tensor, int]:
+        return {tensor: self.offset(tensor, offsets) for tensor in self._homes if not tensor.buffer}
+
+
+def _form(tensor: Tensor) -> Hashable:
+    """All that a lowering may know of an operand."""
+    return signature((*tensor.shape, tensor.limit)), tensor.type, type(tensor.base.buffer)
