@@ -56,9 +56,14 @@ class Schedule:
     """`grouped` divides a level into launches. `guard` leaves that many spare bytes after each temporary."""
 
     def __init__(
-        self, graph: Graph, guard: int = 0, grouped: Callable[[list[Tensor]], Sequence[Group]] | None = None
+        self,
+        graph: Graph,
+        guard: int = 0,
+        alignment: int = ALIGNMENT,
+        grouped: Callable[[list[Tensor]], Sequence[Group]] | None = None,
     ) -> None:
         self.graph, self._guard, levels = graph, guard, graph.levels()
+        self._alignment = alignment
         self.stored = [tensor for tensor in graph.tensors if tensor.buffer]
         self._homes = {tensor: at for at, tensor in enumerate(self.stored)}
         self._firsts: list[Group] = []  # of each class
@@ -67,7 +72,7 @@ class Schedule:
         spans: list[tuple[int, int]] = []
 
         def new_span(tensor: Tensor) -> int:
-            spans.append((start := layout.offsets[tensor], start + int(tensor.nbytes)))
+            spans.append((start := layout.offsets[tensor], start + tensor.nbytes))
             return len(self.stored) + len(spans) - 1
 
         self._homes |= {tensor: new_span(tensor) for tensor in graph.inputs}
@@ -111,7 +116,7 @@ class Schedule:
         return Sized(samples, *self._packing.pack(sizes + [of_nodes[sample][at] for sample, at in self._owners]))
 
     def _padded(self, nbytes: int) -> int:
-        return round_up(int(nbytes) + self._guard, ALIGNMENT)
+        return round_up(int(nbytes) + self._guard, self._alignment)
 
     def offset(self, temporary: Tensor, offsets: Sequence[int]) -> int:
         """Its place in the arena, given `Sized.offsets`."""
@@ -121,6 +126,6 @@ class Schedule:
         return {tensor: self.offset(tensor, offsets) for tensor in self._homes if not tensor.buffer}
 
 
-def _form(tensor: Tensor) -> Hashable:
+def _form(tensor: Tensor) -> tuple[object, ...]:
     """All that a lowering may know of an operand."""
     return signature((*tensor.shape, tensor.limit)), tensor.type, type(tensor.base.buffer)

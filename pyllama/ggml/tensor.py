@@ -9,7 +9,7 @@ import numpy as np
 
 from pyllama.errors import ArgumentError
 from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
-from pyllama.ggml.extent import Counts, Extent, batch_size, resized, same, within
+from pyllama.ggml.extent import Counts, Extent, batch_size, resized, same
 from pyllama.ggml.quants import dequantize
 from pyllama.ggml.types import NUMPY_TYPES, Array, GgmlType, Shape
 
@@ -69,7 +69,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.type.nbytes(self.size)
+        return self.type.nbytes(math.prod(map(int, self.shape)))  # as plain ints, which multiply faster
 
     @property
     def base(self) -> Tensor:
@@ -160,10 +160,10 @@ def row_constant(values: Array, rows: int, limit: int = 0) -> Tensor:
     tensor = index_constant(values, limit) if limit else constant(values)
     if len(values) != rows:
         raise ArgumentError(f"{tensor} does not have {rows} rows")
-    if not within(tensor.limit, limit):  # the limit varies too, so each prefix must keep to its own
+    if isinstance(limit, Extent):  # each prefix must keep to the limit of its own count
         count = batch_size(rows)
-        is_below = values.reshape(count, -1).max(axis=1) < limit // count * np.arange(1, count + 1)
-        if not (within(rows, limit * (rows // count)) and isinstance(rows, Extent) and is_below.all()):
+        is_below = values.reshape(count, -1).max(axis=1) < limit.factor * np.arange(1, count + 1)
+        if not (isinstance(rows, Extent) and rows.axes == limit.axes and is_below.all()):
             raise ArgumentError(f"the first rows of {tensor} have indices of later ones")
     tensor.shape, tensor.limit = (rows, *tensor.shape[1:]), limit
     return tensor

@@ -10,7 +10,7 @@ from pyllama.core.sampling.choosers import Greedy
 from pyllama.ggml import GgufFile
 from pyllama.ggml.metadata import Metadata
 from pyllama.models import all_architectures, find_hf_architecture
-from tests.support import architectures, engine
+from tests.support import architectures, engine, lengths
 from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
 
 every_case = pytest.mark.parametrize("name", CASES)
@@ -69,6 +69,12 @@ def test_no_bit_depends_on_batching_neighbours_or_a_restored_state(file_of, name
     assert api.llama_decode(restored, engine.batch_of(mixed)) == 0
     np.testing.assert_array_equal(api.llama_get_logits(restored)[0::2], at_once[:30])
     np.testing.assert_array_equal(api.llama_get_logits(restored)[1::2], at_once[70:])
+
+
+@every_case
+def test_no_count_of_tokens_outputs_or_sequences_builds_a_graph(file_of, name):
+    model = engine.load(file_of(name, "Q8_0"))
+    lengths.assert_one_graph_serves_all(lambda: lengths.decode_batches(engine.context(model, **lengths.SIZES)))
 
 
 @every_case

@@ -255,8 +255,8 @@ def own_threads(path):
     """Rank 1 prints the threads that it is asked for."""
     from pyllama.backends.mpi import worker
 
-    compiled = worker._Compiled
-    worker._Compiled = lambda *given: print(f"threads {given[2]}", flush=True) or compiled(*given)
+    planned = worker._Planned
+    worker._Planned = lambda *given: print(f"threads {given[-1]}", flush=True) or planned(*given)
     join(n_threads=5, n_threads_batch=7)
     ctx = engine.context(engine.load(path, devices="MPI", tensor_split=[0, 1]), **SIZES)
     read(ctx, [1, 2])

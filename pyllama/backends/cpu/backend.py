@@ -187,4 +187,4 @@ class CpuBackend(VaryingBackend):
 def _reads_panels_as_matrices(node: Tensor) -> bool:
     """Panels are in an order that only the matrix argument of matmul and get_rows understands."""
     matrix_at = 1 if isinstance(node.op, Matmul) else 0 if isinstance(node.op, GetRows) else None
-    return all(at == matrix_at for at, source in enumerate(node.sources) if isinstance(source.buffer, PanelBuffer))
+    return all(at == matrix_at for at, source in enumerate(node.sources) if type(source.buffer) is PanelBuffer)

@@ -148,8 +148,9 @@ def _affine(to: Lowering, node: Tensor, op: ops.Affine) -> Step:
 
 def _concat(to: Lowering, node: Tensor, op: ops.Concat) -> Step:
     x, y = node.sources
-    places = {"x": to.address(x), "x_bytes": 4 * x.shape[-1], "y": to.address(y), "y_bytes": 4 * y.shape[-1]}
-    return to.over_rows("elementwise.concat", None, _as_rows(node), out=to.address(node), **places)
+    places = {"x": to.address(x), "y": to.address(y), "out": to.address(node)}
+    sizes = {"x_bytes": 4 * x.shape[-1], "y_bytes": 4 * y.shape[-1]}
+    return to.over_rows("elementwise.concat", None, _as_rows(node), **places, **sizes)
 
 
 def _get_rows(to: Lowering, node: Tensor, op: ops.GetRows) -> Step:

@@ -29,6 +29,7 @@ class Seat:
         if wishes.device is not None:
             if wishes.device.lower() != "none":
                 self.device, self.pool = devices.named_device(wishes.device), None
+                devices.require_proven(self.device)
         elif gpus := devices.devices_for_model():
             self.device = gpus[local_rank % len(gpus)]
             self.pool = f"{self.device.name} of {os.environ.get('CUDA_VISIBLE_DEVICES')}"  # as a scheduler may set it
