@@ -35,7 +35,9 @@ def _sort_choices(to: Lowering, node: Tensor, op: expert_ops.SortChoices) -> Ste
     [chosen] = node.sources
     sizes = {"count": chosen.size, "k": chosen.shape[1], "limit": chosen.limit}
     results = dict.fromkeys(expert_ops.Sorted._fields, to.address(None)) | {op.part: to.address(node)}
-    return to.call("routing.sort_choices", None, 1, 4 * (chosen.limit + 1), chosen=to.address(chosen), **sizes, **results)
+    return to.call(
+        "routing.sort_choices", None, 1, 4 * (chosen.limit + 1), chosen=to.address(chosen), **sizes, **results
+    )
 
 
 def _mix_experts(to: Lowering, node: Tensor, op: expert_ops.MixExperts) -> Step:
