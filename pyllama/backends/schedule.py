@@ -33,6 +33,7 @@ class Sample(NamedTuple):
 class Sized(NamedTuple):
     samples: list[Sample]
     offsets: list[int]  # of each span of the arena
+    sizes: list[int]  # likewise, without padding
     nbytes: int
 
 
@@ -111,12 +112,11 @@ class Schedule:
     def at(self, counts: Counts, nbytes_of: Callable[[Tensor], int] = lambda node: node.nbytes) -> Sized:
         """`nbytes_of` gives the memory that a sample's node needs."""
         samples = [_sample(nodes, counts) for nodes in self._firsts]
-        of_nodes = [[self._padded(nbytes_of(node)) for node in sample.nodes] for sample in samples]
-        sizes = [self._padded(tensor.at(counts).nbytes) for tensor in self.graph.inputs]
-        return Sized(samples, *self._packing.pack(sizes + [of_nodes[sample][at] for sample, at in self._owners]))
-
-    def _padded(self, nbytes: int) -> int:
-        return round_up(int(nbytes) + self._guard, self._alignment)
+        of_nodes = [[int(nbytes_of(node)) for node in sample.nodes] for sample in samples]
+        sizes = [tensor.at(counts).nbytes for tensor in self.graph.inputs]
+        sizes += [of_nodes[sample][at] for sample, at in self._owners]
+        offsets, nbytes = self._packing.pack([round_up(size + self._guard, self._alignment) for size in sizes])
+        return Sized(samples, offsets, sizes, nbytes)
 
     def offset(self, temporary: Tensor, offsets: Sequence[int]) -> int:
         """Its place in the arena, given `Sized.offsets`."""
@@ -128,4 +128,5 @@ class Schedule:
 
 def _form(tensor: Tensor) -> tuple[object, ...]:
     """All that a lowering may know of an operand."""
-    return signature((*tensor.shape, tensor.limit)), tensor.type, type(tensor.base.buffer)
+    buffer = tensor.base.buffer
+    return signature((*tensor.shape, tensor.limit)), tensor.type, type(buffer), buffer and buffer.writable
