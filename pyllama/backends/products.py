@@ -47,9 +47,9 @@ _BARE_PAIRS = ([Product()] * 2, [Product(by_expert=True)] * 2)
 
 
 class ProductFuser:
-    """A rule for `Graph.rewrite`. `form_for` gives the activations that a format is multiplied by."""
+    """A rule for `Graph.rewrite`. `form_for` gives the activations that a format is multiplied by, if not floats."""
 
-    def __init__(self, graph: Graph, form_for: Callable[[Quant], SpanForm]) -> None:
+    def __init__(self, graph: Graph, form_for: Callable[[Quant], SpanForm] | None = None) -> None:
         self._form_for, self._uses = form_for, graph.uses()
         self._quantized: dict[tuple[Tensor, SpanForm], Tensor] = {}
 
@@ -86,7 +86,7 @@ class ProductFuser:
 
     def _activations(self, x: Tensor, matrix: Tensor) -> Tensor:
         described = FORMATS[matrix.type]
-        if not isinstance(described, Quant):
+        if not (self._form_for and isinstance(described, Quant)):
             return x
         form = self._form_for(described)
         if (x, form) not in self._quantized:

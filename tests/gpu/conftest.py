@@ -10,6 +10,7 @@ from pyllama.backends.devices import default_devices, named_device, survey
 def pytest_addoption(parser):
     parser.addoption("--devices", help="such as OpenCL0,OpenCL1; most tests take the first")
     parser.addoption("--emulate-cuda", action="store_true", help="in place of NVIDIA's driver")
+    parser.addoption("--plain-webgpu", action="store_true", help="with WebGPU's default limits, and no features")
     parser.addoption("--forbid-skips", action="store_true", help="fail any test that would be skipped")
 
 
@@ -35,6 +36,10 @@ def devices(request):
     names = request.config.getoption("--devices")
     found = [named_device(name) for name in names.split(",")] if names else default_devices()
     assert found, f"there is no GPU: {survey().absences}"
+    if request.config.getoption("--plain-webgpu"):
+        from tests.gpu.webgpu.plain import plain_device
+
+        return list(map(plain_device, found))
     return found
 
 

@@ -16,5 +16,5 @@ def check_case(device, build):
     results = program.run(case.feeds)
     after = arena.read(0, program.layout.nbytes)
     for tensor, offset in program.layout.offsets.items():
-        assert (after[offset + tensor.nbytes :][:GUARD] == PATTERN).all(), f"a write went past {tensor}"
+        assert (after[offset + program.nbytes_of(tensor) :][:GUARD] == PATTERN).all(), f"a write went past {tensor}"
     assert_as_reference(build, results, [tensor.storage.read() for tensor in case.state])

@@ -1,23 +1,36 @@
 """Which kernels some op cases call, found without a device."""
 
-from pathlib import Path
+import importlib
+import pkgutil
 
-from pyllama.backends.gpu import source
-from pyllama.backends.gpu.lowering import fuse, step_of
+from pyllama.backends.gpu import kernels, lowering
+from pyllama.backends.gpu.fusion import fuse, launch_groups
+from pyllama.backends.gpu.kernels import gather, limits
+from pyllama.backends.gpu.language import Features
+from pyllama.backends.gpu.language.kernel import Kernel
+from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml import ReferenceBackend
 from tests.support.op_cases import Case
 
-OUTSIDE_GRAPHS = (source.Unit("transfer.c"), source.Unit("limits.c"))
+PLAIN = Features()
 
 
-def steps_of(build):
-    graph = fuse(Case(ReferenceBackend()).graph(build), units=2)
-    return [step_of(node) for level in graph.levels() for node in level]
+def steps_of_graph(graph, features=PLAIN, units=2):
+    target = Target(features, units)
+    groups = [group for level in fuse(graph, target).levels() for group in launch_groups(level)]
+    return [step for group in groups for step in lowering.steps_of(group, target)]
+
+
+def steps_of(build, features=PLAIN, units=2):
+    return steps_of_graph(Case(ReferenceBackend()).graph(build), features, units)
 
 
 def uncalled(steps):
     """The kernels of graphs that none of the steps calls."""
-    files = {path.name for path in Path(source.__file__).with_name("kernels").glob("*.c")}
-    files -= {unit.file for unit in OUTSIDE_GRAPHS}
-    every = {(file, name) for file in files for name in source.signatures(file)}
-    return every - {(step.unit.file, step.signature.name) for step in steps}
+    modules = [
+        importlib.import_module(f"{kernels.__name__}.{one.name}") for one in pkgutil.iter_modules(kernels.__path__)
+    ]
+    every = {
+        one for module in modules if module is not limits for one in vars(module).values() if isinstance(one, Kernel)
+    }
+    return {one.function.__name__ for one in every - {gather.repack}} - {step.unit.name for step in steps}

@@ -1,1 +1,1 @@
-"""CUDA devices, through pycuda, with NVRTC and graphs from cuda-bindings. Only the modules here import them."""
+"""CUDA devices, through pycuda. What it lacks comes from cuda-bindings: NVRTC, graphs and launch attributes."""

@@ -1,29 +1,17 @@
 """Compiles CUDA source with NVRTC, which needs no GPU, and keeps the machine code on disk."""
 
 import hashlib
-import logging
 from typing import Any
 
 from cuda.bindings import nvrtc
 
 from pyllama import progress
 from pyllama.backends.code_files import read_sealed, write_sealed
-from pyllama.backends.gpu.source import Dialect, Signature
 from pyllama.errors import ComputeError, UnsupportedError
 from pyllama.files import cache_folder
 
-log = logging.getLogger(__name__)
-
 OLDEST = 75  # compute capability
-
-
-def _opening(signature: Signature) -> str:
-    """Asking for two groups a multiprocessor allows a thread of the largest 128 registers, and no more."""
-    name, threads, parameters = signature
-    return f'extern "C" __global__ void __launch_bounds__({threads}, 2) {name}({", ".join(map(str, parameters))}) {{'
-
-
-DIALECT = Dialect("dialect_cuda.h", _opening)
+_OPTIONS = ("--fmad=false", "--no-cache", "-w")  # only `fma` is fused, so that two kernels can give the same bits
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -43,10 +31,14 @@ def architectures() -> list[int]:
     return [one for one in known if one >= OLDEST]
 
 
+def nvrtc_version() -> str:
+    return ".".join(map(str, _checked(nvrtc.nvrtcVersion())))
+
+
 def _compile(source: str, architecture: int) -> bytes:
     [program] = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], []))
     try:
-        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--no-cache", b"-w"]
+        options = [option.encode() for option in (f"--gpu-architecture=sm_{architecture}", *_OPTIONS)]
         [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             text = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -61,7 +53,7 @@ def _compile(source: str, architecture: int) -> bytes:
 
 def machine_code(source: str, architecture: int) -> bytes:
     """A cubin. Unlike PTX, it loads under a driver that is older than NVRTC."""
-    key = hashlib.sha256(repr((source, architecture, _checked(nvrtc.nvrtcVersion()))).encode()).hexdigest()
+    key = hashlib.sha256(repr((source, architecture, _OPTIONS, nvrtc_version())).encode()).hexdigest()
     path = cache_folder() / "cuda" / f"sm_{architecture}_{key[:24]}.bin"
     if (code := read_sealed(path)) is None:
         progress.report(f"Compiling kernels for this GPU (sm_{architecture}); they are kept for next time")

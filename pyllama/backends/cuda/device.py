@@ -9,23 +9,26 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import pycuda.driver as cuda
 from cuda.bindings import driver as bindings
 
-from pyllama.backends.cuda.compiler import DIALECT, architectures, machine_code
+from pyllama.backends.cuda.compiler import architectures, machine_code, nvrtc_version
+from pyllama.backends.cuda.launching import CudaKernel, Plan, Queue, Timer
+from pyllama.backends.cuda.renderer import CudaRenderer, features_of
 from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
-from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
-from pyllama.errors import ComputeError, OutOfMemoryError
+from pyllama.backends.gpu.driver import Driver, Launch
+from pyllama.backends.gpu.language.kernel import Pointer
+from pyllama.backends.gpu.language.routine import Routine
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: other libraries' work on the default stream cannot spoil a capture
-_AS_GRAPH_NODE = 1  # CU_EVENT_RECORD_EXTERNAL: otherwise a captured event only orders work, and has no time
 _OLDEST_DRIVER = 13000
+_STAGING_BYTES = 64 << 10  # for the small results of a session. The driver stages large ones as well as this could.
 
 
 def _immortal(thing: Any) -> Any:
@@ -48,15 +51,23 @@ def _address(pointer: Pointer) -> int:
     return int(pointer.allocation.address + pointer.offset)
 
 
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
 class CudaDriver(Driver):
-    is_gpu, dialect, error_type = True, DIALECT, cuda.Error
+    is_gpu, error_type = True, cuda.Error
 
     def __init__(self, name: str, device: Any, architecture: int) -> None:
         super().__init__()
         self.name, self.description, self._device, self._architecture = name, device.name(), device, architecture
         self.units = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         self.largest_allocation = device.total_memory()
-        self._functions: dict[Kernel, Any] = {}
+        self.features = features_of(architecture)
+        self.version = f"CUDA {_dotted(cuda.get_driver_version())}, NVRTC {nvrtc_version()}"
+        self.drives_display = bool(device.get_attribute(cuda.device_attribute.KERNEL_EXEC_TIMEOUT))
+        self._downloads: list[tuple[Array, memoryview]] = []  # each result, and where it is staged
+        self._staged_bytes = 0
         self._unwanted: deque[Callable[[], object]] = deque()
         self._last_thread: int | None = None
         atexit.register(self._shut_others_out)
@@ -80,6 +91,15 @@ class CudaDriver(Driver):
     def stream(self) -> Any:
         return _immortal(cuda.Stream(_NON_BLOCKING))
 
+    @cached_property
+    def _queue(self) -> Queue:
+        return Queue(self.name, bindings.CUstream(self.stream.handle), self.free_with)
+
+    @cached_property
+    def _staging(self) -> memoryview:
+        """Pinned memory. A copy to any other makes the host wait for the device, each time."""
+        return memoryview(_immortal(cuda.pagelocked_empty(_STAGING_BYTES, np.uint8)))
+
     @contextmanager
     def _turn(self) -> Iterator[None]:
         if self._is_shut_out:
@@ -89,12 +109,16 @@ class CudaDriver(Driver):
             yield
         finally:
             try:
-                self._free_unwanted()
+                self._finish()
             finally:
                 cuda.Context.pop()
 
-    def _free_unwanted(self) -> None:
+    def _finish(self) -> None:
+        """Wait for the device, deliver what was downloaded, and free what is no longer wanted."""
+        downloads, self._downloads, self._staged_bytes = self._downloads, [], 0
         self.stream.synchronize()
+        for out, staged in downloads:
+            out.data.cast("B")[:] = staged
         while self._unwanted:
             self._unwanted.popleft()()
 
@@ -122,11 +146,11 @@ class CudaDriver(Driver):
         _ = self._context
 
     def _memory(self) -> Memory:
-        self._free_unwanted()
+        self._finish()
         return Memory(*cuda.mem_get_info())
 
     def _allocate(self, nbytes: int) -> _Allocation | None:
-        self._free_unwanted()
+        self._finish()
         try:
             memory = _immortal(cuda.mem_alloc(nbytes))
         except cuda.MemoryError:  # pycuda has run the collector, which may have found some to free
@@ -140,107 +164,22 @@ class CudaDriver(Driver):
         cuda.memcpy_htod_async(_address(to), data, self.stream)  # from pageable memory, it returns once that is read
 
     def download(self, out: Array, source: Pointer) -> None:
-        cuda.memcpy_dtoh_async(out, _address(source), self.stream)
+        start, stop = self._staged_bytes, self._staged_bytes + out.nbytes
+        if start < stop <= _STAGING_BYTES:
+            cuda.memcpy_dtoh_async(staged := self._staging[start:stop], _address(source), self.stream)
+            self._downloads.append((out, staged))
+            self._staged_bytes = stop
+        else:
+            cuda.memcpy_dtoh_async(out, _address(source), self.stream)
 
-    def build(self, source: str) -> object:
-        return _immortal(cuda.module_from_buffer(machine_code(source, self._architecture)))
+    def build(self, routine: Routine) -> CudaKernel:
+        return CudaKernel(self._queue, routine, machine_code(CudaRenderer(routine).source(), self._architecture))
 
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return _Plan(self, launches)
+        return Plan(self._queue, launches)
 
     def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:
-        return _Timer(self, [[launch] for launch in launches] if each else [launches])
-
-    def function(self, kernel: Kernel) -> Any:
-        if kernel not in self._functions:
-            codes = "".join(parameter.code for parameter in kernel.signature.parameters)
-            self._functions[kernel] = kernel.module.get_function(kernel.signature.name).prepare(codes)
-        return self._functions[kernel]
-
-    def launch(self, launch: Launch) -> None:
-        kernel, groups, arguments = launch
-        values = [_address(one) if isinstance(one, Pointer) else 0 if one is None else one for one in arguments]
-        self.function(kernel).prepared_async_call((groups, 1), (kernel.signature.threads, 1, 1), self.stream, *values)
-
-    def checked(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
-        """What a call of cuda-bindings gave."""
-        if result[0] != bindings.CUresult.CUDA_SUCCESS:
-            kind = OutOfMemoryError if result[0] == bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY else ComputeError
-            raise kind(f"{self.name}: a graph of kernels failed with {result[0].name}")
-        return result[1:]
-
-
-class _Graph:
-    """Launches that are recorded at their first use as a graph."""
-
-    def __init__(self, driver: CudaDriver, launches: Sequence[Launch]) -> None:
-        self._driver, self._launches = driver, launches
-        self._stream = bindings.CUstream(driver.stream.handle)
-        self._graph: Any = None
-
-    def _launch_graph(self) -> None:
-        if self._graph is None:
-            self._graph = self._record()
-            self._driver.free_with(self, partial(bindings.cuGraphExecDestroy, self._graph))
-        self._driver.checked(bindings.cuGraphLaunch(self._graph, self._stream))
-
-    def _launch_each(self) -> None:
-        for launch in self._launches:
-            self._driver.launch(launch)
-
-    def _record(self) -> Any:
-        checked, relaxed = self._driver.checked, bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        try:
-            checked(bindings.cuStreamBeginCapture(self._stream, relaxed))
-            self._launch_each()
-        finally:
-            ended = bindings.cuStreamEndCapture(self._stream)
-        [graph] = checked(ended)
-        try:
-            return checked(bindings.cuGraphInstantiate(graph, 0))[0]
-        finally:
-            bindings.cuGraphDestroy(graph)
-
-
-class _Plan(_Graph):
-    """The first run launches each kernel. The second records them as a graph, and from then on a run is one call."""
-
-    _has_run = False
-
-    def __call__(self) -> None:
-        if self._has_run and self._launches:
-            self._launch_graph()
-        else:
-            self._launch_each()
-            self._has_run = True
-
-
-class _Timer(_Graph):
-    """A graph with an event before and after each part. Launched from Python, the parts would wait for the host."""
-
-    def __init__(self, driver: CudaDriver, parts: Sequence[Sequence[Launch]]) -> None:
-        super().__init__(driver, [launch for part in parts for launch in part])
-        self._parts, self._events = parts, list[Any]()
-        driver.free_with(self, partial(_destroy_events, self._events))
-        self._events.extend(driver.checked(bindings.cuEventCreate(0))[0] for _ in range(len(parts) + 1))
-        for launch in self._launches:
-            driver.function(launch.kernel)  # which may load it, and so is best done before a capture
-
-    def __call__(self) -> list[float]:
-        self._launch_graph()
-        self._driver.stream.synchronize()
-        return [self._driver.checked(bindings.cuEventElapsedTime(*pair))[0] / 1e3 for pair in pairwise(self._events)]
-
-    def _launch_each(self) -> None:
-        for event, part in zip(self._events, [*self._parts, ()], strict=True):
-            self._driver.checked(bindings.cuEventRecordWithFlags(event, self._stream, _AS_GRAPH_NODE))
-            for launch in part:
-                self._driver.launch(launch)
-
-
-def _destroy_events(events: Sequence[Any]) -> None:
-    for event in events:
-        bindings.cuEventDestroy(event)
+        return Timer(self._queue, [[launch] for launch in launches] if each else [launches])
 
 
 def find_devices() -> tuple[list[GpuDevice], list[Absence]]:
@@ -252,7 +191,7 @@ def find_devices() -> tuple[list[GpuDevice], list[Absence]]:
     except cuda.Error as error:
         return [], [Absence(str(error))]
     if version < _OLDEST_DRIVER:
-        reason = f"NVIDIA's driver is for CUDA {version // 1000}.{version % 1000 // 10}, and 13.0 is needed"
+        reason = f"NVIDIA's driver is for CUDA {_dotted(version)}, and 13.0 is needed"
         return [], [Absence(reason, count > 0)]
     for at in range(count):
         try:

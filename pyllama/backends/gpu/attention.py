@@ -1,121 +1,130 @@
-"""Attention and cache stores: the nodes that they become, and those nodes' steps."""
+"""Attention: the two nodes that it becomes, and the choice of kernel."""
 
-import math
 from dataclasses import dataclass
 
-from pyllama.backends.gpu.steps import Call, Step
-from pyllama.backends.gpu.tuning import Tuning
-from pyllama.ggml import ops
-from pyllama.ggml.attention_ops import Attention, StoreCells, hadamard_size
-from pyllama.ggml.graph import with_sources
+from pyllama.backends.gpu.heads import mixed_for
+from pyllama.backends.gpu.kernels import attention, attention_tiles
+from pyllama.backends.gpu.kernels.attention_tiles import SLAB, AttentionTile
+from pyllama.backends.gpu.language.features import MIN_THREADS, Element
+from pyllama.backends.gpu.language.kernel import Step
+from pyllama.backends.gpu.tuning import MAX_EXACT, Target
+from pyllama.ggml.attention_ops import Attention
+from pyllama.ggml.extent import batch_size
 from pyllama.ggml.tensor import Op, Tensor
-from pyllama.ggml.types import ceil_div
+from pyllama.ggml.types import GgmlType, Shape, ceil_div, round_up
 
-_STAGED_QUERIES = 5120  # floats; with the rest, a group stays under the 32 KiB that any OpenCL device has
-WIDEST_HEAD = _STAGED_QUERIES // 4
-
-
-@dataclass(frozen=True)
-class Hadamard(Op):
-    size: int
+_TILE_ROWS = 32
+_MAX_SUMS = 64  # of values, that a thread keeps in registers
 
 
 @dataclass(frozen=True)
 class AttendPages(Op):
-    """Gives (rows, splits, value width + 2): see attention.c. The sources are those of `whole`."""
+    """Gives its shape for each split: see kernels/attention.py. The sources are those of `whole`."""
 
     whole: Attention
-    rows: int  # that the kernel is compiled for
-    tile_rows: int  # that a group takes
 
 
+@dataclass(frozen=True)
 class MergePartials(Op):
-    """The second source, if there is one, is the sinks."""
+    """The sources are the partials, the page tables, whose shape alone is read, and any sinks."""
+
+    kv_heads: int
 
 
-def _mixed(x: Tensor, cache: Tensor, *, transposed: bool) -> Tensor:
-    size = hadamard_size(cache.type, cache.shape[2 if transposed else 3], transposed=transposed)
-    return x if size == 1 else Tensor(x.shape, x.type, Hadamard(size), (x,))
-
-
-def expanded_store(node: Tensor, op: StoreCells) -> Tensor:
-    cache, x, slots = node.sources
-    return with_sources(node, (cache, _mixed(x, cache, transposed=op.transposed), slots))
-
-
-def expanded_attention(node: Tensor, op: Attention, units: int, tuning: Tuning) -> Tensor:
+def expanded(node: Tensor, op: Attention) -> Tensor:
     queries, keys, values, tables, *_ = node.sources
-    (tokens, heads, width), (sequences, pages), kv_heads = queries.shape, tables.shape, keys.shape[1]
-    sharing, fitting = heads // kv_heads, [rows for rows in (4, 8, 16, 32) if rows * width <= _STAGED_QUERIES]
-    if tokens <= max(sequences, 4):  # each may be of another sequence, so a group keeps to one token
-        rows = min(tuning.attention_rows or (4 if sharing <= 4 else 8), fitting[-1])
-        tile_rows = sharing if sharing <= rows else rows
-    else:
-        rows = tile_rows = min(tuning.attention_rows or fitting[-1], fitting[-1])
-    groups = ceil_div(tokens * sharing, tile_rows) * kv_heads
-    splits = min(ceil_div(tuning.groups_per_unit * units, groups), pages, tuning.max_splits)
-    sources = (_mixed(queries, keys, transposed=True), *node.sources[1:])
-    shape = (tokens * heads, splits, values.shape[3] + 2)
-    partials = Tensor(shape, node.type, AttendPages(op, rows, tile_rows), sources)
-    merged = Tensor(node.shape, node.type, MergePartials(), (partials, *filter(None, op.optional(sources)[1:])))
-    return _mixed(merged, values, transposed=False)
+    (tokens, heads, _), width = queries.shape, values.shape[3]
+    sources = (mixed_for(queries, keys, transposed=True), *node.sources[1:])
+    partials = Tensor((tokens, heads, width + 2), node.type, AttendPages(op), sources)
+    sources = (partials, tables, *filter(None, op.optional(sources)[1:]))
+    merged = Tensor((tokens, heads, width), node.type, MergePartials(keys.shape[1]), sources)
+    return mixed_for(merged, values, transposed=False).reshape(*node.shape)
 
 
-def attend_pages(node: Tensor, op: AttendPages) -> Step:
+def _is_by_token(tokens: int, tables: Shape) -> bool:
+    """Whether a group keeps to one token: so that its bits depend on no other, or since each may have its own cells."""
+    return batch_size(tokens) <= max(MAX_EXACT, tables[0])
+
+
+def _splits(partials: Shape, kv_heads: int, tables: Shape, target: Target) -> int:
+    """In a short pass they follow from the model and the device alone; fewer pages only leave some out."""
+    (tokens, heads, _), tuning = partials, target.tuning
+    groups = ceil_div(heads // kv_heads, attention.MAX_ROWS)
+    if batch_size(tokens) > MAX_EXACT:
+        groups = groups * tokens if _is_by_token(tokens, tables) else ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
+    return min(ceil_div(tuning.groups_per_unit * target.units, groups * kv_heads), tables[1], tuning.max_splits)
+
+
+def partials_nbytes(node: Tensor, target: Target) -> int:
+    return node.nbytes * _splits(node.shape, node.sources[1].shape[1], node.sources[3].shape, target)
+
+
+def _tile(keys: Tensor, values: Tensor, target: Target) -> AttentionTile | None:
+    """The largest that fits. Very wide heads have none."""
+    features, key_width, width = target.features, keys.shape[2], values.shape[3]
+    is_half = keys.type == values.type == GgmlType.F16 and width % 8 == 0 and "f16" in features.matrix_elements
+    element: Element = "f16" if is_half else "f32"
+    for rows in (_TILE_ROWS, _TILE_ROWS // 2) if features.threads >= attention_tiles.THREADS else ():
+        for lines in (64, 32, 16) if is_half else (32, 16, 8):
+            tile = AttentionTile(element, rows, lines)
+            fits = rows * round_up(width, SLAB) <= _MAX_SUMS * attention_tiles.THREADS
+            if (
+                fits
+                and rows <= (target.tuning.attention_rows or rows)
+                and tile.shared_bytes(key_width) <= features.shared_bytes
+            ):
+                return tile
+    return None
+
+
+def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
     queries, keys, values, tables, table, last, *_ = node.sources
-    (tokens, heads, width), kv_heads, splits = queries.shape, keys.shape[1], node.shape[1]
-    bias, query_positions, cell_positions = op.whole.bias(node.sources) or (None, None, None)
-    call = Call(
-        "attention.attend",
-        KEY_TYPE=keys.type,
-        KEY_WIDTH=width,
-        KEY_STEP=math.gcd(width, 32 if keys.type.block_size > 1 else 16),
-        VALUE_TYPE=values.type,
-        VALUE_WIDTH=values.shape[3],
-        ROWS=op.rows,
-    )
-    return call.in_groups(
-        ceil_div(tokens * heads // kv_heads, op.tile_rows) * kv_heads * splits,
-        queries=queries,
-        keys=keys,
-        values=values,
-        tables=tables,
-        table=table,
-        last=last,
-        first=op.whole.optional(node.sources)[0],
-        bias=bias,
-        query_positions=query_positions,
-        cell_positions=cell_positions,
-        partials=node,
-        tokens=tokens,
-        heads=heads,
-        kv_heads=kv_heads,
-        table_pages=tables.shape[1],
-        tile_rows=op.tile_rows,
-        splits=splits,
-        reach=bias.shape[0] // 2 if bias and len(bias.shape) == 2 else -1,
-        scale=op.whole.scale,
-        soft_cap=op.whole.soft_cap,
-    )
-
-
-def merge_partials(node: Tensor, op: MergePartials) -> Step:
-    partials, sinks, *_ = *node.sources, None
-    rows, splits, pitch = partials.shape
-    return Call("merge.merge_partials").for_each(
-        node.size, partials=partials, sinks=sinks, out=node, heads=rows // node.shape[0], width=pitch - 2, splits=splits
-    )
-
-
-def hadamard(node: Tensor, op: Hadamard) -> Step:
-    chunk = max(op.size, 512)
-    return Call("hadamard.hadamard", SIZE=op.size, CHUNK=chunk).in_groups(
-        ceil_div(node.size, chunk), x=node.sources[0], out=node, count=node.size, factor=op.size**-0.5
+    (tokens, heads, key_width), kv_heads, whole = queries.shape, keys.shape[1], op.whole
+    splits, sharing, bias = _splits(node.shape, kv_heads, tables.shape, target), heads // kv_heads, None
+    if own := whole.bias(node.sources):
+        reach = own.weights.shape[0] // 2 if len(own.weights.shape) == 2 else None
+        bias = {
+            "terms": own.weights,
+            "query_positions": own.query_positions,
+            "cell_positions": own.cell_positions,
+            "reach": reach,
+        }
+    of = {
+        "queries": queries,
+        "keys": {"data": keys, "type": keys.type, "width": key_width},
+        "values": {"data": values, "type": values.type, "width": values.shape[3]},
+        "tables": tables,
+        "table": table,
+        "last": last,
+        "first": whole.optional(node.sources)[0],
+        "bias": bias,
+        "partials": node,
+        "tokens": tokens,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "table_pages": tables.shape[1],
+        "splits": splits,
+        "scale": whole.scale,
+        "soft_cap": whole.soft_cap or None,
+    }
+    if not _is_by_token(tokens, tables.shape) and (tile := _tile(keys, values, target)):
+        groups = ceil_div(tokens * sharing, tile.rows) * kv_heads * splits
+        return attention_tiles.attend_tiles.in_groups(groups, attention_tiles.THREADS, of=of, tile=tile)
+    threads = max(target.features.threads // 2, MIN_THREADS)
+    rows = min(sharing, target.tuning.attention_rows or sharing, attention.MAX_ROWS)
+    while rows > 1 and (
+        attention.rows_shared_bytes(rows, key_width, threads) > target.features.shared_bytes
+        or 2 * rows * values.shape[3] > _MAX_SUMS * threads
+    ):
+        rows //= 2
+    return attention.attend_rows.in_groups(
+        tokens * kv_heads * ceil_div(sharing, rows) * splits, threads, of=of, rows=rows
     )
 
 
-def store_cells(node: Tensor, op: StoreCells) -> Step:
-    (cache, x, slots), block = node.sources, node.type.block_size
-    return Call("cells.store_cells", TYPE=node.type, BLOCK=block, BELOW_HALF=ops.BELOW_HALF).for_each(
-        x.size // block, cache=cache, x=x, slots=slots, heads=x.shape[1], width=x.shape[2], transposed=op.transposed
+def merge_partials(node: Tensor, op: MergePartials, target: Target) -> Step:
+    partials, tables, sinks, *_ = *node.sources, None
+    splits, (_, heads, width) = _splits(partials.shape, op.kv_heads, tables.shape, target), node.shape
+    return attention.merge_partials.for_each(
+        node.size, MIN_THREADS, partials=partials, sinks=sinks, out=node, heads=heads, width=width, splits=splits
     )

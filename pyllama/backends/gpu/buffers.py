@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from pyllama.backends.gpu.driver import Driver, Pointer
+from pyllama.backends.gpu.driver import Driver
+from pyllama.backends.gpu.language.kernel import Pointer
 from pyllama.backends.gpu.panels import PANEL, origins
 from pyllama.errors import ArgumentError
 from pyllama.ggml.buffer import Buffer

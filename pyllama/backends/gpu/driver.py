@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from pyllama.backends.gpu.source import Dialect, Signature
+from pyllama.backends.gpu.language import Features
+from pyllama.backends.gpu.language.kernel import Pointer
+from pyllama.backends.gpu.language.routine import Routine
 from pyllama.errors import ComputeError, OutOfMemoryError
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array
@@ -16,23 +18,14 @@ from pyllama.ggml.types import Array
 log = logging.getLogger(__name__)
 
 
-class Pointer(NamedTuple):
-    allocation: Any  # the driver's own. The memory is freed when nothing refers to this.
-    offset: int = 0
-
-    def plus(self, nbytes: int) -> "Pointer":
-        return Pointer(self.allocation, self.offset + nbytes)
-
-
-class Kernel(NamedTuple):
-    module: Any  # from `Driver.build`
-    signature: Signature
+class GroupTooLargeError(ComputeError):
+    """A kernel was built, but cannot run with as many threads in a group as the device otherwise allows."""
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: Any  # from `Driver.build`
     groups: int
-    arguments: Sequence[Pointer | float | None]
+    arguments: Sequence[Pointer | float]  # one for each of the routine's parameters
 
 
 class Driver(ABC):
@@ -40,8 +33,11 @@ class Driver(ABC):
 
     name: str
     description: str
+    version: str  # of the vendor's driver and compiler: a device is tested again when this changes
     is_gpu: bool
-    dialect: Dialect
+    drives_display = True  # unless it is known not to
+    is_unified = False  # its memory is the CPU's
+    features: Features
     units: int  # that run groups of threads side by side
     largest_allocation: int
     error_type: type[Exception]  # of the vendor's package
@@ -122,7 +118,8 @@ class Driver(ABC):
         """`out` is filled by the end of the session."""
 
     @abstractmethod
-    def build(self, source: str) -> object: ...
+    def build(self, routine: Routine) -> object:
+        """The kernel, compiled and loaded. May raise GroupTooLargeError."""
 
     @abstractmethod
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:

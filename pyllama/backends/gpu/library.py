@@ -3,35 +3,49 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
-from pyllama.backends.gpu.source import Unit, source_of
-from pyllama.backends.gpu.steps import Step
+from pyllama.backends.gpu.driver import Driver, GroupTooLargeError, Launch
+from pyllama.backends.gpu.language.features import MIN_THREADS
+from pyllama.backends.gpu.language.kernel import Pointer, Step, Unit, Window, trace
 from pyllama.ggml.tensor import Tensor
 
 log = logging.getLogger(__name__)
 
 
-def _nowhere(tensor: Tensor) -> Pointer:
-    raise TypeError(f"a step outside a program cannot read {tensor}")
+def _nowhere(operand: Tensor | Window) -> Pointer:
+    raise TypeError(f"a step outside a program cannot read {operand}")
 
 
 class Library:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
-        self.modules: dict[Unit, object] = {}
+        self.kernels: dict[Unit, object] = {}
         self.timed_run: Callable[..., None] | None = None  # a profile's, which takes the place of programs' plans
+
+    def kernel(self, unit: Unit) -> object:
+        """Builds it if it is new, so call this in a session.
+
+        One that cannot have its threads lowers `driver.features.threads` as it raises, and steps must be made anew.
+        Every kernel then has smaller groups, since those that must agree in their bits must agree in that.
+        """
+        if (kernel := self.kernels.get(unit)) is None:
+            driver = self.driver
+            log.debug("building %s for %s", unit, driver.name)
+            try:
+                kernel = self.kernels[unit] = driver.build(trace(unit, driver.features))
+            except GroupTooLargeError as error:
+                if unit.threads > MIN_THREADS:
+                    log.info("%s, so groups are limited to %d threads", error, unit.threads // 2)
+                    driver.features = driver.features._replace(threads=unit.threads // 2)
+                raise
+        return kernel
 
     def plan(self, steps: Sequence[Step]) -> Callable[[], None]:
         """Call this, and what it gives, in a session of the driver."""
         return self.driver.plan(self.launches(steps))
 
-    def launches(self, steps: Sequence[Step], locate: Callable[[Tensor], Pointer] = _nowhere) -> list[Launch]:
-        """Builds any kernels that are new, so call it in a session."""
-        launches = []
-        for unit, signature, groups, arguments in steps:
-            if unit not in self.modules:
-                log.debug("building %s for %s", unit, self.driver.name)
-                self.modules[unit] = self.driver.build(source_of(unit, self.driver.dialect))
-            located = [locate(argument) if isinstance(argument, Tensor) else argument for argument in arguments]
-            launches.append(Launch(Kernel(self.modules[unit], signature), groups, located))
-        return launches
+    def launches(self, steps: Sequence[Step], locate: Callable[[Tensor | Window], Pointer] = _nowhere) -> list[Launch]:
+        """Call this in a session."""
+        return [
+            Launch(self.kernel(unit), groups, [locate(one) if isinstance(one, Tensor | Window) else one for one in own])
+            for unit, groups, own in steps
+        ]

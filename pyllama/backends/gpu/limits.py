@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pyllama.backends.costs import Limits
+from pyllama.backends.gpu.kernels import limits
+from pyllama.backends.gpu.language.kernel import Kernel, Step
 from pyllama.backends.gpu.library import Library
-from pyllama.backends.gpu.steps import Call, Step
 
-_THREADS, _GROUP_BYTES = 256, 32 << 10  # as in limits.c
-_FLOAT_PRODUCTS, _BYTE_PRODUCTS = 64, 512  # of a thread in a turn
 _MAX_READ_BYTES = 2 << 30  # far more than any cache
 _MAX_TURNS = 1 << 16
 _GROUPS_PER_UNIT = 16
@@ -38,28 +37,29 @@ def _best_rate(library: Library, step_of: Callable[[int], Step], size: int, max_
 
 
 def _read_rate(library: Library) -> float:
-    driver = library.driver
-    max_groups = max(min(_MAX_READ_BYTES, driver.largest_allocation, driver.memory().free // 2) // _GROUP_BYTES, 1)
+    driver, threads = library.driver, library.driver.features.threads
+    room = min(_MAX_READ_BYTES, driver.largest_allocation, driver.features.max_binding, driver.memory().free // 2)
+    group_bytes = threads * limits.THREAD_BYTES
 
     def step_of(groups: int) -> Step:
         with driver.session():
-            data, out = driver.allocate(groups * _GROUP_BYTES), driver.allocate(4)
-            library.plan([Call("limits.fill").in_groups(groups, data=data)])()
-        return Call("limits.read_through").in_groups(groups, data=data, out=out)
+            data, out = driver.allocate(groups * group_bytes), driver.allocate(4)
+            library.plan([limits.fill.in_groups(groups, threads, data=data)])()
+        return limits.read_through.in_groups(groups, threads, data=data, out=out)
 
-    return _GROUP_BYTES * _best_rate(library, step_of, 256, max_groups)
+    return group_bytes * _best_rate(library, step_of, 256, max(room // group_bytes, 1))
 
 
 def measure_limits(library: Library) -> GpuLimits:
-    groups = _GROUPS_PER_UNIT * library.driver.units
+    groups, threads = _GROUPS_PER_UNIT * library.driver.units, library.driver.features.threads
     with library.driver.session():
-        out = library.driver.allocate(4 * groups * _THREADS)
+        out = library.driver.allocate(4 * groups * threads)
 
-    def turn_rate(name: str) -> float:
-        return _best_rate(library, lambda turns: Call(name).in_groups(groups, out=out, turns=turns), 1, _MAX_TURNS)
+    def turn_rate(load: Kernel) -> float:
+        return _best_rate(library, lambda turns: load.in_groups(groups, threads, out=out, turns=turns), 1, _MAX_TURNS)
 
-    in_bytes = groups * _THREADS * _BYTE_PRODUCTS * turn_rate("limits.multiply_bytes")
-    in_floats = groups * _THREADS * _FLOAT_PRODUCTS * turn_rate("limits.multiply_floats")
-    idle = [Call("limits.multiply_floats").in_groups(1, out=out, turns=0)] * _LAUNCHES
+    in_bytes = groups * threads * limits.BYTE_PRODUCTS * turn_rate(limits.multiply_bytes)
+    in_floats = groups * threads * limits.FLOAT_PRODUCTS * turn_rate(limits.multiply_floats)
+    idle = [limits.multiply_floats.in_groups(1, threads, out=out, turns=0)] * _LAUNCHES
     launch = statistics.median(_seconds(library, idle, _TRIES)) / _LAUNCHES
     return GpuLimits(Limits(_read_rate(library), in_bytes, in_floats), launch)

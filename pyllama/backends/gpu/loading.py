@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pyllama.backends.gpu.buffers import GpuBuffer, GpuPanels
-from pyllama.backends.gpu.driver import Pointer
+from pyllama.backends.gpu.kernels.gather import repack
+from pyllama.backends.gpu.language.features import MIN_THREADS
+from pyllama.backends.gpu.language.kernel import Pointer
 from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.panels import PANEL, goes_in_panels, matrix_nbytes, origins
-from pyllama.backends.gpu.steps import Call
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Bytes, round_up
 
@@ -81,9 +82,9 @@ class Loader:
                 rows = staging.plus(order.nbytes)
                 driver.upload(staging, order)
                 driver.upload(rows, part)
-                step = Call("transfer.repack").for_each(
-                    part.size // 4, rows=rows, order=staging, out=to, blocks=blocks, block_bytes=type.block_bytes
-                )
+                sizes = {"blocks": blocks, "block_bytes": type.block_bytes}
+                out = to._replace(nbytes=part.size)
+                step = repack.for_each(part.size // 4, MIN_THREADS, rows=rows, order=staging, out=out, **sizes)
                 self._library.plan([step])()
             to = to.plus(part.size)
         return GpuPanels(driver, start, matrix.shape, type)

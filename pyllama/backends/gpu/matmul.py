@@ -1,57 +1,223 @@
-"""The steps that read weights."""
+"""Matrix products: the nodes that they become, and the choice of kernel and tile for each."""
 
-from pyllama.backends.gpu.panels import PANEL, goes_in_panels, matrix_nbytes
-from pyllama.backends.gpu.source import Option
-from pyllama.backends.gpu.steps import Argument, Call, Step
-from pyllama.backends.gpu.tuning import Tuning
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from pyllama.backends.gpu import rowwise, windows
+from pyllama.backends.gpu.kernels import matmul, matvec, records
+from pyllama.backends.gpu.kernels.floats import ALIGNED
+from pyllama.backends.gpu.kernels.matmul import Tile
+from pyllama.backends.gpu.kernels.records import RECORDS
+from pyllama.backends.gpu.language.features import Element
+from pyllama.backends.gpu.language.kernel import Step, Window
+from pyllama.backends.gpu.language.matrices import LINES, WARP
+from pyllama.backends.gpu.panels import PANEL, goes_in_panels
+from pyllama.backends.gpu.tuning import MAX_EXACT, MAX_FUSED, Target
 from pyllama.backends.products import Product
 from pyllama.ggml import ops
-from pyllama.ggml.tensor import Tensor
-from pyllama.ggml.types import ceil_div
+from pyllama.ggml.extent import batch_size
+from pyllama.ggml.tensor import Op, Tensor
+from pyllama.ggml.types import GgmlType, ceil_div
 
-_TILE = 64
-_BUSY_THREADS = 1 << 17  # enough to keep any card's memory busy
-
-
-def _reading(name: str, matrix: Tensor, **options: Option) -> Call:
-    return (
-        Call(name, matrix.type, **options) if goes_in_panels(matrix) else Call(name, None, TYPE=matrix.type, **options)
-    )
+_HALVES: dict[GgmlType, Element] = {GgmlType.F16: "f16", GgmlType.BF16: "bf16"}
+_IN_FLIGHT = 128  # weights that a thread of a quantized matvec asks for at once, at the least
 
 
-def _slices(blocks: int, threads: int) -> int:
-    """The threads that share a row: as many as have work, until the device is busy without more."""
-    slices = 1
-    while slices < 16 and 3 * slices <= 2 * blocks and threads * slices < _BUSY_THREADS:
+class Encoding(NamedTuple):
+    """How activations are kept for a matrix."""
+
+    element: Element  # for tiles
+    min_tiled: int = 0  # rows of activations
+
+    def is_tiled(self, rows: int, target: Target) -> bool:
+        return rows >= self.min_tiled and batch_size(rows) > max(MAX_EXACT, target.tuning.max_untiled)
+
+    def element_for(self, rows: int, target: Target) -> Element:
+        return self.element if self.element == "s8" or self.is_tiled(rows, target) else "f32"
+
+
+@dataclass(frozen=True)
+class Encode(Op):
+    """Rows to the records of records.py. With `norm`, the sources are the norm's."""
+
+    encoding: Encoding
+    norm: ops.Norm | None
+
+
+@dataclass(frozen=True)
+class FusedProduct(Product):
+    """After a product's sources come any indices of the rows of x that it takes, and then the vectors of any norm.
+
+    Without an `encoding`, x has floats, and each group rounds them for itself.
+    """
+
+    gathers: bool = False
+    norm: ops.Norm | None = None
+    encoding: Encoding | None = None
+
+
+class InputFuser:
+    """Joins a product with the gather and the norm before it, or gives it records that its neighbours share."""
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._encoded = target, dict[tuple[Tensor, Encoding], Tensor]()
+
+    def __call__(self, node: Tensor, op: Product) -> Tensor:
+        x, matrix, *rest = node.sources
+        if gathers := op.by_expert and isinstance(x.op, ops.GetRows) and x.sources[0].base.buffer is None:
+            x, indices = x.sources
+            rest.append(indices)
+        norm, (raw, *vectors) = (x.op, x.sources) if isinstance(x.op, ops.Norm) else (None, (x,))
+        fused = FusedProduct(**vars(op), gathers=gathers)
+        if batch_size(node.shape[0]) <= MAX_FUSED:
+            return Tensor(node.shape, node.type, replace(fused, norm=norm), (raw, matrix, *rest, *vectors))
+        run = self._target.tuning.min_tiled_run * matrix.shape[0] * op.by_expert
+        encoding = Encoding(self._element(matrix), ceil_div(run * int(x.shape[0]), int(node.shape[0])))
+        if norm or encoding.element != "f32" or x.shape[1] % ALIGNED:  # otherwise the floats are their own records
+            x = self._encode(x, Encode(encoding, norm), (raw, *vectors))
+        return Tensor(node.shape, node.type, replace(fused, encoding=encoding), (x, matrix, *rest))
+
+    def _element(self, matrix: Tensor) -> Element:
+        if goes_in_panels(matrix):
+            return "s8"
+        half = _HALVES.get(matrix.type)
+        return half if half and half in self._target.features.matrix_elements else "f32"
+
+    def _encode(self, x: Tensor, op: Encode, sources: tuple[Tensor, ...]) -> Tensor:
+        element = op.encoding.element
+        encoding = op.encoding if element in _HALVES.values() else Encoding(element)  # only those change with the rows
+        if (x, encoding) not in self._encoded:
+            shape = (x.shape[0], RECORDS[element].row_bytes(x.shape[1]))
+            self._encoded[x, encoding] = Tensor(shape, GgmlType.I8, replace(op, encoding=encoding), sources)
+        return self._encoded[x, encoding]
+
+
+def encode(node: Tensor, op: Encode, target: Target) -> Step:
+    (x, *vectors), element = node.sources, op.encoding.element_for(node.shape[0], target)
+    source = rowwise.rows_of(x, x.shape[1], op.norm, vectors, target)
+    return rowwise.in_teams(records.encode, x.shape[0], x.shape[1], target, x=source, out=node, element=element)
+
+
+def _slices(matrix: Tensor, target: Target) -> int:
+    """That share a quantized row in a short pass: as many as have work. The batch has no say, as they set the bits."""
+    blocks, slices = matrix.shape[-1] // matrix.type.block_size, 1
+    while 3 * slices <= 2 * blocks:
         slices *= 2
-    return slices
+    return min(target.tuning.slices or slices, target.features.threads // WARP)
 
 
-def product(node: Tensor, op: Product, tuning: Tuning) -> Step:
+def _tiles(element: Element, tokens: int, slices: int, threads: int) -> Iterator[Tile]:
+    """The best first, and then those that take less shared memory."""
+    while warps := threads // WARP:
+        token_warps = min(1 + (tokens > 2 * LINES), warps)
+        own = min(slices, warps // token_warps)
+        yield Tile(element, warps // token_warps // own, token_warps, own, 2)
+        if slices == 1:
+            yield Tile(element, warps, 1, 1, 2)
+        threads //= 2
+
+
+def _tile(node: Tensor, op: FusedProduct, all_rows: int, target: Target) -> Tile | None:
+    (x, matrix, *_), tokens, features = node.sources, node.shape[0], target.features
+    if not op.encoding:
+        return None
+    element = op.encoding.element
+    if not op.encoding.is_tiled(x.shape[0], target):
+        # Only integer products are the same by either kernel, and only tensor cores repay the staging.
+        if (
+            element != "s8"
+            or element not in features.matrix_elements
+            or op.by_expert
+            or tokens <= target.tuning.max_untiled
+        ):
+            return None
+        slices = _slices(matrix, target)
+        return Tile(element, features.threads // WARP // slices, 1, slices, 1)
+    run = tokens // matrix.shape[0] if op.by_expert else tokens
+    lines = all_rows * (2 if op.gate else 1)
+    is_full = ceil_div(lines, 8 * LINES) * ceil_div(tokens, 4 * LINES) >= target.units  # with no slices
+    slices = target.tuning.slices or (1 if is_full else 4)
+    return next(t for t in _tiles(element, run, slices, features.threads) if t.shared_bytes <= features.shared_bytes)
+
+
+class _Piece(NamedTuple):
+    """The part of a product that one launch computes."""
+
+    of: dict[str, Any]  # a kernel's `Matmul`
+    x: dict[str, Any]  # and its `Rows`
+    tokens: int
+    rows: int
+
+
+def _pieces(node: Tensor, op: FusedProduct, target: Target) -> Iterator[_Piece]:
+    """One, unless an operand is larger than a launch can reach."""
     x, matrix, *rest = node.sources
-    (tokens, rows), columns, in_panels = node.shape, matrix.shape[-1], goes_in_panels(matrix)
-    present = {"experts": op.by_expert, "second": op.gate, "bias": op.bias, "residual": op.residual}
-    arguments: dict[str, Argument] = {name: rest.pop(0) if is_there else None for name, is_there in present.items()}
-    arguments |= {"x": x, "matrix": matrix, "out": node, "tokens": tokens, "rows": rows, "columns": columns}
-    arguments["gate"] = ops.GATES.index(op.gate)
-    arguments["expert_bytes"] = (
-        matrix_nbytes(matrix.shape, matrix.type) if in_panels else matrix.type.nbytes(rows * columns)
-    )
-    if tokens > tuning.max_untiled and not (op.by_expert and tokens < tuning.min_tiled_run * matrix.shape[0]):
-        return _reading("matmul.matmul", matrix).in_groups(ceil_div(tokens, _TILE) * ceil_div(rows, _TILE), **arguments)
-    together = 1 if tokens == 1 or op.by_expert else tuning.tokens_together
-    batches = ceil_div(tokens, together)
-    if not in_panels:
-        call = _reading("matvec_plain.matvec", matrix, TOKENS=together, UNROLLED=tuning.unroll or 4)
-        return call.in_groups(batches * ceil_div(rows, 8), **arguments)
-    slices = tuning.slices or _slices(columns // matrix.type.block_size, batches * rows)
-    groups = batches * ceil_div(ceil_div(rows, PANEL) * slices, 256 // PANEL)
-    is_small = matrix.type.block_size == ops.SPAN and together == 1  # one such block keeps too few reads in flight
-    call = _reading("matvec.matvec", matrix, TOKENS=together, UNROLLED=tuning.unroll or 4 * is_small)
-    return call.in_groups(groups, slices=slices, **arguments)
+    present = (op.by_expert, op.gate, op.bias, op.residual, op.gathers)
+    chosen, second, bias, residual, gather = (rest.pop(0) if is_there else None for is_there in present)
+    (tokens, rows), columns, limit = node.shape, matrix.shape[-1], target.features.max_binding
+    pitch = RECORDS[op.encoding.element_for(x.shape[0], target)].row_bytes(columns) if op.encoding else 4 * columns
+    for token, count in windows.ranges(tokens, max(4 * rows, pitch), limit):
+        for part in windows.parts_of(matrix, limit):
+            row, height = (0, rows) if chosen else (part.first, part.count)
+            results = 4 * (token * rows + row), 4 * ((count - 1) * rows + height)
+            of = {
+                "matrix": part.of(matrix),
+                "second": second and part.of(second),
+                "experts": chosen
+                and {"chosen": Window(chosen, 4 * token, 4 * count), "nbytes": part.each, "reach": part.reach},
+                "gather": gather and Window(gather, 4 * token, 4 * count),
+                "bias": bias and Window(bias, 4 * row, 4 * height),
+                "residual": residual and Window(residual, *results),
+                "out": Window(node, *results),
+                "tokens": count,
+                "rows": height,
+                "columns": columns,
+                "out_pitch": rows,
+                "type": matrix.type,
+                "gate": op.gate,
+                "is_aligned": columns % ALIGNED == 0,
+            }
+            data = x if gather else Window(x, token * pitch, count * pitch)
+            yield _Piece(of, rowwise.rows_of(data, columns, op.norm, rest, target, pitch=pitch), count, height)
 
 
-def get_rows(node: Tensor, op: ops.GetRows) -> Step:
-    table, rows = node.sources
-    count = node.size // ops.SPAN if goes_in_panels(table) else node.size
-    return _reading("gather.get_rows", table).for_each(count, table=table, rows=rows, out=node, columns=table.shape[1])
+def _tiled(piece: _Piece, op: FusedProduct, tile: Tile) -> Step:
+    groups = ceil_div(piece.tokens, tile.tokens) * ceil_div(piece.rows * (2 if op.gate else 1), tile.lines)
+    x, quads = piece.x["data"], piece.x["pitch"] // 16
+    return matmul.matmul.in_groups(groups, tile.threads, of=piece.of, x=x, x_quads=quads, tile=tile)
+
+
+def _untiled(piece: _Piece, op: FusedProduct, matrix: Tensor, all_rows: int, target: Target) -> Step:
+    (features, units, tuning), (rows, columns) = target, matrix.shape[-2:]
+    together = 1 if piece.tokens == 1 or op.by_expert else tuning.tokens_together if op.encoding else MAX_FUSED
+    batches, threads = ceil_div(piece.tokens, together), features.threads // 2
+    own = {"of": piece.of, "x": piece.x, "together": together}
+    if not goes_in_panels(matrix):
+        is_small = rows < 16 * units and not op.by_expert  # a warp for each row would leave most of the device idle
+        team, height = (
+            threads if is_small and columns >= matvec.RUN * threads else WARP,
+            1 if op.gate or is_small else 2,
+        )
+        groups, depth = (
+            batches * ceil_div(piece.rows * team, threads * height),
+            tuning.unroll or (1 if together > 1 else 2),
+        )
+        return matvec.matvec_plain.in_groups(groups, threads, team=team, height=height, depth=depth, **own)
+    slices, depth = _slices(matrix, target), tuning.unroll or ceil_div(_IN_FLIGHT, matrix.type.block_size)
+    if not op.gate and batches * all_rows * slices >= 8 * units * features.threads:  # more rows share the rounding of x
+        threads = features.threads
+    groups = batches * ceil_div(piece.rows, threads // (PANEL * slices) * PANEL)
+    own |= {"is_rounded": op.encoding is not None, "slices": slices, "depth": depth}
+    return matvec.matvec.in_groups(groups, features.threads if op.gate else threads, **own)
+
+
+def products(nodes: Sequence[Tensor], target: Target) -> Iterator[Step]:
+    """For products of one input, which fill the device together."""
+    all_rows = sum(node.shape[1] for node in nodes)
+    for node in nodes:
+        op = node.op
+        assert isinstance(op, FusedProduct)
+        tile = _tile(node, op, all_rows, target)
+        for piece in _pieces(node, op, target):
+            yield _tiled(piece, op, tile) if tile else _untiled(piece, op, node.sources[1], all_rows, target)

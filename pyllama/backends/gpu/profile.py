@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from pyllama.backends.costs import Cost, cost_of
 from pyllama.backends.gpu.attention import AttendPages
-from pyllama.backends.gpu.backend import GpuProgram
 from pyllama.backends.gpu.library import Library
+from pyllama.backends.gpu.program import GpuProgram
 from pyllama.backends.products import Product
 from pyllama.ggml.graph import Feeds
 from pyllama.ggml.tensor import Tensor
@@ -52,10 +52,15 @@ class GpuProfile:
             self._library.timed_run = None
 
     def _add(self, program: GpuProgram, seconds: list[float], feeds: Feeds) -> None:
-        for node, step, own in zip(program.nodes, program.steps, seconds, strict=True):
-            what, cost = kernel_cost(node, feeds)
-            name = f"{step.signature.name} {what}" if isinstance(node.op, Product) else step.signature.name
-            self._costs[name].add(cost, own)
+        name = ""
+        for nodes, step, own in zip(program.work, program.steps, seconds, strict=True):
+            costs = [kernel_cost(node, feeds) for node in nodes]
+            if nodes:  # otherwise it goes on with the last step's
+                matrices = [what for what, _ in costs if isinstance(nodes[0].op, Product)]
+                name = " ".join([step.unit.name, *dict.fromkeys(matrices)])
+            for _, cost in costs:
+                self._costs[name].add(cost, 0.0)
+            self._costs[name].seconds += own
             self.launches[name] += 1
 
     @property

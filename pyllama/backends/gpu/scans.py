@@ -1,49 +1,42 @@
 """The steps of scans."""
 
-from pyllama.backends.gpu.steps import Argument, Call, Step
-from pyllama.ggml import delta_rule, ops, scan_ops
+from typing import Any
+
+from pyllama.backends.gpu.kernels import scans
+from pyllama.backends.gpu.language.kernel import Kernel, Step
+from pyllama.backends.gpu.language.matrices import WARP
+from pyllama.backends.gpu.tuning import Target
+from pyllama.ggml import delta_rule, scan_ops
 from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.types import ceil_div
 
 
-def activation_function(name: ops.Activation | None) -> str:
-    """In activations.h."""
-    return {None: "unchanged", "exp": "flat_exp"}.get(name, str(name))
-
-
-def _scan(call: Call, node: Tensor, inputs: str, **arguments: Argument) -> Step:
-    """A thread for each channel. `inputs` names the sources before the states; those that it lacks are null."""
+def _scan(kernel: Kernel, node: Tensor, inputs: str, **arguments: Any) -> Step:
+    """A thread for each channel. `inputs` names the sources before the states; those that it lacks are None."""
     *own, states, source, target = node.sources
-    names, tokens = inputs.split(), node.shape[0]
+    names, (size, strip), channels = inputs.split(), states.shape[-2:], int(node.size) // int(node.shape[0])
+    flow = {"states": states, "source": source, "target": target, "out": node}
+    sizes = {"tokens": node.shape[0], "channels": channels, "strip": strip, "size": size}
     arguments |= dict.fromkeys(names) | dict(zip(names, own, strict=False))
-    return call.in_threads(
-        node.size // tokens, states=states, source=source, target=target, out=node, tokens=tokens, **arguments
-    )
+    return kernel.in_groups(ceil_div(channels, WARP), WARP, flow=flow | sizes, **arguments)
 
 
-def causal_conv(node: Tensor, op: scan_ops.CausalConv) -> Step:
-    call = Call("convolution.causal_conv", SIZE=node.sources[1].shape[1] - 1, ACTIVATION=activation_function(op.then))
-    return _scan(call, node, "x weight bias", channels=node.shape[1])
+def causal_conv(node: Tensor, op: scan_ops.CausalConv, target: Target) -> Step:
+    return _scan(scans.causal_conv, node, "x weight bias", then=op.then)
 
 
-def selective_scan(node: Tensor, op: scan_ops.SelectiveScan) -> Step:
-    channels, heads, (groups, size) = node.shape[1], node.sources[1].shape[1], node.sources[3].shape[1:]
-    call, strip = Call("selective.selective_scan", SIZE=size, BY_CHANNEL=heads == channels), node.sources[-3].shape[-1]
-    return _scan(call, node, "x steps rates b c skip", channels=channels, heads=heads, groups=groups, strip=strip)
-
-
-def key_value_scan(node: Tensor, op: scan_ops.KeyValueScan) -> Step:
-    call = Call("key_value.key_value_scan", SIZE=node.shape[2], ERASES=len(node.sources[:-3]) > 4)
-    return _scan(call, node, "r k v decay a b", channels=node.shape[1] * node.shape[2])
-
-
-def gated_delta_rule(node: Tensor, op: delta_rule.DeltaRule) -> Step:
+def selective_scan(node: Tensor, op: scan_ops.SelectiveScan, target: Target) -> Step:
+    heads, groups = node.sources[1].shape[1], node.sources[3].shape[1]
+    by_channel = heads == node.shape[1]
     return _scan(
-        Call("delta_rule.delta_rule", SIZE=op.key_width, LENGTH_EPSILON=delta_rule.LENGTH_EPSILON),
-        node,
-        "qkv log_decays rates",
-        key_heads=op.key_heads,
-        value_heads=op.value_heads,
-        value_width=op.value_width,
-        run=op.run,
-        strip=op.state_shape[-1],
+        scans.selective_scan, node, "x steps rates b c skip", heads=heads, groups=groups, by_channel=by_channel
     )
+
+
+def key_value_scan(node: Tensor, op: scan_ops.KeyValueScan, target: Target) -> Step:
+    return _scan(scans.key_value_scan, node, "r k v decay a b")
+
+
+def gated_delta_rule(node: Tensor, op: delta_rule.DeltaRule, target: Target) -> Step:
+    heads = {"key_heads": op.key_heads, "value_heads": op.value_heads, "run": op.run}
+    return _scan(scans.delta_rule, node, "qkv log_decays rates", **heads)

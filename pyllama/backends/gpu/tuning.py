@@ -3,15 +3,20 @@
 from collections.abc import Container
 from typing import NamedTuple
 
+from pyllama.backends.gpu.language import Features
+
+MAX_EXACT = 16  # tokens; in passes of up to so many, a sequence gets the same bits
+MAX_FUSED = 4  # tokens; up to so many, a kernel repeats a little work in each group to save a launch
+
 
 class Tuning(NamedTuple):
     """Where a field can be 0, that leaves the choice to the shapes."""
 
-    max_untiled: int = 8  # tokens; a matmul of more is computed in tiles
+    max_untiled: int = MAX_FUSED  # tokens; more are multiplied in tiles, where that keeps the bits or need not
     min_tiled_run: int = 4  # tokens for each expert, on average, from which experts' matmuls are
-    tokens_together: int = 4  # that share a read of the weights in an untiled matmul
-    slices: int = 0  # threads that share a quantized row there
-    unroll: int = 0  # of its loop along a row
+    tokens_together: int = 8  # that share a read of the weights in an untiled matmul, above MAX_FUSED
+    slices: int = 0  # threads or warps that share a quantized row
+    unroll: int = 0  # blocks, or runs of plain weights, that a thread of an untiled matmul reads at once
     attention_rows: int = 0  # query rows in a group, as far as its memory allows
     groups_per_unit: int = 4  # attention's pages are split until there are so many groups
     max_splits: int = 64
@@ -25,10 +30,18 @@ TUNING_VALUES: dict[str, Container[int]] = {
     "max_untiled": range(1 << 16),
     "min_tiled_run": range(1 << 16),
     "tokens_together": range(1, 9),
-    "slices": (0, 1, 2, 4, 8, 16),
-    "unroll": range(33),
+    "slices": (0, 1, 2, 4, 8),
+    "unroll": range(9),
     "attention_rows": (0, 4, 8, 16, 32),
     "groups_per_unit": range(1, 257),
     "max_splits": range(1, 1025),
-    "norm_team": (0, 32, 64, 128, 256),
+    "norm_team": (0, 32, 64, 128),
 }
+
+
+class Target(NamedTuple):
+    """All that lowering knows of a device."""
+
+    features: Features
+    units: int  # that run groups side by side
+    tuning: Tuning = DEFAULT_TUNING

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice, starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -16,8 +16,11 @@ import pyopencl as cl
 from pyllama.backends.code_files import is_private_folder
 from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
-from pyllama.backends.gpu.driver import Driver, Kernel, Launch, Pointer
-from pyllama.backends.gpu.source import Dialect, Signature
+from pyllama.backends.gpu.driver import Driver, Launch
+from pyllama.backends.gpu.language import F32, Features
+from pyllama.backends.gpu.language.kernel import Pointer
+from pyllama.backends.gpu.language.routine import Routine, Storage
+from pyllama.backends.opencl.renderer import OpenClRenderer
 from pyllama.files import cache_folder
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array, round_up
@@ -29,13 +32,11 @@ _FLUSHED_AT_ONCE = 64  # launches; a driver need start none until it is flushed
 _MESA = ("rusticl", "Clover")
 
 
-def _opening(signature: Signature) -> str:
-    """A pointer into a buffer is the buffer and an offset, since OpenCL's sub-buffers may not overlap."""
-    pointers = [parameter for parameter in signature.parameters if parameter.is_pointer]
-    parameters = [*map(str, signature.parameters), *(f"i64 {name}_offset" for _, name in pointers)]
-    moves = (f"if ({name}) {name} = (GLOBAL {type})((GLOBAL u8 *){name} + {name}_offset);" for type, name in pointers)
-    size = f"__attribute__((reqd_work_group_size({signature.threads}, 1, 1)))"
-    return f"__kernel {size} void {signature.name}({', '.join(parameters)}) {{ {' '.join(moves)}"
+class _Kernel(NamedTuple):
+    program: Any
+    name: str
+    threads: int
+    codes: str  # for each parameter, its type as the struct module has it
 
 
 class _Allocation:
@@ -50,9 +51,11 @@ class OpenClDriver(Driver):
         super().__init__()
         self.name, self.description, self._device, self.is_gpu = name, device.name.strip(), device, is_gpu
         self.units, self.largest_allocation = device.max_compute_units, device.max_mem_alloc_size
-        self.dialect = Dialect("dialect_opencl.h", _opening)
+        bundles = device.platform.name != "Portable Computing Language"  # which miscompiles barriers in branches
+        self.features = Features(shared_bytes=32 << 10, bundles=bundles, max_buffers=1 << 8, max_binding=1 << 62)
+        self.version = device.driver_version
         self._allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
-        self._kernels: dict[Kernel, Any] = {}
+        self._kernels: dict[_Kernel, Any] = {}
 
     @cached_property
     def _context(self) -> Any:
@@ -106,15 +109,17 @@ class OpenClDriver(Driver):
     def download(self, out: Array, source: Pointer) -> None:
         cl.enqueue_copy(self._queue, out, source.allocation.buffer, src_offset=source.offset)
 
-    def build(self, source: str) -> object:
+    def build(self, routine: Routine) -> object:
         options = ["-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        program, folder = cl.Program(self._context, source), cache_folder() / "opencl-programs"
+        program, folder = cl.Program(self._context, OpenClRenderer(routine).source()), cache_folder() / "opencl-programs"
         with warnings.catch_warnings(action="ignore"):  # pyopencl warns of any word in a build's log
             if not is_private_folder(folder):
                 program.int_ptr  # noqa: B018 - turns pyopencl's cache off
-            return program.build(options, cache_dir=str(folder))
+            program.build(options, cache_dir=str(folder))
+        codes = ("P" if isinstance(one, Storage) else "f" if one.type == F32 else "i" for one in routine.parameters)
+        return _Kernel(program, routine.name, routine.threads, "".join(codes))
 
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return _Plan(self._queue, launches, self._kernels)
@@ -136,19 +141,18 @@ class OpenClDriver(Driver):
         return run
 
 
-def _new_object(kernel: Kernel) -> Any:
-    return cl.Kernel(kernel.module, kernel.signature.name)
+def _new_object(kernel: _Kernel) -> Any:
+    return cl.Kernel(kernel.program, kernel.name)
 
 
 def _set_arguments(kernel: Any, launch: Launch) -> None:
     values, offsets = [], []
-    for parameter, argument in zip(launch.kernel.signature.parameters, launch.arguments, strict=True):
-        if parameter.is_pointer:
-            pointer = argument if isinstance(argument, Pointer) else None
-            values.append(pointer.allocation.buffer if pointer else None)
-            offsets.append(struct.pack("q", pointer.offset if pointer else 0))
+    for code, argument in zip(launch.kernel.codes, launch.arguments, strict=True):
+        if isinstance(argument, Pointer):
+            values.append(argument.allocation.buffer)
+            offsets.append(struct.pack("q", argument.offset))
         else:
-            values.append(struct.pack(parameter.code, argument))
+            values.append(struct.pack(code, argument))
     for index, value in enumerate(values + offsets):
         kernel.set_arg(index, value)
 
@@ -159,7 +163,7 @@ class _Plan:
     Those are slow to make, and most prompts' programs run once. So the first run uses the `shared` ones.
     """
 
-    def __init__(self, queue: Any, launches: Sequence[Launch], shared: dict[Kernel, Any]) -> None:
+    def __init__(self, queue: Any, launches: Sequence[Launch], shared: dict[_Kernel, Any]) -> None:
         self._queue, self._shared, self._has_run = queue, shared, False
         self._launches = launches  # a kernel object does not keep its buffers
 
@@ -193,7 +197,7 @@ class _Plan:
 
     def _call(self, kernel: Any, launch: Launch) -> tuple[Any, ...]:
         _set_arguments(kernel, launch)
-        threads = launch.kernel.signature.threads
+        threads = launch.kernel.threads
         return self._queue, kernel, (launch.groups * threads,), (threads,)
 
 

@@ -2,7 +2,8 @@
 //
 // It is as strict as the driver API's reference allows: work waits in its stream until that is synchronized, new memory
 // holds NaN and ends at a page that cannot be touched, and every call checks its context and any capture.
-// A module's image is the path of a shared library that g++ made of the kernels' source.
+// A module's image is the path of a shared library that g++ made of the kernel's source.
+// The null card is for timing the host. It checks and counts each call, and then does nothing.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -14,37 +15,49 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "threads.h"
 
-bool run_grid(const Entry &kernel, unsigned groups, const char *packed);
-
 using Work = std::vector<std::function<bool()>>;
 
 struct CUctx_st {
     const char *name;
-    int major, minor;
+    int major, minor, multiprocessors;
+    bool has_watchdog;
     size_t total, used;
     std::map<CUdeviceptr, size_t> allocations;
     std::vector<CUstream> streams;
 };
-struct CUstream_st { CUcontext context; Work waiting; CUgraph captured; };
+struct CUstream_st { CUcontext context; Work waiting; CUgraph captured; bool ends_in_kernel; };
 struct CUgraph_st { Work work; };
 struct CUgraphExec_st { CUcontext context; Work work; };
 struct CUevent_st { CUcontext context; bool is_recorded; std::chrono::steady_clock::time_point time; };
 struct CUmod_st { CUcontext context; void *library; };
 struct CUfunc_st { CUcontext context; Entry entry; };
 
-// For tests to read.
-extern "C" { struct { long kernel_launches, graph_launches, graphs, bytes_up, bytes_down, events; } emulated_counts; }
+// For tests to read, and to set.
+extern "C" {
+struct { long kernel_launches, dependent_launches, graph_launches, graphs, bytes_up, bytes_down, events; } emulated_counts;
+bool emulated_is_null;
+}
 
 namespace {
 
-CUctx_st cards[] = {{"Emulated Ampere", 8, 0, 4ul << 30}, {"Emulated Turing", 7, 5, 1ul << 30}, {"Emulated Pascal", 6, 1, 1ul << 30}};
+CUctx_st emulated_cards[] = {
+    {"Emulated Hopper", 9, 0, 6, false, 4ul << 30},
+    {"Emulated Ampere", 8, 0, 6, false, 4ul << 30},
+    {"Emulated Turing", 7, 5, 6, true, 1ul << 30},
+    {"Emulated Pascal", 6, 1, 6, false, 1ul << 30},
+};
+CUctx_st null_card[] = {{"Null H100", 9, 0, 132, false, 80ul << 30}};
+std::map<char *, size_t> pinned;
 thread_local std::vector<CUcontext> stack;
 std::mutex one_call;
+
+std::span<CUctx_st> cards() { return emulated_is_null ? std::span<CUctx_st>(null_card) : emulated_cards; }
 
 CUcontext current() { return stack.empty() ? nullptr : stack.back(); }
 
@@ -57,6 +70,11 @@ bool is_allocated(CUdeviceptr start, size_t bytes) {
     return after != current()->allocations.begin() && (--after, start + bytes <= after->first + after->second);
 }
 
+bool is_pinned(const void *start) {
+    auto after = pinned.upper_bound((char *)start);
+    return after != pinned.begin() && (--after, start < after->first + after->second);
+}
+
 CUresult finish(CUstream stream) {
     if (stream->captured) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     const Work work = std::move(stream->waiting);
@@ -65,8 +83,9 @@ CUresult finish(CUstream stream) {
     return CUDA_SUCCESS;
 }
 
-CUresult enqueue(CUstream stream, std::function<bool()> item) {
-    (stream->captured ? stream->captured->work : stream->waiting).push_back(item);
+CUresult enqueue(CUstream stream, std::function<bool()> item, bool is_kernel = false) {
+    stream->ends_in_kernel = is_kernel;
+    if (!emulated_is_null) (stream->captured ? stream->captured->work : stream->waiting).push_back(item);
     return CUDA_SUCCESS;
 }
 
@@ -80,16 +99,16 @@ CUresult enqueue(CUstream stream, std::function<bool()> item) {
 // Variables give other machines: a driver that fails or is old, or only the cards from some number on.
 CUresult cuInit(unsigned) { return (CUresult)setting("EMULATED_INIT_ERROR", CUDA_SUCCESS); }
 CUresult cuDriverGetVersion(int *version) { GIVE(version, setting("EMULATED_VERSION", 13000)); }
-CUresult cuDeviceGetCount(int *count) { GIVE(count, std::size(cards) - setting("EMULATED_FIRST_CARD", 0)); }
+CUresult cuDeviceGetCount(int *count) { GIVE(count, cards().size() - setting("EMULATED_FIRST_CARD", 0)); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { GIVE(device, ordinal + setting("EMULATED_FIRST_CARD", 0)); }
-CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { GIVE(bytes, cards[device].total); }
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { GIVE(bytes, cards()[device].total); }
 CUresult cuCtxPushCurrent(CUcontext context) { return stack.push_back(context), CUDA_SUCCESS; }
 
 // EMULATED_REFUSAL is the error that the first card gives, as one does that is full or is another process's alone.
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     if (const int error = setting("EMULATED_REFUSAL", 0); error && device == setting("EMULATED_FIRST_CARD", 0))
         return (CUresult)error;
-    GIVE(context, &cards[device]);
+    GIVE(context, &cards()[device]);
 }
 
 CUresult cuGetErrorString(CUresult error, const char **text) {
@@ -104,17 +123,18 @@ CUresult cuGetProcAddress(const char *name, void **function, int, cuuint64_t, CU
 }
 
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
-    return std::snprintf(name, size, "%s", cards[device].name), CUDA_SUCCESS;
+    return std::snprintf(name, size, "%s", cards()[device].name), CUDA_SUCCESS;
 }
 
 CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice device) {
-    *major = cards[device].major;
-    GIVE(minor, cards[device].minor);
+    *major = cards()[device].major;
+    GIVE(minor, cards()[device].minor);
 }
 
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice) {
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    if (attribute == CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT) GIVE(value, cards()[device].has_watchdog);
     REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, NOT_SUPPORTED);
-    GIVE(value, 6);
+    GIVE(value, cards()[device].multiprocessors);
 }
 
 CUresult cuCtxPopCurrent(CUcontext *context) {
@@ -135,8 +155,11 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     REQUIRE(current()->used + bytes <= current()->total, OUT_OF_MEMORY);
     const size_t size = rounded(bytes, 1 << 16);
     char *start = (char *)mmap(nullptr, size + (1 << 16), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    mprotect(start, size, PROT_READ | PROT_WRITE);
-    std::memset(start, 0xFF, size);
+    REQUIRE(start != MAP_FAILED, OUT_OF_MEMORY);
+    if (!emulated_is_null) {
+        mprotect(start, size, PROT_READ | PROT_WRITE);
+        std::memset(start, 0xFF, size);
+    }
     *address = (CUdeviceptr)(start + size - rounded(bytes, 256));
     current()->used += current()->allocations[*address] = bytes;
     return CUDA_SUCCESS;
@@ -150,6 +173,12 @@ CUresult cuMemFree(CUdeviceptr address) {
     const size_t bytes = current()->allocations.extract(address).mapped();
     current()->used -= bytes;
     munmap((char *)address + rounded(bytes, 256) - rounded(bytes, 1 << 16), rounded(bytes, 1 << 16) + (1 << 16));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void **address, size_t bytes, unsigned) {
+    IN_CONTEXT;
+    pinned[(char *)(*address = std::calloc(bytes, 1))] = bytes;
     return CUDA_SUCCESS;
 }
 
@@ -176,6 +205,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstr
     OWN(stream);
     REQUIRE(is_allocated(to, bytes) && !stream->captured, INVALID_VALUE);
     emulated_counts.bytes_up += bytes;
+    if (emulated_is_null || is_pinned(from)) return enqueue(stream, [=] { return std::memcpy((void *)to, from, bytes); });
     return enqueue(stream, [=, staged = std::string((const char *)from, bytes)] { return std::memcpy((void *)to, staged.data(), bytes); });
 }
 
@@ -187,8 +217,9 @@ CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream st
     return enqueue(stream, [=] { return std::memcpy(to, (void *)from, bytes); });
 }
 
-CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned, CUjit_option *, void **) {
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     IN_CONTEXT;
+    if (emulated_is_null) GIVE(module, new CUmod_st{current()});
     void *library = dlopen((const char *)image, RTLD_NOW);
     REQUIRE(library, INVALID_IMAGE);
     const int architecture = *(int *)dlsym(library, "architecture");
@@ -199,30 +230,51 @@ CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned, CUjit
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
     IN_CONTEXT;
     OWN(module);
+    if (emulated_is_null) GIVE(function, new CUfunc_st{current()});
     const Entry *entry = (Entry *)dlsym(module->library, (std::string(name) + "_entry").c_str());
     REQUIRE(entry, NOT_FOUND);
     GIVE(function, (new CUfunc_st{current(), *entry}));
 }
 
-// pycuda calls this before each launch, which then gives the shape again.
-CUresult cuFuncSetBlockShape(CUfunction function, int, int, int) {
+CUresult cuModuleUnload(CUmodule module) {
     IN_CONTEXT;
-    OWN(function);
-    return CUDA_SUCCESS;
+    OWN(module);
+    return delete module, CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned grid_y, unsigned grid_z, unsigned threads,
-                        unsigned block_y, unsigned block_z, unsigned, CUstream stream, void **, void **extra) {
+// EMULATED_MAX_THREADS stands for a kernel that needs many registers.
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
     IN_CONTEXT;
     OWN(function);
-    OWN(stream);
-    REQUIRE(groups > 0 && groups < 1u << 31 && threads == function->entry.threads, INVALID_VALUE);
-    REQUIRE(grid_y * grid_z * block_y * block_z == 1, NOT_SUPPORTED);
-    REQUIRE(extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER && extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE, INVALID_VALUE);
-    REQUIRE(*(size_t *)extra[3] == function->entry.argument_bytes, LAUNCH_OUT_OF_RESOURCES);
-    const std::vector<char> packed((char *)extra[1], (char *)extra[1] + function->entry.argument_bytes);
+    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, NOT_SUPPORTED);
+    GIVE(value, setting("EMULATED_MAX_THREADS", emulated_is_null ? 1024 : function->entry.threads));
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+    IN_CONTEXT;
+    OWN(function);
+    OWN(config->hStream);
+    const Entry &entry = function->entry;
+    const unsigned groups = config->gridDimX;
+    REQUIRE(groups > 0 && groups < 1u << 31 && (emulated_is_null || config->blockDimX == entry.threads), INVALID_VALUE);
+    REQUIRE(config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1, NOT_SUPPORTED);
+    REQUIRE(!extra && !config->sharedMemBytes, NOT_SUPPORTED);
+    bool is_dependent = false;
+    for (const CUlaunchAttribute &attribute : std::span(config->attrs, config->numAttrs)) {
+        REQUIRE(attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, NOT_SUPPORTED);
+        is_dependent = attribute.value.programmaticStreamSerializationAllowed;
+    }
+    REQUIRE(!is_dependent || (current()->major >= 9 && config->hStream->ends_in_kernel), INVALID_VALUE);
+    std::vector<unsigned long> arguments;
+    for (int i = 0; entry.argument_bytes[i]; i++) std::memcpy(&arguments.emplace_back(), parameters[i], entry.argument_bytes[i]);
     emulated_counts.kernel_launches++;
-    return enqueue(stream, [=] { return run_grid(function->entry, groups, packed.data()); });
+    emulated_counts.dependent_launches += is_dependent;
+    const auto run = [=, &entry] {
+        const char *fault = run_grid(entry, groups, arguments.data(), is_dependent);
+        if (fault) std::fprintf(stderr, "%s, in group %u, thread %u: %s\n", entry.name, blockIdx.x, threadIdx.x, fault);
+        return !fault;
+    };
+    return enqueue(config->hStream, run, true);
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned) {
@@ -247,7 +299,7 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
     OWN(start);
     OWN(end);
     for (CUstream stream : current()->streams) REQUIRE(stream->waiting.empty(), NOT_READY);
-    REQUIRE(start->is_recorded && end->is_recorded, INVALID_HANDLE);
+    REQUIRE(emulated_is_null || (start->is_recorded && end->is_recorded), INVALID_HANDLE);
     GIVE(milliseconds, (std::chrono::duration<float, std::milli>(end->time - start->time).count()));
 }
 
@@ -262,6 +314,7 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
     IN_CONTEXT;
     OWN(stream);
     REQUIRE(!stream->captured, ILLEGAL_STATE);
+    stream->ends_in_kernel = false;
     GIVE(&stream->captured, new CUgraph_st);
 }
 

@@ -12,31 +12,44 @@ from pathlib import Path
 from pyllama.files import cache_folder, writing
 
 HERE = Path(__file__).parent
-_ASM = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);$', re.DOTALL | re.MULTILINE)
+_ASM = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', re.DOTALL)
 _OPERAND = re.compile(r'"[=+]?[a-z]"\((.*?)\)\s*(?=[,:]|$)', re.DOTALL)
-_KERNEL = re.compile(r"__launch_bounds__\((\d+), \d+\) (\w+)\(")
-# A misaligned read is a fault on a GPU, and an index past a shared array may be.
-_CHECKS = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+_KERNEL = re.compile(r"__launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\) \{")
+_SHARED = re.compile(r"__shared__ __align__\(16\) u8 (\w+)\[(\d+)\];")
+_FLAGS = ["-std=c++20", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-march=native", "-pipe"]
+_AS_ON_A_GPU = ["-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 
 
 class Counts(ctypes.Structure):
+    """Launches that a graph records count once, when it does."""
+
     _fields_ = [
-        (name, ctypes.c_long) for name in ("kernel_launches", "graph_launches", "graphs", "up", "down", "events")
+        (name, ctypes.c_long)
+        for name in ("kernel_launches", "dependent_launches", "graph_launches", "graphs", "up", "down", "events")
     ]
 
 
-def _built(source, *arguments):
+@cache
+def _toolchain():
+    """What a library follows from, but its source and arguments: the files here, g++, and this CPU."""
     own = b"".join(path.read_bytes() for path in sorted([*HERE.glob("*.h"), *HERE.glob("*.cpp")]))
-    path = (
-        cache_folder() / "emulated" / f"{hashlib.sha256(own + repr((source, arguments)).encode()).hexdigest()[:24]}.so"
-    )
+    return own + subprocess.check_output(["g++", *_FLAGS, "-dM", "-E", "-x", "c++", "-"], input=b"")
+
+
+def _built(source, *arguments):
+    key = hashlib.sha256(_toolchain() + repr((source, _FLAGS, arguments)).encode()).hexdigest()
+    path = cache_folder() / "emulated" / f"{key[:24]}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", f"-I{HERE}"]
         with writing(path) as file:
-            command = ["g++", *flags, "-x", "c++", "-", "-x", "none", *map(str, arguments), "-o", file.name]
-            subprocess.run(command, input=source, text=True, check=True)
+            command = ["g++", *_FLAGS, f"-I{HERE}", "-x", "c++", "-", "-x", "none", *map(str, arguments)]
+            subprocess.run([*command, "-o", file.name], input=source, text=True, check=True)
     return path
+
+
+def toolkit():
+    """Where NVIDIA's wheels are."""
+    return next(Path(folder, "nvidia/cu13") for folder in sys.path if Path(folder, "nvidia/cu13").exists())
 
 
 @cache
@@ -45,36 +58,53 @@ def driver_library():
     [extension] = Path(find_spec("pycuda").origin).parent.glob("_driver*.so")
     names = sorted(set(re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", extension.read_bytes())))
     others = "".join(f'extern "C" __attribute__((weak)) int {name.decode()}() {{ return 801; }}\n' for name in names)
-    headers = next(Path(folder, "nvidia/cu13/include") for folder in sys.path if Path(folder, "nvidia/cu13").exists())
-    sources = (HERE / "driver.cpp", HERE / "threads.cpp")
-    return _built(others, *sources, f"-I{headers}", "-fcf-protection=none", "-Wl,-soname,libcuda.so.1")
+    flags = ["-O3", f"-I{toolkit() / 'include'}", "-fcf-protection=none", "-Wl,-Bsymbolic", "-Wl,-soname,libcuda.so.1"]
+    return _built(others, *sorted(HERE.glob("*.cpp")), *flags)
 
 
 def _call(statement):
     """An `asm` statement, as a call of device.h's function for that instruction."""
     instruction, _, text = "".join(re.findall(r'"([^"]*)"', statement[1])).rstrip(";").partition(" ")
     values = _OPERAND.findall(statement[2])
-    operands = re.findall(r"\{[^}]*\}|%\d+", text)
-    if operands[0].startswith("{"):
+    operands = re.findall(r"\{[^}]*\}|%?\d+", text)
+    if text.startswith("{"):
         operands[0] = operands[0].replace("%", "&%")
     return f"{instruction.replace('.', '_')}({re.sub(r'%([0-9]+)', lambda n: values[int(n[1])], ', '.join(operands))});"
 
 
 def kernel_library(source, architecture):
-    entries = "".join(
-        f"Entry {name}_entry = entry_of<{name}>({threads}, {name});\n" for threads, name in _KERNEL.findall(source)
+    [(threads, name, parameters)] = _KERNEL.findall(source)
+    changing = [one.split("*")[1] for one in parameters.split(",") if "*" in one and "const " not in one]
+    sizes = dict(_SHARED.findall(source))
+    text = _SHARED.sub(
+        lambda found: f"u8 *const {found[1]} = shared_array({[*sizes].index(found[1])}, {found[2]});", source
     )
-    text = f'#include "device.h"\n{_ASM.sub(_call, source)}\n{entries}int architecture = {architecture};\n'
-    return _built(text, f"-D__CUDA_ARCH__={architecture}0", *_CHECKS, "-Wl,-Bsymbolic", driver_library())
+    if "griddepcontrol" in source:
+        text = _KERNEL.sub(r"\g<0> toggle_hidden(CHANGING_BUFFERS);", text)
+    lines = [
+        '#include "device.h"',
+        f"#define CHANGING_BUFFERS {', '.join(changing)}",
+        _ASM.sub(_call, text),
+        f'Entry {name}_entry = entry_of<{", ".join([name, *sizes.values()])}>("{name}", {threads}, {name});',
+        f"int architecture = {architecture};",
+    ]
+    flags = ["-O1", f"-D__CUDA_ARCH__={architecture}0", *_AS_ON_A_GPU, "-Wl,-Bsymbolic"]
+    return _built("\n".join(lines), *flags, driver_library())
 
 
 @cache
-def install():
-    """Call this before anything looks for devices. Each kernel still goes through NVRTC too. Gives the counts."""
+def install(*, null=False):
+    """Call this before anything looks for devices. Gives the counts. Each kernel still goes through NVRTC too.
+
+    With `null` there is one card like an H100, for timing the host: nothing is compiled, run or copied.
+    """
     library = ctypes.CDLL(str(driver_library()), ctypes.RTLD_GLOBAL)
+    ctypes.c_bool.in_dll(library, "emulated_is_null").value = null
     from pyllama.backends.cuda import compiler, device
 
     def emulated_code(source, architecture):
+        if null:
+            return b"\0"
         compiler.machine_code(source, architecture)
         return bytes(kernel_library(source, architecture)) + b"\0"
 

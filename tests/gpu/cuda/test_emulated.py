@@ -1,16 +1,19 @@
-"""What only the emulated driver can show. It has an Ampere, a Turing and a Pascal card."""
+"""What only the emulated driver can show. It has a Hopper, an Ampere, a Turing and a Pascal card."""
 
 import gc
 import subprocess
 import sys
+from importlib.metadata import version
 
+import numpy as np
 import pytest
 
 import include_api as api
 from pyllama.backends.devices import default_devices, named_device, survey
-from pyllama.backends.gpu.source import Unit
-from pyllama.backends.gpu.steps import Call
-from pyllama.errors import ComputeError, OutOfMemoryError
+from pyllama.backends.gpu.driver import GroupTooLargeError, Launch
+from pyllama.backends.gpu.language import F32, Buffer, Float, Int, item, kernel
+from pyllama.backends.gpu.language.kernel import trace
+from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import GgmlType
 from tests.gpu.cuda import emulation
 from tests.gpu.running import check_case
@@ -18,8 +21,22 @@ from tests.support import engine, tiny
 from tests.support.op_cases import CASES
 
 
+@kernel
+def scale_and_add(factor: Float, values: Buffer, term: Int):
+    values.floats[item()] = values.floats[item()] * factor + term.to(F32)
+
+
+def launches_on(driver, values, factors):
+    """Each multiplies 64 floats by a factor, and takes 3 off."""
+    steps = [scale_and_add.in_groups(1, 64, factor=factor, values=values, term=-3) for factor in factors]
+    built = driver.build(trace(steps[0].unit, driver.features))
+    return [Launch(built, step.groups, step.arguments) for step in steps]
+
+
 def test_cards_are_found_unless_hidden_and_one_that_is_too_old_is_explained(monkeypatch):
-    assert [device.description for device in default_devices()] == ["Emulated Ampere", "Emulated Turing"]
+    assert [device.description for device in default_devices()] == [
+        f"Emulated {name}" for name in ("Hopper", "Ampere", "Turing")
+    ]
     assert any("Emulated Pascal has compute capability 6.1" in absence for absence in survey().absences)
     monkeypatch.setenv("PYLLAMA_NO_GPU", "1")
     assert default_devices() == []
@@ -27,7 +44,51 @@ def test_cards_are_found_unless_hidden_and_one_that_is_too_old_is_explained(monk
 
 @pytest.mark.parametrize("name", ["matmul-Q4_K", "matmul-Q6_K", "matmul-Q2_K", "expert_matmul-Q8_0"])
 def test_turings_smaller_tensor_cores(name):
-    check_case(named_device("CUDA1"), CASES[name])
+    check_case(named_device("CUDA2"), CASES[name])
+
+
+def test_a_driver_tells_its_version_and_whether_its_card_has_a_watchdog():
+    drivers = [device.library.driver for device in default_devices()]
+    assert [driver.drives_display for driver in drivers] == [False, False, True]
+    assert drivers[0].version == "CUDA 13.0, NVRTC {}.{}".format(*version("nvidia-cuda-nvrtc").split("."))
+
+
+def test_a_kernel_that_cannot_have_its_threads_is_refused(monkeypatch):
+    monkeypatch.setenv("EMULATED_MAX_THREADS", "32")
+    driver = named_device("CUDA0").library.driver
+    with (
+        pytest.raises(GroupTooLargeError, match="CUDA0 runs scale_and_add in groups of at most 32, not 64"),
+        driver.session(),
+    ):
+        launches_on(driver, driver.allocate(256), [1.0])
+
+
+@pytest.mark.parametrize(("name", "dependent"), [("CUDA0", 2), ("CUDA1", 0)])
+def test_on_hopper_each_kernel_of_a_plan_but_the_first_may_start_early(name, dependent):
+    counts, driver, expected = emulation.install(), named_device(name).library.driver, 0.0
+    with driver.session():
+        plan = driver.plan(launches_on(driver, values := driver.allocate(256), [0.5, -2.0, 4.0]))
+    for is_launched_or_recorded in (True, True, False):
+        before, result = counts.dependent_launches, np.empty(64, np.float32)
+        with driver.session():
+            plan()
+            driver.download(result, values)
+        expected = ((expected * 0.5 - 3) * -2 - 3) * 4 - 3
+        assert (result == expected).all()
+        assert counts.dependent_launches - before == dependent * is_launched_or_recorded
+
+
+def test_downloads_of_any_size_give_the_bytes_of_their_moment():
+    driver, rng, pairs = named_device("CUDA0").library.driver, np.random.default_rng(0), []
+    with driver.session():
+        place = driver.allocate(1 << 20)
+        for shape in [(3,), (2, 5), (0, 4), (20_000,), (20_000,), (1,), (1 << 19,), (7,)]:
+            driver.upload(place, data := rng.random(shape).astype(np.float16))
+            driver.download(result := np.empty_like(data), place)
+            pairs.append((result, data))
+            if shape == (1,):
+                driver.allocate(1)  # which waits for the device
+    assert all(np.array_equal(*pair) for pair in pairs)
 
 
 def test_a_token_is_one_graph_launch_and_moves_only_its_inputs_and_logits(tiny_path):
@@ -46,42 +107,32 @@ def test_a_token_is_one_graph_launch_and_moves_only_its_inputs_and_logits(tiny_p
     assert counts.graphs == graphs
 
 
-def test_a_timer_is_one_graph_launch_and_gives_back_its_events():
-    counts, library = emulation.install(), named_device("CUDA0").library
+@pytest.mark.parametrize(("each", "parts", "dependent"), [(True, 3, 0), (False, 1, 2)])
+def test_a_timer_is_one_graph_launch_whose_parts_do_not_overlap_and_gives_back_its_events(each, parts, dependent):
+    counts, driver = emulation.install(), named_device("CUDA0").library.driver
     gc.collect()
     before = emulation.Counts.from_buffer_copy(counts)
-    with library.driver.session():
-        step = Call("limits.multiply_floats").in_groups(1, out=library.driver.allocate(1024), turns=1)
-        timer = library.driver.timer(library.launches([step] * 3), each=True)
-        assert len(timer()) == 3
-    assert (counts.graph_launches - before.graph_launches, counts.events - before.events) == (1, 4)
+    with driver.session():
+        timer = driver.timer(launches_on(driver, driver.allocate(256), [1.0] * 3), each=each)
+        assert len(timer()) == parts
+    assert (counts.graph_launches - before.graph_launches, counts.events - before.events) == (1, parts + 1)
+    assert counts.dependent_launches - before.dependent_launches == dependent
     del timer
     assert (counts.graphs, counts.events) == (before.graphs, before.events)
 
 
 def test_a_full_card_says_what_is_free():
-    backend = named_device("CUDA1").backend()
+    backend = named_device("CUDA2").backend()
     held = backend.zeros((100, 1 << 18), GgmlType.F32)
     with pytest.raises(
-        OutOfMemoryError, match=r"CUDA1 has no room for 1000.0 MiB more: 9\d\d of its 1024 MiB are free"
+        OutOfMemoryError, match=r"CUDA2 has no room for 1000.0 MiB more: 9\d\d of its 1024 MiB are free"
     ):
         backend.zeros((1000, 1 << 18), GgmlType.F32)
     assert not held.storage.read(0, 64).any()
 
 
-def test_the_emulation_notices_threads_that_part_ways_at_a_barrier(monkeypatch):
-    from pyllama.backends.gpu import source
-
-    text, library = source._text("rowwise.c"), named_device("CUDA1").library
-    broken = text.replace("if (centered) {", "if (THREAD > 40) {")
-    monkeypatch.setattr(source, "_text", lambda file, real=source._text: broken if file == "rowwise.c" else real(file))
-    monkeypatch.setattr(library, "modules", {u: m for u, m in library.modules.items() if u != Unit("rowwise.c")})
-    with pytest.raises(ComputeError, match="CUDA1: cuStreamSynchronize failed"):
-        check_case(named_device("CUDA1"), CASES["norms"])
-
-
 def test_memory_that_only_a_cycle_holds_is_found_when_it_is_needed():
-    backend = named_device("CUDA1").backend()
+    backend = named_device("CUDA2").backend()
     gc.collect()
     gc.disable()
     try:

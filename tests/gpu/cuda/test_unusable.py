@@ -32,9 +32,9 @@ def warnings_of(path, flags, **variables):
     ("machine", "reason"),
     [
         ({"version": 12040}, "runs on the CPU (CUDA: NVIDIA's driver is for CUDA 12.4, and 13.0 is needed)"),
-        ({"first_card": 2}, "runs on the CPU (CUDA: Emulated Pascal has compute capability 6.1"),
+        ({"first_card": 3}, "runs on the CPU (CUDA: Emulated Pascal has compute capability 6.1"),
         ({"init_error": 803}, "runs on the CPU (CUDA: cuInit failed: emulated error 803)"),
-        ({"first_card": 1, "refusal": 46}, "CUDA0 cannot be opened"),
+        ({"first_card": 2, "refusal": 46}, "CUDA0 cannot be opened"),
     ],
     ids=["old driver", "old card", "failing driver", "busy card"],
 )
@@ -48,7 +48,7 @@ def test_a_tool_says_once_why_it_runs_on_the_cpu(tiny_path, machine, reason):
     ("flags", "machine"),
     [
         ("-ngl 0", {"version": 12040}),
-        ("-dev none", {"first_card": 1, "refusal": 46}),
+        ("-dev none", {"first_card": 2, "refusal": 46}),
         ("-ngl auto", {"init_error": 100, "version": 12040}),
     ],
     ids=["no layers", "no devices", "no card"],

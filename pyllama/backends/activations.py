@@ -1,0 +1,56 @@
+"""The activation functions, for any backend's staged floats."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pyllama.ggml.ops import Activation
+
+Real = Any  # float32 values, with + - * / < and abs
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Made from a backend's own functions, which keep a NaN. Its `exp` is flat above 88."""
+
+    exp: Callable[..., Real]
+    fma: Callable[..., Real]
+    maximum: Callable[..., Real]
+    where: Callable[..., Real]
+
+    def __call__(self, x: Real, function: Activation) -> Real:
+        exp = self.exp
+        if function in ("exp", "softplus"):
+            return exp(x) if function == "exp" else self._softplus(x)
+        if function == "tanh":
+            return 1.0 - 2.0 / (exp(x + x) + 1.0)
+        if function == "sigmoid":
+            return 1.0 / (1.0 + exp(-x))
+        if function in ("relu", "relu_squared"):
+            positive = self.maximum(x, 0.0)
+            return positive if function == "relu" else positive * positive
+        if function == "gelu_erf":
+            tail = self._normal_tail(x)
+            return x * self.where(x < 0.0, tail, 1.0 - tail)
+        # The others are `x * sigmoid(...)`, since (1 + tanh(u)) / 2 is sigmoid(2u).
+        slope = 2 * math.sqrt(2 / math.pi)
+        inner = x if function == "silu" else x * self.fma(x * x, slope * 0.044715, slope)
+        return x / (1.0 + exp(-inner))
+
+    def _normal_tail(self, x: Real) -> Real:
+        """The chance that a standard normal exceeds |x|, within 1e-7: Abramowitz and Stegun's 7.1.26."""
+        t = 1.0 / self.fma(abs(x), 0.3275911 / math.sqrt(2), 1.0)
+        series = t * 1.061405429
+        for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+            series = (series + coefficient) * t
+        return series * 0.5 * self.exp(x * x * -0.5)
+
+    def _softplus(self, x: Real) -> Real:
+        """`max(x, 0) + log(1 + u)` for u = exp(-|x|). The logarithm is 2 atanh(s), for an s of at most 1/3."""
+        u = self.exp(-abs(x))
+        s = u / (u + 2.0)
+        series = self.fma(s * s, 2 / 13, 2 / 11)
+        for power in range(9, 0, -2):
+            series = self.fma(series, s * s, 2 / power)
+        return self.fma(series, s, self.maximum(x, 0.0))

@@ -1,0 +1,254 @@
+"""Weights by many tokens, in tiles. While one chunk of columns is multiplied, the next is on its way.
+
+A chunk has some places, each a span of every line of weights and of every token. A thread stages one span of weights.
+A warp multiplies two fragments of lines, one from each half of the tile, so a gate finds both of its products there.
+Like matvec's threads, warps may each take a slice of the blocks; with as many slices, the two give the same bits.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import product
+from typing import NamedTuple
+
+from pyllama.backends.gpu.kernels.blocks import decode_span, described, panel_row
+from pyllama.backends.gpu.kernels.floats import floats_of, read_run
+from pyllama.backends.gpu.kernels.product import Held, Matmul
+from pyllama.backends.gpu.kernels.records import RECORDS, add_span, split
+from pyllama.backends.gpu.language import (
+    Buffer,
+    Int,
+    Operand,
+    Value,
+    Var,
+    barrier,
+    ceil_div,
+    copy_async,
+    fma,
+    forever,
+    group,
+    kernel,
+    loop,
+    minimum,
+    shared,
+    stop_if,
+    thread,
+    wait_for_copies,
+    when,
+)
+from pyllama.backends.gpu.language.features import Element
+from pyllama.backends.gpu.language.matrices import LINES, RESULTS, WARP, fragment, left_line, multiply, right_line
+from pyllama.backends.gpu.language.values import quad
+from pyllama.ggml.ops import SPAN
+
+_PITCH = 3  # the quads of a staged span of weights: two of numbers, and each group's scale and offset
+
+
+class Tile(NamedTuple):
+    """A group has a warp for each part of the lines, each part of the tokens, and each slice."""
+
+    element: Element
+    line_warps: int
+    token_warps: int
+    slices: int
+    fragments: int  # of tokens, in a warp
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.line_warps * self.places
+
+    @property
+    def places(self) -> int:
+        return self.token_warps * self.slices
+
+    @property
+    def lines(self) -> int:
+        return 2 * LINES * self.line_warps
+
+    @property
+    def tokens(self) -> int:
+        return LINES * self.fragments * self.token_warps
+
+    @property
+    def token_pitch(self) -> int:
+        return RECORDS[self.element].quads | 1
+
+    @property
+    def stage_quads(self) -> int:
+        """Of one chunk."""
+        return self.places * (self.lines * _PITCH + self.tokens * self.token_pitch)
+
+    @property
+    def shared_bytes(self) -> int:
+        return 2 * 16 * self.stage_quads
+
+
+class _Stage:
+    """Two chunks in shared memory, by the parity of their number."""
+
+    def __init__(self, of: Matmul, tile: Tile) -> None:
+        self._of, self._tile, self._record = of, tile, RECORDS[tile.element]
+        self._is_quantized = tile.element == "s8"
+        self.memory = shared("stage", tile.shared_bytes)
+        self._spans = of.type.block_size // SPAN if self._is_quantized else 1  # in a block
+        self.blocks = ceil_div(of.columns, self._spans * self._record.span)
+        self.chunks = ceil_div(ceil_div(self.blocks, tile.slices) * self._spans, tile.token_warps)
+        # Neighbouring threads read neighbouring bytes: a panel's rows, or a plain row's spans.
+        by_line, by_place = (
+            (thread() % tile.lines, thread() // tile.lines),
+            (thread() // tile.places, thread() % tile.places),
+        )
+        self.line, self._place = by_line if self._is_quantized else by_place
+
+    def source(self, chunk: Value, place: Value) -> tuple[Value, Value]:
+        """The block that a place holds, which may be past the last, and the span within it."""
+        tile = self._tile
+        number = chunk * tile.token_warps + place % tile.token_warps  # among its slice's spans
+        return number // self._spans * tile.slices + place // tile.token_warps, number % self._spans
+
+    def _weights_at(self, chunk: Value, place: Value, line: Operand) -> Value:
+        return chunk % 2 * self._tile.stage_quads + (place * self._tile.lines + line) * _PITCH
+
+    def _token_at(self, chunk: Value, place: Value, token: Operand) -> Value:
+        tile = self._tile
+        return self._weights_at(chunk, place * 0 + tile.places, 0) + (place * tile.tokens + token) * tile.token_pitch
+
+    def read_weights(self, chunk: Value, matrix: Buffer, row: Value) -> list[Value]:
+        of, (block, span) = self._of, self.source(chunk, self._place)
+        block = minimum(block, self.blocks - 1)
+        if self._is_quantized:
+            return panel_row(of.type, matrix, row, self.blocks).read_span(block, span)
+        own = matrix.at(row, of.columns * of.type.block_bytes)
+        return read_run(of.type, own, block, self._record.span, of.columns, is_aligned=of.is_aligned)
+
+    def put_weights(self, chunk: Value, quads: list[Value]) -> None:
+        if self._is_quantized:
+            codes, scales, offsets = decode_span(self._of.type, quads, self.source(chunk, self._place)[1])
+            quads = [quad(codes[:4]), quad(codes[4:]), quad([*scales, *offsets, 0, 0, 0][:4])]
+        elif self._tile.element == "f32":
+            quads = split(floats_of(self._of.type, quads), "f32")
+        for at, one in enumerate(quads):
+            self.memory.quads[self._weights_at(chunk, self._place, self.line) + at] = one
+
+    def copies(self) -> Iterator[tuple[Value | bool, Value, Value, Value]]:
+        """For each quad of records that this thread copies: whether there is one, its token, its place and its part."""
+        tile, quads = self._tile, self._record.quads
+        for start in range(0, count := tile.tokens * tile.places * quads, tile.threads):
+            at = thread() + start
+            yield (
+                start + tile.threads <= count or at < count,
+                at // (tile.places * quads),
+                at // quads % tile.places,
+                at % quads,
+            )
+
+    def copy_tokens(self, chunk: Value, x: Buffer, starts: Sequence[Value]) -> None:
+        """`starts` has the first quad of the row of x for each of `copies`."""
+        for (is_due, token, place, part), start in zip(self.copies(), starts, strict=True):
+            block, span = self.source(chunk, place)
+            with when(is_due):
+                own = start + (minimum(block, self.blocks - 1) * self._spans + span) * self._record.quads + part
+                copy_async(self.memory, self._token_at(chunk, place, token) + part, x, own)
+
+    def add_products(
+        self,
+        chunk: Value,
+        place: Value,
+        lines: Sequence[Value],
+        token: Value,
+        totals: Sequence[Sequence[Sequence[Var]]],
+    ) -> None:
+        """`totals` are by fragment of tokens, from `token` on, and then by the fragment at each of `lines`."""
+        element, record, pitch, memory = self._tile.element, self._record, self._tile.token_pitch, self.memory
+        starts = [self._weights_at(chunk, place, line) for line in lines]
+        lefts = [fragment(element, "left", memory, start, _PITCH) for start in starts]
+        factors = [[memory.quads[start + left_line(at) * _PITCH + 2].floats for at in (0, 2)] for start in starts]
+        for number, own_totals in enumerate(totals):
+            start = self._token_at(chunk, place, token + number * LINES)
+            rights = [fragment(element, "right", memory, start + 2 * part, pitch) for part in range(record.parts)]
+            lasts = {at: memory.quads[start + right_line(at) * pitch + (record.quads - 1)] for at in (0, 1, 4, 5)}
+            for left, own_factors, own in zip(lefts, factors, own_totals, strict=True):
+                sums = [total.value for total in own]
+                if self._is_quantized:
+                    groups = SPAN // (format := described(self._of.type)).group
+                    dots = [multiply(left, rights[0], half=half) for half in ((0, 1) if groups == 2 else (None,))]
+                    for at in range(RESULTS):
+                        scales, offsets = own_factors[at // 2 % 2][:groups], own_factors[at // 2 % 2][groups:]
+                        own_dots = [one[at] for one in dots]
+                        sums[at] = add_span(sums[at], own_dots, scales, offsets * format.has_offset, lasts[at & 5])
+                elif element == "f32":
+                    sums = multiply(left, rights[0], sums)
+                else:  # tensor cores truncate their sums, so those stay short, and the smallest part goes first
+                    products = reduce(
+                        lambda t, right: multiply(left, right, t), rights[::-1], list[Operand]([0] * RESULTS)
+                    )
+                    for at, one in enumerate(products):
+                        sums[at] = fma(one, lasts[at & 5].floats[0], sums[at]) if record.has_scale else sums[at] + one
+                for total, value in zip(own, sums, strict=True):
+                    total.value = value
+
+
+def _runs(of: Matmul, token: Value, count: Value) -> Iterator[tuple[Operand, Value, Value | None]]:
+    """The start and stop of each run of a tile's tokens that have one expert, and that expert."""
+    if not of.experts:
+        yield 0, count, None
+        return
+    chosen, stop = of.experts.chosen.ints, Var("stop", 0)
+    with forever():
+        start = stop.value
+        stop_if(start >= count)
+        expert = chosen[token + start]
+        with forever():
+            stop.value += 1
+            stop_if((stop.value >= count) | chosen[token + minimum(stop.value, count - 1)].differs(expert))
+        yield start, stop.value, expert
+
+
+def _over_slices(totals: Sequence[Var], memory: Buffer, tile: Tile) -> list[Value]:
+    """In the first slice's warps, the totals of all slices, added in order."""
+    values = [total.value for total in totals]
+    if tile.slices == 1:
+        return values
+    for at in range(0, len(values), 4):
+        memory.quads[thread() + at // 4 * tile.threads] = quad(values[at : at + 4])
+    barrier()
+    first = thread() // (WARP * tile.slices) * (WARP * tile.slices) + thread() % WARP
+    sums = []
+    for at in range(len(values) // 4):
+        parts = [memory.quads[first + (at * tile.threads + WARP * slice)].floats for slice in range(tile.slices)]
+        sums += [reduce(Value.__add__, own) for own in zip(*parts, strict=True)]
+    barrier()
+    return sums
+
+
+@kernel
+def matmul(of: Matmul, x: Buffer, x_quads: Int, tile: Tile) -> None:
+    """x has the records of `tile.element`, in rows of `x_quads`."""
+    stage, batches, half = _Stage(of, tile), ceil_div(of.tokens, tile.tokens), tile.lines // 2
+    height = half if of.second else tile.lines
+    token, first_row = group() % batches * tile.tokens, group() // batches * height
+    row = minimum(first_row + stage.line % height, of.rows - 1)
+    starts = [of.source(token + own) * x_quads for _, own, _, _ in stage.copies()]
+    slice, warp = thread() // WARP % tile.slices, thread() // (WARP * tile.slices)
+    line, own_token = warp % tile.line_warps * LINES, warp // tile.line_warps * (LINES * tile.fragments)
+
+    for start, stop, expert in _runs(of, token, minimum(of.tokens - token, tile.tokens)):
+        totals = [[[Var("total", 0.0) for _ in range(RESULTS)] for _ in range(2)] for _ in range(tile.fragments)]
+        works = (own_token < stop) & (own_token + LINES * tile.fragments > start)
+        for ahead in loop("ahead", 0, stage.chunks + 1, unroll=1):  # the last turn stages what nobody reads
+            held = Held(of.matrices(expert), stage.line >= half)
+            held.read(lambda matrix, ahead=ahead: stage.read_weights(ahead, matrix, row))  # type: ignore[misc]
+            stage.copy_tokens(ahead, x, starts)
+            for place in (slice * tile.token_warps + at for at in range(tile.token_warps)):
+                with when(works & (ahead > 0) & (stage.source(ahead - 1, place)[0] < stage.blocks)):
+                    stage.add_products(ahead - 1, place, (line, line + half), own_token, totals)
+            stage.put_weights(ahead, held.values)
+            wait_for_copies()
+            barrier()
+
+        for number, (low, high) in enumerate(totals):
+            sums = _over_slices(low + high, stage.memory, tile)
+            for side, at in product(range(1 if of.second else 2), range(RESULTS)):
+                mine = own_token + (number * LINES + right_line(at))
+                own = sums[at::RESULTS] if of.second else [sums[side * RESULTS + at]]
+                is_due = slice.equals(0) & (mine >= start) & (mine < stop)
+                of.finish(token + mine, first_row + line + (side * half + left_line(at)), own, expert, is_due)

@@ -1,0 +1,178 @@
+"""Weights by a few tokens. A token's bits do not depend on how many go together.
+
+The first weights are asked for before anything else, so with dependent launch they arrive as the last kernel ends.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+
+from pyllama.backends.gpu.kernels.blocks import Block, Span, panel_row, piece_sizes
+from pyllama.backends.gpu.kernels.floats import floats_of, read_run
+from pyllama.backends.gpu.kernels.product import Held, Matmul
+from pyllama.backends.gpu.kernels.records import RECORDS, add_span, dot_words, record_of
+from pyllama.backends.gpu.kernels.rowwise import Moments, Rows
+from pyllama.backends.gpu.language import (
+    Buffer,
+    Operand,
+    Value,
+    Var,
+    barrier,
+    ceil_div,
+    features,
+    fma,
+    group,
+    kernel,
+    loop,
+    minimum,
+    shared,
+    thread,
+    threads,
+    when,
+    where,
+)
+from pyllama.backends.gpu.language.teams import scratch_bytes, team_fold
+from pyllama.backends.gpu.panels import PANEL
+from pyllama.ggml.ops import SPAN
+
+RUN = 8  # plain weights that a thread reads at once
+_QUADS = RECORDS["s8"].quads
+_MAX_STAGED = 256  # spans of a token
+
+Records = Callable[[int, Value], list[Value]]  # the quads of that span, for that one of the group's tokens
+
+
+def _place(of: Matmul, together: int) -> tuple[Value, Value]:
+    """The group's first token, and its number among those with the same tokens. Neighbours share their weights."""
+    batches = ceil_div(of.tokens, together)
+    return group() % batches * together, group() // batches
+
+
+def _chosen(index: Value, options: Sequence[Value]) -> Value:
+    return reduce(lambda rest, at: where(index.equals(at), options[at], rest), range(1, len(options)), options[0])
+
+
+def _rounded_here(x: Rows, sources: Sequence[Value], turn_spans: int) -> Iterator[tuple[Operand, Value, Records]]:
+    """Round x to 8 bits a chunk at a time, which saves a launch. Gives the chunk's range of turns, and its records."""
+    together, moments, spans = len(sources), x.moments(sources), x.runs(SPAN)
+    room = (features().shared_bytes - scratch_bytes(threads(), together)) // (16 * _QUADS * together)
+    size = max(min(room, _MAX_STAGED // min(together, 2)) // turn_spans, 1) * turn_spans
+    stage = shared("stage", 16 * _QUADS * size * together).quads
+    for first in loop("chunk", 0, spans, size):
+        count = minimum(spans - first, size)
+        for at in loop("record", thread(), count * together, threads()):
+            token, span = at % together, at // together
+            own = Moments(*(_chosen(token, part) for part in zip(*moments, strict=True))) if x.norm else None
+            for part, quad in enumerate(record_of(x.run(_chosen(token, sources), first + span, SPAN, own), "s8")):
+                stage[(token * size + span) * _QUADS + part] = quad
+        barrier()
+
+        def records(token: int, span: Value, first: Value = first) -> list[Value]:
+            return [stage[(span - first) * _QUADS + (token * size * _QUADS + part)] for part in range(_QUADS)]
+
+        yield first // turn_spans, ceil_div(first + count, turn_spans), records
+        barrier()
+
+
+def _rounded_before(x: Rows, sources: Sequence[Value], turn_spans: int) -> Iterator[tuple[Operand, Value, Records]]:
+    rows = [x.row(source) for source in sources]
+    yield (
+        0,
+        ceil_div(x.runs(SPAN), turn_spans),
+        lambda t, span: [rows[t].quads[span * _QUADS + at] for at in range(_QUADS)],
+    )
+
+
+def _add(total: Var, weights: Span, record: Sequence[Value]) -> None:
+    codes, size = record[0].words + record[1].words, len(weights.codes) // len(weights.scales)
+    dots = [dot_words(weights.codes[at : at + size], codes[at : at + size]) for at in range(0, len(codes), size)]
+    total.value = add_span(total.value, dots, weights.scales, weights.offsets, record[2])
+
+
+@kernel
+def matvec(of: Matmul, x: Rows, is_rounded: bool, together: int, slices: int, depth: int) -> None:
+    """Quantized weights. A thread has one row of a panel and every `slices`-th block, and reads `depth` at once.
+
+    With a gate, the second half of the group takes the second matrix. `is_rounded` says that x holds records.
+    """
+    type, (token, number), members = of.type, _place(of, together), threads() // (2 if of.second else 1)
+    height, slice, spans = members // slices, thread() // PANEL % slices, type.block_size // SPAN
+    row = minimum(number * height + thread() % members // (PANEL * slices) * PANEL + thread() % PANEL, of.rows - 1)
+    blocks, expert, starts = of.columns // type.block_size, of.expert(token), list(piece_sizes(type))
+    held = Held(of.matrices(expert), thread() >= members)
+
+    def read(turn: Operand, matrix: Buffer) -> list[Value]:
+        own = panel_row(type, matrix, row, blocks)
+        return [
+            p for at in range(depth) for p in own.read_block(minimum(slice + (turn * depth + at) * slices, blocks - 1))
+        ]
+
+    held.read(partial(read, 0))
+    totals, sources = [Var("total", 0.0) for _ in range(together)], [of.source(token + t) for t in range(together)]
+    for first, stop, records in (_rounded_before if is_rounded else _rounded_here)(x, sources, slices * depth * spans):
+        for turn in loop("turn", first, stop, unroll=1):
+            pieces = held.values
+            for at in range(depth):
+                own = dict(zip(starts, pieces[at * len(starts) :], strict=False))
+                with when((block := slice + (turn * depth + at) * slices) < blocks):
+                    decoder = Block(type, own.__getitem__)
+                    for span in range(spans):
+                        weights = decoder.span(span)
+                        for t, total in enumerate(totals):
+                            _add(total, weights, records(t, block * spans + span))
+            with when(slice + (turn + 1) * (depth * slices) < blocks):
+                held.read(partial(read, turn + 1))
+
+    partials = shared("stage", 4 * together * threads()).floats
+    for t, total in enumerate(totals):
+        partials[thread() + t * threads()] = total.value
+    barrier()
+    for at in loop("result", thread(), height * together, threads()):
+        own_token, line = token + at // height, at % height
+        start = at // height * threads() + line // PANEL * (PANEL * slices) + line % PANEL
+        sums = [
+            reduce(Value.__add__, (partials[start + (half + PANEL * s)] for s in range(slices)))
+            for half in range(0, threads(), members)
+        ]
+        of.finish(own_token, number * height + line, sums, expert, own_token < of.tokens)
+
+
+@kernel
+def matvec_plain(of: Matmul, x: Rows, together: int, team: int, height: int, depth: int) -> None:
+    """Floating-point weights. A team takes `height` rows of each matrix, and its threads read `depth` runs at once."""
+    type, (token, number), member = of.type, _place(of, together), thread() % team
+    first_row, runs, expert = (number * (threads() // team) + thread() // team) * height, x.runs(RUN), of.expert(token)
+    row_bytes, size = of.columns * type.block_bytes, RUN * type.block_bytes // 16
+    streams = [
+        Held([matrix.at(minimum(first_row + at, of.rows - 1), row_bytes)])
+        for at in range(height)
+        for matrix in of.matrices(expert)
+    ]
+
+    def read(start: Value, row: Buffer) -> list[Value]:
+        own = [minimum(start + at * team, runs - 1) for at in range(depth)]
+        return [quad for run in own for quad in read_run(type, row, run, RUN, of.columns, is_aligned=of.is_aligned)]
+
+    for stream in streams:
+        stream.read(partial(read, member))
+    sources = [of.source(token + t) for t in range(together)]
+    moments, totals = x.moments(sources), [[Var("total", 0.0) for _ in streams] for _ in sources]
+    for start in loop("run", member, runs, depth * team, unroll=1):
+        for at in range(depth):
+            with when(at == 0 or start + at * team < runs):
+                weights = [floats_of(type, stream.values[at * size :][:size]) for stream in streams]
+                for source, own_moments, own_totals in zip(sources, moments, totals, strict=True):
+                    values = x.run(source, start + at * team, RUN, own_moments)
+                    for total, own in zip(own_totals, weights, strict=True):
+                        total.value = reduce(lambda t, pair: fma(*pair, t), zip(own, values, strict=True), total.value)
+        with when(start + depth * team < runs):
+            for stream in streams:
+                stream.read(partial(read, start + depth * team))
+
+    sums, count = (
+        team_fold([total.value for own in totals for total in own], team, Value.__add__),
+        len(streams) // height,
+    )
+    own_token, own = token + member // height, [_chosen(member, sums[at::count]) for at in range(count)]
+    of.finish(
+        own_token, first_row + member % height, own, expert, (member < together * height) & (own_token < of.tokens)
+    )

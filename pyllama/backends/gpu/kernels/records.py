@@ -1,0 +1,130 @@
+"""Activations as matrix products take them: a record for each span of a row.
+
+| Element | Span | A record's quads |
+| s8      | 32   | two of codes; then their scale, and that times the sum of all, of the first 16 and of the last |
+| f16     | 16   | two of the nearest F16s and two of what those lost; then the power of two that both were divided by |
+| bf16    | 16   | two of the nearest BF16s, two of what those lost, and two of what is lost still |
+| f32     | 8    | two of floats |
+
+In parts, tensor cores multiply floats as accurately as float32 arithmetic does.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from pyllama.backends.gpu.kernels.floats import ALIGNED, widened
+from pyllama.backends.gpu.kernels.rowwise import Rows
+from pyllama.backends.gpu.language import (
+    F32,
+    I32,
+    U32,
+    Buffer,
+    Int,
+    Operand,
+    Value,
+    fma,
+    item,
+    kernel,
+    literal,
+    loop,
+    maximum,
+    minimum,
+    thread,
+    when,
+    where,
+)
+from pyllama.backends.gpu.language.features import Element
+from pyllama.backends.gpu.language.functions import EACH_BYTE, dot_bytes, magnitude, rounded, to_bfloat, to_half
+from pyllama.backends.gpu.language.values import quad
+from pyllama.ggml.ops import SPAN
+from pyllama.ggml.quants.description import joined
+from pyllama.ggml.types import GgmlType, round_up
+
+
+class Record(NamedTuple):
+    span: int
+    parts: int  # of two quads each
+    has_scale: bool  # in a last quad
+
+    @property
+    def quads(self) -> int:
+        return 2 * self.parts + self.has_scale
+
+    def row_bytes(self, width: int) -> int:
+        return round_up(width, ALIGNED) // self.span * self.quads * 16
+
+
+RECORDS: dict[Element, Record] = {
+    "s8": Record(SPAN, 1, True),
+    "f16": Record(16, 2, True),
+    "bf16": Record(16, 3, False),
+    "f32": Record(8, 1, False),
+}
+
+
+def _in_quads(words: Sequence[Value]) -> list[Value]:
+    return [quad(words[at : at + 4]) for at in range(0, len(words), 4)]
+
+
+def split(values: Sequence[Value], element: Element) -> list[Value]:
+    """The quads of each part of some floats."""
+    if element == "f32":
+        return _in_quads(values)
+    narrow, type = (to_half, GgmlType.F16) if element == "f16" else (to_bfloat, GgmlType.BF16)
+    quads = []
+    for _ in range(RECORDS[element].parts):
+        bits = [*map(narrow, values)]
+        quads += _in_quads([low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True)])
+        values = [x - widened(type, own)[0] for x, own in zip(values, bits, strict=True)]
+    return quads
+
+
+def record_of(values: Sequence[Value], element: Element) -> list[Value]:
+    """The quads of a span's record."""
+    if not RECORDS[element].has_scale:
+        return split(values, element)
+    peak = reduce(maximum, map(magnitude, values))  # a NaN wins, and spoils the scale
+    if element == "f16":
+        exponent = maximum(peak >> 23, 15)  # the peak comes to lie just below 2**15
+        inverse = (268 - exponent << 23).view(F32)
+        return [*split([x * inverse for x in values], element), quad([exponent - 14 << 23, 0, 0, 0])]
+    scale = peak.view(F32) / 127.0
+    inverse = where(scale > 1e-37, 1.0 / scale, 0.0)
+    codes = [rounded(minimum(x * inverse, 127.0)).to(I32).view(U32) & 0xFF for x in values]
+    words = [joined(codes[at : at + 4], 8) for at in range(0, SPAN, 4)]
+    low, high = (dot_words(half, [literal(EACH_BYTE, U32)] * 4) for half in (words[:4], words[4:]))
+    return [*_in_quads(words), quad([scale, *(scale * total.to(F32) for total in (low + high, low, high))])]
+
+
+def dot_words(a: Sequence[Value], b: Sequence[Value]) -> Value:
+    total: Operand = 0
+    for pair in zip(a, b, strict=True):
+        total = dot_bytes(*pair, total)
+    return literal(total)
+
+
+def add_span(
+    total: Value, dots: Sequence[Value], scales: Sequence[Value], offsets: Sequence[Value], last: Value
+) -> Value:
+    """`total` plus a span's product, from the integer dot of each group of its weights and its record's `last` quad.
+
+    Every kernel for quantized weights adds in this way, so that they can give the same bits.
+    """
+    scale, *sums = last.floats
+    for group, dot in enumerate(dots):
+        total = fma(scales[group] * scale, dot.to(F32), total)
+        if offsets:
+            total = fma(offsets[group], sums[len(dots) - 1 + group], total)
+    return total
+
+
+@kernel
+def encode(x: Rows, out: Buffer, rows: Int, team: int, element: Element) -> None:
+    record, row = RECORDS[element], item() // team
+    [moments] = x.moments([minimum(row, rows - 1)])
+    spans = x.runs(ALIGNED) * ALIGNED // record.span
+    with when(row < rows):
+        for span in loop("span", thread() % team, spans, team):
+            for at, own in enumerate(record_of(x.run(row, span, record.span, moments), element)):
+                out.quads[(row * spans + span) * record.quads + at] = own

@@ -1,0 +1,62 @@
+"""The machine's GPUs, each under one of its drivers, with what wgpu cannot tell of them."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from pyllama.backends.webgpu import native, vulkan
+from pyllama.backends.webgpu.native import Adapter
+
+_BACKENDS = ("Metal", "Vulkan", "D3D12")  # without Microsoft's newer compiler, the last has no subgroups or f16
+_KINDS = ("discrete", "integrated", "software")
+_MIN_SUBGROUP, _APPLE_SUBGROUP = 4, 32  # WebGPU's least, and that of every Apple GPU
+_SELECTING = ("XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME", "NODEVICE_SELECT")
+
+
+class Gpu(NamedTuple):
+    adapter: Adapter
+    physical: vulkan.PhysicalDevice | None = None  # where it is driven through Vulkan
+
+    @property
+    def lanes(self) -> int:
+        """The least size of a subgroup. A driver may choose a larger one for any shader."""
+        if native.SUBGROUPS not in self.adapter.features:
+            return 1
+        if self.adapter.backend == "Metal" and self.adapter.name.startswith("Apple M"):
+            return _APPLE_SUBGROUP
+        return max(self.physical.min_subgroup_size if self.physical else 0, _MIN_SUBGROUP)
+
+
+@contextmanager
+def _without_mesas_selection() -> Iterator[None]:
+    """Mesa's layer that orders devices looks for a desktop, and prints errors where there is none."""
+    is_noisy = sys.platform == "linux" and not any(name in os.environ for name in _SELECTING)
+    if is_noisy:
+        os.environ["NODEVICE_SELECT"] = "1"
+    try:
+        yield
+    finally:
+        if is_noisy:
+            del os.environ["NODEVICE_SELECT"]
+
+
+def _paired(adapters: Sequence[Adapter]) -> Iterator[Gpu]:
+    unpaired = list(vulkan.physical_devices()) if any(one.backend == "Vulkan" for one in adapters) else []
+    for adapter in adapters:
+        physical = next((one for one in unpaired if (one.ids, "Vulkan") == (adapter.ids, adapter.backend)), None)
+        if physical:
+            unpaired.remove(physical)
+        yield Gpu(adapter, physical)
+
+
+def gpus() -> list[Gpu]:
+    """Cards come first, and software last. All of one model take the same driver, so that none counts twice."""
+    with _without_mesas_selection():
+        found = sorted(_paired(native.adapters()), key=lambda gpu: _BACKENDS.index(gpu.adapter.backend))
+    drivers: dict[tuple[int, int], tuple[str, str]] = {}
+    for adapter, _ in found:
+        drivers.setdefault(adapter.ids, (adapter.backend, adapter.driver))
+    own = [gpu for gpu in found if drivers[gpu.adapter.ids] == (gpu.adapter.backend, gpu.adapter.driver)]
+    return sorted(own, key=lambda gpu: _KINDS.index(gpu.adapter.kind))

@@ -1,0 +1,294 @@
+"""The WebGPU driver."""
+
+import platform
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pyllama.backends.cpu import host
+from pyllama.backends.devices import Absence
+from pyllama.backends.gpu.backend import GpuDevice
+from pyllama.backends.gpu.driver import Driver, Launch
+from pyllama.backends.gpu.language import Features
+from pyllama.backends.gpu.language.features import MIN_THREADS
+from pyllama.backends.gpu.language.kernel import Pointer
+from pyllama.backends.gpu.language.routine import Routine
+from pyllama.backends.webgpu import native
+from pyllama.backends.webgpu.adapters import Gpu, gpus
+from pyllama.backends.webgpu.bindings import QUAD_BYTES, BindingLimits
+from pyllama.backends.webgpu.native import Device, Dispatch, WebGpuError
+from pyllama.backends.webgpu.plans import DispatchLimits, Shader, parts_of, submissions_of
+from pyllama.errors import OutOfMemoryError
+from pyllama.ggml.backend import Memory
+from pyllama.ggml.types import Array, Bytes, round_up
+
+_MAX_BINDING = 2**31 - 256  # offsets in WGSL are i32
+_MAX_BINDINGS = 24  # Metal has 31 for buffers of all kinds
+_BINDING_SLACK = 512  # a binding starts and ends at aligned places
+_MAX_SHARED_BYTES = 32 << 10
+_READBACK_BYTES = 8 << 20
+_MAX_QUERIES = 4096  # in a set
+_PLANS_AHEAD = 4  # that keep recorded commands; Metal limits how many there may be
+_UNKNOWN_CARD_BYTES = 2 << 30  # Windows moves what does not fit to the CPU's memory
+_UNITS = {"discrete": 64, "integrated": 32, "software": 2}  # WebGPU does not tell
+
+
+class _Allocation:
+    def __init__(self, buffer: Any, nbytes: int) -> None:
+        self.buffer, self.nbytes = buffer, nbytes
+
+
+def _group_size(adapter: native.Adapter) -> int:
+    most = min(adapter.limits["maxComputeInvocationsPerWorkgroup"], adapter.limits["maxComputeWorkgroupSizeX"], 256)
+    return 1 << most.bit_length() - 1 if most else 0
+
+
+class WebGpuDriver(Driver):
+    """With `is_plain`, shaders keep their bounds checks and have no packed dot product."""
+
+    error_type = WebGpuError
+
+    def __init__(self, name: str, gpu: Gpu, *, is_gpu: bool, is_plain: bool = False) -> None:
+        super().__init__()
+        self.gpu, self._is_plain, adapter, limits = gpu, is_plain, gpu.adapter, gpu.adapter.limits
+        self.name, self.description, self.is_gpu = name, f"{adapter.name}, {adapter.backend}", is_gpu
+        own_version = gpu.physical.driver_version if gpu.physical else platform.version()  # Metal is the system's
+        self.version = f"{adapter.driver} {adapter.driver_version} {own_version}, wgpu {native.library_version()}"
+        self.units, self.is_unified = _UNITS[adapter.kind], adapter.kind != "discrete"
+        self.drives_display = adapter.kind != "software"
+        self.largest_allocation = limits["maxBufferSize"] // QUAD_BYTES * QUAD_BYTES
+        binding_bytes = min(limits["maxStorageBufferBindingSize"], _MAX_BINDING) // QUAD_BYTES * QUAD_BYTES
+        alignment = max(limits["minStorageBufferOffsetAlignment"], QUAD_BYTES)
+        self.limits = DispatchLimits(
+            BindingLimits(min(limits["maxStorageBuffersPerShaderStage"], _MAX_BINDINGS), binding_bytes, alignment),
+            limits["minUniformBufferOffsetAlignment"],
+            limits["maxComputeWorkgroupsPerDimension"],
+            16 << 20 if adapter.kind == "discrete" or adapter.backend == "Metal" else 4 << 20,
+        )
+        self.features = Features(
+            threads=_group_size(adapter),
+            shared_bytes=min(limits["maxComputeWorkgroupStorageSize"], _MAX_SHARED_BYTES),
+            lanes=min(gpu.lanes, 32),
+            packed_dot=not is_plain,  # wgpu writes it out where the hardware lacks it
+            half_stores=native.F16 in adapter.features,
+            max_buffers=self.limits.bindings.number,
+            max_binding=binding_bytes - _BINDING_SLACK,
+        )
+        self._allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
+        self._downloads: list[tuple[Bytes, int]] = []  # each with its offset in the readback buffer
+        self._readback_used, self._has_writes = 0, False
+        self._replayed: list[_Plan] = []  # in this session
+        self._ahead: deque[weakref.ref[_Plan]] = deque()
+
+    @cached_property
+    def device(self) -> Device:
+        return Device(self.gpu.adapter, checks_bounds=self._is_plain)
+
+    @cached_property
+    def _readback(self) -> Any:
+        return self.device.buffer(_READBACK_BYTES, "readback")
+
+    def _open(self) -> None:
+        _ = self._readback
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._open()
+        try:
+            yield
+            self._record_ahead()
+        finally:
+            self._replayed.clear()
+            self.finish()
+
+    def finish(self) -> None:
+        """Wait for the device, and fill what has been downloaded."""
+        downloads, nbytes, has_writes = self._downloads, self._readback_used, self._has_writes
+        self._downloads, self._readback_used, self._has_writes = [], 0, False
+        if has_writes:
+            self.device.submit()
+        if downloads:
+            self.device.read(self._readback, nbytes, downloads)
+        else:
+            self.device.wait()
+
+    def note_replay(self, plan: "_Plan") -> None:
+        self._replayed.append(plan)
+
+    def _record_ahead(self) -> None:
+        """Commands cannot be replayed, so those of a plan's next run are recorded while the device is at this one."""
+        for plan in self._replayed[-_PLANS_AHEAD:]:
+            with suppress(ValueError):
+                self._ahead.remove(weakref.ref(plan))
+            self._ahead.append(weakref.ref(plan))
+            plan.recorded = [self.device.record(dispatches) for dispatches in plan.submissions]
+        while len(self._ahead) > _PLANS_AHEAD:
+            if oldest := self._ahead.popleft()():
+                oldest.recorded = []
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, WebGpuError) and error.is_out_of_memory
+
+    def _system_memory(self) -> Memory:
+        """Memory that is shared with the CPU is never more than three quarters of the RAM, unless Metal says so."""
+        if self.gpu.adapter.backend == "Metal" and (recommended := self.device.metal_memory()).total:
+            return recommended
+        ram = host.total_memory()
+        assumed = ram // 2 if self.is_unified else _UNKNOWN_CARD_BYTES  # Windows lends a GPU half
+        free, total = self.gpu.physical.memory() if self.gpu.physical else (assumed, assumed)
+        return Memory(free, min(total, ram * 3 // 4) if self.is_unified else total)
+
+    @cached_property
+    def total_memory(self) -> int:
+        with suppress(WebGpuError):
+            return self._system_memory().total
+        return 0
+
+    def _unallocated(self) -> int:
+        return self.total_memory - sum(allocation.nbytes for allocation in self._allocations)
+
+    def _memory(self) -> Memory:
+        self.finish()
+        return Memory(min(self._system_memory().free, self._unallocated()), self.total_memory)
+
+    def _allocate(self, nbytes: int) -> _Allocation | None:
+        nbytes = round_up(max(nbytes, 1), QUAD_BYTES)
+        if nbytes > self._unallocated():
+            return None
+        try:
+            allocation = _Allocation(self.device.buffer(nbytes, "storage"), nbytes)
+        except WebGpuError as error:
+            if error.is_out_of_memory:
+                return None
+            raise
+        self._allocations.add(allocation)
+        return allocation
+
+    def upload(self, to: Pointer, data: Array) -> None:
+        """WebGPU copies whole words, so the other bytes of a first and a last word are read first."""
+        data, before, after = data.reshape(-1).view(np.uint8), to.offset % 4, -(to.offset + data.nbytes) % 4
+        if before or after:
+            head, tail = np.empty(before, np.uint8), np.empty(after, np.uint8)
+            self.download(head, to.plus(-before))
+            self.download(tail, to.plus(data.size))
+            self.finish()
+            data = np.concatenate([head, data, tail])
+        self.device.write(to.allocation.buffer, to.offset - before, data)
+        self._has_writes = True
+
+    def download(self, out: Array, source: Pointer) -> None:
+        data, step = out.reshape(-1).view(np.uint8), _READBACK_BYTES - 8
+        for at in range(0, data.size, step):
+            part, before = data[at : at + step], source.offset % 4
+            if self._readback_used + (nbytes := round_up(before + part.size, 4)) > _READBACK_BYTES:
+                self.finish()
+            start = self._readback_used
+            self.device.copy(self._readback, start, source.allocation.buffer, source.offset + at - before, nbytes)
+            self._downloads.append((part, start + before))
+            self._readback_used, self._has_writes = start + nbytes, False
+
+    def build(self, routine: Routine) -> Shader:
+        return Shader(self.device, routine, self.limits)
+
+    def _parts(self, launches: Sequence[Launch]) -> list[Any]:
+        try:
+            return parts_of(self.device, launches, self.limits)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{self.name}: {error}") from None
+
+    def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return _Plan(self, launches, submissions_of(self._parts(launches), self.limits))
+
+    def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:
+        parts = self._parts(launches)
+        spans = [[part.dispatch] for part in parts] if each else submissions_of(parts, self.limits)
+        clock = self._by_timestamps if native.TIMESTAMPS in self.gpu.adapter.features else self._by_host
+
+        def run() -> list[float]:
+            times = clock(spans)
+            if not each:
+                return [times[-1][1] - times[0][0] if times else 0.0]
+            seconds = [0.0] * len(launches)
+            for part, (start, stop) in zip(parts, times, strict=True):
+                seconds[part.launch] += max(stop - start, 0.0)
+            return seconds
+
+        return run
+
+    def _by_timestamps(self, spans: Sequence[Sequence[Dispatch]]) -> list[tuple[float, float]]:
+        """When each span starts and stops. All are recorded first, so that none waits for the host."""
+        device, ticks = self.device, np.zeros(2 * len(spans), np.int64)
+        sets = [(at, device.queries(min(ticks.size - at, _MAX_QUERIES))) for at in range(0, ticks.size, _MAX_QUERIES)]
+        recorded = [
+            device.record(own, sets[2 * at // _MAX_QUERIES][1], 2 * at % _MAX_QUERIES) for at, own in enumerate(spans)
+        ]
+        for commands in recorded:
+            device.submit(commands)
+        self.finish()
+        for at, queries in sets:
+            own = ticks[at : at + _MAX_QUERIES]
+            device.resolve(queries, own.size, buffer := device.buffer(own.nbytes, "timestamps"))
+            self.download(own, Pointer(_Allocation(buffer, own.nbytes)))
+        self.finish()
+        return [(start, stop) for start, stop in ((ticks - ticks[:1]) * device.tick_seconds).reshape(-1, 2).tolist()]
+
+    def _by_host(self, spans: Sequence[Sequence[Dispatch]]) -> list[tuple[float, float]]:
+        times = []
+        for dispatches in spans:
+            commands = self.device.record(dispatches)
+            self.finish()
+            start = time.perf_counter()
+            self.device.submit(commands)
+            self.finish()
+            times.append((start, time.perf_counter()))
+        return times
+
+
+class _Plan:
+    def __init__(self, driver: WebGpuDriver, launches: Sequence[Launch], submissions: list[list[Dispatch]]) -> None:
+        self._driver, self._launches, self.submissions = driver, launches, submissions
+        self.recorded: list[Any] = []
+        self._has_run = False  # most prompts' plans run once
+
+    def __call__(self) -> None:
+        device, recorded, self.recorded = self._driver.device, self.recorded, []
+        for commands in recorded or map(device.record, self.submissions):
+            device.submit(commands)
+        if self._has_run:
+            self._driver.note_replay(self)
+        self._has_run = True
+
+
+def _lack(adapter: native.Adapter) -> str | None:
+    least = Features()
+    needs = {
+        f"groups of {MIN_THREADS} threads": _group_size(adapter) >= MIN_THREADS,
+        "16 KiB of workgroup memory": adapter.limits["maxComputeWorkgroupStorageSize"] >= least.shared_bytes,
+        f"{least.max_buffers} storage buffers": adapter.limits["maxStorageBuffersPerShaderStage"] >= least.max_buffers,
+    }
+    return next((need for need, is_met in needs.items() if not is_met), None)
+
+
+def find_devices() -> tuple[list[GpuDevice], list[Absence]]:
+    """Those that can run the kernels, and what is wrong with any others.
+
+    Layers follow free memory, so an integrated GPU would take most of them from a card. Beside one it must be named.
+    """
+    usable, absences = [], []
+    for gpu in gpus():
+        if lack := _lack(gpu.adapter):
+            absences.append(Absence(f"{gpu.adapter.name} lacks {lack}", gpu.adapter.kind != "software"))
+        else:
+            usable.append(gpu)
+    best = {gpu.adapter.kind for gpu in usable[:1]} - {"software"}
+    drivers = [WebGpuDriver(f"WebGPU{at}", gpu, is_gpu=gpu.adapter.kind in best) for at, gpu in enumerate(usable)]
+    devices = [GpuDevice(driver) for driver in drivers]
+    return devices, absences if devices or absences else [
+        Absence("no Vulkan, Metal or Direct3D 12 driver has a device")
+    ]
