@@ -2,8 +2,9 @@
 PYTHON ?= python3
 # PoCL's name for the CPU: pthread before version 4, and then cpu.
 POCL_DEVICE ?= pthread
+LAVAPIPE ?= $(firstword $(wildcard /usr/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json /usr/share/vulkan/icd.d/lvp_icd.json))
 
-.PHONY: demo test test-opencl test-cuda test-gpu test-mpi lint conformance record bench clean
+.PHONY: demo test test-opencl test-webgpu test-cuda test-gpu test-mpi lint conformance record bench clean
 
 demo: .venv/ready
 	.venv/bin/llama-cli -hf HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"
@@ -11,17 +12,21 @@ demo: .venv/ready
 test: .venv/ready-dev
 	.venv/bin/pytest -q -n auto
 
-# The GPU backends without a GPU: on PoCL and Oclgrind, and on an emulation of NVIDIA's driver.
+# The GPU backends without a GPU: on PoCL and Oclgrind, on Mesa's lavapipe, and on an emulation of NVIDIA's driver.
 test-opencl: .venv/ready-opencl
 	POCL_DEVICES="$(POCL_DEVICE) $(POCL_DEVICE)" .venv/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/cuda \
-		--devices OpenCL0,OpenCL1
+		--ignore=tests/gpu/webgpu --devices OpenCL0,OpenCL1
+
+test-webgpu: .venv/ready-wgpu
+	VK_ICD_FILENAMES=$(LAVAPIPE) .venv/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/cuda \
+		--ignore=tests/gpu/opencl --devices WebGPU0
 
 test-cuda: .venv-emulated/ready
 	.venv-emulated/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/opencl --ignore=tests/gpu/test_real_models.py \
-		--emulate-cuda --devices CUDA0
+		--ignore=tests/gpu/webgpu --emulate-cuda --devices CUDA0
 
-# On a real GPU. EXTRA is cuda or opencl, DEVICES may name one, and GPU takes the command's other flags.
-EXTRA ?= $(if $(shell command -v nvidia-smi),cuda,opencl)
+# On a real GPU. EXTRA is cuda, wgpu or opencl, DEVICES may name one, and GPU takes the command's other flags.
+EXTRA ?= $(if $(shell command -v nvidia-smi),cuda,wgpu)
 test-gpu: .venv-gpu-$(EXTRA)/ready
 	.venv-gpu-$(EXTRA)/bin/python -m benchmarks.gpu $(if $(DEVICES),--device $(DEVICES)) $(GPU)
 
@@ -61,6 +66,10 @@ clean:
 
 .venv/ready-opencl: .venv/ready-dev
 	.venv/bin/python -m pip install -q -e ".[opencl]"
+	touch $@
+
+.venv/ready-wgpu: .venv/ready-dev
+	.venv/bin/python -m pip install -q -e ".[wgpu]"
 	touch $@
 
 .venv/ready-mpi: .venv/ready-dev

@@ -54,7 +54,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         "python -m benchmarks.gpu", description="Check and measure a GPU, in limited time."
     )
     add = parser.add_argument
-    add("--device", help="such as CUDA0 (default: the first GPU)")
+    add("--device", help="such as CUDA0 or WebGPU0 (default: the first GPU)")
     add("--seconds", type=_positive, default=560, help="for the whole run (default: %(default)s)")
     add("--only", type=_some_of(STAGES), default=STAGES, metavar="STAGE,...", help=f"of {', '.join(STAGES)}")
     add("--models", type=_some_of([*MODELS]), default=[*MODELS], metavar="NAME,...", help=f"of {', '.join(MODELS)}")

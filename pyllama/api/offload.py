@@ -111,7 +111,10 @@ def read_offload(params: llama_model_params, use: Use) -> Offload:
         log.info("the split mode %s has no effect here: models are split by layer", _BY_LAYER[mode])
     if main and mode != c.LLAMA_SPLIT_MODE_NONE:
         log.info("main_gpu=%d has no effect unless the split mode is none", main)
-    return Offload(devices, max(int(params.n_gpu_layers), ALL_LAYERS), shares, overrides, use)
+    asked = Offload(devices, max(int(params.n_gpu_layers), ALL_LAYERS), shares, overrides, use)
+    for device in asked.candidates:
+        found.require_proven(device)
+    return asked
 
 
 def use_of(params: llama_context_params) -> Use:

@@ -12,12 +12,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from pyllama.errors import ArgumentError, LlamaError
+from pyllama.errors import ArgumentError, ComputeError, LlamaError, OutOfMemoryError
 from pyllama.ggml.backend import Device
 
 log = logging.getLogger(__name__)
 
-_PCI = Path("/sys/bus/pci/devices")
+_PCI, _DEV = Path("/sys/bus/pci/devices"), Path("/dev")
+_GPU_NODES = ("dri/renderD*", "nvidiactl", "dxg", "mali*", "kgsl*")
 _NVIDIA, _AMD, _INTEL = 0x10DE, 0x1002, 0x8086
 _NO_CUDA_GPU = (34, 100)  # from cuInit: the library is the toolkit's stub; the driver sees no card
 
@@ -69,8 +70,14 @@ def _may_have_opencl_gpu() -> bool:
     return any("pocl" not in path.name.lower() for folder in folders for path in folder.glob("*.icd"))
 
 
+def _may_have_webgpu() -> bool:
+    """On Linux a driver reaches its GPU through a device file. Mesa's drivers are often installed with no GPU."""
+    return sys.platform != "linux" or any(any(_DEV.glob(pattern)) for pattern in _GPU_NODES)
+
+
 class _Kind(NamedTuple):
-    name: str  # of its devices; in lower case, of its package here and of its extra
+    name: str  # of its devices; in lower case, of its package here
+    extra: str
     packages: tuple[str, ...]
     may_have_gpu: Callable[[], bool]
     vendors: set[int]  # of the GPUs that it can drive
@@ -81,9 +88,10 @@ class _Found(NamedTuple):
     absences: list[Absence]
 
 
-_KINDS = (
-    _Kind("CUDA", ("pycuda", "cuda.bindings"), _has_cuda_driver, {_NVIDIA}),
-    _Kind("OpenCL", ("pyopencl",), _may_have_opencl_gpu, {_NVIDIA, _AMD, _INTEL}),
+_KINDS = (  # by preference: CUDA alone has matrix instructions, and OpenCL has no subgroups
+    _Kind("CUDA", "cuda", ("pycuda", "cuda.bindings"), _has_cuda_driver, {_NVIDIA}),
+    _Kind("WebGPU", "wgpu", ("wgpu",), _may_have_webgpu, {_NVIDIA, _AMD, _INTEL}),
+    _Kind("OpenCL", "opencl", ("pyopencl",), _may_have_opencl_gpu, {_NVIDIA, _AMD, _INTEL}),
 )
 _found: dict[str, _Found] = {}
 _warned: set[str] = set()
@@ -98,7 +106,7 @@ def _is_installed(package: str) -> bool:
 
 def _search(kind: _Kind) -> _Found:
     if missing := next((package for package in kind.packages if not _is_installed(package)), None):
-        return _Found([], [Absence(f"{missing} is not installed; pyllama's [{kind.name.lower()}] extra has it")])
+        return _Found([], [Absence(f"{missing} is not installed; pyllama's [{kind.extra}] extra has it")])
     if kind.name == "CUDA" and not _has_cuda_driver():
         return _Found([], [Absence("NVIDIA's driver is not installed")])
     try:
@@ -149,15 +157,36 @@ def _faults(kind: _Kind, *, searches_bus: bool) -> list[str]:
     return []
 
 
+def require_proven(device: Device) -> None:
+    """Raise unless the device has passed its self-test, now or before. One that a user made may have no such test."""
+    if fault := getattr(device, "fault", lambda: None)():
+        raise ComputeError(f"{device.name} ({device.description}) is refused: {fault}")
+
+
+def _proven(devices: list[Device], faults: list[str]) -> list[Device]:
+    """Adds to `faults` why any others are passed over."""
+    passed = []
+    for device in devices:
+        try:
+            require_proven(device)
+            passed.append(device)
+        except (ComputeError, OutOfMemoryError) as error:
+            faults.append(str(error))
+    return passed
+
+
 def devices_for_model() -> list[Device]:
-    """The default devices, with one warning in a process if a GPU that is installed had to be passed over."""
-    gpus, faults = default_devices(), []
+    """The default devices that pass their self-test, with one warning in a process if a GPU had to be passed over."""
+    first, faults = default_devices(), list[str]()
+    gpus = _proven(first, faults)
     for kind in _wanted_kinds():
-        if _gpus(kind):
+        if not gpus and _gpus(kind) != first:
+            gpus = _proven(_gpus(kind), faults)
+        if gpus and _gpus(kind):
             for reason in _reasons(kind):
                 log.info("%s", reason)
             break
-        faults += [f"{kind.name}: {reason}" for reason in _faults(kind, searches_bus=not gpus)]
+        faults += [f"{kind.name}: {reason}" for reason in _faults(kind, searches_bus=not first)]
     message = " ".join("; ".join(dict.fromkeys(faults)).split())
     with _lock:
         is_new = message not in _warned

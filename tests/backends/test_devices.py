@@ -24,6 +24,7 @@ def test_missing_packages_are_explained(monkeypatch):
         [],
         [
             "CUDA: pycuda is not installed; pyllama's [cuda] extra has it",
+            "WebGPU: wgpu is not installed; pyllama's [wgpu] extra has it",
             "OpenCL: pyopencl is not installed; pyllama's [opencl] extra has it",
         ],
     )
@@ -32,11 +33,11 @@ def test_missing_packages_are_explained(monkeypatch):
 
 
 def test_a_missing_driver_and_a_broken_package_are_explained(monkeypatch):
-    monkeypatch.setattr(devices, "find_spec", lambda name: name)
+    monkeypatch.setattr(devices, "find_spec", lambda name: None if name == "wgpu" else name)
     monkeypatch.setattr(devices, "_has_cuda_driver", lambda: False)
     monkeypatch.setitem(sys.modules, "pyopencl", None)
     monkeypatch.delitem(sys.modules, "pyllama.backends.opencl.device", raising=False)
-    cuda, opencl = devices.survey().absences
+    cuda, _, opencl = devices.survey().absences
     assert cuda == "CUDA: NVIDIA's driver is not installed"
     assert opencl.startswith("OpenCL: import of pyopencl halted")
     assert devices.default_devices() == []
@@ -46,7 +47,7 @@ def test_a_missing_driver_and_a_broken_package_are_explained(monkeypatch):
 def plug_in(tmp_path, monkeypatch):
     """Adds a device to the PCI bus of a machine that has the [cuda] extra, and no driver."""
     monkeypatch.setattr(devices, "_PCI", tmp_path)
-    monkeypatch.setattr(devices, "find_spec", lambda name: None if name == "pyopencl" else name)
+    monkeypatch.setattr(devices, "find_spec", lambda name: None if name in ("pyopencl", "wgpu") else name)
     monkeypatch.setattr(devices, "_cuda_driver", lambda: devices.ctypes.CDLL("no such library"))
     for name in [name for name in os.environ if name.endswith("_VISIBLE_DEVICES")]:
         monkeypatch.delenv(name)
@@ -79,7 +80,7 @@ def test_a_card_that_the_user_has_hidden_gets_none(plug_in, caplog, monkeypatch,
 
 def test_a_card_that_both_kinds_fail_to_use_gets_one_line(plug_in, caplog, monkeypatch):
     plug_in("10de", "030000")
-    monkeypatch.setattr(devices, "find_spec", lambda name: name)
+    monkeypatch.setattr(devices, "find_spec", lambda name: None if name == "wgpu" else name)
     monkeypatch.setenv("OCL_ICD_ASSUME_ICD_EXTENSION", "1")
     devices._found["OpenCL"] = devices._Found([], [devices.Absence("two\nlines")])
     assert devices.devices_for_model() == []
@@ -92,6 +93,6 @@ def test_a_run_on_the_cpu_imports_no_gpu_code(tiny_path):
 import sys
 from tests.support import engine
 engine.decode_all(engine.context(engine.load({str(tiny_path)!r}, n_gpu_layers=0)), [1])
-print([name for name in sys.modules if name.endswith(("pycuda", "pyopencl", "backends.gpu"))])
+print([name for name in sys.modules if name.endswith(("pycuda", "pyopencl", "wgpu", "backends.gpu"))])
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"

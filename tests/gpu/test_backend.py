@@ -95,11 +95,10 @@ def test_threads_share_a_device(device):
 def test_memory_is_counted_and_given_back(device):
     gc.collect()
     before = device.memory().free
-    tensor = device.backend().zeros((64, 1 << 20), GgmlType.F32)
+    tensors = [device.backend().zeros((16, 1 << 20), GgmlType.F32) for _ in range(4)]
     assert device.memory().free < before - (200 << 20)
     with ThreadPoolExecutor(1) as thread:
-        held, tensor = [tensor], None
-        thread.submit(held.clear).result()
+        thread.submit(tensors.clear).result()
     assert device.memory().free > before - (50 << 20)
 
 

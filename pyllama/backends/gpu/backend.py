@@ -9,10 +9,12 @@ from pyllama.backends.gpu.loading import Loader
 from pyllama.backends.gpu.lowering import can_lower
 from pyllama.backends.gpu.panels import goes_in_panels
 from pyllama.backends.gpu.program import Arena, GpuProgram
+from pyllama.backends.gpu.self_test import SelfTest
 from pyllama.backends.gpu.tuning import DEFAULT_TUNING, Target, Tuning
 from pyllama.errors import ArgumentError
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.buffer import Buffer
+from pyllama.ggml.device_limits import DeviceLimits
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.ops import GetRows, Matmul
 from pyllama.ggml.tensor import Reshape, Stored, Tensor
@@ -30,7 +32,9 @@ class GpuBackend:
         return Loader(self._library).load(tensors)
 
     def zeros(self, shape: Shape, type: GgmlType) -> Tensor:
-        tensor = Tensor(shape, type, Stored())
+        tensor, reach = Tensor(shape, type, Stored()), self._driver.features.max_binding
+        if tensor.nbytes > reach:
+            raise self._driver.no_room(tensor.nbytes, f"its kernels reach at most {reach / 2**20:.0f} MiB of a tensor")
         with self._driver.session():
             tensor.buffer = GpuBuffer(self._driver, self._driver.allocate(tensor.nbytes), tensor.nbytes, writable=True)
         return tensor
@@ -63,7 +67,9 @@ def _is_laid_out(node: Tensor, at: int) -> bool:
 class GpuDevice:
     def __init__(self, driver: Driver) -> None:
         self.name, self.description, self.is_gpu = driver.name, driver.description, driver.is_gpu
-        self.library = Library(driver)
+        self.library, reach = Library(driver), driver.features.max_binding
+        self.limits = DeviceLimits(driver.drives_display, driver.is_unified, driver.largest_allocation, reach)
+        self.fault = SelfTest(driver, self.backend).fault
 
     def memory(self) -> Memory:
         return self.library.driver.memory()

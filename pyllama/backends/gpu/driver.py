@@ -22,6 +22,11 @@ class GroupTooLargeError(ComputeError):
     """A kernel was built, but cannot run with as many threads in a group as the device otherwise allows."""
 
 
+def group_size(max_threads: int) -> int:
+    """`Features.threads`, for a device that allows so many."""
+    return 1 << min(max_threads, Features().threads).bit_length() - 1
+
+
 class Launch(NamedTuple):
     kernel: Any  # from `Driver.build`
     groups: int
@@ -61,13 +66,13 @@ class Driver(ABC):
     def allocate(self, nbytes: int) -> Pointer:
         """Zeros."""
         if nbytes > self.largest_allocation:
-            raise self._no_room(nbytes, f"it gives at most {self.largest_allocation / 2**20:.0f} MiB in one piece")
+            raise self.no_room(nbytes, f"it gives at most {self.largest_allocation / 2**20:.0f} MiB in one piece")
         if (allocation := self._allocate(nbytes)) is None:
             free, total = self._memory()
-            raise self._no_room(nbytes, f"{free / 2**20:.0f} of its {total / 2**20:.0f} MiB are free")
+            raise self.no_room(nbytes, f"{free / 2**20:.0f} of its {total / 2**20:.0f} MiB are free")
         return Pointer(allocation)
 
-    def _no_room(self, nbytes: int, reason: str) -> OutOfMemoryError:
+    def no_room(self, nbytes: int, reason: str) -> OutOfMemoryError:
         return OutOfMemoryError(f"{self.name} has no room for {nbytes / 2**20:.1f} MiB more: {reason}")
 
     def memory(self) -> Memory:

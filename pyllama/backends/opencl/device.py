@@ -16,8 +16,9 @@ import pyopencl as cl
 from pyllama.backends.code_files import is_private_folder
 from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
-from pyllama.backends.gpu.driver import Driver, Launch
+from pyllama.backends.gpu.driver import Driver, GroupTooLargeError, Launch, group_size
 from pyllama.backends.gpu.language import F32, Features
+from pyllama.backends.gpu.language.features import MIN_THREADS
 from pyllama.backends.gpu.language.kernel import Pointer
 from pyllama.backends.gpu.language.routine import Routine, Storage
 from pyllama.backends.opencl.renderer import OpenClRenderer
@@ -52,8 +53,16 @@ class OpenClDriver(Driver):
         self.name, self.description, self._device, self.is_gpu = name, device.name.strip(), device, is_gpu
         self.units, self.largest_allocation = device.max_compute_units, device.max_mem_alloc_size
         bundles = device.platform.name != "Portable Computing Language"  # which miscompiles barriers in branches
-        self.features = Features(shared_bytes=32 << 10, bundles=bundles, max_buffers=1 << 8, max_binding=1 << 62)
-        self.version = device.driver_version
+        self.features = Features(
+            threads=group_size(_max_threads(device)),
+            shared_bytes=min(device.local_mem_size, 32 << 10),
+            packed_dot=_version(device) >= (3, 0) and "cl_khr_integer_dot_product" in device.extensions.split(),
+            bundles=bundles,
+            max_buffers=1 << 8,
+            max_binding=1 << 62,
+        )
+        self.version = f"{device.platform.name} {device.driver_version}"
+        self.drives_display, self.is_unified = _is_gpu(device), _is_integrated(device)
         self._allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
         self._kernels: dict[_Kernel, Any] = {}
 
@@ -110,16 +119,26 @@ class OpenClDriver(Driver):
         cl.enqueue_copy(self._queue, out, source.allocation.buffer, src_offset=source.offset)
 
     def build(self, routine: Routine) -> object:
-        options = ["-cl-std=CL1.2", "-w"]
+        options = ["-cl-std=CL3.0" if self.features.packed_dot else "-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        program, folder = cl.Program(self._context, OpenClRenderer(routine).source()), cache_folder() / "opencl-programs"
+        program, folder = (
+            cl.Program(self._context, OpenClRenderer(routine).source()),
+            cache_folder() / "opencl-programs",
+        )
         with warnings.catch_warnings(action="ignore"):  # pyopencl warns of any word in a build's log
             if not is_private_folder(folder):
                 program.int_ptr  # noqa: B018 - turns pyopencl's cache off
             program.build(options, cache_dir=str(folder))
         codes = ("P" if isinstance(one, Storage) else "f" if one.type == F32 else "i" for one in routine.parameters)
-        return _Kernel(program, routine.name, routine.threads, "".join(codes))
+        kernel = _Kernel(program, routine.name, routine.threads, "".join(codes))
+        shared = _new_object(kernel)
+        if (
+            most := shared.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        ) < kernel.threads:
+            raise GroupTooLargeError(f"{self.name} runs the kernel {kernel.name} in groups of at most {most} threads")
+        self._kernels[kernel] = shared
+        return kernel
 
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return _Plan(self._queue, launches, self._kernels)
@@ -191,8 +210,6 @@ class _Plan:
         return [self._call(_new_object(launch.kernel), launch) for launch in self._launches]
 
     def _shared_call(self, launch: Launch) -> tuple[Any, ...]:
-        if launch.kernel not in self._shared:
-            self._shared[launch.kernel] = _new_object(launch.kernel)
         return self._call(self._shared[launch.kernel], launch)
 
     def _call(self, kernel: Any, launch: Launch) -> tuple[Any, ...]:
@@ -225,13 +242,20 @@ def _is_integrated(device: Any) -> bool:
     return False
 
 
+def _version(device: Any) -> tuple[int, ...]:
+    return tuple(map(int, device.version.split()[1].split(".")[:2]))
+
+
+def _max_threads(device: Any) -> int:
+    return int(min(device.max_work_group_size, device.max_work_item_sizes[0]))
+
+
 def _lack(device: Any) -> str | None:
-    version = tuple(map(int, device.version.split()[1].split(".")[:2]))
     needs = {
-        "OpenCL 1.2": version >= (1, 2),
+        "OpenCL 1.2": _version(device) >= (1, 2),
         "a compiler": device.available and device.compiler_available,
-        "groups of 256 threads": min(device.max_work_group_size, device.max_work_item_sizes[0]) >= 256,
-        "32 KiB of local memory": device.local_mem_size >= 32 << 10,
+        f"groups of {MIN_THREADS} threads": _max_threads(device) >= MIN_THREADS,
+        "16 KiB of local memory": device.local_mem_size >= 16 << 10,
         "little-endian numbers": device.endian_little,
     }
     return next((need for need, is_met in needs.items() if not is_met), None)

@@ -14,7 +14,7 @@ import numpy as np
 from pyllama.backends.cpu import host
 from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
-from pyllama.backends.gpu.driver import Driver, Launch
+from pyllama.backends.gpu.driver import Driver, Launch, group_size
 from pyllama.backends.gpu.language import Features
 from pyllama.backends.gpu.language.features import MIN_THREADS
 from pyllama.backends.gpu.language.kernel import Pointer
@@ -44,9 +44,8 @@ class _Allocation:
         self.buffer, self.nbytes = buffer, nbytes
 
 
-def _group_size(adapter: native.Adapter) -> int:
-    most = min(adapter.limits["maxComputeInvocationsPerWorkgroup"], adapter.limits["maxComputeWorkgroupSizeX"], 256)
-    return 1 << most.bit_length() - 1 if most else 0
+def _max_threads(adapter: native.Adapter) -> int:
+    return min(adapter.limits["maxComputeInvocationsPerWorkgroup"], adapter.limits["maxComputeWorkgroupSizeX"])
 
 
 class WebGpuDriver(Driver):
@@ -72,7 +71,7 @@ class WebGpuDriver(Driver):
             16 << 20 if adapter.kind == "discrete" or adapter.backend == "Metal" else 4 << 20,
         )
         self.features = Features(
-            threads=_group_size(adapter),
+            threads=group_size(_max_threads(adapter)),
             shared_bytes=min(limits["maxComputeWorkgroupStorageSize"], _MAX_SHARED_BYTES),
             lanes=min(gpu.lanes, 32),
             packed_dot=not is_plain,  # wgpu writes it out where the hardware lacks it
@@ -268,7 +267,7 @@ class _Plan:
 def _lack(adapter: native.Adapter) -> str | None:
     least = Features()
     needs = {
-        f"groups of {MIN_THREADS} threads": _group_size(adapter) >= MIN_THREADS,
+        f"groups of {MIN_THREADS} threads": _max_threads(adapter) >= MIN_THREADS,
         "16 KiB of workgroup memory": adapter.limits["maxComputeWorkgroupStorageSize"] >= least.shared_bytes,
         f"{least.max_buffers} storage buffers": adapter.limits["maxStorageBuffersPerShaderStage"] >= least.max_buffers,
     }

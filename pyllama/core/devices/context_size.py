@@ -19,6 +19,8 @@ from pyllama.core.memory.snapshots import MOST_LASTING
 from pyllama.core.model import Model
 from pyllama.files import StrPath
 from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.backend import Device
+from pyllama.ggml.device_limits import limits_of
 from pyllama.ggml.shards import shard_names
 
 log = logging.getLogger(__name__)
@@ -45,8 +47,12 @@ def file_bytes(files: Iterable[StrPath | None]) -> int:
     return sum(os.path.getsize(part) for part in parts if os.path.isfile(part))
 
 
+def _is_in_ram(site: Device | None) -> bool:
+    return site is None or limits_of(site).is_unified
+
+
 class HostFootprint:
-    """The most bytes of the CPU's memory that a model and its context come to take."""
+    """The most bytes of the CPU's memory that a model and its context come to take, also on devices that share it."""
 
     def __init__(self, model: Model, use: Use) -> None:
         architecture, placed, types = model.architecture, model.placement, use.cache_types
@@ -59,17 +65,19 @@ class HostFootprint:
             own, site = architecture.attentions[layer], placed.of_cache(layer)
             types.require_fit(own)
             size = own.kv_heads * (types.keys.nbytes(own.key_width) + types.values.nbytes(own.value_width))
-            if not site or not (use.offload_kqv or is_remote(site)):
+            if _is_in_ram(site) or not (use.offload_kqv or is_remote(site)):
                 cells[bool(reach)] += size
                 largest = max(largest, size)
         self.cell_bytes, self._window_cell_bytes = cells[False], cells[True]
         self._prediction_cell_bytes = largest if use.predicts else 0
-        shapes = [shape for (layer, _), shape in architecture.state_shapes.items() if not placed.of_layer(layer)]
+        shapes = [
+            shape for (layer, _), shape in architecture.state_shapes.items() if _is_in_ram(placed.of_layer(layer))
+        ]
         self._states = 4 * sum(map(math.prod, shapes)) * (1 + (3 + MOST_LASTING) * self._n_sequences)
-        tensors = [tensor for name, tensor in model.tensors.items() if name not in placed.tensors]
+        tensors = [tensor for name, tensor in model.tensors.items() if _is_in_ram(placed.tensors.get(name))]
         self.weights = sum(tensor.nbytes for tensor in [*tensors, *(model.unread.values() if use.predicts else ())])
         hp = model.hparams
-        self._widest = max(hp.n_ff, hp.qkv_rows, 4 * hp.n_embd) if None in placed.layers else 0
+        self._widest = max(hp.n_ff, hp.qkv_rows, 4 * hp.n_embd) if any(map(_is_in_ram, placed.layers)) else 0
 
     def cache(self, n_ctx: int) -> int:
         """With every sequence's part-filled pages, and all the snapshots that it may keep."""

@@ -4,15 +4,18 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import accumulate, groupby
 
 from pyllama.core.devices.footprint import Footprint
 from pyllama.core.devices.placement import AS_MANY_AS_FIT, ModelPlacement, Offload, Use, is_remote
 from pyllama.core.model import Model
 from pyllama.ggml.backend import Device
+from pyllama.ggml.device_limits import limits_of
 
 _LAYER = re.compile(r"(?:^|\.)blk\.(\d+)\.")
 _MARGIN_SHARE, _LARGEST_MARGIN = 32, 512 << 20  # of a device's memory, for its driver, kernels and adapters
+_DISPLAY_SHARE, _MAX_DISPLAY_MARGIN = 8, 1 << 30  # the same, with room for the windows that a desktop opens later
 
 
 def mebibytes(nbytes: int) -> str:
@@ -26,6 +29,13 @@ def head_name(model: Model) -> str:
     return "output.weight" if "output.weight" in model.tensors else "token_embd.weight"
 
 
+def _margin(device: Device, total: int) -> int:
+    """A device that shares the CPU's memory has left room for the desktop in its total."""
+    if limits_of(device).drives_display and not limits_of(device).is_unified:
+        return min(total // _DISPLAY_SHARE, _MAX_DISPLAY_MARGIN)
+    return min(total // _MARGIN_SHARE, _LARGEST_MARGIN)
+
+
 class Fitter:
     """`held` is what the model and its context have on each device now, and could give back."""
 
@@ -37,7 +47,7 @@ class Fitter:
         for device in dict.fromkeys([*asked.devices, *asked.candidates]):
             free, total = device.memory()
             self.free[device] = free = min(free + (held or {}).get(device, 0), total)
-            self._room[device] = free - min(total // _MARGIN_SHARE, _LARGEST_MARGIN) - asked.promised.get(device, 0)
+            self._room[device] = free - _margin(device, total) - asked.promised.get(device, 0)
         self._layer_of = {name: int(found[1]) for name in model.tensors if (found := _LAYER.search(name))}
         self._overridden = {
             name: asked.site(name, None)
@@ -88,6 +98,10 @@ class Fitter:
                 readers.setdefault(source, Counter([layers[source]]))[layers[layer]] += 1
         return {source: devices.most_common(1)[0][0] for source, devices in readers.items()}
 
+    def _able(self, site: Device | None, tensor: str) -> Device | None:
+        """The CPU keeps a tensor that is larger than the device can allocate in one piece."""
+        return site if self.footprint.weights[tensor] <= limits_of(site).max_weight_bytes else None
+
     def _placed(self, count: int, *, with_inputs: bool) -> ModelPlacement:
         layers, sites = self._layers(count), {}
         for name in self._model.tensors:
@@ -97,8 +111,11 @@ class Fitter:
                 sites[name] = layers[-1 if self._asked.ranks else 0] if with_inputs else None
             elif not name.startswith("rope_"):  # which are read only to build a graph
                 sites[name] = layers[-1]
+        head = self._overridden.get(self._head, self._able(layers[-1], self._head)) if self._head else None
+        if limits_of(head).is_unified:  # tied embeddings would otherwise be in the same memory twice
+            sites[self._head] = head
+        sites = {name: self._able(site, name) for name, site in sites.items()}
         tensors = {name: device for name, device in (sites | self._overridden).items() if device}
-        head = self._overridden.get(self._head, layers[-1]) if self._head else None
         placed = ModelPlacement(self._asked, layers, self._shared_caches(layers), tensors, head)
         scratch = dict.fromkeys(placed.devices, self.footprint.scratch)
         if head:
@@ -123,7 +140,28 @@ class Fitter:
                 sizes[device] += size
         return sizes
 
+    @cached_property
+    def _largest_cells(self) -> dict[int, int]:
+        """For each layer, the bytes of its keys or of its values, whichever are more."""
+        types, largest = self._asked.use.cache_types, {}
+        for layer, own in self._model.architecture.attentions.items():
+            sizes = types.keys.nbytes(own.key_width), types.values.nbytes(own.value_width)
+            largest[layer] = self.footprint.cells[layer] * max(sizes) // sum(sizes)
+        return largest
+
+    def oversized_cache(self, placed: ModelPlacement) -> str | None:
+        """Says so if the keys or the values of one layer are more than their device's kernels can reach."""
+        for layer, size in self._largest_cells.items() if self._asked.use.offload_kqv else ():
+            if (device := placed.of_cache(layer)) and size > (limit := limits_of(device).max_state_bytes):
+                return (
+                    f"a context of {self.footprint.n_ctx} has {mebibytes(size)} of keys or values in one layer, and "
+                    f"{device.name} can reach {mebibytes(limit)}; a smaller -c, a quantized cache or -nkvo avoids that"
+                )
+        return None
+
     def fits(self, placed: ModelPlacement, cache_copies: int = 1) -> bool:
+        if self.oversized_cache(placed):
+            return False
         weights, caches = self.weights(placed), self.caches(placed)
         if output := placed.layers[-1]:
             weights[output] += self.footprint.output_extra
@@ -155,6 +193,8 @@ class Fitter:
         advice = "Send fewer tensors to it with -ot" if count is None else f"{self._asked.flag} {count} would fit"
         if self._asked.ranks:
             advice = "Add a rank, or give this one less with --tensor-split"
+        if oversized := self.oversized_cache(placed):
+            cause = oversized
         return (
             f"{device.name} is out of memory: {cause}. It has {mebibytes(self.free[device])} for this model, whose "
             f"weights there take {weights}, with {cache} of cache for a context of {self.footprint.n_ctx} and about "
@@ -173,6 +213,9 @@ class Fitter:
         spans.setdefault(placed.tensors.get(table), []).insert(0, "the embeddings")
         for device, count in Counter(self._overridden.values()).items():
             spans.setdefault(device, []).append(f"{count} overridden tensors")
+        for name, layer in self._layer_of.items():
+            if name not in self._overridden and placed.of_layer(layer) and name not in placed.tensors:
+                spans.setdefault(None, []).append(name)
         for device, own in spans.items():
             size = f" ({mebibytes(weights[device])} of {mebibytes(self.free[device])} free)" if device else ""
             parts.append(f"{device.name if device else 'CPU'} has {', '.join(own)}{size}")

@@ -50,8 +50,10 @@ def load_on_devices(
         if isinstance(backend, QueuedBackend):
             backend.finish()
     log.info("%s", fitter.summary(placed))
+    if asked.n_layers == AS_MANY_AS_FIT and (oversized := fitter.oversized_cache(fitter.with_layers(fitter.n_layers))):
+        log.warning("%d of %d layers run on a GPU: %s", placed.n_offloaded, fitter.n_layers, oversized)
     # A card that cannot be opened has nothing free, and has said so itself.
-    if not placed.devices and asked.n_layers == AS_MANY_AS_FIT and any(fitter.free.values()):
+    elif not placed.devices and asked.n_layers == AS_MANY_AS_FIT and any(fitter.free.values()):
         free = ", ".join(f"{device.name} has {mebibytes(nbytes)} free" for device, nbytes in fitter.free.items())
         log.warning("no layer fits on a GPU, so this runs on the CPU (%s)", free)
     tensors = {name: loaded[placed.tensors.get(name), name] for name in found.tensors}

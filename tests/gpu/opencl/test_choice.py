@@ -25,6 +25,7 @@ DEVICES = {  # driver, maker, and whether it shares the CPU's memory
 ABLE = {"type": cl.device_type.GPU, "version": "OpenCL 3.0", "available": True, "compiler_available": True}
 ABLE |= {"max_work_group_size": 256, "max_work_item_sizes": [256] * 3, "local_mem_size": 32 << 10}
 ABLE |= {"endian_little": True, "max_compute_units": 8, "max_mem_alloc_size": 1 << 30, "global_mem_size": 4 << 30}
+ABLE |= {"driver_version": "1", "extensions": "cl_khr_icd"}
 
 
 class Platform:

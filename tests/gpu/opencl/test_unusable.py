@@ -24,7 +24,7 @@ def platform(monkeypatch):
     own.devices = [SimpleNamespace(name="Radeon", platform=own, vendor_id=AMD, host_unified_memory=False, **ABLE)]
     monkeypatch.setattr(cl, "get_platforms", lambda: [own])
     monkeypatch.setenv("OCL_ICD_ASSUME_ICD_EXTENSION", "1")
-    for name, value in {"_found": {}, "_warned": set(), "_gpu_vendors": set, "_KINDS": devices._KINDS[1:]}.items():
+    for name, value in {"_found": {}, "_warned": set(), "_gpu_vendors": set, "_KINDS": devices._KINDS[2:]}.items():
         monkeypatch.setattr(devices, name, value)
     return own
 
