@@ -52,7 +52,7 @@ class Kernel(NamedTuple):
 def kernel_sources() -> list[Path]:
     """All that kernels are built from, with the modules that they take constants from."""
     here, formats = Path(__file__).parent, Path(quants.__file__).parent
-    sources = [here / "control.py", here / "isa.py", here / "specs.py"]
+    sources = [here / "control.py", here / "isa.py", here / "specs.py", here.parent / "activations.py"]
     sources += [formats.parent / "types.py", formats.parent / "delta_rule.py", *sorted(formats.parent.glob("*ops.py"))]
     for folder in (here / "simd", here / "kernels", formats):
         sources += sorted(folder.rglob("*.py"))
