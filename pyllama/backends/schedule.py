@@ -4,7 +4,7 @@ Layers repeat, so a thousand launches fall into a few dozen classes, whose membe
 lie. A backend lowers one sample of each class, and copies its steps to the members with their own addresses.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from pyllama.ggml.allocator import ALIGNMENT, Packing, lay_out
@@ -12,8 +12,10 @@ from pyllama.ggml.extent import Counts, signature
 from pyllama.ggml.graph import Graph, Wanted, producer
 from pyllama.ggml.tensor import Stored, Tensor
 from pyllama.ggml.types import round_up
+from pyllama.ggml.varying import varies
 
 Group = tuple[Tensor, ...]  # nodes of one level that share a launch
+_OPAQUE = Stored()  # the op of a sample's source, whose own op the class does not depend on
 
 
 class Member(NamedTuple):
@@ -41,16 +43,25 @@ def _operands(nodes: Group) -> list[Tensor]:
     return [operand for node in nodes for operand in (node, *node.sources)]
 
 
-def _sample(nodes: Group, counts: Counts) -> Sample:
-    sized: dict[Tensor, Tensor] = {}
-    for node in nodes:
-        for source in node.sources:
-            if source not in sized:
-                own = sized[source] = source.at(counts)
-                own.op, own.buffer = Stored(), source.base.buffer
-        sized[node] = node.at(counts, tuple([sized[source] for source in node.sources]))
-    places = {sized[operand]: at for at, operand in enumerate(_operands(nodes))}  # any one will do
-    return Sample(tuple([sized[node] for node in nodes]), places)
+class _Class:
+    """Makes samples. Operands of one form have one shape, which is worked out once for all classes."""
+
+    def __init__(self, nodes: Group, forms: Mapping[Tensor, int]) -> None:
+        self._places = {operand: at for at, operand in enumerate(_operands(nodes))}  # of repeats, any one will do
+        self._nodes = [(node, forms[node]) for node in nodes]
+        self._sources = [(one, forms[one], one.base.buffer) for one in self._places if one not in nodes]
+
+    def sample(self, forms: Sequence[Tensor]) -> Sample:
+        """`forms` has a tensor of each form, at the counts."""
+        sized = {}
+        for source, form, buffer in self._sources:
+            like = forms[form]
+            sized[source] = Tensor(like.shape, like.type, _OPAQUE, (), buffer, source.name, like.limit)
+        for node, form in self._nodes:
+            like, sources = forms[form], tuple([sized[source] for source in node.sources])
+            sized[node] = Tensor(like.shape, like.type, node.op, sources, None, node.name, like.limit)
+        operands = {sized[operand]: at for operand, at in self._places.items()}
+        return Sample(tuple([sized[node] for node, _ in self._nodes]), operands)
 
 
 class Schedule:
@@ -67,7 +78,7 @@ class Schedule:
         self._alignment = alignment
         self.stored = [tensor for tensor in graph.tensors if tensor.buffer]
         self._homes = {tensor: at for at, tensor in enumerate(self.stored)}
-        self._firsts: list[Group] = []  # of each class
+        self._classes: list[_Class] = []
         self._owners: list[tuple[int, int]] = []  # for each span after the inputs', a class and which of its nodes
         layout = lay_out(graph, levels, guard)
         spans: list[tuple[int, int]] = []
@@ -79,6 +90,8 @@ class Schedule:
         self._homes |= {tensor: new_span(tensor) for tensor in graph.inputs}
         numbers: dict[Hashable, int] = {}
         forms = {one: numbers.setdefault(_form(one), len(numbers)) for one in graph.tensors}
+        self._forms = list({form: one for one, form in forms.items()}.values())  # a tensor of each
+        self._input_forms = [forms[one] for one in graph.inputs]
         classes: dict[Hashable, int] = {}
         shared: dict[tuple[int, int, int], int] = {}  # layers mostly reuse the same spans
         self.members: list[Member] = []
@@ -87,8 +100,8 @@ class Schedule:
                 operands = _operands(nodes)
                 key = (*[(node.op, len(node.sources)) for node in nodes], *map(forms.get, operands))
                 sample = classes.setdefault((key, *map(operands.index, operands)), len(classes))
-                if sample == len(self._firsts):
-                    self._firsts.append(nodes)
+                if sample == len(self._classes):
+                    self._classes.append(_Class(nodes, forms))
                 for at, node in enumerate(nodes):
                     if node in layout.offsets:
                         if (place := (sample, at, layout.offsets[node])) not in shared:
@@ -111,9 +124,10 @@ class Schedule:
 
     def at(self, counts: Counts, nbytes_of: Callable[[Tensor], int] = lambda node: node.nbytes) -> Sized:
         """`nbytes_of` gives the memory that a sample's node needs."""
-        samples = [_sample(nodes, counts) for nodes in self._firsts]
+        forms = [one.at(counts) if varies(one) else one for one in self._forms]
+        samples = [one.sample(forms) for one in self._classes]
         of_nodes = [[int(nbytes_of(node)) for node in sample.nodes] for sample in samples]
-        sizes = [tensor.at(counts).nbytes for tensor in self.graph.inputs]
+        sizes = [forms[form].nbytes for form in self._input_forms]
         sizes += [of_nodes[sample][at] for sample, at in self._owners]
         offsets, nbytes = self._packing.pack([round_up(size + self._guard, self._alignment) for size in sizes])
         return Sized(samples, offsets, sizes, nbytes)

@@ -11,6 +11,10 @@ from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Floats, GgmlType
 
 
+def varies(tensor: Tensor) -> bool:
+    return Extent in map(type, (*tensor.shape, tensor.limit))
+
+
 def require_fixed_widths(graph: Graph) -> None:
     """Only the number of a tensor's rows may vary, unless it holds indices. The ops' own checks cover the rest."""
     for tensor in graph.tensors:
@@ -22,7 +26,7 @@ def resize(tensors: Iterable[Tensor], counts: Counts) -> dict[Tensor, Tensor]:
     """What stands for each of a graph's tensors at these counts. Sources must come before their readers."""
     sized: dict[Tensor, Tensor] = {}
     for tensor in tensors:
-        is_fixed = not tensor.sources and Extent not in map(type, (*tensor.shape, tensor.limit))
+        is_fixed = not (tensor.sources or varies(tensor))
         sized[tensor] = tensor if is_fixed else tensor.at(counts, tuple([sized[one] for one in tensor.sources]))
     return sized
 

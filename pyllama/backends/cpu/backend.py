@@ -106,6 +106,7 @@ class CpuBackend(VaryingBackend):
 
     def __init__(self, threads: int = 0, *, isa: str | None = None, repack: bool = True, guard: int = 0) -> None:
         self.isa = choose_isa(isa)
+        self._asked_threads: int | None = None
         self.set_threads(threads)
         self._repack, self._guard = repack, guard
         self.kernels = kernel_library(self.isa)
@@ -115,6 +116,9 @@ class CpuBackend(VaryingBackend):
 
     def set_threads(self, threads: int) -> None:
         """For programs made from now on. Zero or less picks a count."""
+        if threads == self._asked_threads:  # each new plan asks, and finding the limit reads files
+            return
+        self._asked_threads = threads
         self.threads = min(threads, host.usable_threads()) if threads > 0 else host.default_threads()
         if self.threads < threads:
             log.info("%d threads were asked for, but only %d can run at once", threads, self.threads)
