@@ -3,7 +3,7 @@
 from pyllama.ggml.ops import F32, is_kind, require
 from pyllama.ggml.tensor import Op, Tensor
 
-MAX_CANDIDATES = 512
+MAX_CANDIDATES = 256
 MAX_COLUMNS = 1 << 24  # up to which float32 holds every integer
 
 

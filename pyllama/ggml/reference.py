@@ -9,6 +9,7 @@ from pyllama.errors import UnsupportedError
 from pyllama.ggml import expert_ops, ops, scan_ops
 from pyllama.ggml.attention_ops import PAGE_CELLS, Attention, StoreCells
 from pyllama.ggml.buffer import Buffer, HostBuffer
+from pyllama.ggml.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
 from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.scan_reference import run_scan
@@ -40,6 +41,11 @@ def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
         which = args[2] if args[2:] else np.zeros(len(args[1]), int)
         sums += np.eye(len(sums))[which].T @ np.square(args[1], dtype=np.float64)
         return args[0]
+    if isinstance(node.op, TopCandidates):
+        n_rows, _, k = checked_rows(node).shape
+        args[1][:n_rows] = logits = args[0][:n_rows]
+        columns = np.lexsort((-logits, ~np.isnan(logits)))[:, :k]
+        return np.stack([np.take_along_axis(logits, columns, 1), columns], 1).astype(np.float32)
     if isinstance(node.op, scan_ops.Scan):
         rows, then = run_scan(node.op, args), node.op.then if isinstance(node.op, scan_ops.CausalConv) else None
         return (_ACTIVATIONS[then](rows) if then else rows).reshape(node.shape).astype(np.float32)

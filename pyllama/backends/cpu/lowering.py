@@ -12,6 +12,7 @@ from pyllama.backends.products import Product, Quantize
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
 from pyllama.ggml.attention_ops import Attention, StoreCells
+from pyllama.ggml.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 
@@ -257,6 +258,12 @@ def _attention(to: Lowering, node: Tensor, op: Attention) -> Step:
     )
 
 
+def _top_candidates(to: Lowering, node: Tensor, op: TopCandidates) -> Step:
+    (x, store), k = checked_rows(node).sources, node.shape[2]
+    places = {"x": to.address(x), "kept": to.address(store), "out": to.address(node)}
+    return to.over_rows("candidates.top_candidates", None, node, 4 * (k + 1), width=x.shape[1], k=k, **places)
+
+
 _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     Product: _product,
     Quantize: _norm_or_quantize,
@@ -272,6 +279,7 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     ops.Rope: _rope,
     StoreCells: _store_cells,
     ops.AddColumnSquares: _add_column_squares,
+    TopCandidates: _top_candidates,
     Attention: _attention,
     AttendChunks: _attention,
     MergeChunks: _attention,

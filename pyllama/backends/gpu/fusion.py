@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 
-from pyllama.backends.gpu import attention, heads, matmul, routing
+from pyllama.backends.gpu import attention, candidates, heads, matmul, routing
 from pyllama.backends.gpu.tuning import Target
 from pyllama.backends.products import Product, ProductFuser
 from pyllama.ggml import expert_ops, ops
 from pyllama.ggml.attention_ops import Attention, StoreCells
+from pyllama.ggml.candidate_ops import TopCandidates
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Tensor
 
@@ -20,6 +21,8 @@ def fuse(graph: Graph, target: Target) -> Graph:
         match node.op:
             case Attention():
                 return attention.expanded(node, node.op)
+            case TopCandidates():
+                return candidates.expanded(node)
             case ops.Rope():
                 return heads.fused_rope(node, node.op)
             case StoreCells():

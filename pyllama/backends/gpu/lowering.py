@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pyllama.backends.gpu import attention, elementwise, heads, matmul, routing, rowwise, scans
+from pyllama.backends.gpu import attention, candidates, elementwise, heads, matmul, routing, rowwise, scans
 from pyllama.backends.gpu.language.kernel import Step, Window, bundled
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml import expert_ops, ops, scan_ops
 from pyllama.ggml.attention_ops import Attention, StoreCells
+from pyllama.ggml.candidate_ops import TopCandidates
 from pyllama.ggml.delta_rule import DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 
@@ -37,6 +38,8 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any, Target], Step]] = {
     scan_ops.KeyValueScan: scans.key_value_scan,
     scan_ops.SelectiveScan: scans.selective_scan,
     DeltaRule: scans.gated_delta_rule,
+    candidates.SortLists: candidates.sort_lists,
+    candidates.MergeLists: candidates.merge_lists,
 }
 # These take all the nodes of a group, and may give any number of steps.
 _GROUP_STEPS: dict[type[Op], Callable[[Sequence[Tensor], Target], Iterable[Step]]] = {
@@ -49,6 +52,8 @@ _GROUP_STEPS: dict[type[Op], Callable[[Sequence[Tensor], Target], Iterable[Step]
 
 def can_lower(node: Tensor, target: Target) -> bool:
     """For a node of a graph that is not yet fused."""
+    if isinstance(node.op, TopCandidates):  # it reads a few rows, however many the logits have room for
+        return True
     if any(tensor.size > _MAX_ELEMENTS for tensor in (node, *node.sources) if tensor.base.buffer is None):
         return False
     match node.op:

@@ -6,12 +6,23 @@ from functools import cache
 from typing import Any
 
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import GgmlType, Graph, Tensor, attention_ops, delta_rule, expert_ops, ops, scan_ops, tensor
+from pyllama.ggml import (
+    GgmlType,
+    Graph,
+    Tensor,
+    attention_ops,
+    candidate_ops,
+    delta_rule,
+    expert_ops,
+    ops,
+    scan_ops,
+    tensor,
+)
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.extent import Extent
 from pyllama.ggml.tensor import Op
 
-_MODULES = (attention_ops, delta_rule, expert_ops, ops, scan_ops, tensor)
+_MODULES = (attention_ops, candidate_ops, delta_rule, expert_ops, ops, scan_ops, tensor)
 
 
 @cache

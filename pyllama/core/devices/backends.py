@@ -57,6 +57,12 @@ class Backends:
         """Zeros for its recurrent states, which its weights are used between."""
         return self._own[self._placement.of_layer(layer)].zeros(shape, type)
 
+    @property
+    def head(self) -> Backend | None:
+        """That of the device in this process that computes the logits, if there is one."""
+        site = self._placement.head
+        return self._own[site] if site and not is_remote(site) else None
+
     def holding(self, weight: Tensor) -> Backend:
         return next((own for own in self._own.values() if own.holds(weight.storage)), self._own[None])
 

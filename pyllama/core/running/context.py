@@ -24,6 +24,7 @@ from pyllama.core.running.lock import ContextLock
 from pyllama.core.running.outputs import DeferredLogits, Embeddings, Outputs
 from pyllama.core.running.runner import Runner, Timings
 from pyllama.core.running.steps import Steps, run_steps
+from pyllama.core.sampling.logits import Logits
 from pyllama.errors import ArgumentError, ContextFullError
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
@@ -152,12 +153,15 @@ class Context:
         states = (model.hparams.n_layer,) if self.gives_embeddings or self.gives_states or defers_logits else ()
         before = {member: pages.length(member) for members in set(batch.sequences) for member in members}
         keep, causal = before, self.causal and request.causal
-        results: list[Floats] = []
+        finals: list[Floats] = []
+        rows: list[Logits] = []
         try:
             if self.cache.snapshots:
                 for member, length in before.items():
                     self.cache.require_resumable(member, length)
                 self.cache.snapshots.begin(batch, snapshots or {})
+            if not states and self._runner.store:
+                outputs.clear()  # or its rows would be downloaded before this batch overwrites them
             size = self.options.n_ubatch
             if self._backends.queued and causal and not states and not all(batch.outputs):
                 size = min(size, self._backends.pipelined_size(len(batch.tokens)))
@@ -166,12 +170,15 @@ class Context:
                     self._backends.finish()
                     outputs.clear()
                     return Outcome.ABORTED
-                results += self._runner.run(part, causal, states, self.timings)
+                if states:
+                    finals += self._runner.states(part, causal, states, self.timings)
+                else:
+                    rows += self._runner.run(part, causal, self.timings)
                 if not request.is_chunk:
                     keep = {member: pages.length(member) for member in before}
             self._backends.finish()
             if states:
-                outputs.states = np.concatenate(results)
+                outputs.states = np.concatenate(finals)
             if self.gives_embeddings:
                 self._give_embeddings(batch, outputs.states)
             elif defers_logits:
@@ -179,9 +186,9 @@ class Context:
                     batch.outputs, DeferredLogits(outputs.states[batch.outputs], self.heads, model.hparams.n_vocab)
                 )
             else:
-                if states:
-                    results = list(self.heads.logits(outputs.states[batch.outputs])) if any(batch.outputs) else []
-                outputs.set(batch.outputs, results)
+                if states and any(batch.outputs):
+                    rows = list(self.heads.logits(outputs.states[batch.outputs]))
+                outputs.set(batch.outputs, rows)
             keep = {}
         except KeyboardInterrupt:
             outputs.clear()
@@ -241,7 +248,7 @@ class Context:
                 if by_layer and len(part.tokens) > size:
                     parts.append((yield from runner.run_by_layer(part, self.timings)))
                 else:
-                    parts.append(runner.run(part, self.causal, depths, self.timings))
+                    parts.append(runner.states(part, self.causal, depths, self.timings))
         finally:
             self._backends.abandon()
             runner.cache.clear(erase=False)

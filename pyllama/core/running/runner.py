@@ -2,7 +2,10 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,13 +18,18 @@ from pyllama.core.devices.programs import Programs, Recipe, row_capacity
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache, Placement, table_width
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.running.steps import Steps
+from pyllama.core.sampling.logits import Logits
 from pyllama.errors import ComputeError
 from pyllama.ggml import Graph, Program, Tensor
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.extent import Counts
+from pyllama.ggml.graph import Feeds
 from pyllama.ggml.types import Array, Floats, ceil_div
 
-_AXES = ("tokens", "outputs", "sequences", "pages")
+if TYPE_CHECKING:
+    from pyllama.core.devices.logits_store import LogitsStore
+
+_AXES = ("tokens", "outputs", "sequences", "pages", "stored")
 
 
 @dataclass
@@ -58,6 +66,11 @@ def _cell_positions(batch: Batch, pages: PageTable, placed: Placement) -> Array:
     return positions
 
 
+def _shape(batch: Batch, placed: Placement, n_outputs: int, depths: tuple[int, ...], layer: int | None) -> GraphShape:
+    takes = batch.embeddings is not None, batch.places is not None
+    return GraphShape(len(batch.tokens), n_outputs, placed.table_shape, depths, *takes, layer)
+
+
 class Runner:
     def __init__(self, setup: Setup, cache: KvCache, backends: Backends) -> None:
         self.cache, self._setup, self._backends = cache, setup, backends
@@ -69,6 +82,17 @@ class Runner:
     def start_over(self, setup: Setup) -> None:
         self._setup = setup
         self._programs.clear()
+
+    @cached_property
+    def store(self) -> "LogitsStore | None":
+        """Where logits can stay on their device."""
+        if self._last_layer is not None or not (backend := self._backends.head):
+            return None
+        from pyllama.core.devices.logits_store import LogitsStore, store_rows
+
+        n_vocab = self._setup.model.hparams.n_vocab
+        n_rows = store_rows(n_vocab, self.cache.pages.n_sequences, self.cache.n_ubatch)
+        return LogitsStore.on(backend, n_rows, n_vocab) if n_rows else None
 
     def up_to(self, layer: int, options: CacheOptions) -> "Runner":
         """A runner with an empty cache of its own, which stops at that layer's keys and values, and has no outputs."""
@@ -93,19 +117,39 @@ class Runner:
             if layer:
                 yield
             self.cache.clear(erase=False)
-            [states] = self.run(batch, False, (-1,), timings, layer)
+            [states] = self.states(batch, False, (-1,), timings, layer)
             batch = replace(batch, embeddings=states)
         return [states]
 
-    def run(
-        self, batch: Batch, causal: bool, states: tuple[int, ...], timings: Timings, only_layer: int | None = None
+    def states(
+        self, batch: Batch, causal: bool, depths: tuple[int, ...], timings: Timings, only_layer: int | None = None
     ) -> list[Floats]:
-        """Every token's hidden states at those depths, an array for each. With none, a row of logits an output."""
+        """Every token's hidden states at those depths, an array for each."""
         placed = self.cache.place(batch, causal)
-        rows = [] if states else [row for row, wanted in enumerate(batch.outputs) if wanted]
-        takes = batch.embeddings is not None, batch.places is not None
-        shape = GraphShape(len(batch.tokens), len(rows), placed.table_shape, states, *takes, only_layer)
-        program, inputs = self._program(shape, timings)
+        program, inputs = self._program(_shape(batch, placed, 0, depths, only_layer), False, timings)
+        results = program.run(self._feeds(inputs, batch, placed, []))
+        if not all(np.isfinite(result).all() for result in results):
+            raise not_finite("hidden states")
+        return results
+
+    def run(self, batch: Batch, causal: bool, timings: Timings) -> Sequence[Logits]:
+        """A row of logits for each output."""
+        placed, store = self.cache.place(batch, causal), self.store
+        rows = [row for row, wanted in enumerate(batch.outputs) if wanted]
+        if store and not (rows and store.claim(len(rows), max(placed.table) + 1)):
+            store = None
+        program, inputs = self._program(_shape(batch, placed, len(rows), (), None), store is not None, timings)
+        results = program.run(self._feeds(inputs, batch, placed, rows))
+        if not rows:
+            return ()
+        [result] = results
+        largest = result[:, 0, 0] if store else result
+        if not math.isfinite(largest.item(largest.argmax())):  # finds a NaN first, and is quicker than max
+            raise not_finite("logits")
+        result.flags.writeable = False
+        return store.rows(result) if store else list(result)
+
+    def _feeds(self, inputs: Inputs, batch: Batch, placed: Placement, rows: list[int]) -> Feeds:
         feeds: dict[Tensor, ArrayLike] = {
             inputs.tokens: batch.tokens,
             inputs.embeddings: () if batch.embeddings is None else batch.embeddings,
@@ -131,40 +175,37 @@ class Runner:
             feeds[wanted] = _cell_positions(batch, self.cache.pages, placed)
         if self._setup.cross and inputs.cross:
             feeds |= self._setup.cross.feeds(batch, inputs.cross)
-        results = program.run(feeds)
-        if not rows:
-            if states and not all(np.isfinite(result).all() for result in results):
-                raise not_finite("hidden states")
-            return results
-        if not math.isfinite(results[0].item(results[0].argmax())):  # finds a NaN first, and is quicker than max
-            raise not_finite("logits")
-        results[0].flags.writeable = False
-        return list(results[0])
+        return feeds
 
-    def _program(self, shape: GraphShape, timings: Timings) -> tuple[Program, Inputs]:
+    def _program(self, shape: GraphShape, is_stored: bool, timings: Timings) -> tuple[Program, Inputs]:
         if self._sizes != self.cache.sizes:  # the cache has grown, and is in new tensors
             self._sizes = self.cache.sizes
             self._programs.clear()
-        if recent := self._programs.recent(shape):
+        if recent := self._programs.recent((shape, is_stored)):
             timings.programs_reused += 1
             return recent
-        return self._programs.make(shape, self._recipe(shape))
+        return self._programs.make((shape, is_stored), self._recipe(shape, is_stored))
 
-    def _recipe(self, shape: GraphShape) -> Recipe[Inputs]:
+    def _recipe(self, shape: GraphShape, is_stored: bool) -> Recipe[Inputs]:
+        store = None if shape.states else self.store
+
         def build(extents: Counts) -> tuple[Graph, Inputs]:
-            tokens, outputs, sequences, pages = (extents[axis] for axis in _AXES)
+            tokens, outputs, sequences, pages, stored = (extents[axis] for axis in _AXES)
             own = shape._replace(n_tokens=tokens, n_outputs=outputs, table_shape=(sequences, pages))
             builder = GraphBuilder(self._setup, self.cache, own)
             graph = builder.build(self.sums)
+            if store:
+                graph = store.with_candidates(graph, stored)
             return graph if self._last_layer is None else self._cut(graph, self._last_layer), builder.inputs
 
         pages, rows = self.cache.pages, row_capacity(shape.n_tokens, self.cache.n_ubatch)
-        counts = shape.n_tokens, max(shape.n_outputs, 1), *shape.table_shape
-        most = rows, rows, min(rows, pages.n_sequences), max(table_width(pages.n_pages), shape.table_shape[1])
+        counts = shape.n_tokens, max(shape.n_outputs, 1), *shape.table_shape, shape.n_outputs if is_stored else 1
+        widest = max(table_width(pages.n_pages), shape.table_shape[1])
+        most = rows, rows, min(rows, pages.n_sequences), widest, min(rows, store.capacity) if store else 1
         return Recipe(
             build,
             dict(zip(_AXES, counts, strict=True)),
             dict(zip(_AXES, most, strict=True)),
             kind=shape._replace(n_tokens=0, n_outputs=0, table_shape=(0, 0)),
-            outputs=None if shape.n_outputs or shape.states else (),
+            outputs=None if shape.states else (int(is_stored),) if shape.n_outputs else (),
         )

@@ -26,7 +26,7 @@ def cells_match(context: Context, sequence: int, tokens: list[int]) -> bool:
     runner = context._runner.up_to(layer, context.options)
     request, step = BatchRequest(tokens, outputs=[False] * len(tokens)), context.options.n_ubatch
     for part in request.checked(runner.cache.pages, context.model.architecture, False).micro_batches(step):
-        runner.run(part, True, (), Timings())
+        runner.run(part, True, Timings())
     saved, fresh = cache.sheets.values[layer], runner.cache.sheets.values[layer]
     saved_slots, fresh_slots = cache.pages.slots(sequence)[: len(tokens)], runner.cache.pages.slots(0)
     tolerance = _COARSE_TOLERANCE if saved.tensor.type == GgmlType.Q4_0 else _TOLERANCE
