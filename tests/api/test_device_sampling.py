@@ -128,7 +128,7 @@ def test_a_refused_batch_leaves_the_last_logits(models):
 
 
 def test_one_nan_among_the_logits_fails_the_decode(path, card, tmp_path):
-    head = GgufFile(path).tensors["output.weight"].numpy()
+    head = GgufFile(path).tensors["output.weight"].numpy().copy()
     head[1234, 0] = np.nan
     model = engine.load(engine.rewrite(path, tmp_path / "nan.gguf", tensors={"output.weight": constant(head)}))
     with pytest.raises(ComputeError, match="the logits are NaN or infinite"):
