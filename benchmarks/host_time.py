@@ -1,0 +1,159 @@
+"""Count what a CUDA card asks of the host, over a driver library that does nothing. Run it in .venv-emulated."""
+
+import argparse
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+import include_api as api
+from benchmarks import pages
+from benchmarks.gpu.models import MODELS, RandomModel
+from pyllama.backends.devices import named_device
+from pyllama.common.generation import Engine, Limits, Request
+from pyllama.common.sampling import SamplingOptions
+from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
+from tests.gpu.cuda import emulation
+
+HEADINGS = ("Model", "Launches a layer", "New length, median", "Worst", "A token, flat API", "A token, engine")
+N_CTX, DEPTH = 8192, 2000
+_SHARPNESS = (1.1, 1.5, 2.0, 3.0, 4.0)  # exponents of Zipf's law: min-p 0.05 leaves from 15 tokens to 2
+
+
+class _SparseFile:
+    """Seeks over tensors, which the writer gives as memory views, and so leaves holes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.tell = file, file.tell
+
+    def write(self, data: bytes | memoryview) -> int:
+        if isinstance(data, bytes):
+            return self._file.write(data)
+        self._file.seek(data.nbytes, os.SEEK_CUR)
+        return data.nbytes
+
+
+def write_sparse(model: RandomModel, path: Path) -> None:
+    def zeros(tensor: PlannedTensor) -> PlannedTensor:
+        return PlannedTensor(tensor.name, tensor.shape, tensor.type, lambda: [np.zeros(tensor.nbytes, np.uint8)])
+
+    with path.open("wb") as file:
+        PlannedFile(model.keys(), list(map(zeros, model.tensors()))).write(_SparseFile(file))
+        file.truncate()
+
+
+def give_realistic_candidates(driver: Any) -> None:
+    """A null card returns nothing. So each download is made as usual, and its result replaced, within the timing."""
+    download, rng = driver.download, np.random.default_rng(0)
+
+    @cache
+    def results(shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
+        rows, parts, k = shape
+        assert parts == 2, "only top candidates should be downloaded"
+        falling = [(20 - power * np.log(np.arange(1, k + 1)), 300 + rng.permutation(30000)[:k]) for power in _SHARPNESS]
+        return itertools.cycle([np.array([one] * rows, np.float32) for one in falling]).__next__
+
+    def replaced(out: np.ndarray, source: Any) -> None:
+        download(np.empty_like(out), source)
+        out[...] = results(out.shape)()
+
+    driver.download = replaced
+
+
+class Host:
+    def __init__(self, model: RandomModel, path: Path) -> None:
+        self._n_layers = model.config["num_hidden_layers"]
+        self._model = api.llama_model_load_from_file(path, api.llama_model_params(devices=["CUDA0"], n_gpu_layers=999))
+        self._vocab = api.llama_model_get_vocab(self._model)._target
+
+    def _context(self) -> api.llama_context:
+        return api.llama_init_from_model(self._model, api.llama_context_params(n_ctx=N_CTX))
+
+    def _decode(self, ctx: api.llama_context, count: int) -> float:
+        """In seconds of this thread."""
+        batch, started = api.llama_batch_get_one([300] * count), time.thread_time()
+        if api.llama_decode(ctx, batch):
+            raise SystemExit("error: a batch did not fit")
+        return time.thread_time() - started
+
+    def launches_per_layer(self) -> float:
+        """All of a token's, with the embedding, the head and the candidates. Its first run launches each by itself."""
+        counts, ctx = emulation.install(null=True), self._context()
+        self._decode(ctx, DEPTH)
+        before = counts.kernel_launches
+        self._decode(ctx, 1)
+        return (counts.kernel_launches - before) / self._n_layers
+
+    def new_lengths(self, count: int) -> list[float]:
+        """Seconds for each of so many different lengths. Another context has compiled the kernels that they need."""
+        lengths = np.random.default_rng(0).permutation(np.unique(np.geomspace(2, 511, count).astype(int))).tolist()
+        for _ in range(2):
+            ctx, seconds = self._context(), []
+            self._decode(ctx, 512)
+            for length in lengths:
+                api.llama_memory_clear(api.llama_get_memory(ctx), False)
+                seconds.append(self._decode(ctx, length))
+        return seconds
+
+    def flat_token(self, count: int) -> float:
+        """The mean seconds for llama_batch_get_one, llama_decode and llama_sampler_sample."""
+        ctx, chain, token = self._context(), api.llama_sampler(SamplingOptions(seed=1).chain(self._vocab)), 300
+        self._decode(ctx, DEPTH)
+
+        def step() -> None:
+            nonlocal token
+            api.llama_decode(ctx, api.llama_batch_get_one([token]))
+            token = api.llama_sampler_sample(chain, ctx, -1)
+
+        return _mean_seconds(step, count)
+
+    def engine_token(self, count: int) -> float:
+        """The same for a step of the generation loop, which also schedules, detokenizes and looks for stops."""
+        engine = Engine(self._context())
+        engine.submit(job := engine.job(Request([300] * DEPTH, SamplingOptions(seed=1).chain(self._vocab), Limits())))
+        seconds = _mean_seconds(engine.step, count)
+        if job.reply.ending:
+            raise SystemExit(f"error: the reply ended early: {job.reply.error or job.reply.ending}")
+        return seconds
+
+
+def _mean_seconds(step: Callable[[], object], count: int) -> float:
+    for _ in range(100):
+        step()
+    started = time.thread_time()
+    for _ in range(count):
+        step()
+    return (time.thread_time() - started) / count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", default="8B,30B-A3B", help=f"some of {', '.join(MODELS)}")
+    parser.add_argument("--lengths", type=int, default=60, help="about how many new lengths are timed")
+    parser.add_argument("--tokens", type=int, default=1900, help=f"that are timed, after {DEPTH}")
+    args = parser.parse_args()
+    emulation.install(null=True)
+    device = named_device("CUDA0")
+    device.fault = lambda: None  # a card that computes nothing would fail its self-test
+    give_realistic_candidates(device.library.driver)
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for model in (MODELS[name] for name in args.models.split(",")):
+            write_sparse(model, path := model.path(Path(folder)))
+            host = Host(model, path)
+            launches, lengths = host.launches_per_layer(), host.new_lengths(args.lengths)
+            new = [f"{1e3 * of(lengths):.1f} ms" for of in (statistics.median, max)]
+            tokens = [f"{1e3 * of(args.tokens):.3f} ms" for of in (host.flat_token, host.engine_token)]
+            rows.append([model.label, f"{launches:.2f}", *new, *tokens])
+    print(pages.table(HEADINGS, rows))
+
+
+if __name__ == "__main__":
+    main()
