@@ -19,7 +19,7 @@ test-opencl: .venv/ready-opencl
 
 test-webgpu: .venv/ready-wgpu
 	VK_ICD_FILENAMES=$(LAVAPIPE) .venv/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/cuda \
-		--ignore=tests/gpu/opencl --devices WebGPU0
+		--ignore=tests/gpu/opencl --devices WebGPU0,WebGPU0-plain
 
 test-cuda: .venv-emulated/ready
 	.venv-emulated/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/opencl --ignore=tests/gpu/test_real_models.py \

@@ -10,7 +10,6 @@ from pyllama.backends.devices import default_devices, named_device, survey
 def pytest_addoption(parser):
     parser.addoption("--devices", help="such as OpenCL0,OpenCL1; most tests take the first")
     parser.addoption("--emulate-cuda", action="store_true", help="in place of NVIDIA's driver")
-    parser.addoption("--plain-webgpu", action="store_true", help="with WebGPU's default limits, and no features")
     parser.addoption("--forbid-skips", action="store_true", help="fail any test that would be skipped")
 
 
@@ -31,15 +30,20 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def _named(name):
+    """WebGPU0-plain is that adapter with WebGPU's default limits and no optional feature."""
+    if not name.endswith("-plain"):
+        return named_device(name)
+    from tests.gpu.webgpu.plain import plain_device
+
+    return plain_device(named_device(name.removesuffix("-plain")))
+
+
 @pytest.fixture(scope="session")
 def devices(request):
     names = request.config.getoption("--devices")
-    found = [named_device(name) for name in names.split(",")] if names else default_devices()
+    found = [_named(name) for name in names.split(",")] if names else default_devices()
     assert found, f"there is no GPU: {survey().absences}"
-    if request.config.getoption("--plain-webgpu"):
-        from tests.gpu.webgpu.plain import plain_device
-
-        return list(map(plain_device, found))
     return found
 
 

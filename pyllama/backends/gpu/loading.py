@@ -38,11 +38,11 @@ def _slabs(tensors: Sequence[Tensor], limit: int) -> Iterator[tuple[list[Tensor]
         yield members, nbytes
 
 
-def _whole_panels(matrix: Tensor) -> Iterator[Bytes]:
+def _whole_panels(matrix: Tensor, part_bytes: int) -> Iterator[Bytes]:
     """Its rows in order, some panels at a time, with the zero rows that fill them."""
     row_bytes = matrix.type.nbytes(matrix.shape[-1])
     run = matrix.shape[-2] * row_bytes if matrix.shape[-2] % PANEL else matrix.nbytes
-    step = round_up(_PART_BYTES, PANEL * row_bytes)
+    step = round_up(part_bytes, PANEL * row_bytes)
     for start in range(0, matrix.nbytes, run):
         for at in range(start, start + run, step):
             part = matrix.storage.read(at, min(at + step, start + run))
@@ -76,7 +76,7 @@ class Loader:
         driver, type, to = self._driver, matrix.type, start
         (lanes, offsets), blocks = origins(type), matrix.shape[-1] // type.block_size
         order = lanes * np.int32(blocks * type.block_bytes) + offsets
-        for part in _whole_panels(matrix):
+        for part in _whole_panels(matrix, min(_PART_BYTES, driver.features.max_binding // 2)):
             with driver.session():
                 staging = self._stage(order.nbytes + part.size)
                 rows = staging.plus(order.nbytes)

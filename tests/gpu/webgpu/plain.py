@@ -24,7 +24,7 @@ DEFAULT_LIMITS = {  # from the table of limits in the WebGPU specification
 def plain_driver(device, **limits):
     gpu = device.library.driver.gpu
     adapter = gpu.adapter._replace(limits={**gpu.adapter.limits, **DEFAULT_LIMITS, **limits}, features=frozenset())
-    return WebGpuDriver(device.name, gpu._replace(adapter=adapter), is_gpu=device.is_gpu, is_plain=True)
+    return WebGpuDriver(f"{device.name}-plain", gpu._replace(adapter=adapter), is_gpu=device.is_gpu, is_plain=True)
 
 
 @cache

@@ -139,7 +139,7 @@ def test_operands_further_apart_than_a_binding_work_and_a_longer_one_is_refused(
     x, y, out = (Pointer(whole.allocation, offset, 256) for offset in (0, 30_000, 60_000))
     run(driver, add_tables.in_groups(1, 64, x=x, y=y, out=out))
     np.testing.assert_array_equal(get(driver, out), 2 + SQUARES[:64] + CUBES[::-1])
-    with pytest.raises(OutOfMemoryError, match=f"{device.name}: a kernel needs .* in one piece"):
+    with pytest.raises(OutOfMemoryError, match=f"{driver.name}: a kernel needs .* in one piece"):
         run(driver, add_tables.in_groups(1, 64, x=x._replace(nbytes=5000), y=y, out=out))
 
 
@@ -200,5 +200,5 @@ def test_a_lost_device_is_an_error_and_does_not_end_the_process(device):
         plan(), plan()  # so that its commands are recorded already
     lib.wgpuDeviceDestroy(driver.device.handle)
     for _ in range(2):
-        with pytest.raises(ComputeError, match=f"{device.name}: the device was lost"), driver.session():
+        with pytest.raises(ComputeError, match=f"{driver.name}: the device was lost"), driver.session():
             plan()
