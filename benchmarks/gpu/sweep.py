@@ -16,15 +16,15 @@ from benchmarks.gpu.models import RandomModel, random_weights
 from pyllama.backends.costs import Limits
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.gpu.backend import GpuBackend, GpuDevice
+from pyllama.backends.gpu.matmul import Encode
 from pyllama.backends.gpu.profile import kernel_cost
 from pyllama.backends.gpu.tuning import DEFAULT_TUNING, TUNING_VALUES, Tuning
-from pyllama.backends.products import Quantize
 from pyllama.ggml import GgmlType, Graph, Tensor, attention_ops, constant, expert_ops, ops
 from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility
 from pyllama.ggml.types import Shape, ceil_div
 from tests.support.op_cases import Case
 
-DEFAULT_SWEEPS = ("matmul slices=4,8,16", "attention groups_per_unit=2,8,16")
+DEFAULT_SWEEPS = ("matmul slices=2,4,8", "attention groups_per_unit=2,8,16")
 
 _SIZES = {"matmul": {"tokens"}, "attention": {"tokens", "depth"}, "norm": {"tokens"}}  # that each work takes
 _SIZE_VALUES = {"tokens": range(1, 8193), "depth": range(1 << 20)}
@@ -41,7 +41,7 @@ class Sweep(NamedTuple):
 
 
 def parse_sweep(text: str) -> Sweep:
-    """Such as "matmul tokens=1,8 slices=4,8,16"."""
+    """Such as "matmul tokens=1,8 slices=2,4,8"."""
     work, *words = text.split() or [""]
     if work not in _SIZES:
         raise argparse.ArgumentTypeError(f"{text!r} must begin with one of {', '.join(_SIZES)}")
@@ -121,7 +121,7 @@ class Attention(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """With the rounding to 8 bits that is fused to it. A small matmul, which is not timed, shows the result."""
+    """With the rounding to 8 bits that is fused to it. A small matmul shows the result."""
 
     width: int
     tokens: int
@@ -190,7 +190,7 @@ class Sweeper:
         backend, driver = GpuBackend(self._device.library, _GUARD, tuning), self._device.library.driver
         program = backend.compile(self._graph)
         steps = tuple(
-            (*step[:3], *(one for one in step.arguments if not isinstance(one, Tensor))) for step in program.steps
+            (*step[:2], *(one for one in step.arguments if isinstance(one, int | float))) for step in program.steps
         )
         if (earlier := self._timed.setdefault(steps, tuning)) != tuning:  # or noise would pick between the two
             return {"same_as": setting_name(earlier)}
@@ -200,11 +200,14 @@ class Sweeper:
         error = float(np.max([np.abs(own - cpu).max() / np.abs(cpu).max() for own, cpu in pairs]))
         if not error <= _TOLERANCE:
             return {"failure": f"wrong result, off by {error:.2g} of the largest"}
-        timed = [at for at, node in enumerate(program.nodes) if isinstance(node.op, Quantize) == isinstance(work, Norm)]
+        # A norm is timed alone where it has a launch of its own.
+        encodes = [at for at, nodes in enumerate(program.work) if nodes and isinstance(nodes[0].op, Encode)]
+        timed = encodes if encodes and isinstance(work, Norm) else sorted({*range(len(steps))} - {*encodes})
         with driver.session():
             launches = program.launches()
             timer = driver.timer([launches[at] for at in timed], each=False)
             samples = [timer()[0] / len(self._expected) for _ in range(1 + _TRIES)][1:]
-        floor = sum(max(self._limits.floors(kernel_cost(program.nodes[at], self._feeds)[1])) for at in timed)
+        costs = [kernel_cost(node, self._feeds)[1] for at in timed for node in program.work[at]]
+        floor = sum(max(self._limits.floors(cost)) for cost in costs)
         record = {"seconds": statistics.median(samples), "floor": floor / len(self._expected)}
         return record | {"samples": samples, "error": error}

@@ -192,7 +192,7 @@ def test_a_sweep_has_each_shape_once_and_the_default_first():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--sweep", "matmul slices=3"], "slices takes numbers in (0, 1, 2, 4, 8, 16)"),
+        (["--sweep", "matmul slices=3"], "slices takes numbers in (0, 1, 2, 4, 8)"),
         (["--sweep", "matmul depth=3"], "'depth' is repeated, or is not one of tokens"),
         (["--only", "sped"], "'sped' is not one of checks"),
         (["--other", "no-such-program -fa 1"], "does not begin with a program"),

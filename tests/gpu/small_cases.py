@@ -15,8 +15,8 @@ from tests.support import op_cases, scan_cases
 
 def products(c, type):
     width, results = op_cases.width_for(type) if type.block_size < 256 else 256, []
-    for tokens in (1, 3, 9):
-        x, experts = c.activations(tokens, width), c.indices(np.arange(tokens) // 5, 2)
+    for tokens in (1, 3, 9, 17):
+        x, experts = c.activations(tokens, width), c.indices(np.arange(tokens) // 5 % 2, 2)
         gate, up = (expert_ops.expert_matmul(x, c.matrix(type, 17, width, count=2), experts) for _ in range(2))
         results += [ops.activate(gate, "silu", up), ops.matmul(x, c.matrix(type, 17, width)) + c.vector(17)]
     return results + op_cases.get_rows(c, type)
@@ -27,7 +27,7 @@ def attention(c, type, width):
         c.cache(c.rng.standard_normal((3, PAGE_CELLS, 1, width)), type, transposed) for transposed in (True, False)
     )
     results, tables = [], c.indices([[2, 0], [1, 1]], 3)
-    for table, last in (([0], [70]), ([0, 0, 0, 1, 1], [62, 63, 64, 3, 4])):
+    for table, last in (([0], [70]), ([0] * 15 + [1, 1], [*range(55, 70), 3, 4])):
         sees = Visibility(tables, c.indices(table, 2), c.indices(last, 128))
         results.append(
             attention_ops.attention(c.floats(len(last), 2, width), keys, values, sees, 0.3, sinks=c.vector(2))
@@ -43,6 +43,7 @@ def rowwise(c):
     mixed = expert_ops.mix_experts(y, places, scores, chosen, expert_ops.MixExperts(True, 2.0))
     sums = ops.add_column_squares(c.backend.zeros((24,), GgmlType.F32), x)
     others = [ops.affine(x * x, 2), ops.concat(x, x), ops.activate(x, "gelu"), expert_ops.sparse_mixer(x, 0.25)]
+    others += [expert_ops.softmax(wide), *expert_ops.sort_choices(c.indices([[2, 0], [1, 2]], 3))]
     return [mixed, sums, *others, ops.layer_norm(wide, c.vector(520), c.vector(520), 1e-5)]
 
 
@@ -57,15 +58,21 @@ CASES = {
     "delta_rule": partial(scan_cases.gated_delta_rule, heads=DeltaRule(1, 2, 3, 4, grouped=True)),
     **{
         name: op_cases.CASES[name]
-        for name in ("normed_matmul", "rope-halves-partial", "store_cells-Q4_0-192", "selective_scan-by-channel-odd")
+        for name in (
+            "top_candidates",
+            "mixture-softmax",
+            "normed_matmul",
+            "rope-halves-partial",
+            "store_cells-Q4_0-192",
+            "selective_scan-by-channel-odd",
+        )
     },
 }
 
 if __name__ == "__main__":
-    from pyllama.backends.gpu import source
+    from pyllama.backends.opencl.renderer import OpenClRenderer
 
-    if sys.argv[2:]:  # a line to leave out of every kernel
-        source._text = lambda file, text=source._text: text(file).replace(sys.argv[2], "")
+    OpenClRenderer.templates |= dict.fromkeys(sys.argv[2:], ";")  # statements to leave out of every kernel
     device = named_device("OpenCL0")
     print(device.description, flush=True)
     check_case(device, CASES[sys.argv[1]])

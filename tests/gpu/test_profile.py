@@ -31,14 +31,15 @@ def two_matmuls(case):
 def test_kernels_are_timed_within_the_whole_and_their_work_is_counted(device):
     profile = profiled(device, two_matmuls)
     [(name, cost)] = profile.costs().items()
-    assert (name, profile.launches[name], cost.multiply_adds) == ("matvec Matmul F16 40x64", 2, 2 * 40 * 64)
+    assert (name, profile.launches[name], cost.multiply_adds) == ("matvec_plain Matmul F16 40x64", 2, 2 * 40 * 64)
     assert cost.nbytes == 2 * (2 * 40 * 64 + 4 * 64 + 4 * 40)
     assert 0 < cost.seconds <= profile.device_seconds * (1 + 1e-9)
 
 
 def test_attention_counts_only_the_cells_that_are_seen(device):
     seen = 601 + (1 + 70 + 4 + 64 + 65) + sum(range(241, 291)) + 10
-    assert profiled(device, CASES["attention-grouped"]).costs()["attend"].multiply_adds == seen * 6 * 128
+    costs = profiled(device, CASES["attention-grouped"]).costs()
+    assert costs["attend_rows"].multiply_adds + costs["attend_tiles"].multiply_adds == seen * 6 * 128
 
 
 def test_the_table_takes_off_the_cost_of_timing_and_gives_the_larger_floor(device, monkeypatch):
@@ -50,7 +51,7 @@ def test_the_table_takes_off_the_cost_of_timing_and_gives_the_larger_floor(devic
     heading, _, *rows = kernel_table(profiled(device, two_matmuls), limits, 0.010).splitlines()
     assert "Timing added 1000.0 us to each" in heading
     assert [" ".join(row.split()) for row in rows] == [
-        "matvec Matmul F16 40x64 8.00 80.0% 2 4000.0 1000.00 4.0 float32",
+        "matvec_plain Matmul F16 40x64 8.00 80.0% 2 4000.0 1000.00 4.0 float32",
         "between kernels 0.00 0.0%",
         "off this device 2.00 20.0%",
         "total 10.00 100.0% 2 5000.0 1000.00 5.0",
@@ -70,5 +71,5 @@ def test_llama_bench_profiles_a_gpu(device, tiny_path):
     text = done.stderr.decode()
     assert re.search(rf"tg3, {device.name} .*\nLimits: [\d.]+ GB/s read", text)
     shares = {name: float(share) for name, share in re.findall(r"^(\S.*?) +[\d.]+ +([\d.]+)%", text, re.MULTILINE)}
-    assert {"matvec Gated Q8_0 96x64", "attend", "off this device"} < shares.keys()
+    assert {"matvec Gated Q8_0 96x64", "attend_rows", "off this device"} < shares.keys()
     assert shares.pop("total") == 100 == pytest.approx(sum(shares.values()), abs=0.05 * len(shares))

@@ -63,12 +63,12 @@ def test_the_sanitizers_child_starts_where_it_is_told(flags):
 
 FEW, EXPERTS = (sweep.Matmul(GgmlType.Q4_0, (*count, 40, 512), True, 7, len(count) * 2) for count in ((), (8,)))
 SETTINGS = [
-    (FEW, Tuning(max_untiled=4)),
-    (FEW, Tuning(tokens_together=3, slices=2, unroll=2)),
-    (FEW._replace(type=GgmlType.F16), Tuning(tokens_together=8, unroll=1)),
-    (EXPERTS, Tuning(min_tiled_run=1)),
+    (FEW._replace(tokens=18), Tuning(max_untiled=20, tokens_together=3)),
+    (FEW._replace(tokens=1), Tuning(slices=2, unroll=2)),
+    (FEW._replace(type=GgmlType.F16, tokens=1), Tuning(unroll=1)),
+    (EXPERTS._replace(tokens=9), Tuning(min_tiled_run=1)),
     (sweep.Attention(8, 1, 32, 1, 200), Tuning(attention_rows=4, groups_per_unit=1)),
-    (sweep.Attention(2, 2, 32, 9, 200), Tuning(attention_rows=8, max_splits=3)),
+    (sweep.Attention(2, 2, 32, 17, 200), Tuning(attention_rows=16, max_splits=3)),
     (sweep.Norm(640, 3), Tuning(norm_team=64)),
 ]
 
@@ -94,6 +94,6 @@ def test_a_setting_that_changes_nothing_is_not_timed_again(device):
 
 
 def test_a_setting_that_leaves_rows_unwritten_is_reported_and_not_timed(device, monkeypatch):
-    monkeypatch.setattr(matmul, "_TILE", 128)  # twice what the kernel covers
-    record = sweep.Sweeper(device, 1, {}).measure(FEW._replace(shape=(100, 512)), Tuning(max_untiled=0))
+    monkeypatch.setattr(matmul, "ceil_div", lambda count, size: max(count // size, 1))  # a group too few
+    record = sweep.Sweeper(device, 1, {}).measure(FEW._replace(shape=(100, 512), tokens=1), Tuning(slices=2))
     assert record == {"failure": "wrong result, off by nan of the largest"}

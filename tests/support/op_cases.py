@@ -25,7 +25,7 @@ from pyllama.ggml.attention_ops import PAGE_CELLS, DistanceBias, StoreCells, Vis
 from pyllama.ggml.expert_ops import Groups, MixExperts
 from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.quants import FORMATS, Quant
-from tests.support import scan_cases
+from tests.support import scan_cases, top_candidates
 
 QUANTS = [type for type, described in FORMATS.items() if isinstance(described, Quant)]
 
@@ -134,8 +134,16 @@ def matmul(c, type):
 
 def large_matmul(c, type):
     """More than one tile of tokens and of rows, and rows long enough to be shared among threads."""
-    shapes = ((1, 40, 6400), (3, 40, 6400), (135, 70, 768))
+    shapes = ((1, 40, 8704), (3, 40, 6400), (11, 40, 6400), (40, 35, 1280), (135, 70, 768))
     return [ops.matmul(c.activations(tokens, width), c.matrix(type, rows, width)) for tokens, rows, width in shapes]
+
+
+def extreme_floats(c, type):
+    """Activations with every bit in use, which are far beyond F16's range at either end."""
+    matrix = c.matrix(type, 40, 96)
+    return [
+        ops.matmul(c.floats(20, 96, values=c.rng.standard_normal((20, 96)) * size), matrix) for size in (1e-12, 1, 1e12)
+    ]
 
 
 def normed_matmul(c):
@@ -218,6 +226,23 @@ def routing(c):
     return results
 
 
+def mixture(c, scoring):
+    """A whole layer of experts, from its norm to its residual. The sigmoid's choice has a bias."""
+    results, weight = [], c.vector(32)
+    router, up, down = c.matrix(GgmlType.F32, 6, 32), *(c.matrix(GgmlType.F16, 32, 32, count=6) for _ in range(2))
+    for tokens in (1, 3, 20):
+        x = c.floats(tokens, 32)
+        normed = ops.rms_norm(x, weight, 1e-5)
+        logits = ops.affine(ops.matmul(normed, router), 0.25)
+        scores = expert_ops.softmax(logits) if scoring == "softmax" else ops.activate(logits, "sigmoid")
+        chosen = expert_ops.top_k(scores if scoring == "softmax" else scores + c.vector(6), 2)
+        experts, rows, places = expert_ops.sort_choices(chosen)
+        hidden = expert_ops.expert_matmul(ops.get_rows(normed, rows), up, experts)
+        y = expert_ops.expert_matmul(hidden, down, experts)
+        results.append(x + expert_ops.mix_experts(y, places, scores, chosen, MixExperts(True, 1.0)))
+    return results
+
+
 def get_rows(c, type):
     return [ops.get_rows(c.matrix(type, 37, width_for(type)), c.indices([36, 0, 17, 17, 5], 37))]
 
@@ -261,6 +286,17 @@ def rope(c, interleaved, pairs, width):
     frequencies = c.floats(pairs, values=10000.0 ** (-np.arange(pairs) / pairs))
     table = ops.rope_table(c.indices([0, 1, 77, 4095, 1_000_000], 2**31), frequencies, 1.25)
     return [table, ops.rope(c.floats(5, 3, width), table, interleaved=interleaved)]
+
+
+def prepared_heads(c):
+    """Heads that are cut from wider rows, normed and turned. Some frequencies are large, tiny, zero or negative."""
+    frequencies = c.floats(8, values=np.array([1, 2000, 3.7, 0.1, 1e-7, 1e-30, 0, -0.3]))
+    table, results = ops.rope_table(c.indices([5, 70_000, 1_000_003], 2**31), frequencies), []
+    for start, width in ((32, 16), (3, 21)):
+        heads = ops.columns(c.floats(3, 96), start, start + 2 * width).reshape(3, 2, width)
+        normed = ops.layer_norm(heads, c.vector(width), c.vector(width), 1e-5)
+        results += [ops.rope(x, table, interleaved=False) for x in (heads, normed)]
+    return results
 
 
 def hard_cells(rng, width):
@@ -358,17 +394,21 @@ CASES = {
             (matmul, FORMATS),
             (get_rows, FORMATS),
             (matmul_extremes, QUANTS),
-            (large_matmul, (GgmlType.F16, GgmlType.F32, GgmlType.Q8_0, GgmlType.Q4_K)),
+            (large_matmul, (GgmlType.F16, GgmlType.BF16, GgmlType.F32, GgmlType.Q8_0, GgmlType.Q4_K)),
             (matmul_with_what_follows, (GgmlType.F16, GgmlType.Q4_0)),
             (expert_matmul, (GgmlType.F16, GgmlType.Q8_0, GgmlType.MXFP4, GgmlType.Q6_K)),
         )
         for type in types
     },
     "normed_matmul": normed_matmul,
+    **{f"extreme_floats-{type.name}": partial(extreme_floats, type=type) for type in (GgmlType.F16, GgmlType.BF16)},
     "computed_operands": computed_operands,
     "elementwise": elementwise,
     **{function: partial(activations, function=function) for function in get_args(ops.Activation)},
     "routing": routing,
+    **{f"mixture-{name}": partial(mixture, scoring=name) for name in ("softmax", "sigmoid")},
+    "top_candidates": top_candidates.op_case,
+    "prepared_heads": prepared_heads,
     **scan_cases.CASES,
     "norms": norms,
     "rope-interleaved": partial(rope, interleaved=True, pairs=32, width=64),

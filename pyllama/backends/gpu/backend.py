@@ -8,11 +8,11 @@ from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.loading import Loader
 from pyllama.backends.gpu.lowering import can_lower
 from pyllama.backends.gpu.panels import goes_in_panels
-from pyllama.backends.gpu.program import Arena, GpuProgram
+from pyllama.backends.gpu.program import Arena, GpuGraph, GpuProgram
 from pyllama.backends.gpu.self_test import SelfTest
 from pyllama.backends.gpu.tuning import DEFAULT_TUNING, Target, Tuning
 from pyllama.errors import ArgumentError
-from pyllama.ggml.backend import Memory
+from pyllama.ggml.backend import Memory, VaryingBackend
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.device_limits import DeviceLimits
 from pyllama.ggml.graph import Graph
@@ -21,7 +21,7 @@ from pyllama.ggml.tensor import Reshape, Stored, Tensor
 from pyllama.ggml.types import GgmlType, Shape
 
 
-class GpuBackend:
+class GpuBackend(VaryingBackend):
     """`guard` leaves that many spare bytes after each temporary, for tests."""
 
     def __init__(self, library: Library, guard: int = 0, tuning: Tuning = DEFAULT_TUNING) -> None:
@@ -47,12 +47,15 @@ class GpuBackend:
         return can_lower(node, target) and all(_is_laid_out(node, at) for at in range(len(node.sources)))
 
     def compile(self, graph: Graph) -> GpuProgram:
+        return self.compile_varying(graph).at({})
+
+    def compile_varying(self, graph: Graph) -> GpuGraph:
         for tensor in graph.tensors:
             if tensor.buffer and not self.holds(tensor.buffer):
                 raise ArgumentError(f"{tensor} is not loaded on {self.name}")
             if tensor.sources and not isinstance(tensor.op, Reshape) and not self.supports(tensor):
                 raise ArgumentError(f"{self.name} cannot compute {tensor} from {tensor.sources}")
-        return GpuProgram(graph, self._library, self.arena, self._guard, self._tuning)
+        return GpuGraph(graph, self._library, self.arena, self._guard, self._tuning)
 
 
 def _is_laid_out(node: Tensor, at: int) -> bool:

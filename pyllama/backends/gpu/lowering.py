@@ -77,8 +77,7 @@ def steps_of(nodes: Sequence[Tensor], target: Target) -> list[Step]:
         steps = list(rule(nodes, target))
     else:
         steps = [_STEPS[type(node.op)](node, node.op, target) for node in nodes]
-    are_alike = len({(step.unit.name, step.unit.threads) for step in steps}) == 1
-    if len(steps) == len(nodes) > 1 and are_alike and target.features.bundles:
+    if len(steps) == len(nodes) > 1 and len({(step.unit.name, step.unit.threads) for step in steps}) == 1:
         whole = bundled(steps)
         tensors = [one.tensor if isinstance(one, Window) else one for one in whole.arguments]
         stored = sum(isinstance(one, Tensor) and one.base.buffer is not None for one in tensors)

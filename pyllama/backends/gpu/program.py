@@ -1,7 +1,8 @@
-"""A compiled graph on a GPU, and the arena that a backend's programs share."""
+"""A compiled graph on a GPU, its program for each count, and the arena that a backend's programs share."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import repeat
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -9,18 +10,22 @@ import numpy as np
 from pyllama.backends.gpu.buffers import GpuBuffer
 from pyllama.backends.gpu.driver import Driver, GroupTooLargeError, Launch
 from pyllama.backends.gpu.fusion import fuse, launch_groups
-from pyllama.backends.gpu.language import Features
 from pyllama.backends.gpu.language.kernel import Pointer, Step, Window
 from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.lowering import nbytes_of, steps_of
 from pyllama.backends.gpu.tuning import Target, Tuning
 from pyllama.backends.inlet import Inlet
-from pyllama.ggml.allocator import lay_out
-from pyllama.ggml.graph import Feeds, Graph
+from pyllama.backends.schedule import Member, Schedule
+from pyllama.ggml.allocator import Layout
+from pyllama.ggml.extent import Counts
+from pyllama.ggml.graph import Feeds, Graph, Wanted
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import NUMPY_TYPES, Array, round_up
+from pyllama.ggml.varying import resize, resized_feeds, varies
 
+_ALIGNMENT = 256  # WebGPU's bindings start at multiples of this, and operands that share one need another shader
 _ARENA_STEP = 1 << 20  # so that a slightly longer prompt seldom needs a new one
+_as_launch = partial(tuple.__new__, Launch)  # as `Launch._make`, but with no Python
 
 
 class Arena:
@@ -41,65 +46,155 @@ class Arena:
         return self._buffer
 
 
-class GpuProgram:
-    """The inputs lie first in the arena, and go there in one copy."""
+class _Order:
+    """The launches that some outputs need. It holds at any counts."""
+
+    def __init__(self, members: list[Member]) -> None:
+        self.members, by_sample = members, dict[int, list[list[int]]]()
+        for member in members:
+            by_sample.setdefault(member.sample, []).append(member.homes)
+        # For each class and each of its operands, the homes that the members have for it.
+        self.homes = {sample: list(zip(*rows, strict=True)) for sample, rows in by_sample.items()}
+        self._stored_windows: dict[tuple[int, ...], list[Pointer]] = {}  # most are the same at every count
+
+    def windows(self, sample: int, operand: int, window: Window, pointers: Sequence[Pointer]) -> Iterable[Pointer]:
+        """Each member's own window on an operand."""
+        (tensor, offset, nbytes), homes = window, self.homes[sample][operand]
+        if kept := self._stored_windows.get(key := (sample, operand, offset, nbytes)):
+            return kept
+        if offset == 0 and nbytes == pointers[homes[0]].nbytes and not tensor.buffer:
+            return map(pointers.__getitem__, homes)
+        found = [Pointer(pointers[home].allocation, pointers[home].offset + offset, nbytes) for home in homes]
+        if tensor.buffer and not varies(tensor):
+            self._stored_windows[key] = found
+        return found
+
+
+def _whole(tensor: Tensor) -> Pointer:
+    assert isinstance(tensor.buffer, GpuBuffer)
+    return Pointer(tensor.buffer.pointer.allocation, tensor.buffer.pointer.offset, tensor.nbytes)
+
+
+class GpuGraph:
+    """All that a graph's programs have in common."""
 
     def __init__(self, graph: Graph, library: Library, arena: Arena, guard: int, tuning: Tuning) -> None:
-        self._target = Target(library.driver.features, library.driver.units, tuning)
-        graph = fuse(graph, self._target)
-        levels = graph.levels()
-        self.nbytes_of = partial(nbytes_of, target=self._target)
-        self.layout = lay_out(graph, levels, guard, self.nbytes_of)
-        self._groups = [group for level in levels for group in launch_groups(level)]
-        self._lower(library.driver.features)
-        self._library, self._arena, self._outputs = library, arena, graph.outputs
-        spans = {tensor: (at := self.layout.offsets[tensor], at + tensor.nbytes) for tensor in graph.inputs}
-        self._inputs = np.full(max((stop for _, stop in spans.values()), default=0), 0xFF, np.uint8)
+        self.library, self.arena = library, arena
+        self.target = Target(library.driver.features, library.driver.units, tuning)
+        self.schedule = Schedule(fuse(graph, self.target), guard, _ALIGNMENT, launch_groups)
+        self.stored = [_whole(tensor) for tensor in self.schedule.stored]
+        self._orders: dict[Wanted, _Order] = {}
+
+    def order_for(self, outputs: Wanted) -> _Order:
+        if outputs not in self._orders:
+            self._orders[outputs] = _Order(self.schedule.members_for(outputs))
+        return self._orders[outputs]
+
+    def at(self, counts: Counts, outputs: Wanted = None) -> "GpuProgram":
+        return GpuProgram(self, counts, outputs)
+
+
+class GpuProgram:
+    """A compiled graph at some counts. The inputs lie first in the arena, and go there in one copy."""
+
+    def __init__(self, compiled: GpuGraph, counts: Counts, outputs: Wanted) -> None:
+        self._compiled, self._counts, self._order = compiled, counts, compiled.order_for(outputs)
+        self._library, self._arena, schedule = compiled.library, compiled.arena, compiled.schedule
+        self.nbytes_of = partial(nbytes_of, target=compiled.target)
+        self._sized = schedule.at(counts, self.nbytes_of)
+        self._features = self._library.driver.features  # that the latest launches were made for
+        inputs = [(one, one.at(counts), schedule.offset(one, self._sized.offsets)) for one in schedule.graph.inputs]
+        self._inputs = np.full(max((at + own.nbytes for _, own, at in inputs), default=0), 0xFF, np.uint8)
         self._inlets = [
-            Inlet(tensor, self._inputs[start:stop].view(NUMPY_TYPES[tensor.type]).reshape(tensor.shape))
-            for tensor, (start, stop) in spans.items()
+            Inlet(tensor, self._inputs[at : at + own.nbytes].view(NUMPY_TYPES[own.type]).reshape(own.shape), own)
+            for tensor, own, at in inputs
+        ]
+        self._outputs = [
+            (one.at(counts).shape, NUMPY_TYPES[one.type], self._place(one)) for one in schedule.graph.wanted(outputs)
         ]
 
-    def _lower(self, features: Features) -> None:
-        self._target = self._target._replace(features=features)
-        self.steps: list[Step] = []
-        self.work: list[tuple[Tensor, ...]] = []  # for each step, the nodes whose cost is put down to it
-        for nodes in self._groups:
-            self.steps += (steps := steps_of(nodes, self._target))
-            self.work += [(node,) for node in nodes] if len(steps) == len(nodes) else [nodes] + [()] * (len(steps) - 1)
+    def _place(self, output: Tensor) -> Pointer | int:
+        """A temporary's is an offset, since a pointer would keep an arena that has been outgrown."""
+        schedule = self._compiled.schedule
+        return _whole(output.base) if output.base.buffer else schedule.offset(output, self._sized.offsets)
 
-    def _locate(self, start: Pointer, operand: Tensor | Window) -> Pointer:
-        tensor, offset, nbytes = operand if isinstance(operand, Window) else (operand, 0, self.nbytes_of(operand))
-        base = tensor.base
-        own = base.buffer.pointer if isinstance(base.buffer, GpuBuffer) else start.plus(self.layout.offsets[base])
-        return Pointer(own.allocation, own.offset + offset, nbytes)
+    def _steps(self) -> dict[int, list[Step]]:
+        """By class."""
+        target = self._compiled.target._replace(features=self._library.driver.features)
+        return {sample: steps_of(self._sized.samples[sample].nodes, target) for sample in self._order.homes}
+
+    def _pointers(self) -> list[Pointer]:
+        """By home."""
+        allocation, start, _ = self._arena.of_at_least(self._sized.nbytes).pointer
+        spans = zip(self._sized.offsets, self._sized.sizes, strict=True)
+        return self._compiled.stored + [Pointer(allocation, start + offset, nbytes) for offset, nbytes in spans]
+
+    def _launches_of(self, step: Step, sample: int, pointers: Sequence[Pointer]) -> Iterator[Launch]:
+        """The step's launch for each member of a class, in turn."""
+        operands, homes = self._sized.samples[sample].operands, self._order.homes[sample]
+        columns: list[Iterable[object]] = []  # for each argument, what the members have in its place
+        for argument in step.arguments:
+            if isinstance(argument, Window):
+                columns.append(self._order.windows(sample, operands[argument.tensor], argument, pointers))
+            elif isinstance(argument, Tensor):
+                columns.append(map(pointers.__getitem__, homes[operands[argument]]))
+            else:
+                columns.append(repeat(argument))
+        fields = zip(repeat(self._library.kernel(step.unit)), repeat(step.groups), zip(*columns, strict=False))
+        return map(_as_launch, fields)
 
     def launches(self) -> list[Launch]:
         """One for each step. Call this in a session, and not before the first run, which makes room in the arena."""
-        start, driver = self._arena.of_at_least(self.layout.nbytes).pointer, self._library.driver
+        pointers, driver = self._pointers(), self._library.driver
         while True:
-            if self._target.features is not driver.features:
-                self._lower(driver.features)
+            self._features, steps = driver.features, self._steps()
             try:
-                return self._library.launches(self.steps, partial(self._locate, start))
+                made = {at: [self._launches_of(step, at, pointers) for step in own] for at, own in steps.items()}
+                return [next(launches) for member in self._order.members for launches in made[member.sample]]
             except GroupTooLargeError:
-                if self._target.features is driver.features:
+                if self._features is driver.features:
                     raise
 
     def run(self, feeds: Feeds) -> list[Array]:
         for inlet in self._inlets:
             inlet.fill(feeds)
-        driver, start = self._library.driver, self._arena.of_at_least(self.layout.nbytes).pointer
-        results = [np.empty(output.shape, NUMPY_TYPES[output.type]) for output in self._outputs]
+        driver, start = self._library.driver, self._arena.of_at_least(self._sized.nbytes).pointer
+        results = [np.empty(shape, kind) for shape, kind, _ in self._outputs]
         with driver.session():
-            if (plan := self._arena.plans.get(self)) is None or self._target.features is not driver.features:
+            if (plan := self._arena.plans.get(self)) is None or self._features is not driver.features:
                 plan = self._arena.plans[self] = driver.plan(self.launches())
             if self._inputs.size:
                 driver.upload(start, self._inputs)
             if timed_run := self._library.timed_run:
-                timed_run(self, plan, feeds)
+                timed_run(self, plan, resized_feeds(feeds, self._tensors))
             else:
                 plan()
-            for result, output in zip(results, self._outputs, strict=True):
-                driver.download(result, self._locate(start, output))
+            for result, (_, _, place) in zip(results, self._outputs, strict=True):
+                driver.download(result, start.plus(place) if isinstance(place, int) else place)
         return results
+
+    # The rest is for profiles and tests.
+
+    @cached_property
+    def _tensors(self) -> dict[Tensor, Tensor]:
+        return resize(self._compiled.schedule.graph.tensors, self._counts)
+
+    @property
+    def layout(self) -> Layout:
+        offsets = self._compiled.schedule.offsets_by_tensor(self._sized.offsets)
+        return Layout({self._tensors[tensor]: offset for tensor, offset in offsets.items()}, self._sized.nbytes)
+
+    @property
+    def steps(self) -> list[Step]:
+        """One for each launch, with the operands of its class's sample."""
+        steps = self._steps()
+        return [step for member in self._order.members for step in steps[member.sample]]
+
+    @property
+    def work(self) -> list[tuple[Tensor, ...]]:
+        """For each step, the nodes whose cost is put down to it."""
+        steps, work = self._steps(), list[tuple[Tensor, ...]]()
+        for member in self._order.members:
+            nodes, count = tuple([self._tensors[node] for node in member.nodes]), len(steps[member.sample])
+            work += [(node,) for node in nodes] if count == len(nodes) else [nodes] + [()] * (count - 1)
+        return work

@@ -77,7 +77,9 @@ class RouteFuser:
 
 
 def _is_sorted_at_once(chosen: Tensor) -> bool:
-    return isinstance(chosen.op, Route) and batch_size(chosen.shape[0]) <= MAX_FUSED and chosen.size <= routing.MAX_SORTED
+    return (
+        isinstance(chosen.op, Route) and batch_size(chosen.shape[0]) <= MAX_FUSED and chosen.size <= routing.MAX_SORTED
+    )
 
 
 def _part(node: Tensor, sibling: Tensor, part: str) -> Tensor:

@@ -52,12 +52,10 @@ class OpenClDriver(Driver):
         super().__init__()
         self.name, self.description, self._device, self.is_gpu = name, device.name.strip(), device, is_gpu
         self.units, self.largest_allocation = device.max_compute_units, device.max_mem_alloc_size
-        bundles = device.platform.name != "Portable Computing Language"  # which miscompiles barriers in branches
         self.features = Features(
             threads=group_size(_max_threads(device)),
             shared_bytes=min(device.local_mem_size, 32 << 10),
             packed_dot=_version(device) >= (3, 0) and "cl_khr_integer_dot_product" in device.extensions.split(),
-            bundles=bundles,
             max_buffers=1 << 8,
             max_binding=1 << 62,
         )
@@ -122,6 +120,9 @@ class OpenClDriver(Driver):
         options = ["-cl-std=CL3.0" if self.features.packed_dot else "-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if self._device.platform.name == "Portable Computing Language":
+            # PoCL 3 miscompiles what its first optimizer leaves across a barrier. It optimizes again afterwards.
+            options.append("-cl-opt-disable")
         program, folder = (
             cl.Program(self._context, OpenClRenderer(routine).source()),
             cache_folder() / "opencl-programs",

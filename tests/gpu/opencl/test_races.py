@@ -37,4 +37,4 @@ def test_a_cache_that_cannot_be_written_is_done_without(monkeypatch, tmp_path):
 
 
 def test_oclgrind_would_find_a_missing_barrier():
-    assert "data race" in under_oclgrind("rowwise", "sync_threads();").stderr
+    assert "data race" in under_oclgrind("rowwise", "barrier").stderr

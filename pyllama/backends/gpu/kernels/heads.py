@@ -21,6 +21,7 @@ from pyllama.backends.gpu.language import (
     kernel,
     literal,
     loop,
+    maximum,
     minimum,
     shared,
     thread,
@@ -123,16 +124,16 @@ def _shifted_right(high: Value, low: Value, bits: Value) -> tuple[Value, Value]:
 def _turns(position: Value, frequency: Value) -> Value:
     """The angle as a fraction of 2**32 of a whole turn. A float could not hold a late position's closely enough.
 
-    The frequency's mantissa over 2 pi has 64 bits. It is shifted as for a frequency 2**8 times smaller, so that up to
-    256 radians a position need no shift to the left, and those eight bits are taken back from the product.
+    The frequency's mantissa over 2 pi has 64 bits, which are shifted by its exponent. Whole turns overflow, harmlessly.
     """
     bits = frequency.view(U32)
     mantissa, exponent = bits << 8 | 0x80000000, (bits >> 23 & 0xFF).view(I32)
     carried = high_product(mantissa, _TURNS_LOW)
     low = mantissa * _TURNS_HIGH + carried
     high = high_product(mantissa, _TURNS_HIGH) + (low < carried).to(U32)
-    high, low = _shifted_right(high, low, 134 - minimum(exponent, 134))
-    turns = position * high + high_product(position, low) << 8 | position * low >> 24
+    high, low = _shifted_right(high, low, maximum(126 - exponent, 0))
+    left = minimum(maximum(exponent - 126, 0), 31)
+    turns = position * (high << left | low >> 1 >> 31 - left) + high_product(position, low << left)
     return where(frequency < 0.0, 0 - turns, turns)
 
 

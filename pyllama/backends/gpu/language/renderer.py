@@ -184,8 +184,8 @@ class Renderer(ABC):
                 name = self._new_name(node, node.arguments[0])
                 self._line(self.declaration(name, node.type, text.code, is_variable=True), node.origin)
             elif node.type is None:
-                if node.op == "set":
-                    self._settle(node.arguments[0])
+                if node.op in ("set", "barrier"):
+                    self._settle(node.arguments[0] if node.arguments else None)
                 self._line(text.code, node.origin)
             elif self._is_written_in_place(node, text):
                 self._waiting[node] = text
