@@ -159,7 +159,7 @@ def _pieces(node: Tensor, op: FusedProduct, target: Target) -> Iterator[_Piece]:
     pitch = RECORDS[op.encoding.element_for(x.shape[0], target)].row_bytes(columns) if op.encoding else 4 * columns
     for token, count in windows.ranges(tokens, max(4 * rows, pitch), limit):
         for part in windows.parts_of(matrix, limit):
-            row, height = (0, rows) if chosen else (part.first, part.count)
+            row, height = (0, rows) if chosen else (part.first, part.size)
             results = 4 * (token * rows + row), 4 * ((count - 1) * rows + height)
             of = {
                 "matrix": part.of(matrix),

@@ -21,7 +21,13 @@ def rows_of(
     data: Tensor | Window, width: int, norm: ops.Norm | None, vectors: Sequence[Tensor], target: Target, **others: Any
 ) -> dict[str, Any]:
     """A kernel's `Rows`. `vectors` are the norm's weight and any bias."""
-    own = {"data": data, "pitch": 4 * width, "width": width, "is_aligned": width % ALIGNED == 0, "norm": None}
+    own: dict[str, Any] = {
+        "data": data,
+        "pitch": 4 * width,
+        "width": width,
+        "is_aligned": width % ALIGNED == 0,
+        "norm": None,
+    }
     if norm:
         weight, bias, *_ = *vectors, None
         own["norm"] = {"weight": weight, "bias": bias, "team": team_for(width, target), **vars(norm)}

@@ -19,7 +19,7 @@ class Part(NamedTuple):
     """Some rows of a matrix, or some matrices of a stack."""
 
     first: int
-    count: int
+    size: int
     each: int  # bytes
     nbytes: int
     is_whole: bool
@@ -30,7 +30,7 @@ class Part(NamedTuple):
     @property
     def reach(self) -> dict[str, int] | None:
         """A kernel's `Range`."""
-        return None if self.is_whole else {"first": self.first, "count": self.count}
+        return None if self.is_whole else {"first": self.first, "count": self.size}
 
 
 def parts_of(matrix: Tensor, limit: int) -> Iterator[Part]:

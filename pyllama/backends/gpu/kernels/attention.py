@@ -40,6 +40,7 @@ from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import round_up
 
 MAX_ROWS = 8  # of `attend_rows`
+_MERGED = 8  # partials that a thread asks for at once
 _PAIRS, _RUN = PAGE_CELLS // 2, 4
 
 
@@ -153,10 +154,10 @@ def attend_rows(of: Attending, rows: int) -> None:
     first_row, count = token * of.heads + kv_head * sharing + skipped, minimum(sharing - skipped, rows)
     queries, dots = shared("queries", 4 * rows * padded), shared("dots", 8 * rows * threads())
     weights, fades = shared("weights", 4 * rows * PAGE_CELLS), shared("fades", 4 * rows).floats
-    for at in loop("at", thread(), rows * padded, threads()):
-        row, column = first_row + minimum(at // padded, count - 1), at % padded
+    for index in loop("index", thread(), rows * padded, threads()):
+        row, column = first_row + minimum(index // padded, count - 1), index % padded
         query = of.queries.floats[row * of.keys.width + minimum(column, of.keys.width - 1)]
-        queries.floats[at] = where(column < of.keys.width, query, 0.0)
+        queries.floats[index] = where(column < of.keys.width, query, 0.0)
     sequence, first, last = of.sees(token)
     barrier()
 
@@ -221,14 +222,18 @@ def merge_partials(
     """A split that saw no cell adds exactly nothing, so their number does not show."""
     row, pitch = item() // width, width + 2
     with when(item() < count):
-        own, sink = partials.at(row * splits, 4 * pitch).floats, sinks.floats[row % heads] if sinks else literal(LOWEST)
-        highest, weighted = Var("highest", sink), Var("weighted", 0.0)
-        for split in loop("split", 0, splits, unroll=4):
-            highest.value = maximum(highest.value, own[split * pitch + width])
-        peak = highest.value
-        total = Var("total", exp(sink - peak) if sinks else 0.0)
-        for split in loop("split", 0, splits, unroll=4):
-            fade = exp(own[split * pitch + width] - peak)
-            weighted.value = fma(fade, own[split * pitch + item() % width], weighted.value)
-            total.value = fma(fade, own[split * pitch + width + 1], total.value)
+        own, peak = (
+            partials.at(row * splits, 4 * pitch).floats,
+            Var("peak", sinks.floats[row % heads] if sinks else LOWEST),
+        )
+        total, weighted = Var("total", 1.0 if sinks else 0.0), Var("weighted", 0.0)
+        for first in loop("split", 0, splits, _MERGED, unroll=1):
+            starts = [minimum(first + at, splits - 1) * pitch for at in range(_MERGED)]
+            parts = [[own[start + column] for column in (width, width + 1, item() % width)] for start in starts]
+            highest = reduce(maximum, (part[0] for part in parts), peak.value)
+            fade, peak.value = exp(peak.value - highest), highest
+            total.value, weighted.value = total.value * fade, weighted.value * fade
+            for at, (own_peak, weight, value) in enumerate(parts):
+                fade = where(first + at < splits, exp(own_peak - highest), 0.0)
+                total.value, weighted.value = fma(fade, weight, total.value), fma(fade, value, weighted.value)
         out.floats[item()] = weighted.value / total.value

@@ -11,10 +11,9 @@ from typing import NamedTuple
 from pyllama.backends.gpu.kernels.attention import Attending, RunningSoftmax
 from pyllama.backends.gpu.kernels.cells import Sheet
 from pyllama.backends.gpu.kernels.floats import ALIGNED
-from pyllama.backends.gpu.kernels.records import RECORDS, split
+from pyllama.backends.gpu.kernels.records import RECORDS, split, with_floats
 from pyllama.backends.gpu.language import (
     Buffer,
-    Operand,
     Value,
     Var,
     barrier,
@@ -22,7 +21,6 @@ from pyllama.backends.gpu.language import (
     forever,
     group,
     kernel,
-    literal,
     loop,
     maximum,
     minimum,
@@ -41,7 +39,6 @@ from pyllama.backends.gpu.language.matrices import (
     WARP,
     fragment,
     left_line,
-    multiply,
     right_line,
     transposed_fragment,
 )
@@ -112,7 +109,7 @@ class _Slab:
             with when(is_seen(cell)):
                 copy_async(self._memory, at, values.data, own)
             with otherwise():
-                self._memory.quads[at] = quad([0] * 4)
+                self._memory.quads[at] = quad([])
 
     def add_products(
         self, totals: Totals, left: Buffer, pitch: int, length: int, stage: Callable[[Value], None]
@@ -129,12 +126,10 @@ class _Slab:
                 right = transposed_fragment(element, self._memory, own, self._pitch)
                 for number, variables in enumerate(totals):
                     first = (start + line) // 4 + number * LINES * pitch
-                    # Tensor cores truncate their sums, so those stay short.
-                    sums: Sequence[Operand] = [0 if element == "f16" else total.value for total in variables]
-                    for part in reversed(range(record.parts)):
-                        sums = multiply(fragment(element, "left", left, first + 2 * part, pitch), right, sums)
+                    lefts = [fragment(element, "left", left, first + 2 * part, pitch) for part in range(record.parts)]
+                    sums = with_floats([total.value for total in variables], [(one, right) for one in lefts])
                     for total, value in zip(variables, sums, strict=True):
-                        total.value = total.value + value if element == "f16" else value
+                        total.value = value
             barrier()
 
 
@@ -238,4 +233,4 @@ def attend_tiles(of: Attending, tile: AttentionTile) -> None:
     for column, totals in sums.items():
         for total, row, at in placed(totals):
             with when((row < count) & (at < of.values.width - column)):
-                of.partial(indices.ints[row], split_number).floats[at + column] = total.value * literal(1 / scale)
+                of.partial(indices.ints[row], split_number).floats[at + column] = total.value * (1 / scale)

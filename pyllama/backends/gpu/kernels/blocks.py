@@ -38,10 +38,11 @@ class Block(Memory):
         super().__init__()
         self._piece, self._places, self._format = piece, places(type), described(type)
 
-    def span(self, span: int) -> Span:
+    def span(self, span: int, *, keeps_zero: bool = False) -> Span:
+        """With `keeps_zero`, the format's zero is not taken off the codes."""
         own = self._format
         codes = [own.codes(self, span * SPAN // 4 + at) for at in range(SPAN // 4)]
-        if own.zero:  # no byte carries, since `code - zero` fits a signed one
+        if own.zero and not keeps_zero:  # no byte carries, since `code - zero` fits a signed one
             codes = [word + (128 - own.zero) * EACH_BYTE ^ 128 * EACH_BYTE for word in codes]
         groups = range(span * SPAN // own.group, (span + 1) * SPAN // own.group)
         offsets = [own.offset(self, group) for group in groups if own.has_offset]
@@ -128,7 +129,7 @@ def _slots(type: GgmlType) -> list[tuple[int, ...]]:
 
     def noted(start: int) -> Value:
         needs[-1].add(start)
-        return quad([0] * 4)
+        return quad([])
 
     for span in range(type.block_size // SPAN):
         needs.append(set())

@@ -1,6 +1,8 @@
 """Reads rows of F32, F16 and BF16 numbers."""
 
-from pyllama.backends.gpu.language import F32, Buffer, Operand, Value, minimum
+from collections.abc import Iterable
+
+from pyllama.backends.gpu.language import F32, Buffer, Operand, Value, fma, literal, minimum
 from pyllama.backends.gpu.language.functions import from_half
 from pyllama.backends.gpu.language.values import quad
 from pyllama.ggml.types import GgmlType
@@ -34,3 +36,10 @@ def read_run(type: GgmlType, row: Buffer, run: Value, length: int, width: Operan
 
 def floats_of(type: GgmlType, quads: list[Value]) -> list[Value]:
     return [number for one in quads for word in one.words for number in widened(type, word)]
+
+
+def dot_floats(a: Iterable[Value], b: Iterable[Value], total: Operand = 0.0) -> Value:
+    """`total` plus the products, in order."""
+    for x, y in zip(a, b, strict=True):
+        total = fma(x, y, total)
+    return literal(total)

@@ -1,5 +1,6 @@
 """Loads that do next to nothing but read or multiply: the limits that other kernels are measured against."""
 
+import operator
 from functools import reduce
 
 from pyllama.backends.gpu.language import (
@@ -46,7 +47,7 @@ def read_through(data: Buffer, out: Buffer) -> None:
     quads = [
         data.quads[(group() * (THREAD_BYTES // 16) + at) * threads() + thread()] for at in range(THREAD_BYTES // 16)
     ]
-    bits = reduce(Value.__or__, (word for one in quads for word in one.words))
+    bits = reduce(operator.or_, (word for one in quads for word in one.words))
     with when(bits.equals(0x5EED)):
         out.words[0] = bits
 

@@ -6,14 +6,14 @@ Like matvec's threads, warps may each take a slice of the blocks; with as many s
 """
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from typing import NamedTuple
 
 from pyllama.backends.gpu.kernels.blocks import decode_span, described, panel_row
 from pyllama.backends.gpu.kernels.floats import floats_of, read_run
 from pyllama.backends.gpu.kernels.product import Held, Matmul
-from pyllama.backends.gpu.kernels.records import RECORDS, add_span, split
+from pyllama.backends.gpu.kernels.records import RECORDS, add_span, split, with_floats
 from pyllama.backends.gpu.language import (
     Buffer,
     Int,
@@ -23,7 +23,6 @@ from pyllama.backends.gpu.language import (
     barrier,
     ceil_div,
     copy_async,
-    fma,
     forever,
     group,
     kernel,
@@ -36,9 +35,20 @@ from pyllama.backends.gpu.language import (
     when,
 )
 from pyllama.backends.gpu.language.features import Element
-from pyllama.backends.gpu.language.matrices import LINES, RESULTS, WARP, fragment, left_line, multiply, right_line
+from pyllama.backends.gpu.language.matrices import (
+    LINES,
+    RESULTS,
+    WARP,
+    Fragment,
+    for_results,
+    fragment,
+    left_line,
+    multiply,
+    right_line,
+)
 from pyllama.backends.gpu.language.values import quad
 from pyllama.ggml.ops import SPAN
+from pyllama.ggml.quants import Quant
 
 _PITCH = 3  # the quads of a staged span of weights: two of numbers, and each group's scale and offset
 
@@ -93,11 +103,8 @@ class _Stage:
         self.blocks = ceil_div(of.columns, self._spans * self._record.span)
         self.chunks = ceil_div(ceil_div(self.blocks, tile.slices) * self._spans, tile.token_warps)
         # Neighbouring threads read neighbouring bytes: a panel's rows, or a plain row's spans.
-        by_line, by_place = (
-            (thread() % tile.lines, thread() // tile.lines),
-            (thread() // tile.places, thread() % tile.places),
-        )
-        self.line, self._place = by_line if self._is_quantized else by_place
+        self.line = thread() % tile.lines if self._is_quantized else thread() // tile.places
+        self._place = thread() // tile.lines if self._is_quantized else thread() % tile.places
 
     def source(self, chunk: Value, place: Value) -> tuple[Value, Value]:
         """The block that a place holds, which may be past the last, and the span within it."""
@@ -105,14 +112,14 @@ class _Stage:
         number = chunk * tile.token_warps + place % tile.token_warps  # among its slice's spans
         return number // self._spans * tile.slices + place // tile.token_warps, number % self._spans
 
-    def _weights_at(self, chunk: Value, place: Value, line: Operand) -> Value:
+    def _weights_at(self, chunk: Value, place: Operand, line: Operand) -> Value:
         return chunk % 2 * self._tile.stage_quads + (place * self._tile.lines + line) * _PITCH
 
     def _token_at(self, chunk: Value, place: Value, token: Operand) -> Value:
         tile = self._tile
-        return self._weights_at(chunk, place * 0 + tile.places, 0) + (place * tile.tokens + token) * tile.token_pitch
+        return self._weights_at(chunk, tile.places, 0) + (place * tile.tokens + token) * tile.token_pitch
 
-    def read_weights(self, chunk: Value, matrix: Buffer, row: Value) -> list[Value]:
+    def read_weights(self, chunk: Value, row: Value, matrix: Buffer) -> list[Value]:
         of, (block, span) = self._of, self.source(chunk, self._place)
         block = minimum(block, self.blocks - 1)
         if self._is_quantized:
@@ -123,7 +130,7 @@ class _Stage:
     def put_weights(self, chunk: Value, quads: list[Value]) -> None:
         if self._is_quantized:
             codes, scales, offsets = decode_span(self._of.type, quads, self.source(chunk, self._place)[1])
-            quads = [quad(codes[:4]), quad(codes[4:]), quad([*scales, *offsets, 0, 0, 0][:4])]
+            quads = [quad(codes[:4]), quad(codes[4:]), quad([*scales, *offsets])]
         elif self._tile.element == "f32":
             quads = split(floats_of(self._of.type, quads), "f32")
         for at, one in enumerate(quads):
@@ -134,12 +141,8 @@ class _Stage:
         tile, quads = self._tile, self._record.quads
         for start in range(0, count := tile.tokens * tile.places * quads, tile.threads):
             at = thread() + start
-            yield (
-                start + tile.threads <= count or at < count,
-                at // (tile.places * quads),
-                at // quads % tile.places,
-                at % quads,
-            )
+            is_due = start + tile.threads <= count or at < count
+            yield is_due, at // (tile.places * quads), at // quads % tile.places, at % quads
 
     def copy_tokens(self, chunk: Value, x: Buffer, starts: Sequence[Value]) -> None:
         """`starts` has the first quad of the row of x for each of `copies`."""
@@ -161,30 +164,36 @@ class _Stage:
         element, record, pitch, memory = self._tile.element, self._record, self._tile.token_pitch, self.memory
         starts = [self._weights_at(chunk, place, line) for line in lines]
         lefts = [fragment(element, "left", memory, start, _PITCH) for start in starts]
-        factors = [[memory.quads[start + left_line(at) * _PITCH + 2].floats for at in (0, 2)] for start in starts]
+        factors = [for_results("left", memory, start + 2, _PITCH) for start in starts]
         for number, own_totals in enumerate(totals):
             start = self._token_at(chunk, place, token + number * LINES)
             rights = [fragment(element, "right", memory, start + 2 * part, pitch) for part in range(record.parts)]
-            lasts = {at: memory.quads[start + right_line(at) * pitch + (record.quads - 1)] for at in (0, 1, 4, 5)}
+            lasts = for_results("right", memory, start + (record.quads - 1), pitch)
             for left, own_factors, own in zip(lefts, factors, own_totals, strict=True):
                 sums = [total.value for total in own]
                 if self._is_quantized:
-                    groups = SPAN // (format := described(self._of.type)).group
-                    dots = [multiply(left, rights[0], half=half) for half in ((0, 1) if groups == 2 else (None,))]
-                    for at in range(RESULTS):
-                        scales, offsets = own_factors[at // 2 % 2][:groups], own_factors[at // 2 % 2][groups:]
-                        own_dots = [one[at] for one in dots]
-                        sums[at] = add_span(sums[at], own_dots, scales, offsets * format.has_offset, lasts[at & 5])
-                elif element == "f32":
-                    sums = multiply(left, rights[0], sums)
-                else:  # tensor cores truncate their sums, so those stay short, and the smallest part goes first
-                    products = reduce(
-                        lambda t, right: multiply(left, right, t), rights[::-1], list[Operand]([0] * RESULTS)
-                    )
-                    for at, one in enumerate(products):
-                        sums[at] = fma(one, lasts[at & 5].floats[0], sums[at]) if record.has_scale else sums[at] + one
+                    sums = _with_bytes(sums, left, rights[0], described(self._of.type), own_factors, lasts)
+                else:
+                    sums = with_floats(sums, [(left, right) for right in rights], lasts if record.has_scale else ())
                 for total, value in zip(own, sums, strict=True):
                     total.value = value
+
+
+def _with_bytes(
+    sums: Sequence[Value],
+    left: Fragment,
+    right: Fragment,
+    format: Quant,
+    factors: Sequence[Value],
+    lasts: Sequence[Value],
+) -> list[Value]:
+    """For each result, `factors` has its weights' scales and offsets, and `lasts` its record's last quad."""
+    groups, results = SPAN // format.group, []
+    dots = [multiply(left, right, half=half) for half in ((0, 1) if groups == 2 else (None,))]
+    for total, own, last, *own_dots in zip(sums, factors, lasts, *dots, strict=True):
+        scales, offsets = own.floats[:groups], own.floats[groups:] if format.has_offset else ()
+        results.append(add_span(total, own_dots, scales, offsets, last))
+    return results
 
 
 def _runs(of: Matmul, token: Value, count: Value) -> Iterator[tuple[Operand, Value, Value | None]]:
@@ -236,7 +245,7 @@ def matmul(of: Matmul, x: Buffer, x_quads: Int, tile: Tile) -> None:
         works = (own_token < stop) & (own_token + LINES * tile.fragments > start)
         for ahead in loop("ahead", 0, stage.chunks + 1, unroll=1):  # the last turn stages what nobody reads
             held = Held(of.matrices(expert), stage.line >= half)
-            held.read(lambda matrix, ahead=ahead: stage.read_weights(ahead, matrix, row))  # type: ignore[misc]
+            held.read(partial(stage.read_weights, ahead, row))
             stage.copy_tokens(ahead, x, starts)
             for place in (slice * tile.token_warps + at for at in range(tile.token_warps)):
                 with when(works & (ahead > 0) & (stage.source(ahead - 1, place)[0] < stage.blocks)):

@@ -6,10 +6,10 @@ The first weights are asked for before anything else, so with dependent launch t
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 
-from pyllama.backends.gpu.kernels.blocks import Block, Span, panel_row, piece_sizes
-from pyllama.backends.gpu.kernels.floats import floats_of, read_run
+from pyllama.backends.gpu.kernels.blocks import Block, Span, described, panel_row, piece_sizes
+from pyllama.backends.gpu.kernels.floats import dot_floats, floats_of, read_run
 from pyllama.backends.gpu.kernels.product import Held, Matmul
-from pyllama.backends.gpu.kernels.records import RECORDS, add_span, dot_words, record_of
+from pyllama.backends.gpu.kernels.records import RECORDS, add_span, code_sums, dot_words, record_of
 from pyllama.backends.gpu.kernels.rowwise import Moments, Rows
 from pyllama.backends.gpu.language import (
     Buffer,
@@ -19,7 +19,6 @@ from pyllama.backends.gpu.language import (
     barrier,
     ceil_div,
     features,
-    fma,
     group,
     kernel,
     loop,
@@ -37,6 +36,7 @@ from pyllama.ggml.ops import SPAN
 RUN = 8  # plain weights that a thread reads at once
 _QUADS = RECORDS["s8"].quads
 _MAX_STAGED = 256  # spans of a token
+_MAX_AHEAD = 36 << 10  # bytes of weights that a group has registers to wait for, beside those that it multiplies
 
 Records = Callable[[int, Value], list[Value]]  # the quads of that span, for that one of the group's tokens
 
@@ -82,9 +82,13 @@ def _rounded_before(x: Rows, sources: Sequence[Value], turn_spans: int) -> Itera
     )
 
 
-def _add(total: Var, weights: Span, record: Sequence[Value]) -> None:
-    codes, size = record[0].words + record[1].words, len(weights.codes) // len(weights.scales)
-    dots = [dot_words(weights.codes[at : at + size], codes[at : at + size]) for at in range(0, len(codes), size)]
+def _add(total: Var, weights: Span, zero: int, record: Sequence[Value]) -> None:
+    """`zero` has yet to be taken off the weights' codes."""
+    codes, groups = record[0].words + record[1].words, len(weights.scales)
+    size, sums = len(codes) // groups, code_sums(record[2], groups)
+    dots = [
+        dot_words(weights.codes[g * size :][:size], codes[g * size :][:size], sums[g] * -zero) for g in range(groups)
+    ]
     total.value = add_span(total.value, dots, weights.scales, weights.offsets, record[2])
 
 
@@ -99,6 +103,10 @@ def matvec(of: Matmul, x: Rows, is_rounded: bool, together: int, slices: int, de
     row = minimum(number * height + thread() % members // (PANEL * slices) * PANEL + thread() % PANEL, of.rows - 1)
     blocks, expert, starts = of.columns // type.block_size, of.expert(token), list(piece_sizes(type))
     held = Held(of.matrices(expert), thread() >= members)
+    reads_ahead = together == 1 and depth * type.block_bytes * threads() <= _MAX_AHEAD
+    zero = (
+        described(type).zero if described(type).bits < 8 else 0
+    )  # cheaper to take off the dot, if codes fit as they are
 
     def read(turn: Operand, matrix: Buffer) -> list[Value]:
         own = panel_row(type, matrix, row, blocks)
@@ -110,25 +118,27 @@ def matvec(of: Matmul, x: Rows, is_rounded: bool, together: int, slices: int, de
     totals, sources = [Var("total", 0.0) for _ in range(together)], [of.source(token + t) for t in range(together)]
     for first, stop, records in (_rounded_before if is_rounded else _rounded_here)(x, sources, slices * depth * spans):
         for turn in loop("turn", first, stop, unroll=1):
-            pieces = held.values
+            pieces, goes_on = held.values, slice + (turn + 1) * (depth * slices) < blocks
+            if reads_ahead:
+                held.read(partial(read, turn + 1), goes_on)
             for at in range(depth):
                 own = dict(zip(starts, pieces[at * len(starts) :], strict=False))
                 with when((block := slice + (turn * depth + at) * slices) < blocks):
                     decoder = Block(type, own.__getitem__)
                     for span in range(spans):
-                        weights = decoder.span(span)
+                        weights = decoder.span(span, keeps_zero=zero > 0)
                         for t, total in enumerate(totals):
-                            _add(total, weights, records(t, block * spans + span))
-            with when(slice + (turn + 1) * (depth * slices) < blocks):
-                held.read(partial(read, turn + 1))
+                            _add(total, weights, zero, records(t, block * spans + span))
+            if not reads_ahead:
+                held.read(partial(read, turn + 1), goes_on)
 
     partials = shared("stage", 4 * together * threads()).floats
     for t, total in enumerate(totals):
         partials[thread() + t * threads()] = total.value
     barrier()
-    for at in loop("result", thread(), height * together, threads()):
-        own_token, line = token + at // height, at % height
-        start = at // height * threads() + line // PANEL * (PANEL * slices) + line % PANEL
+    for result in loop("result", thread(), height * together, threads()):
+        own_token, line = token + result // height, result % height
+        start = result // height * threads() + line // PANEL * (PANEL * slices) + line % PANEL
         sums = [
             reduce(Value.__add__, (partials[start + (half + PANEL * s)] for s in range(slices)))
             for half in range(0, threads(), members)
@@ -157,16 +167,16 @@ def matvec_plain(of: Matmul, x: Rows, together: int, team: int, height: int, dep
     sources = [of.source(token + t) for t in range(together)]
     moments, totals = x.moments(sources), [[Var("total", 0.0) for _ in streams] for _ in sources]
     for start in loop("run", member, runs, depth * team, unroll=1):
+        quads = [stream.values for stream in streams]
+        for stream in streams:
+            stream.read(partial(read, start + depth * team), start + depth * team < runs)
         for at in range(depth):
             with when(at == 0 or start + at * team < runs):
-                weights = [floats_of(type, stream.values[at * size :][:size]) for stream in streams]
+                weights = [floats_of(type, own[at * size :][:size]) for own in quads]
                 for source, own_moments, own_totals in zip(sources, moments, totals, strict=True):
                     values = x.run(source, start + at * team, RUN, own_moments)
                     for total, own in zip(own_totals, weights, strict=True):
-                        total.value = reduce(lambda t, pair: fma(*pair, t), zip(own, values, strict=True), total.value)
-        with when(start + depth * team < runs):
-            for stream in streams:
-                stream.read(partial(read, start + depth * team))
+                        total.value = dot_floats(own, values, total.value)
 
     sums, count = (
         team_fold([total.value for own in totals for total in own], team, Value.__add__),

@@ -96,17 +96,18 @@ class Held:
         self._matrices, self._is_second = matrices, is_second
         self._variables: list[Var] = []
 
-    def read(self, read: Callable[[Buffer], list[Value]]) -> None:
-        """The first call must come outside any loop or branch that `values` is used after."""
-        if self._is_second is None or not self._matrices[1:]:
-            self._keep(read(self._matrices[0]))
-            return
-        if not self._variables:  # this reading only gives the types, and is never printed
-            self._keep([zero(value.type) for value in read(self._matrices[0])])
-        with when(self._is_second):
-            self._keep(read(self._matrices[1]))
-        with otherwise():
-            self._keep(read(self._matrices[0]))
+    def read(self, read: Callable[[Buffer], list[Value]], is_due: Value | bool = True) -> None:
+        """The first call must be due, and come outside any loop or branch that `values` is used after."""
+        with when(is_due):
+            if self._is_second is None or not self._matrices[1:]:
+                self._keep(read(self._matrices[0]))
+                return
+            if not self._variables:  # this reading only gives the types, and is never printed
+                self._keep([zero(value.type) for value in read(self._matrices[0])])
+            with when(self._is_second):
+                self._keep(read(self._matrices[1]))
+            with otherwise():
+                self._keep(read(self._matrices[0]))
 
     def _keep(self, values: Sequence[Value]) -> None:
         if not self._variables:

@@ -1,7 +1,7 @@
 """Activations as matrix products take them: a record for each span of a row.
 
 | Element | Span | A record's quads |
-| s8      | 32   | two of codes; then their scale, and that times the sum of all, of the first 16 and of the last |
+| s8      | 32   | two of codes; then their scale, that times their sum, and the integer sum of each half |
 | f16     | 16   | two of the nearest F16s and two of what those lost; then the power of two that both were divided by |
 | bf16    | 16   | two of the nearest BF16s, two of what those lost, and two of what is lost still |
 | f32     | 8    | two of floats |
@@ -36,6 +36,7 @@ from pyllama.backends.gpu.language import (
 )
 from pyllama.backends.gpu.language.features import Element
 from pyllama.backends.gpu.language.functions import EACH_BYTE, dot_bytes, magnitude, rounded, to_bfloat, to_half
+from pyllama.backends.gpu.language.matrices import Fragment, multiply
 from pyllama.backends.gpu.language.values import quad
 from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants.description import joined
@@ -88,17 +89,22 @@ def record_of(values: Sequence[Value], element: Element) -> list[Value]:
     if element == "f16":
         exponent = maximum(peak >> 23, 15)  # the peak comes to lie just below 2**15
         inverse = (268 - exponent << 23).view(F32)
-        return [*split([x * inverse for x in values], element), quad([exponent - 14 << 23, 0, 0, 0])]
+        return [*split([x * inverse for x in values], element), quad([exponent - 14 << 23])]
     scale = peak.view(F32) / 127.0
     inverse = where(scale > 1e-37, 1.0 / scale, 0.0)
     codes = [rounded(minimum(x * inverse, 127.0)).to(I32).view(U32) & 0xFF for x in values]
     words = [joined(codes[at : at + 4], 8) for at in range(0, SPAN, 4)]
     low, high = (dot_words(half, [literal(EACH_BYTE, U32)] * 4) for half in (words[:4], words[4:]))
-    return [*_in_quads(words), quad([scale, *(scale * total.to(F32) for total in (low + high, low, high))])]
+    return [*_in_quads(words), quad([scale, scale * (low + high).to(F32), low, high])]
 
 
-def dot_words(a: Sequence[Value], b: Sequence[Value]) -> Value:
-    total: Operand = 0
+def code_sums(last: Value, groups: int) -> list[Value]:
+    """The sum of each group's codes, from a record's last quad."""
+    low, high = (word.view(I32) for word in last.words[2:])
+    return [low, high] if groups == 2 else [low + high]
+
+
+def dot_words(a: Sequence[Value], b: Sequence[Value], total: Operand = 0) -> Value:
     for pair in zip(a, b, strict=True):
         total = dot_bytes(*pair, total)
     return literal(total)
@@ -111,12 +117,30 @@ def add_span(
 
     Every kernel for quantized weights adds in this way, so that they can give the same bits.
     """
-    scale, *sums = last.floats
+    scale, whole, *_ = last.floats
+    sums = [scale * one.to(F32) for one in code_sums(last, 2)] if dots[1:] else [whole]
     for group, dot in enumerate(dots):
         total = fma(scales[group] * scale, dot.to(F32), total)
         if offsets:
-            total = fma(offsets[group], sums[len(dots) - 1 + group], total)
+            total = fma(offsets[group], sums[group], total)
     return total
+
+
+def with_floats(
+    totals: Sequence[Value], parts: Sequence[tuple[Fragment, Fragment]], lasts: Sequence[Value] = ()
+) -> list[Value]:
+    """`totals` plus the product of a span's fragments of floats, a pair for each part. `lasts` has any scales.
+
+    Tensor cores truncate their sums, so those stay short, and the smallest part goes first.
+    """
+    if parts[0][0].element == "f32":
+        return multiply(*parts[0], totals)
+    products = multiply(*parts[-1])
+    for left, right in parts[-2::-1]:
+        products = multiply(left, right, products)
+    if lasts:
+        return [fma(one, last.floats[0], total) for one, last, total in zip(products, lasts, totals, strict=True)]
+    return [total + one for total, one in zip(totals, products, strict=True)]
 
 
 @kernel

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from itertools import tee
 
 from pyllama.backends.gpu.kernels.elementwise import activated
+from pyllama.backends.gpu.kernels.floats import dot_floats
 from pyllama.backends.gpu.language import (
     Buffer,
     Int,
@@ -15,7 +16,6 @@ from pyllama.backends.gpu.language import (
     fma,
     item,
     kernel,
-    literal,
     loop,
     maximum,
     minimum,
@@ -59,7 +59,7 @@ class Flow(Operands):
 
 
 def _dot(row: Buffer, start: Value, state: Sequence[Var], total: Operand = 0.0) -> Value:
-    return reduce(lambda t, at: fma(row.floats[start + at], state[at].value, t), range(len(state)), literal(total))
+    return dot_floats((row.floats[start + at] for at in range(len(state))), (one.value for one in state), total)
 
 
 @kernel
@@ -121,8 +121,8 @@ def delta_rule(
         row, q = qkv.at(token, 4 * (2 * keys + flow.channels)), head // run % key_heads * flow.size
 
         def squares(start: Value, row: Buffer = row) -> Value:
-            values = (row.floats[start + at] for at in range(flow.size))
-            return reduce(lambda total, x: fma(x, x, total), values, literal(LENGTH_EPSILON))
+            values, again = tee(row.floats[start + at] for at in range(flow.size))
+            return dot_floats(values, again, LENGTH_EPSILON)
 
         fade, k_scale = exp(log_decays.floats[token * value_heads + head]), 1.0 / sqrt(squares(q + keys))
         error = row.floats[2 * keys + item()] - _dot(row, q + keys, state) * fade * k_scale

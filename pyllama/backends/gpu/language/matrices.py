@@ -33,6 +33,13 @@ def right_line(result: int) -> Value:
     return thread() % 4 * 2 + (result // 4 * 8 + result % 2)
 
 
+def for_results(side: Side, stage: Buffer, first: Operand, pitch: int) -> list[Value]:
+    """For each of a thread's results, the quad at `first + line * pitch` for its line on that side."""
+    lines = [*map(left_line if side == "left" else right_line, range(RESULTS))]
+    quads = {line: stage.quads[first + line * pitch] for line in dict.fromkeys(lines)}
+    return [quads[line] for line in lines]
+
+
 def fragment(element: Element, side: Side, stage: Buffer, first: Operand, pitch: int) -> Fragment:
     """Line i starts at quad `first + i * pitch`. An odd pitch keeps the lines in different banks."""
     if element in features().matrix_elements:
@@ -64,9 +71,9 @@ def multiply(
     if left.element not in features().matrix_elements:
         words = slice(None) if half is None else slice(4 * half, 4 * half + 4)
         for at in range(RESULTS):
-            for a, b in zip(left.lines[at // 2 % 2][words], right.lines[at // 4 * 2 + at % 2][words], strict=True):
+            for x, y in zip(left.lines[at // 2 % 2][words], right.lines[at // 4 * 2 + at % 2][words], strict=True):
                 results[at] = (
-                    dot_bytes(a, b, results[at]) if type == I32 else fma(a.view(F32), b.view(F32), results[at])
+                    dot_bytes(x, y, results[at]) if type == I32 else fma(x.view(F32), y.view(F32), results[at])
                 )
         return results
     [a], [b] = left.lines, right.lines

@@ -1,6 +1,6 @@
 """Buffers, which are read and written by index: WGSL has no pointers into storage, and no 64-bit integers."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from pyllama.backends.gpu.language.routine import F32, I32, OFFSET, PAIR, QUAD, TRACER, U32, Storage, Type, features
 from pyllama.backends.gpu.language.values import Operand, Value, literal, ordered, pure, statement
@@ -47,12 +47,15 @@ class Buffer:
         return storage, self.offset, literal(index, I32), size
 
 
-class Elements(NamedTuple):
+@dataclass(frozen=True)
+class Elements:
+    """A buffer as an array of one type."""
+
     buffer: Buffer
     size: int
     type: Type
 
-    def __getitem__(self, index: Operand) -> Value:  # type: ignore[override]
+    def __getitem__(self, index: Operand) -> Value:
         if self.size > 4:
             return ordered("load", self.type, *self.buffer.place(index, self.size))
         return ordered("load", U32, *self.buffer.place(index, self.size)).view(self.type)

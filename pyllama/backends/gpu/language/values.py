@@ -158,14 +158,14 @@ def ceil_div(count: Value, size: Value | int) -> Value:
     return (count + (size - 1)) // size
 
 
-def quad(parts: Sequence[Operand]) -> Value:
-    """The bits of four 32-bit values. Python's numbers must be zeros."""
-    return pure("quad", QUAD, *(one.view(U32) if isinstance(one, Value) else literal(one, U32) for one in parts))
+def quad(parts: Sequence[Value]) -> Value:
+    """The bits of up to four 32-bit values, and then zeros."""
+    return pure("quad", QUAD, *(one.view(U32) for one in parts), *[literal(0, U32)] * (4 - len(parts)))
 
 
 def zero(type: Type) -> Value:
     if type in (PAIR, QUAD):
-        return quad([0] * 4) if type == QUAD else pure("pair", PAIR, literal(0, U32), literal(0, U32))
+        return quad([]) if type == QUAD else pure("pair", PAIR, literal(0, U32), literal(0, U32))
     return literal(0, type)
 
 
