@@ -67,8 +67,20 @@ def give_realistic_candidates(driver: Any) -> None:
     driver.download = replaced
 
 
+@cache
+def null_card() -> emulation.Counts:
+    counts, device = emulation.install(null=True), named_device("CUDA0")
+    device.fault = lambda: None  # a card that computes nothing would fail its self-test
+    give_realistic_candidates(device.library.driver)
+    return counts
+
+
 class Host:
-    def __init__(self, model: RandomModel, path: Path) -> None:
+    """A model on the null card, from a sparse file that is written in `folder`."""
+
+    def __init__(self, model: RandomModel, folder: Path) -> None:
+        write_sparse(model, path := model.path(folder))
+        self._counts = null_card()
         self._n_layers = model.config["num_hidden_layers"]
         self._model = api.llama_model_load_from_file(path, api.llama_model_params(devices=["CUDA0"], n_gpu_layers=999))
         self._vocab = api.llama_model_get_vocab(self._model)._target
@@ -85,7 +97,7 @@ class Host:
 
     def launches_per_layer(self) -> float:
         """All of a token's, with the embedding, the head and the candidates. Its first run launches each by itself."""
-        counts, ctx = emulation.install(null=True), self._context()
+        counts, ctx = self._counts, self._context()
         self._decode(ctx, DEPTH)
         before = counts.kernel_launches
         self._decode(ctx, 1)
@@ -139,15 +151,10 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, default=60, help="about how many new lengths are timed")
     parser.add_argument("--tokens", type=int, default=1900, help=f"that are timed, after {DEPTH}")
     args = parser.parse_args()
-    emulation.install(null=True)
-    device = named_device("CUDA0")
-    device.fault = lambda: None  # a card that computes nothing would fail its self-test
-    give_realistic_candidates(device.library.driver)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for model in (MODELS[name] for name in args.models.split(",")):
-            write_sparse(model, path := model.path(Path(folder)))
-            host = Host(model, path)
+            host = Host(model, Path(folder))
             launches, lengths = host.launches_per_layer(), host.new_lengths(args.lengths)
             new = [f"{1e3 * of(lengths):.1f} ms" for of in (statistics.median, max)]
             tokens = [f"{1e3 * of(args.tokens):.3f} ms" for of in (host.flat_token, host.engine_token)]

@@ -111,10 +111,10 @@ def _apply_to_top(samplers: Sequence[Sampler], candidates: Candidates) -> bool:
             active.pop(0).apply(candidates)
         if not active:
             return False
-    active[0].apply(candidates)
-    if candidates.selected >= 0 and active[1:]:  # a greedy pick drops nothing, so later samplers see every token
+    active.pop(0).apply(candidates)
+    if candidates.selected >= 0 and active:  # a greedy pick drops nothing, so later samplers see every token
         return False
-    for sampler in active[1:]:
+    for sampler in active:
         sampler.apply(candidates)
     return True
 

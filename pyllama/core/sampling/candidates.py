@@ -18,6 +18,12 @@ _FEW = 256  # candidates, for which a search is quicker than np.isin
 _FRESH: dict[int, tuple[NDArray[np.int32], Floats]] = {}  # the ids, and zeros, for each size of vocabulary
 
 
+def _fresh(size: int) -> tuple[NDArray[np.int32], Floats]:
+    ids, zeros = np.arange(size, dtype=np.int32), np.zeros(size, np.float32)
+    ids.flags.writeable = zeros.flags.writeable = False
+    return _FRESH.setdefault(size, (ids, zeros))
+
+
 @dataclass(slots=True)
 class Candidates:
     """Parallel arrays. Samplers replace them and never write to them. `selected` is an index, not an id."""
@@ -30,16 +36,13 @@ class Candidates:
 
     @classmethod
     def from_logits(cls, logits: Floats) -> Self:
-        if len(logits) not in _FRESH:
-            ids, zeros = np.arange(len(logits), dtype=np.int32), np.zeros(len(logits), np.float32)
-            ids.flags.writeable = zeros.flags.writeable = False
-            _FRESH[len(logits)] = ids, zeros
-        ids, zeros = _FRESH[len(logits)]
+        ids, zeros = _FRESH.get(len(logits)) or _fresh(len(logits))
         return cls(ids, logits, zeros)
 
     @classmethod
     def from_top(cls, logits: DeviceLogits) -> Self:
-        return cls(logits.ids, logits.values, np.zeros(len(logits.ids), np.float32), sorted=True)
+        _, zeros = _FRESH.get(len(logits.ids)) or _fresh(len(logits.ids))
+        return cls(logits.ids, logits.values, zeros, -1, True)
 
     @property
     def size(self) -> int:
@@ -82,14 +85,13 @@ class Candidates:
 
     def best(self) -> int:
         """The index of the largest logit, which is known to be usable."""
-        index = int(self.logit.argmax()) if self.size else 0  # finds a NaN first
-        if not self.size or self.logit.item(index) == -math.inf:
-            raise NoCandidateError("no token can be chosen: every one is banned")
-        if not math.isfinite(self.logit.item(index)):
-            raise NoCandidateError(
-                f"no token can be chosen: the logit of token {self.id[index]} is {self.logit[index]}"
-            )
-        return index
+        if len(logits := self.logit):
+            index = int(logits.argmax())  # finds a NaN first
+            if math.isfinite(value := logits.item(index)):
+                return index
+            if value != -math.inf:
+                raise NoCandidateError(f"no token can be chosen: the logit of token {self.id[index]} is {value}")
+        raise NoCandidateError("no token can be chosen: every one is banned")
 
     def softmax(self, total: Callable[[Floats], np.float32] = sum_in_order) -> None:
         weights = np.exp(self.logit - self.logit[self.best()])

@@ -59,7 +59,7 @@ class MinP(Sampler):
             return
         passed = (candidates.logit >= self._threshold(candidates)).nonzero()[0]
         if len(passed) >= self._min_keep:
-            candidates.keep(passed)
+            candidates.keep(slice(len(passed)) if candidates.sorted else passed)
         else:
             candidates.keep_top(self._min_keep)
 

@@ -51,11 +51,11 @@ class Seeded(Sampler):
 
     def _draw(self, candidates: Candidates) -> None:
         """Select in proportion to `p`. That takes one draw or, with a single candidate, none."""
-        if candidates.size == 1:
+        if (size := candidates.size) == 1:
             candidates.selected = 0
             return
         # Python is the quicker for the few that usually remain, and both add in the same order.
-        is_few = candidates.size < _FEW
+        is_few = size < _FEW
         running = list(accumulate(candidates.p.tolist())) if is_few else np.cumsum(candidates.p, dtype=np.float64).data
         target = self._generator.getrandbits(64) / 2**64 * running[-1]
         candidates.selected = bisect_left(running, max(target, 1e-300))  # above 0, to pass banned tokens
