@@ -1,8 +1,7 @@
 """Lays a graph's temporaries out in one arena, reusing the memory of those that are no longer read."""
 
 from bisect import insort
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from pyllama.ggml.graph import Graph
@@ -42,12 +41,7 @@ class _Arena:
         insort(self._holes, (start, stop))
 
 
-def lay_out(
-    graph: Graph,
-    levels: Sequence[Sequence[Tensor]],
-    guard: int = 0,
-    nbytes_of: Callable[[Tensor], int] = attrgetter("nbytes"),
-) -> Layout:
+def lay_out(graph: Graph, levels: Sequence[Sequence[Tensor]], guard: int = 0) -> Layout:
     """Place the tensors of `graph`, which runs one of `levels` at a time. Each is followed by `guard` spare bytes."""
     last_read = {source.base: at for at, level in enumerate(levels) for node in level for source in node.sources}
     for output in graph.outputs:
@@ -60,7 +54,7 @@ def lay_out(
     def place(tensors: Sequence[Tensor], at: int) -> None:
         for tensor in tensors:
             if tensor.base is tensor:
-                sizes[tensor] = round_up(nbytes_of(tensor) + guard, ALIGNMENT)
+                sizes[tensor] = round_up(tensor.nbytes + guard, ALIGNMENT)
                 offsets[tensor] = arena.take(sizes[tensor])
                 expiring[last_read.get(tensor, at)].append(tensor)
 

@@ -1,0 +1,38 @@
+"""One compiled graph serves every count on the device, with the bits of a graph that is compiled for that count."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from pyllama.backends.gpu import program
+from pyllama.core.running import runner
+from tests.gpu.test_architectures import file_of
+from tests.support import engine
+from tests.support.lengths import SIZES, decode_batches
+
+
+@pytest.mark.parametrize("name", ["qwen3moe", "deepseek2-lite"])
+def test_no_count_builds_or_fuses_a_graph(tmp_path, device, name):
+    model = engine.load(file_of(tmp_path, name, "Q8_0"), devices=[device], n_gpu_layers=99)
+
+    def fusions_and_logits():
+        with patch.object(program, "fuse", side_effect=program.fuse) as fusing:
+            logits = decode_batches(engine.context(model, **SIZES))
+        return fusing.call_count, logits
+
+    count, found = fusions_and_logits()
+    assert count == 2
+    with patch.object(runner, "row_capacity", lambda rows, usual: rows):
+        count, expected = fusions_and_logits()
+    assert count > 2
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_model_that_is_split_with_the_cpu_is_fused_twice(tmp_path, device):
+    path = file_of(tmp_path, "qwen3", "F32")
+    split, plain = engine.load(path, devices=[device], n_gpu_layers=2), engine.load(path, devices=[])
+    with patch.object(program, "fuse", side_effect=program.fuse) as fusing:
+        found = decode_batches(engine.context(split, **SIZES))
+    assert fusing.call_count == 2
+    assert engine.relative_error(found, decode_batches(engine.context(plain, **SIZES))) < 2e-3
