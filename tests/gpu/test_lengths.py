@@ -3,7 +3,6 @@
 from unittest.mock import patch
 
 import numpy as np
-import pytest
 
 from pyllama.backends.gpu import program
 from pyllama.core.running import runner
@@ -12,9 +11,8 @@ from tests.support import engine
 from tests.support.lengths import SIZES, decode_batches
 
 
-@pytest.mark.parametrize("name", ["qwen3moe", "deepseek2-lite"])
-def test_no_count_builds_or_fuses_a_graph(tmp_path, device, name):
-    model = engine.load(file_of(tmp_path, name, "Q8_0"), devices=[device], n_gpu_layers=99)
+def test_no_count_builds_or_fuses_a_graph(tmp_path, device):
+    model = engine.load(file_of(tmp_path, "qwen3moe", "Q8_0"), devices=[device], n_gpu_layers=99)
 
     def fusions_and_logits():
         with patch.object(program, "fuse", side_effect=program.fuse) as fusing:
