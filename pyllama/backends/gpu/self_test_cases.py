@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from pyllama.ggml import Backend, GgmlType, Graph, ReferenceBackend, Tensor, constant, expert_ops, index_input, ops
 from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
+from pyllama.ggml.candidate_ops import top_candidates
 from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.tensor import placeholder
 from pyllama.ggml.types import Array
@@ -51,6 +52,9 @@ class _Operands:
             data[..., :4] = scales.astype(np.float16).view(np.uint8)
         tensor = constant(data.reshape(rows, -1), type)
         return next(self._backend.load([tensor], {tensor}))
+
+    def state(self, *shape: int) -> Tensor:
+        return self._backend.zeros(shape, GgmlType.F32)
 
     def cache(self, *, transposed: bool) -> Tensor:
         """Two heads of keys, or of values."""
@@ -103,6 +107,12 @@ def _routing(make: _Operands) -> list[Tensor]:
     return [expert_ops.mix_experts(outputs, places, scores, chosen, expert_ops.MixExperts(True, 1.0))]
 
 
+def _top_candidates(make: _Operands) -> list[Tensor]:
+    """Logits and columns are compared apart, since the second are far larger."""
+    found = top_candidates(make.floats(2, 200), make.state(2, 200), 2, 16).reshape(2, 32)
+    return [ops.columns(found, 0, 16), ops.columns(found, 16, 32)]
+
+
 _CASES: dict[str, Callable[[_Operands], list[Tensor]]] = {
     "Q4_K matmul": partial(_matmul, type=GgmlType.Q4_K),
     "F16 matmul": partial(_matmul, type=GgmlType.F16),
@@ -110,6 +120,7 @@ _CASES: dict[str, Callable[[_Operands], list[Tensor]]] = {
     "RoPE and cache stores": _rope_and_stores,
     "attention": _attention,
     "expert routing": _routing,
+    "top candidates": _top_candidates,
 }
 
 

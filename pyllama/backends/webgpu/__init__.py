@@ -1,1 +1,1 @@
-"""The WebGPU driver, which reaches Metal, Vulkan and Direct3D 12 through wgpu."""
+"""Metal, Vulkan and Direct3D 12 devices, through wgpu. Only `native` imports it."""

@@ -1,7 +1,9 @@
 """The machine's GPUs, each under one of its drivers, with what wgpu cannot tell of them."""
 
 import os
+import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,6 +15,7 @@ _BACKENDS = ("Metal", "Vulkan", "D3D12")  # without Microsoft's newer compiler, 
 _KINDS = ("discrete", "integrated", "software")
 _MIN_SUBGROUP, _APPLE_SUBGROUP = 4, 32  # WebGPU's least, and that of every Apple GPU
 _SELECTING = ("XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME", "NODEVICE_SELECT")
+_VISIBILITY = {0x10DE: ("CUDA_VISIBLE_DEVICES",), 0x1002: ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")}  # by maker
 
 
 class Gpu(NamedTuple):
@@ -49,6 +52,24 @@ def _paired(adapters: Sequence[Adapter]) -> Iterator[Gpu]:
         if physical:
             unpaired.remove(physical)
         yield Gpu(adapter, physical)
+
+
+def preferred(found: Sequence[Gpu]) -> list[Gpu]:
+    """Those that are used unasked.
+
+    Layers follow free memory, so an integrated GPU would take most of them from a card. Vulkan ignores the variables
+    that hide cards, and numbers them in its own way, so if any of a maker's are hidden, all must be named.
+    """
+    kind = next((gpu.adapter.kind for gpu in found if gpu.adapter.kind != "software"), None)
+    best = [gpu for gpu in found if gpu.adapter.kind == kind]
+    makers = Counter(gpu.adapter.ids[0] for gpu in best)
+    hidden = {
+        maker
+        for maker, count in makers.items()
+        for name in _VISIBILITY.get(maker, ())
+        if name in os.environ and len(re.findall(r"(?:^|,)\s*(?:\d|GPU-)", os.environ[name])) < count
+    }
+    return [gpu for gpu in best if gpu.adapter.ids[0] not in hidden]
 
 
 def gpus() -> list[Gpu]:

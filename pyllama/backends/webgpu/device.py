@@ -20,7 +20,7 @@ from pyllama.backends.gpu.language.features import MIN_THREADS
 from pyllama.backends.gpu.language.kernel import Pointer
 from pyllama.backends.gpu.language.routine import Routine
 from pyllama.backends.webgpu import native
-from pyllama.backends.webgpu.adapters import Gpu, gpus
+from pyllama.backends.webgpu.adapters import Gpu, gpus, preferred
 from pyllama.backends.webgpu.bindings import QUAD_BYTES, BindingLimits
 from pyllama.backends.webgpu.native import Device, Dispatch, WebGpuError
 from pyllama.backends.webgpu.plans import DispatchLimits, Shader, parts_of, submissions_of
@@ -275,18 +275,15 @@ def _lack(adapter: native.Adapter) -> str | None:
 
 
 def find_devices() -> tuple[list[GpuDevice], list[Absence]]:
-    """Those that can run the kernels, and what is wrong with any others.
-
-    Layers follow free memory, so an integrated GPU would take most of them from a card. Beside one it must be named.
-    """
+    """Those that can run the kernels, and what is wrong with any others."""
     usable, absences = [], []
     for gpu in gpus():
         if lack := _lack(gpu.adapter):
             absences.append(Absence(f"{gpu.adapter.name} lacks {lack}", gpu.adapter.kind != "software"))
         else:
             usable.append(gpu)
-    best = {gpu.adapter.kind for gpu in usable[:1]} - {"software"}
-    drivers = [WebGpuDriver(f"WebGPU{at}", gpu, is_gpu=gpu.adapter.kind in best) for at, gpu in enumerate(usable)]
+    best = preferred(usable)
+    drivers = [WebGpuDriver(f"WebGPU{at}", gpu, is_gpu=gpu in best) for at, gpu in enumerate(usable)]
     devices = [GpuDevice(driver) for driver in drivers]
     return devices, absences if devices or absences else [
         Absence("no Vulkan, Metal or Direct3D 12 driver has a device")

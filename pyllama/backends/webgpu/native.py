@@ -5,6 +5,7 @@ instance with the rest of the process, and only log the loss of a device.
 """
 
 import ctypes
+import importlib
 import logging
 import os
 import sys
@@ -14,10 +15,15 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from wgpu.backends.wgpu_native import ffi, lib
+import wgpu
 
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array, Bytes
+
+if not wgpu.__version__.startswith("0.33."):  # it may be there for another package, and its header changes
+    raise ImportError(f"wgpu {wgpu.__version__} is installed, and 0.33 is needed; pyllama's [wgpu] extra has it")
+_native = importlib.import_module("wgpu.backends.wgpu_native")
+ffi, lib = _native.ffi, _native.lib
 
 SUBGROUPS, F16, TIMESTAMPS = (
     lib.WGPUNativeFeature_Subgroup,

@@ -58,6 +58,19 @@ def test_each_gpu_counts_once_and_cards_come_first(machine, present, unasked, on
     assert absences == []
 
 
+@pytest.mark.parametrize(("visible", "is_used"), [("", False), ("-1", False), ("1", False), ("1,0", True)])
+def test_cards_that_a_variable_hides_are_not_taken_through_vulkan(machine, monkeypatch, visible, is_used):
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", visible)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert [device.is_gpu for device in machine("Radeon", "second Radeon")[0]] == [is_used] * 2
+
+
+def test_another_version_of_wgpu_is_explained_and_not_called():
+    script = "import wgpu; wgpu.__version__ = '0.19.0'; from pyllama.backends import devices; print(devices.survey())"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "WebGPU: wgpu 0.19.0 is installed, and 0.33 is needed" in done.stdout
+
+
 def test_two_cards_of_one_model_each_have_their_own_heap(machine):
     found, _ = machine("Iris", "Radeon", "second Radeon")
     assert [device.library.driver.gpu.physical.memory().free for device in found] == [2, 3, 1]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from pyllama.api.model import core_model
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import GgmlType, expert_ops, ops
@@ -34,6 +35,16 @@ def test_weights_and_results_larger_than_a_binding_are_taken_in_parts(narrow, ty
         return [*products, experts, ops.get_rows(matrix, c.indices([2099, 0, 1000], 2100))]
 
     check_case(narrow, build)
+
+
+def test_a_model_is_divided_between_two_devices(device, tmp_path, monkeypatch):
+    path, both = engine.tiny_gguf(tmp_path, type=GgmlType.F32), [device, plain_device(device)]
+    for one in both:
+        monkeypatch.setattr(one, "fault", lambda: None)
+    own, cpu = engine.load(path, devices=both, tensor_split=[1, 2]), engine.load(path, devices=[])
+    assert core_model(own).placement.devices == both
+    logits = (engine.decode_all(engine.context(model), tiny.TOKENS[:40]) for model in (own, cpu))
+    assert engine.relative_error(*logits) < 2e-3
 
 
 def test_a_cache_larger_than_a_binding_is_refused_and_a_smaller_one_works(narrow, tmp_path, monkeypatch):
