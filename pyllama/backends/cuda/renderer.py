@@ -19,6 +19,7 @@ def features_of(architecture: int) -> Features:
         packed_dot=True,
         byte_permute=True,
         matrix_elements=("s8", "f16", "bf16") if architecture >= _AMPERE else ("s8", "f16"),
+        prefetch=True,
         async_copy=architecture >= _AMPERE,
         dependent_launch=architecture >= _HOPPER,
         max_buffers=1 << 8,
@@ -103,6 +104,9 @@ class CudaRenderer(CRenderer):
     const u32 address = __cvta_generic_to_shared(to);
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address), "l"(from) : "memory");
 }}""",
+        "prefetch": f"""{_FUNCTION} void prefetch(const void *from) {{
+    asm volatile("prefetch.global.L2 [%0];" :: "l"(from));
+}}""",
         "load_matrices": _load_matrices("load_matrices", ""),
         "load_transposed_matrices": _load_matrices("load_transposed_matrices", ".trans"),
         "multiply_s8": _multiply(
@@ -143,6 +147,9 @@ class CudaRenderer(CRenderer):
             # The assembler moves restricted reads across the wait, either way: so inputs too early, and weights too late.
             return f"{'const ' * parameter.is_constant}u8 *{parameter.name}"
         return f"u8 *{parameter.name}" if parameter.writes else f"const u8 *__restrict__ {parameter.name}"
+
+    def prefetch(self, storage: Storage, offset: str | None, index: str, size: int) -> str:
+        return f"prefetch(&{self.element(storage, offset, index, size)});"
 
     def load_matrices(self, storage: Storage, offset: str | None, index: str, size: int) -> str:
         return f"load_matrices(&{self.element(storage, offset, index, size)})"

@@ -205,7 +205,9 @@ def _untiled(piece: _Piece, op: FusedProduct, matrix: Tensor, all_rows: int, tar
         )
         return matvec.matvec_plain.in_groups(groups, threads, team=team, height=height, depth=depth, **own)
     slices, depth = _slices(matrix, target), tuning.unroll or ceil_div(_IN_FLIGHT, matrix.type.block_size)
-    if not op.gate and batches * all_rows * slices >= 8 * units * features.threads:  # more rows share the rounding of x
+    if (
+        not op.gate and 4 * batches * all_rows * slices >= 3 * units * features.threads
+    ):  # more rows share the rounding of x
         threads = features.threads
     groups = batches * ceil_div(piece.rows, threads // (PANEL * slices) * PANEL)
     own |= {"is_rounded": op.encoding is not None, "slices": slices, "depth": depth}

@@ -3,7 +3,7 @@
 
 #define __device__
 #define __global__
-#define __forceinline__ static inline
+#define __forceinline__ static
 #define __launch_bounds__(...)
 #define __syncthreads() emulated_wait(FOR_GROUP, __LINE__)
 
@@ -22,23 +22,8 @@ template <class T> T max(T a, T b) { return a < b ? b : a; }
 static inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 static inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
-static inline signed char byte_of(unsigned word, int index) { return word >> 8 * index; }
-
-__attribute__((noinline, const)) static int __dp4a(int a, int b, int c) {
-    for (int i = 0; i < 4; i++) c += byte_of(a, i) * byte_of(b, i);
-    return c;
-}
-
-__attribute__((noinline)) static unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
-    unsigned result = 0;
-    for (int i = 0; i < 4; i++) {
-        const unsigned index = selector >> 4 * i & 15;
-        if (index > 7) emulated_fault("a selector that asks for a byte's sign");
-        result |= (unsigned char)byte_of(index < 4 ? x : y, index & 3) << 8 * i;
-    }
-    return result;
-}
-
+#define __dp4a emulated_dp4a
+#define __byte_perm emulated_byte_perm
 #define __shfl_xor_sync(mask, x, distance) ({ static_assert(mask == 0xFFFFFFFFu); emulated_shuffle_xor(__LINE__, x, distance); })
 
 static inline unsigned char *shared_array(int number, unsigned bytes) { return emulated_shared + (2 * number + 1) * SHARED_PAGE - bytes; }
@@ -61,6 +46,7 @@ static inline void cvt_rn_f16_f32(unsigned short &d, float a) { d = __builtin_bi
 #define mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 mma<BF16, 16, 16>
 #define cp_async_cg_shared_global(to, from, bytes) ({ static_assert(bytes == 16); emulated_copy_async(to, from); })
 #define cp_async_wait_all emulated_wait_for_copies
+#define prefetch_global_L2(from)  // a hint, which cannot fault
 #define griddepcontrol_launch_dependents()
 #define griddepcontrol_wait() (emulated_wait_for_previous(), toggle_hidden(CHANGING_BUFFERS))
 

@@ -7,7 +7,6 @@ Like matvec's threads, warps may each take a slice of the blocks; with as many s
 
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
-from itertools import product
 from typing import NamedTuple
 
 from pyllama.backends.gpu.kernels.blocks import decode_span, described, panel_row
@@ -23,11 +22,13 @@ from pyllama.backends.gpu.language import (
     barrier,
     ceil_div,
     copy_async,
+    features,
     forever,
     group,
     kernel,
     loop,
     minimum,
+    prefetch,
     shared,
     stop_if,
     thread,
@@ -50,6 +51,7 @@ from pyllama.backends.gpu.language.values import quad
 from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants import Quant
 
+_PREFETCHED = 8  # chunks
 _PITCH = 3  # the quads of a staged span of weights: two of numbers, and each group's scale and offset
 
 
@@ -212,21 +214,19 @@ def _runs(of: Matmul, token: Value, count: Value) -> Iterator[tuple[Operand, Val
         yield start, stop.value, expert
 
 
-def _over_slices(totals: Sequence[Var], memory: Buffer, tile: Tile) -> list[Value]:
-    """In the first slice's warps, the totals of all slices, added in order."""
-    values = [total.value for total in totals]
+def _results(totals: Sequence[Sequence[Var]], memory: Buffer, tile: Tile) -> Iterator[tuple[Operand, list[Value]]]:
+    """The results that this thread writes, with their sums in both halves. Slices share them, and add in order."""
     if tile.slices == 1:
-        return values
-    for at in range(0, len(values), 4):
-        memory.quads[thread() + at // 4 * tile.threads] = quad(values[at : at + 4])
+        yield from enumerate([total.value for total in both] for both in zip(*totals, strict=True))
+        return
+    for at, total in enumerate(total for half in totals for total in half):
+        memory.floats[thread() + at * tile.threads] = total.value
     barrier()
-    first = thread() // (WARP * tile.slices) * (WARP * tile.slices) + thread() % WARP
-    sums = []
-    for at in range(len(values) // 4):
-        parts = [memory.quads[first + (at * tile.threads + WARP * slice)].floats for slice in range(tile.slices)]
-        sums += [reduce(Value.__add__, own) for own in zip(*parts, strict=True)]
+    slice = thread() // WARP % tile.slices
+    for at in loop("result", slice, RESULTS, tile.slices, unroll=1):
+        starts = [thread() - WARP * slice + (at + half * RESULTS) * tile.threads for half in range(2)]
+        yield at, [reduce(Value.__add__, (memory.floats[one + WARP * s] for s in range(tile.slices))) for one in starts]
     barrier()
-    return sums
 
 
 @kernel
@@ -240,12 +240,24 @@ def matmul(of: Matmul, x: Buffer, x_quads: Int, tile: Tile) -> None:
     slice, warp = thread() // WARP % tile.slices, thread() // (WARP * tile.slices)
     line, own_token = warp % tile.line_warps * LINES, warp // tile.line_warps * (LINES * tile.fragments)
 
+    # Slices are for when groups are few, and then one chunk each on its way would leave the memory idle.
+    looks_ahead = features().prefetch and tile.slices > 1 and not of.experts
+
+    def look_ahead(chunk: Value) -> None:
+        for number, matrix in enumerate(of.matrices(None) if looks_ahead else ()):
+            with when(not of.second or (stage.line // half).equals(number)):
+                for piece in stage.read_weights(chunk, row, matrix):
+                    prefetch(piece)
+
+    for chunk in loop("chunk", 0, _PREFETCHED) if looks_ahead else ():
+        look_ahead(chunk)
     for start, stop, expert in _runs(of, token, minimum(of.tokens - token, tile.tokens)):
         totals = [[[Var("total", 0.0) for _ in range(RESULTS)] for _ in range(2)] for _ in range(tile.fragments)]
         works = (own_token < stop) & (own_token + LINES * tile.fragments > start)
         for ahead in loop("ahead", 0, stage.chunks + 1, unroll=1):  # the last turn stages what nobody reads
             held = Held(of.matrices(expert), stage.line >= half)
             held.read(partial(stage.read_weights, ahead, row))
+            look_ahead(ahead + _PREFETCHED)
             stage.copy_tokens(ahead, x, starts)
             for place in (slice * tile.token_warps + at for at in range(tile.token_warps)):
                 with when(works & (ahead > 0) & (stage.source(ahead - 1, place)[0] < stage.blocks)):
@@ -254,10 +266,11 @@ def matmul(of: Matmul, x: Buffer, x_quads: Int, tile: Tile) -> None:
             wait_for_copies()
             barrier()
 
-        for number, (low, high) in enumerate(totals):
-            sums = _over_slices(low + high, stage.memory, tile)
-            for side, at in product(range(1 if of.second else 2), range(RESULTS)):
-                mine = own_token + (number * LINES + right_line(at))
-                own = sums[at::RESULTS] if of.second else [sums[side * RESULTS + at]]
-                is_due = slice.equals(0) & (mine >= start) & (mine < stop)
-                of.finish(token + mine, first_row + line + (side * half + left_line(at)), own, expert, is_due)
+        # This is 0, but a compiler cannot tell, and so does not hold every result's address through the whole loop.
+        late = minimum(stop, 0) if of.experts else 0
+        for number, halves in enumerate(totals):
+            for at, sums in _results(halves, stage.memory, tile):
+                mine = own_token + late + (right_line(at) + number * LINES)
+                for side, own in enumerate([sums] if of.second else [[one] for one in sums]):
+                    own_row = first_row + line + late + (left_line(at) + side * half)
+                    of.finish(token + mine, own_row, own, expert, (mine >= start) & (mine < stop))

@@ -14,6 +14,7 @@ from pyllama.backends.gpu.language import (
     Operands,
     Value,
     Var,
+    Weights,
     ceil_div,
     fma,
     item,
@@ -22,6 +23,7 @@ from pyllama.backends.gpu.language import (
     loop,
     maximum,
     minimum,
+    prefetch,
     thread,
     when,
     where,
@@ -29,6 +31,9 @@ from pyllama.backends.gpu.language import (
 from pyllama.backends.gpu.language.functions import LOWEST, exp, sqrt
 from pyllama.backends.gpu.language.teams import team_fold, team_max, team_sum
 from pyllama.ggml.types import GgmlType
+
+
+_LINE_FLOATS = 32  # in a line of a cache
 
 
 class Moments(NamedTuple):
@@ -42,7 +47,7 @@ class Moments(NamedTuple):
 class Norm(Operands):
     """A row's bits depend on `team`, and not on which kernel applies this."""
 
-    weight: Buffer
+    weight: Weights
     bias: Buffer | None
     epsilon: Float
     centered: bool
@@ -51,6 +56,7 @@ class Norm(Operands):
     def moments(self, rows: Sequence[Buffer], width: Operand, *, is_aligned: bool) -> list[Moments]:
         """Every thread of the group must call, and a team's threads give the same rows."""
         length, width = 4 if is_aligned else 1, literal(width)
+        prefetch(self.weight.words[minimum(thread() * _LINE_FLOATS, width - 1)])
 
         def means(add: Callable[[int, Value, Value], Value]) -> list[Value]:
             totals = [Var("total", 0.0) for _ in rows]

@@ -3,7 +3,7 @@
 from pyllama.backends.gpu.language.features import Features
 from pyllama.backends.gpu.language.flow import Var, barrier, cases, forever, loop, otherwise, stop_if, when
 from pyllama.backends.gpu.language.kernel import Float, Int, Operands, Weights, kernel
-from pyllama.backends.gpu.language.memory import Buffer, copy_async, shared, table, wait_for_copies
+from pyllama.backends.gpu.language.memory import Buffer, copy_async, prefetch, shared, table, wait_for_copies
 from pyllama.backends.gpu.language.routine import F32, I32, U32, features, threads
 from pyllama.backends.gpu.language.values import (
     Operand,
@@ -47,6 +47,7 @@ __all__ = [
     "maximum",
     "minimum",
     "otherwise",
+    "prefetch",
     "shared",
     "stop_if",
     "table",

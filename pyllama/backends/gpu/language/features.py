@@ -16,6 +16,7 @@ class Features(NamedTuple):
     half_stores: bool = False  # F16 numbers are written as such, where there are no 16-bit integers
     matrix_elements: tuple[Element, ...] = ()  # that matrix instructions take
     async_copy: bool = False  # from a buffer to shared memory
+    prefetch: bool = False  # into a cache
     dependent_launch: bool = False  # a kernel starts before the one before it has ended
     max_buffers: int = 8  # that a launch may bind; those in the arena count as one
     max_binding: int = 128 << 20  # the bytes of one operand that a launch can reach

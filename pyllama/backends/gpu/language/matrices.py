@@ -23,12 +23,12 @@ class Fragment(NamedTuple):
     lines: list[list[Value]]  # words: for matrix instructions one list of four, and otherwise those of each line needed
 
 
-def left_line(result: int) -> Value:
+def left_line(result: Value | int) -> Value:
     """The left fragment's line in that one of a thread's results."""
     return thread() % WARP // 4 + result // 2 % 2 * 8
 
 
-def right_line(result: int) -> Value:
+def right_line(result: Value | int) -> Value:
     """The right fragment's."""
     return thread() % 4 * 2 + (result // 4 * 8 + result % 2)
 

@@ -91,6 +91,12 @@ def copy_async(to: Buffer, to_quad: Operand, source: Buffer, source_quad: Operan
         to.quads[to_quad] = source.quads[source_quad]
 
 
+def prefetch(value: Value) -> None:
+    """Bring what a read would give into a cache. That holds no register, if the value is not used."""
+    if features().prefetch and value.op == "load":
+        statement("prefetch", *value.arguments)
+
+
 def wait_for_copies() -> None:
     if features().async_copy:
         statement("wait_for_copies")
