@@ -83,7 +83,6 @@ class _Custom(Sampler):
         candidates.normalize()
         _copy_arrays(candidates)  # and it may keep them, or have put in arrays of its own
         candidates.selected = integer("cur_p.selected", candidates.selected)
-        candidates.sorted = bool(candidates.sorted and (candidates.logit[:-1] >= candidates.logit[1:]).all())
 
 
 def _copy_arrays(candidates: Candidates) -> None:

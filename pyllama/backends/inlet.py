@@ -18,14 +18,14 @@ class Inlet:
         """`sized` has the input's shape and limit in this program, if they vary."""
         self._tensor, self._sized, self._view, self._memory = tensor, sized or tensor, view, view.data
         is_list = tensor.type == GgmlType.I32 and view.ndim == 1
-        self._pack = struct.Struct(f"{view.size}i").pack_into if is_list else None
+        self._pack = struct.Struct(f"{view.size}I").pack_into if is_list else None  # which refuses negatives
 
     def fill(self, feeds: Feeds) -> None:
         value: object = feeds.get(self._tensor)
         if self._pack and isinstance(value, list):
             try:
                 self._pack(self._memory, 0, *value)
-                if min(value) >= 0 and max(value) < self._sized.limit:
+                if max(value) < self._sized.limit:
                     return
             except struct.error:
                 pass  # checked_feed names the fault

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pyllama.errors import UnsupportedError
 from pyllama.ggml.backend import Backend
+from pyllama.ggml.candidate_ops import TopCandidates
 from pyllama.ggml.graph import Graph, producer
 from pyllama.ggml.scan_ops import Scan
 from pyllama.ggml.tensor import Alias, Constant, Reshape, Tensor
@@ -35,6 +36,7 @@ def portable(graph: Graph) -> set[Tensor]:
 def _choices(graph: Graph, backends: Sequence[Backend]) -> dict[Tensor, list[Backend]]:
     """The backends that may run each node. One that follows from inputs and constants alone is left out."""
     constants, states = portable(graph), set(map(written, graph.nodes))
+    states |= {node.sources[1] for node in graph.nodes if isinstance(node.op, TopCandidates)}  # written only if wanted
     results = set(map(producer, graph.outputs))
     choices: dict[Tensor, list[Backend]] = {}
     for node in graph.nodes:

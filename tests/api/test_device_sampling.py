@@ -6,13 +6,15 @@ import pytest
 import include_api as api
 from pyllama import Llama
 from pyllama.api.context import core_context
+from pyllama.api.model import core_model, load_for
+from pyllama.api.offload import use_of
 from pyllama.backends.cpu import CpuBackend
 from pyllama.common.generation import Engine, Limits, Request, Speculation
 from pyllama.common.generation.payoff import Costs
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.batch import BatchRequest
-from pyllama.errors import ArgumentError, ComputeError
-from pyllama.ggml import GgmlType, GgufFile, Graph, ReferenceBackend, constant, placeholder
+from pyllama.errors import ArgumentError, ComputeError, UnsupportedError
+from pyllama.ggml import GgmlType, GgufFile, Graph, ReferenceBackend, Scheduler, constant, placeholder
 from pyllama.ggml.candidate_ops import TopCandidates, top_candidates
 from pyllama.ggml.extent import varying
 from pyllama.ggml.varying import compile_varying
@@ -65,6 +67,24 @@ def test_more_rows_than_the_logits_have_are_refused_at_any_count():
     node = top_candidates(logits, backend.zeros((4, 9), GgmlType.F32), varying("stored", 4), 2)
     with pytest.raises(ArgumentError, match="top_candidates needs 3 rows"):
         compile_varying(backend, Graph([node])).at({"tokens": 2, "stored": 3})
+
+
+def test_the_store_is_never_copied_to_another_backend(card, monkeypatch):
+    monkeypatch.setattr(FakeBackend, "supports", lambda _, node: False)
+    own = card.backend()
+    graph = Graph([top_candidates(placeholder((1, 9)), own.zeros((1, 9), GgmlType.F32), 1, 2)])
+    with pytest.raises(UnsupportedError, match="no backend can compute TopCandidates"):
+        Scheduler([own, CpuBackend(1)]).compile(graph)
+
+
+@pytest.mark.parametrize("n_ubatch", [4, 512])
+def test_a_context_takes_no_more_of_the_card_than_was_expected(path, card, n_ubatch):
+    params = api.llama_context_params(n_ctx=512, n_ubatch=n_ubatch, n_seq_max=4)
+    model = load_for(path, api.llama_model_params(n_gpu_layers=99), use_of(params))
+    ctx = api.llama_init_from_model(model, params)
+    before = card.used
+    api.llama_decode(ctx, engine.batch_of((300, 0, [sequence], True) for sequence in range(4)))
+    assert min(n_ubatch, 64) * ROW < card.used - before <= core_model(model).placement.scratch[card]
 
 
 @pytest.mark.parametrize("steps", [USUAL, [("greedy",)]], ids=["top-k", "greedy"])

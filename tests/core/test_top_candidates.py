@@ -121,6 +121,13 @@ def test_any_chain_picks_as_from_whole_rows(steps, last, step, seed):
     downloads_for(lambda: chain_of([*steps, last])._target, rows(12, seed, step, size=40), count=8)
 
 
+@pytest.mark.parametrize("steps", [[("greedy",)], [("min_p", 0.5, 0), DIST], [("top_k", 1), DIST]])
+def test_candidates_that_are_wrongly_marked_as_sorted_still_give_the_best(steps):
+    given = api.llama_token_data_array([0, 1, 2], [1.0, 9.0, 2.0], [0, 0, 0], sorted=True)
+    api.llama_sampler_apply(chain_of(steps), given)
+    assert given.id[given.selected] == 1
+
+
 def test_a_row_of_banned_tokens_is_refused():
     with pytest.raises(ComputeError, match="every one is banned"):
         chain_of([TOP_K, DIST])._target.sample(on_device(np.full(N_VOCAB, -np.inf, np.float32), []))

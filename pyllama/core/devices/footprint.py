@@ -8,6 +8,7 @@ import numpy as np
 
 from pyllama.core.adapters import Adapters
 from pyllama.core.builder import GraphBuilder, GraphShape, RowBuilder, Setup
+from pyllama.core.devices.logits_store import store_rows
 from pyllama.core.devices.placement import LEAST_CONTEXT, Use
 from pyllama.core.memory.cross_cache import FEWEST_PAGES, CrossCache
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
@@ -62,6 +63,8 @@ class Footprint:
         if model.architecture.generates:
             g, x = RowBuilder(Setup(model, (), Adapters())), placeholder((self._n_ubatch, model.hparams.n_embd))
             self.output_scratch = _scratch(Graph([model.architecture.head(g, g.weights, x)]))
+            n_vocab = model.hparams.n_vocab  # the store, and half as much for choosing its rows' candidates
+            self.output_scratch += 6 * n_vocab * store_rows(n_vocab, max(use.n_seq_max, 1), self._n_ubatch)
         if use.predicts:
             last = f"blk.{model.hparams.n_layer - 1}."
             layer = sum(size for name, size in self.weights.items() if name.startswith(last))

@@ -143,8 +143,9 @@ class Runner:
         if not rows:
             return ()
         [result] = results
-        largest = result[:, 0, 0] if store else result
-        if not math.isfinite(largest.item(largest.argmax())):  # finds a NaN first, and is quicker than max
+        # A row's first candidate is any NaN that it has. So is what argmax finds, which is quicker than max.
+        best = [result.item(at, 0, 0) for at in range(len(rows))] if store else [result.item(result.argmax())]
+        if any(map(math.isnan, best)) or math.isinf(max(best)):
             raise not_finite("logits")
         result.flags.writeable = False
         return store.rows(result) if store else list(result)

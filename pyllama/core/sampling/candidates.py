@@ -60,11 +60,12 @@ class Candidates:
         return self.size in _FRESH and self.id is _FRESH[self.size][0]
 
     def normalize(self) -> None:
-        """Make arrays of whatever sequences a caller put in the fields."""
+        """Make arrays of whatever sequences a caller put in the fields, and clear `sorted` if it is untrue."""
         self.id = np.asarray(self.id, np.int32)
         self.logit, self.p = np.asarray(self.logit, np.float32), np.asarray(self.p, np.float32)
         if not (self.id.ndim == 1 and self.id.shape == self.logit.shape == self.p.shape):
             raise ArgumentError(f"id, logit and p have shapes {self.id.shape}, {self.logit.shape} and {self.p.shape}")
+        self.sorted = bool(self.sorted and (self.logit[:-1] >= self.logit[1:]).all())
 
     def keep(self, which: Array | slice) -> None:
         self.id, self.logit, self.p = self.id[which], self.logit[which], self.p[which]
@@ -86,7 +87,7 @@ class Candidates:
     def best(self) -> int:
         """The index of the largest logit, which is known to be usable."""
         if len(logits := self.logit):
-            index = int(logits.argmax())  # finds a NaN first
+            index = 0 if self.sorted else int(logits.argmax())  # finds a NaN first
             if math.isfinite(value := logits.item(index)):
                 return index
             if value != -math.inf:

@@ -1,7 +1,8 @@
 """Samplers that drop candidates."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from operator import neg
 
 import numpy as np
 
@@ -57,15 +58,17 @@ class MinP(Sampler):
     def apply(self, candidates: Candidates) -> None:
         if self.is_idle:
             return
-        passed = (candidates.logit >= self._threshold(candidates)).nonzero()[0]
-        if len(passed) >= self._min_keep:
-            candidates.keep(slice(len(passed)) if candidates.sorted else passed)
+        threshold = self._threshold(candidates)
+        if candidates.sorted:
+            candidates.keep_top(max(bisect_right(candidates.logit.data, -threshold, key=neg), self._min_keep))
+        elif len(passed := (candidates.logit >= threshold).nonzero()[0]) >= self._min_keep:
+            candidates.keep(passed)
         else:
             candidates.keep_top(self._min_keep)
 
-    def _threshold(self, candidates: Candidates) -> np.float32:
-        threshold: np.float32 = candidates.logit[candidates.best()] + math.log(self._p)
-        return threshold
+    def _threshold(self, candidates: Candidates) -> float:
+        """A float32."""
+        return float(candidates.logit[candidates.best()] + math.log(self._p))
 
     def ignores_up_to(self, bound: float, candidates: Candidates) -> bool:
         has_best = np.count_nonzero(candidates.logit > bound) >= self._min_keep
