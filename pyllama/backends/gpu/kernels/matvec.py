@@ -9,7 +9,7 @@ from functools import partial, reduce
 from pyllama.backends.gpu.kernels.blocks import Block, Span, described, panel_row, piece_sizes
 from pyllama.backends.gpu.kernels.floats import dot_floats, floats_of, read_run
 from pyllama.backends.gpu.kernels.product import Held, Matmul
-from pyllama.backends.gpu.kernels.records import RECORDS, add_span, code_sums, dot_words, record_of
+from pyllama.backends.gpu.kernels.records import RECORDS, add_span, code_sums, dot_words, half_record_of, record_of
 from pyllama.backends.gpu.kernels.rowwise import Moments, Rows
 from pyllama.backends.gpu.language import (
     Buffer,
@@ -59,11 +59,28 @@ def _rounded_here(x: Rows, sources: Sequence[Value], turn_spans: int) -> Iterato
     stage = shared("stage", 16 * _QUADS * size * together).quads
     for first in loop("chunk", 0, spans, size):
         count = minimum(spans - first, size)
-        for at in loop("record", thread(), count * together, threads()):
+
+        def read(at: Value, length: int, part: Operand, first: Value = first) -> tuple[list[Value], Value]:
+            """A part of the span for that one of the chunk's records, and the record's place."""
             token, span = at % together, at // together
-            own = Moments(*(_chosen(token, part) for part in zip(*moments, strict=True))) if x.norm else None
-            for part, quad in enumerate(record_of(x.run(_chosen(token, sources), first + span, SPAN, own), "s8")):
-                stage[(token * size + span) * _QUADS + part] = quad
+            own = Moments(*(_chosen(token, both) for both in zip(*moments, strict=True))) if x.norm else None
+            values = x.run(_chosen(token, sources), (first + span) * (SPAN // length) + part, length, own)
+            return values, (token * size + span) * _QUADS
+
+        if x.norm and features().lanes > 1:  # a whole span and its norm's weights would not fit in the registers left
+            for start in loop("record", 0, count * together, threads() // 2, unroll=1):
+                at, half = start + thread() // 2, thread() % 2
+                values, place = read(minimum(at, count * together - 1), SPAN // 2, half)
+                codes, last = half_record_of(values)
+                with when(at < count * together):
+                    stage[place + half] = codes
+                    with when(half.equals(0)):
+                        stage[place + 2] = last
+        else:
+            for at in loop("record", thread(), count * together, threads()):
+                values, place = read(at, SPAN, 0)
+                for part, quad in enumerate(record_of(values, "s8")):
+                    stage[place + part] = quad
         barrier()
 
         def records(token: int, span: Value, first: Value = first) -> list[Value]:

@@ -37,6 +37,7 @@ from pyllama.backends.gpu.language import (
 from pyllama.backends.gpu.language.features import Element
 from pyllama.backends.gpu.language.functions import EACH_BYTE, dot_bytes, magnitude, rounded, to_bfloat, to_half
 from pyllama.backends.gpu.language.matrices import Fragment, multiply
+from pyllama.backends.gpu.language.teams import team_fold, team_sum
 from pyllama.backends.gpu.language.values import quad
 from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants.description import joined
@@ -90,12 +91,29 @@ def record_of(values: Sequence[Value], element: Element) -> list[Value]:
         exponent = maximum(peak >> 23, 15)  # the peak comes to lie just below 2**15
         inverse = (268 - exponent << 23).view(F32)
         return [*split([x * inverse for x in values], element), quad([exponent - 14 << 23])]
-    scale = peak.view(F32) / 127.0
+    scale, codes, (low, high) = _in_bytes(values, peak.view(F32))
+    return [*codes, quad([scale, scale * (low + high).to(F32), low, high])]
+
+
+def half_record_of(values: Sequence[Value]) -> tuple[Value, Value]:
+    """As `record_of` for s8, by two neighbouring threads: each one's quad of codes, and in the first the last quad.
+
+    The whole group must call.
+    """
+    own_peak = reduce(maximum, map(magnitude, values)).view(F32)
+    [peak] = team_fold([own_peak], 2, lambda a, b: maximum(a.view(U32), b.view(U32)).view(F32))
+    scale, [codes], [low] = _in_bytes(values, peak)
+    whole = team_sum(low.to(F32), 2)
+    return codes, quad([scale, scale * whole, low, whole.to(I32) - low])
+
+
+def _in_bytes(values: Sequence[Value], peak: Value) -> tuple[Value, list[Value], list[Value]]:
+    """The scale, the quads of codes, and each quad's sum."""
+    scale = peak / 127.0
     inverse = where(scale > 1e-37, 1.0 / scale, 0.0)
     codes = [rounded(minimum(x * inverse, 127.0)).to(I32).view(U32) & 0xFF for x in values]
-    words = [joined(codes[at : at + 4], 8) for at in range(0, SPAN, 4)]
-    low, high = (dot_words(half, [literal(EACH_BYTE, U32)] * 4) for half in (words[:4], words[4:]))
-    return [*_in_quads(words), quad([scale, scale * (low + high).to(F32), low, high])]
+    quads = _in_quads([joined(codes[at : at + 4], 8) for at in range(0, len(codes), 4)])
+    return scale, quads, [dot_words(one.words, [literal(EACH_BYTE, U32)] * 4) for one in quads]
 
 
 def code_sums(last: Value, groups: int) -> list[Value]:
