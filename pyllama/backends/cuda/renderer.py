@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from pyllama.backends.gpu.language import Features
 from pyllama.backends.gpu.language.c_renderer import CRenderer
-from pyllama.backends.gpu.language.routine import Scalar, Storage
+from pyllama.backends.gpu.language.routine import Routine, Scalar, Storage
 
 _FUNCTION = "__device__ __forceinline__"
 _TOTALS = '"+r"(d.x), "+r"(d.y), "+r"(d.z), "+r"(d.w)'
 _AMPERE, _HOPPER = 80, 90
+_STREAMING_THREADS = 512  # on a multiprocessor, which leaves each 128 registers
+_SHARED_BYTES = 100 << 10  # of a multiprocessor, on consumer cards since Ampere
 
 
 def features_of(architecture: int) -> Features:
@@ -25,6 +27,16 @@ def features_of(architecture: int) -> Features:
         max_buffers=1 << 8,
         max_binding=1 << 62,
     )
+
+
+def _min_groups(routine: Routine) -> int:
+    """The groups that a multiprocessor must have registers for. The compiler would use up all that this leaves.
+
+    Reading weights takes many threads to hide the memory's latency, as far as their shared memory allows.
+    """
+    if not any(isinstance(one, Storage) and one.is_constant for one in routine.parameters):
+        return 2
+    return max(min(_STREAMING_THREADS // routine.threads, _SHARED_BYTES // max(routine.shared_bytes, 1)), 2)
 
 
 def _load_matrices(name: str, suffix: str) -> str:
@@ -132,9 +144,8 @@ class CudaRenderer(CRenderer):
         yield from self.tables("__device__ const")
 
     def opening(self) -> Iterator[str]:
-        """Asking for two groups a multiprocessor allows a thread of the largest 128 registers, and no more."""
         routine = self.routine
-        yield f'extern "C" __global__ void __launch_bounds__({routine.threads}, 2) {routine.name}('
+        yield f'extern "C" __global__ void __launch_bounds__({routine.threads}, {_min_groups(routine)}) {routine.name}('
         yield f"    {', '.join(map(self._parameter, routine.parameters))}) {{"
         yield "    const int thread_id = threadIdx.x, group_id = blockIdx.x;"
         for storage in routine.shared.values():
@@ -144,7 +155,7 @@ class CudaRenderer(CRenderer):
         if isinstance(parameter, Scalar):
             return f"{self.types[parameter.type]} {parameter.name}"
         if self.routine.features.dependent_launch:
-            # The assembler moves restricted reads across the wait, either way: so inputs too early, and weights too late.
+            # The assembler moves restricted reads across the wait: inputs come too early, and weights too late.
             return f"{'const ' * parameter.is_constant}u8 *{parameter.name}"
         return f"u8 *{parameter.name}" if parameter.writes else f"const u8 *__restrict__ {parameter.name}"
 

@@ -9,6 +9,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from cuda.bindings import nvrtc
+
 from pyllama.files import cache_folder, writing
 
 HERE = Path(__file__).parent
@@ -72,7 +74,18 @@ def _call(statement):
     return f"{instruction.replace('.', '_')}({re.sub(r'%([0-9]+)', lambda n: values[int(n[1])], ', '.join(operands))});"
 
 
+def _check_syntax(source, architecture):
+    """By NVRTC's front end, in a tenth of the time that machine code takes. test_compiling.py goes all the way."""
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--fdevice-syntax-only", b"--no-cache", b"-w"]
+    [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    nvrtc.nvrtcGetProgramLog(program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+    nvrtc.nvrtcDestroyProgram(program)
+    assert not status, log.decode()
+
+
 def kernel_library(source, architecture):
+    """It is not optimized: that would take longer than it saved."""
     [(threads, name, parameters)] = _KERNEL.findall(source)
     changing = [one.split("*")[1] for one in parameters.split(",") if "*" in one and "const " not in one]
     sizes = dict(_SHARED.findall(source))
@@ -88,24 +101,24 @@ def kernel_library(source, architecture):
         f'Entry {name}_entry = entry_of<{", ".join([name, *sizes.values()])}>("{name}", {threads}, {name});',
         f"int architecture = {architecture};",
     ]
-    flags = ["-O1", f"-D__CUDA_ARCH__={architecture}0", *_AS_ON_A_GPU, "-Wl,-Bsymbolic"]
+    flags = ["-O0", f"-D__CUDA_ARCH__={architecture}0", *_AS_ON_A_GPU, "-Wl,-Bsymbolic"]
     return _built("\n".join(lines), *flags, driver_library())
 
 
 @cache
 def install(*, null=False):
-    """Call this before anything looks for devices. Gives the counts. Each kernel still goes through NVRTC too.
+    """Call this before anything looks for devices. Gives the counts.
 
     With `null` there is one card like an H100, for timing the host: nothing is compiled, run or copied.
     """
     library = ctypes.CDLL(str(driver_library()), ctypes.RTLD_GLOBAL)
     ctypes.c_bool.in_dll(library, "emulated_is_null").value = null
-    from pyllama.backends.cuda import compiler, device
+    from pyllama.backends.cuda import device
 
     def emulated_code(source, architecture):
         if null:
             return b"\0"
-        compiler.machine_code(source, architecture)
+        _check_syntax(source, architecture)
         return bytes(kernel_library(source, architecture)) + b"\0"
 
     device.machine_code = emulated_code

@@ -1,8 +1,10 @@
 """A kernel's machine code, as NVIDIA's nvdisasm prints it, and which buffers its instructions touch."""
 
 import re
+import struct
 import subprocess
 import tempfile
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from pyllama.backends.cuda.compiler import machine_code
@@ -13,15 +15,19 @@ from tests.gpu.cuda.emulation import toolkit
 
 WAIT = "ACQBULK"  # griddepcontrol.wait
 _FIRST_PARAMETER = {80: 0x160, 90: 0x210, 120: 0x380}  # in constant bank 0
-_LINE = re.compile(r"^(\.L_\w+):|^\s+/\*[0-9a-f]{4,}\*/\s+(@!?\w+ )?([\w.]+) ?(.*?) ?;", re.MULTILINE)
+_INSTRUCTION_BYTES = 16
+_EXECUTABLE = 4  # SHF_EXECINSTR
+_LINE = re.compile(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@(!?\w+) )?([\w.]+) ?(.*?) ?;", re.MULTILINE)
 _REGISTER = re.compile(r"(?<!desc\[)\b(U?R)(\d+)")
+_PREDICATE_RESULT = re.compile(r"(?:U?R\w+, )?(U?P\d)")
+_UNWAITED = "unwaited"  # a key of the states that can be reached without the wait
 _CONSTANT = re.compile(r"c\[0x0\]\[(0x\w+)\]")
 
 
 class Instruction(NamedTuple):
     opcode: str  # with its modifiers, such as LDG.E.128
     operands: str
-    is_predicated: bool
+    predicate: str  # such as !P0, or empty
 
     @property
     def name(self):
@@ -36,22 +42,41 @@ class Instruction(NamedTuple):
 
 class Access(NamedTuple):
     instruction: Instruction
-    buffers: set[Storage]  # whose addresses went into its own
+    buffers: set[Storage]  # whose addresses may have gone into its own
     is_before_wait: bool
 
 
+def _text_section(cubin):
+    """The instructions of a 64-bit ELF file's only kernel."""
+    table, entry_bytes, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
+    sections = [struct.unpack_from("<8xQ8xQQ", cubin, table + at * entry_bytes) for at in range(count)]
+    [text] = [cubin[start : start + size] for flags, start, size in sections if flags & _EXECUTABLE]
+    return text
+
+
+def disassembled(routines, architecture):
+    """Each one's `MachineCode`. nvdisasm is slow to start, so it gets them all end to end."""
+    texts = [_text_section(machine_code(CudaRenderer(routine).source(), architecture)) for routine in routines]
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(b"".join(texts))
+        file.flush()
+        command = [toolkit() / "bin/nvdisasm", "--binary", f"SM{architecture}", "--no-dataflow", file.name]
+        lines = _LINE.findall(subprocess.check_output(command, text=True))
+    instructions = [Instruction(opcode, operands, predicate) for predicate, opcode, operands in lines]
+    starts = [0, *accumulate(len(text) // _INSTRUCTION_BYTES for text in texts)]
+    assert starts[-1] == len(instructions)
+    return [
+        MachineCode(routine, architecture, instructions[start:stop], start)
+        for routine, (start, stop) in zip(routines, pairwise(starts), strict=True)
+    ]
+
+
 class MachineCode:
-    def __init__(self, routine, architecture):
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(machine_code(CudaRenderer(routine).source(), architecture))
-            file.flush()
-            self.text = subprocess.check_output([toolkit() / "bin/nvdisasm", "--print-code", file.name], text=True)
-        self.instructions, self._labels = [], {}
-        for label, predicate, opcode, operands in _LINE.findall(self.text):
-            if label:
-                self._labels[label] = len(self.instructions)
-            else:
-                self.instructions.append(Instruction(opcode, operands, bool(predicate)))
+    """A state gives each register the buffers that it may point into, each with the predicates that rule it out."""
+
+    def __init__(self, routine, architecture, instructions, start):
+        """Branches count the first instruction as number `start`."""
+        self.instructions, self._start = instructions, start
         self._buffers, offset = {}, _FIRST_PARAMETER[architecture]
         for parameter in routine.parameters:
             if isinstance(parameter, Storage):
@@ -62,8 +87,8 @@ class MachineCode:
         return sum(instruction.opcode.startswith(prefixes) for instruction in self.instructions)
 
     def accesses(self):
-        """Those to global memory. The low half of each buffer's address is followed through registers, on every path."""
-        states, pending = {0: {"unwaited": {True}}}, {0}
+        """Those to global memory, found by following the low half of each buffer's address along every path."""
+        states, pending = {0: {_UNWAITED: set()}}, {0}
         while pending:
             pending.remove(at := min(pending))
             after = self._step(self.instructions[at], states[at])
@@ -73,40 +98,44 @@ class MachineCode:
                 if merged != known:
                     states[following] = merged
                     pending.add(following)
-        return [
-            Access(instruction, self._sources(instruction.operands.rpartition("[")[2].partition("]")[0], state), "unwaited" in state)
-            for at, state in sorted(states.items())
-            if (instruction := self.instructions[at]).name in ("LDG", "LDGSTS", "STG", "LD", "ST")
-        ]
+        found = []
+        for at, state in sorted(states.items()):
+            if (instruction := self.instructions[at]).name in ("LDG", "LDGSTS", "STG", "LD", "ST", "CCTL"):
+                address = instruction.operands.rpartition("[")[2].partition("]")[0]
+                found.append(Access(instruction, self._sources(instruction, address, state), _UNWAITED in state))
+        return found
 
     def _successors(self, at):
         instruction = self.instructions[at]
-        goes_on = instruction.is_predicated or instruction.name not in ("BRA", "EXIT", "RET")
-        if instruction.name == "BRA":
-            yield self._labels[re.search(r"\.L_\w+", instruction.operands)[0]]
-            goes_on |= "," in instruction.operands  # it has a condition
-        if goes_on:
+        goes_on = instruction.predicate or instruction.name not in ("BRA", "EXIT", "RET")
+        if instruction.name in ("BRA", "CALL"):
+            yield int(instruction.operands.split()[-1], 16) // _INSTRUCTION_BYTES - self._start
+        if goes_on or "P" in instruction.operands:  # which is a second condition
             yield at + 1
 
-    def _sources(self, operands, state):
-        found = {self._buffers.get(int(offset, 16)) for offset in _CONSTANT.findall(operands)} - {None}
-        return found.union(*(state.get((kind, int(number)), ()) for kind, number in _REGISTER.findall(operands)))
+    def _sources(self, instruction, operands, state):
+        named = {self._buffers.get(int(offset, 16)) for offset in _CONSTANT.findall(operands)} - {None}
+        held = [one for kind, number in _REGISTER.findall(operands) for one in state.get((kind, int(number)), ())]
+        return named | {buffer for buffer, unless in held if instruction.predicate not in unless}
 
     def _step(self, instruction, state):
-        if instruction.name == WAIT and not instruction.is_predicated:
-            return {key: value for key, value in state.items() if key != "unwaited"}
+        if instruction.name == WAIT and not instruction.predicate:
+            return {key: value for key, value in state.items() if key != _UNWAITED}
+        if changed := _PREDICATE_RESULT.match(instruction.operands):
+            stale = {changed[1], f"!{changed[1]}"}
+            state = {key: {(buffer, unless - stale) for buffer, unless in own} for key, own in state.items()}
         first, _, rest = re.sub(r"^U?P\w+, ", "", instruction.operands).partition(",")
         if instruction.name.endswith("SETP") or not (result := _REGISTER.fullmatch(first)):
             return state
-        state, constant = dict(state), _CONSTANT.search(rest)
+        after, constant, predicate = dict(state), _CONSTANT.search(rest), instruction.predicate
+        opposite = predicate[1:] if predicate.startswith("!") else f"!{predicate}"
         for word in range(max(instruction.nbytes // 4, 1)):
             if instruction.name in ("LDC", "ULDC", "LDCU") and constant:
-                held = {self._buffers.get(int(constant[1], 16) + 4 * word)} - {None}
+                new = {self._buffers.get(int(constant[1], 16) + 4 * word)} - {None}
             else:
-                held = set() if word or instruction.name.startswith("LD") else self._sources(rest, state)
-            register = result[1], int(result[2]) + word
-            held |= state.pop(register, set()) if instruction.is_predicated else set()
-            state.pop(register, None)
-            if held:
-                state[register] = held
-        return state
+                new = () if word or instruction.name.startswith("LD") else self._sources(instruction, rest, state)
+            old = after.pop(register := (result[1], int(result[2]) + word), ())
+            kept = {(buffer, unless | {predicate}) for buffer, unless in old if predicate and opposite not in unless}
+            if held := kept | {(buffer, frozenset()) for buffer in new}:
+                after[register] = held
+        return after

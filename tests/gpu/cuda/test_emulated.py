@@ -42,9 +42,13 @@ def test_cards_are_found_unless_hidden_and_one_that_is_too_old_is_explained(monk
     assert default_devices() == []
 
 
-@pytest.mark.parametrize("name", ["matmul-Q4_K", "matmul-Q6_K", "matmul-Q2_K", "expert_matmul-Q8_0"])
-def test_turings_smaller_tensor_cores(name):
-    check_case(named_device("CUDA2"), CASES[name])
+@pytest.mark.parametrize(
+    "name", ["matmul-Q6_K", "matmul-F16", "matmul-BF16", "expert_matmul-Q8_0", "attention-window-21"]
+)
+@pytest.mark.parametrize("card", ["CUDA1", "CUDA2"], ids=["Ampere", "Turing"])
+def test_older_cards_agree_with_the_reference(card, name):
+    """Ampere has no dependent launch. Turing also has no asynchronous copies, and smaller tensor cores."""
+    check_case(named_device(card), CASES[name])
 
 
 def test_a_driver_tells_its_version_and_whether_its_card_has_a_watchdog():

@@ -27,7 +27,10 @@ void emulated_copy_async(unsigned to, const void *from);
 void emulated_wait_for_copies();
 void emulated_wait_for_previous();
 
-// In warp.cpp. A line tells lanes that have come to different instructions.
+// In instructions.cpp.
+int emulated_dp4a(int a, int b, int c);
+unsigned emulated_byte_perm(unsigned x, unsigned y, unsigned selector);
+// A line tells lanes that have come to different instructions.
 float emulated_shuffle_xor(int line, float x, int distance);
 void emulated_load_matrices(int line, bool transposed, unsigned *const *d, unsigned address);
 void emulated_mma(int line, Element element, int m, int k, unsigned *const *d, const unsigned *a, const unsigned *b, const unsigned *c);

@@ -1,18 +1,36 @@
-// The instructions in which a warp's lanes exchange values, after the PTX ISA.
+// Instructions, after the PTX ISA. They are compiled once, with the optimization that kernels go without.
 //
-// Each lane leaves its operands, lets the others do so, and takes its result. One warp runs at a time, so all share
-// the places where lanes meet. There are two of each, since a lane may reach the next before others have left the last.
+// Where a warp's lanes exchange values, each leaves its operands, lets the others do so, and takes its result. One warp
+// runs at a time, so all share the places where lanes meet. There are two of each, since a lane may reach the next
+// before others have left the last.
 #include <cstring>
 
 #include "threads.h"
 
 namespace {
 
+signed char byte_of(unsigned word, int index) { return word >> 8 * index; }
+
 float number(Element element, unsigned short bits) {
     return element == F16 ? (float)__builtin_bit_cast(_Float16, bits) : __builtin_bit_cast(float, (unsigned)bits << 16);
 }
 
 }  // namespace
+
+int emulated_dp4a(int a, int b, int c) {
+    for (int i = 0; i < 4; i++) c += byte_of(a, i) * byte_of(b, i);
+    return c;
+}
+
+unsigned emulated_byte_perm(unsigned x, unsigned y, unsigned selector) {
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) {
+        const unsigned index = selector >> 4 * i & 15;
+        if (index > 7) emulated_fault("a selector that asks for a byte's sign");
+        result |= (unsigned char)byte_of(index < 4 ? x : y, index & 3) << 8 * i;
+    }
+    return result;
+}
 
 float emulated_shuffle_xor(int line, float x, int distance) {
     static float places[2][32];
