@@ -1,6 +1,7 @@
 """Count what a CUDA card asks of the host, over a driver library that does nothing. Run it in .venv-emulated."""
 
 import argparse
+import gc
 import itertools
 import os
 import statistics
@@ -22,7 +23,7 @@ from pyllama.common.sampling import SamplingOptions
 from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
 from tests.gpu.cuda import emulation
 
-HEADINGS = ("Model", "Launches a layer", "New length, median", "Worst", "A token, flat API", "A token, engine")
+HEADINGS = ("Model", "Launches a layer", "Graphs, once", "New length", "At worst", "A token", "In the engine")
 N_CTX, DEPTH = 8192, 2000
 _SHARPNESS = (1.1, 1.5, 2.0, 3.0, 4.0)  # exponents of Zipf's law: min-p 0.05 leaves from 15 tokens to 2
 
@@ -103,16 +104,20 @@ class Host:
         self._decode(ctx, 1)
         return (counts.kernel_launches - before) / self._n_layers
 
-    def new_lengths(self, count: int) -> list[float]:
-        """Seconds for each of so many different lengths. Another context has compiled the kernels that they need."""
+    def new_lengths(self, count: int) -> tuple[float, list[float]]:
+        """The seconds for a context's first prompt and first token, which build its two graphs, and for later lengths.
+
+        Another context has compiled the kernels that they need.
+        """
         lengths = np.random.default_rng(0).permutation(np.unique(np.geomspace(2, 511, count).astype(int))).tolist()
         for _ in range(2):
             ctx, seconds = self._context(), []
-            self._decode(ctx, 512)
+            first = self._decode(ctx, 512) + self._decode(ctx, 1)
+            gc.collect()  # or a pause for what loading left behind would be put down to one of the lengths
             for length in lengths:
                 api.llama_memory_clear(api.llama_get_memory(ctx), False)
                 seconds.append(self._decode(ctx, length))
-        return seconds
+        return first, seconds
 
     def flat_token(self, count: int) -> float:
         """The mean seconds for llama_batch_get_one, llama_decode and llama_sampler_sample."""
@@ -155,10 +160,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for model in (MODELS[name] for name in args.models.split(",")):
             host = Host(model, Path(folder))
-            launches, lengths = host.launches_per_layer(), host.new_lengths(args.lengths)
+            launches, (first, lengths) = host.launches_per_layer(), host.new_lengths(args.lengths)
             new = [f"{1e3 * of(lengths):.1f} ms" for of in (statistics.median, max)]
             tokens = [f"{1e3 * of(args.tokens):.3f} ms" for of in (host.flat_token, host.engine_token)]
-            rows.append([model.label, f"{launches:.2f}", *new, *tokens])
+            rows.append([model.label, f"{launches:.2f}", f"{1e3 * first:.0f} ms", *new, *tokens])
     print(pages.table(HEADINGS, rows))
 
 
