@@ -77,7 +77,8 @@ def steps_of(nodes: Sequence[Tensor], target: Target) -> list[Step]:
         steps = list(rule(nodes, target))
     else:
         steps = [_STEPS[type(node.op)](node, node.op, target) for node in nodes]
-    if len(steps) == len(nodes) > 1 and len({(step.unit.name, step.unit.threads) for step in steps}) == 1:
+    may_bundle = target.features.bundles and len(steps) == len(nodes) > 1
+    if may_bundle and len({(step.unit.name, step.unit.threads) for step in steps}) == 1:
         whole = bundled(steps)
         tensors = [one.tensor if isinstance(one, Window) else one for one in whole.arguments]
         stored = sum(isinstance(one, Tensor) and one.base.buffer is not None for one in tensors)

@@ -110,11 +110,9 @@ def _slices(matrix: Tensor, target: Target) -> int:
 def _tiles(element: Element, tokens: int, slices: int, threads: int) -> Iterator[Tile]:
     """The best first, and then those that take less shared memory."""
     while warps := threads // WARP:
-        token_warps = min(1 + (tokens > 2 * LINES), warps)
-        own = min(slices, warps // token_warps)
-        yield Tile(element, warps // token_warps // own, token_warps, own, 2)
-        if slices == 1:
-            yield Tile(element, warps, 1, 1, 2)
+        if slices == 1 and tokens > 2 * LINES and warps > 1:
+            yield Tile(element, warps // 2, 2, 1, 2)
+        yield Tile(element, max(warps // slices, 1), 1, min(slices, warps), 2)
         threads //= 2
 
 
@@ -136,7 +134,7 @@ def _tile(node: Tensor, op: FusedProduct, all_rows: int, target: Target) -> Tile
         return Tile(element, features.threads // WARP // slices, 1, slices, 1)
     run = tokens // matrix.shape[0] if op.by_expert else tokens
     lines = all_rows * (2 if op.gate else 1)
-    is_full = ceil_div(lines, 8 * LINES) * ceil_div(tokens, 4 * LINES) >= target.units  # with no slices
+    is_full = 4 * ceil_div(lines, 8 * LINES) * ceil_div(tokens, 4 * LINES) >= 3 * target.units  # with no slices
     slices = target.tuning.slices or (1 if is_full else 4)
     return next(t for t in _tiles(element, run, slices, features.threads) if t.shared_bytes <= features.shared_bytes)
 

@@ -30,6 +30,7 @@ _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_O
 _FIRST_USE_FAILED = (cl.status_code.OUT_OF_RESOURCES, cl.status_code.EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST)
 _NO_DEVICE = cl.status_code.DEVICE_NOT_FOUND
 _FLUSHED_AT_ONCE = 64  # launches; a driver need start none until it is flushed
+_POCL = "Portable Computing Language"
 _MESA = ("rusticl", "Clover")
 
 
@@ -56,6 +57,7 @@ class OpenClDriver(Driver):
             threads=group_size(_max_threads(device)),
             shared_bytes=min(device.local_mem_size, 32 << 10),
             packed_dot=_version(device) >= (3, 0) and "cl_khr_integer_dot_product" in device.extensions.split(),
+            bundles=device.platform.name != _POCL,  # which takes minutes to compile one of three matmuls
             max_buffers=1 << 8,
             max_binding=1 << 62,
         )
@@ -120,7 +122,7 @@ class OpenClDriver(Driver):
         options = ["-cl-std=CL3.0" if self.features.packed_dot else "-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        if self._device.platform.name == "Portable Computing Language":
+        if self._device.platform.name == _POCL:
             # PoCL 3 miscompiles what its first optimizer leaves across a barrier. It optimizes again afterwards.
             options.append("-cl-opt-disable")
         program, folder = (
