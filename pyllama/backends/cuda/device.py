@@ -21,8 +21,9 @@ from pyllama.backends.cuda.renderer import CudaRenderer, features_of
 from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.backends.gpu.driver import Driver, Launch
-from pyllama.backends.gpu.language.kernel import Pointer
+from pyllama.backends.gpu.language.kernel import Pointer, Unit
 from pyllama.backends.gpu.language.routine import Routine
+from pyllama.backends.gpu.source_cache import cached_routine, source_of
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array
 
@@ -172,8 +173,11 @@ class CudaDriver(Driver):
         else:
             cuda.memcpy_dtoh_async(out, _address(source), self.stream)
 
+    def routine_of(self, unit: Unit) -> Routine:
+        return cached_routine(unit, self.features, CudaRenderer)
+
     def build(self, routine: Routine) -> CudaKernel:
-        return CudaKernel(self._queue, routine, machine_code(CudaRenderer(routine).source(), self._architecture))
+        return CudaKernel(self._queue, routine, machine_code(source_of(routine, CudaRenderer), self._architecture))
 
     def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return Plan(self._queue, launches)

@@ -101,7 +101,7 @@ def kernel_library(source, architecture):
         f'Entry {name}_entry = entry_of<{", ".join([name, *sizes.values()])}>("{name}", {threads}, {name});',
         f"int architecture = {architecture};",
     ]
-    flags = ["-O0", f"-D__CUDA_ARCH__={architecture}0", *_AS_ON_A_GPU, "-Wl,-Bsymbolic"]
+    flags = ["-O0", f"-D__CUDA_ARCH__={architecture}0", *_AS_ON_A_GPU, "-Wl,-Bsymbolic", "-nostdlib", "-lgcc"]
     return _built("\n".join(lines), *flags, driver_library())
 
 

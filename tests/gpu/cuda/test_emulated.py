@@ -105,7 +105,7 @@ def test_a_token_is_one_graph_launch_and_moves_only_its_inputs_and_logits(tiny_p
     logits = engine.decode_all(ctx, tiny.TOKENS[2:3])
     assert (counts.kernel_launches, counts.graph_launches) == (before.kernel_launches, before.graph_launches + 1)
     assert counts.down - before.down == logits.nbytes
-    assert counts.up - before.up < 1024
+    assert counts.up - before.up < 2048  # a few small inputs, each aligned to 256 bytes
     assert counts.graphs == graphs + 1
     api.llama_free(ctx)
     assert counts.graphs == graphs
@@ -160,12 +160,13 @@ import threading
 kept = []
 def work():
     kept.append(engine.context(engine.load({str(tiny_path)!r}, n_gpu_layers=99)))
+    before = emulation.install().graph_launches
     for token in range(3):
         engine.decode_all(kept[0], [token])
+    print(emulation.install().graph_launches - before)
 thread = threading.Thread(target=work)
 thread.start()
 thread.join()
-print(emulation.install().graph_launches)
 """
     assert in_a_process(script) == (0, "2\n", "")
 
