@@ -79,7 +79,7 @@ def test_a_device_that_computes_wrongly_is_refused_by_name_and_otherwise_passed_
     monkeypatch.setattr(devices, "_KINDS", ())
     for _ in range(2):
         assert engine.decode_all(engine.context(engine.load(tiny_path, devices=None)), tiny.TOKENS[:2]).any()
-    [message] = caplog.messages
+    [message] = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert message.startswith(f"a GPU is installed but cannot be used, so this runs on the CPU ({wrong.name} (")
 
 

@@ -17,6 +17,8 @@ from pyllama.ggml.types import Array
 
 log = logging.getLogger(__name__)
 
+Copies = Sequence[tuple[Array, Pointer]]
+
 
 class GroupTooLargeError(ComputeError):
     """A kernel was built, but cannot run with as many threads in a group as the device otherwise allows."""
@@ -62,6 +64,18 @@ class Driver(ABC):
         except self.error_type as error:
             kind = OutOfMemoryError if self._is_out_of_memory(error) else ComputeError
             raise kind(f"{self.name}: {error}") from error
+
+    def run(self, plan: Callable[[], None], inputs: Copies, outputs: Copies) -> None:
+        """A whole session: upload the inputs, call the plan, and download the outputs. Each token takes one."""
+        with self.session():
+            self._run(plan, inputs, outputs)
+
+    def _run(self, plan: Callable[[], None], inputs: Copies, outputs: Copies) -> None:
+        for data, pointer in inputs:
+            self.upload(pointer, data)
+        plan()
+        for out, pointer in outputs:
+            self.download(out, pointer)
 
     def allocate(self, nbytes: int) -> Pointer:
         """Zeros."""
