@@ -73,6 +73,15 @@ class Inputs:
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
         self.cross: Visibility | None = None  # likewise
+        self.head_orders: dict[int, tuple[Tensor, ...]] = {}  # likewise, by the number of heads
+
+    def by_head(self, heads: int) -> tuple[Tensor, ...]:
+        """For a row of each head of each token, sorted by head: each one's head, its old place, and the way back."""
+        if heads not in self.head_orders:
+            rows = self.tokens.shape[0] * heads
+            limits = {"sorted heads": heads, "rows by head": rows, "places of rows": rows}
+            self.head_orders[heads] = tuple(index_input((rows,), limit, name) for name, limit in limits.items())
+        return self.head_orders[heads]
 
     def distance_bias(self, weights: Tensor) -> DistanceBias:
         n_tables, table_pages = self.sees.tables.shape

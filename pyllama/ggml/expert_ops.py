@@ -7,6 +7,8 @@ from pyllama.ggml.extent import same
 from pyllama.ggml.ops import F32, I32, Matmul, indexes, is_kind, require, require_matrix
 from pyllama.ggml.tensor import Op, Tensor
 
+Scoring = Literal["softmax", "sigmoid"]  # of a router's logits
+
 
 class Softmax(Op):
     pass

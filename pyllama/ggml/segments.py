@@ -10,8 +10,9 @@ from pyllama.ggml.graph import Graph, producer
 from pyllama.ggml.scan_ops import Scan
 from pyllama.ggml.tensor import Alias, Constant, Reshape, Tensor
 from pyllama.ggml.types import GgmlType
+from pyllama.ggml.varying import varies
 
-_LARGEST_PORTABLE = 1 << 20  # bytes; a larger constant counts as a weight, unless it holds indices
+_LARGEST_PORTABLE = 1 << 20  # bytes; a larger constant counts as a weight, unless it holds indices or rows for tokens
 
 
 class Segment(NamedTuple):
@@ -29,7 +30,7 @@ def written(node: Tensor) -> Tensor | None:
 def portable(graph: Graph) -> set[Tensor]:
     """The constants that are copied to wherever they are read."""
     constants = (tensor for tensor in graph.tensors if isinstance(tensor.op, Constant))
-    small = {tensor for tensor in constants if tensor.nbytes <= _LARGEST_PORTABLE or tensor.type == GgmlType.I32}
+    small = {one for one in constants if one.nbytes <= _LARGEST_PORTABLE or one.type == GgmlType.I32 or varies(one)}
     return small.difference(map(written, graph.nodes))
 
 

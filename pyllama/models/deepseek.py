@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import SCORINGS, Routing, Scoring, expert_weights, feed_forward, shared_expert_weights
+from pyllama.core.layers.experts import SCORINGS, Routing, expert_weights, feed_forward, shared_expert_weights
 from pyllama.core.layers.prediction import joining_weights
 from pyllama.core.layers.rope import RopeStyle
 from pyllama.core.layers.standard import (
@@ -17,6 +17,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor
+from pyllama.ggml.expert_ops import Scoring
 from pyllama.ggml.metadata import Metadata
 
 

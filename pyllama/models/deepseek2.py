@@ -6,7 +6,7 @@ from typing import Any
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
-from pyllama.core.layers.experts import Scoring, feed_forward
+from pyllama.core.layers.experts import feed_forward
 from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.core.layers.latent import LatentAttention
 from pyllama.core.layers.rope import hf_rope_parameters
@@ -14,6 +14,7 @@ from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Layer, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
+from pyllama.ggml.expert_ops import Scoring
 from pyllama.ggml.metadata import Metadata
 from pyllama.models.deepseek import DeepSeek
 

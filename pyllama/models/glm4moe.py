@@ -3,11 +3,11 @@
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import Scoring
 from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import attention_weights
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
+from pyllama.ggml.expert_ops import Scoring
 from pyllama.ggml.metadata import Metadata
 from pyllama.models.deepseek import DeepSeek
 

@@ -9,6 +9,7 @@ import include_api as api
 from pyllama.api.context import core_context
 from pyllama.backends.cpu import host
 from pyllama.backends.cpu.pool import Pool
+from pyllama.core.devices.backends import Backends
 from pyllama.ggml import constant, ops
 from pyllama.ggml.tensor import index_constant
 from pyllama.models.llama import Llama
@@ -131,3 +132,15 @@ def test_a_model_that_takes_the_count_for_a_plain_number_gets_a_graph_for_each(t
     count, found = graphs_and_result(work)
     assert count > 4
     np.testing.assert_array_equal(found, expected)
+
+
+def test_a_large_micro_batch_has_room_for_its_logits_only_when_they_are_asked_for(tiny_path, monkeypatch):
+    """A GPU refuses a node by its size at the capacity, which would send the head to the CPU."""
+    rows, real = [], Backends.compile
+    monkeypatch.setattr(
+        Backends, "compile", lambda own, graph: rows.append(graph.outputs[0].shape[0]) or real(own, graph)
+    )
+    ctx = engine.context(engine.load(tiny_path), n_ctx=8192, n_batch=8192, n_ubatch=8192)
+    api.llama_decode(ctx, api.llama_batch_get_one(tiny.TOKENS[:10]))
+    assert len(engine.decode_all(ctx, [5] * 600)) == 600
+    assert rows == [512, 1024]

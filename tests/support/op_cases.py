@@ -363,6 +363,14 @@ def windowed_attention(c, window):
     return results
 
 
+def extreme_queries(c):
+    """Far beyond F16's range at either end, with a scale that undoes it."""
+    keys, values = (c.cache(c.rng.standard_normal((1, PAGE_CELLS, 2, 64)), GgmlType.F16, t) for t in (True, False))
+    sees = Visibility(c.indices([[0]], 1), c.indices([0] * 20, 1), c.indices(range(40, 60), PAGE_CELLS))
+    queries = {size: c.floats(20, 6, 64, values=c.rng.standard_normal((20, 6, 64)) * size) for size in (2**-30, 2**30)}
+    return [attention_ops.attention(own, keys, values, sees, 0.3 / size) for size, own in queries.items()]
+
+
 def biased_attention(c):
     """Two sequences whose positions repeat and skip. Queries see cells after their own, and beyond the reach."""
     order, results = c.rng.permutation(24).reshape(2, 12), []
@@ -422,6 +430,7 @@ CASES = {
     },
     "column_squares": column_squares,
     **{f"attention-window-{width}": partial(windowed_attention, window=width) for width in (1, 21, 300)},
+    "attention-extreme-queries": extreme_queries,
     "attention-biased": biased_attention,
     "attention-grouped": partial(attention, heads=6, kv_heads=2, key_width=64, value_width=64),
     "attention-ungrouped": partial(attention, heads=2, kv_heads=2, key_width=64, value_width=64),

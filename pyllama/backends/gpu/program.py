@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import repeat
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from pyllama.backends.gpu.buffers import GpuBuffer
-from pyllama.backends.gpu.driver import Driver, GroupTooLargeError, Launch
+from pyllama.backends.gpu.driver import Copies, Driver, GroupTooLargeError, Launch
 from pyllama.backends.gpu.fusion import fuse, launch_groups
 from pyllama.backends.gpu.language.kernel import Pointer, Step, Window
 from pyllama.backends.gpu.library import Library
@@ -20,12 +22,20 @@ from pyllama.ggml.allocator import Layout
 from pyllama.ggml.extent import Counts
 from pyllama.ggml.graph import Feeds, Graph, Wanted
 from pyllama.ggml.tensor import Tensor
-from pyllama.ggml.types import NUMPY_TYPES, Array, round_up
+from pyllama.ggml.types import NUMPY_TYPES, Array, Shape, round_up
 from pyllama.ggml.varying import resize, resized_feeds, varies
 
 _ALIGNMENT = 256  # WebGPU's bindings start at multiples of this, and operands that share one need another shader
 _ARENA_STEP = 1 << 20  # so that a slightly longer prompt seldom needs a new one
 _as_launch = partial(tuple.__new__, Launch)  # as `Launch._make`, but with no Python
+
+
+class _Placed(NamedTuple):
+    """All of a program that points into the arena."""
+
+    plan: Callable[[], None]
+    inputs: Copies
+    outputs: list[tuple[Shape, DTypeLike, Pointer]]
 
 
 class Arena:
@@ -34,7 +44,7 @@ class Arena:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._buffer: GpuBuffer | None = None
-        self.plans: WeakKeyDictionary[GpuProgram, Callable[[], None]] = WeakKeyDictionary()
+        self.plans: WeakKeyDictionary[GpuProgram, _Placed] = WeakKeyDictionary()
 
     def of_at_least(self, nbytes: int) -> GpuBuffer:
         if self._buffer is None or self._buffer.nbytes < nbytes:
@@ -158,20 +168,25 @@ class GpuProgram:
     def run(self, feeds: Feeds) -> list[Array]:
         for inlet in self._inlets:
             inlet.fill(feeds)
-        driver, start = self._library.driver, self._arena.of_at_least(self._sized.nbytes).pointer
-        results = [np.empty(shape, kind) for shape, kind, _ in self._outputs]
-        with driver.session():
-            if (plan := self._arena.plans.get(self)) is None or self._features is not driver.features:
-                plan = self._arena.plans[self] = driver.plan(self.launches())
-            if self._inputs.size:
-                driver.upload(start, self._inputs)
-            if timed_run := self._library.timed_run:
-                timed_run(self, plan, resized_feeds(feeds, self._tensors))
-            else:
-                plan()
-            for result, (_, _, place) in zip(results, self._outputs, strict=True):
-                driver.download(result, start.plus(place) if isinstance(place, int) else place)
+        driver, placed = self._library.driver, self._arena.plans.get(self)
+        if placed is None or self._features is not driver.features:
+            placed = self._arena.plans[self] = self._placed()
+        plan, inputs, places = placed
+        if timed_run := self._library.timed_run:
+            plan = partial(timed_run, self, plan, resized_feeds(feeds, self._tensors))
+        results, outputs = [], []
+        for shape, kind, place in places:
+            results.append(result := np.empty(shape, kind))
+            outputs.append((result, place))
+        driver.run(plan, inputs, outputs)
         return results
+
+    def _placed(self) -> _Placed:
+        driver, start = self._library.driver, self._arena.of_at_least(self._sized.nbytes).pointer
+        with driver.session():
+            plan = driver.plan(self.launches())
+        places = [(shape, kind, start.plus(at) if isinstance(at, int) else at) for shape, kind, at in self._outputs]
+        return _Placed(plan, [(self._inputs, start)] if self._inputs.size else [], places)
 
     # The rest is for profiles and tests.
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from pyllama.core.weights import EXPERT, Experts, Layer, Matrix, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, expert_ops, ops
-from pyllama.ggml.expert_ops import Groups, MixExperts
+from pyllama.ggml.expert_ops import Groups, MixExperts, Scoring
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 if TYPE_CHECKING:
     from pyllama.core.builder import RowBuilder
 
-Scoring = Literal["softmax", "sigmoid"]
 Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's results
 W = TypeVar("W", Matrix, Experts)
 

@@ -17,7 +17,6 @@ from pyllama.core.layers.attention import Attention
 from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.expert_ops import sort_choices
 from pyllama.ggml.extent import FEW_ROWS
 from pyllama.ggml.metadata import Metadata
 from pyllama.ggml.tensor import row_constant
@@ -25,21 +24,18 @@ from pyllama.ggml.tensor import row_constant
 if TYPE_CHECKING:
     from pyllama.core.builder import GraphBuilder, RowBuilder
 
-_BY_HEAD = ("sorted heads", "rows by head", "places of rows")
-
 
 def _by_head(g: GraphBuilder, x: Tensor, stack: Parameter) -> Tensor:
     """Each head of `x` (tokens, heads, width) times its own matrix. In a prompt, a head's rows are brought together."""
     tokens, heads, _ = x.shape
     rows = x.reshape(tokens * heads, -1)
-    if "head of row" not in g.kept:  # the layers share these
-        g.kept["head of row"] = row_constant(np.arange(tokens * heads) % heads, tokens * heads, heads)
-        g.kept.update(zip(_BY_HEAD, sort_choices(g.kept["head of row"].reshape(-1, 1)), strict=True))
     if tokens <= FEW_ROWS:
+        if "head of row" not in g.kept:  # the layers share it
+            g.kept["head of row"] = row_constant(np.arange(tokens * heads) % heads, tokens * heads, heads)
         return g.stacked_linear(rows, stack, g.kept["head of row"]).reshape(tokens, heads, -1)
-    which, there, back = (g.kept[name] for name in _BY_HEAD)
+    which, there, back = g.inputs.by_head(heads)
     y = g.stacked_linear(ops.get_rows(rows, there), stack, which)
-    return ops.get_rows(y, back.reshape(-1)).reshape(tokens, heads, -1)
+    return ops.get_rows(y, back).reshape(tokens, heads, -1)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from pyllama.core.sampling.logits import Logits
 from pyllama.errors import ComputeError
 from pyllama.ggml import Graph, Program, Tensor
 from pyllama.ggml.attention_ops import PAGE_CELLS
-from pyllama.ggml.extent import Counts
+from pyllama.ggml.extent import FEW_ROWS, Counts
 from pyllama.ggml.graph import Feeds
 from pyllama.ggml.types import Array, Floats, ceil_div
 
@@ -64,6 +64,12 @@ def _cell_positions(batch: Batch, pages: PageTable, placed: Placement) -> Array:
         cells = pages.cells(members[0])
         positions[row, : len(cells)] = [cell.position for cell in cells]
     return positions
+
+
+def _head_order(tokens: int, heads: int) -> tuple[Array, Array, Array]:
+    """See `Inputs.by_head`."""
+    rows = np.arange(tokens * heads)
+    return rows // tokens, rows.reshape(tokens, heads).T.ravel(), rows.reshape(heads, tokens).T.ravel()
 
 
 def _shape(batch: Batch, placed: Placement, n_outputs: int, depths: tuple[int, ...], layer: int | None) -> GraphShape:
@@ -172,6 +178,8 @@ class Runner:
             feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
         if inputs.query_scales:
             feeds[inputs.query_scales] = [[self._setup.model.architecture.query_scale(at)] for at in batch.positions]
+        for heads, order in inputs.head_orders.items():
+            feeds.update(zip(order, _head_order(len(batch.tokens), heads), strict=True))
         if wanted := inputs.cell_positions:
             feeds[wanted] = _cell_positions(batch, self.cache.pages, placed)
         if self._setup.cross and inputs.cross:
@@ -202,7 +210,9 @@ class Runner:
         pages, rows = self.cache.pages, row_capacity(shape.n_tokens, self.cache.n_ubatch)
         counts = shape.n_tokens, max(shape.n_outputs, 1), *shape.table_shape, shape.n_outputs if is_stored else 1
         widest = max(table_width(pages.n_pages), shape.table_shape[1])
-        most = rows, rows, min(rows, pages.n_sequences), widest, min(rows, store.capacity) if store else 1
+        # With a logits row for each of thousands of tokens, the head would be more than a GPU's kernels can count.
+        outputs = min(rows, row_capacity(max(shape.n_outputs, FEW_ROWS + 1)))
+        most = rows, outputs, min(rows, pages.n_sequences), widest, min(outputs, store.capacity) if store else 1
         return Recipe(
             build,
             dict(zip(_AXES, counts, strict=True)),

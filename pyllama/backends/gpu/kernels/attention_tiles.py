@@ -5,15 +5,16 @@ warps multiplies all the rows by 16 of the 64. F16 caches go to tensor cores as 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from pyllama.backends.gpu.kernels.attention import Attending, RunningSoftmax
 from pyllama.backends.gpu.kernels.cells import Sheet
-from pyllama.backends.gpu.kernels.floats import ALIGNED
-from pyllama.backends.gpu.kernels.records import RECORDS, split, with_floats
+from pyllama.backends.gpu.kernels.floats import ALIGNED, floats_of, read_run
+from pyllama.backends.gpu.kernels.records import RECORDS, half_scale, split, with_floats
 from pyllama.backends.gpu.language import (
     Buffer,
+    Operand,
     Value,
     Var,
     barrier,
@@ -33,6 +34,7 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.features import Element
+from pyllama.backends.gpu.language.functions import magnitude
 from pyllama.backends.gpu.language.matrices import (
     LINES,
     RESULTS,
@@ -42,10 +44,10 @@ from pyllama.backends.gpu.language.matrices import (
     right_line,
     transposed_fragment,
 )
-from pyllama.backends.gpu.language.teams import scratch_bytes
+from pyllama.backends.gpu.language.teams import scratch_bytes, team_max
 from pyllama.backends.gpu.language.values import quad
 from pyllama.ggml.attention_ops import PAGE_CELLS
-from pyllama.ggml.types import round_up
+from pyllama.ggml.types import GgmlType, round_up
 
 SLAB = PAGE_CELLS
 THREADS = WARP * SLAB // LINES
@@ -150,6 +152,29 @@ def _runs(sequences: Buffer, firsts: Buffer, lasts: Buffer, count: Value) -> Ite
         yield start, stop.value, sequence, low.value, high.value
 
 
+def _stage_query(to: Buffer, query: Buffer, width: int, element: Element, is_due: Value) -> Operand:
+    """By the row's team, in parts. Gives what it was divided by, to keep those within F16's range."""
+
+    def runs() -> Iterator[tuple[Value, list[Value]]]:
+        for run in loop("run", thread() % _TEAM, round_up(width, ALIGNED) // ALIGNED, _TEAM):
+            quads = read_run(GgmlType.F32, query, run, ALIGNED, width, is_aligned=width % ALIGNED == 0)
+            values = enumerate(floats_of(GgmlType.F32, quads))
+            yield run, [where(width % ALIGNED == 0 or run * ALIGNED + at < width, x, 0.0) for at, x in values]
+
+    scale: Operand = 1.0
+    inverse: Operand = 1.0
+    if element == "f16":
+        peak = Var("peak", 0.0)
+        for _, values in runs():
+            peak.value = reduce(maximum, map(abs, values), peak.value)
+        scale, inverse = half_scale(magnitude(team_max(peak.value, _TEAM)))
+    with when(is_due):
+        for run, values in runs():
+            for part, one in enumerate(split([x * inverse for x in values], element)):
+                to.quads[4 * run + part] = one
+    return scale
+
+
 @kernel
 def attend_tiles(of: Attending, tile: AttentionTile) -> None:
     element, rows, _ = tile
@@ -163,25 +188,17 @@ def attend_tiles(of: Attending, tile: AttentionTile) -> None:
     sequences, firsts, lasts, fades, indices = (
         shared(name, 4 * rows) for name in ("sequences", "firsts", "lasts", "fades", "indices")
     )
-    queries, scores, slab = (
-        shared("queries", 16 * rows * pitch),
-        shared("scores", 16 * rows * _SCORE_PITCH),
-        _Slab(tile),
-    )
+    queries, scores = shared("queries", 16 * rows * pitch), shared("scores", 16 * rows * _SCORE_PITCH)
+    slab = _Slab(tile)
     with when(thread() < rows):
         own = skipped + minimum(thread(), count - 1)
         indices.ints[thread()] = own // sharing * of.heads + kv_head * sharing + own % sharing
         sequences.ints[thread()], firsts.ints[thread()], lasts.ints[thread()] = of.sees(own // sharing)
     barrier()
-    for at in loop("at", thread(), rows * padded // ALIGNED, THREADS):
-        row, run = at // (padded // ALIGNED), at % (padded // ALIGNED)
-        query, columns = of.queries.at(indices.ints[row], 4 * key_width), [run * ALIGNED + i for i in range(ALIGNED)]
-        if key_width == padded:
-            values = [x for i in range(4) for x in query.quads[4 * run + i].floats]
-        else:
-            values = [where(i < key_width, query.floats[minimum(i, key_width - 1)], 0.0) for i in columns]
-        for part, one in enumerate(split(values, element)):
-            queries.quads[row * pitch + 4 * run + part] = one
+    soft_row, member, is_keeper = minimum(thread() // _TEAM, rows - 1), thread() % _TEAM, thread() < rows * _TEAM
+    index, first, last = indices.ints[soft_row], firsts.ints[soft_row], lasts.ints[soft_row]
+    staged = queries.at(soft_row, 16 * pitch)
+    query_scale = _stage_query(staged, of.queries.at(index, 4 * key_width), key_width, element, is_keeper)
 
     def new_totals(name: str) -> Totals:
         return [[Var(name, 0.0) for _ in range(RESULTS)] for _ in range(rows // LINES)]
@@ -192,9 +209,7 @@ def attend_tiles(of: Attending, tile: AttentionTile) -> None:
             for at, total in enumerate(variables):
                 yield total, left_line(at) + number * LINES, thread() // WARP * LINES + right_line(at)
 
-    softmax, soft_row, member = RunningSoftmax(_TEAM), minimum(thread() // _TEAM, rows - 1), thread() % _TEAM
-    index, first, last = indices.ints[soft_row], firsts.ints[soft_row], lasts.ints[soft_row]
-    is_keeper, own_scores = thread() < rows * _TEAM, soft_row * _SCORE_PITCH + 4 * member
+    softmax, own_scores = RunningSoftmax(_TEAM), soft_row * _SCORE_PITCH + 4 * member
     sums = {column: new_totals("sum") for column in range(0, of.values.width, SLAB)}
     scale = _WEIGHT_SCALE if element == "f16" else 1.0
     for start, stop, sequence, low, high in _runs(sequences, firsts, lasts, count):
@@ -207,7 +222,7 @@ def attend_tiles(of: Attending, tile: AttentionTile) -> None:
             # A thread with no row reads the padding, which nobody writes meanwhile.
             places = [where(is_keeper, own_scores + at, _SCORE_PITCH - 1) for at in range(4)]
             cells = [base + member * ALIGNED + at for at in range(ALIGNED)]
-            own_dots = [x for place in places for x in scores.quads[place].floats]
+            own_dots = [x * query_scale for place in places for x in scores.quads[place].floats]
             is_in_run = is_keeper & (soft_row >= start) & (soft_row < stop)
             weights, fade = softmax.weigh(
                 [of.score(dot, index, sequence, cell) for dot, cell in zip(own_dots, cells, strict=True)],

@@ -82,15 +82,20 @@ def split(values: Sequence[Value], element: Element) -> list[Value]:
     return quads
 
 
+def half_scale(peak: Value) -> tuple[Value, Value]:
+    """The power of two that brings a magnitude to just below 2**15, as a divisor and as a factor."""
+    exponent = maximum(peak >> 23, 15)
+    return (exponent - 14 << 23).view(F32), (268 - exponent << 23).view(F32)
+
+
 def record_of(values: Sequence[Value], element: Element) -> list[Value]:
     """The quads of a span's record."""
     if not RECORDS[element].has_scale:
         return split(values, element)
     peak = reduce(maximum, map(magnitude, values))  # a NaN wins, and spoils the scale
     if element == "f16":
-        exponent = maximum(peak >> 23, 15)  # the peak comes to lie just below 2**15
-        inverse = (268 - exponent << 23).view(F32)
-        return [*split([x * inverse for x in values], element), quad([exponent - 14 << 23])]
+        scale, inverse = half_scale(peak)
+        return [*split([x * inverse for x in values], element), quad([scale])]
     scale, codes, (low, high) = _in_bytes(values, peak.view(F32))
     return [*codes, quad([scale, scale * (low + high).to(F32), low, high])]
 

@@ -1,7 +1,6 @@
 """Choosing and mixing experts. A rank is found by counting what comes before, which needs no order among threads."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from pyllama.backends.gpu.kernels.elementwise import activated
 from pyllama.backends.gpu.kernels.rowwise import softmax_of
@@ -29,9 +28,7 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.functions import exp, is_nan
-from pyllama.ggml.expert_ops import LEAST_TOTAL, Groups
-
-Scoring = Literal["softmax", "sigmoid"]
+from pyllama.ggml.expert_ops import LEAST_TOTAL, Groups, Scoring
 
 MAX_SORTED = 256  # choices that `route` can sort
 _BOUND = 1e30  # of the scores that are ranked

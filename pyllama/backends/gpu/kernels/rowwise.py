@@ -32,7 +32,6 @@ from pyllama.backends.gpu.language.functions import LOWEST, exp, sqrt
 from pyllama.backends.gpu.language.teams import team_fold, team_max, team_sum
 from pyllama.ggml.types import GgmlType
 
-
 _LINE_FLOATS = 32  # in a line of a cache
 
 
