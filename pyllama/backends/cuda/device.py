@@ -20,10 +20,11 @@ from pyllama.backends.cuda.launching import CudaKernel, Plan, Queue, Timer
 from pyllama.backends.cuda.renderer import CudaRenderer, features_of
 from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
-from pyllama.backends.gpu.driver import Driver, Launch
+from pyllama.backends.gpu.driver import Copies, Driver, Launch
 from pyllama.backends.gpu.language.kernel import Pointer, Unit
 from pyllama.backends.gpu.language.routine import Routine
 from pyllama.backends.gpu.source_cache import cached_routine, source_of
+from pyllama.errors import ComputeError
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.types import Array
 
@@ -89,6 +90,10 @@ class CudaDriver(Driver):
         return _immortal(self._device.retain_primary_context())
 
     @cached_property
+    def _context_handle(self) -> Any:
+        return bindings.CUcontext(self._context.handle)
+
+    @cached_property
     def stream(self) -> Any:
         return _immortal(cuda.Stream(_NON_BLOCKING))
 
@@ -114,12 +119,34 @@ class CudaDriver(Driver):
             finally:
                 cuda.Context.pop()
 
-    def _finish(self) -> None:
-        """Wait for the device, deliver what was downloaded, and free what is no longer wanted."""
+    def run(self, plan: Callable[[], None], inputs: Copies, outputs: Copies) -> None:
+        """pycuda's own stack of contexts is slow, and is needed only to make or free something, so this avoids it."""
+        needs_stack = self._unwanted or "_staging" not in vars(self)
+        if needs_stack or self._last_thread is not None or os.getpid() != self._process:
+            super().run(plan, inputs, outputs)
+            return
+        with self._lock:
+            self._queue.call(bindings.cuCtxPushCurrent, self._context_handle)
+            try:
+                try:
+                    self._run(plan, inputs, outputs)
+                finally:
+                    self._wait()
+            except cuda.Error as error:
+                raise ComputeError(f"{self.name}: {error}") from error
+            finally:
+                bindings.cuCtxPopCurrent()
+
+    def _wait(self) -> None:
+        """Wait for the device, and deliver what was downloaded."""
         downloads, self._downloads, self._staged_bytes = self._downloads, [], 0
         self.stream.synchronize()
         for out, staged in downloads:
             out.data.cast("B")[:] = staged
+
+    def _finish(self) -> None:
+        """Wait, and then free what is no longer wanted."""
+        self._wait()
         while self._unwanted:
             self._unwanted.popleft()()
 

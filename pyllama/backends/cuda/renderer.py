@@ -154,10 +154,8 @@ class CudaRenderer(CRenderer):
     def _parameter(self, parameter: Storage | Scalar) -> str:
         if isinstance(parameter, Scalar):
             return f"{self.types[parameter.type]} {parameter.name}"
-        if self.routine.features.dependent_launch:
-            # The assembler moves restricted reads across the wait: inputs come too early, and weights too late.
-            return f"{'const ' * parameter.is_constant}u8 *{parameter.name}"
-        return f"u8 *{parameter.name}" if parameter.writes else f"const u8 *__restrict__ {parameter.name}"
+        # None is restricted, or the assembler would move its reads: inputs above the wait, and weights below it.
+        return f"{'const ' * parameter.is_constant}u8 *{parameter.name}"
 
     def prefetch(self, storage: Storage, offset: str | None, index: str, size: int) -> str:
         return f"prefetch(&{self.element(storage, offset, index, size)});"

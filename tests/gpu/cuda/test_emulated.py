@@ -7,13 +7,14 @@ from importlib.metadata import version
 
 import numpy as np
 import pytest
+from cuda.bindings import driver as bindings
 
 import include_api as api
 from pyllama.backends.devices import default_devices, named_device, survey
 from pyllama.backends.gpu.driver import GroupTooLargeError, Launch
 from pyllama.backends.gpu.language import F32, Buffer, Float, Int, item, kernel
 from pyllama.backends.gpu.language.kernel import trace
-from pyllama.errors import OutOfMemoryError
+from pyllama.errors import ComputeError, OutOfMemoryError
 from pyllama.ggml import GgmlType
 from tests.gpu.cuda import emulation
 from tests.gpu.running import check_case
@@ -80,6 +81,19 @@ def test_on_hopper_each_kernel_of_a_plan_but_the_first_may_start_early(name, dep
         expected = ((expected * 0.5 - 3) * -2 - 3) * 4 - 3
         assert (result == expected).all()
         assert counts.dependent_launches - before == dependent * is_launched_or_recorded
+
+
+def test_a_run_that_fails_says_so_and_leaves_no_context_current():
+    driver, result = named_device("CUDA0").library.driver, np.empty(64, np.float32)
+    with driver.session():
+        values = driver.allocate(256)
+        sound, faulty = (driver.plan(launches_on(driver, place, [2.0])) for place in (values, values.plus(256)))
+    for _ in range(2):  # the first may have to make things
+        driver.run(sound, [(np.arange(64, dtype=np.float32), values)], [(result, values)])
+        assert np.array_equal(result, 2 * np.arange(64) - 3)
+        with pytest.raises(ComputeError, match="CUDA0: cuStreamSynchronize failed"):
+            driver.run(faulty, [], [])
+        assert bindings.cuCtxPopCurrent()[0] == bindings.CUresult.CUDA_ERROR_INVALID_CONTEXT
 
 
 def test_downloads_of_any_size_give_the_bytes_of_their_moment():
@@ -159,7 +173,7 @@ def test_a_process_that_used_a_card_on_another_thread_exits_quietly(tiny_path):
 import threading
 kept = []
 def work():
-    kept.append(engine.context(engine.load({str(tiny_path)!r}, n_gpu_layers=99)))
+    kept.append(engine.context(engine.load({str(tiny_path)!r}, devices=["CUDA0"], n_gpu_layers=99)))
     before = emulation.install().graph_launches
     for token in range(3):
         engine.decode_all(kept[0], [token])

@@ -36,15 +36,15 @@ from pyllama.ggml.ops import SPAN
 RUN = 8  # plain weights that a thread reads at once
 _QUADS = RECORDS["s8"].quads
 _MAX_STAGED = 256  # spans of a token
-_MAX_AHEAD = 36 << 10  # bytes of weights that a group has registers to wait for, beside those that it multiplies
+_MAX_AHEAD = 144  # bytes of weights that a thread has registers to wait for, beside those that it multiplies
 
 Records = Callable[[int, Value], list[Value]]  # the quads of that span, for that one of the group's tokens
 
 
-def _place(of: Matmul, together: int) -> tuple[Value, Value]:
+def _place(of: Matmul, together: int, number: Value) -> tuple[Value, Value]:
     """The group's first token, and its number among those with the same tokens. Neighbours share their weights."""
     batches = ceil_div(of.tokens, together)
-    return group() % batches * together, group() // batches
+    return number % batches * together, number // batches
 
 
 def _chosen(index: Value, options: Sequence[Value]) -> Value:
@@ -115,15 +115,13 @@ def matvec(of: Matmul, x: Rows, is_rounded: bool, together: int, slices: int, de
 
     With a gate, the second half of the group takes the second matrix. `is_rounded` says that x holds records.
     """
-    type, (token, number), members = of.type, _place(of, together), threads() // (2 if of.second else 1)
+    type, (token, number), members = of.type, _place(of, together, group()), threads() // (2 if of.second else 1)
     height, slice, spans = members // slices, thread() // PANEL % slices, type.block_size // SPAN
     row = minimum(number * height + thread() % members // (PANEL * slices) * PANEL + thread() % PANEL, of.rows - 1)
     blocks, expert, starts = of.columns // type.block_size, of.expert(token), list(piece_sizes(type))
     held = Held(of.matrices(expert), thread() >= members)
-    reads_ahead = together == 1 and depth * type.block_bytes * threads() <= _MAX_AHEAD
-    zero = (
-        described(type).zero if described(type).bits < 8 else 0
-    )  # cheaper to take off the dot, if codes fit as they are
+    reads_ahead = together == 1 and depth * type.block_bytes <= _MAX_AHEAD
+    zero = described(type).zero if described(type).bits < 8 else 0  # cheaper to take off the dot, if the codes fit
 
     def read(turn: Operand, matrix: Buffer) -> list[Value]:
         own = panel_row(type, matrix, row, blocks)
@@ -153,6 +151,8 @@ def matvec(of: Matmul, x: Rows, is_rounded: bool, together: int, slices: int, de
     for t, total in enumerate(totals):
         partials[thread() + t * threads()] = total.value
     barrier()
+    # The same again, but a compiler cannot tell, and so does not hold them in registers through the loop.
+    token, number = _place(of, together, group() + minimum(of.rows, 0))
     for result in loop("result", thread(), height * together, threads()):
         own_token, line = token + result // height, result % height
         start = result // height * threads() + line // PANEL * (PANEL * slices) + line % PANEL
@@ -166,7 +166,7 @@ def matvec(of: Matmul, x: Rows, is_rounded: bool, together: int, slices: int, de
 @kernel
 def matvec_plain(of: Matmul, x: Rows, together: int, team: int, height: int, depth: int) -> None:
     """Floating-point weights. A team takes `height` rows of each matrix, and its threads read `depth` runs at once."""
-    type, (token, number), member = of.type, _place(of, together), thread() % team
+    type, (token, number), member = of.type, _place(of, together, group()), thread() % team
     first_row, runs, expert = (number * (threads() // team) + thread() // team) * height, x.runs(RUN), of.expert(token)
     row_bytes, size = of.columns * type.block_bytes, RUN * type.block_bytes // 16
     streams = [

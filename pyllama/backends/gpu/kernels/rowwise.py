@@ -59,7 +59,7 @@ class Norm(Operands):
 
         def means(add: Callable[[int, Value, Value], Value]) -> list[Value]:
             totals = [Var("total", 0.0) for _ in rows]
-            for run in loop("run", thread() % self.team, width // length, self.team, unroll=4 * (len(rows) == 1)):
+            for run in loop("run", thread() % self.team, width // length, self.team, unroll=2 if rows[1:] else 4):
                 for at, (row, total) in enumerate(zip(rows, totals, strict=True)):
                     for x in row.pieces(4 * length)[run].floats:
                         total.value = add(at, x, total.value)
