@@ -214,13 +214,13 @@ def _runs(of: Matmul, token: Value, count: Value) -> Iterator[tuple[Operand, Val
         yield start, stop.value, expert
 
 
-def _results(totals: Sequence[Sequence[Var]], memory: Buffer, tile: Tile) -> Iterator[tuple[Operand, list[Value]]]:
+def _results(totals: Sequence[Sequence[Var]], memory: Buffer, tile: Tile) -> Iterator[tuple[Value | int, list[Value]]]:
     """The results that this thread writes, with their sums in both halves. Slices share them, and add in order."""
     if tile.slices == 1:
         yield from enumerate([total.value for total in both] for both in zip(*totals, strict=True))
         return
-    for at, total in enumerate(total for half in totals for total in half):
-        memory.floats[thread() + at * tile.threads] = total.value
+    for number, total in enumerate(total for half in totals for total in half):
+        memory.floats[thread() + number * tile.threads] = total.value
     barrier()
     slice = thread() // WARP % tile.slices
     for at in loop("result", slice, RESULTS, tile.slices, unroll=1):
