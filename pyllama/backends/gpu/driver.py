@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from pyllama.backends.gpu.language import Features
-from pyllama.backends.gpu.language.kernel import Pointer
+from pyllama.backends.gpu.language.kernel import Pointer, Unit, trace
 from pyllama.backends.gpu.language.routine import Routine
 from pyllama.errors import ComputeError, OutOfMemoryError
 from pyllama.ggml.backend import Memory
@@ -135,6 +135,10 @@ class Driver(ABC):
     @abstractmethod
     def download(self, out: Array, source: Pointer) -> None:
         """`out` is filled by the end of the session."""
+
+    def routine_of(self, unit: Unit) -> Routine:
+        """What `build` takes."""
+        return trace(unit, self.features)
 
     @abstractmethod
     def build(self, routine: Routine) -> object:

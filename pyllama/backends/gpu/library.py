@@ -2,17 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from pyllama.backends.gpu.driver import Driver, GroupTooLargeError, Launch
 from pyllama.backends.gpu.language.features import MIN_THREADS
-from pyllama.backends.gpu.language.kernel import Pointer, Step, Unit, Window, trace
-from pyllama.ggml.tensor import Tensor
+from pyllama.backends.gpu.language.kernel import Pointer, Step, Unit
 
 log = logging.getLogger(__name__)
-
-
-def _nowhere(operand: Tensor | Window) -> Pointer:
-    raise TypeError(f"a step outside a program cannot read {operand}")
 
 
 class Library:
@@ -31,7 +27,7 @@ class Library:
             driver = self.driver
             log.debug("building %s for %s", unit, driver.name)
             try:
-                kernel = self.kernels[unit] = driver.build(trace(unit, driver.features))
+                kernel = self.kernels[unit] = driver.build(driver.routine_of(unit))
             except GroupTooLargeError as error:
                 if unit.threads > MIN_THREADS:
                     log.info("%s, so groups are limited to %d threads", error, unit.threads // 2)
@@ -43,9 +39,6 @@ class Library:
         """Call this, and what it gives, in a session of the driver."""
         return self.driver.plan(self.launches(steps))
 
-    def launches(self, steps: Sequence[Step], locate: Callable[[Tensor | Window], Pointer] = _nowhere) -> list[Launch]:
-        """Call this in a session."""
-        return [
-            Launch(self.kernel(unit), groups, [locate(one) if isinstance(one, Tensor | Window) else one for one in own])
-            for unit, groups, own in steps
-        ]
+    def launches(self, steps: Sequence[Step]) -> list[Launch]:
+        """For steps whose operands are pointers, not tensors. Call this in a session."""
+        return [Launch(self.kernel(unit), groups, cast(list[Pointer | float], own)) for unit, groups, own in steps]
