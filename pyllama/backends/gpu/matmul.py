@@ -100,10 +100,8 @@ def encode(node: Tensor, op: Encode, target: Target) -> Step:
 
 
 def _slices(matrix: Tensor, target: Target) -> int:
-    """That share a quantized row in a short pass: as many as have work. The batch has no say, as they set the bits."""
-    blocks, slices = matrix.shape[-1] // matrix.type.block_size, 1
-    while 3 * slices <= 2 * blocks:
-        slices *= 2
+    """That share a quantized row in a short pass, if most have work. The batch has no say, as they set the bits."""
+    slices = 8 if matrix.shape[-1] // matrix.type.block_size >= 6 else 4
     return min(target.tuning.slices or slices, target.features.threads // WARP)
 
 
