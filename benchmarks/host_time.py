@@ -55,15 +55,18 @@ def give_realistic_candidates(driver: Any) -> None:
     download, rng = driver.download, np.random.default_rng(0)
 
     @cache
-    def results(shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
+    def results(shape: tuple[int, ...]) -> Callable[[], tuple[np.ndarray, bytes]]:
+        """An array to download into, and what is given in its place."""
         rows, parts, k = shape
         assert parts == 2, "only top candidates should be downloaded"
         falling = [(20 - power * np.log(np.arange(1, k + 1)), 300 + rng.permutation(30000)[:k]) for power in _SHARPNESS]
-        return itertools.cycle([np.array([one] * rows, np.float32) for one in falling]).__next__
+        made = [np.array([one] * rows, np.float32) for one in falling]
+        return itertools.cycle([(np.empty_like(one), one.tobytes()) for one in made]).__next__
 
     def replaced(out: np.ndarray, source: Any) -> None:
-        download(np.empty_like(out), source)
-        out[...] = results(out.shape)()
+        ignored, data = results(out.shape)()
+        download(ignored, source)
+        out.data.cast("B")[:] = data
 
     driver.download = replaced
 

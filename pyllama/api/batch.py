@@ -39,6 +39,8 @@ def _integers(name: str, values: ArrayLike, axes: int = 1) -> Array:
 
 
 def _int32(name: str, values: ArrayLike) -> Ints:
+    if isinstance(values, list) and len(values) == 1 and type(values[0]) is int and 0 <= values[0] < 2**31:
+        return np.array(values, np.int32)  # as for each token of a reply
     given = _integers(name, values)
     narrowed = given.astype(np.int32)
     if narrowed.tolist() != given.tolist():
@@ -137,7 +139,7 @@ def read_batch(batch: llama_batch, model: Architecture) -> BatchRequest:
         array = _integers(name, values, axes)
         if not isinstance(batch.n_tokens, int | np.integer) or not 0 <= batch.n_tokens <= len(array):
             raise ArgumentError(f"n_tokens is {batch.n_tokens!r}, but the batch's {name} has {len(array)} entries")
-        return list(array[: batch.n_tokens].tolist())
+        return array[: batch.n_tokens].tolist()  # type: ignore[no-any-return]
 
     sequences = None
     if batch.seq_id is not None:

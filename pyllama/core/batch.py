@@ -1,6 +1,6 @@
 """A checked batch of tokens, and its division into micro-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from pyllama.core.architecture import Architecture
@@ -55,7 +55,10 @@ class Batch:
                 stop = reach
         yield self._part(start, stop)
 
-    def micro_batches(self, size: int) -> Iterator["Batch"]:
+    def micro_batches(self, size: int) -> Iterable["Batch"]:
+        return (self,) if len(self.tokens) == 1 else self._micro_batches(size)
+
+    def _micro_batches(self, size: int) -> Iterator["Batch"]:
         """Shared tokens go by themselves, so that their cells are written before a sequence copies their page."""
         start, sequences = 0, self.sequences
         for stop in range(1, len(sequences) + 1):

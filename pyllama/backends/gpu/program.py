@@ -35,7 +35,7 @@ class _Placed(NamedTuple):
 
     plan: Callable[[], None]
     inputs: Copies
-    outputs: list[tuple[Shape, DTypeLike, Pointer]]
+    outputs: Sequence[tuple[Shape, DTypeLike, Pointer]]
 
 
 class Arena:
@@ -113,6 +113,7 @@ class GpuProgram:
         self.nbytes_of = partial(nbytes_of, target=compiled.target)
         self._sized = schedule.at(counts, self.nbytes_of)
         self._features = self._library.driver.features  # that the latest launches were made for
+        self._runs = 0
         inputs = [(one, one.at(counts), schedule.offset(one, self._sized.offsets)) for one in schedule.graph.inputs]
         self._inputs = np.full(max((at + own.nbytes for _, own, at in inputs), default=0), 0xFF, np.uint8)
         self._inlets = [
@@ -171,6 +172,7 @@ class GpuProgram:
         driver, placed = self._library.driver, self._arena.plans.get(self)
         if placed is None or self._features is not driver.features:
             placed = self._arena.plans[self] = self._placed()
+        self._runs += 1
         plan, inputs, places = placed
         if timed_run := self._library.timed_run:
             plan = partial(timed_run, self, plan, resized_feeds(feeds, self._tensors))
@@ -182,6 +184,9 @@ class GpuProgram:
         return results
 
     def _placed(self) -> _Placed:
+        # Most prompts' plans never run again, and thousands of kept launches would soon cost a full collection.
+        for program in [one for one in self._arena.plans if one._runs == 1]:
+            del self._arena.plans[program]
         driver, start = self._library.driver, self._arena.of_at_least(self._sized.nbytes).pointer
         with driver.session():
             plan = driver.plan(self.launches())

@@ -95,8 +95,9 @@ class Candidates:
         raise NoCandidateError("no token can be chosen: every one is banned")
 
     def softmax(self, total: Callable[[Floats], np.float32] = sum_in_order) -> None:
-        weights = np.exp(self.logit - self.logit[self.best()])
-        self.p = weights / total(weights)
+        weights = self.logit - self.logit[self.best(), ...]  # NumPy would first make an array of a scalar
+        weights /= total(np.exp(weights, weights))
+        self.p = weights
 
     def top(self, count: int) -> Array:
         """The indices of the `count` largest logits, in falling order, without sorting the rest."""
