@@ -13,7 +13,7 @@ from pyllama.common.generation import Engine, Limits, Request, Speculation
 from pyllama.common.generation.payoff import Costs
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.batch import BatchRequest
-from pyllama.errors import ArgumentError, ComputeError, UnsupportedError
+from pyllama.errors import ArgumentError, ComputeError, OutOfMemoryError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, Graph, ReferenceBackend, Scheduler, constant, placeholder
 from pyllama.ggml.candidate_ops import TopCandidates, top_candidates
 from pyllama.ggml.extent import varying
@@ -203,3 +203,15 @@ def test_llama_generates_from_candidates_and_still_has_its_scores(path, card):
         return tokens, llama.scores[llama.n_tokens - 1].tolist(), llama(PROMPT, max_tokens=9)["choices"][0]["text"]
 
     assert results(0) == results(99)
+
+
+def test_the_last_logits_outlive_a_batch_that_finds_no_memory(path, card):
+    model = engine.load(path, n_gpu_layers=99)
+    ctx, other = (engine.context(model, n_ctx=512) for _ in range(2))
+    for own in (ctx, other):
+        api.llama_decode(own, api.llama_batch_get_one([300, 301]))
+    card.take(hog := FakeDevice("hog"), card.memory().free)
+    with pytest.raises(OutOfMemoryError):
+        api.llama_decode(ctx, api.llama_batch_get_one([300] * 400))
+    del hog
+    np.testing.assert_array_equal(api.llama_get_logits_ith(ctx, -1), api.llama_get_logits_ith(other, -1))

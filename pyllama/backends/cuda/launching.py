@@ -85,7 +85,7 @@ def _config(queue: Queue, threads: int, is_dependent: bool) -> Any:
 
 def _launch_in_turn(launches: Sequence[Launch]) -> None:
     follows_kernel = False
-    for kernel, groups, arguments in launches:
+    for kernel, groups, arguments, _ in launches:
         kernel.launch(groups, arguments, follows_kernel)
         follows_kernel = True
 

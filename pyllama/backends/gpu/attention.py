@@ -1,6 +1,7 @@
 """Attention: the two nodes that it becomes, and the choice of kernel."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from pyllama.backends.gpu.heads import mixed_for
 from pyllama.backends.gpu.kernels import attention, attention_tiles
@@ -14,6 +15,7 @@ from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import GgmlType, Shape, ceil_div, round_up
 
 _TILE_ROWS = 32
+_USUAL_PAGES = 64  # a group that walks so many does about a matmul's work for each result
 _MAX_SUMS = 64  # of values, that a thread keeps in registers
 
 
@@ -80,7 +82,7 @@ def _tile(keys: Tensor, values: Tensor, target: Target) -> AttentionTile | None:
 def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
     queries, keys, values, tables, table, last, *_ = node.sources
     (tokens, heads, key_width), kv_heads, whole = queries.shape, keys.shape[1], op.whole
-    splits, sharing, bias = _splits(node.shape, kv_heads, tables.shape, target), heads // kv_heads, None
+    splits, bias = _splits(node.shape, kv_heads, tables.shape, target), None
     if own := whole.bias(node.sources):
         reach = own.weights.shape[0] // 2 if len(own.weights.shape) == 2 else None
         bias = {
@@ -107,6 +109,13 @@ def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
         "scale": whole.scale,
         "soft_cap": whole.soft_cap or None,
     }
+    return _attending(of, node, target)._replace(effort=ceil_div(tables.shape[1], splits * _USUAL_PAGES))
+
+
+def _attending(of: dict[str, Any], node: Tensor, target: Target) -> Step:
+    (queries, keys, values, tables, *_), splits = node.sources, of["splits"]
+    (tokens, heads, key_width), kv_heads = queries.shape, keys.shape[1]
+    sharing = heads // kv_heads
     if not _is_by_token(tokens, tables.shape) and (tile := _tile(keys, values, target)):
         groups = ceil_div(tokens * sharing, tile.rows) * kv_heads * splits
         return attention_tiles.attend_tiles.in_groups(groups, attention_tiles.THREADS, of=of, tile=tile)

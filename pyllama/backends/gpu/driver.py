@@ -33,10 +33,11 @@ class Launch(NamedTuple):
     kernel: Any  # from `Driver.build`
     groups: int
     arguments: Sequence[Pointer | float]  # one for each of the routine's parameters
+    effort: int = 1  # see `Step`
 
 
 class Driver(ABC):
-    """The device does things in the order in which they are asked for. Make every call but `memory` in a `session`."""
+    """The device does things in the order asked. Make every call but `memory` and `can_open` in a `session`."""
 
     name: str
     description: str
@@ -89,8 +90,8 @@ class Driver(ABC):
     def no_room(self, nbytes: int, reason: str) -> OutOfMemoryError:
         return OutOfMemoryError(f"{self.name} has no room for {nbytes / 2**20:.1f} MiB more: {reason}")
 
-    def memory(self) -> Memory:
-        """A card that is full, broken or another process's alone cannot be opened, and has none free."""
+    def can_open(self) -> bool:
+        """A card that is full, broken or another process's alone cannot be opened."""
         if os.getpid() == self._process:
             with self._lock:
                 try:
@@ -100,7 +101,13 @@ class Driver(ABC):
                         reason = " ".join(str(error).split())
                         log.warning("%s cannot be opened, and counts as full: %s", self.name, reason)
                     self._has_refused = True
-                    return Memory(0, self.total_memory)
+                    return False
+        return True
+
+    def memory(self) -> Memory:
+        """One that cannot be opened has none free."""
+        if not self.can_open():
+            return Memory(0, self.total_memory)
         with self.session():
             return self._memory()
 

@@ -41,4 +41,4 @@ class Library:
 
     def launches(self, steps: Sequence[Step]) -> list[Launch]:
         """For steps whose operands are pointers, not tensors. Call this in a session."""
-        return [Launch(self.kernel(unit), groups, cast(list[Pointer | float], own)) for unit, groups, own in steps]
+        return [Launch(self.kernel(one.unit), one.groups, cast(list[Pointer | float], one.arguments)) for one in steps]

@@ -151,8 +151,8 @@ class GpuProgram:
                 columns.append(map(pointers.__getitem__, homes[operands[argument]]))
             else:
                 columns.append(repeat(argument))
-        fields = zip(repeat(self._library.kernel(step.unit)), repeat(step.groups), zip(*columns, strict=False))
-        return map(_as_launch, fields)
+        kernel, arguments = self._library.kernel(step.unit), zip(*columns, strict=False)
+        return map(_as_launch, zip(repeat(kernel), repeat(step.groups), arguments, repeat(step.effort)))
 
     def launches(self) -> list[Launch]:
         """One for each step. Call this in a session, and not before the first run, which makes room in the arena."""

@@ -43,7 +43,7 @@ class SelfTest:
         """
         if self._wrong is None and (kept := read_sealed(self._path)) is not None:
             self._wrong = kept.decode()
-        if self._wrong is None and self._driver.memory().free:  # one that cannot be opened gets nothing anyway
+        if self._wrong is None and self._driver.can_open():  # one that cannot be opened gets nothing anyway
             try:
                 self._wrong = self._run()
             except ComputeError as error:

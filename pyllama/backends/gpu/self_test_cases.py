@@ -13,7 +13,7 @@ from pyllama.ggml.paged import PagedCache, runs_of
 from pyllama.ggml.tensor import placeholder
 from pyllama.ggml.types import Array
 
-_TOLERANCE = 4e-3  # of a result's largest value; matrix instructions round their operands to F16
+_TOLERANCE = 4e-3  # of a result's largest value; a cache holds F16
 _WIDTH, _ROWS, _HEAD_WIDTH, _PAGES = 512, 80, 64, 4
 _SUBNORMAL_SCALE = 1.2e-4  # half of the F16 numbers below it are subnormal, as many scales in real files are
 
@@ -25,6 +25,7 @@ class _Operands:
         self._backend, self.rng = backend, np.random.default_rng(0)
         self.feeds: dict[Tensor, Array] = {}
         self.stores: list[Tensor] = []
+        self.states: list[Tensor] = []
 
     def _fed(self, tensor: Tensor, values: Array) -> Tensor:
         self.feeds[tensor] = values
@@ -54,7 +55,8 @@ class _Operands:
         return next(self._backend.load([tensor], {tensor}))
 
     def state(self, *shape: int) -> Tensor:
-        return self._backend.zeros(shape, GgmlType.F32)
+        self.states.append(self._backend.zeros(shape, GgmlType.F32))
+        return self.states[-1]
 
     def cache(self, *, transposed: bool) -> Tensor:
         """Two heads of keys, or of values."""
@@ -109,7 +111,7 @@ def _routing(make: _Operands) -> list[Tensor]:
 
 def _top_candidates(make: _Operands) -> list[Tensor]:
     """Logits and columns are compared apart, since the second are far larger."""
-    found = top_candidates(make.floats(2, 200), make.state(2, 200), 2, 16).reshape(2, 32)
+    found = top_candidates(make.floats(2, 1500), make.state(2, 1500), 2, 16).reshape(2, 32)
     return [ops.columns(found, 0, 16), ops.columns(found, 16, 32)]
 
 
@@ -131,7 +133,8 @@ def _runs(backend: Backend, build: Callable[[_Operands], list[Tensor]]) -> Itera
     negated = {tensor: -values if values.dtype.kind == "f" else values for tensor, values in make.feeds.items()}
     for feeds in (make.feeds, negated):
         results = program.run(feeds)
-        yield [*results, *(store.sources[0].storage.read().view(np.float16) for store in make.stores)]
+        caches = [store.sources[0].storage.read().view(np.float16) for store in make.stores]
+        yield [*results, *caches, *(state.numpy() for state in make.states)]
 
 
 def _is_close(found: Array, expected: Array) -> bool:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from pyllama.backends.webgpu import native
 from pyllama.backends.webgpu.adapters import Gpu, gpus, preferred
 from pyllama.backends.webgpu.bindings import QUAD_BYTES, BindingLimits
 from pyllama.backends.webgpu.native import Device, Dispatch, WebGpuError
+from pyllama.backends.webgpu.passes import CountedPasses
 from pyllama.backends.webgpu.plans import DispatchLimits, Shader, parts_of, submissions_of
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml.backend import Memory
@@ -34,7 +36,8 @@ _BINDING_SLACK = 512  # a binding starts and ends at aligned places
 _MAX_SHARED_BYTES = 32 << 10
 _READBACK_BYTES = 8 << 20
 _MAX_QUERIES = 4096  # in a set
-_PLANS_AHEAD = 4  # that keep recorded commands; Metal limits how many there may be
+_PLANS_AHEAD, _PASSES_AHEAD = 4, 64  # that are kept recorded; Metal loses the device at about 1,300 passes
+_TIMED_AHEAD = 512  # likewise
 _UNKNOWN_CARD_BYTES = 2 << 30  # Windows moves what does not fit to the CPU's memory
 _UNITS = {"discrete": 64, "integrated": 32, "software": 2}  # WebGPU does not tell
 
@@ -93,8 +96,12 @@ class WebGpuDriver(Driver):
     def _readback(self) -> Any:
         return self.device.buffer(_READBACK_BYTES, "readback")
 
+    @cached_property
+    def passes(self) -> CountedPasses:
+        return CountedPasses(self.device)
+
     def _open(self) -> None:
-        _ = self._readback
+        _ = self._readback, self.passes
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -107,7 +114,14 @@ class WebGpuDriver(Driver):
             self.finish()
 
     def finish(self) -> None:
-        """Wait for the device, and fill what has been downloaded."""
+        """Wait for the device, fill what has been downloaded, and make sure that every pass ran."""
+        if is_due := self.passes.unchecked:
+            self.download(self.passes.finished, Pointer(_Allocation(self.passes.buffer, 4)))
+        self._fill_downloads()
+        if is_due:
+            self.passes.check()
+
+    def _fill_downloads(self) -> None:
         downloads, nbytes, has_writes = self._downloads, self._readback_used, self._has_writes
         self._downloads, self._readback_used, self._has_writes = [], 0, False
         if has_writes:
@@ -126,7 +140,7 @@ class WebGpuDriver(Driver):
             with suppress(ValueError):
                 self._ahead.remove(weakref.ref(plan))
             self._ahead.append(weakref.ref(plan))
-            plan.recorded = [self.device.record(dispatches) for dispatches in plan.submissions]
+            plan.recorded = [*map(self.passes.record, plan.submissions)]
         while len(self._ahead) > _PLANS_AHEAD:
             if oldest := self._ahead.popleft()():
                 oldest.recorded = []
@@ -144,9 +158,13 @@ class WebGpuDriver(Driver):
         return Memory(free, min(total, ram * 3 // 4) if self.is_unified else total)
 
     @cached_property
+    def _total_memory(self) -> int:
+        return self._system_memory().total
+
+    @property
     def total_memory(self) -> int:
         with suppress(WebGpuError):
-            return self._system_memory().total
+            return self._total_memory
         return 0
 
     def _unallocated(self) -> int:
@@ -186,7 +204,7 @@ class WebGpuDriver(Driver):
         for at in range(0, data.size, step):
             part, before = data[at : at + step], source.offset % 4
             if self._readback_used + (nbytes := round_up(before + part.size, 4)) > _READBACK_BYTES:
-                self.finish()
+                self._fill_downloads()
             start = self._readback_used
             self.device.copy(self._readback, start, source.allocation.buffer, source.offset + at - before, nbytes)
             self._downloads.append((part, start + before))
@@ -221,14 +239,15 @@ class WebGpuDriver(Driver):
         return run
 
     def _by_timestamps(self, spans: Sequence[Sequence[Dispatch]]) -> list[tuple[float, float]]:
-        """When each span starts and stops. All are recorded first, so that none waits for the host."""
+        """When each span starts and stops. Many are recorded at a time, so that few wait for the host."""
         device, ticks = self.device, np.zeros(2 * len(spans), np.int64)
         sets = [(at, device.queries(min(ticks.size - at, _MAX_QUERIES))) for at in range(0, ticks.size, _MAX_QUERIES)]
-        recorded = [
+        recorded = (
             device.record(own, sets[2 * at // _MAX_QUERIES][1], 2 * at % _MAX_QUERIES) for at, own in enumerate(spans)
-        ]
-        for commands in recorded:
-            device.submit(commands)
+        )
+        while some := list(islice(recorded, _TIMED_AHEAD)):
+            for commands in some:
+                device.submit(commands)
         self.finish()
         for at, queries in sets:
             own = ticks[at : at + _MAX_QUERIES]
@@ -256,10 +275,10 @@ class _Plan:
         self._has_run = False  # most prompts' plans run once
 
     def __call__(self) -> None:
-        device, recorded, self.recorded = self._driver.device, self.recorded, []
-        for commands in recorded or map(device.record, self.submissions):
-            device.submit(commands)
-        if self._has_run:
+        passes, recorded, self.recorded = self._driver.passes, self.recorded, []
+        for commands in recorded or map(passes.record, self.submissions):
+            passes.submit(commands)
+        if self._has_run and len(self.submissions) <= _PASSES_AHEAD:
             self._driver.note_replay(self)
         self._has_run = True
 

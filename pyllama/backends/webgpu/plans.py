@@ -23,7 +23,7 @@ class DispatchLimits(NamedTuple):
     bindings: BindingLimits
     uniform_alignment: int
     groups: int  # of a dispatch
-    result_bytes: int  # of a submission. Work follows the size of results, whatever the kernel.
+    result_bytes: int  # of a submission. Work follows the size of results, times a launch's effort.
 
 
 class Shader:
@@ -94,7 +94,8 @@ def _result_bytes(launches: Sequence[Launch]) -> list[int]:
     written = [launch.kernel.written(launch) for launch in launches]
     counts = Counter(pointer.allocation for own in written for pointer in own)
     arena = max(counts, key=counts.__getitem__, default=None)
-    return [sum(pointer.nbytes for pointer in own if pointer.allocation is arena) for own in written]
+    sizes = [sum(pointer.nbytes for pointer in own if pointer.allocation is arena) for own in written]
+    return [size * launch.effort for size, launch in zip(sizes, launches, strict=True)]
 
 
 def parts_of(device: Device, launches: Sequence[Launch], limits: DispatchLimits) -> list[Part]:

@@ -1,6 +1,7 @@
 """A context: one cache of sequences over a model, and the decoding of batches into it."""
 
 import logging
+import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -32,6 +33,7 @@ from pyllama.ggml.types import Floats, ceil_div
 log = logging.getLogger(__name__)
 
 MAX_SEQUENCES = 256
+_SMALL_BATCH = 16  # tokens, such as a draft, whose scratch fits in the margin that a device keeps
 
 
 class Outcome(IntEnum):
@@ -68,6 +70,7 @@ class Context:
         self.gives_states = False  # beside the logits, in `outputs.states`
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()
+        self._largest = _SMALL_BATCH, _SMALL_BATCH  # the tokens, and the outputs, that are known to find memory
         self.outputs = Outputs(model.hparams.n_vocab)
         self.logits, self.all_logits = self.outputs.logits, self.outputs.all_logits
         self.ropes = model.architecture.layer_ropes(options.rope, options.n_ctx)
@@ -160,8 +163,11 @@ class Context:
                 for member, length in before.items():
                     self.cache.require_resumable(member, length)
                 self.cache.snapshots.begin(batch, snapshots or {})
-            if not states and self._runner.store:
-                outputs.clear()  # or its rows would be downloaded before this batch overwrites them
+            # Rows on a device are downloaded before a batch overwrites them, unless they are given up. They are worth
+            # that only where the batch may fail for lack of memory, which leaves all as it was.
+            sizes = len(batch.tokens), sum(batch.outputs)
+            if not states and self._runner.store and all(map(operator.le, sizes, self._largest)):
+                outputs.clear()
             size = self.options.n_ubatch
             if self._backends.queued and causal and not states and not all(batch.outputs):
                 size = min(size, self._backends.pipelined_size(len(batch.tokens)))
@@ -189,6 +195,7 @@ class Context:
                 if states and any(batch.outputs):
                     rows = list(self.heads.logits(outputs.states[batch.outputs]))
                 outputs.set(batch.outputs, rows)
+            self._largest = max(sizes[0], self._largest[0]), max(sizes[1], self._largest[1])
             keep = {}
         except KeyboardInterrupt:
             outputs.clear()

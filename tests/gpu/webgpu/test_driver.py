@@ -202,3 +202,27 @@ def test_a_lost_device_is_an_error_and_does_not_end_the_process(device):
     for _ in range(2):
         with pytest.raises(ComputeError, match=f"{driver.name}: the device was lost"), driver.session():
             plan()
+
+
+def test_a_pass_that_the_system_drops_is_an_error_and_the_next_run_is_not(driver, monkeypatch):
+    out = put(driver, np.zeros(2, np.uint32))
+    with driver.session():
+        plan = driver.plan([launch(driver, count_up.in_groups(2, 64, out=out))])
+    with pytest.raises(ComputeError, match="stopped some of its work"), driver.session():  # noqa: PT012
+        with monkeypatch.context() as patch:
+            patch.setattr(driver.device, "submit", lambda commands: None)
+            plan()
+        plan()
+    with driver.session():
+        plan()
+    assert get(driver, out)[1] == 2
+
+
+def test_long_work_is_divided_by_its_effort_and_is_not_recorded_ahead(driver):
+    nbytes = driver.limits.result_bytes
+    with driver.session():
+        usual = launch(driver, count_up.in_groups(1024, 64, out=driver.allocate(nbytes)._replace(nbytes=nbytes)))
+        short, long = driver.plan([usual] * 9), driver.plan([usual._replace(effort=8)] * 9)
+        for plan in (short, long) * 2:
+            plan()
+    assert [(len(plan.submissions), len(plan.recorded)) for plan in (short, long)] == [(9, 9), (72, 0)]

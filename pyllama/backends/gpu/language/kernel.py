@@ -75,6 +75,7 @@ class Step(NamedTuple):
     unit: Unit
     groups: int
     arguments: list[Argument]
+    effort: int = 1  # how many times the usual work each byte of its result takes
 
 
 @cache
