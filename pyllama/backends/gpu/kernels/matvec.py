@@ -48,7 +48,8 @@ def _place(of: Matmul, together: int, number: Value) -> tuple[Value, Value]:
 
 
 def _chosen(index: Value, options: Sequence[Value]) -> Value:
-    return reduce(lambda rest, at: where(index.equals(at), options[at], rest), range(1, len(options)), options[0])
+    """Tests for equality would become a switch on a few bits, which Oclgrind gets wrong."""
+    return reduce(lambda rest, at: where(index >= at, options[at], rest), range(1, len(options)), options[0])
 
 
 def _rounded_here(x: Rows, sources: Sequence[Value], turn_spans: int) -> Iterator[tuple[Operand, Value, Records]]:
