@@ -8,6 +8,7 @@ from pyllama.errors import ArgumentError
 
 Counts = Mapping[str, int]  # by the name of an axis
 FEW_ROWS = 4  # a graph for at most so many tokens may be built and fused in another way than a prompt's
+EXACT_ROWS = 16  # in passes of at most so many tokens, every backend gives a sequence the same bits
 
 
 class Extent(int):

@@ -194,6 +194,12 @@ def test_a_draft_model_and_the_rows_that_check_it_need_only_candidates(models, c
     assert card.counts["read"] == 0 == downloaded(card) % TOP
 
 
+def test_drafts_keep_a_pass_on_a_device_within_the_rows_that_are_exact(models):
+    on_card, on_cpu = (Engine(engine.context(model, n_ubatch=64)).slots for model in models)
+    assert [on_card.most_guesses(sequences) for sequences in (1, 3, 16, 20)] == [15, 13, 0, 44]
+    assert on_cpu.most_guesses(1) == 63
+
+
 def test_llama_generates_from_candidates_and_still_has_its_scores(path, card):
     def results(n_gpu_layers):
         llama = Llama(str(path), n_gpu_layers=n_gpu_layers, n_ctx=128, seed=1, verbose=False)

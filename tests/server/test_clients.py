@@ -27,7 +27,8 @@ def ask(server, key, path, body=None, method=None):
 
 
 def stored(server, key):
-    return ask(server, key, "/v1/responses", {"input": SECRET, "max_output_tokens": 1}).json()
+    """Greedy, since a draw could end the reply before it has an item."""
+    return ask(server, key, "/v1/responses", {"input": SECRET, "max_output_tokens": 1, "temperature": 0}).json()
 
 
 @pytest.mark.parametrize("path", ROUTES)

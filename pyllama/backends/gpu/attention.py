@@ -8,9 +8,9 @@ from pyllama.backends.gpu.kernels import attention, attention_tiles
 from pyllama.backends.gpu.kernels.attention_tiles import SLAB, AttentionTile
 from pyllama.backends.gpu.language.features import MIN_THREADS, Element
 from pyllama.backends.gpu.language.kernel import Step
-from pyllama.backends.gpu.tuning import MAX_EXACT, Target
+from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml.attention_ops import Attention
-from pyllama.ggml.extent import batch_size
+from pyllama.ggml.extent import EXACT_ROWS, batch_size
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import GgmlType, Shape, ceil_div, round_up
 
@@ -45,14 +45,14 @@ def expanded(node: Tensor, op: Attention) -> Tensor:
 
 def _is_by_token(tokens: int, tables: Shape) -> bool:
     """Whether a group keeps to one token: so that its bits depend on no other, or since each may have its own cells."""
-    return batch_size(tokens) <= max(MAX_EXACT, tables[0])
+    return batch_size(tokens) <= max(EXACT_ROWS, tables[0])
 
 
 def _splits(partials: Shape, kv_heads: int, tables: Shape, target: Target) -> int:
     """In a short pass they follow from the model and the device alone; fewer pages only leave some out."""
     (tokens, heads, _), tuning = partials, target.tuning
     groups = ceil_div(heads // kv_heads, attention.MAX_ROWS)
-    if batch_size(tokens) > MAX_EXACT:
+    if batch_size(tokens) > EXACT_ROWS:
         groups = groups * tokens if _is_by_token(tokens, tables) else ceil_div(tokens * heads // kv_heads, _TILE_ROWS)
     return min(ceil_div(tuning.groups_per_unit * target.units, groups * kv_heads), tables[1], tuning.max_splits)
 

@@ -13,10 +13,10 @@ from pyllama.backends.gpu.language.features import Element
 from pyllama.backends.gpu.language.kernel import Step, Window
 from pyllama.backends.gpu.language.matrices import LINES, WARP
 from pyllama.backends.gpu.panels import PANEL, goes_in_panels
-from pyllama.backends.gpu.tuning import MAX_EXACT, MAX_FUSED, Target
+from pyllama.backends.gpu.tuning import MAX_FUSED, Target
 from pyllama.backends.products import Product
 from pyllama.ggml import ops
-from pyllama.ggml.extent import batch_size
+from pyllama.ggml.extent import EXACT_ROWS, batch_size
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import GgmlType, ceil_div
 
@@ -31,7 +31,7 @@ class Encoding(NamedTuple):
     min_tiled: int = 0  # rows of activations
 
     def is_tiled(self, rows: int, target: Target) -> bool:
-        return rows >= self.min_tiled and batch_size(rows) > max(MAX_EXACT, target.tuning.max_untiled)
+        return rows >= self.min_tiled and batch_size(rows) > max(EXACT_ROWS, target.tuning.max_untiled)
 
     def element_for(self, rows: int, target: Target) -> Element:
         return self.element if self.element == "s8" or self.is_tiled(rows, target) else "f32"

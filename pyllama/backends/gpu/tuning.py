@@ -6,7 +6,6 @@ from typing import NamedTuple
 from pyllama.backends.gpu.language import Features
 from pyllama.ggml.extent import FEW_ROWS
 
-MAX_EXACT = 16  # tokens; in passes of up to so many, a sequence gets the same bits
 MAX_FUSED = FEW_ROWS  # tokens; up to so many, a kernel repeats a little work in each group to save a launch
 
 

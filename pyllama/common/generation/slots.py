@@ -10,6 +10,7 @@ from pyllama.common.generation.job import Job
 from pyllama.common.generation.media import cut_before
 from pyllama.core.memory.snapshots import Keep
 from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.extent import EXACT_ROWS
 
 _REWRITTEN = 8  # tokens: more than a chat template rewrites at the end of a prompt, once its reply is history
 _LEAST_INTERVAL = 256  # tokens between the snapshots of a long prompt
@@ -96,6 +97,8 @@ class Slots:
     def most_guesses(self, n_sequences: int) -> int:
         """For a batch that has one sure token of each."""
         most = self._context.options.n_ubatch - n_sequences
+        if self._context.model.placement.devices and n_sequences <= EXACT_ROWS:  # more would change a GPU's bits
+            most = min(most, EXACT_ROWS - n_sequences)
         if nbytes := self._cache.states.nbytes:
             return min(most, max(_GUESS_BYTES // nbytes, _FEWEST_GUESSES * n_sequences))
         return most
