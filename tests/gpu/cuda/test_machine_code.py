@@ -4,7 +4,7 @@ import pytest
 
 from pyllama.backends.cuda.renderer import CudaRenderer, features_of
 from pyllama.backends.gpu.language.routine import Storage
-from pyllama.backends.gpu.tuning import MAX_EXACT
+from pyllama.ggml.extent import EXACT_ROWS
 from tests.gpu.cuda.hot_kernels import HOT_MODELS, hot_kernels
 from tests.gpu.cuda.sass import disassembled
 
@@ -44,7 +44,7 @@ def check_wait(kernel, code, accesses):
     for access in early:
         assert access.buffers, (kernel, access)
         assert all(buffer.is_constant for buffer in access.buffers), (kernel, access)
-    if min(kernel.tokens) <= MAX_EXACT and not any(product["experts"] for product in kernel.products):
+    if min(kernel.tokens) <= EXACT_ROWS and not any(product["experts"] for product in kernel.products):
         assert set(matrices_of(kernel)) <= {buffer for access in early for buffer in access.buffers}, kernel
 
 
