@@ -74,7 +74,7 @@ def _array_for(name: str, members: Sequence[Storage]) -> _Array:
         return _Array(name, _HALF, 2)
     if min(writes, default=4) < 4:
         return _Array(name, _ATOMIC, 4)
-    size = min(writes) if writes else max(4, 4, *(size for member in members for size in member.reads))
+    size = min(writes) if writes else max([4, *(size for member in members for size in member.reads)])
     return _Array(name, _VECTORS[size], size)
 
 
