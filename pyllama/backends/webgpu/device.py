@@ -116,7 +116,7 @@ class WebGpuDriver(Driver):
     def finish(self) -> None:
         """Wait for the device, fill what has been downloaded, and make sure that every pass ran."""
         if is_due := self.passes.unchecked:
-            self.download(self.passes.finished, Pointer(_Allocation(self.passes.buffer, 4)))
+            self._read(self.passes.finished, self.passes.buffer, 0)
         self._fill_downloads()
         if is_due:
             self.passes.check()
@@ -200,13 +200,16 @@ class WebGpuDriver(Driver):
         self._has_writes = True
 
     def download(self, out: Array, source: Pointer) -> None:
+        self._read(out, source.allocation.buffer, source.offset)
+
+    def _read(self, out: Array, buffer: Any, offset: int) -> None:
         data, step = out.reshape(-1).view(np.uint8), _READBACK_BYTES - 8
         for at in range(0, data.size, step):
-            part, before = data[at : at + step], source.offset % 4
+            part, before = data[at : at + step], offset % 4
             if self._readback_used + (nbytes := round_up(before + part.size, 4)) > _READBACK_BYTES:
                 self._fill_downloads()
             start = self._readback_used
-            self.device.copy(self._readback, start, source.allocation.buffer, source.offset + at - before, nbytes)
+            self.device.copy(self._readback, start, buffer, offset + at - before, nbytes)
             self._downloads.append((part, start + before))
             self._readback_used, self._has_writes = start + nbytes, False
 
@@ -252,7 +255,7 @@ class WebGpuDriver(Driver):
         for at, queries in sets:
             own = ticks[at : at + _MAX_QUERIES]
             device.resolve(queries, own.size, buffer := device.buffer(own.nbytes, "timestamps"))
-            self.download(own, Pointer(_Allocation(buffer, own.nbytes)))
+            self._read(own, buffer, 0)
         self.finish()
         return [(start, stop) for start, stop in ((ticks - ticks[:1]) * device.tick_seconds).reshape(-1, 2).tolist()]
 
