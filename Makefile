@@ -17,10 +17,10 @@ test-opencl: .venv/ready-opencl
 	POCL_DEVICES="$(POCL_DEVICE) $(POCL_DEVICE)" .venv/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/cuda \
 		--ignore=tests/gpu/webgpu --devices OpenCL0,OpenCL1
 
-# A real model takes lavapipe minutes, so only small ones are divided among devices here.
+# A real model takes lavapipe minutes, so only small ones are divided among devices here, and `test-gpu` is not rehearsed.
 test-webgpu: .venv/ready-wgpu
 	VK_ICD_FILENAMES=$(LAVAPIPE) .venv/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/cuda \
-		--ignore=tests/gpu/opencl --devices WebGPU0 -k "not smollm2 or whole"
+		--ignore=tests/gpu/opencl --ignore=tests/gpu/test_rehearsal.py --devices WebGPU0 -k "not smollm2 or whole"
 
 test-cuda: .venv-emulated/ready
 	.venv-emulated/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/opencl --ignore=tests/gpu/test_real_models.py \
