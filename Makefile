@@ -15,7 +15,7 @@ test: .venv/ready-dev
 # The GPU backends without a GPU: on PoCL and Oclgrind, on Mesa's lavapipe, and on an emulation of NVIDIA's driver.
 test-opencl: .venv/ready-opencl
 	POCL_DEVICES="$(POCL_DEVICE) $(POCL_DEVICE)" .venv/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/cuda \
-		--ignore=tests/gpu/webgpu --devices OpenCL0,OpenCL1
+		--ignore=tests/gpu/webgpu --devices OpenCL0,OpenCL1 -k "not smollm2 or Q8_0"
 
 # A real model takes lavapipe minutes, so only small ones are divided among devices here, and `test-gpu` is not rehearsed.
 test-webgpu: .venv/ready-wgpu

@@ -123,7 +123,7 @@ class OpenClDriver(Driver):
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         if self._device.platform.name == _POCL:
-            # PoCL 3 miscompiles what its first optimizer leaves across a barrier. It optimizes again afterwards.
+            # PoCL 3 miscompiles vectors of comparisons that its optimizer keeps across a barrier. This is far slower.
             options.append("-cl-opt-disable")
         program, folder = (
             cl.Program(self._context, OpenClRenderer(routine).source()),

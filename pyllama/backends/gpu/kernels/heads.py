@@ -93,7 +93,7 @@ def prepare_heads(
     for step in range(mixed.bit_length() - 1):
         row = _shared_row(values)
         for at, column in enumerate(columns):
-            # By its sign bit, since PoCL 3 miscompiles a vector of comparisons that is kept across a barrier.
+            # The second of a pair is subtracted.
             own = values[at].view(U32) ^ (column >> step).view(U32) << 31
             values[at] = row.floats[column ^ 1 << step] + own.view(F32)
     values = [value * mixed**-0.5 for value in values]
