@@ -1,7 +1,5 @@
 """A device's first use, with a real driver that is made to go wrong."""
 
-import copy
-
 import pytest
 
 from pyllama.backends import devices
@@ -19,16 +17,13 @@ def nothing_tested_yet(monkeypatch, tmp_path):
 
 @pytest.fixture
 def restart(device):
-    """Gives the device as a new process would find it, though with its kernels compiled."""
+    """Gives the device as a new process would find it, though with any kernels that are compiled by now."""
 
     def anew():
         own = GpuDevice(device.library.driver)
-        own.library.kernels = copy.copy(device.library.kernels)
+        own.library.kernels = device.library.kernels
         return own
 
-    assert device.fault() is None
-    for path in self_test.cache_folder().glob("self-tests/*"):
-        path.unlink()
     return anew
 
 
@@ -40,15 +35,15 @@ def plans(device, monkeypatch):
     return made
 
 
-def lose_a_group(monkeypatch, device, kernel):
-    """The driver leaves out the last group of the kernels with that word in their names."""
-    driver, wrong = device.library.driver, [own for unit, own in device.library.kernels.items() if kernel in unit.name]
+def lose_a_group(monkeypatch, device, word):
+    """The driver leaves out the last group of the kernels with that word in their names, whenever they are built."""
+    driver = device.library.driver
 
     def plan(launches, plan=driver.plan):
+        wrong = [kernel for unit, kernel in device.library.kernels.items() if word in unit.name]
         cut = [one._replace(groups=one.groups - 1) if one.kernel in wrong else one for one in launches]
         return plan([launch for launch in cut if launch.groups])
 
-    assert wrong
     monkeypatch.setattr(driver, "plan", plan)
 
 
