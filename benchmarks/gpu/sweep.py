@@ -204,7 +204,7 @@ class Sweeper:
         encodes = [at for at, nodes in enumerate(program.work) if nodes and isinstance(nodes[0].op, Encode)]
         timed = encodes if encodes and isinstance(work, Norm) else sorted({*range(len(steps))} - {*encodes})
         with driver.session():
-            launches = program.launches()
+            launches = list(program.launches())
             timer = driver.timer([launches[at] for at in timed], each=False)
             samples = [timer()[0] / len(self._expected) for _ in range(1 + _TRIES)][1:]
         costs = [kernel_cost(node, self._feeds)[1] for at in timed for node in program.work[at]]

@@ -1,17 +1,24 @@
 """The caches of compiled code. Where one cannot be used, kernels are compiled at every start, with a warning."""
 
+import hashlib
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from pyllama.files.cache import exposed_folder, make_cache_folder, read_sealed, try_write_sealed
 
-__all__ = ["is_private_folder", "read_sealed", "write_sealed"]
+__all__ = ["digest_of", "is_private_folder", "read_sealed", "write_sealed"]
 
 log = logging.getLogger(__name__)
+
+
+def digest_of(sources: Iterable[Path]) -> str:
+    """Names a state of the files that some code follows from."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
 
 
 def write_sealed(path: Path, payload: bytes) -> None:

@@ -47,7 +47,7 @@ def test_another_process_finds_the_same_kernels(traced):
 
 def test_a_kernel_is_traced_again_when_the_code_has_changed(traced, monkeypatch):
     cached_routine(UNITS[0], HOPPER, CudaRenderer)
-    monkeypatch.setattr(source_cache, "_code_digest", lambda renderer: b"other")
+    monkeypatch.setattr(source_cache, "_code_digest", lambda renderer: "other")
     cached_routine(UNITS[0], HOPPER, CudaRenderer)
     assert len(traced) == 2
 

@@ -17,7 +17,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from pyllama import progress
-from pyllama.backends.code_files import read_sealed, write_sealed
+from pyllama.backends.code_files import digest_of, read_sealed, write_sealed
 from pyllama.backends.cpu.isa import Isa, target_machine
 from pyllama.files import cache_folder
 from pyllama.ggml import quants
@@ -53,15 +53,15 @@ def kernel_sources() -> list[Path]:
     """All that kernels are built from, with the modules that they take constants from."""
     here, formats = Path(__file__).parent, Path(quants.__file__).parent
     sources = [here / "control.py", here / "isa.py", here / "specs.py", here.parent / "activations.py"]
-    sources += [formats.parent / "types.py", formats.parent / "delta_rule.py", *sorted(formats.parent.glob("*ops.py"))]
+    sources += [formats.parent / "types.py", formats.parent / "delta_rule.py", *formats.parent.glob("*ops.py")]
     for folder in (here / "simd", here / "kernels", formats):
-        sources += sorted(folder.rglob("*.py"))
+        sources += folder.rglob("*.py")
     return sources
 
 
 @cache
 def _source_digest() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in kernel_sources())).hexdigest()
+    return digest_of(kernel_sources())
 
 
 def _read(path: Path) -> ObjectCode | None:

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
@@ -206,7 +206,7 @@ class CudaDriver(Driver):
     def build(self, routine: Routine) -> CudaKernel:
         return CudaKernel(self._queue, routine, machine_code(source_of(routine, CudaRenderer), self._architecture))
 
-    def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def plan(self, launches: Iterable[Launch]) -> Callable[[], None]:
         return Plan(self._queue, launches)
 
     def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from cuda.bindings import driver as bindings
 
 from pyllama.backends.gpu.driver import GroupTooLargeError, Launch
 from pyllama.backends.gpu.language.kernel import Pointer
-from pyllama.backends.gpu.language.routine import F32, Routine, Storage
+from pyllama.backends.gpu.language.routine import Routine
 from pyllama.errors import ComputeError, OutOfMemoryError
 
 _AS_GRAPH_NODE = 1  # CU_EVENT_RECORD_EXTERNAL: otherwise a captured event only orders work, and has no time
@@ -50,7 +50,7 @@ class CudaKernel:
             raise GroupTooLargeError(
                 f"{queue.device_name} runs {routine.name} in groups of at most {max_threads}, not {routine.threads}"
             )
-        codes = ["Q" if isinstance(one, Storage) else "f4x" if one.type == F32 else "i4x" for one in routine.parameters]
+        codes = [f"{one.code}{_SLOT - struct.calcsize(one.code)}x" for one in routine.parameters]
         self._slots = ctypes.create_string_buffer(_SLOT * len(codes))
         self._pack = partial(struct.Struct("".join(codes)).pack_into, self._slots, 0)
         start = ctypes.addressof(self._slots)
@@ -83,17 +83,19 @@ def _config(queue: Queue, threads: int, is_dependent: bool) -> Any:
     return config
 
 
-def _launch_in_turn(launches: Sequence[Launch]) -> None:
+def _launch_in_turn(launches: Iterable[Launch]) -> bool:
+    """False if there are none."""
     follows_kernel = False
     for kernel, groups, arguments, _ in launches:
         kernel.launch(groups, arguments, follows_kernel)
         follows_kernel = True
+    return follows_kernel
 
 
 class _Graph:
     """Work that is recorded as a graph when it is first launched as one."""
 
-    def __init__(self, queue: Queue, work: Callable[[], None]) -> None:
+    def __init__(self, queue: Queue, work: Callable[[], object]) -> None:
         self._queue, self._work = queue, work
         self._graph: Any = None
 
@@ -123,16 +125,15 @@ class _Graph:
 class Plan(_Graph):
     """The first run launches each kernel. The second records them as a graph, and from then on a run is one call."""
 
-    def __init__(self, queue: Queue, launches: Sequence[Launch]) -> None:
+    def __init__(self, queue: Queue, launches: Iterable[Launch]) -> None:
         super().__init__(queue, partial(_launch_in_turn, launches))
-        self._is_empty, self._wants_graph = not launches, False
+        self._wants_graph = False
 
     def __call__(self) -> None:
         if self._wants_graph:
             self._launch_graph()
         else:
-            self._work()
-            self._wants_graph = not self._is_empty
+            self._wants_graph = bool(self._work())
 
 
 class Timer(_Graph):

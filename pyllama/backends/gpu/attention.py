@@ -1,7 +1,6 @@
 """Attention: the two nodes that it becomes, and the choice of kernel."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from pyllama.backends.gpu.heads import mixed_for
 from pyllama.backends.gpu.kernels import attention, attention_tiles
@@ -79,6 +78,17 @@ def _tile(keys: Tensor, values: Tensor, target: Target) -> AttentionTile | None:
     return None
 
 
+def _rows_together(sharing: int, key_width: int, width: int, threads: int, target: Target) -> int:
+    """The most of one token's heads that fit in a group of `attend_rows`."""
+    rows = min(sharing, target.tuning.attention_rows or sharing, attention.MAX_ROWS)
+    while rows > 1 and (
+        attention.rows_shared_bytes(rows, key_width, threads) > target.features.shared_bytes
+        or 2 * rows * width > _MAX_SUMS * threads
+    ):
+        rows //= 2
+    return rows
+
+
 def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
     queries, keys, values, tables, table, last, *_ = node.sources
     (tokens, heads, key_width), kv_heads, whole = queries.shape, keys.shape[1], op.whole
@@ -109,26 +119,16 @@ def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
         "scale": whole.scale,
         "soft_cap": whole.soft_cap or None,
     }
-    return _attending(of, node, target)._replace(effort=ceil_div(tables.shape[1], splits * _USUAL_PAGES))
-
-
-def _attending(of: dict[str, Any], node: Tensor, target: Target) -> Step:
-    (queries, keys, values, tables, *_), splits = node.sources, of["splits"]
-    (tokens, heads, key_width), kv_heads = queries.shape, keys.shape[1]
     sharing = heads // kv_heads
     if not _is_by_token(tokens, tables.shape) and (tile := _tile(keys, values, target)):
         groups = ceil_div(tokens * sharing, tile.rows) * kv_heads * splits
-        return attention_tiles.attend_tiles.in_groups(groups, attention_tiles.THREADS, of=of, tile=tile)
-    threads = max(target.features.threads // 2, MIN_THREADS)
-    rows = min(sharing, target.tuning.attention_rows or sharing, attention.MAX_ROWS)
-    while rows > 1 and (
-        attention.rows_shared_bytes(rows, key_width, threads) > target.features.shared_bytes
-        or 2 * rows * values.shape[3] > _MAX_SUMS * threads
-    ):
-        rows //= 2
-    return attention.attend_rows.in_groups(
-        tokens * kv_heads * ceil_div(sharing, rows) * splits, threads, of=of, rows=rows
-    )
+        step = attention_tiles.attend_tiles.in_groups(groups, attention_tiles.THREADS, of=of, tile=tile)
+    else:
+        threads = max(target.features.threads // 2, MIN_THREADS)
+        rows = _rows_together(sharing, key_width, values.shape[3], threads, target)
+        groups = tokens * kv_heads * ceil_div(sharing, rows) * splits
+        step = attention.attend_rows.in_groups(groups, threads, of=of, rows=rows)
+    return step._replace(effort=ceil_div(tables.shape[1], splits * _USUAL_PAGES))
 
 
 def merge_partials(node: Tensor, op: MergePartials, target: Target) -> Step:

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -152,8 +152,8 @@ class Driver(ABC):
         """The kernel, compiled and loaded. May raise GroupTooLargeError."""
 
     @abstractmethod
-    def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """A function that asks for the launches. It keeps what they point to."""
+    def plan(self, launches: Iterable[Launch]) -> Callable[[], None]:
+        """A function that asks for the launches, which can be read many times. It keeps what they point to."""
 
     @abstractmethod
     def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:

@@ -40,5 +40,8 @@ class Library:
         return self.driver.plan(self.launches(steps))
 
     def launches(self, steps: Sequence[Step]) -> list[Launch]:
-        """For steps whose operands are pointers, not tensors. Call this in a session."""
-        return [Launch(self.kernel(one.unit), one.groups, cast(list[Pointer | float], one.arguments)) for one in steps]
+        """A driver can take them if their operands are pointers, not tensors. Call this in a session."""
+        return [
+            Launch(self.kernel(unit), groups, cast(list[Pointer | float], arguments), effort)
+            for unit, groups, arguments, effort in steps
+        ]

@@ -39,7 +39,7 @@ class GpuProfile:
 
         def run(program: GpuProgram, plan: object, feeds: Feeds) -> None:
             if plan not in timers:
-                timers[plan] = self._library.driver.timer(program.launches(), each=each)
+                timers[plan] = self._library.driver.timer(list(program.launches()), each=each)
             if each:
                 self._add(program, timers[plan](), feeds)
             else:

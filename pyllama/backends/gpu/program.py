@@ -1,8 +1,7 @@
 """A compiled graph on a GPU, its program for each count, and the arena that a backend's programs share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import repeat
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,24 +9,24 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pyllama.backends.gpu.buffers import GpuBuffer
-from pyllama.backends.gpu.driver import Copies, Driver, GroupTooLargeError, Launch
+from pyllama.backends.gpu.driver import Copies, Driver, GroupTooLargeError
 from pyllama.backends.gpu.fusion import fuse, launch_groups
-from pyllama.backends.gpu.language.kernel import Pointer, Step, Window
+from pyllama.backends.gpu.language.kernel import Pointer, Step
+from pyllama.backends.gpu.launches import Launches, Order
 from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.lowering import nbytes_of, steps_of
 from pyllama.backends.gpu.tuning import Target, Tuning
 from pyllama.backends.inlet import Inlet
-from pyllama.backends.schedule import Member, Schedule
+from pyllama.backends.schedule import Schedule
 from pyllama.ggml.allocator import Layout
 from pyllama.ggml.extent import Counts
 from pyllama.ggml.graph import Feeds, Graph, Wanted
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import NUMPY_TYPES, Array, Shape, round_up
-from pyllama.ggml.varying import resize, resized_feeds, varies
+from pyllama.ggml.varying import resize, resized_feeds
 
 _ALIGNMENT = 256  # WebGPU's bindings start at multiples of this, and operands that share one need another shader
 _ARENA_STEP = 1 << 20  # so that a slightly longer prompt seldom needs a new one
-_as_launch = partial(tuple.__new__, Launch)  # as `Launch._make`, but with no Python
 
 
 class _Placed(NamedTuple):
@@ -56,30 +55,6 @@ class Arena:
         return self._buffer
 
 
-class _Order:
-    """The launches that some outputs need. It holds at any counts."""
-
-    def __init__(self, members: list[Member]) -> None:
-        self.members, by_sample = members, dict[int, list[list[int]]]()
-        for member in members:
-            by_sample.setdefault(member.sample, []).append(member.homes)
-        # For each class and each of its operands, the homes that the members have for it.
-        self.homes = {sample: list(zip(*rows, strict=True)) for sample, rows in by_sample.items()}
-        self._stored_windows: dict[tuple[int, ...], list[Pointer]] = {}  # most are the same at every count
-
-    def windows(self, sample: int, operand: int, window: Window, pointers: Sequence[Pointer]) -> Iterable[Pointer]:
-        """Each member's own window on an operand."""
-        (tensor, offset, nbytes), homes = window, self.homes[sample][operand]
-        if kept := self._stored_windows.get(key := (sample, operand, offset, nbytes)):
-            return kept
-        if offset == 0 and nbytes == pointers[homes[0]].nbytes and not tensor.buffer:
-            return map(pointers.__getitem__, homes)
-        found = [Pointer(pointers[home].allocation, pointers[home].offset + offset, nbytes) for home in homes]
-        if tensor.buffer and not varies(tensor):
-            self._stored_windows[key] = found
-        return found
-
-
 def _whole(tensor: Tensor) -> Pointer:
     assert isinstance(tensor.buffer, GpuBuffer)
     return Pointer(tensor.buffer.pointer.allocation, tensor.buffer.pointer.offset, tensor.nbytes)
@@ -93,11 +68,11 @@ class GpuGraph:
         self.target = Target(library.driver.features, library.driver.units, tuning)
         self.schedule = Schedule(fuse(graph, self.target), guard, _ALIGNMENT, launch_groups)
         self.stored = [_whole(tensor) for tensor in self.schedule.stored]
-        self._orders: dict[Wanted, _Order] = {}
+        self._orders: dict[Wanted, Order] = {}
 
-    def order_for(self, outputs: Wanted) -> _Order:
+    def order_for(self, outputs: Wanted) -> Order:
         if outputs not in self._orders:
-            self._orders[outputs] = _Order(self.schedule.members_for(outputs))
+            self._orders[outputs] = Order(self.schedule.members_for(outputs))
         return self._orders[outputs]
 
     def at(self, counts: Counts, outputs: Wanted = None) -> "GpuProgram":
@@ -129,10 +104,10 @@ class GpuProgram:
         schedule = self._compiled.schedule
         return _whole(output.base) if output.base.buffer else schedule.offset(output, self._sized.offsets)
 
-    def _steps(self) -> dict[int, list[Step]]:
-        """By class."""
+    def _steps(self) -> Iterator[tuple[int, list[Step]]]:
+        """Each class, and its sample's."""
         target = self._compiled.target._replace(features=self._library.driver.features)
-        return {sample: steps_of(self._sized.samples[sample].nodes, target) for sample in self._order.homes}
+        return ((sample, steps_of(self._sized.samples[sample].nodes, target)) for sample in self._order.homes)
 
     def _pointers(self) -> list[Pointer]:
         """By home."""
@@ -140,28 +115,14 @@ class GpuProgram:
         spans = zip(self._sized.offsets, self._sized.sizes, strict=True)
         return self._compiled.stored + [Pointer(allocation, start + offset, nbytes) for offset, nbytes in spans]
 
-    def _launches_of(self, step: Step, sample: int, pointers: Sequence[Pointer]) -> Iterator[Launch]:
-        """The step's launch for each member of a class, in turn."""
-        operands, homes = self._sized.samples[sample].operands, self._order.homes[sample]
-        columns: list[Iterable[object]] = []  # for each argument, what the members have in its place
-        for argument in step.arguments:
-            if isinstance(argument, Window):
-                columns.append(self._order.windows(sample, operands[argument.tensor], argument, pointers))
-            elif isinstance(argument, Tensor):
-                columns.append(map(pointers.__getitem__, homes[operands[argument]]))
-            else:
-                columns.append(repeat(argument))
-        kernel, arguments = self._library.kernel(step.unit), zip(*columns, strict=False)
-        return map(_as_launch, zip(repeat(kernel), repeat(step.groups), arguments, repeat(step.effort)))
-
-    def launches(self) -> list[Launch]:
+    def launches(self) -> Launches:
         """One for each step. Call this in a session, and not before the first run, which makes room in the arena."""
         pointers, driver = self._pointers(), self._library.driver
         while True:
-            self._features, steps = driver.features, self._steps()
+            self._features = driver.features
             try:
-                made = {at: [self._launches_of(step, at, pointers) for step in own] for at, own in steps.items()}
-                return [next(launches) for member in self._order.members for launches in made[member.sample]]
+                by_class = {sample: self._library.launches(steps) for sample, steps in self._steps()}
+                return Launches(self._order, self._sized.samples, by_class, pointers)
             except GroupTooLargeError:
                 if self._features is driver.features:
                     raise
@@ -207,13 +168,13 @@ class GpuProgram:
     @property
     def steps(self) -> list[Step]:
         """One for each launch, with the operands of its class's sample."""
-        steps = self._steps()
+        steps = dict(self._steps())
         return [step for member in self._order.members for step in steps[member.sample]]
 
     @property
     def work(self) -> list[tuple[Tensor, ...]]:
         """For each step, the nodes whose cost is put down to it."""
-        steps, work = self._steps(), list[tuple[Tensor, ...]]()
+        steps, work = dict(self._steps()), list[tuple[Tensor, ...]]()
         for member in self._order.members:
             nodes, count = tuple([self._tensors[node] for node in member.nodes]), len(steps[member.sample])
             work += [(node,) for node in nodes] if count == len(nodes) else [nodes] + [()] * (count - 1)

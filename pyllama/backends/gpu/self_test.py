@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pyllama import __version__, progress
-from pyllama.backends.code_files import read_sealed, write_sealed
+from pyllama.backends.code_files import digest_of, read_sealed, write_sealed
 from pyllama.backends.gpu.driver import Driver
 from pyllama.errors import ComputeError
 from pyllama.files import cache_folder
@@ -20,11 +20,9 @@ def _source_folders(driver: Driver) -> list[Path]:
 
 
 def _verdict_path(driver: Driver) -> Path:
-    digest = hashlib.sha256(repr((__version__, driver.description, driver.version, driver.features)).encode())
-    for folder in _source_folders(driver):
-        for path in sorted(folder.rglob("*.py")):
-            digest.update(path.read_bytes())
-    return cache_folder() / "self-tests" / f"{digest.hexdigest()[:32]}.bin"
+    code = digest_of(path for folder in _source_folders(driver) for path in folder.rglob("*.py"))
+    key = repr((__version__, driver.description, driver.version, driver.features, code))
+    return cache_folder() / "self-tests" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
 
 
 class SelfTest:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pyllama import ggml
 from pyllama.backends import activations
-from pyllama.backends.code_files import read_sealed, write_sealed
+from pyllama.backends.code_files import digest_of, read_sealed, write_sealed
 from pyllama.backends.gpu.language import Features
 from pyllama.backends.gpu.language.kernel import Unit, trace
 from pyllama.backends.gpu.language.renderer import Renderer
@@ -25,12 +25,12 @@ class PrintedRoutine(Routine):
 
 
 @cache
-def _code_digest(renderer: type[Renderer]) -> bytes:
+def _code_digest(renderer: type[Renderer]) -> str:
     """Of all the code that a kernel's source follows from."""
     own, graphs = Path(__file__).parent, Path(ggml.__file__).parent
     paths = [own / "panels.py", Path(activations.__file__), Path(inspect.getfile(renderer)), *graphs.glob("*.py")]
     paths += [path for folder in (own / "kernels", own / "language", graphs / "quants") for path in folder.glob("*.py")]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).digest()
+    return digest_of(paths)
 
 
 def cached_routine(unit: Unit, features: Features, renderer: type[Renderer]) -> Routine:
@@ -38,7 +38,7 @@ def cached_routine(unit: Unit, features: Features, renderer: type[Renderer]) -> 
     if not all(part.function.__module__.startswith(f"{__package__}.kernels.") for part in unit.parts):
         return trace(unit, features)
     parts = [(function.__module__, function.__qualname__, options) for function, options in unit.parts]
-    key = hashlib.sha256(_code_digest(renderer) + repr((parts, unit.threads, features)).encode()).hexdigest()
+    key = hashlib.sha256(repr((_code_digest(renderer), parts, unit.threads, features)).encode()).hexdigest()
     path = cache_folder() / "gpu-sources" / f"{unit.name}_{key[:24]}.bin"
     if (kept := read_sealed(path)) is None:
         routine = trace(unit, features)

@@ -4,7 +4,7 @@ import struct
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice, starmap
@@ -17,10 +17,10 @@ from pyllama.backends.code_files import is_private_folder
 from pyllama.backends.devices import Absence
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.backends.gpu.driver import Driver, GroupTooLargeError, Launch, group_size
-from pyllama.backends.gpu.language import F32, Features
+from pyllama.backends.gpu.language import Features
 from pyllama.backends.gpu.language.features import MIN_THREADS
 from pyllama.backends.gpu.language.kernel import Pointer
-from pyllama.backends.gpu.language.routine import Routine, Storage
+from pyllama.backends.gpu.language.routine import Routine
 from pyllama.backends.opencl.renderer import OpenClRenderer
 from pyllama.files import cache_folder
 from pyllama.ggml.backend import Memory
@@ -133,8 +133,7 @@ class OpenClDriver(Driver):
             if not is_private_folder(folder):
                 program.int_ptr  # noqa: B018 - turns pyopencl's cache off
             program.build(options, cache_dir=str(folder))
-        codes = ("P" if isinstance(one, Storage) else "f" if one.type == F32 else "i" for one in routine.parameters)
-        kernel = _Kernel(program, routine.name, routine.threads, "".join(codes))
+        kernel = _Kernel(program, routine.name, routine.threads, "".join(one.code for one in routine.parameters))
         shared = _new_object(kernel)
         if (
             most := shared.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
@@ -143,8 +142,8 @@ class OpenClDriver(Driver):
         self._kernels[kernel] = shared
         return kernel
 
-    def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return _Plan(self._queue, launches, self._kernels)
+    def plan(self, launches: Iterable[Launch]) -> Callable[[], None]:
+        return _Plan(self._queue, list(launches), self._kernels)
 
     @cached_property
     def _timed_queue(self) -> Any:

@@ -4,7 +4,7 @@ import platform
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
@@ -222,8 +222,9 @@ class WebGpuDriver(Driver):
         except OutOfMemoryError as error:
             raise OutOfMemoryError(f"{self.name}: {error}") from None
 
-    def plan(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return _Plan(self, launches, submissions_of(self._parts(launches), self.limits))
+    def plan(self, launches: Iterable[Launch]) -> Callable[[], None]:
+        kept = list(launches)
+        return _Plan(self, kept, submissions_of(self._parts(kept), self.limits))
 
     def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:
         parts = self._parts(launches)

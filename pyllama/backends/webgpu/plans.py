@@ -9,7 +9,7 @@ import numpy as np
 
 from pyllama.backends.gpu.driver import Launch
 from pyllama.backends.gpu.language.kernel import Pointer
-from pyllama.backends.gpu.language.routine import F32, Routine
+from pyllama.backends.gpu.language.routine import Routine
 from pyllama.backends.webgpu.bindings import BindingLimits, bindings_of
 from pyllama.backends.webgpu.native import Device, Dispatch, Pipeline
 from pyllama.backends.webgpu.renderer import Pattern, WgslRenderer, operands, scalars, table_offsets
@@ -35,7 +35,7 @@ class Shader:
         buffers, numbers = operands(routine), scalars(routine)
         self._buffers, self._scalars = ([*map(routine.parameters.index, own)] for own in (buffers, numbers))
         self._written = [at for at, storage in enumerate(buffers) if storage.writes]
-        codes = "i" + "".join("f" if scalar.type == F32 else "i" for scalar in numbers) + "i" * len(buffers)
+        codes = "i" + "".join(scalar.code for scalar in numbers) + "i" * len(buffers)
         self._arguments = struct.Struct(f"<{codes}{-4 * len(codes) % 16}x")
         self.argument_bytes = round_up(self._arguments.size, limits.uniform_alignment)
         self._tables = [self._load_tables()] if routine.tables else []

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pyllama.backends.gpu.language.features import Features
 from pyllama.ggml.types import Array
@@ -48,12 +48,18 @@ class Storage:
     reads: set[int] = field(default_factory=set)
     writes: set[int] = field(default_factory=set)
     writes_halves: bool = False  # by `store_half`
+    code: ClassVar[str] = "Q"  # of its address, as the struct module has it
 
 
 @dataclass(frozen=True)
 class Scalar:
     name: str
     type: Type
+
+    @property
+    def code(self) -> str:
+        """Its type, as the struct module has it."""
+        return "f" if self.type == F32 else "i"
 
 
 @dataclass(eq=False)
