@@ -20,7 +20,7 @@ from pyllama.ggml.extent import varying
 from pyllama.ggml.varying import compile_varying
 from tests.support import engine
 from tests.support import top_candidates as cases
-from tests.support.fake_device import FakeBackend, FakeDevice, install
+from tests.support.fake_device import FakeBackend, FakeDevice, FakeProgram, install
 from tests.support.sampler_cases import DIST, chain_of
 
 ROW, TOP = 4 * cases.N_VOCAB, 8 * 128  # bytes
@@ -221,3 +221,31 @@ def test_the_last_logits_outlive_a_batch_that_finds_no_memory(path, card):
         api.llama_decode(ctx, api.llama_batch_get_one([300] * 400))
     del hog
     np.testing.assert_array_equal(api.llama_get_logits_ith(ctx, -1), api.llama_get_logits_ith(other, -1))
+
+
+def test_a_batch_is_known_to_fit_only_if_one_with_as_many_tokens_and_outputs_did(path, card, monkeypatch):
+    def batch(n_tokens, n_outputs):
+        api.llama_memory_clear(api.llama_get_memory(ctx), False)
+        return engine.batch_of((300, at, [0], at >= n_tokens - n_outputs) for at in range(n_tokens))
+
+    def no_room(*_):
+        raise OutOfMemoryError("no room")
+
+    ctx = engine.context(engine.load(path, n_gpu_layers=99), n_ctx=512)
+    for sizes in ((40, 40), (400, 1)):
+        api.llama_decode(ctx, batch(*sizes))
+    expected = api.llama_get_logits_ith(ctx, -1)
+    monkeypatch.setattr(FakeProgram, "run", no_room)
+    with pytest.raises(OutOfMemoryError):
+        api.llama_decode(ctx, batch(400, 40))
+    np.testing.assert_array_equal(api.llama_get_logits_ith(ctx, -1), expected)
+    with pytest.raises(OutOfMemoryError):
+        api.llama_decode(ctx, batch(300, 1))
+    with pytest.raises(ArgumentError, match="no logits for index -1: the last decode did not finish"):
+        api.llama_get_logits_ith(ctx, -1)
+
+
+def test_a_card_with_no_room_to_keep_logits_gives_whole_rows(models, card):
+    own, cpu = (engine.context(model, n_seq_max=32) for model in models)  # which would keep 512 rows
+    card.take(card, card.memory().free - 500 * ROW)
+    assert (generate(own, USUAL, 5), downloaded(card)) == (generate(cpu, USUAL, 5), 5 * ROW)

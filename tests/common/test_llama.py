@@ -289,7 +289,7 @@ def test_a_grammar_lasts_only_while_its_own_tokens_are_evaluated(small):
 
 
 def test_cancel_reaches_calls_that_are_between_steps(small):
-    chunks, tokens = small.create_chat_completion(QUESTION, stream=True), small.generate([5])
+    chunks, tokens = small.create_chat_completion(QUESTION, stream=True, logit_bias=ENDLESS), small.generate([5])
     next(chunks), next(tokens)
     small.cancel()
     assert list(chunks)[-1]["choices"][0]["finish_reason"] == "cancelled"

@@ -16,7 +16,7 @@ def both(tmp_path, device, monkeypatch):
     def embeddings(name, recipe):
         files, picture = projectors.files(tmp_path, name, recipe), projectors.picture(*projectors.CASES[name].size)
         with monkeypatch.context() as patch:
-            patch.setattr(CpuBackend, "compile", refuse)
+            patch.setattr(CpuBackend, "compile_varying", refuse)
             own = projectors.embeddings(projectors.load(*files, devices=[device], n_gpu_layers=99), picture)
         return own, projectors.embeddings(projectors.load(*files, devices=[]), picture)
 

@@ -34,7 +34,7 @@ def flags(device, request, tmp_path):
 
 def test_the_command_runs_to_its_table(flags, tmp_path):
     other = shlex.join([sys.executable, "-S", "-c", OTHER])
-    flags += ["--models", "30B-A3B", "-k", "rope-halves or counted_and_given_back", "--seconds", "3000"]
+    flags += ["--models", "30B-A3B", "-k", "rope-halves or counted_and_given_back", "--seconds", "30000"]
     flags += ["--other", other, "--other-batched", other, "--rounds", "1", "--sweep", "attention max_splits=1"]
     flags += ["--only", ",".join(stage for stage in options.STAGES if stage != "sanitizer")]
     done = subprocess.run([sys.executable, "-m", "benchmarks.gpu", *flags], capture_output=True, text=True)

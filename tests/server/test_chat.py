@@ -118,7 +118,7 @@ def test_the_older_functions_get_a_function_call(chat):
 def test_a_forced_call_that_is_cut_short_has_no_content(chat):
     for most in (2, 8, 12):
         [choice] = chat(
-            functions=[{"name": "f", "parameters": {}}], function_call={"name": "f"}, max_tokens=most
+            functions=[{"name": "f", "parameters": {}}], function_call={"name": "f"}, max_tokens=most, seed=1
         ).choices
         assert (choice.finish_reason, choice.message.content or "") == ("length", "")
 

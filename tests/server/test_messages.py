@@ -125,7 +125,11 @@ def test_a_call_and_its_result(server):
     assert (block["name"], block["input"], message["stop_reason"]) == ("find", {"city": "Oslo", "days": 3}, "tool_use")
     result = said("user", {"type": "tool_result", "tool_use_id": block["id"]})
     after = create(
-        server, messages=[*HELLO, said("assistant", block), result], tools=[FIND], tool_choice={"type": "none"}
+        server,
+        messages=[*HELLO, said("assistant", block), result],
+        tools=[FIND],
+        tool_choice={"type": "none"},
+        temperature=0,
     )
     assert [block["type"] for block in after["content"]] == ["text"]
 

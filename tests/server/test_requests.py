@@ -206,7 +206,7 @@ def test_a_reply_with_no_limit_ends_at_its_share_of_the_probabilities(tiny_serve
     "fields", [{"temperature": 1e-29, "logit_bias": [[5, 1e30]]}, {"repeat_penalty": 1e38, "frequency_penalty": -3e38}]
 )
 def test_options_that_make_a_logit_infinite_are_the_requests_fault(tiny_server, fields):
-    error = tiny_server.refusal("/completion", prompt="a b", n_predict=20, **fields)
+    error = tiny_server.refusal("/completion", prompt="a b", n_predict=20, seed=1, **fields)
     assert error["message"].startswith("no token can be chosen")
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pyllama.backends.webgpu import native, vulkan
 from pyllama.backends.webgpu.native import Adapter
 
-_BACKENDS = ("Metal", "Vulkan", "D3D12")  # without Microsoft's newer compiler, the last has no subgroups or f16
+_BACKENDS = ("Metal", "Vulkan", "D3D12")
 _KINDS = ("discrete", "integrated", "software")
 _MIN_SUBGROUP, _APPLE_SUBGROUP = 4, 32  # WebGPU's least, and that of every Apple GPU
 _SELECTING = ("XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME", "NODEVICE_SELECT")
@@ -21,6 +21,11 @@ _VISIBILITY = {0x10DE: ("CUDA_VISIBLE_DEVICES",), 0x1002: ("HIP_VISIBLE_DEVICES"
 class Gpu(NamedTuple):
     adapter: Adapter
     physical: vulkan.PhysicalDevice | None = None  # where it is driven through Vulkan
+
+    @property
+    def uses_fxc(self) -> bool:
+        """Windows' own shader compiler. It has no subgroups or f16, and takes minutes for a model at every start."""
+        return self.adapter.backend == "D3D12"
 
     @property
     def lanes(self) -> int:
@@ -60,8 +65,8 @@ def preferred(found: Sequence[Gpu]) -> list[Gpu]:
     Layers follow free memory, so an integrated GPU would take most of them from a card. Vulkan ignores the variables
     that hide cards, and numbers them in its own way, so if any of a maker's are hidden, all must be named.
     """
-    kind = next((gpu.adapter.kind for gpu in found if gpu.adapter.kind != "software"), None)
-    best = [gpu for gpu in found if gpu.adapter.kind == kind]
+    usable = [gpu for gpu in found if gpu.adapter.kind != "software" and not gpu.uses_fxc]
+    best = [gpu for gpu in usable if gpu.adapter.kind == usable[0].adapter.kind]
     makers = Counter(gpu.adapter.ids[0] for gpu in best)
     hidden = {
         maker
@@ -73,11 +78,11 @@ def preferred(found: Sequence[Gpu]) -> list[Gpu]:
 
 
 def gpus() -> list[Gpu]:
-    """Cards come first, and software last. All of one model take the same driver, so that none counts twice."""
+    """The best first. All of one model take the same driver, so that none counts twice."""
     with _without_mesas_selection():
         found = sorted(_paired(native.adapters()), key=lambda gpu: _BACKENDS.index(gpu.adapter.backend))
     drivers: dict[tuple[int, int], tuple[str, str]] = {}
     for adapter, _ in found:
         drivers.setdefault(adapter.ids, (adapter.backend, adapter.driver))
     own = [gpu for gpu in found if drivers[gpu.adapter.ids] == (gpu.adapter.backend, gpu.adapter.driver)]
-    return sorted(own, key=lambda gpu: _KINDS.index(gpu.adapter.kind))
+    return sorted(own, key=lambda gpu: (gpu.uses_fxc, _KINDS.index(gpu.adapter.kind)))

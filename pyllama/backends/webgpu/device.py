@@ -79,6 +79,7 @@ class WebGpuDriver(Driver):
             lanes=min(gpu.lanes, 32),
             packed_dot=not is_plain,  # wgpu writes it out where the hardware lacks it
             half_stores=native.F16 in adapter.features,
+            checks_barriers=gpu.uses_fxc,
             max_buffers=self.limits.bindings.number,
             max_binding=binding_bytes - _BINDING_SLACK,
         )

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from pyllama.core.sampling.logits import DeviceLogits
+from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Tensor, placeholder
 from pyllama.ggml.candidate_ops import top_candidates
 from pyllama.ggml.types import Floats
@@ -63,8 +64,11 @@ class LogitsStore:
 
     @classmethod
     def on(cls, backend: Backend, n_rows: int, n_vocab: int) -> Self | None:
-        """None if the backend cannot choose candidates."""
-        tensor = backend.zeros((n_rows, n_vocab), GgmlType.F32)
+        """None if the backend cannot choose candidates, or has no room: whole rows serve as well."""
+        try:
+            tensor = backend.zeros((n_rows, n_vocab), GgmlType.F32)
+        except OutOfMemoryError:
+            return None
         probe = top_candidates(placeholder(tensor.shape), tensor, n_rows, N_CANDIDATES)
         return cls(tensor) if backend.supports(probe) else None
 

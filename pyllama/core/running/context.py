@@ -1,7 +1,6 @@
 """A context: one cache of sequences over a model, and the decoding of batches into it."""
 
 import logging
-import operator
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -70,7 +69,7 @@ class Context:
         self.gives_states = False  # beside the logits, in `outputs.states`
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()
-        self._largest = _SMALL_BATCH, _SMALL_BATCH  # the tokens, and the outputs, that are known to find memory
+        self._fitting = [(_SMALL_BATCH, _SMALL_BATCH)]  # the tokens and outputs of batches known to find memory
         self.outputs = Outputs(model.hparams.n_vocab)
         self.logits, self.all_logits = self.outputs.logits, self.outputs.all_logits
         self.ropes = model.architecture.layer_ropes(options.rope, options.n_ctx)
@@ -166,7 +165,8 @@ class Context:
             # Rows on a device are downloaded before a batch overwrites them, unless they are given up. They are worth
             # that only where the batch may fail for lack of memory, which leaves all as it was.
             sizes = len(batch.tokens), sum(batch.outputs)
-            if not states and self._runner.store and all(map(operator.le, sizes, self._largest)):
+            has_store = not states and self._runner.store is not None
+            if fits := has_store and self._is_known_to_fit(*sizes):
                 outputs.clear()
             size = self.options.n_ubatch
             if self._backends.queued and causal and not states and not all(batch.outputs):
@@ -195,7 +195,8 @@ class Context:
                 if states and any(batch.outputs):
                     rows = list(self.heads.logits(outputs.states[batch.outputs]))
                 outputs.set(batch.outputs, rows)
-            self._largest = max(sizes[0], self._largest[0]), max(sizes[1], self._largest[1])
+            if has_store and not fits:
+                self._fitting.append(sizes)
             keep = {}
         except KeyboardInterrupt:
             outputs.clear()
@@ -211,6 +212,9 @@ class Context:
                 self.cache.snapshots.end()
         self.timings.add(len(batch.tokens), time.perf_counter() - started)
         return Outcome.DONE
+
+    def _is_known_to_fit(self, n_tokens: int, n_outputs: int) -> bool:
+        return any(n_tokens <= tokens and n_outputs <= outputs for tokens, outputs in self._fitting)
 
     def encode(self, request: BatchRequest) -> Outcome:
         """Give the embeddings of a batch that stands alone: it neither sees the cache nor changes it."""

@@ -103,6 +103,10 @@ class Outputs:
         if 0 <= index < len(self.wanted) and self.wanted[index]:
             self._rows_before = self._rows_before or list(accumulate(self.wanted, initial=0))
             return self._rows_before[index]
+        if not self.wanted:
+            raise ArgumentError(
+                f"there are no {kind} for index {index}: the last decode did not finish, or none has run"
+            )
         raise ArgumentError(
             f"there are no {kind} for index {index}: the last batch had {len(self.wanted)} tokens, "
             f"and asked for the {kind} of {len(rows)}"

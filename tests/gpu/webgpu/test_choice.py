@@ -46,7 +46,9 @@ def machine(monkeypatch):
     [
         (["llvmpipe"], [], ["llvmpipe"]),
         (["llvmpipe", "Iris on D3D12", "Iris"], ["Iris"], ["llvmpipe"]),
-        (["Iris", "Radeon on D3D12"], ["Radeon on D3D12"], ["Iris"]),
+        (["Iris", "Radeon"], ["Radeon"], ["Iris"]),
+        (["Radeon on D3D12", "Iris"], ["Iris"], ["Radeon on D3D12"]),
+        (["Iris on D3D12"], [], ["Iris on D3D12"]),
         (["Radeon on D3D12", "Radeon", "second Radeon", "Radeon on AMDVLK"], ["Radeon", "second Radeon"], []),
     ],
 )
@@ -84,6 +86,11 @@ def test_subgroups_and_memory_are_those_that_are_certain(machine, monkeypatch, n
     monkeypatch.setattr(host, "total_memory", lambda: 16 * GIB)
     [device], _ = machine(name)
     assert (device.library.driver.features.lanes, device.library.driver.total_memory) == (lanes, gibibytes * GIB)
+
+
+def test_only_direct3d_pays_for_barriers_that_its_compiler_can_check(machine):
+    found, _ = machine("Iris", "Radeon on D3D12")
+    assert [device.library.driver.features.checks_barriers for device in found] == [False, True]
 
 
 def test_an_adapter_below_the_least_limits_is_named(machine):

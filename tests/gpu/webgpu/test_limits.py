@@ -20,6 +20,13 @@ def test_the_default_limits_suffice(device, name):
     check_case(plain_device(device), CASES[name])
 
 
+@pytest.mark.parametrize("name", ["attention-F16", "top_candidates", "mixture-softmax"])
+def test_kernels_in_the_form_that_direct3d_compiles_give_the_same(device, name):
+    driver = plain_driver(device)
+    driver.features = driver.features._replace(checks_barriers=True)
+    check_case(GpuDevice(driver), CASES[name])
+
+
 @pytest.fixture(scope="module")
 def narrow(device):
     """Its bindings hold 128 KiB, where a real adapter's hold at least 128 MiB."""

@@ -35,7 +35,7 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.functions import LOWEST, exp
-from pyllama.backends.gpu.language.teams import scratch_bytes, team_max, team_sum
+from pyllama.backends.gpu.language.teams import scratch_bytes, team_max, team_sum, uniform
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import round_up
 
@@ -158,7 +158,7 @@ def attend_rows(of: Attending, rows: int) -> None:
         row, column = first_row + minimum(index // padded, count - 1), index % padded
         query = of.queries.floats[row * of.keys.width + minimum(column, of.keys.width - 1)]
         queries.floats[index] = where(column < of.keys.width, query, 0.0)
-    sequence, first, last = of.sees(token)
+    sequence, first, last = uniform(dots, *of.sees(token))
     barrier()
 
     team = threads() // MAX_ROWS

@@ -25,7 +25,7 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.functions import INFINITY_BITS, is_nan, magnitude
-from pyllama.backends.gpu.language.teams import team_sum
+from pyllama.backends.gpu.language.teams import team_sum, uniform
 
 LIST_BITS = 9
 LIST_SIZE = 1 << LIST_BITS
@@ -91,11 +91,12 @@ def merge_lists(x: Buffer, entries: Buffer, out: Buffer, width: Int, lists: Int,
     row, own = group() // lists, group() % lists
     for at in loop("at", 0, k, unroll=1):
         entry, ahead = _read(entries, (row * k + at) * lists + own), Var("ahead", 0.0)
-        for other in loop("other", thread(), lists, threads(), unroll=1):
-            for depth in loop("depth", 0, k, unroll=1):
+        for first in loop("first", 0, lists, threads(), unroll=1):  # FXC refuses a loop from `thread()` here
+            other = first + thread()
+            for depth in loop("depth", 0, where(other < lists, k, 0), unroll=1):
                 stop_if(~_precedes(_read(entries, (row * k + depth) * lists + other), entry))
                 ahead.value += 1.0
-        place = team_sum(ahead.value, threads()).to(I32)
+        [place] = uniform(shared("place", 16), team_sum(ahead.value, threads()).to(I32))
         stop_if(place >= k)
         with when(thread().equals(0)):
             out.words[2 * row * k + place] = x.at(row, 4 * width).words[entry[1]]

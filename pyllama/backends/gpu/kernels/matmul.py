@@ -47,6 +47,7 @@ from pyllama.backends.gpu.language.matrices import (
     multiply,
     right_line,
 )
+from pyllama.backends.gpu.language.teams import uniform
 from pyllama.backends.gpu.language.values import quad
 from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants import Quant
@@ -198,7 +199,7 @@ def _with_bytes(
     return results
 
 
-def _runs(of: Matmul, token: Value, count: Value) -> Iterator[tuple[Operand, Value, Value | None]]:
+def _runs(of: Matmul, token: Value, count: Value, scratch: Buffer) -> Iterator[tuple[Operand, Value, Value | None]]:
     """The start and stop of each run of a tile's tokens that have one expert, and that expert."""
     if not of.experts:
         yield 0, count, None
@@ -211,6 +212,7 @@ def _runs(of: Matmul, token: Value, count: Value) -> Iterator[tuple[Operand, Val
         with forever():
             stop.value += 1
             stop_if((stop.value >= count) | chosen[token + minimum(stop.value, count - 1)].differs(expert))
+        [stop.value] = uniform(scratch, stop.value)
         yield start, stop.value, expert
 
 
@@ -251,7 +253,7 @@ def matmul(of: Matmul, x: Buffer, x_quads: Int, tile: Tile) -> None:
 
     for chunk in loop("chunk", 0, _PREFETCHED) if looks_ahead else ():
         look_ahead(chunk)
-    for start, stop, expert in _runs(of, token, minimum(of.tokens - token, tile.tokens)):
+    for start, stop, expert in _runs(of, token, minimum(of.tokens - token, tile.tokens), stage.memory):
         totals = [[[Var("total", 0.0) for _ in range(RESULTS)] for _ in range(2)] for _ in range(tile.fragments)]
         works = (own_token < stop) & (own_token + LINES * tile.fragments > start)
         for ahead in loop("ahead", 0, stage.chunks + 1, unroll=1):  # the last turn stages what nobody reads

@@ -19,5 +19,6 @@ class Features(NamedTuple):
     prefetch: bool = False  # into a cache
     dependent_launch: bool = False  # a kernel starts before the one before it has ended
     bundles: bool = True  # a launch may hold several kernels, which puts their barriers in branches
+    checks_barriers: bool = False  # its compiler must see that every thread reaches each: see `teams.uniform`
     max_buffers: int = 8  # that a launch may bind; those in the arena count as one
     max_binding: int = 128 << 20  # the bytes of one operand that a launch can reach

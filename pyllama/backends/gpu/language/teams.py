@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from pyllama.backends.gpu.language.flow import barrier, when
-from pyllama.backends.gpu.language.memory import shared
-from pyllama.backends.gpu.language.routine import F32, features, threads
-from pyllama.backends.gpu.language.values import Value, maximum, ordered, thread
+from pyllama.backends.gpu.language.memory import Buffer, shared
+from pyllama.backends.gpu.language.routine import F32, I32, features, threads
+from pyllama.backends.gpu.language.values import Value, maximum, ordered, quad, thread
 
 Fold = Callable[[Value, Value], Value]
 _MAX_SERIAL = 16  # values that one thread reads from shared memory
@@ -47,3 +47,19 @@ def team_sum(x: Value, size: int) -> Value:
 
 def team_max(x: Value, size: int) -> Value:
     return team_fold([x], size, maximum)[0]
+
+
+def uniform(scratch: Buffer, *values: Value) -> Sequence[Value]:
+    """Up to four integers that all the group's threads have alike, in a form that may steer them to a barrier.
+
+    FXC takes whatever comes from a writable buffer to vary, but not one place in shared memory, such as `scratch`.
+    """
+    if not features().checks_barriers:
+        return values
+    barrier()
+    with when(thread().equals(0)):
+        scratch.quads[0] = quad(values)
+    barrier()
+    words = scratch.quads[0].words
+    barrier()
+    return [word.view(I32) for word in words[: len(values)]]
