@@ -1,12 +1,25 @@
-"""Random programs give on the device what they give in Python."""
+"""Programs, most of them random, give on the device what they give in Python."""
 
 import operator
 import random
+from functools import reduce
 
 import numpy as np
 import pytest
 
-from pyllama.backends.gpu.language import U32, Buffer, Var, kernel, loop, otherwise, thread, when
+from pyllama.backends.gpu.language import (
+    U32,
+    Buffer,
+    Var,
+    barrier,
+    kernel,
+    loop,
+    otherwise,
+    shared,
+    thread,
+    when,
+    where,
+)
 from pyllama.backends.gpu.language.functions import high_product
 
 THREADS, VARIABLES = 64, 4
@@ -64,6 +77,14 @@ def program(data: Buffer, seed: int):
         data.words[thread() * VARIABLES + at] = variable.value
 
 
+def run_in_place(device, kernel, data, **options):
+    with (driver := device.library.driver).session():
+        pointer = driver.allocate(data.nbytes)._replace(nbytes=data.nbytes)
+        driver.upload(pointer, data)
+        device.library.plan([kernel.in_groups(1, THREADS, data=pointer, **options)])()
+        driver.download(data, pointer)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_variables_loops_and_branches_mean_what_they_do_in_python(device, seed):
     data, expected = np.random.default_rng(seed).integers(0, 2**32, (THREADS, VARIABLES), np.uint32), []
@@ -71,9 +92,29 @@ def test_variables_loops_and_branches_mean_what_they_do_in_python(device, seed):
         run(random_block(random.Random(seed), 0), variables := [*map(Plain, values)], values, staged=False)
         expected.append([variable.value for variable in variables])
     assert expected != data.tolist()
-    with (driver := device.library.driver).session():
-        pointer = driver.allocate(data.nbytes)._replace(nbytes=data.nbytes)
-        driver.upload(pointer, data)
-        device.library.plan([program.in_groups(1, THREADS, data=pointer, seed=seed)])()
-        driver.download(data, pointer)
+    run_in_place(device, program, data, seed=seed)
     assert data.tolist() == expected
+
+
+@kernel
+def hadamard(data: Buffer):
+    columns, row = [thread(), thread() + THREADS], shared("row", 8 * THREADS).floats
+    values = [data.floats[column] for column in columns]
+    for step in range(THREADS.bit_length()):
+        barrier()
+        for column, x in zip(columns, values, strict=True):
+            row[column] = x
+        barrier()
+        for at, column in enumerate(columns):
+            other = row[column ^ 1 << step]
+            values[at] = where((column & 1 << step).equals(0), values[at] + other, other - values[at])
+    for column, x in zip(columns, values, strict=True):
+        data.floats[column] = x
+
+
+def test_comparisons_keep_their_values_across_barriers(device):
+    """PoCL 3's vectorizer loses these."""
+    data = np.random.default_rng(0).integers(-99, 99, 2 * THREADS).astype(np.float32)
+    expected = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * THREADS.bit_length()) @ data
+    run_in_place(device, hadamard, data)
+    assert data.tolist() == expected.tolist()

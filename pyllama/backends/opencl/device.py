@@ -1,5 +1,6 @@
 """The OpenCL driver."""
 
+import os
 import struct
 import warnings
 import weakref
@@ -65,6 +66,9 @@ class OpenClDriver(Driver):
         self.drives_display, self.is_unified = _is_gpu(device), _is_integrated(device)
         self._allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
         self._kernels: dict[_Kernel, Any] = {}
+        if device.platform.name == _POCL:
+            # PoCL 3 miscompiles the comparisons that its vectorizer keeps across a barrier. Only this turns that off.
+            os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
 
     @cached_property
     def _context(self) -> Any:
@@ -122,9 +126,6 @@ class OpenClDriver(Driver):
         options = ["-cl-std=CL3.0" if self.features.packed_dot else "-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        if self._device.platform.name == _POCL:
-            # PoCL 3 miscompiles vectors of comparisons that its optimizer keeps across a barrier. This is far slower.
-            options.append("-cl-opt-disable")
         program, folder = (
             cl.Program(self._context, OpenClRenderer(routine).source()),
             cache_folder() / "opencl-programs",
