@@ -20,7 +20,8 @@ test-opencl: .venv/ready-opencl
 # A real model takes lavapipe minutes, so only small ones are divided among devices here, and `test-gpu` is not rehearsed.
 test-webgpu: .venv/ready-wgpu
 	VK_ICD_FILENAMES=$(LAVAPIPE) .venv/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/cuda \
-		--ignore=tests/gpu/opencl --ignore=tests/gpu/test_rehearsal.py --devices WebGPU0 -k "not smollm2 or whole"
+		--ignore=tests/gpu/opencl --ignore=tests/gpu/test_rehearsal.py --devices WebGPU0 -k "not smollm2 or whole" -m "not alone"
+	VK_ICD_FILENAMES=$(LAVAPIPE) .venv/bin/pytest -q tests/gpu/test_backend.py --devices WebGPU0 -m alone
 
 test-cuda: .venv-emulated/ready
 	.venv-emulated/bin/pytest -q -n auto tests/gpu --ignore=tests/gpu/opencl --ignore=tests/gpu/test_real_models.py \

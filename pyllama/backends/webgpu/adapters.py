@@ -24,7 +24,7 @@ class Gpu(NamedTuple):
 
     @property
     def uses_fxc(self) -> bool:
-        """Windows' own shader compiler. It has no subgroups or f16, and takes minutes for a model at every start."""
+        """Windows' own shader compiler. It has no subgroups or f16, and adds over a minute to every start."""
         return self.adapter.backend == "D3D12"
 
     @property

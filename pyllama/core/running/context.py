@@ -69,7 +69,7 @@ class Context:
         self.gives_states = False  # beside the logits, in `outputs.states`
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()
-        self._fitting = [(_SMALL_BATCH, _SMALL_BATCH)]  # the tokens and outputs of batches known to find memory
+        self._fitting: list[tuple[int, int]] = []  # the tokens and outputs of batches that have found memory
         self.outputs = Outputs(model.hparams.n_vocab)
         self.logits, self.all_logits = self.outputs.logits, self.outputs.all_logits
         self.ropes = model.architecture.layer_ropes(options.rope, options.n_ctx)
@@ -214,6 +214,8 @@ class Context:
         return Outcome.DONE
 
     def _is_known_to_fit(self, n_tokens: int, n_outputs: int) -> bool:
+        if n_tokens <= _SMALL_BATCH:
+            return True
         return any(n_tokens <= tokens and n_outputs <= outputs for tokens, outputs in self._fitting)
 
     def encode(self, request: BatchRequest) -> Outcome:
