@@ -85,4 +85,4 @@ def gpus() -> list[Gpu]:
     for adapter, _ in found:
         drivers.setdefault(adapter.ids, (adapter.backend, adapter.driver))
     own = [gpu for gpu in found if drivers[gpu.adapter.ids] == (gpu.adapter.backend, gpu.adapter.driver)]
-    return sorted(own, key=lambda gpu: (gpu.uses_fxc, _KINDS.index(gpu.adapter.kind)))
+    return sorted(own, key=lambda gpu: (gpu.adapter.kind == "software", gpu.uses_fxc, _KINDS.index(gpu.adapter.kind)))

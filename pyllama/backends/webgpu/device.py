@@ -309,6 +309,10 @@ def find_devices() -> tuple[list[GpuDevice], list[Absence]]:
     best = preferred(usable)
     drivers = [WebGpuDriver(f"WebGPU{at}", gpu, is_gpu=gpu in best) for at, gpu in enumerate(usable)]
     devices = [GpuDevice(driver) for driver in drivers]
+    for driver in drivers:
+        if driver.gpu.uses_fxc and (adapter := driver.gpu.adapter).kind != "software":
+            reason = f"has no Vulkan driver; -dev {driver.name} uses Direct3D 12, which is slow to start"
+            absences.append(Absence(f"{adapter.name} {reason}", is_of_gpu=True))
     return devices, absences if devices or absences else [
         Absence("no Vulkan, Metal or Direct3D 12 driver has a device")
     ]

@@ -69,7 +69,7 @@ class Context:
         self.gives_states = False  # beside the logits, in `outputs.states`
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()
-        self._fitting: list[tuple[int, int]] = []  # the tokens and outputs of batches that have found memory
+        self._fitting: list[tuple[int, int]] = []  # the tokens and outputs of the largest batches that have run
         self.outputs = Outputs(model.hparams.n_vocab)
         self.logits, self.all_logits = self.outputs.logits, self.outputs.all_logits
         self.ropes = model.architecture.layer_ropes(options.rope, options.n_ctx)
@@ -196,7 +196,7 @@ class Context:
                     rows = list(self.heads.logits(outputs.states[batch.outputs]))
                 outputs.set(batch.outputs, rows)
             if has_store and not fits:
-                self._fitting.append(sizes)
+                self._fitting = [sizes, *(old for old in self._fitting if old[0] > sizes[0] or old[1] > sizes[1])]
             keep = {}
         except KeyboardInterrupt:
             outputs.clear()

@@ -48,7 +48,7 @@ def machine(monkeypatch):
         (["llvmpipe", "Iris on D3D12", "Iris"], ["Iris"], ["llvmpipe"]),
         (["Iris", "Radeon"], ["Radeon"], ["Iris"]),
         (["Radeon on D3D12", "Iris"], ["Iris"], ["Radeon on D3D12"]),
-        (["Iris on D3D12"], [], ["Iris on D3D12"]),
+        (["llvmpipe", "Iris on D3D12"], [], ["Iris on D3D12", "llvmpipe"]),
         (["Radeon on D3D12", "Radeon", "second Radeon", "Radeon on AMDVLK"], ["Radeon", "second Radeon"], []),
     ],
 )
@@ -57,7 +57,11 @@ def test_each_gpu_counts_once_and_cards_come_first(machine, present, unasked, on
     assert [(device.name, device.description.split(",")[0], device.is_gpu) for device in found] == [
         (f"WebGPU{at}", name, name in unasked) for at, name in enumerate(unasked + only_named)
     ]
-    assert absences == []
+    assert absences == [
+        (f"{name} has no Vulkan driver; -dev WebGPU{at} uses Direct3D 12, which is slow to start", True)
+        for at, name in enumerate(unasked + only_named)
+        if "D3D12" in name
+    ]
 
 
 @pytest.mark.parametrize(("visible", "is_used"), [("", False), ("-1", False), ("1", False), ("1,0", True)])
