@@ -56,6 +56,7 @@ def same_logits(*paths):
         placed = core_model(split).placement
         assert len(set(placed.layers[:-1])) == min(n_ranks, len(placed.layers) - 1)
         np.testing.assert_array_equal(talk(split), talk(whole), path)
+        assert not placed.uses_gpu
 
 
 def memory(*paths):
@@ -273,6 +274,7 @@ def sharing_memory():
     seat.devices.default_devices = lambda: [gpu] if own_rank() < 2 else []
     if not api.llama_mpi_init(api.llama_mpi_params()):
         assert list(current_job().free_memory().values()) == [1000, 1000, 500, 500]
+        assert [rank.is_gpu for rank in current_job().others] == [True, False, False]
 
 
 def broken_driver():

@@ -59,7 +59,11 @@ class Job:
                 )
         try:
             self.seat = Seat(wishes, hosts[: self.rank].count(hosts[self.rank]))
-            own = {"description": _brief(self.seat.description), "pool": self.seat.pool and _brief(self.seat.pool)}
+            own: dict[str, Any] = {
+                "description": _brief(self.seat.description),
+                "pool": self.seat.pool and _brief(self.seat.pool),
+                "is_gpu": self.seat.device is not None,
+            }
         except Exception as error:  # noqa: BLE001 - a driver may raise anything, and the others are waiting
             own = {"failure": _brief(str(error) if isinstance(error, LlamaError) else repr(error))}
         seats = _gathered(comm, **own)
@@ -75,7 +79,7 @@ class Job:
         if self.rank == 0 and len(hosts) > 1:
             self.channel = Channel(self._team)
             described = [f"{name}: {seat['description']}" for name, seat in zip(self.names, seats, strict=True)]
-            self.others = [Rank(self.channel, rank, described[rank]) for rank in range(1, len(hosts))]
+            self.others = [Rank(self.channel, at, described[at], seats[at]["is_gpu"]) for at in range(1, len(hosts))]
             self.channel.link.start()
 
     def serve(self) -> None:

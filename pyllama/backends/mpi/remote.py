@@ -25,10 +25,8 @@ _BYTES_AT_ONCE = 64 << 20
 
 
 class Rank(RemoteDevice):
-    is_gpu = False
-
-    def __init__(self, channel: Channel, rank: int, description: str) -> None:
-        self.name, self.description = f"MPI{rank}", description
+    def __init__(self, channel: Channel, rank: int, description: str, is_gpu: bool) -> None:
+        self.name, self.description, self.is_gpu = f"MPI{rank}", description, is_gpu
         self.channel, self.rank = channel, rank
         self.in_files: WeakKeyDictionary[Buffer, tuple[int, str]] = WeakKeyDictionary()  # a file's number, and a name
 

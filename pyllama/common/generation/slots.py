@@ -56,6 +56,7 @@ class Slots:
         self._adapters = self._context.adapter_fingerprint
         self.all = [Slot(sequence) for sequence in range(self._pages.n_sequences)]
         self._clock = itertools.count(1)
+        self._uses_gpu = self._context.model.placement.uses_gpu
 
     def follow_adapters(self) -> None:
         """Drop all that is cached if the model now computes differently. Jobs then read their tokens again."""
@@ -97,7 +98,7 @@ class Slots:
     def most_guesses(self, n_sequences: int) -> int:
         """For a batch that has one sure token of each."""
         most = self._context.options.n_ubatch - n_sequences
-        if self._context.model.placement.devices and n_sequences <= EXACT_ROWS:  # more would change a GPU's bits
+        if self._uses_gpu and n_sequences <= EXACT_ROWS:  # more would change a GPU's bits
             most = min(most, EXACT_ROWS - n_sequences)
         if nbytes := self._cache.states.nbytes:
             return min(most, max(_GUESS_BYTES // nbytes, _FEWEST_GUESSES * n_sequences))

@@ -102,9 +102,9 @@ class Speculator:
         most = {sequence: min(self._options.most, job.most_guesses()) for sequence, job in jobs.items()}
         self._made = made = {at: self._free_guesses(job, most[at]) for at, job in jobs.items() if most[at] > 0}
         spent, on_trial = 0.0, [at for at in made if self._predictor and jobs[at].reply.drafted < _TRIAL_GUESSES]
-        if self._model:
+        if self._model and room > 0:
             try:
-                spent = self._ask(self._model, jobs, most, on_trial)
+                spent = self._ask(self._model, jobs, most, on_trial, room)
             except ComputeError as error:
                 self._give_up(error)
         if not any(made.values()):
@@ -166,21 +166,28 @@ class Speculator:
         return self.costs.of(size) or float(size)  # until a batch has been timed, nothing pays
 
     def _ask(
-        self, model: "DraftModel | Predictor", jobs: dict[int, Job], most: dict[int, int], on_trial: list[int]
+        self,
+        model: "DraftModel | Predictor",
+        jobs: dict[int, Job],
+        most: dict[int, int],
+        on_trial: list[int],
+        room: int,
     ) -> float:
         """Add the draft model's guesses, a round at a time while more pay. The result is the seconds spent."""
         made, spent = self._made, 0.0
         unsure = [at for at, own in made.items() if not own or self._chances.of(own[0].clue) < _SURE_ENOUGH]
         if self._predictor:  # it reads a token at each position, and a picture has none
             unsure = [at for at in unsure if not jobs[at].has_pictures]
+        unsure = unsure[:room]  # a guess that the batch has no room to check would cost its pass and teach nothing
+        rounds = min(self._options.most, room // max(len(unsure), 1))
         made |= {sequence: [] for sequence in unsure}
-        if not unsure or not self._more_pays(unsure, len(jobs), self._options.most, spent):
+        if not unsure or not self._more_pays(unsure, len(jobs), rounds, spent):
             self._chances.fade(_ANY_DRAFT)
             self._draft_costs.age()
             if not (unsure := [at for at in unsure if at in on_trial]):
                 return spent
         texts = model.catch_up({sequence: jobs[sequence].text() for sequence in unsure}, self._options.most)
-        for depth in range(1, self._options.most + 1):
+        for depth in range(1, rounds + 1):
             started, reused = time.perf_counter(), model.programs_reused
             guesses = dict(model.guess(texts)) if texts else {}
             if not guesses:
@@ -191,7 +198,7 @@ class Speculator:
             for sequence, guess in guesses.items():
                 made[sequence].append(guess)
             texts = {at: [*texts[at], guess.token] for at, guess in guesses.items() if depth < most[at]}
-            if not self._more_pays(list(texts), len(jobs), self._options.most - depth, spent):
+            if not self._more_pays(list(texts), len(jobs), rounds - depth, spent):
                 break
         return spent
 

@@ -74,3 +74,8 @@ class ModelPlacement(NamedTuple):
     def devices(self) -> list[Device]:
         """Those that have anything, in the order of their layers."""
         return [device for device in dict.fromkeys([*self.layers, *self.tensors.values(), self.head]) if device]
+
+    @property
+    def uses_gpu(self) -> bool:
+        """Or a GPU's kernels, as on lavapipe. Another rank may compute on its CPU."""
+        return any(device.is_gpu or not is_remote(device) for device in self.devices)
