@@ -13,6 +13,7 @@ from pyllama.api.offload import read_offload
 from pyllama.api.params import check_params, checked_path, llama_model_params, override_values, require_type
 from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
+from pyllama.backends.devices import require_proven
 from pyllama.core.devices.placement import Offload, Use, is_remote
 from pyllama.core.loading.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
@@ -85,6 +86,8 @@ def open_model(
     )
     with _shared(contents, params) if offload.ranks else nullcontext():
         model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
+    for device in model.placement.devices:  # one that was another process's a moment ago has not been tested
+        require_proven(device)
     if isinstance(contents, Shards):
         model = replace(model, files=contents.stamps())
     handle = llama_model(model)

@@ -6,6 +6,7 @@ import numbers
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 from pyllama.api import constants as c
@@ -36,10 +37,14 @@ def _listed(field: str, given: Any) -> list[Any]:
     return list(given)
 
 
-def _devices(params: llama_model_params) -> list[Device]:
+def _devices(params: llama_model_params, split: list[float]) -> list[Device]:
     if params.devices is None:
-        is_on_cpu = not params.n_gpu_layers or (params.split_mode == c.LLAMA_SPLIT_MODE_NONE and params.main_gpu < 0)
-        return [] if is_on_cpu else found.devices_for_model()
+        is_on_one = params.split_mode == c.LLAMA_SPLIT_MODE_NONE
+        if not params.n_gpu_layers or (is_on_one and params.main_gpu < 0):
+            return []
+        # A GPU that is chosen by its index counts as named: to pass one over would renumber the others.
+        is_by_index = params.main_gpu > 0 if is_on_one else any(split)
+        return (is_by_index and found.default_devices()) or found.devices_for_model()
     given = params.devices.split(",") if isinstance(params.devices, str) else _listed("devices", params.devices)
     if any(isinstance(one, str) and one.strip().lower() == "none" for one in given):
         if len(given) > 1:
@@ -61,11 +66,15 @@ def _override(given: llama_model_tensor_buft_override) -> Override:
     return pattern, None if isinstance(given.buft, str) and given.buft.upper() == "CPU" else _device(given.buft)
 
 
-def _shares(given: Sequence[float] | None, n_devices: int) -> list[float]:
-    """As in llama.h, zeros alone leave the split to free memory."""
+def _checked_split(given: Sequence[float] | None) -> list[float]:
     shares = [] if given is None else _listed("tensor_split", given)
     if not all(isinstance(share, numbers.Real) and 0 <= float(share) < math.inf for share in shares):
         raise ArgumentError(f"tensor_split takes numbers from 0 up, not {given!r:.80}")
+    return shares
+
+
+def _shares(shares: list[float], n_devices: int) -> list[float]:
+    """As in llama.h, zeros alone leave the split to free memory."""
     if not n_devices or not any(shares):
         return []
     if not any(shares[:n_devices]):
@@ -85,7 +94,7 @@ def _among_ranks(params: llama_model_params, use: Use) -> Offload:
         raise ArgumentError(
             "tensors cannot be overridden, as by -ot or --cpu-moe, in a model that is split among ranks"
         )
-    devices, shares = [device for device in ranks if device], _shares(params.tensor_split, len(ranks))
+    devices, shares = [device for device in ranks if device], _shares(_checked_split(params.tensor_split), len(ranks))
     return Offload(devices, ALL_LAYERS, shares, use=use, ranks=ranks)
 
 
@@ -98,13 +107,15 @@ def read_offload(params: llama_model_params, use: Use) -> Offload:
         raise ArgumentError(f"split_mode is {mode}, which is no LLAMA_SPLIT_MODE")
     given = () if params.tensor_buft_overrides is None else params.tensor_buft_overrides
     overrides = [_override(one) for one in _listed("tensor_buft_overrides", given)]
-    devices = _devices(params)
+    split = _checked_split(params.tensor_split)
+    devices = _devices(params, split)
     if devices and main >= len(devices):
         names = ", ".join(device.name for device in devices)
         raise ArgumentError(f"main_gpu is {main}, but must be below {len(devices)}: the devices are {names}")
     if mode == c.LLAMA_SPLIT_MODE_NONE:
         devices = devices[main : main + 1] if main >= 0 else []
-    shares = _shares(params.tensor_split, 0 if mode == c.LLAMA_SPLIT_MODE_NONE else len(devices))
+    if shares := _shares(split, 0 if mode == c.LLAMA_SPLIT_MODE_NONE else len(devices)):
+        devices, shares = list(compress(devices, shares)), list(filter(None, shares))  # the others stay unopened
     if not devices and params.n_gpu_layers not in (0, AS_MANY_AS_FIT):
         log.info("n_gpu_layers=%d has no effect here: there is no GPU to use", params.n_gpu_layers)
     if mode in _BY_LAYER:

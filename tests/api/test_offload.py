@@ -13,7 +13,7 @@ from pyllama.api.context import core_context, default_size
 from pyllama.api.model import core_model, load_for
 from pyllama.api.offload import use_of
 from pyllama.core.devices.context_size import Neighbours
-from pyllama.errors import ArgumentError, LlamaError, OutOfMemoryError
+from pyllama.errors import ArgumentError, ComputeError, LlamaError, OutOfMemoryError
 from pyllama.ggml import GgmlType
 from tests.support import engine, forgetful, tiny, tiny_adapters
 from tests.support.fake_device import FakeDevice, install
@@ -109,6 +109,22 @@ def test_layers_go_where_llama_cpp_puts_them(deep, cards, params, expected):
 def test_bad_values_are_refused(deep, cards, params, fault):
     with pytest.raises(ArgumentError, match=fault):
         engine.load(deep, **params)
+
+
+def test_a_card_that_fails_its_self_test_keeps_its_index(deep, monkeypatch):
+    install(monkeypatch, *map(FakeDevice, "ABC"))[0].fault = lambda: "it computes attention wrongly"
+    on_one = {"split_mode": api.LLAMA_SPLIT_MODE_NONE}
+    choices = {}, on_one, on_one | {"main_gpu": 1}, on_one | {"main_gpu": 2}, {"tensor_split": [0, 1, 0]}
+    assert [set(layers(engine.load(deep, **params))) for params in choices] == list(map(set, ["BC", *"BBCB"]))
+    with pytest.raises(ComputeError, match=r"A \(the card A\) is refused"):
+        engine.load(deep, tensor_split=[1, 1, 0])
+
+
+def test_a_card_that_can_be_opened_only_during_the_load_is_tested_too(deep, monkeypatch):
+    [card] = install(monkeypatch, FakeDevice("A"))
+    card.fault = lambda: "it computes attention wrongly" if card.loaded else None
+    with pytest.raises(ComputeError, match="is refused"):
+        engine.load(deep)
 
 
 def test_the_system_and_the_log_say_what_is_where(deep, cards, caplog, monkeypatch):

@@ -1,11 +1,11 @@
 """The machine's GPUs, each under one of its drivers, with what wgpu cannot tell of them."""
 
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import NamedTuple
 
 from pyllama.backends.webgpu import native, vulkan
@@ -59,6 +59,12 @@ def _paired(adapters: Sequence[Adapter]) -> Iterator[Gpu]:
         yield Gpu(adapter, physical)
 
 
+def _n_visible(listed: str, n_gpus: int) -> int:
+    """A list of visible devices ends at its first entry that names none."""
+    indices, entries = list(map(str, range(n_gpus))), map(str.strip, listed.split(","))
+    return len(set(takewhile(lambda entry: entry in indices or entry.startswith("GPU-"), entries)))
+
+
 def preferred(found: Sequence[Gpu]) -> list[Gpu]:
     """Those that are used unasked.
 
@@ -67,12 +73,12 @@ def preferred(found: Sequence[Gpu]) -> list[Gpu]:
     """
     usable = [gpu for gpu in found if gpu.adapter.kind != "software" and not gpu.uses_fxc]
     best = [gpu for gpu in usable if gpu.adapter.kind == usable[0].adapter.kind]
-    makers = Counter(gpu.adapter.ids[0] for gpu in best)
+    makers, n_gpus = (Counter(gpu.adapter.ids[0] for gpu in gpus) for gpus in (best, found))
     hidden = {
         maker
         for maker, count in makers.items()
         for name in _VISIBILITY.get(maker, ())
-        if name in os.environ and len(re.findall(r"(?:^|,)\s*(?:\d|GPU-)", os.environ[name])) < count
+        if name in os.environ and _n_visible(os.environ[name], n_gpus[maker]) < count
     }
     return [gpu for gpu in best if gpu.adapter.ids[0] not in hidden]
 

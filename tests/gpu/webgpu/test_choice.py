@@ -26,6 +26,8 @@ ADAPTERS = {  # backend, kind, vendor and model, driver
 @pytest.fixture
 def machine(monkeypatch):
     """Gives the devices of one with those adapters. Vulkan's nth device has n GiB free of 24, and subgroups of 16."""
+    for name in ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
 
     def devices_of(*names, **limits):
         features = frozenset([native.SUBGROUPS])
@@ -64,8 +66,9 @@ def test_each_gpu_counts_once_and_cards_come_first(machine, present, unasked, on
     ]
 
 
-@pytest.mark.parametrize(("visible", "is_used"), [("", False), ("-1", False), ("1", False), ("1,0", True)])
-def test_cards_that_a_variable_hides_are_not_taken_through_vulkan(machine, monkeypatch, visible, is_used):
+@pytest.mark.parametrize("visible", ["", "-1", "1", "0,2", "0,0", "0,9,1", "1,0", "0, GPU-4f2a"])
+def test_cards_that_a_variable_hides_are_not_taken_through_vulkan(machine, monkeypatch, visible):
+    is_used = visible in ("1,0", "0, GPU-4f2a")
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", visible)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert [device.is_gpu for device in machine("Radeon", "second Radeon")[0]] == [is_used] * 2
