@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import include_api as api
@@ -13,7 +13,7 @@ from pyllama.common.chat.syntaxes import ReplyForm, Thought
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.sampling.logits import DeviceLogits
-from pyllama.errors import ComputeError
+from pyllama.errors import ComputeError, NoCandidateError
 from tests.support.sampler_cases import DIST, VOCAB, chain_of
 
 N_VOCAB = 3000
@@ -116,9 +116,19 @@ _STEPS = st.one_of(
 )
 
 
+@example([("top_k", 1), ("logit_bias", 40, [(39, -math.inf)])], DIST, None, 0)  # which bans all that is left
 @given(st.lists(_STEPS, max_size=4), st.sampled_from([DIST, ("greedy",)]), st.sampled_from([None, 1]), st.integers(0))
 def test_any_chain_picks_as_from_whole_rows(steps, last, step, seed):
-    downloads_for(lambda: chain_of([*steps, last])._target, rows(12, seed, step, size=40), count=8)
+    def picks(logits):
+        sampler = chain_of([*steps, last])._target
+        for row in logits:
+            try:
+                yield sampler.sample(row)
+            except NoCandidateError:
+                yield None
+
+    logits = rows(12, seed, step, size=40)
+    assert list(picks(on_device(row, [], 8) for row in logits)) == list(picks(logits))
 
 
 @pytest.mark.parametrize("steps", [[("greedy",)], [("min_p", 0.5, 0), DIST], [("top_k", 1), DIST]])
@@ -126,6 +136,13 @@ def test_candidates_that_are_wrongly_marked_as_sorted_still_give_the_best(steps)
     given = api.llama_token_data_array([0, 1, 2], [1.0, 9.0, 2.0], [0, 0, 0], sorted=True)
     api.llama_sampler_apply(chain_of(steps), given)
     assert given.id[given.selected] == 1
+
+
+def test_candidates_may_be_fields_of_packed_records():
+    records = np.array([(0, 9.0), (1, 8.9), (2, 1.0)], [("id", "i1"), ("logit", "f4")])
+    given = api.llama_token_data_array(records["id"], records["logit"], [0, 0, 0], sorted=True)
+    api.llama_sampler_apply(chain_of([("min_p", 0.5, 0)]), given)
+    assert given.id.tolist() == [0, 1]
 
 
 def test_a_row_of_banned_tokens_is_refused():

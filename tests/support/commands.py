@@ -43,7 +43,8 @@ def run_here(name, *arguments, stdin=b""):
             status = leaving.code
         finally:
             logging.disable(logging.NOTSET)
-            logging.getLogger("pyllama").setLevel(logging.NOTSET)
+            for logger in ("pyllama", "pyllama.progress"):
+                logging.getLogger(logger).setLevel(logging.NOTSET)
             console._reporter.filters.clear()
     return subprocess.CompletedProcess(name, status, *(streams[one].buffer.getvalue() for one in ("stdout", "stderr")))
 

@@ -62,7 +62,7 @@ class Candidates:
     def normalize(self) -> None:
         """Make arrays of whatever sequences a caller put in the fields, and clear `sorted` if it is untrue."""
         self.id = np.asarray(self.id, np.int32)
-        self.logit, self.p = np.asarray(self.logit, np.float32), np.asarray(self.p, np.float32)
+        self.logit, self.p = np.require(self.logit, np.float32, ["A", "E"]), np.asarray(self.p, np.float32)
         if not (self.id.ndim == 1 and self.id.shape == self.logit.shape == self.p.shape):
             raise ArgumentError(f"id, logit and p have shapes {self.id.shape}, {self.logit.shape} and {self.p.shape}")
         self.sorted = bool(self.sorted and (self.logit[:-1] >= self.logit[1:]).all())
