@@ -21,7 +21,8 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n"
 
 @pytest.fixture(scope="module")
 def impatient(tiny_path):
-    flags = ("-np", 2, "-t", 1, "-c", 128, "--context-shift", "--metrics", "--timeout", 1, "-v")
+    """Two slots, and a cache that no test fills: in a full one, an endless reply would preempt the other."""
+    flags = ("-np", 2, "-t", 1, "-c", 1 << 18, "--metrics", "--timeout", 1, "-v")
     with serving("-m", tiny_path, *flags) as server:
         yield server
 
