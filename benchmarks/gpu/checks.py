@@ -73,7 +73,7 @@ def report_suites(run: Run) -> None:
 
 def sanitize(run: Run, tool: str) -> None:
     """Run a small case of every kernel under one of compute-sanitizer's tools."""
-    from tests.gpu.small_cases import CASES
+    from tests.gpu.small_cases import CUDA_CASES
 
     if not run.results.device["name"].startswith("CUDA") or not run.args.sanitizer:
         run.results.skip(tool, "there is no compute-sanitizer for this device")
@@ -82,16 +82,16 @@ def sanitize(run: Run, tool: str) -> None:
     command = [*run.args.sanitizer, "--tool", tool, *["--report-api-errors", "no"] * (tool == "memcheck")]
     command += child.command(run.args, "small_cases", child.ITEM_SECONDS * run.processes.scale)
     records, summaries = [], []
-    for done, own in run.processes.run_items(tool, command, len(CASES), 150):
+    for done, own in run.processes.run_items(tool, command, len(CUDA_CASES), 150):
         records += own
         summaries.append(_SANITIZER_SUMMARY.search(done.stdout + done.stderr))
-    for name, record in zip(CASES, records, strict=False):
+    for name, record in zip(CUDA_CASES, records, strict=False):
         if "failure" in record:
             run.results.fail(f"{name} under {tool}", record["failure"])
     passed = sum("failure" not in record for record in records)
     found = f"{sum(int(one[1]) for one in summaries if one)} reports" if any(summaries) else "no summary"
-    is_clean = passed == len(CASES) and found == "0 reports"
-    run.results.check(tool, "ok" if is_clean else "failed", f"{passed} of {len(CASES)} cases passed; {found}")
+    is_clean = passed == len(CUDA_CASES) and found == "0 reports"
+    run.results.check(tool, "ok" if is_clean else "failed", f"{passed} of {len(CUDA_CASES)} cases passed; {found}")
 
 
 def compare_logits(run: Run, model: RandomModel) -> None:

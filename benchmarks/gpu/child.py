@@ -65,13 +65,13 @@ def write(args: argparse.Namespace, index: str, path: str) -> None:
 
 def small_cases(args: argparse.Namespace, seconds: str, start: str) -> None:
     from tests.gpu.running import check_case
-    from tests.gpu.small_cases import CASES
+    from tests.gpu.small_cases import CUDA_CASES
 
     def check(build: Callable[..., Any]) -> dict[str, Any]:
         check_case(_device(args), build)
         return {}
 
-    _report_each((partial(check, build) for build in CASES.values()), start, seconds)
+    _report_each((partial(check, build) for build in CUDA_CASES.values()), start, seconds)
 
 
 def logits(args: argparse.Namespace, path: str) -> None:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from pyllama.ggml.allocator import ALIGNMENT, Packing, lay_out
 from pyllama.ggml.extent import Counts, signature
 from pyllama.ggml.graph import Graph, Wanted, producer
-from pyllama.ggml.tensor import Stored, Tensor
+from pyllama.ggml.tensor import Input, Stored, Tensor
 from pyllama.ggml.types import round_up
 from pyllama.ggml.varying import varies
 
 Group = tuple[Tensor, ...]  # nodes of one level that share a launch
-_OPAQUE = Stored()  # the op of a sample's source, whose own op the class does not depend on
+_OPAQUE = Stored()  # the op of a sample's source that is no input: the class does not depend on its own
 
 
 class Member(NamedTuple):
@@ -49,14 +49,14 @@ class _Class:
     def __init__(self, nodes: Group, forms: Mapping[Tensor, int]) -> None:
         self._places = {operand: at for at, operand in enumerate(_operands(nodes))}  # of repeats, any one will do
         self._nodes = [(node, forms[node]) for node in nodes]
-        self._sources = [(one, forms[one], one.base.buffer) for one in self._places if one not in nodes]
+        self._sources = [(one, forms[one], _origin(one), one.base.buffer) for one in self._places if one not in nodes]
 
     def sample(self, forms: Sequence[Tensor]) -> Sample:
         """`forms` has a tensor of each form, at the counts."""
         sized = {}
-        for source, form, buffer in self._sources:
+        for source, form, op, buffer in self._sources:
             like = forms[form]
-            sized[source] = Tensor(like.shape, like.type, _OPAQUE, (), buffer, source.name, like.limit)
+            sized[source] = Tensor(like.shape, like.type, op, (), buffer, source.name, like.limit)
         for node, form in self._nodes:
             like, sources = forms[form], tuple([sized[source] for source in node.sources])
             sized[node] = Tensor(like.shape, like.type, node.op, sources, None, node.name, like.limit)
@@ -140,7 +140,12 @@ class Schedule:
         return {tensor: self.offset(tensor, offsets) for tensor in self._homes if not tensor.buffer}
 
 
+def _origin(tensor: Tensor) -> Input | Stored:
+    return op if isinstance(op := tensor.base.op, Input) else _OPAQUE
+
+
 def _form(tensor: Tensor) -> tuple[object, ...]:
     """All that a lowering may know of an operand."""
     buffer = tensor.base.buffer
-    return signature((*tensor.shape, tensor.limit)), tensor.type, type(buffer), buffer and buffer.writable
+    kind = type(_origin(tensor)), type(buffer), buffer and buffer.writable
+    return signature((*tensor.shape, tensor.limit)), tensor.type, *kind

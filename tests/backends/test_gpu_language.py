@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pyllama.backends.cuda.renderer import CudaRenderer, features_of
-from pyllama.backends.gpu.language import Buffer, Features, Int, Weights, item, kernel, shared, when
+from pyllama.backends.gpu.language import Buffer, Early, Features, Int, item, kernel, shared, when
 from pyllama.backends.gpu.language.kernel import bundled, trace
 from pyllama.ggml import constant, placeholder
 
@@ -21,7 +21,7 @@ def printed(step, architecture=80):
 
 
 @kernel
-def scaled(weights: Weights, x: Buffer, bias: Buffer | None, count: Int, factor: int):
+def scaled(weights: Early, x: Buffer, bias: Buffer | None, count: Int, factor: int):
     weight, _unused = weights.words[item()], x.words[0] * 3
     with when(item() < count):
         value = (x.words[item() + 0] + weight) * factor
@@ -49,14 +49,14 @@ def test_a_kernel_is_compiled_for_its_constants_and_operands_but_not_its_scalars
     assert call(bias=X).arguments == [X, X, X, 64]
 
 
-def test_only_weights_that_cannot_change_are_read_before_the_last_kernel_has_ended():
+def test_only_inputs_and_weights_that_cannot_change_are_read_before_the_last_kernel_has_ended():
     def order(weights):
         return re.findall(r"griddepcontrol\.wait|\(u32 \*\)weights|if", "".join(printed(call(weights), 90)))
 
     values = np.ones(64, np.float32)
-    assert order(constant(values)) == order(X) == ["griddepcontrol.wait", "(u32 *)weights", "if"]
+    assert order(constant(values)) == order(X + X) == ["griddepcontrol.wait", "(u32 *)weights", "if"]
     values.flags.writeable = False
-    assert order(constant(values)) == ["(u32 *)weights", "griddepcontrol.wait", "if"]
+    assert order(constant(values)) == order(X) == ["(u32 *)weights", "griddepcontrol.wait", "if"]
 
 
 def test_each_part_of_a_bundle_has_its_own_groups_and_waits():

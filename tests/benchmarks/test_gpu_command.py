@@ -18,7 +18,7 @@ from benchmarks.gpu.processes import NO_TIME, ROOT, Finished, Processes
 from benchmarks.gpu.results import Results
 from benchmarks.gpu.run import Run
 from pyllama.backends.gpu.tuning import TUNING_VALUES, Tuning
-from tests.gpu.small_cases import CASES
+from tests.gpu.small_cases import CUDA_CASES
 
 
 def python(source):
@@ -116,10 +116,10 @@ def test_checks_that_never_ended_are_no_success(run):
     ],
 )
 def test_a_sanitizer_must_say_that_it_found_nothing(run, summary, state, found):
-    run.args.sanitizer = python(f"print('{{}}\\n' * {len(CASES)}, {summary!r}, sep='')")
+    run.args.sanitizer = python(f"print('{{}}\\n' * {len(CUDA_CASES)}, {summary!r}, sep='')")
     checks.sanitize(run, "memcheck")
     [check] = run.results.checks
-    assert (check["state"], check["detail"]) == (state, f"{len(CASES)} of {len(CASES)} cases passed; {found}")
+    assert (check["state"], check["detail"]) == (state, f"{len(CUDA_CASES)} of {len(CUDA_CASES)} cases passed; {found}")
 
 
 def test_what_does_not_fit_the_card_is_skipped_and_said(run, monkeypatch):

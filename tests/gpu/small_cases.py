@@ -13,16 +13,16 @@ from tests.gpu.running import check_case
 from tests.support import op_cases, scan_cases
 
 
-def products(c, type):
+def products(c, type, batches=(1, 3, 9, 17)):
     width, results = op_cases.width_for(type) if type.block_size < 256 else 256, []
-    for tokens in (1, 3, 9, 17):
+    for tokens in batches:
         x, experts = c.activations(tokens, width), c.indices(np.arange(tokens) // 5 % 2, 2)
         gate, up = (expert_ops.expert_matmul(x, c.matrix(type, 17, width, count=2), experts) for _ in range(2))
         results += [ops.activate(gate, "silu", up), ops.matmul(x, c.matrix(type, 17, width)) + c.vector(17)]
     return results + op_cases.get_rows(c, type)
 
 
-def attention(c, type, width):
+def attention(c, type, width, heads=2):
     keys, values = (
         c.cache(c.rng.standard_normal((3, PAGE_CELLS, 1, width)), type, transposed) for transposed in (True, False)
     )
@@ -30,7 +30,7 @@ def attention(c, type, width):
     for table, last in (([0], [70]), ([0] * 15 + [1, 1], [*range(55, 70), 3, 4])):
         sees = Visibility(tables, c.indices(table, 2), c.indices(last, 128))
         results.append(
-            attention_ops.attention(c.floats(len(last), 2, width), keys, values, sees, 0.3, sinks=c.vector(2))
+            attention_ops.attention(c.floats(len(last), heads, width), keys, values, sees, 0.3, sinks=c.vector(heads))
         )
     return results
 
@@ -67,6 +67,11 @@ CASES = {
             "selective_scan-by-channel-odd",
         )
     },
+}
+# These too, for the kernels and tiles that only tensor cores take.
+CUDA_CASES = CASES | {
+    **{f"large-tiles-{name}": partial(products, type=GgmlType[name], batches=[70]) for name in ("F16", "Q4_K")},
+    "attention-many-rows": partial(attention, type=GgmlType.F16, width=64, heads=8),
 }
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from benchmarks.gpu.processes import Finished
 from pyllama.backends.gpu import matmul
 from pyllama.backends.gpu.tuning import TUNING_VALUES, Tuning
 from pyllama.ggml import GgmlType
-from tests.gpu.small_cases import CASES
+from tests.gpu.small_cases import CUDA_CASES
 
 # Other builds' programs, with the fields that llama.cpp's print.
 OTHER = """
@@ -56,7 +56,7 @@ def test_the_command_runs_to_its_table(flags, tmp_path):
 
 
 def test_the_sanitizers_child_starts_where_it_is_told(flags):
-    command = child.command(options.parse(flags), "small_cases", 600, len(CASES) - 2)
+    command = child.command(options.parse(flags), "small_cases", 600, len(CUDA_CASES) - 2)
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     assert (done.returncode, Finished(done.stdout).records) == (0, [{}, {}]), done.stderr
 
@@ -65,9 +65,10 @@ FEW, EXPERTS = (sweep.Matmul(GgmlType.Q4_0, (*count, 40, 512), True, 7, len(coun
 SETTINGS = [
     (FEW._replace(tokens=18), Tuning(max_untiled=20, tokens_together=3)),
     (FEW._replace(tokens=1), Tuning(slices=2, unroll=2)),
+    (FEW._replace(shape=(400, 512), tokens=1), Tuning(matvec_groups=1, prefetched_kib=0, rounding_team=8)),
     (FEW._replace(type=GgmlType.F16, tokens=1), Tuning(unroll=1)),
     (EXPERTS._replace(tokens=9), Tuning(min_tiled_run=1)),
-    (sweep.Attention(8, 1, 32, 1, 200), Tuning(attention_rows=4, groups_per_unit=1)),
+    (sweep.Attention(8, 1, 36, 1, 200), Tuning(attention_rows=4, groups_per_unit=1)),
     (sweep.Attention(2, 2, 32, 17, 200), Tuning(attention_rows=16, max_splits=3)),
     (sweep.Norm(640, 3), Tuning(norm_team=64)),
 ]
@@ -95,5 +96,6 @@ def test_a_setting_that_changes_nothing_is_not_timed_again(device):
 
 def test_a_setting_that_leaves_rows_unwritten_is_reported_and_not_timed(device, monkeypatch):
     monkeypatch.setattr(matmul, "ceil_div", lambda count, size: max(count // size, 1))  # a group too few
-    record = sweep.Sweeper(device, 1, {}).measure(FEW._replace(shape=(100, 512), tokens=1), Tuning(slices=2))
+    work = FEW._replace(type=GgmlType.F16, shape=(101, 512), tokens=1)
+    record = sweep.Sweeper(device, 1, {}).measure(work, Tuning(unroll=1))
     assert record == {"failure": "wrong result, off by nan of the largest"}

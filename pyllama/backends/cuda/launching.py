@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as bindings
 
+from pyllama.backends.cuda.renderer import dynamic_bytes
 from pyllama.backends.gpu.driver import GroupTooLargeError, Launch
 from pyllama.backends.gpu.language.kernel import Pointer
 from pyllama.backends.gpu.language.routine import Routine
@@ -50,16 +51,16 @@ class CudaKernel:
             raise GroupTooLargeError(
                 f"{queue.device_name} runs {routine.name} in groups of at most {max_threads}, not {routine.threads}"
             )
+        if nbytes := dynamic_bytes(routine):
+            limit = bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            queue.call(bindings.cuFuncSetAttribute, self._function, limit, nbytes)
         codes = [f"{one.code}{_SLOT - struct.calcsize(one.code)}x" for one in routine.parameters]
         self._slots = ctypes.create_string_buffer(_SLOT * len(codes))
         self._pack = partial(struct.Struct("".join(codes)).pack_into, self._slots, 0)
         start = ctypes.addressof(self._slots)
         self._addresses = (ctypes.c_void_p * len(codes))(*range(start, start + len(self._slots), _SLOT))
         self._parameters = ctypes.addressof(self._addresses)
-        self._configs = (
-            _config(queue, routine.threads, False),
-            _config(queue, routine.threads, routine.features.dependent_launch),
-        )
+        self._configs = _config(queue, routine, False), _config(queue, routine, routine.features.dependent_launch)
 
     def launch(self, groups: int, arguments: Sequence[Any], follows_kernel: bool) -> None:
         """One that follows a kernel may start before that has ended, if it was written to wait for it."""
@@ -71,10 +72,10 @@ class CudaKernel:
             raise self._queue.failure(f"a launch of {self._name}", status)
 
 
-def _config(queue: Queue, threads: int, is_dependent: bool) -> Any:
+def _config(queue: Queue, routine: Routine, is_dependent: bool) -> Any:
     config = bindings.CUlaunchConfig()
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.blockDimX, config.hStream = threads, queue.stream
+    config.blockDimX, config.sharedMemBytes, config.hStream = routine.threads, dynamic_bytes(routine), queue.stream
     if is_dependent:  # in a capture, this makes the edge from the kernel before a programmatic one
         attribute = bindings.CUlaunchAttribute()
         attribute.id = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

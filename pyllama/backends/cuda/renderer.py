@@ -9,19 +9,23 @@ from pyllama.backends.gpu.language.routine import Routine, Scalar, Storage
 _FUNCTION = "__device__ __forceinline__"
 _TOTALS = '"+r"(d.x), "+r"(d.y), "+r"(d.z), "+r"(d.w)'
 _AMPERE, _HOPPER = 80, 90
-_STREAMING_THREADS = 512  # on a multiprocessor, which leaves each 128 registers
-_SHARED_BYTES = 100 << 10  # of a multiprocessor, on consumer cards since Ampere
+_REGISTERS = 1 << 16  # of a multiprocessor
+_MAX_STATIC_BYTES = 48 << 10  # of shared memory; more must be asked for at the launch
+_RESERVED_BYTES = 1 << 10  # of shared memory, which the driver takes for each group
+# The most shared memory of a group, in KiB, by compute capability. Other cards since Ampere have 99.
+_SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 
 
 def features_of(architecture: int) -> Features:
     """For a compute capability, such as 86."""
     return Features(
-        shared_bytes=48 << 10,
+        shared_bytes=_SHARED_KIB.get(architecture, 99) << 10,
         lanes=32,
         packed_dot=True,
         byte_permute=True,
         matrix_elements=("s8", "f16", "bf16") if architecture >= _AMPERE else ("s8", "f16"),
         prefetch=True,
+        bulk_prefetch=architecture >= _HOPPER,
         async_copy=architecture >= _AMPERE,
         dependent_launch=architecture >= _HOPPER,
         max_buffers=1 << 8,
@@ -29,14 +33,18 @@ def features_of(architecture: int) -> Features:
     )
 
 
+def dynamic_bytes(routine: Routine) -> int:
+    """The shared memory that a launch must ask for."""
+    return routine.shared_bytes if routine.shared_bytes > _MAX_STATIC_BYTES else 0
+
+
 def _min_groups(routine: Routine) -> int:
     """The groups that a multiprocessor must have registers for. The compiler would use up all that this leaves.
 
-    Reading weights takes many threads to hide the memory's latency, as far as their shared memory allows.
+    More than its shared memory holds would be of no use.
     """
-    if not any(isinstance(one, Storage) and one.is_constant for one in routine.parameters):
-        return 2
-    return max(min(_STREAMING_THREADS // routine.threads, _SHARED_BYTES // max(routine.shared_bytes, 1)), 2)
+    fitting = (routine.features.shared_bytes + _RESERVED_BYTES) // (routine.shared_bytes + _RESERVED_BYTES)
+    return max(min(_REGISTERS // (routine.registers * routine.threads), fitting), 1)
 
 
 def _load_matrices(name: str, suffix: str) -> str:
@@ -85,6 +93,8 @@ class CudaRenderer(CRenderer):
         "pair": "make_uint2({0}, {1})",
         "quad": "make_uint4({0}, {1}, {2}, {3})",
         "packed_dot": "__dp4a((int){0}, (int){1}, {2})",
+        "exp2": "fast_exp2({0})",
+        "to_halves": "to_halves({0}, {1})",
         "byte_permute": "__byte_perm({0}, {1}, {2})",
         "shuffle_xor": "__shfl_xor_sync(0xFFFFFFFFu, {0}, {1})",
         "barrier": "__syncthreads();",
@@ -112,12 +122,32 @@ class CudaRenderer(CRenderer):
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }}""",
+        "to_halves": f"""{_FUNCTION} u32 to_halves(float low, float high) {{
+#if __CUDA_ARCH__ >= 800
+    u32 bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+#else
+    u16 a, b;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(a) : "f"(low));
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(b) : "f"(high));
+    return a | (u32)b << 16;
+#endif
+}}""",
+        "exp2": f"""{_FUNCTION} float fast_exp2(float x) {{
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}}""",
         "copy_async": f"""{_FUNCTION} void copy_async(void *to, const void *from) {{
     const u32 address = __cvta_generic_to_shared(to);
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(address), "l"(from) : "memory");
 }}""",
         "prefetch": f"""{_FUNCTION} void prefetch(const void *from) {{
     asm volatile("prefetch.global.L2 [%0];" :: "l"(from));
+}}""",
+        "bulk_prefetch": f"""{_FUNCTION} void bulk_prefetch(const void *from, int nbytes) {{
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(nbytes));
 }}""",
         "load_matrices": _load_matrices("load_matrices", ""),
         "load_transposed_matrices": _load_matrices("load_transposed_matrices", ".trans"),
@@ -148,8 +178,14 @@ class CudaRenderer(CRenderer):
         yield f'extern "C" __global__ void __launch_bounds__({routine.threads}, {_min_groups(routine)}) {routine.name}('
         yield f"    {', '.join(map(self._parameter, routine.parameters))}) {{"
         yield "    const int thread_id = threadIdx.x, group_id = blockIdx.x;"
+        if not dynamic_bytes(routine):
+            yield from (f"    __shared__ __align__(16) u8 {one.name}[{one.nbytes}];" for one in routine.shared.values())
+            return
+        yield "    extern __shared__ __align__(16) u8 all_shared[];"
+        start = 0
         for storage in routine.shared.values():
-            yield f"    __shared__ __align__(16) u8 {storage.name}[{storage.nbytes}];"
+            yield f"    u8 *const {storage.name} = all_shared + {start};  // {storage.nbytes} bytes"
+            start += storage.nbytes
 
     def _parameter(self, parameter: Storage | Scalar) -> str:
         if isinstance(parameter, Scalar):
@@ -157,8 +193,11 @@ class CudaRenderer(CRenderer):
         # None is restricted, or the assembler would move its reads: inputs above the wait, and weights below it.
         return f"{'const ' * parameter.is_constant}u8 *{parameter.name}"
 
-    def prefetch(self, storage: Storage, offset: str | None, index: str, size: int) -> str:
-        return f"prefetch(&{self.element(storage, offset, index, size)});"
+    def prefetch(self, storage: Storage, offset: str | None, byte: str) -> str:
+        return f"prefetch(&{self.element(storage, offset, byte, 1)});"
+
+    def bulk_prefetch(self, storage: Storage, offset: str | None, nbytes: str) -> str:
+        return f"bulk_prefetch(&{self.element(storage, offset, '0', 1)}, {nbytes});"
 
     def load_matrices(self, storage: Storage, offset: str | None, index: str, size: int) -> str:
         return f"load_matrices(&{self.element(storage, offset, index, size)})"

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from pyllama.backends.gpu.heads import mixed_for
-from pyllama.backends.gpu.kernels import attention, attention_tiles
+from pyllama.backends.gpu.kernels import attention, attention_tiles, flash_attention
 from pyllama.backends.gpu.kernels.attention_tiles import SLAB, AttentionTile
+from pyllama.backends.gpu.kernels.flash_attention import FlashTile
 from pyllama.backends.gpu.language.features import MIN_THREADS, Element
 from pyllama.backends.gpu.language.kernel import Step
+from pyllama.backends.gpu.language.matrices import LINES
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml.attention_ops import Attention
 from pyllama.ggml.extent import EXACT_ROWS, batch_size
@@ -14,6 +16,7 @@ from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import GgmlType, Shape, ceil_div, round_up
 
 _TILE_ROWS = 32
+_FLASH_SHAPES = ((8, 1, 2), (4, 1, 1), (2, 2, 1), (1, 4, 1))  # warps by rows and by cells, and stages
 _USUAL_PAGES = 64  # a group that walks so many does about a matmul's work for each result
 _MAX_SUMS = 64  # of values, that a thread keeps in registers
 
@@ -60,10 +63,28 @@ def partials_nbytes(node: Tensor, target: Target) -> int:
     return node.nbytes * _splits(node.shape, node.sources[1].shape[1], node.sources[3].shape, target)
 
 
+def _takes_tensor_cores(keys: Tensor, values: Tensor, target: Target) -> bool:
+    is_half = keys.type == values.type == GgmlType.F16
+    return is_half and values.shape[3] % 8 == 0 and "f16" in target.features.matrix_elements
+
+
+def _flash_tile(keys: Tensor, values: Tensor, rows: int, by_token: bool, target: Target) -> FlashTile | None:
+    """The best that fits, for so many rows of a key head. Very wide heads have none."""
+    features, key_width, width = target.features, keys.shape[2], values.shape[3]
+    if not _takes_tensor_cores(keys, values, target) or width > flash_attention.MAX_VALUE_WIDTH:
+        return None
+    for tile in (FlashTile(*shape, by_token) for shape in (_FLASH_SHAPES[-1:] if by_token else _FLASH_SHAPES)):
+        is_filled = tile.rows == LINES or tile.rows <= min(target.tuning.attention_rows or rows, rows)
+        fits = tile.threads <= features.threads and tile.shared_bytes(key_width, width) <= features.shared_bytes
+        if is_filled and fits:
+            return tile
+    return None
+
+
 def _tile(keys: Tensor, values: Tensor, target: Target) -> AttentionTile | None:
     """The largest that fits. Very wide heads have none."""
     features, key_width, width = target.features, keys.shape[2], values.shape[3]
-    is_half = keys.type == values.type == GgmlType.F16 and width % 8 == 0 and "f16" in features.matrix_elements
+    is_half = _takes_tensor_cores(keys, values, target)
     element: Element = "f16" if is_half else "f32"
     for rows in (_TILE_ROWS, _TILE_ROWS // 2) if features.threads >= attention_tiles.THREADS else ():
         for lines in (64, 32, 16) if is_half else (32, 16, 8):
@@ -119,8 +140,11 @@ def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
         "scale": whole.scale,
         "soft_cap": whole.soft_cap or None,
     }
-    sharing = heads // kv_heads
-    if not _is_by_token(tokens, tables.shape) and (tile := _tile(keys, values, target)):
+    sharing, by_token = heads // kv_heads, _is_by_token(tokens, tables.shape)
+    if flash := _flash_tile(keys, values, tokens * sharing, by_token, target):
+        tiles = tokens * ceil_div(sharing, flash.rows) if by_token else ceil_div(tokens * sharing, flash.rows)
+        step = flash_attention.attend_flash.in_groups(tiles * kv_heads * splits, flash.threads, of=of, tile=flash)
+    elif not by_token and (tile := _tile(keys, values, target)):
         groups = ceil_div(tokens * sharing, tile.rows) * kv_heads * splits
         step = attention_tiles.attend_tiles.in_groups(groups, attention_tiles.THREADS, of=of, tile=tile)
     else:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pyllama.backends.gpu import rowwise, windows
 from pyllama.backends.gpu.kernels import matmul, matvec, records
+from pyllama.backends.gpu.kernels.blocks import described
 from pyllama.backends.gpu.kernels.floats import ALIGNED
 from pyllama.backends.gpu.kernels.matmul import Tile
 from pyllama.backends.gpu.kernels.records import RECORDS
@@ -17,10 +18,16 @@ from pyllama.backends.gpu.tuning import MAX_FUSED, Target
 from pyllama.backends.products import Product
 from pyllama.ggml import ops
 from pyllama.ggml.extent import EXACT_ROWS, batch_size
+from pyllama.ggml.ops import SPAN
 from pyllama.ggml.tensor import Op, Tensor
-from pyllama.ggml.types import GgmlType, ceil_div
+from pyllama.ggml.types import GgmlType, ceil_div, round_up
 
 _HALVES: dict[GgmlType, Element] = {GgmlType.F16: "f16", GgmlType.BF16: "bf16"}
+# For tensor cores: the fields of a `Tile` after its element.
+_LARGE_SHAPES = ((2, 4, 1, 4, 2, 4, 256), (2, 4, 1, 4, 2, 2, 256), (1, 4, 2, 4, 2, 2, 256), (1, 2, 4, 4, 2, 1, 256))
+_STAGING = 24  # a tile's results that cost as much as staging one of its lines or tokens
+_MAX_STAGED_BYTES = 48 << 10  # of a matvec's group
+_STAGED_STEP = 256  # spans, so that few widths need kernels of their own
 _IN_FLIGHT = 128  # weights that a thread of a quantized matvec asks for at once, at the least
 
 
@@ -105,13 +112,24 @@ def _slices(matrix: Tensor, target: Target) -> int:
     return min(target.tuning.slices or slices, target.features.threads // WARP)
 
 
-def _tiles(element: Element, tokens: int, slices: int, threads: int) -> Iterator[Tile]:
+def _tiles(element: Element, tokens: int, slices: int, threads: int, registers: int) -> Iterator[Tile]:
     """The best first, and then those that take less shared memory."""
     while warps := threads // WARP:
         if slices == 1 and tokens > 2 * LINES and warps > 1:
-            yield Tile(element, warps // 2, 2, 1, 2)
-        yield Tile(element, max(warps // slices, 1), 1, min(slices, warps), 2)
+            yield Tile(element, warps // 2, 2, 1, 2, 2, 2, registers)
+        yield Tile(element, max(warps // slices, 1), 1, min(slices, warps), 2, 2, 1, registers)
         threads //= 2
+
+
+def _large_tiles(element: Element, lines: int, tokens: int, target: Target) -> list[Tile]:
+    """For tensor cores. The best first: larger tiles stage less, but may leave units idle in the last round."""
+
+    def time(tile: Tile) -> float:
+        rounds = ceil_div(ceil_div(lines, tile.lines) * ceil_div(tokens, tile.tokens), target.units)
+        return rounds * (tile.lines * tile.tokens + _STAGING * (tile.lines + tile.tokens))
+
+    tiles = [Tile(element, *shape) for shape in _LARGE_SHAPES]
+    return sorted((tile for tile in tiles if tile.threads <= target.features.threads), key=time)
 
 
 def _tile(node: Tensor, op: FusedProduct, all_rows: int, target: Target) -> Tile | None:
@@ -129,12 +147,16 @@ def _tile(node: Tensor, op: FusedProduct, all_rows: int, target: Target) -> Tile
         ):
             return None
         slices = _slices(matrix, target)
-        return Tile(element, features.threads // WARP // slices, 1, slices, 1)
+        return Tile(element, features.threads // WARP // slices, 1, slices, 2, 1, 1)
     run = tokens // matrix.shape[0] if op.by_expert else tokens
     lines = all_rows * (2 if op.gate else 1)
     is_full = 4 * ceil_div(lines, 8 * LINES) * ceil_div(tokens, 4 * LINES) >= 3 * target.units  # with no slices
     slices = target.tuning.slices or (1 if is_full else 4)
-    return next(t for t in _tiles(element, run, slices, features.threads) if t.shared_bytes <= features.shared_bytes)
+    is_crowded = element == "s8" and described(matrix.type).group < SPAN  # with twice the dots and the scales
+    tiles = list(_tiles(element, run, slices, features.threads, 256 if is_crowded else 128))
+    if element in features.matrix_elements and run > 3 * LINES and not op.by_expert and not target.tuning.slices:
+        tiles[:0] = [one for one in _large_tiles(element, lines, tokens, target) if one.depth <= 2 or not is_crowded]
+    return next(tile for tile in tiles if tile.shared_bytes <= features.shared_bytes)
 
 
 class _Piece(NamedTuple):
@@ -184,30 +206,57 @@ def _tiled(piece: _Piece, op: FusedProduct, tile: Tile) -> Step:
     return matmul.matmul.in_groups(groups, tile.threads, of=piece.of, x=x, x_quads=quads, tile=tile)
 
 
-def _untiled(piece: _Piece, op: FusedProduct, matrix: Tensor, all_rows: int, target: Target) -> Step:
-    (features, units, tuning), (rows, columns) = target, matrix.shape[-2:]
-    together = 1 if piece.tokens == 1 or op.by_expert else tuning.tokens_together if op.encoding else MAX_FUSED
-    batches, threads = ceil_div(piece.tokens, together), features.threads // 2
-    own = {"of": piece.of, "x": piece.x, "together": together}
-    if not goes_in_panels(matrix):
-        is_small = rows < 16 * units and not op.by_expert  # a warp for each row would leave most of the device idle
-        team, height = (
-            threads if is_small and columns >= matvec.RUN * threads else WARP,
-            1 if op.gate or is_small else 2,
-        )
-        groups, depth = (
-            batches * ceil_div(piece.rows * team, threads * height),
-            tuning.unroll or (1 if together > 1 else 2),
-        )
-        return matvec.matvec_plain.in_groups(groups, threads, team=team, height=height, depth=depth, **own)
-    slices, depth = _slices(matrix, target), tuning.unroll or ceil_div(_IN_FLIGHT, matrix.type.block_size)
-    if (
-        not op.gate and 4 * batches * all_rows * slices >= 3 * units * features.threads
-    ):  # more rows share the rounding of x
-        threads = features.threads
-    groups = batches * ceil_div(piece.rows, threads // (PANEL * slices) * PANEL)
-    own |= {"is_rounded": op.encoding is not None, "slices": slices, "depth": depth}
-    return matvec.matvec.in_groups(groups, features.threads if op.gate else threads, **own)
+def _together(piece: _Piece, op: FusedProduct, target: Target) -> int:
+    """The tokens that share a read of the weights."""
+    return 1 if piece.tokens == 1 or op.by_expert else target.tuning.tokens_together if op.encoding else MAX_FUSED
+
+
+def _plain(piece: _Piece, op: FusedProduct, matrix: Tensor, target: Target) -> Step:
+    (features, units, tuning), (rows, columns), together = target, matrix.shape[-2:], _together(piece, op, target)
+    threads = features.threads // 2
+    is_small = rows < 16 * units and not op.by_expert  # a warp for each row would leave most of the device idle
+    team, height = threads if is_small and columns >= matvec.RUN * threads else WARP, 1 if op.gate or is_small else 2
+    return matvec.matvec_plain.in_groups(
+        ceil_div(piece.tokens, together) * ceil_div(piece.rows * team, threads * height),
+        threads,
+        of=piece.of,
+        x=piece.x,
+        together=together,
+        team=team,
+        height=height,
+        depth=tuning.unroll or (1 if together > 1 else 2),
+        prefetched=tuning.prefetched_kib * 128,
+    )
+
+
+def _staged_spans(columns: int, turn_spans: int, together: int, threads: int, target: Target) -> int:
+    """A whole row's, if they fit."""
+    spans, limit = round_up(round_up(columns // SPAN, _STAGED_STEP), turn_spans), target.features.shared_bytes
+    while spans > turn_spans and matvec.staged_bytes(together, spans, threads) > min(limit, _MAX_STAGED_BYTES):
+        spans -= turn_spans
+    return spans
+
+
+def _streamed(piece: _Piece, op: FusedProduct, matrix: Tensor, all_rows: int, target: Target) -> Step:
+    (features, units, tuning), type, together = target, matrix.type, _together(piece, op, target)
+    slices, depth = _slices(matrix, target), tuning.unroll or ceil_div(_IN_FLIGHT, type.block_size)
+    batches, matrices = ceil_div(piece.tokens, together), 2 if op.gate else 1
+    all_threads = batches * matrices * all_rows * slices
+    is_large = op.gate or 4 * all_threads >= 3 * units * features.threads  # more rows share the rounding of x
+    threads = features.threads if is_large else features.threads // 2
+    panels = threads // (PANEL * slices)
+    rounds = ceil_div(all_threads, tuning.matvec_groups * units * threads) if tuning.matvec_groups else 1
+    stride = ceil_div(ceil_div(piece.rows * matrices, panels * PANEL), rounds)
+    turn_bytes, turn_spans = threads * depth * type.block_bytes, slices * depth * type.block_size // SPAN
+    shape = matvec.Streaming(
+        together,
+        slices,
+        depth,
+        prefetched=ceil_div(tuning.prefetched_kib << 10, turn_bytes),
+        staged=0 if op.encoding else _staged_spans(matrix.shape[-1], turn_spans, together, threads, target),
+        team=tuning.rounding_team,
+    )
+    return matvec.matvec.in_groups(batches * stride, threads, of=piece.of, x=piece.x, stride=stride, shape=shape)
 
 
 def products(nodes: Sequence[Tensor], target: Target) -> Iterator[Step]:
@@ -218,4 +267,9 @@ def products(nodes: Sequence[Tensor], target: Target) -> Iterator[Step]:
         assert isinstance(op, FusedProduct)
         tile = _tile(node, op, all_rows, target)
         for piece in _pieces(node, op, target):
-            yield _tiled(piece, op, tile) if tile else _untiled(piece, op, node.sources[1], all_rows, target)
+            if tile:
+                yield _tiled(piece, op, tile)
+            elif goes_in_panels(matrix := node.sources[1]):
+                yield _streamed(piece, op, matrix, all_rows, target)
+            else:
+                yield _plain(piece, op, matrix, target)

@@ -69,7 +69,7 @@ class _Operands:
 
 def _matmul(make: _Operands, type: GgmlType) -> list[Tensor]:
     matrix = make.matrix(type, _ROWS)
-    return [ops.matmul(make.activations(tokens), matrix) for tokens in (1, 8, 40)]
+    return [ops.matmul(make.activations(tokens), matrix) for tokens in (1, 8, 70)]
 
 
 def _norm(make: _Operands) -> list[Tensor]:
@@ -94,7 +94,7 @@ def _rope_and_stores(make: _Operands) -> list[Tensor]:
 
 def _attention(make: _Operands) -> list[Tensor]:
     keys, values, results = make.cache(transposed=True), make.cache(transposed=False), []
-    for last in (np.arange(200, 201), np.arange(110, 150)):
+    for last in (np.arange(200, 201), np.arange(110, 180)):
         tables = make.indices([[2, 0, 3, 1]], _PAGES)
         sees = Visibility(tables, make.indices(0 * last, 1), make.indices(last, _PAGES * PAGE_CELLS))
         results.append(attention(make.floats(len(last), 4, _HEAD_WIDTH), keys, values, sees, 0.125))

@@ -19,7 +19,7 @@ from pyllama.files import cache_folder
 
 @dataclass(eq=False)
 class PrintedRoutine(Routine):
-    """A kernel's source, with no body. Its parameters have only their names and types."""
+    """A kernel's source, with no body. Its parameters have only their names and types, and its shared memory a size."""
 
     source: str = ""
 
@@ -43,12 +43,14 @@ def cached_routine(unit: Unit, features: Features, renderer: type[Renderer]) -> 
     if (kept := read_sealed(path)) is None:
         routine = trace(unit, features)
         types = {one.name: one.type.value if isinstance(one, Scalar) else None for one in routine.parameters}
-        write_sealed(path, kept := f"{json.dumps(types)}\n{renderer(routine).source()}".encode())
+        write_sealed(
+            path, kept := f"{json.dumps([types, routine.shared_bytes])}\n{renderer(routine).source()}".encode()
+        )
     header, _, source = kept.decode().partition("\n")
-    parameters = [
-        Scalar(name, Type(type)) if type else Storage(name, "global") for name, type in json.loads(header).items()
-    ]
-    return PrintedRoutine(unit.name, unit.threads, features, parameters, source=source)
+    types, shared_bytes = json.loads(header)
+    parameters = [Scalar(name, Type(type)) if type else Storage(name, "global") for name, type in types.items()]
+    shared = {"all": Storage("all", "shared", shared_bytes)}
+    return PrintedRoutine(unit.name, unit.threads, features, parameters, shared, source=source)
 
 
 def source_of(routine: Routine, renderer: type[Renderer]) -> str:

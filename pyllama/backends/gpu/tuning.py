@@ -17,6 +17,9 @@ class Tuning(NamedTuple):
     tokens_together: int = 8  # that share a read of the weights in an untiled matmul, above MAX_FUSED
     slices: int = 0  # threads or warps that share a quantized row
     unroll: int = 0  # blocks, or runs of plain weights, that a thread of an untiled matmul reads at once
+    matvec_groups: int = 2  # for each unit, which share out a quantized matrix's rows; with 0, each has one tile
+    prefetched_kib: int = 64  # of weights, that a matvec's group asks the cache for ahead of their use
+    rounding_team: int = 4  # threads that share a span of x, in a matvec that rounds it
     attention_rows: int = 0  # query rows in a group, as far as its memory allows
     groups_per_unit: int = 4  # attention's pages are split until there are so many groups
     max_splits: int = 64
@@ -32,7 +35,10 @@ TUNING_VALUES: dict[str, Container[int]] = {
     "tokens_together": range(1, 9),
     "slices": (0, 1, 2, 4, 8),
     "unroll": range(9),
-    "attention_rows": (0, 4, 8, 16, 32),
+    "matvec_groups": range(17),
+    "prefetched_kib": range(1025),
+    "rounding_team": (1, 2, 4, 8),
+    "attention_rows": (0, 4, 8, 16, 32, 64, 128),
     "groups_per_unit": range(1, 257),
     "max_splits": range(1, 1025),
     "norm_team": (0, 32, 64, 128),

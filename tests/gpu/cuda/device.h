@@ -35,6 +35,10 @@ template <class... T> static void toggle_hidden(T *&...buffers) { ((buffers = (T
 // Inline PTX becomes calls of these, with the operands in the instruction's order.
 static inline void cvt_f32_f16(float &d, unsigned short a) { d = __builtin_bit_cast(_Float16, a); }
 static inline void cvt_rn_f16_f32(unsigned short &d, float a) { d = __builtin_bit_cast(unsigned short, (_Float16)a); }
+static inline void cvt_rn_f16x2_f32(unsigned &d, float a, float b) {
+    d = __builtin_bit_cast(unsigned short, (_Float16)a) << 16 | __builtin_bit_cast(unsigned short, (_Float16)b);
+}
+static inline void ex2_approx_ftz_f32(float &d, float a) { d = a < -126 ? 0 : __builtin_exp2f(a); }
 
 #define ldmatrix_sync_aligned_m8n8_x4_shared_b16 load_matrices<false>
 #define ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16 load_matrices<true>
@@ -47,6 +51,9 @@ static inline void cvt_rn_f16_f32(unsigned short &d, float a) { d = __builtin_bi
 #define cp_async_cg_shared_global(to, from, bytes) ({ static_assert(bytes == 16); emulated_copy_async(to, from); })
 #define cp_async_wait_all emulated_wait_for_copies
 #define prefetch_global_L2(from)  // a hint, which cannot fault
+#define cp_async_bulk_prefetch_L2_global(from, bytes) \
+    ({ if ((unsigned long)(from) % 16 || (bytes) % 16 || (bytes) <= 0) emulated_fault("a misaligned or empty bulk prefetch"); \
+       (void)((const volatile char *)((unsigned long)(from) & ~(1ul << 62)))[(bytes) - 1]; })
 #define griddepcontrol_launch_dependents()
 #define griddepcontrol_wait() (emulated_wait_for_previous(), toggle_hidden(CHANGING_BUFFERS))
 
@@ -63,7 +70,7 @@ struct InOrder {
     template <class F, class... A> InOrder(F function, A... arguments) { function(arguments...); }
 };
 
-template <auto kernel, unsigned... shared_bytes, class... A> static Entry entry_of(const char *name, unsigned threads, void (*)(A...)) {
+template <auto kernel, unsigned... shared_bytes, class... A> static Entry entry_of(const char *name, unsigned threads, unsigned dynamic_bytes, void (*)(A...)) {
     const auto run = [](const unsigned long *arguments) { InOrder{kernel, *(const A *)arguments++...}; };
-    return {name, run, threads, {sizeof(A)...}, {shared_bytes...}};
+    return {name, run, threads, dynamic_bytes, {sizeof(A)...}, {shared_bytes...}};
 }

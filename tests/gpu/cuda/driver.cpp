@@ -36,7 +36,7 @@ struct CUgraph_st { Work work; };
 struct CUgraphExec_st { CUcontext context; Work work; };
 struct CUevent_st { CUcontext context; bool is_recorded; std::chrono::steady_clock::time_point time; };
 struct CUmod_st { CUcontext context; void *library; };
-struct CUfunc_st { CUcontext context; Entry entry; };
+struct CUfunc_st { CUcontext context; Entry entry; unsigned max_dynamic_bytes = 48 << 10; };
 
 // For tests to read, and to set.
 extern "C" {
@@ -250,6 +250,15 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     GIVE(value, setting("EMULATED_MAX_THREADS", emulated_is_null ? 1024 : function->entry.threads));
 }
 
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    IN_CONTEXT;
+    OWN(function);
+    REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, NOT_SUPPORTED);
+    REQUIRE(value <= (current()->major == 9 ? 227 : current()->major == 7 ? 64 : current()->minor ? 99 : 163) << 10, INVALID_VALUE);
+    function->max_dynamic_bytes = value;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
     IN_CONTEXT;
     OWN(function);
@@ -258,7 +267,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     const unsigned groups = config->gridDimX;
     REQUIRE(groups > 0 && groups < 1u << 31 && (emulated_is_null || config->blockDimX == entry.threads), INVALID_VALUE);
     REQUIRE(config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1, NOT_SUPPORTED);
-    REQUIRE(!extra && !config->sharedMemBytes, NOT_SUPPORTED);
+    REQUIRE(!extra, NOT_SUPPORTED);
+    REQUIRE(config->sharedMemBytes <= function->max_dynamic_bytes && config->sharedMemBytes >= entry.dynamic_bytes, INVALID_VALUE);
     bool is_dependent = false;
     for (const CUlaunchAttribute &attribute : std::span(config->attrs, config->numAttrs)) {
         REQUIRE(attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, NOT_SUPPORTED);

@@ -18,6 +18,7 @@ _ASM = re.compile(r'asm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', re.DOTALL)
 _OPERAND = re.compile(r'"[=+]?[a-z]"\((.*?)\)\s*(?=[,:]|$)', re.DOTALL)
 _KERNEL = re.compile(r"__launch_bounds__\((\d+)[^)]*\) (\w+)\(([^)]*)\) \{")
 _SHARED = re.compile(r"__shared__ __align__\(16\) u8 (\w+)\[(\d+)\];")
+_DYNAMIC = re.compile(r"u8 \*const (\w+) = all_shared \+ (\d+);  // (\d+) bytes")
 _FLAGS = ["-std=c++20", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-march=native", "-pipe"]
 _AS_ON_A_GPU = ["-ffp-contract=off", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 
@@ -88,6 +89,11 @@ def kernel_library(source, architecture):
     """It is not optimized: that would take longer than it saved."""
     [(threads, name, parameters)] = _KERNEL.findall(source)
     changing = [one.split("*")[1] for one in parameters.split(",") if "*" in one and "const " not in one]
+    dynamic_bytes = 0
+    for _, start, nbytes in _DYNAMIC.findall(source):
+        assert int(start) == dynamic_bytes
+        dynamic_bytes += int(nbytes)
+    source = re.sub("extern __shared__.*", "", _DYNAMIC.sub(r"__shared__ __align__(16) u8 \1[\3];", source))
     sizes = dict(_SHARED.findall(source))
     text = _SHARED.sub(
         lambda found: f"u8 *const {found[1]} = shared_array({[*sizes].index(found[1])}, {found[2]});", source
@@ -98,7 +104,8 @@ def kernel_library(source, architecture):
         '#include "device.h"',
         f"#define CHANGING_BUFFERS {', '.join(changing)}",
         _ASM.sub(_call, text),
-        f'Entry {name}_entry = entry_of<{", ".join([name, *sizes.values()])}>("{name}", {threads}, {name});',
+        f"Entry {name}_entry = entry_of<{', '.join([name, *sizes.values()])}>(",
+        f'    "{name}", {threads}, {dynamic_bytes}, {name});',
         f"int architecture = {architecture};",
     ]
     flags = ["-O0", f"-D__CUDA_ARCH__={architecture}0", *_AS_ON_A_GPU, "-Wl,-Bsymbolic", "-nostdlib", "-lgcc"]

@@ -14,6 +14,7 @@ from pyllama.ggml.types import round_up
 from tests.gpu.cuda.emulation import toolkit
 
 WAIT = "ACQBULK"  # griddepcontrol.wait
+PREFETCHES = ("CCTL", "UBLKPF")
 _FIRST_PARAMETER = {80: 0x160, 90: 0x210, 120: 0x380}  # in constant bank 0
 _INSTRUCTION_BYTES = 16
 _EXECUTABLE = 4  # SHF_EXECINSTR
@@ -100,7 +101,7 @@ class MachineCode:
                     pending.add(following)
         found = []
         for at, state in sorted(states.items()):
-            if (instruction := self.instructions[at]).name in ("LDG", "LDGSTS", "STG", "LD", "ST", "CCTL"):
+            if (instruction := self.instructions[at]).name in ("LDG", "LDGSTS", "STG", "LD", "ST", *PREFETCHES):
                 address = instruction.operands.rpartition("[")[2].partition("]")[0]
                 found.append(Access(instruction, self._sources(instruction, address, state), _UNWAITED in state))
         return found

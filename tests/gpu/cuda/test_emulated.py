@@ -44,7 +44,8 @@ def test_cards_are_found_unless_hidden_and_one_that_is_too_old_is_explained(monk
 
 
 @pytest.mark.parametrize(
-    "name", ["matmul-Q6_K", "matmul-F16", "matmul-BF16", "expert_matmul-Q8_0", "attention-window-21"]
+    "name",
+    ["matmul-Q6_K", "matmul-F16", "matmul-BF16", "large_matmul-Q4_K", "expert_matmul-Q8_0", "attention-window-21"],
 )
 @pytest.mark.parametrize("card", ["CUDA1", "CUDA2"], ids=["Ampere", "Turing"])
 def test_older_cards_agree_with_the_reference(card, name):

@@ -6,7 +6,7 @@ from pyllama.backends.cuda.renderer import CudaRenderer, features_of
 from pyllama.backends.gpu.language.routine import Storage
 from pyllama.ggml.extent import EXACT_ROWS
 from tests.gpu.cuda.hot_kernels import HOT_MODELS, hot_kernels
-from tests.gpu.cuda.sass import disassembled
+from tests.gpu.cuda.sass import PREFETCHES, disassembled
 
 ARCHITECTURES = (80, 90, 120)
 MATRIX_INSTRUCTIONS = {"F32": None, "F16": "HMMA.16816.F32", "BF16": "HMMA.16816.F32.BF16"}
@@ -31,7 +31,9 @@ def check_matrix_instructions(kernel, code):
 def check_weight_loads(kernel, accesses):
     """Only scales come in less than 16 bytes, and those are at most an eighth of a block."""
     assert matrices_of(kernel), kernel
-    loads = [one for one in accesses if one.instruction.name == "LDG" and one.buffers <= {*matrices_of(kernel)}]
+    loads = [
+        one for one in accesses if one.instruction.name.startswith("LDG") and one.buffers <= {*matrices_of(kernel)}
+    ]
     for matrix in matrices_of(kernel):
         sizes = [load.nbytes for load, buffers, _ in loads if matrix in buffers]
         assert 16 * sizes.count(16) >= 7 / 8 * sum(sizes) > 0, (kernel, matrix.name, sizes)
@@ -41,7 +43,7 @@ def check_wait(kernel, code, accesses):
     """Only what never changes is read before it. A short pass asks for its weights then, unless they are routed."""
     assert code.count("PREEXIT"), kernel  # griddepcontrol.launch_dependents
     early = [access for access in accesses if access.is_before_wait]
-    for access in early:
+    for access in (one for one in early if one.instruction.name not in PREFETCHES):
         assert access.buffers, (kernel, access)
         assert all(buffer.is_constant for buffer in access.buffers), (kernel, access)
     if min(kernel.tokens) <= EXACT_ROWS and not any(product["experts"] for product in kernel.products):
@@ -56,10 +58,10 @@ def test_hot_kernels_use_tensor_cores_load_weights_widely_and_early_and_do_not_s
     pairs = with_code(hot_kernels(HOT_MODELS[label], features), architecture)
     assert not [kernel for kernel, code in pairs if code.count("STL", "LDL")]
     for tokens in (32, 64, 512):
-        assert {"matmul", "attend_tiles"} <= {kernel.unit.name for kernel, _ in pairs if tokens in kernel.tokens}
+        assert {"matmul", "attend_flash"} <= {kernel.unit.name for kernel, _ in pairs if tokens in kernel.tokens}
     for kernel, code in pairs:
         accesses = code.accesses()
-        if kernel.unit.name == "attend_tiles":
+        if kernel.unit.name == "attend_flash":
             assert code.count(MATRIX_INSTRUCTIONS["F16"]), kernel
         if kernel.unit.name == "matmul":
             check_matrix_instructions(kernel, code)
@@ -82,8 +84,11 @@ def test_bf16_tiles_use_tensor_cores(architecture):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("const u8 *of_matrix", "const u8 *__restrict__ of_matrix"), ("griddepcontrol.wait;", "")],
-    ids=["restricted weights, which the assembler loads late", "no wait"],
+    [
+        ("griddepcontrol.launch_dependents;", "griddepcontrol.launch_dependents; griddepcontrol.wait;"),
+        ("griddepcontrol.wait;", ""),
+    ],
+    ids=["a wait before the weights", "no wait"],
 )
 def test_a_misplaced_wait_is_seen(monkeypatch, old, new):
     kernels = hot_kernels(HOT_MODELS["1B F16"], features_of(90), [1])

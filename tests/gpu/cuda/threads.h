@@ -5,13 +5,13 @@ struct Index { unsigned x; };
 enum Wait { FOR_WARP, FOR_GROUP, FINISHED };
 enum Element { S8, F16, BF16 };
 
-// Shared array number i ends where page i of these does, and nothing can be touched in the next 64 KiB.
-constexpr unsigned long SHARED_PAGE = 64 << 10, MAX_SHARED_ARRAYS = 32;
+// Shared array number i ends where page i of these does, and nothing can be touched in the next.
+constexpr unsigned long SHARED_PAGE = 256 << 10, MAX_SHARED_ARRAYS = 32;
 
 struct Entry {
     const char *name;
     void (*run)(const unsigned long *arguments);  // one thread
-    unsigned threads;
+    unsigned threads, dynamic_bytes;
     unsigned char argument_bytes[256];  // of each, up to a zero
     unsigned shared_bytes[MAX_SHARED_ARRAYS];
 };

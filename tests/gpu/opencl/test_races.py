@@ -18,8 +18,8 @@ def under_oclgrind(*arguments):
     return done
 
 
-def test_the_small_cases_call_every_kernel():
-    assert not uncalled([step for build in CASES.values() for step in steps_of(build)])
+def test_the_small_cases_call_every_kernel_that_needs_no_tensor_cores():
+    assert uncalled([step for build in CASES.values() for step in steps_of(build)]) == {"attend_flash"}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -4,6 +4,7 @@ A group takes some rows that share a key head, and every `splits`-th page. It le
 weighted values, the peak score and the total weight. `merge_partials` joins those.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -13,6 +14,7 @@ from pyllama.backends.gpu.kernels.elementwise import activated
 from pyllama.backends.gpu.language import (
     F32,
     Buffer,
+    Early,
     Float,
     Int,
     Operands,
@@ -34,7 +36,7 @@ from pyllama.backends.gpu.language import (
     when,
     where,
 )
-from pyllama.backends.gpu.language.functions import LOWEST, exp
+from pyllama.backends.gpu.language.functions import LOWEST, exp, exp2
 from pyllama.backends.gpu.language.teams import scratch_bytes, team_max, team_sum, uniform
 from pyllama.ggml.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import round_up
@@ -57,10 +59,10 @@ class Attending(Operands):
     queries: Buffer
     keys: Cache
     values: Cache
-    tables: Buffer
-    table: Buffer
-    last: Buffer
-    first: Buffer | None
+    tables: Early
+    table: Early
+    last: Early
+    first: Early | None
     bias: Bias | None
     partials: Buffer
     tokens: Int
@@ -111,9 +113,10 @@ class RunningSoftmax:
 
     def weigh(self, scores: Sequence[Value], seen: Sequence[Value]) -> tuple[list[Value], Value]:
         """The weights of this thread's cells, and the factor for all earlier ones. An unseen score may be anything."""
-        pairs = list(zip(seen, scores, strict=True))
-        peak = team_max(reduce(maximum, (where(*pair, LOWEST) for pair in pairs), self._peak.value), self._team)
-        fade, weights = exp(self._peak.value - peak), [where(own, exp(score - peak), 0.0) for own, score in pairs]
+        scores = [where(*pair, LOWEST) for pair in zip(seen, scores, strict=True)]
+        peak = team_max(reduce(maximum, scores, self._peak.value), self._team)
+        level = maximum(peak, LOWEST / 2)  # so that an unseen cell has no weight, even before any is seen
+        fade, *weights = (exp2((score - level) * math.log2(math.e)) for score in (self._peak.value, *scores))
         self._total.value = fma(self._total.value, fade, reduce(Value.__add__, weights))
         self._peak.value = peak
         return weights, fade

@@ -1,9 +1,9 @@
 """Decodes quantized weights from their panels, by running the format's description on run-time values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from pyllama.backends.gpu.language import F32, I32, U32, Buffer, Value, Var, cases, literal, table, where
+from pyllama.backends.gpu.language import F32, I32, U32, Buffer, Value, cases, literal, table, where
 from pyllama.backends.gpu.language.functions import EACH_BYTE, from_half, translate
 from pyllama.backends.gpu.language.values import quad
 from pyllama.backends.gpu.panels import PANEL, places
@@ -42,11 +42,12 @@ class Block(Memory):
         """With `keeps_zero`, the format's zero is not taken off the codes."""
         own = self._format
         codes = [own.codes(self, span * SPAN // 4 + at) for at in range(SPAN // 4)]
+        shift = 8 - own.bits if not keeps_zero and 2 * own.zero == 2**own.bits else 0  # costs less than adding
         if own.zero and not keeps_zero:  # no byte carries, since `code - zero` fits a signed one
-            codes = [word + (128 - own.zero) * EACH_BYTE ^ 128 * EACH_BYTE for word in codes]
+            codes = [(word << shift) + (128 - (own.zero << shift)) * EACH_BYTE ^ 128 * EACH_BYTE for word in codes]
         groups = range(span * SPAN // own.group, (span + 1) * SPAN // own.group)
         offsets = [own.offset(self, group) for group in groups if own.has_offset]
-        return Span(codes, [own.scale(self, group) for group in groups], offsets)
+        return Span(codes, [own.scale(self, group) * 2.0**-shift for group in groups], offsets)
 
     def word(self, field: str, index: int = 0) -> Word:
         (start, size, within), item_bytes = self._places[field, index], self._format.fields[field].item_bytes
@@ -106,16 +107,19 @@ class PanelRow(NamedTuple):
         """Every piece, in the order of `piece_sizes`."""
         return [self._piece(block, start // size, size) for start, size in piece_sizes(self.type).items()]
 
-    def read_span(self, block: Value, span: Value) -> list[Value]:
-        """The pieces that `decode_span` needs. No branch comes between the reads, so they can be waited for later."""
+    def read_spans(self, block: Value, run: Value, count: int) -> list[Value]:
+        """The pieces that `decode_spans` needs for the `count` spans from `run * count` on.
+
+        No branch comes between the reads, so they can be waited for later.
+        """
         sizes, pieces = piece_sizes(self.type), []
-        for starts in _slots(self.type):
+        for starts in _slots(self.type, count):
             size = sizes[starts[0]]
             if len(set(starts)) == 1:
                 pieces.append(self._piece(block, starts[0] // size, size))
             else:  # only quads differ, and a block has at most 16
                 nibbles = literal(joined([start // size for start in starts], 4), U32)
-                pieces.append(self._piece(block, (nibbles >> 4 * span & 15).view(I32), size))
+                pieces.append(self._piece(block, (nibbles >> 4 * run & 15).view(I32), size))
         return pieces
 
 
@@ -123,8 +127,8 @@ def panel_row(type: GgmlType, matrix: Buffer, row: Value, blocks: Value) -> Pane
     return PanelRow(type, matrix.at(row // PANEL, blocks * (PANEL * type.block_bytes)), row % PANEL)
 
 
-def _slots(type: GgmlType) -> list[tuple[int, ...]]:
-    """For each read of `read_span`, the start of the piece that it takes for each span."""
+def _slots(type: GgmlType, count: int) -> list[tuple[int, ...]]:
+    """For each read of `read_spans`, the start of the piece that it takes for each run."""
     sizes, needs = piece_sizes(type), list[set[int]]()
 
     def noted(start: int) -> Value:
@@ -132,24 +136,16 @@ def _slots(type: GgmlType) -> list[tuple[int, ...]]:
         return quad([])
 
     for span in range(type.block_size // SPAN):
-        needs.append(set())
+        needs += [set()] * (span % count == 0)
         Block(type, noted).span(span)
     slots = [(start,) * len(needs) for start, size in sizes.items() if size < 16]
     quads = [sorted(start for start in own if sizes[start] == 16) or [0] for own in needs]
     return slots + [tuple(own[min(at, len(own) - 1)] for own in quads) for at in range(max(map(len, quads)))]
 
 
-def decode_span(type: GgmlType, pieces: Sequence[Value], span: Value) -> Span:
-    """From what `read_span` gave."""
-    own, slots = described(type), _slots(type)
-    groups = SPAN // own.group
-    codes = [Var("codes", 0, U32) for _ in range(SPAN // 4)]
-    scales, offsets = (
-        [Var(name, 0.0) for _ in range(n)] for name, n in (("scale", groups), ("offset", groups * own.has_offset))
-    )
-    for case in cases(span, type.block_size // SPAN):
-        held = {starts[case]: piece for starts, piece in zip(slots, pieces, strict=True)}
-        for variables, values in zip((codes, scales, offsets), Block(type, held.__getitem__).span(case), strict=True):
-            for variable, value in zip(variables, values, strict=True):
-                variable.value = value
-    return Span(*([variable.value for variable in variables] for variables in (codes, scales, offsets)))
+def decode_spans(type: GgmlType, pieces: Sequence[Value], run: Value, count: int) -> Iterator[list[Span]]:
+    """From what `read_spans` gave. The loop's body is traced in a branch for each run of a block."""
+    slots = _slots(type, count)
+    for case in cases(run, type.block_size // SPAN // count):
+        block = Block(type, {starts[case]: piece for starts, piece in zip(slots, pieces, strict=True)}.__getitem__)
+        yield [block.span(case * count + at) for at in range(count)]

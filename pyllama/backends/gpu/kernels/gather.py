@@ -1,6 +1,6 @@
 """Rows of a table, as floats; and the laying out of panels."""
 
-from pyllama.backends.gpu.kernels.blocks import decode_span, panel_row
+from pyllama.backends.gpu.kernels.blocks import decode_spans, panel_row
 from pyllama.backends.gpu.kernels.floats import element
 from pyllama.backends.gpu.kernels.product import Range
 from pyllama.backends.gpu.language import F32, Buffer, Int, fma, item, kernel, when
@@ -26,13 +26,13 @@ def get_rows(
                 out.floats[item()] = element(type, table.at(row, columns * type.block_bytes), at)
                 return
             spans = type.block_size // SPAN
-            pieces = panel_row(type, table, row, width // spans).read_span(at // spans, at % spans)
-            codes, scales, offsets = decode_span(type, pieces, at % spans)
-            for number, word in enumerate(codes):
-                group = number * len(scales) // len(codes)
-                levels = [signed_byte(word, index).to(F32) for index in range(4)]
-                values = [fma(x, scales[group], offsets[group]) if offsets else x * scales[group] for x in levels]
-                out.quads[item() * len(codes) + number] = quad(values)
+            pieces = panel_row(type, table, row, width // spans).read_spans(at // spans, at % spans, 1)
+            for [(codes, scales, offsets)] in decode_spans(type, pieces, at % spans, 1):
+                for number, word in enumerate(codes):
+                    group = number * len(scales) // len(codes)
+                    levels = [signed_byte(word, index).to(F32) for index in range(4)]
+                    values = [fma(x, scales[group], offsets[group]) if offsets else x * scales[group] for x in levels]
+                    out.quads[item() * len(codes) + number] = quad(values)
 
 
 @kernel

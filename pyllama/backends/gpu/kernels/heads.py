@@ -1,6 +1,7 @@
 """What happens to a head between its matmul and attention: a norm, RoPE, a Hadamard transform, and the cache write."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pyllama.backends.gpu.kernels.cells import Cache, Cell
@@ -10,6 +11,7 @@ from pyllama.backends.gpu.language import (
     I32,
     U32,
     Buffer,
+    Early,
     Float,
     Int,
     Operands,
@@ -45,7 +47,7 @@ class Rotation(Operands):
 @dataclass(frozen=True)
 class Store(Operands):
     cache: Cache
-    slots: Buffer
+    slots: Early
     is_transposed: bool
 
 
@@ -59,12 +61,17 @@ def _shared_row(values: list[Value]) -> Buffer:
     return row
 
 
-def _turned(x: Value, column: Value, row: Buffer, table: Buffer, rotation: Rotation) -> Value:
+def _rotator(column: Value, table: Buffer, rotation: Rotation) -> Callable[[Value, Buffer], Value]:
+    """Reads a column's cosine and sine, and gives the function that turns its element of a row."""
     pairs, own = rotation.pairs, minimum(column, 2 * rotation.pairs - 1)
     pair, is_second = (own // 2, (own % 2).equals(1)) if rotation.interleaved else (own % pairs, own >= pairs)
-    other = row.floats[own ^ 1 if rotation.interleaved else where(is_second, own - pairs, own + pairs)]
-    turned = fma(x, table.floats[pair], where(is_second, other, -other) * table.floats[pair + pairs])
-    return where(column < 2 * pairs, turned, x)
+    cosine, sine = table.floats[pair], table.floats[pair + pairs]
+
+    def turned(x: Value, row: Buffer) -> Value:
+        other = row.floats[own ^ 1 if rotation.interleaved else where(is_second, own - pairs, own + pairs)]
+        return where(column < 2 * pairs, fma(x, cosine, where(is_second, other, -other) * sine), x)
+
+    return turned
 
 
 @kernel
@@ -85,11 +92,14 @@ def prepare_heads(
     """
     token, head = group() // heads, group() % heads
     first, columns = token * token_pitch + start + head * width, [thread() + at for at in range(0, width, threads())]
+    # These reads come before any barrier, so that the memory is waited for once.
+    slot = store.slots.ints[token] if store else literal(0)
+    rotators = [_rotator(one, rotation.table.at(token, 8 * rotation.pairs), rotation) for one in columns if rotation]
     [moments] = x.moments([first])
     values = [x.element(first, minimum(column, width - 1), moments) for column in columns]
     if rotation:
-        row, table = _shared_row(values), rotation.table.at(token, 8 * rotation.pairs)
-        values = [_turned(*own, row, table, rotation) for own in zip(values, columns, strict=True)]
+        row = _shared_row(values)
+        values = [turned(value, row) for turned, value in zip(rotators, values, strict=True)]
     for step in range(mixed.bit_length() - 1):
         row = _shared_row(values)
         for at, column in enumerate(columns):
@@ -99,7 +109,6 @@ def prepare_heads(
     values = [value * mixed**-0.5 for value in values]
 
     if store:
-        slot = store.slots.ints[token]
         cell = Cell(store.cache.sheet(slot // PAGE_CELLS * heads + head), slot % PAGE_CELLS, store.is_transposed)
         if (size := store.cache.type.block_size) > 1:
             row = _shared_row(values)

@@ -1,16 +1,17 @@
 """The operands of every matmul kernel, and what follows the product."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from pyllama.backends.gpu.kernels.elementwise import activated
 from pyllama.backends.gpu.language import (
     Buffer,
+    Early,
     Int,
     Operands,
     Value,
     Var,
-    Weights,
     maximum,
     minimum,
     otherwise,
@@ -37,7 +38,7 @@ class Range(Operands):
 
 @dataclass(frozen=True)
 class Experts(Operands):
-    chosen: Buffer  # for each token
+    chosen: Early  # for each token
     nbytes: Int  # of one's matrix
     reach: Range | None
 
@@ -46,8 +47,8 @@ class Experts(Operands):
 class Matmul(Operands):
     """`gate(x @ matrix.T) * (x @ second.T)`, or `x @ matrix.T + bias + residual`."""
 
-    matrix: Weights
-    second: Weights | None
+    matrix: Early
+    second: Early | None
     experts: Experts | None
     gather: Buffer | None  # for each token, its row of x
     bias: Buffer | None
@@ -76,45 +77,52 @@ class Matmul(Operands):
         reach = self.experts.reach
         return [stack.at(reach.within(expert) if reach else expert, self.experts.nbytes) for stack in stacks]
 
-    def finish(self, token: Value, row: Value, sums: Sequence[Value], expert: Value | None, is_due: Value) -> None:
+    def either(self, expert: Value | None, is_second: Value | bool) -> Iterator[Buffer]:
+        """A thread's own matrix. With a gate, the loop's body is traced in a branch for each."""
+        first, *second = self.matrices(expert)
+        if not second or isinstance(is_second, bool):
+            yield second[0] if second and is_second else first
+            return
+        with when(is_second):
+            yield second[0]
+        with otherwise():
+            yield first
+
+    def addends(self, token: Value, row: Value) -> list[Value]:
+        """Any bias and residual of a result. Reads that come between writes would wait for the memory one by one."""
+        token, row = minimum(token, self.tokens - 1), minimum(row, self.rows - 1)
+        places = (self.bias, row), (self.residual, token * self.out_pitch + row)
+        return [buffer.floats[at] for buffer, at in places if buffer]
+
+    def finish(
+        self,
+        token: Value,
+        row: Value,
+        sums: Sequence[Value],
+        addends: Sequence[Value],
+        expert: Value | None,
+        is_due: Value,
+    ) -> None:
         """Write a result, from its sum with each matrix."""
         if self.experts and self.experts.reach and expert is not None:
             is_due &= self.experts.reach.has(expert)
         with when(is_due & (row < self.rows)):
-            result, at = activated(sums[0], self.gate), token * self.out_pitch + row
-            if self.second:
-                result *= sums[1]
-            if self.bias:
-                result += self.bias.floats[row]
-            self.out.floats[at] = result + self.residual.floats[at] if self.residual else result
+            result = activated(sums[0], self.gate) * (sums[1] if self.second else 1.0)
+            self.out.floats[token * self.out_pitch + row] = reduce(Value.__add__, addends, result)
 
 
 class Held:
-    """Weights that are read some time before they are used, from one of a gate's two matrices if there are two."""
+    """Weights that are read some time before they are used."""
 
-    def __init__(self, matrices: Sequence[Buffer], is_second: Value | None = None) -> None:
-        self._matrices, self._is_second = matrices, is_second
-        self._variables: list[Var] = []
+    def __init__(self, matrices: Callable[[], Iterable[Buffer]], like: Sequence[Value]) -> None:
+        """`matrices` is as `Matmul.either`. Only the types of `like` are used, so its reads are never printed."""
+        self._matrices, self._variables = matrices, [Var("weights", zero(value.type)) for value in like]
 
     def read(self, read: Callable[[Buffer], list[Value]], is_due: Value | bool = True) -> None:
-        """The first call must be due, and come outside any loop or branch that `values` is used after."""
         with when(is_due):
-            if self._is_second is None or not self._matrices[1:]:
-                self._keep(read(self._matrices[0]))
-                return
-            if not self._variables:  # this reading only gives the types, and is never printed
-                self._keep([zero(value.type) for value in read(self._matrices[0])])
-            with when(self._is_second):
-                self._keep(read(self._matrices[1]))
-            with otherwise():
-                self._keep(read(self._matrices[0]))
-
-    def _keep(self, values: Sequence[Value]) -> None:
-        if not self._variables:
-            self._variables = [Var("weights", value) for value in values]
-            return
-        for variable, value in zip(self._variables, values, strict=True):
-            variable.value = value
+            for matrix in self._matrices():
+                for variable, value in zip(self._variables, read(matrix), strict=True):
+                    variable.value = value
 
     @property
     def values(self) -> list[Value]:

@@ -2,18 +2,20 @@
 
 | Element | Span | A record's quads |
 | s8      | 32   | two of codes; then their scale, that times their sum, and the integer sum of each half |
-| f16     | 16   | two of the nearest F16s and two of what those lost; then the power of two that both were divided by |
+| f16     | 16   | two of the nearest F16s and two of what those lost |
 | bf16    | 16   | two of the nearest BF16s, two of what those lost, and two of what is lost still |
 | f32     | 8    | two of floats |
 
+A row of F16 records ends in a quad with the power of two that it was divided by.
 In parts, tensor cores multiply floats as accurately as float32 arithmetic does.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from pyllama.backends.gpu.kernels.floats import ALIGNED, widened
+from pyllama.backends.gpu.kernels.floats import ALIGNED, floats_of
 from pyllama.backends.gpu.kernels.rowwise import Rows
 from pyllama.backends.gpu.language import (
     F32,
@@ -23,6 +25,7 @@ from pyllama.backends.gpu.language import (
     Int,
     Operand,
     Value,
+    Var,
     fma,
     item,
     kernel,
@@ -35,9 +38,9 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.features import Element
-from pyllama.backends.gpu.language.functions import EACH_BYTE, dot_bytes, magnitude, rounded, to_bfloat, to_half
-from pyllama.backends.gpu.language.matrices import Fragment, multiply
-from pyllama.backends.gpu.language.teams import team_fold, team_sum
+from pyllama.backends.gpu.language.functions import EACH_BYTE, dot_bytes, magnitude, rounded, to_bfloat, to_halves
+from pyllama.backends.gpu.language.matrices import RESULTS, Fragment, multiply
+from pyllama.backends.gpu.language.teams import team_fold
 from pyllama.backends.gpu.language.values import quad
 from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants.description import joined
@@ -47,21 +50,22 @@ from pyllama.ggml.types import GgmlType, round_up
 class Record(NamedTuple):
     span: int
     parts: int  # of two quads each
-    has_scale: bool  # in a last quad
+    has_scale: bool = False  # in a last quad
+    has_row_scale: bool = False
 
     @property
     def quads(self) -> int:
         return 2 * self.parts + self.has_scale
 
     def row_bytes(self, width: int) -> int:
-        return round_up(width, ALIGNED) // self.span * self.quads * 16
+        return 16 * (round_up(width, ALIGNED) // self.span * self.quads + self.has_row_scale)
 
 
 RECORDS: dict[Element, Record] = {
-    "s8": Record(SPAN, 1, True),
-    "f16": Record(16, 2, True),
-    "bf16": Record(16, 3, False),
-    "f32": Record(8, 1, False),
+    "s8": Record(SPAN, 1, has_scale=True),
+    "f16": Record(16, 2, has_row_scale=True),
+    "bf16": Record(16, 3),
+    "f32": Record(8, 1),
 }
 
 
@@ -73,52 +77,40 @@ def split(values: Sequence[Value], element: Element) -> list[Value]:
     """The quads of each part of some floats."""
     if element == "f32":
         return _in_quads(values)
-    narrow, type = (to_half, GgmlType.F16) if element == "f16" else (to_bfloat, GgmlType.BF16)
-    quads = []
+    type, quads = GgmlType.F16 if element == "f16" else GgmlType.BF16, []
     for _ in range(RECORDS[element].parts):
-        bits = [*map(narrow, values)]
-        quads += _in_quads([low | high << 16 for low, high in zip(bits[::2], bits[1::2], strict=True)])
-        values = [x - widened(type, own)[0] for x, own in zip(values, bits, strict=True)]
+        pairs = zip(values[::2], values[1::2], strict=True)
+        words = [to_halves(a, b) if element == "f16" else to_bfloat(a) | to_bfloat(b) << 16 for a, b in pairs]
+        quads += _in_quads(words)
+        values = [x - kept for x, kept in zip(values, floats_of(type, words), strict=True)]
     return quads
 
 
-def half_scale(peak: Value) -> tuple[Value, Value]:
-    """The power of two that brings a magnitude to just below 2**15, as a divisor and as a factor."""
-    exponent = maximum(peak >> 23, 15)
-    return (exponent - 14 << 23).view(F32), (268 - exponent << 23).view(F32)
+def _larger(a: Value, b: Value) -> Value:
+    """Of two floats that are not negative. A NaN wins."""
+    return maximum(a.view(U32), b.view(U32)).view(F32)
 
 
-def record_of(values: Sequence[Value], element: Element) -> list[Value]:
-    """The quads of a span's record."""
-    if not RECORDS[element].has_scale:
-        return split(values, element)
-    peak = reduce(maximum, map(magnitude, values))  # a NaN wins, and spoils the scale
-    if element == "f16":
-        scale, inverse = half_scale(peak)
-        return [*split([x * inverse for x in values], element), quad([scale])]
-    scale, codes, (low, high) = _in_bytes(values, peak.view(F32))
-    return [*codes, quad([scale, scale * (low + high).to(F32), low, high])]
+def peak_of(values: Sequence[Value]) -> Value:
+    return reduce(_larger, (magnitude(x).view(F32) for x in values))
 
 
-def half_record_of(values: Sequence[Value]) -> tuple[Value, Value]:
-    """As `record_of` for s8, by two neighbouring threads: each one's quad of codes, and in the first the last quad.
+def rounded_to_bytes(values: Sequence[Value]) -> tuple[list[Value], Value]:
+    """A thread's words of codes, and the record's last quad.
 
-    The whole group must call.
+    With less than a span of values, neighbouring threads have the rest, and the whole group must call.
     """
-    own_peak = reduce(maximum, map(magnitude, values)).view(F32)
-    [peak] = team_fold([own_peak], 2, lambda a, b: maximum(a.view(U32), b.view(U32)).view(F32))
-    scale, [codes], [low] = _in_bytes(values, peak)
-    whole = team_sum(low.to(F32), 2)
-    return codes, quad([scale, scale * whole, low, whole.to(I32) - low])
-
-
-def _in_bytes(values: Sequence[Value], peak: Value) -> tuple[Value, list[Value], list[Value]]:
-    """The scale, the quads of codes, and each quad's sum."""
-    scale = peak / 127.0
+    team = SPAN // len(values)
+    scale = team_fold([peak_of(values)], team, _larger)[0] / 127.0
     inverse = where(scale > 1e-37, 1.0 / scale, 0.0)
     codes = [rounded(minimum(x * inverse, 127.0)).to(I32).view(U32) & 0xFF for x in values]
-    quads = _in_quads([joined(codes[at : at + 4], 8) for at in range(0, len(codes), 4)])
-    return scale, quads, [dot_words(one.words, [literal(EACH_BYTE, U32)] * 4) for one in quads]
+    words = [joined(codes[at : at + 4], 8) for at in range(0, len(codes), 4)]
+    sums = [dot_words(own, [literal(EACH_BYTE, U32)] * len(own)) for own in (words[:4], words[4:]) if own]
+    if team > 1:
+        own, is_low = sums[0].to(F32), thread() % team < team // 2
+        halves = team_fold([where(is_low, own, 0.0), where(is_low, 0.0, own)], team, Value.__add__)
+        sums = [half.to(I32) for half in halves]
+    return words, quad([scale, scale * (sums[0] + sums[1]).to(F32), *sums])
 
 
 def code_sums(last: Value, groups: int) -> list[Value]:
@@ -133,45 +125,72 @@ def dot_words(a: Sequence[Value], b: Sequence[Value], total: Operand = 0) -> Val
     return literal(total)
 
 
-def add_span(
-    total: Value, dots: Sequence[Value], scales: Sequence[Value], offsets: Sequence[Value], last: Value
-) -> Value:
-    """`total` plus a span's product, from the integer dot of each group of its weights and its record's `last` quad.
+def add_group(total: Value, product: Value, offset: Value | None, last: Value, group: int, groups: int) -> Value:
+    """`total` plus a group of a span's weights times its record. `product` is their integer dot times their scale.
 
     Every kernel for quantized weights adds in this way, so that they can give the same bits.
     """
     scale, whole, *_ = last.floats
-    sums = [scale * one.to(F32) for one in code_sums(last, 2)] if dots[1:] else [whole]
-    for group, dot in enumerate(dots):
-        total = fma(scales[group] * scale, dot.to(F32), total)
-        if offsets:
-            total = fma(offsets[group], sums[group], total)
-    return total
+    total = fma(product, scale, total)
+    if offset is None:
+        return total
+    return fma(offset, whole if groups == 1 else scale * code_sums(last, groups)[group].to(F32), total)
+
+
+def product_of(lefts: Sequence[Sequence[Fragment]], rights: Sequence[Sequence[Fragment]]) -> list[Value]:
+    """Of a few spans of 16-bit floats, with one side in parts. Each side is by span, and then by part.
+
+    Tensor cores truncate their sums, so those must stay short, and the smallest parts go first.
+    """
+    sums: Sequence[Operand] = (0,) * RESULTS
+    for terms in reversed([*zip(*map(itertools.product, lefts, rights), strict=True)]):
+        for left, right in terms:
+            sums = multiply(left, right, sums)
+    return [literal(one) for one in sums]
 
 
 def with_floats(
-    totals: Sequence[Value], parts: Sequence[tuple[Fragment, Fragment]], lasts: Sequence[Value] = ()
+    totals: Sequence[Value], lefts: Sequence[Sequence[Fragment]], rights: Sequence[Sequence[Fragment]]
 ) -> list[Value]:
-    """`totals` plus the product of a span's fragments of floats, a pair for each part. `lasts` has any scales.
+    """`totals` plus `product_of` those, which may be of float32 too."""
+    if lefts[0][0].element != "f32":
+        return [total + one for total, one in zip(totals, product_of(lefts, rights), strict=True)]
+    for [left], [right] in zip(lefts, rights, strict=True):
+        totals = multiply(left, right, totals)
+    return list(totals)
 
-    Tensor cores truncate their sums, so those stay short, and the smallest part goes first.
+
+def row_scale(runs: Iterable[Sequence[Value]], team: int) -> tuple[Value, Value]:
+    """The power of two that brings a team's row to just below 2**15, as a divisor and as a factor.
+
+    The whole group must call.
     """
-    if parts[0][0].element == "f32":
-        return multiply(*parts[0], totals)
-    products = multiply(*parts[-1])
-    for left, right in parts[-2::-1]:
-        products = multiply(left, right, products)
-    if lasts:
-        return [fma(one, last.floats[0], total) for one, last, total in zip(products, lasts, totals, strict=True)]
-    return [total + one for total, one in zip(totals, products, strict=True)]
+    peak = Var("peak", 0.0)
+    for values in runs:
+        peak.value = _larger(peak.value, peak_of(values))
+    exponent = maximum(team_fold([peak.value], team, _larger)[0].view(U32) >> 23, 15)
+    return (exponent - 14 << 23).view(F32), (268 - exponent << 23).view(F32)
 
 
 @kernel
 def encode(x: Rows, out: Buffer, rows: Int, team: int, element: Element) -> None:
-    record, row = RECORDS[element], item() // team
-    [moments] = x.moments([minimum(row, rows - 1)])
-    spans = x.runs(ALIGNED) * ALIGNED // record.span
-    with when(row < rows):
-        for span in loop("span", thread() % team, spans, team):
-            for at, own in enumerate(record_of(x.run(row, span, record.span, moments), element)):
-                out.quads[(row * spans + span) * record.quads + at] = own
+    record, row, member = RECORDS[element], minimum(item() // team, rows - 1), thread() % team
+    [moments], spans = x.moments([row]), x.runs(ALIGNED) * ALIGNED // record.span
+    own = out.at(row, 16 * (spans * record.quads + record.has_row_scale)).quads
+
+    def runs() -> Iterator[tuple[Value, list[Value]]]:
+        return ((span, x.run(row, span, record.span, moments)) for span in loop("span", member, spans, team))
+
+    scale, inverse = row_scale((values for _, values in runs()), team) if record.has_row_scale else (None, 1.0)
+    with when(item() // team < rows):
+        for span, values in runs():
+            if element == "s8":
+                words, last = rounded_to_bytes(values)
+                quads = [*_in_quads(words), last]
+            else:
+                quads = split([value * inverse for value in values], element)
+            for at, one in enumerate(quads):
+                own[span * record.quads + at] = one
+        if scale is not None:
+            with when(member.equals(0)):
+                own[spans * record.quads] = quad([scale])

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import NamedTuple
 
 from pyllama.backends.gpu.kernels.floats import floats_of, read_run
 from pyllama.backends.gpu.language import (
     F32,
     Buffer,
+    Early,
     Float,
     Int,
     Operand,
     Operands,
     Value,
     Var,
-    Weights,
     ceil_div,
+    features,
     fma,
+    group,
     item,
     kernel,
     literal,
@@ -25,6 +28,7 @@ from pyllama.backends.gpu.language import (
     minimum,
     prefetch,
     thread,
+    threads,
     when,
     where,
 )
@@ -32,7 +36,7 @@ from pyllama.backends.gpu.language.functions import LOWEST, exp, sqrt
 from pyllama.backends.gpu.language.teams import team_fold, team_max, team_sum
 from pyllama.ggml.types import GgmlType
 
-_LINE_FLOATS = 32  # in a line of a cache
+_THREADS_PER_READ = 16  # a larger team has a longer row, and each member asks for more of it at once
 
 
 class Moments(NamedTuple):
@@ -46,7 +50,7 @@ class Moments(NamedTuple):
 class Norm(Operands):
     """A row's bits depend on `team`, and not on which kernel applies this."""
 
-    weight: Weights
+    weight: Early
     bias: Buffer | None
     epsilon: Float
     centered: bool
@@ -55,19 +59,25 @@ class Norm(Operands):
     def moments(self, rows: Sequence[Buffer], width: Operand, *, is_aligned: bool) -> list[Moments]:
         """Every thread of the group must call, and a team's threads give the same rows."""
         length, width = 4 if is_aligned else 1, literal(width)
-        prefetch(self.weight.words[minimum(thread() * _LINE_FLOATS, width - 1)])
+        if is_aligned and features().prefetch:
+            with when(group().equals(0)):
+                prefetch(self.weight, 4 * width, thread(), threads())
+        runs, together = width // length, max(self.team // _THREADS_PER_READ // len(rows), 1)
 
         def means(add: Callable[[int, Value, Value], Value]) -> list[Value]:
             totals = [Var("total", 0.0) for _ in rows]
-            for run in loop("run", thread() % self.team, width // length, self.team, unroll=2 if rows[1:] else 4):
-                for at, (row, total) in enumerate(zip(rows, totals, strict=True)):
-                    for x in row.pieces(4 * length)[run].floats:
-                        total.value = add(at, x, total.value)
+            for first in loop("run", thread() % self.team, runs, together * self.team, unroll=1):
+                own = [first + at * self.team for at in range(together)]
+                read = [[row.pieces(4 * length)[minimum(run, runs - 1)] for row in rows] for run in own]
+                for run, pieces in zip(own, read, strict=True):
+                    for at, (piece, total) in enumerate(zip(pieces, totals, strict=True)):
+                        grown = reduce(partial(add, at), piece.floats, total.value)
+                        total.value = where(run is first or run < runs, grown, total.value)
             sums = team_fold([total.value for total in totals], self.team, Value.__add__)
             return [one / width.to(F32) for one in sums]
 
-        centers = means(lambda _, x, total: total + x) if self.centered else [literal(0.0)] * len(rows)
-        squares = means(lambda at, x, total: fma(x - centers[at], x - centers[at], total))
+        centers = means(lambda _, total, x: total + x) if self.centered else [literal(0.0)] * len(rows)
+        squares = means(lambda at, total, x: fma(x - centers[at], x - centers[at], total))
         return [Moments(mean, 1.0 / sqrt(one + self.epsilon)) for mean, one in zip(centers, squares, strict=True)]
 
     def applied(self, read: Callable[[Buffer], list[Value]], row: Buffer, moments: Moments) -> list[Value]:

@@ -2,9 +2,9 @@
 
 from pyllama.backends.gpu.language.features import Features
 from pyllama.backends.gpu.language.flow import Var, barrier, cases, forever, loop, otherwise, stop_if, when
-from pyllama.backends.gpu.language.kernel import Float, Int, Operands, Weights, kernel
+from pyllama.backends.gpu.language.kernel import Early, Float, Int, Operands, kernel
 from pyllama.backends.gpu.language.memory import Buffer, copy_async, prefetch, shared, table, wait_for_copies
-from pyllama.backends.gpu.language.routine import F32, I32, U32, features, threads
+from pyllama.backends.gpu.language.routine import F32, I32, U32, allow_registers, features, threads
 from pyllama.backends.gpu.language.values import (
     Operand,
     Value,
@@ -24,6 +24,7 @@ __all__ = [
     "I32",
     "U32",
     "Buffer",
+    "Early",
     "Features",
     "Float",
     "Int",
@@ -31,7 +32,7 @@ __all__ = [
     "Operands",
     "Value",
     "Var",
-    "Weights",
+    "allow_registers",
     "barrier",
     "cases",
     "ceil_div",

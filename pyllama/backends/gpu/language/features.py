@@ -17,6 +17,7 @@ class Features(NamedTuple):
     matrix_elements: tuple[Element, ...] = ()  # that matrix instructions take
     async_copy: bool = False  # from a buffer to shared memory
     prefetch: bool = False  # into a cache
+    bulk_prefetch: bool = False  # of many bytes, by one thread
     dependent_launch: bool = False  # a kernel starts before the one before it has ended
     bundles: bool = True  # a launch may hold several kernels, which puts their barriers in branches
     checks_barriers: bool = False  # its compiler must see that every thread reaches each: see `teams.uniform`

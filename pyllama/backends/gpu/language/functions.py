@@ -16,6 +16,11 @@ def exp(x: Value) -> Value:
     return pure("exp", F32, x)
 
 
+def exp2(x: Value) -> Value:
+    """One instruction on a GPU, where `exp` takes ten."""
+    return pure("exp2", F32, x)
+
+
 def sqrt(x: Value) -> Value:
     return pure("sqrt", F32, x)
 
@@ -46,6 +51,11 @@ def from_half(bits: Value) -> Value:
 def to_half(x: Value) -> Value:
     """The bits of the nearest F16."""
     return pure("to_half", U32, literal(x, F32))
+
+
+def to_halves(low: Value, high: Value) -> Value:
+    """A word of the nearest two F16s, for matrix instructions."""
+    return pure("to_halves", U32, low, high)
 
 
 def store_half(to: Buffer, index: Operand, x: Value) -> None:

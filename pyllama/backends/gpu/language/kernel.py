@@ -12,12 +12,12 @@ from pyllama.backends.gpu.language.flow import otherwise, when
 from pyllama.backends.gpu.language.memory import Buffer
 from pyllama.backends.gpu.language.routine import F32, I32, TRACER, Routine, Scalar, Storage, Tracer, Type
 from pyllama.backends.gpu.language.values import Value, pure, statement
-from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.tensor import Input, Tensor
 from pyllama.ggml.types import ceil_div
 
 Int: TypeAlias = Annotated[Value, I32]
 Float: TypeAlias = Annotated[Value, F32]
-Weights: TypeAlias = Annotated[Buffer, "weights"]  # if given a tensor that cannot change, it may be read early
+Early: TypeAlias = Annotated[Buffer, "early"]  # if no kernel writes it, it may be read before the last one has ended
 
 
 @dataclass(frozen=True)
@@ -80,11 +80,11 @@ class Step(NamedTuple):
 
 @cache
 def _kinds(owner: Any) -> dict[str, Any]:
-    """For each parameter: a scalar's type, Buffer, Weights, a class of operands, or None if it is compiled in."""
+    """For each parameter: a scalar's type, Buffer, Early, a class of operands, or None if it is compiled in."""
     kinds: dict[str, Any] = {}
     for name, hint in get_type_hints(owner, include_extras=True).items():
         own = get_args(hint)[0] if type(None) in get_args(hint) else hint
-        is_passed = own in (Buffer, Weights) or (isinstance(own, type) and issubclass(own, Operands))
+        is_passed = own in (Buffer, Early) or (isinstance(own, type) and issubclass(own, Operands))
         kinds[name] = I32 if own == Int else F32 if own == Float else own if is_passed else None
     kinds.pop("return", None)
     return kinds
@@ -92,7 +92,10 @@ def _kinds(owner: Any) -> dict[str, Any]:
 
 def _is_constant(given: Argument) -> bool:
     tensor = given.tensor if isinstance(given, Window) else given
-    return isinstance(tensor, Tensor) and tensor.base.buffer is not None and not tensor.base.buffer.writable
+    if not isinstance(tensor, Tensor):
+        return False
+    buffer = tensor.base.buffer
+    return not buffer.writable if buffer else isinstance(tensor.base.op, Input)
 
 
 def _options(owner: Any, given: Mapping[str, Any], arguments: list[Argument]) -> Options:
@@ -107,7 +110,7 @@ def _options(owner: Any, given: Mapping[str, Any], arguments: list[Argument]) ->
             options.append((name, _options(kind, value, arguments)))
         else:
             arguments.append(value)
-            own = _Given.CONSTANT if kind is Weights and _is_constant(value) else _Given.BUFFER
+            own = _Given.CONSTANT if kind is Early and _is_constant(value) else _Given.BUFFER
             options.append((name, kind if isinstance(kind, Type) else own))
     return tuple(options)
 

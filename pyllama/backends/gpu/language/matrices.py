@@ -62,6 +62,11 @@ def transposed_fragment(element: Element, stage: Buffer, first: Operand, pitch: 
     return Fragment(element, [[pair[which] for pair in half] for half in pairs for which in range(2)])
 
 
+def left_fragment(element: Element, words: Value) -> Fragment:
+    """From a quad of a thread's eight results as 16-bit floats, which lie where matrix instructions want them."""
+    return Fragment(element, [words.words])
+
+
 def multiply(
     left: Fragment, right: Fragment, totals: Sequence[Operand] = (0,) * RESULTS, half: int | None = None
 ) -> list[Value]:

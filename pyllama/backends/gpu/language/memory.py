@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from pyllama.backends.gpu.language.flow import loop, when
 from pyllama.backends.gpu.language.routine import F32, I32, OFFSET, PAIR, QUAD, TRACER, U32, Storage, Type, features
 from pyllama.backends.gpu.language.values import Operand, Value, literal, ordered, pure, statement
 from pyllama.ggml.types import Array, round_up
+
+_LINE_BYTES = 128  # of a cache
 
 
 class Buffer:
@@ -91,10 +94,18 @@ def copy_async(to: Buffer, to_quad: Operand, source: Buffer, source_quad: Operan
         to.quads[to_quad] = source.quads[source_quad]
 
 
-def prefetch(value: Value) -> None:
-    """Bring what a read would give into a cache. That holds no register, if the value is not used."""
-    if features().prefetch and value.op == "load":
-        statement("prefetch", *value.arguments)
+def prefetch(buffer: Buffer, nbytes: Operand, member: Value, team: int) -> None:
+    """A team of threads asks for a buffer's first bytes, a multiple of 16, to be brought into the last cache.
+
+    That cache sees every write, so this need not wait for the kernel before.
+    """
+    start = buffer.storage, buffer.offset
+    if features().bulk_prefetch:
+        with when(member.equals(0)):
+            statement("bulk_prefetch", *start, literal(nbytes, I32))
+    elif features().prefetch:
+        for at in loop("line", member * _LINE_BYTES, nbytes, team * _LINE_BYTES):
+            statement("prefetch", *start, at)
 
 
 def wait_for_copies() -> None:

@@ -51,6 +51,7 @@ class Renderer(ABC):
         "abs": "abs({0})",
         "fma": "fma({0}, {1}, {2})",
         "exp": "exp({0})",
+        "exp2": "exp2({0})",
         "sqrt": "sqrt({0})",
         "thread": "thread_id",
         "group": "group_id",

@@ -73,6 +73,7 @@ class Routine:
     shared: dict[str, Storage] = field(default_factory=dict)
     tables: list[Storage] = field(default_factory=list)
     body: list[Node] = field(default_factory=list)
+    registers: int = 128  # that a thread may take. Fewer leave room for more threads, which hide the memory's latency.
 
     @property
     def shared_bytes(self) -> int:
@@ -133,6 +134,12 @@ TRACER: ContextVar[Tracer] = ContextVar("tracer")
 def features() -> Features:
     """Those of the device that the kernel is being written for."""
     return TRACER.get().routine.features
+
+
+def allow_registers(count: int) -> None:
+    """For a kernel whose threads hold many values, where a compiler can be told."""
+    routine = TRACER.get().routine
+    routine.registers = max(routine.registers, count)
 
 
 def threads() -> int:
