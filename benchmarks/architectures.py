@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks import engines, files, pages
-from pyllama.convert.choice import QuantizeOptions
-from pyllama.convert.quantize import Quantization
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.quantize.choice import QuantizeOptions
+from pyllama.convert.quantize.quantizer import Quantization
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.convert.source import Entry, Source
 from pyllama.core.weights import Slot
 from pyllama.ggml import GgmlType, GgufFile, Tensor, constant
 from pyllama.ggml.buffer import Buffer
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Bytes
 from pyllama.models import find_architecture

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import engines, files, pages
 from pyllama.backends.cpu.host import cpu_name
 from pyllama.backends.cpu.isa import choose_isa
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.ggml import GgmlType
 from pyllama.ggml.quants import FORMATS
 

@@ -20,7 +20,7 @@ from benchmarks.gpu.models import MODELS, RandomModel
 from pyllama.backends.devices import named_device
 from pyllama.common.generation import Engine, Limits, Request
 from pyllama.common.sampling import SamplingOptions
-from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
+from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
 from tests.gpu.cuda import emulation
 
 HEADINGS = ("Model", "Launches a layer", "Graphs, once", "New length", "At worst", "A token", "In the engine")

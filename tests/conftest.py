@@ -6,7 +6,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, is_hypothesis_test, settings
 
-from pyllama.common.locate import HubOptions, hub_model
+from pyllama.common.hub.locate import HubOptions, hub_model
 from pyllama.files import cache_folder
 from pyllama.ggml import GgmlType
 from tests.support import engine

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyllama.common.locate import PROJECTOR_RECIPE, HubOptions, base_model, checkpoint_folder
-from pyllama.convert.recipes import parse_recipe
+from pyllama.common.hub.locate import PROJECTOR_RECIPE, HubOptions, base_model, checkpoint_folder
+from pyllama.convert.quantize.recipes import parse_recipe
 from pyllama.errors import ArgumentError
 from pyllama.files import check_output
 
@@ -52,8 +52,8 @@ def _target(args: argparse.Namespace, name: str, type_name: str) -> Path:
 
 
 def _convert_model(args: argparse.Namespace, folder: Path, name: str) -> Path:
-    from pyllama.convert.checkpoint import Checkpoint
-    from pyllama.convert.huggingface import convert
+    from pyllama.convert.hf.checkpoint import Checkpoint
+    from pyllama.convert.hf.converter import convert
 
     if args.base:
         raise ArgumentError(f"--base is for adapters, but {args.model} has no adapter_config.json")
@@ -64,7 +64,7 @@ def _convert_model(args: argparse.Namespace, folder: Path, name: str) -> Path:
 
 
 def _convert_projector(args: argparse.Namespace, folder: Path, name: str) -> Path:
-    from pyllama.convert.projector import convert_projector
+    from pyllama.convert.hf.projector import convert_projector
 
     if args.base:
         raise ArgumentError("--base is for adapters, and cannot be given with --mmproj")
@@ -75,7 +75,7 @@ def _convert_projector(args: argparse.Namespace, folder: Path, name: str) -> Pat
 
 
 def _convert_adapter(args: argparse.Namespace, folder: Path, name: str, hub: HubOptions) -> Path:
-    from pyllama.convert.peft import PeftAdapter, base_architecture
+    from pyllama.convert.hf.peft import PeftAdapter, base_architecture
 
     adapter = PeftAdapter(folder)
     if not (args.base or adapter.base_name):

@@ -15,7 +15,7 @@ from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, s
 from pyllama.common.evaluation.imatrix import Collector, require_same_model
 from pyllama.common.evaluation.imatrix_statistics import layer_statistics, weight_statistics
 from pyllama.common.evaluation.perplexity import Estimate, surprise_by_chunk
-from pyllama.convert.importance import (
+from pyllama.convert.quantize.imatrix_file import (
     IMPORTANCE_FILE,
     ImportanceMatrix,
     read_importance,

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pyllama.common.locate import model_source
-from pyllama.convert.choice import Choice, QuantizeOptions
-from pyllama.convert.importance import read_importance
-from pyllama.convert.quantize import Quantization
-from pyllama.convert.recipes import ALIASES, RECIPES, Recipe, find_recipe, parse_recipe, parse_tensor_type
+from pyllama.common.hub.locate import model_source
+from pyllama.convert.quantize.choice import Choice, QuantizeOptions
+from pyllama.convert.quantize.imatrix_file import read_importance
+from pyllama.convert.quantize.quantizer import Quantization
+from pyllama.convert.quantize.recipes import ALIASES, RECIPES, Recipe, find_recipe, parse_recipe, parse_tensor_type
 from pyllama.errors import ArgumentError
 from pyllama.files import output_path, read_text
 from pyllama.ggml import GgmlType

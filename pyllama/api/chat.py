@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pyllama.core.chat.layouts import LAYOUTS
-from pyllama.core.chat.signs import find_layout
+from pyllama.core.chat.builtin_templates import LAYOUTS
+from pyllama.core.chat.template_detection import find_layout
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, TemplateError
 

@@ -19,8 +19,8 @@ from pyllama.core.loading.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, freeing_on_failure
 from pyllama.files import StrPath
-from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.shards import Shards, shard_name
+from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.gguf.shards import Shards, shard_name
 from pyllama.models import find_architecture
 
 _ROPE_TYPES = {None: c.LLAMA_ROPE_TYPE_NONE, "interleaved": c.LLAMA_ROPE_TYPE_NORM, "halves": c.LLAMA_ROPE_TYPE_NEOX}

@@ -63,8 +63,8 @@ def llama_mpi_init(params: llama_mpi_params) -> int:
     find = given if given is None or callable(given) else partial(str, checked_path(given))
     threads = max(int(params.n_threads), 0)
     threads_batch = max(int(params.n_threads_batch), 0) or threads
-    from pyllama.backends.mpi.seat import Wishes
-    from pyllama.backends.mpi.witness import joining
+    from pyllama.backends.mpi.rank_device import Wishes
+    from pyllama.backends.mpi.watchdog import joining
 
     with joining(float(params.timeout)):
         _start_library()

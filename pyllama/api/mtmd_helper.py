@@ -51,7 +51,7 @@ def _bitmap(image: Image) -> mtmd_bitmap:
 
 def mtmd_helper_bitmap_init_from_file(ctx: mtmd_context, fname: StrPath | bytes) -> mtmd_bitmap:
     """A picture file's pixels: upright, and with white behind what is transparent."""
-    from pyllama.core.vision.pictures import picture_from_file  # imports Pillow
+    from pyllama.core.vision.images import picture_from_file  # imports Pillow
 
     unwrap(ctx, mtmd_context)
     return _bitmap(picture_from_file(checked_path(fname)))
@@ -59,7 +59,7 @@ def mtmd_helper_bitmap_init_from_file(ctx: mtmd_context, fname: StrPath | bytes)
 
 def mtmd_helper_bitmap_init_from_buf(ctx: mtmd_context, buf: bytes | bytearray | memoryview) -> mtmd_bitmap:
     """The same, from the file's bytes."""
-    from pyllama.core.vision.pictures import open_picture
+    from pyllama.core.vision.images import open_picture
 
     unwrap(ctx, mtmd_context)
     if not isinstance(buf, bytes | bytearray | memoryview):

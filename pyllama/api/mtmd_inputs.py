@@ -67,7 +67,7 @@ class mtmd_input_chunks(Handle[tuple[()]]):
 
 def mtmd_bitmap_init(nx: int, ny: int, data: bytes | bytearray | memoryview | Pixels) -> mtmd_bitmap:
     """A copy of RGB pixels, row by row: bytes, or a uint8 array that is flat or of shape (ny, nx, 3)."""
-    from pyllama.core.vision.pictures import check_size  # imports Pillow
+    from pyllama.core.vision.images import check_size  # imports Pillow
 
     nx, ny = integer("nx", nx), integer("ny", ny)
     check_size(nx, ny, "the bitmap")

@@ -12,7 +12,7 @@ from pyllama.core.vision.projector import TokenLimits
 from pyllama.errors import ArgumentError, OutOfMemoryError
 from pyllama.files import StrPath
 from pyllama.ggml import Backend
-from pyllama.ggml.shards import Shards
+from pyllama.ggml.gguf.shards import Shards
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from pyllama.core.sampling.infill import Infill
 from pyllama.core.sampling.reweighting import DynamicTemperature, LogitBias, Penalties, Temperature
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 log = logging.getLogger(__name__)
 

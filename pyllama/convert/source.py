@@ -11,8 +11,8 @@ import numpy as np
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
-from pyllama.ggml.shards import Shards
+from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.gguf.shards import Shards
 
 _LAYER = re.compile(r"\bblk\.(\d{1,9})\.", re.ASCII)
 

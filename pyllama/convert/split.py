@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pyllama.convert.output import as_shards
 from pyllama.convert.source import Source
-from pyllama.ggml.gguf_reader import DEFAULT_ALIGNMENT
-from pyllama.ggml.gguf_writer import PlannedFile, PlannedTensor
+from pyllama.ggml.gguf.reader import DEFAULT_ALIGNMENT
+from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
 from pyllama.ggml.types import round_up
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from pyllama.ggml import Tensor, constant
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 

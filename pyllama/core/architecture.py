@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.attention import Attention
-from pyllama.core.layers.axes import Axes
+from pyllama.core.layers.mrope import Axes
 from pyllama.core.layers.rope import Rope, RopeStyle, read_width, rope_tensors_from_hf
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.pooling import Pooling
 from pyllama.core.weights import FromHf, Layer, Slot, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats, Shape
 
 if TYPE_CHECKING:

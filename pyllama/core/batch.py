@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from pyllama.core.architecture import Architecture
-from pyllama.core.layers.axes import USUAL_ORDER
+from pyllama.core.layers.mrope import USUAL_ORDER
 from pyllama.core.memory.pages import PageTable
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Array, Floats

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pyllama.core.activations import ActivationSums
+from pyllama.core.imatrix import ActivationSums
 from pyllama.core.adapters import Adapters, LowRank
-from pyllama.core.layers.distances import alibi_slopes
+from pyllama.core.layers.alibi import alibi_slopes
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Graph, Tensor, constant, index_input, ops, placeholder
-from pyllama.ggml.attention_ops import PAGE_CELLS, DistanceBias, Visibility, attention
-from pyllama.ggml.expert_ops import expert_matmul
-from pyllama.ggml.flow import Flow
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, DistanceBias, Visibility, attention
+from pyllama.ggml.ops.expert_ops import expert_matmul
+from pyllama.ggml.ops.flow import Flow
 from pyllama.ggml.passes import select_rows
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import numpy as np
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, constant, ops
 from pyllama.ggml.extent import signature
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import row_constant
 
 KEY = "prism.hadamard"

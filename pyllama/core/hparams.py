@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from pyllama.errors import ModelFileError, UnsupportedError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 MAX_LAYERS = 4096
 

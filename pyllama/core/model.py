@@ -13,7 +13,7 @@ from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 from pyllama.files.watched import FileStamp
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from pyllama.ggml import ops
 from pyllama.ggml.backend import Backend, Program
-from pyllama.ggml.gguf_reader import GgufFile
+from pyllama.ggml.gguf.reader import GgufFile
 from pyllama.ggml.graph import Graph
-from pyllama.ggml.reference import ReferenceBackend
-from pyllama.ggml.scheduler import Scheduler
+from pyllama.ggml.ops.reference import ReferenceBackend
+from pyllama.ggml.scheduling.scheduler import Scheduler
 from pyllama.ggml.tensor import Tensor, constant, index_input, placeholder
 from pyllama.ggml.types import GgmlType
 

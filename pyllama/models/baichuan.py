@@ -19,7 +19,7 @@ from pyllama.core.layers.standard import (
     require_setting,
 )
 from pyllama.core.weights import FromHf, Vector, Weights
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 _LAYERS_OF_13B = 40  # neither a file nor a config.json says more plainly that it has ALiBi

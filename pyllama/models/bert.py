@@ -10,7 +10,7 @@ from pyllama.core.pooling import Pooling
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _ACTIVATIONS: dict[str, ops.Activation] = {"gelu": "gelu_erf", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 _POOLER_ACTIVATIONS: dict[str, ops.Activation] = {"tanh": "tanh", "gelu": "gelu_erf", "silu": "silu"}

@@ -18,7 +18,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import FromHf, Layer, Vector, Weights
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 _MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.command_r import CommandR
 
 _PERIOD = 4  # the last layer of so many has no window

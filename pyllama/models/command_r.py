@@ -13,7 +13,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class CommandR(Classic):

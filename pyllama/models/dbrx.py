@@ -11,7 +11,7 @@ from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Experts, Layer, Matrix, Table, Vector, Weights, transposed
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 def _section(config: Metadata, key: str) -> Metadata:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import SCORINGS, Routing, expert_weights, feed_forward, shared_expert_weights
-from pyllama.core.layers.prediction import joining_weights
+from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.layers.rope import RopeStyle
 from pyllama.core.layers.standard import (
     attention_weights,
@@ -17,8 +17,8 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.expert_ops import Scoring
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.ops.expert_ops import Scoring
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class DeepSeek(Architecture):

@@ -14,8 +14,8 @@ from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Layer, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.expert_ops import Scoring
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.ops.expert_ops import Scoring
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.deepseek import DeepSeek
 
 _V3_DEFAULTS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "n_shared_experts": 1}

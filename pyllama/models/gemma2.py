@@ -9,7 +9,7 @@ from pyllama.core.layers.rope import Rope, read_base
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.gemma import Gemma
 
 

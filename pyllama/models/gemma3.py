@@ -8,7 +8,7 @@ from pyllama.core.layers.rope import Rope, hf_rope_parameters, read_base
 from pyllama.core.weights import Layer, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.gemma2 import Gemma2
 
 _WINDOW_BASE = 10000.0

@@ -20,7 +20,7 @@ from pyllama.core.layers.windows import sliding_layers
 from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Table, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import row_constant
 from pyllama.models.gemma3 import Gemma3
 

@@ -14,7 +14,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class Glm4(Architecture):

@@ -7,7 +7,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights, transposed
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 def _conv1d(rows: int, columns: int, hf: str) -> Matrix:

@@ -12,7 +12,7 @@ from pyllama.core.layers.standard import attention_weights, embedding_weights, r
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.weights import Experts, Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _SHARPNESS, _LIMIT = 1.702, 7.0
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}

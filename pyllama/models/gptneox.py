@@ -11,7 +11,7 @@ from pyllama.core.layers.classic import (
 )
 from pyllama.core.weights import Layer, Table, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class GptNeox(Classic):

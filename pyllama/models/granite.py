@@ -8,7 +8,7 @@ from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.llama import Llama
 
 _MULTIPLIERS = {

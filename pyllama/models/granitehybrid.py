@@ -14,7 +14,7 @@ from pyllama.core.layers.mamba import Mamba2Mixer, mixer_keys, require_unlimited
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights, interleave_halves
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats, Shape
 from pyllama.models.granite import Granite
 

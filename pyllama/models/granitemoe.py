@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.granite import Granite
 
 

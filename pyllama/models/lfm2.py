@@ -12,7 +12,7 @@ from pyllama.core.layers.standard import attention_weights, embedding_weights, s
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape, round_up
 
 

@@ -18,7 +18,7 @@ from pyllama.core.layers.standard import (
 from pyllama.core.layers.windows import listed_window_keys, read_listed_windows, typed_layers
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 # The families that obey sliding_window, by model_type, and whether layer_types may spare some of their layers.
 _WINDOWED = {"mistral": True, "ministral": True, "mixtral": False, "ministral3": False, "mistral3": False}

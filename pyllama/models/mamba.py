@@ -8,7 +8,7 @@ from pyllama.core.layers.mamba import Mamba1Mixer, Mamba2Mixer, mixer_keys, step
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 

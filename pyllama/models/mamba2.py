@@ -4,7 +4,7 @@ from typing import Any
 
 from pyllama.core.layers.mamba import Mamba2Mixer, mixer_keys, require_unlimited_steps
 from pyllama.core.layers.standard import require_setting
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.mamba import Mamba
 
 

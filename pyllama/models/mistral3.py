@@ -9,7 +9,7 @@ from pyllama.core.layers.rope import hf_rope_parameters, rope_keys_from_hf
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Layer
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.llama import Llama
 
 _MINISTRAL_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}

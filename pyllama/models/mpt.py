@@ -17,7 +17,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Layer, Matrix, Table, Values, Vector, Weights
 from pyllama.ggml import Tensor, constant, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class Mpt(Classic):

@@ -10,7 +10,7 @@ from pyllama.core.layers.standard import attention_weights, embedding_weights, r
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 _LETTERS = {**dict.fromkeys(MAMBA_TYPES, "M"), **dict.fromkeys(ATTENTION_TYPES, "*"), "mlp": "-", "moe": "E"}

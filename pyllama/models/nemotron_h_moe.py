@@ -13,7 +13,7 @@ from pyllama.core.layers.experts import (
 )
 from pyllama.core.weights import Layer, Matrix, Values, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.nemotron_h import NemotronH
 
 

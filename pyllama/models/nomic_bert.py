@@ -9,7 +9,7 @@ from pyllama.core.layers.rope import rope_keys_from_hf
 from pyllama.core.layers.standard import attention_weights, require_setting
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.bert import Bert
 
 _ONLY_SETTINGS = {

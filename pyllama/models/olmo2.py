@@ -20,7 +20,7 @@ from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _PERIOD = 4  # the last layer of so many has no window
 

@@ -8,7 +8,7 @@ from pyllama.core.layers.experts import Routing, expert_weights, mixture
 from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class Olmoe(Architecture):

@@ -17,7 +17,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Matrix, Table, Vector, Weights
 from pyllama.errors import ModelFileError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class OpenElm(Classic):

@@ -12,7 +12,7 @@ from pyllama.core.layers.standard import (
     standard_keys_from_hf,
 )
 from pyllama.core.weights import Vector, Weights
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2 import Qwen2
 
 

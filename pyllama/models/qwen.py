@@ -11,7 +11,7 @@ from pyllama.core.layers.standard import (
     require_setting,
 )
 from pyllama.core.weights import Matrix, Table, Vector, Weights
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class Qwen(Classic):

@@ -16,7 +16,7 @@ from pyllama.core.layers.standard import (
 from pyllama.core.layers.windows import listed_window_keys, read_listed_windows, typed_layers
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class Qwen2(Architecture):

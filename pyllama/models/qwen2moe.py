@@ -9,7 +9,7 @@ from pyllama.core.layers.standard import require_setting
 from pyllama.core.layers.windows import typed_layers
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2 import Qwen2
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pyllama.core.layers.axes import Axes, axis_keys_from_hf
-from pyllama.ggml.metadata import Metadata
+from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2 import Qwen2
 
 

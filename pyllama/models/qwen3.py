@@ -5,7 +5,8 @@ from typing import ClassVar
 from pyllama.core.architecture import Reranker
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
-from pyllama.ggml import Tensor, expert_ops
+from pyllama.ggml import Tensor
+from pyllama.ggml.ops import expert_ops
 from pyllama.models.qwen2 import Qwen2
 
 # As the rerankers were trained, with their default instruction.

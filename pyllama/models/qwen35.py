@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
-from pyllama.core.layers.axes import Axes, axis_keys_from_hf
+from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
 from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
-from pyllama.core.layers.prediction import joining_weights
+from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import (
     attention_weights,
@@ -20,7 +20,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 _PREDICTION_NAMES = {

@@ -6,7 +6,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import expert_weights, feed_forward, shared_expert_weights
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2moe import qwen_expert_keys, read_qwen_routing
 from pyllama.models.qwen35 import Qwen35
 

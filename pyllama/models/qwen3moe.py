@@ -6,7 +6,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import expert_weights, mixture
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2moe import qwen_expert_keys, read_qwen_routing
 from pyllama.models.qwen3 import Qwen3
 

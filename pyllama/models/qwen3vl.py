@@ -6,12 +6,12 @@ A picture's embeddings have further columns (deepstack), which are added to the 
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.axes import Axes, axis_keys_from_hf
+from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
 from pyllama.core.layers.classic import section
 from pyllama.core.weights import Layer
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen3 import Qwen3
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from pyllama.core.weights import Weights
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 from pyllama.models.qwen3moe import Qwen3Moe
 from pyllama.models.qwen3vl import Qwen3Vl

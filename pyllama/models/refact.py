@@ -13,7 +13,7 @@ from pyllama.core.layers.standard import (
     attention_weights,
 )
 from pyllama.core.weights import Matrix, Table, Vector, Weights
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class Refact(Classic):

@@ -12,7 +12,7 @@ from pyllama.core.layers.rwkv import Rwkv, rwkv_keys
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Experts, Layer, Matrix, Table, Values, Vector, Weight, Weights, transposed
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import row_constant
 
 _INPUTS = "wkvrg"  # of the time mix, in the order of their stacks

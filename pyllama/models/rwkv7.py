@@ -12,7 +12,7 @@ from pyllama.core.layers.rwkv import Rwkv, rwkv_keys
 from pyllama.core.layers.standard import embedding_weights, require_setting
 from pyllama.core.weights import Layer, Matrix, Table, Values, Vector, Weights, transposed
 from pyllama.ggml import Tensor, constant, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _INPUTS = "rwkvag"  # of the time mix, in the order of their stack
 # Each low-rank pair's name in a file's keys and in config.json, and its usual rank: a factor, and a power of the width.

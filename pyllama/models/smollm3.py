@@ -9,7 +9,7 @@ from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.layers.windows import listed_window_keys, typed_layers
 from pyllama.errors import ModelFileError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.llama import Llama
 
 _PERIOD = 4

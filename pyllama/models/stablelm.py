@@ -16,7 +16,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import EXPERT, Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class StableLm(Classic):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from pyllama.core.layers.classic import Classic, fused_attention_weights, plain_ffn_weights
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Vector, Weights
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.gpt2 import Gpt2
 
 

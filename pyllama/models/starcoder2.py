@@ -13,7 +13,7 @@ from pyllama.core.layers.standard import (
     embedding_weights,
 )
 from pyllama.core.weights import Vector, Weights
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 class Starcoder2(Classic):

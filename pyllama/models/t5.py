@@ -9,7 +9,7 @@ from pyllama.core.hparams import layer_count
 from pyllama.core.weights import Layer, Matrix, Slot, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.t5encoder import T5Encoder
 
 

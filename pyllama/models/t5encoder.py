@@ -4,11 +4,11 @@ from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.distances import distance_buckets
+from pyllama.core.layers.alibi import distance_buckets
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import index_constant
 
 _ACTIVATIONS: dict[str, ops.Activation] = {"relu": "relu", "gelu_new": "gelu", "gelu": "gelu_erf", "silu": "silu"}

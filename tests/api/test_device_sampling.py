@@ -10,13 +10,13 @@ from pyllama.api.model import core_model, load_for
 from pyllama.api.offload import use_of
 from pyllama.backends.cpu import CpuBackend
 from pyllama.common.generation import Engine, Limits, Request, Speculation
-from pyllama.common.generation.draft_model import DraftModel
-from pyllama.common.generation.payoff import Costs
+from pyllama.common.generation.speculative.draft_model import DraftModel
+from pyllama.common.generation.speculative.cost_model import Costs
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.batch import BatchRequest
 from pyllama.errors import ArgumentError, ComputeError, OutOfMemoryError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, Graph, ReferenceBackend, Scheduler, constant, placeholder
-from pyllama.ggml.candidate_ops import TopCandidates, top_candidates
+from pyllama.ggml.ops.candidate_ops import TopCandidates, top_candidates
 from pyllama.ggml.extent import varying
 from pyllama.ggml.varying import compile_varying
 from tests.support import engine

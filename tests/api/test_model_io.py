@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import include_api as api
-from pyllama.ggml import GgufFile, gguf_writer
+from pyllama.ggml import GgufFile
+from pyllama.ggml.gguf import writer
 from tests.support import engine, tiny
 
 
@@ -14,7 +15,7 @@ def logits(model):
 
 
 def test_a_repacked_model_is_saved_as_its_file_was(tiny_path, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_writer, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(writer, "_PIECE_BYTES", 1000)
     api.llama_model_save_to_file(tiny_model, tmp_path / "saved.gguf")
     saved, original = GgufFile(tmp_path / "saved.gguf"), GgufFile(tiny_path)
     np.testing.assert_equal(dict(saved.typed_keys), dict(original.typed_keys))

@@ -167,5 +167,5 @@ def test_the_cache_is_keyed_by_every_module_that_kernels_import():
     sources = kernel_sources()
     texts = (path.read_text(encoding="utf-8") for path in sources if "cpu" in path.parts[-5:])
     names = {name for text in texts for name in re.findall(r"^ *from (pyllama\.ggml\S*) import", text, re.MULTILINE)}
-    assert "pyllama.ggml.expert_ops" in names
+    assert "pyllama.ggml.ops.expert_ops" in names
     assert [name for name in names if Path(importlib.import_module(name).__file__) not in sources] == []

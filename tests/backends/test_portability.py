@@ -20,8 +20,9 @@ from pyllama.backends import code_files
 from pyllama.backends.cpu import CpuBackend, backend, code_cache, host, isa, pool, specs
 from pyllama.backends.cpu.isa import ISAS, choose_isa, target_machine
 from pyllama.backends.cpu.simd.build import optimized_module
-from pyllama.ggml import GgmlType, Graph, ReferenceBackend, buffer, gguf_reader, index_input, placeholder
-from pyllama.ggml.attention_ops import store_keys
+from pyllama.ggml import GgmlType, Graph, ReferenceBackend, buffer, index_input, placeholder
+from pyllama.ggml.gguf import reader
+from pyllama.ggml.ops.attention_ops import store_keys
 from tests.support import engine, tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="this is the other system")

@@ -8,13 +8,13 @@ import pytest
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, choose_template
 from pyllama.common.generation import Engine, Limits, Request
 from pyllama.common.sampling import SamplingOptions
-from pyllama.core.chat.layouts import LAYOUTS
+from pyllama.core.chat.builtin_templates import LAYOUTS
 from pyllama.core.chat.template import ChatTemplate
 from pyllama.core.grammar import constrained
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, TemplateError
 from pyllama.ggml import GgufFile
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import chats, engine, probes, tiny
 from tests.support.chats import CALLS, QUESTION, TEMPLATES, TOOLS
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import pyllama
-from pyllama.common import conversions, file_records
-from pyllama.common.locate import hub_model, hub_projector, local_model, local_projector
-from pyllama.convert.checkpoint_files import ADAPTER_CONFIG, SETTINGS, checkpoint_files
+from pyllama.common.hub import conversions
+from pyllama.common.hub import file_records
+from pyllama.common.hub.locate import hub_model, hub_projector, local_model, local_projector
+from pyllama.convert.hf.checkpoint_files import ADAPTER_CONFIG, SETTINGS, checkpoint_files
 from pyllama.errors import DownloadError
 from pyllama.files.watched import WatchedFile
 from pyllama.ggml import GgufFile
@@ -163,9 +164,9 @@ def test_an_outdated_conversion_fetches_only_what_its_own_commit_lacks(hub, tmp_
     hub.requests.clear()
     source = f"""
         import sys
-        from pyllama.common.locate import HubOptions, hub_model, hub_projector
+        from pyllama.common.hub.locate import HubOptions, hub_model, hub_projector
         print(hub_model("{NAME}", HubOptions()), hub_projector("{NAME}", HubOptions()))
-        print({{"huggingface_hub", "safetensors", "pyllama.convert.huggingface"}} & set(sys.modules))
+        print({{"huggingface_hub", "safetensors", "pyllama.convert.hf.converter"}} & set(sys.modules))
     """
     assert (commands.script(source).stdout.decode().split(), hub.requests) == ([str(unversioned), "None", "set()"], [])
 

@@ -8,8 +8,8 @@ import pytest
 import include_api as api
 from pyllama.api.context import core_context
 from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
-from pyllama.common.generation.payoff import Costs
-from pyllama.common.generation.speculation import draft_context
+from pyllama.common.generation.speculative.cost_model import Costs
+from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.prompt_cache import PromptCache
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.memory.snapshots import MOST_LASTING
@@ -34,7 +34,7 @@ def opened(tiny_path):
 @pytest.fixture
 def free_guesses(monkeypatch):
     monkeypatch.setattr(Costs, "of", lambda self, size: 1.0)
-    monkeypatch.setattr("pyllama.common.generation.speculation.Speculator._more_pays", lambda *_: True)
+    monkeypatch.setattr("pyllama.common.generation.speculative.speculation.Speculator._more_pays", lambda *_: True)
 
 
 def asking(loop, prompt, count=6, keep=None, temp=0.0):

@@ -1,7 +1,7 @@
 import pytest
 
-from pyllama.common.hub import choose_gguf, choose_prediction_layer
-from pyllama.common.locate import local_model, parse_repository
+from pyllama.common.hub.choice import choose_gguf, choose_prediction_layer
+from pyllama.common.hub.locate import local_model, parse_repository
 from pyllama.errors import ArgumentError
 from pyllama.files import cache_folder
 from pyllama.ggml import GgmlType, GgufFile

@@ -2,7 +2,7 @@ from itertools import permutations
 
 import pytest
 
-from pyllama.common.hub import choose_gguf, choose_prediction_layer
+from pyllama.common.hub.choice import choose_gguf, choose_prediction_layer
 
 SIDE_FILES = [
     "eagle3-owl-{}.gguf",

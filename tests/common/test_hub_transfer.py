@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from pyllama import Llama
 from pyllama.common.hub import transfer
 from pyllama.common.hub.repository import Repository, named_architecture
-from pyllama.common.locate import HubOptions, hub_model, hub_prediction_layer, hub_projector
+from pyllama.common.hub.locate import HubOptions, hub_model, hub_prediction_layer, hub_projector
 from pyllama.errors import DownloadError, UnsupportedError
 from pyllama.progress import Progress
 from tests.support import commands, engine, tiny

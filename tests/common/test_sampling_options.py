@@ -6,7 +6,7 @@ import pytest
 
 import include_api as api
 from pyllama.common.sampling import SamplingOptions
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import probes
 from tests.support import sampler_cases as cases
 

@@ -8,7 +8,7 @@ import pytest
 
 from pyllama.api.context import core_context
 from pyllama.common.embedding import embed, pooling_steps
-from pyllama.common.generation.schedule import Schedule
+from pyllama.common.generation.scheduler import Schedule
 from pyllama.core.pooling import Pooling
 from pyllama.core.running import outputs
 from pyllama.core.running.heads import Head

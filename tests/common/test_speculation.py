@@ -7,9 +7,9 @@ import pytest
 import include_api as api
 from pyllama import Llama, LlamaPromptLookupDecoding
 from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
-from pyllama.common.generation.guesses import Guess
-from pyllama.common.generation.payoff import Clue, Costs
-from pyllama.common.generation.speculation import draft_context
+from pyllama.common.generation.speculative.draft_tokens import Guess
+from pyllama.common.generation.speculative.cost_model import Clue, Costs
+from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.ggml import GgmlType

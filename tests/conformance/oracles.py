@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 
-from pyllama.common.hub import Repository
+from pyllama.common.hub.repository import Repository
 
 
 @cache

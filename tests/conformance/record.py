@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pyllama.common.locate import HubOptions, hub_model
+from pyllama.common.hub.locate import HubOptions, hub_model
 from tests.conformance import oracles
 from tests.support import engine, probes, skeletons, tiny
 from tests.support.op_cases import QUANTS

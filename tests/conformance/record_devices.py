@@ -2,7 +2,7 @@
 
 import json
 
-from pyllama.common.locate import HubOptions, hub_model
+from pyllama.common.hub.locate import HubOptions, hub_model
 from tests.conformance import oracles
 from tests.support import engine, placed_models, probes
 

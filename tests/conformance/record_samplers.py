@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from pyllama.common.locate import HubOptions, hub_model
+from pyllama.common.hub.locate import HubOptions, hub_model
 from tests.conformance import libllama
 from tests.support import engine, probes, sampler_cases
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from pyllama_tools.quantize import main as quantize
 
-from pyllama.convert.importance import read_importance
+from pyllama.convert.quantize.imatrix_file import read_importance
 from pyllama.ggml import GgufFile
 from tests.conformance import oracles
 from tests.conformance.converter import llama_cpp_converter

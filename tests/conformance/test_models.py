@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from pyllama.convert.huggingface import convert
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.hf.converter import convert
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.ggml import GgufFile
 from tests.conformance import oracles
 from tests.support import tiny

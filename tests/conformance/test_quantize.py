@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pyllama.convert.huggingface import convert
-from pyllama.convert.importance import read_importance
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.hf.converter import convert
+from pyllama.convert.quantize.imatrix_file import read_importance
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.ggml import GgufFile
 from pyllama.ggml.quants import dequantize
 from tests.conformance import oracles

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pyllama.convert.choice import QuantizeOptions, choose_types
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.quantize.choice import QuantizeOptions, choose_types
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.convert.source import Source
 from tests.conformance import oracles
 from tests.support import architectures

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from pyllama import Llama
-from pyllama.common.locate import HubOptions, hub_model, hub_projector
+from pyllama.common.hub.locate import HubOptions, hub_model, hub_projector
 from tests.conformance import oracles
 from tests.support import projectors
 from tests.support.drawings import QUESTIONS, SMOLVLM

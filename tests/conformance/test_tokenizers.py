@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from pyllama.common.locate import HubOptions, hub_model
+from pyllama.common.hub.locate import HubOptions, hub_model
 from pyllama.core.tokenizer.pretokenizers import PRE_TOKENIZERS
 from tests.conformance import oracles
 from tests.conformance.vocab_oracle import Oracle

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers.integrations import bitnet
 
 from pyllama.common.embedding import embed
-from pyllama.convert.checkpoint import Checkpoint
+from pyllama.convert.hf.checkpoint import Checkpoint
 from pyllama.ggml import GgufFile
 from tests.conformance import oracles
 from tests.conformance.converter import llama_cpp_converter

@@ -11,15 +11,15 @@ import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyllama.convert.huggingface import convert
-from pyllama.convert.json_files import parse_json
-from pyllama.convert.peft import PeftAdapter, base_architecture
-from pyllama.convert.projector import projector_source
-from pyllama.convert.recipes import RECIPES
-from pyllama.convert.rwkv_vocabulary import WORLD_FILE
+from pyllama.convert.hf.converter import convert
+from pyllama.convert.hf.json_files import parse_json
+from pyllama.convert.hf.peft import PeftAdapter, base_architecture
+from pyllama.convert.hf.projector import projector_source
+from pyllama.convert.quantize.recipes import RECIPES
+from pyllama.convert.tokenizer.rwkv_vocabulary import WORLD_FILE
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.ggml import GgmlType
-from pyllama.ggml.gguf_writer import PlannedFile
+from pyllama.ggml.gguf.writer import PlannedFile
 from tests.support import (
     architectures,
     damage,

@@ -10,9 +10,9 @@ import sentencepiece
 from safetensors.numpy import save_file
 
 import include_api as api
-from pyllama.convert.checkpoint import Checkpoint
-from pyllama.convert.huggingface import convert
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.hf.checkpoint import Checkpoint
+from pyllama.convert.hf.converter import convert
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.errors import LlamaError, OutputError
 from pyllama.ggml import GgmlType, GgufFile
 from tests.support import commands, engine, probes, tiny

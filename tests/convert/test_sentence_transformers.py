@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pyllama import Llama
-from pyllama.common.locate import local_model
+from pyllama.common.hub.locate import local_model
 from pyllama.errors import ContextFullError, ModelFileError, UnsupportedError
 from pyllama.ggml import GgufFile
 from tests.support import commands, tiny, tiny_encoders

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyllama.core.memory.pages import PageTable
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 N_CELLS, N_SEQUENCES = 400, 3
 sequences, bounds = st.integers(0, N_SEQUENCES - 1), st.integers(-1, 220) | st.just(-1)

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import include_api as api
-from pyllama.common.chat.reasoning_limit import limit_reasoning
+from pyllama.common.chat.reasoning_budget import limit_reasoning
 from pyllama.common.chat.syntaxes import ReplyForm, Thought
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained

@@ -14,7 +14,7 @@ from pyllama.core.tokenizer.bpe import cut
 from pyllama.core.tokenizer.merges import Merges
 from pyllama.core.tokenizer.pretokenizers import PRE_TOKENIZERS
 from pyllama.ggml import GgufFile
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import engine, probes, vocabs
 from tests.support.vocabs import made
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from pyllama.ggml import GgmlType
-from pyllama.ggml.attention_ops import CELL_TYPES
-from pyllama.ggml.cell_codec import decode_cells, encode_cells, hadamard
+from pyllama.ggml.ops.attention_ops import CELL_TYPES
+from pyllama.ggml.ops.cell_codec import decode_cells, encode_cells, hadamard
 from tests.support.op_cases import hard_cells
 
 

@@ -3,18 +3,9 @@ import pytest
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import (
-    GgmlType,
-    Graph,
-    ReferenceBackend,
-    Scheduler,
-    constant,
-    expert_ops,
-    index_input,
-    ops,
-    placeholder,
-)
-from pyllama.ggml.attention_ops import Visibility, attention, store_keys, store_values
+from pyllama.ggml import GgmlType, Graph, ReferenceBackend, Scheduler, constant, index_input, ops, placeholder
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops.attention_ops import Visibility, attention, store_keys, store_values
 from pyllama.ggml.tensor import index_constant
 from tests.support.fake_device import FakeDevice
 

@@ -5,7 +5,7 @@ import pytest
 import include_api as api
 from pyllama.errors import ModelFileError
 from pyllama.ggml import GgufFile
-from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
+from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from tests.support import commands, engine, tiny
 
 

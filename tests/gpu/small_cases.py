@@ -6,9 +6,11 @@ from functools import partial
 import numpy as np
 
 from pyllama.backends.devices import named_device
-from pyllama.ggml import GgmlType, attention_ops, expert_ops, ops
-from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility
-from pyllama.ggml.delta_rule import DeltaRule
+from pyllama.ggml import GgmlType, ops
+from pyllama.ggml.ops import attention_ops
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility
+from pyllama.ggml.ops.delta_rule import DeltaRule
 from tests.gpu.running import check_case
 from tests.support import op_cases, scan_cases
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import include_api as api
-from pyllama.ggml import GgmlType, split_program
+from pyllama.ggml import GgmlType
+from pyllama.ggml.scheduling import split_program
 from tests.support import architectures, encoder_models, engine, tiny, tiny_encoders
 from tests.support.architectures import CASES, EXACT, TOKENS
 

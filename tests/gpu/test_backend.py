@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from pyllama.errors import ArgumentError, ComputeError, OutOfMemoryError, UnsupportedError
-from pyllama.ggml import GgmlType, Graph, constant, expert_ops, ops, placeholder
+from pyllama.ggml import GgmlType, Graph, constant, ops, placeholder
+from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.quants import dequantize
 from tests.support.op_cases import QUANTS, Case, random_rows
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import include_api as api
-from pyllama.ggml import GgmlType, Graph, attention_ops, ops
-from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility
+from pyllama.ggml import GgmlType, Graph, ops
+from pyllama.ggml.ops import attention_ops
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility
 from tests.gpu.test_architectures import file_of
 from tests.support import engine
 from tests.support.architectures import TOKENS

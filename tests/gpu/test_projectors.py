@@ -37,5 +37,5 @@ def test_a_quantized_copy_is_as_near_to_the_projector_as_on_the_cpu(both, name):
 
 def test_rotations_that_are_as_large_as_a_weight_do_not_draw_work_to_the_cpu(both, monkeypatch):
     """At Qwen's real sizes, those of any picture over 800 pixels a side are."""
-    monkeypatch.setattr("pyllama.ggml.segments._LARGEST_PORTABLE", 1000)
+    monkeypatch.setattr("pyllama.ggml.scheduling.segments._LARGEST_PORTABLE", 1000)
     assert engine.relative_error(*both("qwen2vl", "F32")) < 1e-4

@@ -5,7 +5,8 @@ import pytest
 from pyllama.backends.gpu.driver import GroupTooLargeError
 from pyllama.backends.gpu.language.kernel import Window
 from pyllama.errors import ComputeError
-from pyllama.ggml import GgmlType, expert_ops, ops
+from pyllama.ggml import GgmlType, ops
+from pyllama.ggml.ops import expert_ops
 from tests.gpu import small_cases
 from tests.gpu.running import check_case
 from tests.gpu.units import steps_of

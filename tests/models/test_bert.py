@@ -4,7 +4,7 @@ import pytest
 import include_api as api
 from pyllama.api.context import core_context
 from pyllama.common.embedding import embed, hidden_states, joined_tokens, normalize, rerank, truncated
-from pyllama.common.locate import local_model
+from pyllama.common.hub.locate import local_model
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from tests.support import embedding_cases as cases

@@ -11,8 +11,8 @@ import include_api as api
 from pyllama import Llama
 from pyllama.common.embedding import embed, hidden_states
 from pyllama.common.generation import Engine, Limits, Request, Speculation
-from pyllama.common.generation.guesses import ngram_lookup
-from pyllama.convert.peft import PeftAdapter, base_architecture
+from pyllama.common.generation.speculative.draft_tokens import ngram_lookup
+from pyllama.convert.hf.peft import PeftAdapter, base_architecture
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.errors import ArgumentError, ContextFullError, ModelFileError, TemplateError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant

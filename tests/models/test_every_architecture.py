@@ -5,10 +5,10 @@ import pytest
 
 import include_api as api
 from pyllama.common.generation import Engine, Limits, Request, Speculation
-from pyllama.common.generation.speculation import draft_context
+from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.ggml import GgufFile
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models import all_architectures, find_hf_architecture
 from tests.support import architectures, engine, lengths
 from tests.support.architectures import CASES, EXACT, ROWS, TOKENS

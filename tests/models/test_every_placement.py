@@ -7,7 +7,7 @@ import pytest
 
 import include_api as api
 from pyllama.api.model import core_model
-from pyllama.ggml import split_program
+from pyllama.ggml.scheduling import split_program
 from tests.support import architectures, encoder_models, engine, prediction, tiny_encoders
 from tests.support.architectures import CASES, TOKENS
 from tests.support.fake_device import FakeDevice

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import include_api as api
-from pyllama.convert.peft import PeftAdapter, base_architecture
+from pyllama.convert.hf.peft import PeftAdapter, base_architecture
 from pyllama.ggml import GgmlType, GgufFile
 from tests.support import architectures, engine
 from tests.support.architectures import CASES, EXACT, ROWS, TOKENS

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pyllama.convert.huggingface import architecture_keys
-from pyllama.convert.json_files import read_config
-from pyllama.convert.projector import projector_source
+from pyllama.convert.hf.converter import architecture_keys
+from pyllama.convert.hf.json_files import read_config
+from pyllama.convert.hf.projector import projector_source
 from pyllama.core.vision.projector import HfConfigs, TokenLimits
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.ggml import GgmlType, GgufFile, constant
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.vision.internvl import tile_grid
 from pyllama.models.vision.llava import Llava
 from tests.support import engine, projectors

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 import include_api as api
 from pyllama.common.generation import Engine, Speculation
-from pyllama.common.generation.speculation import prediction_layer
-from pyllama.convert.choice import QuantizeOptions
-from pyllama.convert.quantize import Quantization
-from pyllama.convert.recipes import RECIPES
+from pyllama.common.generation.speculative.speculation import prediction_layer
+from pyllama.convert.quantize.choice import QuantizeOptions
+from pyllama.convert.quantize.quantizer import Quantization
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.convert.source import Source
 from pyllama.core.hadamard import read_rotations
 from pyllama.ggml import GgufFile
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import engine, prediction, rotated, tiny, tiny_adapters
 from tests.support.architectures import EXACT
 from tests.support.fake_device import FakeDevice

@@ -15,7 +15,8 @@ import include_api as api
 from pyllama.api.model import core_model
 from pyllama.api.mpi import current_job
 from pyllama.backends.cpu.backend import CpuProgram
-from pyllama.backends.mpi import seat, witness
+from pyllama.backends.mpi import rank_device
+from pyllama.backends.mpi import watchdog
 from tests.support import encoder_models, engine
 from tests.support.architectures import TOKENS
 
@@ -270,8 +271,8 @@ def sharing_memory():
     from tests.support.fake_device import FakeDevice
 
     gpu, os.environ["CUDA_VISIBLE_DEVICES"] = FakeDevice("CUDA0"), str(own_rank())
-    gpu.memory = seat.host.memory = lambda: Memory(1000, 1000)
-    seat.devices.default_devices = lambda: [gpu] if own_rank() < 2 else []
+    gpu.memory = rank_device.host.memory = lambda: Memory(1000, 1000)
+    rank_device.devices.default_devices = lambda: [gpu] if own_rank() < 2 else []
     if not api.llama_mpi_init(api.llama_mpi_params()):
         assert list(current_job().free_memory().values()) == [1000, 1000, 500, 500]
         assert [rank.is_gpu for rank in current_job().others] == [True, False, False]
@@ -279,13 +280,13 @@ def sharing_memory():
 
 def broken_driver():
     if own_rank():
-        seat.devices.default_devices = lambda: 1 / 0
+        rank_device.devices.default_devices = lambda: 1 / 0
     with pytest.raises(api.ArgumentError, match=r"rank 1 on \S+: ZeroDivisionError"):
         api.llama_mpi_init(api.llama_mpi_params())
 
 
 def joining():
-    witness.JOIN_TIMEOUTS = 1
+    watchdog.JOIN_TIMEOUTS = 1
     api.llama_mpi_init(api.llama_mpi_params(timeout=2))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from pyllama.core.grammar import GrammarSampler
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import GrammarError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import tiny
 
 

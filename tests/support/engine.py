@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import include_api as api
-from pyllama.convert.huggingface import convert
+from pyllama.convert.hf.converter import convert
 from pyllama.convert.output import write_files
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.convert.source import Source
 from pyllama.convert.split import SplitOptions, plan_split
 from pyllama.ggml import GgmlType, GgufFile
-from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
+from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from tests.support import tiny
 
 

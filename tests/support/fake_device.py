@@ -9,7 +9,7 @@ from pyllama.backends import devices
 from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import ArgumentError, OutOfMemoryError
 from pyllama.ggml import Graph
-from pyllama.ggml.allocator import lay_out
+from pyllama.ggml.scheduling.allocator import lay_out
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.graph import with_sources

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import numpy as np
 
 from pyllama.ggml import constant
-from pyllama.ggml.scan_ops import causal_conv
+from pyllama.ggml.ops.scan_ops import causal_conv
 from pyllama.models.llama import Llama
 from tests.support import engine
 

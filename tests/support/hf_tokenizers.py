@@ -6,10 +6,10 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from pyllama.convert.checkpoint import Checkpoint
-from pyllama.convert.vocabulary import vocabulary_keys
+from pyllama.convert.hf.checkpoint import Checkpoint
+from pyllama.convert.tokenizer.vocabulary import vocabulary_keys
 from pyllama.core.tokenizer import Vocab
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import vocabs
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}

@@ -4,7 +4,7 @@ import huggingface_hub as hf
 import pytest
 
 from pyllama.common.hub import transfer
-from pyllama.common.locate import HubOptions
+from pyllama.common.hub.locate import HubOptions
 from pyllama.files import cache_folder
 from tests.support import hub_server
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import include_api as api
 from pyllama.common.generation import Engine, Limits, Request, Speculation
-from pyllama.common.generation.speculation import prediction_layer
+from pyllama.common.generation.speculative.speculation import prediction_layer
 from pyllama.core.sampling.choosers import Greedy
 from tests.support import engine, probes
 from tests.support.architectures import EXACT, TOKENS

@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 
-from pyllama.convert.importance import Importance, ImportanceMatrix, write_importance
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.quantize.imatrix_file import Importance, ImportanceMatrix, write_importance
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.ggml import GgmlType
-from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
+from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 
 # Layers, width, query heads, key heads, experts, and whether the output is tied.
 SKELETONS = {

@@ -5,9 +5,9 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
-from pyllama.convert.peft import PeftAdapter, base_architecture
+from pyllama.convert.hf.peft import PeftAdapter, base_architecture
 from pyllama.ggml import GgmlType, constant
-from pyllama.ggml.gguf_writer import PlannedTensor, write_gguf
+from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from tests.support import tiny
 
 _BLOCK = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

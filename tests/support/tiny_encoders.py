@@ -5,8 +5,8 @@ import string
 
 from safetensors.numpy import save_file
 
-from pyllama.convert.huggingface import convert
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.hf.converter import convert
+from pyllama.convert.quantize.recipes import RECIPES
 from tests.support import tiny
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"[]", *string.ascii_lowercase, "one", "two", "three"]

@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.gpu.models import MODELS
 from pyllama.ggml import GgmlType, Graph, placeholder
-from pyllama.ggml.candidate_ops import top_candidates
+from pyllama.ggml.ops.candidate_ops import top_candidates
 
 N_VOCAB = 1500
 SHAPES = [(1, 1), (130, 128), (512, 256), (513, 7), (N_VOCAB, 128)]  # the width, and k

@@ -9,10 +9,10 @@ import numpy as np
 import sentencepiece
 
 import include_api as api
-from pyllama.convert.sentencepiece_model import SentencePieceModel
+from pyllama.convert.tokenizer.sentencepiece_model import SentencePieceModel
 from pyllama.core.tokenizer import Vocab
-from pyllama.ggml.gguf_writer import write_gguf
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.writer import write_gguf
+from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import engine, probes, tiny
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)

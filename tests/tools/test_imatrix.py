@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from pyllama.convert.importance import Importance, ImportanceMatrix, read_importance, write_importance
+from pyllama.convert.quantize.imatrix_file import Importance, ImportanceMatrix, read_importance, write_importance
 from pyllama.ggml import GgufFile, constant
 from tests.support import architectures, commands, corpus, engine, tiny
 

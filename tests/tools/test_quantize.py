@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import include_api as api
-from pyllama.convert.importance import Importance, ImportanceMatrix, write_importance
+from pyllama.convert.quantize.imatrix_file import Importance, ImportanceMatrix, write_importance
 from pyllama.errors import ArgumentError, LlamaError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from pyllama.progress import Progress

@@ -5,7 +5,7 @@ from pyllama_tools.flags.parser import Parser
 from pyllama_tools.flags.sampling import add_sampling_flags, sampling_options
 
 from pyllama.common.sampling import SamplingOptions
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 def parsed(words, advice=()):

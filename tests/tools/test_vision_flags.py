@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from pyllama.common import locate
-from pyllama.common.hub import choose_projector
+from pyllama.common.hub import locate
+from pyllama.common.hub.choice import choose_projector
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile
 from tests.support import commands, engine, hub_server, projectors, tiny

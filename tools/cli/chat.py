@@ -16,7 +16,7 @@ from .session import Session, Turn
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from .pictures import Album
+    from .images import Album
 
 _HELP = "Ctrl-C stops a reply. /clear forgets the chat, /regen answers again, and /exit or Ctrl-D leaves."
 _PICTURE_HELP = "\n/image PATH adds a picture to your next message."

@@ -12,7 +12,7 @@ from ..flags.text import argument_text
 from .session import Session, Turn
 
 if TYPE_CHECKING:
-    from pyllama.common.chat.pictures import Parts
+    from pyllama.common.chat.images import Parts
 
 
 def _typed(session: Session) -> list[int] | None:

@@ -95,7 +95,7 @@ def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) 
 def _pictures(args: argparse.Namespace) -> "list[Image]":
     if not args.image:
         return []
-    from .pictures import given_pictures  # Pillow is slow to import
+    from .images import given_pictures  # Pillow is slow to import
 
     return given_pictures(args.image)
 
@@ -121,7 +121,7 @@ def _chat(session: Session, model: llama_model, system: str | None, text: str | 
     )
     album = None
     if session.engine.vision:
-        from .pictures import Album
+        from .images import Album
 
         album = Album(session.engine.vision, session.engine.room)
     try:

@@ -17,7 +17,7 @@ from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, UnsupportedError
-from pyllama.ggml.shards import shard_names
+from pyllama.ggml.gguf.shards import shard_names
 
 from .devices import add_device_flags, placement_fields
 from .overrides import add_override_flag, given_overrides

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyllama.common.sampling import SAMPLER_LETTERS, SamplingOptions, samplers_from_letters, samplers_from_names
 from pyllama.errors import ArgumentError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 from .parser import integer_from
 from .text import argument_text

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from pyllama.common.locate import HubOptions, hub_model, local_model
+from pyllama.common.hub.locate import HubOptions, hub_model, local_model
 from pyllama.errors import ArgumentError
 
 from .overrides import given_overrides

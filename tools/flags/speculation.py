@@ -10,8 +10,8 @@ from pyllama.api.model import core_model, llama_model, load_for
 from pyllama.api.offload import use_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.generation import Speculation, ngram_lookup
-from pyllama.common.generation.speculation import draft_context, draft_params, prediction_layer
-from pyllama.common.locate import HubOptions, hub_model, hub_prediction_layer, local_model
+from pyllama.common.generation.speculative.speculation import draft_context, draft_params, prediction_layer
+from pyllama.common.hub.locate import HubOptions, hub_model, hub_prediction_layer, local_model
 from pyllama.errors import ArgumentError
 
 from .devices import add_draft_device_flags, placement_fields

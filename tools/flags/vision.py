@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyllama.api.model import core_model, llama_model
-from pyllama.common.locate import hub_projector, local_projector
+from pyllama.common.hub.locate import hub_projector, local_projector
 from pyllama.errors import ArgumentError, LlamaError
 
 from .parser import integer_from, switch

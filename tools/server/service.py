@@ -24,7 +24,7 @@ from pyllama.errors import ArgumentError, ContextFullError
 
 from .errors import HttpError, blaming, invalid
 from .options import Generating, LoraScale
-from .pictures import Gallery, RequestSight, picture_parts, require_few
+from .images import Gallery, RequestSight, picture_parts, require_few
 from .settings import Settings
 from .worker import Worker
 

@@ -14,10 +14,10 @@ from pyllama.backends.cpu.plan import Order, Plan, Step, scratch_stride
 from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.cpu.profile import Profile
 from pyllama.backends.cpu.specs import Weights
-from pyllama.backends.inlet import Inlet
+from pyllama.backends.input_buffer import Inlet
 from pyllama.backends.schedule import Schedule
 from pyllama.errors import ArgumentError
-from pyllama.ggml.allocator import ALIGNMENT
+from pyllama.ggml.scheduling.allocator import ALIGNMENT
 from pyllama.ggml.backend import VaryingBackend
 from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
 from pyllama.ggml.extent import Counts

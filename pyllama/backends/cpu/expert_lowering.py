@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pyllama.backends.cpu.plan import Step
-from pyllama.ggml import expert_ops
+from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.tensor import Op, Tensor
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pyllama.backends.cpu.isa import Isa
 from pyllama.backends.cpu.specs import ATTENTION_CHUNK, TASKS_PER_THREAD, Heads, activations_for
 from pyllama.backends.products import ProductFuser
-from pyllama.ggml.attention_ops import PAGE_CELLS, Attention
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention
 from pyllama.ggml.extent import Extent
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Tensor

@@ -11,8 +11,8 @@ from pyllama.backends.cpu.plan import Address, Step
 from pyllama.backends.products import Product, Quantize
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
-from pyllama.ggml.attention_ops import Attention, StoreCells
-from pyllama.ggml.candidate_ops import TopCandidates, checked_rows
+from pyllama.ggml.ops.attention_ops import Attention, StoreCells
+from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from pyllama.backends.cpu import specs
 from pyllama.backends.cpu.plan import Address, Step
-from pyllama.ggml import scan_ops
-from pyllama.ggml.delta_rule import DeltaRule
+from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.ops.delta_rule import DeltaRule
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 

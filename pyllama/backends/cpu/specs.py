@@ -6,7 +6,7 @@ Sizes that vary between calls are run-time arguments, and never appear here.
 from typing import Literal, NamedTuple
 
 from pyllama.backends.cpu.isa import Isa
-from pyllama.ggml.attention_ops import PAGE_CELLS, hadamard_size
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, hadamard_size
 from pyllama.ggml.ops import SPAN, Activation
 from pyllama.ggml.quants import FORMATS, Plain, Quant, Stored
 from pyllama.ggml.quants.description import Block, Field, Real, Word, words

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pyllama.backends.gpu.kernels import candidates
 from pyllama.backends.gpu.language.kernel import Step
 from pyllama.backends.gpu.tuning import Target
-from pyllama.ggml.candidate_ops import checked_rows
+from pyllama.ggml.ops.candidate_ops import checked_rows
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import GgmlType, ceil_div
 

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from pyllama.backends.gpu import attention, candidates, heads, matmul, routing
 from pyllama.backends.gpu.tuning import Target
 from pyllama.backends.products import Product, ProductFuser
-from pyllama.ggml import expert_ops, ops
-from pyllama.ggml.attention_ops import Attention, StoreCells
-from pyllama.ggml.candidate_ops import TopCandidates
+from pyllama.ggml import ops
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops.attention_ops import Attention, StoreCells
+from pyllama.ggml.ops.candidate_ops import TopCandidates
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Tensor
 

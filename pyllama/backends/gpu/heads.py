@@ -10,7 +10,7 @@ from pyllama.backends.gpu.language.features import MIN_THREADS
 from pyllama.backends.gpu.language.kernel import Step
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml import ops
-from pyllama.ggml.attention_ops import StoreCells, hadamard_size
+from pyllama.ggml.ops.attention_ops import StoreCells, hadamard_size
 from pyllama.ggml.tensor import Op, Reshape, Tensor
 
 WIDEST_HEAD = 1280

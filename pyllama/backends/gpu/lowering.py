@@ -6,10 +6,12 @@ from typing import Any
 from pyllama.backends.gpu import attention, candidates, elementwise, heads, matmul, routing, rowwise, scans
 from pyllama.backends.gpu.language.kernel import Step, Window, bundled
 from pyllama.backends.gpu.tuning import Target
-from pyllama.ggml import expert_ops, ops, scan_ops
-from pyllama.ggml.attention_ops import Attention, StoreCells
-from pyllama.ggml.candidate_ops import TopCandidates
-from pyllama.ggml.delta_rule import DeltaRule
+from pyllama.ggml import ops
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.ops.attention_ops import Attention, StoreCells
+from pyllama.ggml.ops.candidate_ops import TopCandidates
+from pyllama.ggml.ops.delta_rule import DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 
 _MAX_ELEMENTS = 2**31 - 2**10  # kernels count what they compute in an int, a whole group at a time

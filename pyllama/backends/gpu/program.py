@@ -16,9 +16,9 @@ from pyllama.backends.gpu.launches import Launches, Order
 from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.lowering import nbytes_of, steps_of
 from pyllama.backends.gpu.tuning import Target, Tuning
-from pyllama.backends.inlet import Inlet
+from pyllama.backends.input_buffer import Inlet
 from pyllama.backends.schedule import Schedule
-from pyllama.ggml.allocator import Layout
+from pyllama.ggml.scheduling.allocator import Layout
 from pyllama.ggml.extent import Counts
 from pyllama.ggml.graph import Feeds, Graph, Wanted
 from pyllama.ggml.tensor import Tensor

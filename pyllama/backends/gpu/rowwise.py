@@ -7,7 +7,8 @@ from pyllama.backends.gpu.kernels import rowwise
 from pyllama.backends.gpu.kernels.floats import ALIGNED
 from pyllama.backends.gpu.language.kernel import Step, Window
 from pyllama.backends.gpu.tuning import Target
-from pyllama.ggml import expert_ops, ops
+from pyllama.ggml import ops
+from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import ceil_div
 

@@ -6,7 +6,8 @@ from pyllama.backends.gpu.kernels import scans
 from pyllama.backends.gpu.language.kernel import Kernel, Step
 from pyllama.backends.gpu.language.matrices import WARP
 from pyllama.backends.gpu.tuning import Target
-from pyllama.ggml import delta_rule, scan_ops
+from pyllama.ggml.ops import delta_rule
+from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import ceil_div
 

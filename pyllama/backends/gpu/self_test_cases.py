@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyllama.ggml import Backend, GgmlType, Graph, ReferenceBackend, Tensor, constant, expert_ops, index_input, ops
-from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
-from pyllama.ggml.candidate_ops import top_candidates
-from pyllama.ggml.paged import PagedCache, runs_of
+from pyllama.ggml import Backend, GgmlType, Graph, ReferenceBackend, Tensor, constant, index_input, ops
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
+from pyllama.ggml.ops.candidate_ops import top_candidates
+from pyllama.ggml.ops.paged import PagedCache, runs_of
 from pyllama.ggml.tensor import placeholder
 from pyllama.ggml.types import Array
 

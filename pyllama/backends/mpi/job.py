@@ -15,12 +15,12 @@ from pyllama.backends.mpi import copies
 from pyllama.backends.mpi.channel import Channel
 from pyllama.backends.mpi.link import Team
 from pyllama.backends.mpi.remote import Rank
-from pyllama.backends.mpi.seat import Seat, Wishes
-from pyllama.backends.mpi.witness import Witness
+from pyllama.backends.mpi.rank_device import Seat, Wishes
+from pyllama.backends.mpi.watchdog import Witness
 from pyllama.backends.mpi.worker import Worker
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
 from pyllama.ggml.backend import Device
-from pyllama.ggml.shards import Shards
+from pyllama.ggml.gguf.shards import Shards
 
 _GREETING_BYTES = 2048
 _GRACE_SECONDS = 3  # for rank 0 to end the job in good order, when a launcher sends SIGTERM to every rank

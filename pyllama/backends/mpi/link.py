@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 from mpi4py import MPI
 
 from pyllama.backends.mpi.wire import WORD, Message, pack, unpack
-from pyllama.backends.mpi.witness import Witness
+from pyllama.backends.mpi.watchdog import Witness
 
 WORK_TIMEOUTS = 20  # that one command may take
 

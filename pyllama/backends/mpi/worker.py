@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.mpi import copies, graphs
 from pyllama.backends.mpi.link import Link, Team
-from pyllama.backends.mpi.seat import Seat
+from pyllama.backends.mpi.rank_device import Seat
 from pyllama.backends.mpi.wire import Message
 from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler
@@ -19,7 +19,7 @@ from pyllama.ggml.backend import VaryingProgram
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.extent import Counts
 from pyllama.ggml.graph import Wanted
-from pyllama.ggml.shards import Shards
+from pyllama.ggml.gguf.shards import Shards
 from pyllama.ggml.tensor import stored
 
 log = logging.getLogger(__name__)

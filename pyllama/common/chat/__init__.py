@@ -2,8 +2,8 @@
 
 from pyllama.common.chat.format import ChatFormat, ChatPrompt
 from pyllama.common.chat.parser import ReplyParser
-from pyllama.common.chat.pictures import Sight
-from pyllama.common.chat.reasoning_limit import limit_reasoning
+from pyllama.common.chat.images import Sight
+from pyllama.common.chat.reasoning_budget import limit_reasoning
 from pyllama.common.chat.request import ChatRequest
 from pyllama.common.chat.templates import CHATML, choose_template
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pyllama.common.chat.adapt import adapted, completed
-from pyllama.common.chat.disguise import guarded, is_control, trusted
+from pyllama.common.chat.escaping import guarded, is_control, trusted
 from pyllama.common.chat.grammar import reply_constraint
 from pyllama.common.chat.parser import ReplyParser
-from pyllama.common.chat.pictures import Pictures, Sight, as_parts, has_marks, numbered
+from pyllama.common.chat.images import Pictures, Sight, as_parts, has_marks, numbered
 from pyllama.common.chat.prefill import Prefill, earlier, require_continuable
 from pyllama.common.chat.request import ChatRequest, Conversation, Demands, Json, checked
 from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, THOUGHTS, ReplyForm
 from pyllama.common.chat.templates import compiled
-from pyllama.common.chat.traits import ToolTraits, marking_template, tool_traits_of, traits_of
+from pyllama.common.chat.capabilities import ToolTraits, marking_template, tool_traits_of, traits_of
 from pyllama.common.generation.media import with_cells
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.core.grammar import Constraint

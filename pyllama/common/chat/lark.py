@@ -5,7 +5,7 @@ The lexer takes the longest match and never goes back, so free text and the mark
 
 from collections.abc import Iterable
 
-from pyllama.common.chat.disguise import is_control
+from pyllama.common.chat.escaping import is_control
 from pyllama.core.grammar.lark_rules import ANYTHING, Rules, quoted
 from pyllama.core.tokenizer.vocab import Fragment, Vocab
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, cast, get_args
 
-from pyllama.common.chat.pictures import Source, has_marks, mark
+from pyllama.common.chat.images import Source, has_marks, mark
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from pyllama.common.chat.request import Json
-from pyllama.core.chat.layouts import LAYOUTS
+from pyllama.core.chat.builtin_templates import LAYOUTS
 from pyllama.core.model import Model
 from pyllama.errors import TemplateError
 

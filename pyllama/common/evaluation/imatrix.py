@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pyllama.convert.importance import Importance, ImportanceMatrix
+from pyllama.convert.quantize.imatrix_file import Importance, ImportanceMatrix
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context
 from pyllama.errors import ComputeError, ModelFileError

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyllama.convert.importance import ImportanceMatrix
+from pyllama.convert.quantize.imatrix_file import ImportanceMatrix
 from pyllama.errors import ModelFileError
 from pyllama.ggml.types import Array
 

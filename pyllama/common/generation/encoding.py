@@ -3,7 +3,7 @@
 from typing import Self
 
 from pyllama.common.generation.request import Request
-from pyllama.common.generation.schedule import Turn
+from pyllama.common.generation.scheduler import Turn
 from pyllama.core.running.context import Context, Outcome
 from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import LlamaError, UnsupportedError

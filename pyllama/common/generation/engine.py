@@ -9,9 +9,9 @@ from pyllama.common.generation.encoding import Encoding
 from pyllama.common.generation.job import Job, JobGroup
 from pyllama.common.generation.media import require_text, text_only, without_chunks
 from pyllama.common.generation.request import Chunk, Reply, Request
-from pyllama.common.generation.schedule import Schedule, Turn
+from pyllama.common.generation.scheduler import Schedule, Turn
 from pyllama.common.generation.slots import Slots
-from pyllama.common.generation.speculation import Speculation, Speculator
+from pyllama.common.generation.speculative.speculation import Speculation, Speculator
 from pyllama.core.batch import BatchRequest
 from pyllama.core.running.context import Outcome
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
@@ -47,7 +47,7 @@ class Engine:
         if vision:
             if self.encoding:
                 raise self.encoding.refusal("a vision projector")
-            from pyllama.common.generation.seeing import Seeing
+            from pyllama.common.generation.image_encoder import Seeing
 
             self._seeing = Seeing(self._context, vision)
 

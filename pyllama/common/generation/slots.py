@@ -9,7 +9,7 @@ from pyllama.api.memory import llama_memory_seq_add
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.media import cut_before
 from pyllama.core.memory.snapshots import Keep
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.extent import EXACT_ROWS
 
 _REWRITTEN = 8  # tokens: more than a chat template rewrites at the end of a prompt, once its reply is history

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from pyllama.files import system_cache_folder
-from pyllama.ggml.shards import shard_names
+from pyllama.ggml.gguf.shards import shard_names
 
 
 class Copy(NamedTuple):

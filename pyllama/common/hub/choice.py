@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
-from pyllama.ggml.shards import shard_names
+from pyllama.ggml.gguf.shards import shard_names
 
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")

@@ -12,15 +12,15 @@ import huggingface_hub as hf
 from huggingface_hub import errors as hf_errors
 from huggingface_hub.hf_api import RepoSibling
 
-from pyllama.common import file_records as records
+from pyllama.common.hub import file_records as records
 from pyllama.common.hub import store
 from pyllama.common.hub.cache import Copy, find_in, folder_copy, llama_cpp_copies, snapshots
 from pyllama.common.hub.choice import choose_gguf, choose_projector
 from pyllama.common.hub.transfer import Inspector, RemoteFile, describe
-from pyllama.convert import checkpoint_files as checkpoints
+from pyllama.convert.hf import checkpoint_files as checkpoints
 from pyllama.errors import DownloadError, LlamaError, UnsupportedError
 from pyllama.files import StrPath
-from pyllama.ggml.shards import shard_names
+from pyllama.ggml.gguf.shards import shard_names
 from pyllama.models import find_architecture
 
 log = logging.getLogger(__name__)

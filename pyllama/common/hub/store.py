@@ -8,7 +8,7 @@ from pathlib import Path
 
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from pyllama.common import file_records as records
+from pyllama.common.hub import file_records as records
 from pyllama.common.hub.cache import Copy, find_in, repository_folder
 from pyllama.common.hub.transfer import Inspector, RemoteFile, fetch
 from pyllama.errors import OutputError, UnsupportedError

@@ -16,7 +16,7 @@ from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 from pyllama import progress
-from pyllama.common.file_records import checksum
+from pyllama.common.hub.file_records import checksum
 from pyllama.errors import DownloadError, LlamaError
 
 log = logging.getLogger(__name__)

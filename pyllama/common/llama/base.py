@@ -15,13 +15,13 @@ from pyllama.api.offload import use_of
 from pyllama.api.params import check_params, checked_path, llama_context_params
 from pyllama.common.chat import Sight
 from pyllama.common.generation import Engine, Speculation
-from pyllama.common.generation.speculation import draft_context, draft_params, prediction_layer
+from pyllama.common.generation.speculative.speculation import draft_context, draft_params, prediction_layer
 from pyllama.common.llama.calls import Processed, Prompt, Sampling
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.loading import LlamaOptions, download, hub_options
 from pyllama.common.llama.projecting import load_projector, offloads, projector_on_hub, projector_path
-from pyllama.common.locate import local_model
+from pyllama.common.hub.locate import local_model
 from pyllama.common.prompts import raw_prompt
 from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import Use

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pyllama.common.generation import Speculation, ngram_lookup
-from pyllama.common.generation.guesses import Guess
-from pyllama.common.generation.payoff import Clue
+from pyllama.common.generation.speculative.draft_tokens import Guess
+from pyllama.common.generation.speculative.cost_model import Clue
 from pyllama.common.llama.extras import Tokens
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError

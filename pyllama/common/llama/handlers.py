@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pyllama.api.params import checked_path
 from pyllama.common.llama.loading import download
-from pyllama.common.locate import HubOptions
+from pyllama.common.hub.locate import HubOptions
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from pyllama.api import constants as c
 from pyllama.api.params import llama_context_params, llama_model_params
-from pyllama.common.locate import HubOptions, hub_model
+from pyllama.common.hub.locate import HubOptions, hub_model
 from pyllama.common.overrides import kv_overrides
 from pyllama.core.devices.placement import ALL_LAYERS
 from pyllama.errors import ArgumentError, DownloadError, UnsupportedError
 from pyllama.files import StrPath
-from pyllama.ggml.shards import shard_names
+from pyllama.ggml.gguf.shards import shard_names
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ def download(
         if local_dir or cache_dir:
             raise ArgumentError("local_dir and cache_dir need a filename")
         return hub_model(repo_id, hub)
-    from pyllama.common.hub import Repository  # slow to import
+    from pyllama.common.hub.repository import Repository  # slow to import
 
     repository = Repository(repo_id, cache_dir=cache_dir, local_dir=local_dir)
     files = repository.files()

@@ -18,10 +18,10 @@ from pyllama.core.memory.kv_cache import reaches_of, window_cells
 from pyllama.core.memory.snapshots import MOST_LASTING
 from pyllama.core.model import Model
 from pyllama.files import StrPath
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.backend import Device
 from pyllama.ggml.device_limits import limits_of
-from pyllama.ggml.shards import shard_names
+from pyllama.ggml.gguf.shards import shard_names
 
 log = logging.getLogger(__name__)
 

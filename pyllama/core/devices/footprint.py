@@ -14,8 +14,8 @@ from pyllama.core.memory.cross_cache import FEWEST_PAGES, CrossCache
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.model import Model
 from pyllama.ggml import GgmlType, Graph, Tensor, ops, placeholder
-from pyllama.ggml.allocator import lay_out
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.scheduling.allocator import lay_out
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.graph import ancestry
 from pyllama.ggml.tensor import stored

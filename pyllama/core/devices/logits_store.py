@@ -9,7 +9,7 @@ import numpy as np
 from pyllama.core.sampling.logits import DeviceLogits
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Tensor, placeholder
-from pyllama.ggml.candidate_ops import top_candidates
+from pyllama.ggml.ops.candidate_ops import top_candidates
 from pyllama.ggml.types import Floats
 
 N_CANDIDATES = 128  # enough for top-k 40 after penalties on the last 64 tokens

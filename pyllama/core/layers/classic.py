@@ -14,7 +14,7 @@ from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.weights import Layer, Matrix, Parameter, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 _ACTIVATIONS: dict[str, ops.Activation] = {  # by their names in transformers

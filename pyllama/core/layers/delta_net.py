@@ -13,9 +13,10 @@ from pyllama.core.hparams import Hparams, per_layer
 from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.core.weights import ByColumns, Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError
-from pyllama.ggml import Tensor, ops, scan_ops
-from pyllama.ggml.delta_rule import DeltaRule, delta_rule
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.ops.delta_rule import DeltaRule, delta_rule
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats, Shape
 
 if TYPE_CHECKING:

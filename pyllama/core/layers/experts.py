@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from pyllama.core.weights import EXPERT, Experts, Layer, Matrix, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
-from pyllama.ggml import Tensor, expert_ops, ops
-from pyllama.ggml.expert_ops import Groups, MixExperts, Scoring
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml import Tensor, ops
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pyllama.errors import ModelFileError, UnsupportedError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array
 
 ATTENTION_TYPES = ("attention", "full_attention")  # as config.json has named them

@@ -18,7 +18,7 @@ from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Vector, Weig
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.extent import FEW_ROWS
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import row_constant
 
 if TYPE_CHECKING:

@@ -10,8 +10,9 @@ import numpy as np
 
 from pyllama.core.weights import Layer, Matrix, Parameter, Values, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
-from pyllama.ggml import Tensor, constant, ops, scan_ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml import Tensor, constant, ops
+from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats, Shape
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from pyllama.core.hparams import Hparams
 from pyllama.core.weights import Vector, Weights
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 RopeStyle = Literal["interleaved", "halves"]

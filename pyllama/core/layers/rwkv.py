@@ -11,8 +11,9 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.mamba import split
 from pyllama.core.weights import Layer
 from pyllama.errors import ModelFileError, UnsupportedError
-from pyllama.ggml import Tensor, constant, ops, scan_ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml import Tensor, constant, ops
+from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 _HEAD_EPSILON = 64e-5

@@ -7,7 +7,7 @@ from pyllama.core.hparams import Hparams, layer_count
 from pyllama.core.layers.rope import rope_keys_from_hf
 from pyllama.core.weights import Matrix, Table, Vector, Weights
 from pyllama.errors import UnsupportedError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 

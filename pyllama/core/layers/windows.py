@@ -7,7 +7,7 @@ import numpy as np
 
 from pyllama.core.hparams import per_layer
 from pyllama.core.layers.hybrid import layer_kinds
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _SLIDES = {"sliding_attention": True, "full_attention": False}
 

@@ -20,7 +20,7 @@ from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgufFile, Tensor
 from pyllama.ggml.backend import Device
 from pyllama.ggml.buffer import HostBuffer
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.quants import FORMATS
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Floats, Shape

@@ -17,7 +17,7 @@ from pyllama.core.weights import Slot
 from pyllama.errors import ArgumentError, LlamaError, ModelFileError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgmlType, Tensor, constant
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.quants import FORMATS, dequantize
 from pyllama.ggml.types import Shape
 

@@ -15,10 +15,10 @@ from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs
 from pyllama.core.layers.attention import Attention
 from pyllama.core.memory.kv_cache import CacheTypes
-from pyllama.core.memory.sheets import Zeros
+from pyllama.core.memory.kv_pool import Zeros
 from pyllama.core.weights import Layer
 from pyllama.ggml import Graph, Tensor, index_input, placeholder
-from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
 from pyllama.ggml.tensor import index_constant
 from pyllama.ggml.types import Floats
 

@@ -10,13 +10,13 @@ from pyllama.core.batch import Batch
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.pages import PageTable
-from pyllama.core.memory.sheets import Sheets, Zeros
+from pyllama.core.memory.kv_pool import Sheets, Zeros
 from pyllama.core.memory.snapshots import MOST_LASTING, Snapshots, StatePool
 from pyllama.core.memory.windows import WindowPool
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor
-from pyllama.ggml.attention_ops import CELL_TYPES, PAGE_CELLS, store_keys, store_values
-from pyllama.ggml.paged import PagedCache
+from pyllama.ggml.ops.attention_ops import CELL_TYPES, PAGE_CELLS, store_keys, store_values
+from pyllama.ggml.ops.paged import PagedCache
 from pyllama.ggml.types import ceil_div
 
 _NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new plan

@@ -13,7 +13,7 @@ import numpy as np
 
 from pyllama.core.batch import Batch
 from pyllama.core.memory.pages import Cell, PageTable
-from pyllama.core.memory.sheets import Zeros
+from pyllama.core.memory.kv_pool import Zeros
 from pyllama.errors import freeing_on_failure
 from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.types import Bytes, Shape

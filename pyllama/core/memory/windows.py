@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from pyllama.core.memory.pages import Cell
-from pyllama.core.memory.sheets import Sheets
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.core.memory.kv_pool import Sheets
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 _NONE_PRESENT = bytes(PAGE_CELLS)
 

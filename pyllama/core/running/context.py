@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from pyllama.core.activations import ActivationSums
+from pyllama.core.imatrix import ActivationSums
 from pyllama.core.adapters import Adapters
 from pyllama.core.architecture import ANY_POSITION
 from pyllama.core.batch import Batch, BatchRequest
@@ -26,7 +26,7 @@ from pyllama.core.running.runner import Runner, Timings
 from pyllama.core.running.steps import Steps, run_steps
 from pyllama.core.sampling.logits import Logits
 from pyllama.errors import ArgumentError, ContextFullError
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
 
 log = logging.getLogger(__name__)

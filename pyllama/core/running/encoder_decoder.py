@@ -15,7 +15,7 @@ from pyllama.core.running.context import Context, ContextOptions, Outcome
 from pyllama.core.running.outputs import Embeddings
 from pyllama.core.running.steps import Steps
 from pyllama.errors import ArgumentError
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyllama.core.activations import ActivationSums
+from pyllama.core.imatrix import ActivationSums
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
 from pyllama.core.devices.backends import Backends
@@ -21,7 +21,7 @@ from pyllama.core.running.steps import Steps
 from pyllama.core.sampling.logits import Logits
 from pyllama.errors import ComputeError
 from pyllama.ggml import Graph, Program, Tensor
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.extent import FEW_ROWS, Counts
 from pyllama.ggml.graph import Feeds
 from pyllama.ggml.types import Array, Floats, ceil_div
@@ -110,7 +110,7 @@ class Runner:
 
     def _cut(self, graph: Graph, last: int) -> Graph:
         """Only what the layers up to `last` write to the cache."""
-        from pyllama.ggml.segments import written  # which a run on one device does not otherwise need
+        from pyllama.ggml.scheduling.segments import written  # which a run on one device does not otherwise need
 
         cache, parts = self.cache, zip(self.cache.layers, self.cache.keys, self.cache.values, strict=True)
         kept = {part.tensor.base for layer, *both in parts if layer <= last for part in both}

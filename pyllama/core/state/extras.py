@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
-from pyllama.core.memory.sheets import Sheets
+from pyllama.core.memory.kv_pool import Sheets
 from pyllama.core.memory.snapshots import Snapshot
 from pyllama.core.state.container import Section, Unpacked, count, integers, require
-from pyllama.ggml.attention_ops import PAGE_CELLS
-from pyllama.ggml.paged import PagedCache, runs_of
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.paged import PagedCache, runs_of
 
 
 def _parts(sheets: Sheets) -> Iterator[tuple[str, PagedCache]]:

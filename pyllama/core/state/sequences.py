@@ -15,8 +15,8 @@ from pyllama.core.state.extras import Extras, digest, require_rows, row_sections
 from pyllama.core.state.fingerprint import fingerprint
 from pyllama.core.state.inputs import read_inputs, replace_inputs, saved_inputs
 from pyllama.errors import ContextFullError, StateError
-from pyllama.ggml.attention_ops import PAGE_CELLS
-from pyllama.ggml.paged import PagedCache
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.paged import PagedCache
 
 _ROPE_TOLERANCE = 1e-6  # machines round a power differently
 _DIGEST_BYTES = 32

@@ -6,7 +6,7 @@ from pyllama.core.batch import BatchRequest
 from pyllama.core.running.context import Context
 from pyllama.core.running.runner import Timings
 from pyllama.ggml import GgmlType
-from pyllama.ggml.paged import runs_of
+from pyllama.ggml.ops.paged import runs_of
 
 # Of a cell's norm. Other CPUs and GPUs round differently, and a 4-bit cache turns a last bit into a whole step.
 _TOLERANCE, _COARSE_TOLERANCE = 0.05, 0.25

@@ -7,7 +7,7 @@ import numpy as np
 from pyllama.core.tokenizer.encoder import KEY
 from pyllama.core.tokenizer.special import TOKEN_TYPES, Attr, Roles
 from pyllama.errors import ModelFileError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array
 
 SPECIAL = Attr.CONTROL | Attr.UNKNOWN | Attr.USER_DEFINED  # cut out of text before it is encoded

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, joined, raw_bytes, with_spaces, word_starts
 from pyllama.core.tokenizer.merges import Merges
 from pyllama.core.tokenizer.pretokenizers import FROM_THE_RIGHT, PreTokenizer
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 if TYPE_CHECKING:
     import regex

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.errors import ArgumentError, UnsupportedError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array
 
 KEY = "tokenizer.ggml"

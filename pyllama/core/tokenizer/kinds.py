@@ -15,7 +15,7 @@ from pyllama.core.tokenizer.spm import Spm
 from pyllama.core.tokenizer.unigram import Unigram
 from pyllama.core.tokenizer.wordpiece import WordPiece
 from pyllama.errors import UnsupportedError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 log = logging.getLogger(__name__)
 

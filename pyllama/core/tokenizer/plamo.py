@@ -8,7 +8,7 @@ from pyllama.core.tokenizer.encoder import Tokens, raw_bytes
 from pyllama.core.tokenizer.lexicon import Lexicon
 from pyllama.core.tokenizer.special import NO_TOKEN, Attr
 from pyllama.errors import ModelFileError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _SCALE = 1e4
 _BYTES_SCORE, _TOO_LOW = -10_000_000, -20_000_000

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from pyllama.core.tokenizer.encoder import Tokens, all_known, raw_bytes
 from pyllama.core.tokenizer.lexicon import Lexicon
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.?))", re.DOTALL)
 _CONTROLS = {b"t": b"\t", b"n": b"\n", b"r": b"\r"}

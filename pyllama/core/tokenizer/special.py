@@ -6,7 +6,7 @@ from enum import IntFlag
 from typing import NamedTuple
 
 from pyllama.errors import ModelFileError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pyllama.core.tokenizer.encoder import KEY, Tokens, all_known, prefixes_first_only, with_spaces
 from pyllama.core.tokenizer.special import Attr
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _NORMAL, _UNKNOWN, _BYTE = 1, 2, 6  # piece types of sentencepiece_model.proto
 _BPE_MODEL = 2

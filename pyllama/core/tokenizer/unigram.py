@@ -12,7 +12,7 @@ from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, all_kn
 from pyllama.core.tokenizer.lexicon import Lexicon
 from pyllama.core.tokenizer.special import Attr
 from pyllama.errors import ModelFileError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _UNKNOWN_PENALTY = 10
 

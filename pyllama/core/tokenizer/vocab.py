@@ -15,7 +15,7 @@ from pyllama.core.tokenizer.kinds import WITHOUT_TOKENS, find_kind
 from pyllama.core.tokenizer.special import NO_TOKEN, TOKEN_TYPES, Attr, find_roles, listed_tokens
 from pyllama.core.tokenizer.spm import Spm
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array
 
 _NORMAL = int(Attr.NORMAL)

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, all_known, with_spaces
 from pyllama.core.tokenizer.special import Attr
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 _IDEOGRAPH = (  # slow to compile, so that waits for its first use
     "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002b81f\U0002b920-\U0002ceaf"

@@ -6,7 +6,7 @@ import numpy as np
 
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Backend, GgmlType, Tensor, constant, ops, placeholder
-from pyllama.ggml.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
 from pyllama.ggml.tensor import index_constant
 from pyllama.ggml.types import Array, ceil_div
 

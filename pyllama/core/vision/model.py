@@ -18,7 +18,7 @@ from pyllama.core.vision.projector import Projector, TokenLimits
 from pyllama.core.weights import Layer
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml import Backend, Graph, Program, Scheduler, Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 if TYPE_CHECKING:

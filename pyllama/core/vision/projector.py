@@ -15,7 +15,7 @@ from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.weights import Layer, Matrix, Parameter, Slot, Values, Vector, Weight, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor, constant, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Floats, Shape
 
 if TYPE_CHECKING:

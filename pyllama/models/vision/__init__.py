@@ -5,7 +5,7 @@ import pkgutil
 
 from pyllama.core.vision.projector import Projector
 from pyllama.errors import UnsupportedError
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 
 
 def all_projectors() -> list[type[Projector]]:

@@ -18,7 +18,7 @@ from pyllama.core.vision.scaling import centre_of, padded_to_square, pixels_of, 
 from pyllama.core.weights import Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 _COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}

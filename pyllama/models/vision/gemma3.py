@@ -14,7 +14,7 @@ from pyllama.core.vision.projector import HfConfigs, Projector, Rearrangements, 
 from pyllama.core.vision.scaling import pixels_of, scaled
 from pyllama.core.weights import Matrix, Vector, Weights
 from pyllama.ggml import GgmlType, Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 _PROJECTION = "mm.input_projection"

@@ -13,7 +13,7 @@ from pyllama.core.vision.projector import HfConfigs, Projector, TokenLimits, sid
 from pyllama.core.vision.scaling import pixels_of, scaled, tiles_of
 from pyllama.core.weights import Matrix, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape, round_up
 
 _AROUND = "<fake_token_around_image>"

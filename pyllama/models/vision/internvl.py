@@ -16,7 +16,7 @@ from pyllama.core.vision.scaling import pixels_of, scaled, tiles_of
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Shape
 
 _COLOURS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}  # ImageNet's

@@ -22,7 +22,7 @@ from pyllama.core.vision.scaling import padded, pixels_of, scaled, tiles_of, wit
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats, Shape
 from pyllama.models.vision.clip import ClipProjector
 

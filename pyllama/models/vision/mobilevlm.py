@@ -11,7 +11,7 @@ from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.vision.projector import Rearrangements, TokenLimits
 from pyllama.core.weights import Matrix, Values, Vector, Weights
 from pyllama.ggml import GgmlType, Tensor, constant, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Shape
 from pyllama.models.vision.clip import ClipProjector
 

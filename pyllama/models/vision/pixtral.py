@@ -21,7 +21,7 @@ from pyllama.core.vision.scaling import pixels_of, scaled, with_row_ends
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Floats, Shape, ceil_div
 
 _BREAK = "v.token_embd.img_break"

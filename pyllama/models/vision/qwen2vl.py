@@ -17,7 +17,7 @@ from pyllama.core.vision.scaling import pixels_of, scaled
 from pyllama.core.weights import Matrix, Origin, Parameter, Slot, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Floats, Shape
 
 _USUAL_TOKENS = 8, 4096  # least and most, as in llama.cpp

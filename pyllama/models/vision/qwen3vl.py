@@ -18,7 +18,7 @@ from pyllama.core.vision.projector import HfConfigs
 from pyllama.core.weights import Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, constant, ops
-from pyllama.ggml.metadata import Metadata
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Shape
 from pyllama.models.qwen3vl import deepstack_layers
 from pyllama.models.vision.qwen2vl import Qwen2Vl

@@ -5,7 +5,8 @@ import pytest
 from pyllama.api.model import core_model
 from pyllama.backends.gpu.backend import GpuDevice
 from pyllama.errors import OutOfMemoryError
-from pyllama.ggml import GgmlType, expert_ops, ops
+from pyllama.ggml import GgmlType, ops
+from pyllama.ggml.ops import expert_ops
 from tests.gpu import small_cases
 from tests.gpu.running import check_case
 from tests.gpu.webgpu.plain import plain_device, plain_driver

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from safetensors.numpy import save_file
 
-from pyllama.convert.huggingface import convert
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.hf.converter import convert
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.ggml import GgmlType
 from tests.support import probes, tiny
 

@@ -12,9 +12,9 @@ from safetensors.numpy import save_file
 
 from pyllama.api.model import core_model
 from pyllama.api.vision import load_vision
-from pyllama.convert.huggingface import convert
-from pyllama.convert.projector import convert_projector
-from pyllama.convert.recipes import RECIPES
+from pyllama.convert.hf.converter import convert
+from pyllama.convert.hf.projector import convert_projector
+from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.core.vision.chunk import ImageChunk
 from tests.support import architectures, engine, probes, tiny
 

@@ -7,7 +7,7 @@ import pyllama
 from pyllama.api.context import llama_get_model
 from pyllama.api.model import llama_model_get_vocab
 from pyllama.api.vocab import llama_vocab_type
-from pyllama.common.chat.traits import Traits, tool_traits_of, traits_of
+from pyllama.common.chat.capabilities import Traits, tool_traits_of, traits_of
 from pyllama.common.generation.media import MARKER
 from pyllama.errors import TemplateError
 

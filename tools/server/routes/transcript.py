@@ -13,7 +13,7 @@ from pyllama.errors import ArgumentError, GrammarError, TemplateError
 
 from ..body import Fields
 from ..errors import HttpError, Json, invalid
-from ..pictures import picture_parts
+from ..images import picture_parts
 from ..service import Service
 
 F = TypeVar("F", bound=Fields)

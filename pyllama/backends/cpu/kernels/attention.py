@@ -10,7 +10,7 @@ from pyllama.backends.cpu.kernels import attention_tiles as tiles
 from pyllama.backends.cpu.kernels.common import copy_bytes, index_at
 from pyllama.backends.cpu.simd.bridge import kernel, scalar
 from pyllama.backends.cpu.specs import ATTENTION_CHUNK, ATTENTION_ROWS
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 
 @scalar

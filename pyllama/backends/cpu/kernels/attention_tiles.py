@@ -35,7 +35,7 @@ from pyllama.backends.cpu.simd.values import (
     where,
 )
 from pyllama.backends.cpu.specs import ATTENTION_CHUNK, ATTENTION_ROWS, Heads
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 
 def _scores(tile: Value, row: Operand) -> Value:

@@ -1,4 +1,4 @@
-"""Writes keys and values to their cells in a paged cache, whose layout ggml/paged.py gives."""
+"""Writes keys and values to their cells in a paged cache, whose layout ggml/ops/paged.py gives."""
 
 from pyllama.backends.cpu.kernels.common import index_at, share
 from pyllama.backends.cpu.kernels.sheets import SCALE_BYTES, mixed_runs
@@ -18,7 +18,7 @@ from pyllama.backends.cpu.simd.values import (
     where,
 )
 from pyllama.backends.cpu.specs import Cells
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.ops import BELOW_HALF
 from pyllama.ggml.types import GgmlType
 

@@ -21,7 +21,7 @@ from pyllama.backends.cpu.simd.values import (
     store,
     where,
 )
-from pyllama.ggml.expert_ops import LEAST_TOTAL
+from pyllama.ggml.ops.expert_ops import LEAST_TOTAL
 
 _LARGEST = 1e30  # scores are held within this, so that one that is taken, at minus infinity, is below them all
 

@@ -1,4 +1,4 @@
-"""Reads a cache's sheets as float32. A sheet is one head's part of one page, laid out as ggml/paged.py says.
+"""Reads a cache's sheets as float32. A sheet is one head's part of one page, laid out as ggml/ops/paged.py says.
 
 Q4_0 is first widened to Q8_0 in scratch, which is exact, and costs less than unpacking it beside a tile's sums.
 """
@@ -25,7 +25,7 @@ from pyllama.backends.cpu.simd.values import (
     where,
 )
 from pyllama.backends.cpu.specs import CACHE_LINE, Cells
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import GgmlType
 
 SCALE_BYTES = 2

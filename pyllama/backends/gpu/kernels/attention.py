@@ -38,7 +38,7 @@ from pyllama.backends.gpu.language import (
 )
 from pyllama.backends.gpu.language.functions import LOWEST, exp, exp2
 from pyllama.backends.gpu.language.teams import scratch_bytes, team_max, team_sum, uniform
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import round_up
 
 MAX_ROWS = 8  # of `attend_rows`

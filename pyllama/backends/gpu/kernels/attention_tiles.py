@@ -41,7 +41,7 @@ from pyllama.backends.gpu.language.matrices import (
 )
 from pyllama.backends.gpu.language.teams import scratch_bytes
 from pyllama.backends.gpu.language.values import quad
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import round_up
 
 SLAB = PAGE_CELLS

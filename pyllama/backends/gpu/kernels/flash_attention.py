@@ -46,7 +46,7 @@ from pyllama.backends.gpu.language.matrices import (
     transposed_fragment,
 )
 from pyllama.backends.gpu.language.values import quad
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import ceil_div, round_up
 
 MAX_VALUE_WIDTH = 256  # a thread keeps half as many sums

@@ -32,7 +32,7 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.functions import high_product
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 _TURNS_HIGH, _TURNS_LOW = 0x28BE60DB, 0x9391054A  # the first 64 bits of 1 / 2 pi
 

@@ -25,7 +25,7 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.features import Element
-from pyllama.ggml.attention_ops import PAGE_CELLS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import GgmlType, round_up
 
 WEIGHT_SCALE = 1024.0  # keeps what a weight's F16 loses clear of the subnormals

@@ -28,7 +28,7 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.functions import exp, is_nan
-from pyllama.ggml.expert_ops import LEAST_TOTAL, Groups, Scoring
+from pyllama.ggml.ops.expert_ops import LEAST_TOTAL, Groups, Scoring
 
 MAX_SORTED = 256  # choices that `route` can sort
 _BOUND = 1e30  # of the scores that are ranked

@@ -22,7 +22,7 @@ from pyllama.backends.gpu.language import (
     when,
 )
 from pyllama.backends.gpu.language.functions import exp, sqrt
-from pyllama.ggml.delta_rule import LENGTH_EPSILON
+from pyllama.ggml.ops.delta_rule import LENGTH_EPSILON
 from pyllama.ggml.ops import Activation
 
 

@@ -5,13 +5,13 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from pyllama.common.chat.pictures import Source
+from pyllama.common.chat.images import Source
 from pyllama.common.generation.media import MARKER, PictureCell
 from pyllama.common.prompts import prompt_with_pictures, raw_prompt
 from pyllama.core.tokenizer import Vocab
 
 from ...errors import Json, blaming, invalid
-from ...pictures import require_few
+from ...images import require_few
 from ...prompts import Prompt, several, tokens_of
 from ...service import Service
 

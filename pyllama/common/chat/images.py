@@ -1,0 +1,146 @@
+"""Carries a chat's pictures through its template.
+
+In a message's text a picture is a mark, which no caller can spell. A template that knows pictures gets them as parts,
+and is changed to write a mark in place of its own placeholder. The projector's text and chunks then replace each mark.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import cycle
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pyllama.common.generation.media import MARKER
+from pyllama.errors import ArgumentError, ContextFullError, TemplateError, UnsupportedError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from pyllama.core.tokenizer.vocab import Fragment
+    from pyllama.core.vision.chunk import ImageChunk
+    from pyllama.core.vision.model import VisionModel
+
+Parts = Sequence["str | ImageChunk"]
+
+MOST_PICTURES = 4096
+_KEPT = 8  # pictures, as they were cut, because each turn of a chat brings its pictures again
+_PLANE = 0x100000  # of private use, so that no token holds any of a mark
+_SECRET = "".join(chr(_PLANE + 0x8000 + byte) for byte in os.urandom(12))
+_MARK = re.compile(f"{_SECRET}(.)")
+UNNUMBERED = _SECRET + chr(_PLANE + MOST_PICTURES)  # what a template writes
+# As the templates of Qwen, Gemma, Mistral, InternVL, and SmolVLM and LLaVA have them.
+PLACEHOLDERS = ("<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>", "[IMG]", "<IMG_CONTEXT>", "<image>")
+
+
+class Source(NamedTuple):
+    url: str
+    where: str  # in the request
+
+
+def mark(number: int) -> str:
+    if number >= MOST_PICTURES:
+        raise ArgumentError(f"a chat can have at most {MOST_PICTURES} pictures")
+    return _SECRET + chr(_PLANE + number)
+
+
+def has_marks(text: str) -> bool:
+    return _SECRET in text
+
+
+def as_parts(text: str) -> tuple[list[dict[str, Any]], list[str]]:
+    """A message's content as transformers gives it to templates, and the marks that it had."""
+    pieces = _MARK.split(text)
+    parts = [{"type": "image"} if at % 2 else {"type": "text", "text": one} for at, one in enumerate(pieces) if one]
+    return parts, [_SECRET + number for number in pieces[1::2]]
+
+
+def numbered(text: str, marks: list[str]) -> str:
+    """What a template wrote, with these marks in place of its own."""
+    first, *rest = text.split(UNNUMBERED)
+    if len(rest) != len(marks):
+        raise TemplateError(f"the chat template shows {len(rest)} of the user's {len(marks)} pictures")
+    return first + "".join(one + following for one, following in zip(marks, rest, strict=True))
+
+
+class Sight:
+    """Lets a ChatFormat take pictures, for a context that holds `room` tokens. Threads may share one.
+
+    They come as data URLs, and with `reads_files` also as paths and file URLs. Nothing is ever fetched.
+    """
+
+    def __init__(self, vision: VisionModel, room: int, reads_files: bool = False) -> None:
+        self.vision, self._room, self._reads_files = vision, room, reads_files
+        self._of_data = lru_cache(_KEPT)(lambda url: vision.parts(_picture(url, reads_files)))
+
+    def parts(self, source: Source) -> Parts:
+        try:
+            if source.url.startswith("data:"):
+                return self._of_data(source.url)
+            return self.vision.parts(_picture(source.url, self._reads_files))
+        except (ArgumentError, UnsupportedError) as error:
+            raise type(error)(f"{source.where}: {error}") from None
+
+    def all_parts(self, sources: Sequence[Source]) -> list[Parts]:
+        """It stops once they cannot fit, because a small file can be scaled to many pixels."""
+        pictures: list[Parts] = []
+        count = 0
+        for source in sources:
+            if count > self._room:
+                raise ContextFullError(
+                    f"the prompt has more than {count} tokens in its {len(sources)} pictures, "
+                    f"but the context holds {self._room}"
+                )
+            pictures.append(self.parts(source))
+            count += sum(part.n_tokens for part in pictures[-1] if not isinstance(part, str))
+        return pictures
+
+
+def path_of_url(url: str) -> str:
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname  # slow to import
+
+    return url2pathname(urlsplit(url).path)
+
+
+def _picture(url: str, reads_files: bool) -> Image:
+    from pyllama.core.vision.images import picture_from_file, picture_from_url  # imports Pillow
+
+    if reads_files and re.match("file:(///|//localhost/|/[^/])", url, re.IGNORECASE):
+        return picture_from_file(path_of_url(url))
+    if reads_files and not re.match(r"data:|\w\w+://", url, re.IGNORECASE):
+        return picture_from_file(url)
+    return picture_from_url(url)
+
+
+class Pictures:
+    """Those of one request, in the order of their marks."""
+
+    def __init__(self, sources: Sequence[Source], sight: Sight | None) -> None:
+        if sources and not sight:
+            raise ArgumentError(f"{sources[0].where} is a picture, but this model has no vision projector (mmproj)")
+        self._sources, self._parts = sources, sight.all_parts(sources) if sight else []
+
+    def spelled(self, text: str) -> str:
+        """With the projector's text for each picture, and its mark for each of its chunks."""
+        for number, source in enumerate(self._sources):
+            if mark(number) not in text:
+                raise TemplateError(f"the chat template does not show the picture of {source.where}")
+        return _MARK.sub(self._spelling, text) if self._sources else text
+
+    def _spelling(self, found: re.Match[str]) -> str:
+        return "".join(part if isinstance(part, str) else found[0] for part in self._parts[ord(found[1]) - _PLANE])
+
+    def placed(self, fragments: list[Fragment]) -> Iterator[Fragment | ImageChunk]:
+        """From the fragments of a `spelled` text."""
+        chunks = [cycle([part for part in parts if not isinstance(part, str)]) for parts in self._parts]
+        for fragment in fragments:
+            pieces: Sequence[Any] = _MARK.split(fragment) if chunks and isinstance(fragment, str) else [fragment]
+            for at, piece in enumerate(pieces):
+                if piece != "":
+                    yield next(chunks[ord(piece) - _PLANE]) if at % 2 else piece
+
+    def shown(self, text: str) -> str:
+        return _MARK.sub(MARKER, text) if self._sources else text

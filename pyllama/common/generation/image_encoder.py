@@ -1,0 +1,42 @@
+"""How the engine reads a picture: a chunk a step, encoded unless that was done lately."""
+
+from pyllama.common.generation.job import Job
+from pyllama.common.generation.media import PictureCell
+from pyllama.common.generation.scheduler import Turn
+from pyllama.core.running.context import Context, Outcome
+from pyllama.core.vision.chunk import ImageChunk
+from pyllama.core.vision.decoding import decode_chunk
+from pyllama.core.vision.model import VisionModel
+from pyllama.ggml.types import Floats
+
+_KEPT_BYTES = 128 << 20  # of embeddings, for pictures whose cells were dropped or follow another text
+
+
+class Seeing:
+    def __init__(self, context: Context, vision: VisionModel) -> None:
+        self._context, self._vision = context, vision
+        self._kept: dict[tuple[str, bytes], Floats] = {}  # by owner and digest, the least recently used first
+
+    def read(self, turn: Turn) -> Outcome:
+        """The turn is one chunk."""
+        job, sequence, first = turn.job, turn.slot.sequence, turn.job.tokens[turn.start]
+        assert isinstance(first, PictureCell)
+        if job.request.on_picture:
+            chunks = [at for at, cell in enumerate(job.tokens) if isinstance(cell, PictureCell)]
+            unread = [at for at in chunks if at >= min(job.reply.cached_tokens, turn.start)]
+            job.request.on_picture(unread.index(turn.start), len(unread))
+        embeddings = self._embeddings(job, first.chunk)
+        if job.is_cancelled:
+            return Outcome.ABORTED
+        position = job.position(turn.start)
+        return decode_chunk(self._context, first.chunk, embeddings, sequence, position, turn.stop > job.wanted)
+
+    def _embeddings(self, job: Job, chunk: ImageChunk) -> Floats:
+        kept, key = self._kept, (job.request.owner, chunk.digest)
+        embeddings = kept.pop(key, None)
+        if embeddings is None or not job.request.reuses_cache:
+            embeddings = self._vision.encode(chunk)
+        kept[key] = embeddings
+        while sum(one.nbytes for one in kept.values()) > _KEPT_BYTES:
+            del kept[next(iter(kept))]
+        return embeddings

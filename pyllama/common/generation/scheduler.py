@@ -1,0 +1,175 @@
+"""Decides which jobs hold a slot, and which of their tokens the next batch reads. This touches no tensor."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pyllama.common.generation.job import Job, JobGroup
+from pyllama.common.generation.media import cut_after, cut_before, text_end
+from pyllama.common.generation.slots import Slot, Slots, common_length
+from pyllama.core.running.context import Context
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
+
+_BATCH_BESIDE_REPLIES = 64  # tokens: enough for full speed, and few enough that replies keep flowing
+
+
+class Turn(NamedTuple):
+    """A job's part of a batch: its tokens from `start` to `stop`. They are text, or one chunk of a picture."""
+
+    job: Job
+    slot: Slot
+    start: int
+    stop: int
+
+    @property
+    def is_picture(self) -> bool:
+        return self.job.tokens[self.start] < 0
+
+
+class Schedule:
+    """Jobs that do not fit wait, and groups take turns.
+
+    A job is preempted, and read again later, if the cache fills or its group has more than a fair share of the slots.
+    """
+
+    def __init__(self, context: Context, slots: Slots, is_continuous: bool) -> None:
+        self._context, self._slots, self._is_continuous = context, slots, is_continuous
+        self.waiting: list[Job] = []
+        self.running: dict[Job, Slot] = {}  # oldest first
+        self._is_crowded = False  # a job made way, so none starts until another ends
+        self.is_held = False  # by the caller, and then none starts at all
+        self._favours_oldest = False  # in every other batch, or short prompts could keep a long one waiting for ever
+
+    def retire(self, era: int) -> None:
+        jobs = (*self.running, *self.waiting)
+        for job in [job for job in jobs if job.is_cancelled or job.reply.ending or job.era < era]:
+            if not job.reply.ending:
+                job.end("cancelled")
+            if job in self.running:
+                self._slots.release(self.running.pop(job))
+                self._is_crowded = False
+                job.group.requeue()
+            else:
+                self.waiting.remove(job)
+
+    def suspend(self, job: Job) -> None:
+        self.waiting.insert(0, job)
+        self._slots.release(self.running.pop(job))
+
+    def admit(self) -> None:
+        if self.is_held:
+            return
+        if not self._is_continuous and any(not job.is_paused and job.reply.tokens for job in self.running):
+            return
+        for job in self._in_turn():
+            active = self._active()
+            is_full = bool(active) and (self._is_crowded or len(active) == len(self._slots.all))
+            if is_full and not self._victim(job):
+                return
+            if (adapters := job.request.adapters) and adapters.fingerprint != self._context.adapter_fingerprint:
+                if active:  # a batch has one set of adapters
+                    return
+                self._context.adapt(adapters)
+                self._slots.follow_adapters()
+            asked = None if job.request.slot is None else self._slots.all[job.request.slot]
+            if asked and asked.job in active:
+                continue
+            source, cached = self._slots.longest(job.reusable(), job.request.owner)
+            if any(self._will_share(other, job, cached) for other in active):
+                continue
+            while is_full or not self._fits(job, source, cached):
+                if not (victim := self._victim(job)):
+                    return
+                self.suspend(victim)
+                is_full = False
+            self._start(job, asked)
+
+    def _active(self) -> list[Job]:
+        return [job for job in self.running if not job.is_paused]
+
+    def _in_turn(self) -> Iterator[Job]:
+        """The waiting jobs. Each is the next of the group that now runs the fewest, and has waited longest."""
+        queues: dict[JobGroup, deque[Job]] = defaultdict(deque)
+        for job in self.waiting:
+            if not job.is_paused:
+                queues[job.group].append(job)
+        while queues:
+            shares = Counter(job.group for job in self._active())
+            group = min(queues, key=lambda group: (shares[group], group.ticket))
+            yield queues[group].popleft()
+            if not queues[group]:
+                del queues[group]
+
+    def _victim(self, job: Job) -> Job | None:
+        """The youngest job of the group that runs the most, if that would still run as many as this job's."""
+        active = self._active()
+        shares = Counter(other.group for other in active)
+        victim = max(reversed(active), key=lambda other: shares[other.group])
+        return victim if shares[victim.group] >= shares[job.group] + 2 else None
+
+    def _fits(self, job: Job, source: Slot, cached: int) -> bool:
+        active = self._active()
+        shared = cached if source.job in active else 0
+        held = sum(len(other.tokens) - other.reply.cached_tokens for other in active)
+        return not active or held + len(job.tokens) - shared <= self._context.options.n_ctx
+
+    def _start(self, job: Job, asked: Slot | None) -> None:
+        if asked and asked.job:
+            self.suspend(asked.job)
+        if self._slots.oldest_free() is None:
+            self.suspend(next(other for other in self.running if other.is_paused))
+        self.running[job] = slot = self._slots.assign(job, asked)
+        self.waiting.remove(job)
+        job.group.requeue()
+        job.start(slot.sequence, len(slot.tokens))
+
+    def _will_share(self, reader: Job, job: Job, cached: int) -> bool:
+        """Whether `reader` is about to put much more of the job's prompt in the cache. It then marks the place."""
+        common = common_length(reader.tokens, job.reusable()) if reader.request.owner == job.request.owner else 0
+        if will_share := common >= cached + PAGE_CELLS and len(self.running[reader].tokens) < common:
+            self.running[reader].marks.add(common)
+        return will_share
+
+    def turns(self) -> list[Turn]:
+        """The next batch, for which the cache now has room."""
+        while True:
+            turns = self._wanted_turns()
+            if self._slots.make_room(sum([turn.stop - turn.start for turn in turns])):
+                return turns
+            paused = [job for job in self.running if job.is_paused]
+            self._is_crowded = not paused
+            self.suspend((paused or list(self.running))[-1])
+
+    def _wanted_turns(self) -> list[Turn]:
+        """Jobs with the least to read go first, so that replies keep flowing while a long prompt is read."""
+        ready = [(job, slot) for job, slot in self.running.items() if not job.is_paused]
+        turns: list[Turn] = []
+        budget = self._context.options.n_ubatch
+        if len(ready) > 1:
+            self._favours_oldest = not self._favours_oldest
+            longest = 2 if self._favours_oldest else self._context.room  # prompts that tie stay in order of age
+            ready.sort(key=lambda pair: min(len(pair[0].tokens) - len(pair[1].tokens), longest))
+            if replying := sum(bool(job.reply.tokens) for job, _ in ready):
+                budget = min(budget, max(_BATCH_BESIDE_REPLIES, 2 * replying))
+        for job, slot in ready:
+            if len(slot.tokens) > job.wanted:  # an interrupt came between decoding and sampling
+                self._slots.truncate(slot, job.wanted)
+            if len(job.tokens) > self._context.room:
+                self._shift(job, slot)
+            start = len(slot.tokens)
+            stop = min(len(job.tokens), start + budget)
+            if job.has_pictures and job.tokens[start] < 0:
+                if not any(turn.is_picture for turn in turns):  # encoding one takes long enough
+                    turns.append(Turn(job, slot, start, cut_after(job.tokens, start + 1)))
+            elif stop > start:
+                stop = text_end(job.tokens, start, stop) if job.has_pictures else stop
+                turns.append(Turn(job, slot, start, stop))
+                budget -= stop - start
+        return turns
+
+    def _shift(self, job: Job, slot: Slot) -> None:
+        keep = cut_before(job.tokens, job.request.limits.keep or 0)
+        count = cut_after(job.tokens, keep + (self._context.room - keep) // 2) - keep
+        if len(slot.tokens) > keep:
+            self._slots.shift(slot, keep, count)
+        job.drop(keep, count)

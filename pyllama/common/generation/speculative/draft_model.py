@@ -1,0 +1,104 @@
+"""A small model that guesses a large one's next tokens."""
+
+import operator
+from collections.abc import Iterator
+
+import numpy as np
+
+from pyllama.api.context import core_context, llama_context
+from pyllama.common.generation.speculative.draft_tokens import Guess
+from pyllama.common.generation.speculative.cost_model import Clue
+from pyllama.common.generation.slots import Slots
+from pyllama.core.batch import BatchRequest
+from pyllama.core.sampling.logits import DeviceLogits, Logits, whole_row
+from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
+from pyllama.ggml.types import Floats
+
+_CLUES = [Clue("model", prior) for prior in (0.25, 0.45, 0.6, 0.75, 0.93)]  # by the draft's own probability
+_LEAST_SHARED = 0.99  # of the two vocabularies; sizes of one family differ by padding and a few control tokens
+_NEGLIGIBLE = 7.0  # below the best logit
+
+
+class DraftModel:
+    """Owns a context, whose sequences follow those of the same numbers in `leaders`, the large model's."""
+
+    def __init__(self, ctx: llama_context, vocab: Vocab, leaders: Slots) -> None:
+        self._context, self._slots, self._leaders = core_context(ctx), Slots(ctx), leaders
+        own = self._context.model.vocab
+        if not self._context.model.architecture.generates:
+            raise self._context.model.architecture.cannot_generate()
+        if (kind := self._context.model.architecture).encoder:
+            raise UnsupportedError(f"a {kind.name} model cannot draft: it answers a prompt, and does not continue it")
+        if (same := sum(map(operator.eq, own.texts, vocab.texts))) < _LEAST_SHARED * max(len(own), len(vocab)):
+            raise ArgumentError(
+                f"the draft model has another vocabulary: of its {len(own)} tokens and the model's {len(vocab)}, "
+                f"{same} are the same"
+            )
+        self._n_vocab = min(len(own), len(vocab))
+        self._sure: dict[int, int] = {}  # how many of each sequence's tokens are no guesses
+
+    @property
+    def programs_reused(self) -> int:
+        return self._context.timings.programs_reused
+
+    def catch_up(self, texts: dict[int, list[int]], most: int) -> dict[int, list[int]]:
+        """Of these tokens by sequence, those that can be continued now. One that lags reads a micro-batch instead."""
+        ready: dict[int, list[int]] = {}
+        size = self._context.options.n_ubatch
+        for sequence, tokens in texts.items():
+            if len(tokens) + most > self._context.room:
+                continue
+            self._align(sequence, tokens)
+            self._sure[sequence] = len(tokens)
+            read = len(self._slots.all[sequence].tokens)
+            if len(tokens) - read > 2:  # a round leaves one or two unread; more would distort its measured cost
+                self._decode({sequence: tokens[: min(read + size, len(tokens) - 1)]}, texts)
+            if len(tokens) - len(self._slots.all[sequence].tokens) <= 2 and 2 * len(ready) + 2 <= size:
+                ready[sequence] = tokens
+        return ready
+
+    def guess(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, Guess]]:
+        """A token for each sequence, or none at all if the cache is full."""
+        if self._decode(texts, texts):
+            for row, sequence in enumerate(texts, -len(texts)):
+                yield sequence, self._likeliest(self._context.outputs.row(row))
+
+    def _likeliest(self, logits: Logits) -> Guess:
+        """Among the tokens that both models have. The top candidates are enough to estimate its probability."""
+        if isinstance(logits, DeviceLogits) and logits.ids.item(0) < self._n_vocab:
+            return Guess(logits.ids.item(0), likeliest(logits.values).clue)
+        return likeliest(whole_row(logits)[: self._n_vocab])
+
+    def _align(self, sequence: int, tokens: list[int]) -> None:
+        slot, owner = self._slots.all[sequence], self._leaders.all[sequence].owner
+        common = min(slot.common(tokens, owner), len(tokens) - 1)
+        if len(tokens) - common > 2 and (common < len(slot.tokens) or common >= max(slot.marks, default=0)):
+            slot.marks = self._slots.marks(tokens[:-2], owner)  # a new prompt, and the first token of its reply
+        self._slots.truncate(slot, common)
+        slot.owner = owner
+        if len(tokens) - len(slot.tokens) > PAGE_CELLS:
+            self._slots.share(*self._slots.longest(tokens[:-1], owner), slot)
+
+    def _decode(self, texts: dict[int, list[int]], spared: dict[int, list[int]]) -> bool:
+        unread = {sequence: tokens[len(self._slots.all[sequence].tokens) :] for sequence, tokens in texts.items()}
+        if not self._slots.make_room(sum(map(len, unread.values())), spared):
+            return False
+        tokens = [token if token < self._n_vocab else 0 for own in unread.values() for token in own]
+        sequences: list[tuple[int, ...]] = [(sequence,) for sequence, own in unread.items() for _ in own]
+        outputs = [at == len(own) for own in unread.values() for at in range(1, len(own) + 1)]
+        guessed = {sequence: max(len(whole) - self._sure[sequence], 0) for sequence, whole in texts.items()}
+        try:
+            self._context.decode(BatchRequest(tokens, None, sequences, outputs), self._slots.keep(guessed))
+        finally:
+            for sequence, whole in texts.items():
+                self._slots.catch_up(self._slots.all[sequence], whole)
+        return True
+
+
+def likeliest(logits: Floats) -> Guess:
+    token = int(logits.argmax())
+    best = logits.item(token)
+    probability = 1 / float(np.exp(logits[logits >= best - _NEGLIGIBLE] - best).sum())
+    return Guess(token, _CLUES[min(int(probability * len(_CLUES)), len(_CLUES) - 1)])

@@ -1,0 +1,189 @@
+"""Reads a Hugging Face folder's safetensors, one tensor at a time."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from pyllama.convert.hf.json_files import read_config, read_json
+from pyllama.convert.hf.packed import fp8_rows, mxfp4_rows, ternary_rows
+from pyllama.core.layers.standard import require_setting
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.types import Array, Bytes, GgmlType, Shape, ceil_div
+
+_FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError, UnicodeEncodeError) as error:
+        raise ModelFileError(f"{path} is missing, cut short or damaged: {error}") from error
+
+
+@lru_cache(maxsize=4)
+def _starts(header: bytes) -> dict[str, int]:
+    return {name: entry["data_offsets"][0] for name, entry in json.loads(header).items() if name != "__metadata__"}
+
+
+def _mapped_bytes(path: Path, name: str, shape: Shape) -> Bytes:
+    """For packed bytes, and for FP8, which the safetensors package checks but cannot give to NumPy."""
+    with _open(path), path.open("rb") as file:
+        header = file.read(int.from_bytes(file.read(8), "little"))
+        return np.memmap(file, np.uint8, "r", 8 + len(header) + _starts(header)[name], shape)
+
+
+class Safetensors:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self._homes: dict[str, tuple[Path, str]] = {}
+        for path in paths:
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118 - not a dict
+                    part = file.get_slice(name)
+                    self.shapes[name], self._homes[name] = tuple(part.get_shape()), (path, part.get_dtype())
+        if not self.shapes:
+            raise ModelFileError(f"the safetensors files in {paths[0].parent} hold no tensors")
+
+    def main_type(self) -> GgmlType:
+        """The 16-bit type that loses least of the largest tensor: BF16 if it is that, and otherwise F16."""
+        largest = max(
+            self.shapes, key=lambda name: (self._homes[name][1] in _FLOAT_TYPES, math.prod(self.shapes[name]))
+        )
+        return GgmlType.BF16 if self._homes[largest][1] == "BF16" else GgmlType.F16
+
+    def stored_type(self, name: str) -> GgmlType:
+        """The ggml type that holds the tensor as it is. Doubles count as F32."""
+        dtype = self._homes[name][1]
+        if dtype not in _FLOAT_TYPES:
+            raise UnsupportedError(f"the tensor {name} has type {dtype}, but only floats can be converted")
+        return _FLOAT_TYPES[dtype]
+
+    def read(self, name: str, rows: slice = slice(None)) -> Array:
+        """The file is opened for each read, so that the pages of earlier ones do not stay mapped."""
+        with _open(self._homes[name][0]) as file:
+            values: Array = file.get_slice(name)[rows] if self.shapes[name] else file.get_tensor(name)
+        return values
+
+
+def _rounds_as_it_runs(config: Metadata) -> bool:
+    """Such a checkpoint holds floats, and the method is its architecture's own: see `hf_preparation`."""
+    given = config.get("quantization_config")
+    if not isinstance(given, dict):
+        return False
+    return given.get("quantization_mode") == "online" and given.get("quant_method") == config.get("model_type")
+
+
+class Checkpoint(Safetensors):
+    def __init__(self, folder: Path, defaults: Mapping[str, Any] | None = None) -> None:
+        self.folder, self.config = folder, read_config(folder / "config.json", defaults)
+        packing = self.config.get("quantization_config", {"quant_method": "none"})
+        self._packing = Metadata(packing if isinstance(packing, dict) else {})
+        self._method = method = "none" if _rounds_as_it_runs(self.config) else self._packing.get("quant_method")
+        if method not in ("none", "mxfp4", "fp8", "bitnet"):
+            raise UnsupportedError(
+                f"{folder} is already quantized (quantization_config has the method {method!r}), "
+                "and only mxfp4, fp8 and bitnet can be read; convert the original"
+            )
+        if (folder / "hadamard_packing.json").exists():
+            raise UnsupportedError(
+                f"{folder} has rotated weights (hadamard_packing.json), which cannot be converted; "
+                "a GGUF file of it from llama.cpp's converter runs"
+            )
+        super().__init__(self._weight_files())
+        self._scales: dict[str, str] = {}  # a packed tensor and its scales count as one
+        for name, (_, dtype) in self._homes.items():
+            if method == "mxfp4" and dtype == "U8" and name.endswith("_blocks"):
+                self._join_blocks(name)
+            elif method == "fp8" and dtype == "F8_E4M3":
+                self._join_tiles(name)
+            elif method == "bitnet" and dtype == "U8":
+                self._join_trits(name)
+        if method == "bitnet":
+            self._check_trits()
+
+    def _take_scales(self, name: str, scales: str, *shapes: Shape) -> None:
+        if self.shapes.pop(scales, None) not in shapes:
+            raise ModelFileError(f"{name} needs the tensor {scales}, with shape {shapes[0]}")
+        self._scales[name] = scales
+
+    def _join_blocks(self, name: str) -> None:
+        shape, scales = self.shapes[name], name.removesuffix("blocks") + "scales"
+        self._take_scales(name, scales, shape[:-1])
+        if len(shape) < 3 or shape[-1] != 16 or self._homes[scales][1] != "U8":
+            raise ModelFileError(f"{name} is not in blocks of 16 bytes, each with a byte for its scale")
+        self.shapes[name] = (*shape[:-2], 32 * shape[-2])
+
+    def _tile(self, name: str) -> tuple[int, int]:
+        """The rows and columns that share an FP8 scale: by default, all."""
+        match self._packing.get("weight_block_size") or self.shapes[name]:
+            case [int(rows), int(columns)] if rows > 0 and columns > 0 and len(self.shapes[name]) == 2:
+                return rows, columns
+        raise UnsupportedError(f"{name} is FP8, which can be read only as a matrix, in tiles of weight_block_size")
+
+    def _join_tiles(self, name: str) -> None:
+        tiles = tuple(map(ceil_div, self.shapes[name], self._tile(name)))
+        self._take_scales(name, f"{name}_scale_inv", tiles, *([(), (1,)] if tiles == (1, 1) else []))
+        self.shapes.pop(name.removesuffix("weight") + "activation_scale", None)  # activations are not rounded to FP8
+
+    def _join_trits(self, name: str) -> None:
+        self._take_scales(name, f"{name}_scale", (1,), ())
+        if len(shape := self.shapes[name]) != 2:
+            raise ModelFileError(f"{name} holds packed ternary weights, but is no matrix")
+        self.shapes[name] = (4 * shape[0], shape[1])
+
+    def _check_trits(self) -> None:
+        require_setting(self._packing, "use_rms_norm", False)
+        require_setting(self._packing, "linear_class", "bitlinear", "autobitlinear")
+        require_setting(self._packing, "quantization_mode", "offline")
+        if not self._scales:
+            raise ModelFileError(f"{self.folder} has no packed ternary weights, as its quantization_config says")
+
+    def _ternary(self, name: str, rows: slice) -> Array:
+        """The two classes of layer store scales that are each other's inverse."""
+        with _open(self._homes[self._scales[name]][0]) as file:
+            scale = float(file.get_tensor(self._scales[name]).item())
+        if not 0 < scale < math.inf:
+            raise ModelFileError(f"{self._scales[name]} is {scale}, but must be above 0")
+        height, width = self.shapes[name]
+        trits = ternary_rows(_mapped_bytes(self._homes[name][0], name, (height // 4, width)), rows)
+        return trits * np.float32(scale if self._packing.get("linear_class") == "autobitlinear" else 1 / scale)
+
+    def stored_type(self, name: str) -> GgmlType:
+        if name not in self._scales:
+            return super().stored_type(name)
+        return GgmlType.MXFP4 if self._method == "mxfp4" else GgmlType.F32
+
+    def read(self, name: str, rows: slice = slice(None)) -> Array:
+        """MXFP4 rows are bytes, as ggml has them."""
+        if name not in self._scales:
+            return super().read(name, rows)
+        if self._method == "bitnet":
+            return self._ternary(name, rows)
+        with _open(self._homes[self._scales[name]][0]) as file:
+            if self._method == "mxfp4":
+                return mxfp4_rows(super().read(name, rows), file.get_slice(self._scales[name])[rows])
+            scales = np.atleast_2d(file.get_tensor(self._scales[name]))
+        codes = _mapped_bytes(self._homes[name][0], name, self.shapes[name])
+        return fp8_rows(codes[rows], rows.start or 0, scales, self._tile(name))
+
+    def _weight_files(self) -> list[Path]:
+        if index := read_json(self.folder / "model.safetensors.index.json").get("weight_map"):
+            names = sorted({str(name) for name in index.values()}) if isinstance(index, dict) else [""]
+            if any(not name or Path(name).name != name for name in names):
+                raise ModelFileError(f"the weight_map in {self.folder} must name files of that folder")
+            return [self.folder / name for name in names]
+        files = sorted(self.folder.glob("model*.safetensors")) or sorted(self.folder.glob("*.safetensors"))
+        if not files:
+            raise ModelFileError(f"{self.folder} has no .safetensors files; PyTorch .bin files cannot be read")
+        return files

@@ -1,0 +1,130 @@
+"""Finds each tensor that an architecture declares in a checkpoint, and reads it as GGUF lays it out."""
+
+import math
+
+import numpy as np
+
+from pyllama.convert.hf.checkpoint import Checkpoint
+from pyllama.core.architecture import Architecture
+from pyllama.core.weights import EXPERT, FromHf, Origin, Slot, transposed
+from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.ggml import GgmlType, Tensor, constant
+from pyllama.ggml.buffer import Buffer
+from pyllama.ggml.tensor import stored
+from pyllama.ggml.types import Array, Bytes, ceil_div
+
+
+class CheckpointBuffer(Buffer):
+    """Read along the first axis. What has to be rearranged is held whole or, in a stack, a matrix at a time."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, names: list[str], slot: Slot, arrange: FromHf | None, first_row: int
+    ) -> None:
+        self._checkpoint, self._names, self._arrange, self._first_row = checkpoint, names, arrange, first_row
+        self._shape, self.type = slot.shape, checkpoint.stored_type(names[0])
+        is_mixed = len({checkpoint.stored_type(name) for name in names}) > 1
+        is_computed = arrange not in (None, transposed) and self.type.block_size == 1  # blocks move as whole rows
+        if slot.role == "vector" or slot.keep_f32 or is_mixed or is_computed:
+            self.type = GgmlType.F32
+        self._own_shape = checkpoint.shapes[names[0]]
+        is_one_stack = len(slot.shape) == 3 and (slot.role == "matrix" or len(self._own_shape) == 3)
+        self._is_stack = is_one_stack or len(names) > 1
+        self._held: tuple[int, Bytes] | None = None
+
+    def _bytes(self, values: Array) -> Bytes:
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32, copy=False) if self.type == GgmlType.F32 else values
+            values = self._arrange(values) if self._arrange else values
+            values = np.ascontiguousarray(values, np.float32 if self.type == GgmlType.F32 else None)
+        return values.reshape(-1).view(np.uint8)
+
+    def _part(self, index: int) -> Bytes:
+        if self._held is None or self._held[0] != index:
+            if self._is_stack and len(self._names) == 1:  # along an axis of their own, or one above another
+                rows = self._own_shape[0] // self._shape[0]
+                values = self._checkpoint.read(self._names[0], slice(index * rows, (index + 1) * rows))
+                values = values[0] if len(self._own_shape) == 3 else values
+            else:
+                values = self._checkpoint.read(self._names[index])
+            self._held = index, self._bytes(values)
+        return self._held[1]
+
+    def read(self, start: int = 0, stop: int | None = None) -> Bytes:
+        step = self.type.nbytes(math.prod(self._shape[1:]))
+        span = range(self._shape[0] * step)[start:stop]
+        first, last = span.start // step, ceil_div(span.stop, step)
+        if self._is_stack:
+            parts = [
+                self._part(at)[max(span.start - at * step, 0) : span.stop - at * step] for at in range(first, last)
+            ]
+            return np.concatenate(parts)
+        if self._arrange:
+            return self._part(0)[start:stop]
+        rows = self._checkpoint.read(self._names[0], slice(self._first_row + first, self._first_row + last))
+        return self._bytes(rows)[span.start % step :][: len(span)]
+
+    def release(self) -> None:
+        self._held = None
+
+
+def _in_turn(first: FromHf | None, second: FromHf | None) -> FromHf | None:
+    return (lambda values: second(first(values))) if first and second else first or second
+
+
+def declared_names(slot: Slot, origin: Origin) -> list[str]:
+    if EXPERT not in origin.name:
+        return [origin.name]
+    return [origin.name.replace(EXPERT, str(expert)) for expert in range(slot.shape[0])]
+
+
+def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, needs_head: bool) -> list[Tensor]:
+    """Refuses a checkpoint that lacks a tensor, or has one that is of no use. Models for embeddings need no head."""
+    present = {known: name for name in checkpoint.shapes if (known := architecture.declared_name(name))}
+    if checkpoint.config.get("tie_word_embeddings"):
+        if not architecture.hf_claims_a_tie:
+            present.pop("lm_head.weight", None)
+    elif needs_head and "tie_word_embeddings" in checkpoint.config and "lm_head.weight" not in present:
+        raise ModelFileError(f"{checkpoint.folder} does not tie its embeddings, but has no lm_head.weight")
+    computed, unused = architecture.tensors_from_hf(checkpoint.config), set(present.values())
+    first_rows, tensors = architecture.unused_hf_rows(checkpoint.config), []
+
+    def lacks(name: str) -> ModelFileError:
+        return ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{name}")
+
+    def origin_of(slot: Slot) -> Origin | None:
+        """Where two layouts share a name, the shape tells them apart."""
+        named = [one for one in slot.origins if one.name.replace(EXPERT, "0") in present]
+        alike = (one for one in named if one.name == named[0].name and one.name in present)
+        return next(
+            (one for one in alike if checkpoint.shapes[present[one.name]] == one.shape), next(iter(named), None)
+        )
+
+    slots = [*architecture.slots(), *architecture.prediction_slots()]
+    found = {slot.name for slot in slots if origin_of(slot)}
+    for slot in slots:
+        origin, required = origin_of(slot), slot.required and slot.replaced_by not in found
+        if slot.name in computed:
+            tensors.append(constant(computed[slot.name], name=slot.name))
+        elif origin:
+            first_row, declared = first_rows.get(slot.name, 0), declared_names(slot, origin)
+            expected = origin.shape[1:] if EXPERT in origin.name else origin.shape
+            expected = (first_row + expected[0], *expected[1:]) if first_row else expected
+            for name in declared:
+                if name not in present:
+                    raise lacks(name)
+                if (shape := checkpoint.shapes[present[name]]) != expected:
+                    raise ModelFileError(f"{present[name]} has shape {shape}, but config.json means {expected}")
+            names = [present[name] for name in declared]
+            unused.difference_update(names)
+            arrange = _in_turn(origin.arrange, architecture.hf_preparation(checkpoint.config, slot.name))
+            buffer = CheckpointBuffer(checkpoint, names, slot, arrange, first_row)
+            tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
+        elif slot.origins and (required or (slot.name == "cls.output.weight" and architecture.labels)):
+            raise lacks(slot.origins[0].name.replace(EXPERT, "0"))
+    if homeless := computed.keys() - {tensor.name for tensor in tensors}:
+        raise UnsupportedError(f"config.json calls for {min(homeless)}, which {architecture.name} does not support")
+    if unused:
+        raise UnsupportedError(
+            f"{architecture.name} has no use for {len(unused)} of the tensors, such as {min(unused)}"
+        )
+    return tensors

@@ -1,0 +1,1 @@
+"""Quantizing: the file types, each tensor's type, and the rewriting."""

@@ -1,0 +1,1 @@
+"""Converting a checkpoint's tokenizer files to GGUF's keys."""

@@ -1,0 +1,49 @@
+"""Multi-axis RoPE: each pair of a head turns by a token's time, its row or its column. For text the three are one."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from pyllama.core.layers.rope import hf_rope_parameters
+from pyllama.core.layers.standard import require_setting
+from pyllama.errors import ModelFileError
+from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.types import Array
+
+USUAL_ORDER = "tyxz"
+
+
+class Axes(NamedTuple):
+    row_pairs: int
+    column_pairs: int
+    time_pairs: int
+    interleaved: bool  # the axes take turns, and do not each have a run of pairs
+    order: str = USUAL_ORDER  # another puts a fourth axis in time's place, which only an image's positions show
+
+    @classmethod
+    def read(cls, metadata: Metadata, arch: str, *, interleaved: bool) -> Self:
+        key = f"{arch}.rope.dimension_sections"
+        sections = metadata.numbers(key)
+        if sections.dtype.kind not in "iu" or len(sections) < 3 or sections.min() < 0 or sections[3:].any():
+            raise ModelFileError(f"the key {key} must count the pairs of three axes, but is {sections!r:.60}")
+        time, rows, columns = sections[:3].tolist()
+        require_setting(metadata, key := f"{arch}.rope.section_order", USUAL_ORDER, "zyxt")
+        return cls(rows, columns, time, interleaved, metadata.string(key, USUAL_ORDER))
+
+    def of_pairs(self, n_pairs: int) -> Array:
+        """0 for time, 1 for the row and 2 for the column. Pairs that are left over go by time."""
+        axes = np.zeros(n_pairs, int)
+        if self.interleaved:
+            axes[1 : 3 * self.row_pairs : 3], axes[2 : 3 * self.column_pairs : 3] = 1, 2
+        else:
+            columns = self.time_pairs + self.row_pairs
+            axes[self.time_pairs : columns], axes[columns : columns + self.column_pairs] = 1, 2
+        return axes
+
+
+def axis_keys_from_hf(config: Metadata, default: tuple[int, ...]) -> dict[str, Any]:
+    sections = hf_rope_parameters(config)[1].get("mrope_section", default)
+    is_listed = isinstance(sections, list | tuple) and len(sections) == 3
+    if not is_listed or not all(type(pairs) is int and 0 <= pairs < 2**31 for pairs in sections):
+        raise ModelFileError(f"mrope_section must have three integers, but is {sections!r:.60}")
+    return {"rope.dimension_sections": np.array([*sections, 0], np.int32)}

@@ -1,0 +1,98 @@
+"""How cells lie in a paged cache, and moving them about outside a graph.
+
+A sheet is one head's part of one page. A cell's row in it is what a GGUF tensor of the cache's type would hold.
+In a value cache the rows follow each other. A key cache is transposed: each item of each block (an element, a
+scale, or a byte of codes) is followed by the same item of the page's other cells.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, hadamard_size
+from pyllama.ggml.ops.cell_codec import decode_cells, encode_cells
+from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
+
+
+class Run(NamedTuple):
+    """Neighbouring cells of one page, and where they are in a list of slots."""
+
+    page: int
+    cells: slice
+    listed: slice
+
+
+def runs_of(slots: Sequence[int] | Array) -> list[Run]:
+    pages, cells = np.divmod(np.asarray(slots, np.int64), PAGE_CELLS)
+    starts = np.flatnonzero((np.diff(pages, prepend=-1) != 0) | (np.diff(cells, prepend=0) != 1)).tolist()
+    return [
+        Run(int(pages[start]), slice(int(cells[start]), int(cells[stop - 1]) + 1), slice(start, stop))
+        for start, stop in zip(starts, [*starts[1:], len(pages)], strict=False)
+    ]
+
+
+def _block_dtype(type: GgmlType, cells: int) -> np.dtype[Any]:
+    if type.block_size == 1:
+        return np.dtype([("element", f"<u{type.block_bytes}", (1, cells))])
+    return np.dtype([("scale", "<u2", (1, cells)), ("codes", "u1", (type.block_bytes - 2, cells))])
+
+
+class PagedCache:
+    """The rows of a stored cache. They travel as bytes: (cells, heads, row bytes)."""
+
+    def __init__(self, tensor: Tensor, *, transposed: bool) -> None:
+        self.tensor, self.transposed, self._buffer = tensor, transposed, tensor.base.storage
+        self.heads, self.width = tensor.shape[1], tensor.shape[2 if transposed else 3]
+        self.row_bytes, self.page_bytes = tensor.type.nbytes(self.width), tensor.nbytes // tensor.shape[0]
+        self.mixed = hadamard_size(tensor.type, self.width, transposed=transposed)
+        self._row_block, self._page_block = _block_dtype(tensor.type, 1), _block_dtype(tensor.type, PAGE_CELLS)
+
+    def read(self, runs: Sequence[Run]) -> Bytes:
+        rows = np.empty((runs[-1].listed.stop if runs else 0, self.heads, self.row_bytes), np.uint8)
+        listed = self._row_fields(rows)
+        for run in runs:
+            for target, source in zip(listed, self._page_fields(self._page(run.page)), strict=True):
+                target[run.listed] = source[run.cells]
+        return rows
+
+    def write(self, runs: Sequence[Run], rows: Bytes) -> None:
+        listed = self._row_fields(rows)
+        for run in runs:
+            page = self._page(run.page)
+            for target, source in zip(self._page_fields(page), listed, strict=True):
+                target[run.cells] = source[run.listed]
+            self._buffer.write(run.page * self.page_bytes, page)
+
+    def read_floats(self, runs: Sequence[Run]) -> Floats:
+        """(cells, heads, width)."""
+        return decode_cells(self.read(runs), self.tensor.type, self.mixed)
+
+    def write_floats(self, runs: Sequence[Run], x: Array) -> None:
+        self.write(runs, encode_cells(x, self.tensor.type, self.mixed))
+
+    def fill_page(self, page: int, runs: Sequence[Run]) -> None:
+        """Copy cells of other pages to the start of `page`."""
+        filled = self._page(page)
+        targets = self._page_fields(filled)
+        for run in runs:
+            for target, source in zip(targets, self._page_fields(self._page(run.page)), strict=True):
+                target[run.listed] = source[run.cells]
+        self._buffer.write(page * self.page_bytes, filled)
+
+    def _page(self, page: int) -> Bytes:
+        return self._buffer.read(page * self.page_bytes, (page + 1) * self.page_bytes)
+
+    def _page_fields(self, page: Bytes) -> list[Array]:
+        """Views with the cell as their first axis, which match those of `_row_fields`."""
+        if not self.transposed:
+            return [page.reshape(self.heads, PAGE_CELLS, -1).swapaxes(0, 1)]
+        blocks: Array = page.reshape(self.heads, -1).view(self._page_block)
+        return [blocks[name].transpose(3, 0, 1, 2) for name in self._page_block.names or ()]
+
+    def _row_fields(self, rows: Bytes) -> list[Array]:
+        if not self.transposed:
+            return [rows]
+        blocks: Array = rows.view(self._row_block)
+        return [blocks[name][..., 0] for name in self._row_block.names or ()]

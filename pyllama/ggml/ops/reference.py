@@ -1,0 +1,198 @@
+"""What each op means, in plain NumPy. Slow, and the standard for every other backend."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from pyllama.errors import UnsupportedError
+from pyllama.ggml import ops
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention, StoreCells
+from pyllama.ggml.buffer import Buffer, HostBuffer
+from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
+from pyllama.ggml.graph import Feeds, Graph, checked_feed
+from pyllama.ggml.ops.paged import PagedCache, runs_of
+from pyllama.ggml.ops.scan_reference import run_scan
+from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, host_zeros, on_host
+from pyllama.ggml.types import NUMPY_TYPES, Array, Floats, GgmlType, Shape
+
+_ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
+    "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "gelu_erf": lambda x: x / 2 * np.vectorize(math.erfc)(-x / np.sqrt(2)),
+    "tanh": np.tanh,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu_squared": lambda x: np.maximum(x, 0) ** 2,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "exp": lambda x: np.exp(np.minimum(x, 88)),
+}
+
+
+def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
+    """The value of `node`, from those of its sources. Arithmetic is float64."""
+    if isinstance(node.op, Attention):
+        return _attention(node.op, node.sources, value).astype(np.float32)
+    args = [value(source) for source in node.sources]
+    if isinstance(node.op, Reshape):
+        return args[0].reshape(node.shape)
+    if isinstance(node.op, ops.AddColumnSquares):
+        sums = args[0].reshape(-1, node.shape[-1])
+        which = args[2] if args[2:] else np.zeros(len(args[1]), int)
+        sums += np.eye(len(sums))[which].T @ np.square(args[1], dtype=np.float64)
+        return args[0]
+    if isinstance(node.op, TopCandidates):
+        n_rows, _, k = checked_rows(node).shape
+        args[1][:n_rows] = logits = args[0][:n_rows]
+        columns = np.lexsort((-logits, ~np.isnan(logits)))[:, :k]
+        return np.stack([np.take_along_axis(logits, columns, 1), columns], 1).astype(np.float32)
+    if isinstance(node.op, scan_ops.Scan):
+        rows, then = run_scan(node.op, args), node.op.then if isinstance(node.op, scan_ops.CausalConv) else None
+        return (_ACTIVATIONS[then](rows) if then else rows).reshape(node.shape).astype(np.float32)
+    wide = [a.astype(np.float64) if a.dtype == np.float32 else a for a in args]
+    return _compute(node, wide).astype(NUMPY_TYPES[node.type])
+
+
+def _compute(node: Tensor, args: Sequence[Array]) -> Array:
+    x, *rest = args
+    result: Array
+    match node.op:
+        case Add():
+            result = x + rest[0]
+        case Mul():
+            result = x * rest[0]
+        case ops.Matmul() if len(rest) == 2:
+            result = np.stack([rest[0][expert] @ row for row, expert in zip(x, rest[1], strict=True)])
+        case ops.Matmul():
+            result = x @ rest[0].T
+        case ops.GetRows():
+            result = x[rest[0]]
+        case ops.Columns(start):
+            result = x[..., start : start + node.shape[-1]]
+        case ops.Concat():
+            result = np.concatenate([x, rest[0]], axis=-1)
+        case ops.Affine(factor, shift, low, high):
+            result = np.clip(x * factor + shift, low, high)
+        case ops.Activate(function):
+            result = _ACTIVATIONS[function](x) * (rest[0] if rest else 1)
+        case ops.Norm(epsilon, centered):
+            x = x - x.mean(-1, keepdims=True) if centered else x
+            result = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * rest[0] + sum(rest[1:])
+        case ops.RopeTable(magnitude):
+            angles = x[:, None] * rest[0]
+            result = magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        case ops.Rope(interleaved):
+            result = _rope(x, rest[0], interleaved)
+        case expert_ops.Softmax():
+            result = _softmax(x)
+        case expert_ops.SparseMixer(margin):
+            own, other, order = x[:, :, None], x[:, None, :], np.arange(x.shape[1])
+            is_above = (other > own) | ((other == own) & (order < order[:, None]))
+            is_out = is_above | (own - other > margin * np.maximum(np.abs(other), own))
+            result = 1 / np.exp(np.where(is_out, -np.inf, other - own)).sum(-1)
+        case expert_ops.TopK(groups):
+            result = _top_k(np.nan_to_num(x, nan=1e30).clip(-1e30, 1e30), node.shape[1], groups)
+        case expert_ops.SortChoices(part):
+            order = x.ravel().argsort(kind="stable")
+            parts = {"experts": x.ravel()[order], "tokens": order // x.shape[1], "places": order.argsort()}
+            result = parts[part].reshape(node.shape)
+        case expert_ops.MixExperts(normalize, scale):
+            weights = np.take_along_axis(rest[1], rest[2], axis=1)
+            total = np.maximum(weights.sum(1, keepdims=True), expert_ops.LEAST_TOTAL) if normalize else 1
+            result = np.einsum("tk,tkd->td", weights * scale / total, x[rest[0]])
+        case _:
+            raise UnsupportedError(f"{node} has no reference")
+    return result
+
+
+def _rope(x: Array, table: Array, interleaved: bool) -> Array:
+    pairs = table.shape[2]
+    cos, sin = table[:, :1], table[:, 1:]
+    first = np.arange(pairs) * (2 if interleaved else 1)
+    second = first + (1 if interleaved else pairs)
+    result = x.copy()
+    result[..., first] = x[..., first] * cos - x[..., second] * sin
+    result[..., second] = x[..., first] * sin + x[..., second] * cos
+    return result
+
+
+def _softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    result: Array = weights / weights.sum(-1, keepdims=True)
+    return result
+
+
+def _top_k(scores: Array, k: int, groups: expert_ops.Groups) -> Array:
+    grouped = scores.reshape(len(scores), groups.number, -1)
+    ranks = (-np.sort(grouped)[..., -groups.best :].sum(-1)).argsort(kind="stable").argsort()
+    kept = np.where(ranks[..., None] < groups.kept, grouped, -np.inf).reshape(scores.shape)
+    return (-kept).argsort(kind="stable")[:, :k]
+
+
+def _bias(weights: Array, distances: Array) -> Array:
+    """(heads, cells)."""
+    if weights.ndim == 1:
+        return -np.outer(weights, np.abs(distances))
+    reach = len(weights) // 2
+    terms: Array = weights[distances.clip(-reach, reach) + reach].T
+    return terms
+
+
+def _attention(op: Attention, sources: Sequence[Tensor], value: Callable[[Tensor], Array]) -> Array:
+    keys, values = PagedCache(sources[1], transposed=True), PagedCache(sources[2], transposed=False)
+    queries, (tables, table, last) = value(sources[0]).astype(np.float64) * op.scale, map(value, sources[3:6])
+    first, sinks = op.optional(sources)
+    starts = np.minimum(value(first) if first else 0, last)
+    extra = (value(sinks) if sinks else np.full(queries.shape[1], -np.inf)).reshape(keys.heads, -1, 1)
+    rows = []
+    for token, (query, pages, start, stop) in enumerate(zip(queries, tables[table], starts, last + 1, strict=True)):
+        page, cell = np.divmod(np.arange(start, stop), PAGE_CELLS)
+        seen = runs_of(pages[page] * PAGE_CELLS + cell)
+        scores = np.einsum("hgd,chd->hgc", query.reshape(keys.heads, -1, keys.width), keys.read_floats(seen))
+        if bias := op.bias(sources):
+            distances = value(bias.cell_positions)[table[token], start:stop] - value(bias.query_positions)[token]
+            scores += _bias(value(bias.weights), distances).reshape(scores.shape)
+        scores = op.soft_cap * np.tanh(scores / op.soft_cap) if op.soft_cap else scores
+        weights = _softmax(np.concatenate([scores, extra], axis=-1))[..., :-1]
+        rows.append(np.einsum("hgc,chd->hgd", weights, values.read_floats(seen)).ravel())
+    return np.stack(rows)
+
+
+class ReferenceProgram:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def run(self, feeds: Feeds) -> list[Floats]:
+        values = {tensor: checked_feed(tensor, feeds) for tensor in self._graph.inputs}
+
+        def value(tensor: Tensor) -> Array:
+            return values[tensor] if tensor in values else tensor.base.numpy().reshape(tensor.shape)
+
+        for node in self._graph.nodes:
+            if isinstance(node.op, StoreCells):
+                cache, x, slots = node.sources
+                PagedCache(cache, transposed=node.op.transposed).write_floats(runs_of(value(slots)), value(x))
+            else:
+                values[node] = evaluate(node, value)
+        return [value(output).copy() for output in self._graph.outputs]
+
+
+class ReferenceBackend:
+    name = "Reference"
+
+    def load(self, tensors: Sequence[Tensor], matrices: Collection[Tensor] = ()) -> Iterator[Tensor]:
+        return map(on_host, tensors)
+
+    def zeros(self, shape: Shape, type: GgmlType) -> Tensor:
+        return host_zeros(shape, type)
+
+    def holds(self, buffer: Buffer) -> bool:
+        return isinstance(buffer, HostBuffer)
+
+    def supports(self, node: Tensor) -> bool:
+        return True
+
+    def compile(self, graph: Graph) -> ReferenceProgram:
+        return ReferenceProgram(graph)

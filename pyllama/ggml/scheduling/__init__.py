@@ -1,0 +1,1 @@
+"""Placing a graph's nodes on backends, and its temporaries in memory."""

@@ -1,0 +1,89 @@
+"""The time and memory that pictures may take, with the limits made small."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pyllama.common.chat.images import Source
+from pyllama.common.generation import Job, Request
+from pyllama.common.generation.media import with_cells
+from pyllama.core.vision.chunk import ImageChunk
+from pyllama.errors import ArgumentError
+from tests.support import projectors
+from tests.support.seeing import image_part
+from tools.server import images
+from tools.server.call import aside
+from tools.server.errors import HttpError
+
+URLS = [image_part(projectors.picture(*size))["image_url"]["url"] for size in ((10, 10), (20, 5), (25, 4))]
+NBYTES = 300  # of each
+
+
+def prepared(work):
+    with ThreadPoolExecutor(1) as thread:  # the browser's tests may leave a loop running in this one
+        return thread.submit(asyncio.run, aside(work)).result()
+
+
+@pytest.fixture
+def decoders():
+    """The thread's name, for each picture that was decoded."""
+    return []
+
+
+@pytest.fixture
+def gallery(decoders):
+    def parts(image):
+        decoders.append(threading.current_thread().name)
+        return [ImageChunk((np.asarray(image),), (1, 1))]
+
+    return images.Gallery(SimpleNamespace(parts=parts), None)
+
+
+def see(gallery, *numbers, client=""):
+    sources = [Source(URLS[number], f"part {at}") for at, number in enumerate(numbers)]
+    return prepared(lambda: images.RequestSight(gallery, client, 1000).all_parts(sources))
+
+
+def test_pictures_are_decoded_apart_and_the_latest_are_kept(gallery, decoders, monkeypatch):
+    monkeypatch.setattr(images, "_KEPT_BYTES", 2 * NBYTES)
+    see(gallery, 0, 1, 0, 2, 0)
+    assert decoders == ["pyllama-prepare-bulk_0"] * 3
+    see(gallery, 1)
+    assert len(decoders) == 4
+    see(gallery, 1, client="another")
+    assert len(decoders) == 5
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_PIXELS", 200), ("MOST_HELD_BYTES", 2 * NBYTES)])
+def test_a_request_is_refused_at_the_picture_that_passes_a_limit(gallery, monkeypatch, limit, value):
+    monkeypatch.setattr(images, limit, value)
+    see(gallery, 0, 1)
+    with pytest.raises(ArgumentError, match=r"^part 2: the pictures of a request can"):
+        see(gallery, 0, 1, 2, 0)
+
+
+def test_too_many_pixels_are_refused_before_any_is_decoded(gallery, decoders, monkeypatch):
+    monkeypatch.setattr(images, "MOST_PIXELS", 200)
+    with pytest.raises(ArgumentError, match="200 pixels in all"):
+        see(gallery, 0, 1, 2)
+    assert decoders == []
+
+
+def test_the_queue_holds_only_so_many_pixels_until_a_job_ends(gallery, monkeypatch):
+    def admitted(number):
+        prompt = with_cells(see(gallery, number)[0])
+        job = Job(Request(prompt, None), None, 10, 0)
+        prepared(lambda: gallery.admit([job], [prompt]))
+        return job
+
+    monkeypatch.setattr(images, "MOST_HELD_BYTES", 2 * NBYTES)
+    jobs = [admitted(0), admitted(1), admitted(0)]  # equal pictures share their pixels
+    with pytest.raises(HttpError, match="the queue is full") as refused:
+        admitted(2)
+    assert refused.value.status == 503
+    jobs[1].cancel()
+    admitted(2)
