@@ -14,7 +14,7 @@ from pyllama.common.generation import Engine, Limits, Reply, Request
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 
-MOST_TOKENS = 160
+MAX_TOKENS = 160
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -68,7 +68,7 @@ def measure(engine: Engine, question: str, constraint: Constraint, rounds: int) 
         options, started = SamplingOptions(seed=seed), time.perf_counter()
         sampler = constrained(options.chain(vocab), vocab, constraint)
         setup = time.perf_counter() - started
-        (bound,) = engine.run([Request(prompt, sampler, Limits(MOST_TOKENS))])
+        (bound,) = engine.run([Request(prompt, sampler, Limits(MAX_TOKENS))])
         endless = replace(options, ignore_eos=True).chain(vocab)
         (free,) = engine.run([Request(prompt, endless, Limits(len(bound.tokens)))])
         if seed:

@@ -1,4 +1,4 @@
-"""Time encoding a picture with SmolVLM-256M's projector, in turns with llama.cpp's libmtmd."""
+"""Time encoding an image with SmolVLM-256M's projector, in turns with llama.cpp's libmtmd."""
 
 import argparse
 import statistics
@@ -25,7 +25,7 @@ def tiles_per_second(encode: Callable[[], int], _test: str) -> float:
 
 
 def measure(type: str, pixels: np.ndarray, threads: int, rounds: int) -> list[object]:
-    """Each engine scales and cuts the picture too."""
+    """Each engine scales and cuts the image too."""
     path, projector = hub_model(REPOSITORY, HubOptions()), files.FOLDER / f"mmproj-SmolVLM-{type}.gguf"
     if not projector.exists():
         files.FOLDER.mkdir(parents=True, exist_ok=True)

@@ -23,18 +23,18 @@ class LlamaCppVision:
         bitmap = mtmd.mtmd_bitmap_init(width, height, (ctypes.c_uint8 * pixels.size).from_buffer_copy(pixels.tobytes()))
         chunks, given = mtmd.mtmd_input_chunks_init(), mtmd.mtmd_input_text(text, len(text), False, True)
         if mtmd.mtmd_tokenize(self.context, chunks, ctypes.byref(given), (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap), 1):
-            raise ValueError("llama.cpp cannot cut the picture up")
+            raise ValueError("llama.cpp cannot cut the image up")
         return [mtmd.mtmd_input_chunks_get(chunks, at) for at in range(mtmd.mtmd_input_chunks_size(chunks))]
 
     def tokens(self, chunk) -> list[int] | None:
-        """None for a picture's."""
+        """None for an image's."""
         count = ctypes.c_size_t()
         found = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(count))
         return found[: count.value] if found else None
 
     def encode(self, chunk) -> np.ndarray:
         if mtmd.mtmd_encode_chunk(self.context, chunk):
-            raise ValueError("llama.cpp cannot encode the picture")
+            raise ValueError("llama.cpp cannot encode the image")
         shape = mtmd.mtmd_input_chunk_get_n_tokens(chunk), llama_cpp.llama_model_n_embd_inp(self.llama.model)
         return np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(self.context), shape).copy()
 

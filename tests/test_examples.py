@@ -22,10 +22,10 @@ def test_an_example_runs(smol_path, name):
     assert re.search(PRINTS[name], commands.output("python", f"examples/{name}", smol_path))
 
 
-def test_the_picture_example_answers_as_the_llama_class_does(tmp_path):
+def test_the_image_example_answers_as_the_llama_class_does(tmp_path):
     model, projector = projectors.files(tmp_path, "idefics3")
-    (picture := projectors.picture(131, 60)).save(path := tmp_path / "picture.png")
+    (image := projectors.image(131, 60)).save(path := tmp_path / "image.png")
     llm = Llama(model, mmproj_path=projector)
-    reply = llm.create_chat_completion([user(picture, "What is this?")], temperature=0, max_tokens=64)
+    reply = llm.create_chat_completion([user(image, "What is this?")], temperature=0, max_tokens=64)
     done = commands.run("python", "examples/picture.py", model, projector, path)
     assert done.stdout.decode(errors="replace").strip() == reply["choices"][0]["message"]["content"].strip() != ""

@@ -46,8 +46,8 @@ def _run(args: argparse.Namespace) -> None:
     if args.merge and output.exists():
         raise OutputError(f"cannot write {args.output}: it exists already")
     source = Source.from_gguf(args.input)
-    most_tensors = args.split_max_tensors or SplitOptions.most_tensors
-    options = SplitOptions(most_tensors, args.split_max_size, args.no_tensor_first_split)
+    max_tensors = args.split_max_tensors or SplitOptions.max_tensors
+    options = SplitOptions(max_tensors, args.split_max_size, args.no_tensor_first_split)
     files = plan_merge(source, output) if args.merge else plan_split(source, output, options)
     if not args.dry_run:
         write_files(files, source.files)

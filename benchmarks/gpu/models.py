@@ -14,8 +14,8 @@ from pyllama.convert.quantize.choice import QuantizeOptions, choose_types
 from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.convert.source import Entry, Source
 from pyllama.ggml import GgmlType, Tensor
-from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.ggml.quants import FORMATS, dequantize
 from pyllama.ggml.tensor import Stored
 from pyllama.ggml.types import Bytes

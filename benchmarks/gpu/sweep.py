@@ -20,8 +20,7 @@ from pyllama.backends.gpu.matmul import Encode
 from pyllama.backends.gpu.profile import kernel_cost
 from pyllama.backends.gpu.tuning import DEFAULT_TUNING, TUNING_VALUES, Tuning
 from pyllama.ggml import GgmlType, Graph, Tensor, constant, ops
-from pyllama.ggml.ops import attention_ops
-from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops import attention_ops, expert_ops
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility
 from pyllama.ggml.types import Shape, ceil_div
 from tests.support.op_cases import Case

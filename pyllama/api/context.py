@@ -9,7 +9,7 @@ from pyllama.api.batch import llama_batch, read_batch
 from pyllama.api.handles import Handle, free, owned_by, unwrap
 from pyllama.api.memory import llama_memory_t
 from pyllama.api.model import llama_model
-from pyllama.api.offload import use_of
+from pyllama.api.offload import budget_of
 from pyllama.api.params import check_params, llama_context_params, llama_sampler_seq_config, require_type
 from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.backends.cpu import CpuBackend, host
@@ -17,7 +17,7 @@ from pyllama.backends.cpu.host import default_threads
 from pyllama.core.batch import BatchRequest
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.context_size import HostFootprint, Neighbours, fitting_context
-from pyllama.core.devices.placement import Use
+from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.layers.rope import LONG_FACTORS, Rope
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.model import Model
@@ -49,7 +49,7 @@ class Devices(Backends):
 
     def __init__(self, model: Model, params: llama_context_params) -> None:
         self.cpu = CpuBackend()
-        super().__init__(self.cpu, model, use_of(params))
+        super().__init__(self.cpu, model, budget_of(params))
         self.set_threads(int(params.n_threads), int(params.n_threads_batch))
 
     def set_threads(self, n_threads: int, n_threads_batch: int) -> None:
@@ -96,12 +96,12 @@ def _rope(trained: Rope | None, params: llama_context_params) -> Rope | None:
     return replace(trained, **changes | {"attn_factor": trained.attn_factor * changes.get("attn_factor", 1)})
 
 
-def default_size(model: llama_model, use: Use, beside: Neighbours) -> int:
+def default_size(model: llama_model, use: ContextBudget, beside: Neighbours) -> int:
     """The `n_ctx` that 0 stands for: the training context, shrunk to fit this machine."""
     return fitting_context(unwrap(model, llama_model), use, host.total_memory(), beside)
 
 
-def draft_size(draft: llama_model, use: Use, model: llama_model, model_use: Use) -> int:
+def draft_size(draft: llama_model, use: ContextBudget, model: llama_model, model_use: ContextBudget) -> int:
     """The same for a draft model, in the room that `model` and its context leave, and no larger than that context."""
     assert model_use.n_ctx
     taken = Neighbours(HostFootprint(unwrap(model, llama_model), model_use).total(model_use.n_ctx))
@@ -116,7 +116,7 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
     """
     loaded = unwrap(model, llama_model)
     check_params(params, llama_context_params, _ONLY_VALUES, _WITHOUT_EFFECT)
-    n_ctx = int(params.n_ctx) or default_size(model, use_of(params), Neighbours())
+    n_ctx = int(params.n_ctx) or default_size(model, budget_of(params), Neighbours())
     # An encoder keeps nothing, so n_ctx does not bound its batches.
     n_batch = min(int(params.n_batch), n_ctx) if loaded.architecture.generates else int(params.n_batch)
     n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)

@@ -14,7 +14,7 @@ from pyllama.api.params import check_params, checked_path, llama_model_params, o
 from pyllama.api.vocab import llama_vocab
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.devices import require_proven
-from pyllama.core.devices.placement import Offload, Use, is_remote
+from pyllama.core.devices.placement import ContextBudget, Offload, is_remote
 from pyllama.core.loading.loader import Contents, LoadOptions, load_model
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, freeing_on_failure
@@ -53,7 +53,9 @@ def llama_model_load_from_splits(paths: Sequence[StrPath | bytes], params: llama
     return open_model(Shards(names, use_mmap=params.use_mmap), params)
 
 
-def load_for(path: StrPath, params: llama_model_params, use: Use, beside: llama_model | None = None) -> llama_model:
+def load_for(
+    path: StrPath, params: llama_model_params, use: ContextBudget, beside: llama_model | None = None
+) -> llama_model:
     """As llama_model_load_from_file, leaving room on the devices for that use, and for the model that it drafts for."""
     return open_model(Shards([checked_path(path)], use_mmap=params.use_mmap), params, use, beside)
 
@@ -68,10 +70,10 @@ def _shared(contents: Contents, params: llama_model_params) -> AbstractContextMa
 
 @freeing_on_failure
 def open_model(
-    contents: Contents, params: llama_model_params, use: Use | None = None, beside: llama_model | None = None
+    contents: Contents, params: llama_model_params, use: ContextBudget | None = None, beside: llama_model | None = None
 ) -> llama_model:
     check_params(params, llama_model_params, {"no_alloc": [False]}, ("no_host", "use_direct_io", "use_mlock"))
-    offload = Offload() if params.vocab_only else read_offload(params, use or Use())
+    offload = Offload() if params.vocab_only else read_offload(params, use or ContextBudget())
     if beside:
         offload = offload._replace(promised=core_model(beside).placement.scratch, flag="-ngld")
     elif offload.use.reserved and offload.devices and not is_remote(offload.devices[0]):

@@ -15,8 +15,8 @@ from pyllama.api.params import checked_path, llama_model_params, require_type
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.files import StrPath
 from pyllama.ggml import Tensor, constant
-from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.ggml.types import Floats
 from pyllama.models import find_architecture
 

@@ -63,14 +63,14 @@ def llama_mpi_init(params: llama_mpi_params) -> int:
     find = given if given is None or callable(given) else partial(str, checked_path(given))
     threads = max(int(params.n_threads), 0)
     threads_batch = max(int(params.n_threads_batch), 0) or threads
-    from pyllama.backends.mpi.rank_device import Wishes
+    from pyllama.backends.mpi.rank_device import RankOptions
     from pyllama.backends.mpi.watchdog import joining
 
     with joining(float(params.timeout)):
         _start_library()
         from pyllama.backends.mpi.job import Job
 
-        job = Job(Wishes(params.device, threads, threads_batch, find), float(params.timeout))
+        job = Job(RankOptions(params.device, threads, threads_batch, find), float(params.timeout))
     if job.rank:
         job.serve()
         job.close()

@@ -1,4 +1,4 @@
-"""Projectors: from a prompt with pictures to chunks, and from a picture's chunk to embeddings."""
+"""Projectors: from a prompt with images to chunks, and from an image's chunk to embeddings."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from pyllama.api.model import llama_model
 from pyllama.api.mtmd_inputs import (
     Bitmap,
     InputChunk,
-    PictureChunk,
+    PromptImage,
     chunks_of,
     content_of,
     mtmd_bitmap,
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def mtmd_default_marker() -> str:
-    """What stands for a picture in a prompt."""
+    """What stands for an image in a prompt."""
     return "<__media__>"
 
 
@@ -48,7 +48,7 @@ class mtmd_context_params:
     media_marker: str | bytes = field(default_factory=mtmd_default_marker)
     flash_attn_type: int = c.LLAMA_FLASH_ATTN_TYPE_AUTO
     warmup: bool = True
-    image_min_tokens: int = -1  # of one picture; -1 leaves it to the projector
+    image_min_tokens: int = -1  # of one image; -1 leaves it to the projector
     image_max_tokens: int = -1
     cb_eval: Callable[..., bool] | None = None
     cb_eval_user_data: Any = None
@@ -80,15 +80,13 @@ class OpenProjector:
         projector = self.vision.projector
         return projector.name, projector.image_size, projector.patch
 
-    def encode(self, picture: PictureChunk) -> Floats:
-        if picture.cut_for != self.cuts:
+    def encode(self, image: PromptImage) -> Floats:
+        if image.cut_for != self.cuts:
             raise ArgumentError("this chunk was made for another projector")
         started = time.perf_counter()
-        self.output = embeddings = self.vision.encode(picture.chunk)
+        self.output = embeddings = self.vision.encode(image.chunk)
         if self.logs_timings:
-            log.info(
-                "encoded %d tokens of a picture in %.0f ms", len(embeddings), (time.perf_counter() - started) * 1e3
-            )
+            log.info("encoded %d tokens of an image in %.0f ms", len(embeddings), (time.perf_counter() - started) * 1e3)
         return embeddings
 
 
@@ -146,29 +144,29 @@ def mtmd_get_audio_sample_rate(ctx: mtmd_context) -> int:
 
 
 def mtmd_decode_use_non_causal(ctx: mtmd_context, chunk: mtmd_input_chunk | None) -> bool:
-    """Whether the tokens of a picture's chunk see each other. None or a text asks about pictures in general."""
+    """Whether the tokens of an image's chunk see each other. None or a text asks about images in general."""
     causal = unwrap(ctx, mtmd_context).vision.projector.causal
-    if chunk is not None and isinstance(picture := content_of(chunk), PictureChunk):
-        causal = picture.chunk.causal
+    if chunk is not None and isinstance(image := content_of(chunk), PromptImage):
+        causal = image.chunk.causal
     return not causal
 
 
 def mtmd_decode_use_mrope(ctx: mtmd_context) -> bool:
-    """Whether a picture's tokens have rows and columns."""
+    """Whether an image's tokens have rows and columns."""
     return unwrap(ctx, mtmd_context).vision.projector.multi_axis
 
 
-def _picture_parts(opened: OpenProjector, bitmap: Bitmap) -> Iterator[Fragment | PictureChunk]:
+def _image_parts(opened: OpenProjector, bitmap: Bitmap) -> Iterator[Fragment | PromptImage]:
     from PIL import Image  # slow to import
 
     for part in opened.vision.parts(Image.frombytes("RGB", bitmap.size, bitmap.data)):
         if isinstance(part, str):
             yield from opened.vocab.split_special(part, True)
         else:
-            yield PictureChunk(part, bitmap.id, opened.cuts)
+            yield PromptImage(part, bitmap.id, opened.cuts)
 
 
-def _contents(vocab: Vocab, parts: list[Fragment | PictureChunk]) -> Iterator[tuple[int, ...] | PictureChunk]:
+def _contents(vocab: Vocab, parts: list[Fragment | PromptImage]) -> Iterator[tuple[int, ...] | PromptImage]:
     """Texts that meet are tokenized as one, as they were in training."""
     fragments: list[Fragment] = []
     starts_text = True
@@ -190,23 +188,23 @@ def mtmd_tokenize(
 ) -> int:
     """Replace the chunks of `output` with those of the text, which has a marker for each bitmap. Gives 0.
 
-    A picture becomes one chunk or several, with the model's own text around them. A failure changes nothing.
+    An image becomes one chunk or several, with the model's own text around them. A failure changes nothing.
     """
     opened, members = unwrap(ctx, mtmd_context), chunks_of(output)
     require_type(text, mtmd_input_text)
     if not isinstance(bitmaps, Sequence | None):
         raise ArgumentError(f"expected a list of bitmaps, but got {bitmaps!r:.80}")
-    pictures, vocab = [unwrap(bitmap, mtmd_bitmap) for bitmap in bitmaps or ()], opened.vocab
+    images, vocab = [unwrap(bitmap, mtmd_bitmap) for bitmap in bitmaps or ()], opened.vocab
     first, *rest = (
         vocab.split_special(one, bool(text.parse_special)) for one in as_text(text.text).split(opened.marker)
     )
-    if len(rest) != len(pictures):
+    if len(rest) != len(images):
         raise ArgumentError(
-            f"the text has {opened.marker} {len(rest)} times, but the number of bitmaps is {len(pictures)}"
+            f"the text has {opened.marker} {len(rest)} times, but the number of bitmaps is {len(images)}"
         )
-    parts: list[Fragment | PictureChunk] = [*first]
-    for picture, following in zip(pictures, rest, strict=True):
-        parts += [*_picture_parts(opened, picture), *following]
+    parts: list[Fragment | PromptImage] = [*first]
+    for image, following in zip(images, rest, strict=True):
+        parts += [*_image_parts(opened, image), *following]
     if text.add_special:
         parts = [*vocab.opening, *parts, *vocab.closing]
     outdated, members[:] = members.copy(), [mtmd_input_chunk(InputChunk(one)) for one in _contents(vocab, parts)]
@@ -224,8 +222,8 @@ def mtmd_encode(ctx: mtmd_context, image_tokens: mtmd_image_tokens) -> int:
 def mtmd_encode_chunk(ctx: mtmd_context, chunk: mtmd_input_chunk) -> int:
     """Compute what mtmd_get_output_embd gives. Text needs no encoding, and changes nothing. Gives 0."""
     opened = unwrap(ctx, mtmd_context)
-    if isinstance(picture := content_of(chunk), PictureChunk):
-        opened.encode(picture)
+    if isinstance(image := content_of(chunk), PromptImage):
+        opened.encode(image)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Picture files as bitmaps, and the decoding of chunks."""
+"""Image files as bitmaps, and the decoding of chunks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from pyllama.api.logs import LogCallback, llama_log_set
 from pyllama.api.mtmd import OpenProjector, mtmd_context
 from pyllama.api.mtmd_inputs import (
     Bitmap,
-    PictureChunk,
+    PromptImage,
     chunks_of,
     content_of,
     mtmd_bitmap,
@@ -50,21 +50,21 @@ def _bitmap(image: Image) -> mtmd_bitmap:
 
 
 def mtmd_helper_bitmap_init_from_file(ctx: mtmd_context, fname: StrPath | bytes) -> mtmd_bitmap:
-    """A picture file's pixels: upright, and with white behind what is transparent."""
-    from pyllama.core.vision.images import picture_from_file  # imports Pillow
+    """An image file's pixels: upright, and with white behind what is transparent."""
+    from pyllama.core.vision.images import image_from_file  # imports Pillow
 
     unwrap(ctx, mtmd_context)
-    return _bitmap(picture_from_file(checked_path(fname)))
+    return _bitmap(image_from_file(checked_path(fname)))
 
 
 def mtmd_helper_bitmap_init_from_buf(ctx: mtmd_context, buf: bytes | bytearray | memoryview) -> mtmd_bitmap:
     """The same, from the file's bytes."""
-    from pyllama.core.vision.images import open_picture
+    from pyllama.core.vision.images import open_image
 
     unwrap(ctx, mtmd_context)
     if not isinstance(buf, bytes | bytearray | memoryview):
-        raise ArgumentError(f"buf must be the bytes of a picture file, not {type(buf).__name__}")
-    return _bitmap(open_picture(bytes(buf), "the picture"))
+        raise ArgumentError(f"buf must be the bytes of an image file, not {type(buf).__name__}")
+    return _bitmap(open_image(bytes(buf), "the image"))
 
 
 def mtmd_helper_get_n_tokens(chunks: mtmd_input_chunks) -> int:
@@ -107,9 +107,9 @@ class _Reading:
     def _batches(
         self, chunk: mtmd_input_chunk, wants_logits: bool, encoded: Floats | None
     ) -> Iterator[tuple[BatchRequest, int]]:
-        if isinstance(content := content_of(chunk), PictureChunk):
-            embeddings, picture = self._projector.encode(content) if encoded is None else encoded, content.chunk
-            yield chunk_request(picture, embeddings, self._sequence, self._position, wants_logits), picture.n_positions
+        if isinstance(content := content_of(chunk), PromptImage):
+            embeddings, image = self._projector.encode(content) if encoded is None else encoded, content.chunk
+            yield chunk_request(image, embeddings, self._sequence, self._position, wants_logits), image.n_positions
             return
         for start in range(0, len(content), self._n_batch):
             count = len(tokens := list(content[start : start + self._n_batch]))
@@ -129,7 +129,7 @@ def mtmd_helper_eval_chunks(
 ) -> tuple[int, int]:
     """Encode and decode the chunks from the position `n_past` on. Gives llama_decode's result and the next position.
 
-    If they do not all fit, nothing is done. An abort keeps what was finished, and never a part of a picture's chunk.
+    If they do not all fit, nothing is done. An abort keeps what was finished, and never a part of an image's chunk.
     """
     return _Reading(ctx, lctx, n_past, seq_id, n_batch).read(chunks_of(chunks).copy(), logits_last)
 
@@ -156,9 +156,9 @@ def mtmd_helper_decode_image_chunk(
     seq_id: int,
     n_batch: int,
 ) -> tuple[int, int]:
-    """The same, without logits, for a picture's chunk whose embeddings mtmd_get_output_embd gave."""
-    if not isinstance(content_of(chunk), PictureChunk):
-        raise ArgumentError("this chunk is text, and not a picture")
+    """The same, without logits, for an image's chunk whose embeddings mtmd_get_output_embd gave."""
+    if not isinstance(content_of(chunk), PromptImage):
+        raise ArgumentError("this chunk is text, and not an image")
     shape = mtmd_input_chunk_get_n_tokens(chunk), core_context(lctx).model.architecture.n_embd_inp
     if (embeddings := finite_floats("encoded_embd", encoded_embd)).shape not in (shape, (shape[0] * shape[1],)):
         raise ArgumentError(f"encoded_embd has the shape {embeddings.shape}, but this chunk's is {shape}")

@@ -1,4 +1,4 @@
-"""Bitmaps, and the chunks of text and of pictures that mtmd_tokenize makes."""
+"""Bitmaps, and the chunks of text and of images that mtmd_tokenize makes."""
 
 from dataclasses import dataclass, replace
 
@@ -30,7 +30,7 @@ class Bitmap:
 
 
 @dataclass(frozen=True)
-class PictureChunk:
+class PromptImage:
     chunk: ImageChunk
     id: str  # its bitmap's
     cut_for: object  # equal for the projectors that can encode it
@@ -38,7 +38,7 @@ class PictureChunk:
 
 @dataclass(frozen=True)
 class InputChunk:
-    content: tuple[int, ...] | PictureChunk
+    content: tuple[int, ...] | PromptImage
     is_copy: bool = False
 
 
@@ -46,7 +46,7 @@ class mtmd_bitmap(Handle[Bitmap]):
     __slots__ = ()
 
 
-class mtmd_image_tokens(Handle[PictureChunk]):
+class mtmd_image_tokens(Handle[PromptImage]):
     __slots__ = ()
 
 
@@ -55,7 +55,7 @@ class mtmd_input_chunk(Handle[InputChunk]):
 
     def __init__(self, chunk: InputChunk) -> None:
         super().__init__(chunk)
-        if isinstance(chunk.content, PictureChunk):
+        if isinstance(chunk.content, PromptImage):
             self._owned.append(mtmd_image_tokens(chunk.content))
 
 
@@ -144,7 +144,7 @@ def mtmd_input_chunks_free(chunks: mtmd_input_chunks) -> None:
     free(chunks, mtmd_input_chunks)
 
 
-def content_of(chunk: mtmd_input_chunk) -> tuple[int, ...] | PictureChunk:
+def content_of(chunk: mtmd_input_chunk) -> tuple[int, ...] | PromptImage:
     return unwrap(chunk, mtmd_input_chunk).content
 
 
@@ -153,7 +153,7 @@ def mtmd_input_chunk_get_type(chunk: mtmd_input_chunk) -> int:
 
 
 def mtmd_input_chunk_get_tokens_text(chunk: mtmd_input_chunk) -> list[int] | None:
-    """None for a picture's chunk."""
+    """None for an image's chunk."""
     return list(content) if isinstance(content := content_of(chunk), tuple) else None
 
 
@@ -168,7 +168,7 @@ def mtmd_input_chunk_get_n_tokens(chunk: mtmd_input_chunk) -> int:
 
 
 def mtmd_input_chunk_get_n_pos(chunk: mtmd_input_chunk) -> int:
-    """How far it moves the position on. With multi-axis RoPE, a picture has fewer positions than tokens."""
+    """How far it moves the position on. With multi-axis RoPE, an image has fewer positions than tokens."""
     return len(content) if isinstance(content := content_of(chunk), tuple) else content.chunk.n_positions
 
 

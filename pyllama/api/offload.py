@@ -12,7 +12,7 @@ from typing import Any
 from pyllama.api import constants as c
 from pyllama.api.params import llama_context_params, llama_model_params, llama_model_tensor_buft_override, require_type
 from pyllama.backends import devices as found
-from pyllama.core.devices.placement import ALL_LAYERS, AS_MANY_AS_FIT, Offload, Override, Use
+from pyllama.core.devices.placement import ALL_LAYERS, AS_MANY_AS_FIT, ContextBudget, Offload, Override
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.errors import PATTERN_FAULTS, ArgumentError
 from pyllama.ggml.backend import Device
@@ -84,7 +84,7 @@ def _shares(shares: list[float], n_devices: int) -> list[float]:
     return [float(share) / float(max(shares)) for share in [*shares, *[0] * n_devices][:n_devices]]
 
 
-def _among_ranks(params: llama_model_params, use: Use) -> Offload:
+def _among_ranks(params: llama_model_params, use: ContextBudget) -> Offload:
     from pyllama.api.mpi import current_job
 
     ranks = current_job().free_memory()
@@ -98,7 +98,7 @@ def _among_ranks(params: llama_model_params, use: Use) -> Offload:
     return Offload(devices, ALL_LAYERS, shares, use=use, ranks=ranks)
 
 
-def read_offload(params: llama_model_params, use: Use) -> Offload:
+def read_offload(params: llama_model_params, use: ContextBudget) -> Offload:
     given_names = params.devices if isinstance(params.devices, list | tuple) else [params.devices]
     if len(given_names) == 1 and str(given_names[0]).strip().upper() == "MPI":
         return _among_ranks(params, use)
@@ -128,9 +128,9 @@ def read_offload(params: llama_model_params, use: Use) -> Offload:
     return asked
 
 
-def use_of(params: llama_context_params) -> Use:
+def budget_of(params: llama_context_params) -> ContextBudget:
     """What a context of these parameters will ask of a model's devices."""
     n_ubatch = min(int(params.n_ubatch) or int(params.n_batch), int(params.n_batch))
     types = CacheTypes.from_numbers(params.type_k, params.type_v)
     sizes = int(params.n_ctx), n_ubatch, int(params.n_seq_max) or 1
-    return Use(*sizes, types, bool(params.swa_full), bool(params.offload_kqv))
+    return ContextBudget(*sizes, types, bool(params.swa_full), bool(params.offload_kqv))

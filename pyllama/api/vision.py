@@ -43,5 +43,5 @@ def load_vision(
             own = device.backend()
             return VisionModel(projector, list(own.load(tensors, matrices)), [own, cpu], limits or TokenLimits())
         except OutOfMemoryError as error:
-            log.warning("pictures will be encoded on the CPU, because %s", error)
+            log.warning("images will be encoded on the CPU, because %s", error)
     return VisionModel(projector, list(cpu.load(tensors, matrices)), [cpu], limits or TokenLimits())

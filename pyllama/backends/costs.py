@@ -7,8 +7,8 @@ import numpy as np
 
 from pyllama.backends.products import Product
 from pyllama.ggml import ops
-from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.graph import Feeds
+from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.scan_ops import Scan
 from pyllama.ggml.tensor import Tensor
 

@@ -7,7 +7,7 @@ from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Array, GgmlType
 
 
-class Inlet:
+class InputBuffer:
     """Where an input lies in this process's memory.
 
     A token's weights push all code out of the CPU's caches, so each NumPy function that is called between two runs

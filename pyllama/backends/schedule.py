@@ -7,9 +7,9 @@ lie. A backend lowers one sample of each class, and copies its steps to the memb
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from pyllama.ggml.scheduling.allocator import ALIGNMENT, Packing, lay_out
 from pyllama.ggml.extent import Counts, signature
 from pyllama.ggml.graph import Graph, Wanted, producer
+from pyllama.ggml.scheduling.allocator import ALIGNMENT, Packing, lay_out
 from pyllama.ggml.tensor import Input, Stored, Tensor
 from pyllama.ggml.types import round_up
 from pyllama.ggml.varying import varies

@@ -7,7 +7,7 @@ from typing import Literal
 from pyllama.api.context import llama_context
 from pyllama.api.state import llama_state_save_file, load_prompt
 from pyllama.common.generation import Engine, Limits, Reply, Request
-from pyllama.common.generation.media import has_pictures, text_end
+from pyllama.common.generation.media import has_images, text_end
 from pyllama.common.generation.slots import common_length
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.files import check_output
@@ -39,7 +39,7 @@ class PromptCache:
             self._saved = tokens
 
     def keep_prompt(self, prompt: list[int]) -> Reply | None:
-        """If the prompt is to be saved, read it and save it, and say how the reading went. It stops at a picture."""
+        """If the prompt is to be saved, read it and save it, and say how the reading went. It stops at an image."""
         prompt = prompt[: text_end(prompt, 0, len(prompt))]
         if self._saves == "nothing":
             return None
@@ -52,5 +52,5 @@ class PromptCache:
         return reading
 
     def keep_reply(self, tokens: list[int]) -> None:
-        if self._saves == "everything" and not has_pictures(tokens):
+        if self._saves == "everything" and not has_images(tokens):
             self._engine.export(tokens, self._save)

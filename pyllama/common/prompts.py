@@ -29,12 +29,12 @@ def raw_prompt(model: Model, text: str | bytes) -> list[int]:
     return [vocab.bos] * needs_bos + tokens
 
 
-def prompt_with_pictures(vocab: Vocab, text: str, pictures: Sequence[Sequence[str | ImageChunk]]) -> list[int]:
-    """As `raw_prompt`, with the parts of a picture in place of each marker. Without markers the pictures go first."""
-    first, *rest = (text if MARKER in text else MARKER * len(pictures) + text).split(MARKER)
-    if len(rest) != len(pictures):
-        raise ArgumentError(f"the prompt has {MARKER} {len(rest)} times, but the number of pictures is {len(pictures)}")
-    parts = [first, *(part for picture, after in zip(pictures, rest, strict=True) for part in (*picture, after))]
+def prompt_with_images(vocab: Vocab, text: str, images: Sequence[Sequence[str | ImageChunk]]) -> list[int]:
+    """As `raw_prompt`, with the parts of an image in place of each marker. Without markers the images go first."""
+    first, *rest = (text if MARKER in text else MARKER * len(images) + text).split(MARKER)
+    if len(rest) != len(images):
+        raise ArgumentError(f"the prompt has {MARKER} {len(rest)} times, but the number of images is {len(images)}")
+    parts = [first, *(part for image, after in zip(images, rest, strict=True) for part in (*image, after))]
     tokens: list[int] = []
     for _, group in groupby(parts, lambda part: isinstance(part, str)):
         run = list(group)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 from pyllama.core.sampling.base import RANDOM_SEED, Chain, Sampler, finite, integer
-from pyllama.core.sampling.choosers import MOST_DECAY, AdaptiveP, Dist, Greedy, Mirostat, MirostatV2
+from pyllama.core.sampling.choosers import MAX_DECAY, AdaptiveP, Dist, Greedy, Mirostat, MirostatV2
 from pyllama.core.sampling.dry import Dry, DrySettings
 from pyllama.core.sampling.filters import MinP, TopK, TopNSigma, TopP, Typical, Xtc
 from pyllama.core.sampling.infill import Infill
@@ -64,7 +64,7 @@ _RANGES = {
     "dry_allowed_length": (0, math.inf),
     "dry_penalty_last_n": (-1, math.inf),
     "adaptive_target": (-math.inf, 1),
-    "adaptive_decay": (0, MOST_DECAY),
+    "adaptive_decay": (0, MAX_DECAY),
     "mirostat": (0, 2),
     "mirostat_tau": (0, math.inf),
     "mirostat_eta": (0, math.inf),

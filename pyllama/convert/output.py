@@ -7,8 +7,8 @@ from typing import Any
 
 from pyllama import progress
 from pyllama.files import check_output, writing
-from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
 from pyllama.ggml.gguf.shards import shard_keys, shard_name
+from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
 
 
 def as_shards(

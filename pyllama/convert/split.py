@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SplitOptions:
-    most_tensors: int = 128
-    most_bytes: int | None = None  # of tensor data; in place of most_tensors
+    max_tensors: int = 128
+    max_bytes: int | None = None  # of tensor data; in place of max_tensors
     keys_alone: bool = False  # the first shard has no tensors
 
 
@@ -30,9 +30,9 @@ def plan_merge(source: Source, target: Path) -> dict[Path, PlannedFile]:
 
 def plan_split(source: Source, prefix: Path, options: SplitOptions) -> dict[Path, PlannedFile]:
     shards: list[list[PlannedTensor]] = [[]]
-    limit, filled = options.most_bytes or options.most_tensors, 0
+    limit, filled = options.max_bytes or options.max_tensors, 0
     for tensor in _copies(source):
-        size = round_up(tensor.nbytes, DEFAULT_ALIGNMENT) if options.most_bytes else 1
+        size = round_up(tensor.nbytes, DEFAULT_ALIGNMENT) if options.max_bytes else 1
         if size > limit:
             log.warning("%s alone has %d bytes, so its shard is over the limit", tensor.name, size)
         if shards[-1] and filled + size > limit:

@@ -55,7 +55,7 @@ class Architecture(ABC):
     hf_reranker: ClassVar[Reranker | None] = None
     layer_prefix: ClassVar[str] = "blk"  # of the layers' tensors in a file
     rope_style: RopeStyle | None = None
-    rope_axes: Axes | None = None  # if a picture's tokens turn by their rows and columns; positions may then skip
+    rope_axes: Axes | None = None  # if an image's tokens turn by their rows and columns; positions may then skip
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
     lean_recipes: ClassVar[bool] = False  # quantization spends fewer extra bits on its layers, and more on its output
@@ -161,8 +161,8 @@ class Architecture(ABC):
     @abstractmethod
     def layer_weights(self, layer: int) -> Weights: ...
 
-    def prediction_weights(self, layer: int) -> Weights:
-        """Those of the prediction layer that follows the others, if the architecture can draft with one."""
+    def mtp_weights(self, layer: int) -> Weights:
+        """Those of the MTP layer that follows the others, if the architecture can draft with one."""
         return {}
 
     @abstractmethod
@@ -209,16 +209,16 @@ class Architecture(ABC):
             for name, weight in self.layer_weights(layer).items():
                 yield from weight.slots(f"{self.layer_prefix}.{layer}.", name, f"{self.hf_layers}.{layer}.")
 
-    def prediction_slots(self) -> Iterator[Slot]:
-        """As `slots`, for the first prediction layer."""
+    def mtp_slots(self) -> Iterator[Slot]:
+        """As `slots`, for the first MTP layer."""
         layer = self.hparams.n_layer
-        for name, weight in self.prediction_weights(layer).items() if self.hparams.n_prediction_layers else ():
+        for name, weight in self.mtp_weights(layer).items() if self.hparams.n_mtp_layers else ():
             yield from weight.slots(f"blk.{layer}.", name, f"{self.hf_layers}.{layer}.")
 
     def skips(self, tensor: str) -> bool:
-        """Whether a file's tensor is left unread, as those of prediction layers are."""
+        """Whether a file's tensor is left unread, as those of MTP layers are."""
         hp = self.hparams
-        return tensor.startswith(tuple(f"blk.{hp.n_layer + extra}." for extra in range(hp.n_prediction_layers)))
+        return tensor.startswith(tuple(f"blk.{hp.n_layer + extra}." for extra in range(hp.n_mtp_layers)))
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
         return g.tokens(w.token_embd)
@@ -234,7 +234,7 @@ class Architecture(ABC):
         return [*states[:-1], self.final_norm(g, g.weights, states[-1])]
 
     def predict(self, g: GraphBuilder, w: Layer, before: Tensor) -> Tensor:
-        """A prediction layer's final states, from the batch's tokens and the final states of the tokens `before`."""
+        """An MTP layer's final states, from the batch's tokens and the final states of the tokens `before`."""
         tokens = g.lookup(w.get("nextn.embed_tokens") or g.weights.token_embd, g.inputs.tokens)
         both = ops.concat(g.norm(tokens, w.get("nextn.enorm")), g.norm(before, w.get("nextn.hnorm")))
         x = self.block(g, w, g.linear(both, getattr(w, "nextn.eh_proj")))

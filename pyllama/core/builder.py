@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pyllama.core.imatrix import ActivationSums
 from pyllama.core.adapters import Adapters, LowRank
+from pyllama.core.imatrix import ActivationSums
 from pyllama.core.layers.alibi import alibi_slopes
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import KvCache
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Setup:
+class GraphConfig:
     """What all the graphs of a context are built from."""
 
     model: Model
@@ -93,7 +93,7 @@ class Inputs:
 class RowBuilder:
     """The steps that take each row by itself. Those that read a weight apply its rotation and LoRA adapters."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: GraphConfig) -> None:
         self._model, self._adapters = setup.model, setup.adapters
         self._tensors = {**setup.model.tensors, **norms} if (norms := setup.adapters.norms) else setup.model.tensors
         self.hparams, self.weights = setup.model.hparams, Layer(self._tensors)
@@ -168,7 +168,7 @@ def _widened(narrow: Tensor, change: LowRank, scale: float) -> Tensor:
 
 
 class GraphBuilder(RowBuilder):
-    def __init__(self, setup: Setup, cache: KvCache, shape: GraphShape) -> None:
+    def __init__(self, setup: GraphConfig, cache: KvCache, shape: GraphShape) -> None:
         super().__init__(setup)
         self.inputs = Inputs(shape, setup.model, cache)
         self._cache, self._ropes, self._shape = cache, setup.ropes, shape

@@ -22,7 +22,7 @@ class Hparams:
     n_head_kv: int
     head_dim: int
     value_dim: int
-    n_prediction_layers: int = 0  # which follow the others in a file, and serve only to draft tokens
+    n_mtp_layers: int = 0  # which follow the others in a file, and serve only to draft tokens
     varying: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the fields that a file gives for each layer
 
     @classmethod
@@ -64,7 +64,7 @@ class Hparams:
             n_head_kv=n_head_kv,
             head_dim=width("key_length"),
             value_dim=width("value_length"),
-            n_prediction_layers=extra,
+            n_mtp_layers=extra,
             varying=tuple(varying.items()),
         )
 

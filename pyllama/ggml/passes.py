@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from pyllama.ggml import ops
-from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.graph import Graph, ancestry
+from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor
 from pyllama.ggml.types import GgmlType
 

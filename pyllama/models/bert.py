@@ -14,7 +14,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 
 _ACTIVATIONS: dict[str, ops.Activation] = {"gelu": "gelu_erf", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 _POOLER_ACTIVATIONS: dict[str, ops.Activation] = {"tanh": "tanh", "gelu": "gelu_erf", "silu": "silu"}
-_MOST_UNNAMED_LABELS = 1 << 16
+_MAX_UNNAMED_LABELS = 1 << 16
 _NOT_NEEDED = re.compile(r"^(cls\.(predictions|seq_relationship)|lm_head)\.|\.(position|token_type)_ids$")
 _OTHER_NAMES = {
     r"^(bert|roberta)\.": "",
@@ -32,7 +32,7 @@ def _first_position(config: Metadata) -> int:
 
 def _labels(config: Metadata) -> list[str]:
     if not (names := config.get("id2label")):
-        return [f"LABEL_{at}" for at in range(config.count("num_labels", 2, most=_MOST_UNNAMED_LABELS))]
+        return [f"LABEL_{at}" for at in range(config.count("num_labels", 2, most=_MAX_UNNAMED_LABELS))]
     if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
         raise ModelFileError(f"id2label must name the classes from 0 on, but is {names!r:.60}")
     return [str(names[str(at)]) for at in range(len(names))]

@@ -17,8 +17,8 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.weights import Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.ops.expert_ops import Scoring
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.ops.expert_ops import Scoring
 
 
 class DeepSeek(Architecture):
@@ -57,7 +57,7 @@ class DeepSeek(Architecture):
             **ffn,
         }
 
-    def prediction_weights(self, layer: int) -> Weights:
+    def mtp_weights(self, layer: int) -> Weights:
         return self.layer_weights(layer) | joining_weights(self.hparams)
 
     def attention_weights(self) -> Weights:
@@ -76,7 +76,7 @@ class DeepSeek(Architecture):
 
     @classmethod
     def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
-        """config.json may count a prediction layer that a fine-tune dropped."""
+        """config.json may count an MTP layer that a fine-tune dropped."""
         return {"num_nextn_predict_layers": sum(name.endswith(".eh_proj.weight") for name in names)}
 
     @classmethod

@@ -14,8 +14,8 @@ from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import Layer, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
-from pyllama.ggml.ops.expert_ops import Scoring
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.ops.expert_ops import Scoring
 from pyllama.models.deepseek import DeepSeek
 
 _V3_DEFAULTS = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True, "n_shared_experts": 1}
@@ -69,7 +69,7 @@ class DeepSeek2(DeepSeek):
         return feed_forward(g, w, x, routing, "silu")
 
     def declared_name(self, hf_name: str) -> str | None:
-        is_unused = not self.hparams.n_prediction_layers and f".layers.{self.hparams.n_layer}." in hf_name
+        is_unused = not self.hparams.n_mtp_layers and f".layers.{self.hparams.n_layer}." in hf_name
         return None if is_unused else super().declared_name(hf_name)
 
     @classmethod

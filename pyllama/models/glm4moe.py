@@ -7,8 +7,8 @@ from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import attention_weights
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
-from pyllama.ggml.ops.expert_ops import Scoring
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.ops.expert_ops import Scoring
 from pyllama.models.deepseek import DeepSeek
 
 

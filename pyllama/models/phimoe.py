@@ -10,8 +10,8 @@ from pyllama.core.layers.standard import attention_weights, require_setting
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
-from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.ops import expert_ops
 from pyllama.models.phi3 import Phi3
 
 _JITTER = 0.01

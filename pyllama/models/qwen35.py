@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: three layers of the gated delta rule to each of gated attention, and a prediction layer."""
+"""Qwen3.5 and 3.6: three layers of the gated delta rule to each of gated attention, and an MTP layer."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.attention import Attention
-from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
 from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
+from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
 from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import (
@@ -87,7 +87,7 @@ class Qwen35(Architecture):
     def ffn_weights(self) -> Weights:
         return gated_ffn_weights(self.hparams, hf="mlp")
 
-    def prediction_weights(self, layer: int) -> Weights:
+    def mtp_weights(self, layer: int) -> Weights:
         return self.layer_weights(layer) | _around_one(joining_weights(self.hparams))
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class Qwen35(Architecture):
 
     @classmethod
     def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
-        """config.json may count a prediction layer that a fine-tune dropped, or leave out one that is there."""
+        """config.json may count an MTP layer that a fine-tune dropped, or leave out one that is there."""
         return {"mtp_num_hidden_layers": int(any(name.endswith("mtp.fc.weight") for name in names))}
 
     @classmethod

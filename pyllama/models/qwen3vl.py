@@ -1,13 +1,13 @@
 """The language model of Qwen3-VL: Qwen3, whose RoPE's axes take turns.
 
-A picture's embeddings have further columns (deepstack), which are added to the results of the first layers.
+An image's embeddings have further columns (deepstack), which are added to the results of the first layers.
 """
 
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
 from pyllama.core.layers.classic import section
+from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
 from pyllama.core.weights import Layer
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops

@@ -7,17 +7,17 @@ import include_api as api
 from pyllama import Llama
 from pyllama.api.context import core_context
 from pyllama.api.model import core_model, load_for
-from pyllama.api.offload import use_of
+from pyllama.api.offload import budget_of
 from pyllama.backends.cpu import CpuBackend
 from pyllama.common.generation import Engine, Limits, Request, Speculation
-from pyllama.common.generation.speculative.draft_model import DraftModel
 from pyllama.common.generation.speculative.cost_model import Costs
+from pyllama.common.generation.speculative.draft_model import DraftModel
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.batch import BatchRequest
 from pyllama.errors import ArgumentError, ComputeError, OutOfMemoryError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, Graph, ReferenceBackend, Scheduler, constant, placeholder
-from pyllama.ggml.ops.candidate_ops import TopCandidates, top_candidates
 from pyllama.ggml.extent import varying
+from pyllama.ggml.ops.candidate_ops import TopCandidates, top_candidates
 from pyllama.ggml.varying import compile_varying
 from tests.support import engine
 from tests.support import top_candidates as cases
@@ -81,7 +81,7 @@ def test_the_store_is_never_copied_to_another_backend(card, monkeypatch):
 @pytest.mark.parametrize("n_ubatch", [4, 512])
 def test_a_context_takes_no_more_of_the_card_than_was_expected(path, card, n_ubatch):
     params = api.llama_context_params(n_ctx=512, n_ubatch=n_ubatch, n_seq_max=4)
-    model = load_for(path, api.llama_model_params(n_gpu_layers=99), use_of(params))
+    model = load_for(path, api.llama_model_params(n_gpu_layers=99), budget_of(params))
     ctx = api.llama_init_from_model(model, params)
     before = card.used
     api.llama_decode(ctx, engine.batch_of((300, 0, [sequence], True) for sequence in range(4)))
@@ -197,8 +197,8 @@ def test_a_draft_model_and_the_rows_that_check_it_need_only_candidates(models, c
 
 def test_drafts_keep_a_pass_on_a_device_within_the_rows_that_are_exact(models):
     on_card, on_cpu = (Engine(engine.context(model, n_ubatch=64)).slots for model in models)
-    assert [on_card.most_guesses(sequences) for sequences in (1, 3, 16, 20)] == [15, 13, 0, 44]
-    assert on_cpu.most_guesses(1) == 63
+    assert [on_card.max_draft_tokens(sequences) for sequences in (1, 3, 16, 20)] == [15, 13, 0, 44]
+    assert on_cpu.max_draft_tokens(1) == 63
 
 
 @pytest.mark.parametrize("n_replies", [3, 8, 15, 16])

@@ -6,12 +6,12 @@ import pytest
 
 import include_api as api
 from pyllama.api.model import core_model
-from pyllama.common.generation.media import MARKER, PictureCell
-from pyllama.common.prompts import prompt_with_pictures
+from pyllama.common.generation.media import MARKER, ImageCell
+from pyllama.common.prompts import prompt_with_images
 from pyllama.errors import ArgumentError, HandleError, ModelFileError, UnsupportedError
 from tests.support import commands, engine, mtmd, projectors, seeing
 
-WIDE, TALL = projectors.picture(131, 60), projectors.picture(60, 131)
+WIDE, TALL = projectors.image(131, 60), projectors.image(60, 131)
 TEXT = "Is <__media__> like\n<__media__>\nor not?"
 
 
@@ -36,7 +36,7 @@ def smol(load):
     return load("idefics3")
 
 
-def pictures_of(chunks):
+def images_of(chunks):
     return [one for one in mtmd.listed(chunks) if api.mtmd_input_chunk_get_type(one) == api.MTMD_INPUT_CHUNK_TYPE_IMAGE]
 
 
@@ -53,9 +53,9 @@ def last_position(lctx):
 
 @pytest.mark.parametrize("name", projectors.CASES)
 def test_embeddings_are_transformers_and_logits_are_those_of_a_plain_loop(load, name):
-    loaded, image = load(name), projectors.picture(*projectors.CASES[name].size)
+    loaded, image = load(name), projectors.image(*projectors.CASES[name].size)
     chunks, rows = mtmd.tokenized(loaded.ctx, text := f"Is\n{MARKER}\nso?", [image]), []
-    for chunk in pictures_of(chunks):
+    for chunk in images_of(chunks):
         assert api.mtmd_encode_chunk(loaded.ctx, chunk) == 0
         rows.append(api.mtmd_get_output_embd(loaded.ctx))
     assert engine.relative_error(np.concatenate(rows), projectors.recorded(name)[1]) < 1e-3
@@ -65,9 +65,9 @@ def test_embeddings_are_transformers_and_logits_are_those_of_a_plain_loop(load, 
         == api.mtmd_decode_use_non_causal(loaded.ctx, None)
         == name.startswith("gemma3")
     )
-    cells = prompt_with_pictures(core_model(loaded.model).vocab, text, [vision.parts(image)])
+    cells = prompt_with_images(core_model(loaded.model).vocab, text, [vision.parts(image)])
     assert api.mtmd_helper_get_n_tokens(chunks) == len(cells)
-    parts = [getattr(cell, "chunk", cell) for cell in cells if cell >= 0 or isinstance(cell, PictureCell)]
+    parts = [getattr(cell, "chunk", cell) for cell in cells if cell >= 0 or isinstance(cell, ImageCell)]
     np.testing.assert_array_equal(evaluated(loaded, chunks, 3), seeing.last_logits(loaded.model, vision, parts))
 
 
@@ -128,8 +128,8 @@ def test_what_does_not_fit_is_not_begun_and_an_abort_says_where_it_stopped(smol)
         assert last_position(lctx) == kept - 1
 
 
-def test_a_picture_that_ends_the_prompt_has_logits_for_an_attached_sampler(smol):
-    lctx, [chunk, *_] = engine.context(smol.model), pictures_of(mtmd.tokenized(smol.ctx, MARKER, [WIDE]))
+def test_an_image_that_ends_the_prompt_has_logits_for_an_attached_sampler(smol):
+    lctx, [chunk, *_] = engine.context(smol.model), images_of(mtmd.tokenized(smol.ctx, MARKER, [WIDE]))
     api.llama_set_sampler(lctx, 0, api.llama_sampler_init_greedy())
     assert api.mtmd_helper_eval_chunk_single(smol.ctx, lctx, chunk, 0, 0, 1, True) == (0, 4)
     assert api.llama_get_sampled_token_ith(lctx, -1) == api.llama_get_logits_ith(lctx, -1).argmax()
@@ -198,8 +198,8 @@ def test_timings_are_logged_if_asked_for(smol, set_log):
     try:
         for wanted in (False, True):
             ctx = mtmd.projector(smol.files[1], smol.model, print_timings=wanted)
-            api.mtmd_encode_chunk(ctx, pictures_of(mtmd.tokenized(ctx, MARKER, [WIDE]))[0])
-            assert ("encoded 4 tokens of a picture in" in "".join(lines)) == wanted
+            api.mtmd_encode_chunk(ctx, images_of(mtmd.tokenized(ctx, MARKER, [WIDE]))[0])
+            assert ("encoded 4 tokens of an image in" in "".join(lines)) == wanted
     finally:
         set_log(None, None)
 
@@ -218,8 +218,8 @@ def test_refusals_name_the_cause_and_change_nothing(smol, load):
         "not float64": lambda: api.mtmd_bitmap_init(1, 1, np.zeros(3)),
         "has no pixels": lambda: api.mtmd_bitmap_init(0, 1, b""),
         "is too large": lambda: api.mtmd_bitmap_init(9000, 9000, b""),
-        "cannot read the picture absent.png": lambda: api.mtmd_helper_bitmap_init_from_file(ctx, "absent.png"),
-        "must be the bytes of a picture file": lambda: api.mtmd_helper_bitmap_init_from_buf(ctx, "absent.png"),
+        "cannot read the image absent.png": lambda: api.mtmd_helper_bitmap_init_from_file(ctx, "absent.png"),
+        "must be the bytes of an image file": lambda: api.mtmd_helper_bitmap_init_from_buf(ctx, "absent.png"),
         "media_marker cannot be empty": lambda: mtmd.projector(path, model, media_marker=""),
         "image_marker='@' is not supported": lambda: mtmd.projector(path, model, image_marker="@"),
         "cb_eval": lambda: mtmd.projector(path, model, cb_eval=print),

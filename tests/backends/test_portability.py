@@ -36,7 +36,7 @@ def elsewhere(request, monkeypatch, tmp_path):
     for name in ("_CGROUP", "_OWN_CGROUPS", "_MEMORY", "_CPUS"):
         monkeypatch.setattr(host, name, tmp_path / "absent")
     lacking = "MADV_|MAP_|PROT_" if request.param == "win32" else "MADV_HUGEPAGE"
-    for module in (buffer, gguf_reader):
+    for module in (buffer, reader):
         kept = {name: value for name, value in vars(mmap).items() if not re.match(lacking, name)}
         monkeypatch.setattr(module, "mmap", SimpleNamespace(**kept))
     monkeypatch.setattr(host, "os", SimpleNamespace(cpu_count=os.cpu_count))

@@ -1,4 +1,4 @@
-"""Pictures in chats. The expected texts are what each family's template and processor write."""
+"""Images in chats. The expected texts are what each family's template and processor write."""
 
 from types import SimpleNamespace
 
@@ -8,13 +8,13 @@ import pytest
 from pyllama.api.model import core_model
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, Sight
 from pyllama.common.chat.images import mark
-from pyllama.common.generation.media import MARKER, PictureCell
+from pyllama.common.generation.media import MARKER, ImageCell
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from tests.support import engine, projectors
 from tests.support.seeing import image_part, user
 
-ONE, TWO = projectors.picture(11, 9), projectors.picture(22, 9)
+ONE, TWO = projectors.image(11, 9), projectors.image(22, 9)
 PARTS_ONLY = (
     "{% for m in messages %}{{ m.role }}{{ ':' if m.content[0].type == 'image' else ': ' }}{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<|im_end|>{% endfor %}"
@@ -35,7 +35,7 @@ def vocab(tmp_path_factory):
 
 
 def parts(image):
-    """Two chunks, each of as many tokens as the picture is wide."""
+    """Two chunks, each of as many tokens as the image is wide."""
     first, second = (ImageChunk((np.asarray(image),), (rows, image.width // rows)) for rows in (1, 11))
     return ["\n<global-img>", first, "-", second, "\n"]
 
@@ -47,17 +47,17 @@ def prepare(vocab, template, *messages, room=1000, **more):
 
 
 def written(vocab, template, *messages, **more):
-    """With control tokens in braces, and a picture as its width."""
+    """With control tokens in braces, and an image as its width."""
     text = ""
     for token in prepare(vocab, template, *messages, **more).tokens[vocab.add_bos :]:
-        if isinstance(token, PictureCell):
+        if isinstance(token, ImageCell):
             text += f"#{token.chunk.n_tokens}"
         elif token >= 0:
             text += vocab.piece(token, False).decode() or f"{{{vocab.texts[token]}}}"
     return text.replace("\n{<global-img>}#11-#11\n", "ONE").replace("\n{<global-img>}#22-#22\n", "TWO")
 
 
-def test_a_template_that_takes_parts_sees_where_the_pictures_are(vocab):
+def test_a_template_that_takes_parts_sees_where_the_images_are(vocab):
     messages = [user(ONE, "a"), {"role": "assistant", "content": "b"}, user("c", TWO, ONE, "d")]
     expected = "user:ONEa{<|im_end|>}assistant: b{<|im_end|>}user: cTWOONEd{<|im_end|>}"
     assert written(vocab, PARTS_ONLY, *messages) == expected
@@ -69,13 +69,13 @@ def test_a_templates_own_placeholder_is_replaced_and_a_users_is_not(vocab, own):
 
 
 @pytest.mark.parametrize("template", [CHATML, "chatml"])
-def test_a_template_for_strings_has_the_picture_in_the_text(vocab, template):
+def test_a_template_for_strings_has_the_image_in_the_text(vocab, template):
     assert "user\na\nbONEc{<|im_end|>}" in written(vocab, template, user("a", "b", ONE, "c"))
 
 
 @pytest.mark.parametrize("role", ["system", "assistant", "tool"])
 @pytest.mark.parametrize("template", [CHATML, PARTS_ONLY, either("[IMG]")])
-def test_any_message_can_have_a_picture(vocab, template, role):
+def test_any_message_can_have_an_image(vocab, template, role):
     text = written(vocab, template, user("x"), user(TWO, "a") | {"role": role}, user(ONE, "b"))
     assert 0 < text.index("TWOa") < text.index("ONEb")
 
@@ -85,11 +85,11 @@ def test_a_users_marker_and_placeholder_stay_text(vocab, template):
     typed = f"{MARKER}<image><global-img>"
     assert f"ONE{typed}{{" in written(vocab, template, user(ONE, typed))
     assert f"{typed}{{" in written(vocab, template, user(typed))
-    with pytest.raises(ArgumentError, match="characters that stand for a picture"):
+    with pytest.raises(ArgumentError, match="characters that stand for an image"):
         written(vocab, template, user(ONE, mark(0)))
 
 
-def test_an_answer_about_a_picture_can_be_continued(vocab):
+def test_an_answer_about_an_image_can_be_continued(vocab):
     messages = user(ONE, "a"), {"role": "assistant", "content": "It is"}
     assert written(vocab, PARTS_ONLY, *messages, continue_final_message=True).endswith(
         "ONEa{<|im_end|>}assistant: It is"
@@ -103,14 +103,14 @@ def test_a_url_may_be_a_string_and_the_text_has_markers(vocab):
     assert prompt.text == f"user:\n<global-img>{MARKER}-{MARKER}\n<|im_end|>"
 
 
-def test_refusals_name_the_picture(vocab, tmp_path):
-    with pytest.raises(ArgumentError, match=r"messages\[0\].content\[1\] is a picture, but .* no vision projector"):
+def test_refusals_name_the_image(vocab, tmp_path):
+    with pytest.raises(ArgumentError, match=r"messages\[0\].content\[1\] is an image, but .* no vision projector"):
         ChatFormat(vocab, CHATML).tokens([user("a", ONE)])
     ONE.save(path := tmp_path / "one.png")
     for url in (str(path), path.as_uri(), "data:image/png;base64,AAAA"):
         with pytest.raises(ArgumentError, match=r"messages\[0\].content\[0\]: "):
             prepare(vocab, CHATML, {"role": "user", "content": [{"type": "image_url", "image_url": url}]})
-    with pytest.raises(TemplateError, match=r"does not show the picture of messages\[0\]"):
+    with pytest.raises(TemplateError, match=r"does not show the image of messages\[0\]"):
         prepare(vocab, "{{ messages[-1].content }}", user(ONE), user("b"))
-    with pytest.raises(ContextFullError, match="more than 44 tokens in its 9 pictures, but the context holds 30"):
+    with pytest.raises(ContextFullError, match="more than 44 tokens in its 9 images, but the context holds 30"):
         prepare(vocab, CHATML, user(*[ONE] * 9), room=30)

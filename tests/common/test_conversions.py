@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import pyllama
-from pyllama.common.hub import conversions
-from pyllama.common.hub import file_records
+from pyllama.common.hub import conversions, file_records
 from pyllama.common.hub.locate import hub_model, hub_projector, local_model, local_projector
 from pyllama.convert.hf.checkpoint_files import ADAPTER_CONFIG, SETTINGS, checkpoint_files
 from pyllama.errors import DownloadError

@@ -12,7 +12,7 @@ from pyllama.common.generation.speculative.cost_model import Costs
 from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.prompt_cache import PromptCache
 from pyllama.common.sampling import SamplingOptions
-from pyllama.core.memory.snapshots import MOST_LASTING
+from pyllama.core.memory.snapshots import MAX_LASTING
 from tests.support import forgetful
 from tests.support.forgetful import ONE_THREAD, text
 
@@ -77,8 +77,8 @@ def test_a_long_chat_keeps_few_snapshots(opened):
         prompt += text(turn, 20)
         prompt += ask(loop, prompt).tokens
     own = core_context(ctx).cache
-    assert len(own.snapshots.of(0)) == MOST_LASTING + 1
-    assert max(snapshot.slot for snapshot in own.snapshots.of(0).values()) <= MOST_LASTING + 5
+    assert len(own.snapshots.of(0)) == MAX_LASTING + 1
+    assert max(snapshot.slot for snapshot in own.snapshots.of(0).values()) <= MAX_LASTING + 5
     assert ask(loop, prompt[:-6]).cached_tokens == len(prompt) - 7
 
 

@@ -1,4 +1,4 @@
-"""Prompts with pictures, in the generation loop."""
+"""Prompts with images, in the generation loop."""
 
 from itertools import product
 
@@ -10,7 +10,7 @@ from pyllama.api.vision import load_vision
 from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
 from pyllama.common.generation.media import cut_before, text_only, with_cells
 from pyllama.common.generation.speculative.cost_model import Costs
-from pyllama.common.prompts import prompt_with_pictures
+from pyllama.common.prompts import prompt_with_images
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, UnsupportedError
@@ -70,15 +70,15 @@ def logits_after(loop, parts):
 
 
 @pytest.mark.parametrize("name", projectors.CASES)
-def test_every_projectors_pictures_are_read_as_a_plain_loop_reads_them(name, tmp_path):
+def test_every_projectors_images_are_read_as_a_plain_loop_reads_them(name, tmp_path):
     model, vision = load(tmp_path, name)
-    one = next(part for part in vision.parts(projectors.picture(64, 40)) if isinstance(part, ImageChunk))
+    one = next(part for part in vision.parts(projectors.image(64, 40)) if isinstance(part, ImageChunk))
     loop = Engine(engine.context(model, n_ctx=512, n_seq_max=2, n_ubatch=8), vision=vision)
     for parts in ([5, one, 6, one, *TEXT, *TEXT], [5, one, 7], [5, one, 7, one], [one]):
         assert engine.relative_error(logits_after(loop, parts)[0], seeing.last_logits(model, vision, parts)) < 1e-3
 
 
-def test_a_cached_picture_is_neither_encoded_nor_read_again(make, vision, forgetful):
+def test_a_cached_image_is_neither_encoded_nor_read_again(make, vision, forgetful):
     loop, parts = make(), [*TEXT, chunk(1), chunk(2), 7]
     first = ask(loop, parts)
     again = ask(loop, [*TEXT, chunk(1), chunk(2), 7], slot=2)
@@ -87,7 +87,7 @@ def test_a_cached_picture_is_neither_encoded_nor_read_again(make, vision, forget
     assert vision.n_encoded == 3
 
 
-def test_another_picture_of_the_same_size_never_matches(make, vision):
+def test_another_image_of_the_same_size_never_matches(make, vision):
     loop, one, other = make(), chunk(1), chunk(1)
     other.tiles[1][-1, -1, -1] ^= 128
     first, _ = logits_after(loop, [*TEXT, one, 7])
@@ -96,7 +96,7 @@ def test_another_picture_of_the_same_size_never_matches(make, vision):
     assert not np.array_equal(first, second)
 
 
-def test_a_picture_that_ends_the_prompt_or_follows_other_text_is_read_whole_but_not_encoded_again(make, vision):
+def test_an_image_that_ends_the_prompt_or_follows_other_text_is_read_whole_but_not_encoded_again(make, vision):
     loop = make()
     first, again = ask(loop, [*TEXT, chunk(1)]), ask(loop, [*TEXT, chunk(1)])
     assert (again.tokens, again.cached_tokens) == (first.tokens, 10)
@@ -106,7 +106,7 @@ def test_a_picture_that_ends_the_prompt_or_follows_other_text_is_read_whole_but_
     assert vision.n_encoded == 2
 
 
-def test_requests_that_come_together_share_a_picture(make, vision, forgetful):
+def test_requests_that_come_together_share_an_image(make, vision, forgetful):
     replies = make().run([request([5, chunk(1, 20), token]) for token in (7, 8, 9)])
     assert ([reply.cached_tokens for reply in replies], vision.n_encoded) == ([0, 81, 81], 1)
 
@@ -125,7 +125,7 @@ def test_a_job_that_makes_way_gives_the_same_reply_and_encodes_once(make, vision
 def test_a_step_encodes_one_chunk_while_replies_go_on_and_a_cancelled_job_stops(make, vision):
     loop, shown = make(), []
     text = loop.job(request(TEXT, 20))
-    first = loop.job(request([*map(chunk, range(5)), 7], on_picture=lambda *counts: shown.append(counts)))
+    first = loop.job(request([*map(chunk, range(5)), 7], on_image=lambda *counts: shown.append(counts)))
     second = loop.job(request([*map(chunk, range(5, 10)), 7]))
     loop.submit(text, first, second)
     for step in range(1, 5):
@@ -187,7 +187,7 @@ def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded,
         ask(loop, [5, chunk(1), 7], prompt_odds=True)
     with pytest.raises(UnsupportedError, match="saving the cache is not supported"):
         loop.export(prompt, print)
-    with pytest.raises(ArgumentError, match="only a part of the picture"):
+    with pytest.raises(ArgumentError, match="only a part of the image"):
         loop.job(Request(prompt[:4], Greedy()))
     with pytest.raises(ArgumentError, match="there is no token -"):
         loop.job(Request(prompt[2:], Greedy()))
@@ -196,16 +196,16 @@ def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded,
     assert vision.n_encoded == 0
 
 
-def test_a_raw_prompt_has_its_pictures_at_the_markers_or_else_first(make):
+def test_a_raw_prompt_has_its_images_at_the_markers_or_else_first(make):
     vocab, one = make().vocab, chunk(1)
     before, after = (vocab.tokenize(text, False, True) for text in ("a<global-img>", " b"))
     opening = [vocab.bos] * vocab.add_bos
-    placed = prompt_with_pictures(vocab, "a<__media__>b", [["<global-img>", one, " "]])
+    placed = prompt_with_images(vocab, "a<__media__>b", [["<global-img>", one, " "]])
     assert placed == with_cells([*opening, *before, one, *after])
-    assert prompt_with_pictures(vocab, " b", [[one]]) == with_cells([*opening, one, *after])
+    assert prompt_with_images(vocab, " b", [[one]]) == with_cells([*opening, one, *after])
     assert text_only(placed) == [*opening, *before, *after]
-    with pytest.raises(ArgumentError, match="1 times, but the number of pictures is 2"):
-        prompt_with_pictures(vocab, "<__media__>", [[one], [one]])
+    with pytest.raises(ArgumentError, match="1 times, but the number of images is 2"):
+        prompt_with_images(vocab, "<__media__>", [[one], [one]])
 
 
 def test_an_encoded_image_serves_only_its_owner(make, vision):

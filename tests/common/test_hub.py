@@ -1,6 +1,6 @@
 import pytest
 
-from pyllama.common.hub.choice import choose_gguf, choose_prediction_layer
+from pyllama.common.hub.choice import choose_gguf, choose_mtp_layer
 from pyllama.common.hub.locate import local_model, parse_repository
 from pyllama.errors import ArgumentError
 from pyllama.files import cache_folder
@@ -56,8 +56,8 @@ LAYERS = ["mtp-m-BF16.gguf", "mtp-m-Q4_0.gguf", "mtp-m-Q4_K_M.gguf", "mtp-m-Q8_0
         (FILES + LAYERS[-1:], "m-Q4_K_M.gguf", None, None),
     ],
 )
-def test_which_prediction_layer_goes_with_a_model(files, model, quant, expected):
-    assert choose_prediction_layer(files, model, quant) == expected
+def test_which_mtp_layer_goes_with_a_model(files, model, quant, expected):
+    assert choose_mtp_layer(files, model, quant) == expected
 
 
 @pytest.mark.parametrize("text", ["", "../up", "a/b/c", "a/b:", "https://example.org/a/b", "a b"])
@@ -157,7 +157,7 @@ def test_a_folder_runs_with_no_writable_cache(tmp_path, monkeypatch, caplog):
     assert "set PYLLAMA_CACHE" in caplog.text
 
 
-def test_a_prediction_layer_in_a_file_of_its_own_is_fetched_only_to_draft_with(hub, tmp_path):
+def test_a_mtp_layer_in_a_file_of_its_own_is_fetched_only_to_draft_with(hub, tmp_path):
     variables, fetched, repositories = hub
     whole = variants.write(tmp_path, variants.Variant("qwen35"))
     names = GgufFile(whole).tensors

@@ -2,7 +2,7 @@ from itertools import permutations
 
 import pytest
 
-from pyllama.common.hub.choice import choose_gguf, choose_prediction_layer
+from pyllama.common.hub.choice import choose_gguf, choose_mtp_layer
 
 SIDE_FILES = [
     "eagle3-owl-{}.gguf",
@@ -48,4 +48,4 @@ def test_a_model_with_its_mtp_layer_inside_is_told_from_the_layer_by_its_size():
 
 def test_an_mtp_layer_is_found_by_the_middle_of_its_name():
     files = ["owl-mtp-BF16.gguf", "owl-mtp-Q8_0.gguf", "Q6_K/owl-Q6_K.gguf"]
-    assert choose_prediction_layer(files, choose_gguf(files, None)) == "owl-mtp-Q8_0.gguf"
+    assert choose_mtp_layer(files, choose_gguf(files, None)) == "owl-mtp-Q8_0.gguf"

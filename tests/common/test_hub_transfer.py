@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 
 from pyllama import Llama
 from pyllama.common.hub import transfer
+from pyllama.common.hub.locate import HubOptions, hub_model, hub_mtp_layer, hub_projector
 from pyllama.common.hub.repository import Repository, named_architecture
-from pyllama.common.hub.locate import HubOptions, hub_model, hub_prediction_layer, hub_projector
 from pyllama.errors import DownloadError, UnsupportedError
 from pyllama.progress import Progress
 from tests.support import commands, engine, tiny
@@ -253,7 +253,7 @@ def test_side_files_are_of_the_models_revision(hub, tiny_path):
     old = {name: body + name.encode() for name, body in old.items()}
 
     def found(options):
-        paths = [find(NAME, options) for find in (hub_model, hub_projector, hub_prediction_layer)]
+        paths = [find(NAME, options) for find in (hub_model, hub_projector, hub_mtp_layer)]
         return [path and path.read_bytes() for path in paths]
 
     hub.repositories[NAME] = old

@@ -1,4 +1,4 @@
-"""Pictures in the Llama class."""
+"""Images in the Llama class."""
 
 import pickle
 
@@ -10,8 +10,8 @@ from pyllama.errors import ArgumentError, ContextFullError, ModelFileError, Unsu
 from tests.support import commands, engine, hub_server, projectors
 from tests.support.seeing import user
 
-PICTURE, OTHER = projectors.picture(131, 60), projectors.picture(60, 131)
-ASKED = [user(PICTURE, "What is this?")]
+IMAGE, OTHER = projectors.image(131, 60), projectors.image(60, 131)
+ASKED = [user(IMAGE, "What is this?")]
 GREEDY = {"temperature": 0, "max_tokens": 8}
 
 
@@ -34,7 +34,7 @@ def by_url(url):
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, ASKED[0]["content"][1]]}]
 
 
-def test_a_later_turn_encodes_only_its_own_picture(llm, monkeypatch):
+def test_a_later_turn_encodes_only_its_own_image(llm, monkeypatch):
     monkeypatch.setattr("pyllama.common.generation.image_encoder._KEPT_BYTES", 0)
     result = llm.create_chat_completion(ASKED, logprobs=True, **GREEDY)
     assert llm.engine.vision.n_encoded == 7  # six tiles and the whole
@@ -45,7 +45,7 @@ def test_a_later_turn_encodes_only_its_own_picture(llm, monkeypatch):
 
 
 def test_paths_file_urls_streams_batches_and_copies_give_one_answer(llm, tmp_path):
-    PICTURE.save(path := tmp_path / "a picture.png")
+    IMAGE.save(path := tmp_path / "an image.png")
     expected = answer(llm)
     assert answer(llm, by_url(str(path))) == answer(llm, by_url(path.as_uri())) == expected
     assert answer(pickle.loads(pickle.dumps(llm))) == expected
@@ -63,7 +63,7 @@ def test_callbacks_get_text_and_the_sequence_goes_on(llm):
     assert min(seen) >= 0
     llm.eval([5])
     assert llm.sample(temp=0) == llm.scores[llm.n_tokens - 1].argmax()
-    with pytest.raises(UnsupportedError, match="save_state is not supported for a prompt that holds a picture"):
+    with pytest.raises(UnsupportedError, match="save_state is not supported for a prompt that holds an image"):
         llm.save_state()
 
 
@@ -99,7 +99,7 @@ def test_from_pretrained_fetches_the_projector_and_does_without_a_broken_one(fil
     with hub_server.serve({"a/b": good, "a/broken": good | {"mmproj-m-F16.gguf": b"GGUF"}}) as (address, _):
         done = commands.script(source, HF_ENDPOINT=address, HF_HUB_CACHE=tmp_path)
     assert done.stdout.split() == [b"False", b"True", b"True", b"False"]
-    assert b"will not see pictures" in done.stderr
+    assert b"will not see images" in done.stderr
 
 
 def test_refusals(llm, files, tmp_path):
@@ -112,7 +112,7 @@ def test_refusals(llm, files, tmp_path):
             answer(llm, by_url(f"{address}/a/b/resolve/main/c.png"))
         assert not fetched
     with pytest.raises(ContextFullError, match=r"tokens \(\d+\) exceed context window of 512"):
-        answer(llm, [user(PICTURE, "é" * 600)])
+        answer(llm, [user(IMAGE, "é" * 600)])
     assert llm.engine.vision.n_encoded == 0
     with pytest.raises(ModelFileError, match="not a vision projector"):
         Llama(files[0], mmproj_path=files[0])
@@ -123,7 +123,7 @@ def test_refusals(llm, files, tmp_path):
         answer(llm)
 
 
-def test_logits_all_works_with_pictures_as_llama_cpp_pythons_examples_set_it(llm, files):
+def test_logits_all_works_with_images_as_llama_cpp_pythons_examples_set_it(llm, files):
     keeping = Llama(files[0], mmproj_path=files[1], logits_all=True)
     assert answer(keeping) == answer(llm)
     for one in (keeping, llm):

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 import include_api as api
 from pyllama import Llama, LlamaMultiTokenPrediction
 from pyllama.common.generation import Engine, Limits, Speculation
-from pyllama.common.generation.speculative.speculation import prediction_layer
+from pyllama.common.generation.speculative.speculation import mtp_layer
 from pyllama.ggml import GgufFile, constant
 from tests.common.test_speculation import SAMPLING, asking, essence, priced  # noqa: F401 - a fixture
 from tests.support import architectures, commands, engine, prediction
@@ -18,7 +18,7 @@ from tests.support.server import serving
 
 
 def _agreeing(tensors):
-    """The blocks add little, and the prediction layer mostly passes its token on, so it is often right."""
+    """The blocks add little, and the MTP layer mostly passes its token on, so it is often right."""
     for name, values in tensors.items():
         values *= 0.03 if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")) else 1
     tensors["mtp.fc.weight"] = tensors["mtp.fc.weight"] / 100 + np.eye(64, 128, dtype=np.float32) / 8
@@ -101,13 +101,13 @@ def test_the_layer_is_loaded_only_for_drafting_and_changes_no_logit(file_of):
 def test_what_cannot_draft_is_refused_by_name(file_of, tiny_model, tiny_path, tmp_path):
     cut = engine.rewrite(file_of(), tmp_path / "cut.gguf", tensors={"blk.3.nextn.hnorm.weight": None})
     for model, path, message in (
-        (tiny_model, None, "this llama model has no prediction layers"),
-        (engine.load(file_of(edit=_without_the_layer)), None, "this qwen35 model has no prediction layers"),
+        (tiny_model, None, "this llama model has no MTP layers"),
+        (engine.load(file_of(edit=_without_the_layer)), None, "this qwen35 model has no MTP layers"),
         (engine.load(file_of()), tiny_path, "its architecture is another"),
         (engine.load(cut), None, "blk.3.nextn.hnorm.weight is missing"),
     ):
         with pytest.raises(api.LlamaError, match=message):
-            prediction_layer(model, api.llama_model_default_params(), path)
+            mtp_layer(model, api.llama_model_default_params(), path)
 
 
 @pytest.mark.usefixtures("priced")
@@ -117,7 +117,7 @@ def test_a_damaged_layer_ends_only_the_drafting(file_of, tmp_path, caplog):
     loops = predicting(model), Engine(engine.context(model))
     reply, expected = (loop.run([asking(loop, TOKENS[:9], Limits(20), temp=0)])[0] for loop in loops)
     assert essence(reply) == essence(expected)
-    assert "the prediction layer is no longer used" in caplog.text
+    assert "the MTP layer is no longer used" in caplog.text
 
 
 def test_llama_and_llama_cli_draft_from_the_model_or_from_a_file_beside_it(file_of, tmp_path):
@@ -142,7 +142,7 @@ def test_llama_and_llama_cli_draft_from_the_model_or_from_a_file_beside_it(file_
     plain, drafted = (commands.run("llama-cli", "-m", path, *flags, "--spec-type", kind) for kind in ("none", "mtp"))
     assert (drafted.stdout, b"Drafts accepted" in drafted.stderr) == (plain.stdout, True)
     refused = commands.run("llama-cli", "-m", bare, *flags, "--spec-type", "draft-mtp")
-    assert (refused.returncode, b"no prediction layers" in refused.stderr) == (1, True)
+    assert (refused.returncode, b"no MTP layers" in refused.stderr) == (1, True)
 
 
 def test_the_server_says_that_it_drafts_with_the_layer(file_of):
@@ -156,7 +156,7 @@ def test_drafting_goes_on_after_a_restored_state_and_a_context_shift(file_of):
     model, replies = engine.load(file_of(edit=_agreeing)), []
     saved = engine.context(model)
     engine.decode_all(saved, TOKENS[:20])
-    for layer in (prediction_layer(model, api.llama_model_default_params()), None):
+    for layer in (mtp_layer(model, api.llama_model_default_params()), None):
         api.llama_state_seq_set_data(ctx := engine.context(model, n_ctx=64), api.llama_state_seq_get_data(saved, 0), 0)
         loop = Engine(ctx, Speculation(4, prediction=layer))
         loop.slots.adopt(loop.slots.all[0], TOKENS[:20])

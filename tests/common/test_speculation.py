@@ -7,8 +7,8 @@ import pytest
 import include_api as api
 from pyllama import Llama, LlamaPromptLookupDecoding
 from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
-from pyllama.common.generation.speculative.draft_tokens import Guess
-from pyllama.common.generation.speculative.cost_model import Clue, Costs
+from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
+from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
@@ -100,7 +100,10 @@ def test_guesses_are_checked_only_while_they_pay(tiny_model, priced, is_right, e
     priced(each)
 
     def lookup(tokens, most):
-        return [Guess(token if is_right else token ^ 1, Clue("test", 0.6)) for token in truth[len(tokens) :][:most]]
+        return [
+            DraftToken(token if is_right else token ^ 1, DraftSource("test", 0.6))
+            for token in truth[len(tokens) :][:most]
+        ]
 
     loop = opened(tiny_model, lookup=lookup)
     assert loop.run([asking(loop, prompt, Limits(100), temp=0)])[0].drafted in drafted

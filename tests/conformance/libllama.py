@@ -76,7 +76,7 @@ def defaults(function):
     return {name: getattr(struct, name) for name, _ in struct._fields_}
 
 
-def read_pictures(model_path, projector_path, text, pictures):
+def read_images(model_path, projector_path, text, images):
     """What mtmd makes of each chunk of a prompt, the next position, and the last logits."""
     _call("llama_backend_init")
     ctypes.CDLL(str(_installed("lib/libggml.*"))).ggml_backend_load_all()
@@ -86,7 +86,7 @@ def read_pictures(model_path, projector_path, text, pictures):
     own.warmup = False
     lctx = _call("llama_init_from_model", model, params)
     ctx, chunks = _call("mtmd_init_from_file", os.fsencode(projector_path), model, own), _call("mtmd_input_chunks_init")
-    bitmaps = (c_void_p * len(pictures))(*(_call("mtmd_bitmap_init", *one.size, one.tobytes()) for one in pictures))
+    bitmaps = (c_void_p * len(images))(*(_call("mtmd_bitmap_init", *one.size, one.tobytes()) for one in images))
     given, count, n_past = _c_type("mtmd_input_text")(text.encode(), True, True), c_size_t(), c_int32()
     assert _call("mtmd_tokenize", ctx, chunks, ctypes.byref(given), bitmaps, len(bitmaps)) == 0
     described = []

@@ -1,4 +1,4 @@
-"""Records the logits that llama.cpp's prediction layers draft with, fed as its server feeds them."""
+"""Records the logits that llama.cpp's MTP layers draft with, fed as its server feeds them."""
 
 import ctypes
 import os

@@ -63,7 +63,7 @@ def _with_breaks(model, rows, size):
 
 
 def transformers_embeddings(name, folder, image):
-    """From the picture itself, so that scaling and cutting are compared too."""
+    """From the image itself, so that scaling and cutting are compared too."""
     inputs = image_processor(folder)([image], return_tensors="pt")
     model, given = transformers_model(name, folder), {key: inputs[key] for key in inputs if not key.startswith("num_")}
     with torch.no_grad():
@@ -78,7 +78,7 @@ def main(names=CASES):
         for name in names:
             shapes = checkpoint_shapes(name)
             folder = projectors.write_checkpoint(Path(scratch, name), name, shapes, for_transformers=True)
-            embeddings = transformers_embeddings(name, folder, projectors.picture(*CASES[name].size))
+            embeddings = transformers_embeddings(name, folder, projectors.image(*CASES[name].size))
             text = np.frombuffer(json.dumps(shapes).encode(), np.uint8)
             np.savez_compressed(projectors.recording(name), shapes=text, embeddings=embeddings)
 

@@ -1,4 +1,4 @@
-"""Records transformers' logits for prompts with two pictures."""
+"""Records transformers' logits for prompts with two images."""
 
 import tempfile
 from pathlib import Path
@@ -12,24 +12,24 @@ from tests.conformance.record_projectors import image_processor, transformers_mo
 from tests.support import projectors, sight
 
 
-def _wanted(logits, is_picture):
-    """The rows of the texts, and each picture's last."""
-    return logits[0].numpy()[~(is_picture & np.roll(is_picture, -1))]
+def _wanted(logits, is_image):
+    """The rows of the texts, and each image's last."""
+    return logits[0].numpy()[~(is_image & np.roll(is_image, -1))]
 
 
 def qwen_logits(name, folder):
     checkpoint = projectors.write_checkpoint(folder / name, name, projectors.recorded(name)[0])
     model, inputs = (
         transformers_model(name, checkpoint),
-        image_processor(checkpoint)(sight.pictures(name), return_tensors="pt"),
+        image_processor(checkpoint)(sight.images(name), return_tensors="pt"),
     )
     config, tokens = model.config, list(sight.TEXTS[0])
     for grid, text in zip(inputs["image_grid_thw"], sight.TEXTS[1:], strict=True):
         pads = [config.image_token_id] * (int(grid.prod()) // 4)
         tokens += [config.vision_start_token_id, *pads, config.vision_end_token_id, *text]
     ids = torch.tensor([tokens])
-    is_picture = ids == config.image_token_id
-    return _wanted(model(input_ids=ids, mm_token_type_ids=is_picture.int(), **inputs).logits, is_picture[0].numpy())
+    is_image = ids == config.image_token_id
+    return _wanted(model(input_ids=ids, mm_token_type_ids=is_image.int(), **inputs).logits, is_image[0].numpy())
 
 
 def gemma_logits(folder):
@@ -37,9 +37,9 @@ def gemma_logits(folder):
     model = transformers.Gemma3ForConditionalGeneration.from_pretrained(sight.gemma_checkpoint(folder), **options)
     rows, kinds = [], []
     for part in sight.gemma_prompt():
-        is_picture = isinstance(part, sight.Seen)
-        rows.append(torch.tensor(part.embeddings) if is_picture else model.get_input_embeddings()(torch.tensor(part)))
-        kinds += [is_picture] * len(rows[-1])
+        is_image = isinstance(part, sight.Seen)
+        rows.append(torch.tensor(part.embeddings) if is_image else model.get_input_embeddings()(torch.tensor(part)))
+        kinds += [is_image] * len(rows[-1])
     logits = model(inputs_embeds=torch.cat(rows)[None], token_type_ids=torch.tensor([kinds]).int()).logits
     return _wanted(logits, np.array(kinds))
 
@@ -67,7 +67,7 @@ def _processor(name, folder):
 def _pixtral_inputs(name, folder):
     """Its processor cannot be imported without torchvision."""
     side = projectors.CASES[name].preprocessor["patch_size"]
-    inputs, text = image_processor(folder)(sight.pictures(name), return_tensors="pt"), sight.QUESTION
+    inputs, text = image_processor(folder)(sight.images(name), return_tensors="pt"), sight.QUESTION
     for rows, columns in (inputs["image_sizes"] // side).tolist():
         text = text.replace("{0}", "[IMG_BREAK]".join(["[IMG]" * columns] * rows) + "[IMG_END]", 1)
     return {**inputs, **transformers.PreTrainedTokenizerFast.from_pretrained(folder)(text, return_tensors="pt")}
@@ -81,7 +81,7 @@ def whole_prompt(name, folder):
     else:
         processor = _processor(name, checkpoint)
         text = sight.QUESTION.format(processor.image_token)
-        inputs = processor(images=[sight.pictures(name)], text=[text], return_tensors="pt")
+        inputs = processor(images=[sight.images(name)], text=[text], return_tensors="pt")
     logits = transformers_model(name, checkpoint)(**inputs).logits[0].numpy()
     return {f"{name}-length": np.array(len(logits)), f"{name}-last": logits[-1, : sight.COLUMNS]}
 

@@ -10,8 +10,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 import include_api as api
 from pyllama.common.chat import ChatFormat, ChatRequest
 from pyllama.common.chat.capabilities import tool_traits_of
-from pyllama.core.chat.template_detection import _SIGNS
 from pyllama.core.chat.template import ChatTemplate
+from pyllama.core.chat.template_detection import _SIGNS
 from pyllama.errors import TemplateError
 from tests.conformance import libllama, record_chats
 from tests.support import chats, probes

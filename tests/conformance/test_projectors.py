@@ -22,11 +22,11 @@ every_case = pytest.mark.parametrize("name", CASES)
 
 
 @every_case
-def test_embeddings_are_transformers_for_pictures_of_other_shapes(tmp_path, name):
+def test_embeddings_are_transformers_for_images_of_other_shapes(tmp_path, name):
     vision = projectors.load(*projectors.files(tmp_path, name))
     folder = projectors.write_checkpoint(tmp_path / "plain", name, projectors.recorded(name)[0], for_transformers=True)
     for size in (CASES[name].size[::-1], (57, 57), (200, 33), (21, 30)):
-        image = projectors.picture(*size)
+        image = projectors.image(*size)
         error = engine.relative_error(
             projectors.embeddings(vision, image), transformers_embeddings(name, folder, image)
         )
@@ -48,7 +48,7 @@ def _without_what_llama_cpp_mistakes(projector):
 @every_case
 @pytest.mark.parametrize("recipe", ["F32", "Q8_0"])
 def test_llama_cpp_runs_our_files(tmp_path, name, recipe):
-    (model, projector), image = projectors.files(tmp_path, name, recipe), projectors.picture(*CASES[name].plain_size)
+    (model, projector), image = projectors.files(tmp_path, name, recipe), projectors.image(*CASES[name].plain_size)
     LlamaCppVision(model, projector)
     if reason := CASES[name].unlike_llama_cpp:
         pytest.skip(f"llama.cpp loads it, but {reason}")
@@ -63,7 +63,7 @@ def test_llama_cpp_runs_our_files(tmp_path, name, recipe):
 
 def test_llama_cpp_differs_on_llava_by_the_place_of_the_class_token(tmp_path):
     """With the positions moved to where it has the tokens, its rows are those of the next patches."""
-    (model, projector), image = projectors.files(tmp_path, "llava"), projectors.picture(32, 32)
+    (model, projector), image = projectors.files(tmp_path, "llava"), projectors.image(32, 32)
     table = np.roll(GgufFile(projector).tensors["v.position_embd.weight"].numpy(), -1, axis=0)
     moved = engine.rewrite(projector, tmp_path / "moved.gguf", tensors={"v.position_embd.weight": constant(table)})
     ours = projectors.embeddings(projectors.load(model, projector), image)
@@ -104,7 +104,7 @@ def test_files_of_the_older_converter_give_transformers_embeddings(tmp_path, nam
     )
     theirs = tower / "mmproj-model-f16.gguf"
     assert GgufFile(theirs).tensors.keys() == GgufFile(ours).tensors.keys()
-    found = projectors.embeddings(projectors.load(model, theirs), projectors.picture(*case.size))
+    found = projectors.embeddings(projectors.load(model, theirs), projectors.image(*case.size))
     print(f"\n{name}: {(error := engine.relative_error(found, projectors.recorded(name)[1])):.2g} from transformers")
     assert error < 2e-3
 
@@ -127,6 +127,6 @@ def test_both_converters_write_the_same_projector(tmp_path, name):
         np.testing.assert_array_equal(own.tensors[tensor].numpy(), other.tensors[tensor].numpy(), tensor)
     for key in compared(other.metadata):
         assert np.array_equal(own.metadata[key], other.metadata[key]), key
-    image = projectors.picture(*CASES[name].plain_size)
+    image = projectors.image(*CASES[name].plain_size)
     found = (projectors.embeddings(projectors.load(model, path), image) for path in (ours, theirs))
     assert engine.relative_error(*found) < 1e-3

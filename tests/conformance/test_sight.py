@@ -23,7 +23,7 @@ def _decode(ctx, part, position):
 
 
 @pytest.mark.parametrize("name", sight.QWEN)
-def test_llama_cpp_reads_pictures_alike(tmp_path, name):
+def test_llama_cpp_reads_images_alike(tmp_path, name):
     model, prompt = sight.model_and_prompt(tmp_path, name)
     path, ours = projectors.files(tmp_path, name)[0], engine.context(model, **EXACT)
     theirs = llama_cpp.Llama(str(path), verbose=False, n_threads=1, n_threads_batch=1, **EXACT)

@@ -24,7 +24,7 @@ class _Gate(nn.Sequential):
         return x * super().forward(x)
 
 
-class _AsPicture(nn.Sequential):
+class _AsImage(nn.Sequential):
     """Its layers see (tokens, channels) as a square with those channels."""
 
     def forward(self, x):
@@ -48,10 +48,10 @@ def projector(kind, n_in, width):
     if kind == "mlp2x_gelu_Norm":
         return nn.Sequential(first, nn.LayerNorm(width), nn.GELU(), second, nn.LayerNorm(width))
     if kind == "ldpnet":
-        blocks = _AsPicture(nn.Identity(), _mobile_block(width, 1), _mobile_block(width, 2))
+        blocks = _AsImage(nn.Identity(), _mobile_block(width, 1), _mobile_block(width, 2))
         return _named(model=_named(mlp=nn.Sequential(nn.Identity(), first, nn.GELU(), second), mb_block=blocks))
     return _named(
         mlp=_named(mlp=nn.Sequential(first, nn.GELU(), second)),
-        dwn=_AsPicture(nn.AdaptiveAvgPool2d(12)),
-        peg=_named(_AsPicture, peg=_Residual(nn.Conv2d(width, width, 3, 1, 1, groups=width))),
+        dwn=_AsImage(nn.AdaptiveAvgPool2d(12)),
+        peg=_named(_AsImage, peg=_Residual(nn.Conv2d(width, width, 3, 1, 1, groups=width))),
     )

@@ -13,7 +13,7 @@ from pyllama.api.model import core_model
 from pyllama.backends.cpu import host
 from pyllama.core.devices.context_size import HostFootprint
 from pyllama.core.devices.footprint import Footprint
-from pyllama.core.devices.placement import Use
+from pyllama.core.devices.placement import ContextBudget
 from pyllama.ggml import constant
 from tests.support import architectures, commands, engine, tiny
 from tools.server import flags as server_flags
@@ -138,7 +138,7 @@ def test_a_prompt_cache_longer_than_the_default_opens_and_a_longer_prompt_is_exp
 def test_the_estimate_covers_what_a_context_allocates(tmp_path, name):
     checkpoint = architectures.write_checkpoint(tmp_path / name, name, architectures.recorded(name)[0])
     model = core_model(engine.load(architectures.converted(checkpoint)))
-    for use in (Use(20_000), Use(20_000, n_seq_max=8, swa_full=True)):
+    for use in (ContextBudget(20_000), ContextBudget(20_000, n_seq_max=8, swa_full=True)):
         estimate, measured = HostFootprint(model, use), Footprint(model, use)
         assert estimate.cache(use.n_ctx) >= measured.cells.total() + measured.states.total()
         assert estimate.scratch(use.n_ctx) >= measured.scratch + measured.output_scratch

@@ -8,7 +8,7 @@ from pyllama.api.model import core_model
 from pyllama.backends.cpu import host
 from pyllama.core.devices.fitting import Fitter
 from pyllama.core.devices.footprint import weight_bytes
-from pyllama.core.devices.placement import Offload, Use
+from pyllama.core.devices.placement import ContextBudget, Offload
 from pyllama.ggml.device_limits import DeviceLimits
 from tests.support import engine, tiny
 from tests.support.fake_device import FakeDevice
@@ -79,5 +79,5 @@ def test_layers_whose_cache_is_out_of_reach_stay_on_the_cpu_with_a_warning(long,
     model = core_model(engine.load(long, devices=[device]))
     [message] = caplog.messages
     assert message.startswith("1 of 3 layers run on a GPU: a context of 4096 has 16 MiB of keys or values in one layer")
-    for use in (Use(n_ctx=1024), Use(offload_kqv=False)):
+    for use in (ContextBudget(n_ctx=1024), ContextBudget(offload_kqv=False)):
         assert Fitter(model, Offload([device], use=use)).placement().n_offloaded == 3

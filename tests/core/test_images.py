@@ -1,4 +1,4 @@
-"""Picture files as people have them. Expected pixels follow from the formats' specifications."""
+"""Image files as people have them. Expected pixels follow from the formats' specifications."""
 
 import base64
 import io
@@ -13,7 +13,7 @@ import pytest
 from PIL import Image, ImageCms, ImageFile
 
 from pyllama.core.vision import images
-from pyllama.core.vision.images import open_picture, picture_from_file, picture_from_url
+from pyllama.core.vision.images import image_from_file, image_from_url, open_image
 from pyllama.errors import ArgumentError
 
 KINDS = ("PNG", "JPEG", "WebP", "GIF", "BMP")
@@ -30,7 +30,7 @@ def saved(image, kind, **options):
 
 
 def pixels(data):
-    image = open_picture(data, "it")
+    image = open_image(data, "it")
     assert (image.mode, image.info) == ("RGB", {})
     return np.asarray(image).astype(int)
 
@@ -71,7 +71,7 @@ def exif(orientation):
 def test_the_bytes_decide_the_format_and_not_the_name(kind, tmp_path):
     (path := tmp_path / "wrong.tiff").write_bytes(data := saved(BLOCKS, kind))
     assert_shows(data, BLOCKS, rounding(kind))
-    np.testing.assert_array_equal(picture_from_file(path), pixels(data))
+    np.testing.assert_array_equal(image_from_file(path), pixels(data))
 
 
 # EXIF says on which side of the scene the stored first row and first column lie.
@@ -207,7 +207,7 @@ def test_an_animation_gives_its_first_frame(kind):
 
 @every_kind
 @pytest.mark.parametrize("shape", [(1, 1), (1, 9000), (9000, 1)])
-def test_tiny_and_thin_pictures(kind, shape):
+def test_tiny_and_thin_images(kind, shape):
     assert_shows(saved(grey := np.full((*shape, 3), 90, np.uint8), kind), grey, rounding(kind))
 
 
@@ -232,24 +232,24 @@ def no_decoding(monkeypatch):
 
 @every_kind
 @pytest.mark.parametrize("size", [(8193, 8192), (16383, 16383)])
-def test_a_picture_past_the_limit_is_refused_by_its_header(kind, size, request):
+def test_an_image_past_the_limit_is_refused_by_its_header(kind, size, request):
     data = claiming(kind, *size)
     request.getfixturevalue("no_decoding")
     with pytest.raises(ArgumentError, match=r"^big\.x is too large: .*67,108,864 pixels"):
-        open_picture(data, "big.x")
+        open_image(data, "big.x")
 
 
 def test_the_limits_are_inclusive(monkeypatch, tmp_path):
-    assert open_picture(png(65535, 8, 0, bytes(65535)), "it").size == (65535, 1)
+    assert open_image(png(65535, 8, 0, bytes(65535)), "it").size == (65535, 1)
     with pytest.raises(ArgumentError, match=r"it is 65536 x 1, and the limits are .* 65,535 a side"):
-        open_picture(png(65536, 8, 0, bytes(65536)), "it")
+        open_image(png(65536, 8, 0, bytes(65536)), "it")
     (path := tmp_path / "a.bmp").write_bytes(saved(BLOCKS, "BMP"))
-    monkeypatch.setattr(images, "MOST_PIXELS", 48 * 32)
+    monkeypatch.setattr(images, "MAX_PIXELS", 48 * 32)
     monkeypatch.setattr(images, "LARGEST_FILE", path.stat().st_size)
-    assert picture_from_file(path).size == (48, 32)
+    assert image_from_file(path).size == (48, 32)
     path.write_bytes(path.read_bytes() + b"\0")
-    with pytest.raises(ArgumentError, match=r"a\.bmp is too large: a picture file can have"):
-        picture_from_file(path)
+    with pytest.raises(ArgumentError, match=r"a\.bmp is too large: an image file can have"):
+        image_from_file(path)
 
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
@@ -263,26 +263,26 @@ def test_a_file_that_is_cut_anywhere_is_refused(kind, is_lenient, monkeypatch):
     whole = saved(NOISE, kind)
     for length in range(18, len(whole) - 4):
         with pytest.raises(ArgumentError, match=f"^cut.x is a broken {kind} file"):
-            open_picture(whole[:length], "cut.x")
+            open_image(whole[:length], "cut.x")
 
 
 def test_a_thumbnails_end_does_not_hide_a_cut():
     data = saved(NOISE, "JPEG", exif=exif(1) + saved(NOISE[:2], "JPEG"))
     with pytest.raises(ArgumentError, match="cut short"):
-        open_picture(data[:-30], "it")
+        open_image(data[:-30], "it")
 
 
 def test_a_png_with_a_changed_byte_is_refused():
     whole = saved(NOISE, "PNG", compress_level=0)
     for at in range(8, len(whole) - 12):
         with pytest.raises(ArgumentError, match=r"^it is a broken PNG file"):
-            open_picture(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :], "it")
+            open_image(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :], "it")
 
 
 @every_kind
 @pytest.mark.filterwarnings("error")
-def test_a_damaged_file_gives_a_picture_or_a_named_refusal_and_prints_nothing(kind, monkeypatch, capfd):
-    monkeypatch.setattr(images, "MOST_PIXELS", 1 << 18)  # for speed
+def test_a_damaged_file_gives_an_image_or_a_named_refusal_and_prints_nothing(kind, monkeypatch, capfd):
+    monkeypatch.setattr(images, "MAX_PIXELS", 1 << 18)  # for speed
     rng, refusals = random.Random(kind), []
     clear = NOISE if kind == "JPEG" else np.dstack([NOISE, NOISE[..., 0]])
     files = saved(NOISE, kind, lossless=False), saved(clear, kind, exif=exif(6))
@@ -318,14 +318,14 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_another_kind_of_file_is_named_for_what_it_is(name, tmp_path):
     (path := tmp_path / "photo.jpg").write_bytes(OTHERS[name])
-    with pytest.raises(ArgumentError, match=f"photo.jpg is {name}; a picture must be PNG, JPEG, WebP, GIF or BMP"):
-        picture_from_file(path)
+    with pytest.raises(ArgumentError, match=f"photo.jpg is {name}; an image must be PNG, JPEG, WebP, GIF or BMP"):
+        image_from_file(path)
 
 
 def test_a_path_that_cannot_be_read_is_named(tmp_path):
     for path in (tmp_path, tmp_path / "absent.png", "a\0b"):
-        with pytest.raises(ArgumentError, match=re.escape(f"cannot read the picture {path}: ")):
-            picture_from_file(path)
+        with pytest.raises(ArgumentError, match=re.escape(f"cannot read the image {path}: ")):
+            image_from_file(path)
 
 
 def test_data_urls_as_programs_write_them():
@@ -339,7 +339,7 @@ def test_data_urls_as_programs_write_them():
         f"data:application/octet-stream;base64,{quote_from_bytes(plain.encode(), '')}",
         f"data:image/png,{quote_from_bytes(data)}",
     ):
-        np.testing.assert_array_equal(picture_from_url(url), NOISE)
+        np.testing.assert_array_equal(image_from_url(url), NOISE)
 
 
 @pytest.mark.parametrize(
@@ -354,5 +354,5 @@ def test_data_urls_as_programs_write_them():
     ],
 )
 def test_a_bad_data_url_is_refused(url, message):
-    with pytest.raises(ArgumentError, match=f"^the picture .*{message}"):
-        picture_from_url(url)
+    with pytest.raises(ArgumentError, match=f"^the image .*{message}"):
+        image_from_url(url)

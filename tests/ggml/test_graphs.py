@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Graph, ReferenceBackend, Scheduler, constant, index_input, ops, placeholder
-from pyllama.ggml.ops import attention_ops
-from pyllama.ggml.ops import expert_ops
-from pyllama.ggml.scheduling.allocator import lay_out
+from pyllama.ggml.ops import attention_ops, expert_ops
 from pyllama.ggml.ops.attention_ops import Attention, Visibility, store_keys, store_values
 from pyllama.ggml.passes import select_rows
+from pyllama.ggml.scheduling.allocator import lay_out
 from tests.support.op_cases import CASES, Case
 
 

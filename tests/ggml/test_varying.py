@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import ArgumentError
 from pyllama.ggml import GgmlType, Graph, ReferenceBackend, Scheduler, constant, index_input, ops, placeholder
-from pyllama.ggml.ops import expert_ops
-from pyllama.ggml.scheduling.allocator import Packing
-from pyllama.ggml.ops.attention_ops import Visibility, attention, store_keys
 from pyllama.ggml.extent import Extent, batch_size, resized, same, varying
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops.attention_ops import Visibility, attention, store_keys
 from pyllama.ggml.ops.flow import Flow
 from pyllama.ggml.ops.scan_ops import causal_conv
+from pyllama.ggml.scheduling.allocator import Packing
 from pyllama.ggml.tensor import host_zeros, row_constant
 from tests.support.fake_device import FakeDevice
 

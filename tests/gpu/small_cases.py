@@ -7,8 +7,7 @@ import numpy as np
 
 from pyllama.backends.devices import named_device
 from pyllama.ggml import GgmlType, ops
-from pyllama.ggml.ops import attention_ops
-from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops import attention_ops, expert_ops
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility
 from pyllama.ggml.ops.delta_rule import DeltaRule
 from tests.gpu.running import check_case
@@ -56,7 +55,7 @@ CASES = {
     "attention-most-local-memory": partial(attention, type=GgmlType.F16, width=160),
     "rowwise": rowwise,
     "causal_conv": op_cases.CASES["causal_conv-3"],
-    "key_value_scan": partial(scan_cases.key_value_scan, width=3, erases=True),
+    "wkv_scan": partial(scan_cases.wkv_scan, width=3, erases=True),
     "delta_rule": partial(scan_cases.gated_delta_rule, heads=DeltaRule(1, 2, 3, 4, grouped=True)),
     **{
         name: op_cases.CASES[name]
@@ -66,7 +65,7 @@ CASES = {
             "normed_matmul",
             "rope-halves-partial",
             "store_cells-Q4_0-192",
-            "selective_scan-by-channel-odd",
+            "ssm_scan-by-channel-odd",
         )
     },
 }

@@ -8,17 +8,17 @@ from tests.support import engine, projectors
 
 @pytest.fixture
 def both(tmp_path, device, monkeypatch):
-    """A picture's embeddings on the device, with no CPU to fall back on, and on the CPU."""
+    """An image's embeddings on the device, with no CPU to fall back on, and on the CPU."""
 
     def refuse(self, graph):
         pytest.fail(f"the CPU was given {graph.nodes}")
 
     def embeddings(name, recipe):
-        files, picture = projectors.files(tmp_path, name, recipe), projectors.picture(*projectors.CASES[name].size)
+        files, image = projectors.files(tmp_path, name, recipe), projectors.image(*projectors.CASES[name].size)
         with monkeypatch.context() as patch:
             patch.setattr(CpuBackend, "compile_varying", refuse)
-            own = projectors.embeddings(projectors.load(*files, devices=[device], n_gpu_layers=99), picture)
-        return own, projectors.embeddings(projectors.load(*files, devices=[]), picture)
+            own = projectors.embeddings(projectors.load(*files, devices=[device], n_gpu_layers=99), image)
+        return own, projectors.embeddings(projectors.load(*files, devices=[]), image)
 
     return embeddings
 
@@ -36,6 +36,6 @@ def test_a_quantized_copy_is_as_near_to_the_projector_as_on_the_cpu(both, name):
 
 
 def test_rotations_that_are_as_large_as_a_weight_do_not_draw_work_to_the_cpu(both, monkeypatch):
-    """At Qwen's real sizes, those of any picture over 800 pixels a side are."""
+    """At Qwen's real sizes, those of any image over 800 pixels a side are."""
     monkeypatch.setattr("pyllama.ggml.scheduling.segments._LARGEST_PORTABLE", 1000)
     assert engine.relative_error(*both("qwen2vl", "F32")) < 1e-4

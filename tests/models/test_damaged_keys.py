@@ -81,5 +81,5 @@ def test_with_any_keys_a_projector_runs_or_is_refused(written, name, edit):
     model, projector = written(projectors.files, name)
     with suppress(LlamaError):
         vision = projectors.load(model, damaged(projector, edit))
-        chunk = next(part for part in vision.parts(projectors.picture(40, 30)) if not isinstance(part, str))
+        chunk = next(part for part in vision.parts(projectors.image(40, 30)) if not isinstance(part, str))
         assert np.isfinite(vision.encode(chunk)).all()

@@ -102,7 +102,7 @@ def test_encoders(file_of, segments, name, layers, expected):
 
 @pytest.mark.parametrize("name", prediction.NAMES)
 @pytest.mark.parametrize("layers", [-2, 1])
-def test_a_prediction_layer_joins_the_output(file_of, name, layers):
+def test_a_mtp_layer_joins_the_output(file_of, name, layers):
     def drafted(**params):
         loop = prediction.predicting(engine.load(file_of(name), **params), **SIZES)
         prediction.read(loop, TOKENS[: prediction.READ])

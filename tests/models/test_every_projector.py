@@ -9,7 +9,7 @@ from pyllama.ggml import GgufFile
 from pyllama.models.vision import all_projectors
 from tests.support import engine, projectors
 from tests.support.fake_device import FakeDevice
-from tests.support.projectors import CASES, embeddings, load, picture
+from tests.support.projectors import CASES, embeddings, image, load
 
 every_case = pytest.mark.parametrize("name", CASES)
 
@@ -22,24 +22,24 @@ def test_every_projector_has_a_case(tmp_path):
 @every_case
 @pytest.mark.parametrize(("recipe", "limit"), [("F32", 1e-3), ("Q8_0", 5e-2)])
 def test_embeddings_are_the_recorded_ones(tmp_path, name, recipe, limit):
-    found = embeddings(load(*projectors.files(tmp_path, name, recipe)), picture(*CASES[name].size))
+    found = embeddings(load(*projectors.files(tmp_path, name, recipe)), image(*CASES[name].size))
     assert engine.relative_error(found, projectors.recorded(name)[1]) < limit
 
 
 @every_case
 def test_a_device_gives_the_same(tmp_path, name):
-    files, image, device = projectors.files(tmp_path, name), picture(*CASES[name].size), FakeDevice("A")
+    files, drawn, device = projectors.files(tmp_path, name), image(*CASES[name].size), FakeDevice("A")
     on_device = load(*files, devices=[device])
     free = device.memory().free
-    np.testing.assert_array_equal(embeddings(on_device, image), embeddings(load(*files), image))
+    np.testing.assert_array_equal(embeddings(on_device, drawn), embeddings(load(*files), drawn))
     assert device.memory().free < free
 
 
 @every_case
-def test_thin_and_tiny_pictures_are_encoded(tmp_path, name):
+def test_thin_and_tiny_images_are_encoded(tmp_path, name):
     vision = load(*projectors.files(tmp_path, name))
     for size in ((1, 1), (1, 3000), (3000, 1), (2, 5), (700, 3)):
-        chunks = [part for part in vision.parts(picture(*size)) if isinstance(part, ImageChunk)]
+        chunks = [part for part in vision.parts(image(*size)) if isinstance(part, ImageChunk)]
         assert chunks
         assert [vision.encode(one).shape for one in chunks] == [
             (one.n_tokens, vision.projector.n_out) for one in chunks
@@ -61,7 +61,7 @@ def test_a_damaged_key_is_refused_or_harmless(tmp_path, name):
                 message = str(error)
                 assert message.startswith(str(damaged))
             else:
-                assert len(embeddings(vision, picture(40, 30))), (key, value)
+                assert len(embeddings(vision, image(40, 30))), (key, value)
 
 
 def test_older_files_have_the_feed_forward_matrices_under_each_others_names(tmp_path):
@@ -69,7 +69,7 @@ def test_older_files_have_the_feed_forward_matrices_under_each_others_names(tmp_
     tensors = GgufFile(projector).tensors
     other = {name: re.sub("up|down", lambda m: {"up": "down", "down": "up"}[m[0]], name) for name in tensors}
     older = engine.rewrite(projector, tmp_path / "older.gguf", tensors={n: tensors[other[n]] for n in tensors})
-    np.testing.assert_array_equal(*(embeddings(load(model, path), picture(9, 9)) for path in (projector, older)))
+    np.testing.assert_array_equal(*(embeddings(load(model, path), image(9, 9)) for path in (projector, older)))
 
 
 def test_the_wrong_file_is_named_for_what_it_is(tmp_path):

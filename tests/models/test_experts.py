@@ -63,7 +63,7 @@ def test_keys_that_older_files_lack_have_the_right_defaults(tmp_path, name, keys
     assert_recorded_logits(engine.rewrite(path, tmp_path / "old.gguf", {f"{arch}.{key}": None for key in keys}), name)
 
 
-def test_a_prediction_layer_counts_only_if_it_is_converted(tmp_path):
+def test_a_mtp_layer_counts_only_if_it_is_converted(tmp_path):
     def layers(folder):
         return len({name.split(".")[1] for name in GgufFile(architectures.converted(folder)).tensors if "blk" in name})
 

@@ -18,7 +18,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.vision.internvl import tile_grid
 from pyllama.models.vision.llava import Llava
 from tests.support import engine, projectors
-from tests.support.projectors import CASES, embeddings, load, picture
+from tests.support.projectors import CASES, embeddings, image, load
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def files(tmp_path_factory):
 
 
 def error_from_recorded(name, model, projector):
-    found = embeddings(load(model, projector), picture(*CASES[name].size))
+    found = embeddings(load(model, projector), image(*CASES[name].size))
     return engine.relative_error(found, projectors.recorded(name)[1])
 
 
@@ -65,7 +65,7 @@ def test_a_file_with_a_final_norm_has_a_layer_for_llama_cpp_to_drop(tmp_path, fi
     exact = engine.rewrite(projector, tmp_path / "exact.gguf", tensors=norm)
     keys = {"clip.vision.feature_layer": None, "clip.vision.block_count": 3}
     padded = engine.rewrite(exact, tmp_path / "padded.gguf", keys, {"v.blk.2.ln1.weight": constant(np.zeros(10))})
-    np.testing.assert_array_equal(*(embeddings(load(model, path), picture(9, 9)) for path in (exact, padded)))
+    np.testing.assert_array_equal(*(embeddings(load(model, path), image(9, 9)) for path in (exact, padded)))
     assert error_from_recorded("llava-padded", model, exact) > 0.1
 
 
@@ -85,15 +85,15 @@ def test_internvl_files_need_none_of_the_newer_keys(tmp_path, files):
     model, projector = files("internvl-large")
     keys = {f"clip.vision.{key}": None for key in ("use_rms_norm", "preproc_min_tiles", "preproc_max_tiles")}
     older = load(model, engine.rewrite(projector, tmp_path / "older.gguf", keys))
-    np.testing.assert_array_equal(*(embeddings(one, picture(32, 32)) for one in (older, load(model, projector))))
-    assert len(older.parts(picture(400, 300))[1].tiles) == 13
+    np.testing.assert_array_equal(*(embeddings(one, image(32, 32)) for one in (older, load(model, projector))))
+    assert len(older.parts(image(400, 300))[1].tiles) == 13
 
 
 @pytest.mark.parametrize(
     ("size", "grid"),  # as transformers' get_optimal_tiled_canvas gives them
     [((448, 448), (1, 1)), ((640, 640), (2, 2)), ((1000, 1000), (3, 3)), ((640, 480), (4, 3)), ((100, 3000), (1, 12))],
 )
-def test_internvl_takes_more_tiles_for_a_larger_picture(size, grid):
+def test_internvl_takes_more_tiles_for_a_larger_image(size, grid):
     assert tile_grid(*size, 448, 1, 12) == grid
 
 
@@ -101,19 +101,19 @@ def test_internvl_takes_more_tiles_for_a_larger_picture(size, grid):
     ("name", "most", "count"),
     [("internvl", 80, 48), ("internvl", 1, 16), ("pixtral", 60, 54), ("mistral3", 20, 20), ("mistral3", 1, 1)],
 )
-def test_a_picture_keeps_within_a_limit_or_is_as_small_as_it_can_be(files, name, most, count):
-    parts = load(*files(name)).projector.parts(picture(200, 100), TokenLimits(most=most))
+def test_an_image_keeps_within_a_limit_or_is_as_small_as_it_can_be(files, name, most, count):
+    parts = load(*files(name)).projector.parts(image(200, 100), TokenLimits(most=most))
     assert sum(part.n_tokens for part in parts if not isinstance(part, str)) == count
 
 
 @pytest.mark.parametrize("name", ["llava", "llava-padded", "llava-next"])
-def test_a_very_long_picture_is_never_made_square_at_its_own_size(files, name):
+def test_a_very_long_image_is_never_made_square_at_its_own_size(files, name):
     for size in ((400_000, 1), (1, 400_000)):
         assert len(embeddings(load(*files(name)), Image.new("RGB", size, "red"))) >= 64
 
 
 def test_the_same_tiles_in_another_arrangement_are_another_chunk(files):
-    _, chunk = load(*files("llava-next")).parts(picture(64, 32))
+    _, chunk = load(*files("llava-next")).parts(image(64, 32))
     assert type(chunk)(chunk.tiles, chunk.grid, across=1).digest != chunk.digest
 
 

@@ -6,7 +6,7 @@ import pytest
 import include_api as api
 from pyllama.api.context import core_context
 from pyllama.core.devices.backends import Backends
-from pyllama.core.devices.placement import Use
+from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.running.context import Context
 from pyllama.ggml import ReferenceBackend
 from tests.support import engine, probes, tiny
@@ -25,7 +25,7 @@ def test_small_models_on_the_reference_backend(tmp_path, name):
     from pyllama.core.batch import BatchRequest
 
     usual = core_context(engine.context(engine.load(engine.tiny_gguf(tmp_path, name))))
-    context = Context(usual.model, usual.options, Backends(ReferenceBackend(), usual.model, Use()))
+    context = Context(usual.model, usual.options, Backends(ReferenceBackend(), usual.model, ContextBudget()))
     context.decode(BatchRequest(tiny.TOKENS, outputs=[True] * len(tiny.TOKENS)))
     assert engine.relative_error(context.all_logits()[probes.TINY_ROWS], probes.recorded("logits")[name]) < 1e-3
 

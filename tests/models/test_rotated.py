@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import include_api as api
 from pyllama.common.generation import Engine, Speculation
-from pyllama.common.generation.speculative.speculation import prediction_layer
+from pyllama.common.generation.speculative.speculation import mtp_layer
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import RECIPES
@@ -63,7 +63,7 @@ def test_an_adapter_acts_as_on_the_plain_weights(tmp_path, llama, kind):
 def test_an_mtp_layer_drafts_as_llama_cpp_does_with_the_plain_weights(tmp_path, own, drafter):
     paths = {"plain": rotated.write_plain(tmp_path, "qwen35"), "rotated": rotated.write(tmp_path, "qwen35", mtp=True)}
     model = engine.load(paths[own])
-    layer = prediction_layer(model, api.llama_model_default_params(), paths.get(drafter))
+    layer = mtp_layer(model, api.llama_model_default_params(), paths.get(drafter))
     loop = Engine(engine.context(model, **EXACT), Speculation(4, prediction=layer))
     prediction.read(loop, tiny.TOKENS[: prediction.READ])
     with np.load(prediction.RECORDING) as recorded:

@@ -1,4 +1,4 @@
-"""Pictures that have rows and columns, or whose tokens see each other, among text."""
+"""Images that have rows and columns, or whose tokens see each other, among text."""
 
 from dataclasses import replace
 from functools import cache
@@ -44,7 +44,7 @@ def test_logits_are_the_recorded_ones(case, name, sizes):
 
 
 @pytest.mark.parametrize("name", [*QWEN, GEMMA])
-def test_the_recording_tells_a_picture_from_text(case, name):
+def test_the_recording_tells_an_image_from_text(case, name):
     model, prompt = case(name)
     as_text = {"multi_axis": False, "causal": True}
     prompt = [Seen(replace(one.chunk, **as_text), one.embeddings) if isinstance(one, Seen) else one for one in prompt]
@@ -52,12 +52,12 @@ def test_the_recording_tells_a_picture_from_text(case, name):
 
 
 @pytest.mark.parametrize("name", sight.WHOLE)
-def test_a_text_with_pictures_gives_the_recorded_logits(tmp_path, name):
-    """Gemma's pictures are longer than its window, and the batches shorter than they are."""
+def test_a_text_with_images_gives_the_recorded_logits(tmp_path, name):
+    """Gemma's images are longer than its window, and the batches shorter than they are."""
     model_file, projector = projectors.files(tmp_path, name)
     model = engine.load(model_file)
     eye, ctx = mtmd.projector(projector, model), context(model, n_ctx=1024, n_ubatch=8)
-    chunks = mtmd.tokenized(eye, sight.QUESTION.format(api.mtmd_default_marker()), sight.pictures(name))
+    chunks = mtmd.tokenized(eye, sight.QUESTION.format(api.mtmd_default_marker()), sight.images(name))
     with np.load(sight.RECORDING) as recorded:
         assert api.mtmd_helper_eval_chunks(eye, ctx, chunks, 0, 0, 64, True) == (0, recorded[f"{name}-length"])
         found = np.array(api.llama_get_logits_ith(ctx, -1))[: sight.COLUMNS]
@@ -85,7 +85,7 @@ def test_copies_and_saved_state_go_on_alike(case, name, cut):
 
 
 @pytest.mark.parametrize("name", EACH_KIND)
-def test_a_picture_that_is_aborted_or_has_no_room_leaves_the_sequence_as_it_was(case, name):
+def test_an_image_that_is_aborted_or_has_no_room_leaves_the_sequence_as_it_was(case, name):
     model, prompt = case(name)
     ctx, start = context(model, n_batch=9, n_ubatch=4), len(prompt[0])
     core, first = core_context(ctx), read(ctx, prompt[:1])
@@ -96,7 +96,7 @@ def test_a_picture_that_is_aborted_or_has_no_room_leaves_the_sequence_as_it_was(
     assert error_from_recorded(name, np.concatenate([first, read(ctx, prompt[1:], start)])) < 1e-3
 
 
-def test_a_picture_is_removed_whole_by_its_one_position(case):
+def test_an_image_is_removed_whole_by_its_one_position(case):
     model, prompt = case("qwen2vl")
     ctx, start = context(model), len(prompt[0])
     memory, pages, expected = api.llama_get_memory(ctx), core_context(ctx).cache.pages, read(ctx, prompt)
@@ -119,7 +119,7 @@ def test_a_shift_moves_every_axis(case, name):
     assert error_from_recorded(name, np.concatenate([first, rest])) < 1e-3
 
 
-def test_windows_that_drop_cells_keep_all_that_a_long_picture_sees(case):
+def test_windows_that_drop_cells_keep_all_that_a_long_image_sees(case):
     model, _ = case(GEMMA)
     text = (tiny.TOKENS[:100] * 3, sight.TEXTS[1])
     prompt = [text[0], sight.drawn((18, 18), causal=False), text[1], sight.drawn((3, 3), causal=False), text[1]]
@@ -169,9 +169,9 @@ def test_other_models_refuse_rows_and_columns(case):
         ((30, 20), {"least": 64, "most": 64}, (6, 9)),
     ],
 )
-def test_a_picture_is_scaled_to_the_limits(tmp_path, size, limits, grid):
+def test_an_image_is_scaled_to_the_limits(tmp_path, size, limits, grid):
     projector = projectors.load(*projectors.files(tmp_path, "qwen2vl")).projector
-    start, chunk, end = projector.parts(projectors.picture(7, 5).resize(size), TokenLimits(**limits))
+    start, chunk, end = projector.parts(projectors.image(7, 5).resize(size), TokenLimits(**limits))
     assert (start, chunk.grid, end) == ("<|vision_start|>", grid, "<|vision_end|>")
 
 
@@ -182,7 +182,7 @@ def test_older_projectors_lack_some_sizes_and_swap_two_names(tmp_path, name):
     swapped = {".".join(names.get(word, word) for word in own.split(".")): tensor for own, tensor in tensors.items()}
     keys = {"feed_forward_length": 0, "spatial_merge_size": None, "window_size": None}
     older = engine.rewrite(projector, tmp_path / "old.gguf", {f"clip.vision.{k}": v for k, v in keys.items()}, swapped)
-    image = sight.pictures(name)[0]
+    image = sight.images(name)[0]
     np.testing.assert_array_equal(
         *(projectors.embeddings(projectors.load(model, one), image) for one in (projector, older))
     )

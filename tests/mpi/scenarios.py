@@ -15,8 +15,7 @@ import include_api as api
 from pyllama.api.model import core_model
 from pyllama.api.mpi import current_job
 from pyllama.backends.cpu.backend import CpuProgram
-from pyllama.backends.mpi import rank_device
-from pyllama.backends.mpi import watchdog
+from pyllama.backends.mpi import rank_device, watchdog
 from tests.support import encoder_models, engine
 from tests.support.architectures import TOKENS
 

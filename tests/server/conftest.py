@@ -23,13 +23,13 @@ def tiny_server(tiny_path):
 
 @pytest.fixture(scope="session")
 def seeing_files(tmp_path_factory):
-    """A tiny model and its projector, which gives a picture up to ten chunks of four tokens."""
+    """A tiny model and its projector, which gives an image up to ten chunks of four tokens."""
     return projectors.files(tmp_path_factory.mktemp("seeing"), "idefics3")
 
 
 @pytest.fixture(scope="session")
 def seeing_server(seeing_files):
-    """Its folder, for pictures and for slots, is `media` beside the model."""
+    """Its folder, for images and for slots, is `media` beside the model."""
     model, projector = seeing_files
     (folder := model.with_name("media")).mkdir()
     flags = ("-c", 512, "-np", 2, "-t", 1, "--temp", 0, "--media-path", folder, "--slot-save-path", folder, "--metrics")

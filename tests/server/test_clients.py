@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import tiny_adapters
 from tests.support.server import eventually, serving
-from tools.server.routes.responses.store import MOST_RESPONSES
+from tools.server.routes.responses.store import MAX_RESPONSES
 
 SECRET = "zebra-4821"
 ROUTES = {
@@ -58,7 +58,7 @@ def test_a_stored_response_is_only_its_keys(server):
 
 def test_a_key_cannot_push_out_anothers_responses(server):
     kept, first = stored(server, "one"), stored(server, "two")
-    for _ in range(MOST_RESPONSES):
+    for _ in range(MAX_RESPONSES):
         stored(server, "two")
     assert ask(server, "two", f"/v1/responses/{first['id']}").status_code == 404
     assert ask(server, "one", f"/v1/responses/{kept['id']}").status_code == 200

@@ -1,4 +1,4 @@
-"""The time and memory that pictures may take, with the limits made small."""
+"""The time and memory that images may take, with the limits made small."""
 
 import asyncio
 import threading
@@ -19,7 +19,7 @@ from tools.server import images
 from tools.server.call import aside
 from tools.server.errors import HttpError
 
-URLS = [image_part(projectors.picture(*size))["image_url"]["url"] for size in ((10, 10), (20, 5), (25, 4))]
+URLS = [image_part(projectors.image(*size))["image_url"]["url"] for size in ((10, 10), (20, 5), (25, 4))]
 NBYTES = 300  # of each
 
 
@@ -30,7 +30,7 @@ def prepared(work):
 
 @pytest.fixture
 def decoders():
-    """The thread's name, for each picture that was decoded."""
+    """The thread's name, for each image that was decoded."""
     return []
 
 
@@ -48,7 +48,7 @@ def see(gallery, *numbers, client=""):
     return prepared(lambda: images.RequestSight(gallery, client, 1000).all_parts(sources))
 
 
-def test_pictures_are_decoded_apart_and_the_latest_are_kept(gallery, decoders, monkeypatch):
+def test_images_are_decoded_apart_and_the_latest_are_kept(gallery, decoders, monkeypatch):
     monkeypatch.setattr(images, "_KEPT_BYTES", 2 * NBYTES)
     see(gallery, 0, 1, 0, 2, 0)
     assert decoders == ["pyllama-prepare-bulk_0"] * 3
@@ -58,16 +58,16 @@ def test_pictures_are_decoded_apart_and_the_latest_are_kept(gallery, decoders, m
     assert len(decoders) == 5
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_PIXELS", 200), ("MOST_HELD_BYTES", 2 * NBYTES)])
-def test_a_request_is_refused_at_the_picture_that_passes_a_limit(gallery, monkeypatch, limit, value):
+@pytest.mark.parametrize(("limit", "value"), [("MAX_PIXELS", 200), ("MAX_HELD_BYTES", 2 * NBYTES)])
+def test_a_request_is_refused_at_the_image_that_passes_a_limit(gallery, monkeypatch, limit, value):
     monkeypatch.setattr(images, limit, value)
     see(gallery, 0, 1)
-    with pytest.raises(ArgumentError, match=r"^part 2: the pictures of a request can"):
+    with pytest.raises(ArgumentError, match=r"^part 2: the images of a request can"):
         see(gallery, 0, 1, 2, 0)
 
 
 def test_too_many_pixels_are_refused_before_any_is_decoded(gallery, decoders, monkeypatch):
-    monkeypatch.setattr(images, "MOST_PIXELS", 200)
+    monkeypatch.setattr(images, "MAX_PIXELS", 200)
     with pytest.raises(ArgumentError, match="200 pixels in all"):
         see(gallery, 0, 1, 2)
     assert decoders == []
@@ -80,8 +80,8 @@ def test_the_queue_holds_only_so_many_pixels_until_a_job_ends(gallery, monkeypat
         prepared(lambda: gallery.admit([job], [prompt]))
         return job
 
-    monkeypatch.setattr(images, "MOST_HELD_BYTES", 2 * NBYTES)
-    jobs = [admitted(0), admitted(1), admitted(0)]  # equal pictures share their pixels
+    monkeypatch.setattr(images, "MAX_HELD_BYTES", 2 * NBYTES)
+    jobs = [admitted(0), admitted(1), admitted(0)]  # equal images share their pixels
     with pytest.raises(HttpError, match="the queue is full") as refused:
         admitted(2)
     assert refused.value.status == 503

@@ -1,4 +1,4 @@
-"""Pictures on each route. Expected replies are those of the Llama class, which is checked against transformers."""
+"""Images on each route. Expected replies are those of the Llama class, which is checked against transformers."""
 
 import base64
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,7 @@ from tests.support import commands, projectors
 from tests.support.seeing import image_part, user
 from tests.support.server import serving
 
-ONE, TWO = projectors.picture(131, 60), projectors.picture(40, 40)
+ONE, TWO = projectors.image(131, 60), projectors.image(40, 40)
 CHAT = "/v1/chat/completions"
 CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": "{}"}}]}
 RESULT = {"role": "tool", "name": "look"}
@@ -83,7 +83,7 @@ def primed(server, llm):
     return prime
 
 
-def test_chats_see_their_pictures_in_order_at_once_and_streamed(server, llm):
+def test_chats_see_their_images_in_order_at_once_and_streamed(server, llm):
     def odds(reply):
         return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
 
@@ -102,7 +102,7 @@ def test_chats_see_their_pictures_in_order_at_once_and_streamed(server, llm):
     assert last.usage.prompt_tokens > replies[2]["usage"]["prompt_tokens"] + 17 * 4
 
 
-def test_responses_take_pictures_in_messages_outputs_and_earlier_responses(server, primed):
+def test_responses_take_images_in_messages_outputs_and_earlier_responses(server, primed):
     responses = server.openai().responses
 
     def check(chat, items, **more):
@@ -120,7 +120,7 @@ def test_responses_take_pictures_in_messages_outputs_and_earlier_responses(serve
     check([user("Hi"), CALL, user("Here", TWO) | RESULT], [{"role": "user", "content": "Hi"}, call, output])
 
 
-def test_truncation_drops_turns_whose_pictures_do_not_fit(server):
+def test_truncation_drops_turns_whose_images_do_not_fit(server):
     turn = [{"role": "user", "content": for_responses(TWO)}, {"role": "assistant", "content": "Yes"}]
     fields = {"input": [*turn * 20, {"role": "user", "content": "Hi"}], "max_output_tokens": 1}
     error = server.refusal("/v1/responses", **fields)
@@ -128,7 +128,7 @@ def test_truncation_drops_turns_whose_pictures_do_not_fit(server):
     assert 400 < server.post("/v1/responses", **fields, truncation="auto")["usage"]["input_tokens"] < 512
 
 
-def test_messages_take_pictures_in_turns_and_tool_results(server, primed):
+def test_messages_take_images_in_turns_and_tool_results(server, primed):
     client = server.anthropic().messages
 
     def check(chat, *messages):
@@ -143,7 +143,7 @@ def test_messages_take_pictures_in_turns_and_tool_results(server, primed):
     check(chat, user("Hi"), USE, {"role": "user", "content": [result]})
 
 
-def test_a_templates_text_has_a_marker_for_each_picture_and_completes_as_the_chat(server, llm):
+def test_a_templates_text_has_a_marker_for_each_image_and_completes_as_the_chat(server, llm):
     chat, marker = [user(ONE, "Hi", TWO)], server.get("/props")["media_marker"]
     text = server.post("/apply-template", messages=chat)["prompt"]
     assert f"user\n{marker}Hi{marker}<|im_end|>" in text
@@ -161,29 +161,29 @@ def test_the_server_says_whether_it_sees(server, tiny_server):
         assert one.get("/v1/models")["models"][0]["capabilities"] == ["completion", "multimodal"][: 1 + sees]
 
 
-def test_a_picture_in_the_cached_prefix_is_neither_encoded_nor_read_again(server):
+def test_an_image_in_the_cached_prefix_is_neither_encoded_nor_read_again(server):
     def cost(messages, **more):
         before = server.metrics()["picture_chunks_encoded_total"]
         usage = server.post(CHAT, messages=messages, max_tokens=1, **more)["usage"]
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         return server.metrics()["picture_chunks_encoded_total"] - before, cached, usage["prompt_tokens"]
 
-    chat = [user(projectors.picture(130, 61), "First")]
+    chat = [user(projectors.image(130, 61), "First")]
     chunks, _, length = cost(chat)
     assert chunks == 7
     chat += [{"role": "assistant", "content": "Yes"}, user("Again")]
     chunks, cached, _ = cost(chat)
     assert (chunks, cached >= length) == (0, True)
-    chunks, cached, _ = cost([*chat[:2], user(projectors.picture(41, 41))])
+    chunks, cached, _ = cost([*chat[:2], user(projectors.image(41, 41))])
     assert (chunks, cached >= length) == (10, True)
     assert cost(chat, cache_prompt=False)[:2] == (7, 0)
 
 
-def test_a_slot_with_a_picture_is_not_saved_and_its_file_stays(server, seeing_files):
+def test_a_slot_with_an_image_is_not_saved_and_its_file_stays(server, seeing_files):
     server.post("/completion", prompt="Text", n_predict=1, id_slot=0)
     saved = server.post("/slots/0?action=save", filename="slot")["n_saved"]
     server.post(CHAT, messages=[user(ONE)], max_tokens=1, id_slot=0)
-    assert "slot 0 holds a picture" in server.refusal("/slots/0?action=save", filename="slot")["message"]
+    assert "slot 0 holds an image" in server.refusal("/slots/0?action=save", filename="slot")["message"]
     assert server.post("/slots/0?action=restore", filename="slot")["n_restored"] == saved
 
 
@@ -231,13 +231,13 @@ def gif(width, height):
     [
         ([encoded(TWO), "not base64!"], "not valid base64"),
         ([encoded(ONE)[:400]], "broken PNG"),
-        ([base64.b64encode(b"plain words").decode()], "a picture must be"),
-        ([""], "a picture must be"),
+        ([base64.b64encode(b"plain words").decode()], "an image must be"),
+        ([""], "an image must be"),
         ([gif(9000, 9000)], "too large"),
-        ([gif(1, 1)] * 101, "can have 100 pictures"),
+        ([gif(1, 1)] * 101, "can have 100 images"),
     ],
 )
-def test_a_bad_picture_is_refused_where_the_client_wrote_it(server, files, cause):
+def test_a_bad_image_is_refused_where_the_client_wrote_it(server, files, cause):
     for path, fields, place in requests_with(files):
         error = server.refusal(path, **fields)
         assert error["message"].startswith(f"{place}: ")
@@ -253,7 +253,7 @@ def test_a_model_that_cannot_see_says_so(tiny_server):
 
 def test_nothing_is_fetched_and_no_file_id_is_known(server):
     address = f"{server.url}/page/logo.svg"
-    with pytest.raises(openai.BadRequestError, match=r"messages\[0\].content\[0\]: pictures are never fetched"):
+    with pytest.raises(openai.BadRequestError, match=r"messages\[0\].content\[0\]: images are never fetched"):
         served(server, at(address))
     for source, cause in (({"type": "url", "url": address}, "never fetched"), ({"type": "file"}, "source.type")):
         content = [{"type": "image", "source": source}]
@@ -263,7 +263,7 @@ def test_nothing_is_fetched_and_no_file_id_is_known(server):
     assert server.refusal("/v1/responses", input=items)["param"] == "input[0].content[0].file_id"
 
 
-def test_pictures_that_overfill_the_context_and_markers_that_do_not_match_are_refused(server):
+def test_images_that_overfill_the_context_and_markers_that_do_not_match_are_refused(server):
     for count in (10, 50):  # the second is refused before all are decoded
         error = server.refusal(CHAT, messages=[user(*[TWO] * count)])
         assert (error["code"], error["param"]) == ("context_length_exceeded", "messages")
@@ -271,13 +271,13 @@ def test_pictures_that_overfill_the_context_and_markers_that_do_not_match_are_re
     for prompt, cause in (
         (one | {"prompt_string": "<__media__>" * 2}, "prompt.prompt_string: the prompt has <__media__> 2 times"),
         (one | {"multimodal_data": "AA=="}, "prompt.multimodal_data: should be a list"),
-        ([5, one], "prompt[1].multimodal_data[0]: a prompt with pictures cannot be part of a list of tokens"),
+        ([5, one], "prompt[1].multimodal_data[0]: a prompt with images cannot be part of a list of tokens"),
     ):
         assert server.refusal("/completion", prompt=prompt)["message"].startswith(cause)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2vl"])
-def test_variables_stand_for_the_flags_and_the_context_shifts_past_pictures(tmp_path, name):
+def test_variables_stand_for_the_flags_and_the_context_shifts_past_images(tmp_path, name):
     model, projector = projectors.files(tmp_path, name)
     variables = {"LLAMA_ARG_MMPROJ": projector, "LLAMA_ARG_IMAGE_MAX_TOKENS": 4, "LLAMA_ARG_MMPROJ_OFFLOAD": 0}
     with serving("-m", model, "-c", 64, "-t", 1, "--context-shift", **variables) as server:

@@ -13,7 +13,7 @@ from tests.support import projectors
 from tests.support.browser import FILL_STORAGE, Tab
 from tests.support.relay import relaying
 
-ONE, TWO = projectors.picture(131, 60), projectors.picture(40, 40)
+ONE, TWO = projectors.image(131, 60), projectors.image(40, 40)
 HOSTILE = "<img src=x onerror=alert(1)>.png"
 TRANSFER = """([kind, name, bytes]) => {
   const data = new DataTransfer();

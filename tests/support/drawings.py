@@ -1,4 +1,4 @@
-"""Pictures that a real model can answer a question about. They use no font, so their pixels are the same anywhere."""
+"""Images that a real model can answer a question about. They use no font, so their pixels are the same anywhere."""
 
 from PIL import Image, ImageDraw
 

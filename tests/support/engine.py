@@ -38,8 +38,8 @@ def rewrite(source, target, keys=(), tensors=()):
     return target
 
 
-def split(source, prefix, most_tensors):
-    files = plan_split(Source.from_gguf(source), prefix, SplitOptions(most_tensors))
+def split(source, prefix, max_tensors):
+    files = plan_split(Source.from_gguf(source), prefix, SplitOptions(max_tensors))
     write_files(files, [source])
     return list(files)
 

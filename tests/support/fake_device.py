@@ -9,10 +9,10 @@ from pyllama.backends import devices
 from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import ArgumentError, OutOfMemoryError
 from pyllama.ggml import Graph
-from pyllama.ggml.scheduling.allocator import lay_out
 from pyllama.ggml.backend import Memory
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.graph import with_sources
+from pyllama.ggml.scheduling.allocator import lay_out
 from pyllama.ggml.tensor import host_zeros, on_host, stored
 from pyllama.ggml.types import round_up
 

@@ -24,7 +24,7 @@ def listed(chunks):
 
 
 def described(chunk):
-    """A text's tokens, or the positions of a picture's if it starts at 5."""
+    """A text's tokens, or the positions of an image's if it starts at 5."""
     if image := api.mtmd_input_chunk_get_tokens_image(chunk):
         return [astuple(place) for place in api.mtmd_helper_image_get_decoder_pos(image, 5)]
     return api.mtmd_input_chunk_get_tokens_text(chunk)

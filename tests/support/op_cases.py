@@ -11,8 +11,7 @@ from typing import get_args
 import numpy as np
 
 from pyllama.ggml import GgmlType, Graph, ReferenceBackend, constant, index_input, ops, placeholder
-from pyllama.ggml.ops import attention_ops
-from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops import attention_ops, expert_ops
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, DistanceBias, StoreCells, Visibility, store_keys, store_values
 from pyllama.ggml.ops.expert_ops import Groups, MixExperts
 from pyllama.ggml.ops.paged import PagedCache, runs_of

@@ -4,18 +4,18 @@ import numpy as np
 
 import include_api as api
 from pyllama.common.generation import Engine, Limits, Request, Speculation
-from pyllama.common.generation.speculative.speculation import prediction_layer
+from pyllama.common.generation.speculative.speculation import mtp_layer
 from pyllama.core.sampling.choosers import Greedy
 from tests.support import engine, probes
 from tests.support.architectures import EXACT, TOKENS
 
 NAMES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2-glm")
-READ, GUESSES = 50, 3  # of TOKENS: those that the model reads, and those that the prediction layer then goes on with
+READ, GUESSES = 50, 3  # of TOKENS: those that the model reads, and those that the MTP layer then goes on with
 RECORDING = probes.RECORDED / "prediction.npz"
 
 
 def predicting(model, most=4, **sizes):
-    layer = prediction_layer(model, api.llama_model_default_params())
+    layer = mtp_layer(model, api.llama_model_default_params())
     return Engine(engine.context(model, **sizes), Speculation(most, prediction=layer))
 
 

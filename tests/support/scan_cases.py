@@ -33,23 +33,23 @@ def causal_conv(c, width, biased, then):
     return results
 
 
-def selective_scan(c, channels, heads, groups, size):
+def ssm_scan(c, channels, heads, groups, size):
     results = []
     for tokens, states, flow in flows(c, scan_ops.selective_state(channels, heads, size)):
         shape = (heads, size if heads == channels else 1)
         x, rates = c.floats(tokens, channels), c.floats(*shape, values=-np.exp(2 * c.rng.standard_normal(shape)))
         steps = ops.activate(c.floats(tokens, heads), "softplus")
         shared = (c.floats(tokens, groups, size) for _ in range(2))
-        results += [scan_ops.selective_scan(x, steps, rates, *shared, c.vector(heads), states, flow), states]
+        results += [scan_ops.ssm_scan(x, steps, rates, *shared, c.vector(heads), states, flow), states]
     return results
 
 
-def key_value_scan(c, width, erases):
+def wkv_scan(c, width, erases):
     results = []
     for tokens, states, flow in flows(c, (11, width, width)):
         r, k, v, decay, a, b = (c.floats(tokens, 11, width) for _ in range(6))
         erase = (ops.affine(a, 1 / width), b) if erases else None
-        results += [scan_ops.key_value_scan(r, k, v, ops.activate(decay, "sigmoid"), erase, states, flow), states]
+        results += [scan_ops.wkv_scan(r, k, v, ops.activate(decay, "sigmoid"), erase, states, flow), states]
     return results
 
 
@@ -67,12 +67,12 @@ def gated_delta_rule(c, heads):
 CASES = {
     "delta_rule": partial(gated_delta_rule, heads=DeltaRule(2, 6, 128, 96, grouped=False)),
     "delta_rule-grouped-odd": partial(gated_delta_rule, heads=DeltaRule(2, 4, 21, 12, grouped=True)),
-    "key_value_scan": partial(key_value_scan, width=32, erases=False),
-    "key_value_scan-erasing": partial(key_value_scan, width=44, erases=True),
+    "wkv_scan": partial(wkv_scan, width=32, erases=False),
+    "wkv_scan-erasing": partial(wkv_scan, width=44, erases=True),
     "causal_conv-4": partial(causal_conv, width=4, biased=True, then="silu"),
     "causal_conv-3": partial(causal_conv, width=3, biased=False, then=None),
-    "selective_scan-by-channel": partial(selective_scan, channels=352, heads=352, groups=1, size=16),
-    "selective_scan-by-channel-odd": partial(selective_scan, channels=6, heads=6, groups=1, size=6),
-    "selective_scan-by-head": partial(selective_scan, channels=384, heads=6, groups=2, size=19),
-    "selective_scan-by-head-narrow": partial(selective_scan, channels=144, heads=3, groups=3, size=8),
+    "ssm_scan-by-channel": partial(ssm_scan, channels=352, heads=352, groups=1, size=16),
+    "ssm_scan-by-channel-odd": partial(ssm_scan, channels=6, heads=6, groups=1, size=6),
+    "ssm_scan-by-head": partial(ssm_scan, channels=384, heads=6, groups=2, size=19),
+    "ssm_scan-by-head-narrow": partial(ssm_scan, channels=144, heads=3, groups=3, size=8),
 }

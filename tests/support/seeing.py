@@ -1,4 +1,4 @@
-"""Pictures as chats hold them, and the plainest way to answer about one."""
+"""Images as chats hold them, and the plainest way to answer about one."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ def image_part(image):
 
 
 def user(*parts):
-    """From texts and pictures."""
+    """From texts and images."""
     content = [{"type": "text", "text": part} if isinstance(part, str) else image_part(part) for part in parts]
     return {"role": "user", "content": content}
 

@@ -1,4 +1,4 @@
-"""Prompts of text with two pictures among it, for the models whose pictures are not read as text is."""
+"""Prompts of text with two images among it, for the models whose images are not read as text is."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from tests.support import architectures, engine, probes, projectors, tiny
 QWEN = ("qwen2vl", "qwen25vl", "qwen3vl", "qwen3vlmoe", "qwen35")  # cases of projectors
 GEMMA = "gemma3-nested"  # a case of architectures, with a window of 24
 TEXTS = tiny.TOKENS[1:6], tiny.TOKENS[6:13], tiny.TOKENS[13:19]
-# Cases of projectors that are recorded from the text and the pictures, with transformers' processors.
+# Cases of projectors that are recorded from the text and the images, with transformers' processors.
 WHOLE = ("gemma3", "pixtral", "mistral3", "internvl", "internvl-hf-large", "llava", "llava-next", "llava-next-authors")
 QUESTION = "Here is{0}and here{0}What differs?"
 RECORDING = probes.RECORDED / "sight.npz"
@@ -26,15 +26,15 @@ class Seen(NamedTuple):
     embeddings: np.ndarray
 
 
-def pictures(name):
+def images(name):
     """A wide one and a tall one."""
     width, height = projectors.CASES[name].size
-    return [projectors.picture(width, height), projectors.picture(width // 3, height)]
+    return [projectors.image(width, height), projectors.image(width // 3, height)]
 
 
 def qwen_prompt(name, vision):
     config, prompt = projectors.CASES[name].config, [TEXTS[0]]
-    for image, text in zip(pictures(name), TEXTS[1:], strict=True):
+    for image, text in zip(images(name), TEXTS[1:], strict=True):
         _, chunk, _ = vision.parts(image)
         prompt[-1] = [*prompt[-1], config["vision_start_token_id"]]
         prompt += [Seen(chunk, vision.encode(chunk)), [config["vision_end_token_id"], *text]]
@@ -47,7 +47,7 @@ def drawn(grid, width=64, **kind):
 
 
 def gemma_prompt():
-    """The first picture is longer than the window."""
+    """The first image is longer than the window."""
     return [TEXTS[0], drawn((6, 6), causal=False), TEXTS[1], drawn((3, 3), causal=False), TEXTS[2]]
 
 
@@ -67,7 +67,7 @@ def n_positions(prompt):
 
 
 def read(ctx, prompt, position=0, sequence=0):
-    """The logits of each token of the texts, and of each picture's last."""
+    """The logits of each token of the texts, and of each image's last."""
     rows = []
     for part in prompt:
         if isinstance(part, Seen):
@@ -81,7 +81,7 @@ def read(ctx, prompt, position=0, sequence=0):
 
 
 def four_runs(chunk, position):
-    """A picture's `pos` in a batch, as llama.cpp's mtmd lays it out."""
+    """An image's `pos` in a batch, as llama.cpp's mtmd lays it out."""
     at, columns = np.arange(chunk.n_tokens), chunk.grid[1]
     return np.concatenate([0 * at + position, at // columns + position, at % columns + position, 0 * at]).astype(
         np.int32

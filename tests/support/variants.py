@@ -90,7 +90,7 @@ def write_classifier(folder, keys):
 
 
 SCALED = ("llama", "qwen3moe", "qwen35", "qwen35moe", "nemotron_h_moe", "gpt-oss")
-# llama.cpp takes none for the prediction layer, which is the fourth.
+# llama.cpp takes none for the MTP layer, which is the fourth.
 _HAS_A_SCALE = re.compile(
     r"blk\.[0-2]\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_(in|out|alpha|beta))\.weight"
 )

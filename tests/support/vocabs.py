@@ -11,8 +11,8 @@ import sentencepiece
 import include_api as api
 from pyllama.convert.tokenizer.sentencepiece_model import SentencePieceModel
 from pyllama.core.tokenizer import Vocab
-from pyllama.ggml.gguf.writer import write_gguf
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.gguf.writer import write_gguf
 from tests.support import engine, probes, tiny
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)

@@ -1,4 +1,4 @@
-"""Pictures in llama-cli and llama-completion."""
+"""Images in llama-cli and llama-completion."""
 
 import shlex
 import sys
@@ -11,7 +11,7 @@ from tests.support.seeing import user
 from tests.tools.test_cli_terminal import leave, reply, say, start
 from tools.cli.images import pasted_paths
 
-ONE, TWO = projectors.picture(131, 60), projectors.picture(40, 40)
+ONE, TWO = projectors.image(131, 60), projectors.image(40, 40)
 GREEDY = ("--temp", "0", "-n", "10")
 
 
@@ -29,18 +29,18 @@ def model(folder):
     return "-m", path, "--mmproj", projector
 
 
-def test_pictures_go_before_the_message_and_show_progress(folder, model):
+def test_images_go_before_the_message_and_show_progress(folder, model):
     llm = Llama(model[1], mmproj_path=model[3])
     expected = llm.create_chat_completion([user(ONE, TWO, "Hi")], temperature=0, max_tokens=10)["choices"][0]["message"]
     one, two = folder / "it's one.png", folder / "two.png"
     for images in (("--image", one, "--image", two), ("--image", f"{one},{two}")):
         done = commands.run("llama-cli", *model, *images, "-p", "Hi", *GREEDY, "--verbose-prompt")
         assert done.stdout.decode() == expected["content"] + "\n"
-        assert b"Encoding pictures: 0%" in done.stderr
-        assert done.stderr.count(b"4 tokens of a picture") == 17
+        assert b"Encoding images: 0%" in done.stderr
+        assert done.stderr.count(b"4 tokens of an image") == 17
 
 
-def test_raw_text_has_the_picture_at_its_marker_and_a_prompt_cache_stops_there(folder, model, tmp_path):
+def test_raw_text_has_the_image_at_its_marker_and_a_prompt_cache_stops_there(folder, model, tmp_path):
     arguments = (*model, "--image", folder / "two.png", "--no-display-prompt", "--repeat-penalty", "2", *GREEDY, "-p")
     expected = commands.output_here("llama-completion", *arguments, "Look: <__media__>")
     assert expected != commands.output_here("llama-completion", *arguments, "Look: ")
@@ -58,7 +58,7 @@ def test_refusals_are_one_line(folder, model):
     assert "tokens, but the context holds 64" in commands.refusal_here("llama-cli", *model, *image, "-c", "64")
 
 
-def test_a_run_without_pictures_imports_nothing_for_them(model):
+def test_a_run_without_images_imports_nothing_for_them(model):
     source = """
         import sys
         from tools.cli.main import main
@@ -80,20 +80,20 @@ def test_paths_are_taken_as_terminals_paste_them(folder, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no pseudo-terminals")
-def test_a_chat_takes_pictures_and_survives_a_bad_one(folder, model, tmp_path):
+def test_a_chat_takes_images_and_survives_a_bad_one(folder, model, tmp_path):
     ONE.save(path := tmp_path / "a b.png")
     terminal = start(*model, "-n", "4", "--ignore-eos", "--verbose-prompt")
     say(terminal, "/image missing.png\r")
-    terminal.expect("error: cannot read the picture missing.png")
+    terminal.expect("error: cannot read the image missing.png")
     say(terminal, f"/image '{path}'\r")
     terminal.expect("Added")
     path.unlink()
     for keys, chunks in (("What?", 7), ("/regen", 7), ("More?", 7)):
         say(terminal, f"{keys}\r")
-        assert reply(terminal).count("tokens of a picture") == chunks
+        assert reply(terminal).count("tokens of an image") == chunks
     say(terminal, "/clear\r")
     say(terminal, "Hi\r")
-    assert "of a picture" not in reply(terminal)
+    assert "of an image" not in reply(terminal)
     say(terminal, "\x04")
     assert leave(terminal) == 0
 
@@ -102,4 +102,4 @@ def test_a_chat_takes_pictures_and_survives_a_bad_one(folder, model, tmp_path):
 def test_the_progress_bar_is_gone_before_the_prompt_is_echoed(folder, model):
     terminal = start(*model, "-no-cnv", "--image", folder / "two.png", "-p", "Look here", "-n", "0")
     assert leave(terminal) == 0
-    assert terminal.before.rindex("Encoding pictures") < terminal.before.index("Look here")
+    assert terminal.before.rindex("Encoding images") < terminal.before.index("Look here")

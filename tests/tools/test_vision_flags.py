@@ -14,7 +14,7 @@ from tests.support import commands, engine, hub_server, projectors, tiny
 from tools.cli.flags import make_parser
 from tools.flags import vision as vision_flags
 
-PICTURE = projectors.picture(*projectors.CASES["idefics3"].size)
+IMAGE = projectors.image(*projectors.CASES["idefics3"].size)
 BESIDE = ["m-Q4_K_M.gguf", "mmproj-m-f16.gguf", "mmproj-m-Q8_0.gguf", "mmproj-m-F32.gguf", "mmproj.json"]
 
 
@@ -59,7 +59,7 @@ def loaded(files, *words):
 
 def test_a_folder_is_converted_once_and_again_when_it_changes(files, folder):
     model, path = locate.local_model(folder), locate.local_projector(folder)
-    found = projectors.embeddings(projectors.load(model, path), PICTURE)
+    found = projectors.embeddings(projectors.load(model, path), IMAGE)
     assert engine.relative_error(found, projectors.recorded("idefics3")[1]) < 5e-3
     written = path.stat().st_mtime_ns
     assert (locate.local_projector(folder), path.stat().st_mtime_ns) == (path, written)
@@ -91,7 +91,7 @@ def test_the_flags_choose_the_projector(files, folder):
 
 def test_the_limits_reach_the_projector(files):
     counts = [
-        len(projectors.embeddings(loaded(files, "-mm", files[1], "--image-max-tokens", n), PICTURE)) for n in (-1, 4)
+        len(projectors.embeddings(loaded(files, "-mm", files[1], "--image-max-tokens", n), IMAGE)) for n in (-1, 4)
     ]
     assert counts == [28, 4]
     with pytest.raises(ArgumentError, match="--image-min-tokens is above --image-max-tokens"):
@@ -100,19 +100,19 @@ def test_the_limits_reach_the_projector(files):
 
 def test_a_limit_that_the_projector_cannot_meet_is_refused(files, tmp_path):
     with pytest.raises(ArgumentError, match="takes 28 tokens, and the projector idefics3 cannot scale it up to"):
-        loaded(files, "-mm", files[1], "--image-min-tokens", 29).parts(PICTURE)
+        loaded(files, "-mm", files[1], "--image-min-tokens", 29).parts(IMAGE)
     fixed = projectors.files(tmp_path, "gemma3")
-    count = len(projectors.embeddings(loaded(fixed, "-mm", fixed[1]), PICTURE))
-    assert loaded(fixed, "-mm", fixed[1], "--image-min-tokens", count, "--image-max-tokens", count).parts(PICTURE)
+    count = len(projectors.embeddings(loaded(fixed, "-mm", fixed[1]), IMAGE))
+    assert loaded(fixed, "-mm", fixed[1], "--image-min-tokens", count, "--image-max-tokens", count).parts(IMAGE)
     with pytest.raises(ArgumentError, match="down to --image-max-tokens"):
-        loaded(fixed, "-mm", fixed[1], "--image-max-tokens", count - 1).parts(PICTURE)
+        loaded(fixed, "-mm", fixed[1], "--image-max-tokens", count - 1).parts(IMAGE)
 
 
 def test_a_projector_that_was_only_found_may_fail_with_a_warning(files, folder, caplog):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"architectures": ["UnheardOf"]}))
     assert loaded(files, "-m", folder) is None
-    assert "will not see pictures" in caplog.text
+    assert "will not see images" in caplog.text
     for words in (("-m", folder, "--image", "a.png"), ("--mmproj", folder)):
         with pytest.raises(UnsupportedError, match="no vision encoder that can be converted"):
             loaded(files, *words)
@@ -125,7 +125,7 @@ def test_llama_convert_writes_a_projector(files, folder, tmp_path, outtype, name
     commands.output_here("llama-convert", folder, "--mmproj", "--outtype", outtype, "-o", tmp_path)
     [path] = tmp_path.glob("*.gguf")
     assert (path.name, GgufFile(path).tensors["mm.model.fc.weight"].type) == (f"mmproj-eye-{name}.gguf", GgmlType[name])
-    found = projectors.embeddings(projectors.load(files[0], path), PICTURE)
+    found = projectors.embeddings(projectors.load(files[0], path), IMAGE)
     assert engine.relative_error(found, projectors.recorded("idefics3")[1]) < 3e-2
 
 

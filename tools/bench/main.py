@@ -22,7 +22,7 @@ from pyllama.api.model import (
     llama_model_size,
     load_for,
 )
-from pyllama.api.offload import use_of
+from pyllama.api.offload import budget_of
 from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
 from pyllama.backends.cpu.limits import measure_limits
 from pyllama.backends.cpu.profile import Profile
@@ -38,7 +38,7 @@ from .profile import profile_table
 from .report import FIXED_FIELDS, Result, report, statistics_of, test_name
 from .timing import Bench, Test, by_context
 
-_MOST_VALUES = 1000  # in one range
+_MAX_VALUES = 1000  # in one range
 
 # Each flag that takes a list of numbers: its field, its spellings, its lowest value and its default.
 _LISTS = (
@@ -69,10 +69,10 @@ def _number_list(lowest: int) -> Callable[[str], list[int]]:
             if not match or int(match[1]) < lowest:
                 raise argparse.ArgumentTypeError(f"{item!r} is not N, A-B, A-B+STEP or A-B*FACTOR, from {lowest} up")
             run, last, step = [int(match[1])], int(match[2] or match[1]), int(match[4] or 1)
-            while len(run) <= _MOST_VALUES and (value := run[-1] * step if match[3] == "*" else run[-1] + step) <= last:
+            while len(run) <= _MAX_VALUES and (value := run[-1] * step if match[3] == "*" else run[-1] + step) <= last:
                 run.append(value)
-            if len(run) > _MOST_VALUES or run[0] > last:
-                raise argparse.ArgumentTypeError(f"the range {item} must rise, in at most {_MOST_VALUES} values")
+            if len(run) > _MAX_VALUES or run[0] > last:
+                raise argparse.ArgumentTypeError(f"the range {item} must rise, in at most {_MAX_VALUES} values")
             values += run
         return values
 
@@ -161,7 +161,7 @@ def _measured(args: argparse.Namespace, path: Path, model: llama_model, tests: S
 
 
 def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Test]) -> Iterator[Result]:
-    uses = [use_of(test.context_params()) for test in tests]
+    uses = [budget_of(test.context_params()) for test in tests]
     use = max(uses, key=lambda one: (one.offload_kqv, one.n_ctx))
     use = use._replace(n_ubatch=max(one.n_ubatch for one in uses), n_seq_max=max(one.n_seq_max for one in uses))
     for path, use_mmap, division in product(paths, args.use_mmap, divisions(args)):

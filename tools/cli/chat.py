@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .images import Album
 
 _HELP = "Ctrl-C stops a reply. /clear forgets the chat, /regen answers again, and /exit or Ctrl-D leaves."
-_PICTURE_HELP = "\n/image PATH adds a picture to your next message."
+_IMAGE_HELP = "\n/image PATH adds an image to your next message."
 
 Messages = list[dict[str, Any]]
 Content = str | list[dict[str, Any]]
@@ -46,14 +46,14 @@ class Chat:
     def __init__(self, session: Session, format: ChatFormat, request: ChatRequest, album: "Album | None") -> None:
         self._session, self._format, self._request, self._album = session, format, request, album
         self._turns: Messages = []  # the user's and the model's, by turns
-        self._attached: list[dict[str, Any]] = []  # pictures for the next message
+        self._attached: list[dict[str, Any]] = []  # images for the next message
 
-    def run(self, text: str | None, pictures: "Sequence[Image]") -> None:
+    def run(self, text: str | None, images: "Sequence[Image]") -> None:
         session, album = self._session, self._album
         if session.keyboard:
             asked = f"\n\n> {text}" if text and session.args.display_prompt else ""
-            note(_HELP + _PICTURE_HELP * bool(album) + asked)
-        self._attached = [album.add(picture) for picture in pictures] if album else []
+            note(_HELP + _IMAGE_HELP * bool(album) + asked)
+        self._attached = [album.add(image) for image in images] if album else []
         content = None if text is None else self._content(text)
         while (content := self._next_message() if content is None else content) is not None:
             try:
@@ -69,7 +69,7 @@ class Chat:
             content = None
 
     def _content(self, text: str) -> Content:
-        """A new message, which takes the pictures that were waiting."""
+        """A new message, which takes the images that were waiting."""
         attached, self._attached = self._attached, []
         return [*attached, {"type": "text", "text": text}] if attached else text
 

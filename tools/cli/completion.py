@@ -59,15 +59,15 @@ def _answer(session: Session, text: str) -> None:
         tokens, ask = [], True
 
 
-def complete(session: Session, text: str, pictures: Sequence[Parts]) -> None:
+def complete(session: Session, text: str, images: Sequence[Parts]) -> None:
     if session.engine.encoding:
         _answer(session, text)
         return
     vocab, keyboard = session.engine.vocab, session.keyboard
-    if pictures:
-        from pyllama.common.prompts import prompt_with_pictures
+    if images:
+        from pyllama.common.prompts import prompt_with_images
 
-        tokens = prompt_with_pictures(vocab, text, pictures)
+        tokens = prompt_with_images(vocab, text, images)
     else:
         tokens = vocab.tokenize(text, add_special=True, parse_special=True)
     echo = text if session.args.display_prompt else ""

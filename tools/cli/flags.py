@@ -60,10 +60,10 @@ def make_parser(name: str, description: str) -> Parser:
     add_model_flags(parser.add_argument_group("model"))
     add_adapter_flags(parser.add_argument_group("adapters"))
     _add_prompt_flags(parser.add_argument_group("prompt and reply"))
-    pictures = parser.add_argument_group("pictures")
-    help = "a picture for the first prompt; repeatable, or several with commas between"
-    pictures.add_argument("--image", action="append", default=[], metavar="FILE", help=help)
-    add_vision_flags(pictures)
+    images = parser.add_argument_group("images")
+    help = "an image for the first prompt; repeatable, or several with commas between"
+    images.add_argument("--image", action="append", default=[], metavar="FILE", help=help)
+    add_vision_flags(images)
     add_chat_flags(parser.add_argument_group("chat"))
     add_sampling_flags(parser.add_argument_group("sampling", "A model's file may set other defaults."))
     add_grammar_flags(parser.add_argument_group("constrained output"))

@@ -1,4 +1,4 @@
-"""llama-cli's pictures: those of --image, and those that /image adds to a chat."""
+"""llama-cli's images: those of --image, and those that /image adds to a chat."""
 
 import os
 import shlex
@@ -9,23 +9,23 @@ from typing import Any
 from PIL.Image import Image
 
 from pyllama.common.chat.images import Parts, Sight, Source, path_of_url
+from pyllama.core.vision.images import image_from_file
 from pyllama.core.vision.model import VisionModel
-from pyllama.core.vision.images import picture_from_file
 from pyllama.errors import ArgumentError
 
 
-def given_pictures(values: Sequence[str]) -> list[Image]:
+def given_images(values: Sequence[str]) -> list[Image]:
     """Commas part names, unless the whole names a file."""
     paths = [path for value in values for path in ([value] if os.path.exists(value) else value.split(","))]
     if "" in paths:
         raise ArgumentError("--image was given an empty name")
-    return [picture_from_file(path) for path in paths]
+    return [image_from_file(path) for path in paths]
 
 
 def pasted_paths(text: str) -> list[str]:
     """As typed, or as a terminal pastes files that are dropped on it: quoted, escaped, or as file URLs."""
     if not text:
-        raise ArgumentError("/image needs the path of a picture")
+        raise ArgumentError("/image needs the path of an image")
     if os.path.exists(whole := os.path.expanduser(text)):
         return [whole]
     try:
@@ -37,21 +37,21 @@ def pasted_paths(text: str) -> list[str]:
 
 
 class Album(Sight):
-    """Keeps a chat's pictures as they were cut, so that a file is read once and may then change."""
+    """Keeps a chat's images as they were cut, so that a file is read once and may then change."""
 
     def __init__(self, vision: VisionModel, room: int) -> None:
         super().__init__(vision, room)
         self._kept: dict[str, Parts] = {}
         self._numbers = count()
 
-    def add(self, picture: Image) -> dict[str, Any]:
+    def add(self, image: Image) -> dict[str, Any]:
         """The part of a message that stands for it."""
-        self._kept[key := str(next(self._numbers))] = self.vision.parts(picture)
+        self._kept[key := str(next(self._numbers))] = self.vision.parts(image)
         return {"type": "image_url", "image_url": key}
 
     def open(self, text: str) -> dict[str, dict[str, Any]]:
         """By path, the parts for what follows /image."""
-        return {path: self.add(picture_from_file(path)) for path in pasted_paths(text)}
+        return {path: self.add(image_from_file(path)) for path in pasted_paths(text)}
 
     def keep_only(self, messages: Sequence[dict[str, Any]]) -> None:
         parts = [

@@ -92,21 +92,21 @@ def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) 
     )
 
 
-def _pictures(args: argparse.Namespace) -> "list[Image]":
+def _images(args: argparse.Namespace) -> "list[Image]":
     if not args.image:
         return []
-    from .images import given_pictures  # Pillow is slow to import
+    from .images import given_images  # Pillow is slow to import
 
-    return given_pictures(args.image)
+    return given_images(args.image)
 
 
 def _may_see(args: argparse.Namespace) -> bool:
-    """Without a picture, a projector that was not named is loaded only if /image could be typed."""
+    """Without an image, a projector that was not named is loaded only if /image could be typed."""
     may_type = sys.stdin is not None and sys.stdin.isatty() and args.conversation is not False
     return bool(args.image or args.mmproj or may_type)
 
 
-def _chat(session: Session, model: llama_model, system: str | None, text: str | None, pictures: "list[Image]") -> None:
+def _chat(session: Session, model: llama_model, system: str | None, text: str | None, images: "list[Image]") -> None:
     from pyllama.common.chat import ChatFormat, ChatRequest, choose_template  # Jinja is slow to import
 
     from .chat import Chat
@@ -127,7 +127,7 @@ def _chat(session: Session, model: llama_model, system: str | None, text: str | 
     try:
         template = choose_template(core_model(model), given)
         format = ChatFormat(session.engine.vocab, template, args.special_in_messages, album)
-        Chat(session, format, request, album).run(text, pictures)
+        Chat(session, format, request, album).run(text, images)
     except TemplateError as error:
         raise TemplateError(f"{error}. With -no-cnv the model can still complete text") from error
 
@@ -136,13 +136,13 @@ def _run(args: argparse.Namespace) -> None:
     text = given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
     system = given_text(args.system_prompt, args.system_prompt_file, ("-sys", "-sysf"), args.escape)
     limits, constraint, params = _limits(args), given_constraint(args), context_params(args, args.ctx_size or 0)
-    pictures, may_see = _pictures(args), _may_see(args)
+    images, may_see = _images(args), _may_see(args)
     model = load_model(args, model_path(args), params, projector_room(args) if may_see else 0)
     fit_context(args, model, params, shared=has_draft_model(args))
     chatting = _is_chat(args, model)
     text, keyboard = _input(args, text, chatting)
     vision = load_projector(args, model) if may_see else None
-    if pictures and not vision:
+    if images and not vision:
         raise ArgumentError("--image needs a vision projector, and this model has none: name its file with --mmproj")
     ctx = llama_init_from_model(model, params)
     apply_adapters(args, model, ctx)
@@ -151,9 +151,9 @@ def _run(args: argparse.Namespace) -> None:
     try:
         session = Session(args, engine, sampling, limits, constraint, _prompt_cache(args, ctx, engine), keyboard)
         if chatting:
-            _chat(session, model, system, text, pictures)
+            _chat(session, model, system, text, images)
         else:
-            complete(session, text or "", [vision.parts(picture) for picture in pictures] if vision else [])
+            complete(session, text or "", [vision.parts(image) for image in images] if vision else [])
     except ContextFullError as error:
         if args.ctx_size or params.n_ctx >= (trained := llama_model_n_ctx_train(model)):
             raise

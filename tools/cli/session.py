@@ -10,7 +10,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from pyllama.common.generation import Engine, Job, Limits, Request
-from pyllama.common.generation.media import PictureCell
+from pyllama.common.generation.media import ImageCell
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.sampling.base import Sampler
@@ -35,8 +35,8 @@ class Turn(NamedTuple):
 
 def _listing(vocab: Vocab, prompt: list[int]) -> Iterator[str]:
     for token in prompt:
-        if isinstance(token, PictureCell):
-            yield f"{'':6} -> {token.chunk.n_tokens} tokens of a picture"
+        if isinstance(token, ImageCell):
+            yield f"{'':6} -> {token.chunk.n_tokens} tokens of an image"
         elif token >= 0:
             yield f"{token:6} -> {vocab.piece(token, True).decode(errors='replace')!r}"
 
@@ -69,17 +69,17 @@ class Session:
         self.settle_keep(turn.prompt)
         vocab, limits = self.engine.vocab, replace(self.limits, stops=[*self.limits.stops, *turn.stops])
         shown = range(len(vocab)) if self.args.special else turn.shown
-        progress = partial(report, "Encoding pictures")
-        job = self.engine.job(Request(turn.prompt, self._sampler(turn), limits, shown, on_picture=progress))
+        progress = partial(report, "Encoding images")
+        job = self.engine.job(Request(turn.prompt, self._sampler(turn), limits, shown, on_image=progress))
         if self.args.verbose_prompt:
             note("\n".join(_listing(vocab, turn.prompt)))
         reading = None
         try:
-            write("" if job.has_pictures else turn.echo)
+            write("" if job.has_images else turn.echo)
             reading = self.cache and self.cache.keep_prompt(turn.prompt)
             with closing(self.engine.stream(job)) as chunks:
                 first = []
-                if job.has_pictures:  # their progress bar would erase the line that it shares with any text
+                if job.has_images:  # their progress bar would erase the line that it shares with any text
                     first = list(islice(chunks, 1))
                     write(turn.echo)
                 stream(turn.present(chunk.text for chunk in chain(first, chunks)))

@@ -11,7 +11,7 @@ from pyllama.ggml.types import Floats
 
 FORMATS = ("", "array", "json", "json+", "raw")
 
-_MOST_SHOWN = 16  # numbers of each embedding, where there are several
+_MAX_SHOWN = 16  # numbers of each embedding, where there are several
 _ENDS_SHOWN = 3  # at each end of a token's
 
 
@@ -69,7 +69,7 @@ class Report:
         is_pooled, is_alone = self.pooling != Pooling.NONE, len(self.prompts) == 1
         for at, row in enumerate(self.rows):
             if is_pooled:
-                yield f"embedding {at}: {self._aligned(row if is_alone else row[:_MOST_SHOWN])}\n"
+                yield f"embedding {at}: {self._aligned(row if is_alone else row[:_MAX_SHOWN])}\n"
             else:
                 yield f"embedding {at}: {self._aligned(row[:_ENDS_SHOWN])} ... {self._aligned(row[-_ENDS_SHOWN:])}\n"
         if is_pooled and not is_alone:

@@ -18,7 +18,7 @@ SPLIT_MODES = {name: getattr(c, f"LLAMA_SPLIT_MODE_{name.upper()}") for name in 
 NAMED_COUNTS = {"auto": AS_MANY_AS_FIT, "all": ALL_LAYERS}
 
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
-_MOST_LAYERS = 4096
+_MAX_LAYERS = 4096
 
 
 def gpu_layers(text: str) -> int:
@@ -56,7 +56,7 @@ def overrides(text: str, separator: str = ",") -> list[llama_model_tensor_buft_o
 
 def experts_on_cpu(n_layers: int | None) -> list[llama_model_tensor_buft_override]:
     """Those of the first layers, or for None of them all."""
-    layers = "" if n_layers is None else rf"blk\.({'|'.join(map(str, range(min(n_layers, _MOST_LAYERS))))})"
+    layers = "" if n_layers is None else rf"blk\.({'|'.join(map(str, range(min(n_layers, _MAX_LAYERS))))})"
     return [] if n_layers == 0 else [llama_model_tensor_buft_override(layers + _EXPERTS, "CPU")]
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from pyllama.api import constants as c
 from pyllama.api.context import core_context, default_size, llama_init_from_model
 from pyllama.api.model import core_model, llama_model, llama_model_desc, load_for
-from pyllama.api.offload import use_of
+from pyllama.api.offload import budget_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
 from pyllama.common.overrides import kv_overrides
 from pyllama.core.devices.context_size import Neighbours, file_bytes
-from pyllama.core.devices.placement import Use
+from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import Context
@@ -50,9 +50,9 @@ def add_model_flags(group: argparse._ArgumentGroup) -> None:
     add_device_flags(group)
 
 
-def add_context_flags(group: argparse._ArgumentGroup, least_size: int, size_help: str) -> None:
+def add_context_flags(group: argparse._ArgumentGroup, min_size: int, size_help: str) -> None:
     add = group.add_argument
-    add("-c", "--ctx-size", type=integer_from(least_size), metavar="N", help=size_help)
+    add("-c", "--ctx-size", type=integer_from(min_size), metavar="N", help=size_help)
     add("-b", "--batch-size", type=integer_from(1), default=2048, metavar="N", help="tokens a batch (default: 2048)")
     add(
         "-ub",
@@ -94,9 +94,9 @@ def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:
     return dict.fromkeys(files, "the model") | ({Path(args.file): "the text"} if args.file else {})
 
 
-def expected_use(args: argparse.Namespace, params: llama_context_params) -> Use:
+def expected_use(args: argparse.Namespace, params: llama_context_params) -> ContextBudget:
     """A context whose size was left open is fitted once the model is loaded."""
-    use = use_of(params)._replace(predicts="draft-mtp" in (getattr(args, "spec_type", None) or ()))
+    use = budget_of(params)._replace(predicts="draft-mtp" in (getattr(args, "spec_type", None) or ()))
     return use._replace(n_ctx=None) if args.ctx_size is None and not params.n_ctx else use
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from pyllama.api.context import draft_size
 from pyllama.api.model import core_model, llama_model, load_for
-from pyllama.api.offload import use_of
+from pyllama.api.offload import budget_of
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.generation import Speculation, ngram_lookup
-from pyllama.common.generation.speculative.speculation import draft_context, draft_params, prediction_layer
-from pyllama.common.hub.locate import HubOptions, hub_model, hub_prediction_layer, local_model
+from pyllama.common.generation.speculative.speculation import draft_context, draft_params, mtp_layer
+from pyllama.common.hub.locate import HubOptions, hub_model, hub_mtp_layer, local_model
 from pyllama.errors import ArgumentError
 
 from .devices import add_draft_device_flags, placement_fields
@@ -61,7 +61,7 @@ def add_speculation_flags(group: argparse._ArgumentGroup) -> None:
         "--draft-n",
         "--draft-max",
         "--spec-draft-n-max",
-        dest="most_drafted",
+        dest="max_drafted",
         type=integer_from(0),
         default=Speculation.most,
         metavar="N",
@@ -77,16 +77,16 @@ def _find_draft(args: argparse.Namespace, model: llama_model, predicts: bool) ->
         return local_model(args.draft_path)
     if args.draft_repository:
         hub = HubOptions(None, args.hf_token, args.offline)
-        layer = hub_prediction_layer(args.draft_repository, hub) if predicts else None
+        layer = hub_mtp_layer(args.draft_repository, hub) if predicts else None
         return layer or hub_model(args.draft_repository, hub)
     loaded = core_model(model)
     if predicts and args.hf_repo and not any(map(loaded.architecture.skips, loaded.unread)):
-        return hub_prediction_layer(args.hf_repo, hub_options(args))
+        return hub_mtp_layer(args.hf_repo, hub_options(args))
     return None
 
 
 def draft_file(args: argparse.Namespace, model: llama_model) -> Path | None:
-    """The draft model, or the file of a prediction layer. It is looked for once."""
+    """The draft model, or the file of an MTP layer. It is looked for once."""
     if not hasattr(args, "draft_file"):
         types = _checked_types(args)
         args.draft_file = None if types == {"none"} else _find_draft(args, model, "draft-mtp" in types)
@@ -110,7 +110,7 @@ def _checked_types(args: argparse.Namespace) -> frozenset[str]:
 
 
 def speculation(args: argparse.Namespace, model: llama_model, params: llama_context_params) -> Speculation:
-    """Loads any draft model or prediction layer. `params` are those of the context that it will serve."""
+    """Loads any draft model or MTP layer. `params` are those of the context that it will serve."""
     types = _checked_types(args)
     if args.draft_hints:
         log.info("of the flags that tune drafts, only --spec-draft-n-max has an effect: their length adapts")
@@ -121,10 +121,10 @@ def speculation(args: argparse.Namespace, model: llama_model, params: llama_cont
     path, lookup = draft_file(args, model), ngram_lookup if "ngram-simple" in types else None
     options = llama_model_params(use_mmap=args.mmap, check_tensors=args.check_tensors, use_extra_bufts=args.repack)
     if "draft-mtp" in types:
-        return Speculation(args.most_drafted, lookup, prediction=prediction_layer(model, options, path))
+        return Speculation(args.max_drafted, lookup, prediction=mtp_layer(model, options, path))
     if not path:
-        return Speculation(args.most_drafted, lookup)
-    use = use_of(draft_params(params))
+        return Speculation(args.max_drafted, lookup)
+    use = budget_of(draft_params(params))
     draft = load_for(path, replace(options, **placement_fields(args, draft=True)), use, model)
-    size = args.ctx_size or draft_size(draft, use, model, use_of(params))
-    return Speculation(args.most_drafted, lookup, draft_context(draft, replace(params, n_ctx=size)))
+    size = args.ctx_size or draft_size(draft, use, model, budget_of(params))
+    return Speculation(args.max_drafted, lookup, draft_context(draft, replace(params, n_ctx=size)))

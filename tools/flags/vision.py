@@ -22,13 +22,13 @@ log = logging.getLogger("pyllama.tools")
 
 def add_vision_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add("-mm", "--mmproj", metavar="PATH", help="the projector, for pictures: a GGUF file, or a folder to convert")
+    add("-mm", "--mmproj", metavar="PATH", help="the projector, for images: a GGUF file, or a folder to convert")
     switch(
         group, "--mmproj-auto", "--no-mmproj --no-mmproj-auto", None, "use the projector of -hf or a folder (default)"
     )
-    switch(group, "--mmproj-offload", "--no-mmproj-offload", True, "encode pictures on the model's GPU (default)")
+    switch(group, "--mmproj-offload", "--no-mmproj-offload", True, "encode images on the model's GPU (default)")
     for end, word in (("min", "least"), ("max", "most")):
-        help = f"a picture takes at {word} N tokens, if the projector can scale it (default: the projector's)"
+        help = f"an image takes at {word} N tokens, if the projector can scale it (default: the projector's)"
         add(f"--image-{end}-tokens", type=integer_from(-1), default=-1, metavar="N", help=help)
 
 
@@ -39,7 +39,7 @@ def _is_required(args: argparse.Namespace) -> bool:
 def _excuse(args: argparse.Namespace, error: LlamaError) -> None:
     if _is_required(args):
         raise error
-    log.warning("the model will not see pictures: %s", error)
+    log.warning("the model will not see images: %s", error)
 
 
 def _find(args: argparse.Namespace) -> Path | None:

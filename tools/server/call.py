@@ -14,10 +14,10 @@ from starlette.responses import Response
 from pyllama.common.generation import Chunk, Job
 from pyllama.errors import ComputeError
 
-from .slow_queue import NotApartError, bulk_preparer
 from .errors import HttpError, Json, invalid, shutting_down
 from .logs import log_entry
 from .service import Service
+from .slow_queue import NotApartError, bulk_preparer
 from .worker import Watch
 
 T = TypeVar("T")

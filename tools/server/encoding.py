@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_MOST_VALUES = 4096  # in a piece: a few milliseconds
+_MAX_VALUES = 4096  # in a piece: a few milliseconds
 _AS_UNICODE = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=np.ndarray.tolist).encode
 _AS_ASCII = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -23,11 +23,11 @@ def _values(data: Any) -> int:
 
 
 def is_large(data: Any) -> bool:
-    return _values(data) > _MOST_VALUES
+    return _values(data) > _MAX_VALUES
 
 
 def _pieces(data: Any, encode: Callable[[Any], str]) -> Iterator[str]:
-    if isinstance(data, str) or (values := _values(data)) <= _MOST_VALUES:
+    if isinstance(data, str) or (values := _values(data)) <= _MAX_VALUES:
         yield encode(data)
     elif isinstance(data, dict):
         for at, (key, item) in enumerate(data.items()):
@@ -35,7 +35,7 @@ def _pieces(data: Any, encode: Callable[[Any], str]) -> Iterator[str]:
             yield from _pieces(item, encode)
         yield "}"
     else:
-        step = _MOST_VALUES * len(data) // values
+        step = _MAX_VALUES * len(data) // values
         for at in range(0, len(data), step or 1):
             yield "," if at else "["
             yield from [encode(data[at : at + step])[1:-1]] if step else _pieces(data[at], encode)

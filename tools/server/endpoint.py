@@ -68,8 +68,8 @@ class Endpoint:
                 raise HttpError(503, "Loading model")
             if state.service.worker.is_stopping:
                 raise shutting_down()
-            if is_post and state.posts > state.access.most_requests:
-                raise HttpError(503, f"the queue is full: {state.access.most_requests} requests are being served")
+            if is_post and state.posts > state.access.max_requests:
+                raise HttpError(503, f"the queue is full: {state.access.max_requests} requests are being served")
             request = Request(scope, receive)
             body = await self._body(request)
             service = state.service.for_client(scope.get(CLIENT, ""))
@@ -89,15 +89,15 @@ class Endpoint:
     async def _body(self, request: Request) -> bytes:
         access, body = self._state.access, bytearray()
         too_large = HttpError(
-            413, f"the body is larger than the limit of {access.most_body_bytes} bytes (--max-body-size)"
+            413, f"the body is larger than the limit of {access.max_body_bytes} bytes (--max-body-size)"
         )
-        if int(request.headers.get("content-length", 0)) > access.most_body_bytes:
+        if int(request.headers.get("content-length", 0)) > access.max_body_bytes:
             raise too_large
         try:
             async with asyncio.timeout(access.timeout):
                 async for part in request.stream():
                     body += part
-                    if len(body) > access.most_body_bytes:
+                    if len(body) > access.max_body_bytes:
                         raise too_large
         except TimeoutError:
             raise HttpError(408, f"the body did not arrive within {access.timeout} seconds") from None

@@ -33,10 +33,10 @@ _NAMED_AS_FLAGS = """alias api-key-file cache-prompt cache-type-k cache-type-v c
     yarn-orig-ctx"""
 _OF_DEVICES = """cpu-moe device kv-offload main-gpu mpi mpi-timeout n-cpu-moe n-gpu-layers-draft no-kv-offload
     override-tensor spec-draft-cpu-moe spec-draft-n-cpu-moe split-mode tensor-split"""
-_OF_PICTURES = "image-max-tokens image-min-tokens mmproj mmproj-auto mmproj-offload"
+_OF_IMAGES = "image-max-tokens image-min-tokens mmproj mmproj-auto mmproj-offload"
 _OF_REPLIES = "chat-template-kwargs frequency-penalty min-p presence-penalty repeat-penalty temperature top-p"
 _OF_FILES = "offline slot-save-path"
-VARIABLES = variables_for(f"allowed-hosts {_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_PICTURES} {_OF_REPLIES} {_OF_FILES}") | {
+VARIABLES = variables_for(f"allowed-hosts {_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_IMAGES} {_OF_REPLIES} {_OF_FILES}") | {
     "LLAMA_API_KEY": "--api-key",
     "LLAMA_ARG_BATCH": "--batch-size",
     "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
@@ -160,9 +160,9 @@ def make_parser() -> Parser:
     _add_batching_flags(context)
     add_speculation_flags(parser.add_argument_group("speculative decoding"))
     add_adapter_flags(parser.add_argument_group("adapters"))
-    pictures = parser.add_argument_group("pictures")
-    add_vision_flags(pictures)
-    pictures.add_argument("--media-path", metavar="FOLDER", help="let clients name pictures in it, as file://NAME")
+    images = parser.add_argument_group("images")
+    add_vision_flags(images)
+    images.add_argument("--media-path", metavar="FOLDER", help="let clients name images in it, as file://NAME")
     _add_reply_flags(parser.add_argument_group("replies"))
     add_chat_flags(parser.add_argument_group("chat"))
     add_sampling_flags(parser.add_argument_group("sampling", "These are the defaults for requests."))

@@ -67,8 +67,8 @@ def _access(args: argparse.Namespace) -> Access:
         log.warning("whoever can reach %s can use this server; --api-key prevents that", args.host)
     origins = tuple(origin.removesuffix("/").lower() for origin in args.cors_origins)
     names = tuple(filter(None, map(host_name, (args.host, *args.allowed_hosts, *origins))))
-    most_requests = _slot_count(args) + args.queue_size
-    return Access(args.host, tuple(keys), origins, names, args.max_body_size, most_requests, args.timeout, args.ui)
+    max_requests = _slot_count(args) + args.queue_size
+    return Access(args.host, tuple(keys), origins, names, args.max_body_size, max_requests, args.timeout, args.ui)
 
 
 def _tls(args: argparse.Namespace) -> tuple[Path, Path] | None:

@@ -17,8 +17,8 @@ from pyllama.errors import ArgumentError
 from .body import Fields, Integer
 from .errors import HttpError, blaming, invalid
 
-MOST_CHOICES = 128
-MOST_LIKELIEST = 1000
+MAX_CHOICES = 128
+MAX_LIKELIEST = 1000
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=0, lt=2**31)]
@@ -97,7 +97,7 @@ class Generating(Fields):
     cache_prompt: bool | None = None
     id_slot: CountOrAll = -1
     lora: list[LoraScale] | None = None
-    most_drafted: Count | None = Field(None, alias="speculative.n_max")
+    max_drafted: Count | None = Field(None, alias="speculative.n_max")
     timings_per_token: bool = False
 
     def model_post_init(self, context: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from pyllama.core.tokenizer import Vocab
 
 from .errors import blaming, invalid
-from .service import MOST_JOBS
+from .service import MAX_JOBS
 
 Prompt = str | list[Any]
 
@@ -15,8 +15,8 @@ def several(given: Prompt, field: str) -> list[Prompt]:
     """As in llama.cpp, a list with any token in it is one prompt."""
     if isinstance(given, str) or any(type(item) is int for item in given):
         return [given]
-    if not 1 <= len(given) <= 2 * MOST_JOBS:
-        raise invalid(field, f"the list must have 1 to {2 * MOST_JOBS} items, but has {len(given)}")
+    if not 1 <= len(given) <= 2 * MAX_JOBS:
+        raise invalid(field, f"the list must have 1 to {2 * MAX_JOBS} items, but has {len(given)}")
     for at, item in enumerate(given):
         if not isinstance(item, str | list):
             raise invalid(f"{field}[{at}]", "should be a text or a list of tokens")

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from pyllama.api.context import core_context, llama_context
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
 from pyllama.common.generation import Job, Limits, Request
-from pyllama.common.generation.media import has_pictures
+from pyllama.common.generation.media import has_images
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.adapters import Adapters, Lora
 from pyllama.core.grammar import ConstrainedSampler, Constraint, GrammarSampler
@@ -23,16 +23,16 @@ from pyllama.core.sampling.base import RANDOM_SEED, Sampler
 from pyllama.errors import ArgumentError, ContextFullError
 
 from .errors import HttpError, blaming, invalid
+from .images import Gallery, RequestSight, image_parts, require_few
 from .options import Generating, LoraScale
-from .images import Gallery, RequestSight, picture_parts, require_few
 from .settings import Settings
 from .worker import Worker
 
 # For one request, over all its replies.
-MOST_JOBS = 1024
-_MOST_ODDS = 1_000_000
-_MOST_BIASES = 1_000_000
-_MOST_PROMPT_TOKENS = 10_000_000
+MAX_JOBS = 1024
+_MAX_ODDS = 1_000_000
+_MAX_BIASES = 1_000_000
+_MAX_PROMPT_TOKENS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Service:
 
     @contextmanager
     def seeing(self, field: str, as_markers: bool = False) -> Iterator[RequestSight | None]:
-        """For the pictures of one request, which `field` holds. None if the model does not see."""
+        """For the images of one request, which `field` holds. None if the model does not see."""
         try:
             yield RequestSight(self.gallery, self.client, self.context.room, as_markers) if self.gallery else None
         except ContextFullError as error:
@@ -109,7 +109,7 @@ class Service:
     def chat_prompt(self, request: ChatRequest, field: str = "messages", as_markers: bool = False) -> ChatPrompt:
         """With the server's defaults where the request is silent."""
         self.require_generation()
-        require_few([place for place, _ in picture_parts(request.messages)])
+        require_few([place for place, _ in image_parts(request.messages)])
         chatting = self.settings.chatting
         arguments = {**chatting.arguments, **(request.arguments or {})}
         reasoning = request.reasoning
@@ -145,16 +145,16 @@ class Service:
         """Each prompt's replies in turn. Of a prompt's, each has the seed after the last one's."""
         self.require_generation()
         defaults = self.settings.replying
-        if not 1 <= len(ask.prompts) * ask.count <= MOST_JOBS:
-            raise invalid(ask.field, f"a request is for 1 to {MOST_JOBS} replies, not {len(ask.prompts) * ask.count}")
+        if not 1 <= len(ask.prompts) * ask.count <= MAX_JOBS:
+            raise invalid(ask.field, f"a request is for 1 to {MAX_JOBS} replies, not {len(ask.prompts) * ask.count}")
         if fields.id_slot >= len(self.engine.slots.all):
             raise invalid("id_slot", f"the slots are 0 to {len(self.engine.slots.all) - 1}")
         sampling, grammar = fields.sampling(defaults.sampling, self.vocab), self._grammar(fields, ask)
         for prompt in ask.prompts:
             self.require_room(prompt, ask.field)
-        _require_at_most(_MOST_PROMPT_TOKENS, sum(map(len, ask.prompts)) * ask.count, "prompt tokens", ask.field)
-        _require_at_most(_MOST_BIASES, len(sampling.logit_bias) * len(ask.prompts) * ask.count, "biases", "logit_bias")
-        adapters, most, jobs = self.adapters_for(fields.lora), self._most_tokens(ask), []
+        _require_at_most(_MAX_PROMPT_TOKENS, sum(map(len, ask.prompts)) * ask.count, "prompt tokens", ask.field)
+        _require_at_most(_MAX_BIASES, len(sampling.logit_bias) * len(ask.prompts) * ask.count, "biases", "logit_bias")
+        adapters, most, jobs = self.adapters_for(fields.lora), self._max_tokens(ask), []
         for prompt in ask.prompts:
             for choice in range(ask.count):
                 request = Request(
@@ -167,13 +167,13 @@ class Service:
                     adapters=adapters,
                     slot=fields.id_slot if fields.id_slot >= 0 else None,
                     reuses_cache=defaults.cache_prompt if fields.cache_prompt is None else fields.cache_prompt,
-                    most_drafted=fields.most_drafted,
+                    max_drafted=fields.max_drafted,
                     owner=self.client,
                 )
                 with blaming(ask.field):
                     jobs.append(self.engine.job(ask.adjust(request) if ask.adjust else request))
                 self.tasks[jobs[-1]] = Task(next(self._task_ids), sampling, fields.switches())
-        if self.gallery and any(map(has_pictures, ask.prompts)):
+        if self.gallery and any(map(has_images, ask.prompts)):
             self.gallery.admit(jobs, ask.prompts)
         return jobs
 
@@ -204,7 +204,7 @@ class Service:
             chain.accept(token)
         return ConstrainedSampler(chain, rule.clone()) if rule else chain
 
-    def _most_tokens(self, ask: Ask) -> int:
+    def _max_tokens(self, ask: Ask) -> int:
         """Of each reply. One that asks for no limit still ends once it has its share of the probabilities."""
         defaults = self.settings.replying
         most = min((n for n in (ask.max_tokens, defaults.max_tokens) if n is not None and n >= 0), default=-1)
@@ -212,12 +212,12 @@ class Service:
             return most
         width = (min(ask.odds, len(self.vocab)) + 1) * ask.count
         echoed, each = width * sum(map(len, ask.prompts)) * ask.prompt_odds, width * len(ask.prompts)
-        longest = most if most >= 0 else _MOST_ODDS
+        longest = most if most >= 0 else _MAX_ODDS
         if defaults.keep is None:
             longest = min(longest, self.context.room + 1 - min(len(self.engine.opening(one)) for one in ask.prompts))
         is_open = ask.max_tokens is None or ask.max_tokens < 0
-        _require_at_most(_MOST_ODDS, echoed + each * (1 if is_open else longest), "probabilities", ask.odds_field)
-        share = (_MOST_ODDS - echoed) // each
+        _require_at_most(_MAX_ODDS, echoed + each * (1 if is_open else longest), "probabilities", ask.odds_field)
+        share = (_MAX_ODDS - echoed) // each
         return share if share < longest else most
 
     def _keep(self, fields: Generating, prompt: list[int]) -> int | None:

@@ -16,8 +16,8 @@ class Access:
     api_keys: tuple[str, ...]
     origins: tuple[str, ...]  # other than the server's own; "*" stands for any
     names: tuple[str, ...]  # by which a server on loopback may be reached, besides its own; "*" stands for any
-    most_body_bytes: int
-    most_requests: int  # running or waiting
+    max_body_bytes: int
+    max_requests: int  # running or waiting
     timeout: int  # seconds for a request's headers or body to arrive, and for a reply to lie unread
     has_page: bool
 

@@ -15,7 +15,7 @@ from pyllama.errors import ContextFullError, StateError
 from .errors import invalid
 from .service import Service
 
-MOST_NAME_BYTES = 200  # leaves room for the ending that a file has while it is written
+MAX_NAME_BYTES = 200  # leaves room for the ending that a file has while it is written
 
 # Windows turns the last four into slashes, and drops a final dot or space.
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|\u2044\u2215\u2216\u29f5]|\.\.|^ |[ .]\Z')
@@ -24,8 +24,8 @@ _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d|conin\$|conout\$) *(\.|\Z)",
 
 def file_in(folder: Path, name: str) -> Path:
     """One rule for every system, so that a name that works on one works on all."""
-    if not 1 <= len(name.encode()) <= MOST_NAME_BYTES:
-        raise invalid("filename", f"must have 1 to {MOST_NAME_BYTES} bytes")
+    if not 1 <= len(name.encode()) <= MAX_NAME_BYTES:
+        raise invalid("filename", f"must have 1 to {MAX_NAME_BYTES} bytes")
     plain = unicodedata.normalize("NFKC", name)  # wide forms of the same signs count too
     if _UNSAFE.search(plain) or _DEVICE.match(plain):
         raise invalid("filename", f"{name!r} is not a plain file name on every system")

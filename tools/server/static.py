@@ -13,7 +13,7 @@ from .guards import PAGE_FILES
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'self'",
-    "img-src 'self' data:",  # the user's own pictures
+    "img-src 'self' data:",  # the user's own images
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",

@@ -14,15 +14,15 @@ from pyllama.backends.cpu.plan import Order, Plan, Step, scratch_stride
 from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.cpu.profile import Profile
 from pyllama.backends.cpu.specs import Weights
-from pyllama.backends.input_buffer import Inlet
+from pyllama.backends.input_buffer import InputBuffer
 from pyllama.backends.schedule import Schedule
 from pyllama.errors import ArgumentError
-from pyllama.ggml.scheduling.allocator import ALIGNMENT
 from pyllama.ggml.backend import VaryingBackend
 from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
 from pyllama.ggml.extent import Counts
 from pyllama.ggml.graph import Feeds, Graph, Wanted
 from pyllama.ggml.ops import GetRows, Matmul
+from pyllama.ggml.scheduling.allocator import ALIGNMENT
 from pyllama.ggml.tensor import Tensor, host_zeros, on_host, stored
 from pyllama.ggml.types import NUMPY_TYPES, Array, Bytes, Floats, GgmlType, Shape, ceil_div, round_up
 from pyllama.ggml.varying import resize
@@ -30,7 +30,7 @@ from pyllama.ggml.varying import resize
 log = logging.getLogger(__name__)
 
 # Repacked weights are private memory, which the system cannot drop and read again as it can a mapped file.
-_MOST_REPACKED_SHARE = 0.5
+_MAX_REPACKED_SHARE = 0.5
 _REPACK_BYTES = 16 << 20  # of a matrix that are held both ways at once
 
 
@@ -57,7 +57,7 @@ class CpuProgram:
             memory = arena[schedule.offset(tensor, sized.offsets) :][: own.nbytes]
             return memory.view(NUMPY_TYPES[own.type]).reshape(own.shape)
 
-        self._inputs = [Inlet(tensor, view(tensor), tensor.at(counts)) for tensor in schedule.graph.inputs]
+        self._inputs = [InputBuffer(tensor, view(tensor), tensor.at(counts)) for tensor in schedule.graph.inputs]
         self._outputs = [view(tensor) for tensor in schedule.graph.wanted(outputs)]
         self._schedule, self._offsets = schedule, sized.offsets  # the plan has only addresses; this keeps the buffers
         self._files = compiled.files
@@ -67,8 +67,8 @@ class CpuProgram:
         return self._schedule.offsets_by_tensor(self._offsets)
 
     def run(self, feeds: Feeds) -> list[Floats]:
-        for inlet in self._inputs:
-            inlet.fill(feeds)
+        for input_buffer in self._inputs:
+            input_buffer.fill(feeds)
         self._execute(feeds)
         for file in self._files:
             file.check()
@@ -126,7 +126,7 @@ class CpuBackend(VaryingBackend):
     def load(self, tensors: Sequence[Tensor], matrices: Collection[Tensor] = ()) -> Iterator[Tensor]:
         chosen = [t for t in tensors if self._repack and t in matrices and fits_panels(t, self.isa.lanes)]
         sizes = {matrix: round_up(panel_nbytes(matrix, self.isa.lanes), ALIGNMENT) for matrix in chosen}
-        if sum(sizes.values()) > _MOST_REPACKED_SHARE * host.total_memory():
+        if sum(sizes.values()) > _MAX_REPACKED_SHARE * host.total_memory():
             log.info("the weights are large for this machine's memory, so they are not repacked")
             sizes = {}
         slab = reserve(sum(sizes.values()), huge_pages=True)

@@ -53,8 +53,8 @@ def kernel_sources() -> list[Path]:
     """All that kernels are built from, with the modules that they take constants from."""
     here, formats = Path(__file__).parent, Path(quants.__file__).parent
     sources = [here / "control.py", here / "isa.py", here / "specs.py", here.parent / "activations.py"]
-    sources += [formats.parent / "types.py", formats.parent / "delta_rule.py", *formats.parent.glob("*ops.py")]
-    for folder in (here / "simd", here / "kernels", formats):
+    sources.append(formats.parent / "types.py")
+    for folder in (here / "simd", here / "kernels", formats, formats.parent / "ops"):
         sources += folder.rglob("*.py")
     return sources
 

@@ -13,13 +13,13 @@ from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import LARGEST_HALF, Bytes, Floats, GgmlType, ceil_div, round_up
 
 _WEIGHTS_PER_THREAD = 1 << 20  # in one piece: it stays in cache as float32, and Ctrl-C never waits long
-_LEAST_IMPORTANCE = 1e-9  # of the greatest; at zero, a group's sums would give no scale
+_MIN_IMPORTANCE = 1e-9  # of the greatest; at zero, a group's sums would give no scale
 _LARGEST = {GgmlType.F32: 3.4028e38, GgmlType.BF16: 3.3895e38, GgmlType.MXFP4: 3.4028e38, GgmlType.NVFP4: 6 * 448.0}
 
 
 def _relative(importance: Floats) -> Floats:
     greatest = importance.max(axis=-1, keepdims=True)
-    scaled: Floats = np.maximum(importance / np.where(greatest > 0, greatest, 1), _LEAST_IMPORTANCE)
+    scaled: Floats = np.maximum(importance / np.where(greatest > 0, greatest, 1), _MIN_IMPORTANCE)
     return np.ascontiguousarray(scaled, np.float32)
 
 

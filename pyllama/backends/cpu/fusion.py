@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pyllama.backends.cpu.isa import Isa
 from pyllama.backends.cpu.specs import ATTENTION_CHUNK, TASKS_PER_THREAD, Heads, activations_for
 from pyllama.backends.products import ProductFuser
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention
 from pyllama.ggml.extent import Extent
 from pyllama.ggml.graph import Graph
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import GgmlType, ceil_div
 

@@ -79,7 +79,7 @@ def _product(to: Lowering, node: Tensor, op: Product) -> Step:
     staged_pair = 2 * lanes * weights.staged_row_bytes(columns)
     together = max(1, _STAGING_BYTES // staged_pair)
     worthwhile = min(ceil_div(_SMALLEST_STREAM, lanes * row_bytes), ceil_div(pairs, to.threads))
-    is_direct = tokens <= weights.most_direct_tokens
+    is_direct = tokens <= weights.max_direct_tokens
     share = min(pairs, to.share(pairs * min(tokens, matrix.shape[0]))) if experts else to.share(pairs)
     per_task = max(share, worthwhile) if is_direct else min(together, share)
     return to.call(

@@ -30,7 +30,7 @@ def _waiting_functions() -> tuple[int, int, int]:
     return ctypes.cast(yield_, ctypes.c_void_p).value or 0, ctypes.cast(sleep, ctypes.c_void_p).value or 0, duration
 
 
-class _Crew:
+class _Workers:
     """The workers and all that they touch. They do not refer to their pool, so that it can be collected."""
 
     def __init__(self, kernels: KernelLibrary) -> None:
@@ -76,10 +76,10 @@ class Pool:
 
     def __init__(self, kernels: KernelLibrary) -> None:
         self._kernels = kernels
-        self._crew: _Crew | None = None
+        self._crew: _Workers | None = None
 
     def run(self, plan: Plan) -> None:
         if self._crew is None or self._crew.pid != os.getpid():  # threads do not survive a fork
-            self._crew = _Crew(self._kernels)
+            self._crew = _Workers(self._kernels)
             weakref.finalize(self, self._crew.dismiss)
         self._crew.run(plan)

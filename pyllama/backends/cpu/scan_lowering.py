@@ -43,12 +43,12 @@ def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> Step:
     )
 
 
-def _selective_scan(to: Lowering, node: Tensor, op: scan_ops.SelectiveScan) -> Step:
+def _selective_scan(to: Lowering, node: Tensor, op: scan_ops.SsmScan) -> Step:
     _, steps, _, b, _, _, states = node.sources[:-2]
     (strips, size, strip), heads = states.shape[1:], steps.shape[1]
     spec, per_task = specs.Selection(strip, size if heads == node.shape[1] else 0), to.share(strips)
     return to.call(
-        "selective.selective_scan",
+        "selective.ssm_scan",
         spec,
         ceil_div(strips, per_task),
         4 * spec.own_rates * strip,
@@ -62,11 +62,11 @@ def _selective_scan(to: Lowering, node: Tensor, op: scan_ops.SelectiveScan) -> S
     )
 
 
-def _key_value_scan(to: Lowering, node: Tensor, op: scan_ops.KeyValueScan) -> Step:
+def _key_value_scan(to: Lowering, node: Tensor, op: scan_ops.WkvScan) -> Step:
     sources, (heads, width) = node.sources[:-3], node.shape[1:]
     places = dict(zip(("r", "k", "v", "decay", "a", "b"), map(to.address, (*sources, None, None)), strict=False))
     return to.call(
-        "key_value.key_value_scan",
+        "key_value.wkv_scan",
         specs.KeyValue(width, erases=len(sources) == 6),
         ceil_div(heads, to.share(heads)),
         heads=heads,
@@ -90,7 +90,7 @@ def _delta_rule(to: Lowering, node: Tensor, op: DeltaRule) -> Step:
 
 RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     scan_ops.CausalConv: _causal_conv,
-    scan_ops.SelectiveScan: _selective_scan,
-    scan_ops.KeyValueScan: _key_value_scan,
+    scan_ops.SsmScan: _selective_scan,
+    scan_ops.WkvScan: _key_value_scan,
     DeltaRule: _delta_rule,
 }

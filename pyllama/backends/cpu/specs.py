@@ -6,8 +6,8 @@ Sizes that vary between calls are run-time arguments, and never appear here.
 from typing import Literal, NamedTuple
 
 from pyllama.backends.cpu.isa import Isa
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS, hadamard_size
 from pyllama.ggml.ops import SPAN, Activation
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, hadamard_size
 from pyllama.ggml.quants import FORMATS, Plain, Quant, Stored
 from pyllama.ggml.quants.description import Block, Field, Real, Word, words
 from pyllama.ggml.quants.linear import RegroupedQ6_K
@@ -104,7 +104,7 @@ class Weights(NamedTuple):
         return self.type.block_size < 256 or self.type in (GgmlType.Q4_K, GgmlType.Q5_K, GgmlType.Q6_K)
 
     @property
-    def most_direct_tokens(self) -> int:
+    def max_direct_tokens(self) -> int:
         """Beyond this, a matmul gains from unpacking its weights first."""
         return 12 if self.has_direct_tiles else 1
 

@@ -10,8 +10,8 @@ from pyllama.backends.gpu.language.features import MIN_THREADS, Element
 from pyllama.backends.gpu.language.kernel import Step
 from pyllama.backends.gpu.language.matrices import LINES
 from pyllama.backends.gpu.tuning import Target
-from pyllama.ggml.ops.attention_ops import Attention
 from pyllama.ggml.extent import EXACT_ROWS, batch_size
+from pyllama.ggml.ops.attention_ops import Attention
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import GgmlType, Shape, ceil_div, round_up
 

@@ -6,10 +6,10 @@ from pyllama.backends.gpu import attention, candidates, heads, matmul, routing
 from pyllama.backends.gpu.tuning import Target
 from pyllama.backends.products import Product, ProductFuser
 from pyllama.ggml import ops
+from pyllama.ggml.graph import Graph
 from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates
-from pyllama.ggml.graph import Graph
 from pyllama.ggml.tensor import Tensor
 
 _MAX_BUNDLED = 3  # as for queries, keys and values. Each makes the kernel longer.

@@ -7,8 +7,7 @@ from pyllama.backends.gpu import attention, candidates, elementwise, heads, matm
 from pyllama.backends.gpu.language.kernel import Step, Window, bundled
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml import ops
-from pyllama.ggml.ops import expert_ops
-from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.ops import expert_ops, scan_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates
 from pyllama.ggml.ops.delta_rule import DeltaRule
@@ -37,8 +36,8 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any, Target], Step]] = {
     expert_ops.Softmax: rowwise.softmax,
     expert_ops.SparseMixer: routing.sparse_mixer,
     scan_ops.CausalConv: scans.causal_conv,
-    scan_ops.KeyValueScan: scans.key_value_scan,
-    scan_ops.SelectiveScan: scans.selective_scan,
+    scan_ops.WkvScan: scans.wkv_scan,
+    scan_ops.SsmScan: scans.ssm_scan,
     DeltaRule: scans.gated_delta_rule,
     candidates.SortLists: candidates.sort_lists,
     candidates.MergeLists: candidates.merge_lists,

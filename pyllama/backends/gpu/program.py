@@ -16,11 +16,11 @@ from pyllama.backends.gpu.launches import Launches, Order
 from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.lowering import nbytes_of, steps_of
 from pyllama.backends.gpu.tuning import Target, Tuning
-from pyllama.backends.input_buffer import Inlet
+from pyllama.backends.input_buffer import InputBuffer
 from pyllama.backends.schedule import Schedule
-from pyllama.ggml.scheduling.allocator import Layout
 from pyllama.ggml.extent import Counts
 from pyllama.ggml.graph import Feeds, Graph, Wanted
+from pyllama.ggml.scheduling.allocator import Layout
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import NUMPY_TYPES, Array, Shape, round_up
 from pyllama.ggml.varying import resize, resized_feeds
@@ -91,8 +91,8 @@ class GpuProgram:
         self._runs = 0
         inputs = [(one, one.at(counts), schedule.offset(one, self._sized.offsets)) for one in schedule.graph.inputs]
         self._inputs = np.full(max((at + own.nbytes for _, own, at in inputs), default=0), 0xFF, np.uint8)
-        self._inlets = [
-            Inlet(tensor, self._inputs[at : at + own.nbytes].view(NUMPY_TYPES[own.type]).reshape(own.shape), own)
+        self._input_buffers = [
+            InputBuffer(tensor, self._inputs[at : at + own.nbytes].view(NUMPY_TYPES[own.type]).reshape(own.shape), own)
             for tensor, own, at in inputs
         ]
         self._outputs = [
@@ -128,8 +128,8 @@ class GpuProgram:
                     raise
 
     def run(self, feeds: Feeds) -> list[Array]:
-        for inlet in self._inlets:
-            inlet.fill(feeds)
+        for input_buffer in self._input_buffers:
+            input_buffer.fill(feeds)
         driver, placed = self._library.driver, self._arena.plans.get(self)
         if placed is None or self._features is not driver.features:
             placed = self._arena.plans[self] = self._placed()

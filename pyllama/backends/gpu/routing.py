@@ -9,10 +9,10 @@ from pyllama.backends.gpu.language.features import MIN_THREADS
 from pyllama.backends.gpu.language.kernel import Step
 from pyllama.backends.gpu.tuning import MAX_FUSED, Target
 from pyllama.ggml import ops
-from pyllama.ggml.ops import expert_ops
-from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring, Sorted
 from pyllama.ggml.extent import batch_size
 from pyllama.ggml.graph import Graph
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring, Sorted
 from pyllama.ggml.tensor import Add, Op, Tensor
 
 

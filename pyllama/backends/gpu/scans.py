@@ -6,8 +6,7 @@ from pyllama.backends.gpu.kernels import scans
 from pyllama.backends.gpu.language.kernel import Kernel, Step
 from pyllama.backends.gpu.language.matrices import WARP
 from pyllama.backends.gpu.tuning import Target
-from pyllama.ggml.ops import delta_rule
-from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.ops import delta_rule, scan_ops
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import ceil_div
 
@@ -26,16 +25,14 @@ def causal_conv(node: Tensor, op: scan_ops.CausalConv, target: Target) -> Step:
     return _scan(scans.causal_conv, node, "x weight bias", then=op.then)
 
 
-def selective_scan(node: Tensor, op: scan_ops.SelectiveScan, target: Target) -> Step:
+def ssm_scan(node: Tensor, op: scan_ops.SsmScan, target: Target) -> Step:
     heads, groups = node.sources[1].shape[1], node.sources[3].shape[1]
     by_channel = heads == node.shape[1]
-    return _scan(
-        scans.selective_scan, node, "x steps rates b c skip", heads=heads, groups=groups, by_channel=by_channel
-    )
+    return _scan(scans.ssm_scan, node, "x steps rates b c skip", heads=heads, groups=groups, by_channel=by_channel)
 
 
-def key_value_scan(node: Tensor, op: scan_ops.KeyValueScan, target: Target) -> Step:
-    return _scan(scans.key_value_scan, node, "r k v decay a b")
+def wkv_scan(node: Tensor, op: scan_ops.WkvScan, target: Target) -> Step:
+    return _scan(scans.wkv_scan, node, "r k v decay a b")
 
 
 def gated_delta_rule(node: Tensor, op: delta_rule.DeltaRule, target: Target) -> Step:

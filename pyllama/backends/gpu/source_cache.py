@@ -29,8 +29,8 @@ def _code_digest(renderer: type[Renderer]) -> str:
     """Of all the code that a kernel's source follows from."""
     own, graphs = Path(__file__).parent, Path(ggml.__file__).parent
     paths = [own / "panels.py", Path(activations.__file__), Path(inspect.getfile(renderer)), *graphs.glob("*.py")]
-    paths += [path for folder in (own / "kernels", own / "language", graphs / "quants") for path in folder.glob("*.py")]
-    return digest_of(paths)
+    folders = own / "kernels", own / "language", graphs / "quants", graphs / "ops"
+    return digest_of(paths + [path for folder in folders for path in folder.glob("*.py")])
 
 
 def cached_routine(unit: Unit, features: Features, renderer: type[Renderer]) -> Routine:

@@ -7,13 +7,9 @@ from typing import Any
 
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType, Graph, Tensor, ops, tensor
-from pyllama.ggml.ops import attention_ops
-from pyllama.ggml.ops import candidate_ops
-from pyllama.ggml.ops import delta_rule
-from pyllama.ggml.ops import expert_ops
-from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.extent import Extent
+from pyllama.ggml.ops import attention_ops, candidate_ops, delta_rule, expert_ops, scan_ops
 from pyllama.ggml.tensor import Op
 
 _MODULES = (attention_ops, candidate_ops, delta_rule, expert_ops, ops, scan_ops, tensor)

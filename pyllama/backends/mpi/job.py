@@ -14,9 +14,9 @@ import pyllama
 from pyllama.backends.mpi import copies
 from pyllama.backends.mpi.channel import Channel
 from pyllama.backends.mpi.link import Team
+from pyllama.backends.mpi.rank_device import RankDevice, RankOptions
 from pyllama.backends.mpi.remote import Rank
-from pyllama.backends.mpi.rank_device import Seat, Wishes
-from pyllama.backends.mpi.watchdog import Witness
+from pyllama.backends.mpi.watchdog import Watchdog
 from pyllama.backends.mpi.worker import Worker
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
 from pyllama.ggml.backend import Device
@@ -41,7 +41,7 @@ def _brief(text: str) -> str:
 class Job:
     """Every rank makes one, together. If any cannot, all raise the same error."""
 
-    def __init__(self, wishes: Wishes, timeout: float) -> None:
+    def __init__(self, wishes: RankOptions, timeout: float) -> None:
         if not MPI.Is_initialized() or MPI.Is_finalized():
             raise UnsupportedError("MPI is not running: this program has not started it, or has finalized it")
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
@@ -58,7 +58,7 @@ class Job:
                     f"{name} has pyllama {greeting['version']}, and rank 0 {greetings[0]['version']}"
                 )
         try:
-            self.seat = Seat(wishes, hosts[: self.rank].count(hosts[self.rank]))
+            self.seat = RankDevice(wishes, hosts[: self.rank].count(hosts[self.rank]))
             own: dict[str, Any] = {
                 "description": _brief(self.seat.description),
                 "pool": self.seat.pool and _brief(self.seat.pool),
@@ -73,7 +73,7 @@ class Job:
         if self.seat.pool:
             pools = [(host, seat["pool"]) for host, seat in zip(hosts, seats, strict=True)]
             self.seat.n_sharing = pools.count(pools[self.rank])
-        self._team = Team(comm, self.names, greetings[0]["timeout"], Witness(self.names[self.rank]))
+        self._team = Team(comm, self.names, greetings[0]["timeout"], Watchdog(self.names[self.rank]))
         self.channel: Channel | None = None
         self.others: list[Rank] = []
         if self.rank == 0 and len(hosts) > 1:

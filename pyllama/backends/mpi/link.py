@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from mpi4py import MPI
 
+from pyllama.backends.mpi.watchdog import Watchdog
 from pyllama.backends.mpi.wire import WORD, Message, pack, unpack
-from pyllama.backends.mpi.watchdog import Witness
 
 WORK_TIMEOUTS = 20  # that one command may take
 
@@ -33,7 +33,7 @@ class Team(NamedTuple):
     comm: MPI.Comm
     names: Sequence[str]  # of all ranks
     timeout: float
-    witness: Witness
+    witness: Watchdog
 
 
 class Link:

@@ -11,17 +11,17 @@ from pyllama.ggml.backend import Device, Memory
 
 
 @dataclass(frozen=True)
-class Wishes:
+class RankOptions:
     device: str | None  # a name, "none" for the CPU, or None for a GPU if there is one
     threads: int  # 0 leaves it to each context
     threads_batch: int  # the same, for prompts
     find_model: Callable[[], StrPath] | None  # this rank's copy, if it is not at rank 0's path
 
 
-class Seat:
+class RankDevice:
     """Ranks on one machine take its GPUs in turn, and each counts on a like share of what it has with others."""
 
-    def __init__(self, wishes: Wishes, local_rank: int) -> None:
+    def __init__(self, wishes: RankOptions, local_rank: int) -> None:
         self.wishes = wishes
         self.n_sharing = 1  # the ranks of this machine that have the same `pool`
         self.device: Device | None = None

@@ -20,7 +20,7 @@ from pyllama.ggml.graph import Feeds, Wanted, checked_feed
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Array, Bytes, Floats, Shape
 
-_MOST_RUNNING = 3  # programs that a rank may be behind by; the inputs of each are held until it starts
+_MAX_RUNNING = 3  # programs that a rank may be behind by; the inputs of each are held until it starts
 _BYTES_AT_ONCE = 64 << 20
 
 
@@ -96,7 +96,7 @@ class RankProgram(QueuedProgram):
         given = [feeds.get(tensor) for tensor in self._inputs]
         own = [tensor for tensor, value in zip(self._inputs, given, strict=True) if not isinstance(value, Result)]
         arrays = [checked_feed(tensor, feeds, self._inputs[tensor]) for tensor in own]
-        backend.catch_up(_MOST_RUNNING - 1)
+        backend.catch_up(_MAX_RUNNING - 1)
         with device.channel.turn():
             coming = [value.send_to(device.rank).number if isinstance(value, Result) else None for value in given]
             run = _Run(device, backend.queue("run", arrays, program=self._number, coming=coming))

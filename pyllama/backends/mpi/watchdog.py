@@ -43,7 +43,7 @@ def joining(timeout: float) -> Iterator[None]:
             alarm.communicate(b"\n")
 
 
-class Witness:
+class Watchdog:
     """Names a rank that is killed, as by the system for want of memory. Not every launcher does.
 
     It is a shell that speaks if its input ends without a line. A launcher that ends the rank ends this too, in silence.

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.mpi import copies, graphs
 from pyllama.backends.mpi.link import Link, Team
-from pyllama.backends.mpi.rank_device import Seat
+from pyllama.backends.mpi.rank_device import RankDevice
 from pyllama.backends.mpi.wire import Message
 from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler
 from pyllama.ggml.backend import VaryingProgram
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.extent import Counts
-from pyllama.ggml.graph import Wanted
 from pyllama.ggml.gguf.shards import Shards
+from pyllama.ggml.graph import Wanted
 from pyllama.ggml.tensor import stored
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class _Planned:
 
 
 class Worker:
-    def __init__(self, team: Team, seat: Seat) -> None:
+    def __init__(self, team: Team, seat: RankDevice) -> None:
         self.link, self._seat = Link(team, self._deliver), seat
         self._commands: deque[Message] = deque()
         self._values: dict[int, Message] = {}  # results that other ranks sent, by the command that had them sent

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 
+from pyllama.common.chat.capabilities import ToolTraits, Traits
 from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
 from pyllama.common.chat.syntaxes import HERMES, Syntax, as_json
-from pyllama.common.chat.capabilities import ToolTraits, Traits
 
 _EXAMPLE = {"id": "a1b2c3d4e", "function": {"name": "function_name", "arguments": {"argument_name": "value"}}}
 _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")

@@ -94,7 +94,7 @@ def traits_of(template: str) -> Traits:
 
 @lru_cache(maxsize=16)
 def marking_template(template: str) -> str | None:
-    """The template, changed to write a mark for each picture among a user's parts. None if it knows no pictures."""
+    """The template, changed to write a mark for each image among a user's parts. None if it knows no images."""
     asked = _QUESTION | {"content": [{"type": "image"}, {"type": "text", "text": _QUESTION["content"]}]}
     for changed in (template.replace(one, UNNUMBERED) for one in PLACEHOLDERS if one in template):
         text = _shown(changed, traits_of(template), [asked])

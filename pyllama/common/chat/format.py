@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pyllama.common.chat.adapt import adapted, completed
+from pyllama.common.chat.capabilities import ToolTraits, marking_template, tool_traits_of, traits_of
 from pyllama.common.chat.escaping import guarded, is_control, trusted
 from pyllama.common.chat.grammar import reply_constraint
+from pyllama.common.chat.images import Images, Sight, as_parts, has_marks, numbered
 from pyllama.common.chat.parser import ReplyParser
-from pyllama.common.chat.images import Pictures, Sight, as_parts, has_marks, numbered
 from pyllama.common.chat.prefill import Prefill, earlier, require_continuable
 from pyllama.common.chat.request import ChatRequest, Conversation, Demands, Json, checked
 from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, THOUGHTS, ReplyForm
 from pyllama.common.chat.templates import compiled
-from pyllama.common.chat.capabilities import ToolTraits, marking_template, tool_traits_of, traits_of
 from pyllama.common.generation.media import with_cells
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.core.grammar import Constraint
@@ -24,8 +24,8 @@ from pyllama.errors import ArgumentError, TemplateError
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    tokens: list[int]  # with the cells of any pictures
-    text: str  # as the template wrote it, with a marker for each chunk of a picture
+    tokens: list[int]  # with the cells of any images
+    text: str  # as the template wrote it, with a marker for each chunk of an image
     constraint: Constraint | None
     stops: list[str]  # what ends the template's turns, if the vocabulary has no token for it
     shown: frozenset[int]  # the control tokens that must be spelled out in the reply
@@ -60,7 +60,7 @@ class ChatFormat:
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         vocab = self._vocab
         chat, demands, sources = checked(request)
-        last, pictures = chat.messages[-1], Pictures(sources, self._sight)
+        last, images = chat.messages[-1], Images(sources, self._sight)
         if request.continue_final_message:
             require_continuable(chat.messages)
             chat, request = earlier(chat), replace(request, add_generation_prompt=True)
@@ -81,7 +81,7 @@ class ChatFormat:
 
         def render(chat: Conversation) -> str:
             text = prefill.text(chat, written) if prefill else written(chat, request.add_generation_prompt)
-            return pictures.spelled(text)
+            return images.spelled(text)
 
         if self._special_in_messages:
             text, fragments = trusted(vocab, render(chat))
@@ -93,9 +93,7 @@ class ChatFormat:
         spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
         shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.endings
         constraint = reply_constraint(vocab, form, demands, stops)
-        return ChatPrompt(
-            self._encoded(fragments, pictures), pictures.shown(text), constraint, stops, shown, form, demands
-        )
+        return ChatPrompt(self._encoded(fragments, images), images.shown(text), constraint, stops, shown, form, demands)
 
     def _text(self, chat: Conversation, native: ToolTraits | None, request: ChatRequest) -> str:
         vocab, prompt = self._vocab, request.add_generation_prompt
@@ -113,7 +111,7 @@ class ChatFormat:
         return text + "".join(begun) if prompt and request.reasoning is False else text
 
     def _rendered(self, messages: list[Json], prompt: bool, variables: Json) -> str:
-        """Few templates show the pictures of other roles than the user, so those stay marks in the text."""
+        """Few templates show the images of other roles than the user, so those stay marks in the text."""
         own = [at for at, one in enumerate(messages) if one["role"] == "user" and has_marks(one["content"])]
         if not own or not (template := marking_template(self._template)):
             return self._render(self._traits.shaped(messages), prompt, variables)
@@ -143,11 +141,11 @@ class ChatFormat:
         ends = [END_OF_CALL, END_OF_ANSWER] if self._traits.has_channels else [self._traits.end_of_turn]
         return [end for end in ends if self._vocab.split_special(end, True) == [end]]
 
-    def _encoded(self, fragments: list[Fragment], pictures: Pictures) -> list[int]:
+    def _encoded(self, fragments: list[Fragment], images: Images) -> list[int]:
         """BOS comes once, whoever adds it."""
         vocab = self._vocab
         first = next((f for f in fragments if not isinstance(f, str) or f.strip()), None)
         tokens = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
-        for at, one in enumerate(pictures.placed(fragments)):
+        for at, one in enumerate(images.placed(fragments)):
             tokens += vocab.encode_fragments([one], at == 0) if isinstance(one, str | int) else with_cells([one])
         return tokens

@@ -1,6 +1,6 @@
-"""Carries a chat's pictures through its template.
+"""Carries a chat's images through its template.
 
-In a message's text a picture is a mark, which no caller can spell. A template that knows pictures gets them as parts,
+In a message's text an image is a mark, which no caller can spell. A template that knows images gets them as parts,
 and is changed to write a mark in place of its own placeholder. The projector's text and chunks then replace each mark.
 """
 
@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 
 Parts = Sequence["str | ImageChunk"]
 
-MOST_PICTURES = 4096
-_KEPT = 8  # pictures, as they were cut, because each turn of a chat brings its pictures again
+MAX_IMAGES = 4096
+_KEPT = 8  # images, as they were cut, because each turn of a chat brings its images again
 _PLANE = 0x100000  # of private use, so that no token holds any of a mark
 _SECRET = "".join(chr(_PLANE + 0x8000 + byte) for byte in os.urandom(12))
 _MARK = re.compile(f"{_SECRET}(.)")
-UNNUMBERED = _SECRET + chr(_PLANE + MOST_PICTURES)  # what a template writes
+UNNUMBERED = _SECRET + chr(_PLANE + MAX_IMAGES)  # what a template writes
 # As the templates of Qwen, Gemma, Mistral, InternVL, and SmolVLM and LLaVA have them.
 PLACEHOLDERS = ("<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>", "[IMG]", "<IMG_CONTEXT>", "<image>")
 
@@ -41,8 +41,8 @@ class Source(NamedTuple):
 
 
 def mark(number: int) -> str:
-    if number >= MOST_PICTURES:
-        raise ArgumentError(f"a chat can have at most {MOST_PICTURES} pictures")
+    if number >= MAX_IMAGES:
+        raise ArgumentError(f"a chat can have at most {MAX_IMAGES} images")
     return _SECRET + chr(_PLANE + number)
 
 
@@ -61,41 +61,41 @@ def numbered(text: str, marks: list[str]) -> str:
     """What a template wrote, with these marks in place of its own."""
     first, *rest = text.split(UNNUMBERED)
     if len(rest) != len(marks):
-        raise TemplateError(f"the chat template shows {len(rest)} of the user's {len(marks)} pictures")
+        raise TemplateError(f"the chat template shows {len(rest)} of the user's {len(marks)} images")
     return first + "".join(one + following for one, following in zip(marks, rest, strict=True))
 
 
 class Sight:
-    """Lets a ChatFormat take pictures, for a context that holds `room` tokens. Threads may share one.
+    """Lets a ChatFormat take images, for a context that holds `room` tokens. Threads may share one.
 
     They come as data URLs, and with `reads_files` also as paths and file URLs. Nothing is ever fetched.
     """
 
     def __init__(self, vision: VisionModel, room: int, reads_files: bool = False) -> None:
         self.vision, self._room, self._reads_files = vision, room, reads_files
-        self._of_data = lru_cache(_KEPT)(lambda url: vision.parts(_picture(url, reads_files)))
+        self._of_data = lru_cache(_KEPT)(lambda url: vision.parts(_image(url, reads_files)))
 
     def parts(self, source: Source) -> Parts:
         try:
             if source.url.startswith("data:"):
                 return self._of_data(source.url)
-            return self.vision.parts(_picture(source.url, self._reads_files))
+            return self.vision.parts(_image(source.url, self._reads_files))
         except (ArgumentError, UnsupportedError) as error:
             raise type(error)(f"{source.where}: {error}") from None
 
     def all_parts(self, sources: Sequence[Source]) -> list[Parts]:
         """It stops once they cannot fit, because a small file can be scaled to many pixels."""
-        pictures: list[Parts] = []
+        images: list[Parts] = []
         count = 0
         for source in sources:
             if count > self._room:
                 raise ContextFullError(
-                    f"the prompt has more than {count} tokens in its {len(sources)} pictures, "
+                    f"the prompt has more than {count} tokens in its {len(sources)} images, "
                     f"but the context holds {self._room}"
                 )
-            pictures.append(self.parts(source))
-            count += sum(part.n_tokens for part in pictures[-1] if not isinstance(part, str))
-        return pictures
+            images.append(self.parts(source))
+            count += sum(part.n_tokens for part in images[-1] if not isinstance(part, str))
+        return images
 
 
 def path_of_url(url: str) -> str:
@@ -105,29 +105,29 @@ def path_of_url(url: str) -> str:
     return url2pathname(urlsplit(url).path)
 
 
-def _picture(url: str, reads_files: bool) -> Image:
-    from pyllama.core.vision.images import picture_from_file, picture_from_url  # imports Pillow
+def _image(url: str, reads_files: bool) -> Image:
+    from pyllama.core.vision.images import image_from_file, image_from_url  # imports Pillow
 
     if reads_files and re.match("file:(///|//localhost/|/[^/])", url, re.IGNORECASE):
-        return picture_from_file(path_of_url(url))
+        return image_from_file(path_of_url(url))
     if reads_files and not re.match(r"data:|\w\w+://", url, re.IGNORECASE):
-        return picture_from_file(url)
-    return picture_from_url(url)
+        return image_from_file(url)
+    return image_from_url(url)
 
 
-class Pictures:
+class Images:
     """Those of one request, in the order of their marks."""
 
     def __init__(self, sources: Sequence[Source], sight: Sight | None) -> None:
         if sources and not sight:
-            raise ArgumentError(f"{sources[0].where} is a picture, but this model has no vision projector (mmproj)")
+            raise ArgumentError(f"{sources[0].where} is an image, but this model has no vision projector (mmproj)")
         self._sources, self._parts = sources, sight.all_parts(sources) if sight else []
 
     def spelled(self, text: str) -> str:
-        """With the projector's text for each picture, and its mark for each of its chunks."""
+        """With the projector's text for each image, and its mark for each of its chunks."""
         for number, source in enumerate(self._sources):
             if mark(number) not in text:
-                raise TemplateError(f"the chat template does not show the picture of {source.where}")
+                raise TemplateError(f"the chat template does not show the image of {source.where}")
         return _MARK.sub(self._spelling, text) if self._sources else text
 
     def _spelling(self, found: re.Match[str]) -> str:

@@ -38,7 +38,7 @@ class ChatRequest:
 
 
 class Conversation(NamedTuple):
-    """What the template is given. Content is a string, with marks for pictures; a call's arguments are an object."""
+    """What the template is given. Content is a string, with marks for images; a call's arguments are an object."""
 
     messages: list[Json]
     tools: list[Json]
@@ -80,8 +80,8 @@ def checked(request: ChatRequest) -> tuple[Conversation, Demands, list[Source]]:
     schema, is_strict = _answer_schema(_plain(request.response_format, "response_format"))
     lenient = frozenset(request.lenient_tools)
     demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema, lenient, is_strict)
-    pictures: list[Source] = []
-    return Conversation(_messages(request.messages, pictures), tools, _variables(request)), demands, pictures
+    images: list[Source] = []
+    return Conversation(_messages(request.messages, images), tools, _variables(request)), demands, images
 
 
 def _plain(value: Any, where: str, depth: int = 0) -> Any:
@@ -90,7 +90,7 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
         raise ArgumentError(f"{where[:60]}... is nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
         if has_marks(value):  # it can only have been copied from a template's error
-            raise ArgumentError(f"{where} holds the private-use characters that stand for a picture")
+            raise ArgumentError(f"{where} holds the private-use characters that stand for an image")
         try:
             return as_text(value)
         except ArgumentError as error:
@@ -167,7 +167,7 @@ def _variables(request: ChatRequest) -> Json:
     return variables
 
 
-def _messages(given: Any, pictures: list[Source]) -> list[Json]:
+def _messages(given: Any, images: list[Source]) -> list[Json]:
     messages: list[Json] = _typed(_plain(given, "messages"), list, "messages")
     if not messages:
         raise ArgumentError("messages is empty")
@@ -178,7 +178,7 @@ def _messages(given: Any, pictures: list[Source]) -> list[Json]:
             raise ArgumentError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}")
         if role != "assistant" and "content" not in message:
             raise ArgumentError(f"{where}.content is missing")
-        message["content"] = _text(message.get("content"), f"{where}.content", pictures)
+        message["content"] = _text(message.get("content"), f"{where}.content", images)
         for key in [key for key, value in message.items() if value is None]:  # templates ask only if a key is there
             del message[key]
         for key in ("name", "tool_call_id", *REASONING_KEYS):
@@ -191,8 +191,8 @@ def _messages(given: Any, pictures: list[Source]) -> list[Json]:
     return messages
 
 
-def _text(content: Any, where: str, pictures: list[Source]) -> str:
-    """Its pictures are added to `pictures`. A line end parts two texts, but not a text and a picture."""
+def _text(content: Any, where: str, images: list[Source]) -> str:
+    """Its images are added to `images`. A line end parts two texts, but not a text and an image."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
@@ -204,8 +204,8 @@ def _text(content: Any, where: str, pictures: list[Source]) -> str:
             pieces.append("\n" * (last == "text") + _typed(part.get("text"), str, f"{field}.text"))
         elif kind == "image_url":
             url = given.get("url") if isinstance(given := part.get("image_url"), dict) else given
-            pieces.append(mark(len(pictures)))
-            pictures.append(Source(_typed(url, str, f"{field}.image_url.url"), field))
+            pieces.append(mark(len(images)))
+            images.append(Source(_typed(url, str, f"{field}.image_url.url"), field))
         else:
             raise ArgumentError(f"{field}.type must be 'text' or 'image_url', not {kind!r:.40}")
         last = kind

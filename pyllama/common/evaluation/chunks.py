@@ -64,12 +64,12 @@ def _require_length(tokens: Sequence[int], size: int, skipped: int = 0) -> None:
 def predictions(context: Context, tokens: list[int], scored: int) -> Iterator[tuple[Floats, int]]:
     """Read `tokens` as sequence 0. For each of the last `scored`, give the logits that predict it, and the token."""
     first, last = len(tokens) - 1 - scored, len(tokens) - 1  # of the positions whose logits are wanted
-    most_outputs = max(1, _LOGITS_BYTES // (4 * context.model.hparams.n_vocab))
+    max_outputs = max(1, _LOGITS_BYTES // (4 * context.model.hparams.n_vocab))
     start = 0
     while start < len(tokens):
         stop = min(start + context.options.n_batch, len(tokens))
-        if min(stop, last) - max(start, first) > most_outputs:
-            stop = max(start, first) + most_outputs
+        if min(stop, last) - max(start, first) > max_outputs:
+            stop = max(start, first) + max_outputs
         wanted = range(max(start, first), min(stop, last))
         request = BatchRequest(tokens[start:stop], outputs=[at in wanted for at in range(start, stop)])
         with context.lock.held():

@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Engine:
     """Owns every sequence of a context, and serves any number of threads. No job's numbers depend on the others.
 
-    Unless `is_continuous`, no job starts while others are replying. With `vision`, prompts may hold pictures.
+    Unless `is_continuous`, no job starts while others are replying. With `vision`, prompts may hold images.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Engine:
             for token in (text := without_chunks(prompt)):
                 self.vocab.checked(token)
             if len(text) < len(prompt):
-                self._check_pictures(request)
+                self._check_images(request)
         if keep is not None and not self._context.has_relative_positions:
             raise UnsupportedError("this model's cache cannot be shifted")
         if keep is not None and not 0 <= keep <= self.room - 2:
@@ -77,9 +77,9 @@ class Engine:
             raise ArgumentError(f"there is no slot {request.slot}: they are 0 to {len(self.slots.all) - 1}")
         return Job(request, self.vocab, self.room, self.era, self.encoding.start if self.encoding else None)
 
-    def _check_pictures(self, request: Request) -> None:
+    def _check_images(self, request: Request) -> None:
         if not self.vision:
-            raise ArgumentError("the prompt holds a picture, but this model has no vision projector (mmproj)")
+            raise ArgumentError("the prompt holds an image, but this model has no vision projector (mmproj)")
         if request.prompt_odds or request.watch:
             first = 0 if request.prompt_odds else request.watch_from + 1
             require_text(request.prompt[first:], "asking for the logits or probabilities of each token")
@@ -144,9 +144,9 @@ class Engine:
                 self.schedule.admit()
             turns = self.schedule.turns()
             ready = self.encoding.prepare(turns) if self.encoding else turns
-            if self.vision and (picture := next((turn for turn in ready if turn.is_picture), None)):
-                ready = [turn for turn in ready if turn is not picture]
-                self._see(picture)
+            if self.vision and (image := next((turn for turn in ready if turn.is_image), None)):
+                ready = [turn for turn in ready if turn is not image]
+                self._see(image)
             if ready:
                 self._decode(ready)
             return len(turns)
@@ -171,7 +171,7 @@ class Engine:
 
     def _drafts(self, turns: list[Turn]) -> dict[int, list[int]]:
         jobs = {turn.slot.sequence: turn.job for turn in turns}
-        drafts = self._speculator.drafts(jobs, self.slots.most_guesses(len(turns)))
+        drafts = self._speculator.drafts(jobs, self.slots.max_draft_tokens(len(turns)))
         return drafts if drafts and self.slots.make_room(len(turns) + sum(map(len, drafts.values()))) else {}
 
     def _decode(self, turns: list[Turn]) -> None:

@@ -1,7 +1,7 @@
-"""How the engine reads a picture: a chunk a step, encoded unless that was done lately."""
+"""How the engine reads an image: a chunk a step, encoded unless that was done lately."""
 
 from pyllama.common.generation.job import Job
-from pyllama.common.generation.media import PictureCell
+from pyllama.common.generation.media import ImageCell
 from pyllama.common.generation.scheduler import Turn
 from pyllama.core.running.context import Context, Outcome
 from pyllama.core.vision.chunk import ImageChunk
@@ -9,7 +9,7 @@ from pyllama.core.vision.decoding import decode_chunk
 from pyllama.core.vision.model import VisionModel
 from pyllama.ggml.types import Floats
 
-_KEPT_BYTES = 128 << 20  # of embeddings, for pictures whose cells were dropped or follow another text
+_KEPT_BYTES = 128 << 20  # of embeddings, for images whose cells were dropped or follow another text
 
 
 class Seeing:
@@ -20,11 +20,11 @@ class Seeing:
     def read(self, turn: Turn) -> Outcome:
         """The turn is one chunk."""
         job, sequence, first = turn.job, turn.slot.sequence, turn.job.tokens[turn.start]
-        assert isinstance(first, PictureCell)
-        if job.request.on_picture:
-            chunks = [at for at, cell in enumerate(job.tokens) if isinstance(cell, PictureCell)]
+        assert isinstance(first, ImageCell)
+        if job.request.on_image:
+            chunks = [at for at, cell in enumerate(job.tokens) if isinstance(cell, ImageCell)]
             unread = [at for at in chunks if at >= min(job.reply.cached_tokens, turn.start)]
-            job.request.on_picture(unread.index(turn.start), len(unread))
+            job.request.on_image(unread.index(turn.start), len(unread))
         embeddings = self._embeddings(job, first.chunk)
         if job.is_cancelled:
             return Outcome.ABORTED

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import deque
 
-from pyllama.common.generation.media import PictureCell, cut_before, has_pictures, savings, text_only
+from pyllama.common.generation.media import ImageCell, cut_before, has_images, savings, text_only
 from pyllama.common.generation.request import Chunk, Ending, Odds, Reply, Request
 from pyllama.common.generation.text_stream import TextStream
 from pyllama.core.sampling.logits import Logits, whole_row
@@ -35,9 +35,9 @@ class Job:
         self.chunks: deque[Chunk] = deque()  # not yet taken by the caller
         prompt = request.prompt if start is None else [start]
         # What its sequence should hold.
-        self.tokens = [token if isinstance(token, PictureCell) else int(token) for token in prompt]
-        self.has_pictures = has_pictures(self.tokens)
-        self._savings = savings(self.tokens) if self.has_pictures else {}
+        self.tokens = [token if isinstance(token, ImageCell) else int(token) for token in prompt]
+        self.has_images = has_images(self.tokens)
+        self._savings = savings(self.tokens) if self.has_images else {}
         last = len(self.tokens) - 1
         # The first position whose logits are still needed.
         self.wanted = 0 if request.prompt_odds else min(request.watch_from, last) if request.watch else last
@@ -58,8 +58,8 @@ class Job:
         return self.tokens[: cut_before(self.tokens, self.wanted)] if self._reuses else []
 
     def text(self) -> list[int]:
-        """Its tokens, without the cells of pictures."""
-        return text_only(self.tokens) if self.has_pictures else self.tokens
+        """Its tokens, without the cells of images."""
+        return text_only(self.tokens) if self.has_images else self.tokens
 
     def position(self, index: int) -> int:
         """Of a token, or of the first cell of a chunk."""
@@ -72,12 +72,12 @@ class Job:
         self._savings = savings(self.tokens) if self._savings else {}
         self.reply.was_shifted = True
 
-    def most_guesses(self) -> int:
+    def max_draft_tokens(self) -> int:
         """How many tokens could still be of use beyond the next."""
         request, most = self.request, self._room - len(self.tokens)
         if request.limits.max_tokens >= 0:
             most = min(most, request.limits.max_tokens - len(self.reply.tokens) - 1)
-        return most if request.most_drafted is None else min(most, request.most_drafted)
+        return most if request.max_drafted is None else min(most, request.max_drafted)
 
     def start(self, slot: int, cached_tokens: int) -> None:
         self.reply.slot = slot

@@ -1,7 +1,7 @@
-"""Pictures in prompts.
+"""Images in prompts.
 
 A prompt is a list of ints with one for each cell of the cache, so its length is what it costs. `with_cells` makes one
-from tokens and chunks. A picture's cells are negative, and equal only where the pixels and the place in the chunk are,
+from tokens and chunks. An image's cells are negative, and equal only where the pixels and the place in the chunk are,
 so prompts are compared as they are. Whatever needs real tokens takes `text_only`, or refuses with `require_text`.
 `Engine(ctx, vision=...)` reads such prompts, and `Engine.history` is what a sampler is told of one.
 """
@@ -16,18 +16,18 @@ from pyllama.errors import ArgumentError, UnsupportedError
 if TYPE_CHECKING:
     from pyllama.core.vision.chunk import ImageChunk
 
-MARKER = "<__media__>"  # llama.cpp's, for a picture in a text
+MARKER = "<__media__>"  # llama.cpp's, for an image in a text
 _PLACES = 1 << 32  # in a chunk
 
 
-class PictureCell(int):
+class ImageCell(int):
     """The first cell of a chunk, which carries it."""
 
     chunk: ImageChunk
 
 
 def _cells(chunk: ImageChunk) -> list[int]:
-    first = PictureCell(~(int.from_bytes(chunk.digest[:16]) * _PLACES))
+    first = ImageCell(~(int.from_bytes(chunk.digest[:16]) * _PLACES))
     first.chunk = chunk
     return [first, *range(first - 1, first - chunk.n_tokens, -1)]
 
@@ -36,7 +36,7 @@ def with_cells(parts: Iterable[int | ImageChunk]) -> list[int]:
     return [cell for part in parts for cell in ([part] if isinstance(part, int) else _cells(part))]
 
 
-def has_pictures(tokens: Sequence[int]) -> bool:
+def has_images(tokens: Sequence[int]) -> bool:
     return min(tokens, default=0) < 0
 
 
@@ -45,12 +45,12 @@ def text_only(tokens: Iterable[int]) -> list[int]:
 
 
 def require_text(tokens: Sequence[int], what: str) -> None:
-    if has_pictures(tokens):
-        raise UnsupportedError(f"{what} is not supported for a prompt that holds a picture")
+    if has_images(tokens):
+        raise UnsupportedError(f"{what} is not supported for a prompt that holds an image")
 
 
 def text_end(tokens: Sequence[int], start: int, stop: int) -> int:
-    """Where the first picture between those indices begins, or else `stop`."""
+    """Where the first image between those indices begins, or else `stop`."""
     return next((at for at in range(start, stop) if tokens[at] < 0), stop)
 
 
@@ -68,7 +68,7 @@ def cut_after(tokens: Sequence[int], length: int) -> int:
 
 def savings(tokens: Sequence[int]) -> dict[int, int]:
     """By the index of each chunk that has fewer positions than cells, how many fewer."""
-    chunks = ((at, cell.chunk) for at, cell in enumerate(tokens) if isinstance(cell, PictureCell))
+    chunks = ((at, cell.chunk) for at, cell in enumerate(tokens) if isinstance(cell, ImageCell))
     return {at: chunk.n_tokens - chunk.n_positions for at, chunk in chunks if chunk.multi_axis}
 
 
@@ -76,9 +76,9 @@ def without_chunks(prompt: Sequence[int]) -> list[int]:
     """Unlike `text_only` it trusts nothing: only whole chunks are left out."""
     rest, at = [], 0
     while at < len(prompt):
-        if isinstance(first := prompt[at], PictureCell):
+        if isinstance(first := prompt[at], ImageCell):
             if list(prompt[at : at + first.chunk.n_tokens]) != _cells(first.chunk):
-                raise ArgumentError(f"the prompt has only a part of the picture that starts at token {at}")
+                raise ArgumentError(f"the prompt has only a part of the image that starts at token {at}")
             at += first.chunk.n_tokens
         else:
             rest.append(first)

@@ -25,7 +25,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Sequence[int]  # it may hold pictures: see media.py
+    prompt: Sequence[int]  # it may hold images: see media.py
     sampler: Sampler  # this request's own, which has already been told of the prompt
     limits: Limits = Limits()
     shown: Container[int] = ()  # the control tokens that are spelled out in the text
@@ -36,8 +36,8 @@ class Request:
     adapters: Adapters | None = None  # if set, the context is switched to these once no job needs others
     slot: int | None = None  # the sequence to run in, once it is free
     reuses_cache: bool = True
-    most_drafted: int | None = None  # a lower limit than the engine's
-    on_picture: Callable[[int, int], None] | None = None  # before each chunk: how many are read, and of how many
+    max_drafted: int | None = None  # a lower limit than the engine's
+    on_image: Callable[[int, int], None] | None = None  # before each chunk: how many are read, and of how many
     owner: str = ""  # nothing that is cached for one owner serves another, who could tell from the time or the counts
     returns_logits: bool = False  # with a `max_tokens` of 0: the reply gets those that follow the prompt
 

@@ -14,7 +14,7 @@ _BATCH_BESIDE_REPLIES = 64  # tokens: enough for full speed, and few enough that
 
 
 class Turn(NamedTuple):
-    """A job's part of a batch: its tokens from `start` to `stop`. They are text, or one chunk of a picture."""
+    """A job's part of a batch: its tokens from `start` to `stop`. They are text, or one chunk of an image."""
 
     job: Job
     slot: Slot
@@ -22,7 +22,7 @@ class Turn(NamedTuple):
     stop: int
 
     @property
-    def is_picture(self) -> bool:
+    def is_image(self) -> bool:
         return self.job.tokens[self.start] < 0
 
 
@@ -158,11 +158,11 @@ class Schedule:
                 self._shift(job, slot)
             start = len(slot.tokens)
             stop = min(len(job.tokens), start + budget)
-            if job.has_pictures and job.tokens[start] < 0:
-                if not any(turn.is_picture for turn in turns):  # encoding one takes long enough
+            if job.has_images and job.tokens[start] < 0:
+                if not any(turn.is_image for turn in turns):  # encoding one takes long enough
                     turns.append(Turn(job, slot, start, cut_after(job.tokens, start + 1)))
             elif stop > start:
-                stop = text_end(job.tokens, start, stop) if job.has_pictures else stop
+                stop = text_end(job.tokens, start, stop) if job.has_images else stop
                 turns.append(Turn(job, slot, start, stop))
                 budget -= stop - start
         return turns

@@ -9,11 +9,11 @@ from pyllama.api.memory import llama_memory_seq_add
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.media import cut_before
 from pyllama.core.memory.snapshots import Keep
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.extent import EXACT_ROWS
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 _REWRITTEN = 8  # tokens: more than a chat template rewrites at the end of a prompt, once its reply is history
-_LEAST_INTERVAL = 256  # tokens between the snapshots of a long prompt
+_MIN_INTERVAL = 256  # tokens between the snapshots of a long prompt
 _GUESS_BYTES = 1 << 30  # for the states after a batch's guesses, unless that allows too few
 _FEWEST_GUESSES = 3  # for each sequence
 _INTERVALS = 4  # at most, in one prompt; and an interval is at least this many windows long
@@ -72,14 +72,14 @@ class Slots:
         return slot, length
 
     def _resumable(self, slot: Slot, length: int) -> int:
-        """The most of `length` that the model can go on from, and that cuts no chunk of a picture."""
+        """The most of `length` that the model can go on from, and that cuts no chunk of an image."""
         while True:
             resumable = self._cache.resumable(slot.sequence, length)
             if (length := cut_before(slot.tokens, resumable)) == resumable:
                 return length
 
     def _position(self, slot: Slot, index: int) -> int:
-        """Of a cell, or -1 beyond the last. Some models give a picture fewer positions than cells."""
+        """Of a cell, or -1 beyond the last. Some models give an image fewer positions than cells."""
         cells = self._pages.cells(slot.sequence)
         return cells[index].position if index < len(cells) else -1
 
@@ -91,11 +91,11 @@ class Slots:
         if not self._cache.snapshots:
             return set()
         window = max(self._cache.windows, default=0)
-        step = max(_LEAST_INTERVAL, _INTERVALS * window, 1 << (len(prompt) // _INTERVALS).bit_length())
+        step = max(_MIN_INTERVAL, _INTERVALS * window, 1 << (len(prompt) // _INTERVALS).bit_length())
         parted = max(common for _, common in self._common(prompt, owner))  # as after a shared system message
         return {parted, *range(step, len(prompt), step), len(prompt) - _REWRITTEN, len(prompt)}
 
-    def most_guesses(self, n_sequences: int) -> int:
+    def max_draft_tokens(self, n_sequences: int) -> int:
         """For a batch that has one sure token of each."""
         most = self._context.options.n_ubatch - n_sequences
         if self._uses_gpu and n_sequences <= EXACT_ROWS:  # more would change a GPU's bits
@@ -148,7 +148,7 @@ class Slots:
         self._pages.truncate(slot.sequence, length)
 
     def catch_up(self, slot: Slot, tokens: Sequence[int]) -> None:
-        """Note how far into `tokens` decoding got. As plain ints, a picture's cells do not keep its pixels."""
+        """Note how far into `tokens` decoding got. As plain ints, an image's cells do not keep its pixels."""
         slot.tokens += map(int, tokens[len(slot.tokens) : self._pages.length(slot.sequence)])
 
     def adopt(self, slot: Slot, tokens: list[int], owner: str = "") -> None:

@@ -68,7 +68,7 @@ def _choose_beside(files: Sequence[str], kind: re.Pattern[str], model: str | Non
     return str(best) if best else None
 
 
-def choose_prediction_layer(files: Sequence[str], model: str | None, quant: str | None = None) -> str | None:
+def choose_mtp_layer(files: Sequence[str], model: str | None, quant: str | None = None) -> str | None:
     return _choose_beside(files, _PREDICTION_LAYER, model, quant)
 
 

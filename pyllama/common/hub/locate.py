@@ -302,15 +302,15 @@ def hub_projector(text: str, options: HubOptions, insist: bool = False) -> Path 
     return _convert_hub_projector(repository, files)
 
 
-def hub_prediction_layer(text: str, options: HubOptions) -> Path | None:
-    """The file that holds a prediction layer apart from the repository's model, if there is one."""
-    from pyllama.common.hub.choice import choose_prediction_layer
+def hub_mtp_layer(text: str, options: HubOptions) -> Path | None:
+    """The file that holds an MTP layer apart from the repository's model, if there is one."""
+    from pyllama.common.hub.choice import choose_mtp_layer
 
     name, quant = parse_repository(text)
     repository, files = (listing := _listings.get((name, quant, options))) or _listing(name, options)
     if (model := _named_file(repository, files, quant, options)) and listing:
         files = repository.files_beside(model, options.with_projector)
-    chosen = choose_prediction_layer(files, model, quant)
+    chosen = choose_mtp_layer(files, model, quant)
     return repository.download(chosen) if chosen else None
 
 

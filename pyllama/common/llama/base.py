@@ -11,20 +11,20 @@ from typing import Any, Self
 from pyllama.api import context as contexts
 from pyllama.api import model as models
 from pyllama.api.adapters import llama_set_adapters_lora, lora_for_all_tokens
-from pyllama.api.offload import use_of
+from pyllama.api.offload import budget_of
 from pyllama.api.params import check_params, checked_path, llama_context_params
 from pyllama.common.chat import Sight
 from pyllama.common.generation import Engine, Speculation
-from pyllama.common.generation.speculative.speculation import draft_context, draft_params, prediction_layer
+from pyllama.common.generation.speculative.speculation import draft_context, draft_params, mtp_layer
+from pyllama.common.hub.locate import local_model
 from pyllama.common.llama.calls import Processed, Prompt, Sampling
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.loading import LlamaOptions, download, hub_options
 from pyllama.common.llama.projecting import load_projector, offloads, projector_on_hub, projector_path
-from pyllama.common.hub.locate import local_model
 from pyllama.common.prompts import raw_prompt
 from pyllama.core.devices.context_size import Neighbours, file_bytes
-from pyllama.core.devices.placement import Use
+from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.model import Model
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler, integer
@@ -61,10 +61,10 @@ class LlamaBase:
             self._open_context()
         self._opened()
 
-    def _use(self) -> Use:
+    def _use(self) -> ContextBudget:
         check_params(self.context_params, llama_context_params, {}, ())
         path = self._projector if offloads(self._options) else None
-        return use_of(self.context_params)._replace(
+        return budget_of(self.context_params)._replace(
             predicts=isinstance(self._options.draft_model, LlamaMultiTokenPrediction),
             reserved=os.path.getsize(path) * 3 // 2 if path and os.path.isfile(path) else 0,  # with a tile's program
         )
@@ -129,15 +129,15 @@ class LlamaBase:
     def _speculation(self, path: Path | None) -> Speculation:
         given, params = self._options.draft_model, self.context_params
         if isinstance(given, LlamaMultiTokenPrediction):
-            return Speculation(given.num_pred_tokens, prediction=prediction_layer(self.model, self.model_params, path))
-        use = use_of(draft_params(params))
+            return Speculation(given.num_pred_tokens, prediction=mtp_layer(self.model, self.model_params, path))
+        use = budget_of(draft_params(params))
         if isinstance(given, LlamaBase):
             draft = given.model
         elif path:
             draft = models.load_for(path, replace(self.model_params, kv_overrides=None), use, beside=self.model)
         else:
             return speculation_by(given, self._vocab)
-        size = self._options.n_ctx or contexts.draft_size(draft, use, self.model, use_of(params))
+        size = self._options.n_ctx or contexts.draft_size(draft, use, self.model, budget_of(params))
         return Speculation(draft=draft_context(draft, replace(params, n_ctx=size)))
 
     def close(self) -> None:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from pyllama.common.generation import Speculation, ngram_lookup
-from pyllama.common.generation.speculative.draft_tokens import Guess
-from pyllama.common.generation.speculative.cost_model import Clue
+from pyllama.common.generation.speculative.cost_model import DraftSource
+from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.llama.extras import Tokens
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 
-_CALLERS = Clue("caller", 0.6)
+_CALLERS = DraftSource("caller", 0.6)
 
 
 class LlamaDraftModel(ABC):
@@ -37,7 +37,7 @@ class LlamaPromptLookupDecoding(LlamaDraftModel):
 
 @dataclass
 class LlamaMultiTokenPrediction:
-    """Drafts with the model's prediction layer, or with that of the file at `path`."""
+    """Drafts with the model's MTP layer, or with that of the file at `path`."""
 
     num_pred_tokens: int = Speculation.most
     path: StrPath | None = None
@@ -52,7 +52,7 @@ def speculation_by(drafter: object, vocab: Vocab) -> Speculation:
         kinds = "a path, a Llama, a LlamaDraftModel or a LlamaMultiTokenPrediction"
         raise ArgumentError(f"draft_model must be {kinds}, not {drafter!r:.60}")
 
-    def lookup(tokens: list[int], most: int) -> list[Guess]:
-        return [Guess(int(vocab.checked(token)), _CALLERS) for token in drafter(np.array(tokens, np.int32))[:most]]
+    def lookup(tokens: list[int], most: int) -> list[DraftToken]:
+        return [DraftToken(int(vocab.checked(token)), _CALLERS) for token in drafter(np.array(tokens, np.int32))[:most]]
 
     return Speculation(lookup=lookup)

@@ -1,16 +1,16 @@
-"""llama-cpp-python's chat handlers for pictures. Here one only names a projector, whose file says what it is."""
+"""llama-cpp-python's chat handlers for images. Here one only names a projector, whose file says what it is."""
 
 import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 from pyllama.api.params import checked_path
-from pyllama.common.llama.loading import download
 from pyllama.common.hub.locate import HubOptions
+from pyllama.common.llama.loading import download
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 
-# Vicuna's turns, with a picture on a line of its own, as LLaVA was trained.
+# Vicuna's turns, with an image on a line of its own, as LLaVA was trained.
 _LLAVA = (
     "{% if messages[0].role != 'system' %}A chat between a curious human and an artificial intelligence assistant. "
     "The assistant gives helpful, detailed, and polite answers to the human's questions. {% endif %}"

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyllama.api.params import checked_path
+from pyllama.common.hub.locate import hub_projector, local_projector
 from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.common.llama.loading import LlamaOptions, hub_options
-from pyllama.common.hub.locate import hub_projector, local_projector
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, LlamaError
 from pyllama.files import StrPath
@@ -25,7 +25,7 @@ class Found(str):
 
 
 def _do_without(error: LlamaError) -> None:
-    log.warning("the model will not see pictures: %s", error)
+    log.warning("the model will not see images: %s", error)
 
 
 def _named(options: LlamaOptions) -> StrPath | None:
@@ -51,7 +51,8 @@ def projector_on_hub(
         if not by_name:
             path = hub_projector(repo_id, hub_options(options))
         else:
-            from pyllama.common.hub.repository import Repository, choose_projector  # slow to import
+            from pyllama.common.hub.choice import choose_projector
+            from pyllama.common.hub.repository import Repository  # slow to import
 
             repository = Repository(repo_id, cache_dir=cache_dir, local_dir=local_dir)
             files, model = repository.files(), Path(options.model_path)

@@ -10,7 +10,7 @@ import numpy as np
 from pyllama.api.context import core_context
 from pyllama.api.state import llama_state_seq_get_data, llama_state_seq_set_data
 from pyllama.common.generation import Limits, Request
-from pyllama.common.generation.media import has_pictures, require_text, text_only
+from pyllama.common.generation.media import has_images, require_text, text_only
 from pyllama.common.generation.slots import common_length
 from pyllama.common.llama.base import LlamaBase
 from pyllama.common.llama.calls import GenerateCall, SampleCall
@@ -50,7 +50,7 @@ class Stepping(LlamaBase):
 
     @property
     def input_ids(self) -> Tokens:
-        """With -1 for each token of a picture."""
+        """With -1 for each token of an image."""
         return np.array(self.eval_tokens, np.int32)
 
     _input_ids = input_ids
@@ -101,7 +101,7 @@ class Stepping(LlamaBase):
         if self._last and self._last[0] == tokens and first == len(tokens):
             return self._last[1]
         del self._scored[first:]
-        if has_pictures(tokens[first + 1 :]):  # only a picture's last token has logits, so the rows start there
+        if has_images(tokens[first + 1 :]):  # only an image's last token has logits, so the rows start there
             last = max(at for at, token in enumerate(tokens) if token < 0)
             self._table[first:last], self._scored, first = 0, tokens[:last], last
         self._last = None  # or logits that are on a device would be downloaded before the next overwrite them

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from pyllama.convert.hf.checkpoint import Checkpoint
-from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.hf.json_files import read_config
-from pyllama.convert.quantize.quantizer import Quantization
-from pyllama.convert.quantize.recipes import Recipe
 from pyllama.convert.hf.reranker import answer_head, is_reranker, reranker_keys
 from pyllama.convert.hf.sentence_transformers import apply_text_settings, read_pooling
-from pyllama.convert.source import Entry, Source, checkpoint_paths
 from pyllama.convert.hf.tensors import checkpoint_tensors
+from pyllama.convert.quantize.choice import QuantizeOptions
+from pyllama.convert.quantize.quantizer import Quantization
+from pyllama.convert.quantize.recipes import Recipe
+from pyllama.convert.source import Entry, Source, checkpoint_paths
 from pyllama.convert.tokenizer.vocabulary import vocabulary_keys
 from pyllama.core.architecture import Architecture
 from pyllama.errors import ModelFileError, UnsupportedError

@@ -9,7 +9,7 @@ from pyllama.errors import ModelFileError
 from pyllama.files import read_text
 from pyllama.ggml.gguf.metadata import Metadata
 
-_MOST_LEVELS = 64
+_MAX_LEVELS = 64
 # A text_config leaves out what is usual for its model_type, and those of LLaVA and Pixtral leave out sizes.
 _SIZES_OF_7B = {"vocab_size": 32000, "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 _NESTED_DEFAULTS = {
@@ -31,7 +31,7 @@ _TYPE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 def _nests_too_deeply(value: Any) -> bool:
     level = [value]
-    for _ in range(_MOST_LEVELS + 1):
+    for _ in range(_MAX_LEVELS + 1):
         level = [item for item in level if isinstance(item, dict | list)]
         if not level:
             return False
@@ -48,7 +48,7 @@ def parse_json(path: Path, parse_float: Callable[[str], float] = float) -> Any:
         raise ModelFileError(f"{path} is not valid JSON: {error}") from None
     except RecursionError:
         pass
-    raise ModelFileError(f"{path} is nested too deeply: the limit is {_MOST_LEVELS} levels")
+    raise ModelFileError(f"{path} is nested too deeply: the limit is {_MAX_LEVELS} levels")
 
 
 def read_json(path: Path, parse_float: Callable[[str], float] = float) -> dict[str, Any]:

@@ -13,21 +13,21 @@ import numpy as np
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
-from pyllama.convert.quantize.quantizer import quantization_mix
 from pyllama.convert.hf.checkpoint import Safetensors
 from pyllama.convert.hf.converter import architecture_keys, folder_architecture
 from pyllama.convert.hf.json_files import read_config
-from pyllama.convert.output import write_files
 from pyllama.convert.hf.tensors import declared_names
+from pyllama.convert.output import write_files
+from pyllama.convert.quantize import quantization_mix
 from pyllama.core.architecture import Architecture
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.loading.adapter_files import INVOCATION_KEY
 from pyllama.core.weights import EXPERT, ByColumns, Slot, transposed
 from pyllama.errors import PATTERN_FAULTS, ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.reader import MAX_STRINGS
 from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
-from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 from pyllama.models import find_architecture
 

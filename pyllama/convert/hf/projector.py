@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from pyllama.convert.hf.checkpoint import Checkpoint
-from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.hf.json_files import read_config, read_json
+from pyllama.convert.hf.tensors import CheckpointBuffer
+from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import Recipe
 from pyllama.convert.source import Entry, Source, checkpoint_paths
-from pyllama.convert.hf.tensors import CheckpointBuffer
 from pyllama.convert.tokenizer.tokenizer_files import TokenizerFiles
 from pyllama.core.layers.classic import section
 from pyllama.core.vision.projector import HfConfigs, Projector

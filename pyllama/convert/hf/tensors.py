@@ -99,7 +99,7 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
             (one for one in alike if checkpoint.shapes[present[one.name]] == one.shape), next(iter(named), None)
         )
 
-    slots = [*architecture.slots(), *architecture.prediction_slots()]
+    slots = [*architecture.slots(), *architecture.mtp_slots()]
     found = {slot.name for slot in slots if origin_of(slot)}
     for slot in slots:
         origin, required = origin_of(slot), slot.required and slot.replaced_by not in found

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from pyllama.convert.quantize.quantizer import quantization_mix
+from pyllama.convert.quantize import quantization_mix
 from pyllama.convert.quantize.recipes import Recipe
 from pyllama.convert.source import Entry, Source, layer_of
 from pyllama.errors import PATTERN_FAULTS, ArgumentError, UnsupportedError

@@ -17,9 +17,9 @@ from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor, gguf_kind
 from pyllama.ggml.types import Floats, ceil_div
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
-_MOST_ROWS = 1 << 48
-_MOST_CHUNKS = 2**31 - 1
-_MOST_ENTRIES, _LONGEST_NAME = 1 << 20, 4096  # the old form has no magic number, so these tell it from other files
+_MAX_ROWS = 1 << 48
+_MAX_CHUNKS = 2**31 - 1
+_MAX_ENTRIES, _LONGEST_NAME = 1 << 20, 4096  # the old form has no magic number, so these tell it from other files
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class ImportanceMatrix:
         for name, entry in other.entries.items():
             entries[name] = _added(name, entries[name], entry) if name in entries else entry
         rows = max((int(entry.counts.max()) for entry in entries.values()), default=0)
-        chunk_count = min(rows // self.chunk_size, _MOST_CHUNKS)
+        chunk_count = min(rows // self.chunk_size, _MAX_CHUNKS)
         return type(self)(entries, self.datasets + other.datasets, chunk_count, self.chunk_size)
 
 
@@ -95,7 +95,7 @@ def _from_gguf(file: GgufFile) -> ImportanceMatrix:
         raise ModelFileError(f"this is {'a model' if kind == 'model' else 'a GGUF file'}, not an importance matrix")
     entries = {name: _entry(name, tensors.get(name + _SUMS), tensors.get(name + _COUNTS)) for name in names}
     chunk_count, chunk_size = keys.integer("imatrix.chunk_count"), keys.count("imatrix.chunk_size")
-    if not 0 <= chunk_count <= _MOST_CHUNKS or chunk_size > _MOST_CHUNKS:
+    if not 0 <= chunk_count <= _MAX_CHUNKS or chunk_size > _MAX_CHUNKS:
         raise ModelFileError(f"the file is damaged: it claims {chunk_count} chunks of {chunk_size} tokens")
     return ImportanceMatrix(entries, keys.strings("imatrix.datasets"), chunk_count, chunk_size)
 
@@ -106,7 +106,7 @@ def _entry(name: str, sums: Tensor | None, counts: Tensor | None) -> Importance:
     if not sums.type == counts.type == GgmlType.F32 or sums.size % counts.size:
         raise ModelFileError(f"{name} needs F32 sums that divide among F32 counts, but has {sums} and {counts}")
     rows = counts.numpy().reshape(-1)
-    if (wrong := rows[~((rows >= 0) & (rows <= _MOST_ROWS))]).size:
+    if (wrong := rows[~((rows >= 0) & (rows <= _MAX_ROWS))]).size:
         raise ModelFileError(f"the file is damaged: {name} has a count of {wrong[0]:g}")
     return Importance(sums.numpy().reshape(counts.size, -1).copy(), np.rint(rows).astype(np.int64))
 
@@ -142,7 +142,7 @@ class _DatReader:
 def _from_dat(reader: _DatReader, chunk_size: int) -> ImportanceMatrix:
     """Each entry is a name, a number of chunks, and the means times that number. Early files end after the last."""
     entries: dict[str, Importance] = {}
-    for _ in range(reader.count("the number of entries", 1, _MOST_ENTRIES)):
+    for _ in range(reader.count("the number of entries", 1, _MAX_ENTRIES)):
         name = reader.text("a weight's name", 1)
         if name in entries:
             raise ModelFileError(f"the entry {name!r:.100} appears twice")
@@ -202,6 +202,6 @@ def _dat_parts(matrix: ImportanceMatrix) -> Iterator[bytes]:
         raise ModelFileError("the importance matrix has no data, which the old form cannot hold")
     yield struct.pack("<i", len(used))
     for name, entry in used.items():
-        chunks = min(ceil_div(int(entry.counts.max()), matrix.chunk_size), _MOST_CHUNKS)
+        chunks = min(ceil_div(int(entry.counts.max()), matrix.chunk_size), _MAX_CHUNKS)
         yield text(name) + struct.pack("<ii", chunks, entry.sums.size) + (entry.means() * np.float32(chunks)).tobytes()
     yield struct.pack("<i", matrix.chunk_count) + text(matrix.datasets[-1] if matrix.datasets else "")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
-from pyllama.convert.quantize.choice import Choice, QuantizeOptions, choose_types
 from pyllama.convert.output import as_shards, write_files
+from pyllama.convert.quantize.choice import Choice, QuantizeOptions, choose_types
 from pyllama.convert.source import Source, layer_of
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor

@@ -17,7 +17,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 
 Json = dict[str, Any]
 
-_MOST_SENTINELS = 1 << 16
+_MAX_SENTINELS = 1 << 16
 _MERGE_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
 _ROBERTA_START = ["<s>", "<pad>", "</s>", "<unk>"]
 _ROBERTA_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
@@ -135,7 +135,7 @@ def _from_unigram_file(folder: Path, settings: Json) -> Json:
         entries = [*start, *model.entries[3:], ("<mask>", 0.0, Attr.CONTROL)]
         frame: Json = {"type": "RobertaProcessing"}
     else:
-        count = Metadata(settings).count("extra_ids", most=_MOST_SENTINELS) if settings.get("extra_ids") else 0
+        count = Metadata(settings).count("extra_ids", most=_MAX_SENTINELS) if settings.get("extra_ids") else 0
         sentinels = reversed(range(count))
         entries = [*model.entries, *((f"<extra_id_{number}>", 0.0, Attr.CONTROL) for number in sentinels)]
         ends: list[Json] = [{"SpecialToken": {}}, {"Sequence": {}}]  # T5 ends a text with a token; others start it so

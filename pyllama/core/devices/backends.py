@@ -2,18 +2,18 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from pyllama.core.devices.placement import Use, is_remote
+from pyllama.core.devices.placement import ContextBudget, is_remote
 from pyllama.core.model import Model
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Scheduler, Tensor
 from pyllama.ggml.backend import Device, QueuedBackend, VaryingProgram
 from pyllama.ggml.types import Shape, ceil_div, round_up
 
-_PARTS_FOR_A_RANK, _LEAST_PART = 4, 128  # fewer tokens would not repay reading the weights
+_PARTS_FOR_A_RANK, _MIN_PART = 4, 128  # fewer tokens would not repay reading the weights
 
 
 class Backends:
-    def __init__(self, host: Backend, model: Model, use: Use) -> None:
+    def __init__(self, host: Backend, model: Model, use: ContextBudget) -> None:
         self._placement, self._offload_kqv = model.placement, use.offload_kqv
         self._own: dict[Device | None, Backend] = {}
         if model.placement.devices:
@@ -32,7 +32,7 @@ class Backends:
 
     def pipelined_size(self, n_tokens: int) -> int:
         """Of micro-batches. Ranks are idle until the first reaches them and after the last, so each gets several."""
-        return round_up(ceil_div(n_tokens, _PARTS_FOR_A_RANK * (len(self.queued) + 1)), _LEAST_PART)
+        return round_up(ceil_div(n_tokens, _PARTS_FOR_A_RANK * (len(self.queued) + 1)), _MIN_PART)
 
     def finish(self) -> None:
         """Wait for programs whose results nobody has waited for, and raise their failures."""

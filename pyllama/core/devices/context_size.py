@@ -12,16 +12,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from pyllama.core.devices.placement import LEAST_CONTEXT, Use, is_remote
+from pyllama.core.devices.placement import MIN_CONTEXT, ContextBudget, is_remote
 from pyllama.core.layers.rope import LONG_FACTORS
 from pyllama.core.memory.kv_cache import reaches_of, window_cells
-from pyllama.core.memory.snapshots import MOST_LASTING
+from pyllama.core.memory.snapshots import MAX_LASTING
 from pyllama.core.model import Model
 from pyllama.files import StrPath
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.backend import Device
 from pyllama.ggml.device_limits import limits_of
 from pyllama.ggml.gguf.shards import shard_names
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _is_in_ram(site: Device | None) -> bool:
 class HostFootprint:
     """The most bytes of the CPU's memory that a model and its context come to take, also on devices that share it."""
 
-    def __init__(self, model: Model, use: Use) -> None:
+    def __init__(self, model: Model, use: ContextBudget) -> None:
         architecture, placed, types = model.architecture, model.placement, use.cache_types
         self._model, self._use, self._n_sequences = model, use, max(use.n_seq_max, 1)
         reaches = reaches_of(architecture.attentions)
@@ -69,11 +69,11 @@ class HostFootprint:
                 cells[bool(reach)] += size
                 largest = max(largest, size)
         self.cell_bytes, self._window_cell_bytes = cells[False], cells[True]
-        self._prediction_cell_bytes = largest if use.predicts else 0
+        self._mtp_cell_bytes = largest if use.predicts else 0
         shapes = [
             shape for (layer, _), shape in architecture.state_shapes.items() if _is_in_ram(placed.of_layer(layer))
         ]
-        self._states = 4 * sum(map(math.prod, shapes)) * (1 + (3 + MOST_LASTING) * self._n_sequences)
+        self._states = 4 * sum(map(math.prod, shapes)) * (1 + (3 + MAX_LASTING) * self._n_sequences)
         tensors = [tensor for name, tensor in model.tensors.items() if _is_in_ram(placed.tensors.get(name))]
         self.weights = sum(tensor.nbytes for tensor in [*tensors, *(model.unread.values() if use.predicts else ())])
         hp = model.hparams
@@ -84,8 +84,8 @@ class HostFootprint:
         n_windowed, spare = n_ctx, 2 * self._n_sequences * PAGE_CELLS
         if not self._use.swa_full:
             held = window_cells(self._window, self._use.n_ubatch)
-            n_windowed = min((2 + MOST_LASTING) * held * self._n_sequences, n_ctx)
-        whole = (n_ctx + spare) * (self.cell_bytes + self._prediction_cell_bytes + _CELL_RECORD_BYTES)
+            n_windowed = min((2 + MAX_LASTING) * held * self._n_sequences, n_ctx)
+        whole = (n_ctx + spare) * (self.cell_bytes + self._mtp_cell_bytes + _CELL_RECORD_BYTES)
         return whole + (n_windowed + spare) * self._window_cell_bytes + self._states
 
     def scratch(self, n_ctx: int) -> int:
@@ -109,10 +109,10 @@ def _largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
 def _useful_size(model: Model) -> int:
     """LongRoPE chooses its factors by the size of the context. The others would change replies and saved state."""
     rope = model.architecture.rope
-    return max(LEAST_CONTEXT, rope.original_context + _STEP if rope and LONG_FACTORS in model.tensors else 0)
+    return max(MIN_CONTEXT, rope.original_context + _STEP if rope and LONG_FACTORS in model.tensors else 0)
 
 
-def _size_on_host(model: Model, use: Use, memory: int, beside: Neighbours, most: int) -> int:
+def _size_on_host(model: Model, use: ContextBudget, memory: int, beside: Neighbours, most: int) -> int:
     footprint, room = HostFootprint(model, use), memory - max(memory // _SYSTEM_SHARE, _MIN_SYSTEM_BYTES)
     n_restored = beside.restored_bytes // max(footprint.cell_bytes, 1)  # at most
 
@@ -130,7 +130,7 @@ def _size_on_host(model: Model, use: Use, memory: int, beside: Neighbours, most:
     return _largest(_STEP, most, fits)
 
 
-def fitting_context(model: Model, use: Use, memory: int, beside: Neighbours, most: int | None = None) -> int:
+def fitting_context(model: Model, use: ContextBudget, memory: int, beside: Neighbours, most: int | None = None) -> int:
     """The training context, or a draft model's `most`, shrunk to fit the devices and `memory` bytes on the CPU."""
     wanted = size = min(model.hparams.n_ctx_train, most or model.hparams.n_ctx_train)
     where = ""
@@ -140,7 +140,7 @@ def fitting_context(model: Model, use: Use, memory: int, beside: Neighbours, mos
         from pyllama.core.devices.fitting import cache_fits
 
         fitted = _largest(
-            LEAST_CONTEXT, size, lambda n_ctx: cache_fits(model, use._replace(n_ctx=n_ctx), beside.shares_room)
+            MIN_CONTEXT, size, lambda n_ctx: cache_fits(model, use._replace(n_ctx=n_ctx), beside.shares_room)
         )
         if fitted < size:
             size, where = fitted, "device memory"

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 
 from pyllama.core.devices.footprint import Footprint
-from pyllama.core.devices.placement import AS_MANY_AS_FIT, ModelPlacement, Offload, Use, is_remote
+from pyllama.core.devices.placement import AS_MANY_AS_FIT, ContextBudget, ModelPlacement, Offload, is_remote
 from pyllama.core.model import Model
 from pyllama.ggml.backend import Device
 from pyllama.ggml.device_limits import limits_of
@@ -176,20 +176,20 @@ class Fitter:
             return whole
         return self._placed(min(count, self.n_layers), with_inputs=False)
 
-    def most_layers(self, at_most: int, cache_copies: int = 1) -> int | None:
+    def max_layers(self, at_most: int, cache_copies: int = 1) -> int | None:
         """None if even the overridden tensors do not fit."""
         return next((n for n in range(at_most, -1, -1) if self.fits(self.with_layers(n), cache_copies)), None)
 
     def placement(self) -> ModelPlacement:
         if (count := self._asked.n_layers) == AS_MANY_AS_FIT:
-            count = self.most_layers(self.n_layers) or 0
+            count = self.max_layers(self.n_layers) or 0
         return self.with_layers(count if count >= 0 else self.n_layers)
 
     def shortage(self, placed: ModelPlacement, device: Device, cause: str, cache_copies: int = 1) -> str:
         """Why `placed` found no room on the device, and what would."""
         sizes = self.weights(placed)[device], self.caches(placed)[device], placed.scratch.get(device, 0)
         weights, cache, scratch = map(mebibytes, sizes)
-        count = None if self._asked.ranks else self.most_layers(max(placed.n_offloaded - 1, 0), cache_copies)
+        count = None if self._asked.ranks else self.max_layers(max(placed.n_offloaded - 1, 0), cache_copies)
         advice = "Send fewer tensors to it with -ot" if count is None else f"{self._asked.flag} {count} would fit"
         if self._asked.ranks:
             advice = "Add a rank, or give this one less with --tensor-split"
@@ -231,7 +231,7 @@ def held_weights(model: Model) -> Counter[Device]:
     return sizes
 
 
-def cache_fits(model: Model, use: Use, twice: bool) -> bool:
+def cache_fits(model: Model, use: ContextBudget, twice: bool) -> bool:
     """Whether a loaded model's devices have room for that context's cache, or for two such."""
     placed = model.placement
     fitter = Fitter(model, placed.asked._replace(use=use), held_weights(model))

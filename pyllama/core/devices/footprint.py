@@ -7,17 +7,17 @@ from dataclasses import replace
 import numpy as np
 
 from pyllama.core.adapters import Adapters
-from pyllama.core.builder import GraphBuilder, GraphShape, RowBuilder, Setup
+from pyllama.core.builder import GraphBuilder, GraphConfig, GraphShape, RowBuilder
 from pyllama.core.devices.logits_store import store_rows
-from pyllama.core.devices.placement import LEAST_CONTEXT, Use
-from pyllama.core.memory.cross_cache import FEWEST_PAGES, CrossCache
+from pyllama.core.devices.placement import MIN_CONTEXT, ContextBudget
+from pyllama.core.memory.cross_cache import MIN_PAGES, CrossCache
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.model import Model
 from pyllama.ggml import GgmlType, Graph, Tensor, ops, placeholder
-from pyllama.ggml.scheduling.allocator import lay_out
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.graph import ancestry
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
+from pyllama.ggml.scheduling.allocator import lay_out
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Shape, ceil_div, round_up
 
@@ -49,9 +49,9 @@ def _scratch(graph: Graph) -> int:
 class Footprint:
     """In bytes. `cells` and `states` are by layer."""
 
-    def __init__(self, model: Model, use: Use) -> None:
+    def __init__(self, model: Model, use: ContextBudget) -> None:
         self.model, self.use, trained = model, use, model.hparams.n_ctx_train
-        self.n_ctx = min(trained, LEAST_CONTEXT) if use.n_ctx is None else max(use.n_ctx, 0) or trained
+        self.n_ctx = min(trained, MIN_CONTEXT) if use.n_ctx is None else max(use.n_ctx, 0) or trained
         self.weights = {name: weight_bytes(tensor) for name, tensor in model.tensors.items()}
         self.cells: Counter[int] = Counter()
         self.states: Counter[int] = Counter()
@@ -61,7 +61,7 @@ class Footprint:
         if model.architecture.encoder:
             self.scratch = max(self.scratch, self._measure(model.encoder))
         if model.architecture.generates:
-            g, x = RowBuilder(Setup(model, (), Adapters())), placeholder((self._n_ubatch, model.hparams.n_embd))
+            g, x = RowBuilder(GraphConfig(model, (), Adapters())), placeholder((self._n_ubatch, model.hparams.n_embd))
             self.output_scratch = _scratch(Graph([model.architecture.head(g, g.weights, x)]))
             n_vocab = model.hparams.n_vocab  # the store, and half as much for choosing its rows' candidates
             self.output_scratch += 6 * n_vocab * store_rows(n_vocab, max(use.n_seq_max, 1), self._n_ubatch)
@@ -83,10 +83,10 @@ class Footprint:
             n_ctx = n_tokens = max(n_tokens, min(n_ctx, model.hparams.n_ctx_train))
         options = CacheOptions(n_ctx, n_tokens, n_sequences, use.cache_types, 0, use.swa_full)
         cache = KvCache(architecture, _counting(self.cells), _counting(self.states), options)
-        setup = Setup(model, architecture.layer_ropes(architecture.rope, n_ctx), Adapters())
+        setup = GraphConfig(model, architecture.layer_ropes(architecture.rope, n_ctx), Adapters())
         if architecture.encoder:
             layers = architecture.attentions.values()
-            cross = CrossCache(layers, use.cache_types, _counting(self.cells), n_sequences, FEWEST_PAGES)
+            cross = CrossCache(layers, use.cache_types, _counting(self.cells), n_sequences, MIN_PAGES)
             setup = replace(setup, cross=cross)
         tables = n_sequences, 2 * ceil_div(n_ctx, PAGE_CELLS)
         graph = GraphBuilder(setup, cache, GraphShape(n_tokens, 0, tables, (n_layer - 1, n_layer), False)).build()

@@ -8,7 +8,7 @@ from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.ggml.backend import Device, RemoteDevice
 
 AS_MANY_AS_FIT, ALL_LAYERS = -1, -2
-LEAST_CONTEXT = 4096  # that there is room for, where the size is not known or is left to be fitted
+MIN_CONTEXT = 4096  # that there is room for, where the size is not known or is left to be fitted
 
 Override = tuple[re.Pattern[str], Device | None]
 
@@ -17,16 +17,16 @@ def is_remote(site: Device | None) -> bool:
     return isinstance(site, RemoteDevice)
 
 
-class Use(NamedTuple):
+class ContextBudget(NamedTuple):
     """The context that a model is to have, which also needs room on its devices."""
 
-    n_ctx: int | None = None  # 0 is the model's own, and None the lesser of that and LEAST_CONTEXT
+    n_ctx: int | None = None  # 0 is the model's own, and None the lesser of that and MIN_CONTEXT
     n_ubatch: int = 512
     n_seq_max: int = 1
     cache_types: CacheTypes = CacheTypes()
     swa_full: bool = False
     offload_kqv: bool = True
-    predicts: bool = False  # its prediction layer will be loaded too
+    predicts: bool = False  # its MTP layer will be loaded too
     reserved: int = 0  # bytes of the first device, for its projector
 
 
@@ -37,7 +37,7 @@ class Offload(NamedTuple):
     n_layers: int = AS_MANY_AS_FIT
     shares: Sequence[float] = ()  # of the layers, for each device; by default they follow free memory
     overrides: Sequence[Override] = ()  # the first that is found in a tensor's name decides
-    use: Use = Use()
+    use: ContextBudget = ContextBudget()
     promised: Mapping[Device, int] = {}  # bytes that are free now, but that another model's programs will take
     flag: str = "-ngl"  # that sets `n_layers`, for advice
     ranks: Mapping[Device | None, int] = {}  # if any, these share all layers, and the first has the ends; by free bytes

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from pyllama.core.devices.fitting import Fitter, held_weights, mebibytes
-from pyllama.core.devices.placement import Use, is_remote
+from pyllama.core.devices.placement import ContextBudget, is_remote
 from pyllama.core.model import Model
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Program, Tensor
@@ -22,7 +22,7 @@ _WHILE_GROWING = 4  # times the cache: the old, the new of twice its size, and o
 class _Ledger:
     """What one context has on all its devices."""
 
-    def __init__(self, model: Model, use: Use) -> None:
+    def __init__(self, model: Model, use: ContextBudget) -> None:
         self._model, self._use = model, use
         self.state: WeakKeyDictionary[Buffer, tuple[Device, int]] = WeakKeyDictionary()
         self.has_compiled = False
@@ -98,7 +98,7 @@ class _Watched(VaryingBackend):
             raise self.no_scratch(error) from error
 
 
-def watched_backends(model: Model, use: Use) -> dict[Device, Backend]:
+def watched_backends(model: Model, use: ContextBudget) -> dict[Device, Backend]:
     """A new one for each of the model's devices. Another rank explains itself."""
     ledger = _Ledger(model, use)
     return {one: one.backend() if is_remote(one) else _Watched(one, ledger) for one in model.placement.devices}

@@ -13,7 +13,7 @@ from pyllama.core.grammar.guidance import compiled, split_complaint
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, GrammarError
 
-_MOST_FORCED = 64  # bytes
+_MAX_FORCED = 64  # bytes
 _DEAD_END = "the grammar has come to a dead end: no token can continue the text"
 
 
@@ -56,7 +56,7 @@ class Matcher:
     def forced_tokens(self) -> list[int]:
         """llguidance's own look-ahead has no limit, and a grammar can force text for ever."""
         ahead, text, size = self.copy(), b"", self._alphabet.size
-        while len(text) < _MOST_FORCED and not ahead._state.is_accepting():
+        while len(text) < _MAX_FORCED and not ahead._state.is_accepting():
             options = ahead._options()
             next_bytes, tokens = np.flatnonzero(options[size : size + 256]), np.flatnonzero(options[:size])
             if not text and not len(next_bytes) and len(tokens) == 1:

@@ -180,12 +180,12 @@ class SchemaWriter:
             self._cases.left_out.add(case.place, "'minProperties' or 'maxProperties' has too many properties to count")
             low, high = 0, None
         # A model may give a name twice, so those that are not listed count as one.
-        least_listed = low - 1
-        if unlisted and least_listed > len(names):
+        min_listed = low - 1
+        if unlisted and min_listed > len(names):
             self._cases.left_out.add(
                 case.place, "'minProperties' cannot be enforced, as a model may give one name twice"
             )
-            least_listed = 0
+            min_listed = 0
 
         start = self.rule([])
         states = {0: start}  # the rule for the rest, by how many properties have been written
@@ -200,7 +200,7 @@ class SchemaWriter:
                     self._productions[rule].append([after[count]])
             states = after
         for count, rule in states.items():
-            if count >= least_listed:
+            if count >= min_listed:
                 self._productions[rule] = self._repeated(other, syntax.separator, count, low, high)
         return start
 

@@ -12,14 +12,14 @@ _PART = re.compile(rb"\\.|\[(?:\\.|[^]\\])*\]|.", re.DOTALL)
 _IN_PYTHON = {b"$": rb"\Z", b".": rb"[^\n\r]", b"[^]": rb"[\s\S]", b"[]": b"(?!)"}
 _LONGEST = 4096  # characters
 _LONGEST_UNROLLED = 1 << 20
-_MOST_REPEATS = 10_000  # the product of a pattern's least counts, which compiling unrolls
-_MOST_SECONDS = 0.5  # for one search, since backtracking can take exponential time
+_MAX_REPEATS = 10_000  # the product of a pattern's least counts, which compiling unrolls
+_MAX_SECONDS = 0.5  # for one search, since backtracking can take exponential time
 
 
 def compile_trigger(pattern: str) -> "regex.Pattern[bytes]":
     if len(pattern) > _LONGEST:
         raise GrammarError(f"a trigger pattern has {len(pattern)} characters, of {_LONGEST} allowed")
-    most = min(_MOST_REPEATS, _LONGEST_UNROLLED // max(len(pattern), 1))
+    most = min(_MAX_REPEATS, _LONGEST_UNROLLED // max(len(pattern), 1))
     if math.prod(int(count) or 1 for count in re.findall(r"\{0*([0-9]{1,9})", pattern)) > most:
         raise GrammarError(f"the counts in the trigger pattern {pattern!r:.200} multiply to more than {most}")
     try:
@@ -34,7 +34,7 @@ def find_trigger(patterns: Iterable["regex.Pattern[bytes]"], text: bytes) -> tup
     """The span of the first pattern that matches: of its first group that is not empty, or else of the whole."""
     for pattern in patterns:
         try:
-            match = pattern.search(text, concurrent=True, timeout=_MOST_SECONDS)
+            match = pattern.search(text, concurrent=True, timeout=_MAX_SECONDS)
         except (TimeoutError, MemoryError):  # endless recursion, as in (?R)a, may meet either limit first
             raise GrammarError(f"the trigger pattern {pattern.pattern!r:.200} takes too long to match") from None
         if match:

@@ -14,9 +14,9 @@ from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.core.weights import ByColumns, Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.ops.delta_rule import DeltaRule, delta_rule
-from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats, Shape
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ def _every(interval: int, n_layer: int) -> list[bool]:
     return [(layer + 1) % interval > 0 for layer in range(n_layer)]
 
 
-def delta_keys_from_hf(config: Metadata, n_prediction_layers: int) -> dict[str, Any]:
+def delta_keys_from_hf(config: Metadata, n_mtp_layers: int) -> dict[str, Any]:
     value_heads, n_layer = config.count("linear_num_value_heads", 32), config.count("num_hidden_layers")
     recurrent = _every(config.count("full_attention_interval", 4), n_layer)
     if "layer_types" in config:
@@ -161,6 +161,6 @@ def delta_keys_from_hf(config: Metadata, n_prediction_layers: int) -> dict[str, 
         "ssm.group_count": config.count("linear_num_key_heads", 16),
         "ssm.time_step_rank": value_heads,
         "ssm.inner_size": value_heads * config.count("linear_value_head_dim", 128),
-        "attention.recurrent_layers": np.array(recurrent + [False] * n_prediction_layers),
+        "attention.recurrent_layers": np.array(recurrent + [False] * n_mtp_layers),
         "full_attention_interval": [*recurrent, False].index(False) + 1,  # all that older readers go by
     }

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from pyllama.core.weights import EXPERT, Experts, Layer, Matrix, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring
-from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's results
 W = TypeVar("W", Matrix, Experts)
 
-_MOST_EXPERTS = 1 << 16  # that sort_choices takes
+_MAX_EXPERTS = 1 << 16  # that sort_choices takes
 SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
 
 
@@ -39,7 +39,7 @@ class Routing:
     @classmethod
     def read(cls, metadata: Metadata, arch: str, width: int, *, normalize: bool, scoring: Scoring = "softmax") -> Self:
         """The arguments are the defaults, for keys that the file lacks."""
-        count = metadata.count(f"{arch}.expert_count", most=_MOST_EXPERTS)
+        count = metadata.count(f"{arch}.expert_count", most=_MAX_EXPERTS)
         used = metadata.count(f"{arch}.expert_used_count")
         groups = Groups()
         if (n_groups := metadata.integer(f"{arch}.expert_group_count", 1)) > 1:

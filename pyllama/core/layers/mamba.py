@@ -11,8 +11,8 @@ import numpy as np
 from pyllama.core.weights import Layer, Matrix, Parameter, Values, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, constant, ops
-from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.types import Floats, Shape
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def _scan(g: GraphBuilder, w: Layer, x: Tensor, steps: Tensor, b: Tensor, c: Ten
     rates, skip = w.values("ssm_a"), w.values("ssm_d")
     b, c = (shared.reshape(x.shape[0], groups, -1) for shared in (b, c))
     steps = ops.activate(steps, "softplus")
-    return g.carried(scan_ops.selective_scan(x, steps, rates, b, c, skip.reshape(-1), g.state("scan"), g.flow))
+    return g.carried(scan_ops.ssm_scan(x, steps, rates, b, c, skip.reshape(-1), g.state("scan"), g.flow))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The weights around a prediction layer's block, as DeepSeek-V3 introduced them."""
+"""The weights around an MTP layer's block, as DeepSeek-V3 introduced them."""
 
 from pyllama.core.hparams import Hparams
 from pyllama.core.weights import Matrix, Table, Vector, Weights

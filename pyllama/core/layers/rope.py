@@ -21,7 +21,7 @@ DIVISORS = "rope_freqs.weight"
 # LongRoPE's, for contexts up to the original length and for longer ones.
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 _STANDSTILL = 1e30  # the divisor of a pair that does not turn
-_LEAST_FACTOR = 1e-6  # far below any that is used, and far above those whose angles overflow float32
+_MIN_FACTOR = 1e-6  # far below any that is used, and far above those whose angles overflow float32
 _ALSO_AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
 
 
@@ -43,8 +43,8 @@ def read_width(metadata: Metadata, key: str, head_dim: int) -> int:
 
 
 def _checked_factor(key: str, factor: float) -> float:
-    if factor < _LEAST_FACTOR:
-        raise ModelFileError(f"{key} is {factor:g}, but must be above 0, and at least {_LEAST_FACTOR:g}")
+    if factor < _MIN_FACTOR:
+        raise ModelFileError(f"{key} is {factor:g}, but must be above 0, and at least {_MIN_FACTOR:g}")
     return factor
 
 
@@ -76,8 +76,8 @@ class Rope:
         ):
             if not floor < getattr(self, name) < math.inf:
                 raise ArgumentError(f"RoPE's {name} must be above {floor}, but is {getattr(self, name)}")
-        if self.freq_scale > 1 / _LEAST_FACTOR:
-            raise ArgumentError(f"RoPE's freq_scale must be at most {1 / _LEAST_FACTOR:g}, but is {self.freq_scale:g}")
+        if self.freq_scale > 1 / _MIN_FACTOR:
+            raise ArgumentError(f"RoPE's freq_scale must be at most {1 / _MIN_FACTOR:g}, but is {self.freq_scale:g}")
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str, hp: Hparams) -> Self:
@@ -254,7 +254,7 @@ def _factor(given: Metadata, default: float) -> float:
 def _listed_divisors(given: Metadata, key: str, rope: Rope) -> Floats:
     listed, pairs = given.get(key), rope.width // 2
     fits = isinstance(listed, list) and len(listed) == pairs
-    if not fits or not all(type(one) in (int, float) and _LEAST_FACTOR <= one < _STANDSTILL for one in given[key]):
+    if not fits or not all(type(one) in (int, float) and _MIN_FACTOR <= one < _STANDSTILL for one in given[key]):
         raise ModelFileError(f"{key} must list {pairs} numbers above 0, but is {listed!r:.60}")
     return np.array(listed, np.float32)
 

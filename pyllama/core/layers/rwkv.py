@@ -12,8 +12,8 @@ from pyllama.core.layers.mamba import split
 from pyllama.core.weights import Layer
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, constant, ops
-from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.types import Shape
 
 _HEAD_EPSILON = 64e-5
@@ -67,7 +67,7 @@ class Rwkv(Architecture):
 
     def scan(self, g: GraphBuilder, *rows: Tensor) -> Tensor:
         r, k, v, decay, *erase = map(self.in_heads, rows)
-        y = scan_ops.key_value_scan(r, k, v, decay, (erase[0], erase[1]) if erase else None, g.state("scan"), g.flow)
+        y = scan_ops.wkv_scan(r, k, v, decay, (erase[0], erase[1]) if erase else None, g.state("scan"), g.flow)
         return g.carried(y).reshape(*rows[0].shape)
 
     def bonus(self, r: Tensor, k: Tensor, v: Tensor, weights: Tensor) -> Tensor:

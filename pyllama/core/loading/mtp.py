@@ -1,4 +1,4 @@
-"""Makes a model of one prediction layer, so that an ordinary context can run it.
+"""Makes a model of one MTP layer, so that an ordinary context can run it.
 
 Its batches have both tokens and embeddings: each token, and the final state of the one before.
 """
@@ -19,12 +19,12 @@ from pyllama.ggml.types import Shape
 
 
 class _OnlyPrediction(Architecture):
-    """Mixed into an architecture. The first prediction layer keeps its number, and those before it do nothing."""
+    """Mixed into an architecture. The first MTP layer keeps its number, and those before it do nothing."""
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self._own = self.hparams.n_layer
-        self.hparams = replace(self.hparams, n_layer=self._own + 1, n_prediction_layers=0)
+        self.hparams = replace(self.hparams, n_layer=self._own + 1, n_mtp_layers=0)
 
     def attention(self, layer: int) -> Attention | None:
         return super().attention(layer) if layer == self._own else None
@@ -41,24 +41,24 @@ class _OnlyPrediction(Architecture):
         return g.linear(x, own) if own else super().head(g, w, x)
 
 
-def prediction_model(model: Model, backend: Backend, file: Contents | None = None) -> Model:
+def mtp_model(model: Model, backend: Backend, file: Contents | None = None) -> Model:
     """Loads the layer from the model's own file, or from another `file`. The model lends its embeddings and head."""
     kind, name = type(model.architecture), str(file.path) if file else f"this {model.architecture.name} model"
     metadata, tensors = (file.metadata, file.tensors) if file else (model.metadata, model.unread)
     if metadata.string("general.architecture", "") != kind.name:
-        raise ArgumentError(f"{name} has no prediction layer for a {kind.name} model: its architecture is another")
+        raise ArgumentError(f"{name} has no MTP layer for a {kind.name} model: its architecture is another")
     source = kind(metadata)
-    if not source.hparams.n_prediction_layers or not any(map(source.skips, tensors)):
-        raise UnsupportedError(f"{name} has no prediction layers (nextn), so it cannot draft by multi-token prediction")
-    if not (slots := list(source.prediction_slots())):
-        raise UnsupportedError(f"drafting with the prediction layers of {kind.name} is not supported")
+    if not source.hparams.n_mtp_layers or not any(map(source.skips, tensors)):
+        raise UnsupportedError(f"{name} has no MTP layers (nextn), so it cannot draft by multi-token prediction")
+    if not (slots := list(source.mtp_slots())):
+        raise UnsupportedError(f"drafting with the MTP layers of {kind.name} is not supported")
     if (source.hparams.n_embd, source.hparams.n_vocab) != (model.hparams.n_embd, model.hparams.n_vocab):
-        raise ArgumentError(f"{name} is the prediction layer of another model: its width or its vocabulary differs")
+        raise ArgumentError(f"{name} is the MTP layer of another model: its width or its vocabulary differs")
     try:
         found, matrices = find_tensors(tensors, slots, LoadOptions())
         rotations = find_rotations(metadata, tensors) if file else model.architecture.rotations
     except ModelFileError as error:
-        raise ModelFileError(f"the prediction layer of {name} cannot be used: {error}") from None
+        raise ModelFileError(f"the MTP layer of {name} cannot be used: {error}") from None
     placed = model.placement  # the layer joins the output; of the overrides, those count whose device the model uses
     sites = {tensor: placed.asked.site(tensor.name, placed.layers[-1]) for tensor in found}
     sites = {tensor: site if site in placed.devices else None for tensor, site in sites.items()}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pyllama.core.batch import Batch
-from pyllama.core.builder import RowBuilder, Setup
+from pyllama.core.builder import GraphConfig, RowBuilder
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs
 from pyllama.core.layers.attention import Attention
@@ -22,7 +22,7 @@ from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility, attention, st
 from pyllama.ggml.tensor import index_constant
 from pyllama.ggml.types import Floats
 
-FEWEST_PAGES = 8  # for each input; more are found by doubling
+MIN_PAGES = 8  # for each input; more are found by doubling
 
 
 class CrossCache:
@@ -43,7 +43,7 @@ class CrossCache:
         self._fillers: Programs[tuple[Tensor, Tensor]] | None = None
 
     def prepare(
-        self, sequences: Collection[int], inputs: Mapping[int, Floats], setup: Setup, backends: Backends
+        self, sequences: Collection[int], inputs: Mapping[int, Floats], setup: GraphConfig, backends: Backends
     ) -> None:
         """For a batch of those sequences. `inputs` has every sequence's."""
         for sequence in sequences:
@@ -55,14 +55,14 @@ class CrossCache:
                 self._fill(place, states, setup, backends)
             self._reads[sequence] = place, len(states) - 1
 
-    def _fill(self, place: int, states: Floats, setup: Setup, backends: Backends) -> None:
+    def _fill(self, place: int, states: Floats, setup: GraphConfig, backends: Backends) -> None:
         self._fillers = self._fillers or Programs(backends)
         program, (x, slots) = self._fillers.for_rows(len(states), partial(self._stores, setup, states.shape[1]))
         self._held[place] = None  # in case of an interrupt
         program.run({x: states, slots: place * self.room + np.arange(len(states))})
         self._held[place] = states
 
-    def _stores(self, setup: Setup, width: int, count: int) -> tuple[Graph, tuple[Tensor, Tensor]]:
+    def _stores(self, setup: GraphConfig, width: int, count: int) -> tuple[Graph, tuple[Tensor, Tensor]]:
         """The graph that fills a place, and its inputs: the states and their slots."""
         g, x = RowBuilder(setup), placeholder((count, width))
         slots, stores = index_input((count,), len(self._held) * self.room), []

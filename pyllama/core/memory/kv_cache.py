@@ -9,9 +9,9 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.batch import Batch
 from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
+from pyllama.core.memory.kv_pool import KvPool, Zeros
 from pyllama.core.memory.pages import PageTable
-from pyllama.core.memory.kv_pool import Sheets, Zeros
-from pyllama.core.memory.snapshots import MOST_LASTING, Snapshots, StatePool
+from pyllama.core.memory.snapshots import MAX_LASTING, Snapshots, StatePool
 from pyllama.core.memory.windows import WindowPool
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor
@@ -72,7 +72,7 @@ class Placement:
 
 
 class _Storage(NamedTuple):
-    sheets: Sheets
+    sheets: KvPool
     window_pool: WindowPool | None
 
     def resize(self, n_pages: int, kept: int) -> None:
@@ -116,19 +116,19 @@ class KvCache:
         self.layers = list(reaches)
         self.windows = {attention.window for attention in attentions.values()} - {0}
         whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
-        self.sheets = Sheets(whole, cells, types.keys, types.values)
+        self.sheets = KvPool(whole, cells, types.keys, types.values)
         self.window_pool: WindowPool | None = None
         self.n_ubatch, window = options.n_ubatch, max(reaches.values(), default=0)
         held = window_cells(window, self.n_ubatch)
         self.trims_windows = bool(window) and not options.swa_full and held < options.n_ctx
         if window:
             windowed = {layer: attentions[layer] for layer in reaches if reaches[layer]}
-            sheets = Sheets(windowed, cells, types.keys, types.values)
+            sheets = KvPool(windowed, cells, types.keys, types.values)
             n_cells = min(2 * held * n_sequences, options.n_ctx) if self.trims_windows else options.n_ctx
             self.window_pool = WindowPool(sheets, window, n_pages or ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences)
         self.pages = PageTable(options.n_ctx, n_sequences, _Storage(self.sheets, self.window_pool), n_pages)
         # A sequence's states are written beside those that are read, and a long batch needs a third slot.
-        self.states = StatePool(model.state_shapes, states, 3 if n_pages else 1 + 3 * n_sequences + MOST_LASTING)
+        self.states = StatePool(model.state_shapes, states, 3 if n_pages else 1 + 3 * n_sequences + MAX_LASTING)
         self.snapshots: Snapshots | None = None  # a plain cache can go on from any cell
         if window or model.state_shapes:
             self.snapshots = Snapshots(self.pages, self.states, options.n_rs_seq if model.state_shapes else 0)
@@ -138,7 +138,7 @@ class KvCache:
         """Pages, pages of windows, and slots of states. When one grows, its pool is in new tensors."""
         return self.pages.n_pages, self.window_pool.sheets.n_pages if self.window_pool else 0, self.states.n_slots
 
-    def sheets_of(self, layer: int) -> Sheets:
+    def sheets_of(self, layer: int) -> KvPool:
         return self.window_pool.sheets if self.window_pool and layer not in self.sheets.layers else self.sheets
 
     @property
@@ -261,18 +261,18 @@ class KvCache:
     ) -> None:
         """Give the cells within `bounds` new positions, and turn each layer's keys to match. States do not change."""
 
-        def turn_keys(slots: list[int], distances: list[int]) -> None:
-            self.sheets.turn_keys(slots, distances, rotations)
+        def k_shift(slots: list[int], distances: list[int]) -> None:
+            self.sheets.k_shift(slots, distances, rotations)
             if pool := self.window_pool:
                 held = {
                     own: by for slot, by in zip(slots, distances, strict=True) if (own := pool.find(slot)) is not None
                 }
-                pool.sheets.turn_keys(list(held), list(held.values()), rotations)
+                pool.sheets.k_shift(list(held), list(held.values()), rotations)
 
         pages, length = self.pages, self.pages.length(sequence)
         latest = self.snapshots.of(sequence).get(length) if self.snapshots else None
         last, last_moves = pages.position_range(sequence)[1], length - 1 in pages.span(sequence, *bounds)
-        pages.move(sequence, bounds, new_position, turn_keys)
+        pages.move(sequence, bounds, new_position, k_shift)
         if self.snapshots and latest and not (last_moves and new_position(last) < 0):
             self.snapshots.put(sequence, pages.length(sequence), latest)
 

@@ -18,7 +18,7 @@ _TURNED_AT_ONCE = 256  # cells, so that their floats stay in the processor's cac
 _ERASED_AT_ONCE = 16  # pages
 
 
-class Sheets:
+class KvPool:
     """A pool of pages for some layers. Kept apart from the table that calls it, so that no cycle delays freeing it."""
 
     def __init__(self, layers: dict[int, Attention], zeros: Zeros, type_k: GgmlType, type_v: GgmlType) -> None:
@@ -49,7 +49,7 @@ class Sheets:
         for part in self.parts:
             part.fill_page(page, runs)
 
-    def turn_keys(self, slots: list[int], distances: list[int], rotations: Sequence[KeyRotation | None]) -> None:
+    def k_shift(self, slots: list[int], distances: list[int], rotations: Sequence[KeyRotation | None]) -> None:
         """`rotations` are by layer."""
         turned = {layer: rotation for layer in self.layers if (rotation := rotations[layer])}
         for at in range(0, len(slots), _TURNED_AT_ONCE):

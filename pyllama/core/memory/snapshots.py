@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from pyllama.core.batch import Batch
-from pyllama.core.memory.pages import Cell, PageTable
 from pyllama.core.memory.kv_pool import Zeros
+from pyllama.core.memory.pages import Cell, PageTable
 from pyllama.errors import freeing_on_failure
 from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.types import Bytes, Shape
 
-MOST_LASTING = 8  # snapshots of one sequence
+MAX_LASTING = 8  # snapshots of one sequence
 ZEROS = 0  # the slot that an empty sequence starts from
 
 
@@ -178,7 +178,7 @@ class Snapshots:
             if last == plan.start:
                 continue
             lasting = sorted(length for length, snapshot in own.items() if snapshot.lasts)
-            while len(lasting) > MOST_LASTING:
+            while len(lasting) > MAX_LASTING:
                 lasting.remove(_least_useful(lasting, last))
             for length, snapshot in own.items():
                 if length not in lasting and length < min(plan.undo_from, last):

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from pyllama.core.memory.kv_pool import KvPool
 from pyllama.core.memory.pages import Cell
-from pyllama.core.memory.kv_pool import Sheets
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 _NONE_PRESENT = bytes(PAGE_CELLS)
@@ -20,7 +20,7 @@ class _Page(NamedTuple):
 class WindowPool:
     """Takes the page table's pages and slots. `window` is the widest that any of its layers has."""
 
-    def __init__(self, sheets: Sheets, window: int, n_pages: int) -> None:
+    def __init__(self, sheets: KvPool, window: int, n_pages: int) -> None:
         self.sheets, self.window = sheets, window
         sheets.resize(n_pages, 0)
         self.n_touched = 0  # no page from this one on has ever been used

@@ -8,12 +8,12 @@ from enum import IntEnum
 
 import numpy as np
 
-from pyllama.core.imatrix import ActivationSums
 from pyllama.core.adapters import Adapters
 from pyllama.core.architecture import ANY_POSITION
 from pyllama.core.batch import Batch, BatchRequest
-from pyllama.core.builder import Setup
+from pyllama.core.builder import GraphConfig
 from pyllama.core.devices.backends import Backends
+from pyllama.core.imatrix import ActivationSums
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.memory.snapshots import Keep
@@ -73,7 +73,7 @@ class Context:
         self.outputs = Outputs(model.hparams.n_vocab)
         self.logits, self.all_logits = self.outputs.logits, self.outputs.all_logits
         self.ropes = model.architecture.layer_ropes(options.rope, options.n_ctx)
-        self._setup = Setup(model, self.ropes, Adapters())
+        self._setup = GraphConfig(model, self.ropes, Adapters())
         self.heads = Heads(self._setup, backends)
         if options.pooling == Pooling.RANK:
             self.heads.require_classifier()

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyllama.core.batch import BatchRequest
 from pyllama.core.devices.backends import Backends
-from pyllama.core.memory.cross_cache import FEWEST_PAGES, CrossCache
+from pyllama.core.memory.cross_cache import MIN_PAGES, CrossCache
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context, ContextOptions, Outcome
@@ -102,7 +102,7 @@ class EncoderDecoderContext(Context):
         return super().decode(request, snapshots, defers_logits)
 
     def _new_cross_cache(self, longest: int) -> CrossCache:
-        n_pages = max(FEWEST_PAGES, 1 << (ceil_div(longest, PAGE_CELLS) - 1).bit_length())
+        n_pages = max(MIN_PAGES, 1 << (ceil_div(longest, PAGE_CELLS) - 1).bit_length())
         options, layers = self.options, self.model.architecture.attentions.values()
         cross = CrossCache(layers, options.cache_types, self._backends.cells, options.n_seq_max, n_pages)
         self._setup = replace(self._setup, cross=cross)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from pyllama.core.builder import RowBuilder, Setup
+from pyllama.core.builder import GraphConfig, RowBuilder
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs
 from pyllama.core.running.runner import not_finite
@@ -19,7 +19,7 @@ class Head:
     """A function from (rows, n_embd) to a read-only array with as many rows."""
 
     def __init__(
-        self, gives: str, build: Callable[[RowBuilder, Layer, Tensor], Tensor], setup: Setup, backends: Backends
+        self, gives: str, build: Callable[[RowBuilder, Layer, Tensor], Tensor], setup: GraphConfig, backends: Backends
     ) -> None:
         self._gives, self._build, self._setup = gives, build, setup
         self._programs: Programs[Tensor] = Programs(backends)
@@ -38,7 +38,7 @@ class Head:
 
 
 class Heads:
-    def __init__(self, setup: Setup, backends: Backends) -> None:
+    def __init__(self, setup: GraphConfig, backends: Backends) -> None:
         self._model = model = setup.model
         self.logits = Head("logits", model.architecture.head, setup, backends)
         self._scores = Head("scores", model.architecture.classify, setup, backends)

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyllama.core.imatrix import ActivationSums
 from pyllama.core.batch import Batch
-from pyllama.core.builder import GraphBuilder, GraphShape, Inputs, Setup
+from pyllama.core.builder import GraphBuilder, GraphConfig, GraphShape, Inputs
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs, Recipe, row_capacity
+from pyllama.core.imatrix import ActivationSums
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache, Placement, table_width
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.running.steps import Steps
 from pyllama.core.sampling.logits import Logits
 from pyllama.errors import ComputeError
 from pyllama.ggml import Graph, Program, Tensor
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.extent import FEW_ROWS, Counts
 from pyllama.ggml.graph import Feeds
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Array, Floats, ceil_div
 
 if TYPE_CHECKING:
@@ -78,14 +78,14 @@ def _shape(batch: Batch, placed: Placement, n_outputs: int, depths: tuple[int, .
 
 
 class Runner:
-    def __init__(self, setup: Setup, cache: KvCache, backends: Backends) -> None:
+    def __init__(self, setup: GraphConfig, cache: KvCache, backends: Backends) -> None:
         self.cache, self._setup, self._backends = cache, setup, backends
         self.sums: ActivationSums | None = None
         self._sizes = cache.sizes
         self._last_layer: int | None = None
         self._programs: Programs[Inputs] = Programs(backends)
 
-    def start_over(self, setup: Setup) -> None:
+    def start_over(self, setup: GraphConfig) -> None:
         self._setup = setup
         self._programs.clear()
 

@@ -10,7 +10,7 @@ from pyllama.core.sampling.seeded import Seeded
 from pyllama.core.sampling.sums import sum_largest_first
 from pyllama.errors import ArgumentError
 
-MOST_DECAY = 0.99
+MAX_DECAY = 0.99
 # Adaptive-p's new logits are a peak of this height, width and steepness around the probability that it aims at.
 _PEAK, _WIDTH, _STEEPNESS = 5.0, 0.3, 10.0
 
@@ -84,7 +84,7 @@ class AdaptiveP(Seeded):
 
     def __init__(self, target: float, decay: float, seed: int) -> None:
         self._target = finite("adaptive-p's target", target)
-        self._decay = float(np.float32(min(max(finite("adaptive-p's decay", decay), 0), MOST_DECAY)))
+        self._decay = float(np.float32(min(max(finite("adaptive-p's decay", decay), 0), MAX_DECAY)))
         super().__init__(seed)
 
     def reset(self) -> None:

@@ -90,7 +90,7 @@ class Dry(Sampler):
         self._allowed = integer("DRY's allowed length", settings.allowed_length)
         self._last_n = integer("DRY's window", settings.last_n)
         self.is_idle = self._multiplier == 0 or self._base < 1 or self._last_n == 0
-        self._most_exponent = int(_LOG_OF_LARGEST_FLOAT32 / math.log(self._base)) if self._base > 1 else 0
+        self._max_exponent = int(_LOG_OF_LARGEST_FLOAT32 / math.log(self._base)) if self._base > 1 else 0
         self.reset()
 
     def reset(self) -> None:
@@ -138,13 +138,13 @@ class Dry(Sampler):
         if not len(ends):
             return {}
         lengths = np.minimum(self._shared[ends], ends + 1)
-        most = min(int(lengths.max()), self._allowed + self._most_exponent)
+        most = min(int(lengths.max()), self._allowed + self._max_exponent)
         lengths = np.minimum(lengths, self._breakers.tokens_since_last(self._history, max(most, 0)))
         followers = self._history[ends + 1]
         longest = np.full(followers.max() + 1, -1, lengths.dtype)
         np.maximum.at(longest, followers, lengths)
         return {
-            token: self._multiplier * self._base ** min(longest.item(token) - self._allowed, self._most_exponent)
+            token: self._multiplier * self._base ** min(longest.item(token) - self._allowed, self._max_exponent)
             for token in (longest >= max(self._allowed, 0)).nonzero()[0].tolist()
             if [] not in self._breakers.tails(token)
         }

@@ -15,7 +15,7 @@ from pyllama.errors import NoCandidateError
 from pyllama.ggml.types import Array
 
 _EAGERNESS_TO_END = 3
-_LEAST_PROBABILITY = 0.2
+_MIN_PROBABILITY = 0.2
 
 
 class Infill(Sampler):
@@ -39,7 +39,7 @@ class Infill(Sampler):
         candidates.keep_top(candidates.size)
         self._pool_prefixes(candidates)
         is_ending = self._is_ending(candidates)
-        is_likely = (candidates.p >= _LEAST_PROBABILITY) & ~is_ending
+        is_likely = (candidates.p >= _MIN_PROBABILITY) & ~is_ending
         if not is_likely.any():
             self._end(candidates)
             return

@@ -8,21 +8,21 @@ from itertools import islice
 from typing import Any, Self
 
 from pyllama.core.memory.kv_cache import KvCache
+from pyllama.core.memory.kv_pool import KvPool
 from pyllama.core.memory.pages import Cell, Listing
-from pyllama.core.memory.kv_pool import Sheets
 from pyllama.core.memory.snapshots import Snapshot
 from pyllama.core.state.container import Section, Unpacked, count, integers, require
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.ops.paged import PagedCache, runs_of
 
 
-def _parts(sheets: Sheets) -> Iterator[tuple[str, PagedCache]]:
+def _parts(sheets: KvPool) -> Iterator[tuple[str, PagedCache]]:
     for layer in sheets.layers:
         yield f"{layer}.keys", sheets.keys[layer]
         yield f"{layer}.values", sheets.values[layer]
 
 
-def row_sections(sheets: Sheets, slots: list[int]) -> dict[str, Section]:
+def row_sections(sheets: KvPool, slots: list[int]) -> dict[str, Section]:
     runs = runs_of(slots)
     return {
         name: Section(len(slots) * part.heads * part.row_bytes, partial(part.read, runs))
@@ -30,12 +30,12 @@ def row_sections(sheets: Sheets, slots: list[int]) -> dict[str, Section]:
     }
 
 
-def require_rows(sheets: Sheets, state: Unpacked, n_rows: int) -> None:
+def require_rows(sheets: KvPool, state: Unpacked, n_rows: int) -> None:
     for name, part in _parts(sheets):
         require(state.size_of(name) == n_rows * part.heads * part.row_bytes, f"{name} has the wrong size")
 
 
-def write_rows(sheets: Sheets, state: Unpacked, places: list[tuple[int, int]]) -> None:
+def write_rows(sheets: KvPool, state: Unpacked, places: list[tuple[int, int]]) -> None:
     """Each place is a row of the sections, and the slot that it goes to."""
     indices, runs = [index for index, _ in places], runs_of([slot for _, slot in places])
     in_order = indices == list(range(len(indices)))

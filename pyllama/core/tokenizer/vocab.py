@@ -21,7 +21,7 @@ from pyllama.ggml.types import Array
 _NORMAL = int(Attr.NORMAL)
 _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = int(SPECIAL)
-_MOST_BLANK_TOKENS = 1 << 24
+_MAX_BLANK_TOKENS = 1 << 24
 _UNICODE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _MARK_DIGITS = tuple(map(chr, range(0xD800, 0xD900)))  # surrogates, which no text has; three tell 2**24 tokens apart
 _MARK_DIGIT, _MARK = re.compile("[\ud800-\ud8ff]"), re.compile("([\ud800-\ud8ff]{3})")
@@ -191,6 +191,6 @@ def _texts(metadata: Metadata) -> list[str]:
 def _blank_texts(metadata: Metadata) -> list[str]:
     """A model with no tokenizer still has token ids."""
     key = f"{metadata.string('general.architecture', '')}.vocab_size"
-    if not 0 <= metadata.integer(key, 0) <= _MOST_BLANK_TOKENS:
-        raise ModelFileError(f"{key} is {metadata[key]}, but the limit is {_MOST_BLANK_TOKENS}")
+    if not 0 <= metadata.integer(key, 0) <= _MAX_BLANK_TOKENS:
+        raise ModelFileError(f"{key} is {metadata[key]}, but the limit is {_MAX_BLANK_TOKENS}")
     return [""] * metadata.integer(key, 0)

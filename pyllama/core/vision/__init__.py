@@ -1,1 +1,1 @@
-"""From a picture to the embeddings that stand for it in a prompt."""
+"""From an image to the embeddings that stand for it in a prompt."""

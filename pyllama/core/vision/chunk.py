@@ -1,4 +1,4 @@
-"""A run of a prompt that is embeddings of a picture, or of part of one."""
+"""A run of a prompt that is embeddings of an image, or of part of one."""
 
 import hashlib
 from dataclasses import dataclass

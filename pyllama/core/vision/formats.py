@@ -1,4 +1,4 @@
-"""What a file that was given as a picture is, and whether it is whole, without decoding it."""
+"""What a file that was given as an image is, and whether it is whole, without decoding it."""
 
 import re
 import zlib

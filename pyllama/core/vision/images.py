@@ -1,4 +1,4 @@
-"""From a picture file or a data URL to upright RGB pixels."""
+"""From an image file or a data URL to upright RGB pixels."""
 
 import binascii
 import io
@@ -16,11 +16,11 @@ from pyllama.core.vision.formats import FORMATS, damage_of, format_of, png_chunk
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 
-MOST_PIXELS = 8192 * 8192
+MAX_PIXELS = 8192 * 8192
 LONGEST_SIDE = 65535
 LARGEST_FILE = 512 << 20
 
-# Called directly, so that no other decoder sees the bytes. JPEG's reads the first picture of an MPO.
+# Called directly, so that no other decoder sees the bytes. JPEG's reads the first image of an MPO.
 _DECODERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "PNG": PngImagePlugin.PngImageFile,
     "JPEG": JpegImagePlugin.JpegImageFile,
@@ -46,18 +46,18 @@ _decoding = threading.Lock()  # the filters of warnings are global
 def check_size(width: int, height: int, name: str) -> None:
     if min(width, height) < 1:
         raise ArgumentError(f"{name} has no pixels: it is {width} x {height}")
-    if width * height > MOST_PIXELS or max(width, height) > LONGEST_SIDE:
+    if width * height > MAX_PIXELS or max(width, height) > LONGEST_SIDE:
         raise ArgumentError(
-            f"{name} is too large: it is {width} x {height}, and the limits are {MOST_PIXELS:,} pixels "
+            f"{name} is too large: it is {width} x {height}, and the limits are {MAX_PIXELS:,} pixels "
             f"and {LONGEST_SIDE:,} a side"
         )
 
 
-def open_picture(data: bytes, name: str) -> Image.Image:
+def open_image(data: bytes, name: str) -> Image.Image:
     """RGB and upright, with white behind what is transparent. Errors call it `name`."""
     kind = format_of(data)
     if kind not in _DECODERS:
-        raise ArgumentError(f"{name} is {kind}; a picture must be {FORMATS}")
+        raise ArgumentError(f"{name} is {kind}; an image must be {FORMATS}")
     with _decoding, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
@@ -65,7 +65,7 @@ def open_picture(data: bytes, name: str) -> Image.Image:
         except (ArgumentError, MemoryError):
             raise
         except Image.DecompressionBombError:
-            raise ArgumentError(f"{name} is too large: the limit is {MOST_PIXELS:,} pixels") from None
+            raise ArgumentError(f"{name} is too large: the limit is {MAX_PIXELS:,} pixels") from None
         except Exception as error:  # noqa: BLE001 - decoders raise many kinds
             raise ArgumentError(f"{name} is a broken {kind} file: {error}") from None
 
@@ -89,7 +89,7 @@ def _in_eight_bits(key: bytes, depth: int) -> int | tuple[int, ...]:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """A new picture with no metadata: in sRGB, upright, and with white behind what is transparent."""
+    """A new image with no metadata: in sRGB, upright, and with white behind what is transparent."""
     try:
         turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
     except Exception:  # noqa: BLE001 - the pixels are good without it
@@ -135,7 +135,7 @@ def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     return converted
 
 
-def picture_from_file(path: StrPath) -> Image.Image:
+def image_from_file(path: StrPath) -> Image.Image:
     _refuse_remote(str(path))
     try:
         with open(path, "rb") as file:
@@ -143,19 +143,19 @@ def picture_from_file(path: StrPath) -> Image.Image:
             if format_of(data) in _DECODERS:
                 data += file.read(LARGEST_FILE)
     except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot read the picture {path}: {getattr(error, 'strerror', error)}") from None
+        raise ArgumentError(f"cannot read the image {path}: {getattr(error, 'strerror', error)}") from None
     if len(data) > LARGEST_FILE:
-        raise ArgumentError(f"{path} is too large: a picture file can have {LARGEST_FILE >> 20} MiB")
-    return open_picture(data, str(path))
+        raise ArgumentError(f"{path} is too large: an image file can have {LARGEST_FILE >> 20} MiB")
+    return open_image(data, str(path))
 
 
 def _refuse_remote(url: str) -> None:
     if re.match(r"\s*https?:/", url, re.IGNORECASE):
-        raise ArgumentError("pictures are never fetched from http or https URLs; download the file, and give that")
+        raise ArgumentError("images are never fetched from http or https URLs; download the file, and give that")
 
 
-def picture_from_base64(text: str | bytes, name: str = "the picture") -> Image.Image:
-    return open_picture(_from_base64(text, name), name)
+def image_from_base64(text: str | bytes, name: str = "the image") -> Image.Image:
+    return open_image(_from_base64(text, name), name)
 
 
 def _from_base64(text: str | bytes, name: str) -> bytes:
@@ -168,13 +168,13 @@ def _from_base64(text: str | bytes, name: str) -> bytes:
         raise ArgumentError(f"{name} is not valid base64") from None
 
 
-def picture_from_url(url: str, name: str = "the picture") -> Image.Image:
+def image_from_url(url: str, name: str = "the image") -> Image.Image:
     """From a data URL. The bytes decide the format, whatever type it states."""
-    return open_picture(_from_url(url, name), name)
+    return open_image(_from_url(url, name), name)
 
 
 def stated_pixels(url: str) -> int:
-    """From the header of a data URL's picture, which is quick. 0 for one that `picture_from_url` will refuse."""
+    """From the header of a data URL's image, which is quick. 0 for one that `image_from_url` will refuse."""
     with _decoding, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
@@ -192,6 +192,6 @@ def _from_url(url: str, name: str) -> bytes:
         raise ArgumentError(f"{name} must be a data URL, as data:image/png;base64,..., but starts {url[:24]!r}")
     media_type = head[1].strip().lower()
     if media_type and not media_type.startswith("image/") and not media_type.endswith("/octet-stream"):
-        raise ArgumentError(f"{name} has the type {media_type}; a picture must be {FORMATS}")
+        raise ArgumentError(f"{name} has the type {media_type}; an image must be {FORMATS}")
     payload = unquote_to_bytes(url[head.end() :].encode(errors="replace"))
     return _from_base64(payload, name) if "base64" in head[2].lower() else payload

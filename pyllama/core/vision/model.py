@@ -1,4 +1,4 @@
-"""A loaded projector file, which cuts pictures into chunks and encodes them."""
+"""A loaded projector file, which cuts images into chunks and encodes them."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class VisionModel:
         self.n_encoded = 0  # chunks
 
     def parts(self, image: Image) -> list[str | ImageChunk]:
-        """What stands for an RGB picture in a prompt. Special tokens in the text count as such."""
+        """What stands for an RGB image in a prompt. Special tokens in the text count as such."""
         parts, (least, most) = self.projector.parts(image, self._limits), self._limits
         count, fault = _token_count(parts), ""
         if most and count > most and not self.projector.takes_limits:
@@ -111,7 +111,7 @@ class VisionModel:
         if len(embeddings) != chunk.n_tokens:
             raise ArgumentError(f"this chunk of {chunk.n_tokens} tokens was made by another projector")
         if not np.isfinite(embeddings).all():
-            raise not_finite("picture's embeddings")
+            raise not_finite("image's embeddings")
         embeddings.flags.writeable = False
         return embeddings
 

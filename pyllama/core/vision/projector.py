@@ -21,8 +21,8 @@ from pyllama.ggml.types import Array, Floats, Shape
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-LONGEST_SIDE = 8192  # pixels; no file's keys may ask for a picture to be scaled beyond this
-MOST_TILES = 64  # of one picture
+LONGEST_SIDE = 8192  # pixels; no file's keys may ask for an image to be scaled beyond this
+MAX_TILES = 64  # of one image
 _HF_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu": "gelu", "silu": "silu", "quick_gelu": None}
 _HF_TOWER = re.compile(r"^(vision_tower\.)+(vision_model\.)?")
 _HF_UNUSED = re.compile(r"^vision_model\.head\.|position_ids$")
@@ -31,7 +31,7 @@ Rearrangements = Mapping[str, Callable[[Array], Array]]
 
 
 class TokenLimits(NamedTuple):
-    """Of one picture. None leaves it to the file."""
+    """Of one image. None leaves it to the file."""
 
     least: int | None = None
     most: int | None = None
@@ -83,7 +83,7 @@ def _hf_colours(preprocessor: Metadata, key: str) -> Floats:
 
 
 class Projector(ABC):
-    """As it stands, the transformer is SigLIP's. A subclass cuts pictures up, and projects."""
+    """As it stands, the transformer is SigLIP's. A subclass cuts images up, and projects."""
 
     name: ClassVar[str]  # clip.projector_type
     hf_classes: ClassVar[tuple[str, ...]] = ()
@@ -132,7 +132,7 @@ class Projector(ABC):
 
     @abstractmethod
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
-        """What stands for an RGB picture in a prompt. Special tokens in the text count as such."""
+        """What stands for an RGB image in a prompt. Special tokens in the text count as such."""
 
     @abstractmethod
     def forward(self, g: VisionBuilder) -> Tensor:

@@ -1,4 +1,4 @@
-"""Scaling and cutting pictures. Pillow does the scaling, as it does for the models' authors."""
+"""Scaling and cutting images. Pillow does the scaling, as it does for the models' authors."""
 
 import numpy as np
 from PIL.Image import Image, Resampling, new
@@ -6,7 +6,7 @@ from PIL.Image import Image, Resampling, new
 from pyllama.core.vision.chunk import Pixels
 from pyllama.ggml.types import Floats
 
-# A long, thin picture would take all memory if it were padded, or scaled by its shorter side, as it is.
+# A long, thin image would take all memory if it were padded, or scaled by its shorter side, as it is.
 _LARGEST_SQUARE = 4096  # pixels a side
 _THINNEST = 33  # the longer side, in shorter ones
 
@@ -34,7 +34,7 @@ def _middle(image: Image, width: int, height: int) -> Image:
 
 
 def centre_of(image: Image, side: int) -> Image:
-    """The middle square of the picture with its shorter side scaled to `side`."""
+    """The middle square of the image with its shorter side scaled to `side`."""
     shorter = min(image.size)
     image = _middle(image, *(min(length, _THINNEST * shorter) for length in image.size))
     return _middle(scaled(image, side * image.width // shorter, side * image.height // shorter), side, side)

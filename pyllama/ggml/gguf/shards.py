@@ -10,8 +10,8 @@ import numpy as np
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.files import StrPath
 from pyllama.files.watched import FileStamp
-from pyllama.ggml.gguf.reader import GgufFile
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.gguf.reader import GgufFile
 from pyllama.ggml.tensor import Tensor
 
 _NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from pyllama.ggml.extent import same
-from pyllama.ggml.ops.flow import Flow
 from pyllama.ggml.ops import F32, is_kind, require
+from pyllama.ggml.ops.flow import Flow
 from pyllama.ggml.ops.scan_ops import Scan, scan
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Shape

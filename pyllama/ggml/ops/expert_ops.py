@@ -94,7 +94,7 @@ class MixExperts(Op):
     scale: float
 
 
-LEAST_TOTAL = 1e-20
+MIN_TOTAL = 1e-20
 
 
 def mix_experts(y: Tensor, places: Tensor, scores: Tensor, chosen: Tensor, how: MixExperts) -> Tensor:

@@ -7,12 +7,11 @@ import numpy as np
 
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
-from pyllama.ggml.ops import expert_ops
-from pyllama.ggml.ops import scan_ops
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention, StoreCells
 from pyllama.ggml.buffer import Buffer, HostBuffer
-from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
+from pyllama.ggml.ops import expert_ops, scan_ops
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention, StoreCells
+from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.ops.paged import PagedCache, runs_of
 from pyllama.ggml.ops.scan_reference import run_scan
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, host_zeros, on_host
@@ -100,7 +99,7 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             result = parts[part].reshape(node.shape)
         case expert_ops.MixExperts(normalize, scale):
             weights = np.take_along_axis(rest[1], rest[2], axis=1)
-            total = np.maximum(weights.sum(1, keepdims=True), expert_ops.LEAST_TOTAL) if normalize else 1
+            total = np.maximum(weights.sum(1, keepdims=True), expert_ops.MIN_TOTAL) if normalize else 1
             result = np.einsum("tk,tkd->td", weights * scale / total, x[rest[0]])
         case _:
             raise UnsupportedError(f"{node} has no reference")

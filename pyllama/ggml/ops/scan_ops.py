@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from pyllama.ggml.extent import same
-from pyllama.ggml.ops.flow import Flow
 from pyllama.ggml.ops import F32, Activation, is_kind, require
+from pyllama.ggml.ops.flow import Flow
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import Shape
 
-MOST_UNROLLED = 256  # the limit of sizes that kernels are compiled for
+MAX_UNROLLED = 256  # the limit of sizes that kernels are compiled for
 
 
 class Scan(Op):
@@ -33,14 +33,14 @@ def causal_conv(
     A row's last weight is for the token itself. A state holds the tokens before, oldest first: (width - 1, channels).
     """
     fits = is_kind(x, F32, 2) and is_kind(weight, F32, 2) and same(weight.shape[:1], x.shape[1:])
-    fits = fits and 2 <= weight.shape[1] <= MOST_UNROLLED
+    fits = fits and 2 <= weight.shape[1] <= MAX_UNROLLED
     fits = fits and (bias is None or (bias.type == F32 and bias.shape == x.shape[1:]))
-    require(fits, "causal_conv", f"F32 rows, and 2 to {MOST_UNROLLED} F32 weights a channel", x, weight, bias)
+    require(fits, "causal_conv", f"F32 rows, and 2 to {MAX_UNROLLED} F32 weights a channel", x, weight, bias)
     flow.require_fit("causal_conv", states, x.shape[0], (weight.shape[1] - 1, x.shape[1]))
     return scan(CausalConv(then), x.shape, (x, weight, *filter(None, [bias])), states, flow)
 
 
-class SelectiveScan(Scan):
+class SsmScan(Scan):
     pass
 
 
@@ -50,7 +50,7 @@ def selective_state(channels: int, heads: int, size: int) -> Shape:
     return channels // strip, size, strip
 
 
-def selective_scan(
+def ssm_scan(
     x: Tensor, steps: Tensor, rates: Tensor, b: Tensor, c: Tensor, skip: Tensor, states: Tensor, flow: Flow
 ) -> Tensor:
     """Mamba's scan. A channel's state h becomes `h * exp(step * rate) + step * x * b`, and gives `h @ c + skip * x`.
@@ -61,22 +61,22 @@ def selective_scan(
     """
     sources = (x, steps, rates, b, c, skip)
     fits = all(is_kind(source, F32, axes) for source, axes in zip(sources, (2, 2, 2, 3, 3, 1), strict=True))
-    require(fits, "selective_scan", "F32 tensors of 2, 2, 2, 3, 3 and 1 axes", *sources)
+    require(fits, "ssm_scan", "F32 tensors of 2, 2, 2, 3, 3 and 1 axes", *sources)
     (tokens, channels), (heads,), (groups, size) = x.shape, skip.shape, b.shape[1:]
     fits = same(steps.shape, (tokens, heads)) and all(same(one.shape, (tokens, groups, size)) for one in (b, c))
     fits = fits and channels % heads == heads % groups == 0
     fits = fits and same(rates.shape, (heads, size if heads == channels else 1))
-    fits = fits and (heads < channels or (groups == 1 and size <= MOST_UNROLLED))
-    require(fits, "selective_scan", "channels in equal heads, in equal groups", *sources)
-    flow.require_fit("selective_scan", states, tokens, selective_state(channels, heads, size))
-    return scan(SelectiveScan(), x.shape, sources, states, flow)
+    fits = fits and (heads < channels or (groups == 1 and size <= MAX_UNROLLED))
+    require(fits, "ssm_scan", "channels in equal heads, in equal groups", *sources)
+    flow.require_fit("ssm_scan", states, tokens, selective_state(channels, heads, size))
+    return scan(SsmScan(), x.shape, sources, states, flow)
 
 
-class KeyValueScan(Scan):
+class WkvScan(Scan):
     pass
 
 
-def key_value_scan(
+def wkv_scan(
     r: Tensor, k: Tensor, v: Tensor, decay: Tensor, erase: tuple[Tensor, Tensor] | None, states: Tensor, flow: Flow
 ) -> Tensor:
     """RWKV's scan, of heads (tokens, heads, width). A state S is (heads, key width, value width).
@@ -86,8 +86,6 @@ def key_value_scan(
     """
     sources = (r, k, v, decay, *(erase or ()))
     fits = all(is_kind(source, F32, 3) and same(source.shape, r.shape) for source in sources)
-    require(
-        fits and r.shape[2] <= MOST_UNROLLED, "key_value_scan", f"like F32 heads of at most {MOST_UNROLLED}", *sources
-    )
-    flow.require_fit("key_value_scan", states, r.shape[0], (*r.shape[1:], r.shape[2]))
-    return scan(KeyValueScan(), r.shape, sources, states, flow)
+    require(fits and r.shape[2] <= MAX_UNROLLED, "wkv_scan", f"like F32 heads of at most {MAX_UNROLLED}", *sources)
+    flow.require_fit("wkv_scan", states, r.shape[0], (*r.shape[1:], r.shape[2]))
+    return scan(WkvScan(), r.shape, sources, states, flow)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from pyllama.errors import UnsupportedError
 from pyllama.ggml.backend import Backend
-from pyllama.ggml.ops.candidate_ops import TopCandidates
 from pyllama.ggml.graph import Graph, producer
+from pyllama.ggml.ops.candidate_ops import TopCandidates
 from pyllama.ggml.ops.scan_ops import Scan
 from pyllama.ggml.tensor import Alias, Constant, Reshape, Tensor
 from pyllama.ggml.types import GgmlType

@@ -17,7 +17,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape, round_up
 
 _AROUND = "<fake_token_around_image>"
-_MOST_TILES = 6  # a side: the vocabulary has tokens for no more
+_MAX_TILES = 6  # a side: the vocabulary has tokens for no more
 
 
 class Idefics3(Projector):
@@ -35,7 +35,7 @@ class Idefics3(Projector):
 
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
         size, side = self.image_size, self.side // self.merge
-        longest = min(self.longest, _MOST_TILES * size)
+        longest = min(self.longest, _MAX_TILES * size)
         if limits.most:  # the whole takes a tile's tokens too
             longest = min(longest, size * max(math.isqrt(max(limits.most // side**2 - 1, 0)), 1))
         image = _in_whole_tiles(image, longest, size)

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import MOST_TILES, HfConfigs, Kernel, Projector, TokenLimits, third
+from pyllama.core.vision.projector import MAX_TILES, HfConfigs, Kernel, Projector, TokenLimits, third
 from pyllama.core.vision.scaling import pixels_of, scaled, tiles_of
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -37,7 +37,7 @@ _AUTHORS_NAMES = {  # for those of transformers' layout
 
 
 def tile_grid(width: int, height: int, size: int, least: int, most: int) -> tuple[int, int]:
-    """Columns and rows, in the nearest proportion. Of equals, the largest that the picture fills over half of."""
+    """Columns and rows, in the nearest proportion. Of equals, the largest that the image fills over half of."""
     grids = [
         (across, count // across)
         for count in range(least, most + 1)
@@ -73,8 +73,8 @@ class InternVl(Projector):
         self.merge = self.require_squares(metadata.count("clip.vision.projector.scale_factor", 2))
         self.least = metadata.count("clip.vision.preproc_min_tiles", 1)
         self.most = metadata.count("clip.vision.preproc_max_tiles", 12)
-        if not self.least <= self.most <= MOST_TILES:
-            raise ModelFileError(f"its keys ask for {self.least} to {self.most} tiles; the most is {MOST_TILES}")
+        if not self.least <= self.most <= MAX_TILES:
+            raise ModelFileError(f"its keys ask for {self.least} to {self.most} tiles; the most is {MAX_TILES}")
         # The large encoder has RMS norms, and those have no biases.
         self.centered_norms = "v.blk.0.ln1.bias" in shapes if shapes else not metadata.flag("clip.vision.use_rms_norm")
 

@@ -1,6 +1,6 @@
 """LLaVA: two matrices, with Yi-VL's norms or without, on each patch.
 
-1.5 sees one square. 1.6 also sees the picture on a grid of tiles, whose patches follow as rows of the whole grid.
+1.5 sees one square. 1.6 also sees the image on a grid of tiles, whose patches follow as rows of the whole grid.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from pyllama.core.layers.classic import section
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import LONGEST_SIDE, MOST_TILES, HfConfigs, TokenLimits
+from pyllama.core.vision.projector import LONGEST_SIDE, MAX_TILES, HfConfigs, TokenLimits
 from pyllama.core.vision.scaling import padded, pixels_of, scaled, tiles_of, with_row_ends
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -45,7 +45,7 @@ class Mosaic(ImageChunk):
 
 
 def _best_canvas(image: Image, canvases: Sequence[Size]) -> Size:
-    """The smallest of those that keep the most of the picture's pixels."""
+    """The smallest of those that keep the most of the image's pixels."""
 
     def merit(canvas: Size) -> tuple[int, int]:
         scale = min(canvas[0] / image.width, canvas[1] / image.height)
@@ -65,7 +65,7 @@ def _fitted(image: Image, canvas: Size) -> Image:
 
 
 def _unpadded(image: Image, rows: int, columns: int) -> tuple[int, int]:
-    """Of a canvas's patches, those in the middle that the picture covers."""
+    """Of a canvas's patches, those in the middle that the image covers."""
     if image.width * rows > image.height * columns:
         return rows - (rows - image.height * columns // image.width) // 2 * 2, columns
     return rows, columns - (columns - image.width * rows // image.height) // 2 * 2
@@ -83,8 +83,8 @@ class Llava(ClipProjector):
         sides = metadata.numbers(_CANVASES, np.array([], int)).tolist()
         self.canvases: list[Size] = list(zip(sides[::2], sides[1::2], strict=False))
         fit = all(type(side) is int and 0 < side <= LONGEST_SIDE and side % self.image_size == 0 for side in sides)
-        if not fit or len(sides) % 2 or any(w * h > MOST_TILES * self.image_size**2 for w, h in self.canvases):
-            raise ModelFileError(f"the key {_CANVASES} must have widths and heights of 1 to {MOST_TILES} whole tiles")
+        if not fit or len(sides) % 2 or any(w * h > MAX_TILES * self.image_size**2 for w, h in self.canvases):
+            raise ModelFileError(f"the key {_CANVASES} must have widths and heights of 1 to {MAX_TILES} whole tiles")
         joining = metadata.string("clip.vision.mm_patch_merge_type", "spatial_unpad" if _NEWLINE in shapes else "flat")
         if joining not in ("flat", "spatial_unpad"):
             raise UnsupportedError(f"mm_patch_merge_type is {joining!r}, but only flat or spatial_unpad is supported")

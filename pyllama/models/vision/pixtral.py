@@ -1,4 +1,4 @@
-"""Pixtral and Mistral Small 3.1: the whole picture in its own shape, with RoPE by row and column.
+"""Pixtral and Mistral Small 3.1: the whole image in its own shape, with RoPE by row and column.
 
 Mistral Small merges squares of patches. Each row of tokens but the last ends with the embedding of [IMG_BREAK].
 """
@@ -25,7 +25,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Floats, Shape, ceil_div
 
 _BREAK = "v.token_embd.img_break"
-_MOST_PATCHES = 256  # a side
+_MAX_PATCHES = 256  # a side
 
 
 class Pixtral(Projector):
@@ -55,7 +55,7 @@ class Pixtral(Projector):
 
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
         side = self.patch * self.merge
-        for longest in range(min(self.longest, _MOST_PATCHES * self.patch), 0, -side):
+        for longest in range(min(self.longest, _MAX_PATCHES * self.patch), 0, -side):
             rows, columns = self._token_grid(image, longest)
             if (count := rows * (columns + 1) - 1) <= (limits.most or count):
                 break

@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: the whole picture in its own shape, with RoPE by row and column, and squares merged."""
+"""Qwen2-VL and Qwen2.5-VL: the whole image in its own shape, with RoPE by row and column, and squares merged."""
 
 import math
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Floats, Shape
 
 _USUAL_TOKENS = 8, 4096  # least and most, as in llama.cpp
-_MOST_TOKENS = 16384  # whatever is asked for: the models were trained on no more
+_MAX_TOKENS = 16384  # whatever is asked for: the models were trained on no more
 _USUAL_WINDOW = 112  # pixels
 _ROPE_BASE = 10000.0
 
@@ -32,7 +32,7 @@ def _frame(kernel: Floats, which: int) -> Floats:
 
 @dataclass(eq=False, repr=False)
 class TwoFrames(Kernel):
-    """A convolution over two frames of a film, stored as one kernel for each. A picture stands for both frames."""
+    """A convolution over two frames of a film, stored as one kernel for each. An image stands for both frames."""
 
     def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
         weight, bias = super()._slots(name, hf_prefix)
@@ -43,7 +43,7 @@ class TwoFrames(Kernel):
 
 
 def token_grid(width: int, height: int, side: int, least: int, most: int) -> tuple[int, int]:
-    """Rows and columns of tokens that are `side` pixels square, as near to the picture's own as the limits allow."""
+    """Rows and columns of tokens that are `side` pixels square, as near to the image's own as the limits allow."""
     rows, columns = round(height / side), round(width / side)
     if rows * columns < least:
         growth = math.sqrt(least * side**2 / (height * width))
@@ -76,7 +76,7 @@ class Qwen2Vl(Projector):
             raise ModelFileError(f"RoPE cannot turn heads of width {self.n_embd // self.n_head} by row and by column")
 
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
-        most = min(limits.most or max(self.most, limits.least or 0), _MOST_TOKENS)
+        most = min(limits.most or max(self.most, limits.least or 0), _MAX_TOKENS)
         side = self.patch * self.merge
         rows, columns = token_grid(*image.size, side, min(limits.least or self.least, most), most)
         pixels = pixels_of(scaled(image, columns * side, rows * side))
@@ -154,7 +154,7 @@ class Qwen2Vl(Projector):
 
 
 class Qwen25Vl(Qwen2Vl):
-    """With RMS norms and gates. In most layers a patch sees only its own window of the picture."""
+    """With RMS norms and gates. In most layers a patch sees only its own window of the image."""
 
     name = "qwen2.5vl_merger"
     hf_classes = ("Qwen2_5_VLForConditionalGeneration",)

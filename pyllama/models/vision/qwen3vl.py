@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: Qwen2-VL's encoder, with a table of positions that is stretched over the picture.
+"""Qwen3-VL and Qwen3.5: Qwen2-VL's encoder, with a table of positions that is stretched over the image.
 
 Some layers' results have mergers of their own (deepstack), and follow as further columns of the embeddings.
 """

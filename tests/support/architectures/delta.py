@@ -35,7 +35,7 @@ def _with_vision(model_class, model_type, without=(), **text):
 
 
 def _as_published(tensors):
-    """With norms around zero, decays that last a few tokens, and the prediction layer that transformers leaves out."""
+    """With norms around zero, decays that last a few tokens, and the MTP layer that transformers leaves out."""
     shapes = {
         f"mtp.layers.0.{name.split('layers.1.')[1]}": t.shape for name, t in tensors.items() if "layers.1." in name
     }

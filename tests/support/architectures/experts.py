@@ -47,7 +47,7 @@ def _bring_the_routers_logits_close(tensors):
             tensors[name] = 2 * tensors[name][0] + tensors[name] / 8
 
 
-def _add_a_prediction_layer(tensors):
+def _add_a_mtp_layer(tensors):
     """transformers leaves it out."""
     shapes = {name.split(".2.", 1)[1]: values.shape for name, values in tensors.items() if "layers.2." in name}
     shapes |= {f"{name}.weight": (64,) for name in ("enorm", "hnorm", "shared_head.norm")}
@@ -123,12 +123,12 @@ CASES = {
     "deepseek2-glm": Case(
         usual("Glm4MoeLiteForCausalLM", "glm4_moe_lite", **LATENT, scoring_func="sigmoid", norm_topk_prob=True)
         | {"q_lora_rank": 96, "n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 1},
-        _add_a_prediction_layer,
+        _add_a_mtp_layer,
     ),
     "glm4moe": Case(
         usual("Glm4MoeForCausalLM", "glm4_moe", **DEEPSEEK, **GROUPS, routed_scaling_factor=2.5, norm_topk_prob=True)
         | {"head_dim": 32, "partial_rotary_factor": 0.5, "attention_bias": True, "use_qk_norm": True},
-        _add_a_prediction_layer,
+        _add_a_mtp_layer,
     ),
     "olmoe": Case(
         usual("OlmoeForCausalLM", "olmoe", num_experts=6, num_experts_per_tok=3)

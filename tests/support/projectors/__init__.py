@@ -27,7 +27,7 @@ COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 class Case:
     config: dict
     preprocessor: dict  # preprocessor_config.json
-    size: tuple[int, int]  # of the picture that is compared with transformers
+    size: tuple[int, int]  # of the image that is compared with transformers
     plain_size: tuple[int, int]  # of one that needs no scaling, which is compared with llama.cpp
     tokens: tuple[str, ...] = ()  # special ones that its prompts need, in place of the vocabulary's last
     edit: Callable[[dict], None] | None = None  # changes the drawn weights
@@ -38,7 +38,7 @@ class Case:
     own_projector: str = ""  # the mm_projector_type of one that transformers lacks
 
 
-def picture(width, height):
+def image(width, height):
     """Coloured patches with noise on them, so that a wrong order, scaling or channel shows."""
     rng = np.random.default_rng(width * 1000 + height)
     patches = Image.fromarray(rng.integers(0, 200, (5, 7, 3), np.uint8)).resize((width, height), Image.NEAREST)
@@ -76,7 +76,7 @@ def recording(name):
 
 
 def recorded(name):
-    """What the oracle has: the shapes of a checkpoint's tensors, and the embeddings of the case's picture."""
+    """What the oracle has: the shapes of a checkpoint's tensors, and the embeddings of the case's image."""
     with np.load(recording(name)) as arrays:
         return json.loads(arrays["shapes"].tobytes()), arrays["embeddings"]
 

@@ -14,7 +14,7 @@ from pyllama.core.tokenizer import Vocab
 from ..body import Integer
 from ..call import Call, Events, Outcome, Route, aside
 from ..errors import Json, blaming, invalid
-from ..options import MOST_LIKELIEST, Count, as_list
+from ..options import MAX_LIKELIEST, Count, as_list
 from ..prompts import Prompt, several, tokens_of
 from ..reports import openai_error_event, spelled, was_cut
 from ..service import Ask, Service
@@ -28,7 +28,7 @@ class CompletionFields(Completing):
     prompt: Prompt
     suffix: str = ""
     echo: bool = False
-    logprobs: Annotated[Integer, Field(ge=0, le=MOST_LIKELIEST)] | None = None
+    logprobs: Annotated[Integer, Field(ge=0, le=MAX_LIKELIEST)] | None = None
     best_of: Count | None = None
 
 

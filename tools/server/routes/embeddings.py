@@ -20,7 +20,7 @@ from ..call import Call, Outcome, Route, aside
 from ..errors import HttpError, Json, blaming, invalid
 from ..options import Count
 from ..prompts import Prompt, several, tokens_of
-from ..service import MOST_JOBS, Service
+from ..service import MAX_JOBS, Service
 
 MAX_TOKEN_VALUES = 1 << 22  # in a reply with a vector for each token: about 90 MB of JSON
 
@@ -37,7 +37,7 @@ class EmbeddingFields(Fields):
 
 class RerankFields(Fields):
     query: str
-    documents: Annotated[list[str], Field(min_length=1, max_length=2 * MOST_JOBS)] = Field(
+    documents: Annotated[list[str], Field(min_length=1, max_length=2 * MAX_JOBS)] = Field(
         validation_alias=AliasChoices("documents", "texts")
     )
     model: str | None = None

@@ -39,7 +39,7 @@ class _Snapshot(Collector):
         ):
             yield CounterMetricFamily(f"llamacpp:{name}", meaning, value)
         if self._vision:
-            meaning = "Pictures, or tiles of them, that the projector encoded."
+            meaning = "Images, or tiles of them, that the projector encoded."
             yield CounterMetricFamily("llamacpp:picture_chunks_encoded", meaning, self._vision.n_encoded)
         reading = _ratio(totals.prompt_tokens, totals.prompt_seconds)
         generating = _ratio(totals.generated_tokens, totals.generation_seconds)

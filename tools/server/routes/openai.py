@@ -12,7 +12,7 @@ from pyllama.common.generation import Job
 from ..body import Fields, Integer
 from ..encoding import event
 from ..errors import Json
-from ..options import MOST_CHOICES, CountOrAll, Generating, Stop
+from ..options import MAX_CHOICES, CountOrAll, Generating, Stop
 from ..reports import DONE, new_id, timings, usage
 
 Temperature = Annotated[float, Field(ge=0, le=2)]
@@ -30,7 +30,7 @@ class Completing(Generating):
     frequency_penalty: Penalty | None = None
     max_tokens: CountOrAll | None = None
     n_predict: CountOrAll | None = None
-    n: Annotated[Integer, Field(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stop | None = None
     stream_options: StreamOptions | None = None
     user: Any = None

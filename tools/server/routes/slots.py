@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pyllama.api.state import save_file, state_kind
-from pyllama.common.generation.media import has_pictures
+from pyllama.common.generation.media import has_images
 from pyllama.common.generation.slots import Slot
 from pyllama.errors import ContextFullError, OutputError, StateError
 from pyllama.files import check_output
@@ -74,8 +74,8 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
     def save() -> Json:
         if slot.tokens and slot.owner != service.client:
             raise HttpError(403, f"id_slot: slot {slot.sequence} holds another API key's prompt", "id_slot")
-        if has_pictures(slot.tokens):
-            raise invalid("id_slot", f"slot {slot.sequence} holds a picture, and saving one is not supported")
+        if has_images(slot.tokens):
+            raise invalid("id_slot", f"slot {slot.sequence} holds an image, and saving one is not supported")
         started = time.perf_counter()
         size = save_file(service.ctx, path, slot.sequence, slot.tokens, service.client)
         timings = {"save_ms": 1e3 * (time.perf_counter() - started)}

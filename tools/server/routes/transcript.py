@@ -13,7 +13,7 @@ from pyllama.errors import ArgumentError, GrammarError, TemplateError
 
 from ..body import Fields
 from ..errors import HttpError, Json, invalid
-from ..images import picture_parts
+from ..images import image_parts
 from ..service import Service
 
 F = TypeVar("F", bound=Fields)
@@ -34,12 +34,12 @@ def typed(data: Json, place: str, kinds: Mapping[str, type[F]], default: str | N
         raise HttpError(400, f"{place}.{error.message}", f"{place}.{error.field}") from None
 
 
-class Picture(NamedTuple):
+class ImageUrl(NamedTuple):
     url: str
     place: str  # where the client wrote it
 
 
-Piece = str | Picture
+Piece = str | ImageUrl
 
 
 def _parts(pieces: Iterable[Piece]) -> list[Json]:
@@ -49,7 +49,7 @@ def _parts(pieces: Iterable[Piece]) -> list[Json]:
         run = list(group)
         if text := "\n".join(one for one in run if isinstance(one, str)):
             parts.append({"type": "text", "text": text})
-        parts += [{"type": "image_url", "image_url": p.url, "place": p.place} for p in run if isinstance(p, Picture)]
+        parts += [{"type": "image_url", "image_url": p.url, "place": p.place} for p in run if isinstance(p, ImageUrl)]
     return parts
 
 
@@ -128,7 +128,7 @@ def prepared(service: Service, request: ChatRequest, tools: Toolbox, field: str,
         return service.chat_prompt(replace(request, tools=functions, lenient_tools=tools.lenient), field)
     except (ArgumentError, GrammarError, TemplateError) as error:
         places = {"response_format": format_field, "arguments": "chat_template_kwargs"}
-        places |= {ours: part["place"] for ours, part in picture_parts(request.messages)}
+        places |= {ours: part["place"] for ours, part in image_parts(request.messages)}
         for at, name in enumerate(tools.functions):
             theirs = (f"tools[{at}].function.parameters", f"the parameters of the tool {name!r}")
             places |= dict.fromkeys(theirs, tools.schema_places[name])
@@ -139,7 +139,7 @@ def _renamed(message: str, places: Mapping[str, str], default: str) -> HttpError
     for start, place in places.items():
         if message.startswith(start):
             return HttpError(400, place + message.removeprefix(start), place)
-        if message.endswith(f"the picture of {start}"):
+        if message.endswith(f"the image of {start}"):
             return invalid(place, message.removesuffix(f" of {start}"))
     return invalid(default, message)
 

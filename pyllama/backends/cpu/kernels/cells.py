@@ -18,8 +18,8 @@ from pyllama.backends.cpu.simd.values import (
     where,
 )
 from pyllama.backends.cpu.specs import Cells
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.ops import BELOW_HALF
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import GgmlType
 
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000

@@ -5,7 +5,7 @@ from pyllama.backends.cpu.kernels.repack import row_bytes, unpack, whole_panel
 from pyllama.backends.cpu.kernels.tiles import (
     DIRECT_TILE,
     batch_tile,
-    most_direct_tokens,
+    max_direct_tokens,
     multiply_stored,
     multiply_unpacked,
     unpacked_panel_bytes,
@@ -101,7 +101,7 @@ def matmul(
         """Where a task starts. Later ones are smaller, so that the threads finish together."""
         return index + (pairs - tasks) * index * (2 * tasks - index) // (tasks * tasks)
 
-    if tokens <= most_direct_tokens():
+    if tokens <= max_direct_tokens():
         for pair in range(tapered(task), tapered(task + 1)):
             a = whole_panel(first, rows, columns, pair, spare)
             b = whole_panel(second, rows - second_row, columns, pair, spare + panel_bytes)

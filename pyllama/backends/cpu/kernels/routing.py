@@ -21,7 +21,7 @@ from pyllama.backends.cpu.simd.values import (
     store,
     where,
 )
-from pyllama.ggml.ops.expert_ops import LEAST_TOTAL
+from pyllama.ggml.ops.expert_ops import MIN_TOTAL
 
 _LARGEST = 1e30  # scores are held within this, so that one that is taken, at minus infinity, is below them all
 
@@ -171,7 +171,7 @@ def mix_row(
     total = Var(constant(0, F32))
     for choice in loop(0, k):
         total.value += score(choice)
-    factor = scale.to(F32) / where(normalize > 0, maximum(total.value, LEAST_TOTAL), 1.0)
+    factor = scale.to(F32) / where(normalize > 0, maximum(total.value, MIN_TOTAL), 1.0)
     for choice in loop(0, k):
         row, weight = y + 4 * width * load(places + 4 * choice, I32).to(I64), score(choice) * factor
         for at, count in vectors(width):

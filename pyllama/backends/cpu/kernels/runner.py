@@ -54,7 +54,7 @@ def pause(spec: None) -> None:
 
 
 @scalar
-def linger(pool: int, turn: int) -> None:
+def spin_wait(pool: int, turn: int) -> None:
     """One turn of waiting: spin at first, now and then let another thread run, and in the end sleep."""
     if turn > _PATIENCE:
         call(field(pool + control.SLEEP_FUNCTION), field(pool + control.SLEEP_ARGUMENT), 0, 0)
@@ -68,7 +68,7 @@ def linger(pool: int, turn: int) -> None:
 def await_tasks(pool: int, count: int) -> None:
     turn = 0
     while observe(pool + control.TASKS_DONE) < count:
-        linger(pool, turn)
+        spin_wait(pool, turn)
         turn += 1
 
 
@@ -109,7 +109,7 @@ def lead(plan: int, _: int, pool: int) -> None:
     publish(pool + control.OPEN_PLAN, 0)
     turn = 0
     while observe(pool + control.ACTIVE_WORKERS) > 0:
-        linger(pool, turn)
+        spin_wait(pool, turn)
         turn += 1
     if ticks:
         fetch_add(ticks + 8 * field(plan + control.N_STEPS), clock() - started)
@@ -129,5 +129,5 @@ def follow(thread: int, _: int, pool: int) -> None:
                 work(pool, plan, thread)
                 turn = 0
             fetch_add(pool + control.ACTIVE_WORKERS, -1)
-        linger(pool, turn)
+        spin_wait(pool, turn)
         turn += 1

@@ -68,7 +68,7 @@ def scan_strip(
 
 
 @kernel
-def selective_scan(
+def ssm_scan(
     task: int,
     scratch: int,
     strips: int,

@@ -101,8 +101,8 @@ def multiply_stored(
 
 
 @staged
-def most_direct_tokens(spec: Weights) -> int:
-    return spec.most_direct_tokens
+def max_direct_tokens(spec: Weights) -> int:
+    return spec.max_direct_tokens
 
 
 def _batch_tile(spec: Weights) -> int:

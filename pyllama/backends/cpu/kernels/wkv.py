@@ -54,7 +54,7 @@ def scan_head(
 
 
 @kernel
-def key_value_scan(
+def wkv_scan(
     task: int,
     _: int,
     heads: int,

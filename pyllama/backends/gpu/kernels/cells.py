@@ -1,4 +1,4 @@
-"""Reads and writes a paged cache, which lies as ggml/ops/paged.py says, and holds the bytes that cell_codec.py gives."""
+"""Reads and writes a paged cache, which lies as paged.py says, and holds the bytes that cell_codec.py gives."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from pyllama.backends.gpu.language.functions import (
     to_bfloat,
     to_half,
 )
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.ops import BELOW_HALF
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import GgmlType
 
 _BLOCK = 32  # of both quantized types

@@ -28,7 +28,7 @@ from pyllama.backends.gpu.language import (
     where,
 )
 from pyllama.backends.gpu.language.functions import exp, is_nan
-from pyllama.ggml.ops.expert_ops import LEAST_TOTAL, Groups, Scoring
+from pyllama.ggml.ops.expert_ops import MIN_TOTAL, Groups, Scoring
 
 MAX_SORTED = 256  # choices that `route` can sort
 _BOUND = 1e30  # of the scores that are ranked
@@ -166,5 +166,5 @@ def mix_experts(
             score = scores.floats[token * experts + chosen.ints[choice]]
             mixed.value = fma(score, y.floats[places.ints[choice] * width + item() % width], mixed.value)
             total.value += score
-        result = mixed.value * scale / maximum(total.value, LEAST_TOTAL) if normalizes else mixed.value * scale
+        result = mixed.value * scale / maximum(total.value, MIN_TOTAL) if normalizes else mixed.value * scale
         out.floats[item()] = result + residual.floats[item()] if residual else result

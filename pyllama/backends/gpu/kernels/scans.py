@@ -22,8 +22,8 @@ from pyllama.backends.gpu.language import (
     when,
 )
 from pyllama.backends.gpu.language.functions import exp, sqrt
-from pyllama.ggml.ops.delta_rule import LENGTH_EPSILON
 from pyllama.ggml.ops import Activation
+from pyllama.ggml.ops.delta_rule import LENGTH_EPSILON
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def causal_conv(flow: Flow, x: Buffer, weight: Buffer, bias: Buffer | None, then
 
 
 @kernel
-def selective_scan(
+def ssm_scan(
     flow: Flow,
     x: Buffer,
     steps: Buffer,
@@ -98,9 +98,7 @@ def selective_scan(
 
 
 @kernel
-def key_value_scan(
-    flow: Flow, r: Buffer, k: Buffer, v: Buffer, decay: Buffer, a: Buffer | None, b: Buffer | None
-) -> None:
+def wkv_scan(flow: Flow, r: Buffer, k: Buffer, v: Buffer, decay: Buffer, a: Buffer | None, b: Buffer | None) -> None:
     """RWKV's. A channel is a column of a head's state."""
     for _, own, state in flow.steps():
         start, value = own - item() % flow.size, v.floats[own]

@@ -10,26 +10,26 @@ _DOUBT = 0.7
 _LIFETIME = 256  # batches after which a size's cost is measured anew, so that one slow spell does not rule it out
 
 
-class Clue(NamedTuple):
+class DraftSource(NamedTuple):
     """Why a token was guessed, and how likely that makes it before any has been checked."""
 
     source: str
     prior: float
 
 
-class Chances:
+class AcceptanceRates:
     def __init__(self) -> None:
-        self._tallies: dict[Clue, tuple[float, float]] = {}  # right, and tried
+        self._tallies: dict[DraftSource, tuple[float, float]] = {}  # right, and tried
 
-    def of(self, clue: Clue) -> float:
+    def of(self, clue: DraftSource) -> float:
         right, tried = self._tallies.get(clue, (0.0, 0.0))
         return (right + _PRIOR_WEIGHT * clue.prior) / (tried + _PRIOR_WEIGHT)
 
-    def note(self, clue: Clue, was_right: bool) -> None:
+    def note(self, clue: DraftSource, was_right: bool) -> None:
         right, tried = self._tallies.get(clue, (0.0, 0.0))
         self._tallies[clue] = right * _MEMORY + was_right, tried * _MEMORY + 1
 
-    def fade(self, clue: Clue) -> None:
+    def fade(self, clue: DraftSource) -> None:
         """For a kind of guess that is no longer tried, so that in time it gets another chance."""
         right, tried = self._tallies.get(clue, (0.0, 0.0))
         self._tallies[clue] = right * _MEMORY, tried * _MEMORY

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from pyllama.api.context import core_context, llama_context
-from pyllama.common.generation.speculative.draft_tokens import Guess
-from pyllama.common.generation.speculative.cost_model import Clue
 from pyllama.common.generation.slots import Slots
+from pyllama.common.generation.speculative.cost_model import DraftSource
+from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.core.batch import BatchRequest
 from pyllama.core.sampling.logits import DeviceLogits, Logits, whole_row
 from pyllama.core.tokenizer import Vocab
@@ -16,8 +16,8 @@ from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats
 
-_CLUES = [Clue("model", prior) for prior in (0.25, 0.45, 0.6, 0.75, 0.93)]  # by the draft's own probability
-_LEAST_SHARED = 0.99  # of the two vocabularies; sizes of one family differ by padding and a few control tokens
+_CLUES = [DraftSource("model", prior) for prior in (0.25, 0.45, 0.6, 0.75, 0.93)]  # by the draft's own probability
+_MIN_SHARED = 0.99  # of the two vocabularies; sizes of one family differ by padding and a few control tokens
 _NEGLIGIBLE = 7.0  # below the best logit
 
 
@@ -31,7 +31,7 @@ class DraftModel:
             raise self._context.model.architecture.cannot_generate()
         if (kind := self._context.model.architecture).encoder:
             raise UnsupportedError(f"a {kind.name} model cannot draft: it answers a prompt, and does not continue it")
-        if (same := sum(map(operator.eq, own.texts, vocab.texts))) < _LEAST_SHARED * max(len(own), len(vocab)):
+        if (same := sum(map(operator.eq, own.texts, vocab.texts))) < _MIN_SHARED * max(len(own), len(vocab)):
             raise ArgumentError(
                 f"the draft model has another vocabulary: of its {len(own)} tokens and the model's {len(vocab)}, "
                 f"{same} are the same"
@@ -59,16 +59,16 @@ class DraftModel:
                 ready[sequence] = tokens
         return ready
 
-    def guess(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, Guess]]:
+    def guess(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, DraftToken]]:
         """A token for each sequence, or none at all if the cache is full."""
         if self._decode(texts, texts):
             for row, sequence in enumerate(texts, -len(texts)):
                 yield sequence, self._likeliest(self._context.outputs.row(row))
 
-    def _likeliest(self, logits: Logits) -> Guess:
+    def _likeliest(self, logits: Logits) -> DraftToken:
         """Among the tokens that both models have. The top candidates are enough to estimate its probability."""
         if isinstance(logits, DeviceLogits) and logits.ids.item(0) < self._n_vocab:
-            return Guess(logits.ids.item(0), likeliest(logits.values).clue)
+            return DraftToken(logits.ids.item(0), likeliest(logits.values).clue)
         return likeliest(whole_row(logits)[: self._n_vocab])
 
     def _align(self, sequence: int, tokens: list[int]) -> None:
@@ -97,8 +97,8 @@ class DraftModel:
         return True
 
 
-def likeliest(logits: Floats) -> Guess:
+def likeliest(logits: Floats) -> DraftToken:
     token = int(logits.argmax())
     best = logits.item(token)
     probability = 1 / float(np.exp(logits[logits >= best - _NEGLIGIBLE] - best).sum())
-    return Guess(token, _CLUES[min(int(probability * len(_CLUES)), len(_CLUES) - 1)])
+    return DraftToken(token, _CLUES[min(int(probability * len(_CLUES)), len(_CLUES) - 1)])

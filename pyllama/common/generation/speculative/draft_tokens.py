@@ -4,38 +4,40 @@ from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pyllama.common.generation.speculative.cost_model import Clue
+from pyllama.common.generation.speculative.cost_model import DraftSource
 from pyllama.core.sampling.base import Sampler
 from pyllama.errors import GrammarError
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
-    clue: Clue
+    clue: DraftSource
 
 
-Lookup = Callable[[list[int], int], list[Guess]]  # from the tokens so far, and the most that are wanted
+Lookup = Callable[[list[int], int], list[DraftToken]]  # from the tokens so far, and the most that are wanted
 
-_FORCED = Clue("grammar", 0.9)  # the text is sure, but the model may spell it in other tokens
-_MATCHES = {length: Clue("n-gram", prior) for length, prior in ((16, 0.93), (8, 0.8), (4, 0.6), (3, 0.4), (2, 0.3))}
+_FORCED = DraftSource("grammar", 0.9)  # the text is sure, but the model may spell it in other tokens
+_MATCHES = {
+    length: DraftSource("n-gram", prior) for length, prior in ((16, 0.93), (8, 0.8), (4, 0.6), (3, 0.4), (2, 0.3))
+}
 
 
-def forced(sampler: Sampler, most: int) -> list[Guess]:
+def forced(sampler: Sampler, most: int) -> list[DraftToken]:
     try:
-        return [Guess(token, _FORCED) for token in sampler.forced_tokens()[:most]]
+        return [DraftToken(token, _FORCED) for token in sampler.forced_tokens()[:most]]
     except GrammarError:  # looking ahead met a limit that the reply itself may never meet
         return []
 
 
-def ngram_lookup(tokens: list[int], most: int) -> list[Guess]:
+def ngram_lookup(tokens: list[int], most: int) -> list[DraftToken]:
     """What followed the latest of the longest earlier occurrences of the last tokens."""
     text = array("I", tokens).tobytes().decode("utf-32-le", "surrogatepass")  # a character a token, to search in C
     for length in _MATCHES:
         if (at := text.rfind(text[-length:], 0, -1)) >= 0:
             following = (tokens[at + length :][:most] * most)[:most]  # a match near the end is a loop
-            return [Guess(token, _match_clue(length + ahead)) for ahead, token in enumerate(following)]
+            return [DraftToken(token, _match_clue(length + ahead)) for ahead, token in enumerate(following)]
     return []
 
 
-def _match_clue(length: int) -> Clue:
+def _match_clue(length: int) -> DraftSource:
     return next(clue for least, clue in _MATCHES.items() if length >= least)

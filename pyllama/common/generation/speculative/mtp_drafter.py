@@ -1,4 +1,4 @@
-"""Guesses from a model's own prediction layer (multi-token prediction).
+"""Guesses from a model's own MTP layer (multi-token prediction).
 
 The layer reads each token with the model's final state at the token before, and so guesses the token after. For further
 guesses, its own final state stands in for the model's.
@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pyllama.common.generation.speculative.draft_model import likeliest
-from pyllama.common.generation.speculative.draft_tokens import Guess
 from pyllama.common.generation.slots import Slots
+from pyllama.common.generation.speculative.draft_model import likeliest
+from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.core.batch import BatchRequest
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context
 from pyllama.ggml.types import Floats
 
-_MOST_WAITING = 32  # states of one sequence, which are then read without a guess being asked for
-_MOST_MARKED = 32
+_MAX_WAITING = 32  # states of one sequence, which are then read without a guess being asked for
+_MAX_MARKED = 32
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _Trail:
         return len(self.tokens) + 1 - len(self.states)
 
 
-class Predictor:
+class MtpDrafter:
     """Keeps the layer's cache, whose sequences follow those of the same numbers in `slots`.
 
     A state that is not at hand, as before a first token or where a cached prefix ends unmarked, counts as zeros.
@@ -58,10 +58,10 @@ class Predictor:
         trail = self._aligned(sequence, tokens[:start])
         for mark in sorted(mark for mark in self._slots.all[sequence].marks if start < mark <= len(tokens)):
             trail.marked[mark] = states[mark - 1 - start].copy()
-            if len(trail.marked) > _MOST_MARKED:
+            if len(trail.marked) > _MAX_MARKED:
                 del trail.marked[min(trail.marked)]
         trail.tokens, trail.states = tokens, [*trail.states, *states.copy()]
-        if len(trail.states) > _MOST_WAITING:
+        if len(trail.states) > _MAX_WAITING:
             self._settle(sequence)
 
     def catch_up(self, texts: dict[int, list[int]], most: int) -> dict[int, list[int]]:
@@ -75,7 +75,7 @@ class Predictor:
                 ready[sequence] = tokens
         return ready
 
-    def guess(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, Guess]]:
+    def guess(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, DraftToken]]:
         """A token for each sequence, or none at all if the cache is full."""
         return ((sequence, likeliest(logits)) for sequence, logits in self.logits(texts).items())
 

@@ -15,10 +15,10 @@ from pyllama.api.context import llama_context, llama_init_from_model
 from pyllama.api.model import core_model, llama_model
 from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.backends.cpu import CpuBackend
-from pyllama.common.generation.speculative.draft_tokens import Guess, Lookup, forced
 from pyllama.common.generation.job import Job
-from pyllama.common.generation.speculative.cost_model import Chances, Clue, Costs
 from pyllama.common.generation.slots import Slot, Slots
+from pyllama.common.generation.speculative.cost_model import AcceptanceRates, Costs, DraftSource
+from pyllama.common.generation.speculative.draft_tokens import DraftToken, Lookup, forced
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, ComputeError
@@ -27,17 +27,17 @@ from pyllama.ggml.gguf.shards import Shards
 
 if TYPE_CHECKING:
     from pyllama.common.generation.speculative.draft_model import DraftModel
-    from pyllama.common.generation.speculative.mtp_drafter import Predictor
+    from pyllama.common.generation.speculative.mtp_drafter import MtpDrafter
 
 log = logging.getLogger(__name__)
 
-_ANY_DRAFT = Clue("model, before it has guessed", 0.7)
+_ANY_DRAFT = DraftSource("model, before it has guessed", 0.7)
 _SURE_ENOUGH = 0.6  # of a first free guess, for the draft model not to be asked
 _GRAMMAR_SHARE = 0.02  # of decoding time, which asking grammars may take beyond what it saves
-_MOST_CREDIT_TOKENS = 8
-_TRIAL_GUESSES = 4  # of a prediction layer, which each reply checks whatever they promise
+_MAX_CREDIT_TOKENS = 8
+_TRIAL_GUESSES = 4  # of an MTP layer, which each reply checks whatever they promise
 
-Drafts = dict[int, list[Guess]]  # by sequence
+Drafts = dict[int, list[DraftToken]]  # by sequence
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ class Speculation:
     most: int = 16  # for one job in one batch
     lookup: Lookup | None = None
     draft: llama_context | None = None  # a small model's, with as many sequences, and used for nothing else
-    prediction: Model | None = None  # from `prediction_layer`, in place of `draft`
+    prediction: Model | None = None  # from `mtp_layer`, in place of `draft`
 
     def __post_init__(self) -> None:
         if not isinstance(self.most, int) or self.most < 0:
             raise ArgumentError(f"the most tokens to draft must be 0 or more, not {self.most!r:.40}")
         if self.draft and self.prediction:
-            raise ArgumentError("guesses can come from a draft model or from a prediction layer, but not from both")
+            raise ArgumentError("guesses can come from a draft model or from an MTP layer, but not from both")
 
 
 def draft_params(like: llama_context_params) -> llama_context_params:
@@ -66,23 +66,23 @@ def draft_context(model: llama_model, like: llama_context_params) -> llama_conte
     return llama_init_from_model(model, draft_params(like))
 
 
-def prediction_layer(model: llama_model, params: llama_model_params, path: StrPath | None = None) -> Model:
+def mtp_layer(model: llama_model, params: llama_model_params, path: StrPath | None = None) -> Model:
     """For `Speculation.prediction`: loads the model's own, or else that of the file at `path`."""
-    from pyllama.core.loading.mtp import prediction_model
+    from pyllama.core.loading.mtp import mtp_model
 
     file = Shards([os.fspath(path)], use_mmap=params.use_mmap) if path else None
-    return prediction_model(core_model(model), CpuBackend(repack=params.use_extra_bufts), file)
+    return mtp_model(core_model(model), CpuBackend(repack=params.use_extra_bufts), file)
 
 
 class Speculator:
     """Drafts as many tokens as give the most a second, by what it has measured so far."""
 
-    _model: "DraftModel | Predictor | None" = None
-    _predictor: "Predictor | None" = None  # the same, if it is one
+    _model: "DraftModel | MtpDrafter | None" = None
+    _predictor: "MtpDrafter | None" = None  # the same, if it is one
 
     def __init__(self, options: Speculation, context: Context, slots: Slots) -> None:
         self._options, self._context = options, context
-        self._chances, self.costs, self._draft_costs = Chances(), Costs(), Costs()
+        self._chances, self.costs, self._draft_costs = AcceptanceRates(), Costs(), Costs()
         self._made: Drafts = {}
         self._grammar_credit = 0.0  # seconds; asking a grammar can cost a good part of a token
         if options.draft:
@@ -90,16 +90,16 @@ class Speculator:
 
             self._model = DraftModel(options.draft, context.model.vocab, slots)
         elif options.prediction and options.most:
-            from pyllama.common.generation.speculative.mtp_drafter import Predictor
+            from pyllama.common.generation.speculative.mtp_drafter import MtpDrafter
 
-            self._model = self._predictor = Predictor(options.prediction, context, slots)
+            self._model = self._predictor = MtpDrafter(options.prediction, context, slots)
         context.gives_states = self._predictor is not None
 
     def drafts(self, jobs: dict[int, Job], room: int) -> dict[int, list[int]]:
         """For jobs, by sequence, that have one token each to read. The batch has room for `room` more."""
         if self._grammar_credit < 0:
             self._grammar_credit += _GRAMMAR_SHARE * (self.costs.of(len(jobs)) or 0.0)
-        most = {sequence: min(self._options.most, job.most_guesses()) for sequence, job in jobs.items()}
+        most = {sequence: min(self._options.most, job.max_draft_tokens()) for sequence, job in jobs.items()}
         self._made = made = {at: self._free_guesses(job, most[at]) for at, job in jobs.items() if most[at] > 0}
         spent, on_trial = 0.0, [at for at in made if self._predictor and jobs[at].reply.drafted < _TRIAL_GUESSES]
         if self._model and room > 0:
@@ -117,16 +117,14 @@ class Speculator:
 
     def follow(self, slot: Slot, start: int, row: int) -> None:
         """The batch read the slot's tokens from `start` on, beginning at that row, and perhaps wrong guesses after."""
-        if self._predictor and not (slot.job and slot.job.has_pictures) and (count := len(slot.tokens) - start) > 0:
+        if self._predictor and not (slot.job and slot.job.has_images) and (count := len(slot.tokens) - start) > 0:
             try:
                 self._predictor.follow(slot.sequence, slot.tokens.copy(), self._context.outputs.states[row:][:count])
             except ComputeError as error:
                 self._give_up(error)
 
     def _give_up(self, error: ComputeError) -> None:
-        log.warning(
-            "the %s is no longer used, because %s", "prediction layer" if self._predictor else "draft model", error
-        )
+        log.warning("the %s is no longer used, because %s", "MTP layer" if self._predictor else "draft model", error)
         self._model = self._predictor = None
         self._context.gives_states = False
 
@@ -138,9 +136,9 @@ class Speculator:
                 self._chances.note(_ANY_DRAFT, token == actual)
             if clue.source == "grammar" and len(picked) > 1:
                 saved = (self.costs.of(1) or 0.0) / 2
-                self._grammar_credit = min(self._grammar_credit + saved, _MOST_CREDIT_TOKENS * saved)
+                self._grammar_credit = min(self._grammar_credit + saved, _MAX_CREDIT_TOKENS * saved)
 
-    def _free_guesses(self, job: Job, most: int) -> list[Guess]:
+    def _free_guesses(self, job: Job, most: int) -> list[DraftToken]:
         lookup, guesses = self._options.lookup, []
         if self._grammar_credit >= 0 and job.request.sampler.can_force:
             started = time.perf_counter()
@@ -148,7 +146,7 @@ class Speculator:
             self._grammar_credit -= time.perf_counter() - started
         return guesses or (lookup(job.text(), most) if lookup else [])
 
-    def _reach(self, guesses: list[Guess]) -> list[float]:
+    def _reach(self, guesses: list[DraftToken]) -> list[float]:
         """For each guess, the chance that it and all before it are right."""
         return list(accumulate((self._chances.of(clue) for _, clue in guesses), operator.mul))
 
@@ -167,7 +165,7 @@ class Speculator:
 
     def _ask(
         self,
-        model: "DraftModel | Predictor",
+        model: "DraftModel | MtpDrafter",
         jobs: dict[int, Job],
         most: dict[int, int],
         on_trial: list[int],
@@ -176,8 +174,8 @@ class Speculator:
         """Add the draft model's guesses, a round at a time while more pay. The result is the seconds spent."""
         made, spent = self._made, 0.0
         unsure = [at for at, own in made.items() if not own or self._chances.of(own[0].clue) < _SURE_ENOUGH]
-        if self._predictor:  # it reads a token at each position, and a picture has none
-            unsure = [at for at in unsure if not jobs[at].has_pictures]
+        if self._predictor:  # it reads a token at each position, and an image has none
+            unsure = [at for at in unsure if not jobs[at].has_images]
         unsure = unsure[:room]  # a guess that the batch has no room to check would cost its pass and teach nothing
         rounds = min(self._options.most, room // max(len(unsure), 1))
         made |= {sequence: [] for sequence in unsure}

@@ -15,7 +15,7 @@ from ...options import Count, Generating, Share, Texts
 from ...service import Service
 from ..chat import with_effort
 from ..parts import unsealed
-from ..transcript import Content, Name, Picture, Piece, Toolbox, Transcript, as_format, prepared, typed
+from ..transcript import Content, ImageUrl, Name, Piece, Toolbox, Transcript, as_format, prepared, typed
 
 # Claude Code's note to Anthropic's servers. It can differ in each request, and nothing after it would stay cached.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -76,9 +76,9 @@ class _Image(_Block):
     source: Json
     transformations: _Transformations | None = None
 
-    def picture(self, place: str) -> Picture:
+    def image(self, place: str) -> ImageUrl:
         kinds: dict[str, type[_Base64Source | _UrlSource]] = {"base64": _Base64Source, "url": _UrlSource}
-        return Picture(typed(self.source, f"{place}.source", kinds).url, place)
+        return ImageUrl(typed(self.source, f"{place}.source", kinds).url, place)
 
 
 class _ToolReference(_Block):
@@ -261,7 +261,7 @@ def _blocks(content: Content, place: str, role: str) -> dict[str, _Block]:
 
 def _pieces(blocks: Mapping[str, _Block]) -> list[Piece]:
     return [
-        block.picture(place) if isinstance(block, _Image) else block.text
+        block.image(place) if isinstance(block, _Image) else block.text
         for place, block in blocks.items()
         if isinstance(block, _Text | _Document | _ToolReference | _Image)
     ]

@@ -9,7 +9,7 @@ from pyllama.core.grammar import Constraint
 
 from ...body import Fields, Integer
 from ...errors import blaming, invalid
-from ...options import MOST_CHOICES, MOST_LIKELIEST, Count, CountOrAll, Generating, Stop, Texts
+from ...options import MAX_CHOICES, MAX_LIKELIEST, Count, CountOrAll, Generating, Stop, Texts
 
 _TOKEN, _WORD, _PATTERN, _WHOLE_PATTERN = range(4)
 
@@ -29,8 +29,8 @@ class NativeFields(Generating):
     n_predict: CountOrAll | None = Field(
         None, validation_alias=AliasChoices("n_predict", "max_completion_tokens", "max_tokens")
     )
-    n_cmpl: Annotated[Integer, Field(ge=1, le=MOST_CHOICES)] = Field(1, validation_alias=AliasChoices("n_cmpl", "n"))
-    n_probs: Annotated[Integer, Field(ge=0, le=MOST_LIKELIEST)] = Field(
+    n_cmpl: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = Field(1, validation_alias=AliasChoices("n_cmpl", "n"))
+    n_probs: Annotated[Integer, Field(ge=0, le=MAX_LIKELIEST)] = Field(
         0, validation_alias=AliasChoices("n_probs", "logprobs")
     )
     post_sampling_probs: bool = False

@@ -20,7 +20,7 @@ from .prompts import completion_prompts
 from .reply import NativeReply, text_settings
 from .rules import LineRule, Observed
 
-_MOST_REPEATED_BYTES = 64 << 20
+_MAX_REPEATED_BYTES = 64 << 20
 
 Prepared = tuple[NativeFields, list[NativeReply]]
 
@@ -80,8 +80,8 @@ def _replies(service: Service, fields: NativeFields, prompts: list[list[int]], f
     jobs = service.jobs(fields, replace(ask, odds=fields.n_probs or None, odds_field="n_probs"))
     texts = text_settings(service, fields, jobs[0], sorted(shown))
     sizes = {name: len(encoded(value)) * len(jobs) for name, value in texts.items()}
-    if sum(sizes.values()) > _MOST_REPEATED_BYTES:
-        problem = f"each reply repeats it, and {len(jobs)} would take more than {_MOST_REPEATED_BYTES} bytes"
+    if sum(sizes.values()) > _MAX_REPEATED_BYTES:
+        problem = f"each reply repeats it, and {len(jobs)} would take more than {_MAX_REPEATED_BYTES} bytes"
         raise invalid(max(sizes, key=sizes.__getitem__), problem)
     return [NativeReply(service, fields, index, job, texts) for index, job in enumerate(jobs)]
 

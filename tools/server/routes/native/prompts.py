@@ -1,4 +1,4 @@
-"""The prompts of llama.cpp's /completion. Any text may come in an object, with pictures beside it."""
+"""The prompts of llama.cpp's /completion. Any text may come in an object, with images beside it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from pyllama.common.chat.images import Source
-from pyllama.common.generation.media import MARKER, PictureCell
-from pyllama.common.prompts import prompt_with_pictures, raw_prompt
+from pyllama.common.generation.media import MARKER, ImageCell
+from pyllama.common.prompts import prompt_with_images, raw_prompt
 from pyllama.core.tokenizer import Vocab
 
 from ...errors import Json, blaming, invalid
@@ -36,32 +36,32 @@ def completion_prompts(service: Service, given: Prompt | Json) -> list[list[int]
     items = given if isinstance(given, list) else [given]
     objects = {at: f"prompt[{at}]" if is_list else "prompt" for at, one in enumerate(items) if isinstance(one, dict)}
     texts = [_text(one, objects.get(at, "")) for at, one in enumerate(items)]
-    pictures = {at: found for at, place in objects.items() if (found := _sources(items[at], place))}
-    places = [source.where for sources in pictures.values() for source in sources]
+    images = {at: found for at, place in objects.items() if (found := _sources(items[at], place))}
+    places = [source.where for sources in images.values() for source in sources]
     prompts, opening = several(texts if is_list else texts[0], "prompt"), partial(raw_prompt, service.model)
     if places and any(type(one) is int for one in items):
-        raise invalid(places[0], "a prompt with pictures cannot be part of a list of tokens")
+        raise invalid(places[0], "a prompt with images cannot be part of a list of tokens")
     require_few(places)
     with service.seeing("prompt") as sight:
 
         def tokens(at: int) -> list[int]:
-            if at not in pictures:
+            if at not in images:
                 return tokens_of(service.vocab, prompts[at], "prompt", opening)
             if not sight:
-                raise invalid(places[0], "this is a picture, but this model has no vision projector (mmproj)")
-            parts = sight.all_parts(pictures[at])
+                raise invalid(places[0], "this is an image, but this model has no vision projector (mmproj)")
+            parts = sight.all_parts(images[at])
             with blaming(f"{objects[at]}.prompt_string"):
-                return prompt_with_pictures(service.vocab, texts[at], parts)
+                return prompt_with_images(service.vocab, texts[at], parts)
 
         return list(map(tokens, range(len(prompts))))
 
 
 def prompt_text(vocab: Vocab, prompt: Sequence[int]) -> str:
-    """With a marker for each chunk of a picture."""
+    """With a marker for each chunk of an image."""
     runs = ((is_text, list(run)) for is_text, run in groupby(prompt, lambda token: token >= 0))
     return "".join(
         vocab.detokenize(run, False, True).decode(errors="replace")
         if is_text
-        else MARKER * sum(isinstance(cell, PictureCell) for cell in run)
+        else MARKER * sum(isinstance(cell, ImageCell) for cell in run)
         for is_text, run in runs
     )

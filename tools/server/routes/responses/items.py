@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from ...body import Fields
 from ...errors import Json
 from ..parts import unsealed
-from ..transcript import Content, Name, Picture, Piece, Transcript, typed
+from ..transcript import Content, ImageUrl, Name, Piece, Transcript, typed
 
 CUSTOM_INPUT = "input"  # a custom tool is shown to the model as a function with this one argument
 
@@ -54,7 +54,7 @@ def _pieces(content: Content, place: str) -> list[Piece]:
     if isinstance(content, str):
         return [content]
     parts = {f"{place}[{at}]": typed(part, f"{place}[{at}]", _PARTS) for at, part in enumerate(content)}
-    return [part.text if isinstance(part, _Text) else Picture(part.image_url, own) for own, part in parts.items()]
+    return [part.text if isinstance(part, _Text) else ImageUrl(part.image_url, own) for own, part in parts.items()]
 
 
 def _thought(parts: list[Json], place: str) -> str:

@@ -143,7 +143,7 @@ class ResponsesFields(Generating):
             try:
                 return prompt if len((prompt := starting_at(start)).tokens) <= room else None
             except HttpError as error:
-                if "n_ctx" in error.details:  # its pictures alone are too long
+                if "n_ctx" in error.details:  # its images alone are too long
                     return None
                 raise
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ...encoding import encoded
 from ...errors import Json
 
-MOST_RESPONSES = 256
-MOST_BYTES = 32 << 20
+MAX_RESPONSES = 256
+MAX_BYTES = 32 << 20
 
 
 class _Entry(NamedTuple):
@@ -34,12 +34,12 @@ class Store:
     def add(self, response: Json, inputs: list[Json]) -> None:
         output = response["output"]
         entry = _Entry(encoded(response), encoded([*inputs, *output]), frozenset(item["id"] for item in output))
-        if entry.size > MOST_BYTES:
+        if entry.size > MAX_BYTES:
             return
         with self._lock:
             entries = self._entries
             entries[response["id"]] = entry
-            while len(entries) > MOST_RESPONSES or sum(one.size for one in entries.values()) > MOST_BYTES:
+            while len(entries) > MAX_RESPONSES or sum(one.size for one in entries.values()) > MAX_BYTES:
                 entries.popitem(last=False)
 
     def response(self, response_id: str) -> bytes | None:
