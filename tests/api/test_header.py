@@ -1,5 +1,5 @@
 import re
-import tomllib
+import runpy
 
 import include_api
 import pyllama
@@ -29,12 +29,15 @@ def test_nothing_in_the_package_imports_the_header():
     assert [path for path in sources if "include_api" in path.read_text()] == []
 
 
-def test_every_package_is_installed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert set(listed) == {
+def test_every_module_is_installed(monkeypatch):
+    asked = {}
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("setuptools.setup", asked.update)
+    runpy.run_path("setup.py")
+    assert set(asked["packages"]) == {
         ".".join((package, *path.parent.relative_to(ROOT / folder).parts))
         for folder, package in (("pyllama", "pyllama"), ("tools", "pyllama_tools"))
-        for path in (ROOT / folder).rglob("__init__.py")
+        for path in (ROOT / folder).rglob("*.py")
     }
 
 
