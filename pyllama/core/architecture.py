@@ -161,7 +161,7 @@ class Architecture(ABC):
     @abstractmethod
     def layer_weights(self, layer: int) -> Weights: ...
 
-    def mtp_weights(self, layer: int) -> Weights:
+    def prediction_weights(self, layer: int) -> Weights:
         """Those of the MTP layer that follows the others, if the architecture can draft with one."""
         return {}
 
@@ -212,7 +212,7 @@ class Architecture(ABC):
     def mtp_slots(self) -> Iterator[Slot]:
         """As `slots`, for the first MTP layer."""
         layer = self.hparams.n_layer
-        for name, weight in self.mtp_weights(layer).items() if self.hparams.n_mtp_layers else ():
+        for name, weight in self.prediction_weights(layer).items() if self.hparams.n_mtp_layers else ():
             yield from weight.slots(f"blk.{layer}.", name, f"{self.hf_layers}.{layer}.")
 
     def skips(self, tensor: str) -> bool:

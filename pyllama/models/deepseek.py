@@ -57,7 +57,7 @@ class DeepSeek(Architecture):
             **ffn,
         }
 
-    def mtp_weights(self, layer: int) -> Weights:
+    def prediction_weights(self, layer: int) -> Weights:
         return self.layer_weights(layer) | joining_weights(self.hparams)
 
     def attention_weights(self) -> Weights:

@@ -87,7 +87,7 @@ class Qwen35(Architecture):
     def ffn_weights(self) -> Weights:
         return gated_ffn_weights(self.hparams, hf="mlp")
 
-    def mtp_weights(self, layer: int) -> Weights:
+    def prediction_weights(self, layer: int) -> Weights:
         return self.layer_weights(layer) | _around_one(joining_weights(self.hparams))
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
