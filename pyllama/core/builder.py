@@ -15,9 +15,9 @@ from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.model import Model
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Graph, Tensor, constant, index_input, ops, placeholder
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS, DistanceBias, Visibility, attention
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, PositionBias, Visibility, attention
 from pyllama.ggml.ops.expert_ops import expert_matmul
-from pyllama.ggml.ops.flow import Flow
+from pyllama.ggml.ops.flow import StateFlow
 from pyllama.ggml.passes import select_rows
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Inputs:
         self.window_slots = index_input(each_token, n_window_pages * PAGE_CELLS, "slots of windows")
         self.window_tables = index_input(self.tables.shape, n_window_pages, "page tables of windows")
         self.firsts = {window: index_input(each_token, self.sees.last.limit, "first cell") for window in cache.windows}
-        self.flow = Flow(*(index_input(each_token, n_state_slots, f"{end} state") for end in ("source", "target")))
+        self.flow = StateFlow(*(index_input(each_token, n_state_slots, f"{end} state") for end in ("source", "target")))
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
         self.cross: Visibility | None = None  # likewise
@@ -83,11 +83,11 @@ class Inputs:
             self.head_orders[heads] = tuple(index_input((rows,), limit, name) for name, limit in limits.items())
         return self.head_orders[heads]
 
-    def distance_bias(self, weights: Tensor) -> DistanceBias:
+    def distance_bias(self, weights: Tensor) -> PositionBias:
         n_tables, table_pages = self.sees.tables.shape
         if self.cell_positions is None:
             self.cell_positions = index_input((n_tables, table_pages * PAGE_CELLS), 2**31, "cell positions")
-        return DistanceBias(weights, self.positions, self.cell_positions)
+        return PositionBias(weights, self.positions, self.cell_positions)
 
 
 class RowBuilder:
@@ -279,7 +279,7 @@ class GraphBuilder(RowBuilder):
     ) -> Tensor:
         """New keys and values are read back from the cache, as later tokens will read them.
 
-        A layer that shares another's has none to give. `bias` is the weights of a `DistanceBias`.
+        A layer that shares another's has none to give. `bias` is the weights of a `PositionBias`.
         """
         own = self._model.architecture.attentions[self.layer]
         inputs, source = self.inputs, self.layer if own.source is None else own.source

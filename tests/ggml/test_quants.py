@@ -6,7 +6,7 @@ from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType, constant
 from pyllama.ggml.quants import FORMATS, dequantize
-from pyllama.ggml.quants.codec import Blocks
+from pyllama.ggml.quants.codec import TensorBlocks
 from pyllama.ggml.quants.description import byte
 from pyllama.ggml.quants.packing import pack
 from tests.support.op_cases import QUANTS, random_rows
@@ -32,7 +32,7 @@ def test_every_eight_bit_scale_decodes_as_the_gguf_package_does(type):
 @pytest.mark.parametrize("type", QUANTS, ids=lambda type: type.name)
 def test_packing_undoes_reading(type):
     described, data = FORMATS[type], random_rows(np.random.default_rng(0), type, 500, type.block_size)
-    blocks, scales = Blocks(data, described), described.scale_parts()
+    blocks, scales = TensorBlocks(data, described), described.scale_parts()
 
     def part(name, index):
         if name in scales:

@@ -14,7 +14,7 @@ from pyllama.ggml import GgmlType, Graph, ReferenceBackend, Scheduler, constant,
 from pyllama.ggml.extent import Extent, batch_size, resized, same, varying
 from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.ops.attention_ops import Visibility, attention, store_keys
-from pyllama.ggml.ops.flow import Flow
+from pyllama.ggml.ops.flow import StateFlow
 from pyllama.ggml.ops.scan_ops import causal_conv
 from pyllama.ggml.scheduling.allocator import Packing
 from pyllama.ggml.tensor import host_zeros, row_constant
@@ -66,7 +66,7 @@ PAIRS = {
     "last": lambda n: _attention(last=n),
     "first": lambda n: _attention(first=n),
     "flow": lambda n: causal_conv(
-        X, constant(np.ones((4, 2))), None, host_zeros((1, 1, 4), GgmlType.F32), Flow(*[index_input((n,), 1)] * 2)
+        X, constant(np.ones((4, 2))), None, host_zeros((1, 1, 4), GgmlType.F32), StateFlow(*[index_input((n,), 1)] * 2)
     ),
 }
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pyllama.ggml import GgmlType, Graph, ReferenceBackend, constant, index_input, ops, placeholder
 from pyllama.ggml.ops import attention_ops, expert_ops
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS, DistanceBias, StoreCells, Visibility, store_keys, store_values
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, PositionBias, StoreCells, Visibility, store_keys, store_values
 from pyllama.ggml.ops.expert_ops import Groups, MixExperts
 from pyllama.ggml.ops.paged import PagedCache, runs_of
 from pyllama.ggml.quants import FORMATS, Quant
@@ -379,7 +379,7 @@ def biased_attention(c):
             (c.floats(41, 6), {}),
             (c.floats(1, 6), {"soft_cap": 2.0, "sinks": c.vector(6)}),
         ):
-            bias = DistanceBias(weights, *positions)
+            bias = PositionBias(weights, *positions)
             results.append(
                 attention_ops.attention(c.floats(len(last), 6, 64), keys, values, sees, 0.3, bias=bias, **options)
             )

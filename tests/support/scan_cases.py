@@ -7,7 +7,7 @@ import numpy as np
 from pyllama.ggml import ops
 from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.ops.delta_rule import DeltaRule, delta_rule
-from pyllama.ggml.ops.flow import Flow
+from pyllama.ggml.ops.flow import StateFlow
 
 # Pairs of source and target: one token; then two sequences in turns, with a snapshot, a fork and an unread slot.
 FLOWS = ([(3, 3)], [(0, 1), (1, 1), (2, 2), (1, 1), (1, 4), (2, 2), (4, 4), (1, 2), *[(4, 4)] * 5])
@@ -19,7 +19,7 @@ def flows(c, state_shape):
         yield (
             len(pairs),
             c.vector((5, *state_shape)),
-            Flow(*(c.indices(slots, 5) for slots in zip(*pairs, strict=True))),
+            StateFlow(*(c.indices(slots, 5) for slots in zip(*pairs, strict=True))),
         )
 
 
@@ -35,7 +35,7 @@ def causal_conv(c, width, biased, then):
 
 def ssm_scan(c, channels, heads, groups, size):
     results = []
-    for tokens, states, flow in flows(c, scan_ops.selective_state(channels, heads, size)):
+    for tokens, states, flow in flows(c, scan_ops.ssm_state_shape(channels, heads, size)):
         shape = (heads, size if heads == channels else 1)
         x, rates = c.floats(tokens, channels), c.floats(*shape, values=-np.exp(2 * c.rng.standard_normal(shape)))
         steps = ops.activate(c.floats(tokens, heads), "softplus")
@@ -55,7 +55,7 @@ def wkv_scan(c, width, erases):
 
 def gated_delta_rule(c, heads):
     """Also more tokens than are prepared at once."""
-    results, long = [], Flow(*(c.indices([0, 1] * 35, 2) for _ in range(2)))
+    results, long = [], StateFlow(*(c.indices([0, 1] * 35, 2) for _ in range(2)))
     for tokens, states, flow in (*flows(c, heads.state_shape), (70, c.vector((2, *heads.state_shape)), long)):
         qkv, each = c.floats(tokens, 2 * heads.n_keys + heads.n_values), (tokens, heads.value_heads)
         log_decays = c.floats(*each, values=-np.exp(3 * c.rng.standard_normal(each) - 2))

@@ -6,7 +6,7 @@ import numpy as np
 
 from pyllama.backends.cpu.backend import CpuBackend
 from pyllama.backends.cpu.plan import Step
-from pyllama.backends.cpu.specs import ENCODER_VECTORS, Encoding, Weights
+from pyllama.backends.cpu.specs import ENCODER_VECTORS, EncodeSpec, Weights
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml.quants import FORMATS
 from pyllama.ggml.tensor import Tensor
@@ -36,7 +36,7 @@ def encode(backend: CpuBackend, tensor: Tensor, type: GgmlType, importance: Floa
     if columns % type.block_size or (importance is not None and importance.size != n_matrices * columns):
         raise ArgumentError(f"{tensor} does not fit the blocks of {type.name}, or its importance")
     widen = backend.kernels.get("encode.widen", Weights(tensor.type, in_panels=False))
-    narrow = backend.kernels.get("encode.encode", Encoding(type, importance is not None))
+    narrow = backend.kernels.get("encode.encode", EncodeSpec(type, importance is not None))
     weighing = _relative(
         np.ones((n_matrices, 1), np.float32) if importance is None else importance.reshape(-1, columns)
     )

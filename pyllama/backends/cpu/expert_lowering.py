@@ -34,7 +34,7 @@ def _top_k(to: Lowering, node: Tensor, op: expert_ops.TopK) -> Step:
 def _sort_choices(to: Lowering, node: Tensor, op: expert_ops.SortChoices) -> Step:
     [chosen] = node.sources
     sizes = {"count": chosen.size, "k": chosen.shape[1], "limit": chosen.limit}
-    results = dict.fromkeys(expert_ops.Sorted._fields, to.address(None)) | {op.part: to.address(node)}
+    results = dict.fromkeys(expert_ops.SortedChoices._fields, to.address(None)) | {op.part: to.address(node)}
     return to.call(
         "routing.sort_choices", None, 1, 4 * (chosen.limit + 1), chosen=to.address(chosen), **sizes, **results
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pyllama.backends.cpu.isa import Isa
-from pyllama.backends.cpu.specs import ATTENTION_CHUNK, TASKS_PER_THREAD, Heads, activations_for
+from pyllama.backends.cpu.specs import ATTENTION_CHUNK, TASKS_PER_THREAD, AttentionSpec, activations_for
 from pyllama.backends.products import ProductFuser
 from pyllama.ggml.extent import Extent
 from pyllama.ggml.graph import Graph
@@ -25,10 +25,10 @@ class MergeChunks(Attention):
 def partials_nbytes(attention: Tensor, threads: int) -> int:
     """The size of the first step's result, or 0 where one step is better."""
     queries, keys, values, tables, *_ = attention.sources
-    (tokens, heads, width), slots = map(int, queries.shape), ceil_div(tables.shape[1] * PAGE_CELLS, ATTENTION_CHUNK)
-    if threads == 1 or slots <= 2 or tokens * keys.shape[1] >= TASKS_PER_THREAD * threads:
+    (tokens, heads, width), chunks = map(int, queries.shape), ceil_div(tables.shape[1] * PAGE_CELLS, ATTENTION_CHUNK)
+    if threads == 1 or chunks <= 2 or tokens * keys.shape[1] >= TASKS_PER_THREAD * threads:
         return 0
-    return tokens * heads * slots * Heads(width, values.shape[3]).partial_bytes
+    return tokens * heads * chunks * AttentionSpec(width, values.shape[3]).partial_bytes
 
 
 def nbytes_of(node: Tensor, threads: int) -> int:

@@ -11,7 +11,7 @@ from pyllama.ggml.buffer import reserve
 
 _READ_BYTES = 1 << 30  # far more than any cache
 _TASK_BYTES = 4 << 20
-_TURNS = 20_000
+_ROUNDS = 20_000
 _TRIES = 5
 
 
@@ -35,9 +35,9 @@ def read_limit(threads: int) -> float:
 
 def measure_limits(threads: int) -> Limits:
     backend = CpuBackend(threads)
-    products = _TURNS * LIMIT_SUMS * LIMIT_TERMS * backend.isa.lanes
+    products = _ROUNDS * LIMIT_SUMS * LIMIT_TERMS * backend.isa.lanes
     in_bytes, in_floats = (
-        _rate(backend, "limits.multiply", as_bytes, 16 * backend.threads, per_lane * products, turns=_TURNS)
+        _rate(backend, "limits.multiply", as_bytes, 16 * backend.threads, per_lane * products, rounds=_ROUNDS)
         for as_bytes, per_lane in ((True, 4), (False, 1))
     )
     return Limits(read_limit(threads), in_bytes, in_floats)

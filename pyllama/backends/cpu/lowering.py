@@ -105,13 +105,13 @@ def _product(to: Lowering, node: Tensor, op: Product) -> Step:
     )
 
 
-def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize[specs.Activations]) -> Step:
+def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize[specs.ActivationFormat]) -> Step:
     norm, form = (op, None) if isinstance(op, ops.Norm) else (op.norm, op.form)
     x = _as_rows(node.sources[0])
     weight, bias = (*node.sources[1:], None, None)[:2]
     return to.over_rows(
         "rowwise.transform_rows",
-        specs.Rows(norm is not None, norm is not None and norm.centered, form),
+        specs.RowwiseSpec(norm is not None, norm is not None and norm.centered, form),
         x,
         4 * x.shape[1],
         x=to.address(x),
@@ -131,7 +131,7 @@ def _elementwise(to: Lowering, node: Tensor, op: Add | Mul | ops.Activate | ops.
     by_row = y is not None and y.shape not in (node.shape, (width,))
     return to.over_rows(
         "elementwise.map_rows",
-        specs.Elementwise(function, "add" if isinstance(op, Add) else "mul" if y else None, by_row),
+        specs.ElementwiseSpec(function, "add" if isinstance(op, Add) else "mul" if y else None, by_row),
         _as_rows(node),
         x=to.address(x) + (4 * op.start if isinstance(op, ops.Columns) else 0),
         x_stride=4 * x.shape[-1],
@@ -178,7 +178,7 @@ def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> Step:
     x, table = node.sources
     return to.over_rows(
         "rope.rope",
-        specs.Rotation(table.shape[2], _head(x.shape[2]), op.interleaved),
+        specs.RopeSpec(table.shape[2], _head(x.shape[2]), op.interleaved),
         x,
         x=to.address(x),
         table=to.address(table),
@@ -188,14 +188,14 @@ def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> Step:
 
 
 def _store_cells(to: Lowering, node: Tensor, op: StoreCells) -> Step:
-    cache, x, slots = node.sources
+    cache, x, cell_ids = node.sources
     return to.over_rows(
         "cells.store_cells",
-        specs.Cells(_head(x.shape[2]), op.transposed, cache.type),
+        specs.CellSpec(_head(x.shape[2]), op.transposed, cache.type),
         x,
         cache=to.address(cache),
         x=to.address(x),
-        slots=to.address(slots),
+        cell_ids=to.address(cell_ids),
         heads=x.shape[1],
     )
 
@@ -220,7 +220,7 @@ def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) ->
 def _attention(to: Lowering, node: Tensor, op: Attention) -> Step:
     queries, keys, values, tables, table, last = node.sources[:6]
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
-    group, spec = heads // kv_heads, specs.Heads(_head(width), _head(values.shape[3]), keys.type, values.type)
+    group, spec = heads // kv_heads, specs.AttentionSpec(_head(width), _head(values.shape[3]), keys.type, values.type)
     per_task = min(to.share(tokens * kv_heads), tokens, max(1, _QUERY_ROWS // group))
     is_split = isinstance(op, AttendChunks | MergeChunks) and partials_nbytes(node, to.threads) > 0
     partials = None if not is_split else node if isinstance(op, AttendChunks) else node.sources[-1]

@@ -9,8 +9,8 @@ import numpy as np
 
 from pyllama.backends.cpu.specs import PANEL_FORMATS
 from pyllama.ggml.buffer import Buffer
-from pyllama.ggml.quants import FORMATS, Stored
-from pyllama.ggml.quants.codec import Blocks, streaming_items
+from pyllama.ggml.quants import FORMATS, FileFormat
+from pyllama.ggml.quants.codec import TensorBlocks, streaming_items
 from pyllama.ggml.quants.packing import converted
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Bytes, round_up
@@ -47,8 +47,8 @@ class PanelBuffer(Buffer):
             at = streaming_items(described)[item][0] * lanes
             items = panels[:, :, at : at + size * lanes].reshape(*panels.shape[:2], lanes, size)
             rows[..., offset : offset + size] = items.swapaxes(1, 2)
-        if isinstance(described, Stored) and isinstance(own, Stored) and described is not own:
-            records = Blocks(rows, own).records  # the same memory
-            for (field, index), value in converted(Blocks(rows, described), described, own).items():
+        if isinstance(described, FileFormat) and isinstance(own, FileFormat) and described is not own:
+            records = TensorBlocks(rows, own).records  # the same memory
+            for (field, index), value in converted(TensorBlocks(rows, described), described, own).items():
                 records[field][:, index] = value
         return rows.reshape(-1)[start - first : stop - first]

@@ -31,7 +31,7 @@ def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> Step:
     per_task = min(max(per_task, _CONV_CHANNELS[0]), _CONV_CHANNELS[-1])
     return to.call(
         "convolution.causal_conv",
-        specs.Convolution(width, bool(bias), op.then),
+        specs.ConvolutionSpec(width, bool(bias), op.then),
         ceil_div(channels, per_task),
         4 * width * per_task,
         x=to.address(x),
@@ -43,12 +43,12 @@ def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> Step:
     )
 
 
-def _selective_scan(to: Lowering, node: Tensor, op: scan_ops.SsmScan) -> Step:
+def _ssm_scan(to: Lowering, node: Tensor, op: scan_ops.SsmScan) -> Step:
     _, steps, _, b, _, _, states = node.sources[:-2]
     (strips, size, strip), heads = states.shape[1:], steps.shape[1]
-    spec, per_task = specs.Selection(strip, size if heads == node.shape[1] else 0), to.share(strips)
+    spec, per_task = specs.SsmSpec(strip, size if heads == node.shape[1] else 0), to.share(strips)
     return to.call(
-        "selective.ssm_scan",
+        "ssm_scan.ssm_scan",
         spec,
         ceil_div(strips, per_task),
         4 * spec.own_rates * strip,
@@ -62,12 +62,12 @@ def _selective_scan(to: Lowering, node: Tensor, op: scan_ops.SsmScan) -> Step:
     )
 
 
-def _key_value_scan(to: Lowering, node: Tensor, op: scan_ops.WkvScan) -> Step:
+def _wkv_scan(to: Lowering, node: Tensor, op: scan_ops.WkvScan) -> Step:
     sources, (heads, width) = node.sources[:-3], node.shape[1:]
     places = dict(zip(("r", "k", "v", "decay", "a", "b"), map(to.address, (*sources, None, None)), strict=False))
     return to.call(
-        "key_value.wkv_scan",
-        specs.KeyValue(width, erases=len(sources) == 6),
+        "wkv.wkv_scan",
+        specs.WkvSpec(width, erases=len(sources) == 6),
         ceil_div(heads, to.share(heads)),
         heads=heads,
         per_task=to.share(heads),
@@ -90,7 +90,7 @@ def _delta_rule(to: Lowering, node: Tensor, op: DeltaRule) -> Step:
 
 RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     scan_ops.CausalConv: _causal_conv,
-    scan_ops.SsmScan: _selective_scan,
-    scan_ops.WkvScan: _key_value_scan,
+    scan_ops.SsmScan: _ssm_scan,
+    scan_ops.WkvScan: _wkv_scan,
     DeltaRule: _delta_rule,
 }

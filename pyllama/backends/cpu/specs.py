@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from pyllama.backends.cpu.isa import Isa
 from pyllama.ggml.ops import SPAN, Activation
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, hadamard_size
-from pyllama.ggml.quants import FORMATS, Plain, Quant, Stored
+from pyllama.ggml.quants import FORMATS, FileFormat, Plain, Quant
 from pyllama.ggml.quants.description import Block, Field, Real, Word, words
 from pyllama.ggml.quants.linear import RegroupedQ6_K
 from pyllama.ggml.types import GgmlType
@@ -25,7 +25,7 @@ DELTA_NUMBERS = 16  # floats that precede a prepared token's key and query
 PANEL_FORMATS = FORMATS | {GgmlType.Q6_K: RegroupedQ6_K()}
 
 
-class Activations(NamedTuple):
+class ActivationFormat(NamedTuple):
     """A row of activations as 8-bit spans, with the sums that one family of weight formats needs.
 
     A span is 32 int8 values, their float32 scale, and then for each group of weights
@@ -58,11 +58,11 @@ def signed_shift(quant: Quant, isa: Isa) -> int:
     return 128 if quant.bits == 8 and isa.dot in ("maddubs", "sdot") else 0
 
 
-def activations_for(quant: Quant, isa: Isa) -> Activations:
+def activations_for(quant: Quant, isa: Isa) -> ActivationFormat:
     zero = quant.zero - signed_shift(quant, isa)
     largest_half_sum = quant.group // 2 * max(zero, 2**quant.bits - 1 - zero) * 127
     paired = isa.dot == "maddubs" and zero > 0 and largest_half_sum < 2**15
-    return Activations(quant.group, zero, quant.has_offset, paired)
+    return ActivationFormat(quant.group, zero, quant.has_offset, paired)
 
 
 class Unpacked(Quant):
@@ -92,7 +92,7 @@ class Weights(NamedTuple):
     in_panels: bool
 
     @property
-    def described(self) -> Plain | Stored:
+    def described(self) -> Plain | FileFormat:
         return (PANEL_FORMATS if self.in_panels else FORMATS)[self.type]
 
     @property
@@ -116,20 +116,20 @@ class Weights(NamedTuple):
         )
 
 
-class Encoding(NamedTuple):
+class EncodeSpec(NamedTuple):
     type: GgmlType
     has_importance: bool
 
 
-class Rows(NamedTuple):
+class RowwiseSpec(NamedTuple):
     """A pass over rows that may normalize them, and may then quantize them."""
 
     normalize: bool
     centered: bool
-    quantize: Activations | None
+    quantize: ActivationFormat | None
 
 
-class Elementwise(NamedTuple):
+class ElementwiseSpec(NamedTuple):
     """`function(x)`, and then `combine` with y. With neither, a copy."""
 
     function: Activation | None
@@ -137,29 +137,29 @@ class Elementwise(NamedTuple):
     by_row: bool = False  # y has one number for each row
 
 
-class Rotation(NamedTuple):
+class RopeSpec(NamedTuple):
     pairs: int
     width: int
     interleaved: bool
 
 
-class Convolution(NamedTuple):
+class ConvolutionSpec(NamedTuple):
     width: int
     has_bias: bool
     then: Activation | None
 
 
-class Selection(NamedTuple):
-    strip: int  # channels that a selective scan takes together
+class SsmSpec(NamedTuple):
+    strip: int  # channels that an SSM scan takes together
     own_rates: int  # that each channel has; 0 if its head has one for all
 
 
-class KeyValue(NamedTuple):
+class WkvSpec(NamedTuple):
     width: int
     erases: bool
 
 
-class Cells(NamedTuple):
+class CellSpec(NamedTuple):
     width: int
     transposed: bool
     type: GgmlType = GgmlType.F16
@@ -173,19 +173,19 @@ class Cells(NamedTuple):
         return hadamard_size(self.type, self.width, transposed=self.transposed)
 
 
-class Heads(NamedTuple):
+class AttentionSpec(NamedTuple):
     key_width: int
     value_width: int
     key_type: GgmlType = GgmlType.F16
     value_type: GgmlType = GgmlType.F16
 
     @property
-    def keys(self) -> Cells:
-        return Cells(self.key_width, transposed=True, type=self.key_type)
+    def keys(self) -> CellSpec:
+        return CellSpec(self.key_width, transposed=True, type=self.key_type)
 
     @property
-    def values(self) -> Cells:
-        return Cells(self.value_width, transposed=False, type=self.value_type)
+    def values(self) -> CellSpec:
+        return CellSpec(self.value_width, transposed=False, type=self.value_type)
 
     @property
     def partial_bytes(self) -> int:
@@ -199,7 +199,7 @@ class Heads(NamedTuple):
 
     @property
     def tile_bytes(self) -> int:
-        """Scratch for a tile of rows within one chunk: their scores, their partials, and any Q4_0 sheet as Q8_0."""
+        """Scratch for a tile of rows within one chunk: their scores, their partials, and any Q4_0 head page as Q8_0."""
         widens = GgmlType.Q4_0 in (self.key_type, self.value_type)
-        sheet = PAGE_CELLS * GgmlType.Q8_0.nbytes(max(self.value_width, SPAN)) if widens else 0
-        return ATTENTION_ROWS * (4 * ATTENTION_CHUNK + self.partial_bytes) + sheet
+        head_page = PAGE_CELLS * GgmlType.Q8_0.nbytes(max(self.value_width, SPAN)) if widens else 0
+        return ATTENTION_ROWS * (4 * ATTENTION_CHUNK + self.partial_bytes) + head_page

@@ -12,7 +12,7 @@ from pyllama.ggml import ops
 from pyllama.ggml.extent import batch_size
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.ops import expert_ops
-from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring, Sorted
+from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring, SortedChoices
 from pyllama.ggml.tensor import Add, Op, Tensor
 
 
@@ -27,7 +27,7 @@ class Route(Op):
     """One of a router's results. Those with the same sources, the logits and any bias, come from one launch."""
 
     router: Router
-    part: str  # "scores", "chosen", or one of `Sorted`
+    part: str  # "scores", "chosen", or one of `SortedChoices`
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _by_part(nodes: Sequence[Tensor]) -> dict[str, Tensor]:
 def route(nodes: Sequence[Tensor], target: Target) -> Iterator[Step]:
     (x, bias, *_), op, parts = (*nodes[0].sources, None), nodes[0].op, _by_part(nodes)
     assert isinstance(op, Route)
-    (tokens, width), order = x.shape, {part: parts.get(part) for part in Sorted._fields}
+    (tokens, width), order = x.shape, {part: parts.get(part) for part in SortedChoices._fields}
     sorts = any(order.values())
     yield routing.route.in_groups(
         1 if sorts else tokens,
@@ -120,7 +120,7 @@ def route(nodes: Sequence[Tensor], target: Target) -> Iterator[Step]:
 
 
 def sort_choices(nodes: Sequence[Tensor], target: Target) -> Iterator[Step]:
-    [chosen], order = nodes[0].sources, dict.fromkeys(Sorted._fields) | _by_part(nodes)
+    [chosen], order = nodes[0].sources, dict.fromkeys(SortedChoices._fields) | _by_part(nodes)
     yield routing.sort_choices.for_each(chosen.size, MIN_THREADS, chosen=chosen, order=order, k=chosen.shape[1])
 
 

@@ -76,7 +76,7 @@ class Mamba1Mixer:
         }
 
     def states(self) -> dict[str, Shape]:
-        scan = scan_ops.selective_state(self.inner, self.inner, self.size)
+        scan = scan_ops.ssm_state_shape(self.inner, self.inner, self.size)
         return {"conv": (self.conv_width - 1, self.inner), "scan": scan}
 
     def __call__(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ class Mamba2Mixer:
         }
 
     def states(self) -> dict[str, Shape]:
-        scan = scan_ops.selective_state(self.inner, self.heads, self.size)
+        scan = scan_ops.ssm_state_shape(self.inner, self.heads, self.size)
         return {"conv": (self.conv_width - 1, self._convolved), "scan": scan}
 
     def __call__(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class Placement:
     last: list[int]
     first: dict[int, list[int]]  # by window
     windowed: tuple[list[int], list[int]] | None = None  # the slots and tables in the windowed layers' pool
-    flow: tuple[list[int], list[int]] | None = None  # the sources and targets of ggml.flow.Flow
+    flow: tuple[list[int], list[int]] | None = None  # the sources and targets of ggml.flow.StateFlow
 
 
 class _Storage(NamedTuple):

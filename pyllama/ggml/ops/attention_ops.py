@@ -1,4 +1,4 @@
-"""Attention, and the stores that fill its paged caches. As in ops.py, each checks its arguments."""
+"""Attention, and the stores that fill its paged caches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,34 +29,34 @@ class StoreCells(Alias):
     transposed: bool
 
 
-def store_keys(cache: Tensor, keys: Tensor, slots: Tensor) -> Tensor:
+def store_keys(cache: Tensor, keys: Tensor, cell_ids: Tensor) -> Tensor:
     """Write `keys` (tokens, heads, width) in place to `cache` (pages, heads, width, PAGE_CELLS).
 
-    Slot s is cell `s % PAGE_CELLS` of page `s // PAGE_CELLS`. Read the cache through the result.
+    Id i is cell `i % PAGE_CELLS` of page `i // PAGE_CELLS`. Read the cache through the result.
     Blocks run along the width, as paged.py says.
     """
-    return _store_cells(StoreCells(transposed=True), cache, keys, slots)
+    return _store_cells(StoreCells(transposed=True), cache, keys, cell_ids)
 
 
-def store_values(cache: Tensor, values: Tensor, slots: Tensor) -> Tensor:
+def store_values(cache: Tensor, values: Tensor, cell_ids: Tensor) -> Tensor:
     """As `store_keys`, for a cache of (pages, heads, PAGE_CELLS, width)."""
-    return _store_cells(StoreCells(transposed=False), cache, values, slots)
+    return _store_cells(StoreCells(transposed=False), cache, values, cell_ids)
 
 
 def _is_cache(cache: Tensor, width: int) -> bool:
     return cache.type in CELL_TYPES and cache.base.buffer is not None and width % cache.type.block_size == 0
 
 
-def _store_cells(op: StoreCells, cache: Tensor, x: Tensor, slots: Tensor) -> Tensor:
+def _store_cells(op: StoreCells, cache: Tensor, x: Tensor, cell_ids: Tensor) -> Tensor:
     require(is_kind(x, F32, 3), "a cache store", "F32 heads", x)
     tokens, heads, width = x.shape
     page = (heads, width, PAGE_CELLS) if op.transposed else (heads, PAGE_CELLS, width)
     writable = cache.base.buffer is not None and cache.base.buffer.writable
     fits = writable and _is_cache(cache, width) and cache.shape[1:] == page
     require(fits, "a cache store", f"a writable cache of one of CELL_TYPES, with pages of {page}", cache)
-    fits = indexes(slots, cache.shape[0] * PAGE_CELLS) and same(slots.shape, (tokens,))
-    require(fits, "a cache store", "one slot a token, limited to the cache", slots)
-    return Tensor(cache.shape, cache.type, op, (cache, x, slots))
+    fits = indexes(cell_ids, cache.shape[0] * PAGE_CELLS) and same(cell_ids.shape, (tokens,))
+    require(fits, "a cache store", "one cell id a token, limited to the cache", cell_ids)
+    return Tensor(cache.shape, cache.type, op, (cache, x, cell_ids))
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Visibility:
     first: Tensor | None = None  # (tokens,); by default 0. A query always sees its last cell.
 
 
-class DistanceBias(NamedTuple):
-    """A term of each score that follows from d, the cell's position less the query's.
+class PositionBias(NamedTuple):
+    """ALiBi or T5's relative bias: a term of each score that follows from d, the cell's position less the query's.
 
     `weights` of (heads,) are ALiBi's slopes, and give `-slope * abs(d)`. Those of (2 * reach + 1, heads) are the terms
     for d from `-reach` to `reach`, and the outermost also serve beyond.
@@ -102,8 +102,8 @@ class Attention(Op):
     has_sinks: bool = False
     has_bias: bool = False
 
-    def bias(self, sources: Sequence[Tensor]) -> DistanceBias | None:
-        return DistanceBias(*sources[6 + self.has_first + self.has_sinks :][:3]) if self.has_bias else None
+    def bias(self, sources: Sequence[Tensor]) -> PositionBias | None:
+        return PositionBias(*sources[6 + self.has_first + self.has_sinks :][:3]) if self.has_bias else None
 
     def optional(self, sources: Sequence[T]) -> tuple[T | None, T | None]:
         """`first`, and the sinks."""
@@ -119,7 +119,7 @@ def attention(
     *,
     soft_cap: float = 0.0,
     sinks: Tensor | None = None,
-    bias: DistanceBias | None = None,
+    bias: PositionBias | None = None,
 ) -> Tensor:
     """Softmax attention of `queries` (tokens, heads, width) over paged caches: (tokens, heads * value width).
 

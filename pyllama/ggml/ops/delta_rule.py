@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pyllama.ggml.extent import same
 from pyllama.ggml.ops import F32, is_kind, require
-from pyllama.ggml.ops.flow import Flow
+from pyllama.ggml.ops.flow import StateFlow
 from pyllama.ggml.ops.scan_ops import Scan, scan
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Shape
@@ -43,7 +43,9 @@ class DeltaRule(Scan):
         return self.value_heads // self.key_heads if self.grouped else 1
 
 
-def delta_rule(qkv: Tensor, log_decays: Tensor, rates: Tensor, states: Tensor, flow: Flow, heads: DeltaRule) -> Tensor:
+def delta_rule(
+    qkv: Tensor, log_decays: Tensor, rates: Tensor, states: Tensor, flow: StateFlow, heads: DeltaRule
+) -> Tensor:
     """A row of `qkv` has the queries, the keys and then the values. The next two have a number for each value head.
 
     With q and k scaled to a length of one, a head's matrix S is multiplied by `exp(log_decay)`, and then gains

@@ -1,4 +1,4 @@
-"""The ops of a mixture of experts. As in ops.py, each checks its arguments, and reference.py says what it means."""
+"""The ops of a mixture of experts. Each checks its arguments, and reference.py says what it means."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -62,7 +62,7 @@ class SortChoices(Op):
     part: Literal["experts", "tokens", "places"]
 
 
-class Sorted(NamedTuple):
+class SortedChoices(NamedTuple):
     """Every choice of every token, in a stable order by expert."""
 
     experts: Tensor  # (choices,)
@@ -70,9 +70,9 @@ class Sorted(NamedTuple):
     places: Tensor  # (tokens, k): where each choice has gone
 
 
-def sort_choices(chosen: Tensor) -> Sorted:
+def sort_choices(chosen: Tensor) -> SortedChoices:
     require(indexes(chosen, 1 << 16, axes=2), "sort_choices", "rows of indices below 65536", chosen)
-    return Sorted(
+    return SortedChoices(
         Tensor((chosen.size,), I32, SortChoices("experts"), (chosen,), limit=chosen.limit),
         Tensor((chosen.size,), I32, SortChoices("tokens"), (chosen,), limit=chosen.shape[0]),
         Tensor(chosen.shape, I32, SortChoices("places"), (chosen,), limit=chosen.size),

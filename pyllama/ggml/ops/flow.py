@@ -7,8 +7,10 @@ from pyllama.ggml.ops import F32, indexes, require
 from pyllama.ggml.tensor import Tensor
 
 
-class Flow(NamedTuple):
-    """Tokens are taken in order. Token i starts from `states[source[i]]`, and leaves its state in `states[target[i]]`.
+class StateFlow(NamedTuple):
+    """Which recurrent state each token reads and writes.
+
+    Tokens are taken in order. Token i starts from `states[source[i]]`, and leaves its state in `states[target[i]]`.
 
     The two may be equal. Where they differ the source stays as it was, which gives snapshots and copies for nothing.
     """

@@ -1,6 +1,8 @@
 """How cells lie in a paged cache, and moving them about outside a graph.
 
-A sheet is one head's part of one page. A cell's row in it is what a GGUF tensor of the cache's type would hold.
+A cell's id is `page * PAGE_CELLS + its place in the page`; vLLM calls that its slot.
+
+A head page is one head's part of one page. A cell's row in it is what a GGUF tensor of the cache's type would hold.
 In a value cache the rows follow each other. A key cache is transposed: each item of each block (an element, a
 scale, or a byte of codes) is followed by the same item of the page's other cells.
 """
@@ -16,19 +18,19 @@ from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
 
 
-class Run(NamedTuple):
-    """Neighbouring cells of one page, and where they are in a list of slots."""
+class CellRun(NamedTuple):
+    """Neighbouring cells of one page, and where they are in a list of cell ids."""
 
     page: int
     cells: slice
     listed: slice
 
 
-def runs_of(slots: Sequence[int] | Array) -> list[Run]:
-    pages, cells = np.divmod(np.asarray(slots, np.int64), PAGE_CELLS)
+def runs_of(cell_ids: Sequence[int] | Array) -> list[CellRun]:
+    pages, cells = np.divmod(np.asarray(cell_ids, np.int64), PAGE_CELLS)
     starts = np.flatnonzero((np.diff(pages, prepend=-1) != 0) | (np.diff(cells, prepend=0) != 1)).tolist()
     return [
-        Run(int(pages[start]), slice(int(cells[start]), int(cells[stop - 1]) + 1), slice(start, stop))
+        CellRun(int(pages[start]), slice(int(cells[start]), int(cells[stop - 1]) + 1), slice(start, stop))
         for start, stop in zip(starts, [*starts[1:], len(pages)], strict=False)
     ]
 
@@ -49,7 +51,7 @@ class PagedCache:
         self.mixed = hadamard_size(tensor.type, self.width, transposed=transposed)
         self._row_block, self._page_block = _block_dtype(tensor.type, 1), _block_dtype(tensor.type, PAGE_CELLS)
 
-    def read(self, runs: Sequence[Run]) -> Bytes:
+    def read(self, runs: Sequence[CellRun]) -> Bytes:
         rows = np.empty((runs[-1].listed.stop if runs else 0, self.heads, self.row_bytes), np.uint8)
         listed = self._row_fields(rows)
         for run in runs:
@@ -57,7 +59,7 @@ class PagedCache:
                 target[run.listed] = source[run.cells]
         return rows
 
-    def write(self, runs: Sequence[Run], rows: Bytes) -> None:
+    def write(self, runs: Sequence[CellRun], rows: Bytes) -> None:
         listed = self._row_fields(rows)
         for run in runs:
             page = self._page(run.page)
@@ -65,14 +67,14 @@ class PagedCache:
                 target[run.cells] = source[run.listed]
             self._buffer.write(run.page * self.page_bytes, page)
 
-    def read_floats(self, runs: Sequence[Run]) -> Floats:
+    def read_floats(self, runs: Sequence[CellRun]) -> Floats:
         """(cells, heads, width)."""
         return decode_cells(self.read(runs), self.tensor.type, self.mixed)
 
-    def write_floats(self, runs: Sequence[Run], x: Array) -> None:
+    def write_floats(self, runs: Sequence[CellRun], x: Array) -> None:
         self.write(runs, encode_cells(x, self.tensor.type, self.mixed))
 
-    def fill_page(self, page: int, runs: Sequence[Run]) -> None:
+    def fill_page(self, page: int, runs: Sequence[CellRun]) -> None:
         """Copy cells of other pages to the start of `page`."""
         filled = self._page(page)
         targets = self._page_fields(filled)

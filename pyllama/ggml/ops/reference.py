@@ -171,8 +171,8 @@ class ReferenceProgram:
 
         for node in self._graph.nodes:
             if isinstance(node.op, StoreCells):
-                cache, x, slots = node.sources
-                PagedCache(cache, transposed=node.op.transposed).write_floats(runs_of(value(slots)), value(x))
+                cache, x, cell_ids = node.sources
+                PagedCache(cache, transposed=node.op.transposed).write_floats(runs_of(value(cell_ids)), value(x))
             else:
                 values[node] = evaluate(node, value)
         return [value(output).copy() for output in self._graph.outputs]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pyllama.ggml.extent import same
 from pyllama.ggml.ops import F32, Activation, is_kind, require
-from pyllama.ggml.ops.flow import Flow
+from pyllama.ggml.ops.flow import StateFlow
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import Shape
 
@@ -16,7 +16,7 @@ class Scan(Op):
     """Gives a row for each token, and writes states as a side effect. The last sources are the states and the flow."""
 
 
-def scan(op: Scan, shape: Shape, sources: tuple[Tensor, ...], states: Tensor, flow: Flow) -> Tensor:
+def scan(op: Scan, shape: Shape, sources: tuple[Tensor, ...], states: Tensor, flow: StateFlow) -> Tensor:
     return Tensor(shape, F32, op, (*sources, states, flow.source, flow.target))
 
 
@@ -26,7 +26,7 @@ class CausalConv(Scan):
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, flow: Flow, then: Activation | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, flow: StateFlow, then: Activation | None = None
 ) -> Tensor:
     """Each channel of `x` (tokens, channels) by its own row of `weight` (channels, width), and `then` an activation.
 
@@ -41,19 +41,19 @@ def causal_conv(
 
 
 class SsmScan(Scan):
-    pass
+    """Mamba's selective scan."""
 
 
-def selective_state(channels: int, heads: int, size: int) -> Shape:
+def ssm_state_shape(channels: int, heads: int, size: int) -> Shape:
     """(strips, size, channels of a strip). A strip lies within one head, unless each channel is a head."""
     strip = math.gcd(32, channels if heads == channels else channels // heads)
     return channels // strip, size, strip
 
 
 def ssm_scan(
-    x: Tensor, steps: Tensor, rates: Tensor, b: Tensor, c: Tensor, skip: Tensor, states: Tensor, flow: Flow
+    x: Tensor, steps: Tensor, rates: Tensor, b: Tensor, c: Tensor, skip: Tensor, states: Tensor, flow: StateFlow
 ) -> Tensor:
-    """Mamba's scan. A channel's state h becomes `h * exp(step * rate) + step * x * b`, and gives `h @ c + skip * x`.
+    """The SSM scan. A channel's state h becomes `h * exp(step * rate) + step * x * b`, and gives `h @ c + skip * x`.
 
     Neighbouring channels of `x` (tokens, channels) form heads, which share `steps` (tokens, heads), `skip` (heads,)
     and `rates` (heads, 1). Neighbouring heads form groups, which share `b` and `c` (tokens, groups, size).
@@ -68,18 +68,18 @@ def ssm_scan(
     fits = fits and same(rates.shape, (heads, size if heads == channels else 1))
     fits = fits and (heads < channels or (groups == 1 and size <= MAX_UNROLLED))
     require(fits, "ssm_scan", "channels in equal heads, in equal groups", *sources)
-    flow.require_fit("ssm_scan", states, tokens, selective_state(channels, heads, size))
+    flow.require_fit("ssm_scan", states, tokens, ssm_state_shape(channels, heads, size))
     return scan(SsmScan(), x.shape, sources, states, flow)
 
 
 class WkvScan(Scan):
-    pass
+    """RWKV's WKV recurrence."""
 
 
 def wkv_scan(
-    r: Tensor, k: Tensor, v: Tensor, decay: Tensor, erase: tuple[Tensor, Tensor] | None, states: Tensor, flow: Flow
+    r: Tensor, k: Tensor, v: Tensor, decay: Tensor, erase: tuple[Tensor, Tensor] | None, states: Tensor, flow: StateFlow
 ) -> Tensor:
-    """RWKV's scan, of heads (tokens, heads, width). A state S is (heads, key width, value width).
+    """The WKV scan, of heads (tokens, heads, width). A state S is (heads, key width, value width).
 
     S becomes `decay[:, None] * S + outer(k, v)`, and the result is `r @ S` from before that, as in version 6.
     With `erase` (a, b), as in version 7, S also loses `outer(b, a @ S)`, and the result is from after.

@@ -18,7 +18,7 @@ def _causal_conv(op: scan_ops.CausalConv, at: int, state: Array, *sources: Array
     return (window * weight.T).sum(axis=0) + sum(bias), window[1:]
 
 
-def _selective_scan(op: scan_ops.SsmScan, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
+def _ssm_scan(op: scan_ops.SsmScan, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
     x, steps, rates, b, c, skip = sources
 
     def by_channel(shared: Array) -> Array:
@@ -31,7 +31,7 @@ def _selective_scan(op: scan_ops.SsmScan, at: int, state: Array, *sources: Array
     return y, h.reshape(strips, strip, size).swapaxes(1, 2)
 
 
-def _key_value_scan(op: scan_ops.WkvScan, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
+def _wkv_scan(op: scan_ops.WkvScan, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
     r, k, v, decay, *erase = (source[at, :, :, None] for source in sources)
     new = decay * state + k * v.swapaxes(1, 2)
     if erase:
@@ -51,8 +51,8 @@ def _delta_rule(op: DeltaRule, at: int, state: Array, *sources: Array) -> tuple[
 
 _RULES: dict[type[scan_ops.Scan], Callable[..., tuple[Array, Array]]] = {
     scan_ops.CausalConv: _causal_conv,
-    scan_ops.SsmScan: _selective_scan,
-    scan_ops.WkvScan: _key_value_scan,
+    scan_ops.SsmScan: _ssm_scan,
+    scan_ops.WkvScan: _wkv_scan,
     DeltaRule: _delta_rule,
 }
 

@@ -7,12 +7,12 @@ from itertools import accumulate
 import numpy as np
 
 from pyllama.errors import UnsupportedError
-from pyllama.ggml.quants.description import Format, Items, Memory, Plain, Quant, Real, Word, byte, joined
+from pyllama.ggml.quants.description import Format, Items, Memoizing, Plain, Quant, Real, Word, byte, joined
 from pyllama.ggml.quants.formats import FORMATS
 from pyllama.ggml.types import Array, Bytes, Floats, GgmlType
 
 
-class Blocks(Memory):
+class TensorBlocks(Memoizing):
     """All the blocks of a tensor, read as one."""
 
     def __init__(self, data: Bytes, described: Format) -> None:
@@ -55,7 +55,7 @@ class Blocks(Memory):
         return lambda at: table[words[at * bits // 32] >> at * bits % 32 & (1 << bits) - 1]
 
 
-class _Watched(Blocks):
+class _Watched(TensorBlocks):
     """One block of zeros, which notes the items that are read."""
 
     def __init__(self, described: Format) -> None:
@@ -95,7 +95,7 @@ def dequantize(data: Bytes, type: GgmlType) -> Floats:
     described = FORMATS.get(type)
     if described is None:
         raise UnsupportedError(f"type {type.name} is not supported")
-    blocks = Blocks(data, described)
+    blocks = TensorBlocks(data, described)
     weights: Floats
     if isinstance(described, Plain):
         weights = described.value(blocks, 0)

@@ -89,7 +89,7 @@ class Block(Arithmetic, Protocol):
         """`compute(self, *arguments)`, which is then kept, because it is costly and is asked for again."""
 
 
-class Memory:
+class Memoizing:
     """Gives a reader of blocks its `once`."""
 
     def __init__(self) -> None:
@@ -102,15 +102,15 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Part:
+class CodePart:
     """Integers that an encoder chooses. `read` only moves and inverts bits, so that packing.py can undo it."""
 
     count: int
     read: Callable[[Block, int], Word]
 
 
-def whole_field(name: str, count: int = 1) -> Part:
-    return Part(count, lambda block, index: block.word(name, index))
+def whole_field(name: str, count: int = 1) -> CodePart:
+    return CodePart(count, lambda block, index: block.word(name, index))
 
 
 class Format:
@@ -164,7 +164,7 @@ class Quant(Format, ABC):
         raise TypeError(f"{type(self).__name__} has no offset")
 
 
-class Stored(Quant):
+class FileFormat(Quant):
     """A format that files hold, and so one that can be encoded.
 
     A group's scale is `d * unit * multiples[i]`, for the F16 `d` of its block and a stored i. With offsets,
@@ -201,15 +201,15 @@ class Stored(Quant):
     def offset(self, block: Block, group: int) -> Real:
         return block.half("dmin") if self.groups == 1 else -block.half("dmin") * block.real(self.minimum(block, group))
 
-    def scale_parts(self) -> dict[str, Part]:
-        parts: dict[str, Part] = {name: whole_field(name) for name in ("d", "dmin") if name in self.fields}
+    def scale_parts(self) -> dict[str, CodePart]:
+        parts: dict[str, CodePart] = {name: whole_field(name) for name in ("d", "dmin") if name in self.fields}
         if len(self.multiples) > 1:
-            parts["multiple"] = Part(self.groups, self.multiple)
-            parts |= {"minimum": Part(self.groups, self.minimum)} if self.has_offset else {}
+            parts["multiple"] = CodePart(self.groups, self.multiple)
+            parts |= {"minimum": CodePart(self.groups, self.minimum)} if self.has_offset else {}
         return parts
 
-    def code_parts(self) -> dict[str, Part]:
-        return {"codes": Part(self.weights // 4, self.codes)}
+    def code_parts(self) -> dict[str, CodePart]:
+        return {"codes": CodePart(self.weights // 4, self.codes)}
 
     def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
         """The inverse of `codes`: one of the `code_parts`, where `code(i)` is that of weight i."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyllama.ggml.quants import grids, linear, nonlinear
-from pyllama.ggml.quants.description import Block, Plain, Real, Stored
+from pyllama.ggml.quants.description import Block, FileFormat, Plain, Real
 from pyllama.ggml.types import GgmlType
 
 
@@ -29,4 +29,6 @@ class BF16(Plain):
 
 
 _CLASSES: dict[str, Any] = {"F32": F32, "F16": F16, "BF16": BF16} | vars(linear) | vars(nonlinear) | vars(grids)
-FORMATS: dict[GgmlType, Plain | Stored] = {type: _CLASSES[type.name]() for type in GgmlType if type.name in _CLASSES}
+FORMATS: dict[GgmlType, Plain | FileFormat] = {
+    type: _CLASSES[type.name]() for type in GgmlType if type.name in _CLASSES
+}

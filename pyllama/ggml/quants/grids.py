@@ -10,9 +10,9 @@ from pyllama.ggml.quants.description import (
     HALF,
     Arithmetic,
     Block,
-    Part,
+    CodePart,
+    FileFormat,
     Real,
-    Stored,
     Word,
     joined,
     nibbles,
@@ -49,7 +49,7 @@ def _sevens(word: Word) -> Word:
     return halves & 0x007F007F | halves << 1 & 0x7F007F00
 
 
-class Grid(Stored):
+class Grid(FileFormat):
     """Each coordinate of a point is a digit, which stands for one of the `coordinates`."""
 
     weights = 256
@@ -98,8 +98,8 @@ class Grid(Stored):
         table[self.digits @ base ** np.arange(self.dimensions)] = range(len(self.digits))
         return table
 
-    def code_parts(self) -> dict[str, Part]:
-        return {"point": Part(self.weights // self.dimensions, self.point)}
+    def code_parts(self) -> dict[str, CodePart]:
+        return {"point": CodePart(self.weights // self.dimensions, self.point)}
 
     def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
         digits = [self.digit(code(index * self.dimensions + at), to) for at in range(self.dimensions)]
@@ -141,8 +141,8 @@ class SignedGrid(Grid):
         magnitude = to.where(code < self.zero, self.zero - code, code - self.zero)
         return sum(coordinate - magnitude >> 31 for coordinate in self.coordinates[:-1])  # counts the smaller ones
 
-    def code_parts(self) -> dict[str, Part]:
-        return super().code_parts() | {"signs": Part(self.weights // 8, self._sign_byte)}
+    def code_parts(self) -> dict[str, CodePart]:
+        return super().code_parts() | {"signs": CodePart(self.weights // 8, self._sign_byte)}
 
     def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
         if name == "signs":
@@ -249,8 +249,8 @@ class ShiftedGrid(Grid):
     def digit(self, code: Word, to: Arithmetic) -> Word:
         return code >> 3
 
-    def code_parts(self) -> dict[str, Part]:
-        return super().code_parts() | {"down": Part(self.weights // self.run, self.is_down)}
+    def code_parts(self) -> dict[str, CodePart]:
+        return super().code_parts() | {"down": CodePart(self.weights // self.run, self.is_down)}
 
     def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
         return code(index * self.run) >> 1 & 1 ^ 1 if name == "down" else super().code_part(name, index, code, to)
@@ -297,5 +297,5 @@ class IQ1_M(ShiftedGrid):
     def d(self, block: Block) -> Real:
         return block.from_half_bits(self._d_bits(block))
 
-    def scale_parts(self) -> dict[str, Part]:
-        return super().scale_parts() | {"d": Part(1, self._d_bits)}
+    def scale_parts(self) -> dict[str, CodePart]:
+        return super().scale_parts() | {"d": CodePart(1, self._d_bits)}

@@ -6,8 +6,8 @@ from pyllama.ggml.quants.description import (
     HALF,
     Arithmetic,
     Block,
-    Part,
-    Stored,
+    CodePart,
+    FileFormat,
     Word,
     byte,
     joined,
@@ -28,7 +28,7 @@ def _single_bits(block: Block, field: str, quad: int) -> Word:
     return block.word(field, quad % 8) >> quad // 8 & 0x01010101
 
 
-class Q8_0(Stored):
+class Q8_0(FileFormat):
     """Signed bytes."""
 
     weights, fields = 32, {"d": HALF, "qs": words(8)}
@@ -38,7 +38,7 @@ class Q8_0(Stored):
         return block.word("qs", quad) ^ 0x80808080
 
 
-class Q4_0(Stored):
+class Q4_0(FileFormat):
     """Byte i holds weight i in its low nibble, and weight i + 16 in its high one."""
 
     weights, fields = 32, {"d": HALF, "qs": words(4)}
@@ -72,7 +72,7 @@ class Q5_1(Q5_0):
     zero, has_offset = 0, True
 
 
-class Q2_K(Stored):
+class Q2_K(FileFormat):
     """Each group has a byte of `scales`: its multiple in the low nibble, and its minimum in the high one."""
 
     weights, fields = 256, {"scales": words(4), "qs": words(16), "d": HALF, "dmin": HALF}
@@ -88,7 +88,7 @@ class Q2_K(Stored):
         return byte(block.word("scales", group // 4), group % 4) >> 4
 
 
-class Q3_K(Stored):
+class Q3_K(FileFormat):
     """The first two words of `scales` hold the low nibbles of the multiples, and the third their top bit pairs."""
 
     weights, fields = 256, {"hmask": words(8), "qs": words(16), "scales": words(3), "d": HALF}
@@ -102,7 +102,7 @@ class Q3_K(Stored):
         return byte(low | (block.word("scales", 2) >> group // 4 * 2 & 0x03030303) << 4, group % 4)
 
 
-class Q4_K(Stored):
+class Q4_K(FileFormat):
     """Each 32 bytes of `qs` hold one group in their low nibbles and the next in their high ones."""
 
     weights, fields = 256, {"d": HALF, "dmin": HALF, "scales": words(3), "qs": words(32)}
@@ -136,7 +136,7 @@ class Q5_K(Q4_K):
         return super().codes(block, quad) | _single_bits(block, "qh", quad) << 4
 
 
-class Q6_K(Stored):
+class Q6_K(FileFormat):
     """Each 64 bytes of `ql` hold 64 weights in their low nibbles, and the next 64 in their high ones."""
 
     weights, fields = 256, {"ql": words(32), "qh": words(16), "scales": words(4), "d": HALF}
@@ -166,7 +166,7 @@ class RegroupedQ6_K(Q6_K):
         return low | middle | high
 
 
-class TQ2_0(Stored):
+class TQ2_0(FileFormat):
     """Weights of -1, 0 or 1, in two bits each."""
 
     weights, fields = 256, {"qs": words(16), "d": HALF}
@@ -193,7 +193,7 @@ class TQ1_0(TQ2_0):
     def _tripled(self, block: Block, word: int, digit: int) -> tuple[Word, Word]:
         return block.triple_bytes(block.once(self._tripled, word, digit - 1)[1] if digit else block.word("qs", word))
 
-    def code_parts(self) -> dict[str, Part]:
+    def code_parts(self) -> dict[str, CodePart]:
         return {"fractions": whole_field("qs", 13)}
 
     def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
@@ -202,7 +202,7 @@ class TQ1_0(TQ2_0):
         return joined([(number * 256 + 242) // 243 for number in numbers], 8)
 
 
-class Q1_0(Stored):
+class Q1_0(FileFormat):
     """Bit i is set where weight i is `d`, and clear where it is `-d`."""
 
     weights, fields = 128, {"d": HALF, "qs": words(4)}

@@ -8,10 +8,10 @@ from pyllama.ggml.quants.description import (
     HALF,
     Arithmetic,
     Block,
+    CodePart,
     Field,
-    Part,
+    FileFormat,
     Real,
-    Stored,
     Word,
     byte,
     joined,
@@ -20,7 +20,7 @@ from pyllama.ggml.quants.description import (
 )
 
 
-class Nonlinear(Stored):
+class Nonlinear(FileFormat):
     """A group's bytes hold its first half in their low nibbles, and its second in their high ones."""
 
     table: tuple[int, ...]
@@ -37,8 +37,8 @@ class Nonlinear(Stored):
     def codes(self, block: Block, quad: int) -> Word:
         return block.translate(self.indices(block, quad), [level + self.zero for level in self.table])
 
-    def code_parts(self) -> dict[str, Part]:
-        return {"indices": Part(self.weights // 4, self.indices)}
+    def code_parts(self) -> dict[str, CodePart]:
+        return {"indices": CodePart(self.weights // 4, self.indices)}
 
     def code_part(self, name: str, index: int, code: Callable[[int], Word], to: Arithmetic) -> Word:
         index_of = np.zeros(2**self.bits, np.uint32)
@@ -79,8 +79,8 @@ class MXFP4(Nonlinear):
     def scale(self, block: Block, group: int) -> Real:
         return self.scale_of(self.exponent(block, group), block)
 
-    def scale_parts(self) -> dict[str, Part]:
-        return {"e": Part(self.groups, self.exponent)}
+    def scale_parts(self) -> dict[str, CodePart]:
+        return {"e": CodePart(self.groups, self.exponent)}
 
 
 class NVFP4(MXFP4):

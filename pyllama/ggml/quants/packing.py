@@ -7,20 +7,20 @@ from operator import or_
 
 import numpy as np
 
-from pyllama.ggml.quants.codec import Blocks
-from pyllama.ggml.quants.description import Block, Stored, Word
+from pyllama.ggml.quants.codec import TensorBlocks
+from pyllama.ggml.quants.description import Block, FileFormat, Word
 
 Item = tuple[str, int]  # of a field, or of a part
 
 
 @cache
-def _moves(described: Stored) -> tuple[dict[Item, int], dict[int, dict[tuple[Item, int], int]]]:
+def _moves(described: FileFormat) -> tuple[dict[Item, int], dict[int, dict[tuple[Item, int], int]]]:
     """The bits of each part that are stored inverted; and for each byte offset, {(part, left shift): mask}.
 
     They are found by reading an empty block, and then blocks with one bit set.
     """
     n_bits = 8 * described.nbytes
-    probes = Blocks(np.packbits(np.eye(n_bits + 1, n_bits, -1, np.uint8), axis=1, bitorder="little"), described)
+    probes = TensorBlocks(np.packbits(np.eye(n_bits + 1, n_bits, -1, np.uint8), axis=1, bitorder="little"), described)
     starts = [offset for offset, size in described.items().values() for _ in range(8 * size)]
     inverted: dict[Item, int] = {}
     moves: dict[int, dict[tuple[Item, int], int]] = defaultdict(lambda: defaultdict(int))
@@ -35,7 +35,7 @@ def _moves(described: Stored) -> tuple[dict[Item, int], dict[int, dict[tuple[Ite
     return inverted, moves
 
 
-def pack(described: Stored, part: Callable[[str, int], Word]) -> Iterator[tuple[int, int, Word]]:
+def pack(described: FileFormat, part: Callable[[str, int], Word]) -> Iterator[tuple[int, int, Word]]:
     """The (offset, size, value) of each item of the block in which the parts have these values."""
     inverted, moves = _moves(described)
     for offset, size in described.items().values():
@@ -46,7 +46,7 @@ def pack(described: Stored, part: Callable[[str, int], Word]) -> Iterator[tuple[
         yield offset, size, reduce(or_, pieces)
 
 
-def converted(block: Block, source: Stored, to: Stored) -> dict[Item, Word]:
+def converted(block: Block, source: FileFormat, to: FileFormat) -> dict[Item, Word]:
     """Each item of the block that has the same numbers in another layout."""
     parts = source.scale_parts() | source.code_parts()
     packed = pack(to, lambda name, index: block.once(parts[name].read, index))

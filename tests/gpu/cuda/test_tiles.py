@@ -8,7 +8,7 @@ import pytest
 from pyllama.backends.gpu import attention, matmul
 from pyllama.ggml import GgmlType, ops
 from pyllama.ggml.quants import FORMATS
-from pyllama.ggml.quants.codec import Blocks
+from pyllama.ggml.quants.codec import TensorBlocks
 from tests.gpu.running import check_case
 from tests.gpu.units import steps_of
 from tests.support import op_cases
@@ -60,7 +60,7 @@ def test_each_tile_of_flash_attention_is_right(device, monkeypatch, shape):
 def test_scales_have_two_bits_to_spare(type):
     """Tiles multiply them by 1.5 times a power of two, and rely on that being exact."""
     described = FORMATS[type]
-    blocks = Blocks(op_cases.random_rows(np.random.default_rng(0), type, 4096, type.block_size), described)
+    blocks = TensorBlocks(op_cases.random_rows(np.random.default_rng(0), type, 4096, type.block_size), described)
     scales = np.array([described.scale(blocks, group) for group in range(described.weights // described.group)])
     assert scales.dtype == np.float32
     assert scales.any()

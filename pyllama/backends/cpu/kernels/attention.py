@@ -31,11 +31,11 @@ def walk_cache(
     group: int,
     span: tuple[int, int],
     partials: int,
-    slots: int,
+    row_chunks: int,
 ) -> None:
     """Take `rows` rows of one sequence, `group` to a token, through the chunks in a span of cells.
 
-    Each chunk is merged into its row's state or, given `partials`, is kept there as [row][slot].
+    Each chunk is merged into its row's state or, given `partials`, is kept there as [row][chunk].
     `bias` has the addresses of its weights (or 0) and of the queries' and cells' positions, and then its reach.
     """
     keys, values, pages, heads, head = caches
@@ -46,10 +46,10 @@ def walk_cache(
         return min(max(start - chunk, 0), ATTENTION_CHUNK), min(max(stop - chunk, 0), ATTENTION_CHUNK)
 
     def keys_at(cell: int) -> int:
-        return tiles.key_sheet(keys, index_at(pages, cell // PAGE_CELLS) * heads + head)
+        return tiles.key_page(keys, index_at(pages, cell // PAGE_CELLS) * heads + head)
 
     def values_at(cell: int) -> int:
-        return tiles.value_sheet(values, index_at(pages, cell // PAGE_CELLS) * heads + head)
+        return tiles.value_page(values, index_at(pages, cell // PAGE_CELLS) * heads + head)
 
     def weigh(row: int, count: int, chunk: int, cell: int, end: int, afterwards: int) -> None:
         while cell < end:
@@ -67,7 +67,7 @@ def walk_cache(
     def deliver(first: int, row: int, chunk: int) -> None:
         partial, size = tiles.chunk_partial(scratch, row), tiles.partial_bytes()
         if partials:
-            copy_bytes(partial, partials + ((first + row) * slots + chunk // ATTENTION_CHUNK) * size, size)
+            copy_bytes(partial, partials + ((first + row) * row_chunks + chunk // ATTENTION_CHUNK) * size, size)
         else:
             tiles.merge_partial(partial, tiles.row_state(scratch, first + row))
 
@@ -137,7 +137,7 @@ def attention(
     """
     kv_head, share = task % kv_heads, task // kv_heads % shares
     stop = tokens - task // kv_heads // shares * per_task  # the last tokens see the most, so they are handed out first
-    slots = (table_pages * PAGE_CELLS + ATTENTION_CHUNK - 1) // ATTENTION_CHUNK
+    row_chunks = (table_pages * PAGE_CELLS + ATTENTION_CHUNK - 1) // ATTENTION_CHUNK
     start = max(stop - per_task, 0)
 
     def head_of(token: int, row: int) -> int:
@@ -156,18 +156,18 @@ def attention(
             earliest, longest = min(earliest, cells_seen(sees, token)[0]), max(longest, cells_seen(sees, token)[1])
         skipped = earliest // ATTENTION_CHUNK
         chunks = (longest + ATTENTION_CHUNK - 1) // ATTENTION_CHUNK - skipped
-        kept = partials + head_of(start, 0) * slots * tiles.partial_bytes() if partials else 0
+        kept = partials + head_of(start, 0) * row_chunks * tiles.partial_bytes() if partials else 0
         if partials and out:
             for row in range(group):
-                for slot in range(row * slots + skipped, row * slots + skipped + chunks):
-                    tiles.merge_partial(kept + slot * tiles.partial_bytes(), tiles.row_state(scratch, row))
+                for index in range(row * row_chunks + skipped, row * row_chunks + skipped + chunks):
+                    tiles.merge_partial(kept + index * tiles.partial_bytes(), tiles.row_state(scratch, row))
         else:
             caches = keys, values, tables + 4 * table_pages * index_at(table, start), kv_heads, kv_head
             begin, end = skipped + chunks * share // shares, skipped + chunks * (share + 1) // shares
             span = begin * ATTENTION_CHUNK, min(end * ATTENTION_CHUNK, longest)
             own_cells = cell_positions + 4 * table_pages * PAGE_CELLS * index_at(table, start)
             bias = weights, query_positions + 4 * start, own_cells, reach
-            walk_cache(scratch, caches, sees, soft_cap, bias, run * group, group, span, kept, slots)
+            walk_cache(scratch, caches, sees, soft_cap, bias, run * group, group, span, kept, row_chunks)
         for row in range(run * group if out else 0):
             tiles.end_row(tiles.row_state(scratch, row), out, head_of(start, row))
         start += run

@@ -4,7 +4,7 @@ Keys are stored as [width][cell] and values as [cell][width], so both products b
 and need no horizontal sums. A "partial" is an unnormalized output with its softmax maximum and sum.
 
 Scratch for a tile, at `tile`: each row's scores for one chunk, then each row's partial for that chunk,
-then room to widen a sheet.
+then space to widen a head page.
 Scratch for a query row, at `state`: the scaled query, then its partial over the chunks so far.
 """
 
@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Iterator
 
-from pyllama.backends.cpu.kernels.sheets import SCALE_BYTES, KeyCodes, Lines, Rows, mixed_runs, widened_values
+from pyllama.backends.cpu.kernels.head_pages import SCALE_BYTES, GgufRows, KeyCodes, Lines, mixed_runs, widened_values
 from pyllama.backends.cpu.simd.bridge import Float, staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop, pieces, when
 from pyllama.backends.cpu.simd.forms import fma, from_half
@@ -34,7 +34,7 @@ from pyllama.backends.cpu.simd.values import (
     target,
     where,
 )
-from pyllama.backends.cpu.specs import ATTENTION_CHUNK, ATTENTION_ROWS, Heads
+from pyllama.backends.cpu.specs import ATTENTION_CHUNK, ATTENTION_ROWS, AttentionSpec
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 
@@ -42,45 +42,45 @@ def _scores(tile: Value, row: Operand) -> Value:
     return tile + row * 4 * ATTENTION_CHUNK
 
 
-def _chunk_partial(spec: Heads, tile: Value, row: Operand) -> Value:
+def _chunk_partial(spec: AttentionSpec, tile: Value, row: Operand) -> Value:
     return _scores(tile, ATTENTION_ROWS) + row * spec.partial_bytes
 
 
-def _start_partial(spec: Heads, partial: Value, largest: Value, total: Value) -> None:
+def _start_partial(spec: AttentionSpec, partial: Value, largest: Value, total: Value) -> None:
     for start, count in pieces(spec.value_width, target().lanes):
         store(partial + 4 * start, constant(0, F32, count))
     store(partial + 4 * spec.value_width, largest)
     store(partial + 4 * spec.value_width + 4, total)
 
 
-def _widening(spec: Heads, tile: Value) -> Value:
+def _widening(spec: AttentionSpec, tile: Value) -> Value:
     return _chunk_partial(spec, tile, ATTENTION_ROWS)
 
 
 def _accumulate(
     outputs: list[Value],
     factors: list[Value],
-    sheet: Lines,
+    head_page: Lines,
     span: tuple[Operand, Operand],
     add: bool,
     scales: Value | None = None,
 ) -> None:
-    """outputs[row] = Σ factors[row][i] * sheet[i], for i in `span`, in order; on top of what is there if `add`.
+    """outputs[row] = Σ factors[row][i] * head_page[i], for i in `span`, in order; on top of what is there if `add`.
 
     With `scales`, each column's sum is multiplied by the F16 there, and is then added to the output.
     """
     lanes = target().lanes
     # Few rows have registers to spare, and need more sums in flight to hide their latency.
     vectors = 4 if target().registers == 32 else {1: 8, 2: 4, 3: 4}.get(len(outputs), 2)
-    for first, size in pieces(sheet.width, vectors * lanes):
+    for first, size in pieces(head_page.width, vectors * lanes):
         parts = [(first + start, count) for start, count in pieces(size, lanes)]
         sums = [
             [Var(load(output + 4 * at, F32, count) if add else constant(0, F32, count)) for at, count in parts]
             for output in outputs
         ]
         for index in loop(*span):
-            sheet.prefetch(index, first, size)
-            stored = [sheet.floats(index, at, count) for at, count in parts]
+            head_page.prefetch(index, first, size)
+            stored = [head_page.floats(index, at, count) for at, count in parts]
             for row_sums, factor in zip(sums, factors, strict=True):
                 weight = load(factor + 4 * index, F32)
                 for total, vector in zip(row_sums, stored, strict=True):
@@ -94,7 +94,7 @@ def _accumulate(
 
 
 @staged
-def begin_row(spec: Heads, queries: Value, head: Value, scale: Float, sink: Value, state: Value) -> None:
+def begin_row(spec: AttentionSpec, queries: Value, head: Value, scale: Float, sink: Value, state: Value) -> None:
     for start, query in mixed_runs(spec.keys, queries + 4 * head * spec.key_width):
         store(state + 4 * start, query * scale.to(F32))
     _start_partial(spec, state + 4 * spec.key_width, constant(-math.inf, F32), constant(0, F32))
@@ -103,7 +103,7 @@ def begin_row(spec: Heads, queries: Value, head: Value, scale: Float, sink: Valu
 
 
 def _score_blocks(
-    spec: Heads, outputs: list[Value], queries: list[Value], keys: Value, ahead: Value, tile: Value
+    spec: AttentionSpec, outputs: list[Value], queries: list[Value], keys: Value, ahead: Value, tile: Value
 ) -> None:
     type = spec.key_type
     for output in outputs:
@@ -116,20 +116,24 @@ def _score_blocks(
 
 
 @staged
-def score_page(spec: Heads, state: Value, rows: Value, keys: Value, tile: Value, cell: Value, ahead: Value) -> None:
+def score_page(
+    spec: AttentionSpec, state: Value, rows: Value, keys: Value, tile: Value, cell: Value, ahead: Value
+) -> None:
     """Score a whole page, which starts at `cell` of the chunk. `soften` masks the cells that are not visible."""
     for count in cases(rows, range(1, ATTENTION_ROWS + 1)):
         outputs = [_scores(tile, row) + 4 * cell for row in range(count)]
         queries = [state + row * spec.row_bytes for row in range(count)]
         if spec.key_type.block_size == 1:
-            _accumulate(outputs, queries, Rows(spec.key_type, PAGE_CELLS, keys, ahead), (0, spec.key_width), add=False)
+            _accumulate(
+                outputs, queries, GgufRows(spec.key_type, PAGE_CELLS, keys, ahead), (0, spec.key_width), add=False
+            )
         else:
             _score_blocks(spec, outputs, queries, keys, ahead, tile)
 
 
 @staged
 def add_bias(
-    spec: Heads,
+    spec: AttentionSpec,
     tile: Value,
     row: Value,
     start: Value,
@@ -161,7 +165,7 @@ def add_bias(
 
 
 @staged
-def soften(spec: Heads, tile: Value, row: Value, start: Value, cells: Value, soft_cap: Float) -> None:
+def soften(spec: AttentionSpec, tile: Value, row: Value, start: Value, cells: Value, soft_cap: Float) -> None:
     """Turn a row's scores from `start` to `cells` into weights, and start its partial for this chunk."""
     lanes, scores = target().lanes, _scores(tile, row)
     peaks, sums = Var(constant(-math.inf, F32, lanes)), Var(constant(0, F32, lanes))
@@ -186,32 +190,32 @@ def soften(spec: Heads, tile: Value, row: Value, start: Value, cells: Value, sof
 
 @staged
 def weigh_cells(
-    spec: Heads, tile: Value, row: Value, rows: Value, values: Value, start: Value, stop: Value, ahead: Value
+    spec: AttentionSpec, tile: Value, row: Value, rows: Value, values: Value, start: Value, stop: Value, ahead: Value
 ) -> None:
     """Add cells `start` to `stop` of the chunk, which lie in the page `values`, to some rows' partials."""
     base = start // PAGE_CELLS * PAGE_CELLS
     span = start - base, stop - base
-    sheet = Rows(
+    head_page = GgufRows(
         spec.value_type, spec.value_width, widened_values(spec.values, values, span, _widening(spec, tile)), ahead
     )
     for count in cases(rows, range(1, ATTENTION_ROWS + 1)):
         outputs = [_chunk_partial(spec, tile, row + more) for more in range(count)]
         weights = [_scores(tile, row + more) + 4 * base for more in range(count)]
-        _accumulate(outputs, weights, sheet, span, add=True)
+        _accumulate(outputs, weights, head_page, span, add=True)
 
 
 @staged
-def chunk_partial(spec: Heads, tile: Value, row: Value) -> Value:
+def chunk_partial(spec: AttentionSpec, tile: Value, row: Value) -> Value:
     return _chunk_partial(spec, tile, row)
 
 
 @staged
-def partial_bytes(spec: Heads) -> int:
+def partial_bytes(spec: AttentionSpec) -> int:
     return spec.partial_bytes
 
 
 @staged
-def merge_partial(spec: Heads, chunk: Value, state: Value) -> None:
+def merge_partial(spec: AttentionSpec, chunk: Value, state: Value) -> None:
     running, tail = state + 4 * spec.key_width, 4 * spec.value_width
     peaks = constant(0, F32, 2).with_lane(0, load(running + tail, F32)).with_lane(1, load(chunk + tail, F32))
     largest = fold(peaks, maximum)
@@ -225,7 +229,7 @@ def merge_partial(spec: Heads, chunk: Value, state: Value) -> None:
 
 
 @staged
-def end_row(spec: Heads, state: Value, out: Value, head: Value) -> None:
+def end_row(spec: AttentionSpec, state: Value, out: Value, head: Value) -> None:
     running = state + 4 * spec.key_width
     factor = 1.0 / load(running + 4 * spec.value_width + 4, F32)
     for start, sums in mixed_runs(spec.values, running):
@@ -233,15 +237,15 @@ def end_row(spec: Heads, state: Value, out: Value, head: Value) -> None:
 
 
 @staged
-def row_state(spec: Heads, scratch: Value, row: Value) -> Value:
+def row_state(spec: AttentionSpec, scratch: Value, row: Value) -> Value:
     return scratch + spec.tile_bytes + row * spec.row_bytes
 
 
 @staged
-def key_sheet(spec: Heads, keys: Value, sheet: Value) -> Value:
-    return keys + sheet * PAGE_CELLS * spec.keys.row_bytes
+def key_page(spec: AttentionSpec, keys: Value, head_page: Value) -> Value:
+    return keys + head_page * PAGE_CELLS * spec.keys.row_bytes
 
 
 @staged
-def value_sheet(spec: Heads, values: Value, sheet: Value) -> Value:
-    return values + sheet * PAGE_CELLS * spec.values.row_bytes
+def value_page(spec: AttentionSpec, values: Value, head_page: Value) -> Value:
+    return values + head_page * PAGE_CELLS * spec.values.row_bytes

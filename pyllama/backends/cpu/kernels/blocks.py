@@ -22,7 +22,7 @@ from pyllama.backends.cpu.simd.values import (
 from pyllama.backends.cpu.specs import CACHE_LINE
 from pyllama.ggml.quants import Format, Plain
 from pyllama.ggml.quants.codec import streaming_items
-from pyllama.ggml.quants.description import Items, Memory
+from pyllama.ggml.quants.description import Items, Memoizing
 
 _CHUNK = 16  # bytes that are transposed together
 _PLAIN_STEP = 8
@@ -39,7 +39,7 @@ def blocks_of(described: Format, columns: Value) -> Iterator[tuple[Format, Value
             yield described, index * described.weights, index * described.nbytes
 
 
-class Reader(VectorArithmetic, Memory, ABC):
+class BlockReader(VectorArithmetic, Memoizing, ABC):
     def __init__(self, described: Format, items: Items) -> None:
         super().__init__()
         self.described, self._items = described, items
@@ -73,7 +73,7 @@ class Reader(VectorArithmetic, Memory, ABC):
         return self.field(field, index).view(F32)
 
 
-class PanelReader(Reader):
+class PanelReader(BlockReader):
     """A block of a panel (see panels.py), whose rows have it at `offset`."""
 
     def __init__(self, described: Format, panel: Value, offset: Value) -> None:
@@ -84,7 +84,7 @@ class PanelReader(Reader):
         return load(self.address + offset * target().lanes, ir.IntType(8 * size), target().lanes)
 
 
-class RowsReader(Reader):
+class RowsReader(BlockReader):
     """A block of each of a panel's worth of rows as the file has them, transposed in registers."""
 
     def __init__(self, described: Format, rows: Value, offset: Value, row_bytes: Value) -> None:
@@ -128,7 +128,7 @@ class RowsReader(Reader):
         return words
 
 
-class SingleRowReader(Reader):
+class SingleRowReader(BlockReader):
     """A block of one row, as scalars. The row is `lane` of `lanes` interleaved rows; a file has lane 0 of 1."""
 
     def __init__(self, described: Format, panel: Value, offset: Value, lane: Operand, lanes: int) -> None:

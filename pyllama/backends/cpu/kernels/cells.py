@@ -1,7 +1,7 @@
 """Writes keys and values to their cells in a paged cache, whose layout ggml/ops/paged.py gives."""
 
 from pyllama.backends.cpu.kernels.common import index_at, share
-from pyllama.backends.cpu.kernels.sheets import SCALE_BYTES, mixed_runs
+from pyllama.backends.cpu.kernels.head_pages import SCALE_BYTES, mixed_runs
 from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.forms import to_half
 from pyllama.backends.cpu.simd.values import (
@@ -17,7 +17,7 @@ from pyllama.backends.cpu.simd.values import (
     store,
     where,
 )
-from pyllama.backends.cpu.specs import Cells
+from pyllama.backends.cpu.specs import CellSpec
 from pyllama.ggml.ops import BELOW_HALF
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import GgmlType
@@ -54,9 +54,8 @@ def _block(x: Value, type: GgmlType) -> tuple[Value, Value]:
 
 
 @staged
-def store_head(spec: Cells, x: Value, source: Value, cache: Value, sheet: Value, cell: Value) -> None:
-    """A sheet is one head's part of one page."""
-    type, page = spec.type, cache + sheet * PAGE_CELLS * spec.row_bytes
+def store_head(spec: CellSpec, x: Value, source: Value, cache: Value, head_page: Value, cell: Value) -> None:
+    type, page = spec.type, cache + head_page * PAGE_CELLS * spec.row_bytes
 
     def put(offset: int, items: Value, item_bytes: int) -> None:
         if spec.transposed:
@@ -76,8 +75,8 @@ def store_head(spec: Cells, x: Value, source: Value, cache: Value, sheet: Value,
 
 
 @kernel
-def store_cells(task: int, _: int, rows: int, per_task: int, cache: int, x: int, slots: int, heads: int) -> None:
-    for head in range(heads):  # outermost, so that a sheet stays in cache while its cells are filled
+def store_cells(task: int, _: int, rows: int, per_task: int, cache: int, x: int, cell_ids: int, heads: int) -> None:
+    for head in range(heads):  # outermost, so that a head page stays in cache while its cells are filled
         for token in share(task, per_task, rows):
-            page, cell = divmod(index_at(slots, token), PAGE_CELLS)
+            page, cell = divmod(index_at(cell_ids, token), PAGE_CELLS)
             store_head(x, token * heads + head, cache, page * heads + head, cell)

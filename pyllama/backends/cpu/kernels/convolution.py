@@ -6,11 +6,11 @@ from pyllama.backends.cpu.simd.flow import loop, vectors
 from pyllama.backends.cpu.simd.forms import fma
 from pyllama.backends.cpu.simd.functions import activate
 from pyllama.backends.cpu.simd.values import F32, Value, constant, load, store
-from pyllama.backends.cpu.specs import Convolution
+from pyllama.backends.cpu.specs import ConvolutionSpec
 
 
 @staged
-def arrange_taps(spec: Convolution, weight: Value, first: Value, count: Value, taps: Value) -> None:
+def arrange_taps(spec: ConvolutionSpec, weight: Value, first: Value, count: Value, taps: Value) -> None:
     """From (channels, width) to (width, count)."""
     for at, lanes in vectors(count):
         for tap, column in enumerate(load_columns(weight + spec.width * (4 * first + at), lanes, spec.width)):
@@ -19,7 +19,7 @@ def arrange_taps(spec: Convolution, weight: Value, first: Value, count: Value, t
 
 @staged
 def convolve(
-    spec: Convolution,
+    spec: ConvolutionSpec,
     x: Value,
     taps: Value,
     bias: Value,
@@ -33,7 +33,7 @@ def convolve(
 ) -> None:
     row, kept = 4 * channels, spec.width - 1
     for token in loop(0, tokens):
-        before, after = (state_of(states, kept * row, slots, token) for slots in (source, target))
+        before, after = (state_of(states, kept * row, state_ids, token) for state_ids in (source, target))
         for at, lanes in vectors(count):
             window = [load(before + row * tap + at, F32, lanes) for tap in range(kept)]
             window.append(load(x + row * token + at, F32, lanes))

@@ -113,7 +113,7 @@ def delta_rule(
     run: int,
 ) -> None:
     keys_bytes, values_bytes = 4 * key_heads * key_width, 4 * value_heads * value_width
-    stride, slot_bytes = 2 * keys_bytes + values_bytes, values_bytes * key_width
+    stride, state_bytes = 2 * keys_bytes + values_bytes, values_bytes * key_width
     record_bytes, queries = 4 * (DELTA_NUMBERS + 2 * key_width), qkv + 4 * key_width * (head // run % key_heads)
     for first in range(0, tokens, DELTA_BLOCK):
         block = range(first, min(first + DELTA_BLOCK, tokens))
@@ -130,8 +130,8 @@ def delta_rule(
                     scratch + (token - first) * record_bytes,
                     key_width,
                     qkv + token * stride + 2 * keys_bytes + column,
-                    states + old * slot_bytes + column * key_width,
-                    states + new * slot_bytes + column * key_width,
+                    states + old * state_bytes + column * key_width,
+                    states + new * state_bytes + column * key_width,
                     out + token * values_bytes + column,
                     int(old != new and not is_read_next),
                 )

@@ -5,11 +5,11 @@ from pyllama.backends.cpu.simd.bridge import Float, kernel, staged
 from pyllama.backends.cpu.simd.flow import vectors
 from pyllama.backends.cpu.simd.functions import activate
 from pyllama.backends.cpu.simd.values import F32, Value, load, maximum, minimum, store
-from pyllama.backends.cpu.specs import Elementwise
+from pyllama.backends.cpu.specs import ElementwiseSpec
 
 
 @staged
-def map_row(spec: Elementwise, x: Value, y: Value, width: Value, out: Value) -> None:
+def map_row(spec: ElementwiseSpec, x: Value, y: Value, width: Value, out: Value) -> None:
     for at, count in vectors(width):
         value = load(x + at, F32, count)
         if spec.function:

@@ -6,7 +6,7 @@ from functools import cache
 from llvmlite import ir
 
 from pyllama.backends.cpu.kernels.arithmetic import VectorArithmetic
-from pyllama.backends.cpu.kernels.blocks import Reader
+from pyllama.backends.cpu.kernels.blocks import BlockReader
 from pyllama.backends.cpu.kernels.common import lanes
 from pyllama.backends.cpu.kernels.encoding.rules import rule_for
 from pyllama.backends.cpu.kernels.encoding.search import Search
@@ -15,14 +15,14 @@ from pyllama.backends.cpu.kernels.repack import stream, whole_panel
 from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop
 from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, fold, maximum, store, target
-from pyllama.backends.cpu.specs import Encoding, Weights
-from pyllama.ggml.quants import FORMATS, Plain, Quant, Stored
+from pyllama.backends.cpu.specs import EncodeSpec, Weights
+from pyllama.ggml.quants import FORMATS, FileFormat, Plain, Quant
 from pyllama.ggml.quants.description import Word, byte
 from pyllama.ggml.quants.packing import pack
 from pyllama.ggml.types import GgmlType
 
 
-def _weights(block: Reader) -> Iterator[Value]:
+def _weights(block: BlockReader) -> Iterator[Value]:
     described = block.described
     if isinstance(described, Plain):
         yield from (described.value(block, index) for index in range(described.weights))
@@ -64,7 +64,7 @@ def _float_bits(x: Value, type: GgmlType) -> Value:
     return half_bits(x) if type == GgmlType.F16 else bits
 
 
-def _encode_block(spec: Encoding, work: Workspace, importance: Value) -> Iterator[tuple[int, int, Value]]:
+def _encode_block(spec: EncodeSpec, work: Workspace, importance: Value) -> Iterator[tuple[int, int, Value]]:
     described = work.described
     if rule := rule_for(spec.type, spec.has_importance):
         rule(work)
@@ -82,14 +82,14 @@ def _encode_block(spec: Encoding, work: Workspace, importance: Value) -> Iterato
 
 @staged
 def encode_panel(
-    spec: Encoding, panels: Value, index: Value, columns: Value, importance: Value, out: Value, scratch: Value
+    spec: EncodeSpec, panels: Value, index: Value, columns: Value, importance: Value, out: Value, scratch: Value
 ) -> None:
     described, n_lanes = FORMATS[spec.type], target().lanes
     row_bytes = columns // described.weights * described.nbytes
     for block in loop(0, columns // described.weights):
         column, at = block * described.weights, out + index * n_lanes * row_bytes + block * described.nbytes
         source = panels + (index * columns + column) * 4 * n_lanes
-        if isinstance(described, Stored):
+        if isinstance(described, FileFormat):
             work = Workspace(described, source, scratch)
             for offset, size, items in _encode_block(spec, work, importance + 4 * column):
                 _store_in_rows(at + offset, row_bytes, size, items)
@@ -99,5 +99,5 @@ def encode_panel(
 
 @kernel
 def encode(task: int, scratch: int, panels: int, columns: int, importance: int, out: int) -> None:
-    """Task i writes the rows of panel i, as a file has them. `out` has room for whole panels."""
+    """Task i writes the rows of panel i, as a file has them. `out` has space for whole panels."""
     encode_panel(panels, task, columns, importance, out, scratch)

@@ -29,11 +29,11 @@ def read(task: int, scratch: int, start: int, task_bytes: int) -> None:
 
 
 @staged
-def multiply_in_registers(in_bytes: bool, turns: Value, scratch: Value) -> None:
-    """Each turn adds LIMIT_TERMS products to each of LIMIT_SUMS vectors. Bytes are 4-bit codes, the quickest."""
+def multiply_in_registers(in_bytes: bool, rounds: Value, scratch: Value) -> None:
+    """Each round adds LIMIT_TERMS products to each of LIMIT_SUMS vectors. Bytes are 4-bit codes, the quickest."""
     lanes, element = target().lanes, I32 if in_bytes else F32
     sums = [Var(constant(0, element, lanes)) for _ in range(LIMIT_SUMS)]
-    for _ in loop(0, turns):
+    for _ in loop(0, rounds):
         for half in (sums[: LIMIT_SUMS // 2], sums[LIMIT_SUMS // 2 :]) if in_bytes else ():
             dots = [start_dot(total.value, 4) for total in half]
             for _ in range(LIMIT_TERMS):
@@ -50,5 +50,5 @@ def multiply_in_registers(in_bytes: bool, turns: Value, scratch: Value) -> None:
 
 
 @kernel
-def multiply(task: int, scratch: int, turns: int) -> None:
-    multiply_in_registers(turns, scratch)
+def multiply(task: int, scratch: int, rounds: int) -> None:
+    multiply_in_registers(rounds, scratch)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from llvmlite import ir
 
-from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, RowsReader, blocks_of
+from pyllama.backends.cpu.kernels.blocks import BlockReader, PanelReader, RowsReader, blocks_of
 from pyllama.backends.cpu.kernels.common import clear_bytes, copy_bytes, lanes, share
 from pyllama.backends.cpu.simd.bridge import kernel, scalar, staged
 from pyllama.backends.cpu.simd.values import Value, store, target
 from pyllama.backends.cpu.specs import PANEL_FORMATS, Unpacked, Weights
 from pyllama.ggml.ops import SPAN
-from pyllama.ggml.quants import Format, Quant, Stored
+from pyllama.ggml.quants import FileFormat, Format, Quant
 from pyllama.ggml.quants.codec import streaming_items
 from pyllama.ggml.quants.packing import converted
 
@@ -19,7 +19,7 @@ def stored_row_bytes(spec: Weights, columns: Value) -> Value:
     return columns // spec.type.block_size * spec.type.block_bytes
 
 
-def stream_block(spec: Weights, described: Format, panel: Value, offset: Value, columns: Value) -> Reader:
+def stream_block(spec: Weights, described: Format, panel: Value, offset: Value, columns: Value) -> BlockReader:
     """A reader of stored weights, which knows where those that follow are."""
     n_lanes, row_bytes = target().lanes, stored_row_bytes(spec, columns)
     reader = (
@@ -31,7 +31,7 @@ def stream_block(spec: Weights, described: Format, panel: Value, offset: Value, 
     return reader
 
 
-def stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[Reader, Value, Value]]:
+def stream(spec: Weights, panel: Value, columns: Value) -> Iterator[tuple[BlockReader, Value, Value]]:
     for described, column, offset in blocks_of(spec.described, columns):
         yield stream_block(spec, described, panel, offset, columns), column, offset
 
@@ -40,7 +40,7 @@ def _interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None
     for block, _, offset in stream(spec, panel, columns):
         block.fetch_ahead(0, 1)
         source, to = block.described, PANEL_FORMATS[spec.type]
-        if isinstance(source, Stored) and isinstance(to, Stored) and source is not to:
+        if isinstance(source, FileFormat) and isinstance(to, FileFormat) and source is not to:
             items = converted(block, source, to)
             for item, (at, size) in streaming_items(to).items():
                 store(out + (offset + at) * target().lanes, items[item].to(ir.IntType(8 * size)))

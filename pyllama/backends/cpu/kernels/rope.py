@@ -6,7 +6,7 @@ from pyllama.backends.cpu.kernels.common import index_at, share
 from pyllama.backends.cpu.simd.bridge import Float, kernel, staged
 from pyllama.backends.cpu.simd.flow import loop, pieces, vectors
 from pyllama.backends.cpu.simd.values import F32, F64, Value, constant, load, store, target
-from pyllama.backends.cpu.specs import Rotation
+from pyllama.backends.cpu.specs import RopeSpec
 
 _ROUNDER = 1.5 * 2**52  # adding and subtracting it rounds a float64 to an integer
 _TERMS = 12  # of each Taylor series: within 1e-11 from -π to π
@@ -42,7 +42,7 @@ def rope_table(
 
 
 @staged
-def rotate_token(spec: Rotation, x: Value, table: Value, token: Value, heads: Value, out: Value) -> None:
+def rotate_token(spec: RopeSpec, x: Value, table: Value, token: Value, heads: Value, out: Value) -> None:
     cosines, sines = (table + 4 * spec.pairs * (2 * token + part) for part in (0, 1))
     for head in loop(token * heads, (token + 1) * heads):
         source, result = (base + 4 * spec.width * head for base in (x, out))

@@ -8,7 +8,7 @@ from pyllama.backends.cpu.simd.bridge import Float, kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop, steps, vectors, when
 from pyllama.backends.cpu.simd.functions import nearest_integer, sqrt
 from pyllama.backends.cpu.simd.values import F32, I8, I16, I32, Value, constant, fold, load, maximum, store, where
-from pyllama.backends.cpu.specs import Activations, Rows
+from pyllama.backends.cpu.specs import ActivationFormat, RowwiseSpec
 from pyllama.ggml.ops import SPAN
 
 _PARTIAL_SUMS = 32
@@ -31,7 +31,7 @@ def _normalize(x: Value, width: Value, weight: Value, bias: Value, epsilon: Valu
         store(out + at, y.value)
 
 
-def _quantize(form: Activations, x: Value, width: Value, out: Value) -> None:
+def _quantize(form: ActivationFormat, x: Value, width: Value, out: Value) -> None:
     for span in loop(0, width // SPAN):
         values, at = load(x + 4 * SPAN * span, F32, SPAN), out + span * form.span_bytes
         # Compared as integers, a NaN is the largest, and so reaches the scale and the result.
@@ -55,7 +55,7 @@ def _quantize(form: Activations, x: Value, width: Value, out: Value) -> None:
 
 @staged
 def transform_row(
-    spec: Rows, x: Value, width: Value, weight: Value, bias: Value, epsilon: Float, out: Value, scratch: Value
+    spec: RowwiseSpec, x: Value, width: Value, weight: Value, bias: Value, epsilon: Float, out: Value, scratch: Value
 ) -> None:
     if spec.normalize:
         _normalize(x, width, weight, bias, epsilon, scratch if spec.quantize else out, spec.centered)

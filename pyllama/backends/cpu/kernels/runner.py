@@ -54,11 +54,11 @@ def pause(spec: None) -> None:
 
 
 @scalar
-def spin_wait(pool: int, turn: int) -> None:
-    """One turn of waiting: spin at first, now and then let another thread run, and in the end sleep."""
-    if turn > _PATIENCE:
+def spin_wait(pool: int, attempt: int) -> None:
+    """One step of a spin-wait: spin at first, now and then let another thread run, and in the end sleep."""
+    if attempt > _PATIENCE:
         call(field(pool + control.SLEEP_FUNCTION), field(pool + control.SLEEP_ARGUMENT), 0, 0)
-    elif turn % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1:
+    elif attempt % _SPINS_PER_YIELD == _SPINS_PER_YIELD - 1:
         call(field(pool + control.YIELD_FUNCTION), 0, 0, 0)
     else:
         pause()
@@ -66,10 +66,10 @@ def spin_wait(pool: int, turn: int) -> None:
 
 @scalar
 def await_tasks(pool: int, count: int) -> None:
-    turn = 0
+    attempt = 0
     while observe(pool + control.TASKS_DONE) < count:
-        spin_wait(pool, turn)
-        turn += 1
+        spin_wait(pool, attempt)
+        attempt += 1
 
 
 @scalar
@@ -107,10 +107,10 @@ def lead(plan: int, _: int, pool: int) -> None:
     work(pool, plan, 0)
     await_tasks(pool, field(plan + control.N_TASKS))
     publish(pool + control.OPEN_PLAN, 0)
-    turn = 0
+    attempt = 0
     while observe(pool + control.ACTIVE_WORKERS) > 0:
-        spin_wait(pool, turn)
-        turn += 1
+        spin_wait(pool, attempt)
+        attempt += 1
     if ticks:
         fetch_add(ticks + 8 * field(plan + control.N_STEPS), clock() - started)
 
@@ -118,8 +118,8 @@ def lead(plan: int, _: int, pool: int) -> None:
 @kernel
 def follow(thread: int, _: int, pool: int) -> None:
     """Help with each plan that starts, and return once none has needed this thread for a while."""
-    seen, turn = -1, 0
-    while turn < _PATIENCE:
+    seen, attempt = -1, 0
+    while attempt < _PATIENCE:
         epoch = observe(pool + control.EPOCH)
         if epoch != seen:
             seen = epoch
@@ -127,7 +127,7 @@ def follow(thread: int, _: int, pool: int) -> None:
             plan = observe(pool + control.OPEN_PLAN)
             if plan != 0 and thread < field(plan + control.N_THREADS):
                 work(pool, plan, thread)
-                turn = 0
+                attempt = 0
             fetch_add(pool + control.ACTIVE_WORKERS, -1)
-        spin_wait(pool, turn)
-        turn += 1
+        spin_wait(pool, attempt)
+        attempt += 1

@@ -18,7 +18,7 @@ from pyllama.ggml.quants import Quant
 class _RunReader(PanelReader):
     """Reads a later run's codes as if they were the first's. Its scales and offsets are floats at `factors`."""
 
-    def __init__(self, whole: PanelReader, run: "Run", index: Value, factors: Value) -> None:
+    def __init__(self, whole: PanelReader, run: "RunFormat", index: Value, factors: Value) -> None:
         super().__init__(whole.described, whole.address, index * run.stride)
         self.factors = factors + index * run.groups * _factor_bytes()
         self.fetched_bytes = -(-whole.described.nbytes // run.count)
@@ -31,7 +31,7 @@ def _factor_bytes() -> int:
     return 2 * 4 * target().lanes
 
 
-class Run(Quant):
+class RunFormat(Quant):
     """One run of another format, which has a `period`."""
 
     def __init__(self, source: Quant) -> None:

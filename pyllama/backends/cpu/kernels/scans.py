@@ -5,9 +5,9 @@ from pyllama.backends.cpu.simd.values import F32, I32, I64, Value, load
 TOKENS_AHEAD = 2  # that are prefetched: a head's rows are too far apart for the CPU to foresee
 
 
-def state_of(states: Value, state_bytes: Value, slots: Value, token: Value) -> Value:
+def state_of(states: Value, state_bytes: Value, state_ids: Value, token: Value) -> Value:
     """The address of a token's source or target."""
-    return states + state_bytes * load(slots + 4 * token, I32).to(I64)
+    return states + state_bytes * load(state_ids + 4 * token, I32).to(I64)
 
 
 def load_columns(matrix: Value, rows: int, width: int) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Mamba's selective scan.
+"""Mamba's SSM scan (the selective scan).
 
 A lane is a channel, so there are no horizontal sums. One strip of channels goes through all the tokens before the
 next starts, which keeps its state in the nearest cache.
@@ -11,11 +11,11 @@ from pyllama.backends.cpu.simd.flow import Var, loop, pieces
 from pyllama.backends.cpu.simd.forms import fma
 from pyllama.backends.cpu.simd.functions import exp
 from pyllama.backends.cpu.simd.values import F32, Value, load, prefetch, store, target
-from pyllama.backends.cpu.specs import CACHE_LINE, Selection
+from pyllama.backends.cpu.specs import CACHE_LINE, SsmSpec
 
 
 @staged
-def arrange_rates(spec: Selection, rates: Value, strip: Value, arranged: Value) -> None:
+def arrange_rates(spec: SsmSpec, rates: Value, strip: Value, arranged: Value) -> None:
     """Where each channel has its own: from (channels, size) to (size, channels of the strip)."""
     size, lanes = spec.own_rates, min(spec.strip, target().lanes)
     if size:
@@ -26,7 +26,7 @@ def arrange_rates(spec: Selection, rates: Value, strip: Value, arranged: Value) 
 
 @staged
 def scan_strip(
-    spec: Selection,
+    spec: SsmSpec,
     strip: Value,
     strips: Value,
     heads: Value,

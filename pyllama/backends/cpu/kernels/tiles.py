@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import cast
 
-from pyllama.backends.cpu.kernels.blocks import PanelReader, Reader, blocks_of
+from pyllama.backends.cpu.kernels.blocks import BlockReader, PanelReader, blocks_of
 from pyllama.backends.cpu.kernels.repack import stream_block
-from pyllama.backends.cpu.kernels.runs import Run
+from pyllama.backends.cpu.kernels.runs import RunFormat
 from pyllama.backends.cpu.simd.bridge import staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop
 from pyllama.backends.cpu.simd.forms import PairedDot, fma, start_dot
@@ -21,11 +21,13 @@ from pyllama.ggml.quants import Format, Plain, Quant
 
 DIRECT_TILE = 4  # tokens
 
-Read = Callable[[Format, Value, Value], Reader]  # a block, by its panel and its offset in a row
+Read = Callable[[Format, Value, Value], BlockReader]  # a block, by its panel and its offset in a row
 Totals = dict[tuple[int, int], Var]  # by token and panel
 
 
-def _add_floats(plain: Plain, blocks: Sequence[Reader], rows: Sequence[Value], column: Value, totals: Totals) -> None:
+def _add_floats(
+    plain: Plain, blocks: Sequence[BlockReader], rows: Sequence[Value], column: Value, totals: Totals
+) -> None:
     for index in range(plain.weights):
         for block in blocks:
             block.fetch_ahead(index, plain.weights)
@@ -35,7 +37,9 @@ def _add_floats(plain: Plain, blocks: Sequence[Reader], rows: Sequence[Value], c
             total.value = fma(weights[panel], x[token], total.value)
 
 
-def _add_groups(quant: Quant, blocks: Sequence[Reader], rows: Sequence[Value], column: Value, totals: Totals) -> None:
+def _add_groups(
+    quant: Quant, blocks: Sequence[BlockReader], rows: Sequence[Value], column: Value, totals: Totals
+) -> None:
     """For each group: total += (scale * Σ(code - zero) * q) * x_scale + offset * (x_scale * Σq)."""
     form, lanes = activations_for(quant, target()), target().lanes
     for group in range(quant.weights // quant.group):
@@ -71,7 +75,7 @@ def _multiply(
         if isinstance(block_format, Plain):
             _add_floats(block_format, blocks, rows, column, totals)
         elif isinstance(block_format, Quant) and block_format.period and isinstance(blocks[0], PanelReader):
-            run = Run(block_format)
+            run = RunFormat(block_format)
             for readers, first in run.each(cast(list[PanelReader], blocks)):
                 _add_groups(run, readers, rows, column + first, totals)
         elif isinstance(block_format, Quant):
@@ -86,7 +90,7 @@ def multiply_stored(
 ) -> None:
     """Up to DIRECT_TILE tokens, straight from the stored weights. This is bound by memory."""
 
-    def read(described: Format, panel: Value, offset: Value) -> Reader:
+    def read(described: Format, panel: Value, offset: Value) -> BlockReader:
         return stream_block(spec, described, panel, offset, columns)
 
     if not spec.has_direct_tiles:  # a panel at a time, or the loop would outgrow the cache of decoded instructions

@@ -1,4 +1,4 @@
-"""RWKV's scan. A lane is an element of the value. A head goes through all the tokens before the next starts."""
+"""RWKV's WKV scan. A lane is an element of the value. A head goes through all the tokens before the next starts."""
 
 from pyllama.backends.cpu.kernels.common import share
 from pyllama.backends.cpu.kernels.scans import TOKENS_AHEAD, state_of
@@ -6,14 +6,14 @@ from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop, pieces
 from pyllama.backends.cpu.simd.forms import fma
 from pyllama.backends.cpu.simd.values import F32, Value, constant, load, prefetch, store, target
-from pyllama.backends.cpu.specs import CACHE_LINE, KeyValue
+from pyllama.backends.cpu.specs import CACHE_LINE, WkvSpec
 
 _TILE_VECTORS = 4  # of each of the values, what is erased and the sums, which all stay in registers
 
 
 @staged
 def scan_head(
-    spec: KeyValue,
+    spec: WkvSpec,
     head: Value,
     heads: Value,
     r: Value,
@@ -31,8 +31,8 @@ def scan_head(
     row = 4 * spec.width
     for token in loop(0, tokens):
         before, after = (
-            state_of(states, row * spec.width * heads, slots, token) + row * spec.width * head
-            for slots in (sources, targets)
+            state_of(states, row * spec.width * heads, state_ids, token) + row * spec.width * head
+            for state_ids in (sources, targets)
         )
         at = row * (heads * token + head)
         for line, _ in pieces(row, CACHE_LINE):

@@ -27,7 +27,7 @@ class Var:
 
 
 def stack_slot(kind: ir.Type) -> Value:
-    """The address of room for one value."""
+    """The address of space for one value."""
     with builder().goto_entry_block():
         return Value(builder().ptrtoint(builder().alloca(kind), I64))
 

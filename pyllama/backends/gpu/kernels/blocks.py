@@ -9,7 +9,7 @@ from pyllama.backends.gpu.language.values import quad
 from pyllama.backends.gpu.panels import PANEL, places
 from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants import FORMATS, Quant
-from pyllama.ggml.quants.description import Memory, Real, Word, byte, joined
+from pyllama.ggml.quants.description import Memoizing, Real, Word, byte, joined
 from pyllama.ggml.types import Array, GgmlType
 
 
@@ -31,7 +31,7 @@ def piece_sizes(type: GgmlType) -> dict[int, int]:
     return {start: size for start, size, _ in places(type).values()}
 
 
-class Block(Memory):
+class Block(Memoizing):
     """A `description.Block` over the pieces that `piece` gives."""
 
     def __init__(self, type: GgmlType, piece: Callable[[int], Value]) -> None:

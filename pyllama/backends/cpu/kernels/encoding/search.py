@@ -19,7 +19,7 @@ from pyllama.backends.cpu.simd.forms import fma, from_half, to_half
 from pyllama.backends.cpu.simd.functions import inverse, rounded, sqrt
 from pyllama.backends.cpu.simd.tables import address_of
 from pyllama.backends.cpu.simd.values import F32, I32, Value, load, maximum, minimum, where
-from pyllama.ggml.quants import Stored
+from pyllama.ggml.quants import FileFormat
 from pyllama.ggml.quants.grids import Grid, ShiftedGrid
 from pyllama.ggml.types import LARGEST_HALF
 
@@ -77,7 +77,7 @@ def _each(rows: Sequence[Sequence[float]]) -> Iterator[list[Value]]:
         yield [load(at + 4 * column, F32) for column in range(table.shape[1])]
 
 
-def _trials(described: Stored) -> list[tuple[float, float]]:
+def _trials(described: FileFormat) -> list[tuple[float, float]]:
     """Pairs of factors that make a scale from `Search._sizes`. With offsets, the second is the level at the middle."""
     lowest, highest = described.levels[0], described.levels[-1]
     if isinstance(described, Grid):  # one weighty column can set the mean square, so the peak is tried too
@@ -209,9 +209,9 @@ class Search:
     def _choose_multiples(self, group: Value, d: Value, dmin: Value) -> Sums:
         described, multiples, best = self._format, self._format.multiples, Best(2 + len(Sums._fields))
 
-        def place(wanted: Value) -> Value:
+        def place(target: Value) -> Value:
             """The nearest index into the multiples."""
-            return rounded(minimum(maximum(wanted, 0), len(multiples) - 1))
+            return rounded(minimum(maximum(target, 0), len(multiples) - 1))
 
         own = (self._scales[group] * inverse(d) - multiples.start) / multiples.step
         nearby = (-0.5, 0.5) if isinstance(described, ShiftedGrid) else (0, -1, 1)

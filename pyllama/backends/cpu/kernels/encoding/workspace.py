@@ -6,7 +6,7 @@ from pyllama.backends.cpu.simd.flow import loop
 from pyllama.backends.cpu.simd.forms import to_half
 from pyllama.backends.cpu.simd.values import F32, I32, Operand, Value, alike, constant, load, store, target
 from pyllama.backends.cpu.specs import ENCODER_VECTORS
-from pyllama.ggml.quants import Stored
+from pyllama.ggml.quants import FileFormat
 
 
 def zeros() -> Value:
@@ -33,7 +33,7 @@ class Vectors:
 class Workspace:
     """An encoder reads `source`, and leaves `levels` and the format's scale `parts`."""
 
-    def __init__(self, described: Stored, source: Value, scratch: Value) -> None:
+    def __init__(self, described: FileFormat, source: Value, scratch: Value) -> None:
         self.described, self.source = described, Vectors(source)
         self._scratch, self._used = scratch, 0
         self.levels = self.array(described.weights)

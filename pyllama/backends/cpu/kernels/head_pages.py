@@ -1,4 +1,4 @@
-"""Reads a cache's sheets as float32. A sheet is one head's part of one page, laid out as ggml/ops/paged.py says.
+"""Reads the KV cache as float32, a head page at a time. ggml/ops/paged.py gives the layout.
 
 Q4_0 is first widened to Q8_0 in scratch, which is exact, and costs less than unpacking it beside a tile's sums.
 """
@@ -24,7 +24,7 @@ from pyllama.backends.cpu.simd.values import (
     target,
     where,
 )
-from pyllama.backends.cpu.specs import CACHE_LINE, Cells
+from pyllama.backends.cpu.specs import CACHE_LINE, CellSpec
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import GgmlType
 
@@ -32,7 +32,7 @@ SCALE_BYTES = 2
 Q8_0, Q4_0 = GgmlType.Q8_0, GgmlType.Q4_0
 
 
-def mixed_runs(cells: Cells, head: Value) -> Iterator[tuple[int, Value]]:
+def mixed_runs(cells: CellSpec, head: Value) -> Iterator[tuple[int, Value]]:
     """The (start, floats) of the head at that address, after the Hadamard transform that `cells` has, if any."""
     size = cells.mixed
     for start, count in pieces(cells.width, max(size, cells.type.block_size, target().lanes)):
@@ -49,14 +49,14 @@ def _widen(source: Value, count: int, low: Value, high: Value) -> None:
     store(high, (both >> 4) - 8)
 
 
-def widened_values(cells: Cells, sheet: Value, span: tuple[Operand, Operand], scratch: Value) -> Value:
-    """Where those cells of a value sheet can be read, in any type but Q4_0."""
+def widened_values(cells: CellSpec, head_page: Value, span: tuple[Operand, Operand], scratch: Value) -> Value:
+    """Where those cells of a value head page can be read, in any type but Q4_0."""
     if cells.type != Q4_0:
-        return sheet
+        return head_page
     half = Q4_0.block_size // 2
     for cell in loop(*span):
         for start in range(0, cells.width, Q4_0.block_size):
-            source = sheet + cell * cells.row_bytes + Q4_0.nbytes(start)
+            source = head_page + cell * cells.row_bytes + Q4_0.nbytes(start)
             block = scratch + cell * Q8_0.nbytes(cells.width) + Q8_0.nbytes(start)
             store(block, load(source, I16))
             _widen(source + SCALE_BYTES, half, block + SCALE_BYTES, block + SCALE_BYTES + half)
@@ -65,7 +65,7 @@ def widened_values(cells: Cells, sheet: Value, span: tuple[Operand, Operand], sc
 
 @dataclass(frozen=True)
 class Lines(ABC):
-    """Lines of `width` numbers, and where the same lines are in the sheet that will be read next."""
+    """Lines of `width` numbers, and where the same lines are in the head page that will be read next."""
 
     type: GgmlType
     width: int
@@ -79,8 +79,8 @@ class Lines(ABC):
     def prefetch(self, line: Value, start: int, count: int) -> None: ...
 
 
-class Rows(Lines):
-    """As in a GGUF tensor: the cells of any value sheet, or the elements of a key sheet that has no blocks."""
+class GgufRows(Lines):
+    """As in a GGUF tensor: the cells of any value head page, or the elements of a key head page that has no blocks."""
 
     def floats(self, line: Value, start: int, count: int) -> Value:
         type = Q8_0 if self.type == Q4_0 else self.type
@@ -102,7 +102,7 @@ class Rows(Lines):
 
 
 class KeyCodes(Lines):
-    """The codes of one block of a key sheet, without their scales."""
+    """The codes of one block of a key head page, without their scales."""
 
     @classmethod
     def of_block(cls, type: GgmlType, block: Value, following: Value, scratch: Value) -> Self:
