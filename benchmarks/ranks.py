@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyllama
 from benchmarks import files, pages
-from pyllama.api.mpi import current_job
+from pyllama.runtime.mpi import current_job
 
 HEADINGS = ("Measure", "One process", "Two ranks", "Ratio")
 TESTS = {"pp2048": ("-p", 2048, "-n", 0), "tg64": ("-p", 0, "-n", 64)}

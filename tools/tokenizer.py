@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from pyllama.api.model import core_model, llama_model_load_from_file
-from pyllama.api.params import llama_model_params
 from pyllama.errors import ArgumentError
 from pyllama.files import decode_text, read_text
+from pyllama.runtime.params import llama_model_params
 
 from .console import run_tool, write
 from .flags.parser import Parser, switch

@@ -2,21 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
 
-from pyllama.api.batch import finite_floats
 from pyllama.api.context import core_context, llama_context, llama_get_model
 from pyllama.api.handles import Handle, free, unwrap
-from pyllama.api.model import llama_model, scalar_metadata
-from pyllama.api.params import checked_path
-from pyllama.backends.cpu import CpuBackend
+from pyllama.api.model import llama_model
 from pyllama.core.adapters import Lora
-from pyllama.core.loading.adapter_files import load_lora
-from pyllama.errors import ArgumentError, HandleError, UnsupportedError, freeing_on_failure
+from pyllama.errors import ArgumentError, HandleError
 from pyllama.files import StrPath
-from pyllama.ggml import constant
+from pyllama.runtime.adapters import open_lora, set_control_vector, set_loras
+from pyllama.runtime.model import scalar_metadata
 
 
 @dataclass(frozen=True)
@@ -42,23 +39,14 @@ def core_lora(adapter: llama_adapter_lora) -> Lora:
     return _opened(adapter).lora
 
 
-@freeing_on_failure
 def llama_adapter_lora_init(model: llama_model, path_lora: StrPath | bytes) -> llama_adapter_lora:
     """Read a GGUF adapter, which any of the model's contexts can then use."""
-    loaded = unwrap(model, llama_model)
-    lora = load_lora(checked_path(path_lora), loaded, CpuBackend())
+    lora = open_lora(unwrap(model, llama_model), path_lora, allow_alora=True)
     return llama_adapter_lora(_OpenLora(lora, model))
 
 
 def lora_for_all_tokens(model: llama_model, path: StrPath) -> llama_adapter_lora:
-    """As llama_adapter_lora_init, for a caller that will not set the adapter at its invocation tokens."""
-    adapter = llama_adapter_lora_init(model, path)
-    if core_lora(adapter).invocation:
-        raise UnsupportedError(
-            f"{path} is an activated LoRA (aLoRA), which must apply only from its invocation tokens on; "
-            "that takes llama_set_adapters_lora in the flat API"
-        )
-    return adapter
+    return llama_adapter_lora(_OpenLora(open_lora(unwrap(model, llama_model), path), model))
 
 
 def llama_adapter_lora_free(adapter: llama_adapter_lora) -> None:
@@ -102,18 +90,14 @@ def llama_set_adapters_lora(
     ctx: llama_context, adapters: Sequence[llama_adapter_lora] | None, scales: Sequence[float] | None
 ) -> int:
     """Replace the context's LoRA adapters with these, each at its scale. An empty list removes them. Gives 0."""
-    core, factors = core_context(ctx), finite_floats("scales", () if scales is None else scales)
+    core = core_context(ctx)
     if not isinstance(adapters, Sequence | None):
         raise ArgumentError(f"expected a list of adapters, but got {adapters!r:.80}")
     opened = [_opened(adapter) for adapter in adapters or ()]
-    if factors.shape != (len(opened),):
-        raise ArgumentError(f"there are {len(opened)} adapters, but the scales are {scales!r:.60}")
     for at, each in enumerate(opened):
         if each.model is not llama_get_model(ctx):
             raise ArgumentError(f"adapter {at} was loaded for another model than this context's")
-    loras = tuple((each.lora, scale) for each, scale in zip(opened, factors.tolist(), strict=True) if scale)
-    with core.lock.held():
-        core.adapt(replace(core.adapters, loras=loras))
+    set_loras(core, [each.lora for each in opened], scales)
     return 0
 
 
@@ -122,16 +106,5 @@ def llama_set_adapter_cvec(ctx: llama_context, data: ArrayLike | None, n_embd: i
 
     `data` has `n_embd` floats for each layer, and starts with layer 1: layer 0 has none.
     """
-    core, directions = core_context(ctx), {}
-    hp = core.model.hparams
-    if data is not None:
-        values = finite_floats("the control vector", data)
-        if n_embd != hp.n_embd:
-            raise ArgumentError(f"the control vector is {n_embd} wide, but the model is {hp.n_embd}")
-        if values.size % n_embd or values.size > hp.n_layer * n_embd or values.shape[1:] not in ((), (n_embd,)):
-            raise ArgumentError(f"the control vector's shape {values.shape} is not up to {hp.n_layer} rows of {n_embd}")
-        rows = enumerate(values.reshape(-1, n_embd)[: hp.n_layer - 1], start=1)
-        directions = {layer: constant(row) for layer, row in rows if il_start <= layer <= il_end and row.any()}
-    with core.lock.held():
-        core.adapt(replace(core.adapters, directions=directions))
+    set_control_vector(core_context(ctx), data, n_embd, il_start, il_end)
     return 0

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pyllama.api.params import require_type
 from pyllama.core.architecture import Architecture
 from pyllama.core.batch import BatchRequest
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Array, Floats
+from pyllama.runtime.params import finite_floats, require_type
 
 Ints = NDArray[np.int32]
 
@@ -97,18 +97,6 @@ def llama_batch_add(batch: llama_batch, token: int, pos: int, seq_ids: Sequence[
 def llama_batch_free(batch: llama_batch) -> None:
     batch.n_tokens = 0
     batch.token = batch.embd = batch.pos = batch.n_seq_id = batch.seq_id = batch.logits = None
-
-
-def finite_floats(name: str, values: ArrayLike) -> Floats:
-    """A float32 copy."""
-    try:
-        with np.errstate(over="ignore"):
-            array = np.array(values, np.float32)
-    except (TypeError, ValueError):
-        raise ArgumentError(f"{name} must be an array of numbers, not {values!r:.60}") from None
-    if not np.isfinite(array).all():
-        raise ArgumentError(f"{name} holds NaN or infinity")
-    return array
 
 
 def _embeddings(given: object, count: object) -> Floats:

@@ -1,70 +1,28 @@
 """Contexts: decoding, logits and threads. Calls on one context from several threads take turns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from pyllama.api import constants as c
 from pyllama.api.batch import llama_batch, read_batch
 from pyllama.api.handles import Handle, free, owned_by, unwrap
 from pyllama.api.memory import llama_memory_t
-from pyllama.api.model import llama_model
-from pyllama.api.offload import budget_of
-from pyllama.api.params import check_params, llama_context_params, llama_sampler_seq_config, require_type
+from pyllama.api.model import core_model, llama_model
 from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
-from pyllama.backends.cpu import CpuBackend, host
-from pyllama.backends.cpu.host import default_threads
+from pyllama.backends.cpu import host
 from pyllama.core.batch import BatchRequest
-from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.context_size import HostFootprint, Neighbours, fitting_context
 from pyllama.core.devices.placement import ContextBudget
-from pyllama.core.layers.rope import LONG_FACTORS, Rope
-from pyllama.core.memory.kv_cache import CacheTypes
-from pyllama.core.model import Model
-from pyllama.core.pooling import Pooling
-from pyllama.core.running.context import Context, ContextOptions, Outcome
-from pyllama.core.running.encoder_decoder import EncoderDecoderContext
-from pyllama.errors import ArgumentError, UnsupportedError, freeing_on_failure
+from pyllama.core.running.context import Context, Outcome
+from pyllama.errors import freeing_on_failure
 from pyllama.ggml.types import Floats
-
-_ROPE_SCALINGS = {
-    c.LLAMA_ROPE_SCALING_TYPE_NONE: "none",
-    c.LLAMA_ROPE_SCALING_TYPE_LINEAR: "linear",
-    c.LLAMA_ROPE_SCALING_TYPE_YARN: "yarn",
-    c.LLAMA_ROPE_SCALING_TYPE_LONGROPE: "longrope",
-}
-_IS_CAUSAL = {c.LLAMA_ATTENTION_TYPE_CAUSAL: True, c.LLAMA_ATTENTION_TYPE_NON_CAUSAL: False}
-_ONLY_VALUES: dict[str, Any] = {
-    "ctx_type": [c.LLAMA_CONTEXT_TYPE_DEFAULT],
-    "rope_scaling_type": [c.LLAMA_ROPE_SCALING_TYPE_UNSPECIFIED, *_ROPE_SCALINGS],
-    "pooling_type": [c.LLAMA_POOLING_TYPE_UNSPECIFIED, *Pooling],
-    "attention_type": [c.LLAMA_ATTENTION_TYPE_UNSPECIFIED, *_IS_CAUSAL],
-    "cb_eval": [None],
-}
-_WITHOUT_EFFECT = ("flash_attn_type", "defrag_thold", "op_offload", "kv_unified")
-
-
-class Devices(Backends):
-    """A context's backends, and the thread counts that it was given."""
-
-    def __init__(self, model: Model, params: llama_context_params) -> None:
-        self.cpu = CpuBackend()
-        super().__init__(self.cpu, model, budget_of(params))
-        self.set_threads(int(params.n_threads), int(params.n_threads_batch))
-
-    def set_threads(self, n_threads: int, n_threads_batch: int) -> None:
-        self.n_threads, self.n_threads_batch = (n if n > 0 else default_threads() for n in (n_threads, n_threads_batch))
-
-    def prepare(self, *, batched: bool) -> None:
-        self.cpu.set_threads(threads := self.n_threads_batch if batched else self.n_threads)
-        for backend in self.queued:  # another machine has a default of its own
-            backend.threads, backend.batched = 0 if threads == default_threads() else threads, batched
+from pyllama.runtime.context import backends_of, default_n_ctx, open_context
+from pyllama.runtime.params import llama_context_params, llama_sampler_seq_config, require_type
 
 
 @dataclass(frozen=True)
 class OpenContext:
     core: Context
-    devices: Devices
     model: llama_model
     samplers: AttachedSamplers
 
@@ -73,32 +31,20 @@ class llama_context(Handle[OpenContext]):
     __slots__ = ()
 
 
-def core_context(ctx: llama_context) -> Context:
-    return unwrap(ctx, llama_context).core
+def core_context(ctx: llama_context | Context) -> Context:
+    """The context that a handle stands for."""
+    return ctx if isinstance(ctx, Context) else unwrap(ctx, llama_context).core
 
 
-def _rope(trained: Rope | None, params: llama_context_params) -> Rope | None:
-    changes: dict[str, Any] = {
-        "scaling": _ROPE_SCALINGS.get(params.rope_scaling_type),
-        "base": params.rope_freq_base or None,
-        "freq_scale": params.rope_freq_scale or None,
-        "original_context": params.yarn_orig_ctx or None,
-    }
-    for name in ("ext_factor", "attn_factor", "beta_fast", "beta_slow"):
-        changes[name] = None if (value := getattr(params, f"yarn_{name}")) < 0 else value
-    changes = {name: value for name, value in changes.items() if value is not None}
-    if trained is None:
-        if changes:
-            raise ArgumentError(f"this model has no RoPE, so RoPE's {next(iter(changes))} cannot be set")
-        return None
-    if changes.get("scaling", trained.scaling) == "none" and changes.get("freq_scale", 1) != 1:
-        raise ArgumentError("rope_freq_scale cannot be set while the RoPE scaling type is none")
-    return replace(trained, **changes | {"attn_factor": trained.attn_factor * changes.get("attn_factor", 1)})
+def context_handle(context: Context, model: llama_model) -> llama_context:
+    """A new handle, through which the flat functions reach `context`. `model` is the handle of its model."""
+    ctx = llama_context(OpenContext(context, model, AttachedSamplers()))
+    owned_by(ctx).append(llama_memory_t(context))
+    return ctx
 
 
 def default_size(model: llama_model, use: ContextBudget, beside: Neighbours) -> int:
-    """The `n_ctx` that 0 stands for: the training context, shrunk to fit this machine."""
-    return fitting_context(unwrap(model, llama_model), use, host.total_memory(), beside)
+    return default_n_ctx(core_model(model), use, beside)
 
 
 def draft_size(draft: llama_model, use: ContextBudget, model: llama_model, model_use: ContextBudget) -> int:
@@ -114,24 +60,7 @@ def llama_init_from_model(model: llama_model, params: llama_context_params) -> l
 
     0 is the model's training context, or as much of it as fits the machine's memory.
     """
-    loaded = unwrap(model, llama_model)
-    check_params(params, llama_context_params, _ONLY_VALUES, _WITHOUT_EFFECT)
-    n_ctx = int(params.n_ctx) or default_size(model, budget_of(params), Neighbours())
-    # An encoder keeps nothing, so n_ctx does not bound its batches.
-    n_batch = min(int(params.n_batch), n_ctx) if loaded.architecture.generates else int(params.n_batch)
-    n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)
-    if params.rope_scaling_type == c.LLAMA_ROPE_SCALING_TYPE_LONGROPE and LONG_FACTORS not in loaded.tensors:
-        raise UnsupportedError(f"rope_scaling_type cannot be LongRoPE: this model has no {LONG_FACTORS}")
-    rope, types = _rope(loaded.architecture.rope, params), CacheTypes.from_numbers(params.type_k, params.type_v)
-    pooling = Pooling(params.pooling_type) if params.pooling_type >= 0 else loaded.architecture.pooling
-    n_seq_max, n_rs_seq = int(params.n_seq_max) or 1, int(params.n_rs_seq)
-    options = ContextOptions(n_ctx, n_ubatch, n_seq_max, types, n_rs_seq, bool(params.swa_full), n_batch, rope, pooling)
-    devices = Devices(loaded, replace(params, n_ctx=n_ctx))
-    core = (EncoderDecoderContext if loaded.architecture.encoder else Context)(loaded, options, devices)
-    core.causal, core.gives_embeddings = _IS_CAUSAL.get(params.attention_type, core.causal), bool(params.embeddings)
-    ctx = llama_context(OpenContext(core, devices, model, AttachedSamplers()))
-    owned_by(ctx).append(llama_memory_t(core))
-    llama_set_abort_callback(ctx, params.abort_callback, params.abort_callback_data)
+    ctx = context_handle(open_context(core_model(model), params), model)
     for config in params.samplers or ():
         require_type(config, llama_sampler_seq_config)
         llama_set_sampler(ctx, config.seq_id, config.sampler)
@@ -190,18 +119,18 @@ def llama_n_rs_seq(ctx: llama_context) -> int:
 
 def llama_n_threads(ctx: llama_context) -> int:
     """The count that was asked for. No more run than the machine allows."""
-    return unwrap(ctx, llama_context).devices.n_threads
+    return backends_of(core_context(ctx)).n_threads
 
 
 def llama_n_threads_batch(ctx: llama_context) -> int:
-    return unwrap(ctx, llama_context).devices.n_threads_batch
+    return backends_of(core_context(ctx)).n_threads_batch
 
 
 def llama_set_n_threads(ctx: llama_context, n_threads: int, n_threads_batch: int) -> None:
-    opened = unwrap(ctx, llama_context)
-    with opened.core.lock.held():
-        opened.devices.set_threads(int(n_threads), int(n_threads_batch))
-        opened.core.forget_programs()
+    core = core_context(ctx)
+    with core.lock.held():
+        backends_of(core).set_threads(int(n_threads), int(n_threads_batch))
+        core.forget_programs()
 
 
 def llama_set_abort_callback(

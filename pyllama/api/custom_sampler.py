@@ -6,12 +6,12 @@ from dataclasses import dataclass, fields
 from typing import Any, Self, cast
 
 from pyllama.api.handles import unwrap
-from pyllama.api.params import require_type
 from pyllama.api.sampler_handle import llama_sampler
 from pyllama.core.sampling.base import Sampler, integer
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, HandleError, UnsupportedError
+from pyllama.runtime.params import require_type
 
 log = logging.getLogger(__name__)
 

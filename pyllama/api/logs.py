@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from pyllama.api import constants as c
 from pyllama.errors import ArgumentError
+from pyllama.runtime import constants as c
 
 LogCallback = Callable[[int, str, Any], None]
 

@@ -1,15 +1,15 @@
 """The sequences in a context's cache. Ranges of positions are [p0, p1), and a negative bound is no bound."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral
 
 from pyllama.api.handles import Handle, unwrap
-from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.running.context import Context
 from pyllama.core.running.encoder_decoder import EncoderDecoderContext
-from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.errors import ArgumentError
+from pyllama.runtime.k_shift import k_shift
 
 
 class llama_memory_t(Handle[Context]):
@@ -82,7 +82,7 @@ def llama_memory_can_shift(mem: llama_memory_t) -> bool:
 def llama_memory_seq_add(mem: llama_memory_t, seq_id: int, p0: int, p1: int, delta: int) -> None:
     """Add `delta` to the positions. Cells that go below 0 are removed. A sequence that shared them keeps its own."""
     with _cache(mem, seq_id, p0, p1, delta):
-        _move(mem, seq_id, (p0, p1), lambda position: position + int(delta))
+        k_shift(unwrap(mem, llama_memory_t), seq_id, (p0, p1), lambda position: position + int(delta))
 
 
 def llama_memory_seq_div(mem: llama_memory_t, seq_id: int, p0: int, p1: int, d: int) -> None:
@@ -90,25 +90,4 @@ def llama_memory_seq_div(mem: llama_memory_t, seq_id: int, p0: int, p1: int, d: 
     with _cache(mem, seq_id, p0, p1, d):
         if d < 1:
             raise ArgumentError(f"positions can be divided only by 1 or more, but d is {d}")
-        _move(mem, seq_id, (p0, p1), lambda position: position // int(d))
-
-
-def _move(mem: llama_memory_t, seq_id: int, bounds: tuple[int, int], change: Callable[[int], int]) -> None:
-    context = unwrap(mem, llama_memory_t)
-    architecture = context.model.architecture
-    if not context.can_shift:
-        cause = "its positions are learned"
-        if context.has_relative_positions:
-            cause = "its windowed layers drop older cells, unless swa_full is set"
-        raise UnsupportedError(f"the cache of a {architecture.name} model cannot be shifted: {cause}")
-
-    def checked(position: int) -> int:
-        if (changed := change(position)) >= architecture.n_positions:
-            last = architecture.n_positions - 1
-            raise ArgumentError(f"position {position} would become {changed}, but the last there can be is {last}")
-        return changed
-
-    turns = {
-        one: KeyRotation.of(one, architecture.rope_style, context.model.tensors) for one in set(context.ropes) if one
-    }
-    context.cache.move(seq_id, bounds, checked, [turns[one] if one else None for one in context.ropes])
+        k_shift(unwrap(mem, llama_memory_t), seq_id, (p0, p1), lambda position: position // int(d))

@@ -2,41 +2,36 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 
-import numpy as np
-
-from pyllama.api import constants as c
 from pyllama.api.handles import Handle, free, owned_by, unwrap
-from pyllama.api.offload import read_offload
-from pyllama.api.params import check_params, checked_path, llama_model_params, override_values, require_type
 from pyllama.api.vocab import llama_vocab
-from pyllama.backends.cpu import CpuBackend
-from pyllama.backends.devices import require_proven
-from pyllama.core.devices.placement import ContextBudget, Offload, is_remote
-from pyllama.core.loading.loader import Contents, LoadOptions, load_model
+from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.model import Model
-from pyllama.errors import ArgumentError, freeing_on_failure
+from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
-from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.shards import Shards, shard_name
-from pyllama.models import find_architecture
+from pyllama.runtime import constants as c
+from pyllama.runtime.model import chat_template, describe, open_contents, open_model
+from pyllama.runtime.model import scalar_metadata as scalar_metadata
+from pyllama.runtime.params import checked_path, llama_model_params, require_type
 
 _ROPE_TYPES = {None: c.LLAMA_ROPE_TYPE_NONE, "interleaved": c.LLAMA_ROPE_TYPE_NORM, "halves": c.LLAMA_ROPE_TYPE_NEOX}
-_FILE_TYPES = {
-    number: name.removeprefix("LLAMA_FTYPE_").partition("_")[2]
-    for name, number in vars(c).items()
-    if name.startswith("LLAMA_FTYPE_")
-}
 
 
 class llama_model(Handle[Model]):
     __slots__ = ()
 
 
-def core_model(model: llama_model) -> Model:
-    return unwrap(model, llama_model)
+def core_model(model: llama_model | Model) -> Model:
+    """The model that a handle stands for."""
+    return model if isinstance(model, Model) else unwrap(model, llama_model)
+
+
+def model_handle(model: Model) -> llama_model:
+    """A new handle, through which the flat functions reach `model`."""
+    handle = llama_model(model)
+    owned_by(handle).append(llama_vocab(model.vocab))
+    return handle
 
 
 def llama_model_load_from_file(path_model: StrPath | bytes, params: llama_model_params) -> llama_model:
@@ -50,51 +45,13 @@ def llama_model_load_from_splits(paths: Sequence[StrPath | bytes], params: llama
         raise ArgumentError(f"expected a list of paths, but got {paths!r:.80}")
     names = [checked_path(path) for path in paths]
     require_type(params, llama_model_params)
-    return open_model(Shards(names, use_mmap=params.use_mmap), params)
+    return model_handle(open_contents(Shards(names, use_mmap=params.use_mmap), params))
 
 
 def load_for(
     path: StrPath, params: llama_model_params, use: ContextBudget, beside: llama_model | None = None
 ) -> llama_model:
-    """As llama_model_load_from_file, leaving room on the devices for that use, and for the model that it drafts for."""
-    return open_model(Shards([checked_path(path)], use_mmap=params.use_mmap), params, use, beside)
-
-
-def _shared(contents: Contents, params: llama_model_params) -> AbstractContextManager[None]:
-    from pyllama.api.mpi import current_job
-
-    if not isinstance(contents, Shards):
-        raise ArgumentError("a model that is split among ranks must be in a file, of which each has a copy")
-    return current_job().sharing(contents, use_mmap=bool(params.use_mmap), repack=bool(params.use_extra_bufts))
-
-
-@freeing_on_failure
-def open_model(
-    contents: Contents, params: llama_model_params, use: ContextBudget | None = None, beside: llama_model | None = None
-) -> llama_model:
-    check_params(params, llama_model_params, {"no_alloc": [False]}, ("no_host", "use_direct_io", "use_mlock"))
-    offload = Offload() if params.vocab_only else read_offload(params, use or ContextBudget())
-    if beside:
-        offload = offload._replace(promised=core_model(beside).placement.scratch, flag="-ngld")
-    elif offload.use.reserved and offload.devices and not is_remote(offload.devices[0]):
-        offload = offload._replace(promised={offload.devices[0]: offload.use.reserved})
-    callback, user_data = params.progress_callback, params.progress_callback_user_data
-    options = LoadOptions(
-        vocab_only=params.vocab_only,
-        check_tensors=params.check_tensors,
-        overrides=override_values(params.kv_overrides or ()),
-        progress=(lambda share: callback(share, user_data) not in (False, 0)) if callback else None,
-        offload=offload,
-    )
-    with _shared(contents, params) if offload.ranks else nullcontext():
-        model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
-    for device in model.placement.devices:  # one that was another process's a moment ago has not been tested
-        require_proven(device)
-    if isinstance(contents, Shards):
-        model = replace(model, files=contents.stamps())
-    handle = llama_model(model)
-    owned_by(handle).append(llama_vocab(model.vocab))
-    return handle
+    return model_handle(open_model(path, params, use, core_model(beside) if beside else None))
 
 
 def llama_split_path(path_prefix: StrPath | bytes, split_no: int, split_count: int) -> str:
@@ -214,27 +171,12 @@ def llama_model_n_params(model: llama_model) -> int:
 
 def llama_model_desc(model: llama_model) -> str:
     """The architecture, the size and the file type, such as "llama 135M Q8_0"."""
-    loaded = core_model(model)
-    size = f"{loaded.n_params / 1e9:.1f}B" if loaded.n_params >= 1e9 else f"{loaded.n_params / 1e6:.0f}M"
-    file_type = _FILE_TYPES.get(loaded.metadata.integer("general.file_type", -1))
-    if not file_type and loaded.tensors:
-        file_type = max(loaded.tensors.values(), key=lambda tensor: tensor.size).type.name
-    return f"{loaded.metadata.string('general.architecture', 'unknown')} {size} {file_type or 'unknown'}"
+    return describe(core_model(model))
 
 
 def llama_model_chat_template(model: llama_model, name: str | None) -> str | None:
     """The template of that name, or the default one for None."""
-    key = f"tokenizer.chat_template.{name}" if name else "tokenizer.chat_template"
-    return core_model(model).metadata.string(key, "") or None
-
-
-def scalar_metadata(metadata: Metadata) -> list[tuple[str, str]]:
-    def spell(value: object) -> str:
-        return (
-            f"{value:f}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
-        )
-
-    return [(key, spell(value)) for key, value in metadata.items() if not isinstance(value, list | np.ndarray)]
+    return chat_template(core_model(model), name)
 
 
 def llama_model_meta_key_str(key: int) -> str | None:

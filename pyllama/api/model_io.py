@@ -10,8 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from pyllama.api.handles import unwrap
-from pyllama.api.model import llama_model, llama_model_load_from_file, open_model
-from pyllama.api.params import checked_path, llama_model_params, require_type
+from pyllama.api.model import llama_model, llama_model_load_from_file, model_handle
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.files import StrPath
 from pyllama.ggml import Tensor, constant
@@ -19,6 +18,8 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.ggml.types import Floats
 from pyllama.models import find_architecture
+from pyllama.runtime.model import open_contents
+from pyllama.runtime.params import checked_path, llama_model_params, require_type
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +52,7 @@ def llama_model_init_from_user(
             data = np.zeros(slot.shape, np.float32)
             set_tensor_data(ggml_tensor(slot.name, data), set_tensor_data_ud)
             given.tensors[slot.name] = constant(data.copy(), name=slot.name)  # the callback may have kept its own
-    return open_model(given, params)
+    return model_handle(open_contents(given, params))
 
 
 def llama_model_load_from_file_ptr(file: BinaryIO, params: llama_model_params) -> llama_model:

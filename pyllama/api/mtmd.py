@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyllama.api import constants as c
 from pyllama.api.handles import Handle, free, unwrap
 from pyllama.api.logs import LogCallback, llama_log_set
 from pyllama.api.model import llama_model
@@ -21,8 +20,6 @@ from pyllama.api.mtmd_inputs import (
     mtmd_input_chunk,
     mtmd_input_chunks,
 )
-from pyllama.api.params import check_params, checked_path, require_type
-from pyllama.api.vision import load_vision, token_limits
 from pyllama.backends.cpu.host import default_threads
 from pyllama.core.tokenizer.vocab import Fragment, Vocab, as_text
 from pyllama.core.vision.model import VisionModel
@@ -30,6 +27,9 @@ from pyllama.errors import ArgumentError, ModelFileError, freeing_on_failure
 from pyllama.files import StrPath
 from pyllama.ggml import GgufFile
 from pyllama.ggml.types import Floats
+from pyllama.runtime import constants as c
+from pyllama.runtime.params import check_params, checked_path, require_type
+from pyllama.runtime.projector import open_projector, token_limits
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def mtmd_init_from_file(
     if not (marker := as_text(params.media_marker)):
         raise ArgumentError("media_marker cannot be empty")
     limits, threads = token_limits(params.image_min_tokens, params.image_max_tokens), max(int(params.n_threads), 0)
-    vision = load_vision(checked_path(mmproj_fname), model, threads=threads, offload=params.use_gpu, limits=limits)
+    vision = open_projector(checked_path(mmproj_fname), model, threads=threads, offload=params.use_gpu, limits=limits)
     return mtmd_context(OpenProjector(vision, model.vocab, marker, bool(params.print_timings)))
 
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from pyllama.api.batch import finite_floats
 from pyllama.api.context import core_context, decode_request, llama_context
 from pyllama.api.handles import unwrap
 from pyllama.api.logs import LogCallback, llama_log_set
@@ -27,7 +26,6 @@ from pyllama.api.mtmd_inputs import (
     mtmd_input_chunk_get_n_tokens,
     mtmd_input_chunks,
 )
-from pyllama.api.params import checked_path
 from pyllama.core.batch import BatchRequest
 from pyllama.core.running.context import Outcome
 from pyllama.core.sampling.base import integer
@@ -35,6 +33,7 @@ from pyllama.core.vision.decoding import chunk_request
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 from pyllama.ggml.types import Floats
+from pyllama.runtime.params import checked_path, finite_floats
 
 if TYPE_CHECKING:
     from PIL.Image import Image

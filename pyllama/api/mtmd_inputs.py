@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pyllama.api import constants as c
 from pyllama.api.handles import Handle, free, owned_by, unwrap
 from pyllama.core.sampling.base import integer
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.core.vision.chunk import ImageChunk, Pixels
 from pyllama.errors import ArgumentError, HandleError
+from pyllama.runtime import constants as c
 
 
 @dataclass(slots=True)

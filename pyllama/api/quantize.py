@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pyllama.api import constants as c
-from pyllama.api.params import check_params, checked_path, llama_model_kv_override, override_values, require_type
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath, output_path
 from pyllama.ggml.types import Floats
+from pyllama.runtime import constants as c
+from pyllama.runtime.params import check_params, checked_path, llama_model_kv_override, override_values, require_type
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.api.constants import LLAMA_TOKEN_NULL
 from pyllama.api.context import llama_context
 from pyllama.api.handles import unwrap
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.ggml.types import Floats
+from pyllama.runtime.constants import LLAMA_TOKEN_NULL
 
 
 def _result(ctx: llama_context, i: int) -> Candidates | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pyllama.api.context import llama_context
 from pyllama.api.custom_sampler import CustomHandle
 from pyllama.api.handles import free, owned_by, unwrap
-from pyllama.api.params import check_params, llama_sampler_chain_params, require_type
+from pyllama.api.params import llama_sampler_chain_params
 from pyllama.api.sampler_handle import llama_sampler
 from pyllama.api.vocab import llama_vocab
 from pyllama.core.sampling.base import Chain, Sampler, integer
@@ -18,6 +18,7 @@ from pyllama.core.sampling.filters import MinP, TopK, TopNSigma, TopP, Typical, 
 from pyllama.core.sampling.infill import Infill
 from pyllama.core.sampling.reweighting import DynamicTemperature, LogitBias, Penalties, Temperature
 from pyllama.errors import ArgumentError, HandleError
+from pyllama.runtime.params import check_params, require_type
 
 llama_token_data_array = Candidates
 

@@ -3,12 +3,12 @@
 import logging
 import time
 
-from pyllama.api import constants as c
 from pyllama.backends import devices
 from pyllama.backends.cpu.host import default_threads
 from pyllama.backends.cpu.isa import choose_isa
 from pyllama.core.running.context import MAX_SEQUENCES
 from pyllama.errors import ArgumentError
+from pyllama.runtime import constants as c
 
 log = logging.getLogger(__name__)
 

@@ -2,21 +2,10 @@
 
 from collections.abc import Sequence
 
-from pyllama.api import constants as c
 from pyllama.api.handles import Handle, unwrap
 from pyllama.core.tokenizer import Vocab
-
-_VOCAB_TYPES = {
-    "none": c.LLAMA_VOCAB_TYPE_NONE,
-    "no_vocab": c.LLAMA_VOCAB_TYPE_NONE,
-    "llama": c.LLAMA_VOCAB_TYPE_SPM,
-    "gpt2": c.LLAMA_VOCAB_TYPE_BPE,
-    "gemma4": c.LLAMA_VOCAB_TYPE_BPE,
-    "bert": c.LLAMA_VOCAB_TYPE_WPM,
-    "t5": c.LLAMA_VOCAB_TYPE_UGM,
-    "rwkv": c.LLAMA_VOCAB_TYPE_RWKV,
-    "plamo2": c.LLAMA_VOCAB_TYPE_PLAMO2,
-}
+from pyllama.runtime import constants as c
+from pyllama.runtime.model import VOCAB_TYPES
 
 
 class llama_vocab(Handle[Vocab]):
@@ -44,7 +33,7 @@ def llama_detokenize(vocab: llama_vocab, tokens: Sequence[int], remove_special: 
 
 
 def llama_vocab_type(vocab: llama_vocab) -> int:
-    return _VOCAB_TYPES[_vocab(vocab).kind]
+    return VOCAB_TYPES[_vocab(vocab).kind]
 
 
 def llama_vocab_n_tokens(vocab: llama_vocab) -> int:

@@ -54,7 +54,7 @@ ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1}
 
 
 def load(tiny_path, kind):
-    with patch("pyllama.api.model.find_architecture", lambda _: KINDS[kind]):
+    with patch("pyllama.runtime.model.find_architecture", lambda _: KINDS[kind]):
         return engine.load(tiny_path)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from pyllama.api.params import llama_model_params, llama_model_tensor_buft_override
 from pyllama.core.devices.placement import ModelPlacement
+from pyllama.runtime.params import llama_model_params, llama_model_tensor_buft_override
 
 from ..flags.devices import NAMED_COUNTS, SPLIT_MODES, add_listing_flag, experts_on_cpu, overrides, shares
 from .report import Result

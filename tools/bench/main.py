@@ -22,12 +22,12 @@ from pyllama.api.model import (
     llama_model_size,
     load_for,
 )
-from pyllama.api.offload import budget_of
 from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
 from pyllama.backends.cpu.limits import measure_limits
 from pyllama.backends.cpu.profile import Profile
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.errors import ArgumentError
+from pyllama.runtime.offload import budget_of
 
 from ..console import note, write
 from ..flags.mpi import add_mpi_flags, run_model_tool

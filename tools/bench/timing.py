@@ -9,24 +9,23 @@ from itertools import groupby
 import numpy as np
 
 from pyllama.api.batch import llama_batch, llama_batch_get_one
-from pyllama.api.constants import LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 from pyllama.api.context import (
     core_context,
-    llama_context,
     llama_decode,
     llama_free,
     llama_get_memory,
     llama_init_from_model,
 )
-from pyllama.api.handles import unwrap
 from pyllama.api.memory import llama_memory_seq_rm
 from pyllama.api.model import llama_model, llama_model_get_vocab
-from pyllama.api.params import llama_context_params
 from pyllama.api.state import llama_state_seq_get_data_ext, llama_state_seq_set_data_ext
 from pyllama.api.vocab import llama_vocab_n_tokens
 from pyllama.backends.cpu.profile import Profile
 from pyllama.core.memory.kv_cache import CACHE_TYPES
 from pyllama.errors import LlamaError
+from pyllama.runtime.constants import LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+from pyllama.runtime.context import backends_of
+from pyllama.runtime.params import llama_context_params
 
 from ..flags.model import require_continuation
 
@@ -81,7 +80,7 @@ class Bench:
         require_continuation(model)
         self._test = test = max(tests, key=lambda one: one.n_tokens)
         self._ctx = ctx = llama_init_from_model(model, test.context_params())
-        unwrap(ctx, llama_context).devices.cpu.profile = self._profile = profile
+        backends_of(core_context(ctx)).cpu.profile = self._profile = profile
         self._vocabulary = range(llama_vocab_n_tokens(llama_model_get_vocab(model)))
         self._sequences = range(test.n_parallel)
         self._read(test.n_depth)

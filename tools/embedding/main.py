@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pyllama.api import constants as c
 from pyllama.api.context import core_context, llama_context, llama_init_from_model
 from pyllama.common.embedding import embed, joined_tokens, normalize, truncated
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import MAX_SEQUENCES
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
+from pyllama.runtime import constants as c
 
 from ..console import note, write
 from ..flags.adapters import add_adapter_flags, apply_adapters

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from pyllama.api.context import core_context, llama_context
+from pyllama.api.context import core_context
 from pyllama.common.generation.slots import Slots
 from pyllama.common.generation.speculative.cost_model import DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
@@ -24,7 +25,7 @@ _NEGLIGIBLE = 7.0  # below the best logit
 class DraftModel:
     """Owns a context, whose sequences follow those of the same numbers in `leaders`, the large model's."""
 
-    def __init__(self, ctx: llama_context, vocab: Vocab, leaders: Slots) -> None:
+    def __init__(self, ctx: Any, vocab: Vocab, leaders: Slots) -> None:
         self._context, self._slots, self._leaders = core_context(ctx), Slots(ctx), leaders
         own = self._context.model.vocab
         if not self._context.model.architecture.generates:

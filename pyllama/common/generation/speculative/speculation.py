@@ -5,16 +5,13 @@ A guess is right only if the job's own sampler then picks it, so speculation cha
 
 import logging
 import operator
-import os
 import time
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pyllama.api.context import llama_context, llama_init_from_model
 from pyllama.api.model import core_model, llama_model
-from pyllama.api.params import llama_context_params, llama_model_params
-from pyllama.backends.cpu import CpuBackend
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.slots import Slot, Slots
 from pyllama.common.generation.speculative.cost_model import AcceptanceRates, Costs, DraftSource
@@ -23,7 +20,9 @@ from pyllama.core.model import Model
 from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, ComputeError
 from pyllama.files import StrPath
-from pyllama.ggml.gguf.shards import Shards
+from pyllama.runtime.context import draft_params as draft_params
+from pyllama.runtime.model import open_mtp_layer
+from pyllama.runtime.params import llama_context_params, llama_model_params
 
 if TYPE_CHECKING:
     from pyllama.common.generation.speculative.draft_model import DraftModel
@@ -46,7 +45,7 @@ class Speculation:
 
     most: int = 16  # for one job in one batch
     lookup: Lookup | None = None
-    draft: llama_context | None = None  # a small model's, with as many sequences, and used for nothing else
+    draft: Any = None  # a small model's, with as many sequences, and used for nothing else
     prediction: Model | None = None  # from `mtp_layer`, in place of `draft`
 
     def __post_init__(self) -> None:
@@ -56,11 +55,6 @@ class Speculation:
             raise ArgumentError("guesses can come from a draft model or from an MTP layer, but not from both")
 
 
-def draft_params(like: llama_context_params) -> llama_context_params:
-    shared = ("n_ctx", "n_batch", "n_ubatch", "n_seq_max", "n_threads", "n_threads_batch", "offload_kqv")
-    return llama_context_params(**{name: getattr(like, name) for name in shared})
-
-
 def draft_context(model: llama_model, like: llama_context_params) -> llama_context:
     """For `Speculation.draft`, beside a context that was made with `like`."""
     return llama_init_from_model(model, draft_params(like))
@@ -68,10 +62,7 @@ def draft_context(model: llama_model, like: llama_context_params) -> llama_conte
 
 def mtp_layer(model: llama_model, params: llama_model_params, path: StrPath | None = None) -> Model:
     """For `Speculation.prediction`: loads the model's own, or else that of the file at `path`."""
-    from pyllama.core.loading.mtp import mtp_model
-
-    file = Shards([os.fspath(path)], use_mmap=params.use_mmap) if path else None
-    return mtp_model(core_model(model), CpuBackend(repack=params.use_extra_bufts), file)
+    return open_mtp_layer(core_model(model), params, path)
 
 
 class Speculator:

@@ -1,0 +1,1 @@
+"""Opens models, contexts and projectors, by joining the architectures, the core and the backends."""
