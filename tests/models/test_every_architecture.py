@@ -5,8 +5,10 @@ import pytest
 
 import include_api as api
 from pyllama.common.generation import Engine, Limits, Request, Speculation
+from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
+from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.generation.speculative.speculation import draft_context
-from pyllama.core.sampling.choosers import Greedy
+from pyllama.common.sampling import SamplingOptions
 from pyllama.ggml import GgufFile
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models import all_architectures, find_hf_architecture
@@ -78,25 +80,39 @@ def test_no_count_of_tokens_outputs_or_sequences_builds_a_graph(file_of, name):
 
 
 @every_case
-def test_a_cached_prefix_and_speculation_change_no_token(file_of, name):
+def test_a_cached_prefix_and_speculation_change_no_token(file_of, name, monkeypatch):
     model, params = engine.load(file_of(name, "Q8_0")), api.llama_context_params(**ONE_THREAD)
-    speculating = Engine(api.llama_init_from_model(model, params), Speculation(3, draft=draft_context(model, params)))
+    prompt = [*TOKENS[:40], 9]
 
     def reply(loop, prompt):
-        return loop.run([Request(prompt, Greedy(), Limits(12))])[0]
+        return loop.run([Request(prompt, SamplingOptions(temp=0, ignore_eos=True).chain(loop.vocab), Limits(12))])[0]
 
+    def lookup(text, most):
+        """The model drafts for itself and is seldom wrong, so the first draft comes from here, and goes wrong."""
+        if text not in (prompt, prompt + cold.tokens[:1]):
+            return []
+        right, wrong, after = cold.tokens[len(text) - len(prompt) :][:3]
+        return [DraftToken(token, DraftSource("test", 0.99)) for token in (right, wrong ^ 1, after)]
+
+    cold = reply(Engine(engine.context(model, **ONE_THREAD)), prompt)
+    speculation = Speculation(3, lookup, draft_context(model, params))
+    speculating = Engine(api.llama_init_from_model(model, params), speculation)
+    # By the clock, a draft model as slow as its target never pays.
+    monkeypatch.setattr(Costs, "of", lambda self, size: 1.0 if self is speculating._speculator.costs else 0.01)
     reply(speculating, TOKENS)
     if api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model):
         reply(speculating, [*TOKENS[:40], 8, *TOKENS])  # states are kept only where prompts are known to part
-    warm, cold = (reply(loop, [*TOKENS[:40], 9]) for loop in (speculating, Engine(engine.context(model, **ONE_THREAD))))
+    warm = reply(speculating, prompt)
     assert (warm.tokens, warm.cached_tokens) == (cold.tokens, 40)
+    assert warm.accepted > 1, "the draft model gave nothing"
+    assert warm.drafted - warm.accepted >= 2
 
 
 @every_case
 def test_no_bit_depends_on_the_cells_that_a_window_has_dropped(file_of, name):
     model = engine.load(file_of(name, "Q8_0"))
     if not api.llama_model_n_swa(model):
-        pytest.skip("it has no window")
+        pytest.skip("not applicable: it has no window")
     windowed, full = (engine.context(model, n_ctx=1024, n_ubatch=25, swa_full=full) for full in (False, True))
     np.testing.assert_array_equal(engine.decode_all(windowed, TOKENS * 2), engine.decode_all(full, TOKENS * 2))
     assert api.llama_memory_seq_pos_min(api.llama_get_memory(windowed), 0) > 0
@@ -108,7 +124,7 @@ def test_shifted_cells_act_as_if_they_had_been_read_there(file_of, name):
     model = engine.load(file_of(name))
     ctx = engine.context(model, **EXACT)
     if not api.llama_memory_can_shift(memory := api.llama_get_memory(ctx)):
-        pytest.skip("its positions are learned")
+        pytest.skip("not applicable: its positions are learned")
     expected = engine.decode_all(engine.context(model, **EXACT), TOKENS[:30])[20:]
     assert (
         api.llama_decode(ctx, engine.batch_of((token, 9 + at, [0], True) for at, token in enumerate(TOKENS[:20]))) == 0
