@@ -23,6 +23,22 @@ FUZZ_SECONDS = float(os.environ.get("PYLLAMA_FUZZ_SECONDS", "90"))
 FUZZ_MEMORY = 4 << 30
 
 
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="fail a test that skips for want of data or a tool")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A test may still skip by a `skipif` mark, which is for platforms, or with a reason of "not applicable: ..."."""
+    report = yield
+    if report.skipped and item.config.getoption("--forbid-skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        is_marked = any(mark.kwargs.get("reason") == reason for mark in item.iter_markers("skipif"))
+        if not is_marked and not reason.startswith("not applicable: "):
+            report.outcome, report.longrepr = "failed", f"--forbid-skips: {reason}"
+    return report
+
+
 def is_fuzzing(config):
     """`--hypothesis-profile fuzz` runs only the property tests, each over and over on new inputs, in capped memory."""
     return config.getoption("--hypothesis-profile") == "fuzz"

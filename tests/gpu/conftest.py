@@ -10,7 +10,6 @@ from pyllama.backends.devices import default_devices, named_device, survey
 def pytest_addoption(parser):
     parser.addoption("--devices", help="such as OpenCL0,OpenCL1; most tests take the first")
     parser.addoption("--emulate-cuda", action="store_true", help="in place of NVIDIA's driver")
-    parser.addoption("--forbid-skips", action="store_true", help="fail any test that would be skipped")
 
 
 def pytest_configure(config):
@@ -20,14 +19,6 @@ def pytest_configure(config):
         from tests.gpu.cuda import emulation
 
         emulation.install()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
-    report = yield
-    if report.skipped and item.config.getoption("--forbid-skips"):
-        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr}"
-    return report
 
 
 def _named(name):

@@ -131,8 +131,9 @@ def test_the_socket_of_a_killed_server_is_taken_over_but_not_a_live_ones_or_a_fi
     assert notes.read_text() == "mine"
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_a_stalled_https_client_times_out_and_does_not_spoil_the_shutdown(tiny_path, tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
     certificate, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost"]
     subprocess.run(["openssl", *request, "-out", certificate, "-keyout", key], check=True, capture_output=True)
