@@ -81,7 +81,7 @@ def by_itself(args: argparse.Namespace) -> str:
     for type in ("Q4_0", "Q4_K_M", "Q8_0"):
         run = Generation(files.model("1.7B", type), args.threads)
         shares = [run.tokens_per_second(1) * run.weight_bytes / read_limit(args.threads) for _ in rounds]
-        rows.append([f"1.7B {type}: weights moved while generating, over the read limit", statistics.median(shares)])
+        rows.append([f"1.7B {type}: weights moved while generating, over memory bandwidth", statistics.median(shares)])
         if type == "Q4_K_M":
             gains = [run.tokens_per_second(4) / run.tokens_per_second(1) for _ in rounds]
             rows.append([f"1.7B {type}: tokens a second of four sequences, over one's", statistics.median(gains)])
