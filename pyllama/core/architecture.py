@@ -5,27 +5,20 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
 
-from pyllama.core.hparams import Hparams
-from pyllama.core.layers.attention import Attention
-from pyllama.core.layers.mrope import Axes
-from pyllama.core.layers.rope import Rope, RopeStyle, read_width, rope_tensors_from_hf
-from pyllama.core.layers.standard import require_setting
-from pyllama.core.pooling import Pooling
+from pyllama.core.builder import GraphBuilder, RowBuilder
+from pyllama.core.imatrix import ImatrixSums
+from pyllama.core.layers.rope import rope_tensors_from_hf
+from pyllama.core.spec import ModelSpec
 from pyllama.core.weights import FromHf, Layer, Slot, Weights
 from pyllama.errors import UnsupportedError
-from pyllama.ggml import Tensor, ops
+from pyllama.ggml import Graph, Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.ggml.types import Floats, Shape
+from pyllama.ggml.passes import select_rows
+from pyllama.ggml.types import Floats
 
-if TYPE_CHECKING:
-    from pyllama.core.builder import GraphBuilder, RowBuilder
-    from pyllama.core.hadamard import Rotation
-
-ANY_POSITION = 2**31 - 1  # the limit, unless a table holds the positions
 # The parts of a checkpoint that also sees or hears.
 _LANGUAGE_PART = re.compile(r"^(model\.)?(language|text)_model\.")
 _OTHER_SENSES = re.compile(
@@ -35,17 +28,19 @@ _OTHER_SENSES = re.compile(
 
 
 class Reranker(NamedTuple):
-    """Checkpoints that score a document by the odds of their first answer to a prompt."""
+    """Checkpoints that score a document by the probability of their first answer to a prompt."""
 
     title: str  # part of such a model's name, in lower case
     answers: tuple[str, ...]
     prompt: str  # with {query} and {document}
 
 
-class Architecture(ABC):
-    """A subclass declares its weights and writes one block. This class owns the embedding, the loop and the head."""
+class Architecture(ModelSpec, ABC):
+    """A family of models: its weights, its graph and its conversion. `ModelSpec` has its sizes and each layer's kind.
 
-    name: ClassVar[str]  # general.architecture
+    A subclass declares its weights and writes one block. This class owns the embedding, the loop and the head.
+    """
+
     hf_classes: ClassVar[tuple[str, ...]] = ()
     hf_prefix: ClassVar[str] = "model."  # of the body's tensors; a checkpoint of the bare body has none
     hf_layers: ClassVar[str] = "layers"
@@ -53,106 +48,13 @@ class Architecture(ABC):
     hf_defaults: ClassVar[Mapping[str, Any]] = {}  # for the keys that a config.json leaves out
     hf_claims_a_tie: ClassVar[bool] = False  # tie_word_embeddings may be set even beside an lm_head of its own
     hf_reranker: ClassVar[Reranker | None] = None
-    layer_prefix: ClassVar[str] = "blk"  # of the layers' tensors in a file
-    rope_style: RopeStyle | None = None
-    rope_axes: Axes | None = None  # if an image's tokens turn by their rows and columns; positions may then skip
-    centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
-    sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
     lean_recipes: ClassVar[bool] = False  # quantization spends fewer extra bits on its layers, and more on its output
-    generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
     # As llama.h means them: llama_encode is required only ahead of a decoder, and llama_decode also runs an encoder.
     has_encoder: ClassVar[bool] = False
     has_decoder: ClassVar[bool] = True
     is_diffusion: ClassVar[bool] = False
     encoder: Architecture | None = None  # ahead of a decoder; `hparams` and the layers here are then the decoder's
     decoder_start_token: int = -1
-    n_token_types: int = 0  # the kinds of segment that it has embeddings for
-    rotations: Mapping[str, Rotation] = {}  # by the name of a rotated weight; the loader sets them
-
-    def __init__(self, metadata: Metadata) -> None:
-        self.hparams = Hparams.read(metadata, self.name, self.sizes_vary)
-        self.n_embd_inp = self.n_embd_out = self.hparams.n_embd
-        self.causal = metadata.flag(f"{self.name}.attention.causal", self.generates)
-        pooling = metadata.integer(f"{self.name}.pooling_type", -1)
-        if not -1 <= pooling <= max(Pooling):
-            raise UnsupportedError(f"{self.name}.pooling_type is {pooling}, which is unknown")
-        self.pooling = Pooling(max(pooling, 0))
-        self.max_seq_length = metadata.count(f"{self.name}.max_seq_length", ANY_POSITION, most=ANY_POSITION)
-        labels = f"{self.name}.classifier.output_labels"
-        self.labels = metadata.strings(labels) if labels in metadata else []
-        self.n_cls_out = len(self.labels) or 1
-        self.classifier_pooling = Pooling.LAST if self.generates else Pooling.CLS  # only that token has seen the text
-        if metadata.integer(f"{self.name}.classifier.pooling_type", -1) == Pooling.MEAN:
-            self.classifier_pooling = Pooling.MEAN
-        kind = "layer_norm" if self.centered_norms else "layer_norm_rms"
-        self.norm_epsilon = metadata.number(f"{self.name}.attention.{kind}_epsilon")
-        usual_scale = max(self.hparams.head_dim, 1) ** -0.5
-        self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or usual_scale
-        self.rope = Rope.read(metadata, self.name, self.hparams) if self.rope_style else None
-        self._metadata = metadata
-
-    @property
-    def n_positions(self) -> int:
-        """Positions must be below this."""
-        return ANY_POSITION
-
-    def attention(self, layer: int) -> Attention | None:
-        """None for a layer that does not attend, as by default one without key and value heads."""
-        return self.full_attention(layer) if self.hparams.of_layer(layer).n_head_kv else None
-
-    def full_attention(self, layer: int) -> Attention:
-        """Over all earlier tokens, with the file's sizes."""
-        hp = self.hparams.of_layer(layer)
-        return Attention(hp.n_head, hp.n_head_kv, hp.head_dim, hp.value_dim, self.attention_scale)
-
-    @cached_property
-    def attentions(self) -> dict[int, Attention]:
-        """By layer, for those that attend."""
-        return {layer: own for layer in range(self.hparams.n_layer) if (own := self.attention(layer))}
-
-    def states(self, layer: int) -> dict[str, Shape]:
-        """The float32 states that a layer carries from token to token, for one sequence. They start as zeros."""
-        return {}
-
-    @cached_property
-    def state_shapes(self) -> dict[tuple[int, str], Shape]:
-        """By layer and name."""
-        layers = range(self.hparams.n_layer)
-        return {(layer, name): shape for layer in layers for name, shape in self.states(layer).items()}
-
-    @property
-    def is_recurrent(self) -> bool:
-        return bool(self.state_shapes) and not self.attentions
-
-    @property
-    def is_hybrid(self) -> bool:
-        return bool(self.state_shapes and self.attentions)
-
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
-        """How a layer turns its queries and keys. `rope` is the model's, with any settings of the context."""
-        return rope.with_long_factors(n_ctx) if self.rope and self.rope.scaling == "longrope" else rope
-
-    def layer_ropes(self, rope: Rope | None, n_ctx: int) -> tuple[Rope | None, ...]:
-        ropes = [self.layer_rope(layer, rope, n_ctx) if rope else None for layer in range(self.hparams.n_layer)]
-        if (key := f"{self.name}.rope.dimension_count_swa") in self._metadata:
-            for layer, attention in self.attentions.items():
-                if attention.window and (own := ropes[layer]):
-                    ropes[layer] = replace(own, width=read_width(self._metadata, key, own.width))
-        return tuple(ropes)
-
-    def check_keys(self) -> None:
-        """Refuse a file whose keys give a layer, or the output, another width than the architecture has for it."""
-        widths = {"embedding_length_out": self.n_embd_out}
-        if windowed := next((own for own in self.attentions.values() if own.window), None):
-            widths["attention.key_length_swa"] = windowed.key_width
-            widths["attention.value_length_swa"] = windowed.value_width
-        for key, width in widths.items():
-            require_setting(self._metadata, f"{self.name}.{key}", width, 0)
-        self.layer_ropes(self.rope, self.hparams.n_ctx_train)
-
-    def query_scale(self, position: int) -> float:
-        """What `GraphBuilder.by_position` multiplies by."""
-        return 1.0
 
     @abstractmethod
     def model_weights(self) -> Weights:
@@ -232,6 +134,20 @@ class Architecture(ABC):
         for layer in g.layers():
             states.append(g.steer(self.block(g, layer, states[-1])))
         return [*states[:-1], self.final_norm(g, g.weights, states[-1])]
+
+    def graph(self, g: GraphBuilder, imatrix: ImatrixSums | None = None) -> Graph:
+        """The graph of a micro-batch. It gives logits, or the hidden states that `g.shape` names."""
+        states = self.forward(g) if g.shape.only_layer is None else [self._one_layer(g, g.shape.only_layer)]
+        effects = g.cache_writes()
+        if g.shape.states:
+            return Graph([states[depth] for depth in g.shape.states], effects)
+        logits = self.head(g, g.weights, states[-1])
+        return select_rows(logits, g.inputs.output_rows, effects + (imatrix.effects(logits) if imatrix else []))
+
+    def _one_layer(self, g: GraphBuilder, layer: int) -> Tensor:
+        x = g.inputs.embeddings if layer else self.embed(g, g.weights)
+        x = g.steer(self.block(g, next(islice(g.layers(), layer, None)), x))
+        return self.final_norm(g, g.weights, x) if layer + 1 == self.hparams.n_layer else x
 
     def predict(self, g: GraphBuilder, w: Layer, before: Tensor) -> Tensor:
         """An MTP layer's final states, from the batch's tokens and the final states of the tokens `before`."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.layers.mrope import USUAL_ORDER
 from pyllama.core.memory.pages import PageTable
+from pyllama.core.spec import ModelSpec
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Array, Floats
 
@@ -81,7 +81,7 @@ class BatchRequest:
     is_chunk: bool = False  # it may exceed n_batch, and is kept whole or not at all
     causal: bool = True  # if not, its tokens see each other
 
-    def checked(self, pages: PageTable, model: Architecture, all_outputs: bool) -> Batch:
+    def checked(self, pages: PageTable, model: ModelSpec, all_outputs: bool) -> Batch:
         """`all_outputs` changes the default, from the last token to every token."""
         count, n_vocab, n_positions = len(self.tokens), model.hparams.n_vocab, model.n_positions
         if count == 0:

@@ -1,42 +1,41 @@
 """Builds the graph of one micro-batch. Model modules are written against this."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from pyllama.core.adapters import Adapters, LowRank
-from pyllama.core.imatrix import ActivationSums
 from pyllama.core.layers.alibi import alibi_slopes
 from pyllama.core.layers.rope import Rope
+from pyllama.core.memory.cross_cache import CrossCache
 from pyllama.core.memory.kv_cache import KvCache
-from pyllama.core.model import Model
+from pyllama.core.spec import ModelSpec
 from pyllama.core.weights import Layer, Parameter
-from pyllama.ggml import Graph, Tensor, constant, index_input, ops, placeholder
+from pyllama.ggml import Tensor, constant, index_input, ops, placeholder
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, PositionBias, Visibility, attention
 from pyllama.ggml.ops.expert_ops import expert_matmul
 from pyllama.ggml.ops.flow import StateFlow
-from pyllama.ggml.passes import select_rows
 
 if TYPE_CHECKING:
-    from pyllama.core.hadamard import Rotation
-    from pyllama.core.memory.cross_cache import CrossCache
+    from pyllama.core.hadamard import HadamardRotation
 
 
 @dataclass(frozen=True)
 class GraphConfig:
-    """What all the graphs of a context are built from."""
+    """What all the graphs of a context are built from. `Model.graph_config` makes one."""
 
-    model: Model
+    spec: ModelSpec
+    tensors: Mapping[str, Tensor]
+    tied_head: Tensor | None
     ropes: tuple[Rope | None, ...]  # by layer
     adapters: Adapters
-    cross: "CrossCache | None" = None  # for a decoder that attends to encoded inputs
+    cross: CrossCache | None = None  # for a decoder that attends to encoded inputs
 
 
 class GraphShape(NamedTuple):
-    """All else that a graph depends on. Micro-batches of one shape share a program. The counts may be `Extent`s."""
+    """A micro-batch's sizes and kind. Those of one shape share a program. The counts may be `Extent`s."""
 
     n_tokens: int
     n_outputs: int  # rows of logits
@@ -48,14 +47,16 @@ class GraphShape(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, shape: GraphShape, model: Model, cache: KvCache) -> None:
+    """A graph's input tensors, which the runner feeds for each micro-batch."""
+
+    def __init__(self, shape: GraphShape, spec: ModelSpec, cache: KvCache) -> None:
         n_pages, n_window_pages, n_state_slots = cache.sizes
         each_token = (shape.n_tokens,)
         n_tables, table_pages = shape.table_shape
-        self.tokens = index_input(each_token, model.hparams.n_vocab, "tokens")
-        self.embeddings = placeholder((shape.n_tokens, model.architecture.n_embd_inp), "embeddings")
-        self.segments = index_input(each_token, model.architecture.n_token_types, "segments")
-        self.positions = index_input(each_token, model.architecture.n_positions, "positions")
+        self.tokens = index_input(each_token, spec.hparams.n_vocab, "tokens")
+        self.embeddings = placeholder((shape.n_tokens, spec.n_embd_inp), "embeddings")
+        self.segments = index_input(each_token, spec.n_token_types, "segments")
+        self.positions = index_input(each_token, spec.n_positions, "positions")
         axes = ("row", "column") if shape.takes_places else ()
         self.places = [index_input(each_token, self.positions.limit, f"positions by {axis}") for axis in axes]
         self.slots = index_input(each_token, n_pages * PAGE_CELLS, "slots")
@@ -83,7 +84,7 @@ class Inputs:
             self.head_orders[heads] = tuple(index_input((rows,), limit, name) for name, limit in limits.items())
         return self.head_orders[heads]
 
-    def distance_bias(self, weights: Tensor) -> PositionBias:
+    def position_bias(self, weights: Tensor) -> PositionBias:
         n_tables, table_pages = self.sees.tables.shape
         if self.cell_positions is None:
             self.cell_positions = index_input((n_tables, table_pages * PAGE_CELLS), 2**31, "cell positions")
@@ -91,14 +92,14 @@ class Inputs:
 
 
 class RowBuilder:
-    """The steps that take each row by itself. Those that read a weight apply its rotation and LoRA adapters."""
+    """Builds the steps that take each row alone. Those that read a weight apply its rotation and LoRA adapters."""
 
-    def __init__(self, setup: GraphConfig) -> None:
-        self._model, self._adapters = setup.model, setup.adapters
-        self._tensors = {**setup.model.tensors, **norms} if (norms := setup.adapters.norms) else setup.model.tensors
-        self.hparams, self.weights = setup.model.hparams, Layer(self._tensors)
-        self._rotations = setup.model.architecture.rotations
-        self._rotated: dict[tuple[Tensor, Rotation], Tensor] = {}
+    def __init__(self, config: GraphConfig) -> None:
+        self._config, self._spec, self._adapters = config, config.spec, config.adapters
+        self._tensors = {**config.tensors, **norms} if (norms := config.adapters.norms) else config.tensors
+        self.hparams, self.weights = config.spec.hparams, Layer(self._tensors)
+        self._rotations = config.spec.rotations
+        self._rotated: dict[tuple[Tensor, HadamardRotation], Tensor] = {}
 
     def _input_for(self, weight: Tensor, x: Tensor) -> Tensor:
         """`x` in the basis that the weight is stored in. Adapters take it as it is."""
@@ -109,7 +110,7 @@ class RowBuilder:
         return self._rotated[x, rotation]
 
     def linear(self, x: Tensor, parameter: Parameter) -> Tensor:
-        weight, head = parameter.weight, self._model.tied_head
+        weight, head = parameter.weight, self._config.tied_head
         y = ops.matmul(self._input_for(weight, x), head if head and head.name == weight.name else weight)
         y = ops.affine(y, parameter.factor)
         y = y + parameter.bias if parameter.bias else y
@@ -140,11 +141,10 @@ class RowBuilder:
 
     def norm(self, x: Tensor, parameter: Parameter | None) -> Tensor:
         """Along the last axis, of the model's kind. None stands for weights of one."""
-        architecture = self._model.architecture
         parameter = parameter or Parameter(constant(np.ones(x.shape[-1], np.float32)), None)
-        if architecture.centered_norms:
-            return ops.layer_norm(x, parameter.weight, parameter.bias, architecture.norm_epsilon)
-        return ops.rms_norm(x, parameter.weight, architecture.norm_epsilon)
+        if self._spec.centered_norms:
+            return ops.layer_norm(x, parameter.weight, parameter.bias, self._spec.norm_epsilon)
+        return ops.rms_norm(x, parameter.weight, self._spec.norm_epsilon)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         """`cap * tanh(x / cap)`, unless the cap is 0."""
@@ -168,12 +168,14 @@ def _widened(narrow: Tensor, change: LowRank, scale: float) -> Tensor:
 
 
 class GraphBuilder(RowBuilder):
-    def __init__(self, setup: GraphConfig, cache: KvCache, shape: GraphShape) -> None:
-        super().__init__(setup)
-        self.inputs = Inputs(shape, setup.model, cache)
-        self._cache, self._ropes, self._shape = cache, setup.ropes, shape
+    """The `g` of a model's `block`: adds the steps that need positions or the cache, such as RoPE and attention."""
+
+    def __init__(self, config: GraphConfig, cache: KvCache, shape: GraphShape) -> None:
+        super().__init__(config)
+        self.inputs = Inputs(shape, config.spec, cache)
+        self._cache, self._ropes, self.shape = cache, config.ropes, shape
         self.takes_embeddings = shape.takes_embeddings
-        self._cross = setup.cross
+        self._cross = config.cross
         self.layer = 0  # the one that `layers` last yielded
         self._cached: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, with the batch's
         self._rope_tables: dict[Rope, Tensor] = {}
@@ -181,31 +183,19 @@ class GraphBuilder(RowBuilder):
         self._carried: list[Tensor] = []
         self.kept: dict[str, Tensor] = {}  # what a block leaves for later ones
 
-    def build(self, sums: ActivationSums | None = None) -> Graph:
-        architecture = self._model.architecture
-        states = architecture.forward(self) if self._shape.only_layer is None else [self._alone(self._shape.only_layer)]
-        stores = [store for pair in self._cached.values() for store in pair] + self._carried
-        if self._shape.states:
-            return Graph([states[depth] for depth in self._shape.states], stores)
-        logits = architecture.head(self, self.weights, states[-1])
-        effects = stores + (sums.effects(logits) if sums else [])
-        return select_rows(logits, self.inputs.output_rows, effects)
+    def cache_writes(self) -> list[Tensor]:
+        """The nodes so far that write keys, values or states."""
+        return [store for pair in self._cached.values() for store in pair] + self._carried
 
     def tokens(self, table: Parameter) -> Tensor:
         """The batch's rows of the table, or the embeddings that it has in their place."""
         return self.inputs.embeddings if self.takes_embeddings else self.lookup(table, self.inputs.tokens)
 
-    def _alone(self, layer: int) -> Tensor:
-        architecture = self._model.architecture
-        x = self.inputs.embeddings if layer else architecture.embed(self, self.weights)
-        x = self.steer(architecture.block(self, next(islice(self.layers(), layer, None)), x))
-        return architecture.final_norm(self, self.weights, x) if layer + 1 == self.hparams.n_layer else x
-
     def layers(self) -> Iterator[Layer]:
         """Each layer's weights. The other methods act for the layer last yielded."""
         for layer in range(self.hparams.n_layer):
             self.layer = layer
-            yield Layer(self._tensors, f"{self._model.architecture.layer_prefix}.{layer}.")
+            yield Layer(self._tensors, f"{self._spec.layer_prefix}.{layer}.")
 
     def steer(self, x: Tensor) -> Tensor:
         """Add the layer's control vector."""
@@ -223,7 +213,7 @@ class GraphBuilder(RowBuilder):
 
     def qkv(self, w: Layer, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values as (tokens, heads, width), from three matrices or from one."""
-        own, tokens = self._model.architecture.attentions[self.layer], x.shape[0]
+        own, tokens = self._spec.attentions[self.layer], x.shape[0]
         if fused := w.get("attn_qkv"):
             both = self.linear(x, fused)
             k_end = both.shape[1] - own.kv_heads * own.value_width
@@ -242,21 +232,21 @@ class GraphBuilder(RowBuilder):
         return self._ropes[self.layer]
 
     def rope(self, x: Tensor) -> Tensor:
-        """Turns the leading elements of each head, unless the layer has no RoPE."""
+        """Rotates the leading elements of each head, unless the layer has no RoPE."""
         if (rope := self._ropes[self.layer]) is None:
             return x
         if rope not in self._rope_tables:
             self._rope_tables[rope] = self._rope_table(rope)
-        return ops.rope(x, self._rope_tables[rope], interleaved=self._model.architecture.rope_style == "interleaved")
+        return ops.rope(x, self._rope_tables[rope], interleaved=self._spec.rope_style == "interleaved")
 
     def _rope_table(self, rope: Rope) -> Tensor:
-        """With several axes, each has a table, of which a mask keeps its own pairs."""
-        frequencies, axes = constant(rope.divided(self._model.tensors)), self._model.architecture.rope_axes
+        """With M-RoPE each axis has a table, of which a mask keeps its own pairs."""
+        frequencies, mrope = constant(rope.divided(self._config.tensors)), self._spec.rope_axes
         positions = self.inputs.positions, *self.inputs.places
         tables = [ops.rope_table(one, frequencies, rope.magnitude()) for one in positions]
-        if not (axes and self.inputs.places):
+        if not (mrope and self.inputs.places):
             return tables[0]
-        owners = np.tile(axes.of_pairs(rope.width // 2), 2)
+        owners = np.tile(mrope.of_pairs(rope.width // 2), 2)
         by_time, by_row, by_column = (
             table.reshape(-1, rope.width) * constant((owners == axis).astype(np.float32))
             for axis, table in enumerate(tables)
@@ -281,7 +271,7 @@ class GraphBuilder(RowBuilder):
 
         A layer that shares another's has none to give. `bias` is the weights of a `PositionBias`.
         """
-        own = self._model.architecture.attentions[self.layer]
+        own = self._spec.attentions[self.layer]
         inputs, source = self.inputs, self.layer if own.source is None else own.source
         slots, sees = inputs.slots, replace(inputs.sees, first=inputs.firsts.get(own.window))
         if self._cache.sheets_of(source) is not self._cache.sheets:
@@ -291,5 +281,5 @@ class GraphBuilder(RowBuilder):
         keys, values = self._cached[source]
         if own.max_alibi_bias > 0:
             bias = constant(alibi_slopes(own.heads, own.max_alibi_bias))
-        by_distance = inputs.distance_bias(bias) if bias else None
-        return attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_distance)
+        by_position = inputs.position_bias(bias) if bias else None
+        return attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_position)

@@ -44,7 +44,7 @@ def _butterfly(n_rows: int, distance: int, key: Hashable) -> tuple[Tensor, Tenso
 
 
 @dataclass(frozen=True, eq=False)
-class Rotation:
+class HadamardRotation:
     """The transform that goes with a rotated weight."""
 
     block: int
@@ -75,7 +75,7 @@ class Rotation:
         return y.reshape(*x.shape)
 
 
-def read_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, Rotation]:
+def read_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, HadamardRotation]:
     """The rotation of each of a file's rotated tensors, by name. Weights that can share a transform have the same."""
     version = metadata.integer(f"{KEY}.version")
     if version not in (1, 2):
@@ -88,8 +88,10 @@ def read_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[st
     signs, regroups = _signs(metadata), metadata.flag(f"{KEY}.gdn_v_grouped", False)
 
     @cache
-    def rotation(width: int, is_regrouped: bool) -> Rotation:
-        return Rotation(block, signs[width] if signs else None, _heads(metadata, width) if is_regrouped else None)
+    def rotation(width: int, is_regrouped: bool) -> HadamardRotation:
+        return HadamardRotation(
+            block, signs[width] if signs else None, _heads(metadata, width) if is_regrouped else None
+        )
 
     rotations = {}
     for name in _rotated_names(metadata, version, has_output=OUTPUT in tensors):

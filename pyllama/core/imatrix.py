@@ -1,4 +1,4 @@
-"""Sums of the squares of what each weight is multiplied by, kept on the backend as batches run."""
+"""Collects an importance matrix (imatrix): sums of the squares of each weight's inputs, kept on its backend."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,11 +16,14 @@ class Taken(NamedTuple):
     counts: Floats | None  # for a stack, the rows that each of its matrices took; any other weight takes one a token
 
 
-class ActivationSums:
-    """`wanted` picks weights by name, and `holding` finds their backends. Every token counts, even with no logits."""
+class ImatrixSums:
+    """The running sums of an imatrix. Every token counts, even one with no logits.
 
-    def __init__(self, wanted: Callable[[str], bool], holding: Callable[[Tensor], Backend]) -> None:
-        self._wanted, self._holding = wanted, holding
+    `selects` picks weights by name, and `holding` finds their backends.
+    """
+
+    def __init__(self, selects: Callable[[str], bool], holding: Callable[[Tensor], Backend]) -> None:
+        self._selects, self._holding = selects, holding
         self._sums: dict[str, Tensor] = {}
         self._counts: dict[str, Tensor] = {}
 
@@ -35,7 +38,7 @@ class ActivationSums:
             latest[stored] = ops.add_column_squares(latest.get(stored, stored), x, *which)
 
         for node in ancestry([output]):
-            if isinstance(node.op, ops.Matmul) and self._wanted(node.sources[1].name):
+            if isinstance(node.op, ops.Matmul) and self._selects(node.sources[1].name):
                 x, weight, *which = node.sources
                 add(self._sums, weight, x, which)
                 if which:

@@ -6,9 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pyllama.core.adapters import Adapters
 from pyllama.core.architecture import Architecture
+from pyllama.core.builder import GraphConfig
 from pyllama.core.devices.placement import ModelPlacement
 from pyllama.core.hparams import Hparams
+from pyllama.core.layers.rope import Rope
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 from pyllama.files.watched import FileStamp
@@ -18,6 +21,8 @@ from pyllama.ggml.gguf.metadata import Metadata
 
 @dataclass(frozen=True)
 class Model:
+    """A file's metadata, vocabulary, architecture and weights."""
+
     metadata: Metadata
     typed_keys: Mapping[str, Any]  # the same, as they would be written
     vocab: Vocab
@@ -44,6 +49,9 @@ class Model:
         """The part that gives embeddings: the encoder ahead of a decoder, or else the whole."""
         encoder = self.architecture.encoder
         return replace(self, loaded_architecture=encoder) if encoder else self
+
+    def graph_config(self, ropes: tuple[Rope | None, ...] = ()) -> GraphConfig:
+        return GraphConfig(self.architecture, self.tensors, self.tied_head, ropes, Adapters())
 
     @property
     def classifies(self) -> bool:

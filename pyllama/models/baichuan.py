@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.classic import (
     Classic,
     own_output,
@@ -18,6 +17,7 @@ from pyllama.core.layers.standard import (
     interleave_halves,
     require_setting,
 )
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import FromHf, Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
@@ -42,7 +42,7 @@ class Baichuan(Classic):
         if self.hparams.n_layer == _LAYERS_OF_13B:
             self.rope = None
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), max_alibi_bias=0.0 if self.rope else 8.0)
 
     def model_weights(self) -> Weights:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.classic import (
     Classic,
     fused_attention_weights,
@@ -13,6 +12,7 @@ from pyllama.core.layers.classic import (
 from pyllama.core.layers.standard import (
     require_setting,
 )
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -25,7 +25,7 @@ class Bloom(Classic):
     centered_norms = True
     usual_activation = "gelu_pytorch_tanh"
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), max_alibi_bias=8.0)
 
     def model_weights(self) -> Weights:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
+from pyllama.core.spec import AttentionConfig
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.command_r import CommandR
 
@@ -22,7 +22,7 @@ class Cohere2(CommandR):
         super().__init__(metadata)
         self.windows = read_windows(metadata, self.name, self.hparams.n_layer, _PERIOD, size=None)
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self.windows[layer])
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import feed_forward
 from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.core.layers.latent import LatentAttention
 from pyllama.core.layers.rope import hf_rope_parameters
 from pyllama.core.layers.standard import require_setting
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
@@ -50,7 +50,7 @@ class DeepSeek2(DeepSeek):
         is_glm = self.hparams.n_layer in (47, 48) and self.hparams.n_vocab == 154880  # GLM-4.7-Flash's first files
         return "sigmoid" if is_glm else "softmax"
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return self.latent.attention()
 
     def attention_weights(self) -> Weights:

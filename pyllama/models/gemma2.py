@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import Rope, read_base
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -42,7 +42,7 @@ class Gemma2(Gemma):
         """That of the layers with a window, which a context's settings do not change."""
         return replace(rope, base=read_base(metadata, f"{self.name}.rope.freq_base_swa", rope.base))
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self.windows[layer], soft_cap=self.attention_cap)
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope:

@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import Routing, expert_weights, mixture
 from pyllama.core.layers.rope import DIVISORS, Rope, divisor_weights, read_width
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
 from pyllama.core.layers.windows import sliding_layers
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Table, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
@@ -77,7 +77,7 @@ class Gemma4(Gemma3):
         width = read_width(metadata, "gemma4.rope.dimension_count_swa", self._window_width)
         return replace(super().window_rope(metadata, rope), width=width)
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         """A layer that shares reads the last one of its own kind that does not."""
         window, source = self.windows[layer], None
         if layer >= self._first_sharing:
@@ -87,7 +87,7 @@ class Gemma4(Gemma3):
         width = self._window_width if window else self.hparams.head_dim
         heads = self.hparams.of_layer(layer).n_head
         kv_heads = self.hparams.of_layer(layer if source is None else source).n_head_kv
-        return Attention(heads, kv_heads, width, width, self.attention_scale, window, source=source)
+        return AttentionConfig(heads, kv_heads, width, width, self.attention_scale, window, source=source)
 
     def norm_weight(self, hf: str, width: int | None = None) -> Vector:
         return Vector(width or self.hparams.n_embd, hf=hf)

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import Routing, mixture, router_weight
 from pyllama.core.layers.rope import Rope, read_base
 from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Experts, Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -54,7 +54,7 @@ class GptOss(Architecture):
         key = f"{self.name}.rope.freq_base_swa"
         self._window_base = read_base(metadata, key, 0.0) if key in metadata else None
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self._windows[layer])
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.hybrid import in_layers, layer_kinds, listed_layers
 from pyllama.core.layers.mamba import conv_weights, convolve, split
 from pyllama.core.layers.standard import attention_weights, embedding_weights, standard_keys_from_hf
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
@@ -29,7 +29,7 @@ class Lfm2(Architecture):
         if not self.causal:
             raise UnsupportedError("lfm2.attention.causal is false, but its convolutions can only look back")
 
-    def attention(self, layer: int) -> Attention | None:
+    def attention(self, layer: int) -> AttentionConfig | None:
         own = super().attention(layer)
         return own and replace(own, window=self.window)
 

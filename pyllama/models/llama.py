@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.experts import Routing, expert_weights, mixture
 from pyllama.core.layers.rope import DIVISORS, LONG_FACTORS, SHORT_FACTORS, divisor_weights
 from pyllama.core.layers.standard import (
@@ -16,6 +15,7 @@ from pyllama.core.layers.standard import (
     standard_keys_from_hf,
 )
 from pyllama.core.layers.windows import listed_window_keys, read_listed_windows, typed_layers
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -50,7 +50,7 @@ class Llama(Architecture):
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True) if has_experts else None
         self._windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
 
-    def attention(self, layer: int) -> Attention | None:
+    def attention(self, layer: int) -> AttentionConfig | None:
         own = super().attention(layer)
         return own and replace(own, window=self._windows[layer])
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.classic import (
     Classic,
     fused_attention_weights,
@@ -15,6 +14,7 @@ from pyllama.core.layers.classic import (
 from pyllama.core.layers.standard import (
     require_setting,
 )
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Matrix, Table, Values, Vector, Weights
 from pyllama.ggml import Tensor, constant, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -36,7 +36,7 @@ class Mpt(Classic):
     def n_positions(self) -> int:
         return super().n_positions if self.max_alibi_bias else self.hparams.n_ctx_train
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), max_alibi_bias=self.max_alibi_bias)
 
     def model_weights(self) -> Weights:

@@ -16,15 +16,16 @@ from pyllama.ggml.types import Shape
 _LETTERS = {**dict.fromkeys(MAMBA_TYPES, "M"), **dict.fromkeys(ATTENTION_TYPES, "*"), "mlp": "-", "moe": "E"}
 
 
-def _pattern(config: Metadata) -> str:
+def layer_pattern(config: Metadata) -> str:
     if "layers_block_type" in config:
         return "".join(_LETTERS[kind] for kind in layer_kinds(config, "layers_block_type", list(_LETTERS)))
     return "".join(layer_kinds(config, "hybrid_override_pattern", list(_LETTERS.values())))
 
 
 class NemotronH(Architecture):
+    """Its checkpoints are recognized by `NemotronHMoe`, whose Hugging Face class is the same."""
+
     name = "nemotron_h"
-    hf_classes = ("NemotronHForCausalLM",)
     hf_prefix = "backbone."
     sizes_vary = True
 
@@ -74,17 +75,11 @@ class NemotronH(Architecture):
         return None if hf_name.startswith("mtp.") else super().declared_name(hf_name.removeprefix("model."))
 
     @classmethod
-    def for_config(cls, config: Metadata) -> type[Architecture]:
-        from pyllama.models.nemotron_h_moe import NemotronHMoe  # which imports this module
-
-        return NemotronHMoe if "E" in _pattern(config) else cls
-
-    @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         for key, only in {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "sliding_window": None}.items():
             require_setting(config, key, only)
         require_unlimited_steps(config)
-        pattern, epsilon = _pattern(config), config.number("layer_norm_epsilon", 1e-5)
+        pattern, epsilon = layer_pattern(config), config.number("layer_norm_epsilon", 1e-5)
         if "E" in pattern and "-" in pattern:
             raise ModelFileError("a file cannot have feed-forward layers both with experts and without")
         given = {"num_hidden_layers": len(pattern), "rms_norm_eps": epsilon}

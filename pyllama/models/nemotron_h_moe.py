@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import (
     Routing,
@@ -14,11 +15,12 @@ from pyllama.core.layers.experts import (
 from pyllama.core.weights import Layer, Matrix, Values, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.models.nemotron_h import NemotronH
+from pyllama.models.nemotron_h import NemotronH, layer_pattern
 
 
 class NemotronHMoe(NemotronH):
     name = "nemotron_h_moe"
+    hf_classes = ("NemotronHForCausalLM",)
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -45,6 +47,10 @@ class NemotronHMoe(NemotronH):
         y = mixture(g, w, y, self.routing, "relu_squared", g.linear(x, w.ffn_gate_inp))
         y = g.linear(y, w.ffn_latent_up) if self.latent_width else y
         return y + shared_expert(g, w, x, "relu_squared")
+
+    @classmethod
+    def for_config(cls, config: Metadata) -> type[Architecture]:
+        return cls if "E" in layer_pattern(config) else NemotronH
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

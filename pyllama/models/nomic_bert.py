@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from pyllama.core.architecture import ANY_POSITION
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.rope import rope_keys_from_hf
 from pyllama.core.layers.standard import attention_weights, require_setting
+from pyllama.core.spec import ANY_POSITION
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.classic import (
     Classic,
     own_output,
@@ -17,6 +16,7 @@ from pyllama.core.layers.standard import (
     gated_ffn_weights,
 )
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
@@ -34,7 +34,7 @@ class Olmo2(Classic):
         super().__init__(metadata)
         self.windows = read_windows(metadata, self.name, self.hparams.n_layer, _PERIOD)
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self.windows[layer])
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:

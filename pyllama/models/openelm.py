@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.classic import (
     Classic,
     fused_attention_weights,
@@ -15,6 +14,7 @@ from pyllama.core.layers.standard import (
     embedding_weights,
     require_setting,
 )
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Matrix, Table, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata
@@ -28,7 +28,7 @@ class OpenElm(Classic):
     rope_style = "halves"
     sizes_vary = True
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         """Refuses a layer without heads."""
         return self.full_attention(layer)
 

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -14,6 +13,7 @@ from pyllama.core.layers.standard import (
     standard_keys_from_hf,
 )
 from pyllama.core.layers.windows import listed_window_keys, read_listed_windows, typed_layers
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -30,7 +30,7 @@ class Qwen2(Architecture):
         super().__init__(metadata)
         self._windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
 
-    def attention(self, layer: int) -> Attention | None:
+    def attention(self, layer: int) -> AttentionConfig | None:
         own = super().attention(layer)
         return own and replace(own, window=self._windows[layer])
 

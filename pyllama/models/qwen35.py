@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
-from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
+from pyllama.core.layers.mrope import MRope, mrope_keys_from_hf
 from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import (
@@ -18,6 +17,7 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -53,9 +53,9 @@ class Qwen35(Architecture):
         super().__init__(metadata)
         self._delta = DeltaNet.read(metadata, self.name, self.hparams, self.groups_heads)
         if self.rope_sections:
-            self.rope_axes = Axes.read(metadata, self.name, interleaved=True)
+            self.rope_axes = MRope.read(metadata, self.name, interleaved=True)
 
-    def attention(self, layer: int) -> Attention | None:
+    def attention(self, layer: int) -> AttentionConfig | None:
         return None if layer in self._delta.layers else super().attention(layer)
 
     def states(self, layer: int) -> dict[str, Shape]:
@@ -120,7 +120,7 @@ class Qwen35(Architecture):
         if extra := config.integer("mtp_num_hidden_layers", 0):
             keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
         if cls.rope_sections:
-            keys |= axis_keys_from_hf(config, cls.rope_sections)
+            keys |= mrope_keys_from_hf(config, cls.rope_sections)
         return keys | delta_keys_from_hf(config, extra)
 
     def declared_name(self, hf_name: str) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.classic import section
-from pyllama.core.layers.mrope import Axes, axis_keys_from_hf
+from pyllama.core.layers.mrope import MRope, mrope_keys_from_hf
 from pyllama.core.weights import Layer
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
@@ -30,7 +30,7 @@ class Qwen3Vl(Qwen3):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        self.rope_axes = Axes.read(metadata, self.name, interleaved=True)
+        self.rope_axes = MRope.read(metadata, self.name, interleaved=True)
         self._n_deepstack = metadata.integer(key := f"{self.name}.n_deepstack_layers", 0)
         if not 0 <= self._n_deepstack <= self.hparams.n_layer:
             raise ModelFileError(f"{key} is {self._n_deepstack}, but there are {self.hparams.n_layer} layers")
@@ -53,4 +53,4 @@ class Qwen3Vl(Qwen3):
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         own = {"n_deepstack_layers": len(deepstack_layers(section(config, "vision_config")))}
-        return super().keys_from_hf(config) | axis_keys_from_hf(config, (24, 20, 20)) | own
+        return super().keys_from_hf(config) | mrope_keys_from_hf(config, (24, 20, 20)) | own

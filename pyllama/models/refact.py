@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.classic import (
     Classic,
     matrix_part,
@@ -12,6 +11,7 @@ from pyllama.core.layers.classic import (
 from pyllama.core.layers.standard import (
     attention_weights,
 )
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Matrix, Table, Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -21,7 +21,7 @@ class Refact(Classic):
     hf_classes = ("GPTRefactForCausalLM",)
     hf_prefix, hf_layers = "transformer.", "h"
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), max_alibi_bias=8.0)
 
     def model_weights(self) -> Weights:

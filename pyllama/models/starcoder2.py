@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.classic import (
     Classic,
     plain_ffn_weights,
@@ -12,6 +11,7 @@ from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
 )
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -28,7 +28,7 @@ class Starcoder2(Classic):
         super().__init__(metadata)
         self.window = metadata.integer("starcoder2.attention.sliding_window", 0)
 
-    def attention(self, layer: int) -> Attention:
+    def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self.window)
 
     def model_weights(self) -> Weights:

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyllama.convert.hf.converter import convert
-from pyllama.convert.hf.json_files import parse_json
 from pyllama.convert.hf.peft import PeftAdapter, base_architecture
 from pyllama.convert.hf.projector import projector_source
+from pyllama.convert.json_files import parse_json
 from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.convert.tokenizer.rwkv_vocabulary import WORLD_FILE
 from pyllama.errors import LlamaError, ModelFileError

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from pyllama.convert.hf.converter import architecture_keys
-from pyllama.convert.hf.json_files import read_config
 from pyllama.convert.hf.projector import projector_source
+from pyllama.convert.json_files import read_config
 from pyllama.core.vision.projector import HfConfigs, TokenLimits
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.ggml import GgmlType, GgufFile, constant

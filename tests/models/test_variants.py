@@ -10,7 +10,7 @@ import include_api as api
 from pyllama.api.context import core_context
 from pyllama.common.embedding import embed, joined_tokens, rerank
 from pyllama.convert.hf.converter import architecture_keys, folder_architecture
-from pyllama.convert.hf.json_files import read_config
+from pyllama.convert.json_files import read_config
 from pyllama.ggml import GgufFile
 from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import architectures, engine, tiny, variants

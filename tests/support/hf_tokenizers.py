@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from pyllama.convert.hf.checkpoint import Checkpoint
-from pyllama.convert.tokenizer.vocabulary import vocabulary_keys
+from pyllama.convert.hf.vocabulary import vocabulary_keys
 from pyllama.core.tokenizer import Vocab
 from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import vocabs

@@ -8,9 +8,9 @@ from pyllama.backends.cpu import host
 from pyllama.backends.cpu.code_cache import kernel_library
 from pyllama.backends.cpu.fusion import fuse, nbytes_of
 from pyllama.backends.cpu.isa import choose_isa
-from pyllama.backends.cpu.lowering import Lowering, can_lower
+from pyllama.backends.cpu.lowering import can_lower, lower
 from pyllama.backends.cpu.panels import PanelBuffer, fits_panels, panel_nbytes
-from pyllama.backends.cpu.plan import Order, Plan, Step, scratch_stride
+from pyllama.backends.cpu.plan import Lowering, Order, Plan, Step, scratch_stride
 from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.cpu.profile import Profile
 from pyllama.backends.cpu.specs import Weights
@@ -41,7 +41,7 @@ class CpuProgram:
         backend, schedule, order = compiled.backend, compiled.schedule, compiled.order_for(outputs)
         sized = schedule.at(counts, partial(nbytes_of, threads=backend.threads))
         samples = [sized.samples[at] for at in order.samples]
-        steps = [Lowering(backend.kernels, backend.threads, operands).step(node) for (node,), operands in samples]
+        steps = [lower(Lowering(backend.kernels, backend.threads, operands), node) for (node,), operands in samples]
         self.arena = arena = backend.shared("arena", sized.nbytes)
         start = arena.ctypes.data
         records, n_tasks = order.records(steps, compiled.addresses + [start + offset for offset in sized.offsets])

@@ -1,16 +1,11 @@
 """The steps that choose experts and mix their results. Their products are ordinary ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pyllama.backends.cpu.plan import Step
+from pyllama.backends.cpu.plan import Lowering, Step
 from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.tensor import Op, Tensor
-
-if TYPE_CHECKING:
-    from pyllama.backends.cpu.lowering import Lowering
 
 
 def _softmax(to: Lowering, node: Tensor, op: expert_ops.Softmax) -> Step:

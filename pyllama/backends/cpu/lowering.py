@@ -1,13 +1,12 @@
 """Turns each node into a step: a kernel, its arguments, and its division into tasks."""
 
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from pyllama.backends.cpu import expert_lowering, scan_lowering, specs
-from pyllama.backends.cpu.code_cache import KernelLibrary
 from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks, partials_nbytes
 from pyllama.backends.cpu.panels import PanelBuffer
-from pyllama.backends.cpu.plan import Address, Step
+from pyllama.backends.cpu.plan import MIN_TASK, Lowering, Step
 from pyllama.backends.products import Product, Quantize
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
@@ -16,41 +15,11 @@ from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 
-_SMALLEST_TASK = 8192  # elements; handing out less costs more than computing it
 _SMALLEST_STREAM = 32 << 10  # bytes of weights; each task starts its streams cold
 _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
 _QUERY_ROWS = 48  # that walk the cache together
 _WIDEST_HEAD = 1024  # kernels are unrolled along a head, so a far wider one would compile for minutes
 _LINE_FLOATS = specs.CACHE_LINE // 4  # two threads should not both write one line
-
-Argument = float | Address
-
-
-class Lowering(NamedTuple):
-    kernels: KernelLibrary
-    threads: int
-    operands: Mapping[Tensor, int]  # of the node that is lowered
-
-    def address(self, tensor: Tensor | None) -> Address:
-        return Address() if tensor is None else Address(self.operands[tensor.base])
-
-    def step(self, node: Tensor) -> Step:
-        return _RULES[type(node.op)](self, node, node.op)
-
-    def call(self, name: str, spec: Hashable, tasks: int, scratch: int = 0, /, **arguments: Argument) -> Step:
-        kernel = self.kernels.get(name, spec)
-        numbers = {key: value.offset if isinstance(value, Address) else value for key, value in arguments.items()}
-        packed, operands = kernel.pack(**numbers), [getattr(arguments[key], "operand", -1) for key in kernel.parameters]
-        return Step(kernel, tasks, packed, scratch, operands)
-
-    def over_rows(self, name: str, spec: Hashable, like: Tensor, scratch: int = 0, /, **arguments: Argument) -> Step:
-        """A call of a kernel that takes `per_task` of `rows` rows, for the first axis of `like`."""
-        rows = like.shape[0]
-        per_task = max(self.share(rows), ceil_div(_SMALLEST_TASK * rows, like.size))
-        return self.call(name, spec, ceil_div(rows, per_task), scratch, rows=rows, per_task=per_task, **arguments)
-
-    def share(self, units: int) -> int:
-        return ceil_div(units, self.threads * specs.TASKS_PER_THREAD)
 
 
 def _weights(matrix: Tensor) -> specs.Weights:
@@ -203,7 +172,7 @@ def _store_cells(to: Lowering, node: Tensor, op: StoreCells) -> Step:
 def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) -> Step:
     sums, x, which = *node.sources[:2], (*node.sources, None)[2]
     rows, width = x.shape
-    per_task = round_up(max(to.share(width), ceil_div(_SMALLEST_TASK, rows)), _LINE_FLOATS)
+    per_task = round_up(max(to.share(width), ceil_div(MIN_TASK, rows)), _LINE_FLOATS)
     return to.call(
         "squares.add_column_squares",
         None,
@@ -286,6 +255,10 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
     **expert_lowering.RULES,
     **scan_lowering.RULES,
 }
+
+
+def lower(to: Lowering, node: Tensor) -> Step:
+    return _RULES[type(node.op)](to, node, node.op)
 
 
 def can_lower(op: Op) -> bool:

@@ -1,16 +1,19 @@
 """A plan: the table of kernel calls that the native runner works through."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from pyllama.backends.cpu import control
-from pyllama.backends.cpu.code_cache import Kernel
+from pyllama.backends.cpu.code_cache import Kernel, KernelLibrary
+from pyllama.backends.cpu.specs import TASKS_PER_THREAD
 from pyllama.backends.schedule import Member
-from pyllama.ggml.types import Array, Bytes, round_up
+from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.types import Array, Bytes, ceil_div, round_up
 
+MIN_TASK = 8192  # elements; handing out less costs more than computing it
 _FIELDS = control.ARGUMENTS // 8  # of a step, before its arguments
 
 
@@ -38,6 +41,35 @@ class Step(NamedTuple):
     def record(self) -> list[int]:
         """Its part of a plan's table, if it were the first."""
         return [self.kernel.address, 0, self.tasks, 0, 8 * (_FIELDS + len(self.arguments)), *self.arguments]
+
+
+Argument = float | Address
+
+
+class Lowering(NamedTuple):
+    """What a lowering rule makes a node's step with."""
+
+    kernels: KernelLibrary
+    threads: int
+    operands: Mapping[Tensor, int]  # of the node that is lowered
+
+    def address(self, tensor: Tensor | None) -> Address:
+        return Address() if tensor is None else Address(self.operands[tensor.base])
+
+    def call(self, name: str, spec: Hashable, tasks: int, scratch: int = 0, /, **arguments: Argument) -> Step:
+        kernel = self.kernels.get(name, spec)
+        numbers = {key: value.offset if isinstance(value, Address) else value for key, value in arguments.items()}
+        packed, operands = kernel.pack(**numbers), [getattr(arguments[key], "operand", -1) for key in kernel.parameters]
+        return Step(kernel, tasks, packed, scratch, operands)
+
+    def over_rows(self, name: str, spec: Hashable, like: Tensor, scratch: int = 0, /, **arguments: Argument) -> Step:
+        """A call of a kernel that takes `per_task` of `rows` rows, for the first axis of `like`."""
+        rows = like.shape[0]
+        per_task = max(self.share(rows), ceil_div(MIN_TASK * rows, like.size))
+        return self.call(name, spec, ceil_div(rows, per_task), scratch, rows=rows, per_task=per_task, **arguments)
+
+    def share(self, units: int) -> int:
+        return ceil_div(units, self.threads * TASKS_PER_THREAD)
 
 
 class Order:

@@ -1,19 +1,14 @@
 """The steps that carry state. A task takes some channels or heads of every token, in order."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyllama.backends.cpu import specs
-from pyllama.backends.cpu.plan import Address, Step
+from pyllama.backends.cpu.plan import Address, Lowering, Step
 from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.ops.delta_rule import DeltaRule
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
-
-if TYPE_CHECKING:
-    from pyllama.backends.cpu.lowering import Lowering
 
 _CONV_CHANNELS = range(256, 1025, 16)  # of a task: whole cache lines, worth handing out, and within the nearest cache
 

@@ -12,8 +12,8 @@ import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pyllama.convert.hf.json_files import read_config, read_json
 from pyllama.convert.hf.packed import fp8_rows, mxfp4_rows, ternary_rows
+from pyllama.convert.json_files import read_config, read_json
 from pyllama.core.layers.standard import require_setting
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from pyllama.convert.hf.json_files import parse_json, read_json
+from pyllama.convert.json_files import parse_json, read_json
 from pyllama.convert.source import TEMPLATE_FOLDER
 from pyllama.errors import LlamaError
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from pyllama.convert.hf.checkpoint import Checkpoint
-from pyllama.convert.hf.json_files import read_config
 from pyllama.convert.hf.reranker import answer_head, is_reranker, reranker_keys
 from pyllama.convert.hf.sentence_transformers import apply_text_settings, read_pooling
 from pyllama.convert.hf.tensors import checkpoint_tensors
+from pyllama.convert.hf.vocabulary import vocabulary_keys
+from pyllama.convert.json_files import read_config
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import Recipe
 from pyllama.convert.source import Entry, Source, checkpoint_paths
-from pyllama.convert.tokenizer.vocabulary import vocabulary_keys
 from pyllama.core.architecture import Architecture
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
@@ -22,6 +22,7 @@ from pyllama.models import find_architecture, find_hf_architecture
 
 # Where GGUF's name is not a config.json's model_type.
 _TEXT_TYPES = dict.fromkeys(("mistral", "llava", "llava_llama", "llava_mistral", "mobilevlm"), "llama")
+_TEXT_TYPES["nemotron_h"] = "nemotron_h_moe"  # whose `for_config` tells the two apart
 
 
 def convert(folder: Path, target: Path, recipe: Recipe, name: str) -> None:

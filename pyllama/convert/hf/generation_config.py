@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.convert.hf.json_files import read_json
+from pyllama.convert.json_files import read_json
 from pyllama.core.tokenizer.encoder import KEY
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata

@@ -15,8 +15,8 @@ from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
 from pyllama.convert.hf.checkpoint import Safetensors
 from pyllama.convert.hf.converter import architecture_keys, folder_architecture
-from pyllama.convert.hf.json_files import read_config
 from pyllama.convert.hf.tensors import declared_names
+from pyllama.convert.json_files import read_config
 from pyllama.convert.output import write_files
 from pyllama.convert.quantize import quantization_mix
 from pyllama.core.architecture import Architecture

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pyllama.convert.hf.checkpoint import Checkpoint
-from pyllama.convert.hf.json_files import read_config, read_json
 from pyllama.convert.hf.tensors import CheckpointBuffer
+from pyllama.convert.json_files import read_config, read_json
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import Recipe

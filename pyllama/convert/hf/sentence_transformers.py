@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pyllama.convert.hf.json_files import parse_json, read_json
+from pyllama.convert.json_files import parse_json, read_json
 from pyllama.core.pooling import Pooling
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, constant

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pyllama.convert.hf.json_files import read_json
+from pyllama.convert.json_files import read_json
 from pyllama.convert.tokenizer.sentencepiece_model import SentencePieceModel
 from pyllama.convert.tokenizer.tiktoken_file import from_tiktoken_file
 from pyllama.core.tokenizer.special import Attr

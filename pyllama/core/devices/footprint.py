@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pyllama.core.adapters import Adapters
-from pyllama.core.builder import GraphBuilder, GraphConfig, GraphShape, RowBuilder
+from pyllama.core.builder import GraphBuilder, GraphShape, RowBuilder
 from pyllama.core.devices.logits_store import store_rows
 from pyllama.core.devices.placement import MIN_CONTEXT, ContextBudget
 from pyllama.core.memory.cross_cache import MIN_PAGES, CrossCache
@@ -61,7 +60,7 @@ class Footprint:
         if model.architecture.encoder:
             self.scratch = max(self.scratch, self._measure(model.encoder))
         if model.architecture.generates:
-            g, x = RowBuilder(GraphConfig(model, (), Adapters())), placeholder((self._n_ubatch, model.hparams.n_embd))
+            g, x = RowBuilder(model.graph_config()), placeholder((self._n_ubatch, model.hparams.n_embd))
             self.output_scratch = _scratch(Graph([model.architecture.head(g, g.weights, x)]))
             n_vocab = model.hparams.n_vocab  # the store, and half as much for choosing its rows' candidates
             self.output_scratch += 6 * n_vocab * store_rows(n_vocab, max(use.n_seq_max, 1), self._n_ubatch)
@@ -83,12 +82,13 @@ class Footprint:
             n_ctx = n_tokens = max(n_tokens, min(n_ctx, model.hparams.n_ctx_train))
         options = CacheOptions(n_ctx, n_tokens, n_sequences, use.cache_types, 0, use.swa_full)
         cache = KvCache(architecture, _counting(self.cells), _counting(self.states), options)
-        setup = GraphConfig(model, architecture.layer_ropes(architecture.rope, n_ctx), Adapters())
+        setup = model.graph_config(architecture.layer_ropes(architecture.rope, n_ctx))
         if architecture.encoder:
             layers = architecture.attentions.values()
             cross = CrossCache(layers, use.cache_types, _counting(self.cells), n_sequences, MIN_PAGES)
             setup = replace(setup, cross=cross)
         tables = n_sequences, 2 * ceil_div(n_ctx, PAGE_CELLS)
-        graph = GraphBuilder(setup, cache, GraphShape(n_tokens, 0, tables, (n_layer - 1, n_layer), False)).build()
+        shape = GraphShape(n_tokens, 0, tables, (n_layer - 1, n_layer), False)
+        graph = architecture.graph(GraphBuilder(setup, cache, shape))
         self.inputs |= {tensor.name for tensor in ancestry(graph.outputs[:1]) if tensor.buffer}
         return _scratch(graph)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from pyllama.core.hparams import Hparams
-from pyllama.core.layers.attention import Attention
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
@@ -60,11 +60,11 @@ class LatentAttention:
         ranks = metadata.integer(f"{key}.q_lora_rank", 0), metadata.count(f"{key}.kv_lora_rank")
         return cls(hp.n_head, *ranks, turned, key_width - turned, value_width, all(widths))
 
-    def attention(self) -> Attention:
+    def attention(self) -> AttentionConfig:
         scale = (self.turned + self.plain) ** -0.5
         if self.absorbed:
-            return Attention(self.heads, 1, self.turned + self.rank, self.rank, scale)
-        return Attention(self.heads, self.heads, self.turned + self.plain, self.value_width, scale)
+            return AttentionConfig(self.heads, 1, self.turned + self.rank, self.rank, scale)
+        return AttentionConfig(self.heads, self.heads, self.turned + self.plain, self.value_width, scale)
 
     def weights(self, n_embd: int, hf: str) -> Weights:
         heads, rank, plain, queries = self.heads, self.rank, self.plain, self.heads * (self.turned + self.plain)

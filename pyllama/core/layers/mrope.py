@@ -13,7 +13,7 @@ from pyllama.ggml.types import Array
 USUAL_ORDER = "tyxz"
 
 
-class Axes(NamedTuple):
+class MRope(NamedTuple):
     row_pairs: int
     column_pairs: int
     time_pairs: int
@@ -41,7 +41,7 @@ class Axes(NamedTuple):
         return axes
 
 
-def axis_keys_from_hf(config: Metadata, default: tuple[int, ...]) -> dict[str, Any]:
+def mrope_keys_from_hf(config: Metadata, default: tuple[int, ...]) -> dict[str, Any]:
     sections = hf_rope_parameters(config)[1].get("mrope_section", default)
     is_listed = isinstance(sections, list | tuple) and len(sections) == 3
     if not is_listed or not all(type(pairs) is int and 0 <= pairs < 2**31 for pairs in sections):

@@ -22,7 +22,7 @@ from pyllama.ggml.quants import FORMATS, dequantize
 from pyllama.ggml.types import Shape
 
 if TYPE_CHECKING:
-    from pyllama.core.hadamard import Rotation
+    from pyllama.core.hadamard import HadamardRotation
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def find_tensors(
     return found, matrices
 
 
-def find_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> "dict[str, Rotation]":
+def find_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> "dict[str, HadamardRotation]":
     """The rotations of a file's weights, by name. Most files have none."""
     if not any(key.startswith("prism.hadamard.") for key in metadata):
         return {}

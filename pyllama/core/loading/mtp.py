@@ -8,9 +8,9 @@ from dataclasses import replace
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.devices.backends import load_at
-from pyllama.core.layers.attention import Attention
 from pyllama.core.loading.loader import Contents, LoadOptions, find_rotations, find_tensors
 from pyllama.core.model import Model
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml import Backend, Tensor
@@ -26,7 +26,7 @@ class _OnlyPrediction(Architecture):
         self._own = self.hparams.n_layer
         self.hparams = replace(self.hparams, n_layer=self._own + 1, n_mtp_layers=0)
 
-    def attention(self, layer: int) -> Attention | None:
+    def attention(self, layer: int) -> AttentionConfig | None:
         return super().attention(layer) if layer == self._own else None
 
     def states(self, layer: int) -> dict[str, Shape]:

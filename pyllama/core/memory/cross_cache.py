@@ -3,36 +3,31 @@
 They follow from the inputs and the weights, so they are never saved, and can be dropped at any time.
 """
 
-from collections.abc import Collection, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from pyllama.core.batch import Batch
-from pyllama.core.builder import GraphConfig, RowBuilder
-from pyllama.core.devices.backends import Backends
-from pyllama.core.devices.programs import Programs
-from pyllama.core.layers.attention import Attention
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.memory.kv_pool import Zeros
-from pyllama.core.weights import Layer
-from pyllama.ggml import Graph, Tensor, index_input, placeholder
+from pyllama.core.spec import AttentionConfig
+from pyllama.ggml import Tensor, index_input
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility, attention, store_keys, store_values
 from pyllama.ggml.tensor import index_constant
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Array, Floats
 
 MIN_PAGES = 8  # for each input; more are found by doubling
 
 
 class CrossCache:
-    """Has `n_places` places of `n_pages` each. An input takes one place, however many sequences read it."""
+    """The cross-attention cache: `n_places` of `n_pages` each. An input takes one place, whoever reads it."""
 
     def __init__(
-        self, layers: Iterable[Attention], types: CacheTypes, zeros: Zeros, n_places: int, n_pages: int
+        self, layers: Iterable[AttentionConfig], types: CacheTypes, zeros: Zeros, n_places: int, n_pages: int
     ) -> None:
         total, self._layers = n_places * n_pages, list(layers)
-        self.room = n_pages * PAGE_CELLS  # for one input
+        self.max_input, self.n_cells = n_pages * PAGE_CELLS, total * PAGE_CELLS
         self._keys, self._values = [], []
         for layer, own in enumerate(self._layers):
             self._keys.append(zeros(layer, (total, own.kv_heads, own.key_width, PAGE_CELLS), types.keys))
@@ -40,42 +35,31 @@ class CrossCache:
         self._tables = index_constant(np.arange(total).reshape(n_places, n_pages), total)
         self._held: list[Floats | None] = [None] * n_places
         self._reads: dict[int, tuple[int, int]] = {}  # by sequence, a place and its last cell
-        self._fillers: Programs[tuple[Tensor, Tensor]] | None = None
 
     def prepare(
-        self, sequences: Collection[int], inputs: Mapping[int, Floats], setup: GraphConfig, backends: Backends
+        self, sequences: Collection[int], inputs: Mapping[int, Floats], fill: Callable[[Floats, Array], None]
     ) -> None:
-        """For a batch of those sequences. `inputs` has every sequence's."""
+        """For a batch of those sequences. `inputs` has every sequence's. `fill` stores states at cell ids."""
         for sequence in sequences:
             states = inputs[sequence]
             place = next((at for at, held in enumerate(self._held) if held is states), None)
             if place is None:
-                wanted = set(map(id, inputs.values()))
-                place = next(at for at, held in enumerate(self._held) if id(held) not in wanted)
-                self._fill(place, states, setup, backends)
+                in_use = set(map(id, inputs.values()))
+                place = next(at for at, held in enumerate(self._held) if id(held) not in in_use)
+                self._held[place] = None  # in case of an interrupt
+                fill(states, place * self.max_input + np.arange(len(states)))
+                self._held[place] = states
             self._reads[sequence] = place, len(states) - 1
 
-    def _fill(self, place: int, states: Floats, setup: GraphConfig, backends: Backends) -> None:
-        self._fillers = self._fillers or Programs(backends)
-        program, (x, slots) = self._fillers.for_rows(len(states), partial(self._stores, setup, states.shape[1]))
-        self._held[place] = None  # in case of an interrupt
-        program.run({x: states, slots: place * self.room + np.arange(len(states))})
-        self._held[place] = states
-
-    def _stores(self, setup: GraphConfig, width: int, count: int) -> tuple[Graph, tuple[Tensor, Tensor]]:
-        """The graph that fills a place, and its inputs: the states and their slots."""
-        g, x = RowBuilder(setup), placeholder((count, width))
-        slots, stores = index_input((count,), len(self._held) * self.room), []
-        for layer, own in enumerate(self._layers):
-            w = Layer(setup.model.tensors, f"{setup.model.architecture.layer_prefix}.{layer}.")
-            k, v = (g.linear(x, one).reshape(count, own.kv_heads, -1) for one in (w.cross_attn_k, w.cross_attn_v))
-            stores += [store_keys(self._keys[layer], k, slots), store_values(self._values[layer], v, slots)]
-        return Graph([], stores), (x, slots)
+    def store(self, layer: int, keys: Tensor, values: Tensor, cell_ids: Tensor) -> list[Tensor]:
+        """The nodes that write a layer's keys and values, each of (tokens, heads * width)."""
+        k, v = (one.reshape(one.shape[0], self._layers[layer].kv_heads, -1) for one in (keys, values))
+        return [store_keys(self._keys[layer], k, cell_ids), store_values(self._values[layer], v, cell_ids)]
 
     def visibility(self, n_tokens: int) -> Visibility:
         """New inputs, through which each token sees the whole input of its sequence."""
-        place, last = index_input((n_tokens,), len(self._held), "input"), index_input((n_tokens,), self.room, "its end")
-        return Visibility(self._tables, place, last)
+        place = index_input((n_tokens,), len(self._held), "input")
+        return Visibility(self._tables, place, index_input((n_tokens,), self.max_input, "its end"))
 
     def attend(self, layer: int, queries: Tensor, sees: Visibility) -> Tensor:
         return attention(queries, self._keys[layer], self._values[layer], sees, self._layers[layer].scale)

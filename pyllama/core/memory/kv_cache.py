@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.batch import Batch
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.kv_pool import KvPool, Zeros
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.memory.snapshots import MAX_LASTING, Snapshots, StatePool
 from pyllama.core.memory.windows import WindowPool
+from pyllama.core.spec import AttentionConfig, ModelSpec
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.ops.attention_ops import CELL_TYPES, PAGE_CELLS, store_keys, store_values
@@ -38,7 +37,7 @@ class CacheTypes(NamedTuple):
                 raise UnsupportedError(f"{field} cannot be {name}: the cache's types are {', '.join(CACHE_TYPES)}")
         return cls(GgmlType(type_k), GgmlType(type_v))
 
-    def require_fit(self, layer: Attention) -> None:
+    def require_fit(self, layer: AttentionConfig) -> None:
         for field, type, width in (("type_k", self.keys, layer.key_width), ("type_v", self.values, layer.value_width)):
             if width % type.block_size:
                 raise UnsupportedError(
@@ -84,7 +83,7 @@ class _Storage(NamedTuple):
             self.window_pool.fill_page(page, slots)
 
 
-def reaches_of(attentions: dict[int, Attention]) -> dict[int, int]:
+def reaches_of(attentions: dict[int, AttentionConfig]) -> dict[int, int]:
     """For each layer that keeps keys, the widest window through which they are read, or 0 if some layer reads all."""
     readers: dict[int, list[int]] = {}
     for layer, attention in attentions.items():
@@ -106,7 +105,7 @@ class KvCache:
     """`pages` records the cells of every model. `layers` are those that keep keys of their own."""
 
     def __init__(
-        self, model: Architecture, cells: Zeros, states: Zeros, options: CacheOptions, n_pages: int | None = None
+        self, model: ModelSpec, cells: Zeros, states: Zeros, options: CacheOptions, n_pages: int | None = None
     ) -> None:
         """With `n_pages`, each pool starts at that size."""
         attentions, types, n_sequences = model.attentions, options.cache_types, options.n_seq_max

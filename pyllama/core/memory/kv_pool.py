@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pyllama.core.layers.attention import Attention
 from pyllama.core.layers.rope import KeyRotation
+from pyllama.core.spec import AttentionConfig
 from pyllama.errors import freeing_on_failure
 from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
@@ -21,7 +21,7 @@ _ERASED_AT_ONCE = 16  # pages
 class KvPool:
     """A pool of pages for some layers. Kept apart from the table that calls it, so that no cycle delays freeing it."""
 
-    def __init__(self, layers: dict[int, Attention], zeros: Zeros, type_k: GgmlType, type_v: GgmlType) -> None:
+    def __init__(self, layers: dict[int, AttentionConfig], zeros: Zeros, type_k: GgmlType, type_v: GgmlType) -> None:
         self.layers, self._zeros, self._types = layers, zeros, (type_k, type_v)
         self.n_pages = 0
         self.keys: dict[int, PagedCache] = {}  # by layer

@@ -9,22 +9,21 @@ from enum import IntEnum
 import numpy as np
 
 from pyllama.core.adapters import Adapters
-from pyllama.core.architecture import ANY_POSITION
 from pyllama.core.batch import Batch, BatchRequest
-from pyllama.core.builder import GraphConfig
 from pyllama.core.devices.backends import Backends
-from pyllama.core.imatrix import ActivationSums
+from pyllama.core.imatrix import ImatrixSums
 from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
-from pyllama.core.running.heads import Heads
+from pyllama.core.running.heads import OutputHeads
 from pyllama.core.running.lock import ContextLock
 from pyllama.core.running.outputs import DeferredLogits, Embeddings, Outputs
 from pyllama.core.running.runner import Runner, Timings
 from pyllama.core.running.steps import Steps, run_steps
 from pyllama.core.sampling.logits import Logits
+from pyllama.core.spec import ANY_POSITION
 from pyllama.errors import ArgumentError, ContextFullError
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
@@ -57,7 +56,7 @@ class ContextOptions(CacheOptions):
 
 
 class Context:
-    """Hold `lock` for each use."""
+    """A model with a KV cache, which decodes batches: llama.cpp's `llama_context`. Hold `lock` for each use."""
 
     def __init__(self, model: Model, options: ContextOptions, backends: Backends) -> None:
         self.model, self.options, self._backends = model, options, backends
@@ -73,8 +72,8 @@ class Context:
         self.outputs = Outputs(model.hparams.n_vocab)
         self.logits, self.all_logits = self.outputs.logits, self.outputs.all_logits
         self.ropes = model.architecture.layer_ropes(options.rope, options.n_ctx)
-        self._setup = GraphConfig(model, self.ropes, Adapters())
-        self.heads = Heads(self._setup, backends)
+        self._config = model.graph_config(self.ropes)
+        self.heads = OutputHeads(model, self._config, backends)
         if options.pooling == Pooling.RANK:
             self.heads.require_classifier()
         self._runner = self._new_runner(None if model.architecture.generates else 1)
@@ -87,11 +86,11 @@ class Context:
         """A device commits a cache at once, so there one that seldom fills starts at `n_pages`, and grows."""
         backends, n_pages = self._backends, n_pages if self.model.placement.devices else None
         cache = KvCache(self._architecture, backends.cells, backends.states, self.options, n_pages)
-        return Runner(self._setup, cache, backends)
+        return Runner(self._architecture, self._config, cache, backends)
 
     @property
     def has_relative_positions(self) -> bool:
-        """Whether cells mean the same at other positions, once any keys are turned. Learned ones are limited."""
+        """Whether cells mean the same at other positions, after a K-shift. Learned ones are limited."""
         return self._architecture.n_positions == ANY_POSITION
 
     @property
@@ -110,13 +109,13 @@ class Context:
 
     def forget_programs(self) -> None:
         """Call this when `backends` would compile differently."""
-        self.heads = Heads(self._setup, self._backends)
+        self.heads = OutputHeads(self.model, self._config, self._backends)
         for runner in (self._runner, *self._scratch):
-            runner.start_over(self._setup)
+            runner.start_over(self._config)
 
     @property
     def adapters(self) -> Adapters:
-        return self._setup.adapters
+        return self._config.adapters
 
     @property
     def adapter_fingerprint(self) -> bytes:
@@ -125,21 +124,22 @@ class Context:
     def adapt(self, adapters: Adapters) -> None:
         """For the batches from now on. What is cached stays as it was computed."""
         is_new = adapters.fingerprint != self.adapter_fingerprint
-        self._setup = replace(self._setup, adapters=adapters)
+        self._config = replace(self._config, adapters=adapters)
         if is_new:
             self.forget_programs()
 
-    def sum_activations(self, wanted: Callable[[str], bool]) -> ActivationSums:
-        """From now on, sum the squared inputs of the weights whose names are `wanted`. The logits stay the same."""
-        self._runner.sums = ActivationSums(wanted, self._backends.holding)
+    def sum_activations(self, selects: Callable[[str], bool]) -> ImatrixSums:
+        """From now on, sum the squared inputs of the weights whose names it `selects`. The logits stay the same."""
+        self._runner.imatrix = ImatrixSums(selects, self._backends.holding)
         self.forget_programs()
-        return self._runner.sums
+        return self._runner.imatrix
 
     def decode(
         self, request: BatchRequest, snapshots: dict[int, Keep] | None = None, defers_logits: bool = False
     ) -> Outcome:
-        """An abort or an interrupt keeps the finished micro-batches. Any other failure leaves the cache as it was.
+        """Run a batch, add its tokens to the cache, and leave its logits or embeddings in `outputs`.
 
+        An abort or an interrupt keeps the finished micro-batches. Any other failure leaves the cache as it was.
         `snapshots` says, by sequence, where it may later have to go on from. A plain cache can do so from anywhere.
         With `defers_logits`, logits are computed a few rows at a time, as they are read.
         """

@@ -2,21 +2,26 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from pyllama.core.batch import BatchRequest
+from pyllama.core.builder import RowBuilder
 from pyllama.core.devices.backends import Backends
+from pyllama.core.devices.programs import Programs
 from pyllama.core.memory.cross_cache import MIN_PAGES, CrossCache
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context, ContextOptions, Outcome
 from pyllama.core.running.outputs import Embeddings
 from pyllama.core.running.steps import Steps
+from pyllama.core.weights import Layer
 from pyllama.errors import ArgumentError
+from pyllama.ggml import Graph, Tensor, index_input, placeholder
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
-from pyllama.ggml.types import Floats, ceil_div
+from pyllama.ggml.types import Array, Floats, ceil_div
 
 
 class EncoderDecoderContext(Context):
@@ -27,9 +32,11 @@ class EncoderDecoderContext(Context):
         self.inputs: dict[int, Floats] = {}  # by sequence, the encoder's final states
         # An encoder keeps nothing, so its n_ctx is only the size that its scratch starts at.
         self._encoder = Context(model.encoder, replace(options, n_ctx=1), backends)
+        self._fillers: Programs[tuple[Tensor, Tensor]] = Programs(backends)
 
     def forget_programs(self) -> None:
-        self._setup = replace(self._setup, cross=None)
+        self._config = replace(self._config, cross=None)
+        self._fillers.clear()
         super().forget_programs()
         self._encoder.adapt(self.adapters)
         self._encoder.forget_programs()
@@ -95,16 +102,29 @@ class EncoderDecoderContext(Context):
         for members in groups:
             self._require_one_input(members)
         sequences = {member for members in groups for member in members}
-        longest, cross = max((len(self.inputs[sequence]) for sequence in sequences), default=0), self._setup.cross
-        if cross is None or cross.room < longest:
+        longest, cross = max((len(self.inputs[sequence]) for sequence in sequences), default=0), self._config.cross
+        if cross is None or cross.max_input < longest:
             cross = self._new_cross_cache(longest)
-        cross.prepare(sequences, self.inputs, self._setup, self._backends)
+        cross.prepare(sequences, self.inputs, partial(self._fill, cross))
         return super().decode(request, snapshots, defers_logits)
 
     def _new_cross_cache(self, longest: int) -> CrossCache:
         n_pages = max(MIN_PAGES, 1 << (ceil_div(longest, PAGE_CELLS) - 1).bit_length())
         options, layers = self.options, self.model.architecture.attentions.values()
         cross = CrossCache(layers, options.cache_types, self._backends.cells, options.n_seq_max, n_pages)
-        self._setup = replace(self._setup, cross=cross)
+        self._config = replace(self._config, cross=cross)
+        self._fillers.clear()
         super().forget_programs()
         return cross
+
+    def _fill(self, cross: CrossCache, states: Floats, cell_ids: Array) -> None:
+        def build(count: int) -> tuple[Graph, tuple[Tensor, Tensor]]:
+            g, x = RowBuilder(self._config), placeholder((count, states.shape[1]))
+            ids, stores = index_input((count,), cross.n_cells), []
+            for layer in range(len(self._architecture.attentions)):
+                w = Layer(self.model.tensors, f"{self._architecture.layer_prefix}.{layer}.")
+                stores += cross.store(layer, g.linear(x, w.cross_attn_k), g.linear(x, w.cross_attn_v), ids)
+            return Graph([], stores), (x, ids)
+
+        program, (x, ids) = self._fillers.for_rows(len(states), build)
+        program.run({x: states, ids: cell_ids})

@@ -8,6 +8,7 @@ import numpy as np
 from pyllama.core.builder import GraphConfig, RowBuilder
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs
+from pyllama.core.model import Model
 from pyllama.core.running.runner import not_finite
 from pyllama.core.weights import Layer
 from pyllama.errors import UnsupportedError
@@ -19,13 +20,13 @@ class Head:
     """A function from (rows, n_embd) to a read-only array with as many rows."""
 
     def __init__(
-        self, gives: str, build: Callable[[RowBuilder, Layer, Tensor], Tensor], setup: GraphConfig, backends: Backends
+        self, gives: str, build: Callable[[RowBuilder, Layer, Tensor], Tensor], config: GraphConfig, backends: Backends
     ) -> None:
-        self._gives, self._build, self._setup = gives, build, setup
+        self._gives, self._build, self._config = gives, build, config
         self._programs: Programs[Tensor] = Programs(backends)
 
     def _graph(self, width: int, rows: int) -> tuple[Graph, Tensor]:
-        x, g = placeholder((rows, width)), RowBuilder(self._setup)
+        x, g = placeholder((rows, width)), RowBuilder(self._config)
         return Graph([self._build(g, g.weights, x)]), x
 
     def __call__(self, states: Floats) -> Floats:
@@ -37,11 +38,13 @@ class Head:
         return result
 
 
-class Heads:
-    def __init__(self, setup: GraphConfig, backends: Backends) -> None:
-        self._model = model = setup.model
-        self.logits = Head("logits", model.architecture.head, setup, backends)
-        self._scores = Head("scores", model.architecture.classify, setup, backends)
+class OutputHeads:
+    """A model's language-model head and its classifier."""
+
+    def __init__(self, model: Model, config: GraphConfig, backends: Backends) -> None:
+        self._model = model
+        self.logits = Head("logits", model.architecture.head, config, backends)
+        self._scores = Head("scores", model.architecture.classify, config, backends)
 
     def scores(self, states: Floats) -> Floats:
         """The score of each class, for one text."""

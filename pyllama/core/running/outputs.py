@@ -8,7 +8,7 @@ import numpy as np
 
 from pyllama.core.batch import Batch
 from pyllama.core.pooling import Pooling
-from pyllama.core.running.heads import Heads
+from pyllama.core.running.heads import OutputHeads
 from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
@@ -25,7 +25,7 @@ def _read_only(array: Floats) -> Floats:
 class Embeddings:
     """Made from the final hidden state of each token of a batch. Pooling counts them all, outputs or not."""
 
-    def __init__(self, batch: Batch, states: Floats, pooling: Pooling, heads: Heads) -> None:
+    def __init__(self, batch: Batch, states: Floats, pooling: Pooling, heads: OutputHeads) -> None:
         self.of_outputs = _read_only(states[batch.outputs])
         self.heads = heads  # with the adapters that the batch had
         rows = defaultdict(list)
@@ -38,7 +38,7 @@ class Embeddings:
 class DeferredLogits(Sequence[Floats]):
     """The logits of some final hidden states. Only the block of rows that was last read is held."""
 
-    def __init__(self, states: Floats, heads: Heads, n_vocab: int) -> None:
+    def __init__(self, states: Floats, heads: OutputHeads, n_vocab: int) -> None:
         self._states, self._head = states, heads.logits
         self._size = min(max(_BLOCK_BYTES // (4 * n_vocab), 1), _MAX_BLOCK_ROWS)
         self._start, self._block = -1, states[:0]

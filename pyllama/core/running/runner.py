@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pyllama.core.architecture import Architecture
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphConfig, GraphShape, Inputs
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs, Recipe, row_capacity
-from pyllama.core.imatrix import ActivationSums
+from pyllama.core.imatrix import ImatrixSums
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache, Placement, table_width
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.running.steps import Steps
@@ -78,15 +79,17 @@ def _shape(batch: Batch, placed: Placement, n_outputs: int, depths: tuple[int, .
 
 
 class Runner:
-    def __init__(self, setup: GraphConfig, cache: KvCache, backends: Backends) -> None:
-        self.cache, self._setup, self._backends = cache, setup, backends
-        self.sums: ActivationSums | None = None
+    """The model runner: places a micro-batch in the cache, finds or compiles its program, and feeds it."""
+
+    def __init__(self, architecture: Architecture, config: GraphConfig, cache: KvCache, backends: Backends) -> None:
+        self.cache, self._architecture, self._config, self._backends = cache, architecture, config, backends
+        self.imatrix: ImatrixSums | None = None
         self._sizes = cache.sizes
         self._last_layer: int | None = None
         self._programs: Programs[Inputs] = Programs(backends)
 
-    def start_over(self, setup: GraphConfig) -> None:
-        self._setup = setup
+    def start_over(self, config: GraphConfig) -> None:
+        self._config = config
         self._programs.clear()
 
     @cached_property
@@ -96,15 +99,15 @@ class Runner:
             return None
         from pyllama.core.devices.logits_store import LogitsStore, store_rows
 
-        n_vocab = self._setup.model.hparams.n_vocab
+        n_vocab = self._architecture.hparams.n_vocab
         n_rows = store_rows(n_vocab, self.cache.pages.n_sequences, self.cache.n_ubatch)
         return LogitsStore.on(backend, n_rows, n_vocab) if n_rows else None
 
     def up_to(self, layer: int, options: CacheOptions) -> "Runner":
         """A runner with an empty cache of its own, which stops at that layer's keys and values, and has no outputs."""
         backends, n_pages = self._backends, ceil_div(options.n_ubatch, PAGE_CELLS)
-        cache = KvCache(self._setup.model.architecture, backends.cells, backends.states, options, n_pages)
-        runner = Runner(self._setup, cache, backends)
+        cache = KvCache(self._architecture, backends.cells, backends.states, options, n_pages)
+        runner = Runner(self._architecture, self._config, cache, backends)
         runner._last_layer = layer
         return runner
 
@@ -119,7 +122,7 @@ class Runner:
 
     def run_by_layer(self, batch: Batch, timings: Timings) -> Steps[list[Floats]]:
         """An encoder's final states, with a pause after each layer: its attention needs a text's tokens all at once."""
-        for layer in range(self._setup.model.hparams.n_layer):
+        for layer in range(self._architecture.hparams.n_layer):
             if layer:
                 yield
             self.cache.clear(erase=False)
@@ -141,7 +144,7 @@ class Runner:
     def run(self, batch: Batch, causal: bool, timings: Timings) -> Sequence[Logits]:
         """A row of logits for each output."""
         placed, store = self.cache.place(batch, causal), self.store
-        rows = [row for row, wanted in enumerate(batch.outputs) if wanted]
+        rows = [row for row, is_output in enumerate(batch.outputs) if is_output]
         if store and not (rows and store.claim(len(rows), max(placed.table) + 1)):
             store = None
         program, inputs = self._program(_shape(batch, placed, len(rows), (), None), store is not None, timings)
@@ -177,13 +180,13 @@ class Runner:
         if placed.flow:
             feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
         if inputs.query_scales:
-            feeds[inputs.query_scales] = [[self._setup.model.architecture.query_scale(at)] for at in batch.positions]
+            feeds[inputs.query_scales] = [[self._architecture.query_scale(at)] for at in batch.positions]
         for heads, order in inputs.head_orders.items():
             feeds.update(zip(order, _head_order(len(batch.tokens), heads), strict=True))
-        if wanted := inputs.cell_positions:
-            feeds[wanted] = _cell_positions(batch, self.cache.pages, placed)
-        if self._setup.cross and inputs.cross:
-            feeds |= self._setup.cross.feeds(batch, inputs.cross)
+        if inputs.cell_positions:
+            feeds[inputs.cell_positions] = _cell_positions(batch, self.cache.pages, placed)
+        if self._config.cross and inputs.cross:
+            feeds |= self._config.cross.feeds(batch, inputs.cross)
         return feeds
 
     def _program(self, shape: GraphShape, is_stored: bool, timings: Timings) -> tuple[Program, Inputs]:
@@ -201,8 +204,8 @@ class Runner:
         def build(extents: Counts) -> tuple[Graph, Inputs]:
             tokens, outputs, sequences, pages, stored = (extents[axis] for axis in _AXES)
             own = shape._replace(n_tokens=tokens, n_outputs=outputs, table_shape=(sequences, pages))
-            builder = GraphBuilder(self._setup, self.cache, own)
-            graph = builder.build(self.sums)
+            builder = GraphBuilder(self._config, self.cache, own)
+            graph = self._architecture.graph(builder, self.imatrix)
             if store:
                 graph = store.with_candidates(graph, stored)
             return graph if self._last_layer is None else self._cut(graph, self._last_layer), builder.inputs

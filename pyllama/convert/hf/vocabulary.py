@@ -9,7 +9,7 @@ import numpy as np
 
 from pyllama.convert.hf.checkpoint import Checkpoint
 from pyllama.convert.hf.generation_config import generation_keys, read_generation_config
-from pyllama.convert.hf.json_files import read_json
+from pyllama.convert.json_files import read_json
 from pyllama.convert.source import TEMPLATE_FOLDER
 from pyllama.convert.tokenizer.rwkv_vocabulary import WORLD_FILE, world_keys
 from pyllama.convert.tokenizer.sentencepiece_model import Entry
