@@ -202,18 +202,18 @@ def test_drafts_keep_a_pass_on_a_device_within_the_rows_that_are_exact(models):
 
 
 @pytest.mark.parametrize("n_replies", [3, 8, 15, 16])
-def test_a_draft_model_guesses_no_more_than_a_pass_has_room_for(models, monkeypatch, n_replies):
+def test_a_draft_model_drafts_no_more_than_a_pass_has_room_for(models, monkeypatch, n_replies):
     ctx, draft = (engine.context(models[0], n_seq_max=n_replies, n_ctx=1024, n_ubatch=64) for _ in range(2))
-    loop, guesses, guess = Engine(ctx, Speculation(draft=draft)), [], DraftModel.guess
+    loop, drafted, propose = Engine(ctx, Speculation(draft=draft)), [], DraftModel.draft
     monkeypatch.setattr(Costs, "of", lambda self, size: 1.0 if self is loop._speculator.costs else 0.001)
-    monkeypatch.setattr(DraftModel, "guess", lambda self, texts: guesses.extend(texts) or guess(self, texts))
+    monkeypatch.setattr(DraftModel, "draft", lambda self, texts: drafted.extend(texts) or propose(self, texts))
     greedy = SamplingOptions(temp=0, ignore_eos=True)
     jobs = [loop.job(Request([300 + at], greedy.chain(loop.vocab), Limits())) for at in range(n_replies)]
     loop.submit(*jobs)
     for _ in range(6):
         loop.step()
-    assert len(guesses) == sum(job.reply.drafted for job in jobs)
-    assert bool(guesses) == (n_replies < 16)
+    assert len(drafted) == sum(job.reply.drafted for job in jobs)
+    assert bool(drafted) == (n_replies < 16)
 
 
 def test_llama_generates_from_candidates_and_still_has_its_scores(path, card):

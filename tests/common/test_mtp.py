@@ -51,14 +51,14 @@ def test_draft_logits_are_those_of_llama_cpp(file_of, name):
         assert engine.relative_error(logits, recorded[name]) < 2e-3
 
 
-def test_draft_logits_do_not_depend_on_batches_wrong_guesses_or_a_shared_prefix(file_of):
+def test_draft_logits_do_not_depend_on_batches_rejected_tokens_or_a_shared_prefix(file_of):
     loop = predicting(engine.load(file_of()), n_seq_max=2, n_ubatch=7, **EXACT)
     other = TOKENS[:30] + [5] * 9  # it gets a snapshot where the two part
     read(loop, other)
-    predictor = loop._speculator._predictor
-    assert predictor.catch_up({0: [*other, 5]}, 2)
+    drafter = loop._speculator._mtp_drafter
+    assert drafter.catch_up({0: [*other, 5]}, 2)
     for wrong in ([5], [5, 6]):
-        predictor.logits({0: other + wrong})
+        drafter.logits({0: other + wrong})
     assert [read(loop, TOKENS[:READ], slot).cached_tokens for slot in (1, 0)] == [30, READ - 1]
     for slot in range(2):
         np.testing.assert_array_equal(draft_logits(loop, slot), prediction.fresh_draft_logits(file_of()))
@@ -66,7 +66,7 @@ def test_draft_logits_do_not_depend_on_batches_wrong_guesses_or_a_shared_prefix(
 
 @pytest.mark.usefixtures("priced")
 @pytest.mark.parametrize("seed", range(3))
-def test_prediction_changes_no_token_however_crowded(file_of, seed):
+def test_mtp_changes_no_token_however_crowded(file_of, seed):
     rng, sizes = random.Random(seed), {"n_ctx": 160, "n_seq_max": 3, "n_ubatch": 32}
     model = engine.load(file_of(edit=_agreeing))
     loop, plain = predicting(model, **sizes), Engine(engine.context(model, **sizes))
@@ -85,7 +85,7 @@ def test_prediction_changes_no_token_however_crowded(file_of, seed):
     assert 20 < sum(reply.accepted for reply in replies) < sum(reply.drafted for reply in replies)
 
 
-def test_where_guesses_do_not_pay_a_reply_only_tries_a_few(file_of, priced):  # noqa: F811
+def test_where_drafts_do_not_pay_a_reply_only_tries_a_few(file_of, priced):  # noqa: F811
     priced(1.1)
     loop = predicting(engine.load(file_of(edit=_agreeing)))
     assert [loop.run([asking(loop, TOKENS[:n], Limits(40), temp=0)])[0].drafted for n in (9, 1)] == [4, 4]

@@ -94,7 +94,7 @@ def test_a_draft_model_that_is_the_model_is_always_right(tiny_model, tiny_path, 
 @pytest.mark.parametrize(
     ("is_right", "each", "drafted"), [(True, 0.02, range(85, 100)), (False, 0.3, range(12)), (True, 1.1, [0])]
 )
-def test_guesses_are_checked_only_while_they_pay(tiny_model, priced, is_right, each, drafted):
+def test_draft_tokens_are_verified_only_while_they_pay(tiny_model, priced, is_right, each, drafted):
     plain, prompt = opened(tiny_model), tiny.TOKENS[:9]
     truth = prompt + plain.run([asking(plain, prompt, Limits(100), temp=0)])[0].tokens
     priced(each)
@@ -136,7 +136,7 @@ def test_forced_text_is_drafted_and_stays_the_models_own_spelling(smol, priced):
     ],
 )
 def test_ngram_lookup(tokens, expected):
-    assert [guess.token for guess in ngram_lookup(tokens, 3)] == expected
+    assert [drafted.token for drafted in ngram_lookup(tokens, 3)] == expected
 
 
 def test_a_cost_is_its_least_sample_and_is_forgotten_in_time():

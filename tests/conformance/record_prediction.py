@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.support import architectures
 from tests.support.architectures import TOKENS
-from tests.support.prediction import GUESSES, NAMES, READ, RECORDING
+from tests.support.prediction import N_DRAFTED, NAMES, READ, RECORDING
 
 _LIBRARY = llama_cpp.llama_cpp._lib
 _LIBRARY.llama_set_embeddings_nextn.argtypes = [ctypes.c_void_p, ctypes.c_bool, ctypes.c_bool]
@@ -53,7 +53,7 @@ def llama_cpp_draft_logits(path):
         _context(model, llama_cpp.LLAMA_CONTEXT_TYPE_MTP),
     )
     state, rows = np.zeros(width, np.float32), []
-    for position in range(READ + GUESSES):
+    for position in range(READ + N_DRAFTED):
         own = _step(draft, position, width, state)
         state = _step(main, position, width) if position < READ else own
         rows.append(llama_cpp.llama_get_logits_ith(draft, 0)[:n_vocab])

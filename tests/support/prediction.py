@@ -10,7 +10,7 @@ from tests.support import engine, probes
 from tests.support.architectures import EXACT, TOKENS
 
 NAMES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2-glm")
-READ, GUESSES = 50, 3  # of TOKENS: those that the model reads, and those that the MTP layer then goes on with
+READ, N_DRAFTED = 50, 3  # of TOKENS: those that the model reads, and those that the MTP layer then goes on with
 RECORDING = probes.RECORDED / "prediction.npz"
 
 
@@ -25,9 +25,9 @@ def read(loop, tokens, slot=0):
 
 def draft_logits(loop, slot=0):
     """After the slot has read TOKENS[:READ]."""
-    predictor = loop._speculator._predictor
-    assert predictor.catch_up({slot: TOKENS[: READ + 1]}, GUESSES)
-    return np.stack([predictor.logits({slot: TOKENS[: READ + 1 + depth]})[slot] for depth in range(GUESSES)])
+    drafter = loop._speculator._mtp_drafter
+    assert drafter.catch_up({slot: TOKENS[: READ + 1]}, N_DRAFTED)
+    return np.stack([drafter.logits({slot: TOKENS[: READ + 1 + depth]})[slot] for depth in range(N_DRAFTED)])
 
 
 def fresh_draft_logits(path):

@@ -1,42 +1,44 @@
-"""What speculation has learnt: how often each kind of guess is right, and what a batch of each size costs."""
+"""The cost model of speculative decoding: acceptance rates by draft source, and batch times by size."""
 
 from collections import deque
 from typing import NamedTuple
 
-_PRIOR_WEIGHT = 3  # outcomes that a clue's prior is worth
-_MEMORY = 0.97  # of the outcomes so far, at each new one
+_PRIOR_WEIGHT = 3  # outcomes that a draft source's prior is worth
+_DECAY = 0.97  # of the outcomes so far, at each new one
 _SAMPLES = 5
-_DOUBT = 0.7
+_LONE_DISCOUNT = 0.7
 _LIFETIME = 256  # batches after which a size's cost is measured anew, so that one slow spell does not rule it out
 
 
 class DraftSource(NamedTuple):
-    """Why a token was guessed, and how likely that makes it before any has been checked."""
+    """Where a draft token came from, and the acceptance rate that is assumed until some have been verified."""
 
-    source: str
+    name: str
     prior: float
 
 
 class AcceptanceRates:
+    """A moving average of the share of draft tokens that were accepted, for each draft source."""
+
     def __init__(self) -> None:
-        self._tallies: dict[DraftSource, tuple[float, float]] = {}  # right, and tried
+        self._tallies: dict[DraftSource, tuple[float, float]] = {}  # accepted, and verified
 
-    def of(self, clue: DraftSource) -> float:
-        right, tried = self._tallies.get(clue, (0.0, 0.0))
-        return (right + _PRIOR_WEIGHT * clue.prior) / (tried + _PRIOR_WEIGHT)
+    def of(self, source: DraftSource) -> float:
+        accepted, verified = self._tallies.get(source, (0.0, 0.0))
+        return (accepted + _PRIOR_WEIGHT * source.prior) / (verified + _PRIOR_WEIGHT)
 
-    def note(self, clue: DraftSource, was_right: bool) -> None:
-        right, tried = self._tallies.get(clue, (0.0, 0.0))
-        self._tallies[clue] = right * _MEMORY + was_right, tried * _MEMORY + 1
+    def note(self, source: DraftSource, is_accepted: bool) -> None:
+        accepted, verified = self._tallies.get(source, (0.0, 0.0))
+        self._tallies[source] = accepted * _DECAY + is_accepted, verified * _DECAY + 1
 
-    def fade(self, clue: DraftSource) -> None:
-        """For a kind of guess that is no longer tried, so that in time it gets another chance."""
-        right, tried = self._tallies.get(clue, (0.0, 0.0))
-        self._tallies[clue] = right * _MEMORY, tried * _MEMORY
+    def fade(self, source: DraftSource) -> None:
+        """Move an unused source back towards its prior, so that in time it is tried again."""
+        accepted, verified = self._tallies.get(source, (0.0, 0.0))
+        self._tallies[source] = accepted * _DECAY, verified * _DECAY
 
 
 class Costs:
-    """Seconds for a batch, by its number of tokens. The least of a few samples counts, as noise only adds."""
+    """The seconds that a batch takes, by its number of tokens: the least of a few samples, as noise only adds."""
 
     def __init__(self) -> None:
         self._samples: dict[int, deque[float]] = {}
@@ -57,7 +59,7 @@ class Costs:
             del self._seen_at[oldest], self._samples[oldest]
 
     def of(self, size: int) -> float | None:
-        """A size that has not been seen is guessed from the nearest, hopefully, so that it gets tried."""
+        """A size that has not been seen is estimated from the nearest, optimistically, so that it gets tried."""
         if size in self._samples:
             return self._least(size)
         nearest = min(self._samples, key=lambda other: abs(other - size), default=None)
@@ -66,4 +68,4 @@ class Costs:
     def _least(self, size: int) -> float:
         """A lone sample may be a fluke, so it counts for less, and the size is tried again."""
         samples = self._samples[size]
-        return min(samples) * (_DOUBT if len(samples) == 1 else 1)
+        return min(samples) * (_LONE_DISCOUNT if len(samples) == 1 else 1)

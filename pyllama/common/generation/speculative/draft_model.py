@@ -1,4 +1,4 @@
-"""A small model that guesses a large one's next tokens."""
+"""Drafting with a draft model: a small model that proposes the target model's next tokens."""
 
 import operator
 from collections.abc import Iterator
@@ -17,16 +17,16 @@ from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats
 
-_CLUES = [DraftSource("model", prior) for prior in (0.25, 0.45, 0.6, 0.75, 0.93)]  # by the draft's own probability
+_SOURCES = [DraftSource("model", prior) for prior in (0.25, 0.45, 0.6, 0.75, 0.93)]  # by the draft's own probability
 _MIN_SHARED = 0.99  # of the two vocabularies; sizes of one family differ by padding and a few control tokens
 _NEGLIGIBLE = 7.0  # below the best logit
 
 
 class DraftModel:
-    """Owns a context, whose sequences follow those of the same numbers in `leaders`, the large model's."""
+    """A drafter that runs a small model in a context of its own, whose sequences mirror the target model's slots."""
 
-    def __init__(self, ctx: Any, vocab: Vocab, leaders: Slots) -> None:
-        self._context, self._slots, self._leaders = core_context(ctx), Slots(ctx), leaders
+    def __init__(self, ctx: Any, vocab: Vocab, target_slots: Slots) -> None:
+        self._context, self._slots, self._target_slots = core_context(ctx), Slots(ctx), target_slots
         own = self._context.model.vocab
         if not self._context.model.architecture.generates:
             raise self._context.model.architecture.cannot_generate()
@@ -38,21 +38,21 @@ class DraftModel:
                 f"{same} are the same"
             )
         self._n_vocab = min(len(own), len(vocab))
-        self._sure: dict[int, int] = {}  # how many of each sequence's tokens are no guesses
+        self._committed: dict[int, int] = {}  # how many of each sequence's tokens are no draft tokens
 
     @property
     def programs_reused(self) -> int:
         return self._context.timings.programs_reused
 
-    def catch_up(self, texts: dict[int, list[int]], most: int) -> dict[int, list[int]]:
-        """Of these tokens by sequence, those that can be continued now. One that lags reads a micro-batch instead."""
+    def catch_up(self, texts: dict[int, list[int]], n_max: int) -> dict[int, list[int]]:
+        """Read these tokens by sequence, and give those that are ready to draft. One that lags reads a micro-batch."""
         ready: dict[int, list[int]] = {}
         size = self._context.options.n_ubatch
         for sequence, tokens in texts.items():
-            if len(tokens) + most > self._context.room:
+            if len(tokens) + n_max > self._context.room:
                 continue
             self._align(sequence, tokens)
-            self._sure[sequence] = len(tokens)
+            self._committed[sequence] = len(tokens)
             read = len(self._slots.all[sequence].tokens)
             if len(tokens) - read > 2:  # a round leaves one or two unread; more would distort its measured cost
                 self._decode({sequence: tokens[: min(read + size, len(tokens) - 1)]}, texts)
@@ -60,20 +60,20 @@ class DraftModel:
                 ready[sequence] = tokens
         return ready
 
-    def guess(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, DraftToken]]:
-        """A token for each sequence, or none at all if the cache is full."""
+    def draft(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, DraftToken]]:
+        """Draft a token for each sequence, or none at all if the cache is full."""
         if self._decode(texts, texts):
             for row, sequence in enumerate(texts, -len(texts)):
-                yield sequence, self._likeliest(self._context.outputs.row(row))
+                yield sequence, self._greedy_draft(self._context.outputs.row(row))
 
-    def _likeliest(self, logits: Logits) -> DraftToken:
-        """Among the tokens that both models have. The top candidates are enough to estimate its probability."""
+    def _greedy_draft(self, logits: Logits) -> DraftToken:
+        """The top token of those that both models have. The top candidates are enough to estimate its probability."""
         if isinstance(logits, DeviceLogits) and logits.ids.item(0) < self._n_vocab:
-            return DraftToken(logits.ids.item(0), likeliest(logits.values).clue)
-        return likeliest(whole_row(logits)[: self._n_vocab])
+            return DraftToken(logits.ids.item(0), greedy_draft(logits.values).source)
+        return greedy_draft(whole_row(logits)[: self._n_vocab])
 
     def _align(self, sequence: int, tokens: list[int]) -> None:
-        slot, owner = self._slots.all[sequence], self._leaders.all[sequence].owner
+        slot, owner = self._slots.all[sequence], self._target_slots.all[sequence].owner
         common = min(slot.common(tokens, owner), len(tokens) - 1)
         if len(tokens) - common > 2 and (common < len(slot.tokens) or common >= max(slot.marks, default=0)):
             slot.marks = self._slots.marks(tokens[:-2], owner)  # a new prompt, and the first token of its reply
@@ -89,17 +89,18 @@ class DraftModel:
         tokens = [token if token < self._n_vocab else 0 for own in unread.values() for token in own]
         sequences: list[tuple[int, ...]] = [(sequence,) for sequence, own in unread.items() for _ in own]
         outputs = [at == len(own) for own in unread.values() for at in range(1, len(own) + 1)]
-        guessed = {sequence: max(len(whole) - self._sure[sequence], 0) for sequence, whole in texts.items()}
+        drafted = {sequence: max(len(whole) - self._committed[sequence], 0) for sequence, whole in texts.items()}
         try:
-            self._context.decode(BatchRequest(tokens, None, sequences, outputs), self._slots.keep(guessed))
+            self._context.decode(BatchRequest(tokens, None, sequences, outputs), self._slots.keep(drafted))
         finally:
             for sequence, whole in texts.items():
                 self._slots.catch_up(self._slots.all[sequence], whole)
         return True
 
 
-def likeliest(logits: Floats) -> DraftToken:
+def greedy_draft(logits: Floats) -> DraftToken:
+    """The top token, with a draft source that stands for its probability."""
     token = int(logits.argmax())
     best = logits.item(token)
     probability = 1 / float(np.exp(logits[logits >= best - _NEGLIGIBLE] - best).sum())
-    return DraftToken(token, _CLUES[min(int(probability * len(_CLUES)), len(_CLUES) - 1)])
+    return DraftToken(token, _SOURCES[min(int(probability * len(_SOURCES)), len(_SOURCES) - 1)])

@@ -1,7 +1,7 @@
-"""Guesses from a model's own MTP layer (multi-token prediction).
+"""Drafting with a model's own MTP layer (multi-token prediction).
 
-The layer reads each token with the model's final state at the token before, and so guesses the token after. For further
-guesses, its own final state stands in for the model's.
+The layer reads each token with the model's final state at the token before, and so drafts the token after. For further
+draft tokens, its own final state stands in for the model's.
 """
 
 from collections.abc import Iterator
@@ -10,43 +10,43 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pyllama.common.generation.slots import Slots
-from pyllama.common.generation.speculative.draft_model import likeliest
+from pyllama.common.generation.speculative.draft_model import greedy_draft
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.core.batch import BatchRequest
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context
 from pyllama.ggml.types import Floats
 
-_MAX_WAITING = 32  # states of one sequence, which are then read without a guess being asked for
+_MAX_WAITING = 32  # states of one sequence, which are then read without a draft being asked for
 _MAX_MARKED = 32
 
 
 @dataclass
-class _Trail:
+class _History:
     """What the model has read of one sequence. The layer has yet to read `states`, which are the last tokens'."""
 
     states: list[Floats]
     tokens: list[int] = field(default_factory=list)
-    ahead: Floats | None = None  # the layer's own state, from its latest guess
+    ahead: Floats | None = None  # the layer's own state, from its latest draft token
     marked: dict[int, Floats] = field(default_factory=dict)  # the last state at each length that has a snapshot
     owner: str = ""
 
     @property
     def settled(self) -> int:
-        """The position that the first of `states` is read at. Cells from there on are only those of guesses."""
+        """The position that the first of `states` is read at. Cells from there on are only those of draft tokens."""
         return len(self.tokens) + 1 - len(self.states)
 
 
 class MtpDrafter:
-    """Keeps the layer's cache, whose sequences follow those of the same numbers in `slots`.
+    """A drafter that runs the MTP layer, with a KV cache of its own whose sequences mirror the target model's slots.
 
     A state that is not at hand, as before a first token or where a cached prefix ends unmarked, counts as zeros.
     """
 
-    def __init__(self, layer: Model, main: Context, slots: Slots) -> None:
-        self._context, self._slots = main.beside(layer), slots
+    def __init__(self, layer: Model, target: Context, slots: Slots) -> None:
+        self._context, self._slots = target.beside(layer), slots
         self._pages, self._unknown = self._context.cache.pages, np.zeros(layer.hparams.n_embd, np.float32)
-        self._trails = [_Trail([self._unknown]) for _ in slots.all]
+        self._histories = [_History([self._unknown]) for _ in slots.all]
 
     @property
     def programs_reused(self) -> int:
@@ -55,74 +55,81 @@ class MtpDrafter:
     def follow(self, sequence: int, tokens: list[int], states: Floats) -> None:
         """The model has read `tokens`, and these are the final states of the last of them."""
         start = len(tokens) - len(states)
-        trail = self._aligned(sequence, tokens[:start])
+        history = self._aligned(sequence, tokens[:start])
         for mark in sorted(mark for mark in self._slots.all[sequence].marks if start < mark <= len(tokens)):
-            trail.marked[mark] = states[mark - 1 - start].copy()
-            if len(trail.marked) > _MAX_MARKED:
-                del trail.marked[min(trail.marked)]
-        trail.tokens, trail.states = tokens, [*trail.states, *states.copy()]
-        if len(trail.states) > _MAX_WAITING:
+            history.marked[mark] = states[mark - 1 - start].copy()
+            if len(history.marked) > _MAX_MARKED:
+                del history.marked[min(history.marked)]
+        history.tokens, history.states = tokens, [*history.states, *states.copy()]
+        if len(history.states) > _MAX_WAITING:
             self._settle(sequence)
 
-    def catch_up(self, texts: dict[int, list[int]], most: int) -> dict[int, list[int]]:
-        """Of these tokens by sequence, those that can be continued now. The model has read all but the last of each."""
+    def catch_up(self, texts: dict[int, list[int]], n_max: int) -> dict[int, list[int]]:
+        """Give the texts, by sequence, that are ready to draft. The model has read all but the last token of each."""
         ready: dict[int, list[int]] = {}
         for sequence, tokens in texts.items():
-            trail = self._aligned(sequence, tokens[:-1])
-            if trail.states[-1] is not self._unknown and len(tokens) + most <= self._context.room:
-                if len(trail.states) > most + 1:  # more than a batch leaves; they would distort a round's measured cost
+            history = self._aligned(sequence, tokens[:-1])
+            if history.states[-1] is not self._unknown and len(tokens) + n_max <= self._context.room:
+                if (
+                    len(history.states) > n_max + 1
+                ):  # more than a batch leaves; they would distort a round's measured cost
                     self._settle(sequence)
                 ready[sequence] = tokens
         return ready
 
-    def guess(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, DraftToken]]:
-        """A token for each sequence, or none at all if the cache is full."""
-        return ((sequence, likeliest(logits)) for sequence, logits in self.logits(texts).items())
+    def draft(self, texts: dict[int, list[int]]) -> Iterator[tuple[int, DraftToken]]:
+        """Draft a token for each sequence, or none at all if the cache is full."""
+        return ((sequence, greedy_draft(logits)) for sequence, logits in self.logits(texts).items())
 
     def logits(self, texts: dict[int, list[int]]) -> dict[int, Floats]:
-        """For texts from `catch_up`, and then for those with one more guess each time."""
-        trails = {sequence: self._trails[sequence] for sequence in texts}
-        states = {at: trail.states if trail.ahead is None else [trail.ahead] for at, trail in trails.items()}
+        """The layer's logits for texts from `catch_up`, and then for those with one more draft token each time."""
+        histories = {sequence: self._histories[sequence] for sequence in texts}
+        states = {at: history.states if history.ahead is None else [history.ahead] for at, history in histories.items()}
         if not self._read(texts, states, wants_logits=True):
             return {}
         row, found = -1, {}
-        for output, (sequence, trail) in enumerate(trails.items(), -len(trails)):
+        for output, (sequence, history) in enumerate(histories.items(), -len(histories)):
             row += len(states[sequence])
-            trail.ahead, found[sequence] = self._context.outputs.states[row], self._context.logits(output)
-            del trail.states[:-1]
+            history.ahead, found[sequence] = self._context.outputs.states[row], self._context.logits(output)
+            del history.states[:-1]
         return found
 
-    def _aligned(self, sequence: int, tokens: list[int]) -> _Trail:
-        """The sequence's trail, now of these tokens and without guesses."""
-        if (self._trails[sequence].tokens, self._trails[sequence].owner) != (tokens, self._slots.all[sequence].owner):
+    def _aligned(self, sequence: int, tokens: list[int]) -> _History:
+        """The sequence's history, now of these tokens and without draft tokens."""
+        if (self._histories[sequence].tokens, self._histories[sequence].owner) != (
+            tokens,
+            self._slots.all[sequence].owner,
+        ):
             self._restart(sequence, tokens)
-        trail = self._trails[sequence]
-        trail.ahead = None
-        self._pages.remove(sequence, trail.settled, -1)
-        return trail
+        history = self._histories[sequence]
+        history.ahead = None
+        self._pages.remove(sequence, history.settled, -1)
+        return history
 
     def _settle(self, sequence: int) -> None:
         """Read every state whose next token is known."""
-        trail = self._trails[sequence]
-        if not self._read({sequence: trail.tokens}, {sequence: trail.states[:-1]}, wants_logits=False):
+        history = self._histories[sequence]
+        if not self._read({sequence: history.tokens}, {sequence: history.states[:-1]}, wants_logits=False):
             self._pages.truncate(sequence, 0)
-        del trail.states[:-1]
+        del history.states[:-1]
 
     def _restart(self, sequence: int, tokens: list[int]) -> None:
-        """Take the cells of a trail that starts with `tokens`. If there is none, guess from later tokens alone."""
-        trail = _Trail([self._unknown], tokens, owner=self._slots.all[sequence].owner)
-        candidates = [at for at in (sequence, *range(len(self._trails))) if self._trails[at].owner == trail.owner]
-        source = next((other for other in candidates if self._trails[other].tokens[: len(tokens)] == tokens), None)
+        """Take the cells of a history that starts with `tokens`. If there is none, draft from later tokens alone."""
+        history = _History([self._unknown], tokens, owner=self._slots.all[sequence].owner)
+        candidates = [
+            at for at in (sequence, *range(len(self._histories))) if self._histories[at].owner == history.owner
+        ]
+        source = next((other for other in candidates if self._histories[other].tokens[: len(tokens)] == tokens), None)
         if source != sequence:
             self._pages.truncate(sequence, 0)
         if source is not None:
-            given = self._trails[source]
-            trail.marked = {mark: state for mark, state in given.marked.items() if mark <= len(tokens)}
+            given = self._histories[source]
+            history.marked = {mark: state for mark, state in given.marked.items() if mark <= len(tokens)}
             waiting = given.states[: max(len(tokens) + 1 - given.settled, 0)]
-            trail.states = waiting or [trail.marked.get(len(tokens), self._unknown)]
+            history.states = waiting or [history.marked.get(len(tokens), self._unknown)]
             if source != sequence:
-                self._pages.copy(source, sequence, 0, trail.settled)
-        self._trails[sequence] = trail
+                self._pages.copy(source, sequence, 0, history.settled)
+        self._histories[sequence] = history
 
     def _read(self, texts: dict[int, list[int]], states: dict[int, list[Floats]], *, wants_logits: bool) -> bool:
         """Decode the last tokens of each text, one for each of its states."""
@@ -144,6 +151,6 @@ class MtpDrafter:
         """By forgetting the sequences that the model has forgotten."""
         for slot in () if self._pages.has_room(count) else self._slots.all:
             if not slot.tokens:
-                self._trails[slot.sequence] = _Trail([self._unknown])
+                self._histories[slot.sequence] = _History([self._unknown])
                 self._pages.truncate(slot.sequence, 0)
         return self._pages.has_room(count)

@@ -1,6 +1,6 @@
-"""Chooses the guesses that a batch checks beside its sure tokens.
+"""Chooses the draft tokens that a batch verifies beside its sampled tokens.
 
-A guess is right only if the job's own sampler then picks it, so speculation changes no token and uses no random draw.
+One is accepted only if the job's own sampler then picks it, so speculation changes no token and uses no random draw.
 """
 
 import logging
@@ -30,18 +30,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ANY_DRAFT = DraftSource("model, before it has guessed", 0.7)
-_SURE_ENOUGH = 0.6  # of a first free guess, for the draft model not to be asked
+_ANY_DRAFT = DraftSource("model, before it has drafted", 0.7)
+_GOOD_RATE = 0.6  # of acceptance, at which a grammar's or a lookup's draft spares the drafter its work
 _GRAMMAR_SHARE = 0.02  # of decoding time, which asking grammars may take beyond what it saves
 _MAX_CREDIT_TOKENS = 8
-_TRIAL_GUESSES = 4  # of an MTP layer, which each reply checks whatever they promise
+_TRIAL_TOKENS = 4  # of an MTP layer, which each reply verifies whatever their acceptance rate
 
 Drafts = dict[int, list[DraftToken]]  # by sequence
 
 
 @dataclass(frozen=True)
 class Speculation:
-    """Tokens that a grammar forces are always guessed, unless `most` is 0."""
+    """The options of speculative decoding. Tokens that a grammar forces are always drafted, unless `most` is 0."""
 
     most: int = 16  # for one job in one batch
     lookup: Lookup | None = None
@@ -52,7 +52,7 @@ class Speculation:
         if not isinstance(self.most, int) or self.most < 0:
             raise ArgumentError(f"the most tokens to draft must be 0 or more, not {self.most!r:.40}")
         if self.draft and self.prediction:
-            raise ArgumentError("guesses can come from a draft model or from an MTP layer, but not from both")
+            raise ArgumentError("draft tokens can come from a draft model or from an MTP layer, but not from both")
 
 
 def draft_context(model: llama_model, like: llama_context_params) -> llama_context:
@@ -66,137 +66,139 @@ def mtp_layer(model: llama_model, params: llama_model_params, path: StrPath | No
 
 
 class Speculator:
-    """Drafts as many tokens as give the most a second, by what it has measured so far."""
+    """The planner of speculative decoding: drafts as many tokens as its cost model says give the most a second."""
 
-    _model: "DraftModel | MtpDrafter | None" = None
-    _predictor: "MtpDrafter | None" = None  # the same, if it is one
+    _drafter: "DraftModel | MtpDrafter | None" = None
+    _mtp_drafter: "MtpDrafter | None" = None  # the same, if it is one
 
     def __init__(self, options: Speculation, context: Context, slots: Slots) -> None:
         self._options, self._context = options, context
-        self._chances, self.costs, self._draft_costs = AcceptanceRates(), Costs(), Costs()
-        self._made: Drafts = {}
+        self._acceptance, self.costs, self._draft_costs = AcceptanceRates(), Costs(), Costs()
+        self._proposed: Drafts = {}
         self._grammar_credit = 0.0  # seconds; asking a grammar can cost a good part of a token
         if options.draft:
             from pyllama.common.generation.speculative.draft_model import DraftModel
 
-            self._model = DraftModel(options.draft, context.model.vocab, slots)
+            self._drafter = DraftModel(options.draft, context.model.vocab, slots)
         elif options.prediction and options.most:
             from pyllama.common.generation.speculative.mtp_drafter import MtpDrafter
 
-            self._model = self._predictor = MtpDrafter(options.prediction, context, slots)
-        context.gives_states = self._predictor is not None
+            self._drafter = self._mtp_drafter = MtpDrafter(options.prediction, context, slots)
+        context.gives_states = self._mtp_drafter is not None
 
-    def drafts(self, jobs: dict[int, Job], room: int) -> dict[int, list[int]]:
-        """For jobs, by sequence, that have one token each to read. The batch has room for `room` more."""
+    def drafts(self, jobs: dict[int, Job], budget: int) -> dict[int, list[int]]:
+        """Draft for jobs, by sequence, that have one token each to read. The batch takes `budget` more tokens."""
         if self._grammar_credit < 0:
             self._grammar_credit += _GRAMMAR_SHARE * (self.costs.of(len(jobs)) or 0.0)
-        most = {sequence: min(self._options.most, job.max_draft_tokens()) for sequence, job in jobs.items()}
-        self._made = made = {at: self._free_guesses(job, most[at]) for at, job in jobs.items() if most[at] > 0}
-        spent, on_trial = 0.0, [at for at in made if self._predictor and jobs[at].reply.drafted < _TRIAL_GUESSES]
-        if self._model and room > 0:
+        limits = {sequence: min(self._options.most, job.max_draft_tokens()) for sequence, job in jobs.items()}
+        self._proposed = proposed = {at: self._cheap_draft(jobs[at], n) for at, n in limits.items() if n > 0}
+        spent, on_trial = 0.0, [at for at in proposed if self._mtp_drafter and jobs[at].reply.drafted < _TRIAL_TOKENS]
+        if self._drafter and budget > 0:
             try:
-                spent = self._ask(self._model, jobs, most, on_trial, room)
+                spent = self._run_drafter(self._drafter, jobs, limits, on_trial, budget)
             except ComputeError as error:
                 self._give_up(error)
-        if not any(made.values()):
+        if not any(proposed.values()):
             return {}
-        ranked = self._ranked()[:room]
-        count, _ = self._best([chance for chance, _ in ranked], len(jobs), spent)
+        ranked = self._ranked()[:budget]
+        count, _ = self._best([probability for probability, _ in ranked], len(jobs), spent)
         chosen = [sequence for _, sequence in ranked[:count]]
-        chosen += [at for at in on_trial if made[at] and at not in chosen][: room - count]
-        return {at: [guess.token for guess in made[at][: chosen.count(at)]] for at in set(chosen)}
+        chosen += [at for at in on_trial if proposed[at] and at not in chosen][: budget - count]
+        return {at: [drafted.token for drafted in proposed[at][: chosen.count(at)]] for at in set(chosen)}
 
     def follow(self, slot: Slot, start: int, row: int) -> None:
-        """The batch read the slot's tokens from `start` on, beginning at that row, and perhaps wrong guesses after."""
-        if self._predictor and not (slot.job and slot.job.has_images) and (count := len(slot.tokens) - start) > 0:
+        """The batch read the slot's tokens from `start` on, beginning at that row, and perhaps rejected ones after."""
+        if self._mtp_drafter and not (slot.job and slot.job.has_images) and (count := len(slot.tokens) - start) > 0:
             try:
-                self._predictor.follow(slot.sequence, slot.tokens.copy(), self._context.outputs.states[row:][:count])
+                self._mtp_drafter.follow(slot.sequence, slot.tokens.copy(), self._context.outputs.states[row:][:count])
             except ComputeError as error:
                 self._give_up(error)
 
     def _give_up(self, error: ComputeError) -> None:
-        log.warning("the %s is no longer used, because %s", "MTP layer" if self._predictor else "draft model", error)
-        self._model = self._predictor = None
+        log.warning("the %s is no longer used, because %s", "MTP layer" if self._mtp_drafter else "draft model", error)
+        self._drafter = self._mtp_drafter = None
         self._context.gives_states = False
 
-    def learn(self, sequence: int, picked: list[int]) -> None:
-        """`picked` is what the batch gave. It shows whether one more guess was right than the batch checked."""
-        for (token, clue), actual in zip(self._made.pop(sequence, ()), picked, strict=False):
-            self._chances.note(clue, token == actual)
-            if clue.source == "model":
-                self._chances.note(_ANY_DRAFT, token == actual)
-            if clue.source == "grammar" and len(picked) > 1:
+    def learn(self, sequence: int, sampled: list[int]) -> None:
+        """Update the acceptance rates from the sampled tokens, which judge one more draft token than was verified."""
+        for (token, source), actual in zip(self._proposed.pop(sequence, ()), sampled, strict=False):
+            self._acceptance.note(source, token == actual)
+            if source.name == "model":
+                self._acceptance.note(_ANY_DRAFT, token == actual)
+            if source.name == "grammar" and len(sampled) > 1:
                 saved = (self.costs.of(1) or 0.0) / 2
                 self._grammar_credit = min(self._grammar_credit + saved, _MAX_CREDIT_TOKENS * saved)
 
-    def _free_guesses(self, job: Job, most: int) -> list[DraftToken]:
-        lookup, guesses = self._options.lookup, []
+    def _cheap_draft(self, job: Job, n_max: int) -> list[DraftToken]:
+        """Draft without a model: the tokens that a grammar forces, or else those of the lookup."""
+        lookup, draft = self._options.lookup, []
         if self._grammar_credit >= 0 and job.request.sampler.can_force:
             started = time.perf_counter()
-            guesses = forced(job.request.sampler, most)
+            draft = forced(job.request.sampler, n_max)
             self._grammar_credit -= time.perf_counter() - started
-        return guesses or (lookup(job.text(), most) if lookup else [])
+        return draft or (lookup(job.text(), n_max) if lookup else [])
 
-    def _reach(self, guesses: list[DraftToken]) -> list[float]:
-        """For each guess, the chance that it and all before it are right."""
-        return list(accumulate((self._chances.of(clue) for _, clue in guesses), operator.mul))
+    def _cumulative_rates(self, draft: list[DraftToken]) -> list[float]:
+        """For each draft token, the probability that it and all before it are accepted."""
+        return list(accumulate((self._acceptance.of(source) for _, source in draft), operator.mul))
 
     def _ranked(self) -> list[tuple[float, int]]:
-        chances = [(chance, sequence) for sequence, own in self._made.items() for chance in self._reach(own)]
-        return sorted(chances, reverse=True)
+        """Each draft token's probability, with its sequence, highest first."""
+        rates = [(rate, at) for at, draft in self._proposed.items() for rate in self._cumulative_rates(draft)]
+        return sorted(rates, reverse=True)
 
-    def _best(self, chances: list[float], sure: int, spent: float) -> tuple[int, float]:
-        """How many of these guesses to check, and the tokens a second to expect."""
-        gains = enumerate(accumulate(chances, initial=float(sure)))
-        rates = [gain / (self._cost(sure + count) + spent) for count, gain in gains]
+    def _best(self, probabilities: list[float], n_jobs: int, spent: float) -> tuple[int, float]:
+        """How many draft tokens of these probabilities to verify, and the tokens a second to expect."""
+        gains = enumerate(accumulate(probabilities, initial=float(n_jobs)))
+        rates = [gain / (self._cost(n_jobs + count) + spent) for count, gain in gains]
         return rates.index(max(rates)), max(rates)
 
     def _cost(self, size: int) -> float:
         return self.costs.of(size) or float(size)  # until a batch has been timed, nothing pays
 
-    def _ask(
+    def _run_drafter(
         self,
-        model: "DraftModel | MtpDrafter",
+        drafter: "DraftModel | MtpDrafter",
         jobs: dict[int, Job],
-        most: dict[int, int],
+        limits: dict[int, int],
         on_trial: list[int],
-        room: int,
+        budget: int,
     ) -> float:
-        """Add the draft model's guesses, a round at a time while more pay. The result is the seconds spent."""
-        made, spent = self._made, 0.0
-        unsure = [at for at, own in made.items() if not own or self._chances.of(own[0].clue) < _SURE_ENOUGH]
-        if self._predictor:  # it reads a token at each position, and an image has none
-            unsure = [at for at in unsure if not jobs[at].has_images]
-        unsure = unsure[:room]  # a guess that the batch has no room to check would cost its pass and teach nothing
-        rounds = min(self._options.most, room // max(len(unsure), 1))
-        made |= {sequence: [] for sequence in unsure}
-        if not unsure or not self._more_pays(unsure, len(jobs), rounds, spent):
-            self._chances.fade(_ANY_DRAFT)
+        """Add the drafter's tokens, a round at a time while more pay. The result is the seconds spent."""
+        proposed, spent = self._proposed, 0.0
+        pending = [at for at, own in proposed.items() if not own or self._acceptance.of(own[0].source) < _GOOD_RATE]
+        if self._mtp_drafter:  # it reads a token at each position, and an image has none
+            pending = [at for at in pending if not jobs[at].has_images]
+        pending = pending[:budget]  # a token that the batch cannot verify would cost its pass and teach nothing
+        rounds = min(self._options.most, budget // max(len(pending), 1))
+        proposed |= {sequence: [] for sequence in pending}
+        if not pending or not self._more_pays(pending, len(jobs), rounds, spent):
+            self._acceptance.fade(_ANY_DRAFT)
             self._draft_costs.age()
-            if not (unsure := [at for at in unsure if at in on_trial]):
+            if not (pending := [at for at in pending if at in on_trial]):
                 return spent
-        texts = model.catch_up({sequence: jobs[sequence].text() for sequence in unsure}, self._options.most)
+        texts = drafter.catch_up({sequence: jobs[sequence].text() for sequence in pending}, self._options.most)
         for depth in range(1, rounds + 1):
-            started, reused = time.perf_counter(), model.programs_reused
-            guesses = dict(model.guess(texts)) if texts else {}
-            if not guesses:
+            started, reused = time.perf_counter(), drafter.programs_reused
+            tokens = dict(drafter.draft(texts)) if texts else {}
+            if not tokens:
                 break
-            if model.programs_reused > reused:  # else it was also compiled
+            if drafter.programs_reused > reused:  # else it was also compiled
                 self._draft_costs.note(len(texts), time.perf_counter() - started)
             spent += self._draft_costs.of(len(texts)) or 0.0
-            for sequence, guess in guesses.items():
-                made[sequence].append(guess)
-            texts = {at: [*texts[at], guess.token] for at, guess in guesses.items() if depth < most[at]}
+            for sequence, drafted in tokens.items():
+                proposed[sequence].append(drafted)
+            texts = {at: [*texts[at], drafted.token] for at, drafted in tokens.items() if depth < limits[at]}
             if not self._more_pays(list(texts), len(jobs), rounds - depth, spent):
                 break
         return spent
 
-    def _more_pays(self, sequences: list[int], sure: int, rounds: int, spent: float) -> bool:
-        """Whether some number of rounds, with guesses as good as usual, beats stopping now."""
-        chances = [chance for chance, _ in self._ranked()]
-        _, rate = self._best(chances, sure, spent)
-        gain, size, usual = sure + sum(chances), sure + len(chances), self._chances.of(_ANY_DRAFT)
-        last = sum([1.0, *self._reach(self._made[sequence])][-1] for sequence in sequences)
+    def _more_pays(self, sequences: list[int], n_jobs: int, rounds: int, spent: float) -> bool:
+        """Whether some number of rounds, at the usual acceptance rate, beats stopping now."""
+        probabilities = [probability for probability, _ in self._ranked()]
+        _, rate = self._best(probabilities, n_jobs, spent)
+        gain, size, usual = n_jobs + sum(probabilities), n_jobs + len(probabilities), self._acceptance.of(_ANY_DRAFT)
+        last = sum([1.0, *self._cumulative_rates(self._proposed[sequence])][-1] for sequence in sequences)
         for _ in range(rounds if sequences else 0):
             last *= usual
             gain, size, spent = gain + last, size + len(sequences), spent + (self._draft_costs.of(len(sequences)) or 0)
