@@ -245,7 +245,7 @@ def test_the_limits_are_inclusive(monkeypatch, tmp_path):
         open_image(png(65536, 8, 0, bytes(65536)), "it")
     (path := tmp_path / "a.bmp").write_bytes(saved(BLOCKS, "BMP"))
     monkeypatch.setattr(images, "MAX_PIXELS", 48 * 32)
-    monkeypatch.setattr(images, "LARGEST_FILE", path.stat().st_size)
+    monkeypatch.setattr(images, "MAX_FILE_BYTES", path.stat().st_size)
     assert image_from_file(path).size == (48, 32)
     path.write_bytes(path.read_bytes() + b"\0")
     with pytest.raises(ArgumentError, match=r"a\.bmp is too large: an image file can have"):
@@ -308,7 +308,8 @@ OTHERS = {
     "a HEIC file": b"\0\0\0\x18ftypheic\0\0\0\0mif1heic",
     "an AVIF file": b"\0\0\0\x1cftypavif\0\0\0\0avifmif1",
     "a video": b"\0\0\0\x18ftypmp42\0\0\0\0",
-    "a TIFF or camera raw file": b"II*\0\x08\0\0\0",
+    "in the TIFF format": b"II*\0\x08\0\0\0",
+    "in the PSD format": b"8BPS\0\x01",
     "a PDF file": b"%PDF-1.7\n",
     "a Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
     "of no known format": bytes(range(256)),

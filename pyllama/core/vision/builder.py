@@ -12,7 +12,10 @@ from pyllama.ggml.types import Array, ceil_div
 
 
 class VisionBuilder:
-    """`patches` has a row for each patch of a `grid` of them, row after row: its channels, each a square of pixels."""
+    """The graph builder of an image encoder.
+
+    `patches` has a row for each patch of a `grid` of them, row after row: its channels, each a square of pixels.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], backend: Backend, grid: tuple[int, int], patch: int) -> None:
         self._tensors, self._backend = tensors, backend

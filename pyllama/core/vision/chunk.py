@@ -11,7 +11,7 @@ Pixels = Bytes  # (height, width, 3)
 
 @dataclass(frozen=True, eq=False)
 class ImageChunk:
-    """`tiles` are encoded one at a time. The tokens that come of them lie in `grid`, row after row."""
+    """A run of image tokens in a prompt, with the `tiles` that are encoded for it. They lie in `grid`, row by row."""
 
     tiles: tuple[Pixels, ...]
     grid: tuple[int, int]  # rows and columns

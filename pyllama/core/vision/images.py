@@ -12,13 +12,14 @@ from urllib.parse import unquote_to_bytes
 import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-from pyllama.core.vision.formats import FORMATS, damage_of, format_of, png_chunk
+from pyllama.core.vision.formats import describe_file, has_format
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 
+FORMATS = "PNG, JPEG, WebP, GIF or BMP"
 MAX_PIXELS = 8192 * 8192
-LONGEST_SIDE = 65535
-LARGEST_FILE = 512 << 20
+MAX_SIDE = 65535
+MAX_FILE_BYTES = 512 << 20
 
 # Called directly, so that no other decoder sees the bytes. JPEG's reads the first image of an MPO.
 _DECODERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
@@ -28,7 +29,7 @@ _DECODERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "GIF": GifImagePlugin.GifImageFile,
     "BMP": BmpImagePlugin.BmpImageFile,
 }
-_TURNS: dict[Any, Image.Transpose] = {  # by EXIF orientation
+_TRANSPOSES: dict[Any, Image.Transpose] = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -46,18 +47,22 @@ _decoding = threading.Lock()  # the filters of warnings are global
 def check_size(width: int, height: int, name: str) -> None:
     if min(width, height) < 1:
         raise ArgumentError(f"{name} has no pixels: it is {width} x {height}")
-    if width * height > MAX_PIXELS or max(width, height) > LONGEST_SIDE:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise ArgumentError(
             f"{name} is too large: it is {width} x {height}, and the limits are {MAX_PIXELS:,} pixels "
-            f"and {LONGEST_SIDE:,} a side"
+            f"and {MAX_SIDE:,} a side"
         )
 
 
+def _format_of(data: bytes) -> str:
+    """The key of its decoder, or else an empty string."""
+    return next((kind for kind in _DECODERS if has_format(data, kind.upper())), "")
+
+
 def open_image(data: bytes, name: str) -> Image.Image:
-    """RGB and upright, with white behind what is transparent. Errors call it `name`."""
-    kind = format_of(data)
-    if kind not in _DECODERS:
-        raise ArgumentError(f"{name} is {kind}; an image must be {FORMATS}")
+    """Decode a file: RGB and upright, with white behind what is transparent. Errors call it `name`."""
+    if not (kind := _format_of(data)):
+        raise ArgumentError(f"{name} is {describe_file(data)}; an image must be {FORMATS}")
     with _decoding, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
@@ -71,29 +76,39 @@ def open_image(data: bytes, name: str) -> Image.Image:
 
 
 def _decoded(data: bytes, kind: str, name: str) -> Image.Image:
-    if damage := damage_of(data, kind):
-        raise ArgumentError(f"{name} is a broken {kind} file: {damage}")
+    if kind == "JPEG" and _jpeg_is_cut(data):  # which Pillow allows if another library sets LOAD_TRUNCATED_IMAGES
+        raise OSError("it is cut short")
+    if kind == "PNG":
+        _DECODERS[kind](io.BytesIO(data)).verify()  # decoding alone does not check the pixels' checksums
     image = _DECODERS[kind](io.BytesIO(data))
     check_size(*image.size, name)
     image.load()
-    if kind == "PNG" and image.mode in ("L", "RGB") and (key := png_chunk(data, b"tRNS")):
+    if kind == "PNG" and image.mode in ("L", "RGB") and (key := image.info.get("transparency")) is not None:
         image.info["transparency"] = _in_eight_bits(key, depth=data[24])
     return as_rgb(image)
 
 
-def _in_eight_bits(key: bytes, depth: int) -> int | tuple[int, ...]:
+def _jpeg_is_cut(data: bytes) -> bool:
+    """A thumbnail among the first segments has an end marker of its own, and phones append data after the real one."""
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF and 0xC0 <= data[at + 1] < 0xFF and data[at + 1] != 0xDA:
+        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+    return data.find(b"\xff\xd9", at) < 0
+
+
+def _in_eight_bits(key: int | tuple[int, ...], depth: int) -> int | tuple[int, ...]:
     """A PNG's transparent colour is given in the file's own depth."""
     most = 2**depth - 1
-    samples = [one >> 8 if depth == 16 else (one & most) * 255 // most for one in np.frombuffer(key, ">u2").tolist()]
+    samples = [one >> 8 if depth == 16 else (one & most) * 255 // most for one in np.ravel(key).tolist()]
     return samples[0] if len(samples) == 1 else tuple(samples)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """A new image with no metadata: in sRGB, upright, and with white behind what is transparent."""
     try:
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))
+        transpose = _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation))
     except Exception:  # noqa: BLE001 - the pixels are good without it
-        turn = None
+        transpose = None
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):
         image = _narrowed(image)
@@ -102,7 +117,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         clear, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
         image.paste(clear, mask=clear)
-    image = image.convert("RGB") if turn is None else image.convert("RGB").transpose(turn)
+    image = image.convert("RGB") if transpose is None else image.convert("RGB").transpose(transpose)
     image.info.clear()
     return image
 
@@ -140,12 +155,12 @@ def image_from_file(path: StrPath) -> Image.Image:
     try:
         with open(path, "rb") as file:
             data = file.read(1024)
-            if format_of(data) in _DECODERS:
-                data += file.read(LARGEST_FILE)
+            if _format_of(data):
+                data += file.read(MAX_FILE_BYTES)
     except (OSError, ValueError) as error:
         raise ArgumentError(f"cannot read the image {path}: {getattr(error, 'strerror', error)}") from None
-    if len(data) > LARGEST_FILE:
-        raise ArgumentError(f"{path} is too large: an image file can have {LARGEST_FILE >> 20} MiB")
+    if len(data) > MAX_FILE_BYTES:
+        raise ArgumentError(f"{path} is too large: an image file can have {MAX_FILE_BYTES >> 20} MiB")
     return open_image(data, str(path))
 
 
@@ -179,7 +194,7 @@ def stated_pixels(url: str) -> int:
         warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
             data = _from_url(url, "")
-            width, height = _DECODERS[format_of(data)](io.BytesIO(data)).size
+            width, height = _DECODERS[_format_of(data)](io.BytesIO(data)).size
             check_size(width, height, "")
         except Exception:  # noqa: BLE001 - decoders raise many kinds
             return 0

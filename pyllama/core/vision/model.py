@@ -20,6 +20,7 @@ from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml import Backend, Graph, Program, Scheduler, Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
+from pyllama.lru import LruCache
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -50,7 +51,7 @@ def _renamed(tensors: dict[str, Tensor], n_embd: int) -> dict[str, Tensor]:
 def read_projector(
     file: Contents, find: Callable[[str], type[Projector]]
 ) -> tuple[Projector, list[Tensor], set[Tensor]]:
-    """With its tensors, checked, and the matrices among them."""
+    """Read a projector file. Gives the projector, its checked tensors, and the matrices among them."""
     try:
         kind = find(projector_type(file.metadata))
         tensors = _renamed(file.tensors, file.metadata.count("clip.vision.embedding_length"))
@@ -70,9 +71,10 @@ def _token_count(parts: list[str | ImageChunk]) -> int:
 
 
 class VisionModel:
-    """`backends` are the one that has the weights, and then the CPU's if that is another.
+    """The image encoder: a projector with its weights loaded.
 
-    Any thread may ask for `parts`. Calls of `encode` take turns.
+    `backends` are the one that has the weights, and then the CPU's if that is another.
+    Any thread may ask for `parts`. Calls of `encode` run one at a time.
     """
 
     def __init__(
@@ -81,11 +83,11 @@ class VisionModel:
         self.projector, self._limits = projector, limits
         self._tensors = {tensor.name: tensor for tensor in tensors}
         self._backend, self._scheduler, self._lock = backends[0], Scheduler(backends), ContextLock()
-        self._programs: dict[tuple[int, int], tuple[Tensor, Program]] = {}  # least recently used first
+        self._programs: LruCache[tuple[int, int], tuple[Tensor, Program] | None] = LruCache(_KEPT_PROGRAMS)
         self.n_encoded = 0  # chunks
 
     def parts(self, image: Image) -> list[str | ImageChunk]:
-        """What stands for an RGB image in a prompt. Special tokens in the text count as such."""
+        """The text and chunks that stand for an RGB image in a prompt. Special tokens in the text count as such."""
         parts, (least, most) = self.projector.parts(image, self._limits), self._limits
         count, fault = _token_count(parts), ""
         if most and count > most and not self.projector.takes_limits:
@@ -103,7 +105,7 @@ class VisionModel:
         return asked >= least or asked > usual
 
     def encode(self, chunk: ImageChunk) -> Floats:
-        """A read-only row for each token."""
+        """Compute a chunk's embeddings: a read-only row for each token."""
         with self._lock.held():
             tiles = [self._encode_tile(tile) for tile in chunk.tiles]
             self.n_encoded += 1
@@ -118,12 +120,12 @@ class VisionModel:
     def _encode_tile(self, pixels: Pixels) -> Floats:
         patch = self.projector.patch
         rows, columns = grid = pixels.shape[0] // patch, pixels.shape[1] // patch
-        if not (compiled := self._programs.pop(grid, None)):
-            if len(self._programs) >= _KEPT_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
+        if not (compiled := self._programs.get(grid)):
+            self._programs.put(grid, None)  # frees the oldest before another takes memory
             g = VisionBuilder(self._tensors, self._backend, grid, patch)
             compiled = g.patches, self._scheduler.compile(Graph([self.projector.forward(g)]))
-        patches, program = self._programs[grid] = compiled
+            self._programs.put(grid, compiled)
+        patches, program = compiled
         squares = pixels[: rows * patch, : columns * patch].reshape(rows, patch, columns, patch, 3)
         values = (squares.astype(np.float32) / 255 - self.projector.mean) / self.projector.deviation
         return program.run({patches: values.transpose(0, 2, 4, 1, 3).reshape(patches.shape)})[0]

@@ -31,7 +31,7 @@ Rearrangements = Mapping[str, Callable[[Array], Array]]
 
 
 class TokenLimits(NamedTuple):
-    """Of one image. None leaves it to the file."""
+    """The fewest and the most tokens for one image. None leaves it to the file."""
 
     least: int | None = None
     most: int | None = None
@@ -83,7 +83,7 @@ def _hf_colours(preprocessor: Metadata, key: str) -> Floats:
 
 
 class Projector(ABC):
-    """As it stands, the transformer is SigLIP's. A subclass cuts images up, and projects."""
+    """The architecture of an image encoder, by default SigLIP's transformer. A subclass tiles images, and projects."""
 
     name: ClassVar[str]  # clip.projector_type
     hf_classes: ClassVar[tuple[str, ...]] = ()
