@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pyllama.api.model import core_model, llama_model_load_from_file
 from pyllama.errors import ArgumentError
 from pyllama.files import decode_text, read_text
+from pyllama.runtime.model import open_model
 from pyllama.runtime.params import llama_model_params
 
 from .console import run_tool, write
@@ -48,7 +48,7 @@ def _text(args: argparse.Namespace) -> str:
 def _run(args: argparse.Namespace) -> None:
     if (args.prompt is not None) + (args.file is not None) + args.stdin != 1:
         raise ArgumentError("give the text with exactly one of -p, -f and --stdin")
-    vocab = core_model(llama_model_load_from_file(model_path(args), llama_model_params(vocab_only=True))).vocab
+    vocab = open_model(model_path(args), llama_model_params(vocab_only=True)).vocab
     tokens = vocab.tokenize(_text(args), vocab.add_bos and not args.no_bos, not args.no_parse_special)
     if args.ids:
         write(f"{tokens}\n")

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from pyllama.api.context import llama_decode, llama_get_memory
-from pyllama.api.memory import llama_memory_seq_pos_max
+from pyllama.api.model import core_model
+from pyllama.core.running.context import Context
 from tests.support import commands, forgetful
 from tools.bench import timing
 
@@ -40,31 +40,23 @@ def test_every_combination_of_lists_and_ranges_is_run(tiny_path):
 
 @pytest.mark.parametrize("kind", forgetful.KINDS)
 @pytest.mark.parametrize("depth", [0, 320])
-def test_a_depth_is_read_once_even_where_the_cache_cannot_go_back(tiny_path, monkeypatch, kind, depth):
-    starts = []
-
-    def decode(ctx, batch):
-        starts.append(llama_memory_seq_pos_max(llama_get_memory(ctx), 0) + 1)
-        return llama_decode(ctx, batch)
-
-    monkeypatch.setattr(timing, "llama_decode", decode)
+def test_a_depth_is_read_once_even_where_the_cache_cannot_go_back(tiny_path, batches, kind, depth):
     test = timing.Test(512, 32, 1, "f16", "f16", False, n_prompt=256, n_gen=1, n_depth=depth)
-    assert len(timing.Bench(forgetful.load(tiny_path, kind), [test]).samples(test, 2, warm_up=True)) == 2
-    assert starts == [0] * bool(depth) + [depth, depth + 256] * 3
+    assert len(timing.Bench(core_model(forgetful.load(tiny_path, kind)), [test]).samples(test, 2, warm_up=True)) == 2
+    assert [start for start, _, _ in batches] == [0] * bool(depth) + [depth, depth + 256] * 3
 
 
 @pytest.fixture
 def batches(monkeypatch):
     """Of each decode: where sequence 0 stood, its tokens' sequences, and how many asked for logits."""
-    seen = []
+    seen, decode = [], Context.decode
 
-    def decode(ctx, batch):
-        sequences = [0] * batch.n_tokens if batch.seq_id is None else batch.seq_id[:, 0].tolist()
-        outputs = 1 if batch.logits is None else batch.logits.sum()
-        seen.append((llama_memory_seq_pos_max(llama_get_memory(ctx), 0) + 1, sequences, outputs))
-        return llama_decode(ctx, batch)
+    def watched(context, request):
+        sequences = [sequence for (sequence,) in request.sequences or [(0,)] * len(request.tokens)]
+        seen.append((context.cache.pages.position_range(0)[1] + 1, sequences, sum(request.outputs or [True])))
+        return decode(context, request)
 
-    monkeypatch.setattr(timing, "llama_decode", decode)
+    monkeypatch.setattr(Context, "decode", watched)
     return seen
 
 
@@ -85,9 +77,9 @@ def test_parallel_sequences_each_get_a_token_a_step_and_all_count(tiny_path, bat
 @pytest.mark.parametrize("kind", forgetful.KINDS)
 def test_every_parallel_sequence_goes_back_to_the_depth(tiny_path, kind):
     test = timing.Test(512, 32, 1, "f16", "f16", False, n_prompt=200, n_gen=1, n_depth=130, n_parallel=2)
-    own = timing.Bench(forgetful.load(tiny_path, kind), [test])
+    own = timing.Bench(core_model(forgetful.load(tiny_path, kind)), [test])
     own.samples(test, 2, warm_up=False)
-    assert [llama_memory_seq_pos_max(llama_get_memory(own._ctx), sequence) for sequence in (0, 1)] == [330, 330]
+    assert [own._context.cache.pages.position_range(sequence)[1] for sequence in (0, 1)] == [330, 330]
 
 
 def test_markdown_names_each_test_and_shows_what_varies(tiny_path):

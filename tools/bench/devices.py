@@ -16,7 +16,7 @@ Numbers = Callable[[str], list[int]]
 
 
 class Division(NamedTuple):
-    """The fields are named as they are reported."""
+    """A way to divide a model among devices. The fields are named as they are reported."""
 
     n_gpu_layers: int = 99
     n_cpu_moe: int = 0

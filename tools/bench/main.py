@@ -13,20 +13,13 @@ from itertools import product
 from pathlib import Path
 
 import pyllama
-from pyllama.api.model import (
-    core_model,
-    llama_model,
-    llama_model_desc,
-    llama_model_free,
-    llama_model_n_params,
-    llama_model_size,
-    load_for,
-)
 from pyllama.backends.cpu.host import cpu_name, default_threads, usable_threads
 from pyllama.backends.cpu.limits import measure_limits
 from pyllama.backends.cpu.profile import Profile
 from pyllama.core.memory.kv_cache import CACHE_TYPES
+from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
+from pyllama.runtime.model import describe, open_model
 from pyllama.runtime.offload import budget_of
 
 from ..console import note, write
@@ -132,10 +125,10 @@ def _parser() -> Parser:
     return parser
 
 
-def _measured(args: argparse.Namespace, path: Path, model: llama_model, tests: Sequence[Test]) -> Iterator[Result]:
+def _measured(args: argparse.Namespace, path: Path, model: Model, tests: Sequence[Test]) -> Iterator[Result]:
     """Each test's own fields. Its profile follows, so that a failure there does not lose them."""
     gpus = []
-    if args.profile and (devices := core_model(model).placement.devices):
+    if args.profile and (devices := model.placement.devices):
         from . import gpu_profile
 
         gpus = gpu_profile.gpus_to_profile(devices)
@@ -161,11 +154,13 @@ def _measured(args: argparse.Namespace, path: Path, model: llama_model, tests: S
 
 
 def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Test]) -> Iterator[Result]:
-    uses = [budget_of(test.context_params()) for test in tests]
-    use = max(uses, key=lambda one: (one.offload_kqv, one.n_ctx))
-    use = use._replace(n_ubatch=max(one.n_ubatch for one in uses), n_seq_max=max(one.n_seq_max for one in uses))
+    budgets = [budget_of(test.context_params()) for test in tests]
+    budget = max(budgets, key=lambda one: (one.offload_kqv, one.n_ctx))
+    budget = budget._replace(
+        n_ubatch=max(one.n_ubatch for one in budgets), n_seq_max=max(one.n_seq_max for one in budgets)
+    )
     for path, use_mmap, division in product(paths, args.use_mmap, divisions(args)):
-        model = load_for(path, division.model_params(bool(use_mmap)), use)
+        model = open_model(path, division.model_params(bool(use_mmap)), budget)
         for measured in _measured(args, path, model, tests):
             if args.n_parallel == [1]:  # llama.cpp has no such field
                 del measured["n_parallel"]
@@ -176,16 +171,16 @@ def _results(args: argparse.Namespace, paths: Sequence[Path], tests: Sequence[Te
                 "gpu_info": "",
                 "backends": "CPU",
                 "model_filename": str(path),
-                "model_type": llama_model_desc(model),
-                "model_size": llama_model_size(model),
-                "model_n_params": llama_model_n_params(model),
+                "model_type": describe(model),
+                "model_size": model.nbytes,
+                "model_n_params": model.n_params,
                 **dict.fromkeys(("n_batch", "n_ubatch", "n_threads")),  # here for their order
                 **FIXED_FIELDS,
                 **measured,
                 "use_mmap": bool(use_mmap),
-                **division.report(core_model(model).placement),
+                **division.report(model.placement),
             }
-        llama_model_free(model)
+        del model  # before the next is loaded
 
 
 def _run(args: argparse.Namespace) -> None:

@@ -5,34 +5,24 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any, cast
 
-import numpy as np
-
-from pyllama.api.batch import llama_batch, llama_batch_get_one
-from pyllama.api.context import (
-    core_context,
-    llama_decode,
-    llama_free,
-    llama_get_memory,
-    llama_init_from_model,
-)
-from pyllama.api.memory import llama_memory_seq_rm
-from pyllama.api.model import llama_model, llama_model_get_vocab
-from pyllama.api.state import llama_state_seq_get_data_ext, llama_state_seq_set_data_ext
-from pyllama.api.vocab import llama_vocab_n_tokens
 from pyllama.backends.cpu.profile import Profile
+from pyllama.core.batch import BatchRequest
 from pyllama.core.memory.kv_cache import CACHE_TYPES
+from pyllama.core.model import Model
+from pyllama.core.running.context import Outcome
 from pyllama.errors import LlamaError
-from pyllama.runtime.constants import LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-from pyllama.runtime.context import backends_of
+from pyllama.runtime.context import backends_of, open_context
 from pyllama.runtime.params import llama_context_params
+from pyllama.runtime.state import get_state, set_state
 
 from ..flags.model import require_continuation
 
 
 @dataclass(frozen=True)
 class Test:
-    """The counts of tokens are for each of its `n_parallel` sequences."""
+    """One measurement. The counts of tokens are for each of its `n_parallel` sequences."""
 
     n_batch: int
     n_ubatch: int
@@ -76,40 +66,39 @@ def by_context(tests: Sequence[Test]) -> Iterator[list[Test]]:
 class Bench:
     """A context that is filled to the depth of some tests. The CPU's ops are recorded in any `profile`."""
 
-    def __init__(self, model: llama_model, tests: Sequence[Test], profile: Profile | None = None) -> None:
-        require_continuation(model)
+    def __init__(self, model: Model, tests: Sequence[Test], profile: Profile | None = None) -> None:
+        require_continuation(cast(Any, model))
         self._test = test = max(tests, key=lambda one: one.n_tokens)
-        self._ctx = ctx = llama_init_from_model(model, test.context_params())
-        backends_of(core_context(ctx)).cpu.profile = self._profile = profile
-        self._vocabulary = range(llama_vocab_n_tokens(llama_model_get_vocab(model)))
-        self._sequences = range(test.n_parallel)
+        self._context = context = open_context(model, test.context_params())
+        backends_of(context).cpu.profile = self._profile = profile
+        self._vocabulary, self._sequences = range(len(model.vocab)), range(test.n_parallel)
         self._read(test.n_depth)
-        keeps = test.n_depth and core_context(ctx).cache.snapshots
-        self._at_depth = [
-            llama_state_seq_get_data_ext(ctx, sequence, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) if keeps else b""
-            for sequence in self._sequences
-        ]
+        keeps = test.n_depth and context.cache.snapshots
+        self._at_depth = [get_state(context, at, partial_only=True) if keeps else b"" for at in self._sequences]
 
     def _decode(self, sequences: Sequence[int], *, all_logits: bool = False) -> None:
         """A token for each entry, in batches that the context takes."""
         for start in range(0, len(sequences), self._test.n_batch):
             own = sequences[start : start + self._test.n_batch]
-            batch: llama_batch = llama_batch_get_one(random.choices(self._vocabulary, k=len(own)))
+            request = BatchRequest(random.choices(self._vocabulary, k=len(own)))
             if len(self._sequences) > 1:
-                batch.seq_id = np.array(own, np.int32)[:, None]
-                batch.logits = np.ones(len(own), np.int8) if all_logits else None
-            if llama_decode(self._ctx, batch):
-                raise LlamaError("a batch did not fit in the context")
+                request.sequences = [(sequence,) for sequence in own]
+                request.outputs = [True] * len(own) if all_logits else None
+            with self._context.lock.held():
+                if self._context.decode(request) != Outcome.DONE:
+                    raise LlamaError("a batch did not fit in the context")
 
     def _read(self, count: int) -> None:
         self._decode([sequence for sequence in self._sequences for _ in range(count)])
 
     def run(self, n_prompt: int, n_gen: int) -> int:
         """The nanoseconds that those tokens take, from the depth."""
-        memory = llama_get_memory(self._ctx)
+        cache, depth = self._context.cache, self._test.n_depth
         for sequence, at_depth in enumerate(self._at_depth):
-            if not llama_memory_seq_rm(memory, sequence, self._test.n_depth, -1):  # a state or a window cannot go back
-                llama_state_seq_set_data_ext(self._ctx, at_depth, sequence, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+            if cache.can_remove(sequence, depth, -1):
+                cache.pages.remove(sequence, depth, -1)
+            else:  # a recurrent state or a window cannot go back
+                set_state(self._context, at_depth, sequence)
         started = time.perf_counter_ns()
         self._read(n_prompt)
         for _ in range(n_gen):
@@ -125,4 +114,4 @@ class Bench:
         return [self.run(test.n_prompt, test.n_gen) for _ in range(repetitions)]
 
     def close(self) -> None:
-        llama_free(self._ctx)
+        del self._context
