@@ -68,7 +68,7 @@ def _parser() -> Parser:
 
 
 @dataclass(frozen=True)
-class _Output:
+class _ImatrixOutput:
     path: Path
     format: str
     inputs: dict[Path, str]  # that it must not replace
@@ -88,9 +88,9 @@ class _Output:
         note(f"Wrote {self.path}: {len(matrix.entries)} weights, {matrix.chunk_count} chunks")
 
 
-def _output(args: argparse.Namespace, model: Path | None) -> _Output:
+def _output(args: argparse.Namespace, model: Path | None) -> _ImatrixOutput:
     inputs = input_files(args, model)
-    output = _Output(args.output_file or _USUAL_OUTPUT, args.output_format or "gguf", inputs)
+    output = _ImatrixOutput(args.output_file or _USUAL_OUTPUT, args.output_format or "gguf", inputs)
     check_output(output.path, inputs, IMPORTANCE_FILE)
     if args.save_frequency:
         for copy in output.path.parent.glob(f"{glob.escape(output.path.name)}.at_[0-9]*"):

@@ -40,7 +40,7 @@ def _parser() -> Parser:
     add("words", nargs="*", help=argparse.SUPPRESS)
     add("--allow-requantize", action="store_true", help="take tensors that are already quantized, at a further loss")
     add("--leave-output-tensor", action="store_true", help="keep output.weight as it is")
-    add("--pure", action="store_true", help="give every matrix the base type, with no mixture")
+    add("--pure", action="store_true", help="give every matrix the base type, with no quantization mix")
     add("--imatrix", type=Path, metavar="FILE", help="weigh errors by this importance matrix")
     add("--include-weights", action="append", default=[], metavar="TEXT", help="use it only for names that hold TEXT")
     add("--exclude-weights", action="append", default=[], metavar="TEXT", help="use it except for names that hold TEXT")

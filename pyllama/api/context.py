@@ -22,6 +22,8 @@ from pyllama.runtime.params import llama_context_params, llama_sampler_seq_confi
 
 @dataclass(frozen=True)
 class OpenContext:
+    """What a llama_context stands for: the context, and what only the flat API keeps beside it."""
+
     core: Context
     model: llama_model
     samplers: AttachedSamplers

@@ -38,7 +38,7 @@ class CustomHandle(llama_sampler):
     __slots__ = ("ctx", "iface")
 
     def __init__(self, iface: llama_sampler_i, ctx: Any) -> None:
-        super().__init__(_Custom(self))
+        super().__init__(_CallbackSampler(self))
         self.iface, self.ctx = iface, ctx
 
     def cloned(self) -> llama_sampler:
@@ -53,7 +53,7 @@ class CustomHandle(llama_sampler):
         return twin
 
 
-class _Custom(Sampler):
+class _CallbackSampler(Sampler):
     def __init__(self, handle: CustomHandle) -> None:
         self._handle = handle
 

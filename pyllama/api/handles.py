@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Handle(Generic[T]):
-    """Freeing a handle frees those that it owns."""
+    """An opaque reference to a core object. Freeing it frees the handles that it owns."""
 
     __slots__ = ("_owned", "_target")
 

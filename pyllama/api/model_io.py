@@ -31,7 +31,7 @@ class ggml_tensor:
 
 
 @dataclass
-class _Given:
+class _UserContents:
     metadata: Metadata
     typed_keys: dict[str, Any]
     tensors: dict[str, Tensor]
@@ -46,7 +46,7 @@ def llama_model_init_from_user(
 ) -> llama_model:
     """A model from GGUF keys. The callback writes each weight that the architecture requires, in float32."""
     require_type(metadata, Mapping, "mapping of GGUF keys")
-    given = _Given(Metadata(metadata), dict(metadata), {})
+    given = _UserContents(Metadata(metadata), dict(metadata), {})
     for slot in find_architecture(given.metadata.string("general.architecture"))(given.metadata).slots():
         if slot.required:
             data = np.zeros(slot.shape, np.float32)

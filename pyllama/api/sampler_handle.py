@@ -25,6 +25,8 @@ def _narrows(sampler: Sampler) -> bool:
 
 
 class AttachedSamplers:
+    """The samplers that llama_set_sampler gave a context's sequences, and their results for the last batch."""
+
     def __init__(self) -> None:
         self.by_sequence: dict[int, Sampler] = {}
         self._results: dict[int, Candidates] = {}  # by each index that names an output of the last batch

@@ -54,8 +54,8 @@ def open_contents(
     offload = Offload() if params.vocab_only else read_offload(params, budget or ContextBudget())
     if beside:
         offload = offload._replace(promised=beside.placement.scratch, flag="-ngld")
-    elif offload.use.reserved and offload.devices and not is_remote(offload.devices[0]):
-        offload = offload._replace(promised={offload.devices[0]: offload.use.reserved})
+    elif offload.budget.reserved and offload.devices and not is_remote(offload.devices[0]):
+        offload = offload._replace(promised={offload.devices[0]: offload.budget.reserved})
     callback, user_data = params.progress_callback, params.progress_callback_user_data
     options = LoadOptions(
         vocab_only=params.vocab_only,

@@ -100,7 +100,7 @@ def _among_ranks(params: llama_model_params, budget: ContextBudget) -> Offload:
             "tensors cannot be overridden, as by -ot or --cpu-moe, in a model that is split among ranks"
         )
     devices, shares = [device for device in ranks if device], _shares(_checked_split(params.tensor_split), len(ranks))
-    return Offload(devices, ALL_LAYERS, shares, use=budget, ranks=ranks)
+    return Offload(devices, ALL_LAYERS, shares, budget=budget, ranks=ranks)
 
 
 def read_offload(params: llama_model_params, budget: ContextBudget) -> Offload:

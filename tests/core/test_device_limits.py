@@ -80,4 +80,4 @@ def test_layers_whose_cache_is_out_of_reach_stay_on_the_cpu_with_a_warning(long,
     [message] = caplog.messages
     assert message.startswith("1 of 3 layers run on a GPU: a context of 4096 has 16 MiB of keys or values in one layer")
     for use in (ContextBudget(n_ctx=1024), ContextBudget(offload_kqv=False)):
-        assert Fitter(model, Offload([device], use=use)).placement().n_offloaded == 3
+        assert Fitter(model, Offload([device], budget=use)).placement().n_offloaded == 3

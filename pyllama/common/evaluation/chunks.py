@@ -17,7 +17,7 @@ _WINDOW_STEP = 256
 
 @dataclass(frozen=True)
 class Chunks:
-    """Chunk i is `size` tokens from `i * stride`. Each of its last `scored` tokens is predicted from those before."""
+    """A text in chunks to evaluate. Chunk i is `size` tokens from `i * stride`, and its last `scored` are scored."""
 
     tokens: Sequence[int]
     size: int
@@ -63,19 +63,19 @@ def _require_length(tokens: Sequence[int], size: int, skipped: int = 0) -> None:
 
 def predictions(context: Context, tokens: list[int], scored: int) -> Iterator[tuple[Floats, int]]:
     """Read `tokens` as sequence 0. For each of the last `scored`, give the logits that predict it, and the token."""
-    first, last = len(tokens) - 1 - scored, len(tokens) - 1  # of the positions whose logits are wanted
+    first, last = len(tokens) - 1 - scored, len(tokens) - 1  # of the positions whose logits are needed
     max_outputs = max(1, _LOGITS_BYTES // (4 * context.model.hparams.n_vocab))
     start = 0
     while start < len(tokens):
         stop = min(start + context.options.n_batch, len(tokens))
         if min(stop, last) - max(start, first) > max_outputs:
             stop = max(start, first) + max_outputs
-        wanted = range(max(start, first), min(stop, last))
-        request = BatchRequest(tokens[start:stop], outputs=[at in wanted for at in range(start, stop)])
+        outputs = range(max(start, first), min(stop, last))
+        request = BatchRequest(tokens[start:stop], outputs=[at in outputs for at in range(start, stop)])
         with context.lock.held():
             context.cache.pages.truncate(0, start)
             if (outcome := context.decode(request)) != Outcome.DONE:
                 raise LlamaError(f"decoding stopped: {outcome.name.lower().replace('_', ' ')}")
-            rows = [context.logits(at - wanted.stop) for at in wanted]
-        yield from zip(rows, tokens[wanted.start + 1 : wanted.stop + 1], strict=True)
+            rows = [context.logits(at - outputs.stop) for at in outputs]
+        yield from zip(rows, tokens[outputs.start + 1 : outputs.stop + 1], strict=True)
         start = stop

@@ -14,7 +14,10 @@ from pyllama.ggml.types import Floats
 
 
 class Comparison:
-    """Means over the scored tokens so far. A surprise is -ln p, and Δp the change in p, of the text's own token."""
+    """A model against its base, as running means of KL divergence and the like over the scored tokens.
+
+    A surprise is -ln p, and Δp the change in p, of the text's own token.
+    """
 
     def __init__(self) -> None:
         self.surprise, self.base_surprise, self.extra_surprise = Mean(), Mean(), Mean()

@@ -12,7 +12,7 @@ from pyllama.ggml.types import Array
 
 
 class Collector:
-    """Watches the matrices of the layers and, with `process_output`, the head, which may be the embedding."""
+    """Collects an importance matrix for the layers and, with `process_output`, the head, which may be the embedding."""
 
     def __init__(
         self, context: Context, dataset: str | None, process_output: bool, earlier: ImportanceMatrix | None = None

@@ -15,7 +15,7 @@ _IDLE = 1e-5  # a mean square that counts as no activity
 
 @dataclass(frozen=True)
 class WeightStatistics:
-    """Of the mean square activations of one weight's columns. Shares run from 0 to 1."""
+    """Statistics of the mean square activations of one weight's columns. Shares run from 0 to 1."""
 
     layer: int | None
     kind: str

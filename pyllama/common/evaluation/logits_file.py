@@ -19,7 +19,7 @@ from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.files import FileKind, writing
 from pyllama.ggml.types import Floats, round_up
 
-DEPTH = 16  # a row records this much of ln p, down from its likeliest token
+DEPTH = 16  # a row records this much of ln p, down from its top token
 _MAGIC = b"_logits_"
 _HEADER, _SCALE = struct.Struct("<8siii"), struct.Struct("<ff")
 _LARGEST_CODE = 65535
@@ -49,7 +49,7 @@ def save_logits(context: Context, chunks: Chunks, target: Path) -> Generator[Est
 
 
 class SavedLogits:
-    """The first `limit` chunks of a file, or all of them. Rows are read one at a time."""
+    """A base model's logits file, or its first `limit` chunks. Rows are read one at a time."""
 
     def __init__(self, path: Path, limit: int | None = None) -> None:
         self.path = path

@@ -26,7 +26,7 @@ class Estimate:
 
 @dataclass
 class Mean:
-    """Of samples that arrive one at a time. Welford's update keeps the variance from going negative."""
+    """A running mean, with its error. Welford's update keeps the variance from going negative."""
 
     count: int = 0
     value: float = 0.0

@@ -17,7 +17,9 @@ _MIN_SHOWN = 256 << 20
 _COARSEST_TICK = 2 * 10**9  # of file times, in nanoseconds
 
 
-class Record(NamedTuple):
+class FileRecord(NamedTuple):
+    """A file's size, time and checksum as pyllama wrote it, by which later damage is found."""
+
     size: int
     mtime_ns: int
     sha256: str
@@ -63,9 +65,9 @@ def is_remembered(fact: object) -> bool:
     return os.path.exists(_place(fact))
 
 
-def read_record(path: Path) -> Record | None:
+def read_record(path: Path) -> FileRecord | None:
     try:
-        return Record(**json.loads(_place(_key(path)).read_bytes()))
+        return FileRecord(**json.loads(_place(_key(path)).read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
 
@@ -87,11 +89,11 @@ def seal(path: Path, sha256: str | None, converter: int = 0, commit: str = "", i
         with path.open("r+b") as file:
             os.fsync(file.fileno())  # or after a power cut the record could vouch for zeros
         sha256 = sha256 or checksum(path)  # after the time is set: a process that opens it meanwhile would see a write
-        record = Record(stat.st_size, path.stat().st_mtime_ns, sha256, converter, commit, is_provisional)
+        record = FileRecord(stat.st_size, path.stat().st_mtime_ns, sha256, converter, commit, is_provisional)
         _write(_key(path), record._asdict())
 
 
-def is_intact(path: Path, record: Record) -> bool:
+def is_intact(path: Path, record: FileRecord) -> bool:
     """Whether the file still has the recorded contents. It is read only if its time has changed."""
     try:
         stat = path.stat()
@@ -110,7 +112,7 @@ def remembered_checksum(path: Path) -> str:
     stat = path.stat()
     record = read_record(path)
     if not record or (record.size, record.mtime_ns) != (stat.st_size, stat.st_mtime_ns):
-        record = Record(stat.st_size, stat.st_mtime_ns, checksum(path))
+        record = FileRecord(stat.st_size, stat.st_mtime_ns, checksum(path))
         _write(_key(path), record._asdict())
     return record.sha256
 

@@ -29,6 +29,8 @@ _REPOSITORY = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?::([\w.-]+))?", re.ASCII)
 
 
 class HubOptions(NamedTuple):
+    """The options for finding a model on the Hugging Face hub."""
+
     file: str | None = None  # in place of a quantization's name
     token: str | None = None
     offline: bool = False

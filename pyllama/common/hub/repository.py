@@ -41,6 +41,8 @@ def named_architecture(start: bytes) -> str | None:
 
 @dataclass
 class Repository:
+    """A Hugging Face repository, whose files come from the cache or are downloaded to it."""
+
     name: str
     token: str | None = None
     offline: bool = False
@@ -152,10 +154,10 @@ class Repository:
         self.sizes = {name: file.size or 0 for name, file in self._listed.items()}
         return list(self.sizes)
 
-    def _snapshot(self) -> store.Snapshot:
+    def _snapshot(self) -> store.CachedCommit:
         if not self._commit:
             self._hub_files()
-        return store.Snapshot(self._cache, self.name, self._commit)
+        return store.CachedCommit(self._cache, self.name, self._commit)
 
     def _describe(self, names: Sequence[str]) -> list[RemoteFile]:
         for name in names:

@@ -77,7 +77,7 @@ def _install(partial: Path, target: Path, remote: RemoteFile) -> None:
         records.seal(target, remote.sha256)
 
 
-class Snapshot:
+class CachedCommit:
     """One commit in the cache. Its files are links to blobs, which are named by their ETags and shared by commits."""
 
     def __init__(self, cache: Path, name: str, commit: str) -> None:

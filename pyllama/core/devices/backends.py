@@ -13,13 +13,15 @@ _PARTS_FOR_A_RANK, _MIN_PART = 4, 128  # fewer tokens would not repay reading th
 
 
 class Backends:
-    def __init__(self, host: Backend, model: Model, use: ContextBudget) -> None:
-        self._placement, self._offload_kqv = model.placement, use.offload_kqv
+    """The backends that a context allocates on, and the scheduler that compiles its graphs for them."""
+
+    def __init__(self, host: Backend, model: Model, budget: ContextBudget) -> None:
+        self._placement, self._offload_kqv = model.placement, budget.offload_kqv
         self._own: dict[Device | None, Backend] = {}
         if model.placement.devices:
             from pyllama.core.devices.watch import watched_backends
 
-            self._own.update(watched_backends(model, use).items())
+            self._own.update(watched_backends(model, budget).items())
         self._own[None] = host
         self.queued = [own for own in self._own.values() if isinstance(own, QueuedBackend)]
         self._scheduler = Scheduler(list(self._own.values()))

@@ -33,7 +33,7 @@ _LIVE_ACTIVATIONS = 12  # rows of the widest kind for each token, with the arena
 
 
 class Neighbours(NamedTuple):
-    """What else a context's size must allow for. Bytes are those of the CPU's memory."""
+    """The other users of the CPU's memory, which a context's default size must allow for."""
 
     nbytes: int = 0  # such as a projector's weights
     token_bytes: int = 0  # for each token of the context, such as its logits
@@ -54,9 +54,9 @@ def _is_in_ram(site: Device | None) -> bool:
 class HostFootprint:
     """The most bytes of the CPU's memory that a model and its context come to take, also on devices that share it."""
 
-    def __init__(self, model: Model, use: ContextBudget) -> None:
-        architecture, placed, types = model.architecture, model.placement, use.cache_types
-        self._model, self._use, self._n_sequences = model, use, max(use.n_seq_max, 1)
+    def __init__(self, model: Model, budget: ContextBudget) -> None:
+        architecture, placed, types = model.architecture, model.placement, budget.cache_types
+        self._model, self._budget, self._n_sequences = model, budget, max(budget.n_seq_max, 1)
         reaches = reaches_of(architecture.attentions)
         self._window = max(reaches.values(), default=0)
         cells: Counter[bool] = Counter()  # by whether the layer has a window
@@ -65,25 +65,25 @@ class HostFootprint:
             own, site = architecture.attentions[layer], placed.of_cache(layer)
             types.require_fit(own)
             size = own.kv_heads * (types.keys.nbytes(own.key_width) + types.values.nbytes(own.value_width))
-            if _is_in_ram(site) or not (use.offload_kqv or is_remote(site)):
+            if _is_in_ram(site) or not (budget.offload_kqv or is_remote(site)):
                 cells[bool(reach)] += size
                 largest = max(largest, size)
         self.cell_bytes, self._window_cell_bytes = cells[False], cells[True]
-        self._mtp_cell_bytes = largest if use.predicts else 0
+        self._mtp_cell_bytes = largest if budget.predicts else 0
         shapes = [
             shape for (layer, _), shape in architecture.state_shapes.items() if _is_in_ram(placed.of_layer(layer))
         ]
         self._states = 4 * sum(map(math.prod, shapes)) * (1 + (3 + MAX_LASTING) * self._n_sequences)
         tensors = [tensor for name, tensor in model.tensors.items() if _is_in_ram(placed.tensors.get(name))]
-        self.weights = sum(tensor.nbytes for tensor in [*tensors, *(model.unread.values() if use.predicts else ())])
+        self.weights = sum(tensor.nbytes for tensor in [*tensors, *(model.unread.values() if budget.predicts else ())])
         hp = model.hparams
         self._widest = max(hp.n_ff, hp.qkv_rows, 4 * hp.n_embd) if any(map(_is_in_ram, placed.layers)) else 0
 
     def cache(self, n_ctx: int) -> int:
         """With every sequence's part-filled pages, and all the snapshots that it may keep."""
         n_windowed, spare = n_ctx, 2 * self._n_sequences * PAGE_CELLS
-        if not self._use.swa_full:
-            held = window_cells(self._window, self._use.n_ubatch)
+        if not self._budget.swa_full:
+            held = window_cells(self._window, self._budget.n_ubatch)
             n_windowed = min((2 + MAX_LASTING) * held * self._n_sequences, n_ctx)
         whole = (n_ctx + spare) * (self.cell_bytes + self._mtp_cell_bytes + _CELL_RECORD_BYTES)
         return whole + (n_windowed + spare) * self._window_cell_bytes + self._states
@@ -92,7 +92,9 @@ class HostFootprint:
         """An encoder reads each text at once. Logits are in the arena, and then in a copy."""
         if not self._model.architecture.generates:
             return 4 * n_ctx * _LIVE_ACTIVATIONS * self._widest
-        return 4 * min(self._use.n_ubatch, n_ctx) * (_LIVE_ACTIVATIONS * self._widest + 2 * self._model.hparams.n_vocab)
+        return (
+            4 * min(self._budget.n_ubatch, n_ctx) * (_LIVE_ACTIVATIONS * self._widest + 2 * self._model.hparams.n_vocab)
+        )
 
     def total(self, n_ctx: int) -> int:
         return self.weights + self.cache(n_ctx) + self.scratch(n_ctx)
@@ -112,15 +114,15 @@ def _useful_size(model: Model) -> int:
     return max(MIN_CONTEXT, rope.original_context + _STEP if rope and LONG_FACTORS in model.tensors else 0)
 
 
-def _size_on_host(model: Model, use: ContextBudget, memory: int, beside: Neighbours, most: int) -> int:
-    footprint, room = HostFootprint(model, use), memory - max(memory // _SYSTEM_SHARE, _MIN_SYSTEM_BYTES)
+def _size_on_host(model: Model, budget: ContextBudget, memory: int, beside: Neighbours, most: int) -> int:
+    footprint, usable = HostFootprint(model, budget), memory - max(memory // _SYSTEM_SHARE, _MIN_SYSTEM_BYTES)
     n_restored = beside.restored_bytes // max(footprint.cell_bytes, 1)  # at most
 
     def cache(n_ctx: int) -> int:
         return (1 + beside.shares_room) * footprint.cache(n_ctx) + n_ctx * beside.token_bytes
 
     def fits(n_ctx: int) -> bool:
-        if footprint.weights + beside.nbytes + footprint.scratch(n_ctx) + cache(n_ctx) <= room:
+        if footprint.weights + beside.nbytes + footprint.scratch(n_ctx) + cache(n_ctx) <= usable:
             return True
         # Mapped weights can be read again, and snapshots seldom all exist, so such a model still gets a useful size.
         growth = cache(n_ctx) - cache(0) + (0 if model.architecture.generates else footprint.scratch(n_ctx))
@@ -130,23 +132,25 @@ def _size_on_host(model: Model, use: ContextBudget, memory: int, beside: Neighbo
     return _largest(_STEP, most, fits)
 
 
-def fitting_context(model: Model, use: ContextBudget, memory: int, beside: Neighbours, most: int | None = None) -> int:
+def fitting_context(
+    model: Model, budget: ContextBudget, memory: int, beside: Neighbours, most: int | None = None
+) -> int:
     """The training context, or a draft model's `most`, shrunk to fit the devices and `memory` bytes on the CPU."""
-    wanted = size = min(model.hparams.n_ctx_train, most or model.hparams.n_ctx_train)
+    full = size = min(model.hparams.n_ctx_train, most or model.hparams.n_ctx_train)
     where = ""
-    if (fitted := _size_on_host(model, use, memory, beside, size)) < size:
+    if (fitted := _size_on_host(model, budget, memory, beside, size)) < size:
         size, where = fitted, f"{memory / 2**30:.1f} GiB of memory"
     if model.placement.devices:
         from pyllama.core.devices.fitting import cache_fits
 
         fitted = _largest(
-            MIN_CONTEXT, size, lambda n_ctx: cache_fits(model, use._replace(n_ctx=n_ctx), beside.shares_room)
+            MIN_CONTEXT, size, lambda n_ctx: cache_fits(model, budget._replace(n_ctx=n_ctx), beside.shares_room)
         )
         if fitted < size:
             size, where = fitted, "device memory"
     whose = "the draft model's context" if most else "the context"
-    if size < wanted:
-        log.warning("%s holds %d tokens, not the model's %d, to fit %s; -c (n_ctx) sets it", whose, size, wanted, where)
+    if size < full:
+        log.warning("%s holds %d tokens, not the model's %d, to fit %s; -c (n_ctx) sets it", whose, size, full, where)
     else:
         log.info("%s holds %d tokens", whose, size)
     return size

@@ -1,4 +1,4 @@
-"""Divides a model among devices, and finds how much of it, or of a context, they have room for."""
+"""Divides a model among devices, and finds how much of it, or of a context, fits them."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -37,17 +37,20 @@ def _margin(device: Device, total: int) -> int:
 
 
 class Fitter:
-    """`held` is what the model and its context have on each device now, and could give back."""
+    """Places a model's layers and tensors on devices, and says whether they fit.
+
+    `held` is what the model and its context have on each device now, and could give back.
+    """
 
     def __init__(self, model: Model, asked: Offload, held: Mapping[Device, int] | None = None) -> None:
-        self._model, self._asked, self.footprint = model, asked, Footprint(model, asked.use)
+        self._model, self._asked, self.footprint = model, asked, Footprint(model, asked.budget)
         self.n_layers, self._head = model.hparams.n_layer + 1, head_name(model)
         self.free: dict[Device, int] = {}
-        self._room: dict[Device, int] = {}
+        self._usable: dict[Device, int] = {}
         for device in dict.fromkeys([*asked.devices, *asked.candidates]):
             free, total = device.memory()
             self.free[device] = free = min(free + (held or {}).get(device, 0), total)
-            self._room[device] = free - _margin(device, total) - asked.promised.get(device, 0)
+            self._usable[device] = free - _margin(device, total) - asked.promised.get(device, 0)
         self._layer_of = {name: int(found[1]) for name in model.tensors if (found := _LAYER.search(name))}
         self._overridden = {
             name: asked.site(name, None)
@@ -70,23 +73,23 @@ class Fitter:
         footprint, devices = self.footprint, self._asked.devices
         in_layers = sum(footprint.weights[name] for name in self._layer_of) + footprint.cells.total()
         least = footprint.scratch + in_layers // (self.n_layers - 1)
-        shares = [self.free[device] if self._room[device] >= least else 0 for device in devices]
+        shares = [self.free[device] if self._usable[device] >= least else 0 for device in devices]
         return shares if any(shares) else [max(self.free[device], 1) for device in devices]
 
     def _layers_of_ranks(self) -> list[Device | None]:
         """Given shares count layers. Free memory counts their bytes, beside what the first rank has anyway."""
-        sites, rooms = list(self._asked.ranks), list(self._asked.shares)
+        sites, shares = list(self._asked.ranks), list(self._asked.shares)
         sizes = [1] * (self.n_layers - 1)
-        if not rooms:
-            footprint, rooms = self.footprint, list(self._asked.ranks.values())
+        if not shares:
+            footprint, shares = self.footprint, list(self._asked.ranks.values())
             sizes = [1 + footprint.cells[layer] + footprint.states[layer] for layer in range(len(sizes))]
             for name, size in footprint.weights.items():
                 if name in self._layer_of:
                     sizes[min(self._layer_of[name], len(sizes) - 1)] += size
                 else:
-                    rooms[0] -= size
-            rooms = [max(room, 1) for room in rooms]
-        ends = [end * sum(sizes) / sum(rooms) for end in accumulate(rooms)]
+                    shares[0] -= size
+            shares = [max(share, 1) for share in shares]
+        ends = [end * sum(sizes) / sum(shares) for end in accumulate(shares)]
         middles = (end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True))
         return [*(sites[bisect_left(ends, middle)] for middle in middles), sites[0]]
 
@@ -133,7 +136,7 @@ class Fitter:
     def caches(self, placed: ModelPlacement) -> Counter[Device]:
         sizes: Counter[Device] = Counter()
         for layer, size in self.footprint.cells.items():
-            if (device := placed.of_cache(layer)) and (self._asked.use.offload_kqv or is_remote(device)):
+            if (device := placed.of_cache(layer)) and (self._asked.budget.offload_kqv or is_remote(device)):
                 sizes[device] += size
         for layer, size in self.footprint.states.items():
             if device := placed.of_layer(layer):
@@ -143,7 +146,7 @@ class Fitter:
     @cached_property
     def _largest_cells(self) -> dict[int, int]:
         """For each layer, the bytes of its keys or of its values, whichever are more."""
-        types, largest = self._asked.use.cache_types, {}
+        types, largest = self._asked.budget.cache_types, {}
         for layer, own in self._model.architecture.attentions.items():
             sizes = types.keys.nbytes(own.key_width), types.values.nbytes(own.value_width)
             largest[layer] = self.footprint.cells[layer] * max(sizes) // sum(sizes)
@@ -151,7 +154,7 @@ class Fitter:
 
     def oversized_cache(self, placed: ModelPlacement) -> str | None:
         """Says so if the keys or the values of one layer are more than their device's kernels can reach."""
-        for layer, size in self._largest_cells.items() if self._asked.use.offload_kqv else ():
+        for layer, size in self._largest_cells.items() if self._asked.budget.offload_kqv else ():
             if (device := placed.of_cache(layer)) and size > (limit := limits_of(device).max_state_bytes):
                 return (
                     f"a context of {self.footprint.n_ctx} has {mebibytes(size)} of keys or values in one layer, and "
@@ -166,7 +169,7 @@ class Fitter:
         if output := placed.layers[-1]:
             weights[output] += self.footprint.output_extra
         return all(
-            weights[device] + cache_copies * caches[device] + scratch <= self._room[device]
+            weights[device] + cache_copies * caches[device] + scratch <= self._usable[device]
             for device, scratch in placed.scratch.items()
         )
 
@@ -231,8 +234,8 @@ def held_weights(model: Model) -> Counter[Device]:
     return sizes
 
 
-def cache_fits(model: Model, use: ContextBudget, twice: bool) -> bool:
+def cache_fits(model: Model, budget: ContextBudget, twice: bool) -> bool:
     """Whether a loaded model's devices have room for that context's cache, or for two such."""
     placed = model.placement
-    fitter = Fitter(model, placed.asked._replace(use=use), held_weights(model))
+    fitter = Fitter(model, placed.asked._replace(budget=budget), held_weights(model))
     return not fitter.caches(placed) or fitter.fits(placed, 1 + twice)

@@ -46,11 +46,11 @@ def _scratch(graph: Graph) -> int:
 
 
 class Footprint:
-    """In bytes. `cells` and `states` are by layer."""
+    """The bytes that a model and its context need on a device. `cells` and `states` are by layer."""
 
-    def __init__(self, model: Model, use: ContextBudget) -> None:
-        self.model, self.use, trained = model, use, model.hparams.n_ctx_train
-        self.n_ctx = min(trained, MIN_CONTEXT) if use.n_ctx is None else max(use.n_ctx, 0) or trained
+    def __init__(self, model: Model, budget: ContextBudget) -> None:
+        self.model, self.budget, trained = model, budget, model.hparams.n_ctx_train
+        self.n_ctx = min(trained, MIN_CONTEXT) if budget.n_ctx is None else max(budget.n_ctx, 0) or trained
         self.weights = {name: weight_bytes(tensor) for name, tensor in model.tensors.items()}
         self.cells: Counter[int] = Counter()
         self.states: Counter[int] = Counter()
@@ -63,8 +63,8 @@ class Footprint:
             g, x = RowBuilder(model.graph_config()), placeholder((self._n_ubatch, model.hparams.n_embd))
             self.output_scratch = _scratch(Graph([model.architecture.head(g, g.weights, x)]))
             n_vocab = model.hparams.n_vocab  # the store, and half as much for choosing its rows' candidates
-            self.output_scratch += 6 * n_vocab * store_rows(n_vocab, max(use.n_seq_max, 1), self._n_ubatch)
-        if use.predicts:
+            self.output_scratch += 6 * n_vocab * store_rows(n_vocab, max(budget.n_seq_max, 1), self._n_ubatch)
+        if budget.predicts:
             last = f"blk.{model.hparams.n_layer - 1}."
             layer = sum(size for name, size in self.weights.items() if name.startswith(last))
             own = sum(map(weight_bytes, model.unread.values()))
@@ -72,23 +72,23 @@ class Footprint:
 
     @property
     def _n_ubatch(self) -> int:
-        return max(min(self.use.n_ubatch or self.n_ctx, self.n_ctx), 1)
+        return max(min(self.budget.n_ubatch or self.n_ctx, self.n_ctx), 1)
 
     def _measure(self, model: Model) -> int:
         """Adds the model's cache, and gives the scratch of its layers."""
-        architecture, use, n_layer = model.architecture, self.use, model.hparams.n_layer
-        n_tokens, n_sequences, n_ctx = self._n_ubatch, max(use.n_seq_max, 1), self.n_ctx
+        architecture, budget, n_layer = model.architecture, self.budget, model.hparams.n_layer
+        n_tokens, n_sequences, n_ctx = self._n_ubatch, max(budget.n_seq_max, 1), self.n_ctx
         if not architecture.generates:  # it keeps nothing, and reads each text whole
             n_ctx = n_tokens = max(n_tokens, min(n_ctx, model.hparams.n_ctx_train))
-        options = CacheOptions(n_ctx, n_tokens, n_sequences, use.cache_types, 0, use.swa_full)
+        options = CacheOptions(n_ctx, n_tokens, n_sequences, budget.cache_types, 0, budget.swa_full)
         cache = KvCache(architecture, _counting(self.cells), _counting(self.states), options)
-        setup = model.graph_config(architecture.layer_ropes(architecture.rope, n_ctx))
+        config = model.graph_config(architecture.layer_ropes(architecture.rope, n_ctx))
         if architecture.encoder:
             layers = architecture.attentions.values()
-            cross = CrossCache(layers, use.cache_types, _counting(self.cells), n_sequences, MIN_PAGES)
-            setup = replace(setup, cross=cross)
+            cross = CrossCache(layers, budget.cache_types, _counting(self.cells), n_sequences, MIN_PAGES)
+            config = replace(config, cross=cross)
         tables = n_sequences, 2 * ceil_div(n_ctx, PAGE_CELLS)
         shape = GraphShape(n_tokens, 0, tables, (n_layer - 1, n_layer), False)
-        graph = architecture.graph(GraphBuilder(setup, cache, shape))
+        graph = architecture.graph(GraphBuilder(config, cache, shape))
         self.inputs |= {tensor.name for tensor in ancestry(graph.outputs[:1]) if tensor.buffer}
         return _scratch(graph)

@@ -20,19 +20,19 @@ def load_on_devices(
     """`found` has the file's own tensors. `report` takes the share that is done."""
     fitter = Fitter(found, asked)
     placed, head = fitter.placement(), head_name(found)
-    wanted: dict[Device | None, list[Tensor]] = {device: [] for device in (*placed.devices, None)}
+    by_site: dict[Device | None, list[Tensor]] = {device: [] for device in (*placed.devices, None)}
     for name, tensor in found.tensors.items():
-        wanted[placed.tensors.get(name)].append(tensor)
+        by_site[placed.tensors.get(name)].append(tensor)
     if is_apart := head and placed.head is not placed.tensors.get(head):
-        wanted[placed.head].append(found.tensors[head])
+        by_site[placed.head].append(found.tensors[head])
     for device in placed.devices:  # rather than find out after most of the copying
-        if sum(tensor.nbytes for tensor in wanted[device]) > fitter.free[device]:
+        if sum(tensor.nbytes for tensor in by_site[device]) > fitter.free[device]:
             raise OutOfMemoryError(fitter.shortage(placed, device, "the weights do not fit"))
 
     loaded: dict[tuple[Device | None, str], Tensor] = {}
-    done, total = 0, sum(tensor.nbytes for own in wanted.values() for tensor in own)
-    backends = {site: site.backend() if site else host for site in wanted}
-    for site, own in sorted(wanted.items(), key=lambda item: not is_remote(item[0])):  # other ranks load meanwhile
+    done, total = 0, sum(tensor.nbytes for own in by_site.values() for tensor in own)
+    backends = {site: site.backend() if site else host for site in by_site}
+    for site, own in sorted(by_site.items(), key=lambda item: not is_remote(item[0])):  # other ranks load meanwhile
         multiplied = {tensor for tensor in own if tensor in matrices and (tensor.name != head or site is placed.head)}
         try:
             for source, tensor in zip(own, backends[site].load(own, multiplied), strict=True):

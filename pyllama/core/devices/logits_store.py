@@ -53,7 +53,7 @@ class _Pass:
 
 
 class LogitsStore:
-    """Decides which passes leave their logits in `tensor`, and saves those that are still held before the next does."""
+    """A device buffer for a pass's logits. Rows that are still held are saved before the next pass overwrites them."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor

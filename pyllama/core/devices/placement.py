@@ -18,7 +18,7 @@ def is_remote(site: Device | None) -> bool:
 
 
 class ContextBudget(NamedTuple):
-    """The context that a model is to have, which also needs room on its devices."""
+    """The sizes of the context that a model is to have, for which its devices must keep memory free."""
 
     n_ctx: int | None = None  # 0 is the model's own, and None the lesser of that and MIN_CONTEXT
     n_ubatch: int = 512
@@ -31,13 +31,13 @@ class ContextBudget(NamedTuple):
 
 
 class Offload(NamedTuple):
-    """What is asked for. The output counts as the last layer, and the last layers go first."""
+    """A request to offload layers to devices. The output counts as the last layer, and the last layers go first."""
 
     devices: Sequence[Device] = ()
     n_layers: int = AS_MANY_AS_FIT
     shares: Sequence[float] = ()  # of the layers, for each device; by default they follow free memory
     overrides: Sequence[Override] = ()  # the first that is found in a tensor's name decides
-    use: ContextBudget = ContextBudget()
+    budget: ContextBudget = ContextBudget()
     promised: Mapping[Device, int] = {}  # bytes that are free now, but that another model's programs will take
     flag: str = "-ngl"  # that sets `n_layers`, for advice
     ranks: Mapping[Device | None, int] = {}  # if any, these share all layers, and the first has the ends; by free bytes
@@ -53,6 +53,8 @@ class Offload(NamedTuple):
 
 
 class ModelPlacement(NamedTuple):
+    """The devices that a model's layers, KV caches and tensors were given."""
+
     asked: Offload = Offload()
     layers: Sequence[Device | None] = (None,)  # the last is the output's, and also that of any later layer
     caches: Mapping[int, Device | None] = {}  # by layer, where its keys and values are not with it

@@ -10,6 +10,7 @@ from pyllama.ggml import Graph, Program
 from pyllama.ggml.backend import VaryingProgram
 from pyllama.ggml.extent import FEW_ROWS, Counts, varying
 from pyllama.ggml.graph import Wanted
+from pyllama.lru import LruCache
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +38,13 @@ class Recipe(NamedTuple, Generic[T]):
 
 
 class Programs(Generic[T]):
+    """An LRU cache of compiled programs, and of the graphs that they are planned from."""
+
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
-        self._programs: dict[Hashable, tuple[Program, T]] = {}  # least recently used first
-        self._graphs: dict[Hashable, tuple[VaryingProgram, T] | None] = {}  # likewise; None if the counts cannot vary
+        self._programs: LruCache[Hashable, tuple[Program, T]] = LruCache(_MAX_KEPT)
+        # None for a graph whose counts cannot vary
+        self._graphs: LruCache[Hashable, tuple[VaryingProgram, T] | None] = LruCache(_MAX_KEPT)
 
     def clear(self) -> None:
         self._programs.clear()
@@ -48,19 +52,14 @@ class Programs(Generic[T]):
 
     def recent(self, key: Hashable) -> tuple[Program, T] | None:
         """What `make` gave for this key, if it is still kept."""
-        if found := self._programs.pop(key, None):
-            self._programs[key] = found
-        return found
+        return self._programs.get(key)
 
     def make(self, key: Hashable, recipe: Recipe[T]) -> tuple[Program, T]:
         self._backends.prepare(batched=recipe.counts["tokens"] > 1)
         which = recipe.kind, *recipe.capacities.values()
-        shared = self._graphs.pop(which) if which in self._graphs else self._at_capacity(recipe)
-        _keep(self._graphs, which, shared)
+        shared = self._graphs.get_or_make(which, lambda: self._at_capacity(recipe))
         compiled, inputs = shared or self._compiled(recipe, recipe.counts)
-        made = compiled.at(recipe.counts, recipe.outputs), inputs
-        _keep(self._programs, key, made)
-        return made
+        return self._programs.put(key, (compiled.at(recipe.counts, recipe.outputs), inputs))
 
     def for_rows(self, rows: int, build: Callable[[int], tuple[Graph, T]]) -> tuple[Program, T]:
         """For a graph in which only the rows vary."""
@@ -79,9 +78,3 @@ class Programs(Generic[T]):
     def _compiled(self, recipe: Recipe[T], extents: Counts) -> tuple[VaryingProgram, T]:
         graph, inputs = recipe.build(extents)
         return self._backends.compile(graph), inputs
-
-
-def _keep(kept: dict[Hashable, T], key: Hashable, value: T) -> None:
-    if len(kept) >= _MAX_KEPT:
-        del kept[next(iter(kept))]
-    kept[key] = value

@@ -22,8 +22,8 @@ _WHILE_GROWING = 4  # times the cache: the old, the new of twice its size, and o
 class _Ledger:
     """What one context has on all its devices."""
 
-    def __init__(self, model: Model, use: ContextBudget) -> None:
-        self._model, self._use = model, use
+    def __init__(self, model: Model, budget: ContextBudget) -> None:
+        self._model, self._budget = model, budget
         self.state: WeakKeyDictionary[Buffer, tuple[Device, int]] = WeakKeyDictionary()
         self.has_compiled = False
 
@@ -31,12 +31,12 @@ class _Ledger:
         placed, held = self._model.placement, held_weights(self._model)
         for own, nbytes in list(self.state.values()):
             held[own] += nbytes
-        fitter = Fitter(self._model, placed.asked._replace(use=self._use), held)
+        fitter = Fitter(self._model, placed.asked._replace(budget=self._budget), held)
         return OutOfMemoryError(f"{fitter.shortage(placed, device, cause, cache_copies)}, and a smaller -c or -ub may")
 
 
 class _WatchedProgram:
-    def __init__(self, program: Program, backend: "_Watched") -> None:
+    def __init__(self, program: Program, backend: "_WatchedBackend") -> None:
         self._program, self._backend = program, backend
 
     def run(self, feeds: Feeds) -> list[Array]:
@@ -47,7 +47,7 @@ class _WatchedProgram:
 
 
 class _WatchedGraph:
-    def __init__(self, compiled: VaryingProgram, backend: "_Watched") -> None:
+    def __init__(self, compiled: VaryingProgram, backend: "_WatchedBackend") -> None:
         self._compiled, self._backend = compiled, backend
 
     def at(self, counts: Counts, outputs: Wanted = None) -> Program:
@@ -57,7 +57,9 @@ class _WatchedGraph:
             raise self._backend.no_scratch(error) from error
 
 
-class _Watched(VaryingBackend):
+class _WatchedBackend(VaryingBackend):
+    """A device's backend, whose out-of-memory errors say what would fit."""
+
     def __init__(self, device: Device, ledger: _Ledger) -> None:
         self._device, self._ledger, self._backend = device, ledger, device.backend()
         self.name = self._backend.name
@@ -98,7 +100,7 @@ class _Watched(VaryingBackend):
             raise self.no_scratch(error) from error
 
 
-def watched_backends(model: Model, use: ContextBudget) -> dict[Device, Backend]:
+def watched_backends(model: Model, budget: ContextBudget) -> dict[Device, Backend]:
     """A new one for each of the model's devices. Another rank explains itself."""
-    ledger = _Ledger(model, use)
-    return {one: one.backend() if is_remote(one) else _Watched(one, ledger) for one in model.placement.devices}
+    ledger = _Ledger(model, budget)
+    return {one: one.backend() if is_remote(one) else _WatchedBackend(one, ledger) for one in model.placement.devices}
