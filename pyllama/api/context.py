@@ -9,14 +9,13 @@ from pyllama.api.handles import Handle, free, owned_by, unwrap
 from pyllama.api.memory import llama_memory_t
 from pyllama.api.model import core_model, llama_model
 from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
-from pyllama.backends.cpu import host
 from pyllama.core.batch import BatchRequest
-from pyllama.core.devices.context_size import HostFootprint, Neighbours, fitting_context
+from pyllama.core.devices.context_size import Neighbours
 from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.running.context import Context, Outcome
 from pyllama.errors import freeing_on_failure
 from pyllama.ggml.types import Floats
-from pyllama.runtime.context import backends_of, default_n_ctx, open_context
+from pyllama.runtime.context import backends_of, default_n_ctx, draft_n_ctx, open_context
 from pyllama.runtime.params import llama_context_params, llama_sampler_seq_config, require_type
 
 
@@ -50,10 +49,7 @@ def default_size(model: llama_model, use: ContextBudget, beside: Neighbours) -> 
 
 
 def draft_size(draft: llama_model, use: ContextBudget, model: llama_model, model_use: ContextBudget) -> int:
-    """The same for a draft model, in the room that `model` and its context leave, and no larger than that context."""
-    assert model_use.n_ctx
-    taken = Neighbours(HostFootprint(unwrap(model, llama_model), model_use).total(model_use.n_ctx))
-    return fitting_context(unwrap(draft, llama_model), use, host.total_memory(), taken, model_use.n_ctx)
+    return draft_n_ctx(core_model(draft), use, core_model(model), model_use)
 
 
 @freeing_on_failure

@@ -39,14 +39,14 @@ def second_half(size: int) -> int:
 
 
 def separate_chunks(tokens: Sequence[int], size: int, limit: int | None = None, skipped: int = 0) -> Chunks:
-    """Side by side. Tokens that fill no whole chunk are left over."""
+    """Cut a text into chunks that lie side by side. Tokens that fill no whole chunk are left over."""
     _require_length(tokens, size, skipped)
     count = len(tokens) // size - skipped
     return Chunks(tokens[skipped * size :], size, size, min(count, limit or count), second_half(size), True)
 
 
 def sliding_chunks(tokens: Sequence[int], n_ctx: int, stride: int, limit: int | None = None) -> Chunks:
-    """Overlapping, so that their scored ends lie side by side. The size, and the lack of BOS, are llama.cpp's."""
+    """Cut a text into overlapping chunks whose scored ends lie side by side. As in llama.cpp, they get no BOS."""
     size = round_up(n_ctx + stride // 2, _WINDOW_STEP)
     if stride >= size:
         raise ArgumentError(f"a stride of {stride} leaves no context in a window of {size} tokens")

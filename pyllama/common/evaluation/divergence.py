@@ -58,7 +58,7 @@ class Comparison:
 
 
 def compare_by_chunk(context: Context, saved: SavedLogits) -> Iterator[Comparison]:
-    """One comparison, yielded again as each chunk is added to it."""
+    """Compare a model with saved logits. One comparison is yielded again as each chunk is added to it."""
     saved.require_vocabulary(context.model.hparams.n_vocab)
     comparison, chunks, rows = Comparison(), saved.chunks, saved.rows()
     for index in range(chunks.count):

@@ -73,7 +73,7 @@ def _of_weight(name: str, matrix: ImportanceMatrix) -> WeightStatistics:
 
 
 def weight_statistics(matrix: ImportanceMatrix) -> list[WeightStatistics]:
-    """By kind, and within a kind from the largest total. Experts and weights that were never used are left out."""
+    """Summarize each weight, by kind and then from the largest total. Unused experts and weights are left out."""
     for name, entry in matrix.entries.items():
         if not (np.isfinite(entry.sums) & (entry.sums >= 0)).all():
             raise ModelFileError(f"the importance of {name} holds NaN, infinity or a negative number")

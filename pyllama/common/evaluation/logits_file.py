@@ -41,7 +41,7 @@ def _encoded(log_probs: Floats) -> bytes:
 
 
 def save_logits(context: Context, chunks: Chunks, target: Path) -> Generator[Estimate, None, None]:
-    """As `surprise_by_chunk`, for chunks that lie side by side. Closing it early leaves `target` as it was."""
+    """Write a logits file of separate chunks, yielding as `surprise_by_chunk`. Closing early leaves `target` alone."""
     with writing(target, LOGITS_FILE) as file:
         file.write(_HEADER.pack(_MAGIC, chunks.size, context.model.hparams.n_vocab, chunks.count))
         file.write(np.array(chunks.tokens[: chunks.count * chunks.size], "<i4").tobytes())

@@ -43,7 +43,7 @@ class Mean:
 
 
 def log_softmax(logits: Floats) -> Floats:
-    """Of one row: it stays in the CPU's cache through all the passes, as a batch of rows would not."""
+    """The logprobs of one row, which stays in the CPU's cache through all the passes, as a batch would not."""
     shifted: Floats = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     return shifted

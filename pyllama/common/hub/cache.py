@@ -36,7 +36,7 @@ def folder_copy(folder: Path, is_ours: bool = True) -> Copy:
 
 
 def snapshots(cache: Path, name: str, is_ours: bool = True) -> list[Copy]:
-    """The main branch's, the newest first. Some may be incomplete."""
+    """The cached snapshots of the main branch, the newest first. Some may be incomplete."""
     root = repository_folder(cache, name)
     try:
         refs = {
@@ -91,7 +91,7 @@ def _flat_copy(folder: Path, repository: str) -> Copy:
 
 
 def llama_cpp_copies(name: str) -> list[Copy]:
-    """Without LLAMA_CACHE, recent builds share huggingface_hub's cache, so only an older one's folder is left."""
+    """The copies in llama.cpp's own cache. Without LLAMA_CACHE, only older builds have one."""
     if not (chosen := os.environ.get("LLAMA_CACHE")):
         return [_flat_copy(system_cache_folder() / "llama.cpp", name)]
     folder = Path(os.path.expanduser(chosen))

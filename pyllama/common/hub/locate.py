@@ -113,7 +113,7 @@ def _remove_outdated(target: Path, name: str) -> None:
 
 
 def local_model(path: StrPath) -> Path:
-    """A file as it is. A Hugging Face folder is converted, and again if it, the converter or the result changes."""
+    """The GGUF file for a path. A Hugging Face folder is converted, and again if it or its conversion is stale."""
     if not Path(path).is_dir():
         return Path(path)
     folder = Path(path).resolve()
@@ -138,7 +138,7 @@ def _projector_conversion(key: object, name: str) -> Path:
 
 
 def local_projector(folder: StrPath) -> Path | None:
-    """That of a Hugging Face folder, converted as its model is. None for a file, or a model that does not see."""
+    """The projector of a Hugging Face folder, converted as its model is. None for a file, or a text-only model."""
     if not _sees(folder := Path(folder).resolve()):
         return None
     state, name = _folder_state(folder)
@@ -170,7 +170,7 @@ def _hub_projector_conversion(name: str, commit: str = "") -> Path:
 
 
 def _projector_mark(name: str) -> Path:
-    """A file whose presence says that the repository's converted model sees."""
+    """A file whose presence says that the repository's converted model has vision."""
     return _hub_projector_conversion(name).with_suffix(".due")
 
 
@@ -238,7 +238,7 @@ def _named_file(repository: "Repository", files: list[str], quant: str | None, o
 
 
 def hub_model(text: str, options: HubOptions) -> Path:
-    """A GGUF repository's file, or a safetensors repository's conversion, which is then used without asking the hub."""
+    """Fetch a repository's GGUF file, or convert its safetensors. A conversion is then used without asking the hub."""
     name, quant = parse_repository(text)
     _listings.pop((name, quant, options), None)
     if old := _hub_conversion(name, quant, options):
@@ -282,7 +282,7 @@ def _convert_hub_projector(repository: "Repository", files: list[str]) -> Path |
 def hub_projector(text: str, options: HubOptions, insist: bool = False) -> Path | None:
     """The mmproj file beside a repository's GGUF model, or else the conversion of its checkpoint's.
 
-    Converting a model that sees leaves a mark. For a converted model without one, only `insist` asks the hub.
+    Converting a vision model leaves a mark. For a converted model without one, only `insist` asks the hub.
     """
     name, quant = parse_repository(text)
     listing = _listings.get((name, quant, options))

@@ -42,7 +42,7 @@ class Neighbours(NamedTuple):
 
 
 def file_bytes(files: Iterable[StrPath | None]) -> int:
-    """Of files that are yet to be loaded, with all their shards. One that is missing counts nothing."""
+    """The size of files that are yet to be loaded, with all their shards. One that is missing counts nothing."""
     parts = [part for file in files if file for part in shard_names(os.fspath(file))]
     return sum(os.path.getsize(part) for part in parts if os.path.isfile(part))
 

@@ -1,4 +1,4 @@
-"""Divides a model among devices, and finds how much of it, or of a context, fits them."""
+"""Divides a model among devices, and finds how much of it, or of a context, they can hold."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -23,7 +23,7 @@ def mebibytes(nbytes: int) -> str:
 
 
 def head_name(model: Model) -> str:
-    """Of the matrix that gives logits, which may also be the table of embeddings. Empty for an encoder."""
+    """The name of the matrix that gives logits, which may be the table of embeddings. Empty for an encoder."""
     if not model.architecture.generates:
         return ""
     return "output.weight" if "output.weight" in model.tensors else "token_embd.weight"

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 def load_on_devices(
     found: Model, matrices: Collection[Tensor], host: Backend, asked: Offload, report: Callable[[float], None]
 ) -> Model:
-    """`found` has the file's own tensors. `report` takes the share that is done."""
+    """Place a model and load its weights. `found` has the file's own tensors. `report` takes the share that is done."""
     fitter = Fitter(found, asked)
     placed, head = fitter.placement(), head_name(found)
     by_site: dict[Device | None, list[Tensor]] = {device: [] for device in (*placed.devices, None)}

@@ -174,7 +174,7 @@ class Projector(ABC):
     def block(
         self, g: VisionBuilder, w: Layer, x: Tensor, rotation: Tensor | None = None, runs: Array | None = None
     ) -> Tensor:
-        """`rotation` turns queries and keys, and `runs` are as `g.attend` takes them."""
+        """`rotation` is the RoPE of queries and keys, and `runs` are as `g.attend` takes them."""
         q, k, v = self.qkv(g, w, self.norm(x, w.ln1))
         if rotation:
             q, k = (ops.rope(one, rotation, interleaved=self.interleaved_rope) for one in (q, k))
