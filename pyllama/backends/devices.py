@@ -131,7 +131,7 @@ def survey() -> Survey:
     return Survey(devices, [reason for kind in _KINDS for reason in _reasons(kind)])
 
 
-def _wanted_kinds() -> list[_Kind]:
+def _enabled_kinds() -> list[_Kind]:
     """Those whose extra is installed, unless the user has switched GPUs off."""
     return [] if os.environ.get("PYLLAMA_NO_GPU") else [kind for kind in _KINDS if _is_installed(kind.packages[0])]
 
@@ -142,7 +142,7 @@ def _gpus(kind: _Kind) -> list[Device]:
 
 def default_devices() -> list[Device]:
     """The GPUs of the first kind that has any, so that a card with two drivers counts once."""
-    return next(filter(None, map(_gpus, _wanted_kinds())), [])
+    return next(filter(None, map(_gpus, _enabled_kinds())), [])
 
 
 def _faults(kind: _Kind, *, searches_bus: bool) -> list[str]:
@@ -179,7 +179,7 @@ def devices_for_model() -> list[Device]:
     """The default devices that pass their self-test, with one warning in a process if a GPU had to be passed over."""
     first, faults = default_devices(), list[str]()
     gpus = _proven(first, faults)
-    for kind in _wanted_kinds():
+    for kind in _enabled_kinds():
         if not gpus and _gpus(kind) != first:
             gpus = _proven(_gpus(kind), faults)
         if gpus and _gpus(kind):
@@ -198,10 +198,10 @@ def devices_for_model() -> list[Device]:
 
 
 def named_device(name: str) -> Device:
-    wanted = name.lower()
-    kinds = [kind for kind in _KINDS if wanted.startswith(kind.name.lower())]
+    lower = name.lower()
+    kinds = [kind for kind in _KINDS if lower.startswith(kind.name.lower())]
     for device in (device for kind in kinds for device in _of_kind(kind).devices):
-        if device.name.lower() == wanted:
+        if device.name.lower() == lower:
             return device
     names = ", ".join(device.name for device in survey().devices) or "none"
     reasons = "".join(f" ({reason})" for kind in kinds for reason in _reasons(kind))

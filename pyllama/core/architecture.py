@@ -111,7 +111,7 @@ class Architecture(ModelSpec, ABC):
             for name, weight in self.layer_weights(layer).items():
                 yield from weight.slots(f"{self.layer_prefix}.{layer}.", name, f"{self.hf_layers}.{layer}.")
 
-    def mtp_slots(self) -> Iterator[Slot]:
+    def mtp_tensor_specs(self) -> Iterator[Slot]:
         """As `slots`, for the first MTP layer."""
         layer = self.hparams.n_layer
         for name, weight in self.prediction_weights(layer).items() if self.hparams.n_mtp_layers else ():

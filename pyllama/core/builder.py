@@ -50,7 +50,7 @@ class Inputs:
     """A graph's input tensors, which the runner feeds for each micro-batch."""
 
     def __init__(self, shape: GraphShape, spec: ModelSpec, cache: KvCache) -> None:
-        n_pages, n_window_pages, n_state_slots = cache.sizes
+        n_pages, n_window_pages, n_states = cache.sizes
         each_token = (shape.n_tokens,)
         n_tables, table_pages = shape.table_shape
         self.tokens = index_input(each_token, spec.hparams.n_vocab, "tokens")
@@ -59,7 +59,7 @@ class Inputs:
         self.positions = index_input(each_token, spec.n_positions, "positions")
         axes = ("row", "column") if shape.takes_places else ()
         self.places = [index_input(each_token, self.positions.limit, f"positions by {axis}") for axis in axes]
-        self.slots = index_input(each_token, n_pages * PAGE_CELLS, "slots")
+        self.cell_ids = index_input(each_token, n_pages * PAGE_CELLS, "cell ids")
         self.output_rows = index_input((max(shape.n_outputs, 1),), shape.n_tokens, "output rows")
         self.tables = index_input((n_tables * table_pages,), n_pages, "page tables")
         self.sees = Visibility(
@@ -67,10 +67,10 @@ class Inputs:
             index_input(each_token, n_tables, "page table"),
             index_input(each_token, table_pages * PAGE_CELLS, "last cell"),
         )
-        self.window_slots = index_input(each_token, n_window_pages * PAGE_CELLS, "slots of windows")
+        self.window_cell_ids = index_input(each_token, n_window_pages * PAGE_CELLS, "cell ids of windows")
         self.window_tables = index_input(self.tables.shape, n_window_pages, "page tables of windows")
         self.firsts = {window: index_input(each_token, self.sees.last.limit, "first cell") for window in cache.windows}
-        self.flow = StateFlow(*(index_input(each_token, n_state_slots, f"{end} state") for end in ("source", "target")))
+        self.flow = StateFlow(*(index_input(each_token, n_states, f"{end} state") for end in ("source", "target")))
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
         self.cross: Visibility | None = None  # likewise
@@ -203,7 +203,7 @@ class GraphBuilder(RowBuilder):
         return x + direction if direction else x
 
     def state(self, name: str) -> Tensor:
-        """One of the layer's `states`, as (slots, *shape). `flow` says which slots each token reads and writes."""
+        """One of the layer's `states`, as (states, *shape). `flow` says which each token reads and writes."""
         return self._cache.states.tensors[self.layer, name]
 
     def carried(self, node: Tensor) -> Tensor:
@@ -273,11 +273,14 @@ class GraphBuilder(RowBuilder):
         """
         own = self._spec.attentions[self.layer]
         inputs, source = self.inputs, self.layer if own.source is None else own.source
-        slots, sees = inputs.slots, replace(inputs.sees, first=inputs.firsts.get(own.window))
-        if self._cache.sheets_of(source) is not self._cache.sheets:
-            slots, sees = inputs.window_slots, replace(sees, tables=inputs.window_tables.reshape(*sees.tables.shape))
+        cell_ids, sees = inputs.cell_ids, replace(inputs.sees, first=inputs.firsts.get(own.window))
+        if self._cache.kv_pool_of(source) is not self._cache.kv_pool:
+            cell_ids, sees = (
+                inputs.window_cell_ids,
+                replace(sees, tables=inputs.window_tables.reshape(*sees.tables.shape)),
+            )
         if k and v:
-            self._cached[self.layer] = self._cache.store(self.layer, k, v, slots)
+            self._cached[self.layer] = self._cache.store(self.layer, k, v, cell_ids)
         keys, values = self._cached[source]
         if own.max_alibi_bias > 0:
             bias = constant(alibi_slopes(own.heads, own.max_alibi_bias))

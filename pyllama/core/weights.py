@@ -23,7 +23,7 @@ class Origin(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """One tensor of a file."""
+    """The declaration of one tensor of a file."""
 
     name: str
     shape: Shape
@@ -49,17 +49,17 @@ class Weight:
     keep_f32: bool = False
 
     def slots(self, prefix: str, name: str, hf_prefix: str) -> list[Slot]:
-        slots = self._slots(prefix + name, hf_prefix)
+        specs = self._specs(prefix + name, hf_prefix)
         if self.replaced_by:
-            slots = [slot._replace(replaced_by=f"{prefix}{self.replaced_by}.weight") for slot in slots]
+            specs = [spec._replace(replaced_by=f"{prefix}{self.replaced_by}.weight") for spec in specs]
         others = (
-            {slot.name: slot.origins for slot in self.otherwise.slots(prefix, name, hf_prefix)}
+            {spec.name: spec.origins for spec in self.otherwise.slots(prefix, name, hf_prefix)}
             if self.otherwise
             else {}
         )
-        return [slot._replace(origins=slot.origins + others.get(slot.name, ())) for slot in slots] if others else slots
+        return [spec._replace(origins=spec.origins + others.get(spec.name, ())) for spec in specs] if others else specs
 
-    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
         raise NotImplementedError
 
     def _weight(self, name: str, hf_prefix: str, shape: Shape, role: Role) -> Slot:
@@ -85,7 +85,7 @@ class Vector(Weight):
 
     width: int
 
-    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
         shape = (self.width,)
         weight = self._weight(f"{name}.weight", hf_prefix, shape, "vector")
         return [weight, self._bias(name, hf_prefix, shape, shape, None)] if self.bias else [weight]
@@ -97,7 +97,7 @@ class Values(Weight):
 
     shape: Shape
 
-    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
         return [self._weight(name, hf_prefix, self.shape, "vector")]
 
 
@@ -120,14 +120,14 @@ class Matrix(Weight):
     rows: int
     columns: int
 
-    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
         hf_rows = self.hf_shape[0] if self.hf_shape and self.from_hf is not transposed else self.rows
         weight = self._weight(f"{name}.weight", hf_prefix, (self.rows, self.columns), "matrix")
         return [weight, self._bias(name, hf_prefix, (self.rows,), (hf_rows,), self.from_hf), *self._scales(name, 1)]
 
 
 @dataclass(eq=False, repr=False)
-class Experts(Weight):
+class ExpertStack(Weight):
     """A stack of matrices. `hf` names one tensor for them all or, with EXPERT in it, one for each."""
 
     count: int
@@ -135,7 +135,7 @@ class Experts(Weight):
     columns: int
     hf_scale: str | None = field(default=None, kw_only=True)  # a parameter with a factor for each matrix
 
-    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
         weight = self._weight(f"{name}.weight", hf_prefix, (self.count, self.rows, self.columns), "matrix")
         scales = self._scales(name, self.count)
         if self.hf_scale:
@@ -150,7 +150,7 @@ class Table(Weight):
     rows: int
     columns: int
 
-    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
         return [self._weight(f"{name}.weight", hf_prefix, (self.rows, self.columns), "table")]
 
 

@@ -67,15 +67,15 @@ def _remixed(mixture: Tensor, by_choice: list[Tensor], select: Callable[[Tensor]
 def select_rows(output: Tensor, rows: Tensor, graph_effects: list[Tensor]) -> Graph:
     """The graph of `output[rows]`, with the selection moved up to where the effects stop needing every row."""
     whole = set(ancestry(graph_effects))
-    wanted = {output}
+    needed = {output}
     order = [tensor for tensor in ancestry([output]) if tensor not in whole]
     mixtures: dict[Tensor, list[Tensor]] = {}
     for node in reversed(order):
-        if node in wanted and (by_choice := _by_choice(node, order)):
+        if node in needed and (by_choice := _by_choice(node, order)):
             mixtures[node] = by_choice
-            wanted.update(node.sources[2:], (one.sources[0] for one in by_choice if _gathers_tokens(one)))
-        elif node in wanted:
-            wanted.update(node.sources[i] for i in _row_sources(node) or ())
+            needed.update(node.sources[2:], (one.sources[0] for one in by_choice if _gathers_tokens(one)))
+        elif node in needed:
+            needed.update(node.sources[i] for i in _row_sources(node) or ())
 
     selected: dict[Tensor, Tensor] = {}
 
@@ -88,7 +88,7 @@ def select_rows(output: Tensor, rows: Tensor, graph_effects: list[Tensor]) -> Gr
     for node in order:
         if node in mixtures:
             selected[node] = _remixed(node, mixtures[node], select)
-        elif node in wanted and (by_row := _row_sources(node)):
+        elif node in needed and (by_row := _row_sources(node)):
             sources = tuple(select(source) if i in by_row else source for i, source in enumerate(node.sources))
             selected[node] = Tensor((rows.shape[0], *node.shape[1:]), node.type, node.op, sources, limit=node.limit)
     return Graph([select(output)], graph_effects)

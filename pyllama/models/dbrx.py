@@ -8,7 +8,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, mixture, router_weight
 from pyllama.core.layers.rope import rope_keys_from_hf
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import Experts, Layer, Matrix, Table, Vector, Weights, transposed
+from pyllama.core.weights import ExpertStack, Layer, Matrix, Table, Vector, Weights, transposed
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -44,7 +44,7 @@ class Dbrx(Architecture):
 
     def layer_weights(self, layer: int) -> Weights:
         hp, count, width = self.hparams, self.routing.count, self.routing.width
-        wide = Experts(count, width, hp.n_embd, hf="ffn.experts.mlp", hf_shape=(count * width, hp.n_embd))
+        wide = ExpertStack(count, width, hp.n_embd, hf="ffn.experts.mlp", hf_shape=(count * width, hp.n_embd))
         return {
             "attn_norm": Vector(hp.n_embd, hf="norm_attn_norm.norm_1"),
             "attn_qkv": Matrix(hp.qkv_rows, hp.n_embd, hf="norm_attn_norm.attn.Wqkv"),

@@ -83,7 +83,7 @@ class DeepSeek2(DeepSeek):
         if "mlp_layer_types" in config:
             settings["first_k_dense_replace"] = _leading_dense_layers(config)
         keys = super().keys_from_hf(Metadata(settings))
-        rank, turned = config.count("kv_lora_rank", 512), config.count("qk_rope_head_dim", 64)
+        rank, n_rot = config.count("kv_lora_rank", 512), config.count("qk_rope_head_dim", 64)
         kind, rope = hf_rope_parameters(config)
         if kind != "default" and (weight := rope.number("mscale_all_dim", 0.0)):
             keys["rope.scaling.yarn_log_multiplier"] = 0.1 * weight
@@ -94,9 +94,9 @@ class DeepSeek2(DeepSeek):
             "attention.head_count_kv": 1,
             "attention.q_lora_rank": config.integer("q_lora_rank", 0),
             "attention.kv_lora_rank": rank,
-            "attention.key_length": rank + turned,
+            "attention.key_length": rank + n_rot,
             "attention.value_length": rank,
-            "attention.key_length_mla": config.count("qk_nope_head_dim", 128) + turned,
+            "attention.key_length_mla": config.count("qk_nope_head_dim", 128) + n_rot,
             "attention.value_length_mla": config.count("v_head_dim", 128),
-            "rope.dimension_count": turned,
+            "rope.dimension_count": n_rot,
         }

@@ -17,7 +17,7 @@ from pyllama.core.layers.rope import DIVISORS, Rope, divisor_weights, read_width
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
 from pyllama.core.layers.windows import sliding_layers
 from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import Experts, Layer, Matrix, Parameter, Table, Values, Vector, Weights
+from pyllama.core.weights import ExpertStack, Layer, Matrix, Parameter, Table, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -119,7 +119,7 @@ class Gemma4(Gemma3):
         usual = expert_weights(routing, self.hparams.n_embd, "router.proj", "experts")
         joined = replace(usual["ffn_gate_up_exps"], hf="experts.gate_up_proj", hf_suffix="", optional=False)
         down = usual["ffn_down_exps"]
-        assert isinstance(down, Experts)
+        assert isinstance(down, ExpertStack)
         return usual | {
             **{name: replace(usual[name], hf=None, otherwise=None) for name in ("ffn_gate_exps", "ffn_up_exps")},
             "ffn_gate_up_exps": replace(joined, replaced_by="ffn_gate_exps"),

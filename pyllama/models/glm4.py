@@ -30,7 +30,7 @@ class Glm4(Architecture):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        # A file of a model that also sees has its heads reordered. For text, all axes have the same position.
+        # A file of a model that also sees has its heads reordered. For text, M-RoPE is plain RoPE.
         if (key := "glm4.rope.dimension_sections") in metadata and metadata.numbers(key).any():
             self.rope_style = "halves"
 

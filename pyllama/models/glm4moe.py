@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped attention that turns half of each head."""
+"""GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped attention that rotates half of each head."""
 
 from typing import Any, ClassVar
 

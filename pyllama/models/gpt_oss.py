@@ -10,7 +10,7 @@ from pyllama.core.layers.rope import Rope, read_base
 from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import Experts, Layer, Values, Vector, Weights
+from pyllama.core.weights import ExpertStack, Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -27,7 +27,7 @@ def _clamped_gate(gate: Tensor, up: Tensor) -> Tensor:
 def _stack(name: str, shape: tuple[int, int, int], hf: str, own: slice) -> Weights:
     """A checkpoint has the rows in MXFP4 blocks, or as the columns of floats. Those of gate and up take turns."""
     (count, rows, columns), hf_rows = shape, shape[1] * own.step
-    floats = Experts(*shape, hf=hf, hf_suffix="", hf_shape=(count, columns, hf_rows), from_hf=lambda w: w.T[own])
+    floats = ExpertStack(*shape, hf=hf, hf_suffix="", hf_shape=(count, columns, hf_rows), from_hf=lambda w: w.T[own])
     blocks = replace(floats, hf=f"{hf}_blocks", hf_shape=(count, hf_rows, columns), from_hf=lambda w: w[own])
     bias = Values((count, rows), hf=hf, hf_suffix="_bias", hf_shape=(count, hf_rows), from_hf=lambda b: b[:, own])
     return {name: replace(floats, otherwise=blocks), f"{name}.bias": bias}

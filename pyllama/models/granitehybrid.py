@@ -90,14 +90,14 @@ class _AllAttentionWithExperts(GraniteHybrid):
 class _Bamba(GraniteHybrid):
     def layer_weights(self, layer: int) -> Weights:
         weights = super().layer_weights(layer) | gated_ffn_weights(self.hparams, "feed_forward")
-        turned = [name for name in ("attn_q", "attn_k") if name in weights]
-        return weights | {name: replace(weights[name], from_hf=self._interleave_first_half) for name in turned}
+        rotated = [name for name in ("attn_q", "attn_k") if name in weights]
+        return weights | {name: replace(weights[name], from_hf=self._interleave_first_half) for name in rotated}
 
     def _interleave_first_half(self, rows: Floats) -> Floats:
         half = self.hparams.head_dim // 2
-        turned, rest = rows.reshape(-1, 2, half, *rows.shape[1:]).swapaxes(0, 1)
-        turned = interleave_halves(turned.reshape(-1, *rows.shape[1:]), half).reshape(rest.shape)
-        return np.stack([turned, rest], axis=1).reshape(rows.shape)
+        rotated, rest = rows.reshape(-1, 2, half, *rows.shape[1:]).swapaxes(0, 1)
+        rotated = interleave_halves(rotated.reshape(-1, *rows.shape[1:]), half).reshape(rest.shape)
+        return np.stack([rotated, rest], axis=1).reshape(rows.shape)
 
     def declared_name(self, hf_name: str) -> str | None:
         return super().declared_name(hf_name.replace("pre_ff_", "post_attention_").replace("final_layernorm", "norm"))

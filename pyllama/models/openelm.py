@@ -58,9 +58,9 @@ class OpenElm(Classic):
             Metadata({**config, "num_attention_heads": 1, "head_dim": config.count("head_dim")})
         )
         n_layer, step = keys["block_count"], config.count("ffn_dim_divisor", 256)
-        wanted = _for_each_layer(config, "ffn_multipliers", n_layer) * keys["embedding_length"]
-        widths = np.maximum((wanted + step / 2) // step, 1) * step
-        widths += step * (widths < 0.9 * wanted)  # the nearest multiple, unless that loses over a tenth
+        exact = _for_each_layer(config, "ffn_multipliers", n_layer) * keys["embedding_length"]
+        widths = np.maximum((exact + step / 2) // step, 1) * step
+        widths += step * (widths < 0.9 * exact)  # the nearest multiple, unless that loses over a tenth
         return keys | {
             "attention.head_count": _for_each_layer(config, "num_query_heads", n_layer).astype(np.int32),
             "attention.head_count_kv": _for_each_layer(config, "num_kv_heads", n_layer).astype(np.int32),

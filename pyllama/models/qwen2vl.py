@@ -1,4 +1,4 @@
-"""The language model of Qwen2-VL and Qwen2.5-VL: Qwen2, whose RoPE has a run of pairs for each axis."""
+"""The language model of Qwen2-VL and Qwen2.5-VL: Qwen2 with M-RoPE."""
 
 from typing import Any
 

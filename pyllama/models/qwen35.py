@@ -23,7 +23,7 @@ from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
-_PREDICTION_NAMES = {
+_MTP_NAMES = {
     "mtp.layers.0.": "",
     "mtp.fc.": "eh_proj.",
     "mtp.pre_fc_norm_embedding.": "enorm.",
@@ -46,7 +46,7 @@ class Qwen35(Architecture):
     )
     hf_defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
     rope_style = "halves"
-    rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # pairs for each axis, unless config.json has others
+    rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # of M-RoPE, unless config.json has others
     groups_heads = False  # of the delta rule
 
     def __init__(self, metadata: Metadata) -> None:
@@ -125,7 +125,7 @@ class Qwen35(Architecture):
 
     def declared_name(self, hf_name: str) -> str | None:
         name = super().declared_name(hf_name)
-        for theirs, ours in _PREDICTION_NAMES.items():
+        for theirs, ours in _MTP_NAMES.items():
             if name and name.startswith(theirs):
                 return name.replace(theirs, f"layers.{self.hparams.n_layer}.{ours}")
         return name

@@ -1,4 +1,4 @@
-"""The language model of Qwen3-VL: Qwen3, whose RoPE's axes take turns.
+"""The language model of Qwen3-VL: Qwen3 with interleaved M-RoPE.
 
 An image's embeddings have further columns (deepstack), which are added to the results of the first layers.
 """

@@ -10,7 +10,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.mamba import split
 from pyllama.core.layers.rwkv import Rwkv, rwkv_keys
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import Experts, Layer, Matrix, Table, Values, Vector, Weight, Weights, transposed
+from pyllama.core.weights import ExpertStack, Layer, Matrix, Table, Values, Vector, Weight, Weights, transposed
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import row_constant
@@ -44,9 +44,9 @@ class Rwkv6(Rwkv):
         halved = (lambda rows: np.ldexp(rows, -halvings)) if halvings else None
         row = Vector(n, hf_suffix="", hf_shape=(1, 1, n), from_hf=np.ravel)
 
-        def low_rank(kind: type[Matrix | Experts], hf: str, *shape: int) -> Weight:
-            turned = (*shape[:-2], shape[-1], shape[-2])
-            return kind(*shape, hf=f"attention.{hf}", hf_suffix="", hf_shape=turned, from_hf=transposed, keep_f32=True)
+        def low_rank(kind: type[Matrix | ExpertStack], hf: str, *shape: int) -> Weight:
+            swapped = (*shape[:-2], shape[-1], shape[-2])
+            return kind(*shape, hf=f"attention.{hf}", hf_suffix="", hf_shape=swapped, from_hf=transposed, keep_f32=True)
 
         fused = Values((5, 1, 1, n), hf="attention.time_maa.{expert}", hf_suffix="", optional=True)
         return {
@@ -55,7 +55,7 @@ class Rwkv6(Rwkv):
             "time_mix_lerp_fused.weight": fused,
             **{f"time_mix_lerp_{part}": Vector(n, replaced_by="time_mix_lerp_fused") for part in _INPUTS},
             "time_mix_w1": low_rank(Matrix, "time_maa_w1", 5 * self.mix_rank, n),
-            "time_mix_w2": low_rank(Experts, "time_maa_w2", 5, n, self.mix_rank),
+            "time_mix_w2": low_rank(ExpertStack, "time_maa_w2", 5, n, self.mix_rank),
             "time_mix_decay": replace(row, hf="attention.time_decay"),
             "time_mix_decay_w1": low_rank(Matrix, "time_decay_w1", self.decay_rank, n),
             "time_mix_decay_w2": low_rank(Matrix, "time_decay_w2", n, self.decay_rank),

@@ -39,8 +39,8 @@ _UNUSED = re.compile(r"layers\.0\.(attn\.v_lora|attention\.v[012]$)")
 
 
 def _low_rank(rows: int, columns: int, hf: str, own: str, keep_f32: bool) -> Matrix:
-    turned = Matrix(rows, columns, hf=own, hf_suffix="", hf_shape=(columns, rows), from_hf=transposed)
-    return Matrix(rows, columns, hf=hf, hf_suffix="", keep_f32=keep_f32, otherwise=turned)
+    swapped = Matrix(rows, columns, hf=own, hf_suffix="", hf_shape=(columns, rows), from_hf=transposed)
+    return Matrix(rows, columns, hf=hf, hf_suffix="", keep_f32=keep_f32, otherwise=swapped)
 
 
 def _row(width: int, hf: str, own: str) -> Vector:

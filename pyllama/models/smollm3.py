@@ -15,7 +15,7 @@ from pyllama.models.llama import Llama
 _PERIOD = 4
 
 
-def _turning(n_layer: int, period: int) -> list[int]:
+def _rope_pattern(n_layer: int, period: int) -> list[int]:
     return [int((layer + 1) % period != 0) for layer in range(n_layer)]
 
 
@@ -27,19 +27,23 @@ class SmolLM3(Llama):
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         n_layer, key = self.hparams.n_layer, "smollm3.attention.rope_pattern"
-        self._turns = per_layer(metadata, key, n_layer) if key in metadata else _turning(n_layer, _PERIOD)
+        self._has_rope = per_layer(metadata, key, n_layer) if key in metadata else _rope_pattern(n_layer, _PERIOD)
 
     def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
-        return super().layer_rope(layer, rope, n_ctx) if self._turns[layer] else None
+        return super().layer_rope(layer, rope, n_ctx) if self._has_rope[layer] else None
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "hidden_act", "silu")
         n_layer = layer_count(config, "num_hidden_layers")
         # Despite its name, the list has 1 for a layer with RoPE.
-        turns = config.get("no_rope_layers") or _turning(n_layer, config.count("no_rope_layer_interval", _PERIOD))
-        if not isinstance(turns, list) or len(turns) < n_layer or any(one not in (0, 1) for one in turns):
-            raise ModelFileError(f"no_rope_layers must have 0 or 1 for each of {n_layer} layers, but is {turns!r:.60}")
-        slides = [config.flag("use_sliding_window", False) and not has_rope for has_rope in turns[:n_layer]]
+        pattern = config.get("no_rope_layers") or _rope_pattern(
+            n_layer, config.count("no_rope_layer_interval", _PERIOD)
+        )
+        if not isinstance(pattern, list) or len(pattern) < n_layer or any(one not in (0, 1) for one in pattern):
+            raise ModelFileError(
+                f"no_rope_layers must have 0 or 1 for each of {n_layer} layers, but is {pattern!r:.60}"
+            )
+        slides = [config.flag("use_sliding_window", False) and not has_rope for has_rope in pattern[:n_layer]]
         keys = standard_keys_from_hf(config) | listed_window_keys(config, typed_layers(config) or slides)
-        return keys | {"attention.rope_pattern": np.array(turns[:n_layer], bool)}
+        return keys | {"attention.rope_pattern": np.array(pattern[:n_layer], bool)}

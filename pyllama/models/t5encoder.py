@@ -1,10 +1,10 @@
-"""T5's encoder: attention that is not scaled, and that knows positions only by a learned bias for each distance."""
+"""T5's encoder: attention that is not scaled, and that has a learned relative position bias."""
 
 from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.alibi import distance_buckets
+from pyllama.core.layers.alibi import relative_position_buckets
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
@@ -32,7 +32,9 @@ class T5Encoder(Architecture):
         self.attention_scale = 1.0
         self._n_buckets = metadata.count(f"{self.name}.attention.relative_buckets_count")
         reach = metadata.count(f"{self.name}.attention.relative_max_distance", 128)
-        self._buckets = index_constant(distance_buckets(self._n_buckets, reach, self.generates), self._n_buckets)
+        self._buckets = index_constant(
+            relative_position_buckets(self._n_buckets, reach, self.generates), self._n_buckets
+        )
         named = metadata.string(f"{self.name}.hidden_activation", "")
         self._activation = _activation(named) if named else None
 

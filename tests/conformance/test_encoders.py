@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from pyllama.core.layers.alibi import distance_buckets
+from pyllama.core.layers.alibi import relative_position_buckets
 from pyllama.ggml import GgmlType, GgufFile
 from tests.conformance import oracles, record_encoders
 from tests.conformance.converter import llama_cpp_converter
@@ -84,7 +84,7 @@ def test_the_converters_files_have_our_keys_and_tensors_and_give_the_same_bits(t
 @pytest.mark.parametrize(("n_buckets", "reach"), [(32, 128), (32, 256), (64, 256), (8, 20)])
 def test_buckets_are_those_of_transformers(n_buckets, reach, causal):
     expected = T5Attention._relative_position_bucket(torch.arange(-reach, reach + 1), not causal, n_buckets, reach)
-    assert distance_buckets(n_buckets, reach, causal).tolist() == expected.tolist()
+    assert relative_position_buckets(n_buckets, reach, causal).tolist() == expected.tolist()
 
 
 def test_a_mixture_gives_t5s_tensors_llama_cpps_types(from_hub, tmp_path):

@@ -27,9 +27,9 @@ def test_every_sequence_finds_its_own_cells_whatever_is_shared(script):
     def resize(n_pages, kept):
         sizes.append(n_pages)
 
-    def fill_page(page, slots):
+    def fill_page(page, cell_ids):
         assert page < sizes[-1]
-        memory.update({page * PAGE_CELLS + at: memory[slot] for at, slot in enumerate(slots)})
+        memory.update({page * PAGE_CELLS + at: memory[cell_id] for at, cell_id in enumerate(cell_ids)})
 
     table = PageTable(N_CELLS, N_SEQUENCES, SimpleNamespace(resize=resize, fill_page=fill_page))
     for kind, sequence, *arguments in script:
@@ -49,8 +49,8 @@ def test_every_sequence_finds_its_own_cells_whatever_is_shared(script):
             table.copy(sequence, other, *span)
             expected[other] = sorted({*expected[other], *(cell for cell in own if within(cell, *span))})
         for index, cells in enumerate(expected):
-            slots = [page * PAGE_CELLS + at for page in table.pages(index) for at in range(PAGE_CELLS)]
-            assert [memory[slot] for slot in slots[: table.length(index)]] == cells
+            cell_ids = [page * PAGE_CELLS + at for page in table.pages(index) for at in range(PAGE_CELLS)]
+            assert [memory[cell_id] for cell_id in cell_ids[: table.length(index)]] == cells
 
     for index in range(N_SEQUENCES):
         table.truncate(index, 0)

@@ -141,15 +141,15 @@ def failing_run(path):
 
 def freeing(path):
     """Rank 1 prints what it still has once a model and its context are gone."""
-    from pyllama.backends.mpi.worker import Worker
+    from pyllama.backends.mpi.worker import RankWorker
 
-    memory = Worker._memory
+    memory = RankWorker._memory
 
     def counting(worker, command):
         print(f"kept {len(worker._made)}", flush=True)
         return memory(worker, command)
 
-    counting.__name__, Worker._memory = memory.__name__, counting
+    counting.__name__, RankWorker._memory = memory.__name__, counting
     join()
     talk(engine.load(path, devices="MPI"))
     gc.collect()

@@ -7,7 +7,7 @@ import numpy as np
 from pyllama.api.handles import unwrap
 from pyllama.api.vocab import llama_vocab
 from pyllama.core.grammar import Constraint, GrammarSampler
-from pyllama.core.grammar.gbnf import Characters, Tokens
+from pyllama.core.grammar.gbnf import Characters, TokenTerminal
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.errors import GrammarError
 from tests.support import engine, tiny
@@ -90,7 +90,7 @@ def _is_documented(grammar, text, piece, is_ours):
     begun = unfinished(text + piece)
     if not is_ours:
         return not piece or b"\0" in piece or begun is None
-    if any(isinstance(item, Tokens) and item.negated for item in grammar):
+    if any(isinstance(item, TokenTerminal) and item.negated for item in grammar):
         return begun != b""
     excluded = [r for item in grammar if isinstance(item, Characters) and item.negated for r in item.ranges]
     return bool(begun) and any(chr(code).encode().startswith(begun) for ends in excluded for code in ends)

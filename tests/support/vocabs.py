@@ -9,8 +9,8 @@ import numpy as np
 import sentencepiece
 
 import include_api as api
-from pyllama.convert.tokenizer.sentencepiece_model import SentencePieceModel
 from pyllama.core.tokenizer import Vocab
+from pyllama.core.tokenizer.sentencepiece_proto import SentencePieceModel
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.writer import write_gguf
 from tests.support import engine, probes, tiny

@@ -76,10 +76,10 @@ class Pool:
 
     def __init__(self, kernels: KernelLibrary) -> None:
         self._kernels = kernels
-        self._crew: _Workers | None = None
+        self._workers: _Workers | None = None
 
     def run(self, plan: Plan) -> None:
-        if self._crew is None or self._crew.pid != os.getpid():  # threads do not survive a fork
-            self._crew = _Workers(self._kernels)
-            weakref.finalize(self, self._crew.dismiss)
-        self._crew.run(plan)
+        if self._workers is None or self._workers.pid != os.getpid():  # threads do not survive a fork
+            self._workers = _Workers(self._kernels)
+            weakref.finalize(self, self._workers.dismiss)
+        self._workers.run(plan)

@@ -17,7 +17,7 @@ from pyllama.backends.mpi.link import Team
 from pyllama.backends.mpi.rank_device import RankDevice, RankOptions
 from pyllama.backends.mpi.remote import Rank
 from pyllama.backends.mpi.watchdog import Watchdog
-from pyllama.backends.mpi.worker import Worker
+from pyllama.backends.mpi.worker import RankWorker
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
 from pyllama.ggml.backend import Device
 from pyllama.ggml.gguf.shards import Shards
@@ -41,7 +41,7 @@ def _brief(text: str) -> str:
 class Job:
     """Every rank makes one, together. If any cannot, all raise the same error."""
 
-    def __init__(self, wishes: RankOptions, timeout: float) -> None:
+    def __init__(self, options: RankOptions, timeout: float) -> None:
         if not MPI.Is_initialized() or MPI.Is_finalized():
             raise UnsupportedError("MPI is not running: this program has not started it, or has finalized it")
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
@@ -58,33 +58,33 @@ class Job:
                     f"{name} has pyllama {greeting['version']}, and rank 0 {greetings[0]['version']}"
                 )
         try:
-            self.seat = RankDevice(wishes, hosts[: self.rank].count(hosts[self.rank]))
+            self.own = RankDevice(options, hosts[: self.rank].count(hosts[self.rank]))
             own: dict[str, Any] = {
-                "description": _brief(self.seat.description),
-                "pool": self.seat.pool and _brief(self.seat.pool),
-                "is_gpu": self.seat.device is not None,
+                "description": _brief(self.own.description),
+                "pool": self.own.pool and _brief(self.own.pool),
+                "is_gpu": self.own.device is not None,
             }
         except Exception as error:  # noqa: BLE001 - a driver may raise anything, and the others are waiting
             own = {"failure": _brief(str(error) if isinstance(error, LlamaError) else repr(error))}
-        seats = _gathered(comm, **own)
-        for name, seat in zip(self.names, seats, strict=True):
-            if "failure" in seat:
-                raise ArgumentError(f"{name}: {seat['failure']}")
-        if self.seat.pool:
-            pools = [(host, seat["pool"]) for host, seat in zip(hosts, seats, strict=True)]
-            self.seat.n_sharing = pools.count(pools[self.rank])
+        reports = _gathered(comm, **own)
+        for name, report in zip(self.names, reports, strict=True):
+            if "failure" in report:
+                raise ArgumentError(f"{name}: {report['failure']}")
+        if self.own.pool:
+            pools = [(host, report["pool"]) for host, report in zip(hosts, reports, strict=True)]
+            self.own.n_sharing = pools.count(pools[self.rank])
         self._team = Team(comm, self.names, greetings[0]["timeout"], Watchdog(self.names[self.rank]))
         self.channel: Channel | None = None
         self.others: list[Rank] = []
         if self.rank == 0 and len(hosts) > 1:
             self.channel = Channel(self._team)
-            described = [f"{name}: {seat['description']}" for name, seat in zip(self.names, seats, strict=True)]
-            self.others = [Rank(self.channel, at, described[at], seats[at]["is_gpu"]) for at in range(1, len(hosts))]
+            described = [f"{name}: {report['description']}" for name, report in zip(self.names, reports, strict=True)]
+            self.others = [Rank(self.channel, at, described[at], reports[at]["is_gpu"]) for at in range(1, len(hosts))]
             self.channel.link.start()
 
     def serve(self) -> None:
         """On any rank but the first. Returns when that one ends the job."""
-        worker = Worker(self._team, self.seat)
+        worker = RankWorker(self._team, self.own)
         handlers: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
             handlers[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)  # what it means is for rank 0 to say
@@ -98,7 +98,7 @@ class Job:
 
     def free_memory(self) -> dict[Device | None, int]:
         """Of each rank's device, in order. None is this rank's CPU."""
-        return {self.seat.device: self.seat.memory().free} | {other: other.memory().free for other in self.others}
+        return {self.own.device: self.own.memory().free} | {other: other.memory().free for other in self.others}
 
     @contextmanager
     def sharing(self, file: Shards, *, use_mmap: bool, repack: bool) -> Iterator[None]:
@@ -128,4 +128,4 @@ class Job:
             return
         if self.channel:
             self.channel.close()
-        self._team.witness.dismiss()
+        self._team.watchdog.dismiss()

@@ -33,14 +33,14 @@ class Team(NamedTuple):
     comm: MPI.Comm
     names: Sequence[str]  # of all ranks
     timeout: float
-    witness: Watchdog
+    watchdog: Watchdog
 
 
 class Link:
     """`deliver` takes each message, on the link's thread. Every rank watches every other."""
 
     def __init__(self, team: Team, deliver: Callable[[Message], None]) -> None:
-        self._comm, self.names, self.timeout, self._witness = team
+        self._comm, self.names, self.timeout, self._watchdog = team
         self.rank, self._deliver = team.comm.Get_rank(), deliver
         self.traffic: Counter[str] = Counter()  # messages and bytes, without heartbeats
         self._peers = [rank for rank in range(len(self.names)) if rank != self.rank]  # until the farewell
@@ -114,7 +114,7 @@ class Link:
         with suppress(OSError, ValueError):  # whatever has become of standard error
             sys.stderr.write(f"pyllama: error: {self.names[rank]} {what}, so the job ends\n")
             sys.stderr.flush()
-        self._witness.dismiss()
+        self._watchdog.dismiss()
         time.sleep(0.1)  # some launchers drop what they have not passed on yet
         self._comm.Abort(1)
         os._exit(1)

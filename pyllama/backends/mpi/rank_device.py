@@ -21,14 +21,14 @@ class RankOptions:
 class RankDevice:
     """Ranks on one machine take its GPUs in turn, and each counts on a like share of what it has with others."""
 
-    def __init__(self, wishes: RankOptions, local_rank: int) -> None:
-        self.wishes = wishes
+    def __init__(self, options: RankOptions, local_rank: int) -> None:
+        self.options = options
         self.n_sharing = 1  # the ranks of this machine that have the same `pool`
         self.device: Device | None = None
         self.pool: str | None = "CPU"  # names its memory. None is for a named device, which is the rank's alone.
-        if wishes.device is not None:
-            if wishes.device.lower() != "none":
-                self.device, self.pool = devices.named_device(wishes.device), None
+        if options.device is not None:
+            if options.device.lower() != "none":
+                self.device, self.pool = devices.named_device(options.device), None
                 devices.require_proven(self.device)
         elif gpus := devices.devices_for_model():
             self.device = gpus[local_rank % len(gpus)]

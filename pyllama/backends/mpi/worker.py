@@ -62,9 +62,9 @@ class _Planned:
         return self._program
 
 
-class Worker:
-    def __init__(self, team: Team, seat: RankDevice) -> None:
-        self.link, self._seat = Link(team, self._deliver), seat
+class RankWorker:
+    def __init__(self, team: Team, rank_device: RankDevice) -> None:
+        self.link, self._rank_device = Link(team, self._deliver), rank_device
         self._commands: deque[Message] = deque()
         self._values: dict[int, Message] = {}  # results that other ranks sent, by the command that had them sent
         self._made: dict[int, Any] = {}  # files, backends, buffers, programs and results
@@ -126,17 +126,17 @@ class Worker:
 
     def _backends(self, command: Message) -> _Backends:
         if (number := command.fields["backend"]) not in self._made:
-            cpu, device = CpuBackend(self._seat.wishes.threads, repack=self._repack), self._seat.device
+            cpu, device = CpuBackend(self._rank_device.options.threads, repack=self._repack), self._rank_device.device
             own = device.backend() if device else cpu
             self._made[number] = _Backends(cpu, own, Scheduler([own, cpu] if device else [cpu]))
         backends: _Backends = self._made[number]
         return backends
 
     def _memory(self, _: Message) -> Message:
-        return Message({"memory": self._seat.memory()})
+        return Message({"memory": self._rank_device.memory()})
 
     def _open(self, command: Message) -> Message:
-        fields, find = command.fields, self._seat.wishes.find_model
+        fields, find = command.fields, self._rank_device.options.find_model
         paths = [find()] if find else fields["paths"]
         with self.link.working():
             file = Shards(paths, use_mmap=fields["use_mmap"])
@@ -159,7 +159,7 @@ class Worker:
         for number, source in tensors.items():
             with self.link.working():
                 self._made[number] = next(loading).storage
-            if self._seat.device:
+            if self._rank_device.device:
                 source.storage.release()
         return _DONE
 
@@ -181,8 +181,8 @@ class Worker:
         return _DONE
 
     def _plan(self, command: Message) -> Message:
-        fields, wishes = command.fields, self._seat.wishes
-        threads = (wishes.threads_batch if fields["batched"] else wishes.threads) or fields["threads"]
+        fields, options = command.fields, self._rank_device.options
+        threads = (options.threads_batch if fields["batched"] else options.threads) or fields["threads"]
         outputs = None if fields["outputs"] is None else tuple(fields["outputs"])
         planned = _Planned(self._get(fields["graph"]), fields["counts"], outputs, threads)
         self._made[fields["number"]] = planned

@@ -23,7 +23,7 @@ from pyllama.backends.gpu.language.routine import Routine
 from pyllama.backends.webgpu import native
 from pyllama.backends.webgpu.adapters import Gpu, gpus, preferred
 from pyllama.backends.webgpu.bindings import QUAD_BYTES, BindingLimits
-from pyllama.backends.webgpu.native import Device, Dispatch, WebGpuError
+from pyllama.backends.webgpu.native import Dispatch, NativeDevice, WebGpuError
 from pyllama.backends.webgpu.passes import CountedPasses
 from pyllama.backends.webgpu.plans import DispatchLimits, Shader, parts_of, submissions_of
 from pyllama.errors import OutOfMemoryError
@@ -90,8 +90,8 @@ class WebGpuDriver(Driver):
         self._ahead: deque[weakref.ref[_Plan]] = deque()
 
     @cached_property
-    def device(self) -> Device:
-        return Device(self.gpu.adapter, checks_bounds=self._is_plain)
+    def device(self) -> NativeDevice:
+        return NativeDevice(self.gpu.adapter, checks_bounds=self._is_plain)
 
     @cached_property
     def _readback(self) -> Any:

@@ -134,7 +134,7 @@ def adapters() -> list[Adapter]:
     return [_adapter(handle) for handle in handles]
 
 
-class Device:
+class NativeDevice:
     """It lasts as long as the process, and serves one thread at a time.
 
     wgpu reports a failure to a callback, and ends the process if the failed object is then submitted. So each method

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.backends.webgpu.native import Device, Dispatch, WebGpuError
+from pyllama.backends.webgpu.native import Dispatch, NativeDevice, WebGpuError
 
 _COUNTING = """
 @group(0) @binding(0) var<storage, read_write> finished: u32;
@@ -14,7 +14,7 @@ _COUNTING = """
 
 
 class CountedPasses:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: NativeDevice) -> None:
         self._device, self.buffer = device, device.buffer(4, "storage")
         pipeline = device.pipeline(_COUNTING, ["writable"])
         self._last = Dispatch(pipeline.handle, device.bind_group(pipeline.layout, [(self.buffer, 0, 4)]), 1)

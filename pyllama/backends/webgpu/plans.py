@@ -11,7 +11,7 @@ from pyllama.backends.gpu.driver import Launch
 from pyllama.backends.gpu.language.kernel import Pointer
 from pyllama.backends.gpu.language.routine import Routine
 from pyllama.backends.webgpu.bindings import BindingLimits, bindings_of
-from pyllama.backends.webgpu.native import Device, Dispatch, Pipeline
+from pyllama.backends.webgpu.native import Dispatch, NativeDevice, Pipeline
 from pyllama.backends.webgpu.renderer import Pattern, WgslRenderer, operands, scalars, table_offsets
 from pyllama.ggml.types import ceil_div, round_up
 
@@ -29,7 +29,7 @@ class DispatchLimits(NamedTuple):
 class Shader:
     """A routine, which is compiled for each pattern of bindings that its launches have."""
 
-    def __init__(self, device: Device, routine: Routine, limits: DispatchLimits) -> None:
+    def __init__(self, device: NativeDevice, routine: Routine, limits: DispatchLimits) -> None:
         self.routine, self._device, self._limits = routine, device, limits
         self._pipelines: dict[Pattern, Pipeline] = {}
         buffers, numbers = operands(routine), scalars(routine)
@@ -98,7 +98,7 @@ def _result_bytes(launches: Sequence[Launch]) -> list[int]:
     return [size * launch.effort for size, launch in zip(sizes, launches, strict=True)]
 
 
-def parts_of(device: Device, launches: Sequence[Launch], limits: DispatchLimits) -> list[Part]:
+def parts_of(device: NativeDevice, launches: Sequence[Launch], limits: DispatchLimits) -> list[Part]:
     """Groups are independent, so a launch that is too large for one dispatch, or one submission, is made in several."""
     sizes, steps, nbytes = _result_bytes(launches), [], 0
     for launch, size in zip(launches, sizes, strict=True):
@@ -119,11 +119,11 @@ def parts_of(device: Device, launches: Sequence[Launch], limits: DispatchLimits)
 
 def submissions_of(parts: Sequence[Part], limits: DispatchLimits) -> list[list[Dispatch]]:
     submissions: list[list[Dispatch]] = []
-    room = nbytes = 0
+    remaining = nbytes = 0
     for part in parts:
-        if not room or nbytes + part.result_bytes > limits.result_bytes:
-            room, nbytes = _MAX_SUBMISSION if submissions else _FIRST_SUBMISSION, 0
+        if not remaining or nbytes + part.result_bytes > limits.result_bytes:
+            remaining, nbytes = _MAX_SUBMISSION if submissions else _FIRST_SUBMISSION, 0
             submissions.append([])
         submissions[-1].append(part.dispatch)
-        room, nbytes = room - 1, nbytes + part.result_bytes
+        remaining, nbytes = remaining - 1, nbytes + part.result_bytes
     return submissions

@@ -63,14 +63,14 @@ def base_architecture(base: Path) -> Architecture:
     return find_architecture(metadata.string("general.architecture"))(metadata)
 
 
-def _stacked(slot: Slot, factors: dict[int, tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+def _stacked(spec: Slot, factors: dict[int, tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
     """Experts that the adapter leaves alone get zeros."""
-    if len(slot.shape) == 2:
+    if len(spec.shape) == 2:
         return factors[0]
     if len({len(a) for a, _ in factors.values()}) > 1:
-        raise UnsupportedError(f"the experts of {slot.name} have different ranks; merge the adapter with peft")
+        raise UnsupportedError(f"the experts of {spec.name} have different ranks; merge the adapter with peft")
     zeros = tuple(map(np.zeros_like, next(iter(factors.values()))))
-    a, b = zip(*(factors.get(expert, zeros) for expert in range(slot.shape[0])), strict=True)
+    a, b = zip(*(factors.get(expert, zeros) for expert in range(spec.shape[0])), strict=True)
     return np.stack(a), np.stack(b)
 
 
@@ -107,9 +107,9 @@ class PeftAdapter:
                 raise ModelFileError(f"alora_invocation_tokens must be tokens of the model, but is {tokens!r:.60}")
             keys[INVOCATION_KEY] = np.array(tokens, np.uint32)
         backend, planned = CpuBackend(), []
-        for slot, factors in self._changes(base).items():
-            for letter, values in zip("ab", _stacked(slot, factors), strict=True):
-                tensor = constant(values, name=f"{slot.name}.lora_{letter}")
+        for spec, factors in self._changes(base).items():
+            for letter, values in zip("ab", _stacked(spec, factors), strict=True):
+                tensor = constant(values, name=f"{spec.name}.lora_{letter}")
                 own = quantization_mix.fitted(type, values.shape[-1])
                 planned.append(
                     PlannedTensor(tensor.name, values.shape, own, partial(encode, backend, tensor, own, None))
@@ -121,10 +121,10 @@ class PeftAdapter:
     def _changes(self, base: Architecture) -> dict[Slot, dict[int, tuple[Floats, Floats]]]:
         """The factors for each tensor, by expert. Any other weight counts as expert 0."""
         places: dict[str, list[tuple[Slot, int]]] = defaultdict(list)  # a checkpoint's matrix may be split into several
-        for slot in base.slots():
-            if slot.origins and slot.role != "vector":
-                for expert, name in enumerate(declared_names(slot, slot.origins[0])):
-                    places[name].append((slot, expert))
+        for spec in base.slots():
+            if spec.origins and spec.role != "vector":
+                for expert, name in enumerate(declared_names(spec, spec.origins[0])):
+                    places[name].append((spec, expert))
         changes: dict[Slot, dict[int, tuple[Floats, Floats]]] = defaultdict(dict)
         for module, pair in self._modules().items():
             if (declared := base.declared_name(f"{module}.weight")) is None:
@@ -133,13 +133,13 @@ class PeftAdapter:
                 continue
             if declared not in places:
                 raise UnsupportedError(f"the adapter changes {module}, but {base.name} has no such matrix")
-            for slot, expert in places[declared]:
-                if len(slot.shape) == 3 and EXPERT not in slot.origins[0].name:
+            for spec, expert in places[declared]:
+                if len(spec.shape) == 3 and EXPERT not in spec.origins[0].name:
                     raise UnsupportedError(
                         f"the adapter changes {module}, which {base.name} holds as a stack of matrices; "
                         "merge the adapter with peft"
                     )
-                changes[slot][expert] = self._factors(module, pair, slot)
+                changes[spec][expert] = self._factors(module, pair, spec)
         return changes
 
     def _require_no_other_sense(self, base: Architecture, module: str, pair: dict[str, str]) -> None:
@@ -165,11 +165,11 @@ class PeftAdapter:
             raise ModelFileError(f"{self._folder / WEIGHTS} holds no LoRA factors")
         return modules
 
-    def _factors(self, module: str, pair: dict[str, str], slot: Slot) -> tuple[Floats, Floats]:
+    def _factors(self, module: str, pair: dict[str, str], spec: Slot) -> tuple[Floats, Floats]:
         """As a GGUF adapter holds them. That has one alpha, so B takes up any other scaling."""
         a, b = (self._tensors.read(pair[letter]).astype(np.float32) for letter in "AB")
-        _, shape, arrange = slot.origins[0]
-        outputs, inputs = shape[::-1] if slot.role == "table" or arrange is transposed else shape[-2:]
+        _, shape, arrange = spec.origins[0]
+        outputs, inputs = shape[::-1] if spec.role == "table" or arrange is transposed else shape[-2:]
         rank = a.size // inputs
         if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
             raise ModelFileError(
@@ -184,7 +184,7 @@ class PeftAdapter:
             raise ModelFileError(f"the factor B of {module}, scaled by its alpha, is not finite in float32") from None
         if isinstance(arrange, ByColumns):
             return arrange(a), b
-        return a.T if slot.role == "table" else a, arrange(b) if arrange and arrange is not transposed else b
+        return a.T if spec.role == "table" else a, arrange(b) if arrange and arrange is not transposed else b
 
     def _module_alpha(self, module: str) -> float:
         """A pattern is a regular expression for the last parts of the name."""

@@ -53,29 +53,29 @@ def _configs(checkpoint: Checkpoint, kind: type[Projector]) -> HfConfigs:
     )
 
 
-def _token_row(checkpoint: Checkpoint, slot: Slot, text: str) -> Tensor:
+def _token_row(checkpoint: Checkpoint, spec: Slot, text: str) -> Tensor:
     added = TokenizerFiles.read(checkpoint.folder).added_tokens()
     token = next((token for token, entry in added.items() if entry.get("content") == text), -1)
     for name, shape in checkpoint.shapes.items():
-        if name.endswith("embed_tokens.weight") and shape[1:] == slot.shape and 0 <= token < shape[0]:
-            return constant(checkpoint.read(name, slice(token, token + 1))[0].astype(np.float32), name=slot.name)
+        if name.endswith("embed_tokens.weight") and shape[1:] == spec.shape and 0 <= token < shape[0]:
+            return constant(checkpoint.read(name, slice(token, token + 1))[0].astype(np.float32), name=spec.name)
     raise ModelFileError(f"{checkpoint.folder} has no embedding for the token {text}")
 
 
 def _tensors(checkpoint: Checkpoint, projector: Projector) -> list[Tensor]:
     present = {known: name for name in checkpoint.shapes if (known := projector.declared_name(name))}
     unused, tensors = set(present.values()), []
-    for slot in projector.slots():
-        if origin := next((one for one in slot.origins if one.name in present), None):
+    for spec in projector.slots():
+        if origin := next((one for one in spec.origins if one.name in present), None):
             if (shape := checkpoint.shapes[name := present[origin.name]]) != origin.shape:
                 raise ModelFileError(f"{name} has shape {shape}, but config.json means {origin.shape}")
-            buffer = CheckpointBuffer(checkpoint, [name], slot, origin.arrange, 0)
-            tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
+            buffer = CheckpointBuffer(checkpoint, [name], spec, origin.arrange, 0)
+            tensors.append(stored(buffer, spec.shape, buffer.type, spec.name))
             unused.discard(name)
-        elif slot.name in projector.hf_token_rows:
-            tensors.append(_token_row(checkpoint, slot, projector.hf_token_rows[slot.name]))
-        elif slot.origins and slot.required:
-            raise ModelFileError(f"{checkpoint.folder} has no tensor {slot.origins[0].name}")
+        elif spec.name in projector.hf_token_rows:
+            tensors.append(_token_row(checkpoint, spec, projector.hf_token_rows[spec.name]))
+        elif spec.origins and spec.required:
+            raise ModelFileError(f"{checkpoint.folder} has no tensor {spec.origins[0].name}")
     if unused:
         raise UnsupportedError(f"{projector.name} has no use for {len(unused)} of the tensors, such as {min(unused)}")
     return tensors

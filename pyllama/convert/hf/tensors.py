@@ -18,16 +18,16 @@ class CheckpointBuffer(Buffer):
     """Read along the first axis. What has to be rearranged is held whole or, in a stack, a matrix at a time."""
 
     def __init__(
-        self, checkpoint: Checkpoint, names: list[str], slot: Slot, arrange: FromHf | None, first_row: int
+        self, checkpoint: Checkpoint, names: list[str], spec: Slot, arrange: FromHf | None, first_row: int
     ) -> None:
         self._checkpoint, self._names, self._arrange, self._first_row = checkpoint, names, arrange, first_row
-        self._shape, self.type = slot.shape, checkpoint.stored_type(names[0])
+        self._shape, self.type = spec.shape, checkpoint.stored_type(names[0])
         is_mixed = len({checkpoint.stored_type(name) for name in names}) > 1
         is_computed = arrange not in (None, transposed) and self.type.block_size == 1  # blocks move as whole rows
-        if slot.role == "vector" or slot.keep_f32 or is_mixed or is_computed:
+        if spec.role == "vector" or spec.keep_f32 or is_mixed or is_computed:
             self.type = GgmlType.F32
         self._own_shape = checkpoint.shapes[names[0]]
-        is_one_stack = len(slot.shape) == 3 and (slot.role == "matrix" or len(self._own_shape) == 3)
+        is_one_stack = len(spec.shape) == 3 and (spec.role == "matrix" or len(self._own_shape) == 3)
         self._is_stack = is_one_stack or len(names) > 1
         self._held: tuple[int, Bytes] | None = None
 
@@ -71,10 +71,10 @@ def _in_turn(first: FromHf | None, second: FromHf | None) -> FromHf | None:
     return (lambda values: second(first(values))) if first and second else first or second
 
 
-def declared_names(slot: Slot, origin: Origin) -> list[str]:
+def declared_names(spec: Slot, origin: Origin) -> list[str]:
     if EXPERT not in origin.name:
         return [origin.name]
-    return [origin.name.replace(EXPERT, str(expert)) for expert in range(slot.shape[0])]
+    return [origin.name.replace(EXPERT, str(expert)) for expert in range(spec.shape[0])]
 
 
 def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, needs_head: bool) -> list[Tensor]:
@@ -91,22 +91,22 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
     def lacks(name: str) -> ModelFileError:
         return ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{name}")
 
-    def origin_of(slot: Slot) -> Origin | None:
+    def origin_of(spec: Slot) -> Origin | None:
         """Where two layouts share a name, the shape tells them apart."""
-        named = [one for one in slot.origins if one.name.replace(EXPERT, "0") in present]
+        named = [one for one in spec.origins if one.name.replace(EXPERT, "0") in present]
         alike = (one for one in named if one.name == named[0].name and one.name in present)
         return next(
             (one for one in alike if checkpoint.shapes[present[one.name]] == one.shape), next(iter(named), None)
         )
 
-    slots = [*architecture.slots(), *architecture.mtp_slots()]
-    found = {slot.name for slot in slots if origin_of(slot)}
-    for slot in slots:
-        origin, required = origin_of(slot), slot.required and slot.replaced_by not in found
-        if slot.name in computed:
-            tensors.append(constant(computed[slot.name], name=slot.name))
+    specs = [*architecture.slots(), *architecture.mtp_tensor_specs()]
+    found = {spec.name for spec in specs if origin_of(spec)}
+    for spec in specs:
+        origin, required = origin_of(spec), spec.required and spec.replaced_by not in found
+        if spec.name in computed:
+            tensors.append(constant(computed[spec.name], name=spec.name))
         elif origin:
-            first_row, declared = first_rows.get(slot.name, 0), declared_names(slot, origin)
+            first_row, declared = first_rows.get(spec.name, 0), declared_names(spec, origin)
             expected = origin.shape[1:] if EXPERT in origin.name else origin.shape
             expected = (first_row + expected[0], *expected[1:]) if first_row else expected
             for name in declared:
@@ -116,11 +116,11 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
                     raise ModelFileError(f"{present[name]} has shape {shape}, but config.json means {expected}")
             names = [present[name] for name in declared]
             unused.difference_update(names)
-            arrange = _in_turn(origin.arrange, architecture.hf_preparation(checkpoint.config, slot.name))
-            buffer = CheckpointBuffer(checkpoint, names, slot, arrange, first_row)
-            tensors.append(stored(buffer, slot.shape, buffer.type, slot.name))
-        elif slot.origins and (required or (slot.name == "cls.output.weight" and architecture.labels)):
-            raise lacks(slot.origins[0].name.replace(EXPERT, "0"))
+            arrange = _in_turn(origin.arrange, architecture.hf_preparation(checkpoint.config, spec.name))
+            buffer = CheckpointBuffer(checkpoint, names, spec, arrange, first_row)
+            tensors.append(stored(buffer, spec.shape, buffer.type, spec.name))
+        elif spec.origins and (required or (spec.name == "cls.output.weight" and architecture.labels)):
+            raise lacks(spec.origins[0].name.replace(EXPERT, "0"))
     if homeless := computed.keys() - {tensor.name for tensor in tensors}:
         raise UnsupportedError(f"config.json calls for {min(homeless)}, which {architecture.name} does not support")
     if unused:

@@ -12,10 +12,10 @@ from pyllama.convert.hf.generation_config import generation_keys, read_generatio
 from pyllama.convert.json_files import read_json
 from pyllama.convert.source import TEMPLATE_FOLDER
 from pyllama.convert.tokenizer.rwkv_vocabulary import WORLD_FILE, world_keys
-from pyllama.convert.tokenizer.sentencepiece_model import Entry
 from pyllama.convert.tokenizer.tokenizer_files import Json, TokenizerFiles
 from pyllama.convert.tokenizer.tokenizer_models import read_model, wordpiece_spelling
 from pyllama.core.tokenizer.encoder import KEY, SPACE
+from pyllama.core.tokenizer.sentencepiece_proto import Entry
 from pyllama.core.tokenizer.special import KNOWN_ENDINGS, TOKEN_TYPES, Attr
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.files import read_text
@@ -140,8 +140,8 @@ def _frame_keys(files: TokenizerFiles) -> Json:
 
 def _strip_keys(files: TokenizerFiles, n_tokens: int) -> Json:
     """The added tokens that take the white space on their left, and on their right."""
-    added = [(token, traits) for token, traits in files.added_tokens().items() if token < n_tokens]
-    sides = {side: [token for token, traits in added if traits.get(side)] for side in ("lstrip", "rstrip")}
+    added = [(token, flags) for token, flags in files.added_tokens().items() if token < n_tokens]
+    sides = {side: [token for token, flags in added if flags.get(side)] for side in ("lstrip", "rstrip")}
     return {f"{side}_token_ids": np.array(tokens, np.int32) for side, tokens in sides.items() if tokens}
 
 

@@ -93,13 +93,13 @@ class _Chooser:
         tensor, options = entry.tensor, self._options
         if not quantization_mix.may_quantize(tensor) or (options.leave_output and entry.name == "output.weight"):
             return Choice(entry, tensor.type)
-        wanted = self._wanted(entry)
-        type = quantization_mix.fitted(wanted, tensor.shape[-1])
+        preferred = self._preferred(entry)
+        type = quantization_mix.fitted(preferred, tensor.shape[-1])
         is_asked_for = options.allow_requantize or any(pattern.search(entry.name) for pattern, _ in self._patterns)
         if entry.is_original and tensor.type.block_size > 1 and not is_asked_for:
             return Choice(entry, tensor.type)
         if type == tensor.type:
-            return Choice(entry, type, type != wanted)
+            return Choice(entry, type, type != preferred)
         if tensor.type not in FORMATS:
             raise UnsupportedError(f"the tensor {tensor.name} has type {tensor.type.name}, which cannot be converted")
         if tensor.type.block_size > 1 and not options.allow_requantize:
@@ -109,9 +109,9 @@ class _Chooser:
             )
         importance = _checked_importance(tensor, options.importance) if type.block_size > 1 else None
         lacking = importance is None and quantization_mix.needs_importance(self._recipe, entry.name, type)
-        return Choice(entry, type, type != wanted, importance, lacking)
+        return Choice(entry, type, type != preferred, importance, lacking)
 
-    def _wanted(self, entry: Entry) -> GgmlType:
+    def _preferred(self, entry: Entry) -> GgmlType:
         options, role = self._options, quantization_mix.role_of(entry.name)
         if role == "embedding" and options.embedding_type is not None:
             return options.embedding_type
@@ -128,10 +128,10 @@ class _Chooser:
             return self._recipe.base
         return quantization_mix.mixed_type(self._recipe, entry.tensor, self._place(entry, role))
 
-    def _place(self, entry: Entry, role: str) -> quantization_mix.Place:
+    def _place(self, entry: Entry, role: str) -> quantization_mix.TensorPlace:
         self._seen[role] += 1
         by_layer = role != "value" and self._experts > 1  # such a layer has several tensors in one role
-        return quantization_mix.Place(
+        return quantization_mix.TensorPlace(
             role,
             index=layer_of(entry.name) if by_layer else self._seen[role] - 1,
             count=self._totals[role] if role == "value" else self._n_layers,
@@ -163,7 +163,7 @@ def _checked_importance(tensor: Tensor, matrix: Mapping[str, Floats]) -> Floats 
 
 
 def _order(entry: Entry) -> tuple[int, str]:
-    """llama.cpp's, on which the mixtures depend. It takes an encoder's and a decoder's layers by name alone."""
+    """llama.cpp's, on which the quantization mixes depend. It takes encoder and decoder layers by name alone."""
     return layer_of(entry.name) if entry.name.startswith("blk.") else -1, entry.name
 
 

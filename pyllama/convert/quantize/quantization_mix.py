@@ -1,4 +1,4 @@
-"""Which tensors get more or fewer bits than a recipe's base type. The choices are llama.cpp's."""
+"""Quantization mixes: which tensors get more or fewer bits than a recipe's base type, as llama.cpp chooses."""
 
 import re
 from collections.abc import Callable
@@ -39,7 +39,7 @@ _USELESS_UNGUIDED = (T.IQ1_S, T.IQ1_M, T.IQ2_XXS, T.IQ2_XS, T.IQ2_S, T.IQ3_XXS)
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorPlace:
     """What the rules may know of a tensor: that it is number `index` of `count` in its role, and of its model."""
 
     role: str
@@ -65,7 +65,7 @@ class Place:
         return self.early or self.late or (self.index - self.count // 8) % 3 == 2
 
 
-Rule = tuple[str, T] | tuple[str, T, Callable[[Place], bool]]  # for these recipes, this type, in these places
+Rule = tuple[str, T] | tuple[str, T, Callable[[TensorPlace], bool]]  # for these recipes, this type, in these places
 
 _TINIEST, _TINY = "IQ1_S IQ1_M IQ2_XXS IQ2_XS", "IQ2_S IQ2_M"
 _LOW = f"{_TINIEST} {_TINY}"
@@ -146,7 +146,7 @@ def may_quantize(tensor: Tensor) -> bool:
     return tensor.size > tensor.shape[-1] and tensor.name.endswith("weight") and not _KEPT.search(tensor.name)
 
 
-def mixed_type(recipe: Recipe, tensor: Tensor, place: Place) -> T:
+def mixed_type(recipe: Recipe, tensor: Tensor, place: TensorPlace) -> T:
     if recipe.base == T.MXFP4:
         return T.MXFP4 if tensor.size > tensor.shape[-1] * tensor.shape[-2] else T.Q8_0
     if place.role == "output" and tensor.shape[-1] % recipe.base.block_size:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from pyllama.convert.json_files import read_json
-from pyllama.convert.tokenizer.sentencepiece_model import SentencePieceModel
 from pyllama.convert.tokenizer.tiktoken_file import from_tiktoken_file
+from pyllama.core.tokenizer.sentencepiece_proto import SentencePieceModel
 from pyllama.core.tokenizer.special import Attr
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.files import read_text

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyllama.convert.tokenizer.pretokenizer_names import pre_tokenizer_keys
-from pyllama.convert.tokenizer.sentencepiece_model import Entry, SentencePieceModel
 from pyllama.convert.tokenizer.tokenizer_files import Json, TokenizerFiles, unsupported_step
 from pyllama.core.tokenizer.encoder import SPACE
+from pyllama.core.tokenizer.sentencepiece_proto import Entry, SentencePieceModel
 from pyllama.core.tokenizer.special import Attr
 from pyllama.errors import UnsupportedError
 

@@ -1,4 +1,4 @@
-"""The chat formats that llama.cpp knows by name, as data."""
+"""The built-in templates: the chat formats that llama.cpp knows by name, as data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,10 @@ _C_SPACE = " \t\n\v\f\r"
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Each mapping is by role, with "*" for any other. A message whose role has no turn is left out.
+class BuiltinTemplate:
+    """A chat format that needs no Jinja.
 
+    Each mapping is by role, with "*" for any other. A message whose role has no turn is left out.
     A turn can hold {text}, {trimmed}, {role}, {Role}, {ROLE} and {held}.
     """
 
@@ -47,28 +48,34 @@ def _roles(other: str = "", **turns: str) -> dict[str, str]:
     return {_OTHER: other, **turns}
 
 
-def _uniform(turn: str, start: str = "", only: str = _OTHER, **turns: str) -> Layout:
+def _uniform(turn: str, start: str = "", only: str = _OTHER, **turns: str) -> BuiltinTemplate:
     """The same turn for each role, or for `only` some. The prompt is the assistant's, up to its text."""
     prompt = turns.get("assistant", turn).replace("{trimmed}", "{text}").partition("{text}")[0]
-    return Layout(dict.fromkeys(only.split(), turn) | turns, prompt.format(role="assistant", ROLE="ASSISTANT"), start)
+    return BuiltinTemplate(
+        dict.fromkeys(only.split(), turn) | turns, prompt.format(role="assistant", ROLE="ASSISTANT"), start
+    )
 
 
-def _llama2(system: str, reopening: str = "[INST] ", text: str = "{text}") -> Layout:
+def _llama2(system: str, reopening: str = "[INST] ", text: str = "{text}") -> BuiltinTemplate:
     turns = _roles(f"{text}</s>", system=system.format(text), user=f"{text} [/INST]")
-    return Layout(turns, start="[INST] ", after=_roles(reopening, system="", user=""))
+    return BuiltinTemplate(turns, start="[INST] ", after=_roles(reopening, system="", user=""))
 
 
-def _mistral(opening: str, user: str, assistant: str) -> Layout:
+def _mistral(opening: str, user: str, assistant: str) -> BuiltinTemplate:
     turns = _roles(assistant, system="{text}\n\n", user=user)
-    return Layout(turns, lead=_roles(opening), after=_roles(opening, system="", user=""))
+    return BuiltinTemplate(turns, lead=_roles(opening), after=_roles(opening, system="", user=""))
 
 
-def _mistral_v7(text: str) -> Layout:
-    return Layout(_roles(f"{text}</s>", system=f"[SYSTEM_PROMPT]{text}[/SYSTEM_PROMPT]", user=f"[INST]{text}[/INST]"))
+def _mistral_v7(text: str) -> BuiltinTemplate:
+    return BuiltinTemplate(
+        _roles(f"{text}</s>", system=f"[SYSTEM_PROMPT]{text}[/SYSTEM_PROMPT]", user=f"[INST]{text}[/INST]")
+    )
 
 
-def _vicuna(system: str) -> Layout:
-    return Layout(_roles(system=system, user="USER: {text}\n", assistant="ASSISTANT: {text}</s>\n"), "ASSISTANT:")
+def _vicuna(system: str) -> BuiltinTemplate:
+    return BuiltinTemplate(
+        _roles(system=system, user="USER: {text}\n", assistant="ASSISTANT: {text}</s>\n"), "ASSISTANT:"
+    )
 
 
 _THREE = "system user assistant"
@@ -90,7 +97,7 @@ LAYOUTS = {
         _uniform("<role>{ROLE}</role>{text}<|role_end|>", user="<role>HUMAN</role>{text}<|role_end|>"),
         lead={"": _NO_THINKING, _OTHER: _NO_THINKING, "system": ""},
     ),
-    "chatglm3": Layout(_roles("<|{role}|>\n {text}"), "<|assistant|>", "[gMASK]sop"),
+    "chatglm3": BuiltinTemplate(_roles("<|{role}|>\n {text}"), "<|assistant|>", "[gMASK]sop"),
     "chatglm4": _uniform("<|{role}|>\n{text}", "[gMASK]<sop>"),
     "chatml": _uniform("<|im_start|>{role}\n{text}<|im_end|>\n"),
     "command-r": _uniform(_COMMAND_R, only=_THREE, assistant=_COMMAND_R.replace("{ROLE}", "CHATBOT")),
@@ -98,7 +105,7 @@ LAYOUTS = {
         "{text}", only="system", user="### Instruction:\n{text}\n", assistant="### Response:\n{text}\n<|EOT|>\n"
     ),
     "deepseek-ocr": _uniform("{text}"),
-    "deepseek2": Layout(
+    "deepseek2": BuiltinTemplate(
         _roles(system="{text}\n\n", user="User: {text}\n\n", assistant="Assistant: {text}<｜end▁of▁sentence｜>"),
         "Assistant:",
     ),
@@ -117,7 +124,7 @@ LAYOUTS = {
         ),
         holds_system=True,
     ),
-    "gigachat": Layout(
+    "gigachat": BuiltinTemplate(
         _roles(
             user="user<|role_sep|>{text}<|message_sep|>available functions<|role_sep|>[]<|message_sep|>",
             assistant="assistant<|role_sep|>{text}<|message_sep|>",
@@ -126,14 +133,14 @@ LAYOUTS = {
         "<s>",
         first={"system": "{text}<|message_sep|>"},
     ),
-    "glmedge": Layout(_roles("<|{role}|>\n{text}"), "<|assistant|>"),
-    "gpt-oss": Layout(
+    "glmedge": BuiltinTemplate(_roles("<|{role}|>\n{text}"), "<|assistant|>"),
+    "gpt-oss": BuiltinTemplate(
         _roles("<|start|>{role}<|message|>{text}<|end|>", assistant="<|start|>assistant<|message|>{text}<|return|>"),
         "<|start|>assistant",
     ),
     "granite": _uniform(_GRANITE, assistant_tool_call=_GRANITE_CALL),
     "granite-4.0": _uniform(_GRANITE, assistant_tool_call=_GRANITE_CALL.replace("{role}", "assistant")),
-    "grok-2": Layout(
+    "grok-2": BuiltinTemplate(
         _roles(
             system="System: {trimmed}<|separator|>\n\n",
             user="Human: {trimmed}<|separator|>\n\n",
@@ -141,7 +148,7 @@ LAYOUTS = {
         ),
         "Assistant:",
     ),
-    "hunyuan-dense": Layout(
+    "hunyuan-dense": BuiltinTemplate(
         _roles(
             user="<｜hy_User｜>{text}<｜hy_Assistant｜>",
             assistant="<｜hy_Assistant｜>{text}<｜hy_place▁holder▁no▁2｜>",
@@ -151,7 +158,7 @@ LAYOUTS = {
     "hunyuan-moe": _uniform(
         "<|startoftext|>{text}<|extra_0|>", system="<|startoftext|>{text}<|extra_4|>", assistant="{text}<|eos|>"
     ),
-    "hunyuan-ocr": Layout(
+    "hunyuan-ocr": BuiltinTemplate(
         _roles(user="{text}<｜hy_User｜>", assistant="{text}<｜hy_Assistant｜>"),
         start="<｜hy_begin▁of▁sentence｜>",
         first=_HUNYUAN_SYSTEM,
@@ -173,30 +180,32 @@ LAYOUTS = {
     "mistral-v7": _mistral_v7(" {text}"),
     "mistral-v7-tekken": _mistral_v7("{text}"),
     "monarch": replace(_uniform("<s>{role}\n{text}</s>\n"), first=_roles("{role}\n{text}</s>\n")),
-    "openchat": Layout(
+    "openchat": BuiltinTemplate(
         _roles("GPT4 Correct {Role}: {text}<|end_of_turn|>", system="{text}<|end_of_turn|>"), "GPT4 Correct Assistant:"
     ),
-    "orion": Layout(
+    "orion": BuiltinTemplate(
         _roles("{text}</s>", system="{text}", user="Human: {held}{text}\n\nAssistant: </s>"), holds_system=True
     ),
-    "pangu-embedded": Layout(
+    "pangu-embedded": BuiltinTemplate(
         {role: f"[unused9]{word}：{{text}}[unused10]" for role, word in _PANGU.items()},
         "[unused9]助手：",
         lead=_roles("[unused9]系统：[unused10]", system=""),
     ),
     "phi3": _uniform("<|{role}|>\n{text}<|end|>\n"),
     "phi4": _uniform("<|im_start|>{role}<|im_sep|>{text}<|im_end|>"),
-    "rwkv-world": Layout(dict.fromkeys(_THREE.split(), "{Role}: {trimmed}\n\n"), end={"user": "Assistant:"}),
+    "rwkv-world": BuiltinTemplate(dict.fromkeys(_THREE.split(), "{Role}: {trimmed}\n\n"), end={"user": "Assistant:"}),
     "seed_oss": _uniform("<seed:bos>{role}\n{text}<seed:eos>", assistant="<seed:bos>assistant\n{trimmed}<seed:eos>"),
-    "smolvlm": Layout(
+    "smolvlm": BuiltinTemplate(
         _roles("Assistant: {text}<end_of_utterance>\n", system="{text}\n\n", user="User: {text}<end_of_utterance>\n"),
         "Assistant:",
         "<|im_start|>",
     ),
-    "solar-open": Layout(_roles("<|begin|>{role}<|content|>{text}<|end|>"), "<|begin|>assistant"),
+    "solar-open": BuiltinTemplate(_roles("<|begin|>{role}<|content|>{text}<|end|>"), "<|begin|>assistant"),
     "vicuna": _vicuna("{text}\n\n"),
     "vicuna-orca": _vicuna("SYSTEM: {text}\n"),
-    "yandex": Layout(_roles(user=" Пользователь: {text}\n\n", assistant=" Ассистент: {text}\n\n"), " Ассистент:[SEP]"),
+    "yandex": BuiltinTemplate(
+        _roles(user=" Пользователь: {text}\n\n", assistant=" Ассистент: {text}\n\n"), " Ассистент:[SEP]"
+    ),
     "zephyr": _uniform("<|{role}|>\n{text}<|endoftext|>\n"),
 }
 

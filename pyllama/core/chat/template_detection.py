@@ -1,11 +1,11 @@
-"""Tells which built-in format a Jinja template stands for, by the strings that llama.cpp looks for."""
+"""Template detection: which built-in template a Jinja one stands for, by the strings that llama.cpp looks for."""
 
-from pyllama.core.chat.builtin_templates import DOTS1, LAYOUTS, Layout
+from pyllama.core.chat.builtin_templates import DOTS1, LAYOUTS, BuiltinTemplate
 
 _MISTRAL_V1, _MISTRAL_V3 = "' [INST] ' + system_message", "[AVAILABLE_TOOLS]"
 
 # A name, and the strings that must all be there. The first row that fits wins.
-_SIGNS = (
+_MARKERS = (
     ("phi4", "<|im_start|>", "<|im_sep|>"),
     ("smolvlm", "<|im_start|>", "<end_of_utterance>"),
     ("chatml", "<|im_start|>"),
@@ -65,9 +65,9 @@ _SIGNS = (
 )
 
 
-def find_layout(name_or_source: str) -> Layout | None:
+def find_layout(name_or_source: str) -> BuiltinTemplate | None:
     if name_or_source in LAYOUTS:
         return LAYOUTS[name_or_source]
     source = f"[INST]{name_or_source}" if name_or_source.startswith("mistral") else name_or_source
-    name = next((name for name, *signs in _SIGNS if all(sign in source for sign in signs)), "")
+    name = next((name for name, *markers in _MARKERS if all(marker in source for marker in markers)), "")
     return DOTS1 if name == "dots1" else LAYOUTS.get(name)

@@ -32,7 +32,7 @@ class Characters:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenTerminal:
     """One token, given by `ranges` of ids or by its `text`."""
 
     ranges: Ranges
@@ -47,7 +47,7 @@ class Repeat:
     most: int | None
 
 
-Item = Characters | Tokens | Repeat | int  # a number is a rule's index
+Item = Characters | TokenTerminal | Repeat | int  # a number is a rule's index
 Rule = list[list[Item]]  # alternatives
 
 
@@ -171,7 +171,7 @@ class _Parser:
         self._at += 1
         return ord(character)
 
-    def _tokens(self) -> Tokens:
+    def _tokens(self) -> TokenTerminal:
         negated, place = self._take("!"), self._at
         if not self._take("<"):
             self._fail_expecting("'<'")
@@ -179,14 +179,14 @@ class _Parser:
             self._at = self._text.find(">", place) + 1
             if not self._at:
                 self._fail("this < is never closed", place)
-            return Tokens((), self._text[place : self._at], negated)
+            return TokenTerminal((), self._text[place : self._at], negated)
         ranges: list[tuple[int, int]] = []
         while not ranges or self._take(","):
             first = self._number("a token's id", 0, 2**31 - 1)
             ranges.append((first, self._number("a token's id", first, 2**31 - 1) if self._take("-") else first))
         if not self._take("]>"):
             self._fail_expecting("']>'")
-        return Tokens(tuple(ranges), "", negated)
+        return TokenTerminal(tuple(ranges), "", negated)
 
     def _counts(self) -> tuple[int, int | None] | None:
         if counts := _OPERATORS.get(self._next):

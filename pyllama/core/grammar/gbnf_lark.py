@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from pyllama.core.grammar.alphabet import Alphabet, Mask
-from pyllama.core.grammar.gbnf import LAST_CHARACTER, Characters, Grammar, Tokens
+from pyllama.core.grammar.gbnf import LAST_CHARACTER, Characters, Grammar, TokenTerminal
 from pyllama.core.grammar.gbnf_rules import lark_lexeme, lark_rules
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import GrammarError
@@ -24,9 +24,9 @@ _SURROGATES = (0xD800, 0xDFFF)
 _NO_CHARACTER = r"/[^\s\S]/"
 
 
-def token_references(grammar: Grammar) -> list[Tokens]:
+def token_references(grammar: Grammar) -> list[TokenTerminal]:
     items = (item for rule in grammar.rules for sequence in rule for item in sequence)
-    return list(dict.fromkeys(item for item in items if isinstance(item, Tokens)))
+    return list(dict.fromkeys(item for item in items if isinstance(item, TokenTerminal)))
 
 
 def gbnf_as_lark(grammar: Grammar, vocab: Vocab) -> str:
@@ -37,7 +37,7 @@ def gbnf_as_lark(grammar: Grammar, vocab: Vocab) -> str:
         raise GrammarError(
             f"the grammar has {len(references)} token references, of {MAX_REFERENCES} allowed; list ids as in <[1,2]>"
         )
-    terminals: dict[Characters | Tokens, str] = {}
+    terminals: dict[Characters | TokenTerminal, str] = {}
     lines = lark_rules(grammar, lambda item: terminals.setdefault(item, f"t{len(terminals)}"))
     skip = "skip" if references else ""
     opening, closing, never = (f"<[{mark}]>" for mark in (alphabet.open, alphabet.close, alphabet.never))
@@ -69,7 +69,7 @@ def _complement(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return gaps + [(start, LAST_CHARACTER)] * (start <= LAST_CHARACTER)
 
 
-def _matched(reference: Tokens, vocab: Vocab) -> Mask:
+def _matched(reference: TokenTerminal, vocab: Vocab) -> Mask:
     named = np.zeros(len(vocab), bool)
     if reference.text:
         tokens = vocab.tokenize(reference.text, False, True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
-from pyllama.core.grammar.gbnf import Characters, Grammar, Item, Repeat, Rule, Tokens
+from pyllama.core.grammar.gbnf import Characters, Grammar, Item, Repeat, Rule, TokenTerminal
 from pyllama.core.grammar.guidance import MAX_OPTIONAL, MAX_PARTS
 from pyllama.errors import GrammarError
 
@@ -20,7 +20,7 @@ _FEW = 2  # so few copies of a repeat cannot overlap in many ways
 Terms = list[str]
 
 
-def lark_rules(grammar: Grammar, terminal: Callable[[Characters | Tokens], str]) -> list[str]:
+def lark_rules(grammar: Grammar, terminal: Callable[[Characters | TokenTerminal], str]) -> list[str]:
     """The lines that define the root, as `r` and its index, and all that it reaches."""
     return _Writer(grammar, terminal).lines()
 
@@ -44,7 +44,11 @@ def lark_lexeme(grammar: Grammar, regex: Callable[[Characters], str]) -> list[st
         targets = {target for target in map(_target, items) if target is not None}
         size = sum(sizes.get(_target(item), 1) + _REPEAT_SIZE * isinstance(item, Repeat) for item in items)
         sizes[index] = min(size, MAX_PARTS)
-        if any(isinstance(item, Tokens) for item in items) or not targets <= lines.keys() or sizes[index] == MAX_PARTS:
+        if (
+            any(isinstance(item, TokenTerminal) for item in items)
+            or not targets <= lines.keys()
+            or sizes[index] == MAX_PARTS
+        ):
             continue
         lines[index] = _line(f"R{index}", [list(map(term, sequence)) for sequence in grammar.rules[index]])
         if targets & repeating or any(isinstance(item, Repeat) for item in items) or [] in grammar.rules[index]:
@@ -90,7 +94,7 @@ def _looping_sizes(rules: list[Rule]) -> dict[int, int]:
 
 
 class _Writer:
-    def __init__(self, grammar: Grammar, terminal: Callable[[Characters | Tokens], str]) -> None:
+    def __init__(self, grammar: Grammar, terminal: Callable[[Characters | TokenTerminal], str]) -> None:
         self._rules, self._terminal = grammar.rules, terminal
         self._sizes = _looping_sizes(grammar.rules)
         self._seen, self._unwritten = {grammar.root}, [grammar.root]

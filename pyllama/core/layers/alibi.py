@@ -1,4 +1,4 @@
-"""What attention needs in order to weigh a key by its distance from the query."""
+"""ALiBi's slopes, and the buckets of T5's relative position bias."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def alibi_slopes(heads: int, max_bias: float) -> Floats:
     return slopes
 
 
-def distance_buckets(n_buckets: int, reach: int, causal: bool) -> Array:
+def relative_position_buckets(n_buckets: int, reach: int, causal: bool) -> Array:
     """T5's bucket for each distance from `-reach` to `reach`. Unless `causal`, each direction has half of them.
 
     Of a direction's, half hold one distance each, and the others grow geometrically up to `reach`.

@@ -149,7 +149,7 @@ def fused_attention_weights(
     }
 
 
-def matrix_part(hf: str, shape: tuple[int, int], index: int, count: int, **traits: Any) -> Matrix:
+def matrix_part(hf: str, shape: tuple[int, int], index: int, count: int, **options: Any) -> Matrix:
     """One of the `count` matrices of this shape that a checkpoint holds one above another."""
     rows, columns = shape
     return Matrix(
@@ -158,5 +158,5 @@ def matrix_part(hf: str, shape: tuple[int, int], index: int, count: int, **trait
         hf=hf,
         hf_shape=(count * rows, columns),
         from_hf=lambda all: np.split(all, count)[index],
-        **traits,
+        **options,
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from pyllama.core.weights import EXPERT, Experts, Layer, Matrix, Weights
+from pyllama.core.weights import EXPERT, ExpertStack, Layer, Matrix, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pyllama.core.builder import RowBuilder
 
 Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's results
-W = TypeVar("W", Matrix, Experts)
+W = TypeVar("W", Matrix, ExpertStack)
 
 _MAX_EXPERTS = 1 << 16  # that sort_choices takes
 SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
@@ -67,7 +67,7 @@ def _half(rows: Floats, which: int) -> Floats:
 
 def _halves(weight: W, hf: str, hf_suffix: str = ".weight") -> list[W]:
     """The gate and the up matrix, where a checkpoint has one above the other."""
-    shape = (*([weight.count] if isinstance(weight, Experts) else []), 2 * weight.rows, weight.columns)
+    shape = (*([weight.count] if isinstance(weight, ExpertStack) else []), 2 * weight.rows, weight.columns)
     return [
         replace(weight, hf=hf, hf_suffix=hf_suffix, hf_shape=shape, from_hf=partial(_half, which=i)) for i in (0, 1)
     ]
@@ -85,14 +85,14 @@ def expert_weights(
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> Weights:
     """A checkpoint has a module for each expert under `experts`, or else the stacks gate_up_proj and down_proj."""
-    wide, narrow = Experts(routing.count, routing.width, n_embd), Experts(routing.count, n_embd, routing.width)
+    wide, narrow = ExpertStack(routing.count, routing.width, n_embd), ExpertStack(routing.count, n_embd, routing.width)
     gate, up, down = (f"{experts}.{EXPERT}.{name}" for name in names)
     halves = _halves(wide, f"{experts}.gate_up_proj", "")
     return {
         "ffn_gate_inp": router_weight(routing, n_embd, router),
         "ffn_gate_exps": replace(wide, hf=gate, otherwise=halves[0], replaced_by="ffn_gate_up_exps"),
         "ffn_up_exps": replace(wide, hf=up, otherwise=halves[1], replaced_by="ffn_gate_up_exps"),
-        "ffn_gate_up_exps": Experts(routing.count, 2 * routing.width, n_embd, optional=True),
+        "ffn_gate_up_exps": ExpertStack(routing.count, 2 * routing.width, n_embd, optional=True),
         "ffn_down_exps": replace(narrow, hf=down, otherwise=replace(narrow, hf=f"{experts}.down_proj", hf_suffix="")),
     }
 
@@ -100,8 +100,8 @@ def expert_weights(
 def joined_expert_weights(routing: Routing, n_embd: int, hf: str) -> Weights:
     """Under Granite's names: `input_linear` is a stack with each gate above its up matrix."""
     weights = expert_weights(routing, n_embd, f"{hf}.router.layer", f"{hf}.experts")
-    gate, up = _halves(Experts(routing.count, routing.width, n_embd), f"{hf}.input_linear")
-    down = Experts(routing.count, n_embd, routing.width, hf=f"{hf}.output_linear")
+    gate, up = _halves(ExpertStack(routing.count, routing.width, n_embd), f"{hf}.input_linear")
+    down = ExpertStack(routing.count, n_embd, routing.width, hf=f"{hf}.output_linear")
     router = router_weight(routing, n_embd, f"{hf}.router")
     own: Weights = {"ffn_gate_inp": router, "ffn_gate_exps": gate, "ffn_up_exps": up, "ffn_down_exps": down}
     return weights | {
@@ -121,11 +121,13 @@ def ungated_expert_weights(routing: Routing, columns: int, experts: str) -> Weig
     """Without the router, whose input may be wider than the experts' `columns`."""
     shapes = {"up": (routing.width, columns), "down": (columns, routing.width)}
     stacks = {
-        name: Experts(routing.count, *shape, hf=f"{experts}.{name}_proj", hf_suffix="")
+        name: ExpertStack(routing.count, *shape, hf=f"{experts}.{name}_proj", hf_suffix="")
         for name, shape in shapes.items()
     }
     return {
-        f"ffn_{name}_exps": Experts(routing.count, *shape, hf=f"{experts}.{EXPERT}.{name}_proj", otherwise=stacks[name])
+        f"ffn_{name}_exps": ExpertStack(
+            routing.count, *shape, hf=f"{experts}.{EXPERT}.{name}_proj", otherwise=stacks[name]
+        )
         for name, shape in shapes.items()
     }
 

@@ -1,4 +1,4 @@
-"""Multi-axis RoPE: each pair of a head turns by a token's time, its row or its column. For text the three are one."""
+"""M-RoPE: each pair of a head is rotated by a token's time, its row or its column. For text the three are one."""
 
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +14,8 @@ USUAL_ORDER = "tyxz"
 
 
 class MRope(NamedTuple):
+    """M-RoPE's sections: which pairs of a head follow which position."""
+
     row_pairs: int
     column_pairs: int
     time_pairs: int

@@ -20,7 +20,7 @@ RopeStyle = Literal["interleaved", "halves"]
 DIVISORS = "rope_freqs.weight"
 # LongRoPE's, for contexts up to the original length and for longer ones.
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
-_STANDSTILL = 1e30  # the divisor of a pair that does not turn
+_STANDSTILL = 1e30  # the divisor of a pair that does not rotate
 _MIN_FACTOR = 1e-6  # far below any that is used, and far above those whose angles overflow float32
 _ALSO_AT_THE_TOP = ("rope_theta", "partial_rotary_factor")
 
@@ -36,7 +36,7 @@ def read_base(metadata: Metadata, key: str, default: float) -> float:
 
 
 def read_width(metadata: Metadata, key: str, head_dim: int) -> int:
-    """How many elements of a head turn: by default, all."""
+    """How many elements of a head are rotated: by default, all."""
     if (width := metadata.count(key, head_dim)) % 2 or width > head_dim:
         raise ModelFileError(f"{key} is {width}, but must be even and at most {head_dim}")
     return width
@@ -50,6 +50,8 @@ def _checked_factor(key: str, factor: float) -> float:
 
 @dataclass(frozen=True)
 class Rope:
+    """RoPE's width and base, with any scaling such as YaRN."""
+
     width: int
     base: float
     scaling: str  # none, linear, yarn or longrope
@@ -145,7 +147,7 @@ def divisor_weights(rope: Rope | None, *names: str) -> Weights:
 
 @dataclass(frozen=True, eq=False)
 class KeyRotation:
-    """Moves keys that RoPE has already rotated to other positions. Their magnitude stays as it is."""
+    """The K-shift: moves keys that RoPE has already rotated to other positions. Their magnitude stays as it is."""
 
     frequencies: Floats
     interleaved: bool
@@ -154,19 +156,19 @@ class KeyRotation:
     def of(cls, rope: Rope, style: RopeStyle | None, weights: Mapping[str, Tensor]) -> Self:
         return cls(rope.divided(weights).astype(np.float32), style == "interleaved")
 
-    def by(self, distances: Sequence[int]) -> Callable[[Floats], Floats]:
-        """What turns keys (cells, heads, width), each by its distance, in place."""
-        angles = np.array(distances, np.float64)[:, None, None] * self.frequencies
+    def by(self, deltas: Sequence[int]) -> Callable[[Floats], Floats]:
+        """What rotates keys (cells, heads, width) in place, each by its change of position."""
+        angles = np.array(deltas, np.float64)[:, None, None] * self.frequencies
         cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
 
-        def turn(keys: Floats) -> Floats:
+        def rotate(keys: Floats) -> Floats:
             rotated = keys[..., : 2 * self.frequencies.size]
             first, second = (rotated[..., ::2], rotated[..., 1::2]) if self.interleaved else np.split(rotated, 2, -1)
             with np.errstate(all="ignore"):  # a key that overflowed is reported by the decode that reads it
                 first[:], second[:] = first * cos - second * sin, first * sin + second * cos
             return keys
 
-        return turn
+        return rotate
 
 
 def hf_rope_parameters(config: Metadata, layer_type: str = "full_attention") -> tuple[str, Metadata]:
@@ -184,7 +186,7 @@ def hf_rope_parameters(config: Metadata, layer_type: str = "full_attention") -> 
     if "long_factor" in parameters:  # Phi-3 has also called it su, and yarn
         return "longrope", parameters
     kind = parameters.string("rope_type", parameters.string("type", "default"))
-    return "default" if kind == "mrope" else kind, parameters  # which says only that there are several axes
+    return "default" if kind == "mrope" else kind, parameters  # which says only that it is M-RoPE
 
 
 def rotated_width(config: Metadata, head_dim: int) -> int:
@@ -242,9 +244,9 @@ def _llama3_divisors(given: Metadata, rope: Rope) -> NDArray[np.float64]:
 
 
 def _proportional_divisors(given: Metadata, rope: Rope) -> NDArray[np.float64]:
-    """Only the first pairs turn, but with the frequencies that they have in the whole head."""
-    turning = int(given.number("partial_rotary_factor", 1.0) * rope.width / 2)
-    return np.where(np.arange(rope.width // 2) < turning, _factor(given, 1.0), _STANDSTILL)
+    """Only the first pairs rotate, but with the frequencies that they have in the whole head."""
+    n_rotated = int(given.number("partial_rotary_factor", 1.0) * rope.width / 2)
+    return np.where(np.arange(rope.width // 2) < n_rotated, _factor(given, 1.0), _STANDSTILL)
 
 
 def _factor(given: Metadata, default: float) -> float:

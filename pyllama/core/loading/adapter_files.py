@@ -83,11 +83,11 @@ def _changed_norms(file: GgufFile, model: Model) -> dict[str, NormChange]:
     return norms
 
 
-def _factors(slot: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
+def _factors(spec: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
     """A stack of matrices has a stack of each factor."""
-    (*stack, rows, columns), rank = slot.shape, b.shape[-1]
+    (*stack, rows, columns), rank = spec.shape, b.shape[-1]
     shapes: list[Shape] = [(*stack, rank, columns), (*stack, rows, rank)]
-    if slot.role == "table":
+    if spec.role == "table":
         shapes = [(rows, rank), (columns, rank)]
     for factor, shape in zip((a, b), shapes, strict=True):
         if shape not in (factor.shape, (1, *factor.shape)):  # one row may have lost its axis
@@ -101,7 +101,7 @@ def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
     """Each change is loaded where its weight is."""
     architecture, weights, placed = model.architecture, set(model.tensors), model.placement
     sites: dict[Tensor, Device | None] = {}
-    slots = {s.name: s for s in architecture.slots() if s.role != "vector" and s.name in {*weights, "output.weight"}}
+    specs = {s.name: s for s in architecture.slots() if s.role != "vector" and s.name in {*weights, "output.weight"}}
     matrices: dict[str, LowRank] = {}
     tables: dict[str, LowRank] = {}
     digest = hashlib.sha256()
@@ -111,14 +111,14 @@ def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
         _require_a_lora(file.metadata, architecture)
         alpha = file.metadata.number("adapter.lora.alpha", 0.0)
         for name, *pair in _pairs(file):
-            if name not in slots:
+            if name not in specs:
                 raise ModelFileError(f"the model has no matrix {name}: the adapter is another model's")
-            a, b = _factors(slots[name], *pair)
+            a, b = _factors(specs[name], *pair)
             scale = alpha / b.shape[-1] if alpha else 1.0
             digest.update(name.encode() + struct.pack("<fIII", scale, b.shape[-1], a.type, b.type))
             for factor in (a, b):
                 digest.update(factor.storage.read().data)
-            is_table = slots[name].role == "table"
+            is_table = specs[name].role == "table"
             sites[a] = sites[b] = placed.tensors.get(name) if name in weights else placed.head
             (tables if is_table else matrices)[name if name in weights else "token_embd.weight"] = LowRank(a, b, scale)
         norms = _changed_norms(file, model)

@@ -84,18 +84,18 @@ def _require_a_model(metadata: Metadata) -> None:
 
 
 def find_tensors(
-    tensors: Mapping[str, Tensor], slots: Iterable[Slot], options: LoadOptions
+    tensors: Mapping[str, Tensor], specs: Iterable[Slot], options: LoadOptions
 ) -> tuple[list[Tensor], set[Tensor]]:
-    """Those of the slots, checked, and the matrices among them."""
+    """Those of the specs, checked, and the matrices among them."""
     found: list[Tensor] = []
     matrices: set[Tensor] = set()
-    for slot in slots:
-        if slot.name in tensors:
-            found.append(_checked(tensors[slot.name], slot, options))
-            if slot.role == "matrix":
+    for spec in specs:
+        if spec.name in tensors:
+            found.append(_checked(tensors[spec.name], spec, options))
+            if spec.role == "matrix":
                 matrices.add(found[-1])
-        elif slot.required and slot.replaced_by not in tensors:
-            raise ModelFileError(f"the tensor {slot.name} is missing")
+        elif spec.required and spec.replaced_by not in tensors:
+            raise ModelFileError(f"the tensor {spec.name} is missing")
     return found, matrices
 
 
@@ -141,20 +141,20 @@ def _padded(shape: Shape) -> Shape:
     return (1,) * (4 - len(shape)) + shape
 
 
-def _checked(tensor: Tensor, slot: Slot, options: LoadOptions) -> Tensor:
-    if _padded(tensor.shape) == _padded(slot.shape):  # to llama.cpp, leading axes of one make no difference
-        tensor = replace(tensor, shape=slot.shape)
-    if tensor.shape != slot.shape:
-        raise ModelFileError(f"the tensor {slot.name} has shape {tensor.shape}, but the keys call for {slot.shape}")
+def _checked(tensor: Tensor, spec: Slot, options: LoadOptions) -> Tensor:
+    if _padded(tensor.shape) == _padded(spec.shape):  # to llama.cpp, leading axes of one make no difference
+        tensor = replace(tensor, shape=spec.shape)
+    if tensor.shape != spec.shape:
+        raise ModelFileError(f"the tensor {spec.name} has shape {tensor.shape}, but the keys call for {spec.shape}")
     if tensor.type not in FORMATS:
         known = ", ".join(type.name for type in FORMATS)
-        raise UnsupportedError(f"the tensor {slot.name} has type {tensor.type.name}; the types that run are {known}")
+        raise UnsupportedError(f"the tensor {spec.name} has type {tensor.type.name}; the types that run are {known}")
     if options.check_tensors:
         step = tensor.type.block_bytes << 16
         for start in range(0, tensor.nbytes, step):
             with np.errstate(invalid="ignore"):
                 if not np.isfinite(dequantize(tensor.storage.read(start, start + step), tensor.type)).all():
-                    raise ModelFileError(f"the tensor {slot.name} holds NaN or infinity")
-    if slot.role == "vector" and tensor.type != GgmlType.F32:
+                    raise ModelFileError(f"the tensor {spec.name} holds NaN or infinity")
+    if spec.role == "vector" and tensor.type != GgmlType.F32:
         return constant(tensor.numpy().astype(np.float32), name=tensor.name)
     return tensor

@@ -18,7 +18,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 
-class _OnlyPrediction(Architecture):
+class _OnlyMtpLayer(Architecture):
     """Mixed into an architecture. The first MTP layer keeps its number, and those before it do nothing."""
 
     def __init__(self, metadata: Metadata) -> None:
@@ -50,12 +50,12 @@ def mtp_model(model: Model, backend: Backend, file: Contents | None = None) -> M
     source = kind(metadata)
     if not source.hparams.n_mtp_layers or not any(map(source.skips, tensors)):
         raise UnsupportedError(f"{name} has no MTP layers (nextn), so it cannot draft by multi-token prediction")
-    if not (slots := list(source.mtp_slots())):
+    if not (specs := list(source.mtp_tensor_specs())):
         raise UnsupportedError(f"drafting with the MTP layers of {kind.name} is not supported")
     if (source.hparams.n_embd, source.hparams.n_vocab) != (model.hparams.n_embd, model.hparams.n_vocab):
         raise ArgumentError(f"{name} is the MTP layer of another model: its width or its vocabulary differs")
     try:
-        found, matrices = find_tensors(tensors, slots, LoadOptions())
+        found, matrices = find_tensors(tensors, specs, LoadOptions())
         rotations = find_rotations(metadata, tensors) if file else model.architecture.rotations
     except ModelFileError as error:
         raise ModelFileError(f"the MTP layer of {name} cannot be used: {error}") from None
@@ -64,7 +64,7 @@ def mtp_model(model: Model, backend: Backend, file: Contents | None = None) -> M
     sites = {tensor: site if site in placed.devices else None for tensor, site in sites.items()}
     own = {tensor.name: tensor for tensor in load_at(sites, matrices, backend).values()}
     lent = {key: tensor for key, tensor in model.tensors.items() if not key.startswith("blk.")}
-    architecture = type(kind.__name__, (_OnlyPrediction, kind), {})(metadata)
+    architecture = type(kind.__name__, (_OnlyMtpLayer, kind), {})(metadata)
     architecture.rotations = {key: one for key, one in model.architecture.rotations.items() if key in lent}
     architecture.rotations |= {key: one for key, one in rotations.items() if key in own}
     return replace(model, loaded_architecture=architecture, tensors=lent | own)

@@ -60,27 +60,27 @@ class CacheOptions:
 class Placement:
     """Where a micro-batch's tokens are stored, and what each sees (see Visibility)."""
 
-    slots: list[int]
+    cell_ids: list[int]
     tables: list[int]  # row after row
     table_shape: tuple[int, int]
     table: list[int]
     last: list[int]
     first: dict[int, list[int]]  # by window
-    windowed: tuple[list[int], list[int]] | None = None  # the slots and tables in the windowed layers' pool
-    flow: tuple[list[int], list[int]] | None = None  # the sources and targets of ggml.flow.StateFlow
+    windowed: tuple[list[int], list[int]] | None = None  # the cell ids and tables in the windowed layers' pool
+    flow: tuple[list[int], list[int]] | None = None  # the sources and targets of a `StateFlow`
 
 
 class _Storage(NamedTuple):
-    sheets: KvPool
+    kv_pool: KvPool
     window_pool: WindowPool | None
 
     def resize(self, n_pages: int, kept: int) -> None:
-        self.sheets.resize(n_pages, kept)
+        self.kv_pool.resize(n_pages, kept)
 
-    def fill_page(self, page: int, slots: Sequence[int]) -> None:
-        self.sheets.fill_page(page, slots)
+    def fill_page(self, page: int, cell_ids: Sequence[int]) -> None:
+        self.kv_pool.fill_page(page, cell_ids)
         if self.window_pool:
-            self.window_pool.fill_page(page, slots)
+            self.window_pool.fill_page(page, cell_ids)
 
 
 def reaches_of(attentions: dict[int, AttentionConfig]) -> dict[int, int]:
@@ -102,7 +102,10 @@ def window_cells(window: int, n_ubatch: int) -> int:
 
 
 class KvCache:
-    """`pages` records the cells of every model. `layers` are those that keep keys of their own."""
+    """A context's memory: the page table, the KV pools behind it, and any recurrent states.
+
+    `pages` records the cells of every model, even a recurrent one. `layers` are those that keep keys of their own.
+    """
 
     def __init__(
         self, model: ModelSpec, cells: Zeros, states: Zeros, options: CacheOptions, n_pages: int | None = None
@@ -115,18 +118,18 @@ class KvCache:
         self.layers = list(reaches)
         self.windows = {attention.window for attention in attentions.values()} - {0}
         whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
-        self.sheets = KvPool(whole, cells, types.keys, types.values)
+        self.kv_pool = KvPool(whole, cells, types.keys, types.values)
         self.window_pool: WindowPool | None = None
         self.n_ubatch, window = options.n_ubatch, max(reaches.values(), default=0)
         held = window_cells(window, self.n_ubatch)
         self.trims_windows = bool(window) and not options.swa_full and held < options.n_ctx
         if window:
             windowed = {layer: attentions[layer] for layer in reaches if reaches[layer]}
-            sheets = KvPool(windowed, cells, types.keys, types.values)
+            own = KvPool(windowed, cells, types.keys, types.values)
             n_cells = min(2 * held * n_sequences, options.n_ctx) if self.trims_windows else options.n_ctx
-            self.window_pool = WindowPool(sheets, window, n_pages or ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences)
-        self.pages = PageTable(options.n_ctx, n_sequences, _Storage(self.sheets, self.window_pool), n_pages)
-        # A sequence's states are written beside those that are read, and a long batch needs a third slot.
+            self.window_pool = WindowPool(own, window, n_pages or ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences)
+        self.pages = PageTable(options.n_ctx, n_sequences, _Storage(self.kv_pool, self.window_pool), n_pages)
+        # A sequence's states are written beside those that are read, and a long batch needs a third.
         self.states = StatePool(model.state_shapes, states, 3 if n_pages else 1 + 3 * n_sequences + MAX_LASTING)
         self.snapshots: Snapshots | None = None  # a plain cache can go on from any cell
         if window or model.state_shapes:
@@ -134,25 +137,25 @@ class KvCache:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """Pages, pages of windows, and slots of states. When one grows, its pool is in new tensors."""
-        return self.pages.n_pages, self.window_pool.sheets.n_pages if self.window_pool else 0, self.states.n_slots
+        """Pages, pages of windows, and recurrent states. When one grows, its pool is in new tensors."""
+        return self.pages.n_pages, self.window_pool.kv_pool.n_pages if self.window_pool else 0, self.states.n_states
 
-    def sheets_of(self, layer: int) -> KvPool:
-        return self.window_pool.sheets if self.window_pool and layer not in self.sheets.layers else self.sheets
+    def kv_pool_of(self, layer: int) -> KvPool:
+        return self.window_pool.kv_pool if self.window_pool and layer not in self.kv_pool.layers else self.kv_pool
 
     @property
     def keys(self) -> list[PagedCache]:
-        return [self.sheets_of(layer).keys[layer] for layer in self.layers]
+        return [self.kv_pool_of(layer).keys[layer] for layer in self.layers]
 
     @property
     def values(self) -> list[PagedCache]:
-        return [self.sheets_of(layer).values[layer] for layer in self.layers]
+        return [self.kv_pool_of(layer).values[layer] for layer in self.layers]
 
-    def store(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def store(self, layer: int, keys: Tensor, values: Tensor, cell_ids: Tensor) -> tuple[Tensor, Tensor]:
         """The layer's caches, once these are written to them."""
-        sheets = self.sheets_of(layer)
-        key_cache, value_cache = sheets.keys[layer].tensor, sheets.values[layer].tensor
-        return store_keys(key_cache, keys, slots), store_values(value_cache, values, slots)
+        kv_pool = self.kv_pool_of(layer)
+        key_cache, value_cache = kv_pool.keys[layer].tensor, kv_pool.values[layer].tensor
+        return store_keys(key_cache, keys, cell_ids), store_values(value_cache, values, cell_ids)
 
     def resumable(self, sequence: int, length: int) -> int:
         """The longest length up to `length` from which the sequence can go on."""
@@ -189,26 +192,26 @@ class KvCache:
         """Add a cell for each token of a micro-batch. Unless `causal`, each sees all the cells of its sequence."""
         pages = self.pages
         rows: dict[int, int] = {}
-        slots, table, before = [], [], []
+        cell_ids, table, before = [], [], []
         for position, members in zip(batch.positions, batch.sequences, strict=True):
             before.append(pages.length(members[0]))
-            slots.append(pages.append(members[0], position))
+            cell_ids.append(pages.append(members[0], position))
             table.append(rows.setdefault(members[0], len(rows)))
         last = before if causal else [pages.length(members[0]) - 1 for members in batch.sequences]
         width = table_width(max(last) // PAGE_CELLS + 1)
-        height = min(len(slots), pages.n_sequences)
+        height = min(len(cell_ids), pages.n_sequences)
         tables = [0] * (height * width)
         for sequence, row in rows.items():
             own = pages.pages(sequence)
             tables[row * width : row * width + len(own)] = own
         firsts = {window: self._firsts(batch, window) for window in self.windows}
-        placed = Placement(slots, tables, (height, width), table, last, firsts)
+        placed = Placement(cell_ids, tables, (height, width), table, last, firsts)
         if self.snapshots:
             placed.flow = self.snapshots.flow(batch, before)
         if pool := self.window_pool:
             if self.trims_windows:
                 pool.keep_only(self.window_pages())
-            placed.windowed = [pool.add(slot) for slot in slots], pool.table(tables)
+            placed.windowed = [pool.add(cell_id) for cell_id in cell_ids], pool.table(tables)
         first, *others = batch.sequences[0]  # shared tokens have a micro-batch to themselves
         for other in others:
             self.share(first, other, -1, -1)
@@ -258,15 +261,17 @@ class KvCache:
         new_position: Callable[[int], int],
         rotations: Sequence[KeyRotation | None],
     ) -> None:
-        """Give the cells within `bounds` new positions, and turn each layer's keys to match. States do not change."""
+        """Give the cells within `bounds` new positions, with a K-shift to match. States do not change."""
 
-        def k_shift(slots: list[int], distances: list[int]) -> None:
-            self.sheets.k_shift(slots, distances, rotations)
+        def k_shift(cell_ids: list[int], deltas: list[int]) -> None:
+            self.kv_pool.k_shift(cell_ids, deltas, rotations)
             if pool := self.window_pool:
                 held = {
-                    own: by for slot, by in zip(slots, distances, strict=True) if (own := pool.find(slot)) is not None
+                    own: by
+                    for cell_id, by in zip(cell_ids, deltas, strict=True)
+                    if (own := pool.find(cell_id)) is not None
                 }
-                pool.sheets.k_shift(list(held), list(held.values()), rotations)
+                pool.kv_pool.k_shift(list(held), list(held.values()), rotations)
 
         pages, length = self.pages, self.pages.length(sequence)
         latest = self.snapshots.of(sequence).get(length) if self.snapshots else None
@@ -280,7 +285,7 @@ class KvCache:
         self.pages.clear()
         if pool := self.window_pool:
             pool.keep_only(())
-            pool.sheets.erase(pool.n_touched if erase else 0)
+            pool.kv_pool.erase(pool.n_touched if erase else 0)
         if erase:
-            self.sheets.erase(self.pages.n_touched)
+            self.kv_pool.erase(self.pages.n_touched)
             self.states.erase()

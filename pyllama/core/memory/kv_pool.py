@@ -1,4 +1,4 @@
-"""The tensors that hold pages of keys and values."""
+"""The KV pool: the tensors that hold pages of keys and values."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,12 +14,12 @@ from pyllama.ggml.types import Shape
 
 Zeros = Callable[[int, Shape, GgmlType], Tensor]  # makes writable state for that layer
 
-_TURNED_AT_ONCE = 256  # cells, so that their floats stay in the processor's cache
+_SHIFTED_AT_ONCE = 256  # cells, so that their floats stay in the processor's cache
 _ERASED_AT_ONCE = 16  # pages
 
 
 class KvPool:
-    """A pool of pages for some layers. Kept apart from the table that calls it, so that no cycle delays freeing it."""
+    """The pages of some layers. Kept apart from the page table that calls it, so that no cycle delays freeing it."""
 
     def __init__(self, layers: dict[int, AttentionConfig], zeros: Zeros, type_k: GgmlType, type_v: GgmlType) -> None:
         self.layers, self._zeros, self._types = layers, zeros, (type_k, type_v)
@@ -44,19 +44,19 @@ class KvPool:
             new.tensor.storage.write(0, old.tensor.storage.read(0, kept * old.page_bytes))
         self.n_pages, self.keys, self.values = n_pages, keys, values
 
-    def fill_page(self, page: int, slots: Sequence[int]) -> None:
-        runs = runs_of(slots)
+    def fill_page(self, page: int, cell_ids: Sequence[int]) -> None:
+        runs = runs_of(cell_ids)
         for part in self.parts:
             part.fill_page(page, runs)
 
-    def k_shift(self, slots: list[int], distances: list[int], rotations: Sequence[KeyRotation | None]) -> None:
-        """`rotations` are by layer."""
-        turned = {layer: rotation for layer in self.layers if (rotation := rotations[layer])}
-        for at in range(0, len(slots), _TURNED_AT_ONCE):
-            runs = runs_of(slots[at : at + _TURNED_AT_ONCE])
-            turns = {one: one.by(distances[at : at + _TURNED_AT_ONCE]) for one in set(turned.values())}
-            for layer, rotation in turned.items():
-                self.keys[layer].write_floats(runs, turns[rotation](self.keys[layer].read_floats(runs)))
+    def k_shift(self, cell_ids: list[int], deltas: list[int], rotations: Sequence[KeyRotation | None]) -> None:
+        """The K-shift: rotate each cell's keys by the change in its position. `rotations` are by layer."""
+        with_rope = {layer: rotation for layer in self.layers if (rotation := rotations[layer])}
+        for at in range(0, len(cell_ids), _SHIFTED_AT_ONCE):
+            runs = runs_of(cell_ids[at : at + _SHIFTED_AT_ONCE])
+            rotate = {one: one.by(deltas[at : at + _SHIFTED_AT_ONCE]) for one in set(with_rope.values())}
+            for layer, rotation in with_rope.items():
+                self.keys[layer].write_floats(runs, rotate[rotation](self.keys[layer].read_floats(runs)))
 
     def erase(self, n_pages: int) -> None:
         for part in self.parts:

@@ -2,6 +2,7 @@
 
 A sequence's cells fill its pages in order of position, with no gaps, so cell i is always in its
 page `i // PAGE_CELLS`. Sequences share pages by reference count, and copy one before writing to it.
+A cell id is a place in the KV pool, `page * PAGE_CELLS + i % PAGE_CELLS`.
 """
 
 import heapq
@@ -17,6 +18,8 @@ from pyllama.ggml.types import ceil_div
 
 
 class Cell(NamedTuple):
+    """A token's entry in the cache."""
+
     position: int
     serial: int  # the same in every sequence that shares the cell, even once its page is copied
 
@@ -44,11 +47,11 @@ class _Chain:
     def unmoved(self) -> int:
         return len(self.cells) if self.moved_from is None else self.moved_from
 
-    def slot(self, index: int) -> int:
+    def cell_id(self, index: int) -> int:
         return self.pages[index // PAGE_CELLS] * PAGE_CELLS + index % PAGE_CELLS
 
-    def slots(self) -> list[int]:
-        every = [slot for page in self.pages for slot in range(page * PAGE_CELLS, (page + 1) * PAGE_CELLS)]
+    def cell_ids(self) -> list[int]:
+        every = [cell_id for page in self.pages for cell_id in range(page * PAGE_CELLS, (page + 1) * PAGE_CELLS)]
         return every[: len(self.cells)]
 
     def vouches_for(self, cells: list[Cell]) -> int:
@@ -62,16 +65,18 @@ class _Chain:
         )
 
 
-class Storage(Protocol):
+class PageStorage(Protocol):
     def resize(self, n_pages: int, kept: int) -> None:
-        """Have room for `n_pages`, of which the first `kept` stay as they are."""
+        """Grow to `n_pages`, of which the first `kept` stay as they are."""
 
-    def fill_page(self, page: int, slots: Sequence[int]) -> None:
-        """Copy those slots, in order, to the start of `page`."""
+    def fill_page(self, page: int, cell_ids: Sequence[int]) -> None:
+        """Copy those cells, in order, to the start of `page`."""
 
 
 class PageTable:
-    def __init__(self, n_cells: int, n_sequences: int, storage: Storage, n_pages: int | None = None) -> None:
+    """The paged KV cache's bookkeeping, which vLLM calls a block manager."""
+
+    def __init__(self, n_cells: int, n_sequences: int, storage: PageStorage, n_pages: int | None = None) -> None:
         """`n_pages` is the size to start at, if not the one that is seldom outgrown."""
         self.n_cells, self.n_sequences, self._storage = n_cells, n_sequences, storage
         # Beyond the cells, each sequence may have a part-filled last page, and one copied where it branched off.
@@ -97,8 +102,8 @@ class PageTable:
     def cells(self, sequence: int) -> list[Cell]:
         return self._chain(sequence).cells
 
-    def slots(self, sequence: int) -> list[int]:
-        return self._chain(sequence).slots()
+    def cell_ids(self, sequence: int) -> list[int]:
+        return self._chain(sequence).cell_ids()
 
     def unmoved_length(self, sequence: int) -> int:
         """How many cells come before the first that was shifted, or that follows a hole. Only those are a prefix."""
@@ -123,25 +128,25 @@ class PageTable:
         """A shared cell counts once."""
         return len(self._holders) + count <= self.n_cells
 
-    def room_without(self, sequence: int) -> int:
+    def free_without(self, sequence: int) -> int:
         """The cells that would be free if the sequence were removed."""
         own = sum(self._holders[cell.serial] == 1 for cell in self._chain(sequence).cells)
         return max(self.n_cells - len(self._holders) + own, 0)
 
     def append(self, sequence: int, position: int) -> int:
-        """Add a cell, and return the slot that its key and value go to."""
+        """Add a cell, and return the cell id that its key and value go to."""
         chain = self._chains[sequence]
         index = len(chain.cells)
         if index == len(chain.pages) * PAGE_CELLS:
             chain.pages.append(self._take_page())
         elif self._users[chain.pages[-1]] > 1:
             shared = chain.pages[-1]
-            chain.pages[-1] = self._filled_page(range(shared * PAGE_CELLS, chain.slot(index)))
+            chain.pages[-1] = self._filled_page(range(shared * PAGE_CELLS, chain.cell_id(index)))
             self._release([shared])
         self._serial += 1
         chain.cells.append(Cell(position, self._serial))
         self._holders[self._serial] = 1
-        return chain.slot(index)
+        return chain.cell_id(index)
 
     def truncate(self, sequence: int, length: int) -> None:
         chain = self._chain(sequence)
@@ -167,9 +172,9 @@ class PageTable:
         if span.stop == len(chain.cells):
             self.truncate(sequence, span.start)
         elif span:
-            cells, slots = chain.cells.copy(), chain.slots()
-            del cells[span.start : span.stop], slots[span.start : span.stop]
-            self._assign(chain, cells, self._gather(slots), chain.vouches_for(cells))
+            cells, cell_ids = chain.cells.copy(), chain.cell_ids()
+            del cells[span.start : span.stop], cell_ids[span.start : span.stop]
+            self._assign(chain, cells, self._gather(cell_ids), chain.vouches_for(cells))
 
     def copy(self, source: int, destination: int, start: int, stop: int) -> None:
         """Give `destination` the source's cells from position `start` to `stop`, beside any of its own."""
@@ -178,11 +183,11 @@ class PageTable:
         if span.start == 0 and length <= span.stop and chain.cells == given.cells[:length]:
             self._catch_up(chain, given, span.stop)
             return
-        slots = dict(zip(chain.cells, chain.slots(), strict=True))
-        slots |= {given.cells[index]: given.slot(index) for index in span}
-        cells = sorted(slots)
+        cell_ids = dict(zip(chain.cells, chain.cell_ids(), strict=True))
+        cell_ids |= {given.cells[index]: given.cell_id(index) for index in span}
+        cells = sorted(cell_ids)
         unmoved = max(given.vouches_for(cells), chain.vouches_for(cells))
-        self._assign(chain, cells, self._gather([slots[cell] for cell in cells]), unmoved)
+        self._assign(chain, cells, self._gather([cell_ids[cell] for cell in cells]), unmoved)
 
     def _catch_up(self, chain: _Chain, given: _Chain, length: int) -> None:
         """A copy to a chain that is a prefix of the other, as after each shared token. It visits only the new cells."""
@@ -205,30 +210,30 @@ class PageTable:
         """Give the cells within `bounds` new positions. Those that become negative are removed.
 
         A cell that moves is a new one, in a new page, so other sequences keep the old, even if n_cells is then passed.
-        `rewrite(slots, distances)` updates the new cells before the sequence gets them.
+        `rewrite(cell_ids, deltas)` updates the new cells before the sequence gets them.
         """
         chain = self._chain(sequence)
-        slots = dict(zip(chain.cells, chain.slots(), strict=True))
-        span, distances = chain.span(*bounds), {}
+        cell_ids = dict(zip(chain.cells, chain.cell_ids(), strict=True))
+        span, deltas = chain.span(*bounds), {}
         for old in chain.cells[span.start : span.stop]:
             if (position := new_position(old.position)) != old.position:
-                slot = slots.pop(old)
+                cell_id = cell_ids.pop(old)
                 if position >= 0:
                     self._serial += 1
-                    slots[Cell(position, self._serial)], distances[slot] = slot, position - old.position
-        cells = sorted(slots)
-        sources = [slots[cell] for cell in cells]
-        fresh = _Chain(self._gather(sources, distances.keys()), cells)
+                    cell_ids[Cell(position, self._serial)], deltas[cell_id] = cell_id, position - old.position
+        cells = sorted(cell_ids)
+        sources = [cell_ids[cell] for cell in cells]
+        fresh = _Chain(self._gather(sources, deltas.keys()), cells)
         try:
-            moved = [index for index, slot in enumerate(sources) if slot in distances]
-            rewrite([fresh.slot(index) for index in moved], [distances[sources[index]] for index in moved])
+            moved = [index for index, cell_id in enumerate(sources) if cell_id in deltas]
+            rewrite([fresh.cell_id(index) for index in moved], [deltas[sources[index]] for index in moved])
         except BaseException:
             self._release(fresh.pages)
             raise
         self._assign(chain, cells, fresh.pages, chain.vouches_for(cells))
 
     def restore(self, cells: Sequence[Cell], listings: Iterable[Listing]) -> list[tuple[int, int]]:
-        """Give sequences new cells, whose serials count from 0. The result is each (index in `cells`, slot) to fill."""
+        """Give sequences new cells, whose serials count from 0. Gives each (index in `cells`, cell id) to fill."""
         first, self._serial = self._serial + 1, self._serial + len(cells)
         cells = [Cell(position, first + serial) for position, serial in cells]
         page_of: dict[tuple[int, ...], int] = {}
@@ -251,12 +256,12 @@ class PageTable:
         self._release(old_pages)
         self._forget(old_cells)
 
-    def _gather(self, slots: list[int], changing: Set[int] = frozenset()) -> list[int]:
-        """Pages that hold the cells now at `slots`. One that starts with them is shared, unless they change."""
+    def _gather(self, cell_ids: list[int], changing: Set[int] = frozenset()) -> list[int]:
+        """Pages that hold the cells now at `cell_ids`. One that starts with them is shared, unless they change."""
         pages: list[int] = []
         try:
-            for at in range(0, len(slots), PAGE_CELLS):
-                part = slots[at : at + PAGE_CELLS]
+            for at in range(0, len(cell_ids), PAGE_CELLS):
+                part = cell_ids[at : at + PAGE_CELLS]
                 page = part[0] // PAGE_CELLS
                 if part == list(range(page * PAGE_CELLS, page * PAGE_CELLS + len(part))) and changing.isdisjoint(part):
                     self._users[page] += 1
@@ -268,10 +273,10 @@ class PageTable:
             raise
         return pages
 
-    def _filled_page(self, slots: Sequence[int]) -> int:
+    def _filled_page(self, cell_ids: Sequence[int]) -> int:
         page = self._take_page()
         try:
-            self._storage.fill_page(page, slots)
+            self._storage.fill_page(page, cell_ids)
         except BaseException:
             self._release([page])
             raise

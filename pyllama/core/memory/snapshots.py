@@ -1,7 +1,7 @@
-"""The points from which a sequence can go on, in a model that keeps states or windows in place of its whole past.
+"""Snapshots (context checkpoints): where a sequence can go on from, in a recurrent or sliding-window model.
 
-A snapshot belongs to a cell, and lapses when its sequence loses that cell. Its slot holds the recurrent states after
-that cell. No token writes to a snapshot's slot, so sequences share slots freely, and a failed decode harms none.
+A snapshot belongs to a cell, and lapses when its sequence loses that cell. It names the recurrent state after
+that cell. No token writes to a snapshot's state, so sequences share states freely, and a failed decode harms none.
 """
 
 from bisect import bisect_left
@@ -19,7 +19,7 @@ from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.types import Bytes, Shape
 
 MAX_LASTING = 8  # snapshots of one sequence
-ZEROS = 0  # the slot that an empty sequence starts from
+ZEROS = 0  # the state that an empty sequence starts from
 
 
 class Keep(NamedTuple):
@@ -30,7 +30,7 @@ class Keep(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    slot: int
+    state_id: int
     lasts: bool = False
 
 
@@ -46,55 +46,55 @@ class _Plan(NamedTuple):
 
 
 class StatePool:
-    """`tensors` are (slots, *shape), by layer and name."""
+    """The recurrent states of all sequences. `tensors` are (states, *shape), by layer and name."""
 
-    def __init__(self, shapes: dict[tuple[int, str], Shape], zeros: Zeros, n_slots: int) -> None:
+    def __init__(self, shapes: dict[tuple[int, str], Shape], zeros: Zeros, n_states: int) -> None:
         self._shapes, self._zeros = shapes, zeros
         self.tensors: dict[tuple[int, str], Tensor] = {}
         self._n_touched = ZEROS + 1
-        self._resize(n_slots)
-        self.nbytes = sum(map(self.slot_bytes, shapes))  # of one slot
+        self._resize(n_states)
+        self.nbytes = sum(map(self.state_bytes, shapes))  # of one state
 
     @freeing_on_failure
-    def _resize(self, n_slots: int) -> None:
-        tensors = {name: self._zeros(name[0], (n_slots, *shape), GgmlType.F32) for name, shape in self._shapes.items()}
+    def _resize(self, n_states: int) -> None:
+        tensors = {name: self._zeros(name[0], (n_states, *shape), GgmlType.F32) for name, shape in self._shapes.items()}
         for name, old in self.tensors.items():
-            size = self.slot_bytes(name)
+            size = self.state_bytes(name)
             tensors[name].storage.write(size, old.storage.read(size, self._n_touched * size))
-        self.n_slots, self.tensors = n_slots, tensors
+        self.n_states, self.tensors = n_states, tensors
 
     def unused(self, used: Container[int]) -> Iterator[int]:
-        """Slots to write to, lowest first, which keeps the committed memory small."""
-        for slot in count(ZEROS + 1):
+        """The ids of states to write to, lowest first, which keeps the committed memory small."""
+        for state_id in count(ZEROS + 1):
             if not self.tensors:
                 yield ZEROS
-            elif slot not in used:
-                if slot == self.n_slots:
-                    self._resize(2 * slot)
-                self._n_touched = max(self._n_touched, slot + 1)
-                yield slot
+            elif state_id not in used:
+                if state_id == self.n_states:
+                    self._resize(2 * state_id)
+                self._n_touched = max(self._n_touched, state_id + 1)
+                yield state_id
 
-    def slot_bytes(self, name: tuple[int, str]) -> int:
-        return self.tensors[name].nbytes // self.n_slots
+    def state_bytes(self, name: tuple[int, str]) -> int:
+        return self.tensors[name].nbytes // self.n_states
 
-    def read(self, name: tuple[int, str], slots: list[int]) -> Bytes:
-        size, storage = self.slot_bytes(name), self.tensors[name].storage
-        return np.array([storage.read(slot * size, (slot + 1) * size) for slot in slots], np.uint8)
+    def read(self, name: tuple[int, str], state_ids: list[int]) -> Bytes:
+        size, storage = self.state_bytes(name), self.tensors[name].storage
+        return np.array([storage.read(state_id * size, (state_id + 1) * size) for state_id in state_ids], np.uint8)
 
-    def write(self, name: tuple[int, str], slots: list[int], data: Bytes) -> None:
-        size = self.slot_bytes(name)
-        for slot, own in zip(slots, data.reshape(-1, size), strict=True):
-            self.tensors[name].storage.write(slot * size, own)
+    def write(self, name: tuple[int, str], state_ids: list[int], data: Bytes) -> None:
+        size = self.state_bytes(name)
+        for state_id, own in zip(state_ids, data.reshape(-1, size), strict=True):
+            self.tensors[name].storage.write(state_id * size, own)
 
     def erase(self) -> None:
         for name in self.tensors:
-            blank = np.zeros(self.slot_bytes(name), np.uint8)
-            for slot in range(ZEROS + 1, self._n_touched):
-                self.write(name, [slot], blank)
+            blank = np.zeros(self.state_bytes(name), np.uint8)
+            for state_id in range(ZEROS + 1, self._n_touched):
+                self.write(name, [state_id], blank)
 
 
 class Snapshots:
-    """Every decode keeps at least `undo` snapshots before each sequence's last."""
+    """Each sequence's snapshots. Every decode keeps at least `undo` snapshots before the last."""
 
     def __init__(self, pages: PageTable, states: StatePool, undo: int) -> None:
         self._pages, self._states, self._undo = pages, states, undo
@@ -102,7 +102,7 @@ class Snapshots:
         self._plans: dict[int, _Plan] = {}
 
     def of(self, sequence: int) -> dict[int, Snapshot]:
-        """By length. Those that have lapsed are forgotten here, before their slots can be used again."""
+        """By length. Those that have lapsed are forgotten here, before their states can be used again."""
         cells, own, found = self._pages.cells(sequence), self._own[sequence], {}
         for cell in list(own):
             at = bisect_left(cells, cell)
@@ -124,9 +124,9 @@ class Snapshots:
         """For the cells that the destination has been given."""
         self._own[destination] = self._own[source] | self._own[destination]
 
-    def unused_slots(self) -> Iterator[int]:
+    def unused_states(self) -> Iterator[int]:
         held = (self.of(sequence) for sequence, own in enumerate(self._own) if own)
-        return self._states.unused({snapshot.slot for own in held for snapshot in own.values()})
+        return self._states.unused({snapshot.state_id for own in held for snapshot in own.values()})
 
     def begin(self, batch: Batch, keep: dict[int, Keep]) -> None:
         """Before a decode's first micro-batch."""
@@ -138,19 +138,19 @@ class Snapshots:
             start, asked = self._pages.length(sequence), keep.get(sequence) or Keep()
             self._plans[sequence] = _Plan(start, asked.lasting, stop - max(asked.undo, self._undo))
             if start and start in asked.lasting:
-                self.put(sequence, start, Snapshot(self.of(sequence).get(start, Snapshot(ZEROS)).slot, True))
+                self.put(sequence, start, Snapshot(self.of(sequence).get(start, Snapshot(ZEROS)).state_id, True))
 
     def flow(self, batch: Batch, lengths: list[int]) -> tuple[list[int], list[int]]:
-        """The slots that a micro-batch's tokens read and write. Their cells are placed, after `lengths` others."""
+        """The states that a micro-batch's tokens read and write. Their cells are placed, after `lengths` others."""
         ends = {members[0]: at for at, members in enumerate(batch.sequences)}
         current: dict[int, int] = {}
         for members, length in zip(batch.sequences, lengths, strict=True):
             if members[0] not in current:
-                current[members[0]] = self.of(members[0]).get(length, Snapshot(ZEROS)).slot
+                current[members[0]] = self.of(members[0]).get(length, Snapshot(ZEROS)).state_id
                 for member in members:
                     self._drop_passed(member, length)
-        unused, sources, targets = self.unused_slots(), [], []
-        writable: set[int] = set()  # the sequences whose current slot is no snapshot's
+        unused, sources, targets = self.unused_states(), [], []
+        writable: set[int] = set()  # the sequences whose current state is no snapshot's
         for at, (members, length) in enumerate(zip(batch.sequences, lengths, strict=True)):
             sequence, plan = members[0], self._plans.get(members[0])
             sources.append(current[sequence])
@@ -184,7 +184,7 @@ class Snapshots:
                 if length not in lasting and length < min(plan.undo_from, last):
                     self._drop(sequence, length)
                 elif length not in lasting and snapshot.lasts:
-                    self.put(sequence, length, Snapshot(snapshot.slot))
+                    self.put(sequence, length, Snapshot(snapshot.state_id))
 
     def _drop(self, sequence: int, length: int) -> None:
         del self._own[sequence][self._pages.cells(sequence)[length - 1]]

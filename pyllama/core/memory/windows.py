@@ -1,4 +1,4 @@
-"""The pages of layers that see only a window. Each stands in for a page of the page table while it is needed."""
+"""The cache of sliding-window (SWA) layers. Each page stands in for one of the page table's while it is needed."""
 
 import heapq
 from bisect import bisect_left
@@ -13,16 +13,16 @@ _NONE_PRESENT = bytes(PAGE_CELLS)
 
 
 class _Page(NamedTuple):
-    number: int  # in the sheets
+    number: int  # in the KV pool
     present: bytearray  # 1 for each cell that it holds
 
 
 class WindowPool:
-    """Takes the page table's pages and slots. `window` is the widest that any of its layers has."""
+    """Maps the page table's pages and cell ids to a smaller KV pool. `window` is its layers' widest."""
 
-    def __init__(self, sheets: KvPool, window: int, n_pages: int) -> None:
-        self.sheets, self.window = sheets, window
-        sheets.resize(n_pages, 0)
+    def __init__(self, kv_pool: KvPool, window: int, n_pages: int) -> None:
+        self.kv_pool, self.window = kv_pool, window
+        kv_pool.resize(n_pages, 0)
         self.n_touched = 0  # no page from this one on has ever been used
         self._pages: dict[int, _Page] = {}
         self._free: list[int] = []  # a heap: reusing the lowest keeps the committed memory small
@@ -45,27 +45,27 @@ class WindowPool:
         """Attention never reads the entries of pages that are not held."""
         return [own.number if (own := self._pages.get(page)) else 0 for page in pages]
 
-    def find(self, slot: int) -> int | None:
-        """The slot in this pool, if the cell is held."""
-        page, cell = divmod(slot, PAGE_CELLS)
+    def find(self, cell_id: int) -> int | None:
+        """The cell id in this pool, if the cell is held."""
+        page, cell = divmod(cell_id, PAGE_CELLS)
         own = self._pages.get(page)
         return own.number * PAGE_CELLS + cell if own and own.present[cell] else None
 
-    def add(self, slot: int) -> int:
-        """The slot in this pool that the caller is to fill."""
-        page, cell = divmod(slot, PAGE_CELLS)
+    def add(self, cell_id: int) -> int:
+        """The cell id in this pool that the caller is to fill."""
+        page, cell = divmod(cell_id, PAGE_CELLS)
         own = self._page(page)
         own.present[cell] = 1
         return own.number * PAGE_CELLS + cell
 
-    def fill_page(self, page: int, slots: Sequence[int]) -> None:
+    def fill_page(self, page: int, cell_ids: Sequence[int]) -> None:
         """Copy those of the cells that are held to their places at the start of `page`."""
-        sources = [self.find(slot) for slot in slots]
+        sources = [self.find(cell_id) for cell_id in cell_ids]
         self.drop(page)
         if sources.count(None) < len(sources):
             own = self._page(page)
             start = own.number * PAGE_CELLS
-            self.sheets.fill_page(own.number, [start + at if one is None else one for at, one in enumerate(sources)])
+            self.kv_pool.fill_page(own.number, [start + at if one is None else one for at, one in enumerate(sources)])
             own.present[: len(sources)] = [one is not None for one in sources]
 
     def drop(self, page: int) -> None:
@@ -79,8 +79,8 @@ class WindowPool:
     def _page(self, page: int) -> _Page:
         if page not in self._pages:
             if not self._free:
-                if self.n_touched == self.sheets.n_pages:
-                    self.sheets.resize(2 * self.n_touched, self.n_touched)
+                if self.n_touched == self.kv_pool.n_pages:
+                    self.kv_pool.resize(2 * self.n_touched, self.n_touched)
                 self.n_touched += 1
                 self._free.append(self.n_touched - 1)
             self._pages[page] = _Page(heapq.heappop(self._free), bytearray(PAGE_CELLS))

@@ -165,7 +165,7 @@ class Runner:
             inputs.embeddings: () if batch.embeddings is None else batch.embeddings,
             inputs.segments: batch.segments or (),
             inputs.positions: batch.positions,
-            inputs.slots: placed.slots,
+            inputs.cell_ids: placed.cell_ids,
             inputs.output_rows: rows or [0],
             inputs.tables: placed.tables,
             inputs.sees.table: placed.table,
@@ -176,7 +176,7 @@ class Runner:
         for window, first in placed.first.items():
             feeds[inputs.firsts[window]] = first
         if placed.windowed:
-            feeds[inputs.window_slots], feeds[inputs.window_tables] = placed.windowed
+            feeds[inputs.window_cell_ids], feeds[inputs.window_tables] = placed.windowed
         if placed.flow:
             feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
         if inputs.query_scales:

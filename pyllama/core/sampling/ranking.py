@@ -7,7 +7,7 @@ import numpy as np
 from pyllama.ggml.types import Array, Floats
 
 _SIEVE = 512
-_GUESSES = (256, 4096)  # of how many values will be enough
+_TRIAL_SIZES = (256, 4096)  # numbers of values that may be enough
 
 
 def largest(values: Floats, count: int) -> Array:
@@ -27,8 +27,8 @@ def largest(values: Floats, count: int) -> Array:
 
 def nucleus(values: Floats, p: Floats, mass: float, min_keep: int) -> Array:
     """The indices of the fewest largest values, in falling order, whose `p` add up to `mass`."""
-    for guess in (*_GUESSES, len(values)):
-        order = largest(values, guess)
+    for size in (*_TRIAL_SIZES, len(values)):
+        order = largest(values, size)
         count = max(bisect_left(np.add.accumulate(p[order]).data, mass) + 1, min_keep)
         if count <= len(order) or len(order) == len(values):
             break

@@ -21,7 +21,7 @@ def sum_largest_first(terms: Floats) -> np.float32:
 
 
 def entropy(p: Floats) -> np.float32:
-    """In nats, summed from the likeliest."""
+    """In nats, summed from the most probable."""
     p = p[p > 0]
     terms = -p * np.log(p)
     p = np.sort(p[terms >= _LOST * terms.sum()])[::-1]

@@ -16,38 +16,38 @@ from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.ops.paged import PagedCache, runs_of
 
 
-def _parts(sheets: KvPool) -> Iterator[tuple[str, PagedCache]]:
-    for layer in sheets.layers:
-        yield f"{layer}.keys", sheets.keys[layer]
-        yield f"{layer}.values", sheets.values[layer]
+def _parts(kv_pool: KvPool) -> Iterator[tuple[str, PagedCache]]:
+    for layer in kv_pool.layers:
+        yield f"{layer}.keys", kv_pool.keys[layer]
+        yield f"{layer}.values", kv_pool.values[layer]
 
 
-def row_sections(sheets: KvPool, slots: list[int]) -> dict[str, Section]:
-    runs = runs_of(slots)
+def row_sections(kv_pool: KvPool, cell_ids: list[int]) -> dict[str, Section]:
+    runs = runs_of(cell_ids)
     return {
-        name: Section(len(slots) * part.heads * part.row_bytes, partial(part.read, runs))
-        for name, part in _parts(sheets)
+        name: Section(len(cell_ids) * part.heads * part.row_bytes, partial(part.read, runs))
+        for name, part in _parts(kv_pool)
     }
 
 
-def require_rows(sheets: KvPool, state: Unpacked, n_rows: int) -> None:
-    for name, part in _parts(sheets):
+def require_rows(kv_pool: KvPool, state: Unpacked, n_rows: int) -> None:
+    for name, part in _parts(kv_pool):
         require(state.size_of(name) == n_rows * part.heads * part.row_bytes, f"{name} has the wrong size")
 
 
-def write_rows(sheets: KvPool, state: Unpacked, places: list[tuple[int, int]]) -> None:
-    """Each place is a row of the sections, and the slot that it goes to."""
-    indices, runs = [index for index, _ in places], runs_of([slot for _, slot in places])
+def write_rows(kv_pool: KvPool, state: Unpacked, places: list[tuple[int, int]]) -> None:
+    """Each place is a row of the sections, and the cell id that it goes to."""
+    indices, runs = [index for index, _ in places], runs_of([cell_id for _, cell_id in places])
     in_order = indices == list(range(len(indices)))
-    for name, part in _parts(sheets):
+    for name, part in _parts(kv_pool):
         rows = state.read(name).reshape(-1, part.heads, part.row_bytes)
         part.write(runs, rows if in_order else rows[indices])
 
 
 def digest(cache: KvCache, sequence: int, length: int) -> int:
     """Of the last cell's keys and values, which depend on all the tokens before it."""
-    runs = runs_of(cache.pages.slots(sequence)[:length][-1:])
-    return zlib.crc32(b"".join(part.read(runs).tobytes() for part in cache.sheets.parts))
+    runs = runs_of(cache.pages.cell_ids(sequence)[:length][-1:])
+    return zlib.crc32(b"".join(part.read(runs).tobytes() for part in cache.kv_pool.parts))
 
 
 def _state_section(name: tuple[int, str]) -> str:
@@ -61,33 +61,38 @@ def save_extras(
     if not cache.snapshots:
         return [{} for _ in chosen], {}
     entries, pool = [], cache.window_pool
-    states: dict[int, int] = {}  # by slot
-    windowed: dict[int, int] = {}  # the slot of each cell, by its index
+    states: dict[int, int] = {}  # by state id
+    windowed: dict[int, int] = {}  # the cell id of each cell, by its index
     for sequence in chosen:
         cells, own = cache.pages.cells(sequence), sorted(cache.snapshots.of(sequence).items())
         own = [(length, one) for length, one in own if length == len(cells) or (one.lasts and not latest_only)]
-        listed = [[length, states.setdefault(one.slot, len(states)), int(one.lasts)] for length, one in own]
+        listed = [[length, states.setdefault(one.state_id, len(states)), int(one.lasts)] for length, one in own]
         entries.append({"snapshots": listed})
         if pool and cells:
-            slots, ends = cache.pages.slots(sequence), {len(cells) - 1, len(cells), *(length for length, _ in own)}
+            cell_ids, ends = (
+                cache.pages.cell_ids(sequence),
+                {len(cells) - 1, len(cells), *(length for length, _ in own)},
+            )
             spans = [range(pool.first_seen(cells, end), end) for end in ends]
             for span in spans if cache.trims_windows or latest_only else [range(len(cells))]:
-                windowed |= {index[cells[at]]: slot for at in span if (slot := pool.find(slots[at])) is not None}
+                windowed |= {
+                    index[cells[at]]: cell_id for at in span if (cell_id := pool.find(cell_ids[at])) is not None
+                }
     sections = {
         _state_section(name): Section(
-            len(states) * cache.states.slot_bytes(name), partial(cache.states.read, name, list(states))
+            len(states) * cache.states.state_bytes(name), partial(cache.states.read, name, list(states))
         )
         for name in cache.states.tensors
     }
     if pool:
         sections["windowed"] = integers(sorted(windowed))
-        sections |= row_sections(pool.sheets, [windowed[at] for at in sorted(windowed)])
+        sections |= row_sections(pool.kv_pool, [windowed[at] for at in sorted(windowed)])
     return entries, sections
 
 
 @dataclass(frozen=True)
 class Extras:
-    snapshots: list[dict[int, Snapshot]]  # of each sequence, by length; a slot is a row of the sections
+    snapshots: list[dict[int, Snapshot]]  # of each sequence, by length; a state id is a row of the sections
     n_states: int
     windowed: dict[int, int]  # the row of each cell, by its index
 
@@ -102,34 +107,34 @@ class Extras:
             }
             require(0 not in own, "a snapshot has no cell")
             snapshots.append(own)
-        rows = {snapshot.slot for own in snapshots for snapshot in own.values()}
+        rows = {snapshot.state_id for own in snapshots for snapshot in own.values()}
         require(rows == set(range(len(rows))), "its snapshots should number their states from 0")
         for name in cache.states.tensors:
-            fits = state.size_of(_state_section(name)) == len(rows) * cache.states.slot_bytes(name)
+            fits = state.size_of(_state_section(name)) == len(rows) * cache.states.state_bytes(name)
             require(fits, f"{_state_section(name)} has the wrong size")
         windowed = state.integers("windowed", n_cells) if cache.window_pool else []
         if cache.window_pool:
-            require_rows(cache.window_pool.sheets, state, len(windowed))
+            require_rows(cache.window_pool.kv_pool, state, len(windowed))
         return cls(snapshots, len(rows), {index: row for row, index in enumerate(windowed)})
 
     def write(self, cache: KvCache, state: Unpacked, listings: Sequence[Listing]) -> None:
         """Once the sequences have their cells."""
         if not cache.snapshots:
             return
-        slots = list(islice(cache.snapshots.unused_slots(), self.n_states))
+        state_ids = list(islice(cache.snapshots.unused_states(), self.n_states))
         for name in cache.states.tensors:
-            cache.states.write(name, slots, state.read(_state_section(name)))
+            cache.states.write(name, state_ids, state.read(_state_section(name)))
         for listing, own in zip(listings, self.snapshots, strict=True):
             for length, (row, lasts) in own.items():
-                cache.snapshots.put(listing.sequence, length, Snapshot(slots[row], lasts))
+                cache.snapshots.put(listing.sequence, length, Snapshot(state_ids[row], lasts))
         if pool := cache.window_pool:
             rows = {
-                slot: self.windowed[index]
+                cell_id: self.windowed[index]
                 for listing in listings
-                for index, slot in zip(listing.indices, cache.pages.slots(listing.sequence), strict=True)
+                for index, cell_id in zip(listing.indices, cache.pages.cell_ids(listing.sequence), strict=True)
                 if index in self.windowed
             }
             if cache.trims_windows:
                 pool.keep_only(kept := cache.window_pages())
-                rows = {slot: row for slot, row in rows.items() if slot // PAGE_CELLS in kept}
-            write_rows(pool.sheets, state, [(row, pool.add(slot)) for slot, row in rows.items()])
+                rows = {cell_id: row for cell_id, row in rows.items() if cell_id // PAGE_CELLS in kept}
+            write_rows(pool.kv_pool, state, [(row, pool.add(cell_id)) for cell_id, row in rows.items()])

@@ -35,7 +35,7 @@ def _layers(cache: KvCache) -> list[dict[str, Any]]:
         mixed = {"hadamard": part.mixed} if part.mixed > 1 else {}
         return {"type": part.tensor.type.name.lower(), "heads": part.heads, "width": part.width} | mixed
 
-    kinds = ("kv" if layer in cache.sheets.layers else "window" for layer in cache.layers)
+    kinds = ("kv" if layer in cache.kv_pool.layers else "window" for layer in cache.layers)
     parts = zip(kinds, cache.keys, cache.values, strict=True)
     each = ({"kind": kind, "keys": rows(keys), "values": rows(values)} for kind, keys, values in parts)
     return [layer | {"count": len(list(alike))} for layer, alike in groupby(each)]
@@ -51,7 +51,7 @@ def _rope(context: Context) -> list[float]:
 
 def _has_parts(cache: KvCache) -> bool:
     """Whether some layers keep every cell, and others do not."""
-    return bool(cache.snapshots and cache.sheets.layers)
+    return bool(cache.snapshots and cache.kv_pool.layers)
 
 
 def save(
@@ -64,11 +64,11 @@ def save(
     cache, pages = context.cache, context.cache.pages
     is_partial = partial_only and _has_parts(cache)
     chosen = [s for s in range(pages.n_sequences) if pages.length(s)] if sequence is None else [sequence]
-    slots: dict[Cell, int] = {}
+    cell_ids: dict[Cell, int] = {}
     for member in chosen:
-        slots.update(zip(pages.cells(member), pages.slots(member), strict=True))
-    index = {cell: at for at, cell in enumerate(slots)}
-    rank = {cell: at for at, cell in enumerate(sorted(slots))}
+        cell_ids.update(zip(pages.cells(member), pages.cell_ids(member), strict=True))
+    index = {cell: at for at, cell in enumerate(cell_ids)}
+    rank = {cell: at for at, cell in enumerate(sorted(cell_ids))}
     entries, more = save_extras(cache, chosen, index, latest_only=partial_only)
     header = {
         "model": fingerprint(context.model),
@@ -76,7 +76,7 @@ def save(
         "rope": _rope(context),
         "layers": _layers(context.cache),
         "scope": "context" if sequence is None else "sequence",
-        "room": min(len(slots), pages.n_cells),
+        "room": min(len(cell_ids), pages.n_cells),  # the free cells that a reader needs
         "sequences": [
             {"id": s if sequence is None else 0, "cells": pages.length(s), "unmoved": pages.unmoved_length(s)} | entry
             for s, entry in zip(chosen, entries, strict=True)
@@ -87,14 +87,14 @@ def save(
     sections = {
         "digest": Section(_DIGEST_BYTES, lambda: np.frombuffer(_model_digest(context), np.uint8)),
         "tokens": integers(tokens),
-        "positions": integers([cell.position for cell in slots]),
-        "ranks": integers([rank[cell] for cell in slots]),
+        "positions": integers([cell.position for cell in cell_ids]),
+        "ranks": integers([rank[cell] for cell in cell_ids]),
         "members": integers([index[cell] for member in chosen for cell in pages.cells(member)]),
     }
     if is_partial:
         header["partial"] = [digest(cache, member, pages.length(member)) for member in chosen]
     else:
-        sections |= row_sections(cache.sheets, list(slots.values()))
+        sections |= row_sections(cache.kv_pool, list(cell_ids.values()))
     readers, inputs = saved_inputs(context, sequence)
     return Packed(header | readers, sections | more | inputs)
 
@@ -102,16 +102,16 @@ def save(
 def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int]:
     """Replace one sequence, or all, and return the tokens that were saved. Everything is checked first."""
     cache, pages = context.cache, context.cache.pages
-    room = pages.n_cells if sequence is None else pages.room_without(sequence)
+    free = pages.n_cells if sequence is None else pages.free_without(sequence)
     with state.parsing():
         _require_same_meaning(context, state, "context" if sequence is None else "sequence")
         n_cells, is_partial = state.count_of("positions"), "partial" in state.header
         needed = count(state.header["room"], n_cells)
         if not is_partial:
-            require_rows(cache.sheets, state, n_cells)
-    if needed > room and not is_partial:  # before the cells become objects, which are far larger than their bytes
+            require_rows(cache.kv_pool, state, n_cells)
+    if needed > free and not is_partial:  # before the cells become objects, which are far larger than their bytes
         raise ContextFullError(
-            f"{state.name} has {n_cells} cells, but there is room for {room}: n_ctx is {pages.n_cells}"
+            f"{state.name} has {n_cells} cells, but there is room for {free}: n_ctx is {pages.n_cells}"
         )
     with state.parsing():
         tokens = state.integers("tokens", context.model.hparams.n_vocab)
@@ -141,9 +141,9 @@ def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int
             empty()
             replace_inputs(context, inputs, sequence)
             places = pages.restore(cells, listings)
-            write_rows(cache.sheets, state, places)
+            write_rows(cache.kv_pool, state, places)
             if cache.window_pool:
-                for page in {slot // PAGE_CELLS for _, slot in places}:
+                for page in {cell_id // PAGE_CELLS for _, cell_id in places}:
                     cache.window_pool.drop(page)  # it stood in for the cells that were there before
         extras.write(cache, state, listings)
     except BaseException:

@@ -18,7 +18,7 @@ def cells_match(context: Context, sequence: int, tokens: list[int]) -> bool:
     That layer is the earliest that follows another, as the first one's norm would hide the length of an embedding.
     A model without such layers always matches. Hold the context's lock.
     """
-    cache, layers = context.cache, sorted(context.cache.sheets.layers)
+    cache, layers = context.cache, sorted(context.cache.kv_pool.layers)
     tokens = tokens[: cache.pages.unmoved_length(sequence)]
     if not layers or not tokens:
         return True
@@ -27,12 +27,12 @@ def cells_match(context: Context, sequence: int, tokens: list[int]) -> bool:
     request, step = BatchRequest(tokens, outputs=[False] * len(tokens)), context.options.n_ubatch
     for part in request.checked(runner.cache.pages, context.model.architecture, False).micro_batches(step):
         runner.run(part, True, Timings())
-    saved, fresh = cache.sheets.values[layer], runner.cache.sheets.values[layer]
-    saved_slots, fresh_slots = cache.pages.slots(sequence)[: len(tokens)], runner.cache.pages.slots(0)
+    saved, fresh = cache.kv_pool.values[layer], runner.cache.kv_pool.values[layer]
+    saved_cell_ids, fresh_cell_ids = cache.pages.cell_ids(sequence)[: len(tokens)], runner.cache.pages.cell_ids(0)
     tolerance = _COARSE_TOLERANCE if saved.tensor.type == GgmlType.Q4_0 else _TOLERANCE
     for start in range(0, len(tokens), step):
-        found = saved.read_floats(runs_of(saved_slots[start : start + step]))
-        expected = fresh.read_floats(runs_of(fresh_slots[start : start + step]))
+        found = saved.read_floats(runs_of(saved_cell_ids[start : start + step]))
+        expected = fresh.read_floats(runs_of(fresh_cell_ids[start : start + step]))
         errors, norms = (np.linalg.norm(x, axis=(1, 2)) for x in (found - expected, expected))
         if not (errors <= tolerance * norms).all():
             return False

@@ -10,7 +10,7 @@ from pyllama.core.tokenizer.bpe import Bpe
 from pyllama.core.tokenizer.encoder import KEY, Encoder, Tokens, raw_bytes
 from pyllama.core.tokenizer.plamo import Plamo
 from pyllama.core.tokenizer.pretokenizers import PreTokenizer, find_pre_tokenizer
-from pyllama.core.tokenizer.rwkv import Rwkv
+from pyllama.core.tokenizer.rwkv import RwkvEncoder
 from pyllama.core.tokenizer.spm import Spm
 from pyllama.core.tokenizer.unigram import Unigram
 from pyllama.core.tokenizer.wordpiece import WordPiece
@@ -57,7 +57,7 @@ _KINDS = {
         frame=(("bos",), ("sep",)),
     ),
     "t5": Kind(Unigram, {"pad": 0, "eos": 1, "unk": 2}, add_eos=True),
-    "rwkv": Kind(Rwkv, {}, frame=((), ()), shows_unused=True),
+    "rwkv": Kind(RwkvEncoder, {}, frame=((), ()), shows_unused=True),
     "plamo2": Kind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, frame=((), ()), shows_unused=True),
     **dict.fromkeys(WITHOUT_TOKENS, Kind(_NoTokenizer, {})),
 }

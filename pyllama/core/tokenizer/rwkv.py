@@ -15,7 +15,7 @@ def _unescaped(match: re.Match[bytes]) -> bytes:
     return bytes([int(match[1], 16)]) if match[1] else _CONTROLS.get(match[2], match[2])
 
 
-class Rwkv:
+class RwkvEncoder:
     def __init__(self, metadata: Metadata, tokens: Tokens) -> None:
         self._tokens = tokens
 

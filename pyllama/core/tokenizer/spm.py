@@ -1,31 +1,16 @@
 """SentencePiece BPE, as in Llama 2. The library does the merging, on a model rebuilt from the GGUF tokens."""
 
 import re
-import struct
 from functools import cached_property
 from typing import Any
 
 from pyllama.core.tokenizer.encoder import KEY, Tokens, all_known, prefixes_first_only, with_spaces
+from pyllama.core.tokenizer.sentencepiece_proto import bpe_model_proto
 from pyllama.core.tokenizer.special import Attr
 from pyllama.ggml.gguf.metadata import Metadata
 
-_NORMAL, _UNKNOWN, _BYTE = 1, 2, 6  # piece types of sentencepiece_model.proto
-_BPE_MODEL = 2
 _INVALID_BYTE = re.compile("([\udc80-\udcff])")  # as surrogateescape spells it
 _UNUSABLE = re.compile(r"[\0\udc80-\udcff]|^(<0x[0-9A-F]{2}>|<unk>)\Z")
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-
-
-def _field(number: int, value: int | float | bytes) -> bytes:
-    """One field of a protocol buffer."""
-    if isinstance(value, bytes):
-        return _varint(number << 3 | 2) + _varint(len(value)) + value
-    if isinstance(value, float):
-        return _varint(number << 3 | 5) + struct.pack("<f", value)
-    return _varint(number << 3) + _varint(value)
 
 
 class Spm:
@@ -44,16 +29,7 @@ class Spm:
     def _processor(self) -> Any:
         import sentencepiece
 
-        pieces = [(f"<0x{byte:02X}>", 0.0, _BYTE) for byte in range(256)]
-        pieces += [("<unk>", 0.0, _UNKNOWN), *((text, score, _NORMAL) for text, score in self._scores.items())]
-        model = [
-            _field(1, _field(1, text.encode()) + _field(2, score) + _field(3, kind)) for text, score, kind in pieces
-        ]
-        trainer = _field(3, _BPE_MODEL) + _field(35, True)  # model_type, byte_fallback
-        normalizer = _field(3, False) + _field(4, False)  # add_dummy_prefix, remove_extra_whitespaces
-        return sentencepiece.SentencePieceProcessor(
-            model_proto=b"".join([*model, _field(2, trainer), _field(3, normalizer)])
-        )
+        return sentencepiece.SentencePieceProcessor(model_proto=bpe_model_proto(self._scores))
 
     def encode(self, text: str) -> list[int]:
         tokens = []

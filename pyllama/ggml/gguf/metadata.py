@@ -82,7 +82,7 @@ class Metadata(Mapping[str, Any]):
             raise ModelFileError(f"the required key {key} is missing")
         return self._values[key]
 
-    def _wrong_type(self, key: str, wanted: str) -> ModelFileError:
+    def _wrong_type(self, key: str, expected: str) -> ModelFileError:
         value = self._values[key]
         found = "an array" if isinstance(value, list | np.ndarray) else f"{value!r:.40}"
-        return ModelFileError(f"the key {key} must be {wanted}, but is {found}")
+        return ModelFileError(f"the key {key} must be {expected}, but is {found}")

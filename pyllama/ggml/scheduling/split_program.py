@@ -89,10 +89,10 @@ class _SplitGraph:
         results = [(self._crossing.get(one.base, one.base), one) for one in self._graph.wanted(outputs)]
         needed, parts = {tensor for tensor, _ in results}, []
         for part in reversed(self._parts):
-            wanted = tuple([at for at, tensor in enumerate(part.gives) if tensor in needed])
-            if wanted or part.has_effects:
+            indices = tuple([at for at, tensor in enumerate(part.gives) if tensor in needed])
+            if indices or part.has_effects:
                 needed.update(part.takes)
-                parts.append((part.program.at(counts, wanted), [part.gives[at] for at in wanted]))
+                parts.append((part.program.at(counts, indices), [part.gives[at] for at in indices]))
         sized = [(tensor, tensor.at(counts), output.at(counts).shape) for tensor, output in results]
         return _SplitProgram(parts[::-1], sized, set(self._crossing.values()))
 

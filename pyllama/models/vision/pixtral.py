@@ -46,7 +46,7 @@ class Pixtral(Projector):
         self.base = read_base(metadata, "clip.vision.rope.freq_base", 10000.0)
         self.n_out = shapes.get("mm.2.weight", (self.n_out,))[0]
         if self.n_embd // self.n_head % 4:
-            raise ModelFileError(f"RoPE cannot turn heads of width {self.n_embd // self.n_head} by row and by column")
+            raise ModelFileError(f"RoPE cannot rotate heads of width {self.n_embd // self.n_head} by row and by column")
 
     def _token_grid(self, image: Image, longest: int) -> tuple[int, int]:
         excess, side = max(max(image.size) / longest, 1), self.patch * self.merge

@@ -34,8 +34,8 @@ def _frame(kernel: Floats, which: int) -> Floats:
 class TwoFrames(Kernel):
     """A convolution over two frames of a film, stored as one kernel for each. An image stands for both frames."""
 
-    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
-        weight, bias = super()._slots(name, hf_prefix)
+    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
+        weight, bias = super()._specs(name, hf_prefix)
         whole = self.rows, self.channels, 2, self.side, self.side
         origins = (Origin(weight.origins[0].name, whole, partial(_frame, which=which)) for which in (0, 1))
         frames = zip((weight.name, f"{weight.name}.1"), origins, strict=True)
@@ -73,7 +73,7 @@ class Qwen2Vl(Projector):
             for end, tokens in zip(("min", "max"), _USUAL_TOKENS, strict=True)
         )
         if self.n_embd // self.n_head % 4:
-            raise ModelFileError(f"RoPE cannot turn heads of width {self.n_embd // self.n_head} by row and by column")
+            raise ModelFileError(f"RoPE cannot rotate heads of width {self.n_embd // self.n_head} by row and by column")
 
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
         most = min(limits.most or max(self.most, limits.least or 0), _MAX_TOKENS)
