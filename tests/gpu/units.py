@@ -7,7 +7,7 @@ from pyllama.backends.gpu import kernels, lowering
 from pyllama.backends.gpu.fusion import fuse, launch_groups
 from pyllama.backends.gpu.kernels import gather, limits
 from pyllama.backends.gpu.language import Features
-from pyllama.backends.gpu.language.kernel import Kernel
+from pyllama.backends.gpu.language.kernel import StagedKernel
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml import ReferenceBackend
 from tests.support.op_cases import Case
@@ -31,6 +31,10 @@ def uncalled(steps):
         importlib.import_module(f"{kernels.__name__}.{one.name}") for one in pkgutil.iter_modules(kernels.__path__)
     ]
     every = {
-        one for module in modules if module is not limits for one in vars(module).values() if isinstance(one, Kernel)
+        one
+        for module in modules
+        if module is not limits
+        for one in vars(module).values()
+        if isinstance(one, StagedKernel)
     }
     return {one.function.__name__ for one in every - {gather.repack}} - {step.unit.name for step in steps}

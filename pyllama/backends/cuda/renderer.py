@@ -190,7 +190,7 @@ class CudaRenderer(CRenderer):
     def _parameter(self, parameter: Storage | Scalar) -> str:
         if isinstance(parameter, Scalar):
             return f"{self.types[parameter.type]} {parameter.name}"
-        # None is restricted, or the assembler would move its reads: inputs above the wait, and weights below it.
+        # None is restricted, or the assembler would move its reads: activations above the wait, and weights below it.
         return f"{'const ' * parameter.is_constant}u8 *{parameter.name}"
 
     def prefetch(self, storage: Storage, offset: str | None, byte: str) -> str:

@@ -42,7 +42,7 @@ def launch_groups(level: Sequence[Tensor]) -> list[tuple[Tensor, ...]]:
     for node in level:
         key: Hashable
         match op := node.op:
-            case routing.Route() | expert_ops.SortChoices():
+            case routing.RouterResult() | expert_ops.SortChoices():
                 key = getattr(op, "router", None), node.sources
                 is_full = any(other.op == op for other in open_groups.get(key, ()))
             case _:

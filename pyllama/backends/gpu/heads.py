@@ -34,7 +34,7 @@ class PrepareHeads(Op):
 
 @dataclass(frozen=True)
 class StoreHeads(StoreCells):
-    """The cache comes before the sources of the steps, and the slots after them."""
+    """The cache comes before the sources of the steps, and the cell ids after them."""
 
     steps: HeadSteps
 
@@ -67,18 +67,18 @@ def mixed_for(x: Tensor, cache: Tensor, *, transposed: bool) -> Tensor:
 
 
 def fused_store(node: Tensor, op: StoreCells) -> Tensor:
-    cache, x, slots = node.sources
+    cache, x, cell_ids = node.sources
     steps, sources = _steps_to(x)
     steps = steps._replace(mixed=hadamard_size(cache.type, steps.width, transposed=op.transposed))
-    return replace(node, op=StoreHeads(op.transposed, steps), sources=(cache, *sources, slots))
+    return replace(node, op=StoreHeads(op.transposed, steps), sources=(cache, *sources, cell_ids))
 
 
 def prepare_heads(node: Tensor, op: PrepareHeads | StoreHeads, target: Target) -> Step:
     steps, store, (x, *vectors) = op.steps, None, node.sources
     if isinstance(op, StoreHeads):
-        cache, x, *vectors, slots = node.sources
+        cache, x, *vectors, cell_ids = node.sources
         own = {"data": cache, "type": cache.type, "width": steps.width}
-        store = {"cache": own, "slots": slots, "is_transposed": op.transposed}
+        store = {"cache": own, "cell_ids": cell_ids, "is_transposed": op.transposed}
     rotation = None
     if steps.rope:
         table = vectors.pop()

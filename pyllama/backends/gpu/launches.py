@@ -14,7 +14,7 @@ from pyllama.ggml.varying import varies
 _as_launch = partial(tuple.__new__, Launch)  # as `Launch._make`, but with no Python
 
 
-class Order:
+class LaunchOrder:
     """The launches that some outputs need. It holds at any counts."""
 
     def __init__(self, members: list[Member]) -> None:
@@ -46,7 +46,7 @@ class Launches:
 
     def __init__(
         self,
-        order: Order,
+        order: LaunchOrder,
         samples: Sequence[Sample],
         by_class: Mapping[int, Sequence[Launch]],
         pointers: Sequence[Pointer],

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pyllama.backends.costs import Limits
 from pyllama.backends.gpu.kernels import limits
-from pyllama.backends.gpu.language.kernel import Kernel, Step
+from pyllama.backends.gpu.language.kernel import StagedKernel, Step
 from pyllama.backends.gpu.library import Library
 
 _MAX_READ_BYTES = 2 << 30  # far more than any cache
@@ -55,7 +55,7 @@ def measure_limits(library: Library) -> GpuLimits:
     with library.driver.session():
         out = library.driver.allocate(4 * groups * threads)
 
-    def turn_rate(load: Kernel) -> float:
+    def turn_rate(load: StagedKernel) -> float:
         return _best_rate(library, lambda turns: load.in_groups(groups, threads, out=out, turns=turns), 1, _MAX_TURNS)
 
     in_bytes = groups * threads * limits.BYTE_PRODUCTS * turn_rate(limits.multiply_bytes)

@@ -46,7 +46,7 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any, Target], Step]] = {
 _GROUP_STEPS: dict[type[Op], Callable[[Sequence[Tensor], Target], Iterable[Step]]] = {
     ops.GetRows: elementwise.get_rows,
     matmul.FusedProduct: matmul.products,
-    routing.Route: routing.route,
+    routing.RouterResult: routing.route,
     expert_ops.SortChoices: routing.sort_choices,
 }
 
@@ -68,7 +68,7 @@ def can_lower(node: Tensor, target: Target) -> bool:
 
 
 def nbytes_of(node: Tensor, target: Target) -> int:
-    """The room that a node's result takes."""
+    """The bytes that a node's result takes."""
     return attention.partials_nbytes(node, target) if isinstance(node.op, attention.AttendPages) else node.nbytes
 
 

@@ -31,7 +31,7 @@ _STAGED_STEP = 256  # spans, so that few widths need kernels of their own
 _IN_FLIGHT = 128  # weights that a thread of a quantized matvec asks for at once, at the least
 
 
-class Encoding(NamedTuple):
+class RecordFormat(NamedTuple):
     """How activations are kept for a matrix."""
 
     element: Element  # for tiles
@@ -48,7 +48,7 @@ class Encoding(NamedTuple):
 class Encode(Op):
     """Rows to the records of records.py. With `norm`, the sources are the norm's."""
 
-    encoding: Encoding
+    encoding: RecordFormat
     norm: ops.Norm | None
 
 
@@ -61,14 +61,14 @@ class FusedProduct(Product):
 
     gathers: bool = False
     norm: ops.Norm | None = None
-    encoding: Encoding | None = None
+    encoding: RecordFormat | None = None
 
 
 class InputFuser:
     """Joins a product with the gather and the norm before it, or gives it records that its neighbours share."""
 
     def __init__(self, target: Target) -> None:
-        self._target, self._encoded = target, dict[tuple[Tensor, Encoding], Tensor]()
+        self._target, self._encoded = target, dict[tuple[Tensor, RecordFormat], Tensor]()
 
     def __call__(self, node: Tensor, op: Product) -> Tensor:
         x, matrix, *rest = node.sources
@@ -80,7 +80,7 @@ class InputFuser:
         if batch_size(node.shape[0]) <= MAX_FUSED:
             return Tensor(node.shape, node.type, replace(fused, norm=norm), (raw, matrix, *rest, *vectors))
         run = self._target.tuning.min_tiled_run * matrix.shape[0] * op.by_expert
-        encoding = Encoding(self._element(matrix), ceil_div(run * int(x.shape[0]), int(node.shape[0])))
+        encoding = RecordFormat(self._element(matrix), ceil_div(run * int(x.shape[0]), int(node.shape[0])))
         if norm or encoding.element != "f32" or x.shape[1] % ALIGNED:  # otherwise the floats are their own records
             x = self._encode(x, Encode(encoding, norm), (raw, *vectors))
         return Tensor(node.shape, node.type, replace(fused, encoding=encoding), (x, matrix, *rest))
@@ -93,7 +93,8 @@ class InputFuser:
 
     def _encode(self, x: Tensor, op: Encode, sources: tuple[Tensor, ...]) -> Tensor:
         element = op.encoding.element
-        encoding = op.encoding if element in _HALVES.values() else Encoding(element)  # only those change with the rows
+        # Only those change with the rows.
+        encoding = op.encoding if element in _HALVES.values() else RecordFormat(element)
         if (x, encoding) not in self._encoded:
             shape = (x.shape[0], RECORDS[element].row_bytes(x.shape[1]))
             self._encoded[x, encoding] = Tensor(shape, GgmlType.I8, replace(op, encoding=encoding), sources)
@@ -162,7 +163,7 @@ def _tile(node: Tensor, op: FusedProduct, all_rows: int, target: Target) -> Tile
 class _Piece(NamedTuple):
     """The part of a product that one launch computes."""
 
-    of: dict[str, Any]  # a kernel's `Matmul`
+    of: dict[str, Any]  # a kernel's `MatmulOperands`
     x: dict[str, Any]  # and its `Rows`
     tokens: int
     rows: int

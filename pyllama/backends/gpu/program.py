@@ -12,7 +12,7 @@ from pyllama.backends.gpu.buffers import GpuBuffer
 from pyllama.backends.gpu.driver import Copies, Driver, GroupTooLargeError
 from pyllama.backends.gpu.fusion import fuse, launch_groups
 from pyllama.backends.gpu.language.kernel import Pointer, Step
-from pyllama.backends.gpu.launches import Launches, Order
+from pyllama.backends.gpu.launches import Launches, LaunchOrder
 from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.lowering import nbytes_of, steps_of
 from pyllama.backends.gpu.tuning import Target, Tuning
@@ -68,11 +68,11 @@ class GpuGraph:
         self.target = Target(library.driver.features, library.driver.units, tuning)
         self.schedule = Schedule(fuse(graph, self.target), guard, _ALIGNMENT, launch_groups)
         self.stored = [_whole(tensor) for tensor in self.schedule.stored]
-        self._orders: dict[Wanted, Order] = {}
+        self._orders: dict[Wanted, LaunchOrder] = {}
 
-    def order_for(self, outputs: Wanted) -> Order:
+    def order_for(self, outputs: Wanted) -> LaunchOrder:
         if outputs not in self._orders:
-            self._orders[outputs] = Order(self.schedule.members_for(outputs))
+            self._orders[outputs] = LaunchOrder(self.schedule.members_for(outputs))
         return self._orders[outputs]
 
     def at(self, counts: Counts, outputs: Wanted = None) -> "GpuProgram":

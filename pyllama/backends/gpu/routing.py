@@ -23,7 +23,7 @@ class Router(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Route(Op):
+class RouterResult(Op):
     """One of a router's results. Those with the same sources, the logits and any bias, come from one launch."""
 
     router: Router
@@ -61,12 +61,12 @@ class RouteFuser:
     def __call__(self, old: Tensor, node: Tensor) -> Tensor:
         if old in self._routers:
             router, bias = self._routers[old]
-            self._fused[old] = replace(node, op=Route(router, "scores"), sources=node.sources + bias)
+            self._fused[old] = replace(node, op=RouterResult(router, "scores"), sources=node.sources + bias)
             return self._fused[old]
         if old in self._scores:
             return _part(node, self._fused[self._scores[old]], "chosen")
         if isinstance(node.op, expert_ops.TopK):
-            return replace(node, op=Route(Router(None, node.shape[1], node.op.groups), "chosen"))
+            return replace(node, op=RouterResult(Router(None, node.shape[1], node.op.groups), "chosen"))
         if isinstance(node.op, expert_ops.SortChoices) and _is_sorted_at_once(node.sources[0]):
             return _part(node, node.sources[0], node.op.part)
         if isinstance(node.op, Add):
@@ -78,13 +78,15 @@ class RouteFuser:
 
 def _is_sorted_at_once(chosen: Tensor) -> bool:
     return (
-        isinstance(chosen.op, Route) and batch_size(chosen.shape[0]) <= MAX_FUSED and chosen.size <= routing.MAX_SORTED
+        isinstance(chosen.op, RouterResult)
+        and batch_size(chosen.shape[0]) <= MAX_FUSED
+        and chosen.size <= routing.MAX_SORTED
     )
 
 
 def _part(node: Tensor, sibling: Tensor, part: str) -> Tensor:
-    assert isinstance(sibling.op, Route)
-    return replace(node, op=Route(sibling.op.router, part), sources=sibling.sources)
+    assert isinstance(sibling.op, RouterResult)
+    return replace(node, op=RouterResult(sibling.op.router, part), sources=sibling.sources)
 
 
 def _capacity(width: int) -> int:
@@ -96,12 +98,12 @@ def can_route(width: int, groups: Groups, target: Target) -> bool:
 
 
 def _by_part(nodes: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {node.op.part: node for node in nodes if isinstance(node.op, Route | expert_ops.SortChoices)}
+    return {node.op.part: node for node in nodes if isinstance(node.op, RouterResult | expert_ops.SortChoices)}
 
 
 def route(nodes: Sequence[Tensor], target: Target) -> Iterator[Step]:
     (x, bias, *_), op, parts = (*nodes[0].sources, None), nodes[0].op, _by_part(nodes)
-    assert isinstance(op, Route)
+    assert isinstance(op, RouterResult)
     (tokens, width), order = x.shape, {part: parts.get(part) for part in SortedChoices._fields}
     sorts = any(order.values())
     yield routing.route.in_groups(

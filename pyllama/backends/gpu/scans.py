@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyllama.backends.gpu.kernels import scans
-from pyllama.backends.gpu.language.kernel import Kernel, Step
+from pyllama.backends.gpu.language.kernel import StagedKernel, Step
 from pyllama.backends.gpu.language.matrices import WARP
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml.ops import delta_rule, scan_ops
@@ -11,7 +11,7 @@ from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import ceil_div
 
 
-def _scan(kernel: Kernel, node: Tensor, inputs: str, **arguments: Any) -> Step:
+def _scan(kernel: StagedKernel, node: Tensor, inputs: str, **arguments: Any) -> Step:
     """A thread for each channel. `inputs` names the sources before the states; those that it lacks are None."""
     *own, states, source, target = node.sources
     names, (size, strip), channels = inputs.split(), states.shape[-2:], int(node.size) // int(node.shape[0])

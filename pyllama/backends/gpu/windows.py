@@ -15,7 +15,7 @@ def ranges(count: int, each: int, limit: int, multiple: int = 1) -> Iterator[tup
     return ((first, min(size, count - first)) for first in range(0, count, size))
 
 
-class Part(NamedTuple):
+class MatrixPart(NamedTuple):
     """Some rows of a matrix, or some matrices of a stack."""
 
     first: int
@@ -33,9 +33,9 @@ class Part(NamedTuple):
         return None if self.is_whole else {"first": self.first, "count": self.size}
 
 
-def parts_of(matrix: Tensor, limit: int) -> Iterator[Part]:
+def parts_of(matrix: Tensor, limit: int) -> Iterator[MatrixPart]:
     panel, each = PANEL if goes_in_panels(matrix) else 1, matrix.type.nbytes(matrix.shape[-1])
     if len(matrix.shape) == 3:
         panel, each = 1, round_up(matrix.shape[1], panel) * each
     for first, count in ranges(matrix.shape[0], each, limit, 1 if len(matrix.shape) == 3 else PANEL):
-        yield Part(first, count, each, round_up(count, panel) * each, count == matrix.shape[0])
+        yield MatrixPart(first, count, each, round_up(count, panel) * each, count == matrix.shape[0])

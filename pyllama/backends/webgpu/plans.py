@@ -81,7 +81,7 @@ class Shader:
             yield Dispatch(pipeline.handle, bind_group, min(step, launch.groups - first))
 
 
-class Part(NamedTuple):
+class DispatchPart(NamedTuple):
     """Some of a launch's groups."""
 
     dispatch: Dispatch
@@ -98,7 +98,7 @@ def _result_bytes(launches: Sequence[Launch]) -> list[int]:
     return [size * launch.effort for size, launch in zip(sizes, launches, strict=True)]
 
 
-def parts_of(device: NativeDevice, launches: Sequence[Launch], limits: DispatchLimits) -> list[Part]:
+def parts_of(device: NativeDevice, launches: Sequence[Launch], limits: DispatchLimits) -> list[DispatchPart]:
     """Groups are independent, so a launch that is too large for one dispatch, or one submission, is made in several."""
     sizes, steps, nbytes = _result_bytes(launches), [], 0
     for launch, size in zip(launches, sizes, strict=True):
@@ -109,7 +109,7 @@ def parts_of(device: NativeDevice, launches: Sequence[Launch], limits: DispatchL
         return []
     uniforms, arguments = device.buffer(nbytes, "constants"), bytearray()
     parts = [
-        Part(dispatch, number, size * dispatch.groups // launch.groups)
+        DispatchPart(dispatch, number, size * dispatch.groups // launch.groups)
         for number, (launch, size, step) in enumerate(zip(launches, sizes, steps, strict=True))
         for dispatch in launch.kernel.dispatches(launch, step, uniforms, arguments)
     ]
@@ -117,7 +117,7 @@ def parts_of(device: NativeDevice, launches: Sequence[Launch], limits: DispatchL
     return parts
 
 
-def submissions_of(parts: Sequence[Part], limits: DispatchLimits) -> list[list[Dispatch]]:
+def submissions_of(parts: Sequence[DispatchPart], limits: DispatchLimits) -> list[list[Dispatch]]:
     submissions: list[list[Dispatch]] = []
     remaining = nbytes = 0
     for part in parts:

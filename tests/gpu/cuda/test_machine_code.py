@@ -1,12 +1,17 @@
 """What the hot kernels assemble to, for an A100, an H100 and an RTX 5090."""
 
+from functools import partial
+
 import pytest
 
 from pyllama.backends.cuda.renderer import CudaRenderer, features_of
+from pyllama.backends.gpu.language.kernel import trace
 from pyllama.backends.gpu.language.routine import Storage
 from pyllama.ggml.extent import EXACT_ROWS
 from tests.gpu.cuda.hot_kernels import HOT_MODELS, hot_kernels
 from tests.gpu.cuda.sass import PREFETCHES, disassembled
+from tests.gpu.units import steps_of
+from tests.support import scan_cases
 
 ARCHITECTURES = (80, 90, 120)
 MATRIX_INSTRUCTIONS = {"F32": None, "F16": "HMMA.16816.F32", "BF16": "HMMA.16816.F32.BF16"}
@@ -98,3 +103,10 @@ def test_a_misplaced_wait_is_seen(monkeypatch, old, new):
     [(_, code)] = with_code([kernel], 90)
     with pytest.raises(AssertionError):
         check_wait(kernel, code, code.accesses())
+
+
+def test_a_scan_keeps_a_state_of_rwkvs_size_in_registers():
+    features = features_of(90)
+    steps = steps_of(partial(scan_cases.wkv_scan, width=64, erases=True), features)
+    [routine] = [trace(unit, features) for unit in {step.unit for step in steps} if unit.name == "wkv_scan"]
+    assert not disassembled([routine], 90)[0].count("STL", "LDL")

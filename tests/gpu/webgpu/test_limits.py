@@ -4,11 +4,13 @@ import pytest
 
 from pyllama.api.model import core_model
 from pyllama.backends.gpu.backend import GpuDevice
+from pyllama.backends.gpu.language.kernel import trace
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import GgmlType, ops
 from pyllama.ggml.ops import expert_ops
 from tests.gpu import small_cases
 from tests.gpu.running import check_case
+from tests.gpu.units import PLAIN, steps_of
 from tests.gpu.webgpu.plain import plain_device, plain_driver
 from tests.support import engine, op_cases, tiny
 
@@ -19,6 +21,17 @@ CASES = small_cases.CASES | {name: op_cases.CASES[name] for name in MORE_CASES}
 @pytest.mark.parametrize("name", CASES)
 def test_the_default_limits_suffice(device, name):
     check_case(plain_device(device), CASES[name])
+
+
+@pytest.mark.parametrize("type", op_cases.QUANTS, ids=lambda type: type.name)
+def test_a_few_normed_tokens_fit_the_default_shared_memory(type):
+    def build(c):
+        x = ops.rms_norm(c.floats(2, 4096), c.vector(4096), 1e-5)
+        gate, up = (ops.matmul(x, c.matrix(type, 16, 4096)) for _ in range(2))
+        return [ops.activate(gate, "silu", up)]
+
+    [step] = steps_of(build)
+    assert trace(step.unit, PLAIN).shared_bytes <= PLAIN.shared_bytes
 
 
 @pytest.mark.parametrize("name", ["attention-F16", "top_candidates", "mixture-softmax"])

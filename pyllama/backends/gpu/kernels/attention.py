@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from pyllama.backends.gpu.kernels.cells import Cache, Sheet
+from pyllama.backends.gpu.kernels.cells import Cache, HeadPage
 from pyllama.backends.gpu.kernels.elementwise import activated
 from pyllama.backends.gpu.language import (
     F32,
@@ -20,6 +20,7 @@ from pyllama.backends.gpu.language import (
     Operands,
     Value,
     Var,
+    allow_registers,
     barrier,
     ceil_div,
     fma,
@@ -78,9 +79,9 @@ class Attending(Operands):
         last = self.last.ints[token]
         return self.table.ints[token], minimum(self.first.ints[token], last) if self.first else literal(0), last
 
-    def sheets(self, sequence: Value, page: Value, kv_head: Value) -> tuple[Sheet, Sheet]:
+    def head_pages(self, sequence: Value, page: Value, kv_head: Value) -> tuple[HeadPage, HeadPage]:
         number = self.tables.ints[sequence * self.table_pages + page] * self.kv_heads + kv_head
-        return self.keys.sheet(number), self.values.sheet(number)
+        return self.keys.head_page(number), self.values.head_page(number)
 
     def score(self, dot: Value, row: Value, sequence: Value, cell: Value) -> Value:
         score, head = dot * self.scale, row % self.heads
@@ -132,7 +133,7 @@ def rows_shared_bytes(rows: int, key_width: int, threads: int) -> int:
     return 4 * rows * (round_up(key_width, _RUN) + 2 * threads + PAGE_CELLS) + 4 * MAX_ROWS + scratch_bytes(threads)
 
 
-def _score_page(keys: Sheet, queries: Buffer, dots: Buffer, rows: int) -> None:
+def _score_page(keys: HeadPage, queries: Buffer, dots: Buffer, rows: int) -> None:
     """A thread has two cells and a slice of the width, and leaves its dots by slice, row and cell."""
     pair, slice, runs = thread() % _PAIRS, thread() // _PAIRS, -(-keys.width // _RUN)
     totals = [[Var("dot", 0.0), Var("dot", 0.0)] for _ in range(rows)]
@@ -151,6 +152,7 @@ def _score_page(keys: Sheet, queries: Buffer, dots: Buffer, rows: int) -> None:
 @kernel
 def attend_rows(of: Attending, rows: int) -> None:
     """A group has one token, and reads the cache straight from memory. A row's bits depend on no other token."""
+    allow_registers(256)
     sharing, split, number = of.heads // of.kv_heads, group() % of.splits, group() // of.splits
     tiles, width, padded = ceil_div(sharing, rows), of.values.width, round_up(of.keys.width, _RUN)
     token, kv_head, skipped = number // (tiles * of.kv_heads), number // tiles % of.kv_heads, number % tiles * rows
@@ -172,7 +174,7 @@ def attend_rows(of: Attending, rows: int) -> None:
     slices, pairs = threads() // across, [thread() % across + at for at in range(0, (width + 1) // 2, across)]
     sums = [[Var("sum", 0.0) for _ in range(2 * len(pairs))] for _ in range(rows)]
     for page in loop("page", first // PAGE_CELLS + split, last // PAGE_CELLS + 1, of.splits, unroll=1):
-        (keys, values), base = of.sheets(sequence, page, kv_head), page * PAGE_CELLS
+        (keys, values), base = of.head_pages(sequence, page, kv_head), page * PAGE_CELLS
         _score_page(keys, queries, dots, rows)
         barrier()
         scores, step = [], rows * PAGE_CELLS

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pyllama.backends.gpu.kernels.attention import Attending, RunningSoftmax
-from pyllama.backends.gpu.kernels.cells import Sheet
+from pyllama.backends.gpu.kernels.cells import HeadPage
 from pyllama.backends.gpu.kernels.floats import ALIGNED
 from pyllama.backends.gpu.kernels.queries import WEIGHT_SCALE, Queries, Run, queries_bytes
 from pyllama.backends.gpu.kernels.records import RECORDS, split, with_floats
@@ -17,6 +17,7 @@ from pyllama.backends.gpu.language import (
     Buffer,
     Value,
     Var,
+    allow_registers,
     barrier,
     copy_async,
     kernel,
@@ -80,7 +81,7 @@ class _Slab:
         for at, x in enumerate(both):
             self._memory.floats[line * (4 * self._pitch) + 2 * pair + at] = x
 
-    def stage_keys(self, keys: Sheet, start: Value) -> None:
+    def stage_keys(self, keys: HeadPage, start: Value) -> None:
         is_half, quads = self._tile.element == "f16", self._tile.line_quads
         for line, part in self._own(quads if is_half else SLAB // 2):
             index = minimum(start + line, keys.width - 1)  # the queries have zeros past their width
@@ -89,7 +90,7 @@ class _Slab:
             else:
                 self._put(line, part, keys.keys(index, part))
 
-    def stage_values(self, values: Sheet, column: int, run: Run, base: Value, start: Value) -> None:
+    def stage_values(self, values: HeadPage, column: int, run: Run, base: Value, start: Value) -> None:
         """A cell that is not seen may hold a NaN, and becomes zeros."""
         is_half, quads = self._tile.element == "f16", values.width // 8
         for line, part in self._own(self._tile.line_quads if is_half else SLAB // 2):
@@ -129,6 +130,7 @@ class _Slab:
 @kernel
 def attend_tiles(of: Attending, tile: AttentionTile) -> None:
     element, rows, _ = tile
+    allow_registers(256)
     queries, padded = Queries(of, rows, of.tokens), round_up(of.keys.width, ALIGNED)
     fades, scores, slab = shared("fades", 4 * rows), shared("scores", 16 * rows * _SCORE_PITCH), _Slab(tile)
     queries.stage(element)
@@ -150,7 +152,7 @@ def attend_tiles(of: Attending, tile: AttentionTile) -> None:
     scale = WEIGHT_SCALE if element == "f16" else 1.0
     for run in queries.runs():
         for page in loop("page", *queries.pages(run), unroll=1):
-            keys, values_sheet = of.sheets(run.sequence, page, queries.kv_head)
+            keys, values_page = of.head_pages(run.sequence, page, queries.kv_head)
             base, dots = page * PAGE_CELLS, new_totals("dot")
             slab.add_products(dots, queries.staged, queries.pitch, padded, partial(slab.stage_keys, keys))
             for total, row, cell in placed(dots):
@@ -174,7 +176,7 @@ def attend_tiles(of: Attending, tile: AttentionTile) -> None:
             for column, totals in sums.items():
                 for total, row, _ in placed(totals):
                     total.value *= fades.floats[row]
-                stage = partial(slab.stage_values, values_sheet, column, run, base)
+                stage = partial(slab.stage_values, values_page, column, run, base)
                 slab.add_products(totals, scores, _SCORE_PITCH, PAGE_CELLS, stage)
 
     softmax.finish(of.partial(index, queries.split), of.values.width, is_keeper & (soft_row < queries.count))

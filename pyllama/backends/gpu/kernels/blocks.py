@@ -31,7 +31,7 @@ def piece_sizes(type: GgmlType) -> dict[int, int]:
     return {start: size for start, size, _ in places(type).values()}
 
 
-class Block(Memoizing):
+class BlockDecoder(Memoizing):
     """A `description.Block` over the pieces that `piece` gives."""
 
     def __init__(self, type: GgmlType, piece: Callable[[int], Value]) -> None:
@@ -137,7 +137,7 @@ def _slots(type: GgmlType, count: int) -> list[tuple[int, ...]]:
 
     for span in range(type.block_size // SPAN):
         needs += [set()] * (span % count == 0)
-        Block(type, noted).span(span)
+        BlockDecoder(type, noted).span(span)
     slots = [(start,) * len(needs) for start, size in sizes.items() if size < 16]
     quads = [sorted(start for start in own if sizes[start] == 16) or [0] for own in needs]
     return slots + [tuple(own[min(at, len(own) - 1)] for own in quads) for at in range(max(map(len, quads)))]
@@ -147,5 +147,7 @@ def decode_spans(type: GgmlType, pieces: Sequence[Value], run: Value, count: int
     """From what `read_spans` gave. The loop's body is traced in a branch for each run of a block."""
     slots = _slots(type, count)
     for case in cases(run, type.block_size // SPAN // count):
-        block = Block(type, {starts[case]: piece for starts, piece in zip(slots, pieces, strict=True)}.__getitem__)
+        block = BlockDecoder(
+            type, {starts[case]: piece for starts, piece in zip(slots, pieces, strict=True)}.__getitem__
+        )
         yield [block.span(case * count + at) for at in range(count)]

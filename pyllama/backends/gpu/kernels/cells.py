@@ -21,7 +21,7 @@ from pyllama.ggml.types import GgmlType
 _BLOCK = 32  # of both quantized types
 
 
-class Sheet(NamedTuple):
+class HeadPage(NamedTuple):
     """One head's part of one page. Its readers give two neighbours, which is a word of F16."""
 
     data: Buffer
@@ -63,13 +63,13 @@ class Cache(Operands):
     type: GgmlType
     width: int
 
-    def sheet(self, number: Value) -> Sheet:
+    def head_page(self, number: Value) -> HeadPage:
         """`number` is the page times the heads, plus the head."""
-        return Sheet(self.data.at(number, PAGE_CELLS * self.type.nbytes(self.width)), self.type, self.width)
+        return HeadPage(self.data.at(number, PAGE_CELLS * self.type.nbytes(self.width)), self.type, self.width)
 
 
-class Cell(NamedTuple):
-    sheet: Sheet
+class CellWriter(NamedTuple):
+    head_page: HeadPage
     number: Value
     is_transposed: bool
 
@@ -77,11 +77,11 @@ class Cell(NamedTuple):
         """Of the item of `size` bytes that starts at that byte of the cell's row."""
         if self.is_transposed:
             return self.number + byte * (PAGE_CELLS // size)
-        return (self.number * self.sheet.type.nbytes(self.sheet.width) + byte) // size
+        return (self.number * self.head_page.type.nbytes(self.head_page.width) + byte) // size
 
     def write(self, index: Value, x: Value) -> None:
         """One element of a plain type."""
-        data, type, _ = self.sheet
+        data, type, _ = self.head_page
         at = self._index(index * type.block_bytes, type.block_bytes)
         if type == GgmlType.F16:
             store_half(data, at, x)
@@ -90,7 +90,7 @@ class Cell(NamedTuple):
 
     def write_block(self, block: Value, row: Buffer) -> None:
         """One block of a quantized type, from a row of floats."""
-        (data, type, _), first, peak = self.sheet, block * _BLOCK, Var("peak", row.floats[block * _BLOCK])
+        (data, type, _), first, peak = self.head_page, block * _BLOCK, Var("peak", row.floats[block * _BLOCK])
         for at in loop("at", 1, _BLOCK):
             x = row.floats[first + at]
             peak.value = where(magnitude(x) > magnitude(peak.value), x, peak.value)

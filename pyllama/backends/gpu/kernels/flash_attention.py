@@ -99,7 +99,7 @@ class _Pages:
         self._key_quads, self._value_quads = _page_quads(of.keys.width, of.values.width)
 
     def _copy_lines(
-        self, sheet: Buffer, first: Operand, lines: int, quads: int, pitch: int, kept: Range | None
+        self, head_page: Buffer, first: Operand, lines: int, quads: int, pitch: int, kept: Range | None
     ) -> None:
         """Lines outside the `kept` range become zeros. What differs between a thread's copies is constant."""
         for start in range(0, lines * quads, threads()):
@@ -107,14 +107,14 @@ class _Pages:
             place = first + (at // quads * pitch + at % quads) + skipped * pitch
             with when(start + threads() <= lines * quads or thread() + start < lines * quads):
                 with when(kept is None or (kept[0] - at // quads <= skipped) & (kept[1] - at // quads >= skipped)):
-                    copy_async(self.memory, place, sheet.at(thread(), 16), start)
+                    copy_async(self.memory, place, head_page.at(thread(), 16), start)
                 if kept:
                     with otherwise():
                         self.memory.quads[place] = quad([])
 
     def _copy(self, run: Run, page: Value, first: Operand) -> None:
         """Keys are padded with zeros. A cell that is not seen may hold a NaN, so its values become zeros too."""
-        (keys, values), base = self._of.sheets(run.sequence, page, self._queries.kv_head), page * PAGE_CELLS
+        (keys, values), base = self._of.head_pages(run.sequence, page, self._queries.kv_head), page * PAGE_CELLS
         padded, kept = round_up(keys.width, LINES), (0, keys.width - 1) if keys.width % LINES else None
         self._copy_lines(keys.data, first, padded, _KEY_QUADS, _KEY_QUADS + 1, kept)
         seen, pitch = (run.low - base, run.high - base), _value_pitch(values.width)
@@ -183,8 +183,8 @@ def attend_flash(of: Attending, tile: FlashTile) -> None:
     allow_registers(256 if count > 1 or width > 128 else 168 if width > 64 else 128)
     sequence, page, is_seen = queries.first_page()
     with when(is_seen):
-        for sheet in of.sheets(sequence, page, queries.kv_head):
-            prefetch(sheet.data, 2 * PAGE_CELLS * sheet.width, thread(), threads())
+        for head_page in of.head_pages(sequence, page, queries.kv_head):
+            prefetch(head_page.data, 2 * PAGE_CELLS * head_page.width, thread(), threads())
     queries.stage("f16")
     cell_warp, first_row = thread() // WARP % tile.cell_warps, thread() // (WARP * tile.cell_warps) * LINES
     first_cell, rows = cell_warp * (count * LINES), [first_row + left_line(2 * side) for side in range(2)]

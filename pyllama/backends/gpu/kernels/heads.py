@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pyllama.backends.gpu.kernels.cells import Cache, Cell
+from pyllama.backends.gpu.kernels.cells import Cache, CellWriter
 from pyllama.backends.gpu.kernels.rowwise import Rows
 from pyllama.backends.gpu.language import (
     F32,
@@ -45,9 +45,9 @@ class Rotation(Operands):
 
 
 @dataclass(frozen=True)
-class Store(Operands):
+class CacheStore(Operands):
     cache: Cache
-    slots: Early
+    cell_ids: Early
     is_transposed: bool
 
 
@@ -82,7 +82,7 @@ def prepare_heads(
     token_pitch: Int,
     rotation: Rotation | None,
     out: Buffer | None,
-    store: Store | None,
+    store: CacheStore | None,
     width: int,
     mixed: int,
 ) -> None:
@@ -93,7 +93,7 @@ def prepare_heads(
     token, head = group() // heads, group() % heads
     first, columns = token * token_pitch + start + head * width, [thread() + at for at in range(0, width, threads())]
     # These reads come before any barrier, so that the memory is waited for once.
-    slot = store.slots.ints[token] if store else literal(0)
+    cell_id = store.cell_ids.ints[token] if store else literal(0)
     rotators = [_rotator(one, rotation.table.at(token, 8 * rotation.pairs), rotation) for one in columns if rotation]
     [moments] = x.moments([first])
     values = [x.element(first, minimum(column, width - 1), moments) for column in columns]
@@ -109,7 +109,9 @@ def prepare_heads(
     values = [value * mixed**-0.5 for value in values]
 
     if store:
-        cell = Cell(store.cache.sheet(slot // PAGE_CELLS * heads + head), slot % PAGE_CELLS, store.is_transposed)
+        cell = CellWriter(
+            store.cache.head_page(cell_id // PAGE_CELLS * heads + head), cell_id % PAGE_CELLS, store.is_transposed
+        )
         if (size := store.cache.type.block_size) > 1:
             row = _shared_row(values)
             for block in loop("block", thread(), width // size, threads()):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pyllama.backends.gpu.kernels.blocks import decode_spans, described, panel_row
 from pyllama.backends.gpu.kernels.floats import floats_of, read_run
-from pyllama.backends.gpu.kernels.product import Held, Matmul
+from pyllama.backends.gpu.kernels.product import Held, MatmulOperands
 from pyllama.backends.gpu.kernels.records import RECORDS, add_group, split, with_floats
 from pyllama.backends.gpu.language import (
     F32,
@@ -120,7 +120,7 @@ class Tile(NamedTuple):
 class _Stage:
     """Two chunks in shared memory, by the parity of their number."""
 
-    def __init__(self, of: Matmul, tile: Tile, token: Value, first_row: Value, x_quads: Value) -> None:
+    def __init__(self, of: MatmulOperands, tile: Tile, token: Value, first_row: Value, x_quads: Value) -> None:
         self._of, self._tile, self._record, self._first_row = of, tile, RECORDS[tile.element], first_row
         self._is_quantized = tile.element == "s8"
         self._is_copied = tile.element in ("f16", "bf16") and of.is_aligned  # as it is, past the registers
@@ -285,7 +285,7 @@ def _with_bytes(
     """For each result, `factors` has its weights' scales and offsets, and `lasts` its record's last quad.
 
     Tensor cores outrun the conversion of their dots to floats, so they add them to `_BIAS`, which scaling takes off.
-    That gives the same bits, since no format's scale has so many that its product with `_BIAS` is rounded.
+    That gives the same bits below scales of 1e31, since no format's has so many that its product with `_BIAS` rounds.
     """
     groups, is_biased = SPAN // format.group, "s8" in features().matrix_elements
     for at in range(groups):
@@ -298,7 +298,9 @@ def _with_bytes(
     return list(sums)
 
 
-def _runs(of: Matmul, token: Value, count: Value, scratch: Buffer) -> Iterator[tuple[Operand, Value, Value | None]]:
+def _runs(
+    of: MatmulOperands, token: Value, count: Value, scratch: Buffer
+) -> Iterator[tuple[Operand, Value, Value | None]]:
     """The start and stop of each run of a tile's tokens that have one expert, and that expert."""
     if not of.experts:
         yield 0, count, None
@@ -331,14 +333,14 @@ def _results(pair: Sequence[Sequence[Var]], memory: Buffer, tile: Tile) -> list[
     return results
 
 
-def _corner(of: Matmul, tile: Tile, number: Value) -> tuple[Value, Value]:
+def _corner(of: MatmulOperands, tile: Tile, number: Value) -> tuple[Value, Value]:
     """A group's first token and first row. Neighbours share their weights."""
     batches = ceil_div(of.tokens, tile.tokens)
     return number % batches * tile.tokens, number // batches * (tile.lines // (2 if of.second else 1))
 
 
 @kernel
-def matmul(of: Matmul, x: Buffer, x_quads: Int, tile: Tile) -> None:
+def matmul(of: MatmulOperands, x: Buffer, x_quads: Int, tile: Tile) -> None:
     """x has the records of `tile.element`, in rows of `x_quads`."""
     (token, first_row), half = _corner(of, tile, group()), tile.lines // 2
     stage, warp_tokens = _Stage(of, tile, token, first_row, x_quads), LINES * tile.token_fragments

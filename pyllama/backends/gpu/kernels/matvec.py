@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
-from pyllama.backends.gpu.kernels.blocks import Block, PanelRow, Span, described, panel_row, piece_sizes
+from pyllama.backends.gpu.kernels.blocks import BlockDecoder, PanelRow, Span, described, panel_row, piece_sizes
 from pyllama.backends.gpu.kernels.floats import dot_floats, floats_of, read_run
-from pyllama.backends.gpu.kernels.product import Held, Matmul
+from pyllama.backends.gpu.kernels.product import Held, MatmulOperands
 from pyllama.backends.gpu.kernels.records import RECORDS, add_group, code_sums, dot_words, rounded_to_bytes
 from pyllama.backends.gpu.kernels.rowwise import Moments, Rows
 from pyllama.backends.gpu.language import (
@@ -34,7 +34,7 @@ from pyllama.backends.gpu.language import (
     when,
     where,
 )
-from pyllama.backends.gpu.language.teams import scratch_bytes, team_fold
+from pyllama.backends.gpu.language.teams import fold_scratch, scratch_bytes, team_fold
 from pyllama.backends.gpu.panels import PANEL
 from pyllama.ggml.ops import SPAN
 
@@ -59,10 +59,10 @@ class Streaming(NamedTuple):
 
 def staged_bytes(together: int, spans: int, threads: int) -> int:
     """The shared memory that `matvec` takes at most."""
-    return (16 * _QUADS * spans + 4 * threads) * together + scratch_bytes(threads, max(together, 2))
+    return 16 * _QUADS * spans * together + scratch_bytes(threads, together)
 
 
-def _place(of: Matmul, together: int, number: Value) -> tuple[Value, Value]:
+def _place(of: MatmulOperands, together: int, number: Value) -> tuple[Value, Value]:
     """The group's first token, and its number among those with the same tokens. Neighbours share their weights."""
     batches = ceil_div(of.tokens, together)
     return number % batches * together, number // batches
@@ -138,7 +138,7 @@ def _add(total: Var, weights: Span, zero: int, record: Sequence[Value]) -> None:
 
 
 @kernel
-def matvec(of: Matmul, x: Rows, stride: Int, shape: Streaming) -> None:
+def matvec(of: MatmulOperands, x: Rows, stride: Int, shape: Streaming) -> None:
     """Quantized weights. A thread has one row of a panel and every `slices`-th block, and reads `depth` in a turn.
 
     A group takes every `stride`-th tile of rows. With a gate, its second half takes the second matrix.
@@ -196,7 +196,7 @@ def matvec(of: Matmul, x: Rows, stride: Int, shape: Streaming) -> None:
                 for at in range(depth):
                     own = dict(zip(starts, pieces[at * len(starts) :], strict=False))
                     with when((block := slice + (turn * depth + at) * slices) < blocks):
-                        decoder = Block(type, own.__getitem__)
+                        decoder = BlockDecoder(type, own.__getitem__)
                         for span in range(spans):
                             weights = decoder.span(span, keeps_zero=zero > 0)
                             for t, total in enumerate(totals):
@@ -204,7 +204,7 @@ def matvec(of: Matmul, x: Rows, stride: Int, shape: Streaming) -> None:
                 if not reads_ahead:
                     held.read(partial(read, *after), after[0] < tiles)
 
-        partials = shared("partials", 4 * together * threads()).floats
+        partials = fold_scratch(together).floats
         barrier()
         for t, total in enumerate(totals):
             partials[thread() + t * threads()] = total.value
@@ -224,7 +224,9 @@ def matvec(of: Matmul, x: Rows, stride: Int, shape: Streaming) -> None:
 
 
 @kernel
-def matvec_plain(of: Matmul, x: Rows, together: int, team: int, height: int, depth: int, prefetched: int) -> None:
+def matvec_plain(
+    of: MatmulOperands, x: Rows, together: int, team: int, height: int, depth: int, prefetched: int
+) -> None:
     """Floating-point weights. A team takes `height` rows of each matrix, and its threads read `depth` runs at once.
 
     At most `prefetched` bytes of each row are asked into the cache at the start.

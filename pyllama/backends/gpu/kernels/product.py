@@ -44,7 +44,7 @@ class Experts(Operands):
 
 
 @dataclass(frozen=True)
-class Matmul(Operands):
+class MatmulOperands(Operands):
     """`gate(x @ matrix.T) * (x @ second.T)`, or `x @ matrix.T + bias + residual`."""
 
     matrix: Early
@@ -115,7 +115,7 @@ class Held:
     """Weights that are read some time before they are used."""
 
     def __init__(self, matrices: Callable[[], Iterable[Buffer]], like: Sequence[Value]) -> None:
-        """`matrices` is as `Matmul.either`. Only the types of `like` are used, so its reads are never printed."""
+        """`matrices` is as `MatmulOperands.either`. `like` gives only types, so its reads are never printed."""
         self._matrices, self._variables = matrices, [Var("weights", zero(value.type)) for value in like]
 
     def read(self, read: Callable[[Buffer], list[Value]], is_due: Value | bool = True) -> None:

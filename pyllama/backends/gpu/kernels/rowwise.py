@@ -47,7 +47,7 @@ class Moments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Norm(Operands):
+class NormOperands(Operands):
     """A row's bits depend on `team`, and not on which kernel applies this."""
 
     weight: Early
@@ -96,7 +96,7 @@ class Rows(Operands):
     pitch: Int  # bytes from row to row
     width: Int
     is_aligned: bool
-    norm: Norm | None
+    norm: NormOperands | None
 
     def row(self, index: Operand) -> Buffer:
         return self.data.at(index, self.pitch)

@@ -13,6 +13,7 @@ from pyllama.backends.gpu.language import (
     Operands,
     Value,
     Var,
+    allow_registers,
     fma,
     item,
     kernel,
@@ -41,6 +42,7 @@ class Flow(Operands):
 
     def steps(self) -> Iterator[tuple[Value, Value, list[Var]]]:
         """Each token, this channel's place in its row, and the state. Memory is touched only where slots change."""
+        allow_registers(256)
         source, target, slot_bytes = self.source.ints, self.target.ints, self.channels * (4 * self.size)
         first = item() // self.strip * self.strip * self.size + item() % self.strip
         with when(item() < self.channels):

@@ -53,7 +53,7 @@ class _Given(Enum):
 Options = tuple[tuple[str, Hashable], ...]  # a call's arguments, with the kind of each run-time one in its place
 
 
-class Part(NamedTuple):
+class UnitPart(NamedTuple):
     function: Callable[..., None]
     options: Options
 
@@ -61,7 +61,7 @@ class Part(NamedTuple):
 class Unit(NamedTuple):
     """All that one compiled kernel follows from, but the device. Each of its parts has a range of the groups."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[UnitPart, ...]
     threads: int
 
     @property
@@ -115,7 +115,7 @@ def _options(owner: Any, given: Mapping[str, Any], arguments: list[Argument]) ->
     return tuple(options)
 
 
-class Kernel:
+class StagedKernel:
     """A function that says what one thread does. An optional operand that is None is compiled out."""
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -123,14 +123,16 @@ class Kernel:
 
     def in_groups(self, groups: int, threads: int, /, **given: Any) -> Step:
         arguments: list[Argument] = []
-        return Step(Unit((Part(self.function, _options(self.function, given, arguments)),), threads), groups, arguments)
+        return Step(
+            Unit((UnitPart(self.function, _options(self.function, given, arguments)),), threads), groups, arguments
+        )
 
     def for_each(self, count: int, threads: int, /, **given: Any) -> Step:
         """For a kernel that is told the `count` of threads that have work."""
         return self.in_groups(ceil_div(count, threads), threads, count=count, **given)
 
 
-kernel = Kernel
+kernel = StagedKernel
 
 
 def bundled(steps: Sequence[Step]) -> Step:

@@ -16,16 +16,18 @@ def scratch_bytes(threads: int, values: int = 1) -> int:
     return 4 * threads * values
 
 
+def fold_scratch(values: int) -> Buffer:
+    """That memory. Between folds a kernel may use it too."""
+    return shared("fold_scratch", scratch_bytes(threads(), values))
+
+
 def team_fold(values: Sequence[Value], size: int, fold: Fold) -> list[Value]:
     """Fold each of a thread's floats with those of its team. Every member gets the same bits."""
     done = 1  # each run of so many threads has its result
     while done < min(size, features().lanes):
         values, done = [fold(x, ordered("shuffle_xor", F32, x, done)) for x in values], 2 * done
     while done < size:
-        scratch, span = (
-            shared("fold_scratch", scratch_bytes(threads(), len(values))).floats,
-            min(size, done * _MAX_SERIAL),
-        )
+        scratch, span = fold_scratch(len(values)).floats, min(size, done * _MAX_SERIAL)
         with when(done == 1 or (thread() % done).equals(0)):
             for at, x in enumerate(values):
                 scratch[thread() + at * threads()] = x
