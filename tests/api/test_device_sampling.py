@@ -6,8 +6,7 @@ import pytest
 import include_api as api
 from pyllama import Llama
 from pyllama.api.context import core_context
-from pyllama.api.model import core_model, load_for
-from pyllama.api.offload import budget_of
+from pyllama.api.model import core_model, model_handle
 from pyllama.backends.cpu import CpuBackend
 from pyllama.common.generation import Engine, Limits, Request, Speculation
 from pyllama.common.generation.speculative.cost_model import Costs
@@ -19,6 +18,8 @@ from pyllama.ggml import GgmlType, GgufFile, Graph, ReferenceBackend, Scheduler,
 from pyllama.ggml.extent import varying
 from pyllama.ggml.ops.candidate_ops import TopCandidates, top_candidates
 from pyllama.ggml.varying import compile_varying
+from pyllama.runtime.model import open_model
+from pyllama.runtime.offload import budget_of
 from tests.support import engine
 from tests.support import top_candidates as cases
 from tests.support.fake_device import FakeBackend, FakeDevice, FakeProgram, install
@@ -81,7 +82,7 @@ def test_the_store_is_never_copied_to_another_backend(card, monkeypatch):
 @pytest.mark.parametrize("n_ubatch", [4, 512])
 def test_a_context_takes_no_more_of_the_card_than_was_expected(path, card, n_ubatch):
     params = api.llama_context_params(n_ctx=512, n_ubatch=n_ubatch, n_seq_max=4)
-    model = load_for(path, api.llama_model_params(n_gpu_layers=99), budget_of(params))
+    model = model_handle(open_model(path, api.llama_model_params(n_gpu_layers=99), budget_of(params)))
     ctx = api.llama_init_from_model(model, params)
     before = card.used
     api.llama_decode(ctx, engine.batch_of((300, 0, [sequence], True) for sequence in range(4)))

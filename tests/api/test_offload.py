@@ -9,12 +9,14 @@ import pytest
 
 import include_api as api
 from pyllama import Llama
-from pyllama.api.context import core_context, default_size
-from pyllama.api.model import core_model, load_for
-from pyllama.api.offload import budget_of
+from pyllama.api.context import core_context
+from pyllama.api.model import core_model, model_handle
 from pyllama.core.devices.context_size import Neighbours
 from pyllama.errors import ArgumentError, ComputeError, LlamaError, OutOfMemoryError
 from pyllama.ggml import GgmlType
+from pyllama.runtime.context import default_n_ctx
+from pyllama.runtime.model import open_model
+from pyllama.runtime.offload import budget_of
 from tests.support import engine, forgetful, tiny, tiny_adapters
 from tests.support.fake_device import FakeDevice, install
 
@@ -240,7 +242,9 @@ def suggested(error):
 def test_auto_takes_more_layers_as_memory_grows_and_never_too_many(deep):
     params, counts = api.llama_context_params(n_ctx=256, n_ubatch=32, **SIZES), []
     for total in range(50_000, 1_200_000, 50_000):
-        model = load_for(deep, api.llama_model_params(devices=[FakeDevice(total=total)]), budget_of(params))
+        model = model_handle(
+            open_model(deep, api.llama_model_params(devices=[FakeDevice(total=total)]), budget_of(params))
+        )
         fill(model, params)
         counts.append(core_model(model).placement.n_offloaded)
     assert counts == sorted(counts)
@@ -252,7 +256,12 @@ def test_a_shortage_names_a_count_that_fits(deep, total, cause):
     device, params = FakeDevice(total=total), api.llama_context_params(n_ctx=256, n_ubatch=64, **SIZES)
 
     def attempt(count):
-        fill(load_for(deep, api.llama_model_params(devices=[device], n_gpu_layers=count), budget_of(params)), params)
+        fill(
+            model_handle(
+                open_model(deep, api.llama_model_params(devices=[device], n_gpu_layers=count), budget_of(params))
+            ),
+            params,
+        )
 
     with pytest.raises(OutOfMemoryError, match=f"Fake0 is out of memory: .*{cause}.* MiB") as error:
         attempt(99)
@@ -323,7 +332,7 @@ def test_a_cache_that_cannot_grow_stays_as_it_was(deep):
 def test_the_training_context_shrinks_to_fit(deep, mebibytes, least, most):
     """A cell of seven layers takes 896 bytes."""
     model = engine.load(deep, devices=[FakeDevice(total=mebibytes << 20)], n_gpu_layers=99)
-    size = default_size(model, budget_of(api.llama_context_params()), Neighbours())
+    size = default_n_ctx(core_model(model), budget_of(api.llama_context_params()), Neighbours())
     assert least <= size <= most
     if mebibytes > 1:
         assert api.llama_n_ctx(engine.context(model, n_ctx=0)) == size

@@ -13,9 +13,9 @@ import pytest
 
 import include_api as api
 from pyllama.api.model import core_model
-from pyllama.api.mpi import current_job
 from pyllama.backends.cpu.backend import CpuProgram
 from pyllama.backends.mpi import rank_device, watchdog
+from pyllama.runtime.mpi import current_job
 from tests.support import encoder_models, engine
 from tests.support.architectures import TOKENS
 

@@ -11,11 +11,11 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from pyllama.api.model import core_model
-from pyllama.api.vision import load_vision
 from pyllama.convert.hf.converter import convert
 from pyllama.convert.hf.projector import convert_projector
 from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.core.vision.chunk import ImageChunk
+from pyllama.runtime.projector import open_projector
 from tests.support import architectures, engine, probes, tiny
 
 TEXT = {key: value for key, value in architectures.USUAL.items() if key != "tie_word_embeddings"}
@@ -94,7 +94,7 @@ def files(folder, name, recipe="F32"):
 
 
 def load(model, projector, **params):
-    return load_vision(projector, core_model(engine.load(model, **params)))
+    return open_projector(projector, core_model(engine.load(model, **params)))
 
 
 def embeddings(vision, image):
