@@ -1,4 +1,4 @@
-"""Pictures on the chat page, in Chromium, before a real server that sees."""
+"""Images on the chat page, in Chromium, before a real server that sees."""
 
 import base64
 import io
@@ -50,16 +50,16 @@ def as_file(image, name="a.png", **options):
 
 
 def attached(tab):
-    return tab.page.get_by_role("list", name="Attached pictures").get_by_role("img")
+    return tab.page.get_by_role("list", name="Attached images").get_by_role("img")
 
 
 def shown(tab):
-    return tab.page.locator("article > .pictures").get_by_role("img")
+    return tab.page.locator("article > .images").get_by_role("img")
 
 
 def attach(tab, *files):
     with tab.page.expect_file_chooser() as chooser:
-        tab.button("Attach pictures").click()
+        tab.button("Attach images").click()
     chooser.value.set_files(files)
     expect(attached(tab).last).to_have_attribute("alt", files[-1]["name"])
     expect(tab.button("Send")).to_be_enabled()
@@ -92,16 +92,16 @@ def expect_stored(tab, count):
     assert found == count
 
 
-def test_pictures_come_by_button_paste_and_drop_and_can_be_removed(tab, relay):
+def test_images_come_by_button_paste_and_drop_and_can_be_removed(tab, relay):
     attach(tab, as_file(ONE, HOSTILE), as_file(ONE, "b.png"))
     tab.page.evaluate(PUT_ON_CLIPBOARD, list(as_file(TWO)["buffer"]))
     tab.input.press("ControlOrMeta+v")
     expect(attached(tab)).to_have_count(3)
     transfer(tab, "dragenter", ONE)
-    expect(tab.page.get_by_text("Drop pictures")).to_be_visible()
+    expect(tab.page.get_by_text("Drop images")).to_be_visible()
     assert transfer(tab, "dragover", ONE)
     assert transfer(tab, "drop", ONE)
-    expect(tab.page.get_by_text("Drop pictures")).to_be_hidden()
+    expect(tab.page.get_by_text("Drop images")).to_be_hidden()
     expect(attached(tab)).to_have_count(4)
     tab.button("Remove b.png").click()
     tab.chat("What?")
@@ -113,11 +113,15 @@ def test_pictures_come_by_button_paste_and_drop_and_can_be_removed(tab, relay):
     expect(tab.page.get_by_role("dialog").get_by_role("img")).to_have_js_property("naturalWidth", ONE.width)
 
 
-def test_history_editing_and_regenerating_keep_pictures_and_deleting_drops_them(tab, relay, context):
+def test_history_editing_and_regenerating_keep_images_and_deleting_drops_them(tab, relay, context):
     attach(tab, as_file(ONE, "one.png"), as_file(TWO, "two.png"))
     tab.chat("")
     expect(tab.titles).to_have_text(["one.png"])
     expect_stored(tab, 2)
+    [stored] = [text for name, text in tab.page.evaluate("Object.entries(localStorage)") if ":chat:" in name]
+    question = json.loads(stored)["messages"][0]
+    assert list(question) == ["role", "content", "pictures"]  # as in chats that earlier releases saved
+    assert [list(one) for one in question["pictures"]] == [["id", "name"]] * 2
     tab.page.reload()
     expect(shown(tab).first).to_have_js_property("naturalWidth", ONE.width)
     tab.will_say("Again")
@@ -155,9 +159,9 @@ def test_a_photo_is_sent_upright_and_smaller_and_what_is_clear_is_white(tab, rel
     assert plain(second) == plain(Image.new("RGB", (5, 5), "white"))
 
 
-def test_a_file_that_is_no_picture_is_named_and_a_refused_message_comes_back_whole(tab, relay):
+def test_a_file_that_is_no_image_is_named_and_a_refused_message_comes_back_whole(tab, relay):
     attach(tab, {"name": "notes.png", "mimeType": "image/png", "buffer": b"words"}, as_file(ONE))
-    expect(tab.notices).to_have_text(["This browser cannot read notes.png as a picture."])
+    expect(tab.notices).to_have_text(["This browser cannot read notes.png as an image."])
     tab.send("x" * 600)
     expect(tab.notices).to_contain_text(["the prompt is too long"])
     expect(tab.input).to_have_value("x" * 600)
@@ -166,14 +170,14 @@ def test_a_file_that_is_no_picture_is_named_and_a_refused_message_comes_back_who
     assert sent(relay) == [plain(ONE), "Short"]
 
 
-def test_without_room_for_a_picture_the_chat_is_saved_and_the_picture_can_be_downloaded(tab, relay, context):
+def test_without_room_for_an_image_the_chat_is_saved_and_the_image_can_be_downloaded(tab, relay, context):
     quota = {"origin": relay.url.split("/under")[0], "quotaSize": 1}
     context.new_cdp_session(tab.page).send("Storage.overrideQuotaForOrigin", quota)
     attach(tab, as_file(ONE))
     tab.chat("Look")
-    expect(tab.notices).to_contain_text(["pictures of 1 chat could not be saved"])
-    (picture,) = json.loads(tab.downloaded())[0]["messages"][0]["pictures"]
-    assert (picture["name"], plain(opened(picture["url"]))) == ("a.png", plain(ONE))
+    expect(tab.notices).to_contain_text(["images of 1 chat could not be saved"])
+    (image,) = json.loads(tab.downloaded())[0]["messages"][0]["pictures"]
+    assert (image["name"], plain(opened(image["url"]))) == ("a.png", plain(ONE))
     tab.chat("More")
     assert sent(relay) == [plain(ONE), "Look"]
     tab.page.on("dialog", lambda warning: warning.accept())
@@ -184,8 +188,8 @@ def test_without_room_for_a_picture_the_chat_is_saved_and_the_picture_can_be_dow
     assert relay.requests[-1]["messages"][0]["content"] == "Look"
 
 
-def test_a_chat_without_room_keeps_its_pictures_until_there_is_some(tab):
-    tab.chat("Old", "A reply that takes more room than the next chat, with the name of its picture")
+def test_a_chat_without_room_keeps_its_images_until_there_is_some(tab):
+    tab.chat("Old", "A reply that takes more room than the next chat, with the name of its image")
     tab.new_chat()
     tab.page.evaluate(FILL_STORAGE)
     attach(tab, as_file(ONE))
@@ -199,13 +203,13 @@ def test_a_chat_without_room_keeps_its_pictures_until_there_is_some(tab):
     expect(shown(tab)).to_have_js_property("naturalWidth", ONE.width)
 
 
-def test_a_model_that_cannot_see_is_offered_no_pictures(context, tiny_server):
+def test_a_model_that_cannot_see_is_offered_no_images(context, tiny_server):
     with relaying(tiny_server) as relay:
         tab = Tab(context, relay)
         expect(tab.model).to_have_text("tiny")
-        expect(tab.button("Attach pictures")).to_be_hidden()
+        expect(tab.button("Attach images")).to_be_hidden()
         for kind in ("paste", "drop"):
             transfer(tab, kind, ONE)
-            expect(tab.notices).to_have_text(["This model does not take pictures."])
+            expect(tab.notices).to_have_text(["This model does not take images."])
             tab.button("Dismiss").click()
         expect(attached(tab)).to_have_count(0)

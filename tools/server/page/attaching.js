@@ -1,15 +1,15 @@
-// Takes pictures into the page: from the button, the clipboard, or a drop.
+// Takes images into the page: from the button, the clipboard, or a drop.
 
-import { hold } from "./album.js";
+import { hold } from "./image_store.js";
 import { byId } from "./dom.js";
 import { newId } from "./storage.js";
 
-const LONGEST_SIDE = 2048; // pixels; each request carries all of a chat's pictures
+const LONGEST_SIDE = 2048; // pixels; each request carries all of a chat's images
 const LONGEST_PNG = 500_000; // characters of its URL
 const JPEG_QUALITY = 0.85;
 
 /** Upright, on white and without metadata, in a format that the server reads. It throws if the browser cannot. */
-export async function pictureFrom(file) {
+export async function imageFrom(file) {
   const bitmap = await createImageBitmap(file);
   const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.round(side * scale)));
@@ -39,7 +39,7 @@ export function listenForFiles(onFiles, isWanted) {
     chooser.value = ""; // or the same file could not be chosen again
   };
   addEventListener("paste", ({ clipboardData: { files, types } }) => {
-    const isText = types.includes("text/plain") && !isWanted(); // office programs copy a picture of the text too
+    const isText = types.includes("text/plain") && !isWanted(); // office programs copy an image of the text too
     if (files.length && !isText && !document.querySelector("dialog[open]")) onFiles([...files]);
   });
   addEventListener("dragenter", (event) => hasFiles(event) && setDepth(depth + 1));

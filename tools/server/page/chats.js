@@ -1,15 +1,15 @@
 // The conversations. Each is stored under its own name, so tabs that work on different ones never meet.
 
-import * as album from "./album.js";
+import * as imageStore from "./image_store.js";
 import * as storage from "./storage.js";
 
 const PREFIX = "chat:";
 const TITLE_LENGTH = 80;
 
 function isMessage(message) {
-  const pictures = message?.pictures ?? [];
-  if (!Array.isArray(pictures)) return false;
-  const texts = [message?.content, message?.reasoning ?? "", ...pictures.flatMap((one) => [one?.id, one?.name])];
+  const images = message?.pictures ?? [];
+  if (!Array.isArray(images)) return false;
+  const texts = [message?.content, message?.reasoning ?? "", ...images.flatMap((one) => [one?.id, one?.name])];
   return ["user", "assistant"].includes(message?.role) && texts.every((text) => typeof text === "string");
 }
 
@@ -19,7 +19,7 @@ function isChat(data) {
 
 export class Chat {
   id = storage.newId();
-  messages = []; // each has a role and content; a user's may have pictures; a reply has reasoning, tokens, speed and ending
+  messages = []; // each has a role and content; a user's may have `pictures`; a reply has reasoning, tokens, speed and ending
   updated = Date.now();
   changes = []; // an id for each turn that led here, from any tab
   ownChange = null; // the last that this tab made
@@ -31,8 +31,8 @@ export class Chat {
     return this.turn?.messages ?? this.messages;
   }
 
-  get pictures() {
-    return album.picturesOf(this.messages);
+  get images() {
+    return imageStore.imagesOf(this.messages);
   }
 
   change(messages) {
@@ -52,9 +52,9 @@ export class Chats {
   #byId = new Map();
   damaged = new Map(); // the stored text of each chat that cannot be read, which is left as it is
 
-  /** `onFork` is called when a chat has become two, and `onPicturesSaved` once that has succeeded or failed. */
-  constructor({ onFork, onPicturesSaved }) {
-    Object.assign(this, { onFork, onPicturesSaved });
+  /** `onFork` is called when a chat has become two, and `onImagesSaved` once that has succeeded or failed. */
+  constructor({ onFork, onImagesSaved }) {
+    Object.assign(this, { onFork, onImagesSaved });
     this.refresh();
   }
 
@@ -66,9 +66,9 @@ export class Chats {
     return this.all.filter((chat) => chat.isUnsaved);
   }
 
-  /** Those whose text is stored, but not all of their pictures. */
+  /** Those whose text is stored, but not all of their images. */
   get partlySaved() {
-    return this.all.filter((chat) => !chat.isUnsaved && chat.pictures.some(album.isUnsaved));
+    return this.all.filter((chat) => !chat.isUnsaved && chat.images.some(imageStore.isUnsaved));
   }
 
   find(id) {
@@ -113,7 +113,7 @@ export class Chats {
     chat.isUnsaved = !storage.write(PREFIX + chat.id, text);
     if (!chat.isUnsaved) {
       chat.stored = text;
-      this.#savePictures(chat);
+      this.#saveImages(chat);
     }
     if (isContested) {
       this.refresh();
@@ -127,17 +127,17 @@ export class Chats {
     this.damaged.delete(id);
     storage.remove(PREFIX + id);
     for (const chat of this.unsaved) this.save(chat); // there may be room now
-    this.dropUnusedPictures();
+    this.dropUnusedImages();
   }
 
-  /** Storage is searched as text, so that the pictures of other tabs' chats and of damaged ones stay. */
-  async dropUnusedPictures() {
+  /** Storage is searched as text, so that the images of other tabs' chats and of damaged ones stay. */
+  async dropUnusedImages() {
     let texts = null;
-    await album.keepOnly((id) => (texts ??= storage.names().map(storage.read)).some((text) => text?.includes(id)));
-    for (const chat of this.partlySaved) this.#savePictures(chat);
+    await imageStore.keepOnly((id) => (texts ??= storage.names().map(storage.read)).some((text) => text?.includes(id)));
+    for (const chat of this.partlySaved) this.#saveImages(chat);
   }
 
-  #savePictures({ pictures }) {
-    if (pictures.length) album.save(pictures).then(this.onPicturesSaved);
+  #saveImages({ images }) {
+    if (images.length) imageStore.save(images).then(this.onImagesSaved);
   }
 }

@@ -1,6 +1,6 @@
-// The box where a message is typed, with its pictures and the buttons to send and to stop.
+// The box where a message is typed, with its images and the buttons to send and to stop.
 
-import { listenForFiles, pictureFrom } from "./attaching.js";
+import { listenForFiles, imageFrom } from "./attaching.js";
 import { announce, byId, fitToText, focusUnlessTouch, submitOnEnter } from "./dom.js";
 import { notify, withdraw } from "./notices.js";
 import { readDraft, writeDraft } from "./storage.js";
@@ -31,19 +31,19 @@ export class Composer {
     form.onsubmit = (event) => {
       event.preventDefault();
       if (send.hidden || send.disabled) return;
-      const draft = { content: input.value, pictures: this.#attached.pictures };
-      withdraw("picture");
+      const draft = { content: input.value, images: this.#attached.images };
+      withdraw("image");
       this.#attached.show([]);
       this.#set("");
       onSend(draft);
     };
   }
 
-  get hasPictures() {
-    return this.#attached.pictures.length > 0;
+  get hasImages() {
+    return this.#attached.images.length > 0;
   }
 
-  allowPictures(isAllowed) {
+  allowImages(isAllowed) {
     attach.hidden = !isAllowed;
   }
 
@@ -57,25 +57,25 @@ export class Composer {
   }
 
   /** Puts an unanswered message back, before whatever has been typed since. */
-  restore({ content, pictures }) {
-    this.#attached.show([...pictures, ...this.#attached.pictures]);
+  restore({ content, images }) {
+    this.#attached.show([...images, ...this.#attached.images]);
     this.#set([content, input.value].filter(Boolean).join("\n\n"));
   }
 
   async #attach(files) {
-    if (attach.hidden) return notify("picture", "This model does not take pictures.");
+    if (attach.hidden) return notify("image", "This model does not take images.");
     const unread = [];
-    withdraw("picture");
+    withdraw("image");
     this.#reading++;
     this.#changed();
     for (const file of files) {
-      const picture = await pictureFrom(file).catch(() => null);
-      if (picture) this.#attached.show([...this.#attached.pictures, picture]);
+      const image = await imageFrom(file).catch(() => null);
+      if (image) this.#attached.show([...this.#attached.images, image]);
       else unread.push(file.name);
     }
     this.#reading--;
     this.#changed();
-    if (unread.length) notify("picture", `This browser cannot read ${unread.join(", ")} as a picture.`);
+    if (unread.length) notify("image", `This browser cannot read ${unread.join(", ")} as an image.`);
     if (unread.length < files.length) announce("Attached");
     this.focus();
   }
@@ -86,7 +86,7 @@ export class Composer {
   }
 
   #changed() {
-    send.disabled = this.#reading > 0 || !(input.value.trim() || this.hasPictures);
+    send.disabled = this.#reading > 0 || !(input.value.trim() || this.hasImages);
     fitToText(input);
     writeDraft(input.value);
   }

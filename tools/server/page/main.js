@@ -1,6 +1,6 @@
 // Joins the page's parts.
 
-import { isAtRisk, withUrls } from "./album.js";
+import { isAtRisk, withUrls } from "./image_store.js";
 import { describeServer, untilLoaded } from "./api.js";
 import { Chat, Chats } from "./chats.js";
 import { Composer } from "./composer.js";
@@ -16,7 +16,7 @@ const SAVE_MS = 1000; // between saves of a growing reply
 
 const chats = new Chats({
   onFork: () => notify("fork", "Another tab changed this chat too. Both versions are in the list."),
-  onPicturesSaved: showStorageTrouble,
+  onImagesSaved: showStorageTrouble,
 });
 const settings = new Settings(connect);
 const sidebar = new Sidebar({ onOpen: openById, onDelete: deleteChat });
@@ -54,7 +54,7 @@ function showStorageTrouble() {
   const { unsaved, partlySaved } = chats;
   const lost = [
     ...(unsaved.length ? [counted(unsaved.length)] : []),
-    ...(partlySaved.length ? [`pictures of ${counted(partlySaved.length)}`] : []),
+    ...(partlySaved.length ? [`images of ${counted(partlySaved.length)}`] : []),
   ];
   if (lost.length) {
     const text = `The browser's storage is full or blocked, so ${lost.join(" and ")} could not be saved.`;
@@ -84,7 +84,7 @@ async function connect() {
     const { model, defaults, sees } = await describeServer(settings.values.key);
     setText(byId("model"), model);
     settings.showDefaults(defaults);
-    composer.allowPictures(sees);
+    composer.allowImages(sees);
     if (!isConnected) withdraw("error");
     isConnected = true;
   } catch (error) {
@@ -157,8 +157,8 @@ async function ask(history, giveBack) {
   if (turn.hasReply && chat === current) announce(transcript.lastText);
 }
 
-function userMessage({ content, pictures }) {
-  return { role: "user", content, ...(pictures.length && { pictures }) };
+function userMessage({ content, images }) {
+  return { role: "user", content, ...(images.length && { pictures: images }) };
 }
 
 function send(draft) {
@@ -166,9 +166,9 @@ function send(draft) {
 }
 
 async function edit(at, draft) {
-  const hadPictures = current.pictures.length > 0;
+  const hadImages = current.images.length > 0;
   await ask([...current.messages.slice(0, at), userMessage(draft)], () => transcript.edit(at, draft));
-  if (hadPictures) chats.dropUnusedPictures();
+  if (hadImages) chats.dropUnusedImages();
 }
 
 function regenerate(at) {
@@ -181,8 +181,8 @@ addEventListener("pagehide", () => {
   for (const chat of chats.all) if (chat.turn?.hasReply) chats.save(chat);
 });
 addEventListener("beforeunload", (event) => {
-  const wouldLose = (chat) => chat.isUnsaved || chat.turn?.hasReply === false || chat.pictures.some(isAtRisk);
-  if (composer.hasPictures || chats.all.some(wouldLose)) event.preventDefault();
+  const wouldLose = (chat) => chat.isUnsaved || chat.turn?.hasReply === false || chat.images.some(isAtRisk);
+  if (composer.hasImages || chats.all.some(wouldLose)) event.preventDefault();
 });
 show();
 composer.focus();

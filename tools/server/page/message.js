@@ -54,21 +54,21 @@ export class UserView extends MessageView {
       this.#showEditor(false);
       this.part(".edit").focus();
     };
-    this.thumbnails = new Thumbnails(this.part(":scope > .pictures"));
-    this.edited = new Thumbnails(this.part(".editor .pictures"), () => input.focus());
+    this.thumbnails = new Thumbnails(this.part(":scope > .images"));
+    this.edited = new Thumbnails(this.part(".editor .images"), () => input.focus());
     submitOnEnter(input);
     input.oninput = () => fitToText(input);
-    this.part(".edit").onclick = () => this.edit(this.message);
+    this.part(".edit").onclick = () => this.edit({ content: this.message.content, images: this.message.pictures });
     this.part(".cancel").onclick = cancel;
     editor.onkeydown = (event) => {
       if (event.key === "Escape" && !event.isComposing) cancel();
     };
     editor.onsubmit = (event) => {
       event.preventDefault();
-      const { pictures } = this.edited;
-      if (this.part(".primary").disabled || !(input.value.trim() || pictures.length)) return;
+      const { images } = this.edited;
+      if (this.part(".primary").disabled || !(input.value.trim() || images.length)) return;
       this.#showEditor(false);
-      onEdit({ content: input.value, pictures });
+      onEdit({ content: input.value, images });
     };
   }
 
@@ -80,10 +80,10 @@ export class UserView extends MessageView {
     this.part(".edit").disabled = this.part(".primary").disabled = isBusy;
   }
 
-  edit({ content, pictures }) {
+  edit({ content, images }) {
     const input = this.part("textarea");
     this.#showEditor(true);
-    this.edited.show(pictures);
+    this.edited.show(images);
     input.value = content;
     fitToText(input);
     input.focus();

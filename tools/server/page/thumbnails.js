@@ -1,45 +1,45 @@
-// A row of pictures. A click enlarges one.
+// A row of images. A click enlarges one.
 
-import { urlOf } from "./album.js";
+import { urlOf } from "./image_store.js";
 import { byId, fromTemplate } from "./dom.js";
 
 const viewer = byId("viewer");
 viewer.onclick = () => viewer.close();
 
-function enlarge(image) {
+function enlarge(img) {
   viewer.querySelector("img")?.remove();
-  viewer.prepend(image.cloneNode());
+  viewer.prepend(img.cloneNode());
   viewer.showModal();
 }
 
 export class Thumbnails {
-  pictures = [];
+  images = [];
 
-  /** With `onRemove`, each has a button that takes it out of `pictures`. */
+  /** With `onRemove`, each has a button that takes it out of `images`. */
   constructor(list, onRemove) {
     Object.assign(this, { list, onRemove });
   }
 
-  show(pictures = []) {
+  show(images = []) {
     const ids = (some) => some.map(({ id }) => id).join();
-    if (ids(pictures) !== ids(this.pictures)) this.list.replaceChildren(...pictures.map((one) => this.#item(one)));
-    this.pictures = pictures;
+    if (ids(images) !== ids(this.images)) this.list.replaceChildren(...images.map((one) => this.#item(one)));
+    this.images = images;
   }
 
-  #item(picture) {
+  #item(image) {
     const item = fromTemplate("thumbnail");
-    const [open, image, gone, remove] = [".open", "img", ".gone", ".close"].map((part) => item.querySelector(part));
-    image.alt = open.title = picture.name;
-    open.onclick = () => enlarge(image);
+    const [open, img, gone, remove] = [".open", "img", ".gone", ".close"].map((part) => item.querySelector(part));
+    img.alt = open.title = image.name;
+    open.onclick = () => enlarge(img);
     remove.hidden = !this.onRemove;
-    remove.setAttribute("aria-label", `Remove ${picture.name}`);
+    remove.setAttribute("aria-label", `Remove ${image.name}`);
     remove.onclick = () => {
-      this.show(this.pictures.filter(({ id }) => id !== picture.id));
+      this.show(this.images.filter(({ id }) => id !== image.id));
       this.onRemove();
     };
-    urlOf(picture).then((url) => {
-      if (url) image.src = url;
-      else Object.assign(gone, { hidden: false, textContent: `${picture.name} is no longer stored` });
+    urlOf(image).then((url) => {
+      if (url) img.src = url;
+      else Object.assign(gone, { hidden: false, textContent: `${image.name} is no longer stored` });
       open.hidden = !url;
     });
     return item;

@@ -1,11 +1,11 @@
 // One request for a reply.
 
-import { withUrls } from "./album.js";
+import { withUrls } from "./image_store.js";
 import { chatChunks, untilLoaded } from "./api.js";
 
-/** Pictures go before the text, as models were trained. One that is gone is left out. */
-function forServer({ role, content: text, reasoning, pictures = [] }) {
-  const parts = pictures.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
+/** Images go before the text, as models were trained. One that is gone is left out. */
+function forServer({ role, content: text, reasoning, pictures: images = [] }) {
+  const parts = images.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
   const content = parts.length ? [...parts, ...(text ? [{ type: "text", text }] : [])] : text;
   return reasoning ? { role, content, reasoning_content: reasoning } : { role, content };
 }

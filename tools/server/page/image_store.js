@@ -1,8 +1,9 @@
-// The chats' pictures, as data URLs. A message has only their ids and names. The pictures are in IndexedDB, so that
+// The chats' images, as data URLs. A message has only their ids and names. The images are in IndexedDB, so that
 // they never take the room of a chat's text.
 
 import { PREFIX } from "./storage.js";
 
+// The database, its store and a message's field are all named "pictures". Saved chats depend on that.
 const STORE = "pictures";
 
 const loaded = new Map(); // by id
@@ -11,7 +12,7 @@ let database = null;
 
 function connect() {
   return new Promise((resolve, reject) => {
-    const request = indexedDB.open(`${PREFIX}pictures`);
+    const request = indexedDB.open(`${PREFIX}${STORE}`);
     request.onupgradeneeded = () => request.result.createObjectStore(STORE);
     request.onsuccess = () => resolve(Object.assign(request.result, { onclose: () => (database = null) }));
     request.onerror = () => reject(request.error);
@@ -28,7 +29,7 @@ async function transact(mode, action) {
   });
 }
 
-export const picturesOf = (messages) => messages.flatMap((message) => message.pictures ?? []);
+export const imagesOf = (messages) => messages.flatMap((message) => message.pictures ?? []);
 export const isUnsaved = ({ id }) => states.get(id) === "unsaved";
 export const isAtRisk = ({ id }) => states.has(id) && states.get(id) !== "saved";
 
@@ -37,7 +38,7 @@ export function hold(id, url) {
   loaded.set(id, url);
 }
 
-/** Resolves to null if the picture is gone. */
+/** Resolves to null if the image is gone. */
 export async function urlOf({ id }) {
   const url = loaded.get(id) ?? (await transact("readonly", (store) => store.get(id)).catch(() => null));
   if (typeof url !== "string" || !url.startsWith("data:image/")) return null;
@@ -46,8 +47,8 @@ export async function urlOf({ id }) {
 }
 
 /** Stores those that are missing, which another tab may have caused by deleting their chat. */
-export async function save(pictures) {
-  const own = pictures.map(({ id }) => id).filter((id) => loaded.has(id));
+export async function save(images) {
+  const own = images.map(({ id }) => id).filter((id) => loaded.has(id));
   for (const id of own) if (!states.has(id)) states.set(id, "saving");
   for (const id of own) {
     try {
@@ -69,9 +70,9 @@ export async function keepOnly(isUsed) {
   await transact("readwrite", removeOthers).catch(() => {});
 }
 
-/** The messages, with each picture's data URL in place of its id. */
+/** The messages, with each image's data URL in place of its id. */
 export function withUrls(messages) {
-  const filled = async (picture) => ({ name: picture.name, url: await urlOf(picture) });
+  const filled = async (image) => ({ name: image.name, url: await urlOf(image) });
   const whole = async (message) => ({ ...message, pictures: await Promise.all(message.pictures.map(filled)) });
   return Promise.all(messages.map((message) => (message.pictures ? whole(message) : message)));
 }
