@@ -1,17 +1,17 @@
 """Whatever saved state holds, it is refused with the context unchanged, or it leaves a context that works."""
 
-from contextlib import suppress
 from copy import deepcopy
 from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import include_api as api
 from tests.support import encoder_models, engine, forgetful
 from tests.support.engine import decode_all
+from tests.support.fuzzing import accepts, count, refusable
 from tests.support.states import opened, sealed, sized
 from tests.support.tiny import TOKENS
 
@@ -96,6 +96,7 @@ def damaged(draw, state):
     return state
 
 
+@accepts(0.05)
 @settings(max_examples=80)
 @given(st.sampled_from(KINDS), st.sampled_from([-1, 1]), st.integers(0, 1), st.booleans(), st.data())
 def test_damaged_state_is_refused_or_harmless(prepared, tmp_path_factory, kind, sequence, flags, as_file, data):
@@ -109,12 +110,13 @@ def test_damaged_state_is_refused_or_harmless(prepared, tmp_path_factory, kind, 
         else:
             api.llama_state_seq_set_data(ctx, state, sequence)
     except (api.StateError, api.ContextFullError):
-        event("refused")
+        count(False)
         assert api.llama_state_get_data(ctx) == states[-1, 0]
         return
-    event("accepted")
+    count(True)
     api.llama_state_set_data(ctx, api.llama_state_get_data(ctx))
     for member in range(3):
-        with suppress(api.ArgumentError, api.ComputeError):  # its last position, its window or its numbers may be bad
-            decode_all(ctx, TOKENS[:1], member)
+        # Its last position, its window or its numbers may be bad.
+        with refusable((api.ArgumentError, api.ComputeError), "next tokens"):
+            assert np.isfinite(decode_all(ctx, TOKENS[:1], member)).all()
     np.testing.assert_array_equal(afresh(ctx), logits)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,7 @@ from benchmarks.gpu.results import Results
 from benchmarks.gpu.run import Run
 from pyllama.backends.gpu.tuning import TUNING_VALUES, Tuning
 from tests.gpu.small_cases import CUDA_CASES
+from tests.support.fuzzing import accepts, refusable
 
 
 def python(source):
@@ -90,7 +92,8 @@ def test_checks_go_on_past_a_failure_a_crash_and_a_hang(tmp_path):
     """
     (tmp_path / "test_it.py").write_text(textwrap.dedent(source))
     flags = f"-n 1 -p benchmarks.gpu.pytest_plugin --devices=None0 --check-seconds=3 --outcomes={tmp_path / 'found'}"
-    subprocess.run([sys.executable, "-m", "pytest", *flags.split(), tmp_path], cwd=ROOT, capture_output=True)
+    command = [sys.executable, "-m", "pytest", *flags.split(), tmp_path]
+    subprocess.run(command, cwd=ROOT, capture_output=True, env=os.environ | {"PYTEST_ADDOPTS": ""})
     outcomes = checks.read_outcomes(tmp_path / "found").values()
     assert [one.get("reason", one["outcome"]) for one in outcomes] == [
         *("assert 1 == 2", "passed", "crashed or hung", "crashed or hung", "passed")
@@ -205,17 +208,22 @@ def test_bad_flags_are_refused_before_any_time_is_spent(capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
-@given(
-    st.lists(st.sampled_from(["matmul ", "norm", " ", "=", ",", "0", "4", "٤", "²", "-", "tokens", *Tuning._fields]))
-)
-def test_any_sweep_is_refused_or_is_within_what_the_kernels_take(pieces):
-    try:
-        _, values = sweep.parse_sweep("".join(pieces))
-    except argparse.ArgumentTypeError:
-        return
-    assert all(one in TUNING_VALUES.get(name, range(1, 8193)) for name, own in values.items() for one in own)
+NUMBERS = st.lists(st.sampled_from([*"1244440", "٤", "²", "-4", "", "9999"]), min_size=1, max_size=2)
+SETTINGS = st.dictionaries(st.sampled_from(["tokens", *Tuning._fields]), NUMBERS, min_size=1, max_size=2)
+
+
+@accepts(0.1)
+@given(st.sampled_from(["matmul", "norm"]), SETTINGS, st.just("") | st.text(" =,-4", max_size=2))
+def test_any_sweep_is_refused_or_is_within_what_the_kernels_take(work, asked, end):
+    words = [f"{name}={','.join(numbers)}" for name, numbers in asked.items()]
+    with refusable(argparse.ArgumentTypeError):
+        _, values = sweep.parse_sweep(" ".join([work, *words]) + end)
+        assert all(one in TUNING_VALUES.get(name, range(1, 8193)) for name, own in values.items() for one in own)
+        assert end or values == {name: list(dict.fromkeys(map(int, numbers))) for name, numbers in asked.items()}
 
 
 @given(st.text('{}":1\n a'))
 def test_any_output_gives_records(text):
-    assert all(isinstance(record, dict) for record in Finished(text).records)
+    *others, last = Finished(text + '\n{"last": 1}').records
+    assert last == {"last": 1}
+    assert all(isinstance(record, dict) for record in others)

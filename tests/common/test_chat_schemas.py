@@ -28,33 +28,41 @@ def check_walks(name, schema, rng, count):
     start, syntax = Matcher(prompt.constraint, vocab), prompt.form.syntax
     hints = [*hints_of(schema), *filter(None, prompt.form.markup), "a>\n", 'a" ']
     closers = [*filter(None, syntax.tags[1:]), syntax.end or "<|call|>"]
+    finished = 0
     for _ in range(count):
         if tokens := walk(vocab, start, rng, hints, closers):
             text = b"".join(vocab.piece(token, token in prompt.shown) for token in tokens).decode()
             _, content, [(_, arguments)] = parsed(prompt, text)
             assert (content, faults(arguments, schema)) == ("", []), (schema, text)
+            finished += 1
+    return finished
 
 
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("keyword", KEYWORDS)
 def test_a_keyword_is_enforced_in_tags(name, keyword):
+    finished = 0
     for schema in KEYWORDS[keyword]:
         top = {key: schema[key] for key in ("$schema", "$defs") if key in schema}
-        check_walks(name, record(x={k: v for k, v in schema.items() if k not in top}) | top, random.Random(0), 3)
+        inner = record(x={k: v for k, v in schema.items() if k not in top}) | top
+        finished += check_walks(name, inner, random.Random(0), 3)
         if schema.get("type") == "object" and schema != KEYWORDS["properties"][1]:  # whose names no tag can hold
             check_walks(name, schema, random.Random(0), 4)
+    assert finished >= len(KEYWORDS[keyword])
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_random_schemas_are_kept_to(name):
-    rng, kept = random.Random(name), 0
-    while kept < (25 if name in TAGGED else 4):
+    rng, wanted, finished = random.Random(name), 25 if name in TAGGED else 4, []
+    for _ in range(8 * wanted):
         try:
-            check_walks(name, random_document(rng, 2, "object") | {"type": "object"}, rng, 3)
-            kept += 1
+            finished.append(check_walks(name, random_document(rng, 2, "object") | {"type": "object"}, rng, 3))
         except GrammarError as error:
             if "the JSON Schema cannot be used" not in str(error):  # such as a dead end
                 raise
+        if len(finished) == wanted:
+            break
+    assert sum(finished) >= len(finished) == wanted
 
 
 def in_tags(**texts):

@@ -11,6 +11,7 @@ from pyllama.common.evaluation.divergence import compare_by_chunk
 from pyllama.common.evaluation.logits_file import SavedLogits, save_logits
 from pyllama.errors import ArgumentError, ModelFileError
 from tests.support import engine, tiny
+from tests.support.fuzzing import accepts, count
 
 SIZE, ROWS_START, ROW_BYTES = 5, 20 + 4 * 10, 8 + 2 * (tiny.N_VOCAB + 1)
 FIELDS = [*range(0, ROWS_START, 4), *(ROWS_START + row * ROW_BYTES + at for row in range(4) for at in (0, 4))]
@@ -34,6 +35,7 @@ def saved(context, tmp_path_factory):
     return path
 
 
+@accepts(0.05)
 @settings(max_examples=100)
 @given(st.dictionaries(st.sampled_from(FIELDS), words, max_size=2), st.sampled_from([None, 1, 9]))
 def test_a_damaged_file_is_refused_by_name_or_gives_finite_figures(context, saved, damage, limit):
@@ -46,6 +48,8 @@ def test_a_damaged_file_is_refused_by_name_or_gives_finite_figures(context, save
         *_, last = compare_by_chunk(context, SavedLogits(path, limit))
     except (ModelFileError, ArgumentError) as error:
         refusal = str(error)
+    if damage:
+        count(not refusal)
     if refusal:
         assert damage
         assert "damaged.kld" in refusal

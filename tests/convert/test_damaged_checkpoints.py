@@ -3,9 +3,10 @@
 import base64
 import io
 import json
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 
+import numpy as np
 import pytest
 import sentencepiece
 from hypothesis import given, settings
@@ -18,7 +19,7 @@ from pyllama.convert.json_files import parse_json
 from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.convert.tokenizer.rwkv_vocabulary import WORLD_FILE
 from pyllama.errors import LlamaError, ModelFileError
-from pyllama.ggml import GgmlType
+from pyllama.ggml import GgmlType, GgufFile
 from pyllama.ggml.gguf.writer import PlannedFile
 from tests.support import (
     architectures,
@@ -33,6 +34,7 @@ from tests.support import (
     tiny_adapters,
     tiny_encoders,
 )
+from tests.support.fuzzing import accepts, refusable
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -99,7 +101,7 @@ def damaged(path, edit):
     sound = path.read_bytes()
     damage.replace(path, edit(sound))
     try:
-        with suppress(LlamaError):
+        with refusable(LlamaError):
             yield
     finally:
         damage.replace(path, sound)
@@ -111,7 +113,15 @@ def in_json(edit):
 
 def convert_and_load(folder):
     convert(folder, folder.with_suffix(".gguf"), RECIPES["F32"], "damaged")
-    engine.load(folder.with_suffix(".gguf"))
+    return engine.load(folder.with_suffix(".gguf"))
+
+
+def convert_and_run(folder, name):
+    ctx = engine.context(convert_and_load(folder), n_ctx=64)
+    if name in encoder_models.CONFIGS or name in tiny_encoders.CONFIGS:
+        encoder_models.encode(ctx, [5, 6])
+    else:
+        assert np.isfinite(engine.decode_all(ctx, [5, 6])).all()
 
 
 def convert_and_tokenize(folder):
@@ -123,19 +133,21 @@ def convert_and_tokenize(folder):
     vocab.detokenize(tokens, False, True)
 
 
-@settings(max_examples=30)
+@accepts(0.1)
+@settings(max_examples=80)
 @given(st.sampled_from(list(WRITERS)), damage.to_json)
 def test_a_damaged_config(written, name, edit):
     folder = written(WRITERS[name], name)
     with damaged(folder / "config.json", in_json(edit)):
-        convert_and_load(folder)
+        convert_and_run(folder, name)
 
 
 def projector_checkpoint(folder, name):
     return writer_of(projectors)(folder, name)
 
 
-@settings(max_examples=25)
+@accepts(0.1)
+@settings(max_examples=80)
 @given(st.sampled_from(list(projectors.CASES)), st.sampled_from(["config", "preprocessor_config"]), damage.to_json)
 def test_a_damaged_config_of_a_projector(written, name, file, edit):
     folder = written(projector_checkpoint, name)
@@ -147,7 +159,8 @@ def with_tokenizer_json(folder, name):
     return hf_tokenizers.write(folder, {"tokenizer.json": hf_tokenizers.ALL[name]()} | BESIDE)
 
 
-@settings(max_examples=20)
+@accepts(0.1)
+@settings(max_examples=80)
 @given(st.sampled_from(list(hf_tokenizers.ALL)), st.sampled_from([*["tokenizer.json"] * 3, *BESIDE]), damage.to_json)
 def test_a_damaged_tokenizer(written, name, file, edit):
     folder = written(with_tokenizer_json, name)
@@ -160,7 +173,8 @@ def with_other_vocabulary(folder, name):
     return hf_tokenizers.write(folder, files | BESIDE | {name: OTHER_VOCABULARIES[name]()}, 500)
 
 
-@settings(max_examples=40)
+@accepts(0.1)
+@settings(max_examples=80)
 @given(st.sampled_from(list(OTHER_VOCABULARIES)), damage.to_bytes, damage.to_json, st.booleans())
 def test_a_damaged_vocabulary_of_another_form(written, name, edit, edit_settings, in_settings):
     folder = written(with_other_vocabulary, name)
@@ -179,12 +193,13 @@ def with_index(folder, name):
     return folder
 
 
-@settings(max_examples=25)
+@accepts(0.05)
+@settings(max_examples=80)
 @given(st.sampled_from(["modules.json", "1_Pooling/config.json", "model.safetensors.index.json"]), damage.to_json)
 def test_a_damaged_list_of_modules_or_shards(written, file, edit):
     folder = written(with_index, "bert")
     with damaged(folder / file, in_json(edit)):
-        convert_and_load(folder)
+        convert_and_run(folder, "bert")
 
 
 def with_adapter(folder, name):
@@ -192,12 +207,16 @@ def with_adapter(folder, name):
     return tiny.write_checkpoint(folder, tiny_adapters.LORAS[name][0])
 
 
-@settings(max_examples=25)
+@accepts(0.1)
+@settings(max_examples=80)
 @given(st.sampled_from(["patterns", "gpt2"]), st.sampled_from(["config", "peft/adapter_config"]), damage.to_json)
 def test_a_damaged_config_of_an_adapter_or_its_base(written, name, file, edit):
     folder = written(with_adapter, name)
     with damaged(folder / f"{file}.json", in_json(edit)):
         PeftAdapter(folder / "peft").convert(base_architecture(folder), folder / "a.gguf", GgmlType.F32, name)
+        tensors = GgufFile(folder / "a.gguf").tensors
+        assert tensors
+        assert set(tensors) == {tensor[:-1] + half for tensor in tensors for half in "ab"}
 
 
 @pytest.mark.parametrize("name", OTHER_VOCABULARIES)

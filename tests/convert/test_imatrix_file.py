@@ -1,5 +1,4 @@
 import struct
-from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -16,6 +15,7 @@ from pyllama.convert.quantize.imatrix_file import (
 )
 from pyllama.errors import ModelFileError
 from tests.support import damage
+from tests.support.fuzzing import accepts, refusable
 
 
 def entry(sums, counts):
@@ -164,12 +164,14 @@ def sound_file(request, tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@accepts(0.1)
 @given(damage.to_bytes)
 def test_a_damaged_file_is_refused_or_serves_every_use(sound_file, edit):
     path = damage.replace(sound_file.with_name("damaged"), edit(sound_file.read_bytes()))
-    with suppress(ModelFileError):
+    with refusable(ModelFileError):
         matrix = read_importance(path)
         assert all(values.size for values in matrix.means().values())
-        for write in (write_importance, write_importance_dat):
+        for write in (write_importance_dat, write_importance):
             write(path.with_name("again"), matrix.merged(matrix))
+        assert read_importance(path.with_name("again")).entries.keys() == matrix.entries.keys()
         layer_statistics(weight_statistics(matrix))

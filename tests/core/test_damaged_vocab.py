@@ -1,7 +1,6 @@
 """Whatever a vocabulary's keys hold, it is refused by a LlamaError, or it works."""
 
 import tracemalloc
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from pyllama.core.grammar import Constraint, GrammarSampler
 from pyllama.errors import ArgumentError, LlamaError
 from tests.support import vocabs
+from tests.support.fuzzing import accepts, refusable
 from tests.support.grammars import allowed
 from tests.support.vocabs import CONTROL, NORMAL, USER_DEFINED, made
 
@@ -37,24 +37,28 @@ TOKENS = st.tuples(TEXTS, NUMBERS, st.sampled_from([0, -1, 1e38, -1e38, np.inf, 
 
 
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")
-@settings(max_examples=80)
+@accepts(0.1)
+@settings(max_examples=150)
 @given(
     st.sampled_from(MODELS),
     st.lists(TOKENS, max_size=8),
-    st.booleans(),
-    st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=2),
+    st.sampled_from([True, True, False]),
+    st.just({}) | st.dictionaries(st.sampled_from(KEYS.split()), VALUES, min_size=1, max_size=2),
     TEXTS,
 )
-def test_any_vocabulary_is_refused_or_works(model, tokens, has_bytes, changes, text):
-    tokens = tokens + [(byte, vocabs.BYTE, 0) for byte in BYTES * has_bytes]
+def test_any_vocabulary_is_refused_or_works(model, tokens, is_complete, changes, text):
+    if is_complete:
+        tokens = tokens + [(byte, vocabs.BYTE, 0) for byte in BYTES] + [(letter, NORMAL, 0) for letter in "ab▁"]
     texts, types, scores = ([token[at] for token in tokens] for at in range(3))
     keys = {"model": model, "pre": "gpt-2", "merges": ["a b", "▁ a", " ", "ab"], "tokens": texts}
-    with suppress(LlamaError):
+    with refusable(LlamaError):
         vocab = made(keys | {"token_type": np.int32(types), "scores": np.float32(scores)} | changes)
         vocab.detokenize(range(len(vocab)), True, True)
         assert vocab.newline < len(vocab)
         assert all(0 <= token < len(vocab) for token in vocab.tokenize(f"{text} ab\n{text}", True, True))
-        assert len(allowed(GrammarSampler(vocab, Constraint.regex("a+")), vocab)) == len(vocab)
+        mask = allowed(GrammarSampler(vocab, Constraint.regex("a+")), vocab)
+        assert len(mask) == len(vocab)
+        assert set(b"".join(vocab.piece(token, False) for token in np.flatnonzero(mask).tolist())) == set(b"a")
 
 
 @pytest.mark.parametrize("model", ["t5", "rwkv", "plamo2", "bert"])

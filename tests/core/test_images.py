@@ -279,6 +279,15 @@ def test_a_png_with_a_changed_byte_is_refused():
             open_image(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :], "it")
 
 
+def with_right_checksums(data):
+    """So that damage to a PNG file reaches the decoder."""
+    at = 8
+    while (end := at + 8 + int.from_bytes(data[at : at + 4])) + 4 <= len(data):
+        data[end : end + 4] = zlib.crc32(data[at + 4 : end]).to_bytes(4)
+        at = end + 4
+    return bytes(data)
+
+
 @every_kind
 @pytest.mark.filterwarnings("error")
 def test_a_damaged_file_gives_an_image_or_a_named_refusal_and_prints_nothing(kind, monkeypatch, capfd):
@@ -286,16 +295,18 @@ def test_a_damaged_file_gives_an_image_or_a_named_refusal_and_prints_nothing(kin
     rng, refusals = random.Random(kind), []
     clear = NOISE if kind == "JPEG" else np.dstack([NOISE, NOISE[..., 0]])
     files = saved(NOISE, kind, lossless=False), saved(clear, kind, exif=exif(6))
+    if kind == "PNG":  # zlib's own checksum catches damage to pixels, but not to a palette
+        files += (png(8, 8, 3, range(8), PLTE=rng.randbytes(768), tRNS=rng.randbytes(256)),) * 2
     for _ in range(400):
         data = bytearray(rng.choice(files))
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(rng.choice([64, len(data)]))
             data[at : at + rng.choice([0, 1, 1, 1, 4])] = rng.choice([b"\0", b"\xff", b"\xff" * 4, rng.randbytes(1)])
         try:
-            assert pixels(bytes(data)).size
+            assert pixels(with_right_checksums(data) if kind == "PNG" and rng.random() < 0.8 else bytes(data)).size
         except ArgumentError as error:
             refusals.append(str(error))
-    assert len(refusals) > 20
+    assert 20 < len(refusals) < 385
     assert [message for message in refusals if not re.fullmatch(r"it (is|has) .*\S", message)] == []
     assert capfd.readouterr() == ("", "")
 

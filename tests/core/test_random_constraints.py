@@ -2,17 +2,17 @@
 
 import json
 import re
-from contextlib import suppress
 
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import event, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyllama.core.grammar import Constraint, GrammarSampler
 from pyllama.errors import GrammarError
 from tests.support import tiny
+from tests.support.fuzzing import accepts, count, refusable
 from tests.support.grammars import GRAMMARS, allowed, matches, vocab_of
 
 
@@ -79,26 +79,27 @@ BODIES = st.lists(st.sampled_from(TERMS.split()), min_size=1, max_size=4).map(" 
 PATTERNS = [r"\d{2}/\w+", "^(yes|no)$", r"(?i)é[^\s\]]*?", r"(?P<a>\p{Greek}|[a-f&&[^c]]){1,3}\.", "(?x) a # b"]
 
 
+@accepts(0.05)
 @settings(max_examples=80)
 @given(
     edited(list(GRAMMARS.values()), GBNF_PIECES) | st.builds("root ::= {}\nx ::= {}".format, BODIES, BODIES),
     st.randoms(use_true_random=True),
 )
 def test_any_gbnf_is_refused_or_can_be_followed(vocab, text, rng):
-    with suppress(GrammarError):
+    with refusable(GrammarError):
         walk(vocab, Constraint.gbnf(text), rng, 6)
-        event("followed")
 
 
+@accepts(0.1)
 @settings(max_examples=80)
 @given(
     edited(PATTERNS, [*SHARED_PIECES, "/", "$", r"\b", "(?-u)", "(?=", r"\1", "(?R)", "\ud800"]),
     st.randoms(use_true_random=True),
 )
 def test_damaged_patterns_are_refused_or_can_be_followed(vocab, pattern, rng):
-    with suppress(GrammarError):
+    with refusable(GrammarError):
         walk(vocab, Constraint.regex(pattern), rng, 6)
-    with suppress(GrammarError):
+    with refusable(GrammarError, "triggers"):
         sampler = GrammarSampler(vocab, Constraint.regex("(?s).*").lazy([pattern]))
         for token in tiny.byte_tokens(b"12/a yes"):
             sampler.accept(token)
@@ -145,20 +146,23 @@ def objects(values):
 ANYTHING = st.recursive(
     st.sampled_from(VALUES), lambda inner: objects(inner) | st.lists(inner, max_size=2), max_leaves=6
 )
+# Few of those give a keyword the type that it takes.
+BOUNDS = [keyword for keyword in KEYWORDS.split() if re.search("^m|Minimum|Maximum", keyword)]
+WELL_TYPED = st.dictionaries(st.sampled_from(BOUNDS), st.sampled_from([0, 1, 3]), min_size=1, max_size=3)
 
 
-@settings(max_examples=80)
+@accepts(0.1)
+@settings(max_examples=160)
 @given(
-    objects(ANYTHING),
+    objects(ANYTHING) | WELL_TYPED,
     st.sampled_from([{}, *({"type": name} for name in VALUES[-5:])]),
     st.randoms(use_true_random=True),
 )
 def test_any_json_is_refused_as_a_schema_or_kept_to(vocab, keywords, typed, rng):
     schema, text = typed | keywords, None
-    with suppress(GrammarError):
+    with refusable(GrammarError):
         text = walk(vocab, Constraint.json_schema(schema), rng, 12)
-    if text is not None and jsonschema.Draft202012Validator(jsonschema.Draft202012Validator.META_SCHEMA).is_valid(
-        schema
-    ):
-        event("kept to")
+    is_valid = jsonschema.Draft202012Validator(jsonschema.Draft202012Validator.META_SCHEMA).is_valid(schema)
+    count(is_checked := is_valid and text is not None, "finished texts")
+    if is_checked:
         jsonschema.Draft202012Validator(schema).validate(json.loads(text))

@@ -96,7 +96,7 @@ def test_keywords_in_random_combinations():
             if "the JSON Schema cannot be used" not in str(error):  # such as a dead end
                 raise
             continue
-        kept += 1
+        kept += bool(found)
         assert [text for text in found if faults(text, schema)] == [], schema
     assert kept > 75
 

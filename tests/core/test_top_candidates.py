@@ -14,6 +14,7 @@ from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.sampling.logits import DeviceLogits
 from pyllama.errors import ComputeError, NoCandidateError
+from tests.support.fuzzing import accepts, count
 from tests.support.sampler_cases import DIST, VOCAB, chain_of
 
 N_VOCAB = 3000
@@ -116,6 +117,7 @@ _STEPS = st.one_of(
 )
 
 
+@accepts(0.5)
 @example([("top_k", 1), ("logit_bias", 40, [(39, -math.inf)])], DIST, None, 0)  # which bans all that is left
 @given(st.lists(_STEPS, max_size=4), st.sampled_from([DIST, ("greedy",)]), st.sampled_from([None, 1]), st.integers(0))
 def test_any_chain_picks_as_from_whole_rows(steps, last, step, seed):
@@ -128,7 +130,9 @@ def test_any_chain_picks_as_from_whole_rows(steps, last, step, seed):
                 yield None
 
     logits = rows(12, seed, step, size=40)
-    assert list(picks(on_device(row, [], 8) for row in logits)) == list(picks(logits))
+    expected = list(picks(logits))
+    assert list(picks(on_device(row, [], 8) for row in logits)) == expected
+    count(None not in expected)
 
 
 @pytest.mark.parametrize("steps", [[("greedy",)], [("min_p", 0.5, 0), DIST], [("top_k", 1), DIST]])

@@ -1,6 +1,5 @@
 import struct
 import tracemalloc
-from contextlib import suppress
 
 import gguf
 import numpy as np
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
 from pyllama.ggml import GgufFile
 from tests.support import damage, engine
+from tests.support.fuzzing import accepts, refusable
 
 
 def string(data):
@@ -162,12 +162,13 @@ def test_what_passes_a_limit_is_refused_before_it_is_read(tmp_path, start, words
         tracemalloc.stop()
 
 
+@accepts(0.05)
 @settings(max_examples=150)
 @given(damage.to_bytes)
 def test_a_damaged_model_runs_or_is_refused(tiny_path, edit):
     header_bytes = tiny_path.stat().st_size - sum(tensor.nbytes for tensor in GgufFile(tiny_path).tensors.values())
     path = damage.replace(tiny_path.with_name("damaged.gguf"), edit(tiny_path.read_bytes(), header_bytes))
-    with suppress(LlamaError):
+    with refusable(LlamaError):
         model = engine.load(path)
         tokens = engine.api.llama_tokenize(engine.api.llama_model_get_vocab(model), "the one é", True, True)
         assert np.isfinite(engine.decode_all(engine.context(model, n_ctx=64), [5, *tokens])).all()

@@ -1,6 +1,5 @@
 """A file whose keys are damaged is refused as it loads, with the cause."""
 
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.ggml import GgufFile
 from tests.support import architectures, damage, encoder_models, engine, projectors, tiny_encoders, variants
+from tests.support.fuzzing import accepts, refusable
 from tests.support.variants import Variant
 
 PAIR = np.array([1, 2], np.int32)
@@ -61,11 +61,12 @@ def damaged(path, edit):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@settings(max_examples=25)
+@accepts(0.1)
+@settings(max_examples=60)
 @given(st.sampled_from(list(WRITERS)), damage.to_keys)
 def test_with_any_keys_a_model_runs_or_is_refused(written, name, edit):
     path = damaged(written(WRITERS[name], name), edit)
-    with suppress(LlamaError):
+    with refusable(LlamaError):
         model = engine.load(path)
         ctx = engine.context(model, n_ctx=64)
         tokens = [5, *engine.api.llama_tokenize(engine.api.llama_model_get_vocab(model), "one é", True, True)]
@@ -75,11 +76,12 @@ def test_with_any_keys_a_model_runs_or_is_refused(written, name, edit):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@settings(max_examples=8)
+@accepts(0.1)
+@settings(max_examples=60)
 @given(st.sampled_from(list(projectors.CASES)), damage.to_keys)
 def test_with_any_keys_a_projector_runs_or_is_refused(written, name, edit):
     model, projector = written(projectors.files, name)
-    with suppress(LlamaError):
+    with refusable(LlamaError):
         vision = projectors.load(model, damaged(projector, edit))
         chunk = next(part for part in vision.parts(projectors.image(40, 30)) if not isinstance(part, str))
         assert np.isfinite(vision.encode(chunk)).all()

@@ -62,6 +62,8 @@ def test_a_damaged_key_is_refused_or_harmless(tmp_path, name):
                 assert message.startswith(str(damaged))
             else:
                 assert len(embeddings(vision, image(40, 30))), (key, value)
+    unread = engine.rewrite(projector, tmp_path / "unread.gguf", {"clip.vision.unknown_count": 7})
+    np.testing.assert_array_equal(*(embeddings(load(model, path), image(40, 30)) for path in (projector, unread)))
 
 
 def test_older_files_have_the_feed_forward_matrices_under_each_others_names(tmp_path):

@@ -18,6 +18,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import engine, prediction, rotated, tiny, tiny_adapters
 from tests.support.architectures import EXACT
 from tests.support.fake_device import FakeDevice
+from tests.support.fuzzing import accepts, refusable
 from tests.support.rotated import TOKENS
 
 
@@ -111,16 +112,27 @@ _VALUES = st.one_of(
 )
 
 
+_PLAUSIBLE = {
+    "prism.hadamard.block_size": st.sampled_from([1, 2, 4, 8, 16, 32, 48, 64, 128]),
+    "prism.hadamard.sign_mode": st.sampled_from(["identity", "explicit"]),
+    "prism.hadamard.gdn_v_grouped": st.booleans(),
+}
+
+
+@accepts(0.05)
 @given(st.data())
 def test_any_value_of_a_key_is_read_or_refused(llama, data):
     file = GgufFile(llama)
     names = [key for key in file.metadata if key.startswith("prism.")] + ["prism.hadamard.gdn_v_grouped"]
-    changes = data.draw(st.dictionaries(st.sampled_from(names), _VALUES, min_size=1, max_size=2))
-    try:
+    wild = st.dictionaries(st.sampled_from(names), _VALUES, min_size=1, max_size=2)
+    changes = data.draw(st.fixed_dictionaries(_PLAUSIBLE) | wild)
+    with refusable(api.LlamaError):
         rotations = read_rotations(Metadata({**file.metadata, **changes}), file.tensors)
-    except api.LlamaError:
-        return
-    assert all(file.tensors[name].shape[-1] % one.block == 0 for name, one in rotations.items())
+        assert all(file.tensors[name].shape[-1] % one.block == 0 for name, one in rotations.items())
+        keys = {**file.metadata, **changes}
+        assert {rotations[name].block for name in keys["prism.hadamard.weight_names"]} == {
+            keys["prism.hadamard.block_size"]
+        }
 
 
 def test_a_checkpoint_with_rotated_weights_is_not_converted_as_if_they_were_plain(tmp_path):

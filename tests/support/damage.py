@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 from hypothesis import strategies as st
 
-_PLACES = st.integers(0, 2**24).map(lambda seed: seed * 2654435761 >> 8)  # spreads the small ones, which are favoured
+# Spreads the small ones, which are favoured. 0 would be a file's first byte or key, and little survives damage there.
+_PLACES = st.integers(1, 2**24).map(lambda seed: seed * 2654435761 >> 8)
 _NUMBERS = [0, 1, 2, 3, 5, 8, 64, 255, 4097, 2**16, 2**31 - 1, 2**31, 2**32 - 1]
 _REALS = [0.0, -1.0, 0.5, 1e-40, 3e38, float("inf"), float("nan")]
 _PIECES = [
@@ -69,7 +70,9 @@ def _changed_keys(edits, keys):
 
 
 def _few(apply, *parts):
-    return st.lists(st.tuples(*parts), min_size=1, max_size=3).map(partial(partial, apply))
+    """Often just one edit, since few files get far with more."""
+    edits = st.one_of(st.lists(st.tuples(*parts), min_size=1, max_size=size) for size in (1, 3))
+    return edits.map(partial(partial, apply))
 
 
 # f(data, within=None), where `within` keeps the damage to so many bytes at the start.
