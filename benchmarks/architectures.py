@@ -14,8 +14,8 @@ from benchmarks import engines, files, pages
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import RECIPES
-from pyllama.convert.source import Entry, Source
-from pyllama.core.weights import Slot
+from pyllama.convert.source import Entry, SourceModel
+from pyllama.core.weights import TensorSpec
 from pyllama.ggml import GgmlType, GgufFile, Tensor, constant
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.gguf.metadata import Metadata
@@ -81,16 +81,16 @@ class _Noise(Buffer):
         return np.resize(np.roll(_noise(), -(self._offset + span.start)), len(span))
 
 
-def _tensor(slot: Slot) -> Tensor:
-    noise = stored(_Noise(slot.name, 2 * int(np.prod(slot.shape))), slot.shape, GgmlType.F16, slot.name)
-    if slot.role != "vector" and not slot.keep_f32:
+def _tensor(spec: TensorSpec) -> Tensor:
+    noise = stored(_Noise(spec.name, 2 * int(np.prod(spec.shape))), spec.shape, GgmlType.F16, spec.name)
+    if spec.role != "vector" and not spec.keep_f32:
         return noise
-    center = 1 if "norm" in slot.name else -1 if slot.name.endswith("ssm_a") else 0  # a state must decay
-    return constant(noise.numpy().astype(np.float32) + center, name=slot.name)
+    center = 1 if "norm" in spec.name else -1 if spec.name.endswith("ssm_a") else 0  # a state must decay
+    return constant(noise.numpy().astype(np.float32) + center, name=spec.name)
 
 
-def _is_wanted(slot: Slot, name: str) -> bool:
-    return slot.required or (name == "gpt-oss" and bool(re.search(_GPT_OSS_ALSO, slot.name)))
+def _is_wanted(spec: TensorSpec, name: str) -> bool:
+    return spec.required or (name == "gpt-oss" and bool(re.search(_GPT_OSS_ALSO, spec.name)))
 
 
 def random_model(name: str, recipe: str, config: dict[str, Any]) -> Path:
@@ -105,8 +105,10 @@ def random_model(name: str, recipe: str, config: dict[str, Any]) -> Path:
             if "tokenizer." not in key
         }
         keys["general.architecture"] = name
-        entries = [Entry(_tensor(slot), slot.name) for slot in kind(Metadata(keys)).slots() if _is_wanted(slot, name)]
-        Quantization(Source(keys, entries, [vocabulary.path]), QuantizeOptions(RECIPES[recipe])).write(path)
+        entries = [
+            Entry(_tensor(spec), spec.name) for spec in kind(Metadata(keys)).tensor_specs() if _is_wanted(spec, name)
+        ]
+        Quantization(SourceModel(keys, entries, [vocabulary.path]), QuantizeOptions(RECIPES[recipe])).write(path)
     return path
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pyllama.convert.output import write_files
-from pyllama.convert.source import Source
+from pyllama.convert.source import SourceModel
 from pyllama.convert.split import SplitOptions, plan_merge, plan_split
 from pyllama.errors import ArgumentError, OutputError
 from pyllama.files import output_path
@@ -45,7 +45,7 @@ def _run(args: argparse.Namespace) -> None:
     output = output_path(args.output)
     if args.merge and output.exists():
         raise OutputError(f"cannot write {args.output}: it exists already")
-    source = Source.from_gguf(args.input)
+    source = SourceModel.from_gguf(args.input)
     max_tensors = args.split_max_tensors or SplitOptions.max_tensors
     options = SplitOptions(max_tensors, args.split_max_size, args.no_tensor_first_split)
     files = plan_merge(source, output) if args.merge else plan_split(source, output, options)

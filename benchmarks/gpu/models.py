@@ -12,7 +12,7 @@ import numpy as np
 
 from pyllama.convert.quantize.choice import QuantizeOptions, choose_types
 from pyllama.convert.quantize.recipes import RECIPES
-from pyllama.convert.source import Entry, Source
+from pyllama.convert.source import Entry, SourceModel
 from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
@@ -76,11 +76,11 @@ class RandomModel(NamedTuple):
         keys, is_tied = self.keys(), self.config.get("tie_word_embeddings", False)
         entries = [
             Entry(Tensor(slot.shape, GgmlType.F32, Stored(), name=slot.name), slot.name)
-            for slot in find_architecture(self.architecture)(Metadata(keys)).slots()
+            for slot in find_architecture(self.architecture)(Metadata(keys)).tensor_specs()
             if slot.required or (slot.name == "output.weight" and not is_tied)
         ]
         layers, planned = self.config["num_hidden_layers"], []
-        for choice in choose_types(Source(keys, entries, []), layers, QuantizeOptions(RECIPES[self.recipe])):
+        for choice in choose_types(SourceModel(keys, entries, []), layers, QuantizeOptions(RECIPES[self.recipe])):
             name, shape = choice.entry.name, choice.entry.tensor.shape
             if len(shape) == 1:  # a norm. Tied embeddings are too large for logits, unless the last one shrinks them.
                 value = shape[0] ** -0.5 if is_tied and name == "output_norm.weight" else 1.0

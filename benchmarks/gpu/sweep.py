@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.gpu.models import RandomModel, random_weights
-from pyllama.backends.costs import Limits
+from pyllama.backends.costs import PeakRates
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.gpu.backend import GpuBackend, GpuDevice
 from pyllama.backends.gpu.matmul import Encode
@@ -171,11 +171,11 @@ def setting_name(tuning: Tuning) -> str:
 
 
 class Sweeper:
-    """Keeps the last work's weights on the device, and the CPU's results for it. `limits` has those of `Limits`."""
+    """Keeps the last work's weights on the device, and the CPU's results for it. `limits` has those of `PeakRates`."""
 
     def __init__(self, device: GpuDevice, cold_bytes: int, limits: dict[str, float]) -> None:
         self._device, self._cold_bytes, self._work = device, cold_bytes, None
-        self._limits = Limits(*(limits.get(name, math.inf) for name in Limits._fields))
+        self._limits = PeakRates(*(limits.get(name, math.inf) for name in PeakRates._fields))
 
     def _prepare(self, work: Work) -> None:
         self._graph = None  # frees the last weights first

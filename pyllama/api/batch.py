@@ -143,5 +143,5 @@ def read_batch(batch: llama_batch, model: Architecture) -> BatchRequest:
     if batch.token is not None:
         return BatchRequest(column("token", batch.token), positions, sequences, outputs)
     embeddings = _embeddings(batch.embd, batch.n_tokens)
-    places = _places(batch.pos, len(embeddings)) if model.rope_axes and batch.pos is not None else None
+    places = _places(batch.pos, len(embeddings)) if model.mrope and batch.pos is not None else None
     return BatchRequest([0] * len(embeddings), positions, sequences, outputs, embeddings, places)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pyllama.core.chat.builtin_templates import LAYOUTS
-from pyllama.core.chat.template_detection import find_layout
+from pyllama.core.chat.template_detection import detect_template
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, TemplateError
 
@@ -20,12 +20,12 @@ def llama_chat_apply_template(tmpl: str | bytes | None, chat: Sequence[llama_cha
 
     `tmpl` is a built-in name, None for chatml, or a Jinja template, which is not run but matched to a built-in format.
     """
-    layout = find_layout("chatml" if tmpl is None else as_text(tmpl))
-    if layout is None:
+    builtin = detect_template("chatml" if tmpl is None else as_text(tmpl))
+    if builtin is None:
         raise TemplateError(f"the template is none of the built-in ones, which are: {', '.join(LAYOUTS)}")
     if not isinstance(chat, Sequence) or not all(isinstance(message, llama_chat_message) for message in chat):
         raise ArgumentError("chat must be a sequence of llama_chat_message")
-    return layout.render([(as_text(message.role), as_text(message.content)) for message in chat], bool(add_ass))
+    return builtin.render([(as_text(message.role), as_text(message.content)) for message in chat], bool(add_ass))
 
 
 def llama_chat_builtin_templates() -> list[str]:

@@ -150,8 +150,8 @@ def llama_model_is_diffusion(model: llama_model) -> bool:
 
 def llama_model_rope_type(model: llama_model) -> int:
     architecture = core_model(model).architecture
-    if axes := architecture.rope_axes:
-        return c.LLAMA_ROPE_TYPE_IMROPE if axes.interleaved else c.LLAMA_ROPE_TYPE_MROPE
+    if mrope := architecture.mrope:
+        return c.LLAMA_ROPE_TYPE_IMROPE if mrope.interleaved else c.LLAMA_ROPE_TYPE_MROPE
     return _ROPE_TYPES[architecture.rope_style]
 
 

@@ -47,11 +47,11 @@ def llama_model_init_from_user(
     """A model from GGUF keys. The callback writes each weight that the architecture requires, in float32."""
     require_type(metadata, Mapping, "mapping of GGUF keys")
     given = _UserContents(Metadata(metadata), dict(metadata), {})
-    for slot in find_architecture(given.metadata.string("general.architecture"))(given.metadata).slots():
-        if slot.required:
-            data = np.zeros(slot.shape, np.float32)
-            set_tensor_data(ggml_tensor(slot.name, data), set_tensor_data_ud)
-            given.tensors[slot.name] = constant(data.copy(), name=slot.name)  # the callback may have kept its own
+    for spec in find_architecture(given.metadata.string("general.architecture"))(given.metadata).tensor_specs():
+        if spec.required:
+            data = np.zeros(spec.shape, np.float32)
+            set_tensor_data(ggml_tensor(spec.name, data), set_tensor_data_ud)
+            given.tensors[spec.name] = constant(data.copy(), name=spec.name)  # the callback may have kept its own
     return model_handle(open_contents(given, params))
 
 

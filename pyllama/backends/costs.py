@@ -27,7 +27,7 @@ class Cost:
         self.multiply_adds, self.in_bytes = self.multiply_adds + work.multiply_adds, work.in_bytes
 
 
-class Limits(NamedTuple):
+class PeakRates(NamedTuple):
     """Each in a second."""
 
     read_bytes: float

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from pyllama.ggml.extent import Counts, signature
-from pyllama.ggml.graph import Graph, Wanted, producer
+from pyllama.ggml.graph import Graph, OutputIndices, producer
 from pyllama.ggml.scheduling.allocator import ALIGNMENT, Packing, lay_out
 from pyllama.ggml.tensor import Input, Stored, Tensor
 from pyllama.ggml.types import round_up
@@ -22,7 +22,7 @@ class Member(NamedTuple):
     nodes: Group
     level: int
     sample: int  # the index of its class
-    homes: list[int]  # of its operands: an index of `Schedule.stored`, or beyond those, of a span of the arena
+    homes: list[int]  # of its operands: an index of `GraphSchedule.stored`, or beyond those, of a span of the arena
 
 
 class Sample(NamedTuple):
@@ -64,8 +64,11 @@ class _Class:
         return Sample(tuple([sized[node] for node, _ in self._nodes]), operands)
 
 
-class Schedule:
-    """`grouped` divides a level into launches. `guard` leaves that many spare bytes after each temporary."""
+class GraphSchedule:
+    """A graph's launches in order, and where its temporaries lie.
+
+    `grouped` divides a level into launches. `guard` leaves that many spare bytes after each temporary.
+    """
 
     def __init__(
         self,
@@ -111,11 +114,11 @@ class Schedule:
                 self.members.append(Member(nodes, depth, sample, [self._homes[one.base] for one in operands]))
         self._packing = Packing(spans)
 
-    def members_for(self, outputs: Wanted) -> list[Member]:
+    def members_for(self, outputs: OutputIndices) -> list[Member]:
         """Those that the graph's effects and these outputs need. A launch runs whole, or not at all."""
         if outputs is None:
             return self.members
-        needed, kept = set(map(producer, (*self.graph.effects, *self.graph.wanted(outputs)))), []
+        needed, kept = set(map(producer, (*self.graph.effects, *self.graph.selected(outputs)))), []
         for member in reversed(self.members):
             if not needed.isdisjoint(member.nodes):
                 kept.append(member)

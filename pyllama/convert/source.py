@@ -34,8 +34,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Source:
-    """Tensors are read only when they are written."""
+class SourceModel:
+    """A model to be written. Tensors are read only when they are written."""
 
     keys: Mapping[str, Any]
     entries: list[Entry]

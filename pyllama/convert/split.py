@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pyllama.convert.output import as_shards
-from pyllama.convert.source import Source
+from pyllama.convert.source import SourceModel
 from pyllama.ggml.gguf.reader import DEFAULT_ALIGNMENT
 from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
 from pyllama.ggml.types import round_up
@@ -20,15 +20,15 @@ class SplitOptions:
     keys_alone: bool = False  # the first shard has no tensors
 
 
-def _copies(source: Source) -> list[PlannedTensor]:
+def _copies(source: SourceModel) -> list[PlannedTensor]:
     return [PlannedTensor.copy_of(entry.tensor, entry.name) for entry in source.entries]
 
 
-def plan_merge(source: Source, target: Path) -> dict[Path, PlannedFile]:
+def plan_merge(source: SourceModel, target: Path) -> dict[Path, PlannedFile]:
     return {target: PlannedFile(source.keys, _copies(source))}
 
 
-def plan_split(source: Source, prefix: Path, options: SplitOptions) -> dict[Path, PlannedFile]:
+def plan_split(source: SourceModel, prefix: Path, options: SplitOptions) -> dict[Path, PlannedFile]:
     shards: list[list[PlannedTensor]] = [[]]
     limit, filled = options.max_bytes or options.max_tensors, 0
     for tensor in _copies(source):

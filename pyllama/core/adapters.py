@@ -39,6 +39,8 @@ class Lora:
 
 @dataclass(frozen=True)
 class Adapters:
+    """The LoRA adapters and control vectors that a context applies."""
+
     loras: tuple[tuple[Lora, float], ...] = ()  # with their scales
     directions: Mapping[int, Tensor] = field(default_factory=dict)  # added to the output of that layer
 

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.imatrix import ImatrixSums
-from pyllama.core.layers.rope import rope_tensors_from_hf
+from pyllama.core.positions.rope import rope_tensors_from_hf
 from pyllama.core.spec import ModelSpec
-from pyllama.core.weights import FromHf, Layer, Slot, Weights
+from pyllama.core.weights import FromHf, Layer, TensorSpec, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Graph, Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -103,19 +103,19 @@ class Architecture(ModelSpec, ABC):
             return None
         return _LANGUAGE_PART.sub(r"\1", hf_name).removeprefix(self.hf_prefix)
 
-    def slots(self) -> Iterator[Slot]:
+    def tensor_specs(self) -> Iterator[TensorSpec]:
         """Every tensor that a file of this model may have. Hugging Face names lack `hf_prefix`."""
         for name, weight in self.model_weights().items():
-            yield from weight.slots("", name, "")
+            yield from weight.tensor_specs("", name, "")
         for layer in range(self.hparams.n_layer):
             for name, weight in self.layer_weights(layer).items():
-                yield from weight.slots(f"{self.layer_prefix}.{layer}.", name, f"{self.hf_layers}.{layer}.")
+                yield from weight.tensor_specs(f"{self.layer_prefix}.{layer}.", name, f"{self.hf_layers}.{layer}.")
 
-    def mtp_tensor_specs(self) -> Iterator[Slot]:
-        """As `slots`, for the first MTP layer."""
+    def mtp_tensor_specs(self) -> Iterator[TensorSpec]:
+        """As `tensor_specs`, for the first MTP layer."""
         layer = self.hparams.n_layer
         for name, weight in self.prediction_weights(layer).items() if self.hparams.n_mtp_layers else ():
-            yield from weight.slots(f"blk.{layer}.", name, f"{self.hf_layers}.{layer}.")
+            yield from weight.tensor_specs(f"blk.{layer}.", name, f"{self.hf_layers}.{layer}.")
 
     def skips(self, tensor: str) -> bool:
         """Whether a file's tensor is left unread, as those of MTP layers are."""

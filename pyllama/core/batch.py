@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
-from pyllama.core.layers.mrope import USUAL_ORDER
-from pyllama.core.memory.pages import PageTable
+from pyllama.core.positions.mrope import USUAL_ORDER
 from pyllama.core.spec import ModelSpec
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Array, Floats
@@ -12,7 +12,7 @@ from pyllama.ggml.types import Array, Floats
 
 @dataclass(slots=True)
 class Batch:
-    """Parallel lists. A token with several sequences is computed once, and its cell is shared."""
+    """A checked batch, as parallel lists. A token with several sequences is computed once, and its cell is shared."""
 
     tokens: list[int]
     positions: list[int]
@@ -68,6 +68,14 @@ class Batch:
                 start = stop
 
 
+class CachedSequences(Protocol):
+    """What checking a batch needs of the page table."""
+
+    def position_range(self, sequence: int) -> tuple[int, int]: ...
+
+    def same(self, one: int, other: int) -> bool: ...
+
+
 @dataclass(slots=True)
 class BatchRequest:
     """A batch as the caller gave it. By default tokens continue sequence 0, and only the last has logits."""
@@ -81,8 +89,8 @@ class BatchRequest:
     is_chunk: bool = False  # it may exceed n_batch, and is kept whole or not at all
     causal: bool = True  # if not, its tokens see each other
 
-    def checked(self, pages: PageTable, model: ModelSpec, all_outputs: bool) -> Batch:
-        """`all_outputs` changes the default, from the last token to every token."""
+    def checked(self, pages: CachedSequences, model: ModelSpec, all_outputs: bool) -> Batch:
+        """Check the batch, and fill in its defaults. With `all_outputs`, every token has logits by default."""
         count, n_vocab, n_positions = len(self.tokens), model.hparams.n_vocab, model.n_positions
         if count == 0:
             raise ArgumentError("the batch is empty")
@@ -92,23 +100,23 @@ class BatchRequest:
         if self.embeddings is not None and self.embeddings.shape != (shape := (count, model.n_embd_inp)):
             raise ArgumentError(f"the batch's embd has shape {self.embeddings.shape}, not {shape}")
         if self.places is not None:
-            if not model.rope_axes:
+            if not model.mrope:
                 raise ArgumentError(f"the batch has positions by row and column, which {model.name} does not take")
-            if (order := model.rope_axes.order) != USUAL_ORDER:
+            if (order := model.mrope.order) != USUAL_ORDER:
                 raise UnsupportedError(
                     f"{model.name}.rope.section_order is {order!r}, with which only text is supported"
                 )
             if self.places.min() < 0 or self.places.max() >= n_positions:
                 raise ArgumentError(f"the batch's positions by row and column must be from 0 to {n_positions - 1}")
         sequences = self.sequences or [(0,)] * count
-        positions = self._follow(sequences, pages, may_skip=bool(model.rope_axes))
+        positions = self._follow(sequences, pages, may_skip=bool(model.mrope))
         if min(positions) < 0 or max(positions) >= n_positions:
             span = f"{min(positions)} to {max(positions)}"
             raise ArgumentError(f"the batch has positions {span}, but this model has positions 0 to {n_positions - 1}")
         outputs = self.outputs or [all_outputs] * (count - 1) + [True]
         return Batch(self.tokens, positions, sequences, outputs, self.embeddings, places=self.places)
 
-    def _follow(self, sequences: list[tuple[int, ...]], pages: PageTable, may_skip: bool) -> list[int]:
+    def _follow(self, sequences: list[tuple[int, ...]], pages: CachedSequences, may_skip: bool) -> list[int]:
         """Each token's position, which must be the next in each of its sequences.
 
         If they `may_skip`, any later one will do, and embeddings may also repeat the last.

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pyllama.core.adapters import Adapters, LowRank
-from pyllama.core.layers.alibi import alibi_slopes
-from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.cross_cache import CrossCache
 from pyllama.core.memory.kv_cache import KvCache
+from pyllama.core.positions.alibi import alibi_slopes
+from pyllama.core.positions.rope import RopeConfig
 from pyllama.core.spec import ModelSpec
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Tensor, constant, index_input, ops, placeholder
@@ -29,7 +29,7 @@ class GraphConfig:
     spec: ModelSpec
     tensors: Mapping[str, Tensor]
     tied_head: Tensor | None
-    ropes: tuple[Rope | None, ...]  # by layer
+    ropes: tuple[RopeConfig | None, ...]  # by layer
     adapters: Adapters
     cross: CrossCache | None = None  # for a decoder that attends to encoded inputs
 
@@ -178,7 +178,7 @@ class GraphBuilder(RowBuilder):
         self._cross = config.cross
         self.layer = 0  # the one that `layers` last yielded
         self._cached: dict[int, tuple[Tensor, Tensor]] = {}  # each layer's keys and values, with the batch's
-        self._rope_tables: dict[Rope, Tensor] = {}
+        self._rope_tables: dict[RopeConfig, Tensor] = {}
         self.flow = self.inputs.flow
         self._carried: list[Tensor] = []
         self.kept: dict[str, Tensor] = {}  # what a block leaves for later ones
@@ -228,7 +228,7 @@ class GraphBuilder(RowBuilder):
         )
 
     @property
-    def layer_rope(self) -> Rope | None:
+    def layer_rope(self) -> RopeConfig | None:
         return self._ropes[self.layer]
 
     def rope(self, x: Tensor) -> Tensor:
@@ -239,9 +239,9 @@ class GraphBuilder(RowBuilder):
             self._rope_tables[rope] = self._rope_table(rope)
         return ops.rope(x, self._rope_tables[rope], interleaved=self._spec.rope_style == "interleaved")
 
-    def _rope_table(self, rope: Rope) -> Tensor:
+    def _rope_table(self, rope: RopeConfig) -> Tensor:
         """With M-RoPE each axis has a table, of which a mask keeps its own pairs."""
-        frequencies, mrope = constant(rope.divided(self._config.tensors)), self._spec.rope_axes
+        frequencies, mrope = constant(rope.divided(self._config.tensors)), self._spec.mrope
         positions = self.inputs.positions, *self.inputs.places
         tables = [ops.rope_table(one, frequencies, rope.magnitude()) for one in positions]
         if not (mrope and self.inputs.places):

@@ -13,6 +13,8 @@ MAX_LAYERS = 4096
 
 @dataclass(frozen=True)
 class Hparams:
+    """A model's hyperparameters: its sizes, as its file's keys give them."""
+
     n_vocab: int
     n_ctx_train: int
     n_embd: int
@@ -92,3 +94,9 @@ def per_layer(metadata: Metadata, key: str, n_layer: int, default: int | None = 
     if value.dtype.kind not in "biu" or len(value) < n_layer or value.min() < 0:
         raise ModelFileError(f"the key {key} must have a count for each of {n_layer} layers, but is {value!r:.60}")
     return [int(each) for each in value[:n_layer]]
+
+
+def require_setting(config: Metadata, key: str, *supported: object) -> None:
+    """Refuse a config.json that asks for something else. A missing key means the first value."""
+    if config.get(key, supported[0]) not in supported:
+        raise UnsupportedError(f"{key} is {config[key]!r}, but only {' or '.join(map(repr, supported))} is supported")

@@ -11,7 +11,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphConfig
 from pyllama.core.devices.placement import ModelPlacement
 from pyllama.core.hparams import Hparams
-from pyllama.core.layers.rope import Rope
+from pyllama.core.positions.rope import RopeConfig
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 from pyllama.files.watched import FileStamp
@@ -50,7 +50,7 @@ class Model:
         encoder = self.architecture.encoder
         return replace(self, loaded_architecture=encoder) if encoder else self
 
-    def graph_config(self, ropes: tuple[Rope | None, ...] = ()) -> GraphConfig:
+    def graph_config(self, ropes: tuple[RopeConfig | None, ...] = ()) -> GraphConfig:
         return GraphConfig(self.architecture, self.tensors, self.tied_head, ropes, Adapters())
 
     @property

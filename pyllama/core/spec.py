@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
-from pyllama.core.hparams import Hparams
-from pyllama.core.layers.mrope import MRope
-from pyllama.core.layers.rope import Rope, RopeStyle, read_width
-from pyllama.core.layers.standard import require_setting
+from pyllama.core.hparams import Hparams, require_setting
 from pyllama.core.pooling import Pooling
+from pyllama.core.positions.mrope import MRope
+from pyllama.core.positions.rope import RopeConfig, RopeStyle, read_width
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
@@ -49,7 +48,7 @@ class ModelSpec:
     name: ClassVar[str]  # general.architecture
     layer_prefix: ClassVar[str] = "blk"  # of the layers' tensors in a file
     rope_style: RopeStyle | None = None
-    rope_axes: MRope | None = None  # if RoPE also takes an image's rows and columns; positions may then skip
+    mrope: MRope | None = None  # if RoPE also takes an image's rows and columns; positions may then skip
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
     generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
@@ -75,7 +74,7 @@ class ModelSpec:
         self.norm_epsilon = metadata.number(f"{self.name}.attention.{kind}_epsilon")
         usual_scale = max(self.hparams.head_dim, 1) ** -0.5
         self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or usual_scale
-        self.rope = Rope.read(metadata, self.name, self.hparams) if self.rope_style else None
+        self.rope = RopeConfig.read(metadata, self.name, self.hparams) if self.rope_style else None
         self._metadata = metadata
 
     @property
@@ -115,11 +114,11 @@ class ModelSpec:
     def is_hybrid(self) -> bool:
         return bool(self.state_shapes and self.attentions)
 
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+    def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         """A layer's RoPE, if it has any. `rope` is the model's, with any settings of the context."""
         return rope.with_long_factors(n_ctx) if self.rope and self.rope.scaling == "longrope" else rope
 
-    def layer_ropes(self, rope: Rope | None, n_ctx: int) -> tuple[Rope | None, ...]:
+    def layer_ropes(self, rope: RopeConfig | None, n_ctx: int) -> tuple[RopeConfig | None, ...]:
         ropes = [self.layer_rope(layer, rope, n_ctx) if rope else None for layer in range(self.hparams.n_layer)]
         if (key := f"{self.name}.rope.dimension_count_swa") in self._metadata:
             for layer, attention in self.attentions.items():

@@ -22,7 +22,7 @@ class Origin(NamedTuple):
     arrange: FromHf | None
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """The declaration of one tensor of a file."""
 
     name: str
@@ -36,7 +36,10 @@ class Slot(NamedTuple):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Weight:
-    """A `.weight` tensor and its `.bias`, which is required if `bias`, and otherwise used when the file has one."""
+    """The declaration of a weight.
+
+    A `.weight` tensor and its `.bias`, which is required if `bias`, and otherwise used when the file has one.
+    """
 
     hf: str | None = None  # the module's name in a Hugging Face checkpoint
     hf_suffix: str = ".weight"  # empty for a parameter that is no module's weight, and so has no bias there
@@ -48,35 +51,35 @@ class Weight:
     replaced_by: str | None = None  # another weight of its layer, which a file may have in its place
     keep_f32: bool = False
 
-    def slots(self, prefix: str, name: str, hf_prefix: str) -> list[Slot]:
+    def tensor_specs(self, prefix: str, name: str, hf_prefix: str) -> list[TensorSpec]:
         specs = self._specs(prefix + name, hf_prefix)
         if self.replaced_by:
             specs = [spec._replace(replaced_by=f"{prefix}{self.replaced_by}.weight") for spec in specs]
         others = (
-            {spec.name: spec.origins for spec in self.otherwise.slots(prefix, name, hf_prefix)}
+            {spec.name: spec.origins for spec in self.otherwise.tensor_specs(prefix, name, hf_prefix)}
             if self.otherwise
             else {}
         )
         return [spec._replace(origins=spec.origins + others.get(spec.name, ())) for spec in specs] if others else specs
 
-    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         raise NotImplementedError
 
-    def _weight(self, name: str, hf_prefix: str, shape: Shape, role: Role) -> Slot:
+    def _weight(self, name: str, hf_prefix: str, shape: Shape, role: Role) -> TensorSpec:
         origin = Origin(f"{hf_prefix}{self.hf}{self.hf_suffix}", self.hf_shape or shape, self.from_hf)
-        return Slot(name, shape, role, not self.optional, (origin,) if self.hf else (), self.keep_f32)
+        return TensorSpec(name, shape, role, not self.optional, (origin,) if self.hf else (), self.keep_f32)
 
-    def _bias(self, name: str, hf_prefix: str, shape: Shape, hf_shape: Shape, from_hf: FromHf | None) -> Slot:
+    def _bias(self, name: str, hf_prefix: str, shape: Shape, hf_shape: Shape, from_hf: FromHf | None) -> TensorSpec:
         origins = (Origin(f"{hf_prefix}{self.hf}.bias", hf_shape, from_hf),) if self.hf and self.hf_suffix else ()
-        return Slot(f"{name}.bias", shape, "vector", self.bias and not self.optional, origins)
+        return TensorSpec(f"{name}.bias", shape, "vector", self.bias and not self.optional, origins)
 
-    def _scales(self, name: str, count: int) -> list[Slot]:
+    def _scales(self, name: str, count: int) -> list[TensorSpec]:
         """NVFP4 files, and BitNet's older ones, keep each matrix's factor apart.
 
         `input_scale` is for hardware that rounds the activations to four bits, and has no effect here.
         """
         ends = () if self.keep_f32 else ("scale", "input_scale")
-        return [Slot(f"{name}.{end}", (count,), "vector", False) for end in ends]
+        return [TensorSpec(f"{name}.{end}", (count,), "vector", False) for end in ends]
 
 
 @dataclass(eq=False, repr=False)
@@ -85,7 +88,7 @@ class Vector(Weight):
 
     width: int
 
-    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         shape = (self.width,)
         weight = self._weight(f"{name}.weight", hf_prefix, shape, "vector")
         return [weight, self._bias(name, hf_prefix, shape, shape, None)] if self.bias else [weight]
@@ -97,7 +100,7 @@ class Values(Weight):
 
     shape: Shape
 
-    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         return [self._weight(name, hf_prefix, self.shape, "vector")]
 
 
@@ -120,7 +123,7 @@ class Matrix(Weight):
     rows: int
     columns: int
 
-    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         hf_rows = self.hf_shape[0] if self.hf_shape and self.from_hf is not transposed else self.rows
         weight = self._weight(f"{name}.weight", hf_prefix, (self.rows, self.columns), "matrix")
         return [weight, self._bias(name, hf_prefix, (self.rows,), (hf_rows,), self.from_hf), *self._scales(name, 1)]
@@ -135,7 +138,7 @@ class ExpertStack(Weight):
     columns: int
     hf_scale: str | None = field(default=None, kw_only=True)  # a parameter with a factor for each matrix
 
-    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         weight = self._weight(f"{name}.weight", hf_prefix, (self.count, self.rows, self.columns), "matrix")
         scales = self._scales(name, self.count)
         if self.hf_scale:
@@ -150,7 +153,7 @@ class Table(Weight):
     rows: int
     columns: int
 
-    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         return [self._weight(f"{name}.weight", hf_prefix, (self.rows, self.columns), "table")]
 
 
@@ -159,6 +162,8 @@ Weights = dict[str, Weight]
 
 @dataclass(frozen=True)
 class Parameter:
+    """A loaded weight, with its bias and scale."""
+
     weight: Tensor
     bias: Tensor | None
     scale: Tensor | None = None  # a factor for a matrix, or for each of a stack

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.extent import Counts
-from pyllama.ggml.graph import Feeds, Graph, Wanted
+from pyllama.ggml.graph import Feeds, Graph, OutputIndices
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Floats, GgmlType, Shape
 
@@ -43,7 +43,7 @@ class Backend(Protocol):
 class VaryingProgram(Protocol):
     """A compiled graph whose shapes have `Extent`s."""
 
-    def at(self, counts: Counts, outputs: Wanted = None) -> Program:
+    def at(self, counts: Counts, outputs: OutputIndices = None) -> Program:
         """The program for these counts, which are at most the graph's. It is fed through the graph's own inputs.
 
         It gives the `outputs` alone, and leaves out what only the others need. Every input is still fed.
@@ -59,7 +59,7 @@ class VaryingBackend(Backend, ABC):
 
 
 class Memory(NamedTuple):
-    """In bytes."""
+    """A device's memory, in bytes."""
 
     free: int
     total: int

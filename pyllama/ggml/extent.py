@@ -12,7 +12,9 @@ EXACT_ROWS = 16  # in passes of at most so many tokens, every backend gives a se
 
 
 class Extent(int):
-    """`factor` times the count of each of the named `axes`, which is usually just one.
+    """A size that varies between runs of one graph.
+
+    `factor` times the count of each of the named `axes`, which is usually just one.
 
     Products and exact quotients are Extents too. Any other arithmetic gives a plain int, which no longer varies.
     """

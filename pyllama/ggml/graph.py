@@ -11,7 +11,7 @@ from pyllama.ggml.tensor import Input, Reshape, Tensor
 from pyllama.ggml.types import NUMPY_TYPES, Array, GgmlType
 
 Feeds = Mapping[Tensor, ArrayLike]
-Wanted = tuple[int, ...] | None  # the indices of some of a graph's outputs, or None for all
+OutputIndices = tuple[int, ...] | None  # the indices of some of a graph's outputs, or None for all
 
 
 def ancestry(roots: Iterable[Tensor]) -> list[Tensor]:
@@ -38,7 +38,7 @@ def producer(tensor: Tensor) -> Tensor:
 
 
 class Graph:
-    """`outputs` are computed and returned. `effects`, such as cache stores, are only computed."""
+    """A compute graph. `outputs` are computed and returned. `effects`, such as cache stores, are only computed."""
 
     def __init__(self, outputs: Sequence[Tensor], effects: Sequence[Tensor] = ()) -> None:
         self.outputs, self.effects = tuple(outputs), tuple(effects)
@@ -49,7 +49,7 @@ class Graph:
         self.inputs = [tensor for tensor in self.tensors if isinstance(tensor.op, Input)]
         self.nodes = [tensor for tensor in self.tensors if tensor.sources]
 
-    def wanted(self, outputs: Wanted) -> Sequence[Tensor]:
+    def selected(self, outputs: OutputIndices) -> Sequence[Tensor]:
         return self.outputs if outputs is None else [self.outputs[at] for at in outputs]
 
     def levels(self) -> list[list[Tensor]]:

@@ -15,7 +15,10 @@ LARGEST_HALF = 65504.0
 
 
 class GgmlType(IntEnum):
-    """Each member is its number in a file, the elements in one block, and the bytes of that block."""
+    """A tensor's element type or quantization format.
+
+    Each member is its number in a file, the elements in one block, and the bytes of that block.
+    """
 
     block_size: int
     block_bytes: int

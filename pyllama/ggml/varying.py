@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pyllama.errors import ArgumentError
 from pyllama.ggml.backend import Backend, Program, VaryingBackend, VaryingProgram
 from pyllama.ggml.extent import Counts, Extent
-from pyllama.ggml.graph import Feeds, Graph, Wanted
+from pyllama.ggml.graph import Feeds, Graph, OutputIndices
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Floats, GgmlType
 
@@ -47,9 +47,9 @@ class _Recompiling(NamedTuple):
     backend: Backend
     graph: Graph
 
-    def at(self, counts: Counts, outputs: Wanted = None) -> Program:
+    def at(self, counts: Counts, outputs: OutputIndices = None) -> Program:
         graph, sized = self.graph, resize(self.graph.tensors, counts)
-        results = [sized[output] for output in graph.wanted(outputs)]
+        results = [sized[output] for output in graph.selected(outputs)]
         program = self.backend.compile(Graph(results, [sized[effect] for effect in graph.effects]))
         return _Resized(program, {tensor: sized[tensor] for tensor in graph.inputs})
 

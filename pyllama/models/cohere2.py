@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
+from pyllama.core.positions.rope import RopeConfig
 from pyllama.core.spec import AttentionConfig
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.command_r import CommandR
@@ -25,7 +25,7 @@ class Cohere2(CommandR):
     def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self.windows[layer])
 
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+    def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         return rope if self.windows[layer] else None
 
     @classmethod

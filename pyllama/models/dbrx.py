@@ -6,8 +6,8 @@ from typing import Any
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, mixture, router_weight
-from pyllama.core.layers.rope import rope_keys_from_hf
 from pyllama.core.layers.standard import require_setting
+from pyllama.core.positions.rope import rope_keys_from_hf
 from pyllama.core.weights import ExpertStack, Layer, Matrix, Table, Vector, Weights, transposed
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops

@@ -7,7 +7,6 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import SCORINGS, Routing, expert_weights, feed_forward, shared_expert_weights
 from pyllama.core.layers.mtp import joining_weights
-from pyllama.core.layers.rope import RopeStyle
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -15,6 +14,7 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
+from pyllama.core.positions.rope import RopeStyle
 from pyllama.core.weights import Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata

@@ -8,8 +8,8 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import feed_forward
 from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.core.layers.latent import LatentAttention
-from pyllama.core.layers.rope import hf_rope_parameters
 from pyllama.core.layers.standard import require_setting
+from pyllama.core.positions.rope import hf_rope_parameters
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Weights
 from pyllama.errors import UnsupportedError

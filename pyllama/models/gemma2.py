@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
-from pyllama.core.layers.rope import Rope, read_base
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
+from pyllama.core.positions.rope import RopeConfig, read_base
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
@@ -38,14 +38,14 @@ class Gemma2(Gemma):
         assert self.rope
         self._window_rope = self.window_rope(metadata, self.rope)
 
-    def window_rope(self, metadata: Metadata, rope: Rope) -> Rope:
+    def window_rope(self, metadata: Metadata, rope: RopeConfig) -> RopeConfig:
         """That of the layers with a window, which a context's settings do not change."""
         return replace(rope, base=read_base(metadata, f"{self.name}.rope.freq_base_swa", rope.base))
 
     def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self.windows[layer], soft_cap=self.attention_cap)
 
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope:
+    def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig:
         return self._window_rope if self.windows[layer] else rope
 
     def layer_weights(self, layer: int) -> Weights:

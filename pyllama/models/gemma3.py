@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.rope import Rope, hf_rope_parameters, read_base
+from pyllama.core.positions.rope import RopeConfig, hf_rope_parameters, read_base
 from pyllama.core.weights import Layer, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
@@ -43,7 +43,7 @@ class Gemma3(Gemma2):
     attention_cap, logit_cap = 0.0, 0.0
     layers_of_27b: int | None = 62
 
-    def window_rope(self, metadata: Metadata, rope: Rope) -> Rope:
+    def window_rope(self, metadata: Metadata, rope: RopeConfig) -> RopeConfig:
         base = read_base(metadata, f"{self.name}.rope.freq_base_swa", _WINDOW_BASE)
         return replace(rope, base=base, scaling="none", ext_factor=0.0, attn_factor=1.0, divisors=None)
 

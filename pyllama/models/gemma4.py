@@ -13,9 +13,9 @@ import numpy as np
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, expert_weights, mixture
-from pyllama.core.layers.rope import DIVISORS, Rope, divisor_weights, read_width
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
 from pyllama.core.layers.windows import sliding_layers
+from pyllama.core.positions.rope import DIVISORS, RopeConfig, divisor_weights, read_width
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import ExpertStack, Layer, Matrix, Parameter, Table, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -73,7 +73,7 @@ class Gemma4(Gemma3):
         has_experts = metadata.integer("gemma4.expert_count", 0) > 0
         self.routing = Routing.read(metadata, self.name, hp.n_ff, normalize=True) if has_experts else None
 
-    def window_rope(self, metadata: Metadata, rope: Rope) -> Rope:
+    def window_rope(self, metadata: Metadata, rope: RopeConfig) -> RopeConfig:
         width = read_width(metadata, "gemma4.rope.dimension_count_swa", self._window_width)
         return replace(super().window_rope(metadata, rope), width=width)
 

@@ -4,7 +4,6 @@ from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.rope import RopeStyle, rotated_width
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -12,6 +11,7 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
+from pyllama.core.positions.rope import RopeStyle, rotated_width
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata

@@ -3,8 +3,8 @@
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import attention_weights
+from pyllama.core.positions.rope import rotated_width
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata

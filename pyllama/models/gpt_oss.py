@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, mixture, router_weight
-from pyllama.core.layers.rope import Rope, read_base
 from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
+from pyllama.core.positions.rope import RopeConfig, read_base
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import ExpertStack, Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
@@ -57,7 +57,7 @@ class GptOss(Architecture):
     def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self._windows[layer])
 
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+    def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         return replace(rope, base=self._window_base) if self._window_base and self._windows[layer] else rope
 
     def model_weights(self) -> Weights:

@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.layers.experts import feed_forward, joined_expert_weights, joined_ffn_weights
-from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
+from pyllama.core.positions.rope import RopeConfig
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -31,7 +31,7 @@ class Granite(Llama):
         self.shared_width = metadata.integer(f"{self.name}.expert_shared_feed_forward_length", 0)
         self._has_rope = metadata.flag(f"{self.name}.rope.scaling.finetuned", True)  # as Granite's files use that key
 
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+    def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         return super().layer_rope(layer, rope, n_ctx) if self._has_rope else None
 
     def layer_weights(self, layer: int) -> Weights:

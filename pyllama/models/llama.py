@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, expert_weights, mixture
-from pyllama.core.layers.rope import DIVISORS, LONG_FACTORS, SHORT_FACTORS, divisor_weights
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -15,6 +14,7 @@ from pyllama.core.layers.standard import (
     standard_keys_from_hf,
 )
 from pyllama.core.layers.windows import listed_window_keys, read_listed_windows, typed_layers
+from pyllama.core.positions.rope import DIVISORS, LONG_FACTORS, SHORT_FACTORS, divisor_weights
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor

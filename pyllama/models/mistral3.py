@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.rope import hf_rope_parameters, rope_keys_from_hf
 from pyllama.core.layers.standard import require_setting
+from pyllama.core.positions.rope import hf_rope_parameters, rope_keys_from_hf
 from pyllama.core.weights import Layer
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata

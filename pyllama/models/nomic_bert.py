@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.rope import rope_keys_from_hf
 from pyllama.core.layers.standard import attention_weights, require_setting
+from pyllama.core.positions.rope import rope_keys_from_hf
 from pyllama.core.spec import ANY_POSITION
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.ggml import Tensor

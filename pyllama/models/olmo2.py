@@ -9,13 +9,13 @@ from pyllama.core.layers.classic import (
     own_output,
     section,
 )
-from pyllama.core.layers.rope import Rope, hf_rope_parameters
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
     gated_ffn_weights,
 )
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
+from pyllama.core.positions.rope import RopeConfig, hf_rope_parameters
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.errors import UnsupportedError
@@ -37,7 +37,7 @@ class Olmo2(Classic):
     def attention(self, layer: int) -> AttentionConfig:
         return replace(self.full_attention(layer), window=self.windows[layer])
 
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+    def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         """A window needs no stretching."""
         return replace(rope, scaling="none", ext_factor=0.0, attn_factor=1.0) if self.windows[layer] else rope
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.layers.rope import LONG_FACTORS, SHORT_FACTORS, Rope, divisor_weights, rotated_width
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -11,6 +10,7 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
+from pyllama.core.positions.rope import LONG_FACTORS, SHORT_FACTORS, RopeConfig, divisor_weights, rotated_width
 from pyllama.core.weights import Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2 import Qwen2
@@ -31,7 +31,7 @@ class Phi3(Qwen2):
         binds = window < self.hparams.n_ctx_train  # the 128k models give one that never does
         self._windows = [window if binds else 0] * self.hparams.n_layer
 
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope:
+    def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig:
         return rope.with_long_factors(n_ctx)  # llama.cpp's files have the factors, but name no type of scaling
 
     def model_weights(self) -> Weights:

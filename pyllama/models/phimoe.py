@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, chosen_experts, expert_weights
-from pyllama.core.layers.rope import hf_rope_parameters
 from pyllama.core.layers.standard import attention_weights, require_setting
+from pyllama.core.positions.rope import hf_rope_parameters
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor

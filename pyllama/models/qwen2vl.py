@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pyllama.core.layers.mrope import MRope, mrope_keys_from_hf
+from pyllama.core.positions.mrope import MRope, mrope_keys_from_hf
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2 import Qwen2
 
@@ -14,7 +14,7 @@ class Qwen2Vl(Qwen2):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        self.rope_axes = MRope.read(metadata, self.name, interleaved=False)
+        self.mrope = MRope.read(metadata, self.name, interleaved=False)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

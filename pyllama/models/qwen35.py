@@ -7,9 +7,7 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
-from pyllama.core.layers.mrope import MRope, mrope_keys_from_hf
 from pyllama.core.layers.mtp import joining_weights
-from pyllama.core.layers.rope import rotated_width
 from pyllama.core.layers.standard import (
     attention_weights,
     embedding_weights,
@@ -17,6 +15,8 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
+from pyllama.core.positions.mrope import MRope, mrope_keys_from_hf
+from pyllama.core.positions.rope import rotated_width
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.ggml import Tensor, ops
@@ -53,7 +53,7 @@ class Qwen35(Architecture):
         super().__init__(metadata)
         self._delta = DeltaNet.read(metadata, self.name, self.hparams, self.groups_heads)
         if self.rope_sections:
-            self.rope_axes = MRope.read(metadata, self.name, interleaved=True)
+            self.mrope = MRope.read(metadata, self.name, interleaved=True)
 
     def attention(self, layer: int) -> AttentionConfig | None:
         return None if layer in self._delta.layers else super().attention(layer)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.classic import section
-from pyllama.core.layers.mrope import MRope, mrope_keys_from_hf
+from pyllama.core.positions.mrope import MRope, mrope_keys_from_hf
 from pyllama.core.weights import Layer
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
@@ -30,7 +30,7 @@ class Qwen3Vl(Qwen3):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        self.rope_axes = MRope.read(metadata, self.name, interleaved=True)
+        self.mrope = MRope.read(metadata, self.name, interleaved=True)
         self._n_deepstack = metadata.integer(key := f"{self.name}.n_deepstack_layers", 0)
         if not 0 <= self._n_deepstack <= self.hparams.n_layer:
             raise ModelFileError(f"{key} is {self._n_deepstack}, but there are {self.hparams.n_layer} layers")

@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pyllama.core.hparams import layer_count, per_layer
-from pyllama.core.layers.rope import Rope
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.layers.windows import listed_window_keys, typed_layers
+from pyllama.core.positions.rope import RopeConfig
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.llama import Llama
@@ -29,7 +29,7 @@ class SmolLM3(Llama):
         n_layer, key = self.hparams.n_layer, "smollm3.attention.rope_pattern"
         self._has_rope = per_layer(metadata, key, n_layer) if key in metadata else _rope_pattern(n_layer, _PERIOD)
 
-    def layer_rope(self, layer: int, rope: Rope, n_ctx: int) -> Rope | None:
+    def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         return super().layer_rope(layer, rope, n_ctx) if self._has_rope[layer] else None
 
     @classmethod

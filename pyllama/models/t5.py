@@ -6,7 +6,7 @@ from typing import Any
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.hparams import layer_count
-from pyllama.core.weights import Layer, Matrix, Slot, Vector, Weights
+from pyllama.core.weights import Layer, Matrix, TensorSpec, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -41,9 +41,9 @@ class T5(T5Encoder):
     def layer_weights(self, layer: int) -> Weights:
         return super().layer_weights(layer) | self.attention_weights("cross_attn", 1, "EncDecAttention")
 
-    def slots(self) -> Iterator[Slot]:
-        yield from self.encoder.slots()
-        yield from super().slots()
+    def tensor_specs(self) -> Iterator[TensorSpec]:
+        yield from self.encoder.tensor_specs()
+        yield from super().tensor_specs()
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         x = self.self_attention(g, w, x)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.alibi import relative_position_buckets
+from pyllama.core.positions.alibi import relative_position_buckets
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops

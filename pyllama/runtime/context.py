@@ -9,10 +9,10 @@ from pyllama.backends.cpu.host import default_threads
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.context_size import HostFootprint, Neighbours, fitting_context
 from pyllama.core.devices.placement import ContextBudget
-from pyllama.core.layers.rope import LONG_FACTORS, Rope
 from pyllama.core.memory.kv_cache import CacheTypes
 from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
+from pyllama.core.positions.rope import LONG_FACTORS, RopeConfig
 from pyllama.core.running.context import Context, ContextOptions
 from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import ArgumentError, UnsupportedError, freeing_on_failure
@@ -78,8 +78,8 @@ def open_context(model: Model, params: llama_context_params) -> Context:
 
 
 def backends_of(context: Context) -> ThreadedBackends:
-    assert isinstance(context._backends, ThreadedBackends)
-    return context._backends
+    assert isinstance(context.backends, ThreadedBackends)
+    return context.backends
 
 
 def draft_params(target: llama_context_params) -> llama_context_params:
@@ -100,7 +100,7 @@ def draft_n_ctx(draft: Model, budget: ContextBudget, target: Model, target_budge
     return fitting_context(draft, budget, host.total_memory(), taken, target_budget.n_ctx)
 
 
-def _rope(trained: Rope | None, params: llama_context_params) -> Rope | None:
+def _rope(trained: RopeConfig | None, params: llama_context_params) -> RopeConfig | None:
     changes: dict[str, Any] = {
         "scaling": _ROPE_SCALINGS.get(params.rope_scaling_type),
         "base": params.rope_freq_base or None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pyllama.core.layers.rope import KeyRotation
+from pyllama.core.positions.rope import KShift
 from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, UnsupportedError
 
@@ -23,6 +23,6 @@ def k_shift(context: Context, seq_id: int, bounds: tuple[int, int], change: Call
         return changed
 
     rotations = {
-        one: KeyRotation.of(one, architecture.rope_style, context.model.tensors) for one in set(context.ropes) if one
+        one: KShift.of(one, architecture.rope_style, context.model.tensors) for one in set(context.ropes) if one
     }
     context.cache.move(seq_id, bounds, checked, [rotations[one] if one else None for one in context.ropes])

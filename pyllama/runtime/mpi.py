@@ -13,9 +13,9 @@ from pyllama.files import StrPath
 from pyllama.runtime.params import check_params, checked_path, require_type
 
 if TYPE_CHECKING:
-    from pyllama.backends.mpi.job import Job
+    from pyllama.backends.mpi.job import MpiJob
 
-_jobs: list["Job"] = []  # at most one
+_jobs: list["MpiJob"] = []  # at most one
 
 
 @dataclass(slots=True)
@@ -61,9 +61,9 @@ def join_job(params: llama_mpi_params) -> int:
 
     with joining(float(params.timeout)):
         _start_library()
-        from pyllama.backends.mpi.job import Job
+        from pyllama.backends.mpi.job import MpiJob
 
-        job = Job(RankOptions(params.device, threads, threads_batch, find), float(params.timeout))
+        job = MpiJob(RankOptions(params.device, threads, threads_batch, find), float(params.timeout))
     if job.rank:
         job.serve()
         job.close()
@@ -78,7 +78,7 @@ def leave_job() -> None:
         _jobs.pop().close()
 
 
-def current_job() -> "Job":
+def current_job() -> "MpiJob":
     if not _jobs:
         raise ArgumentError("the device MPI needs a job: call llama_mpi_init on every rank, or give a command --mpi")
     return _jobs[0]

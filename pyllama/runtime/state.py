@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from pyllama.core.running.context import Context
-from pyllama.core.state.container import STATE_FILE, Source, Unpacked, owner_of
+from pyllama.core.state.container import STATE_FILE, StateSource, UnpackedState, owner_of
 from pyllama.core.state.sequences import restore, save
 from pyllama.errors import ArgumentError, StateError
 from pyllama.files import FileKind, writing
@@ -51,7 +51,7 @@ def set_state(context: Context, src: bytes | bytearray | memoryview, seq_id: int
             data = np.frombuffer(memoryview(src).cast("B"), np.uint8)
         except (TypeError, ValueError):
             raise ArgumentError(f"expected the bytes of a saved state, but got {src!r:.80}") from None
-        state = Unpacked(Source.of_memory(data))
+        state = UnpackedState(StateSource.of_memory(data))
         restore(context, state, sequence)
         return state.nbytes
 
@@ -90,7 +90,7 @@ def save_state_file(context: Context, target: Path, seq_id: int, tokens: Sequenc
 
 
 @contextmanager
-def open_state(path: Path, owner: str = "") -> Iterator[Unpacked]:
+def open_state(path: Path, owner: str = "") -> Iterator[UnpackedState]:
     """The state in a file, checked whole."""
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for a writer
@@ -98,8 +98,8 @@ def open_state(path: Path, owner: str = "") -> Iterator[Unpacked]:
         with path.open("rb") as file:
             if not _may_use(file, owner):
                 raise StateError(f"{path} was saved with another API key")
-            source = Source.of_file(file, str(path))
-            state = Unpacked(source)
+            source = StateSource.of_file(file, str(path))
+            state = UnpackedState(source)
             if state.nbytes != source.nbytes:
                 raise StateError(f"{path} is damaged: it should have {state.nbytes} bytes, but has {source.nbytes}")
             yield state

@@ -108,9 +108,9 @@ define win64cc void @nothing() { ret void }
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
 def test_kernels_for_windows_run_in_its_calling_convention_with_its_stack_probe(monkeypatch):
     def stored_keys(on):
-        x, slots, cache = placeholder((9, 1, 1024)), index_input((9,), 64), on.zeros((1, 1, 1024, 64), GgmlType.Q8_0)
-        feeds = {x: np.random.RandomState(0).standard_normal(x.shape), slots: np.arange(9)}
-        on.compile(Graph([], [store_keys(cache, x, slots)])).run(feeds)
+        x, cell_ids, cache = placeholder((9, 1, 1024)), index_input((9,), 64), on.zeros((1, 1, 1024, 64), GgmlType.Q8_0)
+        feeds = {x: np.random.RandomState(0).standard_normal(x.shape), cell_ids: np.arange(9)}
+        on.compile(Graph([], [store_keys(cache, x, cell_ids)])).run(feeds)
         return cache.storage.read()
 
     bridge = llvm.create_mcjit_compiler(llvm.parse_assembly(BRIDGE), target_machine(choose_isa()))

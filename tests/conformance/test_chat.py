@@ -11,7 +11,7 @@ import include_api as api
 from pyllama.common.chat import ChatFormat, ChatRequest
 from pyllama.common.chat.capabilities import tool_traits_of
 from pyllama.core.chat.template import ChatTemplate
-from pyllama.core.chat.template_detection import _SIGNS
+from pyllama.core.chat.template_detection import _MARKERS
 from pyllama.errors import TemplateError
 from tests.conformance import libllama, record_chats
 from tests.support import chats, probes
@@ -84,8 +84,8 @@ def test_the_built_in_formats_match_llama_cpp():
 
 
 def test_templates_are_recognized_as_llama_cpp_does():
-    rows = [" ".join(signs) for _, *signs in _SIGNS]
-    partial = [sign for _, *signs in _SIGNS for sign in signs]
+    rows = [" ".join(markers) for _, *markers in _MARKERS]
+    partial = [marker for _, *markers in _MARKERS for marker in markers]
     for source in [*PUBLISHED.values(), *rows, *partial, *map(" ".join, combinations(rows, 2)), "mistral", ""]:
         expected = libllama.ask(record_chats.applied, source, chats.ROLE_CHATS[-3:])
         assert applied(source, chats.ROLE_CHATS[-3:]) == expected, source

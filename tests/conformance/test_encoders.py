@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from pyllama.core.layers.alibi import relative_position_buckets
+from pyllama.core.positions.alibi import relative_position_buckets
 from pyllama.ggml import GgmlType, GgufFile
 from tests.conformance import oracles, record_encoders
 from tests.conformance.converter import llama_cpp_converter

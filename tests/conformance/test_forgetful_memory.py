@@ -42,7 +42,7 @@ def test_removal_and_shifting_match(tmp_path, name):
     settings = EXACT | {"n_ctx": 1024, "n_ubatch": 64, "swa_full": False}
     theirs, ours = Theirs(path, **settings), engine.context(model, **settings)
     memory, can_shift = api.llama_get_memory(ours), llama_cpp.llama_memory_can_shift(theirs.memory)
-    if not has_states:  # llama.cpp also refuses to shift keys that have several axes of position
+    if not has_states:  # llama.cpp also refuses to shift keys under M-RoPE
         assert api.llama_memory_can_shift(memory) == can_shift
     expected, their_logits = _answers(llama_cpp, theirs.memory, theirs.decode_all, has_states and can_shift)
     said, logits = _answers(api, memory, lambda tokens: engine.decode_all(ours, tokens), has_states and can_shift)

@@ -39,7 +39,7 @@ SCRIPTS = {
     "past others": [("add", 10, 40, 250)],
     "self-extend": [("div", 0, 128, 4), ("add", 128, -1, -96)],
 }
-# llama.cpp's own division turns keys the wrong way, so there each position is moved to its quotient instead.
+# llama.cpp's own division rotates keys the wrong way, so there each position is moved to its quotient instead.
 THEIR_SCRIPTS = SCRIPTS | {"self-extend": [*(("add", p, p + 1, p // 4 - p) for p in range(128)), ("add", 128, -1, -96)]}
 # It also multiplies keys by YaRN's magnitude again at each shift, which only a magnitude of 1 hides.
 UNIT_YARN = {"rope_scaling": CONFIGS["llama-yarn"]["rope_scaling"] | {"attention_factor": 1.0}}

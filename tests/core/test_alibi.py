@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pyllama.core.layers.alibi import alibi_slopes
+from pyllama.core.positions.alibi import alibi_slopes
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,9 @@ PAIRS = {
     "experts": lambda n: expert_ops.expert_matmul(X, constant(np.ones((2, 3, 4))), index_input((n,), 2)),
     "places": lambda n: _mixture(places=n),
     "scores": lambda n: _mixture(scores=n),
-    "slots": lambda n: store_keys(host_zeros((1, 1, 4, 64), GgmlType.F32), X.reshape(-1, 1, 4), index_input((n,), 64)),
+    "cell_ids": lambda n: store_keys(
+        host_zeros((1, 1, 4, 64), GgmlType.F32), X.reshape(-1, 1, 4), index_input((n,), 64)
+    ),
     "table": lambda n: _attention(table=n),
     "last": lambda n: _attention(last=n),
     "first": lambda n: _attention(first=n),

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from pyllama.backends.costs import Limits
+from pyllama.backends.costs import PeakRates
 from pyllama.backends.gpu.limits import GpuLimits, measure_limits
 from pyllama.backends.gpu.profile import GpuProfile
 from pyllama.ggml import GgmlType, Graph, ops
@@ -47,7 +47,7 @@ def test_the_table_takes_off_the_cost_of_timing_and_gives_the_larger_floor(devic
         return lambda: (device.library.driver.plan(launches)(), [0.004, 0.006] if each else [0.008])[1]
 
     monkeypatch.setattr(device.library.driver, "timer", timer)
-    limits = GpuLimits(Limits(read_bytes=1e9, byte_multiply_adds=1e9, float_multiply_adds=2560e3), 2e-6)
+    limits = GpuLimits(PeakRates(read_bytes=1e9, byte_multiply_adds=1e9, float_multiply_adds=2560e3), 2e-6)
     heading, _, *rows = kernel_table(profiled(device, two_matmuls), limits, 0.010).splitlines()
     assert "Timing added 1000.0 us to each" in heading
     assert [" ".join(row.split()) for row in rows] == [

@@ -11,7 +11,7 @@ from pyllama.common.generation.speculative.speculation import mtp_layer
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import RECIPES
-from pyllama.convert.source import Source
+from pyllama.convert.source import SourceModel
 from pyllama.core.hadamard import read_rotations
 from pyllama.ggml import GgufFile
 from pyllama.ggml.gguf.metadata import Metadata
@@ -37,7 +37,7 @@ def test_the_logits_are_llama_cpps_and_those_of_the_plain_weights(tmp_path, name
 @pytest.mark.parametrize("name", ["llama-wide", "qwen35", "qwen3moe"])
 def test_a_quantized_copy_keeps_its_rotation_and_no_bit_depends_on_the_batch_or_the_device(tmp_path, name):
     path = tmp_path / "quantized.gguf"
-    Quantization(Source.from_gguf(rotated.write(tmp_path, name)), QuantizeOptions(RECIPES["Q8_0"])).write(path)
+    Quantization(SourceModel.from_gguf(rotated.write(tmp_path, name)), QuantizeOptions(RECIPES["Q8_0"])).write(path)
     model = engine.load(path, devices=[])
     at_once = engine.decode_all(engine.context(model, n_ctx=64), TOKENS)
     exact = engine.logits_of(rotated.write_plain(tmp_path, name), TOKENS, **EXACT)

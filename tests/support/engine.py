@@ -10,7 +10,7 @@ import include_api as api
 from pyllama.convert.hf.converter import convert
 from pyllama.convert.output import write_files
 from pyllama.convert.quantize.recipes import RECIPES
-from pyllama.convert.source import Source
+from pyllama.convert.source import SourceModel
 from pyllama.convert.split import SplitOptions, plan_split
 from pyllama.ggml import GgmlType, GgufFile
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
@@ -39,7 +39,7 @@ def rewrite(source, target, keys=(), tensors=()):
 
 
 def split(source, prefix, max_tensors):
-    files = plan_split(Source.from_gguf(source), prefix, SplitOptions(max_tensors))
+    files = plan_split(SourceModel.from_gguf(source), prefix, SplitOptions(max_tensors))
     write_files(files, [source])
     return list(files)
 

@@ -1,6 +1,6 @@
 """llama-bench's profile on the CPU: each op's time and rates, beside the machine's limits."""
 
-from pyllama.backends.costs import Cost, Limits
+from pyllama.backends.costs import Cost, PeakRates
 from pyllama.backends.cpu.profile import Profile
 
 
@@ -8,14 +8,14 @@ def _rate(amount: float, seconds: float, limit: float) -> str:
     return f"{amount / seconds / 1e9:8.1f} {amount / seconds / limit:6.0%}" if amount and seconds else " " * 15
 
 
-def limits_text(limits: Limits) -> str:
+def limits_text(limits: PeakRates) -> str:
     return (
         f"{limits.read_bytes / 1e9:.1f} GB/s read; {limits.byte_multiply_adds / 1e9:.0f} G multiply-adds a second in "
         f"8 bits, and {limits.float_multiply_adds / 1e9:.0f} G in float32"
     )
 
 
-def profile_table(title: str, profile: Profile, limits: Limits, seconds: float, runs: int) -> str:
+def profile_table(title: str, profile: Profile, limits: PeakRates, seconds: float, runs: int) -> str:
     """`seconds` is the whole time of the `runs` that the profile covers."""
     costs = dict(sorted(profile.costs().items(), key=lambda item: -item[1].seconds))
     ops = list(costs.values())

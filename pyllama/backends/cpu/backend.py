@@ -15,12 +15,12 @@ from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.cpu.profile import Profile
 from pyllama.backends.cpu.specs import Weights
 from pyllama.backends.input_buffer import InputBuffer
-from pyllama.backends.schedule import Schedule
+from pyllama.backends.schedule import GraphSchedule
 from pyllama.errors import ArgumentError
 from pyllama.ggml.backend import VaryingBackend
 from pyllama.ggml.buffer import Buffer, HostBuffer, reserve
 from pyllama.ggml.extent import Counts
-from pyllama.ggml.graph import Feeds, Graph, Wanted
+from pyllama.ggml.graph import Feeds, Graph, OutputIndices
 from pyllama.ggml.ops import GetRows, Matmul
 from pyllama.ggml.scheduling.allocator import ALIGNMENT
 from pyllama.ggml.tensor import Tensor, host_zeros, on_host, stored
@@ -37,7 +37,7 @@ _REPACK_BYTES = 16 << 20  # of a matrix that are held both ways at once
 class CpuProgram:
     """A compiled graph at some counts."""
 
-    def __init__(self, compiled: "_Compiled", counts: Counts, outputs: Wanted) -> None:
+    def __init__(self, compiled: "_Compiled", counts: Counts, outputs: OutputIndices) -> None:
         backend, schedule, order = compiled.backend, compiled.schedule, compiled.order_for(outputs)
         sized = schedule.at(counts, partial(nbytes_of, threads=backend.threads))
         samples = [sized.samples[at] for at in order.samples]
@@ -58,7 +58,7 @@ class CpuProgram:
             return memory.view(NUMPY_TYPES[own.type]).reshape(own.shape)
 
         self._inputs = [InputBuffer(tensor, view(tensor), tensor.at(counts)) for tensor in schedule.graph.inputs]
-        self._outputs = [view(tensor) for tensor in schedule.graph.wanted(outputs)]
+        self._outputs = [view(tensor) for tensor in schedule.graph.selected(outputs)]
         self._schedule, self._offsets = schedule, sized.offsets  # the plan has only addresses; this keeps the buffers
         self._files = compiled.files
 
@@ -78,18 +78,18 @@ class CpuProgram:
 class _Compiled:
     """All that a graph's programs have in common."""
 
-    def __init__(self, backend: "CpuBackend", schedule: Schedule) -> None:
+    def __init__(self, backend: "CpuBackend", schedule: GraphSchedule) -> None:
         self.backend, self.schedule = backend, schedule
         self.addresses = [_address(backend, tensor) for tensor in schedule.stored]
         self.files = {tensor.storage.mapped_file for tensor in schedule.stored if tensor.storage.mapped_file}
-        self._orders: dict[Wanted, Order] = {}
+        self._orders: dict[OutputIndices, Order] = {}
 
-    def order_for(self, outputs: Wanted) -> Order:
+    def order_for(self, outputs: OutputIndices) -> Order:
         if outputs not in self._orders:
             self._orders[outputs] = Order(self.schedule.members_for(outputs))
         return self._orders[outputs]
 
-    def at(self, counts: Counts, outputs: Wanted = None) -> CpuProgram:
+    def at(self, counts: Counts, outputs: OutputIndices = None) -> CpuProgram:
         return CpuProgram(self, counts, outputs)
 
 
@@ -100,7 +100,10 @@ def _address(backend: "CpuBackend", tensor: Tensor) -> int:
 
 
 class CpuBackend(VaryingBackend):
-    """`isa` names an instruction set. `guard` leaves that many spare bytes after each temporary, for tests."""
+    """The backend that runs SIMD kernels on a pool of threads.
+
+    `isa` names an instruction set. `guard` leaves that many spare bytes after each temporary, for tests.
+    """
 
     name = "CPU"
 
@@ -171,7 +174,7 @@ class CpuBackend(VaryingBackend):
         for node in graph.nodes:
             if not _reads_panels_as_matrices(node):
                 raise ArgumentError(f"{node} cannot read a repacked matrix; only matmul and get_rows can")
-        return _Compiled(self, Schedule(fuse(graph, self.isa, self.threads), self._guard))
+        return _Compiled(self, GraphSchedule(fuse(graph, self.isa, self.threads), self._guard))
 
     def run_step(self, step: Step) -> None:
         self.pool.run(Plan(step.record(), step.tasks, 1, self.threads, self.scratch_for([step])))

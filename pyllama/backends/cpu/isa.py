@@ -11,6 +11,8 @@ from pyllama.errors import ArgumentError
 
 
 class Isa(NamedTuple):
+    """An instruction set that kernels are compiled for."""
+
     name: str
     lanes: int  # floats in a vector, and so rows in a weight panel
     registers: int

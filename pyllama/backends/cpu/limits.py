@@ -2,7 +2,7 @@
 
 import time
 
-from pyllama.backends.costs import Limits
+from pyllama.backends.costs import PeakRates
 from pyllama.backends.cpu import host
 from pyllama.backends.cpu.backend import CpuBackend
 from pyllama.backends.cpu.plan import Step
@@ -33,11 +33,11 @@ def read_limit(threads: int) -> float:
     return max(_rate(backend, "limits.read", streams, tasks, _TASK_BYTES, **place) for streams in (1, 2, 4))
 
 
-def measure_limits(threads: int) -> Limits:
+def measure_limits(threads: int) -> PeakRates:
     backend = CpuBackend(threads)
     products = _ROUNDS * LIMIT_SUMS * LIMIT_TERMS * backend.isa.lanes
     in_bytes, in_floats = (
         _rate(backend, "limits.multiply", as_bytes, 16 * backend.threads, per_lane * products, rounds=_ROUNDS)
         for as_bytes, per_lane in ((True, 4), (False, 1))
     )
-    return Limits(read_limit(threads), in_bytes, in_floats)
+    return PeakRates(read_limit(threads), in_bytes, in_floats)

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pyllama.backends.costs import Limits
+from pyllama.backends.costs import PeakRates
 from pyllama.backends.gpu.kernels import limits
 from pyllama.backends.gpu.language.kernel import StagedKernel, Step
 from pyllama.backends.gpu.library import Library
@@ -17,7 +17,7 @@ _LAUNCHES, _TRIES = 64, 5
 
 
 class GpuLimits(NamedTuple):
-    rates: Limits
+    rates: PeakRates
     launch_seconds: float  # from one kernel that does nothing to the next
 
 
@@ -62,4 +62,4 @@ def measure_limits(library: Library) -> GpuLimits:
     in_floats = groups * threads * limits.FLOAT_PRODUCTS * turn_rate(limits.multiply_floats)
     idle = [limits.multiply_floats.in_groups(1, threads, out=out, turns=0)] * _LAUNCHES
     launch = statistics.median(_seconds(library, idle, _TRIES)) / _LAUNCHES
-    return GpuLimits(Limits(_read_rate(library), in_bytes, in_floats), launch)
+    return GpuLimits(PeakRates(_read_rate(library), in_bytes, in_floats), launch)

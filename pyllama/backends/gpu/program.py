@@ -17,9 +17,9 @@ from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.lowering import nbytes_of, steps_of
 from pyllama.backends.gpu.tuning import Target, Tuning
 from pyllama.backends.input_buffer import InputBuffer
-from pyllama.backends.schedule import Schedule
+from pyllama.backends.schedule import GraphSchedule
 from pyllama.ggml.extent import Counts
-from pyllama.ggml.graph import Feeds, Graph, Wanted
+from pyllama.ggml.graph import Feeds, Graph, OutputIndices
 from pyllama.ggml.scheduling.allocator import Layout
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import NUMPY_TYPES, Array, Shape, round_up
@@ -66,23 +66,23 @@ class GpuGraph:
     def __init__(self, graph: Graph, library: Library, arena: Arena, guard: int, tuning: Tuning) -> None:
         self.library, self.arena = library, arena
         self.target = Target(library.driver.features, library.driver.units, tuning)
-        self.schedule = Schedule(fuse(graph, self.target), guard, _ALIGNMENT, launch_groups)
+        self.schedule = GraphSchedule(fuse(graph, self.target), guard, _ALIGNMENT, launch_groups)
         self.stored = [_whole(tensor) for tensor in self.schedule.stored]
-        self._orders: dict[Wanted, LaunchOrder] = {}
+        self._orders: dict[OutputIndices, LaunchOrder] = {}
 
-    def order_for(self, outputs: Wanted) -> LaunchOrder:
+    def order_for(self, outputs: OutputIndices) -> LaunchOrder:
         if outputs not in self._orders:
             self._orders[outputs] = LaunchOrder(self.schedule.members_for(outputs))
         return self._orders[outputs]
 
-    def at(self, counts: Counts, outputs: Wanted = None) -> "GpuProgram":
+    def at(self, counts: Counts, outputs: OutputIndices = None) -> "GpuProgram":
         return GpuProgram(self, counts, outputs)
 
 
 class GpuProgram:
     """A compiled graph at some counts. The inputs lie first in the arena, and go there in one copy."""
 
-    def __init__(self, compiled: GpuGraph, counts: Counts, outputs: Wanted) -> None:
+    def __init__(self, compiled: GpuGraph, counts: Counts, outputs: OutputIndices) -> None:
         self._compiled, self._counts, self._order = compiled, counts, compiled.order_for(outputs)
         self._library, self._arena, schedule = compiled.library, compiled.arena, compiled.schedule
         self.nbytes_of = partial(nbytes_of, target=compiled.target)
@@ -96,7 +96,7 @@ class GpuProgram:
             for tensor, own, at in inputs
         ]
         self._outputs = [
-            (one.at(counts).shape, NUMPY_TYPES[one.type], self._place(one)) for one in schedule.graph.wanted(outputs)
+            (one.at(counts).shape, NUMPY_TYPES[one.type], self._place(one)) for one in schedule.graph.selected(outputs)
         ]
 
     def _place(self, output: Tensor) -> Pointer | int:

@@ -38,8 +38,8 @@ def _brief(text: str) -> str:
     return text if len(json.dumps(text)) <= _GREETING_BYTES // 3 else _brief(text[: len(text) * 3 // 4])
 
 
-class Job:
-    """Every rank makes one, together. If any cannot, all raise the same error."""
+class MpiJob:
+    """One rank's part in an MPI job. Every rank makes one, together. If any cannot, all raise the same error."""
 
     def __init__(self, options: RankOptions, timeout: float) -> None:
         if not MPI.Is_initialized() or MPI.Is_finalized():

@@ -37,7 +37,10 @@ class Team(NamedTuple):
 
 
 class Link:
-    """`deliver` takes each message, on the link's thread. Every rank watches every other."""
+    """A rank's connection to the others.
+
+    `deliver` takes each message, on the link's thread. Every rank watches every other.
+    """
 
     def __init__(self, team: Team, deliver: Callable[[Message], None]) -> None:
         self._comm, self.names, self.timeout, self._watchdog = team

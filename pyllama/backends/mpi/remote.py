@@ -16,7 +16,7 @@ from pyllama.ggml import GgmlType, Graph, Tensor
 from pyllama.ggml.backend import Memory, QueuedBackend, QueuedProgram, RemoteDevice, VaryingBackend
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.extent import Counts
-from pyllama.ggml.graph import Feeds, Wanted, checked_feed
+from pyllama.ggml.graph import Feeds, OutputIndices, checked_feed
 from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Array, Bytes, Floats, Shape
 
@@ -114,7 +114,7 @@ class _RankGraph:
         self._inputs, self._n_outputs = graph.inputs, len(graph.outputs)
         backend.device.channel.keep_for(self, backend.device.rank, number)
 
-    def at(self, counts: Counts, outputs: Wanted = None) -> RankProgram:
+    def at(self, counts: Counts, outputs: OutputIndices = None) -> RankProgram:
         backend, inputs = self._backend, {tensor: tensor.at(counts) for tensor in self._inputs}
         how = {"outputs": outputs, "threads": backend.threads, "batched": backend.batched}
         number = backend.queue("plan", (), graph=self._number, counts=dict(counts), **how)

@@ -19,7 +19,7 @@ from pyllama.ggml.backend import VaryingProgram
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.extent import Counts
 from pyllama.ggml.gguf.shards import Shards
-from pyllama.ggml.graph import Wanted
+from pyllama.ggml.graph import OutputIndices
 from pyllama.ggml.tensor import stored
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class _Compiled:
 class _Planned:
     """Compiling is tried again at each run until it works, as it would be on rank 0 once memory had been freed."""
 
-    def __init__(self, compiled: _Compiled, counts: Counts, outputs: Wanted, threads: int) -> None:
+    def __init__(self, compiled: _Compiled, counts: Counts, outputs: OutputIndices, threads: int) -> None:
         self.inputs, self._compiled = compiled.graph.inputs, compiled
         self._counts, self._outputs, self._threads = counts, outputs, threads
         self._program: Program | None = None

@@ -17,7 +17,7 @@ from pyllama.ggml.gguf.shards import shard_names
 
 if TYPE_CHECKING:
     from pyllama.common.hub.repository import Repository
-    from pyllama.convert.source import Source
+    from pyllama.convert.source import SourceModel
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -343,7 +343,7 @@ def base_model(text: str, options: HubOptions) -> Path:
     return _repository(parse_repository(text)[0], options).download("config.json").parent
 
 
-def model_source(text: str, options: HubOptions) -> "Source":
+def model_source(text: str, options: HubOptions) -> "SourceModel":
     """What a file, a folder or a repository of safetensors holds."""
     from pyllama.convert.hf.converter import checkpoint_source, open_source
 

@@ -85,6 +85,8 @@ def _rounds_as_it_runs(config: Metadata) -> bool:
 
 
 class Checkpoint(Safetensors):
+    """A Hugging Face model folder: its config.json and its tensors."""
+
     def __init__(self, folder: Path, defaults: Mapping[str, Any] | None = None) -> None:
         self.folder, self.config = folder, read_config(folder / "config.json", defaults)
         packing = self.config.get("quantization_config", {"quant_method": "none"})

@@ -14,7 +14,7 @@ from pyllama.convert.json_files import read_config
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import Recipe
-from pyllama.convert.source import Entry, Source, checkpoint_paths
+from pyllama.convert.source import Entry, SourceModel, checkpoint_paths
 from pyllama.core.architecture import Architecture
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
@@ -29,9 +29,9 @@ def convert(folder: Path, target: Path, recipe: Recipe, name: str) -> None:
     Quantization(checkpoint_source(folder, name), QuantizeOptions(recipe)).write(target)
 
 
-def open_source(path: Path) -> Source:
+def open_source(path: Path) -> SourceModel:
     """A Hugging Face folder, or else a GGUF file."""
-    return checkpoint_source(path, path.resolve().name) if os.path.isdir(path) else Source.from_gguf(path)
+    return checkpoint_source(path, path.resolve().name) if os.path.isdir(path) else SourceModel.from_gguf(path)
 
 
 def folder_architecture(folder: Path) -> type[Architecture]:
@@ -70,7 +70,7 @@ def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:
     return {"general.architecture": kind.name} | keys
 
 
-def checkpoint_source(folder: Path, name: str) -> Source:
+def checkpoint_source(folder: Path, name: str) -> SourceModel:
     kind = folder_architecture(folder)
     checkpoint = Checkpoint(folder, kind.hf_defaults)
     keys: dict[str, Any] = {"general.architecture": kind.name, "general.type": "model", "general.name": name}
@@ -89,4 +89,4 @@ def checkpoint_source(folder: Path, name: str) -> Source:
     if ranks:
         tensors.append(answer_head(architecture.labels, keys["tokenizer.ggml.tokens"], tensors))
     entries = [Entry(tensor, tensor.name, is_original=True) for tensor in tensors]
-    return Source(keys, entries, checkpoint_paths(folder))
+    return SourceModel(keys, entries, checkpoint_paths(folder))

@@ -22,7 +22,7 @@ from pyllama.convert.quantize import quantization_mix
 from pyllama.core.architecture import Architecture
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.loading.adapter_files import INVOCATION_KEY
-from pyllama.core.weights import EXPERT, ByColumns, Slot, transposed
+from pyllama.core.weights import EXPERT, ByColumns, TensorSpec, transposed
 from pyllama.errors import PATTERN_FAULTS, ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from pyllama.ggml.gguf.metadata import Metadata
@@ -63,7 +63,7 @@ def base_architecture(base: Path) -> Architecture:
     return find_architecture(metadata.string("general.architecture"))(metadata)
 
 
-def _stacked(spec: Slot, factors: dict[int, tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
+def _stacked(spec: TensorSpec, factors: dict[int, tuple[Floats, Floats]]) -> tuple[Floats, Floats]:
     """Experts that the adapter leaves alone get zeros."""
     if len(spec.shape) == 2:
         return factors[0]
@@ -118,14 +118,16 @@ class PeftAdapter:
             raise ModelFileError(f"the adapter changes no weight that {base.name} uses")
         write_files({target: PlannedFile(keys, planned)}, [self._folder / CONFIG, self._folder / WEIGHTS])
 
-    def _changes(self, base: Architecture) -> dict[Slot, dict[int, tuple[Floats, Floats]]]:
+    def _changes(self, base: Architecture) -> dict[TensorSpec, dict[int, tuple[Floats, Floats]]]:
         """The factors for each tensor, by expert. Any other weight counts as expert 0."""
-        places: dict[str, list[tuple[Slot, int]]] = defaultdict(list)  # a checkpoint's matrix may be split into several
-        for spec in base.slots():
+        places: dict[str, list[tuple[TensorSpec, int]]] = defaultdict(
+            list
+        )  # a checkpoint's matrix may be split into several
+        for spec in base.tensor_specs():
             if spec.origins and spec.role != "vector":
                 for expert, name in enumerate(declared_names(spec, spec.origins[0])):
                     places[name].append((spec, expert))
-        changes: dict[Slot, dict[int, tuple[Floats, Floats]]] = defaultdict(dict)
+        changes: dict[TensorSpec, dict[int, tuple[Floats, Floats]]] = defaultdict(dict)
         for module, pair in self._modules().items():
             if (declared := base.declared_name(f"{module}.weight")) is None:
                 self._require_no_other_sense(base, module, pair)
@@ -165,7 +167,7 @@ class PeftAdapter:
             raise ModelFileError(f"{self._folder / WEIGHTS} holds no LoRA factors")
         return modules
 
-    def _factors(self, module: str, pair: dict[str, str], spec: Slot) -> tuple[Floats, Floats]:
+    def _factors(self, module: str, pair: dict[str, str], spec: TensorSpec) -> tuple[Floats, Floats]:
         """As a GGUF adapter holds them. That has one alpha, so B takes up any other scaling."""
         a, b = (self._tensors.read(pair[letter]).astype(np.float32) for letter in "AB")
         _, shape, arrange = spec.origins[0]

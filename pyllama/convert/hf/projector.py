@@ -12,11 +12,11 @@ from pyllama.convert.json_files import read_config, read_json
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import Recipe
-from pyllama.convert.source import Entry, Source, checkpoint_paths
+from pyllama.convert.source import Entry, SourceModel, checkpoint_paths
 from pyllama.convert.tokenizer.tokenizer_files import TokenizerFiles
 from pyllama.core.layers.classic import section
 from pyllama.core.vision.projector import HfConfigs, Projector
-from pyllama.core.weights import Slot
+from pyllama.core.weights import TensorSpec
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, constant
 from pyllama.ggml.gguf.metadata import Metadata
@@ -53,7 +53,7 @@ def _configs(checkpoint: Checkpoint, kind: type[Projector]) -> HfConfigs:
     )
 
 
-def _token_row(checkpoint: Checkpoint, spec: Slot, text: str) -> Tensor:
+def _token_row(checkpoint: Checkpoint, spec: TensorSpec, text: str) -> Tensor:
     added = TokenizerFiles.read(checkpoint.folder).added_tokens()
     token = next((token for token, entry in added.items() if entry.get("content") == text), -1)
     for name, shape in checkpoint.shapes.items():
@@ -65,7 +65,7 @@ def _token_row(checkpoint: Checkpoint, spec: Slot, text: str) -> Tensor:
 def _tensors(checkpoint: Checkpoint, projector: Projector) -> list[Tensor]:
     present = {known: name for name in checkpoint.shapes if (known := projector.declared_name(name))}
     unused, tensors = set(present.values()), []
-    for spec in projector.slots():
+    for spec in projector.tensor_specs():
         if origin := next((one for one in spec.origins if one.name in present), None):
             if (shape := checkpoint.shapes[name := present[origin.name]]) != origin.shape:
                 raise ModelFileError(f"{name} has shape {shape}, but config.json means {origin.shape}")
@@ -81,7 +81,7 @@ def _tensors(checkpoint: Checkpoint, projector: Projector) -> list[Tensor]:
     return tensors
 
 
-def projector_source(folder: Path, name: str) -> Source:
+def projector_source(folder: Path, name: str) -> SourceModel:
     if (kind := folder_projector(folder)) is None:
         known = ", ".join(dict.fromkeys(name for kind in all_projectors() for name in kind.hf_classes))
         raise UnsupportedError(
@@ -96,4 +96,4 @@ def projector_source(folder: Path, name: str) -> Source:
     except ValueError as error:
         raise ModelFileError(f"the config.json or preprocessor_config.json of {folder}: {error}") from None
     entries = [Entry(tensor, tensor.name, is_original=True) for tensor in _tensors(checkpoint, projector)]
-    return Source(keys, entries, checkpoint_paths(folder))
+    return SourceModel(keys, entries, checkpoint_paths(folder))

@@ -6,7 +6,7 @@ import numpy as np
 
 from pyllama.convert.hf.checkpoint import Checkpoint
 from pyllama.core.architecture import Architecture
-from pyllama.core.weights import EXPERT, FromHf, Origin, Slot, transposed
+from pyllama.core.weights import EXPERT, FromHf, Origin, TensorSpec, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor, constant
 from pyllama.ggml.buffer import Buffer
@@ -18,7 +18,7 @@ class CheckpointBuffer(Buffer):
     """Read along the first axis. What has to be rearranged is held whole or, in a stack, a matrix at a time."""
 
     def __init__(
-        self, checkpoint: Checkpoint, names: list[str], spec: Slot, arrange: FromHf | None, first_row: int
+        self, checkpoint: Checkpoint, names: list[str], spec: TensorSpec, arrange: FromHf | None, first_row: int
     ) -> None:
         self._checkpoint, self._names, self._arrange, self._first_row = checkpoint, names, arrange, first_row
         self._shape, self.type = spec.shape, checkpoint.stored_type(names[0])
@@ -71,7 +71,7 @@ def _in_turn(first: FromHf | None, second: FromHf | None) -> FromHf | None:
     return (lambda values: second(first(values))) if first and second else first or second
 
 
-def declared_names(spec: Slot, origin: Origin) -> list[str]:
+def declared_names(spec: TensorSpec, origin: Origin) -> list[str]:
     if EXPERT not in origin.name:
         return [origin.name]
     return [origin.name.replace(EXPERT, str(expert)) for expert in range(spec.shape[0])]
@@ -91,7 +91,7 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
     def lacks(name: str) -> ModelFileError:
         return ModelFileError(f"{checkpoint.folder} has no tensor {architecture.hf_prefix}{name}")
 
-    def origin_of(spec: Slot) -> Origin | None:
+    def origin_of(spec: TensorSpec) -> Origin | None:
         """Where two layouts share a name, the shape tells them apart."""
         named = [one for one in spec.origins if one.name.replace(EXPERT, "0") in present]
         alike = (one for one in named if one.name == named[0].name and one.name in present)
@@ -99,7 +99,7 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
             (one for one in alike if checkpoint.shapes[present[one.name]] == one.shape), next(iter(named), None)
         )
 
-    specs = [*architecture.slots(), *architecture.mtp_tensor_specs()]
+    specs = [*architecture.tensor_specs(), *architecture.mtp_tensor_specs()]
     found = {spec.name for spec in specs if origin_of(spec)}
     for spec in specs:
         origin, required = origin_of(spec), spec.required and spec.replaced_by not in found

@@ -11,7 +11,7 @@ import regex
 
 from pyllama.convert.quantize import quantization_mix
 from pyllama.convert.quantize.recipes import Recipe
-from pyllama.convert.source import Entry, Source, layer_of
+from pyllama.convert.source import Entry, SourceModel, layer_of
 from pyllama.errors import PATTERN_FAULTS, ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -51,14 +51,14 @@ class Choice:
         return self.type.nbytes(self.entry.tensor.size)
 
 
-def _first_layers(source: Source, name: str, default: int) -> int:
+def _first_layers(source: SourceModel, name: str, default: int) -> int:
     """The value of a key that may have one for each layer."""
     key = source.model_key(name)
     value = source.keys.get(key, default)
     return Metadata({key: value[0] if isinstance(value, np.ndarray) and value.size else value}).integer(key)
 
 
-def _has_lean_recipes(source: Source) -> bool:
+def _has_lean_recipes(source: SourceModel) -> bool:
     try:
         return find_architecture(Metadata(source.keys).string("general.architecture")).lean_recipes
     except UnsupportedError:  # a model that cannot be run can still be quantized
@@ -75,7 +75,7 @@ def _compiled(pattern: str) -> regex.Pattern[str]:
 class _Chooser:
     """Takes the tensors in order of layer. `n_layers` is the count before any pruning."""
 
-    def __init__(self, source: Source, n_layers: int, recipe: Recipe, options: QuantizeOptions) -> None:
+    def __init__(self, source: SourceModel, n_layers: int, recipe: Recipe, options: QuantizeOptions) -> None:
         self._recipe, self._options, self._n_layers = recipe, options, n_layers
         self._patterns = [(_compiled(pattern), type) for pattern, type in options.tensor_types]
         self._totals = Counter(quantization_mix.role_of(entry.name) for entry in source.entries)
@@ -167,7 +167,7 @@ def _order(entry: Entry) -> tuple[int, str]:
     return layer_of(entry.name) if entry.name.startswith("blk.") else -1, entry.name
 
 
-def choose_types(source: Source, n_layers: int, options: QuantizeOptions) -> list[Choice]:
+def choose_types(source: SourceModel, n_layers: int, options: QuantizeOptions) -> list[Choice]:
     entries = sorted(source.entries, key=_order)
     if options.recipe is None:
         return [Choice(entry, entry.tensor.type) for entry in entries]

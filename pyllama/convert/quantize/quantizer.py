@@ -8,7 +8,7 @@ from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
 from pyllama.convert.output import as_shards, write_files
 from pyllama.convert.quantize.choice import Choice, QuantizeOptions, choose_types
-from pyllama.convert.source import Source, layer_of
+from pyllama.convert.source import SourceModel, layer_of
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
 from pyllama.ggml.quants import FORMATS, Plain
@@ -17,9 +17,9 @@ _QUANTIZATION_VERSION = 2
 
 
 class Quantization:
-    """Making one decides and checks everything, and reads no weights."""
+    """A plan for quantizing a model. Making one decides and checks everything, and reads no weights."""
 
-    def __init__(self, source: Source, options: QuantizeOptions) -> None:
+    def __init__(self, source: SourceModel, options: QuantizeOptions) -> None:
         if source.keys.get("general.type") == "imatrix" or not source.entries:
             raise ModelFileError(f"{source.files[0]} holds no weights to quantize")
         n_layers = 1 + max(layer_of(entry.name) for entry in source.entries)

@@ -44,6 +44,8 @@ def _to_json(
 
 
 class ChatTemplate:
+    """A Jinja chat template, which is rendered in a sandbox."""
+
     def __init__(self, source: str) -> None:
         if len(source) > MAX_SOURCE:
             raise TemplateError(f"the chat template has {len(source)} characters, and at most {MAX_SOURCE} are taken")

@@ -65,7 +65,7 @@ _MARKERS = (
 )
 
 
-def find_layout(name_or_source: str) -> BuiltinTemplate | None:
+def detect_template(name_or_source: str) -> BuiltinTemplate | None:
     if name_or_source in LAYOUTS:
         return LAYOUTS[name_or_source]
     source = f"[INST]{name_or_source}" if name_or_source.startswith("mistral") else name_or_source

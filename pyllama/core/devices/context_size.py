@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from pyllama.core.devices.placement import MIN_CONTEXT, ContextBudget, is_remote
-from pyllama.core.layers.rope import LONG_FACTORS
 from pyllama.core.memory.kv_cache import reaches_of, window_cells
 from pyllama.core.memory.snapshots import MAX_LASTING
 from pyllama.core.model import Model
+from pyllama.core.positions.rope import LONG_FACTORS
 from pyllama.files import StrPath
 from pyllama.ggml.backend import Device
 from pyllama.ggml.device_limits import limits_of

@@ -9,7 +9,7 @@ from pyllama.errors import ArgumentError
 from pyllama.ggml import Graph, Program
 from pyllama.ggml.backend import VaryingProgram
 from pyllama.ggml.extent import FEW_ROWS, Counts, varying
-from pyllama.ggml.graph import Wanted
+from pyllama.ggml.graph import OutputIndices
 from pyllama.lru import LruCache
 
 log = logging.getLogger(__name__)
@@ -27,14 +27,14 @@ def row_capacity(rows: int, usual: int = 512) -> int:
     return usual if rows <= usual else 1 << (rows - 1).bit_length()
 
 
-class Recipe(NamedTuple, Generic[T]):
+class ProgramSpec(NamedTuple, Generic[T]):
     """How to make a program. `build` takes each axis's extent, and gives a graph and whatever names its inputs."""
 
     build: Callable[[Counts], tuple[Graph, T]]
     counts: Counts  # one axis is "tokens"
     capacities: Counts
     kind: Hashable = None  # all else that the graph depends on
-    outputs: Wanted = None
+    outputs: OutputIndices = None
 
 
 class Programs(Generic[T]):
@@ -54,27 +54,28 @@ class Programs(Generic[T]):
         """What `make` gave for this key, if it is still kept."""
         return self._programs.get(key)
 
-    def make(self, key: Hashable, recipe: Recipe[T]) -> tuple[Program, T]:
-        self._backends.prepare(batched=recipe.counts["tokens"] > 1)
-        which = recipe.kind, *recipe.capacities.values()
-        shared = self._graphs.get_or_make(which, lambda: self._at_capacity(recipe))
-        compiled, inputs = shared or self._compiled(recipe, recipe.counts)
-        return self._programs.put(key, (compiled.at(recipe.counts, recipe.outputs), inputs))
+    def make(self, key: Hashable, spec: ProgramSpec[T]) -> tuple[Program, T]:
+        self._backends.prepare(batched=spec.counts["tokens"] > 1)
+        which = spec.kind, *spec.capacities.values()
+        shared = self._graphs.get_or_make(which, lambda: self._at_capacity(spec))
+        compiled, inputs = shared or self._compiled(spec, spec.counts)
+        return self._programs.put(key, (compiled.at(spec.counts, spec.outputs), inputs))
 
     def for_rows(self, rows: int, build: Callable[[int], tuple[Graph, T]]) -> tuple[Program, T]:
         """For a graph in which only the rows vary."""
         return self.recent(rows) or self.make(
-            rows, Recipe(lambda extents: build(extents["tokens"]), {"tokens": rows}, {"tokens": row_capacity(rows)})
+            rows,
+            ProgramSpec(lambda extents: build(extents["tokens"]), {"tokens": rows}, {"tokens": row_capacity(rows)}),
         )
 
-    def _at_capacity(self, recipe: Recipe[T]) -> tuple[VaryingProgram, T] | None:
+    def _at_capacity(self, spec: ProgramSpec[T]) -> tuple[VaryingProgram, T] | None:
         """The ops refuse a shape that fits at one count alone, such as that of `constant(np.arange(tokens))`."""
         try:
-            return self._compiled(recipe, {axis: varying(axis, most) for axis, most in recipe.capacities.items()})
+            return self._compiled(spec, {axis: varying(axis, most) for axis, most in spec.capacities.items()})
         except ArgumentError as error:
             log.info("this model needs a new graph for each number of tokens, because %s", error)
             return None
 
-    def _compiled(self, recipe: Recipe[T], extents: Counts) -> tuple[VaryingProgram, T]:
-        graph, inputs = recipe.build(extents)
+    def _compiled(self, spec: ProgramSpec[T], extents: Counts) -> tuple[VaryingProgram, T]:
+        graph, inputs = spec.build(extents)
         return self._backends.compile(graph), inputs

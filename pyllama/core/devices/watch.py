@@ -12,7 +12,7 @@ from pyllama.ggml import Backend, GgmlType, Graph, Program, Tensor
 from pyllama.ggml.backend import Device, VaryingBackend, VaryingProgram
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.extent import Counts
-from pyllama.ggml.graph import Feeds, Wanted
+from pyllama.ggml.graph import Feeds, OutputIndices
 from pyllama.ggml.types import Array, Shape
 from pyllama.ggml.varying import compile_varying
 
@@ -50,7 +50,7 @@ class _WatchedGraph:
     def __init__(self, compiled: VaryingProgram, backend: "_WatchedBackend") -> None:
         self._compiled, self._backend = compiled, backend
 
-    def at(self, counts: Counts, outputs: Wanted = None) -> Program:
+    def at(self, counts: Counts, outputs: OutputIndices = None) -> Program:
         try:
             return _WatchedProgram(self._compiled.at(counts, outputs), self._backend)
         except OutOfMemoryError as error:

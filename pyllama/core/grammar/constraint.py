@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Constraint:
-    """Made by its class methods, which raise GrammarError for what does not parse."""
+    """A grammar that output must follow.
+
+    Made by its class methods, which raise GrammarError for what does not parse.
+    """
 
     source: str  # Lark, unless there is a root
     root: str | None = None

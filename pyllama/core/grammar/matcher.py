@@ -18,6 +18,8 @@ _DEAD_END = "the grammar has come to a dead end: no token can continue the text"
 
 
 class Matcher:
+    """A constraint's state in one reply, which says what tokens may come next."""
+
     def __init__(self, constraint: Constraint, vocab: Vocab) -> None:
         self._vocab, self._alphabet, grammar = vocab, Alphabet.of(vocab), constraint.grammar
         self._has_marks = grammar is not None and bool(token_references(grammar))

@@ -116,7 +116,9 @@ class GrammarSampler(Sampler):
 
 
 class ConstrainedSampler(Sampler):
-    """Lets a whole chain pick, and tests that one token. Only if it fails does the chain pick again, under a mask.
+    """A sampler under a constraint.
+
+    Lets a whole chain pick, and tests that one token. Only if it fails does the chain pick again, under a mask.
 
     A chain that would remember the failed pick is given the mask first.
     """

@@ -9,8 +9,8 @@ import numpy as np
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.hparams import Hparams
-from pyllama.core.layers.rope import hf_rope_parameters, rotated_width
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
+from pyllama.core.positions.rope import hf_rope_parameters, rotated_width
 from pyllama.core.weights import Layer, Matrix, Parameter, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops

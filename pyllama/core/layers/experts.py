@@ -27,6 +27,8 @@ SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid"}  # by expert_gating_
 
 @dataclass(frozen=True)
 class Routing:
+    """How a mixture of experts (MoE) chooses and weighs its experts."""
+
     count: int
     used: int  # by each token
     width: int  # of one expert's hidden layer

@@ -40,6 +40,8 @@ def _by_head(g: GraphBuilder, x: Tensor, stack: Parameter) -> Tensor:
 
 @dataclass(frozen=True)
 class LatentAttention:
+    """DeepSeek's multi-head latent attention (MLA)."""
+
     heads: int
     query_rank: int  # 0 if the queries come from one matrix
     rank: int  # the latent's width

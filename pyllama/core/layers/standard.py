@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 from pyllama.core.hparams import Hparams, layer_count
-from pyllama.core.layers.rope import rope_keys_from_hf
+from pyllama.core.hparams import require_setting as require_setting
+from pyllama.core.positions.rope import rope_keys_from_hf
 from pyllama.core.weights import Matrix, Table, Vector, Weights
-from pyllama.errors import UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
@@ -52,12 +52,6 @@ def gate_up_ffn_weights(hp: Hparams, hf: str) -> Weights:
         "ffn_up": Matrix(2 * hp.n_ff, hp.n_embd, hf=f"{hf}.gate_up_proj"),
         "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf=f"{hf}.down_proj"),
     }
-
-
-def require_setting(config: Metadata, key: str, *supported: object) -> None:
-    """Refuse a config.json that asks for something else. A missing key means the first value."""
-    if config.get(key, supported[0]) not in supported:
-        raise UnsupportedError(f"{key} is {config[key]!r}, but only {' or '.join(map(repr, supported))} is supported")
 
 
 def standard_keys_from_hf(config: Metadata) -> dict[str, Any]:

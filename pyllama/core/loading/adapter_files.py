@@ -14,7 +14,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.devices.backends import load_at
 from pyllama.core.hparams import Hparams
 from pyllama.core.model import Model
-from pyllama.core.weights import Slot
+from pyllama.core.weights import TensorSpec
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgufFile, Tensor
@@ -83,7 +83,7 @@ def _changed_norms(file: GgufFile, model: Model) -> dict[str, NormChange]:
     return norms
 
 
-def _factors(spec: Slot, a: Tensor, b: Tensor) -> list[Tensor]:
+def _factors(spec: TensorSpec, a: Tensor, b: Tensor) -> list[Tensor]:
     """A stack of matrices has a stack of each factor."""
     (*stack, rows, columns), rank = spec.shape, b.shape[-1]
     shapes: list[Shape] = [(*stack, rank, columns), (*stack, rows, rank)]
@@ -101,7 +101,9 @@ def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
     """Each change is loaded where its weight is."""
     architecture, weights, placed = model.architecture, set(model.tensors), model.placement
     sites: dict[Tensor, Device | None] = {}
-    specs = {s.name: s for s in architecture.slots() if s.role != "vector" and s.name in {*weights, "output.weight"}}
+    specs = {
+        s.name: s for s in architecture.tensor_specs() if s.role != "vector" and s.name in {*weights, "output.weight"}
+    }
     matrices: dict[str, LowRank] = {}
     tables: dict[str, LowRank] = {}
     digest = hashlib.sha256()

@@ -13,7 +13,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.devices.placement import Offload
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
-from pyllama.core.weights import Slot
+from pyllama.core.weights import TensorSpec
 from pyllama.errors import ArgumentError, LlamaError, ModelFileError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgmlType, Tensor, constant
@@ -84,7 +84,7 @@ def _require_a_model(metadata: Metadata) -> None:
 
 
 def find_tensors(
-    tensors: Mapping[str, Tensor], specs: Iterable[Slot], options: LoadOptions
+    tensors: Mapping[str, Tensor], specs: Iterable[TensorSpec], options: LoadOptions
 ) -> tuple[list[Tensor], set[Tensor]]:
     """Those of the specs, checked, and the matrices among them."""
     found: list[Tensor] = []
@@ -110,7 +110,7 @@ def find_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> "dict[s
 
 def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadOptions) -> Model:
     arch = model.architecture
-    found, matrices = find_tensors(file.tensors, arch.slots(), options)
+    found, matrices = find_tensors(file.tensors, arch.tensor_specs(), options)
     if arch.generates and "output.weight" not in file.tensors:
         matrices |= {tensor for tensor in found if tensor.name == "token_embd.weight"}
     if unknown := sorted(filterfalse(arch.skips, file.tensors.keys() - {tensor.name for tensor in found})):
@@ -141,7 +141,7 @@ def _padded(shape: Shape) -> Shape:
     return (1,) * (4 - len(shape)) + shape
 
 
-def _checked(tensor: Tensor, spec: Slot, options: LoadOptions) -> Tensor:
+def _checked(tensor: Tensor, spec: TensorSpec, options: LoadOptions) -> Tensor:
     if _padded(tensor.shape) == _padded(spec.shape):  # to llama.cpp, leading axes of one make no difference
         tensor = replace(tensor, shape=spec.shape)
     if tensor.shape != spec.shape:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from pyllama.core.batch import Batch
-from pyllama.core.layers.rope import KeyRotation
 from pyllama.core.memory.kv_pool import KvPool, Zeros
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.memory.snapshots import MAX_LASTING, Snapshots, StatePool
 from pyllama.core.memory.windows import WindowPool
+from pyllama.core.positions.rope import KShift
 from pyllama.core.spec import AttentionConfig, ModelSpec
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor
@@ -259,7 +259,7 @@ class KvCache:
         sequence: int,
         bounds: tuple[int, int],
         new_position: Callable[[int], int],
-        rotations: Sequence[KeyRotation | None],
+        rotations: Sequence[KShift | None],
     ) -> None:
         """Give the cells within `bounds` new positions, with a K-shift to match. States do not change."""
 

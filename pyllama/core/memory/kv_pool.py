@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pyllama.core.layers.rope import KeyRotation
+from pyllama.core.positions.rope import KShift
 from pyllama.core.spec import AttentionConfig
 from pyllama.errors import freeing_on_failure
 from pyllama.ggml import GgmlType, Tensor
@@ -49,7 +49,7 @@ class KvPool:
         for part in self.parts:
             part.fill_page(page, runs)
 
-    def k_shift(self, cell_ids: list[int], deltas: list[int], rotations: Sequence[KeyRotation | None]) -> None:
+    def k_shift(self, cell_ids: list[int], deltas: list[int], rotations: Sequence[KShift | None]) -> None:
         """The K-shift: rotate each cell's keys by the change in its position. `rotations` are by layer."""
         with_rope = {layer: rotation for layer in self.layers if (rotation := rotations[layer])}
         for at in range(0, len(cell_ids), _SHIFTED_AT_ONCE):

@@ -12,11 +12,11 @@ from pyllama.core.adapters import Adapters
 from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.devices.backends import Backends
 from pyllama.core.imatrix import ImatrixSums
-from pyllama.core.layers.rope import Rope
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
+from pyllama.core.positions.rope import RopeConfig
 from pyllama.core.running.heads import OutputHeads
 from pyllama.core.running.lock import ContextLock
 from pyllama.core.running.outputs import DeferredLogits, Embeddings, Outputs
@@ -43,7 +43,7 @@ class Outcome(IntEnum):
 @dataclass(frozen=True)
 class ContextOptions(CacheOptions):
     n_batch: int
-    rope: Rope | None
+    rope: RopeConfig | None
     pooling: Pooling = Pooling.NONE
 
     def __post_init__(self) -> None:
@@ -59,7 +59,7 @@ class Context:
     """A model with a KV cache, which decodes batches: llama.cpp's `llama_context`. Hold `lock` for each use."""
 
     def __init__(self, model: Model, options: ContextOptions, backends: Backends) -> None:
-        self.model, self.options, self._backends = model, options, backends
+        self.model, self.options, self.backends = model, options, backends
         self._architecture = model.architecture
         self.lock = ContextLock()
         longest = min(model.architecture.n_positions, model.architecture.max_seq_length)
@@ -84,7 +84,7 @@ class Context:
 
     def _new_runner(self, n_pages: int | None) -> Runner:
         """A device commits a cache at once, so there one that seldom fills starts at `n_pages`, and grows."""
-        backends, n_pages = self._backends, n_pages if self.model.placement.devices else None
+        backends, n_pages = self.backends, n_pages if self.model.placement.devices else None
         cache = KvCache(self._architecture, backends.cells, backends.states, self.options, n_pages)
         return Runner(self._architecture, self._config, cache, backends)
 
@@ -99,7 +99,7 @@ class Context:
 
     def beside(self, model: Model) -> "Context":
         """A context of the same sizes and threads, for batches of any size. Hold this one's lock for each use."""
-        return Context(model, replace(self.options, n_batch=2**30, pooling=Pooling.NONE), self._backends)
+        return Context(model, replace(self.options, n_batch=2**30, pooling=Pooling.NONE), self.backends)
 
     def require_room(self, count: int, name: str) -> None:
         if count > self.room:
@@ -109,7 +109,7 @@ class Context:
 
     def forget_programs(self) -> None:
         """Call this when `backends` would compile differently."""
-        self.heads = OutputHeads(self.model, self._config, self._backends)
+        self.heads = OutputHeads(self.model, self._config, self.backends)
         for runner in (self._runner, *self._scratch):
             runner.start_over(self._config)
 
@@ -128,9 +128,9 @@ class Context:
         if is_new:
             self.forget_programs()
 
-    def sum_activations(self, selects: Callable[[str], bool]) -> ImatrixSums:
+    def collect_imatrix(self, selects: Callable[[str], bool]) -> ImatrixSums:
         """From now on, sum the squared inputs of the weights whose names it `selects`. The logits stay the same."""
-        self._runner.imatrix = ImatrixSums(selects, self._backends.holding)
+        self._runner.imatrix = ImatrixSums(selects, self.backends.holding)
         self.forget_programs()
         return self._runner.imatrix
 
@@ -169,11 +169,11 @@ class Context:
             if fits := has_store and self._is_known_to_fit(*sizes):
                 outputs.clear()
             size = self.options.n_ubatch
-            if self._backends.queued and causal and not states and not all(batch.outputs):
-                size = min(size, self._backends.pipelined_size(len(batch.tokens)))
+            if self.backends.queued and causal and not states and not all(batch.outputs):
+                size = min(size, self.backends.pipelined_size(len(batch.tokens)))
             for part in (batch.micro_batches if causal else batch.whole_sequences)(size):
                 if self.should_abort and self.should_abort():
-                    self._backends.finish()
+                    self.backends.finish()
                     outputs.clear()
                     return Outcome.ABORTED
                 if states:
@@ -182,7 +182,7 @@ class Context:
                     rows += self._runner.run(part, causal, self.timings)
                 if not request.is_chunk:
                     keep = {member: pages.length(member) for member in before}
-            self._backends.finish()
+            self.backends.finish()
             if states:
                 outputs.states = np.concatenate(finals)
             if self.gives_embeddings:
@@ -205,7 +205,7 @@ class Context:
             keep = before
             raise
         finally:
-            self._backends.abandon()
+            self.backends.abandon()
             for member, length in keep.items():
                 pages.truncate(member, length)
             if self.cache.snapshots:
@@ -263,7 +263,7 @@ class Context:
                 else:
                     parts.append(runner.states(part, self.causal, depths, self.timings))
         finally:
-            self._backends.abandon()
+            self.backends.abandon()
             runner.cache.clear(erase=False)
             self._scratch[runner] = False
         self.timings.add(len(batch.tokens), time.perf_counter() - started)

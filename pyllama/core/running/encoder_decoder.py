@@ -111,7 +111,7 @@ class EncoderDecoderContext(Context):
     def _new_cross_cache(self, longest: int) -> CrossCache:
         n_pages = max(MIN_PAGES, 1 << (ceil_div(longest, PAGE_CELLS) - 1).bit_length())
         options, layers = self.options, self.model.architecture.attentions.values()
-        cross = CrossCache(layers, options.cache_types, self._backends.cells, options.n_seq_max, n_pages)
+        cross = CrossCache(layers, options.cache_types, self.backends.cells, options.n_seq_max, n_pages)
         self._config = replace(self._config, cross=cross)
         self._fillers.clear()
         super().forget_programs()

@@ -59,14 +59,14 @@ class Outputs:
 
     def __init__(self, n_vocab: int) -> None:
         self._n_vocab = n_vocab
-        self.wanted: list[bool] = []  # for each token
+        self.is_output: list[bool] = []  # for each token
         self._rows_before: list[int] = []  # likewise, once it is needed
         self.rows: Sequence[Logits] = []  # of logits; beside embeddings, they are computed only when they are read
         self.embeddings: Embeddings | None = None
         self.states: Floats = np.empty((0, 0), np.float32)  # every token's final one, if the last batch gave them
 
-    def set(self, wanted: list[bool], rows: Sequence[Logits], embeddings: Embeddings | None = None) -> None:
-        self.wanted, self.rows, self.embeddings, self._rows_before = wanted, rows, embeddings, []
+    def set(self, is_output: list[bool], rows: Sequence[Logits], embeddings: Embeddings | None = None) -> None:
+        self.is_output, self.rows, self.embeddings, self._rows_before = is_output, rows, embeddings, []
 
     def clear(self) -> None:
         self.set([], [])
@@ -100,14 +100,14 @@ class Outputs:
     def _row(self, index: int, rows: Sized, kind: str) -> int:
         if -len(rows) <= index < 0:
             return index
-        if 0 <= index < len(self.wanted) and self.wanted[index]:
-            self._rows_before = self._rows_before or list(accumulate(self.wanted, initial=0))
+        if 0 <= index < len(self.is_output) and self.is_output[index]:
+            self._rows_before = self._rows_before or list(accumulate(self.is_output, initial=0))
             return self._rows_before[index]
-        if not self.wanted:
+        if not self.is_output:
             raise ArgumentError(
                 f"there are no {kind} for index {index}: the last decode did not finish, or none has run"
             )
         raise ArgumentError(
-            f"there are no {kind} for index {index}: the last batch had {len(self.wanted)} tokens, "
+            f"there are no {kind} for index {index}: the last batch had {len(self.is_output)} tokens, "
             f"and asked for the {kind} of {len(rows)}"
         )

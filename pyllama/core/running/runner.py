@@ -14,7 +14,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.batch import Batch
 from pyllama.core.builder import GraphBuilder, GraphConfig, GraphShape, Inputs
 from pyllama.core.devices.backends import Backends
-from pyllama.core.devices.programs import Programs, Recipe, row_capacity
+from pyllama.core.devices.programs import Programs, ProgramSpec, row_capacity
 from pyllama.core.imatrix import ImatrixSums
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache, Placement, table_width
 from pyllama.core.memory.pages import PageTable
@@ -196,9 +196,9 @@ class Runner:
         if recent := self._programs.recent((shape, is_stored)):
             timings.programs_reused += 1
             return recent
-        return self._programs.make((shape, is_stored), self._recipe(shape, is_stored))
+        return self._programs.make((shape, is_stored), self._program_spec(shape, is_stored))
 
-    def _recipe(self, shape: GraphShape, is_stored: bool) -> Recipe[Inputs]:
+    def _program_spec(self, shape: GraphShape, is_stored: bool) -> ProgramSpec[Inputs]:
         store = None if shape.states else self.store
 
         def build(extents: Counts) -> tuple[Graph, Inputs]:
@@ -216,7 +216,7 @@ class Runner:
         # With a logits row for each of thousands of tokens, the head would be more than a GPU's kernels can count.
         outputs = min(rows, row_capacity(max(shape.n_outputs, FEW_ROWS + 1)))
         most = rows, outputs, min(rows, pages.n_sequences), widest, min(outputs, store.capacity) if store else 1
-        return Recipe(
+        return ProgramSpec(
             build,
             dict(zip(_AXES, counts, strict=True)),
             dict(zip(_AXES, most, strict=True)),

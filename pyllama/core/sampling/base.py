@@ -32,6 +32,8 @@ def integer(name: str, value: int) -> int:
 
 
 class Sampler(ABC):
+    """One step of sampling, which filters, reweights or chooses among the candidate tokens."""
+
     name: str
     is_idle = False  # its settings make it do nothing
     can_force = False  # `forced_tokens` may give some
@@ -120,6 +122,8 @@ def _apply_to_top(samplers: Sequence[Sampler], candidates: Candidates) -> bool:
 
 
 class Chain(Sampler):
+    """A sampler that applies others in order."""
+
     name = "chain"
 
     def __init__(self, *samplers: Sampler) -> None:

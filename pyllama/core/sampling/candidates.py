@@ -26,7 +26,10 @@ def _fresh(size: int) -> tuple[NDArray[np.int32], Floats]:
 
 @dataclass(slots=True)
 class Candidates:
-    """Parallel arrays. Samplers replace them and never write to them. `selected` is an index, not an id."""
+    """The tokens that may still be sampled, with their logits.
+
+    Parallel arrays. Samplers replace them and never write to them. `selected` is an index, not an id.
+    """
 
     id: NDArray[np.int32]
     logit: Floats

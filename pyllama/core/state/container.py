@@ -63,7 +63,7 @@ class Packed:
 
 
 @dataclass(frozen=True)
-class Source:
+class StateSource:
     name: str
     nbytes: int
     read: Callable[[int, int], Bytes]  # from a start to a stop
@@ -84,10 +84,10 @@ class Source:
         return cls(name, file.seek(0, os.SEEK_END), read)
 
 
-class Unpacked:
+class UnpackedState:
     """State that is whole, and has the right checksum. The source may go on after it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: StateSource) -> None:
         self.name, self._source = source.name, source
         header_size, self.nbytes = self._sizes()
         body, end = _PREFIX.size + header_size, self.nbytes - _CHECKSUM.size

@@ -11,7 +11,7 @@ from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.kv_pool import KvPool
 from pyllama.core.memory.pages import Cell, Listing
 from pyllama.core.memory.snapshots import Snapshot
-from pyllama.core.state.container import Section, Unpacked, count, integers, require
+from pyllama.core.state.container import Section, UnpackedState, count, integers, require
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.ops.paged import PagedCache, runs_of
 
@@ -30,12 +30,12 @@ def row_sections(kv_pool: KvPool, cell_ids: list[int]) -> dict[str, Section]:
     }
 
 
-def require_rows(kv_pool: KvPool, state: Unpacked, n_rows: int) -> None:
+def require_rows(kv_pool: KvPool, state: UnpackedState, n_rows: int) -> None:
     for name, part in _parts(kv_pool):
         require(state.size_of(name) == n_rows * part.heads * part.row_bytes, f"{name} has the wrong size")
 
 
-def write_rows(kv_pool: KvPool, state: Unpacked, places: list[tuple[int, int]]) -> None:
+def write_rows(kv_pool: KvPool, state: UnpackedState, places: list[tuple[int, int]]) -> None:
     """Each place is a row of the sections, and the cell id that it goes to."""
     indices, runs = [index for index, _ in places], runs_of([cell_id for _, cell_id in places])
     in_order = indices == list(range(len(indices)))
@@ -97,7 +97,7 @@ class Extras:
     windowed: dict[int, int]  # the row of each cell, by its index
 
     @classmethod
-    def read(cls, cache: KvCache, state: Unpacked, n_cells: int) -> Self:
+    def read(cls, cache: KvCache, state: UnpackedState, n_cells: int) -> Self:
         """For use while `parsing`."""
         snapshots: list[dict[int, Snapshot]] = []
         for entry in state.header["sequences"] if cache.snapshots else ():
@@ -117,7 +117,7 @@ class Extras:
             require_rows(cache.window_pool.kv_pool, state, len(windowed))
         return cls(snapshots, len(rows), {index: row for row, index in enumerate(windowed)})
 
-    def write(self, cache: KvCache, state: Unpacked, listings: Sequence[Listing]) -> None:
+    def write(self, cache: KvCache, state: UnpackedState, listings: Sequence[Listing]) -> None:
         """Once the sequences have their cells."""
         if not cache.snapshots:
             return

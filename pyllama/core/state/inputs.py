@@ -8,7 +8,7 @@ import numpy as np
 
 from pyllama.core.running.context import Context
 from pyllama.core.running.encoder_decoder import EncoderDecoderContext
-from pyllama.core.state.container import Section, Unpacked, count, require
+from pyllama.core.state.container import Section, UnpackedState, count, require
 from pyllama.errors import ContextFullError, StateError
 from pyllama.ggml.types import Floats
 
@@ -29,7 +29,7 @@ def saved_inputs(context: Context, sequence: int | None) -> tuple[dict[str, Any]
     return {"inputs": list(readers.values())}, sections
 
 
-def read_inputs(context: Context, state: Unpacked, sequence: int | None) -> dict[int, Floats]:
+def read_inputs(context: Context, state: UnpackedState, sequence: int | None) -> dict[int, Floats]:
     """By the sequence that each goes to."""
     if not isinstance(context, EncoderDecoderContext):
         return {}

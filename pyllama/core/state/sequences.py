@@ -10,7 +10,7 @@ import numpy as np
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
 from pyllama.core.running.context import MAX_SEQUENCES, Context
-from pyllama.core.state.container import Packed, Section, Unpacked, count, integers, require
+from pyllama.core.state.container import Packed, Section, UnpackedState, count, integers, require
 from pyllama.core.state.extras import Extras, digest, require_rows, row_sections, save_extras, write_rows
 from pyllama.core.state.fingerprint import fingerprint
 from pyllama.core.state.inputs import read_inputs, replace_inputs, saved_inputs
@@ -99,7 +99,7 @@ def save(
     return Packed(header | readers, sections | more | inputs)
 
 
-def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int]:
+def restore(context: Context, state: UnpackedState, sequence: int | None) -> list[int]:
     """Replace one sequence, or all, and return the tokens that were saved. Everything is checked first."""
     cache, pages = context.cache, context.cache.pages
     free = pages.n_cells if sequence is None else pages.free_without(sequence)
@@ -152,7 +152,7 @@ def restore(context: Context, state: Unpacked, sequence: int | None) -> list[int
     return tokens
 
 
-def _require_the_rest(cache: KvCache, state: Unpacked, sequence: int, positions: list[int], expected: int) -> None:
+def _require_the_rest(cache: KvCache, state: UnpackedState, sequence: int, positions: list[int], expected: int) -> None:
     held = [cell.position for cell in cache.pages.cells(sequence)[: len(positions)]]
     if held != positions or (positions and digest(cache, sequence, len(positions)) != expected):
         raise StateError(
@@ -161,7 +161,7 @@ def _require_the_rest(cache: KvCache, state: Unpacked, sequence: int, positions:
         )
 
 
-def _require_same_meaning(context: Context, state: Unpacked, scope: str) -> None:
+def _require_same_meaning(context: Context, state: UnpackedState, scope: str) -> None:
     header, rope, layers = state.header, _rope(context), _layers(context.cache)
     fault = None
     if header["model"] != fingerprint(context.model):
@@ -187,7 +187,7 @@ def _require_same_meaning(context: Context, state: Unpacked, scope: str) -> None
         raise StateError(f"{state.name} {fault}")
 
 
-def _read_sequences(context: Context, state: Unpacked) -> tuple[list[Cell], list[Listing]]:
+def _read_sequences(context: Context, state: UnpackedState) -> tuple[list[Cell], list[Listing]]:
     lengths = [count(entry["cells"], state.count_of("positions")) for entry in state.header["sequences"]]
     require(len(lengths) <= MAX_SEQUENCES, "it has too many sequences")
     require(sum(lengths) == state.count_of("members") >= state.count_of("positions"), "its sequences do not add up")

@@ -9,10 +9,17 @@ from itertools import product
 
 import numpy as np
 
-from pyllama.core.tokenizer.attributes import SPECIAL, find_attributes
 from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, prefixes_first_only, raw_bytes
 from pyllama.core.tokenizer.kinds import WITHOUT_TOKENS, find_kind
-from pyllama.core.tokenizer.special import NO_TOKEN, TOKEN_TYPES, Attr, find_roles, listed_tokens
+from pyllama.core.tokenizer.special import (
+    NO_TOKEN,
+    SPECIAL,
+    TOKEN_TYPES,
+    Attr,
+    find_attributes,
+    find_roles,
+    listed_tokens,
+)
 from pyllama.core.tokenizer.spm import Spm
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
@@ -44,6 +51,8 @@ def as_text(text: str | bytes) -> str:
 
 
 class Vocab:
+    """A model's tokenizer: its tokens and their roles, with tokenizing and detokenizing."""
+
     def __init__(self, metadata: Metadata) -> None:
         self.kind = metadata.string(f"{KEY}.model")
         kind = find_kind(metadata)

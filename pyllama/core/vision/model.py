@@ -56,7 +56,7 @@ def read_projector(
         kind = find(projector_type(file.metadata))
         tensors = _renamed(file.tensors, file.metadata.count("clip.vision.embedding_length"))
         projector = kind(file.metadata, {name: tensor.shape for name, tensor in tensors.items()})
-        found, matrices = find_tensors(tensors, projector.slots(), LoadOptions())
+        found, matrices = find_tensors(tensors, projector.tensor_specs(), LoadOptions())
         if unknown := sorted(name for name in tensors.keys() - {t.name for t in found} if not projector.skips(name)):
             raise UnsupportedError(f"{kind.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
         flat = {t: projector.arranged(replace(t, shape=(t.shape[0], t.size // t.shape[0]))) for t in matrices}

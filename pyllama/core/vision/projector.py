@@ -12,7 +12,7 @@ import numpy as np
 
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.weights import Layer, Matrix, Parameter, Slot, Values, Vector, Weight, Weights
+from pyllama.core.weights import Layer, Matrix, Parameter, TensorSpec, Values, Vector, Weight, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor, constant, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -44,14 +44,14 @@ class HfConfigs(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Kernel(Weight):
+class PatchConv(Weight):
     """A convolution whose stride is its side. It is loaded as a matrix of (rows, channels * side * side)."""
 
     rows: int
     channels: int
     side: int
 
-    def _slots(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         weight = self._weight(f"{name}.weight", hf_prefix, (self.rows, self.channels, self.side, self.side), "matrix")
         return [weight, self._bias(name, hf_prefix, (self.rows,), (self.rows,), None)]
 
@@ -192,7 +192,7 @@ class Projector(ABC):
         """Those of the transformer outside its layers."""
         hf = f"{self.hf_tower}.embeddings"
         return {
-            "v.patch_embd": Kernel(self.n_embd, 3, self.patch, hf=f"{hf}.patch_embedding", keep_f32=True),
+            "v.patch_embd": PatchConv(self.n_embd, 3, self.patch, hf=f"{hf}.patch_embedding", keep_f32=True),
             "v.position_embd.weight": Values((self.side**2, self.n_embd), hf=f"{hf}.position_embedding"),
             "v.post_ln": Vector(self.n_embd, hf=f"{self.hf_tower}.post_layernorm", bias=True),
         }
@@ -210,13 +210,13 @@ class Projector(ABC):
     @abstractmethod
     def projection_weights(self) -> Weights: ...
 
-    def slots(self) -> Iterator[Slot]:
+    def tensor_specs(self) -> Iterator[TensorSpec]:
         """Every tensor that a file may have."""
         for name, weight in (self.tower_weights() | self.projection_weights()).items():
-            yield from weight.slots("", name, "")
+            yield from weight.tensor_specs("", name, "")
         for layer in range(self.n_layer):
             for name, weight in self.layer_weights(layer).items():
-                yield from weight.slots(f"v.blk.{layer}.", name, f"{self.hf_tower}.{self.hf_layers}.{layer}.")
+                yield from weight.tensor_specs(f"v.blk.{layer}.", name, f"{self.hf_tower}.{self.hf_layers}.{layer}.")
 
     def rearrangements(self) -> Rearrangements:
         """For the tensors that a file does not have as the graph needs them."""

@@ -14,7 +14,9 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 class Metadata(Mapping[str, Any]):
-    """Values are int, float, bool, str, NumPy arrays of numbers, or lists of strings.
+    """The keys of a GGUF file or a config.json, with checked readers.
+
+    Values are int, float, bool, str, NumPy arrays of numbers, or lists of strings.
 
     A getter without a default raises if the key is missing. All raise if it has another type.
     """

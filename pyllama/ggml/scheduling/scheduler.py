@@ -9,7 +9,9 @@ from pyllama.ggml.varying import compile_varying, require_fixed_widths
 
 
 class Scheduler:
-    """`backends` are in order of preference. The last one takes what the others cannot.
+    """Splits a graph among backends.
+
+    `backends` are in order of preference. The last one takes what the others cannot.
 
     A node runs where its weights or its state are. If they are apart, the smaller are copied, once for all programs.
     """

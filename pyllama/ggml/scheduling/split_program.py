@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pyllama.ggml.backend import Backend, Program, QueuedProgram, VaryingProgram
 from pyllama.ggml.extent import Counts
-from pyllama.ggml.graph import Feeds, Graph, Wanted, checked_feed, with_sources
+from pyllama.ggml.graph import Feeds, Graph, OutputIndices, checked_feed, with_sources
 from pyllama.ggml.scheduling.segments import Segment, divide, portable, written
 from pyllama.ggml.tensor import Alias, Input, Reshape, Tensor
 from pyllama.ggml.types import Array, Shape
@@ -85,8 +85,8 @@ class _SplitGraph:
             program = compile_varying(segment.backend, _held(part, segment.backend, constants, copies))
             self._parts.append(_Part(program, bool(part.effects), part.inputs, gives))
 
-    def at(self, counts: Counts, outputs: Wanted = None) -> Program:
-        results = [(self._crossing.get(one.base, one.base), one) for one in self._graph.wanted(outputs)]
+    def at(self, counts: Counts, outputs: OutputIndices = None) -> Program:
+        results = [(self._crossing.get(one.base, one.base), one) for one in self._graph.selected(outputs)]
         needed, parts = {tensor for tensor, _ in results}, []
         for part in reversed(self._parts):
             indices = tuple([at for at, tensor in enumerate(part.gives) if tensor in needed])

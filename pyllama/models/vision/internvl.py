@@ -11,7 +11,7 @@ from PIL.Image import Image
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import MAX_TILES, HfConfigs, Kernel, Projector, TokenLimits, third
+from pyllama.core.vision.projector import MAX_TILES, HfConfigs, PatchConv, Projector, TokenLimits, third
 from pyllama.core.vision.scaling import pixels_of, scaled, tiles_of
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -109,7 +109,7 @@ class InternVl(Projector):
     def tower_weights(self) -> Weights:
         width, places, hf = self.n_embd, self.side**2 + 1, "vision_model.embeddings"
         return {
-            "v.patch_embd": Kernel(width, 3, self.patch, hf=f"{hf}.patch_embedding", keep_f32=True),
+            "v.patch_embd": PatchConv(width, 3, self.patch, hf=f"{hf}.patch_embedding", keep_f32=True),
             "v.class_embd": Values((1, 1, width), hf=f"{hf}.class_embedding", hf_suffix=""),
             "v.position_embd.weight": Values((1, places, width), hf=f"{hf}.position_embedding", hf_suffix=""),
         }

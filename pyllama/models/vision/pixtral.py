@@ -12,11 +12,11 @@ import numpy as np
 from PIL.Image import Image
 
 from pyllama.core.layers.classic import section
-from pyllama.core.layers.rope import hf_rope_parameters, read_base
 from pyllama.core.layers.standard import interleave_halves, require_setting
+from pyllama.core.positions.rope import hf_rope_parameters, read_base
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import HfConfigs, Kernel, Projector, Rearrangements, TokenLimits, side_of
+from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, Rearrangements, TokenLimits, side_of
 from pyllama.core.vision.scaling import pixels_of, scaled, with_row_ends
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError
@@ -78,7 +78,7 @@ class Pixtral(Projector):
 
     def tower_weights(self) -> Weights:
         return {
-            "v.patch_embd": Kernel(self.n_embd, 3, self.patch, hf="vision_model.patch_conv", keep_f32=True),
+            "v.patch_embd": PatchConv(self.n_embd, 3, self.patch, hf="vision_model.patch_conv", keep_f32=True),
             "v.pre_ln": Vector(self.n_embd, hf="vision_model.ln_pre"),
         }
 

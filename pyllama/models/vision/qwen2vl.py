@@ -12,9 +12,9 @@ from PIL.Image import Image
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder, squares
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import HfConfigs, Kernel, Projector, TokenLimits, side_of, third
+from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, TokenLimits, side_of, third
 from pyllama.core.vision.scaling import pixels_of, scaled
-from pyllama.core.weights import Matrix, Origin, Parameter, Slot, Vector, Weights
+from pyllama.core.weights import Matrix, Origin, Parameter, TensorSpec, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -31,10 +31,10 @@ def _frame(kernel: Floats, which: int) -> Floats:
 
 
 @dataclass(eq=False, repr=False)
-class TwoFrames(Kernel):
+class TwoFrames(PatchConv):
     """A convolution over two frames of a film, stored as one kernel for each. An image stands for both frames."""
 
-    def _specs(self, name: str, hf_prefix: str) -> list[Slot]:
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         weight, bias = super()._specs(name, hf_prefix)
         whole = self.rows, self.channels, 2, self.side, self.side
         origins = (Origin(weight.origins[0].name, whole, partial(_frame, which=which)) for which in (0, 1))

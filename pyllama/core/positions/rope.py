@@ -49,7 +49,7 @@ def _checked_factor(key: str, factor: float) -> float:
 
 
 @dataclass(frozen=True)
-class Rope:
+class RopeConfig:
     """RoPE's width and base, with any scaling such as YaRN."""
 
     width: int
@@ -139,21 +139,21 @@ class Rope:
         return self.attn_factor * ((self.yarn_magnitude or derived) if self._yarn_mix else 1)
 
 
-def divisor_weights(rope: Rope | None, *names: str) -> Weights:
+def divisor_weights(rope: RopeConfig | None, *names: str) -> Weights:
     """Declares the tensors of those whole names, each as optional."""
     assert rope
     return {name.removesuffix(".weight"): Vector(rope.width // 2, optional=True) for name in names}
 
 
 @dataclass(frozen=True, eq=False)
-class KeyRotation:
+class KShift:
     """The K-shift: moves keys that RoPE has already rotated to other positions. Their magnitude stays as it is."""
 
     frequencies: Floats
     interleaved: bool
 
     @classmethod
-    def of(cls, rope: Rope, style: RopeStyle | None, weights: Mapping[str, Tensor]) -> Self:
+    def of(cls, rope: RopeConfig, style: RopeStyle | None, weights: Mapping[str, Tensor]) -> Self:
         return cls(rope.divided(weights).astype(np.float32), style == "interleaved")
 
     def by(self, deltas: Sequence[int]) -> Callable[[Floats], Floats]:
@@ -206,7 +206,7 @@ def _longrope_keys(config: Metadata, given: Metadata) -> dict[str, Any]:
 
 
 def rope_keys_from_hf(config: Metadata, damping: float = 0.0) -> dict[str, Any]:
-    """`damping` is the `Rope.yarn_damping` that the model will have."""
+    """`damping` is the `RopeConfig.yarn_damping` that the model will have."""
     kind, given = hf_rope_parameters(config)
     keys: dict[str, Any] = {"rope.freq_base": given.number("rope_theta")}
     if kind in ("default", "llama3", "proportional"):  # the last two are stored as a tensor
@@ -235,7 +235,7 @@ def rope_keys_from_hf(config: Metadata, damping: float = 0.0) -> dict[str, Any]:
     return keys | {f"rope.scaling.{key}": value for key, value in scaling.items()}
 
 
-def _llama3_divisors(given: Metadata, rope: Rope) -> NDArray[np.float64]:
+def _llama3_divisors(given: Metadata, rope: RopeConfig) -> NDArray[np.float64]:
     """Llama 3 divides slow frequencies by `factor`, keeps fast ones, and blends those between."""
     low, high = given.number("low_freq_factor", 1.0), given.number("high_freq_factor", 4.0)
     turns = given.count("original_max_position_embeddings", 8192) * rope.unscaled_frequencies() / math.tau
@@ -243,7 +243,7 @@ def _llama3_divisors(given: Metadata, rope: Rope) -> NDArray[np.float64]:
     return 1 / (kept + (1 - kept) / _factor(given, 8.0))
 
 
-def _proportional_divisors(given: Metadata, rope: Rope) -> NDArray[np.float64]:
+def _proportional_divisors(given: Metadata, rope: RopeConfig) -> NDArray[np.float64]:
     """Only the first pairs rotate, but with the frequencies that they have in the whole head."""
     n_rotated = int(given.number("partial_rotary_factor", 1.0) * rope.width / 2)
     return np.where(np.arange(rope.width // 2) < n_rotated, _factor(given, 1.0), _STANDSTILL)
@@ -253,7 +253,7 @@ def _factor(given: Metadata, default: float) -> float:
     return _checked_factor("the RoPE scaling factor", given.number("factor", default))
 
 
-def _listed_divisors(given: Metadata, key: str, rope: Rope) -> Floats:
+def _listed_divisors(given: Metadata, key: str, rope: RopeConfig) -> Floats:
     listed, pairs = given.get(key), rope.width // 2
     fits = isinstance(listed, list) and len(listed) == pairs
     if not fits or not all(type(one) in (int, float) and _MIN_FACTOR <= one < _STANDSTILL for one in given[key]):
@@ -261,7 +261,7 @@ def _listed_divisors(given: Metadata, key: str, rope: Rope) -> Floats:
     return np.array(listed, np.float32)
 
 
-def rope_tensors_from_hf(config: Metadata, rope: Rope) -> dict[str, Floats]:
+def rope_tensors_from_hf(config: Metadata, rope: RopeConfig) -> dict[str, Floats]:
     """The divisors, for the kinds of RoPE that have them."""
     kind, given = hf_rope_parameters(config)
     if kind == "longrope":

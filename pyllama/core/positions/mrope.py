@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from pyllama.core.layers.rope import hf_rope_parameters
-from pyllama.core.layers.standard import require_setting
+from pyllama.core.hparams import require_setting
+from pyllama.core.positions.rope import hf_rope_parameters
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array
