@@ -10,9 +10,9 @@ from pathlib import Path
 import include_api as api
 from benchmarks import files, pages
 from pyllama.backends.cpu.host import cpu_name
-from pyllama.common.generation import Engine, Limits, Reply, Request
+from pyllama.common.generation import Engine, GenerationParams, Reply
 from pyllama.common.sampling import SamplingOptions
-from pyllama.core.grammar import Constraint, constrained
+from pyllama.core.grammar import Constraint
 
 MAX_TOKENS = 160
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -66,11 +66,11 @@ def measure(engine: Engine, question: str, constraint: Constraint, rounds: int) 
     prompt = vocab.tokenize(CHAT.format(question), False, True)
     for seed in range(rounds + 1):
         options, started = SamplingOptions(seed=seed), time.perf_counter()
-        sampler = constrained(options.chain(vocab), vocab, constraint)
+        job = engine.job(prompt, GenerationParams(options, constraint=constraint, max_tokens=MAX_TOKENS))
         setup = time.perf_counter() - started
-        (bound,) = engine.run([Request(prompt, sampler, Limits(MAX_TOKENS))])
-        endless = replace(options, ignore_eos=True).chain(vocab)
-        (free,) = engine.run([Request(prompt, endless, Limits(len(bound.tokens)))])
+        engine.finish([job])
+        bound, endless = job.reply, replace(options, ignore_eos=True)
+        (free,) = engine.run([(prompt, GenerationParams(endless, max_tokens=len(bound.tokens)))])
         if seed:
             timings.tokens.append(len(bound.tokens))
             timings.free.append(speed(free))

@@ -18,7 +18,7 @@ import include_api as api
 from benchmarks import pages
 from benchmarks.gpu.models import MODELS, RandomModel
 from pyllama.backends.devices import named_device
-from pyllama.common.generation import Engine, Limits, Request
+from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.sampling import SamplingOptions
 from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
 from tests.gpu.cuda import emulation
@@ -137,10 +137,10 @@ class Host:
     def engine_token(self, count: int) -> float:
         """The same for a step of the generation loop, which also schedules, detokenizes and looks for stops."""
         engine = Engine(self._context())
-        engine.submit(job := engine.job(Request([300] * DEPTH, SamplingOptions(seed=1).chain(self._vocab), Limits())))
+        engine.submit(job := engine.job([300] * DEPTH, GenerationParams(SamplingOptions(seed=1))))
         seconds = _mean_seconds(engine.step, count)
-        if job.reply.ending:
-            raise SystemExit(f"error: the reply ended early: {job.reply.error or job.reply.ending}")
+        if job.reply.finish_reason:
+            raise SystemExit(f"error: the reply ended early: {job.reply.error or job.reply.finish_reason}")
         return seconds
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -12,11 +13,27 @@ PATTERN_FAULTS = (re.error, ValueError, OverflowError, RecursionError)
 
 
 class LlamaError(Exception):
-    """The base of all of pyllama's exceptions."""
+    """The base of all of pyllama's exceptions. `field` is the part of a request that is at fault, if that is known."""
+
+    field: str | None = None
+
+    def __str__(self) -> str:
+        return super().__str__() if self.field is None else f"{self.field}: {super().__str__()}"
 
 
 class ArgumentError(LlamaError, ValueError):
     """A value, shape or index that the call cannot take."""
+
+
+class FieldError(ArgumentError):
+    """A bad value of a request's field. `problem` goes on from the field's name, which a front end may replace."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+
+    def __str__(self) -> str:
+        return f"{self.field} {self.args[1]}"
 
 
 class HandleError(LlamaError, TypeError):
@@ -69,6 +86,16 @@ class StateError(LlamaError):
 
 class CancelledError(LlamaError):
     """Work that was cancelled before it had any result to give."""
+
+
+@contextmanager
+def field_errors(field: str) -> Iterator[None]:
+    """Marks the errors that are raised inside as faults of `field`."""
+    try:
+        yield
+    except LlamaError as error:
+        error.field = field
+        raise
 
 
 def freeing_on_failure(function: Callable[P, T]) -> Callable[P, T]:

@@ -6,10 +6,9 @@ from typing import Literal
 
 from pyllama.api.context import llama_context
 from pyllama.api.state import llama_state_save_file, load_prompt
-from pyllama.common.generation import Engine, Limits, Reply, Request
+from pyllama.common.generation import Engine, GenerationParams, Reply
 from pyllama.common.generation.media import has_images, text_end
 from pyllama.common.generation.slots import common_length
-from pyllama.core.sampling.choosers import Greedy
 from pyllama.files import check_output
 
 log = logging.getLogger(__name__)
@@ -47,7 +46,7 @@ class PromptCache:
             self._saves = "nothing"
         if common_length(self._saved, prompt) == len(prompt):
             return None
-        [reading] = self._engine.run([Request(prompt, Greedy(), Limits(0))])
+        [reading] = self._engine.run([(prompt, GenerationParams(max_tokens=0))])
         self._engine.export(prompt, self._save)
         return reading
 

@@ -14,7 +14,7 @@ from pyllama.core.sampling.filters import MinP, TopK, TopNSigma, TopP, Typical, 
 from pyllama.core.sampling.infill import Infill
 from pyllama.core.sampling.reweighting import DynamicTemperature, LogitBias, Penalties, Temperature
 from pyllama.core.tokenizer import Vocab
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, FieldError
 from pyllama.ggml.gguf.metadata import Metadata
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def sampler_name(spelling: str) -> str:
     """The usual name of a sampler. Case, dashes and underscores do not matter."""
     name = _SPELLINGS.get(str(spelling).strip().lower().replace("-", "").replace("_", ""))
     if name is None:
-        raise ArgumentError(f"samplers has the unknown name {spelling!r:.80}; the names are {', '.join(_STEPS)}")
+        raise FieldError("samplers", f"has the unknown name {spelling!r:.80}; the names are {', '.join(_STEPS)}")
     return name
 
 
@@ -96,7 +96,7 @@ def samplers_from_letters(text: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """A window (`penalty_last_n`, `dry_penalty_last_n`) of -1 covers every token."""
+    """The settings of the sampler chain. A window (`penalty_last_n`, `dry_penalty_last_n`) of -1 covers every token."""
 
     seed: int = RANDOM_SEED
     temp: float = 0.8
@@ -133,12 +133,12 @@ class SamplingOptions:
             if known.type in (int, float):
                 _check_number(known.name, getattr(self, known.name), known.type is int)
         if finite("penalty_repeat", self.penalty_repeat) <= 0:
-            raise ArgumentError(f"penalty_repeat must be above 0, but is {self.penalty_repeat}")
+            raise FieldError("penalty_repeat", f"must be above 0, but is {self.penalty_repeat}")
         _check_biases(self.logit_bias)
         for name in ("samplers", "dry_sequence_breakers"):
             texts = getattr(self, name)
             if not isinstance(texts, list | tuple) or not all(isinstance(text, str) and text for text in texts):
-                raise ArgumentError(f"{name} must be a list of strings that are not empty, but is {texts!r:.80}")
+                raise FieldError(name, f"must be a list of strings that are not empty, but is {texts!r:.80}")
         object.__setattr__(self, "samplers", tuple(map(sampler_name, self.samplers)))
 
     def with_advice(self, metadata: Metadata) -> Self:
@@ -178,7 +178,7 @@ class SamplingOptions:
 
     def _biases(self, vocab: Vocab) -> Sampler:
         if unknown := [token for token in self.logit_bias if not 0 <= token < len(vocab)]:
-            raise ArgumentError(f"logit_bias has the token {unknown[0]}, but ids run from 0 to {len(vocab) - 1}")
+            raise FieldError("logit_bias", f"has the token {unknown[0]}, but ids run from 0 to {len(vocab) - 1}")
         banned = [*vocab.suppressed, *(vocab.roles.endings if self.ignore_eos else ())]
         return LogitBias({**self.logit_bias, **dict.fromkeys(banned, -math.inf)})
 
@@ -199,14 +199,14 @@ def _check_number(name: str, value: Any, is_integer: bool) -> None:
     (integer if is_integer else finite)(name, value)
     lowest, highest = _RANGES.get(name, (-math.inf, math.inf))
     if value < lowest:
-        raise ArgumentError(f"{name} must be at least {lowest}, but is {value}")
+        raise FieldError(name, f"must be at least {lowest}, but is {value}")
     if value > highest:
-        raise ArgumentError(f"{name} must be at most {highest}, but is {value}")
+        raise FieldError(name, f"must be at most {highest}, but is {value}")
 
 
 def _check_biases(biases: Mapping[int, float]) -> None:
     if not isinstance(biases, Mapping):
-        raise ArgumentError(f"logit_bias must map token ids to numbers, but is {biases!r:.80}")
+        raise FieldError("logit_bias", f"must map token ids to numbers, but is {biases!r:.80}")
     for token, bias in biases.items():
         integer("a token of logit_bias", token)
         if not isinstance(bias, numbers.Real) or bias != -math.inf:

@@ -8,7 +8,7 @@ from pyllama import Llama
 from pyllama.api.context import core_context
 from pyllama.api.model import core_model, model_handle
 from pyllama.backends.cpu import CpuBackend
-from pyllama.common.generation import Engine, Limits, Request, Speculation
+from pyllama.common.generation import Engine, GenerationParams, Speculation
 from pyllama.common.generation.speculative.cost_model import Costs
 from pyllama.common.generation.speculative.draft_model import DraftModel
 from pyllama.common.sampling import SamplingOptions
@@ -173,9 +173,12 @@ def test_an_attached_sampler_shows_the_same_candidates(models, card, steps, nbyt
 def test_the_engine_downloads_only_the_rows_of_a_reply_with_logprobs(models, card):
     def replies(model):
         loop = Engine(engine.context(model, n_seq_max=3))
-        chains = [SamplingOptions(seed=seed, ignore_eos=True).chain(loop.vocab) for seed in range(3)]
-        requests = [Request(PROMPT[at:], chain, Limits(9), odds=None if at else 2) for at, chain in enumerate(chains)]
-        return [(reply.tokens, reply.odds) for reply in loop.run(requests)]
+        chains = [SamplingOptions(seed=seed, ignore_eos=True) for seed in range(3)]
+        requests = [
+            (PROMPT[at:], GenerationParams(chain, max_tokens=9, logprobs=None if at else 2))
+            for at, chain in enumerate(chains)
+        ]
+        return [(reply.tokens, reply.logprobs) for reply in loop.run(requests)]
 
     assert replies(models[0]) == replies(models[1])
     assert downloaded(card) == 9 * (3 * TOP + ROW)
@@ -188,7 +191,7 @@ def test_a_draft_model_and_the_rows_that_check_it_need_only_candidates(models, c
     def reply(model, speculation):
         loop = Engine(engine.context(model), speculation)
         costs.append(loop._speculator.costs)
-        return loop.run([Request(PROMPT, SamplingOptions(temp=0, ignore_eos=True).chain(loop.vocab), Limits(30))])[0]
+        return loop.run([(PROMPT, GenerationParams(SamplingOptions(temp=0, ignore_eos=True), max_tokens=30))])[0]
 
     drafted = reply(models[0], Speculation(draft=engine.context(models[0])))
     assert drafted.tokens == reply(models[1], None).tokens
@@ -209,7 +212,7 @@ def test_a_draft_model_drafts_no_more_than_a_pass_has_room_for(models, monkeypat
     monkeypatch.setattr(Costs, "of", lambda self, size: 1.0 if self is loop._speculator.costs else 0.001)
     monkeypatch.setattr(DraftModel, "draft", lambda self, texts: drafted.extend(texts) or propose(self, texts))
     greedy = SamplingOptions(temp=0, ignore_eos=True)
-    jobs = [loop.job(Request([300 + at], greedy.chain(loop.vocab), Limits())) for at in range(n_replies)]
+    jobs = [loop.job([300 + at], GenerationParams(greedy)) for at in range(n_replies)]
     loop.submit(*jobs)
     for _ in range(6):
         loop.step()
@@ -222,7 +225,7 @@ def test_llama_generates_from_candidates_and_still_has_its_scores(path, card):
         llama = Llama(str(path), n_gpu_layers=n_gpu_layers, n_ctx=128, seed=1, verbose=False)
         tokens = [token for _, token in zip(range(9), llama.generate(PROMPT, repeat_penalty=1.1), strict=False)]
         assert downloaded(card) == (9 * TOP if n_gpu_layers else 0)
-        llama.engine.run([Request(PROMPT[::-1], chain_of(USUAL)._target, Limits(3))])
+        llama.engine.run([(PROMPT[::-1], GenerationParams(SamplingOptions(seed=1), max_tokens=3))])
         return tokens, llama.scores[llama.n_tokens - 1].tolist(), llama(PROMPT, max_tokens=9)["choices"][0]["text"]
 
     assert results(0) == results(99)

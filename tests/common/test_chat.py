@@ -6,11 +6,10 @@ import jsonschema
 import pytest
 
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, choose_template
-from pyllama.common.generation import Engine, Limits, Request
+from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.chat.builtin_templates import LAYOUTS
 from pyllama.core.chat.template import ChatTemplate
-from pyllama.core.grammar import constrained
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, TemplateError
 from pyllama.ggml import GgufFile
@@ -209,9 +208,9 @@ def test_a_model_that_knows_nothing_of_tools_calls_one_and_takes_its_result(smol
 
     def answer(messages, choice):
         prompt = chat.prepare(ChatRequest(messages, tools, choice))
-        sampler = constrained(SamplingOptions(temp=0).chain(loop.vocab), loop.vocab, prompt.constraint)
+        params = prompt.applied_to(GenerationParams(SamplingOptions(temp=0), max_tokens=40))
         parser = prompt.parser()
-        for chunk in loop.stream(loop.job(Request(prompt.tokens, sampler, Limits(40, prompt.stops), prompt.shown))):
+        for chunk in loop.stream(loop.job(prompt.tokens, params)):
             parser.push(chunk.text)
         parser.push("", last=True)
         return parser.message()

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from pyllama.common.chat import ChatPrompt
 from pyllama.common.chat import syntaxes as marks
-from pyllama.common.chat.request import Demands
-from pyllama.common.chat.syntaxes import HARMONY, SYNTAXES, THOUGHTS, ReplyForm
+from pyllama.common.chat.request import ReplyConstraints
+from pyllama.common.chat.syntaxes import HARMONY, SYNTAXES, ReplyForm
+from pyllama.common.generation.reasoning_budget import REASONING_TAGS
 from tests.support import chats
 from tests.support.chats import decoded, parsed
 
@@ -27,7 +28,7 @@ values = st.recursive(
 
 
 def prompt_of(form, functions=FUNCTIONS, choice="auto"):
-    return ChatPrompt([], "", None, [], frozenset(), form, Demands(functions, choice, True, None))
+    return ChatPrompt([], "", None, [], frozenset(), form, ReplyConstraints(functions, choice, True, None))
 
 
 def form_of(syntax, **more):
@@ -48,7 +49,7 @@ def divided(data, text):
 
 @st.composite
 def forms(draw):
-    syntax, thought = draw(st.sampled_from((*ALL, None))), draw(st.none() | st.sampled_from(THOUGHTS))
+    syntax, thought = draw(st.sampled_from((*ALL, None))), draw(st.none() | st.sampled_from(REASONING_TAGS))
     has_channels = syntax is HARMONY or draw(st.integers(0, 7)) == 7
     is_thinking = bool(thought or has_channels) and draw(st.booleans())
     continues = ("reasoning" if is_thinking else "answer") if draw(st.integers(0, 3)) == 3 else None
@@ -89,7 +90,7 @@ def test_any_arguments_come_back(syntax, arguments, data):
 
 
 @settings(max_examples=50)
-@given(st.sampled_from((*THOUGHTS, marks.ANALYSIS)), texts, texts, st.data())
+@given(st.sampled_from((*REASONING_TAGS, marks.ANALYSIS)), texts, texts, st.data())
 def test_any_reasoning_is_parted_from_any_answer(thought, reasoning, answer, data):
     has_channels = thought is marks.ANALYSIS
     header = f"{marks.NEXT_MESSAGE}{marks.CHANNEL}final{marks.BODY}" * has_channels

@@ -110,7 +110,7 @@ def test_refusals_name_the_image(vocab, tmp_path):
     for url in (str(path), path.as_uri(), "data:image/png;base64,AAAA"):
         with pytest.raises(ArgumentError, match=r"messages\[0\].content\[0\]: "):
             prepare(vocab, CHATML, {"role": "user", "content": [{"type": "image_url", "image_url": url}]})
-    with pytest.raises(TemplateError, match=r"does not show the image of messages\[0\]"):
+    with pytest.raises(TemplateError, match=r"^messages\[0\].*does not show the image"):
         prepare(vocab, "{{ messages[-1].content }}", user(ONE), user("b"))
     with pytest.raises(ContextFullError, match="more than 44 tokens in its 9 images, but the context holds 30"):
         prepare(vocab, CHATML, user(*[ONE] * 9), room=30)

@@ -7,7 +7,7 @@ import pytest
 
 import include_api as api
 from pyllama.api.context import core_context
-from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
+from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
 from pyllama.common.generation.speculative.cost_model import Costs
 from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.prompt_cache import PromptCache
@@ -38,8 +38,8 @@ def free_guesses(monkeypatch):
 
 
 def asking(loop, prompt, count=6, keep=None, temp=0.0):
-    sampler = SamplingOptions(seed=1, ignore_eos=True, temp=temp).chain(loop.vocab)
-    return Request(prompt, sampler, Limits(count, keep=keep), odds=2)
+    sampling = SamplingOptions(seed=1, ignore_eos=True, temp=temp)
+    return prompt, GenerationParams(sampling, max_tokens=count, keep=keep, logprobs=2)
 
 
 def ask(loop, prompt, *arguments, **options):
@@ -52,7 +52,7 @@ def test_prompts_resume_near_where_they_part_from_earlier_ones(opened, kind):
 
     def cached(prompt):
         warm, cold = ask(loop, prompt), ask(opened(kind, n_ubatch=512)[0], prompt)
-        assert warm.odds == cold.odds
+        assert warm.logprobs == cold.logprobs
         return warm.cached_tokens
 
     reply = ask(loop, first, 250)
@@ -87,7 +87,7 @@ def test_a_long_chat_keeps_few_snapshots(opened):
 def test_rejected_guesses_cost_no_second_reading(opened, kind):
     (loop, ctx), prompt = opened(kind, drafts=True), text(0, 300)
     reply, plain = (ask(each, prompt, 60, temp=0.3) for each in (loop, opened(kind)[0]))
-    assert reply.odds == plain.odds
+    assert reply.logprobs == plain.logprobs
     assert 0 < reply.accepted < reply.drafted
     own, draft = (core_context(each).timings for each in (ctx, loop.speculation.draft))
     assert own.prompt_tokens + own.generated_tokens <= 300 + 60 + reply.drafted - reply.accepted
@@ -96,7 +96,7 @@ def test_rejected_guesses_cost_no_second_reading(opened, kind):
 
 @pytest.mark.usefixtures("free_guesses")
 def test_large_states_allow_fewer_guesses(opened, monkeypatch):
-    monkeypatch.setattr("pyllama.common.generation.slots._GUESS_BYTES", 0)
+    monkeypatch.setattr("pyllama.common.generation.slots._DRAFT_STATE_BYTES", 0)
     reply = ask(opened("Recurrent", drafts=True)[0], text(0, 10), 13)
     assert (reply.drafted, reply.accepted) == (9, 9)  # one token from the prompt, and three batches of four
 
@@ -112,7 +112,7 @@ def test_no_token_changes_however_crowded(opened, kind):
     )
     for prompt, reply in zip(prompts, loop.run([asking(loop, one, 50, temp=0.3) for one in prompts]), strict=True):
         alone.slots.truncate(alone.slots.all[0], 0)
-        assert reply.odds == ask(alone, prompt, 50, temp=0.3).odds
+        assert reply.logprobs == ask(alone, prompt, 50, temp=0.3).logprobs
 
 
 def test_a_window_that_cannot_be_shifted_is_read_again(opened):
@@ -120,13 +120,13 @@ def test_a_window_that_cannot_be_shifted_is_read_again(opened):
     reply = ask(loop, prompt, 12, keep=4)
     shortened = prompt[:4] + prompt[152:] + reply.tokens[:6]
     assert reply.was_shifted
-    assert reply.odds[6:] == ask(opened("Windowed")[0], shortened).odds
+    assert reply.logprobs[6:] == ask(opened("Windowed")[0], shortened).logprobs
 
 
 def test_states_carry_on_across_a_shift(opened):
     reply = ask(opened("Recurrent", n_ctx=64)[0], text(0, 60), 80, keep=4)
     assert reply.was_shifted
-    assert reply.odds == ask(opened("Recurrent")[0], text(0, 60), 80).odds
+    assert reply.logprobs == ask(opened("Recurrent")[0], text(0, 60), 80).logprobs
 
 
 @every_kind
@@ -135,7 +135,7 @@ def test_a_prompt_cache_keeps_the_snapshots(opened, kind, tmp_path):
         loop, ctx = opened(kind)
         reading = PromptCache(tmp_path / "cache", "the first prompt", ctx, loop).keep_prompt(prompt)
         reply = ask(loop, prompt)
-        return (reading or reply).cached_tokens, reply.odds
+        return (reading or reply).cached_tokens, reply.logprobs
 
     (_, cold), warm = run(text(0, 400)), run(text(0, 400))
     assert warm == (399, cold)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import include_api as api
-from pyllama.common.generation import Engine, Limits, Request
+from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.generation.slots import common_length
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.sampling.base import Sampler
@@ -30,12 +30,13 @@ def opened(model, **params):
 
 
 def asking(loop, prompt, *limits, sampler=None, **more):
-    sampler = sampler or SamplingOptions(seed=len(prompt), ignore_eos=True).chain(loop.vocab)
-    return Request(prompt, sampler, Limits(*limits), **more)
+    more |= dict(zip(("max_tokens", "stops", "stop_rule", "keep"), limits, strict=False))
+    sampling = SamplingOptions(seed=len(prompt), ignore_eos=True)
+    return prompt, GenerationParams(sampling, wrap_sampler=sampler and (lambda _: sampler), **more)
 
 
 def run(loop, prompt, *limits, **more):
-    job = loop.job(asking(loop, prompt, *limits, **more))
+    job = loop.job(*asking(loop, prompt, *limits, **more))
     assert "".join(chunk.text for chunk in loop.stream(job)) == job.reply.text
     return job.reply
 
@@ -46,7 +47,7 @@ def test_a_reply_cut_inside_a_character_streams_as_it_reads(smol, count):
     tokens = [*vocab.tokenize("🦙歪é", False, False), vocab.eos]
     reply = run(opened(smol), [5], count, sampler=Forced(tokens))
     assert reply.text == vocab.detokenize(tokens[:count], False, False).decode(errors="replace")
-    assert reply.ending == ("token limit" if count < 99 else "end of generation")
+    assert reply.finish_reason == ("token limit" if count < 99 else "end of generation")
 
 
 @pytest.mark.parametrize(("stop", "text"), [("o th", "one tw"), ("three!", "one two three"), ("tw", "one ")])
@@ -60,7 +61,7 @@ def test_stop_strings_cut_across_tokens(smol, stop, text):
 @pytest.mark.parametrize(("count", "replied"), [(127, 2), (128, 1)])
 def test_a_reply_ends_where_the_context_does(tiny_model, count, replied):
     reply = run(opened(tiny_model, n_ctx=128), [5] * count)
-    assert (len(reply.tokens), reply.ending) == (replied, "context full")
+    assert (len(reply.tokens), reply.finish_reason) == (replied, "context full")
 
 
 @pytest.mark.parametrize("count", [129, 500])
@@ -100,10 +101,10 @@ def test_jobs_with_one_long_prefix_read_it_once(tiny_model):
 
 def test_a_stream_of_short_prompts_does_not_keep_a_long_one_waiting(tiny_model):
     loop = opened(tiny_model, n_seq_max=2, n_ubatch=16)
-    loop.submit(long := loop.job(asking(loop, tiny.TOKENS[:160], 1)))
+    loop.submit(long := loop.job(*asking(loop, tiny.TOKENS[:160], 1)))
     for token in range(3, 25):
         loop.run([asking(loop, [token] * 16, 1)])
-    assert long.reply.ending == "token limit"
+    assert long.reply.finish_reason == "token limit"
 
 
 def test_an_empty_prompt_blames_a_missing_bos_only_if_there_is_none(tiny_model):
@@ -119,7 +120,7 @@ def test_two_conversations_both_stay_cached(tiny_model):
 @pytest.mark.parametrize("sequences", [1, 2])
 def test_a_stream_that_is_left_waiting_holds_up_nothing_and_goes_on_later(tiny_model, sequences):
     loop = opened(tiny_model, n_ctx=100, n_seq_max=sequences)
-    job = loop.job(asking(loop, tiny.TOKENS[:50], 40))
+    job = loop.job(*asking(loop, tiny.TOKENS[:50], 40))
     chunks = loop.stream(job)
     next(chunks)
     made = len(job.reply.tokens)
@@ -143,28 +144,28 @@ def test_a_cancelled_job_stops_within_a_micro_batch_of_its_prompt(tiny_model):
         loop.cancel_all()
 
     reply = run(loop, tiny.TOKENS[:90], 5, watch=watch)
-    assert (reply.ending, reply.tokens, seen) == ("cancelled", [], list(range(16)))
+    assert (reply.finish_reason, reply.tokens, seen) == ("cancelled", [], list(range(16)))
     assert run(loop, tiny.TOKENS[:90], 5).cached_tokens == 16
 
 
 def test_a_sampler_that_fails_ends_only_its_job(tiny_model):
     loop = opened(tiny_model, n_seq_max=2)
-    bad, good = loop.job(asking(loop, [5], 9, sampler=Forced([7, -5]))), loop.job(asking(loop, [6], 9))
+    bad, good = loop.job(*asking(loop, [5], 9, sampler=Forced([7, -5]))), loop.job(*asking(loop, [6], 9))
     loop.submit(bad)
     loop.finish([good])
-    assert (bad.reply.ending, len(good.reply.tokens)) == ("failed", 9)
+    assert (bad.reply.finish_reason, len(good.reply.tokens)) == ("failed", 9)
     assert "picked no token" in str(bad.reply.error)
 
 
 def test_odds_are_those_of_the_logits_even_with_a_cached_prompt(tiny_model):
     loop, prompt = opened(tiny_model), tiny.TOKENS[:80]
     run(loop, prompt, 1)
-    reply = run(loop, prompt, 5, odds=3, prompt_odds=True)
+    reply = run(loop, prompt, 5, logprobs=3, prompt_logprobs=True)
     tokens = prompt + reply.tokens
     expected = engine.log_softmax(engine.decode_all(engine.context(tiny_model), tokens[:-1]))
-    for odds, token, row in zip(reply.prompt_odds + reply.odds, tokens[1:], expected, strict=True):
-        assert (odds.token, odds.logprob) == (token, pytest.approx(row[token], abs=1e-5))
-        assert [other for other, _ in odds.likeliest] == np.argsort(-row)[:3].tolist()
+    for logprobs, token, row in zip(reply.prompt_logprobs + reply.logprobs, tokens[1:], expected, strict=True):
+        assert (logprobs.token, logprobs.logprob) == (token, pytest.approx(row[token], abs=1e-5))
+        assert [other for other, _ in logprobs.top] == np.argsort(-row)[:3].tolist()
 
 
 def test_a_wrong_token_is_refused_before_it_can_fail_a_batch(tiny_model):

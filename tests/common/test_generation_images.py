@@ -7,11 +7,10 @@ import pytest
 
 from pyllama.api.model import core_model
 from pyllama.api.vision import load_vision
-from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
+from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
 from pyllama.common.generation.media import cut_before, text_only, with_cells
 from pyllama.common.generation.speculative.cost_model import Costs
 from pyllama.common.prompts import prompt_with_images
-from pyllama.core.sampling.choosers import Greedy
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, UnsupportedError
 from tests.support import engine, projectors, seeing
@@ -56,7 +55,7 @@ def chunk(seed, tiles=2):
 
 
 def request(parts, count=4, keep=None, **more):
-    return Request(with_cells(parts), Greedy(), Limits(count, keep=keep), **more)
+    return with_cells(parts), GenerationParams(max_tokens=count, keep=keep, **more)
 
 
 def ask(loop, parts, count=4, **more):
@@ -114,19 +113,21 @@ def test_requests_that_come_together_share_an_image(make, vision, forgetful):
 def test_a_job_that_makes_way_gives_the_same_reply_and_encodes_once(make, vision):
     prompts = [[5, chunk(1), 7], [6, chunk(2), 7]]
     loop = make(n_ctx=64)
-    suspended, suspend = [], loop.schedule.suspend
-    loop.schedule.suspend = lambda job: (suspended.append(job), suspend(job))
-    replies = loop.run([request(parts, loop.room - 12) for parts in prompts])
-    assert suspended
+    preempted, preempt = [], loop.scheduler.preempt
+    loop.scheduler.preempt = lambda job: (preempted.append(job), preempt(job))
+    replies = loop.run([request(parts, loop.max_seq_len - 12) for parts in prompts])
+    assert preempted
     assert vision.n_encoded == 2
-    assert [reply.tokens for reply in replies] == [ask(make(), parts, loop.room - 12).tokens for parts in prompts]
+    assert [reply.tokens for reply in replies] == [
+        ask(make(), parts, loop.max_seq_len - 12).tokens for parts in prompts
+    ]
 
 
 def test_a_step_encodes_one_chunk_while_replies_go_on_and_a_cancelled_job_stops(make, vision):
     loop, shown = make(), []
-    text = loop.job(request(TEXT, 20))
-    first = loop.job(request([*map(chunk, range(5)), 7], on_image=lambda *counts: shown.append(counts)))
-    second = loop.job(request([*map(chunk, range(5, 10)), 7]))
+    text = loop.job(*request(TEXT, 20))
+    first = loop.job(*request([*map(chunk, range(5)), 7], on_image=lambda *counts: shown.append(counts)))
+    second = loop.job(*request([*map(chunk, range(5, 10)), 7]))
     loop.submit(text, first, second)
     for step in range(1, 5):
         loop.step()
@@ -134,7 +135,7 @@ def test_a_step_encodes_one_chunk_while_replies_go_on_and_a_cancelled_job_stops(
     first.cancel()
     second.cancel()
     loop.step()
-    assert (first.reply.ending, vision.n_encoded, len(text.reply.tokens)) == ("cancelled", 4, 5)
+    assert (first.reply.finish_reason, vision.n_encoded, len(text.reply.tokens)) == ("cancelled", 4, 5)
     assert shown[:2] == [(0, 5), (1, 5)]
 
 
@@ -142,12 +143,12 @@ def test_a_step_encodes_one_chunk_while_replies_go_on_and_a_cancelled_job_stops(
 def test_a_shift_cuts_no_chunk(make, keep, tiles):
     loop = make(n_ctx=64)
     parts = [5, chunk(1, tiles), chunk(2, 5), 7]
-    job = loop.job(request(parts, loop.room, keep))
+    job = loop.job(*request(parts, loop.max_seq_len, keep))
     loop.submit(job)
     while not job.reply.was_shifted:
         assert loop.step()
     assert loop.slots.all[0].tokens == job.tokens[:-1]
-    loop.job(Request(job.tokens, Greedy()))  # which refuses a part of a chunk
+    loop.job(job.tokens, GenerationParams())  # which refuses a part of a chunk
 
 
 def test_a_slot_is_never_truncated_inside_a_chunk(make):
@@ -171,12 +172,13 @@ def test_guesses_come_from_the_text_and_change_nothing(make, loaded, monkeypatch
     assert reply.tokens == ask(make(n_ctx=1024), parts, 60).tokens
 
 
-def test_samplers_and_stop_rules_see_only_text(make):
+def test_stop_rules_see_only_text(make):
     loop, prompt, seen = make(), with_cells([5, chunk(1), 7]), []
-    assert loop.history(prompt) == [5, 7]
-    [reply] = loop.run([Request(prompt, Greedy(), Limits(1, stop_rule=lambda tokens, _: seen.append(tokens)), odds=2)])
+    [reply] = loop.run(
+        [(prompt, GenerationParams(max_tokens=1, stop_rule=lambda tokens, _: seen.append(tokens), logprobs=2))]
+    )
     assert seen == [[5, 7, *reply.tokens]]
-    assert len(reply.odds[0].likeliest) == 2
+    assert len(reply.logprobs[0].top) == 2
 
 
 def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded, vision):
@@ -184,13 +186,13 @@ def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded,
     with pytest.raises(ContextFullError, match="the prompt has 281 tokens, but the context holds 256"):
         ask(loop, [5, chunk(1, 70)])
     with pytest.raises(UnsupportedError, match="probabilities of each token is not supported"):
-        ask(loop, [5, chunk(1), 7], prompt_odds=True)
+        ask(loop, [5, chunk(1), 7], prompt_logprobs=True)
     with pytest.raises(UnsupportedError, match="saving the cache is not supported"):
         loop.export(prompt, print)
     with pytest.raises(ArgumentError, match="only a part of the image"):
-        loop.job(Request(prompt[:4], Greedy()))
+        loop.job(prompt[:4], GenerationParams())
     with pytest.raises(ArgumentError, match="there is no token -"):
-        loop.job(Request(prompt[2:], Greedy()))
+        loop.job(prompt[2:], GenerationParams())
     with pytest.raises(ArgumentError, match="no vision projector"):
         ask(Engine(engine.context(loaded[0])), [5, chunk(1)])
     assert vision.n_encoded == 0

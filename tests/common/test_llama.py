@@ -68,13 +68,13 @@ def test_streamed_chunks_join_to_the_whole(llm, said, options, expected):
 
 
 def test_logprobs_of_a_prompt_and_its_reply(llm, smol):
-    odds = llm(FRANCE, max_tokens=1, temperature=0, echo=True, logprobs=2)["choices"][0]["logprobs"]
+    logprobs = llm(FRANCE, max_tokens=1, temperature=0, echo=True, logprobs=2)["choices"][0]["logprobs"]
     tokens = llm.tokenize(f"{FRANCE} Paris")
     expected = engine.log_softmax(engine.decode_all(engine.context(smol), tokens))[range(5), tokens[1:]]
-    assert odds["tokens"] == ["The", " capital", " of", " France", " is", " Paris"]
-    assert odds["text_offset"] == [0, 3, 11, 14, 21, 24]
-    assert odds["token_logprobs"] == [None, *(pytest.approx(value, abs=1e-5) for value in expected)]
-    assert (odds["top_logprobs"][0], next(iter(odds["top_logprobs"][-1]))) == (None, " Paris")
+    assert logprobs["tokens"] == ["The", " capital", " of", " France", " is", " Paris"]
+    assert logprobs["text_offset"] == [0, 3, 11, 14, 21, 24]
+    assert logprobs["token_logprobs"] == [None, *(pytest.approx(value, abs=1e-5) for value in expected)]
+    assert (logprobs["top_logprobs"][0], next(iter(logprobs["top_logprobs"][-1]))) == (None, " Paris")
     np.testing.assert_allclose(llm.prompt_logprobs(tokens), expected, atol=1e-5)
 
 

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 import include_api as api
 from pyllama import Llama, LlamaMultiTokenPrediction
-from pyllama.common.generation import Engine, Limits, Speculation
+from pyllama.common.generation import Engine, GenerationParams, Speculation
 from pyllama.common.generation.speculative.speculation import mtp_layer
 from pyllama.ggml import GgufFile, constant
 from tests.common.test_speculation import SAMPLING, asking, essence, priced  # noqa: F401 - a fixture
@@ -73,7 +73,7 @@ def test_mtp_changes_no_token_however_crowded(file_of, seed):
     asked = [
         (
             TOKENS[: rng.choice([1, 70])] + rng.choices(range(3, 9), k=rng.randint(0, 30)),
-            Limits(rng.randint(1, 120)),
+            GenerationParams(max_tokens=rng.randint(1, 120)),
             rng.choice(SAMPLING),
         )
         for _ in range(7)
@@ -88,7 +88,9 @@ def test_mtp_changes_no_token_however_crowded(file_of, seed):
 def test_where_drafts_do_not_pay_a_reply_only_tries_a_few(file_of, priced):  # noqa: F811
     priced(1.1)
     loop = predicting(engine.load(file_of(edit=_agreeing)))
-    assert [loop.run([asking(loop, TOKENS[:n], Limits(40), temp=0)])[0].drafted for n in (9, 1)] == [4, 4]
+    assert [
+        loop.run([asking(loop, TOKENS[:n], GenerationParams(max_tokens=40), temp=0)])[0].drafted for n in (9, 1)
+    ] == [4, 4]
 
 
 def test_the_layer_is_loaded_only_for_drafting_and_changes_no_logit(file_of):
@@ -115,7 +117,9 @@ def test_a_damaged_layer_ends_only_the_drafting(file_of, tmp_path, caplog):
     damage = {"blk.3.nextn.enorm.weight": constant(np.full(64, np.nan, np.float32))}
     model = engine.load(engine.rewrite(file_of(), tmp_path / "damaged.gguf", tensors=damage))
     loops = predicting(model), Engine(engine.context(model))
-    reply, expected = (loop.run([asking(loop, TOKENS[:9], Limits(20), temp=0)])[0] for loop in loops)
+    reply, expected = (
+        loop.run([asking(loop, TOKENS[:9], GenerationParams(max_tokens=20), temp=0)])[0] for loop in loops
+    )
     assert essence(reply) == essence(expected)
     assert "the MTP layer is no longer used" in caplog.text
 
@@ -160,7 +164,7 @@ def test_drafting_goes_on_after_a_restored_state_and_a_context_shift(file_of):
         api.llama_state_seq_set_data(ctx := engine.context(model, n_ctx=64), api.llama_state_seq_get_data(saved, 0), 0)
         loop = Engine(ctx, Speculation(4, prediction=layer))
         loop.slots.adopt(loop.slots.all[0], TOKENS[:20])
-        replies += loop.run([asking(loop, TOKENS[:21], Limits(150, keep=4), temp=0)])
+        replies += loop.run([asking(loop, TOKENS[:21], GenerationParams(max_tokens=150, keep=4), temp=0)])
     reply, expected = replies
     assert (essence(reply), reply.cached_tokens, reply.was_shifted) == (essence(expected), 20, True)
     assert reply.accepted > 50  # more than there was room for before the first shift

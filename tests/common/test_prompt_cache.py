@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyllama.common.generation import Engine, Limits, Request
+from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.prompt_cache import PromptCache
-from pyllama.core.sampling.choosers import Greedy
 from pyllama.errors import StateError
 from tests.support import engine, tiny
 
@@ -20,7 +19,7 @@ def run(model, prompt, path=None, saves="nothing"):
     runner = Engine(ctx)
     cache = path and PromptCache(path, saves, ctx, runner)
     reading = cache and cache.keep_prompt(prompt)
-    [reply] = runner.run([Request(prompt, Greedy(), Limits(3))])
+    [reply] = runner.run([(prompt, GenerationParams(max_tokens=3))])
     if cache:
         cache.keep_reply(prompt + reply.tokens)
     return reply.tokens, (reading or reply).cached_tokens

@@ -8,7 +8,7 @@ import pytest
 
 from pyllama.api.context import core_context
 from pyllama.common.embedding import embed, pooling_steps
-from pyllama.common.generation.scheduler import Schedule
+from pyllama.common.generation.scheduler import Scheduler
 from pyllama.core.pooling import Pooling
 from pyllama.core.running import outputs
 from pyllama.core.running.heads import Head
@@ -39,13 +39,13 @@ def test_nothing_that_an_owner_sees_depends_on_another_owners_text(model, seed):
     def seen(secret):
         loop, rng, found = opened(model, n_ctx=1024, n_seq_max=3), random.Random(seed), []
         for _ in range(6):
-            theirs = loop.job(asking(loop, secret[: rng.randint(2, 150)], 2, owner="a"))
-            ours = loop.job(asking(loop, PROMPT[: rng.randint(2, 150)], 2, owner="b"))
+            theirs = loop.job(*asking(loop, secret[: rng.randint(2, 150)], 2, owner="a"))
+            ours = loop.job(*asking(loop, PROMPT[: rng.randint(2, 150)], 2, owner="b"))
             loop.submit(theirs)
             loop.submit(ours)
             steps = 0
-            while not (theirs.reply.ending and ours.reply.ending):
-                steps += not ours.reply.ending
+            while not (theirs.reply.finish_reason and ours.reply.finish_reason):
+                steps += not ours.reply.finish_reason
                 loop.step()
             found.append((ours.reply.cached_tokens, ours.reply.slot, ours.reply.tokens, steps))
         return found
@@ -72,14 +72,14 @@ def test_a_draft_model_reads_each_owners_prompt(model, tiny_path):
 def test_a_short_request_does_not_wait_for_a_request_of_many_prompts(model, params, length):
     loop = opened(model, **{"n_ctx": 1024} | params)
     prompts = [tiny.TOKENS[at : at + 60] for at in range(12)]
-    many = [loop.job(asking(loop, prompt, length)) for prompt in prompts]
-    short = loop.job(asking(loop, tiny.TOKENS[200:260], 1))
+    many = [loop.job(*asking(loop, prompt, length)) for prompt in prompts]
+    short = loop.job(*asking(loop, tiny.TOKENS[200:260], 1))
     loop.submit(*many)
     loop.step()
     loop.submit(short)
     for _ in range(4):
         loop.step()
-    assert short.reply.ending == "token limit"
+    assert short.reply.finish_reason == "token limit"
     while loop.step():
         pass
     alone = opened(model, n_ctx=1024)
@@ -88,24 +88,24 @@ def test_a_short_request_does_not_wait_for_a_request_of_many_prompts(model, para
 
 def test_a_request_of_many_prompts_is_not_starved_by_new_ones(model):
     loop = opened(model, n_ctx=256, n_seq_max=1)
-    many = [loop.job(asking(loop, [5 + at], 1)) for at in range(3)]
+    many = [loop.job(*asking(loop, [5 + at], 1)) for at in range(3)]
     loop.submit(*many)
     for _ in range(12):
-        loop.submit(loop.job(asking(loop, [9], 1)))
+        loop.submit(loop.job(*asking(loop, [9], 1)))
         loop.step()
-    assert all(job.reply.ending for job in many)
+    assert all(job.reply.finish_reason for job in many)
 
 
 def test_equal_requests_share_the_slots_without_trading_them(model, monkeypatch):
-    preempted, suspend = [], Schedule.suspend
-    monkeypatch.setattr(Schedule, "suspend", lambda self, job: (preempted.append(job), suspend(self, job)))
+    preempted, preempt = [], Scheduler.preempt
+    monkeypatch.setattr(Scheduler, "preempt", lambda self, job: (preempted.append(job), preempt(self, job)))
     loop = opened(model, n_ctx=1024, n_seq_max=5)
-    groups = [[loop.job(asking(loop, [first + at], 50)) for at in range(8)] for first in (10, 30)]
+    groups = [[loop.job(*asking(loop, [first + at], 50)) for at in range(8)] for first in (10, 30)]
     for jobs in groups:
         loop.submit(*jobs)
         for _ in range(10):
             loop.step()
-    assert [sum(job in loop.schedule.running for job in jobs) for jobs in groups] == [3, 2]
+    assert [sum(job in loop.scheduler.running for job in jobs) for jobs in groups] == [3, 2]
     assert len(preempted) == 2
 
 
@@ -120,15 +120,15 @@ def test_a_prompts_logits_come_a_few_rows_at_a_time_with_the_same_bits(model, mo
 
 def test_echoed_logprobs_of_a_large_vocabulary_take_little_memory(smol):
     loop = opened(smol, n_ctx=1024, n_seq_max=8)
-    run(loop, [5, 6], 1, odds=1, prompt_odds=True)
-    requests = [asking(loop, list(range(at, at + 64)), 0, odds=1, prompt_odds=True) for at in range(100, 108)]
+    run(loop, [5, 6], 1, logprobs=1, prompt_logprobs=True)
+    requests = [asking(loop, list(range(at, at + 64)), 0, logprobs=1, prompt_logprobs=True) for at in range(100, 108)]
     tracemalloc.start()
     try:
         replies = loop.run(requests)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert [len(reply.prompt_odds) for reply in replies] == [63] * 8
+    assert [len(reply.prompt_logprobs) for reply in replies] == [63] * 8
     assert peak < 512 * len(loop.vocab) * 4 / 2
 
 

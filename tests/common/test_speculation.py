@@ -6,12 +6,12 @@ import pytest
 
 import include_api as api
 from pyllama import Llama, LlamaPromptLookupDecoding
-from pyllama.common.generation import Engine, Limits, Request, Speculation, ngram_lookup
+from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
 from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.sampling import SamplingOptions
-from pyllama.core.grammar import Constraint, constrained
+from pyllama.core.grammar import Constraint
 from pyllama.ggml import GgmlType
 from tests.support import commands, engine, tiny
 
@@ -49,13 +49,11 @@ def opened(model, draft=None, lookup=None, most=16, **given):
 
 
 def asking(loop, prompt, limits, **options):
-    return Request(
-        prompt, SamplingOptions(seed=len(prompt), ignore_eos=True, **options).chain(loop.vocab), limits, odds=2
-    )
+    return prompt, replace(limits, sampling=SamplingOptions(seed=len(prompt), ignore_eos=True, **options), logprobs=2)
 
 
 def essence(reply):
-    return reply.tokens, reply.text, reply.odds, reply.ending
+    return reply.tokens, reply.text, reply.logprobs, reply.finish_reason
 
 
 @pytest.mark.parametrize("kind", ["draft", "lookup", "both"])
@@ -67,7 +65,7 @@ def test_speculation_changes_no_token_however_crowded(tiny_model, rough_path, pr
     asked = [
         (
             tiny.TOKENS[: rng.choice([3, 70])] + rng.choices(range(3, 9), k=rng.randint(1, 30)),
-            Limits(rng.randint(1, 140), rng.choice([(), ["e"]])),
+            GenerationParams(max_tokens=rng.randint(1, 140), stops=rng.choice([(), ["e"]])),
             rng.choice(SAMPLING),
         )
         for _ in range(8)
@@ -81,13 +79,16 @@ def test_speculation_changes_no_token_however_crowded(tiny_model, rough_path, pr
 
 def test_speculation_changes_no_token_across_a_context_shift(tiny_model, rough_path, priced):
     loops = opened(tiny_model, rough_path, n_ctx=64), opened(tiny_model, n_ctx=64)
-    reply, expected = (loop.run([asking(loop, tiny.TOKENS[:20], Limits(200, keep=4), temp=0)])[0] for loop in loops)
+    reply, expected = (
+        loop.run([asking(loop, tiny.TOKENS[:20], GenerationParams(max_tokens=200, keep=4), temp=0)])[0]
+        for loop in loops
+    )
     assert (essence(reply), reply.was_shifted, reply.accepted > 20) == (essence(expected), True, True)
 
 
 def test_a_draft_model_that_is_the_model_is_always_right(tiny_model, tiny_path, priced):
     loop = opened(tiny_model, tiny_path, most=4)
-    [reply] = loop.run([asking(loop, tiny.TOKENS[:20], Limits(101), temp=0)])
+    [reply] = loop.run([asking(loop, tiny.TOKENS[:20], GenerationParams(max_tokens=101), temp=0)])
     assert 70 < reply.accepted == reply.drafted <= 80
 
 
@@ -96,7 +97,7 @@ def test_a_draft_model_that_is_the_model_is_always_right(tiny_model, tiny_path, 
 )
 def test_draft_tokens_are_verified_only_while_they_pay(tiny_model, priced, is_right, each, drafted):
     plain, prompt = opened(tiny_model), tiny.TOKENS[:9]
-    truth = prompt + plain.run([asking(plain, prompt, Limits(100), temp=0)])[0].tokens
+    truth = prompt + plain.run([asking(plain, prompt, GenerationParams(max_tokens=100), temp=0)])[0].tokens
     priced(each)
 
     def lookup(tokens, most):
@@ -106,7 +107,7 @@ def test_draft_tokens_are_verified_only_while_they_pay(tiny_model, priced, is_ri
         ]
 
     loop = opened(tiny_model, lookup=lookup)
-    assert loop.run([asking(loop, prompt, Limits(100), temp=0)])[0].drafted in drafted
+    assert loop.run([asking(loop, prompt, GenerationParams(max_tokens=100), temp=0)])[0].drafted in drafted
 
 
 def test_forced_text_is_drafted_and_stays_the_models_own_spelling(smol, priced):
@@ -116,9 +117,7 @@ def test_forced_text_is_drafted_and_stays_the_models_own_spelling(smol, priced):
 
     def run(most):
         loop = opened(smol, most=most)
-        request = asking(loop, [504], Limits(), temp=0)
-        sampler = constrained(SamplingOptions(temp=0).chain(loop.vocab), loop.vocab, rule)
-        return loop.run([replace(request, sampler=sampler)])[0]
+        return loop.run([([504], GenerationParams(SamplingOptions(temp=0), constraint=rule, logprobs=2))])[0]
 
     drafted, plain = run(16), run(0)
     assert (essence(drafted), drafted.accepted >= 5, plain.drafted) == (essence(plain), True, 0)
@@ -153,7 +152,9 @@ def test_a_draft_model_that_was_once_slow_is_tried_again(tiny_model, tiny_path):
     loop = opened(tiny_model, tiny_path)
     for _ in range(2):
         loop._speculator._draft_costs.note(1, 1000.0)
-    first, later = (loop.run([asking(loop, [5], Limits(count), temp=0)])[0] for count in (200, 100))
+    first, later = (
+        loop.run([asking(loop, [5], GenerationParams(max_tokens=count), temp=0)])[0] for count in (200, 100)
+    )
     assert (first.drafted, (loop._speculator._draft_costs.of(1) or 0) < 1000, len(later.tokens)) == (0, True, 100)
 
 

@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import include_api as api
 from pyllama.common.chat import ChatFormat, ChatRequest
-from pyllama.common.chat.capabilities import tool_traits_of
+from pyllama.common.chat.capabilities import tool_capabilities_of
 from pyllama.core.chat.template import ChatTemplate
 from pyllama.core.chat.template_detection import _MARKERS
 from pyllama.errors import TemplateError
@@ -128,7 +128,7 @@ def test_every_template_that_can_chat_shows_tools_calls_and_results(name):
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_a_request_with_tools_gives_the_prompt_that_transformers_does(name):
     source = published(name)
-    native = tool_traits_of(source)
+    native = tool_capabilities_of(source)
     calls = CALLS if native.has_parallel else CALLS[:1]
     request = ChatRequest(chats.with_calls(calls, None), TOOLS if native.lists_tools else ())
     expected = theirs(source, chats.with_calls(calls, native.no_content, native.wants_text), request.tools or None)
@@ -139,7 +139,7 @@ def test_a_request_with_tools_gives_the_prompt_that_transformers_does(name):
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_calls_that_a_published_template_writes_are_allowed_and_parsed_back(name, markup):
     source, vocab = published(name), chats.vocab(markup)
-    native = tool_traits_of(source)
+    native = tool_capabilities_of(source)
     assert native.syntax.name == SYNTAXES[name]
     single = [] if name == "deepseek-ai-DeepSeek-R1-Distill-Llama-8B" else [CALLS[:1], CALLS[1:]]  # it omits the end
     for calls in [*single, CALLS] if native.has_parallel else single:

@@ -8,8 +8,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import include_api as api
-from pyllama.common.chat.reasoning_budget import limit_reasoning
-from pyllama.common.chat.syntaxes import ReplyForm, Thought
+from pyllama.common.chat import limit_reasoning
+from pyllama.common.chat.syntaxes import ReplyForm
+from pyllama.common.generation.reasoning_budget import ReasoningTags
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.sampling.logits import DeviceLogits
@@ -167,5 +168,5 @@ def test_a_grammar_downloads_the_row_only_when_it_rejects_the_pick(vocab):
 
 def test_a_limit_on_reasoning_downloads_only_to_force_its_tag(vocab):
     own = vocab._target
-    form = ReplyForm(thought=Thought("<|im_start|>", "<|im_end|>"), is_thinking=True)
+    form = ReplyForm(thought=ReasoningTags("<|im_start|>", "<|im_end|>"), is_thinking=True)
     assert downloads_for(lambda: limit_reasoning(SamplingOptions(seed=1).chain(own), own, form, 4), rows(9)) == 1

@@ -10,10 +10,9 @@ from safetensors.numpy import save_file
 import include_api as api
 from pyllama import Llama
 from pyllama.common.embedding import embed, hidden_states
-from pyllama.common.generation import Engine, Limits, Request, Speculation
+from pyllama.common.generation import Engine, GenerationParams, Speculation
 from pyllama.common.generation.speculative.draft_tokens import ngram_lookup
 from pyllama.convert.hf.peft import PeftAdapter, base_architecture
-from pyllama.core.sampling.choosers import Greedy
 from pyllama.errors import ArgumentError, ContextFullError, ModelFileError, TemplateError, UnsupportedError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from tests.support import commands, engine, probes, tiny
@@ -211,7 +210,7 @@ def test_the_engine_never_reuses_a_reply_under_another_input(model):
     """The context is so small that jobs make way for each other, and are encoded again."""
     sources = [OTHER, SOURCE[:20], OTHER[:5], OTHER]
     loop = Engine(engine.context(model, n_ctx=30, n_seq_max=3), Speculation(3, ngram_lookup))
-    replies = loop.run([Request(source, Greedy(), Limits(25)) for source in sources])
+    replies = loop.run([(source, GenerationParams(max_tokens=25)) for source in sources])
     expected = [greedy(model, source, 25) for source in sources]
     assert [reply.tokens for reply in replies] == expected
     assert expected[0] != expected[1]

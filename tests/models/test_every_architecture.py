@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import include_api as api
-from pyllama.common.generation import Engine, Limits, Request, Speculation
+from pyllama.common.generation import Engine, GenerationParams, Speculation
 from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.generation.speculative.speculation import draft_context
@@ -85,7 +85,7 @@ def test_a_cached_prefix_and_speculation_change_no_token(file_of, name, monkeypa
     prompt = [*TOKENS[:40], 9]
 
     def reply(loop, prompt):
-        return loop.run([Request(prompt, SamplingOptions(temp=0, ignore_eos=True).chain(loop.vocab), Limits(12))])[0]
+        return loop.run([(prompt, GenerationParams(SamplingOptions(temp=0, ignore_eos=True), max_tokens=12))])[0]
 
     def lookup(text, most):
         """The model drafts for itself and is seldom wrong, so the first draft comes from here, and goes wrong."""

@@ -134,7 +134,7 @@ def test_variables_stand_for_flags_and_flags_win(tiny_path):
         ([], {"LLAMA_API_KEY": " , "}, "LLAMA_API_KEY: cannot be empty"),
         ([], {"LLAMA_ARG_API_KEY_FILE": ""}, "LLAMA_ARG_API_KEY_FILE cannot be empty"),
         ([], {"LLAMA_ARG_API_KEY": "key"}, "use LLAMA_API_KEY"),
-        ([], {"LLAMA_ARG_THINK_BUDGET": "0"}, "LLAMA_ARG_THINK_BUDGET is not supported"),
+        ([], {"LLAMA_ARG_THINK_BUDGET_MESSAGE": "So"}, "LLAMA_ARG_THINK_BUDGET_MESSAGE is not supported"),
         (["--host", ""], {}, "--host: cannot be empty"),
         (["--ssl-cert-file", "", "--ssl-key-file", ""], {}, "cannot be empty"),
         (["--slot-save-path", "no-such-folder"], {}, "is not a folder"),
@@ -161,7 +161,7 @@ def test_variables_that_change_replies_are_applied(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "value", "neutral"),
-    [("thinking_budget_tokens", 0, -1), ("guided_choice", ["a"], []), ("min_tokens", 5, 0), ("n_indent", 2, 0)],
+    [("use_beam_search", True, False), ("guided_choice", ["a"], []), ("min_tokens", 5, 0), ("n_indent", 2, 0)],
 )
 def test_a_field_that_would_change_the_reply_is_not_passed_over(tiny_server, name, value, neutral):
     assert tiny_server.refusal("/v1/completions", **ASKED, **{name: value})["param"] == name

@@ -128,7 +128,7 @@ def test_only_a_strict_tool_is_refused_for_what_no_grammar_enforces(chat, smol_s
     function = WEATHER | {"parameters": schema}
     assert chat(tools=[{"type": "function", "function": function}], max_tokens=1).usage.completion_tokens == 1
     assert "calls to weather are held to only part" in smol_server.log
-    with pytest.raises(openai.BadRequestError, match="the tool 'weather'"):
+    with pytest.raises(openai.BadRequestError, match=r"tools\[0\].function.parameters: .*cannot be enforced"):
         chat(tools=[{"type": "function", "function": function | {"strict": True}}], max_tokens=1)
 
 

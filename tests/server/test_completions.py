@@ -26,15 +26,15 @@ def test_an_echo_scores_every_token_as_the_library_does(smol_server, smol):
     expected = engine.log_softmax(engine.decode_all(engine.context(smol), tokens))
     asked = {"prompt": [TEXT, tokens], "echo": True, "logprobs": 2, "max_tokens": 0}
     for choice in smol_server.post("/v1/completions", **asked)["choices"]:
-        odds = choice["logprobs"]
-        assert choice["text"] == "".join(odds["tokens"]) == TEXT
-        assert [TEXT[at:].startswith(token) for at, token in zip(odds["text_offset"], odds["tokens"], strict=True)] == [
-            True
-        ] * 6
-        assert (odds["token_logprobs"][0], odds["top_logprobs"][0]) == (None, None)
-        np.testing.assert_allclose(odds["token_logprobs"][1:], expected[range(5), tokens[1:]], atol=1e-5)
+        logprobs = choice["logprobs"]
+        assert choice["text"] == "".join(logprobs["tokens"]) == TEXT
+        assert [
+            TEXT[at:].startswith(token) for at, token in zip(logprobs["text_offset"], logprobs["tokens"], strict=True)
+        ] == [True] * 6
+        assert (logprobs["token_logprobs"][0], logprobs["top_logprobs"][0]) == (None, None)
+        np.testing.assert_allclose(logprobs["token_logprobs"][1:], expected[range(5), tokens[1:]], atol=1e-5)
         np.testing.assert_allclose(
-            [max(top.values()) for top in odds["top_logprobs"][1:]], expected[:5].max(1), atol=1e-5
+            [max(top.values()) for top in logprobs["top_logprobs"][1:]], expected[:5].max(1), atol=1e-5
         )
 
 
@@ -56,9 +56,9 @@ def test_prompts_and_choices_are_numbered_in_order_streamed_or_not(smol_server, 
 
 
 def test_part_of_a_character_is_spelled_as_bytes(complete):
-    odds = complete("A", logprobs=0, extra_body={"grammar": saying("🦙")}).choices[0].logprobs
-    assert "".join(token.removeprefix("bytes:") for token in odds.tokens) == r"\xf0\x9f\xa6\x99"
-    assert odds.text_offset == [1] * len(odds.tokens)
+    logprobs = complete("A", logprobs=0, extra_body={"grammar": saying("🦙")}).choices[0].logprobs
+    assert "".join(token.removeprefix("bytes:") for token in logprobs.tokens) == r"\xf0\x9f\xa6\x99"
+    assert logprobs.text_offset == [1] * len(logprobs.tokens)
 
 
 def test_a_reply_that_fills_the_context_ends_with_length(tiny_server):

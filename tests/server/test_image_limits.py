@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from pyllama.common.chat.images import Source
-from pyllama.common.generation import Job, Request
+from pyllama.common.generation import GenerationParams, Job
 from pyllama.common.generation.media import with_cells
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError
 from tests.support import projectors
 from tests.support.seeing import image_part
 from tools.server import images
-from tools.server.call import aside
+from tools.server.call import run_in_thread
 from tools.server.errors import HttpError
 
 URLS = [image_part(projectors.image(*size))["image_url"]["url"] for size in ((10, 10), (20, 5), (25, 4))]
@@ -25,7 +25,7 @@ NBYTES = 300  # of each
 
 def prepared(work):
     with ThreadPoolExecutor(1) as thread:  # the browser's tests may leave a loop running in this one
-        return thread.submit(asyncio.run, aside(work)).result()
+        return thread.submit(asyncio.run, run_in_thread(work)).result()
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_too_many_pixels_are_refused_before_any_is_decoded(gallery, decoders, mo
 def test_the_queue_holds_only_so_many_pixels_until_a_job_ends(gallery, monkeypatch):
     def admitted(number):
         prompt = with_cells(see(gallery, number)[0])
-        job = Job(Request(prompt, None), None, 10, 0)
+        job = Job(prompt, GenerationParams(), None, None, 10, 0)
         prepared(lambda: gallery.admit([job], [prompt]))
         return job
 

@@ -84,16 +84,16 @@ def primed(server, llm):
 
 
 def test_chats_see_their_images_in_order_at_once_and_streamed(server, llm):
-    def odds(reply):
+    def logprobs(reply):
         return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
 
     chats = [[user(ONE, "Hi", TWO)], [user(TWO, "Hi", ONE)], [user("Hi")]]
     fields = {"temperature": 0, "max_tokens": 3, "logprobs": True}
-    expected = [odds(llm.create_chat_completion(chat, **fields)) for chat in chats]
+    expected = [logprobs(llm.create_chat_completion(chat, **fields)) for chat in chats]
     assert expected[0] != pytest.approx(expected[1], abs=1e-4)
     with ThreadPoolExecutor(3) as clients:
         replies = list(clients.map(lambda chat: server.post(CHAT, messages=chat, **fields), chats))
-    assert list(map(odds, replies)) == [pytest.approx(one, abs=1e-4) for one in expected]
+    assert list(map(logprobs, replies)) == [pytest.approx(one, abs=1e-4) for one in expected]
     *chunks, last = server.openai().chat.completions.create(
         model="any", messages=chats[0], max_tokens=10, stream=True, stream_options={"include_usage": True}
     )

@@ -27,8 +27,8 @@ def both_ways(server, **fields):
     assert [part["stop"] for part in (*parts, last)] == [False] * len(parts) + [True]
     for key in ("stop_type", "stopping_word", "truncated", "tokens_predicted", "tokens_cached", "has_new_line"):
         assert last[key] == whole[key], key
-    odds = [entry for part in parts for entry in part.get("completion_probabilities", ())]
-    assert whole["stopping_word"] or odds == whole.get("completion_probabilities", [])
+    logprobs = [entry for part in parts for entry in part.get("completion_probabilities", ())]
+    assert whole["stopping_word"] or logprobs == whole.get("completion_probabilities", [])
     return whole
 
 
@@ -166,7 +166,7 @@ def test_preserved_tokens_are_spelled_out(tiny_server):
         ({"prompt": [tiny.N_VOCAB]}, "prompt"),
         ({"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "multimodal_data"),
         *[({name: value}, name) for name, value in [("n_cmpl", 0), ("n_probs", -1), ("n_indent", "2"), ("id_slot", 4)]],
-        *[({name: 3}, name) for name in ("n_discard", "reasoning_budget_tokens", "response_fields", "image_data")],
+        *[({name: 3}, name) for name in ("n_discard", "response_fields", "image_data")],
         ({"t_max_predict_ms": 10**400}, "t_max_predict_ms"),
         ({"grammar": "root ::= (", "stream": True}, "grammar"),
         ({"grammar": saying("a"), "grammar_lazy": True}, "grammar_triggers"),

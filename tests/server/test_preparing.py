@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pydantic
 import pytest
 
-from tools.server.call import aside, keep_apart
+from tools.server.call import run_in_thread, use_slow_queue
 from tools.server.routes.chat import ChatFields
 from tools.server.routes.responses.request import ResponsesFields
 from tools.server.routes.tokens import DetokenizeFields
@@ -33,11 +33,11 @@ def test_ordinary_work_does_not_wait_for_what_is_kept_apart():
     served = threading.Event()
 
     async def large():
-        keep_apart()
-        return await aside(lambda: served.wait(20))
+        use_slow_queue()
+        return await run_in_thread(lambda: served.wait(20))
 
     async def all_at_once():
-        return await asyncio.gather(large(), large(), large(), aside(served.set))
+        return await asyncio.gather(large(), large(), large(), run_in_thread(served.set))
 
     with ThreadPoolExecutor(1) as thread:  # the browser's tests may leave a loop running in this one
         assert thread.submit(asyncio.run, all_at_once()).result() == [True, True, True, None]

@@ -41,7 +41,7 @@ def refusal(server, action, filename):
 
 
 def complete(server, prompt, slot):
-    """How many tokens came from the cache, and the odds of the next."""
+    """How many tokens came from the cache, and the logprobs of the next."""
     reply = server.post("/completion", prompt=prompt, id_slot=slot, n_predict=1, n_probs=3, temperature=0)
     return reply["timings"]["cache_n"], reply["completion_probabilities"]
 

@@ -3,9 +3,8 @@
 import numpy as np
 
 import include_api as api
-from pyllama.common.generation import Engine, Limits, Request, Speculation
+from pyllama.common.generation import Engine, GenerationParams, Speculation
 from pyllama.common.generation.speculative.speculation import mtp_layer
-from pyllama.core.sampling.choosers import Greedy
 from tests.support import engine, probes
 from tests.support.architectures import EXACT, TOKENS
 
@@ -20,7 +19,7 @@ def predicting(model, most=4, **sizes):
 
 
 def read(loop, tokens, slot=0):
-    return loop.run([Request(tokens, Greedy(), Limits(1), slot=slot)])[0]
+    return loop.run([(tokens, GenerationParams(max_tokens=1, slot=slot))])[0]
 
 
 def draft_logits(loop, slot=0):

@@ -11,7 +11,7 @@ from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, ReplyParser
 from pyllama.errors import ArgumentError, ContextFullError, LlamaError
 
 from ..console import note
-from .session import Session, Turn
+from .session import Session
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -110,11 +110,10 @@ class Chat:
         if self._album:
             self._album.keep_only([*turns, {"content": self._attached}])
         prompt = self._prompt(turns)
-        while session.limits.keep is not None and len(prompt.tokens) >= session.engine.room and len(turns) > 1:
+        while session.params.keep is not None and len(prompt.tokens) >= session.engine.max_seq_len and len(turns) > 1:
             turns = turns[2 * max(1, len(turns) // 4) :]  # the older half, so that it is seldom read again
             prompt = self._prompt(turns)
         parser = prompt.parser()
-        constraint = prompt.constraint or session.constraint
-        job = session.reply(Turn(prompt.tokens, constraint, "", prompt.stops, prompt.shown, partial(_answer, parser)))
+        job = session.reply(prompt.tokens, chat=prompt, present=partial(_answer, parser))
         session.close(job)
         self._turns = [*turns, parser.message()]

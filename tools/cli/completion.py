@@ -9,7 +9,7 @@ from pyllama.common.generation.media import cut_after, cut_before
 
 from ..console import note, write
 from ..flags.text import argument_text
-from .session import Session, Turn
+from .session import Session
 
 if TYPE_CHECKING:
     from pyllama.common.chat.images import Parts
@@ -33,7 +33,7 @@ def _typed(session: Session) -> list[int] | None:
 
 def _fitted(session: Session, tokens: list[int], added: int) -> list[int]:
     """Under --context-shift, older tokens make way for those that were just added."""
-    keep, excess = session.limits.keep, len(tokens) - session.engine.room + 1
+    keep, excess = session.params.keep, len(tokens) - session.engine.max_seq_len + 1
     if keep is None or excess <= 0:
         return tokens
     keep = cut_before(tokens, keep)
@@ -53,14 +53,14 @@ def _answer(session: Session, text: str) -> None:
             tokens += more
         if tokens or not keyboard:
             closing = [vocab.eos] * (vocab.add_eos and tokens[-1:] != [vocab.eos])
-            session.close(session.reply(Turn([*vocab.opening, *tokens, *closing], session.constraint)))
+            session.close(session.reply([*vocab.opening, *tokens, *closing]))
             if not keyboard or session.args.single_turn:
                 return
         tokens, ask = [], True
 
 
 def complete(session: Session, text: str, images: Sequence[Parts]) -> None:
-    if session.engine.encoding:
+    if session.engine.encoder_decoder:
         _answer(session, text)
         return
     vocab, keyboard = session.engine.vocab, session.keyboard
@@ -80,16 +80,15 @@ def complete(session: Session, text: str, images: Sequence[Parts]) -> None:
             if more is None:
                 return
             longer = _fitted(session, tokens + more, len(more))
-            if more and len(longer) > session.engine.room:
-                note(
-                    f"error: that makes {len(longer)} tokens, but the context holds {session.engine.room}. Write less."
-                )
+            if more and len(longer) > session.engine.max_seq_len:
+                room = session.engine.max_seq_len
+                note(f"error: that makes {len(longer)} tokens, but the context holds {room}. Write less.")
                 continue
             tokens = longer
-        job = session.reply(Turn(tokens or [vocab.bos] * (vocab.bos >= 0), session.constraint, echo))
+        job = session.reply(tokens or [vocab.bos] * (vocab.bos >= 0), echo)
         if keyboard:
             write(job.reply.stop or "")  # it cues the user's turn
         session.close(job)
-        if not keyboard or session.args.single_turn or job.reply.ending == "context full":
+        if not keyboard or session.args.single_turn or job.reply.finish_reason == "context full":
             return
         tokens, echo, ask = job.tokens, "", True

@@ -4,14 +4,17 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pyllama.api.context import llama_context, llama_init_from_model
 from pyllama.api.model import core_model, llama_model, llama_model_chat_template, llama_model_n_ctx_train
-from pyllama.common.generation import Engine, Limits
+from pyllama.common.generation import Engine, GenerationParams
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from pyllama.files import decode_text
+from pyllama.progress import report
 
 from ..flags.adapters import apply_adapters
 from ..flags.chat import given_reasoning, given_template, template_arguments
@@ -73,9 +76,16 @@ def _is_chat(args: argparse.Namespace, model: llama_model) -> bool:
     return chatting
 
 
-def _limits(args: argparse.Namespace) -> Limits:
-    stops = [argument_text(stop, "-r", args.escape) for stop in args.reverse_prompt]
-    return Limits(args.predict, stops, keep=args.keep if args.context_shift and args.predict != -2 else None)
+def _generation_params(args: argparse.Namespace) -> GenerationParams:
+    """Those that do not depend on the model, so that a bad flag is refused before it loads."""
+    return GenerationParams(
+        stops=[argument_text(stop, "-r", args.escape) for stop in args.reverse_prompt],
+        constraint=given_constraint(args),
+        reasoning_budget=args.reasoning_budget,
+        max_tokens=args.predict,
+        keep=args.keep if args.context_shift and args.predict != -2 else None,
+        on_image=partial(report, "Encoding images"),
+    )
 
 
 def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) -> "PromptCache | None":
@@ -123,7 +133,7 @@ def _chat(session: Session, model: llama_model, system: str | None, text: str | 
     if session.engine.vision:
         from .images import Album
 
-        album = Album(session.engine.vision, session.engine.room)
+        album = Album(session.engine.vision, session.engine.max_seq_len)
     try:
         template = choose_template(core_model(model), given)
         format = ChatFormat(session.engine.vocab, template, args.special_in_messages, album)
@@ -135,7 +145,7 @@ def _chat(session: Session, model: llama_model, system: str | None, text: str | 
 def _run(args: argparse.Namespace) -> None:
     text = given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
     system = given_text(args.system_prompt, args.system_prompt_file, ("-sys", "-sysf"), args.escape)
-    limits, constraint, params = _limits(args), given_constraint(args), context_params(args, args.ctx_size or 0)
+    generation, params = _generation_params(args), context_params(args, args.ctx_size or 0)
     images, may_see = _images(args), _may_see(args)
     model = load_model(args, model_path(args), params, projector_room(args) if may_see else 0)
     fit_context(args, model, params, shared=has_draft_model(args))
@@ -148,8 +158,9 @@ def _run(args: argparse.Namespace) -> None:
     apply_adapters(args, model, ctx)
     engine = Engine(ctx, speculation(args, model, params), vision=vision)
     sampling = sampling_options(args, core_model(model).metadata)
+    generation = replace(generation, sampling=sampling, shown=range(len(engine.vocab)) if args.special else ())
     try:
-        session = Session(args, engine, sampling, limits, constraint, _prompt_cache(args, ctx, engine), keyboard)
+        session = Session(args, engine, generation, _prompt_cache(args, ctx, engine), keyboard)
         if chatting:
             _chat(session, model, system, text, images)
         else:

@@ -2,35 +2,22 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from pyllama.common.generation import Engine, Job, Limits, Request
+from pyllama.common.generation import Engine, GenerationParams, Job
 from pyllama.common.generation.media import ImageCell
-from pyllama.common.sampling import SamplingOptions
-from pyllama.core.grammar import Constraint, constrained
-from pyllama.core.sampling.base import Sampler
 from pyllama.core.tokenizer import Vocab
-from pyllama.progress import report
 
 from ..console import note, stream, write
 from .line_input import LineInput
 
 if TYPE_CHECKING:
+    from pyllama.common.chat import ChatPrompt
     from pyllama.common.prompt_cache import PromptCache
-
-
-class Turn(NamedTuple):
-    prompt: list[int]
-    constraint: Constraint | None
-    echo: str = ""
-    stops: Sequence[str] = ()
-    shown: Container[int] = ()
-    present: Callable[[Iterator[str]], Iterable[str]] = iter  # from the reply's text to what is printed
 
 
 def _listing(vocab: Vocab, prompt: list[int]) -> Iterator[str]:
@@ -45,44 +32,38 @@ def _listing(vocab: Vocab, prompt: list[int]) -> Iterator[str]:
 class Session:
     args: argparse.Namespace
     engine: Engine
-    sampling: SamplingOptions
-    limits: Limits
-    constraint: Constraint | None
+    params: GenerationParams
     cache: "PromptCache | None"
     keyboard: LineInput | None  # None if there will be one reply only
 
-    def _sampler(self, turn: Turn) -> Sampler:
-        """A new one for each reply, which then depends on its prompt and seed alone."""
-        chain = self.sampling.chain(self.engine.vocab)
-        for token in self.engine.history(turn.prompt):
-            chain.accept(token)
-        return constrained(chain, self.engine.vocab, turn.constraint) if turn.constraint else chain
-
     def settle_keep(self, prompt: list[int]) -> None:
         """A shift always keeps BOS, and --keep -1 stands for the first prompt."""
-        if (keep := self.limits.keep) is not None:
-            keep = min(len(prompt), self.engine.room - 2) if keep < 0 else keep
-            self.limits = replace(self.limits, keep=max(keep, int(prompt[:1] == [self.engine.vocab.bos])))
+        if (keep := self.params.keep) is not None:
+            keep = min(len(prompt), self.engine.max_seq_len - 2) if keep < 0 else keep
+            self.params = replace(self.params, keep=max(keep, int(prompt[:1] == [self.engine.vocab.bos])))
 
-    def reply(self, turn: Turn) -> Job:
-        """Stream one reply. Where the user can go on, Ctrl-C ends only the reply."""
-        self.settle_keep(turn.prompt)
-        vocab, limits = self.engine.vocab, replace(self.limits, stops=[*self.limits.stops, *turn.stops])
-        shown = range(len(vocab)) if self.args.special else turn.shown
-        progress = partial(report, "Encoding images")
-        job = self.engine.job(Request(turn.prompt, self._sampler(turn), limits, shown, on_image=progress))
+    def reply(
+        self,
+        prompt: list[int],
+        echo: str = "",
+        chat: "ChatPrompt | None" = None,
+        present: Callable[[Iterator[str]], Iterable[str]] = iter,
+    ) -> Job:
+        """Stream one reply, as `present` makes it of its text. Where the user can go on, Ctrl-C ends only the reply."""
+        self.settle_keep(prompt)
+        job = self.engine.job(prompt, chat.applied_to(self.params) if chat else self.params)
         if self.args.verbose_prompt:
-            note("\n".join(_listing(vocab, turn.prompt)))
+            note("\n".join(_listing(self.engine.vocab, prompt)))
         reading = None
         try:
-            write("" if job.has_images else turn.echo)
-            reading = self.cache and self.cache.keep_prompt(turn.prompt)
+            write("" if job.has_images else echo)
+            reading = self.cache and self.cache.keep_prompt(prompt)
             with closing(self.engine.stream(job)) as chunks:
                 first = []
                 if job.has_images:  # their progress bar would erase the line that it shares with any text
                     first = list(islice(chunks, 1))
-                    write(turn.echo)
-                stream(turn.present(chunk.text for chunk in chain(first, chunks)))
+                    write(echo)
+                stream(present(chunk.text for chunk in chain(first, chunks)))
         except KeyboardInterrupt:
             if not self.keyboard:
                 raise
@@ -96,13 +77,13 @@ class Session:
     def close(self, job: Job) -> None:
         reply, args = job.reply, self.args
         write("\n")
-        if reply.ending == "context full":
-            shifting = "" if self.engine.encoding else ", and so does --context-shift"
-            size = f"It holds {self.engine.room} tokens"
+        if reply.finish_reason == "context full":
+            shifting = "" if self.engine.encoder_decoder else ", and so does --context-shift"
+            size = f"It holds {self.engine.max_seq_len} tokens"
             note(f"The context is full, so the reply ends here. {size}. A larger -c gives more room{shifting}.")
         shown = sys.stderr.isatty() or args.verbose if args.show_timings is None else args.show_timings
         if shown and reply.tokens:
-            prompt = (len(job.request.prompt) - reply.cached_tokens) / reply.prompt_seconds
+            prompt = (len(job.prompt) - reply.cached_tokens) / reply.prompt_seconds
             generation = (len(reply.tokens) - 1) / (reply.decoding_seconds or 1)
             drafts = f" | Drafts accepted: {reply.accepted} of {reply.drafted}" if reply.drafted else ""
             note(f"[ Prompt: {prompt:.1f} t/s | Generation: {generation:.1f} t/s{drafts} ]")

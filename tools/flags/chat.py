@@ -7,7 +7,7 @@ from typing import Any
 from pyllama.errors import ArgumentError
 from pyllama.files import read_text
 
-from .parser import switch
+from .parser import integer_from, switch
 
 
 def add_chat_flags(group: argparse._ArgumentGroup) -> None:
@@ -17,6 +17,8 @@ def add_chat_flags(group: argparse._ArgumentGroup) -> None:
     add("--chat-template-kwargs", metavar="JSON", help="an object of more variables for the template")
     add("-rea", "--reasoning", choices=("on", "off", "auto"), help="ask the template for reasoning, or for none")
     add("--reasoning-format", choices=("auto", "deepseek", "none"), help="none leaves reasoning in the reply")
+    help = "end reasoning after N tokens (default: -1, no limit)"
+    add("--reasoning-budget", type=integer_from(-1), default=-1, metavar="N", help=help)
     switch(group, "--jinja", "--no-jinja", True, "accepted; templates are always Jinja")
     add("--special-in-messages", action="store_true", help="read control tokens that are spelled out in messages")
 

@@ -93,11 +93,12 @@ class Fields(BaseModel):
             log.warning("the field %r is unknown, and is ignored", name[:60])
 
     @classmethod
-    def parse(cls, data: Any) -> Self:
+    def parse(cls, data: Any, within: str = "") -> Self:
+        """`within` is the field that holds `data`, unless that is the whole body."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            _refuse(data, error.errors(include_url=False))
+            _refuse(data, error.errors(include_url=False), within)
 
     def refuse(self, *names: str) -> None:
         """For options that would change the result, and that are not supported."""
@@ -118,13 +119,13 @@ def _place(data: Any, error: ErrorDetails) -> Place:
     return tuple(place)
 
 
-def _refuse(data: Any, found: list[ErrorDetails]) -> NoReturn:
+def _refuse(data: Any, found: list[ErrorDetails], within: str) -> NoReturn:
     """A union fails once for each member. The one that got furthest into the data is the one that was meant."""
     places = [(_place(data, error), error) for error in found[:64]]
     first = places[0][0]
     place = max((place for place, _ in places if place[: len(first)] == first), key=len)
     problems = [_problem(error) for other, error in places if other == place]
-    raise invalid(field_name(place), ", or ".join(dict.fromkeys(problems)))
+    raise invalid(f"{within}.{field_name(place)}".removeprefix("."), ", or ".join(dict.fromkeys(problems)))
 
 
 def _problem(error: ErrorDetails) -> str:

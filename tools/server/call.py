@@ -11,34 +11,34 @@ from typing import Any, NamedTuple, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from pyllama.common.generation import Chunk, Job
+from pyllama.common.generation import Job, ReplyChunk
 from pyllama.errors import ComputeError
 
 from .errors import HttpError, Json, invalid, shutting_down
 from .logs import log_entry
 from .service import Service
-from .slow_queue import NotApartError, bulk_preparer
+from .slow_queue import NeedsSlowQueueError, slow_queue
 from .worker import Watch
 
 T = TypeVar("T")
 
 # Few, because each thread that wants the GIL delays the event loop and the engine.
 _preparers = ThreadPoolExecutor(2, "pyllama-prepare")
-_is_apart = ContextVar("is_apart", default=False)
+_uses_slow_queue = ContextVar("is_slow_queue", default=False)
 
 
-def keep_apart() -> None:
-    """The calling task's `aside` work may take long, so it gets a queue that ordinary requests do not wait in."""
-    _is_apart.set(True)
+def use_slow_queue() -> None:
+    """From now on the calling task's `run_in_thread` uses the slow queue, which ordinary requests do not wait in."""
+    _uses_slow_queue.set(True)
 
 
-async def aside(work: Callable[[], T]) -> T:
+async def run_in_thread(work: Callable[[], T]) -> T:
     """For work that grows with the request, such as parsing or tokenizing, and would hold up the event loop."""
     loop = asyncio.get_running_loop()
-    if not _is_apart.get():
-        with suppress(NotApartError):
+    if not _uses_slow_queue.get():
+        with suppress(NeedsSlowQueueError):
             return await loop.run_in_executor(_preparers, work)
-    return await loop.run_in_executor(bulk_preparer, work)
+    return await loop.run_in_executor(slow_queue, work)
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ class Call:
             if sum(map(_has_ended, jobs)) == len(jobs):  # looks at each, so that any failure raises at once
                 return
 
-    async def stream(self, jobs: Sequence[Job], with_progress: bool = False) -> AsyncIterator[tuple[int, Chunk | None]]:
+    async def stream(
+        self, jobs: Sequence[Job], with_progress: bool = False
+    ) -> AsyncIterator[tuple[int, ReplyChunk | None]]:
         """Each chunk with its job's index, and None once that job has ended. Raises if one fails.
 
         `with_progress` adds empty chunks while a prompt is being read.
@@ -80,9 +82,9 @@ class Call:
             await watch.changed.wait()
             watch.changed.clear()
             for index, job in list(running.items()):
-                had_ended = bool(job.reply.ending)  # first, or a last chunk could be missed
+                had_ended = bool(job.reply.finish_reason)  # first, or a last chunk could be missed
                 if watch.has_progress(job):
-                    yield index, Chunk("", [], [])
+                    yield index, ReplyChunk("", [], [])
                 while job.chunks:
                     yield index, job.chunks.popleft()
                     if job.chunks:  # writing seldom waits, so a backlog would keep the event loop to itself
@@ -97,12 +99,12 @@ class Call:
 
 
 def _has_ended(job: Job) -> bool:
-    if job.reply.ending in ("cancelled", "failed"):
-        error, loras = job.reply.error, job.request.adapters.loras if job.request.adapters else ()
+    if job.reply.finish_reason in ("cancelled", "failed"):
+        error, loras = job.reply.error, job.params.adapters.loras if job.params.adapters else ()
         if type(error) is ComputeError and any(abs(scale) > 1 for _, scale in loras):
             raise invalid("lora", f"with these scales, {error}")
         raise error or shutting_down()
-    return job.reply.ending is not None
+    return job.reply.finish_reason is not None
 
 
 Outcome = Json | list[Any] | Events | Response

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from pyllama.errors import LlamaError, ModelFileError
 
 from .body import decoded
-from .call import Call, Events, Handler, aside, keep_apart
+from .call import Call, Events, Handler, run_in_thread, use_slow_queue
 from .encoding import encoded, is_large
 from .errors import HttpError, as_http_error, dialect_of, shutting_down
 from .logs import log_entry
@@ -105,13 +105,13 @@ class Endpoint:
 
     async def _serve(self, service: Service, request: Request, body: bytes, send: Send) -> None:
         if len(body) > _LARGE_BODY:
-            keep_apart()
+            use_slow_queue()
         with closing(Call(service, request, None)) as call:
             try:
-                call.data = decoded(body) if len(body) < _SMALL_BODY else await aside(lambda: decoded(body))
+                call.data = decoded(body) if len(body) < _SMALL_BODY else await run_in_thread(lambda: decoded(body))
                 outcome = await self._handlers[request.method.replace("HEAD", "GET")](call)
                 if isinstance(outcome, dict | list):
-                    text = await aside(partial(encoded, outcome)) if is_large(outcome) else encoded(outcome)
+                    text = await run_in_thread(partial(encoded, outcome)) if is_large(outcome) else encoded(outcome)
                     outcome = Response(text, media_type="application/json")
             except Exception as error:  # noqa: BLE001 - every failure gets an answer
                 outcome = refusal(_reported(error, service), request.scope)

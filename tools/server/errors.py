@@ -1,8 +1,5 @@
 """Refusals, in the shape that each family of routes gives them."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
 from pyllama import errors
@@ -19,7 +16,6 @@ _CALLERS_FAULTS = (
     errors.TemplateError,
     errors.UnsupportedError,
 )
-_FIELD = re.compile(r"(messages|tools|tool_choice|response_format|chat_template_kwargs)(\[\d+\]|\.\w+)*")
 _TYPES: dict[Dialect, dict[int, str]] = {
     "openai": {500: "server_error", 503: "server_error"},
     "anthropic": {
@@ -73,22 +69,12 @@ def as_http_error(error: BaseException) -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, _CALLERS_FAULTS):
-        field = _FIELD.match(str(error))
-        return HttpError(400, str(error), field and field[0])
+        return HttpError(400, str(error), error.field)
     if isinstance(error, MemoryError):
         return HttpError(503, f"the server is out of memory: {error}")
     return HttpError(
         500, str(error) if isinstance(error, errors.LlamaError) else "an internal error; see the server's log"
     )
-
-
-@contextmanager
-def blaming(field: str) -> Iterator[None]:
-    """What the library refuses in here is a fault of that field."""
-    try:
-        yield
-    except _CALLERS_FAULTS as error:
-        raise HttpError(400, str(error) if field in str(error) else f"{field}: {error}", field) from None
 
 
 def dialect_of(path: str) -> Dialect:

@@ -51,6 +51,7 @@ VARIABLES = variables_for(f"allowed-hosts {_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_I
     "LLAMA_ARG_ROPE_SCALING_TYPE": "--rope-scaling",
     "LLAMA_ARG_SPEC_DRAFT_HF_REPO": "--spec-draft-hf",
     "LLAMA_ARG_THINK": "--reasoning-format",
+    "LLAMA_ARG_THINK_BUDGET": "--reasoning-budget",
     "LLAMA_ARG_UBATCH": "--ubatch-size",
     "LLAMA_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs",
 }
@@ -59,7 +60,7 @@ _GUARDING = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE", "LLAMA_ARG_SSL_CERT_FILE
 # These change a reply or who gets it, and their flags are refused too.
 _REFUSED = variables_for(
     """api-key api-prefix grp-attn-n grp-attn-w mcp-servers-config mcp-servers-json mmproj-url reasoning-effort
-    reasoning-preserve skip-chat-parsing think-budget think-budget-message tools"""
+    reasoning-preserve skip-chat-parsing think-budget-message tools"""
 )
 
 

@@ -16,10 +16,10 @@ from pyllama.common.chat.images import Parts, Sight, Source
 from pyllama.common.generation import Job
 from pyllama.common.generation.media import ImageCell
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.errors import ArgumentError, field_errors
 
 from .errors import HttpError, Json
-from .slow_queue import require_apart
+from .slow_queue import require_slow_queue
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -44,8 +44,8 @@ def image_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Js
 
 def require_few(places: Sequence[str]) -> None:
     if len(places) > MAX_IMAGES:
-        problem = f"a request can have {MAX_IMAGES} images, and this has {len(places)}"
-        raise ArgumentError(f"{places[MAX_IMAGES]}: {problem}")
+        with field_errors(places[MAX_IMAGES]):
+            raise ArgumentError(f"a request can have {MAX_IMAGES} images, and this has {len(places)}")
 
 
 def _too_many_pixels() -> str:
@@ -73,7 +73,7 @@ class Gallery:
     def scaled(self, url: str, client: str) -> Scaled:
         from pyllama.core.vision.images import image_from_url  # imports Pillow
 
-        require_apart()
+        require_slow_queue()
         if url[:5].lower() == "file:":
             return self._scale(self._from_folder(url[5:].removeprefix("//")))
         kept, key = self._kept, (client, hashlib.sha256(url.encode()).digest())
@@ -104,9 +104,9 @@ class Gallery:
 
     def admit(self, jobs: Sequence[Job], prompts: Iterable[list[int]]) -> None:
         """A job holds its pixels while it waits, so the queue can be full of those before it is of requests."""
-        require_apart()
+        require_slow_queue()
         own = {cell.chunk for prompt in prompts for cell in prompt if isinstance(cell, ImageCell)}
-        for job in [job for job in self._held if job.reply.ending or job.is_cancelled]:
+        for job in [job for job in self._held if job.reply.finish_reason or job.is_cancelled]:
             del self._held[job]
         if _nbytes(own.union(*self._held.values())) > MAX_HELD_BYTES:
             raise HttpError(503, f"the queue is full: its images can take {MAX_HELD_BYTES >> 20} MiB")
@@ -127,11 +127,12 @@ class RequestSight(Sight):
         pixels = self._pixels
         for source in sources:  # before any is decoded
             if (pixels := pixels + stated_pixels(source.url)) > MAX_PIXELS:
-                raise ArgumentError(f"{source.where}: {_too_many_pixels()}")
+                with field_errors(source.where):
+                    raise ArgumentError(_too_many_pixels())
         return super().all_parts(sources)
 
     def parts(self, source: Source) -> Parts:
-        try:
+        with field_errors(source.where):
             scaled = self._gallery.scaled(source.url, self._client)
             self._pixels += scaled.pixels
             self._nbytes += scaled.nbytes
@@ -139,6 +140,4 @@ class RequestSight(Sight):
                 raise ArgumentError(_too_many_pixels())
             if self._nbytes > MAX_HELD_BYTES:
                 raise ArgumentError(f"the images of a request can take {MAX_HELD_BYTES >> 20} MiB once scaled")
-        except (ArgumentError, UnsupportedError) as error:
-            raise ArgumentError(f"{source.where}: {error}") from None
         return [_STAND_IN] if self._as_markers else scaled.parts

@@ -37,7 +37,7 @@ class LogEntry:
         if self.error and (name := re.match(r"\w+(\[\d+\])?", self.error.field or "")):
             parts.append(f"in {name[0]}")  # the message, or a deeper key, could quote the request
         if self.jobs:
-            prompt = sum(len(job.request.prompt) for job in self.jobs)
+            prompt = sum(len(job.prompt) for job in self.jobs)
             cached = sum(job.reply.cached_tokens for job in self.jobs)
             generated = sum(len(job.reply.tokens) for job in self.jobs)
             parts.append(f"{prompt} prompt tokens ({cached} cached), {generated} generated")

@@ -15,11 +15,10 @@ from pyllama.api.context import core_context, llama_init_from_model
 from pyllama.api.model import core_model
 from pyllama.common.chat import ChatFormat
 from pyllama.common.embedding import embed
-from pyllama.common.generation import Engine, Limits, Request
+from pyllama.common.generation import Engine, GenerationParams
 from pyllama.core.grammar import Constraint, GrammarSampler
 from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
-from pyllama.core.sampling.choosers import Greedy
 from pyllama.errors import ArgumentError, TemplateError
 from pyllama.files import read_text, remove_stale_partials
 
@@ -41,7 +40,7 @@ from .guards import host_name, is_loopback
 from .listener import is_socket_path, serving
 from .logs import warn_only_once
 from .service import Service
-from .settings import Access, Chatting, Embedding, Replying, Settings
+from .settings import Access, ChatDefaults, EmbeddingDefaults, Settings
 from .worker import Worker
 
 log = logging.getLogger("pyllama.server")
@@ -78,17 +77,17 @@ def _tls(args: argparse.Namespace) -> tuple[Path, Path] | None:
 
 
 def _settings(args: argparse.Namespace, path: Path, model: Model) -> Settings:
-    replying = Replying(
+    defaults = GenerationParams(
         sampling=sampling_options(args, model.metadata),
         constraint=given_constraint(args),
         max_tokens=args.predict,
         stops=tuple(argument_text(stop, "-r", escape=True) for stop in args.reverse_prompt),
         keep=args.keep if args.context_shift else None,
-        shows_special=args.special,
-        cache_prompt=args.cache_prompt,
-        suffix_first=args.spm_infill,
+        shown=range(len(model.vocab)) if args.special else (),
+        reuses_cache=args.cache_prompt,
+        reasoning_budget=args.reasoning_budget,
     )
-    chatting = Chatting(
+    chat = ChatDefaults(
         template=given_template(args),
         arguments=template_arguments(args),
         reasoning=given_reasoning(args),
@@ -97,10 +96,12 @@ def _settings(args: argparse.Namespace, path: Path, model: Model) -> Settings:
         prefill=args.prefill_assistant,
     )
     is_embedder = not model.architecture.generates or model.architecture.pooling != Pooling.NONE
-    embedding = Embedding(is_embedder or args.embedding or bool(args.pooling), args.embd_normalize, args.truncate)
+    embedding = EmbeddingDefaults(
+        is_embedder or args.embedding or bool(args.pooling), args.embd_normalize, args.truncate
+    )
     names = tuple(args.alias or [args.hf_repo or Path(os.path.abspath(args.model)).name])
     folders = (None if given is None else Path(given).resolve() for given in (args.slot_save_path, args.media_path))
-    return Settings(path, names, replying, chatting, embedding, args.metrics, args.slots, *folders)
+    return Settings(path, names, defaults, args.spm_infill, chat, embedding, args.metrics, args.slots, *folders)
 
 
 def _load(args: argparse.Namespace) -> Service:
@@ -126,7 +127,7 @@ def _warm_up(service: Service) -> None:
     service.vocab.tokenize("a zqxj", False, False)
     if service.model.architecture.generates:
         GrammarSampler(service.vocab, Constraint.regex("a")).allows(0)
-        engine.run([Request(tokens, Greedy(), Limits(4))])
+        engine.run([(tokens, GenerationParams(max_tokens=4))])
         for slot in engine.slots.all:
             engine.slots.truncate(slot, 0)
     else:
@@ -136,12 +137,12 @@ def _warm_up(service: Service) -> None:
 def _check_defaults(service: Service) -> None:
     """Refuse now what would fail every request."""
     settings = service.settings
-    settings.replying.sampling.chain(service.vocab)
+    service.sampling.chain(service.vocab)
     if service.model.architecture.generates:
         try:
             ChatFormat(service.vocab, service.template)
         except TemplateError as error:
-            if settings.chatting.template is not None:
+            if settings.chat.template is not None:
                 raise
             log.warning("chat will be refused, because %s", error)
 

@@ -8,17 +8,18 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
 
+from pyllama.common.generation import GenerationParams
 from pyllama.common.sampling import SamplingOptions, samplers_from_letters
 from pyllama.core.grammar import Constraint
 from pyllama.core.sampling.base import RANDOM_SEED
 from pyllama.core.tokenizer import Vocab
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, field_errors
 
 from .body import Fields, Integer
-from .errors import HttpError, blaming, invalid
+from .errors import HttpError, invalid
 
 MAX_CHOICES = 128
-MAX_LIKELIEST = 1000
+MAX_TOP_LOGPROBS = 1000
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[Integer, Field(ge=0, lt=2**31)]
@@ -40,7 +41,6 @@ SAMPLING_FIELDS = {name: name for name in _SAME_NAMES.split()} | {  # the option
 }
 # llama.cpp's and vLLM's fields that would change a reply, each with its value that does not. A route may declare one.
 _UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"), -1),
     **dict.fromkeys(("n_discard", "n_indent", "min_tokens"), 0),
     **dict.fromkeys(("grammar_lazy", "use_beam_search", "include_stop_str_in_output"), False),
     **dict.fromkeys(("generation_prompt", "guided_grammar", "guided_regex"), ""),
@@ -57,8 +57,8 @@ class LoraScale(Fields):
     prompt_prefix: Any = None
 
 
-class Generating(Fields):
-    """A route's own class narrows the ranges to those of its specification."""
+class GenerationFields(Fields):
+    """The fields that fill in GenerationParams. A route's own class narrows the ranges to its specification's."""
 
     model: str | None = None  # there is one, whatever it is called
     stream: bool = False
@@ -93,6 +93,9 @@ class Generating(Fields):
     logit_bias: dict[str, Any] | list[list[Any]] | None = None
     grammar: str | None = None
     json_schema: dict[str, Any] | bool | None = None
+    reasoning_budget_tokens: CountOrAll = Field(
+        -1, validation_alias=AliasChoices("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
+    )
     n_keep: CountOrAll | None = None
     cache_prompt: bool | None = None
     id_slot: CountOrAll = -1
@@ -106,28 +109,44 @@ class Generating(Fields):
                 raise invalid(name, "this is not supported on this route")
         super().model_post_init(context)
 
-    def sampling(self, defaults: SamplingOptions, vocab: Vocab) -> SamplingOptions:
+    def params(self, defaults: GenerationParams, vocab: Vocab) -> GenerationParams:
+        """The server's defaults, with what these fields change."""
+        budget = self.reasoning_budget_tokens
+        return replace(
+            defaults,
+            sampling=self._sampling(defaults.sampling or SamplingOptions(), vocab),
+            constraint=self.constraint() or defaults.constraint,
+            reasoning_budget=budget if budget >= 0 else defaults.reasoning_budget,
+            keep=defaults.keep if self.n_keep is None or defaults.keep is None else self.n_keep,
+            max_drafted=self.max_drafted,
+            slot=self.id_slot if self.id_slot >= 0 else None,
+            reuses_cache=defaults.reuses_cache if self.cache_prompt is None else self.cache_prompt,
+        )
+
+    def _sampling(self, defaults: SamplingOptions, vocab: Vocab) -> SamplingOptions:
         options = defaults if self.seed is None else replace(defaults, seed=self.seed & RANDOM_SEED)
         for field, option in SAMPLING_FIELDS.items():
             if (value := getattr(self, field)) is None:
                 continue
-            try:
+            with field_errors(field):
                 if field == "logit_bias":
                     value = {**defaults.logit_bias, **_biases(value, vocab)}
                 elif field == "samplers" and isinstance(value, str):
                     value = samplers_from_letters(value)
                 options = replace(options, **{option: value})
-            except ArgumentError as error:
-                raise invalid(field, str(error).removeprefix(f"{option} ")) from None
         return options
 
     def switches(self) -> dict[str, bool | int]:
         return {"stream": self.stream, "timings_per_token": self.timings_per_token}
 
+    @property
+    def constraint_field(self) -> str | None:
+        return "grammar" if self.grammar else None if self.json_schema is None else "json_schema"
+
     def constraint(self) -> Constraint | None:
         if self.grammar and self.json_schema is not None:
             raise HttpError(400, "give either grammar or json_schema, not both", "json_schema")
-        with blaming("grammar" if self.grammar else "json_schema"):
+        with field_errors("grammar" if self.grammar else "json_schema"):
             if self.grammar:
                 return Constraint.gbnf(self.grammar)
             return None if self.json_schema is None else Constraint.json_schema(self.json_schema)

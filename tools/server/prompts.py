@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pyllama.core.tokenizer import Vocab
+from pyllama.errors import field_errors
 
-from .errors import blaming, invalid
+from .errors import invalid
 from .service import MAX_JOBS
 
 Prompt = str | list[Any]
@@ -28,7 +29,7 @@ def tokens_of(
 ) -> list[int]:
     """`opening` tokenizes a text that comes first, and so decides on BOS."""
     tokens: list[int] = []
-    with blaming(field):
+    with field_errors(field):
         for at, part in enumerate([prompt] if isinstance(prompt, str) else prompt):
             if isinstance(part, str):
                 tokens += vocab.tokenize(part, False, parse_special) if at else opening(part)

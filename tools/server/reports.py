@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 
+from pyllama.common.chat import openai
 from pyllama.common.generation import Job
 
 from .encoding import event
@@ -24,25 +25,20 @@ def spelled(piece: bytes) -> str:
 
 
 def was_cut(job: Job) -> bool:
-    return job.reply.ending in ("token limit", "context full")
+    return openai.finish_reason(job) == "length"
 
 
 def usage(jobs: Sequence[Job], count: int) -> Json:
     """OpenAI's, for `count` replies to each prompt. A prompt counts once."""
-    read, made = sum(len(job.request.prompt) for job in jobs[::count]), sum(len(job.reply.tokens) for job in jobs)
+    read, made = sum(len(job.prompt) for job in jobs[::count]), sum(len(job.reply.tokens) for job in jobs)
     cached = {"cached_tokens": sum(job.reply.cached_tokens for job in jobs[::count])}
-    return {
-        "prompt_tokens": read,
-        "completion_tokens": made,
-        "total_tokens": read + made,
-        "prompt_tokens_details": cached,
-    }
+    return openai.usage(read, made) | {"prompt_tokens_details": cached}
 
 
 def timings(job: Job) -> Json:
     """llama.cpp's. The prompt's time includes the first token's, so the rate of generation is that of the others."""
     reply = job.reply
-    read, made = len(job.request.prompt) - reply.cached_tokens, len(reply.tokens)
+    read, made = len(job.prompt) - reply.cached_tokens, len(reply.tokens)
     found: Json = {"cache_n": reply.cached_tokens}
     for name, count, timed, seconds in (
         ("prompt", read, read, reply.prompt_seconds),

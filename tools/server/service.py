@@ -5,63 +5,40 @@ import copy
 import itertools
 import re
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from pyllama.api.context import core_context, llama_context
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
-from pyllama.common.generation import Job, Limits, Request
+from pyllama.common.generation import GenerationParams, Job
 from pyllama.common.generation.media import has_images
+from pyllama.common.generation.params import StopRule
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.adapters import Adapters, Lora
-from pyllama.core.grammar import ConstrainedSampler, Constraint, GrammarSampler
-from pyllama.core.sampling.base import RANDOM_SEED, Sampler
-from pyllama.errors import ArgumentError, ContextFullError
+from pyllama.core.sampling.base import RANDOM_SEED
+from pyllama.errors import ArgumentError, ContextFullError, LlamaError
 
-from .errors import HttpError, blaming, invalid
+from .errors import HttpError, invalid
 from .images import Gallery, RequestSight, image_parts, require_few
-from .options import Generating, LoraScale
+from .options import GenerationFields, LoraScale, as_list
 from .settings import Settings
 from .worker import Worker
 
 # For one request, over all its replies.
 MAX_JOBS = 1024
-_MAX_ODDS = 1_000_000
+_MAX_LOGPROBS = 1_000_000
 _MAX_BIASES = 1_000_000
 _MAX_PROMPT_TOKENS = 10_000_000
 
 
-@dataclass(frozen=True)
-class Ask:
-    """What a route wants generated, beyond the common fields."""
-
-    prompts: Sequence[list[int]]
-    field: str  # that holds them, for errors
-    max_tokens: int | None = None  # None or negative for the server's limit
-    stops: Sequence[str] = ()
-    count: int = 1  # replies to each prompt
-    constraint: Constraint | None = None
-    shown: Container[int] = ()
-    odds: int | None = None
-    odds_field: str = "top_logprobs"
-    prompt_odds: bool = False
-    adjust: Callable[[Request], Request] | None = None  # given each reply's request, last of all
-
-    @classmethod
-    def of_chat(cls, prompt: ChatPrompt, field: str, max_tokens: int | None, stops: Sequence[str] = ()) -> "Ask":
-        stops = [*stops, *prompt.stops]
-        return cls([prompt.tokens], field, max_tokens, stops, constraint=prompt.constraint, shown=prompt.shown)
-
-
 class Task(NamedTuple):
-    """What is reported of a job, and its request does not say."""
+    """What is reported of a job, and its params do not say."""
 
     id: int
-    sampling: SamplingOptions
     switches: dict[str, bool | int]
 
 
@@ -75,6 +52,7 @@ class Service:
         self.ctx, self.context, self.worker, self.settings, self.loras = ctx, core_context(ctx), worker, settings, loras
         self.engine, self.model, self.vocab = worker.engine, self.context.model, worker.engine.vocab
         self.name, self.started = settings.names[0], int(time.time())
+        self.sampling = settings.defaults.sampling or SamplingOptions()
         self.adapters = self.context.adapters  # for requests from now on that name none
         self.tasks: WeakKeyDictionary[Job, Task] = WeakKeyDictionary()
         self._task_ids = itertools.count()
@@ -92,7 +70,7 @@ class Service:
 
     @cached_property
     def template(self) -> str:
-        return choose_template(self.model, self.settings.chatting.template)
+        return choose_template(self.model, self.settings.chat.template)
 
     def require_generation(self) -> None:
         if not self.model.architecture.generates:
@@ -110,24 +88,23 @@ class Service:
         """With the server's defaults where the request is silent."""
         self.require_generation()
         require_few([place for place, _ in image_parts(request.messages)])
-        chatting = self.settings.chatting
-        arguments = {**chatting.arguments, **(request.arguments or {})}
+        chat = self.settings.chat
+        arguments = {**chat.arguments, **(request.arguments or {})}
         reasoning = request.reasoning
         if reasoning is None:
-            asked = (request.arguments or {}).get("enable_thinking", chatting.reasoning)
+            asked = (request.arguments or {}).get("enable_thinking", chat.reasoning)
             asked = arguments.get("enable_thinking") if asked is None else asked
             reasoning = asked if isinstance(asked, bool) else None
-        parses = request.parse_reasoning and chatting.parse_reasoning
-        has_own = (
-            request.tools and chatting.template is None and "tokenizer.chat_template.tool_use" in self.model.metadata
-        )
+        parses = request.parse_reasoning and chat.parse_reasoning
+        has_own = request.tools and chat.template is None and "tokenizer.chat_template.tool_use" in self.model.metadata
         template = choose_template(self.model, None, with_tools=True) if has_own else self.template
         request = replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses)
         try:
             with self.seeing(field, as_markers) as sight:
-                return ChatFormat(self.vocab, template, chatting.special_in_messages, sight).prepare(request)
+                return ChatFormat(self.vocab, template, chat.special_in_messages, sight).prepare(request)
         except ArgumentError as error:
-            raise ArgumentError(re.sub("^arguments", "chat_template_kwargs", str(error))) from None
+            error.field = error.field and re.sub("^arguments", "chat_template_kwargs", error.field)
+            raise
 
     def adapters_for(self, scales: list[LoraScale] | None, field: str = "lora") -> Adapters:
         """An adapter that is not in `scales` is off."""
@@ -141,40 +118,65 @@ class Service:
         by_id = {one.id: one.scale for one in scales}
         return replace(self.adapters, loras=tuple((self.loras[id][1], by_id[id]) for id in sorted(by_id) if by_id[id]))
 
-    def jobs(self, fields: Generating, ask: Ask) -> list[Job]:
-        """Each prompt's replies in turn. Of a prompt's, each has the seed after the last one's."""
+    def params(
+        self,
+        fields: GenerationFields,
+        max_tokens: int | None,
+        stop: str | list[str] | None,
+        chat: ChatPrompt | None = None,
+    ) -> GenerationParams:
+        """A request's params. A `max_tokens` that is None or negative stands for the server's limit."""
         self.require_generation()
-        defaults = self.settings.replying
-        if not 1 <= len(ask.prompts) * ask.count <= MAX_JOBS:
-            raise invalid(ask.field, f"a request is for 1 to {MAX_JOBS} replies, not {len(ask.prompts) * ask.count}")
         if fields.id_slot >= len(self.engine.slots.all):
             raise invalid("id_slot", f"the slots are 0 to {len(self.engine.slots.all) - 1}")
-        sampling, grammar = fields.sampling(defaults.sampling, self.vocab), self._grammar(fields, ask)
-        for prompt in ask.prompts:
-            self.require_room(prompt, ask.field)
-        _require_at_most(_MAX_PROMPT_TOKENS, sum(map(len, ask.prompts)) * ask.count, "prompt tokens", ask.field)
-        _require_at_most(_MAX_BIASES, len(sampling.logit_bias) * len(ask.prompts) * ask.count, "biases", "logit_bias")
-        adapters, most, jobs = self.adapters_for(fields.lora), self._max_tokens(ask), []
-        for prompt in ask.prompts:
-            for choice in range(ask.count):
-                request = Request(
-                    prompt,
-                    self._sampler(sampling, choice, prompt, grammar),
-                    Limits(most, [*ask.stops, *defaults.stops], keep=self._keep(fields, prompt)),
-                    range(len(self.vocab)) if defaults.shows_special else ask.shown,
-                    ask.odds,
-                    ask.prompt_odds,
-                    adapters=adapters,
-                    slot=fields.id_slot if fields.id_slot >= 0 else None,
-                    reuses_cache=defaults.cache_prompt if fields.cache_prompt is None else fields.cache_prompt,
-                    max_drafted=fields.max_drafted,
-                    owner=self.client,
+        params = fields.params(self.settings.defaults, self.vocab)
+        if fields.constraint_field and chat and chat.constraint:
+            raise invalid(fields.constraint_field, "cannot be combined with tools or a format")
+        most, stops = -1 if max_tokens is None else max_tokens, [*as_list(stop), *params.stops]
+        params = replace(
+            params, max_tokens=most, stops=stops, adapters=self.adapters_for(fields.lora), owner=self.client
+        )
+        return chat.applied_to(params) if chat else params
+
+    def jobs(
+        self,
+        fields: GenerationFields,
+        prompts: Sequence[list[int]],
+        params: GenerationParams,
+        field: str,
+        count: int = 1,
+        logprobs_field: str = "top_logprobs",
+        new_stop_rule: Callable[[], StopRule] | None = None,
+    ) -> list[Job]:
+        """`count` jobs for each prompt, with seeds in a row, within a request's limits. `field` has the prompts."""
+        sampling, total = params.sampling or self.sampling, len(prompts) * count
+        if not 1 <= total <= MAX_JOBS:
+            raise invalid(field, f"a request is for 1 to {MAX_JOBS} replies, not {total}")
+        for prompt in prompts:
+            self.require_room(prompt, field)
+        _require_at_most(_MAX_PROMPT_TOKENS, sum(map(len, prompts)) * count, "prompt tokens", field)
+        _require_at_most(_MAX_BIASES, len(sampling.logit_bias) * total, "biases", "logit_bias")
+        most = self._max_tokens(prompts, params, count, logprobs_field)
+
+        def own(prompt: list[int], choice: int) -> GenerationParams:
+            is_same = not choice or sampling.seed == RANDOM_SEED
+            seeded = sampling if is_same else replace(sampling, seed=(sampling.seed + choice) % RANDOM_SEED)
+            if (keep := params.keep) is not None:
+                keep = max(
+                    min(len(prompt) if keep < 0 else keep, self.context.room - 2), prompt[:1] == [self.vocab.bos]
                 )
-                with blaming(ask.field):
-                    jobs.append(self.engine.job(ask.adjust(request) if ask.adjust else request))
-                self.tasks[jobs[-1]] = Task(next(self._task_ids), sampling, fields.switches())
-        if self.gallery and any(map(has_images, ask.prompts)):
-            self.gallery.admit(jobs, ask.prompts)
+            rule = new_stop_rule() if new_stop_rule else None
+            logprobs = None if params.wrap_sampler else params.logprobs  # that sampler notes them instead
+            return replace(params, sampling=seeded, max_tokens=most, keep=keep, stop_rule=rule, logprobs=logprobs)
+
+        try:
+            jobs = self.engine.jobs((prompt, own(prompt, choice)) for prompt in prompts for choice in range(count))
+        except LlamaError as error:
+            error.field = fields.constraint_field if error.field == "constraint" else error.field or field
+            raise
+        self.tasks.update({job: Task(next(self._task_ids), fields.switches()) for job in jobs})
+        if self.gallery and any(map(has_images, prompts)):
+            self.gallery.admit(jobs, prompts)
         return jobs
 
     def require_room(self, tokens: Sequence[int], field: str) -> None:
@@ -186,46 +188,21 @@ class Service:
         message = f"{field}: the prompt is too long: {counts}"
         return HttpError(400, message, field, type="exceed_context_size_error", **details, n_ctx=self.context.room)
 
-    def _grammar(self, fields: Generating, ask: Ask) -> GrammarSampler | None:
-        own = fields.constraint()
-        if own and ask.constraint:
-            raise invalid("grammar" if fields.grammar else "json_schema", "cannot be combined with tools or a format")
-        constraint = own or ask.constraint or self.settings.replying.constraint
-        with blaming("grammar" if fields.grammar else "json_schema") if own else nullcontext():
-            return GrammarSampler(self.vocab, constraint) if constraint else None
-
-    def _sampler(
-        self, options: SamplingOptions, choice: int, prompt: list[int], rule: GrammarSampler | None
-    ) -> Sampler:
-        if choice and options.seed != RANDOM_SEED:
-            options = replace(options, seed=(options.seed + choice) % RANDOM_SEED)
-        chain = options.chain(self.vocab)
-        for token in self.engine.history(prompt):
-            chain.accept(token)
-        return ConstrainedSampler(chain, rule.clone()) if rule else chain
-
-    def _max_tokens(self, ask: Ask) -> int:
-        """Of each reply. One that asks for no limit still ends once it has its share of the probabilities."""
-        defaults = self.settings.replying
-        most = min((n for n in (ask.max_tokens, defaults.max_tokens) if n is not None and n >= 0), default=-1)
-        if ask.odds is None:
+    def _max_tokens(self, prompts: Sequence[list[int]], params: GenerationParams, count: int, field: str) -> int:
+        """Of each reply. One that asks for no limit still ends once it has its share of the logprobs."""
+        most = min((n for n in (params.max_tokens, self.settings.defaults.max_tokens) if n >= 0), default=-1)
+        if params.logprobs is None:
             return most
-        width = (min(ask.odds, len(self.vocab)) + 1) * ask.count
-        echoed, each = width * sum(map(len, ask.prompts)) * ask.prompt_odds, width * len(ask.prompts)
-        longest = most if most >= 0 else _MAX_ODDS
-        if defaults.keep is None:
-            longest = min(longest, self.context.room + 1 - min(len(self.engine.opening(one)) for one in ask.prompts))
-        is_open = ask.max_tokens is None or ask.max_tokens < 0
-        _require_at_most(_MAX_ODDS, echoed + each * (1 if is_open else longest), "probabilities", ask.odds_field)
-        share = (_MAX_ODDS - echoed) // each
+        width = (min(params.logprobs, len(self.vocab)) + 1) * count
+        echoed, each = width * sum(map(len, prompts)) * params.prompt_logprobs, width * len(prompts)
+        longest = most if most >= 0 else _MAX_LOGPROBS
+        if params.keep is None:
+            longest = min(longest, self.context.room + 1 - min(len(self.engine.opening(one)) for one in prompts))
+        _require_at_most(
+            _MAX_LOGPROBS, echoed + each * (1 if params.max_tokens < 0 else longest), "probabilities", field
+        )
+        share = (_MAX_LOGPROBS - echoed) // each
         return share if share < longest else most
-
-    def _keep(self, fields: Generating, prompt: list[int]) -> int | None:
-        defaults = self.settings.replying
-        keep = defaults.keep if fields.n_keep is None or defaults.keep is None else fields.n_keep
-        if keep is not None:
-            keep = max(min(len(prompt) if keep < 0 else keep, self.context.room - 2), prompt[:1] == [self.vocab.bos])
-        return keep
 
 
 def _require_at_most(most: int, count: int, things: str, field: str) -> None:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pyllama.common.sampling import SamplingOptions
-from pyllama.core.grammar import Constraint
+from pyllama.common.generation import GenerationParams
 
 
 @dataclass(frozen=True)
@@ -23,21 +22,7 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Replying:
-    """The defaults for requests."""
-
-    sampling: SamplingOptions
-    constraint: Constraint | None
-    max_tokens: int  # also the most that a request gets; negative for no limit
-    stops: tuple[str, ...]
-    keep: int | None  # None if the context never shifts, and -1 for the prompt
-    shows_special: bool
-    cache_prompt: bool
-    suffix_first: bool  # in infill prompts
-
-
-@dataclass(frozen=True)
-class Chatting:
+class ChatDefaults:
     template: str | None  # None for the model's own
     arguments: dict[str, Any]
     reasoning: bool | None
@@ -47,7 +32,7 @@ class Chatting:
 
 
 @dataclass(frozen=True)
-class Embedding:
+class EmbeddingDefaults:
     is_on: bool
     normalize: int  # this and the next are the defaults for requests
     truncate: bool
@@ -57,9 +42,10 @@ class Embedding:
 class Settings:
     model_path: Path
     names: tuple[str, ...]  # the first is the one that replies give
-    replying: Replying
-    chatting: Chatting
-    embedding: Embedding
+    defaults: GenerationParams  # `max_tokens` is also the most that a request gets, and a `keep` of -1 is the prompt
+    suffix_first: bool  # in infill prompts
+    chat: ChatDefaults
+    embedding: EmbeddingDefaults
     has_metrics: bool
     has_slots: bool
     slot_folder: Path | None

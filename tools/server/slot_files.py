@@ -52,7 +52,7 @@ class Restoring:
 
     def is_ready(self) -> bool:
         """Running jobs keep their adapters and their cells."""
-        context, busy = self._service.context, self._service.engine.schedule.running.values()
+        context, busy = self._service.context, self._service.engine.scheduler.running.values()
         if busy and self._adapters.fingerprint != context.adapter_fingerprint:
             return False
         return not self._fits or sum(len(slot.tokens) for slot in busy) + self._cells <= context.options.n_ctx

@@ -4,14 +4,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 _thread = threading.local()
-bulk_preparer = ThreadPoolExecutor(1, "pyllama-prepare-bulk", lambda: setattr(_thread, "is_apart", True))
+slow_queue = ThreadPoolExecutor(1, "pyllama-prepare-bulk", lambda: setattr(_thread, "is_slow_queue", True))
 
 
-class NotApartError(Exception):
-    """`aside` then starts the work again, on that thread."""
+class NeedsSlowQueueError(Exception):
+    """`run_in_thread` then starts the work again, on that thread."""
 
 
-def require_apart() -> None:
+def require_slow_queue() -> None:
     """For work that finds that it may take long, and has changed nothing yet."""
-    if not hasattr(_thread, "is_apart"):
-        raise NotApartError
+    if not hasattr(_thread, "is_slow_queue"):
+        raise NeedsSlowQueueError

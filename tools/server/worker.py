@@ -35,12 +35,12 @@ class Totals:
     accepted: int = 0
     longest: int = 0  # sequence
     batches: int = 0
-    turns: int = 0  # jobs, summed over batches
+    n_jobs: int = 0  # jobs, summed over batches
 
     def add(self, job: Job) -> None:
         reply = job.reply
         if reply.prompt_seconds:
-            self.prompt_tokens += len(job.request.prompt) - reply.cached_tokens
+            self.prompt_tokens += len(job.prompt) - reply.cached_tokens
             self.cached_tokens += reply.cached_tokens
             self.prompt_seconds += reply.prompt_seconds
             self.generated_tokens += len(reply.tokens)
@@ -98,7 +98,7 @@ class Worker:
             if slot and slot.job:
                 return False
             is_ready = once()
-            self.engine.schedule.is_held |= not is_ready
+            self.engine.scheduler.is_held |= not is_ready
             return is_ready
 
         def call() -> None:
@@ -146,8 +146,8 @@ class Worker:
 
     def run(self) -> None:
         while not (self.is_stopping and self._inbox.empty() and not self._watched):
-            schedule = self.engine.schedule
-            is_idle, schedule.is_held = not (schedule.running or schedule.waiting), False
+            scheduler = self.engine.scheduler
+            is_idle, scheduler.is_held = not (scheduler.running or scheduler.waiting), False
             for _ in range(max(self._inbox.qsize(), is_idle)):  # not those that arrive meanwhile, so batches go on
                 self._next_task()()
             if self.is_stopping:
@@ -162,25 +162,25 @@ class Worker:
 
     def _step(self) -> None:
         try:
-            turns = self.engine.step()
+            n_jobs = self.engine.step()
         except Exception as error:  # the server must outlive any one batch
             log.exception("a batch failed")
-            for job in self.engine.schedule.running or self._watched:
+            for job in self.engine.scheduler.running or self._watched:
                 job.end("failed", error)
             return
-        self.totals.batches += bool(turns)
-        self.totals.turns += turns
+        self.totals.batches += bool(n_jobs)
+        self.totals.n_jobs += n_jobs
 
     def _report(self) -> None:
-        if any(job.reply.ending or job.is_cancelled for job in self._watched):
+        if any(job.reply.finish_reason or job.is_cancelled for job in self._watched):
             # Now, so that a client that has its reply sees its slot free, and what waits for the slot gets it first.
-            self.engine.schedule.retire(self.engine.era)
+            self.engine.scheduler.retire(self.engine.epoch)
         changed = {
             watch
             for job, watch in self._watched.items()
-            if job.reply.ending or (watch.is_streamed and job.chunks) or watch.has_progress(job)
+            if job.reply.finish_reason or (watch.is_streamed and job.chunks) or watch.has_progress(job)
         }
-        for job in [job for job in self._watched if job.reply.ending]:
+        for job in [job for job in self._watched if job.reply.finish_reason]:
             self.totals.add(job)
             self.last_jobs[job.reply.slot] = job
             del self._watched[job]

@@ -1,9 +1,8 @@
 """Chat: from OpenAI's messages and tools to a prompt and its constraint, and from the reply back to a message."""
 
-from pyllama.common.chat.format import ChatFormat, ChatPrompt
+from pyllama.common.chat.format import ChatFormat, ChatPrompt, limit_reasoning
 from pyllama.common.chat.images import Sight
 from pyllama.common.chat.parser import ReplyParser
-from pyllama.common.chat.reasoning_budget import limit_reasoning
 from pyllama.common.chat.request import ChatRequest
 from pyllama.common.chat.templates import CHATML, choose_template
 

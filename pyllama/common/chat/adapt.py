@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 
-from pyllama.common.chat.capabilities import ToolTraits, Traits
+from pyllama.common.chat.capabilities import Capabilities, ToolCapabilities
 from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
 from pyllama.common.chat.syntaxes import HERMES, Syntax, as_json
 
@@ -13,18 +13,18 @@ _EXAMPLE = {"id": "a1b2c3d4e", "function": {"name": "function_name", "arguments"
 _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
-def adapted(chat: Conversation, traits: Traits, native: ToolTraits | None) -> Conversation:
-    messages = [_with_aliases(message, traits) for message in chat.messages]
+def adapted(chat: Conversation, capabilities: Capabilities, native: ToolCapabilities | None) -> Conversation:
+    messages = [_with_aliases(message, capabilities) for message in chat.messages]
     tools = chat.tools
     if native:
         messages = _for_template(messages, native)
-    elif tools or not traits.has_results or any("tool_calls" in message for message in messages):
+    elif tools or not capabilities.has_results or any("tool_calls" in message for message in messages):
         messages = _spelled_out(messages)
     if tools and not (native and native.lists_tools):
         messages, tools = _with_rule(messages, _tool_rule(tools, native.syntax if native else HERMES)), []
-    if not traits.has_system:
+    if not capabilities.has_system:
         messages = _as_user(messages, "system")
-    elif not traits.has_many_systems:
+    elif not capabilities.has_many_systems:
         opening = list(takewhile(lambda message: message["role"] == "system", messages))
         merged = [opening[0] | {"content": _joined(*(message["content"] for message in opening))}] if opening else []
         messages = merged + _as_user(messages[len(opening) :], "system")
@@ -41,13 +41,13 @@ def completed(tools: Sequence[Json]) -> list[Json]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def _with_aliases(message: Json, traits: Traits) -> Json:
+def _with_aliases(message: Json, capabilities: Capabilities) -> Json:
     """Templates differ in their names for a role and for reasoning."""
     if message["role"] == "developer":
         return message | {"role": "system"}
     reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
     # Harmony shows the content beside a call as the reasoning, and refuses to have both.
-    if reasoning is None or (traits.has_channels and message["content"] and "tool_calls" in message):
+    if reasoning is None or (capabilities.has_channels and message["content"] and "tool_calls" in message):
         return message
     return dict.fromkeys(REASONING_KEYS, reasoning) | message
 
@@ -95,7 +95,7 @@ def _spelled_out(messages: list[Json]) -> list[Json]:
     return _as_user(result, "tool")
 
 
-def _for_template(messages: list[Json], native: ToolTraits) -> list[Json]:
+def _for_template(messages: list[Json], native: ToolCapabilities) -> list[Json]:
     result = []
     for message in messages if native.has_parallel else _one_call_a_turn(messages):
         if native.syntax.id_mark:

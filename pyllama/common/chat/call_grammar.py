@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from pyllama.common.chat import syntaxes as marks
 from pyllama.common.chat.lark import GAP, Lark
-from pyllama.common.chat.request import Demands, Json
+from pyllama.common.chat.request import Json, ReplyConstraints
 from pyllama.common.chat.syntaxes import HARMONY, Syntax, as_json
 from pyllama.core.grammar.lark_rules import either, quoted
 from pyllama.core.grammar.schema import json_rule, read_schema
-from pyllama.errors import GrammarError
+from pyllama.errors import field_errors
 
 if TYPE_CHECKING:
     from pyllama.core.grammar.schema_cases import Cases
@@ -26,22 +26,20 @@ _CONTENT_TYPES = ("", " json", f"{marks.CONSTRAIN}json", f" {marks.CONSTRAIN}jso
 @contextmanager
 def using_schema(schema: Json, is_lenient: bool, field: str, subject: str) -> Iterator["Cases"]:
     """Read a request's schema. An error names `field`, and what is left out is logged as `subject`'s."""
-    try:
+    with field_errors(field):
         yield (cases := read_schema(schema, is_lenient))
-    except GrammarError as error:
-        raise GrammarError(f"{field}: {error}") from None
     if problems := list(dict.fromkeys(cases.left_out.problems)):
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         log.warning("%s are held to only part of its schema: %s%s", subject, "; ".join(problems[:3]), more)
 
 
 class CallGrammar:
-    def __init__(self, lark: Lark, syntax: Syntax, demands: Demands) -> None:
-        self._lark, self._syntax, self._demands = lark, syntax, demands
+    def __init__(self, lark: Lark, syntax: Syntax, constraints: ReplyConstraints) -> None:
+        self._lark, self._syntax, self._constraints = lark, syntax, constraints
         self._arguments: dict[str, str] = {}  # the rule for each function's
-        for name, schema in demands.functions.items():
-            field = f"the parameters of the tool {name!r}"
-            with using_schema(schema, name in demands.lenient, field, f"calls to {name}") as cases:
+        for name, schema in constraints.functions.items():
+            field = f"tools[{constraints.names.index(name)}].function.parameters"
+            with using_schema(schema, name in constraints.lenient, field, f"calls to {name}") as cases:
                 self._arguments[name] = self._arguments_rule(cases)
         bodies = [self._body(name, arguments) for name, arguments in self._arguments.items()]
         self.body = lark.rule(either(bodies))  # a call, without its start and end
@@ -54,7 +52,7 @@ class CallGrammar:
         rest = (syntax.opening + syntax.start).removeprefix(syntax.marker)
         first = '" "? ' * rest.startswith("[") + markup(rest)  # older Mistral models put a space before their list
         closing = markup(syntax.closing.lstrip())
-        return self._lark.rule(f'{first} {call} {later if self._demands.parallel else ""} "\\n"? {closing}')
+        return self._lark.rule(f'{first} {call} {later if self._constraints.parallel else ""} "\\n"? {closing}')
 
     def as_json(self) -> str:
         """A bare call in JSON's own lexemes, so that an answer in JSON can begin as it does."""

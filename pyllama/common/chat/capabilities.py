@@ -21,7 +21,7 @@ _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Pur
 _TAG = re.compile(r"\s*(<[^\s<>]+>|\[[^\s\[\]]+\])")
 
 
-class Traits(NamedTuple):
+class Capabilities(NamedTuple):
     """How a template wants any chat."""
 
     no_tools: tuple[()] | None = None  # its `tools` when there are none
@@ -43,7 +43,7 @@ class Traits(NamedTuple):
         ]
 
 
-class ToolTraits(NamedTuple):
+class ToolCapabilities(NamedTuple):
     """How a template with a syntax that pyllama knows wants calls."""
 
     syntax: Syntax
@@ -63,11 +63,13 @@ class ToolTraits(NamedTuple):
         return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
 
 
-def _shown(template: str, traits: Traits, messages: list[Json], tools: object = None, prompt: bool = True) -> str:
+def _shown(
+    template: str, capabilities: Capabilities, messages: list[Json], tools: object = None, prompt: bool = True
+) -> str:
     """Empty if the template refuses."""
-    variables = {"tools": tools or traits.no_tools, "bos_token": "", "eos_token": "EOS"}
+    variables = {"tools": tools or capabilities.no_tools, "bos_token": "", "eos_token": "EOS"}
     try:
-        return compiled(template)(traits.shaped(messages), prompt, variables)
+        return compiled(template)(capabilities.shaped(messages), prompt, variables)
     except TemplateLimitError:
         raise
     except TemplateError:
@@ -75,18 +77,21 @@ def _shown(template: str, traits: Traits, messages: list[Json], tools: object = 
 
 
 @lru_cache(maxsize=16)
-def traits_of(template: str) -> Traits:
-    for traits in (Traits(), Traits(no_tools=()), Traits(wants_parts=True)):
-        if _QUESTION["content"] in (asked := _shown(template, traits, [_QUESTION])):
+def capabilities_of(template: str) -> Capabilities:
+    for capabilities in (Capabilities(), Capabilities(no_tools=()), Capabilities(wants_parts=True)):
+        if _QUESTION["content"] in (asked := _shown(template, capabilities, [_QUESTION])):
             break
     else:
-        return Traits()
-    answered = _shown(template, traits, [_QUESTION, _ANSWER, _QUESTION])
+        return Capabilities()
+    answered = _shown(template, capabilities, [_QUESTION, _ANSWER, _QUESTION])
     ending = _TAG.match(answered.partition(_ANSWER["content"])[2])
-    return traits._replace(
-        has_system=_SYSTEM["content"] in _shown(template, traits, [_SYSTEM, _QUESTION]),
-        has_many_systems=_shown(template, traits, [_SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION]).count("Rule1") > 1,
-        has_results=_RESULT["content"] in _shown(template, traits, [_QUESTION, _ANSWER, _RESULT]),
+    return capabilities._replace(
+        has_system=_SYSTEM["content"] in _shown(template, capabilities, [_SYSTEM, _QUESTION]),
+        has_many_systems=_shown(template, capabilities, [_SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION]).count(
+            "Rule1"
+        )
+        > 1,
+        has_results=_RESULT["content"] in _shown(template, capabilities, [_QUESTION, _ANSWER, _RESULT]),
         has_channels=asked.endswith(NEXT_MESSAGE) and (template == "gpt-oss" or "<|channel|>" in template),
         end_of_turn=ending[1] if ending else "",
     )
@@ -97,31 +102,31 @@ def marking_template(template: str) -> str | None:
     """The template, changed to write a mark for each image among a user's parts. None if it knows no images."""
     asked = _QUESTION | {"content": [{"type": "image"}, {"type": "text", "text": _QUESTION["content"]}]}
     for changed in (template.replace(one, UNNUMBERED) for one in PLACEHOLDERS if one in template):
-        text = _shown(changed, traits_of(template), [asked])
+        text = _shown(changed, capabilities_of(template), [asked])
         if text.count(UNNUMBERED) == 1 and _QUESTION["content"] in text and "'type'" not in text:
             return changed
     return None
 
 
 @lru_cache(maxsize=16)
-def tool_traits_of(template: str) -> ToolTraits | None:
+def tool_capabilities_of(template: str) -> ToolCapabilities | None:
     """None if calls and their results have to be written into ordinary messages."""
-    traits = traits_of(template)
-    lists_tools = "Purpose1" in _shown(template, traits, [_QUESTION], _TOOLS)
+    capabilities = capabilities_of(template)
+    lists_tools = "Purpose1" in _shown(template, capabilities, [_QUESTION], _TOOLS)
     calls = [_call("value1", "123456789"), _call("value2", "987654321")]
 
-    def shown(tools: ToolTraits, count: int, content: str = "") -> str:
+    def shown(tools: ToolCapabilities, count: int, content: str = "") -> str:
         calling = tools.shaped({"role": "assistant", "content": content, "tool_calls": calls[:count]})
         results = [_RESULT | {"tool_call_id": call["id"]} for call in calls[:count]]
-        text = _shown(template, traits, [_QUESTION, calling, *results], _TOOLS if lists_tools else None)
+        text = _shown(template, capabilities, [_QUESTION, calling, *results], _TOOLS if lists_tools else None)
         return _squeezed(text.partition(_QUESTION["content"])[2])
 
     for wants_text, no_content in product((False, True), (None, "")):
-        tools = ToolTraits(HARMONY, lists_tools, no_content, wants_text)
+        tools = ToolCapabilities(HARMONY, lists_tools, no_content, wants_text)
         text = shown(tools, 1)
         if "Result1" not in text or (no_content is None and "None" in text.partition("Result1")[0]):
             continue
-        if syntax := _syntax_in(text, calls[0], traits):
+        if syntax := _syntax_in(text, calls[0], capabilities):
             has_parallel, has_preamble = "value2" in shown(tools, 2), "value1" in shown(tools, 1, "Preamble1")
             return tools._replace(syntax=syntax, has_parallel=has_parallel, has_preamble=has_preamble)
     return None
@@ -135,8 +140,8 @@ def _squeezed(text: str) -> str:
     return "".join(text.split())
 
 
-def _syntax_in(text: str, call: Json, traits: Traits) -> Syntax | None:
-    if traits.has_channels:
+def _syntax_in(text: str, call: Json, capabilities: Capabilities) -> Syntax | None:
+    if capabilities.has_channels:
         return HARMONY if f"{HARMONY.start}probe" in text and '{"key":"value1"}' in text else None
     # DeepSeek-R1's template leaves out the closing after a single call.
     return next((s for s in SYNTAXES if s.hint + _squeezed(s.write([call]).removesuffix(s.closing)) in text), None)

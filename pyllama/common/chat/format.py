@@ -5,42 +5,58 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pyllama.common.chat.adapt import adapted, completed
-from pyllama.common.chat.capabilities import ToolTraits, marking_template, tool_traits_of, traits_of
+from pyllama.common.chat.capabilities import ToolCapabilities, capabilities_of, marking_template, tool_capabilities_of
 from pyllama.common.chat.escaping import guarded, is_control, trusted
 from pyllama.common.chat.grammar import reply_constraint
 from pyllama.common.chat.images import Images, Sight, as_parts, has_marks, numbered
 from pyllama.common.chat.parser import ReplyParser
 from pyllama.common.chat.prefill import Prefill, earlier, require_continuable
-from pyllama.common.chat.request import ChatRequest, Conversation, Demands, Json, checked
-from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, THOUGHTS, ReplyForm
+from pyllama.common.chat.request import ChatRequest, Conversation, Json, ReplyConstraints, checked
+from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, ReplyForm
 from pyllama.common.chat.templates import compiled
+from pyllama.common.generation import GenerationParams
 from pyllama.common.generation.media import with_cells
+from pyllama.common.generation.reasoning_budget import REASONING_TAGS, ReasoningBudget
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.core.grammar import Constraint
+from pyllama.core.sampling.base import Sampler
 from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.core.tokenizer.vocab import Fragment, Vocab
-from pyllama.errors import ArgumentError, TemplateError
+from pyllama.errors import FieldError, TemplateError
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """A chat as tokens, with what its template and tools require of the reply."""
+
     tokens: list[int]  # with the cells of any images
     text: str  # as the template wrote it, with a marker for each chunk of an image
     constraint: Constraint | None
     stops: list[str]  # what ends the template's turns, if the vocabulary has no token for it
     shown: frozenset[int]  # the control tokens that must be spelled out in the reply
     form: ReplyForm
-    demands: Demands
+    constraints: ReplyConstraints
+
+    def applied_to(self, params: GenerationParams) -> GenerationParams:
+        """`params`, with this chat's stop strings, markup and reasoning tags, and its constraint if it has one."""
+        stops, constraint = [*params.stops, *self.stops], self.constraint or params.constraint
+        shown = params.shown or self.shown
+        return replace(params, stops=stops, constraint=constraint, shown=shown, reasoning=self.form.reasoning)
 
     def parser(self) -> ReplyParser:
         """A new one for each reply."""
-        choice = self.demands.choice
-        functions = {} if choice == "none" else self.demands.functions
-        return ReplyParser(self.form, functions, choice == "required", self.demands.schema is not None)
+        choice = self.constraints.choice
+        functions = {} if choice == "none" else self.constraints.functions
+        return ReplyParser(self.form, functions, choice == "required", self.constraints.schema is not None)
+
+
+def limit_reasoning(sampler: Sampler, vocab: Vocab, form: ReplyForm, most: int) -> Sampler:
+    """The reasoning budget, for a caller with a loop of its own. The engine takes it from GenerationParams."""
+    return ReasoningBudget(sampler, vocab, form.reasoning, most)
 
 
 class ChatFormat:
-    """`template` is Jinja source or a built-in name.
+    """Writes chats as prompts, with one template. `template` is Jinja source or a built-in name.
 
     Control tokens that are spelled out anywhere in a request stay text, unless `special_in_messages`.
     With `sight`, messages may have `image_url` parts.
@@ -51,7 +67,7 @@ class ChatFormat:
     ) -> None:
         self._vocab, self._template, self._render = vocab, template, compiled(template)
         self._special_in_messages, self._sight = special_in_messages, sight
-        self._traits = traits_of(template)
+        self._capabilities = capabilities_of(template)
 
     def tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The conversation so far, and the start of the assistant's turn."""
@@ -59,24 +75,24 @@ class ChatFormat:
 
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         vocab = self._vocab
-        chat, demands, sources = checked(request)
+        chat, constraints, sources = checked(request)
         last, images = chat.messages[-1], Images(sources, self._sight)
         if request.continue_final_message:
             require_continuable(chat.messages)
             chat, request = earlier(chat), replace(request, add_generation_prompt=True)
         has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
-        native = tool_traits_of(self._template) if chat.tools or has_calls else None
-        if demands.choice == "none" and not (native and native.lists_tools):
+        native = tool_capabilities_of(self._template) if chat.tools or has_calls else None
+        if constraints.choice == "none" and not (native and native.lists_tools):
             chat = chat._replace(tools=[])
         # A model that was never taught to call tools would not know when to stop.
-        demands = demands._replace(parallel=demands.parallel and native is not None and native.has_parallel)
+        constraints = constraints._replace(parallel=constraints.parallel and native is not None and native.has_parallel)
 
         def written(chat: Conversation, prompt: bool) -> str:
             return self._text(chat, native, replace(request, add_generation_prompt=prompt))
 
         prefill = Prefill.of(last, self._form(written(chat, True), request)) if request.continue_final_message else None
-        if prefill and prefill.content.strip() and demands.schema is not None:
-            raise ArgumentError("response_format cannot constrain an answer that the last message has begun")
+        if prefill and prefill.content.strip() and constraints.schema is not None:
+            raise FieldError("response_format", "cannot constrain an answer that the last message has begun")
         chat = prefill.added_to(chat) if prefill else chat
 
         def render(chat: Conversation) -> str:
@@ -92,14 +108,16 @@ class ChatFormat:
         stops = self._stops()
         spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
         shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.endings
-        constraint = reply_constraint(vocab, form, demands, stops)
-        return ChatPrompt(self._encoded(fragments, images), images.shown(text), constraint, stops, shown, form, demands)
+        constraint = reply_constraint(vocab, form, constraints, stops)
+        return ChatPrompt(
+            self._encoded(fragments, images), images.shown(text), constraint, stops, shown, form, constraints
+        )
 
-    def _text(self, chat: Conversation, native: ToolTraits | None, request: ChatRequest) -> str:
+    def _text(self, chat: Conversation, native: ToolCapabilities | None, request: ChatRequest) -> str:
         vocab, prompt = self._vocab, request.add_generation_prompt
-        chat = adapted(chat, self._traits, native)
+        chat = adapted(chat, self._capabilities, native)
         names = {f"{role}_token": vocab.texts[t] for role, t in vocab.roles.tokens.items() if t != NO_TOKEN}
-        variables = names | chat.variables | {"tools": chat.tools or self._traits.no_tools}
+        variables = names | chat.variables | {"tools": chat.tools or self._capabilities.no_tools}
         try:
             text = self._rendered(chat.messages, prompt, variables)
         except TemplateError as error:
@@ -107,27 +125,27 @@ class ChatFormat:
                 raise
             text = self._rendered(chat.messages, prompt, variables | {"tools": completed(chat.tools)})
         # Some templates begin the reasoning whatever enable_thinking says.
-        begun = [thought.end for thought in THOUGHTS if text.rstrip().endswith(thought.start)]
+        begun = [thought.end for thought in REASONING_TAGS if text.rstrip().endswith(thought.start)]
         return text + "".join(begun) if prompt and request.reasoning is False else text
 
     def _rendered(self, messages: list[Json], prompt: bool, variables: Json) -> str:
         """Few templates show the images of other roles than the user, so those stay marks in the text."""
         own = [at for at, one in enumerate(messages) if one["role"] == "user" and has_marks(one["content"])]
         if not own or not (template := marking_template(self._template)):
-            return self._render(self._traits.shaped(messages), prompt, variables)
+            return self._render(self._capabilities.shaped(messages), prompt, variables)
         messages, marks = messages.copy(), []
         for at in own:
             parts, more = as_parts(messages[at]["content"])
             messages[at] = messages[at] | {"content": parts}
             marks += more
-        return numbered(compiled(template)(self._traits.shaped(messages), prompt, variables), marks)
+        return numbered(compiled(template)(self._capabilities.shaped(messages), prompt, variables), marks)
 
     def _form(self, text: str, request: ChatRequest) -> ReplyForm:
         form = ReplyForm(parse_reasoning=request.parse_reasoning, may_think=request.reasoning is not False)
-        if self._traits.has_channels:
+        if self._capabilities.has_channels:
             return form._replace(has_channels=True)
         tail = text.rstrip() if request.add_generation_prompt else ""
-        for thought in THOUGHTS:
+        for thought in REASONING_TAGS:
             if tail.endswith(thought.end):
                 break
             if tail.endswith(thought.start):
@@ -138,7 +156,7 @@ class ChatFormat:
 
     def _stops(self) -> list[str]:
         """Where the vocabulary has the token, it knows best whether that ends generation."""
-        ends = [END_OF_CALL, END_OF_ANSWER] if self._traits.has_channels else [self._traits.end_of_turn]
+        ends = [END_OF_CALL, END_OF_ANSWER] if self._capabilities.has_channels else [self._capabilities.end_of_turn]
         return [end for end in ends if self._vocab.split_special(end, True) == [end]]
 
     def _encoded(self, fragments: list[Fragment], images: Images) -> list[int]:

@@ -14,7 +14,7 @@ from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pyllama.common.generation.media import MARKER
-from pyllama.errors import ArgumentError, ContextFullError, TemplateError, UnsupportedError
+from pyllama.errors import ArgumentError, ContextFullError, FieldError, TemplateError, field_errors
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -76,12 +76,10 @@ class Sight:
         self._of_data = lru_cache(_KEPT)(lambda url: vision.parts(_image(url, reads_files)))
 
     def parts(self, source: Source) -> Parts:
-        try:
+        with field_errors(source.where):
             if source.url.startswith("data:"):
                 return self._of_data(source.url)
             return self.vision.parts(_image(source.url, self._reads_files))
-        except (ArgumentError, UnsupportedError) as error:
-            raise type(error)(f"{source.where}: {error}") from None
 
     def all_parts(self, sources: Sequence[Source]) -> list[Parts]:
         """It stops once they cannot fit, because a small file can be scaled to many pixels."""
@@ -120,14 +118,15 @@ class Images:
 
     def __init__(self, sources: Sequence[Source], sight: Sight | None) -> None:
         if sources and not sight:
-            raise ArgumentError(f"{sources[0].where} is an image, but this model has no vision projector (mmproj)")
+            raise FieldError(sources[0].where, "is an image, but this model has no vision projector (mmproj)")
         self._sources, self._parts = sources, sight.all_parts(sources) if sight else []
 
     def spelled(self, text: str) -> str:
         """With the projector's text for each image, and its mark for each of its chunks."""
         for number, source in enumerate(self._sources):
             if mark(number) not in text:
-                raise TemplateError(f"the chat template does not show the image of {source.where}")
+                with field_errors(source.where):
+                    raise TemplateError("the chat template does not show the image")
         return _MARK.sub(self._spelling, text) if self._sources else text
 
     def _spelling(self, found: re.Match[str]) -> str:

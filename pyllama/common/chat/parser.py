@@ -9,7 +9,8 @@ from pyllama.common.chat.call_parser import CallParser, Malformed, bare_call
 from pyllama.common.chat.deltas import Draft, Prose
 from pyllama.common.chat.reader import Reader, Step
 from pyllama.common.chat.request import FUNCTION_NAME, Json
-from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, Thought, as_json
+from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, as_json
+from pyllama.common.generation.reasoning_budget import ReasoningTags
 from pyllama.errors import ArgumentError
 
 _BODY_ENDS = (marks.END_OF_MESSAGE, marks.END_OF_CALL, marks.END_OF_ANSWER)
@@ -63,7 +64,7 @@ class ReplyParser:
         if not self._draft.calls:
             self._content.keep_end()
 
-    def _thought(self, thought: Thought) -> Step[None]:
+    def _thought(self, thought: ReasoningTags) -> Step[None]:
         reader = self._reader
         lead = start = ""
         if not self._form.continues:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from pyllama.common.chat import syntaxes as marks
 from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
 from pyllama.common.chat.syntaxes import ReplyForm
+from pyllama.common.generation.reasoning_budget import ANALYSIS
 from pyllama.core.chat.budget import TemplateLimitError
-from pyllama.errors import ArgumentError, TemplateError
+from pyllama.errors import ArgumentError, FieldError, TemplateError
 
 Render = Callable[[Conversation, bool], str]  # with the start of the assistant's turn, or without
 
@@ -23,9 +24,9 @@ def require_continuable(messages: list[Json]) -> None:
     if messages[-1]["role"] != "assistant":
         raise ArgumentError(f"continue_final_message needs the assistant's message last, but {where} is not")
     if "tool_calls" in messages[-1]:
-        raise ArgumentError(f"{where} calls tools, so it cannot be continued")
+        raise FieldError(where, "calls tools, so it cannot be continued")
     if len(messages) == 1:
-        raise ArgumentError(f"{where} cannot be continued, because no message comes before it")
+        raise FieldError(where, "cannot be continued, because no message comes before it")
 
 
 class Prefill(NamedTuple):
@@ -73,10 +74,10 @@ class Prefill(NamedTuple):
     def _with_reasoning(self, opening: str, reasoning: str) -> str:
         turn = self.turn
         if turn.has_channels and self.is_answering:
-            analysis = reasoning and marks.ANALYSIS.start + reasoning + marks.ANALYSIS.end + marks.NEXT_MESSAGE
+            analysis = reasoning and ANALYSIS.start + reasoning + ANALYSIS.end + marks.NEXT_MESSAGE
             return f"{opening}{analysis}{marks.CHANNEL}final{marks.BODY}"
         if turn.has_channels:
-            return opening + marks.ANALYSIS.start + reasoning
+            return opening + ANALYSIS.start + reasoning
         if turn.thought is None or not (turn.is_thinking or reasoning or self.has_tags):
             return opening
         start, end = turn.thought

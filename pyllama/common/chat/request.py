@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, cast, get_args
 
 from pyllama.common.chat.images import Source, has_marks, mark
 from pyllama.core.tokenizer.vocab import as_text
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, FieldError
 
 Json = dict[str, Any]
 Choice = Literal["none", "auto", "required"]
@@ -24,6 +24,8 @@ _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or fal
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A chat in OpenAI's shapes: messages, tools, and the options that decide its prompt."""
+
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = ()
     tool_choice: str | Mapping[str, Any] | None = "auto"
@@ -45,14 +47,15 @@ class Conversation(NamedTuple):
     variables: Json
 
 
-class Demands(NamedTuple):
-    """What the reply may be."""
+class ReplyConstraints(NamedTuple):
+    """What the request's tools and response format allow the reply to be."""
 
     functions: dict[str, Json]  # the schema of each one's arguments
     choice: Choice
     parallel: bool
     schema: Json | None  # of an answer
     lenient: Collection[str] = ()  # of the functions
+    names: Sequence[str] = ()  # of all the tools, in the request's order
     is_strict: bool = False  # the answer's schema is refused unless all of it can be enforced
 
 
@@ -62,39 +65,42 @@ def not_strict(tools: Sequence[Any]) -> list[str]:
     return [str(one.get("name")) for one in functions if isinstance(one, Mapping) and not one.get("strict")]
 
 
-def checked(request: ChatRequest) -> tuple[Conversation, Demands, list[Source]]:
+def checked(request: ChatRequest) -> tuple[Conversation, ReplyConstraints, list[Source]]:
     for name in ("parallel_tool_calls", "add_generation_prompt", "parse_reasoning", "continue_final_message"):
         _typed(getattr(request, name), bool, name)
     tools = _typed(_plain(request.tools or [], "tools"), list, "tools")
-    functions = _functions(tools)
+    names = list(functions := _functions(tools))
     choice, parallel = request.tool_choice or "auto", request.parallel_tool_calls
     if isinstance(choice, Mapping):
         name = _name(_typed(_plain(choice, "tool_choice").get("function"), dict, "tool_choice.function"), "tool_choice")
         if name not in functions:
-            raise ArgumentError(f"tool_choice names {name!r}, which is not among the tools")
+            raise FieldError("tool_choice", f"names {name!r}, which is not among the tools")
         functions, choice, parallel = {name: functions[name]}, "required", False
     if choice not in get_args(Choice):
-        raise ArgumentError(f"tool_choice must be 'none', 'auto', 'required' or a function, not {choice!r}")
+        raise FieldError("tool_choice", f"must be 'none', 'auto', 'required' or a function, not {choice!r}")
     if choice == "required" and not functions:
-        raise ArgumentError("tool_choice is 'required', but there are no tools")
+        raise FieldError("tool_choice", "is 'required', but there are no tools")
     schema, is_strict = _answer_schema(_plain(request.response_format, "response_format"))
     lenient = frozenset(request.lenient_tools)
-    demands = Demands(functions, cast(Choice, choice) if functions else "none", parallel, schema, lenient, is_strict)
+    constraints = ReplyConstraints(
+        functions, cast(Choice, choice) if functions else "none", parallel, schema, lenient, names, is_strict
+    )
     images: list[Source] = []
-    return Conversation(_messages(request.messages, images), tools, _variables(request)), demands, images
+    return Conversation(_messages(request.messages, images), tools, _variables(request)), constraints, images
 
 
 def _plain(value: Any, where: str, depth: int = 0) -> Any:
     """A copy that is made only of JSON's types."""
     if depth > MAX_DEPTH:
-        raise ArgumentError(f"{where[:60]}... is nested more than {MAX_DEPTH} deep")
+        raise FieldError(f"{where[:60]}...", f"is nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
         if has_marks(value):  # it can only have been copied from a template's error
-            raise ArgumentError(f"{where} holds the private-use characters that stand for an image")
+            raise FieldError(where, "holds the private-use characters that stand for an image")
         try:
             return as_text(value)
         except ArgumentError as error:
-            raise ArgumentError(f"{where}: {error}") from None
+            error.field = where
+            raise
     if isinstance(value, Mapping):
         keys = [_plain(_typed(key, str, f"each key of {where}"), where) for key in value]
         return {key: _plain(value[key], f"{where}.{key:.60}", depth + 1) for key in keys}
@@ -102,25 +108,25 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
         return [_plain(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
     if value is None or isinstance(value, int | float):
         return value
-    raise ArgumentError(f"{where} must be JSON data, not {type(value).__name__}")
+    raise FieldError(where, f"must be JSON data, not {type(value).__name__}")
 
 
 def _typed(value: Any, kind: type, where: str) -> Any:
     if not isinstance(value, kind):
-        raise ArgumentError(f"{where} must be {_KINDS[kind]}, not {value!r:.40}")
+        raise FieldError(where, f"must be {_KINDS[kind]}, not {value!r:.40}")
     return value
 
 
 def _name(function: Json, where: str) -> str:
     name: str = _typed(function.get("name"), str, f"{where}.function.name")
     if not FUNCTION_NAME.fullmatch(name):
-        raise ArgumentError(f"{where}.function.name must be 1 to 128 letters, digits or _-.:/, not {name!r:.40}")
+        raise FieldError(f"{where}.function.name", f"must be 1 to 128 letters, digits or _-.:/, not {name!r:.40}")
     return name
 
 
 def _function_of(entry: Any, where: str) -> Json:
     if _typed(entry, dict, where).get("type", "function") != "function":
-        raise ArgumentError(f"{where}.type must be 'function', not {entry['type']!r:.40}")
+        raise FieldError(f"{where}.type", f"must be 'function', not {entry['type']!r:.40}")
     function: Json = _typed(entry.get("function"), dict, f"{where}.function")
     return function
 
@@ -130,11 +136,11 @@ def _functions(tools: list[Any]) -> dict[str, Json]:
     for index, tool in enumerate(tools):
         function = _function_of(tool, where := f"tools[{index}]")
         if (name := _name(function, where)) in functions:
-            raise ArgumentError(f"{where}.function.name: there are two tools named {name!r}")
+            raise FieldError(f"{where}.function.name", f"is taken: there are two tools named {name!r}")
         _typed(function.get("description") or "", str, f"{where}.function.description")
         schema = _typed(function.get("parameters") or {"properties": {}}, dict, f"{where}.function.parameters")
         if schema.get("type", "object") != "object":
-            raise ArgumentError(f"{where}.function.parameters must describe an object, not {schema['type']!r:.40}")
+            raise FieldError(f"{where}.function.parameters", f"must describe an object, not {schema['type']!r:.40}")
         _typed(schema.get("properties", {}), dict, f"{where}.function.parameters.properties")
         _typed(schema.get("required", []), list, f"{where}.function.parameters.required")
         functions[name] = {"type": "object", **schema}
@@ -151,7 +157,7 @@ def _answer_schema(form: Any) -> tuple[Json | None, bool]:
     elif kind == "json_schema":
         holder = _typed(form.get("json_schema"), dict, where := "response_format.json_schema")
     else:
-        raise ArgumentError(f"response_format.type must be 'text', 'json_object' or 'json_schema', not {kind!r:.40}")
+        raise FieldError("response_format.type", f"must be 'text', 'json_object' or 'json_schema', not {kind!r:.40}")
     schema = _typed(holder.get("schema"), dict, f"{where}.schema")
     return schema, _typed(holder.get("strict") or False, bool, f"{where}.strict")
 
@@ -159,7 +165,7 @@ def _answer_schema(form: Any) -> tuple[Json | None, bool]:
 def _variables(request: ChatRequest) -> Json:
     variables: Json = _typed(_plain(request.arguments or {}, "arguments"), dict, "arguments")
     if taken := [name for name in _RESERVED if name in variables]:
-        raise ArgumentError(f"arguments.{taken[0]} cannot be set, because the request gives it")
+        raise FieldError(f"arguments.{taken[0]}", "cannot be set, because the request gives it")
     if request.reasoning is not None:
         variables["enable_thinking"] = _typed(request.reasoning, bool, "reasoning")
     if "enable_thinking" in variables:  # the string "false" would turn it on
@@ -170,14 +176,14 @@ def _variables(request: ChatRequest) -> Json:
 def _messages(given: Any, images: list[Source]) -> list[Json]:
     messages: list[Json] = _typed(_plain(given, "messages"), list, "messages")
     if not messages:
-        raise ArgumentError("messages is empty")
+        raise FieldError("messages", "is empty")
     unanswered: OrderedDict[str, None] = OrderedDict()  # of the last calls
     for index, message in enumerate(messages):
         role = _typed(message, dict, where := f"messages[{index}]").get("role")
         if role not in _ROLES:
-            raise ArgumentError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r:.40}")
+            raise FieldError(f"{where}.role", f"must be one of {', '.join(_ROLES)}, not {role!r:.40}")
         if role != "assistant" and "content" not in message:
-            raise ArgumentError(f"{where}.content is missing")
+            raise FieldError(f"{where}.content", "is missing")
         message["content"] = _text(message.get("content"), f"{where}.content", images)
         for key in [key for key, value in message.items() if value is None]:  # templates ask only if a key is there
             del message[key]
@@ -196,7 +202,7 @@ def _text(content: Any, where: str, images: list[Source]) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list):
-        raise ArgumentError(f"{where} must be a string or a list of parts, not {content!r:.40}")
+        raise FieldError(where, f"must be a string or a list of parts, not {content!r:.40}")
     pieces, last = [], None
     for index, part in enumerate(content):
         kind = _typed(part, dict, field := f"{where}[{index}]").get("type")
@@ -207,7 +213,7 @@ def _text(content: Any, where: str, images: list[Source]) -> str:
             pieces.append(mark(len(images)))
             images.append(Source(_typed(url, str, f"{field}.image_url.url"), field))
         else:
-            raise ArgumentError(f"{field}.type must be 'text' or 'image_url', not {kind!r:.40}")
+            raise FieldError(f"{field}.type", f"must be 'text' or 'image_url', not {kind!r:.40}")
         last = kind
     return "".join(pieces)
 
@@ -217,7 +223,7 @@ def _calls(message: Json, position: int) -> list[Json]:
     older = [{"function": message.pop("function_call")}] if "function_call" in message else []
     calls = _typed(message.pop("tool_calls", None) or older, list, field := f"messages[{position}].tool_calls")
     if calls and message["role"] != "assistant":
-        raise ArgumentError(f"{field}: only the assistant can call tools")
+        raise FieldError(field, "is not allowed: only the assistant can call tools")
     return [_call(call, f"{field}[{index}]", f"call_{position}_{index}") for index, call in enumerate(calls)]
 
 
@@ -228,7 +234,7 @@ def _call(call: Any, where: str, default_id: str) -> Json:
         try:
             decoded = json.loads(arguments)
         except (ValueError, RecursionError) as error:
-            raise ArgumentError(f"{field} is not JSON: {error}") from None
+            raise FieldError(field, f"is not JSON: {error}") from None
         arguments = _plain(decoded, field)
     return {
         "id": _typed(call.get("id") or default_id, str, f"{where}.id"),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from pyllama.common.chat.request import Json
+from pyllama.common.generation.reasoning_budget import ANALYSIS, Reasoning, ReasoningTags
 
 _WORD = re.compile(r"[^\s>\]]*[>\]]|[^\s>\]]+")
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them in tags
@@ -125,37 +126,26 @@ SYNTAXES = (
 )
 
 
-class Thought(NamedTuple):
-    """What reasoning is written between."""
-
-    start: str
-    end: str
-
-
-THOUGHTS = (
-    Thought("<think>", "</think>"),
-    Thought("[THINK]", "[/THINK]"),
-    Thought("<seed:think>", "</seed:think>"),
-    Thought("<mm:think>", "</mm:think>"),
-    Thought("<|channel>thought", "<channel|>"),
-)
-
 # A Harmony reply is a series of messages, each a header and a body. The prompt ends within the first header.
 NEXT_MESSAGE, CHANNEL, CONSTRAIN, BODY = "<|start|>assistant", "<|channel|>", "<|constrain|>", "<|message|>"
 END_OF_MESSAGE, END_OF_CALL, END_OF_ANSWER = "<|end|>", "<|call|>", "<|return|>"
-ANALYSIS = Thought(f"{CHANNEL}analysis{BODY}", END_OF_MESSAGE)
 
 
 class ReplyForm(NamedTuple):
     """How the reply to one prompt is written."""
 
     syntax: Syntax | None = None  # None if there are no tools
-    thought: Thought | None = None
+    thought: ReasoningTags | None = None
     is_thinking: bool = False  # the prompt has begun the reasoning
     may_think: bool = True  # under a constraint
     has_channels: bool = False  # Harmony
     parse_reasoning: bool = True
     continues: Literal["reasoning", "answer"] | None = None  # the prompt ends in the middle of it
+
+    @property
+    def reasoning(self) -> Reasoning:
+        tags = ANALYSIS if self.has_channels else self.thought
+        return Reasoning((tags,) if tags else (), self.is_thinking)
 
     @property
     def has_bare_calls(self) -> bool:

@@ -13,7 +13,7 @@ from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 _BATCH_BESIDE_REPLIES = 64  # tokens: enough for full speed, and few enough that replies keep flowing
 
 
-class Turn(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """A job's part of a batch: its tokens from `start` to `stop`. They are text, or one chunk of an image."""
 
     job: Job
@@ -26,8 +26,8 @@ class Turn(NamedTuple):
         return self.job.tokens[self.start] < 0
 
 
-class Schedule:
-    """Jobs that do not fit wait, and groups take turns.
+class Scheduler:
+    """Admits jobs to slots, and chooses each batch (chunked prefill). Jobs that do not fit wait; groups take turns.
 
     A job is preempted, and read again later, if the cache fills or its group has more than a fair share of the slots.
     """
@@ -36,14 +36,14 @@ class Schedule:
         self._context, self._slots, self._is_continuous = context, slots, is_continuous
         self.waiting: list[Job] = []
         self.running: dict[Job, Slot] = {}  # oldest first
-        self._is_crowded = False  # a job made way, so none starts until another ends
+        self._is_crowded = False  # a job was preempted, so none starts until another ends
         self.is_held = False  # by the caller, and then none starts at all
         self._favours_oldest = False  # in every other batch, or short prompts could keep a long one waiting for ever
 
-    def retire(self, era: int) -> None:
+    def retire(self, epoch: int) -> None:
         jobs = (*self.running, *self.waiting)
-        for job in [job for job in jobs if job.is_cancelled or job.reply.ending or job.era < era]:
-            if not job.reply.ending:
+        for job in [job for job in jobs if job.is_cancelled or job.reply.finish_reason or job.epoch < epoch]:
+            if not job.reply.finish_reason:
                 job.end("cancelled")
             if job in self.running:
                 self._slots.release(self.running.pop(job))
@@ -52,7 +52,8 @@ class Schedule:
             else:
                 self.waiting.remove(job)
 
-    def suspend(self, job: Job) -> None:
+    def preempt(self, job: Job) -> None:
+        """Free a running job's slot. It waits at the front, and later reads again whatever the cache has lost."""
         self.waiting.insert(0, job)
         self._slots.release(self.running.pop(job))
 
@@ -66,21 +67,21 @@ class Schedule:
             is_full = bool(active) and (self._is_crowded or len(active) == len(self._slots.all))
             if is_full and not self._victim(job):
                 return
-            if (adapters := job.request.adapters) and adapters.fingerprint != self._context.adapter_fingerprint:
+            if (adapters := job.params.adapters) and adapters.fingerprint != self._context.adapter_fingerprint:
                 if active:  # a batch has one set of adapters
                     return
                 self._context.adapt(adapters)
                 self._slots.follow_adapters()
-            asked = None if job.request.slot is None else self._slots.all[job.request.slot]
+            asked = None if job.params.slot is None else self._slots.all[job.params.slot]
             if asked and asked.job in active:
                 continue
-            source, cached = self._slots.longest(job.reusable(), job.request.owner)
+            source, cached = self._slots.longest(job.reusable(), job.params.owner)
             if any(self._will_share(other, job, cached) for other in active):
                 continue
             while is_full or not self._fits(job, source, cached):
                 if not (victim := self._victim(job)):
                     return
-                self.suspend(victim)
+                self.preempt(victim)
                 is_full = False
             self._start(job, asked)
 
@@ -115,9 +116,9 @@ class Schedule:
 
     def _start(self, job: Job, asked: Slot | None) -> None:
         if asked and asked.job:
-            self.suspend(asked.job)
+            self.preempt(asked.job)
         if self._slots.oldest_free() is None:
-            self.suspend(next(other for other in self.running if other.is_paused))
+            self.preempt(next(other for other in self.running if other.is_paused))
         self.running[job] = slot = self._slots.assign(job, asked)
         self.waiting.remove(job)
         job.group.requeue()
@@ -125,25 +126,25 @@ class Schedule:
 
     def _will_share(self, reader: Job, job: Job, cached: int) -> bool:
         """Whether `reader` is about to put much more of the job's prompt in the cache. It then marks the place."""
-        common = common_length(reader.tokens, job.reusable()) if reader.request.owner == job.request.owner else 0
+        common = common_length(reader.tokens, job.reusable()) if reader.params.owner == job.params.owner else 0
         if will_share := common >= cached + PAGE_CELLS and len(self.running[reader].tokens) < common:
             self.running[reader].marks.add(common)
         return will_share
 
-    def turns(self) -> list[Turn]:
+    def schedule(self) -> list[ScheduledChunk]:
         """The next batch, for which the cache now has room."""
         while True:
-            turns = self._wanted_turns()
-            if self._slots.make_room(sum([turn.stop - turn.start for turn in turns])):
-                return turns
+            chunks = self._next_chunks()
+            if self._slots.make_room(sum([chunk.stop - chunk.start for chunk in chunks])):
+                return chunks
             paused = [job for job in self.running if job.is_paused]
             self._is_crowded = not paused
-            self.suspend((paused or list(self.running))[-1])
+            self.preempt((paused or list(self.running))[-1])
 
-    def _wanted_turns(self) -> list[Turn]:
+    def _next_chunks(self) -> list[ScheduledChunk]:
         """Jobs with the least to read go first, so that replies keep flowing while a long prompt is read."""
         ready = [(job, slot) for job, slot in self.running.items() if not job.is_paused]
-        turns: list[Turn] = []
+        chunks: list[ScheduledChunk] = []
         budget = self._context.options.n_ubatch
         if len(ready) > 1:
             self._favours_oldest = not self._favours_oldest
@@ -152,24 +153,25 @@ class Schedule:
             if replying := sum(bool(job.reply.tokens) for job, _ in ready):
                 budget = min(budget, max(_BATCH_BESIDE_REPLIES, 2 * replying))
         for job, slot in ready:
-            if len(slot.tokens) > job.wanted:  # an interrupt came between decoding and sampling
-                self._slots.truncate(slot, job.wanted)
+            if len(slot.tokens) > job.next_position:  # an interrupt came between decoding and sampling
+                self._slots.truncate(slot, job.next_position)
             if len(job.tokens) > self._context.room:
-                self._shift(job, slot)
+                self._shift_context(job, slot)
             start = len(slot.tokens)
             stop = min(len(job.tokens), start + budget)
             if job.has_images and job.tokens[start] < 0:
-                if not any(turn.is_image for turn in turns):  # encoding one takes long enough
-                    turns.append(Turn(job, slot, start, cut_after(job.tokens, start + 1)))
+                if not any(chunk.is_image for chunk in chunks):  # encoding one takes long enough
+                    chunks.append(ScheduledChunk(job, slot, start, cut_after(job.tokens, start + 1)))
             elif stop > start:
                 stop = text_end(job.tokens, start, stop) if job.has_images else stop
-                turns.append(Turn(job, slot, start, stop))
+                chunks.append(ScheduledChunk(job, slot, start, stop))
                 budget -= stop - start
-        return turns
+        return chunks
 
-    def _shift(self, job: Job, slot: Slot) -> None:
-        keep = cut_before(job.tokens, job.request.limits.keep or 0)
+    def _shift_context(self, job: Job, slot: Slot) -> None:
+        """The context shift: drop the older half of what follows the tokens to keep."""
+        keep = cut_before(job.tokens, job.params.keep or 0)
         count = cut_after(job.tokens, keep + (self._context.room - keep) // 2) - keep
         if len(slot.tokens) > keep:
-            self._slots.shift(slot, keep, count)
+            self._slots.k_shift(slot, keep, count)
         job.drop(keep, count)

@@ -14,8 +14,8 @@ from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
 _REWRITTEN = 8  # tokens: more than a chat template rewrites at the end of a prompt, once its reply is history
 _MIN_INTERVAL = 256  # tokens between the snapshots of a long prompt
-_GUESS_BYTES = 1 << 30  # for the states after a batch's guesses, unless that allows too few
-_FEWEST_GUESSES = 3  # for each sequence
+_DRAFT_STATE_BYTES = 1 << 30  # for the states after a batch's draft tokens, unless that allows too few
+_MIN_DRAFT_TOKENS = 3  # for each sequence
 _INTERVALS = 4  # at most, in one prompt; and an interval is at least this many windows long
 
 
@@ -101,7 +101,7 @@ class Slots:
         if self._uses_gpu and n_sequences <= EXACT_ROWS:  # more would change a GPU's bits
             most = min(most, EXACT_ROWS - n_sequences)
         if nbytes := self._cache.states.nbytes:
-            return min(most, max(_GUESS_BYTES // nbytes, _FEWEST_GUESSES * n_sequences))
+            return min(most, max(_DRAFT_STATE_BYTES // nbytes, _MIN_DRAFT_TOKENS * n_sequences))
         return most
 
     def keep(self, undo: dict[int, int]) -> dict[int, Keep]:
@@ -118,7 +118,7 @@ class Slots:
 
     def assign(self, job: Job, asked: Slot | None) -> Slot:
         """The free slot that was asked for, or else any, with as much of the job's tokens as any slot has."""
-        reusable, owner = job.reusable(), job.request.owner
+        reusable, owner = job.reusable(), job.params.owner
         source, length = self.longest(reusable, owner)
         # What another conversation has in the source is worth a slot of its own.
         is_spare = source.job is None and source.owner == owner
@@ -157,8 +157,8 @@ class Slots:
         slot.tokens, slot.owner, slot.used = list(tokens), owner, next(self._clock)
         self.truncate(slot, min(len(tokens), self._unmoved(slot)) if starts_at_zero else 0)
 
-    def shift(self, slot: Slot, start: int, count: int) -> None:
-        """Drop `count` tokens at `start`, and move the later ones back. If they cannot move, they are dropped too."""
+    def k_shift(self, slot: Slot, start: int, count: int) -> None:
+        """The K-shift: drop `count` tokens at `start`, and move the later ones back, or else drop those too."""
         slot.marks = {mark for mark in slot.marks if mark <= start}
         first, stop = self._position(slot, start), self._position(slot, start + count)
         if not self._context.can_shift or stop < 0:

@@ -3,7 +3,7 @@
 import logging
 import os
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,7 @@ from pyllama.common.chat import Sight
 from pyllama.common.generation import Engine, Speculation
 from pyllama.common.generation.speculative.speculation import draft_context, draft_params, mtp_layer
 from pyllama.common.hub.locate import local_model
-from pyllama.common.llama.calls import Processed, Prompt, Sampling
+from pyllama.common.llama.calls import Prompt
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.loading import LlamaOptions, download, hub_options
@@ -25,9 +25,8 @@ from pyllama.common.llama.projecting import load_projector, offloads, projector_
 from pyllama.common.prompts import raw_prompt
 from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import ContextBudget
-from pyllama.core.grammar import Constraint, constrained
 from pyllama.core.model import Model
-from pyllama.core.sampling.base import RANDOM_SEED, Sampler, integer
+from pyllama.core.sampling.base import RANDOM_SEED, integer
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, HandleError
 from pyllama.files import StrPath
@@ -118,7 +117,7 @@ class LlamaBase:
             Engine(ctx, self._speculation(draft_path), vision=vision),
             contexts.llama_n_batch(ctx),
         )
-        self._sight = Sight(vision, self._engine.room, reads_files=True) if vision else None
+        self._sight = Sight(vision, self._engine.max_seq_len, reads_files=True) if vision else None
 
     def _draft_path(self) -> Path | None:
         given = self._options.draft_model
@@ -255,17 +254,6 @@ class LlamaBase:
         if (seed := self._seed) != RANDOM_SEED:
             self._seed = seed = random.Random(seed).randint(0, 2**32) % RANDOM_SEED
         return seed
-
-    def _sampler(
-        self, call: Sampling, temperature: float, seed: int, history: Callable[[], list[int]], rule: Constraint | None
-    ) -> Sampler:
-        """As in llama-cpp-python, penalties see only the reply."""
-        if rule and call.grammar:
-            raise ArgumentError("a grammar cannot be combined with tools or a response_format")
-        sampler: Sampler = call.options(temperature, seed, self.last_n_tokens_size).chain(self._vocab)
-        if rule := call.grammar.constraint if call.grammar else rule:
-            sampler = constrained(sampler, self._vocab, rule)
-        return Processed(sampler, call.logits_processor, history) if call.logits_processor else sampler
 
 
 class LlamaTokenizer:

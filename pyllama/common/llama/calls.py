@@ -1,11 +1,13 @@
-"""The arguments of a Llama's generating methods, and the samplers that they stand for."""
+"""The arguments of a Llama's generating methods, and the generation params that they stand for."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from pyllama.common.generation import GenerationParams
 from pyllama.common.llama.extras import (
     LlamaGrammar,
     LogitsProcessor,
@@ -24,7 +26,7 @@ Json = dict[str, Any]
 
 
 @dataclass(kw_only=True)
-class Sampling:
+class SamplingCall:
     top_k: int = 40
     top_p: float = 0.95
     min_p: float = 0.05
@@ -47,7 +49,18 @@ class Sampling:
         if not isinstance(self.grammar, LlamaGrammar | None):
             raise ArgumentError(f"grammar must be a LlamaGrammar, not {self.grammar!r:.60}")
 
-    def options(self, temperature: float, seed: int, last_n: int) -> SamplingOptions:
+    def params(self, temperature: float, seed: int, last_n: int, history: Callable[[], list[int]]) -> GenerationParams:
+        """As in llama-cpp-python, penalties see only the reply. Logits processors are given `history()`."""
+        processors = self.logits_processor
+        return GenerationParams(
+            self._options(temperature, seed, last_n),
+            penalizes_prompt=False,
+            constraint=self.grammar.constraint if self.grammar else None,
+            wrap_sampler=partial(LogitsProcessing, processors=processors, history=history) if processors else None,
+            stop_rule=self.stop_rule(),
+        )
+
+    def _options(self, temperature: float, seed: int, last_n: int) -> SamplingOptions:
         """Below zero, a temperature means the model's own probabilities."""
         try:
             biases = {int(token): float(bias) for token, bias in (self.logit_bias or {}).items()}
@@ -79,7 +92,7 @@ class Sampling:
 
 
 @dataclass(kw_only=True)
-class SampleCall(Sampling):
+class SampleCall(SamplingCall):
     temp: float = 0.8
     penalize_nl: bool = True
     idx: int | None = None
@@ -98,13 +111,18 @@ class GenerateCall(SampleCall):
 
 
 @dataclass(kw_only=True)
-class Replying(Sampling):
+class ReplyCall(SamplingCall):
     temperature: float = 0.8
     max_tokens: int | None = 16
     stop: str | Sequence[str] | None = None
     stream: bool = False
     seed: int | None = None
     model: str | None = None
+    reasoning_budget: int | None = None  # None for the Llama's
+
+    def keywords(self) -> Json:
+        """For a caller's override or handler, which need not know of a reasoning budget unless one is given."""
+        return {name: value for name, value in vars(self).items() if name != "reasoning_budget" or value is not None}
 
     def stops(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
@@ -114,7 +132,7 @@ class Replying(Sampling):
 
 
 @dataclass
-class CompletionCall(Replying):
+class CompletionCall(ReplyCall):
     prompt: Prompt
     _: KW_ONLY
     suffix: str | None = None
@@ -123,7 +141,7 @@ class CompletionCall(Replying):
 
 
 @dataclass
-class ChatCall(Replying):
+class ChatCall(ReplyCall):
     messages: Sequence[Mapping[str, Any]]
     _: KW_ONLY
     temperature: float = 0.2
@@ -139,7 +157,7 @@ class ChatCall(Replying):
     chat_template_kwargs: Json | None = None
 
 
-class Processed(Sampler):
+class LogitsProcessing(Sampler):
     """Runs a caller's logits processors, once for each token, before another sampler."""
 
     name = "logits-processor"

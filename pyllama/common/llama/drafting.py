@@ -20,7 +20,7 @@ _CALLERS = DraftSource("caller", 0.6)
 class LlamaDraftModel(ABC):
     @abstractmethod
     def __call__(self, input_ids: Tokens, /, **kwargs: Any) -> Tokens:
-        """Guesses at the tokens that follow."""
+        """Draft tokens: those that are likely to follow."""
 
 
 @dataclass
@@ -31,8 +31,8 @@ class LlamaPromptLookupDecoding(LlamaDraftModel):
     num_pred_tokens: int = 10
 
     def __call__(self, input_ids: Tokens, /, **kwargs: Any) -> Tokens:
-        guesses = ngram_lookup(np.asarray(input_ids).tolist(), self.num_pred_tokens)
-        return np.array([guess.token for guess in guesses], np.int32)
+        draft_tokens = ngram_lookup(np.asarray(input_ids).tolist(), self.num_pred_tokens)
+        return np.array([one.token for one in draft_tokens], np.int32)
 
 
 @dataclass

@@ -73,6 +73,7 @@ class LlamaOptions:
     type_k: int | None = None
     type_v: int | None = None
     spm_infill: bool = False
+    reasoning_budget: int = -1
     verbose: bool = True
 
     def __post_init__(self) -> None:

@@ -1,69 +1,54 @@
-"""Replies in the shapes of OpenAI's API, as llama-cpp-python gives them."""
+"""A Llama's completions: OpenAI's shapes, where llama-cpp-python's habits differ from the server's."""
 
 import itertools
-import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 
-from pyllama.common.chat import ReplyParser
-from pyllama.common.generation import Chunk, Job, Odds
-from pyllama.common.llama.calls import Json
-from pyllama.common.logprobs import Logprobs
+from pyllama.common.chat import ReplyParser, openai
+from pyllama.common.chat.openai import Json
+from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
 from pyllama.core.tokenizer import Vocab
-
-_REASONS = {"token limit": "length", "context full": "length", "cancelled": "cancelled"}
 
 
 class _Result:
     def __init__(self, prefix: str, model: str, vocab: Vocab, job: Job) -> None:
-        self._head = {"id": f"{prefix}-{uuid.uuid4()}", "created": int(time.time()), "model": model}
-        self._vocab, self._prompt, self._reply = vocab, job.request.prompt, job.reply
-        self._odds = Logprobs(vocab, lambda piece: piece.decode(errors="ignore"))
+        self.job, self._head = job, openai.head(f"{prefix}-{uuid.uuid4()}", model)
+        self._format = openai.LogprobsFormat(vocab, lambda piece: piece.decode(errors="ignore"))
 
-    def _wrap(self, kind: str, **choice: object) -> Json:
-        return {
-            **self._head,
-            "object": kind,
-            "choices": [{"index": 0, "logprobs": None, "finish_reason": None} | choice],
-        }
+    def _wrap(self, kind: str, choice: Json) -> Json:
+        return self._head | {"object": kind, "choices": [choice]}
 
     def _usage(self) -> Json:
-        read, made = len(self._prompt), len(self._reply.tokens) - (self._reply.ending == "end of generation")
-        return {"usage": {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}}
-
-    def _reason(self) -> str:
-        return _REASONS.get(self._reply.ending or "", "stop")
+        made = len(self.job.reply.tokens) - (self.job.reply.finish_reason == "end of generation")
+        return {"usage": openai.usage(len(self.job.prompt), made)}
 
 
 class TextResult(_Result):
     """`text` is the prompt as it was written, from whose start offsets count."""
 
-    def __init__(self, model: str, vocab: Vocab, job: Job, text: str) -> None:
+    def __init__(self, model: str, vocab: Vocab, job: Job, text: str, echo: bool) -> None:
         super().__init__("cmpl", model, vocab, job)
-        self._text, self._has_odds = text, job.request.odds is not None
-        self._odds.offset = len(text)
+        self._text, self._echo, self._bos, self._format.offset = text, echo, vocab.bos, len(text)
 
-    def _logprobs(self, odds: Sequence[Odds | int]) -> Json | None:
-        return self._odds.columns(odds) if self._has_odds else None
+    def _part(self, text: str, logprobs: Sequence[TokenLogprobs | int] | None, is_last: bool = False) -> Json:
+        columns = None if logprobs is None or self.job.params.logprobs is None else self._format.columns(logprobs)
+        reason = openai.finish_reason(self.job) if is_last else None
+        return self._wrap("text_completion", openai.choice(0, columns, reason, text=text))
 
-    def _echo(self) -> list[Odds | int]:
-        self._odds.offset = 0
-        has_bos = self._prompt[0] == self._vocab.bos and not self._text.startswith(self._odds.spelling(self._vocab.bos))
-        return [*([] if has_bos else [self._prompt[0]]), *self._reply.prompt_odds]
+    def _prompt_logprobs(self) -> list[TokenLogprobs | int]:
+        self._format.offset, first = 0, self.job.prompt[0]
+        has_bos = first == self._bos and not self._text.startswith(self._format.spelling(self._bos))
+        return [*([] if has_bos else [first]), *self.job.reply.prompt_logprobs]
 
-    def whole(self, echo: bool) -> Json:
-        logprobs = self._logprobs([*(self._echo() if echo else ()), *self._reply.odds])
-        text = self._text * echo + self._reply.text
-        return self._wrap("text_completion", text=text, logprobs=logprobs, finish_reason=self._reason()) | self._usage()
+    def whole(self) -> Json:
+        logprobs = [*(self._prompt_logprobs() if self._echo else ()), *self.job.reply.logprobs]
+        return self._part(self._text * self._echo + self.job.reply.text, logprobs, is_last=True) | self._usage()
 
-    def streamed(self, chunks: Iterable[Chunk], echo: bool) -> Iterator[Json]:
-        for chunk in itertools.chain(chunks, [None]):
-            if echo:
-                yield self._wrap("text_completion", text=self._text, logprobs=self._logprobs(self._echo()))
-                echo = False
-            if chunk:
-                yield self._wrap("text_completion", text=chunk.text, logprobs=self._logprobs(chunk.odds))
-        yield self._wrap("text_completion", text="", finish_reason=self._reason())
+    def streamed(self, chunks: Iterable[ReplyChunk]) -> Iterator[Json]:
+        for at, chunk in enumerate(itertools.chain(chunks, [None])):
+            if self._echo and not at:
+                yield self._part(self._text, self._prompt_logprobs())
+            yield self._part(chunk.text, chunk.logprobs) if chunk else self._part("", None, is_last=True)
 
 
 class ChatResult(_Result):
@@ -71,33 +56,13 @@ class ChatResult(_Result):
 
     def __init__(self, model: str, vocab: Vocab, job: Job, parser: ReplyParser, legacy: bool) -> None:
         super().__init__("chatcmpl", model, vocab, job)
-        self._parser, self._legacy = parser, legacy
-
-    def _logprobs(self, odds: Sequence[Odds]) -> Json | None:
-        return {"content": self._odds.entries(odds), "refusal": None} if odds else None
-
-    def _with_legacy(self, message: Json) -> Json:
-        first = next(iter(message.get("tool_calls") or ()), None)
-        is_wanted = self._legacy and first and first.get("index", 0) == 0
-        return message | {"function_call": first["function"]} if is_wanted and first else message
-
-    def _reason(self) -> str:
-        reason = super()._reason()
-        return "tool_calls" if reason == "stop" and self._parser.message().get("tool_calls") else reason
+        self._choice = openai.ChatChoice(0, job, parser, self._format, "beside" if legacy else None)
 
     def whole(self) -> Json:
-        self._parser.push(self._reply.text, last=True)
-        message, logprobs = self._with_legacy(self._parser.message()), self._logprobs(self._reply.odds)
-        choice = self._wrap("chat.completion", message=message, logprobs=logprobs, finish_reason=self._reason())
-        return choice | self._usage()
+        choice = self._choice.whole() | ({} if self.job.reply.logprobs else {"logprobs": None})
+        return self._wrap("chat.completion", choice) | self._usage()
 
-    def streamed(self, chunks: Iterable[Chunk]) -> Iterator[Json]:
-        kind = "chat.completion.chunk"
-        yield self._wrap(kind, delta={"role": "assistant"})
+    def streamed(self, chunks: Iterable[ReplyChunk]) -> Iterator[Json]:
+        yield self._wrap("chat.completion.chunk", openai.choice(0, delta={"role": "assistant"}))
         for chunk in itertools.chain(chunks, [None]):
-            deltas = self._parser.push(chunk.text) if chunk else self._parser.push("", last=True)
-            odds = chunk.odds if chunk else []
-            for delta in deltas or [{"content": ""}] * bool(odds):
-                yield self._wrap(kind, delta=self._with_legacy(delta), logprobs=self._logprobs(odds))
-                odds = []
-        yield self._wrap(kind, delta={}, finish_reason=self._reason())
+            yield from (self._wrap("chat.completion.chunk", delta) for delta in self._choice.deltas(chunk))

@@ -9,15 +9,15 @@ import numpy as np
 
 from pyllama.api.context import core_context
 from pyllama.api.state import llama_state_seq_get_data, llama_state_seq_set_data
-from pyllama.common.generation import Limits, Request
+from pyllama.common.generation import GenerationParams
 from pyllama.common.generation.media import has_images, require_text, text_only
+from pyllama.common.generation.params import build_sampler
 from pyllama.common.generation.slots import common_length
 from pyllama.common.llama.base import LlamaBase
 from pyllama.common.llama.calls import GenerateCall, SampleCall
 from pyllama.common.llama.extras import LlamaState, Tokens
 from pyllama.common.llama.keywords import takes
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler
-from pyllama.core.sampling.choosers import Greedy
 from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.errors import ArgumentError, CancelledError
 from pyllama.ggml.buffer import reserve
@@ -92,6 +92,9 @@ class Stepping(LlamaBase):
     def _history(self) -> list[int]:
         return text_only(self._tokens)
 
+    def _sampler(self, call: SampleCall) -> Sampler:
+        return build_sampler(call.params(call.temp, self._seed, self.last_n_tokens_size, self._history), self._vocab)
+
     def _evaluate(self, tokens: list[int]) -> Logits:
         """The logits that follow `tokens`."""
         if (adapters := core_context(self.ctx).adapter_fingerprint) != self._adapters:
@@ -112,10 +115,10 @@ class Stepping(LlamaBase):
                 self._scored.append(tokens[position])
 
         start = min(first, len(tokens) - 1)
-        request = Request(
-            tokens, Greedy(), Limits(0), watch=watch if keeps_all else None, watch_from=start, returns_logits=True
+        params = GenerationParams(
+            max_tokens=0, watch=watch if keeps_all else None, watch_from=start, returns_logits=True
         )
-        [reply] = self.engine.run([request])
+        [reply] = self.engine.run([(tokens, params)])
         if reply.logits is None:
             raise CancelledError("the evaluation was cancelled")
         self._last, reply.logits = (tokens, reply.logits), None
@@ -128,10 +131,8 @@ class Stepping(LlamaBase):
         if not tokens:
             raise ArgumentError("there is nothing to sample from: call eval first")
         key = repr((vars(call) | {"idx": None}, self._seed))
-        if self._sampling and self._sampling[:2] == (key, tokens):
-            sampler = self._sampling[2]
-        else:
-            sampler = self._sampler(call, call.temp, self._seed, self._history, None)
+        last = self._sampling
+        sampler = last[2] if last and last[:2] == (key, tokens) else self._sampler(call)
         token = sampler.sample(self._evaluate(tokens))
         self._sampling = key, [*tokens, token], sampler
         return token
@@ -139,12 +140,12 @@ class Stepping(LlamaBase):
     @takes(GenerateCall, _GENERATE_ORDER)
     def generate(self, call: GenerateCall) -> Generator[int, Sequence[int] | None, None]:
         """Tokens without end, past any that ends generation. Tokens that are sent in follow the last one given."""
-        sampler, should_stop = self._sampler(call, call.temp, self._seed, self._history, None), call.stop_rule()
+        sampler, should_stop = self._sampler(call), call.stop_rule()
         if call.reset:
             self.reset()
-        added, era = list(call.tokens), self.engine.era
+        added, epoch = list(call.tokens), self.engine.epoch
         while True:
-            if self.engine.era != era:
+            if self.engine.epoch != epoch:
                 raise CancelledError("the generation was cancelled")
             self.eval(added)
             token = sampler.sample(self._evaluate(self._tokens))

@@ -12,12 +12,12 @@ from pydantic import AliasChoices, Field
 from pyllama.common.embedding import checked_input, joined_tokens, normalize, packed, pooling_steps, truncated
 from pyllama.core.adapters import Adapters
 from pyllama.core.pooling import Pooling
-from pyllama.errors import UnsupportedError
+from pyllama.errors import UnsupportedError, field_errors
 from pyllama.ggml.types import Floats
 
 from ..body import Fields, Integer
-from ..call import Call, Outcome, Route, aside
-from ..errors import HttpError, Json, blaming, invalid
+from ..call import Call, Outcome, Route, run_in_thread
+from ..errors import HttpError, Json, invalid
 from ..options import Count
 from ..prompts import Prompt, several, tokens_of
 from ..service import MAX_JOBS, Service
@@ -48,8 +48,8 @@ class RerankFields(Fields):
 
 def _checked(service: Service, tokens: list[int], field: str) -> list[int]:
     service.require_room(tokens, field)
-    with blaming(field):
-        return checked_input(service.context, tokens, field)
+    with field_errors(field):
+        return checked_input(service.context, tokens, "the input")
 
 
 @contextmanager
@@ -114,7 +114,7 @@ def _usage(inputs: list[list[int]]) -> Json:
 
 async def openai_embeddings(call: Call) -> Outcome:
     service, pooling = call.service, call.service.context.options.pooling or Pooling.MEAN
-    fields, inputs = await aside(lambda: _inputs(call, pooling))
+    fields, inputs = await run_in_thread(lambda: _inputs(call, pooling))
     vectors = await _pooled(service, inputs, pooling)
 
     def entry(index: int, vector: Floats) -> Json:
@@ -123,19 +123,21 @@ async def openai_embeddings(call: Call) -> Outcome:
         value = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector
         return {"object": "embedding", "index": index, "embedding": value}
 
-    data = await aside(lambda: [entry(*pair) for pair in enumerate(vectors)])
+    data = await run_in_thread(lambda: [entry(*pair) for pair in enumerate(vectors)])
     return {"object": "list", "model": service.name, "data": data, "usage": _usage(inputs)}
 
 
 async def native_embeddings(call: Call) -> Outcome:
     service, pooling = call.service, call.service.context.options.pooling
-    fields, inputs = await aside(lambda: _inputs(call, pooling))
+    fields, inputs = await run_in_thread(lambda: _inputs(call, pooling))
     vectors = await _pooled(service, inputs, pooling)
 
     def rows(vector: Floats) -> Floats:
         return np.atleast_2d(_finished(service, fields, vector))
 
-    return await aside(lambda: [{"index": index, "embedding": rows(vector)} for index, vector in enumerate(vectors)])
+    return await run_in_thread(
+        lambda: [{"index": index, "embedding": rows(vector)} for index, vector in enumerate(vectors)]
+    )
 
 
 def _pairs(call: Call) -> tuple[RerankFields, list[list[int]]]:
@@ -151,7 +153,7 @@ def _pairs(call: Call) -> tuple[RerankFields, list[list[int]]]:
 
 async def rerank(call: Call) -> Outcome:
     """In Jina's shape or, for a request with `texts`, in that of Text Embeddings Inference."""
-    fields, pairs = await aside(lambda: _pairs(call))
+    fields, pairs = await run_in_thread(lambda: _pairs(call))
     scores = [float(outputs[0]) for outputs in await _pooled(call.service, pairs, Pooling.RANK)]
     best = sorted(range(len(scores)), key=lambda at: -scores[at])[: fields.top_n]
     if "texts" in call.data:

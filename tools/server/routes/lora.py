@@ -1,7 +1,7 @@
 """The scales of the adapters that the server was started with."""
 
 from ..body import Fields
-from ..call import Call, Outcome, Route, aside
+from ..call import Call, Outcome, Route, run_in_thread
 from ..errors import HttpError, Json
 from ..options import LoraScale
 from .params import lora_scales
@@ -28,7 +28,7 @@ async def set_adapters(call: Call) -> Outcome:
     service = call.service
     if not isinstance(call.data, list):
         raise HttpError(400, "the body should be a list of objects, each with an id and a scale")
-    service.adapters = await aside(lambda: service.adapters_for(ScaleFields.parse({"lora": call.data}).lora))
+    service.adapters = await run_in_thread(lambda: service.adapters_for(ScaleFields.parse({"lora": call.data}).lora))
     return {"success": True}
 
 

@@ -21,8 +21,8 @@ class _Snapshot(Collector):
     """Each value is read in one step, so the engine's thread need not pause."""
 
     def __init__(self, worker: Worker) -> None:
-        self._totals, schedule = replace(worker.totals), worker.engine.schedule
-        self._running, self._waiting = len(schedule.running), len(schedule.waiting)
+        self._totals, scheduler = replace(worker.totals), worker.engine.scheduler
+        self._running, self._waiting = len(scheduler.running), len(scheduler.waiting)
         self._vision = worker.engine.vision
 
     def collect(self) -> Iterator[Metric]:
@@ -49,7 +49,7 @@ class _Snapshot(Collector):
             ("predicted_tokens_seconds", "Mean generated tokens a second, of one reply.", generating),
             ("requests_processing", "Replies that hold a slot.", self._running),
             ("requests_deferred", "Replies that wait for a slot.", self._waiting),
-            ("n_busy_slots_per_decode", "Mean replies in a batch.", _ratio(totals.turns, totals.batches)),
+            ("n_busy_slots_per_decode", "Mean replies in a batch.", _ratio(totals.n_jobs, totals.batches)),
         ):
             yield GaugeMetricFamily(f"llamacpp:{name}", meaning, value)
 

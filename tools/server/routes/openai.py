@@ -1,18 +1,18 @@
 """What OpenAI's two completion routes have in common."""
 
-import time
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
 
 import pyllama
+from pyllama.common.chat.openai import head
 from pyllama.common.generation import Job
 
 from ..body import Fields, Integer
 from ..encoding import event
 from ..errors import Json
-from ..options import MAX_CHOICES, CountOrAll, Generating, Stop
+from ..options import MAX_CHOICES, CountOrAll, GenerationFields, Stop
 from ..reports import DONE, new_id, timings, usage
 
 Temperature = Annotated[float, Field(ge=0, le=2)]
@@ -24,7 +24,7 @@ class StreamOptions(Fields):
     include_obfuscation: bool = False
 
 
-class Completing(Generating):
+class OpenAiFields(GenerationFields):
     temperature: Temperature | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
@@ -39,10 +39,9 @@ class Completing(Generating):
 class Envelope:
     """Puts choices in the objects of one completion."""
 
-    def __init__(self, prefix: str, model: str, fields: Completing, jobs: Sequence[Job]) -> None:
+    def __init__(self, prefix: str, model: str, fields: OpenAiFields, jobs: Sequence[Job]) -> None:
         self._fields, self._jobs = fields, jobs
-        self._head = {"id": new_id(prefix), "created": int(time.time()), "model": model}
-        self._head["system_fingerprint"] = f"pyllama-{pyllama.__version__}"
+        self._head = head(new_id(prefix), model) | {"system_fingerprint": f"pyllama-{pyllama.__version__}"}
         self._streams_usage = bool(fields.stream_options and fields.stream_options.include_usage)
 
     def whole(self, kind: str, choices: list[Json]) -> Json:

@@ -1,7 +1,6 @@
 """The settings of a reply, or the server's defaults, as llama.cpp lists them."""
 
-from pyllama.common.generation import Job, Limits
-from pyllama.common.sampling import SamplingOptions
+from pyllama.common.generation import GenerationParams, Job
 from pyllama.core.adapters import Adapters
 
 from ..errors import Json
@@ -30,31 +29,29 @@ def speculation_types(service: Service) -> list[str]:
     return [name for name, source in kinds.items() if source is not None and chosen.most]
 
 
-def _params(service: Service, sampling: SamplingOptions, limits: Limits, adapters: Adapters) -> Json:
+def _params(service: Service, params: GenerationParams) -> Json:
+    sampling = params.sampling or service.sampling
     own = {field: getattr(sampling, name) for field, name in SAMPLING_FIELDS.items() if field not in _PRIVATE}
     return {
         "seed": sampling.seed,
         **own,
-        "max_tokens": limits.max_tokens,
-        "n_predict": limits.max_tokens,
-        "n_keep": limits.keep or 0,
+        "max_tokens": params.max_tokens,
+        "n_predict": params.max_tokens,
+        "n_keep": params.keep or 0,
         "stream": False,
         "n_probs": 0,
         "post_sampling_probs": False,
         "timings_per_token": False,
         "speculative.types": ",".join(speculation_types(service)) or "none",
-        "lora": lora_scales(service, adapters),
+        "lora": lora_scales(service, params.adapters or service.adapters),
         **_FIXED,
     }
 
 
 def default_params(service: Service) -> Json:
-    defaults = service.settings.replying
-    return _params(service, defaults.sampling, Limits(defaults.max_tokens, keep=defaults.keep), service.adapters)
+    return _params(service, service.settings.defaults)
 
 
 def job_params(service: Service, job: Job) -> Json:
     """Without any text of the request."""
-    request, task = job.request, service.tasks[job]
-    params = _params(service, task.sampling, request.limits, request.adapters or service.adapters)
-    return params | {"n_probs": request.odds or 0} | task.switches
+    return _params(service, job.params) | {"n_probs": job.params.logprobs or 0} | service.tasks[job].switches

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from pyllama.common.chat import ReplyParser
-from pyllama.common.generation import Chunk, Job, Odds
+from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
 
-from ..call import Call, Events, Outcome, aside
+from ..call import Call, Events, Outcome, run_in_thread
 from ..encoding import event
 from ..errors import HttpError, Json
 
@@ -34,7 +34,7 @@ class Part:
     kind: Literal["reasoning", "text", "call"]
     name: str = ""  # of the function
     pieces: list[str] = field(default_factory=list)
-    odds: list[Odds] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -51,7 +51,7 @@ class PartWriter(ABC):
         self.has_calls = False
         self.reasoning_tokens = self._tokens = 0
         self._part: Part | None = None
-        self._held: list[Odds] = []  # of tokens whose text the parser has not yet given
+        self._held: list[TokenLogprobs] = []  # of tokens whose text the parser has not yet given
         self._events: list[bytes] | None = None  # None unless the reply is streamed
 
     @abstractmethod
@@ -62,7 +62,7 @@ class PartWriter(ABC):
     def begin_part(self, part: Part) -> None: ...
 
     @abstractmethod
-    def extend_part(self, part: Part, text: str, odds: Sequence[Odds]) -> None: ...
+    def extend_part(self, part: Part, text: str, logprobs: Sequence[TokenLogprobs]) -> None: ...
 
     @abstractmethod
     def end_part(self, part: Part, is_last: bool) -> None: ...
@@ -84,7 +84,7 @@ class PartWriter(ABC):
             self._events = []
             return Events(self._stream(call), self._failure)
         await call.finish([self.job])
-        return await aside(self._whole)
+        return await run_in_thread(self._whole)
 
     def _whole(self) -> Json:
         for chunk in self.job.chunks:
@@ -102,7 +102,7 @@ class PartWriter(ABC):
             if chunk:
                 self._take(chunk)
             else:
-                await aside(self._end)
+                await run_in_thread(self._end)
             if self._events:
                 yield self._sent()
 
@@ -114,20 +114,20 @@ class PartWriter(ABC):
         events, self._events = self._events or [], []
         return b"".join(events)
 
-    def _take(self, chunk: Chunk, is_last: bool = False) -> None:
+    def _take(self, chunk: ReplyChunk, is_last: bool = False) -> None:
         self._tokens += len(chunk.tokens)
         if self._part and self._part.kind != "text":
             self._held = []  # they were markup
-        self._held += chunk.odds
+        self._held += chunk.logprobs
         for delta in self._parser.push(chunk.text, is_last):
             part, text = self._part_for(delta)
-            odds, self._held = self._held if part.kind == "text" else [], []
+            logprobs, self._held = self._held if part.kind == "text" else [], []
             if part.kind == "reasoning":
                 self.reasoning_tokens = self._tokens
             if text:
                 part.pieces.append(text)
-                part.odds += odds
-                self.extend_part(part, text, odds)
+                part.logprobs += logprobs
+                self.extend_part(part, text, logprobs)
 
     def _part_for(self, delta: Json) -> tuple[Part, str]:
         if "tool_calls" in delta:
@@ -143,7 +143,7 @@ class PartWriter(ABC):
         return self._part, text
 
     def _end(self) -> Json:
-        self._take(Chunk("", [], []), is_last=True)
+        self._take(ReplyChunk("", [], []), is_last=True)
         if self._part:
             self.end_part(self._part, True)
         return self.finish()

@@ -12,7 +12,7 @@ from pyllama.errors import ContextFullError, OutputError, StateError
 from pyllama.files import check_output
 
 from ..body import Fields
-from ..call import Call, Outcome, Route, aside
+from ..call import Call, Outcome, Route, run_in_thread
 from ..errors import HttpError, Json, invalid
 from ..options import LoraScale
 from ..service import Service
@@ -34,11 +34,11 @@ def _described(service: Service, slot: Slot) -> Json:
     found = {"id": slot.sequence, "n_ctx": service.context.room, "speculative": bool(speculation_types(service))}
     found |= {"is_processing": running is not None}
     job = running or service.worker.last_jobs.get(slot.sequence)
-    if not job or job.request.owner != service.client:
+    if not job or job.params.owner != service.client:
         return found
-    reply, most, made = job.reply, job.request.limits.max_tokens, len(job.reply.tokens)
+    reply, most, made = job.reply, job.params.max_tokens, len(job.reply.tokens)
     progress = {
-        "has_next_token": reply.ending is None,
+        "has_next_token": reply.finish_reason is None,
         "has_new_line": "\n" in reply.text,
         "n_remain": most - made if most >= 0 else -1,
         "n_decoded": made,
@@ -69,7 +69,7 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
     service, path = call.service, file_in(folder, FileFields.parse(call.data).filename)
     inputs = {service.settings.model_path: "the model"} | {Path(name): "an adapter" for name, _ in service.loras}
     with _without_folder(path):
-        await aside(lambda: check_output(path, inputs, state_kind(service.client)))
+        await run_in_thread(lambda: check_output(path, inputs, state_kind(service.client)))
 
     def save() -> Json:
         if slot.tokens and slot.owner != service.client:
@@ -98,7 +98,7 @@ async def _restore(call: Call, slot: Slot, folder: Path) -> Json:
         return {"filename": path.name, "n_restored": len(slot.tokens), "n_read": restoring.nbytes, "timings": timings}
 
     with _without_folder(path):
-        restoring = await aside(lambda: Restoring(service, slot, path, choices))
+        restoring = await run_in_thread(lambda: Restoring(service, slot, path, choices))
         return await service.worker.do(restore, slot, restoring.is_ready)
 
 
@@ -126,8 +126,8 @@ async def act_on_slot(call: Call) -> Outcome:
     if not (action := _ACTIONS.get(call.request.query_params.get("action", ""))):
         raise invalid("action", "should be save, restore or erase")
     service.require_generation()
-    if service.engine.encoding and action is not _erase:  # no request could go on from such a file
-        raise service.engine.encoding.refusal("saving or restoring a slot")
+    if service.engine.encoder_decoder and action is not _erase:  # no request could go on from such a file
+        raise service.engine.encoder_decoder.refusal("saving or restoring a slot")
     return {"id_slot": slot.sequence} | await action(call, slot, service.settings.slot_folder)
 
 

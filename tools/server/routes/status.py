@@ -7,11 +7,11 @@ import pyllama
 from pyllama.api.context import llama_get_model
 from pyllama.api.model import llama_model_get_vocab
 from pyllama.api.vocab import llama_vocab_type
-from pyllama.common.chat.capabilities import Traits, tool_traits_of, traits_of
+from pyllama.common.chat.capabilities import Capabilities, capabilities_of, tool_capabilities_of
 from pyllama.common.generation.media import MARKER
 from pyllama.errors import TemplateError
 
-from ..call import Call, Outcome, Route, aside
+from ..call import Call, Outcome, Route, run_in_thread
 from ..errors import HttpError, Json
 from ..service import Service
 from .params import default_params
@@ -25,20 +25,20 @@ async def health(call: Call) -> Outcome:
 
 def _abilities(template: str) -> Json:
     """What the template itself can show. Tools work without it, written into ordinary messages."""
-    traits: Traits | None
+    capabilities: Capabilities | None
     try:
-        traits, tools = traits_of(template), tool_traits_of(template)
+        capabilities, tools = capabilities_of(template), tool_capabilities_of(template)
     except TemplateError:
-        traits = tools = None
+        capabilities = tools = None
     found = {
-        "string_content": traits and not traits.wants_parts,
-        "typed_content": traits and traits.wants_parts,
-        "system_role": traits and traits.has_system,
+        "string_content": capabilities and not capabilities.wants_parts,
+        "typed_content": capabilities and capabilities.wants_parts,
+        "system_role": capabilities and capabilities.has_system,
         "tools": tools and tools.lists_tools,
         "tool_calls": tools,
         "parallel_tool_calls": tools and tools.has_parallel,
         "object_arguments": tools and not tools.wants_text,
-        "preserve_reasoning": traits and "reasoning_content" in template,
+        "preserve_reasoning": capabilities and "reasoning_content" in template,
     }
     return {f"supports_{name}": bool(value) for name, value in found.items()}
 
@@ -74,7 +74,7 @@ def _props(service: Service, has_page: bool) -> Json:
 
 async def props(call: Call) -> Outcome:
     has_page = any(route.path == "/" for route in call.request.app.routes)
-    return await aside(lambda: _props(call.service, has_page))
+    return await run_in_thread(lambda: _props(call.service, has_page))
 
 
 async def change_props(_: Call) -> Outcome:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from pyllama.core.tokenizer import Vocab
+from pyllama.errors import field_errors
 
 from ..body import Fields, Integer
-from ..call import Call, Outcome, Route, aside
-from ..errors import Json, blaming
+from ..call import Call, Outcome, Route, run_in_thread
+from ..errors import Json
 from ..prompts import Prompt, tokens_of
 
 
@@ -47,16 +48,16 @@ def _tokenized(call: Call) -> Json:
 def _detokenized(call: Call) -> Json:
     """As in llama.cpp, the pieces are only joined, so a space that the tokenizer added stays."""
     vocab, fields = call.service.vocab, DetokenizeFields.parse(call.data)
-    with blaming("tokens"):
+    with field_errors("tokens"):
         return {"content": b"".join([vocab.piece(token, True) for token in fields.tokens]).decode(errors="replace")}
 
 
 async def tokenize(call: Call) -> Outcome:
-    return await aside(lambda: _tokenized(call))
+    return await run_in_thread(lambda: _tokenized(call))
 
 
 async def detokenize(call: Call) -> Outcome:
-    return await aside(lambda: _detokenized(call))
+    return await run_in_thread(lambda: _detokenized(call))
 
 
 ROUTES = [Route("POST", "/tokenize", tokenize), Route("POST", "/detokenize", detokenize)]

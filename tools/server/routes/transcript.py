@@ -12,7 +12,7 @@ from pyllama.common.chat.request import FUNCTION_NAME
 from pyllama.errors import ArgumentError, GrammarError, TemplateError
 
 from ..body import Fields
-from ..errors import HttpError, Json, invalid
+from ..errors import Json, invalid
 from ..images import image_parts
 from ..service import Service
 
@@ -28,10 +28,7 @@ def typed(data: Json, place: str, kinds: Mapping[str, type[F]], default: str | N
     if not isinstance(kind, str) or kind not in kinds:
         problem = "is required" if kind is None else f"{kind!r:.60} is not supported here"
         raise invalid(f"{place}.type", f"{problem}; it can be {', '.join(kinds)}")
-    try:
-        return kinds[kind].parse(data)
-    except HttpError as error:
-        raise HttpError(400, f"{place}.{error.message}", f"{place}.{error.field}") from None
+    return kinds[kind].parse(data, place)
 
 
 class ImageUrl(NamedTuple):
@@ -127,21 +124,17 @@ def prepared(service: Service, request: ChatRequest, tools: Toolbox, field: str,
     try:
         return service.chat_prompt(replace(request, tools=functions, lenient_tools=tools.lenient), field)
     except (ArgumentError, GrammarError, TemplateError) as error:
-        places = {"response_format": format_field, "arguments": "chat_template_kwargs"}
-        places |= {ours: part["place"] for ours, part in image_parts(request.messages)}
-        for at, name in enumerate(tools.functions):
-            theirs = (f"tools[{at}].function.parameters", f"the parameters of the tool {name!r}")
-            places |= dict.fromkeys(theirs, tools.schema_places[name])
-        raise _renamed(str(error), places, field) from None
-
-
-def _renamed(message: str, places: Mapping[str, str], default: str) -> HttpError:
-    for start, place in places.items():
-        if message.startswith(start):
-            return HttpError(400, place + message.removeprefix(start), place)
-        if message.endswith(f"the image of {start}"):
-            return invalid(place, message.removesuffix(f" of {start}"))
-    return invalid(default, message)
+        places = {"response_format": format_field} | {
+            ours: part["place"] for ours, part in image_parts(request.messages)
+        }
+        places |= {
+            f"tools[{at}].function.parameters": tools.schema_places[name] for at, name in enumerate(tools.functions)
+        }
+        places["chat_template_kwargs"], ours = "chat_template_kwargs", error.field or ""
+        if start := next((start for start in places if ours.startswith(start)), None):
+            error.field = places[start] + ours.removeprefix(start)
+            raise
+        raise invalid(field, str(error)) from None
 
 
 def as_format(schema: Json) -> Json:

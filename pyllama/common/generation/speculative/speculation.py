@@ -132,9 +132,9 @@ class Speculator:
     def _cheap_draft(self, job: Job, n_max: int) -> list[DraftToken]:
         """Draft without a model: the tokens that a grammar forces, or else those of the lookup."""
         lookup, draft = self._options.lookup, []
-        if self._grammar_credit >= 0 and job.request.sampler.can_force:
+        if self._grammar_credit >= 0 and job.sampler.can_force:
             started = time.perf_counter()
-            draft = forced(job.request.sampler, n_max)
+            draft = forced(job.sampler, n_max)
             self._grammar_credit -= time.perf_counter() - started
         return draft or (lookup(job.text(), n_max) if lookup else [])
 

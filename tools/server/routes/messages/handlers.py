@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import pydantic_core
 
-from pyllama.common.chat import ReplyParser, limit_reasoning
-from pyllama.common.generation import Job, Odds, Request
+from pyllama.common.chat import ReplyParser
+from pyllama.common.generation import Job, TokenLogprobs
 
-from ...call import Call, Outcome, Route, aside
+from ...call import Call, Outcome, Route, run_in_thread
 from ...errors import HttpError, Json, invalid
 from ...reports import new_id
-from ...service import Ask
 from ..parts import Part, PartWriter, sealed
 from .request import MessagesFields, PromptFields
 
@@ -54,7 +53,7 @@ class _Writer(PartWriter):
     def _send_delta(self, kind: str, **text: str) -> None:
         self.send("content_block_delta", index=len(self._blocks) - 1, delta={"type": kind, **text})
 
-    def extend_part(self, part: Part, text: str, odds: Sequence[Odds]) -> None:
+    def extend_part(self, part: Part, text: str, logprobs: Sequence[TokenLogprobs]) -> None:
         if part.kind == "call":
             self._send_delta("input_json_delta", partial_json=text)
         elif part.kind == "text":
@@ -89,9 +88,9 @@ class _Writer(PartWriter):
 
     def _reason(self) -> str:
         reply = self.job.reply
-        if reply.ending == "token limit":
+        if reply.finish_reason == "token limit":
             return "max_tokens"
-        if reply.ending == "context full":
+        if reply.finish_reason == "context full":
             return "model_context_window_exceeded"
         if reply.stop in self.fields.stop_sequences:
             return "stop_sequence"
@@ -101,7 +100,7 @@ class _Writer(PartWriter):
         """Unlike OpenAI's, the counts of input do not overlap."""
         cached = self.job.reply.cached_tokens
         return {
-            "input_tokens": len(self.job.request.prompt) - cached,
+            "input_tokens": len(self.job.prompt) - cached,
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": cached,
             "output_tokens": made,
@@ -111,27 +110,23 @@ class _Writer(PartWriter):
 def _prepare(call: Call) -> _Writer:
     service, fields = call.service, MessagesFields.parse(call.data)
     prompt = fields.prompt(service)
-    ask = Ask.of_chat(prompt, "messages", fields.max_tokens, fields.stop_sequences)
+    params = service.params(fields, fields.max_tokens, fields.stop_sequences, prompt)
     if fields.thinking and fields.thinking.type == "enabled" and (budget := fields.thinking.budget_tokens):
         # With that beta, the budget is for a whole series of calls.
         if budget >= fields.max_tokens and "interleaved-thinking" not in call.request.headers.get("anthropic-beta", ""):
             raise invalid("thinking.budget_tokens", "should be less than max_tokens")
-
-        def limited(request: Request) -> Request:
-            return replace(request, sampler=limit_reasoning(request.sampler, service.vocab, prompt.form, budget))
-
-        ask = replace(ask, adjust=limited)
-    (job,) = service.jobs(fields, ask)
+        params = replace(params, reasoning_budget=budget)
+    (job,) = service.jobs(fields, [prompt.tokens], params, "messages")
     return _Writer(job, prompt.parser(), fields, service.name)
 
 
 async def messages(call: Call) -> Outcome:
-    writer = await aside(lambda: _prepare(call))
+    writer = await run_in_thread(lambda: _prepare(call))
     return await writer.reply(call, writer.fields.stream)
 
 
 async def count_tokens(call: Call) -> Outcome:
-    return await aside(lambda: {"input_tokens": len(PromptFields.parse(call.data).prompt(call.service).tokens)})
+    return await run_in_thread(lambda: {"input_tokens": len(PromptFields.parse(call.data).prompt(call.service).tokens)})
 
 
 ROUTES = [Route("POST", "/v1/messages", messages), Route("POST", "/v1/messages/count_tokens", count_tokens)]

@@ -11,7 +11,7 @@ from pyllama.common.chat import ChatPrompt, ChatRequest
 
 from ...body import Fields, Integer
 from ...errors import Json, invalid
-from ...options import Count, Generating, Share, Texts
+from ...options import Count, GenerationFields, Share, Texts
 from ...service import Service
 from ..chat import with_effort
 from ..parts import unsealed
@@ -172,7 +172,7 @@ class _ContextManagement(Fields):
     edits: list[_KeepThinking] = []
 
 
-class PromptFields(Generating):
+class PromptFields(GenerationFields):
     """All that counting tokens needs."""
 
     messages: Annotated[list[_Message], Field(min_length=1, max_length=100_000)]
@@ -218,8 +218,8 @@ class PromptFields(Generating):
             if self.thinking.type == "enabled" and self.thinking.budget_tokens is None:
                 raise invalid("thinking.budget_tokens", "is required")
             return self.thinking.type != "disabled"
-        chatting = service.settings.chatting
-        is_set = chatting.reasoning is not None or "enable_thinking" in chatting.arguments | self.chat_template_kwargs
+        chat = service.settings.chat
+        is_set = chat.reasoning is not None or "enable_thinking" in chat.arguments | self.chat_template_kwargs
         return None if is_set else False
 
     def _toolbox(self) -> Toolbox:

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, Field
 
 from pyllama.core.grammar import Constraint
+from pyllama.errors import field_errors
 
 from ...body import Fields, Integer
-from ...errors import blaming, invalid
-from ...options import MAX_CHOICES, MAX_LIKELIEST, Count, CountOrAll, Generating, Stop, Texts
+from ...errors import invalid
+from ...options import MAX_CHOICES, MAX_TOP_LOGPROBS, Count, CountOrAll, GenerationFields, Stop, Texts
 
 _TOKEN, _WORD, _PATTERN, _WHOLE_PATTERN = range(4)
 
@@ -25,12 +26,12 @@ class Trigger(Fields):
         return self.value if self.type == _PATTERN else f"^(?:{self.value})$"
 
 
-class NativeFields(Generating):
+class NativeFields(GenerationFields):
     n_predict: CountOrAll | None = Field(
         None, validation_alias=AliasChoices("n_predict", "max_completion_tokens", "max_tokens")
     )
     n_cmpl: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = Field(1, validation_alias=AliasChoices("n_cmpl", "n"))
-    n_probs: Annotated[Integer, Field(ge=0, le=MAX_LIKELIEST)] = Field(
+    n_probs: Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)] = Field(
         0, validation_alias=AliasChoices("n_probs", "logprobs")
     )
     post_sampling_probs: bool = False
@@ -47,7 +48,6 @@ class NativeFields(Generating):
     n_discard: Count = 0
     generation_prompt: str = ""
     image_data: Any = None
-    reasoning_budget_tokens: CountOrAll = -1
     # These change no result, here or in llama.cpp.
     backend_sampling: bool = False
     n_cache_reuse: Count = 0
@@ -55,8 +55,6 @@ class NativeFields(Generating):
 
     def refuse_unsupported(self) -> None:
         self.refuse("n_discard", "generation_prompt", "image_data")
-        if self.reasoning_budget_tokens >= 0:
-            raise invalid("reasoning_budget_tokens", "this is not supported")
 
     def switches(self) -> dict[str, bool | int]:
         return super().switches() | {"n_probs": self.n_probs, "post_sampling_probs": self.post_sampling_probs}
@@ -75,5 +73,5 @@ class NativeFields(Generating):
                 patterns.append(trigger.pattern())
             else:
                 raise invalid(f"grammar_triggers[{at}].{'token' if trigger.type == _TOKEN else 'value'}", "is required")
-        with blaming("grammar_triggers"):
+        with field_errors("grammar_triggers"):
             return constraint.lazy(patterns, tokens)

@@ -4,28 +4,26 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
 
-from pyllama.common.generation import Request
 from pyllama.common.prompts import infill_markers, infill_tokens, related_files
 from pyllama.errors import UnsupportedError
 
 from ...body import Fields
-from ...call import Call, Events, Outcome, Route, aside
+from ...call import Call, Events, Outcome, Route, run_in_thread
 from ...encoding import encoded, event
 from ...errors import HttpError, Json, invalid
-from ...options import as_list
 from ...prompts import Prompt, tokens_of
-from ...service import Ask, Service
+from ...service import Service
 from .fields import NativeFields
 from .prompts import completion_prompts
 from .reply import NativeReply, text_settings
-from .rules import LineRule, Observed
+from .rules import LineRule, PostSamplingProbs
 
 _MAX_REPEATED_BYTES = 64 << 20
 
 Prepared = tuple[NativeFields, list[NativeReply]]
 
 
-class CompletionFields(NativeFields):
+class NativeCompletionFields(NativeFields):
     prompt: Prompt | Json
 
 
@@ -42,7 +40,7 @@ class InfillFields(NativeFields):
 
 
 def _prepare_completion(call: Call) -> Prepared:
-    fields = CompletionFields.parse(call.data)
+    fields = NativeCompletionFields.parse(call.data)
     return fields, _replies(call.service, fields, completion_prompts(call.service, fields.prompt), "prompt")
 
 
@@ -59,25 +57,21 @@ def _prepare_infill(call: Call) -> Prepared:
     )
     prefix += vocab.tokenize(fields.prompt, False, True)
     tokens = related_files(vocab, [(file.filename, file.text) for file in fields.input_extra])
-    tokens += infill_tokens(vocab, prefix, suffix, suffix_first=service.settings.replying.suffix_first)
+    tokens += infill_tokens(vocab, prefix, suffix, suffix_first=service.settings.suffix_first)
     return fields, _replies(service, fields, [tokens], "input_prefix, input_suffix and input_extra")
 
 
 def _replies(service: Service, fields: NativeFields, prompts: list[list[int]], field: str) -> list[NativeReply]:
     fields.refuse_unsupported()
-
-    def adjust(request: Request) -> Request:
-        if fields.n_indent or fields.t_max_predict_ms > 0:
-            rule = LineRule(service.vocab, fields.n_indent, fields.t_max_predict_ms / 1e3)
-            request = replace(request, limits=replace(request.limits, stop_rule=rule))
-        if fields.n_probs and fields.post_sampling_probs:
-            return replace(request, sampler=Observed(request.sampler, fields.n_probs), odds=None)
-        return request
-
     spelled = (service.vocab.tokenize(text, False, True) for text in fields.preserved_tokens)
     shown = {tokens[0] for tokens in spelled if len(tokens) == 1}  # a text of several tokens is shown anyway
-    ask = Ask(prompts, field, fields.n_predict, as_list(fields.stop), fields.n_cmpl, shown=shown, adjust=adjust)
-    jobs = service.jobs(fields, replace(ask, odds=fields.n_probs or None, odds_field="n_probs"))
+    params = service.params(fields, fields.n_predict, fields.stop)
+    params = replace(params, shown=params.shown or shown, logprobs=fields.n_probs or None)
+    if fields.n_probs and fields.post_sampling_probs:
+        params = replace(params, wrap_sampler=partial(PostSamplingProbs, count=fields.n_probs))
+    has_rule = fields.n_indent or fields.t_max_predict_ms > 0
+    new_rule = partial(LineRule, service.vocab, fields.n_indent, fields.t_max_predict_ms / 1e3) if has_rule else None
+    jobs = service.jobs(fields, prompts, params, field, fields.n_cmpl, "n_probs", new_rule)
     texts = text_settings(service, fields, jobs[0], sorted(shown))
     sizes = {name: len(encoded(value)) * len(jobs) for name, value in texts.items()}
     if sum(sizes.values()) > _MAX_REPEATED_BYTES:
@@ -89,16 +83,16 @@ def _replies(service: Service, fields: NativeFields, prompts: list[list[int]], f
 async def _events(call: Call, replies: list[NativeReply], with_progress: bool) -> AsyncIterator[bytes]:
     async for index, chunk in call.stream([reply.job for reply in replies], with_progress):
         # The last event spells out the whole prompt.
-        parts = replies[index].parts(chunk) if chunk else await aside(partial(replies[index].parts, None))
+        parts = replies[index].parts(chunk) if chunk else await run_in_thread(partial(replies[index].parts, None))
         yield b"".join(map(event, parts))
 
 
 async def _complete(prepare: Callable[[Call], Prepared], call: Call) -> Outcome:
-    fields, replies = await aside(lambda: prepare(call))
+    fields, replies = await run_in_thread(lambda: prepare(call))
     if fields.stream:
         return Events(_events(call, replies, fields.return_progress), lambda error: event(error.body("llama.cpp")))
     await call.finish([reply.job for reply in replies])
-    found = await aside(lambda: [reply.whole() for reply in replies])
+    found = await run_in_thread(lambda: [reply.whole() for reply in replies])
     return found if len(found) > 1 else found[0]
 
 

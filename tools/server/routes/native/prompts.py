@@ -9,8 +9,9 @@ from pyllama.common.chat.images import Source
 from pyllama.common.generation.media import MARKER, ImageCell
 from pyllama.common.prompts import prompt_with_images, raw_prompt
 from pyllama.core.tokenizer import Vocab
+from pyllama.errors import field_errors
 
-from ...errors import Json, blaming, invalid
+from ...errors import Json, invalid
 from ...images import require_few
 from ...prompts import Prompt, several, tokens_of
 from ...service import Service
@@ -50,7 +51,7 @@ def completion_prompts(service: Service, given: Prompt | Json) -> list[list[int]
             if not sight:
                 raise invalid(places[0], "this is an image, but this model has no vision projector (mmproj)")
             parts = sight.all_parts(images[at])
-            with blaming(f"{objects[at]}.prompt_string"):
+            with field_errors(f"{objects[at]}.prompt_string"):
                 return prompt_with_images(service.vocab, texts[at], parts)
 
         return list(map(tokens, range(len(prompts))))

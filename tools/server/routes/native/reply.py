@@ -9,7 +9,7 @@ from functools import reduce
 from itertools import accumulate
 from operator import getitem
 
-from pyllama.common.generation import Chunk, Job, Odds
+from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
 
 from ...errors import Json
 from ...reports import timings
@@ -17,17 +17,17 @@ from ...service import Service
 from ..params import job_params
 from .fields import NativeFields
 from .prompts import prompt_text
-from .rules import Margin, Observed
+from .rules import Margin, PostSamplingProbs
 
 _STOP_TYPES = {"end of generation": "eos", "stop string": "word"}
 
 
 def text_settings(service: Service, fields: NativeFields, job: Job, preserved: list[int]) -> Json:
     """The settings that only the client that asked is shown. They are the same for all its replies."""
-    sampling = service.tasks[job].sampling
+    sampling = job.params.sampling or service.sampling
     biases = sampling.logit_bias.items()
     return {
-        "stop": job.request.limits.stops,
+        "stop": job.params.stops,
         "dry_sequence_breakers": sampling.dry_sequence_breakers,
         "logit_bias": [{"token": token, "bias": bias if bias > -math.inf else None} for token, bias in biases],
         "grammar": fields.grammar or "",
@@ -50,26 +50,26 @@ class NativeReply:
         found = self._summary(self._margin.push(reply.text), reply.tokens if self._fields.return_tokens else [])
         return self._chosen(found | self._probabilities(0, self._count_before_stop()))
 
-    def parts(self, chunk: Chunk | None) -> list[Json]:
+    def parts(self, chunk: ReplyChunk | None) -> list[Json]:
         """The events for a chunk. An empty one tells of progress in the prompt, and None of the end."""
         reply, parts = self.job.reply, self._progress_parts() if self._fields.return_progress else []
         # The tokens that end a reply have no text, so they are in no chunk.
         text, tokens = (chunk.text, chunk.tokens) if chunk else ("", reply.tokens[self._sent :])
         if text or tokens:
             self._sent += len(tokens)
-            odds = self._probabilities(self._sent - len(tokens), self._sent)
+            logprobs = self._probabilities(self._sent - len(tokens), self._sent)
             is_timed = self._fields.timings_per_token or (reply.stop and self._sent == len(reply.tokens))
             speed = {"timings": timings(self.job)} if is_timed else {}
-            parts.append(self._part(self._margin.push(text), tokens) | odds | speed)
+            parts.append(self._part(self._margin.push(text), tokens) | logprobs | speed)
         return parts if chunk else [*parts, self._chosen(self._summary("", []))]
 
     def _part(self, text: str, tokens: list[int]) -> Json:
-        counts = {"tokens_predicted": self._sent, "tokens_evaluated": len(self.job.request.prompt)}
+        counts = {"tokens_predicted": self._sent, "tokens_evaluated": len(self.job.prompt)}
         head = {"index": self._index, "content": text, "tokens": tokens, "stop": False, "id_slot": self.job.reply.slot}
         return head | counts
 
     def _progress_parts(self) -> list[Json]:
-        reply, total = self.job.reply, len(self.job.request.prompt)
+        reply, total = self.job.reply, len(self.job.prompt)
         held = len(self._service.engine.slots.all[reply.slot].tokens)
         read = total if reply.prompt_seconds else min(held, total)
         if read <= self._progress:
@@ -80,15 +80,15 @@ class NativeReply:
 
     def _summary(self, text: str, tokens: list[int]) -> Json:
         job, reply = self.job, self.job.reply
-        stop_type = "limit" if self._margin.is_crossed else _STOP_TYPES.get(reply.ending or "", "limit")
+        stop_type = "limit" if self._margin.is_crossed else _STOP_TYPES.get(reply.finish_reason or "", "limit")
         return self._part(text, tokens) | {
             "stop": True,
             "model": self._service.name,
             "tokens_predicted": len(reply.tokens),
             "generation_settings": job_params(self._service, job) | self._texts,
-            "prompt": prompt_text(self._service.vocab, job.request.prompt),
+            "prompt": prompt_text(self._service.vocab, job.prompt),
             "has_new_line": "\n" in reply.text,
-            "truncated": reply.ending == "context full" or reply.was_shifted,
+            "truncated": reply.finish_reason == "context full" or reply.was_shifted,
             "stop_type": stop_type,
             "stopping_word": reply.stop if stop_type == "word" else "",
             "tokens_cached": len(job.tokens) - bool(reply.tokens),  # the last token is never read
@@ -104,7 +104,7 @@ class NativeReply:
         return chosen if self._fields.response_fields else whole
 
     def _piece(self, token: int) -> bytes:
-        return self._service.vocab.piece(token, token in self.job.request.shown)
+        return self._service.vocab.piece(token, token in self.job.params.shown)
 
     def _count_before_stop(self) -> int:
         """The tokens that begin before the stop string."""
@@ -115,20 +115,22 @@ class NativeReply:
         return bisect_left(list(accumulate(map(len, pieces), initial=0)), b"".join(pieces).find(reply.stop.encode()))
 
     def _probabilities(self, start: int, stop: int) -> Json:
-        reply, sampler = self.job.reply, self.job.request.sampler
+        reply, sampler = self.job.reply, self.job.sampler
         if not self._fields.n_probs:
             return {}
-        if isinstance(sampler, Observed):
-            name, odds = "prob", sampler.chances[start:stop]
+        if isinstance(sampler, PostSamplingProbs):
+            name, logprobs = "prob", sampler.probs[start:stop]
         else:
-            ending = [reply.ending_odds] if reply.ending_odds and stop > len(reply.odds) else []
-            name, odds = "logprob", reply.odds[start:stop] + ending
-        return {"completion_probabilities": [self._entry(name, one) for one in odds]}
+            ending = [reply.eog_logprobs] if reply.eog_logprobs and stop > len(reply.logprobs) else []
+            name, logprobs = "logprob", reply.logprobs[start:stop] + ending
+        return {"completion_probabilities": [self._entry(name, one) for one in logprobs]}
 
-    def _entry(self, name: str, odds: Odds) -> Json:
+    def _entry(self, name: str, logprobs: TokenLogprobs) -> Json:
         def described(token: int, value: float) -> Json:
             piece = self._piece(token)
             text, _ = codecs.utf_8_decode(piece, "replace", False)  # without a character that it only begins
             return {"id": token, "token": text, "bytes": list(piece), name: value}
 
-        return described(odds.token, odds.logprob) | {f"top_{name}s": [described(*pair) for pair in odds.likeliest]}
+        return described(logprobs.token, logprobs.logprob) | {
+            f"top_{name}s": [described(*pair) for pair in logprobs.top]
+        }

@@ -1,9 +1,10 @@
-"""What llama.cpp's completion routes add to generation: two ways to stop, and the odds after sampling."""
+"""What llama.cpp's completion routes add to generation: two ways to stop, and the probabilities after sampling."""
 
 import re
 import time
 
-from pyllama.common.generation import Odds
+from pyllama.common.generation import TokenLogprobs
+from pyllama.common.generation.reasoning_budget import ReasoningBudget
 from pyllama.core.grammar import ConstrainedSampler
 from pyllama.core.sampling.base import Chain, Sampler
 from pyllama.core.sampling.candidates import Candidates
@@ -48,16 +49,18 @@ class LineRule:
         return self._margin.is_crossed or ("\n" in text and 0 < self._seconds < now - self._since)
 
 
-class Observed(Sampler):
-    """Notes the chances that each token was drawn with. In `chances` they are probabilities, not logarithms."""
+class PostSamplingProbs(Sampler):
+    """Notes the probabilities that each token was drawn with. In `probs` they are not logarithms."""
 
     name = "observed"
 
     def __init__(self, sampler: Sampler, count: int) -> None:
         self._sampler, self._count, self.can_force = sampler, count, sampler.can_force
-        chain = sampler.sampler if isinstance(sampler, ConstrainedSampler) else sampler
+        chain = sampler
+        while isinstance(chain, ConstrainedSampler | ReasoningBudget):
+            chain = chain.sampler
         self._is_greedy = isinstance(chain, Chain) and isinstance(chain.samplers[-1], Greedy)
-        self.chances: list[Odds] = []
+        self.probs: list[TokenLogprobs] = []
 
     def apply(self, candidates: Candidates) -> None:
         self._sampler.apply(candidates)
@@ -70,10 +73,12 @@ class Observed(Sampler):
     def _note(self, candidates: Candidates) -> None:
         token = candidates.id.item(candidates.selected)
         if self._is_greedy:
-            self.chances.append(Odds(token, 1.0, [(token, 1.0)]))
+            self.probs.append(TokenLogprobs(token, 1.0, [(token, 1.0)]))
             return
         top = [(candidates.id.item(at), candidates.p.item(at)) for at in candidates.top(self._count).tolist()]
-        self.chances.append(Odds(token, candidates.p.item(candidates.selected), [pair for pair in top if pair[1]]))
+        self.probs.append(
+            TokenLogprobs(token, candidates.p.item(candidates.selected), [pair for pair in top if pair[1]])
+        )
 
     def accept(self, token: int) -> None:
         self._sampler.accept(token)

@@ -5,13 +5,11 @@ from dataclasses import replace
 
 from starlette.responses import Response
 
-from pyllama.common.logprobs import Logprobs
+from pyllama.common.chat.openai import LogprobsFormat
 
-from ...call import Call, Outcome, Route, aside
+from ...call import Call, Outcome, Route, run_in_thread
 from ...errors import HttpError, Json, invalid
-from ...options import as_list
 from ...reports import spelled
-from ...service import Ask
 from .reply import ResponseWriter, Shape
 from .request import ResponsesFields
 from .store import Store
@@ -25,19 +23,20 @@ def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:
     items, tools = fields.items(_stores[service.client]), ResponsesTools(fields.tools)
     prompt = fields.chat_prompt(service, items, tools)
     most = 0 if fields.prompt_cache_options.prewarm else fields.max_output_tokens
-    (job,) = service.jobs(fields, replace(Ask.of_chat(prompt, "input", most, as_list(fields.stop)), odds=fields.odds))
+    params = replace(service.params(fields, most, fields.stop, prompt), logprobs=fields.logprobs)
+    (job,) = service.jobs(fields, [prompt.tokens], params, "input")
 
     def keep(response: Json) -> None:
         if fields.store:
             _stores[service.client].add(response, [item for _, item in items])
 
-    head, odds = {"model": service.name, **fields.echo(service)}, Logprobs(service.vocab, spelled)
-    shape = Shape(head, tools, odds, "reasoning.encrypted_content" in fields.include, keep)
+    head, format = {"model": service.name, **fields.echo(service)}, LogprobsFormat(service.vocab, spelled)
+    shape = Shape(head, tools, format, "reasoning.encrypted_content" in fields.include, keep)
     return fields, ResponseWriter(job, prompt.parser(), shape)
 
 
 async def create(call: Call) -> Outcome:
-    fields, writer = await aside(lambda: _prepare(call))
+    fields, writer = await run_in_thread(lambda: _prepare(call))
     return await writer.reply(call, fields.stream)
 
 
@@ -47,7 +46,7 @@ async def count_tokens(call: Call) -> Outcome:
         items = fields.items(_stores[call.service.client])
         return len(fields.chat_prompt(call.service, items, ResponsesTools(fields.tools)).tokens)
 
-    return {"object": "response.input_tokens", "input_tokens": await aside(count)}
+    return {"object": "response.input_tokens", "input_tokens": await run_in_thread(count)}
 
 
 def _not_found(response_id: str) -> HttpError:

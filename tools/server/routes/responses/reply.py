@@ -8,8 +8,8 @@ from itertools import count
 import pydantic_core
 
 from pyllama.common.chat import ReplyParser
-from pyllama.common.generation import Job, Odds
-from pyllama.common.logprobs import Logprobs
+from pyllama.common.chat.openai import LogprobsFormat
+from pyllama.common.generation import Job, TokenLogprobs
 
 from ...errors import HttpError, Json
 from ...reports import new_id, was_cut
@@ -24,7 +24,7 @@ class Shape:
 
     head: Json  # the model's name, and what is repeated
     tools: ResponsesTools
-    odds: Logprobs
+    logprobs: LogprobsFormat
     seals_reasoning: bool
     on_finish: Callable[[Json], None]  # before the client hears of it
 
@@ -38,7 +38,7 @@ def _custom_input(arguments: str) -> str:
 
 
 def _without_bytes(entries: list[Json]) -> list[Json]:
-    """As the events about text give odds."""
+    """As the events about text give logprobs."""
 
     def short(entry: Json) -> Json:
         return {"token": entry["token"], "logprob": entry["logprob"]}
@@ -95,13 +95,13 @@ class ResponseWriter(PartWriter):
     def _content(self, part: Part) -> Json:
         if part.kind == "reasoning":
             return {"type": "reasoning_text", "text": part.text}
-        logprobs = self._shape.odds.entries(part.odds)
+        logprobs = self._shape.logprobs.entries(part.logprobs)
         return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": logprobs}
 
-    def extend_part(self, part: Part, text: str, odds: Sequence[Odds]) -> None:
+    def extend_part(self, part: Part, text: str, logprobs: Sequence[TokenLogprobs]) -> None:
         if part.kind == "text":
-            logprobs = _without_bytes(self._shape.odds.entries(odds))
-            self._send_about_item("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+            entries = _without_bytes(self._shape.logprobs.entries(logprobs))
+            self._send_about_item("output_text.delta", content_index=0, delta=text, logprobs=entries)
         elif part.kind == "reasoning":
             self._send_about_item("reasoning_text.delta", content_index=0, delta=text)
         elif part.name not in self._shape.tools.custom:
@@ -119,8 +119,8 @@ class ResponseWriter(PartWriter):
             self._send_about_item("function_call_arguments.done", name=item["name"], arguments=part.text)
         else:
             item["content"] = [content := self._content(part)]
-            odds = {"logprobs": _without_bytes(content["logprobs"])} if part.kind == "text" else {}
-            self._send_about_item(f"{content['type']}.done", content_index=0, text=part.text, **odds)
+            logprobs = {"logprobs": _without_bytes(content["logprobs"])} if part.kind == "text" else {}
+            self._send_about_item(f"{content['type']}.done", content_index=0, text=part.text, **logprobs)
             self._send_about_item("content_part.done", content_index=0, part=content)
         if part.kind == "reasoning" and self._shape.seals_reasoning:
             item["encrypted_content"] = sealed(part.text)
@@ -128,7 +128,7 @@ class ResponseWriter(PartWriter):
         self.send("response.output_item.done", output_index=len(self._output) - 1, item=item)
 
     def finish(self) -> Json:
-        response, read, made = self._response, len(self.job.request.prompt), len(self.job.reply.tokens)
+        response, read, made = self._response, len(self.job.prompt), len(self.job.reply.tokens)
         if was_cut(self.job) and made:  # with no tokens, the request was only to warm the cache
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:

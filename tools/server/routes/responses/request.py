@@ -10,7 +10,7 @@ from pyllama.common.chat import ChatPrompt, ChatRequest
 
 from ...body import Fields, Integer
 from ...errors import HttpError, Json, invalid
-from ...options import Generating, Stop
+from ...options import GenerationFields, Stop
 from ...service import Service
 from ..chat import Effort, with_effort
 from ..openai import Penalty, StreamOptions, Temperature
@@ -72,7 +72,7 @@ class _CacheOptions(Fields):
     ttl: Any = None
 
 
-class ResponsesFields(Generating):
+class ResponsesFields(GenerationFields):
     input: str | list[Json] = []
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -109,7 +109,7 @@ class ResponsesFields(Generating):
     user: str | None = None
 
     @property
-    def odds(self) -> int | None:
+    def logprobs(self) -> int | None:
         return self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
 
     def items(self, store: Store) -> list[tuple[str, Json]]:
@@ -162,7 +162,7 @@ class ResponsesFields(Generating):
         same = """background instructions max_output_tokens max_tool_calls metadata parallel_tool_calls
             previous_response_id prompt_cache_key safety_identifier store tool_choice tools
             top_logprobs truncation user"""
-        defaults = service.settings.replying.sampling
+        defaults = service.sampling
         return {name: getattr(self, name) for name in same.split()} | {
             "temperature": defaults.temp if self.temperature is None else self.temperature,
             "top_p": defaults.top_p if self.top_p is None else self.top_p,

@@ -2,14 +2,14 @@
 
 from typing import Self
 
-from pyllama.common.generation.request import Request
-from pyllama.common.generation.scheduler import Turn
+from pyllama.common.generation.params import GenerationParams
+from pyllama.common.generation.scheduler import ScheduledChunk
 from pyllama.core.running.context import Context, Outcome
 from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import LlamaError, UnsupportedError
 
 
-class Encoding:
+class EncoderDecoder:
     def __init__(self, context: EncoderDecoderContext) -> None:
         self._context, model = context, context.model
         self.start = model.architecture.decoder_start_token
@@ -24,21 +24,21 @@ class Encoding:
         name = self._context.model.architecture.name
         return UnsupportedError(f"{what} is not supported for a {name} model, whose prompt is the input of an encoder")
 
-    def check(self, request: Request) -> None:
+    def check(self, params: GenerationParams) -> None:
         if self.start < 0:
             raise UnsupportedError("this model's file has neither a decoder_start_token_id nor a BOS token")
-        if request.watch or request.returns_logits or request.prompt_odds:
+        if params.watch or params.returns_logits or params.prompt_logprobs:
             raise self.refusal("asking for the logits or probabilities of a prompt")
-        if request.limits.keep is not None:
+        if params.keep is not None:
             raise self.refusal("shifting the context")
 
-    def prepare(self, turns: list[Turn]) -> list[Turn]:
-        """Encode the prompt of each job whose slot is empty. The result is the turns whose jobs go on."""
-        for job, slot, start, _ in turns:
+    def prepare(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
+        """Encode the prompt of each job whose slot is empty. The result is the chunks whose jobs go on."""
+        for job, slot, start, _ in chunks:
             if start == 0:
                 try:
-                    if self._context.encode_prompt(slot.sequence, list(map(int, job.request.prompt))) != Outcome.DONE:
+                    if self._context.encode_prompt(slot.sequence, list(map(int, job.prompt))) != Outcome.DONE:
                         job.end("cancelled")
                 except LlamaError as error:
                     job.end("failed", error)
-        return [turn for turn in turns if not turn.job.reply.ending]
+        return [chunk for chunk in chunks if not chunk.job.reply.finish_reason]

@@ -1,0 +1,111 @@
+"""The reasoning budget: ends reasoning that has used up its tokens, so that the answer begins."""
+
+import copy
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from pyllama.core.grammar import ConstrainedSampler
+from pyllama.core.sampling.base import Sampler
+from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.logits import Logits
+from pyllama.core.tokenizer import Vocab
+
+
+class ReasoningTags(NamedTuple):
+    """What reasoning is written between."""
+
+    start: str
+    end: str
+
+
+REASONING_TAGS = (
+    ReasoningTags("<think>", "</think>"),
+    ReasoningTags("[THINK]", "[/THINK]"),
+    ReasoningTags("<seed:think>", "</seed:think>"),
+    ReasoningTags("<mm:think>", "</mm:think>"),
+    ReasoningTags("<|channel>thought", "<channel|>"),
+)
+ANALYSIS = ReasoningTags("<|channel|>analysis<|message|>", "<|end|>")  # Harmony's
+
+
+class Reasoning(NamedTuple):
+    """The tags that a reply's reasoning may have. If `is_open`, the prompt has begun it, with the first of them."""
+
+    tags: tuple[ReasoningTags, ...]
+    is_open: bool
+
+    @classmethod
+    def after(cls, prompt: bytes) -> Self:
+        """For a prompt that no chat template wrote."""
+        known = (*REASONING_TAGS, ANALYSIS)
+        start, last = max((prompt.rfind(tags.start.encode()), tags) for tags in known)
+        return cls((last,), True) if start > prompt.rfind(last.end.encode()) else cls(known, False)
+
+
+class ReasoningBudget(Sampler):
+    """Samples as `sampler` does, but after `budget` tokens of reasoning it picks the tag that ends it."""
+
+    name = "reasoning-budget"
+
+    def __init__(self, sampler: Sampler, vocab: Vocab, reasoning: Reasoning, budget: int) -> None:
+        self.sampler, self._vocab, self._reasoning, self._budget = sampler, vocab, reasoning, budget
+        self.can_force = sampler.can_force
+        self._begin()
+
+    def _begin(self) -> None:
+        self._text, self._left, self._forced = b"", self._budget, 0
+        self._end, self._is_over = b"", not self._reasoning.tags  # `_end` is known once the reasoning has begun
+        if self._reasoning.is_open and not self._is_over:
+            self._open(self._reasoning.tags[0])
+
+    def _open(self, tags: ReasoningTags) -> None:
+        self._end, self._closing = tags.end.encode(), self._vocab.tokenize(tags.end, False, True)
+
+    def _due(self) -> int | None:
+        if self._left > 0 or self._is_over or not self._end or self._forced == len(self._closing):
+            return None
+        token, sampler = self._closing[self._forced], self.sampler
+        # A grammar may first need the rest of a character.
+        return None if isinstance(sampler, ConstrainedSampler) and not sampler.grammar.allows(token) else token
+
+    def apply(self, candidates: Candidates) -> None:
+        if (token := self._due()) is None:
+            self.sampler.apply(candidates)
+        else:
+            candidates.keep(candidates.id == token)
+            candidates.selected, candidates.p = 0, np.ones(1, np.float32)
+
+    def apply_to_row(self, logits: Logits) -> Candidates:
+        return self.sampler.apply_to_row(logits) if self._due() is None else super().apply_to_row(logits)
+
+    def accept(self, token: int) -> None:
+        self._forced += token == self._due()
+        self.sampler.accept(token)
+        if self._is_over:
+            return
+        self._text += self._vocab.piece(token, True)
+        if self._end:
+            self._left -= 1
+            self._is_over, self._text = self._end in self._text, self._text[-len(self._end) :]
+        else:
+            text, known = self._text.lstrip().decode(errors="replace"), self._reasoning.tags
+            if begun := [tags for tags in known if text.startswith(tags.start)]:
+                self._open(begun[0])
+            self._is_over = not (begun or any(tags.start.startswith(text) for tags in known))
+
+    def reset(self) -> None:
+        self.sampler.reset()
+        self._begin()
+
+    def clone(self) -> Self:
+        other = copy.copy(self)
+        other.sampler = self.sampler.clone()
+        return other
+
+    @property
+    def seed(self) -> int:
+        return self.sampler.seed
+
+    def forced_tokens(self) -> list[int]:
+        return self.sampler.forced_tokens()
