@@ -5,18 +5,18 @@ from pyllama.ggml.backend import Backend, Program
 from pyllama.ggml.gguf.reader import GgufFile
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.ops.reference import ReferenceBackend
-from pyllama.ggml.scheduling.scheduler import Scheduler
+from pyllama.ggml.scheduling.scheduler import BackendScheduler
 from pyllama.ggml.tensor import Tensor, constant, index_input, placeholder
 from pyllama.ggml.types import GgmlType
 
 __all__ = [
     "Backend",
+    "BackendScheduler",
     "GgmlType",
     "GgufFile",
     "Graph",
     "Program",
     "ReferenceBackend",
-    "Scheduler",
     "Tensor",
     "constant",
     "index_input",

@@ -14,7 +14,7 @@ from pyllama.common.generation.speculative.draft_model import DraftModel
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.batch import BatchRequest
 from pyllama.errors import ArgumentError, ComputeError, OutOfMemoryError, UnsupportedError
-from pyllama.ggml import GgmlType, GgufFile, Graph, ReferenceBackend, Scheduler, constant, placeholder
+from pyllama.ggml import BackendScheduler, GgmlType, GgufFile, Graph, ReferenceBackend, constant, placeholder
 from pyllama.ggml.extent import varying
 from pyllama.ggml.ops.candidate_ops import TopCandidates, top_candidates
 from pyllama.ggml.varying import compile_varying
@@ -76,7 +76,7 @@ def test_the_store_is_never_copied_to_another_backend(card, monkeypatch):
     own = card.backend()
     graph = Graph([top_candidates(placeholder((1, 9)), own.zeros((1, 9), GgmlType.F32), 1, 2)])
     with pytest.raises(UnsupportedError, match="no backend can compute TopCandidates"):
-        Scheduler([own, CpuBackend(1)]).compile(graph)
+        BackendScheduler([own, CpuBackend(1)]).compile(graph)
 
 
 @pytest.mark.parametrize("n_ubatch", [4, 512])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import ArgumentError, UnsupportedError
-from pyllama.ggml import GgmlType, Graph, ReferenceBackend, Scheduler, constant, index_input, ops, placeholder
+from pyllama.ggml import BackendScheduler, GgmlType, Graph, ReferenceBackend, constant, index_input, ops, placeholder
 from pyllama.ggml.ops import attention_ops, expert_ops
 from pyllama.ggml.ops.attention_ops import Attention, Visibility, store_keys, store_values
 from pyllama.ggml.passes import select_rows
@@ -158,7 +158,7 @@ class Partial(ReferenceBackend):
 def test_the_scheduler_gives_the_cpu_what_a_device_lacks(name):
     device, case = Partial(ops.Activate, ops.Columns, ops.Rope, ops.Norm), Case(ReferenceBackend())
     graph = case.graph(CASES[name])
-    results = Scheduler([device, CpuBackend()]).compile(graph).run(case.feeds)
+    results = BackendScheduler([device, CpuBackend()]).compile(graph).run(case.feeds)
     assert not device.ran.intersection(device.lacks)
     assert device.ran or name in ("norms", "rope-interleaved")  # a table of angles is made where it is read
     for result, wanted in zip(results, ReferenceBackend().compile(graph).run(case.feeds), strict=True):
@@ -169,7 +169,7 @@ def test_state_written_on_one_backend_is_read_on_the_next():
     x, zero = placeholder((1, 1, 8)), index_input((1,), 1)
     keys, values = store_keys(cache(1, 1, 8, 64), x, zero), store_values(cache(1, 1, 64, 8), x, zero)
     graph = Graph([attention_ops.attention(x, keys, values, Visibility(zero.reshape(1, 1), zero, zero), 1.0)])
-    program = Scheduler([Partial(Attention), CpuBackend()]).compile(graph)
+    program = BackendScheduler([Partial(Attention), CpuBackend()]).compile(graph)
     np.testing.assert_array_equal(program.run({x: np.arange(8).reshape(1, 1, 8), zero: [0]})[0], [np.arange(8)])
 
 
@@ -177,7 +177,7 @@ def test_a_node_runs_where_its_weights_are_and_they_are_copied_if_it_cannot():
     cpu, device, x = CpuBackend(), Partial(), placeholder((1, 3))
     [weight] = cpu.load([plain := constant(np.arange(6.0).reshape(2, 3))], {plain})
     graph = Graph([ops.matmul(x, weight)])
-    assert list(Scheduler([device, cpu]).place(graph).values()) == [cpu]
-    assert Scheduler([device]).compile(graph).run({x: [[1, 1, 1]]})[0].tolist() == [[3, 12]]
+    assert list(BackendScheduler([device, cpu]).place(graph).values()) == [cpu]
+    assert BackendScheduler([device]).compile(graph).run({x: [[1, 1, 1]]})[0].tolist() == [[3, 12]]
     with pytest.raises(UnsupportedError, match="Matmul"):
-        Scheduler([Partial(ops.Matmul)]).compile(graph)
+        BackendScheduler([Partial(ops.Matmul)]).compile(graph)

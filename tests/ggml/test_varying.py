@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.errors import ArgumentError
-from pyllama.ggml import GgmlType, Graph, ReferenceBackend, Scheduler, constant, index_input, ops, placeholder
+from pyllama.ggml import BackendScheduler, GgmlType, Graph, ReferenceBackend, constant, index_input, ops, placeholder
 from pyllama.ggml.extent import Extent, batch_size, resized, same, varying
 from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.ops.attention_ops import Visibility, attention, store_keys
@@ -83,7 +83,7 @@ def test_an_op_refuses_rows_that_match_only_at_the_capacity(name):
 
 def test_a_width_cannot_vary():
     with pytest.raises(ArgumentError, match="only its rows may"):
-        Scheduler([CpuBackend()]).compile_varying(Graph([ops.matmul(X, X)]))
+        BackendScheduler([CpuBackend()]).compile_varying(Graph([ops.matmul(X, X)]))
 
 
 def test_the_first_rows_of_a_constant_cannot_index_later_ones():
@@ -102,7 +102,7 @@ def compiled(request):
     rows = index_input((varying("picked", 8),), ROWS)
     y = ops.matmul(X * row_constant(np.arange(8.0)[:, None], ROWS), weight)
     graph = Graph([y + X, ops.get_rows(y, rows)], [ops.add_column_squares(sums, y)])
-    return Scheduler(backends).compile_varying(graph), rows, sums
+    return BackendScheduler(backends).compile_varying(graph), rows, sums
 
 
 @pytest.mark.parametrize(("count", "picked"), [(1, [0]), (3, [2, 0, 2, 1]), (8, [7])])

@@ -10,7 +10,7 @@ from pyllama.backends.cpu.fusion import fuse, nbytes_of
 from pyllama.backends.cpu.isa import choose_isa
 from pyllama.backends.cpu.lowering import can_lower, lower
 from pyllama.backends.cpu.panels import PanelBuffer, fits_panels, panel_nbytes
-from pyllama.backends.cpu.plan import Lowering, Order, Plan, Step, scratch_stride
+from pyllama.backends.cpu.plan import CpuPlan, KernelCall, Lowering, Order, scratch_stride
 from pyllama.backends.cpu.pool import Pool
 from pyllama.backends.cpu.profile import Profile
 from pyllama.backends.cpu.specs import Weights
@@ -45,7 +45,10 @@ class CpuProgram:
         self.arena = arena = backend.shared("arena", sized.nbytes)
         start = arena.ctypes.data
         records, n_tasks = order.records(steps, compiled.addresses + [start + offset for offset in sized.offsets])
-        plan, pool = Plan(records, n_tasks, len(order.nodes), backend.threads, backend.scratch_for(steps)), backend.pool
+        plan, pool = (
+            CpuPlan(records, n_tasks, len(order.nodes), backend.threads, backend.scratch_for(steps)),
+            backend.pool,
+        )
         self._execute: Callable[[Feeds], None] = lambda _: pool.run(plan)
         if backend.profile:
             self._execute = backend.profile.timed(pool, plan, order.nodes, resize(schedule.graph.tensors, counts))
@@ -154,7 +157,7 @@ class CpuBackend(VaryingBackend):
             count, out = part.size // row_bytes, panels.ctypes.data + row * row_bytes
             per_task = ceil_div(count, 2 * self.threads * lanes)
             arguments = kernel.pack(matrix=part.ctypes.data, rows=count, columns=columns, per_task=per_task, out=out)
-            self.run_step(Step(kernel, ceil_div(count, per_task * lanes), arguments, lanes * row_bytes))
+            self.run_step(KernelCall(kernel, ceil_div(count, per_task * lanes), arguments, lanes * row_bytes))
             matrix.storage.release()
         return stored(PanelBuffer(panels, matrix, lanes), matrix.shape, matrix.type, matrix.name)
 
@@ -176,10 +179,10 @@ class CpuBackend(VaryingBackend):
                 raise ArgumentError(f"{node} cannot read a repacked matrix; only matmul and get_rows can")
         return _Compiled(self, GraphSchedule(fuse(graph, self.isa, self.threads), self._guard))
 
-    def run_step(self, step: Step) -> None:
-        self.pool.run(Plan(step.record(), step.tasks, 1, self.threads, self.scratch_for([step])))
+    def run_step(self, step: KernelCall) -> None:
+        self.pool.run(CpuPlan(step.record(), step.tasks, 1, self.threads, self.scratch_for([step])))
 
-    def scratch_for(self, steps: Sequence[Step]) -> Bytes:
+    def scratch_for(self, steps: Sequence[KernelCall]) -> Bytes:
         nbytes = self.threads * scratch_stride(steps)
         return self.shared("scratch", nbytes)[:nbytes]
 

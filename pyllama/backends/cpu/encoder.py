@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pyllama.backends.cpu.backend import CpuBackend
-from pyllama.backends.cpu.plan import Step
+from pyllama.backends.cpu.plan import KernelCall
 from pyllama.backends.cpu.specs import ENCODER_VECTORS, EncodeSpec, Weights
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml.quants import FORMATS
@@ -56,7 +56,7 @@ def encode(backend: CpuBackend, tensor: Tensor, type: GgmlType, importance: Floa
                 out=panels.ctypes.data,
                 largest=largest.ctypes.data,
             )
-            backend.run_step(Step(widen, largest.size, to_floats, lanes * row_bytes))
+            backend.run_step(KernelCall(widen, largest.size, to_floats, lanes * row_bytes))
             if not np.isfinite(largest).all():
                 raise ModelFileError(f"the tensor {tensor.name} holds NaN or infinity; the model may be damaged")
             if largest.max() > _LARGEST.get(type, LARGEST_HALF):
@@ -66,6 +66,6 @@ def encode(backend: CpuBackend, tensor: Tensor, type: GgmlType, importance: Floa
             to_type = narrow.pack(
                 panels=panels.ctypes.data, columns=columns, importance=weighing[matrix].ctypes.data, out=out.ctypes.data
             )
-            backend.run_step(Step(narrow, largest.size, to_type, 4 * lanes * ENCODER_VECTORS))
+            backend.run_step(KernelCall(narrow, largest.size, to_type, 4 * lanes * ENCODER_VECTORS))
             yield out[:count].reshape(-1)
     tensor.storage.release()

@@ -5,7 +5,7 @@ import time
 from pyllama.backends.costs import PeakRates
 from pyllama.backends.cpu import host
 from pyllama.backends.cpu.backend import CpuBackend
-from pyllama.backends.cpu.plan import Step
+from pyllama.backends.cpu.plan import KernelCall
 from pyllama.backends.cpu.specs import LIMIT_SUMS, LIMIT_TERMS
 from pyllama.ggml.buffer import reserve
 
@@ -19,7 +19,7 @@ def _rate(backend: CpuBackend, name: str, spec: int, tasks: int, task_work: int,
     kernel, seconds = backend.kernels.get(name, spec), []
     for _ in range(_TRIES):
         started = time.perf_counter()
-        backend.run_step(Step(kernel, tasks, kernel.pack(**arguments), 4096))
+        backend.run_step(KernelCall(kernel, tasks, kernel.pack(**arguments), 4096))
         seconds.append(time.perf_counter() - started)
     return tasks * task_work / min(seconds)
 

@@ -6,7 +6,7 @@ from typing import Any
 from pyllama.backends.cpu import expert_lowering, scan_lowering, specs
 from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks, partials_nbytes
 from pyllama.backends.cpu.panels import PanelBuffer
-from pyllama.backends.cpu.plan import MIN_TASK, Lowering, Step
+from pyllama.backends.cpu.plan import MIN_TASK, KernelCall, Lowering
 from pyllama.backends.products import Product, Quantize
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
@@ -36,7 +36,7 @@ def _head(width: int) -> int:
     return width
 
 
-def _product(to: Lowering, node: Tensor, op: Product) -> Step:
+def _product(to: Lowering, node: Tensor, op: Product) -> KernelCall:
     x, matrix, *rest = node.sources
     experts = rest.pop(0) if op.by_expert else None
     (rows, columns), tokens, lanes = matrix.shape[-2:], node.shape[0], to.kernels.isa.lanes
@@ -74,7 +74,7 @@ def _product(to: Lowering, node: Tensor, op: Product) -> Step:
     )
 
 
-def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize[specs.ActivationFormat]) -> Step:
+def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize[specs.ActivationFormat]) -> KernelCall:
     norm, form = (op, None) if isinstance(op, ops.Norm) else (op.norm, op.form)
     x = _as_rows(node.sources[0])
     weight, bias = (*node.sources[1:], None, None)[:2]
@@ -93,7 +93,7 @@ def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize[specs.
     )
 
 
-def _elementwise(to: Lowering, node: Tensor, op: Add | Mul | ops.Activate | ops.Columns) -> Step:
+def _elementwise(to: Lowering, node: Tensor, op: Add | Mul | ops.Activate | ops.Columns) -> KernelCall:
     x, y = node.sources[0], (*node.sources, None)[1]
     function = op.function if isinstance(op, ops.Activate) else None
     width = node.shape[-1]
@@ -111,25 +111,25 @@ def _elementwise(to: Lowering, node: Tensor, op: Add | Mul | ops.Activate | ops.
     )
 
 
-def _affine(to: Lowering, node: Tensor, op: ops.Affine) -> Step:
+def _affine(to: Lowering, node: Tensor, op: ops.Affine) -> KernelCall:
     x, out = to.address(node.sources[0]), to.address(node)
     return to.over_rows("elementwise.affine", None, _as_rows(node), x=x, width=node.shape[-1], out=out, **vars(op))
 
 
-def _concat(to: Lowering, node: Tensor, op: ops.Concat) -> Step:
+def _concat(to: Lowering, node: Tensor, op: ops.Concat) -> KernelCall:
     x, y = node.sources
     places = {"x": to.address(x), "y": to.address(y), "out": to.address(node)}
     sizes = {"x_bytes": 4 * x.shape[-1], "y_bytes": 4 * y.shape[-1]}
     return to.over_rows("elementwise.concat", None, _as_rows(node), **places, **sizes)
 
 
-def _get_rows(to: Lowering, node: Tensor, op: ops.GetRows) -> Step:
+def _get_rows(to: Lowering, node: Tensor, op: ops.GetRows) -> KernelCall:
     table, indices = map(to.address, node.sources)
     spec, out = _weights(node.sources[0]), to.address(node)
     return to.over_rows("gather.get_rows", spec, node, table=table, indices=indices, width=node.shape[1], out=out)
 
 
-def _rope_table(to: Lowering, node: Tensor, op: ops.RopeTable) -> Step:
+def _rope_table(to: Lowering, node: Tensor, op: ops.RopeTable) -> KernelCall:
     positions, frequencies = map(to.address, node.sources)
     return to.over_rows(
         "rope.rope_table",
@@ -143,7 +143,7 @@ def _rope_table(to: Lowering, node: Tensor, op: ops.RopeTable) -> Step:
     )
 
 
-def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> Step:
+def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> KernelCall:
     x, table = node.sources
     return to.over_rows(
         "rope.rope",
@@ -156,7 +156,7 @@ def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> Step:
     )
 
 
-def _store_cells(to: Lowering, node: Tensor, op: StoreCells) -> Step:
+def _store_cells(to: Lowering, node: Tensor, op: StoreCells) -> KernelCall:
     cache, x, cell_ids = node.sources
     return to.over_rows(
         "cells.store_cells",
@@ -169,7 +169,7 @@ def _store_cells(to: Lowering, node: Tensor, op: StoreCells) -> Step:
     )
 
 
-def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) -> Step:
+def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) -> KernelCall:
     sums, x, which = *node.sources[:2], (*node.sources, None)[2]
     rows, width = x.shape
     per_task = round_up(max(to.share(width), ceil_div(MIN_TASK, rows)), _LINE_FLOATS)
@@ -186,7 +186,7 @@ def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) ->
     )
 
 
-def _attention(to: Lowering, node: Tensor, op: Attention) -> Step:
+def _attention(to: Lowering, node: Tensor, op: Attention) -> KernelCall:
     queries, keys, values, tables, table, last = node.sources[:6]
     (tokens, heads, width), kv_heads = queries.shape, keys.shape[1]
     group, spec = heads // kv_heads, specs.AttentionSpec(_head(width), _head(values.shape[3]), keys.type, values.type)
@@ -227,13 +227,13 @@ def _attention(to: Lowering, node: Tensor, op: Attention) -> Step:
     )
 
 
-def _top_candidates(to: Lowering, node: Tensor, op: TopCandidates) -> Step:
+def _top_candidates(to: Lowering, node: Tensor, op: TopCandidates) -> KernelCall:
     (x, store), k = checked_rows(node).sources, node.shape[2]
     places = {"x": to.address(x), "kept": to.address(store), "out": to.address(node)}
     return to.over_rows("candidates.top_candidates", None, node, 4 * (k + 1), width=x.shape[1], k=k, **places)
 
 
-_RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
+_RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
     Product: _product,
     Quantize: _norm_or_quantize,
     ops.Norm: _norm_or_quantize,
@@ -257,7 +257,7 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
 }
 
 
-def lower(to: Lowering, node: Tensor) -> Step:
+def lower(to: Lowering, node: Tensor) -> KernelCall:
     return _RULES[type(node.op)](to, node, node.op)
 
 

@@ -29,7 +29,7 @@ class Address:
         return Address(self.operand, self.offset + nbytes)
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     """`kernel` is called once for each task, in any order and on any threads."""
 
     kernel: Kernel
@@ -56,13 +56,15 @@ class Lowering(NamedTuple):
     def address(self, tensor: Tensor | None) -> Address:
         return Address() if tensor is None else Address(self.operands[tensor.base])
 
-    def call(self, name: str, spec: Hashable, tasks: int, scratch: int = 0, /, **arguments: Argument) -> Step:
+    def call(self, name: str, spec: Hashable, tasks: int, scratch: int = 0, /, **arguments: Argument) -> KernelCall:
         kernel = self.kernels.get(name, spec)
         numbers = {key: value.offset if isinstance(value, Address) else value for key, value in arguments.items()}
         packed, operands = kernel.pack(**numbers), [getattr(arguments[key], "operand", -1) for key in kernel.parameters]
-        return Step(kernel, tasks, packed, scratch, operands)
+        return KernelCall(kernel, tasks, packed, scratch, operands)
 
-    def over_rows(self, name: str, spec: Hashable, like: Tensor, scratch: int = 0, /, **arguments: Argument) -> Step:
+    def over_rows(
+        self, name: str, spec: Hashable, like: Tensor, scratch: int = 0, /, **arguments: Argument
+    ) -> KernelCall:
         """A call of a kernel that takes `per_task` of `rows` rows, for the first axis of `like`."""
         rows = like.shape[0]
         per_task = max(self.share(rows), ceil_div(MIN_TASK * rows, like.size))
@@ -85,7 +87,7 @@ class Order:
         self._homes = np.array([home for member in members for home in (-1, *member.homes)], np.intp)
         self._home_starts = np.array([*accumulate((len(one.homes) + 1 for one in members), initial=1)][:-1], np.intp)
 
-    def records(self, steps: Sequence[Step], addresses: Sequence[int]) -> tuple[Array, int]:
+    def records(self, steps: Sequence[KernelCall], addresses: Sequence[int]) -> tuple[Array, int]:
         """The steps of a plan's table, and the number of tasks. `steps` are the samples', and `addresses` by home."""
         words = np.array([word for step in steps for word in step.record()], np.int64)
         operands = np.array([operand for step in steps for operand in (*[-1] * _FIELDS, *step.operands)], np.intp)
@@ -103,12 +105,12 @@ class Order:
         return table, int(tasks.sum())
 
 
-def scratch_stride(steps: Sequence[Step]) -> int:
+def scratch_stride(steps: Sequence[KernelCall]) -> int:
     """The scratch that each thread needs."""
     return round_up(max((step.scratch_bytes for step in steps), default=0), 4096)
 
 
-class Plan:
+class CpuPlan:
     """The steps of a level may run at once. Each level starts when all before it are done.
 
     `scratch` has an equal part for each thread.

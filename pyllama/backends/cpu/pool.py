@@ -12,7 +12,7 @@ import numpy as np
 
 from pyllama.backends.cpu import control
 from pyllama.backends.cpu.code_cache import KernelLibrary
-from pyllama.backends.cpu.plan import Plan
+from pyllama.backends.cpu.plan import CpuPlan
 from pyllama.ggml.buffer import reserve
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class _Workers:
         self._bells: list[threading.Lock] = []  # one a worker; unlocked means "a run has started"
         self._dismissed = False
 
-    def run(self, plan: Plan) -> None:
+    def run(self, plan: CpuPlan) -> None:
         while len(self._bells) < plan.threads - 1:
             bell = threading.Lock()
             self._bells.append(bell)
@@ -78,7 +78,7 @@ class Pool:
         self._kernels = kernels
         self._workers: _Workers | None = None
 
-    def run(self, plan: Plan) -> None:
+    def run(self, plan: CpuPlan) -> None:
         if self._workers is None or self._workers.pid != os.getpid():  # threads do not survive a fork
             self._workers = _Workers(self._kernels)
             weakref.finalize(self, self._workers.dismiss)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pyllama.backends.cpu.fusion import MergeChunks
-from pyllama.backends.cpu.plan import Plan
+from pyllama.backends.cpu.plan import CpuPlan
 from pyllama.backends.cpu.pool import Pool
 from pyllama.ggml.graph import Feeds
 from pyllama.ggml.tensor import Tensor
@@ -27,7 +27,7 @@ class Profile:
         self._runs: list[tuple[Sequence[Tensor], Mapping[Tensor, Tensor], Feeds, np.ndarray]] = []
 
     def timed(
-        self, pool: Pool, plan: Plan, nodes: Sequence[Tensor], sized: Mapping[Tensor, Tensor]
+        self, pool: Pool, plan: CpuPlan, nodes: Sequence[Tensor], sized: Mapping[Tensor, Tensor]
     ) -> Callable[[Feeds], None]:
         """A function that runs the plan. `nodes` are those of its steps, and `sized` has them at its counts."""
 

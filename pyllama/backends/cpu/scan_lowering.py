@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pyllama.backends.cpu import specs
-from pyllama.backends.cpu.plan import Address, Lowering, Step
+from pyllama.backends.cpu.plan import Address, KernelCall, Lowering
 from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.ops.delta_rule import DeltaRule
 from pyllama.ggml.tensor import Op, Tensor
@@ -19,7 +19,7 @@ def scan_arguments(to: Lowering, node: Tensor) -> dict[str, int | Address]:
     return {"states": states, "source": source, "target": target, "tokens": node.shape[0], "out": to.address(node)}
 
 
-def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> Step:
+def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> KernelCall:
     x, weight, *bias = node.sources[:-3]
     channels, width = weight.shape
     per_task = round_up(to.share(channels), _CONV_CHANNELS.step)
@@ -38,7 +38,7 @@ def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> Step:
     )
 
 
-def _ssm_scan(to: Lowering, node: Tensor, op: scan_ops.SsmScan) -> Step:
+def _ssm_scan(to: Lowering, node: Tensor, op: scan_ops.SsmScan) -> KernelCall:
     _, steps, _, b, _, _, states = node.sources[:-2]
     (strips, size, strip), heads = states.shape[1:], steps.shape[1]
     spec, per_task = specs.SsmSpec(strip, size if heads == node.shape[1] else 0), to.share(strips)
@@ -57,7 +57,7 @@ def _ssm_scan(to: Lowering, node: Tensor, op: scan_ops.SsmScan) -> Step:
     )
 
 
-def _wkv_scan(to: Lowering, node: Tensor, op: scan_ops.WkvScan) -> Step:
+def _wkv_scan(to: Lowering, node: Tensor, op: scan_ops.WkvScan) -> KernelCall:
     sources, (heads, width) = node.sources[:-3], node.shape[1:]
     places = dict(zip(("r", "k", "v", "decay", "a", "b"), map(to.address, (*sources, None, None)), strict=False))
     return to.call(
@@ -71,7 +71,7 @@ def _wkv_scan(to: Lowering, node: Tensor, op: scan_ops.WkvScan) -> Step:
     )
 
 
-def _delta_rule(to: Lowering, node: Tensor, op: DeltaRule) -> Step:
+def _delta_rule(to: Lowering, node: Tensor, op: DeltaRule) -> KernelCall:
     return to.call(
         "delta_rule.delta_rule",
         op.state_shape[-1],
@@ -83,7 +83,7 @@ def _delta_rule(to: Lowering, node: Tensor, op: DeltaRule) -> Step:
     )
 
 
-RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], Step]] = {
+RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
     scan_ops.CausalConv: _causal_conv,
     scan_ops.SsmScan: _ssm_scan,
     scan_ops.WkvScan: _wkv_scan,

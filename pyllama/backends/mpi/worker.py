@@ -14,7 +14,7 @@ from pyllama.backends.mpi.link import Link, Team
 from pyllama.backends.mpi.rank_device import RankDevice
 from pyllama.backends.mpi.wire import Message
 from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
-from pyllama.ggml import Backend, GgmlType, Graph, Program, Scheduler
+from pyllama.ggml import Backend, BackendScheduler, GgmlType, Graph, Program
 from pyllama.ggml.backend import VaryingProgram
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.extent import Counts
@@ -35,7 +35,7 @@ class _Failure(Exception):
 class _Backends(NamedTuple):
     cpu: CpuBackend
     own: Backend
-    scheduler: Scheduler
+    scheduler: BackendScheduler
 
 
 class _Compiled:
@@ -128,7 +128,7 @@ class RankWorker:
         if (number := command.fields["backend"]) not in self._made:
             cpu, device = CpuBackend(self._rank_device.options.threads, repack=self._repack), self._rank_device.device
             own = device.backend() if device else cpu
-            self._made[number] = _Backends(cpu, own, Scheduler([own, cpu] if device else [cpu]))
+            self._made[number] = _Backends(cpu, own, BackendScheduler([own, cpu] if device else [cpu]))
         backends: _Backends = self._made[number]
         return backends
 

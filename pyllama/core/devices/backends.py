@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pyllama.core.devices.placement import ContextBudget, is_remote
 from pyllama.core.model import Model
 from pyllama.errors import OutOfMemoryError
-from pyllama.ggml import Backend, GgmlType, Graph, Scheduler, Tensor
+from pyllama.ggml import Backend, BackendScheduler, GgmlType, Graph, Tensor
 from pyllama.ggml.backend import Device, QueuedBackend, VaryingProgram
 from pyllama.ggml.types import Shape, ceil_div, round_up
 
@@ -24,7 +24,7 @@ class Backends:
             self._own.update(watched_backends(model, budget).items())
         self._own[None] = host
         self.queued = [own for own in self._own.values() if isinstance(own, QueuedBackend)]
-        self._scheduler = Scheduler(list(self._own.values()))
+        self._scheduler = BackendScheduler(list(self._own.values()))
 
     def compile(self, graph: Graph) -> VaryingProgram:
         return self._scheduler.compile_varying(graph)

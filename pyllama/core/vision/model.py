@@ -17,7 +17,7 @@ from pyllama.core.vision.chunk import ImageChunk, Pixels
 from pyllama.core.vision.projector import Projector, TokenLimits
 from pyllama.core.weights import Layer
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
-from pyllama.ggml import Backend, Graph, Program, Scheduler, Tensor
+from pyllama.ggml import Backend, BackendScheduler, Graph, Program, Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 from pyllama.lru import LruCache
@@ -82,7 +82,7 @@ class VisionModel:
     ) -> None:
         self.projector, self._limits = projector, limits
         self._tensors = {tensor.name: tensor for tensor in tensors}
-        self._backend, self._scheduler, self._lock = backends[0], Scheduler(backends), ContextLock()
+        self._backend, self._scheduler, self._lock = backends[0], BackendScheduler(backends), ContextLock()
         self._programs: LruCache[tuple[int, int], tuple[Tensor, Program] | None] = LruCache(_KEPT_PROGRAMS)
         self.n_encoded = 0  # chunks
 

@@ -8,7 +8,7 @@ from pyllama.ggml.tensor import Reshape, Tensor
 from pyllama.ggml.varying import compile_varying, require_fixed_widths
 
 
-class Scheduler:
+class BackendScheduler:
     """Splits a graph among backends.
 
     `backends` are in order of preference. The last one takes what the others cannot.

@@ -20,7 +20,7 @@ from pyllama.ggml.types import Shape
 _PROJECTION = "mm.input_projection"
 
 
-class Gemma3(Projector):
+class Gemma3Projector(Projector):
     name = "gemma3"
     hf_classes = ("Gemma3ForConditionalGeneration",)
     hf_parts = ("vision_model.", "multi_modal_projector.")

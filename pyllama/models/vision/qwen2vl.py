@@ -54,7 +54,7 @@ def token_grid(width: int, height: int, side: int, least: int, most: int) -> tup
     return rows, columns
 
 
-class Qwen2Vl(Projector):
+class Qwen2VlProjector(Projector):
     name = "qwen2vl_merger"
     hf_classes: ClassVar[tuple[str, ...]] = ("Qwen2VLForConditionalGeneration", "Qwen2VLModel")
     hf_parts = ("visual.",)
@@ -153,12 +153,12 @@ class Qwen2Vl(Projector):
         return super().keys_from_hf(hf._replace(vision=vision)) | merge
 
 
-class Qwen25Vl(Qwen2Vl):
+class Qwen25Vl(Qwen2VlProjector):
     """With RMS norms and gates. In most layers a patch sees only its own window of the image."""
 
     name = "qwen2.5vl_merger"
     hf_classes = ("Qwen2_5_VLForConditionalGeneration",)
-    hf_defaults = Qwen2Vl.hf_defaults | {"hidden_size": 3584, "intermediate_size": 3420, "hidden_act": "silu"}
+    hf_defaults = Qwen2VlProjector.hf_defaults | {"hidden_size": 3584, "intermediate_size": 3420, "hidden_act": "silu"}
     centered_norms = False
 
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:

@@ -21,7 +21,7 @@ from pyllama.ggml import Tensor, constant, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Shape
 from pyllama.models.qwen3vl import deepstack_layers
-from pyllama.models.vision.qwen2vl import Qwen2Vl
+from pyllama.models.vision.qwen2vl import Qwen2VlProjector
 
 
 def _neighbours(count: int, side: int) -> list[tuple[Array, Array]]:
@@ -31,7 +31,7 @@ def _neighbours(count: int, side: int) -> list[tuple[Array, Array]]:
     return [(below, 1 - (points - below)), (np.minimum(below + 1, side - 1), points - below)]
 
 
-class Qwen3Vl(Qwen2Vl):
+class Qwen3VlProjector(Qwen2VlProjector):
     name = "qwen3vl_merger"
     hf_classes = (
         "Qwen3VLForConditionalGeneration",
