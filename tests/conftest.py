@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, is_hypothesis_test, settings
 from pyllama.common.hub.locate import HubOptions, hub_model
 from pyllama.files import cache_folder
 from pyllama.ggml import GgmlType
-from tests.support import engine
+from tests.support import digests, engine
 from tests.support.probes import SMOL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -37,6 +37,12 @@ def pytest_runtest_makereport(item):
         if not is_marked and not reason.startswith("not applicable: "):
             report.outcome, report.longrepr = "failed", f"--forbid-skips: {reason}"
     return report
+
+
+def pytest_assertrepr_compare(op, left, right):
+    if op == "==" and (lines := list(digests.differences(left, right))):
+        return lines
+    return None
 
 
 def is_fuzzing(config):

@@ -27,7 +27,7 @@ def check_against_ggml(label, **options):
     error = probes.squared_error(dequantize(data, type), values, importance)
     assert error <= 1.01 * RECORDED[label]["error"]
     if label in BY_RULE:  # the same bytes must also decode alike, which is Q1_0's only outside check
-        assert probes.digest(data.tobytes()) == RECORDED[label]["bytes"]
+        assert probes.digest(data.tobytes(), brief=True) == RECORDED[label]["bytes"]
         assert error == pytest.approx(RECORDED[label]["error"], rel=1e-9)
 
 

@@ -36,8 +36,8 @@ def test_the_public_cases(name):
 def test_other_pre_tokenizers_on_the_public_inputs(tmp_path, name):
     source = public_vocab("gpt-2")
     vocab = engine.load_vocab(engine.rewrite(source, tmp_path / "vocab.gguf", {"tokenizer.ggml.pre": name}))
-    digests = [probes.digest(api.llama_tokenize(vocab, text, False, False)) for text, _ in probes.public_cases(source)]
-    assert digests == probes.recorded("tokenizers")[f"pre-{name}"]
+    tokens = [api.llama_tokenize(vocab, text, False, False) for text, _ in probes.public_cases(source)]
+    assert [probes.digest(ids, brief=True) for ids in tokens] == probes.recorded("tokenizers")[f"pre-{name}"]
 
 
 @pytest.mark.parametrize("name", ["smollm", "llama-spm", "gpt-2"])

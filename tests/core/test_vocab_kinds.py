@@ -47,7 +47,7 @@ def test_each_pre_tokenizer_on_the_public_inputs():
     def digest(family):
         name = next(name for name, each in PRE_TOKENIZERS.items() if each == family)
         vocab = Vocab(Metadata(keys | {"tokenizer.ggml.pre": name}))
-        return probes.digest([vocab.tokenize(text, False, False) for text, _ in cases])
+        return probes.digest([vocab.tokenize(text, False, False) for text, _ in cases], brief=True)
 
     assert {name: digest(family) for name, family in PRE_TOKENIZERS.items()} == recorded("public")
 

@@ -1,13 +1,13 @@
 """The inputs that the oracles were given (by tests/conformance/record.py), and what they answered."""
 
-import hashlib
 import json
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-RECORDED = Path(__file__).parents[1] / "recorded"
+from tests.support.digests import RECORDED, Digest
+
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 
 TINY_ROWS = slice(None, None, 37)  # of the logits for tiny.TOKENS
@@ -75,9 +75,9 @@ def public_cases(vocab_path):
     return [(text, list(map(int, ids.split()))) for text, ids in zip(inputs, outputs, strict=True)]
 
 
-def digest(value):
-    """Stands for an answer that is long, or that would repeat public test data."""
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+def digest(value, brief=False):
+    """A hash that stands for a long answer. `brief` is for one that is huge, or would repeat public test data."""
+    return Digest(value, brief)
 
 
 @cache
