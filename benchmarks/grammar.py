@@ -9,6 +9,7 @@ from pathlib import Path
 
 import include_api as api
 from benchmarks import files, pages
+from pyllama.api.context import core_context
 from pyllama.backends.cpu.host import cpu_name
 from pyllama.common.generation import Engine, GenerationParams, Reply
 from pyllama.common.sampling import SamplingOptions
@@ -88,7 +89,7 @@ def main() -> None:
     args = parser.parse_args()
     model = api.llama_model_load_from_file(args.model or files.model("360M", args.type), api.llama_model_params())
     params = api.llama_context_params(n_ctx=1024, n_threads=args.threads, n_threads_batch=args.threads)
-    engine, rows = Engine(api.llama_init_from_model(model, params)), []
+    engine, rows = Engine(core_context(api.llama_init_from_model(model, params))), []
     for name, (question, constraint) in CASES.items():
         timings = measure(engine, question, constraint, args.rounds)
         cost = 1 - statistics.median(bound / free for bound, free in zip(timings.bound, timings.free, strict=True))

@@ -17,6 +17,7 @@ import numpy as np
 import include_api as api
 from benchmarks import pages
 from benchmarks.gpu.models import MODELS, RandomModel
+from pyllama.api.context import core_context
 from pyllama.backends.devices import named_device
 from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.sampling import SamplingOptions
@@ -136,7 +137,7 @@ class Host:
 
     def engine_token(self, count: int) -> float:
         """The same for a step of the generation loop, which also schedules, detokenizes and looks for stops."""
-        engine = Engine(self._context())
+        engine = Engine(core_context(self._context()))
         engine.submit(job := engine.job([300] * DEPTH, GenerationParams(SamplingOptions(seed=1))))
         seconds = _mean_seconds(engine.step, count)
         if job.reply.finish_reason:

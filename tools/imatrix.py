@@ -10,7 +10,6 @@ from functools import reduce
 from pathlib import Path
 
 from pyllama import progress
-from pyllama.api.model import core_model
 from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks
 from pyllama.common.evaluation.imatrix import Collector, require_same_model
 from pyllama.common.evaluation.imatrix_statistics import layer_statistics, weight_statistics
@@ -106,8 +105,8 @@ def _collect(args: argparse.Namespace, text: str, earlier: ImportanceMatrix | No
     size = args.ctx_size or USUAL_CHUNK_SIZE
     output, model = _output(args, path), load_model(args, path, context_params(args, size))
     if earlier:
-        require_same_model(earlier, core_model(model))
-    tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=args.parse_special)
+        require_same_model(earlier, model)
+    tokens = model.vocab.tokenize(text, add_special=True, parse_special=args.parse_special)
     chunks = separate_chunks(tokens, size, args.chunks, args.from_chunk or 0)
     context = chunk_context(args, model, chunks.size)
     collector = Collector(context, args.file, args.process_output, earlier)

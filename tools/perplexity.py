@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from pyllama.api.model import core_model
 from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks, sliding_chunks
 from pyllama.common.evaluation.divergence import compare_by_chunk
 from pyllama.common.evaluation.logits_file import LOGITS_FILE, SavedLogits, save_logits
@@ -59,7 +58,7 @@ def _measure(args: argparse.Namespace, text: str | None) -> None:
         check_output(args.logits, input_files(args, path), LOGITS_FILE)
     size = args.ctx_size or USUAL_CHUNK_SIZE
     model = load_model(args, path, context_params(args, size + (args.ppl_stride or 0) // 2))
-    tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=False)
+    tokens = model.vocab.tokenize(text, add_special=True, parse_special=False)
     if args.ppl_stride:
         chunks = sliding_chunks(tokens, size, args.ppl_stride, args.chunks)
     else:
@@ -81,9 +80,9 @@ def _compare(args: argparse.Namespace, text: str | None) -> None:
     if args.ctx_size not in (None, chunks.size):
         raise ArgumentError(f"-c is {args.ctx_size}, but {args.logits} has chunks of {chunks.size}; leave -c out")
     model = load_model(args, model_path(args), context_params(args, chunks.size))
-    saved.require_vocabulary(core_model(model).hparams.n_vocab)
+    saved.require_vocabulary(model.hparams.n_vocab)
     if text is not None:
-        tokens = core_model(model).vocab.tokenize(text, add_special=True, parse_special=False)
+        tokens = model.vocab.tokenize(text, add_special=True, parse_special=False)
         if tokens[: len(chunks.tokens)] != chunks.tokens:
             flag = "-f" if args.file else "-p"
             raise ArgumentError(f"{args.logits} has other tokens than the text of {flag}; leave {flag} out to use them")

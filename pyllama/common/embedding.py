@@ -20,15 +20,22 @@ from pyllama.ggml.types import Floats
 _INT16_RANGE = 32760
 
 
-def embed(ctx: llama_context, inputs: Sequence[Sequence[int]], pooling: Pooling | None = None) -> list[Floats]:
+def _context(ctx: llama_context | Context) -> Context:
+    """Programs on the flat API give a handle."""
+    return ctx if isinstance(ctx, Context) else core_context(ctx)
+
+
+def embed(
+    ctx: llama_context | Context, inputs: Sequence[Sequence[int]], pooling: Pooling | None = None
+) -> list[Floats]:
     """Each input, pooled as the context does by default: (n_embd,), (tokens, n_embd) or, for ranks, (n_cls_out,)."""
-    context = core_context(ctx)
+    context = _context(ctx)
     return _pooled(context, inputs, context.options.pooling if pooling is None else pooling, "input {}")
 
 
-def rerank(ctx: llama_context, query: str, documents: Sequence[str]) -> list[float]:
+def rerank(ctx: llama_context | Context, query: str, documents: Sequence[str]) -> list[float]:
     """The classifier's first output for the query beside each document. Special tokens in the texts stay text."""
-    context = core_context(ctx)
+    context = _context(ctx)
     context.heads.require_classifier()
     if isinstance(documents, str | bytes):
         raise ArgumentError("the documents must be a list of texts, not one text")
@@ -62,12 +69,12 @@ def _prompted(vocab: Vocab, texts: dict[str, str], parse_special: bool) -> list[
     return vocab.encode_fragments(fragments, starts_text=True)
 
 
-def hidden_states(ctx: llama_context, tokens: Sequence[int], layers: Sequence[int]) -> list[Floats]:
+def hidden_states(ctx: llama_context | Context, tokens: Sequence[int], layers: Sequence[int]) -> list[Floats]:
     """(tokens, n_embd) for each of `layers`, which index transformers' `hidden_states`.
 
     So 0 is the input of the first layer, i is the output of the i-th, and the last has had the model's final norm.
     """
-    context = core_context(ctx)
+    context = _context(ctx)
     count = context.model.encoder.hparams.n_layer + 1
     for layer in layers:
         if not isinstance(layer, int | np.integer) or not -count <= layer < count:

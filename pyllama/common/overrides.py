@@ -3,9 +3,9 @@
 import numbers
 from collections.abc import Mapping
 
-from pyllama.api import constants as c
-from pyllama.api.params import llama_model_kv_override
 from pyllama.errors import ArgumentError
+from pyllama.runtime import constants as c
+from pyllama.runtime.params import llama_model_kv_override
 
 
 def _override(key: str, value: object) -> llama_model_kv_override:

@@ -4,12 +4,11 @@ import logging
 from pathlib import Path
 from typing import Literal
 
-from pyllama.api.context import llama_context
-from pyllama.api.state import llama_state_save_file, load_prompt
 from pyllama.common.generation import Engine, GenerationParams, Reply
 from pyllama.common.generation.media import has_images, text_end
 from pyllama.common.generation.slots import common_length
-from pyllama.files import check_output
+from pyllama.files import check_output, output_path
+from pyllama.runtime.state import ALL_SEQUENCES, load_prompt_file, save_state_file
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +18,8 @@ Saves = Literal["nothing", "the first prompt", "everything"]
 class PromptCache:
     """For a context of one sequence. A file that cannot be loaded raises, and is not replaced."""
 
-    def __init__(self, path: Path, saves: Saves, ctx: llama_context, engine: Engine) -> None:
-        self._path, self._saves, self._ctx, self._engine = path, saves, ctx, engine
+    def __init__(self, path: Path, saves: Saves, engine: Engine) -> None:
+        self._path, self._saves, self._engine = path, saves, engine
         self._saved: list[int] = []
         if saves != "nothing":
             check_output(path, {})  # loading it says more exactly what is wrong with a file of another kind
@@ -29,12 +28,12 @@ class PromptCache:
         log.info("%s holds %d tokens", path, len(self._saved))
 
     def _load(self, _sequence: int) -> list[int]:
-        self._saved = load_prompt(self._ctx, self._path, -1)
+        self._saved = load_prompt_file(self._engine.context, self._path, ALL_SEQUENCES)
         return self._saved
 
     def _save(self, _sequence: int, tokens: list[int]) -> None:
         if common_length(self._saved, tokens) < len(tokens):  # after a shift there may be less than the file has
-            llama_state_save_file(self._ctx, self._path, tokens)
+            save_state_file(self._engine.context, output_path(self._path), ALL_SEQUENCES, tokens)
             self._saved = tokens
 
     def keep_prompt(self, prompt: list[int]) -> Reply | None:

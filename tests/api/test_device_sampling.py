@@ -172,7 +172,7 @@ def test_an_attached_sampler_shows_the_same_candidates(models, card, steps, nbyt
 
 def test_the_engine_downloads_only_the_rows_of_a_reply_with_logprobs(models, card):
     def replies(model):
-        loop = Engine(engine.context(model, n_seq_max=3))
+        loop = Engine(core_context(engine.context(model, n_seq_max=3)))
         chains = [SamplingOptions(seed=seed, ignore_eos=True) for seed in range(3)]
         requests = [
             (PROMPT[at:], GenerationParams(chain, max_tokens=9, logprobs=None if at else 2))
@@ -189,18 +189,18 @@ def test_a_draft_model_and_the_rows_that_check_it_need_only_candidates(models, c
     costs = []
 
     def reply(model, speculation):
-        loop = Engine(engine.context(model), speculation)
+        loop = Engine(core_context(engine.context(model)), speculation)
         costs.append(loop._speculator.costs)
         return loop.run([(PROMPT, GenerationParams(SamplingOptions(temp=0, ignore_eos=True), max_tokens=30))])[0]
 
-    drafted = reply(models[0], Speculation(draft=engine.context(models[0])))
+    drafted = reply(models[0], Speculation(draft=core_context(engine.context(models[0]))))
     assert drafted.tokens == reply(models[1], None).tokens
     assert drafted.accepted == drafted.drafted > 0
     assert card.counts["read"] == 0 == downloaded(card) % TOP
 
 
 def test_drafts_keep_a_pass_on_a_device_within_the_rows_that_are_exact(models):
-    on_card, on_cpu = (Engine(engine.context(model, n_ubatch=64)).slots for model in models)
+    on_card, on_cpu = (Engine(core_context(engine.context(model, n_ubatch=64))).slots for model in models)
     assert [on_card.max_draft_tokens(sequences) for sequences in (1, 3, 16, 20)] == [15, 13, 0, 44]
     assert on_cpu.max_draft_tokens(1) == 63
 
@@ -208,7 +208,7 @@ def test_drafts_keep_a_pass_on_a_device_within_the_rows_that_are_exact(models):
 @pytest.mark.parametrize("n_replies", [3, 8, 15, 16])
 def test_a_draft_model_drafts_no_more_than_a_pass_has_room_for(models, monkeypatch, n_replies):
     ctx, draft = (engine.context(models[0], n_seq_max=n_replies, n_ctx=1024, n_ubatch=64) for _ in range(2))
-    loop, drafted, propose = Engine(ctx, Speculation(draft=draft)), [], DraftModel.draft
+    loop, drafted, propose = Engine(core_context(ctx), Speculation(draft=core_context(draft))), [], DraftModel.draft
     monkeypatch.setattr(Costs, "of", lambda self, size: 1.0 if self is loop._speculator.costs else 0.001)
     monkeypatch.setattr(DraftModel, "draft", lambda self, texts: drafted.extend(texts) or propose(self, texts))
     greedy = SamplingOptions(temp=0, ignore_eos=True)

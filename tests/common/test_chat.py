@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
+from pyllama.api.context import core_context
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, choose_template
 from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.sampling import SamplingOptions
@@ -199,7 +200,7 @@ def test_a_malformed_request_is_refused_by_its_field(fields, words):
 
 
 def test_a_model_that_knows_nothing_of_tools_calls_one_and_takes_its_result(smol, smol_path):
-    loop = Engine(engine.context(smol, n_ctx=512))
+    loop = Engine(core_context(engine.context(smol, n_ctx=512)))
     chat = ChatFormat(loop.vocab, GgufFile(smol_path).metadata["tokenizer.chat_template"])
     tools = [
         chats.tool("get_weather", ["city"], "The weather in a city", city={"type": "string"}),

@@ -7,12 +7,13 @@ import pytest
 
 import include_api as api
 from pyllama.api.context import core_context
+from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
 from pyllama.common.generation.speculative.cost_model import Costs
-from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.prompt_cache import PromptCache
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.memory.snapshots import MAX_LASTING
+from pyllama.runtime.context import draft_params, open_context
 from tests.support import forgetful
 from tests.support.forgetful import ONE_THREAD, text
 
@@ -26,7 +27,10 @@ def opened(tiny_path):
     def open_engine(kind, drafts=False, lookup=None, **given):
         params = api.llama_context_params(**{"n_ctx": 4000, "n_ubatch": 32} | ONE_THREAD | given)
         ctx = api.llama_init_from_model(model_of(kind), params)
-        return Engine(ctx, Speculation(5, lookup, draft_context(model_of(kind), params) if drafts else None)), ctx
+        return Engine(
+            core_context(ctx),
+            Speculation(5, lookup, open_context(core_model(model_of(kind)), draft_params(params)) if drafts else None),
+        ), ctx
 
     return open_engine
 
@@ -133,7 +137,7 @@ def test_states_carry_on_across_a_shift(opened):
 def test_a_prompt_cache_keeps_the_snapshots(opened, kind, tmp_path):
     def run(prompt):
         loop, ctx = opened(kind)
-        reading = PromptCache(tmp_path / "cache", "the first prompt", ctx, loop).keep_prompt(prompt)
+        reading = PromptCache(tmp_path / "cache", "the first prompt", loop).keep_prompt(prompt)
         reply = ask(loop, prompt)
         return (reading or reply).cached_tokens, reply.logprobs
 

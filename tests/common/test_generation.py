@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import include_api as api
+from pyllama.api.context import core_context
 from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.generation.slots import common_length
 from pyllama.common.sampling import SamplingOptions
@@ -26,7 +27,7 @@ class Forced(Sampler):
 
 
 def opened(model, **params):
-    return Engine(engine.context(model, **params))
+    return Engine(core_context(engine.context(model, **params)))
 
 
 def asking(loop, prompt, *limits, sampler=None, **more):

@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from pyllama.api.context import core_context
 from pyllama.api.model import core_model
 from pyllama.api.vision import load_vision
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
@@ -38,7 +39,11 @@ def vision(loaded):
 @pytest.fixture
 def make(loaded, vision):
     def make(speculation=None, **params):
-        return Engine(engine.context(loaded[0], **{"n_ctx": 256, "n_seq_max": 3} | params), speculation, vision=vision)
+        return Engine(
+            core_context(engine.context(loaded[0], **{"n_ctx": 256, "n_seq_max": 3} | params)),
+            speculation,
+            vision=vision,
+        )
 
     return make
 
@@ -72,7 +77,7 @@ def logits_after(loop, parts):
 def test_every_projectors_images_are_read_as_a_plain_loop_reads_them(name, tmp_path):
     model, vision = load(tmp_path, name)
     one = next(part for part in vision.parts(projectors.image(64, 40)) if isinstance(part, ImageChunk))
-    loop = Engine(engine.context(model, n_ctx=512, n_seq_max=2, n_ubatch=8), vision=vision)
+    loop = Engine(core_context(engine.context(model, n_ctx=512, n_seq_max=2, n_ubatch=8)), vision=vision)
     for parts in ([5, one, 6, one, *TEXT, *TEXT], [5, one, 7], [5, one, 7, one], [one]):
         assert engine.relative_error(logits_after(loop, parts)[0], seeing.last_logits(model, vision, parts)) < 1e-3
 
@@ -164,7 +169,11 @@ def test_guesses_come_from_the_text_and_change_nothing(make, loaded, monkeypatch
     monkeypatch.setattr(Costs, "of", lambda _, size: 1.0)  # so that guessing always pays
     monkeypatch.setattr("pyllama.common.generation.speculative.speculation.Speculator._more_pays", lambda *_: True)
     parts = [*TEXT, chunk(1), *range(280)]
-    options = {"lookup": ngram_lookup} if source == "lookup" else {"draft": engine.context(loaded[0], n_ctx=1024)}
+    options = (
+        {"lookup": ngram_lookup}
+        if source == "lookup"
+        else {"draft": core_context(engine.context(loaded[0], n_ctx=1024))}
+    )
     expected = ask(make(n_ctx=1024), parts, 12).tokens
     parts = [parts[-1], *expected, *parts] if source == "lookup" else parts
     reply = ask(make(Speculation(3, **options), n_ctx=1024, n_seq_max=1), parts, 60)
@@ -194,7 +203,7 @@ def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded,
     with pytest.raises(ArgumentError, match="there is no token -"):
         loop.job(prompt[2:], GenerationParams())
     with pytest.raises(ArgumentError, match="no vision projector"):
-        ask(Engine(engine.context(loaded[0])), [5, chunk(1)])
+        ask(Engine(core_context(engine.context(loaded[0]))), [5, chunk(1)])
     assert vision.n_encoded == 0
 
 

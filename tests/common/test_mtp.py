@@ -7,9 +7,11 @@ from safetensors.numpy import load_file, save_file
 
 import include_api as api
 from pyllama import Llama, LlamaMultiTokenPrediction
+from pyllama.api.context import core_context
+from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation
-from pyllama.common.generation.speculative.speculation import mtp_layer
 from pyllama.ggml import GgufFile, constant
+from pyllama.runtime.model import open_mtp_layer
 from tests.common.test_speculation import SAMPLING, asking, essence, priced  # noqa: F401 - a fixture
 from tests.support import architectures, commands, engine, prediction
 from tests.support.architectures import EXACT, TOKENS
@@ -69,7 +71,7 @@ def test_draft_logits_do_not_depend_on_batches_rejected_tokens_or_a_shared_prefi
 def test_mtp_changes_no_token_however_crowded(file_of, seed):
     rng, sizes = random.Random(seed), {"n_ctx": 160, "n_seq_max": 3, "n_ubatch": 32}
     model = engine.load(file_of(edit=_agreeing))
-    loop, plain = predicting(model, **sizes), Engine(engine.context(model, **sizes))
+    loop, plain = predicting(model, **sizes), Engine(core_context(engine.context(model, **sizes)))
     asked = [
         (
             TOKENS[: rng.choice([1, 70])] + rng.choices(range(3, 9), k=rng.randint(0, 30)),
@@ -109,14 +111,14 @@ def test_what_cannot_draft_is_refused_by_name(file_of, tiny_model, tiny_path, tm
         (engine.load(cut), None, "blk.3.nextn.hnorm.weight is missing"),
     ):
         with pytest.raises(api.LlamaError, match=message):
-            mtp_layer(model, api.llama_model_default_params(), path)
+            open_mtp_layer(core_model(model), api.llama_model_default_params(), path)
 
 
 @pytest.mark.usefixtures("priced")
 def test_a_damaged_layer_ends_only_the_drafting(file_of, tmp_path, caplog):
     damage = {"blk.3.nextn.enorm.weight": constant(np.full(64, np.nan, np.float32))}
     model = engine.load(engine.rewrite(file_of(), tmp_path / "damaged.gguf", tensors=damage))
-    loops = predicting(model), Engine(engine.context(model))
+    loops = predicting(model), Engine(core_context(engine.context(model)))
     reply, expected = (
         loop.run([asking(loop, TOKENS[:9], GenerationParams(max_tokens=20), temp=0)])[0] for loop in loops
     )
@@ -160,9 +162,9 @@ def test_drafting_goes_on_after_a_restored_state_and_a_context_shift(file_of):
     model, replies = engine.load(file_of(edit=_agreeing)), []
     saved = engine.context(model)
     engine.decode_all(saved, TOKENS[:20])
-    for layer in (mtp_layer(model, api.llama_model_default_params()), None):
+    for layer in (open_mtp_layer(core_model(model), api.llama_model_default_params()), None):
         api.llama_state_seq_set_data(ctx := engine.context(model, n_ctx=64), api.llama_state_seq_get_data(saved, 0), 0)
-        loop = Engine(ctx, Speculation(4, prediction=layer))
+        loop = Engine(core_context(ctx), Speculation(4, prediction=layer))
         loop.slots.adopt(loop.slots.all[0], TOKENS[:20])
         replies += loop.run([asking(loop, TOKENS[:21], GenerationParams(max_tokens=150, keep=4), temp=0)])
     reply, expected = replies

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pyllama.api.context import core_context
 from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.prompt_cache import PromptCache
 from pyllama.errors import StateError
@@ -16,8 +17,8 @@ prompts = st.builds(
 def run(model, prompt, path=None, saves="nothing"):
     """As llama-cli does, in a new context. The result is the reply's tokens, and how much was not read again."""
     ctx = engine.context(model, n_ctx=32)
-    runner = Engine(ctx)
-    cache = path and PromptCache(path, saves, ctx, runner)
+    runner = Engine(core_context(ctx))
+    cache = path and PromptCache(path, saves, runner)
     reading = cache and cache.keep_prompt(prompt)
     [reply] = runner.run([(prompt, GenerationParams(max_tokens=3))])
     if cache:

@@ -6,10 +6,10 @@ import pytest
 
 import include_api as api
 from pyllama import Llama, LlamaPromptLookupDecoding
+from pyllama.api.context import core_context
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
 from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
-from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint
 from pyllama.ggml import GgmlType
@@ -45,7 +45,7 @@ def priced(monkeypatch):
 def opened(model, draft=None, lookup=None, most=16, **given):
     params = api.llama_context_params(**given)
     draft = draft and draft_context(engine.load(draft), params)
-    return Engine(api.llama_init_from_model(model, params), Speculation(most, lookup, draft))
+    return Engine(core_context(api.llama_init_from_model(model, params)), Speculation(most, lookup, draft))
 
 
 def asking(loop, prompt, limits, **options):

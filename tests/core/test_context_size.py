@@ -8,7 +8,6 @@ import pytest
 
 import include_api as api
 from pyllama import Llama
-from pyllama.api.context import core_context
 from pyllama.api.model import core_model
 from pyllama.backends.cpu import host
 from pyllama.core.devices.context_size import HostFootprint
@@ -104,7 +103,7 @@ def test_a_draft_model_and_kept_logits_share_the_room(path, tmp_path, machine):
         tmp_path, sizes={"head_dim": 1024, "num_key_value_heads": 4, "max_position_embeddings": TRAINED}
     )
     for one in (Llama(path, n_ctx=0, draft_model=draft).engine, served("-m", path, "-md", draft).engine):
-        cells = one.room + 2 * core_context(one.speculation.draft).room
+        cells = one.max_seq_len + 2 * one.speculation.draft.room
         assert 2.4 * GIB < cells * CELL_BYTES < 3 * GIB
     assert Llama(path, n_ctx=0, logits_all=True).n_ctx() * (CELL_BYTES + 4 * tiny.N_VOCAB) < 3 * GIB
 

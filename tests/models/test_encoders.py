@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 import include_api as api
 from pyllama import Llama
+from pyllama.api.context import core_context
 from pyllama.common.embedding import embed, hidden_states
 from pyllama.common.generation import Engine, GenerationParams, Speculation
 from pyllama.common.generation.speculative.draft_tokens import ngram_lookup
@@ -209,13 +210,13 @@ def test_the_bias_follows_positions_across_a_hole(tmp_path):
 def test_the_engine_never_reuses_a_reply_under_another_input(model):
     """The context is so small that jobs make way for each other, and are encoded again."""
     sources = [OTHER, SOURCE[:20], OTHER[:5], OTHER]
-    loop = Engine(engine.context(model, n_ctx=30, n_seq_max=3), Speculation(3, ngram_lookup))
+    loop = Engine(core_context(engine.context(model, n_ctx=30, n_seq_max=3)), Speculation(3, ngram_lookup))
     replies = loop.run([(source, GenerationParams(max_tokens=25)) for source in sources])
     expected = [greedy(model, source, 25) for source in sources]
     assert [reply.tokens for reply in replies] == expected
     assert expected[0] != expected[1]
     with pytest.raises(UnsupportedError, match="t5 model cannot draft"):
-        Engine(engine.context(model), Speculation(draft=engine.context(model)))
+        Engine(core_context(engine.context(model)), Speculation(draft=core_context(engine.context(model))))
 
 
 def test_llama_and_the_tools_answer_a_text_and_refuse_the_rest_by_name(file_of, model, tmp_path):

@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 
 import include_api as api
+from pyllama.api.context import core_context
+from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation
 from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
-from pyllama.common.generation.speculative.speculation import draft_context
 from pyllama.common.sampling import SamplingOptions
 from pyllama.ggml import GgufFile
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models import all_architectures, find_hf_architecture
+from pyllama.runtime.context import draft_params, open_context
 from tests.support import architectures, engine, lengths
 from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
 
@@ -94,9 +96,9 @@ def test_a_cached_prefix_and_speculation_change_no_token(file_of, name, monkeypa
         right, wrong, after = cold.tokens[len(text) - len(prompt) :][:3]
         return [DraftToken(token, DraftSource("test", 0.99)) for token in (right, wrong ^ 1, after)]
 
-    cold = reply(Engine(engine.context(model, **ONE_THREAD)), prompt)
-    speculation = Speculation(3, lookup, draft_context(model, params))
-    speculating = Engine(api.llama_init_from_model(model, params), speculation)
+    cold = reply(Engine(core_context(engine.context(model, **ONE_THREAD))), prompt)
+    speculation = Speculation(3, lookup, open_context(core_model(model), draft_params(params)))
+    speculating = Engine(core_context(api.llama_init_from_model(model, params)), speculation)
     # By the clock, a draft model as slow as its target never pays.
     monkeypatch.setattr(Costs, "of", lambda self, size: 1.0 if self is speculating._speculator.costs else 0.01)
     reply(speculating, TOKENS)

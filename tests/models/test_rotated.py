@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import include_api as api
+from pyllama.api.context import core_context
+from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, Speculation
-from pyllama.common.generation.speculative.speculation import mtp_layer
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import RECIPES
@@ -15,6 +16,7 @@ from pyllama.convert.source import SourceModel
 from pyllama.core.hadamard import read_rotations
 from pyllama.ggml import GgufFile
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.runtime.model import open_mtp_layer
 from tests.support import engine, prediction, rotated, tiny, tiny_adapters
 from tests.support.architectures import EXACT
 from tests.support.fake_device import FakeDevice
@@ -64,8 +66,8 @@ def test_an_adapter_acts_as_on_the_plain_weights(tmp_path, llama, kind):
 def test_an_mtp_layer_drafts_as_llama_cpp_does_with_the_plain_weights(tmp_path, own, drafter):
     paths = {"plain": rotated.write_plain(tmp_path, "qwen35"), "rotated": rotated.write(tmp_path, "qwen35", mtp=True)}
     model = engine.load(paths[own])
-    layer = mtp_layer(model, api.llama_model_default_params(), paths.get(drafter))
-    loop = Engine(engine.context(model, **EXACT), Speculation(4, prediction=layer))
+    layer = open_mtp_layer(core_model(model), api.llama_model_default_params(), paths.get(drafter))
+    loop = Engine(core_context(engine.context(model, **EXACT)), Speculation(4, prediction=layer))
     prediction.read(loop, tiny.TOKENS[: prediction.READ])
     with np.load(prediction.RECORDING) as recorded:
         assert engine.relative_error(prediction.draft_logits(loop), recorded["qwen35"]) < 2e-3

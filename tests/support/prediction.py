@@ -3,8 +3,10 @@
 import numpy as np
 
 import include_api as api
+from pyllama.api.context import core_context
+from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation
-from pyllama.common.generation.speculative.speculation import mtp_layer
+from pyllama.runtime.model import open_mtp_layer
 from tests.support import engine, probes
 from tests.support.architectures import EXACT, TOKENS
 
@@ -14,8 +16,8 @@ RECORDING = probes.RECORDED / "prediction.npz"
 
 
 def predicting(model, most=4, **sizes):
-    layer = mtp_layer(model, api.llama_model_default_params())
-    return Engine(engine.context(model, **sizes), Speculation(most, prediction=layer))
+    layer = open_mtp_layer(core_model(model), api.llama_model_default_params())
+    return Engine(core_context(engine.context(model, **sizes)), Speculation(most, prediction=layer))
 
 
 def read(loop, tokens, slot=0):

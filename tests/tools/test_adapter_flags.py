@@ -15,7 +15,7 @@ def parsed(*words):
 
 def fingerprint(model, *words):
     ctx = engine.context(model)
-    apply_adapters(parsed(*words), model, ctx)
+    apply_adapters(parsed(*words), core_context(ctx))
     return core_context(ctx).adapter_fingerprint
 
 

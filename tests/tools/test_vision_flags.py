@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from pyllama.api.model import core_model
 from pyllama.common.hub import locate
 from pyllama.common.hub.choice import choose_projector
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
@@ -54,7 +55,7 @@ def parsed(*words):
 
 
 def loaded(files, *words):
-    return vision_flags.load_projector(parsed(*words), engine.load(files[0]))
+    return vision_flags.load_projector(parsed(*words), core_model(engine.load(files[0])))
 
 
 def test_a_folder_is_converted_once_and_again_when_it_changes(files, folder):

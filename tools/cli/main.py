@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyllama.api.context import llama_context, llama_init_from_model
-from pyllama.api.model import core_model, llama_model, llama_model_chat_template, llama_model_n_ctx_train
 from pyllama.common.generation import Engine, GenerationParams
+from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from pyllama.files import decode_text
 from pyllama.progress import report
+from pyllama.runtime.context import open_context
+from pyllama.runtime.model import chat_template
 
 from ..flags.adapters import apply_adapters
 from ..flags.chat import given_reasoning, given_template, template_arguments
@@ -65,8 +66,8 @@ def _input(args: argparse.Namespace, text: str | None, chatting: bool) -> tuple[
     return text, LineInput(sys.stderr.isatty() and not args.simple_io) if at_terminal and goes_on else None
 
 
-def _is_chat(args: argparse.Namespace, model: llama_model) -> bool:
-    has_template = args.chat_template or args.chat_template_file or llama_model_chat_template(model, None)
+def _is_chat(args: argparse.Namespace, model: Model) -> bool:
+    has_template = args.chat_template or args.chat_template_file or chat_template(model, None)
     chatting = bool(has_template) if args.conversation is None else args.conversation
     for name, meaning in CHAT_ONLY.items():
         if not chatting and getattr(args, name) is not None:
@@ -88,7 +89,7 @@ def _generation_params(args: argparse.Namespace) -> GenerationParams:
     )
 
 
-def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) -> "PromptCache | None":
+def _prompt_cache(args: argparse.Namespace, engine: Engine) -> "PromptCache | None":
     if args.prompt_cache is None:
         if args.prompt_cache_all or args.prompt_cache_ro:
             raise ArgumentError("--prompt-cache-all and --prompt-cache-ro need --prompt-cache")
@@ -96,10 +97,8 @@ def _prompt_cache(args: argparse.Namespace, ctx: llama_context, engine: Engine) 
     from pyllama.common.prompt_cache import PromptCache  # slow to import
 
     if args.prompt_cache_ro:
-        return PromptCache(Path(args.prompt_cache), "nothing", ctx, engine)
-    return PromptCache(
-        Path(args.prompt_cache), "everything" if args.prompt_cache_all else "the first prompt", ctx, engine
-    )
+        return PromptCache(Path(args.prompt_cache), "nothing", engine)
+    return PromptCache(Path(args.prompt_cache), "everything" if args.prompt_cache_all else "the first prompt", engine)
 
 
 def _images(args: argparse.Namespace) -> "list[Image]":
@@ -116,7 +115,7 @@ def _may_see(args: argparse.Namespace) -> bool:
     return bool(args.image or args.mmproj or may_type)
 
 
-def _chat(session: Session, model: llama_model, system: str | None, text: str | None, images: "list[Image]") -> None:
+def _chat(session: Session, model: Model, system: str | None, text: str | None, images: "list[Image]") -> None:
     from pyllama.common.chat import ChatFormat, ChatRequest, choose_template  # Jinja is slow to import
 
     from .chat import Chat
@@ -135,7 +134,7 @@ def _chat(session: Session, model: llama_model, system: str | None, text: str | 
 
         album = Album(session.engine.vision, session.engine.max_seq_len)
     try:
-        template = choose_template(core_model(model), given)
+        template = choose_template(model, given)
         format = ChatFormat(session.engine.vocab, template, args.special_in_messages, album)
         Chat(session, format, request, album).run(text, images)
     except TemplateError as error:
@@ -154,19 +153,19 @@ def _run(args: argparse.Namespace) -> None:
     vision = load_projector(args, model) if may_see else None
     if images and not vision:
         raise ArgumentError("--image needs a vision projector, and this model has none: name its file with --mmproj")
-    ctx = llama_init_from_model(model, params)
-    apply_adapters(args, model, ctx)
-    engine = Engine(ctx, speculation(args, model, params), vision=vision)
-    sampling = sampling_options(args, core_model(model).metadata)
+    context = open_context(model, params)
+    apply_adapters(args, context)
+    engine = Engine(context, speculation(args, model, params), vision=vision)
+    sampling = sampling_options(args, model.metadata)
     generation = replace(generation, sampling=sampling, shown=range(len(engine.vocab)) if args.special else ())
     try:
-        session = Session(args, engine, generation, _prompt_cache(args, ctx, engine), keyboard)
+        session = Session(args, engine, generation, _prompt_cache(args, engine), keyboard)
         if chatting:
             _chat(session, model, system, text, images)
         else:
             complete(session, text or "", [vision.parts(image) for image in images] if vision else [])
     except ContextFullError as error:
-        if args.ctx_size or params.n_ctx >= (trained := llama_model_n_ctx_train(model)):
+        if args.ctx_size or params.n_ctx >= (trained := model.hparams.n_ctx_train):
             raise
         advice = f"-c can raise it to the model's {trained}, and -ctk q8_0 -ctv q8_0 nearly halves the cache"
         raise ContextFullError(f"{error}. That size was chosen to fit memory: {advice}") from error

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pyllama.api.context import core_context, llama_context, llama_init_from_model
 from pyllama.common.embedding import embed, joined_tokens, normalize, truncated
 from pyllama.core.pooling import Pooling
-from pyllama.core.running.context import MAX_SEQUENCES
+from pyllama.core.running.context import MAX_SEQUENCES, Context
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 from pyllama.runtime import constants as c
+from pyllama.runtime.context import open_context
 
 from ..console import note, write
 from ..flags.adapters import add_adapter_flags, apply_adapters
@@ -84,16 +84,16 @@ def _prompts(args: argparse.Namespace) -> list[str]:
     return lines
 
 
-def _context(args: argparse.Namespace, n_prompts: int) -> llama_context:
+def _context(args: argparse.Namespace, n_prompts: int) -> Context:
     params = context_params(args, args.ctx_size or 0)
     params.embeddings, params.n_seq_max = True, min(args.parallel, n_prompts)
     params.pooling_type = POOLINGS.get(args.pooling, c.LLAMA_POOLING_TYPE_UNSPECIFIED)
     params.attention_type = _ATTENTIONS.get(args.attention, c.LLAMA_ATTENTION_TYPE_UNSPECIFIED)
     model = load_model(args, model_path(args), params)
     fit_context(args, model, params, shared=True)  # texts are read in a cache of their own
-    ctx = llama_init_from_model(model, params)
-    apply_adapters(args, model, ctx)
-    return ctx
+    context = open_context(model, params)
+    apply_adapters(args, context)
+    return context
 
 
 def _show_tokens(vocab: Vocab, prompts: Sequence[str], inputs: Sequence[list[int]]) -> None:
@@ -105,16 +105,16 @@ def _show_tokens(vocab: Vocab, prompts: Sequence[str], inputs: Sequence[list[int
 
 def _embed(args: argparse.Namespace) -> None:
     prompts, between = _prompts(args), _separator(args.cls_separator, "--cls-separator", args.escape)
-    ctx = _context(args, len(prompts))
-    model, pooling = core_context(ctx).model, core_context(ctx).options.pooling
+    context = _context(args, len(prompts))
+    model, pooling = context.model, context.options.pooling
     ranks = pooling == Pooling.RANK
     inputs = [joined_tokens(model.vocab, text.split(between) if ranks else [text], True) for text in prompts]
     if args.truncate and not ranks:
-        inputs = [truncated(core_context(ctx), tokens) for tokens in inputs]
+        inputs = [truncated(context, tokens) for tokens in inputs]
     if args.verbose_prompt:
         _show_tokens(model.vocab, prompts, inputs)
     kind = (-1 if ranks else 2) if args.embd_normalize is None else args.embd_normalize
-    rows = np.vstack([normalize(result, kind) for result in embed(ctx, inputs)])
+    rows = np.vstack([normalize(result, kind) for result in embed(context, inputs)])
     for piece in Report(prompts, rows, pooling, model.architecture.labels, kind == 0).pieces(args.embd_output_format):
         write(piece)
 

@@ -5,16 +5,11 @@ import math
 
 import numpy as np
 
-from pyllama.api.adapters import (
-    llama_adapter_lora,
-    llama_set_adapter_cvec,
-    llama_set_adapters_lora,
-    lora_for_all_tokens,
-)
-from pyllama.api.context import core_context, llama_context
-from pyllama.api.model import llama_model
+from pyllama.core.adapters import Lora
 from pyllama.core.loading.adapter_files import read_control_vector
+from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError
+from pyllama.runtime.adapters import open_lora, set_control_vector, set_loras
 
 from .parser import file_list
 
@@ -55,23 +50,23 @@ def add_adapter_flags(group: argparse._ArgumentGroup) -> None:
     )
 
 
-def apply_adapters(args: argparse.Namespace, model: llama_model, ctx: llama_context) -> list[llama_adapter_lora]:
+def apply_adapters(args: argparse.Namespace, context: Context) -> list[Lora]:
     """The result is the adapters of --lora, in order."""
-    adapters = [lora_for_all_tokens(model, path) for path, _ in args.loras]
-    llama_set_adapters_lora(ctx, adapters, [scale for _, scale in args.loras])
-    _apply_control_vectors(args, ctx)
+    adapters = [open_lora(context.model, path) for path, _ in args.loras]
+    set_loras(context, adapters, [scale for _, scale in args.loras])
+    _apply_control_vectors(args, context)
     return adapters
 
 
-def _apply_control_vectors(args: argparse.Namespace, ctx: llama_context) -> None:
+def _apply_control_vectors(args: argparse.Namespace, context: Context) -> None:
     if not args.vectors:
         if args.control_vector_layer_range:
             raise ArgumentError("--control-vector-layer-range needs a control vector")
         return
-    hp = core_context(ctx).model.hparams
+    hp = context.model.hparams
     start, end = args.control_vector_layer_range or (0, 0)
     start, end = max(start, 1), end if end > 0 else hp.n_layer
     if start > min(end, hp.n_layer - 1):
         raise ArgumentError(f"layers {start} to {end} take no control vector: this model's are 1 to {hp.n_layer - 1}")
     total = np.sum([scale * read_control_vector(path, hp) for path, scale in args.vectors], axis=0)
-    llama_set_adapter_cvec(ctx, total, hp.n_embd, start, end)
+    set_control_vector(context, total, hp.n_embd, start, end)

@@ -5,11 +5,11 @@ import math
 import re
 from typing import Any
 
-from pyllama.api import constants as c
-from pyllama.api.params import llama_model_tensor_buft_override
 from pyllama.backends import devices
 from pyllama.core.devices.placement import ALL_LAYERS, AS_MANY_AS_FIT
 from pyllama.errors import PATTERN_FAULTS
+from pyllama.runtime import constants as c
+from pyllama.runtime.params import llama_model_tensor_buft_override
 
 from .mpi import add_mpi_flags
 from .parser import integer_from, switch

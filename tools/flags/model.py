@@ -4,20 +4,21 @@ import argparse
 import logging
 from pathlib import Path
 
-from pyllama.api import constants as c
-from pyllama.api.context import core_context, default_size, llama_init_from_model
-from pyllama.api.model import core_model, llama_model, llama_model_desc, load_for
-from pyllama.api.offload import budget_of
-from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.api.system import llama_print_system_info
 from pyllama.common.overrides import kv_overrides
 from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.memory.kv_cache import CACHE_TYPES
+from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.gguf.shards import shard_names
+from pyllama.runtime import constants as c
+from pyllama.runtime.context import default_n_ctx, open_context
+from pyllama.runtime.model import describe, open_model
+from pyllama.runtime.offload import budget_of
+from pyllama.runtime.params import llama_context_params, llama_model_params
 
 from .devices import add_device_flags, placement_fields
 from .overrides import add_override_flag, given_overrides
@@ -52,7 +53,7 @@ def add_model_flags(group: argparse._ArgumentGroup) -> None:
 
 def add_context_flags(group: argparse._ArgumentGroup, min_size: int, size_help: str) -> None:
     add = group.add_argument
-    add("-c", "--ctx-size", type=integer_from(min_size), metavar="N", help=size_help)
+    add("-c", "--context-size", type=integer_from(min_size), metavar="N", help=size_help)
     add("-b", "--batch-size", type=integer_from(1), default=2048, metavar="N", help="tokens a batch (default: 2048)")
     add(
         "-ub",
@@ -72,7 +73,7 @@ def add_context_flags(group: argparse._ArgumentGroup, min_size: int, size_help: 
     add("--rope-scale", type=float, metavar="N", help="stretch the context N times")
     for name in _ROPE_FLAGS:
         add(f"--{name.replace('_', '-')}", type=float, metavar="N", help="(default: the model's)")
-    add("--yarn-orig-ctx", type=integer_from(0), default=0, metavar="N", help="(default: the model's)")
+    add("--yarn-orig-context", type=integer_from(0), default=0, metavar="N", help="(default: the model's)")
     switch(
         group, "--warmup", "--no-warmup", True, "in the server, compile the kernels before the first request (default)"
     )
@@ -100,7 +101,7 @@ def expected_use(args: argparse.Namespace, params: llama_context_params) -> Cont
     return use._replace(n_ctx=None) if args.ctx_size is None and not params.n_ctx else use
 
 
-def load_model(args: argparse.Namespace, path: Path, context: llama_context_params, reserved: int = 0) -> llama_model:
+def load_model(args: argparse.Namespace, path: Path, context: llama_context_params, reserved: int = 0) -> Model:
     """Its devices keep room for that context, and the first of them `reserved` bytes more."""
     params = llama_model_params(
         use_mmap=args.mmap,
@@ -110,13 +111,13 @@ def load_model(args: argparse.Namespace, path: Path, context: llama_context_para
         kv_overrides=kv_overrides(given_overrides(args)),
         **placement_fields(args),
     )
-    model = load_for(path, params, expected_use(args, context)._replace(reserved=reserved))
+    model = open_model(path, params, expected_use(args, context)._replace(reserved=reserved))
     if log.isEnabledFor(logging.INFO):  # which starts every driver
-        log.info("%s: %s\n%s", path, llama_model_desc(model), llama_print_system_info())
+        log.info("%s: %s\n%s", path, describe(model), llama_print_system_info())
     return model
 
 
-def fit_context(args: argparse.Namespace, model: llama_model, params: llama_context_params, *, shared: bool) -> None:
+def fit_context(args: argparse.Namespace, model: Model, params: llama_context_params, *, shared: bool) -> None:
     """Without a size from -c, set the one that memory has room for. The room may be `shared` with a second cache."""
     if params.n_ctx:
         return
@@ -127,7 +128,7 @@ def fit_context(args: argparse.Namespace, model: llama_model, params: llama_cont
         files.append(draft_file(args, model))
     restored = file_bytes([getattr(args, "prompt_cache", None)])
     beside = Neighbours(file_bytes(files), shares_room=shared, restored_bytes=restored)
-    params.n_ctx = default_size(model, expected_use(args, params), beside)
+    params.n_ctx = default_n_ctx(model, expected_use(args, params), beside)
 
 
 def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params:
@@ -154,15 +155,15 @@ def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params
     return params
 
 
-def require_continuation(model: llama_model) -> None:
+def require_continuation(model: Model) -> None:
     """For the tools that decode one run of tokens, with no input for an encoder."""
-    if (kind := core_model(model).architecture).encoder:
+    if (kind := model.architecture).encoder:
         raise UnsupportedError(f"a {kind.name} model cannot be measured: it answers a prompt, and does not continue it")
 
 
-def chunk_context(args: argparse.Namespace, model: llama_model, size: int) -> Context:
+def chunk_context(args: argparse.Namespace, model: Model, size: int) -> Context:
     """A context that holds one chunk of `size` tokens."""
     require_continuation(model)
-    if size > (positions := core_model(model).architecture.n_positions):
+    if size > (positions := model.architecture.n_positions):
         raise ArgumentError(f"a chunk has {size} tokens, but this model has only {positions} positions")
-    return core_context(llama_init_from_model(model, context_params(args, size)))
+    return open_context(model, context_params(args, size))

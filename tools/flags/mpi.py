@@ -44,7 +44,7 @@ def _device(args: argparse.Namespace) -> str | None:
 
 def _leads(args: argparse.Namespace) -> bool:
     """On the other ranks, this returns when the job is over."""
-    from pyllama.api.mpi import current_job, llama_mpi_init, llama_mpi_params
+    from pyllama.runtime.mpi import current_job, join_job, llama_mpi_params
 
     params = llama_mpi_params(device=_device(args), timeout=args.mpi_timeout)
     params.n_threads = _only(getattr(args, "threads", getattr(args, "n_threads", None))) or 0
@@ -52,7 +52,7 @@ def _leads(args: argparse.Namespace) -> bool:
     path, repository = _only(args.model), _only(args.hf_repo)
     if bool(args.model) != bool(args.hf_repo) and (path or repository):
         params.path_model = partial(find_model, path, repository, hub_options(args))
-    if llama_mpi_init(params):
+    if join_job(params):
         return False
     if not current_job().others:  # as each process is, if the launcher is another MPI library's
         log.warning("the job has one rank, so nothing is split; start several with the MPI library's own mpiexec")

@@ -5,14 +5,14 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from pyllama.api.context import draft_size
-from pyllama.api.model import core_model, llama_model, load_for
-from pyllama.api.offload import budget_of
-from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.generation import Speculation, ngram_lookup
-from pyllama.common.generation.speculative.speculation import draft_context, draft_params, mtp_layer
 from pyllama.common.hub.locate import HubOptions, hub_model, hub_mtp_layer, local_model
+from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
+from pyllama.runtime.context import draft_n_ctx, draft_params, open_context
+from pyllama.runtime.model import open_model, open_mtp_layer
+from pyllama.runtime.offload import budget_of
+from pyllama.runtime.params import llama_context_params, llama_model_params
 
 from .devices import add_draft_device_flags, placement_fields
 from .parser import integer_from
@@ -72,20 +72,20 @@ def add_speculation_flags(group: argparse._ArgumentGroup) -> None:
         add(*flags.split(), action="append", dest="draft_hints", metavar="N", help="accepted, with no effect")
 
 
-def _find_draft(args: argparse.Namespace, model: llama_model, predicts: bool) -> Path | None:
+def _find_draft(args: argparse.Namespace, model: Model, predicts: bool) -> Path | None:
     if args.draft_path:
         return local_model(args.draft_path)
     if args.draft_repository:
         hub = HubOptions(None, args.hf_token, args.offline)
         layer = hub_mtp_layer(args.draft_repository, hub) if predicts else None
         return layer or hub_model(args.draft_repository, hub)
-    loaded = core_model(model)
+    loaded = model
     if predicts and args.hf_repo and not any(map(loaded.architecture.skips, loaded.unread)):
         return hub_mtp_layer(args.hf_repo, hub_options(args))
     return None
 
 
-def draft_file(args: argparse.Namespace, model: llama_model) -> Path | None:
+def draft_file(args: argparse.Namespace, model: Model) -> Path | None:
     """The draft model, or the file of an MTP layer. It is looked for once."""
     if not hasattr(args, "draft_file"):
         types = _checked_types(args)
@@ -109,7 +109,7 @@ def _checked_types(args: argparse.Namespace) -> frozenset[str]:
     return types
 
 
-def speculation(args: argparse.Namespace, model: llama_model, params: llama_context_params) -> Speculation:
+def speculation(args: argparse.Namespace, model: Model, params: llama_context_params) -> Speculation:
     """Loads any draft model or MTP layer. `params` are those of the context that it will serve."""
     types = _checked_types(args)
     if args.draft_hints:
@@ -121,10 +121,10 @@ def speculation(args: argparse.Namespace, model: llama_model, params: llama_cont
     path, lookup = draft_file(args, model), ngram_lookup if "ngram-simple" in types else None
     options = llama_model_params(use_mmap=args.mmap, check_tensors=args.check_tensors, use_extra_bufts=args.repack)
     if "draft-mtp" in types:
-        return Speculation(args.max_drafted, lookup, prediction=mtp_layer(model, options, path))
+        return Speculation(args.max_drafted, lookup, prediction=open_mtp_layer(model, options, path))
     if not path:
         return Speculation(args.max_drafted, lookup)
     use = budget_of(draft_params(params))
-    draft = load_for(path, replace(options, **placement_fields(args, draft=True)), use, model)
-    size = args.ctx_size or draft_size(draft, use, model, budget_of(params))
-    return Speculation(args.max_drafted, lookup, draft_context(draft, replace(params, n_ctx=size)))
+    draft = open_model(path, replace(options, **placement_fields(args, draft=True)), use, model)
+    size = args.ctx_size or draft_n_ctx(draft, use, model, budget_of(params))
+    return Speculation(args.max_drafted, lookup, open_context(draft, draft_params(replace(params, n_ctx=size))))

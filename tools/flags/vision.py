@@ -7,8 +7,8 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyllama.api.model import core_model, llama_model
 from pyllama.common.hub.locate import hub_projector, local_projector
+from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, LlamaError
 
 from .parser import integer_from, switch
@@ -79,16 +79,16 @@ def projector_room(args: argparse.Namespace) -> int:
     return path.stat().st_size * 3 // 2 if path and args.mmproj_offload and path.is_file() else 0
 
 
-def load_projector(args: argparse.Namespace, model: llama_model) -> VisionModel | None:
+def load_projector(args: argparse.Namespace, model: Model) -> VisionModel | None:
     """One that was only found, and that no --image needs, may fail with a warning."""
     if not (path := projector_path(args)):
         return None
-    from pyllama.api.vision import load_vision, token_limits
+    from pyllama.runtime.projector import open_projector, token_limits
 
     limits = token_limits(args.image_min_tokens, args.image_max_tokens)
     threads = max(args.threads if args.threads_batch is None else args.threads_batch, 0)
     try:
-        return load_vision(path, core_model(model), threads=threads, offload=args.mmproj_offload, limits=limits)
+        return open_projector(path, model, threads=threads, offload=args.mmproj_offload, limits=limits)
     except LlamaError as error:
         _excuse(args, error)
         return None

@@ -10,9 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pyllama.api.adapters import core_lora
-from pyllama.api.context import core_context, llama_init_from_model
-from pyllama.api.model import core_model
 from pyllama.common.chat import ChatFormat
 from pyllama.common.embedding import embed
 from pyllama.common.generation import Engine, GenerationParams
@@ -21,6 +18,7 @@ from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
 from pyllama.errors import ArgumentError, TemplateError
 from pyllama.files import read_text, remove_stale_partials
+from pyllama.runtime.context import open_context
 
 from ..console import note
 from ..flags.adapters import apply_adapters
@@ -111,14 +109,12 @@ def _load(args: argparse.Namespace) -> Service:
     model = load_model(args, path, params, projector_room(args))
     fit_context(args, model, params, shared=has_draft_model(args) or args.embedding or args.rerank)
     vision = load_projector(args, model)
-    settings, ctx = _settings(args, path, core_model(model)), llama_init_from_model(model, params)
-    loras = [
-        (name, core_lora(lora)) for (name, _), lora in zip(args.loras, apply_adapters(args, model, ctx), strict=True)
-    ]
+    settings, context = _settings(args, path, model), open_context(model, params)
+    loras = [(name, lora) for (name, _), lora in zip(args.loras, apply_adapters(args, context), strict=True)]
     if args.lora_init_without_apply:
-        core_context(ctx).adapt(replace(core_context(ctx).adapters, loras=()))
-    engine = Engine(ctx, speculation(args, model, params), args.cont_batching, vision)
-    return Service(ctx, Worker(engine), settings, loras)
+        context.adapt(replace(context.adapters, loras=()))
+    engine = Engine(context, speculation(args, model, params), args.cont_batching, vision)
+    return Service(Worker(engine), settings, loras)
 
 
 def _warm_up(service: Service) -> None:
@@ -131,7 +127,7 @@ def _warm_up(service: Service) -> None:
         for slot in engine.slots.all:
             engine.slots.truncate(slot, 0)
     else:
-        embed(service.ctx, [tokens])
+        embed(service.context, [tokens])
 
 
 def _check_defaults(service: Service) -> None:

@@ -12,7 +12,6 @@ from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from pyllama.api.context import core_context, llama_context
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
 from pyllama.common.generation import GenerationParams, Job
 from pyllama.common.generation.media import has_images
@@ -48,8 +47,8 @@ class Service:
     `loras` has each adapter's path.
     """
 
-    def __init__(self, ctx: llama_context, worker: Worker, settings: Settings, loras: list[tuple[str, Lora]]) -> None:
-        self.ctx, self.context, self.worker, self.settings, self.loras = ctx, core_context(ctx), worker, settings, loras
+    def __init__(self, worker: Worker, settings: Settings, loras: list[tuple[str, Lora]]) -> None:
+        self.context, self.worker, self.settings, self.loras = worker.engine.context, worker, settings, loras
         self.engine, self.model, self.vocab = worker.engine, self.context.model, worker.engine.vocab
         self.name, self.started = settings.names[0], int(time.time())
         self.sampling = settings.defaults.sampling or SamplingOptions()

@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyllama.api.state import load_prompt, open_state
 from pyllama.common.generation.slots import Slot
 from pyllama.core.adapters import Adapters
 from pyllama.core.state.container import count
 from pyllama.errors import ContextFullError, StateError
+from pyllama.runtime.state import load_prompt_file, open_state
 
 from .errors import invalid
 from .service import Service
@@ -86,7 +86,7 @@ class Restoring:
             slots.truncate(slot, 0)
 
     def _load(self) -> list[int]:
-        return load_prompt(self._service.ctx, self._path, self._slot.sequence, self._service.client)
+        return load_prompt_file(self._service.context, self._path, self._slot.sequence, self._service.client)
 
     def _load_if_room(self) -> list[int] | None:
         try:

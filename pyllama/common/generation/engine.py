@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from pyllama.api.context import core_context, llama_context
 from pyllama.common.generation.encoder_decoder import EncoderDecoder
 from pyllama.common.generation.job import Job, JobGroup
 from pyllama.common.generation.media import require_text, text_only, without_chunks
@@ -15,7 +14,7 @@ from pyllama.common.generation.slots import Slots
 from pyllama.common.generation.speculative.speculation import Speculation, Speculator
 from pyllama.core.batch import BatchRequest
 from pyllama.core.grammar import GrammarSampler
-from pyllama.core.running.context import Outcome
+from pyllama.core.running.context import Context, Outcome
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError, field_errors
 
 if TYPE_CHECKING:
@@ -33,26 +32,26 @@ class Engine:
 
     def __init__(
         self,
-        ctx: llama_context,
+        context: Context,
         speculation: Speculation | None = None,
         is_continuous: bool = True,
         vision: "VisionModel | None" = None,
     ) -> None:
-        self._context = core_context(ctx)
-        self.vocab, self.max_seq_len = self._context.model.vocab, self._context.room
+        self.context = context
+        self.vocab, self.max_seq_len = self.context.model.vocab, self.context.room
         self.epoch = 0  # jobs of an earlier one are cancelled
-        self.slots = Slots(ctx)
-        self.scheduler = Scheduler(self._context, self.slots, is_continuous)
+        self.slots = Slots(context)
+        self.scheduler = Scheduler(self.context, self.slots, is_continuous)
         self.speculation = speculation or Speculation()
-        self._speculator = Speculator(self.speculation, self._context, self.slots)
-        self.encoder_decoder = EncoderDecoder.of(self._context)
+        self._speculator = Speculator(self.speculation, self.context, self.slots)
+        self.encoder_decoder = EncoderDecoder.of(self.context)
         self.vision = vision
         if vision:
             if self.encoder_decoder:
                 raise self.encoder_decoder.refusal("a vision projector")
             from pyllama.common.generation.image_encoder import Seeing
 
-            self._seeing = Seeing(self._context, vision)
+            self._seeing = Seeing(self.context, vision)
 
     def job(self, prompt: Sequence[int], params: GenerationParams) -> Job:
         """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""
@@ -75,20 +74,20 @@ class Engine:
 
     def _check(self, prompt: Sequence[int], params: GenerationParams) -> None:
         keep = params.keep
-        if not self._context.model.architecture.generates:
-            raise self._context.model.architecture.cannot_generate()
+        if not self.context.model.architecture.generates:
+            raise self.context.model.architecture.cannot_generate()
         if self.encoder_decoder:
             self.encoder_decoder.check(params)
         if len(prompt) == 0:
             lack = ", and this model has no BOS token to start from" if self.vocab.bos < 0 else ""
             raise ArgumentError(f"the prompt is empty{lack}")
-        self._context.require_room(len(prompt), "the prompt")
+        self.context.require_room(len(prompt), "the prompt")
         if set(map(type, prompt)) != {int} or min(prompt) < 0 or max(prompt) >= len(self.vocab.texts):
             for token in (text := without_chunks(prompt)):
                 self.vocab.checked(token)
             if len(text) < len(prompt):
                 self._check_images(prompt, params)
-        if keep is not None and not self._context.has_relative_positions:
+        if keep is not None and not self.context.has_relative_positions:
             raise UnsupportedError("this model's cache cannot be shifted")
         if keep is not None and not 0 <= keep <= self.max_seq_len - 2:
             raise ArgumentError(f"a context of {self.max_seq_len} tokens cannot be shifted while it keeps {keep}")
@@ -153,7 +152,7 @@ class Engine:
 
     def step(self) -> int:
         """Decode one batch, if any job is ready. The result is how many jobs it served."""
-        with self._context.lock.held():
+        with self.context.lock.held():
             self._settle()
             if self.scheduler.waiting:
                 self.scheduler.admit()
@@ -203,12 +202,12 @@ class Engine:
             sequences += [(slot.sequence,)] * len(own)
             outputs += [position >= job.next_position for position in range(start, start + len(own))]
         keep = None
-        if self._context.cache.snapshots:
+        if self.context.cache.snapshots:
             keep = self.slots.keep({slot.sequence: len(drafts.get(slot.sequence, ())) for _, slot, _, _ in chunks})
         defers_logits = not only_replies and outputs.count(True) > len(chunks)  # a prompt's, which can take gigabytes
-        started, reused = time.perf_counter(), self._context.timings.programs_reused
+        started, reused = time.perf_counter(), self.context.timings.programs_reused
         try:
-            outcome = self._context.decode(BatchRequest(tokens, positions, sequences, outputs), keep, defers_logits)
+            outcome = self.context.decode(BatchRequest(tokens, positions, sequences, outputs), keep, defers_logits)
         except LlamaError as error:
             for chunk in chunks:
                 chunk.job.end("failed", error)
@@ -216,7 +215,7 @@ class Engine:
         finally:
             for job, slot, _, _ in chunks:
                 self.slots.catch_up(slot, job.tokens + drafts[slot.sequence] if slot.sequence in drafts else job.tokens)
-        if only_replies and self._context.timings.programs_reused > reused:  # else it was also compiled
+        if only_replies and self.context.timings.programs_reused > reused:  # else it was also compiled
             self._speculator.costs.note(len(tokens), time.perf_counter() - started)
         row, first = -outputs.count(True), 0
         for job, slot, start, stop in chunks:
@@ -239,7 +238,7 @@ class Engine:
         sure = len(rows) - len(draft)
         try:
             for row in rows[:sure]:
-                job.sample(self._context.outputs.row(row))
+                job.sample(self.context.outputs.row(row))
             job.reply.drafted += len(draft)
             for row, draft_token in zip(rows[sure:], draft, strict=True):
                 if job.tokens[-1] != draft_token:
@@ -247,7 +246,7 @@ class Engine:
                 job.reply.accepted += 1
                 if job.reply.finish_reason:
                     break
-                job.sample(self._context.outputs.row(row))
+                job.sample(self.context.outputs.row(row))
         except Exception as error:  # noqa: BLE001 - a caller's sampler or rule can fail in any way, and fails only its job
             job.end("failed", error)
         except KeyboardInterrupt:
@@ -259,7 +258,7 @@ class Engine:
         if self.encoder_decoder:
             raise self.encoder_decoder.refusal("saving a prompt's cache")
         require_text(tokens, "saving the cache")
-        with self._context.lock.held():
+        with self.context.lock.held():
             self._settle()
             slot, length = self.slots.longest(tokens)
             if slot.job:
@@ -271,7 +270,7 @@ class Engine:
         """`load` fills an empty sequence with about `count` tokens, and returns those that it now starts with."""
         if self.encoder_decoder:
             raise self.encoder_decoder.refusal("restoring a prompt's cache")
-        with self._context.lock.held():
+        with self.context.lock.held():
             self._settle()
             for job in list(self.scheduler.running):
                 self.scheduler.preempt(job)

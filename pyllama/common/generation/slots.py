@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from pyllama.api.context import core_context, llama_context, llama_get_memory
-from pyllama.api.memory import llama_memory_seq_add
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.media import cut_before
 from pyllama.core.memory.snapshots import Keep
+from pyllama.core.running.context import Context
 from pyllama.ggml.extent import EXACT_ROWS
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
+from pyllama.runtime.k_shift import k_shift
 
 _REWRITTEN = 8  # tokens: more than a chat template rewrites at the end of a prompt, once its reply is history
 _MIN_INTERVAL = 256  # tokens between the snapshots of a long prompt
@@ -50,8 +50,8 @@ class Slot:
 class Slots:
     """Hold the context's lock for each use."""
 
-    def __init__(self, ctx: llama_context) -> None:
-        self._memory, self._context = llama_get_memory(ctx), core_context(ctx)
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._cache, self._pages = self._context.cache, self._context.cache.pages
         self._adapters = self._context.adapter_fingerprint
         self.all = [Slot(sequence) for sequence in range(self._pages.n_sequences)]
@@ -166,7 +166,7 @@ class Slots:
             return
         self._pages.remove(slot.sequence, first, stop)
         del slot.tokens[start : start + count]
-        llama_memory_seq_add(self._memory, slot.sequence, stop, -1, first - stop)
+        k_shift(self._context, slot.sequence, (stop, -1), lambda position: position + first - stop)
         self.truncate(slot, len(slot.tokens))
 
     def make_room(self, count: int, spared: Container[int] = ()) -> bool:

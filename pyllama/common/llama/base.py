@@ -8,14 +8,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pyllama.api import context as contexts
-from pyllama.api import model as models
-from pyllama.api.adapters import llama_set_adapters_lora, lora_for_all_tokens
-from pyllama.api.offload import budget_of
-from pyllama.api.params import check_params, checked_path, llama_context_params
+from pyllama.api.context import context_handle, llama_context, llama_free
+from pyllama.api.model import llama_model, llama_model_free, model_handle
 from pyllama.common.chat import Sight
 from pyllama.common.generation import Engine, Speculation
-from pyllama.common.generation.speculative.speculation import draft_context, draft_params, mtp_layer
 from pyllama.common.hub.locate import local_model
 from pyllama.common.llama.calls import Prompt
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
@@ -30,6 +26,11 @@ from pyllama.core.sampling.base import RANDOM_SEED, integer
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, HandleError
 from pyllama.files import StrPath
+from pyllama.runtime.adapters import open_lora, set_loras
+from pyllama.runtime.context import default_n_ctx, draft_n_ctx, draft_params, open_context
+from pyllama.runtime.model import open_model, open_mtp_layer, scalar_metadata
+from pyllama.runtime.offload import budget_of
+from pyllama.runtime.params import check_params, checked_path, llama_context_params
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +47,17 @@ class LlamaBase:
         self.chat_format, self.chat_handler = options.chat_format, options.chat_handler
         self.last_n_tokens_size = options.last_n_tokens_size
         self.model_params, self.context_params = options.model_params(), options.context_params()
-        self._model: models.llama_model | None = None
-        self._ctx: contexts.llama_context | None = None
+        self._model: Model | None = None
         self._engine: Engine | None = None
+        self._context_handle: llama_context | None = None
         self._sight: Sight | None = None
         self.n_threads, self.n_threads_batch = self.context_params.n_threads, self.context_params.n_threads_batch
         self.cache: object = None
         self.set_seed(options.seed)
         path, self._projector = local_model(self.model_path), projector_path(options)
-        self._model = models.load_for(path, self.model_params, self._use())
-        self.metadata = dict(models.scalar_metadata(self._loaded.metadata))
+        self._model = open_model(path, self.model_params, self._use())
+        self._model_handle = model_handle(self._model)
+        self.metadata = dict(scalar_metadata(self._loaded.metadata))
         if not options.vocab_only:
             self._open_context()
         self._opened()
@@ -101,21 +103,22 @@ class LlamaBase:
         is_shared = options.embedding or isinstance(options.draft_model, str | os.PathLike | LlamaBase)
         weights = file_bytes([self._projector, draft_path])
         if isinstance(options.draft_model, LlamaBase):
-            weights += models.llama_model_size(options.draft_model.model)
-        return contexts.default_size(self.model, self._use(), Neighbours(weights, logits, bool(is_shared)))
+            weights += options.draft_model._loaded.nbytes
+        return default_n_ctx(self._loaded, self._use(), Neighbours(weights, logits, bool(is_shared)))
 
     def _open_context(self) -> None:
         draft_path = self._draft_path()
         self.context_params.n_ctx = self.context_params.n_ctx or self._default_size(draft_path)
-        self._ctx = ctx = contexts.llama_init_from_model(self.model, self.context_params)
+        ctx = open_context(self._loaded, self.context_params)
+        self._context_handle = context_handle(ctx, self._model_handle)
         if self._options.lora_path:
-            adapter = lora_for_all_tokens(self.model, self._options.lora_path)
-            llama_set_adapters_lora(ctx, [adapter], [self._options.lora_scale])
+            adapter = open_lora(self._loaded, self._options.lora_path)
+            set_loras(ctx, [adapter], [self._options.lora_scale])
         path = self._projector
         vision = load_projector(self._options, path, self._loaded, self.n_threads_batch) if path else None
         self._engine, self.n_batch = (
             Engine(ctx, self._speculation(draft_path), vision=vision),
-            contexts.llama_n_batch(ctx),
+            ctx.options.n_batch,
         )
         self._sight = Sight(vision, self._engine.max_seq_len, reads_files=True) if vision else None
 
@@ -128,26 +131,26 @@ class LlamaBase:
     def _speculation(self, path: Path | None) -> Speculation:
         given, params = self._options.draft_model, self.context_params
         if isinstance(given, LlamaMultiTokenPrediction):
-            return Speculation(given.num_pred_tokens, prediction=mtp_layer(self.model, self.model_params, path))
+            return Speculation(given.num_pred_tokens, prediction=open_mtp_layer(self._loaded, self.model_params, path))
         use = budget_of(draft_params(params))
         if isinstance(given, LlamaBase):
-            draft = given.model
+            draft = given._loaded
         elif path:
-            draft = models.load_for(path, replace(self.model_params, kv_overrides=None), use, beside=self.model)
+            draft = open_model(path, replace(self.model_params, kv_overrides=None), use, beside=self._loaded)
         else:
             return speculation_by(given, self._vocab)
-        size = self._options.n_ctx or contexts.draft_size(draft, use, self.model, budget_of(params))
-        return Speculation(draft=draft_context(draft, replace(params, n_ctx=size)))
+        size = self._options.n_ctx or draft_n_ctx(draft, use, self._loaded, budget_of(params))
+        return Speculation(draft=open_context(draft, draft_params(replace(params, n_ctx=size))))
 
     def close(self) -> None:
         """Free the model. Replies that are under way are cancelled. It can be called again."""
         self.cancel()
-        model, ctx = self._model, self._ctx
-        self._model = self._ctx = self._engine = self._sight = None
+        model, ctx = self._model, self._context_handle
+        self._model = self._context_handle = self._engine = self._sight = None
         if ctx:
-            contexts.llama_free(ctx)
+            llama_free(ctx)
         if model:
-            models.llama_model_free(model)
+            llama_model_free(self._model_handle)
 
     def cancel(self) -> None:
         """From any thread: end every reply that is under way, within a micro-batch, even during its prompt."""
@@ -169,18 +172,17 @@ class LlamaBase:
         LlamaBase.__init__(self, **options)
 
     @property
-    def model(self) -> models.llama_model:
+    def model(self) -> llama_model:
         """The handle, for the flat functions."""
-        if self._model is None:
-            raise HandleError("this Llama has been closed")
-        return self._model
+        self._loaded  # noqa: B018 - raises if closed
+        return self._model_handle
 
     @property
-    def ctx(self) -> contexts.llama_context:
+    def ctx(self) -> llama_context:
         """The handle, for the flat functions. Its sequences belong to this object."""
         self.engine  # noqa: B018 - raises if there is none
-        assert self._ctx
-        return self._ctx
+        assert self._context_handle
+        return self._context_handle
 
     @property
     def engine(self) -> Engine:
@@ -190,17 +192,19 @@ class LlamaBase:
 
     @property
     def _loaded(self) -> Model:
-        return models.core_model(self.model)
+        if self._model is None:
+            raise HandleError("this Llama has been closed")
+        return self._model
 
     @property
     def _vocab(self) -> Vocab:
         return self._loaded.vocab
 
     def n_ctx(self) -> int:
-        return self._options.n_ctx if self._options.vocab_only else contexts.llama_n_ctx(self.ctx)
+        return self._options.n_ctx if self._options.vocab_only else self.engine.context.options.n_ctx
 
     def n_embd(self) -> int:
-        return models.llama_model_n_embd(self.model)
+        return self._loaded.hparams.n_embd
 
     def n_vocab(self) -> int:
         return len(self._vocab.texts)

@@ -6,24 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.api import constants as c
-from pyllama.api.context import core_context
-from pyllama.api.embeddings import llama_pooling_type
 from pyllama.common import embedding
 from pyllama.common.llama.base import LlamaBase
 from pyllama.common.llama.calls import Json, Prompt
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
+from pyllama.runtime import constants as c
 
 log = logging.getLogger(__name__)
 
 
 class Embedding(LlamaBase):
     def pooling_type(self) -> int:
-        return llama_pooling_type(self.ctx)
+        return int(self.engine.context.options.pooling)
 
     def _vectors(self, inputs: list[list[int]]) -> list[Floats]:
-        vectors, options = embedding.embed(self.ctx, inputs), self._options
+        vectors, options = embedding.embed(self.engine.context, inputs), self._options
         if options.embedding or options.pooling_type != c.LLAMA_POOLING_TYPE_UNSPECIFIED:
             return vectors
         return [vector.mean(axis=0) if vector.ndim > 1 else vector for vector in vectors]
@@ -31,7 +29,7 @@ class Embedding(LlamaBase):
     def _input_tokens(self, given: Prompt, truncate: bool) -> list[int]:
         is_text = isinstance(given, str | bytes)
         tokens = self._vocab.tokenize(given, True, True) if is_text else self._prompt_tokens(given)  # type: ignore[arg-type]
-        kept = embedding.truncated(core_context(self.ctx), tokens) if truncate else tokens
+        kept = embedding.truncated(self.engine.context, tokens) if truncate else tokens
         if len(kept) < len(tokens):
             log.warning("an input of %d tokens is cut to %d; truncate=False refuses it instead", len(tokens), len(kept))
         return kept
@@ -66,12 +64,12 @@ class Embedding(LlamaBase):
 
     def rank(self, query: str, documents: Sequence[str]) -> list[float]:
         """A reranking model's score for each document. Higher is more relevant."""
-        return embedding.rerank(self.ctx, query, documents)
+        return embedding.rerank(self.engine.context, query, documents)
 
     def hidden_states(self, prompt: Prompt, layer: int = -1) -> Floats:
         """(tokens, n_embd). As in transformers, 0 is the embedding, i follows block i, and the last is normalized."""
         tokens = self._input_tokens(prompt, truncate=False)
-        return embedding.hidden_states(self.ctx, tokens, [layer])[0]
+        return embedding.hidden_states(self.engine.context, tokens, [layer])[0]
 
 
 def _is_single(given: object) -> bool:

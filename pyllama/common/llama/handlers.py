@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-from pyllama.api.params import checked_path
 from pyllama.common.hub.locate import HubOptions
 from pyllama.common.llama.loading import download
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
+from pyllama.runtime.params import checked_path
 
 # Vicuna's turns, with an image on a line of its own, as LLaVA was trained.
 _LLAVA = (

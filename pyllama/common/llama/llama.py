@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.api.model import llama_model_chat_template
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
 from pyllama.common.chat.request import not_strict
 from pyllama.common.generation import GenerationParams, Job, ReplyChunk
@@ -23,6 +22,7 @@ from pyllama.common.prompts import infill_prompt
 from pyllama.core.sampling.base import finite, integer
 from pyllama.errors import ArgumentError, CancelledError, ContextFullError
 from pyllama.ggml.types import Floats
+from pyllama.runtime.model import chat_template
 
 _COMPLETION_ORDER = """prompt suffix max_tokens temperature top_p min_p typical_p logprobs echo stop frequency_penalty
     presence_penalty repeat_penalty top_k stream seed tfs_z mirostat_mode mirostat_tau mirostat_eta model
@@ -159,11 +159,11 @@ class Llama(Stepping, Embedding):
     def _template(self, with_tools: bool) -> str:
         given = self.chat_format or None
         if isinstance(handler := self.chat_handler, MTMDChatHandler):  # as in llama-cpp-python, it outranks chat_format
-            given = None if llama_model_chat_template(self.model, None) else handler.template
+            given = None if chat_template(self._loaded, None) else handler.template
         if given == "chat_template.default":
             given = None
         elif given and given.startswith("chat_template."):  # another of the model's own
-            given = llama_model_chat_template(self.model, given.partition(".")[2]) or given
+            given = chat_template(self._loaded, given.partition(".")[2]) or given
         return choose_template(self._loaded, given and _FORMAT_NAMES.get(given, given), with_tools)
 
     def _chunks(self, job: Job) -> Iterator[ReplyChunk]:

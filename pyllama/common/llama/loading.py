@@ -7,14 +7,14 @@ from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from pyllama.api import constants as c
-from pyllama.api.params import llama_context_params, llama_model_params
 from pyllama.common.hub.locate import HubOptions, hub_model
 from pyllama.common.overrides import kv_overrides
 from pyllama.core.devices.placement import ALL_LAYERS
 from pyllama.errors import ArgumentError, DownloadError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.ggml.gguf.shards import shard_names
+from pyllama.runtime import constants as c
+from pyllama.runtime.params import llama_context_params, llama_model_params
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyllama.api.params import checked_path
 from pyllama.common.hub.locate import hub_projector, local_projector
 from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.common.llama.loading import LlamaOptions, hub_options
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, LlamaError
 from pyllama.files import StrPath
+from pyllama.runtime.params import checked_path
 
 if TYPE_CHECKING:
     from pyllama.core.vision.model import VisionModel
@@ -85,11 +85,11 @@ def offloads(options: LlamaOptions) -> bool:
 
 
 def load_projector(options: LlamaOptions, path: StrPath, model: Model, threads: int) -> VisionModel | None:
-    from pyllama.api.vision import load_vision, token_limits  # slow to import
+    from pyllama.runtime.projector import open_projector, token_limits  # slow to import
 
     limits = token_limits(options.image_min_tokens, options.image_max_tokens)
     try:
-        return load_vision(path, model, threads=max(threads, 0), offload=offloads(options), limits=limits)
+        return open_projector(path, model, threads=max(threads, 0), offload=offloads(options), limits=limits)
     except LlamaError as error:
         if not isinstance(path, Found):
             raise

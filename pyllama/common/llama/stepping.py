@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.api.context import core_context
-from pyllama.api.state import llama_state_seq_get_data, llama_state_seq_set_data
 from pyllama.common.generation import GenerationParams
 from pyllama.common.generation.media import has_images, require_text, text_only
 from pyllama.common.generation.params import build_sampler
@@ -22,6 +20,7 @@ from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.errors import ArgumentError, CancelledError
 from pyllama.ggml.buffer import reserve
 from pyllama.ggml.types import Floats
+from pyllama.runtime.state import get_state, set_state
 
 _SAMPLE_ORDER = """top_k top_p min_p typical_p temp repeat_penalty frequency_penalty presence_penalty tfs_z
     mirostat_mode mirostat_eta mirostat_tau penalize_nl logits_processor grammar idx"""
@@ -97,7 +96,7 @@ class Stepping(LlamaBase):
 
     def _evaluate(self, tokens: list[int]) -> Logits:
         """The logits that follow `tokens`."""
-        if (adapters := core_context(self.ctx).adapter_fingerprint) != self._adapters:
+        if (adapters := self.engine.context.adapter_fingerprint) != self._adapters:
             self._adapters, self._scored, self._last = adapters, [], None
         keeps_all = self._options.logits_all
         first = common_length(self._scored, tokens) if keeps_all else len(tokens)
@@ -161,7 +160,7 @@ class Stepping(LlamaBase):
         if tokens:
             self._last = None  # so that the cache is sure to hold them
             self._evaluate(tokens)
-        data = self.engine.export(tokens, lambda sequence, _: llama_state_seq_get_data(self.ctx, sequence))
+        data = self.engine.export(tokens, lambda sequence, _: get_state(self.engine.context, sequence))
         scores = self._scores.copy() if self._options.logits_all else np.empty((0, self.n_vocab()), np.float32)
         return LlamaState(self.input_ids, scores, len(tokens), data, len(data), self._seed)
 
@@ -172,7 +171,7 @@ class Stepping(LlamaBase):
         tokens = self._prompt_tokens(state.input_ids[: state.n_tokens].tolist())
 
         def load(sequence: int) -> list[int]:
-            llama_state_seq_set_data(self.ctx, state.llama_state, sequence)
+            set_state(self.engine.context, state.llama_state, sequence)
             return tokens
 
         self.engine.restore(len(tokens), load)

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pyllama.api.state import save_file, state_kind
 from pyllama.common.generation.media import has_images
 from pyllama.common.generation.slots import Slot
 from pyllama.errors import ContextFullError, OutputError, StateError
 from pyllama.files import check_output
+from pyllama.runtime.state import save_state_file, state_kind
 
 from ..body import Fields
 from ..call import Call, Outcome, Route, run_in_thread
@@ -77,7 +77,7 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
         if has_images(slot.tokens):
             raise invalid("id_slot", f"slot {slot.sequence} holds an image, and saving one is not supported")
         started = time.perf_counter()
-        size = save_file(service.ctx, path, slot.sequence, slot.tokens, service.client)
+        size = save_state_file(service.context, path, slot.sequence, slot.tokens, service.client)
         timings = {"save_ms": 1e3 * (time.perf_counter() - started)}
         return {"filename": path.name, "n_saved": len(slot.tokens), "n_written": size, "timings": timings}
 

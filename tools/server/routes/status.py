@@ -4,12 +4,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 import pyllama
-from pyllama.api.context import llama_get_model
-from pyllama.api.model import llama_model_get_vocab
-from pyllama.api.vocab import llama_vocab_type
 from pyllama.common.chat.capabilities import Capabilities, capabilities_of, tool_capabilities_of
 from pyllama.common.generation.media import MARKER
 from pyllama.errors import TemplateError
+from pyllama.runtime.model import VOCAB_TYPES
 
 from ..call import Call, Outcome, Route, run_in_thread
 from ..errors import HttpError, Json
@@ -85,7 +83,7 @@ def _model(service: Service, name: str) -> Json:
     """OpenAI's fields, Anthropic's and llama.cpp's, which do not clash."""
     model, room = service.model, service.context.room
     meta = {
-        "vocab_type": llama_vocab_type(llama_model_get_vocab(llama_get_model(service.ctx))),
+        "vocab_type": VOCAB_TYPES[service.vocab.kind],
         "n_vocab": len(service.vocab),
         "n_ctx": room,
         "n_ctx_train": model.hparams.n_ctx_train,

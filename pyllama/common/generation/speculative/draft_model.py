@@ -2,15 +2,14 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from pyllama.api.context import core_context
 from pyllama.common.generation.slots import Slots
 from pyllama.common.generation.speculative.cost_model import DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.core.batch import BatchRequest
+from pyllama.core.running.context import Context
 from pyllama.core.sampling.logits import DeviceLogits, Logits, whole_row
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, UnsupportedError
@@ -25,8 +24,8 @@ _NEGLIGIBLE = 7.0  # below the best logit
 class DraftModel:
     """A drafter that runs a small model in a context of its own, whose sequences mirror the target model's slots."""
 
-    def __init__(self, ctx: Any, vocab: Vocab, target_slots: Slots) -> None:
-        self._context, self._slots, self._target_slots = core_context(ctx), Slots(ctx), target_slots
+    def __init__(self, context: Context, vocab: Vocab, target_slots: Slots) -> None:
+        self._context, self._slots, self._target_slots = context, Slots(context), target_slots
         own = self._context.model.vocab
         if not self._context.model.architecture.generates:
             raise self._context.model.architecture.cannot_generate()

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-from pyllama.api.context import llama_context, llama_init_from_model
-from pyllama.api.model import core_model, llama_model
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.slots import Slot, Slots
 from pyllama.common.generation.speculative.cost_model import AcceptanceRates, Costs, DraftSource
@@ -19,10 +17,6 @@ from pyllama.common.generation.speculative.draft_tokens import DraftToken, Looku
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context
 from pyllama.errors import ArgumentError, ComputeError
-from pyllama.files import StrPath
-from pyllama.runtime.context import draft_params as draft_params
-from pyllama.runtime.model import open_mtp_layer
-from pyllama.runtime.params import llama_context_params, llama_model_params
 
 if TYPE_CHECKING:
     from pyllama.common.generation.speculative.draft_model import DraftModel
@@ -53,16 +47,6 @@ class Speculation:
             raise ArgumentError(f"the most tokens to draft must be 0 or more, not {self.most!r:.40}")
         if self.draft and self.prediction:
             raise ArgumentError("draft tokens can come from a draft model or from an MTP layer, but not from both")
-
-
-def draft_context(model: llama_model, like: llama_context_params) -> llama_context:
-    """For `Speculation.draft`, beside a context that was made with `like`."""
-    return llama_init_from_model(model, draft_params(like))
-
-
-def mtp_layer(model: llama_model, params: llama_model_params, path: StrPath | None = None) -> Model:
-    """For `Speculation.prediction`: loads the model's own, or else that of the file at `path`."""
-    return open_mtp_layer(core_model(model), params, path)
 
 
 class Speculator:
