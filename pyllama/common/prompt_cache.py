@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from pyllama.common.generation import Engine, GenerationParams, Reply
-from pyllama.common.generation.media import has_images, text_end
+from pyllama.common.generation.prompt import Prompt, has_media, text_end
 from pyllama.common.generation.slots import common_length
 from pyllama.files import check_output, output_path
 from pyllama.runtime.state import ALL_SEQUENCES, load_prompt_file, save_state_file
@@ -36,7 +36,7 @@ class PromptCache:
             save_state_file(self._engine.context, output_path(self._path), ALL_SEQUENCES, tokens)
             self._saved = tokens
 
-    def keep_prompt(self, prompt: list[int]) -> Reply | None:
+    def keep_prompt(self, prompt: Prompt) -> Reply | None:
         """If the prompt is to be saved, read it and save it, and say how the reading went. It stops at an image."""
         prompt = prompt[: text_end(prompt, 0, len(prompt))]
         if self._saves == "nothing":
@@ -49,6 +49,6 @@ class PromptCache:
         self._engine.export(prompt, self._save)
         return reading
 
-    def keep_reply(self, tokens: list[int]) -> None:
-        if self._saves == "everything" and not has_images(tokens):
+    def keep_reply(self, tokens: Prompt) -> None:
+        if self._saves == "everything" and not has_media(tokens):
             self._engine.export(tokens, self._save)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from pyllama.common.generation.media import MARKER, with_cells
+from pyllama.common.generation.prompt import MARKER, Cell, prompt_of
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.tokenizer.special import NO_TOKEN
@@ -29,18 +29,18 @@ def raw_prompt(model: Model, text: str | bytes) -> list[int]:
     return [vocab.bos] * needs_bos + tokens
 
 
-def prompt_with_images(vocab: Vocab, text: str, images: Sequence[Sequence[str | ImageChunk]]) -> list[int]:
+def prompt_with_images(vocab: Vocab, text: str, images: Sequence[Sequence[str | ImageChunk]]) -> list[Cell]:
     """As `raw_prompt`, with the parts of an image in place of each marker. Without markers the images go first."""
     first, *rest = (text if MARKER in text else MARKER * len(images) + text).split(MARKER)
     if len(rest) != len(images):
         raise ArgumentError(f"the prompt has {MARKER} {len(rest)} times, but the number of images is {len(images)}")
     parts = [first, *(part for image, after in zip(images, rest, strict=True) for part in (*image, after))]
-    tokens: list[int] = []
+    tokens: list[Cell] = []
     for _, group in groupby(parts, lambda part: isinstance(part, str)):
         run = list(group)
         tokens += vocab.tokenize("".join(part for part in run if isinstance(part, str)), False, True)
-        tokens += with_cells(part for part in run if not isinstance(part, str))
-    return [vocab.bos] * (vocab.add_bos and tokens[:1] != [vocab.bos]) + tokens
+        tokens += prompt_of(part for part in run if not isinstance(part, str))
+    return [vocab.bos, *tokens] if vocab.add_bos and tokens[:1] != [vocab.bos] else tokens
 
 
 def infill_markers(vocab: Vocab) -> list[int]:

@@ -6,7 +6,7 @@ import pytest
 
 import include_api as api
 from pyllama.api.model import core_model
-from pyllama.common.generation.media import MARKER, ImageCell
+from pyllama.common.generation.prompt import MARKER, MediaStart
 from pyllama.common.prompts import prompt_with_images
 from pyllama.errors import ArgumentError, HandleError, ModelFileError, UnsupportedError
 from tests.support import commands, engine, mtmd, projectors, seeing
@@ -67,7 +67,7 @@ def test_embeddings_are_transformers_and_logits_are_those_of_a_plain_loop(load, 
     )
     cells = prompt_with_images(core_model(loaded.model).vocab, text, [vision.parts(image)])
     assert api.mtmd_helper_get_n_tokens(chunks) == len(cells)
-    parts = [getattr(cell, "chunk", cell) for cell in cells if cell >= 0 or isinstance(cell, ImageCell)]
+    parts = [getattr(cell, "chunk", cell) for cell in cells if isinstance(cell, int | MediaStart)]
     np.testing.assert_array_equal(evaluated(loaded, chunks, 3), seeing.last_logits(loaded.model, vision, parts))
 
 

@@ -8,7 +8,7 @@ import pytest
 from pyllama.api.model import core_model
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, Sight
 from pyllama.common.chat.images import mark
-from pyllama.common.generation.media import MARKER, ImageCell
+from pyllama.common.generation.prompt import MARKER, MediaStart
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from tests.support import engine, projectors
@@ -50,9 +50,9 @@ def written(vocab, template, *messages, **more):
     """With control tokens in braces, and an image as its width."""
     text = ""
     for token in prepare(vocab, template, *messages, **more).tokens[vocab.add_bos :]:
-        if isinstance(token, ImageCell):
+        if isinstance(token, MediaStart):
             text += f"#{token.chunk.n_tokens}"
-        elif token >= 0:
+        elif isinstance(token, int):
             text += vocab.piece(token, False).decode() or f"{{{vocab.texts[token]}}}"
     return text.replace("\n{<global-img>}#11-#11\n", "ONE").replace("\n{<global-img>}#22-#22\n", "TWO")
 

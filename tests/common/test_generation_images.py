@@ -9,7 +9,7 @@ from pyllama.api.context import core_context
 from pyllama.api.model import core_model
 from pyllama.api.vision import load_vision
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
-from pyllama.common.generation.media import cut_before, text_only, with_cells
+from pyllama.common.generation.prompt import cut_before, prompt_of, text_only
 from pyllama.common.generation.speculative.cost_model import Costs
 from pyllama.common.prompts import prompt_with_images
 from pyllama.core.vision.chunk import ImageChunk
@@ -51,7 +51,7 @@ def make(loaded, vision):
 @pytest.fixture
 def forgetful(monkeypatch):
     """Only the cache's cells can then save an encoding."""
-    monkeypatch.setattr("pyllama.common.generation.image_encoder._KEPT_BYTES", 0)
+    monkeypatch.setattr("pyllama.common.generation.image_cache.MAX_BYTES", 0)
 
 
 def chunk(seed, tiles=2):
@@ -60,7 +60,7 @@ def chunk(seed, tiles=2):
 
 
 def request(parts, count=4, keep=None, **more):
-    return with_cells(parts), GenerationParams(max_tokens=count, keep=keep, **more)
+    return prompt_of(parts), GenerationParams(max_tokens=count, keep=keep, **more)
 
 
 def ask(loop, parts, count=4, **more):
@@ -68,7 +68,7 @@ def ask(loop, parts, count=4, **more):
 
 
 def logits_after(loop, parts):
-    found, last = [], len(with_cells(parts)) - 1
+    found, last = [], len(prompt_of(parts)) - 1
     reply = ask(loop, parts, 0, watch=lambda _, row: found.append(row.copy()), watch_from=last)
     return found[0], reply.cached_tokens
 
@@ -161,7 +161,7 @@ def test_a_slot_is_never_truncated_inside_a_chunk(make):
     ask(loop, [*TEXT, chunk(1), 7])
     loop.slots.truncate(slot := loop.slots.all[0], 15)
     assert slot.tokens == TEXT
-    assert [cut_before(with_cells([1, chunk(1), chunk(1)]), at) for at in (0, 1, 8, 9, 16, 17)] == [0, 1, 1, 9, 9, 17]
+    assert [cut_before(prompt_of([1, chunk(1), chunk(1)]), at) for at in (0, 1, 8, 9, 16, 17)] == [0, 1, 1, 9, 9, 17]
 
 
 @pytest.mark.parametrize("source", ["lookup", "draft"])
@@ -182,7 +182,7 @@ def test_guesses_come_from_the_text_and_change_nothing(make, loaded, monkeypatch
 
 
 def test_stop_rules_see_only_text(make):
-    loop, prompt, seen = make(), with_cells([5, chunk(1), 7]), []
+    loop, prompt, seen = make(), prompt_of([5, chunk(1), 7]), []
     [reply] = loop.run(
         [(prompt, GenerationParams(max_tokens=1, stop_rule=lambda tokens, _: seen.append(tokens), logprobs=2))]
     )
@@ -191,7 +191,7 @@ def test_stop_rules_see_only_text(make):
 
 
 def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded, vision):
-    loop, prompt = make(), with_cells([5, chunk(1), 7])
+    loop, prompt = make(), prompt_of([5, chunk(1), 7])
     with pytest.raises(ContextFullError, match="the prompt has 281 tokens, but the context holds 256"):
         ask(loop, [5, chunk(1, 70)])
     with pytest.raises(UnsupportedError, match="probabilities of each token is not supported"):
@@ -200,7 +200,7 @@ def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded,
         loop.export(prompt, print)
     with pytest.raises(ArgumentError, match="only a part of the image"):
         loop.job(prompt[:4], GenerationParams())
-    with pytest.raises(ArgumentError, match="there is no token -"):
+    with pytest.raises(ArgumentError, match="only a part of the image"):
         loop.job(prompt[2:], GenerationParams())
     with pytest.raises(ArgumentError, match="no vision projector"):
         ask(Engine(core_context(engine.context(loaded[0]))), [5, chunk(1)])
@@ -212,8 +212,8 @@ def test_a_raw_prompt_has_its_images_at_the_markers_or_else_first(make):
     before, after = (vocab.tokenize(text, False, True) for text in ("a<global-img>", " b"))
     opening = [vocab.bos] * vocab.add_bos
     placed = prompt_with_images(vocab, "a<__media__>b", [["<global-img>", one, " "]])
-    assert placed == with_cells([*opening, *before, one, *after])
-    assert prompt_with_images(vocab, " b", [[one]]) == with_cells([*opening, one, *after])
+    assert placed == prompt_of([*opening, *before, one, *after])
+    assert prompt_with_images(vocab, " b", [[one]]) == prompt_of([*opening, one, *after])
     assert text_only(placed) == [*opening, *before, *after]
     with pytest.raises(ArgumentError, match="1 times, but the number of images is 2"):
         prompt_with_images(vocab, "<__media__>", [[one], [one]])

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pyllama.common.chat.images import Source
-from pyllama.common.generation import GenerationParams, Job
-from pyllama.common.generation.media import with_cells
+from pyllama.common.chat.images import ImageSource
+from pyllama.common.generation import GenerationParams, Job, image_cache
+from pyllama.common.generation.prompt import prompt_of
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError
 from tests.support import projectors
@@ -35,49 +35,50 @@ def decoders():
 
 
 @pytest.fixture
-def gallery(decoders):
+def gate(decoders, monkeypatch):
+    monkeypatch.setattr(image_cache, "MAX_BYTES", 2 * NBYTES)
+
     def parts(image):
         decoders.append(threading.current_thread().name)
         return [ImageChunk((np.asarray(image),), (1, 1))]
 
-    return images.Gallery(SimpleNamespace(parts=parts), None)
+    return images.ImageGate(image_cache.ImageCache(SimpleNamespace(parts=parts)), None)
 
 
-def see(gallery, *numbers, client=""):
-    sources = [Source(URLS[number], f"part {at}") for at, number in enumerate(numbers)]
-    return prepared(lambda: images.RequestSight(gallery, client, 1000).all_parts(sources))
+def see(gate, *numbers, client=""):
+    sources = [ImageSource(URLS[number], f"part {at}") for at, number in enumerate(numbers)]
+    return prepared(lambda: images.RequestImages(gate, client, 1000).all_parts(sources))
 
 
-def test_images_are_decoded_apart_and_the_latest_are_kept(gallery, decoders, monkeypatch):
-    monkeypatch.setattr(images, "_KEPT_BYTES", 2 * NBYTES)
-    see(gallery, 0, 1, 0, 2, 0)
+def test_images_are_decoded_in_the_slow_queue_and_the_latest_are_kept(gate, decoders):
+    see(gate, 0, 1, 0, 2, 0)
     assert decoders == ["pyllama-prepare-bulk_0"] * 3
-    see(gallery, 1)
+    see(gate, 1)
     assert len(decoders) == 4
-    see(gallery, 1, client="another")
+    see(gate, 1, client="another")
     assert len(decoders) == 5
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_PIXELS", 200), ("MAX_HELD_BYTES", 2 * NBYTES)])
-def test_a_request_is_refused_at_the_image_that_passes_a_limit(gallery, monkeypatch, limit, value):
+def test_a_request_is_refused_at_the_image_that_passes_a_limit(gate, monkeypatch, limit, value):
     monkeypatch.setattr(images, limit, value)
-    see(gallery, 0, 1)
+    see(gate, 0, 1)
     with pytest.raises(ArgumentError, match=r"^part 2: the images of a request can"):
-        see(gallery, 0, 1, 2, 0)
+        see(gate, 0, 1, 2, 0)
 
 
-def test_too_many_pixels_are_refused_before_any_is_decoded(gallery, decoders, monkeypatch):
+def test_too_many_pixels_are_refused_before_any_is_decoded(gate, decoders, monkeypatch):
     monkeypatch.setattr(images, "MAX_PIXELS", 200)
     with pytest.raises(ArgumentError, match="200 pixels in all"):
-        see(gallery, 0, 1, 2)
+        see(gate, 0, 1, 2)
     assert decoders == []
 
 
-def test_the_queue_holds_only_so_many_pixels_until_a_job_ends(gallery, monkeypatch):
+def test_the_queue_holds_only_so_many_pixels_until_a_job_ends(gate, monkeypatch):
     def admitted(number):
-        prompt = with_cells(see(gallery, number)[0])
+        prompt = prompt_of(see(gate, number)[0])
         job = Job(prompt, GenerationParams(), None, None, 10, 0)
-        prepared(lambda: gallery.admit([job], [prompt]))
+        prepared(lambda: gate.admit([job], [prompt]))
         return job
 
     monkeypatch.setattr(images, "MAX_HELD_BYTES", 2 * NBYTES)

@@ -216,7 +216,7 @@ def test_a_stored_response_can_be_continued_fetched_and_deleted(server):
 
 @pytest.mark.parametrize(("count", "size", "kept"), [(300, 1, 256), (5, 10 << 20, 3), (1, 40 << 20, 0)])
 def test_the_store_keeps_only_the_latest(count, size, kept):
-    store = responses_store.Store()
+    store = responses_store.ResponseStore()
     for index in range(count):
         store.add({"id": str(index), "output": []}, [{"content": "x" * size}])
     assert [index for index in range(count) if store.response(str(index))] == list(range(count - kept, count))

@@ -5,18 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, ReplyParser
 from pyllama.errors import ArgumentError, ContextFullError, LlamaError
 
 from ..console import note
 from .session import Session
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-    from .images import Album
 
 _HELP = "Ctrl-C stops a reply. /clear forgets the chat, /regen answers again, and /exit or Ctrl-D leaves."
 _IMAGE_HELP = "\n/image PATH adds an image to your next message."
@@ -43,17 +38,17 @@ def _answer(parser: ReplyParser, texts: Iterator[str]) -> Iterator[str]:
 class Chat:
     """`request` has the opening messages, and the options for every turn."""
 
-    def __init__(self, session: Session, format: ChatFormat, request: ChatRequest, album: "Album | None") -> None:
-        self._session, self._format, self._request, self._album = session, format, request, album
+    def __init__(self, session: Session, format: ChatFormat, request: ChatRequest) -> None:
+        self._session, self._format, self._request = session, format, request
         self._turns: Messages = []  # the user's and the model's, by turns
-        self._attached: list[dict[str, Any]] = []  # images for the next message
+        self._attached: list[str] = []  # images, as data URLs, for the next message
 
-    def run(self, text: str | None, images: "Sequence[Image]") -> None:
-        session, album = self._session, self._album
+    def run(self, text: str | None, images: Sequence[str]) -> None:
+        session = self._session
         if session.keyboard:
             asked = f"\n\n> {text}" if text and session.args.display_prompt else ""
-            note(_HELP + _IMAGE_HELP * bool(album) + asked)
-        self._attached = [album.add(image) for image in images] if album else []
+            note(_HELP + _IMAGE_HELP * bool(session.engine.images) + asked)
+        self._attached = list(images)
         content = None if text is None else self._content(text)
         while (content := self._next_message() if content is None else content) is not None:
             try:
@@ -70,7 +65,7 @@ class Chat:
 
     def _content(self, text: str) -> Content:
         """A new message, which takes the images that were waiting."""
-        attached, self._attached = self._attached, []
+        attached, self._attached = [{"type": "image_url", "image_url": url} for url in self._attached], []
         return [*attached, {"type": "text", "text": text}] if attached else text
 
     def _next_message(self) -> Content | None:
@@ -93,22 +88,24 @@ class Chat:
 
     def _attach(self, text: str) -> None:
         try:
-            if not self._album:
+            if not (cache := self._session.engine.images):
                 raise ArgumentError("this model has no vision projector: name its file with --mmproj")
-            parts = self._album.open(text)
+            from .images import data_url, pasted_paths  # Pillow is slow to import
+
+            urls = {path: data_url(path) for path in pasted_paths(text)}
+            for url in urls.values():
+                cache.scaled(url)  # the projector may refuse its shape
         except LlamaError as error:
             note(f"error: {error}")
         else:
-            self._attached += parts.values()
-            note(f"Added {', '.join(parts)} to your next message.")
+            self._attached += urls.values()
+            note(f"Added {', '.join(urls)} to your next message.")
 
     def _prompt(self, turns: Messages) -> ChatPrompt:
         return self._format.prepare(replace(self._request, messages=[*self._request.messages, *turns]))
 
     def _answer(self, content: Content) -> None:
         session, turns = self._session, [*self._turns, {"role": "user", "content": content}]
-        if self._album:
-            self._album.keep_only([*turns, {"content": self._attached}])
         prompt = self._prompt(turns)
         while session.params.keep is not None and len(prompt.tokens) >= session.engine.max_seq_len and len(turns) > 1:
             turns = turns[2 * max(1, len(turns) // 4) :]  # the older half, so that it is seldom read again

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pyllama.common.generation.media import cut_after, cut_before
+from pyllama.common.generation.prompt import Cell, cut_after, cut_before
 
 from ..console import note, write
 from ..flags.text import argument_text
 from .session import Session
 
 if TYPE_CHECKING:
-    from pyllama.common.chat.images import Parts
+    from pyllama.common.generation.image_cache import Parts
 
 
 def _typed(session: Session) -> list[int] | None:
@@ -31,7 +31,7 @@ def _typed(session: Session) -> list[int] | None:
     return [token for part, special in parts for token in vocab.tokenize(part, False, special)]
 
 
-def _fitted(session: Session, tokens: list[int], added: int) -> list[int]:
+def _fitted(session: Session, tokens: list[Cell], added: int) -> list[Cell]:
     """Under --context-shift, older tokens make way for those that were just added."""
     keep, excess = session.params.keep, len(tokens) - session.engine.max_seq_len + 1
     if keep is None or excess <= 0:
@@ -69,7 +69,7 @@ def complete(session: Session, text: str, images: Sequence[Parts]) -> None:
 
         tokens = prompt_with_images(vocab, text, images)
     else:
-        tokens = vocab.tokenize(text, add_special=True, parse_special=True)
+        tokens = [*vocab.tokenize(text, add_special=True, parse_special=True)]
     echo = text if session.args.display_prompt else ""
     ask = session.args.interactive_first or not text
     session.settle_keep(tokens)
@@ -79,7 +79,7 @@ def complete(session: Session, text: str, images: Sequence[Parts]) -> None:
             more, echo = _typed(session), ""
             if more is None:
                 return
-            longer = _fitted(session, tokens + more, len(more))
+            longer = _fitted(session, [*tokens, *more], len(more))
             if more and len(longer) > session.engine.max_seq_len:
                 room = session.engine.max_seq_len
                 note(f"error: that makes {len(longer)} tokens, but the context holds {room}. Write less.")

@@ -1,25 +1,27 @@
 """llama-cli's images: those of --image, and those that /image adds to a chat."""
 
+import base64
 import os
 import shlex
 from collections.abc import Sequence
-from itertools import count
-from typing import Any
 
-from PIL.Image import Image
-
-from pyllama.common.chat.images import Parts, Sight, Source, path_of_url
-from pyllama.core.vision.images import image_from_file
-from pyllama.core.vision.model import VisionModel
+from pyllama.common.chat.images import path_of_url
+from pyllama.core.vision.images import open_image, read_image_file
 from pyllama.errors import ArgumentError
 
 
-def given_images(values: Sequence[str]) -> list[Image]:
-    """Commas part names, unless the whole names a file."""
+def data_url(path: str) -> str:
+    """An image file, checked. A chat holds it so, and the file may then change."""
+    open_image(data := read_image_file(path), path)
+    return f"data:;base64,{base64.b64encode(data).decode()}"
+
+
+def given_images(values: Sequence[str]) -> list[str]:
+    """As data URLs. Commas part names, unless the whole names a file."""
     paths = [path for value in values for path in ([value] if os.path.exists(value) else value.split(","))]
     if "" in paths:
         raise ArgumentError("--image was given an empty name")
-    return [image_from_file(path) for path in paths]
+    return [data_url(path) for path in paths]
 
 
 def pasted_paths(text: str) -> list[str]:
@@ -34,30 +36,3 @@ def pasted_paths(text: str) -> list[str]:
         return [whole]
     paths = [path_of_url(word) if word.startswith("file:///") else os.path.expanduser(word) for word in words]
     return paths if len(paths) == 1 or any(map(os.path.exists, paths)) else [whole]
-
-
-class Album(Sight):
-    """Keeps a chat's images as they were cut, so that a file is read once and may then change."""
-
-    def __init__(self, vision: VisionModel, room: int) -> None:
-        super().__init__(vision, room)
-        self._kept: dict[str, Parts] = {}
-        self._numbers = count()
-
-    def add(self, image: Image) -> dict[str, Any]:
-        """The part of a message that stands for it."""
-        self._kept[key := str(next(self._numbers))] = self.vision.parts(image)
-        return {"type": "image_url", "image_url": key}
-
-    def open(self, text: str) -> dict[str, dict[str, Any]]:
-        """By path, the parts for what follows /image."""
-        return {path: self.add(image_from_file(path)) for path in pasted_paths(text)}
-
-    def keep_only(self, messages: Sequence[dict[str, Any]]) -> None:
-        parts = [
-            part for message in messages if isinstance(message.get("content"), list) for part in message["content"]
-        ]
-        self._kept = {part["image_url"]: self._kept[part["image_url"]] for part in parts if "image_url" in part}
-
-    def all_parts(self, sources: Sequence[Source]) -> list[Parts]:
-        return [self._kept[source.url] for source in sources]

@@ -33,8 +33,6 @@ from .line_input import LineInput
 from .session import Session
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
     from pyllama.common.prompt_cache import PromptCache
 
 log = logging.getLogger("pyllama.cli")
@@ -101,7 +99,7 @@ def _prompt_cache(args: argparse.Namespace, engine: Engine) -> "PromptCache | No
     return PromptCache(Path(args.prompt_cache), "everything" if args.prompt_cache_all else "the first prompt", engine)
 
 
-def _images(args: argparse.Namespace) -> "list[Image]":
+def _images(args: argparse.Namespace) -> list[str]:
     if not args.image:
         return []
     from .images import given_images  # Pillow is slow to import
@@ -115,8 +113,8 @@ def _may_see(args: argparse.Namespace) -> bool:
     return bool(args.image or args.mmproj or may_type)
 
 
-def _chat(session: Session, model: Model, system: str | None, text: str | None, images: "list[Image]") -> None:
-    from pyllama.common.chat import ChatFormat, ChatRequest, choose_template  # Jinja is slow to import
+def _chat(session: Session, model: Model, system: str | None, text: str | None, images: list[str]) -> None:
+    from pyllama.common.chat import ChatFormat, ChatRequest, Sight, choose_template  # Jinja is slow to import
 
     from .chat import Chat
 
@@ -128,15 +126,12 @@ def _chat(session: Session, model: Model, system: str | None, text: str | None, 
         reasoning=given_reasoning(args),
         parse_reasoning=args.reasoning_format != "none",
     )
-    album = None
-    if session.engine.vision:
-        from .images import Album
-
-        album = Album(session.engine.vision, session.engine.max_seq_len)
+    cache = session.engine.images  # without a limit, since a context shift may yet drop the older images
+    sight = Sight(cache.vision, sys.maxsize, cache=cache) if cache else None
     try:
         template = choose_template(model, given)
-        format = ChatFormat(session.engine.vocab, template, args.special_in_messages, album)
-        Chat(session, format, request, album).run(text, images)
+        format = ChatFormat(session.engine.vocab, template, args.special_in_messages, sight)
+        Chat(session, format, request).run(text, images)
     except TemplateError as error:
         raise TemplateError(f"{error}. With -no-cnv the model can still complete text") from error
 
@@ -163,7 +158,7 @@ def _run(args: argparse.Namespace) -> None:
         if chatting:
             _chat(session, model, system, text, images)
         else:
-            complete(session, text or "", [vision.parts(image) for image in images] if vision else [])
+            complete(session, text or "", [engine.images.scaled(url).parts for url in images] if engine.images else [])
     except ContextFullError as error:
         if args.ctx_size or params.n_ctx >= (trained := model.hparams.n_ctx_train):
             raise

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from pyllama.common.generation import Engine, GenerationParams, Job
-from pyllama.common.generation.media import ImageCell
+from pyllama.common.generation.prompt import MediaCell, MediaStart, Prompt
 from pyllama.core.tokenizer import Vocab
 
 from ..console import note, stream, write
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from pyllama.common.prompt_cache import PromptCache
 
 
-def _listing(vocab: Vocab, prompt: list[int]) -> Iterator[str]:
+def _listing(vocab: Vocab, prompt: Prompt) -> Iterator[str]:
     for token in prompt:
-        if isinstance(token, ImageCell):
+        if isinstance(token, MediaStart):
             yield f"{'':6} -> {token.chunk.n_tokens} tokens of an image"
-        elif token >= 0:
+        elif not isinstance(token, MediaCell):
             yield f"{token:6} -> {vocab.piece(token, True).decode(errors='replace')!r}"
 
 
@@ -36,7 +36,7 @@ class Session:
     cache: "PromptCache | None"
     keyboard: LineInput | None  # None if there will be one reply only
 
-    def settle_keep(self, prompt: list[int]) -> None:
+    def settle_keep(self, prompt: Prompt) -> None:
         """A shift always keeps BOS, and --keep -1 stands for the first prompt."""
         if (keep := self.params.keep) is not None:
             keep = min(len(prompt), self.engine.max_seq_len - 2) if keep < 0 else keep
@@ -44,7 +44,7 @@ class Session:
 
     def reply(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         echo: str = "",
         chat: "ChatPrompt | None" = None,
         present: Callable[[Iterator[str]], Iterable[str]] = iter,
@@ -56,11 +56,11 @@ class Session:
             note("\n".join(_listing(self.engine.vocab, prompt)))
         reading = None
         try:
-            write("" if job.has_images else echo)
+            write("" if job.has_media else echo)
             reading = self.cache and self.cache.keep_prompt(prompt)
             with closing(self.engine.stream(job)) as chunks:
                 first = []
-                if job.has_images:  # their progress bar would erase the line that it shares with any text
+                if job.has_media:  # their progress bar would erase the line that it shares with any text
                     first = list(islice(chunks, 1))
                     write(echo)
                 stream(present(chunk.text for chunk in chain(first, chunks)))

@@ -9,10 +9,10 @@ from pyllama.errors import field_errors
 from .errors import invalid
 from .service import MAX_JOBS
 
-Prompt = str | list[Any]
+PromptField = str | list[Any]
 
 
-def several(given: Prompt, field: str) -> list[Prompt]:
+def several(given: PromptField, field: str) -> list[PromptField]:
     """As in llama.cpp, a list with any token in it is one prompt."""
     if isinstance(given, str) or any(type(item) is int for item in given):
         return [given]
@@ -25,7 +25,7 @@ def several(given: Prompt, field: str) -> list[Prompt]:
 
 
 def tokens_of(
-    vocab: Vocab, prompt: Prompt, field: str, opening: Callable[[str], list[int]], parse_special: bool = True
+    vocab: Vocab, prompt: PromptField, field: str, opening: Callable[[str], list[int]], parse_special: bool = True
 ) -> list[int]:
     """`opening` tokenizes a text that comes first, and so decides on BOS."""
     tokens: list[int] = []

@@ -14,15 +14,15 @@ from weakref import WeakKeyDictionary
 
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
 from pyllama.common.generation import GenerationParams, Job
-from pyllama.common.generation.media import has_images
 from pyllama.common.generation.params import StopRule
+from pyllama.common.generation.prompt import Prompt, has_media
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.adapters import Adapters, Lora
 from pyllama.core.sampling.base import RANDOM_SEED
 from pyllama.errors import ArgumentError, ContextFullError, LlamaError
 
 from .errors import HttpError, invalid
-from .images import Gallery, RequestSight, image_parts, require_few
+from .images import ImageGate, RequestImages, image_parts, require_few
 from .options import GenerationFields, LoraScale, as_list
 from .settings import Settings
 from .worker import Worker
@@ -55,7 +55,7 @@ class Service:
         self.adapters = self.context.adapters  # for requests from now on that name none
         self.tasks: WeakKeyDictionary[Job, Task] = WeakKeyDictionary()
         self._task_ids = itertools.count()
-        self.gallery = Gallery(self.engine.vision, settings.media_folder) if self.engine.vision else None
+        self.image_gate = ImageGate(self.engine.images, settings.media_folder) if self.engine.images else None
         self.long_input = asyncio.Lock()  # for embedding a text of several micro-batches, which has a cache to itself
         self.client = ""  # a digest of the API key, if the server has keys
         self._views = {self.client: self}
@@ -76,12 +76,14 @@ class Service:
             raise self.model.architecture.cannot_generate()
 
     @contextmanager
-    def seeing(self, field: str, as_markers: bool = False) -> Iterator[RequestSight | None]:
+    def request_images(self, field: str, as_markers: bool = False) -> Iterator[RequestImages | None]:
         """For the images of one request, which `field` holds. None if the model does not see."""
         try:
-            yield RequestSight(self.gallery, self.client, self.context.room, as_markers) if self.gallery else None
+            yield (
+                RequestImages(self.image_gate, self.client, self.context.room, as_markers) if self.image_gate else None
+            )
         except ContextFullError as error:
-            raise self._too_long(field, str(error).replace("the prompt has", "it has")) from None
+            raise self._too_long(field, str(error)) from None
 
     def chat_prompt(self, request: ChatRequest, field: str = "messages", as_markers: bool = False) -> ChatPrompt:
         """With the server's defaults where the request is silent."""
@@ -99,7 +101,7 @@ class Service:
         template = choose_template(self.model, None, with_tools=True) if has_own else self.template
         request = replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses)
         try:
-            with self.seeing(field, as_markers) as sight:
+            with self.request_images(field, as_markers) as sight:
                 return ChatFormat(self.vocab, template, chat.special_in_messages, sight).prepare(request)
         except ArgumentError as error:
             error.field = error.field and re.sub("^arguments", "chat_template_kwargs", error.field)
@@ -140,7 +142,7 @@ class Service:
     def jobs(
         self,
         fields: GenerationFields,
-        prompts: Sequence[list[int]],
+        prompts: Sequence[Prompt],
         params: GenerationParams,
         field: str,
         count: int = 1,
@@ -157,7 +159,7 @@ class Service:
         _require_at_most(_MAX_BIASES, len(sampling.logit_bias) * total, "biases", "logit_bias")
         most = self._max_tokens(prompts, params, count, logprobs_field)
 
-        def own(prompt: list[int], choice: int) -> GenerationParams:
+        def own(prompt: Prompt, choice: int) -> GenerationParams:
             is_same = not choice or sampling.seed == RANDOM_SEED
             seeded = sampling if is_same else replace(sampling, seed=(sampling.seed + choice) % RANDOM_SEED)
             if (keep := params.keep) is not None:
@@ -174,11 +176,11 @@ class Service:
             error.field = fields.constraint_field if error.field == "constraint" else error.field or field
             raise
         self.tasks.update({job: Task(next(self._task_ids), fields.switches()) for job in jobs})
-        if self.gallery and any(map(has_images, prompts)):
-            self.gallery.admit(jobs, prompts)
+        if self.image_gate and any(map(has_media, prompts)):
+            self.image_gate.admit(jobs, prompts)
         return jobs
 
-    def require_room(self, tokens: Sequence[int], field: str) -> None:
+    def require_room(self, tokens: Prompt, field: str) -> None:
         if len(tokens) > (room := self.context.room):
             counts = f"{len(tokens)} tokens > {room} maximum, the context size"
             raise self._too_long(field, counts, n_prompt_tokens=len(tokens))
@@ -187,7 +189,7 @@ class Service:
         message = f"{field}: the prompt is too long: {counts}"
         return HttpError(400, message, field, type="exceed_context_size_error", **details, n_ctx=self.context.room)
 
-    def _max_tokens(self, prompts: Sequence[list[int]], params: GenerationParams, count: int, field: str) -> int:
+    def _max_tokens(self, prompts: Sequence[Prompt], params: GenerationParams, count: int, field: str) -> int:
         """Of each reply. One that asks for no limit still ends once it has its share of the logprobs."""
         most = min((n for n in (params.max_tokens, self.settings.defaults.max_tokens) if n >= 0), default=-1)
         if params.logprobs is None:

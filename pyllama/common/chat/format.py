@@ -8,14 +8,14 @@ from pyllama.common.chat.adapt import adapted, completed
 from pyllama.common.chat.capabilities import ToolCapabilities, capabilities_of, marking_template, tool_capabilities_of
 from pyllama.common.chat.escaping import guarded, is_control, trusted
 from pyllama.common.chat.grammar import reply_constraint
-from pyllama.common.chat.images import Images, Sight, as_parts, has_marks, numbered
+from pyllama.common.chat.images import ChatImages, Sight, as_parts, has_marks, numbered
 from pyllama.common.chat.parser import ReplyParser
 from pyllama.common.chat.prefill import Prefill, earlier, require_continuable
 from pyllama.common.chat.request import ChatRequest, Conversation, Json, ReplyConstraints, checked
 from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, ReplyForm
 from pyllama.common.chat.templates import compiled
 from pyllama.common.generation import GenerationParams
-from pyllama.common.generation.media import with_cells
+from pyllama.common.generation.prompt import Cell, prompt_of
 from pyllama.common.generation.reasoning_budget import REASONING_TAGS, ReasoningBudget
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.core.grammar import Constraint
@@ -29,7 +29,7 @@ from pyllama.errors import FieldError, TemplateError
 class ChatPrompt:
     """A chat as tokens, with what its template and tools require of the reply."""
 
-    tokens: list[int]  # with the cells of any images
+    tokens: list[Cell]
     text: str  # as the template wrote it, with a marker for each chunk of an image
     constraint: Constraint | None
     stops: list[str]  # what ends the template's turns, if the vocabulary has no token for it
@@ -69,14 +69,14 @@ class ChatFormat:
         self._special_in_messages, self._sight = special_in_messages, sight
         self._capabilities = capabilities_of(template)
 
-    def tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[Cell]:
         """The conversation so far, and the start of the assistant's turn."""
         return self.prepare(ChatRequest(messages)).tokens
 
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         vocab = self._vocab
         chat, constraints, sources = checked(request)
-        last, images = chat.messages[-1], Images(sources, self._sight)
+        last, images = chat.messages[-1], ChatImages(sources, self._sight)
         if request.continue_final_message:
             require_continuable(chat.messages)
             chat, request = earlier(chat), replace(request, add_generation_prompt=True)
@@ -159,11 +159,11 @@ class ChatFormat:
         ends = [END_OF_CALL, END_OF_ANSWER] if self._capabilities.has_channels else [self._capabilities.end_of_turn]
         return [end for end in ends if self._vocab.split_special(end, True) == [end]]
 
-    def _encoded(self, fragments: list[Fragment], images: Images) -> list[int]:
+    def _encoded(self, fragments: list[Fragment], images: ChatImages) -> list[Cell]:
         """BOS comes once, whoever adds it."""
         vocab = self._vocab
         first = next((f for f in fragments if not isinstance(f, str) or f.strip()), None)
-        tokens = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
+        tokens: list[Cell] = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
         for at, one in enumerate(images.placed(fragments)):
-            tokens += vocab.encode_fragments([one], at == 0) if isinstance(one, str | int) else with_cells([one])
+            tokens += vocab.encode_fragments([one], at == 0) if isinstance(one, str | int) else prompt_of([one])
         return tokens

@@ -9,11 +9,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import cycle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pyllama.common.generation.media import MARKER
+from pyllama.common.generation.image_cache import ImageCache, Parts
+from pyllama.common.generation.prompt import MARKER
 from pyllama.errors import ArgumentError, ContextFullError, FieldError, TemplateError, field_errors
 
 if TYPE_CHECKING:
@@ -23,10 +23,8 @@ if TYPE_CHECKING:
     from pyllama.core.vision.chunk import ImageChunk
     from pyllama.core.vision.model import VisionModel
 
-Parts = Sequence["str | ImageChunk"]
 
 MAX_IMAGES = 4096
-_KEPT = 8  # images, as they were cut, because each turn of a chat brings its images again
 _PLANE = 0x100000  # of private use, so that no token holds any of a mark
 _SECRET = "".join(chr(_PLANE + 0x8000 + byte) for byte in os.urandom(12))
 _MARK = re.compile(f"{_SECRET}(.)")
@@ -35,7 +33,7 @@ UNNUMBERED = _SECRET + chr(_PLANE + MAX_IMAGES)  # what a template writes
 PLACEHOLDERS = ("<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>", "[IMG]", "<IMG_CONTEXT>", "<image>")
 
 
-class Source(NamedTuple):
+class ImageSource(NamedTuple):
     url: str
     where: str  # in the request
 
@@ -66,30 +64,31 @@ def numbered(text: str, marks: list[str]) -> str:
 
 
 class Sight:
-    """Lets a ChatFormat take images, for a context that holds `room` tokens. Threads may share one.
+    """The image loader of a ChatFormat, for a context that holds `room` tokens. Threads may share one.
 
     They come as data URLs, and with `reads_files` also as paths and file URLs. Nothing is ever fetched.
     """
 
-    def __init__(self, vision: VisionModel, room: int, reads_files: bool = False) -> None:
+    def __init__(
+        self, vision: VisionModel, room: int, reads_files: bool = False, cache: ImageCache | None = None
+    ) -> None:
         self.vision, self._room, self._reads_files = vision, room, reads_files
-        self._of_data = lru_cache(_KEPT)(lambda url: vision.parts(_image(url, reads_files)))
+        self._cache = cache or ImageCache(vision)
 
-    def parts(self, source: Source) -> Parts:
+    def parts(self, source: ImageSource) -> Parts:
         with field_errors(source.where):
             if source.url.startswith("data:"):
-                return self._of_data(source.url)
+                return self._cache.scaled(source.url).parts
             return self.vision.parts(_image(source.url, self._reads_files))
 
-    def all_parts(self, sources: Sequence[Source]) -> list[Parts]:
+    def all_parts(self, sources: Sequence[ImageSource]) -> list[Parts]:
         """It stops once they cannot fit, because a small file can be scaled to many pixels."""
         images: list[Parts] = []
         count = 0
         for source in sources:
             if count > self._room:
                 raise ContextFullError(
-                    f"the prompt has more than {count} tokens in its {len(sources)} images, "
-                    f"but the context holds {self._room}"
+                    f"{len(sources)} images take more than {count} tokens, but the context holds {self._room}"
                 )
             images.append(self.parts(source))
             count += sum(part.n_tokens for part in images[-1] if not isinstance(part, str))
@@ -113,10 +112,10 @@ def _image(url: str, reads_files: bool) -> Image:
     return image_from_url(url)
 
 
-class Images:
+class ChatImages:
     """Those of one request, in the order of their marks."""
 
-    def __init__(self, sources: Sequence[Source], sight: Sight | None) -> None:
+    def __init__(self, sources: Sequence[ImageSource], sight: Sight | None) -> None:
         if sources and not sight:
             raise FieldError(sources[0].where, "is an image, but this model has no vision projector (mmproj)")
         self._sources, self._parts = sources, sight.all_parts(sources) if sight else []

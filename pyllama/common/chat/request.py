@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, cast, get_args
 
-from pyllama.common.chat.images import Source, has_marks, mark
+from pyllama.common.chat.images import ImageSource, has_marks, mark
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, FieldError
 
@@ -65,7 +65,7 @@ def not_strict(tools: Sequence[Any]) -> list[str]:
     return [str(one.get("name")) for one in functions if isinstance(one, Mapping) and not one.get("strict")]
 
 
-def checked(request: ChatRequest) -> tuple[Conversation, ReplyConstraints, list[Source]]:
+def checked(request: ChatRequest) -> tuple[Conversation, ReplyConstraints, list[ImageSource]]:
     for name in ("parallel_tool_calls", "add_generation_prompt", "parse_reasoning", "continue_final_message"):
         _typed(getattr(request, name), bool, name)
     tools = _typed(_plain(request.tools or [], "tools"), list, "tools")
@@ -85,7 +85,7 @@ def checked(request: ChatRequest) -> tuple[Conversation, ReplyConstraints, list[
     constraints = ReplyConstraints(
         functions, cast(Choice, choice) if functions else "none", parallel, schema, lenient, names, is_strict
     )
-    images: list[Source] = []
+    images: list[ImageSource] = []
     return Conversation(_messages(request.messages, images), tools, _variables(request)), constraints, images
 
 
@@ -173,7 +173,7 @@ def _variables(request: ChatRequest) -> Json:
     return variables
 
 
-def _messages(given: Any, images: list[Source]) -> list[Json]:
+def _messages(given: Any, images: list[ImageSource]) -> list[Json]:
     messages: list[Json] = _typed(_plain(given, "messages"), list, "messages")
     if not messages:
         raise FieldError("messages", "is empty")
@@ -197,7 +197,7 @@ def _messages(given: Any, images: list[Source]) -> list[Json]:
     return messages
 
 
-def _text(content: Any, where: str, images: list[Source]) -> str:
+def _text(content: Any, where: str, images: list[ImageSource]) -> str:
     """Its images are added to `images`. A line end parts two texts, but not a text and an image."""
     if content is None or isinstance(content, str):
         return content or ""
@@ -211,7 +211,7 @@ def _text(content: Any, where: str, images: list[Source]) -> str:
         elif kind == "image_url":
             url = given.get("url") if isinstance(given := part.get("image_url"), dict) else given
             pieces.append(mark(len(images)))
-            images.append(Source(_typed(url, str, f"{field}.image_url.url"), field))
+            images.append(ImageSource(_typed(url, str, f"{field}.image_url.url"), field))
         else:
             raise FieldError(f"{field}.type", f"must be 'text' or 'image_url', not {kind!r:.40}")
         last = kind

@@ -3,6 +3,7 @@
 from typing import Self
 
 from pyllama.common.generation.params import GenerationParams
+from pyllama.common.generation.prompt import as_tokens
 from pyllama.common.generation.scheduler import ScheduledChunk
 from pyllama.core.running.context import Context, Outcome
 from pyllama.core.running.encoder_decoder import EncoderDecoderContext
@@ -37,7 +38,10 @@ class EncoderDecoder:
         for job, slot, start, _ in chunks:
             if start == 0:
                 try:
-                    if self._context.encode_prompt(slot.sequence, list(map(int, job.prompt))) != Outcome.DONE:
+                    if (
+                        self._context.encode_prompt(slot.sequence, list(map(int, as_tokens(job.prompt))))
+                        != Outcome.DONE
+                    ):
                         job.end("cancelled")
                 except LlamaError as error:
                     job.end("failed", error)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pyllama.common.generation.encoder_decoder import EncoderDecoder
 from pyllama.common.generation.job import Job, JobGroup
-from pyllama.common.generation.media import require_text, text_only, without_chunks
 from pyllama.common.generation.params import GenerationParams, build_sampler
+from pyllama.common.generation.prompt import Prompt, as_tokens, has_media, require_text, require_whole_chunks, text_only
 from pyllama.common.generation.reply import Reply, ReplyChunk
 from pyllama.common.generation.scheduler import ScheduledChunk, Scheduler
 from pyllama.common.generation.slots import Slots
@@ -18,6 +18,7 @@ from pyllama.core.running.context import Context, Outcome
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError, field_errors
 
 if TYPE_CHECKING:
+    from pyllama.common.generation.image_cache import ImageCache
     from pyllama.core.vision.model import VisionModel
 
 T = TypeVar("T")
@@ -46,18 +47,19 @@ class Engine:
         self._speculator = Speculator(self.speculation, self.context, self.slots)
         self.encoder_decoder = EncoderDecoder.of(self.context)
         self.vision = vision
+        self.images: ImageCache | None = None
         if vision:
             if self.encoder_decoder:
                 raise self.encoder_decoder.refusal("a vision projector")
-            from pyllama.common.generation.image_encoder import Seeing
+            from pyllama.common.generation.image_cache import ImageCache
 
-            self._seeing = Seeing(self.context, vision)
+            self.images = ImageCache(vision)
 
-    def job(self, prompt: Sequence[int], params: GenerationParams) -> Job:
+    def job(self, prompt: Prompt, params: GenerationParams) -> Job:
         """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""
         return self.jobs([(prompt, params)])[0]
 
-    def jobs(self, requests: Iterable[tuple[Sequence[int], GenerationParams]]) -> list[Job]:
+    def jobs(self, requests: Iterable[tuple[Prompt, GenerationParams]]) -> list[Job]:
         """A job for each prompt and its params. Neighbours with the same constraint compile it once."""
         jobs, constraint, grammar = [], None, None
         start = self.encoder_decoder.start if self.encoder_decoder else None
@@ -72,7 +74,7 @@ class Engine:
             jobs.append(Job(prompt, params, sampler, self.vocab, self.max_seq_len, self.epoch, start))
         return jobs
 
-    def _check(self, prompt: Sequence[int], params: GenerationParams) -> None:
+    def _check(self, prompt: Prompt, params: GenerationParams) -> None:
         keep = params.keep
         if not self.context.model.architecture.generates:
             raise self.context.model.architecture.cannot_generate()
@@ -82,10 +84,11 @@ class Engine:
             lack = ", and this model has no BOS token to start from" if self.vocab.bos < 0 else ""
             raise ArgumentError(f"the prompt is empty{lack}")
         self.context.require_room(len(prompt), "the prompt")
-        if set(map(type, prompt)) != {int} or min(prompt) < 0 or max(prompt) >= len(self.vocab.texts):
-            for token in (text := without_chunks(prompt)):
+        tokens = as_tokens(prompt)
+        if set(map(type, prompt)) != {int} or min(tokens) < 0 or max(tokens) >= len(self.vocab.texts):
+            for token in text_only(prompt):
                 self.vocab.checked(token)
-            if len(text) < len(prompt):
+            if has_media(prompt):
                 self._check_images(prompt, params)
         if keep is not None and not self.context.has_relative_positions:
             raise UnsupportedError("this model's cache cannot be shifted")
@@ -96,14 +99,15 @@ class Engine:
         if params.slot is not None and not 0 <= params.slot < len(self.slots.all):
             raise ArgumentError(f"there is no slot {params.slot}: they are 0 to {len(self.slots.all) - 1}")
 
-    def _check_images(self, prompt: Sequence[int], params: GenerationParams) -> None:
+    def _check_images(self, prompt: Prompt, params: GenerationParams) -> None:
+        require_whole_chunks(prompt)
         if not self.vision:
             raise ArgumentError("the prompt holds an image, but this model has no vision projector (mmproj)")
         if params.prompt_logprobs or params.watch:
             first = 0 if params.prompt_logprobs else params.watch_from + 1
             require_text(prompt[first:], "asking for the logits or probabilities of each token")
 
-    def opening(self, prompt: Sequence[int]) -> Sequence[int]:
+    def opening(self, prompt: Prompt) -> Prompt:
         """The tokens that a reply to the prompt follows."""
         return [self.encoder_decoder.start] if self.encoder_decoder else prompt
 
@@ -142,7 +146,7 @@ class Engine:
             for job in jobs:
                 job.cancel()
 
-    def run(self, requests: Iterable[tuple[Sequence[int], GenerationParams]]) -> list[Reply]:
+    def run(self, requests: Iterable[tuple[Prompt, GenerationParams]]) -> list[Reply]:
         self.finish(jobs := self.jobs(requests))
         return [job.reply for job in jobs]
 
@@ -170,9 +174,12 @@ class Engine:
         self.slots.follow_adapters()
 
     def _decode_image(self, chunk: ScheduledChunk) -> None:
+        from pyllama.common.generation.image_encoder import read_image  # which text alone does not need
+
+        assert self.images
         job = chunk.job
         try:
-            outcome = self._seeing.read(chunk)
+            outcome = read_image(self.context, self.images, chunk)
         except LlamaError as error:
             job.end("failed", error)
             return
@@ -196,7 +203,7 @@ class Engine:
         outputs: list[bool] = []
         positions: list[int] = []
         for job, slot, start, stop in chunks:
-            own = job.tokens[start:stop] + drafts.get(slot.sequence, [])
+            own = as_tokens(job.tokens[start:stop]) + drafts.get(slot.sequence, [])
             tokens += own
             positions += range(first := job.position(start), first + len(own))
             sequences += [(slot.sequence,)] * len(own)
@@ -214,7 +221,9 @@ class Engine:
             return
         finally:
             for job, slot, _, _ in chunks:
-                self.slots.catch_up(slot, job.tokens + drafts[slot.sequence] if slot.sequence in drafts else job.tokens)
+                self.slots.catch_up(
+                    slot, [*job.tokens, *drafts[slot.sequence]] if slot.sequence in drafts else job.tokens
+                )
         if only_replies and self.context.timings.programs_reused > reused:  # else it was also compiled
             self._speculator.costs.note(len(tokens), time.perf_counter() - started)
         row, first = -outputs.count(True), 0
@@ -226,7 +235,7 @@ class Engine:
             else:  # the context's abort callback
                 job.end("cancelled")
             if only_replies:
-                self._speculator.learn(slot.sequence, job.tokens[stop:])
+                self._speculator.learn(slot.sequence, as_tokens(job.tokens[stop:]))
             if draft:
                 self.slots.truncate(slot, job.next_position)
             if outcome == Outcome.DONE:
@@ -253,11 +262,11 @@ class Engine:
             job.end("cancelled")
             raise
 
-    def export(self, tokens: list[int], save: Callable[[int, list[int]], T]) -> T:
-        """Call `save` with the sequence that holds the most of `tokens` and nothing else, and with those."""
+    def export(self, prompt: Prompt, save: Callable[[int, list[int]], T]) -> T:
+        """Call `save` with the sequence that holds the most of `prompt` and nothing else, and with those."""
         if self.encoder_decoder:
             raise self.encoder_decoder.refusal("saving a prompt's cache")
-        require_text(tokens, "saving the cache")
+        tokens = require_text(prompt, "saving the cache")
         with self.context.lock.held():
             self._settle()
             slot, length = self.slots.longest(tokens)

@@ -3,10 +3,18 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Sequence
 
-from pyllama.common.generation.media import ImageCell, cut_before, has_images, savings, text_only
 from pyllama.common.generation.params import GenerationParams
+from pyllama.common.generation.prompt import (
+    Cell,
+    MediaCell,
+    Prompt,
+    as_tokens,
+    cut_before,
+    has_media,
+    saved_positions,
+    text_only,
+)
 from pyllama.common.generation.reply import FinishReason, Reply, ReplyChunk, TokenLogprobs
 from pyllama.common.generation.text_stream import TextStream
 from pyllama.core.sampling.base import Sampler
@@ -35,7 +43,7 @@ class Job:
 
     def __init__(
         self,
-        prompt: Sequence[int],
+        prompt: Prompt,
         params: GenerationParams,
         sampler: Sampler,
         vocab: Vocab,
@@ -48,9 +56,9 @@ class Job:
         self.chunks: deque[ReplyChunk] = deque()  # not yet taken by the caller
         prompt = prompt if start is None else [start]
         # What its sequence should hold.
-        self.tokens = [token if isinstance(token, ImageCell) else int(token) for token in prompt]
-        self.has_images = has_images(self.tokens)
-        self._savings = savings(self.tokens) if self.has_images else {}
+        self.tokens: list[Cell] = [cell if isinstance(cell, MediaCell) else int(cell) for cell in prompt]
+        self.has_media = has_media(self.tokens)
+        self._saved_positions = saved_positions(self.tokens) if self.has_media else {}
         last = len(self.tokens) - 1
         # The first position whose logits are still needed.
         self.next_position = 0 if params.prompt_logprobs else min(params.watch_from, last) if params.watch else last
@@ -66,23 +74,23 @@ class Job:
         """From any thread. The job ends within a micro-batch."""
         self.is_cancelled = True
 
-    def reusable(self) -> list[int]:
+    def reusable(self) -> list[Cell]:
         """The tokens that may come from the cache."""
         return self.tokens[: cut_before(self.tokens, self.next_position)] if self._reuses else []
 
     def text(self) -> list[int]:
         """Its tokens, without the cells of images."""
-        return text_only(self.tokens) if self.has_images else self.tokens
+        return text_only(self.tokens) if self.has_media else as_tokens(self.tokens)
 
     def position(self, index: int) -> int:
         """Of a token, or of the first cell of a chunk."""
-        return index - sum(saved for at, saved in self._savings.items() if at < index)
+        return index - sum(saved for at, saved in self._saved_positions.items() if at < index)
 
     def drop(self, start: int, count: int) -> None:
         """Remove tokens, for a context shift."""
         del self.tokens[start : start + count]
         self.next_position -= count
-        self._savings = savings(self.tokens) if self._savings else {}
+        self._saved_positions = saved_positions(self.tokens) if self._saved_positions else {}
         self.reply.was_shifted = True
 
     def max_draft_tokens(self) -> int:
@@ -106,7 +114,7 @@ class Job:
         if self.next_position < len(self.tokens):
             if params.prompt_logprobs:
                 reply.prompt_logprobs.append(
-                    TokenLogprobs.of(self.tokens[self.next_position], logits, params.logprobs or 0)
+                    TokenLogprobs.of(as_tokens(self.tokens)[self.next_position], logits, params.logprobs or 0)
                 )
             return
         elapsed = time.perf_counter() - (self._since or 0.0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pyllama.common.generation.job import Job, JobGroup
-from pyllama.common.generation.media import cut_after, cut_before, text_end
+from pyllama.common.generation.prompt import MediaCell, cut_after, cut_before, text_end
 from pyllama.common.generation.slots import Slot, Slots, common_length
 from pyllama.core.running.context import Context
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
@@ -23,7 +23,7 @@ class ScheduledChunk(NamedTuple):
 
     @property
     def is_image(self) -> bool:
-        return self.job.tokens[self.start] < 0
+        return isinstance(self.job.tokens[self.start], MediaCell)
 
 
 class Scheduler:
@@ -159,11 +159,11 @@ class Scheduler:
                 self._shift_context(job, slot)
             start = len(slot.tokens)
             stop = min(len(job.tokens), start + budget)
-            if job.has_images and job.tokens[start] < 0:
+            if job.has_media and isinstance(job.tokens[start], MediaCell):
                 if not any(chunk.is_image for chunk in chunks):  # encoding one takes long enough
                     chunks.append(ScheduledChunk(job, slot, start, cut_after(job.tokens, start + 1)))
             elif stop > start:
-                stop = text_end(job.tokens, start, stop) if job.has_images else stop
+                stop = text_end(job.tokens, start, stop) if job.has_media else stop
                 chunks.append(ScheduledChunk(job, slot, start, stop))
                 budget -= stop - start
         return chunks

@@ -1,11 +1,11 @@
 """Which tokens each sequence of a context holds, so that a prompt can start from the longest of them."""
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from pyllama.common.generation.job import Job
-from pyllama.common.generation.media import cut_before
+from pyllama.common.generation.prompt import Cell, Prompt, cut_before, without_content
 from pyllama.core.memory.snapshots import Keep
 from pyllama.core.running.context import Context
 from pyllama.ggml.extent import EXACT_ROWS
@@ -19,8 +19,8 @@ _MIN_DRAFT_TOKENS = 3  # for each sequence
 _INTERVALS = 4  # at most, in one prompt; and an interval is at least this many windows long
 
 
-def common_length(one: list[int], other: list[int]) -> int:
-    """Slices are compared in C, and each step halves what is left to compare."""
+def common_length(one: Prompt, other: Prompt) -> int:
+    """The length of two lists' common prefix. Slices are compared in C, and each step halves what is left."""
     low, high = 0, min(len(one), len(other))
     if not high or one[0] != other[0]:
         return 0
@@ -36,13 +36,13 @@ def common_length(one: list[int], other: list[int]) -> int:
 @dataclass(eq=False)
 class Slot:
     sequence: int
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[Cell] = field(default_factory=list)
     job: Job | None = None
     used: int = 0  # when, by a counter
     marks: set[int] = field(default_factory=set)  # the lengths at which to keep snapshots, if the model needs them
     owner: str = ""  # of the tokens
 
-    def common(self, tokens: list[int], owner: str) -> int:
+    def common(self, tokens: Prompt, owner: str) -> int:
         """The length of the prefix that it shares with that owner's tokens."""
         return common_length(self.tokens, tokens) if owner == self.owner else 0
 
@@ -65,7 +65,7 @@ class Slots:
             for slot in self.all:
                 self.truncate(slot, 0)
 
-    def longest(self, tokens: list[int], owner: str = "") -> tuple[Slot, int]:
+    def longest(self, tokens: Prompt, owner: str = "") -> tuple[Slot, int]:
         """The slot that can go on from the most of `tokens`, a free one if there is a choice, and from how many."""
         matches = [(slot, common, self._resumable(slot, common)) for slot, common in self._common(tokens, owner)]
         slot, _, length = max(matches, key=lambda match: (match[2], match[0].job is None, match[1]))
@@ -83,10 +83,10 @@ class Slots:
         cells = self._pages.cells(slot.sequence)
         return cells[index].position if index < len(cells) else -1
 
-    def _common(self, tokens: list[int], owner: str) -> list[tuple[Slot, int]]:
+    def _common(self, tokens: Prompt, owner: str) -> list[tuple[Slot, int]]:
         return [(slot, min(slot.common(tokens, owner), self._unmoved(slot))) for slot in self.all]
 
-    def marks(self, prompt: list[int], owner: str) -> set[int]:
+    def marks(self, prompt: Prompt, owner: str) -> set[int]:
         """Where later prompts are likely to part from this one, which is given without its last token."""
         if not self._cache.snapshots:
             return set()
@@ -147,11 +147,11 @@ class Slots:
         del slot.tokens[length:]
         self._pages.truncate(slot.sequence, length)
 
-    def catch_up(self, slot: Slot, tokens: Sequence[int]) -> None:
-        """Note how far into `tokens` decoding got. As plain ints, an image's cells do not keep its pixels."""
-        slot.tokens += map(int, tokens[len(slot.tokens) : self._pages.length(slot.sequence)])
+    def catch_up(self, slot: Slot, tokens: Prompt) -> None:
+        """Note how far into `tokens` decoding got."""
+        slot.tokens += without_content(tokens[len(slot.tokens) : self._pages.length(slot.sequence)])
 
-    def adopt(self, slot: Slot, tokens: list[int], owner: str = "") -> None:
+    def adopt(self, slot: Slot, tokens: Prompt, owner: str = "") -> None:
         """Note that the sequence was filled from outside, and starts with `tokens`."""
         starts_at_zero = self._pages.position_range(slot.sequence)[0] == 0
         slot.tokens, slot.owner, slot.used = list(tokens), owner, next(self._clock)

@@ -13,7 +13,7 @@ from pyllama.api.model import llama_model, llama_model_free, model_handle
 from pyllama.common.chat import Sight
 from pyllama.common.generation import Engine, Speculation
 from pyllama.common.hub.locate import local_model
-from pyllama.common.llama.calls import Prompt
+from pyllama.common.llama.calls import TextOrTokens
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.loading import LlamaOptions, download, hub_options
@@ -120,7 +120,9 @@ class LlamaBase:
             Engine(ctx, self._speculation(draft_path), vision=vision),
             ctx.options.n_batch,
         )
-        self._sight = Sight(vision, self._engine.max_seq_len, reads_files=True) if vision else None
+        self._sight = (
+            Sight(vision, self._engine.max_seq_len, reads_files=True, cache=self._engine.images) if vision else None
+        )
 
     def _draft_path(self) -> Path | None:
         given = self._options.draft_model
@@ -234,7 +236,7 @@ class LlamaBase:
 
     tokenizer_ = property(tokenizer)
 
-    def _prompt_tokens(self, prompt: Prompt) -> list[int]:
+    def _prompt_tokens(self, prompt: TextOrTokens) -> list[int]:
         """Text gets BOS once, if the model wants it. Tokens are taken as they are."""
         vocab = self._vocab
         if not isinstance(prompt, str | bytes):

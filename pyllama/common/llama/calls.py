@@ -21,7 +21,7 @@ from pyllama.core.sampling.candidates import Candidates
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Floats
 
-Prompt = str | bytes | Sequence[int]
+TextOrTokens = str | bytes | Sequence[int]
 Json = dict[str, Any]
 
 
@@ -133,7 +133,7 @@ class ReplyCall(SamplingCall):
 
 @dataclass
 class CompletionCall(ReplyCall):
-    prompt: Prompt
+    prompt: TextOrTokens
     _: KW_ONLY
     suffix: str | None = None
     logprobs: int | None = None

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyllama.common import embedding
 from pyllama.common.llama.base import LlamaBase
-from pyllama.common.llama.calls import Json, Prompt
+from pyllama.common.llama.calls import Json, TextOrTokens
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
 from pyllama.runtime import constants as c
@@ -26,7 +26,7 @@ class Embedding(LlamaBase):
             return vectors
         return [vector.mean(axis=0) if vector.ndim > 1 else vector for vector in vectors]
 
-    def _input_tokens(self, given: Prompt, truncate: bool) -> list[int]:
+    def _input_tokens(self, given: TextOrTokens, truncate: bool) -> list[int]:
         is_text = isinstance(given, str | bytes)
         tokens = self._vocab.tokenize(given, True, True) if is_text else self._prompt_tokens(given)  # type: ignore[arg-type]
         kept = embedding.truncated(self.engine.context, tokens) if truncate else tokens
@@ -36,7 +36,7 @@ class Embedding(LlamaBase):
 
     def embed(
         self,
-        input: Prompt | Sequence[Prompt],
+        input: TextOrTokens | Sequence[TextOrTokens],
         normalize: bool = False,
         truncate: bool = True,
         return_count: bool = False,
@@ -50,7 +50,7 @@ class Embedding(LlamaBase):
         return (result, sum(map(len, inputs))) if return_count else result
 
     def create_embedding(
-        self, input: Prompt | Sequence[Prompt], model: str | None = None, truncate: bool = False
+        self, input: TextOrTokens | Sequence[TextOrTokens], model: str | None = None, truncate: bool = False
     ) -> Json:
         """A generative model that was opened without `embedding` gives the mean over each input's tokens."""
         inputs = [input] if _is_single(input) else input
@@ -66,7 +66,7 @@ class Embedding(LlamaBase):
         """A reranking model's score for each document. Higher is more relevant."""
         return embedding.rerank(self.engine.context, query, documents)
 
-    def hidden_states(self, prompt: Prompt, layer: int = -1) -> Floats:
+    def hidden_states(self, prompt: TextOrTokens, layer: int = -1) -> Floats:
         """(tokens, n_embd). As in transformers, 0 is the embedding, i follows block i, and the last is normalized."""
         tokens = self._input_tokens(prompt, truncate=False)
         return embedding.hidden_states(self.engine.context, tokens, [layer])[0]

@@ -11,8 +11,8 @@ import numpy as np
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
 from pyllama.common.chat.request import not_strict
 from pyllama.common.generation import GenerationParams, Job, ReplyChunk
-from pyllama.common.generation.media import text_only
-from pyllama.common.llama.calls import ChatCall, CompletionCall, Json, Prompt, ReplyCall
+from pyllama.common.generation.prompt import Cell, Prompt, text_only
+from pyllama.common.llama.calls import ChatCall, CompletionCall, Json, ReplyCall, TextOrTokens
 from pyllama.common.llama.embedding import Embedding
 from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.common.llama.keywords import takes
@@ -78,7 +78,7 @@ class Llama(Stepping, Embedding):
             return ChatCompletion.model_construct(**result)
         return (ChatCompletionChunk.model_construct(**chunk) for chunk in result)
 
-    def create_completions(self, prompts: Sequence[Prompt], **options: Any) -> list[Json]:
+    def create_completions(self, prompts: Sequence[TextOrTokens], **options: Any) -> list[Json]:
         """Generate for many prompts as one batch. Each result is what `create_completion` would give."""
         calls = [self._completion_call(prompt, **options) for prompt in _several(prompts, options)]
         return self._finish([self._start_text(call) for call in calls])
@@ -88,7 +88,7 @@ class Llama(Stepping, Embedding):
         calls = [self._chat_call(messages, **options) for messages in _several(chats, options)]
         return self._finish([self._start_chat(call) for call in calls])
 
-    def prompt_logprobs(self, prompt: Prompt) -> Floats:
+    def prompt_logprobs(self, prompt: TextOrTokens) -> Floats:
         """The natural logarithm of each token's probability given those before it. The first token has none."""
         [reply] = self.engine.run([(self._prompt_tokens(prompt), GenerationParams(max_tokens=0, prompt_logprobs=True))])
         if reply.finish_reason == "cancelled":
@@ -103,7 +103,7 @@ class Llama(Stepping, Embedding):
     def _chat_call(self, call: ChatCall) -> ChatCall:
         return call
 
-    def _job(self, call: ReplyCall, tokens: list[int], chat: ChatPrompt | None = None, **more: Any) -> Job:
+    def _job(self, call: ReplyCall, tokens: Prompt, chat: ChatPrompt | None = None, **more: Any) -> Job:
         room = self.engine.max_seq_len - len(self.engine.opening(tokens))
         if room < 1:
             advice = "; a larger n_ctx gives more room" if self.n_ctx() < self._loaded.hparams.n_ctx_train else ""
@@ -181,7 +181,7 @@ class Llama(Stepping, Embedding):
             self._follow(results[-1].job)
         return [result.whole() for result in results]
 
-    def _follow(self, job: Job) -> list[int]:
+    def _follow(self, job: Job) -> list[Cell]:
         """Make the job's evaluated tokens this object's own sequence."""
         self._tokens = job.tokens[: job.next_position]
         return self._tokens

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pyllama.common.chat import ReplyParser, openai
 from pyllama.common.chat.openai import Json
 from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
+from pyllama.common.generation.prompt import as_tokens
 from pyllama.core.tokenizer import Vocab
 
 
@@ -36,7 +37,7 @@ class TextResult(_Result):
         return self._wrap("text_completion", openai.choice(0, columns, reason, text=text))
 
     def _prompt_logprobs(self) -> list[TokenLogprobs | int]:
-        self._format.offset, first = 0, self.job.prompt[0]
+        self._format.offset, first = 0, as_tokens(self.job.prompt)[0]
         has_bos = first == self._bos and not self._text.startswith(self._format.spelling(self._bos))
         return [*([] if has_bos else [first]), *self.job.reply.prompt_logprobs]
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from pyllama.common.generation import GenerationParams
-from pyllama.common.generation.media import has_images, require_text, text_only
 from pyllama.common.generation.params import build_sampler
+from pyllama.common.generation.prompt import Cell, MediaCell, has_media, require_text, text_only
 from pyllama.common.generation.slots import common_length
 from pyllama.common.llama.base import LlamaBase
 from pyllama.common.llama.calls import GenerateCall, SampleCall
@@ -30,11 +30,11 @@ _GENERATE_ORDER = """tokens top_k top_p min_p typical_p temp repeat_penalty rese
 
 class Stepping(LlamaBase):
     def _opened(self) -> None:
-        self._tokens: list[int] = []
-        self._scored: list[int] = []  # the tokens that the rows of `scores` are for
-        self._last: tuple[list[int], Logits] | None = None  # some tokens, and the logits of their last
+        self._tokens: list[Cell] = []
+        self._scored: list[Cell] = []  # the tokens that the rows of `scores` are for
+        self._last: tuple[list[Cell], Logits] | None = None  # some tokens, and the logits of their last
         self._adapters = b""  # the fingerprint of those that the logits above were computed with
-        self._sampling: tuple[str, list[int], Sampler] | None = None  # its arguments, and the tokens it has seen
+        self._sampling: tuple[str, list[Cell], Sampler] | None = None  # its arguments, and the tokens it has seen
 
     @property
     def n_tokens(self) -> int:
@@ -71,7 +71,7 @@ class Stepping(LlamaBase):
 
     @property
     def eval_tokens(self) -> deque[int]:
-        return deque(max(token, -1) for token in self._tokens)
+        return deque(-1 if isinstance(cell, MediaCell) else cell for cell in self._tokens)
 
     @property
     def eval_logits(self) -> deque[list[float]]:
@@ -84,7 +84,7 @@ class Stepping(LlamaBase):
     def eval(self, tokens: Sequence[int]) -> None:
         """Add tokens to the sequence."""
         if len(tokens):
-            extended = self._tokens + self._prompt_tokens(tokens)
+            extended = [*self._tokens, *self._prompt_tokens(tokens)]
             self._evaluate(extended)
             self._tokens = extended
 
@@ -94,7 +94,7 @@ class Stepping(LlamaBase):
     def _sampler(self, call: SampleCall) -> Sampler:
         return build_sampler(call.params(call.temp, self._seed, self.last_n_tokens_size, self._history), self._vocab)
 
-    def _evaluate(self, tokens: list[int]) -> Logits:
+    def _evaluate(self, tokens: list[Cell]) -> Logits:
         """The logits that follow `tokens`."""
         if (adapters := self.engine.context.adapter_fingerprint) != self._adapters:
             self._adapters, self._scored, self._last = adapters, [], None
@@ -103,8 +103,8 @@ class Stepping(LlamaBase):
         if self._last and self._last[0] == tokens and first == len(tokens):
             return self._last[1]
         del self._scored[first:]
-        if has_images(tokens[first + 1 :]):  # only an image's last token has logits, so the rows start there
-            last = max(at for at, token in enumerate(tokens) if token < 0)
+        if has_media(tokens[first + 1 :]):  # only an image's last token has logits, so the rows start there
+            last = max(at for at, token in enumerate(tokens) if isinstance(token, MediaCell))
             self._table[first:last], self._scored, first = 0, tokens[:last], last
         self._last = None  # or logits that are on a device would be downloaded before the next overwrite them
 
@@ -175,7 +175,7 @@ class Stepping(LlamaBase):
             return tokens
 
         self.engine.restore(len(tokens), load)
-        self._tokens, self._sampling = tokens, None
+        self._tokens, self._sampling = list(tokens), None
         if state.seed != RANDOM_SEED:  # a state with no seed leaves this object's
             self.set_seed(state.seed)
 

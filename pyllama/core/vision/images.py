@@ -151,6 +151,10 @@ def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
 
 
 def image_from_file(path: StrPath) -> Image.Image:
+    return open_image(read_image_file(path), str(path))
+
+
+def read_image_file(path: StrPath) -> bytes:
     _refuse_remote(str(path))
     try:
         with open(path, "rb") as file:
@@ -161,7 +165,7 @@ def image_from_file(path: StrPath) -> Image.Image:
         raise ArgumentError(f"cannot read the image {path}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ArgumentError(f"{path} is too large: an image file can have {MAX_FILE_BYTES >> 20} MiB")
-    return open_image(data, str(path))
+    return data
 
 
 def _refuse_remote(url: str) -> None:

@@ -10,6 +10,7 @@ from pydantic import Field
 from pyllama.common.chat import openai
 from pyllama.common.chat.openai import LogprobsFormat
 from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
+from pyllama.common.generation.prompt import as_tokens
 from pyllama.common.prompts import infill_prompt, raw_prompt
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import field_errors
@@ -18,7 +19,7 @@ from ..body import Integer
 from ..call import Call, Events, Outcome, Route, run_in_thread
 from ..errors import Json, invalid
 from ..options import MAX_TOP_LOGPROBS, Count
-from ..prompts import Prompt, several, tokens_of
+from ..prompts import PromptField, several, tokens_of
 from ..reports import openai_error_event, spelled
 from ..service import Service
 from .openai import Envelope, OpenAiFields
@@ -28,7 +29,7 @@ _KIND = "text_completion"
 
 
 class CompletionFields(OpenAiFields):
-    prompt: Prompt
+    prompt: PromptField
     suffix: str = ""
     echo: bool = False
     logprobs: Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
@@ -57,7 +58,7 @@ class _Choice:
         return openai.choice(self._index, joined, openai.finish_reason(job) if is_last else None, text=text)
 
     def _prompt_columns(self) -> list[Json]:
-        first = self._format.columns(self._job.prompt[:1])
+        first = self._format.columns(as_tokens(self._job.prompt)[:1])
         if self._job.prompt[0] == self._bos and not self._text.startswith(first["tokens"][0]):
             self._format.offset = 0
         others = self._format.columns(self._job.reply.prompt_logprobs)
@@ -68,7 +69,7 @@ class _Choice:
         return self.part(self._job.reply.text, self._job.reply.logprobs, is_last=True)
 
 
-def _tokens_and_text(service: Service, prompt: Prompt, suffix: str) -> tuple[list[int], str]:
+def _tokens_and_text(service: Service, prompt: PromptField, suffix: str) -> tuple[list[int], str]:
     vocab = service.vocab
     tokens = tokens_of(vocab, prompt, "prompt", partial(raw_prompt, service.model))
     service.require_room(tokens, "prompt")

@@ -19,14 +19,14 @@ from ..body import Fields, Integer
 from ..call import Call, Outcome, Route, run_in_thread
 from ..errors import HttpError, Json, invalid
 from ..options import Count
-from ..prompts import Prompt, several, tokens_of
+from ..prompts import PromptField, several, tokens_of
 from ..service import MAX_JOBS, Service
 
 MAX_TOKEN_VALUES = 1 << 22  # in a reply with a vector for each token: about 90 MB of JSON
 
 
 class EmbeddingFields(Fields):
-    input: Prompt = Field(validation_alias=AliasChoices("input", "content"))
+    input: PromptField = Field(validation_alias=AliasChoices("input", "content"))
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Integer, Field(ge=1)] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pyllama.common.generation.media import has_images
+from pyllama.common.generation.prompt import as_tokens, has_media
 from pyllama.common.generation.slots import Slot
 from pyllama.errors import ContextFullError, OutputError, StateError
 from pyllama.files import check_output
@@ -74,10 +74,10 @@ async def _save(call: Call, slot: Slot, folder: Path) -> Json:
     def save() -> Json:
         if slot.tokens and slot.owner != service.client:
             raise HttpError(403, f"id_slot: slot {slot.sequence} holds another API key's prompt", "id_slot")
-        if has_images(slot.tokens):
+        if has_media(slot.tokens):
             raise invalid("id_slot", f"slot {slot.sequence} holds an image, and saving one is not supported")
         started = time.perf_counter()
-        size = save_state_file(service.context, path, slot.sequence, slot.tokens, service.client)
+        size = save_state_file(service.context, path, slot.sequence, as_tokens(slot.tokens), service.client)
         timings = {"save_ms": 1e3 * (time.perf_counter() - started)}
         return {"filename": path.name, "n_saved": len(slot.tokens), "n_written": size, "timings": timings}
 

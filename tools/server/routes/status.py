@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pyllama
 from pyllama.common.chat.capabilities import Capabilities, capabilities_of, tool_capabilities_of
-from pyllama.common.generation.media import MARKER
+from pyllama.common.generation.prompt import MARKER
 from pyllama.errors import TemplateError
 from pyllama.runtime.model import VOCAB_TYPES
 
@@ -52,7 +52,7 @@ def _props(service: Service, has_page: bool) -> Json:
         "total_slots": len(service.engine.slots.all),
         "model_alias": service.name,
         "model_path": str(settings.model_path),
-        "modalities": {"vision": service.gallery is not None, "audio": False},
+        "modalities": {"vision": service.image_gate is not None, "audio": False},
         "media_marker": MARKER,
         "endpoint_slots": settings.has_slots,
         "endpoint_props": False,
@@ -107,7 +107,7 @@ def _as_ollama_lists_it(service: Service) -> Json:
         "model": service.name,
         "type": "model",
         "tags": [""],
-        "capabilities": [job, "multimodal"] if service.gallery else [job],
+        "capabilities": [job, "multimodal"] if service.image_gate else [job],
         "details": details | {"format": "gguf", "families": [""]},
     }
 

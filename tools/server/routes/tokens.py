@@ -8,11 +8,11 @@ from pyllama.errors import field_errors
 from ..body import Fields, Integer
 from ..call import Call, Outcome, Route, run_in_thread
 from ..errors import Json
-from ..prompts import Prompt, tokens_of
+from ..prompts import PromptField, tokens_of
 
 
 class TokenizeFields(Fields):
-    content: Prompt = []
+    content: PromptField = []
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False

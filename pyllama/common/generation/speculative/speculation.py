@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from pyllama.common.generation.job import Job
+from pyllama.common.generation.prompt import as_tokens
 from pyllama.common.generation.slots import Slot, Slots
 from pyllama.common.generation.speculative.cost_model import AcceptanceRates, Costs, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken, Lookup, forced
@@ -92,9 +93,11 @@ class Speculator:
 
     def follow(self, slot: Slot, start: int, row: int) -> None:
         """The batch read the slot's tokens from `start` on, beginning at that row, and perhaps rejected ones after."""
-        if self._mtp_drafter and not (slot.job and slot.job.has_images) and (count := len(slot.tokens) - start) > 0:
+        if self._mtp_drafter and not (slot.job and slot.job.has_media) and (count := len(slot.tokens) - start) > 0:
             try:
-                self._mtp_drafter.follow(slot.sequence, slot.tokens.copy(), self._context.outputs.states[row:][:count])
+                self._mtp_drafter.follow(
+                    slot.sequence, as_tokens(slot.tokens).copy(), self._context.outputs.states[row:][:count]
+                )
             except ComputeError as error:
                 self._give_up(error)
 
@@ -152,7 +155,7 @@ class Speculator:
         proposed, spent = self._proposed, 0.0
         pending = [at for at, own in proposed.items() if not own or self._acceptance.of(own[0].source) < _GOOD_RATE]
         if self._mtp_drafter:  # it reads a token at each position, and an image has none
-            pending = [at for at in pending if not jobs[at].has_images]
+            pending = [at for at in pending if not jobs[at].has_media]
         pending = pending[:budget]  # a token that the batch cannot verify would cost its pass and teach nothing
         rounds = min(self._options.most, budget // max(len(pending), 1))
         proposed |= {sequence: [] for sequence in pending}

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
 
+from pyllama.common.generation.prompt import Prompt
 from pyllama.common.prompts import infill_markers, infill_tokens, related_files
 from pyllama.errors import UnsupportedError
 
@@ -11,7 +12,7 @@ from ...body import Fields
 from ...call import Call, Events, Outcome, Route, run_in_thread
 from ...encoding import encoded, event
 from ...errors import HttpError, Json, invalid
-from ...prompts import Prompt, tokens_of
+from ...prompts import PromptField, tokens_of
 from ...service import Service
 from .fields import NativeFields
 from .prompts import completion_prompts
@@ -24,7 +25,7 @@ Prepared = tuple[NativeFields, list[NativeReply]]
 
 
 class NativeCompletionFields(NativeFields):
-    prompt: Prompt | Json
+    prompt: PromptField | Json
 
 
 class RelatedFile(Fields):
@@ -33,8 +34,8 @@ class RelatedFile(Fields):
 
 
 class InfillFields(NativeFields):
-    input_prefix: Prompt
-    input_suffix: Prompt
+    input_prefix: PromptField
+    input_suffix: PromptField
     input_extra: list[RelatedFile] = []
     prompt: str = ""
 
@@ -61,7 +62,7 @@ def _prepare_infill(call: Call) -> Prepared:
     return fields, _replies(service, fields, [tokens], "input_prefix, input_suffix and input_extra")
 
 
-def _replies(service: Service, fields: NativeFields, prompts: list[list[int]], field: str) -> list[NativeReply]:
+def _replies(service: Service, fields: NativeFields, prompts: list[Prompt], field: str) -> list[NativeReply]:
     fields.refuse_unsupported()
     spelled = (service.vocab.tokenize(text, False, True) for text in fields.preserved_tokens)
     shown = {tokens[0] for tokens in spelled if len(tokens) == 1}  # a text of several tokens is shown anyway

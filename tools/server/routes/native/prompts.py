@@ -1,19 +1,18 @@
 """The prompts of llama.cpp's /completion. Any text may come in an object, with images beside it."""
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from pyllama.common.chat.images import Source
-from pyllama.common.generation.media import MARKER, ImageCell
+from pyllama.common.chat.images import ImageSource
+from pyllama.common.generation.prompt import MARKER, MediaCell, MediaStart, Prompt, as_tokens
 from pyllama.common.prompts import prompt_with_images, raw_prompt
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import field_errors
 
 from ...errors import Json, invalid
 from ...images import require_few
-from ...prompts import Prompt, several, tokens_of
+from ...prompts import PromptField, several, tokens_of
 from ...service import Service
 
 
@@ -23,16 +22,16 @@ def _text(given: Any, place: str) -> Any:
     return given
 
 
-def _sources(given: Any, place: str) -> list[Source]:
+def _sources(given: Any, place: str) -> list[ImageSource]:
     if not isinstance(given, dict) or (files := given.get("multimodal_data")) is None:
         return []
     if not isinstance(files, list) or not all(isinstance(file, str) for file in files):
         raise invalid(f"{place}.multimodal_data", "should be a list of files in base64")
     urls = (file if file.startswith("data:") else f"data:;base64,{file}" for file in files)
-    return [Source(url, f"{place}.multimodal_data[{at}]") for at, url in enumerate(urls)]
+    return [ImageSource(url, f"{place}.multimodal_data[{at}]") for at, url in enumerate(urls)]
 
 
-def completion_prompts(service: Service, given: Prompt | Json) -> list[list[int]]:
+def completion_prompts(service: Service, given: PromptField | Json) -> list[Prompt]:
     is_list = isinstance(given, list)
     items = given if isinstance(given, list) else [given]
     objects = {at: f"prompt[{at}]" if is_list else "prompt" for at, one in enumerate(items) if isinstance(one, dict)}
@@ -43,9 +42,9 @@ def completion_prompts(service: Service, given: Prompt | Json) -> list[list[int]
     if places and any(type(one) is int for one in items):
         raise invalid(places[0], "a prompt with images cannot be part of a list of tokens")
     require_few(places)
-    with service.seeing("prompt") as sight:
+    with service.request_images("prompt") as sight:
 
-        def tokens(at: int) -> list[int]:
+        def tokens(at: int) -> Prompt:
             if at not in images:
                 return tokens_of(service.vocab, prompts[at], "prompt", opening)
             if not sight:
@@ -57,12 +56,12 @@ def completion_prompts(service: Service, given: Prompt | Json) -> list[list[int]
         return list(map(tokens, range(len(prompts))))
 
 
-def prompt_text(vocab: Vocab, prompt: Sequence[int]) -> str:
+def prompt_text(vocab: Vocab, prompt: Prompt) -> str:
     """With a marker for each chunk of an image."""
-    runs = ((is_text, list(run)) for is_text, run in groupby(prompt, lambda token: token >= 0))
+    runs = ((is_text, list(run)) for is_text, run in groupby(prompt, lambda cell: not isinstance(cell, MediaCell)))
     return "".join(
-        vocab.detokenize(run, False, True).decode(errors="replace")
+        vocab.detokenize(as_tokens(run), False, True).decode(errors="replace")
         if is_text
-        else MARKER * sum(isinstance(cell, ImageCell) for cell in run)
+        else MARKER * sum(isinstance(cell, MediaStart) for cell in run)
         for is_text, run in runs
     )

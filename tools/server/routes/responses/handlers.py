@@ -12,10 +12,12 @@ from ...errors import HttpError, Json, invalid
 from ...reports import spelled
 from .reply import ResponseWriter, Shape
 from .request import ResponsesFields
-from .store import Store
+from .store import ResponseStore
 from .tools import ResponsesTools
 
-_stores: dict[str, Store] = defaultdict(Store)  # by client, so that none reads or pushes out what another stored
+_stores: dict[str, ResponseStore] = defaultdict(
+    ResponseStore
+)  # by client, so that none reads or pushes out what another stored
 
 
 def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:

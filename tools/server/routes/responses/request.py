@@ -16,7 +16,7 @@ from ..chat import Effort, with_effort
 from ..openai import Penalty, StreamOptions, Temperature
 from ..transcript import prepared, typed
 from .items import as_messages
-from .store import Store
+from .store import ResponseStore
 from .tools import ResponsesTools
 
 Detail = Literal["auto", "concise", "detailed"]
@@ -112,7 +112,7 @@ class ResponsesFields(GenerationFields):
     def logprobs(self) -> int | None:
         return self.top_logprobs if self.top_logprobs or "message.output_text.logprobs" in self.include else None
 
-    def items(self, store: Store) -> list[tuple[str, Json]]:
+    def items(self, store: ResponseStore) -> list[tuple[str, Json]]:
         """The whole conversation, each item after its place."""
         earlier = [] if self.previous_response_id is None else store.conversation(self.previous_response_id)
         if earlier is None:
@@ -171,7 +171,7 @@ class ResponsesFields(GenerationFields):
         }
 
 
-def _resolved(item: Json, place: str, store: Store) -> Json:
+def _resolved(item: Json, place: str, store: ResponseStore) -> Json:
     if item.get("type") != "item_reference" and (item.get("type") or "role" in item or "id" not in item):
         return item
     if not isinstance(item_id := item.get("id"), str) or (found := store.item(item_id)) is None:

@@ -2,8 +2,9 @@
 
 import json
 import threading
-from collections import OrderedDict
 from typing import NamedTuple
+
+from pyllama.lru import LruCache
 
 from ...encoding import encoded
 from ...errors import Json
@@ -24,11 +25,11 @@ class _Entry(NamedTuple):
         return len(self.response) + len(self.items)
 
 
-class Store:
+class ResponseStore:
     """For any thread. The oldest response goes first."""
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
+        self._entries: LruCache[str, _Entry] = LruCache(MAX_RESPONSES, max_size=MAX_BYTES, size_of=lambda one: one.size)
         self._lock = threading.Lock()
 
     def add(self, response: Json, inputs: list[Json]) -> None:
@@ -37,17 +38,14 @@ class Store:
         if entry.size > MAX_BYTES:
             return
         with self._lock:
-            entries = self._entries
-            entries[response["id"]] = entry
-            while len(entries) > MAX_RESPONSES or sum(one.size for one in entries.values()) > MAX_BYTES:
-                entries.popitem(last=False)
+            self._entries.put(response["id"], entry)
 
     def response(self, response_id: str) -> bytes | None:
-        entry = self._entries.get(response_id)
+        entry = self._entries.peek(response_id)
         return entry.response if entry else None
 
     def conversation(self, response_id: str) -> list[Json] | None:
-        entry = self._entries.get(response_id)
+        entry = self._entries.peek(response_id)
         return json.loads(entry.items) if entry else None
 
     def item(self, item_id: str) -> Json | None:
@@ -57,4 +55,4 @@ class Store:
 
     def remove(self, response_id: str) -> bool:
         with self._lock:
-            return self._entries.pop(response_id, None) is not None
+            return self._entries.pop(response_id) is not None
