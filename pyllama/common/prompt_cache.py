@@ -33,7 +33,7 @@ class PromptCache:
 
     def _save(self, _sequence: int, tokens: list[int]) -> None:
         if common_length(self._saved, tokens) < len(tokens):  # after a shift there may be less than the file has
-            save_state_file(self._engine.context, output_path(self._path), ALL_SEQUENCES, tokens)
+            save_state_file(self._engine.context, output_path(str(self._path)), ALL_SEQUENCES, tokens)
             self._saved = tokens
 
     def keep_prompt(self, prompt: Prompt) -> Reply | None:

@@ -136,7 +136,7 @@ def test_states_carry_on_across_a_shift(opened):
 @every_kind
 def test_a_prompt_cache_keeps_the_snapshots(opened, kind, tmp_path):
     def run(prompt):
-        loop, ctx = opened(kind)
+        loop, _ = opened(kind)
         reading = PromptCache(tmp_path / "cache", "the first prompt", loop).keep_prompt(prompt)
         reply = ask(loop, prompt)
         return (reading or reply).cached_tokens, reply.logprobs

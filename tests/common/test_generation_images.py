@@ -7,13 +7,13 @@ import pytest
 
 from pyllama.api.context import core_context
 from pyllama.api.model import core_model
-from pyllama.api.vision import load_vision
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
 from pyllama.common.generation.prompt import cut_before, prompt_of, text_only
 from pyllama.common.generation.speculative.cost_model import Costs
 from pyllama.common.prompts import prompt_with_images
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, UnsupportedError
+from pyllama.runtime.projector import open_projector
 from tests.support import engine, projectors, seeing
 
 TEXT = list(range(20, 30))
@@ -22,7 +22,7 @@ TEXT = list(range(20, 30))
 def load(folder, name):
     path, projector = projectors.files(folder, name)
     model = engine.load(path)
-    return model, load_vision(projector, core_model(model))
+    return model, open_projector(projector, core_model(model))
 
 
 @pytest.fixture(scope="module")

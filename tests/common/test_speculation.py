@@ -7,12 +7,14 @@ import pytest
 import include_api as api
 from pyllama import Llama, LlamaPromptLookupDecoding
 from pyllama.api.context import core_context
+from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
 from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint
 from pyllama.ggml import GgmlType
+from pyllama.runtime.context import draft_params, open_context
 from tests.support import commands, engine, tiny
 
 SAMPLING = [{"temp": 0}, {"temp": 0.3}, {"temp": 0.2, "mirostat": 2}, {"temp": 0, "penalty_repeat": 1.2}]
@@ -44,7 +46,7 @@ def priced(monkeypatch):
 
 def opened(model, draft=None, lookup=None, most=16, **given):
     params = api.llama_context_params(**given)
-    draft = draft and draft_context(engine.load(draft), params)
+    draft = draft and open_context(core_model(engine.load(draft)), draft_params(params))
     return Engine(core_context(api.llama_init_from_model(model, params)), Speculation(most, lookup, draft))
 
 

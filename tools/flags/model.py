@@ -53,7 +53,7 @@ def add_model_flags(group: argparse._ArgumentGroup) -> None:
 
 def add_context_flags(group: argparse._ArgumentGroup, min_size: int, size_help: str) -> None:
     add = group.add_argument
-    add("-c", "--context-size", type=integer_from(min_size), metavar="N", help=size_help)
+    add("-c", "--ctx-size", type=integer_from(min_size), metavar="N", help=size_help)
     add("-b", "--batch-size", type=integer_from(1), default=2048, metavar="N", help="tokens a batch (default: 2048)")
     add(
         "-ub",
@@ -73,7 +73,7 @@ def add_context_flags(group: argparse._ArgumentGroup, min_size: int, size_help: 
     add("--rope-scale", type=float, metavar="N", help="stretch the context N times")
     for name in _ROPE_FLAGS:
         add(f"--{name.replace('_', '-')}", type=float, metavar="N", help="(default: the model's)")
-    add("--yarn-orig-context", type=integer_from(0), default=0, metavar="N", help="(default: the model's)")
+    add("--yarn-orig-ctx", type=integer_from(0), default=0, metavar="N", help="(default: the model's)")
     switch(
         group, "--warmup", "--no-warmup", True, "in the server, compile the kernels before the first request (default)"
     )

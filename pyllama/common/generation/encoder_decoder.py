@@ -38,10 +38,8 @@ class EncoderDecoder:
         for job, slot, start, _ in chunks:
             if start == 0:
                 try:
-                    if (
-                        self._context.encode_prompt(slot.sequence, list(map(int, as_tokens(job.prompt))))
-                        != Outcome.DONE
-                    ):
+                    tokens = list(map(int, as_tokens(job.prompt)))
+                    if self._context.encode_prompt(slot.sequence, tokens) != Outcome.DONE:
                         job.end("cancelled")
                 except LlamaError as error:
                     job.end("failed", error)

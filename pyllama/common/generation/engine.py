@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from pyllama.common.generation.encoder_decoder import EncoderDecoder
+from pyllama.common.generation.image_cache import ImageCache
 from pyllama.common.generation.job import Job, JobGroup
 from pyllama.common.generation.params import GenerationParams, build_sampler
 from pyllama.common.generation.prompt import Prompt, as_tokens, has_media, require_text, require_whole_chunks, text_only
@@ -18,7 +19,6 @@ from pyllama.core.running.context import Context, Outcome
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError, field_errors
 
 if TYPE_CHECKING:
-    from pyllama.common.generation.image_cache import ImageCache
     from pyllama.core.vision.model import VisionModel
 
 T = TypeVar("T")
@@ -47,13 +47,9 @@ class Engine:
         self._speculator = Speculator(self.speculation, self.context, self.slots)
         self.encoder_decoder = EncoderDecoder.of(self.context)
         self.vision = vision
-        self.images: ImageCache | None = None
-        if vision:
-            if self.encoder_decoder:
-                raise self.encoder_decoder.refusal("a vision projector")
-            from pyllama.common.generation.image_cache import ImageCache
-
-            self.images = ImageCache(vision)
+        self.images = ImageCache(vision) if vision else None
+        if vision and self.encoder_decoder:
+            raise self.encoder_decoder.refusal("a vision projector")
 
     def job(self, prompt: Prompt, params: GenerationParams) -> Job:
         """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""
@@ -221,9 +217,8 @@ class Engine:
             return
         finally:
             for job, slot, _, _ in chunks:
-                self.slots.catch_up(
-                    slot, [*job.tokens, *drafts[slot.sequence]] if slot.sequence in drafts else job.tokens
-                )
+                draft = drafts.get(slot.sequence, [])
+                self.slots.catch_up(slot, [*job.tokens, *draft] if draft else job.tokens)
         if only_replies and self.context.timings.programs_reused > reused:  # else it was also compiled
             self._speculator.costs.note(len(tokens), time.perf_counter() - started)
         row, first = -outputs.count(True), 0

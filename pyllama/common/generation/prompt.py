@@ -80,9 +80,8 @@ def text_end(prompt: Prompt, start: int, stop: int) -> int:
 
 def cut_before(prompt: Prompt, length: int) -> int:
     """`length`, or the start of the chunk that it would cut."""
-    return (
-        length - cell.offset if 0 <= length < len(prompt) and isinstance(cell := prompt[length], MediaCell) else length
-    )
+    cell = prompt[length] if 0 <= length < len(prompt) else None
+    return length - cell.offset if isinstance(cell, MediaCell) else length
 
 
 def cut_after(prompt: Prompt, length: int) -> int:

@@ -15,9 +15,8 @@ from .request import ResponsesFields
 from .store import ResponseStore
 from .tools import ResponsesTools
 
-_stores: dict[str, ResponseStore] = defaultdict(
-    ResponseStore
-)  # by client, so that none reads or pushes out what another stored
+# By client, so that none reads or pushes out what another stored.
+_stores: dict[str, ResponseStore] = defaultdict(ResponseStore)
 
 
 def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:
