@@ -35,18 +35,10 @@ def _opened(adapter: llama_adapter_lora) -> _OpenLora:
     return opened
 
 
-def core_lora(adapter: llama_adapter_lora) -> Lora:
-    return _opened(adapter).lora
-
-
 def llama_adapter_lora_init(model: llama_model, path_lora: StrPath | bytes) -> llama_adapter_lora:
     """Read a GGUF adapter, which any of the model's contexts can then use."""
     lora = open_lora(unwrap(model, llama_model), path_lora, allow_alora=True)
     return llama_adapter_lora(_OpenLora(lora, model))
-
-
-def lora_for_all_tokens(model: llama_model, path: StrPath) -> llama_adapter_lora:
-    return llama_adapter_lora(_OpenLora(open_lora(unwrap(model, llama_model), path), model))
 
 
 def llama_adapter_lora_free(adapter: llama_adapter_lora) -> None:

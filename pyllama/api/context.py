@@ -10,12 +10,10 @@ from pyllama.api.memory import llama_memory_t
 from pyllama.api.model import core_model, llama_model
 from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.core.batch import BatchRequest
-from pyllama.core.devices.context_size import Neighbours
-from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.running.context import Context, Outcome
 from pyllama.errors import freeing_on_failure
 from pyllama.ggml.types import Floats
-from pyllama.runtime.context import backends_of, default_n_ctx, draft_n_ctx, open_context
+from pyllama.runtime.context import backends_of, open_context
 from pyllama.runtime.params import llama_context_params, llama_sampler_seq_config, require_type
 
 
@@ -32,9 +30,9 @@ class llama_context(Handle[OpenContext]):
     __slots__ = ()
 
 
-def core_context(ctx: llama_context | Context) -> Context:
+def core_context(ctx: llama_context) -> Context:
     """The context that a handle stands for."""
-    return ctx if isinstance(ctx, Context) else unwrap(ctx, llama_context).core
+    return unwrap(ctx, llama_context).core
 
 
 def context_handle(context: Context, model: llama_model) -> llama_context:
@@ -42,14 +40,6 @@ def context_handle(context: Context, model: llama_model) -> llama_context:
     ctx = llama_context(OpenContext(context, model, AttachedSamplers()))
     owned_by(ctx).append(llama_memory_t(context))
     return ctx
-
-
-def default_size(model: llama_model, use: ContextBudget, beside: Neighbours) -> int:
-    return default_n_ctx(core_model(model), use, beside)
-
-
-def draft_size(draft: llama_model, use: ContextBudget, model: llama_model, model_use: ContextBudget) -> int:
-    return draft_n_ctx(core_model(draft), use, core_model(model), model_use)
 
 
 @freeing_on_failure

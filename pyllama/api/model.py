@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 from pyllama.api.handles import Handle, free, owned_by, unwrap
 from pyllama.api.vocab import llama_vocab
-from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 from pyllama.ggml.gguf.shards import Shards, shard_name
 from pyllama.runtime import constants as c
-from pyllama.runtime.model import chat_template, describe, open_contents, open_model
-from pyllama.runtime.model import scalar_metadata as scalar_metadata
+from pyllama.runtime.model import chat_template, describe, open_contents, scalar_metadata
 from pyllama.runtime.params import checked_path, llama_model_params, require_type
 
 _ROPE_TYPES = {None: c.LLAMA_ROPE_TYPE_NONE, "interleaved": c.LLAMA_ROPE_TYPE_NORM, "halves": c.LLAMA_ROPE_TYPE_NEOX}
@@ -22,9 +20,9 @@ class llama_model(Handle[Model]):
     __slots__ = ()
 
 
-def core_model(model: llama_model | Model) -> Model:
+def core_model(model: llama_model) -> Model:
     """The model that a handle stands for."""
-    return model if isinstance(model, Model) else unwrap(model, llama_model)
+    return unwrap(model, llama_model)
 
 
 def model_handle(model: Model) -> llama_model:
@@ -46,12 +44,6 @@ def llama_model_load_from_splits(paths: Sequence[StrPath | bytes], params: llama
     names = [checked_path(path) for path in paths]
     require_type(params, llama_model_params)
     return model_handle(open_contents(Shards(names, use_mmap=params.use_mmap), params))
-
-
-def load_for(
-    path: StrPath, params: llama_model_params, use: ContextBudget, beside: llama_model | None = None
-) -> llama_model:
-    return model_handle(open_model(path, params, use, core_model(beside) if beside else None))
 
 
 def llama_split_path(path_prefix: StrPath | bytes, split_no: int, split_count: int) -> str:

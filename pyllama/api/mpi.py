@@ -1,6 +1,5 @@
 """Splitting a model among the ranks of an MPI job."""
 
-from pyllama.runtime.mpi import current_job as current_job
 from pyllama.runtime.mpi import join_job, leave_job
 from pyllama.runtime.mpi import llama_mpi_params as llama_mpi_params
 

@@ -2,12 +2,7 @@
 
 from dataclasses import dataclass
 
-from pyllama.runtime.params import check_params as check_params
-from pyllama.runtime.params import checked_path as checked_path
-from pyllama.runtime.params import llama_context_params as llama_context_params
-from pyllama.runtime.params import llama_model_kv_override as llama_model_kv_override
-from pyllama.runtime.params import llama_model_params as llama_model_params
-from pyllama.runtime.params import llama_model_tensor_buft_override as llama_model_tensor_buft_override
+from pyllama.runtime.params import llama_context_params, llama_model_params
 
 
 @dataclass(slots=True)

@@ -22,8 +22,6 @@ from pyllama.runtime.state import (
     set_state,
     state_size,
 )
-from pyllama.runtime.state import open_state as open_state
-from pyllama.runtime.state import state_kind as state_kind
 
 log = logging.getLogger(__name__)
 
@@ -91,10 +89,6 @@ def llama_state_seq_load_file(ctx: llama_context, filepath: StrPath | bytes, des
 def load_prompt(ctx: llama_context, path: Path, seq_id: int, owner: str = "") -> list[int]:
     """`load_prompt_file`, for a handle."""
     return load_prompt_file(core_context(ctx), path, seq_id, owner)
-
-
-def save_file(ctx: llama_context, target: Path, seq_id: int, tokens: Sequence[int], owner: str = "") -> int:
-    return save_state_file(core_context(ctx), target, seq_id, tokens, owner)
 
 
 def llama_state_seq_get_size_ext(ctx: llama_context, seq_id: int, flags: int) -> int:

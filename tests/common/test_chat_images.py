@@ -112,5 +112,5 @@ def test_refusals_name_the_image(vocab, tmp_path):
             prepare(vocab, CHATML, {"role": "user", "content": [{"type": "image_url", "image_url": url}]})
     with pytest.raises(TemplateError, match=r"^messages\[0\].*does not show the image"):
         prepare(vocab, "{{ messages[-1].content }}", user(ONE), user("b"))
-    with pytest.raises(ContextFullError, match="more than 44 tokens in its 9 images, but the context holds 30"):
+    with pytest.raises(ContextFullError, match="9 images take more than 44 tokens, but the context holds 30"):
         prepare(vocab, CHATML, user(*[ONE] * 9), room=30)

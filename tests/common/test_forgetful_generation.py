@@ -36,7 +36,7 @@ def opened(tiny_path):
 
 
 @pytest.fixture
-def free_guesses(monkeypatch):
+def free_drafts(monkeypatch):
     monkeypatch.setattr(Costs, "of", lambda self, size: 1.0)
     monkeypatch.setattr("pyllama.common.generation.speculative.speculation.Speculator._more_pays", lambda *_: True)
 
@@ -87,18 +87,18 @@ def test_a_long_chat_keeps_few_snapshots(opened):
 
 
 @every_kind
-@pytest.mark.usefixtures("free_guesses")
+@pytest.mark.usefixtures("free_drafts")
 def test_rejected_guesses_cost_no_second_reading(opened, kind):
-    (loop, ctx), prompt = opened(kind, drafts=True), text(0, 300)
+    (loop, _), prompt = opened(kind, drafts=True), text(0, 300)
     reply, plain = (ask(each, prompt, 60, temp=0.3) for each in (loop, opened(kind)[0]))
     assert reply.logprobs == plain.logprobs
     assert 0 < reply.accepted < reply.drafted
-    own, draft = (core_context(each).timings for each in (ctx, loop.speculation.draft))
+    own, draft = loop.context.timings, loop.speculation.draft.timings
     assert own.prompt_tokens + own.generated_tokens <= 300 + 60 + reply.drafted - reply.accepted
     assert draft.prompt_tokens + draft.generated_tokens <= 300 + 60 + reply.drafted
 
 
-@pytest.mark.usefixtures("free_guesses")
+@pytest.mark.usefixtures("free_drafts")
 def test_large_states_allow_fewer_guesses(opened, monkeypatch):
     monkeypatch.setattr("pyllama.common.generation.slots._DRAFT_STATE_BYTES", 0)
     reply = ask(opened("Recurrent", drafts=True)[0], text(0, 10), 13)
@@ -106,7 +106,7 @@ def test_large_states_allow_fewer_guesses(opened, monkeypatch):
 
 
 @every_kind
-@pytest.mark.usefixtures("free_guesses")
+@pytest.mark.usefixtures("free_drafts")
 def test_no_token_changes_however_crowded(opened, kind):
     rng = random.Random(0)
     prompts = [text(0, rng.choice([5, 90, 170])) + text(at % 4, rng.randrange(1, 20)) * 3 for at in range(7)]

@@ -138,7 +138,7 @@ def test_llama_and_llama_cli_draft_from_the_model_or_from_a_file_beside_it(file_
 
     def text(path, draft_model):
         with Llama(path, draft_model=draft_model) as llama:
-            assert bool(llama._engine.speculation.prediction) == bool(draft_model)
+            assert bool(llama._engine.speculation.mtp_layer) == bool(draft_model)
             return llama("a b", max_tokens=30, temperature=0)["choices"][0]["text"]
 
     assert (
@@ -164,7 +164,7 @@ def test_drafting_goes_on_after_a_restored_state_and_a_context_shift(file_of):
     engine.decode_all(saved, TOKENS[:20])
     for layer in (open_mtp_layer(core_model(model), api.llama_model_default_params()), None):
         api.llama_state_seq_set_data(ctx := engine.context(model, n_ctx=64), api.llama_state_seq_get_data(saved, 0), 0)
-        loop = Engine(core_context(ctx), Speculation(4, prediction=layer))
+        loop = Engine(core_context(ctx), Speculation(4, mtp_layer=layer))
         loop.slots.adopt(loop.slots.all[0], TOKENS[:20])
         replies += loop.run([asking(loop, TOKENS[:21], GenerationParams(max_tokens=150, keep=4), temp=0)])
     reply, expected = replies

@@ -56,7 +56,7 @@ def test_nothing_that_an_owner_sees_depends_on_another_owners_text(model, seed):
 @pytest.mark.usefixtures("priced")
 def test_a_draft_model_reads_each_owners_prompt(model, tiny_path):
     loop = test_speculation.opened(model, tiny_path, n_ctx=1024, n_seq_max=2)
-    timings, read = core_context(loop.speculation.draft).timings, []
+    timings, read = loop.speculation.draft.timings, []
     for owner in "aab":
         before = timings.prompt_tokens
         assert run(loop, PROMPT, 8, owner=owner).drafted

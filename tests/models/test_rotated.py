@@ -67,7 +67,7 @@ def test_an_mtp_layer_drafts_as_llama_cpp_does_with_the_plain_weights(tmp_path, 
     paths = {"plain": rotated.write_plain(tmp_path, "qwen35"), "rotated": rotated.write(tmp_path, "qwen35", mtp=True)}
     model = engine.load(paths[own])
     layer = open_mtp_layer(core_model(model), api.llama_model_default_params(), paths.get(drafter))
-    loop = Engine(core_context(engine.context(model, **EXACT)), Speculation(4, prediction=layer))
+    loop = Engine(core_context(engine.context(model, **EXACT)), Speculation(4, mtp_layer=layer))
     prediction.read(loop, tiny.TOKENS[: prediction.READ])
     with np.load(prediction.RECORDING) as recorded:
         assert engine.relative_error(prediction.draft_logits(loop), recorded["qwen35"]) < 2e-3

@@ -17,7 +17,7 @@ RECORDING = probes.RECORDED / "prediction.npz"
 
 def predicting(model, most=4, **sizes):
     layer = open_mtp_layer(core_model(model), api.llama_model_default_params())
-    return Engine(core_context(engine.context(model, **sizes)), Speculation(most, prediction=layer))
+    return Engine(core_context(engine.context(model, **sizes)), Speculation(most, mtp_layer=layer))
 
 
 def read(loop, tokens, slot=0):

@@ -97,7 +97,7 @@ def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:
 
 def expected_use(args: argparse.Namespace, params: llama_context_params) -> ContextBudget:
     """A context whose size was left open is fitted once the model is loaded."""
-    use = budget_of(params)._replace(predicts="draft-mtp" in (getattr(args, "spec_type", None) or ()))
+    use = budget_of(params)._replace(has_mtp_layer="draft-mtp" in (getattr(args, "spec_type", None) or ()))
     return use._replace(n_ctx=None) if args.ctx_size is None and not params.n_ctx else use
 
 
@@ -127,7 +127,7 @@ def fit_context(args: argparse.Namespace, model: Model, params: llama_context_pa
 
         files.append(draft_file(args, model))
     restored = file_bytes([getattr(args, "prompt_cache", None)])
-    beside = Neighbours(file_bytes(files), shares_room=shared, restored_bytes=restored)
+    beside = Neighbours(file_bytes(files), has_second_cache=shared, restored_bytes=restored)
     params.n_ctx = default_n_ctx(model, expected_use(args, params), beside)
 
 

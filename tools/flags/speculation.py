@@ -63,24 +63,24 @@ def add_speculation_flags(group: argparse._ArgumentGroup) -> None:
         "--spec-draft-n-max",
         dest="max_drafted",
         type=integer_from(0),
-        default=Speculation.most,
+        default=Speculation.n_max,
         metavar="N",
-        help=f"most tokens drafted at once (default: {Speculation.most})",
+        help=f"most tokens drafted at once (default: {Speculation.n_max})",
     )
     add_draft_device_flags(group)
     for flags in _WITHOUT_EFFECT:
         add(*flags.split(), action="append", dest="draft_hints", metavar="N", help="accepted, with no effect")
 
 
-def _find_draft(args: argparse.Namespace, model: Model, predicts: bool) -> Path | None:
+def _find_draft(args: argparse.Namespace, model: Model, has_mtp_layer: bool) -> Path | None:
     if args.draft_path:
         return local_model(args.draft_path)
     if args.draft_repository:
         hub = HubOptions(None, args.hf_token, args.offline)
-        layer = hub_mtp_layer(args.draft_repository, hub) if predicts else None
+        layer = hub_mtp_layer(args.draft_repository, hub) if has_mtp_layer else None
         return layer or hub_model(args.draft_repository, hub)
     loaded = model
-    if predicts and args.hf_repo and not any(map(loaded.architecture.skips, loaded.unread)):
+    if has_mtp_layer and args.hf_repo and not any(map(loaded.architecture.skips, loaded.unread)):
         return hub_mtp_layer(args.hf_repo, hub_options(args))
     return None
 
@@ -117,11 +117,11 @@ def speculation(args: argparse.Namespace, model: Model, params: llama_context_pa
     if types == {"none"}:
         if has_draft_model(args):
             log.warning("the draft model is not used, because --spec-type is none")
-        return Speculation(most=0)
+        return Speculation(n_max=0)
     path, lookup = draft_file(args, model), ngram_lookup if "ngram-simple" in types else None
     options = llama_model_params(use_mmap=args.mmap, check_tensors=args.check_tensors, use_extra_bufts=args.repack)
     if "draft-mtp" in types:
-        return Speculation(args.max_drafted, lookup, prediction=open_mtp_layer(model, options, path))
+        return Speculation(args.max_drafted, lookup, mtp_layer=open_mtp_layer(model, options, path))
     if not path:
         return Speculation(args.max_drafted, lookup)
     use = budget_of(draft_params(params))

@@ -66,7 +66,7 @@ class LlamaBase:
         check_params(self.context_params, llama_context_params, {}, ())
         path = self._projector if offloads(self._options) else None
         return budget_of(self.context_params)._replace(
-            predicts=isinstance(self._options.draft_model, LlamaMultiTokenPrediction),
+            has_mtp_layer=isinstance(self._options.draft_model, LlamaMultiTokenPrediction),
             reserved=os.path.getsize(path) * 3 // 2 if path and os.path.isfile(path) else 0,  # with a tile's program
         )
 
@@ -133,7 +133,7 @@ class LlamaBase:
     def _speculation(self, path: Path | None) -> Speculation:
         given, params = self._options.draft_model, self.context_params
         if isinstance(given, LlamaMultiTokenPrediction):
-            return Speculation(given.num_pred_tokens, prediction=open_mtp_layer(self._loaded, self.model_params, path))
+            return Speculation(given.num_pred_tokens, mtp_layer=open_mtp_layer(self._loaded, self.model_params, path))
         use = budget_of(draft_params(params))
         if isinstance(given, LlamaBase):
             draft = given._loaded

@@ -39,7 +39,7 @@ class LlamaPromptLookupDecoding(LlamaDraftModel):
 class LlamaMultiTokenPrediction:
     """Drafts with the model's MTP layer, or with that of the file at `path`."""
 
-    num_pred_tokens: int = Speculation.most
+    num_pred_tokens: int = Speculation.n_max
     path: StrPath | None = None
 
 

@@ -37,7 +37,7 @@ class Neighbours(NamedTuple):
 
     nbytes: int = 0  # such as a projector's weights
     token_bytes: int = 0  # for each token of the context, such as its logits
-    shares_room: bool = False  # a second cache as large, on devices too: a draft model's, or one for embeddings
+    has_second_cache: bool = False  # a second cache as large, on devices too: a draft model's, or one for embeddings
     restored_bytes: int = 0  # of a saved state that it must hold
 
 
@@ -69,13 +69,14 @@ class HostFootprint:
                 cells[bool(reach)] += size
                 largest = max(largest, size)
         self.cell_bytes, self._window_cell_bytes = cells[False], cells[True]
-        self._mtp_cell_bytes = largest if budget.predicts else 0
+        self._mtp_cell_bytes = largest if budget.has_mtp_layer else 0
         shapes = [
             shape for (layer, _), shape in architecture.state_shapes.items() if _is_in_ram(placed.of_layer(layer))
         ]
         self._states = 4 * sum(map(math.prod, shapes)) * (1 + (3 + MAX_LASTING) * self._n_sequences)
         tensors = [tensor for name, tensor in model.tensors.items() if _is_in_ram(placed.tensors.get(name))]
-        self.weights = sum(tensor.nbytes for tensor in [*tensors, *(model.unread.values() if budget.predicts else ())])
+        mtp_tensors = model.unread.values() if budget.has_mtp_layer else ()
+        self.weights = sum(tensor.nbytes for tensor in [*tensors, *mtp_tensors])
         hp = model.hparams
         self._widest = max(hp.n_ff, hp.qkv_rows, 4 * hp.n_embd) if any(map(_is_in_ram, placed.layers)) else 0
 
@@ -119,7 +120,7 @@ def _size_on_host(model: Model, budget: ContextBudget, memory: int, beside: Neig
     n_restored = beside.restored_bytes // max(footprint.cell_bytes, 1)  # at most
 
     def cache(n_ctx: int) -> int:
-        return (1 + beside.shares_room) * footprint.cache(n_ctx) + n_ctx * beside.token_bytes
+        return (1 + beside.has_second_cache) * footprint.cache(n_ctx) + n_ctx * beside.token_bytes
 
     def fits(n_ctx: int) -> bool:
         if footprint.weights + beside.nbytes + footprint.scratch(n_ctx) + cache(n_ctx) <= usable:
@@ -144,7 +145,7 @@ def fitting_context(
         from pyllama.core.devices.fitting import cache_fits
 
         fitted = _largest(
-            MIN_CONTEXT, size, lambda n_ctx: cache_fits(model, budget._replace(n_ctx=n_ctx), beside.shares_room)
+            MIN_CONTEXT, size, lambda n_ctx: cache_fits(model, budget._replace(n_ctx=n_ctx), beside.has_second_cache)
         )
         if fitted < size:
             size, where = fitted, "device memory"

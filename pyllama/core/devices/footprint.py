@@ -64,7 +64,7 @@ class Footprint:
             self.output_scratch = _scratch(Graph([model.architecture.head(g, g.weights, x)]))
             n_vocab = model.hparams.n_vocab  # the store, and half as much for choosing its rows' candidates
             self.output_scratch += 6 * n_vocab * store_rows(n_vocab, max(budget.n_seq_max, 1), self._n_ubatch)
-        if budget.predicts:
+        if budget.has_mtp_layer:
             last = f"blk.{model.hparams.n_layer - 1}."
             layer = sum(size for name, size in self.weights.items() if name.startswith(last))
             own = sum(map(weight_bytes, model.unread.values()))

@@ -26,7 +26,7 @@ class ContextBudget(NamedTuple):
     cache_types: CacheTypes = CacheTypes()
     swa_full: bool = False
     offload_kqv: bool = True
-    predicts: bool = False  # its MTP layer will be loaded too
+    has_mtp_layer: bool = False  # its MTP layer will be loaded too
     reserved: int = 0  # bytes of the first device, for its projector
 
 

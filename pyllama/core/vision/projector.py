@@ -21,7 +21,7 @@ from pyllama.ggml.types import Array, Floats, Shape
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-LONGEST_SIDE = 8192  # pixels; no file's keys may ask for an image to be scaled beyond this
+MAX_SCALED_SIDE = 8192  # pixels; no file's keys may ask for an image to be scaled beyond this
 MAX_TILES = 64  # of one image
 _HF_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu": "gelu", "silu": "silu", "quick_gelu": None}
 _HF_TOWER = re.compile(r"^(vision_tower\.)+(vision_model\.)?")
@@ -63,8 +63,8 @@ def third(rows: Floats, which: int) -> Floats:
 
 def side_of(metadata: Metadata, key: str, default: int | None = None) -> int:
     """A key that counts pixels."""
-    if (side := metadata.count(key, default)) > LONGEST_SIDE:
-        raise ModelFileError(f"the key {key} is {side}, but can be at most {LONGEST_SIDE}")
+    if (side := metadata.count(key, default)) > MAX_SCALED_SIDE:
+        raise ModelFileError(f"the key {key} is {side}, but can be at most {MAX_SCALED_SIDE}")
     return side
 
 

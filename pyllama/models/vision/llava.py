@@ -17,7 +17,7 @@ from pyllama.core.layers.classic import section
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import LONGEST_SIDE, MAX_TILES, HfConfigs, TokenLimits
+from pyllama.core.vision.projector import MAX_SCALED_SIDE, MAX_TILES, HfConfigs, TokenLimits
 from pyllama.core.vision.scaling import padded, pixels_of, scaled, tiles_of, with_row_ends
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -82,7 +82,7 @@ class Llava(ClipProjector):
         self.n_out = shapes.get("mm.3.weight" if self.has_norms else "mm.2.weight", (self.n_out,))[0]  # not the key's
         sides = metadata.numbers(_CANVASES, np.array([], int)).tolist()
         self.canvases: list[Size] = list(zip(sides[::2], sides[1::2], strict=False))
-        fit = all(type(side) is int and 0 < side <= LONGEST_SIDE and side % self.image_size == 0 for side in sides)
+        fit = all(type(side) is int and 0 < side <= MAX_SCALED_SIDE and side % self.image_size == 0 for side in sides)
         if not fit or len(sides) % 2 or any(w * h > MAX_TILES * self.image_size**2 for w, h in self.canvases):
             raise ModelFileError(f"the key {_CANVASES} must have widths and heights of 1 to {MAX_TILES} whole tiles")
         joining = metadata.string("clip.vision.mm_patch_merge_type", "spatial_unpad" if _NEWLINE in shapes else "flat")

@@ -4,14 +4,14 @@ import { hold } from "./image_store.js";
 import { byId } from "./dom.js";
 import { newId } from "./storage.js";
 
-const LONGEST_SIDE = 2048; // pixels; each request carries all of a chat's images
+const MAX_SCALED_SIDE = 2048; // pixels; each request carries all of a chat's images
 const LONGEST_PNG = 500_000; // characters of its URL
 const JPEG_QUALITY = 0.85;
 
 /** Upright, on white and without metadata, in a format that the server reads. It throws if the browser cannot. */
 export async function imageFrom(file) {
   const bitmap = await createImageBitmap(file);
-  const scale = Math.min(1, LONGEST_SIDE / Math.max(bitmap.width, bitmap.height));
+  const scale = Math.min(1, MAX_SCALED_SIDE / Math.max(bitmap.width, bitmap.height));
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.max(1, Math.round(side * scale)));
   const canvas = Object.assign(document.createElement("canvas"), { width, height });
   const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });

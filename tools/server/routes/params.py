@@ -25,8 +25,8 @@ def lora_scales(service: Service, adapters: Adapters) -> list[Json]:
 
 def speculation_types(service: Service) -> list[str]:
     chosen = service.engine.speculation
-    kinds = {"draft-simple": chosen.draft, "draft-mtp": chosen.prediction, "ngram-simple": chosen.lookup}
-    return [name for name, source in kinds.items() if source is not None and chosen.most]
+    kinds = {"draft-simple": chosen.draft, "draft-mtp": chosen.mtp_layer, "ngram-simple": chosen.lookup}
+    return [name for name, source in kinds.items() if source is not None and chosen.n_max]
 
 
 def _params(service: Service, params: GenerationParams) -> Json:

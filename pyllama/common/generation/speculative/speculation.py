@@ -8,7 +8,7 @@ import operator
 import time
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.prompt import as_tokens
@@ -36,17 +36,17 @@ Drafts = dict[int, list[DraftToken]]  # by sequence
 
 @dataclass(frozen=True)
 class Speculation:
-    """The options of speculative decoding. Tokens that a grammar forces are always drafted, unless `most` is 0."""
+    """The options of speculative decoding. Tokens that a grammar forces are always drafted, unless `n_max` is 0."""
 
-    most: int = 16  # for one job in one batch
+    n_max: int = 16  # for one job in one batch
     lookup: Lookup | None = None
-    draft: Any = None  # a small model's, with as many sequences, and used for nothing else
-    prediction: Model | None = None  # from `mtp_layer`, in place of `draft`
+    draft: Context | None = None  # a small model's, with as many sequences, and used for nothing else
+    mtp_layer: Model | None = None  # from `open_mtp_layer`, in place of `draft`
 
     def __post_init__(self) -> None:
-        if not isinstance(self.most, int) or self.most < 0:
-            raise ArgumentError(f"the most tokens to draft must be 0 or more, not {self.most!r:.40}")
-        if self.draft and self.prediction:
+        if not isinstance(self.n_max, int) or self.n_max < 0:
+            raise ArgumentError(f"the most tokens to draft must be 0 or more, not {self.n_max!r:.40}")
+        if self.draft and self.mtp_layer:
             raise ArgumentError("draft tokens can come from a draft model or from an MTP layer, but not from both")
 
 
@@ -65,17 +65,17 @@ class Speculator:
             from pyllama.common.generation.speculative.draft_model import DraftModel
 
             self._drafter = DraftModel(options.draft, context.model.vocab, slots)
-        elif options.prediction and options.most:
+        elif options.mtp_layer and options.n_max:
             from pyllama.common.generation.speculative.mtp_drafter import MtpDrafter
 
-            self._drafter = self._mtp_drafter = MtpDrafter(options.prediction, context, slots)
+            self._drafter = self._mtp_drafter = MtpDrafter(options.mtp_layer, context, slots)
         context.gives_states = self._mtp_drafter is not None
 
     def drafts(self, jobs: dict[int, Job], budget: int) -> dict[int, list[int]]:
         """Draft for jobs, by sequence, that have one token each to read. The batch takes `budget` more tokens."""
         if self._grammar_credit < 0:
             self._grammar_credit += _GRAMMAR_SHARE * (self.costs.of(len(jobs)) or 0.0)
-        limits = {sequence: min(self._options.most, job.max_draft_tokens()) for sequence, job in jobs.items()}
+        limits = {sequence: min(self._options.n_max, job.max_draft_tokens()) for sequence, job in jobs.items()}
         self._proposed = proposed = {at: self._cheap_draft(jobs[at], n) for at, n in limits.items() if n > 0}
         spent, on_trial = 0.0, [at for at in proposed if self._mtp_drafter and jobs[at].reply.drafted < _TRIAL_TOKENS]
         if self._drafter and budget > 0:
@@ -157,14 +157,14 @@ class Speculator:
         if self._mtp_drafter:  # it reads a token at each position, and an image has none
             pending = [at for at in pending if not jobs[at].has_media]
         pending = pending[:budget]  # a token that the batch cannot verify would cost its pass and teach nothing
-        rounds = min(self._options.most, budget // max(len(pending), 1))
+        rounds = min(self._options.n_max, budget // max(len(pending), 1))
         proposed |= {sequence: [] for sequence in pending}
         if not pending or not self._more_pays(pending, len(jobs), rounds, spent):
             self._acceptance.fade(_ANY_DRAFT)
             self._draft_costs.age()
             if not (pending := [at for at in pending if at in on_trial]):
                 return spent
-        texts = drafter.catch_up({sequence: jobs[sequence].text() for sequence in pending}, self._options.most)
+        texts = drafter.catch_up({sequence: jobs[sequence].text() for sequence in pending}, self._options.n_max)
         for depth in range(1, rounds + 1):
             started, reused = time.perf_counter(), drafter.programs_reused
             tokens = dict(drafter.draft(texts)) if texts else {}

@@ -1,1 +1,0 @@
-from pyllama.runtime.constants import *  # noqa: F403

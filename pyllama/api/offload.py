@@ -1,1 +1,0 @@
-from pyllama.runtime.offload import budget_of as budget_of
