@@ -301,6 +301,7 @@ from pyllama.errors import (
     ComputeError,
     ContextFullError,
     DownloadError,
+    FieldError,
     GrammarError,
     HandleError,
     LlamaError,

@@ -82,7 +82,7 @@ def test_a_long_chat_keeps_few_snapshots(opened):
         prompt += ask(loop, prompt).tokens
     own = core_context(ctx).cache
     assert len(own.snapshots.of(0)) == MAX_LASTING + 1
-    assert max(snapshot.slot for snapshot in own.snapshots.of(0).values()) <= MAX_LASTING + 5
+    assert max(snapshot.state_id for snapshot in own.snapshots.of(0).values()) <= MAX_LASTING + 5
     assert ask(loop, prompt[:-6]).cached_tokens == len(prompt) - 7
 
 
