@@ -87,7 +87,7 @@ def hidden_states(ctx: llama_context | Context, tokens: Sequence[int], layers: S
 
 def truncated(context: Context, tokens: list[int]) -> list[int]:
     """The input cut to what the context holds, as sentence-transformers cuts it: a closing special token stays."""
-    vocab, length = context.model.vocab, context.room
+    vocab, length = context.model.vocab, context.max_seq_len
     if len(tokens) <= length:
         return tokens
     closing = tokens[-1:] if tokens[-1] in (vocab.eos, vocab.roles.tokens["sep"]) else []
@@ -114,7 +114,7 @@ def checked_input(context: Context, tokens: Sequence[int], name: str) -> list[in
         raise ArgumentError(f"{name} must be a list of tokens, but is {tokens!r:.60}")
     if len(tokens) == 0:
         raise ArgumentError(f"{name} is empty")
-    context.require_room(len(tokens), name)
+    context.require_fit(len(tokens), name)
     try:
         return [int(context.model.vocab.checked(token)) for token in tokens]
     except ArgumentError as error:

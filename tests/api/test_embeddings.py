@@ -131,7 +131,7 @@ def test_a_model_without_a_classifier_cannot_rank(tiny_model):
 
 
 def test_a_plain_decoder_describes_itself(tiny_model):
-    traits = {"has_decoder": True, "n_cls_out": 1, "decoder_start_token": -1, "n_swa": 0, "n_embd_inp": 64}
-    traits |= dict.fromkeys(("has_encoder", "is_recurrent", "is_hybrid", "is_diffusion"), False)
-    assert {name: getattr(api, f"llama_model_{name}")(tiny_model) for name in traits} == traits
+    expected = {"has_decoder": True, "n_cls_out": 1, "decoder_start_token": -1, "n_swa": 0, "n_embd_inp": 64}
+    expected |= dict.fromkeys(("has_encoder", "is_recurrent", "is_hybrid", "is_diffusion"), False)
+    assert {name: getattr(api, f"llama_model_{name}")(tiny_model) for name in expected} == expected
     assert api.llama_model_cls_label(tiny_model, 0) is None

@@ -54,7 +54,7 @@ def test_the_default_takes_most_of_three_quarters_of_memory(path, machine, caplo
 def test_a_size_that_is_named_or_that_fits_is_kept(path, machine, caplog):
     machine(GIB)
     assert size_of(path, n_ctx=200_000) == Llama(path, n_ctx=200_000).n_ctx() == 200_000
-    assert served("-m", path, "-c", 200_000).context.room == 200_000
+    assert served("-m", path, "-c", 200_000).context.max_seq_len == 200_000
     machine(128 * GIB)
     assert size_of(path) == TRAINED
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
@@ -62,7 +62,11 @@ def test_a_size_that_is_named_or_that_fits_is_kept(path, machine, caplog):
 
 def test_every_way_in_is_fitted(path, machine):
     machine(4 * GIB)
-    sizes = [Llama(path, n_ctx=0).n_ctx(), served("-m", path).context.room, served("-m", path, "-c", 0).context.room]
+    sizes = [
+        Llama(path, n_ctx=0).n_ctx(),
+        served("-m", path).context.max_seq_len,
+        served("-m", path, "-c", 0).context.max_seq_len,
+    ]
     for name, *words in (("llama-cli", *RAW), ("llama-cli", "-c", 0, *RAW)):
         done = commands.run_here(name, "-m", path, "-p", "a", *words)
         sizes.append(int(re.search(rb"the context holds (\d+) tokens", done.stderr)[1]))
@@ -103,7 +107,7 @@ def test_a_draft_model_and_kept_logits_share_the_room(path, tmp_path, machine):
         tmp_path, sizes={"head_dim": 1024, "num_key_value_heads": 4, "max_position_embeddings": TRAINED}
     )
     for one in (Llama(path, n_ctx=0, draft_model=draft).engine, served("-m", path, "-md", draft).engine):
-        cells = one.max_seq_len + 2 * one.speculation.draft.room
+        cells = one.max_seq_len + 2 * one.speculation.draft.max_seq_len
         assert 2.4 * GIB < cells * CELL_BYTES < 3 * GIB
     assert Llama(path, n_ctx=0, logits_all=True).n_ctx() * (CELL_BYTES + 4 * tiny.N_VOCAB) < 3 * GIB
 

@@ -86,8 +86,8 @@ def test_the_flags_choose_the_projector(files, folder):
         ("-m", files[0], "--mmproj", folder): own,
     }.items():
         assert vision_flags.projector_path(parsed(*words)) == expected
-    assert vision_flags.projector_room(parsed("-mm", files[1])) > files[1].stat().st_size
-    assert vision_flags.projector_room(parsed("-mm", files[1], "--no-mmproj-offload")) == 0
+    assert vision_flags.projector_bytes(parsed("-mm", files[1])) > files[1].stat().st_size
+    assert vision_flags.projector_bytes(parsed("-mm", files[1], "--no-mmproj-offload")) == 0
 
 
 def test_the_limits_reach_the_projector(files):

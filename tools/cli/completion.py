@@ -81,8 +81,8 @@ def complete(session: Session, text: str, images: Sequence[Parts]) -> None:
                 return
             longer = _fitted(session, [*tokens, *more], len(more))
             if more and len(longer) > session.engine.max_seq_len:
-                room = session.engine.max_seq_len
-                note(f"error: that makes {len(longer)} tokens, but the context holds {room}. Write less.")
+                max_seq_len = session.engine.max_seq_len
+                note(f"error: that makes {len(longer)} tokens, but the context holds {max_seq_len}. Write less.")
                 continue
             tokens = longer
         job = session.reply(tokens or [vocab.bos] * (vocab.bos >= 0), echo)

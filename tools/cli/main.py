@@ -26,7 +26,7 @@ from ..flags.sampling import sampling_options
 from ..flags.source import model_path
 from ..flags.speculation import has_draft_model, speculation
 from ..flags.text import argument_text, given_text, without_final_line_end
-from ..flags.vision import load_projector, projector_room
+from ..flags.vision import load_projector, projector_bytes
 from .completion import complete
 from .flags import CHAT_ONLY, make_parser
 from .line_input import LineInput
@@ -107,7 +107,7 @@ def _images(args: argparse.Namespace) -> list[str]:
     return given_images(args.image)
 
 
-def _may_see(args: argparse.Namespace) -> bool:
+def _may_get_images(args: argparse.Namespace) -> bool:
     """Without an image, a projector that was not named is loaded only if /image could be typed."""
     may_type = sys.stdin is not None and sys.stdin.isatty() and args.conversation is not False
     return bool(args.image or args.mmproj or may_type)
@@ -140,12 +140,12 @@ def _run(args: argparse.Namespace) -> None:
     text = given_text(args.prompt, args.file, ("-p", "-f"), args.escape)
     system = given_text(args.system_prompt, args.system_prompt_file, ("-sys", "-sysf"), args.escape)
     generation, params = _generation_params(args), context_params(args, args.ctx_size or 0)
-    images, may_see = _images(args), _may_see(args)
-    model = load_model(args, model_path(args), params, projector_room(args) if may_see else 0)
+    images, may_get_images = _images(args), _may_get_images(args)
+    model = load_model(args, model_path(args), params, projector_bytes(args) if may_get_images else 0)
     fit_context(args, model, params, shared=has_draft_model(args))
     chatting = _is_chat(args, model)
     text, keyboard = _input(args, text, chatting)
-    vision = load_projector(args, model) if may_see else None
+    vision = load_projector(args, model) if may_get_images else None
     if images and not vision:
         raise ArgumentError("--image needs a vision projector, and this model has none: name its file with --mmproj")
     context = open_context(model, params)

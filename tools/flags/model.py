@@ -95,10 +95,10 @@ def input_files(args: argparse.Namespace, path: Path | None) -> dict[Path, str]:
     return dict.fromkeys(files, "the model") | ({Path(args.file): "the text"} if args.file else {})
 
 
-def expected_use(args: argparse.Namespace, params: llama_context_params) -> ContextBudget:
+def context_budget(args: argparse.Namespace, params: llama_context_params) -> ContextBudget:
     """A context whose size was left open is fitted once the model is loaded."""
-    use = budget_of(params)._replace(has_mtp_layer="draft-mtp" in (getattr(args, "spec_type", None) or ()))
-    return use._replace(n_ctx=None) if args.ctx_size is None and not params.n_ctx else use
+    budget = budget_of(params)._replace(has_mtp_layer="draft-mtp" in (getattr(args, "spec_type", None) or ()))
+    return budget._replace(n_ctx=None) if args.ctx_size is None and not params.n_ctx else budget
 
 
 def load_model(args: argparse.Namespace, path: Path, context: llama_context_params, reserved: int = 0) -> Model:
@@ -111,7 +111,7 @@ def load_model(args: argparse.Namespace, path: Path, context: llama_context_para
         kv_overrides=kv_overrides(given_overrides(args)),
         **placement_fields(args),
     )
-    model = open_model(path, params, expected_use(args, context)._replace(reserved=reserved))
+    model = open_model(path, params, context_budget(args, context)._replace(reserved=reserved))
     if log.isEnabledFor(logging.INFO):  # which starts every driver
         log.info("%s: %s\n%s", path, describe(model), llama_print_system_info())
     return model
@@ -128,7 +128,7 @@ def fit_context(args: argparse.Namespace, model: Model, params: llama_context_pa
         files.append(draft_file(args, model))
     restored = file_bytes([getattr(args, "prompt_cache", None)])
     beside = Neighbours(file_bytes(files), has_second_cache=shared, restored_bytes=restored)
-    params.n_ctx = default_n_ctx(model, expected_use(args, params), beside)
+    params.n_ctx = default_n_ctx(model, context_budget(args, params), beside)
 
 
 def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params:

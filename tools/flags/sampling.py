@@ -17,12 +17,12 @@ from .text import argument_text
 log = logging.getLogger(__name__)
 
 _NUMBERS = {
-    "temp": ("--temp --temperature", "0 always takes the likeliest token"),
+    "temp": ("--temp --temperature", "0 always takes the most likely token"),
     "top_k": ("--top-k", "0 is off"),
     "top_p": ("--top-p", "1 is off"),
     "min_p": ("--min-p", "0 is off"),
     "top_n_sigma": ("--top-nsigma --top-n-sigma", "standard deviations that a logit may be below the best; -1 is off"),
-    "xtc_probability": ("--xtc-probability", "how often the likeliest tokens are dropped; 0 is off"),
+    "xtc_probability": ("--xtc-probability", "how often the top tokens are dropped; 0 is off"),
     "xtc_threshold": ("--xtc-threshold", "the probability from which they are; above 0.5 is off"),
     "typ_p": ("--typical --typical-p", "1 is off"),
     "penalty_last_n": ("--repeat-last-n", "the tokens that penalties look at; -1 is all"),

@@ -124,7 +124,7 @@ def speculation(args: argparse.Namespace, model: Model, params: llama_context_pa
         return Speculation(args.max_drafted, lookup, mtp_layer=open_mtp_layer(model, options, path))
     if not path:
         return Speculation(args.max_drafted, lookup)
-    use = budget_of(draft_params(params))
-    draft = open_model(path, replace(options, **placement_fields(args, draft=True)), use, model)
-    size = args.ctx_size or draft_n_ctx(draft, use, model, budget_of(params))
+    budget = budget_of(draft_params(params))
+    draft = open_model(path, replace(options, **placement_fields(args, draft=True)), budget, model)
+    size = args.ctx_size or draft_n_ctx(draft, budget, model, budget_of(params))
     return Speculation(args.max_drafted, lookup, open_context(draft, draft_params(replace(params, n_ctx=size))))

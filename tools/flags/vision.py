@@ -73,7 +73,7 @@ def projector_path(args: argparse.Namespace) -> Path | None:
     return path
 
 
-def projector_room(args: argparse.Namespace) -> int:
+def projector_bytes(args: argparse.Namespace) -> int:
     """The bytes to keep free on the model's first device: the weights, and half as much again for a tile's program."""
     path = projector_path(args)
     return path.stat().st_size * 3 // 2 if path and args.mmproj_offload and path.is_file() else 0

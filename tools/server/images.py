@@ -92,8 +92,8 @@ class ImageGate:
 class RequestImages(Sight):
     """For one request. With `as_markers`, an image is checked, and is then one marker in the prompt's text."""
 
-    def __init__(self, gate: ImageGate, client: str, room: int, as_markers: bool = False) -> None:
-        super().__init__(gate.cache.vision, room, cache=gate.cache)
+    def __init__(self, gate: ImageGate, client: str, max_seq_len: int, as_markers: bool = False) -> None:
+        super().__init__(gate.cache.vision, max_seq_len, cache=gate.cache)
         self._gate, self._client, self._as_markers = gate, client, as_markers
         self._pixels = self._nbytes = 0
 

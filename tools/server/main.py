@@ -30,7 +30,7 @@ from ..flags.sampling import sampling_options
 from ..flags.source import model_path
 from ..flags.speculation import has_draft_model, speculation
 from ..flags.text import argument_text
-from ..flags.vision import load_projector, projector_room
+from ..flags.vision import load_projector, projector_bytes
 from .app import make_app
 from .endpoint import ServerState
 from .flags import DEFAULT_SLOTS, check_variables, make_parser, unused_variables
@@ -106,7 +106,7 @@ def _load(args: argparse.Namespace) -> Service:
     params = replace(context_params(args, args.ctx_size or 0), n_seq_max=_slot_count(args))
     params.pooling_type = Pooling.RANK if args.rerank else POOLINGS.get(args.pooling, params.pooling_type)
     path = model_path(args)
-    model = load_model(args, path, params, projector_room(args))
+    model = load_model(args, path, params, projector_bytes(args))
     fit_context(args, model, params, shared=has_draft_model(args) or args.embedding or args.rerank)
     vision = load_projector(args, model)
     settings, context = _settings(args, path, model), open_context(model, params)
@@ -119,7 +119,7 @@ def _load(args: argparse.Namespace) -> Service:
 
 def _warm_up(service: Service) -> None:
     """Compile the usual kernels, and build the tables whose making would hold the GIL, and so stall every request."""
-    engine, tokens = service.engine, [0] * min(3, service.context.room)
+    engine, tokens = service.engine, [0] * min(3, service.context.max_seq_len)
     service.vocab.tokenize("a zqxj", False, False)
     if service.model.architecture.generates:
         GrammarSampler(service.vocab, Constraint.regex("a")).allows(0)

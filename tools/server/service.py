@@ -80,7 +80,9 @@ class Service:
         """For the images of one request, which `field` holds. None if the model does not see."""
         try:
             yield (
-                RequestImages(self.image_gate, self.client, self.context.room, as_markers) if self.image_gate else None
+                RequestImages(self.image_gate, self.client, self.context.max_seq_len, as_markers)
+                if self.image_gate
+                else None
             )
         except ContextFullError as error:
             raise self._too_long(field, str(error)) from None
@@ -154,7 +156,7 @@ class Service:
         if not 1 <= total <= MAX_JOBS:
             raise invalid(field, f"a request is for 1 to {MAX_JOBS} replies, not {total}")
         for prompt in prompts:
-            self.require_room(prompt, field)
+            self.require_fit(prompt, field)
         _require_at_most(_MAX_PROMPT_TOKENS, sum(map(len, prompts)) * count, "prompt tokens", field)
         _require_at_most(_MAX_BIASES, len(sampling.logit_bias) * total, "biases", "logit_bias")
         most = self._max_tokens(prompts, params, count, logprobs_field)
@@ -164,7 +166,7 @@ class Service:
             seeded = sampling if is_same else replace(sampling, seed=(sampling.seed + choice) % RANDOM_SEED)
             if (keep := params.keep) is not None:
                 keep = max(
-                    min(len(prompt) if keep < 0 else keep, self.context.room - 2), prompt[:1] == [self.vocab.bos]
+                    min(len(prompt) if keep < 0 else keep, self.context.max_seq_len - 2), prompt[:1] == [self.vocab.bos]
                 )
             rule = new_stop_rule() if new_stop_rule else None
             logprobs = None if params.wrap_sampler else params.logprobs  # that sampler notes them instead
@@ -180,14 +182,16 @@ class Service:
             self.image_gate.admit(jobs, prompts)
         return jobs
 
-    def require_room(self, tokens: Prompt, field: str) -> None:
-        if len(tokens) > (room := self.context.room):
-            counts = f"{len(tokens)} tokens > {room} maximum, the context size"
+    def require_fit(self, tokens: Prompt, field: str) -> None:
+        if len(tokens) > (max_seq_len := self.context.max_seq_len):
+            counts = f"{len(tokens)} tokens > {max_seq_len} maximum, the context size"
             raise self._too_long(field, counts, n_prompt_tokens=len(tokens))
 
     def _too_long(self, field: str, counts: str, **details: int) -> HttpError:
         message = f"{field}: the prompt is too long: {counts}"
-        return HttpError(400, message, field, type="exceed_context_size_error", **details, n_ctx=self.context.room)
+        return HttpError(
+            400, message, field, type="exceed_context_size_error", **details, n_ctx=self.context.max_seq_len
+        )
 
     def _max_tokens(self, prompts: Sequence[Prompt], params: GenerationParams, count: int, field: str) -> int:
         """Of each reply. One that asks for no limit still ends once it has its share of the logprobs."""
@@ -198,7 +202,7 @@ class Service:
         echoed, each = width * sum(map(len, prompts)) * params.prompt_logprobs, width * len(prompts)
         longest = most if most >= 0 else _MAX_LOGPROBS
         if params.keep is None:
-            longest = min(longest, self.context.room + 1 - min(len(self.engine.opening(one)) for one in prompts))
+            longest = min(longest, self.context.max_seq_len + 1 - min(len(self.engine.opening(one)) for one in prompts))
         _require_at_most(
             _MAX_LOGPROBS, echoed + each * (1 if params.max_tokens < 0 else longest), "probabilities", field
         )

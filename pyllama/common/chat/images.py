@@ -72,7 +72,7 @@ class Sight:
     def __init__(
         self, vision: VisionModel, room: int, reads_files: bool = False, cache: ImageCache | None = None
     ) -> None:
-        self.vision, self._room, self._reads_files = vision, room, reads_files
+        self.vision, self._max_seq_len, self._reads_files = vision, room, reads_files
         self._cache = cache or ImageCache(vision)
 
     def parts(self, source: ImageSource) -> Parts:
@@ -86,9 +86,9 @@ class Sight:
         images: list[Parts] = []
         count = 0
         for source in sources:
-            if count > self._room:
+            if count > self._max_seq_len:
                 raise ContextFullError(
-                    f"{len(sources)} images take more than {count} tokens, but the context holds {self._room}"
+                    f"{len(sources)} images take more than {count} tokens, but the context holds {self._max_seq_len}"
                 )
             images.append(self.parts(source))
             count += sum(part.n_tokens for part in images[-1] if not isinstance(part, str))

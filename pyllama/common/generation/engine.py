@@ -39,7 +39,7 @@ class Engine:
         vision: "VisionModel | None" = None,
     ) -> None:
         self.context = context
-        self.vocab, self.max_seq_len = self.context.model.vocab, self.context.room
+        self.vocab, self.max_seq_len = self.context.model.vocab, self.context.max_seq_len
         self.epoch = 0  # jobs of an earlier one are cancelled
         self.slots = Slots(context)
         self.scheduler = Scheduler(self.context, self.slots, is_continuous)
@@ -79,7 +79,7 @@ class Engine:
         if len(prompt) == 0:
             lack = ", and this model has no BOS token to start from" if self.vocab.bos < 0 else ""
             raise ArgumentError(f"the prompt is empty{lack}")
-        self.context.require_room(len(prompt), "the prompt")
+        self.context.require_fit(len(prompt), "the prompt")
         tokens = as_tokens(prompt)
         if set(map(type, prompt)) != {int} or min(tokens) < 0 or max(tokens) >= len(self.vocab.texts):
             for token in text_only(prompt):

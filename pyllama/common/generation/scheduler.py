@@ -148,14 +148,14 @@ class Scheduler:
         budget = self._context.options.n_ubatch
         if len(ready) > 1:
             self._favours_oldest = not self._favours_oldest
-            longest = 2 if self._favours_oldest else self._context.room  # prompts that tie stay in order of age
+            longest = 2 if self._favours_oldest else self._context.max_seq_len  # prompts that tie stay in order of age
             ready.sort(key=lambda pair: min(len(pair[0].tokens) - len(pair[1].tokens), longest))
-            if replying := sum(bool(job.reply.tokens) for job, _ in ready):
-                budget = min(budget, max(_BATCH_BESIDE_REPLIES, 2 * replying))
+            if n_decoding := sum(bool(job.reply.tokens) for job, _ in ready):
+                budget = min(budget, max(_BATCH_BESIDE_REPLIES, 2 * n_decoding))
         for job, slot in ready:
             if len(slot.tokens) > job.next_position:  # an interrupt came between decoding and sampling
                 self._slots.truncate(slot, job.next_position)
-            if len(job.tokens) > self._context.room:
+            if len(job.tokens) > self._context.max_seq_len:
                 self._shift_context(job, slot)
             start = len(slot.tokens)
             stop = min(len(job.tokens), start + budget)
@@ -171,7 +171,7 @@ class Scheduler:
     def _shift_context(self, job: Job, slot: Slot) -> None:
         """The context shift: drop the older half of what follows the tokens to keep."""
         keep = cut_before(job.tokens, job.params.keep or 0)
-        count = cut_after(job.tokens, keep + (self._context.room - keep) // 2) - keep
+        count = cut_after(job.tokens, keep + (self._context.max_seq_len - keep) // 2) - keep
         if len(slot.tokens) > keep:
             self._slots.k_shift(slot, keep, count)
         job.drop(keep, count)

@@ -15,7 +15,7 @@ _SIDE_WORD = re.compile(
     r"(?:^|[-._/])(?:(?<!no[-_])mtp|dflash\d*|dspark|eagle-?3|draft(?:er)?|speculative|mmproj|vocoder|tokenizer)[-._/]",
     re.IGNORECASE,
 )
-_PREDICTION_LAYER = re.compile(r"(?:.*[-._])?mtp-(?!.*-\d{5}-of-\d{5}\.).*\.gguf")
+_MTP_LAYER = re.compile(r"(?:.*[-._])?mtp-(?!.*-\d{5}-of-\d{5}\.).*\.gguf")
 _PROJECTOR = re.compile(r".*mmproj.*\.gguf")
 
 
@@ -69,7 +69,7 @@ def _choose_beside(files: Sequence[str], kind: re.Pattern[str], model: str | Non
 
 
 def choose_mtp_layer(files: Sequence[str], model: str | None, quant: str | None = None) -> str | None:
-    return _choose_beside(files, _PREDICTION_LAYER, model, quant)
+    return _choose_beside(files, _MTP_LAYER, model, quant)
 
 
 def choose_projector(files: Sequence[str], model: str) -> str | None:

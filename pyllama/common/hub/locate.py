@@ -126,7 +126,7 @@ def local_model(path: StrPath) -> Path:
     return converted
 
 
-def _sees(folder: Path) -> bool:
+def _has_vision(folder: Path) -> bool:
     try:
         return b'"vision_config"' in (folder / "config.json").read_bytes()
     except OSError:
@@ -139,7 +139,7 @@ def _projector_conversion(key: object, name: str) -> Path:
 
 def local_projector(folder: StrPath) -> Path | None:
     """The projector of a Hugging Face folder, converted as its model is. None for a file, or a text-only model."""
-    if not _sees(folder := Path(folder).resolve()):
+    if not _has_vision(folder := Path(folder).resolve()):
         return None
     state, name = _folder_state(folder)
     if conversions.is_current(target := _projector_conversion(state, name)):
@@ -200,7 +200,7 @@ def _convert_repository(repository: "Repository", files: list[str], recipe: Reci
     target, chosen = _conversion(name, short_name, recipe, _is_encoder(folder))
     path = _from_checkpoint(repository, folder, target, lambda path: _convert_model(folder, path, chosen, short_name))
     repository.preferred = folder.name
-    if _sees(folder):
+    if _has_vision(folder):
         with suppress(OSError):
             _projector_mark(name).touch()
     return path
@@ -219,11 +219,11 @@ def _convert_again(name: str, quant: str | None, options: HubOptions, old: Path)
     return path
 
 
-def _lacks(repository: "Repository", files: list[str], wanted: str) -> DownloadError:
+def _lacks(repository: "Repository", files: list[str], missing: str) -> DownloadError:
     present = [file for file in files if file.endswith(".gguf") and shard_names(file)[0] == file]
     where = "in the cache" if repository.offline else "on the hub"
     return DownloadError(
-        f"{repository.name} has no {wanted} {where}; its GGUF files are: {', '.join(present) or 'none'}"
+        f"{repository.name} has no {missing} {where}; its GGUF files are: {', '.join(present) or 'none'}"
     )
 
 
@@ -260,7 +260,7 @@ def _convert_hub_projector(repository: "Repository", files: list[str]) -> Path |
     from pyllama.convert.hf.checkpoint_files import CONFIG, has_checkpoint
 
     name, commit = repository.name, repository.preferred
-    if not has_checkpoint(files) or not _sees(repository.download(CONFIG).parent):
+    if not has_checkpoint(files) or not _has_vision(repository.download(CONFIG).parent):
         return None
     try:
         folder = repository.download_checkpoint(files, _require_projector)

@@ -63,7 +63,7 @@ class Context:
         self._architecture = model.architecture
         self.lock = ContextLock()
         longest = min(model.architecture.n_positions, model.architecture.max_seq_length)
-        self.room = min(options.n_ctx, longest)  # for one sequence
+        self.max_seq_len = min(options.n_ctx, longest)  # for one sequence
         self.causal, self.gives_embeddings = model.architecture.causal, False
         self.gives_states = False  # beside the logits, in `outputs.states`
         self.should_abort: Callable[[], bool] | None = None
@@ -101,10 +101,12 @@ class Context:
         """A context of the same sizes and threads, for batches of any size. Hold this one's lock for each use."""
         return Context(model, replace(self.options, n_batch=2**30, pooling=Pooling.NONE), self.backends)
 
-    def require_room(self, count: int, name: str) -> None:
-        if count > self.room:
-            is_model = self.room < self.options.n_ctx
-            limit = f"the model has {self.room} positions" if is_model else f"the context holds {self.room}"
+    def require_fit(self, count: int, name: str) -> None:
+        if count > self.max_seq_len:
+            is_model = self.max_seq_len < self.options.n_ctx
+            limit = (
+                f"the model has {self.max_seq_len} positions" if is_model else f"the context holds {self.max_seq_len}"
+            )
             raise ContextFullError(f"{name} has {count} tokens, but {limit}")
 
     def forget_programs(self) -> None:

@@ -41,8 +41,8 @@ def read_inputs(context: Context, state: UnpackedState, sequence: int | None) ->
             inputs |= {count(member, 2**31 if sequence is None else 0): states for member in readers}
         has_cells = {entry["id"] for entry in state.header["sequences"] if entry["cells"]}
         require(has_cells <= inputs.keys(), "a sequence has cells, but no input")
-    if (longest := max(map(len, inputs.values()), default=0)) > context.room:
-        raise ContextFullError(f"{state.name} has an input of {longest} tokens, but n_ctx is {context.room}")
+    if (longest := max(map(len, inputs.values()), default=0)) > context.max_seq_len:
+        raise ContextFullError(f"{state.name} has an input of {longest} tokens, but n_ctx is {context.max_seq_len}")
     if (last := max(inputs, default=0)) >= context.options.n_seq_max:
         raise StateError(f"{state.name} has sequence {last}, but n_seq_max is {context.options.n_seq_max}")
     return inputs if sequence is None or not inputs else {sequence: inputs[0]}

@@ -3,8 +3,8 @@
 import { spans } from "./spans.js";
 import { node } from "./tree.js";
 
-const MOST_DEPTH = 12; // of lists and quotes; deeper marks are text
-const MOST_COLUMNS = 64;
+const MAX_DEPTH = 12; // of lists and quotes; deeper marks are text
+const MAX_COLUMNS = 64;
 
 // These match a line without its indentation.
 const FENCE = /^(?:(`{3,})([^`]*)|(~{3,})(?!~)(.*))$/s;
@@ -41,7 +41,7 @@ function cellsOf(line) {
   const cells = line.trim().split(/(?<!\\)\|/);
   if (!cells[0]) cells.shift();
   if (!cells.at(-1)) cells.pop();
-  if (cells.length > MOST_COLUMNS) cells.push(cells.splice(MOST_COLUMNS - 1).join("|"));
+  if (cells.length > MAX_COLUMNS) cells.push(cells.splice(MAX_COLUMNS - 1).join("|"));
   return cells.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 
@@ -90,7 +90,7 @@ class Blocks {
     const blocks = [];
     for (this.takeWhile(isBlank); this.at < this.lines.length; this.takeWhile(isBlank)) {
       const text = this.line.trim();
-      const container = () => (this.depth < MOST_DEPTH ? (this.quote(text) ?? this.list(text)) : null);
+      const container = () => (this.depth < MAX_DEPTH ? (this.quote(text) ?? this.list(text)) : null);
       const leaf = () => this.indentedCode() ?? this.heading(text) ?? this.table() ?? this.paragraph();
       blocks.push(this.fencedCode(text) ?? this.rule(text) ?? container() ?? leaf());
     }

@@ -2,7 +2,7 @@
 
 import { node } from "./tree.js";
 
-const MOST_OPEN = 16; // marks that wait for their partners; further ones are text
+const MAX_OPEN = 16; // marks that wait for their partners; further ones are text
 const PROTOCOLS = ["http:", "https:", "mailto:"];
 
 const MARK = /\\[!-/:-@[-`{-~]|`+|\*+|_+|~+|!?\[|\]|<(?:https?|mailto):[^\s<>]+>|\bhttps?:\/\//g;
@@ -79,7 +79,7 @@ class Spans {
   }
 
   begin(opener, text) {
-    if (this.open.length < MOST_OPEN) this.open.push({ ...opener, index: this.nodes.length });
+    if (this.open.length < MAX_OPEN) this.open.push({ ...opener, index: this.nodes.length });
     this.nodes.push(text);
   }
 

@@ -48,10 +48,10 @@ class _Choice:
         job, joined = self._job, None
         if job.params.logprobs is not None:
             # Scorers drop an echo's last entry as the generated token, so that is there even if it ends the text.
-            ending = [job.reply.eog_logprobs] if is_last and self._echo and job.reply.eog_logprobs else []
+            eog = [job.reply.eog_logprobs] if is_last and self._echo and job.reply.eog_logprobs else []
             columns = [
                 *(self._prompt_columns() if self.owes_prompt else ()),
-                self._format.columns([*logprobs, *ending]),
+                self._format.columns([*logprobs, *eog]),
             ]
             joined = {name: [entry for own in columns for entry in own[name]] for name in columns[0]}
         text, self.owes_prompt = self._text * self.owes_prompt + text, False
@@ -72,7 +72,7 @@ class _Choice:
 def _tokens_and_text(service: Service, prompt: PromptField, suffix: str) -> tuple[list[int], str]:
     vocab = service.vocab
     tokens = tokens_of(vocab, prompt, "prompt", partial(raw_prompt, service.model))
-    service.require_room(tokens, "prompt")
+    service.require_fit(tokens, "prompt")
     text = prompt if isinstance(prompt, str) else vocab.detokenize(tokens, False, True).decode(errors="replace")
     if suffix:
         with field_errors("suffix"):

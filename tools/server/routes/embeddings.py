@@ -47,7 +47,7 @@ class RerankFields(Fields):
 
 
 def _checked(service: Service, tokens: list[int], field: str) -> list[int]:
-    service.require_room(tokens, field)
+    service.require_fit(tokens, field)
     with field_errors(field):
         return checked_input(service.context, tokens, "the input")
 

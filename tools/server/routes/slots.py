@@ -31,7 +31,7 @@ class RestoreFields(FileFields):
 def _described(service: Service, slot: Slot) -> Json:
     """The engine's thread goes on meanwhile, so the slot's job is read once."""
     running = slot.job
-    found = {"id": slot.sequence, "n_ctx": service.context.room, "speculative": bool(speculation_types(service))}
+    found = {"id": slot.sequence, "n_ctx": service.context.max_seq_len, "speculative": bool(speculation_types(service))}
     found |= {"is_processing": running is not None}
     job = running or service.worker.last_jobs.get(slot.sequence)
     if not job or job.params.owner != service.client:

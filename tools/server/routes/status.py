@@ -48,7 +48,7 @@ def _props(service: Service, has_page: bool) -> Json:
         template = service.template if service.model.architecture.generates else ""
     ends = {"bos_token": vocab.bos, "eos_token": vocab.eos}
     return {
-        "default_generation_settings": {"params": default_params(service), "n_ctx": service.context.room},
+        "default_generation_settings": {"params": default_params(service), "n_ctx": service.context.max_seq_len},
         "total_slots": len(service.engine.slots.all),
         "model_alias": service.name,
         "model_path": str(settings.model_path),
@@ -81,11 +81,11 @@ async def change_props(_: Call) -> Outcome:
 
 def _model(service: Service, name: str) -> Json:
     """OpenAI's fields, Anthropic's and llama.cpp's, which do not clash."""
-    model, room = service.model, service.context.room
+    model, max_seq_len = service.model, service.context.max_seq_len
     meta = {
         "vocab_type": VOCAB_TYPES[service.vocab.kind],
         "n_vocab": len(service.vocab),
-        "n_ctx": room,
+        "n_ctx": max_seq_len,
         "n_ctx_train": model.hparams.n_ctx_train,
         "n_embd": model.hparams.n_embd,
         "n_params": model.n_params,
@@ -94,7 +94,13 @@ def _model(service: Service, name: str) -> Json:
     since = datetime.fromtimestamp(service.started, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     return (
         {"id": name, "object": "model", "created": service.started, "owned_by": "pyllama"}
-        | {"type": "model", "display_name": name, "created_at": since, "lifecycle": "active", "max_input_tokens": room}
+        | {
+            "type": "model",
+            "display_name": name,
+            "created_at": since,
+            "lifecycle": "active",
+            "max_input_tokens": max_seq_len,
+        }
         | {"aliases": list(service.settings.names), "tags": [], "meta": meta}
     )
 

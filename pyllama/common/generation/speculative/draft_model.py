@@ -48,7 +48,7 @@ class DraftModel:
         ready: dict[int, list[int]] = {}
         size = self._context.options.n_ubatch
         for sequence, tokens in texts.items():
-            if len(tokens) + n_max > self._context.room:
+            if len(tokens) + n_max > self._context.max_seq_len:
                 continue
             self._align(sequence, tokens)
             self._committed[sequence] = len(tokens)

@@ -69,7 +69,7 @@ class MtpDrafter:
         ready: dict[int, list[int]] = {}
         for sequence, tokens in texts.items():
             history = self._aligned(sequence, tokens[:-1])
-            if history.states[-1] is not self._unknown and len(tokens) + n_max <= self._context.room:
+            if history.states[-1] is not self._unknown and len(tokens) + n_max <= self._context.max_seq_len:
                 if (
                     len(history.states) > n_max + 1
                 ):  # more than a batch leaves; they would distort a round's measured cost

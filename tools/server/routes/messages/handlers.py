@@ -78,10 +78,10 @@ class _Writer(PartWriter):
     def finish(self) -> Json:
         reason, usage = self._reason(), self._usage(len(self.job.reply.tokens))
         usage["output_tokens_details"] = {"thinking_tokens": self.reasoning_tokens}
-        ending = {"stop_reason": reason, "stop_sequence": self.job.reply.stop if reason == "stop_sequence" else None}
-        self.send("message_delta", delta=ending, usage=usage)
+        stop = {"stop_reason": reason, "stop_sequence": self.job.reply.stop if reason == "stop_sequence" else None}
+        self.send("message_delta", delta=stop, usage=usage)
         self.send("message_stop")
-        return self._head | {"content": self._blocks, **ending, "usage": usage}
+        return self._head | {"content": self._blocks, **stop, "usage": usage}
 
     def fail(self, error: HttpError) -> None:
         self.send("error", error=error.body("anthropic")["error"])

@@ -121,8 +121,8 @@ class NativeReply:
         if isinstance(sampler, PostSamplingProbs):
             name, logprobs = "prob", sampler.probs[start:stop]
         else:
-            ending = [reply.eog_logprobs] if reply.eog_logprobs and stop > len(reply.logprobs) else []
-            name, logprobs = "logprob", reply.logprobs[start:stop] + ending
+            eog = [reply.eog_logprobs] if reply.eog_logprobs and stop > len(reply.logprobs) else []
+            name, logprobs = "logprob", reply.logprobs[start:stop] + eog
         return {"completion_probabilities": [self._entry(name, one) for one in logprobs]}
 
     def _entry(self, name: str, logprobs: TokenLogprobs) -> Json:

@@ -139,22 +139,22 @@ class ResponsesFields(GenerationFields):
             kept = [message for at, message in enumerate(messages) if at >= start or message["role"] == "system"]
             return prepared(service, replace(request, messages=kept), tools, "input", "text.format")
 
-        def within(room: int, start: int) -> ChatPrompt | None:
+        def within(limit: int, start: int) -> ChatPrompt | None:
             try:
-                return prompt if len((prompt := starting_at(start)).tokens) <= room else None
+                return prompt if len((prompt := starting_at(start)).tokens) <= limit else None
             except HttpError as error:
                 if "n_ctx" in error.details:  # its images alone are too long
                     return None
                 raise
 
-        room = service.context.room
+        limit = service.context.max_seq_len
         if self.truncation == "disabled":
             return starting_at(0)
-        if whole := within(room, 0):
+        if whole := within(limit, 0):
             return whole
-        room -= min(self.max_output_tokens or room, room // 4)  # for the reply
+        limit -= min(self.max_output_tokens or limit, limit // 4)  # for the reply
         starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
-        first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: bool(within(room, at)))
+        first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: bool(within(limit, at)))
         return starting_at(starts[first])
 
     def echo(self, service: Service) -> Json:
