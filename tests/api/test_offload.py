@@ -212,7 +212,7 @@ def test_adapters_and_importance_sums_lie_with_their_layers(tmp_path, count, run
         ctx = engine.context(model := engine.load(path, **params), **SIZES)
         api.llama_set_adapters_lora(ctx, [api.llama_adapter_lora_init(model, lora)], [0.5])
         api.llama_set_adapter_cvec(ctx, tiny_adapters.directions(1), 64, 1, 1)
-        sums = core_context(ctx).collect_imatrix(bool)
+        sums = core_context(ctx).sum_activations(bool)
         return engine.decode_all(ctx, TOKENS[:9]), {name: taken.sums.tolist() for name, taken in sums.take().items()}
 
     (logits, sums), expected = results(devices=[device], n_gpu_layers=count), results(devices=[])

@@ -49,7 +49,7 @@ def test_logits_are_of_a_usual_size(tmp_path, name):
 def test_tokens_still_go_to_every_expert_after_many_layers(tmp_path):
     model = MODELS["30B-A3B"].tiny()
     ctx = engine.context(loaded(model._replace(config=model.config | {"num_hidden_layers": 24}), tmp_path))
-    sums = core_context(ctx).collect_imatrix(lambda name: name == "blk.23.ffn_down_exps.weight")
+    sums = core_context(ctx).sum_activations(lambda name: name == "blk.23.ffn_down_exps.weight")
     engine.decode_all(ctx, [*range(3, 203)])
     [(_, counts)] = sums.take().values()
     assert counts.sum() == 400

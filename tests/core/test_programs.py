@@ -61,7 +61,7 @@ def test_sums_of_activations_count_each_row_once(tmp_path):
 
     def work():
         ctx = engine.context(model, **SIZES)
-        sums = core_context(ctx).collect_imatrix(bool)
+        sums = core_context(ctx).sum_activations(bool)
         decode_batches(ctx)
         return np.concatenate([part.ravel() for taken in sums.take().values() for part in taken if part is not None])
 

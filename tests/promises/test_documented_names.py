@@ -68,6 +68,7 @@ SHOWN = {
         "require_setting(config, key, value)",
         "standard_keys_from_hf(config)",
     ],
+    "pyllama.core.running.context": ["Context.sum_activations"],
     "pyllama.core.weights": ["Matrix(rows, columns, hf=_, from_hf=_)", "Vector(size, hf=_, from_hf=_)"],
     "pyllama.ggml": [
         "GgmlType.Q8_0",

@@ -17,7 +17,7 @@ class Collector:
     def __init__(
         self, context: Context, dataset: str | None, process_output: bool, earlier: ImportanceMatrix | None = None
     ) -> None:
-        self._sums = context.collect_imatrix(lambda name: process_output or name.startswith("blk."))
+        self._sums = context.sum_activations(lambda name: process_output or name.startswith("blk."))
         self._datasets, self._chunk_size = [dataset] if dataset else [], context.options.n_ctx
         self._earlier = ImportanceMatrix({}, [], 0, self._chunk_size)
         if earlier:

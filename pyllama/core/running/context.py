@@ -130,7 +130,7 @@ class Context:
         if is_new:
             self.forget_programs()
 
-    def collect_imatrix(self, selects: Callable[[str], bool]) -> ImatrixSums:
+    def sum_activations(self, selects: Callable[[str], bool]) -> ImatrixSums:
         """From now on, sum the squared inputs of the weights whose names it `selects`. The logits stay the same."""
         self._runner.imatrix = ImatrixSums(selects, self.backends.holding)
         self.forget_programs()
