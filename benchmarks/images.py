@@ -60,12 +60,14 @@ def measure(type: str, pixels: np.ndarray, threads: int, rounds: int) -> list[ob
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--types", nargs="+", default=["F16", "Q8_0"])
+    parser.add_argument("--types", nargs="+", default=["F16", "Q8_0"], help="with others, the docs are left alone")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     pixels = np.asarray(Image.effect_mandelbrot((1024, 256), (-2, -0.4, 1, 0.4), 100).convert("RGB"))
-    print(pages.table(HEADINGS, [measure(type, pixels, args.threads, args.rounds) for type in args.types]))
+    print(table := pages.table(HEADINGS, [measure(type, pixels, args.threads, args.rounds) for type in args.types]))
+    if args.types == parser.get_default("types"):
+        pages.replace_section("images.md", "speed", f"{pages.setting(args)}\n\n{table}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pyllama
 from benchmarks import files, pages
+from pyllama.backends.cpu.host import cpu_name
 from pyllama.runtime.mpi import current_job
 
 HEADINGS = ("Measure", "One process", "Two ranks", "Ratio")
@@ -50,14 +51,15 @@ def print_traffic(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, help="(default: SmolLM2-1.7B in Q8_0)")
+    parser.add_argument("--model", type=Path, help="in place of SmolLM2-1.7B in Q8_0; the docs are then left alone")
     parser.add_argument("--launcher", type=shlex.split, default="mpiexec -n 2")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--traffic", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     path, rows = args.model or files.model("1.7B", "Q8_0"), []
     if args.traffic:
-        return print_traffic(path)
+        print_traffic(path)
+        return
     subprocess.run([*args.launcher, sys.executable, "-m", __spec__.name, "--model", path, "--traffic"], check=True)
     for test in TESTS:
         rounds = [(bench([], path, test), bench(args.launcher, path, test)) for _ in range(args.rounds)]
@@ -65,7 +67,9 @@ def main() -> None:
             pairs = [(one[at], two[at]) for one, two in rounds]
             medians = [f"{statistics.median(column):.1f}" for column in zip(*pairs, strict=True)]
             rows.append([name, *medians, f"{statistics.median(two / one for one, two in pairs):.2f}"])
-    return print(pages.table(HEADINGS, rows))
+    print(table := pages.table(HEADINGS, rows))
+    if not args.model:
+        pages.replace_section("scaling.md", "speed", f"{cpu_name()}, {args.rounds} rounds.\n\n{table}")
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def main() -> None:
         speeds = [f"{statistics.median(each):.1f}" for each in (theirs, ours)]
         rows.append([way, prompt, f"{right / max(tried, 1):.0%}", *speeds, f"{engines.median_ratio(ours, theirs):.2f}"])
         print(rows[-1], flush=True)
-    table = pages.table(["Guesses from", "Prompt", "Accepted", "Plain", "Speculating", "Ratio"], rows, text_columns=2)
+    table = pages.table(["Draft source", "Prompt", "Accepted", "Plain", "Speculating", "Ratio"], rows, text_columns=2)
     pages.replace_section("speculation.md", "speed", f"{pages.setting(args)}\n\n{table}")
 
 

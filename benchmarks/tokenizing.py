@@ -12,6 +12,7 @@ import llama_cpp
 
 import include_api as api
 from benchmarks import pages
+from pyllama.backends.cpu.host import cpu_name
 
 HEADINGS = ("Vocabulary", "Tokens", "pyllama", "Its words cached", "llama.cpp", "Speed ratio")
 
@@ -58,7 +59,9 @@ def main() -> None:
     args = parser.parse_args()
     if not args.models or not args.text.is_file():
         parser.error("give GGUF files and --text, or set PYLLAMA_TEST_DATA")
-    print(pages.table(HEADINGS, [measure(path, args.text.read_bytes(), args.rounds) for path in args.models]))
+    print(table := pages.table(HEADINGS, [measure(path, args.text.read_bytes(), args.rounds) for path in args.models]))
+    if (args.models, args.text) == (parser.get_default("models"), parser.get_default("text")):
+        pages.replace_section("tokenizers.md", "speed", f"{cpu_name()}, medians of {args.rounds} rounds.\n\n{table}")
 
 
 if __name__ == "__main__":
