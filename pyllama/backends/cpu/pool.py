@@ -1,4 +1,7 @@
-"""The persistent threads that run plans. The caller is one of them."""
+"""The persistent threads that run plans. The caller is one of them.
+
+numba's `parallel=True` is not used, because its pools hang after a fork or abort under concurrent calls.
+"""
 
 import ctypes
 import logging

@@ -31,6 +31,7 @@ class ActivationFormat(NamedTuple):
     A span is 32 int8 values, their float32 scale, and then for each group of weights
     `-zero * sum` as int32 (if `zero`) and `scale * sum` as float32 (if `has_offset`).
     With `paired`, the int32 is two int16: the part for the first two bytes of every four, then that for the others.
+    The K formats get a scale a span too. llama.cpp's one for 256 values saves a multiply, but suffers from outliers.
     """
 
     group: int
