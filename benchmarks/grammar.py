@@ -42,7 +42,7 @@ CASES = {
         "Write a short story, as JSON with a title and a story.",
         Constraint.json_schema(record(title=TEXT, story=TEXT | {"minLength": 300})),
     ),
-    "JSON Schema, against the model's wishes": ("Tell me about the sea.", Constraint.json_schema(EVENTS)),
+    "JSON Schema, unrelated to the prompt": ("Tell me about the sea.", Constraint.json_schema(EVENTS)),
     "GBNF": ("List twelve things to pack for a hike, as a JSON array of strings.", Constraint.gbnf(LIST)),
 }
 
