@@ -4,7 +4,7 @@ import pytest
 
 from pyllama import Llama
 from tests.support import commands, projectors
-from tests.support.seeing import user
+from tests.support.image_chats import user
 
 PRINTS = {
     "batch.py": r"(?s)France is Paris\n.*Japan is Tokyo\n.*Likelier: The cat sat on the mat",

@@ -9,7 +9,7 @@ from pyllama.api.model import core_model
 from pyllama.common.generation.prompt import MARKER, MediaStart
 from pyllama.common.prompts import prompt_with_images
 from pyllama.errors import ArgumentError, HandleError, ModelFileError, UnsupportedError
-from tests.support import commands, engine, mtmd, projectors, seeing
+from tests.support import commands, engine, image_chats, mtmd, projectors
 
 WIDE, TALL = projectors.image(131, 60), projectors.image(60, 131)
 TEXT = "Is <__media__> like\n<__media__>\nor not?"
@@ -68,7 +68,7 @@ def test_embeddings_are_transformers_and_logits_are_those_of_a_plain_loop(load, 
     cells = prompt_with_images(core_model(loaded.model).vocab, text, [vision.parts(image)])
     assert api.mtmd_helper_get_n_tokens(chunks) == len(cells)
     parts = [getattr(cell, "chunk", cell) for cell in cells if isinstance(cell, int | MediaStart)]
-    np.testing.assert_array_equal(evaluated(loaded, chunks, 3), seeing.last_logits(loaded.model, vision, parts))
+    np.testing.assert_array_equal(evaluated(loaded, chunks, 3), image_chats.last_logits(loaded.model, vision, parts))
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3vl"])

@@ -12,7 +12,7 @@ from pyllama.common.generation.prompt import MARKER, MediaStart
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from tests.support import engine, projectors
-from tests.support.seeing import image_part, user
+from tests.support.image_chats import image_part, user
 
 ONE, TWO = projectors.image(11, 9), projectors.image(22, 9)
 PARTS_ONLY = (

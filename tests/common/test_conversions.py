@@ -35,8 +35,8 @@ def theta(path):
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    return projectors.files(tmp_path_factory.mktemp("seeing"), "idefics3")[0].with_name("idefics3")
+def vision_checkpoint(tmp_path_factory):
+    return projectors.files(tmp_path_factory.mktemp("vision"), "idefics3")[0].with_name("idefics3")
 
 
 def replace_keeping_times(path, old, new):
@@ -99,11 +99,11 @@ def test_the_list_has_every_file_that_the_converter_names():
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_conversion_is_made_again(hub, seeing, damage):
-    hub.repositories[NAME] = files_of(seeing)
+def test_a_damaged_conversion_is_made_again(hub, vision_checkpoint, damage):
+    hub.repositories[NAME] = files_of(vision_checkpoint)
     for find, source in (
-        (local_model, [seeing]),
-        (local_projector, [seeing]),
+        (local_model, [vision_checkpoint]),
+        (local_projector, [vision_checkpoint]),
         (hub_model, [NAME, ONLINE]),
         (hub_projector, [NAME, ONLINE]),
         (hub_model, [NAME, OFFLINE]),
@@ -189,12 +189,17 @@ def test_an_outdated_conversion_runs_until_its_checkpoint_can_be_had(hub, tmp_pa
     assert theta(hub_model(NAME, ONLINE)) == 1000
 
 
-def test_a_later_converter_converts_everything_again(hub, seeing, monkeypatch):
+def test_a_later_converter_converts_everything_again(hub, vision_checkpoint, monkeypatch):
     def inodes():
-        paths = local_model(seeing), local_projector(seeing), hub_model(NAME, ONLINE), hub_projector(NAME, ONLINE)
+        paths = (
+            local_model(vision_checkpoint),
+            local_projector(vision_checkpoint),
+            hub_model(NAME, ONLINE),
+            hub_projector(NAME, ONLINE),
+        )
         return [path.stat().st_ino for path in paths]
 
-    hub.repositories[NAME] = files_of(seeing)
+    hub.repositories[NAME] = files_of(vision_checkpoint)
     first = inodes()
     assert inodes() == first
     monkeypatch.setattr(conversions, "CONVERTER_VERSION", conversions.CONVERTER_VERSION + 1)
@@ -214,9 +219,9 @@ def test_an_interrupted_update_leaves_the_older_checkpoint(hub, tmp_path):
     assert theta(hub_model(NAME, ONLINE)) == 2000
 
 
-def test_a_projector_is_converted_from_its_models_commit(hub, seeing, tmp_path):
-    hub.repositories[NAME] = files_of(seeing)
+def test_a_projector_is_converted_from_its_models_commit(hub, vision_checkpoint, tmp_path):
+    hub.repositories[NAME] = files_of(vision_checkpoint)
     hub_model(NAME, ONLINE)
     hub.repositories[NAME] |= {"preprocessor_config.json": b"of another commit"}
     found = GgufFile(hub_projector(NAME, ONLINE._replace(token="")))  # other options, so the listing is not reused
-    assert found.tensors.keys() == GgufFile(local_projector(seeing)).tensors.keys()
+    assert found.tensors.keys() == GgufFile(local_projector(vision_checkpoint)).tensors.keys()

@@ -14,7 +14,7 @@ from pyllama.common.prompts import prompt_with_images
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, UnsupportedError
 from pyllama.runtime.projector import open_projector
-from tests.support import engine, projectors, seeing
+from tests.support import engine, image_chats, projectors
 
 TEXT = list(range(20, 30))
 
@@ -27,7 +27,7 @@ def load(folder, name):
 
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory):
-    return load(tmp_path_factory.mktemp("seeing"), "idefics3")
+    return load(tmp_path_factory.mktemp("vision"), "idefics3")
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_every_projectors_images_are_read_as_a_plain_loop_reads_them(name, tmp_p
     one = next(part for part in vision.parts(projectors.image(64, 40)) if isinstance(part, ImageChunk))
     loop = Engine(core_context(engine.context(model, n_ctx=512, n_seq_max=2, n_ubatch=8)), vision=vision)
     for parts in ([5, one, 6, one, *TEXT, *TEXT], [5, one, 7], [5, one, 7, one], [one]):
-        assert engine.relative_error(logits_after(loop, parts)[0], seeing.last_logits(model, vision, parts)) < 1e-3
+        assert engine.relative_error(logits_after(loop, parts)[0], image_chats.last_logits(model, vision, parts)) < 1e-3
 
 
 def test_a_cached_image_is_neither_encoded_nor_read_again(make, vision, forgetful):

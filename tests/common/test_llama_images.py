@@ -8,7 +8,7 @@ import pyllama
 from pyllama import Llama
 from pyllama.errors import ArgumentError, ContextFullError, ModelFileError, UnsupportedError
 from tests.support import commands, engine, hub_server, projectors
-from tests.support.seeing import user
+from tests.support.image_chats import user
 
 IMAGE, OTHER = projectors.image(131, 60), projectors.image(60, 131)
 ASKED = [user(IMAGE, "What is this?")]

@@ -13,9 +13,9 @@ from pyllama.common.generation import Engine, GenerationParams, Speculation
 from pyllama.ggml import GgufFile, constant
 from pyllama.runtime.model import open_mtp_layer
 from tests.common.test_speculation import SAMPLING, asking, essence, priced  # noqa: F401 - a fixture
-from tests.support import architectures, commands, engine, prediction
+from tests.support import architectures, commands, engine, mtp
 from tests.support.architectures import EXACT, TOKENS
-from tests.support.prediction import READ, draft_logits, predicting, read
+from tests.support.mtp import READ, draft_logits, mtp_engine, read
 from tests.support.server import serving
 
 
@@ -46,15 +46,15 @@ def file_of(tmp_path_factory):
     return get
 
 
-@pytest.mark.parametrize("name", prediction.NAMES)
+@pytest.mark.parametrize("name", mtp.NAMES)
 def test_draft_logits_are_those_of_llama_cpp(file_of, name):
-    logits = prediction.fresh_draft_logits(file_of(name))
-    with np.load(prediction.RECORDING) as recorded:
+    logits = mtp.fresh_draft_logits(file_of(name))
+    with np.load(mtp.RECORDING) as recorded:
         assert engine.relative_error(logits, recorded[name]) < 2e-3
 
 
 def test_draft_logits_do_not_depend_on_batches_rejected_tokens_or_a_shared_prefix(file_of):
-    loop = predicting(engine.load(file_of()), n_seq_max=2, n_ubatch=7, **EXACT)
+    loop = mtp_engine(engine.load(file_of()), n_seq_max=2, n_ubatch=7, **EXACT)
     other = TOKENS[:30] + [5] * 9  # it gets a snapshot where the two part
     read(loop, other)
     drafter = loop._speculator._mtp_drafter
@@ -63,7 +63,7 @@ def test_draft_logits_do_not_depend_on_batches_rejected_tokens_or_a_shared_prefi
         drafter.logits({0: other + wrong})
     assert [read(loop, TOKENS[:READ], slot).cached_tokens for slot in (1, 0)] == [30, READ - 1]
     for slot in range(2):
-        np.testing.assert_array_equal(draft_logits(loop, slot), prediction.fresh_draft_logits(file_of()))
+        np.testing.assert_array_equal(draft_logits(loop, slot), mtp.fresh_draft_logits(file_of()))
 
 
 @pytest.mark.usefixtures("priced")
@@ -71,7 +71,7 @@ def test_draft_logits_do_not_depend_on_batches_rejected_tokens_or_a_shared_prefi
 def test_mtp_changes_no_token_however_crowded(file_of, seed):
     rng, sizes = random.Random(seed), {"n_ctx": 160, "n_seq_max": 3, "n_ubatch": 32}
     model = engine.load(file_of(edit=_agreeing))
-    loop, plain = predicting(model, **sizes), Engine(core_context(engine.context(model, **sizes)))
+    loop, plain = mtp_engine(model, **sizes), Engine(core_context(engine.context(model, **sizes)))
     asked = [
         (
             TOKENS[: rng.choice([1, 70])] + rng.choices(range(3, 9), k=rng.randint(0, 30)),
@@ -89,7 +89,7 @@ def test_mtp_changes_no_token_however_crowded(file_of, seed):
 
 def test_where_drafts_do_not_pay_a_reply_only_tries_a_few(file_of, priced):  # noqa: F811
     priced(1.1)
-    loop = predicting(engine.load(file_of(edit=_agreeing)))
+    loop = mtp_engine(engine.load(file_of(edit=_agreeing)))
     assert [
         loop.run([asking(loop, TOKENS[:n], GenerationParams(max_tokens=40), temp=0)])[0].drafted for n in (9, 1)
     ] == [4, 4]
@@ -118,7 +118,7 @@ def test_what_cannot_draft_is_refused_by_name(file_of, tiny_model, tiny_path, tm
 def test_a_damaged_layer_ends_only_the_drafting(file_of, tmp_path, caplog):
     damage = {"blk.3.nextn.enorm.weight": constant(np.full(64, np.nan, np.float32))}
     model = engine.load(engine.rewrite(file_of(), tmp_path / "damaged.gguf", tensors=damage))
-    loops = predicting(model), Engine(core_context(engine.context(model)))
+    loops = mtp_engine(model), Engine(core_context(engine.context(model)))
     reply, expected = (
         loop.run([asking(loop, TOKENS[:9], GenerationParams(max_tokens=20), temp=0)])[0] for loop in loops
     )

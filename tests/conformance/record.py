@@ -70,7 +70,7 @@ def chats():
     return {"prompts": prompts, "dialect": dialect}
 
 
-def mixtures(scratch):
+def quantization_mixes(scratch):
     return {
         name: [probes.digest(oracles.llama_cpp_types(words)) for words in skeletons.dry_runs(scratch, name).values()]
         for name in skeletons.SKELETONS
@@ -96,7 +96,7 @@ def main():
             "tokenizers": tokenizers(Path(scratch)),
             "samplers": samplers(),
             "chats": chats(),
-            "mixtures": mixtures(Path(scratch)),
+            "quantization_mixes": quantization_mixes(Path(scratch)),
             "encodings": encodings(),
         }.items():
             lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in answers.items())

@@ -1,4 +1,4 @@
-"""Asks llama.cpp build 9222 for its built-in chat formats, and rewrites tests/recorded/chat_layouts.json."""
+"""Asks llama.cpp build 9222 for its built-in chat formats, and rewrites tests/recorded/builtin_templates.json."""
 
 import ctypes
 import json
@@ -30,7 +30,7 @@ def applied(template, conversations):
 def main():
     names = libllama.ask(builtin_names)
     answers = {name: probes.digest(libllama.ask(applied, name, [[], *chats.ROLE_CHATS])) for name in names}
-    (probes.RECORDED / "chat_layouts.json").write_text(json.dumps(answers, indent=0) + "\n")
+    (probes.RECORDED / "builtin_templates.json").write_text(json.dumps(answers, indent=0) + "\n")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pyllama.common.hub.locate import HubOptions, hub_model, hub_projector
 from tests.conformance import oracles
 from tests.support import projectors
 from tests.support.drawings import QUESTIONS, SMOLVLM
-from tests.support.seeing import user
+from tests.support.image_chats import user
 
 N_TOKENS = 24
 

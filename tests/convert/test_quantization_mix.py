@@ -10,7 +10,7 @@ from tests.support import probes, skeletons
 @pytest.mark.parametrize("name", skeletons.SKELETONS)
 def test_each_tensor_gets_the_type_that_llama_cpp_gives_it(name, tmp_path, capsys):
     runs = skeletons.dry_runs(tmp_path, name)
-    for (label, arguments), expected in zip(runs.items(), probes.recorded("mixtures")[name], strict=True):
+    for (label, arguments), expected in zip(runs.items(), probes.recorded("quantization_mixes")[name], strict=True):
         assert main(arguments) == 0
         out, err = capsys.readouterr()
         types = {line.split()[0]: line.split()[-3] for line in out.splitlines() if "->" in line}

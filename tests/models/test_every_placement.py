@@ -8,7 +8,7 @@ import pytest
 import include_api as api
 from pyllama.api.model import core_model
 from pyllama.ggml.scheduling import split_program
-from tests.support import architectures, encoder_models, engine, prediction, tiny_encoders
+from tests.support import architectures, encoder_models, engine, mtp, tiny_encoders
 from tests.support.architectures import CASES, TOKENS
 from tests.support.fake_device import FakeDevice
 from tools.flags.devices import experts_on_cpu
@@ -100,13 +100,13 @@ def test_encoders(file_of, segments, name, layers, expected):
     assert segments == expected
 
 
-@pytest.mark.parametrize("name", prediction.NAMES)
+@pytest.mark.parametrize("name", mtp.NAMES)
 @pytest.mark.parametrize("layers", [-2, 1])
 def test_a_mtp_layer_joins_the_output(file_of, name, layers):
     def drafted(**params):
-        loop = prediction.predicting(engine.load(file_of(name), **params), **SIZES)
-        prediction.read(loop, TOKENS[: prediction.READ])
-        return prediction.draft_logits(loop)
+        loop = mtp.mtp_engine(engine.load(file_of(name), **params), **SIZES)
+        mtp.read(loop, TOKENS[: mtp.READ])
+        return mtp.draft_logits(loop)
 
     device = FakeDevice()
     np.testing.assert_array_equal(drafted(devices=[device], n_gpu_layers=layers), drafted(devices=[]))

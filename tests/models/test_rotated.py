@@ -17,7 +17,7 @@ from pyllama.core.hadamard import read_rotations
 from pyllama.ggml import GgufFile
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.runtime.model import open_mtp_layer
-from tests.support import engine, prediction, rotated, tiny, tiny_adapters
+from tests.support import engine, mtp, rotated, tiny, tiny_adapters
 from tests.support.architectures import EXACT
 from tests.support.fake_device import FakeDevice
 from tests.support.fuzzing import accepts, refusable
@@ -68,9 +68,9 @@ def test_an_mtp_layer_drafts_as_llama_cpp_does_with_the_plain_weights(tmp_path, 
     model = engine.load(paths[own])
     layer = open_mtp_layer(core_model(model), api.llama_model_default_params(), paths.get(drafter))
     loop = Engine(core_context(engine.context(model, **EXACT)), Speculation(4, mtp_layer=layer))
-    prediction.read(loop, tiny.TOKENS[: prediction.READ])
-    with np.load(prediction.RECORDING) as recorded:
-        assert engine.relative_error(prediction.draft_logits(loop), recorded["qwen35"]) < 2e-3
+    mtp.read(loop, tiny.TOKENS[: mtp.READ])
+    with np.load(mtp.RECORDING) as recorded:
+        assert engine.relative_error(mtp.draft_logits(loop), recorded["qwen35"]) < 2e-3
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pyllama.common.generation.prompt import prompt_of
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError
 from tests.support import projectors
-from tests.support.seeing import image_part
+from tests.support.image_chats import image_part
 from tools.server import images
 from tools.server.call import run_in_thread
 from tools.server.errors import HttpError

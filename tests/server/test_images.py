@@ -10,7 +10,7 @@ import pytest
 from pyllama import Llama
 from pyllama.files import cache_folder
 from tests.support import commands, projectors
-from tests.support.seeing import image_part, user
+from tests.support.image_chats import image_part, user
 from tests.support.server import serving
 
 ONE, TWO = projectors.image(131, 60), projectors.image(40, 40)

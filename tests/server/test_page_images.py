@@ -39,7 +39,7 @@ def server(seeing_server):
 
 @pytest.fixture
 def tab(tab):
-    expect(tab.model).to_have_text("seeing")
+    expect(tab.model).to_have_text("vision")
     return tab
 
 

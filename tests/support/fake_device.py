@@ -99,7 +99,7 @@ class FakeDevice:
 
     def take(self, owner, nbytes):
         if (nbytes := round_up(nbytes, 256)) > self.total - self.used:
-            raise OutOfMemoryError(f"no room for {nbytes} bytes")
+            raise OutOfMemoryError(f"cannot allocate {nbytes} bytes")
         self.used += nbytes
         weakref.finalize(owner, self._give_back, nbytes)
 

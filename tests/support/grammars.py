@@ -78,10 +78,10 @@ def matches(vocab, constraint, text):
 
 def unfinished(data):
     """The bytes of a last character that has only begun. None if the text cannot be UTF-8."""
-    for ending in (b"", b"\x80", b"\x80\x80", b"\xa0\x80", b"\x80\x80\x80", b"\x90\x80\x80"):
+    for suffix in (b"", b"\x80", b"\x80\x80", b"\xa0\x80", b"\x80\x80\x80", b"\x90\x80\x80"):
         with suppress(UnicodeDecodeError):
-            last = (data + ending).decode()[-1:].encode()
-            return last[: -len(ending)] if ending else b""
+            last = (data + suffix).decode()[-1:].encode()
+            return last[: -len(suffix)] if suffix else b""
     return None
 
 

@@ -33,9 +33,9 @@ def _splits(*patterns, behavior="Isolated", invert=False):
     return [{"type": "Split", "pattern": {"Regex": text}, "behavior": behavior, "invert": invert} for text in patterns]
 
 
-def _added(token, text, special=True, **traits):
+def _added(token, text, special=True, **flags):
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
-    return {"id": token, "content": text, "special": special, "normalized": not special} | plain | traits
+    return {"id": token, "content": text, "special": special, "normalized": not special} | plain | flags
 
 
 def bpe(steps, nfc=False, whole_words=False):

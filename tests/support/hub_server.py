@@ -76,18 +76,18 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.fetched.append(name)
             hub.starts.append(start)
-        most = max(hub.breaks[name] - start, 0) if name in hub.breaks else None
-        self.answer(status, headers, body, most)
-        return most is not None and self.command == "GET" and hub.stall and hub.stall.wait(60)
+        max_bytes = max(hub.breaks[name] - start, 0) if name in hub.breaks else None
+        self.answer(status, headers, body, max_bytes)
+        return max_bytes is not None and self.command == "GET" and hub.stall and hub.stall.wait(60)
 
-    def answer(self, status, headers, body, most=None):
+    def answer(self, status, headers, body, max_bytes=None):
         with suppress(ConnectionError):
             self.send_response(status)
             length = {"Content-Length": len(body)} if self.server.hub.sends_lengths else {}
             for name, value in (headers | length).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body[:most] if self.command == "GET" else b"")
+            self.wfile.write(body[:max_bytes] if self.command == "GET" else b"")
 
     def log_message(self, *arguments):
         pass

@@ -10,24 +10,24 @@ from pyllama.core.devices.programs import Programs
 from tests.support import engine, tiny
 
 SIZES = {"n_ctx": 256, "n_ubatch": 16, "n_seq_max": 2, "n_threads": 1, "n_threads_batch": 1}
-# The tokens of each of two sequences, and of how many of them the logits are wanted.
+# The tokens of each of two sequences, and how many of them give logits.
 BATCHES = [(5, 0, 1), (1, 0, 1), (2, 1, 3), (3, 0, 0), (0, 4, 2), (9, 7, 16), (0, 1, 1), (7, 0, 0), (30, 5, 2)]
 
 
 def decode_batches(ctx):
     """All the logits of BATCHES."""
     memory, found = api.llama_get_memory(ctx), []
-    for *counts, wanted in BATCHES:
+    for *counts, n_outputs in BATCHES:
         starts = [api.llama_memory_seq_pos_max(memory, sequence) + 1 for sequence in (0, 1)]
         places = [
             (at, sequence) for sequence in (0, 1) for at in range(starts[sequence], starts[sequence] + counts[sequence])
         ]
         entries = [
-            (tiny.TOKENS[at + 99 * sequence], at, [sequence], row >= len(places) - wanted)
+            (tiny.TOKENS[at + 99 * sequence], at, [sequence], row >= len(places) - n_outputs)
             for row, (at, sequence) in enumerate(places)
         ]
         assert api.llama_decode(ctx, engine.batch_of(entries)) == 0
-        found += [api.llama_get_logits(ctx)] if wanted else []
+        found += [api.llama_get_logits(ctx)] if n_outputs else []
     return np.concatenate(found)
 
 

@@ -106,11 +106,11 @@ class Case:
 def assert_as_reference(build, results, state):
     reference = Case(ReferenceBackend())
     expected = reference.backend.compile(reference.graph(build)).run(reference.feeds)
-    for at, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        tolerance = 5e-6 * np.abs(wanted).max()
-        np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance, equal_nan=False, err_msg=f"result {at}")
-    for result, wanted in zip(state, reference.state, strict=True):
-        assert result.tobytes() == wanted.storage.read().tobytes()
+    for at, (result, correct) in enumerate(zip(results, expected, strict=True)):
+        tolerance = 5e-6 * np.abs(correct).max()
+        np.testing.assert_allclose(result, correct, rtol=0, atol=tolerance, equal_nan=False, err_msg=f"result {at}")
+    for result, correct in zip(state, reference.state, strict=True):
+        assert result.tobytes() == correct.storage.read().tobytes()
 
 
 def width_for(type):

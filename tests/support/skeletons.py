@@ -36,9 +36,9 @@ def _shapes(layers, width, heads, key_heads, experts, tied):
     yield from {"token_embd": (4, width), "output_norm": (width,)}.items()
     yield from {} if tied else {"output": (4, width)}.items()
     block = {"attn_norm": (width,), "ffn_norm": (width,)} | {f"attn_{x}": (2, width) for x in ("q", "k", "v", "output")}
-    stack, ending = ((experts,), "_exps") if experts else ((), "")
+    stack, suffix = ((experts,), "_exps") if experts else ((), "")
     block |= {
-        f"ffn_{x}{ending}": (*stack, 2, columns) for x, columns in (("up", width), ("gate", width), ("down", 512))
+        f"ffn_{x}{suffix}": (*stack, 2, columns) for x, columns in (("up", width), ("gate", width), ("down", 512))
     }
     block |= {"ffn_gate_inp": (experts, width)} if experts else {}
     yield from ((f"blk.{layer}.{name}", shape) for layer in range(layers) for name, shape in block.items())

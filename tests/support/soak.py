@@ -16,10 +16,10 @@ _SCHEMA = {"type": "object", "properties": {"yes": {"type": "boolean"}}, "requir
 
 
 def _good(rng):
-    text, most = " ".join(rng.choices(_WORDS, k=rng.choice([1, 4, 12, 40]))), rng.randint(1, 12)
+    text, limit = " ".join(rng.choices(_WORDS, k=rng.choice([1, 4, 12, 40]))), rng.randint(1, 12)
     messages = [{"role": "user", "content": text}]
     common = {"stream": rng.random() < 0.5, "seed": rng.randint(0, 99), "temperature": rng.random()}
-    chat = common | {"messages": messages, "max_tokens": most}
+    chat = common | {"messages": messages, "max_tokens": limit}
     tool = {"type": "function", "function": {"name": "answer", "parameters": _SCHEMA}}
     return rng.choice(
         [
@@ -30,10 +30,10 @@ def _good(rng):
                 chat | {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
             ),
             ("/v1/chat/completions", chat | {"tools": [tool], "tool_choice": "required"}),
-            ("/v1/completions", common | {"prompt": [text, "a"], "max_tokens": most, "echo": True, "logprobs": 1}),
+            ("/v1/completions", common | {"prompt": [text, "a"], "max_tokens": limit, "echo": True, "logprobs": 1}),
             ("/v1/responses", common | {"input": messages, "max_output_tokens": 16, "instructions": "Be brief."}),
             ("/v1/messages", chat | {"model": "any", "system": "Be brief.", "stop_sequences": ["e"]}),
-            ("/completion", common | {"prompt": text, "n_predict": most, "n_probs": 2, "grammar": "root ::= [a-z ]+"}),
+            ("/completion", common | {"prompt": text, "n_predict": limit, "n_probs": 2, "grammar": "root ::= [a-z ]+"}),
             ("/v1/embeddings", {"input": [text, "b"]}),
             ("/tokenize", {"content": text, "with_pieces": True}),
         ]

@@ -25,7 +25,7 @@ _CLOSERS = b'"]}@'
 
 def walk(vocab, start: Matcher, rng, hints=(), closers=()):
     """The tokens of one whole text. It tries to spell out hints and traps, and to end more and more."""
-    matcher, tokens, wish = start.copy(), [], []
+    matcher, tokens, target = start.copy(), [], []
     pieces = [vocab.piece(token, True) for token in range(len(vocab))]
     taste, patience = rng.choice(_TASTES), rng.choice([2, 10, 30, 80])
     liked = np.array([len(piece) == 1 and piece in taste for piece in pieces])
@@ -34,12 +34,12 @@ def walk(vocab, start: Matcher, rng, hints=(), closers=()):
     plain = np.array([1.0 if piece.isascii() and piece.isalnum() else 0.2 for piece in pieces]) + 200 * liked
     while len(tokens) < 4000:
         allowed, is_late = matcher.allowed(), len(tokens) > patience  # a dead end raises
-        if allowed.sum() > 1 and not (wish and allowed[wish[0]]):
+        if allowed.sum() > 1 and not (target and allowed[target[0]]):
             texts = closers if closers and is_late and rng.random() < 0.5 else rng.choice([_TRAPS, hints or _TRAPS])
-            wishes = [vocab.tokenize(rng.choice(texts), False, True) for _ in range(3 * (rng.random() < 0.4))]
-            wish = next((each for each in wishes if each and allowed[each[0]]), [])
-        if wish and allowed[wish[0]]:
-            token = wish.pop(0)
+            targets = [vocab.tokenize(rng.choice(texts), False, True) for _ in range(3 * (rng.random() < 0.4))]
+            target = next((each for each in targets if each and allowed[each[0]]), [])
+        if target and allowed[target[0]]:
+            token = target.pop(0)
         else:
             weights = (plain if len(tokens) < 4 * patience + 50 else plain.clip(0, 1)) + closing * 3000 * is_late
             totals = np.cumsum(weights * allowed)

@@ -7,7 +7,7 @@ import pytest
 
 from pyllama import Llama
 from tests.support import commands, projectors
-from tests.support.seeing import user
+from tests.support.image_chats import user
 from tests.tools.test_cli_terminal import leave, reply, say, start
 from tools.cli.images import pasted_paths
 

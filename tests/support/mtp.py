@@ -12,12 +12,12 @@ from tests.support.architectures import EXACT, TOKENS
 
 NAMES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2-glm")
 READ, N_DRAFTED = 50, 3  # of TOKENS: those that the model reads, and those that the MTP layer then goes on with
-RECORDING = probes.RECORDED / "prediction.npz"
+RECORDING = probes.RECORDED / "mtp.npz"
 
 
-def predicting(model, most=4, **sizes):
+def mtp_engine(model, n_max=4, **sizes):
     layer = open_mtp_layer(core_model(model), api.llama_model_default_params())
-    return Engine(core_context(engine.context(model, **sizes)), Speculation(most, mtp_layer=layer))
+    return Engine(core_context(engine.context(model, **sizes)), Speculation(n_max, mtp_layer=layer))
 
 
 def read(loop, tokens, slot=0):
@@ -32,6 +32,6 @@ def draft_logits(loop, slot=0):
 
 
 def fresh_draft_logits(path):
-    loop = predicting(engine.load(path), **EXACT)
+    loop = mtp_engine(engine.load(path), **EXACT)
     read(loop, TOKENS[:READ])
     return draft_logits(loop)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tests.support import architectures
 from tests.support.architectures import TOKENS
-from tests.support.prediction import N_DRAFTED, NAMES, READ, RECORDING
+from tests.support.mtp import N_DRAFTED, NAMES, READ, RECORDING
 
 _LIBRARY = llama_cpp.llama_cpp._lib
 _LIBRARY.llama_set_embeddings_nextn.argtypes = [ctypes.c_void_p, ctypes.c_bool, ctypes.c_bool]

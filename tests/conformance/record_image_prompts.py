@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.conformance.record_projectors import image_processor, transformers_model
-from tests.support import projectors, sight
+from tests.support import image_prompts, projectors
 
 
 def _wanted(logits, is_image):
@@ -21,10 +21,10 @@ def qwen_logits(name, folder):
     checkpoint = projectors.write_checkpoint(folder / name, name, projectors.recorded(name)[0])
     model, inputs = (
         transformers_model(name, checkpoint),
-        image_processor(checkpoint)(sight.images(name), return_tensors="pt"),
+        image_processor(checkpoint)(image_prompts.images(name), return_tensors="pt"),
     )
-    config, tokens = model.config, list(sight.TEXTS[0])
-    for grid, text in zip(inputs["image_grid_thw"], sight.TEXTS[1:], strict=True):
+    config, tokens = model.config, list(image_prompts.TEXTS[0])
+    for grid, text in zip(inputs["image_grid_thw"], image_prompts.TEXTS[1:], strict=True):
         pads = [config.image_token_id] * (int(grid.prod()) // 4)
         tokens += [config.vision_start_token_id, *pads, config.vision_end_token_id, *text]
     ids = torch.tensor([tokens])
@@ -34,10 +34,12 @@ def qwen_logits(name, folder):
 
 def gemma_logits(folder):
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
-    model = transformers.Gemma3ForConditionalGeneration.from_pretrained(sight.gemma_checkpoint(folder), **options)
+    model = transformers.Gemma3ForConditionalGeneration.from_pretrained(
+        image_prompts.gemma_checkpoint(folder), **options
+    )
     rows, kinds = [], []
-    for part in sight.gemma_prompt():
-        is_image = isinstance(part, sight.Seen)
+    for part in image_prompts.gemma_prompt():
+        is_image = isinstance(part, image_prompts.EncodedImage)
         rows.append(torch.tensor(part.embeddings) if is_image else model.get_input_embeddings()(torch.tensor(part)))
         kinds += [is_image] * len(rows[-1])
     logits = model(inputs_embeds=torch.cat(rows)[None], token_type_ids=torch.tensor([kinds]).int()).logits
@@ -67,7 +69,7 @@ def _processor(name, folder):
 def _pixtral_inputs(name, folder):
     """Its processor cannot be imported without torchvision."""
     side = projectors.CASES[name].preprocessor["patch_size"]
-    inputs, text = image_processor(folder)(sight.images(name), return_tensors="pt"), sight.QUESTION
+    inputs, text = image_processor(folder)(image_prompts.images(name), return_tensors="pt"), image_prompts.QUESTION
     for rows, columns in (inputs["image_sizes"] // side).tolist():
         text = text.replace("{0}", "[IMG_BREAK]".join(["[IMG]" * columns] * rows) + "[IMG_END]", 1)
     return {**inputs, **transformers.PreTrainedTokenizerFast.from_pretrained(folder)(text, return_tensors="pt")}
@@ -80,20 +82,20 @@ def whole_prompt(name, folder):
         inputs = _pixtral_inputs(name, checkpoint)
     else:
         processor = _processor(name, checkpoint)
-        text = sight.QUESTION.format(processor.image_token)
-        inputs = processor(images=[sight.images(name)], text=[text], return_tensors="pt")
+        text = image_prompts.QUESTION.format(processor.image_token)
+        inputs = processor(images=[image_prompts.images(name)], text=[text], return_tensors="pt")
     logits = transformers_model(name, checkpoint)(**inputs).logits[0].numpy()
-    return {f"{name}-length": np.array(len(logits)), f"{name}-last": logits[-1, : sight.COLUMNS]}
+    return {f"{name}-length": np.array(len(logits)), f"{name}-last": logits[-1, : image_prompts.COLUMNS]}
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        found = {name: qwen_logits(name, Path(folder)) for name in sight.QWEN}
-        found[sight.GEMMA] = gemma_logits(Path(folder))
-        found = {name: logits[:, : sight.COLUMNS] for name, logits in found.items()}
-        for name in sight.WHOLE:
+        found = {name: qwen_logits(name, Path(folder)) for name in image_prompts.QWEN}
+        found[image_prompts.GEMMA] = gemma_logits(Path(folder))
+        found = {name: logits[:, : image_prompts.COLUMNS] for name, logits in found.items()}
+        for name in image_prompts.WHOLE:
             found |= whole_prompt(name, Path(folder))
-    np.savez_compressed(sight.RECORDING, **found)
+    np.savez_compressed(image_prompts.RECORDING, **found)
 
 
 if __name__ == "__main__":

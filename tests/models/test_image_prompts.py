@@ -13,17 +13,17 @@ from pyllama.core.vision.decoding import decode_chunk
 from pyllama.core.vision.projector import TokenLimits
 from pyllama.errors import ArgumentError
 from pyllama.ggml import GgufFile
-from tests.support import engine, mtmd, projectors, sight, tiny
+from tests.support import engine, image_prompts, mtmd, projectors, tiny
 from tests.support.architectures import EXACT
 from tests.support.fake_device import FakeDevice
-from tests.support.sight import GEMMA, QWEN, Seen, n_positions, read
+from tests.support.image_prompts import GEMMA, QWEN, EncodedImage, n_positions, read
 
 EACH_KIND = ["qwen3vl", "qwen35", GEMMA]  # a plain cache, states, and windows
 
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
-    return cache(lambda name: sight.model_and_prompt(tmp_path_factory.mktemp(name), name))
+    return cache(lambda name: image_prompts.model_and_prompt(tmp_path_factory.mktemp(name), name))
 
 
 def context(model, **params):
@@ -31,8 +31,8 @@ def context(model, **params):
 
 
 def error_from_recorded(name, logits):
-    with np.load(sight.RECORDING) as recorded:
-        return engine.relative_error(logits[:, : sight.COLUMNS], recorded[name])
+    with np.load(image_prompts.RECORDING) as recorded:
+        return engine.relative_error(logits[:, : image_prompts.COLUMNS], recorded[name])
 
 
 @pytest.mark.parametrize("name", [*QWEN, GEMMA])
@@ -47,26 +47,29 @@ def test_logits_are_the_recorded_ones(case, name, sizes):
 def test_the_recording_tells_an_image_from_text(case, name):
     model, prompt = case(name)
     as_text = {"multi_axis": False, "causal": True}
-    prompt = [Seen(replace(one.chunk, **as_text), one.embeddings) if isinstance(one, Seen) else one for one in prompt]
+    prompt = [
+        EncodedImage(replace(one.chunk, **as_text), one.embeddings) if isinstance(one, EncodedImage) else one
+        for one in prompt
+    ]
     assert error_from_recorded(name, read(context(model), prompt)) > 1e-2
 
 
-@pytest.mark.parametrize("name", sight.WHOLE)
+@pytest.mark.parametrize("name", image_prompts.WHOLE)
 def test_a_text_with_images_gives_the_recorded_logits(tmp_path, name):
     """Gemma's images are longer than its window, and the batches shorter than they are."""
     model_file, projector = projectors.files(tmp_path, name)
     model = engine.load(model_file)
     eye, ctx = mtmd.projector(projector, model), context(model, n_ctx=1024, n_ubatch=8)
-    chunks = mtmd.tokenized(eye, sight.QUESTION.format(api.mtmd_default_marker()), sight.images(name))
-    with np.load(sight.RECORDING) as recorded:
+    chunks = mtmd.tokenized(eye, image_prompts.QUESTION.format(api.mtmd_default_marker()), image_prompts.images(name))
+    with np.load(image_prompts.RECORDING) as recorded:
         assert api.mtmd_helper_eval_chunks(eye, ctx, chunks, 0, 0, 64, True) == (0, recorded[f"{name}-length"])
-        found = np.array(api.llama_get_logits_ith(ctx, -1))[: sight.COLUMNS]
+        found = np.array(api.llama_get_logits_ith(ctx, -1))[: image_prompts.COLUMNS]
         assert engine.relative_error(found, recorded[f"{name}-last"]) < 1e-3
 
 
 def test_a_device_gives_the_same(tmp_path):
     files = projectors.files(tmp_path, "qwen3vl")
-    prompt = sight.qwen_prompt("qwen3vl", projectors.load(*files))
+    prompt = image_prompts.qwen_prompt("qwen3vl", projectors.load(*files))
     found = (read(context(engine.load(files[0], **where)), prompt) for where in ({}, {"devices": [FakeDevice("A")]}))
     np.testing.assert_array_equal(*found)
 
@@ -92,7 +95,9 @@ def test_an_image_that_is_aborted_or_has_no_room_leaves_the_sequence_as_it_was(c
     core.should_abort = iter([False] * (0 if name == GEMMA else 5) + [True]).__next__
     assert decode_chunk(core, *prompt[1], 0, start) == Outcome.ABORTED
     core.should_abort = None
-    assert decode_chunk(core, *sight.drawn((20, 20), prompt[1].embeddings.shape[1]), 0, start) == Outcome.NO_ROOM
+    assert (
+        decode_chunk(core, *image_prompts.drawn((20, 20), prompt[1].embeddings.shape[1]), 0, start) == Outcome.NO_ROOM
+    )
     assert error_from_recorded(name, np.concatenate([first, read(ctx, prompt[1:], start)])) < 1e-3
 
 
@@ -121,8 +126,14 @@ def test_a_shift_moves_every_axis(case, name):
 
 def test_windows_that_drop_cells_keep_all_that_a_long_image_sees(case):
     model, _ = case(GEMMA)
-    text = (tiny.TOKENS[:100] * 3, sight.TEXTS[1])
-    prompt = [text[0], sight.drawn((18, 18), causal=False), text[1], sight.drawn((3, 3), causal=False), text[1]]
+    text = (tiny.TOKENS[:100] * 3, image_prompts.TEXTS[1])
+    prompt = [
+        text[0],
+        image_prompts.drawn((18, 18), causal=False),
+        text[1],
+        image_prompts.drawn((3, 3), causal=False),
+        text[1],
+    ]
     dropping, whole = (context(model, n_ctx=1024, n_ubatch=16, swa_full=full) for full in (False, True))
     np.testing.assert_array_equal(read(dropping, prompt), read(whole, prompt))
     assert api.llama_memory_seq_pos_min(api.llama_get_memory(dropping), 0) > 300
@@ -133,7 +144,7 @@ def test_a_batch_of_embeddings_has_four_runs_of_positions(case, name, kind):
     model, prompt = case(name)
     ctx, (chunk, embeddings), start = context(model), prompt[1], len(prompt[0])
     assert (api.llama_model_rope_type(model), api.llama_model_n_embd_inp(model)) == (kind, embeddings.shape[1])
-    first, pos = read(ctx, prompt[:1]), sight.four_runs(chunk, start)
+    first, pos = read(ctx, prompt[:1]), image_prompts.four_runs(chunk, start)
     for wrong, message in (
         (pos[: chunk.n_tokens], "must have four runs"),
         (pos - 2, f"continues at {start - 1} or later"),
@@ -152,7 +163,7 @@ def test_a_batch_of_embeddings_has_four_runs_of_positions(case, name, kind):
 
 def test_other_models_refuse_rows_and_columns(case):
     with pytest.raises(ArgumentError, match="by row and column, which gemma3 does not take"):
-        read(context(case(GEMMA)[0]), [sight.drawn((2, 2), multi_axis=True)])
+        read(context(case(GEMMA)[0]), [image_prompts.drawn((2, 2), multi_axis=True)])
 
 
 @pytest.mark.parametrize(
@@ -182,7 +193,7 @@ def test_older_projectors_lack_some_sizes_and_swap_two_names(tmp_path, name):
     swapped = {".".join(names.get(word, word) for word in own.split(".")): tensor for own, tensor in tensors.items()}
     keys = {"feed_forward_length": 0, "spatial_merge_size": None, "window_size": None}
     older = engine.rewrite(projector, tmp_path / "old.gguf", {f"clip.vision.{k}": v for k, v in keys.items()}, swapped)
-    image = sight.images(name)[0]
+    image = image_prompts.images(name)[0]
     np.testing.assert_array_equal(
         *(projectors.embeddings(projectors.load(model, one), image) for one in (projector, older))
     )

@@ -17,11 +17,11 @@ TEXTS = tiny.TOKENS[1:6], tiny.TOKENS[6:13], tiny.TOKENS[13:19]
 # Cases of projectors that are recorded from the text and the images, with transformers' processors.
 WHOLE = ("gemma3", "pixtral", "mistral3", "internvl", "internvl-hf-large", "llava", "llava-next", "llava-next-authors")
 QUESTION = "Here is{0}and here{0}What differs?"
-RECORDING = probes.RECORDED / "sight.npz"
+RECORDING = probes.RECORDED / "image_prompts.npz"
 COLUMNS = 64  # of the logits, which are recorded
 
 
-class Seen(NamedTuple):
+class EncodedImage(NamedTuple):
     chunk: ImageChunk
     embeddings: np.ndarray
 
@@ -37,13 +37,15 @@ def qwen_prompt(name, vision):
     for image, text in zip(images(name), TEXTS[1:], strict=True):
         _, chunk, _ = vision.parts(image)
         prompt[-1] = [*prompt[-1], config["vision_start_token_id"]]
-        prompt += [Seen(chunk, vision.encode(chunk)), [config["vision_end_token_id"], *text]]
+        prompt += [EncodedImage(chunk, vision.encode(chunk)), [config["vision_end_token_id"], *text]]
     return prompt
 
 
 def drawn(grid, width=64, **kind):
     chunk = ImageChunk((), grid, **kind)
-    return Seen(chunk, np.random.RandomState(grid[0]).standard_normal((chunk.n_tokens, width)).astype(np.float32))
+    return EncodedImage(
+        chunk, np.random.RandomState(grid[0]).standard_normal((chunk.n_tokens, width)).astype(np.float32)
+    )
 
 
 def gemma_prompt():
@@ -63,14 +65,14 @@ def model_and_prompt(folder, name):
 
 
 def n_positions(prompt):
-    return sum(part.chunk.n_positions if isinstance(part, Seen) else len(part) for part in prompt)
+    return sum(part.chunk.n_positions if isinstance(part, EncodedImage) else len(part) for part in prompt)
 
 
 def read(ctx, prompt, position=0, sequence=0):
     """The logits of each token of the texts, and of each image's last."""
     rows = []
     for part in prompt:
-        if isinstance(part, Seen):
+        if isinstance(part, EncodedImage):
             assert decode_chunk(core_context(ctx), *part, sequence, position, wants_logits=True) == Outcome.DONE
         else:
             batch = engine.batch_of((token, position + at, [sequence], True) for at, token in enumerate(part))
