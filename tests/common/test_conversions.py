@@ -93,7 +93,7 @@ def test_one_list_says_what_is_downloaded_and_what_is_watched(hub, tmp_path):
 
 
 def test_the_list_has_every_file_that_the_converter_names():
-    source = "".join(path.read_text("utf-8") for path in Path(pyllama.__file__).parent.glob("convert/*.py"))
+    source = "".join(path.read_text("utf-8") for path in Path(pyllama.__file__).parent.glob("convert/**/*.py"))
     named = set(re.findall(r'"([a-zA-Z][\w.]*\.(?:json|jinja|txt|model|tiktoken|md))"', source))
     assert {name for name in named if not name.startswith("tokenizer.ggml.")} - {ADAPTER_CONFIG} == set(SETTINGS)
 
