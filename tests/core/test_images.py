@@ -279,6 +279,12 @@ def test_a_png_with_a_changed_byte_is_refused():
             open_image(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :], "it")
 
 
+@pytest.mark.parametrize("name", [b"tEXt", b"tIME", b"prVt"])
+def test_a_wrong_checksum_in_an_ancillary_chunk_after_the_pixels_is_ignored(name):
+    whole = saved(NOISE, "PNG")
+    assert_shows(whole[:-12] + (7).to_bytes(4) + name + b"Title\0a" + bytes(4) + whole[-12:], NOISE)
+
+
 def with_right_checksums(data):
     """So that damage to a PNG file reaches the decoder."""
     at = 8

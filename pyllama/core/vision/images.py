@@ -5,7 +5,8 @@ import io
 import re
 import threading
 import warnings
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -78,14 +79,28 @@ def open_image(data: bytes, name: str) -> Image.Image:
 def _decoded(data: bytes, kind: str, name: str) -> Image.Image:
     if kind == "JPEG" and _jpeg_is_cut(data):  # which Pillow allows if another library sets LOAD_TRUNCATED_IMAGES
         raise OSError("it is cut short")
-    if kind == "PNG":
-        _DECODERS[kind](io.BytesIO(data)).verify()  # decoding alone does not check the pixels' checksums
+    key = dict(_png_chunks(data)).get(b"tRNS") if kind == "PNG" else None
     image = _DECODERS[kind](io.BytesIO(data))
     check_size(*image.size, name)
     image.load()
-    if kind == "PNG" and image.mode in ("L", "RGB") and (key := image.info.get("transparency")) is not None:
-        image.info["transparency"] = _in_eight_bits(key, depth=data[24])
+    if key and image.mode in ("L", "RGB"):
+        image.info["transparency"] = _in_eight_bits(key[: 2 * len(image.mode)], depth=data[24])
     return as_rgb(image)
+
+
+def _png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    """Each chunk's name and body. Only the pixels' checksums are checked, which Pillow's decoder skips.
+
+    Its `verify` would also refuse a file with a damaged comment, which browsers show.
+    """
+    view, at = memoryview(data), 8
+    while (chunk := data[at + 4 : at + 8]) != b"IEND":
+        if (end := at + 8 + int.from_bytes(data[at : at + 4])) > len(data):
+            raise OSError("it is cut short")
+        if chunk == b"IDAT" and zlib.crc32(view[at + 4 : end]).to_bytes(4) != data[end : end + 4]:
+            raise OSError("its pixels do not match their checksum")
+        yield chunk, view[at + 8 : end]
+        at = end + 4
 
 
 def _jpeg_is_cut(data: bytes) -> bool:
@@ -96,10 +111,10 @@ def _jpeg_is_cut(data: bytes) -> bool:
     return data.find(b"\xff\xd9", at) < 0
 
 
-def _in_eight_bits(key: int | tuple[int, ...], depth: int) -> int | tuple[int, ...]:
+def _in_eight_bits(key: memoryview, depth: int) -> int | tuple[int, ...]:
     """A PNG's transparent colour is given in the file's own depth."""
     most = 2**depth - 1
-    samples = [one >> 8 if depth == 16 else (one & most) * 255 // most for one in np.ravel(key).tolist()]
+    samples = [one >> 8 if depth == 16 else (one & most) * 255 // most for one in np.frombuffer(key, ">u2").tolist()]
     return samples[0] if len(samples) == 1 else tuple(samples)
 
 
@@ -171,10 +186,6 @@ def read_image_file(path: StrPath) -> bytes:
 def _refuse_remote(url: str) -> None:
     if re.match(r"\s*https?:/", url, re.IGNORECASE):
         raise ArgumentError("images are never fetched from http or https URLs; download the file, and give that")
-
-
-def image_from_base64(text: str | bytes, name: str = "the image") -> Image.Image:
-    return open_image(_from_base64(text, name), name)
 
 
 def _from_base64(text: str | bytes, name: str) -> bytes:
