@@ -104,6 +104,11 @@ class Values(Weight):
         return [self._weight(name, hf_prefix, self.shape, "vector")]
 
 
+def plus_one(values: Floats) -> Floats:
+    """For a norm whose weights a checkpoint has as their difference from one."""
+    return values + 1
+
+
 def transposed(values: Floats) -> Floats:
     return values.T
 

@@ -6,19 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pyllama.core.layers.classic import (
-    Classic,
-    own_output,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-    interleave_halves,
-    require_setting,
-)
-from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import FromHf, Vector, Weights
+from pyllama.core.layers.classic import Classic
+from pyllama.core.layers.standard import attention_weights, interleave_halves, require_setting
+from pyllama.core.weights import FromHf, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
@@ -36,31 +26,21 @@ class Baichuan(Classic):
     hf_classes = ("BaichuanForCausalLM", "BaiChuanForCausalLM")
     usual_settings: ClassVar = {"rms_norm_eps": 1e-6, "max_position_embeddings": 4096}
     rope_style = "interleaved"
+    has_own_output = True
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         if self.hparams.n_layer == _LAYERS_OF_13B:
-            self.rope = None
+            self.rope, self.max_alibi_bias = None, 8.0
 
-    def attention(self, layer: int) -> AttentionConfig:
-        return replace(self.full_attention(layer), max_alibi_bias=0.0 if self.rope else 8.0)
-
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams) | {"output": own_output(self.hparams, "embed_tokens")}
-
-    def layer_weights(self, layer: int) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
         hp = self.hparams
         attention = attention_weights(hp, hf="self_attn")
         for index, name in enumerate(("attn_q", "attn_k", "attn_v")):
             packed = (3 * hp.n_head * hp.head_dim, hp.n_embd)
             unpack = partial(self._unpacked, index=index)
             attention[name] = replace(attention[name], hf="self_attn.W_pack", hf_shape=packed, from_hf=unpack)
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **attention,
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **gated_ffn_weights(hp, hf="mlp"),
-        }
+        return attention
 
     def _unpacked(self, rows: Floats, index: int) -> Floats:
         part = np.split(rows, 3)[index]

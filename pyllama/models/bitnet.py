@@ -6,16 +6,8 @@ from typing import Any
 import numpy as np
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    section,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-    require_setting,
-)
+from pyllama.core.layers.classic import Classic, section
+from pyllama.core.layers.standard import require_setting
 from pyllama.core.weights import FromHf, Layer, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -36,28 +28,23 @@ class Bitnet(Classic):
     hf_classes = ("BitNetForCausalLM", "BitnetForCausalLM")  # Microsoft's, and the earlier reproductions
     rope_style = "halves"
 
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams)
-
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams
         attended, hidden = Vector(hp.n_embd, hf="self_attn.inner_attn_ln"), Vector(hp.n_ff, hf="mlp.ffn_layernorm")
-        attention = attention_weights(hp, hf="self_attn")
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **{name: replace(attention[name], replaced_by=None) for name in _MATRICES[:4]},
+        weights = super().layer_weights(layer)
+        del weights["attn_qkv"]
+        return weights | {
+            **{name: replace(weights[name], replaced_by=None) for name in _MATRICES[:4]},
             "attn_sub_norm": replace(attended, hf="self_attn.attn_sub_norm", otherwise=attended),
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **gated_ffn_weights(hp, hf="mlp"),
             "ffn_sub_norm": replace(hidden, hf="mlp.ffn_sub_norm", otherwise=hidden),
         }
 
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
-        x = x + g.linear(g.norm(g.attend(g.rope(q), g.rope(k), v), w.attn_sub_norm), w.attn_output)
-        y = g.norm(x, w.ffn_norm)
-        hidden = ops.activate(g.linear(y, w.ffn_gate), self.activation, g.linear(y, w.ffn_up))
-        return x + g.linear(g.norm(hidden, w.ffn_sub_norm), w.ffn_down)
+    def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return g.norm(super().attend(g, w, x), w.attn_sub_norm)
+
+    def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        hidden = ops.activate(g.linear(x, w.ffn_gate), self.activation, g.linear(x, w.ffn_up))
+        return g.linear(g.norm(hidden, w.ffn_sub_norm), w.ffn_down)
 
     def hf_preparation(self, config: Metadata, tensor: str) -> FromHf | None:
         """The reproductions round their weights as they run. Microsoft's class does if it is told to."""

@@ -4,17 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    fused_attention_weights,
-    own_output,
-    plain_ffn_weights,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-    require_setting,
-)
-from pyllama.core.weights import Layer, Table, Vector, Weights
+from pyllama.core.layers.classic import Classic, fused_attention_weights, plain_ffn_weights
+from pyllama.core.layers.standard import attention_weights, require_setting
+from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -24,30 +16,25 @@ class Codeshell(Classic):
     hf_classes = ("CodeShellForCausalLM",)
     hf_prefix, hf_layers = "transformer.", "h"
     rope_style = "halves"
-    centered_norms = True
+    centered_norms = norm_biases = True
     usual_activation = "gelu_pytorch_tanh"
+    hf_embedding, hf_output_norm = "wte", "ln_f"
+    hf_attn_norm, hf_ffn_norm = "ln_1", "ln_2"
+    has_own_output = True
 
     def model_weights(self) -> Weights:
         """The two are tied, and it is the embedding that a file may leave out."""
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte", optional=True),
-            "output_norm": Vector(hp.n_embd, hf="ln_f", bias=True),
-            "output": own_output(hp, "wte"),
-        }
+        weights = super().model_weights()
+        return weights | {"token_embd": replace(weights["token_embd"], optional=True)}
 
-    def layer_weights(self, layer: int) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
         hp = self.hparams
         apart = {name: replace(matrix, hf=None) for name, matrix in attention_weights(hp, hf="").items()}
         fused = fused_attention_weights(hp, "attn.c_attn", "attn.c_proj", bias=True)
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="ln_1", bias=True),
-            **apart,
-            "attn_qkv": replace(fused["attn_qkv"], replaced_by="attn_q"),
-            "attn_output": fused["attn_output"],
-            "ffn_norm": Vector(hp.n_embd, hf="ln_2", bias=True),
-            **plain_ffn_weights(hp, "mlp.c_fc", "mlp.c_proj", bias=True),
-        }
+        return apart | fused | {"attn_qkv": replace(fused["attn_qkv"], replaced_by="attn_q")}
+
+    def ffn_weights(self, layer: int) -> Weights:
+        return plain_ffn_weights(self.hparams, "mlp.c_fc", "mlp.c_proj", bias=True)
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
         return g.tokens(w.get("token_embd") or w.output)

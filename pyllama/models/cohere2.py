@@ -1,11 +1,9 @@
 """Command R7B and Command A: Command R, where most layers have a window, and only those have RoPE."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.positions.rope import RopeConfig
-from pyllama.core.spec import AttentionConfig
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.command_r import CommandR
 
@@ -21,9 +19,6 @@ class Cohere2(CommandR):
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.windows = read_windows(metadata, self.name, self.hparams.n_layer, _PERIOD, size=None)
-
-    def attention(self, layer: int) -> AttentionConfig:
-        return replace(self.full_attention(layer), window=self.windows[layer])
 
     def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         return rope if self.windows[layer] else None

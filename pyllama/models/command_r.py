@@ -3,14 +3,8 @@
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-)
+from pyllama.core.layers.classic import Classic
+from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
 from pyllama.core.weights import Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -26,9 +20,6 @@ class CommandR(Classic):
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.logit_scale = metadata.number(f"{self.name}.logit_scale", 0.0) or 1.0
-
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams)
 
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams

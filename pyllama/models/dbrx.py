@@ -3,14 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from pyllama.core.architecture import Architecture
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import Routing, mixture, router_weight
+from pyllama.core.layers.classic import fused_attention_weights, read_clamp
+from pyllama.core.layers.experts import Routing, router_weight
 from pyllama.core.layers.standard import require_setting
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.rope import rope_keys_from_hf
-from pyllama.core.weights import ExpertStack, Layer, Matrix, Table, Vector, Weights, transposed
+from pyllama.core.weights import ExpertStack, Matrix, Weights, transposed
 from pyllama.errors import ModelFileError
-from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 
 
@@ -21,48 +20,38 @@ def _section(config: Metadata, key: str) -> Metadata:
     return Metadata(section)
 
 
-class Dbrx(Architecture):
+class Dbrx(Transformer):
     name = "dbrx"
     hf_classes = ("DbrxForCausalLM",)
     hf_prefix = "transformer."
     hf_layers = "blocks"
+    hf_embedding, hf_output_norm = "wte", "norm_f"
+    hf_attn_norm, hf_ffn_norm = "norm_attn_norm.norm_1", "norm_attn_norm.norm_2"
+    ffn_norm = "attn_output_norm"
     rope_style = "halves"
     centered_norms = True
+    routing: Routing
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True)
-        self._limit = metadata.number("dbrx.attention.clamp_kqv", 0.0)
+        self.clamp = read_clamp(metadata, self.name)
 
     def model_weights(self) -> Weights:
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
-            "output_norm": Vector(hp.n_embd, hf="norm_f"),
-            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head"),
-        }
+        return super().model_weights() | {"output": Matrix(self.hparams.n_vocab, self.hparams.n_embd, hf="lm_head")}
 
-    def layer_weights(self, layer: int) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
+        return fused_attention_weights(self.hparams, "norm_attn_norm.attn.Wqkv", "norm_attn_norm.attn.out_proj")
+
+    def ffn_weights(self, layer: int) -> Weights:
         hp, count, width = self.hparams, self.routing.count, self.routing.width
         wide = ExpertStack(count, width, hp.n_embd, hf="ffn.experts.mlp", hf_shape=(count * width, hp.n_embd))
         return {
-            "attn_norm": Vector(hp.n_embd, hf="norm_attn_norm.norm_1"),
-            "attn_qkv": Matrix(hp.qkv_rows, hp.n_embd, hf="norm_attn_norm.attn.Wqkv"),
-            "attn_output": Matrix(hp.n_embd, hp.n_embd, hf="norm_attn_norm.attn.out_proj"),
-            "attn_output_norm": Vector(hp.n_embd, hf="norm_attn_norm.norm_2"),
             "ffn_gate_inp": router_weight(self.routing, hp.n_embd, "ffn.router.layer"),
             "ffn_gate_exps": replace(wide, hf_suffix=".w1"),
             "ffn_up_exps": replace(wide, hf_suffix=".v1"),
             "ffn_down_exps": replace(wide, rows=hp.n_embd, columns=width, hf_suffix=".w2", from_hf=transposed),
         }
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = (
-            ops.affine(part, 1, low=-self._limit, high=self._limit) if self._limit > 0 else part
-            for part in g.qkv(w, g.norm(x, w.attn_norm))
-        )
-        x = x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
-        return x + mixture(g, w, g.norm(x, w.attn_output_norm), self.routing, "silu")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

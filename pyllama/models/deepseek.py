@@ -3,36 +3,25 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from pyllama.core.architecture import Architecture
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import SCORINGS, Routing, expert_weights, feed_forward, shared_expert_weights
+from pyllama.core.layers.experts import SCORINGS, Routing, expert_weights, shared_expert_weights
 from pyllama.core.layers.mtp import joining_weights
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-    require_setting,
-    standard_keys_from_hf,
-)
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.rope import RopeStyle
-from pyllama.core.weights import Layer, Values, Vector, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.weights import Values, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops.expert_ops import Scoring
 
 
-class DeepSeek(Architecture):
+class DeepSeek(Transformer):
     name = "deepseek"
     hf_classes: ClassVar[tuple[str, ...]] = ("DeepseekForCausalLM",)
-    hf_ignored = ("rotary_emb.inv_freq",)
     rope_style: RopeStyle = "interleaved"
-    ffn_norm: ClassVar[str] = "ffn_norm"  # its name in a file
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.n_dense = metadata.integer(f"{self.name}.leading_dense_block_count", 0)
         self.n_shared = metadata.integer(f"{self.name}.expert_shared_count", 0)
-        self.routing = None
         if self.n_dense < self.hparams.n_layer:
             width = metadata.count(f"{self.name}.expert_feed_forward_length")
             self.routing = Routing.read(metadata, self.name, width, normalize=False, scoring=self.usual_scoring())
@@ -41,38 +30,16 @@ class DeepSeek(Architecture):
         """For a file that does not say."""
         return "softmax"
 
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams)
-
-    def layer_weights(self, layer: int) -> Weights:
-        hp, ffn = self.hparams, gated_ffn_weights(self.hparams, hf="mlp")
-        if (routing := self.routing) and layer >= self.n_dense:
-            bias = Values((routing.count,), hf="mlp.gate", hf_suffix=".e_score_correction_bias", optional=True)
-            ffn = expert_weights(routing, hp.n_embd, "mlp.gate", "mlp.experts") | {"exp_probs_b.bias": bias}
-            ffn |= shared_expert_weights(hp.n_embd, self.n_shared * routing.width, "mlp.shared_experts")
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **self.attention_weights(),
-            self.ffn_norm: Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **ffn,
-        }
+    def ffn_weights(self, layer: int) -> Weights:
+        if not (routing := self.routing) or layer < self.n_dense:
+            return super().ffn_weights(layer)
+        n_embd = self.hparams.n_embd
+        bias = Values((routing.count,), hf="mlp.gate", hf_suffix=".e_score_correction_bias", optional=True)
+        ffn = expert_weights(routing, n_embd, "mlp.gate", "mlp.experts") | {"exp_probs_b.bias": bias}
+        return ffn | shared_expert_weights(n_embd, self.n_shared * routing.width, "mlp.shared_experts")
 
     def prediction_weights(self, layer: int) -> Weights:
         return self.layer_weights(layer) | joining_weights(self.hparams)
-
-    def attention_weights(self) -> Weights:
-        return attention_weights(self.hparams, hf="self_attn", interleave=True)
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        x = x + g.linear(self.attend(g, w, g.norm(x, w.attn_norm)), w.attn_output)
-        return x + self.ffn(g, w, g.norm(x, getattr(w, self.ffn_norm)))
-
-    def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, x)
-        return g.attend(g.rope(q), g.rope(k), v)
-
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return feed_forward(g, w, x, self.routing, "silu")
 
     @classmethod
     def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
@@ -81,12 +48,11 @@ class DeepSeek(Architecture):
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        require_setting(config, "hidden_act", "silu")
         require_setting(config, "moe_layer_freq", 1)
         require_setting(config, "scoring_func", *SCORINGS.values())
         require_setting(config, "topk_method", "greedy", "group_limited_greedy", "noaux_tc")
         functions = {scoring: number for number, scoring in SCORINGS.items()}
-        keys = standard_keys_from_hf(config) | {
+        keys = super().keys_from_hf(config) | {
             "leading_dense_block_count": config.integer("first_k_dense_replace", 0),
             "expert_count": config.count("n_routed_experts"),
             "expert_used_count": config.count("num_experts_per_tok"),

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import feed_forward
 from pyllama.core.layers.hybrid import layer_kinds
 from pyllama.core.layers.latent import LatentAttention
 from pyllama.core.layers.standard import require_setting
@@ -53,7 +52,7 @@ class DeepSeek2(DeepSeek):
     def attention(self, layer: int) -> AttentionConfig:
         return self.latent.attention()
 
-    def attention_weights(self) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
         return self.latent.weights(self.hparams.n_embd, "self_attn")
 
     def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
@@ -62,11 +61,12 @@ class DeepSeek2(DeepSeek):
         magnitude = 1 + self._log_multiplier * math.log(max(factor, 1.0))
         return self.latent.attend(g, w, x, lambda q: ops.affine(g.by_position(q) if self._warmth else q, magnitude**2))
 
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+    def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         routing = self.routing
-        if routing and routing.scoring == "softmax" and not w.tensor("exp_probs_b.bias"):
-            routing = replace(routing, groups=routing.groups._replace(best=1))  # V2 ranks a group by its best expert
-        return feed_forward(g, w, x, routing, "silu")
+        if routing and routing.scoring == "softmax" and w.get("ffn_gate_inp") and not w.tensor("exp_probs_b.bias"):
+            by_best = replace(routing, groups=routing.groups._replace(best=1))  # V2 ranks a group by its best expert
+            return by_best.feed_forward(g, w, x, self.activation)
+        return super().feed_forward(g, w, x)
 
     def declared_name(self, hf_name: str) -> str | None:
         is_unused = not self.hparams.n_mtp_layers and f".layers.{self.hparams.n_layer}." in hf_name

@@ -4,15 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    fused_attention_weights,
-    plain_ffn_weights,
-)
-from pyllama.core.layers.standard import (
-    require_setting,
-)
-from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
+from pyllama.core.layers.classic import Classic, fused_attention_weights, plain_ffn_weights
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -22,17 +16,10 @@ class Falcon(Classic):
     hf_classes = ("FalconForCausalLM", "RWForCausalLM")
     hf_prefix, hf_layers = "transformer.", "h"
     rope_style = "halves"
-    centered_norms = True
+    centered_norms = norm_biases = True
     usual_activation = "gelu"
     lean_recipes = True
-
-    def model_weights(self) -> Weights:
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="word_embeddings"),
-            "output_norm": Vector(hp.n_embd, hf="ln_f", bias=True),
-            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
-        }
+    hf_embedding, hf_output_norm = "word_embeddings", "ln_f"
 
     def layer_weights(self, layer: int) -> Weights:
         hp, norm = self.hparams, Vector(self.hparams.n_embd, bias=True)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.positions.rope import RopeConfig, read_base
-from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -22,6 +21,7 @@ class Gemma2(Gemma):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
+    hf_ffn_norm = "pre_feedforward_layernorm"
     # For the keys that a file lacks.
     window_period, window_size = 2, 4096
     attention_cap, logit_cap = 50.0, 30.0
@@ -42,30 +42,21 @@ class Gemma2(Gemma):
         """That of the layers with a window, which a context's settings do not change."""
         return replace(rope, base=read_base(metadata, f"{self.name}.rope.freq_base_swa", rope.base))
 
-    def attention(self, layer: int) -> AttentionConfig:
-        return replace(self.full_attention(layer), window=self.windows[layer], soft_cap=self.attention_cap)
-
     def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig:
         return self._window_rope if self.windows[layer] else rope
 
     def layer_weights(self, layer: int) -> Weights:
         return super().layer_weights(layer) | {
             "post_attention_norm": self.norm_weight("post_attention_layernorm"),
-            "ffn_norm": self.norm_weight("pre_feedforward_layernorm"),
             "post_ffw_norm": self.norm_weight("post_feedforward_layernorm"),
         }
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        heads = self.attend(g, w, g.norm(x, w.attn_norm))
-        x = x + g.norm(g.linear(heads, w.attn_output), w.post_attention_norm)
+        x = x + g.norm(self.self_attention(g, w, g.norm(x, w.attn_norm)), w.post_attention_norm)
         return x + g.norm(self.ffn(g, w, x), w.post_ffw_norm)
 
-    def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, x)
-        return g.attend(g.rope(q), g.rope(k), v)
-
     def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return g.gated_ffn(w, g.norm(x, w.ffn_norm), act="gelu")
+        return g.gated_ffn(w, g.norm(x, w.ffn_norm), self.activation)
 
     def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
         return g.soft_cap(super().head(g, w, x), self.logit_cap)

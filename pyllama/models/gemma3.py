@@ -49,18 +49,11 @@ class Gemma3(Gemma2):
 
     def layer_weights(self, layer: int) -> Weights:
         width = self.attentions[layer].key_width
-        return super().layer_weights(layer) | {
-            "attn_q_norm": self.norm_weight("self_attn.q_norm", width),
-            "attn_k_norm": self.norm_weight("self_attn.k_norm", width),
-        }
+        return super().layer_weights(layer) | self.qk_norm_weights(width, width)
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
         """Embeddings that are given, such as an image's, are not scaled."""
         return g.inputs.embeddings if g.takes_embeddings else super().embed(g, w)
-
-    def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, x)
-        return g.attend(g.rope(g.norm(q, w.attn_q_norm)), g.rope(g.norm(k, w.attn_k_norm)), v)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -2,22 +2,16 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gate_up_ffn_weights,
-    require_setting,
-    standard_keys_from_hf,
-)
+from pyllama.core.layers.standard import attention_weights, gate_up_ffn_weights
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.rope import RopeStyle, rotated_width
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 
 
-class Glm4(Architecture):
+class Glm4(Transformer):
     name = "glm4"
     hf_classes = ("Glm4ForCausalLM",)
     hf_defaults: ClassVar = {
@@ -34,9 +28,6 @@ class Glm4(Architecture):
         if (key := "glm4.rope.dimension_sections") in metadata and metadata.numbers(key).any():
             self.rope_style = "halves"
 
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams)
-
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams
         return {
@@ -49,12 +40,10 @@ class Glm4(Architecture):
         }
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
-        x = x + g.norm(g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output), w.post_attention_norm)
-        return x + g.norm(g.gated_ffn(w, g.norm(x, w.ffn_norm), act="silu"), w.post_ffw_norm)
+        x = x + g.norm(self.self_attention(g, w, g.norm(x, w.attn_norm)), w.post_attention_norm)
+        return x + g.norm(self.feed_forward(g, w, g.norm(x, w.ffn_norm)), w.post_ffw_norm)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        require_setting(config, "hidden_act", "silu")
-        keys = standard_keys_from_hf(config)
+        keys = super().keys_from_hf(config)
         return keys | {"rope.dimension_count": rotated_width(config, keys["attention.key_length"])}

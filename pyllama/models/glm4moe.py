@@ -1,12 +1,10 @@
 """GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped attention that rotates half of each head."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.standard import attention_weights
 from pyllama.core.positions.rope import rotated_width
-from pyllama.core.weights import Layer, Vector, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops.expert_ops import Scoring
 from pyllama.models.deepseek import DeepSeek
@@ -31,16 +29,9 @@ class Glm4Moe(DeepSeek):
     def usual_scoring(self) -> Scoring:
         return "sigmoid"
 
-    def attention_weights(self) -> Weights:
-        return attention_weights(self.hparams, hf="self_attn") | {
-            f"attn_{part}_norm": Vector(self.hparams.head_dim, hf=f"self_attn.{part}_norm", optional=True)
-            for part in "qk"
-        }
-
-    def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, x)
-        q, k = (g.norm(y, norm) if norm else y for y, norm in ((q, w.get("attn_q_norm")), (k, w.get("attn_k_norm"))))
-        return g.attend(g.rope(q), g.rope(k), v)
+    def attention_weights(self, layer: int) -> Weights:
+        norms = self.qk_norm_weights(self.hparams.head_dim, self.hparams.head_dim)
+        return super().attention_weights(layer) | {name: replace(one, optional=True) for name, one in norms.items()}
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights, transposed
+from pyllama.core.layers.transformer import Transformer
+from pyllama.core.weights import Layer, Matrix, Table, Weights, transposed
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -14,43 +14,39 @@ def _conv1d(rows: int, columns: int, hf: str) -> Matrix:
     return Matrix(rows, columns, hf=hf, hf_shape=(columns, rows), from_hf=transposed, bias=True)
 
 
-class Gpt2(Architecture):
+class Gpt2(Transformer):
     name = "gpt2"
     hf_classes: ClassVar[tuple[str, ...]] = ("GPT2LMHeadModel",)
     hf_prefix, hf_layers = "transformer.", "h"
     hf_ignored: ClassVar[tuple[str, ...]] = (".attn.bias", ".attn.masked_bias")  # the causal mask
-    centered_norms = True
+    centered_norms = norm_biases = True
+    hf_embedding, hf_output_norm = "wte", "ln_f"
+    hf_attn_norm, hf_ffn_norm = "ln_1", "ln_2"
 
     @property
     def n_positions(self) -> int:
         return self.hparams.n_ctx_train
 
     def model_weights(self) -> Weights:
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
-            "position_embd": Table(hp.n_ctx_train, hp.n_embd, keep_f32=True, hf="wpe"),
-            "output_norm": Vector(hp.n_embd, hf="ln_f", bias=True),
-            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
-        }
+        positions = Table(self.hparams.n_ctx_train, self.hparams.n_embd, keep_f32=True, hf="wpe")
+        return super().model_weights() | {"position_embd": positions}
 
-    def layer_weights(self, layer: int) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
         hp = self.hparams
         return {
-            "attn_norm": Vector(hp.n_embd, hf="ln_1", bias=True),
             "attn_qkv": _conv1d(hp.qkv_rows, hp.n_embd, "attn.c_attn"),
             "attn_output": _conv1d(hp.n_embd, hp.n_head * hp.value_dim, "attn.c_proj"),
-            "ffn_norm": Vector(hp.n_embd, hf="ln_2", bias=True),
-            "ffn_up": _conv1d(hp.n_ff, hp.n_embd, "mlp.c_fc"),
-            "ffn_down": _conv1d(hp.n_embd, hp.n_ff, "mlp.c_proj"),
         }
+
+    def ffn_weights(self, layer: int) -> Weights:
+        n_embd, n_ff = self.hparams.n_embd, self.hparams.n_ff
+        return {"ffn_up": _conv1d(n_ff, n_embd, "mlp.c_fc"), "ffn_down": _conv1d(n_embd, n_ff, "mlp.c_proj")}
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
         return super().embed(g, w) + g.lookup(w.position_embd, g.inputs.positions)
 
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        x = x + g.linear(g.attend(*g.qkv(w, g.norm(x, w.attn_norm))), w.attn_output)
-        return x + g.ffn(w, g.norm(x, w.ffn_norm), act="gelu")
+    def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return g.ffn(w, x, "gelu")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -3,13 +3,12 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, mixture, router_weight
-from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
+from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.positions.rope import RopeConfig, read_base
-from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import ExpertStack, Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -33,7 +32,7 @@ def _stack(name: str, shape: tuple[int, int, int], hf: str, own: slice) -> Weigh
     return {name: replace(floats, otherwise=blocks), f"{name}.bias": bias}
 
 
-class GptOss(Architecture):
+class GptOss(Transformer):
     name = "gpt-oss"
     hf_classes = ("GptOssForCausalLM",)
     hf_defaults: ClassVar = {
@@ -45,41 +44,35 @@ class GptOss(Architecture):
         "sliding_window": 128,
     }
     rope_style = "halves"
+    ffn_norm = "post_attention_norm"
+    routing: Routing
 
     def __init__(self, metadata: Metadata) -> None:
         # The model was trained with YaRN's ramp unrounded, which older files do not record.
         super().__init__(Metadata({f"{self.name}.rope.scaling.yarn_truncate": False, **metadata}))
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=True)
-        self._windows = read_windows(metadata, self.name, self.hparams.n_layer, period=2, size=None)
+        self.windows = read_windows(metadata, self.name, self.hparams.n_layer, period=2, size=None)
         key = f"{self.name}.rope.freq_base_swa"
         self._window_base = read_base(metadata, key, 0.0) if key in metadata else None
 
-    def attention(self, layer: int) -> AttentionConfig:
-        return replace(self.full_attention(layer), window=self._windows[layer])
-
     def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
-        return replace(rope, base=self._window_base) if self._window_base and self._windows[layer] else rope
+        return replace(rope, base=self._window_base) if self._window_base and self.windows[layer] else rope
 
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams)
+    def attention_weights(self, layer: int) -> Weights:
+        sinks = Vector(self.hparams.n_head, hf="self_attn.sinks", hf_suffix="")
+        return super().attention_weights(layer) | {"attn_sinks": sinks}
 
-    def layer_weights(self, layer: int) -> Weights:
+    def ffn_weights(self, layer: int) -> Weights:
         hp, count, width = self.hparams, self.routing.count, self.routing.width
         return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **attention_weights(hp, hf="self_attn"),
-            "attn_sinks": Vector(hp.n_head, hf="self_attn.sinks", hf_suffix=""),
-            "post_attention_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
             "ffn_gate_inp": replace(router_weight(self.routing, hp.n_embd, "mlp.router"), bias=True),
             **_stack("ffn_gate_exps", (count, width, hp.n_embd), "mlp.experts.gate_up_proj", slice(0, None, 2)),
             **_stack("ffn_up_exps", (count, width, hp.n_embd), "mlp.experts.gate_up_proj", slice(1, None, 2)),
             **_stack("ffn_down_exps", (count, hp.n_embd, width), "mlp.experts.down_proj", slice(0, None, 1)),
         }
 
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
-        x = x + g.linear(g.attend(g.rope(q), g.rope(k), v, w.attn_sinks.weight), w.attn_output)
-        return x + mixture(g, w, g.norm(x, w.post_attention_norm), self.routing, _clamped_gate)
+    def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return mixture(g, w, x, self.routing, _clamped_gate)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -3,13 +3,8 @@
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    fused_attention_weights,
-    own_output,
-    plain_ffn_weights,
-)
-from pyllama.core.weights import Layer, Table, Vector, Weights
+from pyllama.core.layers.classic import Classic, fused_attention_weights, plain_ffn_weights
+from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -21,29 +16,20 @@ class GptNeox(Classic):
     hf_ignored = (".attention.bias", ".attention.masked_bias", "rotary_emb.inv_freq")  # the first two are the mask
     usual_settings: ClassVar = {"partial_rotary_factor": 0.25}
     rope_style = "halves"
-    centered_norms = True
+    centered_norms = norm_biases = True
     usual_activation = "gelu"
+    hf_embedding, hf_output_norm = "embed_in", "final_layer_norm"
+    has_own_output = True
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.parallel = metadata.flag("gptneox.use_parallel_residual")
 
-    def model_weights(self) -> Weights:
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="embed_in"),
-            "output_norm": Vector(hp.n_embd, hf="final_layer_norm", bias=True),
-            "output": own_output(hp, "embed_in"),
-        }
+    def attention_weights(self, layer: int) -> Weights:
+        return fused_attention_weights(self.hparams, "attention.query_key_value", "attention.dense", grouped=True)
 
-    def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm", bias=True),
-            **fused_attention_weights(hp, "attention.query_key_value", "attention.dense", grouped=True),
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm", bias=True),
-            **plain_ffn_weights(hp, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h", bias=True),
-        }
+    def ffn_weights(self, layer: int) -> Weights:
+        return plain_ffn_weights(self.hparams, "mlp.dense_h_to_4h", "mlp.dense_4h_to_h", bias=True)
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         attended = x + self.self_attention(g, w, g.norm(x, w.attn_norm))

@@ -3,10 +3,9 @@
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder, RowBuilder
-from pyllama.core.layers.experts import feed_forward, joined_expert_weights, joined_ffn_weights
-from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
+from pyllama.core.layers.experts import joined_expert_weights, joined_ffn_weights
 from pyllama.core.positions.rope import RopeConfig
-from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.llama import Llama
@@ -34,19 +33,10 @@ class Granite(Llama):
     def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         return super().layer_rope(layer, rope, n_ctx) if self._has_rope else None
 
-    def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **attention_weights(hp, hf="self_attn", interleave=True),
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **self.ffn_weights(layer),
-        }
-
     def ffn_weights(self, layer: int) -> Weights:
         hp = self.hparams
         if not self.routing:
-            return gated_ffn_weights(hp, hf="mlp")
+            return super().ffn_weights(layer)
         shared = joined_ffn_weights(hp.n_embd, self.shared_width, "shared_mlp", "_shexp") if self.shared_width else {}
         return joined_expert_weights(self.routing, hp.n_embd, "block_sparse_moe") | shared
 
@@ -54,12 +44,8 @@ class Granite(Llama):
         return ops.affine(super().embed(g, w), self.embedding_scale)
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        x = x + ops.affine(self.mix_tokens(g, w, g.norm(x, w.attn_norm)), self.residual_scale)
-        return x + ops.affine(feed_forward(g, w, g.norm(x, w.ffn_norm), self.routing, "silu"), self.residual_scale)
-
-    def mix_tokens(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, x)
-        return g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
+        x = x + ops.affine(self.self_attention(g, w, g.norm(x, w.attn_norm)), self.residual_scale)
+        return x + ops.affine(self.feed_forward(g, w, g.norm(x, w.ffn_norm)), self.residual_scale)
 
     def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
         return ops.affine(super().head(g, w, x), 1 / self.logit_divisor)

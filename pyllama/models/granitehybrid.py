@@ -12,7 +12,7 @@ from pyllama.core.layers.experts import joined_ffn_weights
 from pyllama.core.layers.hybrid import ATTENTION_TYPES, MAMBA_TYPES, in_layers, layer_kinds, listed_layers
 from pyllama.core.layers.mamba import Mamba2Mixer, mixer_keys, require_unlimited_steps
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights, interleave_halves
-from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats, Shape
@@ -41,17 +41,16 @@ class GraniteHybrid(Granite):
     def states(self, layer: int) -> dict[str, Shape]:
         return self.mixers[layer].states() if layer in self.mixers else {}
 
-    def layer_weights(self, layer: int) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
         hp, mixer = self.hparams.of_layer(layer), self.mixers.get(layer)
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **(mixer.weights(hp.n_embd, "mamba") if mixer else attention_weights(hp, "self_attn", interleave=True)),
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **(self.ffn_weights(layer) if self.routing else joined_ffn_weights(hp.n_embd, hp.n_ff, "shared_mlp")),
-        }
+        return mixer.weights(hp.n_embd, "mamba") if mixer else attention_weights(hp, "self_attn", interleave=True)
 
-    def mix_tokens(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return self.mixers.get(g.layer, super().mix_tokens)(g, w, x)
+    def ffn_weights(self, layer: int) -> Weights:
+        hp = self.hparams.of_layer(layer)
+        return super().ffn_weights(layer) if self.routing else joined_ffn_weights(hp.n_embd, hp.n_ff, "shared_mlp")
+
+    def self_attention(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return self.mixers.get(g.layer, super().self_attention)(g, w, x)
 
     @classmethod
     def for_config(cls, config: Metadata) -> type[Architecture]:

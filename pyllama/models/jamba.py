@@ -3,28 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import Routing, expert_weights, feed_forward
+from pyllama.core.layers.experts import Routing, expert_weights
 from pyllama.core.layers.hybrid import in_layers
 from pyllama.core.layers.mamba import Mamba1Mixer, mixer_keys, step_rank_from_hf
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-    require_setting,
-    standard_keys_from_hf,
-)
+from pyllama.core.layers.standard import attention_weights, gated_ffn_weights, require_setting
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 
-class Jamba(Architecture):
+class Jamba(Transformer):
     name = "jamba"
     hf_classes = ("JambaForCausalLM",)
     sizes_vary = True
+    hf_output_norm, hf_ffn_norm = "final_layernorm", "pre_ff_layernorm"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -35,39 +30,30 @@ class Jamba(Architecture):
     def states(self, layer: int) -> dict[str, Shape]:
         return {} if layer in self.attentions else self.mixer.states()
 
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams) | {"output_norm": Vector(self.hparams.n_embd, hf="final_layernorm")}
-
-    def layer_weights(self, layer: int) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
         hp = self.hparams.of_layer(layer)
         if layer in self.attentions:
-            mixer = attention_weights(hp, "self_attn")
-        else:
-            widths = {"dt": self.mixer.rank, "b": self.mixer.size, "c": self.mixer.size}
-            mixer = self.mixer.weights(hp.n_embd, "mamba")
-            mixer |= {f"ssm_{part}_norm": Vector(width, hf=f"mamba.{part}_layernorm") for part, width in widths.items()}
+            return attention_weights(hp, "self_attn")
+        widths = {"dt": self.mixer.rank, "b": self.mixer.size, "c": self.mixer.size}
+        norms = {f"ssm_{part}_norm": Vector(width, hf=f"mamba.{part}_layernorm") for part, width in widths.items()}
+        return self.mixer.weights(hp.n_embd, "mamba") | norms
+
+    def ffn_weights(self, layer: int) -> Weights:
+        hp = self.hparams.of_layer(layer)
         ffn = gated_ffn_weights(hp, hf="feed_forward")
         if self.routing:  # only its tensors tell whether a layer has experts
             experts = expert_weights(self.routing, hp.n_embd, "feed_forward.router", "feed_forward.experts")
             ffn = {name: replace(weight, replaced_by="ffn_gate_inp") for name, weight in ffn.items()}
             ffn |= {name: replace(one, replaced_by="ffn_down") for name, one in experts.items() if not one.optional}
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **mixer,
-            "ffn_norm": Vector(hp.n_embd, hf="pre_ff_layernorm"),
-            **ffn,
-        }
+        return ffn
 
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        y = g.norm(x, w.attn_norm)
-        x = x + (g.linear(g.attend(*g.qkv(w, y)), w.attn_output) if g.layer in self.attentions else self.mixer(g, w, y))
-        return x + feed_forward(g, w, g.norm(x, w.ffn_norm), self.routing, "silu")
+    def self_attention(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return super().self_attention(g, w, x) if g.layer in self.attentions else self.mixer(g, w, x)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        require_setting(config, "hidden_act", "silu")
         require_setting(config, "sliding_window", None)
-        keys = {key: value for key, value in standard_keys_from_hf(config).items() if not key.startswith("rope.")}
+        keys = {key: value for key, value in super().keys_from_hf(config).items() if not key.startswith("rope.")}
         period, offset = config.count("attn_layer_period", 8), config.integer("attn_layer_offset", 4)
         attends = [layer % period == offset for layer in range(keys["block_count"])]
         mixer = Mamba1Mixer(

@@ -3,12 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.hybrid import in_layers, layer_kinds, listed_layers
 from pyllama.core.layers.mamba import conv_weights, convolve, split
 from pyllama.core.layers.standard import attention_weights, embedding_weights, standard_keys_from_hf
-from pyllama.core.spec import AttentionConfig
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
@@ -16,22 +15,19 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape, round_up
 
 
-class Lfm2(Architecture):
+class Lfm2(Transformer):
     name = "lfm2"
     hf_classes = ("Lfm2ForCausalLM", "LFM2ForCausalLM")
     rope_style = "halves"
     sizes_vary = True
+    hf_attn_norm, hf_ffn_norm = "operator_norm", "ffn_norm"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.conv_width = metadata.count("lfm2.shortconv.l_cache")
-        self.window = metadata.integer("lfm2.attention.sliding_window", 0)
+        self.windows = [metadata.integer("lfm2.attention.sliding_window", 0)] * self.hparams.n_layer
         if not self.causal:
             raise UnsupportedError("lfm2.attention.causal is false, but its convolutions can only look back")
-
-    def attention(self, layer: int) -> AttentionConfig | None:
-        own = super().attention(layer)
-        return own and replace(own, window=self.window)
 
     def states(self, layer: int) -> dict[str, Shape]:
         return {} if layer in self.attentions else {"conv": (self.conv_width - 1, self.hparams.n_embd)}
@@ -40,7 +36,7 @@ class Lfm2(Architecture):
         weights = embedding_weights(self.hparams)
         return {"token_embd_norm": replace(weights.pop("output_norm"), hf="embedding_norm"), **weights}
 
-    def layer_weights(self, layer: int) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
         hp = self.hparams.of_layer(layer)
         if layer in self.attentions:
             mixer = attention_weights(hp, "self_attn")
@@ -50,26 +46,22 @@ class Lfm2(Architecture):
             mixer = conv_weights("shortconv.conv", hp.n_embd, self.conv_width, "conv.conv")
             mixer["shortconv.in_proj"] = Matrix(3 * hp.n_embd, hp.n_embd, hf="conv.in_proj")
             mixer["shortconv.out_proj"] = Matrix(hp.n_embd, hp.n_embd, hf="conv.out_proj")
+        return mixer
+
+    def ffn_weights(self, layer: int) -> Weights:
+        hp = self.hparams.of_layer(layer)
         return {
-            "attn_norm": Vector(hp.n_embd, hf="operator_norm"),
-            **mixer,
-            "ffn_norm": Vector(hp.n_embd, hf="ffn_norm"),
             "ffn_gate": Matrix(hp.n_ff, hp.n_embd, hf="feed_forward.w1"),
             "ffn_up": Matrix(hp.n_ff, hp.n_embd, hf="feed_forward.w3"),
             "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf="feed_forward.w2"),
         }
 
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        y = g.norm(x, w.attn_norm)
+    def self_attention(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         if g.layer in self.attentions:
-            q, k, v = g.qkv(w, y)
-            q, k = g.rope(g.norm(q, w.attn_q_norm)), g.rope(g.norm(k, w.attn_k_norm))
-            x = x + g.linear(g.attend(q, k, v), w.attn_output)
-        else:
-            widen, conv, narrow = (getattr(w, f"shortconv.{name}") for name in ("in_proj", "conv", "out_proj"))
-            gate_in, gate_out, y = split(g.linear(y, widen), *[self.hparams.n_embd] * 3)
-            x = x + g.linear(gate_out * convolve(g, conv, gate_in * y), narrow)
-        return x + g.gated_ffn(w, g.norm(x, w.ffn_norm), act="silu")
+            return super().self_attention(g, w, x)
+        widen, conv, narrow = (getattr(w, f"shortconv.{name}") for name in ("in_proj", "conv", "out_proj"))
+        gate_in, gate_out, y = split(g.linear(x, widen), *[self.hparams.n_embd] * 3)
+        return g.linear(gate_out * convolve(g, conv, gate_in * y), narrow)
 
     def final_norm(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         return g.norm(x, w.token_embd_norm)  # its name in a file is misleading

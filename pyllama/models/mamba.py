@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.mamba import Mamba1Mixer, Mamba2Mixer, mixer_keys, step_rank_from_hf
-from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
+from pyllama.core.layers.standard import embedding_weights, require_setting
+from pyllama.core.weights import Layer, Table, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
@@ -29,10 +29,9 @@ class Mamba(Architecture):
     def model_weights(self) -> Weights:
         hp = self.hparams
         older = Table(hp.n_vocab, hp.n_embd, hf="embedding")
-        return {
+        return embedding_weights(hp) | {
             "token_embd": Table(hp.n_vocab, hp.n_embd, hf="embeddings", otherwise=older),
             "output_norm": Vector(hp.n_embd, hf="norm_f"),
-            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
         }
 
     def layer_weights(self, layer: int) -> Weights:

@@ -31,11 +31,9 @@ class Mistral3(Llama):
     def query_scale(self, position: int) -> float:
         return 1 + self._growth * math.log1p(position // self._span)
 
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
-        q = g.by_position(g.rope(q)) if self._growth else g.rope(q)
-        x = x + g.linear(g.attend(q, g.rope(k), v), w.attn_output)
-        return x + self.ffn(g, w, g.norm(x, w.ffn_norm))
+    def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        q, k, v = g.qkv(w, x)
+        return g.attend(g.by_position(g.rope(q)) if self._growth else g.rope(q), g.rope(k), v)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -1,21 +1,11 @@
 """MPT, Replit and SEA-LION: GPT-2's block, with ALiBi or learned positions, and most other things optional."""
 
-from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    fused_attention_weights,
-    plain_ffn_weights,
-    read_clamp,
-    section,
-)
-from pyllama.core.layers.standard import (
-    require_setting,
-)
-from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import Layer, Matrix, Table, Values, Vector, Weights
+from pyllama.core.layers.classic import Classic, fused_attention_weights, plain_ffn_weights, read_clamp, section
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Layer, Table, Values, Vector, Weights
 from pyllama.ggml import Tensor, constant, ops
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -26,6 +16,7 @@ class Mpt(Classic):
     hf_prefix, hf_layers = "transformer.", "blocks"
     centered_norms = True
     usual_activation = "gelu"
+    hf_embedding = "wte"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -36,18 +27,11 @@ class Mpt(Classic):
     def n_positions(self) -> int:
         return super().n_positions if self.max_alibi_bias else self.hparams.n_ctx_train
 
-    def attention(self, layer: int) -> AttentionConfig:
-        return replace(self.full_attention(layer), max_alibi_bias=self.max_alibi_bias)
-
     def model_weights(self) -> Weights:
         hp = self.hparams
         positions = Table(hp.n_ctx_train, hp.n_embd, keep_f32=True, hf="wpe", optional=True)
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
-            **({} if self.max_alibi_bias else {"position_embd": positions}),
-            **_norm("output_norm", hp.n_embd, "norm_f"),
-            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
-        }
+        weights = super().model_weights() | _norm("output_norm", hp.n_embd, "norm_f")
+        return weights if self.max_alibi_bias else weights | {"position_embd": positions}
 
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams

@@ -7,7 +7,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.hybrid import ATTENTION_TYPES, MAMBA_TYPES, in_layers, layer_kinds
 from pyllama.core.layers.mamba import Mamba2Mixer, mixer_keys, require_unlimited_steps
 from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
-from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
+from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -42,11 +42,7 @@ class NemotronH(Architecture):
         return {} if layer in self.attentions or self.ffn_widths[layer] else self.mixer.states()
 
     def model_weights(self) -> Weights:
-        hp = self.hparams
-        return embedding_weights(hp) | {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="embeddings"),
-            "output_norm": Vector(hp.n_embd, hf="norm_f"),
-        }
+        return embedding_weights(self.hparams, "embeddings") | {"output_norm": Vector(self.hparams.n_embd, hf="norm_f")}
 
     def layer_weights(self, layer: int) -> Weights:
         if layer in self.attentions:

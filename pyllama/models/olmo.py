@@ -3,15 +3,7 @@
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    read_clamp,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-)
+from pyllama.core.layers.classic import Classic, read_clamp
 from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -28,11 +20,10 @@ class Olmo(Classic):
         self.clamp = read_clamp(metadata, self.name)
 
     def model_weights(self) -> Weights:
-        return {name: weight for name, weight in embedding_weights(self.hparams).items() if name != "output_norm"}
+        return {name: weight for name, weight in super().model_weights().items() if name != "output_norm"}
 
     def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
-        return attention_weights(hp, hf="self_attn", interleave=True) | gated_ffn_weights(hp, hf="mlp")
+        return self.attention_weights(layer) | self.ffn_weights(layer)
 
     def final_norm(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         return g.norm(x, None)

@@ -4,19 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    own_output,
-    section,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-)
+from pyllama.core.layers.classic import Classic, section
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.positions.rope import RopeConfig, hf_rope_parameters
-from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
@@ -29,29 +19,23 @@ class Olmo2(Classic):
     name = "olmo2"
     hf_classes = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
     rope_style = "halves"
+    has_own_output = True
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self.windows = read_windows(metadata, self.name, self.hparams.n_layer, _PERIOD)
 
-    def attention(self, layer: int) -> AttentionConfig:
-        return replace(self.full_attention(layer), window=self.windows[layer])
-
     def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         """A window needs no stretching."""
         return replace(rope, scaling="none", ext_factor=0.0, attn_factor=1.0) if self.windows[layer] else rope
 
-    def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams) | {"output": own_output(self.hparams, "embed_tokens")}
-
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams
         return {
-            **attention_weights(hp, hf="self_attn"),
-            "attn_q_norm": Vector(hp.n_head * hp.head_dim, hf="self_attn.q_norm"),
-            "attn_k_norm": Vector(hp.n_head_kv * hp.head_dim, hf="self_attn.k_norm"),
+            **self.attention_weights(layer),
+            **self.qk_norm_weights(hp.n_head * hp.head_dim, hp.n_head_kv * hp.head_dim),
             "post_attention_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **gated_ffn_weights(hp, hf="mlp"),
+            **self.ffn_weights(layer),
             "post_ffw_norm": Vector(hp.n_embd, hf="post_feedforward_layernorm"),
         }
 

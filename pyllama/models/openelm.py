@@ -5,17 +5,10 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.core.layers.classic import (
-    Classic,
-    fused_attention_weights,
-    matrix_part,
-)
-from pyllama.core.layers.standard import (
-    embedding_weights,
-    require_setting,
-)
+from pyllama.core.layers.classic import Classic, fused_attention_weights, matrix_part
+from pyllama.core.layers.standard import require_setting
 from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import Matrix, Table, Vector, Weights
+from pyllama.core.weights import Matrix, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -27,14 +20,11 @@ class OpenElm(Classic):
     usual_settings: ClassVar = {"rms_norm_eps": 1e-6}
     rope_style = "halves"
     sizes_vary = True
+    hf_embedding = "token_embeddings"
 
     def attention(self, layer: int) -> AttentionConfig:
         """Refuses a layer without heads."""
         return self.full_attention(layer)
-
-    def model_weights(self) -> Weights:
-        hp = self.hparams
-        return embedding_weights(hp) | {"token_embd": Table(hp.n_vocab, hp.n_embd, hf="token_embeddings")}
 
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams.of_layer(layer)

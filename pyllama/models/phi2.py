@@ -3,16 +3,9 @@
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    own_output,
-    plain_ffn_weights,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-    require_setting,
-)
-from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
+from pyllama.core.layers.classic import Classic, own_output, plain_ffn_weights
+from pyllama.core.layers.standard import attention_weights, require_setting
+from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -22,16 +15,12 @@ class Phi2(Classic):
     hf_classes = ("PhiForCausalLM",)
     usual_settings: ClassVar = {"partial_rotary_factor": 0.5}
     rope_style = "halves"
-    centered_norms = True
+    centered_norms = norm_biases = True
     usual_activation = "gelu_new"
+    hf_output_norm = "final_layernorm"
 
     def model_weights(self) -> Weights:
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="embed_tokens"),
-            "output_norm": Vector(hp.n_embd, hf="final_layernorm", bias=True),
-            "output": own_output(hp, "embed_tokens", bias=True),
-        }
+        return super().model_weights() | {"output": own_output(self.hparams, self.hf_embedding, bias=True)}
 
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams

@@ -3,20 +3,14 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gate_up_ffn_weights,
-    require_setting,
-    standard_keys_from_hf,
-)
+from pyllama.core.layers.standard import gate_up_ffn_weights
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.rope import LONG_FACTORS, SHORT_FACTORS, RopeConfig, divisor_weights, rotated_width
-from pyllama.core.weights import Vector, Weights
+from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.models.qwen2 import Qwen2
 
 
-class Phi3(Qwen2):
+class Phi3(Transformer):
     name = "phi3"
     hf_classes: ClassVar[tuple[str, ...]] = ("Phi3ForCausalLM",)
     hf_defaults: ClassVar = {
@@ -24,34 +18,32 @@ class Phi3(Qwen2):
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
     }
+    rope_style = "halves"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         window = metadata.integer(f"{self.name}.attention.sliding_window", 0)
         binds = window < self.hparams.n_ctx_train  # the 128k models give one that never does
-        self._windows = [window if binds else 0] * self.hparams.n_layer
+        self.windows = [window if binds else 0] * self.hparams.n_layer
 
     def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig:
         return rope.with_long_factors(n_ctx)  # llama.cpp's files have the factors, but name no type of scaling
 
     def model_weights(self) -> Weights:
-        return embedding_weights(self.hparams) | divisor_weights(self.rope, LONG_FACTORS, SHORT_FACTORS)
+        return super().model_weights() | divisor_weights(self.rope, LONG_FACTORS, SHORT_FACTORS)
 
-    def layer_weights(self, layer: int) -> Weights:
-        hp, attention = self.hparams, attention_weights(self.hparams, hf="self_attn")
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **{name: replace(attention[name], hf=None) for name in ("attn_q", "attn_k", "attn_v")},
-            "attn_qkv": replace(attention["attn_qkv"], hf="self_attn.qkv_proj", optional=False, replaced_by="attn_q"),
-            "attn_output": attention["attn_output"],
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
-            **gate_up_ffn_weights(hp, hf="mlp"),
-        }
+    def attention_weights(self, layer: int) -> Weights:
+        weights = super().attention_weights(layer)
+        fused = replace(weights["attn_qkv"], hf="self_attn.qkv_proj", optional=False, replaced_by="attn_q")
+        apart = {name: replace(weights[name], hf=None) for name in ("attn_q", "attn_k", "attn_v")}
+        return weights | apart | {"attn_qkv": fused}
+
+    def ffn_weights(self, layer: int) -> Weights:
+        return gate_up_ffn_weights(self.hparams, hf="mlp")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        require_setting(config, "hidden_act", "silu")
-        keys = standard_keys_from_hf(config)
+        keys = super().keys_from_hf(config)
         return keys | {
             "rope.dimension_count": rotated_width(config, keys["attention.key_length"]),
             "rope.scaling.original_context_length": config.count("original_max_position_embeddings"),

@@ -1,13 +1,12 @@
 """Phi-3.5-MoE: Phi-3's attention, with layer norms, and with experts that are weighed by SparseMixer."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, chosen_experts, expert_weights
 from pyllama.core.layers.standard import attention_weights, require_setting
 from pyllama.core.positions.rope import hf_rope_parameters
-from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.core.weights import Layer, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -21,27 +20,22 @@ class PhiMoe(Phi3):
     name = "phimoe"
     hf_classes = ("PhiMoEForCausalLM", "PhimoeForCausalLM")
     hf_defaults: ClassVar = {**Phi3.hf_defaults, "max_position_embeddings": 131072, "rope_theta": 1e6}
-    centered_norms = True
+    centered_norms = norm_biases = True
+    routing: Routing
 
     def __init__(self, metadata: Metadata) -> None:
         epsilon = metadata.number("phimoe.attention.layer_norm_rms_epsilon")  # llama.cpp takes these for RMS norms
         super().__init__(Metadata({**metadata, "phimoe.attention.layer_norm_epsilon": epsilon}))
         self.routing = Routing.read(metadata, self.name, self.hparams.n_ff, normalize=False)
 
-    def model_weights(self) -> Weights:
-        weights = super().model_weights()
-        return weights | {"output_norm": replace(weights["output_norm"], bias=True)}
+    def attention_weights(self, layer: int) -> Weights:
+        return attention_weights(self.hparams, hf="self_attn")
 
-    def layer_weights(self, layer: int) -> Weights:
-        hp, moe = self.hparams, "block_sparse_moe"
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm", bias=True),
-            **attention_weights(hp, hf="self_attn"),
-            "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm", bias=True),
-            **expert_weights(self.routing, hp.n_embd, f"{moe}.gate", f"{moe}.experts", ("w1", "w3", "w2")),
-        }
+    def ffn_weights(self, layer: int) -> Weights:
+        n_embd, moe = self.hparams.n_embd, "block_sparse_moe"
+        return expert_weights(self.routing, n_embd, f"{moe}.gate", f"{moe}.experts", ("w1", "w3", "w2"))
 
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+    def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         logits = g.linear(x, w.ffn_gate_inp)
         chosen, shares = expert_ops.top_k(logits, self.routing.used), expert_ops.sparse_mixer(logits, 2 * _JITTER)
         y, places = chosen_experts(g, w, x, chosen, "silu")

@@ -2,15 +2,9 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.layers.classic import (
-    Classic,
-    fused_attention_weights,
-    own_output,
-)
-from pyllama.core.layers.standard import (
-    require_setting,
-)
-from pyllama.core.weights import Matrix, Table, Vector, Weights
+from pyllama.core.layers.classic import Classic, fused_attention_weights
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.weights import Matrix, Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
 
@@ -20,6 +14,8 @@ class Qwen(Classic):
     hf_prefix, hf_layers = "transformer.", "h"
     usual_settings: ClassVar = {"rms_norm_eps": 1e-6}
     rope_style = "halves"
+    hf_embedding, hf_output_norm = "wte", "ln_f"
+    has_own_output = True
 
     def __init__(self, metadata: Metadata) -> None:
         # Some versions of llama.cpp's converter write the key that a layer norm would have.
@@ -27,14 +23,6 @@ class Qwen(Classic):
         super().__init__(
             Metadata({"qwen.attention.layer_norm_rms_epsilon": misnamed, **metadata}) if misnamed else metadata
         )
-
-    def model_weights(self) -> Weights:
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
-            "output_norm": Vector(hp.n_embd, hf="ln_f"),
-            "output": own_output(hp, "wte"),
-        }
 
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams

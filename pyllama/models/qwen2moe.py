@@ -3,12 +3,10 @@
 from typing import Any
 
 from pyllama.core.architecture import Architecture
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import Routing, expert_weights, feed_forward, shared_expert_weights
+from pyllama.core.layers.experts import Routing, expert_weights, shared_expert_weights
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.layers.windows import typed_layers
-from pyllama.core.weights import Layer, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2 import Qwen2
 
@@ -33,6 +31,7 @@ def qwen_expert_keys(config: Metadata) -> dict[str, Any]:
 class Qwen2Moe(Qwen2):
     name = "qwen2moe"
     hf_classes = ("Qwen2MoeForCausalLM",)
+    routing: Routing
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -43,9 +42,6 @@ class Qwen2Moe(Qwen2):
         n_embd = self.hparams.n_embd
         shared = shared_expert_weights(n_embd, self.shared_width, "mlp.shared_expert", scaler="mlp.shared_expert_gate")
         return expert_weights(self.routing, n_embd, "mlp.gate", "mlp.experts") | shared
-
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return feed_forward(g, w, x, self.routing, "silu")
 
     @classmethod
     def sliding_layers(cls, config: Metadata, n_layer: int) -> list[bool]:

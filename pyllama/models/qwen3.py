@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from pyllama.core.architecture import Reranker
-from pyllama.core.builder import GraphBuilder, RowBuilder
-from pyllama.core.weights import Layer, Matrix, Vector, Weights
+from pyllama.core.builder import RowBuilder
+from pyllama.core.weights import Layer, Matrix, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.ops import expert_ops
 from pyllama.models.qwen2 import Qwen2
@@ -27,17 +27,8 @@ class Qwen3(Qwen2):
     def model_weights(self) -> Weights:
         return super().model_weights() | {"cls.output": Matrix(self.n_cls_out, self.hparams.n_embd, optional=True)}
 
-    def layer_weights(self, layer: int) -> Weights:
-        return super().layer_weights(layer) | {
-            "attn_q_norm": Vector(self.hparams.head_dim, hf="self_attn.q_norm"),
-            "attn_k_norm": Vector(self.hparams.head_dim, hf="self_attn.k_norm"),
-        }
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, g.norm(x, w.attn_norm))
-        q, k = g.rope(g.norm(q, w.attn_q_norm)), g.rope(g.norm(k, w.attn_k_norm))
-        x = x + g.linear(g.attend(q, k, v), w.attn_output)
-        return x + self.ffn(g, w, g.norm(x, w.ffn_norm))
+    def attention_weights(self, layer: int) -> Weights:
+        return super().attention_weights(layer) | self.qk_norm_weights(self.hparams.head_dim, self.hparams.head_dim)
 
     def classify(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
         return expert_ops.softmax(super().classify(g, w, x))

@@ -4,21 +4,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
 from pyllama.core.layers.mtp import joining_weights
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-    require_setting,
-    standard_keys_from_hf,
-)
+from pyllama.core.layers.standard import attention_weights, require_setting
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.mrope import MRope, mrope_keys_from_hf
 from pyllama.core.positions.rope import rotated_width
 from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import Layer, Matrix, Vector, Weights
+from pyllama.core.weights import Layer, Matrix, Vector, Weights, plus_one
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
@@ -32,12 +26,7 @@ _MTP_NAMES = {
 }
 
 
-def _around_one(weights: Weights) -> Weights:
-    """A checkpoint has a norm's weights less one."""
-    return weights | {name: replace(w, from_hf=lambda v: v + 1) for name, w in weights.items() if name.endswith("norm")}
-
-
-class Qwen35(Architecture):
+class Qwen35(Transformer):
     name = "qwen35"
     hf_classes: ClassVar[tuple[str, ...]] = (
         "Qwen3_5ForConditionalGeneration",
@@ -48,6 +37,7 @@ class Qwen35(Architecture):
     rope_style = "halves"
     rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # of M-RoPE, unless config.json has others
     groups_heads = False  # of the delta rule
+    ffn_norm = "post_attention_norm"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -61,49 +51,32 @@ class Qwen35(Architecture):
     def states(self, layer: int) -> dict[str, Shape]:
         return self._delta.states() if layer in self._delta.layers else {}
 
-    def model_weights(self) -> Weights:
-        return _around_one(embedding_weights(self.hparams))
+    def norm_weight(self, hf: str, width: int | None = None) -> Vector:
+        return Vector(width or self.hparams.n_embd, hf=hf, from_hf=plus_one)
 
-    def layer_weights(self, layer: int) -> Weights:
+    def attention_weights(self, layer: int) -> Weights:
         hp = self.hparams
-        norms: Weights = {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            "post_attention_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
+        if layer in self._delta.layers:
+            return self._delta.weights(hp.n_embd)
+        return {
+            **attention_weights(replace(hp, n_head=2 * hp.n_head), hf="self_attn"),  # a gate after each query
+            "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf="self_attn.o_proj"),
+            **self.qk_norm_weights(hp.head_dim, hp.head_dim),
         }
-        mixer = self._delta.weights(hp.n_embd) if layer in self._delta.layers else self._attention_weights()
-        return _around_one(norms) | mixer | self.ffn_weights()
-
-    def _attention_weights(self) -> Weights:
-        hp = self.hparams
-        return _around_one(
-            {
-                **attention_weights(replace(hp, n_head=2 * hp.n_head), hf="self_attn"),  # a gate after each query
-                "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf="self_attn.o_proj"),
-                "attn_q_norm": Vector(hp.head_dim, hf="self_attn.q_norm"),
-                "attn_k_norm": Vector(hp.head_dim, hf="self_attn.k_norm"),
-            }
-        )
-
-    def ffn_weights(self) -> Weights:
-        return gated_ffn_weights(self.hparams, hf="mlp")
 
     def prediction_weights(self, layer: int) -> Weights:
-        return self.layer_weights(layer) | _around_one(joining_weights(self.hparams))
+        own = joining_weights(self.hparams)
+        own |= {name: replace(weight, from_hf=plus_one) for name, weight in own.items() if name.endswith("norm")}
+        return self.layer_weights(layer) | own
 
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        mix = self._delta.mix if g.layer in self._delta.layers else self._attend
-        x = x + mix(g, w, g.norm(x, w.attn_norm))
-        return x + self.ffn(g, w, g.norm(x, w.post_attention_norm))
-
-    def _attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+    def self_attention(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        if g.layer in self._delta.layers:
+            return self._delta.mix(g, w, x)
         both, k, v = g.qkv(w, x)
         width = self.hparams.head_dim
         q, gate = ops.columns(both, 0, width), ops.columns(both, width, 2 * width)
         y = g.attend(g.rope(g.norm(q, w.attn_q_norm)), g.rope(g.norm(k, w.attn_k_norm)), v)
         return g.linear(ops.activate(gate.reshape(x.shape[0], -1), "sigmoid", y), w.attn_output)
-
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return g.gated_ffn(w, x, act="silu")
 
     @classmethod
     def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
@@ -112,10 +85,9 @@ class Qwen35(Architecture):
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        require_setting(config, "hidden_act", "silu")
         require_setting(config, "attn_output_gate", True)
         require_setting(config, "output_gate_type", "silu", "swish")
-        keys = standard_keys_from_hf(config)
+        keys = super().keys_from_hf(config)
         keys["rope.dimension_count"] = rotated_width(config, keys["attention.key_length"])
         if extra := config.integer("mtp_num_hidden_layers", 0):
             keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}

@@ -2,10 +2,8 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import expert_weights, feed_forward, shared_expert_weights
-from pyllama.core.weights import Layer, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.layers.experts import Routing, expert_weights, shared_expert_weights
+from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2moe import qwen_expert_keys, read_qwen_routing
 from pyllama.models.qwen35 import Qwen35
@@ -14,22 +12,20 @@ from pyllama.models.qwen35 import Qwen35
 class Qwen35Moe(Qwen35):
     name = "qwen35moe"
     hf_classes: ClassVar[tuple[str, ...]] = ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM")
+    routing: Routing
 
     def __init__(self, metadata: Metadata) -> None:
         shared, dense = f"{self.name}.expert_shared_feed_forward_length", f"{self.name}.feed_forward_length"
         super().__init__(metadata if dense in metadata else Metadata({**metadata, dense: metadata.count(shared)}))
-        self._routing = read_qwen_routing(metadata, self, normalize=True)
+        self.routing = read_qwen_routing(metadata, self, normalize=True)
         self._shared_width = metadata.integer(shared, 0) or self.hparams.n_ff
 
-    def ffn_weights(self) -> Weights:
+    def ffn_weights(self, layer: int) -> Weights:
         n_embd = self.hparams.n_embd
         return {
-            **expert_weights(self._routing, n_embd, "mlp.gate", "mlp.experts"),
+            **expert_weights(self.routing, n_embd, "mlp.gate", "mlp.experts"),
             **shared_expert_weights(n_embd, self._shared_width, "mlp.shared_expert", scaler="mlp.shared_expert_gate"),
         }
-
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return feed_forward(g, w, x, self._routing, "silu")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

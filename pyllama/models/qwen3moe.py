@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import expert_weights, mixture
-from pyllama.core.weights import Layer, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.layers.experts import Routing, expert_weights
+from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.qwen2moe import qwen_expert_keys, read_qwen_routing
 from pyllama.models.qwen3 import Qwen3
@@ -14,6 +12,7 @@ from pyllama.models.qwen3 import Qwen3
 class Qwen3Moe(Qwen3):
     name = "qwen3moe"
     hf_classes = ("Qwen3MoeForCausalLM",)
+    routing: Routing
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -21,9 +20,6 @@ class Qwen3Moe(Qwen3):
 
     def ffn_weights(self, layer: int) -> Weights:
         return expert_weights(self.routing, self.hparams.n_embd, "mlp.gate", "mlp.experts")
-
-    def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return mixture(g, w, x, self.routing, "silu")
 
     @classmethod
     def sliding_layers(cls, config: Metadata, n_layer: int) -> list[bool]:

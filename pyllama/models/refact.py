@@ -4,15 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from pyllama.core.layers.classic import (
-    Classic,
-    matrix_part,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-)
-from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import Matrix, Table, Vector, Weights
+from pyllama.core.layers.classic import Classic, matrix_part
+from pyllama.core.layers.standard import attention_weights
+from pyllama.core.weights import Matrix, Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
 
@@ -20,17 +14,8 @@ class Refact(Classic):
     name = "refact"
     hf_classes = ("GPTRefactForCausalLM",)
     hf_prefix, hf_layers = "transformer.", "h"
-
-    def attention(self, layer: int) -> AttentionConfig:
-        return replace(self.full_attention(layer), max_alibi_bias=8.0)
-
-    def model_weights(self) -> Weights:
-        hp = self.hparams
-        return {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="wte"),
-            "output_norm": Vector(hp.n_embd, hf="ln_f"),
-            "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
-        }
+    hf_embedding, hf_output_norm = "wte", "ln_f"
+    max_alibi_bias = 8.0
 
     def layer_weights(self, layer: int) -> Weights:
         """The first checkpoints hold apart what later ones join."""

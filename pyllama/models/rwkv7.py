@@ -10,7 +10,7 @@ import numpy as np
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.rwkv import Rwkv, rwkv_keys
 from pyllama.core.layers.standard import embedding_weights, require_setting
-from pyllama.core.weights import Layer, Matrix, Table, Values, Vector, Weights, transposed
+from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights, transposed
 from pyllama.ggml import Tensor, constant, ops
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -58,8 +58,7 @@ class Rwkv7(Rwkv):
 
     def model_weights(self) -> Weights:
         hp = self.hparams
-        return embedding_weights(hp) | {
-            "token_embd": Table(hp.n_vocab, hp.n_embd, hf="embeddings"),
+        return embedding_weights(hp, "embeddings") | {
             "token_embd_norm": Vector(hp.n_embd, hf="layers.0.pre_norm", bias=True),
             "output_norm": Vector(hp.n_embd, hf="norm", bias=True),
         }

@@ -5,15 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import (
-    Classic,
-    own_output,
-)
-from pyllama.core.layers.standard import (
-    attention_weights,
-    embedding_weights,
-    gated_ffn_weights,
-)
+from pyllama.core.layers.classic import Classic
 from pyllama.core.weights import EXPERT, Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -24,27 +16,20 @@ class StableLm(Classic):
     hf_classes = ("StableLmForCausalLM", "StableLMEpochForCausalLM")
     usual_settings: ClassVar = {"partial_rotary_factor": 0.25, "max_position_embeddings": 4096}
     rope_style = "halves"
-    centered_norms = True
+    centered_norms = norm_biases = True
+    has_own_output = True
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         # Many files say so wrongly. It is true only if they have no ffn_norm.
         self.may_be_parallel = metadata.flag("stablelm.use_parallel_residual", True)
 
-    def model_weights(self) -> Weights:
-        hp = self.hparams
-        norm = Vector(hp.n_embd, hf="norm", bias=True)
-        return embedding_weights(hp) | {"output_norm": norm, "output": own_output(hp, "embed_tokens")}
-
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="input_layernorm", bias=True),
-            **attention_weights(hp, hf="self_attn"),
+        return super().layer_weights(layer) | {
             "attn_q_norm.weight": self._head_norms(hp.n_head, "q_layernorm"),
             "attn_k_norm.weight": self._head_norms(hp.n_head_kv, "k_layernorm"),
             "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm", bias=True, optional=self.may_be_parallel),
-            **gated_ffn_weights(hp, hf="mlp"),
         }
 
     def _head_norms(self, heads: int, hf: str) -> Values:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.layers.classic import Classic, fused_attention_weights, plain_ffn_weights
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.weights import Vector, Weights
+from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.gpt2 import Gpt2
 
@@ -15,14 +15,11 @@ class Starcoder(Classic, Gpt2):
     usual_settings: ClassVar = {"max_position_embeddings": 1024}
     usual_activation = "gelu_pytorch_tanh"
 
-    def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
-        return {
-            "attn_norm": Vector(hp.n_embd, hf="ln_1", bias=True),
-            **fused_attention_weights(hp, "attn.c_attn", "attn.c_proj", grouped=True, bias=True),
-            "ffn_norm": Vector(hp.n_embd, hf="ln_2", bias=True),
-            **plain_ffn_weights(hp, "mlp.c_fc", "mlp.c_proj", bias=True),
-        }
+    def attention_weights(self, layer: int) -> Weights:
+        return fused_attention_weights(self.hparams, "attn.c_attn", "attn.c_proj", grouped=True, bias=True)
+
+    def ffn_weights(self, layer: int) -> Weights:
+        return plain_ffn_weights(self.hparams, "mlp.c_fc", "mlp.c_proj", bias=True)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.hparams import Hparams
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
+from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.rope import hf_rope_parameters, rotated_width
-from pyllama.core.weights import Layer, Matrix, Parameter, Weights
+from pyllama.core.weights import Layer, Matrix, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -40,13 +40,12 @@ _OLDER_SPELLINGS = {
 }
 
 
-class Classic(Architecture):
-    """A subclass declares its weights, and writes its block from `self_attention` and `feed_forward`."""
+class Classic(Transformer):
+    """A transformer whose feed-forward may have no gate, and whose config.json may use older spellings."""
 
-    hf_ignored: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     usual_settings: ClassVar[dict[str, Any]] = {}  # as hf_defaults, for keys that have older spellings
+    has_own_output: ClassVar[bool] = False  # its files never tie it to the embedding
     usual_activation: ClassVar[str] = "silu"  # as transformers names it; for files that name none
-    clamp = math.inf  # on the size of queries, keys and values
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -54,18 +53,12 @@ class Classic(Architecture):
         require_setting(metadata, key, *_ACTIVATIONS)
         self.activation = _ACTIVATIONS[named]
 
-    def self_attention(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = (ops.affine(part, 1, low=-self.clamp, high=self.clamp) for part in g.qkv(w, x))
-        q, k = _normed(g, q, w.get("attn_q_norm")), _normed(g, k, w.get("attn_k_norm"))
-        return g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output)
+    def model_weights(self) -> Weights:
+        own = {"output": own_output(self.hparams, self.hf_embedding)} if self.has_own_output else {}
+        return super().model_weights() | own
 
     def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         return g.gated_ffn(w, x, self.activation) if w.get("ffn_gate") else g.ffn(w, x, self.activation)
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        """The commonest: one after the other, each behind its own norm."""
-        x = x + self.self_attention(g, w, g.norm(x, w.get("attn_norm")))
-        return x + self.feed_forward(g, w, g.norm(x, w.get("ffn_norm")))
 
     @classmethod
     def respelled(cls, config: Metadata) -> Metadata:
@@ -95,16 +88,6 @@ class Classic(Architecture):
         if (kind := hf_rope_parameters(config)[0]) not in ("default", "linear", "yarn"):
             raise UnsupportedError(f"RoPE scaling of type {kind!r} is not supported in {cls.name}")
         return keys | {"rope.dimension_count": rotated_width(config, keys["attention.key_length"])}
-
-
-def _normed(g: GraphBuilder, heads: Tensor, norm: Parameter | None) -> Tensor:
-    """The weights' shape tells what is normed: each head by a row of its own, each by the same, or all as one."""
-    if norm is None:
-        return heads
-    tokens, shape = heads.shape[0], norm.weight.shape
-    if len(shape) == 2:
-        return (g.norm(heads, None).reshape(tokens, -1) * norm.weight.reshape(-1)).reshape(*heads.shape)
-    return g.norm(heads if shape == heads.shape[-1:] else heads.reshape(tokens, -1), norm).reshape(*heads.shape)
 
 
 def read_clamp(metadata: Metadata, arch: str) -> float:

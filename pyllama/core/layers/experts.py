@@ -62,6 +62,11 @@ class Routing:
             groups,
         )
 
+    def feed_forward(self, g: RowBuilder, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
+        """The chosen experts, and any shared one."""
+        y = mixture(g, w, x, self, act)
+        return y + shared_expert(g, w, x, act) if w.get("ffn_up_shexp") else y
+
 
 def _half(rows: Floats, which: int) -> Floats:
     return rows[len(rows) // 2 :] if which else rows[: len(rows) // 2]
@@ -186,11 +191,3 @@ def shared_expert(g: RowBuilder, w: Layer, x: Tensor, act: ops.Activation) -> Te
         y = g.linear(ops.activate(g.linear(x, w.ffn_up_shexp), act), w.ffn_down_shexp)
     scaler = w.get("ffn_gate_inp_shexp")
     return y * ops.activate(g.linear(x, scaler), "sigmoid") if scaler else y
-
-
-def feed_forward(g: RowBuilder, w: Layer, x: Tensor, routing: Routing | None, act: ops.Activation) -> Tensor:
-    """Whatever the layer has: experts and any shared one, or else a plain gated block."""
-    if not (routing and w.get("ffn_gate_inp")):
-        return g.gated_ffn(w, x, act)
-    y = mixture(g, w, x, routing, act)
-    return y + shared_expert(g, w, x, act) if w.get("ffn_up_shexp") else y

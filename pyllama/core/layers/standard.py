@@ -11,9 +11,9 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
 
 
-def embedding_weights(hp: Hparams) -> Weights:
+def embedding_weights(hp: Hparams, hf: str = "embed_tokens") -> Weights:
     return {
-        "token_embd": Table(hp.n_vocab, hp.n_embd, hf="embed_tokens"),
+        "token_embd": Table(hp.n_vocab, hp.n_embd, hf=hf),
         "output_norm": Vector(hp.n_embd, hf="norm"),
         "output": Matrix(hp.n_vocab, hp.n_embd, hf="lm_head", optional=True),
     }
@@ -37,12 +37,12 @@ def attention_weights(hp: Hparams, hf: str, *, interleave: bool = False) -> Weig
     }
 
 
-def gated_ffn_weights(hp: Hparams, hf: str, width: int | None = None, suffix: str = "") -> Weights:
+def gated_ffn_weights(hp: Hparams, hf: str, width: int | None = None) -> Weights:
     width = width or hp.n_ff
     return {
-        f"ffn_gate{suffix}": Matrix(width, hp.n_embd, hf=f"{hf}.gate_proj"),
-        f"ffn_up{suffix}": Matrix(width, hp.n_embd, hf=f"{hf}.up_proj"),
-        f"ffn_down{suffix}": Matrix(hp.n_embd, width, hf=f"{hf}.down_proj"),
+        "ffn_gate": Matrix(width, hp.n_embd, hf=f"{hf}.gate_proj"),
+        "ffn_up": Matrix(width, hp.n_embd, hf=f"{hf}.up_proj"),
+        "ffn_down": Matrix(hp.n_embd, width, hf=f"{hf}.down_proj"),
     }
 
 

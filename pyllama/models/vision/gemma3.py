@@ -12,7 +12,7 @@ from pyllama.core.vision.builder import VisionBuilder, squares
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.vision.projector import HfConfigs, Projector, Rearrangements, TokenLimits
 from pyllama.core.vision.scaling import pixels_of, scaled
-from pyllama.core.weights import Matrix, Vector, Weights
+from pyllama.core.weights import Matrix, Vector, Weights, plus_one
 from pyllama.ggml import GgmlType, Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
@@ -46,7 +46,7 @@ class Gemma3Projector(Projector):
     def projection_weights(self) -> Weights:
         hf = "multi_modal_projector.mm"
         return {
-            "mm.soft_emb_norm": Vector(self.n_embd, hf=f"{hf}_soft_emb_norm", from_hf=lambda weight: weight + 1),
+            "mm.soft_emb_norm": Vector(self.n_embd, hf=f"{hf}_soft_emb_norm", from_hf=plus_one),
             _PROJECTION: Matrix(self.n_embd, self.n_out, hf=f"{hf}_input_projection_weight", hf_suffix=""),
         }
 
