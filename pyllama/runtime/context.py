@@ -93,11 +93,13 @@ def default_n_ctx(model: Model, budget: ContextBudget, beside: Neighbours) -> in
     return fitting_context(model, budget, host.total_memory(), beside)
 
 
-def draft_n_ctx(draft: Model, budget: ContextBudget, target: Model, target_budget: ContextBudget) -> int:
-    """The same for a draft model: no more than the target model's, in the memory that it and its context leave."""
-    assert target_budget.n_ctx
-    taken = Neighbours(HostFootprint(target, target_budget).total(target_budget.n_ctx))
-    return fitting_context(draft, budget, host.total_memory(), taken, target_budget.n_ctx)
+def open_draft_context(draft: Model, target: Model, target_params: llama_context_params, n_ctx: int | None) -> Context:
+    """Create a draft model's context. Without `n_ctx` it is at most the target's, in the memory that that leaves."""
+    params = draft_params(target_params)
+    if not n_ctx:
+        taken = Neighbours(HostFootprint(target, budget_of(target_params)).total(params.n_ctx))
+        n_ctx = fitting_context(draft, budget_of(params), host.total_memory(), taken, params.n_ctx)
+    return open_context(draft, replace(params, n_ctx=n_ctx))
 
 
 def _rope(trained: RopeConfig | None, params: llama_context_params) -> RopeConfig | None:

@@ -72,7 +72,7 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(files, folder):
 def test_a_file_or_a_model_that_does_not_see_has_none(files, folder, tmp_path):
     text = tiny.write_checkpoint(tmp_path / "text")
     assert [locate.local_projector(path) for path in (files[0], text, tmp_path / "absent")] == [None] * 3
-    with pytest.raises(ArgumentError, match="has no checkpoint of a model that sees"):
+    with pytest.raises(ArgumentError, match="has no checkpoint of a vision model"):
         loaded(files, "--mmproj", text)
 
 

@@ -9,7 +9,7 @@ from pyllama.common.generation import Speculation, ngram_lookup
 from pyllama.common.hub.locate import HubOptions, hub_model, hub_mtp_layer, local_model
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError
-from pyllama.runtime.context import draft_n_ctx, draft_params, open_context
+from pyllama.runtime.context import draft_params, open_draft_context
 from pyllama.runtime.model import open_model, open_mtp_layer
 from pyllama.runtime.offload import budget_of
 from pyllama.runtime.params import llama_context_params, llama_model_params
@@ -79,8 +79,7 @@ def _find_draft(args: argparse.Namespace, model: Model, has_mtp_layer: bool) -> 
         hub = HubOptions(None, args.hf_token, args.offline)
         layer = hub_mtp_layer(args.draft_repository, hub) if has_mtp_layer else None
         return layer or hub_model(args.draft_repository, hub)
-    loaded = model
-    if has_mtp_layer and args.hf_repo and not any(map(loaded.architecture.skips, loaded.unread)):
+    if has_mtp_layer and args.hf_repo and not any(map(model.architecture.skips, model.unread)):
         return hub_mtp_layer(args.hf_repo, hub_options(args))
     return None
 
@@ -124,7 +123,6 @@ def speculation(args: argparse.Namespace, model: Model, params: llama_context_pa
         return Speculation(args.max_drafted, lookup, mtp_layer=open_mtp_layer(model, options, path))
     if not path:
         return Speculation(args.max_drafted, lookup)
-    budget = budget_of(draft_params(params))
-    draft = open_model(path, replace(options, **placement_fields(args, draft=True)), budget, model)
-    size = args.ctx_size or draft_n_ctx(draft, budget, model, budget_of(params))
-    return Speculation(args.max_drafted, lookup, open_context(draft, draft_params(replace(params, n_ctx=size))))
+    options = replace(options, **placement_fields(args, draft=True))
+    draft = open_model(path, options, budget_of(draft_params(params)), model)
+    return Speculation(args.max_drafted, lookup, open_draft_context(draft, model, params, args.ctx_size))

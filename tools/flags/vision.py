@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyllama.common.hub.locate import hub_projector, local_projector
+from pyllama.common.hub.locate import hub_projector, local_projector, named_projector
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, LlamaError
 
@@ -44,13 +44,7 @@ def _excuse(args: argparse.Namespace, error: LlamaError) -> None:
 
 def _find(args: argparse.Namespace) -> Path | None:
     if args.mmproj:
-        if not Path(args.mmproj).is_dir():
-            return Path(args.mmproj)
-        if not (path := local_projector(args.mmproj)):
-            raise ArgumentError(
-                f"--mmproj names the folder {args.mmproj}, which has no checkpoint of a model that sees"
-            )
-        return path
+        return named_projector(args.mmproj)
     if args.mmproj_auto is False:
         return None
     if args.hf_repo:

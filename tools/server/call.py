@@ -111,6 +111,11 @@ Outcome = Json | list[Any] | Events | Response
 Handler = Callable[[Call], Awaitable[Outcome]]
 
 
+def in_thread(work: Callable[[Call], Outcome]) -> Handler:
+    """Make a handler of a function that only computes."""
+    return lambda call: run_in_thread(lambda: work(call))
+
+
 class Route(NamedTuple):
     method: str
     paths: str  # with spaces between them

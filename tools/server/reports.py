@@ -1,15 +1,11 @@
 """What several routes say of a finished job."""
 
 import secrets
-from collections.abc import Sequence
 
 from pyllama.common.chat import openai
 from pyllama.common.generation import Job
 
-from .encoding import event
-from .errors import HttpError, Json
-
-DONE = b"data: [DONE]\n\n"
+from .errors import Json
 
 
 def new_id(prefix: str) -> str:
@@ -26,13 +22,6 @@ def spelled(piece: bytes) -> str:
 
 def was_cut(job: Job) -> bool:
     return openai.finish_reason(job) == "length"
-
-
-def usage(jobs: Sequence[Job], count: int) -> Json:
-    """OpenAI's, for `count` replies to each prompt. A prompt counts once."""
-    read, made = sum(len(job.prompt) for job in jobs[::count]), sum(len(job.reply.tokens) for job in jobs)
-    cached = {"cached_tokens": sum(job.reply.cached_tokens for job in jobs[::count])}
-    return openai.usage(read, made) | {"prompt_tokens_details": cached}
 
 
 def timings(job: Job) -> Json:
@@ -52,7 +41,3 @@ def timings(job: Job) -> Json:
             f"{name}_per_second": timed / seconds if is_timed else 0.0,
         }
     return found | ({"draft_n": reply.drafted, "draft_n_accepted": reply.accepted} if reply.drafted else {})
-
-
-def openai_error_event(error: HttpError) -> bytes:
-    return event(error.body("openai"))

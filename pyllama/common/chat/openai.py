@@ -1,15 +1,16 @@
-"""OpenAI's shapes of a reply, for the server and the Llama class: choices, logprobs, finish reasons and usage."""
+"""OpenAI's shapes of a reply, for the server and the Llama class: completions, choices, logprobs and embeddings."""
 
 import codecs
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
 from pyllama.common.chat.parser import ReplyParser
+from pyllama.common.chat.request import Json
 from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
+from pyllama.common.generation.prompt import as_tokens
 from pyllama.core.tokenizer import Vocab
-
-Json = dict[str, Any]
 
 _FINISH_REASONS = {"token limit": "length", "context full": "length", "cancelled": "cancelled"}
 
@@ -17,13 +18,13 @@ _FINISH_REASONS = {"token limit": "length", "context full": "length", "cancelled
 class LogprobsFormat:
     """Writes logprobs as OpenAI does. `spell` gives a token's text from its bytes, which may be part of a character."""
 
-    def __init__(self, vocab: Vocab, spell: Callable[[bytes], str], offset: int = 0) -> None:
-        self._vocab, self._spell = vocab, spell
-        self.offset = offset  # of the next token in the text
+    def __init__(self, vocab: Vocab, spell: Callable[[bytes], str]) -> None:
+        self.vocab, self._spell = vocab, spell
+        self.offset = 0  # of the next token in the text
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def spelling(self, token: int) -> str:
-        return self._spell(self._vocab.piece(token, True))
+        return self._spell(self.vocab.piece(token, True))
 
     def entries(self, logprobs: Sequence[TokenLogprobs]) -> list[Json]:
         """As in a chat completion."""
@@ -33,7 +34,7 @@ class LogprobsFormat:
         ]
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self.spelling(token), "logprob": logprob, "bytes": list(self._vocab.piece(token, True))}
+        return {"token": self.spelling(token), "logprob": logprob, "bytes": list(self.vocab.piece(token, True))}
 
     def columns(self, logprobs: Sequence[TokenLogprobs | int]) -> Json:
         """As in a text completion. Moves the offset on. A bare token is the prompt's first, which has no logprobs."""
@@ -45,18 +46,19 @@ class LogprobsFormat:
                 named.setdefault(self.spelling(other), value)
             for column, entry in zip(columns, (self.spelling(token), self.offset, logprob, named or None), strict=True):
                 columns[column].append(entry)
-            self.offset += len(self._decoder.decode(self._vocab.piece(token, True)))
+            self.offset += len(self._decoder.decode(self.vocab.piece(token, True)))
         return columns
-
-
-def head(id: str, model: str) -> Json:
-    """What each object of one completion repeats."""
-    return {"id": id, "created": int(time.time()), "model": model}
 
 
 def usage(prompt_tokens: int, completion_tokens: int) -> Json:
     total = prompt_tokens + completion_tokens
     return {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens, "total_tokens": total}
+
+
+def embeddings(model: str, vectors: Sequence[object], n_tokens: int) -> Json:
+    data = [{"object": "embedding", "index": at, "embedding": vector} for at, vector in enumerate(vectors)]
+    counts = {"prompt_tokens": n_tokens, "total_tokens": n_tokens}
+    return {"object": "list", "model": model, "data": data, "usage": counts}
 
 
 def finish_reason(job: Job) -> str:
@@ -68,53 +70,98 @@ def choice(index: int, logprobs: Json | None = None, reason: str | None = None, 
     return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
 
 
+@dataclass
+class TextChoice:
+    """A job's reply as a choice of a text completion. `text` is the prompt as it was written; offsets count from it."""
+
+    id_prefix: ClassVar = "cmpl-"
+    kinds: ClassVar = "text_completion", "text_completion"  # of the whole object, and of a chunk
+
+    index: int
+    job: Job
+    format: LogprobsFormat
+    text: str
+    echo: bool
+
+    def __post_init__(self) -> None:
+        self.owes_prompt, self.format.offset = self.echo, 0 if self.echo else len(self.text)
+
+    def whole(self) -> Json:
+        return self.part(self.job.reply.text, self.job.reply.logprobs, is_last=True)
+
+    def deltas(self, chunk: ReplyChunk | None) -> list[Json]:
+        """For a chunk, or for None at the end."""
+        return [self.part(chunk.text, chunk.logprobs) if chunk else self.part("", [], is_last=True)]
+
+    def part(self, text: str, logprobs: Sequence[TokenLogprobs], is_last: bool = False) -> Json:
+        """The first has the echo of the prompt too."""
+        columns = None if self.job.params.logprobs is None else self._columns(logprobs, is_last)
+        text, self.owes_prompt = self.text * self.owes_prompt + text, False
+        return choice(self.index, columns, finish_reason(self.job) if is_last else None, text=text)
+
+    def _columns(self, logprobs: Sequence[TokenLogprobs], is_last: bool) -> Json:
+        reply, format, runs = self.job.reply, self.format, []
+        if self.owes_prompt:
+            runs.append(format.columns(as_tokens(self.job.prompt)[:1]))
+            format.offset = 0 if self._has_added_bos() else format.offset
+            runs.append(format.columns(reply.prompt_logprobs))
+            format.offset = len(self.text)
+        # Scorers drop an echo's last entry as the generated token, so that is there even if it ends the text.
+        eog = [reply.eog_logprobs] if is_last and self.echo and reply.eog_logprobs else []
+        runs.append(format.columns([*logprobs, *eog]))
+        return {name: [entry for run in runs for entry in run[name]] for name in runs[0]}
+
+    def _has_added_bos(self) -> bool:
+        bos = self.format.vocab.bos
+        return self.job.prompt[0] == bos and not self.text.startswith(self.format.spelling(bos))
+
+
+@dataclass
 class ChatChoice:
-    """A job's reply as a choice of a chat completion, whole or as deltas.
+    """A job's reply as a choice of a chat completion, whole or as deltas."""
 
-    `function_call` says whether the first tool call is given in that older field: beside `tool_calls`, or instead.
-    """
+    id_prefix: ClassVar = "chatcmpl-"
+    kinds: ClassVar = "chat.completion", "chat.completion.chunk"
 
-    def __init__(
-        self,
-        index: int,
-        job: Job,
-        parser: ReplyParser,
-        format: LogprobsFormat,
-        function_call: Literal["beside", "instead"] | None,
-    ) -> None:
-        self.job, self._index, self._parser, self._format, self._function_call = (
-            job,
-            index,
-            parser,
-            format,
-            function_call,
-        )
+    index: int
+    job: Job
+    format: LogprobsFormat
+    parser: ReplyParser
+    function_call: Literal["beside", "instead"] | None  # of `tool_calls`: the first call in that older field
 
     def whole(self) -> Json:
         reply = self.job.reply
-        self._parser.push(reply.text, last=True)
+        self.parser.push(reply.text, last=True)
         logprobs = None if self.job.params.logprobs is None else self._logprobs(reply.logprobs)
-        return choice(self._index, logprobs, self._reason(), message=self._shaped(self._parser.message()))
+        return choice(self.index, logprobs, self._reason(), message=self._shaped(self.parser.message()))
 
     def deltas(self, chunk: ReplyChunk | None) -> list[Json]:
         """For a chunk, whose logprobs go with the first, or for None at the end."""
         logprobs = self._logprobs(chunk.logprobs) if chunk and chunk.logprobs else None
-        deltas = self._parser.push(chunk.text if chunk else "", not chunk) or [{"content": ""}] * bool(logprobs)
-        parts = [
-            choice(self._index, None if at else logprobs, delta=self._shaped(one)) for at, one in enumerate(deltas)
-        ]
-        return parts if chunk else [*parts, choice(self._index, None, self._reason(), delta={})]
+        deltas = self.parser.push(chunk.text if chunk else "", not chunk) or [{"content": ""}] * bool(logprobs)
+        parts = [choice(self.index, None if at else logprobs, delta=self._shaped(one)) for at, one in enumerate(deltas)]
+        return parts if chunk else [*parts, choice(self.index, None, self._reason(), delta={})]
 
     def _logprobs(self, logprobs: Sequence[TokenLogprobs]) -> Json:
-        return {"content": self._format.entries(logprobs), "refusal": None}
+        return {"content": self.format.entries(logprobs), "refusal": None}
 
     def _shaped(self, message: Json) -> Json:
-        if not self._function_call or "tool_calls" not in message:
+        if not self.function_call or "tool_calls" not in message:
             return message
-        call = (message.pop("tool_calls") if self._function_call == "instead" else message["tool_calls"])[0]
+        call = (message.pop("tool_calls") if self.function_call == "instead" else message["tool_calls"])[0]
         return message if call.get("index") else message | {"function_call": call["function"]}
 
     def _reason(self) -> str:
-        if (reason := finish_reason(self.job)) != "stop" or "tool_calls" not in self._parser.message():
+        if (reason := finish_reason(self.job)) != "stop" or "tool_calls" not in self.parser.message():
             return reason
-        return "function_call" if self._function_call == "instead" else "tool_calls"
+        return "function_call" if self.function_call == "instead" else "tool_calls"
+
+
+class Completion:
+    """The objects of one completion, which hold its choices: the whole one, or the chunks of a stream."""
+
+    def __init__(self, first: TextChoice | ChatChoice, id: str, model: str) -> None:
+        self._head, self._kinds = {"id": first.id_prefix + id, "created": int(time.time()), "model": model}, first.kinds
+
+    def wrap(self, choices: list[Json], is_chunk: bool) -> Json:
+        return self._head | {"object": self._kinds[is_chunk], "choices": choices}

@@ -1,9 +1,10 @@
 """From what a user names, a file, a folder or a repository, to a GGUF file on disk."""
 
+import fnmatch
 import glob
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -147,6 +148,13 @@ def local_projector(folder: StrPath) -> Path | None:
     converted = conversions.write(target, lambda path: _convert_projector(folder, path, folder.name))
     _remove_outdated(target, f"mmproj-{name}")
     return converted
+
+
+def named_projector(path: StrPath) -> Path:
+    """The GGUF file for a projector that a user named: a file, or a Hugging Face folder."""
+    if not (found := local_projector(path) if Path(path).is_dir() else Path(path)):
+        raise ArgumentError(f"the projector's folder {path} has no checkpoint of a vision model")
+    return found
 
 
 def _hub_conversion(name: str, quant: str | None, options: HubOptions) -> Path | None:
@@ -314,6 +322,40 @@ def hub_mtp_layer(text: str, options: HubOptions) -> Path | None:
         files = repository.files_beside(model, options.with_projector)
     chosen = choose_mtp_layer(files, model, quant)
     return repository.download(chosen) if chosen else None
+
+
+def hub_files(
+    repo_id: str, patterns: Sequence[str], local_dir: StrPath | None, cache_dir: StrPath | None, hub: HubOptions
+) -> Path:
+    """The file that the first pattern matches, with its shards and the other patterns' files beside it."""
+    if not patterns:
+        if local_dir or cache_dir:
+            raise ArgumentError("local_dir and cache_dir need a filename")
+        return hub_model(repo_id, hub)
+    from pyllama.common.hub.repository import Repository  # slow to import
+
+    repository = Repository(repo_id, cache_dir=cache_dir, local_dir=local_dir)
+    files = repository.files()
+    paths: list[Path] = []
+    for pattern in patterns:
+        matches = [pattern] if pattern in files else fnmatch.filter(files, pattern)
+        if len({shard_names(match)[0] for match in matches}) != 1:
+            problem = "Multiple files found" if matches else "No file found"
+            raise DownloadError(f"{problem} in {repo_id} for {pattern}; it has: {', '.join(matches or files)}")
+        paths.append(repository.download(shard_names(matches[0])[0], hub.must_run and not paths, hub.with_projector))
+    return paths[0]
+
+
+def hub_files_projector(repo_id: str, model: Path, local_dir: StrPath | None, cache_dir: StrPath | None) -> Path | None:
+    """The mmproj file beside a model that `hub_files` fetched."""
+    from pyllama.common.hub.choice import choose_projector
+    from pyllama.common.hub.repository import Repository  # slow to import
+
+    repository = Repository(repo_id, cache_dir=cache_dir, local_dir=local_dir)
+    files = repository.files()
+    own = max((file for file in files if model.match(file)), key=len, default="")
+    name = choose_projector(repository.files_beside(own) if own else files, own)
+    return repository.download(name) if name else None
 
 
 def checkpoint_folder(

@@ -1,6 +1,5 @@
 """The Llama class, which takes llama-cpp-python's arguments and gives its results."""
 
-from pyllama.common.llama.base import LlamaTokenizer
 from pyllama.common.llama.drafting import LlamaDraftModel, LlamaMultiTokenPrediction, LlamaPromptLookupDecoding
 from pyllama.common.llama.extras import (
     ChatCompletionRequestAssistantMessage,
@@ -31,7 +30,7 @@ from pyllama.common.llama.handlers import (
     MTMDChatHandler,
     Qwen25VLChatHandler,
 )
-from pyllama.common.llama.llama import Llama
+from pyllama.common.llama.llama import Llama, LlamaTokenizer
 
 __all__ = [
     "ChatCompletionRequestAssistantMessage",

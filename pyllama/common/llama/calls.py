@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pyllama.common.chat.request import Json
 from pyllama.common.generation import GenerationParams
 from pyllama.common.llama.extras import (
     LlamaGrammar,
@@ -22,7 +23,6 @@ from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Floats
 
 TextOrTokens = str | bytes | Sequence[int]
-Json = dict[str, Any]
 
 
 @dataclass(kw_only=True)

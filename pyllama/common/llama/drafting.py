@@ -52,7 +52,9 @@ def speculation_by(drafter: object, vocab: Vocab) -> Speculation:
         kinds = "a path, a Llama, a LlamaDraftModel or a LlamaMultiTokenPrediction"
         raise ArgumentError(f"draft_model must be {kinds}, not {drafter!r:.60}")
 
-    def lookup(tokens: list[int], most: int) -> list[DraftToken]:
-        return [DraftToken(int(vocab.checked(token)), _CALLERS) for token in drafter(np.array(tokens, np.int32))[:most]]
+    def lookup(tokens: list[int], n_max: int) -> list[DraftToken]:
+        return [
+            DraftToken(int(vocab.checked(token)), _CALLERS) for token in drafter(np.array(tokens, np.int32))[:n_max]
+        ]
 
     return Speculation(lookup=lookup)

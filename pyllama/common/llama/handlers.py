@@ -4,8 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-from pyllama.common.hub.locate import HubOptions
-from pyllama.common.llama.loading import download
+from pyllama.common.hub.locate import HubOptions, hub_files
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 from pyllama.runtime.params import checked_path
@@ -41,7 +40,7 @@ class MTMDChatHandler:
         **options: Any,
     ) -> Self:
         """`filename` may be a glob."""
-        return cls(download(repo_id, [filename], local_dir, cache_dir, HubOptions(must_run=False)), **options)
+        return cls(hub_files(repo_id, [filename], local_dir, cache_dir, HubOptions(must_run=False)), **options)
 
     def __call__(self, *, llama: Any, messages: Sequence[Any], **options: Any) -> Any:
         return llama._answer_for(self, llama._chat_call(messages, **options))

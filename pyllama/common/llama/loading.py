@@ -1,20 +1,23 @@
-"""The constructor's arguments, and the model and context that they stand for."""
+"""The arguments of Llama(), and the model, context and projector that they stand for."""
 
-import fnmatch
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pyllama.common.hub.locate import HubOptions, hub_model
+from pyllama.common.hub.locate import HubOptions, hub_files_projector, hub_projector, local_projector, named_projector
+from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.common.overrides import kv_overrides
 from pyllama.core.devices.placement import ALL_LAYERS
-from pyllama.errors import ArgumentError, DownloadError, UnsupportedError
+from pyllama.core.model import Model
+from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
 from pyllama.files import StrPath
-from pyllama.ggml.gguf.shards import shard_names
 from pyllama.runtime import constants as c
-from pyllama.runtime.params import llama_context_params, llama_model_params
+from pyllama.runtime.params import checked_path, llama_context_params, llama_model_params
+
+if TYPE_CHECKING:
+    from pyllama.core.vision.model import VisionModel
 
 log = logging.getLogger(__name__)
 
@@ -104,23 +107,67 @@ def hub_options(options: LlamaOptions) -> HubOptions:
     return HubOptions(must_run=must_run, with_projector=options.mmproj_auto)
 
 
-def download(
-    repo_id: str, patterns: Sequence[str], local_dir: StrPath | None, cache_dir: StrPath | None, hub: HubOptions
-) -> Path:
-    """The file that the first pattern matches, with its shards and the other patterns' files beside it."""
-    if not patterns:
-        if local_dir or cache_dir:
-            raise ArgumentError("local_dir and cache_dir need a filename")
-        return hub_model(repo_id, hub)
-    from pyllama.common.hub.repository import Repository  # slow to import
+class Found(str):
+    """The path of a projector that nobody asked for. If it cannot be used, the model still reads text."""
 
-    repository = Repository(repo_id, cache_dir=cache_dir, local_dir=local_dir)
-    files = repository.files()
-    paths: list[Path] = []
-    for pattern in patterns:
-        matches = [pattern] if pattern in files else fnmatch.filter(files, pattern)
-        if len({shard_names(match)[0] for match in matches}) != 1:
-            problem = "Multiple files found" if matches else "No file found"
-            raise DownloadError(f"{problem} in {repo_id} for {pattern}; it has: {', '.join(matches or files)}")
-        paths.append(repository.download(shard_names(matches[0])[0], hub.must_run and not paths, hub.with_projector))
-    return paths[0]
+
+def _do_without(error: LlamaError) -> None:
+    log.warning("the model will not see images: %s", error)
+
+
+def _named(options: LlamaOptions) -> StrPath | None:
+    handler = options.chat_handler
+    own = handler.clip_model_path if isinstance(handler, MTMDChatHandler) else None
+    given = [path for path in (options.mmproj_path, options.clip_model_path, own) if path is not None]
+    if len(set(map(checked_path, given))) > 1:
+        raise ArgumentError("mmproj_path, clip_model_path and chat_handler name more than one projector")
+    return next(iter(given), None)
+
+
+def _is_sought(options: LlamaOptions) -> bool:
+    return options.mmproj_auto and not options.vocab_only and _named(options) is None
+
+
+def projector_on_hub(
+    options: LlamaOptions, repo_id: str, by_name: bool, local_dir: StrPath | None, cache_dir: StrPath | None
+) -> Found | None:
+    """For the model that was just fetched, `by_name` or as -hf chooses it."""
+    if not _is_sought(options):
+        return None
+    try:
+        if by_name:
+            path = hub_files_projector(repo_id, Path(options.model_path), local_dir, cache_dir)
+        else:
+            path = hub_projector(repo_id, hub_options(options))
+    except LlamaError as error:
+        _do_without(error)
+        return None
+    return Found(path) if path else None
+
+
+def projector_path(options: LlamaOptions) -> StrPath | None:
+    if _is_sought(options):
+        try:
+            return Found(path) if (path := local_projector(options.model_path)) else None
+        except LlamaError as error:
+            _do_without(error)
+    if (named := _named(options)) is None or options.vocab_only:
+        return None
+    return named if isinstance(named, Found) else named_projector(named)
+
+
+def offloads(options: LlamaOptions) -> bool:
+    return not isinstance(options.chat_handler, MTMDChatHandler) or options.chat_handler.use_gpu
+
+
+def load_projector(options: LlamaOptions, path: StrPath, model: Model, threads: int) -> "VisionModel | None":
+    from pyllama.runtime.projector import open_projector, token_limits  # slow to import
+
+    limits = token_limits(options.image_min_tokens, options.image_max_tokens)
+    try:
+        return open_projector(path, model, threads=max(threads, 0), offload=offloads(options), limits=limits)
+    except LlamaError as error:
+        if not isinstance(path, Found):
+            raise
+        _do_without(error)
+        return None

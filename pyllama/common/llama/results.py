@@ -4,66 +4,45 @@ import itertools
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 
-from pyllama.common.chat import ReplyParser, openai
-from pyllama.common.chat.openai import Json
-from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
+from pyllama.common.chat import openai
+from pyllama.common.chat.request import Json
+from pyllama.common.generation import ReplyChunk, TokenLogprobs
 from pyllama.common.generation.prompt import as_tokens
-from pyllama.core.tokenizer import Vocab
 
 
-class _Result:
-    def __init__(self, prefix: str, model: str, vocab: Vocab, job: Job) -> None:
-        self.job, self._head = job, openai.head(f"{prefix}-{uuid.uuid4()}", model)
-        self._format = openai.LogprobsFormat(vocab, lambda piece: piece.decode(errors="ignore"))
+class LlamaTextChoice(openai.TextChoice):
+    """An echo is a chunk by itself. Neither an added BOS, nor EOG, nor the last chunk has logprobs."""
 
-    def _wrap(self, kind: str, choice: Json) -> Json:
-        return self._head | {"object": kind, "choices": [choice]}
+    def deltas(self, chunk: ReplyChunk | None) -> list[Json]:
+        parts = [*([self.part("", [])] if self.owes_prompt else []), *super().deltas(chunk)]
+        return parts if chunk else [*parts[:-1], parts[-1] | {"logprobs": None}]
 
-    def _usage(self) -> Json:
-        made = len(self.job.reply.tokens) - (self.job.reply.finish_reason == "end of generation")
-        return {"usage": openai.usage(len(self.job.prompt), made)}
+    def _columns(self, logprobs: Sequence[TokenLogprobs], is_last: bool) -> Json:
+        if not self.owes_prompt:
+            return self.format.columns(logprobs)
+        first = [] if self._has_added_bos() else as_tokens(self.job.prompt)[:1]
+        return self.format.columns([*first, *self.job.reply.prompt_logprobs, *logprobs])
 
 
-class TextResult(_Result):
-    """`text` is the prompt as it was written, from whose start offsets count."""
+class Result:
+    """The completion of one job."""
 
-    def __init__(self, model: str, vocab: Vocab, job: Job, text: str, echo: bool) -> None:
-        super().__init__("cmpl", model, vocab, job)
-        self._text, self._echo, self._bos, self._format.offset = text, echo, vocab.bos, len(text)
-
-    def _part(self, text: str, logprobs: Sequence[TokenLogprobs | int] | None, is_last: bool = False) -> Json:
-        columns = None if logprobs is None or self.job.params.logprobs is None else self._format.columns(logprobs)
-        reason = openai.finish_reason(self.job) if is_last else None
-        return self._wrap("text_completion", openai.choice(0, columns, reason, text=text))
-
-    def _prompt_logprobs(self) -> list[TokenLogprobs | int]:
-        self._format.offset, first = 0, as_tokens(self.job.prompt)[0]
-        has_bos = first == self._bos and not self._text.startswith(self._format.spelling(self._bos))
-        return [*([] if has_bos else [first]), *self.job.reply.prompt_logprobs]
+    def __init__(self, model: str, choice: LlamaTextChoice | openai.ChatChoice) -> None:
+        self.job, self._choice, self._completion = (
+            choice.job,
+            choice,
+            openai.Completion(choice, str(uuid.uuid4()), model),
+        )
 
     def whole(self) -> Json:
-        logprobs = [*(self._prompt_logprobs() if self._echo else ()), *self.job.reply.logprobs]
-        return self._part(self._text * self._echo + self.job.reply.text, logprobs, is_last=True) | self._usage()
+        reply, choice = self.job.reply, self._choice.whole()
+        if "message" in choice and not reply.logprobs:
+            choice["logprobs"] = None
+        made = len(reply.tokens) - (reply.finish_reason == "end of generation")
+        return self._completion.wrap([choice], is_chunk=False) | {"usage": openai.usage(len(self.job.prompt), made)}
 
     def streamed(self, chunks: Iterable[ReplyChunk]) -> Iterator[Json]:
-        for at, chunk in enumerate(itertools.chain(chunks, [None])):
-            if self._echo and not at:
-                yield self._part(self._text, self._prompt_logprobs())
-            yield self._part(chunk.text, chunk.logprobs) if chunk else self._part("", None, is_last=True)
-
-
-class ChatResult(_Result):
-    """With `legacy`, the first tool call is also given as `function_call`."""
-
-    def __init__(self, model: str, vocab: Vocab, job: Job, parser: ReplyParser, legacy: bool) -> None:
-        super().__init__("chatcmpl", model, vocab, job)
-        self._choice = openai.ChatChoice(0, job, parser, self._format, "beside" if legacy else None)
-
-    def whole(self) -> Json:
-        choice = self._choice.whole() | ({} if self.job.reply.logprobs else {"logprobs": None})
-        return self._wrap("chat.completion", choice) | self._usage()
-
-    def streamed(self, chunks: Iterable[ReplyChunk]) -> Iterator[Json]:
-        yield self._wrap("chat.completion.chunk", openai.choice(0, delta={"role": "assistant"}))
+        if isinstance(self._choice, openai.ChatChoice):
+            yield self._completion.wrap([openai.choice(0, delta={"role": "assistant"})], is_chunk=True)
         for chunk in itertools.chain(chunks, [None]):
-            yield from (self._wrap("chat.completion.chunk", delta) for delta in self._choice.deltas(chunk))
+            yield from (self._completion.wrap([delta], is_chunk=True) for delta in self._choice.deltas(chunk))

@@ -1,23 +1,22 @@
 """OpenAI's chat completions."""
 
-from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
-from pyllama.common.chat.openai import ChatChoice, LogprobsFormat, choice
+from pyllama.common.chat.openai import ChatChoice, LogprobsFormat
 from pyllama.common.chat.request import not_strict
-from pyllama.common.generation import Job
 
 from ..body import Integer
-from ..call import Call, Events, Outcome, Route, run_in_thread
+from ..call import Call, Route, in_thread
 from ..errors import Json, invalid
 from ..options import Count
-from ..reports import openai_error_event, spelled
+from ..reports import spelled
 from ..service import Service
-from .openai import Envelope, OpenAiFields
+from .openai import OpenAiFields, complete
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -91,7 +90,7 @@ def with_effort(request: ChatRequest, effort: Effort | None) -> ChatRequest:
     return replace(request, arguments={"reasoning_effort": effort, **(request.arguments or {})})
 
 
-def _prepare(call: Call) -> tuple[ChatFields, list[Job], list[ChatChoice]]:
+def _prepare(call: Call) -> tuple[ChatFields, list[ChatChoice]]:
     service, fields = call.service, ChatFields.parse(call.data)
     if fields.top_logprobs and not fields.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
@@ -100,48 +99,16 @@ def _prepare(call: Call) -> tuple[ChatFields, list[Job], list[ChatChoice]]:
     params = service.params(fields, next((n for n in limits if n is not None), None), fields.stop, prompt)
     params = replace(params, logprobs=(fields.top_logprobs or 0) if fields.logprobs else None)
     jobs = service.jobs(fields, [prompt.tokens], params, "messages", fields.n)
-    format, is_legacy = LogprobsFormat(service.vocab, spelled), fields.functions and not fields.tools
-    return (
-        fields,
-        jobs,
-        [
-            ChatChoice(index, job, prompt.parser(), format, "instead" if is_legacy else None)
-            for index, job in enumerate(jobs)
-        ],
-    )
+    format, legacy = LogprobsFormat(service.vocab, spelled), fields.functions and not fields.tools
+    return fields, [ChatChoice(*one, format, prompt.parser(), "instead" if legacy else None) for one in enumerate(jobs)]
 
 
-def _whole(choice: ChatChoice) -> Json:
-    (found := choice.whole())["message"]["refusal"] = None
-    return found
-
-
-async def _events(call: Call, envelope: Envelope, jobs: list[Job], choices: list[ChatChoice]) -> AsyncIterator[bytes]:
-    kind, begun = "chat.completion.chunk", set()
-    async for index, chunk in call.stream(jobs):
-        parts = [] if index in begun else [choice(index, delta={"role": "assistant", "content": ""})]
-        parts += choices[index].deltas(chunk)
-        begun.add(index)
-        yield b"".join([envelope.chunk(kind, part) for part in parts])
-    yield envelope.last(kind)
-
-
-async def chat_completions(call: Call) -> Outcome:
-    fields, jobs, choices = await run_in_thread(lambda: _prepare(call))
-    envelope = Envelope("chatcmpl-", call.service.name, fields, jobs)
-    if fields.stream:
-        return Events(_events(call, envelope, jobs, choices), openai_error_event)
-    await call.finish(jobs)
-    return await run_in_thread(lambda: envelope.whole("chat.completion", list(map(_whole, choices))))
-
-
-async def apply_template(call: Call) -> Outcome:
-    return await run_in_thread(
-        lambda: {"prompt": ChatFields.parse(call.data).prompt(call.service, as_markers=True).text}
-    )
+@in_thread
+def apply_template(call: Call) -> Json:
+    return {"prompt": ChatFields.parse(call.data).prompt(call.service, as_markers=True).text}
 
 
 ROUTES = [
-    Route("POST", "/v1/chat/completions /chat/completions", chat_completions),
+    Route("POST", "/v1/chat/completions /chat/completions", partial(complete, _prepare)),
     Route("POST", "/apply-template", apply_template),
 ]

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import AliasChoices, Field
 
+from pyllama.common.chat import openai
 from pyllama.common.embedding import checked_input, joined_tokens, normalize, packed, pooling_steps, truncated
 from pyllama.core.adapters import Adapters
 from pyllama.core.pooling import Pooling
@@ -108,23 +109,18 @@ def _finished(service: Service, fields: EmbeddingFields, vector: Floats) -> Floa
     return normalize(vector[..., : fields.dimensions], kind if vector.ndim == 1 else -1)
 
 
-def _usage(inputs: list[list[int]]) -> Json:
-    return dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
-
-
 async def openai_embeddings(call: Call) -> Outcome:
     service, pooling = call.service, call.service.context.options.pooling or Pooling.MEAN
     fields, inputs = await run_in_thread(lambda: _inputs(call, pooling))
     vectors = await _pooled(service, inputs, pooling)
 
-    def entry(index: int, vector: Floats) -> Json:
+    def written(vector: Floats) -> object:
         vector = _finished(service, fields, vector)
         is_text = fields.encoding_format == "base64"
-        value = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector
-        return {"object": "embedding", "index": index, "embedding": value}
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_text else vector
 
-    data = await run_in_thread(lambda: [entry(*pair) for pair in enumerate(vectors)])
-    return {"object": "list", "model": service.name, "data": data, "usage": _usage(inputs)}
+    n_tokens = sum(map(len, inputs))
+    return await run_in_thread(lambda: openai.embeddings(service.name, list(map(written, vectors)), n_tokens))
 
 
 async def native_embeddings(call: Call) -> Outcome:
@@ -164,7 +160,8 @@ async def rerank(call: Call) -> Outcome:
     results: list[Json] = [{"index": at, "relevance_score": scores[at]} for at in best]
     for result in results if fields.return_documents else ():
         result["document"] = {"text": fields.documents[result["index"]]}
-    return {"model": call.service.name, "object": "list", "usage": _usage(pairs), "results": results}
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, pairs)))
+    return {"model": call.service.name, "object": "list", "usage": usage, "results": results}
 
 
 ROUTES = [

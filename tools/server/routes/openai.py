@@ -1,19 +1,24 @@
 """What OpenAI's two completion routes have in common."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import Field
 
 import pyllama
-from pyllama.common.chat.openai import head
-from pyllama.common.generation import Job
+from pyllama.common.chat import openai
+from pyllama.common.chat.openai import ChatChoice, TextChoice
+from pyllama.common.generation import ReplyChunk
 
 from ..body import Fields, Integer
+from ..call import Call, Events, Outcome, run_in_thread
 from ..encoding import event
 from ..errors import Json
 from ..options import MAX_CHOICES, CountOrAll, GenerationFields, Stop
-from ..reports import DONE, new_id, timings, usage
+from ..reports import new_id, timings
+
+_DONE = b"data: [DONE]\n\n"
 
 Temperature = Annotated[float, Field(ge=0, le=2)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -36,23 +41,59 @@ class OpenAiFields(GenerationFields):
     user: Any = None
 
 
-class Envelope:
-    """Puts choices in the objects of one completion."""
+Choices = Sequence[TextChoice | ChatChoice]
 
-    def __init__(self, prefix: str, model: str, fields: OpenAiFields, jobs: Sequence[Job]) -> None:
-        self._fields, self._jobs = fields, jobs
-        self._head = head(new_id(prefix), model) | {"system_fingerprint": f"pyllama-{pyllama.__version__}"}
+
+class _Envelope:
+    """One completion, with what the server adds: its fingerprint, usage and timings."""
+
+    def __init__(self, model: str, fields: OpenAiFields, choices: Choices) -> None:
+        self._fields, self._choices, self.jobs = fields, choices, [choice.job for choice in choices]
+        self._completion = openai.Completion(choices[0], new_id(""), model)
         self._streams_usage = bool(fields.stream_options and fields.stream_options.include_usage)
 
-    def whole(self, kind: str, choices: list[Json]) -> Json:
-        counts = {"usage": usage(self._jobs, self._fields.n), "timings": timings(self._jobs[0])}
-        return self._head | {"object": kind, "choices": choices} | counts
+    def whole(self) -> Json:
+        choices = [choice.whole() for choice in self._choices]
+        for choice in choices:
+            if "message" in choice:
+                choice["message"]["refusal"] = None
+        return self._wrap(choices, is_chunk=False) | self._counts()
 
-    def chunk(self, kind: str, choice: Json) -> bytes:
-        chunk = self._head | {"object": kind, "choices": [choice]} | ({"usage": None} if self._streams_usage else {})
+    async def events(self, call: Call) -> AsyncIterator[bytes]:
+        begun = set()
+        async for index, chunk in call.stream(self.jobs):
+            choice = self._choices[index]
+            write = partial(self._chunks, index, chunk, index not in begun and isinstance(choice, ChatChoice))
+            begun.add(index)
+            yield await run_in_thread(write) if isinstance(choice, TextChoice) and choice.owes_prompt else write()
+        yield (event(self._wrap([], is_chunk=True) | self._counts()) if self._streams_usage else b"") + _DONE
+
+    def _chunks(self, index: int, chunk: ReplyChunk | None, with_role: bool) -> bytes:
+        parts = [openai.choice(index, delta={"role": "assistant", "content": ""})] if with_role else []
+        return b"".join(map(self._chunk, parts + self._choices[index].deltas(chunk)))
+
+    def _chunk(self, choice: Json) -> bytes:
+        chunk = self._wrap([choice], is_chunk=True) | ({"usage": None} if self._streams_usage else {})
         if choice["finish_reason"] or self._fields.timings_per_token:
-            chunk["timings"] = timings(self._jobs[choice["index"]])
+            chunk["timings"] = timings(self.jobs[choice["index"]])
         return event(chunk)
 
-    def last(self, kind: str) -> bytes:
-        return (event(self.whole(kind, [])) if self._streams_usage else b"") + DONE
+    def _wrap(self, choices: list[Json], is_chunk: bool) -> Json:
+        return self._completion.wrap(choices, is_chunk) | {"system_fingerprint": f"pyllama-{pyllama.__version__}"}
+
+    def _counts(self) -> Json:
+        """A prompt counts once, however many replies it has."""
+        firsts, made = self.jobs[:: self._fields.n], sum(len(job.reply.tokens) for job in self.jobs)
+        usage = openai.usage(sum(len(job.prompt) for job in firsts), made)
+        usage["prompt_tokens_details"] = {"cached_tokens": sum(job.reply.cached_tokens for job in firsts)}
+        return {"usage": usage, "timings": timings(self.jobs[0])}
+
+
+async def complete(prepare: Callable[[Call], tuple[OpenAiFields, Choices]], call: Call) -> Outcome:
+    """The handler of both routes. `prepare` reads the request, and makes its jobs."""
+    fields, choices = await run_in_thread(lambda: prepare(call))
+    envelope = _Envelope(call.service.name, fields, choices)
+    if fields.stream:
+        return Events(envelope.events(call), lambda error: event(error.body("openai")))
+    await call.finish(envelope.jobs)
+    return await run_in_thread(envelope.whole)

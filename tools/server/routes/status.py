@@ -9,7 +9,7 @@ from pyllama.common.generation.prompt import MARKER
 from pyllama.errors import TemplateError
 from pyllama.runtime.model import VOCAB_TYPES
 
-from ..call import Call, Outcome, Route, run_in_thread
+from ..call import Call, Outcome, Route, in_thread
 from ..errors import HttpError, Json
 from ..service import Service
 from .params import default_params
@@ -41,7 +41,9 @@ def _abilities(template: str) -> Json:
     return {f"supports_{name}": bool(value) for name, value in found.items()}
 
 
-def _props(service: Service, has_page: bool) -> Json:
+@in_thread
+def props(call: Call) -> Json:
+    service, has_page = call.service, any(route.path == "/" for route in call.request.app.routes)
     settings, vocab = service.settings, service.vocab
     template = ""
     with suppress(TemplateError):  # the model cannot chat
@@ -68,11 +70,6 @@ def _props(service: Service, has_page: bool) -> Json:
         "is_sleeping": False,
         "cors_proxy_enabled": False,
     }
-
-
-async def props(call: Call) -> Outcome:
-    has_page = any(route.path == "/" for route in call.request.app.routes)
-    return await run_in_thread(lambda: _props(call.service, has_page))
 
 
 async def change_props(_: Call) -> Outcome:

@@ -6,7 +6,7 @@ from pyllama.core.tokenizer import Vocab
 from pyllama.errors import field_errors
 
 from ..body import Fields, Integer
-from ..call import Call, Outcome, Route, run_in_thread
+from ..call import Call, Route, in_thread
 from ..errors import Json
 from ..prompts import PromptField, tokens_of
 
@@ -32,7 +32,8 @@ def _with_piece(vocab: Vocab, token: int) -> Json:
         return {"id": token, "piece": list(piece)}
 
 
-def _tokenized(call: Call) -> Json:
+@in_thread
+def tokenize(call: Call) -> Json:
     vocab, fields = call.service.vocab, TokenizeFields.parse(call.data)
 
     def opening(text: str) -> list[int]:
@@ -45,19 +46,12 @@ def _tokenized(call: Call) -> Json:
     return {"tokens": [entries[token] for token in tokens]}
 
 
-def _detokenized(call: Call) -> Json:
+@in_thread
+def detokenize(call: Call) -> Json:
     """As in llama.cpp, the pieces are only joined, so a space that the tokenizer added stays."""
     vocab, fields = call.service.vocab, DetokenizeFields.parse(call.data)
     with field_errors("tokens"):
         return {"content": b"".join([vocab.piece(token, True) for token in fields.tokens]).decode(errors="replace")}
-
-
-async def tokenize(call: Call) -> Outcome:
-    return await run_in_thread(lambda: _tokenized(call))
-
-
-async def detokenize(call: Call) -> Outcome:
-    return await run_in_thread(lambda: _detokenized(call))
 
 
 ROUTES = [Route("POST", "/tokenize", tokenize), Route("POST", "/detokenize", detokenize)]

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from pyllama.common.chat.openai import LogprobsFormat
 
-from ...call import Call, Outcome, Route, run_in_thread
+from ...call import Call, Outcome, Route, in_thread, run_in_thread
 from ...errors import HttpError, Json, invalid
 from ...reports import spelled
 from .reply import ResponseWriter, Shape
@@ -23,8 +23,8 @@ def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:
     service, fields = call.service, ResponsesFields.parse(call.data)
     items, tools = fields.items(_stores[service.client]), ResponsesTools(fields.tools)
     prompt = fields.chat_prompt(service, items, tools)
-    most = 0 if fields.prompt_cache_options.prewarm else fields.max_output_tokens
-    params = replace(service.params(fields, most, fields.stop, prompt), logprobs=fields.logprobs)
+    max_tokens = 0 if fields.prompt_cache_options.prewarm else fields.max_output_tokens
+    params = replace(service.params(fields, max_tokens, fields.stop, prompt), logprobs=fields.logprobs)
     (job,) = service.jobs(fields, [prompt.tokens], params, "input")
 
     def keep(response: Json) -> None:
@@ -41,13 +41,11 @@ async def create(call: Call) -> Outcome:
     return await writer.reply(call, fields.stream)
 
 
-async def count_tokens(call: Call) -> Outcome:
-    def count() -> int:
-        fields = ResponsesFields.parse(call.data)
-        items = fields.items(_stores[call.service.client])
-        return len(fields.chat_prompt(call.service, items, ResponsesTools(fields.tools)).tokens)
-
-    return {"object": "response.input_tokens", "input_tokens": await run_in_thread(count)}
+@in_thread
+def count_tokens(call: Call) -> Json:
+    service, fields = call.service, ResponsesFields.parse(call.data)
+    prompt = fields.chat_prompt(service, fields.items(_stores[service.client]), ResponsesTools(fields.tools))
+    return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
 
 
 def _not_found(response_id: str) -> HttpError:
