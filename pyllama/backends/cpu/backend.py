@@ -45,10 +45,8 @@ class CpuProgram:
         self.arena = arena = backend.shared("arena", sized.nbytes)
         start = arena.ctypes.data
         records, n_tasks = order.records(steps, compiled.addresses + [start + offset for offset in sized.offsets])
-        plan, pool = (
-            CpuPlan(records, n_tasks, len(order.nodes), backend.threads, backend.scratch_for(steps)),
-            backend.pool,
-        )
+        plan = CpuPlan(records, n_tasks, len(order.nodes), backend.threads, backend.scratch_for(steps))
+        pool = backend.pool
         self._execute: Callable[[Feeds], None] = lambda _: pool.run(plan)
         if backend.profile:
             self._execute = backend.profile.timed(pool, plan, order.nodes, resize(schedule.graph.tensors, counts))

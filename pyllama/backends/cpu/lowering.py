@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from pyllama.backends.cpu import expert_lowering, scan_lowering, specs
+from pyllama.backends.cpu import specs
 from pyllama.backends.cpu.fusion import AttendChunks, MergeChunks, partials_nbytes
 from pyllama.backends.cpu.panels import PanelBuffer
 from pyllama.backends.cpu.plan import MIN_TASK, KernelCall, Lowering
 from pyllama.backends.products import Product, Quantize
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
+from pyllama.ggml.ops import expert_ops, scan_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
+from pyllama.ggml.ops.delta_rule import DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 
@@ -20,6 +22,7 @@ _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-le
 _QUERY_ROWS = 48  # that walk the cache together
 _WIDEST_HEAD = 1024  # kernels are unrolled along a head, so a far wider one would compile for minutes
 _LINE_FLOATS = specs.CACHE_LINE // 4  # two threads should not both write one line
+_CONV_CHANNELS = range(256, 1025, 16)  # of a task: whole cache lines, worth handing out, and within the nearest cache
 
 
 def _weights(matrix: Tensor) -> specs.Weights:
@@ -44,7 +47,7 @@ def _product(to: Lowering, node: Tensor, op: Product) -> KernelCall:
     # A tile takes a panel from each of two streams: the gate's matrices, or else the halves of one.
     pairs = ceil_div(rows, lanes if op.gate else 2 * lanes)
     second_row = 0 if op.gate else pairs * lanes
-    second = to.address(rest[0]) if op.gate else to.address(matrix) + second_row * row_bytes
+    second = rest[0] if op.gate else to.address(matrix) + second_row * row_bytes
     staged_pair = 2 * lanes * weights.staged_row_bytes(columns)
     together = max(1, _STAGING_BYTES // staged_pair)
     worthwhile = min(ceil_div(_SMALLEST_STREAM, lanes * row_bytes), ceil_div(pairs, to.threads))
@@ -56,21 +59,21 @@ def _product(to: Lowering, node: Tensor, op: Product) -> KernelCall:
         weights,
         ceil_div(pairs, per_task) * (tokens if experts else 1),
         specs.RESULT_BYTES + 2 * lanes * row_bytes + 64 + together * staged_pair,
-        first=to.address(matrix),
+        first=matrix,
         second=second,
         second_row=second_row,
         rows=rows,
         columns=columns,
         pairs=pairs,
         per_task=per_task,
-        x=to.address(x),
+        x=x,
         x_stride=x.nbytes // tokens,
         tokens=tokens,
-        out=to.address(node),
+        out=node,
         gate=ops.GATES.index(op.gate),
-        bias=to.address(rest[0] if op.bias else None),
-        residual=to.address(rest[-1] if op.residual else None),
-        experts=to.address(experts),
+        bias=rest[0] if op.bias else None,
+        residual=rest[-1] if op.residual else None,
+        experts=experts,
     )
 
 
@@ -83,12 +86,12 @@ def _norm_or_quantize(to: Lowering, node: Tensor, op: ops.Norm | Quantize[specs.
         specs.RowwiseSpec(norm is not None, norm is not None and norm.centered, form),
         x,
         4 * x.shape[1],
-        x=to.address(x),
+        x=x,
         width=x.shape[1],
-        out=to.address(node),
+        out=node,
         out_stride=node.nbytes // x.shape[0],
-        weight=to.address(weight),
-        bias=to.address(bias),
+        weight=weight,
+        bias=bias,
         epsilon=norm.epsilon if norm else 0.0,
     )
 
@@ -104,86 +107,55 @@ def _elementwise(to: Lowering, node: Tensor, op: Add | Mul | ops.Activate | ops.
         _as_rows(node),
         x=to.address(x) + (4 * op.start if isinstance(op, ops.Columns) else 0),
         x_stride=4 * x.shape[-1],
-        y=to.address(y),
+        y=y,
         y_stride=4 if by_row else 4 * width if y and y.shape == node.shape else 0,
         width=width,
-        out=to.address(node),
+        out=node,
     )
 
 
 def _affine(to: Lowering, node: Tensor, op: ops.Affine) -> KernelCall:
-    x, out = to.address(node.sources[0]), to.address(node)
-    return to.over_rows("elementwise.affine", None, _as_rows(node), x=x, width=node.shape[-1], out=out, **vars(op))
+    [x] = node.sources
+    return to.over_rows("elementwise.affine", None, _as_rows(node), x=x, width=node.shape[-1], out=node, **vars(op))
 
 
 def _concat(to: Lowering, node: Tensor, op: ops.Concat) -> KernelCall:
     x, y = node.sources
-    places = {"x": to.address(x), "y": to.address(y), "out": to.address(node)}
     sizes = {"x_bytes": 4 * x.shape[-1], "y_bytes": 4 * y.shape[-1]}
-    return to.over_rows("elementwise.concat", None, _as_rows(node), **places, **sizes)
+    return to.over_rows("elementwise.concat", None, _as_rows(node), x=x, y=y, out=node, **sizes)
 
 
 def _get_rows(to: Lowering, node: Tensor, op: ops.GetRows) -> KernelCall:
-    table, indices = map(to.address, node.sources)
-    spec, out = _weights(node.sources[0]), to.address(node)
-    return to.over_rows("gather.get_rows", spec, node, table=table, indices=indices, width=node.shape[1], out=out)
+    table, indices = node.sources
+    return to.over_rows(
+        "gather.get_rows", _weights(table), node, table=table, indices=indices, width=node.shape[1], out=node
+    )
 
 
 def _rope_table(to: Lowering, node: Tensor, op: ops.RopeTable) -> KernelCall:
-    positions, frequencies = map(to.address, node.sources)
-    return to.over_rows(
-        "rope.rope_table",
-        None,
-        node,
-        positions=positions,
-        frequencies=frequencies,
-        pairs=node.shape[2],
-        magnitude=op.magnitude,
-        out=to.address(node),
-    )
+    positions, frequencies = node.sources
+    places = {"positions": positions, "frequencies": frequencies, "out": node}
+    return to.over_rows("rope.rope_table", None, node, pairs=node.shape[2], magnitude=op.magnitude, **places)
 
 
 def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> KernelCall:
     x, table = node.sources
-    return to.over_rows(
-        "rope.rope",
-        specs.RopeSpec(table.shape[2], _head(x.shape[2]), op.interleaved),
-        x,
-        x=to.address(x),
-        table=to.address(table),
-        heads=x.shape[1],
-        out=to.address(node),
-    )
+    spec = specs.RopeSpec(table.shape[2], _head(x.shape[2]), op.interleaved)
+    return to.over_rows("rope.rope", spec, x, x=x, table=table, heads=x.shape[1], out=node)
 
 
 def _store_cells(to: Lowering, node: Tensor, op: StoreCells) -> KernelCall:
     cache, x, cell_ids = node.sources
-    return to.over_rows(
-        "cells.store_cells",
-        specs.CellSpec(_head(x.shape[2]), op.transposed, cache.type),
-        x,
-        cache=to.address(cache),
-        x=to.address(x),
-        cell_ids=to.address(cell_ids),
-        heads=x.shape[1],
-    )
+    spec = specs.CellSpec(_head(x.shape[2]), op.transposed, cache.type)
+    return to.over_rows("cells.store_cells", spec, x, cache=cache, x=x, cell_ids=cell_ids, heads=x.shape[1])
 
 
 def _add_column_squares(to: Lowering, node: Tensor, op: ops.AddColumnSquares) -> KernelCall:
     sums, x, which = *node.sources[:2], (*node.sources, None)[2]
     rows, width = x.shape
     per_task = round_up(max(to.share(width), ceil_div(MIN_TASK, rows)), _LINE_FLOATS)
-    return to.call(
-        "squares.add_column_squares",
-        None,
-        ceil_div(width, per_task),
-        sums=to.address(sums),
-        which=to.address(which),
-        x=to.address(x),
-        rows=rows,
-        width=width,
-        per_task=per_task,
-    )
+    sizes = {"rows": rows, "width": width, "per_task": per_task}
+    return to.call("squares.add_column_squares", None, ceil_div(width, per_task), sums=sums, which=which, x=x, **sizes)
 
 
 def _attention(to: Lowering, node: Tensor, op: Attention) -> KernelCall:
@@ -202,35 +174,137 @@ def _attention(to: Lowering, node: Tensor, op: Attention) -> KernelCall:
         spec,
         0 if isinstance(op, AttendChunks) and not is_split else ceil_div(tokens, per_task) * kv_heads * shares,
         spec.tile_bytes + per_task * group * spec.row_bytes,
-        queries=to.address(queries),
-        keys=to.address(keys),
-        values=to.address(values),
-        tables=to.address(tables),
+        queries=queries,
+        keys=keys,
+        values=values,
+        tables=tables,
         table_pages=tables.shape[1],
-        table=to.address(table),
-        last=to.address(last),
+        table=table,
+        last=last,
         tokens=tokens,
         per_task=per_task,
         kv_heads=kv_heads,
         group=group,
-        first=to.address(first),
-        sinks=to.address(sinks),
+        first=first,
+        sinks=sinks,
         scale=op.scale,
         soft_cap=op.soft_cap,
-        weights=to.address(weights),
-        query_positions=to.address(query_positions),
-        cell_positions=to.address(cell_positions),
+        weights=weights,
+        query_positions=query_positions,
+        cell_positions=cell_positions,
         reach=weights.shape[0] // 2 if weights and len(weights.shape) == 2 else -1,
         shares=shares,
-        partials=to.address(partials),
-        out=to.address(None if partials is node else node),
+        partials=partials,
+        out=None if partials is node else node,
     )
 
 
 def _top_candidates(to: Lowering, node: Tensor, op: TopCandidates) -> KernelCall:
     (x, store), k = checked_rows(node).sources, node.shape[2]
-    places = {"x": to.address(x), "kept": to.address(store), "out": to.address(node)}
-    return to.over_rows("candidates.top_candidates", None, node, 4 * (k + 1), width=x.shape[1], k=k, **places)
+    return to.over_rows(
+        "candidates.top_candidates", None, node, 4 * (k + 1), width=x.shape[1], k=k, x=x, kept=store, out=node
+    )
+
+
+def _softmax(to: Lowering, node: Tensor, op: expert_ops.Softmax) -> KernelCall:
+    return to.over_rows("routing.softmax", None, node, x=node.sources[0], width=node.shape[1], out=node)
+
+
+def _sparse_mixer(to: Lowering, node: Tensor, op: expert_ops.SparseMixer) -> KernelCall:
+    [x] = node.sources
+    return to.over_rows("routing.sparse_mixer", None, node, x=x, width=node.shape[1], margin=op.margin, out=node)
+
+
+def _top_k(to: Lowering, node: Tensor, op: expert_ops.TopK) -> KernelCall:
+    [x], (groups, kept, best) = node.sources, op.groups
+    sizes = {"width": x.shape[1], "k": node.shape[1], "groups": groups, "kept": kept, "best": best}
+    return to.over_rows("routing.top_k", None, x, 4 * (x.shape[1] + groups), x=x, out=node, **sizes)
+
+
+def _sort_choices(to: Lowering, node: Tensor, op: expert_ops.SortChoices) -> KernelCall:
+    [chosen] = node.sources
+    sizes = {"count": chosen.size, "k": chosen.shape[1], "limit": chosen.limit}
+    results = dict.fromkeys(expert_ops.SortedChoices._fields) | {op.part: node}
+    return to.call("routing.sort_choices", None, 1, 4 * (chosen.limit + 1), chosen=chosen, **sizes, **results)
+
+
+def _mix_experts(to: Lowering, node: Tensor, op: expert_ops.MixExperts) -> KernelCall:
+    _, _, scores, chosen = node.sources
+    places = dict(zip(("y", "places", "scores", "chosen", "out"), (*node.sources, node), strict=True))
+    sizes = {"width": node.shape[1], "experts": scores.shape[1], "k": chosen.shape[1]}
+    return to.over_rows(
+        "routing.mix_experts", None, node, normalize=int(op.normalize), scale=op.scale, **places, **sizes
+    )
+
+
+def _scan_arguments(node: Tensor) -> dict[str, int | Tensor]:
+    """Those that every scan's kernel takes. Its task has some channels or heads of every token, in order."""
+    states, source, target = node.sources[-3:]
+    return {"states": states, "source": source, "target": target, "tokens": node.shape[0], "out": node}
+
+
+def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> KernelCall:
+    x, weight, *bias = node.sources[:-3]
+    channels, width = weight.shape
+    per_task = round_up(to.share(channels), _CONV_CHANNELS.step)
+    per_task = min(max(per_task, _CONV_CHANNELS[0]), _CONV_CHANNELS[-1])
+    return to.call(
+        "convolution.causal_conv",
+        specs.ConvolutionSpec(width, bool(bias), op.then),
+        ceil_div(channels, per_task),
+        4 * width * per_task,
+        x=x,
+        weight=weight,
+        bias=bias[0] if bias else None,
+        channels=channels,
+        per_task=per_task,
+        **_scan_arguments(node),
+    )
+
+
+def _ssm_scan(to: Lowering, node: Tensor, op: scan_ops.SsmScan) -> KernelCall:
+    _, steps, _, b, _, _, states = node.sources[:-2]
+    (strips, size, strip), heads = states.shape[1:], steps.shape[1]
+    spec, per_task = specs.SsmSpec(strip, size if heads == node.shape[1] else 0), to.share(strips)
+    return to.call(
+        "ssm_scan.ssm_scan",
+        spec,
+        ceil_div(strips, per_task),
+        4 * spec.own_rates * strip,
+        strips=strips,
+        per_task=per_task,
+        heads=heads,
+        groups=b.shape[1],
+        size=size,
+        **dict(zip(("x", "steps", "rates", "b", "c", "skip"), node.sources, strict=False)),
+        **_scan_arguments(node),
+    )
+
+
+def _wkv_scan(to: Lowering, node: Tensor, op: scan_ops.WkvScan) -> KernelCall:
+    sources, (heads, width) = node.sources[:-3], node.shape[1:]
+    places = dict(zip(("r", "k", "v", "decay", "a", "b"), (*sources, None, None), strict=False))
+    return to.call(
+        "wkv.wkv_scan",
+        specs.WkvSpec(width, erases=len(sources) == 6),
+        ceil_div(heads, to.share(heads)),
+        heads=heads,
+        per_task=to.share(heads),
+        **places,
+        **_scan_arguments(node),
+    )
+
+
+def _delta_rule(to: Lowering, node: Tensor, op: DeltaRule) -> KernelCall:
+    return to.call(
+        "delta_rule.delta_rule",
+        op.state_shape[-1],
+        op.value_heads,
+        4 * specs.DELTA_BLOCK * (specs.DELTA_NUMBERS + 2 * op.key_width),
+        **{size: getattr(op, size) for size in ("key_heads", "value_heads", "key_width", "value_width", "run")},
+        **dict(zip(("qkv", "log_decays", "rates"), node.sources, strict=False)),
+        **_scan_arguments(node),
+    )
 
 
 _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
@@ -252,8 +326,15 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
     Attention: _attention,
     AttendChunks: _attention,
     MergeChunks: _attention,
-    **expert_lowering.RULES,
-    **scan_lowering.RULES,
+    expert_ops.Softmax: _softmax,
+    expert_ops.SparseMixer: _sparse_mixer,
+    expert_ops.TopK: _top_k,
+    expert_ops.SortChoices: _sort_choices,
+    expert_ops.MixExperts: _mix_experts,
+    scan_ops.CausalConv: _causal_conv,
+    scan_ops.SsmScan: _ssm_scan,
+    scan_ops.WkvScan: _wkv_scan,
+    DeltaRule: _delta_rule,
 }
 
 

@@ -14,6 +14,7 @@ from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import Array, Bytes, ceil_div, round_up
 
 MIN_TASK = 8192  # elements; handing out less costs more than computing it
+_OPERAND = Tensor | None
 _FIELDS = control.ARGUMENTS // 8  # of a step, before its arguments
 
 
@@ -43,7 +44,7 @@ class KernelCall(NamedTuple):
         return [self.kernel.address, 0, self.tasks, 0, 8 * (_FIELDS + len(self.arguments)), *self.arguments]
 
 
-Argument = float | Address
+Argument = float | Address | Tensor | None  # a tensor stands for its address, and None for the null one
 
 
 class Lowering(NamedTuple):
@@ -58,8 +59,9 @@ class Lowering(NamedTuple):
 
     def call(self, name: str, spec: Hashable, tasks: int, scratch: int = 0, /, **arguments: Argument) -> KernelCall:
         kernel = self.kernels.get(name, spec)
-        numbers = {key: value.offset if isinstance(value, Address) else value for key, value in arguments.items()}
-        packed, operands = kernel.pack(**numbers), [getattr(arguments[key], "operand", -1) for key in kernel.parameters]
+        given = {key: self.address(one) if isinstance(one, _OPERAND) else one for key, one in arguments.items()}
+        numbers = {key: value.offset if isinstance(value, Address) else value for key, value in given.items()}
+        packed, operands = kernel.pack(**numbers), [getattr(given[key], "operand", -1) for key in kernel.parameters]
         return KernelCall(kernel, tasks, packed, scratch, operands)
 
     def over_rows(
