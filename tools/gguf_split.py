@@ -6,9 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pyllama.convert.output import write_files
+from pyllama.convert.output import SplitOptions, plan_merge, plan_split, write_files
 from pyllama.convert.source import SourceModel
-from pyllama.convert.split import SplitOptions, plan_merge, plan_split
 from pyllama.errors import ArgumentError, OutputError
 from pyllama.files import output_path
 

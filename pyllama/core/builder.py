@@ -16,7 +16,7 @@ from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Tensor, constant, index_input, ops, placeholder
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, PositionBias, Visibility, attention
 from pyllama.ggml.ops.expert_ops import expert_matmul
-from pyllama.ggml.ops.flow import StateFlow
+from pyllama.ggml.ops.scan_ops import StateFlow
 
 if TYPE_CHECKING:
     from pyllama.core.hadamard import HadamardRotation
@@ -275,10 +275,8 @@ class GraphBuilder(RowBuilder):
         inputs, source = self.inputs, self.layer if own.source is None else own.source
         cell_ids, sees = inputs.cell_ids, replace(inputs.sees, first=inputs.firsts.get(own.window))
         if self._cache.kv_pool_of(source) is not self._cache.kv_pool:
-            cell_ids, sees = (
-                inputs.window_cell_ids,
-                replace(sees, tables=inputs.window_tables.reshape(*sees.tables.shape)),
-            )
+            cell_ids = inputs.window_cell_ids
+            sees = replace(sees, tables=inputs.window_tables.reshape(*sees.tables.shape))
         if k and v:
             self._cached[self.layer] = self._cache.store(self.layer, k, v, cell_ids)
         keys, values = self._cached[source]

@@ -86,11 +86,11 @@ def layer_count(metadata: Metadata, key: str) -> int:
     return metadata.count(key, most=MAX_LAYERS)
 
 
-def per_layer(metadata: Metadata, key: str, n_layer: int, default: int | None = None) -> list[int]:
+def per_layer(metadata: Metadata, key: str, n_layer: int) -> list[int]:
     """A key that has one integer or flag for all layers, or one for each."""
     value = metadata.get(key)
     if not isinstance(value, np.ndarray):
-        return [int(value) if isinstance(value, bool) else metadata.integer(key, default)] * n_layer
+        return [int(value) if isinstance(value, bool) else metadata.integer(key)] * n_layer
     if value.dtype.kind not in "biu" or len(value) < n_layer or value.min() < 0:
         raise ModelFileError(f"the key {key} must have a count for each of {n_layer} layers, but is {value!r:.60}")
     return [int(each) for each in value[:n_layer]]

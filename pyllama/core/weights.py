@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from pyllama.ggml import Tensor
 from pyllama.ggml.types import Floats, Shape
 
@@ -107,6 +109,11 @@ class Values(Weight):
 def plus_one(values: Floats) -> Floats:
     """For a norm whose weights a checkpoint has as their difference from one."""
     return values + 1
+
+
+def row_part(index: int, count: int) -> FromHf:
+    """Takes one of `count` matrices that a checkpoint holds one above another."""
+    return lambda rows: np.split(rows, count)[index]
 
 
 def transposed(values: Floats) -> Floats:

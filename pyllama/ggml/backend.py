@@ -1,5 +1,6 @@
 """What a device must provide to run graphs."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -57,6 +58,9 @@ class VaryingBackend(Backend, ABC):
     def compile_varying(self, graph: Graph) -> VaryingProgram:
         """As `compile`."""
 
+    def compile(self, graph: Graph) -> Program:
+        return self.compile_varying(graph).at({})
+
 
 class Memory(NamedTuple):
     """A device's memory, in bytes."""
@@ -76,6 +80,23 @@ class Device(Protocol):
 
     def backend(self) -> Backend:
         """A new one, with its own scratch. Each holds what any other of this device has stored."""
+
+
+class DeviceLimits(NamedTuple):
+    """What placement must know of a device, beside the size of its memory."""
+
+    drives_display: bool = False
+    is_unified: bool = False  # its memory is the CPU's
+    max_weight_bytes: int = sys.maxsize  # of one tensor
+    max_state_bytes: int = sys.maxsize  # of one tensor that kernels write, such as a layer's keys
+
+
+_NO_LIMITS = DeviceLimits()
+
+
+def limits_of(device: Device | None) -> DeviceLimits:
+    """A device need not have the attribute `limits`."""
+    return getattr(device, "limits", _NO_LIMITS)
 
 
 class QueuedProgram(Program, ABC):

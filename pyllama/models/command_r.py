@@ -2,15 +2,15 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.builder import GraphBuilder, RowBuilder
-from pyllama.core.layers.classic import Classic
+from pyllama.core.builder import RowBuilder
+from pyllama.core.layers.classic import ParallelResidual
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
 from pyllama.core.weights import Layer, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 
 
-class CommandR(Classic):
+class CommandR(ParallelResidual):
     name = "command-r"
     hf_classes: ClassVar[tuple[str, ...]] = ("CohereForCausalLM",)
     usual_settings: ClassVar = {"rope_theta": 500000.0, "max_position_embeddings": 8192}
@@ -30,10 +30,6 @@ class CommandR(Classic):
             "attn_k_norm.weight": Values((hp.n_head_kv, hp.head_dim), hf="self_attn.k_norm", optional=True),
             **gated_ffn_weights(hp, hf="mlp"),
         }
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        y = g.norm(x, w.attn_norm)
-        return x + self.self_attention(g, w, y) + self.feed_forward(g, w, y)
 
     def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
         return ops.affine(super().head(g, w, x), self.logit_scale)

@@ -2,15 +2,13 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import Classic, own_output, plain_ffn_weights
+from pyllama.core.layers.classic import ParallelResidual, own_output, plain_ffn_weights
 from pyllama.core.layers.standard import attention_weights, require_setting
-from pyllama.core.weights import Layer, Matrix, Vector, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.weights import Matrix, Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
 
-class Phi2(Classic):
+class Phi2(ParallelResidual):
     name = "phi2"
     hf_classes = ("PhiForCausalLM",)
     usual_settings: ClassVar = {"partial_rotary_factor": 0.5}
@@ -30,10 +28,6 @@ class Phi2(Classic):
             "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf="self_attn.dense", bias=True),
             **plain_ffn_weights(hp, "mlp.fc1", "mlp.fc2", bias=True),
         }
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        y = g.norm(x, w.attn_norm)
-        return x + self.self_attention(g, w, y) + self.feed_forward(g, w, y)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

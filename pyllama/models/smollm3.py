@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pyllama.core.hparams import layer_count, per_layer
+from pyllama.core.layers.hybrid import periodic_layers
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.layers.windows import listed_window_keys, typed_layers
 from pyllama.core.positions.rope import RopeConfig
@@ -15,10 +16,6 @@ from pyllama.models.llama import Llama
 _PERIOD = 4
 
 
-def _rope_pattern(n_layer: int, period: int) -> list[int]:
-    return [int((layer + 1) % period != 0) for layer in range(n_layer)]
-
-
 class SmolLM3(Llama):
     name = "smollm3"
     hf_classes = ("SmolLM3ForCausalLM",)
@@ -27,7 +24,7 @@ class SmolLM3(Llama):
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         n_layer, key = self.hparams.n_layer, "smollm3.attention.rope_pattern"
-        self._has_rope = per_layer(metadata, key, n_layer) if key in metadata else _rope_pattern(n_layer, _PERIOD)
+        self._has_rope = per_layer(metadata, key, n_layer) if key in metadata else periodic_layers(n_layer, _PERIOD)
 
     def layer_rope(self, layer: int, rope: RopeConfig, n_ctx: int) -> RopeConfig | None:
         return super().layer_rope(layer, rope, n_ctx) if self._has_rope[layer] else None
@@ -37,7 +34,7 @@ class SmolLM3(Llama):
         require_setting(config, "hidden_act", "silu")
         n_layer = layer_count(config, "num_hidden_layers")
         # Despite its name, the list has 1 for a layer with RoPE.
-        pattern = config.get("no_rope_layers") or _rope_pattern(
+        pattern = config.get("no_rope_layers") or periodic_layers(
             n_layer, config.count("no_rope_layer_interval", _PERIOD)
         )
         if not isinstance(pattern, list) or len(pattern) < n_layer or any(one not in (0, 1) for one in pattern):

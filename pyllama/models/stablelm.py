@@ -4,14 +4,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.classic import Classic
-from pyllama.core.weights import EXPERT, Layer, Values, Vector, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.layers.classic import ParallelResidual
+from pyllama.core.weights import EXPERT, Values, Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
 
-class StableLm(Classic):
+class StableLm(ParallelResidual):
     name = "stablelm"
     hf_classes = ("StableLmForCausalLM", "StableLMEpochForCausalLM")
     usual_settings: ClassVar = {"partial_rotary_factor": 0.25, "max_position_embeddings": 4096}
@@ -36,11 +34,6 @@ class StableLm(Classic):
         """A checkpoint has a module for each head."""
         shape = (heads, self.hparams.head_dim)
         return Values(shape, hf=f"self_attn.{hf}.norms.{EXPERT}", from_hf=np.ravel, optional=True)
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        y, second = g.norm(x, w.attn_norm), w.get("ffn_norm")
-        x = x + self.self_attention(g, w, y)
-        return x + self.feed_forward(g, w, g.norm(x, second) if second else y)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pyllama.backends.cpu import host
 from pyllama.core.devices.fitting import Fitter
 from pyllama.core.devices.footprint import weight_bytes
 from pyllama.core.devices.placement import ContextBudget, Offload
-from pyllama.ggml.device_limits import DeviceLimits
+from pyllama.ggml.backend import DeviceLimits
 from tests.support import engine, tiny
 from tests.support.fake_device import FakeDevice
 

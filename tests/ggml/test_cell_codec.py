@@ -4,7 +4,7 @@ import pytest
 
 from pyllama.ggml import GgmlType
 from pyllama.ggml.ops.attention_ops import CELL_TYPES
-from pyllama.ggml.ops.cell_codec import decode_cells, encode_cells, hadamard
+from pyllama.ggml.ops.paged import decode_cells, encode_cells, hadamard
 from tests.support.op_cases import hard_cells
 
 

@@ -14,8 +14,7 @@ from pyllama.ggml import BackendScheduler, GgmlType, Graph, ReferenceBackend, co
 from pyllama.ggml.extent import Extent, batch_size, resized, same, varying
 from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.ops.attention_ops import Visibility, attention, store_keys
-from pyllama.ggml.ops.flow import StateFlow
-from pyllama.ggml.ops.scan_ops import causal_conv
+from pyllama.ggml.ops.scan_ops import StateFlow, causal_conv
 from pyllama.ggml.scheduling.allocator import Packing
 from pyllama.ggml.tensor import host_zeros, row_constant
 from tests.support.fake_device import FakeDevice

@@ -9,7 +9,7 @@ from pyllama.backends.devices import named_device
 from pyllama.ggml import GgmlType, ops
 from pyllama.ggml.ops import attention_ops, expert_ops
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Visibility
-from pyllama.ggml.ops.delta_rule import DeltaRule
+from pyllama.ggml.ops.scan_ops import DeltaRule
 from tests.gpu.running import check_case
 from tests.support import op_cases, scan_cases
 

@@ -8,10 +8,9 @@ import pytest
 
 import include_api as api
 from pyllama.convert.hf.converter import convert
-from pyllama.convert.output import write_files
+from pyllama.convert.output import SplitOptions, plan_split, write_files
 from pyllama.convert.quantize.recipes import RECIPES
 from pyllama.convert.source import SourceModel
-from pyllama.convert.split import SplitOptions, plan_split
 from pyllama.ggml import GgmlType, GgufFile
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from tests.support import tiny

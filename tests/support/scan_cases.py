@@ -6,8 +6,7 @@ import numpy as np
 
 from pyllama.ggml import ops
 from pyllama.ggml.ops import scan_ops
-from pyllama.ggml.ops.delta_rule import DeltaRule, delta_rule
-from pyllama.ggml.ops.flow import StateFlow
+from pyllama.ggml.ops.scan_ops import DeltaRule, StateFlow, delta_rule
 
 # Pairs of source and target: one token; then two sequences in turns, with a snapshot, a fork and an unread slot.
 FLOWS = ([(3, 3)], [(0, 1), (1, 1), (2, 2), (1, 1), (1, 4), (2, 2), (4, 4), (1, 2), *[(4, 4)] * 5])

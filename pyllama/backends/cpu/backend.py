@@ -168,9 +168,6 @@ class CpuBackend(VaryingBackend):
     def supports(self, node: Tensor) -> bool:
         return can_lower(node.op) and _reads_panels_as_matrices(node)
 
-    def compile(self, graph: Graph) -> CpuProgram:
-        return self.compile_varying(graph).at({})
-
     def compile_varying(self, graph: Graph) -> _Compiled:
         for node in graph.nodes:
             if not _reads_panels_as_matrices(node):

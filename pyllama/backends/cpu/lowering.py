@@ -13,7 +13,7 @@ from pyllama.ggml import ops
 from pyllama.ggml.ops import expert_ops, scan_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
-from pyllama.ggml.ops.delta_rule import DeltaRule
+from pyllama.ggml.ops.scan_ops import DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
 

@@ -12,9 +12,8 @@ from pyllama.backends.gpu.program import Arena, GpuGraph, GpuProgram
 from pyllama.backends.gpu.self_test import SelfTest
 from pyllama.backends.gpu.tuning import DEFAULT_TUNING, Target, Tuning
 from pyllama.errors import ArgumentError
-from pyllama.ggml.backend import Memory, VaryingBackend
+from pyllama.ggml.backend import DeviceLimits, Memory, VaryingBackend
 from pyllama.ggml.buffer import Buffer
-from pyllama.ggml.device_limits import DeviceLimits
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.ops import GetRows, Matmul
 from pyllama.ggml.tensor import Reshape, Stored, Tensor

@@ -10,7 +10,7 @@ from pyllama.ggml import ops
 from pyllama.ggml.ops import expert_ops, scan_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates
-from pyllama.ggml.ops.delta_rule import DeltaRule
+from pyllama.ggml.ops.scan_ops import DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 
 _MAX_ELEMENTS = 2**31 - 2**10  # kernels count what they compute in an int, a whole group at a time

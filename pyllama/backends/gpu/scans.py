@@ -6,7 +6,7 @@ from pyllama.backends.gpu.kernels import scans
 from pyllama.backends.gpu.language.kernel import StagedKernel, Step
 from pyllama.backends.gpu.language.matrices import WARP
 from pyllama.backends.gpu.tuning import Target
-from pyllama.ggml.ops import delta_rule, scan_ops
+from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import ceil_div
 
@@ -35,6 +35,6 @@ def wkv_scan(node: Tensor, op: scan_ops.WkvScan, target: Target) -> Step:
     return _scan(scans.wkv_scan, node, "r k v decay a b")
 
 
-def gated_delta_rule(node: Tensor, op: delta_rule.DeltaRule, target: Target) -> Step:
+def gated_delta_rule(node: Tensor, op: scan_ops.DeltaRule, target: Target) -> Step:
     heads = {"key_heads": op.key_heads, "value_heads": op.value_heads, "run": op.run}
     return _scan(scans.delta_rule, node, "qkv log_decays rates", **heads)

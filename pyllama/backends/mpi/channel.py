@@ -15,6 +15,7 @@ from typing import Any
 from pyllama import errors
 from pyllama.backends.mpi.link import Link, Team
 from pyllama.backends.mpi.wire import Message
+from pyllama.errors import HandleError, LlamaError
 from pyllama.ggml.types import Array
 
 
@@ -28,11 +29,9 @@ class Answer:
         self._link.wait(lambda: self.message)
         assert self.message
         if failure := self.message.fields.get("failure"):
-            kind, text = failure
-            found = getattr(errors, kind, None)
-            raise (found if isinstance(found, type) and issubclass(found, errors.LlamaError) else errors.LlamaError)(
-                text
-            )
+            name, text = failure
+            kind = getattr(errors, name, None)
+            raise (kind if isinstance(kind, type) and issubclass(kind, LlamaError) else LlamaError)(text)
         return self.message
 
 
@@ -48,7 +47,7 @@ class Channel:
     def turn(self) -> AbstractContextManager[object]:
         """For `with`: no other thread's commands come between."""
         if os.getpid() != self._pid:  # it has no link, and would wait for ever
-            raise errors.HandleError("a forked process cannot use a model that is split among ranks")
+            raise HandleError("a forked process cannot use a model that is split among ranks")
         return self._lock
 
     def new_number(self) -> int:
@@ -58,7 +57,7 @@ class Channel:
         """Returns at once."""
         with self.turn():
             if not self._is_open:
-                raise errors.HandleError(f"the MPI job has ended, and {self.link.names[rank]} with it")
+                raise HandleError(f"the MPI job has ended, and {self.link.names[rank]} with it")
             answer, dropped = Answer(self.link, self.new_number()), self._dropped[rank]
             self._expected[answer.number] = answer
             if dropped:

@@ -170,9 +170,6 @@ class RankBackend(QueuedBackend, VaryingBackend):
     def supports(self, node: Tensor) -> bool:
         return True  # the rank's CPU takes whatever its GPU cannot
 
-    def compile(self, graph: Graph) -> RankProgram:
-        return self.compile_varying(graph).at({})
-
     def compile_varying(self, graph: Graph) -> _RankGraph:
         def number_of(buffer: Buffer) -> int:
             if not isinstance(buffer, RankBuffer) or not self.holds(buffer):

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face folder's safetensors, one tensor at a time."""
+"""Reads a Hugging Face folder's safetensors, one tensor at a time: floats, MXFP4, FP8 in tiles, or BitNet's trits."""
 
 import json
 import math
@@ -8,18 +8,18 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 - gives NumPy the bfloat16 that safetensors asks it for
+import ml_dtypes  # gives NumPy the bfloat16 that safetensors asks it for
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from pyllama.convert.hf.packed import fp8_rows, mxfp4_rows, ternary_rows
 from pyllama.convert.json_files import read_config, read_json
 from pyllama.core.layers.standard import require_setting
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.ggml.types import Array, Bytes, GgmlType, Shape, ceil_div
+from pyllama.ggml.types import Array, Bytes, Floats, GgmlType, Shape, ceil_div
 
 _FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
 @contextmanager
@@ -41,6 +41,32 @@ def _mapped_bytes(path: Path, name: str, shape: Shape) -> Bytes:
     with _open(path), path.open("rb") as file:
         header = file.read(int.from_bytes(file.read(8), "little"))
         return np.memmap(file, np.uint8, "r", 8 + len(header) + _starts(header)[name], shape)
+
+
+def mxfp4_rows(blocks: Bytes, exponents: Bytes) -> Bytes:
+    """From (..., blocks, 16) and (..., blocks), with the same values.
+
+    A checkpoint's byte holds two neighbours. ggml's holds weights i and i + 16, and follows the block's exponent.
+    """
+    first, second = blocks[..., :8], blocks[..., 8:]
+    out = np.empty((*exponents.shape, 17), np.uint8)
+    out[..., 0], out[..., 1::2], out[..., 2::2] = exponents, (first & 15) | (second << 4), (first >> 4) | (second & 240)
+    return out.reshape(*exponents.shape[:-1], -1)
+
+
+def fp8_rows(codes: Bytes, first_row: int, scales: Array, tile: tuple[int, int]) -> Floats:
+    """Some rows of a matrix. `scales` has a number for each tile of the whole."""
+    rows, columns = np.arange(first_row, first_row + len(codes)) // tile[0], np.arange(codes.shape[1]) // tile[1]
+    values: Floats = _FP8_VALUES[codes] * scales.astype(np.float32)[rows][:, columns]
+    return values
+
+
+def ternary_rows(packed: Bytes, rows: slice) -> Floats:
+    """Some rows of a matrix of -1, 0 and 1. Each quarter of its rows has two bits of every byte, from the lowest."""
+    quarters, places = np.divmod(np.arange(4 * len(packed))[rows], len(packed))
+    codes = (packed[places] >> (2 * quarters).astype(np.uint8)[:, None]) & 3
+    values: Floats = codes.astype(np.float32) - 1
+    return values
 
 
 class Safetensors:

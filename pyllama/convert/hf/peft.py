@@ -14,6 +14,7 @@ import numpy as np
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
 from pyllama.convert.hf.checkpoint import Safetensors
+from pyllama.convert.hf.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from pyllama.convert.hf.converter import architecture_keys, folder_architecture
 from pyllama.convert.hf.tensors import declared_names
 from pyllama.convert.json_files import read_config
@@ -33,7 +34,6 @@ from pyllama.models import find_architecture
 
 log = logging.getLogger(__name__)
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _MORE_THAN_LORA = {
@@ -76,16 +76,16 @@ def _stacked(spec: TensorSpec, factors: dict[int, tuple[Floats, Floats]]) -> tup
 
 class PeftAdapter:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._config = folder, read_config(folder / CONFIG)
+        self._folder, self._config = folder, read_config(folder / ADAPTER_CONFIG)
         require_setting(self._config, "peft_type", "LORA")
         require_setting(self._config, "bias", "none")
         for key, meaning in _MORE_THAN_LORA.items():
             if self._config.get(key):
                 raise UnsupportedError(f"{key} is set, but {meaning} is not supported; merge the adapter with peft")
         require_setting(self._config, "init_lora_weights", *_KEEPS_THE_BASE)
-        if not (folder / WEIGHTS).is_file():
-            raise ModelFileError(f"{folder} has no {WEIGHTS}; PyTorch .bin files cannot be read")
-        self._tensors = Safetensors([folder / WEIGHTS])
+        if not (folder / ADAPTER_WEIGHTS).is_file():
+            raise ModelFileError(f"{folder} has no {ADAPTER_WEIGHTS}; PyTorch .bin files cannot be read")
+        self._tensors = Safetensors([folder / ADAPTER_WEIGHTS])
         self._alpha = self._config.number("lora_alpha", 8.0) or 1.0  # in a GGUF file, 0 would mean no scaling
         self.base_name = self._config.string("base_model_name_or_path", "")
 
@@ -116,13 +116,14 @@ class PeftAdapter:
                 )
         if not planned:
             raise ModelFileError(f"the adapter changes no weight that {base.name} uses")
-        write_files({target: PlannedFile(keys, planned)}, [self._folder / CONFIG, self._folder / WEIGHTS])
+        write_files(
+            {target: PlannedFile(keys, planned)}, [self._folder / ADAPTER_CONFIG, self._folder / ADAPTER_WEIGHTS]
+        )
 
     def _changes(self, base: Architecture) -> dict[TensorSpec, dict[int, tuple[Floats, Floats]]]:
         """The factors for each tensor, by expert. Any other weight counts as expert 0."""
-        places: dict[str, list[tuple[TensorSpec, int]]] = defaultdict(
-            list
-        )  # a checkpoint's matrix may be split into several
+        # A checkpoint's matrix may be split into several.
+        places: dict[str, list[tuple[TensorSpec, int]]] = defaultdict(list)
         for spec in base.tensor_specs():
             if spec.origins and spec.role != "vector":
                 for expert, name in enumerate(declared_names(spec, spec.origins[0])):
@@ -164,7 +165,7 @@ class PeftAdapter:
             if len(pair) != 2:
                 raise ModelFileError(f"the adapter has only one of the two factors for {module}")
         if not modules:
-            raise ModelFileError(f"{self._folder / WEIGHTS} holds no LoRA factors")
+            raise ModelFileError(f"{self._folder / ADAPTER_WEIGHTS} holds no LoRA factors")
         return modules
 
     def _factors(self, module: str, pair: dict[str, str], spec: TensorSpec) -> tuple[Floats, Floats]:

@@ -4,11 +4,13 @@ import base64
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pyllama.convert.json_files import read_json
-from pyllama.convert.tokenizer.tiktoken_file import from_tiktoken_file
+from pyllama.core.tokenizer.bpe import spelled
+from pyllama.core.tokenizer.pretokenizers import PRE_TOKENIZERS
 from pyllama.core.tokenizer.sentencepiece_proto import SentencePieceModel
 from pyllama.core.tokenizer.special import Attr
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -23,6 +25,8 @@ _ROBERTA_START = ["<s>", "<pad>", "</s>", "<unk>"]
 _ROBERTA_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
 _ROBERTA_ROLES |= {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")}
 _BERT_ROLES = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+_QWEN_END = "<|endoftext|>"
+_QWEN_SPECIAL = [_QWEN_END, "<|im_start|>", "<|im_end|>", *(f"<|extra_{number}|>" for number in range(205))]
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class TokenizerFiles:
             read_json(folder / "tokenizer.json")
             or _from_gpt2_files(folder)
             or _from_bert_file(folder)
-            or from_tiktoken_file(folder)
+            or _from_tiktoken_file(folder)
             or _from_unigram_file(folder, settings)
         )
         return cls(folder, tokenizer, _usual_roles(tokenizer) | settings)
@@ -156,3 +160,36 @@ def _from_unigram_file(folder: Path, settings: Json) -> Json:
         "pre_tokenizer": {"type": "Metaspace", "add_prefix_space": model.space_prefix},
         "post_processor": frame,
     }
+
+
+def _from_tiktoken_file(folder: Path) -> dict[str, Any]:
+    """The first Qwen's file has only ranks. The rest, with `roles`, is what its tokenizer's code adds."""
+    if not (path := folder / "qwen.tiktoken").is_file():
+        return {}
+    lines = filter(None, map(str.split, read_text(path).splitlines()))
+    ranks = {spelled(base64.b64decode(token, validate=True)): int(rank) for token, rank in lines}
+    merges = [_halves(token, ranks) for token in sorted(ranks, key=ranks.__getitem__) if len(token) > 1]
+    splits = [
+        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+        for pattern in PRE_TOKENIZERS["qwen2"].patterns
+    ]
+    return {
+        "model": {"vocab": ranks, "merges": merges},
+        "added_tokens": [
+            {"id": at, "content": text, "special": True} for at, text in enumerate(_QWEN_SPECIAL, len(ranks))
+        ],
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, {"type": "ByteLevel", "use_regex": False}]},
+        "roles": {f"{role}_token": _QWEN_END for role in ("bos", "eos", "unk")},
+    }
+
+
+def _halves(token: str, ranks: dict[str, int]) -> list[str]:
+    """What is left of a token's letters after all the merges that come before its own."""
+    parts, own = list(token), ranks[token]
+    while len(parts) > 2:
+        rank, at = min((ranks.get(left + right, own), at) for at, (left, right) in enumerate(pairwise(parts)))
+        if rank >= own:
+            raise ModelFileError(f"in qwen.tiktoken, no two earlier tokens make token {own}")
+        parts[at : at + 2] = [parts[at] + parts[at + 1]]
+    return parts

@@ -18,8 +18,7 @@ from pyllama.core.memory.snapshots import MAX_LASTING
 from pyllama.core.model import Model
 from pyllama.core.positions.rope import LONG_FACTORS
 from pyllama.files import StrPath
-from pyllama.ggml.backend import Device
-from pyllama.ggml.device_limits import limits_of
+from pyllama.ggml.backend import Device, limits_of
 from pyllama.ggml.gguf.shards import shard_names
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 

@@ -10,8 +10,7 @@ from itertools import accumulate, groupby
 from pyllama.core.devices.footprint import Footprint
 from pyllama.core.devices.placement import AS_MANY_AS_FIT, ContextBudget, ModelPlacement, Offload, is_remote
 from pyllama.core.model import Model
-from pyllama.ggml.backend import Device
-from pyllama.ggml.device_limits import limits_of
+from pyllama.ggml.backend import Device, limits_of
 
 _LAYER = re.compile(r"(?:^|\.)blk\.(\d+)\.")
 _MARGIN_SHARE, _LARGEST_MARGIN = 32, 512 << 20  # of a device's memory, for its driver, kernels and adapters

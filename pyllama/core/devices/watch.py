@@ -89,9 +89,6 @@ class _WatchedBackend(VaryingBackend):
     def supports(self, node: Tensor) -> bool:
         return self._backend.supports(node)
 
-    def compile(self, graph: Graph) -> Program:
-        return self.compile_varying(graph).at({})
-
     def compile_varying(self, graph: Graph) -> VaryingProgram:
         self._ledger.has_compiled = True
         try:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from pyllama.core.grammar.guidance import MAX_PARTS, Terminal
 from pyllama.core.grammar.lark_rules import ANYTHING, either, quoted
-from pyllama.core.grammar.schema_nodes import PLACE, Deadline, Node, listed, refuse, resolve
+from pyllama.core.grammar.schema_nodes import PLACE, Deadline, Node, listed, refuse, resolve, type_of
 from pyllama.core.grammar.schema_numbers import Numbers
 from pyllama.core.grammar.schema_patterns import pattern_terminal
 from pyllama.core.grammar.schema_rewrite import Rewriter
@@ -17,13 +17,8 @@ Nodes = tuple[Node, ...]  # schemas that all apply to one value
 MAX_LENGTH = 2**31 - 1  # llguidance counts in 32 bits
 
 _TYPES = ("null", "boolean", "number", "string", "array", "object")
-_TYPE_NAMES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
 _NOTHING: Node = {"enum": []}
 _UNFOLDED = {"$ref", "$defs", "allOf", "anyOf", "const", "enum", PLACE}
-
-
-def type_of(value: object) -> str:
-    return _TYPE_NAMES.get(type(value), "object")
 
 
 def decode_json(text: str) -> Any:

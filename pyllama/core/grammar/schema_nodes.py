@@ -25,6 +25,7 @@ _SHAPES: dict[str, type | tuple[type, ...]] = {
     "type": (str, list),
 }
 _NULLABLE = ("format", "pattern", "multipleOf", "minProperties", "propertyNames")
+_TYPE_NAMES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 
@@ -80,6 +81,10 @@ def as_node(schema: Any, path: str) -> Node:
     if wrong:
         refuse(path, f"{wrong[0]!r} cannot be {schema[wrong[0]]!r:.80}")
     return schema
+
+
+def type_of(value: object) -> str:
+    return _TYPE_NAMES.get(type(value), "object")
 
 
 def listed(value: Any) -> list[Any]:

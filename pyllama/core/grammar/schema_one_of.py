@@ -4,11 +4,10 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from pyllama.core.grammar.schema_nodes import BRANCHING, Deadline, Node, as_node, listed, parts
+from pyllama.core.grammar.schema_nodes import BRANCHING, Deadline, Node, as_node, listed, parts, type_of
 
 _DEPTH = 6
 _EFFORT = 2000  # comparisons for one pair of branches
-_TYPE_NAMES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
 _MEASURES = {
     "number": ("minimum", "maximum"),
     "string": ("minLength", "maxLength"),
@@ -44,7 +43,7 @@ class Exclusion:
             types &= {name.replace("integer", "number") for name in listed(part.get("type", list(types)))}
         if choices := [part["enum"] for part in both if "enum" in part] + [[p["const"]] for p in both if "const" in p]:
             common = set.intersection(*({_hashable(value) for value in each} for each in choices))
-            types &= {_TYPE_NAMES.get(type(value), "object") for value in choices[0] if _hashable(value) in common}
+            types &= {type_of(value) for value in choices[0] if _hashable(value) in common}
         return all(
             self._objects_differ(a, b, depth) if name == "object" else name in _MEASURES and _is_empty(both, name)
             for name in types

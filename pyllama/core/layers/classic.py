@@ -11,7 +11,7 @@ from pyllama.core.hparams import Hparams
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.rope import hf_rope_parameters, rotated_width
-from pyllama.core.weights import Layer, Matrix, Weights
+from pyllama.core.weights import Layer, Matrix, Weights, row_part
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -90,6 +90,15 @@ class Classic(Transformer):
         return keys | {"rope.dimension_count": rotated_width(config, keys["attention.key_length"])}
 
 
+class ParallelResidual(Classic):
+    """Attention and feed-forward both read the one norm's output, unless the layer has an `ffn_norm` too."""
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        y, second = g.norm(x, w.attn_norm), w.get("ffn_norm")
+        x = x + self.self_attention(g, w, y)
+        return x + self.feed_forward(g, w, g.norm(x, second) if second else y)
+
+
 def read_clamp(metadata: Metadata, arch: str) -> float:
     limit = metadata.number(f"{arch}.attention.clamp_kqv", 0.0)
     return limit if limit > 0 else math.inf
@@ -135,11 +144,4 @@ def fused_attention_weights(
 def matrix_part(hf: str, shape: tuple[int, int], index: int, count: int, **options: Any) -> Matrix:
     """One of the `count` matrices of this shape that a checkpoint holds one above another."""
     rows, columns = shape
-    return Matrix(
-        rows,
-        columns,
-        hf=hf,
-        hf_shape=(count * rows, columns),
-        from_hf=lambda all: np.split(all, count)[index],
-        **options,
-    )
+    return Matrix(rows, columns, hf=hf, hf_shape=(count * rows, columns), from_hf=row_part(index, count), **options)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from pyllama.core.hparams import Hparams, per_layer
-from pyllama.core.layers.hybrid import layer_kinds
+from pyllama.core.layers.hybrid import layer_kinds, periodic_layers
 from pyllama.core.weights import ByColumns, Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops import scan_ops
-from pyllama.ggml.ops.delta_rule import DeltaRule, delta_rule
+from pyllama.ggml.ops.scan_ops import DeltaRule, delta_rule
 from pyllama.ggml.types import Floats, Shape
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class DeltaNet:
         key_heads, value_heads, key_width, n_values, taps = (metadata.count(f"{arch}.ssm.{key}") for key in keys)
         if value_heads % key_heads or n_values % value_heads:
             raise ModelFileError(f"{value_heads} value heads cannot share {key_heads} key heads and {n_values} values")
-        recurrent: Sequence[int] = _every(metadata.count(f"{arch}.full_attention_interval", 4), hp.n_layer)
+        recurrent: Sequence[int] = periodic_layers(hp.n_layer, metadata.count(f"{arch}.full_attention_interval", 4))
         if (key := f"{arch}.attention.recurrent_layers") in metadata:
             recurrent = per_layer(metadata, key, hp.n_layer)
         heads = DeltaRule(key_heads, value_heads, key_width, n_values // value_heads, grouped)
@@ -145,14 +145,9 @@ class DeltaNet:
         return g.linear(x, w.ssm_beta), g.linear(x, w.ssm_alpha)
 
 
-def _every(interval: int, n_layer: int) -> list[bool]:
-    """Whether each layer is recurrent, if the last of every `interval` attends."""
-    return [(layer + 1) % interval > 0 for layer in range(n_layer)]
-
-
 def delta_keys_from_hf(config: Metadata, n_mtp_layers: int) -> dict[str, Any]:
     value_heads, n_layer = config.count("linear_num_value_heads", 32), config.count("num_hidden_layers")
-    recurrent = _every(config.count("full_attention_interval", 4), n_layer)
+    recurrent = periodic_layers(n_layer, config.count("full_attention_interval", 4))
     if "layer_types" in config:
         recurrent = [kind == "linear_attention" for kind in layer_kinds(config, "layer_types", _KINDS, n_layer)]
     return {

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from pyllama.core.weights import EXPERT, ExpertStack, Layer, Matrix, Weights
+from pyllama.core.weights import EXPERT, ExpertStack, Layer, Matrix, Weights, row_part
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring
-from pyllama.ggml.types import Floats
 
 if TYPE_CHECKING:
     from pyllama.core.builder import RowBuilder
@@ -68,16 +66,10 @@ class Routing:
         return y + shared_expert(g, w, x, act) if w.get("ffn_up_shexp") else y
 
 
-def _half(rows: Floats, which: int) -> Floats:
-    return rows[len(rows) // 2 :] if which else rows[: len(rows) // 2]
-
-
 def _halves(weight: W, hf: str, hf_suffix: str = ".weight") -> list[W]:
     """The gate and the up matrix, where a checkpoint has one above the other."""
     shape = (*([weight.count] if isinstance(weight, ExpertStack) else []), 2 * weight.rows, weight.columns)
-    return [
-        replace(weight, hf=hf, hf_suffix=hf_suffix, hf_shape=shape, from_hf=partial(_half, which=i)) for i in (0, 1)
-    ]
+    return [replace(weight, hf=hf, hf_suffix=hf_suffix, hf_shape=shape, from_hf=row_part(i, 2)) for i in (0, 1)]
 
 
 def router_weight(routing: Routing, n_embd: int, hf: str) -> Matrix:

@@ -1,4 +1,4 @@
-"""Converting models whose layers are of several kinds. A file gives no key heads to a layer that does not attend."""
+"""Models whose layers are of several kinds. A file gives no key heads to a layer that does not attend."""
 
 from collections.abc import Sequence
 
@@ -29,6 +29,11 @@ def listed_layers(config: Metadata, key: str, count: int, usual: bool) -> list[b
     if not isinstance(listed := config[key], list):
         raise ModelFileError(f"{key} must list the numbers of layers, but is {listed!r:.80}")
     return [layer in listed for layer in range(count)]
+
+
+def periodic_layers(n_layer: int, period: int) -> list[bool]:
+    """True for each layer but the last of each period. With a period of 0, for all."""
+    return [not period or (layer + 1) % period != 0 for layer in range(n_layer)]
 
 
 def in_layers(value: int, chosen: Sequence[bool]) -> Array:

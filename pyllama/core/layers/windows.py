@@ -6,15 +6,10 @@ from typing import Any
 import numpy as np
 
 from pyllama.core.hparams import per_layer
-from pyllama.core.layers.hybrid import layer_kinds
+from pyllama.core.layers.hybrid import layer_kinds, periodic_layers
 from pyllama.ggml.gguf.metadata import Metadata
 
 _SLIDES = {"sliding_attention": True, "full_attention": False}
-
-
-def _periodic(n_layer: int, period: int) -> list[bool]:
-    """The last layer of each period sees everything. With a period of 0, none does."""
-    return [not period or (layer + 1) % period != 0 for layer in range(n_layer)]
 
 
 def read_windows(metadata: Metadata, arch: str, n_layer: int, period: int, size: int | None = 0) -> list[int]:
@@ -22,13 +17,13 @@ def read_windows(metadata: Metadata, arch: str, n_layer: int, period: int, size:
     size, key = metadata.integer(f"{arch}.attention.sliding_window", size), f"{arch}.attention.sliding_window_pattern"
     if isinstance(metadata.get(key), np.ndarray):
         return [size if slides else 0 for slides in per_layer(metadata, key, n_layer)]
-    return [size if slides else 0 for slides in _periodic(n_layer, metadata.integer(key, period))]
+    return [size if slides else 0 for slides in periodic_layers(n_layer, metadata.integer(key, period))]
 
 
 def sliding_layers(config: Metadata, period: int) -> list[bool]:
     """From a config.json's layer_types or, in an older one, from its period."""
     n_layer = config.count("num_hidden_layers")
-    return typed_layers(config) or _periodic(n_layer, config.count("sliding_window_pattern", period))
+    return typed_layers(config) or periodic_layers(n_layer, config.count("sliding_window_pattern", period))
 
 
 def typed_layers(config: Metadata) -> list[bool]:
@@ -43,9 +38,9 @@ def window_keys_from_hf(config: Metadata, period: int) -> dict[str, Any]:
     """The pattern is left out if it is the architecture's usual one, of `period`."""
     slides = sliding_layers(config, period)
     keys: dict[str, Any] = {"attention.sliding_window": config.integer("sliding_window", 0) if any(slides) else 0}
-    if any(slides) and slides != _periodic(len(slides), period):
+    if any(slides) and slides != periodic_layers(len(slides), period):
         own = slides.index(False) + 1 if not all(slides) else 0
-        is_periodic = slides == _periodic(len(slides), own)  # older builds of llama.cpp read only a period
+        is_periodic = slides == periodic_layers(len(slides), own)  # older builds of llama.cpp read only a period
         keys["attention.sliding_window_pattern"] = own if is_periodic else np.array(slides)
     return keys
 

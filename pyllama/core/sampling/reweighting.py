@@ -79,10 +79,8 @@ class Penalties(Sampler):
         if finite("the repeat penalty", repeat) <= 0:
             raise ArgumentError(f"the repeat penalty must be above 0, but is {repeat}")
         self._last_n, self._repeat = integer("penalty_last_n", last_n), float(repeat)
-        self._frequency, self._presence = (
-            finite("the frequency penalty", frequency),
-            finite("the presence penalty", presence),
-        )
+        self._frequency = finite("the frequency penalty", frequency)
+        self._presence = finite("the presence penalty", presence)
         self.is_idle = last_n == 0 or (repeat, frequency, presence) == (1, 0, 0)
         self._recent: deque[int] = deque()
         self._counts: Counter[int] = Counter()

@@ -69,10 +69,8 @@ def save_extras(
         listed = [[length, states.setdefault(one.state_id, len(states)), int(one.lasts)] for length, one in own]
         entries.append({"snapshots": listed})
         if pool and cells:
-            cell_ids, ends = (
-                cache.pages.cell_ids(sequence),
-                {len(cells) - 1, len(cells), *(length for length, _ in own)},
-            )
+            cell_ids = cache.pages.cell_ids(sequence)
+            ends = {len(cells) - 1, len(cells), *(length for length, _ in own)}
             spans = [range(pool.first_seen(cells, end), end) for end in ends]
             for span in spans if cache.trims_windows or latest_only else [range(len(cells))]:
                 windowed |= {

@@ -4,8 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pyllama.core.tokenizer.encoder import Tokens, raw_bytes
-from pyllama.core.tokenizer.lexicon import Lexicon
+from pyllama.core.tokenizer.encoder import Lexicon, Tokens, raw_bytes
 from pyllama.core.tokenizer.special import NO_TOKEN, Attr
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata

@@ -3,8 +3,7 @@
 import re
 from functools import cached_property
 
-from pyllama.core.tokenizer.encoder import Tokens, all_known, raw_bytes
-from pyllama.core.tokenizer.lexicon import Lexicon
+from pyllama.core.tokenizer.encoder import Lexicon, Tokens, all_known, raw_bytes
 from pyllama.ggml.gguf.metadata import Metadata
 
 _ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.?))", re.DOTALL)

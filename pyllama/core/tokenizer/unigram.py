@@ -8,8 +8,7 @@ import numpy as np
 
 from pyllama.core.tokenizer.bpe import composed
 from pyllama.core.tokenizer.charsmap import CharsMap
-from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, all_known, with_spaces, word_starts
-from pyllama.core.tokenizer.lexicon import Lexicon
+from pyllama.core.tokenizer.encoder import KEY, SPACE, Lexicon, Tokens, WordCache, all_known, with_spaces, word_starts
 from pyllama.core.tokenizer.special import Attr
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata

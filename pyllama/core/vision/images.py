@@ -3,17 +3,18 @@
 import binascii
 import io
 import re
+import struct
 import threading
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
-from pyllama.core.vision.formats import describe_file, has_format
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
 
@@ -43,6 +44,21 @@ _DATA_URL = re.compile(r"\s*data:([^,;]{0,200})([^,]{0,1000}),", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _PROBE_COLOURS = 51 * np.indices((6, 6, 6), np.uint8).reshape(3, 1, -1).T
 _decoding = threading.Lock()  # the filters of warnings are global
+_TEXT = rb"(?i)(\xef\xbb\xbf)?\s*"
+_SIGNATURES = {
+    "empty": rb"\Z",
+    "an AVIF file": rb"....ftyp(avi[fs]|mif1.{4,20}avif)",
+    "a HEIC file": rb"....ftyp(he[iv][cxms]|m[is]f1)",
+    "audio, which is not supported": rb"RIFF....WAVE|ID3|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]|fLaC|OggS|....ftypM4A",
+    "a video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
+    "a JPEG XL file": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "a PDF file": rb"%PDF-",
+    "a ZIP archive": rb"PK\x03\x04",
+    "an HTML page": _TEXT + rb"(<[?!].*)?<(!doctype html|html|head|body)",
+    "an SVG drawing": _TEXT + rb"(<[?!].*)?<svg",
+    "a Git LFS pointer": rb"version https://git-lfs",
+    "text": rb"[^\0-\x08\x0e-\x1f]+\Z",
+}
 
 
 def check_size(width: int, height: int, name: str) -> None:
@@ -55,15 +71,32 @@ def check_size(width: int, height: int, name: str) -> None:
         )
 
 
+def _has_format(data: bytes, name: str) -> bool:
+    """Whether Pillow's plugin of that name knows the first bytes. Its decoder does not see them."""
+    accept = Image.OPEN[name][1]
+    with suppress(IndexError, struct.error):  # too few
+        return bool(accept and accept(data[:16]))
+    return False
+
+
+def _describe_file(data: bytes) -> str:
+    """Words to follow "it is", for a file that is refused: by signature, or else by Pillow's plugins."""
+    for words, signature in _SIGNATURES.items():
+        if re.match(signature, data[:1024], re.DOTALL):
+            return words
+    Image.init()
+    return next((f"in the {name} format" for name in Image.ID if _has_format(data, name)), "of no known format")
+
+
 def _format_of(data: bytes) -> str:
     """The key of its decoder, or else an empty string."""
-    return next((kind for kind in _DECODERS if has_format(data, kind.upper())), "")
+    return next((kind for kind in _DECODERS if _has_format(data, kind.upper())), "")
 
 
 def open_image(data: bytes, name: str) -> Image.Image:
     """Decode a file: RGB and upright, with white behind what is transparent. Errors call it `name`."""
     if not (kind := _format_of(data)):
-        raise ArgumentError(f"{name} is {describe_file(data)}; an image must be {FORMATS}")
+        raise ArgumentError(f"{name} is {_describe_file(data)}; an image must be {FORMATS}")
     with _decoding, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         try:

@@ -56,11 +56,6 @@ class PatchConv(Weight):
         return [weight, self._bias(name, hf_prefix, (self.rows,), (self.rows,), None)]
 
 
-def third(rows: Floats, which: int) -> Floats:
-    """The queries', keys' or values' part of one matrix for all three."""
-    return np.split(rows, 3)[which]
-
-
 def side_of(metadata: Metadata, key: str, default: int | None = None) -> int:
     """A key that counts pixels."""
     if (side := metadata.count(key, default)) > MAX_SCALED_SIDE:

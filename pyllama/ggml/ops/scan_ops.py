@@ -1,22 +1,47 @@
-"""The ops that carry state from token to token. scan_reference.py says what each does with one token."""
+"""The scans: ops that carry state from token to token. reference.py says what each does with one token."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pyllama.ggml.extent import same
-from pyllama.ggml.ops import F32, Activation, is_kind, require
-from pyllama.ggml.ops.flow import StateFlow
+from pyllama.ggml.ops import F32, Activation, indexes, is_kind, require
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import Shape
 
 MAX_UNROLLED = 256  # the limit of sizes that kernels are compiled for
+LENGTH_EPSILON = 1e-6  # added to the squared length of a query or key
+
+
+class StateFlow(NamedTuple):
+    """Which recurrent state each token reads and writes.
+
+    Tokens are taken in order. Token i starts from `states[source[i]]`, and leaves its state in `states[target[i]]`.
+
+    The two may be equal. Where they differ the source stays as it was, which gives snapshots and copies for nothing.
+    """
+
+    source: Tensor  # (tokens,)
+    target: Tensor  # (tokens,)
+
+    def require_fit(self, op: str, states: Tensor, tokens: int, shape: tuple[int, ...]) -> None:
+        """`shape` is that of one state."""
+        fits = (
+            states.type == F32
+            and states.shape[1:] == shape
+            and bool(states.base.buffer and states.base.buffer.writable)
+        )
+        fits = fits and all(
+            indexes(one, states.shape[0]) and same(one.shape, (tokens,)) for one in (self.source, self.target)
+        )
+        require(fits, op, f"writable F32 states of {shape}, and two of them a token", states, self.source, self.target)
 
 
 class Scan(Op):
     """Gives a row for each token, and writes states as a side effect. The last sources are the states and the flow."""
 
 
-def scan(op: Scan, shape: Shape, sources: tuple[Tensor, ...], states: Tensor, flow: StateFlow) -> Tensor:
+def _scan(op: Scan, shape: Shape, sources: tuple[Tensor, ...], states: Tensor, flow: StateFlow) -> Tensor:
     return Tensor(shape, F32, op, (*sources, states, flow.source, flow.target))
 
 
@@ -37,7 +62,7 @@ def causal_conv(
     fits = fits and (bias is None or (bias.type == F32 and bias.shape == x.shape[1:]))
     require(fits, "causal_conv", f"F32 rows, and 2 to {MAX_UNROLLED} F32 weights a channel", x, weight, bias)
     flow.require_fit("causal_conv", states, x.shape[0], (weight.shape[1] - 1, x.shape[1]))
-    return scan(CausalConv(then), x.shape, (x, weight, *filter(None, [bias])), states, flow)
+    return _scan(CausalConv(then), x.shape, (x, weight, *filter(None, [bias])), states, flow)
 
 
 class SsmScan(Scan):
@@ -69,7 +94,7 @@ def ssm_scan(
     fits = fits and (heads < channels or (groups == 1 and size <= MAX_UNROLLED))
     require(fits, "ssm_scan", "channels in equal heads, in equal groups", *sources)
     flow.require_fit("ssm_scan", states, tokens, ssm_state_shape(channels, heads, size))
-    return scan(SsmScan(), x.shape, sources, states, flow)
+    return _scan(SsmScan(), x.shape, sources, states, flow)
 
 
 class WkvScan(Scan):
@@ -88,4 +113,56 @@ def wkv_scan(
     fits = all(is_kind(source, F32, 3) and same(source.shape, r.shape) for source in sources)
     require(fits and r.shape[2] <= MAX_UNROLLED, "wkv_scan", f"like F32 heads of at most {MAX_UNROLLED}", *sources)
     flow.require_fit("wkv_scan", states, r.shape[0], (*r.shape[1:], r.shape[2]))
-    return scan(WkvScan(), r.shape, sources, states, flow)
+    return _scan(WkvScan(), r.shape, sources, states, flow)
+
+
+@dataclass(frozen=True)
+class DeltaRule(Scan):
+    """The gated delta rule: linear attention whose state is a fading map from keys to values, corrected at each token.
+
+    If `grouped`, a key head serves neighbouring value heads. Otherwise value heads take the key heads in turn.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_width: int
+    value_width: int
+    grouped: bool
+
+    @property
+    def state_shape(self) -> Shape:
+        """A head's matrix (key, value) lies in strips of columns, which are independent and fit the nearest cache."""
+        strip = math.gcd(self.value_width, 32)
+        return self.value_heads, self.value_width // strip, self.key_width, strip
+
+    @property
+    def n_keys(self) -> int:
+        return self.key_heads * self.key_width
+
+    @property
+    def n_values(self) -> int:
+        return self.value_heads * self.value_width
+
+    @property
+    def run(self) -> int:
+        """Value head h has the key head `h // run % key_heads`."""
+        return self.value_heads // self.key_heads if self.grouped else 1
+
+
+def delta_rule(
+    qkv: Tensor, log_decays: Tensor, rates: Tensor, states: Tensor, flow: StateFlow, heads: DeltaRule
+) -> Tensor:
+    """A row of `qkv` has the queries, the keys and then the values. The next two have a number for each value head.
+
+    With q and k scaled to a length of one, a head's matrix S is multiplied by `exp(log_decay)`, and then gains
+    `outer(k, rate * (v - k @ S))`. The result is `q @ S / sqrt(key_width)`: (tokens, value heads, value width).
+    """
+    fits = min(heads.key_heads, heads.value_heads, heads.key_width, heads.value_width) > 0
+    fits = fits and heads.value_heads % heads.key_heads == 0
+    fits = fits and is_kind(qkv, F32, 2) and qkv.shape[1] == 2 * heads.n_keys + heads.n_values
+    tokens = qkv.shape[0]
+    by_head = tokens, heads.value_heads
+    fits = fits and all(one.type == F32 and same(one.shape, by_head) for one in (log_decays, rates))
+    require(fits, "delta_rule", f"F32 rows that fit {heads}", qkv, log_decays, rates)
+    flow.require_fit("delta_rule", states, tokens, heads.state_shape)
+    return _scan(heads, (tokens, heads.value_heads, heads.value_width), (qkv, log_decays, rates), states, flow)

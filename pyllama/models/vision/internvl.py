@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from PIL.Image import Image
@@ -11,9 +10,9 @@ from PIL.Image import Image
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import MAX_TILES, HfConfigs, PatchConv, Projector, TokenLimits, third
+from pyllama.core.vision.projector import MAX_TILES, HfConfigs, PatchConv, Projector, TokenLimits
 from pyllama.core.vision.scaling import pixels_of, scaled, tiles_of
-from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
+from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights, row_part
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -118,7 +117,7 @@ class InternVl(Projector):
         width, weights = self.n_embd, super().layer_weights(layer)
         for at, part in enumerate("qkv"):
             apart = Matrix(width, width, hf=f"attn.{part}_proj")
-            fused = replace(apart, hf="attn.qkv", hf_shape=(3 * width, width), from_hf=partial(third, which=at))
+            fused = replace(apart, hf="attn.qkv", hf_shape=(3 * width, width), from_hf=row_part(at, 3))
             weights[f"attn_{part}"] = replace(fused, otherwise=apart)
         return weights | {
             **{f"ln{at}": Vector(width, hf=f"norm{at}", bias=self.centered_norms) for at in (1, 2)},

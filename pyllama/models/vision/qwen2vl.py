@@ -12,9 +12,9 @@ from PIL.Image import Image
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder, squares
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, TokenLimits, side_of, third
+from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, TokenLimits, side_of
 from pyllama.core.vision.scaling import pixels_of, scaled
-from pyllama.core.weights import Matrix, Origin, Parameter, TensorSpec, Vector, Weights
+from pyllama.core.weights import Matrix, Origin, Parameter, TensorSpec, Vector, Weights, row_part
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
@@ -123,7 +123,7 @@ class Qwen2VlProjector(Projector):
 
     def qkv_weights(self) -> Weights:
         whole = Matrix(self.n_embd, self.n_embd, hf="attn.qkv", hf_shape=(3 * self.n_embd, self.n_embd))
-        return {f"attn_{part}": replace(whole, from_hf=partial(third, which=at)) for at, part in enumerate("qkv")}
+        return {f"attn_{part}": replace(whole, from_hf=row_part(at, 3)) for at, part in enumerate("qkv")}
 
     def ffn_weights(self) -> Weights:
         return {

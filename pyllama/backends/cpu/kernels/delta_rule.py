@@ -27,7 +27,7 @@ from pyllama.backends.cpu.simd.values import (
     target,
 )
 from pyllama.backends.cpu.specs import CACHE_LINE, DELTA_BLOCK, DELTA_NUMBERS
-from pyllama.ggml.ops.delta_rule import LENGTH_EPSILON
+from pyllama.ggml.ops.scan_ops import LENGTH_EPSILON
 
 _PARTIAL_SUMS = 16
 

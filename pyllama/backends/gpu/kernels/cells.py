@@ -1,4 +1,4 @@
-"""Reads and writes a paged cache, which lies as paged.py says, and holds the bytes that cell_codec.py gives."""
+"""Reads and writes a paged cache, whose layout and bytes are as paged.py says."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -88,7 +88,7 @@ def prepare_heads(
 ) -> None:
     """A group for each head of each token. In x, whose pitch is one float, a token's heads begin at `start`.
 
-    The Hadamard transform is of each `mixed` elements, and adds in the order that cell_codec.py does.
+    The Hadamard transform is of each `mixed` elements, and adds in the order that paged.py does.
     """
     token, head = group() // heads, group() % heads
     first, columns = token * token_pitch + start + head * width, [thread() + at for at in range(0, width, threads())]

@@ -24,7 +24,7 @@ from pyllama.backends.gpu.language import (
 )
 from pyllama.backends.gpu.language.functions import exp, sqrt
 from pyllama.ggml.ops import Activation
-from pyllama.ggml.ops.delta_rule import LENGTH_EPSILON
+from pyllama.ggml.ops.scan_ops import LENGTH_EPSILON
 
 
 @dataclass(frozen=True)
