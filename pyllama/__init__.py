@@ -19,7 +19,7 @@ def _public_names() -> dict[str, Any]:
 
 def _classes() -> dict[str, Any]:
     module = importlib.import_module("pyllama.common.llama")
-    return {name: getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in vars(module).items() if name[0].isupper()}
 
 
 def __getattr__(name: str) -> Any:

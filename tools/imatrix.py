@@ -11,8 +11,7 @@ from pathlib import Path
 
 from pyllama import progress
 from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks
-from pyllama.common.evaluation.imatrix import Collector, require_same_model
-from pyllama.common.evaluation.imatrix_statistics import layer_statistics, weight_statistics
+from pyllama.common.evaluation.imatrix import Collector, layer_statistics, require_same_model, weight_statistics
 from pyllama.common.evaluation.perplexity import Estimate, surprise_by_chunk
 from pyllama.convert.quantize.imatrix_file import (
     IMPORTANCE_FILE,

@@ -1,5 +1,6 @@
-"""Contexts: decoding, logits and threads. Calls on one context from several threads take turns."""
+"""Contexts: decoding, logits, embeddings and threads. Calls on one context from several threads take turns."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,14 @@ from pyllama.api.memory import llama_memory_t
 from pyllama.api.model import core_model, llama_model
 from pyllama.api.sampler_handle import AttachedSamplers, llama_sampler
 from pyllama.core.batch import BatchRequest
+from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import Context, Outcome
 from pyllama.errors import freeing_on_failure
 from pyllama.ggml.types import Floats
 from pyllama.runtime.context import backends_of, open_context
 from pyllama.runtime.params import llama_context_params, llama_sampler_seq_config, require_type
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ def context_handle(context: Context, model: llama_model) -> llama_context:
     ctx = llama_context(OpenContext(context, model, AttachedSamplers()))
     owned_by(ctx).append(llama_memory_t(context))
     return ctx
+
+
+def llama_context_default_params() -> llama_context_params:
+    return llama_context_params()
 
 
 @freeing_on_failure
@@ -166,3 +174,64 @@ def llama_get_logits_ith(ctx: llama_context, i: int) -> Floats:
     core = core_context(ctx)
     with core.lock.held():
         return core.logits(i)
+
+
+def llama_encode(ctx: llama_context, batch: llama_batch) -> int:
+    """Compute a batch's embeddings, without reading the memory. 0 on success, and 2 if aborted.
+
+    Ahead of a decoder, they become the inputs of their sequences, which are emptied. Otherwise the memory stays.
+    """
+    core = core_context(ctx)
+    request = read_batch(batch, core.model.architecture)
+    with core.lock.held():
+        return int(core.encode(request))
+
+
+def llama_set_embeddings(ctx: llama_context, embeddings: bool) -> None:
+    """Whether later batches give embeddings, beside their logits."""
+    core = core_context(ctx)
+    with core.lock.held():
+        core.gives_embeddings = bool(embeddings)
+
+
+def llama_set_causal_attn(ctx: llama_context, causal_attn: bool) -> None:
+    """With False, each token of a later batch also sees those after it in its sequence."""
+    core = core_context(ctx)
+    with core.lock.held():
+        core.causal = bool(causal_attn)
+
+
+def llama_set_warmup(ctx: llama_context, warmup: bool) -> None:
+    """In llama.cpp a warm-up batch goes to every expert, to read their weights in. Here it changes nothing."""
+    core_context(ctx)
+    if warmup:
+        log.info("warmup=True has no effect here")
+
+
+def llama_pooling_type(ctx: llama_context) -> int:
+    """The one that was asked for, or else the model's."""
+    return int(core_context(ctx).options.pooling)
+
+
+def llama_get_embeddings(ctx: llama_context) -> Floats | None:
+    """One row for each output of the last batch. None if it gave no embeddings, or if an encoder pooled them."""
+    core = core_context(ctx)
+    with core.lock.held():
+        found = core.outputs.embeddings
+    is_pooled = core.options.pooling != Pooling.NONE and not core.model.architecture.generates
+    return found.of_outputs if found and not is_pooled else None
+
+
+def llama_get_embeddings_ith(ctx: llama_context, i: int) -> Floats:
+    """The embedding of token `i` of the last batch. -1 gives the last that there is."""
+    core = core_context(ctx)
+    with core.lock.held():
+        return core.outputs.embedding(i)
+
+
+def llama_get_embeddings_seq(ctx: llama_context, seq_id: int) -> Floats | None:
+    """The sequence's tokens in the last batch, pooled: (n_embd,), or (n_cls_out,) for ranks. None if there are none."""
+    core = core_context(ctx)
+    with core.lock.held():
+        found = core.outputs.embeddings
+    return found.of_sequences.get(seq_id) if found else None

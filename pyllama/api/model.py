@@ -32,6 +32,10 @@ def model_handle(model: Model) -> llama_model:
     return handle
 
 
+def llama_model_default_params() -> llama_model_params:
+    return llama_model_params()
+
+
 def llama_model_load_from_file(path_model: StrPath | bytes, params: llama_model_params) -> llama_model:
     """Given any shard of a split model, it finds the others by their names."""
     return llama_model_load_from_splits([path_model], params)

@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike
 from pyllama.api.context import core_context, decode_request, llama_context
 from pyllama.api.handles import unwrap
 from pyllama.api.logs import LogCallback, llama_log_set
-from pyllama.api.mtmd import OpenProjector, mtmd_context
-from pyllama.api.mtmd_inputs import (
+from pyllama.api.mtmd import (
     Bitmap,
+    OpenProjector,
     PromptImage,
     chunks_of,
     content_of,
     mtmd_bitmap,
+    mtmd_context,
     mtmd_decoder_pos,
     mtmd_image_tokens,
     mtmd_image_tokens_get_decoder_pos,

@@ -1,13 +1,16 @@
-"""Samplers and their chains."""
+"""Samplers and their chains, and the results of those that a context applies as it decodes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pyllama.api.context import llama_context
 from pyllama.api.custom_sampler import CustomHandle
 from pyllama.api.handles import free, owned_by, unwrap
-from pyllama.api.params import llama_sampler_chain_params
 from pyllama.api.sampler_handle import llama_sampler
 from pyllama.api.vocab import llama_vocab
 from pyllama.core.sampling.base import Chain, Sampler, integer
@@ -17,10 +20,18 @@ from pyllama.core.sampling.dry import Dry, DrySettings
 from pyllama.core.sampling.filters import MinP, TopK, TopNSigma, TopP, Typical, Xtc
 from pyllama.core.sampling.infill import Infill
 from pyllama.core.sampling.reweighting import DynamicTemperature, LogitBias, Penalties, Temperature
+from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, HandleError
+from pyllama.ggml.types import Floats
+from pyllama.runtime.constants import LLAMA_TOKEN_NULL
 from pyllama.runtime.params import check_params, require_type
 
 llama_token_data_array = Candidates
+
+
+@dataclass(slots=True)
+class llama_sampler_chain_params:
+    no_perf: bool = True
 
 
 @dataclass(slots=True)
@@ -44,6 +55,10 @@ def _with_members(smpl: llama_sampler) -> Iterator[llama_sampler]:
     yield smpl
     for member in owned_by(smpl):
         yield from _with_members(member)
+
+
+def llama_sampler_chain_default_params() -> llama_sampler_chain_params:
+    return llama_sampler_chain_params()
 
 
 def llama_sampler_chain_init(params: llama_sampler_chain_params) -> llama_sampler:
@@ -247,3 +262,75 @@ def llama_sampler_free(smpl: llama_sampler) -> None:
         for member in reversed(list(_with_members(smpl))):
             if isinstance(member, CustomHandle) and member.iface.free:
                 last_first.callback(member.iface.free, member)
+
+
+class _EmptyGrammar(Sampler):
+    name = "grammar"
+
+    def apply(self, candidates: Candidates) -> None:
+        """Allows every token."""
+
+
+def llama_sampler_init_grammar(
+    vocab: llama_vocab, grammar_str: str | bytes, grammar_root: str | bytes
+) -> llama_sampler:
+    """Put it first in a chain. An empty string allows everything, and one that does not parse raises GrammarError."""
+    return _grammar_sampler(vocab, grammar_str, grammar_root)
+
+
+def llama_sampler_init_grammar_lazy_patterns(
+    vocab: llama_vocab,
+    grammar_str: str | bytes,
+    grammar_root: str | bytes,
+    trigger_patterns: Sequence[str | bytes],
+    trigger_tokens: Sequence[int],
+) -> llama_sampler:
+    """The grammar applies from a trigger token on, or from the first group of a pattern that the output matches."""
+    return _grammar_sampler(vocab, grammar_str, grammar_root, trigger_patterns, trigger_tokens)
+
+
+def _grammar_sampler(vocab: llama_vocab, text: str | bytes, root: str | bytes, *triggers: Any) -> llama_sampler:
+    from pyllama.core.grammar import Constraint, GrammarSampler
+
+    tokens = unwrap(vocab, llama_vocab)
+    if not as_text(text):
+        return llama_sampler(_EmptyGrammar())
+    constraint = Constraint.gbnf(as_text(text), as_text(root))
+    return llama_sampler(GrammarSampler(tokens, constraint.lazy(*triggers) if triggers else constraint))
+
+
+def _sampled(ctx: llama_context, i: int) -> Candidates | None:
+    """What the sampler that llama_set_sampler attached made of the last batch. `i` is as in llama_get_logits_ith."""
+    return unwrap(ctx, llama_context).samplers.result(i)
+
+
+def llama_get_sampled_token_ith(ctx: llama_context, i: int) -> int:
+    """LLAMA_TOKEN_NULL if no sampler picked one. The sampler has not yet accepted it."""
+    result = _sampled(ctx, i)
+    return int(result.id[result.selected]) if result and result.selected >= 0 else LLAMA_TOKEN_NULL
+
+
+def llama_get_sampled_candidates_ith(ctx: llama_context, i: int) -> NDArray[np.int32] | None:
+    """The tokens that the sampler left, in the order of the logits and probabilities below."""
+    return result.id if (result := _sampled(ctx, i)) else None
+
+
+def llama_get_sampled_logits_ith(ctx: llama_context, i: int) -> Floats | None:
+    return result.logit if (result := _sampled(ctx, i)) else None
+
+
+def llama_get_sampled_probs_ith(ctx: llama_context, i: int) -> Floats | None:
+    """None unless the sampler worked them out."""
+    return result.p if (result := _sampled(ctx, i)) and result.p.any() else None
+
+
+def llama_get_sampled_candidates_count_ith(ctx: llama_context, i: int) -> int:
+    return result.size if (result := _sampled(ctx, i)) else 0
+
+
+def llama_get_sampled_logits_count_ith(ctx: llama_context, i: int) -> int:
+    return llama_get_sampled_candidates_count_ith(ctx, i)
+
+
+def llama_get_sampled_probs_count_ith(ctx: llama_context, i: int) -> int:
+    return 0 if (probabilities := llama_get_sampled_probs_ith(ctx, i)) is None else len(probabilities)

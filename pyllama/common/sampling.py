@@ -22,30 +22,26 @@ log = logging.getLogger(__name__)
 
 class _Step(NamedTuple):
     letter: str
-    options: str  # in the order that `make` takes them, after the vocabulary
+    options: str  # in the order that `make` takes them, with "vocab" for the vocabulary
     make: Callable[..., Sampler]
 
 
-def _without_vocab(kind: Callable[..., Sampler]) -> Callable[..., Sampler]:
-    return lambda _, *values: kind(*values)
-
-
 _STEPS = {
-    "penalties": _Step("e", "penalty_last_n penalty_repeat penalty_freq penalty_present", _without_vocab(Penalties)),
+    "penalties": _Step("e", "penalty_last_n penalty_repeat penalty_freq penalty_present", Penalties),
     "dry": _Step(
         "d",
-        "dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers",
+        "vocab dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers",
         lambda vocab, *values: Dry(vocab, DrySettings(*values)),
     ),
-    "top_n_sigma": _Step("s", "top_n_sigma", _without_vocab(TopNSigma)),
-    "top_k": _Step("k", "top_k", _without_vocab(TopK)),
-    "typ_p": _Step("y", "typ_p min_keep", _without_vocab(Typical)),
-    "top_p": _Step("p", "top_p min_keep", _without_vocab(TopP)),
-    "min_p": _Step("m", "min_p min_keep", _without_vocab(MinP)),
-    "xtc": _Step("x", "xtc_probability xtc_threshold min_keep seed", _without_vocab(Xtc)),
-    "temperature": _Step("t", "temp dynatemp_range dynatemp_exponent", _without_vocab(DynamicTemperature)),
-    "infill": _Step("i", "", Infill),
-    "adaptive_p": _Step("a", "adaptive_target adaptive_decay seed", _without_vocab(AdaptiveP)),
+    "top_n_sigma": _Step("s", "top_n_sigma", TopNSigma),
+    "top_k": _Step("k", "top_k", TopK),
+    "typ_p": _Step("y", "typ_p min_keep", Typical),
+    "top_p": _Step("p", "top_p min_keep", TopP),
+    "min_p": _Step("m", "min_p min_keep", MinP),
+    "xtc": _Step("x", "xtc_probability xtc_threshold min_keep seed", Xtc),
+    "temperature": _Step("t", "temp dynatemp_range dynatemp_exponent", DynamicTemperature),
+    "infill": _Step("i", "vocab", Infill),
+    "adaptive_p": _Step("a", "adaptive_target adaptive_decay seed", AdaptiveP),
 }
 SAMPLER_LETTERS = {step.letter: name for name, step in _STEPS.items()}
 _ALIASES = {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typical": "typ_p", "typicalp": "typ_p"}
@@ -159,7 +155,7 @@ class SamplingOptions:
 
     def unused(self) -> set[str]:
         """The options that belong only to samplers that `samplers` or `mirostat` leaves out."""
-        every = {"mirostat_tau", "mirostat_eta"}.union(*(step.options.split() for step in _STEPS.values()))
+        every = {"mirostat_tau", "mirostat_eta"}.union(*(step.options.split() for step in _STEPS.values())) - {"vocab"}
         if self.mirostat:
             return (every | {"samplers"}) - {"seed", "temp", "mirostat_tau", "mirostat_eta"}
         return every.difference(["seed"], *(_STEPS[name].options.split() for name in self.samplers))
@@ -189,7 +185,8 @@ class SamplingOptions:
 
     def _listed_steps(self, vocab: Vocab) -> list[Sampler]:
         def make(name: str) -> Sampler:
-            return _STEPS[name].make(vocab, *(getattr(self, option) for option in _STEPS[name].options.split()))
+            options = _STEPS[name].options.split()
+            return _STEPS[name].make(*(vocab if option == "vocab" else getattr(self, option) for option in options))
 
         chooser = make("adaptive_p") if "adaptive_p" in self.samplers else Dist(self.seed)
         return [*(make(name) for name in self.samplers if name != "adaptive_p"), chooser]

@@ -3,7 +3,7 @@
 import logging
 import numbers
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -114,6 +114,23 @@ def checked_path(path: object) -> str:
     if not isinstance(path, str | bytes | os.PathLike) or "\0" in os.fsdecode(path):
         raise ArgumentError(f"{path!r:.80} is not a path")
     return os.fsdecode(path)
+
+
+def _override(key: str, value: object) -> llama_model_kv_override:
+    if isinstance(value, bool):
+        return llama_model_kv_override(c.LLAMA_KV_OVERRIDE_TYPE_BOOL, key, val_bool=value)
+    if isinstance(value, numbers.Integral):
+        return llama_model_kv_override(c.LLAMA_KV_OVERRIDE_TYPE_INT, key, val_i64=int(value))
+    if isinstance(value, numbers.Real):
+        return llama_model_kv_override(c.LLAMA_KV_OVERRIDE_TYPE_FLOAT, key, val_f64=float(value))
+    if isinstance(value, str):
+        return llama_model_kv_override(c.LLAMA_KV_OVERRIDE_TYPE_STR, key, val_str=value)
+    raise ArgumentError(f"the override of {key} must be a bool, a number or a string, not {value!r:.60}")
+
+
+def kv_overrides(values: Mapping[str, object]) -> list[llama_model_kv_override]:
+    """The overrides of a model's keys, from plain values."""
+    return [_override(key, value) for key, value in values.items()]
 
 
 def override_values(given: Sequence[llama_model_kv_override]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from tests.support.commands import ROOT
 
 
 def test_the_header_and_the_package_export_every_public_name():
+    classes = [name for name in vars(llama) if name[0].isupper()]
+    assert "Llama" in classes
     listed = {name: value for name, value in vars(include_api).items() if not name.startswith("_")}
-    assert (
-        listed == public_names() == {name: getattr(pyllama, name) for name in set(pyllama.__all__) - set(llama.__all__)}
-    )
-    assert all(getattr(pyllama, name) is getattr(llama, name) and name in pyllama.__all__ for name in llama.__all__)
+    assert listed == public_names() == {name: getattr(pyllama, name) for name in set(pyllama.__all__) - set(classes)}
+    assert all(getattr(pyllama, name) is getattr(llama, name) and name in pyllama.__all__ for name in classes)
 
 
 def test_the_docs_name_every_function():

@@ -196,10 +196,10 @@ def test_audio_is_reported_as_unsupported(smol, tmp_path):
 def test_timings_are_logged_if_asked_for(smol, set_log):
     set_log(lambda level, text, lines: lines.append(text), lines := [])
     try:
-        for wanted in (False, True):
-            ctx = mtmd.projector(smol.files[1], smol.model, print_timings=wanted)
+        for expected in (False, True):
+            ctx = mtmd.projector(smol.files[1], smol.model, print_timings=expected)
             api.mtmd_encode_chunk(ctx, images_of(mtmd.tokenized(ctx, MARKER, [WIDE]))[0])
-            assert ("encoded 4 tokens of an image in" in "".join(lines)) == wanted
+            assert ("encoded 4 tokens of an image in" in "".join(lines)) == expected
     finally:
         set_log(None, None)
 

@@ -86,8 +86,8 @@ def site(tensor):
 def test_layers_go_where_llama_cpp_puts_them(deep, cards, params, expected):
     model = engine.load(deep, **params)
     assert layers(model) == expected
-    wanted = engine.decode_all(engine.context(engine.load(deep, devices=[]), **SIZES), TOKENS[:5])
-    np.testing.assert_array_equal(engine.decode_all(engine.context(model, **SIZES), TOKENS[:5]), wanted)
+    expected = engine.decode_all(engine.context(engine.load(deep, devices=[]), **SIZES), TOKENS[:5])
+    np.testing.assert_array_equal(engine.decode_all(engine.context(model, **SIZES), TOKENS[:5]), expected)
 
 
 @pytest.mark.parametrize(

@@ -40,8 +40,8 @@ def parts(image):
     return ["\n<global-img>", first, "-", second, "\n"]
 
 
-def prepare(vocab, template, *messages, room=1000, **more):
-    return ChatFormat(vocab, template, sight=Sight(SimpleNamespace(parts=parts), room)).prepare(
+def prepare(vocab, template, *messages, max_seq_len=1000, **more):
+    return ChatFormat(vocab, template, sight=Sight(SimpleNamespace(parts=parts), max_seq_len)).prepare(
         ChatRequest(messages, **more)
     )
 
@@ -105,7 +105,7 @@ def test_a_url_may_be_a_string_and_the_text_has_markers(vocab):
 
 def test_refusals_name_the_image(vocab, tmp_path):
     with pytest.raises(ArgumentError, match=r"messages\[0\].content\[1\] is an image, but .* no vision projector"):
-        ChatFormat(vocab, CHATML).tokens([user("a", ONE)])
+        ChatFormat(vocab, CHATML).prepare(ChatRequest([user("a", ONE)]))
     ONE.save(path := tmp_path / "one.png")
     for url in (str(path), path.as_uri(), "data:image/png;base64,AAAA"):
         with pytest.raises(ArgumentError, match=r"messages\[0\].content\[0\]: "):
@@ -113,4 +113,4 @@ def test_refusals_name_the_image(vocab, tmp_path):
     with pytest.raises(TemplateError, match=r"^messages\[0\].*does not show the image"):
         prepare(vocab, "{{ messages[-1].content }}", user(ONE), user("b"))
     with pytest.raises(ContextFullError, match="9 images take more than 44 tokens, but the context holds 30"):
-        prepare(vocab, CHATML, user(*[ONE] * 9), room=30)
+        prepare(vocab, CHATML, user(*[ONE] * 9), max_seq_len=30)

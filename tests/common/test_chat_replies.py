@@ -239,7 +239,7 @@ def test_a_tags_value_follows_its_schema(schema, text, value, wrong):
 
 @pytest.mark.parametrize("template", [HERMES, XML])
 def test_a_schema_that_cannot_be_used_is_refused_by_name(template):
-    with pytest.raises(GrammarError, match="the tool 'f'"):
+    with pytest.raises(GrammarError, match=r"^tools\[0\].function.parameters: "):
         prepared(template, [chats.tool("f", x={"type": "nonsense"})])
     with pytest.raises(GrammarError, match="response_format"):
         prepared(template, response_format={"type": "json_object", "schema": {"$ref": "#/nowhere"}})

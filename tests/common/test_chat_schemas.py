@@ -53,16 +53,16 @@ def test_a_keyword_is_enforced_in_tags(name, keyword):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_random_schemas_are_kept_to(name):
-    rng, wanted, finished = random.Random(name), 25 if name in TAGGED else 4, []
-    for _ in range(8 * wanted):
+    rng, needed, finished = random.Random(name), 25 if name in TAGGED else 4, []
+    for _ in range(8 * needed):
         try:
             finished.append(check_walks(name, random_document(rng, 2, "object") | {"type": "object"}, rng, 3))
         except GrammarError as error:
             if "the JSON Schema cannot be used" not in str(error):  # such as a dead end
                 raise
-        if len(finished) == wanted:
+        if len(finished) == needed:
             break
-    assert sum(finished) >= len(finished) == wanted
+    assert sum(finished) >= len(finished) == needed
 
 
 def in_tags(**texts):

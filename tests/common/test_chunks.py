@@ -15,8 +15,8 @@ def test_logits_come_in_bounded_batches_and_are_those_of_one_batch(tiny_model, m
     for _ in range(2):  # the second starts from a full cache
         found = [(*pair, len(context.all_logits())) for pair in chunks.predictions(context, tokens, scored)]
         assert [token for _, token, _ in found] == tokens[40 - scored :]
-        for (logits, _, held), wanted in zip(found, expected[39 - scored : 39], strict=True):
-            np.testing.assert_array_equal(logits, wanted)
+        for (logits, _, held), row in zip(found, expected[39 - scored : 39], strict=True):
+            np.testing.assert_array_equal(logits, row)
             assert held <= 4
 
 

@@ -46,7 +46,7 @@ def asking(loop, prompt, count=6, keep=None, temp=0.0):
     return prompt, GenerationParams(sampling, max_tokens=count, keep=keep, logprobs=2)
 
 
-def ask(loop, prompt, *arguments, **options):
+def generate(loop, prompt, *arguments, **options):
     return loop.run([asking(loop, prompt, *arguments, **options)])[0]
 
 
@@ -55,14 +55,14 @@ def test_prompts_resume_near_where_they_part_from_earlier_ones(opened, kind):
     loop, first = opened(kind)[0], text(0, 700)
 
     def cached(prompt):
-        warm, cold = ask(loop, prompt), ask(opened(kind, n_ubatch=512)[0], prompt)
+        warm, cold = generate(loop, prompt), generate(opened(kind, n_ubatch=512)[0], prompt)
         assert warm.logprobs == cold.logprobs
         return warm.cached_tokens
 
-    reply = ask(loop, first, 250)
+    reply = generate(loop, first, 250)
     assert cached(first + reply.tokens + [5]) == 949
     assert cached(first) == 699
-    ask(loop, first, 250)
+    generate(loop, first, 250)
     assert 691 <= cached(first[:-4] + text(1, 300)) <= 696  # a template rewrote the start of the reply
     assert 256 <= cached(first[:400] + text(2, 300)) <= 400
     assert cached(first[:400] + text(3, 300)) == 400  # now known as a place where prompts part
@@ -79,18 +79,18 @@ def test_a_long_chat_keeps_few_snapshots(opened):
     (loop, ctx), prompt = opened("Recurrent"), []
     for turn in range(25):
         prompt += text(turn, 20)
-        prompt += ask(loop, prompt).tokens
+        prompt += generate(loop, prompt).tokens
     own = core_context(ctx).cache
     assert len(own.snapshots.of(0)) == MAX_LASTING + 1
     assert max(snapshot.state_id for snapshot in own.snapshots.of(0).values()) <= MAX_LASTING + 5
-    assert ask(loop, prompt[:-6]).cached_tokens == len(prompt) - 7
+    assert generate(loop, prompt[:-6]).cached_tokens == len(prompt) - 7
 
 
 @every_kind
 @pytest.mark.usefixtures("free_drafts")
-def test_rejected_guesses_cost_no_second_reading(opened, kind):
+def test_rejected_draft_tokens_cost_no_second_reading(opened, kind):
     (loop, _), prompt = opened(kind, drafts=True), text(0, 300)
-    reply, plain = (ask(each, prompt, 60, temp=0.3) for each in (loop, opened(kind)[0]))
+    reply, plain = (generate(each, prompt, 60, temp=0.3) for each in (loop, opened(kind)[0]))
     assert reply.logprobs == plain.logprobs
     assert 0 < reply.accepted < reply.drafted
     own, draft = loop.context.timings, loop.speculation.draft.timings
@@ -99,9 +99,9 @@ def test_rejected_guesses_cost_no_second_reading(opened, kind):
 
 
 @pytest.mark.usefixtures("free_drafts")
-def test_large_states_allow_fewer_guesses(opened, monkeypatch):
+def test_large_states_allow_fewer_draft_tokens(opened, monkeypatch):
     monkeypatch.setattr("pyllama.common.generation.slots._DRAFT_STATE_BYTES", 0)
-    reply = ask(opened("Recurrent", drafts=True)[0], text(0, 10), 13)
+    reply = generate(opened("Recurrent", drafts=True)[0], text(0, 10), 13)
     assert (reply.drafted, reply.accepted) == (9, 9)  # one token from the prompt, and three batches of four
 
 
@@ -116,21 +116,21 @@ def test_no_token_changes_however_crowded(opened, kind):
     )
     for prompt, reply in zip(prompts, loop.run([asking(loop, one, 50, temp=0.3) for one in prompts]), strict=True):
         alone.slots.truncate(alone.slots.all[0], 0)
-        assert reply.logprobs == ask(alone, prompt, 50, temp=0.3).logprobs
+        assert reply.logprobs == generate(alone, prompt, 50, temp=0.3).logprobs
 
 
 def test_a_window_that_cannot_be_shifted_is_read_again(opened):
     loop, prompt = opened("Windowed", n_ctx=300)[0], text(0, 295)
-    reply = ask(loop, prompt, 12, keep=4)
+    reply = generate(loop, prompt, 12, keep=4)
     shortened = prompt[:4] + prompt[152:] + reply.tokens[:6]
     assert reply.was_shifted
-    assert reply.logprobs[6:] == ask(opened("Windowed")[0], shortened).logprobs
+    assert reply.logprobs[6:] == generate(opened("Windowed")[0], shortened).logprobs
 
 
 def test_states_carry_on_across_a_shift(opened):
-    reply = ask(opened("Recurrent", n_ctx=64)[0], text(0, 60), 80, keep=4)
+    reply = generate(opened("Recurrent", n_ctx=64)[0], text(0, 60), 80, keep=4)
     assert reply.was_shifted
-    assert reply.logprobs == ask(opened("Recurrent")[0], text(0, 60), 80).logprobs
+    assert reply.logprobs == generate(opened("Recurrent")[0], text(0, 60), 80).logprobs
 
 
 @every_kind
@@ -138,7 +138,7 @@ def test_a_prompt_cache_keeps_the_snapshots(opened, kind, tmp_path):
     def run(prompt):
         loop, _ = opened(kind)
         reading = PromptCache(tmp_path / "cache", "the first prompt", loop).keep_prompt(prompt)
-        reply = ask(loop, prompt)
+        reply = generate(loop, prompt)
         return (reading or reply).cached_tokens, reply.logprobs
 
     (_, cold), warm = run(text(0, 400)), run(text(0, 400))

@@ -158,7 +158,7 @@ def test_a_sampler_that_fails_ends_only_its_job(tiny_model):
     assert "picked no token" in str(bad.reply.error)
 
 
-def test_odds_are_those_of_the_logits_even_with_a_cached_prompt(tiny_model):
+def test_logprobs_are_those_of_the_logits_even_with_a_cached_prompt(tiny_model):
     loop, prompt = opened(tiny_model), tiny.TOKENS[:80]
     run(loop, prompt, 1)
     reply = run(loop, prompt, 5, logprobs=3, prompt_logprobs=True)

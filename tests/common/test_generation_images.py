@@ -63,13 +63,13 @@ def request(parts, count=4, keep=None, **more):
     return prompt_of(parts), GenerationParams(max_tokens=count, keep=keep, **more)
 
 
-def ask(loop, parts, count=4, **more):
+def generate(loop, parts, count=4, **more):
     return loop.run([request(parts, count, **more)])[0]
 
 
 def logits_after(loop, parts):
     found, last = [], len(prompt_of(parts)) - 1
-    reply = ask(loop, parts, 0, watch=lambda _, row: found.append(row.copy()), watch_from=last)
+    reply = generate(loop, parts, 0, watch=lambda _, row: found.append(row.copy()), watch_from=last)
     return found[0], reply.cached_tokens
 
 
@@ -84,10 +84,10 @@ def test_every_projectors_images_are_read_as_a_plain_loop_reads_them(name, tmp_p
 
 def test_a_cached_image_is_neither_encoded_nor_read_again(make, vision, forgetful):
     loop, parts = make(), [*TEXT, chunk(1), chunk(2), 7]
-    first = ask(loop, parts)
-    again = ask(loop, [*TEXT, chunk(1), chunk(2), 7], slot=2)
+    first = generate(loop, parts)
+    again = generate(loop, [*TEXT, chunk(1), chunk(2), 7], slot=2)
     assert (again.tokens, again.cached_tokens) == (first.tokens, 26)
-    assert ask(loop, [*parts, *first.tokens, 9, chunk(3), 9]).cached_tokens == 26 + len(first.tokens)
+    assert generate(loop, [*parts, *first.tokens, 9, chunk(3), 9]).cached_tokens == 26 + len(first.tokens)
     assert vision.n_encoded == 3
 
 
@@ -102,11 +102,11 @@ def test_another_image_of_the_same_size_never_matches(make, vision):
 
 def test_an_image_that_ends_the_prompt_or_follows_other_text_is_read_whole_but_not_encoded_again(make, vision):
     loop = make()
-    first, again = ask(loop, [*TEXT, chunk(1)]), ask(loop, [*TEXT, chunk(1)])
+    first, again = generate(loop, [*TEXT, chunk(1)]), generate(loop, [*TEXT, chunk(1)])
     assert (again.tokens, again.cached_tokens) == (first.tokens, 10)
-    ask(loop, [9, chunk(1), 9])
+    generate(loop, [9, chunk(1), 9])
     assert vision.n_encoded == 1
-    ask(loop, [9, chunk(1), 9], reuses_cache=False)
+    generate(loop, [9, chunk(1), 9], reuses_cache=False)
     assert vision.n_encoded == 2
 
 
@@ -124,7 +124,7 @@ def test_a_job_that_makes_way_gives_the_same_reply_and_encodes_once(make, vision
     assert preempted
     assert vision.n_encoded == 2
     assert [reply.tokens for reply in replies] == [
-        ask(make(), parts, loop.max_seq_len - 12).tokens for parts in prompts
+        generate(make(), parts, loop.max_seq_len - 12).tokens for parts in prompts
     ]
 
 
@@ -158,15 +158,15 @@ def test_a_shift_cuts_no_chunk(make, keep, tiles):
 
 def test_a_slot_is_never_truncated_inside_a_chunk(make):
     loop = make()
-    ask(loop, [*TEXT, chunk(1), 7])
+    generate(loop, [*TEXT, chunk(1), 7])
     loop.slots.truncate(slot := loop.slots.all[0], 15)
     assert slot.tokens == TEXT
     assert [cut_before(prompt_of([1, chunk(1), chunk(1)]), at) for at in (0, 1, 8, 9, 16, 17)] == [0, 1, 1, 9, 9, 17]
 
 
 @pytest.mark.parametrize("source", ["lookup", "draft"])
-def test_guesses_come_from_the_text_and_change_nothing(make, loaded, monkeypatch, source):
-    monkeypatch.setattr(Costs, "of", lambda _, size: 1.0)  # so that guessing always pays
+def test_draft_tokens_come_from_the_text_and_change_nothing(make, loaded, monkeypatch, source):
+    monkeypatch.setattr(Costs, "of", lambda _, size: 1.0)  # so that drafting always pays
     monkeypatch.setattr("pyllama.common.generation.speculative.speculation.Speculator._more_pays", lambda *_: True)
     parts = [*TEXT, chunk(1), *range(280)]
     options = (
@@ -174,11 +174,11 @@ def test_guesses_come_from_the_text_and_change_nothing(make, loaded, monkeypatch
         if source == "lookup"
         else {"draft": core_context(engine.context(loaded[0], n_ctx=1024))}
     )
-    expected = ask(make(n_ctx=1024), parts, 12).tokens
+    expected = generate(make(n_ctx=1024), parts, 12).tokens
     parts = [parts[-1], *expected, *parts] if source == "lookup" else parts
-    reply = ask(make(Speculation(3, **options), n_ctx=1024, n_seq_max=1), parts, 60)
+    reply = generate(make(Speculation(3, **options), n_ctx=1024, n_seq_max=1), parts, 60)
     assert reply.drafted
-    assert reply.tokens == ask(make(n_ctx=1024), parts, 60).tokens
+    assert reply.tokens == generate(make(n_ctx=1024), parts, 60).tokens
 
 
 def test_stop_rules_see_only_text(make):
@@ -193,9 +193,9 @@ def test_stop_rules_see_only_text(make):
 def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded, vision):
     loop, prompt = make(), prompt_of([5, chunk(1), 7])
     with pytest.raises(ContextFullError, match="the prompt has 281 tokens, but the context holds 256"):
-        ask(loop, [5, chunk(1, 70)])
+        generate(loop, [5, chunk(1, 70)])
     with pytest.raises(UnsupportedError, match="probabilities of each token is not supported"):
-        ask(loop, [5, chunk(1), 7], prompt_logprobs=True)
+        generate(loop, [5, chunk(1), 7], prompt_logprobs=True)
     with pytest.raises(UnsupportedError, match="saving the cache is not supported"):
         loop.export(prompt, print)
     with pytest.raises(ArgumentError, match="only a part of the image"):
@@ -203,7 +203,7 @@ def test_what_cannot_be_done_is_refused_before_anything_is_encoded(make, loaded,
     with pytest.raises(ArgumentError, match="only a part of the image"):
         loop.job(prompt[2:], GenerationParams())
     with pytest.raises(ArgumentError, match="no vision projector"):
-        ask(Engine(core_context(engine.context(loaded[0]))), [5, chunk(1)])
+        generate(Engine(core_context(engine.context(loaded[0]))), [5, chunk(1)])
     assert vision.n_encoded == 0
 
 

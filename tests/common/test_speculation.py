@@ -44,10 +44,10 @@ def priced(monkeypatch):
     return price
 
 
-def opened(model, draft=None, lookup=None, most=16, **given):
+def opened(model, draft=None, lookup=None, n_max=16, **given):
     params = api.llama_context_params(**given)
     draft = draft and open_context(core_model(engine.load(draft)), draft_params(params))
-    return Engine(core_context(api.llama_init_from_model(model, params)), Speculation(most, lookup, draft))
+    return Engine(core_context(api.llama_init_from_model(model, params)), Speculation(n_max, lookup, draft))
 
 
 def asking(loop, prompt, limits, **options):
@@ -63,7 +63,7 @@ def essence(reply):
 def test_speculation_changes_no_token_however_crowded(tiny_model, rough_path, priced, kind, seed):
     rng, sizes = random.Random(seed), {"n_ctx": 160, "n_seq_max": 3, "n_ubatch": 32}
     loop = opened(tiny_model, kind != "lookup" and rough_path, ngram_lookup if kind != "draft" else None, **sizes)
-    plain = opened(tiny_model, most=0, **sizes)
+    plain = opened(tiny_model, n_max=0, **sizes)
     asked = [
         (
             tiny.TOKENS[: rng.choice([3, 70])] + rng.choices(range(3, 9), k=rng.randint(1, 30)),
@@ -89,7 +89,7 @@ def test_speculation_changes_no_token_across_a_context_shift(tiny_model, rough_p
 
 
 def test_a_draft_model_that_is_the_model_is_always_right(tiny_model, tiny_path, priced):
-    loop = opened(tiny_model, tiny_path, most=4)
+    loop = opened(tiny_model, tiny_path, n_max=4)
     [reply] = loop.run([asking(loop, tiny.TOKENS[:20], GenerationParams(max_tokens=101), temp=0)])
     assert 70 < reply.accepted == reply.drafted <= 80
 
@@ -102,10 +102,10 @@ def test_draft_tokens_are_verified_only_while_they_pay(tiny_model, priced, is_ri
     truth = prompt + plain.run([asking(plain, prompt, GenerationParams(max_tokens=100), temp=0)])[0].tokens
     priced(each)
 
-    def lookup(tokens, most):
+    def lookup(tokens, n_max):
         return [
             DraftToken(token if is_right else token ^ 1, DraftSource("test", 0.6))
-            for token in truth[len(tokens) :][:most]
+            for token in truth[len(tokens) :][:n_max]
         ]
 
     loop = opened(tiny_model, lookup=lookup)
@@ -117,8 +117,8 @@ def test_forced_text_is_drafted_and_stays_the_models_own_spelling(smol, priced):
         'root ::= "The quick brown fox jumps over the lazy dog, " ("twice" | "once") ", and then sleeps."'
     )
 
-    def run(most):
-        loop = opened(smol, most=most)
+    def run(n_max):
+        loop = opened(smol, n_max=n_max)
         return loop.run([([504], GenerationParams(SamplingOptions(temp=0), constraint=rule, logprobs=2))])[0]
 
     drafted, plain = run(16), run(0)

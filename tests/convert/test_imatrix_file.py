@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from pyllama.common.evaluation.imatrix_statistics import layer_statistics, weight_statistics
+from pyllama.common.evaluation.imatrix import layer_statistics, weight_statistics
 from pyllama.convert.quantize.imatrix_file import (
     Importance,
     ImportanceMatrix,

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import include_api as api
-from pyllama.common.chat import ChatFormat
+from pyllama.common.chat import ChatFormat, ChatRequest
 from tests.support import engine, hf_tokenizers, probes, tokenizer_keys, vocabs
 
 
@@ -44,5 +44,9 @@ def test_a_known_vocabulary_needs_no_name_for_its_pre_tokenizer(tmp_path, caplog
 
 def test_a_chat_gets_a_space_only_at_its_start(tmp_path, recorded):
     vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, {"tokenizer.json": tokenizer_keys.metaspace()}))
-    tokens = ChatFormat(vocab, "{{ messages[0].content }}<s>a</s> b").tokens([{"role": "user", "content": "ab"}])
+    tokens = (
+        ChatFormat(vocab, "{{ messages[0].content }}<s>a</s> b")
+        .prepare(ChatRequest([{"role": "user", "content": "ab"}]))
+        .tokens
+    )
     assert tokens == recorded["converted"][tokenizer_keys.TEXTS.index("ab<s>a</s> b")]

@@ -187,7 +187,7 @@ def test_a_gguf_repositorys_projector_is_fetched_once_and_then_found_offline(hub
     assert fetched[2:] == ["mmproj-m-F16.gguf"]
 
 
-def test_a_checkpoints_projector_is_converted_when_first_wanted_and_then_needs_no_hub(hub):
+def test_a_checkpoints_projector_is_converted_when_first_needed_and_then_needs_no_hub(hub):
     find, repositories, fetched = hub
     assert find("-hf test/original --no-mmproj", "-hf test/text") == ["None", "None"]
     count = len(fetched)

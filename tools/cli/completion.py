@@ -1,18 +1,14 @@
 """llama-cli's completion of raw text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from pyllama.common.generation.image_cache import Parts
 from pyllama.common.generation.prompt import Cell, cut_after, cut_before
+from pyllama.common.prompts import prompt_with_images
 
 from ..console import note, write
 from ..flags.text import argument_text
 from .session import Session
-
-if TYPE_CHECKING:
-    from pyllama.common.generation.image_cache import Parts
 
 
 def _typed(session: Session) -> list[int] | None:
@@ -65,8 +61,6 @@ def complete(session: Session, text: str, images: Sequence[Parts]) -> None:
         return
     vocab, keyboard = session.engine.vocab, session.keyboard
     if images:
-        from pyllama.common.prompts import prompt_with_images
-
         tokens = prompt_with_images(vocab, text, images)
     else:
         tokens = [*vocab.tokenize(text, add_special=True, parse_special=True)]

@@ -1,15 +1,12 @@
 """The flags that constrain the output."""
 
 import argparse
-from typing import TYPE_CHECKING
 
+from pyllama.core.grammar import Constraint
 from pyllama.errors import ArgumentError, GrammarError
 from pyllama.files import read_text
 
 from .text import argument_text
-
-if TYPE_CHECKING:
-    from pyllama.core.grammar import Constraint
 
 _FLAGS = ("--grammar", "--grammar-file", "--json-schema", "--json-schema-file", "--regex")
 
@@ -22,14 +19,12 @@ def add_grammar_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--regex", metavar="PATTERN", help="a regular expression that the whole output must match")
 
 
-def given_constraint(args: argparse.Namespace) -> "Constraint | None":
+def given_constraint(args: argparse.Namespace) -> Constraint | None:
     given = {flag: value for flag in _FLAGS if (value := getattr(args, flag[2:].replace("-", "_"))) is not None}
     if len(given) > 1:
         raise ArgumentError(f"give only one of {' and '.join(given)}")
     if not given:
         return None
-    from pyllama.core.grammar import Constraint
-
     ((flag, value),) = given.items()
     is_file = flag.endswith("-file")
     text = read_text(value) if is_file else argument_text(value, flag, escape=False)

@@ -5,7 +5,6 @@ import logging
 from pathlib import Path
 
 from pyllama.api.system import llama_print_system_info
-from pyllama.common.overrides import kv_overrides
 from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.memory.kv_cache import CACHE_TYPES
@@ -18,7 +17,7 @@ from pyllama.runtime import constants as c
 from pyllama.runtime.context import default_n_ctx, open_context
 from pyllama.runtime.model import describe, open_model
 from pyllama.runtime.offload import budget_of
-from pyllama.runtime.params import llama_context_params, llama_model_params
+from pyllama.runtime.params import kv_overrides, llama_context_params, llama_model_params
 
 from .devices import add_device_flags, placement_fields
 from .overrides import add_override_flag, given_overrides

@@ -1,7 +1,5 @@
 """The flags that name a model's projector, and its loading. A run without one imports nothing for it."""
 
-from __future__ import annotations
-
 import argparse
 import logging
 from pathlib import Path
@@ -73,7 +71,7 @@ def projector_bytes(args: argparse.Namespace) -> int:
     return path.stat().st_size * 3 // 2 if path and args.mmproj_offload and path.is_file() else 0
 
 
-def load_projector(args: argparse.Namespace, model: Model) -> VisionModel | None:
+def load_projector(args: argparse.Namespace, model: Model) -> "VisionModel | None":
     """One that was only found, and that no --image needs, may fail with a warning."""
     if not (path := projector_path(args)):
         return None

@@ -64,7 +64,7 @@ class ImageGate:
 
     def _from_folder(self, name: str) -> Image:
         """A refusal tells nothing of what is outside the folder, or of where that is."""
-        from pyllama.core.vision.images import open_image, read_image_file
+        from pyllama.core.vision.images import image_from_file
 
         if self._folder is None:
             raise ArgumentError("this server reads no files, unless it is started with --media-path; send a data URL")
@@ -73,10 +73,7 @@ class ImageGate:
         path = Path(os.path.realpath(self._folder / name)) if is_plain else None
         if not (path and path.is_relative_to(self._folder) and os.path.isfile(path)):
             raise ArgumentError(f"there is no file {name!r:.200} in the folder of --media-path")
-        try:
-            return open_image(read_image_file(path), name)
-        except ArgumentError as error:
-            raise ArgumentError(str(error).replace(str(path), name)) from None
+        return image_from_file(path, name)
 
     def admit(self, jobs: Sequence[Job], prompts: Iterable[Prompt]) -> None:
         """A job holds its pixels while it waits, so the queue can be full of those before it is of requests."""

@@ -78,12 +78,9 @@ class Service:
     @contextmanager
     def request_images(self, field: str, as_markers: bool = False) -> Iterator[RequestImages | None]:
         """For the images of one request, which `field` holds. None if the model does not see."""
+        gate = self.image_gate
         try:
-            yield (
-                RequestImages(self.image_gate, self.client, self.context.max_seq_len, as_markers)
-                if self.image_gate
-                else None
-            )
+            yield RequestImages(gate, self.client, self.engine.max_seq_len, as_markers) if gate else None
         except ContextFullError as error:
             raise self._too_long(field, str(error)) from None
 

@@ -84,16 +84,14 @@ def capabilities_of(template: str) -> Capabilities:
     else:
         return Capabilities()
     answered = _shown(template, capabilities, [_QUESTION, _ANSWER, _QUESTION])
-    ending = _TAG.match(answered.partition(_ANSWER["content"])[2])
+    twice = _shown(template, capabilities, [_SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION])
+    tag = _TAG.match(answered.partition(_ANSWER["content"])[2])
     return capabilities._replace(
         has_system=_SYSTEM["content"] in _shown(template, capabilities, [_SYSTEM, _QUESTION]),
-        has_many_systems=_shown(template, capabilities, [_SYSTEM, _QUESTION, _ANSWER, _SYSTEM, _QUESTION]).count(
-            "Rule1"
-        )
-        > 1,
+        has_many_systems=twice.count(_SYSTEM["content"]) > 1,
         has_results=_RESULT["content"] in _shown(template, capabilities, [_QUESTION, _ANSWER, _RESULT]),
         has_channels=asked.endswith(NEXT_MESSAGE) and (template == "gpt-oss" or "<|channel|>" in template),
-        end_of_turn=ending[1] if ending else "",
+        end_of_turn=tag[1] if tag else "",
     )
 
 

@@ -11,7 +11,7 @@ from pyllama.common.chat.request import Json
 Field = str | int  # a key of the message, or the index of a call
 
 
-class Draft:
+class MessageBuilder:
     def __init__(self) -> None:
         self.calls: list[tuple[str, str]] = []  # id and name
         self._texts: dict[Field, list[str]] = defaultdict(list)
@@ -44,7 +44,7 @@ class Draft:
         self._new = []
         return deltas
 
-    def message(self) -> Json:
+    def whole(self) -> Json:
         content, reasoning = ("".join(self._texts[field]) for field in ("content", "reasoning_content"))
         message: Json = {"role": "assistant", "content": content or (None if self.calls else "")}
         if reasoning:
@@ -61,15 +61,15 @@ class Draft:
 class Prose:
     """Writes one field. White space waits for the text after it, because beside markup it is only layout."""
 
-    def __init__(self, draft: Draft, field: str) -> None:
-        self._draft, self._field = draft, field
+    def __init__(self, message: MessageBuilder, field: str) -> None:
+        self._message, self._field = message, field
         self._held: list[str] = []
         self._is_empty, self._trims_start = True, False
 
     def __call__(self, text: str) -> None:
         if kept := text.rstrip(SPACE):
             whole = "".join(self._held) + kept
-            self._draft.add(self._field, whole.lstrip(SPACE) if self._is_empty and self._trims_start else whole)
+            self._message.add(self._field, whole.lstrip(SPACE) if self._is_empty and self._trims_start else whole)
             self._held, self._is_empty = [], False
         self._held.append(text[len(kept) :])
 
@@ -78,5 +78,5 @@ class Prose:
 
     def keep_end(self) -> None:
         if not (self._is_empty and self._trims_start):
-            self._draft.add(self._field, "".join(self._held))
+            self._message.add(self._field, "".join(self._held))
         self._held = []

@@ -1,8 +1,6 @@
 """Turns a chat request into the tokens of a prompt, and all that is needed to generate and read its reply."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from pyllama.common.chat.adapt import adapted, completed
 from pyllama.common.chat.capabilities import ToolCapabilities, capabilities_of, marking_template, tool_capabilities_of
@@ -68,10 +66,6 @@ class ChatFormat:
         self._vocab, self._template, self._render = vocab, template, compiled(template)
         self._special_in_messages, self._sight = special_in_messages, sight
         self._capabilities = capabilities_of(template)
-
-    def tokens(self, messages: Sequence[Mapping[str, Any]]) -> list[Cell]:
-        """The conversation so far, and the start of the assistant's turn."""
-        return self.prepare(ChatRequest(messages)).tokens
 
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         vocab = self._vocab

@@ -1,11 +1,9 @@
 """How the engine serves a model whose prompt is the input of an encoder, and whose decoder reads only the reply."""
 
-from typing import Self
-
 from pyllama.common.generation.params import GenerationParams
 from pyllama.common.generation.prompt import as_tokens
 from pyllama.common.generation.scheduler import ScheduledChunk
-from pyllama.core.running.context import Context, Outcome
+from pyllama.core.running.context import Outcome
 from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import LlamaError, UnsupportedError
 
@@ -16,10 +14,6 @@ class EncoderDecoder:
         self.start = model.architecture.decoder_start_token
         if self.start < 0:
             self.start = model.vocab.bos
-
-    @classmethod
-    def of(cls, context: Context) -> Self | None:
-        return cls(context) if isinstance(context, EncoderDecoderContext) else None
 
     def refusal(self, what: str) -> UnsupportedError:
         name = self._context.model.architecture.name

@@ -8,7 +8,15 @@ from pyllama.common.generation.encoder_decoder import EncoderDecoder
 from pyllama.common.generation.image_cache import ImageCache
 from pyllama.common.generation.job import Job, JobGroup
 from pyllama.common.generation.params import GenerationParams, build_sampler
-from pyllama.common.generation.prompt import Prompt, as_tokens, has_media, require_text, require_whole_chunks, text_only
+from pyllama.common.generation.prompt import (
+    MediaStart,
+    Prompt,
+    as_tokens,
+    has_media,
+    require_text,
+    require_whole_chunks,
+    text_only,
+)
 from pyllama.common.generation.reply import Reply, ReplyChunk
 from pyllama.common.generation.scheduler import ScheduledChunk, Scheduler
 from pyllama.common.generation.slots import Slots
@@ -16,6 +24,7 @@ from pyllama.common.generation.speculative.speculation import Speculation, Specu
 from pyllama.core.batch import BatchRequest
 from pyllama.core.grammar import GrammarSampler
 from pyllama.core.running.context import Context, Outcome
+from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError, field_errors
 
 if TYPE_CHECKING:
@@ -45,7 +54,7 @@ class Engine:
         self.scheduler = Scheduler(self.context, self.slots, is_continuous)
         self.speculation = speculation or Speculation()
         self._speculator = Speculator(self.speculation, self.context, self.slots)
-        self.encoder_decoder = EncoderDecoder.of(self.context)
+        self.encoder_decoder = EncoderDecoder(context) if isinstance(context, EncoderDecoderContext) else None
         self.vision = vision
         self.images = ImageCache(vision) if vision else None
         if vision and self.encoder_decoder:
@@ -170,20 +179,30 @@ class Engine:
         self.slots.follow_adapters()
 
     def _decode_image(self, chunk: ScheduledChunk) -> None:
-        from pyllama.common.generation.image_encoder import read_image  # which text alone does not need
+        """Encode one chunk of an image, unless the image cache has it, and decode it into the job's sequence."""
+        from pyllama.core.vision.decoding import decode_chunk  # which text alone does not need
 
+        job, slot, start, stop = chunk
+        first, params, outcome = job.tokens[start], job.params, Outcome.ABORTED
         assert self.images
-        job = chunk.job
+        assert isinstance(first, MediaStart)
         try:
-            outcome = read_image(self.context, self.images, chunk)
+            if params.on_image:
+                starts = [at for at, cell in enumerate(job.tokens) if isinstance(cell, MediaStart)]
+                unread = [at for at in starts if at >= min(job.reply.cached_tokens, start)]
+                params.on_image(unread.index(start), len(unread))
+            embeddings = self.images.embeddings(first.chunk, params.owner, params.reuses_cache)
+            if not job.is_cancelled:
+                place = slot.sequence, job.position(start)
+                outcome = decode_chunk(self.context, first.chunk, embeddings, *place, stop > job.next_position)
         except LlamaError as error:
             job.end("failed", error)
             return
         finally:
-            self.slots.catch_up(chunk.slot, job.tokens)
+            self.slots.catch_up(slot, job.tokens)
         if outcome != Outcome.DONE:
             job.end("cancelled")
-        elif chunk.stop > job.next_position:
+        elif stop > job.next_position:
             self._sample(job, range(-1, 0), [])
 
     def _drafts(self, chunks: list[ScheduledChunk]) -> dict[int, list[int]]:

@@ -1,4 +1,4 @@
-"""Which tokens each sequence of a context holds, so that a prompt can start from the longest of them."""
+"""Prefix caching: which tokens each sequence of a context holds, so that a prompt can start from the longest match."""
 
 import itertools
 from collections.abc import Container
@@ -35,6 +35,8 @@ def common_length(one: Prompt, other: Prompt) -> int:
 
 @dataclass(eq=False)
 class Slot:
+    """One sequence of the context, which runs a job at a time and keeps its tokens afterwards."""
+
     sequence: int
     tokens: list[Cell] = field(default_factory=list)
     job: Job | None = None
@@ -48,11 +50,11 @@ class Slot:
 
 
 class Slots:
-    """Hold the context's lock for each use."""
+    """The prefix cache: the slots, and the tokens that each holds. Hold the context's lock for each use."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._cache, self._pages = self._context.cache, self._context.cache.pages
+        self._cache, self._pages = context.cache, context.cache.pages
         self._adapters = self._context.adapter_fingerprint
         self.all = [Slot(sequence) for sequence in range(self._pages.n_sequences)]
         self._clock = itertools.count(1)

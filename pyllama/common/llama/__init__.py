@@ -1,66 +1,32 @@
 """The Llama class, which takes llama-cpp-python's arguments and gives its results."""
 
-from pyllama.common.llama.drafting import LlamaDraftModel, LlamaMultiTokenPrediction, LlamaPromptLookupDecoding
-from pyllama.common.llama.extras import (
-    ChatCompletionRequestAssistantMessage,
-    ChatCompletionRequestMessage,
-    ChatCompletionRequestSystemMessage,
-    ChatCompletionRequestToolMessage,
-    ChatCompletionRequestUserMessage,
-    ChatCompletionTool,
-    CreateChatCompletionResponse,
-    CreateChatCompletionStreamResponse,
-    CreateCompletionResponse,
-    CreateCompletionStreamResponse,
-    CreateEmbeddingResponse,
-    LlamaCache,
-    LlamaDiskCache,
-    LlamaGrammar,
-    LlamaRAMCache,
-    LlamaState,
-    LogitsProcessor,
-    LogitsProcessorList,
-    StoppingCriteria,
-    StoppingCriteriaList,
-)
-from pyllama.common.llama.handlers import (
-    Gemma3ChatHandler,
-    Llava15ChatHandler,
-    Llava16ChatHandler,
-    MTMDChatHandler,
-    Qwen25VLChatHandler,
-)
-from pyllama.common.llama.llama import Llama, LlamaTokenizer
-
-__all__ = [
-    "ChatCompletionRequestAssistantMessage",
-    "ChatCompletionRequestMessage",
-    "ChatCompletionRequestSystemMessage",
-    "ChatCompletionRequestToolMessage",
-    "ChatCompletionRequestUserMessage",
-    "ChatCompletionTool",
-    "CreateChatCompletionResponse",
-    "CreateChatCompletionStreamResponse",
-    "CreateCompletionResponse",
-    "CreateCompletionStreamResponse",
-    "CreateEmbeddingResponse",
-    "Gemma3ChatHandler",
-    "Llama",
-    "LlamaCache",
-    "LlamaDiskCache",
-    "LlamaDraftModel",
-    "LlamaGrammar",
-    "LlamaMultiTokenPrediction",
-    "LlamaPromptLookupDecoding",
-    "LlamaRAMCache",
-    "LlamaState",
-    "LlamaTokenizer",
-    "Llava15ChatHandler",
-    "Llava16ChatHandler",
-    "LogitsProcessor",
-    "LogitsProcessorList",
-    "MTMDChatHandler",
-    "Qwen25VLChatHandler",
-    "StoppingCriteria",
-    "StoppingCriteriaList",
-]
+from pyllama.common.llama.drafting import LlamaDraftModel as LlamaDraftModel
+from pyllama.common.llama.drafting import LlamaMultiTokenPrediction as LlamaMultiTokenPrediction
+from pyllama.common.llama.drafting import LlamaPromptLookupDecoding as LlamaPromptLookupDecoding
+from pyllama.common.llama.extras import ChatCompletionRequestAssistantMessage as ChatCompletionRequestAssistantMessage
+from pyllama.common.llama.extras import ChatCompletionRequestMessage as ChatCompletionRequestMessage
+from pyllama.common.llama.extras import ChatCompletionRequestSystemMessage as ChatCompletionRequestSystemMessage
+from pyllama.common.llama.extras import ChatCompletionRequestToolMessage as ChatCompletionRequestToolMessage
+from pyllama.common.llama.extras import ChatCompletionRequestUserMessage as ChatCompletionRequestUserMessage
+from pyllama.common.llama.extras import ChatCompletionTool as ChatCompletionTool
+from pyllama.common.llama.extras import CreateChatCompletionResponse as CreateChatCompletionResponse
+from pyllama.common.llama.extras import CreateChatCompletionStreamResponse as CreateChatCompletionStreamResponse
+from pyllama.common.llama.extras import CreateCompletionResponse as CreateCompletionResponse
+from pyllama.common.llama.extras import CreateCompletionStreamResponse as CreateCompletionStreamResponse
+from pyllama.common.llama.extras import CreateEmbeddingResponse as CreateEmbeddingResponse
+from pyllama.common.llama.extras import LlamaCache as LlamaCache
+from pyllama.common.llama.extras import LlamaDiskCache as LlamaDiskCache
+from pyllama.common.llama.extras import LlamaGrammar as LlamaGrammar
+from pyllama.common.llama.extras import LlamaRAMCache as LlamaRAMCache
+from pyllama.common.llama.extras import LlamaState as LlamaState
+from pyllama.common.llama.extras import LogitsProcessor as LogitsProcessor
+from pyllama.common.llama.extras import LogitsProcessorList as LogitsProcessorList
+from pyllama.common.llama.extras import StoppingCriteria as StoppingCriteria
+from pyllama.common.llama.extras import StoppingCriteriaList as StoppingCriteriaList
+from pyllama.common.llama.handlers import Gemma3ChatHandler as Gemma3ChatHandler
+from pyllama.common.llama.handlers import Llava15ChatHandler as Llava15ChatHandler
+from pyllama.common.llama.handlers import Llava16ChatHandler as Llava16ChatHandler
+from pyllama.common.llama.handlers import MTMDChatHandler as MTMDChatHandler
+from pyllama.common.llama.handlers import Qwen25VLChatHandler as Qwen25VLChatHandler
+from pyllama.common.llama.llama import Llama as Llama
+from pyllama.common.llama.llama import LlamaTokenizer as LlamaTokenizer

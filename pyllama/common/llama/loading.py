@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from pyllama.common.hub.locate import HubOptions, hub_files_projector, hub_projector, local_projector, named_projector
 from pyllama.common.llama.handlers import MTMDChatHandler
-from pyllama.common.overrides import kv_overrides
 from pyllama.core.devices.placement import ALL_LAYERS
 from pyllama.core.model import Model
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.runtime import constants as c
-from pyllama.runtime.params import checked_path, llama_context_params, llama_model_params
+from pyllama.runtime.params import checked_path, kv_overrides, llama_context_params, llama_model_params
 
 if TYPE_CHECKING:
     from pyllama.core.vision.model import VisionModel

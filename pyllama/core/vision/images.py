@@ -198,11 +198,12 @@ def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
     return converted
 
 
-def image_from_file(path: StrPath) -> Image.Image:
-    return open_image(read_image_file(path), str(path))
+def image_from_file(path: StrPath, name: str | None = None) -> Image.Image:
+    """Open an image file. Errors call it `name`, or else by its path."""
+    return open_image(read_image_file(path, name), name or str(path))
 
 
-def read_image_file(path: StrPath) -> bytes:
+def read_image_file(path: StrPath, name: str | None = None) -> bytes:
     _refuse_remote(str(path))
     try:
         with open(path, "rb") as file:
@@ -210,9 +211,9 @@ def read_image_file(path: StrPath) -> bytes:
             if _format_of(data):
                 data += file.read(MAX_FILE_BYTES)
     except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot read the image {path}: {getattr(error, 'strerror', error)}") from None
+        raise ArgumentError(f"cannot read the image {name or path}: {getattr(error, 'strerror', error)}") from None
     if len(data) > MAX_FILE_BYTES:
-        raise ArgumentError(f"{path} is too large: an image file can have {MAX_FILE_BYTES >> 20} MiB")
+        raise ArgumentError(f"{name or path} is too large: an image file can have {MAX_FILE_BYTES >> 20} MiB")
     return data
 
 

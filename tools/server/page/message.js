@@ -6,7 +6,7 @@ import { markdown } from "./markdown.js";
 import { Thumbnails } from "./thumbnails.js";
 import { patch } from "./tree.js";
 
-const ENDINGS = new Map([
+const FINISH_NOTES = new Map([
   ["stopped", "Stopped"],
   ["length", "Cut off at the token limit or the end of the context"],
   [undefined, "Unfinished"],
@@ -30,7 +30,7 @@ function summary({ content, reasoning, tokens, speed, ending }, isGrowing) {
   const parts = [];
   if (Number.isInteger(tokens)) parts.push(`${tokens} ${tokens === 1 ? "token" : "tokens"}`);
   if (Number.isFinite(speed) && speed > 0) parts.push(`${speed.toFixed(1)} tokens/s`);
-  if (!isGrowing) parts.push(ENDINGS.get(ending) ?? (content || reasoning ? "" : "Empty reply"));
+  if (!isGrowing) parts.push(FINISH_NOTES.get(ending) ?? (content || reasoning ? "" : "Empty reply"));
   return parts.filter(Boolean).join(" · ");
 }
 

@@ -14,9 +14,9 @@ from ..body import Integer
 from ..call import Call, Route, in_thread
 from ..errors import Json, invalid
 from ..options import Count
-from ..reports import spelled
 from ..service import Service
 from .openai import OpenAiFields, complete
+from .reports import spelled
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

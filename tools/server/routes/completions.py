@@ -15,9 +15,9 @@ from ..call import Call, Route
 from ..errors import invalid
 from ..options import MAX_TOP_LOGPROBS, Count
 from ..prompts import PromptField, several, tokens_of
-from ..reports import spelled
 from ..service import Service
 from .openai import OpenAiFields, complete
+from .reports import spelled
 
 _DEFAULT_TOKENS = 16
 

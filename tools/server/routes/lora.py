@@ -4,7 +4,7 @@ from ..body import Fields
 from ..call import Call, Outcome, Route, run_in_thread
 from ..errors import HttpError, Json
 from ..options import LoraScale
-from .params import lora_scales
+from .reports import lora_scales
 
 
 class ScaleFields(Fields):

@@ -16,7 +16,7 @@ from ..call import Call, Events, Outcome, run_in_thread
 from ..encoding import event
 from ..errors import Json
 from ..options import MAX_CHOICES, CountOrAll, GenerationFields, Stop
-from ..reports import new_id, timings
+from .reports import new_id, timings
 
 _DONE = b"data: [DONE]\n\n"
 

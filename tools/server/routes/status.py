@@ -12,7 +12,7 @@ from pyllama.runtime.model import VOCAB_TYPES
 from ..call import Call, Outcome, Route, in_thread
 from ..errors import HttpError, Json
 from ..service import Service
-from .params import default_params
+from .reports import listed_params
 
 
 async def health(call: Call) -> Outcome:
@@ -50,7 +50,10 @@ def props(call: Call) -> Json:
         template = service.template if service.model.architecture.generates else ""
     ends = {"bos_token": vocab.bos, "eos_token": vocab.eos}
     return {
-        "default_generation_settings": {"params": default_params(service), "n_ctx": service.context.max_seq_len},
+        "default_generation_settings": {
+            "params": listed_params(service, settings.defaults),
+            "n_ctx": service.context.max_seq_len,
+        },
         "total_slots": len(service.engine.slots.all),
         "model_alias": service.name,
         "model_path": str(settings.model_path),

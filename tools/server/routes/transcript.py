@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
+from pyllama.common.chat.images import ImageSource
 from pyllama.common.chat.request import FUNCTION_NAME
 from pyllama.errors import ArgumentError, GrammarError, TemplateError
 
@@ -31,12 +32,7 @@ def typed(data: Json, place: str, kinds: Mapping[str, type[F]], default: str | N
     return kinds[kind].parse(data, place)
 
 
-class ImageUrl(NamedTuple):
-    url: str
-    place: str  # where the client wrote it
-
-
-Piece = str | ImageUrl
+Piece = str | ImageSource
 
 
 def _parts(pieces: Iterable[Piece]) -> list[Json]:
@@ -46,7 +42,9 @@ def _parts(pieces: Iterable[Piece]) -> list[Json]:
         run = list(group)
         if text := "\n".join(one for one in run if isinstance(one, str)):
             parts.append({"type": "text", "text": text})
-        parts += [{"type": "image_url", "image_url": p.url, "place": p.place} for p in run if isinstance(p, ImageUrl)]
+        parts += [
+            {"type": "image_url", "image_url": p.url, "place": p.where} for p in run if isinstance(p, ImageSource)
+        ]
     return parts
 
 
@@ -135,7 +133,3 @@ def prepared(service: Service, request: ChatRequest, tools: Toolbox, field: str,
             error.field = places[start] + ours.removeprefix(start)
             raise
         raise invalid(field, str(error)) from None
-
-
-def as_format(schema: Json) -> Json:
-    return {"type": "json_schema", "json_schema": {"schema": schema}}

@@ -70,9 +70,8 @@ class MtpDrafter:
         for sequence, tokens in texts.items():
             history = self._aligned(sequence, tokens[:-1])
             if history.states[-1] is not self._unknown and len(tokens) + n_max <= self._context.max_seq_len:
-                if (
-                    len(history.states) > n_max + 1
-                ):  # more than a batch leaves; they would distort a round's measured cost
+                # More than a batch leaves would distort a round's measured cost.
+                if len(history.states) > n_max + 1:
                     self._settle(sequence)
                 ready[sequence] = tokens
         return ready
@@ -96,10 +95,8 @@ class MtpDrafter:
 
     def _aligned(self, sequence: int, tokens: list[int]) -> _History:
         """The sequence's history, now of these tokens and without draft tokens."""
-        if (self._histories[sequence].tokens, self._histories[sequence].owner) != (
-            tokens,
-            self._slots.all[sequence].owner,
-        ):
+        history = self._histories[sequence]
+        if history.tokens != tokens or history.owner != self._slots.all[sequence].owner:
             self._restart(sequence, tokens)
         history = self._histories[sequence]
         history.ahead = None

@@ -1,5 +1,1 @@
 """Anthropic's Messages API."""
-
-from .handlers import ROUTES
-
-__all__ = ["ROUTES"]

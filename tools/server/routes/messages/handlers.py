@@ -11,8 +11,8 @@ from pyllama.common.generation import Job, TokenLogprobs
 
 from ...call import Call, Outcome, Route, run_in_thread
 from ...errors import HttpError, Json, invalid
-from ...reports import new_id
 from ..parts import Part, PartWriter, sealed
+from ..reports import new_id
 from .request import MessagesFields, PromptFields
 
 

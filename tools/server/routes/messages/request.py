@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
+from pyllama.common.chat.images import ImageSource
 
 from ...body import Fields, Integer
 from ...errors import Json, invalid
@@ -15,7 +16,7 @@ from ...options import Count, GenerationFields, Share, Texts
 from ...service import Service
 from ..chat import with_effort
 from ..parts import unsealed
-from ..transcript import Content, ImageUrl, Name, Piece, Toolbox, Transcript, as_format, prepared, typed
+from ..transcript import Content, Name, Piece, Toolbox, Transcript, prepared, typed
 
 # Claude Code's note to Anthropic's servers. It can differ in each request, and nothing after it would stay cached.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -76,9 +77,9 @@ class _Image(_Block):
     source: Json
     transformations: _Transformations | None = None
 
-    def image(self, place: str) -> ImageUrl:
+    def image(self, place: str) -> ImageSource:
         kinds: dict[str, type[_Base64Source | _UrlSource]] = {"base64": _Base64Source, "url": _UrlSource}
-        return ImageUrl(typed(self.source, f"{place}.source", kinds).url, place)
+        return ImageSource(typed(self.source, f"{place}.source", kinds).url, place)
 
 
 class _ToolReference(_Block):
@@ -204,7 +205,7 @@ class PromptFields(GenerationFields):
             self._as_chat(),
             tool_choice=self._choice(tools),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            response_format=as_format(format.value) if format else None,
+            response_format={"type": "json_schema", "json_schema": {"schema": format.value}} if format else None,
             arguments=self.chat_template_kwargs,
             reasoning=self._thinks(service),
             continue_final_message=self.messages[-1].role == "assistant",

@@ -8,36 +8,18 @@ from pyllama.common.generation.prompt import Prompt
 from pyllama.common.prompts import infill_markers, infill_tokens, related_files
 from pyllama.errors import UnsupportedError
 
-from ...body import Fields
 from ...call import Call, Events, Outcome, Route, run_in_thread
 from ...encoding import encoded, event
-from ...errors import HttpError, Json, invalid
-from ...prompts import PromptField, tokens_of
+from ...errors import HttpError, invalid
+from ...prompts import tokens_of
 from ...service import Service
-from .fields import NativeFields
-from .prompts import completion_prompts
 from .reply import NativeReply, text_settings
+from .request import InfillFields, NativeCompletionFields, NativeFields, completion_prompts
 from .rules import LineRule, PostSamplingProbs
 
 _MAX_REPEATED_BYTES = 64 << 20
 
 Prepared = tuple[NativeFields, list[NativeReply]]
-
-
-class NativeCompletionFields(NativeFields):
-    prompt: PromptField | Json
-
-
-class RelatedFile(Fields):
-    text: str
-    filename: str = "tmp"
-
-
-class InfillFields(NativeFields):
-    input_prefix: PromptField
-    input_suffix: PromptField
-    input_extra: list[RelatedFile] = []
-    prompt: str = ""
 
 
 def _prepare_completion(call: Call) -> Prepared:
@@ -63,7 +45,7 @@ def _prepare_infill(call: Call) -> Prepared:
 
 
 def _replies(service: Service, fields: NativeFields, prompts: list[Prompt], field: str) -> list[NativeReply]:
-    fields.refuse_unsupported()
+    fields.refuse("n_discard", "generation_prompt", "image_data")
     spelled = (service.vocab.tokenize(text, False, True) for text in fields.preserved_tokens)
     shown = {tokens[0] for tokens in spelled if len(tokens) == 1}  # a text of several tokens is shown anyway
     params = service.params(fields, fields.n_predict, fields.stop)

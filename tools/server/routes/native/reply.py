@@ -6,17 +6,17 @@ import time
 from bisect import bisect_left
 from contextlib import suppress
 from functools import reduce
-from itertools import accumulate
+from itertools import accumulate, groupby
 from operator import getitem
 
 from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
+from pyllama.common.generation.prompt import MARKER, MediaCell, MediaStart, Prompt, as_tokens
+from pyllama.core.tokenizer import Vocab
 
 from ...errors import Json
-from ...reports import timings
 from ...service import Service
-from ..params import job_params
-from .fields import NativeFields
-from .prompts import prompt_text
+from ..reports import job_params, timings
+from .request import NativeFields
 from .rules import Margin, PostSamplingProbs
 
 _STOP_TYPES = {"end of generation": "eos", "stop string": "word"}
@@ -35,6 +35,17 @@ def text_settings(service: Service, fields: NativeFields, job: Job, preserved: l
         "grammar_triggers": [trigger.model_dump(exclude_none=True) for trigger in fields.grammar_triggers],
         "preserved_tokens": preserved,
     }
+
+
+def _prompt_text(vocab: Vocab, prompt: Prompt) -> str:
+    """With a marker for each chunk of an image."""
+    runs = ((is_text, list(run)) for is_text, run in groupby(prompt, lambda cell: not isinstance(cell, MediaCell)))
+    return "".join(
+        vocab.detokenize(as_tokens(run), False, True).decode(errors="replace")
+        if is_text
+        else MARKER * sum(isinstance(cell, MediaStart) for cell in run)
+        for is_text, run in runs
+    )
 
 
 class NativeReply:
@@ -86,7 +97,7 @@ class NativeReply:
             "model": self._service.name,
             "tokens_predicted": len(reply.tokens),
             "generation_settings": job_params(self._service, job) | self._texts,
-            "prompt": prompt_text(self._service.vocab, job.prompt),
+            "prompt": _prompt_text(self._service.vocab, job.prompt),
             "has_new_line": "\n" in reply.text,
             "truncated": reply.finish_reason == "context full" or reply.was_shifted,
             "stop_type": stop_type,

@@ -1,5 +1,1 @@
 """OpenAI's Responses API."""
-
-from .handlers import ROUTES
-
-__all__ = ["ROUTES"]

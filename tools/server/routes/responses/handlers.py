@@ -9,11 +9,11 @@ from pyllama.common.chat.openai import LogprobsFormat
 
 from ...call import Call, Outcome, Route, in_thread, run_in_thread
 from ...errors import HttpError, Json, invalid
-from ...reports import spelled
+from ..reports import spelled
+from .items import ResponsesTools
 from .reply import ResponseWriter, Shape
 from .request import ResponsesFields
 from .store import ResponseStore
-from .tools import ResponsesTools
 
 # By client, so that none reads or pushes out what another stored.
 _stores: dict[str, ResponseStore] = defaultdict(ResponseStore)

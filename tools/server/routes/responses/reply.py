@@ -12,10 +12,9 @@ from pyllama.common.chat.openai import LogprobsFormat
 from pyllama.common.generation import Job, TokenLogprobs
 
 from ...errors import HttpError, Json
-from ...reports import new_id, was_cut
 from ..parts import Part, PartWriter, sealed
-from .items import CUSTOM_INPUT
-from .tools import ResponsesTools
+from ..reports import new_id, was_cut
+from .items import CUSTOM_INPUT, ResponsesTools
 
 
 @dataclass(frozen=True)

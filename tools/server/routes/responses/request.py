@@ -15,9 +15,8 @@ from ...service import Service
 from ..chat import Effort, with_effort
 from ..openai import Penalty, StreamOptions, Temperature
 from ..transcript import prepared, typed
-from .items import as_messages
+from .items import ResponsesTools, as_messages
 from .store import ResponseStore
-from .tools import ResponsesTools
 
 Detail = Literal["auto", "concise", "detailed"]
 Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
@@ -45,7 +44,7 @@ class _SchemaFormat(_Format):
     strict: bool = False
 
 
-class _Text(Fields):
+class _TextOptions(Fields):
     format: Json = {"type": "text"}
     verbosity: Literal["low", "medium", "high"] | None = None
 
@@ -86,7 +85,7 @@ class ResponsesFields(GenerationFields):
     tools: list[Json] = []
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
-    text: _Text = Field(default_factory=_Text)
+    text: _TextOptions = Field(default_factory=_TextOptions)
     reasoning: _Reasoning = Field(default_factory=_Reasoning)
     include: list[Includable] = []
     top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0

@@ -1,5 +1,8 @@
-"""The settings of a reply, or the server's defaults, as llama.cpp lists them."""
+"""What several routes say of a job: its settings as llama.cpp lists them, its tokens and its timings."""
 
+import secrets
+
+from pyllama.common.chat import openai
 from pyllama.common.generation import GenerationParams, Job
 from pyllama.core.adapters import Adapters
 
@@ -29,7 +32,7 @@ def speculation_types(service: Service) -> list[str]:
     return [name for name, source in kinds.items() if source is not None and chosen.n_max]
 
 
-def _params(service: Service, params: GenerationParams) -> Json:
+def listed_params(service: Service, params: GenerationParams) -> Json:
     sampling = params.sampling or service.sampling
     own = {field: getattr(sampling, name) for field, name in SAMPLING_FIELDS.items() if field not in _PRIVATE}
     return {
@@ -48,10 +51,41 @@ def _params(service: Service, params: GenerationParams) -> Json:
     }
 
 
-def default_params(service: Service) -> Json:
-    return _params(service, service.settings.defaults)
-
-
 def job_params(service: Service, job: Job) -> Json:
     """Without any text of the request."""
-    return _params(service, job.params) | {"n_probs": job.params.logprobs or 0} | service.tasks[job].switches
+    return listed_params(service, job.params) | {"n_probs": job.params.logprobs or 0} | service.tasks[job].switches
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(16)
+
+
+def spelled(piece: bytes) -> str:
+    """As OpenAI writes a token, which may be part of a character."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def was_cut(job: Job) -> bool:
+    return openai.finish_reason(job) == "length"
+
+
+def timings(job: Job) -> Json:
+    """llama.cpp's. The prompt's time includes the first token's, so the rate of generation is that of the others."""
+    reply = job.reply
+    read, made = len(job.prompt) - reply.cached_tokens, len(reply.tokens)
+    found: Json = {"cache_n": reply.cached_tokens}
+    for name, count, timed, seconds in (
+        ("prompt", read, read, reply.prompt_seconds),
+        ("predicted", made, made - 1, reply.decoding_seconds),
+    ):
+        is_timed = timed > 0 and seconds > 0
+        found |= {
+            f"{name}_n": count,
+            f"{name}_ms": 1e3 * seconds,
+            f"{name}_per_token_ms": 1e3 * seconds / timed if is_timed else 0.0,
+            f"{name}_per_second": timed / seconds if is_timed else 0.0,
+        }
+    return found | ({"draft_n": reply.drafted, "draft_n_accepted": reply.accepted} if reply.drafted else {})
