@@ -98,6 +98,16 @@ def field_errors(field: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def file_errors(path: object) -> Iterator[None]:
+    """Names a file in the errors that its contents raise inside. A bad value there is the file's fault."""
+    try:
+        yield
+    except (ModelFileError, UnsupportedError, ArgumentError) as error:
+        kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
+        raise kind(f"{path}: {error}") from None
+
+
 def freeing_on_failure(function: Callable[P, T]) -> Callable[P, T]:
     """A traceback keeps the variables of its frames, and so a device's memory, from the handler that wants to retry."""
 

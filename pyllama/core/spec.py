@@ -50,6 +50,7 @@ class ModelSpec:
     rope_style: RopeStyle | None = None
     mrope: MRope | None = None  # if RoPE also takes an image's rows and columns; positions may then skip
     centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
+    learned_positions: ClassVar[bool] = False  # a table has an embedding for each position
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
     generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
     n_token_types: int = 0  # the kinds of segment that it has embeddings for
@@ -57,6 +58,7 @@ class ModelSpec:
 
     def __init__(self, metadata: Metadata) -> None:
         self.hparams = Hparams.read(metadata, self.name, self.sizes_vary)
+        self.n_positions = self.hparams.n_ctx_train if self.learned_positions else ANY_POSITION  # all are below it
         self.n_embd_inp = self.n_embd_out = self.hparams.n_embd
         self.causal = metadata.flag(f"{self.name}.attention.causal", self.generates)
         pooling = metadata.integer(f"{self.name}.pooling_type", -1)
@@ -76,11 +78,6 @@ class ModelSpec:
         self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or usual_scale
         self.rope = RopeConfig.read(metadata, self.name, self.hparams) if self.rope_style else None
         self._metadata = metadata
-
-    @property
-    def n_positions(self) -> int:
-        """Positions must be below this."""
-        return ANY_POSITION
 
     def attention(self, layer: int) -> AttentionConfig | None:
         """None for a layer that does not attend, as by default one without key and value heads."""

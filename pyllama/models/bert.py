@@ -46,7 +46,7 @@ class Bert(Architecture):
         for task in ("Model", "ForMaskedLM", "ForSequenceClassification")
     )
     hf_prefix, hf_layers = "", "encoder.layer"
-    centered_norms = True
+    centered_norms = learned_positions = True
     generates = False
 
     def __init__(self, metadata: Metadata) -> None:
@@ -58,10 +58,6 @@ class Bert(Architecture):
         named = metadata.string(key := f"{self.name}.classifier.activation", "tanh")
         require_setting(metadata, key, *_POOLER_ACTIVATIONS)
         self._pooler_activation = _POOLER_ACTIVATIONS[named]
-
-    @property
-    def n_positions(self) -> int:
-        return self.hparams.n_ctx_train
 
     def model_weights(self) -> Weights:
         hp = self.hparams

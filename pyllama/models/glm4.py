@@ -1,11 +1,11 @@
 """GLM-4-0414 and GLM-Z1: a norm before and after each part of the block, and RoPE on half of each head."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import attention_weights, gate_up_ffn_weights
 from pyllama.core.layers.transformer import Transformer
-from pyllama.core.positions.rope import RopeStyle, rotated_width
+from pyllama.core.positions.rope import RopeStyle
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -21,6 +21,7 @@ class Glm4(Transformer):
         "rms_norm_eps": 1.5625e-7,
     }
     rope_style: RopeStyle = "interleaved"  # in the checkpoint too
+    partial_rope = True
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -42,8 +43,3 @@ class Glm4(Transformer):
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         x = x + g.norm(self.self_attention(g, w, g.norm(x, w.attn_norm)), w.post_attention_norm)
         return x + g.norm(self.feed_forward(g, w, g.norm(x, w.ffn_norm)), w.post_ffw_norm)
-
-    @classmethod
-    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        keys = super().keys_from_hf(config)
-        return keys | {"rope.dimension_count": rotated_width(config, keys["attention.key_length"])}

@@ -1,11 +1,9 @@
 """GLM-4.5 to 4.7: DeepSeek-V3's experts, with grouped attention that rotates half of each head."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from pyllama.core.positions.rope import rotated_width
 from pyllama.core.weights import Weights
-from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops.expert_ops import Scoring
 from pyllama.models.deepseek import DeepSeek
 
@@ -25,6 +23,7 @@ class Glm4Moe(DeepSeek):
     }
     rope_style = "halves"
     ffn_norm = "post_attention_norm"
+    partial_rope = True
 
     def usual_scoring(self) -> Scoring:
         return "sigmoid"
@@ -32,8 +31,3 @@ class Glm4Moe(DeepSeek):
     def attention_weights(self, layer: int) -> Weights:
         norms = self.qk_norm_weights(self.hparams.head_dim, self.hparams.head_dim)
         return super().attention_weights(layer) | {name: replace(one, optional=True) for name, one in norms.items()}
-
-    @classmethod
-    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        keys = super().keys_from_hf(config)
-        return keys | {"rope.dimension_count": rotated_width(config, keys["attention.key_length"])}

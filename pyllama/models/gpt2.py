@@ -19,13 +19,9 @@ class Gpt2(Transformer):
     hf_classes: ClassVar[tuple[str, ...]] = ("GPT2LMHeadModel",)
     hf_prefix, hf_layers = "transformer.", "h"
     hf_ignored: ClassVar[tuple[str, ...]] = (".attn.bias", ".attn.masked_bias")  # the causal mask
-    centered_norms = norm_biases = True
+    centered_norms = norm_biases = learned_positions = True
     hf_embedding, hf_output_norm = "wte", "ln_f"
     hf_attn_norm, hf_ffn_norm = "ln_1", "ln_2"
-
-    @property
-    def n_positions(self) -> int:
-        return self.hparams.n_ctx_train
 
     def model_weights(self) -> Weights:
         positions = Table(self.hparams.n_ctx_train, self.hparams.n_embd, keep_f32=True, hf="wpe")

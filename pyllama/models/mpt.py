@@ -22,10 +22,8 @@ class Mpt(Classic):
         super().__init__(metadata)
         self.clamp = read_clamp(metadata, self.name)
         self.max_alibi_bias = metadata.number("mpt.attention.max_alibi_bias", 0.0)
-
-    @property
-    def n_positions(self) -> int:
-        return super().n_positions if self.max_alibi_bias else self.hparams.n_ctx_train
+        if not self.max_alibi_bias:
+            self.n_positions = self.hparams.n_ctx_train
 
     def model_weights(self) -> Weights:
         hp = self.hparams

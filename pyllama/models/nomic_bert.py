@@ -6,7 +6,6 @@ from typing import Any
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import attention_weights, require_setting
 from pyllama.core.positions.rope import rope_keys_from_hf
-from pyllama.core.spec import ANY_POSITION
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -36,10 +35,7 @@ class NomicBert(Bert):
     hf_classes = ("NomicBertModel", "NomicBertForMaskedLM", "NomicBertForPreTraining")
     hf_layers = "encoder.layers"
     rope_style = "halves"
-
-    @property
-    def n_positions(self) -> int:
-        return ANY_POSITION
+    learned_positions = False
 
     def model_weights(self) -> Weights:
         hp, inherited = self.hparams, super().model_weights()

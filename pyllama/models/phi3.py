@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.layers.standard import gate_up_ffn_weights
 from pyllama.core.layers.transformer import Transformer
-from pyllama.core.positions.rope import LONG_FACTORS, SHORT_FACTORS, RopeConfig, divisor_weights, rotated_width
+from pyllama.core.positions.rope import LONG_FACTORS, SHORT_FACTORS, RopeConfig, divisor_weights
 from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -19,6 +19,7 @@ class Phi3(Transformer):
         "rms_norm_eps": 1e-5,
     }
     rope_style = "halves"
+    partial_rope = True
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -43,9 +44,7 @@ class Phi3(Transformer):
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        keys = super().keys_from_hf(config)
-        return keys | {
-            "rope.dimension_count": rotated_width(config, keys["attention.key_length"]),
+        return super().keys_from_hf(config) | {
             "rope.scaling.original_context_length": config.count("original_max_position_embeddings"),
             "attention.sliding_window": config.integer("sliding_window", 0),
         }

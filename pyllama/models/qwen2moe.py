@@ -17,6 +17,11 @@ def read_qwen_routing(metadata: Metadata, model: Architecture, *, normalize: boo
     return Routing.read(metadata, model.name, width, normalize=normalize)
 
 
+def qwen_expert_weights(routing: Routing, n_embd: int, shared_width: int) -> Weights:
+    shared = shared_expert_weights(n_embd, shared_width, "mlp.shared_expert", scaler="mlp.shared_expert_gate")
+    return expert_weights(routing, n_embd, "mlp.gate", "mlp.experts") | shared
+
+
 def qwen_expert_keys(config: Metadata) -> dict[str, Any]:
     require_setting(config, "decoder_sparse_step", 1)
     require_setting(config, "mlp_only_layers", [])
@@ -39,9 +44,7 @@ class Qwen2Moe(Qwen2):
         self.shared_width = metadata.integer(f"{self.name}.expert_shared_feed_forward_length", 0) or self.hparams.n_ff
 
     def ffn_weights(self, layer: int) -> Weights:
-        n_embd = self.hparams.n_embd
-        shared = shared_expert_weights(n_embd, self.shared_width, "mlp.shared_expert", scaler="mlp.shared_expert_gate")
-        return expert_weights(self.routing, n_embd, "mlp.gate", "mlp.experts") | shared
+        return qwen_expert_weights(self.routing, self.hparams.n_embd, self.shared_width)
 
     @classmethod
     def sliding_layers(cls, config: Metadata, n_layer: int) -> list[bool]:

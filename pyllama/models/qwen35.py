@@ -10,7 +10,6 @@ from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.layers.standard import attention_weights, require_setting
 from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.mrope import MRope, mrope_keys_from_hf
-from pyllama.core.positions.rope import rotated_width
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Matrix, Vector, Weights, plus_one
 from pyllama.ggml import Tensor, ops
@@ -35,6 +34,7 @@ class Qwen35(Transformer):
     )
     hf_defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
     rope_style = "halves"
+    partial_rope = True
     rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # of M-RoPE, unless config.json has others
     groups_heads = False  # of the delta rule
     ffn_norm = "post_attention_norm"
@@ -88,7 +88,6 @@ class Qwen35(Transformer):
         require_setting(config, "attn_output_gate", True)
         require_setting(config, "output_gate_type", "silu", "swish")
         keys = super().keys_from_hf(config)
-        keys["rope.dimension_count"] = rotated_width(config, keys["attention.key_length"])
         if extra := config.integer("mtp_num_hidden_layers", 0):
             keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
         if cls.rope_sections:

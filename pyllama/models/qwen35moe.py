@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.layers.experts import Routing, expert_weights, shared_expert_weights
+from pyllama.core.layers.experts import Routing
 from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.models.qwen2moe import qwen_expert_keys, read_qwen_routing
+from pyllama.models.qwen2moe import qwen_expert_keys, qwen_expert_weights, read_qwen_routing
 from pyllama.models.qwen35 import Qwen35
 
 
@@ -21,11 +21,7 @@ class Qwen35Moe(Qwen35):
         self._shared_width = metadata.integer(shared, 0) or self.hparams.n_ff
 
     def ffn_weights(self, layer: int) -> Weights:
-        n_embd = self.hparams.n_embd
-        return {
-            **expert_weights(self.routing, n_embd, "mlp.gate", "mlp.experts"),
-            **shared_expert_weights(n_embd, self._shared_width, "mlp.shared_expert", scaler="mlp.shared_expert_gate"),
-        }
+        return qwen_expert_weights(self.routing, self.hparams.n_embd, self._shared_width)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pyllama.convert.json_files import read_json
 from pyllama.core.tokenizer.encoder import KEY
-from pyllama.errors import ModelFileError
+from pyllama.errors import ModelFileError, file_errors
 from pyllama.ggml.gguf.metadata import Metadata
 
 _NAME = "generation_config.json"
@@ -30,10 +30,8 @@ def read_generation_config(folder: Path) -> Metadata:
 def generation_keys(folder: Path, n_tokens: int) -> dict[str, Any]:
     """The GGUF keys, with their prefixes."""
     given = read_generation_config(folder)
-    try:
+    with file_errors(folder / _NAME):
         return _sampling_keys(given) | _suppression_keys(given, n_tokens)
-    except ModelFileError as error:
-        raise ModelFileError(f"{folder / _NAME}: {error}") from None
 
 
 def _sampling_keys(given: Metadata) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pyllama.convert.json_files import parse_json, read_json
 from pyllama.core.pooling import Pooling
-from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.errors import ModelFileError, UnsupportedError, file_errors
 from pyllama.ggml import Tensor, constant
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -48,10 +48,8 @@ def apply_text_settings(folder: Path, keys: dict[str, Any], tensors: list[Tensor
     own, stated = keys["general.architecture"], settings.get(name)
     if stated is None or (isinstance(stated, int | float) and stated >= keys[f"{own}.context_length"]):
         return
-    try:
+    with file_errors(path):
         length = Metadata(settings).count(name)
-    except ModelFileError as error:
-        raise ModelFileError(f"{path}: {error}") from None
     # llama.cpp reads the first. The second holds even where a larger n_ctx would find positions.
     keys[f"{own}.context_length"] = keys[f"{own}.max_seq_length"] = length
     for at, tensor in enumerate(tensors):

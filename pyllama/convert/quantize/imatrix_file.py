@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.errors import ModelFileError
+from pyllama.errors import ModelFileError, file_errors
 from pyllama.files import FileKind, StrPath, writing
 from pyllama.ggml import GgmlType, GgufFile, Tensor, constant
 from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor, gguf_kind
@@ -77,12 +77,10 @@ def read_importance(path: StrPath, chunk_size: int = 512) -> ImportanceMatrix:
     except OSError as error:
         raise ModelFileError(f"cannot open {path}: {error.strerror}") from error
     gguf = GgufFile(path) if magic == b"GGUF" else None
-    try:
+    with file_errors(path):
         if data is None:
             raise ModelFileError("the file is empty")
         return _from_gguf(gguf) if gguf else _from_dat(_DatReader(data), chunk_size)
-    except ModelFileError as error:
-        raise ModelFileError(f"{path}: {error}") from None
 
 
 def _from_gguf(file: GgufFile) -> ImportanceMatrix:

@@ -1,14 +1,13 @@
 """Gated DeltaNet, which stands in for attention: a short convolution, the gated delta rule, and a gated norm."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
+from pyllama.core.builder import GraphBuilder
 from pyllama.core.hparams import Hparams, per_layer
 from pyllama.core.layers.hybrid import layer_kinds, periodic_layers
 from pyllama.core.weights import ByColumns, Layer, Matrix, Values, Vector, Weights
@@ -18,9 +17,6 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.ops.scan_ops import DeltaRule, delta_rule
 from pyllama.ggml.types import Floats, Shape
-
-if TYPE_CHECKING:
-    from pyllama.core.builder import GraphBuilder
 
 _KINDS = ("linear_attention", "full_attention")
 

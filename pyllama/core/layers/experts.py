@@ -1,20 +1,16 @@
 """A feed-forward block that sends each token to a few of many experts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
+from pyllama.core.builder import RowBuilder
 from pyllama.core.weights import EXPERT, ExpertStack, Layer, Matrix, Weights, row_part
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops import expert_ops
 from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring
-
-if TYPE_CHECKING:
-    from pyllama.core.builder import RowBuilder
 
 Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's results
 W = TypeVar("W", Matrix, ExpertStack)

@@ -4,14 +4,13 @@ A key is a small rotated part, which all heads share, and then a plain part. Fil
 only leading elements can be K-shifted.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
+from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.hparams import Hparams
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import ExpertStack, Layer, Matrix, Parameter, Vector, Weights
@@ -20,9 +19,6 @@ from pyllama.ggml import Tensor, ops
 from pyllama.ggml.extent import FEW_ROWS
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import row_constant
-
-if TYPE_CHECKING:
-    from pyllama.core.builder import GraphBuilder, RowBuilder
 
 
 def _by_head(g: GraphBuilder, x: Tensor, stack: Parameter) -> Tensor:

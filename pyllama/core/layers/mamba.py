@@ -1,22 +1,18 @@
 """The mixers of Mamba 1 and 2: a short convolution, and then a selective scan."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
+from pyllama.core.builder import GraphBuilder
 from pyllama.core.weights import Layer, Matrix, Parameter, Values, Weights
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, constant, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.types import Floats, Shape
-
-if TYPE_CHECKING:
-    from pyllama.core.builder import GraphBuilder
 
 
 def split(x: Tensor, *widths: int) -> list[Tensor]:

@@ -16,6 +16,7 @@ from pyllama.core.layers.standard import (
     require_setting,
     standard_keys_from_hf,
 )
+from pyllama.core.positions.rope import rotated_width
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Parameter, Vector, Weights
 from pyllama.ggml import Tensor, ops
@@ -33,6 +34,7 @@ class Transformer(Architecture):
     hf_attn_norm, hf_ffn_norm = "input_layernorm", "post_attention_layernorm"
     ffn_norm: ClassVar[str] = "ffn_norm"  # its name in a file
     norm_biases: ClassVar[bool] = False
+    partial_rope: ClassVar[bool] = False  # it obeys partial_rotary_factor
 
     activation: ops.Activation = "silu"
     routing: Routing | None = None  # if it has experts
@@ -93,7 +95,10 @@ class Transformer(Architecture):
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "hidden_act", "silu")
-        return standard_keys_from_hf(config)
+        keys = standard_keys_from_hf(config)
+        if cls.partial_rope:
+            keys["rope.dimension_count"] = rotated_width(config, keys["attention.key_length"])
+        return keys
 
 
 def _normed(g: GraphBuilder, heads: Tensor, norm: Parameter | None) -> Tensor:

@@ -5,7 +5,6 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from pyllama.core.devices.backends import load_at
 from pyllama.core.hparams import Hparams
 from pyllama.core.model import Model
 from pyllama.core.weights import TensorSpec
-from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.errors import ModelFileError, UnsupportedError, file_errors
 from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgufFile, Tensor
 from pyllama.ggml.backend import Device
@@ -26,15 +25,6 @@ from pyllama.ggml.tensor import stored
 from pyllama.ggml.types import Floats, Shape
 
 INVOCATION_KEY = "adapter.alora.invocation_tokens"
-
-
-@contextmanager
-def _opened(path: StrPath) -> Iterator[GgufFile]:
-    file = GgufFile(path, use_mmap=False)  # so that the file can be replaced while it is in use
-    try:
-        yield file
-    except (ModelFileError, UnsupportedError) as error:
-        raise type(error)(f"{path}: {error}") from None
 
 
 def _in_memory(tensor: Tensor) -> Tensor:
@@ -109,7 +99,8 @@ def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
     digest = hashlib.sha256()
     if os.path.isdir(path):
         raise ModelFileError(f"{path} is a folder, not a GGUF adapter; convert a PEFT adapter with llama-convert")
-    with _opened(path) as file:
+    file = GgufFile(path, use_mmap=False)  # so that the file can be replaced while it is in use
+    with file_errors(path):
         _require_a_lora(file.metadata, architecture)
         alpha = file.metadata.number("adapter.lora.alpha", 0.0)
         for name, *pair in _pairs(file):
@@ -138,7 +129,8 @@ def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
 def read_control_vector(path: StrPath, hp: Hparams) -> Floats:
     """(n_layer, n_embd), with a row for each layer from 1 on. Those that the file lacks are zero."""
     directions = np.zeros((hp.n_layer, hp.n_embd), np.float32)
-    with _opened(path) as file:
+    file = GgufFile(path, use_mmap=False)  # so that the file can be replaced while it is in use
+    with file_errors(path):
         if not file.tensors:
             raise ModelFileError("this is not a control vector: it has no tensors")
         for name, tensor in file.tensors.items():

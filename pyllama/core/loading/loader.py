@@ -14,7 +14,7 @@ from pyllama.core.devices.placement import Offload
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.weights import TensorSpec
-from pyllama.errors import ArgumentError, LlamaError, ModelFileError, UnsupportedError
+from pyllama.errors import LlamaError, ModelFileError, UnsupportedError, file_errors
 from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgmlType, Tensor, constant
 from pyllama.ggml.gguf.metadata import Metadata
@@ -62,7 +62,7 @@ def load_model(
     metadata = Metadata({**file.metadata, **options.overrides})
     for key in options.overrides.keys() - file.metadata.keys():
         log.warning("%s has no key %s to override, so it is added", file.path, key)
-    try:
+    with file_errors(file.path):
         _require_a_model(metadata)
         architecture = None
         if not options.vocab_only:
@@ -71,9 +71,6 @@ def load_model(
         model = Model(metadata, {**file.typed_keys, **options.overrides}, vocab, architecture, {}, {}, 0.0)
         if architecture:
             model = _with_weights(model, file, backend, options)
-    except (ModelFileError, UnsupportedError, ArgumentError) as error:
-        kind = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
-        raise kind(f"{file.path}: {error}") from None
     return replace(model, load_seconds=time.perf_counter() - started)
 
 

@@ -23,26 +23,6 @@ def _heat(candidates: Candidates, temperature: float) -> None:
         candidates.logit = logits
 
 
-def _heated_bound(bound: float, temperature: float) -> float:
-    return float(np.float32(bound) / np.float32(temperature)) if temperature > _COLDEST else math.inf
-
-
-class Temperature(Sampler):
-    """At zero or below, only the best candidate stays possible."""
-
-    name = "temp"
-
-    def __init__(self, temperature: float) -> None:
-        self._temperature = finite("the temperature", temperature)
-        self.is_idle = self._temperature == 1
-
-    def apply(self, candidates: Candidates) -> None:
-        _heat(candidates, self._temperature)
-
-    def bound_after(self, bound: float) -> float:
-        return _heated_bound(bound, self._temperature)
-
-
 class DynamicTemperature(Sampler):
     """A temperature within `spread` of the middle one: the nearer the entropy is to its maximum, the hotter."""
 
@@ -67,7 +47,17 @@ class DynamicTemperature(Sampler):
             candidates.softmax(np.add.reduce)
 
     def bound_after(self, bound: float) -> float:
-        return _heated_bound(bound, self._middle) if self._spread <= 0 else math.inf
+        is_fixed = self._spread <= 0 and self._middle > _COLDEST
+        return float(np.float32(bound) / np.float32(self._middle)) if is_fixed else math.inf
+
+
+class Temperature(DynamicTemperature):
+    """A fixed temperature. At zero or below, only the best candidate stays possible."""
+
+    name = "temp"
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__(temperature, 0, 1)
 
 
 class Penalties(Sampler):

@@ -16,7 +16,7 @@ from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk, Pixels
 from pyllama.core.vision.projector import Projector, TokenLimits
 from pyllama.core.weights import Layer
-from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
+from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError, file_errors
 from pyllama.ggml import Backend, BackendScheduler, Graph, Program, Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Floats
@@ -52,7 +52,7 @@ def read_projector(
     file: Contents, find: Callable[[str], type[Projector]]
 ) -> tuple[Projector, list[Tensor], set[Tensor]]:
     """Read a projector file. Gives the projector, its checked tensors, and the matrices among them."""
-    try:
+    with file_errors(file.path):
         kind = find(projector_type(file.metadata))
         tensors = _renamed(file.tensors, file.metadata.count("clip.vision.embedding_length"))
         projector = kind(file.metadata, {name: tensor.shape for name, tensor in tensors.items()})
@@ -60,9 +60,6 @@ def read_projector(
         if unknown := sorted(name for name in tensors.keys() - {t.name for t in found} if not projector.skips(name)):
             raise UnsupportedError(f"{kind.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
         flat = {t: projector.arranged(replace(t, shape=(t.shape[0], t.size // t.shape[0]))) for t in matrices}
-    except (ModelFileError, UnsupportedError, ArgumentError) as error:
-        raised = UnsupportedError if isinstance(error, UnsupportedError) else ModelFileError
-        raise raised(f"{file.path}: {error}") from None
     return projector, [flat.get(tensor) or projector.arranged(tensor) for tensor in found], set(flat.values())
 
 

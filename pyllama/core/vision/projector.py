@@ -85,6 +85,7 @@ class Projector(ABC):
     hf_parts: ClassVar[tuple[str, ...]]  # how the names of its tensors start in a checkpoint, after any "model."
     hf_tower: ClassVar[str] = "vision_model"
     hf_layers: ClassVar[str] = "encoder.layers"
+    hf_ffn: ClassVar[Mapping[str, str]] = {"up": "mlp.fc1", "down": "mlp.fc2"}  # and any gate
     hf_defaults: ClassVar[Mapping[str, Any]] = {}  # for the keys that a vision_config leaves out
     hf_token_rows: ClassVar[Mapping[str, str]] = {}  # tensors that are the language model's embedding of a token
     fixed_types: ClassVar[Mapping[str, GgmlType]] = {}  # of the tensors that match a pattern, whatever the recipe
@@ -198,9 +199,12 @@ class Projector(ABC):
             "ln1": Vector(width, hf="layer_norm1", bias=True),
             **{f"attn_{part}": Matrix(width, width, hf=f"self_attn.{part}_proj") for part in ("q", "k", "v", "out")},
             "ln2": Vector(width, hf="layer_norm2", bias=True),
-            "ffn_up": Matrix(self.n_ff, width, hf="mlp.fc1"),
-            "ffn_down": Matrix(width, self.n_ff, hf="mlp.fc2"),
+            **self.ffn_weights(),
         }
+
+    def ffn_weights(self) -> Weights:
+        wide, narrow = (self.n_ff, self.n_embd), (self.n_embd, self.n_ff)
+        return {f"ffn_{part}": Matrix(*(narrow if part == "down" else wide), hf=hf) for part, hf in self.hf_ffn.items()}
 
     @abstractmethod
     def projection_weights(self) -> Weights: ...

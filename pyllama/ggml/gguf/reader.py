@@ -140,19 +140,15 @@ class _Cursor:
 
     def value(self, key: str) -> Any:
         what = f"the value of {key:.100}"
-        kind = self.number("I", what)
+        kind, count = self.number("I", what), 1
+        if is_array := kind == ARRAY:
+            kind, count = self.number("I", what), self.number("Q", what)
         if kind == STRING:
-            return self.string(what)
+            return self.strings(count, what) if is_array else self.string(what)
         if kind in NUMBER_CODES:
             dtype = np.dtype(f"<{NUMBER_CODES[kind]}")
-            return np.frombuffer(self.take(dtype.itemsize, what), dtype)[0]
-        if kind == ARRAY:
-            kind, count = self.number("I", what), self.number("Q", what)
-            if kind == STRING:
-                return self.strings(count, what)
-            if kind in NUMBER_CODES:
-                dtype = np.dtype(f"<{NUMBER_CODES[kind]}")
-                return np.frombuffer(self.take(count * dtype.itemsize, what), dtype)
+            values = np.frombuffer(self.take(count * dtype.itemsize, what), dtype)
+            return values if is_array else values[0]
         raise ModelFileError(f"{what} has type {kind}, which is unknown or not allowed there")
 
 

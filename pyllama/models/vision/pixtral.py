@@ -35,6 +35,7 @@ class Pixtral(Projector):
     hf_layers = "transformer.layers"
     hf_defaults = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     hf_defaults |= {"image_size": 1024, "patch_size": 16, "hidden_act": "gelu", "layer_norm_eps": 1e-5}
+    hf_ffn = {"gate": "feed_forward.gate_proj", "up": "feed_forward.up_proj", "down": "feed_forward.down_proj"}
     hf_token_rows = {_BREAK: "[IMG_BREAK]"}
     centered_norms, interleaved_rope, exact_gelu, takes_limits = False, True, True, True
 
@@ -90,9 +91,7 @@ class Pixtral(Projector):
             "attn_v": Matrix(width, width, hf="attention.v_proj"),
             "attn_out": Matrix(width, width, hf="attention.o_proj"),
             "ln2": Vector(width, hf="ffn_norm"),
-            "ffn_gate": Matrix(self.n_ff, width, hf="feed_forward.gate_proj"),
-            "ffn_up": Matrix(self.n_ff, width, hf="feed_forward.up_proj"),
-            "ffn_down": Matrix(width, self.n_ff, hf="feed_forward.down_proj"),
+            **self.ffn_weights(),
         }
 
     def projection_weights(self) -> Weights:

@@ -125,12 +125,6 @@ class Qwen2VlProjector(Projector):
         whole = Matrix(self.n_embd, self.n_embd, hf="attn.qkv", hf_shape=(3 * self.n_embd, self.n_embd))
         return {f"attn_{part}": replace(whole, from_hf=row_part(at, 3)) for at, part in enumerate("qkv")}
 
-    def ffn_weights(self) -> Weights:
-        return {
-            "ffn_up": Matrix(self.n_ff, self.n_embd, hf="mlp.fc1"),
-            "ffn_down": Matrix(self.n_embd, self.n_ff, hf="mlp.fc2"),
-        }
-
     def projection_weights(self) -> Weights:
         return {
             "mm.0": Matrix(self.n_merged, self.n_merged, hf=f"visual.merger.{self.hf_merger[1]}"),
@@ -159,6 +153,7 @@ class Qwen25Vl(Qwen2VlProjector):
     name = "qwen2.5vl_merger"
     hf_classes = ("Qwen2_5_VLForConditionalGeneration",)
     hf_defaults = Qwen2VlProjector.hf_defaults | {"hidden_size": 3584, "intermediate_size": 3420, "hidden_act": "silu"}
+    hf_ffn = {"gate": "mlp.gate_proj", "up": "mlp.up_proj", "down": "mlp.down_proj"}
     centered_norms = False
 
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
@@ -177,13 +172,6 @@ class Qwen25Vl(Qwen2VlProjector):
         for number, w in enumerate(g.layers(self.n_layer), start=1):
             x = self.block(g, w, x, rotation, runs if number % self.period else None)
         return g.take(self.final(g, x), np.argsort(order))
-
-    def ffn_weights(self) -> Weights:
-        return {
-            "ffn_gate": Matrix(self.n_ff, self.n_embd, hf="mlp.gate_proj"),
-            "ffn_up": Matrix(self.n_ff, self.n_embd, hf="mlp.up_proj"),
-            "ffn_down": Matrix(self.n_embd, self.n_ff, hf="mlp.down_proj"),
-        }
 
     @classmethod
     def sizes_from_hf(cls, vision: Metadata) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Qwen3VlProjector(Qwen2VlProjector):
     )
     hf_defaults = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
     hf_defaults |= {"hidden_act": "gelu_pytorch_tanh", "num_position_embeddings": 2304}
+    hf_ffn = {"up": "mlp.linear_fc1", "down": "mlp.linear_fc2"}
     hf_merger = ("norm", "linear_fc1", "linear_fc2")
 
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
@@ -76,12 +77,6 @@ class Qwen3VlProjector(Qwen2VlProjector):
 
     def qkv_weights(self) -> Weights:
         return {"attn_qkv": Matrix(3 * self.n_embd, self.n_embd, hf="attn.qkv")}
-
-    def ffn_weights(self) -> Weights:
-        return {
-            "ffn_up": Matrix(self.n_ff, self.n_embd, hf="mlp.linear_fc1"),
-            "ffn_down": Matrix(self.n_embd, self.n_ff, hf="mlp.linear_fc2"),
-        }
 
     def projection_weights(self) -> Weights:
         weights, width = super().projection_weights(), self.n_merged
