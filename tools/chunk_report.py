@@ -17,7 +17,7 @@ T = TypeVar("T")
 _DIVERGENCE_PERCENTILES = (100, 99.9, 99, 95, 90, 50, 10, 5, 1, 0.1, 0)
 _DELTA_P_PERCENTILES = (100, 99.9, 99, 95, 90, 75, 50, 25, 10, 5, 1, 0.1, 0)
 _PERCENTILE_NAMES: dict[float, str] = {100: "Maximum", 50: "Median", 0: "Minimum"}
-_FEWEST_FOR_STATISTICS = 100
+_MIN_TOKENS_FOR_STATISTICS = 100
 _COLUMNS = (
     "chunk             PPL               ln(PPL(Q)/PPL(base))          KL Divergence              Δp RMS"
     "            Same top p\n"
@@ -91,7 +91,7 @@ def print_comparison(comparisons: Iterable[Comparison], chunks: Chunks) -> None:
         )
         write(_COLUMNS * (index == 0) + "    ".join(cells) + "\n")
     assert c, "there is always a chunk"
-    if c.surprise.count < _FEWEST_FOR_STATISTICS:
-        note(f"Only {c.surprise.count} tokens were scored, and the statistics need {_FEWEST_FOR_STATISTICS}.")
+    if c.surprise.count < _MIN_TOKENS_FOR_STATISTICS:
+        note(f"Only {c.surprise.count} tokens were scored, and the statistics need {_MIN_TOKENS_FOR_STATISTICS}.")
     else:
         write("".join(f"\n{line}" for line in _summary(c)) + "\n")

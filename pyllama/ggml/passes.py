@@ -14,7 +14,7 @@ def _row_sources(node: Tensor) -> tuple[int, ...] | None:
     match node.op:
         case ops.Matmul() if len(node.sources) == 2:
             return (0,)
-        case expert_ops.Softmax() | expert_ops.SparseMixer() | expert_ops.TopK():
+        case expert_ops.Softmax() | expert_ops.SparseMixer() | expert_ops.ArgTopK():
             return (0,)
         case ops.Affine() if len(node.shape) > 1:
             return (0,)
@@ -30,7 +30,7 @@ def _by_choice(mixture: Tensor, order: list[Tensor]) -> list[Tensor]:
     if not isinstance(mixture.op, expert_ops.MixExperts):
         return []
     y, places, _, chosen = mixture.sources
-    if not isinstance(chosen.op, expert_ops.TopK) or chosen not in order:
+    if not isinstance(chosen.op, expert_ops.ArgTopK) or chosen not in order:
         return []
     found: dict[Tensor, None] = {}
     for node in order[: order.index(mixture)]:

@@ -101,7 +101,7 @@ def test_the_weights_count_and_a_model_too_large_for_memory_still_gets_a_context
     assert GIB / 4 < size(20 * GIB) * CELL_BYTES <= GIB / 2
 
 
-def test_a_draft_model_and_kept_logits_share_the_room(path, tmp_path, machine):
+def test_a_draft_model_and_kept_logits_share_the_memory(path, tmp_path, machine):
     machine(4 * GIB)
     draft = engine.tiny_gguf(
         tmp_path, sizes={"head_dim": 1024, "num_key_value_heads": 4, "max_position_embeddings": TRAINED}

@@ -202,7 +202,7 @@ def test_an_allowed_pick_is_the_chains_own_and_needs_no_mask(vocab, monkeypatch)
     assert sampler.seed == 7
 
 
-def test_picking_again_keeps_the_odds_of_the_allowed_tokens(vocab):
+def test_picking_again_keeps_the_probabilities_of_the_allowed_tokens(vocab):
     sampler = constrained(Dist(1), vocab, Constraint.regex("[ac]*"))
     logits = logits_of(vocab, {A: math.log(0.1), B: math.log(0.6), C: math.log(0.3)})
     counts = Counter(sampler.sample(logits) for _ in range(2000))

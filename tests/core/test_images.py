@@ -96,10 +96,10 @@ def test_each_exif_orientation_comes_out_upright_and_a_bad_one_is_ignored(kind):
 
 
 def test_a_turn_is_kept_through_every_conversion():
-    stored, turn = Image.fromarray(np.ascontiguousarray(STORED[6])), exif(6)
-    assert_shows(saved(stored.convert("RGBA"), "PNG", exif=turn), BLOCKS)
-    assert_shows(saved(stored.convert("CMYK"), "JPEG", exif=turn), BLOCKS, 2)
-    assert_shows(saved(STORED[6][..., 0].astype(np.uint16) * 257, "PNG", exif=turn), BLOCKS[..., [0, 0, 0]])
+    stored, rotation = Image.fromarray(np.ascontiguousarray(STORED[6])), exif(6)
+    assert_shows(saved(stored.convert("RGBA"), "PNG", exif=rotation), BLOCKS)
+    assert_shows(saved(stored.convert("CMYK"), "JPEG", exif=rotation), BLOCKS, 2)
+    assert_shows(saved(STORED[6][..., 0].astype(np.uint16) * 257, "PNG", exif=rotation), BLOCKS[..., [0, 0, 0]])
 
 
 PNGS = {

@@ -161,8 +161,8 @@ def test_the_scheduler_gives_the_cpu_what_a_device_lacks(name):
     results = BackendScheduler([device, CpuBackend()]).compile(graph).run(case.feeds)
     assert not device.ran.intersection(device.lacks)
     assert device.ran or name in ("norms", "rope-interleaved")  # a table of angles is made where it is read
-    for result, wanted in zip(results, ReferenceBackend().compile(graph).run(case.feeds), strict=True):
-        np.testing.assert_allclose(result, wanted, rtol=0, atol=5e-6 * np.abs(wanted).max())
+    for result, expected in zip(results, ReferenceBackend().compile(graph).run(case.feeds), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=0, atol=5e-6 * np.abs(expected).max())
 
 
 def test_state_written_on_one_backend_is_read_on_the_next():

@@ -122,16 +122,16 @@ def test_a_qwen3_reranker_scores_as_in_llama_cpp(tmp_path):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_converted_reranker_gives_the_language_models_odds_of_yes_against_no(tmp_path, tied):
+def test_a_converted_reranker_gives_the_language_models_probability_of_yes_against_no(tmp_path, tied):
     plain = architectures.converted(folder := variants.write_reranker(tmp_path / "plain", tied))
     assert "cls.output.weight" not in GgufFile(plain).tensors
-    odds = np.exp(engine.logits_of(plain, TOKENS, **EXACT)[-1, [271, 272]])
+    weights = np.exp(engine.logits_of(plain, TOKENS, **EXACT)[-1, [271, 272]])
     named = architectures.converted(folder := folder.rename(tmp_path / "Qwen3-Reranker-0.6B"))
     (folder / "README.md").write_text("---\nlicense: mit\n---\n# Qwen3-Reranker-0.6B\n")
     for path in (named, architectures.converted(folder.rename(tmp_path / "carded"))):
         assert "{document}" in GgufFile(path).metadata["tokenizer.chat_template.rerank"]
         scores = embed(engine.context(engine.load(path), **EXACT), [TOKENS])[0]
-        np.testing.assert_allclose(scores, odds / odds.sum(), atol=1e-5)
+        np.testing.assert_allclose(scores, weights / weights.sum(), atol=1e-5)
 
 
 def test_a_reranker_needs_a_token_for_each_answer(tmp_path):

@@ -215,7 +215,7 @@ def _sparse_mixer(to: Lowering, node: Tensor, op: expert_ops.SparseMixer) -> Ker
     return to.over_rows("routing.sparse_mixer", None, node, x=x, width=node.shape[1], margin=op.margin, out=node)
 
 
-def _top_k(to: Lowering, node: Tensor, op: expert_ops.TopK) -> KernelCall:
+def _top_k(to: Lowering, node: Tensor, op: expert_ops.ArgTopK) -> KernelCall:
     [x], (groups, kept, best) = node.sources, op.groups
     sizes = {"width": x.shape[1], "k": node.shape[1], "groups": groups, "kept": kept, "best": best}
     return to.over_rows("routing.top_k", None, x, 4 * (x.shape[1] + groups), x=x, out=node, **sizes)
@@ -328,7 +328,7 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
     MergeChunks: _attention,
     expert_ops.Softmax: _softmax,
     expert_ops.SparseMixer: _sparse_mixer,
-    expert_ops.TopK: _top_k,
+    expert_ops.ArgTopK: _top_k,
     expert_ops.SortChoices: _sort_choices,
     expert_ops.MixExperts: _mix_experts,
     scan_ops.CausalConv: _causal_conv,

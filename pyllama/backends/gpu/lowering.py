@@ -62,7 +62,7 @@ def can_lower(node: Tensor, target: Target) -> bool:
             return max(node.sources[0].shape[2], node.sources[2].shape[3]) <= heads.WIDEST_HEAD
         case StoreCells() | ops.Rope():
             return node.sources[isinstance(node.op, StoreCells)].shape[2] <= heads.WIDEST_HEAD
-        case expert_ops.TopK():
+        case expert_ops.ArgTopK():
             return routing.can_route(node.sources[0].shape[1], node.op.groups, target)
     return type(node.op) in _STEPS or type(node.op) in _GROUP_STEPS or isinstance(node.op, ops.Matmul)
 

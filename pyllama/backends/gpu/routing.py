@@ -50,7 +50,7 @@ class RouteFuser:
         self._scores: dict[Tensor, Tensor] = {}  # by the choice
         self._fused: dict[Tensor, Tensor] = {}
         for node in graph.nodes:
-            if isinstance(node.op, expert_ops.TopK):
+            if isinstance(node.op, expert_ops.ArgTopK):
                 scores, bias = node.sources[0], list[Tensor]()
                 if isinstance(scores.op, Add) and len(scores.sources[1].shape) == 1 and not scores.sources[1].sources:
                     scores, *bias = scores.sources
@@ -65,7 +65,7 @@ class RouteFuser:
             return self._fused[old]
         if old in self._scores:
             return _part(node, self._fused[self._scores[old]], "chosen")
-        if isinstance(node.op, expert_ops.TopK):
+        if isinstance(node.op, expert_ops.ArgTopK):
             return replace(node, op=RouterResult(Router(None, node.shape[1], node.op.groups), "chosen"))
         if isinstance(node.op, expert_ops.SortChoices) and _is_sorted_at_once(node.sources[0]):
             return _part(node, node.sources[0], node.op.part)

@@ -44,7 +44,7 @@ class Channel:
         self._dropped: dict[int, deque[int]] = {rank: deque() for rank in range(1, len(team.names))}
         self._is_open, self._pid = True, os.getpid()
 
-    def turn(self) -> AbstractContextManager[object]:
+    def exclusive(self) -> AbstractContextManager[object]:
         """For `with`: no other thread's commands come between."""
         if os.getpid() != self._pid:  # it has no link, and would wait for ever
             raise HandleError("a forked process cannot use a model that is split among ranks")
@@ -55,7 +55,7 @@ class Channel:
 
     def tell(self, rank: int, command: str, arrays: Sequence[Array] = (), **fields: Any) -> Answer:
         """Returns at once."""
-        with self.turn():
+        with self.exclusive():
             if not self._is_open:
                 raise HandleError(f"the MPI job has ended, and {self.link.names[rank]} with it")
             answer, dropped = Answer(self.link, self.new_number()), self._dropped[rank]
@@ -73,7 +73,7 @@ class Channel:
         weakref.finalize(owner, self._dropped[rank].append, number).atexit = False
 
     def close(self) -> None:
-        with self.turn():
+        with self.exclusive():
             for rank in self._dropped:
                 self.tell(rank, "end")
             self._is_open = False

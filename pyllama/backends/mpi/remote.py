@@ -65,7 +65,7 @@ class _Run:
         device.channel.keep_for(self, device.rank, number)
 
 
-class Result:
+class RankResult:
     """One that is still on its rank. NumPy fetches it, and another rank gets it without rank 0 seeing it."""
 
     def __init__(self, run: _Run, index: int) -> None:
@@ -94,13 +94,13 @@ class RankProgram(QueuedProgram):
     def start(self, feeds: Feeds) -> Sequence[ArrayLike]:
         backend, device = self._backend, self._backend.device
         given = [feeds.get(tensor) for tensor in self._inputs]
-        own = [tensor for tensor, value in zip(self._inputs, given, strict=True) if not isinstance(value, Result)]
+        own = [tensor for tensor, value in zip(self._inputs, given, strict=True) if not isinstance(value, RankResult)]
         arrays = [checked_feed(tensor, feeds, self._inputs[tensor]) for tensor in own]
         backend.catch_up(_MAX_RUNNING - 1)
-        with device.channel.turn():
-            coming = [value.send_to(device.rank).number if isinstance(value, Result) else None for value in given]
+        with device.channel.exclusive():
+            coming = [value.send_to(device.rank).number if isinstance(value, RankResult) else None for value in given]
             run = _Run(device, backend.queue("run", arrays, program=self._number, coming=coming))
-        return [Result(run, index) for index in range(self._n_outputs)]
+        return [RankResult(run, index) for index in range(self._n_outputs)]
 
     def run(self, feeds: Feeds) -> list[Floats]:
         results = [np.asarray(result) for result in self.start(feeds)]

@@ -38,7 +38,7 @@ class _Backends(NamedTuple):
     scheduler: BackendScheduler
 
 
-class _Compiled:
+class _ReceivedGraph:
     def __init__(self, backends: _Backends, graph: Graph) -> None:
         self.graph, self.backends = graph, backends
 
@@ -50,7 +50,7 @@ class _Compiled:
 class _Planned:
     """Compiling is tried again at each run until it works, as it would be on rank 0 once memory had been freed."""
 
-    def __init__(self, compiled: _Compiled, counts: Counts, outputs: OutputIndices, threads: int) -> None:
+    def __init__(self, compiled: _ReceivedGraph, counts: Counts, outputs: OutputIndices, threads: int) -> None:
         self.inputs, self._compiled = compiled.graph.inputs, compiled
         self._counts, self._outputs, self._threads = counts, outputs, threads
         self._program: Program | None = None
@@ -177,7 +177,7 @@ class RankWorker:
 
     def _compile(self, command: Message) -> Message:
         graph = graphs.rebuild(command.fields["graph"], self._get)
-        self._made[command.fields["number"]] = _Compiled(self._backends(command), graph)
+        self._made[command.fields["number"]] = _ReceivedGraph(self._backends(command), graph)
         return _DONE
 
     def _plan(self, command: Message) -> Message:

@@ -58,7 +58,7 @@ class _Dict:
         return dict(*items, **more)
 
 
-class _Namespace(Namespace):
+class _SafeNamespace(Namespace):
     def __getattribute__(self, name: str) -> Any:
         """Libraries look for hooks such as __html__, and would call them outside the sandbox."""
         if name.startswith("__") and name != "__class__":
@@ -97,7 +97,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(finalize=_made, **options)
         self.filters = {name: _charged(name, function) for name, function in (self.filters | filters).items()}
         self.filters |= {"_made": _made, "_counted": _counted, "_copied": _copied}
-        self.globals |= {"namespace": _Namespace, "dict": _Dict()}
+        self.globals |= {"namespace": _SafeNamespace, "dict": _Dict()}
         del self.globals["lipsum"]
 
     def metered(self, source: str) -> nodes.Template:

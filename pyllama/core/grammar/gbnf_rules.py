@@ -22,7 +22,7 @@ Terms = list[str]
 
 def lark_rules(grammar: Grammar, terminal: Callable[[Characters | TokenTerminal], str]) -> list[str]:
     """The lines that define the root, as `r` and its index, and all that it reaches."""
-    return _Writer(grammar, terminal).lines()
+    return _RuleWriter(grammar, terminal).lines()
 
 
 def lark_lexeme(grammar: Grammar, regex: Callable[[Characters], str]) -> list[str] | None:
@@ -93,7 +93,7 @@ def _looping_sizes(rules: list[Rule]) -> dict[int, int]:
     return sizes
 
 
-class _Writer:
+class _RuleWriter:
     def __init__(self, grammar: Grammar, terminal: Callable[[Characters | TokenTerminal], str]) -> None:
         self._rules, self._terminal = grammar.rules, terminal
         self._sizes = _looping_sizes(grammar.rules)

@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
     lasts: bool = False
 
 
-class _Plan(NamedTuple):
+class _SnapshotPlan(NamedTuple):
     """A sequence's part in the decode that is under way."""
 
     start: int  # its length before
@@ -99,7 +99,7 @@ class Snapshots:
     def __init__(self, pages: PageTable, states: StatePool, undo: int) -> None:
         self._pages, self._states, self._undo = pages, states, undo
         self._own: list[dict[Cell, Snapshot]] = [{} for _ in range(pages.n_sequences)]
-        self._plans: dict[int, _Plan] = {}
+        self._plans: dict[int, _SnapshotPlan] = {}
 
     def of(self, sequence: int) -> dict[int, Snapshot]:
         """By length. Those that have lapsed are forgotten here, before their states can be used again."""
@@ -136,7 +136,7 @@ class Snapshots:
                 stops[member] = (stops.get(member) or self._pages.length(member)) + 1
         for sequence, stop in stops.items():
             start, asked = self._pages.length(sequence), keep.get(sequence) or Keep()
-            self._plans[sequence] = _Plan(start, asked.lasting, stop - max(asked.undo, self._undo))
+            self._plans[sequence] = _SnapshotPlan(start, asked.lasting, stop - max(asked.undo, self._undo))
             if start and start in asked.lasting:
                 self.put(sequence, start, Snapshot(self.of(sequence).get(start, Snapshot(ZEROS)).state_id, True))
 

@@ -76,9 +76,9 @@ class Context:
         self.heads = OutputHeads(model, self._config, backends)
         if options.pooling == Pooling.RANK:
             self.heads.require_classifier()
-        self._runner = self._new_runner(None if model.architecture.generates else 1)
+        self.runner = self._new_runner(None if model.architecture.generates else 1)
         self._scratch: dict[Runner, bool] = {}  # for batches that leave nothing in the cache, and whether each is busy
-        self.cache = self._runner.cache
+        self.cache = self.runner.cache
         if min(options.n_ctx, model.architecture.max_seq_length) > model.hparams.n_ctx_train * options.n_seq_max:
             log.warning("n_ctx is %d, but the model was trained on %d tokens", options.n_ctx, model.hparams.n_ctx_train)
 
@@ -112,7 +112,7 @@ class Context:
     def forget_programs(self) -> None:
         """Call this when `backends` would compile differently."""
         self.heads = OutputHeads(self.model, self._config, self.backends)
-        for runner in (self._runner, *self._scratch):
+        for runner in (self.runner, *self._scratch):
             runner.start_over(self._config)
 
     @property
@@ -132,9 +132,9 @@ class Context:
 
     def sum_activations(self, selects: Callable[[str], bool]) -> ImatrixSums:
         """From now on, sum the squared inputs of the weights whose names it `selects`. The logits stay the same."""
-        self._runner.imatrix = ImatrixSums(selects, self.backends.holding)
+        self.runner.imatrix = ImatrixSums(selects, self.backends.holding)
         self.forget_programs()
-        return self._runner.imatrix
+        return self.runner.imatrix
 
     def decode(
         self, request: BatchRequest, snapshots: dict[int, Keep] | None = None, defers_logits: bool = False
@@ -167,7 +167,7 @@ class Context:
             # Rows on a device are downloaded before a batch overwrites them, unless they are given up. They are worth
             # that only where the batch may fail for lack of memory, which leaves all as it was.
             sizes = len(batch.tokens), sum(batch.outputs)
-            has_store = not states and self._runner.store is not None
+            has_store = not states and self.runner.store is not None
             if fits := has_store and self._is_known_to_fit(*sizes):
                 outputs.clear()
             size = self.options.n_ubatch
@@ -179,9 +179,9 @@ class Context:
                     outputs.clear()
                     return Outcome.ABORTED
                 if states:
-                    finals += self._runner.states(part, causal, states, self.timings)
+                    finals += self.runner.states(part, causal, states, self.timings)
                 else:
-                    rows += self._runner.run(part, causal, self.timings)
+                    rows += self.runner.run(part, causal, self.timings)
                 if not request.is_chunk:
                     keep = {member: pages.length(member) for member in before}
             self.backends.finish()

@@ -11,9 +11,18 @@ from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
 from pyllama.core.running.context import MAX_SEQUENCES, Context
 from pyllama.core.state.container import Packed, Section, UnpackedState, count, integers, require
-from pyllama.core.state.extras import Extras, digest, require_rows, row_sections, save_extras, write_rows
+from pyllama.core.state.extras import (
+    Extras,
+    digest,
+    read_inputs,
+    replace_inputs,
+    require_rows,
+    row_sections,
+    save_extras,
+    saved_inputs,
+    write_rows,
+)
 from pyllama.core.state.fingerprint import fingerprint
-from pyllama.core.state.inputs import read_inputs, replace_inputs, saved_inputs
 from pyllama.errors import ContextFullError, StateError
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.ops.paged import PagedCache

@@ -23,7 +23,7 @@ def cells_match(context: Context, sequence: int, tokens: list[int]) -> bool:
     if not layers or not tokens:
         return True
     layer = next((layer for layer in layers if layer > 0), 0)
-    runner = context._runner.up_to(layer, context.options)
+    runner = context.runner.up_to(layer, context.options)
     request, step = BatchRequest(tokens, outputs=[False] * len(tokens)), context.options.n_ubatch
     for part in request.checked(runner.cache.pages, context.model.architecture, False).micro_batches(step):
         runner.run(part, True, Timings())

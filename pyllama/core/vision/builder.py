@@ -85,13 +85,13 @@ class VisionBuilder:
         if k.shape not in self._caches:
             keys = self._backend.zeros((pages, heads, width, PAGE_CELLS), GgmlType.F16)
             values = self._backend.zeros((pages, heads, PAGE_CELLS, width), GgmlType.F16)
-            slots, tables = self.indices(np.arange(tokens), tokens), index_constant(np.arange(pages)[None], pages)
-            self._caches[k.shape] = keys, values, slots, tables
-        keys, values, slots, tables = self._caches[k.shape]
+            cell_ids, tables = self.indices(np.arange(tokens), tokens), index_constant(np.arange(pages)[None], pages)
+            self._caches[k.shape] = keys, values, cell_ids, tables
+        keys, values, cell_ids, tables = self._caches[k.shape]
         stops = np.repeat(np.cumsum(lengths), lengths)
         first = None if runs is None else self.indices(stops - np.repeat(lengths, lengths), tokens)
         sees = Visibility(tables, self.indices(np.zeros(tokens), 1), self.indices(stops - 1, tokens), first)
-        return attention(q, store_keys(keys, k, slots), store_values(values, v, slots), sees, width**-0.5)
+        return attention(q, store_keys(keys, k, cell_ids), store_values(values, v, cell_ids), sees, width**-0.5)
 
 
 def squares(grid: tuple[int, int], side: int) -> Array:

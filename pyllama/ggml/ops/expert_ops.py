@@ -43,7 +43,7 @@ class Groups(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TopK(Op):
+class ArgTopK(Op):
     groups: Groups
 
 
@@ -54,7 +54,7 @@ def top_k(scores: Tensor, k: int, groups: Groups | None = None) -> Tensor:
     size, rest = divmod(scores.shape[1], groups.number)
     fits = not rest and 1 <= groups.best <= size and 1 <= k <= groups.kept * size
     require(fits, "top_k", f"rows from which {k} can be chosen in {groups}", scores)
-    return Tensor((scores.shape[0], k), I32, TopK(groups), (scores,), limit=scores.shape[1])
+    return Tensor((scores.shape[0], k), I32, ArgTopK(groups), (scores,), limit=scores.shape[1])
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             is_above = (other > own) | ((other == own) & (order < order[:, None]))
             is_out = is_above | (own - other > margin * np.maximum(np.abs(other), own))
             result = 1 / np.exp(np.where(is_out, -np.inf, other - own)).sum(-1)
-        case expert_ops.TopK(groups):
+        case expert_ops.ArgTopK(groups):
             result = _top_k(np.nan_to_num(x, nan=1e30).clip(-1e30, 1e30), node.shape[1], groups)
         case expert_ops.SortChoices(part):
             order = x.ravel().argsort(kind="stable")

@@ -97,7 +97,7 @@ class _MaddubsDot(Dot):
     def __init__(self, start: Value, bits: int) -> None:
         super().__init__(start, bits)
         self._pending: Value | None = None
-        self._room = self._capacity = max(1, 32767 // (2 * (2**bits - 1) * 127))
+        self._adds_left = self._capacity = max(1, 32767 // (2 * (2**bits - 1) * 127))
 
     def add(self, codes: Value, activations: Value) -> None:
         unsigned, signed = codes.view(I8), activations.splat(len(codes)).view(I8)
@@ -107,15 +107,15 @@ class _MaddubsDot(Dot):
             signed = Value(intrinsic("llvm.x86.avx2.psign.b", signed.raw.type, signed.raw, centered.raw))
         pairs = Value(intrinsic("llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), unsigned.raw, signed.raw))
         self._pending = pairs if self._pending is None else pin(self._pending + pairs)
-        self._room -= 1
-        if self._room == 0:
+        self._adds_left -= 1
+        if self._adds_left == 0:
             self.total()
 
     def total(self) -> Value:
         if self._pending is not None:
             ones = constant(1, I16, 16).raw
             wide = intrinsic("llvm.x86.avx2.pmadd.wd", self.sum.raw.type, self._pending.raw, ones)
-            self.sum, self._pending, self._room = pin(self.sum + Value(wide)), None, self._capacity
+            self.sum, self._pending, self._adds_left = pin(self.sum + Value(wide)), None, self._capacity
         return self.sum
 
 
@@ -124,7 +124,7 @@ class PairedDot(_MaddubsDot):
 
     def __init__(self, start: Value, bits: int) -> None:
         super().__init__(constant(0, I32, len(start)), bits)
-        self._pending, self._room = start.view(I16), -1
+        self._pending, self._adds_left = start.view(I16), -1
 
 
 class _SdotDot(Dot):
