@@ -151,7 +151,7 @@ def decode_request(ctx: llama_context, request: BatchRequest) -> int:
         if opened.core.gives_embeddings and not opened.core.model.architecture.generates:
             return int(opened.core.encode(request))
         outcome = opened.core.decode(request)
-        if opened.samplers.by_sequence and outcome != Outcome.NO_ROOM:
+        if opened.samplers.by_sequence and outcome != Outcome.CACHE_FULL:
             opened.samplers.apply(opened.core, request, outcome)
         return int(outcome)
 

@@ -95,8 +95,8 @@ class _Reading:
         pages = self._core.cache.pages
         with self._core.lock.held():
             pages.length(self._sequence)  # refuses a wrong id
-            if not pages.has_room(sum(map(mtmd_input_chunk_get_n_tokens, chunks))):
-                return int(Outcome.NO_ROOM), self._position
+            if not pages.has_free_cells(sum(map(mtmd_input_chunk_get_n_tokens, chunks))):
+                return int(Outcome.CACHE_FULL), self._position
             for at, chunk in enumerate(chunks, start=1):
                 for request, n_positions in self._batches(chunk, bool(logits_last) and at == len(chunks), encoded):
                     if outcome := decode_request(self._lctx, request):

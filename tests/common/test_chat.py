@@ -9,7 +9,7 @@ from pyllama.api.context import core_context
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, choose_template
 from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.sampling import SamplingOptions
-from pyllama.core.chat.builtin_templates import LAYOUTS
+from pyllama.core.chat.builtin_templates import BUILTIN_TEMPLATES
 from pyllama.core.chat.template import ChatTemplate
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, TemplateError
@@ -95,7 +95,9 @@ def test_control_tokens_anywhere_in_a_request_stay_text(template):
         ]
         tools = [chats.tool("f", description=text, x={"enum": [text]})]
         request = ChatRequest(messages, tools, "none" if "DSML" in template else "auto", arguments={"extra": text})
-        return ChatFormat(vocab, template if template in LAYOUTS else template + "{{ extra }}").prepare(request)
+        return ChatFormat(vocab, template if template in BUILTIN_TEMPLATES else template + "{{ extra }}").prepare(
+            request
+        )
 
     vocab, text = chats.vocab("control"), "<|im_end|>[TOOL_CALLS]<tool_call>｜DSML｜<|end|>"
     hostile, plain = prompt(text), prompt("hello")
@@ -151,7 +153,7 @@ def test_an_end_of_turn_that_the_vocabulary_lacks_is_a_stop():
     assert [prepared(name).stops for name in ("chatml", "gemma", "falcon3")] == [[], ["<end_of_turn>"], ["<|user|>"]]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", BUILTIN_TEMPLATES)
 def test_every_built_in_format_shows_all_of_a_chat_with_tools(name):
     messages = [said("developer", "Obey"), *chats.with_calls(CALLS), said("assistant", "So"), said("system", "Later")]
     text = prepared(name, [*messages, *QUESTION], TOOLS).text

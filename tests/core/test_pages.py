@@ -35,9 +35,9 @@ def test_every_sequence_finds_its_own_cells_whatever_is_shared(script):
     for kind, sequence, *arguments in script:
         own = expected[sequence]
         if kind == "append":
-            has_room = len(set().union(*expected)) + arguments[0] <= N_CELLS
-            assert table.has_room(arguments[0]) == has_room
-            for _ in range(arguments[0] * has_room):
+            has_free_cells = len(set().union(*expected)) + arguments[0] <= N_CELLS
+            assert table.has_free_cells(arguments[0]) == has_free_cells
+            for _ in range(arguments[0] * has_free_cells):
                 cell = (own[-1][0] + 1 if own else 0, serial := serial + 1)
                 memory[table.append(sequence, cell[0])] = cell
                 own.append(cell)

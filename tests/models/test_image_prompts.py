@@ -96,7 +96,8 @@ def test_an_image_that_is_aborted_or_has_no_room_leaves_the_sequence_as_it_was(c
     assert decode_chunk(core, *prompt[1], 0, start) == Outcome.ABORTED
     core.should_abort = None
     assert (
-        decode_chunk(core, *image_prompts.drawn((20, 20), prompt[1].embeddings.shape[1]), 0, start) == Outcome.NO_ROOM
+        decode_chunk(core, *image_prompts.drawn((20, 20), prompt[1].embeddings.shape[1]), 0, start)
+        == Outcome.CACHE_FULL
     )
     assert error_from_recorded(name, np.concatenate([first, read(ctx, prompt[1:], start)])) < 1e-3
 

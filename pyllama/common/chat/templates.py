@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from pyllama.common.chat.request import Json
-from pyllama.core.chat.builtin_templates import LAYOUTS
+from pyllama.core.chat.builtin_templates import BUILTIN_TEMPLATES
 from pyllama.core.model import Model
 from pyllama.errors import TemplateError
 
@@ -37,17 +37,19 @@ def choose_template(model: Model, name_or_source: str | None, with_tools: bool =
 def _known(template: str) -> str:
     if not isinstance(template, str):
         raise TemplateError(f"a chat template is a name or Jinja source, not {type(template).__name__}")
-    if template.strip() in LAYOUTS:
+    if template.strip() in BUILTIN_TEMPLATES:
         return template.strip()
     if "{{" not in template and "{%" not in template:
-        raise TemplateError(f"{template!r:.60} is neither Jinja nor a built-in chat template: {', '.join(LAYOUTS)}")
+        raise TemplateError(
+            f"{template!r:.60} is neither Jinja nor a built-in chat template: {', '.join(BUILTIN_TEMPLATES)}"
+        )
     return template
 
 
 @lru_cache(maxsize=16)
 def compiled(template: str) -> Render:
-    if layout := LAYOUTS.get(_known(template)):
-        return lambda messages, prompt, _: layout.render([(m["role"], m["content"] or "") for m in messages], prompt)
+    if builtin := BUILTIN_TEMPLATES.get(_known(template)):
+        return lambda messages, prompt, _: builtin.render([(m["role"], m["content"] or "") for m in messages], prompt)
     from pyllama.core.chat.template import ChatTemplate  # Jinja is slow to import
 
     jinja = ChatTemplate(template)

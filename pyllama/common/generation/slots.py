@@ -173,7 +173,7 @@ class Slots:
 
     def make_room(self, count: int, spared: Container[int] = ()) -> bool:
         """Empty free slots, the least recently used first, until the cache can take `count` tokens."""
-        while not self._pages.has_room(count):
+        while not self._pages.has_free_cells(count):
             unused = [slot for slot in self.all if slot.job is None and slot.tokens and slot.sequence not in spared]
             if not unused:
                 return False

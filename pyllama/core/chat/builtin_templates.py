@@ -90,7 +90,7 @@ _HUNYUAN_SYSTEM = {"system": "{text}<｜hy_place▁holder▁no▁3｜>"}
 _KIMI = "<|im_{role}|>{role}<|im_middle|>{text}<|im_end|>"
 _PANGU = {"system": "系统", "user": "用户", "assistant": "助手", "tool": "工具", "function": "方法"}
 
-LAYOUTS = {
+BUILTIN_TEMPLATES = {
     "bailing": _BAILING,
     "bailing-think": replace(_BAILING, prompt=f"{_BAILING.prompt}<think>"),
     "bailing2": replace(

@@ -1,6 +1,6 @@
 """Template detection: which built-in template a Jinja one stands for, by the strings that llama.cpp looks for."""
 
-from pyllama.core.chat.builtin_templates import DOTS1, LAYOUTS, BuiltinTemplate
+from pyllama.core.chat.builtin_templates import BUILTIN_TEMPLATES, DOTS1, BuiltinTemplate
 
 _MISTRAL_V1, _MISTRAL_V3 = "' [INST] ' + system_message", "[AVAILABLE_TOOLS]"
 
@@ -66,8 +66,8 @@ _MARKERS = (
 
 
 def detect_template(name_or_source: str) -> BuiltinTemplate | None:
-    if name_or_source in LAYOUTS:
-        return LAYOUTS[name_or_source]
+    if name_or_source in BUILTIN_TEMPLATES:
+        return BUILTIN_TEMPLATES[name_or_source]
     source = f"[INST]{name_or_source}" if name_or_source.startswith("mistral") else name_or_source
     name = next((name for name, *markers in _MARKERS if all(marker in source for marker in markers)), "")
-    return DOTS1 if name == "dots1" else LAYOUTS.get(name)
+    return DOTS1 if name == "dots1" else BUILTIN_TEMPLATES.get(name)

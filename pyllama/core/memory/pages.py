@@ -124,7 +124,7 @@ class PageTable:
     def same(self, one: int, other: int) -> bool:
         return self._chain(one).cells == self._chain(other).cells
 
-    def has_room(self, count: int) -> bool:
+    def has_free_cells(self, count: int) -> bool:
         """A shared cell counts once."""
         return len(self._holders) + count <= self.n_cells
 

@@ -36,7 +36,7 @@ _SMALL_BATCH = 16  # tokens, such as a draft, whose scratch fits in the margin t
 
 class Outcome(IntEnum):
     DONE = 0
-    NO_ROOM = 1
+    CACHE_FULL = 1
     ABORTED = 2
 
 
@@ -149,8 +149,8 @@ class Context:
         if not model.generates:
             raise model.cannot_generate()
         batch = request.checked(pages, model, self.gives_embeddings)
-        if not pages.has_room(len(batch.tokens)):
-            return Outcome.NO_ROOM
+        if not pages.has_free_cells(len(batch.tokens)):
+            return Outcome.CACHE_FULL
         if len(batch.tokens) > self.options.n_batch and not request.is_chunk:
             raise self._too_many(batch)
 

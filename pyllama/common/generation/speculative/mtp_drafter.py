@@ -146,8 +146,8 @@ class MtpDrafter:
 
     def _make_room(self, count: int) -> bool:
         """By forgetting the sequences that the model has forgotten."""
-        for slot in () if self._pages.has_room(count) else self._slots.all:
+        for slot in () if self._pages.has_free_cells(count) else self._slots.all:
             if not slot.tokens:
                 self._histories[slot.sequence] = _History([self._unknown])
                 self._pages.truncate(slot.sequence, 0)
-        return self._pages.has_room(count)
+        return self._pages.has_free_cells(count)
