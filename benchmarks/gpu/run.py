@@ -32,13 +32,13 @@ class Run:
     def models_to_write(self) -> list[RandomModel]:
         """Those that are not there yet, as far as the disk has room."""
         self.args.folder.mkdir(parents=True, exist_ok=True)
-        room, chosen = shutil.disk_usage(self.args.folder).free - _SPARE_DISK, []
+        free, chosen = shutil.disk_usage(self.args.folder).free - _SPARE_DISK, []
         for model in self.args.models:
             if not model.path(self.args.folder).exists():
-                if (nbytes := sum(tensor.nbytes for tensor in model.tensors())) > room:
+                if (nbytes := sum(tensor.nbytes for tensor in model.tensors())) > free:
                     self.results.skip(model.label, f"{self.args.folder} has too little room")
                 else:
-                    room -= nbytes
+                    free -= nbytes
                     chosen.append(model)
         return chosen
 

@@ -38,7 +38,7 @@ def _best_rate(library: Library, step_of: Callable[[int], Step], size: int, max_
 
 def _read_rate(library: Library) -> float:
     driver, threads = library.driver, library.driver.features.threads
-    room = min(_MAX_READ_BYTES, driver.largest_allocation, driver.features.max_binding, driver.memory().free // 2)
+    nbytes = min(_MAX_READ_BYTES, driver.largest_allocation, driver.features.max_binding, driver.memory().free // 2)
     group_bytes = threads * limits.THREAD_BYTES
 
     def step_of(groups: int) -> Step:
@@ -47,7 +47,7 @@ def _read_rate(library: Library) -> float:
             library.plan([limits.fill.in_groups(groups, threads, data=data)])()
         return limits.read_through.in_groups(groups, threads, data=data, out=out)
 
-    return group_bytes * _best_rate(library, step_of, 256, max(room // group_bytes, 1))
+    return group_bytes * _best_rate(library, step_of, 256, max(nbytes // group_bytes, 1))
 
 
 def measure_limits(library: Library) -> GpuLimits:

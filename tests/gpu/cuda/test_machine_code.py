@@ -28,9 +28,9 @@ def matrices_of(kernel):
 
 def check_matrix_instructions(kernel, code):
     """Integer ones for any quantized type. There are none for F32, which only routers have."""
-    wanted = {MATRIX_INSTRUCTIONS.get(product["type"].name, "IMMA") for product in kernel.products} - {None}
+    expected = {MATRIX_INSTRUCTIONS.get(product["type"].name, "IMMA") for product in kernel.products} - {None}
     found = {one.opcode if one.name == "HMMA" else one.name for one in code.instructions if "MMA" in one.name}
-    assert wanted <= found, kernel
+    assert expected <= found, kernel
 
 
 def check_weight_loads(kernel, accesses):
