@@ -13,7 +13,7 @@ from pyllama.common.chat.syntaxes import ReplyForm
 from pyllama.common.generation.reasoning_budget import ReasoningTags
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
-from pyllama.core.sampling.logits import DeviceLogits
+from pyllama.core.sampling.candidates import DeviceLogits
 from pyllama.errors import ComputeError, NoCandidateError
 from tests.support.fuzzing import accepts, count
 from tests.support.sampler_cases import DIST, VOCAB, chain_of

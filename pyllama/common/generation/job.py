@@ -18,7 +18,7 @@ from pyllama.common.generation.prompt import (
 from pyllama.common.generation.reply import FinishReason, Reply, ReplyChunk, TokenLogprobs
 from pyllama.common.generation.text_stream import TextStream
 from pyllama.core.sampling.base import Sampler
-from pyllama.core.sampling.logits import Logits, whole_row
+from pyllama.core.sampling.candidates import Logits, whole_row
 from pyllama.core.tokenizer import Vocab
 
 _tickets = itertools.count()

@@ -7,8 +7,7 @@ import numpy as np
 
 from pyllama.core.grammar import ConstrainedSampler
 from pyllama.core.sampling.base import Sampler
-from pyllama.core.sampling.candidates import Candidates
-from pyllama.core.sampling.logits import Logits
+from pyllama.core.sampling.candidates import Candidates, Logits
 from pyllama.core.tokenizer import Vocab
 
 

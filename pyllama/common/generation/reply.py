@@ -5,8 +5,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from pyllama.core.sampling.candidates import Candidates
-from pyllama.core.sampling.logits import Logits, whole_row
+from pyllama.core.sampling.candidates import Candidates, Logits, whole_row
 
 FinishReason = Literal[
     "end of generation", "stop string", "stop rule", "token limit", "context full", "cancelled", "failed"

@@ -43,7 +43,7 @@ from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import ContextBudget
 from pyllama.core.model import Model
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler, finite, integer
-from pyllama.core.sampling.logits import Logits, whole_row
+from pyllama.core.sampling.candidates import Logits, whole_row
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, CancelledError, ContextFullError, HandleError
 from pyllama.files import StrPath

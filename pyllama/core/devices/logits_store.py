@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from pyllama.core.sampling.logits import DeviceLogits
+from pyllama.core.sampling.candidates import DeviceLogits
 from pyllama.errors import OutOfMemoryError
 from pyllama.ggml import Backend, GgmlType, Graph, Tensor, placeholder
 from pyllama.ggml.ops.candidate_ops import top_candidates

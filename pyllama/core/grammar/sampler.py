@@ -13,9 +13,8 @@ from pyllama.core.grammar.alphabet import Mask
 from pyllama.core.grammar.constraint import Constraint
 from pyllama.core.grammar.triggers import compile_trigger, find_trigger
 from pyllama.core.sampling.base import Chain, Sampler
-from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.candidates import Candidates, Logits, whole_row
 from pyllama.core.sampling.choosers import MirostatV2
-from pyllama.core.sampling.logits import Logits, whole_row
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import GrammarError
 

@@ -22,7 +22,7 @@ from pyllama.core.running.lock import ContextLock
 from pyllama.core.running.outputs import DeferredLogits, Embeddings, Outputs
 from pyllama.core.running.runner import Runner, Timings
 from pyllama.core.running.steps import Steps, run_steps
-from pyllama.core.sampling.logits import Logits
+from pyllama.core.sampling.candidates import Logits
 from pyllama.core.spec import ANY_POSITION
 from pyllama.errors import ArgumentError, ContextFullError
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS

@@ -9,7 +9,7 @@ import numpy as np
 from pyllama.core.batch import Batch
 from pyllama.core.pooling import Pooling
 from pyllama.core.running.heads import OutputHeads
-from pyllama.core.sampling.logits import Logits, whole_row
+from pyllama.core.sampling.candidates import Logits, whole_row
 from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
 

@@ -19,7 +19,7 @@ from pyllama.core.imatrix import ImatrixSums
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache, Placement, table_width
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.running.steps import Steps
-from pyllama.core.sampling.logits import Logits
+from pyllama.core.sampling.candidates import Logits
 from pyllama.errors import ComputeError
 from pyllama.ggml import Graph, Program, Tensor
 from pyllama.ggml.extent import FEW_ROWS, Counts

@@ -10,8 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from pyllama.core.sampling.candidates import Candidates
-from pyllama.core.sampling.logits import DeviceLogits, Logits
+from pyllama.core.sampling.candidates import Candidates, DeviceLogits, Logits
 from pyllama.errors import ArgumentError
 
 RANDOM_SEED = 0xFFFFFFFF

@@ -1,4 +1,4 @@
-"""The tokens that a sampler chooses among."""
+"""A row of logits, which may still be on a device, and the tokens that a sampler chooses among."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.core.sampling.logits import DeviceLogits
 from pyllama.core.sampling.ranking import largest
 from pyllama.core.sampling.sums import sum_in_order
 from pyllama.errors import ArgumentError, NoCandidateError
@@ -16,6 +15,25 @@ from pyllama.ggml.types import Array, Floats
 
 _FEW = 256  # candidates, for which a search is quicker than np.isin
 _FRESH: dict[int, tuple[NDArray[np.int32], Floats]] = {}  # the ids, and zeros, for each size of vocabulary
+
+
+class DeviceLogits:
+    """A row of which only the top candidates have been downloaded. `whole` gives all of it, at any later time.
+
+    `ids` and `values` are by falling logit, and equal logits by id.
+    """
+
+    __slots__ = ("ids", "values", "whole")
+
+    def __init__(self, ids: NDArray[np.int32], values: Floats, whole: Callable[[], Floats]) -> None:
+        self.ids, self.values, self.whole = ids, values, whole
+
+
+Logits = Floats | DeviceLogits
+
+
+def whole_row(logits: Logits) -> Floats:
+    return logits.whole() if isinstance(logits, DeviceLogits) else logits
 
 
 def _fresh(size: int) -> tuple[NDArray[np.int32], Floats]:

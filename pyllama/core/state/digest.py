@@ -1,4 +1,4 @@
-"""The digest of all of a model's weights and keys. Saved state holds the result, so the recipe is frozen.
+"""A model's quick fingerprint, and the digest of all of it. Saved state holds both, so their recipes are frozen.
 
 Reading every weight is slow, so the weights' part is kept in the cache folder, under the stamps of the model's files.
 """
@@ -15,7 +15,6 @@ import numpy as np
 from pyllama import progress
 from pyllama.core.architecture import Architecture
 from pyllama.core.model import Model
-from pyllama.core.state.fingerprint import fingerprint
 from pyllama.errors import ModelFileError
 from pyllama.files import cache_folder
 from pyllama.files.cache import read_sealed, try_write_sealed
@@ -24,11 +23,44 @@ from pyllama.ggml import GgufFile, Tensor
 
 log = logging.getLogger(__name__)
 
+_READ_WHOLE = 64 << 10  # bytes; the fingerprint samples a larger tensor at its start, middle and end
+_SAMPLE = 4 << 10
 _PIECE_BYTES = 4 << 20
 _QUIET_BYTES = 256 << 20  # a smaller model is read too quickly to report on
 _DESCRIPTIVE_KEYS = ("general.", "quantize.", "split.", "tokenizer.")  # state holds token ids, not their text
 
 _known: WeakKeyDictionary[Architecture, bytes] = WeakKeyDictionary()  # each model has its own
+_fingerprints: WeakKeyDictionary[Architecture, str] = WeakKeyDictionary()
+
+
+def fingerprint(model: Model) -> str:
+    """Tells most models apart without reading all their weights.
+
+    It is of the architecture's keys and a sample of every tensor, as a file holds it. Training changes them all over.
+    """
+    if model.architecture not in _fingerprints:
+        _fingerprints[model.architecture] = _sampled_digest(model)
+    return _fingerprints[model.architecture]
+
+
+def _sampled_digest(model: Model) -> str:
+    name = model.architecture.name
+    apart = (f"{name}.rope.", f"{name}.context_length")  # a context may set its own
+    keys = {
+        key: np.asarray(value).tolist()
+        for key, value in model.metadata.items()
+        if key.startswith((f"{name}.", "prism.hadamard.")) and not key.startswith(apart)
+    }
+    tensors = sorted(model.tensors.items())
+    outline = [name, keys, [[label, int(tensor.type), tensor.shape] for label, tensor in tensors]]
+    digest = hashlib.sha256(json.dumps(outline, sort_keys=True).encode())
+    for _, tensor in tensors:
+        size = tensor.nbytes if tensor.nbytes <= _READ_WHOLE else _SAMPLE
+        for start in sorted({0, (tensor.nbytes - size) // 2, tensor.nbytes - size}):
+            digest.update(tensor.storage.read(start, start + size).data)
+        if file := tensor.storage.mapped_file:
+            file.check()
+    return digest.hexdigest()
 
 
 def model_digest(model: Model) -> bytes:

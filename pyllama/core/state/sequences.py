@@ -11,6 +11,7 @@ from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.memory.pages import Cell, Listing
 from pyllama.core.running.context import MAX_SEQUENCES, Context
 from pyllama.core.state.container import Packed, Section, UnpackedState, count, integers, require
+from pyllama.core.state.digest import fingerprint, model_digest
 from pyllama.core.state.extras import (
     Extras,
     digest,
@@ -22,19 +23,12 @@ from pyllama.core.state.extras import (
     saved_inputs,
     write_rows,
 )
-from pyllama.core.state.fingerprint import fingerprint
 from pyllama.errors import ContextFullError, StateError
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.ops.paged import PagedCache
 
 _ROPE_TOLERANCE = 1e-6  # machines round a power differently
 _DIGEST_BYTES = 32
-
-
-def _model_digest(context: Context) -> bytes:
-    from pyllama.core.state.digest import model_digest  # a run without state does not need it
-
-    return model_digest(context.model)
 
 
 def _layers(cache: KvCache) -> list[dict[str, Any]]:
@@ -94,7 +88,7 @@ def save(
     if owner:
         header["owner"] = owner
     sections = {
-        "digest": Section(_DIGEST_BYTES, lambda: np.frombuffer(_model_digest(context), np.uint8)),
+        "digest": Section(_DIGEST_BYTES, lambda: np.frombuffer(model_digest(context.model), np.uint8)),
         "tokens": integers(tokens),
         "positions": integers([cell.position for cell in cell_ids]),
         "ranks": integers([rank[cell] for cell in cell_ids]),
@@ -190,7 +184,7 @@ def _require_same_meaning(context: Context, state: UnpackedState, scope: str) ->
         )
     elif header["scope"] != scope:
         fault = f"is that of a {header['scope']!s:.40}, not of a {scope}"
-    elif "digest" in state and state.read("digest").tobytes() != _model_digest(context):  # last, as it is slow
+    elif "digest" in state and state.read("digest").tobytes() != model_digest(context.model):  # last, as it is slow
         fault = "was saved with another model, which differs from this one in a few weights or keys"
     if fault:
         raise StateError(f"{state.name} {fault}")

@@ -1,6 +1,6 @@
 """The causal convolution of each channel by itself. A vector lane is a channel."""
 
-from pyllama.backends.cpu.kernels.scans import load_columns, state_of
+from pyllama.backends.cpu.kernels.common import load_columns, state_of
 from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import loop, vectors
 from pyllama.backends.cpu.simd.forms import fma

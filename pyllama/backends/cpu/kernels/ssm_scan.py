@@ -4,8 +4,7 @@ A lane is a channel, so there are no horizontal sums. One strip of channels goes
 next starts, which keeps its state in the nearest cache.
 """
 
-from pyllama.backends.cpu.kernels.common import share
-from pyllama.backends.cpu.kernels.scans import TOKENS_AHEAD, load_columns, state_of
+from pyllama.backends.cpu.kernels.common import TOKENS_AHEAD, load_columns, share, state_of
 from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop, pieces
 from pyllama.backends.cpu.simd.forms import fma

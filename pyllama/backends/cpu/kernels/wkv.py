@@ -1,7 +1,6 @@
 """RWKV's WKV scan. A lane is an element of the value. A head goes through all the tokens before the next starts."""
 
-from pyllama.backends.cpu.kernels.common import share
-from pyllama.backends.cpu.kernels.scans import TOKENS_AHEAD, state_of
+from pyllama.backends.cpu.kernels.common import TOKENS_AHEAD, share, state_of
 from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop, pieces
 from pyllama.backends.cpu.simd.forms import fma

@@ -10,7 +10,7 @@ from pyllama.common.generation.speculative.cost_model import DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.core.batch import BatchRequest
 from pyllama.core.running.context import Context
-from pyllama.core.sampling.logits import DeviceLogits, Logits, whole_row
+from pyllama.core.sampling.candidates import DeviceLogits, Logits, whole_row
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS

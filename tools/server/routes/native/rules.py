@@ -7,9 +7,8 @@ from pyllama.common.generation import TokenLogprobs
 from pyllama.common.generation.reasoning_budget import ReasoningBudget
 from pyllama.core.grammar import ConstrainedSampler
 from pyllama.core.sampling.base import Chain, Sampler
-from pyllama.core.sampling.candidates import Candidates
+from pyllama.core.sampling.candidates import Candidates, Logits
 from pyllama.core.sampling.choosers import Greedy
-from pyllama.core.sampling.logits import Logits
 from pyllama.core.tokenizer import Vocab
 from pyllama.ggml.types import Floats
 
