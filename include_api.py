@@ -46,7 +46,6 @@ from pyllama.api.context import (
     llama_set_warmup,
     llama_synchronize,
 )
-from pyllama.api.custom_sampler import llama_sampler_i, llama_sampler_init
 from pyllama.api.logs import llama_log_get, llama_log_set
 from pyllama.api.memory import (
     llama_memory_can_shift,
@@ -205,6 +204,8 @@ from pyllama.api.sampling import (
     llama_sampler_clone,
     llama_sampler_free,
     llama_sampler_get_seed,
+    llama_sampler_i,
+    llama_sampler_init,
     llama_sampler_init_adaptive_p,
     llama_sampler_init_dist,
     llama_sampler_init_dry,

@@ -4,7 +4,8 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import groupby
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from pyllama.api.logs import LogCallback, llama_log_set
 from pyllama.api.model import llama_model
 from pyllama.backends.cpu.host import default_threads
 from pyllama.core.sampling.base import integer
-from pyllama.core.tokenizer.vocab import Fragment, Vocab, as_text
+from pyllama.core.tokenizer.vocab import Fragment, Vocab, as_text, join_texts
 from pyllama.core.vision.chunk import ImageChunk, Pixels
 from pyllama.core.vision.model import VisionModel
 from pyllama.errors import ArgumentError, HandleError, ModelFileError, freeing_on_failure
@@ -361,19 +362,11 @@ def _image_parts(opened: OpenProjector, bitmap: Bitmap) -> Iterator[Fragment | P
 
 def _contents(vocab: Vocab, parts: list[Fragment | PromptImage]) -> Iterator[tuple[int, ...] | PromptImage]:
     """Texts that meet are tokenized as one, as they were in training."""
-    fragments: list[Fragment] = []
-    starts_text = True
-    for part in (*parts, None):
-        if isinstance(part, str) and fragments and isinstance(fragments[-1], str):
-            fragments[-1] += part
-        elif isinstance(part, str | int):
-            fragments.append(part)
-        else:
-            if tokens := vocab.encode_fragments(fragments, starts_text):
-                yield tuple(tokens)
-            if part:
-                yield part
-            fragments, starts_text = [], False
+    for at, (is_image, run) in enumerate(groupby(join_texts(parts), lambda part: isinstance(part, PromptImage))):
+        if is_image:
+            yield from cast("Iterator[PromptImage]", run)
+        elif tokens := vocab.encode_fragments(cast("list[Fragment]", list(run)), at == 0):
+            yield tuple(tokens)
 
 
 def mtmd_tokenize(

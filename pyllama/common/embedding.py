@@ -13,7 +13,7 @@ from pyllama.core.pooling import Pooling
 from pyllama.core.running.context import Context
 from pyllama.core.running.steps import Steps, run_steps
 from pyllama.core.tokenizer import Vocab
-from pyllama.core.tokenizer.vocab import Fragment, as_text
+from pyllama.core.tokenizer.vocab import Fragment, as_text, join_texts
 from pyllama.errors import ArgumentError, CancelledError
 from pyllama.ggml.types import Floats
 
@@ -61,12 +61,8 @@ def joined_tokens(vocab: Vocab, texts: Sequence[str | bytes], parse_special: boo
 def _prompted(vocab: Vocab, texts: dict[str, str], parse_special: bool) -> list[int]:
     fragments: list[Fragment] = []
     for part in re.split(r"(\{query\}|\{document\})", vocab.ranking_prompt):
-        for fragment in vocab.split_special(texts.get(part, part), parse_special or part not in texts):
-            if isinstance(fragment, str) and fragments and isinstance(last := fragments[-1], str):
-                fragments[-1] = last + fragment  # so that a word takes the prompt's space before it
-            else:
-                fragments.append(fragment)
-    return vocab.encode_fragments(fragments, starts_text=True)
+        fragments += vocab.split_special(texts.get(part, part), parse_special or part not in texts)
+    return vocab.encode_fragments(join_texts(fragments), starts_text=True)  # a word takes the prompt's space before it
 
 
 def hidden_states(ctx: llama_context | Context, tokens: Sequence[int], layers: Sequence[int]) -> list[Floats]:

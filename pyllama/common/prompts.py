@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from pyllama.common.generation.prompt import MARKER, Cell, prompt_of
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.tokenizer.special import NO_TOKEN
+from pyllama.core.tokenizer.vocab import join_texts
 from pyllama.errors import ArgumentError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -36,10 +36,8 @@ def prompt_with_images(vocab: Vocab, text: str, images: Sequence[Sequence[str | 
         raise ArgumentError(f"the prompt has {MARKER} {len(rest)} times, but the number of images is {len(images)}")
     parts = [first, *(part for image, after in zip(images, rest, strict=True) for part in (*image, after))]
     tokens: list[Cell] = []
-    for _, group in groupby(parts, lambda part: isinstance(part, str)):
-        run = list(group)
-        tokens += vocab.tokenize("".join(part for part in run if isinstance(part, str)), False, True)
-        tokens += prompt_of(part for part in run if not isinstance(part, str))
+    for part in join_texts(parts):
+        tokens += vocab.tokenize(part, False, True) if isinstance(part, str) else prompt_of([part])
     return [vocab.bos, *tokens] if vocab.add_bos and tokens[:1] != [vocab.bos] else tokens
 
 

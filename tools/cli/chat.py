@@ -90,11 +90,12 @@ class Chat:
         try:
             if not (cache := self._session.engine.images):
                 raise ArgumentError("this model has no vision projector: name its file with --mmproj")
-            from .images import data_url, pasted_paths  # Pillow is slow to import
+            from .images import pasted_paths, read_image  # Pillow is slow to import
 
-            urls = {path: data_url(path) for path in pasted_paths(text)}
-            for url in urls.values():
-                cache.scaled(url)  # the projector may refuse its shape
+            urls = {}
+            for path in pasted_paths(text):
+                urls[path], image = read_image(path)
+                cache.scaled(urls[path], decoded=image)  # the projector may refuse its shape
         except LlamaError as error:
             note(f"error: {error}")
         else:

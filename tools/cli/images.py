@@ -5,23 +5,25 @@ import os
 import shlex
 from collections.abc import Sequence
 
+from PIL.Image import Image
+
 from pyllama.common.chat.images import path_of_url
 from pyllama.core.vision.images import open_image, read_image_file
 from pyllama.errors import ArgumentError
 
 
-def data_url(path: str) -> str:
-    """An image file, checked. A chat holds it so, and the file may then change."""
-    open_image(data := read_image_file(path), path)
-    return f"data:;base64,{base64.b64encode(data).decode()}"
+def read_image(path: str) -> tuple[str, Image]:
+    """An image file as a data URL, and decoded. A chat holds the URL, so the file may then change."""
+    image = open_image(data := read_image_file(path), path)
+    return f"data:;base64,{base64.b64encode(data).decode()}", image
 
 
-def given_images(values: Sequence[str]) -> list[str]:
-    """As data URLs. Commas part names, unless the whole names a file."""
+def given_images(values: Sequence[str]) -> list[tuple[str, Image]]:
+    """As `read_image`. Commas part names, unless the whole names a file."""
     paths = [path for value in values for path in ([value] if os.path.exists(value) else value.split(","))]
     if "" in paths:
         raise ArgumentError("--image was given an empty name")
-    return [data_url(path) for path in paths]
+    return [read_image(path) for path in paths]
 
 
 def pasted_paths(text: str) -> list[str]:

@@ -33,6 +33,8 @@ from .line_input import LineInput
 from .session import Session
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from pyllama.common.prompt_cache import PromptCache
 
 log = logging.getLogger("pyllama.cli")
@@ -99,7 +101,7 @@ def _prompt_cache(args: argparse.Namespace, engine: Engine) -> "PromptCache | No
     return PromptCache(Path(args.prompt_cache), "everything" if args.prompt_cache_all else "the first prompt", engine)
 
 
-def _images(args: argparse.Namespace) -> list[str]:
+def _images(args: argparse.Namespace) -> "list[tuple[str, Image]]":
     if not args.image:
         return []
     from .images import given_images  # Pillow is slow to import
@@ -153,12 +155,13 @@ def _run(args: argparse.Namespace) -> None:
     engine = Engine(context, speculation(args, model, params), vision=vision)
     sampling = sampling_options(args, model.metadata)
     generation = replace(generation, sampling=sampling, shown=range(len(engine.vocab)) if args.special else ())
+    parts = [engine.images.scaled(url, decoded=image).parts for url, image in images] if engine.images else []
     try:
         session = Session(args, engine, generation, _prompt_cache(args, engine), keyboard)
         if chatting:
-            _chat(session, model, system, text, images)
+            _chat(session, model, system, text, [url for url, _ in images])
         else:
-            complete(session, text or "", [engine.images.scaled(url).parts for url in images] if engine.images else [])
+            complete(session, text or "", parts)
     except ContextFullError as error:
         if args.ctx_size or params.n_ctx >= (trained := model.hparams.n_ctx_train):
             raise

@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pyllama.common.hub.locate import hub_projector, local_projector, named_projector
+from pyllama.common.hub.locate import hub_projector, local_projector, named_projector, optional_projector
 from pyllama.core.model import Model
-from pyllama.errors import ArgumentError, LlamaError
+from pyllama.errors import ArgumentError
 
 from .parser import integer_from, switch
 from .source import hub_options
@@ -34,12 +34,6 @@ def _is_required(args: argparse.Namespace) -> bool:
     return bool(args.mmproj or getattr(args, "image", None))
 
 
-def _excuse(args: argparse.Namespace, error: LlamaError) -> None:
-    if _is_required(args):
-        raise error
-    log.warning("the model will not see images: %s", error)
-
-
 def _find(args: argparse.Namespace) -> Path | None:
     if args.mmproj:
         return named_projector(args.mmproj)
@@ -57,10 +51,8 @@ def projector_path(args: argparse.Namespace) -> Path | None:
         if 0 < args.image_max_tokens < args.image_min_tokens:
             raise ArgumentError("--image-min-tokens is above --image-max-tokens")
         args.projector_path = None
-        try:
+        with optional_projector(_is_required(args)):
             args.projector_path = _find(args)
-        except LlamaError as error:
-            _excuse(args, error)
     path: Path | None = args.projector_path
     return path
 
@@ -79,8 +71,6 @@ def load_projector(args: argparse.Namespace, model: Model) -> "VisionModel | Non
 
     limits = token_limits(args.image_min_tokens, args.image_max_tokens)
     threads = max(args.threads if args.threads_batch is None else args.threads_batch, 0)
-    try:
+    with optional_projector(_is_required(args)):
         return open_projector(path, model, threads=threads, offload=args.mmproj_offload, limits=limits)
-    except LlamaError as error:
-        _excuse(args, error)
-        return None
+    return None

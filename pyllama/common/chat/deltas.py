@@ -12,6 +12,8 @@ Field = str | int  # a key of the message, or the index of a call
 
 
 class MessageBuilder:
+    """Collects a message's content, reasoning and calls, and tells what is new of them."""
+
     def __init__(self) -> None:
         self.calls: list[tuple[str, str]] = []  # id and name
         self._texts: dict[Field, list[str]] = defaultdict(list)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from pyllama.common.chat.escaping import is_control
 from pyllama.core.grammar.lark_rules import ANYTHING, Rules, quoted
-from pyllama.core.tokenizer.vocab import Fragment, Vocab
+from pyllama.core.tokenizer.vocab import Fragment, Vocab, join_texts
 
 GAP = r"/[ \n]{1,4}/?"
 # What follows something forbidden. Were it only text, the lexer would search a whole maxLength for a way past that.
@@ -37,14 +37,8 @@ class Lark(Rules):
 
     def _fragments(self, markup: str) -> list[Fragment]:
         """Control tokens, and the text between them."""
-        fragments: list[Fragment] = []
-        for part in self._vocab.split_special(markup, True):
-            if isinstance(part, int) and not is_control(self._vocab, part):
-                part = self._vocab.texts[part]
-            if isinstance(part, str) and fragments and isinstance(fragments[-1], str):
-                part = str(fragments.pop()) + part
-            fragments.append(part)
-        return fragments
+        vocab, parts = self._vocab, self._vocab.split_special(markup, True)
+        return join_texts(vocab.texts[f] if isinstance(f, int) and not is_control(vocab, f) else f for f in parts)
 
     def _terms(self, fragments: list[Fragment]) -> str:
         return " ".join(quoted(f) if isinstance(f, str) else f"<[{f}]>" for f in fragments)

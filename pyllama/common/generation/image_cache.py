@@ -46,13 +46,15 @@ class ImageCache:
             MAX_ENTRIES, max_size=MAX_BYTES, size_of=lambda value: value.nbytes
         )
 
-    def scaled(self, data_url: str, owner: str = "") -> ScaledImage:
+    def scaled(self, data_url: str, owner: str = "", decoded: Image | None = None) -> ScaledImage:
+        """The image of a data URL, scaled and cut for the projector. A caller that has `decoded` it gives that too."""
         from pyllama.core.vision.images import image_from_url  # imports Pillow
 
         key = "scaled", owner, hashlib.sha256(data_url.encode()).digest()
-        return self._get(key, lambda: ScaledImage.of(self.vision, image_from_url(data_url)))
+        return self._get(key, lambda: ScaledImage.of(self.vision, decoded or image_from_url(data_url)))
 
     def embeddings(self, chunk: ImageChunk, owner: str, reuses: bool) -> Floats:
+        """Encode a chunk, unless that was done lately and the owner `reuses` caches."""
         return self._get(("embeddings", owner, chunk.digest), lambda: self.vision.encode(chunk), reuses)
 
     def _get(self, key: tuple[str, str, bytes], make: Callable[[], T], reuses: bool = True) -> T:

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pyllama.core.grammar import ConstrainedSampler
-from pyllama.core.sampling.base import Sampler
+from pyllama.core.sampling.base import Sampler, WrappingSampler
 from pyllama.core.sampling.candidates import Candidates, Logits
 from pyllama.core.tokenizer import Vocab
 
@@ -42,14 +42,14 @@ class Reasoning(NamedTuple):
         return cls((last,), True) if start > prompt.rfind(last.end.encode()) else cls(known, False)
 
 
-class ReasoningBudget(Sampler):
+class ReasoningBudget(WrappingSampler):
     """Samples as `sampler` does, but after `budget` tokens of reasoning it picks the tag that ends it."""
 
     name = "reasoning-budget"
 
     def __init__(self, sampler: Sampler, vocab: Vocab, reasoning: Reasoning, budget: int) -> None:
-        self.sampler, self._vocab, self._reasoning, self._budget = sampler, vocab, reasoning, budget
-        self.can_force = sampler.can_force
+        super().__init__(sampler)
+        self._vocab, self._reasoning, self._budget = vocab, reasoning, budget
         self._begin()
 
     def _begin(self) -> None:
@@ -105,6 +105,3 @@ class ReasoningBudget(Sampler):
     @property
     def seed(self) -> int:
         return self.sampler.seed
-
-    def forced_tokens(self) -> list[int]:
-        return self.sampler.forced_tokens()

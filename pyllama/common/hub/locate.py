@@ -4,15 +4,15 @@ import fnmatch
 import glob
 import logging
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pyllama.common.hub import conversions
 from pyllama.common.hub.file_records import digest, is_undamaged
 from pyllama.convert.quantize.recipes import RECIPES, Recipe, find_recipe, parse_recipe
-from pyllama.errors import ArgumentError, DownloadError, ModelFileError, OutputError, UnsupportedError
+from pyllama.errors import ArgumentError, DownloadError, LlamaError, ModelFileError, OutputError, UnsupportedError
 from pyllama.files import StrPath, cache_folder
 from pyllama.ggml.gguf.shards import shard_names
 
@@ -148,6 +148,17 @@ def local_projector(folder: StrPath) -> Path | None:
     converted = conversions.write(target, lambda path: _convert_projector(folder, path, folder.name))
     _remove_outdated(target, f"mmproj-{name}")
     return converted
+
+
+@contextmanager
+def optional_projector(is_required: bool = False) -> Iterator[None]:
+    """Turn a failure to find or load a projector into a warning, unless one is required. The model still reads text."""
+    try:
+        yield
+    except LlamaError as error:
+        if is_required:
+            raise
+        log.warning("the model will not see images: %s", error)
 
 
 def named_projector(path: StrPath) -> Path:

@@ -17,7 +17,7 @@ from pyllama.common.llama.extras import (
     StoppingCriteriaList,
 )
 from pyllama.common.sampling import SamplingOptions
-from pyllama.core.sampling.base import Sampler, finite
+from pyllama.core.sampling.base import Sampler, WrappingSampler, finite
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Floats
@@ -157,13 +157,14 @@ class ChatCall(ReplyCall):
     chat_template_kwargs: Json | None = None
 
 
-class LogitsProcessing(Sampler):
+class LogitsProcessing(WrappingSampler):
     """Runs a caller's logits processors, once for each token, before another sampler."""
 
     name = "logits-processor"
 
     def __init__(self, sampler: Sampler, processors: Any, history: Callable[[], list[int]]) -> None:
-        self._sampler, self._history, self.can_force = sampler, history, sampler.can_force
+        super().__init__(sampler)
+        self._history = history
         self._process = processors if callable(processors) else LogitsProcessorList(processors)
 
     def apply(self, candidates: Candidates) -> None:
@@ -171,10 +172,4 @@ class LogitsProcessing(Sampler):
         if logits.shape != candidates.logit.shape:
             raise ArgumentError(f"a logits processor gave the shape {logits.shape}, not {candidates.logit.shape}")
         candidates.logit = logits
-        self._sampler.apply(candidates)
-
-    def accept(self, token: int) -> None:
-        self._sampler.accept(token)
-
-    def forced_tokens(self) -> list[int]:
-        return self._sampler.forced_tokens()
+        self.sampler.apply(candidates)

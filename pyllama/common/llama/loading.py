@@ -6,11 +6,18 @@ from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pyllama.common.hub.locate import HubOptions, hub_files_projector, hub_projector, local_projector, named_projector
+from pyllama.common.hub.locate import (
+    HubOptions,
+    hub_files_projector,
+    hub_projector,
+    local_projector,
+    named_projector,
+    optional_projector,
+)
 from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.core.devices.placement import ALL_LAYERS
 from pyllama.core.model import Model
-from pyllama.errors import ArgumentError, LlamaError, UnsupportedError
+from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.files import StrPath
 from pyllama.runtime import constants as c
 from pyllama.runtime.params import checked_path, kv_overrides, llama_context_params, llama_model_params
@@ -110,10 +117,6 @@ class Found(str):
     """The path of a projector that nobody asked for. If it cannot be used, the model still reads text."""
 
 
-def _do_without(error: LlamaError) -> None:
-    log.warning("the model will not see images: %s", error)
-
-
 def _named(options: LlamaOptions) -> StrPath | None:
     handler = options.chat_handler
     own = handler.clip_model_path if isinstance(handler, MTMDChatHandler) else None
@@ -131,25 +134,20 @@ def projector_on_hub(
     options: LlamaOptions, repo_id: str, by_name: bool, local_dir: StrPath | None, cache_dir: StrPath | None
 ) -> Found | None:
     """For the model that was just fetched, `by_name` or as -hf chooses it."""
-    if not _is_sought(options):
-        return None
-    try:
-        if by_name:
-            path = hub_files_projector(repo_id, Path(options.model_path), local_dir, cache_dir)
-        else:
-            path = hub_projector(repo_id, hub_options(options))
-    except LlamaError as error:
-        _do_without(error)
-        return None
-    return Found(path) if path else None
+    if _is_sought(options):
+        with optional_projector():
+            if by_name:
+                path = hub_files_projector(repo_id, Path(options.model_path), local_dir, cache_dir)
+            else:
+                path = hub_projector(repo_id, hub_options(options))
+            return Found(path) if path else None
+    return None
 
 
 def projector_path(options: LlamaOptions) -> StrPath | None:
     if _is_sought(options):
-        try:
+        with optional_projector():
             return Found(path) if (path := local_projector(options.model_path)) else None
-        except LlamaError as error:
-            _do_without(error)
     if (named := _named(options)) is None or options.vocab_only:
         return None
     return named if isinstance(named, Found) else named_projector(named)
@@ -163,10 +161,6 @@ def load_projector(options: LlamaOptions, path: StrPath, model: Model, threads: 
     from pyllama.runtime.projector import open_projector, token_limits  # slow to import
 
     limits = token_limits(options.image_min_tokens, options.image_max_tokens)
-    try:
+    with optional_projector(is_required=not isinstance(path, Found)):
         return open_projector(path, model, threads=max(threads, 0), offload=offloads(options), limits=limits)
-    except LlamaError as error:
-        if not isinstance(path, Found):
-            raise
-        _do_without(error)
-        return None
+    return None

@@ -99,6 +99,19 @@ class Sampler(ABC):
         return token
 
 
+class WrappingSampler(Sampler):
+    """The base of a sampler that stands before another, and passes on to it whatever it does not change."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler, self.can_force = sampler, sampler.can_force
+
+    def accept(self, token: int) -> None:
+        self.sampler.accept(token)
+
+    def forced_tokens(self) -> list[int]:
+        return self.sampler.forced_tokens()
+
+
 def _apply_to_top(samplers: Sequence[Sampler], candidates: Candidates) -> bool:
     """Follows a bound on the missing logits down the chain, to a sampler that would have dropped them all anyway."""
     active = [sampler for sampler in samplers if not sampler.is_idle]

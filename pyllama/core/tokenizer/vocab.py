@@ -5,7 +5,8 @@ import string
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import product
+from itertools import groupby, product
+from typing import TypeVar
 
 import numpy as np
 
@@ -34,7 +35,14 @@ _MARK_DIGITS = tuple(map(chr, range(0xD800, 0xD900)))  # surrogates, which no te
 _MARK_DIGIT, _MARK = re.compile("[\ud800-\ud8ff]"), re.compile("([\ud800-\ud8ff]{3})")
 _SPACE_CLEANUPS = ((rb" ([?!.,])", rb"\1"), (rb" ' ", rb"'"), (rb" ('(?:s|m|re|ve))", rb"\1"))
 
+T = TypeVar("T")
 Fragment = str | int  # text, or a special token
+
+
+def join_texts(parts: Iterable[T]) -> list[T | str]:
+    """Join the texts that meet, so that they are tokenized as one."""
+    runs = groupby(parts, lambda part: isinstance(part, str))
+    return [part for is_text, run in runs for part in (["".join(map(str, run))] if is_text else run)]
 
 
 def as_text(text: str | bytes) -> str:

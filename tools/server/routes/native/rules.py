@@ -4,9 +4,8 @@ import re
 import time
 
 from pyllama.common.generation import TokenLogprobs
-from pyllama.common.generation.reasoning_budget import ReasoningBudget
 from pyllama.core.grammar import ConstrainedSampler
-from pyllama.core.sampling.base import Chain, Sampler
+from pyllama.core.sampling.base import Chain, Sampler, WrappingSampler
 from pyllama.core.sampling.candidates import Candidates, Logits
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.core.tokenizer import Vocab
@@ -48,25 +47,25 @@ class LineRule:
         return self._margin.is_crossed or ("\n" in text and 0 < self._seconds < now - self._since)
 
 
-class PostSamplingProbs(Sampler):
+class PostSamplingProbs(WrappingSampler):
     """Notes the probabilities that each token was drawn with. In `probs` they are not logarithms."""
 
     name = "observed"
 
     def __init__(self, sampler: Sampler, count: int) -> None:
-        self._sampler, self._count, self.can_force = sampler, count, sampler.can_force
-        chain = sampler
-        while isinstance(chain, ConstrainedSampler | ReasoningBudget):
+        super().__init__(sampler)
+        self._count, chain = count, sampler
+        while isinstance(chain, ConstrainedSampler | WrappingSampler):
             chain = chain.sampler
         self._is_greedy = isinstance(chain, Chain) and isinstance(chain.samplers[-1], Greedy)
         self.probs: list[TokenLogprobs] = []
 
     def apply(self, candidates: Candidates) -> None:
-        self._sampler.apply(candidates)
+        self.sampler.apply(candidates)
         self._note(candidates)
 
     def apply_to_row(self, logits: Logits) -> Candidates:
-        self._note(candidates := self._sampler.apply_to_row(logits))
+        self._note(candidates := self.sampler.apply_to_row(logits))
         return candidates
 
     def _note(self, candidates: Candidates) -> None:
@@ -78,9 +77,3 @@ class PostSamplingProbs(Sampler):
         self.probs.append(
             TokenLogprobs(token, candidates.p.item(candidates.selected), [pair for pair in top if pair[1]])
         )
-
-    def accept(self, token: int) -> None:
-        self._sampler.accept(token)
-
-    def forced_tokens(self) -> list[int]:
-        return self._sampler.forced_tokens()
