@@ -209,7 +209,7 @@ def test_the_last_token_of_a_restored_window_can_be_read_again(opened, truth):
 def test_partial_state_takes_a_sequence_back(opened, truth, kind):
     ctx, memory = opened(kind)
     read(ctx, TRUNK[:150])
-    data, has_rest = api.llama_state_seq_get_data_ext(ctx, 0, PARTIAL), 0 in KINDS[kind].windows
+    data, has_rest = api.llama_state_seq_get_data_ext(ctx, 0, PARTIAL), 0 in KINDS[kind].layer_windows
     assert len(data) == api.llama_state_seq_get_size_ext(ctx, 0, PARTIAL)
     assert (len(data) < api.llama_state_seq_get_size(ctx, 0)) == has_rest
     for start in range(150, LENGTH, 30):

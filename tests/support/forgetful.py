@@ -15,11 +15,11 @@ _TAPS = np.random.RandomState(0).standard_normal((64, 4)).astype(np.float32)
 
 
 class Windowed(Llama):
-    windows = (WINDOW, 0)  # by layer; None for a layer that does not attend
+    layer_windows = (WINDOW, 0)  # by layer; None for a layer that does not attend
     convolves = False
 
     def attention(self, layer):
-        window = self.windows[layer]
+        window = self.layer_windows[layer]
         return None if window is None else replace(self.full_attention(layer), window=window)
 
     def states(self, layer):
@@ -28,25 +28,25 @@ class Windowed(Llama):
     def block(self, g, w, x):
         if self.convolves:
             x = x + g.carried(causal_conv(g.norm(x, w.attn_norm), constant(_TAPS), None, g.state("conv"), g.flow))
-        if self.windows[g.layer] is None:
+        if self.layer_windows[g.layer] is None:
             return x + g.gated_ffn(w, g.norm(x, w.ffn_norm), act="silu")
         return super().block(g, w, x)
 
 
 class TwoWindows(Windowed):
-    windows = (9, WINDOW)
+    layer_windows = (9, WINDOW)
 
 
 class Recurrent(Windowed):
-    windows, convolves = (None, None), True
+    layer_windows, convolves = (None, None), True
 
 
 class Hybrid(Recurrent):
-    windows = (None, 0)
+    layer_windows = (None, 0)
 
 
 class WindowedHybrid(Recurrent):
-    windows = (WINDOW, 0)
+    layer_windows = (WINDOW, 0)
 
 
 KINDS = {kind.__name__: kind for kind in (Windowed, TwoWindows, Recurrent, Hybrid, WindowedHybrid)}
