@@ -215,3 +215,9 @@ def test_progress_in_the_prompt_is_streamed(coder):
     read = [step["processed"] for step in steps]
     assert {(step["total"], step["cache"]) for step in steps} == {(900, 20)}
     assert (read, read[-1], len(read) > 1) == (sorted(set(read)), 900, True)
+
+
+def test_infill_takes_a_reasoning_budget(coder):
+    endless = {"grammar": 'root ::= "<think>" "x"* "</think>Hi"', "logit_bias": {"x": 100}, "n_predict": 60}
+    reply = coder.post("/infill", input_prefix="a", input_suffix="b", reasoning_budget_tokens=2, **endless)
+    assert reply["content"] == "<think>xx</think>Hi"
