@@ -44,7 +44,7 @@ def _free(memory: Any) -> None:
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(memory))
 
 
-class _Allocation:
+class _CudaAllocation:
     def __init__(self, address: int) -> None:
         self.address = address
 
@@ -177,13 +177,13 @@ class CudaDriver(Driver):
         self._finish()
         return Memory(*cuda.mem_get_info())
 
-    def _allocate(self, nbytes: int) -> _Allocation | None:
+    def _allocate(self, nbytes: int) -> _CudaAllocation | None:
         self._finish()
         try:
             memory = _immortal(cuda.mem_alloc(nbytes))
         except cuda.MemoryError:  # pycuda has run the collector, which may have found some to free
             return self._allocate(nbytes) if self._unwanted else None
-        allocation = _Allocation(int(memory))
+        allocation = _CudaAllocation(int(memory))
         self.free_with(allocation, partial(_free, memory))
         cuda.memset_d8_async(allocation.address, 0, nbytes, self.stream)
         return allocation

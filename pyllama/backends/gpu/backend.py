@@ -8,7 +8,7 @@ from pyllama.backends.gpu.library import Library
 from pyllama.backends.gpu.loading import Loader
 from pyllama.backends.gpu.lowering import can_lower
 from pyllama.backends.gpu.panels import goes_in_panels
-from pyllama.backends.gpu.program import Arena, GpuGraph, GpuProgram
+from pyllama.backends.gpu.program import Arena, GpuGraph
 from pyllama.backends.gpu.self_test import SelfTest
 from pyllama.backends.gpu.tuning import DEFAULT_TUNING, Target, Tuning
 from pyllama.errors import ArgumentError
@@ -44,9 +44,6 @@ class GpuBackend(VaryingBackend):
     def supports(self, node: Tensor) -> bool:
         target = Target(self._driver.features, self._driver.units)
         return can_lower(node, target) and all(_is_laid_out(node, at) for at in range(len(node.sources)))
-
-    def compile(self, graph: Graph) -> GpuProgram:
-        return self.compile_varying(graph).at({})
 
     def compile_varying(self, graph: Graph) -> GpuGraph:
         for tensor in graph.tensors:

@@ -42,7 +42,7 @@ class _Kernel(NamedTuple):
     codes: str  # for each parameter, its type as the struct module has it
 
 
-class _Allocation:
+class _ClAllocation:
     def __init__(self, buffer: Any, nbytes: int) -> None:
         self.buffer, self.nbytes = buffer, nbytes
 
@@ -64,7 +64,7 @@ class OpenClDriver(Driver):
         )
         self.version = f"{device.platform.name} {device.driver_version}"
         self.drives_display, self.is_unified = _is_gpu(device), _is_integrated(device)
-        self._allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
+        self._allocations: weakref.WeakSet[_ClAllocation] = weakref.WeakSet()
         self._kernels: dict[_Kernel, Any] = {}
         if device.platform.name == _POCL:
             # PoCL 3 miscompiles the comparisons that its vectorizer keeps across a barrier. Only this turns that off.
@@ -101,7 +101,7 @@ class OpenClDriver(Driver):
         total = self.total_memory
         return Memory(total - sum(allocation.nbytes for allocation in self._allocations), total)
 
-    def _allocate(self, nbytes: int) -> _Allocation | None:
+    def _allocate(self, nbytes: int) -> _ClAllocation | None:
         nbytes = round_up(nbytes, 4)
         if nbytes > self._memory().free:
             return None
@@ -113,7 +113,7 @@ class OpenClDriver(Driver):
             if self._is_out_of_memory(error) or error.code in _FIRST_USE_FAILED:
                 return None
             raise
-        self._allocations.add(allocation := _Allocation(buffer, nbytes))
+        self._allocations.add(allocation := _ClAllocation(buffer, nbytes))
         return allocation
 
     def upload(self, to: Pointer, data: Array) -> None:
@@ -144,14 +144,14 @@ class OpenClDriver(Driver):
         return kernel
 
     def plan(self, launches: Iterable[Launch]) -> Callable[[], None]:
-        return _Plan(self._queue, list(launches), self._kernels)
+        return _ClPlan(self._queue, list(launches), self._kernels)
 
     @cached_property
     def _timed_queue(self) -> Any:
         return cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
     def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:
-        plan = _Plan(self._timed_queue, launches, self._kernels)
+        plan = _ClPlan(self._timed_queue, launches, self._kernels)
 
         def run() -> list[float]:
             self._queue.finish()
@@ -179,7 +179,7 @@ def _set_arguments(kernel: Any, launch: Launch) -> None:
         kernel.set_arg(index, value)
 
 
-class _Plan:
+class _ClPlan:
     """From the second run on, each launch has a kernel object with its arguments set, and takes no Python.
 
     Those are slow to make, and most prompts' programs run once. So the first run uses the `shared` ones.

@@ -42,7 +42,7 @@ _UNKNOWN_CARD_BYTES = 2 << 30  # Windows moves what does not fit to the CPU's me
 _UNITS = {"discrete": 64, "integrated": 32, "software": 2}  # WebGPU does not tell
 
 
-class _Allocation:
+class _WgpuAllocation:
     def __init__(self, buffer: Any, nbytes: int) -> None:
         self.buffer, self.nbytes = buffer, nbytes
 
@@ -83,11 +83,11 @@ class WebGpuDriver(Driver):
             max_buffers=self.limits.bindings.number,
             max_binding=binding_bytes - _BINDING_SLACK,
         )
-        self._allocations: weakref.WeakSet[_Allocation] = weakref.WeakSet()
+        self._allocations: weakref.WeakSet[_WgpuAllocation] = weakref.WeakSet()
         self._downloads: list[tuple[Bytes, int]] = []  # each with its offset in the readback buffer
         self._readback_used, self._has_writes = 0, False
-        self._replayed: list[_Plan] = []  # in this session
-        self._ahead: deque[weakref.ref[_Plan]] = deque()
+        self._replayed: list[_WgpuPlan] = []  # in this session
+        self._ahead: deque[weakref.ref[_WgpuPlan]] = deque()
 
     @cached_property
     def device(self) -> NativeDevice:
@@ -132,7 +132,7 @@ class WebGpuDriver(Driver):
         else:
             self.device.wait()
 
-    def note_replay(self, plan: "_Plan") -> None:
+    def note_replay(self, plan: "_WgpuPlan") -> None:
         self._replayed.append(plan)
 
     def _record_ahead(self) -> None:
@@ -175,12 +175,12 @@ class WebGpuDriver(Driver):
         self.finish()
         return Memory(min(self._system_memory().free, self._unallocated()), self.total_memory)
 
-    def _allocate(self, nbytes: int) -> _Allocation | None:
+    def _allocate(self, nbytes: int) -> _WgpuAllocation | None:
         nbytes = round_up(max(nbytes, 1), QUAD_BYTES)
         if nbytes > self._unallocated():
             return None
         try:
-            allocation = _Allocation(self.device.buffer(nbytes, "storage"), nbytes)
+            allocation = _WgpuAllocation(self.device.buffer(nbytes, "storage"), nbytes)
         except WebGpuError as error:
             if error.is_out_of_memory:
                 return None
@@ -225,7 +225,7 @@ class WebGpuDriver(Driver):
 
     def plan(self, launches: Iterable[Launch]) -> Callable[[], None]:
         kept = list(launches)
-        return _Plan(self, kept, submissions_of(self._parts(kept), self.limits))
+        return _WgpuPlan(self, kept, submissions_of(self._parts(kept), self.limits))
 
     def timer(self, launches: Sequence[Launch], *, each: bool) -> Callable[[], list[float]]:
         parts = self._parts(launches)
@@ -273,7 +273,7 @@ class WebGpuDriver(Driver):
         return times
 
 
-class _Plan:
+class _WgpuPlan:
     def __init__(self, driver: WebGpuDriver, launches: Sequence[Launch], submissions: list[list[Dispatch]]) -> None:
         self._driver, self._launches, self.submissions = driver, launches, submissions
         self.recorded: list[Any] = []

@@ -95,10 +95,10 @@ class Job:
 
     def max_draft_tokens(self) -> int:
         """How many tokens could still be of use beyond the next."""
-        params, most = self.params, self._max_seq_len - len(self.tokens)
+        params, n_max = self.params, self._max_seq_len - len(self.tokens)
         if params.max_tokens >= 0:
-            most = min(most, params.max_tokens - len(self.reply.tokens) - 1)
-        return most if params.max_drafted is None else min(most, params.max_drafted)
+            n_max = min(n_max, params.max_tokens - len(self.reply.tokens) - 1)
+        return n_max if params.max_drafted is None else min(n_max, params.max_drafted)
 
     def start(self, slot: int, cached_tokens: int) -> None:
         self.reply.slot = slot

@@ -15,7 +15,7 @@ _OPERATORS = ("+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>", "<", "<=", ">"
 _MAX_IN_PLACE = 72  # characters
 
 
-class _Text(NamedTuple):
+class _Code(NamedTuple):
     code: str
     variables: frozenset[Node] = frozenset()  # that it reads
     is_compound: bool = False
@@ -65,7 +65,7 @@ class Renderer(ABC):
         self.routine = routine
         self._uses: Counter[Node] = Counter()
         self._names: dict[Node, str] = {}
-        self._waiting: dict[Node, _Text] = {}  # not printed yet, and still to be used
+        self._waiting: dict[Node, _Code] = {}  # not printed yet, and still to be used
         self._numbers: Counter[str] = Counter()
         self._used_helpers: dict[str, None] = {}
         self._lines: list[str] = []
@@ -127,16 +127,16 @@ class Renderer(ABC):
         self._numbers[stem] += 1
         return name
 
-    def _declare(self, node: Node, text: _Text) -> None:
+    def _declare(self, node: Node, text: _Code) -> None:
         assert node.type
         self._line(self.declaration(self._new_name(node), node.type, text.code, is_variable=False), node.origin)
 
-    def _take(self, node: Node) -> _Text:
+    def _take(self, node: Node) -> _Code:
         if node.op in _LEAVES:
             return self._text(node)
         self._uses[node] -= 1
         if node in self._names:
-            return _Text(self._names[node])
+            return _Code(self._names[node])
         return self._waiting[node] if self._uses[node] else self._waiting.pop(node)
 
     def _settle(self, variable: Node | None) -> None:
@@ -145,13 +145,13 @@ class Renderer(ABC):
             if variable is None or variable in text.variables:
                 self._declare(node, self._waiting.pop(node))
 
-    def _text(self, node: Node) -> _Text:
+    def _text(self, node: Node) -> _Code:
         """The node's own code, which uses up its arguments."""
         if node.op == "literal":
             assert node.type
-            return _Text(self.literal(node.arguments[0], node.type))
+            return _Code(self.literal(node.arguments[0], node.type))
         taken = [self._take(one) if isinstance(one, Node) else one for one in node.arguments]
-        variables = frozenset[Node]().union(*(one.variables for one in taken if isinstance(one, _Text)))
+        variables = frozenset[Node]().union(*(one.variables for one in taken if isinstance(one, _Code)))
         first = node.arguments[0] if node.arguments else None
         key = f"{node.op}.{first.type.value}" if isinstance(first, Node) and first.type else node.op
         template = self.templates.get(key) or self.templates.get(key := node.op, "")
@@ -159,17 +159,17 @@ class Renderer(ABC):
         is_call = template.endswith(")") and template.count("(") == 1 and template[0] != "("
         is_bare = is_call or node.op in ("set", "if", "stop_if", "var")
         arguments: list[Any] = [
-            one if not isinstance(one, _Text) else f"({one.code})" if one.is_compound and not is_bare else one.code
+            one if not isinstance(one, _Code) else f"({one.code})" if one.is_compound and not is_bare else one.code
             for one in taken
         ]
         if node.op == "get":
-            return _Text(arguments[0], frozenset(node.arguments))
+            return _Code(arguments[0], frozenset(node.arguments))
         if node.op == "var":
-            return _Text(arguments[1])
+            return _Code(arguments[1])
         if not template:
-            return _Text(getattr(self, node.op)(*arguments), variables)
+            return _Code(getattr(self, node.op)(*arguments), variables)
         code = template.format(*arguments, type=self.types[node.type] if node.type else "")
-        return _Text(code, variables, not (is_call or node.op in ("part", *_LEAVES)))
+        return _Code(code, variables, not (is_call or node.op in ("part", *_LEAVES)))
 
     def _block(self, block: Sequence[Node]) -> None:
         for node in block:
@@ -193,11 +193,11 @@ class Renderer(ABC):
             else:
                 self._declare(node, text)
 
-    def _is_written_in_place(self, node: Node, text: _Text) -> bool:
+    def _is_written_in_place(self, node: Node, text: _Code) -> bool:
         is_short = self._uses[node] == 1 and len(text.code) <= _MAX_IN_PLACE
         return node.op == "get" or (is_short and not node.op.startswith(_PINNED))
 
-    def _nested(self, node: Node, body: Sequence[Node], opening: _Text) -> None:
+    def _nested(self, node: Node, body: Sequence[Node], opening: _Code) -> None:
         self._settle(None)  # or it would be computed at every turn, or declared out of a later reader's scope
         self._line(opening.code)
         self._indent += "    "
