@@ -44,6 +44,12 @@ def test_a_later_turn_encodes_only_its_own_image(llm, monkeypatch):
     assert llm.engine.vision.n_encoded == 14
 
 
+def test_the_projector_that_a_pickle_of_the_release_had_found_is_used(llm, files):
+    found = pickle.loads(b"cpyllama.common.llama.projecting\nFound\n(V%s\ntR." % files[1].as_posix().encode())
+    with Llama(files[0], mmproj_path=found) as copy:
+        assert answer(copy) == answer(llm)
+
+
 def test_paths_file_urls_streams_batches_and_copies_give_one_answer(llm, tmp_path):
     IMAGE.save(path := tmp_path / "an image.png")
     expected = answer(llm)

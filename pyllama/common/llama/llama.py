@@ -29,14 +29,8 @@ from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation
 from pyllama.common.llama.extras import LlamaState, Tokens
 from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.common.llama.keywords import takes
-from pyllama.common.llama.loading import (
-    LlamaOptions,
-    hub_options,
-    load_projector,
-    offloads,
-    projector_on_hub,
-    projector_path,
-)
+from pyllama.common.llama.loading import LlamaOptions, hub_options
+from pyllama.common.llama.projecting import load_projector, offloads, projector_on_hub, projector_path
 from pyllama.common.llama.results import LlamaTextChoice, Result
 from pyllama.common.prompts import infill_prompt, raw_prompt
 from pyllama.core.devices.context_size import Neighbours, file_bytes

@@ -1,29 +1,16 @@
-"""The arguments of Llama(), and the model, context and projector that they stand for."""
+"""The arguments of Llama(), and the model and context params that they stand for."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pyllama.common.hub.locate import (
-    HubOptions,
-    hub_files_projector,
-    hub_projector,
-    local_projector,
-    named_projector,
-    optional_projector,
-)
-from pyllama.common.llama.handlers import MTMDChatHandler
+from pyllama.common.hub.locate import HubOptions
 from pyllama.core.devices.placement import ALL_LAYERS
-from pyllama.core.model import Model
-from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.errors import UnsupportedError
 from pyllama.files import StrPath
 from pyllama.runtime import constants as c
-from pyllama.runtime.params import checked_path, kv_overrides, llama_context_params, llama_model_params
-
-if TYPE_CHECKING:
-    from pyllama.core.vision.model import VisionModel
+from pyllama.runtime.params import kv_overrides, llama_context_params, llama_model_params
 
 log = logging.getLogger(__name__)
 
@@ -111,56 +98,3 @@ class LlamaOptions:
 def hub_options(options: LlamaOptions) -> HubOptions:
     must_run = not options.vocab_only and "general.architecture" not in (options.kv_overrides or {})
     return HubOptions(must_run=must_run, with_projector=options.mmproj_auto)
-
-
-class Found(str):
-    """The path of a projector that nobody asked for. If it cannot be used, the model still reads text."""
-
-
-def _named(options: LlamaOptions) -> StrPath | None:
-    handler = options.chat_handler
-    own = handler.clip_model_path if isinstance(handler, MTMDChatHandler) else None
-    given = [path for path in (options.mmproj_path, options.clip_model_path, own) if path is not None]
-    if len(set(map(checked_path, given))) > 1:
-        raise ArgumentError("mmproj_path, clip_model_path and chat_handler name more than one projector")
-    return next(iter(given), None)
-
-
-def _is_sought(options: LlamaOptions) -> bool:
-    return options.mmproj_auto and not options.vocab_only and _named(options) is None
-
-
-def projector_on_hub(
-    options: LlamaOptions, repo_id: str, by_name: bool, local_dir: StrPath | None, cache_dir: StrPath | None
-) -> Found | None:
-    """For the model that was just fetched, `by_name` or as -hf chooses it."""
-    if _is_sought(options):
-        with optional_projector():
-            if by_name:
-                path = hub_files_projector(repo_id, Path(options.model_path), local_dir, cache_dir)
-            else:
-                path = hub_projector(repo_id, hub_options(options))
-            return Found(path) if path else None
-    return None
-
-
-def projector_path(options: LlamaOptions) -> StrPath | None:
-    if _is_sought(options):
-        with optional_projector():
-            return Found(path) if (path := local_projector(options.model_path)) else None
-    if (named := _named(options)) is None or options.vocab_only:
-        return None
-    return named if isinstance(named, Found) else named_projector(named)
-
-
-def offloads(options: LlamaOptions) -> bool:
-    return not isinstance(options.chat_handler, MTMDChatHandler) or options.chat_handler.use_gpu
-
-
-def load_projector(options: LlamaOptions, path: StrPath, model: Model, threads: int) -> "VisionModel | None":
-    from pyllama.runtime.projector import open_projector, token_limits  # slow to import
-
-    limits = token_limits(options.image_min_tokens, options.image_max_tokens)
-    with optional_projector(is_required=not isinstance(path, Found)):
-        return open_projector(path, model, threads=max(threads, 0), offload=offloads(options), limits=limits)
-    return None
