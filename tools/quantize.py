@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllama.common.hub.locate import model_source
-from pyllama.convert.quantize.choice import Choice, QuantizeOptions
+from pyllama.convert.quantize.choice import QuantizeOptions, TypeChoice
 from pyllama.convert.quantize.imatrix_file import read_importance
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import ALIASES, RECIPES, Recipe, find_recipe, parse_recipe, parse_tensor_type
@@ -129,7 +129,7 @@ def _options(args: argparse.Namespace, recipe: Recipe | None, threads: int) -> Q
     )
 
 
-def _line(choice: Choice) -> str:
+def _line(choice: TypeChoice) -> str:
     tensor = choice.entry.tensor
     before = f"{' x '.join(map(str, tensor.shape)):>18} {tensor.type.name:>7} {tensor.nbytes / 2**20:9.2f} MiB"
     return f"{choice.entry.name:36} {before} -> {choice.type.name:>7} {choice.nbytes / 2**20:9.2f} MiB\n"

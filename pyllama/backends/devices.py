@@ -75,7 +75,7 @@ def _may_have_webgpu() -> bool:
     return sys.platform != "linux" or any(any(_DEV.glob(pattern)) for pattern in _GPU_NODES)
 
 
-class _Kind(NamedTuple):
+class _DeviceKind(NamedTuple):
     name: str  # of its devices; in lower case, of its package here
     extra: str
     packages: tuple[str, ...]
@@ -83,17 +83,17 @@ class _Kind(NamedTuple):
     vendors: set[int]  # of the GPUs that it can drive
 
 
-class _Found(NamedTuple):
+class _Discovery(NamedTuple):
     devices: list[Device]
     absences: list[Absence]
 
 
 _KINDS = (  # by preference: CUDA alone has matrix instructions, and OpenCL has no subgroups
-    _Kind("CUDA", "cuda", ("pycuda", "cuda.bindings"), _has_cuda_driver, {_NVIDIA}),
-    _Kind("WebGPU", "wgpu", ("wgpu",), _may_have_webgpu, {_NVIDIA, _AMD, _INTEL}),
-    _Kind("OpenCL", "opencl", ("pyopencl",), _may_have_opencl_gpu, {_NVIDIA, _AMD, _INTEL}),
+    _DeviceKind("CUDA", "cuda", ("pycuda", "cuda.bindings"), _has_cuda_driver, {_NVIDIA}),
+    _DeviceKind("WebGPU", "wgpu", ("wgpu",), _may_have_webgpu, {_NVIDIA, _AMD, _INTEL}),
+    _DeviceKind("OpenCL", "opencl", ("pyopencl",), _may_have_opencl_gpu, {_NVIDIA, _AMD, _INTEL}),
 )
-_found: dict[str, _Found] = {}
+_found: dict[str, _Discovery] = {}
 _warned: set[str] = set()
 _lock = threading.Lock()
 
@@ -104,25 +104,25 @@ def _is_installed(package: str) -> bool:
     return False
 
 
-def _search(kind: _Kind) -> _Found:
+def _search(kind: _DeviceKind) -> _Discovery:
     if missing := next((package for package in kind.packages if not _is_installed(package)), None):
-        return _Found([], [Absence(f"{missing} is not installed; pyllama's [{kind.extra}] extra has it")])
+        return _Discovery([], [Absence(f"{missing} is not installed; pyllama's [{kind.extra}] extra has it")])
     if kind.name == "CUDA" and not _has_cuda_driver():
-        return _Found([], [Absence("NVIDIA's driver is not installed")])
+        return _Discovery([], [Absence("NVIDIA's driver is not installed")])
     try:
-        return _Found(*importlib.import_module(f"pyllama.backends.{kind.name.lower()}.device").find_devices())
+        return _Discovery(*importlib.import_module(f"pyllama.backends.{kind.name.lower()}.device").find_devices())
     except (ImportError, OSError, LlamaError) as error:
-        return _Found([], [Absence(str(error))])
+        return _Discovery([], [Absence(str(error))])
 
 
-def _of_kind(kind: _Kind) -> _Found:
+def _of_kind(kind: _DeviceKind) -> _Discovery:
     with _lock:
         if kind.name not in _found:
             _found[kind.name] = _search(kind)
         return _found[kind.name]
 
 
-def _reasons(kind: _Kind) -> list[str]:
+def _reasons(kind: _DeviceKind) -> list[str]:
     return [f"{kind.name}: {absence.reason}" for absence in _of_kind(kind).absences]
 
 
@@ -131,12 +131,12 @@ def survey() -> Survey:
     return Survey(devices, [reason for kind in _KINDS for reason in _reasons(kind)])
 
 
-def _enabled_kinds() -> list[_Kind]:
+def _enabled_kinds() -> list[_DeviceKind]:
     """Those whose extra is installed, unless the user has switched GPUs off."""
     return [] if os.environ.get("PYLLAMA_NO_GPU") else [kind for kind in _KINDS if _is_installed(kind.packages[0])]
 
 
-def _gpus(kind: _Kind) -> list[Device]:
+def _gpus(kind: _DeviceKind) -> list[Device]:
     return [device for device in _of_kind(kind).devices if device.is_gpu] if kind.may_have_gpu() else []
 
 
@@ -145,7 +145,7 @@ def default_devices() -> list[Device]:
     return next(filter(None, map(_gpus, _enabled_kinds())), [])
 
 
-def _faults(kind: _Kind, *, searches_bus: bool) -> list[str]:
+def _faults(kind: _DeviceKind, *, searches_bus: bool) -> list[str]:
     """Why a kind that gave no GPU cannot use one that is there. Empty if there is none, or the user has hidden it."""
     absences = _of_kind(kind).absences if kind.may_have_gpu() else []
     if known := [absence.reason for absence in absences if absence.is_of_gpu]:

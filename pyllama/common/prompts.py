@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from pyllama.common.generation.prompt import MARKER, Cell, prompt_of
+from pyllama.common.generation.prompt import MARKER, PromptItem, prompt_of
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.tokenizer.special import NO_TOKEN
@@ -29,13 +29,13 @@ def raw_prompt(model: Model, text: str | bytes) -> list[int]:
     return [vocab.bos] * needs_bos + tokens
 
 
-def prompt_with_images(vocab: Vocab, text: str, images: Sequence[Sequence[str | ImageChunk]]) -> list[Cell]:
+def prompt_with_images(vocab: Vocab, text: str, images: Sequence[Sequence[str | ImageChunk]]) -> list[PromptItem]:
     """As `raw_prompt`, with the parts of an image in place of each marker. Without markers the images go first."""
     first, *rest = (text if MARKER in text else MARKER * len(images) + text).split(MARKER)
     if len(rest) != len(images):
         raise ArgumentError(f"the prompt has {MARKER} {len(rest)} times, but the number of images is {len(images)}")
     parts = [first, *(part for image, after in zip(images, rest, strict=True) for part in (*image, after))]
-    tokens: list[Cell] = []
+    tokens: list[PromptItem] = []
     for part in join_texts(parts):
         tokens += vocab.tokenize(part, False, True) if isinstance(part, str) else prompt_of([part])
     return [vocab.bos, *tokens] if vocab.add_bos and tokens[:1] != [vocab.bos] else tokens

@@ -20,28 +20,28 @@ from pyllama.ggml.gguf.metadata import Metadata
 log = logging.getLogger(__name__)
 
 
-class _Step(NamedTuple):
+class _SamplerSpec(NamedTuple):
     letter: str
     options: str  # in the order that `make` takes them, with "vocab" for the vocabulary
     make: Callable[..., Sampler]
 
 
 _STEPS = {
-    "penalties": _Step("e", "penalty_last_n penalty_repeat penalty_freq penalty_present", Penalties),
-    "dry": _Step(
+    "penalties": _SamplerSpec("e", "penalty_last_n penalty_repeat penalty_freq penalty_present", Penalties),
+    "dry": _SamplerSpec(
         "d",
         "vocab dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers",
         lambda vocab, *values: Dry(vocab, DrySettings(*values)),
     ),
-    "top_n_sigma": _Step("s", "top_n_sigma", TopNSigma),
-    "top_k": _Step("k", "top_k", TopK),
-    "typ_p": _Step("y", "typ_p min_keep", Typical),
-    "top_p": _Step("p", "top_p min_keep", TopP),
-    "min_p": _Step("m", "min_p min_keep", MinP),
-    "xtc": _Step("x", "xtc_probability xtc_threshold min_keep seed", Xtc),
-    "temperature": _Step("t", "temp dynatemp_range dynatemp_exponent", DynamicTemperature),
-    "infill": _Step("i", "vocab", Infill),
-    "adaptive_p": _Step("a", "adaptive_target adaptive_decay seed", AdaptiveP),
+    "top_n_sigma": _SamplerSpec("s", "top_n_sigma", TopNSigma),
+    "top_k": _SamplerSpec("k", "top_k", TopK),
+    "typ_p": _SamplerSpec("y", "typ_p min_keep", Typical),
+    "top_p": _SamplerSpec("p", "top_p min_keep", TopP),
+    "min_p": _SamplerSpec("m", "min_p min_keep", MinP),
+    "xtc": _SamplerSpec("x", "xtc_probability xtc_threshold min_keep seed", Xtc),
+    "temperature": _SamplerSpec("t", "temp dynatemp_range dynatemp_exponent", DynamicTemperature),
+    "infill": _SamplerSpec("i", "vocab", Infill),
+    "adaptive_p": _SamplerSpec("a", "adaptive_target adaptive_decay seed", AdaptiveP),
 }
 SAMPLER_LETTERS = {step.letter: name for name, step in _STEPS.items()}
 _ALIASES = {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typical": "typ_p", "typicalp": "typ_p"}

@@ -82,7 +82,7 @@ def test_a_card_that_both_kinds_fail_to_use_gets_one_line(plug_in, caplog, monke
     plug_in("10de", "030000")
     monkeypatch.setattr(devices, "find_spec", lambda name: None if name == "wgpu" else name)
     monkeypatch.setenv("OCL_ICD_ASSUME_ICD_EXTENSION", "1")
-    devices._found["OpenCL"] = devices._Found([], [devices.Absence("two\nlines")])
+    devices._found["OpenCL"] = devices._Discovery([], [devices.Absence("two\nlines")])
     assert devices.devices_for_model() == []
     [message] = caplog.messages
     assert message.endswith("(CUDA: no driver for it was found; OpenCL: two lines)")

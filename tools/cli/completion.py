@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pyllama.common.generation.image_cache import Parts
-from pyllama.common.generation.prompt import Cell, cut_after, cut_before
+from pyllama.common.generation.prompt import PromptItem, cut_after, cut_before
 from pyllama.common.prompts import prompt_with_images
 
 from ..console import note, write
@@ -27,7 +27,7 @@ def _typed(session: Session) -> list[int] | None:
     return [token for part, special in parts for token in vocab.tokenize(part, False, special)]
 
 
-def _fitted(session: Session, tokens: list[Cell], added: int) -> list[Cell]:
+def _fitted(session: Session, tokens: list[PromptItem], added: int) -> list[PromptItem]:
     """Under --context-shift, older tokens make way for those that were just added."""
     keep, excess = session.params.keep, len(tokens) - session.engine.max_seq_len + 1
     if keep is None or excess <= 0:

@@ -17,7 +17,7 @@ MAX_DEPTH = 64
 _SURROGATE = re.compile("[\ud800-\udfff]").search
 _TOO_DEEP = f"the JSON is nested more than {MAX_DEPTH} deep"
 
-Place = tuple[str | int, ...]
+FieldPath = tuple[str | int, ...]
 
 
 def _whole(value: Any) -> Any:
@@ -27,7 +27,7 @@ def _whole(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_whole)]  # JSON does not tell 5.0 from 5
 
 
-def field_name(place: Place) -> str:
+def field_name(place: FieldPath) -> str:
     name = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:60]}" for part in place)
     return name.removeprefix(".").encode(errors="replace").decode() or "the body"
 
@@ -44,7 +44,7 @@ def decoded(raw: bytes) -> Any:
     return data
 
 
-def _check(value: Any, place: Place) -> None:
+def _check(value: Any, place: FieldPath) -> None:
     """Refuse what Python's parser lets through, and nothing after it could take."""
     if isinstance(value, str):
         if _SURROGATE(value):
@@ -107,7 +107,7 @@ class Fields(BaseModel):
                 raise invalid(name, "this is not supported")
 
 
-def _place(data: Any, error: ErrorDetails) -> Place:
+def _place(data: Any, error: ErrorDetails) -> FieldPath:
     """pydantic's path, less the names that it gives to the members of a union."""
     place: list[str | int] = []
     for at, part in enumerate(error["loc"], 1):

@@ -18,7 +18,7 @@ from .errors import HttpError, Json, invalid, shutting_down
 from .logs import log_entry
 from .service import Service
 from .slow_queue import NeedsSlowQueueError, slow_queue
-from .worker import Watch
+from .worker import Subscription
 
 T = TypeVar("T")
 
@@ -56,9 +56,9 @@ class Call:
         self.service, self.request, self.data = service, request, data
         self._jobs = log_entry(request.scope).jobs
 
-    def _start(self, jobs: Sequence[Job], is_streamed: bool, with_progress: bool = False) -> Watch:
+    def _start(self, jobs: Sequence[Job], is_streamed: bool, with_progress: bool = False) -> Subscription:
         self._jobs += jobs
-        self.service.worker.start(watch := Watch(jobs, is_streamed, with_progress))
+        self.service.worker.start(watch := Subscription(jobs, is_streamed, with_progress))
         return watch
 
     async def finish(self, jobs: Sequence[Job]) -> None:
@@ -107,11 +107,11 @@ def _has_ended(job: Job) -> bool:
     return job.reply.finish_reason is not None
 
 
-Outcome = Json | list[Any] | Events | Response
-Handler = Callable[[Call], Awaitable[Outcome]]
+RouteResult = Json | list[Any] | Events | Response
+Handler = Callable[[Call], Awaitable[RouteResult]]
 
 
-def in_thread(work: Callable[[Call], Outcome]) -> Handler:
+def in_thread(work: Callable[[Call], RouteResult]) -> Handler:
     """Make a handler of a function that only computes."""
     return lambda call: run_in_thread(lambda: work(call))
 

@@ -23,7 +23,7 @@ _SIGNAL_SECONDS = 0.5  # on Windows a signal does not end a wait, and its handle
 
 
 @dataclass
-class Totals:
+class ServerTotals:
     """Since the start. A job counts once it has ended."""
 
     prompt_tokens: int = 0
@@ -51,7 +51,7 @@ class Totals:
 
 
 @dataclass(eq=False)
-class Watch:
+class Subscription:
     """`changed` is set when one of the jobs ends and, if `is_streamed`, when one has text."""
 
     jobs: Sequence[Job]
@@ -64,7 +64,7 @@ class Watch:
         return self.with_progress and job.reply.slot >= 0 and not job.reply.prompt_seconds
 
 
-def _wake(watches: set[Watch]) -> None:
+def _wake(watches: set[Subscription]) -> None:
     for watch in watches:
         watch.changed.set()
 
@@ -73,14 +73,14 @@ class Worker:
     """Only the thread in `run` changes the context."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.totals = engine, Totals()
+        self.engine, self.totals = engine, ServerTotals()
         self.is_stopping = False
         self.has_lost_model = False  # one of its files was changed in place
         self.last_jobs: dict[int, Job] = {}  # by the slot that each ended in
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # safe in a signal handler
-        self._watched: dict[Job, Watch] = {}
+        self._watched: dict[Job, Subscription] = {}
 
-    def start(self, watch: Watch) -> None:
+    def start(self, watch: Subscription) -> None:
         def submit() -> None:
             self._watched |= dict.fromkeys(watch.jobs, watch)
             self.engine.submit(*watch.jobs)

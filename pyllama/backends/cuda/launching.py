@@ -93,7 +93,7 @@ def _launch_in_turn(launches: Iterable[Launch]) -> bool:
     return follows_kernel
 
 
-class _Graph:
+class _CudaGraph:
     """Work that is recorded as a graph when it is first launched as one."""
 
     def __init__(self, queue: Queue, work: Callable[[], object]) -> None:
@@ -123,7 +123,7 @@ class _Graph:
             bindings.cuGraphDestroy(graph)
 
 
-class Plan(_Graph):
+class Plan(_CudaGraph):
     """The first run launches each kernel. The second records them as a graph, and from then on a run is one call."""
 
     def __init__(self, queue: Queue, launches: Iterable[Launch]) -> None:
@@ -137,7 +137,7 @@ class Plan(_Graph):
             self._wants_graph = bool(self._work())
 
 
-class Timer(_Graph):
+class Timer(_CudaGraph):
     """A graph with an event before and after each part. Launched from Python, the parts would wait for the host.
 
     A part's kernels overlap as a plan's do, but no part starts before the last has ended.

@@ -19,7 +19,7 @@ _WIDTH, _ROWS, _HEAD_WIDTH, _PAGES = 512, 80, 64, 4
 _SUBNORMAL_SCALE = 1.2e-4  # half of the F16 numbers below it are subnormal, as many scales in real files are
 
 
-class _Operands:
+class _OperandMaker:
     """Makes a case's tensors. Every backend gets the same values."""
 
     def __init__(self, backend: Backend) -> None:
@@ -68,16 +68,16 @@ class _Operands:
         return tensor
 
 
-def _matmul(make: _Operands, type: GgmlType) -> list[Tensor]:
+def _matmul(make: _OperandMaker, type: GgmlType) -> list[Tensor]:
     matrix = make.matrix(type, _ROWS)
     return [ops.matmul(make.activations(tokens), matrix) for tokens in (1, 8, 70)]
 
 
-def _norm(make: _Operands) -> list[Tensor]:
+def _norm(make: _OperandMaker) -> list[Tensor]:
     return [ops.rms_norm(make.floats(3, _WIDTH), make.floats(_WIDTH), 1e-5)]
 
 
-def _rope_and_stores(make: _Operands) -> list[Tensor]:
+def _rope_and_stores(make: _OperandMaker) -> list[Tensor]:
     """As a layer begins."""
     x = ops.rms_norm(make.floats(1, _WIDTH), make.floats(_WIDTH), 1e-5)
     table, slots = (
@@ -93,7 +93,7 @@ def _rope_and_stores(make: _Operands) -> list[Tensor]:
     return [q]
 
 
-def _attention(make: _Operands) -> list[Tensor]:
+def _attention(make: _OperandMaker) -> list[Tensor]:
     keys, values, results = make.cache(transposed=True), make.cache(transposed=False), []
     for last in (np.arange(200, 201), np.arange(110, 180)):
         tables = make.indices([[2, 0, 3, 1]], _PAGES)
@@ -102,7 +102,7 @@ def _attention(make: _Operands) -> list[Tensor]:
     return results
 
 
-def _routing(make: _Operands) -> list[Tensor]:
+def _routing(make: _OperandMaker) -> list[Tensor]:
     logits = make.floats(3, 24)
     chosen = expert_ops.top_k(logits, 4)
     experts, _, places = expert_ops.sort_choices(chosen)
@@ -110,13 +110,13 @@ def _routing(make: _Operands) -> list[Tensor]:
     return [expert_ops.mix_experts(outputs, places, scores, chosen, expert_ops.MixExperts(True, 1.0))]
 
 
-def _top_candidates(make: _Operands) -> list[Tensor]:
+def _top_candidates(make: _OperandMaker) -> list[Tensor]:
     """Logits and columns are compared apart, since the second are far larger."""
     found = top_candidates(make.floats(2, 1500), make.state(2, 1500), 2, 16).reshape(2, 32)
     return [ops.columns(found, 0, 16), ops.columns(found, 16, 32)]
 
 
-_CASES: dict[str, Callable[[_Operands], list[Tensor]]] = {
+_CASES: dict[str, Callable[[_OperandMaker], list[Tensor]]] = {
     "Q4_K matmul": partial(_matmul, type=GgmlType.Q4_K),
     "F16 matmul": partial(_matmul, type=GgmlType.F16),
     "RMS norm": _norm,
@@ -127,9 +127,9 @@ _CASES: dict[str, Callable[[_Operands], list[Tensor]]] = {
 }
 
 
-def _runs(backend: Backend, build: Callable[[_Operands], list[Tensor]]) -> Iterator[list[Array]]:
+def _runs(backend: Backend, build: Callable[[_OperandMaker], list[Tensor]]) -> Iterator[list[Array]]:
     """Two runs' results, with the caches that they wrote. Drivers replay a plan by other means than at first."""
-    outputs = build(make := _Operands(backend))
+    outputs = build(make := _OperandMaker(backend))
     program = backend.compile(Graph(outputs, make.stores))
     negated = {tensor: -values if values.dtype.kind == "f" else values for tensor, values in make.feeds.items()}
     for feeds in (make.feeds, negated):

@@ -57,7 +57,7 @@ class RankBuffer(Buffer):
             self.device.channel.ask(self.device.rank, "write", [part], buffer=self.number, start=start + at)
 
 
-class _Run:
+class _RemoteRun:
     """The rank keeps its results for as long as this lives."""
 
     def __init__(self, device: Rank, number: int) -> None:
@@ -68,7 +68,7 @@ class _Run:
 class RankResult:
     """One that is still on its rank. NumPy fetches it, and another rank gets it without rank 0 seeing it."""
 
-    def __init__(self, run: _Run, index: int) -> None:
+    def __init__(self, run: _RemoteRun, index: int) -> None:
         self._run, self._index = run, index
         self._value: Array | None = None
 
@@ -99,7 +99,7 @@ class RankProgram(QueuedProgram):
         backend.catch_up(_MAX_RUNNING - 1)
         with device.channel.exclusive():
             coming = [value.send_to(device.rank).number if isinstance(value, RankResult) else None for value in given]
-            run = _Run(device, backend.queue("run", arrays, program=self._number, coming=coming))
+            run = _RemoteRun(device, backend.queue("run", arrays, program=self._number, coming=coming))
         return [RankResult(run, index) for index in range(self._n_outputs)]
 
     def run(self, feeds: Feeds) -> list[Floats]:

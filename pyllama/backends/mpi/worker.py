@@ -32,14 +32,14 @@ class _Failure(Exception):
     """Its arguments are an exception's class name and its text. It stands in for what the command should have made."""
 
 
-class _Backends(NamedTuple):
+class _RankBackends(NamedTuple):
     cpu: CpuBackend
     own: Backend
     scheduler: BackendScheduler
 
 
 class _ReceivedGraph:
-    def __init__(self, backends: _Backends, graph: Graph) -> None:
+    def __init__(self, backends: _RankBackends, graph: Graph) -> None:
         self.graph, self.backends = graph, backends
 
     @cached_property
@@ -124,12 +124,12 @@ class RankWorker:
             raise _Failure(*found.args)
         return found
 
-    def _backends(self, command: Message) -> _Backends:
+    def _backends(self, command: Message) -> _RankBackends:
         if (number := command.fields["backend"]) not in self._made:
             cpu, device = CpuBackend(self._rank_device.options.threads, repack=self._repack), self._rank_device.device
             own = device.backend() if device else cpu
-            self._made[number] = _Backends(cpu, own, BackendScheduler([own, cpu] if device else [cpu]))
-        backends: _Backends = self._made[number]
+            self._made[number] = _RankBackends(cpu, own, BackendScheduler([own, cpu] if device else [cpu]))
+        backends: _RankBackends = self._made[number]
         return backends
 
     def _memory(self, _: Message) -> Message:

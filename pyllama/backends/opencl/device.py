@@ -35,7 +35,7 @@ _POCL = "Portable Computing Language"
 _MESA = ("rusticl", "Clover")
 
 
-class _Kernel(NamedTuple):
+class _OpenClKernel(NamedTuple):
     program: Any
     name: str
     threads: int
@@ -65,7 +65,7 @@ class OpenClDriver(Driver):
         self.version = f"{device.platform.name} {device.driver_version}"
         self.drives_display, self.is_unified = _is_gpu(device), _is_integrated(device)
         self._allocations: weakref.WeakSet[_ClAllocation] = weakref.WeakSet()
-        self._kernels: dict[_Kernel, Any] = {}
+        self._kernels: dict[_OpenClKernel, Any] = {}
         if device.platform.name == _POCL:
             # PoCL 3 miscompiles the comparisons that its vectorizer keeps across a barrier. Only this turns that off.
             os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
@@ -134,7 +134,7 @@ class OpenClDriver(Driver):
             if not is_private_folder(folder):
                 program.int_ptr  # noqa: B018 - turns pyopencl's cache off
             program.build(options, cache_dir=str(folder))
-        kernel = _Kernel(program, routine.name, routine.threads, "".join(one.code for one in routine.parameters))
+        kernel = _OpenClKernel(program, routine.name, routine.threads, "".join(one.code for one in routine.parameters))
         shared = _new_object(kernel)
         if (
             most := shared.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
@@ -163,7 +163,7 @@ class OpenClDriver(Driver):
         return run
 
 
-def _new_object(kernel: _Kernel) -> Any:
+def _new_object(kernel: _OpenClKernel) -> Any:
     return cl.Kernel(kernel.program, kernel.name)
 
 
@@ -185,7 +185,7 @@ class _ClPlan:
     Those are slow to make, and most prompts' programs run once. So the first run uses the `shared` ones.
     """
 
-    def __init__(self, queue: Any, launches: Sequence[Launch], shared: dict[_Kernel, Any]) -> None:
+    def __init__(self, queue: Any, launches: Sequence[Launch], shared: dict[_OpenClKernel, Any]) -> None:
         self._queue, self._shared, self._has_run = queue, shared, False
         self._launches = launches  # a kernel object does not keep its buffers
 

@@ -8,7 +8,7 @@ from operator import itemgetter
 from pyllama.common.chat.reader import SPACE
 from pyllama.common.chat.request import Json
 
-Field = str | int  # a key of the message, or the index of a call
+DeltaKey = str | int  # a key of the message, or the index of a call
 
 
 class MessageBuilder:
@@ -16,11 +16,11 @@ class MessageBuilder:
 
     def __init__(self) -> None:
         self.calls: list[tuple[str, str]] = []  # id and name
-        self._texts: dict[Field, list[str]] = defaultdict(list)
-        self._new: list[tuple[Field, str]] = []
+        self._texts: dict[DeltaKey, list[str]] = defaultdict(list)
+        self._new: list[tuple[DeltaKey, str]] = []
         self._announced = 0
 
-    def add(self, field: Field, text: str) -> None:
+    def add(self, field: DeltaKey, text: str) -> None:
         if text:
             self._texts[field].append(text)
             self._new.append((field, text))

@@ -13,7 +13,7 @@ from pyllama.common.chat.request import ChatRequest, Conversation, Json, ReplyCo
 from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, ReplyForm
 from pyllama.common.chat.templates import compiled
 from pyllama.common.generation import GenerationParams
-from pyllama.common.generation.prompt import Cell, prompt_of
+from pyllama.common.generation.prompt import PromptItem, prompt_of
 from pyllama.common.generation.reasoning_budget import REASONING_TAGS, ReasoningBudget
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.core.grammar import Constraint
@@ -27,7 +27,7 @@ from pyllama.errors import FieldError, TemplateError
 class ChatPrompt:
     """A chat as tokens, with what its template and tools require of the reply."""
 
-    tokens: list[Cell]
+    tokens: list[PromptItem]
     text: str  # as the template wrote it, with a marker for each chunk of an image
     constraint: Constraint | None
     stops: list[str]  # what ends the template's turns, if the vocabulary has no token for it
@@ -153,11 +153,11 @@ class ChatFormat:
         ends = [END_OF_CALL, END_OF_ANSWER] if self._capabilities.has_channels else [self._capabilities.end_of_turn]
         return [end for end in ends if self._vocab.split_special(end, True) == [end]]
 
-    def _encoded(self, fragments: list[Fragment], images: ChatImages) -> list[Cell]:
+    def _encoded(self, fragments: list[Fragment], images: ChatImages) -> list[PromptItem]:
         """BOS comes once, whoever adds it."""
         vocab = self._vocab
         first = next((f for f in fragments if not isinstance(f, str) or f.strip()), None)
-        tokens: list[Cell] = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
+        tokens: list[PromptItem] = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
         for at, one in enumerate(images.placed(fragments)):
             tokens += vocab.encode_fragments([one], at == 0) if isinstance(one, str | int) else prompt_of([one])
         return tokens

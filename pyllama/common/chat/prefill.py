@@ -11,7 +11,7 @@ from pyllama.common.generation.reasoning_budget import ANALYSIS
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.errors import ArgumentError, FieldError, TemplateError
 
-Render = Callable[[Conversation, bool], str]  # with the start of the assistant's turn, or without
+RenderChat = Callable[[Conversation, bool], str]  # with the start of the assistant's turn, or without
 
 
 def earlier(chat: Conversation) -> Conversation:
@@ -62,7 +62,7 @@ class Prefill(NamedTuple):
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
         return chat._replace(messages=[*chat.messages, message | reasoning])
 
-    def text(self, chat: Conversation, render: Render) -> str:
+    def text(self, chat: Conversation, render: RenderChat) -> str:
         """The template writes an answer itself, unless the prompt would then lose part of a new turn's."""
         opening, message = render(earlier(chat), True), chat.messages[-1]
         if self.is_answering and not self.has_tags:
@@ -88,7 +88,7 @@ class Prefill(NamedTuple):
         return opening + reasoning + end * self.is_answering
 
 
-def _up_to_end_of_content(chat: Conversation, render: Render) -> str:
+def _up_to_end_of_content(chat: Conversation, render: RenderChat) -> str:
     """Empty if the template refuses. The mark also keeps it from trimming the content's end."""
     last, mark = chat.messages[-1], secrets.token_hex(16)
     marked = chat._replace(messages=[*chat.messages[:-1], last | {"content": last["content"] + mark}])

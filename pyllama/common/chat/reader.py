@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
-Step = Generator[None, None, T]
+Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 SPACE = " \t\r\n"
@@ -33,13 +33,13 @@ class Reader:
         self.tape.append(text)
         return text
 
-    def peek(self) -> Step[str]:
+    def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text) and not self.has_ended:
             yield
         return self._text[self._at : self._at + 1]
 
-    def sees(self, *options: str) -> Step[str]:
+    def sees(self, *options: str) -> Reading[str]:
         """The first option that comes next, or ""."""
         for option in options:
             while (ahead := self._text[self._at : self._at + len(option)]) != option:
@@ -50,7 +50,7 @@ class Reader:
                 return option
         return ""
 
-    def ends_within(self, *options: str) -> Step[bool]:
+    def ends_within(self, *options: str) -> Reading[bool]:
         """Whether all that is left is less than one of the options. If so, it is dropped."""
         while any(len(self._text) - self._at < len(one) and one.startswith(self._text[self._at :]) for one in options):
             if self.has_ended:
@@ -59,23 +59,23 @@ class Reader:
             yield
         return False
 
-    def skips(self, *options: str) -> Step[str]:
+    def skips(self, *options: str) -> Reading[str]:
         return self.take(len((yield from self.sees(*options))))
 
-    def run(self, characters: re.Pattern[str], sink: Sink) -> Step[None]:
+    def run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
         """Pass on as much as matches a pattern of the form [...]*."""
         while (yield from self.peek()) and (match := characters.match(self._text, self._at)) and match[0]:
             sink(self.take(len(match[0])))
 
-    def span(self, characters: re.Pattern[str]) -> Step[str]:
+    def span(self, characters: re.Pattern[str]) -> Reading[str]:
         parts: list[str] = []
         yield from self.run(characters, parts.append)
         return "".join(parts)
 
-    def spaces(self) -> Step[str]:
+    def spaces(self) -> Reading[str]:
         return self.span(_SPACES)
 
-    def until(self, markers: Sequence[str], sink: Sink) -> Step[str]:
+    def until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
         """Pass text on, and stop before the first marker. Returns that, or "" at the end."""
         pattern, starts = _finder(tuple(markers))
         while not (match := pattern.search(self._text, self._at)):
@@ -88,7 +88,7 @@ class Reader:
         sink(self.take(match.start() - self._at))
         return match[0]
 
-    def json_value(self, sink: Sink) -> Step[bool]:
+    def json_value(self, sink: Sink) -> Reading[bool]:
         """Pass on one value, going by its quotes and brackets alone. False if markup or the end comes first."""
         if (yield from self.peek()) not in ('"', "{", "["):
             sink(scalar := (yield from self.span(_SCALAR)))
@@ -104,7 +104,7 @@ class Reader:
             yield from self.run(_BETWEEN_STRINGS, sink)
         return False
 
-    def _rest_of_string(self, sink: Sink) -> Step[bool]:
+    def _rest_of_string(self, sink: Sink) -> Reading[bool]:
         while True:
             yield from self.run(_IN_STRING, sink)
             sink(mark := self.take(1))

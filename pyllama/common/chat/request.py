@@ -12,7 +12,7 @@ from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import ArgumentError, FieldError
 
 Json = dict[str, Any]
-Choice = Literal["none", "auto", "required"]
+ToolChoiceMode = Literal["none", "auto", "required"]
 
 MAX_DEPTH = 100
 FUNCTION_NAME = re.compile(r"[\w.:/-]{1,128}")
@@ -51,7 +51,7 @@ class ReplyConstraints(NamedTuple):
     """What the request's tools and response format allow the reply to be."""
 
     functions: dict[str, Json]  # the schema of each one's arguments
-    choice: Choice
+    choice: ToolChoiceMode
     parallel: bool
     schema: Json | None  # of an answer
     lenient: Collection[str] = ()  # of the functions
@@ -76,14 +76,14 @@ def checked(request: ChatRequest) -> tuple[Conversation, ReplyConstraints, list[
         if name not in functions:
             raise FieldError("tool_choice", f"names {name!r}, which is not among the tools")
         functions, choice, parallel = {name: functions[name]}, "required", False
-    if choice not in get_args(Choice):
+    if choice not in get_args(ToolChoiceMode):
         raise FieldError("tool_choice", f"must be 'none', 'auto', 'required' or a function, not {choice!r}")
     if choice == "required" and not functions:
         raise FieldError("tool_choice", "is 'required', but there are no tools")
     schema, is_strict = _answer_schema(_plain(request.response_format, "response_format"))
     lenient = frozenset(request.lenient_tools)
     constraints = ReplyConstraints(
-        functions, cast(Choice, choice) if functions else "none", parallel, schema, lenient, names, is_strict
+        functions, cast(ToolChoiceMode, choice) if functions else "none", parallel, schema, lenient, names, is_strict
     )
     images: list[ImageSource] = []
     return Conversation(_messages(request.messages, images), tools, _variables(request)), constraints, images

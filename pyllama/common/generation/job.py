@@ -6,9 +6,9 @@ from collections import deque
 
 from pyllama.common.generation.params import GenerationParams
 from pyllama.common.generation.prompt import (
-    Cell,
     MediaCell,
     Prompt,
+    PromptItem,
     as_tokens,
     cut_before,
     has_media,
@@ -56,7 +56,7 @@ class Job:
         self.chunks: deque[ReplyChunk] = deque()  # not yet taken by the caller
         prompt = prompt if start is None else [start]
         # What its sequence should hold.
-        self.tokens: list[Cell] = [cell if isinstance(cell, MediaCell) else int(cell) for cell in prompt]
+        self.tokens: list[PromptItem] = [cell if isinstance(cell, MediaCell) else int(cell) for cell in prompt]
         self.has_media = has_media(self.tokens)
         self._saved_positions = saved_positions(self.tokens) if self.has_media else {}
         last = len(self.tokens) - 1
@@ -74,7 +74,7 @@ class Job:
         """From any thread. The job ends within a micro-batch."""
         self.is_cancelled = True
 
-    def reusable(self) -> list[Cell]:
+    def reusable(self) -> list[PromptItem]:
         """The tokens that may come from the cache."""
         return self.tokens[: cut_before(self.tokens, self.next_position)] if self._reuses else []
 

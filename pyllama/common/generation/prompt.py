@@ -33,23 +33,23 @@ class MediaStart(MediaCell):
     chunk: MediaChunk
 
 
-Cell = int | MediaCell
-Prompt = Sequence[Cell]
+PromptItem = int | MediaCell
+Prompt = Sequence[PromptItem]
 
 _MEDIA_TYPES = frozenset((MediaCell, MediaStart))
 
 
-def _cells(chunk: MediaChunk) -> list[Cell]:
+def _cells(chunk: MediaChunk) -> list[PromptItem]:
     first = MediaStart(chunk.digest, 0)
     first.chunk = chunk
     return [first, *(MediaCell(chunk.digest, offset) for offset in range(1, chunk.n_tokens))]
 
 
-def prompt_of(parts: Iterable[int | MediaChunk]) -> list[Cell]:
+def prompt_of(parts: Iterable[int | MediaChunk]) -> list[PromptItem]:
     return [cell for part in parts for cell in ([part] if isinstance(part, int) else _cells(part))]
 
 
-def without_content(prompt: Prompt) -> list[Cell]:
+def without_content(prompt: Prompt) -> list[PromptItem]:
     """An equal prompt that keeps no pixels alive."""
     return [MediaCell(*cell) if isinstance(cell, MediaStart) else cell for cell in prompt]
 

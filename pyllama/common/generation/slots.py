@@ -5,8 +5,8 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from pyllama.common.generation.job import Job
-from pyllama.common.generation.prompt import Cell, Prompt, cut_before, without_content
-from pyllama.core.memory.snapshots import Keep
+from pyllama.common.generation.prompt import Prompt, PromptItem, cut_before, without_content
+from pyllama.core.memory.snapshots import SnapshotRequest
 from pyllama.core.running.context import Context
 from pyllama.ggml.extent import EXACT_ROWS
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
@@ -38,7 +38,7 @@ class Slot:
     """One sequence of the context, which runs a job at a time and keeps its tokens afterwards."""
 
     sequence: int
-    tokens: list[Cell] = field(default_factory=list)
+    tokens: list[PromptItem] = field(default_factory=list)
     job: Job | None = None
     used: int = 0  # when, by a counter
     marks: set[int] = field(default_factory=set)  # the lengths at which to keep snapshots, if the model needs them
@@ -106,9 +106,9 @@ class Slots:
             return min(most, max(_DRAFT_STATE_BYTES // nbytes, _MIN_DRAFT_TOKENS * n_sequences))
         return most
 
-    def keep(self, undo: dict[int, int]) -> dict[int, Keep]:
+    def keep(self, undo: dict[int, int]) -> dict[int, SnapshotRequest]:
         """For a decode after which each of these sequences may lose that many tokens."""
-        return {sequence: Keep(self.all[sequence].marks, count) for sequence, count in undo.items()}
+        return {sequence: SnapshotRequest(self.all[sequence].marks, count) for sequence, count in undo.items()}
 
     def _unmoved(self, slot: Slot) -> int:
         """The cells before any that a shift moved, which a fresh reading would not reproduce."""

@@ -9,7 +9,7 @@ import numpy as np
 from pyllama.common.generation import Speculation, ngram_lookup
 from pyllama.common.generation.speculative.cost_model import DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
-from pyllama.common.llama.extras import Tokens
+from pyllama.common.llama.extras import TokenArray
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import ArgumentError
 from pyllama.files import StrPath
@@ -19,7 +19,7 @@ _CALLERS = DraftSource("caller", 0.6)
 
 class LlamaDraftModel(ABC):
     @abstractmethod
-    def __call__(self, input_ids: Tokens, /, **kwargs: Any) -> Tokens:
+    def __call__(self, input_ids: TokenArray, /, **kwargs: Any) -> TokenArray:
         """Draft tokens: those that are likely to follow."""
 
 
@@ -30,7 +30,7 @@ class LlamaPromptLookupDecoding(LlamaDraftModel):
     max_ngram_size: int = 2
     num_pred_tokens: int = 10
 
-    def __call__(self, input_ids: Tokens, /, **kwargs: Any) -> Tokens:
+    def __call__(self, input_ids: TokenArray, /, **kwargs: Any) -> TokenArray:
         draft_tokens = ngram_lookup(np.asarray(input_ids).tolist(), self.num_pred_tokens)
         return np.array([one.token for one in draft_tokens], np.int32)
 

@@ -11,20 +11,20 @@ from pyllama.core.grammar import Constraint
 from pyllama.files import StrPath, read_text
 from pyllama.ggml.types import Floats
 
-Tokens = NDArray[np.int32]
-LogitsProcessor = Callable[[Tokens, Floats], Floats]
-StoppingCriteria = Callable[[Tokens, Floats], bool]
+TokenArray = NDArray[np.int32]
+LogitsProcessor = Callable[[TokenArray, Floats], Floats]
+StoppingCriteria = Callable[[TokenArray, Floats], bool]
 
 
 class LogitsProcessorList(list[LogitsProcessor]):
-    def __call__(self, input_ids: Tokens, scores: Floats) -> Floats:
+    def __call__(self, input_ids: TokenArray, scores: Floats) -> Floats:
         for processor in self:
             scores = processor(input_ids, scores)
         return scores
 
 
 class StoppingCriteriaList(list[StoppingCriteria]):
-    def __call__(self, input_ids: Tokens, logits: Floats) -> bool:
+    def __call__(self, input_ids: TokenArray, logits: Floats) -> bool:
         return any(criterion(input_ids, logits) for criterion in self)
 
 
@@ -55,7 +55,7 @@ class LlamaGrammar:
 class LlamaState:
     """It can be pickled. `scores` has rows only under `logits_all`."""
 
-    input_ids: Tokens
+    input_ids: TokenArray
     scores: Floats
     n_tokens: int
     llama_state: bytes

@@ -21,17 +21,17 @@ from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, Sight, choo
 from pyllama.common.chat.request import Json, not_strict
 from pyllama.common.generation import Engine, GenerationParams, Job, ReplyChunk, Speculation
 from pyllama.common.generation.params import build_sampler
-from pyllama.common.generation.prompt import Cell, MediaCell, Prompt, has_media, require_text, text_only
+from pyllama.common.generation.prompt import MediaCell, Prompt, PromptItem, has_media, require_text, text_only
 from pyllama.common.generation.slots import common_length
 from pyllama.common.hub.locate import hub_files, local_model
 from pyllama.common.llama.calls import ChatCall, CompletionCall, GenerateCall, ReplyCall, SampleCall, TextOrTokens
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
-from pyllama.common.llama.extras import LlamaState, Tokens
+from pyllama.common.llama.extras import LlamaState, TokenArray
 from pyllama.common.llama.handlers import MTMDChatHandler
 from pyllama.common.llama.keywords import takes
 from pyllama.common.llama.loading import LlamaOptions, hub_options
 from pyllama.common.llama.projecting import load_projector, offloads, projector_on_hub, projector_path
-from pyllama.common.llama.results import LlamaTextChoice, Result
+from pyllama.common.llama.results import LlamaCompletion, LlamaTextChoice
 from pyllama.common.prompts import infill_prompt, raw_prompt
 from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import ContextBudget
@@ -94,11 +94,11 @@ class Llama:
         self.metadata = dict(scalar_metadata(self._loaded.metadata))
         if not options.vocab_only:
             self._open_context()
-        self._tokens: list[Cell] = []
-        self._scored: list[Cell] = []  # the tokens that the rows of `scores` are for
-        self._last: tuple[list[Cell], Logits] | None = None  # some tokens, and the logits of their last
+        self._tokens: list[PromptItem] = []
+        self._scored: list[PromptItem] = []  # the tokens that the rows of `scores` are for
+        self._last: tuple[list[PromptItem], Logits] | None = None  # some tokens, and the logits of their last
         self._adapters = b""  # the fingerprint of those that the logits above were computed with
-        self._sampling: tuple[str, list[Cell], Sampler] | None = None  # its arguments, and the tokens it has seen
+        self._sampling: tuple[str, list[PromptItem], Sampler] | None = None  # its arguments, and the tokens it has seen
 
     def _budget(self) -> ContextBudget:
         check_params(self.context_params, llama_context_params, {}, ())
@@ -310,7 +310,7 @@ class Llama:
             raise ArgumentError("a handler's projector is loaded with the model: give it to Llama() as chat_handler")
         return self._answer(self._start_chat(call), call.stream)
 
-    def _answer(self, result: Result, is_streamed: bool) -> Any:
+    def _answer(self, result: LlamaCompletion, is_streamed: bool) -> Any:
         return result.streamed(self._chunks(result.job)) if is_streamed else self._finish([result])[0]
 
     def create_chat_completion_openai_v1(self, *args: Any, **options: Any) -> Any:
@@ -371,7 +371,7 @@ class Llama:
         job: Job = self.engine.job(tokens, chat.applied_to(params) if chat else params)
         return job
 
-    def _start_text(self, call: CompletionCall) -> Result:
+    def _start_text(self, call: CompletionCall) -> LlamaCompletion:
         tokens = self._prompt_tokens(call.prompt)
         given = call.prompt if isinstance(call.prompt, str | bytes) else self.detokenize(tokens, special=True)
         text = given if isinstance(given, str) else given.decode(errors="replace")
@@ -379,9 +379,11 @@ class Llama:
             tokens = infill_prompt(self._vocab, text, call.suffix, suffix_first=self._options.spm_infill)
         has_logprobs = call.logprobs is not None
         job = self._job(call, tokens, logprobs=call.logprobs, prompt_logprobs=has_logprobs and call.echo)
-        return Result(call.model or self.model_path, LlamaTextChoice(0, job, self._logprobs_format(), text, call.echo))
+        return LlamaCompletion(
+            call.model or self.model_path, LlamaTextChoice(0, job, self._logprobs_format(), text, call.echo)
+        )
 
-    def _start_chat(self, call: ChatCall) -> Result:
+    def _start_chat(self, call: ChatCall) -> LlamaCompletion:
         tools = [*(call.tools or ()), *({"type": "function", "function": one} for one in call.functions or ())]
         choice = call.tool_choice or call.function_call or "auto"
         if isinstance(choice, Mapping) and "function" not in choice:
@@ -402,7 +404,7 @@ class Llama:
         job = self._job(call, prompt.tokens, prompt, logprobs=logprobs)
         is_legacy = call.functions or isinstance(choice, Mapping)
         reply = openai.ChatChoice(0, job, self._logprobs_format(), prompt.parser(), "beside" if is_legacy else None)
-        return Result(call.model or self.model_path, reply)
+        return LlamaCompletion(call.model or self.model_path, reply)
 
     def _logprobs_format(self) -> openai.LogprobsFormat:
         return openai.LogprobsFormat(self._vocab, lambda piece: piece.decode(errors="ignore"))
@@ -426,13 +428,13 @@ class Llama:
         finally:
             self._follow(job)
 
-    def _finish(self, results: Sequence[Result]) -> list[Json]:
+    def _finish(self, results: Sequence[LlamaCompletion]) -> list[Json]:
         self.engine.finish([result.job for result in results])
         if results:
             self._follow(results[-1].job)
         return [result.whole() for result in results]
 
-    def _follow(self, job: Job) -> list[Cell]:
+    def _follow(self, job: Job) -> list[PromptItem]:
         """Make the job's evaluated tokens this object's own sequence."""
         self._tokens = job.tokens[: job.next_position]
         return self._tokens
@@ -449,7 +451,7 @@ class Llama:
         self._tokens = self._tokens[:count]
 
     @property
-    def input_ids(self) -> Tokens:
+    def input_ids(self) -> TokenArray:
         """With -1 for each token of an image."""
         return np.array(self.eval_tokens, np.int32)
 
@@ -495,7 +497,7 @@ class Llama:
     def _sampler(self, call: SampleCall) -> Sampler:
         return build_sampler(call.params(call.temp, self._seed, self.last_n_tokens_size, self._history), self._vocab)
 
-    def _evaluate(self, tokens: list[Cell]) -> Logits:
+    def _evaluate(self, tokens: list[PromptItem]) -> Logits:
         """The logits that follow `tokens`."""
         if (adapters := self.engine.context.adapter_fingerprint) != self._adapters:
             self._adapters, self._scored, self._last = adapters, [], None

@@ -24,7 +24,7 @@ class LlamaTextChoice(openai.TextChoice):
         return self.format.columns([*first, *self.job.reply.prompt_logprobs, *logprobs])
 
 
-class Result:
+class LlamaCompletion:
     """The completion of one job."""
 
     def __init__(self, model: str, choice: LlamaTextChoice | openai.ChatChoice) -> None:

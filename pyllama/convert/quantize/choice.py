@@ -39,7 +39,7 @@ class QuantizeOptions:
 
 
 @dataclass(frozen=True)
-class Choice:
+class TypeChoice:
     entry: Entry
     type: GgmlType
     fell_back: bool = False
@@ -89,17 +89,17 @@ class _Chooser:
         self.unused |= {"the output type"} if options.output_type is not None else set()
         self.unused |= {"leaving output.weight"} if options.leave_output and not self._totals["output"] else set()
 
-    def choose(self, entry: Entry) -> Choice:
+    def choose(self, entry: Entry) -> TypeChoice:
         tensor, options = entry.tensor, self._options
         if not quantization_mix.may_quantize(tensor) or (options.leave_output and entry.name == "output.weight"):
-            return Choice(entry, tensor.type)
+            return TypeChoice(entry, tensor.type)
         preferred = self._preferred(entry)
         type = quantization_mix.fitted(preferred, tensor.shape[-1])
         is_asked_for = options.allow_requantize or any(pattern.search(entry.name) for pattern, _ in self._patterns)
         if entry.is_original and tensor.type.block_size > 1 and not is_asked_for:
-            return Choice(entry, tensor.type)
+            return TypeChoice(entry, tensor.type)
         if type == tensor.type:
-            return Choice(entry, type, type != preferred)
+            return TypeChoice(entry, type, type != preferred)
         if tensor.type not in FORMATS:
             raise UnsupportedError(f"the tensor {tensor.name} has type {tensor.type.name}, which cannot be converted")
         if tensor.type.block_size > 1 and not options.allow_requantize:
@@ -109,7 +109,7 @@ class _Chooser:
             )
         importance = _checked_importance(tensor, options.importance) if type.block_size > 1 else None
         lacking = importance is None and quantization_mix.needs_importance(self._recipe, entry.name, type)
-        return Choice(entry, type, type != preferred, importance, lacking)
+        return TypeChoice(entry, type, type != preferred, importance, lacking)
 
     def _preferred(self, entry: Entry) -> GgmlType:
         options, role = self._options, quantization_mix.role_of(entry.name)
@@ -167,10 +167,10 @@ def _order(entry: Entry) -> tuple[int, str]:
     return layer_of(entry.name) if entry.name.startswith("blk.") else -1, entry.name
 
 
-def choose_types(source: SourceModel, n_layers: int, options: QuantizeOptions) -> list[Choice]:
+def choose_types(source: SourceModel, n_layers: int, options: QuantizeOptions) -> list[TypeChoice]:
     entries = sorted(source.entries, key=_order)
     if options.recipe is None:
-        return [Choice(entry, entry.tensor.type) for entry in entries]
+        return [TypeChoice(entry, entry.tensor.type) for entry in entries]
     chooser = _Chooser(source, n_layers, options.recipe, options)
     choices = [chooser.choose(entry) for entry in entries]
     for option in sorted(chooser.unused):
@@ -180,7 +180,7 @@ def choose_types(source: SourceModel, n_layers: int, options: QuantizeOptions) -
     return choices
 
 
-def _warn_of_unguided(choices: list[Choice]) -> None:
+def _warn_of_unguided(choices: list[TypeChoice]) -> None:
     if all(choice.importance is None for choice in choices):
         log.warning("the importance matrix applies to no tensor")
     elif unguided := [c.entry.tensor.name for c in choices if c.importance is None and layer_of(c.entry.name) >= 0]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
 from pyllama.convert.output import as_shards, write_files
-from pyllama.convert.quantize.choice import Choice, QuantizeOptions, choose_types
+from pyllama.convert.quantize.choice import QuantizeOptions, TypeChoice, choose_types
 from pyllama.convert.source import SourceModel, layer_of
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
@@ -64,7 +64,7 @@ class Quantization:
         write_files(files, [*source.files, *other_inputs])
         return list(files)
 
-    def _planned(self, choice: Choice, backend: CpuBackend) -> PlannedTensor:
+    def _planned(self, choice: TypeChoice, backend: CpuBackend) -> PlannedTensor:
         tensor, name = choice.entry.tensor, choice.entry.name
         # Floats that keep their type pass through the encoder too, which refuses a NaN.
         if choice.type == tensor.type and not (self._options.recipe and isinstance(FORMATS.get(tensor.type), Plain)):

@@ -58,7 +58,7 @@ class Grammar:
 
 
 def parse_gbnf(text: str, root: str) -> Grammar:
-    return _Parser(text).grammar(root)
+    return _GbnfParser(text).grammar(root)
 
 
 @lru_cache(maxsize=1024)
@@ -66,7 +66,7 @@ def _letter(code: int) -> Characters:
     return Characters(((code, code),))
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
         self._rules: list[Rule] = []

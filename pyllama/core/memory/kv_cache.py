@@ -57,7 +57,7 @@ class CacheOptions:
 
 
 @dataclass(slots=True)
-class Placement:
+class BatchCells:
     """Where a micro-batch's tokens are stored, and what each sees (see Visibility)."""
 
     cell_ids: list[int]
@@ -70,7 +70,7 @@ class Placement:
     flow: tuple[list[int], list[int]] | None = None  # the sources and targets of a `StateFlow`
 
 
-class _Storage(NamedTuple):
+class _Pools(NamedTuple):
     kv_pool: KvPool
     window_pool: WindowPool | None
 
@@ -128,7 +128,7 @@ class KvCache:
             own = KvPool(windowed, cells, types.keys, types.values)
             n_cells = min(2 * held * n_sequences, options.n_ctx) if self.trims_windows else options.n_ctx
             self.window_pool = WindowPool(own, window, n_pages or ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences)
-        self.pages = PageTable(options.n_ctx, n_sequences, _Storage(self.kv_pool, self.window_pool), n_pages)
+        self.pages = PageTable(options.n_ctx, n_sequences, _Pools(self.kv_pool, self.window_pool), n_pages)
         # A sequence's states are written beside those that are read, and a long batch needs a third.
         self.states = StatePool(model.state_shapes, states, 3 if n_pages else 1 + 3 * n_sequences + MAX_LASTING)
         self.snapshots: Snapshots | None = None  # a plain cache can go on from any cell
@@ -188,7 +188,7 @@ class KvCache:
         gap = pool.presence(self.pages.pages(sequence)).rfind(0, 0, len(cells) - 1) if pool else -1
         return cells[gap + 1].position
 
-    def place(self, batch: Batch, causal: bool = True) -> Placement:
+    def place(self, batch: Batch, causal: bool = True) -> BatchCells:
         """Add a cell for each token of a micro-batch. Unless `causal`, each sees all the cells of its sequence."""
         pages = self.pages
         rows: dict[int, int] = {}
@@ -205,7 +205,7 @@ class KvCache:
             own = pages.pages(sequence)
             tables[row * width : row * width + len(own)] = own
         firsts = {window: self._firsts(batch, window) for window in self.windows}
-        placed = Placement(cell_ids, tables, (height, width), table, last, firsts)
+        placed = BatchCells(cell_ids, tables, (height, width), table, last, firsts)
         if self.snapshots:
             placed.flow = self.snapshots.flow(batch, before)
         if pool := self.window_pool:

@@ -22,7 +22,7 @@ MAX_LASTING = 8  # snapshots of one sequence
 ZEROS = 0  # the state that an empty sequence starts from
 
 
-class Keep(NamedTuple):
+class SnapshotRequest(NamedTuple):
     """The snapshots that a decode leaves for one sequence, beside the one at its end."""
 
     lasting: Container[int] = ()  # at these lengths, until newer ones crowd them out
@@ -128,14 +128,14 @@ class Snapshots:
         held = (self.of(sequence) for sequence, own in enumerate(self._own) if own)
         return self._states.unused({snapshot.state_id for own in held for snapshot in own.values()})
 
-    def begin(self, batch: Batch, keep: dict[int, Keep]) -> None:
+    def begin(self, batch: Batch, keep: dict[int, SnapshotRequest]) -> None:
         """Before a decode's first micro-batch."""
         stops: dict[int, int] = {}
         for members in batch.sequences:
             for member in members:
                 stops[member] = (stops.get(member) or self._pages.length(member)) + 1
         for sequence, stop in stops.items():
-            start, asked = self._pages.length(sequence), keep.get(sequence) or Keep()
+            start, asked = self._pages.length(sequence), keep.get(sequence) or SnapshotRequest()
             self._plans[sequence] = _SnapshotPlan(start, asked.lasting, stop - max(asked.undo, self._undo))
             if start and start in asked.lasting:
                 self.put(sequence, start, Snapshot(self.of(sequence).get(start, Snapshot(ZEROS)).state_id, True))

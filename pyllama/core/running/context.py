@@ -13,7 +13,7 @@ from pyllama.core.batch import Batch, BatchRequest
 from pyllama.core.devices.backends import Backends
 from pyllama.core.imatrix import ImatrixSums
 from pyllama.core.memory.kv_cache import CacheOptions, KvCache
-from pyllama.core.memory.snapshots import Keep
+from pyllama.core.memory.snapshots import SnapshotRequest
 from pyllama.core.model import Model
 from pyllama.core.pooling import Pooling
 from pyllama.core.positions.rope import RopeConfig
@@ -137,7 +137,7 @@ class Context:
         return self.runner.imatrix
 
     def decode(
-        self, request: BatchRequest, snapshots: dict[int, Keep] | None = None, defers_logits: bool = False
+        self, request: BatchRequest, snapshots: dict[int, SnapshotRequest] | None = None, defers_logits: bool = False
     ) -> Outcome:
         """Run a batch, add its tokens to the cache, and leave its logits or embeddings in `outputs`.
 

@@ -12,7 +12,7 @@ from pyllama.core.builder import RowBuilder
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs
 from pyllama.core.memory.cross_cache import MIN_PAGES, CrossCache
-from pyllama.core.memory.snapshots import Keep
+from pyllama.core.memory.snapshots import SnapshotRequest
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context, ContextOptions, Outcome
 from pyllama.core.running.outputs import Embeddings
@@ -96,7 +96,7 @@ class EncoderDecoderContext(Context):
                 raise ArgumentError(f"sequences {one} and {other} have different inputs, so they cannot share tokens")
 
     def decode(
-        self, request: BatchRequest, snapshots: dict[int, Keep] | None = None, defers_logits: bool = False
+        self, request: BatchRequest, snapshots: dict[int, SnapshotRequest] | None = None, defers_logits: bool = False
     ) -> Outcome:
         groups = set(request.sequences or [(0,)])
         for members in groups:

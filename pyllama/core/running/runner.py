@@ -16,7 +16,7 @@ from pyllama.core.builder import GraphBuilder, GraphConfig, GraphShape, Inputs
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs, ProgramSpec, row_capacity
 from pyllama.core.imatrix import ImatrixSums
-from pyllama.core.memory.kv_cache import CacheOptions, KvCache, Placement, table_width
+from pyllama.core.memory.kv_cache import BatchCells, CacheOptions, KvCache, table_width
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.running.steps import Steps
 from pyllama.core.sampling.candidates import Logits
@@ -57,7 +57,7 @@ def not_finite(what: str) -> ComputeError:
     return ComputeError(f"the {what} are NaN or infinite: a weight is damaged, or a value overflowed")
 
 
-def _cell_positions(batch: Batch, pages: PageTable, placed: Placement) -> Array:
+def _cell_positions(batch: Batch, pages: PageTable, placed: BatchCells) -> Array:
     """For each row of the page tables, the position of each cell."""
     height, width = placed.table_shape
     positions = np.zeros((height, width * PAGE_CELLS), np.int32)
@@ -73,7 +73,7 @@ def _head_order(tokens: int, heads: int) -> tuple[Array, Array, Array]:
     return rows // tokens, rows.reshape(tokens, heads).T.ravel(), rows.reshape(heads, tokens).T.ravel()
 
 
-def _shape(batch: Batch, placed: Placement, n_outputs: int, depths: tuple[int, ...], layer: int | None) -> GraphShape:
+def _shape(batch: Batch, placed: BatchCells, n_outputs: int, depths: tuple[int, ...], layer: int | None) -> GraphShape:
     takes = batch.embeddings is not None, batch.places is not None
     return GraphShape(len(batch.tokens), n_outputs, placed.table_shape, depths, *takes, layer)
 
@@ -159,7 +159,7 @@ class Runner:
         result.flags.writeable = False
         return store.rows(result) if store else list(result)
 
-    def _feeds(self, inputs: Inputs, batch: Batch, placed: Placement, rows: list[int]) -> Feeds:
+    def _feeds(self, inputs: Inputs, batch: Batch, placed: BatchCells, rows: list[int]) -> Feeds:
         feeds: dict[Tensor, ArrayLike] = {
             inputs.tokens: batch.tokens,
             inputs.embeddings: () if batch.embeddings is None else batch.embeddings,

@@ -20,7 +20,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 log = logging.getLogger(__name__)
 
 
-class Kind(NamedTuple):
+class VocabKind(NamedTuple):
     encoder: Callable[[Metadata, Tokens], Encoder]
     roles: Mapping[str, int]
     add_bos: bool = False
@@ -47,8 +47,8 @@ class _NoTokenizer:
 
 WITHOUT_TOKENS = ("none", "no_vocab")
 _KINDS = {
-    "llama": Kind(Spm, {"unk": 0, "bos": 1, "eos": 2}, add_bos=True, space_prefix=True),
-    "bert": Kind(
+    "llama": VocabKind(Spm, {"unk": 0, "bos": 1, "eos": 2}, add_bos=True, space_prefix=True),
+    "bert": VocabKind(
         WordPiece,
         {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
         add_bos=True,
@@ -56,10 +56,10 @@ _KINDS = {
         clean_spaces=True,
         frame=(("bos",), ("sep",)),
     ),
-    "t5": Kind(Unigram, {"pad": 0, "eos": 1, "unk": 2}, add_eos=True),
-    "rwkv": Kind(RwkvEncoder, {}, frame=((), ()), shows_unused=True),
-    "plamo2": Kind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, frame=((), ()), shows_unused=True),
-    **dict.fromkeys(WITHOUT_TOKENS, Kind(_NoTokenizer, {})),
+    "t5": VocabKind(Unigram, {"pad": 0, "eos": 1, "unk": 2}, add_eos=True),
+    "rwkv": VocabKind(RwkvEncoder, {}, frame=((), ()), shows_unused=True),
+    "plamo2": VocabKind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, frame=((), ()), shows_unused=True),
+    **dict.fromkeys(WITHOUT_TOKENS, VocabKind(_NoTokenizer, {})),
 }
 # The pre-tokenizer, by the CRC-32 of a vocabulary's merges, one a line.
 _BY_MERGES = {
@@ -76,7 +76,7 @@ _BY_MERGES = {
 }
 
 
-def find_kind(metadata: Metadata) -> Kind:
+def find_kind(metadata: Metadata) -> VocabKind:
     name = metadata.string(f"{KEY}.model")
     if name == "gemma4":
         return _bpe_kind(find_pre_tokenizer(name), {})
@@ -97,8 +97,8 @@ def _unnamed_pre_tokenizer(metadata: Metadata) -> str:
     return "default"
 
 
-def _bpe_kind(pre: PreTokenizer, roles: Mapping[str, int]) -> Kind:
-    return Kind(
+def _bpe_kind(pre: PreTokenizer, roles: Mapping[str, int]) -> VocabKind:
+    return VocabKind(
         partial(Bpe, pre=pre),
         roles,
         add_bos=pre.add_bos,

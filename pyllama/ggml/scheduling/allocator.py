@@ -16,7 +16,7 @@ class Layout(NamedTuple):
     nbytes: int
 
 
-class _Arena:
+class _ArenaLayout:
     def __init__(self) -> None:
         self.nbytes = 0
         self._holes: list[tuple[int, int]] = []  # start and stop, in order, never touching
@@ -47,7 +47,7 @@ def lay_out(graph: Graph, levels: Sequence[Sequence[Tensor]], guard: int = 0) ->
     for output in graph.outputs:
         last_read[output.base] = len(levels)
     expiring: list[list[Tensor]] = [[] for _ in range(len(levels) + 1)]
-    arena = _Arena()
+    arena = _ArenaLayout()
     offsets: dict[Tensor, int] = {}
     sizes: dict[Tensor, int] = {}
 

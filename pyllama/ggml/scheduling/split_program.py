@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 Copies = dict[tuple[Backend, Tensor], Tensor]  # of the weights that were needed on a second backend
 
 
-class _Part(NamedTuple):
+class _CompiledSegment(NamedTuple):
     program: VaryingProgram
     has_effects: bool
     takes: list[Tensor]
@@ -83,7 +83,7 @@ class _SplitGraph:
         for segment in segments:
             part, gives = _cut_out(segment, crossing)
             program = compile_varying(segment.backend, _held(part, segment.backend, constants, copies))
-            self._parts.append(_Part(program, bool(part.effects), part.inputs, gives))
+            self._parts.append(_CompiledSegment(program, bool(part.effects), part.inputs, gives))
 
     def at(self, counts: Counts, outputs: OutputIndices = None) -> Program:
         results = [(self._crossing.get(one.base, one.base), one) for one in self._graph.selected(outputs)]

@@ -17,7 +17,7 @@ from pyllama.errors import UnsupportedError, field_errors
 from pyllama.ggml.types import Floats
 
 from ..body import Fields, Integer
-from ..call import Call, Outcome, Route, run_in_thread
+from ..call import Call, Route, RouteResult, run_in_thread
 from ..errors import HttpError, Json, invalid
 from ..options import Count
 from ..prompts import PromptField, several, tokens_of
@@ -109,7 +109,7 @@ def _finished(service: Service, fields: EmbeddingFields, vector: Floats) -> Floa
     return normalize(vector[..., : fields.dimensions], kind if vector.ndim == 1 else -1)
 
 
-async def openai_embeddings(call: Call) -> Outcome:
+async def openai_embeddings(call: Call) -> RouteResult:
     service, pooling = call.service, call.service.context.options.pooling or Pooling.MEAN
     fields, inputs = await run_in_thread(lambda: _inputs(call, pooling))
     vectors = await _pooled(service, inputs, pooling)
@@ -123,7 +123,7 @@ async def openai_embeddings(call: Call) -> Outcome:
     return await run_in_thread(lambda: openai.embeddings(service.name, list(map(written, vectors)), n_tokens))
 
 
-async def native_embeddings(call: Call) -> Outcome:
+async def native_embeddings(call: Call) -> RouteResult:
     service, pooling = call.service, call.service.context.options.pooling
     fields, inputs = await run_in_thread(lambda: _inputs(call, pooling))
     vectors = await _pooled(service, inputs, pooling)
@@ -147,7 +147,7 @@ def _pairs(call: Call) -> tuple[RerankFields, list[list[int]]]:
     return fields, [_checked(service, pair, f"documents[{at}]") for at, pair in enumerate(pairs)]
 
 
-async def rerank(call: Call) -> Outcome:
+async def rerank(call: Call) -> RouteResult:
     """In Jina's shape or, for a request with `texts`, in that of Text Embeddings Inference."""
     fields, pairs = await run_in_thread(lambda: _pairs(call))
     scores = [float(outputs[0]) for outputs in await _pooled(call.service, pairs, Pooling.RANK)]

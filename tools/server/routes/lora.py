@@ -1,7 +1,7 @@
 """The scales of the adapters that the server was started with."""
 
 from ..body import Fields
-from ..call import Call, Outcome, Route, run_in_thread
+from ..call import Call, Route, RouteResult, run_in_thread
 from ..errors import HttpError, Json
 from ..options import LoraScale
 from .reports import lora_scales
@@ -11,7 +11,7 @@ class ScaleFields(Fields):
     lora: list[LoraScale]
 
 
-async def list_adapters(call: Call) -> Outcome:
+async def list_adapters(call: Call) -> RouteResult:
     service, listed = call.service, []
     for scale, (path, lora) in zip(lora_scales(service, service.adapters), service.loras, strict=True):
         notes = {name: lora.metadata.string(f"adapter.lora.{name}", "") for name in ("task_name", "prompt_prefix")}
@@ -23,7 +23,7 @@ async def list_adapters(call: Call) -> Outcome:
     return listed
 
 
-async def set_adapters(call: Call) -> Outcome:
+async def set_adapters(call: Call) -> RouteResult:
     """Requests that have already arrived keep theirs."""
     service = call.service
     if not isinstance(call.data, list):

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from ..call import Call, Outcome, Route
+from ..call import Call, Route, RouteResult
 from ..errors import HttpError
 from ..worker import Worker
 
@@ -17,7 +17,7 @@ def _ratio(count: float, per: float) -> float:
     return count / per if per else 0.0
 
 
-class _Snapshot(Collector):
+class _MetricsCollector(Collector):
     """Each value is read in one step, so the engine's thread need not pause."""
 
     def __init__(self, worker: Worker) -> None:
@@ -54,12 +54,12 @@ class _Snapshot(Collector):
             yield GaugeMetricFamily(f"llamacpp:{name}", meaning, value)
 
 
-async def metrics(call: Call) -> Outcome:
+async def metrics(call: Call) -> RouteResult:
     service = call.service
     if not service.settings.has_metrics:
         raise HttpError(501, "this server does not serve metrics; start it with --metrics")
     headers = {"content-type": "text/plain; version=0.0.4", "process-start-time-unix": str(service.started)}
-    return Response(generate_latest(_Snapshot(service.worker)), headers=headers)
+    return Response(generate_latest(_MetricsCollector(service.worker)), headers=headers)
 
 
 ROUTES = [Route("GET", "/metrics", metrics)]

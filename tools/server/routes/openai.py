@@ -12,7 +12,7 @@ from pyllama.common.chat.openai import ChatChoice, TextChoice
 from pyllama.common.generation import ReplyChunk
 
 from ..body import Fields, Integer
-from ..call import Call, Events, Outcome, run_in_thread
+from ..call import Call, Events, RouteResult, run_in_thread
 from ..encoding import event
 from ..errors import Json
 from ..options import MAX_CHOICES, CountOrAll, GenerationFields, Stop
@@ -20,8 +20,8 @@ from .reports import new_id, timings
 
 _DONE = b"data: [DONE]\n\n"
 
-Temperature = Annotated[float, Field(ge=0, le=2)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
+TemperatureRange = Annotated[float, Field(ge=0, le=2)]
+PenaltyRange = Annotated[float, Field(ge=-2, le=2)]
 
 
 class StreamOptions(Fields):
@@ -30,9 +30,9 @@ class StreamOptions(Fields):
 
 
 class OpenAiFields(GenerationFields):
-    temperature: Temperature | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
+    temperature: TemperatureRange | None = None
+    presence_penalty: PenaltyRange | None = None
+    frequency_penalty: PenaltyRange | None = None
     max_tokens: CountOrAll | None = None
     n_predict: CountOrAll | None = None
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -89,7 +89,7 @@ class _Envelope:
         return {"usage": usage, "timings": timings(self.jobs[0])}
 
 
-async def complete(prepare: Callable[[Call], tuple[OpenAiFields, Choices]], call: Call) -> Outcome:
+async def complete(prepare: Callable[[Call], tuple[OpenAiFields, Choices]], call: Call) -> RouteResult:
     """The handler of both routes. `prepare` reads the request, and makes its jobs."""
     fields, choices = await run_in_thread(lambda: prepare(call))
     envelope = _Envelope(call.service.name, fields, choices)

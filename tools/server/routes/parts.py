@@ -9,7 +9,7 @@ from typing import Literal
 from pyllama.common.chat import ReplyParser
 from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
 
-from ..call import Call, Events, Outcome, run_in_thread
+from ..call import Call, Events, RouteResult, run_in_thread
 from ..encoding import event
 from ..errors import HttpError, Json
 
@@ -79,7 +79,7 @@ class PartWriter(ABC):
         if self._events is not None:
             self._events.append(event({"type": kind, **data}, kind))
 
-    async def reply(self, call: Call, is_streamed: bool) -> Outcome:
+    async def reply(self, call: Call, is_streamed: bool) -> RouteResult:
         if is_streamed:
             self._events = []
             return Events(self._stream(call), self._failure)

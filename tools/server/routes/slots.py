@@ -17,7 +17,7 @@ from pyllama.files import check_output
 from pyllama.runtime.state import load_prompt_file, open_state, save_state_file, state_kind
 
 from ..body import Fields
-from ..call import Call, Outcome, Route, run_in_thread
+from ..call import Call, Route, RouteResult, run_in_thread
 from ..errors import HttpError, Json, invalid
 from ..options import LoraScale
 from ..service import Service
@@ -131,7 +131,7 @@ def _described(service: Service, slot: Slot) -> Json:
     return found | {"id_task": service.tasks[job].id, "params": job_params(service, job), "next_token": [progress]}
 
 
-async def list_slots(call: Call) -> Outcome:
+async def list_slots(call: Call) -> RouteResult:
     service = call.service
     if not service.settings.has_slots:
         raise HttpError(501, "this server does not list its slots; start it without --no-slots")
@@ -201,7 +201,7 @@ async def _erase(call: Call, slot: Slot, _: Path) -> Json:
 _ACTIONS = {"save": _save, "restore": _restore, "erase": _erase}
 
 
-async def act_on_slot(call: Call) -> Outcome:
+async def act_on_slot(call: Call) -> RouteResult:
     service = call.service
     if service.settings.slot_folder is None:
         raise HttpError(501, "this server does not support actions on slots; start it with --slot-save-path")

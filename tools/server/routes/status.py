@@ -9,13 +9,13 @@ from pyllama.common.generation.prompt import MARKER
 from pyllama.errors import TemplateError
 from pyllama.runtime.model import VOCAB_TYPES
 
-from ..call import Call, Outcome, Route, in_thread
+from ..call import Call, Route, RouteResult, in_thread
 from ..errors import HttpError, Json
 from ..service import Service
 from .reports import listed_params
 
 
-async def health(call: Call) -> Outcome:
+async def health(call: Call) -> RouteResult:
     if call.service.worker.has_lost_model:
         raise HttpError(503, "a file of the model was changed while in use; restart the server")
     return {"status": "ok"}
@@ -75,7 +75,7 @@ def props(call: Call) -> Json:
     }
 
 
-async def change_props(_: Call) -> Outcome:
+async def change_props(_: Call) -> RouteResult:
     raise HttpError(501, "this server does not support changing global properties")
 
 
@@ -118,13 +118,13 @@ def _as_ollama_lists_it(service: Service) -> Json:
     }
 
 
-async def models(call: Call) -> Outcome:
+async def models(call: Call) -> RouteResult:
     service = call.service
     page = {"has_more": False, "first_id": service.name, "last_id": service.name}
     return {"object": "list", "data": [_model(service, service.name)], "models": [_as_ollama_lists_it(service)]} | page
 
 
-async def one_model(call: Call) -> Outcome:
+async def one_model(call: Call) -> RouteResult:
     service, name = call.service, call.request.path_params["name"]
     if name not in service.settings.names:
         raise HttpError(404, f"there is no model {name!r:.100}; this server's is {service.name!r}", "model")

@@ -9,7 +9,7 @@ import pydantic_core
 from pyllama.common.chat import ReplyParser
 from pyllama.common.generation import Job, TokenLogprobs
 
-from ...call import Call, Outcome, Route, run_in_thread
+from ...call import Call, Route, RouteResult, run_in_thread
 from ...errors import HttpError, Json, invalid
 from ..parts import Part, PartWriter, sealed
 from ..reports import new_id
@@ -120,12 +120,12 @@ def _prepare(call: Call) -> _Writer:
     return _Writer(job, prompt.parser(), fields, service.name)
 
 
-async def messages(call: Call) -> Outcome:
+async def messages(call: Call) -> RouteResult:
     writer = await run_in_thread(lambda: _prepare(call))
     return await writer.reply(call, writer.fields.stream)
 
 
-async def count_tokens(call: Call) -> Outcome:
+async def count_tokens(call: Call) -> RouteResult:
     return await run_in_thread(lambda: {"input_tokens": len(PromptFields.parse(call.data).prompt(call.service).tokens)})
 
 

@@ -22,12 +22,12 @@ from ..transcript import Content, Name, Piece, Toolbox, Transcript, prepared, ty
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
-class _Block(Fields):
+class _ContentBlock(Fields):
     type: str | None = None
     cache_control: Any = None  # every prompt is cached
 
 
-class _Text(_Block):
+class _TextBlock(_ContentBlock):
     text: str
     citations: Any = None
     parsed_output: Any = None  # the SDK's own
@@ -43,7 +43,7 @@ class _NoCitations(Fields):
     enabled: Literal[False] = False
 
 
-class _Document(_Block):
+class _Document(_ContentBlock):
     source: _PlainSource
     title: str = ""
     context: str = ""
@@ -73,7 +73,7 @@ class _Transformations(Fields):
     oversized_image: Literal["downsize"] = "downsize"
 
 
-class _Image(_Block):
+class _ImageBlock(_ContentBlock):
     source: Json
     transformations: _Transformations | None = None
 
@@ -82,47 +82,52 @@ class _Image(_Block):
         return ImageSource(typed(self.source, f"{place}.source", kinds).url, place)
 
 
-class _ToolReference(_Block):
+class _ToolReference(_ContentBlock):
     text: str = Field(alias="tool_name")
 
 
-class _Thinking(_Block):
+class _Thinking(_ContentBlock):
     thinking: str
     signature: str = ""
 
 
-class _RedactedThinking(_Block):
+class _RedactedThinking(_ContentBlock):
     data: str
 
 
-class _ToolUse(_Block):
+class _ToolUse(_ContentBlock):
     id: Annotated[str, Field(min_length=1)]
     name: Name
     input: Json
     caller: Any = None
 
 
-class _ToolResult(_Block):
+class _ToolResult(_ContentBlock):
     tool_use_id: str
     content: Content = ""
     is_error: bool = False
 
 
-_INPUTS: dict[str, type[_Block]] = {"text": _Text, "document": _Document, "image": _Image}
-_BLOCKS: dict[str, dict[str, type[_Block]]] = {
-    "system": {"text": _Text},
+_INPUTS: dict[str, type[_ContentBlock]] = {"text": _TextBlock, "document": _Document, "image": _ImageBlock}
+_BLOCKS: dict[str, dict[str, type[_ContentBlock]]] = {
+    "system": {"text": _TextBlock},
     "user": _INPUTS | {"tool_result": _ToolResult},
-    "assistant": {"text": _Text, "tool_use": _ToolUse, "thinking": _Thinking, "redacted_thinking": _RedactedThinking},
+    "assistant": {
+        "text": _TextBlock,
+        "tool_use": _ToolUse,
+        "thinking": _Thinking,
+        "redacted_thinking": _RedactedThinking,
+    },
     "tool": _INPUTS | {"tool_reference": _ToolReference},
 }
 
 
-class _Message(Fields):
+class _MessageParam(Fields):
     role: Literal["user", "assistant", "system"]
     content: Content
 
 
-class _Tool(_Block):
+class _Tool(_ContentBlock):
     name: Name
     description: str | None = None
     input_schema: Json
@@ -151,14 +156,14 @@ class _ThinkingConfig(Fields):
     display: Literal["summarized", "omitted"] = "summarized"
 
 
-class _Format(Fields):
+class _OutputFormat(Fields):
     type: Literal["json_schema"]
     value: Json = Field(alias="schema")
 
 
 class _OutputConfig(Fields):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
-    format: _Format | None = None
+    format: _OutputFormat | None = None
     task_budget: None = None
 
 
@@ -176,13 +181,13 @@ class _ContextManagement(Fields):
 class PromptFields(GenerationFields):
     """All that counting tokens needs."""
 
-    messages: Annotated[list[_Message], Field(min_length=1, max_length=100_000)]
+    messages: Annotated[list[_MessageParam], Field(min_length=1, max_length=100_000)]
     system: Content = ""
     tools: list[Json] = []
     tool_choice: _ToolChoice = Field(default_factory=_ToolChoice)
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
-    output_format: _Format | None = None  # the older name of output_config.format
+    output_format: _OutputFormat | None = None  # the older name of output_config.format
     chat_template_kwargs: Json = {}
     context_management: _ContextManagement | None = None
     compaction: Any = None
@@ -240,7 +245,9 @@ class PromptFields(GenerationFields):
 
     def _as_chat(self) -> list[Json]:
         transcript = Transcript()
-        texts = [block.text for block in _blocks(self.system, "system", "system").values() if isinstance(block, _Text)]
+        texts = [
+            block.text for block in _blocks(self.system, "system", "system").values() if isinstance(block, _TextBlock)
+        ]
         if system := _BILLING.sub("", "\n".join(texts)):
             transcript.say("system", system)
         for at, message in enumerate(self.messages):
@@ -254,21 +261,21 @@ class PromptFields(GenerationFields):
         return messages
 
 
-def _blocks(content: Content, place: str, role: str) -> dict[str, _Block]:
+def _blocks(content: Content, place: str, role: str) -> dict[str, _ContentBlock]:
     """By their places."""
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
     return {f"{place}[{at}]": typed(block, f"{place}[{at}]", _BLOCKS[role]) for at, block in enumerate(blocks)}
 
 
-def _pieces(blocks: Mapping[str, _Block]) -> list[Piece]:
+def _pieces(blocks: Mapping[str, _ContentBlock]) -> list[Piece]:
     return [
-        block.image(place) if isinstance(block, _Image) else block.text
+        block.image(place) if isinstance(block, _ImageBlock) else block.text
         for place, block in blocks.items()
-        if isinstance(block, _Text | _Document | _ToolReference | _Image)
+        if isinstance(block, _TextBlock | _Document | _ToolReference | _ImageBlock)
     ]
 
 
-def _add(transcript: Transcript, role: str, blocks: Mapping[str, _Block]) -> None:
+def _add(transcript: Transcript, role: str, blocks: Mapping[str, _ContentBlock]) -> None:
     for place, block in blocks.items():
         if isinstance(block, _Thinking):
             transcript.think(block.thinking or unsealed(block.signature))

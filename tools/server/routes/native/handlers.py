@@ -8,7 +8,7 @@ from pyllama.common.generation.prompt import Prompt
 from pyllama.common.prompts import infill_markers, infill_tokens, related_files
 from pyllama.errors import UnsupportedError
 
-from ...call import Call, Events, Outcome, Route, run_in_thread
+from ...call import Call, Events, Route, RouteResult, run_in_thread
 from ...encoding import encoded, event
 from ...errors import HttpError, invalid
 from ...prompts import tokens_of
@@ -70,7 +70,7 @@ async def _events(call: Call, replies: list[NativeReply], with_progress: bool) -
         yield b"".join(map(event, parts))
 
 
-async def _complete(prepare: Callable[[Call], Prepared], call: Call) -> Outcome:
+async def _complete(prepare: Callable[[Call], Prepared], call: Call) -> RouteResult:
     fields, replies = await run_in_thread(lambda: prepare(call))
     if fields.stream:
         return Events(_events(call, replies, fields.return_progress), lambda error: event(error.body("llama.cpp")))

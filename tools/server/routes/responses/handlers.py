@@ -7,11 +7,11 @@ from starlette.responses import Response
 
 from pyllama.common.chat.openai import LogprobsFormat
 
-from ...call import Call, Outcome, Route, in_thread, run_in_thread
+from ...call import Call, Route, RouteResult, in_thread, run_in_thread
 from ...errors import HttpError, Json, invalid
 from ..reports import spelled
 from .items import ResponsesTools
-from .reply import ResponseWriter, Shape
+from .reply import ResponseOptions, ResponseWriter
 from .request import ResponsesFields
 from .store import ResponseStore
 
@@ -32,11 +32,11 @@ def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:
             _stores[service.client].add(response, [item for _, item in items])
 
     head, format = {"model": service.name, **fields.echo(service)}, LogprobsFormat(service.vocab, spelled)
-    shape = Shape(head, tools, format, "reasoning.encrypted_content" in fields.include, keep)
+    shape = ResponseOptions(head, tools, format, "reasoning.encrypted_content" in fields.include, keep)
     return fields, ResponseWriter(job, prompt.parser(), shape)
 
 
-async def create(call: Call) -> Outcome:
+async def create(call: Call) -> RouteResult:
     fields, writer = await run_in_thread(lambda: _prepare(call))
     return await writer.reply(call, fields.stream)
 
@@ -52,7 +52,7 @@ def _not_found(response_id: str) -> HttpError:
     return HttpError(404, f"the response {response_id!r:.80} was not found")
 
 
-async def retrieve(call: Call) -> Outcome:
+async def retrieve(call: Call) -> RouteResult:
     if call.request.query_params.get("stream", "false") != "false":
         raise invalid("stream", "a stored response cannot be streamed again")
     if (response := _stores[call.service.client].response(response_id := call.request.path_params["id"])) is None:
@@ -60,7 +60,7 @@ async def retrieve(call: Call) -> Outcome:
     return Response(response, media_type="application/json")
 
 
-async def delete(call: Call) -> Outcome:
+async def delete(call: Call) -> RouteResult:
     if not _stores[call.service.client].remove(response_id := call.request.path_params["id"]):
         raise _not_found(response_id)
     return {"id": response_id, "object": "response", "deleted": True}

@@ -25,7 +25,7 @@ def _qualified(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-class _Text(Fields):
+class _TextPart(Fields):
     type: str
     text: str
     annotations: Any = None
@@ -34,7 +34,7 @@ class _Text(Fields):
     prompt_cache_breakpoint: Any = None
 
 
-class _Refusal(_Text):
+class _Refusal(_TextPart):
     text: str = Field(alias="refusal")
 
 
@@ -42,7 +42,7 @@ def _no_files(_: Any) -> None:
     raise ValueError("this server keeps no files; give image_url, with a data URL")
 
 
-class _Image(Fields):
+class _ImagePart(Fields):
     type: str
     file_id: Annotated[None, BeforeValidator(_no_files)] = None
     image_url: str
@@ -50,23 +50,25 @@ class _Image(Fields):
     prompt_cache_breakpoint: Any = None
 
 
-_PARTS: dict[str, type[_Text | _Image]] = dict.fromkeys(("input_text", "output_text", "text"), _Text)
-_PARTS |= {"refusal": _Refusal, "input_image": _Image}
-_THOUGHTS = dict.fromkeys(("reasoning_text", "summary_text", "text"), _Text)
+_PARTS: dict[str, type[_TextPart | _ImagePart]] = dict.fromkeys(("input_text", "output_text", "text"), _TextPart)
+_PARTS |= {"refusal": _Refusal, "input_image": _ImagePart}
+_THOUGHTS = dict.fromkeys(("reasoning_text", "summary_text", "text"), _TextPart)
 
 
 def _pieces(content: Content, place: str) -> list[Piece]:
     if isinstance(content, str):
         return [content]
     parts = {f"{place}[{at}]": typed(part, f"{place}[{at}]", _PARTS) for at, part in enumerate(content)}
-    return [part.text if isinstance(part, _Text) else ImageSource(part.image_url, own) for own, part in parts.items()]
+    return [
+        part.text if isinstance(part, _TextPart) else ImageSource(part.image_url, own) for own, part in parts.items()
+    ]
 
 
 def _thought(parts: list[Json], place: str) -> str:
     return "\n".join(typed(part, f"{place}[{at}]", _THOUGHTS).text for at, part in enumerate(parts))
 
 
-class Item(Fields):
+class InputItem(Fields):
     type: str | None = None
     id: str | None = None
     status: Any = None
@@ -75,7 +77,7 @@ class Item(Fields):
         raise NotImplementedError
 
 
-class _Message(Item):
+class _MessageItem(InputItem):
     role: Literal["user", "assistant", "system", "developer"]
     content: Content
     phase: Any = None
@@ -84,7 +86,7 @@ class _Message(Item):
         transcript.say(self.role.replace("developer", "system"), *_pieces(self.content, f"{place}.content"))
 
 
-class _Reasoning(Item):
+class _ReasoningItem(InputItem):
     content: list[Json] = []
     summary: list[Json] = []
     encrypted_content: str = ""
@@ -94,14 +96,14 @@ class _Reasoning(Item):
         transcript.think(whole or _thought(self.summary, f"{place}.summary"))
 
 
-class _Call(Item):
+class _CallItem(InputItem):
     call_id: CallId
     name: Name
     namespace: Name | None = None
     caller: Any = None
 
 
-class _FunctionCall(_Call):
+class _FunctionCall(_CallItem):
     arguments: str
     parsed_arguments: Any = None  # the SDK's own
 
@@ -115,14 +117,14 @@ class _FunctionCall(_Call):
         transcript.call(self.call_id, _qualified(self.namespace, self.name), arguments)
 
 
-class _CustomCall(_Call):
+class _CustomCall(_CallItem):
     input: str
 
     def add_to(self, transcript: Transcript, place: str) -> None:
         transcript.call(self.call_id, _qualified(self.namespace, self.name), {CUSTOM_INPUT: self.input})
 
 
-class _Output(Item):
+class _Output(InputItem):
     call_id: CallId
     output: Content
     name: Any = None
@@ -133,9 +135,9 @@ class _Output(Item):
         transcript.answer(self.call_id, _pieces(self.output, f"{place}.output"), f"{place}.call_id")
 
 
-_ITEMS: dict[str, type[Item]] = {
-    "message": _Message,
-    "reasoning": _Reasoning,
+_ITEMS: dict[str, type[InputItem]] = {
+    "message": _MessageItem,
+    "reasoning": _ReasoningItem,
     "function_call": _FunctionCall,
     "function_call_output": _Output,
     "custom_tool_call": _CustomCall,
@@ -153,7 +155,7 @@ def as_messages(instructions: str | None, items: Iterable[tuple[str, Json]]) -> 
     return transcript.messages()
 
 
-class _Named(Fields):
+class _NamedTool(Fields):
     type: str
     name: Name
     description: str | None = None
@@ -161,7 +163,7 @@ class _Named(Fields):
     defer_loading: bool = False
 
 
-class _Function(_Named):
+class _FunctionTool(_NamedTool):
     parameters: Json | None = None
     strict: bool = False
     output_schema: Json | None = None
@@ -171,18 +173,18 @@ class _FreeText(Fields):
     type: str
 
 
-class _Pattern(_FreeText):
+class _RegexFormat(_FreeText):
     syntax: Literal["regex"]
     definition: str
 
 
-class _Custom(_Named):
+class _CustomTool(_NamedTool):
     format: Json = {"type": "text"}
 
     def parameters(self, place: str) -> Json:
-        kinds: dict[str, type[_FreeText]] = {"text": _FreeText, "grammar": _Pattern}
+        kinds: dict[str, type[_FreeText]] = {"text": _FreeText, "grammar": _RegexFormat}
         format = typed(self.format, f"{place}.format", kinds)
-        pattern = {"pattern": f"^(?:{format.definition})$"} if isinstance(format, _Pattern) else {}
+        pattern = {"pattern": f"^(?:{format.definition})$"} if isinstance(format, _RegexFormat) else {}
         return {
             "type": "object",
             "properties": {CUSTOM_INPUT: {"type": "string", **pattern}},
@@ -190,7 +192,7 @@ class _Custom(_Named):
         }
 
 
-class _Namespace(_Named):
+class _Namespace(_NamedTool):
     description: str
     tools: list[Json]
 
@@ -207,7 +209,7 @@ class _AllowedTools(Fields):
     tools: list[Json]
 
 
-_CALLABLE: dict[str, type[_Named]] = {"function": _Function, "custom": _Custom}
+_CALLABLE: dict[str, type[_NamedTool]] = {"function": _FunctionTool, "custom": _CustomTool}
 _CHOOSABLE = dict.fromkeys(_CALLABLE, _OneTool)
 
 
@@ -227,14 +229,14 @@ class ResponsesTools(Toolbox):
             else:
                 self._add(tool, place, None)
 
-    def _add(self, tool: _Named, place: str, group: _Namespace | None) -> None:
+    def _add(self, tool: _NamedTool, place: str, group: _Namespace | None) -> None:
         name = _qualified(group.name if group else None, tool.name)
         description = "\n".join(filter(None, [group.description if group else None, tool.description])) or None
         function: Json = {"name": name, "description": description}
-        if isinstance(tool, _Custom):
+        if isinstance(tool, _CustomTool):
             self.add(function | {"parameters": tool.parameters(place)}, True, place, "format")
             self.custom.add(name)
-        elif isinstance(tool, _Function):
+        elif isinstance(tool, _FunctionTool):
             self.add(function | {"parameters": tool.parameters}, tool.strict, place, "parameters")
         self.names[name] = {"name": tool.name} | ({"namespace": group.name} if group else {})
 

@@ -18,7 +18,7 @@ from .items import CUSTOM_INPUT, ResponsesTools
 
 
 @dataclass(frozen=True)
-class Shape:
+class ResponseOptions:
     """What the request decides of its response."""
 
     head: Json  # the model's name, and what is repeated
@@ -46,7 +46,7 @@ def _without_bytes(entries: list[Json]) -> list[Json]:
 
 
 class ResponseWriter(PartWriter):
-    def __init__(self, job: Job, parser: ReplyParser, shape: Shape) -> None:
+    def __init__(self, job: Job, parser: ReplyParser, shape: ResponseOptions) -> None:
         super().__init__(job, parser)
         self._shape, self._numbers = shape, count()
         self._output: list[Json] = []

@@ -13,13 +13,13 @@ from ...errors import HttpError, Json, invalid
 from ...options import GenerationFields, Stop
 from ...service import Service
 from ..chat import Effort, with_effort
-from ..openai import Penalty, StreamOptions, Temperature
+from ..openai import PenaltyRange, StreamOptions, TemperatureRange
 from ..transcript import prepared, typed
 from .items import ResponsesTools, as_messages
 from .store import ResponseStore
 
 Detail = Literal["auto", "concise", "detailed"]
-Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+_ClientMetadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 Includable = Literal[
     "message.output_text.logprobs",
     "reasoning.encrypted_content",
@@ -33,11 +33,11 @@ Includable = Literal[
 ]
 
 
-class _Format(Fields):
+class _TextFormat(Fields):
     type: str
 
 
-class _SchemaFormat(_Format):
+class _SchemaFormat(_TextFormat):
     name: str
     value: Json = Field(alias="schema")
     description: str | None = None
@@ -49,14 +49,18 @@ class _TextOptions(Fields):
     verbosity: Literal["low", "medium", "high"] | None = None
 
     def response_format(self) -> Json:
-        kinds: dict[str, type[_Format]] = {"text": _Format, "json_object": _Format, "json_schema": _SchemaFormat}
+        kinds: dict[str, type[_TextFormat]] = {
+            "text": _TextFormat,
+            "json_object": _TextFormat,
+            "json_schema": _SchemaFormat,
+        }
         format = typed(self.format, "text.format", kinds)
         if isinstance(format, _SchemaFormat):
             return {"type": "json_schema", "json_schema": {"schema": format.value, "strict": format.strict}}
         return {"type": format.type}
 
 
-class _Reasoning(Fields):
+class _ReasoningOptions(Fields):
     effort: Effort | None = None
     summary: Detail | None = None
     generate_summary: Detail | None = None
@@ -64,7 +68,7 @@ class _Reasoning(Fields):
     mode: Literal["standard"] | None = None
 
 
-class _CacheOptions(Fields):
+class _PromptCacheOptions(Fields):
     prewarm: bool = False
     comparison_response_id: Any = None
     mode: Any = None
@@ -78,18 +82,18 @@ class ResponsesFields(GenerationFields):
     store: bool = True
     truncation: Literal["auto", "disabled"] = "disabled"
     max_output_tokens: Annotated[Integer, Field(ge=1, lt=2**31)] | None = None
-    temperature: Temperature | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
+    temperature: TemperatureRange | None = None
+    presence_penalty: PenaltyRange | None = None
+    frequency_penalty: PenaltyRange | None = None
     stop: Stop | None = None
     tools: list[Json] = []
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     text: _TextOptions = Field(default_factory=_TextOptions)
-    reasoning: _Reasoning = Field(default_factory=_Reasoning)
+    reasoning: _ReasoningOptions = Field(default_factory=_ReasoningOptions)
     include: list[Includable] = []
     top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
-    prompt_cache_options: _CacheOptions = Field(default_factory=_CacheOptions)
+    prompt_cache_options: _PromptCacheOptions = Field(default_factory=_PromptCacheOptions)
     chat_template_kwargs: Json = {}
     background: bool = False
     context_management: Any = None
@@ -99,7 +103,7 @@ class ResponsesFields(GenerationFields):
     # These change no result here.
     client_metadata: Any = None
     max_tool_calls: Integer | None = None  # it limits only hosted tools
-    metadata: Annotated[Metadata, Field(max_length=16)] = {}
+    metadata: Annotated[_ClientMetadata, Field(max_length=16)] = {}
     prompt_cache_key: str | None = None
     prompt_cache_retention: Any = None
     safety_identifier: str | None = None

@@ -13,7 +13,7 @@ MAX_RESPONSES = 256
 MAX_BYTES = 32 << 20
 
 
-class _Entry(NamedTuple):
+class _StoredResponse(NamedTuple):
     """As JSON text, whose size is known."""
 
     response: bytes
@@ -29,12 +29,16 @@ class ResponseStore:
     """For any thread. The oldest response goes first."""
 
     def __init__(self) -> None:
-        self._entries: LruCache[str, _Entry] = LruCache(MAX_RESPONSES, max_size=MAX_BYTES, size_of=lambda one: one.size)
+        self._entries: LruCache[str, _StoredResponse] = LruCache(
+            MAX_RESPONSES, max_size=MAX_BYTES, size_of=lambda one: one.size
+        )
         self._lock = threading.Lock()
 
     def add(self, response: Json, inputs: list[Json]) -> None:
         output = response["output"]
-        entry = _Entry(encoded(response), encoded([*inputs, *output]), frozenset(item["id"] for item in output))
+        entry = _StoredResponse(
+            encoded(response), encoded([*inputs, *output]), frozenset(item["id"] for item in output)
+        )
         if entry.size > MAX_BYTES:
             return
         with self._lock:
