@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pyllama import progress
 from pyllama.common.evaluation.chunks import SMALLEST_CHUNK, USUAL_CHUNK_SIZE, separate_chunks
-from pyllama.common.evaluation.imatrix import Collector, layer_statistics, require_same_model, weight_statistics
+from pyllama.common.evaluation.imatrix import ImatrixCollector, layer_statistics, require_same_model, weight_statistics
 from pyllama.common.evaluation.perplexity import Estimate, surprise_by_chunk
 from pyllama.convert.quantize.imatrix_file import (
     IMPORTANCE_FILE,
@@ -108,7 +108,7 @@ def _collect(args: argparse.Namespace, text: str, earlier: ImportanceMatrix | No
     tokens = model.vocab.tokenize(text, add_special=True, parse_special=args.parse_special)
     chunks = separate_chunks(tokens, size, args.chunks, args.from_chunk or 0)
     context = chunk_context(args, model, chunks.size)
-    collector = Collector(context, args.file, args.process_output, earlier)
+    collector = ImatrixCollector(context, args.file, args.process_output, earlier)
 
     def saved_on_the_way(surprises: Iterable[Estimate]) -> Iterator[Estimate]:
         for surprise in surprises:

@@ -75,9 +75,9 @@ class RandomModel(NamedTuple):
         """With the types that llama-quantize would give them."""
         keys, is_tied = self.keys(), self.config.get("tie_word_embeddings", False)
         entries = [
-            Entry(Tensor(slot.shape, GgmlType.F32, Stored(), name=slot.name), slot.name)
-            for slot in find_architecture(self.architecture)(Metadata(keys)).tensor_specs()
-            if slot.required or (slot.name == "output.weight" and not is_tied)
+            Entry(Tensor(spec.shape, GgmlType.F32, Stored(), name=spec.name), spec.name)
+            for spec in find_architecture(self.architecture)(Metadata(keys)).tensor_specs()
+            if spec.required or (spec.name == "output.weight" and not is_tied)
         ]
         layers, planned = self.config["num_hidden_layers"], []
         for choice in choose_types(SourceModel(keys, entries, []), layers, QuantizeOptions(RECIPES[self.recipe])):

@@ -107,7 +107,7 @@ def _embeddings(given: object, count: object) -> Floats:
     return finite_floats("embd", given[:count])
 
 
-def _places(given: ArrayLike, count: int) -> Array:
+def _mrope_positions(given: ArrayLike, count: int) -> Array:
     if len(runs := _integers("pos", given)) < 4 * count:
         raise ArgumentError(
             f"with this model's multi-axis RoPE, the pos of {count} embeddings must have four runs of {count} (time, "
@@ -143,5 +143,5 @@ def read_batch(batch: llama_batch, model: Architecture) -> BatchRequest:
     if batch.token is not None:
         return BatchRequest(column("token", batch.token), positions, sequences, outputs)
     embeddings = _embeddings(batch.embd, batch.n_tokens)
-    places = _places(batch.pos, len(embeddings)) if model.mrope and batch.pos is not None else None
-    return BatchRequest([0] * len(embeddings), positions, sequences, outputs, embeddings, places)
+    mrope_positions = _mrope_positions(batch.pos, len(embeddings)) if model.mrope and batch.pos is not None else None
+    return BatchRequest([0] * len(embeddings), positions, sequences, outputs, embeddings, mrope_positions)

@@ -55,7 +55,7 @@ def llama_vocab_get_attr(vocab: llama_vocab, token: int) -> int:
 
 def llama_vocab_is_eog(vocab: llama_vocab, token: int) -> bool:
     """Whether the token ends generation."""
-    return token in _vocab(vocab).roles.endings
+    return token in _vocab(vocab).roles.eog
 
 
 def llama_vocab_is_control(vocab: llama_vocab, token: int) -> bool:

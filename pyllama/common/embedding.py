@@ -28,7 +28,7 @@ def _context(ctx: llama_context | Context) -> Context:
 def embed(
     ctx: llama_context | Context, inputs: Sequence[Sequence[int]], pooling: Pooling | None = None
 ) -> list[Floats]:
-    """Each input, pooled as the context does by default: (n_embd,), (tokens, n_embd) or, for ranks, (n_cls_out,)."""
+    """Embed each input, pooled by default as the context is: (n_embd,), (tokens, n_embd) or (n_cls_out,) for ranks."""
     context = _context(ctx)
     return _pooled(context, inputs, context.options.pooling if pooling is None else pooling, "input {}")
 
@@ -66,7 +66,7 @@ def _prompted(vocab: Vocab, texts: dict[str, str], parse_special: bool) -> list[
 
 
 def hidden_states(ctx: llama_context | Context, tokens: Sequence[int], layers: Sequence[int]) -> list[Floats]:
-    """(tokens, n_embd) for each of `layers`, which index transformers' `hidden_states`.
+    """The hidden states, (tokens, n_embd), at each of `layers`, which index transformers' `hidden_states`.
 
     So 0 is the input of the first layer, i is the output of the i-th, and the last has had the model's final norm.
     """
@@ -91,7 +91,7 @@ def truncated(context: Context, tokens: list[int]) -> list[int]:
 
 
 def normalize(vectors: ArrayLike, kind: int) -> Floats:
-    """Along the last axis. -1 changes nothing, 0 scales the largest magnitude to 32760, and p the p-norm to 1."""
+    """Normalize the last axis. -1 changes nothing, 0 scales the largest magnitude to 32760, and p the p-norm to 1."""
     if not isinstance(kind, int | np.integer) or kind < -1:
         raise ArgumentError(f"the normalization must be -1, 0 or the p of a p-norm, but is {kind!r}")
     values = np.array(vectors, np.float64)
@@ -118,7 +118,7 @@ def checked_input(context: Context, tokens: Sequence[int], name: str) -> list[in
 
 
 def packed(context: Context, inputs: list[list[int]]) -> Iterator[list[list[int]]]:
-    """Runs of inputs that fill a micro-batch. A longer input goes by itself."""
+    """Group inputs into runs that fill a micro-batch. A longer input goes by itself."""
     group: list[list[int]] = []
     for tokens in inputs:
         if group and (

@@ -1,4 +1,4 @@
-"""A file that keeps a prompt's cache from one run to the next."""
+"""The file of --prompt-cache, which keeps a prompt's KV cache from one run to the next."""
 
 import logging
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Literal
 
 from pyllama.common.generation import Engine, GenerationParams, Reply
 from pyllama.common.generation.prompt import Prompt, has_media, text_end
-from pyllama.common.generation.slots import common_length
+from pyllama.core.memory.pages import common_length
 from pyllama.files import check_output, output_path
 from pyllama.runtime.state import ALL_SEQUENCES, load_prompt_file, save_state_file
 
@@ -16,7 +16,7 @@ Saves = Literal["nothing", "the first prompt", "everything"]
 
 
 class PromptCache:
-    """For a context of one sequence. A file that cannot be loaded raises, and is not replaced."""
+    """The saved state of a context of one sequence. A file that cannot be loaded raises, and is not replaced."""
 
     def __init__(self, path: Path, saves: Saves, engine: Engine) -> None:
         self._path, self._saves, self._engine = path, saves, engine

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def raw_prompt(model: Model, text: str | bytes) -> list[int]:
-    """Control tokens in the text count as such. BOS comes once, if the model wants it or there is nothing else.
+    """Tokenize a text with its control tokens. BOS comes once, if the model wants it or there is nothing else.
 
     An encoder's input is a whole text, so it also gets any EOS that the vocabulary adds.
     """
@@ -50,14 +50,14 @@ def infill_markers(vocab: Vocab) -> list[int]:
 
 
 def infill_tokens(vocab: Vocab, prefix: list[int], suffix: list[int], *, suffix_first: bool = False) -> list[int]:
-    """Asks a code model for what lies between two runs of tokens."""
+    """The fill-in-the-middle (FIM) prompt that asks a code model for what lies between two runs of tokens."""
     before, after, middle = infill_markers(vocab)
     parts = [after, *suffix, before, *prefix] if suffix_first else [before, *prefix, after, *suffix]
     return [vocab.bos] * vocab.add_bos + parts + [middle]
 
 
 def infill_prompt(vocab: Vocab, prefix: str, suffix: str, *, suffix_first: bool = False) -> list[int]:
-    """The same for two texts, in which control tokens stay text."""
+    """The fill-in-the-middle prompt for two texts, in which control tokens stay text."""
     return infill_tokens(vocab, _plain(vocab, prefix), _plain(vocab, suffix), suffix_first=suffix_first)
 
 

@@ -161,7 +161,7 @@ class SamplingOptions:
         return every.difference(["seed"], *(_STEPS[name].options.split() for name in self.samplers))
 
     def chain(self, vocab: Vocab) -> Chain:
-        """Samplers that would do nothing are left out, since each costs microseconds a token."""
+        """Build the sampler chain. Samplers that would do nothing are left out: each costs microseconds a token."""
         steps = [self._biases(vocab), *(self._mirostat_steps(vocab) if self.mirostat else self._listed_steps(vocab))]
         steps = [step for step in steps if not step.is_idle]
         is_cold = self.temp <= 0 and self.dynatemp_range <= 0
@@ -175,7 +175,7 @@ class SamplingOptions:
     def _biases(self, vocab: Vocab) -> Sampler:
         if unknown := [token for token in self.logit_bias if not 0 <= token < len(vocab)]:
             raise FieldError("logit_bias", f"has the token {unknown[0]}, but ids run from 0 to {len(vocab) - 1}")
-        banned = [*vocab.suppressed, *(vocab.roles.endings if self.ignore_eos else ())]
+        banned = [*vocab.suppressed, *(vocab.roles.eog if self.ignore_eos else ())]
         return LogitBias({**self.logit_bias, **dict.fromkeys(banned, -math.inf)})
 
     def _mirostat_steps(self, vocab: Vocab) -> list[Sampler]:

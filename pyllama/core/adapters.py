@@ -27,7 +27,7 @@ class NormChange(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Lora:
-    """The changes are by the name of the model's tensor. A tied embedding is both a table and a matrix."""
+    """A LoRA adapter: its changes, by the name of the model's tensor. A tied embedding is a table and a matrix."""
 
     metadata: Metadata
     invocation: Sequence[int]  # the tokens that an activated LoRA starts at

@@ -58,13 +58,13 @@ class Architecture(ModelSpec, ABC):
 
     @abstractmethod
     def model_weights(self) -> Weights:
-        """Those outside the layers. A file without `output` ties it to `token_embd`."""
+        """Declare the weights outside the layers. A file without `output` ties it to `token_embd`."""
 
     @abstractmethod
     def layer_weights(self, layer: int) -> Weights: ...
 
     def prediction_weights(self, layer: int) -> Weights:
-        """Those of the MTP layer that follows the others, if the architecture can draft with one."""
+        """Declare the weights of the MTP layer that follows the others, if the architecture can draft with one."""
         return {}
 
     @abstractmethod

@@ -20,7 +20,7 @@ class Batch:
     outputs: list[bool]
     embeddings: Floats | None = None  # a row for each token, whose id then does not count
     segments: list[int] | None = None
-    places: Array | None = None  # (2, tokens): the positions by row and by column, where they are not `positions`
+    mrope_positions: Array | None = None  # (2, tokens): by row and by column, where they are not `positions`
 
     def mark_segments(self, separator: int) -> None:
         """Tokens after the first separator of their sequence are in segment 1, and the others in 0."""
@@ -35,9 +35,9 @@ class Batch:
         part = slice(start, stop)
         embeddings = None if self.embeddings is None else self.embeddings[part]
         segments = self.segments and self.segments[part]
-        places = None if self.places is None else self.places[:, part]
+        mrope_positions = None if self.mrope_positions is None else self.mrope_positions[:, part]
         lists = self.tokens[part], self.positions[part], self.sequences[part], self.outputs[part]
-        return Batch(*lists, embeddings, segments, places)
+        return Batch(*lists, embeddings, segments, mrope_positions)
 
     def whole_sequences(self, size: int) -> Iterator["Batch"]:
         """For attention that is not causal. A micro-batch exceeds `size` rather than part a sequence's tokens."""
@@ -85,8 +85,8 @@ class BatchRequest:
     sequences: list[tuple[int, ...]] | None = None
     outputs: list[bool] | None = None
     embeddings: Floats | None = None
-    places: Array | None = None
-    is_chunk: bool = False  # it may exceed n_batch, and is kept whole or not at all
+    mrope_positions: Array | None = None
+    is_atomic: bool = False  # it may exceed n_batch, and is kept whole or not at all
     causal: bool = True  # if not, its tokens see each other
 
     def checked(self, pages: CachedSequences, model: ModelSpec, all_outputs: bool) -> Batch:
@@ -99,14 +99,14 @@ class BatchRequest:
             raise ArgumentError(f"token {at} of the batch has id {token}, but ids run from 0 to {n_vocab - 1}")
         if self.embeddings is not None and self.embeddings.shape != (shape := (count, model.n_embd_inp)):
             raise ArgumentError(f"the batch's embd has shape {self.embeddings.shape}, not {shape}")
-        if self.places is not None:
+        if self.mrope_positions is not None:
             if not model.mrope:
                 raise ArgumentError(f"the batch has positions by row and column, which {model.name} does not take")
             if (order := model.mrope.order) != USUAL_ORDER:
                 raise UnsupportedError(
                     f"{model.name}.rope.section_order is {order!r}, with which only text is supported"
                 )
-            if self.places.min() < 0 or self.places.max() >= n_positions:
+            if self.mrope_positions.min() < 0 or self.mrope_positions.max() >= n_positions:
                 raise ArgumentError(f"the batch's positions by row and column must be from 0 to {n_positions - 1}")
         sequences = self.sequences or [(0,)] * count
         positions = self._follow(sequences, pages, may_skip=bool(model.mrope))
@@ -114,7 +114,7 @@ class BatchRequest:
             span = f"{min(positions)} to {max(positions)}"
             raise ArgumentError(f"the batch has positions {span}, but this model has positions 0 to {n_positions - 1}")
         outputs = self.outputs or [all_outputs] * (count - 1) + [True]
-        return Batch(self.tokens, positions, sequences, outputs, self.embeddings, places=self.places)
+        return Batch(self.tokens, positions, sequences, outputs, self.embeddings, mrope_positions=self.mrope_positions)
 
     def _follow(self, sequences: list[tuple[int, ...]], pages: CachedSequences, may_skip: bool) -> list[int]:
         """Each token's position, which must be the next in each of its sequences.

@@ -42,7 +42,7 @@ class GraphShape(NamedTuple):
     table_shape: tuple[int, int]
     states: tuple[int, ...]  # the hidden states to give, in place of logits
     takes_embeddings: bool  # in place of tokens
-    takes_places: bool = False  # positions by row and by column
+    takes_mrope: bool = False  # positions by row and by column
     only_layer: int | None = None  # of an encoder; any but the first takes the one before's output as embeddings
 
 
@@ -57,8 +57,8 @@ class Inputs:
         self.embeddings = placeholder((shape.n_tokens, spec.n_embd_inp), "embeddings")
         self.segments = index_input(each_token, spec.n_token_types, "segments")
         self.positions = index_input(each_token, spec.n_positions, "positions")
-        axes = ("row", "column") if shape.takes_places else ()
-        self.places = [index_input(each_token, self.positions.limit, f"positions by {axis}") for axis in axes]
+        axes = ("row", "column") if shape.takes_mrope else ()
+        self.mrope_positions = [index_input(each_token, self.positions.limit, f"positions by {axis}") for axis in axes]
         self.cell_ids = index_input(each_token, n_pages * PAGE_CELLS, "cell ids")
         self.output_rows = index_input((max(shape.n_outputs, 1),), shape.n_tokens, "output rows")
         self.tables = index_input((n_tables * table_pages,), n_pages, "page tables")
@@ -140,7 +140,7 @@ class RowBuilder:
         return y
 
     def norm(self, x: Tensor, parameter: Parameter | None) -> Tensor:
-        """Along the last axis, of the model's kind. None stands for weights of one."""
+        """Apply the model's kind of norm along the last axis. None stands for weights of one."""
         parameter = parameter or Parameter(constant(np.ones(x.shape[-1], np.float32)), None)
         if self._spec.centered_norms:
             return ops.layer_norm(x, parameter.weight, parameter.bias, self._spec.norm_epsilon)
@@ -154,7 +154,7 @@ class RowBuilder:
         return self.linear(ops.activate(self.linear(x, w.ffn_up), act), w.ffn_down)
 
     def gated_ffn(self, w: Layer, x: Tensor, act: ops.Activation, suffix: str = "") -> Tensor:
-        """Without `ffn_gate`, the gate is the first half of `ffn_up`. Shared experts have the suffix `_shexp`."""
+        """The gated FFN. Without `ffn_gate`, the gate is `ffn_up`'s first half. Shared experts' suffix is `_shexp`."""
         up = self.linear(x, getattr(w, f"ffn_up{suffix}"))
         if own := w.get(f"ffn_gate{suffix}"):
             gate = self.linear(x, own)
@@ -168,7 +168,7 @@ def _widened(narrow: Tensor, change: LowRank, scale: float) -> Tensor:
 
 
 class GraphBuilder(RowBuilder):
-    """The `g` of a model's `block`: adds the steps that need positions or the cache, such as RoPE and attention."""
+    """The graph builder, a model's `g`: adds the steps that need positions or the cache, such as RoPE and attention."""
 
     def __init__(self, config: GraphConfig, cache: KvCache, shape: GraphShape) -> None:
         super().__init__(config)
@@ -242,9 +242,9 @@ class GraphBuilder(RowBuilder):
     def _rope_table(self, rope: RopeConfig) -> Tensor:
         """With M-RoPE each axis has a table, of which a mask keeps its own pairs."""
         frequencies, mrope = constant(rope.divided(self._config.tensors)), self._spec.mrope
-        positions = self.inputs.positions, *self.inputs.places
+        positions = self.inputs.positions, *self.inputs.mrope_positions
         tables = [ops.rope_table(one, frequencies, rope.magnitude()) for one in positions]
-        if not (mrope and self.inputs.places):
+        if not (mrope and self.inputs.mrope_positions):
             return tables[0]
         owners = np.tile(mrope.of_pairs(rope.width // 2), 2)
         by_time, by_row, by_column = (
@@ -267,7 +267,7 @@ class GraphBuilder(RowBuilder):
     def attend(
         self, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
-        """New keys and values are read back from the cache, as later tokens will read them.
+        """Store the keys and values, and attend. New ones are read back from the cache, as later tokens will be.
 
         A layer that shares another's has none to give. `bias` is the weights of a `PositionBias`.
         """

@@ -9,7 +9,7 @@ from pyllama.ggml.types import Floats
 
 
 class Pooling(IntEnum):
-    """The numbers are those of llama.h and of GGUF files."""
+    """How a sequence's hidden states become one embedding. The numbers are those of llama.h and of GGUF files."""
 
     NONE = 0
     MEAN = 1

@@ -8,7 +8,7 @@ from pyllama.errors import ArgumentError, UnsupportedError
 
 
 def k_shift(context: Context, seq_id: int, bounds: tuple[int, int], change: Callable[[int], int]) -> None:
-    """Change the positions in [p0, p1) of a sequence, and rotate its keys to match. Hold the context's lock."""
+    """Change a sequence's positions within `bounds`, and rotate its keys to match. Hold the context's lock."""
     architecture = context.model.architecture
     if not context.can_shift:
         cause = "its positions are learned"

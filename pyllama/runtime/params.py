@@ -145,7 +145,7 @@ def override_values(given: Sequence[llama_model_kv_override]) -> dict[str, Any]:
 
 
 def check_params(params: Any, kind: type, refused: dict[str, Collection[Any]], without_effect: Collection[str]) -> None:
-    """`refused` gives the only values that some fields may have. A field `without_effect` is logged if it was set."""
+    """Check a struct. `refused` has the only values that some fields take. One `without_effect` is logged if set."""
     require_type(params, kind)
     for known in fields(params):
         value = getattr(params, known.name)

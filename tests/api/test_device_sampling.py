@@ -9,7 +9,7 @@ from pyllama.api.context import core_context
 from pyllama.api.model import core_model, model_handle
 from pyllama.backends.cpu import CpuBackend
 from pyllama.common.generation import Engine, GenerationParams, Speculation
-from pyllama.common.generation.speculative.cost_model import Costs
+from pyllama.common.generation.speculative.cost_model import CostModel
 from pyllama.common.generation.speculative.draft_model import DraftModel
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.batch import BatchRequest
@@ -185,7 +185,7 @@ def test_the_engine_downloads_only_the_rows_of_a_reply_with_logprobs(models, car
 
 
 def test_a_draft_model_and_the_rows_that_check_it_need_only_candidates(models, card, monkeypatch):
-    monkeypatch.setattr(Costs, "of", lambda self, size: 1.0 if self is costs[-1] else 0.01)  # not by the clock
+    monkeypatch.setattr(CostModel, "of", lambda self, size: 1.0 if self is costs[-1] else 0.01)  # not by the clock
     costs = []
 
     def reply(model, speculation):
@@ -209,7 +209,7 @@ def test_drafts_keep_a_pass_on_a_device_within_the_rows_that_are_exact(models):
 def test_a_draft_model_drafts_no_more_than_a_pass_has_room_for(models, monkeypatch, n_replies):
     ctx, draft = (engine.context(models[0], n_seq_max=n_replies, n_ctx=1024, n_ubatch=64) for _ in range(2))
     loop, drafted, propose = Engine(core_context(ctx), Speculation(draft=core_context(draft))), [], DraftModel.draft
-    monkeypatch.setattr(Costs, "of", lambda self, size: 1.0 if self is loop._speculator.costs else 0.001)
+    monkeypatch.setattr(CostModel, "of", lambda self, size: 1.0 if self is loop._speculator.costs else 0.001)
     monkeypatch.setattr(DraftModel, "draft", lambda self, texts: drafted.extend(texts) or propose(self, texts))
     greedy = SamplingOptions(temp=0, ignore_eos=True)
     jobs = [loop.job([300 + at], GenerationParams(greedy)) for at in range(n_replies)]

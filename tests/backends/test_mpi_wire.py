@@ -18,7 +18,7 @@ from tests.support.fake_device import FakeDevice
 
 def test_a_message_keeps_its_fields_and_arrays():
     arrays = [np.arange(3, dtype=np.uint8), np.arange(6, dtype=np.float32).reshape(2, 3).T, np.int32([7])]
-    data = wire.pack(wire.Message({"name": "é", "limit": float("inf"), "count": np.int64(3)}, arrays))
+    data = wire.pack(wire.WireMessage({"name": "é", "limit": float("inf"), "count": np.int64(3)}, arrays))
     fields, found = wire.unpack(data)
     assert (len(data) % wire.WORD, fields) == (0, {"name": "é", "limit": float("inf"), "count": 3})
     for one, other in zip(found, arrays, strict=True):
@@ -27,7 +27,7 @@ def test_a_message_keeps_its_fields_and_arrays():
 
 def test_a_message_cannot_hold_objects():
     with pytest.raises(KeyError):
-        wire.unpack(wire.pack(wire.Message({}, [np.int32([1, 2])])).replace(b"<i4", b"|O8"))
+        wire.unpack(wire.pack(wire.WireMessage({}, [np.int32([1, 2])])).replace(b"<i4", b"|O8"))
 
 
 def test_every_op_of_the_ir_can_be_sent():

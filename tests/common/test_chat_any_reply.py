@@ -49,11 +49,11 @@ def divided(data, text):
 
 @st.composite
 def forms(draw):
-    syntax, thought = draw(st.sampled_from((*ALL, None))), draw(st.none() | st.sampled_from(REASONING_TAGS))
+    syntax, think_tags = draw(st.sampled_from((*ALL, None))), draw(st.none() | st.sampled_from(REASONING_TAGS))
     has_channels = syntax is HARMONY or draw(st.integers(0, 7)) == 7
-    is_thinking = bool(thought or has_channels) and draw(st.booleans())
+    is_thinking = bool(think_tags or has_channels) and draw(st.booleans())
     continues = ("reasoning" if is_thinking else "answer") if draw(st.integers(0, 3)) == 3 else None
-    return ReplyForm(syntax, thought, is_thinking, True, has_channels, draw(st.booleans()), continues)
+    return ReplyForm(syntax, think_tags, is_thinking, True, has_channels, draw(st.booleans()), continues)
 
 
 @st.composite
@@ -76,7 +76,7 @@ def test_any_text_gives_one_message_however_it_is_divided(form, choice, data):
     assert parsed(prompt, *divided(data, text)) == whole
     assert all(name in FUNCTIONS for name, _ in calls)
     json.dumps(whole, ensure_ascii=False).encode()  # which a lone surrogate would fail
-    if not (calls or form.thought or form.has_channels or choice == "required"):
+    if not (calls or form.think_tags or form.has_channels or choice == "required"):
         assert (reasoning, content) == ("", text)
 
 
@@ -91,11 +91,11 @@ def test_any_arguments_come_back(syntax, arguments, data):
 
 @settings(max_examples=50)
 @given(st.sampled_from((*REASONING_TAGS, marks.ANALYSIS)), texts, texts, st.data())
-def test_any_reasoning_is_parted_from_any_answer(thought, reasoning, answer, data):
-    has_channels = thought is marks.ANALYSIS
+def test_any_reasoning_is_parted_from_any_answer(think_tags, reasoning, answer, data):
+    has_channels = think_tags is marks.ANALYSIS
     header = f"{marks.NEXT_MESSAGE}{marks.CHANNEL}final{marks.BODY}" * has_channels
-    prompt = prompt_of(ReplyForm(None, None if has_channels else thought, has_channels=has_channels))
-    found = parsed(prompt, *divided(data, f"{thought.start}{reasoning}{thought.end}{header}a{answer}"))
+    prompt = prompt_of(ReplyForm(None, None if has_channels else think_tags, has_channels=has_channels))
+    found = parsed(prompt, *divided(data, f"{think_tags.start}{reasoning}{think_tags.end}{header}a{answer}"))
     assert found == (reasoning.strip(" \t\r\n"), f"a{answer}", [])
 
 

@@ -9,7 +9,7 @@ import include_api as api
 from pyllama.api.context import core_context
 from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
-from pyllama.common.generation.speculative.cost_model import Costs
+from pyllama.common.generation.speculative.cost_model import CostModel
 from pyllama.common.prompt_cache import PromptCache
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.memory.snapshots import MAX_LASTING
@@ -37,13 +37,13 @@ def opened(tiny_path):
 
 @pytest.fixture
 def free_drafts(monkeypatch):
-    monkeypatch.setattr(Costs, "of", lambda self, size: 1.0)
+    monkeypatch.setattr(CostModel, "of", lambda self, size: 1.0)
     monkeypatch.setattr("pyllama.common.generation.speculative.speculation.Speculator._more_pays", lambda *_: True)
 
 
-def asking(loop, prompt, count=6, keep=None, temp=0.0):
+def asking(loop, prompt, count=6, n_keep=None, temp=0.0):
     sampling = SamplingOptions(seed=1, ignore_eos=True, temp=temp)
-    return prompt, GenerationParams(sampling, max_tokens=count, keep=keep, logprobs=2)
+    return prompt, GenerationParams(sampling, max_tokens=count, n_keep=n_keep, logprobs=2)
 
 
 def generate(loop, prompt, *arguments, **options):
@@ -100,7 +100,7 @@ def test_rejected_draft_tokens_cost_no_second_reading(opened, kind):
 
 @pytest.mark.usefixtures("free_drafts")
 def test_large_states_allow_fewer_draft_tokens(opened, monkeypatch):
-    monkeypatch.setattr("pyllama.common.generation.slots._DRAFT_STATE_BYTES", 0)
+    monkeypatch.setattr("pyllama.common.generation.prefix_cache._DRAFT_STATE_BYTES", 0)
     reply = generate(opened("Recurrent", drafts=True)[0], text(0, 10), 13)
     assert (reply.drafted, reply.accepted) == (9, 9)  # one token from the prompt, and three batches of four
 
@@ -121,14 +121,14 @@ def test_no_token_changes_however_crowded(opened, kind):
 
 def test_a_window_that_cannot_be_shifted_is_read_again(opened):
     loop, prompt = opened("Windowed", n_ctx=300)[0], text(0, 295)
-    reply = generate(loop, prompt, 12, keep=4)
+    reply = generate(loop, prompt, 12, n_keep=4)
     shortened = prompt[:4] + prompt[152:] + reply.tokens[:6]
     assert reply.was_shifted
     assert reply.logprobs[6:] == generate(opened("Windowed")[0], shortened).logprobs
 
 
 def test_states_carry_on_across_a_shift(opened):
-    reply = generate(opened("Recurrent", n_ctx=64)[0], text(0, 60), 80, keep=4)
+    reply = generate(opened("Recurrent", n_ctx=64)[0], text(0, 60), 80, n_keep=4)
     assert reply.was_shifted
     assert reply.logprobs == generate(opened("Recurrent")[0], text(0, 60), 80).logprobs
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import include_api as api
 from pyllama.api.context import core_context
 from pyllama.common.generation import Engine, GenerationParams
-from pyllama.common.generation.slots import common_length
 from pyllama.common.sampling import SamplingOptions
+from pyllama.core.memory.pages import common_length
 from pyllama.core.sampling.base import Sampler
 from pyllama.errors import ContextFullError
 from tests.support import engine, tiny
@@ -31,7 +31,7 @@ def opened(model, **params):
 
 
 def asking(loop, prompt, *limits, sampler=None, **more):
-    more |= dict(zip(("max_tokens", "stops", "stop_rule", "keep"), limits, strict=False))
+    more |= dict(zip(("max_tokens", "stops", "stop_rule", "n_keep"), limits, strict=False))
     sampling = SamplingOptions(seed=len(prompt), ignore_eos=True)
     return prompt, GenerationParams(sampling, wrap_sampler=sampler and (lambda _: sampler), **more)
 
@@ -140,11 +140,11 @@ def test_threads_share_an_engine(tiny_model):
 def test_a_cancelled_job_stops_within_a_micro_batch_of_its_prompt(tiny_model):
     loop, seen = opened(tiny_model, n_ubatch=16), []
 
-    def watch(position, _):
+    def on_logits(position, _):
         seen.append(position)
         loop.cancel_all()
 
-    reply = run(loop, tiny.TOKENS[:90], 5, watch=watch)
+    reply = run(loop, tiny.TOKENS[:90], 5, on_logits=on_logits)
     assert (reply.finish_reason, reply.tokens, seen) == ("cancelled", [], list(range(16)))
     assert run(loop, tiny.TOKENS[:90], 5).cached_tokens == 16
 

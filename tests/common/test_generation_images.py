@@ -9,7 +9,7 @@ from pyllama.api.context import core_context
 from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
 from pyllama.common.generation.prompt import cut_before, prompt_of, text_only
-from pyllama.common.generation.speculative.cost_model import Costs
+from pyllama.common.generation.speculative.cost_model import CostModel
 from pyllama.common.prompts import prompt_with_images
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, UnsupportedError
@@ -59,8 +59,8 @@ def chunk(seed, tiles=2):
     return ImageChunk(tuple(np.random.default_rng(seed).integers(0, 256, (tiles, 32, 32, 3), np.uint8)), (2 * tiles, 2))
 
 
-def request(parts, count=4, keep=None, **more):
-    return prompt_of(parts), GenerationParams(max_tokens=count, keep=keep, **more)
+def request(parts, count=4, n_keep=None, **more):
+    return prompt_of(parts), GenerationParams(max_tokens=count, n_keep=n_keep, **more)
 
 
 def generate(loop, parts, count=4, **more):
@@ -69,7 +69,7 @@ def generate(loop, parts, count=4, **more):
 
 def logits_after(loop, parts):
     found, last = [], len(prompt_of(parts)) - 1
-    reply = generate(loop, parts, 0, watch=lambda _, row: found.append(row.copy()), watch_from=last)
+    reply = generate(loop, parts, 0, on_logits=lambda _, row: found.append(row.copy()), logits_from=last)
     return found[0], reply.cached_tokens
 
 
@@ -144,11 +144,11 @@ def test_a_step_encodes_one_chunk_while_replies_go_on_and_a_cancelled_job_stops(
     assert shown[:2] == [(0, 5), (1, 5)]
 
 
-@pytest.mark.parametrize(("keep", "tiles"), list(product((0, 4), (2, 9))))
-def test_a_shift_cuts_no_chunk(make, keep, tiles):
+@pytest.mark.parametrize(("n_keep", "tiles"), list(product((0, 4), (2, 9))))
+def test_a_shift_cuts_no_chunk(make, n_keep, tiles):
     loop = make(n_ctx=64)
     parts = [5, chunk(1, tiles), chunk(2, 5), 7]
-    job = loop.job(*request(parts, loop.max_seq_len, keep))
+    job = loop.job(*request(parts, loop.max_seq_len, n_keep))
     loop.submit(job)
     while not job.reply.was_shifted:
         assert loop.step()
@@ -166,7 +166,7 @@ def test_a_slot_is_never_truncated_inside_a_chunk(make):
 
 @pytest.mark.parametrize("source", ["lookup", "draft"])
 def test_draft_tokens_come_from_the_text_and_change_nothing(make, loaded, monkeypatch, source):
-    monkeypatch.setattr(Costs, "of", lambda _, size: 1.0)  # so that drafting always pays
+    monkeypatch.setattr(CostModel, "of", lambda _, size: 1.0)  # so that drafting always pays
     monkeypatch.setattr("pyllama.common.generation.speculative.speculation.Speculator._more_pays", lambda *_: True)
     parts = [*TEXT, chunk(1), *range(280)]
     options = (

@@ -35,7 +35,7 @@ def by_url(url):
 
 
 def test_a_later_turn_encodes_only_its_own_image(llm, monkeypatch):
-    monkeypatch.setattr(llm.engine.images._kept, "get", lambda key: None)
+    monkeypatch.setattr(llm.engine.image_cache._kept, "get", lambda key: None)
     result = llm.create_chat_completion(ASKED, logprobs=True, **GREEDY)
     assert llm.engine.vision.n_encoded == 7  # six tiles and the whole
     assert (llm.input_ids == -1).sum() == 28

@@ -166,7 +166,7 @@ def test_drafting_goes_on_after_a_restored_state_and_a_context_shift(file_of):
         api.llama_state_seq_set_data(ctx := engine.context(model, n_ctx=64), api.llama_state_seq_get_data(saved, 0), 0)
         loop = Engine(core_context(ctx), Speculation(4, mtp_layer=layer))
         loop.slots.adopt(loop.slots.all[0], TOKENS[:20])
-        replies += loop.run([asking(loop, TOKENS[:21], GenerationParams(max_tokens=150, keep=4), temp=0)])
+        replies += loop.run([asking(loop, TOKENS[:21], GenerationParams(max_tokens=150, n_keep=4), temp=0)])
     reply, expected = replies
     assert (essence(reply), reply.cached_tokens, reply.was_shifted) == (essence(expected), 20, True)
     assert reply.accepted > 50  # more than there was room for before the first shift

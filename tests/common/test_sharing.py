@@ -113,7 +113,7 @@ def test_a_prompts_logits_come_a_few_rows_at_a_time_with_the_same_bits(model, mo
     monkeypatch.setattr(outputs, "_BLOCK_BYTES", 7 * 4 * tiny.N_VOCAB)
     sizes, call, rows = [], Head.__call__, []
     monkeypatch.setattr(Head, "__call__", lambda self, states: (sizes.append(len(states)), call(self, states))[1])
-    run(opened(model, n_ctx=256), PROMPT, 1, watch=lambda _, logits: rows.append(logits))
+    run(opened(model, n_ctx=256), PROMPT, 1, on_logits=lambda _, logits: rows.append(logits))
     assert sizes == [7] * 21 + [3]
     np.testing.assert_array_equal(rows, engine.decode_all(engine.context(model, n_ctx=256), PROMPT))
 

@@ -9,7 +9,7 @@ from pyllama import Llama, LlamaPromptLookupDecoding
 from pyllama.api.context import core_context
 from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation, ngram_lookup
-from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
+from pyllama.common.generation.speculative.cost_model import CostModel, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint
@@ -31,7 +31,7 @@ def priced(monkeypatch):
     """Costs that do not depend on the clock: 1 for a batch, more for each token, and little for the draft model."""
 
     def price(each=0.02):
-        monkeypatch.setattr(Costs, "of", lambda self, size: 1 + each * (size - 1) if self in batches else 0.01)
+        monkeypatch.setattr(CostModel, "of", lambda self, size: 1 + each * (size - 1) if self in batches else 0.01)
 
     batches, make = [], Engine.__init__
 
@@ -82,7 +82,7 @@ def test_speculation_changes_no_token_however_crowded(tiny_model, rough_path, pr
 def test_speculation_changes_no_token_across_a_context_shift(tiny_model, rough_path, priced):
     loops = opened(tiny_model, rough_path, n_ctx=64), opened(tiny_model, n_ctx=64)
     reply, expected = (
-        loop.run([asking(loop, tiny.TOKENS[:20], GenerationParams(max_tokens=200, keep=4), temp=0)])[0]
+        loop.run([asking(loop, tiny.TOKENS[:20], GenerationParams(max_tokens=200, n_keep=4), temp=0)])[0]
         for loop in loops
     )
     assert (essence(reply), reply.was_shifted, reply.accepted > 20) == (essence(expected), True, True)
@@ -141,7 +141,7 @@ def test_ngram_lookup(tokens, expected):
 
 
 def test_a_cost_is_its_least_sample_and_is_forgotten_in_time():
-    costs = Costs()
+    costs = CostModel()
     for size, seconds in ((1, 1.0), (1, 9.0), (4, 60.0), (4, 50.0)):
         costs.note(size, seconds)
     assert (costs.of(1), costs.of(4)) == (1, 50)

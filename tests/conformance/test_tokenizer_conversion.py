@@ -22,9 +22,11 @@ CASED = "google-bert/bert-base-multilingual-cased"
 
 def checkpoint(folder, name, without=()):
     """The tokenizer's files alone."""
-    wanted = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
-    source = Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
-    files = {path.name: path.read_bytes() for each in wanted for path in source.glob(each) if path.name not in without}
+    patterns = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model"]
+    source = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    files = {
+        path.name: path.read_bytes() for each in patterns for path in source.glob(each) if path.name not in without
+    }
     return hf_tokenizers.write(folder, files, json.loads(files["config.json"])["vocab_size"])
 
 

@@ -40,9 +40,9 @@ def test_factors_that_are_kept_apart_give_llama_cpps_logits(tmp_path, name):
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_reranker_scores_as_its_model_card_says_and_converts_as_in_llama_cpp(tmp_path, convert, tied):
     path = architectures.converted(folder := variants.write_reranker(tmp_path / "Qwen3-Reranker", tied))
-    odds = np.exp(oracles.transformers_logits(folder, TOKENS)[-1, [271, 272]])
+    weights = np.exp(oracles.transformers_logits(folder, TOKENS)[-1, [271, 272]])
     scores = embed(engine.context(engine.load(path), **EXACT), [TOKENS])[0]
-    np.testing.assert_allclose(scores, odds / odds.sum(), atol=1e-4)
+    np.testing.assert_allclose(scores, weights / weights.sum(), atol=1e-4)
     headless = engine.rewrite(path, tmp_path / "headless.gguf", tensors={"output.weight": None})
     assert_same_tensors(headless, theirs := convert(folder, path))  # which drops an output that is not tied
     for key in ("qwen3.pooling_type", "qwen3.classifier.output_labels"):

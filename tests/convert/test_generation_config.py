@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating: its templates, its endings and its sampling."""
+"""What a checkpoint says about generating: its templates, its EOG tokens and its sampling."""
 
 import json
 
@@ -70,11 +70,11 @@ def test_a_setting_of_the_wrong_type_is_refused_by_name(tmp_path, given):
 
 @pytest.mark.parametrize(("given", "more"), [([2, 10, 11, 12, 13], {10, 11, 12, 13}), (1, {1}), (10, set())])
 def test_every_ending_token_ends_generation(tmp_path, given, more):
-    def endings(generation):
+    def eog_keys(generation):
         vocab = engine.load_vocab(converted(tmp_path, generation))
         return {token for token in range(tiny.N_VOCAB) if api.llama_vocab_is_eog(vocab, token)}
 
-    assert endings({"eos_token_id": given}) == endings({}) | more
+    assert eog_keys({"eos_token_id": given}) == eog_keys({}) | more
 
 
 @pytest.mark.parametrize("has_file", [False, True])

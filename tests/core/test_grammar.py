@@ -168,7 +168,7 @@ def test_ends_with_every_ending_and_nothing_else(vocab, constraint):
         sampler.accept(B)
     for token in (A, vocab.eos):
         sampler.accept(token)
-        assert tokens_allowed(sampler, vocab) == vocab.roles.endings == {0, 2}
+        assert tokens_allowed(sampler, vocab) == vocab.roles.eog == {0, 2}
         assert [token for token in range(len(vocab)) if sampler.allows(token)] == [0, 2]
 
 

@@ -24,7 +24,7 @@ def vocab(tiny_path):
 def babble(vocab, constraint, seed):
     """From a model that knows nothing, but likes more and more to close what it opened."""
     sampler, logits, tokens = constrained(Dist(seed), vocab, constraint), np.zeros(len(vocab), np.float32), []
-    while not tokens or tokens[-1] not in vocab.roles.endings:
+    while not tokens or tokens[-1] not in vocab.roles.eog:
         logits[[*tiny.byte_tokens(b'"]},@'), vocab.eos]] = min(len(tokens) / 30, 6) + seed % 3
         tokens.append(sampler.sample(logits))
         assert len(tokens) < 5000, vocab.detokenize(tokens, False, False)

@@ -168,5 +168,5 @@ def test_a_grammar_downloads_the_row_only_when_it_rejects_the_pick(vocab):
 
 def test_a_limit_on_reasoning_downloads_only_to_force_its_tag(vocab):
     own = vocab._target
-    form = ReplyForm(thought=ReasoningTags("<|im_start|>", "<|im_end|>"), is_thinking=True)
+    form = ReplyForm(think_tags=ReasoningTags("<|im_start|>", "<|im_end|>"), is_thinking=True)
     assert downloads_for(lambda: limit_reasoning(SamplingOptions(seed=1).chain(own), own, form, 4), rows(9)) == 1

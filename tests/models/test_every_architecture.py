@@ -7,7 +7,7 @@ import include_api as api
 from pyllama.api.context import core_context
 from pyllama.api.model import core_model
 from pyllama.common.generation import Engine, GenerationParams, Speculation
-from pyllama.common.generation.speculative.cost_model import Costs, DraftSource
+from pyllama.common.generation.speculative.cost_model import CostModel, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.sampling import SamplingOptions
 from pyllama.ggml import GgufFile
@@ -100,7 +100,7 @@ def test_a_cached_prefix_and_speculation_change_no_token(file_of, name, monkeypa
     speculation = Speculation(3, lookup, open_context(core_model(model), draft_params(params)))
     speculating = Engine(core_context(api.llama_init_from_model(model, params)), speculation)
     # By the clock, a draft model as slow as its target never pays.
-    monkeypatch.setattr(Costs, "of", lambda self, size: 1.0 if self is speculating._speculator.costs else 0.01)
+    monkeypatch.setattr(CostModel, "of", lambda self, size: 1.0 if self is speculating._speculator.costs else 0.01)
     reply(speculating, TOKENS)
     if api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model):
         reply(speculating, [*TOKENS[:40], 8, *TOKENS])  # states are kept only where prompts are known to part

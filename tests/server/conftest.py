@@ -22,15 +22,15 @@ def tiny_server(tiny_path):
 
 
 @pytest.fixture(scope="session")
-def seeing_files(tmp_path_factory):
+def vision_files(tmp_path_factory):
     """A tiny model and its projector, which gives an image up to ten chunks of four tokens."""
     return projectors.files(tmp_path_factory.mktemp("vision"), "idefics3")
 
 
 @pytest.fixture(scope="session")
-def seeing_server(seeing_files):
+def vision_server(vision_files):
     """Its folder, for images and for slots, is `media` beside the model."""
-    model, projector = seeing_files
+    model, projector = vision_files
     (folder := model.with_name("media")).mkdir()
     flags = ("-c", 512, "-np", 2, "-t", 1, "--temp", 0, "--media-path", folder, "--slot-save-path", folder, "--metrics")
     with serving("-m", model, "-a", "vision", "--mmproj", projector, *flags) as server:

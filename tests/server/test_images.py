@@ -62,13 +62,13 @@ def served(server, messages):
 
 
 @pytest.fixture(scope="module")
-def llm(seeing_files):
-    return Llama(seeing_files[0], mmproj_path=seeing_files[1], n_ctx=512)
+def llm(vision_files):
+    return Llama(vision_files[0], mmproj_path=vision_files[1], n_ctx=512)
 
 
 @pytest.fixture
-def server(seeing_server):
-    return seeing_server
+def server(vision_server):
+    return vision_server
 
 
 @pytest.fixture
@@ -179,7 +179,7 @@ def test_an_image_in_the_cached_prefix_is_neither_encoded_nor_read_again(server)
     assert cost(chat, cache_prompt=False)[:2] == (7, 0)
 
 
-def test_a_slot_with_an_image_is_not_saved_and_its_file_stays(server, seeing_files):
+def test_a_slot_with_an_image_is_not_saved_and_its_file_stays(server, vision_files):
     server.post("/completion", prompt="Text", n_predict=1, id_slot=0)
     saved = server.post("/slots/0?action=save", filename="slot")["n_saved"]
     server.post(CHAT, messages=[user(ONE)], max_tokens=1, id_slot=0)
@@ -187,8 +187,8 @@ def test_a_slot_with_an_image_is_not_saved_and_its_file_stays(server, seeing_fil
     assert server.post("/slots/0?action=restore", filename="slot")["n_restored"] == saved
 
 
-def test_files_come_only_from_the_media_folder(server, llm, seeing_files):
-    folder = seeing_files[0].with_name("media")
+def test_files_come_only_from_the_media_folder(server, llm, vision_files):
+    folder = vision_files[0].with_name("media")
     (folder / "in").mkdir()
     for path in (folder / "in/a b.png", outside := folder.with_name("outside.png")):
         ONE.save(path)
@@ -289,10 +289,10 @@ def test_variables_stand_for_the_flags_and_the_context_shifts_past_images(tmp_pa
         assert "is not used" not in server.log
 
 
-def test_a_checkpoints_own_projector_is_used_unless_that_is_turned_off(seeing_files, tmp_path):
+def test_a_checkpoints_own_projector_is_used_unless_that_is_turned_off(vision_files, tmp_path):
     (cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
     (tmp_path / "kernels").symlink_to(cache_folder() / "kernels")
-    folder = seeing_files[0].with_name("idefics3")
+    folder = vision_files[0].with_name("idefics3")
     for variables, sees in (({}, True), ({"LLAMA_ARG_NO_MMPROJ": 1}, False)):
         with serving("-m", folder, "-c", 64, "--no-warmup", PYLLAMA_CACHE=tmp_path, **variables) as server:
             assert server.get("/props")["modalities"]["vision"] is sees

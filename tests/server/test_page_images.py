@@ -33,8 +33,8 @@ COUNT_STORED = """() => new Promise((resolve) => {
 
 
 @pytest.fixture
-def server(seeing_server):
-    return seeing_server
+def server(vision_server):
+    return vision_server
 
 
 @pytest.fixture

@@ -301,9 +301,9 @@ def hard_cells(rng, width):
 
 
 def store_cells(c, width, type=GgmlType.F16):
-    x, slots = c.floats(6, 2, width, values=hard_cells(c.rng, width)), c.indices([0, 63, 64, 191, 7, 130], 192)
+    x, cell_ids = c.floats(6, 2, width, values=hard_cells(c.rng, width)), c.indices([0, 63, 64, 191, 7, 130], 192)
     keys, values = (c.cache(np.ones((3, PAGE_CELLS, 2, width)), type, transposed) for transposed in (True, False))
-    return [store_keys(keys, x, slots), store_values(values, x, slots)]
+    return [store_keys(keys, x, cell_ids), store_values(values, x, cell_ids)]
 
 
 def column_squares(c):

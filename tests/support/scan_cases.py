@@ -8,7 +8,7 @@ from pyllama.ggml import ops
 from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.ops.scan_ops import DeltaRule, StateFlow, delta_rule
 
-# Pairs of source and target: one token; then two sequences in turns, with a snapshot, a fork and an unread slot.
+# Pairs of source and target: one token; then two sequences in turns, with a snapshot, a fork and an unread state.
 FLOWS = ([(3, 3)], [(0, 1), (1, 1), (2, 2), (1, 1), (1, 4), (2, 2), (4, 4), (1, 2), *[(4, 4)] * 5])
 
 
@@ -18,7 +18,7 @@ def flows(c, state_shape):
         yield (
             len(pairs),
             c.vector((5, *state_shape)),
-            StateFlow(*(c.indices(slots, 5) for slots in zip(*pairs, strict=True))),
+            StateFlow(*(c.indices(ids, 5) for ids in zip(*pairs, strict=True))),
         )
 
 

@@ -44,7 +44,7 @@ def walk(vocab, start: Matcher, rng, hints=(), closers=()):
             weights = (plain if len(tokens) < 4 * patience + 50 else plain.clip(0, 1)) + closing * 3000 * is_late
             totals = np.cumsum(weights * allowed)
             token = int(np.searchsorted(totals, rng.random() * totals[-1], "right"))
-        if token in vocab.roles.endings:
+        if token in vocab.roles.eog:
             return tokens
         assert matcher.advance(token)
         tokens.append(token)

@@ -47,7 +47,7 @@ class Chat:
         session = self._session
         if session.keyboard:
             asked = f"\n\n> {text}" if text and session.args.display_prompt else ""
-            note(_HELP + _IMAGE_HELP * bool(session.engine.images) + asked)
+            note(_HELP + _IMAGE_HELP * bool(session.engine.image_cache) + asked)
         self._attached = list(images)
         content = None if text is None else self._content(text)
         while (content := self._next_message() if content is None else content) is not None:
@@ -88,7 +88,7 @@ class Chat:
 
     def _attach(self, text: str) -> None:
         try:
-            if not (cache := self._session.engine.images):
+            if not (cache := self._session.engine.image_cache):
                 raise ArgumentError("this model has no vision projector: name its file with --mmproj")
             from .images import pasted_paths, read_image  # Pillow is slow to import
 
@@ -108,7 +108,7 @@ class Chat:
     def _answer(self, content: Content) -> None:
         session, turns = self._session, [*self._turns, {"role": "user", "content": content}]
         prompt = self._prompt(turns)
-        while session.params.keep is not None and len(prompt.tokens) >= session.engine.max_seq_len and len(turns) > 1:
+        while session.params.n_keep is not None and len(prompt.tokens) >= session.engine.max_seq_len and len(turns) > 1:
             turns = turns[2 * max(1, len(turns) // 4) :]  # the older half, so that it is seldom read again
             prompt = self._prompt(turns)
         parser = prompt.parser()

@@ -29,12 +29,12 @@ def _typed(session: Session) -> list[int] | None:
 
 def _fitted(session: Session, tokens: list[PromptItem], added: int) -> list[PromptItem]:
     """Under --context-shift, older tokens make way for those that were just added."""
-    keep, excess = session.params.keep, len(tokens) - session.engine.max_seq_len + 1
-    if keep is None or excess <= 0:
+    n_keep, excess = session.params.n_keep, len(tokens) - session.engine.max_seq_len + 1
+    if n_keep is None or excess <= 0:
         return tokens
-    keep = cut_before(tokens, keep)
-    older = max(len(tokens) - added - keep, 0)
-    return tokens[:keep] + tokens[cut_after(tokens, keep + min(older, max(excess, older // 2))) :]
+    n_keep = cut_before(tokens, n_keep)
+    older = max(len(tokens) - added - n_keep, 0)
+    return tokens[:n_keep] + tokens[cut_after(tokens, n_keep + min(older, max(excess, older // 2))) :]
 
 
 def _answer(session: Session, text: str) -> None:

@@ -84,7 +84,7 @@ def _generation_params(args: argparse.Namespace) -> GenerationParams:
         constraint=given_constraint(args),
         reasoning_budget=args.reasoning_budget,
         max_tokens=args.predict,
-        keep=args.keep if args.context_shift and args.predict != -2 else None,
+        n_keep=args.keep if args.context_shift and args.predict != -2 else None,
         on_image=partial(report, "Encoding images"),
     )
 
@@ -128,7 +128,7 @@ def _chat(session: Session, model: Model, system: str | None, text: str | None, 
         reasoning=given_reasoning(args),
         parse_reasoning=args.reasoning_format != "none",
     )
-    cache = session.engine.images  # without a limit, since a context shift may yet drop the older images
+    cache = session.engine.image_cache  # without a limit, since a context shift may yet drop the older images
     sight = Sight(cache.vision, sys.maxsize, cache=cache) if cache else None
     try:
         template = choose_template(model, given)
@@ -155,7 +155,7 @@ def _run(args: argparse.Namespace) -> None:
     engine = Engine(context, speculation(args, model, params), vision=vision)
     sampling = sampling_options(args, model.metadata)
     generation = replace(generation, sampling=sampling, shown=range(len(engine.vocab)) if args.special else ())
-    parts = [engine.images.scaled(url, decoded=image).parts for url, image in images] if engine.images else []
+    parts = [engine.image_cache.scaled(url, decoded=image).parts for url, image in images] if engine.image_cache else []
     try:
         session = Session(args, engine, generation, _prompt_cache(args, engine), keyboard)
         if chatting:

@@ -38,9 +38,9 @@ class Session:
 
     def settle_keep(self, prompt: Prompt) -> None:
         """A shift always keeps BOS, and --keep -1 stands for the first prompt."""
-        if (keep := self.params.keep) is not None:
-            keep = min(len(prompt), self.engine.max_seq_len - 2) if keep < 0 else keep
-            self.params = replace(self.params, keep=max(keep, int(prompt[:1] == [self.engine.vocab.bos])))
+        if (n_keep := self.params.n_keep) is not None:
+            n_keep = min(len(prompt), self.engine.max_seq_len - 2) if n_keep < 0 else n_keep
+            self.params = replace(self.params, n_keep=max(n_keep, int(prompt[:1] == [self.engine.vocab.bos])))
 
     def reply(
         self,

@@ -33,7 +33,7 @@ def field_name(place: FieldPath) -> str:
 
 
 def decoded(raw: bytes) -> Any:
-    """An empty body is an empty object."""
+    """Parse a body as JSON. An empty one is an empty object."""
     try:
         data = json.loads(raw) if raw.strip() else {}
     except RecursionError:
@@ -73,7 +73,7 @@ def _stop_at_first_fault(schema: Any) -> None:
 
 
 class Fields(BaseModel):
-    """Types are strict, null stands for the default, and an unknown field gets a warning in the log."""
+    """The base of request bodies. Types are strict, null stands for the default, and an unknown field is logged."""
 
     model_config = ConfigDict(strict=True, extra="allow", defer_build=True, protected_namespaces=())
 
@@ -94,14 +94,14 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, data: Any, within: str = "") -> Self:
-        """`within` is the field that holds `data`, unless that is the whole body."""
+        """Check `data`, or refuse it by field. `within` is the field that holds it, unless it is the whole body."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
             _refuse(data, error.errors(include_url=False), within)
 
     def refuse(self, *names: str) -> None:
-        """For options that would change the result, and that are not supported."""
+        """Refuse these options if they are set: they would change the result, and are not supported."""
         for name in names:
             if getattr(self, name):
                 raise invalid(name, "this is not supported")

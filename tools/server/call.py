@@ -33,7 +33,7 @@ def use_slow_queue() -> None:
 
 
 async def run_in_thread(work: Callable[[], T]) -> T:
-    """For work that grows with the request, such as parsing or tokenizing, and would hold up the event loop."""
+    """Run work off the event loop. It is for what grows with the request, such as parsing or tokenizing."""
     loop = asyncio.get_running_loop()
     if not _uses_slow_queue.get():
         with suppress(NeedsSlowQueueError):
@@ -50,7 +50,7 @@ class Events:
 
 
 class Call:
-    """`data` is the body as JSON. Jobs that are started here are cancelled when the request ends, for any reason."""
+    """One HTTP request, with its JSON body in `data`. Its jobs are cancelled when it ends, for any reason."""
 
     def __init__(self, service: Service, request: Request, data: Any) -> None:
         self.service, self.request, self.data = service, request, data
@@ -58,8 +58,8 @@ class Call:
 
     def _start(self, jobs: Sequence[Job], is_streamed: bool, with_progress: bool = False) -> Subscription:
         self._jobs += jobs
-        self.service.worker.start(watch := Subscription(jobs, is_streamed, with_progress))
-        return watch
+        self.service.worker.start(subscription := Subscription(jobs, is_streamed, with_progress))
+        return subscription
 
     async def finish(self, jobs: Sequence[Job]) -> None:
         """Run the jobs to their ends. Raises if one fails."""
@@ -73,17 +73,17 @@ class Call:
     async def stream(
         self, jobs: Sequence[Job], with_progress: bool = False
     ) -> AsyncIterator[tuple[int, ReplyChunk | None]]:
-        """Each chunk with its job's index, and None once that job has ended. Raises if one fails.
+        """Run the jobs, and yield each chunk with its job's index, and None once that job ends. Raises if one fails.
 
-        `with_progress` adds empty chunks while a prompt is being read.
+        `with_progress` adds empty chunks during prefill.
         """
-        watch, running = self._start(jobs, True, with_progress), dict(enumerate(jobs))
+        subscription, running = self._start(jobs, True, with_progress), dict(enumerate(jobs))
         while running:
-            await watch.changed.wait()
-            watch.changed.clear()
+            await subscription.changed.wait()
+            subscription.changed.clear()
             for index, job in list(running.items()):
                 had_ended = bool(job.reply.finish_reason)  # first, or a last chunk could be missed
-                if watch.has_progress(job):
+                if subscription.has_progress(job):
                     yield index, ReplyChunk("", [], [])
                 while job.chunks:
                     yield index, job.chunks.popleft()

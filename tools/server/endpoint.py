@@ -57,6 +57,8 @@ def _reported(error: Exception, service: Service) -> HttpError:
 
 
 class Endpoint:
+    """The ASGI app of one path: reads the body, calls the route's handler, and sends its JSON or events."""
+
     def __init__(self, state: ServerState, handlers: dict[str, Handler]) -> None:
         self._state, self._handlers = state, handlers
 

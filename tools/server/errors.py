@@ -39,7 +39,7 @@ _TYPES: dict[Dialect, dict[int, str]] = {
 
 
 class HttpError(Exception):
-    """`field` is where in the request the fault lies. `details` are more keys for llama.cpp's shape."""
+    """An error reply. `field` is where in the request the fault lies. `details` are more keys for llama.cpp's shape."""
 
     def __init__(self, status: int, message: str, field: str | None = None, **details: Any) -> None:
         super().__init__(message)

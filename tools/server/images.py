@@ -32,7 +32,7 @@ _STAND_IN = ImageChunk((), (1, 1))
 
 
 def image_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, Json]]:
-    """Each after its place. The messages need not have been checked."""
+    """The image parts of messages, which need not have been checked, each with its field's path."""
     for at, message in enumerate(messages):
         for index, part in enumerate(content if isinstance(content := message.get("content"), list) else ()):
             if isinstance(part, dict) and part.get("type") == "image_url":
@@ -76,7 +76,7 @@ class ImageGate:
         return image_from_file(path, name)
 
     def admit(self, jobs: Sequence[Job], prompts: Iterable[Prompt]) -> None:
-        """A job holds its pixels while it waits, so the queue can be full of those before it is of requests."""
+        """Refuse the jobs if waiting jobs hold too many pixels, even though the queue could take more requests."""
         require_slow_queue()
         own = {cell.chunk for prompt in prompts for cell in prompt if isinstance(cell, MediaStart)}
         for job in [job for job in self._held if job.reply.finish_reason or job.is_cancelled]:
@@ -87,7 +87,7 @@ class ImageGate:
 
 
 class RequestImages(Sight):
-    """For one request. With `as_markers`, an image is checked, and is then one marker in the prompt's text."""
+    """One request's image loader. With `as_markers`, an image is checked, and is then one marker in the text."""
 
     def __init__(self, gate: ImageGate, client: str, max_seq_len: int, as_markers: bool = False) -> None:
         super().__init__(gate.cache.vision, max_seq_len, cache=gate.cache)

@@ -117,7 +117,7 @@ def _url(listener: socket.socket, scheme: str) -> str:
 
 @contextmanager
 def serving(app: ASGIApp, host: str, port: int, tls: tuple[Path, Path] | None, timeout: float) -> Iterator[str]:
-    """Gives the URL. `tls` is a certificate and its key."""
+    """Serve HTTP on a thread of its own, and give the URL. `tls` is a certificate and its key."""
     certificate, key = tls or (None, None)
     config = uvicorn.Config(
         app,

@@ -80,7 +80,7 @@ def _settings(args: argparse.Namespace, path: Path, model: Model) -> Settings:
         constraint=given_constraint(args),
         max_tokens=args.predict,
         stops=tuple(argument_text(stop, "-r", escape=True) for stop in args.reverse_prompt),
-        keep=args.keep if args.context_shift else None,
+        n_keep=args.keep if args.context_shift else None,
         shown=range(len(model.vocab)) if args.special else (),
         reuses_cache=args.cache_prompt,
         reasoning_budget=args.reasoning_budget,

@@ -117,7 +117,7 @@ class GenerationFields(Fields):
             sampling=self._sampling(defaults.sampling or SamplingOptions(), vocab),
             constraint=self.constraint() or defaults.constraint,
             reasoning_budget=budget if budget >= 0 else defaults.reasoning_budget,
-            keep=defaults.keep if self.n_keep is None or defaults.keep is None else self.n_keep,
+            n_keep=defaults.n_keep if self.n_keep is None or defaults.n_keep is None else self.n_keep,
             max_drafted=self.max_drafted,
             slot=self.id_slot if self.id_slot >= 0 else None,
             reuses_cache=defaults.reuses_cache if self.cache_prompt is None else self.cache_prompt,

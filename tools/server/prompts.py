@@ -13,7 +13,7 @@ PromptField = str | list[Any]
 
 
 def several(given: PromptField, field: str) -> list[PromptField]:
-    """As in llama.cpp, a list with any token in it is one prompt."""
+    """Split a field into its prompts. As in llama.cpp, a list with any token in it is one prompt."""
     if isinstance(given, str) or any(type(item) is int for item in given):
         return [given]
     if not 1 <= len(given) <= 2 * MAX_JOBS:
@@ -27,7 +27,7 @@ def several(given: PromptField, field: str) -> list[PromptField]:
 def tokens_of(
     vocab: Vocab, prompt: PromptField, field: str, opening: Callable[[str], list[int]], parse_special: bool = True
 ) -> list[int]:
-    """`opening` tokenizes a text that comes first, and so decides on BOS."""
+    """Tokenize a prompt. `opening` tokenizes a text that comes first, and so decides on BOS."""
     tokens: list[int] = []
     with field_errors(field):
         for at, part in enumerate([prompt] if isinstance(prompt, str) else prompt):

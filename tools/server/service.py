@@ -55,7 +55,7 @@ class Service:
         self.adapters = self.context.adapters  # for requests from now on that name none
         self.tasks: WeakKeyDictionary[Job, Task] = WeakKeyDictionary()
         self._task_ids = itertools.count()
-        self.image_gate = ImageGate(self.engine.images, settings.media_folder) if self.engine.images else None
+        self.image_gate = ImageGate(self.engine.image_cache, settings.media_folder) if self.engine.image_cache else None
         self.long_input = asyncio.Lock()  # for embedding a text of several micro-batches, which has a cache to itself
         self.client = ""  # a digest of the API key, if the server has keys
         self._views = {self.client: self}
@@ -77,7 +77,7 @@ class Service:
 
     @contextmanager
     def request_images(self, field: str, as_markers: bool = False) -> Iterator[RequestImages | None]:
-        """For the images of one request, which `field` holds. None if the model does not see."""
+        """Give the image loader for one request, whose images `field` holds. None without a projector."""
         gate = self.image_gate
         try:
             yield RequestImages(gate, self.client, self.engine.max_seq_len, as_markers) if gate else None
@@ -85,7 +85,7 @@ class Service:
             raise self._too_long(field, str(error)) from None
 
     def chat_prompt(self, request: ChatRequest, field: str = "messages", as_markers: bool = False) -> ChatPrompt:
-        """With the server's defaults where the request is silent."""
+        """Render and tokenize a chat, with the server's defaults where the request is silent."""
         self.require_generation()
         require_few([place for place, _ in image_parts(request.messages)])
         chat = self.settings.chat
@@ -100,14 +100,14 @@ class Service:
         template = choose_template(self.model, None, with_tools=True) if has_own else self.template
         request = replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses)
         try:
-            with self.request_images(field, as_markers) as sight:
-                return ChatFormat(self.vocab, template, chat.special_in_messages, sight).prepare(request)
+            with self.request_images(field, as_markers) as loader:
+                return ChatFormat(self.vocab, template, chat.special_in_messages, loader).prepare(request)
         except ArgumentError as error:
             error.field = error.field and re.sub("^arguments", "chat_template_kwargs", error.field)
             raise
 
     def adapters_for(self, scales: list[LoraScale] | None, field: str = "lora") -> Adapters:
-        """An adapter that is not in `scales` is off."""
+        """The adapters at a request's scales, or else the defaults. One that is not in `scales` is off."""
         if scales is None:
             return self.adapters
         for at, one in enumerate(scales):
@@ -161,13 +161,12 @@ class Service:
         def own(prompt: Prompt, choice: int) -> GenerationParams:
             is_same = not choice or sampling.seed == RANDOM_SEED
             seeded = sampling if is_same else replace(sampling, seed=(sampling.seed + choice) % RANDOM_SEED)
-            if (keep := params.keep) is not None:
-                keep = max(
-                    min(len(prompt) if keep < 0 else keep, self.context.max_seq_len - 2), prompt[:1] == [self.vocab.bos]
-                )
+            if (n_keep := params.n_keep) is not None:
+                n_keep = min(len(prompt) if n_keep < 0 else n_keep, self.context.max_seq_len - 2)
+                n_keep = max(n_keep, prompt[:1] == [self.vocab.bos])
             rule = new_stop_rule() if new_stop_rule else None
             logprobs = None if params.wrap_sampler else params.logprobs  # that sampler notes them instead
-            return replace(params, sampling=seeded, max_tokens=most, keep=keep, stop_rule=rule, logprobs=logprobs)
+            return replace(params, sampling=seeded, max_tokens=most, n_keep=n_keep, stop_rule=rule, logprobs=logprobs)
 
         try:
             jobs = self.engine.jobs((prompt, own(prompt, choice)) for prompt in prompts for choice in range(count))
@@ -198,7 +197,7 @@ class Service:
         width = (min(params.logprobs, len(self.vocab)) + 1) * count
         echoed, each = width * sum(map(len, prompts)) * params.prompt_logprobs, width * len(prompts)
         longest = most if most >= 0 else _MAX_LOGPROBS
-        if params.keep is None:
+        if params.n_keep is None:
             longest = min(longest, self.context.max_seq_len + 1 - min(len(self.engine.opening(one)) for one in prompts))
         _require_at_most(
             _MAX_LOGPROBS, echoed + each * (1 if params.max_tokens < 0 else longest), "probabilities", field

@@ -42,7 +42,7 @@ class EmbeddingDefaults:
 class Settings:
     model_path: Path
     names: tuple[str, ...]  # the first is the one that replies give
-    defaults: GenerationParams  # `max_tokens` is also the most that a request gets, and a `keep` of -1 is the prompt
+    defaults: GenerationParams  # `max_tokens` is also the most that a request gets; an `n_keep` of -1 is the prompt
     suffix_first: bool  # in infill prompts
     chat: ChatDefaults
     embedding: EmbeddingDefaults

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pyllama.common.generation import Engine, Job
-from pyllama.common.generation.slots import Slot
+from pyllama.common.generation.prefix_cache import Slot
 from pyllama.core.running.steps import Steps
 
 from .errors import shutting_down
@@ -24,7 +24,7 @@ _SIGNAL_SECONDS = 0.5  # on Windows a signal does not end a wait, and its handle
 
 @dataclass
 class ServerTotals:
-    """Since the start. A job counts once it has ended."""
+    """The counters behind /metrics, since the start. A job counts once it has ended."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -52,11 +52,11 @@ class ServerTotals:
 
 @dataclass(eq=False)
 class Subscription:
-    """`changed` is set when one of the jobs ends and, if `is_streamed`, when one has text."""
+    """A request's wait for its jobs: `changed` is set when one ends and, if `is_streamed`, when one has text."""
 
     jobs: Sequence[Job]
     is_streamed: bool
-    with_progress: bool = False  # also after each batch while a prompt is being read
+    with_progress: bool = False  # also after each batch of prefill
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
 
@@ -64,13 +64,13 @@ class Subscription:
         return self.with_progress and job.reply.slot >= 0 and not job.reply.prompt_seconds
 
 
-def _wake(watches: set[Subscription]) -> None:
-    for watch in watches:
-        watch.changed.set()
+def _wake(subscriptions: set[Subscription]) -> None:
+    for subscription in subscriptions:
+        subscription.changed.set()
 
 
 class Worker:
-    """Only the thread in `run` changes the context."""
+    """The loop that steps the engine, and runs others' work between batches. Only its thread changes the context."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.totals = engine, ServerTotals()
@@ -78,12 +78,12 @@ class Worker:
         self.has_lost_model = False  # one of its files was changed in place
         self.last_jobs: dict[int, Job] = {}  # by the slot that each ended in
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # safe in a signal handler
-        self._watched: dict[Job, Subscription] = {}
+        self._subscribed: dict[Job, Subscription] = {}
 
-    def start(self, watch: Subscription) -> None:
+    def start(self, subscription: Subscription) -> None:
         def submit() -> None:
-            self._watched |= dict.fromkeys(watch.jobs, watch)
-            self.engine.submit(*watch.jobs)
+            self._subscribed |= dict.fromkeys(subscription.jobs, subscription)
+            self.engine.submit(*subscription.jobs)
 
         self._post(submit)
 
@@ -140,12 +140,12 @@ class Worker:
         self._inbox.put(task)
 
     def stop(self) -> None:
-        """From any thread, or a signal handler. Every job is cancelled, and `run` returns within a batch."""
+        """Stop, from any thread or a signal handler. Every job is cancelled, and `run` returns within a batch."""
         self.is_stopping = True
         self._inbox.put(lambda: None)
 
     def run(self) -> None:
-        while not (self.is_stopping and self._inbox.empty() and not self._watched):
+        while not (self.is_stopping and self._inbox.empty() and not self._subscribed):
             scheduler = self.engine.scheduler
             is_idle, scheduler.is_held = not (scheduler.running or scheduler.waiting), False
             for _ in range(max(self._inbox.qsize(), is_idle)):  # not those that arrive meanwhile, so batches go on
@@ -165,25 +165,25 @@ class Worker:
             n_jobs = self.engine.step()
         except Exception as error:  # the server must outlive any one batch
             log.exception("a batch failed")
-            for job in self.engine.scheduler.running or self._watched:
+            for job in self.engine.scheduler.running or self._subscribed:
                 job.end("failed", error)
             return
         self.totals.batches += bool(n_jobs)
         self.totals.n_jobs += n_jobs
 
     def _report(self) -> None:
-        if any(job.reply.finish_reason or job.is_cancelled for job in self._watched):
+        if any(job.reply.finish_reason or job.is_cancelled for job in self._subscribed):
             # Now, so that a client that has its reply sees its slot free, and what waits for the slot gets it first.
             self.engine.scheduler.retire(self.engine.epoch)
         changed = {
-            watch
-            for job, watch in self._watched.items()
-            if job.reply.finish_reason or (watch.is_streamed and job.chunks) or watch.has_progress(job)
+            subscription
+            for job, subscription in self._subscribed.items()
+            if job.reply.finish_reason or (subscription.is_streamed and job.chunks) or subscription.has_progress(job)
         }
-        for job in [job for job in self._watched if job.reply.finish_reason]:
+        for job in [job for job in self._subscribed if job.reply.finish_reason]:
             self.totals.add(job)
             self.last_jobs[job.reply.slot] = job
-            del self._watched[job]
+            del self._subscribed[job]
         if changed:
             with suppress(RuntimeError):  # the loop has closed
                 next(iter(changed)).loop.call_soon_threadsafe(_wake, changed)

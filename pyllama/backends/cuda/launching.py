@@ -16,7 +16,7 @@ from pyllama.backends.gpu.language.routine import Routine
 from pyllama.errors import ComputeError, OutOfMemoryError
 
 _AS_GRAPH_NODE = 1  # CU_EVENT_RECORD_EXTERNAL: otherwise a captured event only orders work, and has no time
-_SLOT = 8  # bytes for each argument
+_STRIDE = 8  # bytes for each argument
 
 
 class Queue(NamedTuple):
@@ -54,11 +54,11 @@ class CudaKernel:
         if nbytes := dynamic_bytes(routine):
             limit = bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             queue.call(bindings.cuFuncSetAttribute, self._function, limit, nbytes)
-        codes = [f"{one.code}{_SLOT - struct.calcsize(one.code)}x" for one in routine.parameters]
-        self._slots = ctypes.create_string_buffer(_SLOT * len(codes))
-        self._pack = partial(struct.Struct("".join(codes)).pack_into, self._slots, 0)
-        start = ctypes.addressof(self._slots)
-        self._addresses = (ctypes.c_void_p * len(codes))(*range(start, start + len(self._slots), _SLOT))
+        codes = [f"{one.code}{_STRIDE - struct.calcsize(one.code)}x" for one in routine.parameters]
+        self._packed = ctypes.create_string_buffer(_STRIDE * len(codes))
+        self._pack = partial(struct.Struct("".join(codes)).pack_into, self._packed, 0)
+        start = ctypes.addressof(self._packed)
+        self._addresses = (ctypes.c_void_p * len(codes))(*range(start, start + len(self._packed), _STRIDE))
         self._parameters = ctypes.addressof(self._addresses)
         self._configs = _config(queue, routine, False), _config(queue, routine, routine.features.dependent_launch)
 

@@ -80,15 +80,15 @@ def _norm(make: _OperandMaker) -> list[Tensor]:
 def _rope_and_stores(make: _OperandMaker) -> list[Tensor]:
     """As a layer begins."""
     x = ops.rms_norm(make.floats(1, _WIDTH), make.floats(_WIDTH), 1e-5)
-    table, slots = (
+    table, cell_ids = (
         ops.rope_table(make.indices([77], 2**31), make.floats(_HEAD_WIDTH // 2), 1.0),
         make.indices([131], 256),
     )
     q, k, v = (ops.matmul(x, make.matrix(GgmlType.F16, 2 * _HEAD_WIDTH)).reshape(1, 2, _HEAD_WIDTH) for _ in range(3))
     q, k = (ops.rope(heads, table, interleaved=True) for heads in (q, k))
     make.stores += [
-        store_keys(make.cache(transposed=True), k, slots),
-        store_values(make.cache(transposed=False), v, slots),
+        store_keys(make.cache(transposed=True), k, cell_ids),
+        store_values(make.cache(transposed=False), v, cell_ids),
     ]
     return [q]
 

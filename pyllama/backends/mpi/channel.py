@@ -14,7 +14,7 @@ from typing import Any
 
 from pyllama import errors
 from pyllama.backends.mpi.link import Link, Team
-from pyllama.backends.mpi.wire import Message
+from pyllama.backends.mpi.wire import WireMessage
 from pyllama.errors import HandleError, LlamaError
 from pyllama.ggml.types import Array
 
@@ -22,9 +22,9 @@ from pyllama.ggml.types import Array
 class Answer:
     def __init__(self, link: Link, number: int) -> None:
         self._link, self.number = link, number
-        self.message: Message | None = None
+        self.message: WireMessage | None = None
 
-    def get(self) -> Message:
+    def get(self) -> WireMessage:
         """Waits for it. Raises what the command raised."""
         self._link.wait(lambda: self.message)
         assert self.message
@@ -62,10 +62,10 @@ class Channel:
             self._expected[answer.number] = answer
             if dropped:
                 fields["dropped"] = [dropped.popleft() for _ in range(len(dropped))]
-            self.link.send(rank, Message({"do": command, "number": answer.number, **fields}, arrays))
+            self.link.send(rank, WireMessage({"do": command, "number": answer.number, **fields}, arrays))
         return answer
 
-    def ask(self, rank: int, command: str, arrays: Sequence[Array] = (), **fields: Any) -> Message:
+    def ask(self, rank: int, command: str, arrays: Sequence[Array] = (), **fields: Any) -> WireMessage:
         return self.tell(rank, command, arrays, **fields).get()
 
     def keep_for(self, owner: object, rank: int, number: int) -> None:
@@ -79,6 +79,6 @@ class Channel:
             self._is_open = False
         self.link.close()
 
-    def _deliver(self, message: Message) -> None:
+    def _deliver(self, message: WireMessage) -> None:
         if answer := self._expected.get(message.fields["answers"]):  # unless it was given up, as by Ctrl-C
             answer.message = message

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 from mpi4py import MPI
 
 from pyllama.backends.mpi.watchdog import Watchdog
-from pyllama.backends.mpi.wire import WORD, Message, pack, unpack
+from pyllama.backends.mpi.wire import WORD, WireMessage, pack, unpack
 
 WORK_TIMEOUTS = 20  # that one command may take
 
@@ -42,7 +42,7 @@ class Link:
     `deliver` takes each message, on the link's thread. Every rank watches every other.
     """
 
-    def __init__(self, team: Team, deliver: Callable[[Message], None]) -> None:
+    def __init__(self, team: Team, deliver: Callable[[WireMessage], None]) -> None:
         self._comm, self.names, self.timeout, self._watchdog = team
         self.rank, self._deliver = team.comm.Get_rank(), deliver
         self.traffic: Counter[str] = Counter()  # messages and bytes, without heartbeats
@@ -63,7 +63,7 @@ class Link:
     def start(self) -> None:
         self._thread.start()
 
-    def send(self, rank: int, message: Message) -> None:
+    def send(self, rank: int, message: WireMessage) -> None:
         self._outbox.append((rank, pack(message)))
         self._eager_since = time.monotonic()
         self._ring()

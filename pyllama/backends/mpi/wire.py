@@ -16,12 +16,12 @@ _LENGTH = struct.Struct("<Q")
 _TYPES = {name: np.dtype(name) for name in ("<f4", "<i4", "|u1")}
 
 
-class Message(NamedTuple):
+class WireMessage(NamedTuple):
     fields: dict[str, Any]
     arrays: Sequence[Array] = ()
 
 
-def pack(message: Message) -> bytes:
+def pack(message: WireMessage) -> bytes:
     outline = [(array.dtype.str, array.shape) for array in message.arrays]
     header = json.dumps([message.fields, outline], separators=(",", ":"), default=np.generic.item).encode()
     parts: list[bytes | memoryview] = [_LENGTH.pack(len(header)), header, bytes(-len(header) % WORD)]
@@ -30,7 +30,7 @@ def pack(message: Message) -> bytes:
     return b"".join(parts)
 
 
-def unpack(data: bytes | bytearray) -> Message:
+def unpack(data: bytes | bytearray) -> WireMessage:
     """Its arrays are views of `data`."""
     (length,) = _LENGTH.unpack_from(data)
     fields, outline = json.loads(data[_LENGTH.size : _LENGTH.size + length])
@@ -38,4 +38,4 @@ def unpack(data: bytes | bytearray) -> Message:
     for name, shape in outline:
         arrays.append(np.frombuffer(data, _TYPES[name], math.prod(shape), offset).reshape(shape))
         offset += round_up(arrays[-1].nbytes, WORD)
-    return Message(fields, arrays)
+    return WireMessage(fields, arrays)

@@ -12,7 +12,7 @@ from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.mpi import copies, graphs
 from pyllama.backends.mpi.link import Link, Team
 from pyllama.backends.mpi.rank_device import RankDevice
-from pyllama.backends.mpi.wire import Message
+from pyllama.backends.mpi.wire import WireMessage
 from pyllama.errors import LlamaError, ModelFileError, OutOfMemoryError
 from pyllama.ggml import Backend, BackendScheduler, GgmlType, Graph, Program
 from pyllama.ggml.backend import VaryingProgram
@@ -24,7 +24,7 @@ from pyllama.ggml.tensor import stored
 
 log = logging.getLogger(__name__)
 
-_DONE = Message({})
+_DONE = WireMessage({})
 _UNTIMED = ("open", "load", "run")  # each times its own parts, but not a download, or a wait for another rank
 
 
@@ -65,12 +65,12 @@ class _Planned:
 class RankWorker:
     def __init__(self, team: Team, rank_device: RankDevice) -> None:
         self.link, self._rank_device = Link(team, self._deliver), rank_device
-        self._commands: deque[Message] = deque()
-        self._values: dict[int, Message] = {}  # results that other ranks sent, by the command that had them sent
+        self._commands: deque[WireMessage] = deque()
+        self._values: dict[int, WireMessage] = {}  # results that other ranks sent, by the command that had them sent
         self._made: dict[int, Any] = {}  # files, backends, buffers, programs and results
         self._repack = True
         steps = self._memory, self._open, self._load, self._zeros, self._read, self._write
-        self._steps: dict[str, Callable[[Message], Message]] = {
+        self._steps: dict[str, Callable[[WireMessage], WireMessage]] = {
             step.__name__.removeprefix("_"): step for step in (*steps, self._compile, self._plan, self._run, self._give)
         }
 
@@ -84,17 +84,17 @@ class RankWorker:
         self._made.clear()
         self.link.close()
 
-    def _next_command(self) -> Message:
+    def _next_command(self) -> WireMessage:
         self.link.wait(lambda: self._commands)
         return self._commands.popleft()
 
-    def _deliver(self, message: Message) -> None:
+    def _deliver(self, message: WireMessage) -> None:
         if "answers" in message.fields:
             self._values[message.fields["answers"]] = message
         else:
             self._commands.append(message)
 
-    def _answer(self, command: Message) -> None:
+    def _answer(self, command: WireMessage) -> None:
         fields = command.fields
         for number in fields.get("dropped", ()):
             self._made.pop(number, None)
@@ -103,11 +103,11 @@ class RankWorker:
                 answer = self._steps[fields["do"]](command)
         except Exception as error:  # noqa: BLE001 - rank 0 raises it
             failure = error.args if isinstance(error, _Failure) else self._described(error)
-            answer = Message({"failure": failure})
+            answer = WireMessage({"failure": failure})
             if fields["do"] in ("load", "compile", "plan", "run"):
                 for number in [one[0] for one in fields.get("tensors", ())] or [fields["number"]]:
                     self._made[number] = _Failure(*failure)
-        self.link.send(fields.get("to", 0), Message({"answers": fields["number"], **answer.fields}, answer.arrays))
+        self.link.send(fields.get("to", 0), WireMessage({"answers": fields["number"], **answer.fields}, answer.arrays))
 
     def _described(self, error: Exception) -> tuple[str, str]:
         name = self.link.names[self.link.rank]
@@ -124,7 +124,7 @@ class RankWorker:
             raise _Failure(*found.args)
         return found
 
-    def _backends(self, command: Message) -> _RankBackends:
+    def _backends(self, command: WireMessage) -> _RankBackends:
         if (number := command.fields["backend"]) not in self._made:
             cpu, device = CpuBackend(self._rank_device.options.threads, repack=self._repack), self._rank_device.device
             own = device.backend() if device else cpu
@@ -132,10 +132,10 @@ class RankWorker:
         backends: _RankBackends = self._made[number]
         return backends
 
-    def _memory(self, _: Message) -> Message:
-        return Message({"memory": self._rank_device.memory()})
+    def _memory(self, _: WireMessage) -> WireMessage:
+        return WireMessage({"memory": self._rank_device.memory()})
 
-    def _open(self, command: Message) -> Message:
+    def _open(self, command: WireMessage) -> WireMessage:
         fields, find = command.fields, self._rank_device.options.find_model
         paths = [find()] if find else fields["paths"]
         with self.link.working():
@@ -145,7 +145,7 @@ class RankWorker:
         self._made[fields["number"]], self._repack = file.tensors, fields["repack"]
         return _DONE
 
-    def _load(self, command: Message) -> Message:
+    def _load(self, command: WireMessage) -> WireMessage:
         sent, tensors, matrices = iter(command.arrays), {}, set()
         for number, shape, type, name, is_matrix, origin in command.fields["tensors"]:
             if origin:
@@ -163,24 +163,24 @@ class RankWorker:
                 source.storage.release()
         return _DONE
 
-    def _zeros(self, command: Message) -> Message:
+    def _zeros(self, command: WireMessage) -> WireMessage:
         fields, backend = command.fields, self._backends(command).own
         self._made[fields["number"]] = backend.zeros(tuple(fields["shape"]), GgmlType(fields["type"])).storage
         return _DONE
 
-    def _read(self, command: Message) -> Message:
-        return Message({}, [self._get(command.fields["buffer"]).read(*command.fields["span"])])
+    def _read(self, command: WireMessage) -> WireMessage:
+        return WireMessage({}, [self._get(command.fields["buffer"]).read(*command.fields["span"])])
 
-    def _write(self, command: Message) -> Message:
+    def _write(self, command: WireMessage) -> WireMessage:
         self._get(command.fields["buffer"]).write(command.fields["start"], command.arrays[0])
         return _DONE
 
-    def _compile(self, command: Message) -> Message:
+    def _compile(self, command: WireMessage) -> WireMessage:
         graph = graphs.rebuild(command.fields["graph"], self._get)
         self._made[command.fields["number"]] = _ReceivedGraph(self._backends(command), graph)
         return _DONE
 
-    def _plan(self, command: Message) -> Message:
+    def _plan(self, command: WireMessage) -> WireMessage:
         fields, options = command.fields, self._rank_device.options
         threads = (options.threads_batch if fields["batched"] else options.threads) or fields["threads"]
         outputs = None if fields["outputs"] is None else tuple(fields["outputs"])
@@ -190,10 +190,10 @@ class RankWorker:
             planned.program()
         return _DONE
 
-    def _run(self, command: Message) -> Message:
+    def _run(self, command: WireMessage) -> WireMessage:
         fields, sent = command.fields, iter(command.arrays)
         self.link.wait(lambda: all(number in self._values for number in fields["coming"] if number))
-        values = [self._values[number] if number else Message({}, [next(sent)]) for number in fields["coming"]]
+        values = [self._values[number] if number else WireMessage({}, [next(sent)]) for number in fields["coming"]]
         for number in [number for number in list(self._values) if number < fields["number"]]:
             del self._values[number]
         for value in values:
@@ -205,5 +205,5 @@ class RankWorker:
             self._made[fields["number"]] = planned.program().run(feeds)
         return _DONE
 
-    def _give(self, command: Message) -> Message:
-        return Message({}, [self._get(command.fields["run"])[command.fields["index"]]])
+    def _give(self, command: WireMessage) -> WireMessage:
+        return WireMessage({}, [self._get(command.fields["run"])[command.fields["index"]]])

@@ -32,7 +32,7 @@ def adapted(chat: Conversation, capabilities: Capabilities, native: ToolCapabili
 
 
 def completed(tools: Sequence[Json]) -> list[Json]:
-    """With the fields that OpenAI lets a client leave out, but some templates need."""
+    """Fill in the fields of tools that OpenAI lets a client leave out, but some templates need."""
     functions = [{"description": "", **{k: v for k, v in t["function"].items() if v is not None}} for t in tools]
     for function in functions:
         schema = {"type": "object", "properties": {}, "required": []} | function.get("parameters", {})

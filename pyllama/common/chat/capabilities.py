@@ -22,7 +22,7 @@ _TAG = re.compile(r"\s*(<[^\s<>]+>|\[[^\s\[\]]+\])")
 
 
 class Capabilities(NamedTuple):
-    """How a template wants any chat."""
+    """What a chat template supports and expects in any chat, as found by rendering small ones."""
 
     no_tools: tuple[()] | None = None  # its `tools` when there are none
     wants_parts: bool = False  # content must be a list
@@ -44,7 +44,7 @@ class Capabilities(NamedTuple):
 
 
 class ToolCapabilities(NamedTuple):
-    """How a template with a syntax that pyllama knows wants calls."""
+    """How a chat template writes tools and calls, if it has a syntax that pyllama knows."""
 
     syntax: Syntax
     lists_tools: bool
@@ -108,7 +108,7 @@ def marking_template(template: str) -> str | None:
 
 @lru_cache(maxsize=16)
 def tool_capabilities_of(template: str) -> ToolCapabilities | None:
-    """None if calls and their results have to be written into ordinary messages."""
+    """Detect a template's tool calling. None if calls and results have to be written into ordinary messages."""
     capabilities = capabilities_of(template)
     lists_tools = "Purpose1" in _shown(template, capabilities, [_QUESTION], _TOOLS)
     calls = [_call("value1", "123456789"), _call("value2", "987654321")]

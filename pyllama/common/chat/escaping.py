@@ -30,7 +30,7 @@ def trusted(vocab: Vocab, text: str) -> Rendered:
 
 
 def guarded(vocab: Vocab, source: str, chat: Conversation, render: Callable[[Conversation], str]) -> Rendered:
-    """The prompt, in which only the template has written control tokens.
+    """Render the prompt so that only the template, and no message, can write control tokens.
 
     A template can join or cut strings, and so make a token that none of them held. So each character of the input that
     could begin one has a stand-in while the tokens are cut out. A template can also act on such characters, so the

@@ -42,19 +42,19 @@ class ChatPrompt:
         return replace(params, stops=stops, constraint=constraint, shown=shown, reasoning=self.form.reasoning)
 
     def parser(self) -> ReplyParser:
-        """A new one for each reply."""
+        """Make a parser of reasoning, content and tool calls. Each reply needs its own."""
         choice = self.constraints.choice
         functions = {} if choice == "none" else self.constraints.functions
         return ReplyParser(self.form, functions, choice == "required", self.constraints.schema is not None)
 
 
 def limit_reasoning(sampler: Sampler, vocab: Vocab, form: ReplyForm, most: int) -> Sampler:
-    """The reasoning budget, for a caller with a loop of its own. The engine takes it from GenerationParams."""
+    """Wrap a sampler in a reasoning budget, for a loop of one's own. The engine takes it from GenerationParams."""
     return ReasoningBudget(sampler, vocab, form.reasoning, most)
 
 
 class ChatFormat:
-    """Writes chats as prompts, with one template. `template` is Jinja source or a built-in name.
+    """A chat template bound to a vocabulary, which turns chats into prompts. `template` is Jinja source or a name.
 
     Control tokens that are spelled out anywhere in a request stay text, unless `special_in_messages`.
     With `sight`, messages may have `image_url` parts.
@@ -101,7 +101,7 @@ class ChatFormat:
         form = form._replace(syntax=(native.syntax if native else HERMES) if chat.tools else None)
         stops = self._stops()
         spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
-        shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.endings
+        shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.eog
         constraint = reply_constraint(vocab, form, constraints, stops)
         return ChatPrompt(
             self._encoded(fragments, images), images.shown(text), constraint, stops, shown, form, constraints
@@ -119,7 +119,7 @@ class ChatFormat:
                 raise
             text = self._rendered(chat.messages, prompt, variables | {"tools": completed(chat.tools)})
         # Some templates begin the reasoning whatever enable_thinking says.
-        begun = [thought.end for thought in REASONING_TAGS if text.rstrip().endswith(thought.start)]
+        begun = [think_tags.end for think_tags in REASONING_TAGS if text.rstrip().endswith(think_tags.start)]
         return text + "".join(begun) if prompt and request.reasoning is False else text
 
     def _rendered(self, messages: list[Json], prompt: bool, variables: Json) -> str:
@@ -139,13 +139,13 @@ class ChatFormat:
         if self._capabilities.has_channels:
             return form._replace(has_channels=True)
         tail = text.rstrip() if request.add_generation_prompt else ""
-        for thought in REASONING_TAGS:
-            if tail.endswith(thought.end):
+        for think_tags in REASONING_TAGS:
+            if tail.endswith(think_tags.end):
                 break
-            if tail.endswith(thought.start):
-                return form._replace(thought=thought, is_thinking=True)
-            if thought.start in self._template or thought.end in self._template:
-                return form._replace(thought=thought)
+            if tail.endswith(think_tags.start):
+                return form._replace(think_tags=think_tags, is_thinking=True)
+            if think_tags.start in self._template or think_tags.end in self._template:
+                return form._replace(think_tags=think_tags)
         return form
 
     def _stops(self) -> list[str]:

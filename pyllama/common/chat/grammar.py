@@ -51,13 +51,13 @@ class _ReplyGrammar:
 
     def reply(self) -> str:
         form, lark = self._form, self._lark
-        if form.thought is None or not (form.is_thinking or form.may_think):
+        if form.think_tags is None or not (form.is_thinking or form.may_think):
             return self._answer(ANYTHING, "")
-        rest = f"{lark.until(without([form.thought.end]), form.thought.end)} {self._answer(ANYTHING, GAP)}"
+        rest = f"{lark.until(without([form.think_tags.end]), form.think_tags.end)} {self._answer(ANYTHING, GAP)}"
         if form.is_thinking:
             return rest
-        start = lark.until(r"/[ \n]{0,4}/", form.thought.start)
-        return either([f"{start} {rest}", self._answer(_not_starting(ANYTHING, [quoted(form.thought.start)]), "")])
+        start = lark.until(r"/[ \n]{0,4}/", form.think_tags.start)
+        return either([f"{start} {rest}", self._answer(_not_starting(ANYTHING, [quoted(form.think_tags.start)]), "")])
 
     def channels(self) -> str:
         lark, constraints = self._lark, self._constraints

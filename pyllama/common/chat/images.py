@@ -82,7 +82,7 @@ class Sight:
             return self.vision.parts(_image(source.url, self._reads_files))
 
     def all_parts(self, sources: Sequence[ImageSource]) -> list[Parts]:
-        """It stops once they cannot fit, because a small file can be scaled to many pixels."""
+        """Load and scale the images. Stop once they cannot fit, because a small file can scale to many pixels."""
         images: list[Parts] = []
         count = 0
         for source in sources:
@@ -113,7 +113,7 @@ def _image(url: str, reads_files: bool) -> Image:
 
 
 class ChatImages:
-    """Those of one request, in the order of their marks."""
+    """The images of one request, in the order of their marks."""
 
     def __init__(self, sources: Sequence[ImageSource], sight: Sight | None) -> None:
         if sources and not sight:
@@ -121,7 +121,7 @@ class ChatImages:
         self._sources, self._parts = sources, sight.all_parts(sources) if sight else []
 
     def spelled(self, text: str) -> str:
-        """With the projector's text for each image, and its mark for each of its chunks."""
+        """Expand each image's mark to the projector's text, with a mark for each of its chunks."""
         for number, source in enumerate(self._sources):
             if mark(number) not in text:
                 with field_errors(source.where):
@@ -132,7 +132,7 @@ class ChatImages:
         return "".join(part if isinstance(part, str) else found[0] for part in self._parts[ord(found[1]) - _PLANE])
 
     def placed(self, fragments: list[Fragment]) -> Iterator[Fragment | ImageChunk]:
-        """From the fragments of a `spelled` text."""
+        """Put the images' chunks in place of the marks, in the fragments of a `spelled` text."""
         chunks = [cycle([part for part in parts if not isinstance(part, str)]) for parts in self._parts]
         for fragment in fragments:
             pieces: Sequence[Any] = _MARK.split(fragment) if chunks and isinstance(fragment, str) else [fragment]

@@ -27,7 +27,7 @@ class LogprobsFormat:
         return self._spell(self.vocab.piece(token, True))
 
     def entries(self, logprobs: Sequence[TokenLogprobs]) -> list[Json]:
-        """As in a chat completion."""
+        """The logprobs in a chat completion's shape."""
         return [
             self._entry(token, logprob) | {"top_logprobs": [self._entry(*other) for other in top]}
             for token, logprob, top in logprobs
@@ -37,7 +37,7 @@ class LogprobsFormat:
         return {"token": self.spelling(token), "logprob": logprob, "bytes": list(self.vocab.piece(token, True))}
 
     def columns(self, logprobs: Sequence[TokenLogprobs | int]) -> Json:
-        """As in a text completion. Moves the offset on. A bare token is the prompt's first, which has no logprobs."""
+        """The logprobs in a text completion's shape. Moves the offset. A bare token, the prompt's first, has none."""
         columns: Json = {"tokens": [], "text_offset": [], "token_logprobs": [], "top_logprobs": []}
         for one in logprobs:
             token, logprob, top = one if isinstance(one, TokenLogprobs) else (one, None, None)
@@ -66,7 +66,7 @@ def finish_reason(job: Job) -> str:
 
 
 def choice(index: int, logprobs: Json | None = None, reason: str | None = None, **content: object) -> Json:
-    """`content` is a text, a message or a delta."""
+    """One of a completion's choices. `content` is a text, a message or a delta."""
     return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
 
 
@@ -90,11 +90,11 @@ class TextChoice:
         return self.part(self.job.reply.text, self.job.reply.logprobs, is_last=True)
 
     def deltas(self, chunk: ReplyChunk | None) -> list[Json]:
-        """For a chunk, or for None at the end."""
+        """The streamed choices for a chunk, or for None at the end."""
         return [self.part(chunk.text, chunk.logprobs) if chunk else self.part("", [], is_last=True)]
 
     def part(self, text: str, logprobs: Sequence[TokenLogprobs], is_last: bool = False) -> Json:
-        """The first has the echo of the prompt too."""
+        """The choice for a piece of text. The first has the echo of the prompt too."""
         columns = None if self.job.params.logprobs is None else self._columns(logprobs, is_last)
         text, self.owes_prompt = self.text * self.owes_prompt + text, False
         return choice(self.index, columns, finish_reason(self.job) if is_last else None, text=text)
@@ -136,7 +136,7 @@ class ChatChoice:
         return choice(self.index, logprobs, self._reason(), message=self._shaped(self.parser.message()))
 
     def deltas(self, chunk: ReplyChunk | None) -> list[Json]:
-        """For a chunk, whose logprobs go with the first, or for None at the end."""
+        """The streamed choices for a chunk, whose logprobs go with the first, or for None at the end."""
         logprobs = self._logprobs(chunk.logprobs) if chunk and chunk.logprobs else None
         deltas = self.parser.push(chunk.text if chunk else "", not chunk) or [{"content": ""}] * bool(logprobs)
         parts = [choice(self.index, None if at else logprobs, delta=self._shaped(one)) for at, one in enumerate(deltas)]

@@ -8,7 +8,7 @@ from functools import partial
 
 from pyllama.common.chat import syntaxes as marks
 from pyllama.common.chat.deltas import MessageBuilder, Prose
-from pyllama.common.chat.reader import Reader, Reading, Sink
+from pyllama.common.chat.reader import ParseStep, Reader, Sink
 from pyllama.common.chat.request import FUNCTION_NAME, Json
 from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, Syntax, as_json, words
 from pyllama.common.generation.reasoning_budget import ReasoningTags
@@ -29,7 +29,7 @@ _TAG_NAME = re.compile(r'[^<>"\n]*')
 
 
 class ReplyParser:
-    """Whatever is not a call to one of `functions`, or reasoning, is content.
+    """A streaming parser of a reply into reasoning, calls to `functions`, and content, which is all the rest.
 
     Once a reply is sure to have calls, their markup is dropped even if the reply ends in the middle of it.
     If `is_json`, an answer is one JSON value, and markup in its strings is only text.
@@ -48,7 +48,7 @@ class ReplyParser:
         self._steps = self._reply()
 
     def push(self, text: str, last: bool = False) -> list[Json]:
-        """The deltas that are now certain. With `last`, text that was held back comes out too."""
+        """Parse more text, and return the deltas that are now certain. With `last`, nothing is held back."""
         if self._reader.has_ended and text:
             raise ArgumentError("the reply has already had its last text")
         self._reader.feed(text, last or self._reader.has_ended)
@@ -59,32 +59,32 @@ class ReplyParser:
         """The deltas so far, joined."""
         return self._message.whole()
 
-    def _reply(self) -> Reading[None]:
+    def _reply(self) -> ParseStep[None]:
         if self._form.has_channels:
             yield from self._channels()
-        elif self._form.thought:
-            yield from self._thought(self._form.thought)
+        elif self._form.think_tags:
+            yield from self._tagged_reasoning(self._form.think_tags)
         if self._is_json:
             yield from self._json_answer()
         yield from self._answer(())
         if not self._message.calls:
             self._content.keep_end()
 
-    def _thought(self, thought: ReasoningTags) -> Reading[None]:
+    def _tagged_reasoning(self, think_tags: ReasoningTags) -> ParseStep[None]:
         reader = self._reader
         lead = start = ""
         if not self._form.continues:
-            lead = (yield from reader.spaces()) + (start := (yield from reader.skips(thought.start)))
+            lead = (yield from reader.spaces()) + (start := (yield from reader.skips(think_tags.start)))
         if not start and not self._form.is_thinking:
             self._content(lead)
         elif self._form.parse_reasoning:
-            reader.take(len((yield from reader.until([thought.end], self._reasoning))))
+            reader.take(len((yield from reader.until([think_tags.end], self._reasoning))))
             self._content.trim_start()
         else:
-            self._content(lead if start or self._form.continues else thought.start + lead)
-            self._content(reader.take(len((yield from reader.until([thought.end], self._content)))))
+            self._content(lead if start or self._form.continues else think_tags.start + lead)
+            self._content(reader.take(len((yield from reader.until([think_tags.end], self._content)))))
 
-    def _json_answer(self) -> Reading[None]:
+    def _json_answer(self) -> ParseStep[None]:
         """Reads nothing but white space if a call's marker comes first."""
         reader, syntax = self._reader, self._syntax
         self._content((yield from reader.spaces()))
@@ -103,14 +103,14 @@ class ReplyParser:
         else:
             self._content("".join(parts))
 
-    def _answer(self, ends: Sequence[str]) -> Reading[None]:
+    def _answer(self, ends: Sequence[str]) -> ParseStep[None]:
         """Stops before any of `ends`."""
         reader, syntax = self._reader, self._syntax
         if syntax is None or syntax is HARMONY:
             yield from reader.until(ends, self._verbatim)
             return
         self._content((yield from reader.spaces()))
-        if self._must_call and (yield from reader.ends_within(syntax.marker, *(self._form.thought or ()))):
+        if self._must_call and (yield from reader.ends_within(syntax.marker, *(self._form.think_tags or ()))):
             self._content.trim_start()
             return
         pieces = [piece for markup in syntax.markup for piece in (markup, *marks.words(markup))]
@@ -130,7 +130,7 @@ class ReplyParser:
         self._content(text)
         self._content.keep_end()
 
-    def _channels(self) -> Reading[None]:
+    def _channels(self) -> ParseStep[None]:
         reader = self._reader
         if self._form.continues:
             yield from self._body({"channel": "analysis" if self._form.is_thinking else "final"})
@@ -148,7 +148,7 @@ class ReplyParser:
             parts = _HEADER_PART.finditer("".join(header))
             yield from self._body({part.lastgroup: part[part.lastindex or 0] for part in parts})
 
-    def _body(self, header: Mapping[str | None, str]) -> Reading[None]:
+    def _body(self, header: Mapping[str | None, str]) -> ParseStep[None]:
         reader, is_reasoning = self._reader, header.get("channel") == "analysis"
         if "other" not in header and header.get("name") in self._functions:
             self._message.begin_call(header["name"])
@@ -170,7 +170,7 @@ class ReplyParser:
 
 
 class Malformed(Exception):
-    """The reader's tape holds the text that is not yet in the message."""
+    """A tool call that does not parse. The reader's tape holds the text that is not yet in the message."""
 
 
 class _CallParser:
@@ -179,7 +179,7 @@ class _CallParser:
     def __init__(self, reader: Reader, message: MessageBuilder, syntax: Syntax, functions: Mapping[str, Json]) -> None:
         self._reader, self._message, self._syntax, self._functions = reader, message, syntax, functions
 
-    def calls(self) -> Reading[None]:
+    def calls(self) -> ParseStep[None]:
         """All that stand together."""
         reader, syntax = self._reader, self._syntax
         if not (is_bare := syntax.is_bare and (yield from reader.peek()) == "{"):
@@ -196,13 +196,13 @@ class _CallParser:
                 break
         yield from self._close(syntax.closing)
 
-    def _expect(self, markup: str) -> Reading[None]:
+    def _expect(self, markup: str) -> ParseStep[None]:
         for word in words(markup):
             yield from self._reader.spaces()
             if not (yield from self._reader.skips(word)):
                 raise Malformed
 
-    def _close(self, markup: str) -> Reading[None]:
+    def _close(self, markup: str) -> ParseStep[None]:
         for word in words(markup):
             yield from self._expect(word)
             self._reader.tape.clear()
@@ -213,7 +213,7 @@ class _CallParser:
         self._message.begin_call(name)
         self._reader.tape.clear()
 
-    def _named(self) -> Reading[None]:
+    def _named(self) -> ParseStep[None]:
         reader, syntax = self._reader, self._syntax
         name = yield from reader.span(_NAME)
         if syntax.id_mark and (yield from reader.skips(syntax.id_mark)):
@@ -222,7 +222,7 @@ class _CallParser:
         self._begin(name)
         yield from self._arguments() if syntax.body == "json" else self._tags(self._functions[name])
 
-    def _arguments(self) -> Reading[None]:
+    def _arguments(self) -> ParseStep[None]:
         yield from self._reader.spaces()
         if (yield from self._reader.peek()) == '"':  # some models quote them, as OpenAI does
             self._message.add_arguments(_unquoted((yield from self._value())))
@@ -233,14 +233,14 @@ class _CallParser:
         if not is_whole:
             raise Malformed
 
-    def _value(self) -> Reading[str]:
+    def _value(self) -> ParseStep[str]:
         parts: list[str] = []
         yield from self._reader.spaces()
         if not (yield from self._reader.json_value(parts.append)):
             raise Malformed
         return "".join(parts)
 
-    def _object(self, is_bare: bool) -> Reading[None]:
+    def _object(self, is_bare: bool) -> ParseStep[None]:
         """Arguments that come before the name have to wait for it.
 
         The grammar knows a call without a marker by its head. One that begins otherwise was free text to it, and counts
@@ -281,7 +281,7 @@ class _CallParser:
             return True
         return _fits(arguments, self._functions[name])
 
-    def _tags(self, schema: Json) -> Reading[None]:
+    def _tags(self, schema: Json) -> ParseStep[None]:
         from pyllama.common.chat.tags import TagValues, json_or_string  # slow to import
 
         reader, tags, add = self._reader, self._syntax.tags, self._message.add_arguments
@@ -323,7 +323,7 @@ class _CallParser:
             raise Malformed
         add("}" if (yield from reader.sees(*words(self._syntax.end))) else "")
 
-    def _tag_head(self) -> Reading[tuple[str, str]]:
+    def _tag_head(self) -> ParseStep[tuple[str, str]]:
         """An argument's name, and the middle that follows it."""
         reader, tags = self._reader, self._syntax.tags
         yield from self._expect(tags.start)
@@ -332,7 +332,7 @@ class _CallParser:
             raise Malformed
         return key, middle
 
-    def _tag_text(self, sink: Sink, json_openings: str) -> Reading[str]:
+    def _tag_text(self, sink: Sink, json_openings: str) -> ParseStep[str]:
         """Pass on an argument's text, and return its closing tag, which the strings inside JSON may also hold."""
         reader, end = self._reader, self._syntax.tags.end
         if (first := (yield from reader.peek())) and first in json_openings:

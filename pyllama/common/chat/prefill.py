@@ -1,4 +1,4 @@
-"""Continues the assistant's last message, where a new turn would begin."""
+"""Assistant prefill: the reply continues the assistant's last message, where a new turn would begin."""
 
 import secrets
 from collections.abc import Callable
@@ -15,7 +15,7 @@ RenderChat = Callable[[Conversation, bool], str]  # with the start of the assist
 
 
 def earlier(chat: Conversation) -> Conversation:
-    """Without the message that is continued."""
+    """The chat without the message that is continued."""
     return chat._replace(messages=chat.messages[:-1])
 
 
@@ -30,7 +30,7 @@ def require_continuable(messages: list[Json]) -> None:
 
 
 class Prefill(NamedTuple):
-    """What the reply has so far. `turn` is the form that a new turn would have."""
+    """The assistant's message that the reply continues. `turn` is the form that a new turn would have."""
 
     turn: ReplyForm
     reasoning: str
@@ -40,30 +40,30 @@ class Prefill(NamedTuple):
 
     @classmethod
     def of(cls, message: Json, turn: ReplyForm) -> "Prefill | None":
-        """None if there is nothing that this template could continue."""
-        content, thought = message["content"], turn.thought
-        if thought and content.lstrip().startswith(thought.start):
-            reasoning, end, content = content.lstrip().removeprefix(thought.start).partition(thought.end)
+        """Read the last message as a prefill. None if there is nothing that this template could continue."""
+        content, think_tags = message["content"], turn.think_tags
+        if think_tags and content.lstrip().startswith(think_tags.start):
+            reasoning, end, content = content.lstrip().removeprefix(think_tags.start).partition(think_tags.end)
             return cls(turn, reasoning, content, bool(end), True)
         reasoning = next((message[key] for key in REASONING_KEYS if key in message), "")
-        if content or (reasoning and (thought or turn.has_channels)):
+        if content or (reasoning and (think_tags or turn.has_channels)):
             return cls(turn, reasoning, content, bool(content), False)
         return None
 
     @property
     def form(self) -> ReplyForm:
         if self.is_answering:
-            return self.turn._replace(thought=None, is_thinking=False, continues="answer")
+            return self.turn._replace(think_tags=None, is_thinking=False, continues="answer")
         return self.turn._replace(is_thinking=True, continues="reasoning")
 
     def added_to(self, chat: Conversation) -> Conversation:
-        """Its text travels with the other messages, so that control tokens in it stay text too."""
+        """Put the prefill's text among the chat's messages, so that control tokens in it stay text too."""
         message = {"role": "assistant", "content": self.content}
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
         return chat._replace(messages=[*chat.messages, message | reasoning])
 
     def text(self, chat: Conversation, render: RenderChat) -> str:
-        """The template writes an answer itself, unless the prompt would then lose part of a new turn's."""
+        """Render the prompt. The template writes an answer itself, unless part of a new turn's would be lost."""
         opening, message = render(earlier(chat), True), chat.messages[-1]
         if self.is_answering and not self.has_tags:
             whole = _up_to_end_of_content(chat, render)
@@ -78,9 +78,9 @@ class Prefill(NamedTuple):
             return f"{opening}{analysis}{marks.CHANNEL}final{marks.BODY}"
         if turn.has_channels:
             return opening + ANALYSIS.start + reasoning
-        if turn.thought is None or not (turn.is_thinking or reasoning or self.has_tags):
+        if turn.think_tags is None or not (turn.is_thinking or reasoning or self.has_tags):
             return opening
-        start, end = turn.thought
+        start, end = turn.think_tags
         if not turn.is_thinking:
             opening += start
         elif self.has_tags and reasoning[:1].isspace():

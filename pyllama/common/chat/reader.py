@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+ParseStep = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 SPACE = " \t\r\n"
@@ -17,7 +17,7 @@ _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')
 
 
 class Reader:
-    """No step looks at a character more than a few times, and none depends on how the text was divided."""
+    """A cursor over streamed text. It takes linear time, and no step depends on how the text was divided."""
 
     def __init__(self) -> None:
         self._text, self._at = "", 0
@@ -33,13 +33,13 @@ class Reader:
         self.tape.append(text)
         return text
 
-    def peek(self) -> Reading[str]:
+    def peek(self) -> ParseStep[str]:
         """The next character, or "" at the end."""
         while self._at == len(self._text) and not self.has_ended:
             yield
         return self._text[self._at : self._at + 1]
 
-    def sees(self, *options: str) -> Reading[str]:
+    def sees(self, *options: str) -> ParseStep[str]:
         """The first option that comes next, or ""."""
         for option in options:
             while (ahead := self._text[self._at : self._at + len(option)]) != option:
@@ -50,7 +50,7 @@ class Reader:
                 return option
         return ""
 
-    def ends_within(self, *options: str) -> Reading[bool]:
+    def ends_within(self, *options: str) -> ParseStep[bool]:
         """Whether all that is left is less than one of the options. If so, it is dropped."""
         while any(len(self._text) - self._at < len(one) and one.startswith(self._text[self._at :]) for one in options):
             if self.has_ended:
@@ -59,23 +59,23 @@ class Reader:
             yield
         return False
 
-    def skips(self, *options: str) -> Reading[str]:
+    def skips(self, *options: str) -> ParseStep[str]:
         return self.take(len((yield from self.sees(*options))))
 
-    def run(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+    def run(self, characters: re.Pattern[str], sink: Sink) -> ParseStep[None]:
         """Pass on as much as matches a pattern of the form [...]*."""
         while (yield from self.peek()) and (match := characters.match(self._text, self._at)) and match[0]:
             sink(self.take(len(match[0])))
 
-    def span(self, characters: re.Pattern[str]) -> Reading[str]:
+    def span(self, characters: re.Pattern[str]) -> ParseStep[str]:
         parts: list[str] = []
         yield from self.run(characters, parts.append)
         return "".join(parts)
 
-    def spaces(self) -> Reading[str]:
+    def spaces(self) -> ParseStep[str]:
         return self.span(_SPACES)
 
-    def until(self, markers: Sequence[str], sink: Sink) -> Reading[str]:
+    def until(self, markers: Sequence[str], sink: Sink) -> ParseStep[str]:
         """Pass text on, and stop before the first marker. Returns that, or "" at the end."""
         pattern, starts = _finder(tuple(markers))
         while not (match := pattern.search(self._text, self._at)):
@@ -88,7 +88,7 @@ class Reader:
         sink(self.take(match.start() - self._at))
         return match[0]
 
-    def json_value(self, sink: Sink) -> Reading[bool]:
+    def json_value(self, sink: Sink) -> ParseStep[bool]:
         """Pass on one value, going by its quotes and brackets alone. False if markup or the end comes first."""
         if (yield from self.peek()) not in ('"', "{", "["):
             sink(scalar := (yield from self.span(_SCALAR)))
@@ -104,7 +104,7 @@ class Reader:
             yield from self.run(_BETWEEN_STRINGS, sink)
         return False
 
-    def _rest_of_string(self, sink: Sink) -> Reading[bool]:
+    def _rest_of_string(self, sink: Sink) -> ParseStep[bool]:
         while True:
             yield from self.run(_IN_STRING, sink)
             sink(mark := self.take(1))

@@ -30,7 +30,7 @@ _NO_TAGS = Tags("", "", "", "")
 
 
 class Syntax(NamedTuple):
-    """Calls are `opening`, each call with `separator` between, and `closing`. A call is `start`, a body, and `end`.
+    """A tool-call syntax: `opening`, calls with `separator` between, `closing`. A call is `start`, a body, `end`.
 
     The body is an "object" with the name and the arguments; or the name, `middle`, and arguments in "json" or "tags".
     """
@@ -135,7 +135,7 @@ class ReplyForm(NamedTuple):
     """How the reply to one prompt is written."""
 
     syntax: Syntax | None = None  # None if there are no tools
-    thought: ReasoningTags | None = None
+    think_tags: ReasoningTags | None = None
     is_thinking: bool = False  # the prompt has begun the reasoning
     may_think: bool = True  # under a constraint
     has_channels: bool = False  # Harmony
@@ -144,7 +144,7 @@ class ReplyForm(NamedTuple):
 
     @property
     def reasoning(self) -> Reasoning:
-        tags = ANALYSIS if self.has_channels else self.thought
+        tags = ANALYSIS if self.has_channels else self.think_tags
         return Reasoning((tags,) if tags else (), self.is_thinking)
 
     @property
@@ -154,4 +154,4 @@ class ReplyForm(NamedTuple):
     @property
     def markup(self) -> list[str]:
         channels = [NEXT_MESSAGE, CHANNEL, CONSTRAIN, BODY, END_OF_MESSAGE] if self.has_channels else []
-        return [*(self.syntax.markup if self.syntax else ()), *(self.thought or ()), *channels]
+        return [*(self.syntax.markup if self.syntax else ()), *(self.think_tags or ()), *channels]

@@ -22,7 +22,7 @@ Render = Callable[[list[Json], bool, Json], str]  # from messages, add_generatio
 
 
 def choose_template(model: Model, name_or_source: str | None, with_tools: bool = False) -> str:
-    """A built-in name or Jinja source, for ChatFormat. None stands for the model's own."""
+    """Resolve a built-in name or Jinja source to a template for ChatFormat. None stands for the model's own."""
     if name_or_source is not None:
         return _known(name_or_source)
     for key in (f"{_KEY}.tool_use", _KEY) if with_tools else (_KEY, f"{_KEY}.tool_use"):

@@ -16,7 +16,7 @@ from pyllama.ggml.types import Array
 _IDLE = 1e-5  # a mean square that counts as no activity
 
 
-class Collector:
+class ImatrixCollector:
     """Collects an importance matrix for the layers and, with `process_output`, the head, which may be the embedding."""
 
     def __init__(

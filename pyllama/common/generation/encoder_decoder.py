@@ -22,9 +22,9 @@ class EncoderDecoder:
     def check(self, params: GenerationParams) -> None:
         if self.start < 0:
             raise UnsupportedError("this model's file has neither a decoder_start_token_id nor a BOS token")
-        if params.watch or params.returns_logits or params.prompt_logprobs:
+        if params.on_logits or params.returns_logits or params.prompt_logprobs:
             raise self.refusal("asking for the logits or probabilities of a prompt")
-        if params.keep is not None:
+        if params.n_keep is not None:
             raise self.refusal("shifting the context")
 
     def prepare(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:

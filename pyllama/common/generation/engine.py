@@ -1,4 +1,4 @@
-"""Runs any number of requests on one context, a batch at a time."""
+"""The engine: continuous batching of any number of requests on one context."""
 
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -8,6 +8,7 @@ from pyllama.common.generation.encoder_decoder import EncoderDecoder
 from pyllama.common.generation.image_cache import ImageCache
 from pyllama.common.generation.job import Job, JobGroup
 from pyllama.common.generation.params import GenerationParams, build_sampler
+from pyllama.common.generation.prefix_cache import Slots
 from pyllama.common.generation.prompt import (
     MediaStart,
     Prompt,
@@ -19,7 +20,6 @@ from pyllama.common.generation.prompt import (
 )
 from pyllama.common.generation.reply import Reply, ReplyChunk
 from pyllama.common.generation.scheduler import ScheduledChunk, Scheduler
-from pyllama.common.generation.slots import Slots
 from pyllama.common.generation.speculative.speculation import Speculation, Speculator
 from pyllama.core.batch import BatchRequest
 from pyllama.core.grammar import GrammarSampler
@@ -56,16 +56,16 @@ class Engine:
         self._speculator = Speculator(self.speculation, self.context, self.slots)
         self.encoder_decoder = EncoderDecoder(context) if isinstance(context, EncoderDecoderContext) else None
         self.vision = vision
-        self.images = ImageCache(vision) if vision else None
+        self.image_cache = ImageCache(vision) if vision else None
         if vision and self.encoder_decoder:
             raise self.encoder_decoder.refusal("a vision projector")
 
     def job(self, prompt: Prompt, params: GenerationParams) -> Job:
-        """Raises if the request could never run. Nothing happens until the job is streamed, finished or submitted."""
+        """Make a job, or raise if it could never run. Nothing happens until it is streamed, finished or submitted."""
         return self.jobs([(prompt, params)])[0]
 
     def jobs(self, requests: Iterable[tuple[Prompt, GenerationParams]]) -> list[Job]:
-        """A job for each prompt and its params. Neighbours with the same constraint compile it once."""
+        """Make a job, with its sampler, for each prompt. Neighbours with the same constraint compile it once."""
         jobs, constraint, grammar = [], None, None
         start = self.encoder_decoder.start if self.encoder_decoder else None
         for prompt, params in requests:
@@ -80,7 +80,7 @@ class Engine:
         return jobs
 
     def _check(self, prompt: Prompt, params: GenerationParams) -> None:
-        keep = params.keep
+        n_keep = params.n_keep
         if not self.context.model.architecture.generates:
             raise self.context.model.architecture.cannot_generate()
         if self.encoder_decoder:
@@ -95,10 +95,10 @@ class Engine:
                 self.vocab.checked(token)
             if has_media(prompt):
                 self._check_images(prompt, params)
-        if keep is not None and not self.context.has_relative_positions:
+        if n_keep is not None and not self.context.has_relative_positions:
             raise UnsupportedError("this model's cache cannot be shifted")
-        if keep is not None and not 0 <= keep <= self.max_seq_len - 2:
-            raise ArgumentError(f"a context of {self.max_seq_len} tokens cannot be shifted while it keeps {keep}")
+        if n_keep is not None and not 0 <= n_keep <= self.max_seq_len - 2:
+            raise ArgumentError(f"a context of {self.max_seq_len} tokens cannot be shifted while it keeps {n_keep}")
         if params.logprobs is not None and params.logprobs < 0:
             raise ArgumentError(f"the number of top logprobs cannot be {params.logprobs}")
         if params.slot is not None and not 0 <= params.slot < len(self.slots.all):
@@ -108,8 +108,8 @@ class Engine:
         require_whole_chunks(prompt)
         if not self.vision:
             raise ArgumentError("the prompt holds an image, but this model has no vision projector (mmproj)")
-        if params.prompt_logprobs or params.watch:
-            first = 0 if params.prompt_logprobs else params.watch_from + 1
+        if params.prompt_logprobs or params.on_logits:
+            first = 0 if params.prompt_logprobs else params.logits_from + 1
             require_text(prompt[first:], "asking for the logits or probabilities of each token")
 
     def opening(self, prompt: Prompt) -> Prompt:
@@ -156,7 +156,7 @@ class Engine:
         return [job.reply for job in jobs]
 
     def cancel_all(self) -> None:
-        """Every job made so far, from any thread, without waiting."""
+        """Cancel every job made so far, from any thread, without waiting."""
         self.epoch += 1
 
     def step(self) -> int:
@@ -184,14 +184,14 @@ class Engine:
 
         job, slot, start, stop = chunk
         first, params, outcome = job.tokens[start], job.params, Outcome.ABORTED
-        assert self.images
+        assert self.image_cache
         assert isinstance(first, MediaStart)
         try:
             if params.on_image:
                 starts = [at for at, cell in enumerate(job.tokens) if isinstance(cell, MediaStart)]
                 unread = [at for at in starts if at >= min(job.reply.cached_tokens, start)]
                 params.on_image(unread.index(start), len(unread))
-            embeddings = self.images.embeddings(first.chunk, params.owner, params.reuses_cache)
+            embeddings = self.image_cache.embeddings(first.chunk, params.owner, params.reuses_cache)
             if not job.is_cancelled:
                 place = slot.sequence, job.position(start)
                 outcome = decode_chunk(self.context, first.chunk, embeddings, *place, stop > job.next_position)
@@ -223,13 +223,14 @@ class Engine:
             positions += range(first := job.position(start), first + len(own))
             sequences += [(slot.sequence,)] * len(own)
             outputs += [position >= job.next_position for position in range(start, start + len(own))]
-        keep = None
+        snapshots = None
         if self.context.cache.snapshots:
-            keep = self.slots.keep({slot.sequence: len(drafts.get(slot.sequence, ())) for _, slot, _, _ in chunks})
+            undo = {slot.sequence: len(drafts.get(slot.sequence, ())) for _, slot, _, _ in chunks}
+            snapshots = self.slots.snapshot_requests(undo)
         defers_logits = not only_replies and outputs.count(True) > len(chunks)  # a prompt's, which can take gigabytes
         started, reused = time.perf_counter(), self.context.timings.programs_reused
         try:
-            outcome = self.context.decode(BatchRequest(tokens, positions, sequences, outputs), keep, defers_logits)
+            outcome = self.context.decode(BatchRequest(tokens, positions, sequences, outputs), snapshots, defers_logits)
         except LlamaError as error:
             for chunk in chunks:
                 chunk.job.end("failed", error)
@@ -257,7 +258,7 @@ class Engine:
             row, first = row + count, first + stop - start + len(draft)
 
     def _sample(self, job: Job, rows: range, draft: list[int]) -> None:
-        """The last rows follow the tokens of `draft`, and count only while the job picks those."""
+        """Sample from these rows, and verify `draft`: the row after a draft token counts only if that was picked."""
         sure = len(rows) - len(draft)
         try:
             for row in rows[:sure]:
@@ -277,20 +278,20 @@ class Engine:
             raise
 
     def export(self, prompt: Prompt, save: Callable[[int, list[int]], T]) -> T:
-        """Call `save` with the sequence that holds the most of `prompt` and nothing else, and with those."""
+        """Save a prompt's cache: call `save` with a sequence that holds just its cached prefix, and that prefix."""
         if self.encoder_decoder:
             raise self.encoder_decoder.refusal("saving a prompt's cache")
         tokens = require_text(prompt, "saving the cache")
         with self.context.lock.held():
             self._settle()
-            slot, length = self.slots.longest(tokens)
+            slot, length = self.slots.longest_prefix(tokens)
             if slot.job:
                 self.scheduler.preempt(slot.job)
             self.slots.truncate(slot, length)
             return save(slot.sequence, tokens[:length])
 
     def restore(self, count: int, load: Callable[[int], list[int]]) -> None:
-        """`load` fills an empty sequence with about `count` tokens, and returns those that it now starts with."""
+        """Restore a cache: `load` fills an empty sequence with about `count` tokens, and returns those it has."""
         if self.encoder_decoder:
             raise self.encoder_decoder.refusal("restoring a prompt's cache")
         with self.context.lock.held():

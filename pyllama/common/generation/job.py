@@ -1,4 +1,4 @@
-"""One request on its way: turns logits into tokens and text, until a rule stops it."""
+"""The job: one request in the engine, which turns logits into tokens, logprobs and text until it finishes."""
 
 import itertools
 import time
@@ -37,7 +37,7 @@ class JobGroup:
 class Job:
     """One request in the engine: its prompt, params and sampler, the tokens of its sequence, and its reply so far.
 
-    `epoch` is the engine's when it was made. With a `start` token, the prompt is an encoder's input, and the sequence
+    `epoch` is the engine's when it was made. With `decoder_start`, the prompt is an encoder's input, and the sequence
     holds only that token and the reply.
     """
 
@@ -49,29 +49,29 @@ class Job:
         vocab: Vocab,
         max_seq_len: int,
         epoch: int,
-        start: int | None = None,
+        decoder_start: int | None = None,
     ) -> None:
         self.prompt, self.params, self.sampler, self.reply, self.epoch = prompt, params, sampler, Reply(), epoch
         self.group = JobGroup()
         self.chunks: deque[ReplyChunk] = deque()  # not yet taken by the caller
-        prompt = prompt if start is None else [start]
+        prompt = prompt if decoder_start is None else [decoder_start]
         # What its sequence should hold.
         self.tokens: list[PromptItem] = [cell if isinstance(cell, MediaCell) else int(cell) for cell in prompt]
         self.has_media = has_media(self.tokens)
         self._saved_positions = saved_positions(self.tokens) if self.has_media else {}
         last = len(self.tokens) - 1
-        # The first position whose logits are still needed.
-        self.next_position = 0 if params.prompt_logprobs else min(params.watch_from, last) if params.watch else last
+        first = min(params.logits_from, last) if params.on_logits else last
+        self.next_position = 0 if params.prompt_logprobs else first  # the first whose logits are still needed
         self.is_paused = False  # nobody is waiting for its next chunk
         self.is_cancelled = False
         self._vocab, self._max_seq_len = vocab, max_seq_len
-        self._reuses = params.reuses_cache and start is None  # equal tokens under another input give other cells
+        self._reuses = params.reuses_cache and decoder_start is None  # under another input, equal tokens differ
         self._stream = TextStream(params.stops)
         self._given = 0  # tokens that are in chunks
         self._since: float | None = None
 
     def cancel(self) -> None:
-        """From any thread. The job ends within a micro-batch."""
+        """Cancel the job, from any thread. It ends within a micro-batch."""
         self.is_cancelled = True
 
     def reusable(self) -> list[PromptItem]:
@@ -83,7 +83,7 @@ class Job:
         return text_only(self.tokens) if self.has_media else as_tokens(self.tokens)
 
     def position(self, index: int) -> int:
-        """Of a token, or of the first cell of a chunk."""
+        """The position of the token, or the chunk of an image, at `index`. Under M-RoPE the two can differ."""
         return index - sum(saved for at, saved in self._saved_positions.items() if at < index)
 
     def drop(self, start: int, count: int) -> None:
@@ -108,8 +108,8 @@ class Job:
     def sample(self, logits: Logits) -> None:
         """Sample the next token from the logits of `next_position`. Within the prompt, only note their logprobs."""
         params, reply, position = self.params, self.reply, self.next_position
-        if params.watch and position >= params.watch_from:
-            params.watch(position, whole_row(logits))
+        if params.on_logits and position >= params.logits_from:
+            params.on_logits(position, whole_row(logits))
         self.next_position += 1
         if self.next_position < len(self.tokens):
             if params.prompt_logprobs:
@@ -143,13 +143,13 @@ class Job:
 
     def _finish_reason(self, token: int, logits: Logits) -> FinishReason | None:
         params = self.params
-        if token in self._vocab.roles.endings:
+        if token in self._vocab.roles.eog:
             return "end of generation"
         if params.stop_rule and params.stop_rule(self.text(), whole_row(logits)):
             return "stop rule"
         if len(self.reply.tokens) >= params.max_tokens >= 0:
             return "token limit"
-        return "context full" if len(self.tokens) > self._max_seq_len and params.keep is None else None
+        return "context full" if len(self.tokens) > self._max_seq_len and params.n_keep is None else None
 
     def end(self, finish_reason: FinishReason, error: Exception | None = None) -> None:
         self.reply.error = error

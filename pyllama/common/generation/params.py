@@ -29,16 +29,16 @@ class GenerationParams:
     max_tokens: int = -1  # negative for no limit
     stops: Sequence[str] = ()
     stop_rule: StopRule | None = None
-    keep: int | None = None  # if set, a context shift drops the older half of what follows this many tokens
+    n_keep: int | None = None  # if set, a context shift drops the older half of what follows this many tokens
     max_drafted: int | None = None  # a lower limit on draft tokens than the engine's
 
     shown: Container[int] = ()  # the control tokens that are spelled out in the text
     logprobs: int | None = None  # if set, each token comes with its logprob, and this many top logprobs
     prompt_logprobs: bool = False  # so does each token of the prompt but the first
     returns_logits: bool = False  # with a `max_tokens` of 0: the reply gets those that follow the prompt
-    watch: Callable[[int, Floats], None] | None = None  # given each position's logits, from `watch_from` on
-    watch_from: int = 0
-    on_image: Callable[[int, int], None] | None = None  # before each chunk: how many are read, and of how many
+    on_logits: Callable[[int, Floats], None] | None = None  # given each position's logits, from `logits_from` on
+    logits_from: int = 0
+    on_image: Callable[[int, int], None] | None = None  # before each chunk: how many are encoded, and of how many
 
     adapters: Adapters | None = None  # if set, the context is switched to these once no job needs others
     slot: int | None = None  # the sequence to run in, once it is free

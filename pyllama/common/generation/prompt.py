@@ -63,7 +63,7 @@ def text_only(prompt: Prompt) -> list[int]:
 
 
 def as_tokens(prompt: Prompt) -> list[int]:
-    """A list that is known to hold no media, without a pass over it."""
+    """Cast a prompt that is known to hold no media, without a pass over it."""
     return cast("list[int]", prompt)
 
 
@@ -79,20 +79,20 @@ def text_end(prompt: Prompt, start: int, stop: int) -> int:
 
 
 def cut_before(prompt: Prompt, length: int) -> int:
-    """`length`, or the start of the chunk that it would cut."""
+    """Round `length` down to the start of any chunk of media that it would cut."""
     cell = prompt[length] if 0 <= length < len(prompt) else None
     return length - cell.offset if isinstance(cell, MediaCell) else length
 
 
 def cut_after(prompt: Prompt, length: int) -> int:
-    """`length`, or the end of the chunk that it would cut."""
+    """Round `length` up to the end of any chunk of media that it would cut."""
     while cut_before(prompt, length) < length:
         length += 1
     return length
 
 
 def saved_positions(prompt: Prompt) -> dict[int, int]:
-    """By the index of each chunk that has fewer positions than cells, as under M-RoPE, how many fewer."""
+    """How many fewer positions than cells each chunk takes under M-RoPE, by the index of its first cell."""
     chunks = ((at, cell.chunk) for at, cell in enumerate(prompt) if isinstance(cell, MediaStart))
     return {at: saved for at, chunk in chunks if (saved := chunk.n_tokens - chunk.n_positions)}
 

@@ -36,14 +36,14 @@ class Reasoning(NamedTuple):
 
     @classmethod
     def after(cls, prompt: bytes) -> Self:
-        """For a prompt that no chat template wrote."""
+        """Tell the reasoning tags from the text of a prompt that no chat template wrote."""
         known = (*REASONING_TAGS, ANALYSIS)
         start, last = max((prompt.rfind(tags.start.encode()), tags) for tags in known)
         return cls((last,), True) if start > prompt.rfind(last.end.encode()) else cls(known, False)
 
 
 class ReasoningBudget(WrappingSampler):
-    """Samples as `sampler` does, but after `budget` tokens of reasoning it picks the tag that ends it."""
+    """A sampler that passes on to `sampler`, but forces the closing tag after `budget` tokens of reasoning."""
 
     name = "reasoning-budget"
 

@@ -48,7 +48,7 @@ class Reply:
     finish_reason: FinishReason | None = None
     stop: str | None = None
     error: Exception | None = None
-    cached_tokens: int = 0  # of the prompt, which were not read again
+    cached_tokens: int = 0  # of the prompt, which needed no prefill
     slot: int = -1  # where it last ran
     was_shifted: bool = False
     drafted: int = 0  # draft tokens that were checked

@@ -1,12 +1,13 @@
-"""Decides which jobs hold a slot, and which of their tokens the next batch reads. This touches no tensor."""
+"""The scheduler: admission, preemption, chunked prefill and the context shift. It touches no tensor."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from pyllama.common.generation.job import Job, JobGroup
+from pyllama.common.generation.prefix_cache import Slot, Slots
 from pyllama.common.generation.prompt import MediaCell, cut_after, cut_before, text_end
-from pyllama.common.generation.slots import Slot, Slots, common_length
+from pyllama.core.memory.pages import common_length
 from pyllama.core.running.context import Context
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 
@@ -29,7 +30,7 @@ class ScheduledChunk(NamedTuple):
 class Scheduler:
     """Admits jobs to slots, and chooses each batch (chunked prefill). Jobs that do not fit wait; groups take turns.
 
-    A job is preempted, and read again later, if the cache fills or its group has more than a fair share of the slots.
+    A job is preempted, and recomputed later, if the cache fills or its group has more than a fair share of the slots.
     """
 
     def __init__(self, context: Context, slots: Slots, is_continuous: bool) -> None:
@@ -53,7 +54,7 @@ class Scheduler:
                 self.waiting.remove(job)
 
     def preempt(self, job: Job) -> None:
-        """Free a running job's slot. It waits at the front, and later reads again whatever the cache has lost."""
+        """Free a running job's slot. It waits at the front, and later recomputes whatever the cache has lost."""
         self.waiting.insert(0, job)
         self._slots.release(self.running.pop(job))
 
@@ -75,7 +76,7 @@ class Scheduler:
             asked = None if job.params.slot is None else self._slots.all[job.params.slot]
             if asked and asked.job in active:
                 continue
-            source, cached = self._slots.longest(job.reusable(), job.params.owner)
+            source, cached = self._slots.longest_prefix(job.reusable(), job.params.owner)
             if any(self._will_share(other, job, cached) for other in active):
                 continue
             while is_full or not self._fits(job, source, cached):
@@ -125,14 +126,14 @@ class Scheduler:
         job.start(slot.sequence, len(slot.tokens))
 
     def _will_share(self, reader: Job, job: Job, cached: int) -> bool:
-        """Whether `reader` is about to put much more of the job's prompt in the cache. It then marks the place."""
+        """Whether `reader` will soon prefill much more of the job's prompt. If so, ask for a snapshot there."""
         common = common_length(reader.tokens, job.reusable()) if reader.params.owner == job.params.owner else 0
         if will_share := common >= cached + PAGE_CELLS and len(self.running[reader].tokens) < common:
-            self.running[reader].marks.add(common)
+            self.running[reader].snapshot_at.add(common)
         return will_share
 
     def schedule(self) -> list[ScheduledChunk]:
-        """The next batch, for which the cache now has room."""
+        """Choose the next batch, and preempt jobs until the KV cache has free cells for it."""
         while True:
             chunks = self._next_chunks()
             if self._slots.make_room(sum([chunk.stop - chunk.start for chunk in chunks])):
@@ -142,7 +143,7 @@ class Scheduler:
             self.preempt((paused or list(self.running))[-1])
 
     def _next_chunks(self) -> list[ScheduledChunk]:
-        """Jobs with the least to read go first, so that replies keep flowing while a long prompt is read."""
+        """Chunked prefill. The shortest jobs go first, so that replies keep flowing beside a long prompt."""
         ready = [(job, slot) for job, slot in self.running.items() if not job.is_paused]
         chunks: list[ScheduledChunk] = []
         budget = self._context.options.n_ubatch
@@ -170,8 +171,8 @@ class Scheduler:
 
     def _shift_context(self, job: Job, slot: Slot) -> None:
         """The context shift: drop the older half of what follows the tokens to keep."""
-        keep = cut_before(job.tokens, job.params.keep or 0)
-        count = cut_after(job.tokens, keep + (self._context.max_seq_len - keep) // 2) - keep
-        if len(slot.tokens) > keep:
-            self._slots.k_shift(slot, keep, count)
-        job.drop(keep, count)
+        n_keep = cut_before(job.tokens, job.params.n_keep or 0)
+        count = cut_after(job.tokens, n_keep + (self._context.max_seq_len - n_keep) // 2) - n_keep
+        if len(slot.tokens) > n_keep:
+            self._slots.k_shift(slot, n_keep, count)
+        job.drop(n_keep, count)

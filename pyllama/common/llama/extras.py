@@ -30,7 +30,7 @@ class StoppingCriteriaList(list[StoppingCriteria]):
 
 @dataclass(frozen=True)
 class LlamaGrammar:
-    """One that does not parse is refused as it is made. `verbose` has no effect."""
+    """A grammar for a Llama's calls. One that does not parse is refused as it is made. `verbose` has no effect."""
 
     constraint: Constraint
 
@@ -53,7 +53,7 @@ class LlamaGrammar:
 
 @dataclass
 class LlamaState:
-    """It can be pickled. `scores` has rows only under `logits_all`."""
+    """A Llama's saved state, which can be pickled. `scores` has rows only under `logits_all`."""
 
     input_ids: TokenArray
     scores: Floats
@@ -65,14 +65,14 @@ class LlamaState:
 
 @dataclass
 class LlamaRAMCache:
-    """For `set_cache`. It holds nothing, because a Llama keeps its recent prompts in its context."""
+    """A stand-in for `set_cache`. It holds nothing, because a Llama has prefix caching in its context."""
 
     capacity_bytes: int = 2 << 30
 
 
 @dataclass
 class LlamaDiskCache:
-    """For `set_cache`. It holds nothing, and writes nothing; see `save_state`."""
+    """A stand-in for `set_cache`. It holds nothing, and writes nothing; see `save_state`."""
 
     cache_dir: str = ".cache/llama_cache"
     capacity_bytes: int = 2 << 30

@@ -22,7 +22,6 @@ from pyllama.common.chat.request import Json, not_strict
 from pyllama.common.generation import Engine, GenerationParams, Job, ReplyChunk, Speculation
 from pyllama.common.generation.params import build_sampler
 from pyllama.common.generation.prompt import MediaCell, Prompt, PromptItem, has_media, require_text, text_only
-from pyllama.common.generation.slots import common_length
 from pyllama.common.hub.locate import hub_files, local_model
 from pyllama.common.llama.calls import ChatCall, CompletionCall, GenerateCall, ReplyCall, SampleCall, TextOrTokens
 from pyllama.common.llama.drafting import LlamaMultiTokenPrediction, speculation_by
@@ -35,6 +34,7 @@ from pyllama.common.llama.results import LlamaCompletion, LlamaTextChoice
 from pyllama.common.prompts import infill_prompt, raw_prompt
 from pyllama.core.devices.context_size import Neighbours, file_bytes
 from pyllama.core.devices.placement import ContextBudget
+from pyllama.core.memory.pages import common_length
 from pyllama.core.model import Model
 from pyllama.core.sampling.base import RANDOM_SEED, Sampler, finite, integer
 from pyllama.core.sampling.candidates import Logits, whole_row
@@ -379,9 +379,8 @@ class Llama:
             tokens = infill_prompt(self._vocab, text, call.suffix, suffix_first=self._options.spm_infill)
         has_logprobs = call.logprobs is not None
         job = self._job(call, tokens, logprobs=call.logprobs, prompt_logprobs=has_logprobs and call.echo)
-        return LlamaCompletion(
-            call.model or self.model_path, LlamaTextChoice(0, job, self._logprobs_format(), text, call.echo)
-        )
+        choice = LlamaTextChoice(0, job, self._logprobs_format(), text, call.echo)
+        return LlamaCompletion(call.model or self.model_path, choice)
 
     def _start_chat(self, call: ChatCall) -> LlamaCompletion:
         tools = [*(call.tools or ()), *({"type": "function", "function": one} for one in call.functions or ())]
@@ -397,7 +396,7 @@ class Llama:
             arguments=call.chat_template_kwargs or {},
             lenient_tools=not_strict(tools),
         )
-        template, images = self._template(with_tools=bool(tools)), self.engine.images
+        template, images = self._template(with_tools=bool(tools)), self.engine.image_cache
         sight = Sight(images.vision, self.engine.max_seq_len, reads_files=True, cache=images) if images else None
         prompt = ChatFormat(self._vocab, template, sight=sight).prepare(request)
         logprobs = (call.top_logprobs or 0) if call.logprobs else None
@@ -511,14 +510,14 @@ class Llama:
             self._table[first:last], self._scored, first = 0, tokens[:last], last
         self._last = None  # or logits that are on a device would be downloaded before the next overwrite them
 
-        def watch(position: int, logits: Floats) -> None:
+        def on_logits(position: int, logits: Floats) -> None:
             if position == len(self._scored):
                 self._table[position] = logits
                 self._scored.append(tokens[position])
 
         start = min(first, len(tokens) - 1)
         params = GenerationParams(
-            max_tokens=0, watch=watch if keeps_all else None, watch_from=start, returns_logits=True
+            max_tokens=0, on_logits=on_logits if keeps_all else None, logits_from=start, returns_logits=True
         )
         [reply] = self.engine.run([(tokens, params)])
         if reply.logits is None:

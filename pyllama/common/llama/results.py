@@ -11,7 +11,7 @@ from pyllama.common.generation.prompt import as_tokens
 
 
 class LlamaTextChoice(openai.TextChoice):
-    """An echo is a chunk by itself. Neither an added BOS, nor EOG, nor the last chunk has logprobs."""
+    """A text choice whose echo is a chunk by itself. An added BOS, EOG and the last chunk have no logprobs."""
 
     def deltas(self, chunk: ReplyChunk | None) -> list[Json]:
         parts = [*([self.part("", [])] if self.owes_prompt else []), *super().deltas(chunk)]
@@ -28,11 +28,8 @@ class LlamaCompletion:
     """The completion of one job."""
 
     def __init__(self, model: str, choice: LlamaTextChoice | openai.ChatChoice) -> None:
-        self.job, self._choice, self._completion = (
-            choice.job,
-            choice,
-            openai.Completion(choice, str(uuid.uuid4()), model),
-        )
+        self.job, self._choice = choice.job, choice
+        self._completion = openai.Completion(choice, str(uuid.uuid4()), model)
 
     def whole(self) -> Json:
         reply, choice = self.job.reply, self._choice.whole()

@@ -16,7 +16,7 @@ from pyllama.convert.tokenizer.tokenizer_files import Json, TokenizerFiles
 from pyllama.convert.tokenizer.tokenizer_models import read_model, wordpiece_spelling
 from pyllama.core.tokenizer.encoder import KEY, SPACE
 from pyllama.core.tokenizer.sentencepiece_proto import Entry
-from pyllama.core.tokenizer.special import KNOWN_ENDINGS, TOKEN_TYPES, Attr
+from pyllama.core.tokenizer.special import KNOWN_EOG_TEXTS, TOKEN_TYPES, Attr
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.files import read_text
 
@@ -53,7 +53,7 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
         if not isinstance(text, str):
             raise ModelFileError(f"token {token} in {checkpoint.folder} must be a string, but is {text!r:.60}")
     keys = model.keys | {"tokens": list(texts), "token_type": np.array(list(map(TOKEN_TYPES.index, types)), np.int32)}
-    keys |= _role_keys(texts, files, checkpoint) | _ending_keys(texts, types, files, checkpoint)
+    keys |= _role_keys(texts, files, checkpoint) | _eog_keys(texts, types, files, checkpoint)
     keys |= _frame_keys(files) | _strip_keys(files, len(texts))
     if keys["model"] in ("llama", "t5"):
         keys["scores"] = np.array(scores, np.float32)
@@ -103,9 +103,7 @@ def _role_keys(texts: tuple[str, ...], files: TokenizerFiles, checkpoint: Checkp
     return {f"{stem}_token_id": token for stem, token in tokens.items() if token is not None}
 
 
-def _ending_keys(
-    texts: tuple[str, ...], types: tuple[Attr, ...], files: TokenizerFiles, checkpoint: Checkpoint
-) -> Json:
+def _eog_keys(texts: tuple[str, ...], types: tuple[Attr, ...], files: TokenizerFiles, checkpoint: Checkpoint) -> Json:
     """The further tokens that end generation, where their text does not give them away."""
     given = [source.get("eos_token_id") for source in (checkpoint.config, read_generation_config(checkpoint.folder))]
     listed = [ids for ids in given if isinstance(ids, list)]
@@ -114,8 +112,8 @@ def _ending_keys(
     if type(last) is int and 0 <= last < len(texts) and types[last] in (Attr.CONTROL, Attr.USER_DEFINED):
         listed.append([last])
     eos = _role_token("eos", texts, files, checkpoint)
-    endings = {token for ids in listed for token in ids if 0 <= token < len(texts) and token != eos}
-    unknown = sorted(token for token in endings if texts[token] not in KNOWN_ENDINGS)
+    eog = {token for ids in listed for token in ids if 0 <= token < len(texts) and token != eos}
+    unknown = sorted(token for token in eog if texts[token] not in KNOWN_EOG_TEXTS)
     keys: Json = dict(zip(("eot_token_id", "eom_token_id"), unknown, strict=False))  # all that llama.cpp reads
     return keys | ({"eog_token_ids": np.array(unknown, np.int32)} if unknown[2:] else {})
 

@@ -24,8 +24,8 @@ class TemplateLimitError(TemplateError):
     """A template that took too much time or memory."""
 
 
-class Budget:
-    """For one rendering. A template may copy all its input for each message, as those that gather text in a loop do."""
+class TemplateBudget:
+    """The limits of one rendering. A template may copy all its input for each message, as some do in a loop."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._sizes: dict[int, tuple[object, int]] = {}  # each container is held, so that its id stays its own

@@ -12,10 +12,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from pyllama.core.chat.budget import Budget
+from pyllama.core.chat.budget import TemplateBudget
 
 # It is unset while a template compiles, which keeps Jinja from working out constant expressions then.
-BUDGET: ContextVar[Budget] = ContextVar("budget")
+BUDGET: ContextVar[TemplateBudget] = ContextVar("budget")
 
 
 def _made(value: Any) -> Any:

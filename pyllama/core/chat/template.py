@@ -9,7 +9,7 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from pyllama.core.chat.budget import Budget, TemplateLimitError
+from pyllama.core.chat.budget import TemplateBudget, TemplateLimitError
 from pyllama.core.chat.sandbox import BUDGET, Sandbox
 from pyllama.errors import TemplateError
 
@@ -63,7 +63,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], add_generation_prompt: bool, /, **variables: Any) -> str:
         variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            outer = BUDGET.set(Budget(variables))
+            outer = BUDGET.set(TemplateBudget(variables))
         except RecursionError:
             raise TemplateError("the messages or variables are nested too deeply") from None
         try:

@@ -20,16 +20,16 @@ _ALPHABETS: "weakref.WeakKeyDictionary[Vocab, Alphabet]" = weakref.WeakKeyDictio
 class Alphabet:
     """The private tokens are one for each byte, to feed part of a token, and four marks.
 
-    One mark is llguidance's end of text, so that it sees the model's endings as control tokens like any other.
+    One mark is llguidance's end of text, so that it sees the model's EOG tokens as control tokens like any other.
     """
 
     def __init__(self, vocab: Vocab) -> None:
         self.size = len(vocab)
         self.open, self.close, self.never, self.end = range(self.size + 256, self.size + 260)
-        self.endings = sorted(vocab.roles.endings)
+        self.eog = sorted(vocab.roles.eog)
         self.spellings = [vocab.piece(token, True) for token in range(self.size)]
         silent = {token for token, text in enumerate(self.spellings) if text and not vocab.piece(token, False)}
-        self.controls = frozenset(silent | vocab.roles.endings)
+        self.controls = frozenset(silent | vocab.roles.eog)
 
     @staticmethod
     def of(vocab: Vocab) -> "Alphabet":

@@ -41,12 +41,12 @@ class Constraint:
 
     @classmethod
     def json_schema(cls, schema: Schema) -> Self:
-        """As in llama.cpp, `{}` asks for any object. True allows any value."""
+        """A JSON Schema. As in llama.cpp, `{}` asks for any object. True allows any value."""
         return cls(f"start: {lark_json({'type': 'object'} if load_schema(schema) == {} else schema)}")
 
     @classmethod
     def regex(cls, pattern: str) -> Self:
-        """The whole output must match."""
+        """A regular expression, which the whole output must match."""
         from llguidance import regex_to_lark
 
         if (len(_text(pattern, "the regular expression", MAX_PATTERN)) - len(pattern.rstrip("\\"))) % 2:
@@ -59,7 +59,7 @@ class Constraint:
 
     @classmethod
     def lark(cls, text: str) -> Self:
-        """llguidance's dialect."""
+        """A grammar in llguidance's dialect of Lark."""
         if found := complaint(_text(text, "the grammar")):
             raise GrammarError(f"the grammar is invalid{found[0]}: {found[1]}")
         return cls(text)

@@ -82,7 +82,7 @@ def _matched(reference: TokenTerminal, vocab: Vocab) -> Mask:
         named[first : last + 1] = True
     alphabet = Alphabet.of(vocab)
     if reference.negated:
-        named[alphabet.endings] = True
+        named[alphabet.eog] = True
     return alphabet.usable & (~named if reference.negated else named)
 
 

@@ -36,13 +36,13 @@ class Matcher:
     def allowed(self) -> Mask:
         mask = self._options()[: self._alphabet.size]
         if self._state.is_accepting():
-            mask[self._alphabet.endings] = True
+            mask[self._alphabet.eog] = True
         if not mask.any():
             raise GrammarError(_DEAD_END)
         return mask
 
     def advance(self, token: int) -> bool:
-        """False, and no change, if the token is not allowed."""
+        """Consume a token. False, and no change, if it is not allowed."""
         alphabet = self._alphabet
         if self._ends_with(token):
             return True
@@ -56,7 +56,7 @@ class Matcher:
         return self._feed(self._alphabet.spelled(text))
 
     def forced_tokens(self) -> list[int]:
-        """llguidance's own look-ahead has no limit, and a grammar can force text for ever."""
+        """The tokens that must come next, up to a limit: llguidance has none, and a grammar can force text for ever."""
         ahead, text, size = self.copy(), b"", self._alphabet.size
         while len(text) < _MAX_FORCED and not ahead._state.is_accepting():
             options = ahead._options()
@@ -78,7 +78,7 @@ class Matcher:
         return mask
 
     def _ends_with(self, token: int) -> bool:
-        return token in self._alphabet.endings and self._state.is_accepting()
+        return token in self._alphabet.eog and self._state.is_accepting()
 
     def _takes(self, tokens: list[int]) -> bool:
         count = self._state.validate_tokens(tokens)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class GrammarSampler(Sampler):
-    """A member of a chain, as in llama.cpp: it bans every candidate that the grammar does not allow."""
+    """A sampler for a chain, as in llama.cpp: it bans every candidate that the grammar does not allow."""
 
     name = "grammar"
 
@@ -182,7 +182,7 @@ class ConstrainedSampler(Sampler):
 
 
 def constrained(sampler: Sampler, vocab: Vocab, constraint: Constraint) -> ConstrainedSampler:
-    """Tell `sampler` of the prompt first: the grammar must match every token that the result accepts."""
+    """Constrain `sampler`. Tell it of the prompt first: the grammar must match every token that the result accepts."""
     return ConstrainedSampler(sampler, GrammarSampler(vocab, constraint))
 
 

@@ -21,11 +21,11 @@ _SAFE_IF_NEGATED = {r"\s": _PERHAPS_SPACE, r"\S": f"[^{_SURELY_SPACE}]"}
 _PLAIN_IN_A_CLASS = {"[": r"\[", "&": r"\&", "~": r"\~"}  # to Rust these are operators
 
 
-class _Group(NamedTuple):
+class _AnchorGroup(NamedTuple):
     """A group that holds an anchor."""
 
     opening: str
-    branches: list[list["str | _Group"]]
+    branches: list[list["str | _AnchorGroup"]]
 
 
 def require_enforceable(pattern: str) -> None:
@@ -49,12 +49,12 @@ def pattern_terminal(pattern: str) -> str:
 
 def whole_match(pattern: str) -> str:
     """A regular expression without anchors, for the texts in which the pattern is found."""
-    stack, has_dotall = [_Group("(?:", [[]])], re.search(r"\(\?[a-zA-Z]*s", pattern)
+    stack, has_dotall = [_AnchorGroup("(?:", [[]])], re.search(r"\(\?[a-zA-Z]*s", pattern)
     for item in _ITEM.findall(pattern):
         if item == "|":
             stack[-1].branches.append([])
         elif item[0] == "(" and not _FLAGS.fullmatch(item):
-            stack.append(_Group(item, [[]]))
+            stack.append(_AnchorGroup(item, [[]]))
             if len(stack) > MAX_NESTING:
                 raise GrammarError(f"its groups are nested more than {MAX_NESTING} deep")
         elif item[0] == ")":
@@ -76,18 +76,18 @@ def _safe(item: str) -> str:
     return "[" + re.sub(r"\\.|\[:\w+:\]|.", lambda part: changes.get(part[0], part[0]), item[1:], flags=re.DOTALL)
 
 
-def _closed(group: _Group, is_optional: bool) -> str | _Group:
-    if any(isinstance(item, _Group) or item in _STARTS + _ENDS for branch in group.branches for item in branch):
-        return _Group(group.opening, group.branches + [[]] * is_optional)
+def _closed(group: _AnchorGroup, is_optional: bool) -> str | _AnchorGroup:
+    if any(isinstance(item, _AnchorGroup) or item in _STARTS + _ENDS for branch in group.branches for item in branch):
+        return _AnchorGroup(group.opening, group.branches + [[]] * is_optional)
     return _written(group, None, None) + "?" * is_optional
 
 
-def _written(group: _Group, before: str | None, after: str | None) -> str:
+def _written(group: _AnchorGroup, before: str | None, after: str | None) -> str:
     """`before` and `after` are what may lie beyond a branch that has no anchor; None in the middle of a pattern."""
     return f"{group.opening}{'|'.join(_branch(branch, before, after) for branch in group.branches)})"
 
 
-def _branch(items: list[str | _Group], before: str | None, after: str | None) -> str:
+def _branch(items: list[str | _AnchorGroup], before: str | None, after: str | None) -> str:
     start, stop, flags = 0, len(items), ""
     while start < stop and isinstance(first := items[start], str):
         if _FLAGS.fullmatch(first):
@@ -101,13 +101,13 @@ def _branch(items: list[str | _Group], before: str | None, after: str | None) ->
         after, stop = "", stop - 1
     parts = []
     for at in range(start, stop):
-        if isinstance(item := items[at], _Group):
+        if isinstance(item := items[at], _AnchorGroup):
             is_first = at == start and (at == stop - 1 or items[at + 1] not in ("*", "+", "{"))
             parts.append(_written(item, before if is_first else None, after if at == stop - 1 else None))
         elif item in _STARTS + _ENDS:
             raise GrammarError("it has an anchor in its middle, or in a group that repeats")
         else:
             parts.append(item)
-    before = None if parts and isinstance(items[start], _Group) else before
-    after = None if parts and isinstance(items[stop - 1], _Group) else after
+    before = None if parts and isinstance(items[start], _AnchorGroup) else before
+    after = None if parts and isinstance(items[stop - 1], _AnchorGroup) else after
     return f"{flags}{before or ''}(?:{''.join(parts)}){after or ''}" if before or after else flags + "".join(parts)

@@ -88,7 +88,7 @@ def _factors(spec: TensorSpec, a: Tensor, b: Tensor) -> list[Tensor]:
 
 
 def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
-    """Each change is loaded where its weight is."""
+    """Load a LoRA adapter. Each change goes to the device of its weight."""
     architecture, weights, placed = model.architecture, set(model.tensors), model.placement
     sites: dict[Tensor, Device | None] = {}
     specs = {
@@ -127,7 +127,7 @@ def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
 
 
 def read_control_vector(path: StrPath, hp: Hparams) -> Floats:
-    """(n_layer, n_embd), with a row for each layer from 1 on. Those that the file lacks are zero."""
+    """Read a control vector: (n_layer, n_embd), with a row for each layer from 1 on. Missing rows are zero."""
     directions = np.zeros((hp.n_layer, hp.n_embd), np.float32)
     file = GgufFile(path, use_mmap=False)  # so that the file can be replaced while it is in use
     with file_errors(path):

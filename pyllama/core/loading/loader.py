@@ -83,7 +83,7 @@ def _require_a_model(metadata: Metadata) -> None:
 def find_tensors(
     tensors: Mapping[str, Tensor], specs: Iterable[TensorSpec], options: LoadOptions
 ) -> tuple[list[Tensor], set[Tensor]]:
-    """Those of the specs, checked, and the matrices among them."""
+    """Find and check the tensors of the specs. Returns them, and the matrices among them."""
     found: list[Tensor] = []
     matrices: set[Tensor] = set()
     for spec in specs:

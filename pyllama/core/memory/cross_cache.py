@@ -39,7 +39,7 @@ class CrossCache:
     def prepare(
         self, sequences: Collection[int], inputs: Mapping[int, Floats], fill: Callable[[Floats, Array], None]
     ) -> None:
-        """For a batch of those sequences. `inputs` has every sequence's. `fill` stores states at cell ids."""
+        """Cache a batch's encoded inputs. `inputs` has every sequence's. `fill` stores states at cell ids."""
         for sequence in sequences:
             states = inputs[sequence]
             place = next((at for at, held in enumerate(self._held) if held is states), None)

@@ -1,4 +1,4 @@
-"""All that a context keeps of its sequences: paged keys and values, windows of them, and recurrent states."""
+"""The KV cache: paged keys and values, their sliding windows, and recurrent states."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -152,7 +152,7 @@ class KvCache:
         return [self.kv_pool_of(layer).values[layer] for layer in self.layers]
 
     def store(self, layer: int, keys: Tensor, values: Tensor, cell_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The layer's caches, once these are written to them."""
+        """Add the nodes that write these keys and values, and return the layer's caches after them."""
         kv_pool = self.kv_pool_of(layer)
         key_cache, value_cache = kv_pool.keys[layer].tensor, kv_pool.values[layer].tensor
         return store_keys(key_cache, keys, cell_ids), store_values(value_cache, values, cell_ids)
@@ -222,7 +222,7 @@ class KvCache:
         return [bisect_left(self.pages.cells(members[0]), (position - window + 1,)) for position, members in pairs]
 
     def window_pages(self) -> set[int]:
-        """Those that windowed layers keep: to read a micro-batch of last tokens again, or a snapshot's last."""
+        """The pages that windowed layers keep: to decode a micro-batch of last tokens again, or a snapshot's last."""
         assert self.window_pool
         assert self.snapshots
         kept: set[int] = set()
@@ -281,7 +281,7 @@ class KvCache:
             self.snapshots.put(sequence, pages.length(sequence), latest)
 
     def clear(self, *, erase: bool) -> None:
-        """With `erase`, also overwrite every page and state that was ever used."""
+        """Remove every sequence. With `erase`, also overwrite every page and state that was ever used."""
         self.pages.clear()
         if pool := self.window_pool:
             pool.keep_only(())

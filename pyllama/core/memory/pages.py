@@ -32,13 +32,22 @@ class Listing(NamedTuple):
     unmoved: int
 
 
-def _common_length(cells: list[Cell], others: list[Cell]) -> int:
-    differing = (at for at, (one, other) in enumerate(zip(cells, others, strict=False)) if one != other)
-    return next(differing, min(len(cells), len(others)))
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of two lists' common prefix. Slices are compared in C, and each step halves what is left."""
+    low, high = 0, min(len(one), len(other))
+    if not high or one[0] != other[0]:
+        return 0
+    while low < high:
+        middle = (low + high + 1) // 2
+        if one[low:middle] == other[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 @dataclass(slots=True)
-class _SequencePages:
+class _PageChain:
     pages: list[int] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     moved_from: int | None = None  # the cells from here on are not what decoding their tokens afresh would give
@@ -56,7 +65,7 @@ class _SequencePages:
 
     def vouches_for(self, cells: list[Cell]) -> int:
         """How many of `cells` are this chain's first, and have not moved."""
-        return _common_length(self.cells[: self.moved_from], cells)
+        return common_length(self.cells[: self.moved_from], cells)
 
     def span(self, start: int, stop: int) -> range:
         """The indices of positions `start` to `stop`. A negative bound is no bound."""
@@ -82,7 +91,7 @@ class PageTable:
         # Beyond the cells, each sequence may have a part-filled last page, and one copied where it branched off.
         self.n_pages = n_pages or ceil_div(n_cells, PAGE_CELLS) + 2 * n_sequences
         storage.resize(self.n_pages, 0)
-        self._chains = [_SequencePages() for _ in range(n_sequences)]
+        self._chains = [_PageChain() for _ in range(n_sequences)]
         self._users: list[int] = []  # for each page that was ever used
         self._free: list[int] = []  # a heap: reusing the lowest keeps the committed memory small
         self._holders: Counter[int] = Counter()  # how many sequences have each cell, by its serial
@@ -90,7 +99,7 @@ class PageTable:
 
     @property
     def n_touched(self) -> int:
-        """No page from this one on has ever been used."""
+        """How many pages have ever been used. They are the first ones."""
         return len(self._users)
 
     def length(self, sequence: int) -> int:
@@ -119,13 +128,13 @@ class PageTable:
         return self._chain(sequence).span(start, stop)
 
     def common_length(self, one: int, other: int) -> int:
-        return _common_length(self.cells(one), self.cells(other))
+        return common_length(self.cells(one), self.cells(other))
 
     def same(self, one: int, other: int) -> bool:
         return self._chain(one).cells == self._chain(other).cells
 
     def has_free_cells(self, count: int) -> bool:
-        """A shared cell counts once."""
+        """Whether `count` more tokens fit. A shared cell counts once."""
         return len(self._holders) + count <= self.n_cells
 
     def free_without(self, sequence: int) -> int:
@@ -161,7 +170,7 @@ class PageTable:
         self._forget(cells)
 
     def clear(self) -> None:
-        self._chains = [_SequencePages() for _ in self._chains]
+        self._chains = [_PageChain() for _ in self._chains]
         self._users, self._free = [0] * self.n_touched, list(range(self.n_touched))
         self._holders.clear()
 
@@ -189,7 +198,7 @@ class PageTable:
         unmoved = max(given.vouches_for(cells), chain.vouches_for(cells))
         self._assign(chain, cells, self._gather([cell_ids[cell] for cell in cells]), unmoved)
 
-    def _catch_up(self, chain: _SequencePages, given: _SequencePages, length: int) -> None:
+    def _catch_up(self, chain: _PageChain, given: _PageChain, length: int) -> None:
         """A copy to a chain that is a prefix of the other, as after each shared token. It visits only the new cells."""
         unmoved = min(max(chain.unmoved, given.unmoved), length)
         old_pages, pages = chain.pages, given.pages[: ceil_div(length, PAGE_CELLS)]
@@ -223,7 +232,7 @@ class PageTable:
                     cell_ids[Cell(position, self._serial)], deltas[cell_id] = cell_id, position - old.position
         cells = sorted(cell_ids)
         sources = [cell_ids[cell] for cell in cells]
-        fresh = _SequencePages(self._gather(sources, deltas.keys()), cells)
+        fresh = _PageChain(self._gather(sources, deltas.keys()), cells)
         try:
             moved = [index for index, cell_id in enumerate(sources) if cell_id in deltas]
             rewrite([fresh.cell_id(index) for index in moved], [deltas[sources[index]] for index in moved])
@@ -249,7 +258,7 @@ class PageTable:
             self._assign(self._chain(sequence), [cells[index] for index in indices], pages, unmoved)
         return [(index, page * PAGE_CELLS + at) for part, page in page_of.items() for at, index in enumerate(part)]
 
-    def _assign(self, chain: _SequencePages, cells: list[Cell], pages: list[int], unmoved: int) -> None:
+    def _assign(self, chain: _PageChain, cells: list[Cell], pages: list[int], unmoved: int) -> None:
         old_cells, old_pages = chain.cells, chain.pages
         self._holders.update([cell.serial for cell in cells])
         chain.cells, chain.pages, chain.moved_from = cells, pages, unmoved if unmoved < len(cells) else None
@@ -305,7 +314,7 @@ class PageTable:
             if self._users[page] == 0:
                 heapq.heappush(self._free, page)
 
-    def _chain(self, sequence: int) -> _SequencePages:
+    def _chain(self, sequence: int) -> _PageChain:
         if not 0 <= sequence < self.n_sequences:
             raise ArgumentError(f"there is no sequence {sequence}: n_seq_max is {self.n_sequences}")
         return self._chains[sequence]

@@ -102,7 +102,7 @@ class Snapshots:
         self._plans: dict[int, _SnapshotPlan] = {}
 
     def of(self, sequence: int) -> dict[int, Snapshot]:
-        """By length. Those that have lapsed are forgotten here, before their states can be used again."""
+        """A sequence's snapshots, by length. Lapsed ones are dropped here, before their states can be used again."""
         cells, own, found = self._pages.cells(sequence), self._own[sequence], {}
         for cell in list(own):
             at = bisect_left(cells, cell)
@@ -113,7 +113,7 @@ class Snapshots:
         return found
 
     def lengths(self, sequence: int) -> list[int]:
-        """Of its snapshots, and where a failure would take it back to."""
+        """The lengths of a sequence's snapshots, and where a failure would take it back to."""
         plan = self._plans.get(sequence)
         return [*self.of(sequence), *([plan.start] if plan else ())]
 
@@ -121,21 +121,21 @@ class Snapshots:
         self._own[sequence][self._pages.cells(sequence)[length - 1]] = snapshot
 
     def copy(self, source: int, destination: int) -> None:
-        """For the cells that the destination has been given."""
+        """Share the source's snapshots, for the cells that the destination has been given."""
         self._own[destination] = self._own[source] | self._own[destination]
 
     def unused_states(self) -> Iterator[int]:
         held = (self.of(sequence) for sequence, own in enumerate(self._own) if own)
         return self._states.unused({snapshot.state_id for own in held for snapshot in own.values()})
 
-    def begin(self, batch: Batch, keep: dict[int, SnapshotRequest]) -> None:
-        """Before a decode's first micro-batch."""
+    def begin(self, batch: Batch, requests: dict[int, SnapshotRequest]) -> None:
+        """Plan a decode's snapshots, before its first micro-batch."""
         stops: dict[int, int] = {}
         for members in batch.sequences:
             for member in members:
                 stops[member] = (stops.get(member) or self._pages.length(member)) + 1
         for sequence, stop in stops.items():
-            start, asked = self._pages.length(sequence), keep.get(sequence) or SnapshotRequest()
+            start, asked = self._pages.length(sequence), requests.get(sequence) or SnapshotRequest()
             self._plans[sequence] = _SnapshotPlan(start, asked.lasting, stop - max(asked.undo, self._undo))
             if start and start in asked.lasting:
                 self.put(sequence, start, Snapshot(self.of(sequence).get(start, Snapshot(ZEROS)).state_id, True))
@@ -171,7 +171,7 @@ class Snapshots:
                 self._drop(sequence, length)
 
     def end(self) -> None:
-        """Earlier snapshots make way only now, so that a decode that fails changes nothing."""
+        """Commit a decode's snapshots. Earlier ones make way only now, so that a decode that fails changes nothing."""
         plans, self._plans = self._plans, {}
         for sequence, plan in plans.items():
             own, last = self.of(sequence), self._pages.length(sequence)

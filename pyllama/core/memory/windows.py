@@ -42,7 +42,7 @@ class WindowPool:
         return length
 
     def table(self, pages: list[int]) -> list[int]:
-        """Attention never reads the entries of pages that are not held."""
+        """The page table in this pool. Attention never reads the entries of pages that are not held."""
         return [own.number if (own := self._pages.get(page)) else 0 for page in pages]
 
     def find(self, cell_id: int) -> int | None:

@@ -9,7 +9,7 @@ _LONGEST_REACH = 1 << 16
 
 
 def alibi_slopes(heads: int, max_bias: float) -> Floats:
-    """A power of two of heads fall evenly to 2**-max_bias. Any others lie halfway between those, from the steepest."""
+    """Each head's slope. A power of two fall evenly to 2**-max_bias; others lie halfway between, steepest first."""
     regular = 1 << heads.bit_length() - 1
     steps = np.concatenate([np.arange(regular) + 1, np.arange(heads - regular) + 0.5])
     slopes: Floats = np.exp2(-max_bias * steps / regular).astype(np.float32)

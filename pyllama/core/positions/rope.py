@@ -117,7 +117,7 @@ class RopeConfig:
         return self.base ** (-np.arange(0, self.width, 2, dtype=np.float64) / self.width)
 
     def frequencies(self) -> NDArray[np.float64]:
-        """YaRN keeps the pairs that turn `beta_fast` times in the original context, and ramps to full scaling."""
+        """The scaled frequencies. YaRN keeps pairs that turn `beta_fast` times in the original context, and ramps."""
         first, last = (
             self.width * math.log(self.original_context / (turns * math.tau)) / (2 * math.log(self.base))
             for turns in (self.beta_fast, self.beta_slow)

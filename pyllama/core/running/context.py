@@ -110,7 +110,7 @@ class Context:
             raise ContextFullError(f"{name} has {count} tokens, but {limit}")
 
     def forget_programs(self) -> None:
-        """Call this when `backends` would compile differently."""
+        """Drop the compiled programs. Call this when `backends` would compile differently."""
         self.heads = OutputHeads(self.model, self._config, self.backends)
         for runner in (self.runner, *self._scratch):
             runner.start_over(self._config)
@@ -124,14 +124,14 @@ class Context:
         return self.adapters.fingerprint
 
     def adapt(self, adapters: Adapters) -> None:
-        """For the batches from now on. What is cached stays as it was computed."""
+        """Set the LoRA adapters and control vectors of later batches. What is cached stays as it was computed."""
         is_new = adapters.fingerprint != self.adapter_fingerprint
         self._config = replace(self._config, adapters=adapters)
         if is_new:
             self.forget_programs()
 
     def sum_activations(self, selects: Callable[[str], bool]) -> ImatrixSums:
-        """From now on, sum the squared inputs of the weights whose names it `selects`. The logits stay the same."""
+        """Start an imatrix: sum the squared inputs of the weights whose names it `selects`. Logits stay the same."""
         self.runner.imatrix = ImatrixSums(selects, self.backends.holding)
         self.forget_programs()
         return self.runner.imatrix
@@ -151,12 +151,12 @@ class Context:
         batch = request.checked(pages, model, self.gives_embeddings)
         if not pages.has_free_cells(len(batch.tokens)):
             return Outcome.CACHE_FULL
-        if len(batch.tokens) > self.options.n_batch and not request.is_chunk:
+        if len(batch.tokens) > self.options.n_batch and not request.is_atomic:
             raise self._too_many(batch)
 
         states = (model.hparams.n_layer,) if self.gives_embeddings or self.gives_states or defers_logits else ()
         before = {member: pages.length(member) for members in set(batch.sequences) for member in members}
-        keep, causal = before, self.causal and request.causal
+        rollback, causal = before, self.causal and request.causal
         finals: list[Floats] = []
         rows: list[Logits] = []
         try:
@@ -182,8 +182,8 @@ class Context:
                     finals += self.runner.states(part, causal, states, self.timings)
                 else:
                     rows += self.runner.run(part, causal, self.timings)
-                if not request.is_chunk:
-                    keep = {member: pages.length(member) for member in before}
+                if not request.is_atomic:
+                    rollback = {member: pages.length(member) for member in before}
             self.backends.finish()
             if states:
                 outputs.states = np.concatenate(finals)
@@ -199,16 +199,16 @@ class Context:
                 outputs.set(batch.outputs, rows)
             if has_store and not fits:
                 self._fitting = [sizes, *(old for old in self._fitting if old[0] > sizes[0] or old[1] > sizes[1])]
-            keep = {}
+            rollback = {}
         except KeyboardInterrupt:
             outputs.clear()
             raise
         except Exception:
-            keep = before
+            rollback = before
             raise
         finally:
             self.backends.abandon()
-            for member, length in keep.items():
+            for member, length in rollback.items():
                 pages.truncate(member, length)
             if self.cache.snapshots:
                 self.cache.snapshots.end()
@@ -233,7 +233,7 @@ class Context:
         return Outcome.DONE
 
     def hidden_states(self, request: BatchRequest, depths: tuple[int, ...]) -> list[Floats] | None:
-        """As `encode`, for any number of tokens, and leaving the outputs alone. None if it was aborted."""
+        """The hidden states of a batch of any size, which stands alone as in `encode`. None if it was aborted."""
         return run_steps(self.hidden_state_steps(request, depths))
 
     def hidden_state_steps(self, request: BatchRequest, depths: tuple[int, ...]) -> Steps[list[Floats] | None]:

@@ -25,7 +25,7 @@ from pyllama.ggml.types import Array, Floats, ceil_div
 
 
 class EncoderDecoderContext(Context):
-    """The base class runs the decoder. A sequence's cells were always computed under the input that it has now."""
+    """A context that also runs an encoder. A sequence's cells were always computed under its present input."""
 
     def __init__(self, model: Model, options: ContextOptions, backends: Backends) -> None:
         super().__init__(model, options, backends)
@@ -42,7 +42,7 @@ class EncoderDecoderContext(Context):
         self._encoder.forget_programs()
 
     def hidden_state_steps(self, request: BatchRequest, depths: tuple[int, ...]) -> Steps[list[Floats] | None]:
-        """The encoder's."""
+        """Compute the encoder's hidden states."""
         self._encoder.should_abort, self._encoder.timings = self.should_abort, self.timings
         return self._encoder.hidden_state_steps(request, depths)
 
@@ -79,7 +79,7 @@ class EncoderDecoderContext(Context):
             self.inputs[sequence] = states
 
     def share_input(self, source: int, destination: int) -> None:
-        """Call this before the source's cells are copied."""
+        """Give `destination` the source's encoded input. Call this before the source's cells are copied."""
         if source in self.inputs:
             if self.cache.pages.length(destination):
                 self._require_one_input((source, destination))

@@ -9,7 +9,7 @@ from pyllama.errors import HandleError
 
 
 class ContextLock:
-    """Reentrant. If it is held across a fork, the child has lost the holder and its half-done work, so it raises."""
+    """A context's reentrant lock. Held across a fork, it raises in the child, which has lost the holder's work."""
 
     def __init__(self) -> None:
         self._lock, self._abandoned = threading.RLock(), False

@@ -23,7 +23,7 @@ def _read_only(array: Floats) -> Floats:
 
 
 class Embeddings:
-    """Made from the final hidden state of each token of a batch. Pooling counts them all, outputs or not."""
+    """A batch's embeddings, from each token's final hidden state. Pooling counts all tokens, outputs or not."""
 
     def __init__(self, batch: Batch, states: Floats, pooling: Pooling, heads: OutputHeads) -> None:
         self.of_outputs = _read_only(states[batch.outputs])
@@ -55,7 +55,7 @@ class DeferredLogits(Sequence[Floats]):
 
 
 class Outputs:
-    """An index names a token of the batch. A negative one counts only the outputs, from the last."""
+    """The last batch's logits and embeddings, by token index. A negative one counts only outputs, from the last."""
 
     def __init__(self, n_vocab: int) -> None:
         self._n_vocab = n_vocab
@@ -82,7 +82,7 @@ class Outputs:
         return rows[self._row(index, rows, "logits")]
 
     def all_logits(self) -> Floats:
-        """(outputs, vocabulary)."""
+        """The logits of every output, as (outputs, vocabulary)."""
         rows = list(map(whole_row, self.rows or self._from_embeddings()))
         return _read_only(np.array(rows, np.float32).reshape(-1, self._n_vocab))
 

@@ -35,7 +35,7 @@ _AXES = ("tokens", "outputs", "sequences", "pages", "stored")
 
 @dataclass
 class Timings:
-    """Batches of one token count as generation, and larger ones as prompts."""
+    """A context's performance counters. Batches of one token count as generation, and larger ones as prompts."""
 
     started: float = field(default_factory=time.perf_counter)
     prompt_seconds: float = 0.0
@@ -74,7 +74,7 @@ def _head_order(tokens: int, heads: int) -> tuple[Array, Array, Array]:
 
 
 def _shape(batch: Batch, placed: BatchCells, n_outputs: int, depths: tuple[int, ...], layer: int | None) -> GraphShape:
-    takes = batch.embeddings is not None, batch.places is not None
+    takes = batch.embeddings is not None, batch.mrope_positions is not None
     return GraphShape(len(batch.tokens), n_outputs, placed.table_shape, depths, *takes, layer)
 
 
@@ -133,7 +133,7 @@ class Runner:
     def states(
         self, batch: Batch, causal: bool, depths: tuple[int, ...], timings: Timings, only_layer: int | None = None
     ) -> list[Floats]:
-        """Every token's hidden states at those depths, an array for each."""
+        """Run a micro-batch, and return every token's hidden states at those depths, an array for each."""
         placed = self.cache.place(batch, causal)
         program, inputs = self._program(_shape(batch, placed, 0, depths, only_layer), False, timings)
         results = program.run(self._feeds(inputs, batch, placed, []))
@@ -142,7 +142,7 @@ class Runner:
         return results
 
     def run(self, batch: Batch, causal: bool, timings: Timings) -> Sequence[Logits]:
-        """A row of logits for each output."""
+        """Run a micro-batch, and return a row of logits for each output."""
         placed, store = self.cache.place(batch, causal), self.store
         rows = [row for row, is_output in enumerate(batch.outputs) if is_output]
         if store and not (rows and store.claim(len(rows), max(placed.table) + 1)):
@@ -171,8 +171,8 @@ class Runner:
             inputs.sees.table: placed.table,
             inputs.sees.last: placed.last,
         }
-        if batch.places is not None:
-            feeds.update(zip(inputs.places, batch.places, strict=True))
+        if batch.mrope_positions is not None:
+            feeds.update(zip(inputs.mrope_positions, batch.mrope_positions, strict=True))
         for window, first in placed.first.items():
             feeds[inputs.firsts[window]] = first
         if placed.windowed:

@@ -57,7 +57,7 @@ class Sampler(ABC):
         return RANDOM_SEED
 
     def clone(self) -> Self:
-        """A sampler that holds a vocabulary overrides this, to share it."""
+        """A copy with the same state. A sampler that holds a vocabulary overrides this, to share it."""
         return copy.deepcopy(self)
 
     def bound_after(self, bound: float) -> float:

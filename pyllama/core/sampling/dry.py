@@ -79,7 +79,7 @@ def _shared_endings(tokens: list[int]) -> Array:
 
 
 class Dry(Sampler):
-    """A token that would extend a repeat of `n` tokens loses `multiplier * base ** (n - allowed_length)`."""
+    """DRY: a token that would extend a repeat of `n` tokens loses `multiplier * base ** (n - allowed_length)`."""
 
     name = "dry"
 

@@ -19,36 +19,36 @@ _MIN_PROBABILITY = 0.2
 
 
 class Infill(Sampler):
-    """Leaves only the endings if they are at all likely, and otherwise the texts that are likely enough."""
+    """Leaves only the EOG tokens if they are at all likely, and otherwise the texts that are likely enough."""
 
     name = "infill"
 
     def __init__(self, vocab: Vocab) -> None:
-        self._vocab, self._endings = vocab, list(vocab.roles.endings)
+        self._vocab, self._eog = vocab, list(vocab.roles.eog)
 
     def clone(self) -> Self:
         return copy.copy(self)
 
     def apply(self, candidates: Candidates) -> None:
         candidates.softmax()
-        is_ending = self._is_ending(candidates)
-        if _EAGERNESS_TO_END * candidates.size * candidates.p[is_ending].sum() > candidates.p[~is_ending].sum():
-            _keep_and_rescale(candidates, is_ending)
+        is_eog = self._is_eog(candidates)
+        if _EAGERNESS_TO_END * candidates.size * candidates.p[is_eog].sum() > candidates.p[~is_eog].sum():
+            _keep_and_rescale(candidates, is_eog)
             candidates.keep_top(candidates.size)
             return
         candidates.keep_top(candidates.size)
         self._pool_prefixes(candidates)
-        is_ending = self._is_ending(candidates)
-        is_likely = (candidates.p >= _MIN_PROBABILITY) & ~is_ending
+        is_eog = self._is_eog(candidates)
+        is_likely = (candidates.p >= _MIN_PROBABILITY) & ~is_eog
         if not is_likely.any():
             self._end(candidates)
             return
-        _keep_and_rescale(candidates, is_likely | is_ending)
+        _keep_and_rescale(candidates, is_likely | is_eog)
         least = 1 / (int(is_likely.sum()) + 1)
-        _keep_and_rescale(candidates, (candidates.p >= least) | self._is_ending(candidates))
+        _keep_and_rescale(candidates, (candidates.p >= least) | self._is_eog(candidates))
 
-    def _is_ending(self, candidates: Candidates) -> Array:
-        return np.isin(candidates.id, self._endings)
+    def _is_eog(self, candidates: Candidates) -> Array:
+        return np.isin(candidates.id, self._eog)
 
     def _pool_prefixes(self, candidates: Candidates) -> None:
         """Where one candidate's text begins another's, the likelier takes both probabilities. The best go first."""

@@ -103,7 +103,7 @@ class Penalties(Sampler):
 
 
 class LogitBias(Sampler):
-    """Minus infinity bans a token."""
+    """Adds a bias to some tokens' logits. Minus infinity bans a token."""
 
     name = "logit-bias"
 

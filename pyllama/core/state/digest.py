@@ -64,7 +64,7 @@ def _sampled_digest(model: Model) -> str:
 
 
 def model_digest(model: Model) -> bytes:
-    """The same for two models only if they compute the same cells, however their files are named, split or loaded."""
+    """Hash a model. Two agree only if they compute the same cells, however their files are named, split or loaded."""
     if model.architecture not in _known:
         keys = {k: np.asarray(v).tolist() for k, v in model.metadata.items() if not k.startswith(_DESCRIPTIVE_KEYS)}
         outline = json.dumps(keys, sort_keys=True).encode()

@@ -60,7 +60,7 @@ def _has_parts(cache: KvCache) -> bool:
 def save(
     context: Context, sequence: int | None, tokens: Sequence[int] = (), *, partial_only: bool = False, owner: str = ""
 ) -> Packed:
-    """One sequence, or all. The result reads the cache as it is written.
+    """Pack one sequence, or all, as saved state. The result reads the cache as it is written.
 
     `partial_only` leaves out the layers that keep every cell, if there are others.
     """

@@ -35,11 +35,11 @@ _END_OF_TURN = (
     "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] <｜end▁of▁sentence｜> "
     "<|endoftext|> <|end_of_text|>"
 )
-_OTHER_ENDINGS = "<|eom_id|> </s> <eos> [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response>"
-KNOWN_ENDINGS = f"{_END_OF_TURN} {_OTHER_ENDINGS}".split()
-# Harmony's markers are shown in output, so that it can be parsed. Where it has its own endings, <|end|> is one too.
+_OTHER_EOG_TEXTS = "<|eom_id|> </s> <eos> [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response>"
+KNOWN_EOG_TEXTS = f"{_END_OF_TURN} {_OTHER_EOG_TEXTS}".split()
+# Harmony's markers are shown in output, so that it can be parsed. Where it has its own EOG, <|end|> is one too.
 _MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>")
-_OWN_ENDINGS = (("<|return|>", "<|flush|>"), ("<|call|>", "<|calls|>"))  # one of each
+_OWN_EOG_TEXTS = (("<|return|>", "<|flush|>"), ("<|call|>", "<|calls|>"))  # one of each
 
 # Each role: the stems of its keys, and the texts that give it away.
 _ROLES = {
@@ -71,10 +71,10 @@ _ROLES = {
 
 class Roles(NamedTuple):
     tokens: dict[str, int]  # NO_TOKEN for a role that none has
-    endings: frozenset[int]  # those that end generation
+    eog: frozenset[int]  # the tokens that end generation
     found_by_text: frozenset[int]  # control tokens, whatever type the file gave them
     markers: frozenset[int]  # shown like user-defined tokens, but no message may bring one in
-    ordinary: frozenset[int]  # they only look like endings
+    ordinary: frozenset[int]  # they only look like EOG tokens
 
 
 def listed_tokens(metadata: Metadata, name: str, n_tokens: int) -> list[int]:
@@ -88,8 +88,8 @@ def listed_tokens(metadata: Metadata, name: str, n_tokens: int) -> list[int]:
 
 def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaults: Mapping[str, int]) -> Roles:
     tokens = {}
-    by_text = {ids[text] for text in KNOWN_ENDINGS if text in ids}
-    endings = set(by_text)
+    by_text = {ids[text] for text in KNOWN_EOG_TEXTS if text in ids}
+    eog = set(by_text)
     for role, (stems, texts) in _ROLES.items():
         token = default if (default := defaults.get(role, NO_TOKEN)) < n_tokens else NO_TOKEN
         for key in (f"tokenizer.ggml.{stem}_token_id" for stem in stems.split()):
@@ -101,14 +101,14 @@ def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaul
             token = next((ids[text] for text in texts.split() if text in ids), NO_TOKEN)
             by_text.add(token)
         tokens[role] = token
-    endings.update(tokens[role] for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
-    endings.update(listed_tokens(metadata, "eog_token_ids", n_tokens))
+    eog.update(tokens[role] for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
+    eog.update(listed_tokens(metadata, "eog_token_ids", n_tokens))
     markers = {ids[text] for text in _MARKERS if text in ids}
-    if "<|end|>" in ids and all(any(text in ids for text in either) for either in _OWN_ENDINGS):
+    if "<|end|>" in ids and all(any(text in ids for text in either) for either in _OWN_EOG_TEXTS):
         markers.add(ids["<|end|>"])
-        endings.remove(ids["<|end|>"])
+        eog.remove(ids["<|end|>"])
     ordinary = {ids["</s>"]} if "</s>" in ids and "<|tool_response>" in ids else set()  # Gemma 4 has it for HTML
-    return Roles(tokens, *(frozenset(found - {NO_TOKEN}) for found in (endings - ordinary, by_text, markers, ordinary)))
+    return Roles(tokens, *(frozenset(found - {NO_TOKEN}) for found in (eog - ordinary, by_text, markers, ordinary)))
 
 
 SPECIAL = Attr.CONTROL | Attr.UNKNOWN | Attr.USER_DEFINED  # cut out of text before it is encoded

@@ -11,7 +11,7 @@ from pyllama.ggml.types import Floats
 def decode_chunk(
     context: Context, chunk: ImageChunk, embeddings: Floats, sequence: int, position: int, wants_logits: bool = False
 ) -> Outcome:
-    """The sequence then goes on at `position + chunk.n_positions`. Unless it is done, the sequence is as it was.
+    """Prefill a chunk's embeddings, whole or not at all. The sequence goes on at `position + chunk.n_positions`.
 
     The chunk may exceed n_batch. One that is not causal is computed at once, whatever n_ubatch is.
     Hold the context's lock.
@@ -24,8 +24,9 @@ def chunk_request(
 ) -> BatchRequest:
     count = chunk.n_tokens
     outputs = [False] * (count - 1) + [wants_logits]
-    request = BatchRequest([0] * count, None, [(sequence,)] * count, outputs, embeddings, is_chunk=True)
+    request = BatchRequest([0] * count, None, [(sequence,)] * count, outputs, embeddings, is_atomic=True)
     request.causal, request.positions = chunk.causal, list(range(position, position + count))
     if chunk.multi_axis:
-        request.positions, request.places = [position] * count, position + np.indices(chunk.grid).reshape(2, count)
+        request.positions = [position] * count
+        request.mrope_positions = position + np.indices(chunk.grid).reshape(2, count)
     return request

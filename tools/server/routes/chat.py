@@ -22,6 +22,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatFields(OpenAiFields):
+    """The body of a request to /v1/chat/completions."""
+
     messages: list[Json]
     max_completion_tokens: Count | None = None
     tools: list[Json] = []

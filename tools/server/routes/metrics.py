@@ -18,7 +18,7 @@ def _ratio(count: float, per: float) -> float:
 
 
 class _MetricsCollector(Collector):
-    """Each value is read in one step, so the engine's thread need not pause."""
+    """The metrics at one moment. Each value is read in one step, so the engine's thread need not pause."""
 
     def __init__(self, worker: Worker) -> None:
         self._totals, scheduler = replace(worker.totals), worker.engine.scheduler

@@ -17,12 +17,12 @@ _SEAL = "pyllama:"
 
 
 def sealed(reasoning: str) -> str:
-    """For the opaque fields in which clients send reasoning back. It hides nothing from them."""
+    """Encode reasoning for the opaque fields in which clients send it back. This hides nothing from them."""
     return _SEAL + base64.b64encode(reasoning.encode()).decode()
 
 
 def unsealed(text: str) -> str:
-    """Empty for another service's, which only that can read."""
+    """Decode `sealed` reasoning. Another service's, which only that can read, gives an empty text."""
     try:
         return base64.b64decode(text.removeprefix(_SEAL)).decode() if text.startswith(_SEAL) else ""
     except ValueError:

@@ -40,7 +40,7 @@ def listed_params(service: Service, params: GenerationParams) -> Json:
         **own,
         "max_tokens": params.max_tokens,
         "n_predict": params.max_tokens,
-        "n_keep": params.keep or 0,
+        "n_keep": params.n_keep or 0,
         "stream": False,
         "n_probs": 0,
         "post_sampling_probs": False,
@@ -52,7 +52,7 @@ def listed_params(service: Service, params: GenerationParams) -> Json:
 
 
 def job_params(service: Service, job: Job) -> Json:
-    """Without any text of the request."""
+    """A job's settings as llama.cpp lists them, without any text of the request."""
     return listed_params(service, job.params) | {"n_probs": job.params.logprobs or 0} | service.tasks[job].switches
 
 
@@ -73,7 +73,7 @@ def was_cut(job: Job) -> bool:
 
 
 def timings(job: Job) -> Json:
-    """llama.cpp's. The prompt's time includes the first token's, so the rate of generation is that of the others."""
+    """llama.cpp's timings. The prompt's time includes the first token's, so generation's rate is the others'."""
     reply = job.reply
     read, made = len(job.prompt) - reply.cached_tokens, len(reply.tokens)
     found: Json = {"cache_n": reply.cached_tokens}

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from pyllama.common.generation.prefix_cache import Slot
 from pyllama.common.generation.prompt import as_tokens, has_media
-from pyllama.common.generation.slots import Slot
 from pyllama.core.adapters import Adapters
 from pyllama.core.state.container import count
 from pyllama.errors import ContextFullError, OutputError, StateError
@@ -31,7 +31,7 @@ _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d|conin\$|conout\$) *(\.|\Z)",
 
 
 def file_in(folder: Path, name: str) -> Path:
-    """One rule for every system, so that a name that works on one works on all."""
+    """The path of a slot file. Names have one rule on every system, so that one that works here works on all."""
     if not 1 <= len(name.encode()) <= MAX_NAME_BYTES:
         raise invalid("filename", f"must have 1 to {MAX_NAME_BYTES} bytes")
     plain = unicodedata.normalize("NFKC", name)  # wide forms of the same signs count too
@@ -42,8 +42,8 @@ def file_in(folder: Path, name: str) -> Path:
     return folder / name
 
 
-class Restoring:
-    """Checks a file on any thread. `run` is for the engine's, once the slot is free and `is_ready`.
+class SlotRestore:
+    """The restore of a slot file. Any thread checks it; the engine's calls `run` once the slot is free and `is_ready`.
 
     The file must have been computed under one of `choices`.
     """
@@ -59,7 +59,7 @@ class Restoring:
         self.nbytes = state.nbytes
 
     def is_ready(self) -> bool:
-        """Running jobs keep their adapters and their cells."""
+        """Whether the file can be loaded now, as running jobs keep their adapters and their cells."""
         context, busy = self._service.context, self._service.engine.scheduler.running.values()
         if busy and self._adapters.fingerprint != context.adapter_fingerprint:
             return False
@@ -183,7 +183,7 @@ async def _restore(call: Call, slot: Slot, folder: Path) -> Json:
         return {"filename": path.name, "n_restored": len(slot.tokens), "n_read": restoring.nbytes, "timings": timings}
 
     with _without_folder(path):
-        restoring = await run_in_thread(lambda: Restoring(service, slot, path, choices))
+        restoring = await run_in_thread(lambda: SlotRestore(service, slot, path, choices))
         return await service.worker.do(restore, slot, restoring.is_ready)
 
 

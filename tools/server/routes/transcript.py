@@ -32,10 +32,10 @@ def typed(data: Json, place: str, kinds: Mapping[str, type[F]], default: str | N
     return kinds[kind].parse(data, place)
 
 
-Piece = str | ImageSource
+TextOrImage = str | ImageSource
 
 
-def _parts(pieces: Iterable[Piece]) -> list[Json]:
+def _parts(pieces: Iterable[TextOrImage]) -> list[Json]:
     """A line end parts texts in a row."""
     parts: list[Json] = []
     for _, group in groupby(pieces, type):
@@ -49,7 +49,7 @@ def _parts(pieces: Iterable[Piece]) -> list[Json]:
 
 
 class Transcript:
-    """A chat in the library's shapes. A role's messages in a row become one, since many templates insist on that."""
+    """Builds a ChatRequest's messages. A role's messages in a row become one, since many templates insist on that."""
 
     def __init__(self) -> None:
         self._turns: list[Json] = []  # with their reasoning as a list of "thoughts"
@@ -67,7 +67,7 @@ class Transcript:
             self._turns.append({"role": role, "content": []})
         return self._turns[-1]
 
-    def say(self, role: str, *pieces: Piece) -> None:
+    def say(self, role: str, *pieces: TextOrImage) -> None:
         parts, more = self._turn(role)["content"], _parts(pieces)
         if parts and more and parts[-1]["type"] == more[0]["type"] == "text":
             more[0]["text"] = "\n" + more[0]["text"]  # so a blank line parts them
@@ -82,7 +82,7 @@ class Transcript:
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def answer(self, call_id: str, pieces: Iterable[Piece], place: str) -> None:
+    def answer(self, call_id: str, pieces: Iterable[TextOrImage], place: str) -> None:
         if call_id not in self._called:
             raise invalid(place, f"no earlier tool call has the id {call_id!r:.80}")
         head = {"role": "tool", "tool_call_id": call_id, "name": self._called[call_id]}
@@ -90,7 +90,7 @@ class Transcript:
 
 
 class Toolbox:
-    """Functions in the library's shapes, and where the client wrote each one's schema."""
+    """Builds a ChatRequest's tools, and notes where the client wrote each one's schema."""
 
     def __init__(self) -> None:
         self.functions: dict[str, Json] = {}
@@ -108,14 +108,14 @@ class Toolbox:
             self.lenient.add(name)
 
     def chosen(self, name: str, place: str) -> Json:
-        """The library's tool_choice."""
+        """The `tool_choice` of a ChatRequest that must call this function."""
         if name not in self.functions:
             raise invalid(place, f"{name!r:.80} is not among the tools")
         return {"type": "function", "function": {"name": name}}
 
 
 def prepared(service: Service, request: ChatRequest, tools: Toolbox, field: str, format_field: str) -> ChatPrompt:
-    """Refusals name what the client wrote. `field` holds the messages, and `format_field` the answer's schema."""
+    """Make the prompt. Refusals name the client's fields: `field` has the messages, and `format_field` the schema."""
     if request.tool_choice == "required" and not tools.functions:
         raise invalid("tool_choice", "it asks for a call, but there are no tools")
     functions = [{"type": "function", "function": function} for function in tools.functions.values()]

@@ -113,7 +113,7 @@ class PanelRow(NamedTuple):
         No branch comes between the reads, so they can be waited for later.
         """
         sizes, pieces = piece_sizes(self.type), []
-        for starts in _slots(self.type, count):
+        for starts in _reads(self.type, count):
             size = sizes[starts[0]]
             if len(set(starts)) == 1:
                 pieces.append(self._piece(block, starts[0] // size, size))
@@ -127,7 +127,7 @@ def panel_row(type: GgmlType, matrix: Buffer, row: Value, blocks: Value) -> Pane
     return PanelRow(type, matrix.at(row // PANEL, blocks * (PANEL * type.block_bytes)), row % PANEL)
 
 
-def _slots(type: GgmlType, count: int) -> list[tuple[int, ...]]:
+def _reads(type: GgmlType, count: int) -> list[tuple[int, ...]]:
     """For each read of `read_spans`, the start of the piece that it takes for each run."""
     sizes, needs = piece_sizes(type), list[set[int]]()
 
@@ -138,16 +138,16 @@ def _slots(type: GgmlType, count: int) -> list[tuple[int, ...]]:
     for span in range(type.block_size // SPAN):
         needs += [set()] * (span % count == 0)
         BlockDecoder(type, noted).span(span)
-    slots = [(start,) * len(needs) for start, size in sizes.items() if size < 16]
+    reads = [(start,) * len(needs) for start, size in sizes.items() if size < 16]
     quads = [sorted(start for start in own if sizes[start] == 16) or [0] for own in needs]
-    return slots + [tuple(own[min(at, len(own) - 1)] for own in quads) for at in range(max(map(len, quads)))]
+    return reads + [tuple(own[min(at, len(own) - 1)] for own in quads) for at in range(max(map(len, quads)))]
 
 
 def decode_spans(type: GgmlType, pieces: Sequence[Value], run: Value, count: int) -> Iterator[list[Span]]:
     """From what `read_spans` gave. The loop's body is traced in a branch for each run of a block."""
-    slots = _slots(type, count)
+    reads = _reads(type, count)
     for case in cases(run, type.block_size // SPAN // count):
         block = BlockDecoder(
-            type, {starts[case]: piece for starts, piece in zip(slots, pieces, strict=True)}.__getitem__
+            type, {starts[case]: piece for starts, piece in zip(reads, pieces, strict=True)}.__getitem__
         )
         yield [block.span(case * count + at) for at in range(count)]

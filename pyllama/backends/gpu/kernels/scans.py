@@ -29,7 +29,7 @@ from pyllama.ggml.ops.scan_ops import LENGTH_EPSILON
 
 @dataclass(frozen=True)
 class Flow(Operands):
-    """A slot holds strips of channels, each (size, strip)."""
+    """A recurrent state holds strips of channels, each (size, strip)."""
 
     states: Buffer
     source: Buffer
@@ -41,9 +41,9 @@ class Flow(Operands):
     size: int
 
     def steps(self) -> Iterator[tuple[Value, Value, list[Var]]]:
-        """Each token, this channel's place in its row, and the state. Memory is touched only where slots change."""
+        """Each token, this channel's place in its row, and the state. Memory is touched only where its id changes."""
         allow_registers(256)
-        source, target, slot_bytes = self.source.ints, self.target.ints, self.channels * (4 * self.size)
+        source, target, row_bytes = self.source.ints, self.target.ints, self.channels * (4 * self.size)
         first = item() // self.strip * self.strip * self.size + item() % self.strip
         with when(item() < self.channels):
             state = [Var("state", 0.0) for _ in range(self.size)]
@@ -51,13 +51,13 @@ class Flow(Operands):
                 before, after, following = source[token], target[token], minimum(token + 1, self.tokens - 1)
                 with when(token.equals(0) | before.differs(target[maximum(token - 1, 0)])):
                     for at, one in enumerate(state):
-                        one.value = self.states.at(before, slot_bytes).floats[first + at * self.strip]
+                        one.value = self.states.at(before, row_bytes).floats[first + at * self.strip]
                 yield token, token * self.channels + item(), state
                 with when(
                     token.equals(following) | source[following].differs(after) | target[following].differs(after)
                 ):
                     for at, one in enumerate(state):
-                        self.states.at(after, slot_bytes).floats[first + at * self.strip] = one.value
+                        self.states.at(after, row_bytes).floats[first + at * self.strip] = one.value
 
 
 def _dot(row: Buffer, start: Value, state: Sequence[Var], total: Operand = 0.0) -> Value:

@@ -37,7 +37,7 @@ class AcceptanceRates:
         self._tallies[source] = accepted * _DECAY, verified * _DECAY
 
 
-class Costs:
+class CostModel:
     """The seconds that a batch takes, by its number of tokens: the least of a few samples, as noise only adds."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Costs:
             del self._seen_at[oldest], self._samples[oldest]
 
     def of(self, size: int) -> float | None:
-        """A size that has not been seen is estimated from the nearest, optimistically, so that it gets tried."""
+        """The seconds for a batch. An unseen size is estimated from the nearest, optimistically, to get it tried."""
         if size in self._samples:
             return self._least(size)
         nearest = min(self._samples, key=lambda other: abs(other - size), default=None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pyllama.common.generation.slots import Slots
+from pyllama.common.generation.prefix_cache import Slots
 from pyllama.common.generation.speculative.cost_model import DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.core.batch import BatchRequest
@@ -74,12 +74,12 @@ class DraftModel:
     def _align(self, sequence: int, tokens: list[int]) -> None:
         slot, owner = self._slots.all[sequence], self._target_slots.all[sequence].owner
         common = min(slot.common(tokens, owner), len(tokens) - 1)
-        if len(tokens) - common > 2 and (common < len(slot.tokens) or common >= max(slot.marks, default=0)):
-            slot.marks = self._slots.marks(tokens[:-2], owner)  # a new prompt, and the first token of its reply
+        if len(tokens) - common > 2 and (common < len(slot.tokens) or common >= max(slot.snapshot_at, default=0)):
+            slot.snapshot_at = self._slots.snapshot_lengths(tokens[:-2], owner)  # a new prompt, less its reply's start
         self._slots.truncate(slot, common)
         slot.owner = owner
         if len(tokens) - len(slot.tokens) > PAGE_CELLS:
-            self._slots.share(*self._slots.longest(tokens[:-1], owner), slot)
+            self._slots.share(*self._slots.longest_prefix(tokens[:-1], owner), slot)
 
     def _decode(self, texts: dict[int, list[int]], spared: dict[int, list[int]]) -> bool:
         unread = {sequence: tokens[len(self._slots.all[sequence].tokens) :] for sequence, tokens in texts.items()}
@@ -90,7 +90,7 @@ class DraftModel:
         outputs = [at == len(own) for own in unread.values() for at in range(1, len(own) + 1)]
         drafted = {sequence: max(len(whole) - self._committed[sequence], 0) for sequence, whole in texts.items()}
         try:
-            self._context.decode(BatchRequest(tokens, None, sequences, outputs), self._slots.keep(drafted))
+            self._context.decode(BatchRequest(tokens, None, sequences, outputs), self._slots.snapshot_requests(drafted))
         finally:
             for sequence, whole in texts.items():
                 self._slots.catch_up(self._slots.all[sequence], whole)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pyllama.common.generation.slots import Slots
+from pyllama.common.generation.prefix_cache import Slots
 from pyllama.common.generation.speculative.draft_model import greedy_draft
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.core.batch import BatchRequest
@@ -18,7 +18,7 @@ from pyllama.core.running.context import Context
 from pyllama.ggml.types import Floats
 
 _MAX_WAITING = 32  # states of one sequence, which are then read without a draft being asked for
-_MAX_MARKED = 32
+_MAX_SNAPSHOTS = 32
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _History:
     states: list[Floats]
     tokens: list[int] = field(default_factory=list)
     ahead: Floats | None = None  # the layer's own state, from its latest draft token
-    marked: dict[int, Floats] = field(default_factory=dict)  # the last state at each length that has a snapshot
+    snapshots: dict[int, Floats] = field(default_factory=dict)  # the last state at each length that has a snapshot
     owner: str = ""
 
     @property
@@ -40,7 +40,7 @@ class _History:
 class MtpDrafter:
     """A drafter that runs the MTP layer, with a KV cache of its own whose sequences mirror the target model's slots.
 
-    A state that is not at hand, as before a first token or where a cached prefix ends unmarked, counts as zeros.
+    A state that is not at hand, as before a first token or where a cached prefix has no snapshot, counts as zeros.
     """
 
     def __init__(self, layer: Model, target: Context, slots: Slots) -> None:
@@ -53,13 +53,13 @@ class MtpDrafter:
         return self._context.timings.programs_reused
 
     def follow(self, sequence: int, tokens: list[int], states: Floats) -> None:
-        """The model has read `tokens`, and these are the final states of the last of them."""
+        """Note that the target model has decoded `tokens`. `states` are the final hidden states of the last ones."""
         start = len(tokens) - len(states)
         history = self._aligned(sequence, tokens[:start])
-        for mark in sorted(mark for mark in self._slots.all[sequence].marks if start < mark <= len(tokens)):
-            history.marked[mark] = states[mark - 1 - start].copy()
-            if len(history.marked) > _MAX_MARKED:
-                del history.marked[min(history.marked)]
+        for length in sorted(at for at in self._slots.all[sequence].snapshot_at if start < at <= len(tokens)):
+            history.snapshots[length] = states[length - 1 - start].copy()
+            if len(history.snapshots) > _MAX_SNAPSHOTS:
+                del history.snapshots[min(history.snapshots)]
         history.tokens, history.states = tokens, [*history.states, *states.copy()]
         if len(history.states) > _MAX_WAITING:
             self._settle(sequence)
@@ -121,9 +121,9 @@ class MtpDrafter:
             self._pages.truncate(sequence, 0)
         if source is not None:
             given = self._histories[source]
-            history.marked = {mark: state for mark, state in given.marked.items() if mark <= len(tokens)}
+            history.snapshots = {length: state for length, state in given.snapshots.items() if length <= len(tokens)}
             waiting = given.states[: max(len(tokens) + 1 - given.settled, 0)]
-            history.states = waiting or [history.marked.get(len(tokens), self._unknown)]
+            history.states = waiting or [history.snapshots.get(len(tokens), self._unknown)]
             if source != sequence:
                 self._pages.copy(source, sequence, 0, history.settled)
         self._histories[sequence] = history
@@ -145,7 +145,7 @@ class MtpDrafter:
         return True
 
     def _make_room(self, count: int) -> bool:
-        """By forgetting the sequences that the model has forgotten."""
+        """Evict the sequences that the target model has evicted, if the cache cannot take `count` tokens."""
         for slot in () if self._pages.has_free_cells(count) else self._slots.all:
             if not slot.tokens:
                 self._histories[slot.sequence] = _History([self._unknown])

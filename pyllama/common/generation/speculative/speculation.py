@@ -11,9 +11,9 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from pyllama.common.generation.job import Job
+from pyllama.common.generation.prefix_cache import Slot, Slots
 from pyllama.common.generation.prompt import as_tokens
-from pyllama.common.generation.slots import Slot, Slots
-from pyllama.common.generation.speculative.cost_model import AcceptanceRates, Costs, DraftSource
+from pyllama.common.generation.speculative.cost_model import AcceptanceRates, CostModel, DraftSource
 from pyllama.common.generation.speculative.draft_tokens import DraftToken, Lookup, forced
 from pyllama.core.model import Model
 from pyllama.core.running.context import Context
@@ -58,7 +58,7 @@ class Speculator:
 
     def __init__(self, options: Speculation, context: Context, slots: Slots) -> None:
         self._options, self._context = options, context
-        self._acceptance, self.costs, self._draft_costs = AcceptanceRates(), Costs(), Costs()
+        self._acceptance, self.costs, self._draft_costs = AcceptanceRates(), CostModel(), CostModel()
         self._proposed: Drafts = {}
         self._grammar_credit = 0.0  # seconds; asking a grammar can cost a good part of a token
         if options.draft:
@@ -92,7 +92,7 @@ class Speculator:
         return {at: [drafted.token for drafted in proposed[at][: chosen.count(at)]] for at in set(chosen)}
 
     def follow(self, slot: Slot, start: int, row: int) -> None:
-        """The batch read the slot's tokens from `start` on, beginning at that row, and perhaps rejected ones after."""
+        """Tell the drafter that the batch decoded the slot's tokens from `start` on, beginning at that row."""
         if self._mtp_drafter and not (slot.job and slot.job.has_media) and (count := len(slot.tokens) - start) > 0:
             try:
                 self._mtp_drafter.follow(

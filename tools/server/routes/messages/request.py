@@ -16,7 +16,7 @@ from ...options import Count, GenerationFields, Share, Texts
 from ...service import Service
 from ..chat import with_effort
 from ..parts import unsealed
-from ..transcript import Content, Name, Piece, Toolbox, Transcript, prepared, typed
+from ..transcript import Content, Name, TextOrImage, Toolbox, Transcript, prepared, typed
 
 # Claude Code's note to Anthropic's servers. It can differ in each request, and nothing after it would stay cached.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -109,15 +109,11 @@ class _ToolResult(_ContentBlock):
 
 
 _INPUTS: dict[str, type[_ContentBlock]] = {"text": _TextBlock, "document": _Document, "image": _ImageBlock}
+_THOUGHTS: dict[str, type[_ContentBlock]] = {"thinking": _Thinking, "redacted_thinking": _RedactedThinking}
 _BLOCKS: dict[str, dict[str, type[_ContentBlock]]] = {
     "system": {"text": _TextBlock},
     "user": _INPUTS | {"tool_result": _ToolResult},
-    "assistant": {
-        "text": _TextBlock,
-        "tool_use": _ToolUse,
-        "thinking": _Thinking,
-        "redacted_thinking": _RedactedThinking,
-    },
+    "assistant": {"text": _TextBlock, "tool_use": _ToolUse, **_THOUGHTS},
     "tool": _INPUTS | {"tool_reference": _ToolReference},
 }
 
@@ -179,7 +175,7 @@ class _ContextManagement(Fields):
 
 
 class PromptFields(GenerationFields):
-    """All that counting tokens needs."""
+    """The fields of a Messages request that decide its prompt, which are all that counting tokens needs."""
 
     messages: Annotated[list[_MessageParam], Field(min_length=1, max_length=100_000)]
     system: Content = ""
@@ -245,9 +241,8 @@ class PromptFields(GenerationFields):
 
     def _as_chat(self) -> list[Json]:
         transcript = Transcript()
-        texts = [
-            block.text for block in _blocks(self.system, "system", "system").values() if isinstance(block, _TextBlock)
-        ]
+        blocks = _blocks(self.system, "system", "system").values()
+        texts = [block.text for block in blocks if isinstance(block, _TextBlock)]
         if system := _BILLING.sub("", "\n".join(texts)):
             transcript.say("system", system)
         for at, message in enumerate(self.messages):
@@ -267,7 +262,7 @@ def _blocks(content: Content, place: str, role: str) -> dict[str, _ContentBlock]
     return {f"{place}[{at}]": typed(block, f"{place}[{at}]", _BLOCKS[role]) for at, block in enumerate(blocks)}
 
 
-def _pieces(blocks: Mapping[str, _ContentBlock]) -> list[Piece]:
+def _pieces(blocks: Mapping[str, _ContentBlock]) -> list[TextOrImage]:
     return [
         block.image(place) if isinstance(block, _ImageBlock) else block.text
         for place, block in blocks.items()

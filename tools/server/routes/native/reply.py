@@ -49,7 +49,7 @@ def _prompt_text(vocab: Vocab, prompt: Prompt) -> str:
 
 
 class NativeReply:
-    """`texts` is from `text_settings`."""
+    """A job's reply in llama.cpp's shapes, whole or as events. `texts` is from `text_settings`."""
 
     def __init__(self, service: Service, fields: NativeFields, index: int, job: Job, texts: Json) -> None:
         self._service, self._fields, self._index, self.job, self._texts = service, fields, index, job, texts

@@ -123,14 +123,14 @@ def completion_prompts(service: Service, given: PromptField | Json) -> list[Prom
     if places and any(type(one) is int for one in items):
         raise invalid(places[0], "a prompt with images cannot be part of a list of tokens")
     require_few(places)
-    with service.request_images("prompt") as sight:
+    with service.request_images("prompt") as loader:
 
         def tokens(at: int) -> Prompt:
             if at not in images:
                 return tokens_of(service.vocab, prompts[at], "prompt", opening)
-            if not sight:
+            if not loader:
                 raise invalid(places[0], "this is an image, but this model has no vision projector (mmproj)")
-            parts = sight.all_parts(images[at])
+            parts = loader.all_parts(images[at])
             with field_errors(f"{objects[at]}.prompt_string"):
                 return prompt_with_images(service.vocab, texts[at], parts)
 

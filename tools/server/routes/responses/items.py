@@ -12,7 +12,7 @@ from pyllama.common.chat.images import ImageSource
 from ...body import Fields
 from ...errors import Json, invalid
 from ..parts import unsealed
-from ..transcript import Content, Name, Piece, Toolbox, Transcript, typed
+from ..transcript import Content, Name, TextOrImage, Toolbox, Transcript, typed
 
 log = logging.getLogger("pyllama.server")
 
@@ -55,13 +55,11 @@ _PARTS |= {"refusal": _Refusal, "input_image": _ImagePart}
 _THOUGHTS = dict.fromkeys(("reasoning_text", "summary_text", "text"), _TextPart)
 
 
-def _pieces(content: Content, place: str) -> list[Piece]:
+def _pieces(content: Content, place: str) -> list[TextOrImage]:
     if isinstance(content, str):
         return [content]
     parts = {f"{place}[{at}]": typed(part, f"{place}[{at}]", _PARTS) for at, part in enumerate(content)}
-    return [
-        part.text if isinstance(part, _TextPart) else ImageSource(part.image_url, own) for own, part in parts.items()
-    ]
+    return [one.text if isinstance(one, _TextPart) else ImageSource(one.image_url, at) for at, one in parts.items()]
 
 
 def _thought(parts: list[Json], place: str) -> str:
@@ -146,7 +144,7 @@ _ITEMS: dict[str, type[InputItem]] = {
 
 
 def as_messages(instructions: str | None, items: Iterable[tuple[str, Json]]) -> list[Json]:
-    """Each item comes after its place."""
+    """Turn input items, each given with its field's path, into a chat's messages."""
     transcript = Transcript()
     if instructions:
         transcript.say("system", instructions)
@@ -241,7 +239,7 @@ class ResponsesTools(Toolbox):
         self.names[name] = {"name": tool.name} | ({"namespace": group.name} if group else {})
 
     def choose(self, choice: str | Json) -> str | Json:
-        """The library's tool_choice. Tools that it does not allow are removed."""
+        """Translate `tool_choice` for a ChatRequest. Tools that it does not allow are removed."""
         if isinstance(choice, str):
             return choice
         kinds: dict[str, type[Fields]] = {**_CHOOSABLE, "allowed_tools": _AllowedTools}

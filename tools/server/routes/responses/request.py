@@ -49,11 +49,7 @@ class _TextOptions(Fields):
     verbosity: Literal["low", "medium", "high"] | None = None
 
     def response_format(self) -> Json:
-        kinds: dict[str, type[_TextFormat]] = {
-            "text": _TextFormat,
-            "json_object": _TextFormat,
-            "json_schema": _SchemaFormat,
-        }
+        kinds = dict.fromkeys(("text", "json_object"), _TextFormat) | {"json_schema": _SchemaFormat}
         format = typed(self.format, "text.format", kinds)
         if isinstance(format, _SchemaFormat):
             return {"type": "json_schema", "json_schema": {"schema": format.value, "strict": format.strict}}

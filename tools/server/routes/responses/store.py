@@ -13,8 +13,8 @@ MAX_RESPONSES = 256
 MAX_BYTES = 32 << 20
 
 
-class _StoredResponse(NamedTuple):
-    """As JSON text, whose size is known."""
+class _Saved(NamedTuple):
+    """One response, as JSON text, whose size is known."""
 
     response: bytes
     items: bytes  # the whole conversation, so that it outlives the responses before it
@@ -26,19 +26,15 @@ class _StoredResponse(NamedTuple):
 
 
 class ResponseStore:
-    """For any thread. The oldest response goes first."""
+    """The latest responses, by id. Threads may share it. The oldest goes first."""
 
     def __init__(self) -> None:
-        self._entries: LruCache[str, _StoredResponse] = LruCache(
-            MAX_RESPONSES, max_size=MAX_BYTES, size_of=lambda one: one.size
-        )
+        self._entries: LruCache[str, _Saved] = LruCache(MAX_RESPONSES, max_size=MAX_BYTES, size_of=lambda one: one.size)
         self._lock = threading.Lock()
 
     def add(self, response: Json, inputs: list[Json]) -> None:
         output = response["output"]
-        entry = _StoredResponse(
-            encoded(response), encoded([*inputs, *output]), frozenset(item["id"] for item in output)
-        )
+        entry = _Saved(encoded(response), encoded([*inputs, *output]), frozenset(item["id"] for item in output))
         if entry.size > MAX_BYTES:
             return
         with self._lock:

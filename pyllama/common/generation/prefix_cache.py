@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from pyllama.common.generation.job import Job
 from pyllama.common.generation.prompt import Prompt, PromptItem, cut_before, without_content
+from pyllama.core.memory.pages import common_length
 from pyllama.core.memory.snapshots import SnapshotRequest
 from pyllama.core.running.context import Context
 from pyllama.ggml.extent import EXACT_ROWS
@@ -19,20 +20,6 @@ _MIN_DRAFT_TOKENS = 3  # for each sequence
 _INTERVALS = 4  # at most, in one prompt; and an interval is at least this many windows long
 
 
-def common_length(one: Prompt, other: Prompt) -> int:
-    """The length of two lists' common prefix. Slices are compared in C, and each step halves what is left."""
-    low, high = 0, min(len(one), len(other))
-    if not high or one[0] != other[0]:
-        return 0
-    while low < high:
-        middle = (low + high + 1) // 2
-        if one[low:middle] == other[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
-
-
 @dataclass(eq=False)
 class Slot:
     """One sequence of the context, which runs a job at a time and keeps its tokens afterwards."""
@@ -41,7 +28,7 @@ class Slot:
     tokens: list[PromptItem] = field(default_factory=list)
     job: Job | None = None
     used: int = 0  # when, by a counter
-    marks: set[int] = field(default_factory=set)  # the lengths at which to keep snapshots, if the model needs them
+    snapshot_at: set[int] = field(default_factory=set)  # lengths, if the model needs snapshots
     owner: str = ""  # of the tokens
 
     def common(self, tokens: Prompt, owner: str) -> int:
@@ -61,14 +48,14 @@ class Slots:
         self._uses_gpu = self._context.model.placement.uses_gpu
 
     def follow_adapters(self) -> None:
-        """Drop all that is cached if the model now computes differently. Jobs then read their tokens again."""
+        """Drop all that is cached if the model now computes differently. Jobs then prefill their tokens again."""
         if self._adapters != self._context.adapter_fingerprint:
             self._adapters = self._context.adapter_fingerprint
             for slot in self.all:
                 self.truncate(slot, 0)
 
-    def longest(self, tokens: Prompt, owner: str = "") -> tuple[Slot, int]:
-        """The slot that can go on from the most of `tokens`, a free one if there is a choice, and from how many."""
+    def longest_prefix(self, tokens: Prompt, owner: str = "") -> tuple[Slot, int]:
+        """The slot with the longest reusable prefix of `tokens`, a free one if there is a choice, and the length."""
         matches = [(slot, common, self._resumable(slot, common)) for slot, common in self._common(tokens, owner)]
         slot, _, length = max(matches, key=lambda match: (match[2], match[0].job is None, match[1]))
         return slot, length
@@ -81,15 +68,15 @@ class Slots:
                 return length
 
     def _position(self, slot: Slot, index: int) -> int:
-        """Of a cell, or -1 beyond the last. Some models give an image fewer positions than cells."""
+        """The position of a cell, or -1 beyond the last. Some models give an image fewer positions than cells."""
         cells = self._pages.cells(slot.sequence)
         return cells[index].position if index < len(cells) else -1
 
     def _common(self, tokens: Prompt, owner: str) -> list[tuple[Slot, int]]:
         return [(slot, min(slot.common(tokens, owner), self._unmoved(slot))) for slot in self.all]
 
-    def marks(self, prompt: Prompt, owner: str) -> set[int]:
-        """Where later prompts are likely to part from this one, which is given without its last token."""
+    def snapshot_lengths(self, prompt: Prompt, owner: str) -> set[int]:
+        """The lengths to snapshot at: where later prompts may part from this one, given without its last token."""
         if not self._cache.snapshots:
             return set()
         window = max(self._cache.windows, default=0)
@@ -98,7 +85,7 @@ class Slots:
         return {parted, *range(step, len(prompt), step), len(prompt) - _REWRITTEN, len(prompt)}
 
     def max_draft_tokens(self, n_sequences: int) -> int:
-        """For a batch that has one sure token of each."""
+        """How many draft tokens fit in a batch beside one sampled token of each sequence."""
         most = self._context.options.n_ubatch - n_sequences
         if self._uses_gpu and n_sequences <= EXACT_ROWS:  # more would change a GPU's bits
             most = min(most, EXACT_ROWS - n_sequences)
@@ -106,12 +93,12 @@ class Slots:
             return min(most, max(_DRAFT_STATE_BYTES // nbytes, _MIN_DRAFT_TOKENS * n_sequences))
         return most
 
-    def keep(self, undo: dict[int, int]) -> dict[int, SnapshotRequest]:
-        """For a decode after which each of these sequences may lose that many tokens."""
-        return {sequence: SnapshotRequest(self.all[sequence].marks, count) for sequence, count in undo.items()}
+    def snapshot_requests(self, undo: dict[int, int]) -> dict[int, SnapshotRequest]:
+        """The snapshots that a decode must leave, if each of these sequences may then lose that many tokens."""
+        return {sequence: SnapshotRequest(self.all[sequence].snapshot_at, count) for sequence, count in undo.items()}
 
     def _unmoved(self, slot: Slot) -> int:
-        """The cells before any that a shift moved, which a fresh reading would not reproduce."""
+        """The cells before any that a shift moved, which a fresh prefill would not reproduce."""
         return self._pages.unmoved_length(slot.sequence)
 
     def oldest_free(self) -> Slot | None:
@@ -119,15 +106,15 @@ class Slots:
         return min(free, key=lambda slot: (bool(slot.tokens), slot.used), default=None)
 
     def assign(self, job: Job, asked: Slot | None) -> Slot:
-        """The free slot that was asked for, or else any, with as much of the job's tokens as any slot has."""
+        """Give the job the free slot that it asked for, or else any, filled with its longest cached prefix."""
         reusable, owner = job.reusable(), job.params.owner
-        source, length = self.longest(reusable, owner)
+        source, length = self.longest_prefix(reusable, owner)
         # What another conversation has in the source is worth a slot of its own.
         is_spare = source.job is None and source.owner == owner
         takes_over = is_spare and len(source.tokens) - common_length(source.tokens, reusable) < PAGE_CELLS
         slot = asked or (source if takes_over else self.oldest_free())
         assert slot
-        slot.marks = {cut_before(job.tokens, mark) for mark in self.marks(job.tokens[:-1], owner)}
+        slot.snapshot_at = {cut_before(job.tokens, at) for at in self.snapshot_lengths(job.tokens[:-1], owner)}
         self.share(source, length, slot)
         slot.job, slot.owner, slot.used = job, owner, next(self._clock)
         return slot
@@ -144,7 +131,7 @@ class Slots:
         self.truncate(slot, self._unmoved(slot))
 
     def truncate(self, slot: Slot, length: int) -> None:
-        """To `length`, or further back to where the model can go on from."""
+        """Cut the slot's sequence to `length`, or further back to where the model can go on from."""
         length = self._resumable(slot, length)
         del slot.tokens[length:]
         self._pages.truncate(slot.sequence, length)
@@ -161,7 +148,7 @@ class Slots:
 
     def k_shift(self, slot: Slot, start: int, count: int) -> None:
         """The K-shift: drop `count` tokens at `start`, and move the later ones back, or else drop those too."""
-        slot.marks = {mark for mark in slot.marks if mark <= start}
+        slot.snapshot_at = {at for at in slot.snapshot_at if at <= start}
         first, stop = self._position(slot, start), self._position(slot, start + count)
         if not self._context.can_shift or stop < 0:
             self.truncate(slot, start)
@@ -172,7 +159,7 @@ class Slots:
         self.truncate(slot, len(slot.tokens))
 
     def make_room(self, count: int, spared: Container[int] = ()) -> bool:
-        """Empty free slots, the least recently used first, until the cache can take `count` tokens."""
+        """Evict idle slots, the least recently used first, until the cache can take `count` tokens."""
         while not self._pages.has_free_cells(count):
             unused = [slot for slot in self.all if slot.job is None and slot.tokens and slot.sequence not in spared]
             if not unused:
