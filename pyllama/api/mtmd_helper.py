@@ -80,8 +80,8 @@ def mtmd_helper_image_get_decoder_pos(image: mtmd_image_tokens, pos_0: int) -> l
     return [mtmd_image_tokens_get_decoder_pos(image, pos_0, i) for i in range(mtmd_image_tokens_get_n_tokens(image))]
 
 
-class _Reading:
-    """Of chunks into one sequence, from a position on."""
+class _Prefill:
+    """Prefills chunks into one sequence, from a position on."""
 
     def __init__(self, ctx: mtmd_context, lctx: llama_context, n_past: int, seq_id: int, n_batch: int) -> None:
         self._projector: OpenProjector = unwrap(ctx, mtmd_context)
@@ -91,7 +91,7 @@ class _Reading:
         if self._n_batch < 1:
             raise ArgumentError(f"n_batch must be at least 1, but is {n_batch}")
 
-    def read(self, chunks: list[mtmd_input_chunk], logits_last: bool, encoded: Floats | None = None) -> tuple[int, int]:
+    def run(self, chunks: list[mtmd_input_chunk], logits_last: bool, encoded: Floats | None = None) -> tuple[int, int]:
         pages = self._core.cache.pages
         with self._core.lock.held():
             pages.length(self._sequence)  # refuses a wrong id
@@ -131,7 +131,7 @@ def mtmd_helper_eval_chunks(
 
     If they do not all fit, nothing is done. An abort keeps what was finished, and never a part of an image's chunk.
     """
-    return _Reading(ctx, lctx, n_past, seq_id, n_batch).read(chunks_of(chunks).copy(), logits_last)
+    return _Prefill(ctx, lctx, n_past, seq_id, n_batch).run(chunks_of(chunks).copy(), logits_last)
 
 
 def mtmd_helper_eval_chunk_single(
@@ -144,7 +144,7 @@ def mtmd_helper_eval_chunk_single(
     logits_last: bool,
 ) -> tuple[int, int]:
     """As mtmd_helper_eval_chunks."""
-    return _Reading(ctx, lctx, n_past, seq_id, n_batch).read([chunk], logits_last)
+    return _Prefill(ctx, lctx, n_past, seq_id, n_batch).run([chunk], logits_last)
 
 
 def mtmd_helper_decode_image_chunk(
@@ -162,4 +162,4 @@ def mtmd_helper_decode_image_chunk(
     shape = mtmd_input_chunk_get_n_tokens(chunk), core_context(lctx).model.architecture.n_embd_inp
     if (embeddings := finite_floats("encoded_embd", encoded_embd)).shape not in (shape, (shape[0] * shape[1],)):
         raise ArgumentError(f"encoded_embd has the shape {embeddings.shape}, but this chunk's is {shape}")
-    return _Reading(ctx, lctx, n_past, seq_id, n_batch).read([chunk], False, embeddings.reshape(shape))
+    return _Prefill(ctx, lctx, n_past, seq_id, n_batch).run([chunk], False, embeddings.reshape(shape))

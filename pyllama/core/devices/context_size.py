@@ -89,7 +89,7 @@ class HostFootprint:
         return whole + (n_windowed + spare) * self._window_cell_bytes + self._states
 
     def scratch(self, n_ctx: int) -> int:
-        """An encoder reads each text at once. Logits are in the arena, and then in a copy."""
+        """An encoder computes each text at once. Logits are in the arena, and then in a copy."""
         if not self._model.architecture.generates:
             return 4 * n_ctx * _LIVE_ACTIVATIONS * self._widest
         return (

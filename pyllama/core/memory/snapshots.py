@@ -191,5 +191,5 @@ class Snapshots:
 
 
 def _least_useful(lengths: list[int], last: int) -> int:
-    """The one that saves the least reading for its age, so that they thin out towards the start."""
+    """The one that saves the least prefill for its age, so that they thin out towards the start."""
     return min(pairwise([0, *lengths]), key=lambda pair: (pair[1] - pair[0]) / (last - pair[1] + 1))[1]

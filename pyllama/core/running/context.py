@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
@@ -145,7 +145,7 @@ class Context:
         `snapshots` says, by sequence, where it may later have to go on from. A plain cache can do so from anywhere.
         With `defers_logits`, logits are computed a few rows at a time, as they are read.
         """
-        started, pages, outputs, model = time.perf_counter(), self.cache.pages, self.outputs, self._architecture
+        started, pages, model = time.perf_counter(), self.cache.pages, self._architecture
         if not model.generates:
             raise model.cannot_generate()
         batch = request.checked(pages, model, self.gives_embeddings)
@@ -154,54 +154,47 @@ class Context:
         if len(batch.tokens) > self.options.n_batch and not request.is_atomic:
             raise self._too_many(batch)
 
-        states = (model.hparams.n_layer,) if self.gives_embeddings or self.gives_states or defers_logits else ()
+        causal = self.causal and request.causal
+        needs_states = self.gives_embeddings or self.gives_states or defers_logits  # and not logits, from the graph
         before = {member: pages.length(member) for members in set(batch.sequences) for member in members}
-        rollback, causal = before, self.causal and request.causal
-        finals: list[Floats] = []
-        rows: list[Logits] = []
+        rollback = before  # the lengths that the sequences go back to, if the batch stops here
+        states: list[Floats] = []
+        logits: list[Logits] = []
         try:
             if self.cache.snapshots:
                 for member, length in before.items():
                     self.cache.require_resumable(member, length)
                 self.cache.snapshots.begin(batch, snapshots or {})
-            # Rows on a device are downloaded before a batch overwrites them, unless they are given up. They are worth
+
+            # Logits on a device are downloaded before a batch overwrites them, unless they are given up. They are worth
             # that only where the batch may fail for lack of memory, which leaves all as it was.
-            sizes = len(batch.tokens), sum(batch.outputs)
-            has_store = not states and self.runner.store is not None
-            if fits := has_store and self._is_known_to_fit(*sizes):
-                outputs.clear()
-            size = self.options.n_ubatch
-            if self.backends.queued and causal and not states and not all(batch.outputs):
-                size = min(size, self.backends.pipelined_size(len(batch.tokens)))
-            for part in (batch.micro_batches if causal else batch.whole_sequences)(size):
+            uses_store = not needs_states and self.runner.store is not None
+            may_not_fit = uses_store and not self._is_known_to_fit(batch)
+            if uses_store and not may_not_fit:
+                self.outputs.clear()
+
+            for part in self._micro_batches(batch, causal, needs_states):
                 if self.should_abort and self.should_abort():
                     self.backends.finish()
-                    outputs.clear()
+                    self.outputs.clear()
                     return Outcome.ABORTED
-                if states:
-                    finals += self.runner.states(part, causal, states, self.timings)
+                if needs_states:
+                    states += self.runner.states(part, causal, (model.hparams.n_layer,), self.timings)
                 else:
-                    rows += self.runner.run(part, causal, self.timings)
+                    logits += self.runner.run(part, causal, self.timings)
                 if not request.is_atomic:
                     rollback = {member: pages.length(member) for member in before}
             self.backends.finish()
-            if states:
-                outputs.states = np.concatenate(finals)
-            if self.gives_embeddings:
-                self._give_embeddings(batch, outputs.states)
-            elif defers_logits:
-                outputs.set(
-                    batch.outputs, DeferredLogits(outputs.states[batch.outputs], self.heads, model.hparams.n_vocab)
-                )
+
+            if needs_states:
+                self._give_from_states(batch, np.concatenate(states), defers_logits)
             else:
-                if states and any(batch.outputs):
-                    rows = list(self.heads.logits(outputs.states[batch.outputs]))
-                outputs.set(batch.outputs, rows)
-            if has_store and not fits:
-                self._fitting = [sizes, *(old for old in self._fitting if old[0] > sizes[0] or old[1] > sizes[1])]
+                self.outputs.set(batch.outputs, logits)
+            if may_not_fit:
+                self._record_fit(batch)
             rollback = {}
         except KeyboardInterrupt:
-            outputs.clear()
+            self.outputs.clear()
             raise
         except Exception:
             rollback = before
@@ -215,10 +208,37 @@ class Context:
         self.timings.add(len(batch.tokens), time.perf_counter() - started)
         return Outcome.DONE
 
-    def _is_known_to_fit(self, n_tokens: int, n_outputs: int) -> bool:
-        if n_tokens <= _SMALL_BATCH:
+    def _micro_batches(self, batch: Batch, causal: bool, needs_states: bool) -> Iterable[Batch]:
+        """Divide a batch. A prefill across ranks takes smaller parts, so that they work at the same time."""
+        size = self.options.n_ubatch
+        if not causal:
+            return batch.whole_sequences(size)
+        if self.backends.queued and not needs_states and not all(batch.outputs):
+            size = min(size, self.backends.pipelined_size(len(batch.tokens)))
+        return batch.micro_batches(size)
+
+    def _give_from_states(self, batch: Batch, states: Floats, defers_logits: bool) -> None:
+        """Set the outputs from every token's final hidden state: embeddings, or else logits now or on demand."""
+        self.outputs.states = states
+        if self.gives_embeddings:
+            self._give_embeddings(batch, states)
+        elif defers_logits:
+            n_vocab = self.model.hparams.n_vocab
+            self.outputs.set(batch.outputs, DeferredLogits(states[batch.outputs], self.heads, n_vocab))
+        else:
+            rows = list(self.heads.logits(states[batch.outputs])) if any(batch.outputs) else []
+            self.outputs.set(batch.outputs, rows)
+
+    def _is_known_to_fit(self, batch: Batch) -> bool:
+        if len(batch.tokens) <= _SMALL_BATCH:
             return True
+        n_tokens, n_outputs = len(batch.tokens), sum(batch.outputs)
         return any(n_tokens <= tokens and n_outputs <= outputs for tokens, outputs in self._fitting)
+
+    def _record_fit(self, batch: Batch) -> None:
+        n_tokens, n_outputs = len(batch.tokens), sum(batch.outputs)
+        larger = [(tokens, outputs) for tokens, outputs in self._fitting if tokens > n_tokens or outputs > n_outputs]
+        self._fitting = [(n_tokens, n_outputs), *larger]
 
     def encode(self, request: BatchRequest) -> Outcome:
         """Give the embeddings of a batch that stands alone: it neither sees the cache nor changes it."""
@@ -245,7 +265,7 @@ class Context:
             self._scratch[self._new_runner(ceil_div(self.options.n_ubatch, PAGE_CELLS))] = False
         runner = next(runner for runner, is_busy in self._scratch.items() if not is_busy)
         batch = request.checked(runner.cache.pages, self._architecture, True)
-        if types := self._architecture.n_token_types:  # only a classifier reads pairs of texts
+        if types := self._architecture.n_token_types:  # only a classifier takes pairs of texts
             batch.mark_segments(self.model.vocab.roles.tokens["sep"] if types > 1 and self.model.classifies else -1)
         return runner, batch
 

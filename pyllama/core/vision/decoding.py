@@ -1,4 +1,4 @@
-"""Reads a chunk's embeddings into a sequence."""
+"""Prefills a chunk's embeddings into a sequence."""
 
 import numpy as np
 
