@@ -70,10 +70,8 @@ def llama_model_quantize(
     fname_inp: StrPath | bytes, fname_out: StrPath | bytes, params: llama_model_quantize_params
 ) -> int:
     """Returns 0. The input is a GGUF file, any shard of one, or a Hugging Face folder. A dry run logs its result."""
-    from pyllama.convert.hf.converter import open_source
-    from pyllama.convert.quantize.choice import (
-        QuantizeOptions,  # these stay off the path of programs that only run models
-    )
+    from pyllama.convert.hf.converter import open_source  # these stay off the path of programs that only run models
+    from pyllama.convert.quantize.choice import QuantizeOptions
     from pyllama.convert.quantize.quantizer import Quantization
     from pyllama.convert.quantize.recipes import parse_recipe, parse_tensor_type
 

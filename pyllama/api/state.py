@@ -86,9 +86,9 @@ def llama_state_seq_load_file(ctx: llama_context, filepath: StrPath | bytes, des
     return load_state_file(core_context(ctx), Path(checked_path(filepath)), dest_seq_id)
 
 
-def load_prompt(ctx: llama_context, path: Path, seq_id: int, owner: str = "") -> list[int]:
+def load_prompt(ctx: llama_context, path: Path, seq_id: int) -> list[int]:
     """`load_prompt_file`, for a handle."""
-    return load_prompt_file(core_context(ctx), path, seq_id, owner)
+    return load_prompt_file(core_context(ctx), path, seq_id)
 
 
 def llama_state_seq_get_size_ext(ctx: llama_context, seq_id: int, flags: int) -> int:

@@ -150,8 +150,9 @@ class RowBuilder:
         """`cap * tanh(x / cap)`, unless the cap is 0."""
         return ops.affine(ops.activate(ops.affine(x, 1 / cap), "tanh"), cap) if cap else x
 
-    def ffn(self, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
-        return self.linear(ops.activate(self.linear(x, w.ffn_up), act), w.ffn_down)
+    def ffn(self, w: Layer, x: Tensor, act: ops.Activation, suffix: str = "") -> Tensor:
+        up = self.linear(x, getattr(w, f"ffn_up{suffix}"))
+        return self.linear(ops.activate(up, act), getattr(w, f"ffn_down{suffix}"))
 
     def gated_ffn(self, w: Layer, x: Tensor, act: ops.Activation, suffix: str = "") -> Tensor:
         """The gated FFN. Without `ffn_gate`, the gate is `ffn_up`'s first half. Shared experts' suffix is `_shexp`."""

@@ -57,12 +57,10 @@ class Weight:
         specs = self._specs(prefix + name, hf_prefix)
         if self.replaced_by:
             specs = [spec._replace(replaced_by=f"{prefix}{self.replaced_by}.weight") for spec in specs]
-        others = (
-            {spec.name: spec.origins for spec in self.otherwise.tensor_specs(prefix, name, hf_prefix)}
-            if self.otherwise
-            else {}
-        )
-        return [spec._replace(origins=spec.origins + others.get(spec.name, ())) for spec in specs] if others else specs
+        if self.otherwise:
+            others = {spec.name: spec.origins for spec in self.otherwise.tensor_specs(prefix, name, hf_prefix)}
+            specs = [spec._replace(origins=spec.origins + others.get(spec.name, ())) for spec in specs]
+        return specs
 
     def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         raise NotImplementedError

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.layers.transformer import Transformer
-from pyllama.core.weights import Layer, Vector, plus_one
+from pyllama.core.weights import Layer
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -17,9 +17,7 @@ class Gemma(Transformer):
     hf_defaults: ClassVar = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
     rope_style = "halves"
     activation = "gelu"
-
-    def norm_weight(self, hf: str, width: int | None = None) -> Vector:
-        return Vector(width or self.hparams.n_embd, hf=hf, from_hf=plus_one)
+    hf_norm_plus_one: ClassVar[bool] = True
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
         return ops.affine(g.tokens(w.token_embd), math.sqrt(self.hparams.n_embd))

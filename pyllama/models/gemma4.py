@@ -61,6 +61,7 @@ class Gemma4(Gemma3):
         "tie_word_embeddings": True,
     }
     sizes_vary = True
+    hf_norm_plus_one = False
     logit_cap, layers_of_27b = 30.0, None
 
     def __init__(self, metadata: Metadata) -> None:
@@ -88,9 +89,6 @@ class Gemma4(Gemma3):
         heads = self.hparams.of_layer(layer).n_head
         kv_heads = self.hparams.of_layer(layer if source is None else source).n_head_kv
         return AttentionConfig(heads, kv_heads, width, width, self.attention_scale, window, source=source)
-
-    def norm_weight(self, hf: str, width: int | None = None) -> Vector:
-        return Vector(width or self.hparams.n_embd, hf=hf)
 
     def model_weights(self) -> Weights:
         hp, weights = self.hparams, super().model_weights() | divisor_weights(self.rope, DIVISORS)

@@ -11,7 +11,7 @@ from pyllama.core.layers.standard import attention_weights, require_setting
 from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.mrope import MRope, mrope_keys_from_hf
 from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import Layer, Matrix, Vector, Weights, plus_one
+from pyllama.core.weights import Layer, Matrix, Weights, plus_one
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
@@ -35,6 +35,7 @@ class Qwen35(Transformer):
     hf_defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768}
     rope_style = "halves"
     partial_rope = True
+    hf_norm_plus_one = True
     rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # of M-RoPE, unless config.json has others
     groups_heads = False  # of the delta rule
     ffn_norm = "post_attention_norm"
@@ -50,9 +51,6 @@ class Qwen35(Transformer):
 
     def states(self, layer: int) -> dict[str, Shape]:
         return self._delta.states() if layer in self._delta.layers else {}
-
-    def norm_weight(self, hf: str, width: int | None = None) -> Vector:
-        return Vector(width or self.hparams.n_embd, hf=hf, from_hf=plus_one)
 
     def attention_weights(self, layer: int) -> Weights:
         hp = self.hparams

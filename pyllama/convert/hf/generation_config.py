@@ -11,15 +11,10 @@ from pyllama.errors import ModelFileError, file_errors
 from pyllama.ggml.gguf.metadata import Metadata
 
 _NAME = "generation_config.json"
-# By the end of the GGUF key, the names that the file may have, in order of preference.
-_INTEGERS = {name: (name,) for name in ("top_k", "penalty_last_n", "mirostat")}
-_NUMBERS = {
-    **{
-        name: (name,) for name in ("top_p", "min_p", "xtc_probability", "xtc_threshold", "mirostat_tau", "mirostat_eta")
-    },
-    "temp": ("temperature",),
-    "penalty_repeat": ("penalty_repeat", "repetition_penalty"),
-}
+# The ends of the GGUF keys. The file uses the same names, except for `_OTHER_NAMES`, in order of preference.
+_INTEGERS = ("top_k", "penalty_last_n", "mirostat")
+_NUMBERS = ("top_p", "min_p", "xtc_probability", "xtc_threshold", "mirostat_tau", "mirostat_eta")
+_OTHER_NAMES = {"temp": ("temperature",), "penalty_repeat": ("penalty_repeat", "repetition_penalty")}
 
 
 def read_generation_config(folder: Path) -> Metadata:
@@ -36,8 +31,8 @@ def generation_keys(folder: Path, n_tokens: int) -> dict[str, Any]:
 
 def _sampling_keys(given: Metadata) -> dict[str, Any]:
     keys: dict[str, Any] = {"sequence": given.string("sequence")} if "sequence" in given else {}
-    for key, names in (_INTEGERS | _NUMBERS).items():
-        if name := next(filter(given.__contains__, names), None):
+    for key in (*_INTEGERS, *_NUMBERS, *_OTHER_NAMES):
+        if name := next(filter(given.__contains__, _OTHER_NAMES.get(key, [key])), None):
             value = given.number(name)
             keys[key] = np.int32(np.clip(value, -1, 2**31 - 1)) if key in _INTEGERS else value
     return {f"general.sampling.{key}": value for key, value in keys.items()}

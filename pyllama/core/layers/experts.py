@@ -114,17 +114,12 @@ def joined_ffn_weights(n_embd: int, width: int, hf: str, suffix: str = "") -> We
 
 def ungated_expert_weights(routing: Routing, columns: int, experts: str) -> Weights:
     """Without the router, whose input may be wider than the experts' `columns`."""
-    shapes = {"up": (routing.width, columns), "down": (columns, routing.width)}
-    stacks = {
-        name: ExpertStack(routing.count, *shape, hf=f"{experts}.{name}_proj", hf_suffix="")
-        for name, shape in shapes.items()
-    }
-    return {
-        f"ffn_{name}_exps": ExpertStack(
-            routing.count, *shape, hf=f"{experts}.{EXPERT}.{name}_proj", otherwise=stacks[name]
-        )
-        for name, shape in shapes.items()
-    }
+    weights = Weights()
+    for name, shape in {"up": (routing.width, columns), "down": (columns, routing.width)}.items():
+        stack = ExpertStack(routing.count, *shape, hf=f"{experts}.{name}_proj", hf_suffix="")
+        each = f"{experts}.{EXPERT}.{name}_proj"
+        weights[f"ffn_{name}_exps"] = ExpertStack(routing.count, *shape, hf=each, otherwise=stack)
+    return weights
 
 
 def shared_expert_weights(n_embd: int, width: int, hf: str, *, gated: bool = True, scaler: str = "") -> Weights:
@@ -173,9 +168,6 @@ def mixture(
 
 def shared_expert(g: RowBuilder, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
     """The expert that every token goes to."""
-    if w.get("ffn_gate_shexp"):
-        y = g.gated_ffn(w, x, act, "_shexp")
-    else:
-        y = g.linear(ops.activate(g.linear(x, w.ffn_up_shexp), act), w.ffn_down_shexp)
+    y = g.gated_ffn(w, x, act, "_shexp") if w.get("ffn_gate_shexp") else g.ffn(w, x, act, "_shexp")
     scaler = w.get("ffn_gate_inp_shexp")
     return y * ops.activate(g.linear(x, scaler), "sigmoid") if scaler else y

@@ -18,7 +18,7 @@ from pyllama.core.layers.standard import (
 )
 from pyllama.core.positions.rope import rotated_width
 from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import Layer, Parameter, Vector, Weights
+from pyllama.core.weights import Layer, Parameter, Vector, Weights, plus_one
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -34,6 +34,7 @@ class Transformer(Architecture):
     hf_attn_norm, hf_ffn_norm = "input_layernorm", "post_attention_layernorm"
     ffn_norm: ClassVar[str] = "ffn_norm"  # its name in a file
     norm_biases: ClassVar[bool] = False
+    hf_norm_plus_one: ClassVar[bool] = False  # a checkpoint has a norm's weights as their difference from one
     partial_rope: ClassVar[bool] = False  # it obeys partial_rotary_factor
 
     activation: ops.Activation = "silu"
@@ -47,7 +48,8 @@ class Transformer(Architecture):
         return own and replace(own, window=window, soft_cap=self.attention_cap, max_alibi_bias=self.max_alibi_bias)
 
     def norm_weight(self, hf: str, width: int | None = None) -> Vector:
-        return Vector(width or self.hparams.n_embd, hf=hf, bias=self.norm_biases)
+        from_hf = plus_one if self.hf_norm_plus_one else None
+        return Vector(width or self.hparams.n_embd, hf=hf, from_hf=from_hf, bias=self.norm_biases)
 
     def model_weights(self) -> Weights:
         weights = embedding_weights(self.hparams, self.hf_embedding)

@@ -222,19 +222,18 @@ def _refuse_remote(url: str) -> None:
         raise ArgumentError("images are never fetched from http or https URLs; download the file, and give that")
 
 
-def _from_base64(text: str | bytes, name: str) -> bytes:
+def _from_base64(text: bytes) -> bytes:
     """In either alphabet, with any whitespace, padded or not."""
-    raw = text.encode(errors="replace") if isinstance(text, str) else text
-    letters = raw.translate(_URL_SAFE, b" \t\r\n\f\v").rstrip(b"=")
+    letters = text.translate(_URL_SAFE, b" \t\r\n\f\v").rstrip(b"=")
     try:
         return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
     except binascii.Error:
-        raise ArgumentError(f"{name} is not valid base64") from None
+        raise ArgumentError("the image is not valid base64") from None
 
 
-def image_from_url(url: str, name: str = "the image") -> Image.Image:
+def image_from_url(url: str) -> Image.Image:
     """From a data URL. The bytes decide the format, whatever type it states."""
-    return open_image(_from_url(url, name), name)
+    return open_image(_from_url(url), "the image")
 
 
 def stated_pixels(url: str) -> int:
@@ -242,7 +241,7 @@ def stated_pixels(url: str) -> int:
     with _decoding, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
-            data = _from_url(url, "")
+            data = _from_url(url)
             width, height = _DECODERS[_format_of(data)](io.BytesIO(data)).size
             check_size(width, height, "")
         except Exception:  # noqa: BLE001 - decoders raise many kinds
@@ -250,12 +249,12 @@ def stated_pixels(url: str) -> int:
     return width * height
 
 
-def _from_url(url: str, name: str) -> bytes:
+def _from_url(url: str) -> bytes:
     _refuse_remote(url)
     if not (head := _DATA_URL.match(url)):
-        raise ArgumentError(f"{name} must be a data URL, as data:image/png;base64,..., but starts {url[:24]!r}")
+        raise ArgumentError(f"the image must be a data URL, as data:image/png;base64,..., but starts {url[:24]!r}")
     media_type = head[1].strip().lower()
     if media_type and not media_type.startswith("image/") and not media_type.endswith("/octet-stream"):
-        raise ArgumentError(f"{name} has the type {media_type}; an image must be {FORMATS}")
+        raise ArgumentError(f"the image has the type {media_type}; an image must be {FORMATS}")
     payload = unquote_to_bytes(url[head.end() :].encode(errors="replace"))
-    return _from_base64(payload, name) if "base64" in head[2].lower() else payload
+    return _from_base64(payload) if "base64" in head[2].lower() else payload

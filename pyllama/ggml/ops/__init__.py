@@ -30,6 +30,10 @@ def is_kind(tensor: Tensor, type: GgmlType, axes: int) -> bool:
     return tensor.type == type and len(tensor.shape) == axes
 
 
+def is_writable(tensor: Tensor) -> bool:
+    return tensor.base.buffer is not None and tensor.base.buffer.writable
+
+
 def indexes(indices: Tensor, extent: int, axes: int = 1) -> bool:
     return is_kind(indices, I32, axes) and indices.limit > 0 and within(indices.limit, extent)
 
@@ -170,8 +174,8 @@ def add_column_squares(sums: Tensor, x: Tensor, which: Tensor | None = None) -> 
 
     With `which`, there are several vectors of sums, and row i is added to `sums[which[i]]`.
     """
-    writable = sums.base.buffer is not None and sums.base.buffer.writable
-    fits = writable and is_kind(x, F32, 2) and is_kind(sums, F32, 2 if which else 1) and sums.shape[-1] == x.shape[1]
+    fits = is_writable(sums) and is_kind(sums, F32, 2 if which else 1)
+    fits = fits and is_kind(x, F32, 2) and sums.shape[-1] == x.shape[1]
     fits = fits and (which is None or (indexes(which, sums.shape[0]) and same(which.shape, x.shape[:1])))
     require(fits, "add_column_squares", "F32 rows, and a writable F32 vector of their width for each", sums, x, which)
     return Tensor(sums.shape, F32, AddColumnSquares(), (sums, x, *filter(None, [which])))

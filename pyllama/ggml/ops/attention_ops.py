@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from pyllama.ggml.extent import same
-from pyllama.ggml.ops import F16, F32, I32, indexes, is_kind, require
+from pyllama.ggml.ops import F16, F32, I32, indexes, is_kind, is_writable, require
 from pyllama.ggml.tensor import Alias, Op, Tensor
 from pyllama.ggml.types import GgmlType
 
@@ -51,8 +51,7 @@ def _store_cells(op: StoreCells, cache: Tensor, x: Tensor, cell_ids: Tensor) -> 
     require(is_kind(x, F32, 3), "a cache store", "F32 heads", x)
     tokens, heads, width = x.shape
     page = (heads, width, PAGE_CELLS) if op.transposed else (heads, PAGE_CELLS, width)
-    writable = cache.base.buffer is not None and cache.base.buffer.writable
-    fits = writable and _is_cache(cache, width) and cache.shape[1:] == page
+    fits = is_writable(cache) and _is_cache(cache, width) and cache.shape[1:] == page
     require(fits, "a cache store", f"a writable cache of one of CELL_TYPES, with pages of {page}", cache)
     fits = indexes(cell_ids, cache.shape[0] * PAGE_CELLS) and same(cell_ids.shape, (tokens,))
     require(fits, "a cache store", "one cell id a token, limited to the cache", cell_ids)

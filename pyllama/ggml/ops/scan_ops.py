@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyllama.ggml.extent import same
-from pyllama.ggml.ops import F32, Activation, indexes, is_kind, require
+from pyllama.ggml.ops import F32, Activation, indexes, is_kind, is_writable, require
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import Shape
 
@@ -26,11 +26,7 @@ class StateFlow(NamedTuple):
 
     def require_fit(self, op: str, states: Tensor, tokens: int, shape: tuple[int, ...]) -> None:
         """`shape` is that of one state."""
-        fits = (
-            states.type == F32
-            and states.shape[1:] == shape
-            and bool(states.base.buffer and states.base.buffer.writable)
-        )
+        fits = states.type == F32 and states.shape[1:] == shape and is_writable(states)
         fits = fits and all(
             indexes(one, states.shape[0]) and same(one.shape, (tokens,)) for one in (self.source, self.target)
         )
