@@ -1,6 +1,5 @@
 """The routes and the chat page, behind the guards."""
 
-from collections import defaultdict
 from pathlib import Path
 
 from starlette import routing
@@ -11,7 +10,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from .call import Handler
 from .endpoint import Endpoint, ServerState, refusal
 from .errors import HttpError
 from .guards import PAGE_FILES, KeyGuard, OriginGuard
@@ -58,12 +56,9 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 
 def make_app(state: ServerState) -> ASGIApp:
-    handlers: dict[str, dict[str, Handler]] = defaultdict(dict)
-    for method, paths, handler in ROUTES:
-        for path in paths.split():
-            handlers[path][method] = handler
     routes: list[routing.BaseRoute] = page_routes() if state.access.has_page else []
-    routes += [routing.Route(path, Endpoint(state, own), methods=list(own)) for path, own in handlers.items()]
+    for paths, handlers in ROUTES.items():
+        routes += [routing.Route(path, Endpoint(state, handlers), methods=list(handlers)) for path in paths.split()]
     app: ASGIApp = KeyGuard(Starlette(routes=routes, exception_handlers={HTTPException: _no_route}), state.access)
     if state.access.origins:
         app = CORSMiddleware(app, state.access.origins, allow_methods=["*"], allow_headers=["*"])

@@ -116,7 +116,23 @@ def in_thread(work: Callable[[Call], RouteResult]) -> Handler:
     return lambda call: run_in_thread(lambda: work(call))
 
 
-class Route(NamedTuple):
-    method: str
-    paths: str  # with spaces between them
-    handler: Handler
+class PreparedReply(NamedTuple):
+    """A request's jobs, which have not started, and the two ways to answer with them."""
+
+    jobs: Sequence[Job]
+    is_streamed: bool
+    events: Events
+    whole: Callable[[], RouteResult]  # once the jobs have ended
+
+
+def generating(prepare: Callable[[Call], PreparedReply]) -> Handler:
+    """Make a handler of a function that reads a request and makes its jobs."""
+
+    async def handle(call: Call) -> RouteResult:
+        reply = await run_in_thread(lambda: prepare(call))
+        if reply.is_streamed:
+            return reply.events
+        await call.finish(reply.jobs)
+        return await run_in_thread(reply.whole)
+
+    return handle

@@ -1,7 +1,6 @@
 """OpenAI's chat completions."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -11,11 +10,11 @@ from pyllama.common.chat.openai import ChatChoice, LogprobsFormat
 from pyllama.common.chat.request import not_strict
 
 from ..body import Integer
-from ..call import Call, Route, in_thread
+from ..call import Call, PreparedReply, generating, in_thread
 from ..errors import Json, invalid
 from ..options import Count
 from ..service import Service
-from .openai import OpenAiFields, complete
+from .openai import OpenAiFields, prepared_reply
 from .reports import spelled
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -92,7 +91,8 @@ def with_effort(request: ChatRequest, effort: Effort | None) -> ChatRequest:
     return replace(request, arguments={"reasoning_effort": effort, **(request.arguments or {})})
 
 
-def _prepare(call: Call) -> tuple[ChatFields, list[ChatChoice]]:
+@generating
+def complete(call: Call) -> PreparedReply:
     service, fields = call.service, ChatFields.parse(call.data)
     if fields.top_logprobs and not fields.logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
@@ -102,15 +102,10 @@ def _prepare(call: Call) -> tuple[ChatFields, list[ChatChoice]]:
     params = replace(params, logprobs=(fields.top_logprobs or 0) if fields.logprobs else None)
     jobs = service.jobs(fields, [prompt.tokens], params, "messages", fields.n)
     format, legacy = LogprobsFormat(service.vocab, spelled), fields.functions and not fields.tools
-    return fields, [ChatChoice(*one, format, prompt.parser(), "instead" if legacy else None) for one in enumerate(jobs)]
+    choices = [ChatChoice(*one, format, prompt.parser(), "instead" if legacy else None) for one in enumerate(jobs)]
+    return prepared_reply(call, fields, choices)
 
 
 @in_thread
 def apply_template(call: Call) -> Json:
     return {"prompt": ChatFields.parse(call.data).prompt(call.service, as_markers=True).text}
-
-
-ROUTES = [
-    Route("POST", "/v1/chat/completions /chat/completions", partial(complete, _prepare)),
-    Route("POST", "/apply-template", apply_template),
-]

@@ -11,12 +11,12 @@ from pyllama.common.prompts import infill_prompt, raw_prompt
 from pyllama.errors import field_errors
 
 from ..body import Integer
-from ..call import Call, Route
+from ..call import Call, PreparedReply, generating
 from ..errors import invalid
 from ..options import MAX_TOP_LOGPROBS, Count
 from ..prompts import PromptField, several, tokens_of
 from ..service import Service
-from .openai import OpenAiFields, complete
+from .openai import OpenAiFields, prepared_reply
 from .reports import spelled
 
 _DEFAULT_TOKENS = 16
@@ -41,7 +41,8 @@ def _tokens_and_text(service: Service, prompt: PromptField, suffix: str) -> tupl
     return tokens, text
 
 
-def _prepare(call: Call) -> tuple[CompletionFields, list[TextChoice]]:
+@generating
+def complete(call: Call) -> PreparedReply:
     service, fields = call.service, CompletionFields.parse(call.data)
     if fields.best_of not in (None, 1, fields.n):
         raise invalid("best_of", "choosing among more replies than n is not supported")
@@ -52,10 +53,8 @@ def _prepare(call: Call) -> tuple[CompletionFields, list[TextChoice]]:
     params = service.params(fields, max_tokens, fields.stop)
     params = replace(params, logprobs=fields.logprobs, prompt_logprobs=fields.echo and fields.logprobs is not None)
     jobs = service.jobs(fields, [tokens for tokens, _ in prompts], params, "prompt", fields.n, "logprobs")
-    return fields, [
+    choices = [
         TextChoice(at, job, LogprobsFormat(service.vocab, spelled), prompts[at // fields.n][1], fields.echo)
         for at, job in enumerate(jobs)
     ]
-
-
-ROUTES = [Route("POST", "/v1/completions", partial(complete, _prepare))]
+    return prepared_reply(call, fields, choices)

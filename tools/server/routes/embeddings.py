@@ -17,7 +17,7 @@ from pyllama.errors import UnsupportedError, field_errors
 from pyllama.ggml.types import Floats
 
 from ..body import Fields, Integer
-from ..call import Call, Route, RouteResult, run_in_thread
+from ..call import Call, RouteResult, run_in_thread
 from ..errors import HttpError, Json, invalid
 from ..options import Count
 from ..prompts import PromptField, several, tokens_of
@@ -162,10 +162,3 @@ async def rerank(call: Call) -> RouteResult:
         result["document"] = {"text": fields.documents[result["index"]]}
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, pairs)))
     return {"model": call.service.name, "object": "list", "usage": usage, "results": results}
-
-
-ROUTES = [
-    Route("POST", "/v1/embeddings", openai_embeddings),
-    Route("POST", "/embedding /embeddings", native_embeddings),
-    Route("POST", "/rerank /reranking /v1/rerank /v1/reranking", rerank),
-]

@@ -1,7 +1,7 @@
 """The scales of the adapters that the server was started with."""
 
 from ..body import Fields
-from ..call import Call, Route, RouteResult, run_in_thread
+from ..call import Call, RouteResult, run_in_thread
 from ..errors import HttpError, Json
 from ..options import LoraScale
 from .reports import lora_scales
@@ -30,6 +30,3 @@ async def set_adapters(call: Call) -> RouteResult:
         raise HttpError(400, "the body should be a list of objects, each with an id and a scale")
     service.adapters = await run_in_thread(lambda: service.adapters_for(ScaleFields.parse({"lora": call.data}).lora))
     return {"success": True}
-
-
-ROUTES = [Route("GET", "/lora-adapters", list_adapters), Route("POST", "/lora-adapters", set_adapters)]

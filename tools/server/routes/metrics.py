@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from ..call import Call, Route, RouteResult
+from ..call import Call, RouteResult
 from ..errors import HttpError
 from ..worker import Worker
 
@@ -60,6 +60,3 @@ async def metrics(call: Call) -> RouteResult:
         raise HttpError(501, "this server does not serve metrics; start it with --metrics")
     headers = {"content-type": "text/plain; version=0.0.4", "process-start-time-unix": str(service.started)}
     return Response(generate_latest(_MetricsCollector(service.worker)), headers=headers)
-
-
-ROUTES = [Route("GET", "/metrics", metrics)]

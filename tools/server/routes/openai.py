@@ -1,6 +1,6 @@
 """What OpenAI's two completion routes have in common."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Annotated, Any
 
@@ -12,7 +12,7 @@ from pyllama.common.chat.openai import ChatChoice, TextChoice
 from pyllama.common.generation import ReplyChunk
 
 from ..body import Fields, Integer
-from ..call import Call, Events, RouteResult, run_in_thread
+from ..call import Call, Events, PreparedReply, run_in_thread
 from ..encoding import event
 from ..errors import Json
 from ..options import MAX_CHOICES, CountOrAll, GenerationFields, Stop
@@ -89,11 +89,7 @@ class _Envelope:
         return {"usage": usage, "timings": timings(self.jobs[0])}
 
 
-async def complete(prepare: Callable[[Call], tuple[OpenAiFields, Choices]], call: Call) -> RouteResult:
-    """The handler of both routes. `prepare` reads the request, and makes its jobs."""
-    fields, choices = await run_in_thread(lambda: prepare(call))
+def prepared_reply(call: Call, fields: OpenAiFields, choices: Choices) -> PreparedReply:
     envelope = _Envelope(call.service.name, fields, choices)
-    if fields.stream:
-        return Events(envelope.events(call), lambda error: event(error.body("openai")))
-    await call.finish(envelope.jobs)
-    return await run_in_thread(envelope.whole)
+    events = Events(envelope.events(call), lambda error: event(error.body("openai")))
+    return PreparedReply(envelope.jobs, fields.stream, events, envelope.whole)

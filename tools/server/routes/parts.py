@@ -9,7 +9,7 @@ from typing import Literal
 from pyllama.common.chat import ReplyParser
 from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
 
-from ..call import Call, Events, RouteResult, run_in_thread
+from ..call import Call, Events, PreparedReply, run_in_thread
 from ..encoding import event
 from ..errors import HttpError, Json
 
@@ -79,12 +79,9 @@ class PartWriter(ABC):
         if self._events is not None:
             self._events.append(event({"type": kind, **data}, kind))
 
-    async def reply(self, call: Call, is_streamed: bool) -> RouteResult:
-        if is_streamed:
-            self._events = []
-            return Events(self._stream(call), self._failure)
-        await call.finish([self.job])
-        return await run_in_thread(self._whole)
+    def reply(self, call: Call, is_streamed: bool) -> PreparedReply:
+        self._events = [] if is_streamed else None
+        return PreparedReply([self.job], is_streamed, Events(self._stream(call), self._failure), self._whole)
 
     def _whole(self) -> Json:
         for chunk in self.job.chunks:

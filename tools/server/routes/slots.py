@@ -17,7 +17,7 @@ from pyllama.files import check_output
 from pyllama.runtime.state import load_prompt_file, open_state, save_state_file, state_kind
 
 from ..body import Fields
-from ..call import Call, Route, RouteResult, run_in_thread
+from ..call import Call, RouteResult, run_in_thread
 from ..errors import HttpError, Json, invalid
 from ..options import LoraScale
 from ..service import Service
@@ -214,6 +214,3 @@ async def act_on_slot(call: Call) -> RouteResult:
     if service.engine.encoder_decoder and action is not _erase:  # no request could go on from such a file
         raise service.engine.encoder_decoder.refusal("saving or restoring a slot")
     return {"id_slot": slot.sequence} | await action(call, slot, service.settings.slot_folder)
-
-
-ROUTES = [Route("GET", "/slots", list_slots), Route("POST", "/slots/{id_slot}", act_on_slot)]

@@ -9,7 +9,7 @@ from pyllama.common.generation.prompt import MARKER
 from pyllama.errors import TemplateError
 from pyllama.runtime.model import VOCAB_TYPES
 
-from ..call import Call, Route, RouteResult, in_thread
+from ..call import Call, RouteResult, in_thread
 from ..errors import HttpError, Json
 from ..service import Service
 from .reports import listed_params
@@ -129,12 +129,3 @@ async def one_model(call: Call) -> RouteResult:
     if name not in service.settings.names:
         raise HttpError(404, f"there is no model {name!r:.100}; this server's is {service.name!r}", "model")
     return _model(service, name)
-
-
-ROUTES = [
-    Route("GET", "/health /v1/health", health),
-    Route("GET", "/props", props),
-    Route("POST", "/props", change_props),
-    Route("GET", "/models /v1/models", models),
-    Route("GET", "/models/{name:path} /v1/models/{name:path}", one_model),
-]

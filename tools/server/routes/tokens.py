@@ -6,7 +6,7 @@ from pyllama.core.tokenizer import Vocab
 from pyllama.errors import field_errors
 
 from ..body import Fields, Integer
-from ..call import Call, Route, in_thread
+from ..call import Call, in_thread
 from ..errors import Json
 from ..prompts import PromptField, tokens_of
 
@@ -52,6 +52,3 @@ def detokenize(call: Call) -> Json:
     vocab, fields = call.service.vocab, DetokenizeFields.parse(call.data)
     with field_errors("tokens"):
         return {"content": b"".join([vocab.piece(token, True) for token in fields.tokens]).decode(errors="replace")}
-
-
-ROUTES = [Route("POST", "/tokenize", tokenize), Route("POST", "/detokenize", detokenize)]

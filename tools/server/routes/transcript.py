@@ -23,6 +23,12 @@ Name = Annotated[str, Field(pattern=f"^{FUNCTION_NAME.pattern}$")]
 Content = str | list[Json]
 
 
+class Typed(Fields):
+    """The base of objects whose `type` has been checked by `typed`."""
+
+    type: str
+
+
 def typed(data: Json, place: str, kinds: Mapping[str, type[F]], default: str | None = None) -> F:
     """The fields of an object whose `type` says what it is."""
     kind = default if data.get("type") is None else data["type"]

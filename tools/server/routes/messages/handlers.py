@@ -9,7 +9,7 @@ import pydantic_core
 from pyllama.common.chat import ReplyParser
 from pyllama.common.generation import Job, TokenLogprobs
 
-from ...call import Call, Route, RouteResult, run_in_thread
+from ...call import Call, PreparedReply, generating, in_thread
 from ...errors import HttpError, Json, invalid
 from ..parts import Part, PartWriter, sealed
 from ..reports import new_id
@@ -31,7 +31,7 @@ class _Writer(PartWriter):
 
     def __init__(self, job: Job, parser: ReplyParser, fields: MessagesFields, model: str) -> None:
         super().__init__(job, parser)
-        self.fields = fields
+        self._fields = fields
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._hides_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
         self._blocks: list[Json] = []
@@ -92,7 +92,7 @@ class _Writer(PartWriter):
             return "max_tokens"
         if reply.finish_reason == "context full":
             return "model_context_window_exceeded"
-        if reply.stop in self.fields.stop_sequences:
+        if reply.stop in self._fields.stop_sequences:
             return "stop_sequence"
         return "tool_use" if self.has_calls else "end_turn"
 
@@ -107,7 +107,8 @@ class _Writer(PartWriter):
         }
 
 
-def _prepare(call: Call) -> _Writer:
+@generating
+def messages(call: Call) -> PreparedReply:
     service, fields = call.service, MessagesFields.parse(call.data)
     prompt = fields.prompt(service)
     params = service.params(fields, fields.max_tokens, fields.stop_sequences, prompt)
@@ -117,16 +118,9 @@ def _prepare(call: Call) -> _Writer:
             raise invalid("thinking.budget_tokens", "should be less than max_tokens")
         params = replace(params, reasoning_budget=budget)
     (job,) = service.jobs(fields, [prompt.tokens], params, "messages")
-    return _Writer(job, prompt.parser(), fields, service.name)
+    return _Writer(job, prompt.parser(), fields, service.name).reply(call, fields.stream)
 
 
-async def messages(call: Call) -> RouteResult:
-    writer = await run_in_thread(lambda: _prepare(call))
-    return await writer.reply(call, writer.fields.stream)
-
-
-async def count_tokens(call: Call) -> RouteResult:
-    return await run_in_thread(lambda: {"input_tokens": len(PromptFields.parse(call.data).prompt(call.service).tokens)})
-
-
-ROUTES = [Route("POST", "/v1/messages", messages), Route("POST", "/v1/messages/count_tokens", count_tokens)]
+@in_thread
+def count_tokens(call: Call) -> Json:
+    return {"input_tokens": len(PromptFields.parse(call.data).prompt(call.service).tokens)}

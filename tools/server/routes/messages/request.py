@@ -16,7 +16,7 @@ from ...options import Count, GenerationFields, Share, Texts
 from ...service import Service
 from ..chat import with_effort
 from ..parts import unsealed
-from ..transcript import Content, Name, TextOrImage, Toolbox, Transcript, prepared, typed
+from ..transcript import Content, Name, TextOrImage, Toolbox, Transcript, Typed, prepared, typed
 
 # Claude Code's note to Anthropic's servers. It can differ in each request, and nothing after it would stay cached.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -54,8 +54,7 @@ class _Document(_ContentBlock):
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
 
 
-class _Base64Source(Fields):
-    type: str
+class _Base64Source(Typed):
     media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
     data: str
 
@@ -64,8 +63,7 @@ class _Base64Source(Fields):
         return f"data:{self.media_type};base64,{self.data}"
 
 
-class _UrlSource(Fields):
-    type: str
+class _UrlSource(Typed):
     url: str
 
 

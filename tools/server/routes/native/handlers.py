@@ -1,6 +1,6 @@
 """The handlers of /completion and /infill."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import partial
 
@@ -8,26 +8,25 @@ from pyllama.common.generation.prompt import Prompt
 from pyllama.common.prompts import infill_markers, infill_tokens, related_files
 from pyllama.errors import UnsupportedError
 
-from ...call import Call, Events, Route, RouteResult, run_in_thread
+from ...call import Call, Events, PreparedReply, RouteResult, generating, run_in_thread
 from ...encoding import encoded, event
 from ...errors import HttpError, invalid
 from ...prompts import tokens_of
-from ...service import Service
 from .reply import NativeReply, text_settings
 from .request import InfillFields, NativeCompletionFields, NativeFields, completion_prompts
 from .rules import LineRule, PostSamplingProbs
 
 _MAX_REPEATED_BYTES = 64 << 20
 
-Prepared = tuple[NativeFields, list[NativeReply]]
 
-
-def _prepare_completion(call: Call) -> Prepared:
+@generating
+def complete(call: Call) -> PreparedReply:
     fields = NativeCompletionFields.parse(call.data)
-    return fields, _replies(call.service, fields, completion_prompts(call.service, fields.prompt), "prompt")
+    return _prepared(call, fields, completion_prompts(call.service, fields.prompt), "prompt")
 
 
-def _prepare_infill(call: Call) -> Prepared:
+@generating
+def infill(call: Call) -> PreparedReply:
     service, vocab = call.service, call.service.vocab
     try:
         infill_markers(vocab)
@@ -41,10 +40,11 @@ def _prepare_infill(call: Call) -> Prepared:
     prefix += vocab.tokenize(fields.prompt, False, True)
     tokens = related_files(vocab, [(file.filename, file.text) for file in fields.input_extra])
     tokens += infill_tokens(vocab, prefix, suffix, suffix_first=service.settings.suffix_first)
-    return fields, _replies(service, fields, [tokens], "input_prefix, input_suffix and input_extra")
+    return _prepared(call, fields, [tokens], "input_prefix, input_suffix and input_extra")
 
 
-def _replies(service: Service, fields: NativeFields, prompts: list[Prompt], field: str) -> list[NativeReply]:
+def _prepared(call: Call, fields: NativeFields, prompts: list[Prompt], field: str) -> PreparedReply:
+    service = call.service
     fields.refuse("n_discard", "generation_prompt", "image_data")
     spelled = (service.vocab.tokenize(text, False, True) for text in fields.preserved_tokens)
     shown = {tokens[0] for tokens in spelled if len(tokens) == 1}  # a text of several tokens is shown anyway
@@ -60,7 +60,13 @@ def _replies(service: Service, fields: NativeFields, prompts: list[Prompt], fiel
     if sum(sizes.values()) > _MAX_REPEATED_BYTES:
         problem = f"each reply repeats it, and {len(jobs)} would take more than {_MAX_REPEATED_BYTES} bytes"
         raise invalid(max(sizes, key=sizes.__getitem__), problem)
-    return [NativeReply(service, fields, index, job, texts) for index, job in enumerate(jobs)]
+    replies = [NativeReply(service, fields, index, job, texts) for index, job in enumerate(jobs)]
+    events = Events(_events(call, replies, fields.return_progress), lambda error: event(error.body("llama.cpp")))
+
+    def whole() -> RouteResult:
+        return [reply.whole() for reply in replies] if len(replies) > 1 else replies[0].whole()
+
+    return PreparedReply(jobs, fields.stream, events, whole)
 
 
 async def _events(call: Call, replies: list[NativeReply], with_progress: bool) -> AsyncIterator[bytes]:
@@ -68,18 +74,3 @@ async def _events(call: Call, replies: list[NativeReply], with_progress: bool) -
         # The last event spells out the whole prompt.
         parts = replies[index].parts(chunk) if chunk else await run_in_thread(partial(replies[index].parts, None))
         yield b"".join(map(event, parts))
-
-
-async def _complete(prepare: Callable[[Call], Prepared], call: Call) -> RouteResult:
-    fields, replies = await run_in_thread(lambda: prepare(call))
-    if fields.stream:
-        return Events(_events(call, replies, fields.return_progress), lambda error: event(error.body("llama.cpp")))
-    await call.finish([reply.job for reply in replies])
-    found = await run_in_thread(lambda: [reply.whole() for reply in replies])
-    return found if len(found) > 1 else found[0]
-
-
-ROUTES = [
-    Route("POST", "/completion /completions", partial(_complete, _prepare_completion)),
-    Route("POST", "/infill", partial(_complete, _prepare_infill)),
-]

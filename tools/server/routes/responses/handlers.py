@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from pyllama.common.chat.openai import LogprobsFormat
 
-from ...call import Call, Route, RouteResult, in_thread, run_in_thread
+from ...call import Call, PreparedReply, RouteResult, generating, in_thread
 from ...errors import HttpError, Json, invalid
 from ..reports import spelled
 from .items import ResponsesTools
@@ -19,7 +19,8 @@ from .store import ResponseStore
 _stores: dict[str, ResponseStore] = defaultdict(ResponseStore)
 
 
-def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:
+@generating
+def create(call: Call) -> PreparedReply:
     service, fields = call.service, ResponsesFields.parse(call.data)
     items, tools = fields.items(_stores[service.client]), ResponsesTools(fields.tools)
     prompt = fields.chat_prompt(service, items, tools)
@@ -33,12 +34,7 @@ def _prepare(call: Call) -> tuple[ResponsesFields, ResponseWriter]:
 
     head, format = {"model": service.name, **fields.echo(service)}, LogprobsFormat(service.vocab, spelled)
     shape = ResponseOptions(head, tools, format, "reasoning.encrypted_content" in fields.include, keep)
-    return fields, ResponseWriter(job, prompt.parser(), shape)
-
-
-async def create(call: Call) -> RouteResult:
-    fields, writer = await run_in_thread(lambda: _prepare(call))
-    return await writer.reply(call, fields.stream)
+    return ResponseWriter(job, prompt.parser(), shape).reply(call, fields.stream)
 
 
 @in_thread
@@ -64,11 +60,3 @@ async def delete(call: Call) -> RouteResult:
     if not _stores[call.service.client].remove(response_id := call.request.path_params["id"]):
         raise _not_found(response_id)
     return {"id": response_id, "object": "response", "deleted": True}
-
-
-ROUTES = [
-    Route("POST", "/v1/responses /responses", create),
-    Route("POST", "/v1/responses/input_tokens /responses/input_tokens", count_tokens),
-    Route("GET", "/v1/responses/{id} /responses/{id}", retrieve),
-    Route("DELETE", "/v1/responses/{id} /responses/{id}", delete),
-]

@@ -12,7 +12,7 @@ from pyllama.common.chat.images import ImageSource
 from ...body import Fields
 from ...errors import Json, invalid
 from ..parts import unsealed
-from ..transcript import Content, Name, TextOrImage, Toolbox, Transcript, typed
+from ..transcript import Content, Name, TextOrImage, Toolbox, Transcript, Typed, typed
 
 log = logging.getLogger("pyllama.server")
 
@@ -25,8 +25,7 @@ def _qualified(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-class _TextPart(Fields):
-    type: str
+class _TextPart(Typed):
     text: str
     annotations: Any = None
     logprobs: Any = None
@@ -42,8 +41,7 @@ def _no_files(_: Any) -> None:
     raise ValueError("this server keeps no files; give image_url, with a data URL")
 
 
-class _ImagePart(Fields):
-    type: str
+class _ImagePart(Typed):
     file_id: Annotated[None, BeforeValidator(_no_files)] = None
     image_url: str
     detail: Literal["low", "high", "auto", "original"] = "auto"  # the projector decides
@@ -153,8 +151,7 @@ def as_messages(instructions: str | None, items: Iterable[tuple[str, Json]]) -> 
     return transcript.messages()
 
 
-class _NamedTool(Fields):
-    type: str
+class _NamedTool(Typed):
     name: Name
     description: str | None = None
     allowed_callers: list[Literal["direct"]] = []
@@ -167,11 +164,7 @@ class _FunctionTool(_NamedTool):
     output_schema: Json | None = None
 
 
-class _FreeText(Fields):
-    type: str
-
-
-class _RegexFormat(_FreeText):
+class _RegexFormat(Typed):
     syntax: Literal["regex"]
     definition: str
 
@@ -180,7 +173,7 @@ class _CustomTool(_NamedTool):
     format: Json = {"type": "text"}
 
     def parameters(self, place: str) -> Json:
-        kinds: dict[str, type[_FreeText]] = {"text": _FreeText, "grammar": _RegexFormat}
+        kinds: dict[str, type[Typed]] = {"text": Typed, "grammar": _RegexFormat}
         format = typed(self.format, f"{place}.format", kinds)
         pattern = {"pattern": f"^(?:{format.definition})$"} if isinstance(format, _RegexFormat) else {}
         return {
@@ -195,14 +188,12 @@ class _Namespace(_NamedTool):
     tools: list[Json]
 
 
-class _OneTool(Fields):
-    type: str
+class _OneTool(Typed):
     name: str
     namespace: str | None = None
 
 
-class _AllowedTools(Fields):
-    type: str
+class _AllowedTools(Typed):
     mode: Literal["auto", "required"]
     tools: list[Json]
 

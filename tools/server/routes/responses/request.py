@@ -14,7 +14,7 @@ from ...options import GenerationFields, Stop
 from ...service import Service
 from ..chat import Effort, with_effort
 from ..openai import PenaltyRange, StreamOptions, TemperatureRange
-from ..transcript import prepared, typed
+from ..transcript import Typed, prepared, typed
 from .items import ResponsesTools, as_messages
 from .store import ResponseStore
 
@@ -33,11 +33,7 @@ Includable = Literal[
 ]
 
 
-class _TextFormat(Fields):
-    type: str
-
-
-class _SchemaFormat(_TextFormat):
+class _SchemaFormat(Typed):
     name: str
     value: Json = Field(alias="schema")
     description: str | None = None
@@ -49,7 +45,7 @@ class _TextOptions(Fields):
     verbosity: Literal["low", "medium", "high"] | None = None
 
     def response_format(self) -> Json:
-        kinds = dict.fromkeys(("text", "json_object"), _TextFormat) | {"json_schema": _SchemaFormat}
+        kinds = dict.fromkeys(("text", "json_object"), Typed) | {"json_schema": _SchemaFormat}
         format = typed(self.format, "text.format", kinds)
         if isinstance(format, _SchemaFormat):
             return {"type": "json_schema", "json_schema": {"schema": format.value, "strict": format.strict}}
