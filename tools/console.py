@@ -64,18 +64,14 @@ class _Reporter(logging.Handler):
 _reporter = _Reporter()
 
 
-def clear_progress() -> None:
-    _reporter.clear()
-
-
 def note(text: str) -> None:
-    clear_progress()
+    _reporter.clear()
     print(text, file=sys.stderr)
 
 
 def write(text: str) -> None:
     """To standard output at once, in UTF-8 and with its line ends as they are, whatever the locale."""
-    clear_progress()
+    _reporter.clear()
     sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
     sys.stdout.buffer.flush()
 
@@ -116,6 +112,6 @@ def run_tool(name: str, verbose: bool, work: Callable[[], None]) -> int:
         note(f"{name}: error: {error}")
         return 1
     finally:
-        clear_progress()
+        _reporter.clear()
         logger.removeHandler(_reporter)
     return 0

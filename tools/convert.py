@@ -11,7 +11,7 @@ from pyllama.convert.quantize.recipes import parse_recipe
 from pyllama.errors import ArgumentError
 from pyllama.files import check_output
 
-from .console import note, run_tool
+from .console import note
 from .flags.parser import Parser
 from .flags.source import add_hub_flags, hub_options
 
@@ -107,8 +107,7 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse(argv)
-    return run_tool("llama-convert", args.verbose, lambda: _convert(args))
+    return _parser().run(argv, _convert)
 
 
 if __name__ == "__main__":

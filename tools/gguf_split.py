@@ -11,7 +11,7 @@ from pyllama.convert.source import SourceModel
 from pyllama.errors import ArgumentError, OutputError
 from pyllama.files import output_path
 
-from .console import run_tool, write
+from .console import write
 from .flags.parser import Parser, integer_from
 
 
@@ -55,8 +55,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse(argv)
-    return run_tool("llama-gguf-split", args.verbose, lambda: _run(args))
+    return _parser().run(argv, _run)
 
 
 if __name__ == "__main__":

@@ -172,8 +172,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse(argv)
-    return run_model_tool("llama-imatrix", args, _run)
+    return run_model_tool(_parser(), argv, _run)
 
 
 if __name__ == "__main__":

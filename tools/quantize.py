@@ -19,7 +19,7 @@ from pyllama.files import output_path, read_text
 from pyllama.ggml import GgmlType
 from pyllama.ggml.types import Floats
 
-from .console import note, run_tool, write
+from .console import note, write
 from .flags.overrides import add_override_flag, given_overrides
 from .flags.parser import Parser
 from .flags.source import add_hub_flags, hub_options
@@ -153,8 +153,7 @@ def _quantize(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse(argv)
-    return run_tool("llama-quantize", args.verbose, lambda: _quantize(args))
+    return _parser().run(argv, _quantize)
 
 
 if __name__ == "__main__":

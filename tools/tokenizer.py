@@ -9,7 +9,7 @@ from pyllama.files import decode_text, read_text
 from pyllama.runtime.model import open_model
 from pyllama.runtime.params import llama_model_params
 
-from .console import run_tool, write
+from .console import write
 from .flags.parser import Parser, switch
 from .flags.source import add_source_flags, model_path
 from .flags.text import argument_text, with_escapes_read
@@ -60,8 +60,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse(argv)
-    return run_tool("llama-tokenize", args.verbose, lambda: _run(args))
+    return _parser().run(argv, _run)
 
 
 if __name__ == "__main__":

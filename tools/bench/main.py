@@ -208,8 +208,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse(argv)
-    return run_model_tool("llama-bench", args, _run)
+    return run_model_tool(_parser(), argv, _run)
 
 
 if __name__ == "__main__":

@@ -170,15 +170,13 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser("llama-cli", "Chat with a model, or let it complete a text.").parse(argv)
-    return run_model_tool("llama-cli", args, _run)
+    return run_model_tool(make_parser("llama-cli", "Chat with a model, or let it complete a text."), argv, _run)
 
 
 def completion_main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser("llama-completion", "Let a model complete a text. This is llama-cli with -no-cnv.")
     parser.set_defaults(conversation=False)
-    args = parser.parse(argv)
-    return run_model_tool("llama-completion", args, _run)
+    return run_model_tool(parser, argv, _run)
 
 
 if __name__ == "__main__":

@@ -120,8 +120,7 @@ def _embed(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse(argv)
-    return run_model_tool("llama-embedding", args, _embed)
+    return run_model_tool(_parser(), argv, _embed)
 
 
 if __name__ == "__main__":

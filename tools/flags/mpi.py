@@ -2,14 +2,13 @@
 
 import argparse
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from pyllama.errors import ArgumentError
 
-from ..console import run_tool
-from .parser import integer_from
+from .parser import Parser, integer_from
 from .source import find_model, hub_options
 
 log = logging.getLogger("pyllama.tools")
@@ -59,9 +58,9 @@ def _leads(args: argparse.Namespace) -> bool:
     return True
 
 
-def run_model_tool(name: str, args: argparse.Namespace, work: Callable[[argparse.Namespace], None]) -> int:
-    def run() -> None:
+def run_model_tool(parser: Parser, argv: Sequence[str] | None, work: Callable[[argparse.Namespace], None]) -> int:
+    def run(args: argparse.Namespace) -> None:
         if not args.mpi or _leads(args):
             work(args)
 
-    return run_tool(name, args.verbose, run)
+    return parser.run(argv, run)

@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 import pyllama
 
+from ..console import run_tool
+
 _VALUE = "\0"  # marks a value, which argparse might take for a flag, or drop if it is "--"; no real argument has a NUL
 _TRUTHS = dict.fromkeys(("1", "true", "on", "enabled"), True) | dict.fromkeys(("0", "false", "off", "disabled"), False)
 _PLACES = ("FILE", "FOLDER", "PATH", "MODEL", "USER/MODEL[:QUANT]")  # the metavars of flags that name one thing
@@ -43,6 +45,11 @@ class Parser(argparse.ArgumentParser):
         if args.log_disable:
             logging.disable()
         return args
+
+    def run(self, argv: Sequence[str] | None, work: Callable[[argparse.Namespace], None]) -> int:
+        """Run the command with these arguments, and return its exit status."""
+        args = self.parse(argv)
+        return run_tool(self.prog, args.verbose, lambda: work(args))
 
     def take_defaults(self, variables: Mapping[str, str]) -> None:
         """Where one of these environment variables is set, it gives the default of its flag."""

@@ -185,8 +185,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse(argv)
-    return run_model_tool("llama-server", args, _run)
+    return run_model_tool(make_parser(), argv, _run)
 
 
 if __name__ == "__main__":
