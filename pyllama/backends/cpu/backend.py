@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
 from pyllama.backends.cpu import host
 from pyllama.backends.cpu.code_cache import kernel_library
@@ -83,12 +83,7 @@ class _Compiled:
         self.backend, self.schedule = backend, schedule
         self.addresses = [_address(backend, tensor) for tensor in schedule.stored]
         self.files = {tensor.storage.mapped_file for tensor in schedule.stored if tensor.storage.mapped_file}
-        self._orders: dict[OutputIndices, Order] = {}
-
-    def order_for(self, outputs: OutputIndices) -> Order:
-        if outputs not in self._orders:
-            self._orders[outputs] = Order(self.schedule.members_for(outputs))
-        return self._orders[outputs]
+        self.order_for = cache(lambda outputs: Order(schedule.members_for(outputs)))
 
     def at(self, counts: Counts, outputs: OutputIndices = None) -> CpuProgram:
         return CpuProgram(self, counts, outputs)

@@ -94,19 +94,14 @@ class KernelLibrary:
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self._loaded: dict[tuple[str, Hashable], Kernel] = {}
         with _lock:
             _provide_stack_probe()
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(isa))
         self._engine.close = lambda: None  # workers may still be spinning in this code as the interpreter exits
 
+    @cache  # noqa: B019 - a library lasts as long as the process
     def get(self, name: str, spec: Hashable = None) -> Kernel:
         """`name` is "module.function" in the kernels package, and `spec` its compile-time options."""
-        if (name, spec) not in self._loaded:
-            self._loaded[name, spec] = self._load(name, spec)
-        return self._loaded[name, spec]
-
-    def _load(self, name: str, spec: Hashable) -> Kernel:
         symbol, built = object_code(name, spec, self.isa)
         with _lock:
             if not self._engine.get_function_address(symbol):  # another thread may have been quicker

@@ -24,7 +24,6 @@ from pyllama.ggml.tensor import stored
 
 log = logging.getLogger(__name__)
 
-_DONE = WireMessage({})
 _UNTIMED = ("open", "load", "run")  # each times its own parts, but not a download, or a wait for another rank
 
 
@@ -70,7 +69,7 @@ class RankWorker:
         self._made: dict[int, Any] = {}  # files, backends, buffers, programs and results
         self._repack = True
         steps = self._memory, self._open, self._load, self._zeros, self._read, self._write
-        self._steps: dict[str, Callable[[WireMessage], WireMessage]] = {
+        self._steps: dict[str, Callable[[WireMessage], WireMessage | None]] = {
             step.__name__.removeprefix("_"): step for step in (*steps, self._compile, self._plan, self._run, self._give)
         }
 
@@ -100,7 +99,7 @@ class RankWorker:
             self._made.pop(number, None)
         try:
             with nullcontext() if fields["do"] in _UNTIMED else self.link.working():
-                answer = self._steps[fields["do"]](command)
+                answer = self._steps[fields["do"]](command) or WireMessage({})
         except Exception as error:  # noqa: BLE001 - rank 0 raises it
             failure = error.args if isinstance(error, _Failure) else self._described(error)
             answer = WireMessage({"failure": failure})
@@ -135,7 +134,7 @@ class RankWorker:
     def _memory(self, _: WireMessage) -> WireMessage:
         return WireMessage({"memory": self._rank_device.memory()})
 
-    def _open(self, command: WireMessage) -> WireMessage:
+    def _open(self, command: WireMessage) -> None:
         fields, find = command.fields, self._rank_device.options.find_model
         paths = [find()] if find else fields["paths"]
         with self.link.working():
@@ -143,9 +142,8 @@ class RankWorker:
             if copies.digest(file.tensors) != fields["digest"]:
                 raise ModelFileError(f"its {file.path} is not the same model as rank 0's {fields['paths'][0]}")
         self._made[fields["number"]], self._repack = file.tensors, fields["repack"]
-        return _DONE
 
-    def _load(self, command: WireMessage) -> WireMessage:
+    def _load(self, command: WireMessage) -> None:
         sent, tensors, matrices = iter(command.arrays), {}, set()
         for number, shape, type, name, is_matrix, origin in command.fields["tensors"]:
             if origin:
@@ -161,26 +159,22 @@ class RankWorker:
                 self._made[number] = next(loading).storage
             if self._rank_device.device:
                 source.storage.release()
-        return _DONE
 
-    def _zeros(self, command: WireMessage) -> WireMessage:
+    def _zeros(self, command: WireMessage) -> None:
         fields, backend = command.fields, self._backends(command).own
         self._made[fields["number"]] = backend.zeros(tuple(fields["shape"]), GgmlType(fields["type"])).storage
-        return _DONE
 
     def _read(self, command: WireMessage) -> WireMessage:
         return WireMessage({}, [self._get(command.fields["buffer"]).read(*command.fields["span"])])
 
-    def _write(self, command: WireMessage) -> WireMessage:
+    def _write(self, command: WireMessage) -> None:
         self._get(command.fields["buffer"]).write(command.fields["start"], command.arrays[0])
-        return _DONE
 
-    def _compile(self, command: WireMessage) -> WireMessage:
+    def _compile(self, command: WireMessage) -> None:
         graph = graphs.rebuild(command.fields["graph"], self._get)
         self._made[command.fields["number"]] = _ReceivedGraph(self._backends(command), graph)
-        return _DONE
 
-    def _plan(self, command: WireMessage) -> WireMessage:
+    def _plan(self, command: WireMessage) -> None:
         fields, options = command.fields, self._rank_device.options
         threads = (options.threads_batch if fields["batched"] else options.threads) or fields["threads"]
         outputs = None if fields["outputs"] is None else tuple(fields["outputs"])
@@ -188,9 +182,8 @@ class RankWorker:
         self._made[fields["number"]] = planned
         with suppress(LlamaError):  # done now, while the ranks before this one compute; the run reports a failure
             planned.program()
-        return _DONE
 
-    def _run(self, command: WireMessage) -> WireMessage:
+    def _run(self, command: WireMessage) -> None:
         fields, sent = command.fields, iter(command.arrays)
         self.link.wait(lambda: all(number in self._values for number in fields["coming"] if number))
         values = [self._values[number] if number else WireMessage({}, [next(sent)]) for number in fields["coming"]]
@@ -203,7 +196,6 @@ class RankWorker:
         feeds = {tensor: value.arrays[0] for tensor, value in zip(planned.inputs, values, strict=True)}
         with self.link.working():
             self._made[fields["number"]] = planned.program().run(feeds)
-        return _DONE
 
     def _give(self, command: WireMessage) -> WireMessage:
         return WireMessage({}, [self._get(command.fields["run"])[command.fields["index"]]])

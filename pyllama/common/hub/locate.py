@@ -68,22 +68,10 @@ def _is_encoder(folder: Path) -> bool:
     return kind.has_encoder or not kind.generates
 
 
-def _convert_model(folder: Path, target: Path, recipe: Recipe, name: str) -> None:
-    from pyllama.convert.hf.converter import convert  # slow to import, and a cached model does not need it
-
-    convert(folder, target, recipe, name)
-
-
 def _convert_projector(folder: Path, target: Path, name: str) -> None:
     from pyllama.convert.hf.projector import convert_projector
 
     convert_projector(folder, target, PROJECTOR_RECIPE, name)
-
-
-def _require_model(folder: Path) -> None:
-    from pyllama.convert.hf.converter import require_convertible
-
-    require_convertible(folder)
 
 
 def _require_projector(folder: Path) -> None:
@@ -121,8 +109,10 @@ def local_model(path: StrPath) -> Path:
     state, name = _folder_state(folder)
     if (cached := _cached(state, name, None)) and conversions.is_current(cached):
         return cached
+    from pyllama.convert.hf.converter import convert  # slow to import, and a cached model does not need it
+
     target, recipe = _conversion(state, name, None, _is_encoder(folder))
-    converted = conversions.write(target, lambda path: _convert_model(folder, path, recipe, folder.name))
+    converted = conversions.write(target, lambda path: convert(folder, path, recipe, folder.name))
     _remove_outdated(target, name)
     return converted
 
@@ -214,10 +204,12 @@ def _renewed(old: Path | None, renew: Callable[[], T]) -> T | Path:
 
 
 def _convert_repository(repository: "Repository", files: list[str], recipe: Recipe | None) -> Path:
+    from pyllama.convert.hf.converter import convert, require_convertible
+
     name, short_name = repository.name, repository.name.rpartition("/")[2]
-    folder = repository.download_checkpoint(files, _require_model)
+    folder = repository.download_checkpoint(files, require_convertible)
     target, chosen = _conversion(name, short_name, recipe, _is_encoder(folder))
-    path = _from_checkpoint(repository, folder, target, lambda path: _convert_model(folder, path, chosen, short_name))
+    path = _from_checkpoint(repository, folder, target, lambda path: convert(folder, path, chosen, short_name))
     repository.preferred = folder.name
     if _has_vision(folder):
         with suppress(OSError):
@@ -381,8 +373,10 @@ def checkpoint_folder(
     name, quant = parse_repository(text)
     if quant:
         raise ArgumentError(f"name the repository without :{quant}, and give the type by itself")
+    from pyllama.convert.hf.converter import require_convertible
+
     repository, files = _listing(name, options)
-    folder = repository.download_checkpoint(files, _require_projector if for_projector else _require_model)
+    folder = repository.download_checkpoint(files, _require_projector if for_projector else require_convertible)
     return folder, name.rpartition("/")[2]
 
 

@@ -25,11 +25,11 @@ class DraftModel:
     """A drafter that runs a small model in a context of its own, whose sequences mirror the target model's slots."""
 
     def __init__(self, context: Context, vocab: Vocab, target_slots: Slots) -> None:
-        self._context, self._slots, self._target_slots = context, Slots(context), target_slots
-        own = self._context.model.vocab
-        if not self._context.model.architecture.generates:
-            raise self._context.model.architecture.cannot_generate()
-        if (kind := self._context.model.architecture).encoder:
+        self.context, self._slots, self._target_slots = context, Slots(context), target_slots
+        own = self.context.model.vocab
+        if not self.context.model.architecture.generates:
+            raise self.context.model.architecture.cannot_generate()
+        if (kind := self.context.model.architecture).encoder:
             raise UnsupportedError(f"a {kind.name} model cannot draft: it answers a prompt, and does not continue it")
         if (same := sum(map(operator.eq, own.texts, vocab.texts))) < _MIN_SHARED * max(len(own), len(vocab)):
             raise ArgumentError(
@@ -39,16 +39,12 @@ class DraftModel:
         self._n_vocab = min(len(own), len(vocab))
         self._committed: dict[int, int] = {}  # how many of each sequence's tokens are no draft tokens
 
-    @property
-    def programs_reused(self) -> int:
-        return self._context.timings.programs_reused
-
     def catch_up(self, texts: dict[int, list[int]], n_max: int) -> dict[int, list[int]]:
         """Read these tokens by sequence, and give those that are ready to draft. One that lags reads a micro-batch."""
         ready: dict[int, list[int]] = {}
-        size = self._context.options.n_ubatch
+        size = self.context.options.n_ubatch
         for sequence, tokens in texts.items():
-            if len(tokens) + n_max > self._context.max_seq_len:
+            if len(tokens) + n_max > self.context.max_seq_len:
                 continue
             self._align(sequence, tokens)
             self._committed[sequence] = len(tokens)
@@ -63,7 +59,7 @@ class DraftModel:
         """Draft a token for each sequence, or none at all if the cache is full."""
         if self._decode(texts, texts):
             for row, sequence in enumerate(texts, -len(texts)):
-                yield sequence, self._greedy_draft(self._context.outputs.row(row))
+                yield sequence, self._greedy_draft(self.context.outputs.row(row))
 
     def _greedy_draft(self, logits: Logits) -> DraftToken:
         """The top token of those that both models have. The top candidates are enough to estimate its probability."""
@@ -90,7 +86,7 @@ class DraftModel:
         outputs = [at == len(own) for own in unread.values() for at in range(1, len(own) + 1)]
         drafted = {sequence: max(len(whole) - self._committed[sequence], 0) for sequence, whole in texts.items()}
         try:
-            self._context.decode(BatchRequest(tokens, None, sequences, outputs), self._slots.snapshot_requests(drafted))
+            self.context.decode(BatchRequest(tokens, None, sequences, outputs), self._slots.snapshot_requests(drafted))
         finally:
             for sequence, whole in texts.items():
                 self._slots.catch_up(self._slots.all[sequence], whole)

@@ -44,13 +44,9 @@ class MtpDrafter:
     """
 
     def __init__(self, layer: Model, target: Context, slots: Slots) -> None:
-        self._context, self._slots = target.beside(layer), slots
-        self._pages, self._unknown = self._context.cache.pages, np.zeros(layer.hparams.n_embd, np.float32)
+        self.context, self._slots = target.beside(layer), slots
+        self._pages, self._unknown = self.context.cache.pages, np.zeros(layer.hparams.n_embd, np.float32)
         self._histories = [_History([self._unknown]) for _ in slots.all]
-
-    @property
-    def programs_reused(self) -> int:
-        return self._context.timings.programs_reused
 
     def follow(self, sequence: int, tokens: list[int], states: Floats) -> None:
         """Note that the target model has decoded `tokens`. `states` are the final hidden states of the last ones."""
@@ -69,7 +65,7 @@ class MtpDrafter:
         ready: dict[int, list[int]] = {}
         for sequence, tokens in texts.items():
             history = self._aligned(sequence, tokens[:-1])
-            if history.states[-1] is not self._unknown and len(tokens) + n_max <= self._context.max_seq_len:
+            if history.states[-1] is not self._unknown and len(tokens) + n_max <= self.context.max_seq_len:
                 # More than a batch leaves would distort a round's measured cost.
                 if len(history.states) > n_max + 1:
                     self._settle(sequence)
@@ -89,7 +85,7 @@ class MtpDrafter:
         row, found = -1, {}
         for output, (sequence, history) in enumerate(histories.items(), -len(histories)):
             row += len(states[sequence])
-            history.ahead, found[sequence] = self._context.outputs.states[row], self._context.logits(output)
+            history.ahead, found[sequence] = self.context.outputs.states[row], self.context.logits(output)
             del history.states[:-1]
         return found
 
@@ -140,8 +136,8 @@ class MtpDrafter:
             [wants_logits and position == len(texts[at]) - 1 for at, position in places],
             np.array([state for own in states.values() for state in own]),
         )
-        self._context.gives_states = wants_logits
-        self._context.decode(request)
+        self.context.gives_states = wants_logits
+        self.context.decode(request)
         return True
 
     def _make_room(self, count: int) -> bool:

@@ -166,11 +166,11 @@ class Speculator:
                 return spent
         texts = drafter.catch_up({sequence: jobs[sequence].text() for sequence in pending}, self._options.n_max)
         for depth in range(1, rounds + 1):
-            started, reused = time.perf_counter(), drafter.programs_reused
+            started, reused = time.perf_counter(), drafter.context.timings.programs_reused
             tokens = dict(drafter.draft(texts)) if texts else {}
             if not tokens:
                 break
-            if drafter.programs_reused > reused:  # else it was also compiled
+            if drafter.context.timings.programs_reused > reused:  # else it was also compiled
                 self._draft_costs.note(len(texts), time.perf_counter() - started)
             spent += self._draft_costs.of(len(texts)) or 0.0
             for sequence, drafted in tokens.items():
