@@ -1,4 +1,4 @@
-"""What llama-perplexity and llama-imatrix print as they read chunks, in llama.cpp's layout."""
+"""What llama-perplexity and llama-imatrix print as they prefill chunks, in llama.cpp's layout."""
 
 import time
 from collections.abc import Iterable, Iterator

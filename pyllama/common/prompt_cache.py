@@ -37,7 +37,7 @@ class PromptCache:
             self._saved = tokens
 
     def keep_prompt(self, prompt: Prompt) -> Reply | None:
-        """If the prompt is to be saved, read it and save it, and say how the reading went. It stops at an image."""
+        """If the prompt is to be saved, prefill and save it, and say how the prefill went. It stops at an image."""
         prompt = prompt[: text_end(prompt, 0, len(prompt))]
         if self._saves == "nothing":
             return None
@@ -45,9 +45,9 @@ class PromptCache:
             self._saves = "nothing"
         if common_length(self._saved, prompt) == len(prompt):
             return None
-        [reading] = self._engine.run([(prompt, GenerationParams(max_tokens=0))])
+        [prefill] = self._engine.run([(prompt, GenerationParams(max_tokens=0))])
         self._engine.export(prompt, self._save)
-        return reading
+        return prefill
 
     def keep_reply(self, tokens: Prompt) -> None:
         if self._saves == "everything" and not has_media(tokens):

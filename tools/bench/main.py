@@ -1,4 +1,4 @@
-"""llama-bench: measures how fast a model reads prompts and generates."""
+"""llama-bench: measures a model's speed of prefill and generation."""
 
 import argparse
 import os

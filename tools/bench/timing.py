@@ -58,7 +58,7 @@ class Test:
 
 
 def by_context(tests: Sequence[Test]) -> Iterator[list[Test]]:
-    """The tests, in runs that share a context. Reading a depth may take far longer than the tests that follow it."""
+    """The tests, in runs that share a context. Prefilling a depth may take far longer than the tests after it."""
     for _, alike in groupby(tests, lambda test: replace(test, n_prompt=0, n_gen=0) if test.n_depth else test):
         yield list(alike)
 
@@ -72,7 +72,7 @@ class Bench:
         self._context = context = open_context(model, test.context_params())
         backends_of(context).cpu.profile = self._profile = profile
         self._vocabulary, self._sequences = range(len(model.vocab)), range(test.n_parallel)
-        self._read(test.n_depth)
+        self._prefill(test.n_depth)
         keeps = test.n_depth and context.cache.snapshots
         self._at_depth = [get_state(context, at, partial_only=True) if keeps else b"" for at in self._sequences]
 
@@ -88,7 +88,7 @@ class Bench:
                 if self._context.decode(request) != Outcome.DONE:
                     raise LlamaError("a batch did not fit in the context")
 
-    def _read(self, count: int) -> None:
+    def _prefill(self, count: int) -> None:
         self._decode([sequence for sequence in self._sequences for _ in range(count)])
 
     def run(self, n_prompt: int, n_gen: int) -> int:
@@ -100,7 +100,7 @@ class Bench:
             else:  # a recurrent state or a window cannot go back
                 set_state(self._context, at_depth, sequence)
         started = time.perf_counter_ns()
-        self._read(n_prompt)
+        self._prefill(n_prompt)
         for _ in range(n_gen):
             self._decode(self._sequences, all_logits=True)
         return time.perf_counter_ns() - started

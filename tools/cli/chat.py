@@ -109,7 +109,7 @@ class Chat:
         session, turns = self._session, [*self._turns, {"role": "user", "content": content}]
         prompt = self._prompt(turns)
         while session.params.n_keep is not None and len(prompt.tokens) >= session.engine.max_seq_len and len(turns) > 1:
-            turns = turns[2 * max(1, len(turns) // 4) :]  # the older half, so that it is seldom read again
+            turns = turns[2 * max(1, len(turns) // 4) :]  # the older half, so that it is seldom prefilled again
             prompt = self._prompt(turns)
         parser = prompt.parser()
         job = session.reply(prompt.tokens, chat=prompt, present=partial(_answer, parser))

@@ -54,10 +54,10 @@ class Session:
         job = self.engine.job(prompt, chat.applied_to(self.params) if chat else self.params)
         if self.args.verbose_prompt:
             note("\n".join(_listing(self.engine.vocab, prompt)))
-        reading = None
+        prefill = None
         try:
             write("" if job.has_media else echo)
-            reading = self.cache and self.cache.keep_prompt(prompt)
+            prefill = self.cache and self.cache.keep_prompt(prompt)
             with closing(self.engine.stream(job)) as chunks:
                 first = []
                 if job.has_media:  # their progress bar would erase the line that it shares with any text
@@ -67,9 +67,9 @@ class Session:
         except KeyboardInterrupt:
             if not self.keyboard:
                 raise
-        if reading:
-            job.reply.cached_tokens = reading.cached_tokens
-            job.reply.prompt_seconds += reading.prompt_seconds
+        if prefill:
+            job.reply.cached_tokens = prefill.cached_tokens
+            job.reply.prompt_seconds += prefill.prompt_seconds
         if self.cache:
             self.cache.keep_reply(job.tokens)
         return job

@@ -90,7 +90,7 @@ def _context(args: argparse.Namespace, n_prompts: int) -> Context:
     params.pooling_type = POOLINGS.get(args.pooling, c.LLAMA_POOLING_TYPE_UNSPECIFIED)
     params.attention_type = _ATTENTIONS.get(args.attention, c.LLAMA_ATTENTION_TYPE_UNSPECIFIED)
     model = load_model(args, model_path(args), params)
-    fit_context(args, model, params, shared=True)  # texts are read in a cache of their own
+    fit_context(args, model, params, shared=True)  # texts are prefilled in a cache of their own
     context = open_context(model, params)
     apply_adapters(args, context)
     return context

@@ -48,7 +48,7 @@ def given_text(text: str | None, path: str | None, flags: tuple[str, str], escap
 
 
 def add_corpus_flags(group: argparse._ArgumentGroup) -> None:
-    """For the tools that read a long text in chunks."""
+    """For the tools that prefill a long text in chunks."""
     group.add_argument("-f", "--file", metavar="FILE", help="the text")
     group.add_argument("-p", "--prompt", metavar="TEXT", help="the text itself, in place of a file")
     switch(group, "-e --escape", "--no-escape", False, r"read \n, \t and the like in the text (default: off)")

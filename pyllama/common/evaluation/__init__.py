@@ -1,1 +1,1 @@
-"""Reads a long text with a model, for its perplexity, its divergence from another model, or an importance matrix."""
+"""Prefills a long text, for a model's perplexity, its divergence from another model, or an importance matrix."""

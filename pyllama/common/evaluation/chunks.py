@@ -1,4 +1,4 @@
-"""Cuts a long text into chunks as llama.cpp does, and reads each with a model, from an empty cache."""
+"""Cuts a long text into chunks as llama.cpp does, and prefills each from an empty cache."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ def _require_length(tokens: Sequence[int], size: int, skipped: int = 0) -> None:
 
 
 def predictions(context: Context, tokens: list[int], scored: int) -> Iterator[tuple[Floats, int]]:
-    """Read `tokens` as sequence 0. For each of the last `scored`, give the logits that predict it, and the token."""
+    """Prefill `tokens` as sequence 0. For each of the last `scored`, give the logits that predict it, and the token."""
     first, last = len(tokens) - 1 - scored, len(tokens) - 1  # of the positions whose logits are needed
     max_outputs = max(1, _LOGITS_BYTES // (4 * context.model.hparams.n_vocab))
     start = 0

@@ -1,4 +1,4 @@
-"""Collects an importance matrix from a context as it reads a text, and summarizes one."""
+"""Collects an importance matrix from a context as it prefills a text, and summarizes one."""
 
 import math
 import re
@@ -37,7 +37,7 @@ class ImatrixCollector:
         return self._earlier.chunk_count + self._chunks_read
 
     def end_chunk(self) -> None:
-        """Call this each time that the context has read `n_ctx` tokens."""
+        """Call this each time that the context has prefilled `n_ctx` tokens."""
         for name, (sums, counts) in self._sums.take().items():
             if not np.isfinite(sums).all():
                 raise ComputeError(

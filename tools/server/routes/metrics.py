@@ -41,11 +41,11 @@ class _MetricsCollector(Collector):
         if self._vision:
             meaning = "Images, or tiles of them, that the projector encoded."
             yield CounterMetricFamily("llamacpp:picture_chunks_encoded", meaning, self._vision.n_encoded)
-        reading = _ratio(totals.prompt_tokens, totals.prompt_seconds)
+        prefilling = _ratio(totals.prompt_tokens, totals.prompt_seconds)
         generating = _ratio(totals.generated_tokens, totals.generation_seconds)
         for name, meaning, value in (
             ("n_tokens_max", "The longest sequence so far.", totals.longest),
-            ("prompt_tokens_seconds", "Mean prompt tokens a second.", reading),
+            ("prompt_tokens_seconds", "Mean prompt tokens a second.", prefilling),
             ("predicted_tokens_seconds", "Mean generated tokens a second, of one reply.", generating),
             ("requests_processing", "Replies that hold a slot.", self._running),
             ("requests_deferred", "Replies that wait for a slot.", self._waiting),

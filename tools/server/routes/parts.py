@@ -44,7 +44,7 @@ class Part:
 class PartWriter(ABC):
     """Writes a job's reply and its events at once, so a streamed reply and a whole one cannot differ."""
 
-    starts_at_once = True  # or else when the prompt has been read, and its counts are known
+    starts_at_once = True  # or else after prefill, when the counts are known
 
     def __init__(self, job: Job, parser: ReplyParser) -> None:
         self.job, self._parser = job, parser

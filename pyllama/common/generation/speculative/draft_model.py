@@ -40,7 +40,7 @@ class DraftModel:
         self._committed: dict[int, int] = {}  # how many of each sequence's tokens are no draft tokens
 
     def catch_up(self, texts: dict[int, list[int]], n_max: int) -> dict[int, list[int]]:
-        """Read these tokens by sequence, and give those that are ready to draft. One that lags reads a micro-batch."""
+        """Prefill these tokens by sequence, and give those ready to draft. One that lags gets a micro-batch."""
         ready: dict[int, list[int]] = {}
         size = self.context.options.n_ubatch
         for sequence, tokens in texts.items():
@@ -49,7 +49,7 @@ class DraftModel:
             self._align(sequence, tokens)
             self._committed[sequence] = len(tokens)
             read = len(self._slots.all[sequence].tokens)
-            if len(tokens) - read > 2:  # a round leaves one or two unread; more would distort its measured cost
+            if len(tokens) - read > 2:  # a round leaves one or two to decode; more would distort its measured cost
                 self._decode({sequence: tokens[: min(read + size, len(tokens) - 1)]}, texts)
             if len(tokens) - len(self._slots.all[sequence].tokens) <= 2 and 2 * len(ready) + 2 <= size:
                 ready[sequence] = tokens

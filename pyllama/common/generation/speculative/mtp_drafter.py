@@ -17,13 +17,13 @@ from pyllama.core.model import Model
 from pyllama.core.running.context import Context
 from pyllama.ggml.types import Floats
 
-_MAX_WAITING = 32  # states of one sequence, which are then read without a draft being asked for
+_MAX_WAITING = 32  # states of one sequence, which are then decoded without a draft being asked for
 _MAX_SNAPSHOTS = 32
 
 
 @dataclass
 class _History:
-    """What the model has read of one sequence. The layer has yet to read `states`, which are the last tokens'."""
+    """What the model has decoded of one sequence. The layer has yet to decode `states`, the last tokens'."""
 
     states: list[Floats]
     tokens: list[int] = field(default_factory=list)
@@ -33,7 +33,7 @@ class _History:
 
     @property
     def settled(self) -> int:
-        """The position that the first of `states` is read at. Cells from there on are only those of draft tokens."""
+        """The position that the first of `states` is decoded at. Cells from there on are only those of draft tokens."""
         return len(self.tokens) + 1 - len(self.states)
 
 
@@ -61,7 +61,7 @@ class MtpDrafter:
             self._settle(sequence)
 
     def catch_up(self, texts: dict[int, list[int]], n_max: int) -> dict[int, list[int]]:
-        """Give the texts, by sequence, that are ready to draft. The model has read all but the last token of each."""
+        """Give the texts, by sequence, that are ready to draft. The model has decoded all but each last token."""
         ready: dict[int, list[int]] = {}
         for sequence, tokens in texts.items():
             history = self._aligned(sequence, tokens[:-1])
@@ -100,7 +100,7 @@ class MtpDrafter:
         return history
 
     def _settle(self, sequence: int) -> None:
-        """Read every state whose next token is known."""
+        """Decode every state whose next token is known."""
         history = self._histories[sequence]
         if not self._read({sequence: history.tokens}, {sequence: history.states[:-1]}, wants_logits=False):
             self._pages.truncate(sequence, 0)

@@ -72,7 +72,7 @@ class Speculator:
         context.gives_states = self._mtp_drafter is not None
 
     def drafts(self, jobs: dict[int, Job], budget: int) -> dict[int, list[int]]:
-        """Draft for jobs, by sequence, that have one token each to read. The batch takes `budget` more tokens."""
+        """Draft for jobs, by sequence, that have one token each to decode. The batch takes `budget` more tokens."""
         if self._grammar_credit < 0:
             self._grammar_credit += _GRAMMAR_SHARE * (self.costs.of(len(jobs)) or 0.0)
         limits = {sequence: min(self._options.n_max, job.max_draft_tokens()) for sequence, job in jobs.items()}

@@ -102,7 +102,7 @@ class NativeReply:
             "truncated": reply.finish_reason == "context full" or reply.was_shifted,
             "stop_type": stop_type,
             "stopping_word": reply.stop if stop_type == "word" else "",
-            "tokens_cached": len(job.tokens) - bool(reply.tokens),  # the last token is never read
+            "tokens_cached": len(job.tokens) - bool(reply.tokens),  # the last token is never decoded
             "timings": timings(job),
         }
 
