@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -108,7 +107,3 @@ def _convert(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return _parser().run(argv, _convert)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -3,7 +3,6 @@
 import argparse
 import glob
 import logging
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -173,7 +172,3 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return run_model_tool(_parser(), argv, _run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

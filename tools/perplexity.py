@@ -1,7 +1,6 @@
 """llama-perplexity: measures how well a model predicts a text, or how far it is from a base model."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -98,7 +97,3 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return run_model_tool(_parser(), argv, _run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

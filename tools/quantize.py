@@ -3,7 +3,6 @@
 import argparse
 import os
 import re
-import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -154,7 +153,3 @@ def _quantize(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return _parser().run(argv, _quantize)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

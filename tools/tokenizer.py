@@ -61,7 +61,3 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return _parser().run(argv, _run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

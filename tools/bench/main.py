@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 import statistics
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -209,7 +208,3 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return run_model_tool(_parser(), argv, _run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

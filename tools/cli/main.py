@@ -177,7 +177,3 @@ def completion_main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser("llama-completion", "Let a model complete a text. This is llama-cli with -no-cnv.")
     parser.set_defaults(conversation=False)
     return run_model_tool(parser, argv, _run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

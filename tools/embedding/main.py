@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -121,7 +120,3 @@ def _embed(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return run_model_tool(_parser(), argv, _embed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

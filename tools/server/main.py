@@ -186,7 +186,3 @@ def _run(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     return run_model_tool(make_parser(), argv, _run)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
