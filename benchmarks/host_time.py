@@ -18,6 +18,7 @@ import include_api as api
 from benchmarks import pages
 from benchmarks.gpu.models import MODELS, RandomModel
 from pyllama.api.context import core_context
+from pyllama.backends.cpu.host import cpu_name
 from pyllama.backends.devices import named_device
 from pyllama.common.generation import Engine, GenerationParams
 from pyllama.common.sampling import SamplingOptions
@@ -159,6 +160,7 @@ def main() -> None:
     parser.add_argument("--models", default="8B,30B-A3B", help=f"some of {', '.join(MODELS)}")
     parser.add_argument("--lengths", type=int, default=60, help="about how many new lengths are timed")
     parser.add_argument("--tokens", type=int, default=1900, help=f"that are timed, after {DEPTH}")
+    parser.add_argument("--write", action="store_true", help="put the table in the docs")
     args = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -168,7 +170,9 @@ def main() -> None:
             new = [f"{1e3 * of(lengths):.1f} ms" for of in (statistics.median, max)]
             tokens = [f"{1e3 * of(args.tokens):.3f} ms" for of in (host.flat_token, host.engine_token)]
             rows.append([model.label, f"{launches:.2f}", f"{1e3 * first:.0f} ms", *new, *tokens])
-    print(pages.table(HEADINGS, rows))
+    print(table := pages.table(HEADINGS, rows))
+    if args.write:
+        pages.replace_section("backends.md", "host-time", f"{cpu_name()}.\n\n{table}")
 
 
 if __name__ == "__main__":

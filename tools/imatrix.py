@@ -133,7 +133,7 @@ def _show_statistics(matrix: ImportanceMatrix) -> None:
         f"{'Entropy':>8} {'E (norm)':>8} {'ZD':>7} {'CosSim':>7}"
     ]
     lines += [
-        f"{'-' if w.layer is None else w.layer:>5}  {w.kind:<20} {w.total:12.2f} {w.least:9.4f} {w.most:12.4f} "
+        f"{'-' if w.layer is None else w.layer:>5}  {w.kind:<20} {w.total:12.2f} {w.min:9.4f} {w.max:12.4f} "
         f"{w.mean:9.2f} {w.deviation:9.2f} {w.active_share:8.2%} {w.columns:7d} {w.entropy:8.4f} "
         f"{w.entropy_share:8.2%} {w.high_share:7.2%} {w.similarity:7.4f}"
         for w in weights

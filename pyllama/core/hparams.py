@@ -83,7 +83,7 @@ class Hparams:
 
 def layer_count(metadata: Metadata, key: str) -> int:
     """Limited, because lists of this length are made before any tensor is looked for."""
-    return metadata.count(key, most=MAX_LAYERS)
+    return metadata.count(key, limit=MAX_LAYERS)
 
 
 def per_layer(metadata: Metadata, key: str, n_layer: int) -> list[int]:

@@ -65,7 +65,7 @@ class ModelSpec:
         if not -1 <= pooling <= max(Pooling):
             raise UnsupportedError(f"{self.name}.pooling_type is {pooling}, which is unknown")
         self.pooling = Pooling(max(pooling, 0))
-        self.max_seq_length = metadata.count(f"{self.name}.max_seq_length", ANY_POSITION, most=ANY_POSITION)
+        self.max_seq_length = metadata.count(f"{self.name}.max_seq_length", ANY_POSITION, limit=ANY_POSITION)
         labels = f"{self.name}.classifier.output_labels"
         self.labels = metadata.strings(labels) if labels in metadata else []
         self.n_cls_out = len(self.labels) or 1

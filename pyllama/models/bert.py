@@ -32,7 +32,7 @@ def _first_position(config: Metadata) -> int:
 
 def _labels(config: Metadata) -> list[str]:
     if not (names := config.get("id2label")):
-        return [f"LABEL_{at}" for at in range(config.count("num_labels", 2, most=_MAX_UNNAMED_LABELS))]
+        return [f"LABEL_{at}" for at in range(config.count("num_labels", 2, limit=_MAX_UNNAMED_LABELS))]
     if not isinstance(names, dict) or names.keys() != set(map(str, range(len(names)))):
         raise ModelFileError(f"id2label must name the classes from 0 on, but is {names!r:.60}")
     return [str(names[str(at)]) for at in range(len(names))]

@@ -102,7 +102,7 @@ def test_internvl_takes_more_tiles_for_a_larger_image(size, grid):
     [("internvl", 80, 48), ("internvl", 1, 16), ("pixtral", 60, 54), ("mistral3", 20, 20), ("mistral3", 1, 1)],
 )
 def test_an_image_keeps_within_a_limit_or_is_as_small_as_it_can_be(files, name, most, count):
-    parts = load(*files(name)).projector.parts(image(200, 100), TokenLimits(most=most))
+    parts = load(*files(name)).projector.parts(image(200, 100), TokenLimits(max_tokens=most))
     assert sum(part.n_tokens for part in parts if not isinstance(part, str)) == count
 
 

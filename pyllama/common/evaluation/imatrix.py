@@ -71,8 +71,8 @@ class WeightStatistics:
     layer: int | None
     kind: str
     total: float
-    least: float
-    most: float
+    min: float
+    max: float
     mean: float
     deviation: float
     active_share: float
@@ -110,8 +110,8 @@ def _of_weight(name: str, matrix: ImportanceMatrix) -> WeightStatistics:
         layer=layer,
         kind=kind.removesuffix(".weight"),
         total=float(values.sum()),
-        least=float(values.min()),
-        most=float(values.max()),
+        min=float(values.min()),
+        max=float(values.max()),
         mean=float(values.mean()),
         deviation=float(values.std()),
         active_share=float((values > _IDLE).mean()),

@@ -58,7 +58,7 @@ def base_architecture(base: Path) -> Architecture:
         metadata = GgufFile(base).metadata
     else:
         config = read_config(base / "config.json", folder_architecture(base).hf_defaults)
-        blanks = [""] * config.count("vocab_size", most=MAX_STRINGS)
+        blanks = [""] * config.count("vocab_size", limit=MAX_STRINGS)
         metadata = Metadata(architecture_keys(base, config) | {"tokenizer.ggml.tokens": blanks})
     return find_architecture(metadata.string("general.architecture"))(metadata)
 

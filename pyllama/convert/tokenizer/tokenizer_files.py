@@ -139,7 +139,7 @@ def _from_unigram_file(folder: Path, settings: Json) -> Json:
         entries = [*start, *model.entries[3:], ("<mask>", 0.0, Attr.CONTROL)]
         frame: Json = {"type": "RobertaProcessing"}
     else:
-        count = Metadata(settings).count("extra_ids", most=_MAX_SENTINELS) if settings.get("extra_ids") else 0
+        count = Metadata(settings).count("extra_ids", limit=_MAX_SENTINELS) if settings.get("extra_ids") else 0
         sentinels = reversed(range(count))
         entries = [*model.entries, *((f"<extra_id_{number}>", 0.0, Attr.CONTROL) for number in sentinels)]
         ends: list[Json] = [{"SpecialToken": {}}, {"Sequence": {}}]  # T5 ends a text with a token; others start it so

@@ -43,8 +43,8 @@ class TokenTerminal:
 @dataclass(frozen=True)
 class Repeat:
     rule: int
-    least: int
-    most: int | None
+    min: int
+    max: int | None
 
 
 Item = Characters | TokenTerminal | Repeat | int  # a number is a rule's index
@@ -209,10 +209,10 @@ class _GbnfParser:
     def _repeat(self, items: list[Item], least: int, most: int | None) -> Repeat:
         """A repeat of a repeat is made one, where that skips no count, as it has far fewer ways to match."""
         inner = items[0]
-        if len(items) == 1 and isinstance(inner, Repeat) and inner.least <= 1 and 0 not in (most, inner.most):
-            product = None if most is None or inner.most is None else most * inner.most
+        if len(items) == 1 and isinstance(inner, Repeat) and inner.min <= 1 and 0 not in (most, inner.max):
+            product = None if most is None or inner.max is None else most * inner.max
             if (product or 0) <= MAX_REPETITIONS:
-                return Repeat(inner.rule, inner.least * least, product)
+                return Repeat(inner.rule, inner.min * least, product)
         return Repeat(self._add([items]), least, most)
 
     def _number(self, what: str, lowest: int, highest: int) -> int:

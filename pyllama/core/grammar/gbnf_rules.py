@@ -37,7 +37,7 @@ def lark_lexeme(grammar: Grammar, regex: Callable[[Characters], str]) -> list[st
 
     def term(item: Item) -> str:
         if isinstance(item, Repeat):
-            return '""' if item.most == 0 else f"R{item.rule}{{{item.least},{item.most or ''}}}"
+            return '""' if item.max == 0 else f"R{item.rule}{{{item.min},{item.max or ''}}}"
         return regex(item) if isinstance(item, Characters) else f"R{item}"
 
     for index, items in _without_recursion(grammar.rules):
@@ -67,7 +67,7 @@ def _target(item: Item) -> int | None:
 
 
 def _copies(item: Item) -> int:
-    return max(item.least if item.most is None else item.most, 1) if isinstance(item, Repeat) else 1
+    return max(item.min if item.max is None else item.max, 1) if isinstance(item, Repeat) else 1
 
 
 def _without_recursion(rules: list[Rule]) -> Iterator[tuple[int, list[Item]]]:
@@ -87,7 +87,7 @@ def _looping_sizes(rules: list[Rule]) -> dict[int, int]:
     for index, items in _without_recursion(rules):
         inner = [0 if (target := _target(item)) is None else sizes.get(target, 0) for item in items]
         size = sum(1 + each * _copies(item) for each, item in zip(inner, items, strict=True))
-        loops = any(inner) or any(isinstance(item, Repeat) and item.most is None for item in items)
+        loops = any(inner) or any(isinstance(item, Repeat) and item.max is None for item in items)
         if loops and size <= _LARGEST_INLINED:
             sizes[index] = size
     return sizes
@@ -129,7 +129,7 @@ class _RuleWriter:
         return [self._define([self._sequence(before, sequence) for sequence in self._rules[index]])]
 
     def _repeat(self, before: Terms, repeat: Repeat) -> Terms:
-        index, least, most = repeat.rule, repeat.least, repeat.most
+        index, least, most = repeat.rule, repeat.min, repeat.max
         required = least if most is not None else max(least - 1, 0)
         optional = 0 if most is None else most - least
         if index in self._sizes and self._sizes[index] * _copies(repeat) <= _LARGEST_INLINED:

@@ -35,7 +35,7 @@ class Routing:
     @classmethod
     def read(cls, metadata: Metadata, arch: str, width: int, *, normalize: bool, scoring: Scoring = "softmax") -> Self:
         """The arguments are the defaults, for keys that the file lacks."""
-        count = metadata.count(f"{arch}.expert_count", most=_MAX_EXPERTS)
+        count = metadata.count(f"{arch}.expert_count", limit=_MAX_EXPERTS)
         used = metadata.count(f"{arch}.expert_used_count")
         groups = Groups()
         if (n_groups := metadata.integer(f"{arch}.expert_group_count", 1)) > 1:

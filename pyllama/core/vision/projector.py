@@ -33,8 +33,8 @@ Rearrangements = Mapping[str, Callable[[Array], Array]]
 class TokenLimits(NamedTuple):
     """The fewest and the most tokens for one image. None leaves it to the file."""
 
-    least: int | None = None
-    most: int | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
 
 
 class HfConfigs(NamedTuple):

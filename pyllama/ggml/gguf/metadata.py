@@ -38,13 +38,13 @@ class Metadata(Mapping[str, Any]):
             raise ModelFileError(f"the key {key} must be an integer of at most 64 bits, but is {value!r:.40}")
         return value
 
-    def count(self, key: str, default: int | None = None, most: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, limit: int | None = None) -> int:
         """An integer that is at least 1."""
         value = self.integer(key, default)
         if value < 1:
             raise ModelFileError(f"the key {key} must be at least 1, but is {value}")
-        if most and value > most:
-            raise ModelFileError(f"the key {key} may be at most {most}, but is {value}")
+        if limit and value > limit:
+            raise ModelFileError(f"the key {key} may be at most {limit}, but is {value}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -36,8 +36,8 @@ class Idefics3(Projector):
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
         size, side = self.image_size, self.side // self.merge
         longest = min(self.longest, _MAX_TILES * size)
-        if limits.most:  # the whole takes a tile's tokens too
-            longest = min(longest, size * max(math.isqrt(max(limits.most // side**2 - 1, 0)), 1))
+        if limits.max_tokens:  # the whole takes a tile's tokens too
+            longest = min(longest, size * max(math.isqrt(max(limits.max_tokens // side**2 - 1, 0)), 1))
         image = _in_whole_tiles(image, longest, size)
 
         def chunk(pixels: Pixels) -> ImageChunk:

@@ -70,17 +70,19 @@ class InternVl(Projector):
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
         super().__init__(metadata, shapes)
         self.merge = self.require_squares(metadata.count("clip.vision.projector.scale_factor", 2))
-        self.least = metadata.count("clip.vision.preproc_min_tiles", 1)
-        self.most = metadata.count("clip.vision.preproc_max_tiles", 12)
-        if not self.least <= self.most <= MAX_TILES:
-            raise ModelFileError(f"its keys ask for {self.least} to {self.most} tiles; the most is {MAX_TILES}")
+        self.min_tiles = metadata.count("clip.vision.preproc_min_tiles", 1)
+        self.max_tiles = metadata.count("clip.vision.preproc_max_tiles", 12)
+        if not self.min_tiles <= self.max_tiles <= MAX_TILES:
+            raise ModelFileError(
+                f"its keys ask for {self.min_tiles} to {self.max_tiles} tiles; the most is {MAX_TILES}"
+            )
         # The large encoder has RMS norms, and those have no biases.
         self.centered_norms = "v.blk.0.ln1.bias" in shapes if shapes else not metadata.flag("clip.vision.use_rms_norm")
 
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
         size, side = self.image_size, self.side // self.merge
-        most = min(self.most, max(limits.most // side**2 - 1, 1)) if limits.most else self.most
-        across, down = tile_grid(*image.size, size, min(self.least, most), most)
+        most = min(self.max_tiles, max(limits.max_tokens // side**2 - 1, 1)) if limits.max_tokens else self.max_tiles
+        across, down = tile_grid(*image.size, size, min(self.min_tiles, most), most)
         tiles = [tile for row in tiles_of(scaled(image, across * size, down * size), size) for tile in row]
         if len(tiles) > 1:
             tiles.append(pixels_of(scaled(image, size, size)))

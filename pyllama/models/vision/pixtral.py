@@ -58,7 +58,7 @@ class Pixtral(Projector):
         side = self.patch * self.merge
         for longest in range(min(self.longest, _MAX_PATCHES * self.patch), 0, -side):
             rows, columns = self._token_grid(image, longest)
-            if (count := rows * (columns + 1) - 1) <= (limits.most or count):
+            if (count := rows * (columns + 1) - 1) <= (limits.max_tokens or count):
                 break
         return [ImageChunk((pixels_of(scaled(image, columns * side, rows * side)),), (1, count)), "[IMG_END]"]
 

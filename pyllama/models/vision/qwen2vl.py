@@ -68,7 +68,7 @@ class Qwen2VlProjector(Projector):
         self.merge = side_of(metadata, "clip.vision.spatial_merge_size", 2)
         self.n_merged, self.n_projected = self.n_embd * self.merge**2, self.n_out
         area = (self.patch * self.merge) ** 2
-        self.least, self.most = (
+        self.min_tokens, self.max_tokens = (
             max(metadata.count(f"clip.vision.image_{end}_pixels", tokens * area) // area, 1)
             for end, tokens in zip(("min", "max"), _USUAL_TOKENS, strict=True)
         )
@@ -76,9 +76,9 @@ class Qwen2VlProjector(Projector):
             raise ModelFileError(f"RoPE cannot rotate heads of width {self.n_embd // self.n_head} by row and by column")
 
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
-        most = min(limits.most or max(self.most, limits.least or 0), _MAX_TOKENS)
+        most = min(limits.max_tokens or max(self.max_tokens, limits.min_tokens or 0), _MAX_TOKENS)
         side = self.patch * self.merge
-        rows, columns = token_grid(*image.size, side, min(limits.least or self.least, most), most)
+        rows, columns = token_grid(*image.size, side, min(limits.min_tokens or self.min_tokens, most), most)
         pixels = pixels_of(scaled(image, columns * side, rows * side))
         return ["<|vision_start|>", ImageChunk((pixels,), (rows, columns), multi_axis=True), "<|vision_end|>"]
 
