@@ -20,6 +20,7 @@ def _start(tool: str, function: str = "main") -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # imports and graphs make many objects, and next to no garbage
     try:
+        importlib.import_module("numpy")  # from deep in other imports, it can take 10 ms more to grow the stack
         status: int = getattr(importlib.import_module(f".{tool}", __package__), function)()
     except KeyboardInterrupt:  # during the imports
         status = 130
