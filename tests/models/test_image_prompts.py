@@ -173,12 +173,12 @@ def test_other_models_refuse_rows_and_columns(case):
         ((640, 480), {}, (17, 23)),
         ((4000, 3000), {}, (55, 73)),
         ((30, 20), {}, (3, 4)),
-        ((640, 480), {"most": 64}, (6, 9)),
-        ((640, 480), {"least": 1024}, (28, 37)),
-        ((640, 480), {"most": 4}, (1, 2)),
+        ((640, 480), {"max_tokens": 64}, (6, 9)),
+        ((640, 480), {"min_tokens": 1024}, (28, 37)),
+        ((640, 480), {"max_tokens": 4}, (1, 2)),
         # It would pass the limit with these.
-        ((3000, 20), {"most": 16}, (1, 16)),
-        ((30, 20), {"least": 64, "most": 64}, (6, 9)),
+        ((3000, 20), {"max_tokens": 16}, (1, 16)),
+        ((30, 20), {"min_tokens": 64, "max_tokens": 64}, (6, 9)),
     ],
 )
 def test_an_image_is_scaled_to_the_limits(tmp_path, size, limits, grid):
