@@ -36,10 +36,16 @@ def test_kernels_are_timed_within_the_whole_and_their_work_is_counted(device):
     assert 0 < cost.seconds <= profile.device_seconds * (1 + 1e-9)
 
 
+def attention_kernels(device):
+    """Those for an F16 cache: the first takes a token, and the last a prompt."""
+    has_tensor_cores = "f16" in device.library.driver.features.matrix_elements
+    return ["attend_flash"] if has_tensor_cores else ["attend_rows", "attend_tiles"]
+
+
 def test_attention_counts_only_the_cells_that_are_seen(device):
     seen = 601 + (1 + 70 + 4 + 64 + 65) + sum(range(241, 291)) + 10
     costs = profiled(device, CASES["attention-grouped"]).costs()
-    assert costs["attend_rows"].multiply_adds + costs["attend_tiles"].multiply_adds == seen * 6 * 128
+    assert sum(costs[name].multiply_adds for name in attention_kernels(device)) == seen * 6 * 128
 
 
 def test_the_table_takes_off_the_cost_of_timing_and_gives_the_larger_floor(device, monkeypatch):
@@ -71,5 +77,5 @@ def test_llama_bench_profiles_a_gpu(device, tiny_path):
     text = done.stderr.decode()
     assert re.search(rf"tg3, {device.name} .*\nLimits: [\d.]+ GB/s read", text)
     shares = {name: float(share) for name, share in re.findall(r"^(\S.*?) +[\d.]+ +([\d.]+)%", text, re.MULTILINE)}
-    assert {"matvec Gated Q8_0 96x64", "attend_rows", "off this device"} < shares.keys()
+    assert {"matvec Gated Q8_0 96x64", attention_kernels(device)[0], "off this device"} < shares.keys()
     assert shares.pop("total") == 100 == pytest.approx(sum(shares.values()), abs=0.05 * len(shares))
