@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from pyllama.common.chat import ChatPrompt
 from pyllama.common.chat import syntaxes as marks
-from pyllama.common.chat.request import ReplyConstraints
 from pyllama.common.chat.syntaxes import HARMONY, SYNTAXES, ReplyForm
+from pyllama.common.chat.tools import ReplyConstraints
 from pyllama.common.generation.reasoning_budget import REASONING_TAGS
 from tests.support import chats
 from tests.support.chats import decoded, parsed

@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import include_api as api
 from pyllama.common.chat import ChatFormat, ChatRequest
-from pyllama.common.chat.capabilities import tool_capabilities_of
+from pyllama.common.chat.tool_capabilities import tool_capabilities_of
 from pyllama.core.chat.template import ChatTemplate
 from pyllama.core.chat.template_detection import _MARKERS
 from pyllama.errors import TemplateError

@@ -5,9 +5,11 @@ import re
 from collections.abc import Sequence
 from itertools import groupby, takewhile
 
-from pyllama.common.chat.capabilities import Capabilities, ToolCapabilities
-from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
+from pyllama.common.chat.capabilities import Capabilities
+from pyllama.common.chat.fields import Json
+from pyllama.common.chat.request import REASONING_KEYS, Conversation
 from pyllama.common.chat.syntaxes import HERMES, Syntax, as_json
+from pyllama.common.chat.tool_capabilities import ToolCapabilities
 
 _EXAMPLE = {"id": "a1b2c3d4e", "function": {"name": "function_name", "arguments": {"argument_name": "value"}}}
 _MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")

@@ -5,8 +5,8 @@ from collections import defaultdict
 from itertools import groupby
 from operator import itemgetter
 
+from pyllama.common.chat.fields import Json
 from pyllama.common.chat.reader import SPACE
-from pyllama.common.chat.request import Json
 
 DeltaKey = str | int  # a key of the message, or the index of a call
 

@@ -2,25 +2,24 @@
 
 from dataclasses import dataclass, replace
 
-from pyllama.common.chat.adapt import adapted, completed
-from pyllama.common.chat.capabilities import ToolCapabilities, capabilities_of, marking_template, tool_capabilities_of
+from pyllama.common.chat.capabilities import capabilities_of
 from pyllama.common.chat.escaping import guarded, is_control, trusted
 from pyllama.common.chat.grammar import reply_constraint
-from pyllama.common.chat.images import ChatImages, Sight, as_parts, has_marks, numbered
+from pyllama.common.chat.images import ChatImages, Sight
 from pyllama.common.chat.parser import ReplyParser
 from pyllama.common.chat.prefill import Prefill, earlier, require_continuable
-from pyllama.common.chat.request import ChatRequest, Conversation, Json, ReplyConstraints, checked
+from pyllama.common.chat.rendering import Renderer
+from pyllama.common.chat.request import ChatRequest, Conversation, checked
 from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, ReplyForm
-from pyllama.common.chat.templates import compiled
+from pyllama.common.chat.tool_capabilities import ToolCapabilities, tool_capabilities_of
+from pyllama.common.chat.tools import ReplyConstraints
 from pyllama.common.generation import GenerationParams
 from pyllama.common.generation.prompt import PromptItem, prompt_of
 from pyllama.common.generation.reasoning_budget import REASONING_TAGS, ReasoningBudget
-from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.core.grammar import Constraint
 from pyllama.core.sampling.base import Sampler
-from pyllama.core.tokenizer.special import NO_TOKEN
 from pyllama.core.tokenizer.vocab import Fragment, Vocab
-from pyllama.errors import FieldError, TemplateError
+from pyllama.errors import FieldError
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class ChatFormat:
     def __init__(
         self, vocab: Vocab, template: str, special_in_messages: bool = False, sight: Sight | None = None
     ) -> None:
-        self._vocab, self._template, self._render = vocab, template, compiled(template)
+        self._vocab, self._template, self._renderer = vocab, template, Renderer(vocab, template)
         self._special_in_messages, self._sight = special_in_messages, sight
         self._capabilities = capabilities_of(template)
 
@@ -108,31 +107,11 @@ class ChatFormat:
         )
 
     def _text(self, chat: Conversation, native: ToolCapabilities | None, request: ChatRequest) -> str:
-        vocab, prompt = self._vocab, request.add_generation_prompt
-        chat = adapted(chat, self._capabilities, native)
-        names = {f"{role}_token": vocab.texts[t] for role, t in vocab.roles.tokens.items() if t != NO_TOKEN}
-        variables = names | chat.variables | {"tools": chat.tools or self._capabilities.no_tools}
-        try:
-            text = self._rendered(chat.messages, prompt, variables)
-        except TemplateError as error:
-            if isinstance(error, TemplateLimitError) or completed(chat.tools) == chat.tools:
-                raise
-            text = self._rendered(chat.messages, prompt, variables | {"tools": completed(chat.tools)})
+        prompt = request.add_generation_prompt
+        text = self._renderer.text(chat, native, prompt)
         # Some templates begin the reasoning whatever enable_thinking says.
         begun = [think_tags.end for think_tags in REASONING_TAGS if text.rstrip().endswith(think_tags.start)]
         return text + "".join(begun) if prompt and request.reasoning is False else text
-
-    def _rendered(self, messages: list[Json], prompt: bool, variables: Json) -> str:
-        """Few templates show the images of other roles than the user, so those stay marks in the text."""
-        own = [at for at, one in enumerate(messages) if one["role"] == "user" and has_marks(one["content"])]
-        if not own or not (template := marking_template(self._template)):
-            return self._render(self._capabilities.shaped(messages), prompt, variables)
-        messages, marks = messages.copy(), []
-        for at in own:
-            parts, more = as_parts(messages[at]["content"])
-            messages[at] = messages[at] | {"content": parts}
-            marks += more
-        return numbered(compiled(template)(self._capabilities.shaped(messages), prompt, variables), marks)
 
     def _form(self, text: str, request: ChatRequest) -> ReplyForm:
         form = ReplyForm(parse_reasoning=request.parse_reasoning, may_think=request.reasoning is not False)

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from pyllama.common.chat import syntaxes as marks
+from pyllama.common.chat.fields import Json
 from pyllama.common.chat.lark import GAP, SPACES, Lark, without
-from pyllama.common.chat.request import Json, ReplyConstraints
 from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, Syntax, as_json
+from pyllama.common.chat.tools import ReplyConstraints
 from pyllama.core.grammar import Constraint
 from pyllama.core.grammar.lark_rules import ANYTHING, either, quoted
 from pyllama.core.grammar.schema import json_rule, read_schema

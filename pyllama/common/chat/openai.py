@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from pyllama.common.chat.fields import Json
 from pyllama.common.chat.parser import ReplyParser
-from pyllama.common.chat.request import Json
 from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
 from pyllama.common.generation.prompt import as_tokens
 from pyllama.core.tokenizer import Vocab

@@ -8,8 +8,8 @@ from functools import partial
 
 from pyllama.common.chat import syntaxes as marks
 from pyllama.common.chat.deltas import MessageBuilder, Prose
+from pyllama.common.chat.fields import FUNCTION_NAME, Json
 from pyllama.common.chat.reader import ParseStep, Reader, Sink
-from pyllama.common.chat.request import FUNCTION_NAME, Json
 from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, Syntax, as_json, words
 from pyllama.common.generation.reasoning_budget import ReasoningTags
 from pyllama.core.grammar.schema import read_schema

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pyllama.common.chat import syntaxes as marks
-from pyllama.common.chat.request import REASONING_KEYS, Conversation, Json
+from pyllama.common.chat.fields import Json
+from pyllama.common.chat.request import REASONING_KEYS, Conversation
 from pyllama.common.chat.syntaxes import ReplyForm
 from pyllama.common.generation.reasoning_budget import ANALYSIS
 from pyllama.core.chat.budget import TemplateLimitError

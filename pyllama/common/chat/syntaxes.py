@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from pyllama.common.chat.request import Json
+from pyllama.common.chat.fields import Json
 from pyllama.common.generation.reasoning_budget import ANALYSIS, Reasoning, ReasoningTags
 
 _WORD = re.compile(r"[^\s>\]]*[>\]]|[^\s>\]]+")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from pyllama.common.chat.request import Json
+from pyllama.common.chat.fields import Json
 from pyllama.core.chat.builtin_templates import BUILTIN_TEMPLATES
 from pyllama.core.model import Model
 from pyllama.errors import TemplateError

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.common.chat.request import Json
+from pyllama.common.chat.fields import Json
 from pyllama.common.generation import GenerationParams
 from pyllama.common.llama.extras import (
     LlamaGrammar,

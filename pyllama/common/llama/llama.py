@@ -18,7 +18,8 @@ from pyllama.api.context import context_handle, llama_context, llama_free
 from pyllama.api.model import llama_model, llama_model_free, model_handle
 from pyllama.common import embedding
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, Sight, choose_template, openai
-from pyllama.common.chat.request import Json, not_strict
+from pyllama.common.chat.fields import Json
+from pyllama.common.chat.tools import not_strict
 from pyllama.common.generation import Engine, GenerationParams, Job, ReplyChunk, Speculation
 from pyllama.common.generation.params import build_sampler
 from pyllama.common.generation.prompt import MediaCell, Prompt, PromptItem, has_media, require_text, text_only

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 
 from pyllama.common.chat import openai
-from pyllama.common.chat.request import Json
+from pyllama.common.chat.fields import Json
 from pyllama.common.generation import ReplyChunk, TokenLogprobs
 from pyllama.common.generation.prompt import as_tokens
 

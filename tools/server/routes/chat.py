@@ -7,7 +7,7 @@ from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
 from pyllama.common.chat.openai import ChatChoice, LogprobsFormat
-from pyllama.common.chat.request import not_strict
+from pyllama.common.chat.tools import not_strict
 
 from ..body import Integer
 from ..call import Call, PreparedReply, generating, in_thread

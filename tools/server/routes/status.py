@@ -4,7 +4,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 import pyllama
-from pyllama.common.chat.capabilities import Capabilities, capabilities_of, tool_capabilities_of
+from pyllama.common.chat.capabilities import Capabilities, capabilities_of
+from pyllama.common.chat.tool_capabilities import tool_capabilities_of
 from pyllama.common.generation.prompt import MARKER
 from pyllama.errors import TemplateError
 from pyllama.runtime.model import VOCAB_TYPES

@@ -8,8 +8,8 @@ from typing import Annotated, TypeVar
 from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
+from pyllama.common.chat.fields import FUNCTION_NAME
 from pyllama.common.chat.images import ImageSource
-from pyllama.common.chat.request import FUNCTION_NAME
 from pyllama.errors import ArgumentError, GrammarError, TemplateError
 
 from ..body import Fields
