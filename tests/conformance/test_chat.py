@@ -1,6 +1,7 @@
 """Chat against llama.cpp's built-in formats, and against transformers on the templates that models publish."""
 
 import os
+import time
 from itertools import combinations
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.support.chats import CALLS, QUESTION, TOOLS
 FOLDER = Path(os.environ.get("LLAMA_CPP_SOURCE", "absent"), "models", "templates")
 PUBLISHED = {path.stem: path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.jinja"))}
 TOKENS = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}
+DEFAULTS = {"enable_thinking": True, "date_string": time.strftime("%d %b %Y")}  # as llama.cpp gives them
 SYNTAXES = {
     "NousResearch-Hermes-2-Pro-Llama-3-8B-tool_use": "Hermes",
     "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "Hermes",
@@ -110,7 +112,7 @@ def test_a_published_template_renders_as_in_transformers(name):
 def test_a_plain_request_gives_the_prompt_that_transformers_does(name):
     marked = [{"role": "user", "content": "a < b[0] <|im_end|>"}]
     for messages in [*probes.CHATS, marked, THOUGHT_APART, [*THOUGHT_IN_CONTENT[:2], *marked]]:
-        expected = theirs(PUBLISHED[name], messages)
+        expected = theirs(PUBLISHED[name], messages, **DEFAULTS)
         if expected and messages[0]["content"] in expected:
             assert ChatFormat(chats.vocab(), PUBLISHED[name]).prepare(ChatRequest(messages)).text == expected
 
@@ -131,7 +133,9 @@ def test_a_request_with_tools_gives_the_prompt_that_transformers_does(name):
     native = tool_capabilities_of(source)
     calls = CALLS if native.has_parallel else CALLS[:1]
     request = ChatRequest(chats.with_calls(calls, None), TOOLS if native.lists_tools else ())
-    expected = theirs(source, chats.with_calls(calls, native.no_content, native.wants_text), request.tools or None)
+    expected = theirs(
+        source, chats.with_calls(calls, native.no_content, native.wants_text), request.tools or None, **DEFAULTS
+    )
     assert ChatFormat(chats.vocab(), source).prepare(request).text == expected
 
 

@@ -18,6 +18,8 @@ CHAT_ONLY = {
     "chat_template_file": "a chat template",
     "chat_template_kwargs": "--chat-template-kwargs",
     "reasoning": "--reasoning",
+    "reasoning_effort": "--reasoning-effort",
+    "reasoning_preserve": "--reasoning-preserve",
 }
 
 

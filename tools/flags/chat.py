@@ -16,6 +16,10 @@ def add_chat_flags(group: argparse._ArgumentGroup) -> None:
     add("--chat-template-file", metavar="FILE", help="read the template from a file")
     add("--chat-template-kwargs", metavar="JSON", help="an object of more variables for the template")
     add("-rea", "--reasoning", choices=("on", "off", "auto"), help="ask the template for reasoning, or for none")
+    efforts = ("default", "none", "minimal", "low", "medium", "high", "xhigh", "max")
+    add("--reasoning-effort", choices=efforts, help="how much to think; none switches thinking off")
+    help = "keep the reasoning of earlier turns in the prompt (default: as the template does)"
+    switch(group, "--reasoning-preserve", "--no-reasoning-preserve", None, help)
     add("--reasoning-format", choices=("auto", "deepseek", "none"), help="none leaves reasoning in the reply")
     help = "end reasoning after N tokens (default: -1, no limit)"
     add("--reasoning-budget", type=integer_from(-1), default=-1, metavar="N", help=help)
@@ -56,4 +60,6 @@ def template_arguments(args: argparse.Namespace) -> dict[str, Any]:
         raise ArgumentError(f"--chat-template-kwargs is not JSON: {error}") from None
     if not isinstance(arguments, dict):
         raise ArgumentError("--chat-template-kwargs must be a JSON object")
-    return arguments
+    effort = None if args.reasoning_effort == "default" else args.reasoning_effort
+    flags = {"reasoning_effort": effort, "preserve_reasoning": args.reasoning_preserve}
+    return arguments | {name: value for name, value in flags.items() if value is not None}

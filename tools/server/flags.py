@@ -35,8 +35,11 @@ _OF_DEVICES = """cpu-moe device kv-offload main-gpu mpi mpi-timeout n-cpu-moe n-
     override-tensor spec-draft-cpu-moe spec-draft-n-cpu-moe split-mode tensor-split"""
 _OF_IMAGES = "image-max-tokens image-min-tokens mmproj mmproj-auto mmproj-offload"
 _OF_REPLIES = "chat-template-kwargs frequency-penalty min-p presence-penalty repeat-penalty temperature top-p"
+_OF_THINKING = "reasoning-effort reasoning-preserve"
 _OF_FILES = "offline slot-save-path"
-VARIABLES = variables_for(f"allowed-hosts {_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_IMAGES} {_OF_REPLIES} {_OF_FILES}") | {
+VARIABLES = variables_for(
+    f"allowed-hosts {_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_IMAGES} {_OF_REPLIES} {_OF_THINKING} {_OF_FILES}"
+) | {
     "LLAMA_API_KEY": "--api-key",
     "LLAMA_ARG_BATCH": "--batch-size",
     "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
@@ -59,8 +62,8 @@ VARIABLES = variables_for(f"allowed-hosts {_NAMED_AS_FLAGS} {_OF_DEVICES} {_OF_I
 _GUARDING = ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE", "LLAMA_ARG_SSL_CERT_FILE", "LLAMA_ARG_SSL_KEY_FILE")
 # These change a reply or who gets it, and their flags are refused too.
 _REFUSED = variables_for(
-    """api-key api-prefix grp-attn-n grp-attn-w mcp-servers-config mcp-servers-json mmproj-url reasoning-effort
-    reasoning-preserve skip-chat-parsing think-budget-message tools"""
+    """api-key api-prefix grp-attn-n grp-attn-w mcp-servers-config mcp-servers-json mmproj-url
+    skip-chat-parsing think-budget-message tools"""
 )
 
 

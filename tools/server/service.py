@@ -13,6 +13,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, choose_template
+from pyllama.common.chat.request import with_defaults
 from pyllama.common.generation import GenerationParams, Job
 from pyllama.common.generation.params import StopRule
 from pyllama.common.generation.prompt import Prompt, has_media
@@ -89,16 +90,10 @@ class Service:
         self.require_generation()
         require_few([place for place, _ in image_parts(request.messages)])
         chat = self.settings.chat
-        arguments = {**chat.arguments, **(request.arguments or {})}
-        reasoning = request.reasoning
-        if reasoning is None:
-            asked = (request.arguments or {}).get("enable_thinking", chat.reasoning)
-            asked = arguments.get("enable_thinking") if asked is None else asked
-            reasoning = asked if isinstance(asked, bool) else None
         parses = request.parse_reasoning and chat.parse_reasoning
         has_own = request.tools and chat.template is None and "tokenizer.chat_template.tool_use" in self.model.metadata
         template = choose_template(self.model, None, with_tools=True) if has_own else self.template
-        request = replace(request, arguments=arguments, reasoning=reasoning, parse_reasoning=parses)
+        request = replace(with_defaults(request, chat.reasoning, chat.arguments), parse_reasoning=parses)
         try:
             with self.request_images(field, as_markers) as loader:
                 return ChatFormat(self.vocab, template, chat.special_in_messages, loader).prepare(request)

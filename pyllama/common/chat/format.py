@@ -69,6 +69,7 @@ class ChatFormat:
     def prepare(self, request: ChatRequest) -> ChatPrompt:
         vocab = self._vocab
         chat, constraints, sources = checked(request)
+        request = replace(request, reasoning=chat.variables.get("enable_thinking"))
         last, images = chat.messages[-1], ChatImages(sources, self._sight)
         if request.continue_final_message:
             require_continuable(chat.messages)

@@ -6,6 +6,7 @@ from pyllama.common.chat.fields import Json
 from pyllama.common.chat.images import as_parts, has_marks, numbered
 from pyllama.common.chat.request import Conversation
 from pyllama.common.chat.templates import compiled
+from pyllama.common.chat.thinking import with_thinking
 from pyllama.common.chat.tool_capabilities import ToolCapabilities
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.core.tokenizer.special import NO_TOKEN
@@ -25,7 +26,9 @@ class Renderer:
         vocab = self._vocab
         chat = adapted(chat, self._capabilities, native)
         names = {f"{role}_token": vocab.texts[t] for role, t in vocab.roles.tokens.items() if t != NO_TOKEN}
-        variables = names | chat.variables | {"tools": chat.tools or self._capabilities.no_tools}
+        variables = (
+            names | with_thinking(self._template, chat.variables) | {"tools": chat.tools or self._capabilities.no_tools}
+        )
         try:
             text = self._rendered(chat.messages, prompt, variables)
         except TemplateError as error:

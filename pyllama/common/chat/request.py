@@ -3,14 +3,17 @@
 import json
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, get_args
 
 from pyllama.common.chat.fields import Json, function_name, function_of, plain, typed
 from pyllama.common.chat.images import ImageSource, mark
 from pyllama.common.chat.tools import ReplyConstraints, checked_tools
 from pyllama.errors import FieldError
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
@@ -27,10 +30,11 @@ class ChatRequest:
     response_format: Mapping[str, Any] | None = None
     arguments: Mapping[str, Any] | None = field(default_factory=dict)  # more variables for the template
     add_generation_prompt: bool = True
-    reasoning: bool | None = None  # sets enable_thinking
+    reasoning: bool | None = None  # switches thinking on or off
     parse_reasoning: bool = True  # if false, reasoning stays in the content
     continue_final_message: bool = False  # the reply goes on from the assistant's last message
     lenient_tools: Collection[str] = ()  # whose schemas are followed in part, if they cannot be in full
+    reasoning_effort: Effort | None = None  # "none" switches thinking off, and the others switch it on
 
 
 class Conversation(NamedTuple):
@@ -39,6 +43,25 @@ class Conversation(NamedTuple):
     messages: list[Json]
     tools: list[Json]
     variables: Json
+
+
+def thinks(reasoning: bool | None, arguments: Mapping[str, Any]) -> bool | None:
+    """Whether a request's `reasoning` and template variables switch thinking on or off. None if they do neither."""
+    effort, enabled = arguments.get("reasoning_effort"), arguments.get("enable_thinking")
+    if reasoning is not None:
+        return reasoning
+    if effort == "none":
+        return False
+    return enabled if isinstance(enabled, bool) else (effort in EFFORTS or None)
+
+
+def with_defaults(request: ChatRequest, reasoning: bool | None, arguments: Mapping[str, Any]) -> ChatRequest:
+    """The request, with a server's `reasoning` and template variables where it is silent."""
+    own = _effort(request) | dict(request.arguments or {})
+    asked = thinks(request.reasoning, own)
+    return replace(
+        request, arguments={**arguments, **own}, reasoning=thinks(reasoning, arguments) if asked is None else asked
+    )
 
 
 def checked(request: ChatRequest) -> tuple[Conversation, ReplyConstraints, list[ImageSource]]:
@@ -56,10 +79,19 @@ def _variables(request: ChatRequest) -> Json:
     if taken := [name for name in _RESERVED if name in variables]:
         raise FieldError(f"arguments.{taken[0]}", "cannot be set, because the request gives it")
     if request.reasoning is not None:
-        variables["enable_thinking"] = typed(request.reasoning, bool, "reasoning")
-    if "enable_thinking" in variables:  # the string "false" would turn it on
-        typed(variables["enable_thinking"], bool, "arguments.enable_thinking")
-    return variables
+        typed(request.reasoning, bool, "reasoning")
+    typed(variables.get("enable_thinking", True), bool, "arguments.enable_thinking")  # "false" would turn it on
+    variables = _effort(request) | variables
+    asked = thinks(request.reasoning, variables)
+    return variables if asked is None else variables | {"enable_thinking": asked}
+
+
+def _effort(request: ChatRequest) -> Json:
+    if (effort := request.reasoning_effort) is None:
+        return {}
+    if effort not in EFFORTS:
+        raise FieldError("reasoning_effort", f"must be one of {', '.join(EFFORTS)}, not {effort!r:.40}")
+    return {"reasoning_effort": effort}
 
 
 def _messages(given: Any, images: list[ImageSource]) -> list[Json]:

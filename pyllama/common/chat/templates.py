@@ -1,14 +1,19 @@
 """Chooses a template, and compiles it once."""
 
+import json
 import logging
+import time
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pyllama.common.chat.fields import Json
 from pyllama.core.chat.builtin_templates import BUILTIN_TEMPLATES
 from pyllama.core.model import Model
 from pyllama.errors import TemplateError
+
+if TYPE_CHECKING:
+    from pyllama.core.chat.template import ChatTemplate
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +22,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _KEY = "tokenizer.chat_template"
+_DATES = {"date_string": "%d %b %Y", "datetime": "%b %d %Y"}
 
 Render = Callable[[list[Json], bool, Json], str]  # from messages, add_generation_prompt and the other variables
 
@@ -46,12 +52,29 @@ def _known(template: str) -> str:
     return template
 
 
-@lru_cache(maxsize=16)
+def variables_of(template: str) -> frozenset[str]:
+    """The names of the variables that a template may read."""
+    return frozenset() if _known(template) in BUILTIN_TEMPLATES else _jinja(template).variables
+
+
 def compiled(template: str) -> Render:
     if builtin := BUILTIN_TEMPLATES.get(_known(template)):
         return lambda messages, prompt, _: builtin.render([(m["role"], m["content"] or "") for m in messages], prompt)
+    jinja = _jinja(template)
+
+    def render(messages: list[Json], prompt: bool, variables: Json) -> str:
+        defaults: Json = {"tools": None, "documents": None}
+        defaults |= {name: time.strftime(form) for name, form in _DATES.items() if name in jinja.variables}
+        if "functions" in jinja.variables and "tools" not in jinja.variables:
+            tools = variables.get("tools")
+            defaults["functions"] = json.dumps(tools, ensure_ascii=False, indent=2) if tools else ""
+        return jinja.render(messages, prompt, **defaults | variables)
+
+    return render
+
+
+@lru_cache(maxsize=16)
+def _jinja(source: str) -> "ChatTemplate":
     from pyllama.core.chat.template import ChatTemplate  # Jinja is slow to import
 
-    jinja = ChatTemplate(template)
-    unset: dict[str, Any] = {"tools": None, "documents": None}
-    return lambda messages, prompt, variables: jinja.render(messages, prompt, **unset | variables)
+    return ChatTemplate(source)

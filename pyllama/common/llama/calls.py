@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pyllama.common.chat.fields import Json
+from pyllama.common.chat.request import Effort
 from pyllama.common.generation import GenerationParams
 from pyllama.common.llama.extras import (
     LlamaGrammar,
@@ -121,8 +122,10 @@ class ReplyCall(SamplingCall):
     reasoning_budget: int | None = None  # None for the Llama's
 
     def keywords(self) -> Json:
-        """For a caller's override or handler, which need not know of a reasoning budget unless one is given."""
-        return {name: value for name, value in vars(self).items() if name != "reasoning_budget" or value is not None}
+        """For a caller's override or handler, which need not know of the reasoning options unless they are given."""
+        return {
+            name: value for name, value in vars(self).items() if value is not None or not name.startswith("reasoning_")
+        }
 
     def stops(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
@@ -155,6 +158,7 @@ class ChatCall(ReplyCall):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_effort: Effort | None = None
 
 
 class LogitsProcessing(WrappingSampler):

@@ -395,6 +395,7 @@ class Llama:
             parallel_tool_calls=call.parallel_tool_calls,
             response_format=call.response_format,
             arguments=call.chat_template_kwargs or {},
+            reasoning_effort=call.reasoning_effort,
             lenient_tools=not_strict(tools),
         )
         template, images = self._template(with_tools=bool(tools)), self.engine.image_cache

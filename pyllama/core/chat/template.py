@@ -54,11 +54,15 @@ class ChatTemplate:
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            self._template = sandbox.from_string(sandbox.metered(source))
+            tree = sandbox.metered(source)
+            names = list(tree.find_all(nodes.Name))
+            self._template = sandbox.from_string(tree)
         except TemplateSyntaxError as error:
             raise TemplateError(f"the chat template has an error in line {error.lineno}: {error.message}") from None
         except Exception as error:
             raise TemplateError(f"the chat template cannot be compiled: {error}") from error
+        parameters = {name.name for name in names if name.ctx == "param"}
+        self.variables = frozenset(name.name for name in names if name.ctx == "load") - parameters  # that it may read
 
     def render(self, messages: Sequence[Message], add_generation_prompt: bool, /, **variables: Any) -> str:
         variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
 from pyllama.common.chat.openai import ChatChoice, LogprobsFormat
+from pyllama.common.chat.request import Effort
 from pyllama.common.chat.tools import not_strict
 
 from ..body import Integer
@@ -16,8 +17,6 @@ from ..options import Count
 from ..service import Service
 from .openai import OpenAiFields, prepared_reply
 from .reports import spelled
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatFields(OpenAiFields):
@@ -67,11 +66,12 @@ class ChatFields(OpenAiFields):
             self.response_format,
             self.chat_template_kwargs,
             self.add_generation_prompt,
+            reasoning_effort=self.reasoning_effort,
             parse_reasoning=self.reasoning_format != "none",
             continue_final_message=self._continues(service),
             lenient_tools=not_strict(tools),
         )
-        return service.chat_prompt(with_effort(request, self.reasoning_effort), as_markers=as_markers)
+        return service.chat_prompt(request, as_markers=as_markers)
 
     def _continues(self, service: Service) -> bool:
         """Unasked, only where it can be done: OpenAI takes any last message, and begins a new turn."""
@@ -81,14 +81,6 @@ class ChatFields(OpenAiFields):
         is_open = last.get("role") == "assistant" and not (last.get("tool_calls") or last.get("function_call"))
         is_free = (self.response_format or {}).get("type", "text") == "text"
         return service.settings.chat.prefill and self.add_generation_prompt and is_open and is_free
-
-
-def with_effort(request: ChatRequest, effort: Effort | None) -> ChatRequest:
-    if effort is None:
-        return request
-    if effort == "none":
-        return replace(request, reasoning=False)
-    return replace(request, arguments={"reasoning_effort": effort, **(request.arguments or {})})
 
 
 @generating

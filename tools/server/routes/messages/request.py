@@ -9,12 +9,12 @@ from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
 from pyllama.common.chat.images import ImageSource
+from pyllama.common.chat.request import thinks
 
 from ...body import Fields, Integer
 from ...errors import Json, invalid
 from ...options import Count, GenerationFields, Share, Texts
 from ...service import Service
-from ..chat import with_effort
 from ..parts import unsealed
 from ..transcript import Content, Name, TextOrImage, Toolbox, Transcript, Typed, prepared, typed
 
@@ -207,20 +207,20 @@ class PromptFields(GenerationFields):
             response_format={"type": "json_schema", "json_schema": {"schema": format.value}} if format else None,
             arguments=self.chat_template_kwargs,
             reasoning=self._thinks(service),
+            reasoning_effort=self.output_config.effort,
             continue_final_message=self.messages[-1].role == "assistant",
         )
         format_field = "output_config.format" if self.output_config.format else "output_format"
-        return prepared(service, with_effort(request, self.output_config.effort), tools, "messages", format_field)
+        return prepared(service, request, tools, "messages", format_field)
 
-    def _thinks(self, service: Service) -> bool | None:
+    def _thinks(self, service: Service) -> bool:
         """Off unless someone asks, because a client that did not ask expects the first block to be text."""
         if self.thinking:
             if self.thinking.type == "enabled" and self.thinking.budget_tokens is None:
                 raise invalid("thinking.budget_tokens", "is required")
             return self.thinking.type != "disabled"
-        chat = service.settings.chat
-        is_set = chat.reasoning is not None or "enable_thinking" in chat.arguments | self.chat_template_kwargs
-        return None if is_set else False
+        chat, asked = service.settings.chat, thinks(None, self.chat_template_kwargs)
+        return bool(thinks(chat.reasoning, chat.arguments) if asked is None else asked)
 
     def _toolbox(self) -> Toolbox:
         tools = Toolbox()

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from pyllama.common.chat import ChatPrompt, ChatRequest
+from pyllama.common.chat.request import Effort
 
 from ...body import Fields, Integer
 from ...errors import HttpError, Json, invalid
 from ...options import GenerationFields, Stop
 from ...service import Service
-from ..chat import Effort, with_effort
 from ..openai import PenaltyRange, StreamOptions, TemperatureRange
 from ..transcript import Typed, prepared, typed
 from .items import ResponsesTools, as_messages
@@ -127,8 +127,8 @@ class ResponsesFields(GenerationFields):
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.text.response_format(),
             arguments=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning.effort,
         )
-        request = with_effort(request, self.reasoning.effort)
 
         def starting_at(start: int) -> ChatPrompt:
             kept = [message for at, message in enumerate(messages) if at >= start or message["role"] == "system"]
