@@ -8,6 +8,9 @@ from pyllama.api.handles import unwrap
 from pyllama.api.vocab import llama_vocab
 from pyllama.core.grammar import Constraint, GrammarSampler
 from pyllama.core.grammar.gbnf import Characters, TokenTerminal
+from pyllama.core.grammar.lark_rules import Rules
+from pyllama.core.grammar.matcher import Matcher
+from pyllama.core.grammar.schema import json_rule, read_schema
 from pyllama.core.sampling.candidates import Candidates
 from pyllama.errors import GrammarError
 from tests.support import engine, tiny
@@ -74,6 +77,19 @@ def matches(vocab, constraint, text):
     except GrammarError:
         return False
     return True
+
+
+def generous(vocab, schema, lenient=False, **options):
+    """A matcher at the start of a schema's JSON, as a tool's arguments are written."""
+    rules = Rules()
+    start = json_rule(rules, read_schema(schema, lenient), generous=True, **options)
+    return Matcher(Constraint.lark(rules.source(start)), vocab)
+
+
+def takes(start, text):
+    """Whether a matcher allows the whole of `text`, in the tiny vocabulary."""
+    matcher = start.copy()
+    return matcher.advance_by_text(text.encode()) and matcher.allows(start._vocab.eos)
 
 
 def unfinished(data):

@@ -143,7 +143,7 @@ class _CallGrammar:
 
     def _arguments_rule(self, cases: "Cases") -> str:
         if self._syntax.body != "tags":
-            return json_rule(self._lark, cases, may_be_compact=self._syntax.is_bare)
+            return json_rule(self._lark, cases, generous=True)
         from pyllama.common.chat.tags import tags_rule  # slow to import
 
         return tags_rule(self._lark, self._syntax.tags, cases)

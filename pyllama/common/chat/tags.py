@@ -20,7 +20,7 @@ _OPENINGS = {"array": "[", "object": "{"}
 
 def tags_rule(lark: Lark, tags: Tags, cases: Cases) -> str:
     """The rule for all the arguments of a function."""
-    writer, is_marked = SchemaWriter(lark, cases), tags.before_text != tags.before_json
+    writer, is_marked = SchemaWriter(lark, cases, generous=True), tags.before_text != tags.before_json
 
     def spelled(name: str) -> str:
         if name and not set(name) & set(_NOT_IN_A_NAME):

@@ -27,6 +27,7 @@ _LENT = threading.local()  # in `seconds`, the processor time of the threads tha
 
 # Left to itself, llguidance allows only the usual tokenization of text that the grammar forces.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+_BIT = re.compile(r"(?:set_bit|bit_clear)\(\d+\)")  # like `::`, it belongs to a rule's parameter, and nests nothing
 _PLACE = re.compile(r"(?:at )?(\d+)\((\d+)\): ")
 
 
@@ -63,7 +64,7 @@ def _on_deep_stack(lark: str, work: Callable[[str], T]) -> T:
     """llguidance recurses along references with no limit, and a stack that overflows would kill the process."""
     from llguidance import LLMatcher
 
-    parts = lark.count(":") + lark.count("(")
+    parts = lark.count(":") + lark.count("(") - 2 * lark.count("::") - len(_BIT.findall(lark))
     if parts > MAX_PARTS:
         raise GrammarError(
             f"the grammar is too large: it has {parts} rules, groups or keywords, of {MAX_PARTS} allowed"

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable, Mapping
 
+Production = list[str]  # the symbols of one alternative of a rule
+
 ANYTHING = "/(?s:.*)/"
 
 _RULE, _TERMINAL = "r", "T"  # how names begin; they are most of a large grammar's text, which has a limit
@@ -43,8 +45,8 @@ class Rules:
         self._bodies[name := f"{kind}{len(self._bodies)}"] = ""
         return name
 
-    def define(self, name: str, body: str) -> None:
-        self._bodies[name] = body.strip() or '""'
+    def define(self, name: str, body: str, is_parametric: bool = False) -> None:
+        self._bodies[name + "::_" * is_parametric] = body.strip() or '""'
 
     def _named(self, kind: str, body: str) -> str:
         if (kind, body) not in self._names:

@@ -48,11 +48,11 @@ class LeftOut:
     """The keywords of a schema that no grammar can enforce. Unless `lenient`, the first one is refused."""
 
     def __init__(self, lenient: bool) -> None:
-        self._lenient = lenient
+        self.lenient = lenient
         self.problems: list[str] = []
 
     def add(self, path: str, problem: str) -> None:
-        if not self._lenient:
+        if not self.lenient:
             refuse(path, problem)
         cause, _, _ = problem.partition(": ")  # the rest may quote the schema, and these are logged
         self.problems.append(f"at {path[:LONGEST_PATH]}, {cause}")

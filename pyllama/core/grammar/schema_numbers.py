@@ -21,6 +21,7 @@ MAX_SAFE_INTEGER = 2**53 - 1  # how far numbers go on a side that has no bound
 MAX_PLACES = 16  # as in llama.cpp, so that a small model cannot write digits for ever
 MAX_LISTED = 200  # multiples that are spelled out one by one
 MAX_ENDINGS = 1000  # and last digits of multiples
+MAX_POWER = 30  # of ten, either way, in a number that has both bounds and an exponent
 MAX_DIVISOR = 100_000  # llguidance's work grows with the digits of a `multipleOf`
 
 _MAX_DOUBLE = Fraction(sys.float_info.max)
@@ -29,6 +30,12 @@ _EXACT = Context(prec=1000)
 _WHOLE = "(0|[1-9][0-9]*)"
 _EXPONENT = r"[eE](-[0-9]{1,3}|\+?([01]?[0-9]{1,2}|2[0-8][0-9]))"  # short of infinity
 _ANY_NUMBER = rf"/-?(0|[1-9][0-9]{{0,15}})(\.[0-9]{{1,{MAX_PLACES}}})?({_EXPONENT})?/"
+_LONG_NUMBER = rf"/-?(0|[1-9][0-9]{{0,19}})(\.[0-9]{{1,{2 * MAX_PLACES}}})?/"  # a double can need 17 digits after zeros
+_ZEROS = rf"/\.0{{1,{MAX_PLACES}}}/"
+_MANTISSA = rf"/[1-9](\.[0-9]{{1,{MAX_PLACES}}})?/"
+_WHOLE_WITH_EXPONENT = "/-?[1-9]({})/".format(
+    "|".join(rf"\.[0-9]{{0,{power}}}0*[eE]\+?0?{power}" for power in range(16)) + r"|[eE]\+?(0?[0-9]|1[0-5])"
+)
 
 
 class Numbers(NamedTuple):
@@ -55,10 +62,13 @@ class Numbers(NamedTuple):
         is_in_range = (self.low is None or value >= self.low) and (self.high is None or value <= self.high)
         return is_in_range and (self.step is None or value % self.step == 0)
 
-    def terms(self, rules: Rules) -> list[str]:
-        """Lark's alternatives for these numbers. Raises GrammarError if the step cannot be enforced."""
+    def terms(self, rules: Rules, generous: bool = False) -> list[str]:
+        """Lark's alternatives for these numbers. Raises GrammarError if the step cannot be enforced.
+
+        If `generous`, an integer may end in .0, and any number without a `multipleOf` may have an exponent.
+        """
         if self[:3] == (None, None, None):
-            return [rules.terminal(_ANY_NUMBER)]
+            return [rules.terminal(_ANY_NUMBER), *([rules.terminal(_LONG_NUMBER)] if generous else [])]
         step = self.step
         other = abs(self.low or self.high or Fraction(0))
         reach = min(_MAX_DOUBLE, max(Fraction(MAX_SAFE_INTEGER), 1000 * other))
@@ -68,13 +78,34 @@ class Numbers(NamedTuple):
             low, high = math.ceil(low / step) * step, math.floor(high / step) * step
         if low > high:
             return []
+        others = []
         if step is None or (self.is_integer and step == 1):
-            return [rules.terminal(self._between(low, high))]
-        if endings := _multiples_by_ending(step):
-            return [rules.terminal(f"{self._between(low, high)} & {endings}")]
-        if high - low < MAX_LISTED * step:
-            return [rules.terminal(self._listed([low + at * step for at in range((high - low) // step + 1)]))]
-        return self._multiples_by_remainder(low, high, step, rules)
+            plain = self._between(low, high)
+            others = [rules.terminal(found)] if generous and (found := self._scientific(low, high)) else []
+        elif endings := _multiples_by_ending(step):
+            plain = f"{self._between(low, high)} & {endings}"
+        elif high - low < MAX_LISTED * step:
+            plain = self._listed([low + at * step for at in range((high - low) // step + 1)])
+        else:
+            return self._multiples_by_remainder(low, high, step, rules)
+        return [rules.terminal(f"({plain}) {_ZEROS}?" if generous and self.is_integer else plain), *others]
+
+    def _scientific(self, low: Fraction, high: Fraction) -> str:
+        """A terminal's expression, which may be empty, for the numbers in scientific notation."""
+        options = []
+        for sign, least, most in (("", low, high), ('"-" ', -high, -low)):
+            least = max(least, Fraction(1) if self.is_integer else Fraction(10) ** -MAX_POWER)
+            if least > (most := min(most, Fraction(10) ** MAX_POWER)):
+                continue
+            first, last = _power(least), _power(most)
+            spans = {(first, first), (last, last)} | ({(first + 1, last - 1)} if last > first + 1 else set())
+            for start, stop in sorted(spans):
+                bottom, top = max(least / Fraction(10) ** start, Fraction(1)), most / Fraction(10) ** stop
+                digits = _MANTISSA
+                digits += f" & ({_above(bottom)} | /{_spellings(bottom)}/)" if bottom > 1 else ""
+                digits += f" & ~{_above(top)}" if top < 10 else ""
+                options.append(f"{sign}({digits}) {_exponents(start, stop)}")
+        return f"{either(options)} & {_WHOLE_WITH_EXPONENT}" if options and self.is_integer else " | ".join(options)
 
     def _between(self, low: Fraction, high: Fraction) -> str:
         positive = [self._magnitudes(max(low, Fraction(0)), high)] if high >= 0 else []
@@ -106,12 +137,29 @@ class Numbers(NamedTuple):
         return [rules.rule(json_term(schema)), rules.terminal(self._listed(missed))]
 
 
-def number_literal(number: float) -> str:
-    """A terminal's expression for a constant."""
-    if isinstance(number, int):
+def number_literal(number: float, generous: bool = False) -> str:
+    """A terminal's expression for a constant. If `generous`, it may have more zeros, or an exponent."""
+    if isinstance(number, int) and not (generous and abs(number) <= MAX_SAFE_INTEGER):
         return f'"{number}"'
     value = _exact(number)
-    return " | ".join(f'"{text}"' for text in dict.fromkeys([_text(value), repr(number)]))
+    options = [f'"{text}"' for text in dict.fromkeys([_text(value), repr(number)])]
+    if generous:
+        options.append(f"/{_spellings(value)}/")
+        if value and abs(value) <= MAX_SAFE_INTEGER:
+            power = _power(abs(value))
+            options.append(f"/{_spellings(value / Fraction(10) ** power)}/ {_exponents(power, power)}")
+    return " | ".join(options)
+
+
+def _power(value: Fraction) -> int:
+    """The exponent of a positive number in scientific notation."""
+    return Decimal(_text(value)).adjusted()
+
+
+def _exponents(first: int, last: int) -> str:
+    sides = {"-": range(max(-last, 1), -first + 1), r"\+?": range(max(first, 0), last + 1)}
+    options = [f"{sign}0?({'|'.join(map(str, powers))})" for sign, powers in sides.items() if powers]
+    return f"/[eE]({'|'.join(options)})/"
 
 
 def _exact(number: float) -> Fraction:

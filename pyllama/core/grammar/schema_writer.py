@@ -7,19 +7,24 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+from pyllama.core.grammar.any_order import Members, any_order
 from pyllama.core.grammar.guidance import complaint
-from pyllama.core.grammar.lark_rules import ANYTHING, Rules, either, json_term, quoted
+from pyllama.core.grammar.json_escapes import CHARACTER, NAME_CHARACTER, escaped, escaped_regex, spellings
+from pyllama.core.grammar.lark_rules import ANYTHING, Production, Rules, either, json_term, quoted
 from pyllama.core.grammar.schema_cases import MAX_LENGTH, Case, Cases, Nodes
 from pyllama.core.grammar.schema_nodes import MAX_ITEMS, Node
 from pyllama.core.grammar.schema_numbers import number_literal
 from pyllama.core.grammar.schema_patterns import pattern_terminal, whole_match
 from pyllama.errors import GrammarError
 
-Production = list[str]  # the symbols of one alternative of a rule
+__all__ = ["MemberSyntax", "Production", "SchemaWriter"]
 
 MAX_COUNTING_RULES = 10_000  # that count the properties of one object
 MAX_NAME_KINDS = 256  # sets of an object's `patternProperties` that one name can match
 
+# Bounded, so that a model cannot write it for ever. It is part of each mark, as the lexer never goes back.
+_SPACE = r"[ \t]{0,8}((\r?\n){1,2}[ \t]{0,128})?"
+_QUOTE = quoted('"')
 # A name has one spelling, or it could pass for another. Patterns see names as written, so those have no escapes.
 _PLAIN_NAME = r'/[^"\\\x00-\x1f\x85\u2028\u2029\ufeff]*/'
 _ANY_NAME = r'/([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u000[0-7bef]|\\u001[0-9a-f])*/'
@@ -33,23 +38,40 @@ class MemberSyntax(NamedTuple):
     plain_name: str  # and for those of them that are written as they are
     spelled: Callable[[str], str]
     member: Callable[[str, Nodes], list[Production]]  # from an expression for the name, and the value's schemas
+    literal: Callable[[str], str] = quoted  # a terminal's expression for a listed name, once it is spelled
 
 
 class SchemaWriter:
     """Collects productions, which `finish` adds to `rules`, less those that no text can complete.
 
-    A comma or a colon has one space after it, or perhaps none if `may_be_compact`.
+    JSON is on one line, with one space after a comma or a colon, and properties in the schema's order. If `generous`,
+    it is as a model may write it: compact or indented, with escapes and numbers in their other spellings, and, unless
+    `keep_order`, with properties in any order.
     """
 
-    def __init__(self, rules: Rules, cases: Cases, may_be_compact: bool = False) -> None:
+    def __init__(self, rules: Rules, cases: Cases, generous: bool = False, keep_order: bool = False) -> None:
         self._rules, self._cases = rules, cases
+        self._generous, self._keeps_order = generous, keep_order or not generous
+        self._parametric: set[str] = set()
+        self._quorums: dict[str, tuple[list[str], int]] = {}  # empty rules, each usable if so many of those rules are
         self._productions: dict[str, list[Production]] = {}
         self._names: dict[Hashable, str] = {}
         self._unwritten: list[tuple[str, Callable[[], list[Production]]]] = []
         self._strings: dict[str, str | None] = {}
         self._cause = ""  # why the last case that turned out empty is so
-        self._comma, self._colon = (rules.terminal(f"/{mark} {'?' * may_be_compact}/") for mark in ",:")
-        self._json = MemberSyntax(self._comma, _ANY_NAME, _PLAIN_NAME, _escaped, self._json_member)
+        self._comma, self._colon = self.mark(","), self.mark(":")
+        self._json = MemberSyntax(self._comma, _ANY_NAME, _PLAIN_NAME, escaped, self._json_member)
+        if generous:
+            self._json = self._json._replace(
+                any_name=rules.terminal(f"/{NAME_CHARACTER}*/"), spelled=str, literal=spellings
+            )
+
+    def mark(self, mark: str) -> str:
+        """The terminal for a bracket, a comma or a colon, with the white space that may be on its inner sides."""
+        if not self._generous:
+            return quoted(mark + " " * (mark in ",:"))
+        space = self._rules.terminal(f"/{_SPACE}/")
+        return self._rules.terminal(f"{space * (mark not in '[{(')} {quoted(mark)} {space * (mark not in ']})')}")
 
     def value(self, nodes: Nodes) -> str:
         """The rule for the JSON that all of the nodes allow."""
@@ -66,21 +88,29 @@ class SchemaWriter:
             self._cases.deadline.check()
             name, write = self._unwritten.pop()
             self._productions[name] = write()
-        kept = _productive(self._productions)
+        kept = _productive(self._productions, self._quorums)
         if start not in kept:
             raise GrammarError(f"the JSON Schema cannot be used: no value fits it{self._cause}")
         for name, productions in kept.items():
-            self._rules.define(name, " | ".join(" ".join(each).strip() or '""' for each in productions))
+            written = (" ".join(s for s in each if s and s not in self._quorums) or '""' for each in productions)
+            self._rules.define(name, " | ".join(written), name in self._parametric)
         return start
 
     def alternatives(self, cases: list[Case]) -> list[Production]:
         """The JSON of any of the cases."""
-        constants = [_literal(value) for case in cases for value in case.constants or ()]
+        constants = [self._literal(value) for case in cases for value in case.constants or ()]
         productions = [[self._rules.terminal(" | ".join(constants))]] if constants else []
         for case in cases:
             if case.constants is None:
                 productions += [[term] for term in self._terms(case)]
         return productions
+
+    def _literal(self, value: str | float | None) -> str:
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return number_literal(value, self._generous)
+        if isinstance(value, str) and self._generous:
+            return _in_quotes(spellings(value))
+        return quoted(json.dumps(value, ensure_ascii=False))
 
     def _later(self, key: Hashable, write: Callable[[], list[Production]]) -> str:
         if key not in self._names:
@@ -93,15 +123,25 @@ class SchemaWriter:
             write = self._array if case.type == "array" else self._object
             return [self._later((case.type, *map(id, case.nodes)), partial(write, case))]
         if case.type == "string":
-            return [self._rules.rule(json_term(_string_schema(each))) for each in self.strings([case])]
+            return [self._string(each) for each in self.strings([case])]
         if case.type == "number":
             return self._numbers(case)
         return ['"null"'] if case.type == "null" else ['"true"', '"false"']
 
+    def _string(self, case: Case) -> str:
+        if not self._generous:
+            return self._rules.rule(json_term(_string_schema(case)))
+        parts = [f"/{escaped_regex(pattern_terminal(each)[1:-1])}/" for each in dict.fromkeys(case.all("pattern"))]
+        low, high = case.limits("Length")
+        if low or high is not None or not parts:
+            count = f"{{{low},{'' if high is None else min(high, MAX_LENGTH)}}}"
+            parts.append('""' if high == 0 else self._rules.terminal(f"/{CHARACTER}/") + count)
+        return self._rules.terminal(_in_quotes(f"({' & '.join(map(self._rules.terminal, parts))})"))
+
     def _numbers(self, case: Case) -> list[str]:
         numbers = case.numbers()
         try:
-            terms = numbers.terms(self._rules)
+            terms = numbers.terms(self._rules, self._generous)
         except GrammarError as error:
             self._cases.left_out.add(case.place, f"'multipleOf' cannot be enforced: {error}")
             without = tuple({k: v for k, v in node.items() if k != "multipleOf"} for node in case.nodes)
@@ -144,7 +184,7 @@ class SchemaWriter:
         rest = self._repeated(self.value(case.item(count)), self._comma, count, low, high)
         for at in reversed(range(count)):
             rest = [[self._comma * (at > 0), self.value(case.item(at)), self.rule(rest)]] + [[]] * (at >= low)
-        return [['"["', *each, '"]"'] for each in rest]
+        return [[self.mark("["), *each, self.mark("]")] for each in rest]
 
     def _repeated(self, item: str, separator: str, count: int, low: int, high: int | None) -> list[Production]:
         """Items that follow `count` others, and bring their number to between `low` and `high`."""
@@ -156,18 +196,18 @@ class SchemaWriter:
         return productions
 
     def _object(self, case: Case) -> list[Production]:
-        return [['"{"', self.members(case, self._json), '"}"']]
+        return [[self.mark("{"), self.members(case, self._json), self.mark("}")]]
 
     def _json_member(self, name: str, nodes: Nodes) -> list[Production]:
-        key = f'"\\"{name[1:-1]}\\""' if name[0] == '"' else self._rules.terminal(f'"\\"" {name} "\\""')
+        key = _in_quotes(name) if name[0] == '"' else self._rules.terminal(_in_quotes(name))
         return [[key, self._colon, self.value(nodes)]]
 
     def members(self, case: Case, syntax: MemberSyntax) -> str:
-        """The rule for an object's properties: the listed ones in their order, and then any others."""
+        """The rule for an object's properties. If their order is kept, any that are not listed come last."""
         allowed = self._cases.names(case)
         required = dict.fromkeys(chain(*case.all("required")))
         names = list(dict.fromkeys(chain(*case.all("properties"), required, *(c.constants or () for c in allowed))))
-        members = [syntax.member(quoted(syntax.spelled(name)), self._cases.member(case, name)) for name in names]
+        members = [syntax.member(syntax.literal(syntax.spelled(n)), self._cases.member(case, n)) for n in names]
         unlisted = [
             production
             for expression, nodes in self._unlisted(case, names, [c for c in allowed if not c.constants], syntax)
@@ -176,7 +216,8 @@ class SchemaWriter:
         other = self.rule(unlisted)
         low, high = case.limits("Properties")
         high = None if high is None or (not unlisted and high >= len(names)) else min(high, MAX_ITEMS)
-        if (len(names) - len(required)) * min(len(names), max(low, high or 0)) > 2 * MAX_COUNTING_RULES:
+        is_ordered = self._keeps_order or not names
+        if is_ordered and (len(names) - len(required)) * min(len(names), max(low, high or 0)) > 2 * MAX_COUNTING_RULES:
             self._cases.left_out.add(case.place, "'minProperties' or 'maxProperties' has too many properties to count")
             low, high = 0, None
         # A model may give a name twice, so those that are not listed count as one.
@@ -186,6 +227,10 @@ class SchemaWriter:
                 case.place, "'minProperties' cannot be enforced, as a model may give one name twice"
             )
             min_listed = 0
+        if not is_ordered:
+            rules = {name: self.rule(member) for name, member in zip(names, members, strict=True)}
+            needed = [rules.pop(name) for name in required]
+            return self._in_any_order(needed, list(rules.values()), other if unlisted else None, low, high, syntax)
 
         start = self.rule([])
         states = {0: start}  # the rule for the rest, by how many properties have been written
@@ -204,6 +249,35 @@ class SchemaWriter:
                 self._productions[rule] = self._repeated(other, syntax.separator, count, low, high)
         return start
 
+    def _in_any_order(
+        self,
+        required: list[str],
+        optional: list[str],
+        other: str | None,
+        low: int,
+        high: int | None,
+        syntax: MemberSyntax,
+    ) -> str:
+        low, high = max(low - len(required), 0), None if high is None else high - len(required)
+        if high is not None and high < low:
+            return self.rule([])
+        more = self.rule([]) if other else ""
+        if other:
+            self._productions[more] = [[syntax.separator, other], [more, syntax.separator, other]]
+        is_lenient = self._cases.left_out.lenient
+        members = Members(required, optional, other, more, low, high, counts_repeats=is_lenient)
+        productions, rules = any_order(members, syntax.separator, self._rules.reserve)
+        self._productions |= rules
+        self._parametric |= rules.keys()
+        needs = [self._quorum(required, len(required))] if required else []
+        if low:
+            needs.append(self._quorum([*optional, *([other] * (low if is_lenient else 1) if other else [])], low))
+        return self.rule([[*needs, *each] for each in productions])
+
+    def _quorum(self, rules: list[str], count: int) -> str:
+        self._quorums[name := self._rules.reserve()] = rules, count
+        return name
+
     def _unlisted(
         self, case: Case, names: list[str], allowed: list[Case], syntax: MemberSyntax
     ) -> Iterator[tuple[str, Nodes]]:
@@ -213,7 +287,7 @@ class SchemaWriter:
             return
         is_free = not patterns and ANYTHING in texts
         base = syntax.any_name if is_free else f"{syntax.plain_name} & {either(texts)}"
-        base += f" & ~{either(quoted(syntax.spelled(name)) for name in names)}" if names else ""
+        base += f" & ~{either(syntax.literal(syntax.spelled(name)) for name in names)}" if names else ""
         if not is_free and self._is_empty(base):
             return
         if (kinds := self._name_kinds(base, patterns)) is None:
@@ -244,14 +318,9 @@ class SchemaWriter:
         return self._cases.terminal(expression).is_empty()
 
 
-def _escaped(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)[1:-1]
-
-
-def _literal(value: str | float | None) -> str:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return number_literal(value)
-    return quoted(json.dumps(value, ensure_ascii=False))
+def _in_quotes(expression: str) -> str:
+    """`expression` is one literal, or else does not begin as one."""
+    return f'"\\"{expression[1:-1]}\\""' if expression[0] == '"' else f"{_QUOTE} {expression} {_QUOTE}"
 
 
 def _string_schema(case: Case) -> Node:
@@ -262,23 +331,29 @@ def _string_schema(case: Case) -> Node:
     return schema | ({"allOf": patterns} if patterns else {})
 
 
-def _productive(grammar: dict[str, list[Production]]) -> dict[str, list[Production]]:
+def _productive(
+    grammar: dict[str, list[Production]], quorums: dict[str, tuple[list[str], int]]
+) -> dict[str, list[Production]]:
     """The rules and productions that some text completes. Any other would lead a model to a dead end."""
-    waiting: dict[str, list[tuple[str, set[str]]]] = defaultdict(list)
-    ready, done = [], set()
+    known, goals = grammar.keys() | quorums.keys(), [(name, *quorum) for name, quorum in quorums.items()]
+
+    def rules_in(production: Production) -> list[str]:
+        return [name for symbol in production if (name := symbol.partition("::")[0]) in known]
+
     for name, productions in grammar.items():
-        for production in productions:
-            needs = {symbol for symbol in production if symbol in grammar}
-            ready += [] if needs else [name]
-            for need in needs:
-                waiting[need].append((name, needs))
+        goals += [(name, needs, len(needs)) for needs in map(rules_in, productions)]
+    waiting: dict[str, list[int]] = defaultdict(list)
+    for at, (_, needs, _) in enumerate(goals):
+        for need in needs:
+            waiting[need].append(at)
+    missing, ready, done = [count for *_, count in goals], [name for name, _, count in goals if not count], set()
     while ready:
         done.add(name := ready.pop())
-        for user, needs in waiting.pop(name, ()):
-            needs.discard(name)
-            ready += [] if needs else [user]
+        for at in waiting.pop(name, ()):
+            missing[at] -= 1
+            ready += [] if missing[at] else [goals[at][0]]
     return {
-        name: [each for each in productions if all(symbol in done or symbol not in grammar for symbol in each)]
+        name: [each for each in productions if done.issuperset(rules_in(each))]
         for name, productions in grammar.items()
         if name in done
     }
