@@ -1,56 +1,91 @@
 """Rewrites a conversation so that a template shows all of it."""
 
-import hashlib
-import re
-from collections.abc import Sequence
-from itertools import groupby, takewhile
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 
-from pyllama.common.chat.capabilities import Capabilities
+from pyllama.common.chat import repairs
+from pyllama.common.chat.capabilities import TOOLS, Capabilities, capabilities_of, probed
 from pyllama.common.chat.fields import Json
+from pyllama.common.chat.repairs import OF_CALLS, OF_ROLES, OF_TURNS, Messages, Repair, as_user, joined, sample
 from pyllama.common.chat.request import REASONING_KEYS, Conversation
 from pyllama.common.chat.syntaxes import HERMES, Syntax, as_json
-from pyllama.common.chat.tool_capabilities import ToolCapabilities
+from pyllama.common.chat.tool_capabilities import ToolCapabilities, tool_capabilities_of
 
+ALL_REPAIRS = frozenset(OF_CALLS + OF_ROLES + OF_TURNS)
 _EXAMPLE = {"id": "a1b2c3d4e", "function": {"name": "function_name", "arguments": {"argument_name": "value"}}}
-_MISTRAL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 
-def adapted(chat: Conversation, capabilities: Capabilities, native: ToolCapabilities | None) -> Conversation:
-    messages = [_with_aliases(message, capabilities) for message in chat.messages]
+def adapted(
+    chat: Conversation, capabilities: Capabilities, native: ToolCapabilities | None, needed: Collection[Repair]
+) -> Conversation:
+    """The conversation in the template's roles and fields, with the `needed` repairs."""
+
+    def repaired(messages: Messages, table: Sequence[Repair]) -> Messages:
+        for repair in table:
+            messages = repair.apply(messages) if repair in needed else messages
+        return messages
+
+    messages = [one | {"role": "system"} if one["role"] == "developer" else one for one in chat.messages]
     tools = chat.tools
     if native:
-        messages = _for_template(messages, native)
+        messages = repaired(messages, [repairs.IN_ORDER]) if native.has_parallel else repairs.one_call_a_turn(messages)
+        messages = messages if native.has_preamble else repairs.preambles_apart(messages)
+        messages = repaired(messages, OF_CALLS)
     elif tools or not capabilities.has_results or any("tool_calls" in message for message in messages):
-        messages = _spelled_out(messages)
+        messages = _spelled_out(repairs.results_in_order(messages))
     if tools and not (native and native.lists_tools):
         messages, tools = _with_rule(messages, _tool_rule(tools, native.syntax if native else HERMES)), []
-    if not capabilities.has_system:
-        messages = _as_user(messages, "system")
-    elif not capabilities.has_many_systems:
-        opening = list(takewhile(lambda message: message["role"] == "system", messages))
-        merged = [opening[0] | {"content": _joined(*(message["content"] for message in opening))}] if opening else []
-        messages = merged + _as_user(messages[len(opening) :], "system")
+    messages = repaired(messages if capabilities.has_system else as_user(messages, "system"), OF_ROLES + OF_TURNS)
+    messages = [_with_reasoning(message, capabilities) for message in messages]
+    if native:
+        messages = [native.shaped(message) if "tool_calls" in message else message for message in messages]
     return Conversation(messages, tools, chat.variables)
 
 
-def completed(tools: Sequence[Json]) -> list[Json]:
-    """Fill in the fields of tools that OpenAI lets a client leave out, but some templates need."""
-    functions = [{"description": "", **{k: v for k, v in t["function"].items() if v is not None}} for t in tools]
-    for function in functions:
-        schema = {"type": "object", "properties": {}, "required": []} | function.get("parameters", {})
-        described = {k: {"description": "", **v} if isinstance(v, dict) else v for k, v in schema["properties"].items()}
-        function["parameters"] = schema | {"properties": described}
-    return [{"type": "function", "function": function} for function in functions]
+@lru_cache(maxsize=32)
+def repairs_for(template: str, has_tools: bool, is_native: bool) -> frozenset[Repair]:
+    """The repairs that help this template with their samples. With tools, some templates take another path."""
+    capabilities, native = capabilities_of(template), tool_capabilities_of(template) if is_native else None
+
+    def shown(messages: Messages, needed: Collection[Repair]) -> str:
+        chat = adapted(Conversation(messages, TOOLS * has_tools, {}), capabilities, native, needed)
+        return probed(template, capabilities, chat.messages, chat.tools, more={"enable_thinking": True})
+
+    def failures(samples: Sequence[str], needed: Collection[Repair]) -> int:
+        """Count the texts that these samples lose."""
+        prompts = [(shown(messages, needed), texts) for messages, texts in map(sample, samples)]
+        return sum(text not in prompt for prompt, texts in prompts for text in texts)
+
+    if failures(["u a u"], ()):  # it is not meant to show a whole history
+        return frozenset(repairs.OF_SYSTEMS)
+    # A sample may need other repairs too, and one repair may do another's job. So the mildest are tried first, with
+    # all those of calls in place, and these are weighed twice.
+    of_calls = OF_CALLS if native else ()
+    needed = set(of_calls)
+    for repair in (*OF_TURNS, *reversed(OF_ROLES), *of_calls, *of_calls):
+        needed.discard(repair)
+        if (lost := failures(repair.samples, needed)) and failures(repair.samples, needed | {repair}) < lost:
+            needed.add(repair)
+    if capabilities.has_channels:  # there it is reasoning; as an answer, it would teach the model to stop before calls
+        needed.discard(repairs.PREAMBLES_APART)
+    if native and native.syntax.id_mark and "[TOOL_CALLS]" in template:  # even one that does not check them
+        needed.add(repairs.SHORT_IDS)
+    (*head, first, second), _ = sample("u cc r r")
+    swapped = [first | {"tool_call_id": second["tool_call_id"]}, second | {"tool_call_id": first["tool_call_id"]}]
+    if shown([*head, *swapped], needed) in ("", shown([*head, first, second], needed)):  # only its place tells
+        needed.add(repairs.IN_ORDER)
+    return frozenset(needed)
 
 
-def _with_aliases(message: Json, capabilities: Capabilities) -> Json:
-    """Templates differ in their names for a role and for reasoning."""
-    if message["role"] == "developer":
-        return message | {"role": "system"}
+def _with_reasoning(message: Json, capabilities: Capabilities) -> Json:
+    """Templates differ in where they look for reasoning."""
     reasoning = next((message[key] for key in REASONING_KEYS if key in message), None)
-    # Harmony shows the content beside a call as the reasoning, and refuses to have both.
-    if reasoning is None or (capabilities.has_channels and message["content"] and "tool_calls" in message):
+    if reasoning is None:
         return message
+    # Harmony shows the content beside a call as the reasoning, and refuses to have both.
+    if capabilities.has_channels and message["content"] and "tool_calls" in message:
+        message, reasoning = message | {"content": ""}, joined(reasoning, message["content"])
+        return message | dict.fromkeys(REASONING_KEYS, reasoning)
     return dict.fromkeys(REASONING_KEYS, reasoning) | message
 
 
@@ -63,75 +98,20 @@ def _tool_rule(tools: Sequence[Json], syntax: Syntax) -> str:
     )
 
 
-def _with_rule(messages: list[Json], rule: str) -> list[Json]:
+def _with_rule(messages: Messages, rule: str) -> Messages:
     first = messages[0]
     if first["role"] != "system":
         return [{"role": "system", "content": rule}, *messages]
-    return [first | {"content": _joined(first["content"], rule)}, *messages[1:]]
+    return [first | {"content": joined(first["content"], rule)}, *messages[1:]]
 
 
-def _joined(*texts: str | None) -> str:
-    return "\n\n".join(text for text in texts if text)
-
-
-def _as_user(messages: list[Json], role: str) -> list[Json]:
-    """Messages of that role join the user's beside them, because many templates insist that roles alternate."""
-    result = []
-    for _, group in groupby(messages, lambda message: message["role"] in (role, "user")):
-        run = list(group)
-        if any(message["role"] == role for message in run):
-            run = [{"role": "user", "content": _joined(*(message["content"] for message in run))}]
-        result += run
-    return result
-
-
-def _spelled_out(messages: list[Json]) -> list[Json]:
+def _spelled_out(messages: Messages) -> Messages:
     result = []
     for message in messages:
         if message["role"] == "tool":
-            message = message | {"content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+            message = message | {"content": repairs.tagged_result(message)}
         elif calls := message.get("tool_calls"):
-            message = message | {"content": _joined(message["content"], HERMES.write(calls))}
+            message = message | {"content": joined(message["content"], HERMES.write(calls))}
             del message["tool_calls"]
         result.append(message)
-    return _as_user(result, "tool")
-
-
-def _for_template(messages: list[Json], native: ToolCapabilities) -> list[Json]:
-    result = []
-    for message in messages if native.has_parallel else _one_call_a_turn(messages):
-        if native.syntax.id_mark:
-            message = _with_short_ids(message)
-        if "tool_calls" in message and message["content"] and not native.has_preamble:
-            result.append({"role": "assistant", "content": message["content"]})
-            message = message | {"content": ""}
-        result.append(native.shaped(message) if "tool_calls" in message else message)
-    return result
-
-
-def _one_call_a_turn(messages: list[Json]) -> list[Json]:
-    """Each call is followed by its own result."""
-    turns: list[list[Json]] = []
-    turn_of: dict[str, list[Json]] = {}
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            later = {"role": "assistant", "content": ""}
-            turns += [[(later if index else message) | {"tool_calls": [call]}] for index, call in enumerate(calls)]
-            turn_of = {call["id"]: turn for call, turn in zip(calls, turns[-len(calls) :], strict=True)}
-        elif message["role"] == "tool" and message["tool_call_id"] in turn_of:
-            turn_of[message["tool_call_id"]].append(message)
-        else:
-            turns.append([message])
-            turn_of = {}
-    return [message for turn in turns for message in turn]
-
-
-def _with_short_ids(message: Json) -> Json:
-    """Mistral's templates take only ids of nine letters and digits."""
-
-    def short(call_id: str) -> str:
-        return call_id if _MISTRAL_ID.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
-    if "tool_calls" in message:
-        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    return message | {"tool_call_id": short(message["tool_call_id"])} if "tool_call_id" in message else message
+    return as_user(result, "tool")

@@ -3,13 +3,14 @@
 import json
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, get_args
 
-from pyllama.common.chat.fields import Json, function_name, function_of, plain, typed
+from pyllama.common.chat.fields import Json, function_of, plain, typed
 from pyllama.common.chat.images import ImageSource, mark
 from pyllama.common.chat.tools import ReplyConstraints, checked_tools
-from pyllama.errors import FieldError
+from pyllama.errors import ArgumentError, FieldError
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -105,6 +106,8 @@ def _messages(given: Any, images: list[ImageSource]) -> list[Json]:
             raise FieldError(f"{where}.role", f"must be one of {', '.join(_ROLES)}, not {role!r:.40}")
         if role != "assistant" and "content" not in message:
             raise FieldError(f"{where}.content", "is missing")
+        if role == "assistant" and isinstance(message.get("content"), list):
+            _take_thoughts(message, f"{where}.content", images)
         message["content"] = _text(message.get("content"), f"{where}.content", images)
         for key in [key for key, value in message.items() if value is None]:  # templates ask only if a key is there
             del message[key]
@@ -118,6 +121,18 @@ def _messages(given: Any, images: list[ImageSource]) -> list[Json]:
     return messages
 
 
+def _take_thoughts(message: Json, where: str, images: list[ImageSource]) -> None:
+    """Move reasoning out of the content, where Mistral's clients put it."""
+    thoughts, rest = [], []
+    for index, part in enumerate(message["content"]):
+        if isinstance(part, dict) and part.get("type") == "thinking":
+            thoughts.append(_text(part.get("thinking"), f"{where}[{index}].thinking", images))
+        else:
+            rest.append(part)
+    if thoughts:
+        message |= {"content": rest, "reasoning_content": message.get("reasoning_content") or "\n".join(thoughts)}
+
+
 def _text(content: Any, where: str, images: list[ImageSource]) -> str:
     """Its images are added to `images`. A line end parts two texts, but not a text and an image."""
     if content is None or isinstance(content, str):
@@ -127,8 +142,8 @@ def _text(content: Any, where: str, images: list[ImageSource]) -> str:
     pieces, last = [], None
     for index, part in enumerate(content):
         kind = typed(part, dict, field := f"{where}[{index}]").get("type")
-        if kind == "text":
-            pieces.append("\n" * (last == "text") + typed(part.get("text"), str, f"{field}.text"))
+        if kind in ("text", "refusal"):
+            pieces.append("\n" * (last in ("text", "refusal")) + typed(part.get(kind), str, f"{field}.{kind}"))
         elif kind == "image_url":
             url = given.get("url") if isinstance(given := part.get("image_url"), dict) else given
             pieces.append(mark(len(images)))
@@ -150,15 +165,21 @@ def _calls(message: Json, position: int) -> list[Json]:
 
 def _call(call: Any, where: str, default_id: str) -> Json:
     function = function_of(call, where)
-    arguments, field = function.get("arguments") or {}, f"{where}.function.arguments"
-    if isinstance(arguments, str):
-        try:
-            decoded = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise FieldError(field, f"is not JSON: {error}") from None
-        arguments = plain(decoded, field)
+    if not (name := typed(function.get("name"), str, f"{where}.function.name")):
+        raise FieldError(f"{where}.function.name", "is empty")
     return {
         "id": typed(call.get("id") or default_id, str, f"{where}.id"),
         "type": "function",
-        "function": {"name": function_name(function, where), "arguments": typed(arguments, dict, field)},
+        "function": {"name": name, "arguments": _arguments(function.get("arguments"))},
     }
+
+
+def _arguments(given: Any) -> Json:
+    """Templates need an object, but a model may have written anything, or have been cut short."""
+    value = given
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError, ArgumentError):
+            value = plain(json.loads(given.strip() or "{}"), "arguments")
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {"arguments": given}

@@ -1,0 +1,191 @@
+"""Simplifies the tools that a template cannot show. Only the prompt changes: the grammar keeps the real schemas."""
+
+import hashlib
+import marshal
+import re
+import threading
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+from urllib.parse import unquote
+
+from pyllama.common.chat.capabilities import QUESTION, capabilities_of, probed
+from pyllama.common.chat.fields import MAX_DEPTH, Json
+from pyllama.common.chat.syntaxes import as_json
+from pyllama.lru import LruCache
+
+MAX_INLINED = 2000  # schemas that one tool's references may expand to
+_DEFINITIONS = ("$defs", "definitions")
+_UNIONS = ("anyOf", "oneOf", "allOf")
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum", "default", "title", "name")
+
+_FITTED: LruCache[bytes, tuple[list[Json] | None, int]] = LruCache(32, max_size=1 << 23, size_of=lambda one: one[1])
+_LOCK = threading.Lock()
+
+
+def fitted(template: str, tools: list[Json]) -> list[Json]:
+    """The tools, each changed as little as makes the template take it."""
+    data = marshal.dumps([template, tools], 2)  # later versions write equal values differently
+    key = hashlib.sha256(data).digest()
+    with _LOCK:
+        kept = _FITTED.get(key)
+    if kept is None:
+        result = [_with_nothing_hidden(template, tool) for tool in tools]
+        if not _shown(template, result):
+            result = [next((one for one in _simpler(tool) if _shown(template, [one])), tool) for tool in result]
+        kept = (None, 0) if result == tools else (result, len(data))
+        with _LOCK:
+            _FITTED.put(key, kept)
+    return kept[0] or tools
+
+
+def _shown(template: str, tools: list[Json]) -> str:
+    return probed(template, capabilities_of(template), [QUESTION], tools)
+
+
+def _simpler(tool: Json) -> Iterator[Json]:
+    """Forms of a tool, from its own to one with no schema. What a form leaves out goes into a description."""
+    yield tool
+    function = {"description": ""} | {key: value for key, value in tool["function"].items() if value is not None}
+    given = function.get("parameters")
+    schema = {"type": "object", "properties": {}, "required": []} | (given if isinstance(given, dict) else {})
+    for change in (_described, _with_text_default):
+        schema = _mapped(schema, change)
+        yield _tool(function | {"parameters": schema})
+    for depth in (MAX_DEPTH, 1, 0):
+        plain = _plain(schema | {"type": "object", "description": function["description"]}, depth)
+        yield _tool({"name": function["name"], "description": plain.pop("description"), "parameters": plain})
+
+
+def _tool(function: Json) -> Json:
+    return {"type": "function", "function": function}
+
+
+def _mapped(schema: Json, change: Callable[[Json], Json]) -> Json:
+    """Change each schema that this one holds, at any depth."""
+    return _with_children(schema, lambda child: change(_mapped(child, change)))
+
+
+def _with_children(schema: Json, change: Callable[[Json], Json]) -> Json:
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        return change(value) if isinstance(value, dict) else value
+
+    result = schema.copy()
+    for key, value in schema.items():
+        if key in ("properties", "patternProperties", *_DEFINITIONS) and isinstance(value, dict):
+            result[key] = {name: changed(one) for name, one in value.items()}
+        elif key in ("items", "prefixItems", "additionalProperties", *_UNIONS):
+            result[key] = changed(value)
+    return result
+
+
+def _described(schema: Json) -> Json:
+    return schema if isinstance(schema.get("description"), str) else schema | {"description": ""}
+
+
+def _with_text_default(schema: Json) -> Json:
+    """Templates join an enum's or a union's default to their text."""
+    is_joined = "default" in schema and any(key in schema for key in ("enum", *_UNIONS))
+    return schema | {"default": _as_text(schema["default"])} if is_joined else schema
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else as_json(value)
+
+
+def _noted(description: Any, label: str, more: Json) -> str:
+    return " ".join(text for text in (_as_text(description or ""), f"({label}: {as_json(more)})" * bool(more)) if text)
+
+
+def _plain(given: Any, depth: int) -> Json:
+    """A schema with one type, a description, and only what that type needs, down to `depth` levels."""
+    rest = given.copy() if isinstance(given, dict) else {}
+    description, kind = rest.pop("description", ""), _type_of(rest)
+    result: Json = {"type": kind}
+    if rest.get("type") == kind:
+        del rest["type"]
+    if kind == "object":
+        own = rest.pop("properties") if depth and isinstance(rest.get("properties"), dict) else {}
+        required = rest.pop("required") if depth and isinstance(rest.get("required"), list) else []
+        result["properties"] = {name: _plain(one, depth - 1) for name, one in own.items()}
+        result["required"] = [name for name in required if isinstance(name, str) and name in own]
+    elif kind == "array":
+        result["items"] = _plain(rest.pop("items") if depth and isinstance(rest.get("items"), dict) else {}, depth - 1)
+    elif isinstance(values := rest.get("enum"), list) and values and all(isinstance(one, str) for one in values):
+        result["enum"] = rest.pop("enum")
+    return result | {"description": _noted(description, "JSON Schema", rest)}
+
+
+def _type_of(schema: Json) -> str:
+    """The first type that a schema allows."""
+    types, values = schema.get("type"), schema.get("enum", [schema.get("const")])
+    found = [*types] if isinstance(types, list) else [types]
+    for options in map(schema.get, _UNIONS):
+        found += [one.get("type") for one in options if isinstance(one, dict)] if isinstance(options, list) else []
+    found += [_TYPES.get(type(value)) for value in values] if isinstance(values, list) else []
+    found += ["object" * ("properties" in schema), "array" * ("items" in schema)]
+    return next((one for one in found if one in _TYPES.values()), "string")
+
+
+def _with_nothing_hidden(template: str, tool: Json) -> Json:
+    """Some templates leave out what references point to, or parameters that are named like keywords."""
+    function = tool["function"]
+    if not isinstance(schema := function.get("parameters"), dict):
+        return tool
+    notes = {}
+    if (definitions := {key: schema[key] for key in _DEFINITIONS if key in schema}) and _hides_definitions(template):
+        schema, is_whole = _inlined(schema)
+        notes |= {} if is_whole else definitions
+    if isinstance(own := schema.get("properties"), dict):
+        hidden = {name: one for name, one in own.items() if name in _KEYWORDS and _hides_parameter(template, name)}
+        notes |= {"properties": hidden} if hidden else {}
+    more = {"description": _noted(function.get("description"), "JSON Schema", notes)} if notes else {}
+    return tool | {"function": function | {"parameters": schema} | more}
+
+
+def _inlined(root: Json) -> tuple[Json, bool]:
+    """The schema with its references replaced, and whether all were: a cycle stays, as does what passes the limit."""
+    left, is_whole = MAX_INLINED, True
+
+    def inlined(schema: Json, path: tuple[Any, ...]) -> Json:
+        nonlocal left, is_whole
+        left -= any(path)
+        if (reference := schema.get("$ref")) is not None:
+            target = _target(root, reference)
+            if target is not None and reference not in path and left > 0 and len(path) < MAX_DEPTH // 2:
+                return inlined(target | {k: v for k, v in schema.items() if k != "$ref"}, (*path, reference))
+            is_whole = False
+        return _with_children(schema, lambda child: inlined(child, (*path, None)))
+
+    schema = inlined({key: value for key, value in root.items() if key not in _DEFINITIONS}, ())
+    if len(as_json(schema)) > 16 * len(as_json(root)):  # a long description, used many times
+        return root, False
+    return (schema if is_whole else root | schema), is_whole
+
+
+def _target(root: Json, reference: Any) -> Json | None:
+    found = re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", reference) if isinstance(reference, str) else None
+    if not found or not isinstance(definitions := root.get(found[1]), dict):
+        return None
+    target = definitions.get(unquote(found[2]).replace("~1", "/").replace("~0", "~"))
+    return target if isinstance(target, dict) else None
+
+
+def _hides(template: str, properties: Json, **more: Json) -> bool:
+    parameters = {"type": "object", "properties": properties, "required": [], **more}
+    return "Detail1" not in _shown(template, [_tool({"name": "probe", "description": "", "parameters": parameters})])
+
+
+@lru_cache(maxsize=16)
+def _hides_definitions(template: str) -> bool:
+    definitions = {"$defs": {"Key": {"type": "string", "description": "Detail1"}}}
+    return _hides(template, {"key": {"$ref": "#/$defs/Key"}}, **definitions)
+
+
+@lru_cache(maxsize=256)
+def _hides_parameter(template: str, name: str) -> bool:
+    schema = {"type": "string", "description": "Detail1"}
+    return _hides(template, {name: schema}) and not _hides(template, {"key": schema})
