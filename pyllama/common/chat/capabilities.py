@@ -115,7 +115,7 @@ def capabilities_of(template: str) -> Capabilities:
 
 
 def _reasoning_place(template: str, capabilities: Capabilities) -> str:
-    calling = [
+    calling: list[Json] = [
         QUESTION,
         ANSWER | _THOUGHT | {"content": "", "tool_calls": [_CALL]},
         RESULT | {"tool_call_id": _CALL["id"]},

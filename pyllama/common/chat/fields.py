@@ -12,29 +12,48 @@ Json = dict[str, Any]
 
 MAX_DEPTH = 100
 FUNCTION_NAME = re.compile(r"[\w.:/-]{1,128}")
+_OBJECTS, _LISTS, _NUMBERS = (dict, Mapping), (list, tuple), (int, float)  # a union would be built at each test
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 
 
-def plain(value: Any, where: str, depth: int = 0) -> Any:
+def plain(value: Any, where: str) -> Any:
     """A copy that is made only of JSON's types."""
-    if depth > MAX_DEPTH:
-        raise FieldError(f"{where[:60]}...", f"is nested more than {MAX_DEPTH} deep")
+    return _plain(value, (where,))
+
+
+def _plain(value: Any, path: tuple[Any, ...]) -> Any:
+    if len(path) > MAX_DEPTH + 1:
+        raise FieldError(f"{_place(path)[:60]}...", f"is nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
-        if has_marks(value):  # it can only have been copied from a template's error
-            raise FieldError(where, "holds the private-use characters that stand for an image")
-        try:
-            return as_text(value)
-        except ArgumentError as error:
-            error.field = where
-            raise
-    if isinstance(value, Mapping):
-        keys = [plain(typed(key, str, f"each key of {where}"), where) for key in value]
-        return {key: plain(value[key], f"{where}.{key:.60}", depth + 1) for key in keys}
-    if isinstance(value, list | tuple):
-        return [plain(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
-    if value is None or isinstance(value, int | float):
+        return value if value.isascii() else _text(value, path)
+    if isinstance(value, _OBJECTS):
+        return {
+            key if type(key) is str and key.isascii() else _key(key, path): _plain(item, (*path, key))
+            for key, item in value.items()
+        }
+    if isinstance(value, _LISTS):
+        return [_plain(item, (*path, index)) for index, item in enumerate(value)]
+    if value is None or isinstance(value, _NUMBERS):
         return value
-    raise FieldError(where, f"must be JSON data, not {type(value).__name__}")
+    raise FieldError(_place(path), f"must be JSON data, not {type(value).__name__}")
+
+
+def _key(key: Any, path: tuple[Any, ...]) -> str:
+    return _text(typed(key, str, f"each key of {_place(path)}"), path)
+
+
+def _text(text: str, path: tuple[Any, ...]) -> str:
+    if has_marks(text):  # it can only have been copied from a template's error
+        raise FieldError(_place(path), "holds the private-use characters that stand for an image")
+    try:
+        return as_text(text)
+    except ArgumentError as error:
+        error.field = _place(path)
+        raise
+
+
+def _place(path: tuple[Any, ...]) -> str:
+    return str(path[0]) + "".join(f".{step:.60}" if isinstance(step, str) else f"[{step}]" for step in path[1:])
 
 
 def typed(value: Any, kind: type, where: str) -> Any:

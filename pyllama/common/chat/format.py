@@ -139,5 +139,8 @@ class ChatFormat:
         first = next((f for f in fragments if not isinstance(f, str) or f.strip()), None)
         tokens: list[PromptItem] = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
         for at, one in enumerate(images.placed(fragments)):
-            tokens += vocab.encode_fragments([one], at == 0) if isinstance(one, str | int) else prompt_of([one])
+            if at and isinstance(one, str):
+                tokens += vocab.encode_repeated(one)
+            else:
+                tokens += vocab.encode_fragments([one], at == 0) if isinstance(one, str | int) else prompt_of([one])
         return tokens

@@ -168,7 +168,8 @@ def _short_ids(messages: Messages) -> Messages:
 
 def _naming_ids(messages: Messages) -> Messages:
     """Kimi's templates write a call's id in place of its name, so the id must hold the name."""
-    result, numbers = [], count()
+    result: Messages = []
+    numbers = count()
     for turn in _turns(messages):
         calls = [call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call in turn.calls]
         result += [turn.head[0] | {"tool_calls": calls}] if calls else turn.head

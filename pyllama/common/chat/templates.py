@@ -57,6 +57,14 @@ def variables_of(template: str) -> frozenset[str]:
     return frozenset() if _known(template) in BUILTIN_TEMPLATES else _jinja(template).variables
 
 
+def acts_on(template: str, text: str, is_sign: Callable[[str], bool]) -> bool:
+    """Whether a template may do more than copy some signs in `text`. `is_sign` says if a string has any of them."""
+    if _known(template) in BUILTIN_TEMPLATES:
+        return False
+    jinja = _jinja(template)
+    return jinja.escapes or any(is_sign(pattern) and pattern in text for pattern in jinja.patterns)
+
+
 def compiled(template: str) -> Render:
     if builtin := BUILTIN_TEMPLATES.get(_known(template)):
         return lambda messages, prompt, _: builtin.render([(m["role"], m["content"] or "") for m in messages], prompt)

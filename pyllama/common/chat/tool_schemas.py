@@ -127,7 +127,7 @@ def _type_of(schema: Json) -> str:
         found += [one.get("type") for one in options if isinstance(one, dict)] if isinstance(options, list) else []
     found += [_TYPES.get(type(value)) for value in values] if isinstance(values, list) else []
     found += ["object" * ("properties" in schema), "array" * ("items" in schema)]
-    return next((one for one in found if one in _TYPES.values()), "string")
+    return next((str(one) for one in found if one in _TYPES.values()), "string")
 
 
 def _with_nothing_hidden(template: str, tool: Json) -> Json:
@@ -135,7 +135,7 @@ def _with_nothing_hidden(template: str, tool: Json) -> Json:
     function = tool["function"]
     if not isinstance(schema := function.get("parameters"), dict):
         return tool
-    notes = {}
+    notes: Json = {}
     if (definitions := {key: schema[key] for key in _DEFINITIONS if key in schema}) and _hides_definitions(template):
         schema, is_whole = _inlined(schema)
         notes |= {} if is_whole else definitions

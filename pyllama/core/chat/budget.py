@@ -1,5 +1,6 @@
 """Bounds on the time and memory that a template may take, and the size of what its operations would make."""
 
+import marshal
 import re
 import time
 from collections.abc import Mapping, MappingView, Sequence
@@ -11,8 +12,9 @@ from pyllama.errors import TemplateError
 MAX_SECONDS = 5.0  # of the thread's processor time, and as much again for each 200 messages
 BASE_ALLOWANCE = 1 << 26  # characters made, in all
 MAX_INTEGER_BITS = 1 << 14
-_ITEM = 16  # what a step, or an item of a list, counts as
+STEP = 16  # what a step, or an item of a list, counts as
 _CLOCK_INTERVAL = 1 << 10
+_TEXTS, _CONTAINERS = (str, bytes), (list, tuple, set, dict, MappingView)  # a union would be built at each test
 
 # Filters and methods whose result grows with a number that they are given: once, or for each character.
 _PADDING = {"batch", "center", "ljust", "rjust", "round", "slice", "to_bytes", "zfill"}
@@ -29,34 +31,46 @@ class TemplateBudget:
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._sizes: dict[int, tuple[object, int]] = {}  # each container is held, so that its id stays its own
-        self._left = self._next_check = BASE_ALLOWANCE + self.size(variables) * (len(variables["messages"]) + 16)
+        self._left = self._next_check = BASE_ALLOWANCE
+        self._uncounted: Mapping[str, Any] | None = variables  # few renderings need the allowance for their input
+        try:
+            marshal.dumps({**variables}, 2)  # the quickest way to see that they are plain data, which has an end
+        except ValueError:
+            self._count_input()
         self._seconds = MAX_SECONDS * (1 + len(variables["messages"]) // 200)
         self._deadline = time.thread_time() + self._seconds
 
     def size(self, value: object) -> int:
         """About as many characters as it would print."""
-        if isinstance(value, str | bytes):
+        if isinstance(value, _TEXTS):
             return len(value)
         if isinstance(value, int):
             return value.bit_length() // 3
         if isinstance(value, range):
-            return len(value) * _ITEM
-        if not isinstance(value, list | tuple | set | dict | MappingView):
+            return len(value) * STEP
+        if not isinstance(value, _CONTAINERS):
             return 0
         if id(value) not in self._sizes:
             items: Any = [*value, *value.values()] if isinstance(value, dict) else value
-            self._sizes[id(value)] = value, sum(self.size(item) + _ITEM for item in items)
+            self._sizes[id(value)] = value, sum(map(self.size, items)) + len(items) * STEP
         return self._sizes[id(value)][1]
 
+    def _count_input(self) -> None:
+        if variables := self._uncounted:
+            more, self._uncounted = self.size(variables) * (len(variables["messages"]) + 16), None
+            self._left, self._next_check = self._left + more, self._next_check + more
+
     def afford(self, size: int) -> None:
+        if size > self._left:
+            self._count_input()
         if size > self._left:
             raise TemplateLimitError("the chat template loops too long, or makes too much text")
 
     def spend(self, size: int = 0) -> None:
-        self.afford(size + _ITEM)
-        self._left -= size + _ITEM
+        self._left -= size + STEP
         if self._left < self._next_check:
-            self._next_check = self._left - _CLOCK_INTERVAL
+            self.afford(0)
+            self._next_check = max(self._left - _CLOCK_INTERVAL, 0)
             if time.thread_time() > self._deadline:
                 raise TemplateLimitError(f"the chat template ran for more than {self._seconds:g} seconds")
 

@@ -1,9 +1,10 @@
 """Jinja's immutable sandbox, with every loop, call and new value charged to a budget."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, NoReturn
+from types import BuiltinMethodType
+from typing import Any, NoReturn, cast
 
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
@@ -12,19 +13,36 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from pyllama.core.chat.budget import TemplateBudget
+from pyllama.core.chat.budget import STEP, TemplateBudget
 
 # It is unset while a template compiles, which keeps Jinja from working out constant expressions then.
 BUDGET: ContextVar[TemplateBudget] = ContextVar("budget")
 
+_SHORT_LOOP = 256  # steps, which are paid for at once
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# These change nothing, and give little more than they are given.
+_HARMLESS: dict[type, frozenset[str]] = {
+    dict: frozenset(["get", "items", "keys", "values"]),
+    str: frozenset(["endswith", "lstrip", "rstrip", "split", "startswith", "strip"]),
+    LoopContext: frozenset(["first", "index", "index0", "last", "length"]),
+}
+_attribute = object.__getattribute__
+
 
 def _made(value: Any) -> Any:
     budget = BUDGET.get()
-    budget.spend(budget.size(value))
+    budget.spend(len(value) if type(value) is str else budget.size(value))
     return value
 
 
-def _counted(items: Iterable[Any]) -> Iterator[Any]:
+def _counted(items: Iterable[Any]) -> Iterable[Any]:
+    if type(items) in (list, range) and (count := len(cast(Sized, items))) <= _SHORT_LOOP:
+        BUDGET.get().spend(count * STEP)
+        return items
+    return _one_by_one(items)
+
+
+def _one_by_one(items: Iterable[Any]) -> Iterator[Any]:
     budget = BUDGET.get()
     for item in items:
         budget.spend()
@@ -61,7 +79,9 @@ class _Dict:
 class _SafeNamespace(Namespace):
     def __getattribute__(self, name: str) -> Any:
         """Libraries look for hooks such as __html__, and would call them outside the sandbox."""
-        if name.startswith("__") and name != "__class__":
+        if name == "__class__":
+            return _SafeNamespace
+        if name.startswith("__"):
             raise AttributeError(name)
         return super().__getattribute__(name)
 
@@ -100,8 +120,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals |= {"namespace": _SafeNamespace, "dict": _Dict()}
         del self.globals["lipsum"]
 
-    def metered(self, source: str) -> nodes.Template:
-        tree = self.parse(source)
+    def metered(self, tree: nodes.Template) -> nodes.Template:
         _Metering().visit(tree)
         tree.set_environment(self)
         return tree
@@ -110,7 +129,29 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def concat(pieces: Iterable[str]) -> str:
         return "".join(map(_made, pieces))
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja's checks take most of a rendering's time, and the commonest cases need none."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is _SafeNamespace and attribute[0] != "_":
+            values = _attribute(obj, "_Namespace__attrs")
+            if attribute in values and not callable(value := values[attribute]):
+                return value
+        elif attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+            return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
+        return super().getitem(obj, argument)
+
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
+        if type(function) is BuiltinMethodType and function.__name__ in _HARMLESS.get(type(function.__self__), ()):
+            options.pop("_loop_vars", None)
+            options.pop("_block_vars", None)
+            return _made(function(*args, **options))
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
             args = (list(args[0]), *args[1:]) if method.__name__ == "join" and args else args
@@ -122,6 +163,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return _made(super().call(context, function, *args, **options))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if type(left) is str and type(right) is str and operator == "+":
+            BUDGET.get().spend(len(left) + len(right))
+            return left + right
         BUDGET.get().afford_operator(operator, left, right)
         return _made(super().call_binop(context, operator, left, right))
 

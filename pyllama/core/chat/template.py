@@ -1,7 +1,7 @@
 """Renders a Jinja chat template in a sandbox, in the dialect of transformers."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
+from pyllama.core.chat import memo
 from pyllama.core.chat.budget import TemplateBudget, TemplateLimitError
 from pyllama.core.chat.sandbox import BUDGET, Sandbox
 from pyllama.errors import TemplateError
@@ -16,6 +17,7 @@ from pyllama.errors import TemplateError
 Message = Mapping[str, Any]
 
 MAX_SOURCE = 1 << 20  # characters
+_ESCAPING = ("e", "escape", "forceescape", "striptags", "urlencode", "urlize", "xmlattr")
 
 
 class _Generation(Extension):
@@ -43,6 +45,32 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
+def _patterns(node: nodes.Node, is_written: bool = False) -> Iterator[str]:
+    """The strings that a template may look for in its input: all but those that it only writes."""
+    if isinstance(node, nodes.Const) and isinstance(node.value, str) and not is_written:
+        yield node.value
+    is_written = isinstance(node, nodes.Output) or (
+        is_written and isinstance(node, nodes.Add | nodes.Concat | nodes.CondExpr)
+    )
+    for child in node.iter_child_nodes():
+        yield from _patterns(child, is_written)
+
+
+def _escapes(tree: nodes.Template) -> bool:
+    """Whether a template may escape HTML, as Jinja does with a text that is added to one marked `safe`."""
+
+    def is_safe(node: nodes.Node) -> bool:
+        return any(one.name == "safe" for one in node.find_all(nodes.Filter))
+
+    safe = {
+        one.target.name for one in tree.find_all(nodes.Assign) if isinstance(one.target, nodes.Name) and is_safe(one)
+    }
+    safe.add("safe")
+    sides = [side for one in tree.find_all(nodes.Add) for side in (one.left, one.right)]
+    is_added = any(getattr(one, "name", "") in safe for one in sides)
+    return is_added or any(one.name in _ESCAPING for one in tree.find_all(nodes.Filter))
+
+
 class ChatTemplate:
     """A Jinja chat template, which is rendered in a sandbox."""
 
@@ -54,9 +82,11 @@ class ChatTemplate:
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            tree = sandbox.metered(source)
+            tree = sandbox.parse(source)
             names = list(tree.find_all(nodes.Name))
-            self._template = sandbox.from_string(tree)
+            self.patterns, self.escapes = frozenset(_patterns(tree)), _escapes(tree)
+            sandbox.extend(**{memo.NAME: memo.StatementMemo(tree, sandbox.globals)})
+            self._template = sandbox.from_string(sandbox.metered(tree))
         except TemplateSyntaxError as error:
             raise TemplateError(f"the chat template has an error in line {error.lineno}: {error.message}") from None
         except Exception as error:

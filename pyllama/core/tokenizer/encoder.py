@@ -70,8 +70,8 @@ class Lexicon(Generic[AnyStr]):
 class WordCache:
     """Most words of a text have been seen before. The others are encoded together."""
 
-    def __init__(self, encode_all: Callable[[list[str]], Iterable[list[int]]]) -> None:
-        self._encode_all = encode_all
+    def __init__(self, encode_all: Callable[[list[str]], Iterable[list[int]]], max_letters: int | None = None) -> None:
+        self._encode_all, self._max_letters = encode_all, max_letters
         self._known: dict[str, list[int]] = {}
         self._letters = 0
 
@@ -81,7 +81,7 @@ class WordCache:
         if new := list(set(words).difference(known)):
             known.update(list(zip(new, self._encode_all(new), strict=True)))
             self._letters += sum(map(len, new))
-            if self._letters > _REMEMBERED_LETTERS:
+            if self._letters > (self._max_letters or _REMEMBERED_LETTERS):
                 self._known, self._letters = {}, 0
         return known
 

@@ -4,13 +4,13 @@ import re
 import string
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, product
 from typing import TypeVar
 
 import numpy as np
 
-from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, prefixes_first_only, raw_bytes
+from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, prefixes_first_only, raw_bytes
 from pyllama.core.tokenizer.kinds import WITHOUT_TOKENS, find_kind
 from pyllama.core.tokenizer.special import (
     NO_TOKEN,
@@ -29,10 +29,13 @@ from pyllama.ggml.types import Array
 _NORMAL = int(Attr.NORMAL)
 _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = int(SPECIAL)
+_REMEMBERED_FRAGMENTS = 1 << 22  # characters
+_MIN_REMEMBERED = 32
 _MAX_BLANK_TOKENS = 1 << 24
 _UNICODE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _MARK_DIGITS = tuple(map(chr, range(0xD800, 0xD900)))  # surrogates, which no text has; three tell 2**24 tokens apart
-_MARK_DIGIT, _MARK = re.compile("[\ud800-\ud8ff]"), re.compile("([\ud800-\ud8ff]{3})")
+_MARK_DIGIT = re.compile("[\ud800-\ud8ff]")
+_MARK = re.compile(f"({_MARK_DIGIT.pattern * 3})")  # with {3}, a search is several times slower
 _SPACE_CLEANUPS = ((rb" ([?!.,])", rb"\1"), (rb" ' ", rb"'"), (rb" ('(?:s|m|re|ve))", rb"\1"))
 
 T = TypeVar("T")
@@ -75,6 +78,7 @@ class Vocab:
         self._encoder = kind.encoder(
             metadata, Tokens(self.texts, ids, self.scores, self.attrs, self.roles.tokens["unk"])
         )
+        self._fragments = WordCache(partial(map, self._encoder.encode), _REMEMBERED_FRAGMENTS)
         self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", kind.space_prefix)
         self._prefixes_first = prefixes_first_only(metadata)
         self._clean_spaces = metadata.flag(f"{KEY}.clean_spaces", kind.clean_spaces)
@@ -168,6 +172,10 @@ class Vocab:
                 fragment = fragment if fragment.startswith((" ", SPACE)) else SPACE + fragment
             tokens += self._encoder.encode(fragment) if isinstance(fragment, str) else [fragment]
         return tokens
+
+    def encode_repeated(self, text: str) -> list[int]:
+        """Encode a fragment that is likely to come again, as a chat's messages do with each turn."""
+        return self._fragments.encode([text]) if len(text) >= _MIN_REMEMBERED else self._encoder.encode(text)
 
     def tokenize(self, text: str | bytes, add_special: bool, parse_special: bool) -> list[int]:
         tokens = self.encode_fragments(self.split_special(as_text(text), parse_special), starts_text=True)
