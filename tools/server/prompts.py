@@ -12,6 +12,13 @@ from .service import MAX_JOBS
 PromptField = str | list[Any]
 
 
+def prompt_string(given: Any, place: str) -> Any:
+    """The text of a prompt that is an object. Any other prompt is returned as it is."""
+    if isinstance(given, dict) and not isinstance(given := given.get("prompt_string"), str):
+        raise invalid(f"{place}.prompt_string", "should be a text")
+    return given
+
+
 def several(given: PromptField, field: str) -> list[PromptField]:
     """Split a field into its prompts. As in llama.cpp, a list with any token in it is one prompt."""
     if isinstance(given, str) or any(type(item) is int for item in given):

@@ -63,9 +63,9 @@ def typed(value: Any, kind: type, where: str) -> Any:
 
 
 def function_name(function: Json, where: str) -> str:
-    name: str = typed(function.get("name"), str, f"{where}.function.name")
+    name: str = typed(function.get("name"), str, f"{where}.name")
     if not FUNCTION_NAME.fullmatch(name):
-        raise FieldError(f"{where}.function.name", f"must be 1 to 128 letters, digits or _-.:/, not {name!r:.40}")
+        raise FieldError(f"{where}.name", f"must be 1 to 128 letters, digits or _-.:/, not {name!r:.40}")
     return name
 
 

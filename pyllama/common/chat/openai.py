@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from pyllama.common.chat.custom_tools import InputDecoder
 from pyllama.common.chat.fields import Json
-from pyllama.common.chat.parser import ReplyParser
+from pyllama.common.chat.format import ChatPrompt
 from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
 from pyllama.common.generation.prompt import as_tokens
 from pyllama.core.tokenizer import Vocab
@@ -126,8 +127,12 @@ class ChatChoice:
     index: int
     job: Job
     format: LogprobsFormat
-    parser: ReplyParser
+    prompt: ChatPrompt
     function_call: Literal["beside", "instead"] | None  # of `tool_calls`: the first call in that older field
+
+    def __post_init__(self) -> None:
+        self.parser = self.prompt.parser()
+        self._inputs: dict[int, InputDecoder] = {}  # of the calls to custom tools, by index
 
     def whole(self) -> Json:
         reply = self.job.reply
@@ -146,10 +151,24 @@ class ChatChoice:
         return {"content": self.format.entries(logprobs), "refusal": None}
 
     def _shaped(self, message: Json) -> Json:
-        if not self.function_call or "tool_calls" not in message:
+        if "tool_calls" not in message:
+            return message
+        message["tool_calls"] = [self._call(call, at) for at, call in enumerate(message["tool_calls"])]
+        if not self.function_call:
             return message
         call = (message.pop("tool_calls") if self.function_call == "instead" else message["tool_calls"])[0]
-        return message if call.get("index") else message | {"function_call": call["function"]}
+        return message if call.get("index") or "custom" in call else message | {"function_call": call["function"]}
+
+    def _call(self, call: Json, position: int) -> Json:
+        """A call, or a delta of one, in a custom tool's shape if it is to one."""
+        index, function = call.get("index", position), call["function"]
+        if function.get("name") in self.prompt.constraints.custom:
+            self._inputs[index], call = InputDecoder(), call | {"type": "custom"}
+        if index not in self._inputs:
+            return call
+        name = {"name": function["name"]} if "name" in function else {}
+        head = {key: value for key, value in call.items() if key != "function"}
+        return head | {"custom": name | {"input": self._inputs[index].push(function["arguments"])}}
 
     def _reason(self) -> str:
         if (reason := finish_reason(self.job)) != "stop" or "tool_calls" not in self.parser.message():

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, get_args
 
+from pyllama.common.chat.custom_tools import as_function_call
 from pyllama.common.chat.fields import Json, function_of, plain, typed
 from pyllama.common.chat.images import ImageSource, mark
 from pyllama.common.chat.tools import ReplyConstraints, checked_tools
@@ -142,6 +143,8 @@ def _text(content: Any, where: str, images: list[ImageSource]) -> str:
     pieces, last = [], None
     for index, part in enumerate(content):
         kind = typed(part, dict, field := f"{where}[{index}]").get("type")
+        if kind == "tool_reference":  # every tool is in the prompt already, so its name is enough
+            kind, part = "text", {"text": typed(part.get("name"), str, f"{field}.name")}
         if kind in ("text", "refusal"):
             pieces.append("\n" * (last in ("text", "refusal")) + typed(part.get(kind), str, f"{field}.{kind}"))
         elif kind == "image_url":
@@ -164,7 +167,7 @@ def _calls(message: Json, position: int) -> list[Json]:
 
 
 def _call(call: Any, where: str, default_id: str) -> Json:
-    function = function_of(call, where)
+    function = function_of(call := as_function_call(call, where), where)
     if not (name := typed(function.get("name"), str, f"{where}.function.name")):
         raise FieldError(f"{where}.function.name", "is empty")
     return {

@@ -19,7 +19,7 @@ from pyllama.api.model import llama_model, llama_model_free, model_handle
 from pyllama.common import embedding
 from pyllama.common.chat import ChatFormat, ChatPrompt, ChatRequest, Sight, choose_template, openai
 from pyllama.common.chat.fields import Json
-from pyllama.common.chat.tools import not_strict
+from pyllama.common.chat.tools import not_strict, with_functions
 from pyllama.common.generation import Engine, GenerationParams, Job, ReplyChunk, Speculation
 from pyllama.common.generation.params import build_sampler
 from pyllama.common.generation.prompt import MediaCell, Prompt, PromptItem, has_media, require_text, text_only
@@ -384,10 +384,7 @@ class Llama:
         return LlamaCompletion(call.model or self.model_path, choice)
 
     def _start_chat(self, call: ChatCall) -> LlamaCompletion:
-        tools = [*(call.tools or ()), *({"type": "function", "function": one} for one in call.functions or ())]
-        choice = call.tool_choice or call.function_call or "auto"
-        if isinstance(choice, Mapping) and "function" not in choice:
-            choice = {"type": "function", "function": choice}
+        tools, choice = with_functions(call.tools, call.functions), call.tool_choice or call.function_call or "auto"
         request = ChatRequest(
             call.messages,
             tools=tools,
@@ -403,8 +400,8 @@ class Llama:
         prompt = ChatFormat(self._vocab, template, sight=sight).prepare(request)
         logprobs = (call.top_logprobs or 0) if call.logprobs else None
         job = self._job(call, prompt.tokens, prompt, logprobs=logprobs)
-        is_legacy = call.functions or isinstance(choice, Mapping)
-        reply = openai.ChatChoice(0, job, self._logprobs_format(), prompt.parser(), "beside" if is_legacy else None)
+        is_legacy = call.functions or (isinstance(choice, Mapping) and choice.get("type", "function") == "function")
+        reply = openai.ChatChoice(0, job, self._logprobs_format(), prompt, "beside" if is_legacy else None)
         return LlamaCompletion(call.model or self.model_path, reply)
 
     def _logprobs_format(self) -> openai.LogprobsFormat:

@@ -9,6 +9,7 @@ from .responses import handlers as openai_responses
 # The handler of each method, by paths with spaces between them. The first path that matches is taken.
 ROUTES: dict[str, dict[str, Handler]] = {
     "/v1/chat/completions /chat/completions": {"POST": chat.complete},
+    "/v1/chat/completions/input_tokens /chat/completions/input_tokens": {"POST": chat.count_tokens},
     "/apply-template": {"POST": chat.apply_template},
     "/v1/completions": {"POST": completions.complete},
     "/v1/embeddings": {"POST": embeddings.openai_embeddings},

@@ -8,7 +8,7 @@ from pydantic import Field
 from pyllama.common.chat import ChatPrompt, ChatRequest
 from pyllama.common.chat.openai import ChatChoice, LogprobsFormat
 from pyllama.common.chat.request import Effort
-from pyllama.common.chat.tools import not_strict
+from pyllama.common.chat.tools import leave_out, not_strict, with_functions
 
 from ..body import Integer
 from ..call import Call, PreparedReply, generating, in_thread
@@ -16,7 +16,7 @@ from ..errors import Json, invalid
 from ..options import Count
 from ..service import Service
 from .openai import OpenAiFields, prepared_reply
-from .reports import spelled
+from .reports import input_tokens, spelled
 
 
 class ChatFields(OpenAiFields):
@@ -53,15 +53,14 @@ class ChatFields(OpenAiFields):
     verbosity: Any = None
 
     def prompt(self, service: Service, as_markers: bool = False) -> ChatPrompt:
-        self.refuse("audio", "moderation", "web_search_options")
-        tools = self.tools or [{"type": "function", "function": function} for function in self.functions]
-        choice = self.tool_choice or self.function_call or "auto"
-        if isinstance(choice, dict) and not self.tool_choice:
-            choice = {"type": "function", "function": choice}
+        self.refuse("audio", "moderation")
+        if self.web_search_options is not None:
+            leave_out("web_search")
+        tools = with_functions(self.tools, self.functions)
         request = ChatRequest(
             self.messages,
             tools,
-            choice,
+            self.tool_choice or self.function_call,
             self.parallel_tool_calls and not self.functions,
             self.response_format,
             self.chat_template_kwargs,
@@ -94,8 +93,13 @@ def complete(call: Call) -> PreparedReply:
     params = replace(params, logprobs=(fields.top_logprobs or 0) if fields.logprobs else None)
     jobs = service.jobs(fields, [prompt.tokens], params, "messages", fields.n)
     format, legacy = LogprobsFormat(service.vocab, spelled), fields.functions and not fields.tools
-    choices = [ChatChoice(*one, format, prompt.parser(), "instead" if legacy else None) for one in enumerate(jobs)]
+    choices = [ChatChoice(*one, format, prompt, "instead" if legacy else None) for one in enumerate(jobs)]
     return prepared_reply(call, fields, choices)
+
+
+@in_thread
+def count_tokens(call: Call) -> Json:
+    return input_tokens(ChatFields.parse(call.data).prompt(call.service))
 
 
 @in_thread

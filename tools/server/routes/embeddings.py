@@ -20,14 +20,14 @@ from ..body import Fields, Integer
 from ..call import Call, RouteResult, run_in_thread
 from ..errors import HttpError, Json, invalid
 from ..options import Count
-from ..prompts import PromptField, several, tokens_of
+from ..prompts import PromptField, prompt_string, several, tokens_of
 from ..service import MAX_JOBS, Service
 
 MAX_TOKEN_VALUES = 1 << 22  # in a reply with a vector for each token: about 90 MB of JSON
 
 
 class EmbeddingFields(Fields):
-    input: PromptField = Field(validation_alias=AliasChoices("input", "content"))
+    input: PromptField | Json = Field(validation_alias=AliasChoices("input", "content"))
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[Integer, Field(ge=1)] | None = None
@@ -45,6 +45,24 @@ class RerankFields(Fields):
     top_n: Count | None = None
     return_text: bool = False
     return_documents: bool = False
+
+
+class _TextPart(Fields):
+    type: Literal["text"]
+    text: str
+
+
+class _ContentInput(Fields):
+    content: list[_TextPart]
+
+
+def _as_text(given: Any, place: str) -> Any:
+    """The text of an input that is an object, with `prompt_string` or a chat's `content` parts."""
+    if isinstance(given, dict) and given.get("multimodal_data"):
+        raise invalid(f"{place}.multimodal_data", "only text can be embedded")
+    if isinstance(given, dict) and "content" in given:
+        return "".join(part.text for part in _ContentInput.parse(given, place).content)
+    return prompt_string(given, place)
 
 
 def _checked(service: Service, tokens: list[int], field: str) -> list[int]:
@@ -88,8 +106,10 @@ def _inputs(call: Call, pooling: Pooling) -> tuple[EmbeddingFields, list[list[in
     if (fields.dimensions or 0) > service.model.hparams.n_embd:
         raise invalid("dimensions", f"this model has {service.model.hparams.n_embd}")
     name = "input" if call.data.get("input") is not None else "content"
-    for at, given in enumerate(prompts := several(fields.input, name)):
-        field = f"{name}[{at}]" if prompts is fields.input else name
+    if isinstance(texts := _as_text(fields.input, name), list):
+        texts = [_as_text(one, f"{name}[{at}]") if isinstance(one, dict) else one for at, one in enumerate(texts)]
+    for at, given in enumerate(prompts := several(texts, name)):
+        field = f"{name}[{at}]" if prompts is texts else name
         if not given:
             raise invalid(field, "cannot be empty")
         tokens = tokens_of(vocab, given, field, lambda text: vocab.tokenize(text, True, True))

@@ -16,7 +16,7 @@ from ..call import Call, Events, PreparedReply, run_in_thread
 from ..encoding import event
 from ..errors import Json
 from ..options import MAX_CHOICES, CountOrAll, GenerationFields, Stop
-from .reports import new_id, timings
+from .reports import PromptProgress, new_id, timings
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -38,6 +38,7 @@ class OpenAiFields(GenerationFields):
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
     stop: Stop | None = None
     stream_options: StreamOptions | None = None
+    return_progress: bool = False
     user: Any = None
 
 
@@ -60,23 +61,29 @@ class _Envelope:
         return self._wrap(choices, is_chunk=False) | self._counts()
 
     async def events(self, call: Call) -> AsyncIterator[bytes]:
-        begun = set()
-        async for index, chunk in call.stream(self.jobs):
+        begun, with_progress = set(), self._fields.return_progress
+        progress = [PromptProgress(call.service, job) for job in self.jobs]
+        async for index, chunk in call.stream(self.jobs, with_progress):
             choice = self._choices[index]
-            write = partial(self._chunks, index, chunk, index not in begun and isinstance(choice, ChatChoice))
-            begun.add(index)
-            yield await run_in_thread(write) if isinstance(choice, TextChoice) and choice.owes_prompt else write()
+            is_chat = isinstance(choice, ChatChoice)
+            if is_chat and index not in begun:
+                begun.add(index)
+                yield self._chunk(openai.choice(index, delta={"role": "assistant", "content": ""}))
+            for report in progress[index].news() if with_progress else ():
+                yield self._chunk(openai.choice(index, delta={}) if is_chat else openai.choice(index, text=""), report)
+            if chunk is None or chunk.text or chunk.tokens:
+                write = partial(self._chunks, index, chunk)
+                yield await run_in_thread(write) if isinstance(choice, TextChoice) and choice.owes_prompt else write()
         yield (event(self._wrap([], is_chunk=True) | self._counts()) if self._streams_usage else b"") + _DONE
 
-    def _chunks(self, index: int, chunk: ReplyChunk | None, with_role: bool) -> bytes:
-        parts = [openai.choice(index, delta={"role": "assistant", "content": ""})] if with_role else []
-        return b"".join(map(self._chunk, parts + self._choices[index].deltas(chunk)))
+    def _chunks(self, index: int, chunk: ReplyChunk | None) -> bytes:
+        return b"".join(map(self._chunk, self._choices[index].deltas(chunk)))
 
-    def _chunk(self, choice: Json) -> bytes:
+    def _chunk(self, choice: Json, report: Json | None = None) -> bytes:
         chunk = self._wrap([choice], is_chunk=True) | ({"usage": None} if self._streams_usage else {})
         if choice["finish_reason"] or self._fields.timings_per_token:
             chunk["timings"] = timings(self.jobs[choice["index"]])
-        return event(chunk)
+        return event(chunk | (report or {}))
 
     def _wrap(self, choices: list[Json], is_chunk: bool) -> Json:
         return self._completion.wrap(choices, is_chunk) | {"system_fingerprint": f"pyllama-{pyllama.__version__}"}

@@ -12,6 +12,7 @@ from pyllama.common.generation import Job, ReplyChunk, TokenLogprobs
 from ..call import Call, Events, PreparedReply, run_in_thread
 from ..encoding import event
 from ..errors import HttpError, Json
+from .reports import PromptProgress
 
 _SEAL = "pyllama:"
 
@@ -58,6 +59,9 @@ class PartWriter(ABC):
     def start(self) -> None:
         """Opens a stream."""
 
+    def report_progress(self, report: Json) -> None:  # noqa: B027 - not every API has an event for it
+        """Tell of progress in the prompt."""
+
     @abstractmethod
     def begin_part(self, part: Part) -> None: ...
 
@@ -79,23 +83,27 @@ class PartWriter(ABC):
         if self._events is not None:
             self._events.append(event({"type": kind, **data}, kind))
 
-    def reply(self, call: Call, is_streamed: bool) -> PreparedReply:
+    def reply(self, call: Call, is_streamed: bool, with_progress: bool = False) -> PreparedReply:
         self._events = [] if is_streamed else None
-        return PreparedReply([self.job], is_streamed, Events(self._stream(call), self._failure), self._whole)
+        events = Events(self._stream(call, with_progress), self._failure)
+        return PreparedReply([self.job], is_streamed, events, self._whole)
 
     def _whole(self) -> Json:
         for chunk in self.job.chunks:
             self._take(chunk)
         return self._end()
 
-    async def _stream(self, call: Call) -> AsyncIterator[bytes]:
+    async def _stream(self, call: Call, with_progress: bool) -> AsyncIterator[bytes]:
+        progress = PromptProgress(call.service, self.job)
         if has_started := self.starts_at_once:
             self.start()
             yield self._sent()
-        async for _, chunk in call.stream([self.job]):
+        async for _, chunk in call.stream([self.job], with_progress):
             if not has_started:
                 has_started = True
                 self.start()
+            for report in progress.news() if with_progress else ():
+                self.report_progress(report)
             if chunk:
                 self._take(chunk)
             else:

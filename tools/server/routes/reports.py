@@ -1,8 +1,9 @@
 """What several routes say of a job: its settings as llama.cpp lists them, its tokens and its timings."""
 
 import secrets
+import time
 
-from pyllama.common.chat import openai
+from pyllama.common.chat import ChatPrompt, openai
 from pyllama.common.generation import GenerationParams, Job
 from pyllama.core.adapters import Adapters
 
@@ -68,8 +69,30 @@ def spelled(piece: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
+def input_tokens(prompt: ChatPrompt) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+
+
 def was_cut(job: Job) -> bool:
     return openai.finish_reason(job) == "length"
+
+
+class PromptProgress:
+    """llama.cpp's `prompt_progress` for one job. The first report has only the cached tokens, and the last has all."""
+
+    def __init__(self, service: Service, job: Job) -> None:
+        self._slots, self._job, self._since = service.engine.slots.all, job, time.perf_counter()
+        self._reported = -1  # tokens
+
+    def news(self) -> list[Json]:
+        """The fields to add to an event, for each report that is due."""
+        reply, total, reports = self._job.reply, len(self._job.prompt), []
+        read = total if reply.prompt_seconds else min(len(self._slots[reply.slot].tokens), total)
+        for count in (reply.cached_tokens, read):
+            if count > self._reported:
+                self._reported, elapsed = count, round(1e3 * (time.perf_counter() - self._since))
+                reports.append({"total": total, "cache": reply.cached_tokens, "processed": count, "time_ms": elapsed})
+        return [{"prompt_progress": report} for report in reports]
 
 
 def timings(job: Job) -> Json:

@@ -1,9 +1,10 @@
 """What the Responses and Messages routes share in turning their requests into chats."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import groupby
-from typing import Annotated, TypeVar
+from itertools import accumulate, groupby
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
@@ -21,6 +22,11 @@ F = TypeVar("F", bound=Fields)
 
 Name = Annotated[str, Field(pattern=f"^{FUNCTION_NAME.pattern}$")]
 Content = str | list[Json]
+
+# Parts of the schemas of the tools that an API defines, and its clients run.
+STRING: Json = {"type": "string"}
+INTEGER: Json = {"type": "integer"}
+STRINGS: Json = {"type": "array", "items": STRING}
 
 
 class Typed(Fields):
@@ -79,11 +85,16 @@ class Transcript:
             more[0]["text"] = "\n" + more[0]["text"]  # so a blank line parts them
         parts += more
 
+    def summarize(self, summary: str) -> None:
+        """Put a summary in place of everything so far but the system prompt."""
+        self._turns = [turn for turn in self._turns[:1] if turn["role"] == "system"]
+        self.say("user", summary)
+
     def think(self, text: str) -> None:
         if text:
             self._turn("assistant").setdefault("thoughts", []).append(text)
 
-    def call(self, call_id: str, name: str, arguments: Json) -> None:
+    def call(self, call_id: str, name: str, arguments: Json | str) -> None:
         self._called[call_id] = name
         call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
@@ -94,47 +105,94 @@ class Transcript:
         head = {"role": "tool", "tool_call_id": call_id, "name": self._called[call_id]}
         self._turns.append(head | {"content": _parts(pieces)})
 
+    def hosted_call(self, call_id: str, name: object, arguments: Any, result: Any) -> None:
+        """Add a call that another service ran itself, with its result, so that the model knows what was found."""
+        name = name if isinstance(name, str) and FUNCTION_NAME.fullmatch(name) else "tool"
+        self.call(call_id, name, as_arguments(arguments))
+        self.answer(call_id, [result if isinstance(result, str) else as_text(_readable(result))], "")
+
+
+def as_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def as_arguments(given: Any) -> Json | str:
+    """A call's arguments for a ChatRequest, which takes an object or any text."""
+    return given if isinstance(given, dict | str) else "" if given is None else as_text(given)
+
+
+def _readable(value: Any) -> Any:
+    """A hosted tool's result without what only its provider can read, or what is no text."""
+    if isinstance(value, dict):
+        hidden = ("encrypted_", "data") if value.get("type") == "base64" else ("encrypted_",)
+        return {key: _readable(one) for key, one in value.items() if one is not None and not key.startswith(hidden)}
+    return list(map(_readable, value)) if isinstance(value, list) else value
+
+
+def without_reasoning(messages: list[Json], kept_turns: int) -> tuple[list[Json], int]:
+    """Drop the reasoning of all but the last turns that have any. Also returns how many turns lost theirs.
+
+    A turn runs from one message of the user's to the next, through any calls of tools.
+    """
+    turns = list(accumulate(message["role"] == "user" for message in messages))
+    thinking = sorted({turn for turn, message in zip(turns, messages, strict=True) if "reasoning_content" in message})
+    cleared = set(thinking[: max(len(thinking) - kept_turns, 0)])
+    return [
+        {key: value for key, value in message.items() if key != "reasoning_content" or turn not in cleared}
+        for turn, message in zip(turns, messages, strict=True)
+    ], len(cleared)
+
+
+def object_schema(required: Json, **optional: Json) -> Json:
+    """The schema of an object that has only these properties."""
+    properties = required | optional
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+class OfferedTool(NamedTuple):
+    """A tool for a ChatRequest, and where the client wrote it."""
+
+    kind: Literal["function", "custom"]
+    fields: Json  # as Chat Completions has them
+    place: str
+    schema_key: str = "type"
+    is_strict: bool = False
+
 
 class Toolbox:
-    """Builds a ChatRequest's tools, and notes where the client wrote each one's schema."""
+    """Builds a ChatRequest's tools."""
 
     def __init__(self) -> None:
-        self.functions: dict[str, Json] = {}
-        self.lenient: set[str] = set()
-        self.schema_places: dict[str, str] = {}
+        self.offered: dict[str, OfferedTool] = {}
 
-    def add(self, function: Json, is_strict: bool, place: str, schema_key: str) -> None:
-        if (name := function["name"]) in self.functions:
-            raise invalid(f"{place}.name", f"there are two tools named {name!r}")
+    def add(self, tool: OfferedTool, may_replace: bool = False) -> None:
+        if (name := tool.fields["name"]) in self.offered and not may_replace:
+            raise invalid(f"{tool.place}.name", f"there are two tools named {name!r}")
         if not FUNCTION_NAME.fullmatch(name):
-            raise invalid(f"{place}.name", "is too long")
-        self.functions[name] = {key: value for key, value in function.items() if value is not None}
-        self.schema_places[name] = f"{place}.{schema_key}"
-        if not is_strict:
-            self.lenient.add(name)
+            raise invalid(f"{tool.place}.name", "is too long")
+        self.offered[name] = tool._replace(fields={key: one for key, one in tool.fields.items() if one is not None})
 
     def chosen(self, name: str, place: str) -> Json:
-        """The `tool_choice` of a ChatRequest that must call this function."""
-        if name not in self.functions:
-            raise invalid(place, f"{name!r:.80} is not among the tools")
+        """The `tool_choice` of a ChatRequest that must call this tool."""
+        if name not in self.offered:
+            raise invalid(place, f"{name!r:.80} is not among the tools that can be called here")
         return {"type": "function", "function": {"name": name}}
 
 
 def prepared(service: Service, request: ChatRequest, tools: Toolbox, field: str, format_field: str) -> ChatPrompt:
     """Make the prompt. Refusals name the client's fields: `field` has the messages, and `format_field` the schema."""
-    if request.tool_choice == "required" and not tools.functions:
-        raise invalid("tool_choice", "it asks for a call, but there are no tools")
-    functions = [{"type": "function", "function": function} for function in tools.functions.values()]
+    offered = [{"type": tool.kind, tool.kind: tool.fields} for tool in tools.offered.values()]
+    lenient = {name for name, tool in tools.offered.items() if not tool.is_strict}
     try:
-        return service.chat_prompt(replace(request, tools=functions, lenient_tools=tools.lenient), field)
+        return service.chat_prompt(replace(request, tools=offered, lenient_tools=lenient), field)
     except (ArgumentError, GrammarError, TemplateError) as error:
-        places = {"response_format": format_field} | {
-            ours: part["place"] for ours, part in image_parts(request.messages)
-        }
-        places |= {
-            f"tools[{at}].function.parameters": tools.schema_places[name] for at, name in enumerate(tools.functions)
-        }
-        places["chat_template_kwargs"], ours = "chat_template_kwargs", error.field or ""
+        places = {"response_format.json_schema": format_field, "response_format": format_field}
+        places |= {ours: part["place"] for ours, part in image_parts(request.messages)}
+        for at, tool in enumerate(tools.offered.values()):
+            places[f"tools[{at}].function.parameters"] = f"{tool.place}.{tool.schema_key}"
+            places[f"tools[{at}].{tool.kind}"] = tool.place
+        places |= {same: same for same in ("chat_template_kwargs", "tool_choice")}
+        ours = error.field or ""
         if start := next((start for start in places if ours.startswith(start)), None):
             error.field = places[start] + ours.removeprefix(start)
             raise

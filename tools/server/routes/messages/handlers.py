@@ -29,9 +29,10 @@ def _input(arguments: str) -> Json:
 class _Writer(PartWriter):
     starts_at_once = False
 
-    def __init__(self, job: Job, parser: ReplyParser, fields: MessagesFields, model: str) -> None:
+    def __init__(self, job: Job, parser: ReplyParser, fields: MessagesFields, model: str, edits: list[Json]) -> None:
         super().__init__(job, parser)
         self._fields = fields
+        self._edits = {"context_management": {"applied_edits": edits}} if fields.context_management else {}
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._hides_thinking = fields.thinking is not None and fields.thinking.display == "omitted"
         self._blocks: list[Json] = []
@@ -79,9 +80,9 @@ class _Writer(PartWriter):
         reason, usage = self._reason(), self._usage(len(self.job.reply.tokens))
         usage["output_tokens_details"] = {"thinking_tokens": self.reasoning_tokens}
         stop = {"stop_reason": reason, "stop_sequence": self.job.reply.stop if reason == "stop_sequence" else None}
-        self.send("message_delta", delta=stop, usage=usage)
+        self.send("message_delta", delta=stop, usage=usage, **self._edits)
         self.send("message_stop")
-        return self._head | {"content": self._blocks, **stop, "usage": usage}
+        return self._head | {"content": self._blocks, **stop, "usage": usage} | self._edits
 
     def fail(self, error: HttpError) -> None:
         self.send("error", error=error.body("anthropic")["error"])
@@ -110,7 +111,7 @@ class _Writer(PartWriter):
 @generating
 def messages(call: Call) -> PreparedReply:
     service, fields = call.service, MessagesFields.parse(call.data)
-    prompt = fields.prompt(service)
+    prompt, edits = fields.prompt(service)
     params = service.params(fields, fields.max_tokens, fields.stop_sequences, prompt)
     if fields.thinking and fields.thinking.type == "enabled" and (budget := fields.thinking.budget_tokens):
         # With that beta, the budget is for a whole series of calls.
@@ -118,9 +119,13 @@ def messages(call: Call) -> PreparedReply:
             raise invalid("thinking.budget_tokens", "should be less than max_tokens")
         params = replace(params, reasoning_budget=budget)
     (job,) = service.jobs(fields, [prompt.tokens], params, "messages")
-    return _Writer(job, prompt.parser(), fields, service.name).reply(call, fields.stream)
+    return _Writer(job, prompt.parser(), fields, service.name, edits).reply(call, fields.stream)
 
 
 @in_thread
 def count_tokens(call: Call) -> Json:
-    return {"input_tokens": len(PromptFields.parse(call.data).prompt(call.service).tokens)}
+    fields = PromptFields.parse(call.data)
+    prompt, edits = fields.prompt(call.service)
+    original = len(prompt.tokens) + sum(edit["cleared_input_tokens"] for edit in edits)
+    managed = {"context_management": {"original_input_tokens": original}} if fields.context_management else {}
+    return {"input_tokens": len(prompt.tokens), **managed}

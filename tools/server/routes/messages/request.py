@@ -1,8 +1,9 @@
 """A request to Anthropic's Messages API, as a chat."""
 
-import json
+import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,13 +11,18 @@ from pydantic import Field
 from pyllama.common.chat import ChatPrompt, ChatRequest
 from pyllama.common.chat.images import ImageSource
 from pyllama.common.chat.request import thinks
+from pyllama.common.chat.tools import leave_out
 
 from ...body import Fields, Integer
 from ...errors import Json, invalid
 from ...options import Count, GenerationFields, Share, Texts
 from ...service import Service
 from ..parts import unsealed
-from ..transcript import Content, Name, TextOrImage, Toolbox, Transcript, Typed, prepared, typed
+from ..transcript import Content, Name, TextOrImage, Transcript, Typed, prepared, typed
+from .edits import ContextManagement
+from .tools import MessagesTools
+
+log = logging.getLogger("pyllama.server")
 
 # Claude Code's note to Anthropic's servers. It can differ in each request, and nothing after it would stay cached.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -80,6 +86,17 @@ class _ImageBlock(_ContentBlock):
         return ImageSource(typed(self.source, f"{place}.source", kinds).url, place)
 
 
+class _SearchResult(_ContentBlock):
+    title: str = ""
+    source: str = ""
+    content: list[_TextBlock]
+    citations: Any = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.source, *(block.text for block in self.content)]))
+
+
 class _ToolReference(_ContentBlock):
     text: str = Field(alias="tool_name")
 
@@ -98,44 +115,74 @@ class _ToolUse(_ContentBlock):
     name: Name
     input: Json
     caller: Any = None
+    toolset_name: Any = None
 
 
 class _ToolResult(_ContentBlock):
     tool_use_id: str
     content: Content = ""
     is_error: bool = False
+    status: Any = None
+    toolset_name: Any = None
 
 
-_INPUTS: dict[str, type[_ContentBlock]] = {"text": _TextBlock, "document": _Document, "image": _ImageBlock}
-_THOUGHTS: dict[str, type[_ContentBlock]] = {"thinking": _Thinking, "redacted_thinking": _RedactedThinking}
-_BLOCKS: dict[str, dict[str, type[_ContentBlock]]] = {
-    "system": {"text": _TextBlock},
+class _HostedUse(_ContentBlock):
+    """A call that Anthropic's servers ran, in a chat that began there."""
+
+    id: str
+    name: str
+    input: Any = None
+    caller: Any = None
+    server_name: Any = None
+
+
+class _HostedResult(_ContentBlock):
+    tool_use_id: str
+    content: Any = ""
+    caller: Any = None
+    is_error: Any = None
+
+
+class _Compaction(_ContentBlock):
+    content: str = ""  # a summary of all that came before
+    encrypted_content: Any = None
+    signature: Any = None
+    tool_changes: list[Json] = []
+
+
+class _ChangedTool(Typed):
+    name: str = ""
+    definition: Json | None = None
+    server_name: Any = None
+
+
+class _ToolChange(_ContentBlock):
+    tool: _ChangedTool
+
+    def apply_to(self, tools: MessagesTools, place: str) -> None:
+        if self.tool.definition:
+            tools.load(self.tool.definition, f"{place}.tool.definition")
+        elif self.tool.type == "tool_reference":
+            tools.switch(self.tool.name, self.type == "tool_addition")
+
+
+_Kinds = dict[str, type[_ContentBlock]]
+_INPUTS: _Kinds = {"text": _TextBlock, "document": _Document, "image": _ImageBlock, "search_result": _SearchResult}
+_THOUGHTS: _Kinds = {"thinking": _Thinking, "redacted_thinking": _RedactedThinking}
+_CALLS: _Kinds = {"tool_use": _ToolUse, "server_tool_use": _HostedUse, "mcp_tool_use": _HostedUse}
+_CHANGES = dict.fromkeys(("tool_addition", "tool_removal"), _ToolChange)
+_BLOCKS: dict[str, _Kinds] = {
+    "system": {"text": _TextBlock, **_CHANGES},
     "user": _INPUTS | {"tool_result": _ToolResult},
-    "assistant": {"text": _TextBlock, "tool_use": _ToolUse, **_THOUGHTS},
+    "assistant": {"text": _TextBlock, **_CALLS, **_THOUGHTS, "compaction": _Compaction},
     "tool": _INPUTS | {"tool_reference": _ToolReference},
 }
+_UNREADABLE = ("browser_state", "container_upload", "fallback", "mcp_tool_listing")  # about what is not here
 
 
 class _MessageParam(Fields):
     role: Literal["user", "assistant", "system"]
     content: Content
-
-
-class _Tool(_ContentBlock):
-    name: Name
-    description: str | None = None
-    input_schema: Json
-    input_examples: list[Json] = []
-    strict: bool = False
-    allowed_callers: list[Literal["direct"]] = []
-    defer_loading: Any = None
-    eager_input_streaming: Any = None
-
-    @property
-    def function(self) -> Json:
-        examples = [f"Example: {json.dumps(example, ensure_ascii=False)}" for example in self.input_examples]
-        description = "\n".join(filter(None, [self.description, *examples])) or None
-        return {"name": self.name, "description": description, "parameters": self.input_schema}
 
 
 class _ToolChoice(Fields):
@@ -147,29 +194,19 @@ class _ToolChoice(Fields):
 class _ThinkingConfig(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Annotated[Integer, Field(ge=1024)] | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    block_binding: Any = None
 
 
 class _OutputFormat(Fields):
     type: Literal["json_schema"]
-    value: Json = Field(alias="schema")
+    value: Any = Field(alias="schema")
 
 
 class _OutputConfig(Fields):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: _OutputFormat | None = None
     task_budget: None = None
-
-
-class _KeepThinking(Fields):
-    """The one edit that changes nothing."""
-
-    type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"] | dict[Literal["type"], Literal["all"]]
-
-
-class _ContextManagement(Fields):
-    edits: list[_KeepThinking] = []
 
 
 class PromptFields(GenerationFields):
@@ -183,7 +220,7 @@ class PromptFields(GenerationFields):
     output_config: _OutputConfig = Field(default_factory=_OutputConfig)
     output_format: _OutputFormat | None = None  # the older name of output_config.format
     chat_template_kwargs: Json = {}
-    context_management: _ContextManagement | None = None
+    context_management: ContextManagement | None = None
     compaction: Any = None
     container: Any = None
     mcp_servers: Any = None
@@ -197,21 +234,29 @@ class PromptFields(GenerationFields):
     service_tier: Any = None
     speed: Any = None
 
-    def prompt(self, service: Service) -> ChatPrompt:
-        self.refuse("compaction", "container", "mcp_servers", "resumption", "thread")
-        tools, format = self._toolbox(), self.output_config.format or self.output_format
+    def prompt(self, service: Service) -> tuple[ChatPrompt, list[Json]]:
+        """The prompt, and the context-management edits that were applied to it."""
+        self.refuse("compaction", "resumption", "thread")
+        for name in filter(lambda name: getattr(self, name), ("container", "mcp_servers")):
+            leave_out(name)
+        tools, format = MessagesTools(self.tools), self.output_config.format or self.output_format
+        messages = self._as_chat(tools)
         request = ChatRequest(
-            self._as_chat(),
+            messages,
             tool_choice=self._choice(tools),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             response_format={"type": "json_schema", "json_schema": {"schema": format.value}} if format else None,
             arguments=self.chat_template_kwargs,
             reasoning=self._thinks(service),
             reasoning_effort=self.output_config.effort,
-            continue_final_message=self.messages[-1].role == "assistant",
+            continue_final_message=messages[-1]["role"] == "assistant",
         )
         format_field = "output_config.format" if self.output_config.format else "output_format"
-        return prepared(service, request, tools, "messages", format_field)
+
+        def prepare(messages: list[Json]) -> ChatPrompt:
+            return prepared(service, replace(request, messages=messages), tools, "messages", format_field)
+
+        return (self.context_management or ContextManagement()).prompt(messages, prepare)
 
     def _thinks(self, service: Service) -> bool:
         """Off unless someone asks, because a client that did not ask expects the first block to be text."""
@@ -222,14 +267,7 @@ class PromptFields(GenerationFields):
         chat, asked = service.settings.chat, thinks(None, self.chat_template_kwargs)
         return bool(thinks(chat.reasoning, chat.arguments) if asked is None else asked)
 
-    def _toolbox(self) -> Toolbox:
-        tools = Toolbox()
-        for at, data in enumerate(self.tools):
-            tool = typed(data, f"tools[{at}]", {"custom": _Tool}, "custom")
-            tools.add(tool.function, tool.strict, f"tools[{at}]", "input_schema")
-        return tools
-
-    def _choice(self, tools: Toolbox) -> str | Json:
+    def _choice(self, tools: MessagesTools) -> str | Json:
         choice = self.tool_choice
         if choice.type != "tool":
             return "required" if choice.type == "any" else choice.type
@@ -237,15 +275,16 @@ class PromptFields(GenerationFields):
             raise invalid("tool_choice.name", "is required")
         return tools.chosen(choice.name, "tool_choice.name")
 
-    def _as_chat(self) -> list[Json]:
+    def _as_chat(self, tools: MessagesTools) -> list[Json]:
         transcript = Transcript()
         blocks = _blocks(self.system, "system", "system").values()
         texts = [block.text for block in blocks if isinstance(block, _TextBlock)]
         if system := _BILLING.sub("", "\n".join(texts)):
             transcript.say("system", system)
         for at, message in enumerate(self.messages):
-            _add(transcript, message.role, _blocks(message.content, f"messages[{at}].content", message.role))
-        messages = transcript.messages()
+            _add(transcript, tools, message.role, _blocks(message.content, f"messages[{at}].content", message.role))
+        if not (messages := transcript.messages()):
+            raise invalid("messages", "has nothing that can be shown to the model")
         last, place = messages[-1], f"messages[{len(self.messages) - 1}]"
         if "tool_calls" in last:
             raise invalid(place, "a tool_use block needs a tool_result block in the next message")
@@ -257,19 +296,32 @@ class PromptFields(GenerationFields):
 def _blocks(content: Content, place: str, role: str) -> dict[str, _ContentBlock]:
     """By their places."""
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return {f"{place}[{at}]": typed(block, f"{place}[{at}]", _BLOCKS[role]) for at, block in enumerate(blocks)}
+    found: dict[str, _ContentBlock] = {}
+    for at, block in enumerate(blocks):
+        kind, where = block.get("type"), f"{place}[{at}]"
+        if kind in _UNREADABLE:
+            log.warning("a block of type %r cannot be read here, and is left out", kind)
+        elif role != "system" and isinstance(kind, str) and kind.endswith("_tool_result"):
+            found[where] = _HostedResult.parse(block, where)
+        else:
+            found[where] = typed(block, where, _BLOCKS[role])
+    return found
 
 
 def _pieces(blocks: Mapping[str, _ContentBlock]) -> list[TextOrImage]:
     return [
         block.image(place) if isinstance(block, _ImageBlock) else block.text
         for place, block in blocks.items()
-        if isinstance(block, _TextBlock | _Document | _ToolReference | _ImageBlock)
+        if isinstance(block, _TextBlock | _Document | _SearchResult | _ToolReference | _ImageBlock)
     ]
 
 
-def _add(transcript: Transcript, role: str, blocks: Mapping[str, _ContentBlock]) -> None:
+def _add(transcript: Transcript, tools: MessagesTools, role: str, blocks: Mapping[str, _ContentBlock]) -> None:
+    """Add a message. A hosted tool's result, or a summary, divides it in two."""
+    unsaid: dict[str, _ContentBlock] = {}
+    uses: dict[str, _HostedUse] = {}
     for place, block in blocks.items():
+        unsaid[place] = block
         if isinstance(block, _Thinking):
             transcript.think(block.thinking or unsealed(block.signature))
         elif isinstance(block, _ToolUse):
@@ -280,7 +332,25 @@ def _add(transcript: Transcript, role: str, blocks: Mapping[str, _ContentBlock])
                 first = result.pop(0) if result and isinstance(result[0], str) else ""
                 result.insert(0, f"Error: {first}")
             transcript.answer(block.tool_use_id, result, f"{place}.tool_use_id")
-    if any(pieces := _pieces(blocks)) or not any(isinstance(block, _ToolResult) for block in blocks.values()):
+        elif isinstance(block, _ToolChange):
+            block.apply_to(tools, place)
+        elif isinstance(block, _HostedUse):
+            uses[block.id] = block
+        elif isinstance(block, _HostedResult):
+            transcript.say("assistant", *_pieces(unsaid))
+            use = uses.get(block.tool_use_id)
+            name, arguments = (use.name, use.input) if use else (str(block.type).removesuffix("_tool_result"), None)
+            transcript.hosted_call(block.tool_use_id, name, arguments, block.content)
+            unsaid = {place: block}
+        elif isinstance(block, _Compaction) and block.content:
+            transcript.summarize(block.content)
+            for at, change in enumerate(block.tool_changes):
+                typed(change, where := f"{place}.tool_changes[{at}]", _CHANGES).apply_to(tools, where)
+            unsaid = {place: block}
+    is_turn = not any(
+        isinstance(one, _ToolResult | _HostedResult | _ToolChange | _Compaction) for one in unsaid.values()
+    )
+    if any(pieces := _pieces(unsaid)) or is_turn:
         transcript.say(role, *pieces)
 
 

@@ -2,7 +2,6 @@
 
 import codecs
 import math
-import time
 from bisect import bisect_left
 from contextlib import suppress
 from functools import reduce
@@ -15,7 +14,7 @@ from pyllama.core.tokenizer import Vocab
 
 from ...errors import Json
 from ...service import Service
-from ..reports import job_params, timings
+from ..reports import PromptProgress, job_params, timings
 from .request import NativeFields
 from .rules import Margin, PostSamplingProbs
 
@@ -53,8 +52,8 @@ class NativeReply:
 
     def __init__(self, service: Service, fields: NativeFields, index: int, job: Job, texts: Json) -> None:
         self._service, self._fields, self._index, self.job, self._texts = service, fields, index, job, texts
-        self._margin, self._since = Margin(fields.n_indent), time.perf_counter()
-        self._sent, self._progress = 0, -1  # tokens of the reply, and of the prompt, that events have told of
+        self._margin, self._progress = Margin(fields.n_indent), PromptProgress(service, job)
+        self._sent = 0  # tokens that events have told of
 
     def whole(self) -> Json:
         reply = self.job.reply
@@ -63,7 +62,8 @@ class NativeReply:
 
     def parts(self, chunk: ReplyChunk | None) -> list[Json]:
         """The events for a chunk. An empty one tells of progress in the prompt, and None of the end."""
-        reply, parts = self.job.reply, self._progress_parts() if self._fields.return_progress else []
+        reply, reports = self.job.reply, self._progress.news() if self._fields.return_progress else []
+        parts = [self._part("", []) | report for report in reports]
         # The tokens that end a reply have no text, so they are in no chunk.
         text, tokens = (chunk.text, chunk.tokens) if chunk else ("", reply.tokens[self._sent :])
         if text or tokens:
@@ -78,16 +78,6 @@ class NativeReply:
         counts = {"tokens_predicted": self._sent, "tokens_evaluated": len(self.job.prompt)}
         head = {"index": self._index, "content": text, "tokens": tokens, "stop": False, "id_slot": self.job.reply.slot}
         return head | counts
-
-    def _progress_parts(self) -> list[Json]:
-        reply, total = self.job.reply, len(self.job.prompt)
-        held = len(self._service.engine.slots.all[reply.slot].tokens)
-        read = total if reply.prompt_seconds else min(held, total)
-        if read <= self._progress:
-            return []
-        self._progress, elapsed = read, round(1e3 * (time.perf_counter() - self._since))
-        progress = {"total": total, "cache": reply.cached_tokens, "processed": read, "time_ms": elapsed}
-        return [self._part("", []) | {"prompt_progress": progress}]
 
     def _summary(self, text: str, tokens: list[int]) -> Json:
         job, reply = self.job, self.job.reply

@@ -16,7 +16,7 @@ from ...body import Fields, Integer
 from ...errors import Json, invalid
 from ...images import require_few
 from ...options import MAX_CHOICES, MAX_TOP_LOGPROBS, Count, CountOrAll, GenerationFields, Stop, Texts
-from ...prompts import PromptField, several, tokens_of
+from ...prompts import PromptField, prompt_string, several, tokens_of
 from ...service import Service
 
 _TOKEN, _WORD, _PATTERN, _WHOLE_PATTERN = range(4)
@@ -97,12 +97,6 @@ class InfillFields(NativeFields):
     prompt: str = ""
 
 
-def _text(given: Any, place: str) -> Any:
-    if isinstance(given, dict) and not isinstance(given := given.get("prompt_string"), str):
-        raise invalid(f"{place}.prompt_string", "should be a text")
-    return given
-
-
 def _sources(given: Any, place: str) -> list[ImageSource]:
     if not isinstance(given, dict) or (files := given.get("multimodal_data")) is None:
         return []
@@ -116,7 +110,7 @@ def completion_prompts(service: Service, given: PromptField | Json) -> list[Prom
     is_list = isinstance(given, list)
     items = given if isinstance(given, list) else [given]
     objects = {at: f"prompt[{at}]" if is_list else "prompt" for at, one in enumerate(items) if isinstance(one, dict)}
-    texts = [_text(one, objects.get(at, "")) for at, one in enumerate(items)]
+    texts = [prompt_string(one, objects.get(at, "")) for at, one in enumerate(items)]
     images = {at: found for at, place in objects.items() if (found := _sources(items[at], place))}
     places = [source.where for sources in images.values() for source in sources]
     prompts, opening = several(texts if is_list else texts[0], "prompt"), partial(raw_prompt, service.model)

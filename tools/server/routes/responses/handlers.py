@@ -9,11 +9,11 @@ from pyllama.common.chat.openai import LogprobsFormat
 
 from ...call import Call, PreparedReply, RouteResult, generating, in_thread
 from ...errors import HttpError, Json, invalid
-from ..reports import spelled
-from .items import ResponsesTools
+from ..reports import input_tokens, spelled
 from .reply import ResponseOptions, ResponseWriter
 from .request import ResponsesFields
 from .store import ResponseStore
+from .tools import ResponsesTools
 
 # By client, so that none reads or pushes out what another stored.
 _stores: dict[str, ResponseStore] = defaultdict(ResponseStore)
@@ -33,15 +33,16 @@ def create(call: Call) -> PreparedReply:
             _stores[service.client].add(response, [item for _, item in items])
 
     head, format = {"model": service.name, **fields.echo(service)}, LogprobsFormat(service.vocab, spelled)
-    shape = ResponseOptions(head, tools, format, "reasoning.encrypted_content" in fields.include, keep)
-    return ResponseWriter(job, prompt.parser(), shape).reply(call, fields.stream)
+    seals_reasoning = "reasoning.encrypted_content" in fields.include
+    shape = ResponseOptions(head, tools, format, seals_reasoning, fields.timings_per_token, keep)
+    return ResponseWriter(job, prompt.parser(), shape).reply(call, fields.stream, fields.return_progress)
 
 
 @in_thread
 def count_tokens(call: Call) -> Json:
     service, fields = call.service, ResponsesFields.parse(call.data)
     prompt = fields.chat_prompt(service, fields.items(_stores[service.client]), ResponsesTools(fields.tools))
-    return {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
+    return input_tokens(prompt)
 
 
 def _not_found(response_id: str) -> HttpError:

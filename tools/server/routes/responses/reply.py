@@ -8,13 +8,15 @@ from itertools import count
 import pydantic_core
 
 from pyllama.common.chat import ReplyParser
+from pyllama.common.chat.custom_tools import InputDecoder
 from pyllama.common.chat.openai import LogprobsFormat
 from pyllama.common.generation import Job, TokenLogprobs
 
 from ...errors import HttpError, Json
 from ..parts import Part, PartWriter, sealed
-from ..reports import new_id, was_cut
-from .items import CUSTOM_INPUT, ResponsesTools
+from ..reports import new_id, timings, was_cut
+from .client_tools import ClientTool
+from .tools import ResponsesTools
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,16 @@ class ResponseOptions:
     tools: ResponsesTools
     logprobs: LogprobsFormat
     seals_reasoning: bool
+    with_timings: bool
     on_finish: Callable[[Json], None]  # before the client hears of it
 
 
-def _custom_input(arguments: str) -> str:
+def _whole_object(arguments: str) -> Json | None:
     try:
-        value = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
+        value = pydantic_core.from_json(arguments, allow_inf_nan=False)
     except ValueError:
-        return arguments
-    return str(value.get(CUSTOM_INPUT, "")) if isinstance(value, dict) else arguments
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _without_bytes(entries: list[Json]) -> list[Json]:
@@ -50,6 +53,7 @@ class ResponseWriter(PartWriter):
         super().__init__(job, parser)
         self._shape, self._numbers = shape, count()
         self._output: list[Json] = []
+        self._decoder = InputDecoder()  # of the latest call to a custom tool
         self._response: Json = {
             "id": new_id("resp_"),
             "object": "response",
@@ -66,30 +70,54 @@ class ResponseWriter(PartWriter):
     def send(self, kind: str, **data: object) -> None:
         super().send(kind, sequence_number=next(self._numbers), **data)
 
+    def _timings(self) -> Json:
+        return {"timings": timings(self.job)} if self._shape.with_timings else {}
+
     def _send_about_item(self, kind: str, **data: object) -> None:
+        data |= self._timings() if kind.endswith(".delta") else {}
         self.send(f"response.{kind}", item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **data)
 
     def start(self) -> None:
         self.send("response.created", response=self._response)
         self.send("response.in_progress", response=self._response)
 
+    def report_progress(self, report: Json) -> None:
+        self.send("response.in_progress", response=self._response, **report)
+
     def begin_part(self, part: Part) -> None:
         tools = self._shape.tools
+        if part.name in tools.client_tools:
+            return
         if part.kind == "text":
             item: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
         elif part.kind == "reasoning":
             item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
-        elif part.name in tools.custom:
+        elif tools.offered[part.name].kind == "custom":
+            self._decoder = InputDecoder()
             item = {"id": new_id("ctc_"), "type": "custom_tool_call", "input": ""}
         else:
             item = {"id": new_id("fc_"), "type": "function_call", "arguments": ""}
         if part.kind == "call":
             item |= {"call_id": new_id("call_"), **tools.names[part.name]}
+        self._add_item(item)
+        if part.kind != "call":
+            self._send_about_item("content_part.added", content_index=0, part=self._content(part))
+
+    def _add_item(self, item: Json) -> None:
         item["status"] = "in_progress"
         self.send("response.output_item.added", output_index=len(self._output), item=item)
         self._output.append(item)
-        if part.kind != "call":
-            self._send_about_item("content_part.added", content_index=0, part=self._content(part))
+
+    def _close_item(self, status: str) -> None:
+        self._output[-1]["status"] = status
+        self.send("response.output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _add_client_call(self, tool: ClientTool, text: str) -> None:
+        """Its item comes all at once. One that was cut short has none, since half a command must not be run."""
+        if (arguments := _whole_object(text)) is not None:
+            head = {"id": new_id(tool.id_prefix), "type": tool.item_type, "call_id": new_id("call_")}
+            self._add_item(tool.item(arguments) | head)
+            self._close_item("completed")
 
     def _content(self, part: Part) -> Json:
         if part.kind == "reasoning":
@@ -103,14 +131,21 @@ class ResponseWriter(PartWriter):
             self._send_about_item("output_text.delta", content_index=0, delta=text, logprobs=entries)
         elif part.kind == "reasoning":
             self._send_about_item("reasoning_text.delta", content_index=0, delta=text)
-        elif part.name not in self._shape.tools.custom:
+        elif part.name in self._shape.tools.client_tools:
+            return
+        elif self._output[-1]["type"] == "custom_tool_call":
+            if delta := self._decoder.push(text):
+                self._send_about_item("custom_tool_call_input.delta", delta=delta)
+        else:
             self._send_about_item("function_call_arguments.delta", delta=text)
 
     def end_part(self, part: Part, is_last: bool) -> None:
+        if tool := self._shape.tools.client_tools.get(part.name):
+            self._add_client_call(tool, part.text)
+            return
         item = self._output[-1]
-        if part.name in self._shape.tools.custom:
-            item["input"] = _custom_input(part.text)
-            self._send_about_item("custom_tool_call_input.delta", delta=item["input"])
+        if item["type"] == "custom_tool_call":
+            item["input"] = InputDecoder().push(part.text)
             self._send_about_item("custom_tool_call_input.done", input=item["input"])
         elif part.kind == "call":
             item["arguments"] = part.text
@@ -123,8 +158,7 @@ class ResponseWriter(PartWriter):
             self._send_about_item("content_part.done", content_index=0, part=content)
         if part.kind == "reasoning" and self._shape.seals_reasoning:
             item["encrypted_content"] = sealed(part.text)
-        item["status"] = "incomplete" if is_last and was_cut(self.job) else "completed"
-        self.send("response.output_item.done", output_index=len(self._output) - 1, item=item)
+        self._close_item("incomplete" if is_last and was_cut(self.job) else "completed")
 
     def finish(self) -> Json:
         response, read, made = self._response, len(self.job.prompt), len(self.job.reply.tokens)
@@ -140,8 +174,8 @@ class ResponseWriter(PartWriter):
             "total_tokens": read + made,
         }
         self._shape.on_finish(response)
-        self.send(f"response.{response['status']}", response=response)
-        return response
+        self.send(f"response.{response['status']}", response=response, **self._timings())
+        return response | self._timings()
 
     def fail(self, error: HttpError) -> None:
         problem = {"code": "invalid_prompt" if error.status < 500 else "server_error", "message": error.message}

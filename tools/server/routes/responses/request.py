@@ -1,5 +1,6 @@
 """A request to OpenAI's Responses API, as a chat."""
 
+import logging
 from bisect import bisect_left
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -14,9 +15,12 @@ from ...errors import HttpError, Json, invalid
 from ...options import GenerationFields, Stop
 from ...service import Service
 from ..openai import PenaltyRange, StreamOptions, TemperatureRange
-from ..transcript import Typed, prepared, typed
-from .items import ResponsesTools, as_messages
+from ..transcript import Typed, prepared, typed, without_reasoning
+from .items import History
 from .store import ResponseStore
+from .tools import ResponsesTools
+
+log = logging.getLogger("pyllama.server")
 
 Detail = Literal["auto", "concise", "detailed"]
 _ClientMetadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
@@ -34,8 +38,8 @@ Includable = Literal[
 
 
 class _SchemaFormat(Typed):
-    name: str
-    value: Json = Field(alias="schema")
+    name: str = ""
+    value: Any = Field(alias="schema")
     description: str | None = None
     strict: bool = False
 
@@ -56,7 +60,7 @@ class _ReasoningOptions(Fields):
     effort: Effort | None = None
     summary: Detail | None = None
     generate_summary: Detail | None = None
-    context: Literal["auto", "all_turns"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: Literal["standard"] | None = None
 
 
@@ -87,6 +91,7 @@ class ResponsesFields(GenerationFields):
     top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
     prompt_cache_options: _PromptCacheOptions = Field(default_factory=_PromptCacheOptions)
     chat_template_kwargs: Json = {}
+    return_progress: bool = False
     background: bool = False
     context_management: Any = None
     conversation: Any = None
@@ -118,16 +123,22 @@ class ResponsesFields(GenerationFields):
         return items + [(f"input[{at}]", _resolved(one, f"input[{at}]", store)) for at, one in enumerate(self.input)]
 
     def chat_prompt(self, service: Service, items: list[tuple[str, Json]], tools: ResponsesTools) -> ChatPrompt:
-        self.refuse("background", "context_management", "conversation", "moderation", "prompt")
-        if not (messages := as_messages(self.instructions, items)):
+        self.refuse("background", "conversation", "moderation", "prompt")
+        if self.context_management:
+            log.warning("context_management is ignored: a conversation is never compacted here")
+        history = History(self.instructions, items, tools)
+        if not (messages := history.messages()):
             raise invalid("input", "is required, and cannot be empty")
+        if self.reasoning.context == "current_turn":
+            start = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+            messages[:start], _ = without_reasoning(messages[:start], 0)
         request = ChatRequest(
             messages,
             tool_choice=tools.choose(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.text.response_format(),
             arguments=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=history.effort or self.reasoning.effort,
         )
 
         def starting_at(start: int) -> ChatPrompt:
