@@ -89,7 +89,7 @@ def test_a_repeated_warning_is_given_once(server):
     search = {"type": "web_search", "external_web_access": False}
     for _ in range(3):
         assert ask(server, "one", "/v1/responses", {"input": "a", "max_output_tokens": 1, "tools": [search], "odd": 1})
-    assert [server.log.count(words) for words in ("offline web search", "'odd' is unknown")] == [1, 1]
+    assert [server.log.count(words) for words in ("'web_search' cannot be run", "'odd' is unknown")] == [1, 1]
 
 
 def test_requests_are_logged_only_when_asked(tiny_server):

@@ -31,6 +31,14 @@ def test_inputs_longer_than_the_batch_give_together_what_each_gives_alone(encode
         np.testing.assert_allclose(together, llama.embed(TEXTS, normalize=True), atol=1e-6)
 
 
+def test_an_input_may_be_an_object(encoder):
+    parts = {"content": [{"type": "text", "text": "Rain is fore"}, {"type": "text", "text": "cast."}]}
+    given, plain = [{"prompt_string": TEXTS[0]}, TEXTS[1], parts], vectors(encoder, TEXTS)
+    np.testing.assert_array_equal(vectors(encoder, given), plain)
+    np.testing.assert_array_equal(vectors(encoder, parts), plain[2:])
+    np.testing.assert_allclose(encoder.post("/embedding", content=given[0])[0]["embedding"], plain[:1], atol=1e-7)
+
+
 def test_fewer_dimensions_are_the_first_ones_at_unit_length(encoder):
     whole, short = vectors(encoder, TEXTS[0])[0], vectors(encoder, TEXTS[0], dimensions=16)[0]
     np.testing.assert_allclose(short, whole[:16] / np.linalg.norm(whole[:16]), atol=1e-6)
@@ -41,6 +49,10 @@ def test_fewer_dimensions_are_the_first_ones_at_unit_length(encoder):
     [
         ("/v1/embeddings", {"input": ["a", "word " * 600]}, 400, "input[1]: the prompt is too long: 602 tokens > 256"),
         ("/v1/embeddings", {"input": ""}, 400, "input: cannot be empty"),
+        ("/v1/embeddings", {"input": {"content": "a"}}, 400, "input.content:"),
+        ("/v1/embeddings", {"input": ["a", {"content": [{"type": "image_url"}]}]}, 400, "input[1].content[0].type:"),
+        ("/v1/embeddings", {"input": {"prompt_string": "a", "multimodal_data": ["AA"]}}, 400, "only text"),
+        ("/v1/embeddings", {"input": [{}]}, 400, "input[0].prompt_string:"),
         ("/v1/embeddings", {"input": []}, 400, "input:"),
         ("/v1/embeddings", {"input": [[1, 999999]]}, 400, "input[0]:"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, 400, "dimensions:"),

@@ -27,6 +27,7 @@ FIND = {"name": "find", "description": "Finds", "input_schema": OSLO}
 USE = {"type": "tool_use", "id": "t1", "name": "find", "input": {"city": "Oslo"}}
 ONE_CALL = {"tools": [FIND], "tool_choice": {"type": "any", "disable_parallel_tool_use": True}}
 THINKING = {"type": "adaptive"}
+CLEAR = {"type": "clear_tool_uses_20250919"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 
 
@@ -293,10 +294,10 @@ def in_result(block):
         ({"messages": in_result(text("a"))[2:]}, "messages[0].content[0].tool_use_id"),
         ({"messages": [*HELLO, said("assistant", USE)]}, "messages[1]"),
         ({"messages": [said("assistant", text("a"))]}, "messages[0]"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": 5, "name": "web_search"}]}, "tools[0].type"),
         ({"tools": [FIND, FIND]}, "tools[1].name"),
         ({"tools": [FIND | {"name": "a b"}]}, "tools[0].name"),
-        ({"tools": [FIND | {"input_schema": {"type": "string"}}]}, "tools[0].input_schema"),
+        ({"tools": [FIND | {"input_schema": {"type": "string"}, "strict": True}]}, "tools[0].input_schema"),
         ({"tools": [FIND | {"input_schema": {"properties": {"a": {"$ref": "#/no"}}}}]}, "tools[0].input_schema"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
         ({"tools": [FIND], "tool_choice": {"type": "tool", "name": "lost"}}, "tool_choice.name"),
@@ -304,8 +305,8 @@ def in_result(block):
         ({"thinking": {"type": "enabled", "budget_tokens": 100}}, "thinking.budget_tokens"),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking.budget_tokens"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "output_config.format"),
-        ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management.edits[0].type"),
-        ({"mcp_servers": [{"name": "x"}]}, "mcp_servers"),
+        ({"context_management": {"edits": [CLEAR | {"keep": 1}]}}, "context_management.edits[0].keep"),
+        ({"thread": {"type": "create"}}, "thread"),
     ],
 )
 def test_a_refusal_names_the_field(server, fields, place):

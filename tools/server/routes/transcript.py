@@ -21,6 +21,7 @@ from ..service import Service
 F = TypeVar("F", bound=Fields)
 
 Name = Annotated[str, Field(pattern=f"^{FUNCTION_NAME.pattern}$")]
+NotEmpty = Annotated[str, Field(min_length=1)]
 Content = str | list[Json]
 
 # Parts of the schemas of the tools that an API defines, and its clients run.
@@ -107,7 +108,7 @@ class Transcript:
 
     def hosted_call(self, call_id: str, name: object, arguments: Any, result: Any) -> None:
         """Add a call that another service ran itself, with its result, so that the model knows what was found."""
-        name = name if isinstance(name, str) and FUNCTION_NAME.fullmatch(name) else "tool"
+        name = name if name and isinstance(name, str) else "tool"
         self.call(call_id, name, as_arguments(arguments))
         self.answer(call_id, [result if isinstance(result, str) else as_text(_readable(result))], "")
 

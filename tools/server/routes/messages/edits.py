@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -84,7 +84,7 @@ _EDITS: dict[str, type[_Edit]] = {
 
 
 class ContextManagement(Fields):
-    edits: list[Json] = Field([], max_length=8)  # each may render the prompt again
+    edits: Annotated[list[Json], Field(max_length=8)] = []  # each may render the prompt again
 
     def prompt(
         self, messages: list[Json], prepare: Callable[[list[Json]], ChatPrompt]

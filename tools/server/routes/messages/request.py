@@ -18,7 +18,7 @@ from ...errors import Json, invalid
 from ...options import Count, GenerationFields, Share, Texts
 from ...service import Service
 from ..parts import unsealed
-from ..transcript import Content, Name, TextOrImage, Transcript, Typed, prepared, typed
+from ..transcript import Content, NotEmpty, TextOrImage, Transcript, Typed, prepared, typed
 from .edits import ContextManagement
 from .tools import MessagesTools
 
@@ -111,8 +111,8 @@ class _RedactedThinking(_ContentBlock):
 
 
 class _ToolUse(_ContentBlock):
-    id: Annotated[str, Field(min_length=1)]
-    name: Name
+    id: NotEmpty
+    name: NotEmpty  # as a model wrote it
     input: Json
     caller: Any = None
     toolset_name: Any = None

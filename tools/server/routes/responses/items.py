@@ -13,15 +13,13 @@ from pyllama.common.chat.request import Effort
 from ...body import Fields, Integer
 from ...errors import Json, invalid
 from ..parts import unsealed
-from ..transcript import Content, Name, TextOrImage, Transcript, Typed, as_arguments, typed
+from ..transcript import Content, NotEmpty, TextOrImage, Transcript, Typed, as_arguments, typed
 from .client_tools import CLIENT_TOOLS, ToolSearch
 from .tools import ResponsesTools, qualified
 
 log = logging.getLogger("pyllama.server")
 
 _NO_ID = "call_hosted"  # a hosted search for tools and its output have no call_id
-
-CallId = Annotated[str, Field(min_length=1)]
 
 
 class History(Transcript):
@@ -131,9 +129,9 @@ class _ReasoningItem(InputItem):
 
 
 class _CallItem(InputItem):
-    call_id: CallId
-    name: Name
-    namespace: Name | None = None
+    call_id: NotEmpty
+    name: NotEmpty  # as a model wrote it
+    namespace: str | None = None
     caller: Any = None
 
 
@@ -185,7 +183,7 @@ class _HostedCall(_OpenItem):
 
 
 class _Output(InputItem):
-    call_id: CallId | None = None
+    call_id: NotEmpty | None = None
     output: Content
     name: Any = None
     namespace: Any = None
@@ -233,7 +231,7 @@ class _CommandOutput(Fields):
 
 
 class _ShellOutput(InputItem):
-    call_id: CallId
+    call_id: NotEmpty
     output: list[_CommandOutput]
     caller: Any = None
     max_output_length: Any = None
@@ -243,7 +241,7 @@ class _ShellOutput(InputItem):
 
 
 class _Screenshot(InputItem):
-    call_id: CallId
+    call_id: NotEmpty
     output: _ImagePart
     acknowledged_safety_checks: Any = None
 
