@@ -17,7 +17,11 @@ CHAT_FIND = {"type": "function", "function": {"name": "find", "parameters": OSLO
 LARK = {"syntax": "lark", "definition": 'start: "*** Begin\\n" line "*** End"\nline: "+" /"é\\\\/ "\\n"'}
 PATCH = '*** Begin\n+"é\\\n*** End'
 # The model's text is noise, so this makes it end each string, number, list and object as soon as it may.
-BRIEF = {"logit_bias": {'"': 90, "]": 80, "}": 70, ",": 60, "1": 50, "\\": -50}, "temperature": 0, **NO_THINKING}
+BRIEF = {
+    "logit_bias": {'"': 90, "]": 80, "}": 70, ",": 60, **dict.fromkeys(".\\ \t\r\n", -50)},
+    "temperature": 0,
+    **NO_THINKING,
+}
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +119,10 @@ def test_a_client_run_tool_is_answered_with_its_own_item(server, tool, kind):
     assert [(item["type"], item["status"]) for item in response["output"]] == [(kind, "completed")]
     cut = respond(server, **asked, max_output_tokens=response["usage"]["output_tokens"] - len("}}\n</tool_call>") - 2)
     assert (cut["status"], cut["output"]) == ("incomplete", [])
-    assert respond(server, **asked | {"tool_choice": namesake})["output"][0]["type"] == "function_call"
+    assert (
+        respond(server, **asked | {"tool_choice": {"type": "function", "name": namesake["name"]}})["output"][0]["type"]
+        == "function_call"
+    )
 
 
 RAN = [

@@ -30,21 +30,21 @@ class ReplyConstraints(NamedTuple):
 
 def not_strict(tools: Sequence[Any]) -> list[str]:
     """The names of the functions that do not say `strict`, for `lenient_tools`."""
-    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, Mapping)]
-    return [str(one.get("name")) for one in functions if isinstance(one, Mapping) and not one.get("strict")]
+    return [str(one["name"]) for one in map(_unchecked, tools) if "name" in one and not one.get("strict")]
 
 
 def with_functions(tools: Sequence[Any] | None, functions: Sequence[Any] | None) -> list[Any]:
     """A request's tools, followed by those of its older `functions` that are not among them."""
     given = list(tools or ())
     older = [{"type": "function", "function": function} for function in functions or ()]
-    names = {_loose_name(tool) for tool in given}
-    return given + [tool for tool in older if _loose_name(tool) not in names]
+    names = {str(one["name"]) for one in map(_unchecked, given) if "name" in one}
+    return given + [tool for tool in older if str(_unchecked(tool).get("name")) not in names]
 
 
-def _loose_name(tool: Any) -> str:
+def _unchecked(tool: Any) -> Mapping[str, Any]:
+    """A function's fields, in a tool that may be malformed."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-    return str(function.get("name")) if isinstance(function, Mapping) else ""
+    return function if isinstance(function, Mapping) else {}
 
 
 def leave_out(kind: str) -> None:
