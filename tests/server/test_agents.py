@@ -1,6 +1,7 @@
 """What coding agents send: custom, client-run and hosted tools, their items in histories, and context edits."""
 
 import json
+from itertools import product
 
 import pytest
 from anthropic.types.beta import BetaMessage, BetaMessageTokensCount, BetaRawMessageStreamEvent
@@ -379,3 +380,63 @@ def test_a_chats_tokens_are_counted(server):
     total = server.post("/v1/chat/completions", **asked, max_tokens=1)["usage"]["prompt_tokens"]
     counted = server.post("/chat/completions/input_tokens", **asked)
     assert counted == {"object": "response.input_tokens", "input_tokens": total}
+
+
+def places(value, path=()):
+    yield path
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield from places(value[key], (*path, key))
+
+
+def replaced(value, path, new):
+    if not path:
+        return new
+    copy = value.copy()
+    copy[path[0]] = replaced(value[path[0]], path[1:], new)
+    return copy
+
+
+CUSTOM = {"name": "patch", "format": {"type": "grammar", "grammar": {"syntax": "regex", "definition": "a"}}}
+HOSTED = [
+    {"type": "mcp_tool_use", "id": "s", "name": "a", "input": {}},
+    {"type": "mcp_tool_result", "tool_use_id": "s"},
+]
+REQUESTS = {
+    "/v1/chat/completions/input_tokens": {
+        "messages": [
+            HELLO,
+            {"role": "assistant", "tool_calls": [{"type": "custom", "custom": {"name": "a", "input": "b"}}]},
+        ],
+        "tools": [{"type": "custom", "custom": CUSTOM}],
+        "functions": [{"name": "f", "parameters": {"type": "object", "properties": {}, "required": []}}],
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{"name": "f"}]}},
+    },
+    "/v1/responses/input_tokens": {
+        "input": [
+            {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "a"}]},
+            {"type": "shell_call", "call_id": "c", "action": {"commands": ["ls"]}},
+            {"type": "shell_call_output", "call_id": "c", "output": RAN[:1]},
+            {"type": "local_shell_call", "id": "d", "action": EXEC},
+            {"type": "apply_patch_call", "call_id": "e", "operation": UPDATE},
+            {"type": "computer_call", "call_id": "f", "actions": [{"type": "wait"}]},
+            {"type": "tool_search_call", "arguments": {}},
+            {"type": "tool_search_output", "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "shell"}]}]},
+            {"type": "mcp_call", "name": "a", "arguments": "{}", "output": "b", "status": "failed"},
+        ],
+        "tools": [{"type": "tool_search", "execution": "client", "parameters": {}}, {"type": "custom", **CUSTOM}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "shell"}, {"type": "namespace", "name": "n"}]},
+    },
+    "/v1/messages/count_tokens": {
+        "messages": [HELLO, {"role": "assistant", "content": [{"type": "compaction", "content": "a"}, *HOSTED]}],
+        "tools": [{"type": "bash_20250124", "name": "bash"}, {"name": "f", "input_schema": {"type": "object"}}],
+        "context_management": {"edits": [USES, THINKING | {"keep": "all"}]},
+    },
+}
+
+
+@pytest.mark.parametrize("path", REQUESTS)
+def test_a_wrong_value_anywhere_is_taken_or_refused(server, path):
+    server.post(path, **(request := REQUESTS[path]))
+    for place, value in product(list(places(request))[1:], (None, 1, "?", [[]], {"a": 1})):
+        response = server.http.post(path, json=replaced(request, place, value))
+        assert response.status_code in (200, 400), (place, value)
