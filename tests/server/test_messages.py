@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from tests.support import chats
 from tests.support.sdk import (
+    CITY_FIRST,
     CONTEXT,
     NO_THINKING,
     OSLO,
@@ -136,15 +137,15 @@ def test_a_call_and_its_result(server):
 
 
 def test_parallel_calls_are_blocks_of_their_own(server):
-    message = both(server, tools=[FIND], tool_choice={"type": "any"}, ignore_eos=True, max_tokens=250)
+    message = both(server, tools=[FIND], tool_choice={"type": "any"}, ignore_eos=True, max_tokens=250, **CITY_FIRST)
     first, second, *_ = message["content"]
     assert first["input"] == second["input"] == {"city": "Oslo", "days": 3}
     assert first["id"] != second["id"]
 
 
 def test_a_call_that_is_cut_short_keeps_its_whole_values(server):
-    whole = both(server, **ONE_CALL)["usage"]["output_tokens"]
-    message = both(server, **ONE_CALL, max_tokens=whole - len('ays": 3}}\n</tool_call>'))
+    whole = both(server, **ONE_CALL, **CITY_FIRST)["usage"]["output_tokens"]
+    message = both(server, **ONE_CALL, **CITY_FIRST, max_tokens=whole - len('ays": 3}}\n</tool_call>'))
     assert (message["content"][0]["input"], message["stop_reason"]) == ({"city": "Oslo"}, "max_tokens")
 
 

@@ -9,7 +9,16 @@ from pydantic import BaseModel
 from pyllama_tools.server.routes.responses import store as responses_store
 
 from tests.support import chats
-from tests.support.sdk import CONTEXT, OSLO, SAMPLING, chat_tokens, conforming, named_events, reasoning_server
+from tests.support.sdk import (
+    CITY_FIRST,
+    CONTEXT,
+    OSLO,
+    SAMPLING,
+    chat_tokens,
+    conforming,
+    named_events,
+    reasoning_server,
+)
 from tests.support.server import saying
 
 PATH = "/v1/responses"
@@ -112,8 +121,8 @@ def test_the_sdk_parses_answers_and_calls_and_sends_them_back(server):
 
 
 def test_limits_make_a_response_incomplete(server):
-    whole = create(server, tools=[FIND], **ONE_CALL, seed=1)["usage"]["output_tokens"]
-    cut_call = both(server, tools=[FIND], **ONE_CALL, max_output_tokens=whole - 20)
+    whole = create(server, tools=[FIND], **ONE_CALL, **CITY_FIRST, seed=1)["usage"]["output_tokens"]
+    cut_call = both(server, tools=[FIND], **ONE_CALL, **CITY_FIRST, max_output_tokens=whole - 20)
     cut_text = both(server, grammar=THOUGHT, max_output_tokens=20)
     full = both(server, input="x" * (CONTEXT - 40), ignore_eos=True)
     for response in (cut_call, cut_text, full):
