@@ -140,6 +140,13 @@ def test_the_schema_of_a_response_format(form, schema, is_strict):
     assert (constraints.schema, constraints.is_strict) == (schema, is_strict)
 
 
+@pytest.mark.parametrize("parameters", [None, {}, [], ""])
+def test_empty_parameters_mean_no_arguments(parameters):
+    (tool,), constraints = checked([{"function": {"name": "f", "parameters": parameters}}])
+    assert tool["function"]["parameters"] in (None, {})
+    assert constraints.functions["f"] == {"type": "object", "properties": {}}
+
+
 def test_the_older_functions_join_the_tools_once():
     assert with_functions(TOOLS[:1], [tool["function"] for tool in TOOLS]) == TOOLS
 

@@ -105,6 +105,8 @@ def _function(function: Json, where: str, is_lenient: bool) -> tuple[Json, Json]
     function.pop("defer_loading", None)  # or a template could hide it, and nothing here would reveal it
     if given := function.get("parameters"):
         function["parameters"] = _object_schema(given, f"{where}.parameters", is_lenient)
+    elif given is not None:
+        function["parameters"] = {}  # PHP and Lua write an empty object as []
     return function, {"type": "object", **(function["parameters"] if given else {"properties": {}})}
 
 
