@@ -142,7 +142,7 @@ def test_regular_expressions_match_the_whole_output(vocab, pattern, good, bad):
         (Constraint.regex, r"(a)\1", "backreferences"),
         (Constraint.regex, "a\\", "regular expression is invalid"),
         (Constraint.regex, "(" * 2000 + ")" * 2000, "regular expression is invalid"),
-        (Constraint.lark, "start: " + '("a")' * 31000, "too large"),
+        pytest.param(Constraint.lark, "start: " + '("a")' * 100_000, "too large", id="large"),
         (Constraint.regex, r"\pL" * 11000, "33000 characters, of 32768"),
         (lambda text: Constraint.regex("a").lazy([text]), "[" * 4097, "4097 characters, of 4096"),
         (lambda text: Constraint.regex("a").lazy([text]), f"({'a' * 1017}){{2000}}", "more than 1023"),

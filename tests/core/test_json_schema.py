@@ -207,7 +207,7 @@ def test_refusals_name_the_cause(schema, message):
 def test_a_schema_that_takes_too_long_to_read_is_refused(monkeypatch):
     monkeypatch.setattr(schema_nodes, "MAX_SECONDS", -1)
     with pytest.raises(GrammarError, match="too complex"):
-        Constraint.json_schema(PAIR)
+        Constraint.json_schema(PAIR | {"title": "One that has not been read before"})
 
 
 def test_depth_within_the_limit_and_long_chains_of_references_work(vocab):

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
-from pyllama.core.grammar.guidance import MAX_PATTERN, MAX_SOURCE, complaint, require_few_optional, require_short
+from pyllama.core.grammar.guidance import (
+    MAX_CACHED,
+    MAX_LARK,
+    MAX_PATTERN,
+    MAX_SOURCE,
+    complaint,
+    require_few_optional,
+    require_short,
+)
 from pyllama.core.grammar.schema import Schema, lark_json, load_schema
 from pyllama.core.grammar.triggers import compile_trigger
 from pyllama.core.tokenizer.vocab import as_text
@@ -33,16 +43,15 @@ class Constraint:
 
     @classmethod
     def gbnf(cls, text: str, root: str = "root") -> Self:
-        from pyllama.core.grammar.gbnf import parse_gbnf  # slow to import, and every chat imports this module
-
         return cls(
-            text, root, parse_gbnf(_text(text, "the grammar").removeprefix("\ufeff"), _text(root, "the root's name"))
+            text, root, _parsed(_text(text, "the grammar").removeprefix("\ufeff"), _text(root, "the root's name"))
         )
 
     @classmethod
     def json_schema(cls, schema: Schema) -> Self:
         """A JSON Schema. As in llama.cpp, `{}` asks for any object. True allows any value."""
-        return cls(f"start: {lark_json({'type': 'object'} if load_schema(schema) == {} else schema)}")
+        document = {"type": "object"} if (document := load_schema(schema)) == {} else document
+        return cls(_schema_source(json.dumps(document, ensure_ascii=False, separators=(",", ":"))))
 
     @classmethod
     def regex(cls, pattern: str) -> Self:
@@ -53,14 +62,14 @@ class Constraint:
             raise GrammarError("the regular expression is invalid: it ends with a backslash")
         require_few_optional(pattern)
         source = f"start: /{regex_to_lark(pattern, 'dws') or '()'}/"  # \d, \w and \s are ASCII
-        if found := complaint(source):
+        if found := _complaint(source):
             raise GrammarError(f"the regular expression is invalid: {found[1]}")
         return cls(source)
 
     @classmethod
     def lark(cls, text: str) -> Self:
         """A grammar in llguidance's dialect of Lark."""
-        if found := complaint(_text(text, "the grammar")):
+        if found := _complaint(_text(text, "the grammar", MAX_LARK)):
             raise GrammarError(f"the grammar is invalid{found[0]}: {found[1]}")
         return cls(text)
 
@@ -75,6 +84,22 @@ class Constraint:
         for pattern in texts:
             compile_trigger(pattern)
         return replace(self, trigger_patterns=texts, trigger_tokens=tuple(map(operator.index, tokens)), is_lazy=True)
+
+
+# A server is sent the same grammar again and again.
+_complaint = lru_cache(MAX_CACHED)(complaint)
+
+
+@lru_cache(MAX_CACHED)
+def _schema_source(schema: str) -> str:
+    return f"start: {lark_json(schema)}"
+
+
+@lru_cache(MAX_CACHED)
+def _parsed(text: str, root: str) -> Grammar:
+    from pyllama.core.grammar.gbnf import parse_gbnf  # slow to import, and every chat imports this module
+
+    return parse_gbnf(text, root)
 
 
 def _text(text: str, what: str, most: int = MAX_SOURCE) -> str:

@@ -19,7 +19,11 @@ T = TypeVar("T")
 MAX_SOURCE = 1 << 20  # characters of a grammar or a schema
 MAX_PATTERN = 1 << 15  # of a regular expression, or all of a schema's; a class such as \pL takes kilobytes
 MAX_OPTIONAL = 2048  # groups and repeats of a regular expression; a run of optional ones takes quadratic memory
-MAX_PARTS = 30_000  # rules, groups and keywords, each of which may take llguidance one level deeper
+MAX_PARTS = 30_000  # rules, groups and repeats of GBNF
+MAX_LARK = 1 << 22  # characters; a tool takes about 2,000
+MAX_LARK_PARTS = 100_000  # rules, groups and keywords, each of which may take llguidance one level deeper
+MAX_CACHED = 8  # grammars of each kind that are kept checked, and for each vocabulary compiled
+MAX_LEXER_STATES = 250_000  # of about 500 bytes
 _STACK_FOR_A_PART = 4096  # bytes, of which it uses under 3,000
 _STACK_BESIDES = 16 << 20
 _STACK_SIZE_LOCK = threading.Lock()  # the size for new threads is a setting of the whole process
@@ -46,14 +50,18 @@ def require_few_optional(pattern: str) -> None:
         raise GrammarError(f"the pattern {pattern!r:.80} has {count} groups and repeats, of {MAX_OPTIONAL} allowed")
 
 
-def _limits() -> "LLParserLimits":
-    """A lexeme for each character makes far more Earley items than llguidance's defaults expect."""
+def _limits(length: int = 0) -> "LLParserLimits":
+    """A lexeme for each character makes far more Earley items than llguidance's defaults expect.
+
+    A `maxLength` takes a lexer state for each character, so there is more room after a text of `length` bytes.
+    """
     from llguidance import LLParserLimits
 
     return LLParserLimits(
         max_items_in_row=100_000,
         step_max_items=10_000_000,
-        initial_lexer_fuel=10_000_000,
+        initial_lexer_fuel=10_000_000 + 100 * length,
+        max_lexer_states=MAX_LEXER_STATES + 2 * length,
         step_lexer_fuel=5_000_000,
         max_grammar_size=2_000_000,
         verbose_errors=False,
@@ -65,9 +73,9 @@ def _on_deep_stack(lark: str, work: Callable[[str], T]) -> T:
     from llguidance import LLMatcher
 
     parts = lark.count(":") + lark.count("(") - 2 * lark.count("::") - len(_BIT.findall(lark))
-    if parts > MAX_PARTS:
+    if parts > MAX_LARK_PARTS:
         raise GrammarError(
-            f"the grammar is too large: it has {parts} rules, groups or keywords, of {MAX_PARTS} allowed"
+            f"the grammar is too large: it has {parts} rules, groups or keywords, of {MAX_LARK_PARTS} allowed"
         )
     outcome: Future[tuple[T, float]] = Future()
 
@@ -105,17 +113,18 @@ def complaint(lark: str) -> tuple[str, str] | None:
     return split_complaint(messages[0]) if failed else None
 
 
-def compiled(lark: str, alphabet: Alphabet) -> "LLMatcher":
-    matcher = _matcher(lark, alphabet.tokenizer)
+def compiled(lark: str, alphabet: Alphabet, length: int = 0) -> "LLMatcher":
+    """The first state. `length` is that of a text which it is known to have to read."""
+    matcher = _matcher(lark, alphabet.tokenizer, length)
     if matcher.is_error():
         raise GrammarError(f"the grammar cannot be used with this model: {split_complaint(matcher.get_error())[1]}")
     return matcher
 
 
-def _matcher(lark: str, tokenizer: "LLTokenizer") -> "LLMatcher":
+def _matcher(lark: str, tokenizer: "LLTokenizer", length: int = 0) -> "LLMatcher":
     from llguidance import LLMatcher
 
-    return _on_deep_stack(lark + _OPTIONS, partial(LLMatcher, tokenizer, log_level=0, limits=_limits()))
+    return _on_deep_stack(lark + _OPTIONS, partial(LLMatcher, tokenizer, log_level=0, limits=_limits(length)))
 
 
 @cache

@@ -6,7 +6,11 @@ from functools import lru_cache
 
 from pyllama.core.grammar.guidance import Terminal
 from pyllama.core.grammar.lark_rules import quoted
+from pyllama.core.grammar.regex_parts import literal, regex_parts
 from pyllama.errors import GrammarError
+
+MAX_CLASSES = 512  # in a regular expression; each is compiled on its own
+MAX_ESCAPED = 1 << 16  # characters
 
 _MUST_ESCAPE = r'"\\\x00-\x1f'
 _SHORT = {'"': '"', "\\": r"\\", "/": r"\/", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
@@ -26,12 +30,6 @@ _NOT_ESCAPED = rf'[^{_MUST_ESCAPE}]|\\["\\\/bfnrt]'
 CHARACTER = rf"({_NOT_ESCAPED}|\\u(?i:00[0-7]{_HEX}|{_WIDE}))"
 NAME_CHARACTER = rf"({_NOT_ESCAPED}|\\u(?i:00[01]{_HEX}|002[267f]|003[ce]|005c|007f|{_WIDE}))"
 
-_ESCAPE = r"\\(?:[xuUpP]\{[^}]*\}|x\w\w|u\w{4}|U\w{8}|[pP]\w|.)"
-_PART = re.compile(
-    rf"(?P<flags>\(\?[a-zA-Z-]*[:)])|(?P<syntax>\(\?P?<[^>]*>|\{{[^}}]*\}}|[()|*+?^$]|\\[AzbB])|{_ESCAPE}|.", re.DOTALL
-)
-_CLASS_PART = re.compile(r"\\.|\[:\^?\w+:\]|\[\^?\]?|.", re.DOTALL)
-
 
 def escaped(text: str) -> str:
     """The usual spelling of a text, without the quotes."""
@@ -45,38 +43,20 @@ def spellings(text: str) -> str:
     return f"/{''.join(map(_character, text))}/"
 
 
+@lru_cache(256)
 def escaped_regex(regex: str) -> str:
     """The regular expression for the spellings of what another matches. Both are as between Lark's slashes."""
-    flags, parts, at = [frozenset[str]()], [], 0  # of each open group
-    while found := _PART.match(regex, at):
-        end = _end_of_class(regex, at) if found[0] == "[" else found.end()
-        part, at = regex[at:end], end
-        if found["flags"]:
-            on, _, off = part[2:-1].partition("-")
-            if "x" in on or "u" in off:
-                raise GrammarError(f"the flags {part[:-1]}) are not supported")
-            flags[-1:] = [*flags[-1:] * (part[-1] == ":"), flags[-1].union(on).difference(off)]
-        elif not found["syntax"]:
-            part = _one_of(part, "i" in flags[-1], "s" in flags[-1])
-        elif part[0] == "(":
-            flags.append(flags[-1])
-        elif part == ")" and len(flags) > 1:
-            flags.pop()
-        parts.append(part)
-    return "".join(parts)
-
-
-def _end_of_class(regex: str, start: int) -> int:
-    depth = 0
-    for part in _CLASS_PART.finditer(regex, start):
-        depth += (part[0][0] == "[" and part[0][1:2] != ":") - (part[0] == "]")
-        if not depth:
-            return part.end()
-    raise GrammarError("a character class is not closed")
+    parts = list(regex_parts(regex))
+    if len({part for part in parts if part.kind == "character" and len(part.text) > 1}) > MAX_CLASSES:
+        raise GrammarError(f"it has more than {MAX_CLASSES} different character classes")
+    texts = [_one_of(text, "i" in flags, "s" in flags) if kind == "character" else text for kind, text, flags in parts]
+    if sum(map(len, texts)) > MAX_ESCAPED:
+        raise GrammarError(f"with JSON's escapes it has more than {MAX_ESCAPED} characters")
+    return "".join(texts)
 
 
 def _character(character: str) -> str:
-    plain = character if character.isalnum() else rf"\x{{{ord(character):x}}}"
+    plain = literal(character)
     if character.isascii() and character not in _ESCAPED:
         return plain
     return _group([] if re.match(f"[{_MUST_ESCAPE}]", character) else [plain], character)
@@ -89,6 +69,8 @@ def _one_of(atom: str, ignores_case: bool, has_dotall: bool) -> str:
         atom = r"[\s\S]" if has_dotall else r"[^\n]"
     elif len(atom) == 1:
         return atom if atom.isascii() and atom not in _ESCAPED else _character(atom)
+    elif found := re.fullmatch(r"\\x\{([0-9a-f]{1,5})\}", atom):
+        return _character(chr(int(found[1], 16)))
     term = f"/{atom}/{'i' * ignores_case}"
     characters = "".join(filter(Terminal(term).matches, _ESCAPED))
     is_wide = Terminal(rf"/[^\x00-\x7f{_RARE}]/ & ~{term}").is_empty()
@@ -98,7 +80,7 @@ def _one_of(atom: str, ignores_case: bool, has_dotall: bool) -> str:
 
 
 def _group(plain: list[str], characters: str, more_codes: list[str] | None = None) -> str:
-    codes = [r"(?-i:\\u)".join(each.encode("utf-16-be").hex(" ", 2).split()) for each in characters]
+    codes = [r"(?-i:\\u)".join(each.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()) for each in characters]
     short = "".join(_SHORT.get(each, "") for each in characters)
     escapes = [f"[{short}]"] * bool(short) + [f"u(?i:{'|'.join(codes + (more_codes or []))})"]
     return "(?:" + "|".join([*plain, rf"\\(?-i:{'|'.join(escapes)})"]) + ")"

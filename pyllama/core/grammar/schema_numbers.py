@@ -81,7 +81,7 @@ class Numbers(NamedTuple):
         others = []
         if step is None or (self.is_integer and step == 1):
             plain = self._between(low, high)
-            others = [rules.terminal(found)] if generous and (found := self._scientific(low, high)) else []
+            others = [rules.terminal(found)] if generous and (found := self._scientific(low, high, rules)) else []
         elif endings := _multiples_by_ending(step):
             plain = f"{self._between(low, high)} & {endings}"
         elif high - low < MAX_LISTED * step:
@@ -90,7 +90,7 @@ class Numbers(NamedTuple):
             return self._multiples_by_remainder(low, high, step, rules)
         return [rules.terminal(f"({plain}) {_ZEROS}?" if generous and self.is_integer else plain), *others]
 
-    def _scientific(self, low: Fraction, high: Fraction) -> str:
+    def _scientific(self, low: Fraction, high: Fraction, rules: Rules) -> str:
         """A terminal's expression, which may be empty, for the numbers in scientific notation."""
         options = []
         for sign, least, most in (("", low, high), ('"-" ', -high, -low)):
@@ -101,11 +101,13 @@ class Numbers(NamedTuple):
             spans = {(first, first), (last, last)} | ({(first + 1, last - 1)} if last > first + 1 else set())
             for start, stop in sorted(spans):
                 bottom, top = max(least / Fraction(10) ** start, Fraction(1)), most / Fraction(10) ** stop
-                digits = _MANTISSA
+                digits = rules.terminal(_MANTISSA)
                 digits += f" & ({_above(bottom)} | /{_spellings(bottom)}/)" if bottom > 1 else ""
                 digits += f" & ~{_above(top)}" if top < 10 else ""
                 options.append(f"{sign}({digits}) {_exponents(start, stop)}")
-        return f"{either(options)} & {_WHOLE_WITH_EXPONENT}" if options and self.is_integer else " | ".join(options)
+        if options and self.is_integer:
+            return f"{either(options)} & {rules.terminal(_WHOLE_WITH_EXPONENT)}"
+        return " | ".join(options)
 
     def _between(self, low: Fraction, high: Fraction) -> str:
         positive = [self._magnitudes(max(low, Fraction(0)), high)] if high >= 0 else []

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from pyllama.core.grammar.guidance import complaint, require_few_optional
@@ -47,6 +48,7 @@ def pattern_terminal(pattern: str) -> str:
     return f"/{regex_to_lark(whole_match(pattern), 'dw')}/"
 
 
+@lru_cache(256)  # formats come up again and again
 def whole_match(pattern: str) -> str:
     """A regular expression without anchors, for the texts in which the pattern is found."""
     stack, has_dotall = [_AnchorGroup("(?:", [[]])], re.search(r"\(\?[a-zA-Z]*s", pattern)

@@ -131,7 +131,10 @@ class SchemaWriter:
     def _string(self, case: Case) -> str:
         if not self._generous:
             return self._rules.rule(json_term(_string_schema(case)))
-        parts = [f"/{escaped_regex(pattern_terminal(each)[1:-1])}/" for each in dict.fromkeys(case.all("pattern"))]
+        try:
+            parts = [f"/{escaped_regex(pattern_terminal(each)[1:-1])}/" for each in dict.fromkeys(case.all("pattern"))]
+        except GrammarError:  # it is still enforced, with only the escapes that JSON requires
+            return self._rules.rule(json_term(_string_schema(case)))
         low, high = case.limits("Length")
         if low or high is not None or not parts:
             count = f"{{{low},{'' if high is None else min(high, MAX_LENGTH)}}}"
