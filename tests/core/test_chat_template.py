@@ -1,5 +1,7 @@
+import json
 import tracemalloc
 
+import jinja2
 import pytest
 
 from pyllama.core.chat import budget
@@ -108,3 +110,38 @@ def test_variables_that_hold_themselves_are_refused():
     endless.append(endless)
     with pytest.raises(TemplateError, match="nested too deeply"):
         ChatTemplate("").render([], False, tools=endless)
+
+
+def test_the_text_for_the_same_tools_is_made_once(monkeypatch):
+    source = "{% macro f(t) %}{% set n = namespace(x=t | tojson) %}{{ n.x }}{% endmacro %}{% set n = namespace() %}"
+    source += "{% if tools %}{% for t in tools %}{{ f(t) }}{% endfor %}{% endif %}{{ messages[0].content }}"
+    template = ChatTemplate(source)
+    assert template.render(HELLO, True, tools=[{"a": 1}]) == '{"a": 1}hello'
+    monkeypatch.setattr(json, "dumps", None)
+    assert template.render([{"content": "!"}], True, tools=[{"a": 1}]) == '{"a": 1}!'
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% for t in tools %}{{ t }}{{ x }}{% endfor %}",
+        "{% for t in tools if x %}{{ t }}{% else %}{{ x is defined }}{% endfor %}",
+        "{% macro g() %}{{ x }}{% endmacro %}{% macro f(t) %}{{ t }}{{ g() }}{% endmacro %}{{ f(tools) }}",
+        "{% macro f(t, y=x) %}{{ y }}{% endmacro %}{{ f(tools) }}",
+        "{% set y = messages[0].content %}{% for t in tools %}{{ y }}{% set y = 1 %}{% endfor %}",
+        "{% for t in tools %}{% if not t %}{% set x = 0 %}{% endif %}{{ x }}{% endfor %}",
+        "{% for t in tools %}{% for x in [x] %}{{ x }}{% endfor %}{% endfor %}",
+        "{% set n = namespace(a=0) %}{% for t in tools %}{% set n.a = n.a + 1 %}{% endfor %}{{ n.a }}",
+        "{% set n = namespace(a=0) %}{% macro f() %}{% set n.a = 1 %}{% endmacro %}{{ tools and f() }}{{ n.a }}",
+        "{% if x %}{% macro f(t) %}a{% endmacro %}{% else %}{% macro f(t) %}b{% endmacro %}{% endif %}{{ f(tools) }}",
+        "{% set c = cycler(1, 2, 3) %}{% for t in tools %}{{ c.next() }}{% endfor %}{{ c.next() }}",
+    ],
+)
+def test_text_that_is_kept_is_what_jinja_would_write(source):
+    template, theirs = ChatTemplate(source), jinja2.Environment().from_string(source)
+    for more in [{}, {"x": None}, {"x": 1}, {"x": True}, {"x": 1.0}, {"x": "1"}, {"x": 0}] * 2:
+        for tools in ([{"a": 1, "b": 2}], [{"b": 2, "a": 1}], [1, 0]):
+            messages = [{"content": repr(more)}]
+            assert template.render(messages, True, tools=tools, **more) == theirs.render(
+                more, messages=messages, tools=tools
+            )

@@ -1,10 +1,13 @@
 """Random histories and tools of the kinds that agents send and templates dislike. Each text in them is unique."""
 
 import json
+import os
 import random
 from itertools import count
+from pathlib import Path
 
 from tests.support import chats
+from tests.support.engine import public_data
 
 DEFINITIONS = {
     "Point": {"type": "object", "properties": {"x": {"type": "number"}}, "required": ["x"]},
@@ -102,3 +105,13 @@ class AwkwardChats:
         ids = [call["id"] if chance() < 0.9 else "unknown" for call in calls if chance() < 0.9]
         self.random.shuffle(ids)
         return [message, *({"role": "tool", "tool_call_id": one, "content": self.text("Result")} for one in ids)]
+
+
+def published_templates():
+    """The names of those in the public data. If there are none, one name, which `published` skips or fails."""
+    folder = Path(os.environ.get("PYLLAMA_TEST_DATA") or "absent", "templates")
+    return sorted(path.stem for path in folder.glob("*.jinja")) or ["absent"]
+
+
+def published(name):
+    return (public_data("templates") / f"{name}.jinja").read_text(encoding="utf-8")
