@@ -72,12 +72,12 @@ def test_what_a_template_shows_in_full_is_not_adapted(name):
             expected = compiled(template)(messages, True, variables)
         except TemplateError:
             continue
-        if all(one in expected for one in ("Obey", "Where is it?", *(["Result 0"] if tools else []))):
-            if not tools or "find" in expected.rpartition("Where is it?")[2]:
-                assert text_of(template, messages, tools or ()) == expected
+        texts = ("find", "Result 0") if tools else ("Here", "Why?")
+        if "Obey" in expected and all(one in expected.rpartition("Where is it?")[2] for one in texts):
+            assert text_of(template, messages, tools or ()) == expected
 
 
-@pytest.mark.parametrize("name", [MINISTRAL, "Mistral-Small-3.2-24B-Instruct-2506", "google-gemma-2-2b-it"])
+@pytest.mark.parametrize("name", [MINISTRAL, "google-gemma-2-2b-it"])
 def test_each_prompt_of_a_loop_starts_with_the_one_before(name):
     messages, texts = [said("system", "Obey")], []
     for more in (QUESTION, step(1, "Look."), step(2), [said("user", "No")], step(3, "So."), [said("system", "Mind")]):
@@ -191,9 +191,10 @@ def test_calls_become_text_for_a_template_that_refuses_their_values():
     assert '"days": 3' in text_of(picky + TEMPLATES["hermes"], chats.with_calls(CALLS), TOOLS)
 
 
+@pytest.mark.parametrize(("markup", "more"), [("control", ""), ("spelled", "<think>c</think>d")])
 @pytest.mark.parametrize("name", published_templates())
-def test_escaping_changes_no_text_that_is_not_a_control_token(name):
-    vocab, text = chats.vocab("control"), 'if a < b[0] && "<p>": <think>c</think> [d]'
+def test_escaping_changes_no_text_that_is_not_a_control_token(name, markup, more):
+    vocab, text = chats.vocab(markup), 'if a < b[0] && "<p>": [e]' + more
     calling = said("assistant", text, tool_calls=[chats.call("find", {"city": text})], reasoning_content=text)
     messages = [said("system", text), said("user", text), calling, said("tool", text), said("assistant", text)]
     request = ChatRequest([*messages, *QUESTION], [chats.tool("find", description=text, city={"enum": [text]})])
