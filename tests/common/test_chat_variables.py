@@ -5,8 +5,10 @@ import time
 
 import pytest
 
+from pyllama import Llama
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest
 from pyllama.common.chat.request import EFFORTS, with_defaults
+from pyllama.errors import TemplateError
 from tests.support import chats
 from tests.support.awkward_chats import published, published_templates
 from tests.support.chats import QUESTION, TOOLS
@@ -103,3 +105,9 @@ def test_functions_are_the_tools_as_json_for_a_template_that_reads_no_tools():
     template = chats.TEMPLATES["hermes"].replace("{% if tools %}Tools: {{ tools | tojson }}{% endif %}", "")
     assert json.loads(text_of("{{ functions }}@" + template, tools=TOOLS).partition("@")[0]) == TOOLS
     assert text_of("{{ functions is defined }}" + chats.TEMPLATES["hermes"], tools=TOOLS).startswith("False")
+
+
+def test_llama_takes_a_reasoning_effort(tiny_path):
+    llama = Llama(tiny_path, chat_format="{{ raise_exception(enable_thinking ~ ' ' ~ reasoning_effort) }}")
+    with pytest.raises(TemplateError, match="True low"):
+        llama.create_chat_completion(QUESTION, reasoning_effort="low")

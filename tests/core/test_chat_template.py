@@ -19,6 +19,7 @@ HUGE = 10**9
         ("{{ messages.__class__ }}", "Python attribute '__class__'"),
         ("{{ cycler.__init__.__globals__ }}", "Python attribute"),
         ("{{ messages.append(1) }}", "'append'"),
+        ("{{ messages[0].content.pop() }}", "'pop'"),
         ("{{ dict.update(messages[0], a=1) }}", "update"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
@@ -67,6 +68,7 @@ _EXPRESSIONS = [
         "{% for a in s %}" + "text" * 9999 + "{% endfor %}",
         repeated("'ab'", "{% set y %}{{ n.x }}{{ n.x }}{% endset %}{% set n.x = y %}"),
         repeated("9", "{% set n.x = n.x * n.x %}"),
+        repeated("[s]", "{% set _ = n.x.append(n.x) %}"),
         *(repeated("'ab'", f"{{% set n.x = {step} %}}") for step in _STEPS),
         *(f"{{{{ {expression} }}}}" for expression in _EXPRESSIONS),
     ],
@@ -85,6 +87,12 @@ def test_a_template_that_would_never_end_is_refused_in_little_memory(monkeypatch
 
 def test_a_namespace_offers_no_hooks():
     assert ChatTemplate("{{ namespace(__html__='a'.upper) | e }}").render(HELLO, True) == "&lt;Namespace&gt;"
+
+
+def test_a_namespaces_list_can_grow_and_shrink_but_not_the_callers():
+    source = "{% set n = namespace(x=messages) %}{% set _ = n.x.append(1) %}"
+    source += "{{ n.x.pop(0).role }}{{ n.x }}{{ messages | length }}"
+    assert ChatTemplate(source).render(HELLO, True) == "user[1]1"
 
 
 def test_a_recursive_loop_still_renders():

@@ -4,6 +4,7 @@ from pyllama.common.chat.adapt import ALL_REPAIRS, adapted, repairs_for
 from pyllama.common.chat.capabilities import QUESTION, capabilities_of, marking_template
 from pyllama.common.chat.fields import Json
 from pyllama.common.chat.images import as_parts, has_marks, numbered
+from pyllama.common.chat.repairs import ALL_ANSWERED
 from pyllama.common.chat.request import Conversation
 from pyllama.common.chat.templates import compiled
 from pyllama.common.chat.thinking import with_thinking
@@ -27,6 +28,8 @@ class Renderer:
         if chat.tools and native and native.lists_tools:
             chat = chat._replace(tools=fitted(self._template, chat.tools))
         needed = repairs_for(self._template, bool(chat.tools), native is not None)
+        if not prompt and "tool_calls" in chat.messages[-1]:  # the prompt is to end with them
+            needed -= {ALL_ANSWERED}
         refusals = []
         # No sample can foresee all that a template refuses. The last resort writes calls and results as text.
         for calls, repairs in ((native, needed), (native, needed | ALL_REPAIRS), (None, ALL_REPAIRS)):

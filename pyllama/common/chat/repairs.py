@@ -124,7 +124,7 @@ def _all_calls_answered(messages: Messages) -> Messages:
         answered = set(turn.answered)
         missing = [call for at, call in enumerate(turn.calls) if at not in answered]
         empty = [{"role": "tool", "tool_call_id": call["id"], "content": ""} for call in missing]
-        return turn.results if turn.head and turn.head[0] is messages[-1] else turn.results + empty
+        return turn.results + empty
 
     return _with_results(messages, completed)
 
@@ -254,6 +254,7 @@ def _alternating(messages: Messages) -> Messages:
 
 
 IN_ORDER = Repair(results_in_order, ())
+ALL_ANSWERED = Repair(_all_calls_answered, ("u c", "u c u", "u c a u", "u c c r", "u cc r", "u cc r u"))
 PREAMBLES_APART = Repair(preambles_apart, ("u p r", "u p r a u"))
 SHORT_IDS = Repair(_short_ids, ("u c r",))
 OF_SYSTEMS = (
@@ -264,7 +265,7 @@ OF_SYSTEMS = (
 OF_CALLS = (
     Repair(_matching_ids, ("u c x", "u cc r x")),
     Repair(_strays_as_user, ("u r", "u a r", "r u", "s r u", "u c u r", "u c r r", "u c r a r")),
-    Repair(_all_calls_answered, ("u c u", "u c a u", "u c c r", "u cc r", "u cc r u")),
+    ALL_ANSWERED,
     Repair(_named_results, ("u c r", "u cc r r")),
     PREAMBLES_APART,
     Repair(_naming_ids, ("u c r",)),

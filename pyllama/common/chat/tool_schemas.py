@@ -18,6 +18,9 @@ MAX_INLINED = 2000  # schemas that one tool's references may expand to
 _DEFINITIONS = ("$defs", "definitions")
 _UNIONS = ("anyOf", "oneOf", "allOf")
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_OBJECT: Json = {"type": "object"}
+_DETAILED: Json = {"type": "string", "description": "Detail1"}
+_BOOLEAN_SCHEMAS: dict[bool, Json] = {True: {}, False: {"not": {}}}
 _KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum", "default", "title", "name")
 
 _FITTED: LruCache[bytes, tuple[list[Json] | None, int]] = LruCache(32, max_size=1 << 23, size_of=lambda one: one[1])
@@ -131,7 +134,7 @@ def _type_of(schema: Json) -> str:
 
 
 def _with_nothing_hidden(template: str, tool: Json) -> Json:
-    """Some templates leave out what references point to, or parameters that are named like keywords."""
+    """Some templates leave out what references point to, or some parameters."""
     function = tool["function"]
     if not isinstance(schema := function.get("parameters"), dict):
         return tool
@@ -139,7 +142,12 @@ def _with_nothing_hidden(template: str, tool: Json) -> Json:
     if (definitions := {key: schema[key] for key in _DEFINITIONS if key in schema}) and _hides_definitions(template):
         schema, is_whole = _inlined(schema)
         notes |= {} if is_whole else definitions
+    if "type" not in schema and _hides_untyped(template):
+        schema = {"type": "object"} | schema
     if isinstance(own := schema.get("properties"), dict):
+        if any(isinstance(one, bool) for one in own.values()) and _hides_booleans(template):
+            own = {name: _BOOLEAN_SCHEMAS[one] if isinstance(one, bool) else one for name, one in own.items()}
+            schema = schema | {"properties": own}
         hidden = {name: one for name, one in own.items() if name in _KEYWORDS and _hides_parameter(template, name)}
         notes |= {"properties": hidden} if hidden else {}
     more = {"description": _noted(function.get("description"), "JSON Schema", notes)} if notes else {}
@@ -174,18 +182,29 @@ def _target(root: Json, reference: Any) -> Json | None:
     return target if isinstance(target, dict) else None
 
 
-def _hides(template: str, properties: Json, **more: Json) -> bool:
-    parameters = {"type": "object", "properties": properties, "required": [], **more}
-    return "Detail1" not in _shown(template, [_tool({"name": "probe", "description": "", "parameters": parameters})])
+def _hides(template: str, properties: Json, beside: Json = _OBJECT) -> bool:
+    """Whether a template takes a tool with these parameters, and leaves out their detail."""
+    parameters = {"properties": properties, "required": []} | beside
+    text = _shown(template, [_tool({"name": "probe", "description": "", "parameters": parameters})])
+    return bool(text) and "Detail1" not in text
+
+
+@lru_cache(maxsize=16)
+def _hides_untyped(template: str) -> bool:
+    return _hides(template, {"Detail1": _DETAILED}, {})
+
+
+@lru_cache(maxsize=16)
+def _hides_booleans(template: str) -> bool:
+    return _hides(template, {"Detail1": True})
 
 
 @lru_cache(maxsize=16)
 def _hides_definitions(template: str) -> bool:
-    definitions = {"$defs": {"Key": {"type": "string", "description": "Detail1"}}}
-    return _hides(template, {"key": {"$ref": "#/$defs/Key"}}, **definitions)
+    reference = {"$ref": "#/$defs/Key", "type": "string", "description": ""}
+    return _hides(template, {"key": reference}, _OBJECT | {"$defs": {"Key": _DETAILED | {"enum": ["Detail1"]}}})
 
 
 @lru_cache(maxsize=256)
 def _hides_parameter(template: str, name: str) -> bool:
-    schema = {"type": "string", "description": "Detail1"}
-    return _hides(template, {name: schema}) and not _hides(template, {"key": schema})
+    return _hides(template, {name: _DETAILED}) and not _hides(template, {"key": _DETAILED})

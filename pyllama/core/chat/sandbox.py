@@ -55,6 +55,15 @@ def _copied(value: Any) -> Any:
     return value
 
 
+def _changed(holder: Any, name: str, method: str, *operands: Any) -> Any:
+    """Call `append` or `pop` on a namespace's list, as Kimi's templates do. A copy takes the list's place."""
+    if not isinstance(holder, Namespace) or not isinstance(items := getattr(holder, name, None), list):
+        raise SecurityError(f"it calls {method!r} on what is not a namespace's list")
+    result = getattr(items := items.copy(), method)(*operands)
+    holder[name] = _made(items)
+    return result
+
+
 def _charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     first = int(hasattr(function, "jinja_pass_arg"))  # Jinja gives some filters a context before their subject
 
@@ -97,6 +106,8 @@ class _Metering(NodeTransformer):
         node = self.generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = _through("_counted", node.iter)
+        elif isinstance(node, nodes.Call) and (change := _list_change(node)):
+            return change
         elif isinstance(node, nodes.Concat):
             return _through("join", nodes.List(node.nodes, lineno=node.lineno))
         elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
@@ -106,8 +117,21 @@ class _Metering(NodeTransformer):
         return node
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+def _list_change(call: nodes.Call) -> nodes.Filter | None:
+    method = call.node
+    if (
+        isinstance(method, nodes.Getattr)
+        and method.attr in ("append", "pop")
+        and isinstance(method.node, nodes.Getattr)
+    ):
+        return _through(
+            "_changed", method.node.node, nodes.Const(method.node.attr), nodes.Const(method.attr), *call.args
+        )
+    return None
+
+
+def _through(name: str, node: nodes.Node, *operands: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, list(operands), [], None, None, lineno=node.lineno)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -116,7 +140,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self, filters: dict[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(finalize=_made, **options)
         self.filters = {name: _charged(name, function) for name, function in (self.filters | filters).items()}
-        self.filters |= {"_made": _made, "_counted": _counted, "_copied": _copied}
+        self.filters |= {"_made": _made, "_counted": _counted, "_copied": _copied, "_changed": _changed}
         self.globals |= {"namespace": _SafeNamespace, "dict": _Dict()}
         del self.globals["lipsum"]
 
