@@ -29,7 +29,7 @@ class _Layout(NamedTuple):
     optional: int  # a bit for each
     other: int  # one bit, for any property that has none of its own
     required_count: int  # a counter of the required that have no bit
-    count: int  # a counter of those that are not required
+    other_count: int  # a counter of those that are not required
 
 
 def any_order(
@@ -39,14 +39,14 @@ def any_order(
     layout, low, high = _layout(members), members.low, members.high
     other = layout.required + layout.optional
     required_count = _field(other + layout.other, layout.required_count)
-    count = _field(before_count := other + layout.other + layout.required_count, layout.count)
+    count = _field(before_count := other + layout.other + layout.required_count, layout.other_count)
     rest = after = reserve()
     lead, rules, start = "", {}, [[f"{rest}::0"]]
     if separator:  # a rule of its own, so that it is offered only if a property can follow
         written = _field(0, before_count)
         rules[name := reserve()] = [['""', f"%if eq({written},0)"], [separator, f"%if ne({written},0)"]]
         lead = f"{name}::_"
-    if members.unlisted and not layout.count:  # a loop, as right recursion takes quadratic time
+    if members.unlisted and not layout.other_count:  # a loop, as right recursion takes quadratic time
         rules[after := reserve()] = [[f"{rest}::_"], [members.more_unlisted, f"{rest}::_"]]
         start.append([members.unlisted, f"{after}::{1 << other}"])
 
@@ -69,7 +69,7 @@ def any_order(
             leaves_room = f"%if or(bit_clear({other}),or({enough},le({count},{high - low + 1})))"
     elif low:
         is_whole.append(f"ge({count},{low})")
-    if layout.count:  # a production can change the parameter in only one way, so counting takes a rule
+    if layout.other_count:  # a production can change the parameter in only one way, so counting takes a rule
         others += [[lead, members.unlisted, f"{rest}::set_bit({other})", leaves_room]] if members.unlisted else []
         rules[counted := reserve()] = [[*each, condition or f"%if {_ALWAYS}"] for *each, condition in others]
         others = [[f"{counted}::incr({count})", "" if high is None else f"%if lt({count},{high})"]]

@@ -91,7 +91,8 @@ class Matcher:
 
     def _options(self) -> Mask:
         """Over the whole alphabet."""
-        return np.frombuffer(self._checked(lambda state: state.compute_logit_bias()), np.uint8) != 0
+        mask: Mask = np.frombuffer(self._checked(lambda state: state.compute_logit_bias()), np.uint8) != 0
+        return mask
 
     def _ends_with(self, token: int) -> bool:
         return token in self._alphabet.eog and self._state.is_accepting()

@@ -28,10 +28,14 @@ def lark_json(schema: Schema) -> str:
 
 
 def read_schema(schema: Schema, lenient: bool = False) -> "Cases":
-    """Check a schema. What no grammar can enforce raises GrammarError, or is left out if `lenient`."""
+    """Check a schema. What is malformed or cannot be enforced raises GrammarError, or is left out if `lenient`."""
     from pyllama.core.grammar.schema_cases import Cases  # slow to import, and every chat imports this module
+    from pyllama.core.grammar.schema_loosen import loosen
 
-    return Cases(load_schema(schema), lenient)
+    cases = Cases(load_schema(schema, lenient), lenient)
+    if lenient:
+        loosen(cases)
+    return cases
 
 
 def json_rule(rules: Rules, cases: "Cases", generous: bool = False, keep_order: bool = False) -> str:
@@ -42,15 +46,15 @@ def json_rule(rules: Rules, cases: "Cases", generous: bool = False, keep_order: 
     return writer.finish(writer.value(cases.root))
 
 
-def load_schema(schema: Schema) -> Any:
-    """A copy that holds only JSON's own types."""
+def load_schema(schema: Schema, lenient: bool = False) -> Any:
+    """A copy that holds only JSON's own types. If `lenient`, an infinity or a NaN becomes null."""
     if isinstance(schema, str):
         require_short(schema, "the JSON Schema")
     try:
         document = json.loads(schema.removeprefix("\ufeff")) if isinstance(schema, str) else schema
-        text = json.dumps(document, allow_nan=False, ensure_ascii=False, separators=(",", ":"), default=_as_dict)
+        text = json.dumps(document, allow_nan=lenient, ensure_ascii=False, separators=(",", ":"), default=_as_dict)
         require_short(text, "the JSON Schema")
-        document = json.loads(text.encode())
+        document = json.loads(text.encode(), parse_constant=lambda _: None)
     except GrammarError:
         raise
     except RecursionError:

@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
-from pyllama.core.grammar.guidance import MAX_PARTS, Terminal
-from pyllama.core.grammar.lark_rules import ANYTHING, either, quoted
+from pyllama.core.grammar.guidance import MAX_PARTS, Terminal, complaint
+from pyllama.core.grammar.lark_rules import ANYTHING, either, json_term, quoted
 from pyllama.core.grammar.schema_nodes import PLACE, Deadline, Node, listed, refuse, resolve, type_of
 from pyllama.core.grammar.schema_numbers import Numbers
-from pyllama.core.grammar.schema_patterns import pattern_terminal
+from pyllama.core.grammar.schema_patterns import pattern_terminal, whole_match
 from pyllama.core.grammar.schema_rewrite import Rewriter
+from pyllama.core.grammar.text_grammar import GRAMMAR
 from pyllama.errors import GrammarError
 
 Nodes = tuple[Node, ...]  # schemas that all apply to one value
@@ -55,15 +57,40 @@ class Case(NamedTuple):
     def numbers(self) -> Numbers:
         return Numbers.of(self.nodes, any("number" not in listed(names) for names in self.all("type")))
 
+    def regexes(self) -> list[str]:
+        """Terminals' expressions that its strings all match: of the patterns, and of the grammars that are regular."""
+        grammars = [f"/{grammar.regex}/" for grammar in self.all(GRAMMAR) if grammar.regex]
+        return [*map(pattern_terminal, self.all("pattern")), *grammars]
+
     def text(self) -> str:
         """A terminal's expression for its strings, without quotes or escapes."""
         if self.constants is not None:
             return either(map(quoted, self.constants))
         low, high = self.limits("Length")
-        parts = list(map(pattern_terminal, self.all("pattern")))
+        parts = self.regexes()
         if low or high is not None:
             parts.append(f"/(?s:.{{{low},{'' if high is None else min(high, MAX_LENGTH)}}})/")
         return f"({' & '.join(parts)})" if parts else ANYTHING
+
+    def json_string(self) -> str:
+        """The term in which llguidance compiles its strings' lengths and patterns, as JSON."""
+        low, high = self.limits("Length")
+        schema: Node = {"type": "string"} | ({"minLength": low} if low else {})
+        schema |= {} if high is None else {"maxLength": min(high, MAX_LENGTH)}
+        patterns = [{"pattern": f"^{whole_match(pattern)}$"} for pattern in dict.fromkeys(self.all("pattern"))]
+        return json_term(schema | ({"allOf": patterns} if patterns else {}))
+
+    def string_problem(self) -> str | None:
+        """Why llguidance cannot compile `json_string`, if it cannot."""
+        return _problem(self.json_string()) if self.all("pattern") else None
+
+    def has_no_string(self) -> bool:
+        low, high = self.limits("Length")
+        if low > min(MAX_LENGTH - 1, MAX_LENGTH if high is None else high):
+            return True
+        if problem := self.string_problem():
+            return "Unsatisfiable" in problem
+        return bool(self.all(GRAMMAR)) and Terminal(self.text()).is_empty()
 
     def item(self, index: int) -> Nodes:
         """The schemas of an array's item."""
@@ -91,6 +118,10 @@ class Cases:
         self.left_out, self.deadline = rewriter.left_out, rewriter.deadline
         self._cases: dict[int, list[Case]] = {}  # by the id of a node, which they or the root keep alive
         self._terminals: dict[str, Terminal] = {}
+
+    def forget(self) -> None:
+        """Drop the cases that were found, as a node has changed."""
+        self._cases.clear()
 
     def restart_deadline(self) -> None:
         self.deadline = Deadline()
@@ -149,7 +180,7 @@ class Cases:
         if len(value) < low or (high is not None and len(value) > high):
             return False
         if case.type == "string":
-            return all(self._is_found(pattern, value) for pattern in case.all("pattern"))
+            return all(self.terminal(term).matches(value) for term in case.regexes())
         if case.type == "array":
             return all(self.fits(item, self.of(case.item(at))) for at, item in enumerate(value))
         return all(name in value for names in case.all("required") for name in names) and all(
@@ -219,6 +250,12 @@ class Cases:
             kept = tuple(v for v in a.constants or b.constants or () if self._fits(v, b if a.constants else a))
         if kept:
             yield Case(a.type, (), kept)
+
+
+@lru_cache(256)
+def _problem(term: str) -> str | None:
+    found = complaint(f"start: {term}")
+    return found[1] if found else None
 
 
 def _nodes(schemas: Iterable[Node | bool]) -> Nodes:

@@ -26,7 +26,7 @@ _SHAPES: dict[str, type | tuple[type, ...]] = {
 }
 _NULLABLE = ("format", "pattern", "multipleOf", "minProperties", "propertyNames")
 _TYPE_NAMES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
-_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 
 class Deadline:
@@ -64,23 +64,32 @@ def as_node(schema: Any, path: str) -> Node:
         return {} if schema else {"enum": []}
     if not isinstance(schema, dict):
         refuse(path, f"expected a schema, which is an object or a boolean, but found {schema!r:.80}")
+    if wrong := malformed(schema):
+        refuse(path, f"{wrong[0]!r} cannot be {schema[wrong[0]]!r:.80}")
+    return schema
+
+
+def malformed(schema: Node) -> list[str]:
+    """The keywords whose values are of the wrong kind, once those that are only spelled oddly have been changed."""
     for key in _NULLABLE:
         if key in schema and schema[key] is None:  # how typed clients write a field that is not set
             del schema[key]
     for key in _COUNTS:
         if isinstance(schema.get(key), float) and schema[key].is_integer():  # to JSON Schema, 2.0 is an integer
             schema[key] = int(schema[key])
-    wrong = [key for key, value in schema.items() if not isinstance(value, _SHAPES.get(key, object))]
-    if not wrong and not all(name in _TYPES for name in listed(schema.get("type", []))):
-        wrong = ["type"]
-    if not wrong and not all(isinstance(name, str) for name in schema.get("required", [])):
-        wrong = ["required"]
-    if not wrong:
-        wrong = [key for key in _COUNTS if schema.get(key, 0) < 0] + ["multipleOf"] * (schema.get("multipleOf", 1) <= 0)
-        wrong += [key for key in (*_COUNTS, "minimum", "maximum", "multipleOf") if isinstance(schema.get(key), bool)]
-    if wrong:
-        refuse(path, f"{wrong[0]!r} cannot be {schema[wrong[0]]!r:.80}")
-    return schema
+    return [key for key, value in schema.items() if key in _SHAPES and not _is_well_formed(key, value)]
+
+
+def _is_well_formed(key: str, value: Any) -> bool:
+    if not issubclass(type(value), _SHAPES[key]):
+        return False
+    if isinstance(value, bool):
+        return key.startswith("exclusive")  # in draft 4
+    if key == "type":
+        return all(name in TYPES for name in listed(value))
+    if key == "required":
+        return all(isinstance(name, str) for name in value)
+    return bool(value > 0 if key == "multipleOf" else key not in _COUNTS or value >= 0)
 
 
 def type_of(value: object) -> str:
@@ -92,7 +101,11 @@ def listed(value: Any) -> list[Any]:
 
 
 def resolve(document: Any, reference: str, path: str) -> Node:
-    """Nothing is ever fetched."""
+    return as_node(pointed_to(document, reference, path), reference)
+
+
+def pointed_to(document: Any, reference: str, path: str) -> Any:
+    """What a `$ref` points to. Nothing is ever fetched."""
     if reference != "#" and not reference.startswith("#/"):
         refuse(path, f"'$ref' must point into this schema, as '#/$defs/name' does, but is {reference!r:.200}")
     found = document
@@ -104,7 +117,7 @@ def resolve(document: Any, reference: str, path: str) -> Node:
             found = found[key]
         else:
             refuse(path, f"'$ref' points to {reference!r:.200}, which does not exist")
-    return as_node(found, reference)
+    return found
 
 
 def parts(document: Any, node: Node, path: str, through: Iterable[str] = ("allOf",)) -> Iterator[Node]:

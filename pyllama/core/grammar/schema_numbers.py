@@ -62,6 +62,20 @@ class Numbers(NamedTuple):
         is_in_range = (self.low is None or value >= self.low) and (self.high is None or value <= self.high)
         return is_in_range and (self.step is None or value % self.step == 0)
 
+    def is_empty(self) -> bool:
+        low, high = self._ends()
+        return low > high
+
+    def _ends(self) -> tuple[Fraction, Fraction]:
+        """The least and greatest that are written."""
+        other = abs(self.low or self.high or Fraction(0))
+        reach = min(_MAX_DOUBLE, max(Fraction(MAX_SAFE_INTEGER), 1000 * other))
+        low = -reach if self.low is None else max(self.low, -_MAX_DOUBLE)
+        high = reach if self.high is None else min(self.high, _MAX_DOUBLE)
+        if step := self.step:
+            return math.ceil(low / step) * step, math.floor(high / step) * step
+        return low, high
+
     def terms(self, rules: Rules, generous: bool = False) -> list[str]:
         """Lark's alternatives for these numbers. Raises GrammarError if the step cannot be enforced.
 
@@ -69,13 +83,7 @@ class Numbers(NamedTuple):
         """
         if self[:3] == (None, None, None):
             return [rules.terminal(_ANY_NUMBER), *([rules.terminal(_LONG_NUMBER)] if generous else [])]
-        step = self.step
-        other = abs(self.low or self.high or Fraction(0))
-        reach = min(_MAX_DOUBLE, max(Fraction(MAX_SAFE_INTEGER), 1000 * other))
-        low = -reach if self.low is None else max(self.low, -_MAX_DOUBLE)
-        high = reach if self.high is None else min(self.high, _MAX_DOUBLE)
-        if step:
-            low, high = math.ceil(low / step) * step, math.floor(high / step) * step
+        step, (low, high) = self.step, self._ends()
         if low > high:
             return []
         others = []

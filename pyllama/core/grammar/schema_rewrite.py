@@ -26,6 +26,8 @@ from pyllama.core.grammar.schema_nodes import (
 )
 from pyllama.core.grammar.schema_one_of import Exclusion
 from pyllama.core.grammar.schema_patterns import require_enforceable
+from pyllama.core.grammar.schema_repair import repaired
+from pyllama.core.grammar.text_grammar import GRAMMAR, text_grammar
 from pyllama.errors import GrammarError
 
 MAX_BRANCHES = 256  # of a oneOf, whose pairs are all compared
@@ -44,18 +46,30 @@ _UNENFORCEABLE = (
 _COMBINING = ("allOf", *BRANCHING)
 _ITEMS = ("items", "prefixItems", "additionalItems")
 _UNLISTED = ("additionalProperties", "patternProperties")
-_ASSERTING = {*_KEPT, *_COMBINING, *_ITEMS, *_UNLISTED, "properties", "propertyNames", "pattern", "format", "$ref"}
+_ASSERTING = {
+    *_KEPT,
+    *_COMBINING,
+    *_ITEMS,
+    *_UNLISTED,
+    "properties",
+    "propertyNames",
+    "pattern",
+    "format",
+    "$ref",
+    GRAMMAR,
+}
 _IMPLIED_TYPES = {
     **dict.fromkeys(("properties", "additionalProperties"), "object"),
     **dict.fromkeys(("items", "prefixItems"), "array"),
-    **dict.fromkeys(("pattern", "format", "minLength", "maxLength"), "string"),
+    **dict.fromkeys(("pattern", "format", "minLength", "maxLength", GRAMMAR), "string"),
 }
 _DECIMAL_AS_TEXT = "^(?!^[-+.]*$)"  # how pydantic's pattern starts; the number beside it serves as well
 
 
 class Rewriter:
     def __init__(self, document: Any, lenient: bool) -> None:
-        self._document, self.deadline, self.left_out = document, Deadline(), LeftOut(lenient)
+        self.deadline, self.left_out = Deadline(), LeftOut(lenient)
+        self._document = repaired(document, self.left_out, self.deadline) if lenient else document
         self._patterns: set[str] = set()  # that can be enforced
         self._pattern_characters = 0
         self._names: dict[tuple[str, Scope], str] = {}
@@ -79,7 +93,7 @@ class Rewriter:
         path = path[:LONGEST_PATH]  # each child's would copy a huge name
         given = self._simplified(as_node(schema, path), path)
         for key in _UNENFORCEABLE:
-            if key in given:
+            if key in given and not (key.startswith("unevaluated") and given[key] is True):
                 self.left_out.add(path, f"{key!r} cannot be enforced")
         node: Node = {key: given[key] for key in _KEPT if key in given} | {PLACE: path}
         keys = given.keys() & _ASSERTING
@@ -96,6 +110,11 @@ class Rewriter:
             node["pattern"] = given["pattern"]
         if "format" in given:
             self._add_format(node, given["format"], path)
+        if GRAMMAR in given:
+            try:
+                node[GRAMMAR] = text_grammar(given[GRAMMAR])
+            except GrammarError as error:
+                self.left_out.add(path, f"the {GRAMMAR!r} cannot be enforced: {error}")
         for key in ("minItems", "minProperties"):
             if node.get(key, 0) > MAX_ITEMS:
                 self.left_out.add(path, f"{key!r} can be at most {MAX_ITEMS}")

@@ -8,13 +8,14 @@ from itertools import chain
 from typing import NamedTuple
 
 from pyllama.core.grammar.any_order import Members, any_order
-from pyllama.core.grammar.guidance import complaint
 from pyllama.core.grammar.json_escapes import CHARACTER, NAME_CHARACTER, escaped, escaped_regex, spellings
-from pyllama.core.grammar.lark_rules import ANYTHING, Production, Rules, either, json_term, quoted
+from pyllama.core.grammar.lark_rules import ANYTHING, Production, Rules, either, quoted
+from pyllama.core.grammar.productive import productive
 from pyllama.core.grammar.schema_cases import MAX_LENGTH, Case, Cases, Nodes
-from pyllama.core.grammar.schema_nodes import MAX_ITEMS, Node
+from pyllama.core.grammar.schema_nodes import MAX_ITEMS
 from pyllama.core.grammar.schema_numbers import number_literal
-from pyllama.core.grammar.schema_patterns import pattern_terminal, whole_match
+from pyllama.core.grammar.schema_patterns import pattern_terminal
+from pyllama.core.grammar.text_grammar import GRAMMAR, TextGrammar
 from pyllama.errors import GrammarError
 
 __all__ = ["MemberSyntax", "Production", "SchemaWriter"]
@@ -57,7 +58,7 @@ class SchemaWriter:
         self._productions: dict[str, list[Production]] = {}
         self._names: dict[Hashable, str] = {}
         self._unwritten: list[tuple[str, Callable[[], list[Production]]]] = []
-        self._strings: dict[str, str | None] = {}
+        self._grammars: dict[tuple[TextGrammar, bool], str] = {}
         self._cause = ""  # why the last case that turned out empty is so
         self._comma, self._colon = self.mark(","), self.mark(":")
         self._json = MemberSyntax(self._comma, _ANY_NAME, _PLAIN_NAME, escaped, self._json_member)
@@ -88,7 +89,7 @@ class SchemaWriter:
             self._cases.deadline.check()
             name, write = self._unwritten.pop()
             self._productions[name] = write()
-        kept = _productive(self._productions, self._quorums)
+        kept = productive(self._productions, self._quorums)
         if start not in kept:
             raise GrammarError(f"the JSON Schema cannot be used: no value fits it{self._cause}")
         for name, productions in kept.items():
@@ -129,17 +130,34 @@ class SchemaWriter:
         return ['"null"'] if case.type == "null" else ['"true"', '"false"']
 
     def _string(self, case: Case) -> str:
-        if not self._generous:
-            return self._rules.rule(json_term(_string_schema(case)))
+        if grammar := _recursive_grammar(case):
+            return self._rules.rule(f"{_QUOTE} {self._grammar(grammar, is_json=True)} {_QUOTE}")
+        parts = [self._grammar(each, is_json=True) for each in case.all(GRAMMAR)]
+        if not self._generous and not parts:
+            return self._rules.rule(case.json_string())
         try:
-            parts = [f"/{escaped_regex(pattern_terminal(each)[1:-1])}/" for each in dict.fromkeys(case.all("pattern"))]
-        except GrammarError:  # it is still enforced, with only the escapes that JSON requires
-            return self._rules.rule(json_term(_string_schema(case)))
+            parts += [f"/{escaped_regex(pattern_terminal(each)[1:-1])}/" for each in dict.fromkeys(case.all("pattern"))]
+        except GrammarError as error:
+            if not parts:  # it is still enforced, with only the escapes that JSON requires
+                return self._rules.rule(case.json_string())
+            self._cases.left_out.add(case.place, f"the 'pattern' cannot be enforced beside {GRAMMAR!r}: {error}")
         low, high = case.limits("Length")
         if low or high is not None or not parts:
             count = f"{{{low},{'' if high is None else min(high, MAX_LENGTH)}}}"
             parts.append('""' if high == 0 else self._rules.terminal(f"/{CHARACTER}/") + count)
         return self._rules.terminal(_in_quotes(f"({' & '.join(map(self._rules.terminal, parts))})"))
+
+    def raw_grammar(self, case: Case) -> str | None:
+        """The rule for a string without quotes or escapes, if it has a recursive `x-grammar`, and otherwise None.
+
+        Any other grammar is part of `case.text()`. The rule's lexemes are single characters, so markup can follow it.
+        """
+        return self._grammar(grammar, is_json=False) if (grammar := _recursive_grammar(case)) else None
+
+    def _grammar(self, grammar: TextGrammar, is_json: bool) -> str:
+        if (grammar, is_json) not in self._grammars:
+            self._grammars[grammar, is_json] = grammar.term(self._rules, is_json)
+        return self._grammars[grammar, is_json]
 
     def _numbers(self, case: Case) -> list[str]:
         numbers = case.numbers()
@@ -158,10 +176,15 @@ class SchemaWriter:
         for case in cases:
             if case.type != "string":
                 continue
-            if problem := self._string_problem(case):
-                if "Unsatisfiable" in problem:
-                    self._cause = f": no string meets the lengths and patterns at {case.place}"
-                    continue
+            self._cases.deadline.check()
+            if case.has_no_string():
+                self._cause = f": no string meets the lengths and patterns at {case.place}"
+            elif (grammar := _recursive_grammar(case)) and (case.text() != ANYTHING or case.all(GRAMMAR)[1:]):
+                self._cases.left_out.add(
+                    case.place, f"other keywords cannot be enforced beside a recursive {GRAMMAR!r}"
+                )
+                yield Case("string", ({GRAMMAR: grammar},))
+            elif problem := case.string_problem():
                 if not (at := max((at + 1 for at, node in enumerate(case.nodes) if "pattern" in node), default=0)):
                     raise GrammarError(f"the JSON Schema cannot be used at {case.place}: {problem}")
                 self._cases.left_out.add(case.place, "the 'pattern' or 'format' is too complex beside the rest")
@@ -169,15 +192,6 @@ class SchemaWriter:
                 yield from self.strings([case._replace(nodes=(*case.nodes[: at - 1], rest, *case.nodes[at:]))])
             else:
                 yield case
-
-    def _string_problem(self, case: Case) -> str | None:
-        if not case.all("pattern") and not case.all("minLength"):
-            return None
-        if (term := json_term(_string_schema(case))) not in self._strings:
-            self._cases.deadline.check()
-            found = complaint(f"start: {term}")
-            self._strings[term] = found[1] if found else None
-        return self._strings[term]
 
     def _array(self, case: Case) -> list[Production]:
         low, high = case.limits("Items")
@@ -223,12 +237,13 @@ class SchemaWriter:
         if is_ordered and (len(names) - len(required)) * min(len(names), max(low, high or 0)) > 2 * MAX_COUNTING_RULES:
             self._cases.left_out.add(case.place, "'minProperties' or 'maxProperties' has too many properties to count")
             low, high = 0, None
-        # A model may give a name twice, so those that are not listed count as one.
+        # A model may give a name twice, so those that are not listed count as one, unless it is lenient.
         min_listed = low - 1
         if unlisted and min_listed > len(names):
             self._cases.left_out.add(
                 case.place, "'minProperties' cannot be enforced, as a model may give one name twice"
             )
+        if self._cases.left_out.lenient:
             min_listed = 0
         if not is_ordered:
             rules = {name: self.rule(member) for name, member in zip(names, members, strict=True)}
@@ -321,42 +336,10 @@ class SchemaWriter:
         return self._cases.terminal(expression).is_empty()
 
 
+def _recursive_grammar(case: Case) -> TextGrammar | None:
+    return next((grammar for grammar in case.all(GRAMMAR) if grammar.regex is None), None)
+
+
 def _in_quotes(expression: str) -> str:
     """`expression` is one literal, or else does not begin as one."""
     return f'"\\"{expression[1:-1]}\\""' if expression[0] == '"' else f"{_QUOTE} {expression} {_QUOTE}"
-
-
-def _string_schema(case: Case) -> Node:
-    low, high = case.limits("Length")
-    schema: Node = {"type": "string"} | ({"minLength": low} if low else {})
-    schema |= {} if high is None else {"maxLength": min(high, MAX_LENGTH)}
-    patterns = [{"pattern": f"^{whole_match(pattern)}$"} for pattern in dict.fromkeys(case.all("pattern"))]
-    return schema | ({"allOf": patterns} if patterns else {})
-
-
-def _productive(
-    grammar: dict[str, list[Production]], quorums: dict[str, tuple[list[str], int]]
-) -> dict[str, list[Production]]:
-    """The rules and productions that some text completes. Any other would lead a model to a dead end."""
-    known, goals = grammar.keys() | quorums.keys(), [(name, *quorum) for name, quorum in quorums.items()]
-
-    def rules_in(production: Production) -> list[str]:
-        return [name for symbol in production if (name := symbol.partition("::")[0]) in known]
-
-    for name, productions in grammar.items():
-        goals += [(name, needs, len(needs)) for needs in map(rules_in, productions)]
-    waiting: dict[str, list[int]] = defaultdict(list)
-    for at, (_, needs, _) in enumerate(goals):
-        for need in needs:
-            waiting[need].append(at)
-    missing, ready, done = [count for *_, count in goals], [name for name, _, count in goals if not count], set()
-    while ready:
-        done.add(name := ready.pop())
-        for at in waiting.pop(name, ()):
-            missing[at] -= 1
-            ready += [] if missing[at] else [goals[at][0]]
-    return {
-        name: [each for each in productions if done.issuperset(rules_in(each))]
-        for name, productions in grammar.items()
-        if name in done
-    }
