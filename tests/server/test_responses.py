@@ -301,7 +301,10 @@ def test_a_failure_in_a_stream_ends_it_as_failed(server):
         ({"tool_choice": {"type": "file_search"}}, "tool_choice.type"),
         ({"tools": [FIND], "tool_choice": {"type": "function", "name": "lost"}}, "tool_choice.name"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format.schema"),
-        ({"text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": "x"}}}}, "text.format"),
+        (
+            {"text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": "x"}, "strict": True}}},
+            "text.format",
+        ),
     ],
 )
 def test_a_refusal_names_the_field(server, fields, place):

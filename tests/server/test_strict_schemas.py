@@ -32,6 +32,14 @@ def test_only_a_strict_format_is_refused(server, request_of):
     assert "'uniqueItems' cannot be enforced" in server.refusal(path, **fields)["message"]
 
 
+@pytest.mark.parametrize("request_of", [as_chat, as_response])
+@pytest.mark.parametrize("schema", [{"type": "thing"}, {"$ref": "#/lost"}, "text"])
+def test_only_a_strict_format_is_refused_for_being_broken(server, request_of, schema):
+    for is_strict, status in ((False, 200), (True, 400)):
+        path, fields = request_of({"name": "a", "schema": schema, "strict": is_strict})
+        assert server.http.post(path, json=fields).status_code == status
+
+
 def test_a_format_of_the_messages_route_has_no_strict(server):
     fields = CHAT | {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}}
     assert server.http.post("/v1/messages", json=fields).status_code == 200
