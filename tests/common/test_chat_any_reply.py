@@ -8,14 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyllama.common.chat import ChatPrompt
-from pyllama.common.chat import syntaxes as marks
-from pyllama.common.chat.syntaxes import HARMONY, SYNTAXES, ReplyForm
+from pyllama.common.chat.syntax.description import Layout, ReplyForm
+from pyllama.common.chat.syntax.learn_layout import layout_of
+from pyllama.common.chat.syntax.markup import units
+from pyllama.common.chat.syntax.written import HARMONY_LAYOUT, HERMES
+from pyllama.common.chat.tool_capabilities import tool_capabilities_of
 from pyllama.common.chat.tools import ReplyConstraints
-from pyllama.common.generation.reasoning_budget import REASONING_TAGS
+from pyllama.common.generation.reasoning_budget import ANALYSIS, REASONING_TAGS
 from tests.support import chats
 from tests.support.chats import decoded, parsed
 
-ALL = (*SYNTAXES, HARMONY)
+TEMPLATES = chats.TEMPLATES | chats.INVENTED
+ALL = tuple(TEMPLATES)
 FUNCTIONS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in chats.TOOLS}
 TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
@@ -31,15 +35,12 @@ def prompt_of(form, functions=FUNCTIONS, choice="auto"):
     return ChatPrompt([], "", None, [], frozenset(), form, ReplyConstraints(functions, choice, True, None))
 
 
-def form_of(syntax, **more):
-    return ReplyForm(syntax, has_channels=syntax is HARMONY, **more)
+def form_of(name):
+    return ReplyForm(tool_capabilities_of(TEMPLATES[name]).syntax, layout_of(TEMPLATES[name]))
 
 
 def written(syntax, calls):
-    if syntax is not HARMONY:
-        return syntax.write([chats.call(*call) for call in calls])
-    header = f"{marks.CHANNEL}commentary to=functions.{{}} {marks.CONSTRAIN}json{marks.BODY}".format
-    return (marks.END_OF_MESSAGE + marks.NEXT_MESSAGE).join(header(name) + json.dumps(given) for name, given in calls)
+    return syntax.write([chats.call(*call) for call in calls])
 
 
 def divided(data, text):
@@ -49,19 +50,22 @@ def divided(data, text):
 
 @st.composite
 def forms(draw):
-    syntax, think_tags = draw(st.sampled_from((*ALL, None))), draw(st.none() | st.sampled_from(REASONING_TAGS))
-    has_channels = syntax is HARMONY or draw(st.integers(0, 7)) == 7
-    is_thinking = bool(think_tags or has_channels) and draw(st.booleans())
-    continues = ("reasoning" if is_thinking else "answer") if draw(st.integers(0, 3)) == 3 else None
-    return ReplyForm(syntax, think_tags, is_thinking, True, has_channels, draw(st.booleans()), continues)
+    syntax, layout = form_of(draw(st.sampled_from(ALL)))[:2]
+    is_foreign = not layout.has_sections and draw(st.integers(0, 7)) == 7
+    if not layout.has_sections:
+        layout = HARMONY_LAYOUT if is_foreign else Layout(draw(st.none() | st.sampled_from(REASONING_TAGS)))
+    begins_in = draw(st.sampled_from([None, None, "answer", "reasoning" if layout.think_tags else None]))
+    continues = bool(begins_in) and draw(st.booleans())
+    syntax = None if draw(st.integers(0, 7)) == 7 else syntax
+    return ReplyForm(syntax, layout, begins_in, continues, True, draw(st.booleans()), is_foreign)
 
 
 @st.composite
 def replies(draw, form):
     """Whole calls, stretches of them, single marks and any text, in any order."""
-    whole = written(form.syntax or marks.HERMES, chats.CALLS)
-    words = [word for markup in form.markup for word in (markup, *marks.words(markup))]
-    words += [whole, *FUNCTIONS, *marks.ANALYSIS, "final", marks.END_OF_CALL, '"name": ', '"arguments": ', '"\\ud800"']
+    whole = written(form.syntax or HERMES, chats.CALLS)
+    words = [word for markup in form.markup for word in (markup, *units(markup))]
+    words += [whole, *FUNCTIONS, *ANALYSIS, "final", "<|call|>", '"name": ', '"arguments": ', '"\\ud800"']
     ends = st.integers(0, len(whole))
     stretches = st.builds(lambda start, stop: whole[start:stop], st.just(0) | ends, ends | st.just(len(whole)))
     return "".join(draw(st.lists(st.sampled_from(words) | stretches | texts, max_size=8)))
@@ -76,33 +80,34 @@ def test_any_text_gives_one_message_however_it_is_divided(form, choice, data):
     assert parsed(prompt, *divided(data, text)) == whole
     assert all(name in FUNCTIONS for name, _ in calls)
     json.dumps(whole, ensure_ascii=False).encode()  # which a lone surrogate would fail
-    if not (calls or form.think_tags or form.has_channels or choice == "required"):
+    if not (calls or form.layout.think_tags or form.endings or choice == "required"):
         assert (reasoning, content) == ("", text)
 
 
 @settings(max_examples=100)
 @given(st.sampled_from(ALL), st.dictionaries(st.text("ab_é .", min_size=1), values, max_size=3), st.data())
-def test_any_arguments_come_back(syntax, arguments, data):
+def test_any_arguments_come_back(name, arguments, data):
     schema = {"properties": {key: {"type": TYPES.get(type(value), "object")} for key, value in arguments.items()}}
     calls = [("f", arguments)] * data.draw(st.integers(1, 2))
-    _, content, found = parsed(prompt_of(form_of(syntax), {"f": schema}), *divided(data, written(syntax, calls)))
+    form = form_of(name)
+    _, content, found = parsed(prompt_of(form, {"f": schema}), *divided(data, written(form.syntax, calls)))
     assert (content, decoded(found)) == ("", calls)
 
 
 @settings(max_examples=50)
-@given(st.sampled_from((*REASONING_TAGS, marks.ANALYSIS)), texts, texts, st.data())
+@given(st.sampled_from((*REASONING_TAGS, ANALYSIS)), texts, texts, st.data())
 def test_any_reasoning_is_parted_from_any_answer(think_tags, reasoning, answer, data):
-    has_channels = think_tags is marks.ANALYSIS
-    header = f"{marks.NEXT_MESSAGE}{marks.CHANNEL}final{marks.BODY}" * has_channels
-    prompt = prompt_of(ReplyForm(None, None if has_channels else think_tags, has_channels=has_channels))
+    has_channels = think_tags is ANALYSIS
+    header = "<|start|>assistant<|channel|>final<|message|>" * has_channels
+    prompt = prompt_of(ReplyForm(None, HARMONY_LAYOUT if has_channels else Layout(think_tags)))
     found = parsed(prompt, *divided(data, f"{think_tags.start}{reasoning}{think_tags.end}{header}a{answer}"))
     assert found == (reasoning.strip(" \t\r\n"), f"a{answer}", [])
 
 
-@pytest.mark.parametrize("syntax", ALL, ids=lambda syntax: f"{syntax.name}-{syntax.body}")
+@pytest.mark.parametrize("template", [name for name in ALL if name not in ("nested-tags", "name-last")])
 @pytest.mark.parametrize("closing", ["]" * 12_000, ""], ids=["closed", "open"])
-def test_deep_nesting_is_passed_on(syntax, closing):
+def test_deep_nesting_is_passed_on(template, closing):
     nested = "[" * 12_000 + closing  # deeper than Python's JSON parser goes
-    text = written(syntax, [("find_all", {"tags": [7]})]).replace("[7]", nested)
-    _, _, [(name, arguments)] = parsed(prompt_of(form_of(syntax)), text)
+    text = written(form_of(template).syntax, [("find_all", {"tags": [7]})]).replace("[7]", nested)
+    _, _, [(name, arguments)] = parsed(prompt_of(form_of(template)), text)
     assert (name, nested in arguments) == ("find_all", True)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pyllama.common.chat import ChatFormat, ChatRequest
-from pyllama.common.chat.reader import Reader
+from pyllama.common.chat.reader import MAX_GAP, Reader
 from pyllama.core.chat.template import ChatTemplate
 from pyllama.errors import ArgumentError, GrammarError
 from tests.support import chats, tiny
@@ -146,7 +146,7 @@ def test_the_reader_never_gathers_text_to_scan_again(monkeypatch, start, piece):
     lengths, feed = [], Reader.feed
     monkeypatch.setattr(Reader, "feed", lambda self, *given: (feed(self, *given), lengths.append(len(self._text))))
     parsed(prepared(chats.THINKER), start, *[piece] * 500)
-    assert max(lengths[1:]) < 20
+    assert max(lengths[1:]) < MAX_GAP + 20
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_reasoning_may_precede_a_constrained_answer_or_call(markup):
         assert not allows(chats.THINKER, f"<think>{thought}No", markup, **options)
         assert not allows(chats.THINKER, f"<think>{thought}{answer}", markup, reasoning=False, **options)
         assert allows(chats.BEGINS_THINKING, thought + answer, markup, **options)
-        assert not allows(chats.BEGINS_THINKING, answer, markup, **options)
+        assert allows(chats.BEGINS_THINKING, answer, markup, **options) == (answer == CALL)  # which ends reasoning
     assert allows(chats.THINKER, f"<think>Hm.</think>\nLet me see.\n{CALL}", markup)
     assert allows(HARMONY, ANALYSIS + HARMONY_CALL, markup, tool_choice="required")
     assert allows(HARMONY, f"{ANALYSIS}<|channel|>final<|message|>{{}}", markup, response_format=NAMED)

@@ -9,7 +9,7 @@ from pyllama.common.chat import ChatFormat, ChatRequest
 from pyllama.core.grammar.matcher import Matcher
 from pyllama.errors import ArgumentError, GrammarError
 from tests.support import chats
-from tests.support.chats import TEMPLATES, decoded, is_allowed, parsed
+from tests.support.chats import INVENTED, TEMPLATES, decoded, is_allowed, parsed
 from tests.support.schemas import FLAG, KEYWORDS, NULL, TEXT, WHOLE, array, record
 from tests.support.walks import faults, hints_of, random_document, walk
 
@@ -19,7 +19,7 @@ TAGGED = ("qwen-xml", "deepseek-dsml")
 
 def prepared(name, schema, vocab=VOCAB, **options):
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}] if schema else []
-    return ChatFormat(vocab, TEMPLATES[name]).prepare(ChatRequest(chats.QUESTION, tools, **options))
+    return ChatFormat(vocab, (TEMPLATES | INVENTED)[name]).prepare(ChatRequest(chats.QUESTION, tools, **options))
 
 
 def check_walks(name, schema, rng, count):
@@ -27,7 +27,7 @@ def check_walks(name, schema, rng, count):
     prompt = prepared(name, schema, vocab, tool_choice="required", parallel_tool_calls=False, reasoning=False)
     start, syntax = Matcher(prompt.constraint, vocab), prompt.form.syntax
     hints = [*hints_of(schema), *filter(None, prompt.form.markup), "a>\n", 'a" ']
-    closers = [*filter(None, syntax.tags[1:]), syntax.end or "<|call|>"]
+    closers = [*filter(None, syntax.members.markup[1:] if syntax.members else ()), syntax.end or "<|call|>"]
     finished = 0
     for _ in range(count):
         if tokens := walk(vocab, start, rng, hints, closers):
@@ -51,9 +51,9 @@ def test_a_keyword_is_enforced_in_tags(name, keyword):
     assert finished >= len(KEYWORDS[keyword])
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", TEMPLATES | INVENTED)
 def test_random_schemas_are_kept_to(name):
-    rng, needed, finished = random.Random(name), 25 if name in TAGGED else 4, []
+    rng, needed, finished = random.Random(name), 25 if name in TAGGED else 8 if name in INVENTED else 4, []
     for _ in range(8 * needed):
         try:
             finished.append(check_walks(name, random_document(rng, 2, "object") | {"type": "object"}, rng, 3))

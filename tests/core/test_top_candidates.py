@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import include_api as api
 from pyllama.common.chat import limit_reasoning
-from pyllama.common.chat.syntaxes import ReplyForm
+from pyllama.common.chat.syntax.description import Layout, ReplyForm
 from pyllama.common.generation.reasoning_budget import ReasoningTags
 from pyllama.common.sampling import SamplingOptions
 from pyllama.core.grammar import Constraint, constrained
@@ -168,5 +168,5 @@ def test_a_grammar_downloads_the_row_only_when_it_rejects_the_pick(vocab):
 
 def test_a_limit_on_reasoning_downloads_only_to_force_its_tag(vocab):
     own = vocab._target
-    form = ReplyForm(think_tags=ReasoningTags("<|im_start|>", "<|im_end|>"), is_thinking=True)
+    form = ReplyForm(None, Layout(ReasoningTags("<|im_start|>", "<|im_end|>")), "reasoning")
     assert downloads_for(lambda: limit_reasoning(SamplingOptions(seed=1).chain(own), own, form, 4), rows(9)) == 1

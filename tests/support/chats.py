@@ -102,6 +102,54 @@ TEMPLATES = {
         "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
     ),
 }
+_VALUE = "{{ v if v is string else v | tojson }}"
+_COMMA = "{{ '' if loop.last else ',' }}{% endfor %}"
+_LITERAL = (
+    "{% macro literal(v) %}{% if v is string %}<|q|>{{ v }}<|q|>"
+    "{% elif v is mapping %}{{ '{' }}{% for k, x in v.items() %}{{ k if k.isalnum() else k | tojson }}:{{ literal(x) }}"
+    + _COMMA
+    + "}{% elif v is sequence %}[{% for x in v %}{{ literal(x) }}"
+    + _COMMA
+    + "]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+_NESTED = (
+    "{% macro tag(k, v) %}<:{{ k }}>{% if v is mapping %}{% for n, x in v.items() %}{{ tag(n, x) }}{% endfor %}"
+    "{% elif v is sequence and v is not string %}{% for x in v %}{{ tag('li', x) }}{% endfor %}"
+    "{% else %}" + _VALUE + "{% endif %}<:/{{ k }}>{% endmacro %}"
+)
+_WRAPPED = "{{ '<![CDATA[' + v + ']]>' if v is string and '<' in v else v }}"
+_SECTIONS = (
+    "{{ tools | tojson }}{% for m in messages %}<|by|>{{ m.role }}{% if m.role != 'assistant' %} {{ m.content }}"
+    "{% else %}{% if m.reasoning_content %}<|aside|>{{ m.reasoning_content }}<|over|><|by|>assistant{% endif %}"
+    "{% for c in m.tool_calls or () %}{% set f = c.function %}<|use|>{{ f.name }}#{{ loop.index }}<|with|>"
+    + _JSON
+    + "{{ '' if loop.last else '<|over|><|by|>assistant' }}{% else %}<|say|>{{ m.content }}{% endfor %}{% endif %}"
+    "<|im_end|>{% endfor %}{% if add_generation_prompt %}<|by|>assistant{% endif %}"
+)
+# Each stands for a kind of syntax, and is no model's.
+INVENTED = {
+    "key-value": _template(
+        "<act>{{ f.name }}" + _EACH + "<k>{{ k }}</k><v>" + _VALUE + "</v>{% endfor %}</act>", "<acts>", "</acts>"
+    ),
+    "typed-tags": _template(
+        "(do {{ f.name }})" + _EACH + "<in {{ k }} as={{ 'text' if v is string else 'flag' if v is boolean else 'data' }}>"
+        + _VALUE + "</in>{% endfor %}(done)"
+    ),
+    "cdata": _template('<fn id="{{ f.name }}">' + _EACH + '<p id="{{ k }}">' + _WRAPPED + "</p>{% endfor %}</fn>\n"),
+    "entities": _template(
+        '<fn id="{{ f.name }}">' + _EACH + '<p id="{{ k }}">{{ v | e if v is string else v | tojson }}</p>'
+        "{% endfor %}</fn>"
+    ),
+    "nested-tags": _NESTED + _template("<do {{ f.name }}>" + _EACH + "{{ tag(k, v) }}{% endfor %}</do>"),
+    "own-quotes": _LITERAL + _template("<|do|>{{ f.name }}{{ literal(f.arguments) }}<|done|>"),
+    "pythonic": _template(
+        "{{ f.name }}(" + _EACH + "{{ k }}={{ v | tojson }}" + _COMMA + "){{ '' if loop.last else ', ' }}", "[", "]"
+    ),
+    "quoted-values": _template("<do {{ f.name }}>" + _EACH + "<k>{{ k }}</k>{{ v | tojson }}<.>{% endfor %}</do>"),
+    "name-as-key": _template('{"{{ f.name }}": ' + _JSON + "}{{ '' if loop.last else ', ' }}", "CALLS [", "]"),
+    "name-last": _template('<do>{"input": ' + _JSON + ', "tool": "{{ f.name }}"}</do>'),
+    "sections": _SECTIONS,
+}  # fmt: skip
 THINKER = TEMPLATES["hermes"] + "{% if enable_thinking is false %}<think></think>{% endif %}"
 BEGINS_THINKING = TEMPLATES["hermes"] + "<think>\n\n"  # Jinja drops a last line end
 
@@ -115,9 +163,9 @@ MARKUP_KINDS = ("spelled", *_TYPES)
 
 
 @cache
-def vocab(markup="spelled", add_bos=False):
+def vocab(markup="spelled", add_bos=False, texts=MARKUP):
     """Bytes, tiny's control tokens, and the markup as tokens of that kind."""
-    more = MARKUP.split() if markup in _TYPES else []
+    more = [text for text in texts.split() if text not in tiny.CONTROL] if markup in _TYPES else []
     keys = {
         "model": "gpt2",
         "pre": "gpt-2",

@@ -8,7 +8,8 @@ from pyllama.common.chat.capabilities import TOOLS, Capabilities, capabilities_o
 from pyllama.common.chat.fields import Json
 from pyllama.common.chat.repairs import OF_CALLS, OF_ROLES, OF_TURNS, Messages, Repair, as_user, joined, sample
 from pyllama.common.chat.request import REASONING_KEYS, Conversation
-from pyllama.common.chat.syntaxes import HERMES, Syntax, as_json
+from pyllama.common.chat.syntax.description import Syntax, as_json
+from pyllama.common.chat.syntax.written import HERMES
 from pyllama.common.chat.tool_capabilities import ToolCapabilities, tool_capabilities_of
 
 ALL_REPAIRS = frozenset(OF_CALLS + OF_ROLES + OF_TURNS)
@@ -68,7 +69,7 @@ def repairs_for(template: str, has_tools: bool, is_native: bool) -> frozenset[Re
             needed.add(repair)
     if capabilities.has_channels:  # there it is reasoning; as an answer, it would teach the model to stop before calls
         needed.discard(repairs.PREAMBLES_APART)
-    if native and native.syntax.id_mark and "[TOOL_CALLS]" in template:  # even one that does not check them
+    if native and native.syntax.has_ids and "[TOOL_CALLS]" in template:  # even one that does not check them
         needed.add(repairs.SHORT_IDS)
     (*head, first, second), _ = sample("u cc r r")
     swapped = [first | {"tool_call_id": second["tool_call_id"]}, second | {"tool_call_id": first["tool_call_id"]}]

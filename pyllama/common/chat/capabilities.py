@@ -7,11 +7,11 @@ from typing import NamedTuple
 from pyllama.common.chat.fields import Json
 from pyllama.common.chat.images import PLACEHOLDERS, UNNUMBERED
 from pyllama.common.chat.request import REASONING_KEYS
-from pyllama.common.chat.syntaxes import NEXT_MESSAGE
 from pyllama.common.chat.templates import compiled, variables_of
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.errors import TemplateError
 
+HARMONY_HEADER = "<|start|>assistant"
 SYSTEM = {"role": "system", "content": "Rule1"}
 QUESTION = {"role": "user", "content": "Question1"}
 ANSWER = {"role": "assistant", "content": "Answer1"}
@@ -109,7 +109,7 @@ def capabilities_of(template: str) -> Capabilities:
         has_system=SYSTEM["content"] in probed(template, capabilities, [SYSTEM, QUESTION]),
         reasoning_place=_reasoning_place(template, capabilities) if variables_of(template) else "",
         has_results=RESULT["content"] in probed(template, capabilities, [QUESTION, ANSWER, RESULT]),
-        has_channels=asked.endswith(NEXT_MESSAGE) and (template == "gpt-oss" or "<|channel|>" in template),
+        has_channels=asked.endswith(HARMONY_HEADER) and (template == "gpt-oss" or "<|channel|>" in template),
         end_of_turn=tag[1] if tag else "",
     )
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from pyllama.common.chat.fields import Json
-from pyllama.common.chat.reader import SPACE
+from pyllama.common.chat.syntax.markup import SPACE
 
 DeltaKey = str | int  # a key of the message, or the index of a call
 
@@ -31,6 +31,11 @@ class MessageBuilder:
 
     def add_arguments(self, text: str) -> None:
         self.add(len(self.calls) - 1, text)
+
+    def add_calls(self, other: "MessageBuilder") -> None:
+        for index, (_, name) in enumerate(other.calls):
+            self.begin_call(name)
+            self.add_arguments("".join(other._texts[index]))
 
     def deltas(self) -> list[Json]:
         """What is new since the last time."""

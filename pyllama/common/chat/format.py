@@ -10,16 +10,21 @@ from pyllama.common.chat.parser import ReplyParser
 from pyllama.common.chat.prefill import Prefill, earlier, require_continuable
 from pyllama.common.chat.rendering import Renderer
 from pyllama.common.chat.request import ChatRequest, Conversation, checked
-from pyllama.common.chat.syntaxes import END_OF_ANSWER, END_OF_CALL, HERMES, ReplyForm
+from pyllama.common.chat.syntax.description import ReplyForm
+from pyllama.common.chat.syntax.learn_layout import layout_after, layout_of
+from pyllama.common.chat.syntax.markup import before, is_tag
+from pyllama.common.chat.syntax.written import HERMES
 from pyllama.common.chat.tool_capabilities import ToolCapabilities, tool_capabilities_of
 from pyllama.common.chat.tools import ReplyConstraints
 from pyllama.common.generation import GenerationParams
 from pyllama.common.generation.prompt import PromptItem, prompt_of
-from pyllama.common.generation.reasoning_budget import REASONING_TAGS, ReasoningBudget
+from pyllama.common.generation.reasoning_budget import ReasoningBudget
 from pyllama.core.grammar import Constraint
 from pyllama.core.sampling.base import Sampler
 from pyllama.core.tokenizer.vocab import Fragment, Vocab
 from pyllama.errors import FieldError
+
+_TAIL = 1000  # characters at the end of a prompt, which hold any markup that it leaves open
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ class ChatFormat:
             require_continuable(chat.messages)
             chat, request = earlier(chat), replace(request, add_generation_prompt=True)
         has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
-        native = tool_capabilities_of(self._template) if chat.tools or has_calls else None
+        native = tool_capabilities_of(self._template, chat.variables) if chat.tools or has_calls else None
         if constraints.choice == "none" and not (native and native.lists_tools):
             chat = chat._replace(tools=[])
         # A model that was never taught to call tools would not know when to stop.
@@ -98,8 +103,14 @@ class ChatFormat:
         else:
             text, fragments = guarded(vocab, self._template, chat, render)
         form = prefill.form if prefill else self._form(text, request)
-        form = form._replace(syntax=(native.syntax if native else HERMES) if chat.tools else None)
-        stops = self._stops()
+        if chat.tools:
+            syntax = native.syntax if native else HERMES
+            is_open = constraints.choice == "auto" and all(
+                name in constraints.functions for name in filter(None, constraints.names)
+            )
+            syntax = syntax._replace(takes_any_name=syntax.takes_any_name and is_open)
+            form = form._replace(syntax=syntax, calls_in_text=not native)
+        stops = self._stops(form)
         spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
         shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.eog
         constraint = reply_constraint(vocab, form, constraints, stops)
@@ -110,28 +121,33 @@ class ChatFormat:
     def _text(self, chat: Conversation, native: ToolCapabilities | None, request: ChatRequest) -> str:
         prompt = request.add_generation_prompt
         text = self._renderer.text(chat, native, prompt)
+        if not prompt or request.reasoning is not False:
+            return text
         # Some templates begin the reasoning whatever enable_thinking says.
-        begun = [think_tags.end for think_tags in REASONING_TAGS if text.rstrip().endswith(think_tags.start)]
-        return text + "".join(begun) if prompt and request.reasoning is False else text
+        form = self._form(text, request)
+        tags = form.layout.think_tags
+        return text + tags.end if form.begins_in == "reasoning" and tags and tags.start else text
 
     def _form(self, text: str, request: ChatRequest) -> ReplyForm:
-        form = ReplyForm(parse_reasoning=request.parse_reasoning, may_think=request.reasoning is not False)
-        if self._capabilities.has_channels:
-            return form._replace(has_channels=True)
-        tail = text.rstrip() if request.add_generation_prompt else ""
-        for think_tags in REASONING_TAGS:
-            if tail.endswith(think_tags.end):
-                break
-            if tail.endswith(think_tags.start):
-                return form._replace(think_tags=think_tags, is_thinking=True)
-            if think_tags.start in self._template or think_tags.end in self._template:
-                return form._replace(think_tags=think_tags)
+        """The form of the reply to a prompt, but for its calls."""
+        tail = text[-_TAIL:] if request.add_generation_prompt else ""
+        layout = layout_after(layout_of(self._template), tail)
+        form = ReplyForm(
+            None, layout, may_think=request.reasoning is not False, parse_reasoning=request.parse_reasoning
+        )
+        opened = layout.answer_starts[:1] if layout.has_sections else layout.think_ends
+        if any(before(tail, markup) is not None for markup in opened):
+            return form._replace(begins_in="answer")
+        if tail and layout.think_tags and before(tail, layout.think_tags.start) is not None:
+            return form._replace(begins_in="reasoning")
         return form
 
-    def _stops(self) -> list[str]:
-        """Where the vocabulary has the token, it knows best whether that ends generation."""
-        ends = [END_OF_CALL, END_OF_ANSWER] if self._capabilities.has_channels else [self._capabilities.end_of_turn]
-        return [end for end in ends if self._vocab.split_special(end, True) == [end]]
+    def _stops(self, form: ReplyForm) -> list[str]:
+        """What ends a turn, and nothing else. Where the vocabulary has the token, it knows best whether that does."""
+        inner = "\n".join([*form.layout.markup, *(form.syntax.markup if form.syntax else ())])
+        ends = dict.fromkeys([self._capabilities.end_of_turn, *form.layout.endings, *form.endings])
+        spelled = [end for end in ends if self._vocab.split_special(end, True) == [end]]
+        return [end for end in spelled if end not in inner and is_tag(end)]
 
     def _encoded(self, fragments: list[Fragment], images: ChatImages) -> list[PromptItem]:
         """BOS comes once, whoever adds it."""

@@ -1,17 +1,22 @@
-"""The grammar of a whole reply: perhaps reasoning, and then an answer, or calls in any of the syntaxes."""
+"""The grammar of a whole reply: perhaps reasoning, and then an answer or tool calls."""
 
+import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING
+from weakref import ref
 
-from pyllama.common.chat import syntaxes as marks
+from pyllama.common.chat.call_grammar import CallGrammar, arguments_rule, triggers, unmarked_head
 from pyllama.common.chat.fields import Json
-from pyllama.common.chat.lark import GAP, SPACES, Lark, without
-from pyllama.common.chat.syntaxes import HARMONY, ReplyForm, Syntax, as_json
+from pyllama.common.chat.lark import MAX_SPACE, Lark, not_starting, spelled, without
+from pyllama.common.chat.syntax.description import ANY_ARGUMENTS, FENCE, ReplyForm
+from pyllama.common.chat.syntax.markup import words
 from pyllama.common.chat.tools import ReplyConstraints
 from pyllama.core.grammar import Constraint
-from pyllama.core.grammar.lark_rules import ANYTHING, either, quoted
+from pyllama.core.grammar.lark_rules import ANYTHING, either
 from pyllama.core.grammar.schema import json_rule, read_schema
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import field_errors
@@ -21,159 +26,171 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ID = "/[a-zA-Z0-9]{9}/"
-_SPACE = r"/[ \t\r\n]{0,16}/"
-_CONTENT_TYPES = ("", " json", f"{marks.CONSTRAIN}json", f" {marks.CONSTRAIN}json", f" {marks.CONSTRAIN} json")
+_LEAD = rf"/[ \t\r\n]{{0,{MAX_SPACE}}}/"
+# Before a call that is required. It is short, so that a model that would rather answer still comes to the call.
+_PREAMBLE = rf"({_LEAD} /[^\n]{{0,300}}/ {_LEAD})"
 
 
 def reply_constraint(
     vocab: Vocab, form: ReplyForm, constraints: ReplyConstraints, stops: Sequence[str]
 ) -> Constraint | None:
+    """The constraint on a reply, if there are tools or a format. An agent's requests repeat it, so it is cached."""
     if form.syntax is None and constraints.schema is None:
         return None
-    lark = Lark(vocab)
-    grammar = _ReplyGrammar(lark, form, constraints)
-    ending = f"{either(map(lark.markup, stops))}?" if stops else ""
-    return Constraint.lark(lark.source(f"{grammar.channels() if form.has_channels else grammar.reply()} {ending}"))
+    constraint, warnings = _written(ref(vocab), form, json.dumps(constraints, default=sorted), tuple(stops))
+    for warning in warnings:
+        log.warning("%s", warning)
+    return constraint
+
+
+@lru_cache(maxsize=16)
+def _written(
+    vocab: "ref[Vocab]", form: ReplyForm, constraints: str, stops: tuple[str, ...]
+) -> tuple[Constraint, list[str]]:
+    alive = vocab()
+    assert alive is not None
+    lark = Lark(alive, re.findall(r"\w+", " ".join(form.layout.markup)))
+    grammar = _ReplyGrammar(lark, form, ReplyConstraints(*json.loads(constraints)))
+    endings = list(map(lark.markup, dict.fromkeys([*stops, *form.endings])))
+    reply = grammar.sections() if form.layout.has_sections else grammar.reply()
+    return Constraint.lark(
+        lark.source(f"{reply} ({either(endings)} {lark.gap})?" if endings else reply)
+    ), grammar.warnings
 
 
 class _ReplyGrammar:
     def __init__(self, lark: Lark, form: ReplyForm, constraints: ReplyConstraints) -> None:
-        self._lark, self._form, self._constraints = lark, form, constraints
-        self._calls = (
-            _CallGrammar(lark, form.syntax, constraints) if form.syntax and constraints.choice != "none" else None
-        )
-        self._json = None
-        if constraints.schema is not None:
-            with _using_schema(
-                constraints.schema, not constraints.is_strict, "response_format", "answers to a request"
-            ) as cases:
-                self._json = json_rule(lark, cases)
+        self._lark, self._form, self._layout, self._constraints = lark, form, form.layout, constraints
+        self.warnings: list[str] = []
+        self._calls, self._json = None, None
+        if form.syntax and constraints.choice != "none":
+            arguments = {}
+            for name, schema in constraints.functions.items():
+                field = f"tools[{constraints.names.index(name)}].function.parameters"
+                with self._using(schema, name in constraints.lenient, field, f"calls to {name}") as cases:
+                    arguments[name] = arguments_rule(lark, form.syntax, cases)
+            others = arguments_rule(lark, form.syntax, read_schema(ANY_ARGUMENTS)) if form.syntax.takes_any_name else ""
+            self._calls = CallGrammar(lark, form.syntax, arguments, others, constraints.parallel)
+        if (answer := constraints.schema) is not None:
+            with self._using(answer, not constraints.is_strict, "response_format", "answers to a request") as cases:
+                self._json = json_rule(lark, cases, generous=True, keep_order=True)
+        self._must_call = constraints.choice == "required"
+        self._is_free = self._json is None and not self._must_call
 
     def reply(self) -> str:
-        form, lark = self._form, self._lark
-        if form.think_tags is None or not (form.is_thinking or form.may_think):
-            return self._answer(ANYTHING, "")
-        rest = f"{lark.until(without([form.think_tags.end]), form.think_tags.end)} {self._answer(ANYTHING, GAP)}"
-        if form.is_thinking:
-            return rest
-        start = lark.until(r"/[ \n]{0,4}/", form.think_tags.start)
-        return either([f"{start} {rest}", self._answer(_not_starting(ANYTHING, [quoted(form.think_tags.start)]), "")])
+        """A reply with no sections."""
+        form, lark, layout = self._form, self._lark, self._layout
+        if not layout.think_tags or form.begins_in == "answer" or not (form.begins_in or form.may_think):
+            return self._answer(ANYTHING)
+        thought, start = self._thought(), layout.think_tags.start
+        if form.begins_in:
+            return either([thought, f"{lark.markup(start)} {thought}"]) if lark.is_token(start) else thought
+        # A stray that is part of the start can only come before one, or text could not be told from the rest of it.
+        strays = [stray for stray in (*layout.think_ends, *layout.strays) if not stray.startswith(start)]
+        answer, again = self._answer(not_starting(ANYTHING, map(spelled, [start, *strays]))), lark.reserve()
+        begun = f"{lark.until(_LEAD, start)} {thought}"
+        mended = [f"{lark.until(_LEAD, stray)} {begun if start.startswith(stray) else again}" for stray in strays]
+        lark.define(again, either([begun, answer, *mended]))
+        return again
 
-    def channels(self) -> str:
-        lark, constraints = self._lark, self._constraints
-        text = without([marks.END_OF_MESSAGE, marks.BODY])  # or it could hold a call that no schema governs
-        body = lark.until(text, marks.END_OF_MESSAGE + marks.NEXT_MESSAGE)
+    def _thought(self) -> str:
+        """The rest of the reasoning, and all that follows it. A call may end it, or be only thought of."""
+        lark, ends, syntax, calls = self._lark, self._layout.think_ends, self._form.syntax, self._calls
+        answer, anything = lark.rule(self._answer(ANYTHING, True)), without(map(spelled, ends))
 
-        def message(channel: str) -> str:
-            return f"({lark.markup(marks.CHANNEL + channel + marks.BODY)} {body})?"
+        def closed(text: str) -> str:
+            return f"{either(lark.until(lark.terminal(text), end) for end in ends)} {answer}"
 
-        calls = [self._calls.body] if self._calls and self._form.syntax is HARMONY else []
-        if self._form.continues == "answer":
-            called = [f"{body} {call}" for call in calls]
-            return either(called if calls and constraints.choice == "required" else [*called, self._answer(text, "")])
-        preamble = message("commentary") if calls and constraints.choice == "auto" else ""
-        options = calls
-        if not calls or constraints.choice == "auto":
-            headers = [f"{marks.CHANNEL}final{kind}{marks.BODY}" for kind in ("", f" {marks.CONSTRAIN}json")]
-            options = [*calls, f"{either(map(lark.markup, headers))} {self._answer(text, '')}"]
-        analysis = body if self._form.continues else message("analysis") if self._form.may_think else ""
-        return f"{analysis} {preamble} {either(options)}"
+        if not (syntax and calls and syntax.entries):
+            return lark.rule(closed(anything))
+        text = lark.terminal(without((spelled(trigger) for trigger, _ in triggers(syntax, False)), anything))
+        is_parallel = self._constraints.parallel
+        called = calls.after_text(
+            text, False, lambda again: either([closed(text), again]) if is_parallel else closed(anything)
+        )
+        return lark.rule(either([closed(text), called]))
 
-    def _answer(self, text: str, gap: str) -> str:
-        """`text` is what a free answer may be, and `gap` the white space before any other."""
-        lark, syntax = self._lark, self._form.syntax
-        calls = None if syntax is HARMONY else self._calls
-        is_free = self._json is None and self._constraints.choice != "required"
-        options = [f"{gap} {self._json}"] if self._json and self._constraints.choice != "required" else []
-        if syntax and syntax is not HARMONY:
-            text = without([syntax.marker], text)
-            if self._form.has_bare_calls:
-                text = _not_starting(text, [_bare_head(name, SPACES) for name in self._constraints.functions])
-        if is_free:
-            options.append(lark.terminal(text))
-        if syntax and calls:
-            lead = lark.until(text, syntax.marker) if is_free else f"{gap} {lark.markup(syntax.marker)}"
-            options.append(f"{lead} {calls.after_marker()}")
-            if self._form.has_bare_calls:
-                options.append(f"{gap} {calls.as_json() if self._json else calls.body}")
+    def _answer(self, text: str, has_thought: bool = False) -> str:
+        """An answer or calls. `text` is what a free answer may be."""
+        lark, form, calls = self._lark, self._form, self._calls
+        options = [self._json_answer()] if self._json and not self._must_call else []
+        if not (syntax := form.syntax) or form.has_call_sections:
+            return either([lark.terminal(text)] if self._is_free else options)
+        is_eager = not any(words(entry)[0].text in form.layout.endings for entry in syntax.entries)
+        text = lark.terminal(without((spelled(trigger) for trigger, _ in triggers(syntax, is_eager)), text))
+        heads = [unmarked_head(syntax, name) for name in self._constraints.functions if form.has_bare_calls]
+        first = lark.terminal(not_starting(text, heads))
+        if self._is_free:
+            options.append(first)
+        if calls and form.has_bare_calls:
+            options.append(
+                f"{lark.gap} {calls.as_json(self._json_mark)}" if options and self._json else calls.unmarked()
+            )
+        if calls and syntax.entries:
+            if self._is_free:
+                goes_on, is_parallel = syntax.has_text_after, self._constraints.parallel
+                then = (lambda again: either([text, again][: 1 + is_parallel])) if goes_on else None
+                options.append(calls.after_text(first, is_eager, then))
+            elif self._must_call and has_thought:
+                options.append(calls.after_text(lark.terminal(f"{_PREAMBLE} & {first}"), is_eager))
+            else:
+                options.append(calls.after_marker())
         return either(options)
 
+    def _json_answer(self) -> str:
+        lark = self._lark
+        fenced = f"{lark.markup(FENCE)} {lark.exact('json')}? {lark.gap} {self._json} {lark.markup(FENCE)}"
+        return f"{either([f'{lark.gap} {self._json}', fenced])} {lark.gap}"
 
-def _not_starting(text: str, starts: Sequence[str]) -> str:
-    return f"({text} & ~({SPACES} {either(starts)} {ANYTHING}))" if starts else text
+    def _json_mark(self, mark: str) -> str:
+        from pyllama.core.grammar.schema_writer import SchemaWriter  # slow to import
 
+        return SchemaWriter(self._lark, read_schema(True), generous=True).mark(mark)
 
-@contextmanager
-def _using_schema(schema: Json, is_lenient: bool, field: str, subject: str) -> Iterator["Cases"]:
-    """Read a request's schema. An error names `field`, and what is left out is logged as `subject`'s."""
-    with field_errors(field):
-        yield (cases := read_schema(schema, is_lenient))
-    if problems := list(dict.fromkeys(cases.left_out.problems)):
-        more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
-        log.warning("%s are held to only part of its schema: %s%s", subject, "; ".join(problems[:3]), more)
+    def sections(self) -> str:
+        """A reply in sections: reasoning, then text, then calls."""
+        lark, form, layout = self._lark, self._form, self._layout
+        lead = " ".join(f"({lark.markup(markup)})?" for markup in (layout.header, *layout.strays) if markup)
+        rest = lark.reserve()
+        answer, options = self._text_sections(lead, rest)
+        lark.define(rest, f"{lead} {either(options)}")
+        if form.begins_in == "answer":
+            return answer
+        if not layout.think_tags or not (form.begins_in or form.may_think):
+            return rest
+        thought, opens = lark.reserve(), layout.answer_starts[: not layout.header]
+        again = f"{lead} {lark.markup(layout.think_tags.start)} {thought}"
+        text = lark.terminal(without(map(spelled, [*layout.think_ends, *opens])))
+        ways = [f"{lark.until(text, end)} {either([rest, again][: 1 + self._is_free])}" for end in layout.think_ends]
+        lark.define(thought, either([*ways, *(f"{lark.until(text, start)} {answer}" for start in opens)]))
+        return thought if form.begins_in else either([rest, again])
 
-
-class _CallGrammar:
-    def __init__(self, lark: Lark, syntax: Syntax, constraints: ReplyConstraints) -> None:
-        self._lark, self._syntax, self._constraints = lark, syntax, constraints
-        self._arguments: dict[str, str] = {}  # the rule for each function's
-        for name, schema in constraints.functions.items():
-            field = f"tools[{constraints.names.index(name)}].function.parameters"
-            with _using_schema(schema, name in constraints.lenient, field, f"calls to {name}") as cases:
-                self._arguments[name] = self._arguments_rule(cases)
-        bodies = [self._body(name, arguments) for name, arguments in self._arguments.items()]
-        self.body = lark.rule(either(bodies))  # a call, without its start and end
-
-    def after_marker(self) -> str:
-        """All the calls, from the end of the syntax's marker."""
-        syntax, markup = self._syntax, self._lark.markup
-        call = f"{self.body} {markup(syntax.end)}"
-        later = f"({GAP} {markup(syntax.separator.lstrip() + syntax.start)} {call})*"
-        rest = (syntax.opening + syntax.start).removeprefix(syntax.marker)
-        first = '" "? ' * rest.startswith("[") + markup(rest)  # older Mistral models put a space before their list
-        closing = markup(syntax.closing.lstrip())
-        return self._lark.rule(f'{first} {call} {later if self._constraints.parallel else ""} "\\n"? {closing}')
-
-    def as_json(self) -> str:
-        """A bare call in JSON's own lexemes, so that an answer in JSON can begin as it does."""
-        name, key = (f'{quoted(as_json(field))} ": "' for field in ("name", self._syntax.key))
-        calls = self._arguments.items()
-        return either(f'"{{" {name} {quoted(as_json(each))} ", " {key} {rule} "}}"' for each, rule in calls)
-
-    def _arguments_rule(self, cases: "Cases") -> str:
-        if self._syntax.body != "tags":
-            return json_rule(self._lark, cases, generous=True)
-        from pyllama.common.chat.tags import tags_rule  # slow to import
-
-        return tags_rule(self._lark, self._syntax.tags, cases)
-
-    def _body(self, name: str, arguments: str) -> str:
-        syntax, markup = self._syntax, self._lark.markup
-        if syntax.body == "tags":
-            return f"{markup(name + syntax.middle)} {arguments} {GAP}"
-        if syntax is HARMONY:
-            recipient = syntax.start + name
-            header = either([markup(f" {recipient}{syntax.middle}"), markup(f"{syntax.middle} {recipient}")])
-            return f"{header} {self._lark.rule(either(markup(t + marks.BODY) for t in _CONTENT_TYPES))} {arguments}"
-        if syntax.body == "json" and syntax.id_mark:
-            return f"{markup(name + syntax.id_mark)} {_ID} {markup(syntax.middle)} {arguments}"
-        if syntax.body == "json":
-            return f"{markup(name + syntax.middle)} {arguments}"
-        head = quoted(f'{{"name": {as_json(name)}, "{syntax.key}": ')
-        if syntax.is_bare:
-            head = self._lark.terminal(
-                f'{_bare_head(name, _SPACE)} {_SPACE} "," {_SPACE} {quoted(as_json(syntax.key))} {_SPACE} ":" {_SPACE}'
+    def _text_sections(self, lead: str, rest: str) -> tuple[str, list[str]]:
+        """The rule for an answer from after its start, and the sections that may follow reasoning and `lead`."""
+        lark, form, layout = self._lark, self._form, self._layout
+        end, starts = layout.answer_end or layout.header, layout.answer_starts
+        text = lark.terminal(without(map(spelled, filter(None, [layout.answer_end, layout.header]))))
+        calls = [self._calls.at_start()] if self._calls and form.has_call_sections else []
+        # Some templates write an empty text before calls.
+        preamble = f"({_PREAMBLE} & {text})" if self._must_call and form.may_think else _LEAD
+        called = [f"{lark.until(preamble, end)} {lead} {each}" for each in calls if end]
+        if self._is_free:
+            options, starts = (
+                [self._answer(text), *([f"{lark.until(text, end)} {rest}?"] if end else [])],
+                layout.text_starts,
             )
-        call_id = f"""({quoted(f', "{syntax.id_mark}": "')} {_ID} {quoted('"')})?""" if syntax.id_mark else ""
-        return f'{head} {arguments} {call_id} "}}"'
+        elif self._must_call and calls:
+            options, starts = called or calls, (layout.preamble_starts or starts) * bool(called)
+        else:
+            options = [f"{self._answer(text)} ({lark.markup(layout.answer_end) or lark.gap})?", *called]
+        answer = lark.rule(either(options))
+        return answer, [*calls, *(f"{lark.markup(start)} {answer}" for start in starts)]
 
-
-def _bare_head(name: str, space: str) -> str:
-    """A terminal's expression for how a call begins that has no marker, up to its name."""
-
-    def spaced(*words: str) -> str:
-        return " ".join(f"{space} {quoted(word)}" for word in words)
-
-    kind = spaced('"type"', ":", '"function"', ",")
-    return f'"{{" ({kind})? ' + spaced('"name"', ":", as_json(name))
+    @contextmanager
+    def _using(self, schema: Json, is_lenient: bool, field: str, subject: str) -> Iterator["Cases"]:
+        """Read a request's schema. An error names `field`, and what is left out is logged as `subject`'s."""
+        with field_errors(field):
+            yield (cases := read_schema(schema, is_lenient))
+        if problems := list(dict.fromkeys(cases.left_out.problems)):
+            more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
+            self.warnings.append(f"{subject} are held to only part of its schema: {'; '.join(problems[:3])}{more}")

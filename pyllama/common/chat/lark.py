@@ -3,42 +3,110 @@
 The lexer takes the longest match and never goes back, so free text and the markup that ends it are one terminal.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 
 from pyllama.common.chat.escaping import is_control
-from pyllama.core.grammar.lark_rules import ANYTHING, Rules, quoted
-from pyllama.core.tokenizer.vocab import Fragment, Vocab, join_texts
+from pyllama.common.chat.syntax.markup import ECHO, HOLES, WORD, trimmed, words
+from pyllama.core.grammar.lark_rules import ANYTHING, Rules, either, quoted
+from pyllama.core.tokenizer.vocab import Vocab, join_texts
 
-GAP = r"/[ \n]{1,4}/?"
 # What follows something forbidden. Were it only text, the lexer would search a whole maxLength for a way past that.
 ANY_BYTES = r"~/[^\s\S]/"
 SPACES = r"/[ \t\r\n]*/"
+MAX_SPACE = 16  # in one gap, so that a model cannot write it for ever
+
+Piece = str | int  # a terminal's expression, or a control token
 
 
-def without(markers: Iterable[str], text: str = ANYTHING) -> str:
-    """A terminal's expression for `text` that holds none of the markers."""
-    return f"({' & '.join([text, *(f'~({ANYTHING} {quoted(marker)} {ANY_BYTES})' for marker in markers)])})"
+def spelled(markup: str) -> str:
+    """A terminal's expression for markup with no holes, as text, with any white space in it."""
+    return " ".join(
+        f"{SPACES * (word.has_gap and at > 0)} {quoted(word.text)}" for at, word in enumerate(words(markup))
+    )
+
+
+def without(markups: Iterable[str], text: str = ANYTHING) -> str:
+    """A terminal's expression for `text` that holds none of the markups, which are expressions too."""
+    found = list(dict.fromkeys(markups))
+    return f"({text} & ~({ANYTHING} {either(found)} {ANY_BYTES}))" if found else text
+
+
+def not_starting(text: str, starts: Iterable[str]) -> str:
+    found = list(starts)
+    return f"({text} & ~({SPACES} {either(found)} {ANY_BYTES}))" if found else text
 
 
 class Lark(Rules):
-    def __init__(self, vocab: Vocab) -> None:
-        super().__init__()
-        self._vocab = vocab
+    """Rules for one vocabulary. `reserved` has the words that the ECHO hole cannot be."""
 
-    def markup(self, text: str) -> str:
-        return self._terms(self._fragments(text))
+    def __init__(self, vocab: Vocab, reserved: Iterable[str] = ()) -> None:
+        super().__init__()
+        self._vocab, self._pieces = vocab, cache(self._pieces_of)
+        self._space = self.terminal(rf"/[ \t\r\n]{{1,{MAX_SPACE}}}/")
+        self.gap = f"{self._space}?"
+        echo = " & ~".join([r"/[\w.:\/-]{0,128}/", *map(quoted, reserved)])
+        self._holes = {WORD: "/[a-zA-Z0-9_-]{1,64}/", ECHO: f"({echo})"}
+
+    def markup(self, markup: str, previous: str = "", holes: Mapping[str, str] = {}) -> str:
+        """The terms for markup with any white space between its words. It follows the hole or tag `previous`."""
+        return self._terms(self._pieces(markup, previous), holes)
 
     def until(self, text: str, markup: str) -> str:
-        """`text` is a terminal's expression that cannot hold the markup."""
-        first, *rest = fragments = self._fragments(markup)
-        if isinstance(first, str):
-            return f"{self.terminal(f'{text} {quoted(first)}')} {self._terms(rest)}"
-        return f"{self.terminal(text)} {self._terms(fragments)}"
+        """The terms for text and then markup. `text` is a terminal's expression that cannot hold the markup."""
+        pieces = self._pieces(markup, "")
+        return self._terms([text, *pieces[pieces[:1] == (self.gap,) :]])
 
-    def _fragments(self, markup: str) -> list[Fragment]:
+    def exact(self, markup: str, text: str = "") -> str:
+        """The terms for markup as it is, perhaps after a text as in `until`."""
+        return self._terms([text] * bool(text) + [quoted(f) if isinstance(f, str) else f for f in self._split(markup)])
+
+    def is_token(self, markup: str) -> bool:
+        """Whether it begins with a control token, which no text can hold."""
+        return any(isinstance(fragment, int) for fragment in self._split(markup)[:1])
+
+    def _split(self, markup: str) -> list[str | int]:
         """Control tokens, and the text between them."""
         vocab, parts = self._vocab, self._vocab.split_special(markup, True)
         return join_texts(vocab.texts[f] if isinstance(f, int) and not is_control(vocab, f) else f for f in parts)
 
-    def _terms(self, fragments: list[Fragment]) -> str:
-        return " ".join(quoted(f) if isinstance(f, str) else f"<[{f}]>" for f in fragments)
+    def _pieces_of(self, markup: str, previous: str) -> tuple[Piece, ...]:
+        whole, pieces, done = previous + markup, list[Piece](), len(previous)
+        tokens = dict(self._tokens_in(whole))
+        for word in words(whole):
+            end = word.start + len(word.text)
+            if word.start >= done and word.has_gap:
+                pieces.append(self._space if word.needs_gap else self.gap)
+            done = max(done, word.start)
+            while done < end:
+                if done in tokens:
+                    pieces.append(tokens[done])
+                    done += len(self._vocab.texts[tokens[done]])
+                else:
+                    text = whole[done : min([end, *(start for start in tokens if start > done)])]
+                    pieces.append(text if text in HOLES else quoted(text))
+                    done += len(text)
+        if pieces and trimmed(markup)[-1].isspace():
+            pieces.append(r"/[ \t\r\n]/")
+        return tuple(pieces)
+
+    def _tokens_in(self, markup: str) -> Iterator[tuple[int, int]]:
+        """Each control token, by its place."""
+        at = 0
+        for token in (fragment for fragment in self._split(markup) if isinstance(fragment, int)):
+            yield (at := markup.index(text := self._vocab.texts[token], at)), token
+            at += len(text)
+
+    def _terms(self, pieces: Iterable[Piece], holes: Mapping[str, str] = {}) -> str:
+        """Join what is between control tokens in one lexeme, but for a first gap, which all choices then share."""
+        terms, run, fillings = list[str](), list[str](), {**self._holes, **holes}
+        for piece in [*pieces, None]:
+            if piece == self.gap and not run:
+                terms.append(self.gap)
+            elif isinstance(piece, str):
+                run.append(fillings.get(piece, piece))
+            else:
+                terms += [self.terminal(" ".join(run))] if run else []
+                terms += [] if piece is None else [f"<[{piece}]>"]
+                run = []
+        return " ".join(terms)

@@ -4,11 +4,9 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pyllama.common.chat import syntaxes as marks
 from pyllama.common.chat.fields import Json
 from pyllama.common.chat.request import REASONING_KEYS, Conversation
-from pyllama.common.chat.syntaxes import ReplyForm
-from pyllama.common.generation.reasoning_budget import ANALYSIS
+from pyllama.common.chat.syntax.description import ReplyForm
 from pyllama.core.chat.budget import TemplateLimitError
 from pyllama.errors import ArgumentError, FieldError, TemplateError
 
@@ -42,20 +40,23 @@ class Prefill(NamedTuple):
     @classmethod
     def of(cls, message: Json, turn: ReplyForm) -> "Prefill | None":
         """Read the last message as a prefill. None if there is nothing that this template could continue."""
-        content, think_tags = message["content"], turn.think_tags
-        if think_tags and content.lstrip().startswith(think_tags.start):
+        content, think_tags = message["content"], turn.layout.think_tags if turn.begins_in != "answer" else None
+        if (
+            think_tags
+            and think_tags.start
+            and not turn.layout.has_sections
+            and content.lstrip().startswith(think_tags.start)
+        ):
             reasoning, end, content = content.lstrip().removeprefix(think_tags.start).partition(think_tags.end)
             return cls(turn, reasoning, content, bool(end), True)
         reasoning = next((message[key] for key in REASONING_KEYS if key in message), "")
-        if content or (reasoning and (think_tags or turn.has_channels)):
+        if content or (reasoning and think_tags):
             return cls(turn, reasoning, content, bool(content), False)
         return None
 
     @property
     def form(self) -> ReplyForm:
-        if self.is_answering:
-            return self.turn._replace(think_tags=None, is_thinking=False, continues="answer")
-        return self.turn._replace(is_thinking=True, continues="reasoning")
+        return self.turn._replace(begins_in="answer" if self.is_answering else "reasoning", continues=True)
 
     def added_to(self, chat: Conversation) -> Conversation:
         """Put the prefill's text among the chat's messages, so that control tokens in it stay text too."""
@@ -64,29 +65,34 @@ class Prefill(NamedTuple):
         return chat._replace(messages=[*chat.messages, message | reasoning])
 
     def text(self, chat: Conversation, render: RenderChat) -> str:
-        """Render the prompt. The template writes an answer itself, unless part of a new turn's would be lost."""
+        """Render the prompt. The template writes an answer itself, unless it would lose reasoning or an opening."""
         opening, message = render(earlier(chat), True), chat.messages[-1]
         if self.is_answering and not self.has_tags:
             whole = _up_to_end_of_content(chat, render)
-            if whole.startswith(opening):
+            reasoning = message.get("reasoning_content", "").strip() if self.turn.reasoning.tags else ""
+            if whole.startswith(opening) and reasoning in whole[len(opening) :]:
                 return whole
         return self._with_reasoning(opening, message.get("reasoning_content", "")) + str(message["content"])
 
     def _with_reasoning(self, opening: str, reasoning: str) -> str:
-        turn = self.turn
-        if turn.has_channels and self.is_answering:
-            analysis = reasoning and ANALYSIS.start + reasoning + ANALYSIS.end + marks.NEXT_MESSAGE
-            return f"{opening}{analysis}{marks.CHANNEL}final{marks.BODY}"
-        if turn.has_channels:
-            return opening + ANALYSIS.start + reasoning
-        if turn.think_tags is None or not (turn.is_thinking or reasoning or self.has_tags):
+        turn, layout = self.turn, self.turn.layout
+        if turn.begins_in == "answer":
             return opening
-        start, end = turn.think_tags
-        if not turn.is_thinking:
-            opening += start
+        answer_start = "".join(layout.answer_starts[:1])
+        if layout.think_tags is None or not (turn.begins_in or reasoning or self.has_tags):
+            return opening + _spaced(opening, answer_start)
+        start, end = layout.think_tags
+        if not turn.begins_in:
+            opening += _spaced(opening, start)
         elif self.has_tags and reasoning[:1].isspace():
             opening = opening.rstrip()
-        return opening + reasoning + end * self.is_answering
+        end += layout.header
+        return opening + reasoning + (end + _spaced(end, answer_start)) * self.is_answering
+
+
+def _spaced(text: str, markup: str) -> str:
+    """Markup that is to follow a text, with a space if two words would run together."""
+    return " " * (text[-1:].isalnum() and markup[:1].isalnum()) + markup
 
 
 def _up_to_end_of_content(chat: Conversation, render: RenderChat) -> str:

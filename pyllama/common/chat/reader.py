@@ -1,19 +1,32 @@
 """Reads text that is still arriving. Each step is a coroutine, which yields when it needs more."""
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from functools import lru_cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from pyllama.common.chat.syntax.markup import ECHO, KEY, NAME, SPACE, WORD, Word, words
 
 T = TypeVar("T")
 ParseStep = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-SPACE = " \t\r\n"
+MAX_GAP = 64  # white space inside markup
+MAX_NAME = 256  # of what fills a hole
+
 _SPACES = re.compile(f"[{SPACE}]*")
 _SCALAR = re.compile(r"[\w.+-]*")
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<`]*')
+_NAME = re.compile(r"[\w.:/-]*")
+
+
+class Found(NamedTuple):
+    """Markup that comes next. If `is_cut`, the text has ended before all of it."""
+
+    length: int
+    name: str = ""  # in its NAME hole
+    is_cut: bool = False
 
 
 class Reader:
@@ -23,6 +36,7 @@ class Reader:
         self._text, self._at = "", 0
         self.has_ended = False
         self.tape: list[str] = []  # what `take` has passed, for a caller that may have to give it back
+        self.copy: list[str] | None = None  # the same, for a caller whose callees clear the tape
 
     def feed(self, text: str, last: bool) -> None:
         self._text, self._at, self.has_ended = self._text[self._at :] + text, 0, last
@@ -31,6 +45,8 @@ class Reader:
         text = self._text[self._at : self._at + count]
         self._at += len(text)
         self.tape.append(text)
+        if self.copy is not None:
+            self.copy.append(text)
         return text
 
     def peek(self) -> ParseStep[str]:
@@ -50,14 +66,78 @@ class Reader:
                 return option
         return ""
 
-    def ends_within(self, *options: str) -> ParseStep[bool]:
-        """Whether all that is left is less than one of the options. If so, it is dropped."""
-        while any(len(self._text) - self._at < len(one) and one.startswith(self._text[self._at :]) for one in options):
-            if self.has_ended:
-                self._at = len(self._text)
+    def finds(self, markup: str, names: Collection[str] = (), key: str = "") -> ParseStep[Found | None]:
+        """Look for markup, whatever its white space. `names` may be in its NAME hole, and `key` is in its KEY."""
+        found = yield from self._finds(words(markup), 0, names, key)
+        if found and not found.is_cut and markup[-1:].isspace() and markup.rstrip(SPACE)[-1:].isalnum():
+            last = yield from self._ahead(found.length, 1)  # which parts a last word from the text
+            return found._replace(length=found.length + len(last)) if last in SPACE else None
+        return found
+
+    def passes(self, markups: Iterable[str], key: str = "") -> ParseStep[str]:
+        """Take the first of the markups that comes next, and return it. Otherwise return ""."""
+        for markup in markups:
+            if markup and (found := (yield from self.finds(markup, key=key))) and not found.is_cut:
+                self.take(found.length)
+                return markup
+        return ""
+
+    def drops_cut(self, markups: Iterable[str], names: Collection[str] = (), key: str = "") -> ParseStep[bool]:
+        """Whether the text ends before or within one of the markups. If so, the rest is taken."""
+        for markup in markups:
+            if (found := (yield from self.finds(markup, names, key))) and found.is_cut:
+                self.take(found.length)
                 return True
-            yield
         return False
+
+    def is_last(self, length: int) -> ParseStep[bool]:
+        """Whether only white space follows the next `length` characters."""
+        length += len((yield from self._span_ahead(length, _SPACES, MAX_GAP)))
+        return not (yield from self._ahead(length, 1))
+
+    def _finds(self, parts: Sequence[Word], at: int, names: Collection[str], key: str) -> ParseStep[Found | None]:
+        for index, (text, has_gap, needs_gap, _) in enumerate(parts):
+            at += len(gap := (yield from self._span_ahead(at, _SPACES, MAX_GAP)) if has_gap else "")
+            if needs_gap and not gap and (yield from self._ahead(at, 1)):
+                return None
+            if text == NAME:
+                return (yield from self._finds_name(parts[index + 1 :], at, names, key))
+            if text in (ECHO, WORD):
+                at += len(filling := (yield from self._span_ahead(at, _NAME, MAX_NAME)))
+                if text == WORD and not filling and (yield from self._ahead(at, 1)):
+                    return None
+                continue
+            text = key if text == KEY else text
+            while (ahead := self._text[self._at + at : self._at + at + len(text)]) != text:
+                if not text.startswith(ahead):
+                    return None
+                if self.has_ended:
+                    return Found(at + len(ahead), is_cut=True)
+                yield
+            at += len(text)
+        return Found(at)
+
+    def _finds_name(self, rest: Sequence[Word], at: int, names: Collection[str], key: str) -> ParseStep[Found | None]:
+        """What follows a name may look like more of it, as in `find:0`."""
+        span = yield from self._span_ahead(at, _NAME, MAX_NAME)
+        for length in range(len(span), 0, -1) if rest else [len(span)]:
+            if span[:length] in names and (found := (yield from self._finds(rest, at + length, names, key))):
+                return found._replace(name=span[:length])
+        is_cut = not (yield from self._ahead(at + len(span), 1)) and any(name.startswith(span) for name in names)
+        return Found(at + len(span), is_cut=True) if is_cut else None
+
+    def _ahead(self, at: int, count: int) -> ParseStep[str]:
+        while len(self._text) < self._at + at + count and not self.has_ended:
+            yield
+        return self._text[self._at + at : self._at + at + count]
+
+    def _span_ahead(self, at: int, characters: re.Pattern[str], most: int) -> ParseStep[str]:
+        while True:
+            start = self._at + at
+            span = match[0] if (match := characters.match(self._text, start, start + most)) else ""
+            if self.has_ended or len(span) == most or start + len(span) < len(self._text):
+                return span
+            yield
 
     def skips(self, *options: str) -> ParseStep[str]:
         return self.take(len((yield from self.sees(*options))))
@@ -87,6 +167,17 @@ class Reader:
             yield
         sink(self.take(match.start() - self._at))
         return match[0]
+
+    def until_markup(self, markups: Sequence[str], sink: Sink, drops_cut: bool = False) -> ParseStep[str]:
+        """The same as `until`, for markups that begin with no hole. With `drops_cut`, part of one is no text."""
+        firsts = [markup.lstrip(SPACE)[0] for markup in markups]
+        while (yield from self.until(firsts, sink)):
+            for markup in markups:
+                if (found := (yield from self.finds(markup))) and not found.is_cut:
+                    return markup
+            if not (drops_cut and (yield from self.drops_cut(markups))):
+                sink(self.take(1))
+        return ""
 
     def json_value(self, sink: Sink) -> ParseStep[bool]:
         """Pass on one value, going by its quotes and brackets alone. False if markup or the end comes first."""

@@ -1,61 +1,26 @@
-"""Arguments that are written in tags, one each: their grammar, and what their texts mean.
+"""What the texts of arguments in tags mean.
 
 A string has no quotes there. Where no mark tells it from JSON, a text is JSON only if the schema allows that value.
 """
 
-import json
 from collections.abc import Sequence
 
-from pyllama.common.chat.lark import ANY_BYTES, Lark, without
-from pyllama.common.chat.reader import SPACE
-from pyllama.common.chat.syntaxes import PYTHON_WORDS, Tags, as_json
-from pyllama.core.grammar.lark_rules import ANYTHING, either, quoted
-from pyllama.core.grammar.schema_cases import Case, Cases, Nodes, decode_json
-from pyllama.core.grammar.schema_writer import MemberSyntax, Production, SchemaWriter
+from pyllama.common.chat.literals import literal_as_json
+from pyllama.common.chat.syntax.description import as_json
+from pyllama.common.chat.syntax.markup import SPACE
+from pyllama.core.grammar.lark_rules import ANYTHING
+from pyllama.core.grammar.schema_cases import Case, Cases, decode_json
 
-_NOT_IN_A_NAME = '<>"\n'
-_NAME = r'/[^<>"\x00-\x1f\x85\u2028\u2029\ufeff]+/'
+TagTree = str | list[tuple[str, "TagTree"]]  # a text, or the tags inside a tag, by name
+
 _OPENINGS = {"array": "[", "object": "{"}
 
 
-def tags_rule(lark: Lark, tags: Tags, cases: Cases) -> str:
-    """The rule for all the arguments of a function."""
-    writer, is_marked = SchemaWriter(lark, cases, generous=True), tags.before_text != tags.before_json
-
-    def spelled(name: str) -> str:
-        if name and not set(name) & set(_NOT_IN_A_NAME):
-            return name
-        cases.left_out.add("#", f"the name {name!r:.80} cannot be written in a tag")
-        return ""
-
-    def member(name: str, nodes: Nodes) -> list[Production]:
-        if name == quoted(""):
-            return []
-        options = cases.of(nodes)
-        texts = [case.text() for case in writer.strings(options)]
-        others = [case for case in options if case.type != "string"]
-        forms = []
-        if texts:
-            text = without([tags.end.strip()], either(texts))
-            if not is_marked and (openings := _json_openings(options)):
-                text = f"({text} & ~({either(map(quoted, openings))} {ANY_BYTES}))"
-            if either(texts) == either([ANYTHING]) or not cases.terminal(text).is_empty():
-                forms.append([lark.terminal(f"{name} {quoted(tags.before_text)}"), lark.until(text, tags.end)])
-        if others and (is_marked or ANYTHING not in texts):  # or else any text may be JSON already
-            words = [[quoted(word)] for word, value in PYTHON_WORDS.items() if cases.fits(json.loads(value), others)]
-            value = writer.rule(writer.alternatives(others) + words)
-            forms.append([lark.terminal(f"{name} {quoted(tags.before_json)}"), value, lark.markup(tags.end)])
-        return [[lark.markup(tags.start), *form, '"\\n"'] for form in forms]
-
-    syntax = MemberSyntax("", _NAME, _NAME, spelled, member)
-    return writer.finish(writer.rule([[writer.members(case, syntax)] for case in _objects(cases)]))
-
-
 class TagValues:
-    """Turns the texts of one call's tags into JSON."""
+    """Turns the texts of one call's tags into JSON. `item` names an array's tags, if arrays are in tags too."""
 
-    def __init__(self, cases: Cases) -> None:
-        self._cases, self._objects = cases, _objects(cases)
+    def __init__(self, cases: Cases, item: str) -> None:
+        self._cases, self._objects, self._item = cases, objects_of(cases), item
 
     def is_text(self, name: str) -> bool:
         """Whether the argument can only be a string."""
@@ -63,7 +28,7 @@ class TagValues:
 
     def json_openings(self, name: str) -> str:
         """The first characters that show the argument to be JSON."""
-        found = [_json_openings(options) for options in self._options(name)]
+        found = [json_openings(options) for options in self._options(name)]
         return "".join(mark for mark in _OPENINGS.values() if found and all(mark in each for each in found))
 
     def depends_on_others(self, name: str) -> bool:
@@ -71,9 +36,27 @@ class TagValues:
         options = self._options(name)
         return len(options) > 1 and any(case.type == "string" for each in options for case in each)
 
-    def decoded_alone(self, name: str, text: str) -> str:
-        """The JSON for one argument's text."""
-        return self._json(text, [case for options in self._options(name) for case in options])
+    def decoded_alone(self, name: str, text: str, is_json: bool = False) -> str:
+        """The JSON for one argument's text. With `is_json`, its tag says that it is no string."""
+        return self._json(text, [] if is_json else [case for options in self._options(name) for case in options])
+
+    def nested(self, name: str, tree: TagTree) -> str:
+        """The JSON for an argument that has tags inside it."""
+        return self._tree(tree, [case for options in self._options(name) for case in options])
+
+    def _tree(self, tree: TagTree, options: list[Case]) -> str:
+        if isinstance(tree, str):
+            return self._json(tree, options)
+        cases, (arrays, objects) = self._cases, ([c for c in options if c.type == kind] for kind in _OPENINGS)
+        cases.restart_deadline()
+        if all(name == self._item for name, _ in tree) and (arrays or not objects):
+            items = ([c for case in arrays for c in cases.of(case.item(at))] for at in range(len(tree)))
+            return f"[{', '.join(self._tree(child, each) for (_, child), each in zip(tree, items, strict=True))}]"
+        members = (
+            f"{as_json(name)}: {self._tree(child, [c for case in objects for c in cases.of(cases.member(case, name))])}"
+            for name, child in tree
+        )
+        return f"{{{', '.join(members)}}}"
 
     def decoded(self, known: Sequence[tuple[str, str]], texts: Sequence[tuple[str, str]]) -> list[str]:
         """The JSON for the texts of a call's last arguments. `known` has the names and JSON of those before them."""
@@ -92,6 +75,8 @@ class TagValues:
 
     def _json(self, text: str, options: list[Case]) -> str:
         strings = [case for case in options if case.type == "string"]
+        if self._item and not text.strip(SPACE) and options and not (strings and self._cases.fits(text, strings)):
+            return next((e for e in ("[]", "{}", "null") if self._cases.fits_json(e, options)), as_json(text))
         if not strings:
             return json_or_string(text)
         if any(text in (case.constants or ()) for case in strings):
@@ -109,11 +94,11 @@ def json_or_string(text: str) -> str:
     return _bare(text)
 
 
-def _objects(cases: Cases) -> list[Case]:
+def objects_of(cases: Cases) -> list[Case]:
     return [case for case in cases.of(cases.root) if case.type == "object"]
 
 
-def _json_openings(options: list[Case]) -> list[str]:
+def json_openings(options: list[Case]) -> list[str]:
     """The characters that begin its arrays and objects, which its strings then do not begin with."""
     if any(case.type == "string" and case.text() == ANYTHING for case in options):
         return []
@@ -122,4 +107,6 @@ def _json_openings(options: list[Case]) -> list[str]:
 
 
 def _bare(text: str) -> str:
-    return PYTHON_WORDS.get(text.strip(SPACE), text.strip(SPACE))
+    """The text as JSON, if it is a literal. A string in quotes is left, as those are then part of it."""
+    text = text.strip(SPACE)
+    return text if text[:1] in "\"'" else literal_as_json(text)

@@ -1,27 +1,44 @@
-"""Learns how a template writes tools and calls, by rendering small chats with it."""
+"""Learns how a template takes tools and calls, by rendering small chats with it."""
 
+import json
+import logging
+from contextlib import suppress
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from pyllama.common.chat.capabilities import QUESTION, RESULT, TOOLS, Capabilities, capabilities_of, probed
+from pyllama.common.chat.capabilities import RESULT, capabilities_of
 from pyllama.common.chat.fields import Json
-from pyllama.common.chat.syntaxes import HARMONY, SYNTAXES, Syntax, as_json
+from pyllama.common.chat.syntax.description import Syntax, as_json
+from pyllama.common.chat.syntax.learn_calls import Unlearnable, learn_calls
+from pyllama.common.chat.syntax.learn_layout import layout_of
+from pyllama.common.chat.syntax.probes import CONTENT, FUNCTIONS, KEYS, PURPOSE, Prober
+from pyllama.common.chat.syntax.written import ANY_NAME_MARKERS, HARMONY, UNWRITTEN_CALLS
+from pyllama.common.chat.templates import variables_of
+
+log = logging.getLogger(__name__)
+
+_VALUE = "Zva"
+_CALL = {KEYS[0]: _VALUE}
 
 
 class ToolCapabilities(NamedTuple):
-    """How a chat template writes tools and calls, if it has a syntax that pyllama knows."""
+    """How a chat template takes tools and calls, and the syntax in which its model writes them."""
 
     syntax: Syntax
     lists_tools: bool
-    no_content: str | None  # the content of a message that only calls
-    wants_text: bool  # arguments must be JSON text
+    no_content: str | None = ""  # the content of a message that only calls
+    wants_text: bool = False  # arguments must be JSON text
     has_parallel: bool = True
     has_preamble: bool = True  # calls are still shown if there is content too
+    writes_calls: bool = True  # or else they have to be written into the content
 
     def shaped(self, message: Json) -> Json:
         """A message with calls."""
         calls = message["tool_calls"]
+        if not self.writes_calls:
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            return rest | {"content": (message["content"] or "") + self.syntax.write(calls)}
         if self.wants_text:
             calls = [
                 c | {"function": c["function"] | {"arguments": as_json(c["function"]["arguments"])}} for c in calls
@@ -29,40 +46,54 @@ class ToolCapabilities(NamedTuple):
         return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
 
 
-@lru_cache(maxsize=16)
-def tool_capabilities_of(template: str) -> ToolCapabilities | None:
-    """Detect a template's tool calling. None if calls and results have to be written into ordinary messages."""
-    capabilities = capabilities_of(template)
-    lists_tools = "Purpose1" in probed(template, capabilities, [QUESTION], TOOLS)
-    calls = [_call("value1", "123456789"), _call("value2", "987654321")]
+def tool_capabilities_of(template: str, variables: Json | None = None) -> ToolCapabilities | None:
+    """Learn a template's tool calling, which its variables may change. None if it has no syntax of its own."""
+    read = {name: value for name, value in (variables or {}).items() if name in variables_of(template)}
+    read.pop("enable_thinking", None)
+    return _learnt(template, json.dumps(read, sort_keys=True))
 
-    def shown(tools: ToolCapabilities, count: int, content: str = "") -> str:
-        calling = tools.shaped({"role": "assistant", "content": content, "tool_calls": calls[:count]})
-        results = [RESULT | {"tool_call_id": call["id"]} for call in calls[:count]]
-        text = probed(template, capabilities, [QUESTION, calling, *results], TOOLS if lists_tools else None)
-        return _squeezed(text.partition(QUESTION["content"])[2])
 
+@lru_cache(maxsize=64)
+def _learnt(template: str, variables: str) -> ToolCapabilities | None:
+    listing = Prober(template, variables, has_tools=True)
+    prompt = listing.whole_prompt()
+    lists_tools = PURPOSE in prompt
     for wants_text, no_content in product((False, True), (None, "")):
-        tools = ToolCapabilities(HARMONY, lists_tools, no_content, wants_text)
-        text = shown(tools, 1)
-        if "Result1" not in text or (no_content is None and "None" in text.partition("Result1")[0]):
+        prober = listing._replace(wants_text=wants_text, no_content=no_content, has_tools=lists_tools)
+        text, has_result, _ = prober.turn(_CALL, then=RESULT).partition(RESULT["content"])
+        if not has_result or (no_content is None and "None" in text):
             continue
-        if syntax := _syntax_in(text, calls[0], capabilities):
-            has_parallel, has_preamble = "value2" in shown(tools, 2), "value1" in shown(tools, 1, "Preamble1")
-            return tools._replace(syntax=syntax, has_parallel=has_parallel, has_preamble=has_preamble)
+        with suppress(Unlearnable):
+            return ToolCapabilities(
+                _syntax(prober, text),
+                lists_tools,
+                no_content,
+                wants_text,
+                has_parallel=FUNCTIONS[1] in prober.turn(_CALL, _CALL, then=RESULT),
+                has_preamble=_VALUE in prober.turn(_CALL, content=CONTENT, then=RESULT),
+            )
+    if not lists_tools:
+        return None
+    syntax = next((syntax for sign, syntax in UNWRITTEN_CALLS.items() if sign in prompt), None)
+    if syntax and capabilities_of(template).has_results:
+        return ToolCapabilities(_with_names(syntax), True, writes_calls=False)
+    log.warning("the chat template takes tools, but does not show how a call is written, so Hermes's syntax is used")
     return None
 
 
-def _call(value: str, call_id: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": "probe", "arguments": {"key": value}}}
+def _syntax(prober: Prober, turn: str) -> Syntax:
+    """`turn` has one call."""
+    if capabilities_of(prober.template).has_channels:
+        if f"to=functions.{FUNCTIONS[0]}" in turn and json.dumps(_CALL).replace(" ", "") in turn.replace(" ", ""):
+            return HARMONY
+        raise Unlearnable
+    syntax = learn_calls(prober, layout_of(prober.template))
+    # A template that prints an object of arguments as Python does was meant to be given their JSON.
+
+    if repr(_CALL) in turn and as_json(_CALL) in prober._replace(wants_text=True).turn(_CALL):
+        raise Unlearnable
+    return _with_names(syntax)
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split())
-
-
-def _syntax_in(text: str, call: Json, capabilities: Capabilities) -> Syntax | None:
-    if capabilities.has_channels:
-        return HARMONY if f"{HARMONY.start}probe" in text and '{"key":"value1"}' in text else None
-    # DeepSeek-R1's template leaves out the closing after a single call.
-    return next((s for s in SYNTAXES if s.hint + _squeezed(s.write([call]).removesuffix(s.closing)) in text), None)
+def _with_names(syntax: Syntax) -> Syntax:
+    return syntax._replace(takes_any_name=any(marker in syntax.opening + syntax.start for marker in ANY_NAME_MARKERS))

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from pyllama.common.chat.capabilities import QUESTION, capabilities_of, probed
 from pyllama.common.chat.fields import MAX_DEPTH, Json
-from pyllama.common.chat.syntaxes import as_json
+from pyllama.common.chat.syntax.description import as_json
 from pyllama.lru import LruCache
 
 MAX_INLINED = 2000  # schemas that one tool's references may expand to
