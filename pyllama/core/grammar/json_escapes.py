@@ -2,11 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 from pyllama.core.grammar.guidance import Terminal
 from pyllama.core.grammar.lark_rules import quoted
-from pyllama.core.grammar.regex_parts import literal, regex_parts
+from pyllama.core.grammar.regex_parts import Part, literal, regex_parts
 from pyllama.errors import GrammarError
 
 MAX_CLASSES = 512  # in a regular expression; each is compiled on its own
@@ -25,6 +26,7 @@ _COMMON_WIDE = (
     f"|20[1346-9a-f]{_HEX}|2[1-9a-f]{_HEX}{{2}}|300[1-9a-f]|30[1-9a-f]{_HEX}|3[1-9a-f]{_HEX}{{2}}|[4-9abce]{_HEX}{{3}}"
     f"|d[0-7]{_HEX}{{2}}|f[0-9a-df]{_HEX}{{2}}|fe[0-9a-e]{_HEX}|{_PAIR}"
 )
+_LITERAL = re.compile(r"([^.])|\\([^\w<>])|\\[xu]\{([0-9a-fA-F]{1,5})\}|\\[xu]([0-9a-fA-F]{2,4})")
 _NOT_ESCAPED = rf'[^{_MUST_ESCAPE}]|\\["\\\/bfnrt]'
 
 CHARACTER = rf"({_NOT_ESCAPED}|\\u(?i:00[0-7]{_HEX}|{_WIDE}))"
@@ -47,40 +49,52 @@ def spellings(text: str) -> str:
 def escaped_regex(regex: str) -> str:
     """The regular expression for the spellings of what another matches. Both are as between Lark's slashes."""
     parts = list(regex_parts(regex))
-    if len({part for part in parts if part.kind == "character" and len(part.text) > 1}) > MAX_CLASSES:
-        raise GrammarError(f"it has more than {MAX_CLASSES} different character classes")
+    require_few_classes(parts)
     texts = [_one_of(text, "i" in flags, "s" in flags) if kind == "character" else text for kind, text, flags in parts]
     if sum(map(len, texts)) > MAX_ESCAPED:
         raise GrammarError(f"with JSON's escapes it has more than {MAX_ESCAPED} characters")
     return "".join(texts)
 
 
-def _character(character: str) -> str:
-    plain = literal(character)
+def require_few_classes(parts: Iterable[Part]) -> None:
+    if len({part for part in parts if part.kind == "character" and not _literal_of(part.text)}) > MAX_CLASSES:
+        raise GrammarError(f"it has more than {MAX_CLASSES} different character classes")
+
+
+def _literal_of(atom: str) -> str | None:
+    """The character, if a part plainly stands for just one."""
+    found = _LITERAL.fullmatch(atom)
+    return found and (found[1] or found[2] or chr(int(found[3] or found[4], 16)))
+
+
+def _character(character: str, ignores_case: bool = False) -> str:
     if character.isascii() and character not in _ESCAPED:
-        return plain
-    return _group([] if re.match(f"[{_MUST_ESCAPE}]", character) else [plain], character)
+        return literal(character)
+    return _group([] if re.match(f"[{_MUST_ESCAPE}]", character) else [literal(character)], character, ignores_case)
 
 
 @lru_cache(4096)
 def _one_of(atom: str, ignores_case: bool, has_dotall: bool) -> str:
     """The spellings of a part that matches one character. llguidance is asked which, as only it knows its syntax."""
+    if character := _literal_of(atom):
+        return _character(character, ignores_case)
     if atom == ".":
         atom = r"[\s\S]" if has_dotall else r"[^\n]"
-    elif len(atom) == 1:
-        return atom if atom.isascii() and atom not in _ESCAPED else _character(atom)
-    elif found := re.fullmatch(r"\\x\{([0-9a-f]{1,5})\}", atom):
-        return _character(chr(int(found[1], 16)))
     term = f"/{atom}/{'i' * ignores_case}"
     characters = "".join(filter(Terminal(term).matches, _ESCAPED))
     is_wide = Terminal(rf"/[^\x00-\x7f{_RARE}]/ & ~{term}").is_empty()
     if not characters and not is_wide:
         return atom
-    return _group([f"[{atom}&&[^{_MUST_ESCAPE}]]"], characters, [_COMMON_WIDE] * is_wide)
+    others = [f"[{atom}&&[^{_MUST_ESCAPE}]]", *[rf"(?-i:\\u)(?i:{_COMMON_WIDE})"] * is_wide]
+    return _group(others, characters, ignores_case)
 
 
-def _group(plain: list[str], characters: str, more_codes: list[str] | None = None) -> str:
-    codes = [r"(?-i:\\u)".join(each.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()) for each in characters]
-    short = "".join(_SHORT.get(each, "") for each in characters)
-    escapes = [f"[{short}]"] * bool(short) + [f"u(?i:{'|'.join(codes + (more_codes or []))})"]
-    return "(?:" + "|".join([*plain, rf"\\(?-i:{'|'.join(escapes)})"]) + ")"
+def _group(others: list[str], characters: str, ignores_case: bool) -> str:
+    """A choice of the `others` and the escapes of the characters."""
+    escapes = [rf"\\{_SHORT[each]}" for each in characters if each in _SHORT]
+    for character in characters:
+        codes = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+        escapes.append("".join(r"\\u" + re.sub("[a-f]", lambda d: f"[{d[0]}{d[0].upper()}]", code) for code in codes))
+    if ignores_case and escapes:
+        escapes = [f"(?-i:{'|'.join(escapes)})"]
+    return f"({'|'.join(others + escapes)})"

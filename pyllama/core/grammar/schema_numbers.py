@@ -18,6 +18,7 @@ from pyllama.core.grammar.schema_nodes import Node
 from pyllama.errors import GrammarError
 
 MAX_SAFE_INTEGER = 2**53 - 1  # how far numbers go on a side that has no bound
+MAX_LONG = 10**20 - 1  # or if generous, since ids of 64 bits are common
 MAX_PLACES = 16  # as in llama.cpp, so that a small model cannot write digits for ever
 MAX_LISTED = 200  # multiples that are spelled out one by one
 MAX_ENDINGS = 1000  # and last digits of multiples
@@ -45,6 +46,7 @@ class Numbers(NamedTuple):
     high: Fraction | None
     step: Fraction | None
     is_integer: bool
+    generous: bool = False  # they may have more digits, an integer's .0, and without a `multipleOf` an exponent
 
     @classmethod
     def of(cls, nodes: Sequence[Node], is_integer: bool) -> Self:
@@ -69,18 +71,16 @@ class Numbers(NamedTuple):
     def _ends(self) -> tuple[Fraction, Fraction]:
         """The least and greatest that are written."""
         other = abs(self.low or self.high or Fraction(0))
-        reach = min(_MAX_DOUBLE, max(Fraction(MAX_SAFE_INTEGER), 1000 * other))
+        reach = min(_MAX_DOUBLE, max(Fraction(MAX_LONG if self.generous else MAX_SAFE_INTEGER), 1000 * other))
         low = -reach if self.low is None else max(self.low, -_MAX_DOUBLE)
         high = reach if self.high is None else min(self.high, _MAX_DOUBLE)
         if step := self.step:
             return math.ceil(low / step) * step, math.floor(high / step) * step
         return low, high
 
-    def terms(self, rules: Rules, generous: bool = False) -> list[str]:
-        """Lark's alternatives for these numbers. Raises GrammarError if the step cannot be enforced.
-
-        If `generous`, an integer may end in .0, and any number without a `multipleOf` may have an exponent.
-        """
+    def terms(self, rules: Rules) -> list[str]:
+        """Lark's alternatives for these numbers. Raises GrammarError if the step cannot be enforced."""
+        generous = self.generous
         if self[:3] == (None, None, None):
             return [rules.terminal(_ANY_NUMBER), *([rules.terminal(_LONG_NUMBER)] if generous else [])]
         step, (low, high) = self.step, self._ends()
@@ -124,6 +124,7 @@ class Numbers(NamedTuple):
 
     def _magnitudes(self, low: Fraction, high: Fraction) -> str:
         places = max(2 * MAX_PLACES if low == _MIN_DOUBLE else _places(low), _places(high), _places(self.step or high))
+        places = max(places, 2 * MAX_PLACES * self.generous)
         shape = f"/{_WHOLE}/" if self.is_integer else rf"/{_WHOLE}(\.[0-9]{{1,{places}}})?/"
         floor = f" & ({_above(low)} | /{_spellings(low)}/)" if low else ""
         return f"({shape}{floor} & ~{_above(high)})"

@@ -21,6 +21,7 @@ from pyllama.errors import GrammarError
 __all__ = ["MemberSyntax", "Production", "SchemaWriter"]
 
 MAX_COUNTING_RULES = 10_000  # that count the properties of one object
+MAX_RESPELLED = 2048  # characters of an enum; the values of a longer one have only their usual spellings
 MAX_NAME_KINDS = 256  # sets of an object's `patternProperties` that one name can match
 
 # Bounded, so that a model cannot write it for ever. It is part of each mark, as the lexer never goes back.
@@ -99,7 +100,13 @@ class SchemaWriter:
 
     def alternatives(self, cases: list[Case]) -> list[Production]:
         """The JSON of any of the cases."""
-        constants = [self._literal(value) for case in cases for value in case.constants or ()]
+        values = [value for case in cases for value in case.constants or ()]
+        if self._generous and sum(len(str(value)) for value in values) > MAX_RESPELLED:
+            constants = list(
+                dict.fromkeys(quoted(json.dumps(v, ensure_ascii=only)) for v in values for only in (False, True))
+            )
+        else:
+            constants = list(map(self._literal, values))
         productions = [[self._rules.terminal(" | ".join(constants))]] if constants else []
         for case in cases:
             if case.constants is None:
@@ -160,9 +167,9 @@ class SchemaWriter:
         return self._grammars[grammar, is_json]
 
     def _numbers(self, case: Case) -> list[str]:
-        numbers = case.numbers()
+        numbers = case.numbers()._replace(generous=self._generous)
         try:
-            terms = numbers.terms(self._rules, self._generous)
+            terms = numbers.terms(self._rules)
         except GrammarError as error:
             self._cases.left_out.add(case.place, f"'multipleOf' cannot be enforced: {error}")
             without = tuple({k: v for k, v in node.items() if k != "multipleOf"} for node in case.nodes)

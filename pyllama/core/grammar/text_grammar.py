@@ -11,14 +11,17 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from pyllama.core.grammar.guidance import MAX_OPTIONAL, MAX_PATTERN, complaint, require_short
-from pyllama.core.grammar.json_escapes import MAX_CLASSES, escaped_regex
+from pyllama.core.grammar.json_escapes import escaped_regex, require_few_classes
 from pyllama.core.grammar.lark_reader import START, CharacterRules, Item, read_lark, read_regex
 from pyllama.core.grammar.lark_rules import Rules
 from pyllama.core.grammar.productive import productive
+from pyllama.core.grammar.regex_parts import regex_parts
 from pyllama.core.grammar.schema_patterns import MAX_NESTING
 from pyllama.errors import GrammarError
 
 GRAMMAR = "x-grammar"
+
+MAX_CHARACTERS = 4096  # that differ; llguidance compares each new lexeme with all the others
 
 _READERS = {"lark": read_lark, "regex": read_regex}
 
@@ -29,8 +32,9 @@ class TextGrammar:
     def __init__(self, rules: CharacterRules) -> None:
         self._rules = _reachable(rules)
         characters = {item.symbol for name in self._rules for item in self._items(name) if not item.is_rule}
-        if len(characters) > 8 * MAX_CLASSES or sum(each.startswith(("[", "(")) for each in characters) > MAX_CLASSES:
-            raise GrammarError("it has too many different characters or classes")
+        if len(characters) > MAX_CHARACTERS:
+            raise GrammarError(f"it has more than {MAX_CHARACTERS} different characters")
+        require_few_classes(part for character in characters for part in regex_parts(character))
         needs = {
             name: [[item.symbol for item in branch if item.is_rule and item.low] for branch in branches]
             for name, branches in self._rules.items()
