@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from pyllama.common.chat.lark import Lark, without
 from pyllama.core.grammar import Constraint
+from pyllama.core.grammar.lark_rules import quoted
 from pyllama.core.grammar.matcher import Matcher
 from pyllama.core.grammar.schema import read_schema
 from pyllama.core.grammar.schema_writer import SchemaWriter
@@ -49,7 +50,7 @@ def in_tags(schema, end):
     writer = SchemaWriter(lark, cases, generous=True)
     [case] = writer.strings(cases.of(cases.root))
     rule = writer.raw_grammar(case)
-    start = f"{rule} {lark.markup(end)}" if rule else lark.until(without([end.strip()], case.text()), end)
+    start = f"{rule} {lark.exact(end)}" if rule else lark.exact(end, without([quoted(end.strip())], case.text()))
     return Matcher(Constraint.lark(lark.source(start)), VOCAB)
 
 
