@@ -132,8 +132,8 @@ INVENTED = {
         "<act>{{ f.name }}" + _EACH + "<k>{{ k }}</k><v>" + _VALUE + "</v>{% endfor %}</act>", "<acts>", "</acts>"
     ),
     "typed-tags": _template(
-        "(do {{ f.name }})" + _EACH + "<in {{ k }} as={{ 'text' if v is string else 'flag' if v is boolean else 'data' }}>"
-        + _VALUE + "</in>{% endfor %}(done)"
+        "(do {{ f.name }})" + _EACH + "<in {{ k }}|"
+        "{{ 'text' if v is string else 'flag' if v is boolean else 'data' }}>" + _VALUE + "</in>{% endfor %}(done)"
     ),
     "cdata": _template('<fn id="{{ f.name }}">' + _EACH + '<p id="{{ k }}">' + _WRAPPED + "</p>{% endfor %}</fn>\n"),
     "entities": _template(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from pyllama.common.chat.lark import SPACES, Lark, spelled
+from pyllama.common.chat.lark import SOME_SPACES, SPACES, Lark, spelled
 from pyllama.common.chat.syntax.description import CallKeys, Syntax, as_json
 from pyllama.common.chat.syntax.markup import HOLES, NAME, SPACE, is_tag, units, words
 from pyllama.core.grammar.lark_rules import either, quoted
@@ -74,7 +74,7 @@ class CallGrammar:
         """Calls with no marker. Each one's head is a single lexeme, as free text may begin in the same way."""
         lark, syntax, calls = self._lark, self._syntax, []
         for name, arguments in self._arguments.items():
-            head = lark.terminal(f"{SPACES} {unmarked_head(syntax, name)}")
+            head = lark.terminal(unmarked_head(syntax, name, SOME_SPACES))
             if keys := syntax.keys:
                 calls.append(f"{head} {self._members(keys, keys.order[keys.order.index(keys.name) + 1 :], arguments)}")
             else:
@@ -144,9 +144,10 @@ class CallGrammar:
         return self._lark.rule(f"{either(self._lark.markup(f'{as_json(name)}:') for name in names)} {self._lark.gap}")
 
 
-def unmarked_head(syntax: Syntax, name: str) -> str:
+def unmarked_head(syntax: Syntax, name: str, space: str = SPACES) -> str:
     """A terminal's expression for how a call with no marker begins, up to where it is certain."""
+    start = syntax.opening + syntax.start
     if not syntax.keys:
-        return f"{spelled(syntax.opening + syntax.start)} {SPACES} {quoted(name)} {SPACES} {spelled(syntax.middle)}"
-    start, key = spelled(syntax.opening + syntax.start + "{"), spelled(f"{as_json(syntax.keys.name)}:")
-    return f"{start} {SPACES} ({spelled(_TYPE)} {SPACES})? {key} {SPACES} {quoted(as_json(name))}"
+        return f"{space} {spelled(start, space)} {space} {quoted(name)} {space} {spelled(syntax.middle, space)}"
+    start, kind, key = (f"{spelled(part, space)} {space}" for part in (start + "{", _TYPE, f'"{syntax.keys.name}":'))
+    return f"{space} {start} ({kind})? {key} {quoted(as_json(name))}"

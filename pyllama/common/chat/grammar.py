@@ -11,7 +11,7 @@ from weakref import ref
 
 from pyllama.common.chat.call_grammar import CallGrammar, arguments_rule, triggers, unmarked_head
 from pyllama.common.chat.fields import Json
-from pyllama.common.chat.lark import MAX_SPACE, Lark, not_starting, spelled, without
+from pyllama.common.chat.lark import SOME_SPACES, Lark, not_starting, spelled, without
 from pyllama.common.chat.syntax.description import ANY_ARGUMENTS, FENCE, ReplyForm
 from pyllama.common.chat.syntax.markup import words
 from pyllama.common.chat.tools import ReplyConstraints
@@ -26,9 +26,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_LEAD = rf"/[ \t\r\n]{{0,{MAX_SPACE}}}/"
 # Before a call that is required. It is short, so that a model that would rather answer still comes to the call.
-_PREAMBLE = rf"({_LEAD} /[^\n]{{0,300}}/ {_LEAD})"
+_PREAMBLE = rf"({SOME_SPACES} /[^\n]{{0,300}}/ {SOME_SPACES})"
 
 
 def reply_constraint(
@@ -88,8 +87,8 @@ class _ReplyGrammar:
         # A stray that is part of the start can only come before one, or text could not be told from the rest of it.
         strays = [stray for stray in (*layout.think_ends, *layout.strays) if not stray.startswith(start)]
         answer, again = self._answer(not_starting(ANYTHING, map(spelled, [start, *strays]))), lark.reserve()
-        begun = f"{lark.until(_LEAD, start)} {thought}"
-        mended = [f"{lark.until(_LEAD, stray)} {begun if start.startswith(stray) else again}" for stray in strays]
+        begun = f"{lark.until(SOME_SPACES, start)} {thought}"
+        mended = [f"{lark.until(SOME_SPACES, stray)} {begun if start.startswith(stray) else again}" for stray in strays]
         lark.define(again, either([begun, answer, *mended]))
         return again
 
@@ -172,7 +171,7 @@ class _ReplyGrammar:
         text = lark.terminal(without(map(spelled, filter(None, [layout.answer_end, layout.header]))))
         calls = [self._calls.at_start()] if self._calls and form.has_call_sections else []
         # Some templates write an empty text before calls.
-        preamble = f"({_PREAMBLE} & {text})" if self._must_call and form.may_think else _LEAD
+        preamble = f"({_PREAMBLE} & {text})" if self._must_call and form.may_think else SOME_SPACES
         called = [f"{lark.until(preamble, end)} {lead} {each}" for each in calls if end]
         if self._is_free:
             options, starts = (

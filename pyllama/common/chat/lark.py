@@ -15,15 +15,14 @@ from pyllama.core.tokenizer.vocab import Vocab, join_texts
 ANY_BYTES = r"~/[^\s\S]/"
 SPACES = r"/[ \t\r\n]*/"
 MAX_SPACE = 16  # in one gap, so that a model cannot write it for ever
+SOME_SPACES = rf"/[ \t\r\n]{{0,{MAX_SPACE}}}/"
 
 Piece = str | int  # a terminal's expression, or a control token
 
 
-def spelled(markup: str) -> str:
+def spelled(markup: str, space: str = SPACES) -> str:
     """A terminal's expression for markup with no holes, as text, with any white space in it."""
-    return " ".join(
-        f"{SPACES * (word.has_gap and at > 0)} {quoted(word.text)}" for at, word in enumerate(words(markup))
-    )
+    return " ".join(f"{space * (word.has_gap and at > 0)} {quoted(word.text)}" for at, word in enumerate(words(markup)))
 
 
 def without(markups: Iterable[str], text: str = ANYTHING) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 
-from pyllama.common.chat.lark import ANY_BYTES, Lark, without
+from pyllama.common.chat.lark import ANY_BYTES, Lark, not_starting, spelled, without
 from pyllama.common.chat.literals import BARE_KEY
 from pyllama.common.chat.syntax.description import PYTHON_QUOTES, PYTHON_WORDS, Members
 from pyllama.common.chat.syntax.markup import KEY, SPACE
@@ -13,6 +13,7 @@ from pyllama.core.grammar.schema_cases import Case, Cases, Nodes
 from pyllama.core.grammar.schema_writer import MemberSyntax, Production, SchemaWriter
 
 _CONTROLS = r"\x00-\x1f\x85\u2028\u2029\ufeff"
+_SURROGATE = r"/\\(u|U0000)[dD][89a-fA-F]/"  # which only JSON's own strings may have, in pairs
 _NO_ESCAPES = r"/[^\\]*/"
 
 
@@ -46,38 +47,43 @@ class _ValueWriter(SchemaWriter):
 
     def _between(self, quote: str, case: Case, shape: str, after: str = "") -> str | None:
         """A string of that shape. Escapes could hide what the schema forbids, unless it only limits the length."""
-        text = case.text()
         if self.raw_grammar(case):
             return None
-        if text != ANYTHING:
-            is_exact = case.constants is not None or case.all("pattern") or case.all("minLength")
-            text = f"(/{shape}/ & {text}{f' & {_NO_ESCAPES}' if is_exact else ''})"
-            if is_exact and self._is_empty(text):
-                return None
-        return self._lark.terminal(
-            f"{quoted(quote)} {f'/{shape}/' if text == ANYTHING else text} {quoted(quote)}{after}"
-        )
+        text, is_exact = without([_SURROGATE], f"/{shape}/"), False
+        if case.text() != ANYTHING:
+            is_exact = case.text() != case._replace(nodes=({"maxLength": case.limits("Length")[1] or 0},)).text()
+            text = f"({text} & {case.text()}{f' & {_NO_ESCAPES}' * is_exact})"
+        if is_exact and self._is_empty(text):
+            return None
+        return self._lark.terminal(f"{quoted(quote)} {text} {quoted(quote)}{after}")
 
     def _bare(self, cases: list[Case], end: str, barred: tuple[str, ...] = (), key: str = "") -> list[Production]:
         """A string as it is, and `end`, in whose KEY hole is `key`. It cannot begin with any of `barred`."""
-        lark, grammars = self._lark, [self.raw_grammar(case) for case in cases]
-        head, _, tail = end.partition(KEY)
+        lark, grammars, (head, rest) = self._lark, [self.raw_grammar(case) for case in cases], self._end(end, key)
         closing, lead = head.lstrip(SPACE) or head, head[: len(head) - len(head.lstrip(SPACE))]
-        rest = [lark.terminal(f"{key} {quoted(tail)}")] if KEY in end else []
-        forms = [[term, lark.exact(head), *rest] for term in grammars if term]
+        forms = [[term, lark.exact(head), rest] for term in grammars if term]
         if not (texts := [case.text() for case, term in zip(cases, grammars, strict=True) if not term]):
             return forms
-        is_free, starts = ANYTHING in texts, self._members.start.strip(SPACE) * bool(self._members.item)
-        text = without(map(quoted, filter(None, [closing, starts])), ANYTHING if is_free else either(texts))
+        is_free = ANYTHING in texts
+        # An entity could hide what the schema forbids.
+        hidden = [closing, "&"] if self._members.escapes == "xml" and not is_free else [closing]
+        text = without(map(quoted, hidden), ANYTHING if is_free else either(texts))
         text = f"({text} & ~({either(map(quoted, barred))} {ANY_BYTES}))" if barred else text
-        if not is_free and self._members.escapes == "xml":  # an entity could hide what the schema forbids
-            text = without([quoted("&")], text)
+        if self._members.item:
+            text = not_starting(text, [spelled(self._members.start)])
         if not is_free and self._is_empty(text):
             return forms
         if lead and lead != closing:  # which models leave out at times
             text = lark.terminal(text)
             text = f"({text} {quoted(lead)} | ({text} & ~({ANYTHING} {quoted(lead)})))"
-        return [*forms, [lark.exact(closing, text), *rest]]
+        return [*forms, [lark.exact(closing, text), rest]]
+
+    def _end(self, end: str, key: str) -> tuple[str, str]:
+        """The text of an argument's end, and a term for the rest of it, if that has a name which is not listed."""
+        head, has_key, tail = end.partition(KEY)
+        if has_key and key[0] != '"':
+            return head, self._lark.terminal(f"{key} {quoted(tail)}")
+        return head + (has_key and json.loads(key)) + tail, ""
 
     def _json_member(self, name: str, nodes: Nodes) -> list[Production]:
         if not self._quotes:
@@ -102,7 +108,7 @@ class _ValueWriter(SchemaWriter):
         name = f"/[^{''.join(rf'{chr(92)}x{ord(letter):02x}' for letter in sorted(barred))}{_CONTROLS}]+/"
         name = f"({name} & ~({quoted('/')} {ANY_BYTES}))" if self._members.item else name  # or it is an end
 
-        def spelled(text: str) -> str:
+        def checked(text: str) -> str:
             if text and not set(text) & barred:
                 return text
             self._cases.left_out.add("#", f"the name {text!r:.80} cannot be written in a tag")
@@ -111,7 +117,7 @@ class _ValueWriter(SchemaWriter):
         def member(name: str, nodes: Nodes) -> list[Production]:
             return [] if name == quoted("") else self._member(name, nodes)
 
-        return MemberSyntax(self._separator, name, name, spelled, member)
+        return MemberSyntax(self._separator, name, name, checked, member)
 
     def _head(self, name: str, middles: tuple[str, ...]) -> Production:
         """An argument's start, name and middle, with the white space that the template puts before the value."""
@@ -167,8 +173,8 @@ class _TagWriter(_ValueWriter):
         forms = [[*self._head(name, (members.before_text,)), *form] for form in texts]
         is_any_text = any(case.text() == ANYTHING and not self.raw_grammar(case) for case in strings)
         if values := self._values([case for case in others if members.is_marked or self._differs(case, is_any_text)]):
-            head, _, tail = members.end.partition(KEY)
-            end = [lark.exact(head.lstrip(SPACE) or head), lark.terminal(f"{name} {quoted(tail)}") if tail else ""]
+            head, rest = self._end(members.end, name)
+            end = [lark.exact(head.lstrip(SPACE) or head), rest]
             forms.append([*self._head(name, members.before_json), self.rule(values), lark.gap, *end])
         return forms
 
