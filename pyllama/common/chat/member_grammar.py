@@ -51,7 +51,7 @@ class _ValueWriter(SchemaWriter):
             return None
         text, is_exact = without([_SURROGATE], f"/{shape}/"), False
         if case.text() != ANYTHING:
-            is_exact = case.text() != case._replace(nodes=({"maxLength": case.limits("Length")[1] or 0},)).text()
+            is_exact = bool(case.constants or case.regexes() or case.all("minLength"))
             text = f"({text} & {case.text()}{f' & {_NO_ESCAPES}' * is_exact})"
         if is_exact and self._is_empty(text):
             return None

@@ -100,13 +100,13 @@ class ResponseWriter(PartWriter):
             item: Json = {"id": new_id("msg_"), "type": "message", "role": "assistant", "content": []}
         elif part.kind == "reasoning":
             item = {"id": new_id("rs_"), "type": "reasoning", "summary": [], "content": []}
-        elif tools.offered[part.name].kind == "custom":
+        elif (offered := tools.offered.get(part.name)) and offered.kind == "custom":
             self._decoder = InputDecoder()
             item = {"id": new_id("ctc_"), "type": "custom_tool_call", "input": ""}
         else:
             item = {"id": new_id("fc_"), "type": "function_call", "arguments": ""}
         if part.kind == "call":
-            item |= {"call_id": new_id("call_"), **tools.names[part.name]}
+            item |= {"call_id": new_id("call_"), **tools.names.get(part.name, {"name": part.name})}
         self._add_item(item)
         if part.kind != "call":
             self._send_about_item("content_part.added", content_index=0, part=self._content(part))
