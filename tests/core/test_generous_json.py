@@ -3,7 +3,6 @@
 import json
 import random
 import re
-from decimal import Decimal
 from itertools import permutations, product
 
 import pytest
@@ -95,7 +94,7 @@ def test_white_space_is_bounded(space):
     ("schema", "good", "bad"),
     [
         ({"enum": ["é/🦙", "a.b"]}, [r'"\u00E9\/\ud83e\udd99"', '"é/🦙"', '"a.b"'], ['"axb"', r'"\U00e9/🦙"']),
-        ({"enum": [1, 2.0, 0.001, 1500]}, ["1.0", "2", "2.00", "1e-3", "1e-03", "1.5E+3"], ["1.5", "1e3", "1."]),
+        ({"enum": [1, 2.0, 0.001, 1500]}, ["1", "2", "2.00", "1e-3", "1e-03", "1500"], ["1.0", "1.5E+3", "1."]),
         (TEXT | {"maxLength": 1}, [r'"\ud83e\udd99"', r'"\u0061"', r'"\/"', '""'], [r'"\ud83e"', '"ab"', '"\n"']),
         ({"enum": [f"歪歪歪歪/{at}" for at in range(30_000)]}, ['"歪歪歪歪/7"', json.dumps("歪歪歪歪/7")], ['"歪/7"']),
         (TEXT | {"maxLength": 0}, ['""'], ['"a"']),
@@ -107,10 +106,10 @@ def test_white_space_is_bounded(space):
             [r'{"\u00e9": true, "\u00e8": 1}'],
             [r'{"é": true, "\u00e9": 1}'],
         ),
-        (WHOLE, ["1.0", "1e3", "-2.5E+2", "0.0"], ["1.5", "1e-1", "1.25e1", "01", "1.e3"]),
+        (WHOLE, ["1", "-250", "9" * 20], ["1.0", "1e3", "1.5", "01"]),
         (WHOLE | {"minimum": 0}, [str(2**64 - 1)], ["1" * 21, "-1"]),
         (NUMBER | {"minimum": 0, "exclusiveMaximum": 1}, ["0.30000000000000004"], ["0." + "9" * 17, "1.0"]),
-        (WHOLE | {"multipleOf": 5}, ["15.0"], ["16.0"]),
+        (WHOLE | {"multipleOf": 5}, ["15"], ["15.0", "16"]),
         (NUMBER, ["0.00012345678901234567", "1e3", "-0.0"], ["1e999", ".5"]),
     ],
 )
@@ -126,7 +125,7 @@ def test_a_number_with_an_exponent_is_held_to_its_range(kind):
     for low, high in [(low, high) for low, high in product(bounds, bounds) if high >= low + 1]:
         start = generous(VOCAB, {"type": kind, "minimum": low, "exclusiveMaximum": high})
         for text in texts:
-            is_valid = low <= float(text) < high and (kind == "number" or Decimal(text) % 1 == 0)
+            is_valid = low <= float(text) < high and kind == "number"
             assert takes(start, text) == is_valid, (low, high, text)
 
 

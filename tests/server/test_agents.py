@@ -126,14 +126,6 @@ def test_a_client_run_tool_is_answered_with_its_own_item(server, tool, kind):
     )
 
 
-def test_an_integer_in_a_client_run_call_is_sent_as_one(server):
-    search = {"type": "tool_search", "execution": "client", "parameters": OSLO}
-    bias = BRIEF["logit_bias"] | {".": 99}
-    asked = {"tool_choice": "required", "logit_bias": bias}
-    assert "3.0" in respond(server, tools=[FIND], **asked)["output"][0]["arguments"]
-    assert repr(respond(server, tools=[search], **asked)["output"][0]["arguments"]["days"]) == "3"
-
-
 RAN = [
     {"stdout": "a\n", "stderr": "b", "outcome": {"type": "exit", "exit_code": 1}},
     {"stdout": "", "stderr": "", "outcome": {"type": "timeout"}},

@@ -32,11 +32,7 @@ _WHOLE = "(0|[1-9][0-9]*)"
 _EXPONENT = r"[eE](-[0-9]{1,3}|\+?([01]?[0-9]{1,2}|2[0-8][0-9]))"  # short of infinity
 _ANY_NUMBER = rf"/-?(0|[1-9][0-9]{{0,15}})(\.[0-9]{{1,{MAX_PLACES}}})?({_EXPONENT})?/"
 _LONG_NUMBER = rf"/-?(0|[1-9][0-9]{{0,19}})(\.[0-9]{{1,{2 * MAX_PLACES}}})?/"  # a double can need 17 digits after zeros
-_ZEROS = rf"/\.0{{1,{MAX_PLACES}}}/"
 _MANTISSA = rf"/[1-9](\.[0-9]{{1,{MAX_PLACES}}})?/"
-_WHOLE_WITH_EXPONENT = "/-?[1-9]({})/".format(
-    "|".join(rf"\.[0-9]{{0,{power}}}0*[eE]\+?0?{power}" for power in range(16)) + r"|[eE]\+?(0?[0-9]|1[0-5])"
-)
 
 
 class Numbers(NamedTuple):
@@ -46,7 +42,7 @@ class Numbers(NamedTuple):
     high: Fraction | None
     step: Fraction | None
     is_integer: bool
-    generous: bool = False  # they may have more digits, an integer's .0, and without a `multipleOf` an exponent
+    generous: bool = False  # they may have more digits. Typed clients refuse an integer with .0 or an exponent.
 
     @classmethod
     def of(cls, nodes: Sequence[Node], is_integer: bool) -> Self:
@@ -89,20 +85,24 @@ class Numbers(NamedTuple):
         others = []
         if step is None or (self.is_integer and step == 1):
             plain = self._between(low, high)
-            others = [rules.terminal(found)] if generous and (found := self._scientific(low, high, rules)) else []
+            others = (
+                [rules.terminal(found)]
+                if generous and not step and (found := self._scientific(low, high, rules))
+                else []
+            )
         elif endings := _multiples_by_ending(step):
             plain = f"{self._between(low, high)} & {endings}"
         elif high - low < MAX_LISTED * step:
             plain = self._listed([low + at * step for at in range((high - low) // step + 1)])
         else:
             return self._multiples_by_remainder(low, high, step, rules)
-        return [rules.terminal(f"({plain}) {_ZEROS}?" if generous and self.is_integer else plain), *others]
+        return [rules.terminal(plain), *others]
 
     def _scientific(self, low: Fraction, high: Fraction, rules: Rules) -> str:
         """A terminal's expression, which may be empty, for the numbers in scientific notation."""
         options = []
         for sign, least, most in (("", low, high), ('"-" ', -high, -low)):
-            least = max(least, Fraction(1) if self.is_integer else Fraction(10) ** -MAX_POWER)
+            least = max(least, Fraction(10) ** -MAX_POWER)
             if least > (most := min(most, Fraction(10) ** MAX_POWER)):
                 continue
             first, last = _power(least), _power(most)
@@ -113,8 +113,6 @@ class Numbers(NamedTuple):
                 digits += f" & ({_above(bottom)} | /{_spellings(bottom)}/)" if bottom > 1 else ""
                 digits += f" & ~{_above(top)}" if top < 10 else ""
                 options.append(f"{sign}({digits}) {_exponents(start, stop)}")
-        if options and self.is_integer:
-            return f"{either(options)} & {rules.terminal(_WHOLE_WITH_EXPONENT)}"
         return " | ".join(options)
 
     def _between(self, low: Fraction, high: Fraction) -> str:
@@ -149,8 +147,8 @@ class Numbers(NamedTuple):
 
 
 def number_literal(number: float, generous: bool = False) -> str:
-    """A terminal's expression for a constant. If `generous`, it may have more zeros, or an exponent."""
-    if isinstance(number, int) and not (generous and abs(number) <= MAX_SAFE_INTEGER):
+    """A terminal's expression for a constant. If `generous`, a float may have more zeros, or an exponent."""
+    if isinstance(number, int):
         return f'"{number}"'
     value = _exact(number)
     options = [f'"{text}"' for text in dict.fromkeys([_text(value), repr(number)])]

@@ -1,11 +1,11 @@
 """A reply of OpenAI's Responses API, and its events."""
 
-import json
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
+
+import pydantic_core
 
 from pyllama.common.chat import ReplyParser
 from pyllama.common.chat.custom_tools import InputDecoder
@@ -31,18 +31,10 @@ class ResponseOptions:
     on_finish: Callable[[Json], None]  # before the client hears of it
 
 
-def _number(text: str) -> int | float:
-    """A model may write an integer as 1.0 or 1e3, which typed clients do not read as one."""
-    if not math.isfinite(value := float(text)):
-        raise ValueError(text)
-    return int(value) if value.is_integer() else value
-
-
 def _whole_object(arguments: str) -> Json | None:
     try:
-        value = json.loads(arguments, parse_float=_number, parse_constant=_number)
-        json.dumps(value, ensure_ascii=False).encode()  # a lone surrogate could not be sent
-    except (ValueError, RecursionError):
+        value = pydantic_core.from_json(arguments, allow_inf_nan=False)
+    except ValueError:
         return None
     return value if isinstance(value, dict) else None
 
