@@ -75,7 +75,9 @@ class AwkwardChats:
         name, value = self.text("called"), self.text("value")
         whole = json.dumps({"key": value, self.random.choice(KEYWORDS): self.random.choice(VALUES)})
         arguments = self.random.choice([whole] * 4 + [f'{{"key": "{value}', f'["{value}"]'])
-        return chats.call(name, arguments, self.random.choice(["call_", "toolu_01ABCDEFGH", ""]) + name[6:])
+        return chats.call(
+            name, arguments, self.random.choice([f"call_{name[6:]}", f"toolu_01ABCDEFGH{name[6:]}", "", "call_0"])
+        )
 
     def messages(self):
         messages, chance = [], self.random.random

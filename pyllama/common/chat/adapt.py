@@ -10,7 +10,7 @@ from pyllama.common.chat.repairs import OF_CALLS, OF_ROLES, OF_TURNS, Messages, 
 from pyllama.common.chat.request import REASONING_KEYS, Conversation
 from pyllama.common.chat.syntax.description import Syntax, as_json
 from pyllama.common.chat.syntax.written import HERMES
-from pyllama.common.chat.tool_capabilities import ToolCapabilities, tool_capabilities_of
+from pyllama.common.chat.tool_capabilities import ToolCapabilities
 
 ALL_REPAIRS = frozenset(OF_CALLS + OF_ROLES + OF_TURNS)
 _EXAMPLE = {"id": "a1b2c3d4e", "function": {"name": "function_name", "arguments": {"argument_name": "value"}}}
@@ -44,9 +44,9 @@ def adapted(
 
 
 @lru_cache(maxsize=32)
-def repairs_for(template: str, has_tools: bool, is_native: bool) -> frozenset[Repair]:
+def repairs_for(template: str, has_tools: bool, native: ToolCapabilities | None) -> frozenset[Repair]:
     """The repairs that help this template with their samples. With tools, some templates take another path."""
-    capabilities, native = capabilities_of(template), tool_capabilities_of(template) if is_native else None
+    capabilities = capabilities_of(template)
 
     def shown(messages: Messages, needed: Collection[Repair]) -> str:
         chat = adapted(Conversation(messages, TOOLS * has_tools, {}), capabilities, native, needed)

@@ -27,7 +27,7 @@ class Renderer:
         """Adapt the conversation to the template and render it. `prompt` is add_generation_prompt."""
         if chat.tools and native and native.lists_tools:
             chat = chat._replace(tools=fitted(self._template, chat.tools))
-        needed = repairs_for(self._template, bool(chat.tools), native is not None)
+        needed = repairs_for(self._template, bool(chat.tools), native)
         if not prompt and "tool_calls" in chat.messages[-1]:  # the prompt is to end with them
             needed -= {ALL_ANSWERED}
         refusals = []

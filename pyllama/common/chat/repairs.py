@@ -167,7 +167,7 @@ def _short_ids(messages: Messages) -> Messages:
 
 
 def _naming_ids(messages: Messages) -> Messages:
-    """Kimi's templates write a call's id in place of its name, so the id must hold the name."""
+    """Make ids unique, in Kimi's form. Cohere's templates show one result for each id, and some show ids for names."""
     result: Messages = []
     numbers = count()
     for turn in _turns(messages):
@@ -263,12 +263,12 @@ OF_SYSTEMS = (
 )
 # In the order that they are applied: those for calls and results, for roles, and for taking turns.
 OF_CALLS = (
-    Repair(_matching_ids, ("u c x", "u cc r x")),
+    Repair(_matching_ids, ("u c x", "u cc r x", "u c x c x")),
     Repair(_strays_as_user, ("u r", "u a r", "r u", "s r u", "u c u r", "u c r r", "u c r a r")),
     ALL_ANSWERED,
     Repair(_named_results, ("u c r", "u cc r r")),
     PREAMBLES_APART,
-    Repair(_naming_ids, ("u c r",)),
+    Repair(_naming_ids, ("u c r", "u d r d r")),
     SHORT_IDS,
 )
 OF_ROLES = (
@@ -289,24 +289,25 @@ def sample(letters: str) -> tuple[Messages, list[str]]:
     """Make a chat from a word for each message, and list the texts that its prompt must hold.
 
     The words are s, u, a and r for the system, user, assistant and a result; c for a call, and cc for two; p for a call
-    with content; e for an empty answer; and x for a result with an unknown id.
+    with content; d for one that always has the same id; e for an empty answer; and x for a result with an unknown id.
     """
     roles = {"s": "system", "u": "user", "r": "tool", "x": "tool"}
     messages, texts, waiting = [], [], deque[str]()
     for at, word in enumerate(letters.split()):
-        content = "" if word[0] in "ce" else f"Text{at}"
+        content = "" if word[0] in "cde" else f"Text{at}"
         message: Json = {"role": roles.get(word, "assistant"), "content": content}
         texts.append(content)
-        if word[0] in "cp":
+        if word[0] in "cdp":
             functions: list[Json] = [
                 {"name": f"name{at}{n}", "arguments": {"key": f"value{at}{n}"}} for n in range(len(word))
             ]
             message["tool_calls"] = [
-                {"id": f"call_{at}_{n}", "type": "function", "function": f} for n, f in enumerate(functions)
+                {"id": "call" if word == "d" else f"call_{at}_{n}", "type": "function", "function": f}
+                for n, f in enumerate(functions)
             ]
             waiting = deque(call["id"] for call in message["tool_calls"])
             texts += [text for function in functions for text in (function["name"], function["arguments"]["key"])]
         elif word in "rx":
-            message["tool_call_id"] = waiting.popleft() if waiting and word == "r" else f"other_{at}"
+            message["tool_call_id"] = waiting.popleft() if waiting and word == "r" else "other"
         messages.append(message)
     return messages, texts
