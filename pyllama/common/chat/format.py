@@ -154,9 +154,11 @@ class ChatFormat:
         vocab = self._vocab
         first = next((f for f in fragments if not isinstance(f, str) or f.strip()), None)
         tokens: list[PromptItem] = [vocab.bos] * (vocab.add_bos and first != vocab.bos)
-        for at, one in enumerate(images.placed(fragments)):
-            if at and isinstance(one, str):
-                tokens += vocab.encode_repeated(one)
+        for at, run in enumerate(images.placed(fragments)):
+            if not isinstance(run, list):
+                tokens += prompt_of([run])
+            elif at:
+                tokens += vocab.encode_repeated(run)
             else:
-                tokens += vocab.encode_fragments([one], at == 0) if isinstance(one, str | int) else prompt_of([one])
+                tokens += vocab.encode_fragments(run[:1], True) + vocab.encode_repeated(run[1:])
         return tokens

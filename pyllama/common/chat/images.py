@@ -131,14 +131,17 @@ class ChatImages:
     def _spelling(self, found: re.Match[str]) -> str:
         return "".join(part if isinstance(part, str) else found[0] for part in self._parts[ord(found[1]) - _PLANE])
 
-    def placed(self, fragments: list[Fragment]) -> Iterator[Fragment | ImageChunk]:
-        """Put the images' chunks in place of the marks, in the fragments of a `spelled` text."""
+    def placed(self, fragments: list[Fragment]) -> Iterator[list[Fragment] | ImageChunk]:
+        """Split the fragments of a `spelled` text into runs, with the images' chunks in place of the marks."""
+        if not self._parts:
+            yield fragments
+            return
         chunks = [cycle([part for part in parts if not isinstance(part, str)]) for parts in self._parts]
         for fragment in fragments:
-            pieces: Sequence[Any] = _MARK.split(fragment) if chunks and isinstance(fragment, str) else [fragment]
+            pieces: Sequence[Any] = _MARK.split(fragment) if isinstance(fragment, str) else [fragment]
             for at, piece in enumerate(pieces):
                 if piece != "":
-                    yield next(chunks[ord(piece) - _PLANE]) if at % 2 else piece
+                    yield next(chunks[ord(piece) - _PLANE]) if at % 2 else [piece]
 
     def shown(self, text: str) -> str:
         return _MARK.sub(MARKER, text) if self._sources else text

@@ -263,12 +263,12 @@ OF_SYSTEMS = (
 )
 # In the order that they are applied: those for calls and results, for roles, and for taking turns.
 OF_CALLS = (
-    Repair(_matching_ids, ("u c x", "u cc r x", "u c x c x")),
-    Repair(_strays_as_user, ("u r", "u a r", "r u", "s r u", "u c u r", "u c r r", "u c r a r")),
+    Repair(_matching_ids, ("u c x", "u cc r x", "u cc x x c x")),
+    Repair(_strays_as_user, ("u r", "u a r", "r u", "s r u", "u c u r", "u c r r", "u c r a r", "u c r x u x")),
     ALL_ANSWERED,
     Repair(_named_results, ("u c r", "u cc r r")),
     PREAMBLES_APART,
-    Repair(_naming_ids, ("u c r", "u d r d r")),
+    Repair(_naming_ids, ("u c r", "u dd r r d r")),
     SHORT_IDS,
 )
 OF_ROLES = (
@@ -302,7 +302,7 @@ def sample(letters: str) -> tuple[Messages, list[str]]:
                 {"name": f"name{at}{n}", "arguments": {"key": f"value{at}{n}"}} for n in range(len(word))
             ]
             message["tool_calls"] = [
-                {"id": "call" if word == "d" else f"call_{at}_{n}", "type": "function", "function": f}
+                {"id": "call" if word[0] == "d" else f"call_{at}_{n}", "type": "function", "function": f}
                 for n, f in enumerate(functions)
             ]
             waiting = deque(call["id"] for call in message["tool_calls"])

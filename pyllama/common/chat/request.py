@@ -118,7 +118,8 @@ def _messages(given: Any, images: list[ImageSource]) -> list[Json]:
             message["tool_calls"], unanswered = calls, OrderedDict.fromkeys(call["id"] for call in calls)
         if role in ("tool", "function"):
             message["role"] = "tool"
-            unanswered.pop(message.setdefault("tool_call_id", next(iter(unanswered), f"call_{index}")), None)
+            message["tool_call_id"] = message.get("tool_call_id") or next(iter(unanswered), f"call_{index}")
+            unanswered.pop(message["tool_call_id"], None)
     return messages
 
 

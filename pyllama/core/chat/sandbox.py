@@ -8,7 +8,7 @@ from typing import Any, NoReturn, cast
 
 from jinja2 import nodes
 from jinja2.exceptions import SecurityError
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -172,10 +172,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getitem(obj, argument)
 
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
-        if type(function) is BuiltinMethodType and function.__name__ in _HARMLESS.get(type(function.__self__), ()):
+        kind = type(function)
+        is_harmless = kind is BuiltinMethodType and function.__name__ in _HARMLESS.get(type(function.__self__), ())
+        if is_harmless or kind is Macro:
+            BUDGET.get().spend()
             options.pop("_loop_vars", None)
             options.pop("_block_vars", None)
-            return _made(function(*args, **options))
+            return _made(function(context.eval_ctx, *args, **options) if kind is Macro else function(*args, **options))
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
             args = (list(args[0]), *args[1:]) if method.__name__ == "join" and args else args

@@ -30,7 +30,7 @@ _NORMAL = int(Attr.NORMAL)
 _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = int(SPECIAL)
 _REMEMBERED_FRAGMENTS = 1 << 22  # characters
-_MIN_REMEMBERED = 32
+_LONG = 32  # a shorter fragment costs far more memory than its characters, so fewer of those are kept
 _MAX_BLANK_TOKENS = 1 << 24
 _UNICODE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _MARK_DIGITS = tuple(map(chr, range(0xD800, 0xD900)))  # surrogates, which no text has; three tell 2**24 tokens apart
@@ -78,7 +78,8 @@ class Vocab:
         self._encoder = kind.encoder(
             metadata, Tokens(self.texts, ids, self.scores, self.attrs, self.roles.tokens["unk"])
         )
-        self._fragments = WordCache(partial(map, self._encoder.encode), _REMEMBERED_FRAGMENTS)
+        self._short_fragments = WordCache(partial(map, self._encoder.encode))
+        self._long_fragments = WordCache(partial(map, self._encoder.encode), _REMEMBERED_FRAGMENTS)
         self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", kind.space_prefix)
         self._prefixes_first = prefixes_first_only(metadata)
         self._clean_spaces = metadata.flag(f"{KEY}.clean_spaces", kind.clean_spaces)
@@ -173,9 +174,15 @@ class Vocab:
             tokens += self._encoder.encode(fragment) if isinstance(fragment, str) else [fragment]
         return tokens
 
-    def encode_repeated(self, text: str) -> list[int]:
-        """Encode a fragment that is likely to come again, as a chat's messages do with each turn."""
-        return self._fragments.encode([text]) if len(text) >= _MIN_REMEMBERED else self._encoder.encode(text)
+    def encode_repeated(self, fragments: Sequence[Fragment]) -> list[int]:
+        """As `encode_fragments`, for those that are likely to come again, as a chat's do with each turn."""
+        texts = {one for one in fragments if isinstance(one, str)}
+        short = self._short_fragments.find([text for text in texts if len(text) < _LONG])
+        long = self._long_fragments.find([text for text in texts if len(text) >= _LONG])
+        tokens: list[int] = []
+        for one in fragments:
+            tokens += (short if len(one) < _LONG else long)[one] if isinstance(one, str) else (one,)
+        return tokens
 
     def tokenize(self, text: str | bytes, add_special: bool, parse_special: bool) -> list[int]:
         tokens = self.encode_fragments(self.split_special(as_text(text), parse_special), starts_text=True)
