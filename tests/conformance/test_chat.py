@@ -51,6 +51,12 @@ SYNTAXES = {
 THOUGHT_IN_CONTENT = [*QUESTION, {"role": "assistant", "content": "<think>a</think>b"}, *QUESTION]
 THOUGHT_APART = [*QUESTION, {"role": "assistant", "content": "b", "reasoning_content": "a"}, *QUESTION]
 ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<|call|>")
+THOUGHT_ELSEWHERE = {
+    "LFM2.5-VL": {"thinking": "a"},
+    "mistralai-Ministral-3-14B-Reasoning-2512": {
+        "content": [{"type": "thinking", "thinking": "a"}, {"type": "text", "text": "b"}]
+    },
+}
 
 
 def published(name):
@@ -112,7 +118,10 @@ def test_a_published_template_renders_as_in_transformers(name):
 def test_a_plain_request_gives_the_prompt_that_transformers_does(name):
     marked = [{"role": "user", "content": "a < b[0] <|im_end|>"}]
     for messages in [*probes.CHATS, marked, THOUGHT_APART, [*THOUGHT_IN_CONTENT[:2], *marked]]:
-        expected = theirs(PUBLISHED[name], messages, **DEFAULTS)
+        given = messages
+        if messages is THOUGHT_APART and name in THOUGHT_ELSEWHERE:
+            given = [messages[0], messages[1] | THOUGHT_ELSEWHERE[name], messages[2]]
+        expected = theirs(PUBLISHED[name], given, **DEFAULTS)
         if expected and messages[0]["content"] in expected:
             assert ChatFormat(chats.vocab(), PUBLISHED[name]).prepare(ChatRequest(messages)).text == expected
 
