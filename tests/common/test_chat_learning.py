@@ -152,6 +152,13 @@ def test_a_syntax_that_cannot_be_learnt_is_logged(caplog):
     assert "does not show how a call is written" in caplog.text
 
 
+def test_a_template_may_print_an_id_that_holds_the_name():
+    template = TEMPLATES["mistral"].replace("[TOOL_CALLS]{{ f.name }}", "<do>{{ c.id }}")
+    prompt = ChatFormat(VOCAB, template).prepare(ChatRequest(chats.with_calls(FOUND), TOOLS))
+    assert '<do>functions.find:0[ARGS]{"city": "Oslo"}' in prompt.text
+    assert read(prompt, '<do>functions.find:1[ARGS]{"city": "Oslo"}') == ("", "", FOUND)
+
+
 def test_a_variable_can_choose_the_syntax():
     template = "{% if form == 'tags' %}" + XML + "{% else %}" + TEMPLATES["hermes"] + "{% endif %}"
     assert read(prepared(template, arguments={"form": "tags"}), CALL) == ("", "", FOUND)

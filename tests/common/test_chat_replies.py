@@ -242,4 +242,4 @@ def test_a_schema_that_cannot_be_used_is_refused_by_name(template):
     with pytest.raises(GrammarError, match=r"^tools\[0\].function.parameters: "):
         prepared(template, [chats.tool("f", x={"type": "nonsense"})])
     with pytest.raises(GrammarError, match="response_format"):
-        prepared(template, response_format={"type": "json_object", "schema": {"$ref": "#/nowhere"}})
+        prepared(template, response_format={"type": "json_schema", "schema": {"$ref": "#/nowhere"}, "strict": True})

@@ -145,7 +145,7 @@ def test_parallel_calls_are_blocks_of_their_own(server):
 
 def test_a_call_that_is_cut_short_keeps_its_whole_values(server):
     whole = both(server, **ONE_CALL, **CITY_FIRST)["usage"]["output_tokens"]
-    message = both(server, **ONE_CALL, **CITY_FIRST, max_tokens=whole - len('ays": 3}}\n</tool_call>'))
+    message = both(server, **ONE_CALL, **CITY_FIRST, max_tokens=whole - len('ays":3}}</tool_call>'))
     assert (message["content"][0]["input"], message["stop_reason"]) == ({"city": "Oslo"}, "max_tokens")
 
 

@@ -102,7 +102,7 @@ def test_events_come_in_the_specified_order(server):
 
     start, call = ["created", "in_progress"], item("function_call_arguments.delta", "function_call_arguments.done")
     assert order(grammar=THOUGHT) == [*start, *prose("reasoning_text"), *prose("output_text"), "completed"]
-    assert order(tools=[FIND], **ONE_CALL) == [*start, *call, "completed"]
+    assert order(tools=[FIND], **ONE_CALL, **CITY_FIRST) == [*start, *call, "completed"]
 
 
 def test_the_sdk_parses_answers_and_calls_and_sends_them_back(server):

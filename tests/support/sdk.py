@@ -19,7 +19,7 @@ TEMPLATE = (
 )
 OSLO = {"type": "object", "properties": {"city": {"const": "Oslo"}, "days": {"const": 3}}, "required": ["city", "days"]}
 # A grammar allows any order and spacing. This gives {"city":"Oslo","days":3}.
-CITY_FIRST = {"logit_bias": {"c": 50, **dict.fromkeys(" \t\r\n.eE", -50)}}
+CITY_FIRST = {"logit_bias": {"c": 50, "<": 50, **dict.fromkeys([*" \t\r\n", "\n\n"], -50)}}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 CONTEXT = 1536
 # Each changes a reply that has a seed and a temperature of 1.

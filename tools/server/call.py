@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from pyllama.common.generation import Job, ReplyChunk
 from pyllama.errors import ComputeError
+from pyllama.owner import cache_owner
 
 from .errors import HttpError, Json, invalid, shutting_down
 from .logs import log_entry
@@ -37,8 +38,8 @@ async def run_in_thread(work: Callable[[], T]) -> T:
     loop = asyncio.get_running_loop()
     if not _uses_slow_queue.get():
         with suppress(NeedsSlowQueueError):
-            return await loop.run_in_executor(_preparers, work)
-    return await loop.run_in_executor(slow_queue, work)
+            return await loop.run_in_executor(_preparers, copy_context().run, work)
+    return await loop.run_in_executor(slow_queue, copy_context().run, work)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Call:
     def __init__(self, service: Service, request: Request, data: Any) -> None:
         self.service, self.request, self.data = service, request, data
         self._jobs = log_entry(request.scope).jobs
+        cache_owner.set(service.client)  # for the rest of this request's task
 
     def _start(self, jobs: Sequence[Job], is_streamed: bool, with_progress: bool = False) -> Subscription:
         self._jobs += jobs

@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import TYPE_CHECKING
 from weakref import ref
 
@@ -20,6 +19,7 @@ from pyllama.core.grammar.lark_rules import ANYTHING, either
 from pyllama.core.grammar.schema import json_rule, read_schema
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import field_errors
+from pyllama.owner import owned_cache
 
 if TYPE_CHECKING:
     from pyllama.core.grammar.schema_cases import Cases
@@ -42,7 +42,7 @@ def reply_constraint(
     return constraint
 
 
-@lru_cache(maxsize=16)
+@owned_cache(16)
 def _written(
     vocab: "ref[Vocab]", form: ReplyForm, constraints: str, stops: tuple[str, ...]
 ) -> tuple[Constraint, list[str]]:

@@ -3,7 +3,6 @@
 import json
 import logging
 from contextlib import suppress
-from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from pyllama.common.chat.syntax.learn_layout import layout_of
 from pyllama.common.chat.syntax.probes import CONTENT, FUNCTIONS, KEYS, PURPOSE, Prober
 from pyllama.common.chat.syntax.written import ANY_NAME_MARKERS, HARMONY, UNWRITTEN_CALLS
 from pyllama.common.chat.templates import variables_of
+from pyllama.owner import owned_cache
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +53,13 @@ def tool_capabilities_of(template: str, variables: Json | None = None) -> ToolCa
     return _learnt(template, json.dumps(read, sort_keys=True))
 
 
-@lru_cache(maxsize=64)
+@owned_cache(64)
 def _learnt(template: str, variables: str) -> ToolCapabilities | None:
     listing = Prober(template, variables, has_tools=True)
     prompt = listing.whole_prompt()
     lists_tools = PURPOSE in prompt
-    for wants_text, no_content in product((False, True), (None, "")):
-        prober = listing._replace(wants_text=wants_text, no_content=no_content, has_tools=lists_tools)
+    for names_in_ids, wants_text, no_content in product((False, True), (False, True), (None, "")):
+        prober = Prober(template, variables, wants_text, no_content, names_in_ids, lists_tools)
         text, has_result, _ = prober.turn(_CALL, then=RESULT).partition(RESULT["content"])
         if not has_result or (no_content is None and "None" in text):
             continue

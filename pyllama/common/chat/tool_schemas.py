@@ -13,6 +13,7 @@ from pyllama.common.chat.capabilities import QUESTION, capabilities_of, probed
 from pyllama.common.chat.fields import MAX_DEPTH, Json
 from pyllama.common.chat.syntax.description import as_json
 from pyllama.lru import LruCache
+from pyllama.owner import cache_owner, owned_cache
 
 MAX_INLINED = 2000  # schemas that one tool's references may expand to
 _DEFINITIONS = ("$defs", "definitions")
@@ -29,7 +30,7 @@ _LOCK = threading.Lock()
 
 def fitted(template: str, tools: list[Json]) -> list[Json]:
     """The tools, each changed as little as makes the template take it."""
-    data = marshal.dumps([template, tools], 2)  # later versions write equal values differently
+    data = marshal.dumps([cache_owner.get(), template, tools], 2)  # later versions write equal values differently
     key = hashlib.sha256(data).digest()
     with _LOCK:
         kept = _FITTED.get(key)
@@ -205,6 +206,6 @@ def _hides_definitions(template: str) -> bool:
     return _hides(template, {"key": reference}, _OBJECT | {"$defs": {"Key": _DETAILED | {"enum": ["Detail1"]}}})
 
 
-@lru_cache(maxsize=256)
+@owned_cache(256)
 def _hides_parameter(template: str, name: str) -> bool:
     return _hides(template, {name: _DETAILED}) and not _hides(template, {"key": _DETAILED})

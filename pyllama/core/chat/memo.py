@@ -14,6 +14,7 @@ from jinja2 import Undefined, nodes
 from jinja2.runtime import Macro
 
 from pyllama.lru import LruCache
+from pyllama.owner import cache_owner
 
 MAX_KEPT = 1 << 22  # characters, for each template
 NAME = "_memo"
@@ -65,7 +66,7 @@ class StatementMemo:
 
     def __call__(self, number: int, names: str, *values: Any, caller: Callable[[], str]) -> str:
         try:  # later versions of the format write equal values differently
-            data = marshal.dumps([number, *map(self._as_data, names.split(), values)], 2)
+            data = marshal.dumps([cache_owner.get(), number, *map(self._as_data, names.split(), values)], 2)
         except ValueError:  # such as a namespace, which the statement could change
             return caller()
         key = hashlib.sha256(data).digest()

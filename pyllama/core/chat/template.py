@@ -42,6 +42,7 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
+    value = list(value) if isinstance(value, Iterator) else value  # as from `map`, which llama.cpp takes
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -10,6 +10,7 @@ from pyllama.core.grammar.constraint import Constraint
 from pyllama.core.grammar.gbnf_lark import gbnf_as_lark
 from pyllama.core.grammar.guidance import MAX_CACHED, compiled
 from pyllama.core.tokenizer import Vocab
+from pyllama.owner import cache_owner
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -22,14 +23,14 @@ class CompiledGrammar(NamedTuple):
     start: "LLMatcher"
 
 
-_Cache = OrderedDict[tuple[str, str | None], CompiledGrammar]  # by source and root, the least recently used first
+_Cache = OrderedDict[tuple[str, str, str | None], CompiledGrammar]  # by owner, source and root; the oldest first
 
 _CACHES: "weakref.WeakKeyDictionary[Vocab, _Cache]" = weakref.WeakKeyDictionary()
 _LOCK = threading.Lock()
 
 
 def compiled_grammar(constraint: Constraint, vocab: Vocab) -> CompiledGrammar:
-    key = constraint.source, constraint.root
+    key = cache_owner.get(), constraint.source, constraint.root
     with _LOCK:
         cache = _CACHES.setdefault(vocab, OrderedDict())
         if key in cache:

@@ -6,7 +6,6 @@ import json
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
 from pyllama.core.grammar.guidance import (
@@ -22,6 +21,7 @@ from pyllama.core.grammar.schema import Schema, lark_json, load_schema
 from pyllama.core.grammar.triggers import compile_trigger
 from pyllama.core.tokenizer.vocab import as_text
 from pyllama.errors import GrammarError
+from pyllama.owner import owned_cache
 
 if TYPE_CHECKING:
     from pyllama.core.grammar.gbnf import Grammar
@@ -87,15 +87,15 @@ class Constraint:
 
 
 # A server is sent the same grammar again and again.
-_complaint = lru_cache(MAX_CACHED)(complaint)
+_complaint = owned_cache(MAX_CACHED)(complaint)
 
 
-@lru_cache(MAX_CACHED)
+@owned_cache(MAX_CACHED)
 def _schema_source(schema: str) -> str:
     return f"start: {lark_json(schema)}"
 
 
-@lru_cache(MAX_CACHED)
+@owned_cache(MAX_CACHED)
 def _parsed(text: str, root: str) -> Grammar:
     from pyllama.core.grammar.gbnf import parse_gbnf  # slow to import, and every chat imports this module
 

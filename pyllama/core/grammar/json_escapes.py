@@ -9,6 +9,7 @@ from pyllama.core.grammar.guidance import Terminal
 from pyllama.core.grammar.lark_rules import quoted
 from pyllama.core.grammar.regex_parts import Part, literal, regex_parts
 from pyllama.errors import GrammarError
+from pyllama.owner import owned_cache
 
 MAX_CLASSES = 512  # in a regular expression; each is compiled on its own
 MAX_ESCAPED = 1 << 16  # characters
@@ -45,7 +46,7 @@ def spellings(text: str) -> str:
     return f"/{''.join(map(_character, text))}/"
 
 
-@lru_cache(256)
+@owned_cache(256)
 def escaped_regex(regex: str) -> str:
     """The regular expression for the spellings of what another matches. Both are as between Lark's slashes."""
     parts = list(regex_parts(regex))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from pyllama.core.grammar.guidance import MAX_PARTS, Terminal, complaint
@@ -13,6 +12,7 @@ from pyllama.core.grammar.schema_patterns import pattern_terminal, whole_match
 from pyllama.core.grammar.schema_rewrite import Rewriter
 from pyllama.core.grammar.text_grammar import GRAMMAR
 from pyllama.errors import GrammarError
+from pyllama.owner import owned_cache
 
 Nodes = tuple[Node, ...]  # schemas that all apply to one value
 
@@ -252,7 +252,7 @@ class Cases:
             yield Case(a.type, (), kept)
 
 
-@lru_cache(256)
+@owned_cache(256)
 def _problem(term: str) -> str | None:
     found = complaint(f"start: {term}")
     return found[1] if found else None

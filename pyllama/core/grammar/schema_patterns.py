@@ -2,11 +2,11 @@
 
 import json
 import re
-from functools import lru_cache
 from typing import NamedTuple
 
 from pyllama.core.grammar.guidance import complaint, require_few_optional
 from pyllama.errors import GrammarError
+from pyllama.owner import owned_cache
 
 MAX_NESTING = 100  # of groups
 
@@ -48,7 +48,7 @@ def pattern_terminal(pattern: str) -> str:
     return f"/{regex_to_lark(whole_match(pattern), 'dw')}/"
 
 
-@lru_cache(256)  # formats come up again and again
+@owned_cache(256)  # formats come up again and again
 def whole_match(pattern: str) -> str:
     """A regular expression without anchors, for the texts in which the pattern is found."""
     stack, has_dotall = [_AnchorGroup("(?:", [[]])], re.search(r"\(\?[a-zA-Z]*s", pattern)

@@ -6,7 +6,6 @@ is one.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -18,6 +17,7 @@ from pyllama.core.grammar.productive import productive
 from pyllama.core.grammar.regex_parts import regex_parts
 from pyllama.core.grammar.schema_patterns import MAX_NESTING
 from pyllama.errors import GrammarError
+from pyllama.owner import owned_cache
 
 GRAMMAR = "x-grammar"
 
@@ -98,7 +98,7 @@ def text_grammar(given: Any) -> TextGrammar:
     return _read(syntax, definition)
 
 
-@lru_cache(32)
+@owned_cache(32)
 def _read(syntax: str, definition: str) -> TextGrammar:
     return TextGrammar(_READERS[syntax](definition))
 

@@ -25,11 +25,13 @@ from pyllama.core.tokenizer.spm import Spm
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array
+from pyllama.owner import owned_cache
 
 _NORMAL = int(Attr.NORMAL)
 _CONTROL = int(Attr.CONTROL | Attr.UNKNOWN)
 _SPECIAL = int(SPECIAL)
 _REMEMBERED_FRAGMENTS = 1 << 22  # characters
+_MAX_OWNERS = 8  # whose fragments are remembered
 _LONG = 32  # a shorter fragment costs far more memory than its characters, so fewer of those are kept
 _MAX_BLANK_TOKENS = 1 << 24
 _UNICODE_SPACES = "\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
@@ -78,8 +80,10 @@ class Vocab:
         self._encoder = kind.encoder(
             metadata, Tokens(self.texts, ids, self.scores, self.attrs, self.roles.tokens["unk"])
         )
-        self._short_fragments = WordCache(partial(map, self._encoder.encode))
-        self._long_fragments = WordCache(partial(map, self._encoder.encode), _REMEMBERED_FRAGMENTS)
+        encode_all = partial(map, self._encoder.encode)
+        self._fragment_caches = owned_cache(_MAX_OWNERS)(
+            lambda: (WordCache(encode_all), WordCache(encode_all, _REMEMBERED_FRAGMENTS))
+        )
         self._space_prefix = metadata.flag(f"{KEY}.add_space_prefix", kind.space_prefix)
         self._prefixes_first = prefixes_first_only(metadata)
         self._clean_spaces = metadata.flag(f"{KEY}.clean_spaces", kind.clean_spaces)
@@ -177,8 +181,9 @@ class Vocab:
     def encode_repeated(self, fragments: Sequence[Fragment]) -> list[int]:
         """As `encode_fragments`, for those that are likely to come again, as a chat's do with each turn."""
         texts = {one for one in fragments if isinstance(one, str)}
-        short = self._short_fragments.find([text for text in texts if len(text) < _LONG])
-        long = self._long_fragments.find([text for text in texts if len(text) >= _LONG])
+        short_fragments, long_fragments = self._fragment_caches()
+        short = short_fragments.find([text for text in texts if len(text) < _LONG])
+        long = long_fragments.find([text for text in texts if len(text) >= _LONG])
         tokens: list[int] = []
         for one in fragments:
             tokens += (short if len(one) < _LONG else long)[one] if isinstance(one, str) else (one,)

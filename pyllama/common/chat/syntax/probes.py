@@ -21,6 +21,7 @@ class Prober(NamedTuple):
     variables: str = "{}"  # as JSON
     wants_text: bool = False
     no_content: str | None = ""
+    names_in_ids: bool = False  # as Kimi's templates need, which print only a call's id
     has_tools: bool = False  # even in chats with no calls
 
     def whole_prompt(self, **more: Any) -> str:
@@ -31,9 +32,10 @@ class Prober(NamedTuple):
 
     def turn(self, *calls: Json, content: str = "", thought: str = "", then: Json | None = None) -> str:
         """The assistant's turn, with a call for each object of arguments. Empty if the template refuses it."""
+        ids = [f"functions.{name}:{at}" for at, name in enumerate(FUNCTIONS)] if self.names_in_ids else IDS
         made = [
             {"id": call_id, "type": "function", "function": {"name": name, "arguments": self._shaped(arguments)}}
-            for call_id, name, arguments in zip(IDS, FUNCTIONS, calls, strict=False)
+            for call_id, name, arguments in zip(ids, FUNCTIONS, calls, strict=False)
         ]
         message: Json = {"role": "assistant", "content": content or (self.no_content if calls else "")}
         message |= {"tool_calls": made} if made else {}
