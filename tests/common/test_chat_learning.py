@@ -118,9 +118,9 @@ def test_a_required_call_may_follow_one_short_line_after_reasoning():
     assert not is_allowed(VOCAB, prepared(XML, tool_choice="required"), f"Let me look.\n{CALL}")
 
 
-@pytest.mark.parametrize("answer", ['{"a":1}', '{\n  "a": 1\n}'])
+@pytest.mark.parametrize("answer", ['{"a":1}', '{"a": 1, "b":[1, 2]}'])
 @pytest.mark.parametrize("around", ["{}", "```json\n{}\n```", "{}\n"])
-def test_an_answer_in_json_may_be_compact_indented_or_fenced(answer, around):
+def test_an_answer_in_json_may_be_compact_or_fenced(answer, around):
     prompt = prepared(tiny.TEMPLATE, (), response_format={"type": "json_object"})
     assert read(prompt, around.format(answer)) == ("", answer, [])
 

@@ -76,12 +76,6 @@ def test_every_layout_is_taken_at_every_depth(style, ensure_ascii):
     assert takes(generous(VOCAB, TREE), text.replace("\n", "\r\n").replace("/", r"\/").replace("<", r"\u003C"))
 
 
-def test_the_order_can_be_kept_with_any_layout():
-    start = generous(VOCAB, record(b=FLAG, a=FLAG), keep_order=True)
-    assert takes(start, '{\n "b":true , "a" : true }')
-    assert not takes(start, '{"a": true, "b": true}')
-
-
 @pytest.mark.parametrize("space", [" ", "\n", "\t", "\r\n", "\n "])
 def test_white_space_is_bounded(space):
     for head in ("{", '{"a"', '{"a":', '{"a":[', '{"a":[1', '{"a":[1,', '{"a":[]'):

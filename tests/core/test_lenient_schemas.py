@@ -151,4 +151,4 @@ def damaged(rng):
 def test_any_damaged_schema_gives_a_grammar_without_dead_ends():
     rng = random.Random(0)
     for _ in range(200):
-        walk(VOCAB, generous(VOCAB, damaged(rng), lenient=True, keep_order=rng.random() < 0.3), rng)
+        walk(VOCAB, generous(VOCAB, damaged(rng), lenient=True), rng)

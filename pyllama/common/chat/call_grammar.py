@@ -1,13 +1,13 @@
 """The grammar of tool calls in the syntax that a description gives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from pyllama.common.chat.lark import SOME_SPACES, SPACES, Lark, spelled
 from pyllama.common.chat.syntax.description import CallKeys, Syntax, as_json
 from pyllama.common.chat.syntax.markup import HOLES, NAME, SPACE, is_tag, units, words
-from pyllama.core.grammar.lark_rules import either, quoted
+from pyllama.core.grammar.lark_rules import either, one_line_mark, quoted
 from pyllama.core.grammar.schema import json_rule
 
 if TYPE_CHECKING:
@@ -81,10 +81,11 @@ class CallGrammar:
                 calls.append(f"{head} {lark.gap * (not syntax.members)} {arguments}")
         return lark.rule(f"{either(calls)} {lark.markup('}' * bool(syntax.keys))} {self._needed} {self._rest()}")
 
-    def as_json(self, mark: Callable[[str], str]) -> str:
+    def as_json(self) -> str:
         """A call with no marker in JSON's own lexemes, so that an answer in JSON can begin as it does."""
         if not (keys := self._syntax.keys):
             return self.unmarked()
+        mark = partial(one_line_mark, may_be_compact=True)
         name, key = (f"{quoted(as_json(field))} {mark(':')}" for field in (keys.name, keys.arguments))
         calls = (f"{quoted(as_json(each))} {mark(',')} {key} {rule}" for each, rule in self._arguments.items())
         call = self._lark.rule(f"{mark('{')} {name} {either(calls)} {mark('}')}")

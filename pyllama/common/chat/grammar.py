@@ -15,7 +15,7 @@ from pyllama.common.chat.syntax.description import ANY_ARGUMENTS, FENCE, ReplyFo
 from pyllama.common.chat.syntax.markup import words
 from pyllama.common.chat.tools import ReplyConstraints
 from pyllama.core.grammar import Constraint
-from pyllama.core.grammar.lark_rules import ANYTHING, either
+from pyllama.core.grammar.lark_rules import ANYTHING, either, quoted
 from pyllama.core.grammar.schema import json_rule, read_schema
 from pyllama.core.tokenizer import Vocab
 from pyllama.errors import field_errors
@@ -72,7 +72,7 @@ class _ReplyGrammar:
             self._calls = CallGrammar(lark, form.syntax, arguments, others, constraints.parallel)
         if (answer := constraints.schema) is not None:
             with self._using(answer, not constraints.is_strict, "response_format", "answers to a request") as cases:
-                self._json = json_rule(lark, cases, generous=True, keep_order=True)
+                self._json = json_rule(lark, cases, may_be_compact=True)  # indenting would cost a third more tokens
         self._must_call = constraints.choice == "required"
         self._is_free = self._json is None and not self._must_call
 
@@ -112,7 +112,8 @@ class _ReplyGrammar:
     def _answer(self, text: str, has_thought: bool = False) -> str:
         """An answer or calls. `text` is what a free answer may be."""
         lark, form, calls = self._lark, self._form, self._calls
-        options = [self._json_answer()] if self._json and not self._must_call else []
+        gap = lark.gap * (has_thought or form.layout.has_sections)
+        options = [f"{gap} {self._json_answer()}"] if self._json and not self._must_call else []
         if not (syntax := form.syntax) or form.has_call_sections:
             return either([lark.terminal(text)] if self._is_free else options)
         is_eager = not any(words(entry)[0].text in form.layout.endings for entry in syntax.entries)
@@ -122,9 +123,7 @@ class _ReplyGrammar:
         if self._is_free:
             options.append(first)
         if calls and form.has_bare_calls:
-            options.append(
-                f"{lark.gap} {calls.as_json(self._json_mark)}" if options and self._json else calls.unmarked()
-            )
+            options.append(f"{gap} {calls.as_json()}" if options and self._json else calls.unmarked())
         if calls and syntax.entries:
             if self._is_free:
                 goes_on, is_parallel = syntax.has_text_after, self._constraints.parallel
@@ -137,14 +136,9 @@ class _ReplyGrammar:
         return either(options)
 
     def _json_answer(self) -> str:
-        lark = self._lark
-        fenced = f"{lark.markup(FENCE)} {lark.exact('json')}? {lark.gap} {self._json} {lark.markup(FENCE)}"
-        return f"{either([f'{lark.gap} {self._json}', fenced])} {lark.gap}"
-
-    def _json_mark(self, mark: str) -> str:
-        from pyllama.core.grammar.schema_writer import SchemaWriter  # slow to import
-
-        return SchemaWriter(self._lark, read_schema(True), generous=True).mark(mark)
+        lark, line_end = self._lark, f"{quoted(chr(10))}?"
+        fenced = f"{lark.exact(FENCE)} {quoted('json')}? {line_end} {self._json} {line_end} {lark.exact(FENCE)}"
+        return f"{either([str(self._json), fenced])} {line_end}"
 
     def sections(self) -> str:
         """A reply in sections: reasoning, then text, then calls."""

@@ -19,6 +19,11 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
+def one_line_mark(mark: str, may_be_compact: bool) -> str:
+    """The terminal for one of JSON's brackets, or for a comma or a colon and its space."""
+    return f"/{mark} ?/" if may_be_compact and mark in ",:" else quoted(mark + " " * (mark in ",:"))
+
+
 def json_term(schema: Mapping[str, object]) -> str:
     """The term in which llguidance compiles the schema of a string or a number."""
     return "%json " + json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}})

@@ -38,11 +38,11 @@ def read_schema(schema: Schema, lenient: bool = False) -> "Cases":
     return cases
 
 
-def json_rule(rules: Rules, cases: "Cases", generous: bool = False, keep_order: bool = False) -> str:
+def json_rule(rules: Rules, cases: "Cases", generous: bool = False, may_be_compact: bool = False) -> str:
     """Add the rules for a schema's JSON, and return the name of the first. The options are SchemaWriter's."""
     from pyllama.core.grammar.schema_writer import SchemaWriter
 
-    writer = SchemaWriter(rules, cases, generous, keep_order)
+    writer = SchemaWriter(rules, cases, generous, may_be_compact)
     return writer.finish(writer.value(cases.root))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pyllama.core.grammar.any_order import Members, any_order
 from pyllama.core.grammar.json_escapes import CHARACTER, NAME_CHARACTER, escaped, escaped_regex, spellings
-from pyllama.core.grammar.lark_rules import ANYTHING, Production, Rules, either, quoted
+from pyllama.core.grammar.lark_rules import ANYTHING, Production, Rules, either, one_line_mark, quoted
 from pyllama.core.grammar.productive import productive
 from pyllama.core.grammar.schema_cases import MAX_LENGTH, Case, Cases, Nodes
 from pyllama.core.grammar.schema_nodes import MAX_ITEMS
@@ -46,14 +46,14 @@ class MemberSyntax(NamedTuple):
 class SchemaWriter:
     """Collects productions, which `finish` adds to `rules`, less those that no text can complete.
 
-    JSON is on one line, with one space after a comma or a colon, and properties in the schema's order. If `generous`,
-    it is as a model may write it: compact or indented, with escapes and numbers in their other spellings, and, unless
-    `keep_order`, with properties in any order.
+    JSON is on one line, with properties in the schema's order. A comma or a colon has one space after it, or perhaps
+    none if `may_be_compact`. If `generous`, it is as a model may write it: compact or indented, with escapes and
+    numbers in their other spellings, and with properties in any order.
     """
 
-    def __init__(self, rules: Rules, cases: Cases, generous: bool = False, keep_order: bool = False) -> None:
+    def __init__(self, rules: Rules, cases: Cases, generous: bool = False, may_be_compact: bool = False) -> None:
         self._rules, self._cases = rules, cases
-        self._generous, self._keeps_order = generous, keep_order or not generous
+        self._generous, self._may_be_compact = generous, may_be_compact
         self._parametric: set[str] = set()
         self._quorums: dict[str, tuple[list[str], int]] = {}  # empty rules, each usable if so many of those rules are
         self._productions: dict[str, list[Production]] = {}
@@ -71,7 +71,7 @@ class SchemaWriter:
     def mark(self, mark: str) -> str:
         """The terminal for a bracket, a comma or a colon, with the white space that may be on its inner sides."""
         if not self._generous:
-            return quoted(mark + " " * (mark in ",:"))
+            return one_line_mark(mark, self._may_be_compact)
         space = self._rules.terminal(f"/{_SPACE}/")
         return self._rules.terminal(f"{space * (mark not in '[{(')} {quoted(mark)} {space * (mark not in ']})')}")
 
@@ -240,7 +240,7 @@ class SchemaWriter:
         other = self.rule(unlisted)
         low, high = case.limits("Properties")
         high = None if high is None or (not unlisted and high >= len(names)) else min(high, MAX_ITEMS)
-        is_ordered = self._keeps_order or not names
+        is_ordered = not self._generous or not names
         if is_ordered and (len(names) - len(required)) * min(len(names), max(low, high or 0)) > 2 * MAX_COUNTING_RULES:
             self._cases.left_out.add(case.place, "'minProperties' or 'maxProperties' has too many properties to count")
             low, high = 0, None
