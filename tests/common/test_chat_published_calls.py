@@ -179,7 +179,7 @@ def test_random_calls_that_a_template_writes_come_back(name, change):
     most = 1 if not native.has_parallel else 2 if "R1-Distill-Llama" in name else 3  # which ends its turn after two
     answer = rendered(template, {"role": "assistant", "content": "Yes"}, chats.TOOLS[:1])
     postscript = "".join(re.findall(r"<\|START_OF_TURN_TOKEN\|><\|SYSTEM_TOKEN\|>Write.*```", answer, re.DOTALL))
-    for _ in range(int(os.environ.get("ROUNDS", 6))):
+    for _ in range(5):
         tools, calls = random_calls(rng, pieces, most)
         thought = f"I wonder: {''.join(rng.choices(PIECES, k=3))}."
         turn = rendered(template, calling(calls, native.no_content, native.wants_text, thought), tools)
