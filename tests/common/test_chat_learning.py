@@ -2,12 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 
-from pyllama.common.chat import ChatFormat, ChatRequest
+from pyllama.common.chat import ChatFormat, ChatRequest, limit_reasoning
 from pyllama.common.chat.literals import literal_as_json
 from pyllama.common.chat.tool_capabilities import tool_capabilities_of
+from pyllama.common.sampling import SamplingOptions
 from pyllama.core.chat.template import ChatTemplate
+from pyllama.core.grammar import constrained
 from tests.support import chats, tiny
 from tests.support.chats import CALLS, INVENTED, QUESTION, TEMPLATES, TOOLS, decoded, is_allowed, parsed
 
@@ -96,6 +99,7 @@ THINKING = XML.removesuffix("{% endif %}") + "<think>\n{% endif %}{# </think> #}
         (f"Hm.\n{CALL}", ("Hm.", "", FOUND)),
         (f"Hm.\n{CALL}\n{CALL}\n", ("Hm.", "", FOUND * 2)),
         (f"Or {CALL}? No.</think>Yes", (f"Or {CALL}? No.", "Yes", [])),
+        ('Use <tool_call>{"name": "</think>Yes', ('Use <tool_call>{"name": "', "Yes", [])),
         ("Use <tool_call> tags.</think>Yes", ("Use <tool_call> tags.", "Yes", [])),
         (f"</think>Look:\n{FIND}", ("", "Look:", FOUND)),
         (f"</think>{CALL.replace(chr(10) + '</p', '</p').removesuffix('</tool_call>')}", ("", "", FOUND)),
@@ -176,3 +180,104 @@ def test_a_set_of_tools_is_compiled_once():
 def test_pythons_literals_are_read(value):
     for text in (repr(value), ascii(value), json.dumps(value, indent=1)):
         assert json.loads(literal_as_json(text)) == value
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "mistral", "key-value"])
+@pytest.mark.parametrize("vocab", [VOCAB, chats.vocab("user-defined")])
+def test_reasoning_may_show_how_a_call_is_written(name, vocab):
+    template = (TEMPLATES | INVENTED)[name] + "{# <think> #}"
+    example = tool_capabilities_of(template).syntax.write([chats.call("example", {"a": 1})])
+    prompt, reply = prepared(template, vocab=vocab), f"<think>It is {example}, but no.</think>Yes"
+    assert is_allowed(vocab, prompt, reply)
+    assert parsed(prompt, reply) == (f"It is {example}, but no.", "Yes", [])
+
+
+@pytest.mark.parametrize(
+    ("rest", "calls"), [("<|im_end|>", FOUND), (f"\n{CALL}<|im_end|>", FOUND * 2), ("a" * 200, [])]
+)
+def test_a_reasoning_budget_waits_for_the_end_of_a_call(rest, calls):
+    vocab = chats.vocab("user-defined")
+    prompt = prepared(THINKING, vocab=vocab)
+    sampler = constrained(SamplingOptions(temp=0).chain(vocab), vocab, prompt.constraint)
+    sampler, logits = limit_reasoning(sampler, vocab, prompt.form, 36), 9 * np.eye(len(vocab), dtype=np.float32)
+    picked = [sampler.sample(logits[token]) for token in vocab.tokenize(CALL + rest, False, True)]
+    text = b"".join(vocab.piece(token, False) for token in picked).decode()
+    assert (text.startswith(CALL), "</think>" in text) == (True, not calls)
+    assert decoded(parsed(prompt, text)[2]) == calls
+
+
+def test_a_call_may_end_reasoning_that_is_a_section():
+    shown = "<mull>{{ m.reasoning_content }}</mull>{% if m.content %}<say>{{ m.content }}</say>{% endif %}"
+    calls = "{% for c in m.tool_calls or () %}<do>" + OBJECT + "</do>{% endfor %}"
+    prompt = prepared(turns(f"<s>bot: {shown}{calls}", "{{ '<s>bot: <mull>' if add_generation_prompt }}"))
+    found = [("find", {"city": "a, b", "days": 2})]
+    assert read(prompt, f"Hm.<do>{IN_JSON}</do>") == read(prompt, f"Hm.</mull><do>{IN_JSON}</do>") == ("Hm.", "", found)
+    assert read(prompt, f"<do>{IN_JSON}</do></mull><say>No</say>") == (f"<do>{IN_JSON}</do>", "No", [])
+
+
+def test_a_sentence_that_begins_with_a_functions_name_is_no_call():
+    call = "{% for c in m.tool_calls or () %}{{ c.function.name }}\n{{ c.function.arguments | tojson }}{% endfor %}"
+    prompt = prepared(turns("<s>bot: {{ m.content or '' }}" + call, "{{ '<s>bot: ' if add_generation_prompt }}"))
+    assert read(prompt, "find it yourself") == ("", "find it yourself", [])
+    assert read(prompt, 'find\n{"city": "Oslo"}') == ("", "", FOUND)
+
+
+def turns(assistant, prompt):
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}{% if m.role == 'assistant' %}" + assistant + "{% else %}"
+        "<s>{{ m.role }}: {{ m.content }}{% endif %}<|im_end|>{% endfor %}" + prompt
+    )
+
+
+@pytest.mark.parametrize(
+    ("assistant", "prompt"),
+    [
+        ("<s>assistant: {{ m.content }}", "{{ '<s>model: ' if add_generation_prompt }}"),
+        ("<s>assistant: {{ m.content }}", ""),
+        ('<s>bot: "{{ m.content }}"', "{{ '<s>bot: ' if add_generation_prompt }}"),
+        ("<s>bot: {{ m.reasoning_content }} {{ m.content }}", "{{ '<s>bot: ' if add_generation_prompt }}"),
+    ],
+)
+def test_a_past_turns_header_is_no_markup(assistant, prompt):
+    template, reply = turns(assistant, prompt), 'The assistant: "ok"'
+    assert parsed(prepared(template, ()), reply) == read(prepared(template), reply) == ("", reply, [])
+    assert read(prepared(template, (), response_format={"type": "json_object"}), "{}") == ("", "{}", [])
+
+
+def test_a_built_in_template_may_open_reasoning():
+    assert parsed(prepared("bailing-think", ()), "Hm.</think>Yes") == ("Hm.", "Yes", [])
+
+
+def test_reasoning_that_was_not_asked_for_is_reasoning():
+    assert parsed(prepared(chats.THINKER, (), reasoning=False), "<think>Hm.</think>Yes") == ("Hm.", "Yes", [])
+
+
+OBJECT = '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+PYTHON = (
+    "{{ c.function.name }}({% for k, v in c.function.arguments.items() %}"
+    "{{ k }}=VALUE{{ ', ' if not loop.last }}{% endfor %})"
+)
+IN_JSON = '{"name": "find", "parameters": {"city": "a, b", "days": 2}}'
+
+
+@pytest.mark.parametrize(
+    ("opening", "call", "closing", "reply"),
+    [
+        ("[", PYTHON.replace("VALUE", "{{ v }}"), "]", '[find(city="a, b", days=2)]'),
+        ("[", PYTHON.replace("VALUE", '"{{ v }}"'), "]", "[find(city='a, b', days=2)]"),
+        ("<|in|>{{ m.content or '' }}<|out|>", OBJECT, "", IN_JSON),
+        ("<|in|>{{ m.content or '' }}<|out|>", OBJECT, "", "<|in|><|out|>" + IN_JSON),
+        ('{"calls": [', OBJECT, "]}", f'{{"calls": [{IN_JSON}]}}'),
+    ],
+)
+def test_calls_are_taken_as_a_model_writes_them_where_its_template_is_loose(opening, call, closing, reply):
+    calls = f"{opening}{{% for c in m.tool_calls %}}{call}{{{{ ', ' if not loop.last }}}}{{% endfor %}}{closing}"
+    assistant = f"<s>bot: {{% if m.tool_calls %}}{calls}{{% else %}}{{{{ m.content }}}}{{% endif %}}"
+    prompt = prepared(turns(assistant, "{{ '<s>bot: ' if add_generation_prompt }}"))
+    assert read(prompt, reply) == ("", "", [("find", {"city": "a, b", "days": 2})])
+
+
+@pytest.mark.parametrize(("schema", "text", "value"), [({"minLength": 1}, r"'it\'s\n'", "it's\n"), ({}, "'a'", "a")])
+def test_a_literal_may_have_escapes_and_its_name_brackets(schema, text, value):
+    prompt = prepared(LISTS_TOOLS, [chats.tool("f", **{"x[id]": {"type": "string"} | schema})])
+    assert read(prompt, f"<|tool_call_start|>[f(x[id]={text})]<|tool_call_end|>")[2] == [("f", {"x[id]": value})]

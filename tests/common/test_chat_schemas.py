@@ -51,8 +51,7 @@ def test_a_keyword_is_enforced_in_tags(name, keyword):
     assert finished >= len(KEYWORDS[keyword])
 
 
-# No grammar can see to it that a nested tag whose name is not listed is closed by the same name.
-@pytest.mark.parametrize("name", [name for name in TEMPLATES | INVENTED if name != "nested-tags"])
+@pytest.mark.parametrize("name", TEMPLATES | INVENTED)
 def test_random_schemas_are_kept_to(name):
     rng, needed, finished = random.Random(name), 25 if name in TAGGED else 8 if name in INVENTED else 4, []
     for _ in range(8 * needed):

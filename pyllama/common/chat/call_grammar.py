@@ -1,12 +1,12 @@
 """The grammar of tool calls in the syntax that a description gives."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from pyllama.common.chat.lark import SOME_SPACES, SPACES, Lark, spelled
-from pyllama.common.chat.syntax.description import CallKeys, Syntax, as_json
-from pyllama.common.chat.syntax.markup import HOLES, NAME, SPACE, is_tag, units, words
+from pyllama.common.chat.lark import NAME_CHARACTERS, SOME_SPACES, SPACES, Lark, spelled
+from pyllama.common.chat.syntax.description import CALL_TYPE, CallKeys, Syntax, as_json
+from pyllama.common.chat.syntax.markup import NAME, SPACE, is_tag, units, words
 from pyllama.core.grammar.lark_rules import either, one_line_mark, quoted
 from pyllama.core.grammar.schema import json_rule
 
@@ -14,9 +14,7 @@ if TYPE_CHECKING:
     from pyllama.core.grammar.schema_cases import Cases
 
 _ID = r'/"[a-zA-Z0-9_.:-]{1,64}"|[0-9]{1,9}/'
-_ANY_NAME = r"/[a-zA-Z0-9_.:\/-]{1,128}/"
 _QUOTE = quoted('"')
-_TYPE = '"type": "function",'  # which models put first at times
 
 
 def arguments_rule(lark: Lark, syntax: Syntax, cases: "Cases") -> str:
@@ -28,14 +26,19 @@ def arguments_rule(lark: Lark, syntax: Syntax, cases: "Cases") -> str:
     return members_rule(lark, syntax.members, cases)
 
 
-def triggers(syntax: Syntax, is_eager: bool) -> list[tuple[str, str]]:
-    """Divide each way into calls where they become certain: if `is_eager`, after a first tag, or else before a name."""
+def triggers(syntax: Syntax, endings: Sequence[str] | None) -> list[tuple[str, str]]:
+    """Divide each way into calls where a call becomes certain: after a first tag, or else after the function's name.
+
+    A tag that also is one of the `endings` is not enough. With none given, as in reasoning, no tag is.
+    """
     found = []
     for entry in syntax.entries:
-        parts = words(entry := entry + "{" * bool(syntax.keys))
-        count = next((at for at, word in enumerate(parts) if word.text in HOLES), len(parts))
-        last = parts[0 if is_eager and is_tag(parts[0].text) else count - 1]
-        found.append((entry[: last.start + len(last.text)], entry[last.start + len(last.text) :]))
+        first = words(entry)[0]
+        if endings is None or not is_tag(first.text):
+            found += [(head, "") for head in syntax.named_heads(entry)]
+        else:
+            end = len(entry) if first.text in endings else first.start + len(first.text)
+            found.append((entry[:end], entry[end:] + "{" * bool(syntax.keys)))
     return found
 
 
@@ -46,7 +49,7 @@ class CallGrammar:
         self._lark, self._syntax, self._arguments, self._parallel = lark, syntax, arguments, parallel
         self._named = {quoted(name): rule for name, rule in arguments.items()}  # by an expression for the name
         if others:
-            self._named[lark.terminal(f"{_ANY_NAME} & ~{either(self._named)}")] = others
+            self._named[lark.terminal(f"{NAME_CHARACTERS} & ~{either(self._named)}")] = others
         self._body = cache(self._body_rule)
         needed, self._optional = syntax.ends
         self._needed, self._closers = lark.markup(needed), (*self._optional, *units(syntax.closing))
@@ -61,25 +64,36 @@ class CallGrammar:
         firsts = [self._from(entry + self._brace) for entry in self._syntax.entries]
         return self._lark.rule(f"{either(firsts)} {self._rest()}")
 
-    def after_text(self, text: str, is_eager: bool, then: Callable[[str], str] | None = None) -> str:
-        """Calls after a text that holds no trigger. `then` gives what text may follow them, from this rule's name."""
+    def after_text(self, text: str, ways: Sequence[tuple[str, str]], then: Callable[[str], str] | None = None) -> str:
+        """Calls after a text that holds none of the `triggers`. `then` gives what may follow, from this rule's name."""
         lark, firsts = self._lark, []
-        for trigger, rest in triggers(self._syntax, is_eager):
-            firsts.append(f"{lark.until(text, trigger)} {self._from(rest, trigger)}")
+        for trigger, rest in ways:
+            if NAME in trigger:
+                names = self._arguments
+                firsts += [f"{lark.until(text, trigger, {NAME: quoted(n)})} {self._after_name(n)}" for n in names]
+            else:
+                firsts.append(f"{lark.until(text, trigger)} {self._from(rest, trigger)}")
         name = lark.reserve()
         lark.define(name, f"{either(firsts)} {self._rest(then(name) if then else '')}")
         return name
 
     def unmarked(self) -> str:
         """Calls with no marker. Each one's head is a single lexeme, as free text may begin in the same way."""
-        lark, syntax, calls = self._lark, self._syntax, []
-        for name, arguments in self._arguments.items():
-            head = lark.terminal(unmarked_head(syntax, name, SOME_SPACES))
-            if keys := syntax.keys:
-                calls.append(f"{head} {self._members(keys, keys.order[keys.order.index(keys.name) + 1 :], arguments)}")
-            else:
-                calls.append(f"{head} {lark.gap * (not syntax.members)} {arguments}")
-        return lark.rule(f"{either(calls)} {lark.markup('}' * bool(syntax.keys))} {self._needed} {self._rest()}")
+        lark, syntax = self._lark, self._syntax
+        calls = [
+            f"{lark.terminal(f'{SOME_SPACES} {head}')} {self._after_name(name, True)}"
+            for name in self._arguments
+            for head in unmarked_heads(syntax, [name], SOME_SPACES)
+        ]
+        return lark.rule(f"{either(calls)} {self._rest()}")
+
+    def _after_name(self, name: str, has_middle: bool = False) -> str:
+        lark, syntax, arguments = self._lark, self._syntax, self._arguments[name]
+        if keys := syntax.keys:
+            rest = self._members(keys, keys.order[keys.order.index(keys.name) + 1 :], arguments)
+            return lark.rule(f"{rest} {lark.markup('}')} {self._needed}")
+        middle = "" if has_middle else lark.markup(syntax.middle, NAME)
+        return lark.rule(f"{middle} {lark.gap * (not syntax.members)} {arguments} {self._needed}")
 
     def as_json(self) -> str:
         """A call with no marker in JSON's own lexemes, so that an answer in JSON can begin as it does."""
@@ -126,10 +140,8 @@ class CallGrammar:
             self._members(keys, keys.order[first:], rule, lark.terminal(f"{_QUOTE} {name} {_QUOTE}"))
             for name, rule in calls
         ]
-        lead = (
-            f"{f'({lark.markup(_TYPE)})?' * ('type' not in keys.order)} {' '.join(ids)} {self._key(keys.order[first])}"
-        )
-        return lark.rule(f"{lead} {either(bodies)} {lark.markup('}')}")
+        kind = "" if "type" in keys.order else f"({lark.markup(CALL_TYPE)})?"
+        return lark.rule(f"{kind} {' '.join(ids)} {self._key(keys.order[first])} {either(bodies)} {lark.markup('}')}")
 
     def _members(self, keys: CallKeys, order: Sequence[str], arguments: str, name: str = "") -> str:
         """An object's members, each after a comma. With `name`, the first is only its value."""
@@ -145,10 +157,8 @@ class CallGrammar:
         return self._lark.rule(f"{either(self._lark.markup(f'{as_json(name)}:') for name in names)} {self._lark.gap}")
 
 
-def unmarked_head(syntax: Syntax, name: str, space: str = SPACES) -> str:
-    """A terminal's expression for how a call with no marker begins, up to where it is certain."""
-    start = syntax.opening + syntax.start
-    if not syntax.keys:
-        return f"{space} {spelled(start, space)} {space} {quoted(name)} {space} {spelled(syntax.middle, space)}"
-    start, kind, key = (f"{spelled(part, space)} {space}" for part in (start + "{", _TYPE, f'"{syntax.keys.name}":'))
-    return f"{space} {start} ({kind})? {key} {quoted(as_json(name))}"
+def unmarked_heads(syntax: Syntax, names: Collection[str], space: str = SPACES) -> list[str]:
+    """Terminals' expressions for how a call with no marker begins, up to where it is certain."""
+    heads = [head + syntax.middle for head in syntax.named_heads(syntax.opening + syntax.start) if NAME in head]
+    # If only white space follows a name, it has to be the template's, or any sentence could be a call.
+    return [f"{spelled(head, space, names)} {quoted(syntax.middle) * syntax.middle.isspace()}" for head in heads]

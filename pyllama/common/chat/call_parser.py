@@ -12,7 +12,7 @@ from pyllama.common.chat.fields import FUNCTION_NAME, MAX_DEPTH, Json
 from pyllama.common.chat.literals import Literals
 from pyllama.common.chat.reader import ParseStep, Reader, Sink
 from pyllama.common.chat.syntax.description import ANY_ARGUMENTS, CallKeys, Members, Syntax, as_json
-from pyllama.common.chat.syntax.markup import KEY, NAME, SPACE, units
+from pyllama.common.chat.syntax.markup import KEY, NAME, SPACE, atoms, is_tag, units
 from pyllama.core.grammar.schema import read_schema
 
 if TYPE_CHECKING:
@@ -42,9 +42,11 @@ class CallParser:
     def __init__(self, reader: Reader, message: MessageBuilder, syntax: Syntax, functions: Mapping[str, Json]) -> None:
         self._reader, self._message, self._syntax, self._functions = reader, message, syntax, functions
 
-    def calls(self) -> ParseStep[None]:
+    def calls(self, is_section: bool = False) -> ParseStep[None]:
+        """Raises Malformed if there are none, or one is not whole."""
         reader, syntax = self._reader, self._syntax
-        is_unmarked = syntax.is_bare and not (yield from reader.passes([syntax.marker]))
+        is_tagged = not syntax.is_bare and bool(syntax.entries) and is_tag("".join(atoms(syntax.entries[0])[:1]))
+        is_unmarked = not ((yield from reader.passes([syntax.marker])) or is_tagged or is_section)
         if not (yield from self._call([syntax.opening], syntax.entries[1:], is_unmarked)):
             raise Malformed
         while (yield from self._call([syntax.separator, ""], syntax.entries[1:], is_unmarked)):
@@ -64,11 +66,13 @@ class CallParser:
             yield from reader.drops_cut(heads, self._functions)
             return False
         reader.take(found.length)
+        if is_unmarked and syntax.is_bare and syntax.middle.isspace() and not (yield from reader.sees(syntax.middle)):
+            raise Malformed
         if syntax.keys:
             yield from self._object(syntax.keys, is_unmarked)
         else:
             self._begin(found.name)
-            yield from self._members(syntax.members, found.name) if syntax.members else self._arguments()
+            yield from (self._members(syntax.members, found.name) if syntax.members else self._arguments())
         needed, optional = syntax.ends
         yield from self._expect(needed)
         reader.tape.clear()
@@ -272,17 +276,30 @@ class _MemberReader:
             end = wrapper[1] + end
         elif (first := (yield from reader.peek())) and first in json_openings:
             yield from self._literals.value(sink)
+        if self._members.any_end:
+            yield from reader.until([self._members.any_end], sink)
+            return (yield from self._passes_end(key))
         ends = (end, end.lstrip(SPACE)) if end.strip(SPACE) else (end,)
         return bool(reader.take(len((yield from reader.until(ends, sink)))))
 
+    def _passes_end(self, key: str) -> ParseStep[bool]:
+        """No grammar can match two names that are not listed, so where it is safe any name ends an argument."""
+        reader, members = self._reader, self._members
+        if not members.any_end:
+            return bool((yield from reader.passes([members.end], key)))
+        if not (yield from reader.passes([members.any_end])):
+            return False
+        yield from reader.span(self._key)
+        return bool((yield from reader.skips(members.end.partition(KEY)[2])))
+
     def _has_children(self, key: str) -> ParseStep[bool]:
-        if (yield from self._reader.finds(self._members.end, key=key)):
+        if (yield from self._reader.finds(self._members.any_end or self._members.end, key=key)):
             return False
         return bool((found := (yield from self._reader.finds(self._members.start))) and not found.is_cut)
 
     def _children(self, parent: str, depth: int) -> ParseStep["TagTree"]:
         reader, members, children = self._reader, self._members, list[tuple[str, "TagTree"]]()
-        while not (yield from reader.passes([members.end], parent)):
+        while not (yield from self._passes_end(parent)):
             if depth > MAX_DEPTH or not (yield from reader.passes([members.start, members.separator + members.start])):
                 raise Malformed
             (key, _), parts = (yield from self._head()), list[str]()

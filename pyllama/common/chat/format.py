@@ -109,7 +109,7 @@ class ChatFormat:
                 name in constraints.functions for name in filter(None, constraints.names)
             )
             syntax = syntax._replace(takes_any_name=syntax.takes_any_name and is_open)
-            form = form._replace(syntax=syntax, calls_in_text=not native)
+            form = form._replace(syntax=syntax, calls_in_text=not native, functions=tuple(constraints.functions))
         stops = self._stops(form)
         spelled = [f for markup in form.markup for f in vocab.split_special(markup, True)]
         shown = frozenset(f for f in spelled if isinstance(f, int) and is_control(vocab, f)) - vocab.roles.eog

@@ -2,17 +2,16 @@
 
 import json
 import logging
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 from weakref import ref
 
-from pyllama.common.chat.call_grammar import CallGrammar, arguments_rule, triggers, unmarked_head
+from pyllama.common.chat.call_grammar import CallGrammar, arguments_rule, triggers, unmarked_heads
 from pyllama.common.chat.fields import Json
 from pyllama.common.chat.lark import SOME_SPACES, Lark, not_starting, spelled, without
 from pyllama.common.chat.syntax.description import ANY_ARGUMENTS, FENCE, ReplyForm
-from pyllama.common.chat.syntax.markup import words
+from pyllama.common.chat.syntax.markup import atoms
 from pyllama.common.chat.tools import ReplyConstraints
 from pyllama.core.grammar import Constraint
 from pyllama.core.grammar.lark_rules import ANYTHING, either, quoted
@@ -48,7 +47,8 @@ def _written(
 ) -> tuple[Constraint, list[str]]:
     alive = vocab()
     assert alive is not None
-    lark = Lark(alive, re.findall(r"\w+", " ".join(form.layout.markup)))
+    starts = [*(form.layout.think_tags or ()), *form.layout.text_starts]
+    lark = Lark(alive, [word for start in starts for word in [atom for atom in atoms(start) if atom.isalnum()][-1:]])
     grammar = _ReplyGrammar(lark, form, ReplyConstraints(*json.loads(constraints)))
     endings = list(map(lark.markup, dict.fromkeys([*stops, *form.endings])))
     reply = grammar.sections() if form.layout.has_sections else grammar.reply()
@@ -81,7 +81,8 @@ class _ReplyGrammar:
         form, lark, layout = self._form, self._lark, self._layout
         if not layout.think_tags or form.begins_in == "answer" or not (form.begins_in or form.may_think):
             return self._answer(ANYTHING)
-        thought, start = self._thought(), layout.think_tags.start
+        thought = self._thought(dict.fromkeys(layout.think_ends, lark.rule(self._answer(ANYTHING, True))))
+        start = layout.think_tags.start
         if form.begins_in:
             return either([thought, f"{lark.markup(start)} {thought}"]) if lark.is_token(start) else thought
         # A stray that is part of the start can only come before one, or text could not be told from the rest of it.
@@ -92,20 +93,22 @@ class _ReplyGrammar:
         lark.define(again, either([begun, answer, *mended]))
         return again
 
-    def _thought(self) -> str:
-        """The rest of the reasoning, and all that follows it. A call may end it, or be only thought of."""
-        lark, ends, syntax, calls = self._lark, self._layout.think_ends, self._form.syntax, self._calls
-        answer, anything = lark.rule(self._answer(ANYTHING, True)), without(map(spelled, ends))
+    def _thought(self, exits: Mapping[str, str]) -> str:
+        """The rest of the reasoning, and all that follows it. `exits` has the rule after each markup that ends it.
+
+        A call may end it too, or be only thought of.
+        """
+        lark, syntax, calls, anything = self._lark, self._form.syntax, self._calls, without(map(spelled, exits))
 
         def closed(text: str) -> str:
-            return f"{either(lark.until(lark.terminal(text), end) for end in ends)} {answer}"
+            return either(f"{lark.until(lark.terminal(text), end)} {rest}" for end, rest in exits.items())
 
-        if not (syntax and calls and syntax.entries):
+        if not (syntax and calls and self._form.has_calls_in_reasoning):
             return lark.rule(closed(anything))
-        text = lark.terminal(without((spelled(trigger) for trigger, _ in triggers(syntax, False)), anything))
-        is_parallel = self._constraints.parallel
+        ways = triggers(syntax, None)
+        text, is_parallel = self._before(ways, anything), self._constraints.parallel
         called = calls.after_text(
-            text, False, lambda again: either([closed(text), again]) if is_parallel else closed(anything)
+            text, ways, lambda again: either([closed(text), again]) if is_parallel else closed(anything)
         )
         return lark.rule(either([closed(text), called]))
 
@@ -116,24 +119,28 @@ class _ReplyGrammar:
         options = [f"{gap} {self._json_answer()}"] if self._json and not self._must_call else []
         if not (syntax := form.syntax) or form.has_call_sections:
             return either([lark.terminal(text)] if self._is_free else options)
-        is_eager = not any(words(entry)[0].text in form.layout.endings for entry in syntax.entries)
-        text = lark.terminal(without((spelled(trigger) for trigger, _ in triggers(syntax, is_eager)), text))
-        heads = [unmarked_head(syntax, name) for name in self._constraints.functions if form.has_bare_calls]
+        ways, names = triggers(syntax, form.layout.endings), self._constraints.functions
+        text = self._before(ways, text)
+        heads = unmarked_heads(syntax, names) if form.has_bare_calls else []
         first = lark.terminal(not_starting(text, heads))
         if self._is_free:
             options.append(first)
-        if calls and form.has_bare_calls:
+        if calls and heads:
             options.append(f"{gap} {calls.as_json()}" if options and self._json else calls.unmarked())
         if calls and syntax.entries:
             if self._is_free:
                 goes_on, is_parallel = syntax.has_text_after, self._constraints.parallel
                 then = (lambda again: either([text, again][: 1 + is_parallel])) if goes_on else None
-                options.append(calls.after_text(first, is_eager, then))
+                options.append(calls.after_text(first, ways, then))
             elif self._must_call and has_thought:
-                options.append(calls.after_text(lark.terminal(f"{_PREAMBLE} & {first}"), is_eager))
+                options.append(calls.after_text(lark.terminal(f"{_PREAMBLE} & {first}"), ways))
             else:
                 options.append(calls.after_marker())
         return either(options)
+
+    def _before(self, ways: Sequence[tuple[str, str]], text: str) -> str:
+        """The terminal for a text that holds none of the triggers."""
+        return self._lark.terminal(without((spelled(way[0], names=self._constraints.functions) for way in ways), text))
 
     def _json_answer(self) -> str:
         lark, line_end = self._lark, f"{quoted(chr(10))}?"
@@ -151,11 +158,10 @@ class _ReplyGrammar:
             return answer
         if not layout.think_tags or not (form.begins_in or form.may_think):
             return rest
-        thought, opens = lark.reserve(), layout.answer_starts[: not layout.header]
+        thought = lark.reserve()
         again = f"{lead} {lark.markup(layout.think_tags.start)} {thought}"
-        text = lark.terminal(without(map(spelled, [*layout.think_ends, *opens])))
-        ways = [f"{lark.until(text, end)} {either([rest, again][: 1 + self._is_free])}" for end in layout.think_ends]
-        lark.define(thought, either([*ways, *(f"{lark.until(text, start)} {answer}" for start in opens)]))
+        exits = dict.fromkeys(layout.think_ends, either([rest, again]) if self._is_free else rest)
+        lark.define(thought, self._thought(exits | dict.fromkeys(layout.answer_starts[: not layout.header], answer)))
         return thought if form.begins_in else either([rest, again])
 
     def _text_sections(self, lead: str, rest: str) -> tuple[str, list[str]]:

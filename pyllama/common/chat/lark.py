@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
 from pyllama.common.chat.escaping import is_control
-from pyllama.common.chat.syntax.markup import ECHO, HOLES, WORD, trimmed, words
+from pyllama.common.chat.syntax.markup import ECHO, HOLES, NAME, WORD, trimmed, words
 from pyllama.core.grammar.lark_rules import ANYTHING, Rules, either, quoted
 from pyllama.core.tokenizer.vocab import Vocab, join_texts
 
@@ -16,13 +16,17 @@ ANY_BYTES = r"~/[^\s\S]/"
 SPACES = r"/[ \t\r\n]*/"
 MAX_SPACE = 16  # in one gap, so that a model cannot write it for ever
 SOME_SPACES = rf"/[ \t\r\n]{{0,{MAX_SPACE}}}/"
+NAME_CHARACTERS = r"/[\w.:\/-]{1,128}/"  # of a function
+_WORD = "/[a-zA-Z0-9_-]{1,64}/"
 
 Piece = str | int  # a terminal's expression, or a control token
 
 
-def spelled(markup: str, space: str = SPACES) -> str:
-    """A terminal's expression for markup with no holes, as text, with any white space in it."""
-    return " ".join(f"{space * (word.has_gap and at > 0)} {quoted(word.text)}" for at, word in enumerate(words(markup)))
+def spelled(markup: str, space: str = SPACES, names: Iterable[str] = ()) -> str:
+    """A terminal's expression for markup as text, with `space` in it, and one of `names` in its NAME hole."""
+    holes = {NAME: either(map(quoted, names)), WORD: _WORD, ECHO: f"{NAME_CHARACTERS}?"}
+    parts = enumerate(words(markup))
+    return " ".join(f"{space * (w.has_gap and at > 0)} {holes.get(w.text) or quoted(w.text)}" for at, w in parts)
 
 
 def without(markups: Iterable[str], text: str = ANYTHING) -> str:
@@ -44,17 +48,17 @@ class Lark(Rules):
         self._vocab, self._pieces = vocab, cache(self._pieces_of)
         self._space = self.terminal(rf"/[ \t\r\n]{{1,{MAX_SPACE}}}/")
         self.gap = f"{self._space}?"
-        echo = " & ~".join([r"/[\w.:\/-]{0,128}/", *map(quoted, reserved)])
-        self._holes = {WORD: "/[a-zA-Z0-9_-]{1,64}/", ECHO: f"({echo})"}
+        echo = " & ~".join([f"{NAME_CHARACTERS}?", *map(quoted, reserved)])
+        self._holes = {WORD: _WORD, ECHO: f"({echo})"}
 
     def markup(self, markup: str, previous: str = "", holes: Mapping[str, str] = {}) -> str:
         """The terms for markup with any white space between its words. It follows the hole or tag `previous`."""
         return self._terms(self._pieces(markup, previous), holes)
 
-    def until(self, text: str, markup: str) -> str:
+    def until(self, text: str, markup: str, holes: Mapping[str, str] = {}) -> str:
         """The terms for text and then markup. `text` is a terminal's expression that cannot hold the markup."""
         pieces = self._pieces(markup, "")
-        return self._terms([text, *pieces[pieces[:1] == (self.gap,) :]])
+        return self._terms([text, *pieces[pieces[:1] == (self.gap,) :]], holes)
 
     def exact(self, markup: str, text: str = "") -> str:
         """The terms for markup as it is, perhaps after a text as in `until`."""

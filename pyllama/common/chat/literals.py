@@ -6,7 +6,7 @@ from pyllama.common.chat.reader import ParseStep, Reader, Sink
 from pyllama.common.chat.syntax.description import PYTHON_QUOTES, PYTHON_WORDS, as_json
 from pyllama.common.chat.syntax.markup import SPACE
 
-BARE_KEY = r"""[^\s"'<>\[\]{}()=:,\\]"""  # a character of a name that needs no quotes
+BARE_KEY = r"""[^\s"'<>{}()=:,\\]"""  # a character of a name that needs no quotes
 
 _SCALAR = re.compile(r"[\w.+-]*")
 _KEY = re.compile(f"({BARE_KEY}| )*")

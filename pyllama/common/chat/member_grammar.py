@@ -51,7 +51,7 @@ class _ValueWriter(SchemaWriter):
             return None
         text, is_exact = without([_SURROGATE], f"/{shape}/"), False
         if case.text() != ANYTHING:
-            is_exact = bool(case.constants or case.regexes() or case.all("minLength"))
+            is_exact = bool(case.constants or case.regexes() or case.limits("Length")[0] > 1)
             text = f"({text} & {case.text()}{f' & {_NO_ESCAPES}' * is_exact})"
         if is_exact and self._is_empty(text):
             return None
@@ -67,7 +67,9 @@ class _ValueWriter(SchemaWriter):
         is_free = ANYTHING in texts
         # An entity could hide what the schema forbids.
         hidden = [closing, "&"] if self._members.escapes == "xml" and not is_free else [closing]
-        text = without(map(quoted, hidden), ANYTHING if is_free else either(texts))
+        text = without(
+            map(quoted, filter(None, [*hidden, self._members.any_end])), ANYTHING if is_free else either(texts)
+        )
         text = f"({text} & ~({either(map(quoted, barred))} {ANY_BYTES}))" if barred else text
         if self._members.item:
             text = not_starting(text, [spelled(self._members.start)])
@@ -172,7 +174,7 @@ class _TagWriter(_ValueWriter):
             texts += [[lark.exact(members.wrapper[0]), *form] for form in wrapped]
         forms = [[*self._head(name, (members.before_text,)), *form] for form in texts]
         is_any_text = any(case.text() == ANYTHING and not self.raw_grammar(case) for case in strings)
-        if values := self._values([case for case in others if members.is_marked or self._differs(case, is_any_text)]):
+        if values := self._values([case for case in others if not is_any_text or self._is_never_text(case)]):
             head, rest = self._end(members.end, name)
             end = [lark.exact(head.lstrip(SPACE) or head), rest]
             forms.append([*self._head(name, members.before_json), self.rule(values), lark.gap, *end])
@@ -181,9 +183,9 @@ class _TagWriter(_ValueWriter):
     def _values(self, cases: list[Case]) -> list[Production]:
         return self.alternatives(cases) if cases else []
 
-    def _differs(self, case: Case, is_any_text: bool) -> bool:
-        """Whether its values need a form besides the strings'."""
-        return not is_any_text
+    def _is_never_text(self, case: Case) -> bool:
+        """Whether its values need a form of their own, even beside strings that may be any text."""
+        return self._members.is_marked or (bool(self._members.item) and case.type in ("array", "object"))
 
 
 class _NestedWriter(_TagWriter):
@@ -202,6 +204,3 @@ class _NestedWriter(_TagWriter):
 
     def _values(self, cases: list[Case]) -> list[Production]:
         return super()._values(cases) + [[]] * self._cases.fits(None, cases)  # null is written as nothing
-
-    def _differs(self, case: Case, is_any_text: bool) -> bool:
-        return case.type in ("array", "object") or not is_any_text

@@ -8,7 +8,7 @@ from pyllama.common.chat.call_parser import AnyFunctions, CallParser, Malformed,
 from pyllama.common.chat.deltas import MessageBuilder, Prose
 from pyllama.common.chat.fields import Json
 from pyllama.common.chat.reader import ParseStep, Reader, Sink
-from pyllama.common.chat.syntax.description import FENCE, CallKeys, ReplyForm, Syntax, as_json
+from pyllama.common.chat.syntax.description import CALL_TYPE, FENCE, CallKeys, ReplyForm, Syntax, as_json
 from pyllama.common.chat.syntax.markup import HOLES, NAME
 from pyllama.errors import ArgumentError
 
@@ -53,7 +53,7 @@ class ReplyParser:
         return self._must_call or bool(self._message.calls)
 
     def _reply(self) -> ParseStep[None]:
-        if self._form.begins_in != "answer":
+        if not (self._form.begins_in == "answer" and self._form.continues):
             yield from self._first_reasoning()
         yield from self._sections() if self._layout.has_sections else self._answer((), self._is_json)
         if not self._message.calls:
@@ -62,12 +62,13 @@ class ReplyParser:
     def _first_reasoning(self) -> ParseStep[None]:
         """Read the reasoning that the prompt has opened, or that a reply with no sections begins with."""
         reader, form, layout = self._reader, self._form, self._layout
-        if not layout.think_tags or (layout.has_sections and not form.begins_in):
+        is_open = form.begins_in == "reasoning"
+        if not layout.think_tags or (layout.has_sections and not is_open):
             return
         start = ""
         if not form.continues:
             yield from reader.spaces()
-            while not (start := (yield from reader.passes([layout.think_tags.start]))) and not form.begins_in:
+            while not (start := (yield from reader.passes([layout.think_tags.start]))) and not is_open:
                 if not (form.parse_reasoning and (yield from reader.passes([*layout.strays, *layout.think_ends]))):
                     self._content("".join(reader.tape))
                     return
@@ -80,7 +81,7 @@ class ReplyParser:
         reader, layout, is_parsed = self._reader, self._layout, self._form.parse_reasoning
         sink = self._reasoning if is_parsed else self._content
         self._content("" if is_parsed else opening)
-        entries = [] if layout.has_sections else self._entries
+        entries = self._syntax.entries if self._syntax and self._form.has_calls_in_reasoning else []
         markups = [*layout.think_ends, *layout.answer_starts[: not layout.header], *entries]
         while (found := (yield from reader.until_markup(markups, sink))) in entries:
             if self._syntax and (yield from self._last_calls(self._syntax, sink)):
@@ -95,13 +96,20 @@ class ReplyParser:
     def _last_calls(self, syntax: Syntax, sink: Sink) -> ParseStep[bool]:
         """Read calls inside reasoning. Whole ones that end the reply are made, and any others were only thought of."""
         reader, held = self._reader, MessageBuilder()
+        for head in (head + syntax.middle for entry in syntax.entries for head in syntax.named_heads(entry)):
+            if (yield from reader.finds(head, self._functions)):
+                break
+        else:  # the grammar has left it as text, so its quotes need not even be closed
+            sink(reader.take(1))
+            return False
         reader.copy = copy = list[str]()
         is_last = False
         with suppress(Malformed):
-            yield from CallParser(reader, held, syntax, self._functions).calls()
+            yield from CallParser(reader, held, syntax, self._functions).calls(self._form.has_call_sections)
             is_last = (yield from self._passes_ending()) or (yield from reader.is_last(0))
         reader.copy = None
         if is_last:
+            yield from reader.spaces()
             self._message.add_calls(held)
             self._content.trim_start()
         else:
@@ -164,6 +172,8 @@ class ReplyParser:
             if self._form.has_bare_calls and not (yield from self._calls(syntax)):
                 self._content("".join(reader.tape))
         strays = layout.strays if self._form.parse_reasoning and not layout.has_sections else ()
+        start = layout.think_tags.start if layout.think_tags else ""
+        strays = tuple(stray for stray in strays if not start.startswith(stray))
         markups = [*ends, *self._entries, *strays, *self._endings]
         while (found := (yield from reader.until_markup(markups, sink, self._has_calls))) and found not in ends:
             reader.tape.clear()
@@ -180,7 +190,9 @@ class ReplyParser:
         """Read calls. False if they are malformed, and the tape then has what is left of them as text."""
         is_whole = False
         with suppress(Malformed):
-            yield from CallParser(self._reader, self._message, syntax, self._functions).calls()
+            yield from CallParser(self._reader, self._message, syntax, self._functions).calls(
+                self._form.has_call_sections
+            )
             is_whole = True
         if self._has_calls:
             self._content.trim_start()
@@ -209,7 +221,7 @@ class ReplyParser:
             yield from reader.spaces()
 
     def _may_be_call(self, syntax: Syntax, keys: CallKeys) -> ParseStep[bool]:
-        for head in ('{"type": "function"', f'{{{as_json(keys.name)}: "{NAME}"'):
+        for head in ("{" + CALL_TYPE, f'{{{as_json(keys.name)}: "{NAME}"'):
             if (yield from self._reader.finds(syntax.opening + head, self._functions)):
                 return True
         return False

@@ -89,7 +89,6 @@ def _syntax(prober: Prober, turn: str) -> Syntax:
         raise Unlearnable
     syntax = learn_calls(prober, layout_of(prober.template))
     # A template that prints an object of arguments as Python does was meant to be given their JSON.
-
     if repr(_CALL) in turn and as_json(_CALL) in prober._replace(wants_text=True).turn(_CALL):
         raise Unlearnable
     return _with_names(syntax)

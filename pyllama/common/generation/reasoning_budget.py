@@ -1,6 +1,7 @@
 """The reasoning budget: ends reasoning that has used up its tokens, so that the answer begins."""
 
 import copy
+import re
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,12 +28,17 @@ REASONING_TAGS = (
 )
 ANALYSIS = ReasoningTags("<|channel|>analysis<|message|>", "<|end|>")  # Harmony's
 
+_AFTER_CALL = 128  # bytes in which the reply may end, or the next call begin
+_KEPT = 512  # bytes of the latest reasoning, which hold any tag or the start of a call
+
 
 class Reasoning(NamedTuple):
     """The tags that a reply's reasoning may have. If `is_open`, the prompt has begun it, with the first of them."""
 
     tags: tuple[ReasoningTags, ...]
     is_open: bool
+    call_start: str = ""  # a regular expression. A budget waits from there to `call_end`, or it would alter arguments.
+    call_end: str = ""
 
     @classmethod
     def after(cls, prompt: bytes) -> Self:
@@ -53,7 +59,7 @@ class ReasoningBudget(WrappingSampler):
         self._begin()
 
     def _begin(self) -> None:
-        self._text, self._left, self._forced = b"", self._budget, 0
+        self._text, self._left, self._forced, self._is_in_call = b"", self._budget, 0, False
         self._end, self._is_over = b"", not self._reasoning.tags  # `_end` is known once the reasoning has begun
         if self._reasoning.is_open and not self._is_over:
             self._open(self._reasoning.tags[0])
@@ -62,7 +68,7 @@ class ReasoningBudget(WrappingSampler):
         self._end, self._closing = tags.end.encode(), self._vocab.tokenize(tags.end, False, True)
 
     def _due(self) -> int | None:
-        if self._left > 0 or self._is_over or not self._end or self._forced == len(self._closing):
+        if self._left > 0 or self._is_over or self._is_in_call or not self._end or self._forced == len(self._closing):
             return None
         token, sampler = self._closing[self._forced], self.sampler
         # A grammar may first need the rest of a character.
@@ -86,12 +92,20 @@ class ReasoningBudget(WrappingSampler):
         self._text += self._vocab.piece(token, True)
         if self._end:
             self._left -= 1
-            self._is_over, self._text = self._end in self._text, self._text[-len(self._end) :]
+            self._is_over, self._text = self._end in self._text, self._text[-_KEPT:]
+            self._follow_calls()
         else:
             text, known = self._text.lstrip().decode(errors="replace"), self._reasoning.tags
             if begun := [tags for tags in known if text.startswith(tags.start)]:
                 self._open(begun[0])
             self._is_over = not (begun or any(tags.start.startswith(text) for tags in known))
+
+    def _follow_calls(self) -> None:
+        start, end = self._reasoning.call_start.encode(), self._reasoning.call_end.encode()
+        if start and (found := re.search(start, self._text)):
+            self._is_in_call, self._text = True, self._text[found.end() :]
+        elif self._is_in_call and end and 0 <= self._text.rfind(end) < len(self._text) - _AFTER_CALL:
+            self._is_in_call = False
 
     def reset(self) -> None:
         self.sampler.reset()

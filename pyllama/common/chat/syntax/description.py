@@ -6,12 +6,13 @@ from html import escape
 from typing import Any, Literal, NamedTuple
 
 from pyllama.common.chat.fields import Json
-from pyllama.common.chat.syntax.markup import ECHO, KEY, NAME, SPACE, WORD, atoms, is_tag, units
+from pyllama.common.chat.syntax.markup import ECHO, KEY, NAME, SPACE, WORD, atoms, is_tag, pattern, units
 from pyllama.common.generation.reasoning_budget import Reasoning, ReasoningTags
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 PYTHON_QUOTES = ("'", '"')
 ANY_ARGUMENTS: Json = {"type": "object", "additionalProperties": True}
+CALL_TYPE = '"type": "function",'  # which models put first in a call's object at times
 FENCE = "```"  # which models put around an answer in JSON
 
 
@@ -41,6 +42,12 @@ class Members(NamedTuple):
     def is_marked(self) -> bool:
         """Whether the middle tells a string from JSON."""
         return self.before_text not in self.before_json
+
+    @property
+    def any_end(self) -> str:
+        """The start of an end that repeats the KEY, if no text would hold it. Any name may then follow."""
+        head, has_key, _ = self.end.partition(KEY)
+        return head if has_key and head.strip(SPACE) != "</" else ""
 
     @property
     def raw_quotes(self) -> tuple[str, str] | None:
@@ -119,6 +126,14 @@ class Syntax(NamedTuple):
             inner = "".join(rest) if is_tag(outer.strip(SPACE)) else ""
         return [self.opening + self.start, *([inner] if "<" in "".join(atoms(inner)[:1]) else [])]
 
+    def named_heads(self, entry: str) -> list[str]:
+        """The markup from an entry to the function's name. If a call does not begin with that, to its first brace."""
+        if not self.keys:
+            return [entry + NAME]
+        if self.keys.order[0] != self.keys.name:
+            return [entry + "{"]
+        return [f'{entry}{{{first}{as_json(self.keys.name)}: "{NAME}"' for first in ("", CALL_TYPE)]
+
     @property
     def ends(self) -> tuple[str, tuple[str, ...]]:
         """The part of `end` that a whole call needs, and the units after it, which models leave out at times."""
@@ -191,11 +206,17 @@ class ReplyForm(NamedTuple):
     may_think: bool = True  # under a constraint
     parse_reasoning: bool = True
     calls_in_text: bool = False  # the syntax is not the template's, so calls are inside any section for text
+    functions: tuple[str, ...] = ()  # that may be called
 
     @property
     def reasoning(self) -> Reasoning:
         tags = self.layout.think_tags if self.begins_in != "answer" else None
-        return Reasoning((tags,) if tags else (), self.begins_in == "reasoning")
+        reasoning, syntax = Reasoning((tags,) if tags else (), self.begins_in == "reasoning"), self.syntax
+        if not (tags and syntax and self.functions and self.has_calls_in_reasoning):
+            return reasoning
+        heads = [pattern(head, self.functions) for entry in syntax.entries for head in syntax.named_heads(entry)]
+        ends = units(syntax.end + syntax.closing)
+        return reasoning._replace(call_start="|".join(heads), call_end="".join(ends[-1:]).strip(SPACE))
 
     @property
     def endings(self) -> tuple[str, ...]:
@@ -207,6 +228,11 @@ class ReplyForm(NamedTuple):
     @property
     def has_call_sections(self) -> bool:
         return self.syntax is not None and self.layout.has_sections and not self.calls_in_text
+
+    @property
+    def has_calls_in_reasoning(self) -> bool:
+        """Whether a call can be told from reasoning that is still open. One that needs a header cannot."""
+        return self.syntax is not None and bool(self.syntax.entries) and not self.layout.header
 
     @property
     def has_bare_calls(self) -> bool:

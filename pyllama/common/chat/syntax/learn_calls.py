@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pyllama.common.chat.fields import Json
 from pyllama.common.chat.syntax.description import CallKeys, Layout, Members, Syntax
-from pyllama.common.chat.syntax.learn_layout import reply_start
+from pyllama.common.chat.syntax.learn_layout import answer_start, reply_start
 from pyllama.common.chat.syntax.markup import (
     ECHO,
     KEY,
@@ -24,7 +24,7 @@ from pyllama.common.chat.syntax.markup import (
     without_prefixes,
 )
 from pyllama.common.chat.syntax.probes import CONTENT, EOS, FUNCTIONS, IDS, KEYS, Prober
-from pyllama.common.chat.syntax.written import BARE_MARKERS
+from pyllama.common.chat.syntax.written import BARE_MARKERS, PYTHON_ARGUMENTS
 
 _TEXTS, _NUMBERS = ("Zva", "Zvb"), (73197, 86429)
 _AWKWARD = "Zva\"'<&\\\nZvb"
@@ -52,7 +52,7 @@ def learn_calls(prober: Prober, layout: Layout) -> Syntax:
     syntax = _body_syntax(prober, text)
     first, *second = (_body(text, name, syntax) for name in FUNCTIONS if name in text)
     lead = reply_start(prober.prompt(), text[: first.start], layout)
-    lead = _with_holes(without_prefixes(lead, *layout.answer_starts[:1], layout.answer_end, layout.header))
+    lead = _with_holes(without_prefixes(lead, answer_start(prober, layout), layout.answer_end, layout.header))
     tail, ending = _before_ending(prober, text[(second[0] if second else first).end :], layout)
     tail, syntax = _with_holes(tail), syntax._replace(ending=ending)
     if second:
@@ -92,7 +92,15 @@ def _with_context(prober: Prober, syntax: Syntax, layout: Layout) -> Syntax:
     trailing = text.partition(_TEXTS[0])[2].partition(CONTENT)
     is_same_turn = not any(ending in trailing[0] for ending in (*layout.endings, EOS))
     syntax = syntax._replace(has_text_after=bool(trailing[1]) and is_same_turn and not layout.has_sections)
-    if layout.has_sections or any(len(atom) > 1 for atom in atoms(syntax.opening + syntax.start)):
+    if layout.has_sections:
+        return syntax
+    lead, _, rest = text.partition(CONTENT)
+    wrapper = (syntax.opening or syntax.start).strip(SPACE)
+    is_inside = after(wrapper, reply_start(prober.prompt(), lead, layout)) not in (None, wrapper)
+    if syntax.keys and FUNCTIONS[0] in rest and is_inside:
+        # As in Llama 4, it surrounds the text beside the calls, and the model may well leave it out.
+        return syntax._replace(is_bare=True, marker=wrapper, opening="", start=syntax.start if syntax.opening else "")
+    if any(len(atom) > 1 for atom in atoms(syntax.opening + syntax.start)):
         return syntax
     marker = next((marker for sign, marker in BARE_MARKERS.items() if sign in prober.template), "")
     return syntax._replace(is_bare=True, marker=marker)
@@ -165,12 +173,15 @@ def _with_members(prober: Prober) -> Syntax:
     opening = before_text.removeprefix(before_json) if before_text.startswith(before_json) else ""
     closing = text_between.removesuffix(between) if text_between.endswith(between) else ""
     end = common_prefix(between, tail)
-    if not (end or opening):  # a bare string has to end somewhere
-        end = between[: len(between) - len(common_suffix(between, head))]
+    is_python = head.strip(SPACE) == "(" and before_json.startswith("=") and tail.lstrip("\"'").startswith(")")
+    if is_python and not (opening and closing):  # its template quotes every value or none, but the model knows better
+        return Syntax(middle=head, members=PYTHON_ARGUMENTS)
     start = common_suffix(head, between[len(end) :])
     separator = between[len(end) :].rstrip(SPACE)
     separator = (before(separator, start) or "") if start else between[len(end) :]
     members = Members(start, before_text, (before_json,), end, separator)
+    if not before_json:
+        raise Unlearnable
     if opening and closing:
         members = members._replace(before_text=before_json, quotes=(opening, closing))
     elif not end or not before_text.strip(SPACE):

@@ -35,12 +35,18 @@ def layout_of(template: str) -> Layout:
     layout = Layout(think_tags, strays=STRAYS.get(think_tags.end, ()) if think_tags else ())
     if CONTENT not in answer:
         return layout
-    lead, _, tail = answer.partition(CONTENT)
-    ending = list(units(tail.partition(EOS)[0]))
-    if (start := reply_start(prompt, lead, layout)).strip(SPACE):
-        layout = _in_sections(prober, prompt, start, layout, ending)
-        ending = [unit for unit in ending if unit.strip(SPACE) != layout.answer_end]
-    return layout._replace(endings=tuple(unit.strip(SPACE) for unit in ending[:1]))
+    ending = [unit.strip(SPACE) for unit in units(answer.partition(CONTENT)[2].partition(EOS)[0])]
+    if start := answer_start(prober, layout):
+        sections = _in_sections(prober, start, layout, ending)
+        # Anything less is only a past turn's header, which differs from the prompt's.
+        if sections.header or (sections.answer_end and any(map(is_tag, atoms(start)))):
+            layout = sections
+    return layout._replace(endings=tuple(unit for unit in ending if unit != layout.answer_end)[:1])
+
+
+def answer_start(prober: Prober, layout: Layout) -> str:
+    """What a past turn has before its answer, and a prompt does not."""
+    return trimmed(reply_start(prober.prompt(), prober.turn(content=CONTENT).partition(CONTENT)[0], layout))
 
 
 def layout_after(layout: Layout, prompt: str) -> Layout:
@@ -77,7 +83,8 @@ def _shown_reasoning(prober: Prober, prompt: str) -> ReasoningTags | None:
         between = rest.partition(FUNCTIONS[0] if calls else CONTENT)[0]
         if found and between != rest and (ends := units(between)):
             end = ends[0].strip(SPACE)
-            return ReasoningTags(_think_start(prober, prompt, lead, end), end)
+            if (start := _think_start(prober, prompt, lead, end)) or not calls:  # or else `end` only opens the calls
+                return ReasoningTags(start, end)
     return None
 
 
@@ -101,42 +108,48 @@ def _names(markup: str) -> set[str]:
 
 def _mentioned_reasoning(prober: Prober, prompt: str, answer: str) -> ReasoningTags | None:
     """For templates that show no reasoning: tags that stand empty or open before an answer, or else usual ones."""
-    template, lead = prober.template, answer.partition(CONTENT)[0]
-    opened = "".join(atoms(prompt)[-1:])
-    is_new = after(prompt, lead) is not None and not lead.rstrip(SPACE).endswith(opened)
-    pairs = [atoms(text)[-2:] for text in (lead, prober.prompt(enable_thinking=False))]
-    pairs += [
-        [opened, *atoms(lead)[-1:]],
-        [opened, _closing_tag(opened) * (is_new and _closing_tag(opened) in template)],
-    ]
+    lead, opened = answer.partition(CONTENT)[0], "".join(atoms(prompt)[-1:])
+    pairs = [atoms(lead)[-2:], atoms(prober.prompt(enable_thinking=False))[-2:], [opened, *atoms(lead)[-1:]]]
+    if after(prompt, lead + opened) is not None and _closing_tag(opened) in prober.template:
+        pairs.append([opened, _closing_tag(opened)])
     for pair in pairs:
         if len(pair) == 2 and is_tag(pair[0]) and pair[1] == _closing_tag(pair[0]):
             return ReasoningTags(*pair)
-    return next((tags for tags in REASONING_TAGS if tags.start in template or tags.end in template), None)
+    known = prober.template + prompt  # a built-in template is only a name
+    return next((tags for tags in REASONING_TAGS if tags.start in known or tags.end in known), None)
 
 
 def _closing_tag(tag: str) -> str:
     return f"{tag[:1]}/{tag[1:]}"
 
 
-def _in_sections(prober: Prober, prompt: str, start: str, layout: Layout, ending: list[str]) -> Layout:
-    """`start` is what precedes an answer, and `ending` the units after it."""
-    with_tools = prober._replace(has_tools=True)
-    texts = with_tools.turn(_CALL, content=CONTENT), with_tools._replace(wants_text=True).turn(_CALL, content=CONTENT)
-    lead, has_preamble, rest = (texts[0] or texts[1]).partition(CONTENT)
-    joints = [rest.partition(FUNCTIONS[0])[0]] if has_preamble else []
+def _in_sections(prober: Prober, start: str, layout: Layout, ending: list[str]) -> Layout:
+    """Add the markup of sections, given an answer's `start` and the units of the `ending` after it."""
+    lead, joint = _around_preamble(prober)
+    header = _header(prober, start, layout, joint)
+    layout = layout._replace(header=header, answer_starts=(trimmed(without_prefixes(start, header)) or start,))
+    if joint and (preamble := trimmed(reply_start(prober.prompt(), lead, layout))) not in ("", *layout.answer_starts):
+        layout = layout._replace(preamble_starts=(preamble,))
+    if len(ending) > 1 and (not joint or after(joint, ending[0]) is not None):
+        return layout._replace(answer_end=ending[0])
+    # The turn's end may stand for the last section's. Any other then ends as reasoning does.
+    return layout._replace(answer_end=layout.think_ends[0] if header and layout.think_tags else "")
+
+
+def _around_preamble(prober: Prober) -> tuple[str, str]:
+    """What comes before a text beside a call, and between it and the call's name. Empty if no text comes first."""
+    for wants_text in (False, True):
+        turn = prober._replace(has_tools=True, wants_text=wants_text).turn(_CALL, content=CONTENT)
+        lead, _, rest = turn.partition(CONTENT)
+        if FUNCTIONS[0] in rest:
+            return lead, rest.partition(FUNCTIONS[0])[0]
+    return "", ""
+
+
+def _header(prober: Prober, start: str, layout: Layout, before_call: str) -> str:
+    """What a prompt ends with, and each later section has to write for itself."""
     if layout.think_tags:
-        joints.append(prober.turn(content=CONTENT, thought=THOUGHT).partition(THOUGHT)[2].partition(CONTENT)[0])
-    # A prompt may end with the header that each later section has to write for itself.
-    closed = [without_prefixes(joint, *layout.think_ends) for joint in joints[has_preamble != "" :]]
-    header = next((part for joint in closed if (part := before(joint, start)) is not None), "")
-    if not closed and joints:
-        header = max((joints[0][:n] for n in range(len(joints[0]) + 1) if prompt.endswith(joints[0][:n])), key=len)
-    layout = layout._replace(header=header.strip(SPACE))
-    start = trimmed(without_prefixes(start, header)) or trimmed(start)
-    preamble = trimmed(reply_start(prompt, lead, layout)) if has_preamble and joints[0] != rest else start
-    is_closed = len(ending) > 1 and not (has_preamble and joints[0] != rest and after(joints[0], ending[0]) is None)
-    end = ending[0] if is_closed else "".join(layout.think_ends[:1]) if header else ""
-    return layout._replace(
-        answer_starts=(start,), preamble_starts=(preamble,) * (preamble not in ("", start)), answer_end=end.strip(SPACE)
-    )
+        joint = prober.turn(content=CONTENT, thought=THOUGHT).partition(THOUGHT)[2].partition(CONTENT)[0]
+        return (before(without_prefixes(joint, *layout.think_ends), start) or "").strip(SPACE)
+    starts = (before_call[:length] for length in range(len(before_call), -1, -1))
+    return next(filter(prober.prompt().endswith, starts)).strip(SPACE)

@@ -1,6 +1,7 @@
 """Markup: the fixed text around a reply's parts, with holes for what varies. Its white space is only layout."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -65,6 +66,12 @@ def units(markup: str) -> tuple[str, ...]:
     found = list(_ATOM.finditer(markup))
     ends = [one.end() for one, other in pairwise(found) if _is_cut(one, other) and one[0].endswith((*">]})", "```"))]
     return tuple(part for start, end in pairwise([0, *ends, len(markup)]) if (part := markup[start:end]).strip(SPACE))
+
+
+def pattern(markup: str, names: Iterable[str]) -> str:
+    """A regular expression for markup with any white space in it, and one of `names` in its NAME hole."""
+    holes = dict.fromkeys(HOLES, r"\S*") | {NAME: f"(?:{'|'.join(map(re.escape, names))})"}
+    return r"\s*".join(holes.get(word.text) or re.escape(word.text) for word in words(markup))
 
 
 def trimmed(markup: str) -> str:

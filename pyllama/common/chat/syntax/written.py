@@ -29,13 +29,14 @@ HARMONY = Syntax(
     ),
 )
 
+PYTHON_ARGUMENTS = Members("", "=", ("=",), "", ", ", ('"', '"'), escapes="backslash", prints_repr=True)
 _LFM2 = Syntax(
     middle="(",
     end=")",
     opening="<|tool_call_start|>[",
     separator=", ",
     closing="]<|tool_call_end|>",
-    members=Members("", "=", ("=",), "", ", ", ('"', '"'), escapes="backslash", prints_repr=True),
+    members=PYTHON_ARGUMENTS,
 )
 _GRANITE = Syntax(opening="<|tool_call|>[", separator=", ", closing="]", keys=CallKeys())
 # For templates that list tools but write no calls: a sign in the prompt, and the syntax.
