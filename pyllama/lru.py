@@ -50,6 +50,11 @@ class LruCache(Generic[K, V]):
     def pop(self, key: K) -> V | None:
         return self._values.pop(key, None)
 
+    def discard(self, value: V) -> None:
+        """Drop this very value, under whatever keys it is kept."""
+        for key in [key for key, each in self._values.items() if each is value]:
+            del self._values[key]
+
     def values(self) -> Iterator[V]:
         return iter(self._values.values())
 

@@ -3,9 +3,6 @@
 A statement's text depends only on the variables that it reads, if these are plain data. So they are its key.
 """
 
-import hashlib
-import marshal
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,11 +11,14 @@ from jinja2 import Undefined, nodes
 from jinja2.runtime import Macro
 
 from pyllama.lru import LruCache
-from pyllama.owner import cache_owner
+from pyllama.owner import OwnedCache
 
 MAX_KEPT = 1 << 22  # characters, for each template
 NAME = "_memo"
 _PURE_GLOBALS = ("dict", "namespace", "raise_exception", "range")
+# What stands in a key for no value, and for a function that is the same in every rendering. These two are the only
+# constants that `marshal` writes and JSON lacks, so no request's value can be taken for them.
+_UNDEFINED, _FIXED = Ellipsis, StopIteration
 
 
 class StatementMemo:
@@ -26,8 +26,8 @@ class StatementMemo:
 
     def __init__(self, tree: nodes.Template, environment_globals: dict[str, Any]) -> None:
         self._globals = {name: environment_globals[name] for name in _PURE_GLOBALS}
-        self._texts: LruCache[bytes, str] = LruCache(64, max_size=MAX_KEPT, size_of=len)
-        self._lock, self._count = threading.Lock(), 0
+        self._texts: OwnedCache[str] = OwnedCache(LruCache(64, max_size=MAX_KEPT, size_of=len))
+        self._count = 0
         counts = Counter(macro.name for macro in tree.find_all(nodes.Macro))
         macros = [one for one in tree.body if isinstance(one, nodes.Macro) and counts[one.name] == 1]
         self._reads = {macro.name: set(_read_by(macro, set())) for macro in macros}
@@ -65,24 +65,14 @@ class StatementMemo:
         return nodes.CallBlock(call, [], [], [statement]).set_lineno(statement.lineno)
 
     def __call__(self, number: int, names: str, *values: Any, caller: Callable[[], str]) -> str:
-        try:  # later versions of the format write equal values differently
-            data = marshal.dumps([cache_owner.get(), number, *map(self._as_data, names.split(), values)], 2)
-        except ValueError:  # such as a namespace, which the statement could change
-            return caller()
-        key = hashlib.sha256(data).digest()
-        with self._lock:
-            text = self._texts.get(key)
-        if text is None:
-            text = caller()
-            with self._lock:
-                self._texts.put(key, text)
-        return text
+        # A namespace, which the statement could change, is no plain data, so its text is not kept.
+        return self._texts.get_or_make([number, *map(self._as_data, names.split(), values)], caller)
 
     def _as_data(self, name: str, value: Any) -> Any:
         if isinstance(value, Undefined):
-            return Ellipsis
+            return _UNDEFINED
         is_own_macro = isinstance(value, Macro) and value.name == name and name in self._reads
-        return StopIteration if is_own_macro or (name in self._globals and value is self._globals[name]) else value
+        return _FIXED if is_own_macro or (name in self._globals and value is self._globals[name]) else value
 
 
 def _read_by(node: nodes.Node, bound: set[str]) -> Iterator[str]:
