@@ -113,6 +113,22 @@ def test_a_long_chat_may_be_gathered_in_a_loop(monkeypatch):
     assert len(ChatTemplate(source + "{{ n.x }}").render(messages, True)) == 300_000
 
 
+def test_the_states_of_a_growing_text_are_not_kept():
+    template = ChatTemplate("{% set n = namespace(x='') %}{% for m in messages %}{% set n.x = n.x ~ m %}{% endfor %}")
+    tracemalloc.start()
+    try:
+        template.render(["a" * 999] * 600, True)  # 180 MB in all
+        assert tracemalloc.get_traced_memory()[1] < 1 << 24
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_time_allowed_grows_as_a_search_for_each_message_does(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_SECONDS", -1)
+    with pytest.raises(TemplateError, match="-151 seconds"):
+        ChatTemplate("{% for m in messages %}{% endfor %}").render(HELLO * 10_000, True)
+
+
 def test_variables_that_hold_themselves_are_refused():
     endless = []
     endless.append(endless)

@@ -9,11 +9,13 @@ from typing import Any
 
 from pyllama.errors import TemplateError
 
-MAX_SECONDS = 5.0  # of the thread's processor time, and as much again for each 200 messages
+MAX_SECONDS = 5.0  # of the thread's processor time, and more for a long chat
 BASE_ALLOWANCE = 1 << 26  # characters made, in all
 MAX_INTEGER_BITS = 1 << 14
 STEP = 16  # what a step, or an item of a list, counts as
 _CLOCK_INTERVAL = 1 << 10
+_COPIES = 8  # of the input, for each message: a template that gathers its text copies it at each addition
+_MAX_HELD = 1 << 23  # characters in the containers whose sizes are remembered
 _TEXTS, _CONTAINERS = (str, bytes), (list, tuple, set, dict, MappingView)  # a union would be built at each test
 
 # Filters and methods whose result grows with a number that they are given: once, or for each character.
@@ -31,14 +33,16 @@ class TemplateBudget:
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._sizes: dict[int, tuple[object, int]] = {}  # each container is held, so that its id stays its own
+        self._held = 0
         self._left = self._next_check = BASE_ALLOWANCE
         self._uncounted: Mapping[str, Any] | None = variables  # few renderings need the allowance for their input
         try:
             marshal.dumps({**variables}, 2)  # the quickest way to see that they are plain data, which has an end
         except ValueError:
             self._count_input()
-        self._seconds = MAX_SECONDS * (1 + len(variables["messages"]) // 200)
-        self._deadline = time.thread_time() + self._seconds
+        count = len(variables["messages"])  # some templates search them all for each one
+        self._seconds = MAX_SECONDS * (1 + count // 200 + min(count // 1000, 20) ** 2)
+        self._deadline, self._earliest = time.thread_time() + self._seconds, time.monotonic() + self._seconds
 
     def size(self, value: object) -> int:
         """About as many characters as it would print."""
@@ -50,14 +54,19 @@ class TemplateBudget:
             return len(value) * STEP
         if not isinstance(value, _CONTAINERS):
             return 0
-        if id(value) not in self._sizes:
-            items: Any = [*value, *value.values()] if isinstance(value, dict) else value
-            self._sizes[id(value)] = value, sum(map(self.size, items)) + len(items) * STEP
-        return self._sizes[id(value)][1]
+        if known := self._sizes.get(id(value)):
+            return known[1]
+        items: Any = [*value, *value.values()] if isinstance(value, dict) else value
+        size = sum(map(self.size, items)) + len(items) * STEP
+        self._held += sum(len(item) for item in items if isinstance(item, _TEXTS)) + len(items) * STEP
+        if self._held > _MAX_HELD:  # or every state of a growing text or list would stay in memory
+            self._sizes, self._held = {}, 0
+        self._sizes[id(value)] = value, size
+        return size
 
     def _count_input(self) -> None:
         if variables := self._uncounted:
-            more, self._uncounted = self.size(variables) * (len(variables["messages"]) + 16), None
+            more, self._uncounted = self.size(variables) * (_COPIES * len(variables["messages"]) + 16), None
             self._left, self._next_check = self._left + more, self._next_check + more
 
     def afford(self, size: int) -> None:
@@ -71,8 +80,13 @@ class TemplateBudget:
         if self._left < self._next_check:
             self.afford(0)
             self._next_check = max(self._left - _CLOCK_INTERVAL, 0)
-            if time.thread_time() > self._deadline:
-                raise TemplateLimitError(f"the chat template ran for more than {self._seconds:g} seconds")
+            if time.monotonic() > self._earliest:  # the thread's own clock can be a slow system call
+                self._check_time()
+
+    def _check_time(self) -> None:
+        if (left := self._deadline - time.thread_time()) < 0:
+            raise TemplateLimitError(f"the chat template ran for more than {self._seconds:g} seconds")
+        self._earliest = time.monotonic() + left
 
     def afford_operator(self, operator: str, left: Any, right: Any) -> None:
         if isinstance(left, int) and isinstance(right, int):

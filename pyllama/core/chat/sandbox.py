@@ -178,7 +178,10 @@ class Sandbox(ImmutableSandboxedEnvironment):
             BUDGET.get().spend()
             options.pop("_loop_vars", None)
             options.pop("_block_vars", None)
-            return _made(function(context.eval_ctx, *args, **options) if kind is Macro else function(*args, **options))
+            if kind is Macro:
+                return _made(function(context.eval_ctx, *args, **options))
+            value = function(*args, **options)
+            return value if function.__name__ == "get" else _made(value)  # `get` makes nothing
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         if isinstance(subject := getattr(method, "__self__", None), str | bytes | int):
             args = (list(args[0]), *args[1:]) if method.__name__ == "join" and args else args

@@ -100,10 +100,29 @@ def _repair_keywords(node: Node, path: str, left_out: LeftOut) -> None:
     if isinstance(node.get("required"), list) and "required" in malformed(node):
         left_out.add(path, "'required' holds what is not a name")
         node["required"] = [name for name in node["required"] if isinstance(name, str)]
+    if "properties" in malformed(node) and node["properties"] != []:  # which names it meant is not known
+        node["additionalProperties"] = True
     for key in [*malformed(node), *(key for key in _NOT_EMPTY if node.get(key) == [])]:
         left_out.add(path, f"{key!r} is malformed")
         del node[key]
+    _move_enum_to_items(node)
     if node.get("nullable") is True:  # OpenAPI's keyword
-        for key, null in (("type", "null"), ("enum", None)):
-            if key in node:
-                node[key] = [*listed(node[key]), null]
+        _allow_null(node)
+
+
+def _move_enum_to_items(node: Node) -> None:
+    """An array's `enum` that has no array in it lists the values of its items."""
+    types = set(listed(node.get("type", "array" if "items" in node else []))) - {"null"}
+    values, items = [one for one in node.get("enum", ()) if one is not None], node.get("items")
+    if types == {"array"} and values and not any(isinstance(one, list) for one in values):
+        del node["enum"]
+        if not isinstance(items, list):
+            node["items"] = {"enum": values} | (items if isinstance(items, dict) else {})
+
+
+def _allow_null(node: Node) -> None:
+    for key, null in (("type", "null"), ("enum", None), *((key, {"type": "null"}) for key in BRANCHING)):
+        if key in node:
+            node[key] = [*listed(node[key]), null]
+    if others := {key: node.pop(key) for key in ("allOf", "$ref", "const") if key in node}:
+        node["allOf"] = [{"anyOf": [others, {"type": "null"}]}]
