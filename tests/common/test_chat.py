@@ -203,6 +203,8 @@ def test_calls_are_given_one_a_turn_or_with_short_ids_where_that_is_needed():
             {"response_format": {"type": "json_schema", "json_schema": {"strict": True}}},
             "response_format.json_schema.schema",
         ),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "json_schema.schema is missing"),
+        ({"response_format": {"type": "json_schema"}}, "json_schema is missing"),
         ({"arguments": {"messages": []}}, "arguments.messages"),
         ({"arguments": {"enable_thinking": "false"}}, "arguments.enable_thinking"),
         ({"arguments": {"f": print}}, "arguments.f must be JSON data"),

@@ -172,6 +172,44 @@ def test_definitions_and_parameters_that_a_template_hides_are_shown():
     assert fitted(published("Qwen-Qwen3-0.6B"), [tool]) == [tool]
 
 
+def holding(**properties):
+    return {"type": "object", "properties": properties}
+
+
+@pytest.mark.parametrize("name", [GEMMA, GPT_OSS, "ByteDance-Seed-OSS", "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"])
+def test_a_property_is_shown_however_deep_it_lies(name):
+    inner = holding(altitude={"type": "number"})
+    schemas = [
+        *({key: [inner]} for key in ("anyOf", "oneOf", "allOf")),
+        {"$ref": "#/$defs/At", "$defs": {"At": inner}},
+        holding(at={"anyOf": [{"$ref": "#/$defs/At"}, {"type": "null"}], "default": None}) | {"$defs": {"At": inner}},
+        *(holding(at={"type": kind, "items": inner}) for kind in ("array", ["array", "null"])),
+        holding(at={"type": "object", "additionalProperties": inner}),
+        holding(at={"type": "array", "items": holding(description=inner)}),
+        holding(at=holding(type=inner)),
+    ]
+    for schema in schemas:
+        tool = {"type": "function", "function": {"name": "f", "description": "Finds", "parameters": schema}}
+        assert "altitude" in text_of(published(name), QUESTION, [tool]), schema
+        assert fitted(published("Qwen-Qwen3-0.6B"), [tool]) == [tool]
+
+
+@pytest.mark.parametrize("name", ["Reka-Edge", "muse-spark", GEMMA])
+def test_an_agents_long_history_is_taken(name):
+    messages = list(QUESTION)
+    for at in range(150):
+        messages += [said("assistant", "Next", tool_calls=[chats.call("find", {}, f"id{at}")])]
+        messages += [said("tool", f"Result{at}:" + "x" * 4000, tool_call_id=f"id{at}")]
+    assert text_of(published(name), messages, TOOLS).count("Result") >= 150
+
+
+def test_a_template_is_spared_the_search_for_a_results_name():
+    search = "{% if m.role == 'tool' and not m.name %}{{ raise_exception('Slow') if m.content == 'Long' }}{% endif %}"
+    template = "{% for m in messages %}" + search + "{% endfor %}" + published("muse-spark")
+    calling = said("assistant", "", tool_calls=[chats.call("find", {}, "id")])
+    assert 'name="find"' in text_of(template, [*QUESTION, calling, said("tool", "Long", tool_call_id="id")], TOOLS)
+
+
 def test_references_that_would_expand_without_bound_are_not_inlined():
     tool = chats.tool("f", at={"$ref": "#/$defs/0"})
     both = [{name: {"$ref": f"#/$defs/{n + 1}"} for name in "ab"} for n in range(40)]

@@ -131,7 +131,6 @@ def test_a_broken_schema_costs_only_its_keyword_unless_it_is_strict(given, mende
         ({"schema": {"const": 1}, "strict": True}, {"const": 1}, True),
         ({"schema": {"const": 1}, "json_schema": {"schema": {"const": 2}}}, {"const": 2}, False),
         ({"schema": {"const": 1}, "json_schema": {"schema": {}}}, {}, False),
-        ({"json_schema": {"name": "a"}}, {"type": "object"}, False),
         ({"json_schema": {"schema": "a"}}, {"type": "object"}, False),
     ],
 )
@@ -229,3 +228,27 @@ def test_the_llama_class_answers_with_a_custom_call(tiny_path):
         message = llama.create_chat_completion(QUESTION, **options)["choices"][0]["message"]
     assert message["tool_calls"][0]["custom"] == {"name": "patch", "input": 'a"\né'}
     assert "function_call" not in message
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"json_schema": {"type": "integer"}, "strict": True},
+        {"json_schema": {"name": "a", "type": "integer", "strict": True}},
+        {"json_schema": {"name": "a", "strict": True}, "schema": {"type": "integer"}},
+        {"json_schema": {"schema": {"type": "integer"}}, "strict": True},
+    ],
+)
+@pytest.mark.parametrize("kind", ["json_schema", "json_object"])
+def test_an_answers_schema_and_strict_are_found_wherever_they_stand(kind, fields):
+    constraints = checked_tools([], None, True, {"type": kind, **fields}, ())[1]
+    assert (constraints.schema, constraints.is_strict) == ({"type": "integer"}, True)
+
+
+@pytest.mark.parametrize(("properties", "is_open"), [([{"name": "city"}], True), ("city", True), ([], False)])
+def test_malformed_properties_forbid_no_argument(properties, is_open):
+    tools = [{"name": "f", "parameters": {"type": "object", "properties": properties}}]
+    request = ChatRequest(chats.QUESTION, tools, "required", lenient_tools=["f"])
+    prompt = ChatFormat(chats.vocab(), chats.TEMPLATES["hermes"]).prepare(request)
+    call = '<tool_call>\n{"name": "f", "arguments": {"city": 1}}\n</tool_call>'
+    assert chats.is_allowed(chats.vocab(), prompt, call) == ("city" in prompt.text) == is_open

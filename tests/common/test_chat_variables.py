@@ -31,6 +31,7 @@ def text_of(template, messages=QUESTION, **request):
         ({"reasoning_effort": "none", "arguments": {"enable_thinking": True}}, "False none"),
         ({"reasoning_effort": "high", "arguments": {"enable_thinking": False}}, "False high"),
         ({"reasoning_effort": "high", "arguments": {"reasoning_effort": 0.5}}, "True 0.5"),
+        ({"reasoning_effort": "none", "arguments": {"reasoning_effort": "high"}}, "False none"),
     ],
 )
 def test_thinking_is_on_unless_the_request_says_otherwise(request_fields, text):
@@ -42,7 +43,11 @@ def test_thinking_is_on_unless_the_request_says_otherwise(request_fields, text):
     [
         ({}, (False, {}), "False "),
         ({}, (None, {"reasoning_effort": "low"}), "True low"),
-        ({"reasoning_effort": "high"}, (False, {"reasoning_effort": "low"}), "True high"),
+        ({"reasoning_effort": "high"}, (False, {"reasoning_effort": "low"}), "False high"),  # as in llama.cpp
+        ({"reasoning_effort": "low"}, (None, {"enable_thinking": False}), "False low"),
+        ({"reasoning_effort": "low"}, (None, {"reasoning_effort": "none"}), "True low"),
+        ({"reasoning_effort": "none", "arguments": {"reasoning_effort": "high"}}, (True, {}), "False none"),
+        ({"arguments": {"enable_thinking": True}}, (False, {}), "True "),
         ({"arguments": {"enable_thinking": True}}, (None, {"reasoning_effort": "none"}), "True "),
         ({"reasoning_effort": "none"}, (True, {}), "False none"),
     ],
@@ -74,6 +79,11 @@ def test_a_published_template_takes_every_effort(name):
 )
 def test_an_effort_is_given_in_the_templates_own_terms(name, effort, words):
     assert words in text_of(published(name), reasoning_effort=effort)
+
+
+@pytest.mark.parametrize("effort", [None, "none", "high"])
+def test_a_template_that_cannot_stop_thinking_gets_its_lowest_level(effort):
+    assert "Reasoning: low\n" in text_of(published("openai-gpt-oss-120b"), reasoning=False, reasoning_effort=effort)
 
 
 def test_a_level_that_stands_for_the_default_is_not_raised():

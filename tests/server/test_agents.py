@@ -215,6 +215,15 @@ def test_tools_that_a_history_adds_can_be_called(server):
         assert (call["namespace"], call["name"]) == (name, "find")
 
 
+def test_a_namespace_is_described_once(server):
+    group = {"type": "namespace", "name": "maps", "description": "Maps", "tools": [FIND, FIND | {"name": "other"}]}
+    shown = [{"name": "maps.find", "description": "Maps"}, {"name": "maps.other"}]
+    tools = [{"type": "function", "function": one | {"parameters": OSLO}} for one in shown]
+    again = {"type": "additional_tools", "role": "developer", "tools": [group]}
+    for items in ([HELLO], [again, HELLO]):
+        assert_same_prompt(server, "/v1/responses", {"input": items, "tools": [group]}, [HELLO], tools)
+
+
 def test_allowed_tools_keep_the_prompt(server):
     allowed = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "find"}]}
     fields = {"input": "Hello", "tools": [FIND, FIND | {"name": "other"}], "tool_choice": allowed}
@@ -277,6 +286,15 @@ def test_anthropics_hosted_calls_are_shown_as_calls_and_results(server):
     assert_same_prompt(server, "/v1/messages", {"messages": messages}, chat)
     paused = [HELLO, {"role": "assistant", "content": blocks[:3]}]
     assert_same_prompt(server, "/v1/messages", {"messages": paused}, chat[:3])
+
+
+@pytest.mark.parametrize("role", ["assistant", "user", None])
+def test_a_hosted_call_is_shown_if_its_result_comes_later_or_never(server, role):
+    use = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "a"}}
+    result = {"role": role, "content": [{"type": "web_search_tool_result", "tool_use_id": "s", "content": "Found"}]}
+    messages = [HELLO, {"role": "assistant", "content": [text("Wait"), use]}, *[result] * bool(role), HELLO]
+    chat = [HELLO, *exchange("web_search", {"query": "a"}, "Found" if role else "", "Wait"), HELLO]
+    assert_same_prompt(server, "/v1/messages", {"messages": messages}, chat)
 
 
 def test_a_summary_replaces_what_came_before_and_messages_change_the_tools(server):

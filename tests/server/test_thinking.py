@@ -14,7 +14,7 @@ def test_a_request_overrides_the_flags(tiny_path):
             return server.post("/apply-template", messages=HELLO, **fields)["prompt"]
 
         assert prompt() == "False low False"
-        assert prompt(reasoning_effort="high") == "True high False"
+        assert prompt(reasoning_effort="high") == "False high False"
         assert prompt(chat_template_kwargs={"enable_thinking": True, "preserve_reasoning": False}) == "True low True"
 
 

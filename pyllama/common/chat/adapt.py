@@ -31,7 +31,7 @@ def adapted(
     if native:
         messages = repaired(messages, [repairs.IN_ORDER]) if native.has_parallel else repairs.one_call_a_turn(messages)
         messages = messages if native.has_preamble else repairs.preambles_apart(messages)
-        messages = repaired(messages, OF_CALLS)
+        messages = repaired(messages, [*OF_CALLS, repairs.NAMES_LOOKED_UP])
     elif tools or not capabilities.has_results or any("tool_calls" in message for message in messages):
         messages = _spelled_out(repairs.results_in_order(messages))
     if tools and not (native and native.lists_tools):
@@ -75,6 +75,9 @@ def repairs_for(template: str, has_tools: bool, native: ToolCapabilities | None)
     swapped = [first | {"tool_call_id": second["tool_call_id"]}, second | {"tool_call_id": first["tool_call_id"]}]
     if shown([*head, *swapped], needed) in ("", shown([*head, first, second], needed)):  # only its place tells
         needed.add(repairs.IN_ORDER)
+    plain, named = (shown([*head, first | name, second], needed) for name in ({}, {"name": "Name1"}))
+    if "Name1" in named and named.replace("Name1", head[-1]["tool_calls"][0]["function"]["name"]) == plain:
+        needed.add(repairs.NAMES_LOOKED_UP)  # it would find the same name itself
     return frozenset(needed)
 
 

@@ -101,6 +101,18 @@ def _matching_ids(messages: Messages) -> Messages:
     return _with_results(messages, lambda turn: [r | {"tool_call_id": c["id"]} if c else r for r, c in turn.pairs()])
 
 
+def _names_looked_up(messages: Messages) -> Messages:
+    """Name each result after the call that has its id, which spares a template a search of the whole history."""
+
+    def named(turn: _Turn) -> Messages:
+        return [
+            {"name": call["function"]["name"]} | result if call and call["id"] == result["tool_call_id"] else result
+            for result, call in turn.pairs()
+        ]
+
+    return _with_results(messages, named)
+
+
 def _named_results(messages: Messages) -> Messages:
     def named(turn: _Turn) -> Messages:
         return [{"name": call["function"]["name"] if call else "unknown"} | result for result, call in turn.pairs()]
@@ -256,6 +268,7 @@ def _alternating(messages: Messages) -> Messages:
 IN_ORDER = Repair(results_in_order, ())
 ALL_ANSWERED = Repair(_all_calls_answered, ("u c", "u c u", "u c a u", "u c c r", "u cc r", "u cc r u"))
 PREAMBLES_APART = Repair(preambles_apart, ("u p r", "u p r a u"))
+NAMES_LOOKED_UP = Repair(_names_looked_up, ())
 SHORT_IDS = Repair(_short_ids, ("u c r",))
 OF_SYSTEMS = (
     Repair(_one_system, ("s s u",)),

@@ -36,7 +36,7 @@ class ChatRequest:
     parse_reasoning: bool = True  # if false, reasoning stays in the content
     continue_final_message: bool = False  # the reply goes on from the assistant's last message
     lenient_tools: Collection[str] = ()  # whose schemas are followed in part, if they cannot be in full
-    reasoning_effort: Effort | None = None  # "none" switches thinking off, and the others switch it on
+    reasoning_effort: Effort | None = None  # "none" switches thinking off; the others, on if nothing else says
 
 
 class Conversation(NamedTuple):
@@ -47,23 +47,26 @@ class Conversation(NamedTuple):
     variables: Json
 
 
-def thinks(reasoning: bool | None, arguments: Mapping[str, Any]) -> bool | None:
-    """Whether a request's `reasoning` and template variables switch thinking on or off. None if they do neither."""
-    effort, enabled = arguments.get("reasoning_effort"), arguments.get("enable_thinking")
-    if reasoning is not None:
-        return reasoning
-    if effort == "none":
-        return False
-    return enabled if isinstance(enabled, bool) else (effort in EFFORTS or None)
+def thinks(request: ChatRequest, reasoning: bool | None, arguments: Mapping[str, Any]) -> bool | None:
+    """Whether the model is to think, given a server's `reasoning` and template variables. None if nobody says."""
+    own = _own_variables(request)
+    effort = {**arguments, **own}.get("reasoning_effort")
+    switches = (  # the first that is set decides
+        request.reasoning,
+        False if own.get("reasoning_effort") == "none" else None,
+        own.get("enable_thinking"),
+        reasoning,
+        False if effort == "none" else None,
+        arguments.get("enable_thinking"),
+        True if effort in EFFORTS else None,
+    )
+    return next((one for one in switches if isinstance(one, bool)), None)
 
 
 def with_defaults(request: ChatRequest, reasoning: bool | None, arguments: Mapping[str, Any]) -> ChatRequest:
     """The request, with a server's `reasoning` and template variables where it is silent."""
-    own = _effort(request) | dict(request.arguments or {})
-    asked = thinks(request.reasoning, own)
-    return replace(
-        request, arguments={**arguments, **own}, reasoning=thinks(reasoning, arguments) if asked is None else asked
-    )
+    merged = {**arguments, **_own_variables(request)}
+    return replace(request, arguments=merged, reasoning=thinks(request, reasoning, arguments))
 
 
 def checked(request: ChatRequest) -> tuple[Conversation, ReplyConstraints, list[ImageSource]]:
@@ -83,17 +86,19 @@ def _variables(request: ChatRequest) -> Json:
     if request.reasoning is not None:
         typed(request.reasoning, bool, "reasoning")
     typed(variables.get("enable_thinking", True), bool, "arguments.enable_thinking")  # "false" would turn it on
-    variables = _effort(request) | variables
-    asked = thinks(request.reasoning, variables)
-    return variables if asked is None else variables | {"enable_thinking": asked}
+    request = replace(request, arguments=variables)
+    asked = thinks(request, None, {})
+    return _own_variables(request) | ({} if asked is None else {"enable_thinking": asked})
 
 
-def _effort(request: ChatRequest) -> Json:
+def _own_variables(request: ChatRequest) -> Json:
+    """Its `arguments` and its effort. They override any effort but "none"."""
+    given = dict(request.arguments or {})
     if (effort := request.reasoning_effort) is None:
-        return {}
+        return given
     if effort not in EFFORTS:
         raise FieldError("reasoning_effort", f"must be one of {', '.join(EFFORTS)}, not {effort!r:.40}")
-    return {"reasoning_effort": effort}
+    return given | {"reasoning_effort": effort} if effort == "none" else {"reasoning_effort": effort} | given
 
 
 def _messages(given: Any, images: list[ImageSource]) -> list[Json]:

@@ -67,8 +67,10 @@ def _controls_of(template: str) -> _Controls:
     for name, on, off in _SWITCHES:
         if name in read and _switches(shown, {name: on}, {name: off}) and _knows(shown, name, off):
             return _Controls({name: on}, {name: off}, efforts)
-    # With no switch, the least effort is the closest to none.
-    return _Controls({}, efforts["none"] if _knows(shown, names[0], levels["none"]) else {}, efforts)
+    # With no switch, the least effort is the closest to none. If levels are only copied, every model knows "low".
+    if _knows(shown, names[0], levels["none"]):
+        return _Controls({}, efforts["none"], efforts)
+    return _Controls({}, efforts["low"] if _switches(shown, efforts["high"], efforts["low"]) else {}, efforts)
 
 
 def _switches(shown: Probe, on: Json, off: Json) -> bool:

@@ -1,9 +1,6 @@
 """Simplifies the tools that a template cannot show. Only the prompt changes: the grammar keeps the real schemas."""
 
-import hashlib
-import marshal
 import re
-import threading
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -13,7 +10,7 @@ from pyllama.common.chat.capabilities import QUESTION, capabilities_of, probed
 from pyllama.common.chat.fields import MAX_DEPTH, Json
 from pyllama.common.chat.syntax.description import as_json
 from pyllama.lru import LruCache
-from pyllama.owner import cache_owner, owned_cache
+from pyllama.owner import OwnedCache, owned_cache
 
 MAX_INLINED = 2000  # schemas that one tool's references may expand to
 _DEFINITIONS = ("$defs", "definitions")
@@ -23,25 +20,76 @@ _OBJECT: Json = {"type": "object"}
 _DETAILED: Json = {"type": "string", "description": "Detail1"}
 _BOOLEAN_SCHEMAS: dict[bool, Json] = {True: {}, False: {"not": {}}}
 _KEYWORDS = ("description", "type", "properties", "required", "nullable", "items", "enum", "default", "title", "name")
+_MARK = re.compile(r"mark(\d+)x")
 
-_FITTED: LruCache[bytes, tuple[list[Json] | None, int]] = LruCache(32, max_size=1 << 23, size_of=lambda one: one[1])
-_LOCK = threading.Lock()
+# The changed tools, if any, and their size.
+_FITTED: OwnedCache[tuple[list[Json], int]] = OwnedCache(LruCache(32, max_size=1 << 23, size_of=lambda one: one[1]))
 
 
 def fitted(template: str, tools: list[Json]) -> list[Json]:
-    """The tools, each changed as little as makes the template take it."""
-    data = marshal.dumps([cache_owner.get(), template, tools], 2)  # later versions write equal values differently
-    key = hashlib.sha256(data).digest()
-    with _LOCK:
-        kept = _FITTED.get(key)
-    if kept is None:
-        result = [_with_nothing_hidden(template, tool) for tool in tools]
-        if not _shown(template, result):
-            result = [next((one for one in _simpler(tool) if _shown(template, [one])), tool) for tool in result]
-        kept = (None, 0) if result == tools else (result, len(data))
-        with _LOCK:
-            _FITTED.put(key, kept)
-    return kept[0] or tools
+    """The tools, each changed as little as makes the template take it and show all its parameters."""
+
+    def make() -> tuple[list[Json], int]:
+        given = [_with_nothing_hidden(template, tool) for tool in tools]
+        result = list(map(_with_note, _taken(template, given)[0], _hidden_parts(template, given)))
+        return ([], 0) if result == tools else (result, len(as_json(result)))
+
+    return _FITTED.get_or_make([template, tools], make)[0] or tools
+
+
+def _taken(template: str, tools: list[Json]) -> tuple[list[Json], str]:
+    """The tools in forms that the template takes, and its text for them."""
+    if text := _shown(template, tools):
+        return tools, text
+    tools = [next((one for one in _simpler(tool) if _shown(template, [one])), tool) for tool in tools]
+    return tools, _shown(template, tools)
+
+
+def _hidden_parts(template: str, tools: list[Json]) -> list[Json]:
+    """For each tool, the parameters and other keywords that hold a property which the template does not name.
+
+    A name can be in the text by chance, so the tools are rendered with a numbered mark in place of each.
+    """
+    places: list[tuple[str, int, str, str | None]] = []  # a mark's name, its tool, and the keyword and parameter above
+
+    def marked(schema: Json, *place: Any) -> Json:
+        schema = _with_children(schema, lambda child: marked(child, *place))
+        if not isinstance(own := schema.get("properties"), dict):
+            return schema
+        first = len(places)
+        places.extend((name, *place) for name in own)
+        return schema | {"properties": {f"mark{at}x": one for at, one in enumerate(own.values(), first)}}
+
+    def marked_tool(at: int, tool: Json) -> Json:
+        if not isinstance(schema := tool["function"].get("parameters"), dict):
+            return tool
+        result = schema.copy()
+        for key, value in schema.items():
+            if key == "properties" and isinstance(value, dict):
+                parts = [marked({key: {name: one}}, at, key, name)[key] for name, one in value.items()]
+                result[key] = {mark: one for part in parts for mark, one in part.items()}
+            elif key not in _DEFINITIONS or not _hides_definitions(template):  # or they are noted already
+                result |= marked({key: value}, at, key, None)
+        return tool | {"function": tool["function"] | {"parameters": result}}
+
+    text = _taken(template, [marked_tool(at, tool) for at, tool in enumerate(tools)])[1]
+    seen = set(_MARK.findall(text))
+    hidden: list[Json] = [{} for _ in tools]
+    for number, (name, at, key, parameter) in enumerate(places if text else ()):
+        if str(number) not in seen or (name in _KEYWORDS and _hides_parameter(template, name)):
+            schema = tools[at]["function"]["parameters"]
+            if parameter is None:
+                hidden[at] |= {one: schema[one] for one in ("$ref", key) if one in schema}
+            else:
+                hidden[at].setdefault(key, {})[parameter] = schema[key][parameter]
+    return hidden
+
+
+def _with_note(tool: Json, schema: Json) -> Json:
+    """The tool, with a part of its schema in its description."""
+    function = tool["function"]
+    more = {"description": _noted(function.get("description"), "JSON Schema", schema)} if schema else {}
+    return tool | {"function": function | more}
 
 
 def _shown(template: str, tools: list[Json]) -> str:
@@ -135,7 +183,7 @@ def _type_of(schema: Json) -> str:
 
 
 def _with_nothing_hidden(template: str, tool: Json) -> Json:
-    """Some templates leave out what references point to, or some parameters."""
+    """Some templates leave out what references point to, a schema with no type, or one that is `true`."""
     function = tool["function"]
     if not isinstance(schema := function.get("parameters"), dict):
         return tool
@@ -145,14 +193,11 @@ def _with_nothing_hidden(template: str, tool: Json) -> Json:
         notes |= {} if is_whole else definitions
     if "type" not in schema and _hides_untyped(template):
         schema = {"type": "object"} | schema
-    if isinstance(own := schema.get("properties"), dict):
-        if any(isinstance(one, bool) for one in own.values()) and _hides_booleans(template):
-            own = {name: _BOOLEAN_SCHEMAS[one] if isinstance(one, bool) else one for name, one in own.items()}
-            schema = schema | {"properties": own}
-        hidden = {name: one for name, one in own.items() if name in _KEYWORDS and _hides_parameter(template, name)}
-        notes |= {"properties": hidden} if hidden else {}
-    more = {"description": _noted(function.get("description"), "JSON Schema", notes)} if notes else {}
-    return tool | {"function": function | {"parameters": schema} | more}
+    own = schema.get("properties")
+    if isinstance(own, dict) and any(isinstance(one, bool) for one in own.values()) and _hides_booleans(template):
+        own = {name: _BOOLEAN_SCHEMAS[one] if isinstance(one, bool) else one for name, one in own.items()}
+        schema = schema | {"properties": own}
+    return _with_note(tool | {"function": function | {"parameters": schema}}, notes)
 
 
 def _inlined(root: Json) -> tuple[Json, bool]:
@@ -170,7 +215,7 @@ def _inlined(root: Json) -> tuple[Json, bool]:
         return _with_children(schema, lambda child: inlined(child, (*path, None)))
 
     schema = inlined({key: value for key, value in root.items() if key not in _DEFINITIONS}, ())
-    if len(as_json(schema)) > 16 * len(as_json(root)):  # a long description, used many times
+    if left <= 0 or len(as_json(schema)) > 16 * len(as_json(root)):  # or a long description is used many times
         return root, False
     return (schema if is_whole else root | schema), is_whole
 
@@ -208,4 +253,11 @@ def _hides_definitions(template: str) -> bool:
 
 @owned_cache(256)
 def _hides_parameter(template: str, name: str) -> bool:
-    return _hides(template, {name: _DETAILED}) and not _hides(template, {"key": _DETAILED})
+    """Whether a template leaves out a property for its name, among the parameters or inside one."""
+
+    def hides(name: str) -> list[bool]:
+        inner = _OBJECT | {"properties": {name: _DETAILED}, "description": ""}
+        outer = inner, {"type": "array", "items": inner, "description": ""}
+        return [_hides(template, own) for own in ({name: _DETAILED}, *({"key": one} for one in outer))]
+
+    return any(own and not other for own, other in zip(hides(name), hides("key"), strict=True))

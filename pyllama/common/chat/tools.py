@@ -1,5 +1,6 @@
 """Checks a request's tools, tool choice and response format, which together constrain its reply."""
 
+import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, cast, get_args
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 ToolChoiceMode = Literal["none", "auto", "required"]
 
 _CALLABLE = ("function", "custom")
+_SCHEMA_KEYWORDS = {"type", "enum", "const", "$ref", "$schema", "anyOf", "oneOf", "allOf", "properties", "required"}
+_SCHEMA_KEYWORDS |= {"additionalProperties", "patternProperties", "items", "prefixItems", "pattern", "format"}
 
 
 class ReplyConstraints(NamedTuple):
@@ -104,6 +107,9 @@ def _function(function: Json, where: str, is_lenient: bool) -> tuple[Json, Json]
     typed(function.get("description") or "", str, f"{where}.description")
     function.pop("defer_loading", None)  # or a template could hide it, and nothing here would reveal it
     if given := function.get("parameters"):
+        if isinstance(given, dict) and (listed := given.get("properties")) and not isinstance(listed, dict):
+            note = f"(Parameters: {json.dumps(listed, ensure_ascii=False)})"  # the model may yet make sense of them
+            function["description"] = f"{function.get('description') or ''} {note}".lstrip()
         function["parameters"] = _object_schema(given, f"{where}.parameters", is_lenient)
     elif given is not None:
         function["parameters"] = {}  # PHP and Lua write an empty object as []
@@ -122,6 +128,8 @@ def _object_schema(schema: Any, where: str, is_lenient: bool) -> Json:
     for key, empty in (("properties", {}), ("required", [])):
         if not isinstance(schema.get(key, empty), type(empty)):
             _tolerate(FieldError(f"{where}.{key}", f"must be {'a list' if empty == [] else 'an object'}"), is_lenient)
+            if key == "properties" and schema[key] != []:  # which arguments it meant is not known
+                schema["additionalProperties"] = True
             schema[key] = empty
     return schema
 
@@ -166,17 +174,24 @@ def _chosen(entry: Any, where: str, functions: Collection[str]) -> str:
 
 
 def _answer_schema(form: Any) -> tuple[Json | None, bool]:
-    """The schema, and whether it is strict. As in llama.cpp, both may stand beside the type."""
-    kind, where = "text" if form is None else typed(form, dict, "response_format").get("type"), "response_format"
+    """The schema, and whether it is strict. Each may be in `json_schema`, or beside the type as in llama.cpp."""
+    kind = "text" if form is None else typed(form, dict, "response_format").get("type")
     if kind == "text":
         return None, False
     if kind not in ("json_object", "json_schema"):
         raise FieldError("response_format.type", f"must be 'text', 'json_object' or 'json_schema', not {kind!r:.40}")
-    if kind == "json_schema" and (form.get(kind) is not None or "schema" not in form):
-        form = typed(form.get(kind), dict, where := "response_format.json_schema")
-    schema, is_strict = form.get("schema"), typed(form.get("strict") or False, bool, f"{where}.strict")
+    inner = typed(form.get("json_schema") or {}, dict, "response_format.json_schema")
+    holders = (("response_format.json_schema", inner), ("response_format", form))
+    is_strict = any(typed(one.get("strict") or False, bool, f"{where}.strict") for where, one in holders)
+    found = [(f"{where}.schema", one["schema"]) for where, one in holders if one.get("schema") is not None]
+    if not found and not _SCHEMA_KEYWORDS.isdisjoint(inner):  # it is the schema itself
+        return {key: value for key, value in inner.items() if key not in ("name", "strict", "schema")}, is_strict
+    if not found and kind == "json_schema":
+        where = "response_format.json_schema" + ".schema" * (form.get(kind) is not None)
+        raise FieldError(where, "is missing")
+    where, schema = found[0] if found else ("", {})
     if schema is True or (schema == {} and kind == "json_schema"):
         return {}, is_strict
-    if not isinstance(schema, dict) and (schema is not None or (is_strict and kind == "json_schema")):
-        _tolerate(FieldError(f"{where}.schema", f"must be an object, not {type(schema).__name__}"), not is_strict)
+    if not isinstance(schema, dict):
+        _tolerate(FieldError(where, f"must be an object, not {type(schema).__name__}"), not is_strict)
     return schema if schema and isinstance(schema, dict) else {"type": "object"}, is_strict

@@ -110,34 +110,38 @@ class _RedactedThinking(_ContentBlock):
     data: str
 
 
-class _ToolUse(_ContentBlock):
-    id: NotEmpty
-    name: NotEmpty  # as a model wrote it
-    input: Json
+class _Use(_ContentBlock):
     caller: Any = None
     toolset_name: Any = None
 
 
-class _ToolResult(_ContentBlock):
-    tool_use_id: str
-    content: Content = ""
-    is_error: bool = False
-    status: Any = None
-    toolset_name: Any = None
+class _ToolUse(_Use):
+    id: NotEmpty
+    name: NotEmpty  # as a model wrote it
+    input: Json
 
 
-class _HostedUse(_ContentBlock):
+class _HostedUse(_Use):
     """A call that Anthropic's servers ran, in a chat that began there."""
 
     id: str
     name: str
     input: Any = None
-    caller: Any = None
     server_name: Any = None
 
 
-class _HostedResult(_ContentBlock):
+class _Result(_ContentBlock):
     tool_use_id: str
+    status: Any = None
+    toolset_name: Any = None
+
+
+class _ToolResult(_Result):
+    content: Content = ""
+    is_error: bool = False
+
+
+class _HostedResult(_Result):
     content: Any = ""
     caller: Any = None
     is_error: Any = None
@@ -264,8 +268,8 @@ class PromptFields(GenerationFields):
             if self.thinking.type == "enabled" and self.thinking.budget_tokens is None:
                 raise invalid("thinking.budget_tokens", "is required")
             return self.thinking.type != "disabled"
-        chat, asked = service.settings.chat, thinks(None, self.chat_template_kwargs)
-        return bool(thinks(chat.reasoning, chat.arguments) if asked is None else asked)
+        chat = service.settings.chat
+        return bool(thinks(ChatRequest((), arguments=self.chat_template_kwargs), chat.reasoning, chat.arguments))
 
     def _choice(self, tools: MessagesTools) -> str | Json:
         choice = self.tool_choice
@@ -281,8 +285,12 @@ class PromptFields(GenerationFields):
         texts = [block.text for block in blocks if isinstance(block, _TextBlock)]
         if system := _BILLING.sub("", "\n".join(texts)):
             transcript.say("system", system)
-        for at, message in enumerate(self.messages):
-            _add(transcript, tools, message.role, _blocks(message.content, f"messages[{at}].content", message.role))
+        contents = [_blocks(one.content, f"messages[{at}].content", one.role) for at, one in enumerate(self.messages)]
+        uses: dict[str, _HostedUse | None] = {
+            block.tool_use_id: None for one in contents for block in one.values() if isinstance(block, _HostedResult)
+        }
+        for message, content in zip(self.messages, contents, strict=True):
+            _add(transcript, tools, message.role, content, uses)
         if not (messages := transcript.messages()):
             raise invalid("messages", "has nothing that can be shown to the model")
         last, place = messages[-1], f"messages[{len(self.messages) - 1}]"
@@ -316,10 +324,19 @@ def _pieces(blocks: Mapping[str, _ContentBlock]) -> list[TextOrImage]:
     ]
 
 
-def _add(transcript: Transcript, tools: MessagesTools, role: str, blocks: Mapping[str, _ContentBlock]) -> None:
-    """Add a message. A hosted tool's result, or a summary, divides it in two."""
+def _add(
+    transcript: Transcript,
+    tools: MessagesTools,
+    role: str,
+    blocks: Mapping[str, _ContentBlock],
+    uses: dict[str, _HostedUse | None],
+) -> None:
+    """Add a message. A hosted tool's call, or a summary, divides it in two.
+
+    `uses` has the id of each hosted result in the chat. Its call is kept there, and is shown where the result stands.
+    """
     unsaid: dict[str, _ContentBlock] = {}
-    uses: dict[str, _HostedUse] = {}
+    is_divided = False
     for place, block in blocks.items():
         unsaid[place] = block
         if isinstance(block, _Thinking):
@@ -334,24 +351,30 @@ def _add(transcript: Transcript, tools: MessagesTools, role: str, blocks: Mappin
             transcript.answer(block.tool_use_id, result, f"{place}.tool_use_id")
         elif isinstance(block, _ToolChange):
             block.apply_to(tools, place)
-        elif isinstance(block, _HostedUse):
+        elif isinstance(block, _HostedUse) and block.id in uses:
             uses[block.id] = block
-        elif isinstance(block, _HostedResult):
-            transcript.say("assistant", *_pieces(unsaid))
-            use = uses.get(block.tool_use_id)
-            name, arguments = (use.name, use.input) if use else (str(block.type).removesuffix("_tool_result"), None)
-            transcript.hosted_call(block.tool_use_id, name, arguments, block.content)
-            unsaid = {place: block}
+        elif isinstance(block, _HostedUse | _HostedResult):
+            if any(pieces := _pieces(unsaid)):
+                transcript.say(role, *pieces)
+            transcript.hosted_call(*_hosted_call(block, uses))
+            unsaid, is_divided = {}, True
         elif isinstance(block, _Compaction) and block.content:
             transcript.summarize(block.content)
             for at, change in enumerate(block.tool_changes):
                 typed(change, where := f"{place}.tool_changes[{at}]", _CHANGES).apply_to(tools, where)
-            unsaid = {place: block}
-    is_turn = not any(
-        isinstance(one, _ToolResult | _HostedResult | _ToolChange | _Compaction) for one in unsaid.values()
-    )
-    if any(pieces := _pieces(unsaid)) or is_turn:
+            unsaid, is_divided = {}, True
+    has_other = any(isinstance(one, _ToolResult | _HostedUse | _ToolChange | _Compaction) for one in unsaid.values())
+    if any(pieces := _pieces(unsaid)) or not (is_divided or has_other):
         transcript.say(role, *pieces)
+
+
+def _hosted_call(block: _HostedUse | _HostedResult, uses: Mapping[str, _HostedUse | None]) -> tuple[str, str, Any, Any]:
+    """The id, name, arguments and result of a hosted call, of which the chat may lack either half."""
+    if isinstance(block, _HostedUse):
+        return block.id, block.name, block.input, ""
+    if use := uses[block.tool_use_id]:
+        return use.id, use.name, use.input, block.content
+    return block.tool_use_id, str(block.type).removesuffix("_tool_result"), None, block.content
 
 
 class MessagesFields(PromptFields):

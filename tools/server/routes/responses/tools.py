@@ -61,6 +61,7 @@ class ResponsesTools(Toolbox):
         self.names: dict[str, Json] = {}  # each function's and custom tool's, as a call's item gives it
         self.client_tools: dict[str, ClientTool] = {}  # by the name of its function
         self._members: dict[str, list[str]] = defaultdict(list)  # of each namespace
+        self._described: dict[tuple[str, str | None], str] = {}  # the member that has a namespace's description
         self.load(given, "tools", may_replace=False)
 
     def load(self, given: list[Json], place: str, may_replace: bool = True) -> list[str]:
@@ -89,7 +90,10 @@ class ResponsesTools(Toolbox):
 
     def _add_named(self, tool: _NamedTool, place: str, group: _Namespace | None, may_replace: bool) -> str:
         name = qualified(group.name if group else None, tool.name)
-        description = "\n".join(filter(None, [group.description if group else None, tool.description])) or None
+        is_first = group and self._described.setdefault((group.name, group.description), name) == name
+        description = (
+            "\n".join(filter(None, [group.description if group and is_first else None, tool.description])) or None
+        )
         fields: Json = {"name": name, "description": description}
         if isinstance(tool, _CustomTool):
             self.add(OfferedTool("custom", fields | {"format": tool.format}, place, "format"), may_replace)
