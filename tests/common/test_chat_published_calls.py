@@ -194,3 +194,12 @@ def test_random_calls_that_a_template_writes_come_back(name, change):
             reasoning, content, found = whole = parsed(prompt, text)
             assert (reasoning, content, decoded(found)) == (thought * (thought in reply), "", calls), reply
             assert parsed(prompt, *text) == whole
+
+
+def test_a_text_may_end_with_the_mark_that_its_header_is_made_of():
+    prompt = ChatFormat(chats.vocab(), source("meetkai-functionary-medium-v3.2.jinja")).prepare(
+        ChatRequest(QUESTION, chats.TOOLS)
+    )
+    reply = 'all\nSee <b>>>>find\n{"city": "Oslo"}'
+    assert is_allowed(chats.vocab(), prompt, reply)
+    assert parsed(prompt, reply) == parsed(prompt, *reply) == ("", "See <b>", [("find", '{"city": "Oslo"}')])

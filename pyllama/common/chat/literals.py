@@ -6,10 +6,11 @@ from pyllama.common.chat.reader import ParseStep, Reader, Sink
 from pyllama.common.chat.syntax.description import PYTHON_QUOTES, PYTHON_WORDS, as_json
 from pyllama.common.chat.syntax.markup import SPACE
 
-BARE_KEY = r"""[^\s"'<>{}()=:,\\]"""  # a character of a name that needs no quotes
+_IN_KEY = r"""[^\s"'<>{}()=:,\\]"""
+BARE_KEY = rf"""[^\s"'<>{{}}()=:,\\\[\]](({_IN_KEY}| )*{_IN_KEY})?"""  # a name that needs no quotes
 
 _SCALAR = re.compile(r"[\w.+-]*")
-_KEY = re.compile(f"({BARE_KEY}| )*")
+_KEY = re.compile(f"({_IN_KEY}| )*")
 _IN_STRING = {quote: re.compile(rf"[^{quote}\\]*") for quote in PYTHON_QUOTES}
 _HEX = re.compile("[0-9a-fA-F]")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}

@@ -97,8 +97,8 @@ class _ValueWriter(SchemaWriter):
         lark, quotes, is_listed = self._lark, self._members.raw_quotes, name[0] == '"'
         plain = name if is_listed and "'" not in name else f"({name} & /[^']*/)"
         keys = [lark.terminal(f"{quoted(quote)} {text} {quoted(quote)}") for quote, text in (('"', name), ("'", plain))]
-        if self._members.quotes and not (is_listed and not re.fullmatch(f"({BARE_KEY}| )+", json.loads(name))):
-            keys.append(lark.terminal(name if is_listed else f"{name} & /{BARE_KEY}(({BARE_KEY}| )*{BARE_KEY})?/"))
+        if self._members.quotes and not (is_listed and not re.fullmatch(BARE_KEY, json.loads(name))):
+            keys.append(lark.terminal(name if is_listed else f"{name} & /{BARE_KEY}/"))
         if quotes:
             text = name if is_listed else without([quoted(quotes[1])], f"({name} & {_NO_ESCAPES})")
             keys.append(f"{lark.exact(quotes[0])} {lark.exact(quotes[1], text)}")

@@ -173,7 +173,10 @@ class Reader:
         firsts = [markup.lstrip(SPACE)[0] for markup in markups]
         while (yield from self.until(firsts, sink)):
             for markup in markups:
-                if (found := (yield from self.finds(markup))) and not found.is_cut:
+                found, mark = (yield from self.finds(markup)), markup[0]
+                if not found or found.is_cut:
+                    continue
+                if markup.strip(mark) or (yield from self._ahead(found.length, 1)) != mark:  # `>>>` ends `<b>>>>`
                     return markup
             if not (drops_cut and (yield from self.drops_cut(markups))):
                 sink(self.take(1))

@@ -16,7 +16,7 @@ HOLES = NAME + ECHO + KEY + WORD
 SPACE = " \t\r\n"
 # MiniMax puts ]<]minimax[>[ before each tag.
 _TAG = rf"(?:\]<\]\w+\[>\[)?<[^\s<>{HOLES}]*>?|\[/?[^\W\d][\w -]*\]"
-_ATOM = re.compile(rf"{_TAG}|\w+|```|\S")
+_ATOM = re.compile(rf"{_TAG}|\w+|```|>>+|\S")
 _PUNCTUATION = frozenset(["{", "}", "[", "]", "(", ")", ",", "```"])
 _JOINS = re.compile(rf"[\w{HOLES}]{{2}}")
 _HOLE = re.compile(f"([{HOLES}])")
