@@ -122,7 +122,7 @@ def test_the_counts_of_input_add_up_to_count_tokens(server):
 
 def test_a_call_and_its_result(server):
     other = {"name": "other", "input_schema": {"type": "object"}}
-    message = both(server, tools=[other, FIND], tool_choice={"type": "tool", "name": "find"})
+    message = both(server, tools=[other, FIND], tool_choice={"type": "tool", "name": "find"}, **CITY_FIRST)
     (block,) = message["content"]
     assert (block["name"], block["input"], message["stop_reason"]) == ("find", {"city": "Oslo", "days": 3}, "tool_use")
     result = said("user", {"type": "tool_result", "tool_use_id": block["id"]})

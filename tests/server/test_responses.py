@@ -112,7 +112,8 @@ def test_the_sdk_parses_answers_and_calls_and_sends_them_back(server):
 
     client, quiet = server.openai(), {"reasoning": {"effort": "none"}}
     answer = client.responses.parse(**BASE, **quiet, text_format=Answer)
-    with client.responses.stream(**BASE, **ONE_CALL, tools=[openai.pydantic_function_tool(Answer)]) as stream:
+    tools = [openai.pydantic_function_tool(Answer)]
+    with client.responses.stream(**BASE, **ONE_CALL, tools=tools, extra_body=CITY_FIRST) as stream:
         (call,) = stream.get_final_response().output
     assert answer.output_parsed.city == call.parsed_arguments.city == "Oslo"
     items = [HELLO, *answer.output, call, OUTPUT | {"call_id": call.call_id}]
@@ -182,7 +183,7 @@ def test_choices_of_tools(server):
     tools = [FIND, patch, {"type": "namespace", "name": "maps", "description": "Maps", "tools": [FIND]}]
 
     def called(choice):
-        (item,) = both(server, tools=tools, **ONE_CALL | {"tool_choice": choice})["output"]
+        (item,) = both(server, tools=tools, **CITY_FIRST, **ONE_CALL | {"tool_choice": choice})["output"]
         return item
 
     assert json.loads(called({"type": "function", "name": "find"})["arguments"]) == {"city": "Oslo", "days": 3}
