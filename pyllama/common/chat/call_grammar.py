@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from pyllama.common.chat.lark import NAME_CHARACTERS, SOME_SPACES, SPACES, Lark, spelled
-from pyllama.common.chat.syntax.description import CALL_TYPE, CallKeys, Syntax, as_json
+from pyllama.common.chat.syntax.description import ARGUMENTS_KEYS, CALL_TYPE, CallKeys, Syntax, as_json
 from pyllama.common.chat.syntax.markup import NAME, SPACE, is_tag, units, words
 from pyllama.core.grammar.lark_rules import either, one_line_mark, quoted
 from pyllama.core.grammar.schema import json_rule
@@ -153,7 +153,7 @@ class CallGrammar:
         return " ".join(terms)
 
     def _key(self, key: str, keys: CallKeys | None = None) -> str:
-        names = dict.fromkeys([key, "arguments", "parameters"] if keys and key == keys.arguments else [key])
+        names = dict.fromkeys([key, *ARGUMENTS_KEYS] if keys and key == keys.arguments else [key])
         return self._lark.rule(f"{either(self._lark.markup(f'{as_json(name)}:') for name in names)} {self._lark.gap}")
 
 

@@ -11,14 +11,13 @@ from pyllama.common.chat.deltas import MessageBuilder
 from pyllama.common.chat.fields import FUNCTION_NAME, MAX_DEPTH, Json
 from pyllama.common.chat.literals import Literals
 from pyllama.common.chat.reader import ParseStep, Reader, Sink
-from pyllama.common.chat.syntax.description import ANY_ARGUMENTS, CallKeys, Members, Syntax, as_json
+from pyllama.common.chat.syntax.description import ANY_ARGUMENTS, ARGUMENTS_KEYS, CallKeys, Members, Syntax, as_json
 from pyllama.common.chat.syntax.markup import KEY, NAME, SPACE, atoms, is_tag, units
 from pyllama.core.grammar.schema import read_schema
 
 if TYPE_CHECKING:
     from pyllama.common.chat.tags import TagTree, TagValues
 
-_ARGUMENTS_KEYS = ("arguments", "parameters")
 _IGNORED_KEYS = ("id", "type")
 
 
@@ -133,7 +132,7 @@ class CallParser:
                 self._begin(name)
                 self._message.add_arguments(early)
                 is_named = True
-            elif key in (keys.arguments, *_ARGUMENTS_KEYS) and not has_arguments:
+            elif key in (keys.arguments, *ARGUMENTS_KEYS) and not has_arguments:
                 has_arguments, is_usual = True, False
                 if is_named:
                     yield from self._arguments()
@@ -174,7 +173,7 @@ class _MemberReader:
     def __init__(self, reader: Reader, members: Members, schema: Json, add: Sink) -> None:
         self._reader, self._members, self._schema, self._add = reader, members, schema, add
         self._literals = Literals(reader, members.raw_quotes)
-        self._key = re.compile(f'[^<>"\\n{re.escape(members.before_text[0])}]*')
+        self._key = re.compile(f"[^{re.escape(members.name_ends)}]*")
         self._known: list[tuple[str, str]] = []  # names, and their JSON
         self._held: list[tuple[str, str]] = []  # names, and texts whose types wait for the other arguments
 

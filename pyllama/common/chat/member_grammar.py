@@ -106,7 +106,7 @@ class _ValueWriter(SchemaWriter):
 
     def _tag_syntax(self) -> MemberSyntax:
         """For names that are written as they are, up to the first character of the middle."""
-        barred = set('<>"\n' + self._members.before_text[0])
+        barred = set(self._members.name_ends)
         name = f"/[^{''.join(rf'{chr(92)}x{ord(letter):02x}' for letter in sorted(barred))}{_CONTROLS}]+/"
         name = f"({name} & ~({quoted('/')} {ANY_BYTES}))" if self._members.item else name  # or it is an end
 

@@ -11,15 +11,12 @@ from pyllama.common.chat.fields import Json
 from pyllama.common.chat.syntax.description import Syntax, as_json
 from pyllama.common.chat.syntax.learn_calls import Unlearnable, learn_calls
 from pyllama.common.chat.syntax.learn_layout import layout_of
-from pyllama.common.chat.syntax.probes import CONTENT, FUNCTIONS, KEYS, PURPOSE, Prober
+from pyllama.common.chat.syntax.probes import CALL, CONTENT, FUNCTIONS, PURPOSE, VALUES, Prober
 from pyllama.common.chat.syntax.written import ANY_NAME_MARKERS, HARMONY, UNWRITTEN_CALLS
 from pyllama.common.chat.templates import variables_of
 from pyllama.owner import owned_cache
 
 log = logging.getLogger(__name__)
-
-_VALUE = "Zva"
-_CALL = {KEYS[0]: _VALUE}
 
 
 class ToolCapabilities(NamedTuple):
@@ -60,7 +57,7 @@ def _learnt(template: str, variables: str) -> ToolCapabilities | None:
     lists_tools = PURPOSE in prompt
     for names_in_ids, wants_text, no_content in product((False, True), (False, True), (None, "")):
         prober = Prober(template, variables, wants_text, no_content, names_in_ids, lists_tools)
-        text, has_result, _ = prober.turn(_CALL, then=RESULT).partition(RESULT["content"])
+        text, has_result, _ = prober.turn(CALL, then=RESULT).partition(RESULT["content"])
         if not has_result or (no_content is None and "None" in text):
             continue
         with suppress(Unlearnable):
@@ -69,8 +66,8 @@ def _learnt(template: str, variables: str) -> ToolCapabilities | None:
                 lists_tools,
                 no_content,
                 wants_text,
-                has_parallel=FUNCTIONS[1] in prober.turn(_CALL, _CALL, then=RESULT),
-                has_preamble=_VALUE in prober.turn(_CALL, content=CONTENT, then=RESULT),
+                has_parallel=FUNCTIONS[1] in prober.turn(CALL, CALL, then=RESULT),
+                has_preamble=VALUES[0] in prober.turn(CALL, content=CONTENT, then=RESULT),
             )
     if not lists_tools:
         return None
@@ -84,12 +81,12 @@ def _learnt(template: str, variables: str) -> ToolCapabilities | None:
 def _syntax(prober: Prober, turn: str) -> Syntax:
     """`turn` has one call."""
     if capabilities_of(prober.template).has_channels:
-        if f"to=functions.{FUNCTIONS[0]}" in turn and json.dumps(_CALL).replace(" ", "") in turn.replace(" ", ""):
+        if f"to=functions.{FUNCTIONS[0]}" in turn and json.dumps(CALL).replace(" ", "") in turn.replace(" ", ""):
             return HARMONY
         raise Unlearnable
     syntax = learn_calls(prober, layout_of(prober.template))
     # A template that prints an object of arguments as Python does was meant to be given their JSON.
-    if repr(_CALL) in turn and as_json(_CALL) in prober._replace(wants_text=True).turn(_CALL):
+    if repr(CALL) in turn and as_json(CALL) in prober._replace(wants_text=True).turn(CALL):
         raise Unlearnable
     return _with_names(syntax)
 

@@ -1,6 +1,5 @@
 """What the Responses and Messages routes share in turning their requests into chats."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate, groupby
@@ -11,6 +10,7 @@ from pydantic import Field
 from pyllama.common.chat import ChatPrompt, ChatRequest
 from pyllama.common.chat.fields import FUNCTION_NAME
 from pyllama.common.chat.images import ImageSource
+from pyllama.common.chat.syntax.description import as_json
 from pyllama.errors import ArgumentError, GrammarError, TemplateError
 
 from ..body import Fields
@@ -110,16 +110,12 @@ class Transcript:
         """Add a call that another service ran itself, with its result, so that the model knows what was found."""
         name = name if name and isinstance(name, str) else "tool"
         self.call(call_id, name, as_arguments(arguments))
-        self.answer(call_id, [result if isinstance(result, str) else as_text(_readable(result))], "")
-
-
-def as_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+        self.answer(call_id, [result if isinstance(result, str) else as_json(_readable(result))], "")
 
 
 def as_arguments(given: Any) -> Json | str:
     """A call's arguments for a ChatRequest, which takes an object or any text."""
-    return given if isinstance(given, dict | str) else "" if given is None else as_text(given)
+    return given if isinstance(given, dict | str) else "" if given is None else as_json(given)
 
 
 def _readable(value: Any) -> Any:

@@ -12,6 +12,7 @@ from pyllama.common.generation.reasoning_budget import Reasoning, ReasoningTags
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
 PYTHON_QUOTES = ("'", '"')
 ANY_ARGUMENTS: Json = {"type": "object", "additionalProperties": True}
+ARGUMENTS_KEYS = ("arguments", "parameters")  # either of which models write for the template's own
 CALL_TYPE = '"type": "function",'  # which models put first in a call's object at times
 FENCE = "```"  # which models put around an answer in JSON
 
@@ -42,6 +43,11 @@ class Members(NamedTuple):
     def is_marked(self) -> bool:
         """Whether the middle tells a string from JSON."""
         return self.before_text not in self.before_json
+
+    @property
+    def name_ends(self) -> str:
+        """The characters that a name in a tag cannot hold."""
+        return '<>"\n' + self.before_text[0]
 
     @property
     def any_end(self) -> str:

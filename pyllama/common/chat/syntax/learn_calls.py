@@ -23,14 +23,13 @@ from pyllama.common.chat.syntax.markup import (
     units,
     without_prefixes,
 )
-from pyllama.common.chat.syntax.probes import CONTENT, EOS, FUNCTIONS, IDS, KEYS, Prober
+from pyllama.common.chat.syntax.probes import CALL, CONTENT, EOS, FUNCTIONS, IDS, KEYS, VALUES, Prober
 from pyllama.common.chat.syntax.written import BARE_MARKERS, PYTHON_ARGUMENTS
 
-_TEXTS, _NUMBERS = ("Zva", "Zvb"), (73197, 86429)
+_NUMBERS = (73197, 86429)
 _AWKWARD = "Zva\"'<&\\\nZvb"
 _VARIES = re.compile(rf"{'|'.join(IDS)}|(?<![\w|])\d(?![\w|])")  # an id, or a call's index
 _ECHOES = re.compile("|".join(FUNCTIONS))
-_ONE = {KEYS[0]: _TEXTS[0]}
 
 
 class Unlearnable(Exception):
@@ -46,9 +45,9 @@ class _Body(NamedTuple):
 
 def learn_calls(prober: Prober, layout: Layout) -> Syntax:
     """Derive the syntax of a template's calls. Raises Unlearnable."""
-    text = prober.turn(_ONE, _ONE)
+    text = prober.turn(CALL, CALL)
     if FUNCTIONS[1] not in text:
-        text = prober.turn(_ONE)
+        text = prober.turn(CALL)
     syntax = _body_syntax(prober, text)
     first, *second = (_body(text, name, syntax) for name in FUNCTIONS if name in text)
     lead = reply_start(prober.prompt(), text[: first.start], layout)
@@ -88,8 +87,8 @@ def _before_ending(prober: Prober, tail: str, layout: Layout) -> tuple[str, str]
 
 def _with_context(prober: Prober, syntax: Syntax, layout: Layout) -> Syntax:
     """Add where in a reply the calls can be."""
-    text = prober.turn(_ONE, content=CONTENT)
-    trailing = text.partition(_TEXTS[0])[2].partition(CONTENT)
+    text = prober.turn(CALL, content=CONTENT)
+    trailing = text.partition(VALUES[0])[2].partition(CONTENT)
     is_same_turn = not any(ending in trailing[0] for ending in (*layout.endings, EOS))
     syntax = syntax._replace(has_text_after=bool(trailing[1]) and is_same_turn and not layout.has_sections)
     if layout.has_sections:
@@ -108,15 +107,15 @@ def _with_context(prober: Prober, syntax: Syntax, layout: Layout) -> Syntax:
 
 def _body_syntax(prober: Prober, text: str) -> Syntax:
     """The syntax, but for what is around and between the bodies."""
-    if FUNCTIONS[0] not in text or _TEXTS[0] not in text:
+    if FUNCTIONS[0] not in text or VALUES[0] not in text:
         raise Unlearnable
     if found := _call_object(text, FUNCTIONS[0]):
         call = found[1]
-        name, arguments = (next(key for key in call if call[key] == value) for value in (FUNCTIONS[0], _ONE))
+        name, arguments = (next(key for key in call if call[key] == value) for value in (FUNCTIONS[0], CALL))
         return Syntax(keys=CallKeys(name, arguments, tuple(call)))
     rest = text[_name_at(text, FUNCTIONS[0]) + len(FUNCTIONS[0]) :]
     for body, value in _objects(rest):
-        if value == _ONE and body.start < rest.index(_TEXTS[0]):
+        if value == CALL and body.start < rest.index(VALUES[0]):
             return Syntax(middle=_with_holes(rest[: body.start]))
     return _with_members(prober)
 
@@ -132,7 +131,7 @@ def _objects(text: str) -> list[tuple[_Body, Any]]:
 
 
 def _call_object(text: str, name: str) -> tuple[_Body, Json] | None:
-    return next((found for found in _objects(text) if name in found[1].values() and _ONE in found[1].values()), None)
+    return next((found for found in _objects(text) if name in found[1].values() and CALL in found[1].values()), None)
 
 
 def _name_at(text: str, name: str) -> int:
@@ -149,8 +148,8 @@ def _body(text: str, name: str, syntax: Syntax) -> _Body:
         return found[0]
     start = _name_at(text, name)
     if not (members := syntax.members):
-        return _Body(start, next(body.end for body, value in _objects(text) if body.start > start and value == _ONE))
-    rest = text[text.index(_TEXTS[0], start) + len(_TEXTS[0]) :]
+        return _Body(start, next(body.end for body, value in _objects(text) if body.start > start and value == CALL))
+    rest = text[text.index(VALUES[0], start) + len(VALUES[0]) :]
     closers = members.quotes[1] if members.quotes else "", members.end.replace(KEY, KEYS[0])
     return _Body(start, len(text) - len(without_prefixes(rest, *closers)))
 
@@ -168,7 +167,7 @@ def _around(prober: Prober, *values: object) -> list[str]:
 
 
 def _with_members(prober: Prober) -> Syntax:
-    head, before_text, text_between, _, _ = _around(prober, *_TEXTS)
+    head, before_text, text_between, _, _ = _around(prober, *VALUES)
     _, before_json, between, _, tail = _around(prober, *_NUMBERS)
     opening = before_text.removeprefix(before_json) if before_text.startswith(before_json) else ""
     closing = text_between.removesuffix(between) if text_between.endswith(between) else ""
@@ -211,9 +210,9 @@ def _type_labels(prober: Prober, for_integers: str) -> tuple[str, ...]:
 
 def _with_escapes(prober: Prober, members: Members) -> Members:
     text = _value_text(prober, _AWKWARD).removeprefix(members.before_text)
-    opening, found, rest = text.partition(_TEXTS[0])
-    inner, _, rest = rest.partition(_TEXTS[1])
-    written = _TEXTS[0] + inner + _TEXTS[1]
+    opening, found, rest = text.partition(VALUES[0])
+    inner, _, rest = rest.partition(VALUES[1])
+    written = VALUES[0] + inner + VALUES[1]
     if found and written != _AWKWARD:
         return members._replace(escapes="xml" if unescape(written) == _AWKWARD else "backslash")
     if found and opening and not members.quotes:
@@ -223,7 +222,7 @@ def _with_escapes(prober: Prober, members: Members) -> Members:
 
 def _with_nesting(prober: Prober, members: Members) -> Members:
     """Add how arrays are written, which objects are taken to follow."""
-    text = _value_text(prober, [_TEXTS[0]]).partition(_TEXTS[0])[0]
+    text = _value_text(prober, [VALUES[0]]).partition(VALUES[0])[0]
     if members.quotes or not members.start or (item := after(text, members.before_text + members.start)) is None:
         return members._replace(prints_repr=text.endswith("'"))
     return members._replace(item=(before(item, members.before_text) or "").strip(SPACE))

@@ -16,11 +16,9 @@ from pyllama.common.chat.syntax.markup import (
     units,
     without_prefixes,
 )
-from pyllama.common.chat.syntax.probes import CONTENT, EOS, FUNCTIONS, KEYS, THOUGHT, Prober
+from pyllama.common.chat.syntax.probes import CALL, CONTENT, EOS, FUNCTIONS, THOUGHT, Prober
 from pyllama.common.chat.syntax.written import HARMONY_LAYOUT, STRAYS
 from pyllama.common.generation.reasoning_budget import REASONING_TAGS, ReasoningTags
-
-_CALL = {KEYS[0]: "Zva"}
 
 
 @lru_cache(maxsize=64)
@@ -78,7 +76,7 @@ def _openings(layout: Layout) -> list[str]:
 def _shown_reasoning(prober: Prober, prompt: str) -> ReasoningTags | None:
     """Some templates show reasoning only if there are tools, or only beside a call."""
     with_tools = prober._replace(has_tools=True)
-    for each, calls in ((prober, ()), (with_tools, ()), (with_tools, (_CALL,))):
+    for each, calls in ((prober, ()), (with_tools, ()), (with_tools, (CALL,))):
         lead, found, rest = each.turn(*calls, content="" if calls else CONTENT, thought=THOUGHT).partition(THOUGHT)
         between = rest.partition(FUNCTIONS[0] if calls else CONTENT)[0]
         if found and between != rest and (ends := units(between)):
@@ -139,7 +137,7 @@ def _in_sections(prober: Prober, start: str, layout: Layout, ending: list[str]) 
 def _around_preamble(prober: Prober) -> tuple[str, str]:
     """What comes before a text beside a call, and between it and the call's name. Empty if no text comes first."""
     for wants_text in (False, True):
-        turn = prober._replace(has_tools=True, wants_text=wants_text).turn(_CALL, content=CONTENT)
+        turn = prober._replace(has_tools=True, wants_text=wants_text).turn(CALL, content=CONTENT)
         lead, _, rest = turn.partition(CONTENT)
         if FUNCTIONS[0] in rest:
             return lead, rest.partition(FUNCTIONS[0])[0]

@@ -10,6 +10,8 @@ from pyllama.common.chat.syntax.description import as_json
 
 THOUGHT, CONTENT, PURPOSE = "Zthought", "Zcontent", "Zpurpose"
 FUNCTIONS, KEYS, IDS = ("Zfirst", "Zsecond"), ("Zka", "Zkb"), ("Zidfirst1", "Zidsecond")
+VALUES = ("Zva", "Zvb")
+CALL = {KEYS[0]: VALUES[0]}  # the arguments of the plainest call
 EOS = "<|Zeos|>"
 _TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
@@ -41,7 +43,7 @@ class Prober(NamedTuple):
         message |= {"tool_calls": made} if made else {}
         later = [then] if then else []
         if then is RESULT:
-            later = [RESULT | {"tool_call_id": call["id"], "name": name} for call, name in zip(made, FUNCTIONS)]  # noqa: B905
+            later = [RESULT | {"tool_call_id": ids[at], "name": FUNCTIONS[at]} for at in range(len(made))]
         with_thought = message | dict.fromkeys(REASONING_KEYS, thought)
         listed = list(calls) or [{}] * self.has_tools
         # A few templates insist on reasoning, though it be empty.

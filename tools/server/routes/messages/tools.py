@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from pyllama.common.chat.syntax.description import as_json
 from pyllama.common.chat.tools import leave_out
 
 from ...body import Fields, Integer
 from ...errors import Json, invalid
-from ..transcript import INTEGER, STRING, Name, OfferedTool, Toolbox, as_text, object_schema
+from ..transcript import INTEGER, STRING, Name, OfferedTool, Toolbox, object_schema
 
 _PAIR: Json = {"type": "array", "items": INTEGER, "minItems": 2, "maxItems": 2}
 _FILE_COMMANDS = (
@@ -40,7 +41,7 @@ class _Tool(Fields):
 
     def function(self) -> Json:
         description, parameters = self.described()
-        lines = [description, *(f"Example: {as_text(example)}" for example in self.input_examples)]
+        lines = [description, *(f"Example: {as_json(example)}" for example in self.input_examples)]
         return {"name": self.name, "description": "\n".join(filter(None, lines)) or None, "parameters": parameters}
 
 
