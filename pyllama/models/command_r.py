@@ -2,11 +2,9 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.builder import RowBuilder
 from pyllama.core.layers.classic import ParallelResidual
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
-from pyllama.core.weights import Layer, Values, Vector, Weights
-from pyllama.ggml import Tensor, ops
+from pyllama.core.weights import Values, Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
 
@@ -30,9 +28,6 @@ class CommandR(ParallelResidual):
             "attn_k_norm.weight": Values((hp.n_head_kv, hp.head_dim), hf="self_attn.k_norm", optional=True),
             **gated_ffn_weights(hp, hf="mlp"),
         }
-
-    def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
-        return ops.affine(super().head(g, w, x), self.logit_scale)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

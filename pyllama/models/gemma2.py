@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pyllama.core.builder import GraphBuilder, RowBuilder
+from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.positions.rope import RopeConfig, read_base
 from pyllama.core.weights import Layer, Weights
@@ -57,9 +57,6 @@ class Gemma2(Gemma):
 
     def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         return g.gated_ffn(w, g.norm(x, w.ffn_norm), self.activation)
-
-    def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
-        return g.soft_cap(super().head(g, w, x), self.logit_cap)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

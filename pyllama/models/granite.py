@@ -2,11 +2,9 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.layers.experts import joined_expert_weights, joined_ffn_weights
 from pyllama.core.positions.rope import RopeConfig
-from pyllama.core.weights import Layer, Weights
-from pyllama.ggml import Tensor, ops
+from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.llama import Llama
 
@@ -24,9 +22,10 @@ class Granite(Llama):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        self.embedding_scale, self.residual_scale, self.logit_divisor = (
+        self.embedding_scale, self.residual_scale, logit_divisor = (
             metadata.number(f"{self.name}.{part}_scale", 0.0) or 1.0 for part in ("embedding", "residual", "logit")
         )
+        self.logit_scale = 1 / logit_divisor
         self.shared_width = metadata.integer(f"{self.name}.expert_shared_feed_forward_length", 0)
         self._has_rope = metadata.flag(f"{self.name}.rope.scaling.finetuned", True)  # as Granite's files use that key
 
@@ -39,16 +38,6 @@ class Granite(Llama):
             return super().ffn_weights(layer)
         shared = joined_ffn_weights(hp.n_embd, self.shared_width, "shared_mlp", "_shexp") if self.shared_width else {}
         return joined_expert_weights(self.routing, hp.n_embd, "block_sparse_moe") | shared
-
-    def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
-        return ops.affine(super().embed(g, w), self.embedding_scale)
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        x = x + ops.affine(self.self_attention(g, w, g.norm(x, w.attn_norm)), self.residual_scale)
-        return x + ops.affine(self.feed_forward(g, w, g.norm(x, w.ffn_norm)), self.residual_scale)
-
-    def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
-        return ops.affine(super().head(g, w, x), 1 / self.logit_divisor)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
