@@ -25,6 +25,8 @@ _OTHER_SENSES = re.compile(
     r"(model\.)?(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_projector|connector\."
     r"|mm_projector\.|mlp1\.|image_newline)"
 )
+# These fit keys and values into an 8-bit float cache, and cancel out of the result.
+_CACHE_SCALES = (".attn_k.k_scale", ".attn_v.v_scale")
 
 
 class Reranker(NamedTuple):
@@ -120,7 +122,8 @@ class Architecture(ModelSpec, ABC):
     def skips(self, tensor: str) -> bool:
         """Whether a file's tensor is left unread, as those of MTP layers are."""
         hp = self.hparams
-        return tensor.startswith(tuple(f"blk.{hp.n_layer + extra}." for extra in range(hp.n_mtp_layers)))
+        mtp_layers = tuple(f"blk.{hp.n_layer + extra}." for extra in range(hp.n_mtp_layers))
+        return tensor.startswith(mtp_layers) or tensor.endswith(_CACHE_SCALES)
 
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
         return g.tokens(w.token_embd)

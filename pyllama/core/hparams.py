@@ -9,6 +9,7 @@ from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 
 MAX_LAYERS = 4096
+_TOKENS = "tokenizer.ggml.tokens"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Hparams:
         if n_head_kv and n_head % n_head_kv:
             raise ModelFileError(f"{n_head} attention heads cannot share {n_head_kv} key and value heads evenly")
         return cls(
-            n_vocab=len(metadata.strings("tokenizer.ggml.tokens")),
+            n_vocab=len(metadata.strings(_TOKENS)) if _TOKENS in metadata else metadata.count(f"{arch}.vocab_size"),
             n_ctx_train=metadata.count(f"{arch}.context_length"),
             n_embd=n_embd,
             n_layer=blocks - extra,

@@ -62,6 +62,7 @@ class ModelSpec:
         self.n_embd_inp = self.n_embd_out = self.hparams.n_embd
         self.causal = metadata.flag(f"{self.name}.attention.causal", self.generates)
         pooling = metadata.integer(f"{self.name}.pooling_type", -1)
+        pooling = -1 if pooling == 2**32 - 1 else pooling  # llama.cpp's model saver writes it unsigned
         if not -1 <= pooling <= max(Pooling):
             raise UnsupportedError(f"{self.name}.pooling_type is {pooling}, which is unknown")
         self.pooling = Pooling(max(pooling, 0))

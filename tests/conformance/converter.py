@@ -10,7 +10,7 @@ from pathlib import Path
 from pyllama.ggml import GgufFile
 from tests.conformance import oracles
 from tests.support import engine
-from tests.support.architectures import CASES
+from tests.support.architectures import CHECKPOINTS
 
 
 class ConverterError(Exception):
@@ -27,7 +27,7 @@ def llama_cpp_converter():
 
         def convert(checkpoint, ours, **options):
             bare, whole = (ours.with_name(f"{checkpoint.name}-{end}-{len(options)}.gguf") for end in ("bare", "theirs"))
-            if (case := CASES.get(checkpoint.name)) and case.raw_config:
+            if (case := CHECKPOINTS.get(checkpoint.name)) and case.raw_config:
                 options["hparams"] = case.config
             print(json.dumps([str(checkpoint), str(bare), options]), file=worker.stdin, flush=True)
             if failure := json.loads(worker.stdout.readline()):

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from tests.conformance import oracles
 from tests.conformance.converter import llama_cpp_converter
 from tests.support import architectures
-from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
+from tests.support.architectures import CASES, CHECKPOINTS, EXACT, ROWS, TOKENS
 
 
 def _model_class(name):
@@ -63,8 +63,11 @@ def main(names=CASES):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         converter = cache(lambda: stack.enter_context(llama_cpp_converter()))
         for name in names:
-            shapes = checkpoint_shapes(name)
-            logits = _expected_logits(name, architectures.write_checkpoint(folder / name, name, shapes), converter)
+            if name in CHECKPOINTS:
+                shapes = checkpoint_shapes(name)
+                logits = _expected_logits(name, architectures.write_checkpoint(folder / name, name, shapes), converter)
+            else:
+                shapes, logits = {}, llama_cpp_logits(architectures.gguf(folder, name))
             text = np.frombuffer(json.dumps(shapes).encode(), np.uint8)
             np.savez_compressed(architectures.recording(name), shapes=text, logits=logits[ROWS])
 

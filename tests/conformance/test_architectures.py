@@ -10,10 +10,10 @@ from pyllama.ggml import GgufFile
 from tests.conformance.converter import ConverterError, llama_cpp_converter
 from tests.conformance.record_architectures import checkpoint_shapes, llama_cpp_logits, transformers_logits
 from tests.support import architectures, engine
-from tests.support.architectures import CASES, EXACT, TOKENS
+from tests.support.architectures import CASES, CHECKPOINTS, EXACT, TOKENS
 
 every_case = pytest.mark.parametrize("name", CASES)
-convertible = pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.converter_fails])
+convertible = pytest.mark.parametrize("name", [name for name, case in CHECKPOINTS.items() if not case.converter_fails])
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,10 @@ def ours(tmp_path_factory):
 
     @cache
     def get(name):
-        path = architectures.converted(architectures.write_checkpoint(folder / name, name, checkpoint_shapes(name)))
+        if name in CHECKPOINTS:
+            path = architectures.converted(architectures.write_checkpoint(folder / name, name, checkpoint_shapes(name)))
+        else:
+            path = architectures.gguf(folder, name)
         return folder / name, path, engine.logits_of(path, TOKENS, **EXACT)
 
     return get
@@ -36,7 +39,7 @@ def their_file(ours):
         yield lambda name, **options: convert(*ours(name)[:2], **options)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.shapes])
+@pytest.mark.parametrize("name", [name for name, case in CHECKPOINTS.items() if not case.shapes])
 def test_logits_match_transformers(ours, name):
     checkpoint, _, logits = ours(name)
     error = engine.relative_error(logits, transformers_logits(name, checkpoint))
@@ -68,7 +71,7 @@ def _same(one, other):
     return one.shape == other.shape and (np.allclose(one, other, 1e-6, 0) if are_floats else (one == other).all())
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.converter_fails])
+@pytest.mark.parametrize("name", [name for name, case in CHECKPOINTS.items() if case.converter_fails])
 def test_the_converter_fails_where_a_case_says_so(their_file, name):
     with pytest.raises(ConverterError):
         their_file(name)

@@ -16,7 +16,7 @@ NAMES = ["qwen2moe", "gpt-oss", "deepseek2-v3"]
 
 
 def file_of(folder, name):
-    return architectures.converted(architectures.write_checkpoint(folder / name, name, architectures.recorded(name)[0]))
+    return architectures.gguf(folder, name)
 
 
 def changed(**keys):

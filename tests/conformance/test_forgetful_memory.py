@@ -33,8 +33,7 @@ def _answers(library, memory, decode_all, has_states):
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.unlike_llama_cpp])
 def test_removal_and_shifting_match(tmp_path, name):
-    shapes, _ = architectures.recorded(name)
-    path = architectures.converted(architectures.write_checkpoint(tmp_path / name, name, shapes))
+    path = architectures.gguf(tmp_path, name)
     model = engine.load(path)
     has_states = api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model)
     if not has_states and not api.llama_model_n_swa(model):

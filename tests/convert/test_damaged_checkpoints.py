@@ -44,7 +44,7 @@ def writer_of(cases):
 
 
 WRITERS = {
-    **dict.fromkeys(architectures.CASES, writer_of(architectures)),
+    **dict.fromkeys(architectures.CHECKPOINTS, writer_of(architectures)),
     **dict.fromkeys(encoder_models.CONFIGS, encoder_models.write_checkpoint),
     **dict.fromkeys(tiny_encoders.CONFIGS, tiny_encoders.write_checkpoint),
     **dict.fromkeys(packed.METHODS, lambda folder, name: packed.write_twins(folder, name)[0]),

@@ -28,8 +28,7 @@ def file_of(folder, name, recipe):
         return encoder_models.gguf(folder, name, recipe)
     if name == "bert":
         return tiny_encoders.gguf(folder)
-    shapes, _ = architectures.recorded(name)
-    return architectures.converted(architectures.write_checkpoint(folder / name, name, shapes), recipe)
+    return architectures.gguf(folder, name, recipe)
 
 
 def both(path, device):

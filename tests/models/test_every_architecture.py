@@ -15,7 +15,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models import all_architectures, find_hf_architecture
 from pyllama.runtime.context import draft_params, open_context
 from tests.support import architectures, engine, lengths
-from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
+from tests.support.architectures import CASES, CHECKPOINTS, EXACT, ROWS, TOKENS
 
 every_case = pytest.mark.parametrize("name", CASES)
 ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1, "n_ctx": 256}
@@ -27,15 +27,15 @@ def file_of(tmp_path_factory):
 
     @cache
     def get(name, recipe="F32"):
-        shapes, _ = architectures.recorded(name)
-        return architectures.converted(architectures.write_checkpoint(folder / name, name, shapes), recipe)
+        return architectures.gguf(folder, name, recipe)
 
     return get
 
 
 def test_every_architecture_that_generates_has_a_case():
-    configs = [Metadata(case.config) for case in CASES.values()]
+    configs = [Metadata(case.config) for case in CHECKPOINTS.values()]
     covered = {find_hf_architecture(config["architectures"][0]).for_config(config).name for config in configs}
+    covered |= {case.architecture for name, case in CASES.items() if name not in CHECKPOINTS}
     assert covered == {kind.name for kind in all_architectures() if kind.generates and not kind.has_encoder}
 
 

@@ -26,8 +26,7 @@ def file_of(tmp_path_factory):
             return encoder_models.gguf(folder, name, "Q8_0")
         if name == "bert":
             return tiny_encoders.gguf(folder)
-        shapes, _ = architectures.recorded(name)
-        return architectures.converted(architectures.write_checkpoint(folder / name, name, shapes), "Q8_0")
+        return architectures.gguf(folder, name, "Q8_0")
 
     return get
 

@@ -13,7 +13,6 @@ def file_of(tmp_path_factory):
     def get(name):
         if name in encoder_models.CONFIGS:
             return encoder_models.gguf(folder, name, "Q8_0")
-        shapes, _ = architectures.recorded(name)
-        return architectures.converted(architectures.write_checkpoint(folder / name, name, shapes), "Q8_0")
+        return architectures.gguf(folder, name, "Q8_0")
 
     return get

@@ -64,8 +64,7 @@ RERANKER = Variant(
 
 
 def write(folder, variant):
-    shapes, _ = architectures.recorded(variant.case)
-    path = architectures.converted(architectures.write_checkpoint(folder / variant.case, variant.case, shapes))
+    path = architectures.gguf(folder, variant.case)
     rng = np.random.RandomState(3)
 
     def drawn(shape):

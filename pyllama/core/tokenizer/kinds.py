@@ -59,7 +59,7 @@ _KINDS = {
     "t5": VocabKind(Unigram, {"pad": 0, "eos": 1, "unk": 2}, add_eos=True),
     "rwkv": VocabKind(RwkvEncoder, {}, frame=((), ()), shows_unused=True),
     "plamo2": VocabKind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, frame=((), ()), shows_unused=True),
-    **dict.fromkeys(WITHOUT_TOKENS, VocabKind(_NoTokenizer, {})),
+    **dict.fromkeys((*WITHOUT_TOKENS, "test"), VocabKind(_NoTokenizer, {})),  # the last is of llama.cpp's test models
 }
 # The pre-tokenizer, by the CRC-32 of a vocabulary's merges, one a line.
 _BY_MERGES = {

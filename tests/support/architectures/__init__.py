@@ -3,6 +3,7 @@
 import importlib
 import json
 import pkgutil
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,8 +12,13 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from pyllama.convert.hf.converter import convert
+from pyllama.convert.quantize.choice import QuantizeOptions
+from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import RECIPES
-from pyllama.ggml import GgmlType
+from pyllama.convert.source import Entry, SourceModel
+from pyllama.ggml import GgmlType, GgufFile, constant
+from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.models import find_architecture
 from tests.support import probes, tiny
 
 TOKENS = tiny.TOKENS[:100]
@@ -34,6 +40,17 @@ USUAL = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+USUAL_KEYS = {
+    "vocab_size": tiny.N_VOCAB,
+    "embedding_length": 64,
+    "feed_forward_length": 96,
+    "block_count": 2,
+    "attention.head_count": 4,
+    "attention.head_count_kv": 2,
+    "context_length": 1024,
+    "attention.layer_norm_rms_epsilon": 1e-2,
+    "rope.freq_base": 500.0,
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,22 @@ class Case:
     def tolerance(self):
         """From the recorded logits. Given `shapes`, they are llama.cpp's, which rounds more than transformers."""
         return 2e-3 if self.shapes else 1e-4
+
+
+@dataclass(frozen=True)
+class FileCase:
+    """A model that has no conversion, as transformers lacks it. Its recorded logits are llama.cpp's.
+
+    Its tensors are those that its module declares, so llama.cpp's loader also checks their names and shapes.
+    """
+
+    architecture: str
+    keys: dict  # without the architecture's prefix, and added to USUAL_KEYS; None removes one
+    optional: str = r"output\.weight"  # a regular expression for the optional tensors that it has
+    edit: Callable[[dict], None] | None = None  # changes the drawn weights
+
+    tolerance = 2e-3
+    unlike_llama_cpp = ""
 
 
 def usual(model_class, model_type, **changes):
@@ -98,6 +131,32 @@ def converted(checkpoint, recipe="F32"):
     return target
 
 
+def _write_file(folder, name, recipe):
+    case, plain = CASES[name], GgufFile(converted(tiny.write_checkpoint(folder / f"{name}-tokenizer")))
+    keys = {"general.architecture": case.architecture}
+    keys |= {
+        f"{case.architecture}.{key}": value for key, value in (USUAL_KEYS | case.keys).items() if value is not None
+    }
+    keys |= {key: value for key, value in plain.typed_keys.items() if key.startswith("tokenizer.")}
+    specs = list(find_architecture(case.architecture)(Metadata(keys)).tensor_specs())
+    kept = {spec.name: spec for spec in specs if spec.required or re.fullmatch(case.optional, spec.name)}
+    tensors = {tensor: drawn(tensor, spec.shape) for tensor, spec in kept.items() if spec.replaced_by not in kept}
+    if case.edit:
+        case.edit(tensors)
+    entries = [Entry(constant(values.astype(np.float32), name=tensor), tensor) for tensor, values in tensors.items()]
+    target = folder / f"{name}-{recipe}.gguf"
+    Quantization(SourceModel(keys, entries, []), QuantizeOptions(RECIPES[recipe])).write(target)
+    return target
+
+
+def gguf(folder, name, recipe="F32"):
+    """Writes a case's file."""
+    if isinstance(CASES[name], FileCase):
+        return _write_file(folder, name, recipe)
+    return converted(write_checkpoint(folder / name, name, recorded(name)[0]), recipe)
+
+
 CASES = {}
 for _module in pkgutil.iter_modules(__path__):
     CASES |= importlib.import_module(f"{__name__}.{_module.name}").CASES
+CHECKPOINTS = {name: case for name, case in CASES.items() if isinstance(case, Case)}
