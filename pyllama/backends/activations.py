@@ -18,11 +18,14 @@ class Activations:
     fma: Callable[..., Real]
     maximum: Callable[..., Real]
     where: Callable[..., Real]
+    sqrt: Callable[..., Real]
 
     def __call__(self, x: Real, function: Activation) -> Real:
         exp = self.exp
-        if function in ("exp", "softplus"):
-            return exp(x) if function == "exp" else self._softplus(x)
+        if function == "exp":
+            return exp(x)
+        if function in ("softplus", "sqrt_softplus"):
+            return self._softplus(x) if function == "softplus" else self.sqrt(self._softplus(x))
         if function == "tanh":
             return 1.0 - 2.0 / (exp(x + x) + 1.0)
         if function == "sigmoid":

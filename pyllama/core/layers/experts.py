@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
+
+import numpy as np
 
 from pyllama.core.builder import RowBuilder
+from pyllama.core.hparams import per_layer
 from pyllama.core.weights import EXPERT, ExpertStack, Layer, Matrix, Weights, row_part
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
@@ -16,7 +19,43 @@ Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's
 W = TypeVar("W", Matrix, ExpertStack)
 
 _MAX_EXPERTS = 1 << 16  # that sort_choices takes
-SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid"}  # by expert_gating_func
+SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}  # by expert_gating_func
+_SOFTMAX_OF_CHOSEN = 3  # another such value, which equals a softmax of all that is normalized
+Normalize = bool | Literal["always"]  # the latter whatever expert_weights_norm says
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """SwiGLU with `up` held within `limit`, and the gate below it: before SiLU or, if `after`, after it."""
+
+    limit: float
+    after: bool = False
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        up = ops.affine(up, 1, low=-self.limit, high=self.limit)
+        if self.after:
+            return ops.affine(ops.activate(gate, "silu"), 1, high=self.limit) * up
+        return ops.activate(ops.affine(gate, 1, high=self.limit), "silu", up)
+
+
+def read_swiglu(metadata: Metadata, key: str, layer: int, *, after: bool = False) -> ops.Activation | Gate:
+    """A layer's SwiGLU, from a key with one limit or with one for each layer. 0, or no key, is no limit."""
+    if isinstance(limits := metadata.get(key), np.ndarray):
+        if layer >= len(limits):
+            raise ModelFileError(f"the key {key} must have a limit for each layer, but has {len(limits)}")
+        metadata = Metadata({key: limits[layer]})
+    return ClampedSwiglu(limit, after) if (limit := metadata.number(key, 0.0)) > 1e-6 else "silu"
+
+
+def _of_layer(metadata: Metadata, key: str, layer: int | None) -> Metadata:
+    """The key alone, as one number. Without a `layer`, all that have experts must have the same."""
+    if not isinstance(values := metadata.get(key), np.ndarray):
+        return metadata
+    if layer is not None:
+        return Metadata({key: per_layer(metadata, key, layer + 1)[layer]})
+    if len(distinct := set(per_layer(metadata, key, max(len(values), 1))) - {0}) > 1:
+        raise UnsupportedError(f"{key} differs between layers, which this architecture does not support")
+    return Metadata({key: max(distinct, default=0)})
 
 
 @dataclass(frozen=True)
@@ -33,10 +72,20 @@ class Routing:
     scales_are_trained: bool = False  # `ffn_down_exps.scale` is part of the model, so it multiplies adapters too
 
     @classmethod
-    def read(cls, metadata: Metadata, arch: str, width: int, *, normalize: bool, scoring: Scoring = "softmax") -> Self:
-        """The arguments are the defaults, for keys that the file lacks."""
+    def read(
+        cls,
+        metadata: Metadata,
+        arch: str,
+        width: int,
+        *,
+        normalize: Normalize,
+        scoring: Scoring = "softmax",
+        layer: int | None = None,
+    ) -> Self:
+        """The arguments are the defaults, for keys that the file lacks. With a `layer`, sizes may differ by layer."""
+        used_key, width_key = f"{arch}.expert_used_count", f"{arch}.expert_feed_forward_length"
         count = metadata.count(f"{arch}.expert_count", limit=_MAX_EXPERTS)
-        used = metadata.count(f"{arch}.expert_used_count")
+        used = _of_layer(metadata, used_key, layer).count(used_key)
         groups = Groups()
         if (n_groups := metadata.integer(f"{arch}.expert_group_count", 1)) > 1:
             groups = Groups(n_groups, metadata.count(f"{arch}.expert_group_used_count"), min(2, count // n_groups))
@@ -44,19 +93,21 @@ class Routing:
             raise ModelFileError(
                 f"{used} of {count} experts cannot be used, in {groups.kept} of {groups.number} groups"
             )
-        if (function := metadata.integer(f"{arch}.expert_gating_func", 0)) not in (0, *SCORINGS):
+        if (function := metadata.integer(f"{arch}.expert_gating_func", 0)) not in (0, _SOFTMAX_OF_CHOSEN, *SCORINGS):
             raise UnsupportedError(f"{arch}.expert_gating_func is {function}, which is not supported")
+        if function == _SOFTMAX_OF_CHOSEN:
+            scoring, normalize = "softmax", "always"
         return cls(
             count,
             used,
-            metadata.integer(f"{arch}.expert_feed_forward_length", 0) or width,
+            _of_layer(metadata, width_key, layer).integer(width_key, 0) or width,
             SCORINGS.get(function, scoring),
-            metadata.flag(f"{arch}.expert_weights_norm", normalize),
+            normalize == "always" or metadata.flag(f"{arch}.expert_weights_norm", bool(normalize)),
             metadata.number(f"{arch}.expert_weights_scale", 0.0) or 1.0,
             groups,
         )
 
-    def feed_forward(self, g: RowBuilder, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
+    def feed_forward(self, g: RowBuilder, w: Layer, x: Tensor, act: ops.Activation | Gate) -> Tensor:
         """The chosen experts, and any shared one."""
         y = mixture(g, w, x, self, act)
         return y + shared_expert(g, w, x, act) if w.get("ffn_up_shexp") else y
@@ -140,7 +191,13 @@ def chosen_experts(
 ) -> tuple[Tensor, Tensor]:
     """A row for each choice of each token, and where each choice's row is. Experts need not have a gate."""
     experts, tokens, places = expert_ops.sort_choices(chosen)
-    rows = ops.get_rows(x, tokens)
+    return expert_ffn(g, w, ops.get_rows(x, tokens), experts, gate, scales_last), places
+
+
+def expert_ffn(
+    g: RowBuilder, w: Layer, rows: Tensor, experts: Tensor, gate: ops.Activation | Gate, scales_last: bool = False
+) -> Tensor:
+    """Each row through its own expert."""
     if fused := w.get("ffn_gate_up_exps"):
         both = g.stacked_linear(rows, fused, experts)
         parts = [ops.columns(both, at, at + both.shape[1] // 2) for at in (0, both.shape[1] // 2)]
@@ -149,25 +206,42 @@ def chosen_experts(
     hidden = gate(*parts) if callable(gate) else ops.activate(parts[0], gate, *parts[1:])
     down = w.ffn_down_exps
     if not (scales_last and down.scale):
-        return g.stacked_linear(hidden, down, experts), places
+        return g.stacked_linear(hidden, down, experts)
     y = g.stacked_linear(hidden, replace(down, scale=None), experts)
-    return y * ops.get_rows(down.scale.reshape(-1, 1), experts), places
+    return y * ops.get_rows(down.scale.reshape(-1, 1), experts)
+
+
+def route(w: Layer, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Every expert's score, and those that each token chooses. A bias `exp_probs_b` sways only the choice."""
+    scores = expert_ops.softmax(logits) if routing.scoring == "softmax" else ops.activate(logits, routing.scoring)
+    bias = w.tensor("exp_probs_b.bias")
+    return scores, expert_ops.top_k(scores + bias if bias else scores, routing.used, routing.groups)
+
+
+def mix_chosen(
+    g: RowBuilder, w: Layer, x: Tensor, routing: Routing, gate: ops.Activation | Gate, choice: tuple[Tensor, Tensor]
+) -> Tensor:
+    """The weighted sum of the experts of a `choice`, which is as `route` gives it."""
+    y, places = chosen_experts(g, w, x, choice[1], gate, routing.scales_are_trained)
+    return expert_ops.mix_experts(y, places, *choice, MixExperts(routing.normalize, routing.scale))
 
 
 def mixture(
     g: RowBuilder, w: Layer, x: Tensor, routing: Routing, gate: ops.Activation | Gate, logits: Tensor | None = None
 ) -> Tensor:
-    """`logits` are the router's, if they are not `ffn_gate_inp` of `x`. A bias `exp_probs_b` sways only the choice."""
-    logits = logits or g.linear(x, w.ffn_gate_inp)
-    scores = expert_ops.softmax(logits) if routing.scoring == "softmax" else ops.activate(logits, "sigmoid")
-    bias = w.tensor("exp_probs_b.bias")
-    chosen = expert_ops.top_k(scores + bias if bias else scores, routing.used, routing.groups)
-    y, places = chosen_experts(g, w, x, chosen, gate, routing.scales_are_trained)
-    return expert_ops.mix_experts(y, places, scores, chosen, MixExperts(routing.normalize, routing.scale))
+    """Route each token, and mix its experts. `logits` are the router's, if they are not `ffn_gate_inp` of `x`."""
+    return mix_chosen(g, w, x, routing, gate, route(w, logits or g.linear(x, w.ffn_gate_inp), routing))
 
 
-def shared_expert(g: RowBuilder, w: Layer, x: Tensor, act: ops.Activation) -> Tensor:
+def dense_ffn(g: RowBuilder, w: Layer, x: Tensor, gate: ops.Activation | Gate, suffix: str = "") -> Tensor:
+    """A block without routing, which is gated if the layer has the matrix for that."""
+    if not callable(gate):
+        return g.gated_ffn(w, x, gate, suffix) if w.get(f"ffn_gate{suffix}") else g.ffn(w, x, gate, suffix)
+    hidden = gate(*(g.linear(x, getattr(w, f"ffn_{name}{suffix}")) for name in ("gate", "up")))
+    return g.linear(hidden, getattr(w, f"ffn_down{suffix}"))
+
+
+def shared_expert(g: RowBuilder, w: Layer, x: Tensor, gate: ops.Activation | Gate) -> Tensor:
     """The expert that every token goes to."""
-    y = g.gated_ffn(w, x, act, "_shexp") if w.get("ffn_gate_shexp") else g.ffn(w, x, act, "_shexp")
-    scaler = w.get("ffn_gate_inp_shexp")
+    y, scaler = dense_ffn(g, w, x, gate, "_shexp"), w.get("ffn_gate_inp_shexp")
     return y * ops.activate(g.linear(x, scaler), "sigmoid") if scaler else y

@@ -15,7 +15,9 @@ from pyllama.ggml.types import GgmlType
 
 F32, F16, I32 = GgmlType.F32, GgmlType.F16, GgmlType.I32
 
-Activation = Literal["silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared", "softplus", "exp"]
+Activation = Literal[
+    "silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared", "softplus", "sqrt_softplus", "exp"
+]
 GATES: tuple[Activation | None, ...] = (None, "silu", "gelu")  # that matmul kernels apply, by their index here
 SPAN = 32  # activations that share a scale, when they are rounded to 8 bits
 BELOW_HALF = 0.5 - 2**-25  # adding it to a float32 and truncating rounds ties away from zero, as Q8_0 does

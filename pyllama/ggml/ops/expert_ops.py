@@ -7,7 +7,7 @@ from pyllama.ggml.extent import same
 from pyllama.ggml.ops import F32, I32, Matmul, indexes, is_kind, require, require_matrix
 from pyllama.ggml.tensor import Op, Tensor
 
-Scoring = Literal["softmax", "sigmoid"]  # of a router's logits
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]  # of a router's logits
 
 
 class Softmax(Op):

@@ -26,6 +26,7 @@ _ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
     "relu": lambda x: np.maximum(x, 0),
     "relu_squared": lambda x: np.maximum(x, 0) ** 2,
     "softplus": lambda x: np.logaddexp(x, 0),
+    "sqrt_softplus": lambda x: np.sqrt(np.logaddexp(x, 0)),
     "exp": lambda x: np.exp(np.minimum(x, 88)),
 }
 

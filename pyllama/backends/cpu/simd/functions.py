@@ -44,4 +44,4 @@ def exp(x: Value) -> Value:
     return where(x < -80.0, 0.0, series * (shifted.view(I32) + 127 << 23).view(F32))
 
 
-activate = Activations(exp, fma, maximum, where)
+activate = Activations(exp, fma, maximum, where, sqrt)

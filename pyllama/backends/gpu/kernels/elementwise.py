@@ -2,11 +2,15 @@
 
 from pyllama.backends.activations import Activations
 from pyllama.backends.gpu.language import Buffer, Float, Int, Value, fma, item, kernel, loop, otherwise, when, where
-from pyllama.backends.gpu.language.functions import exp
+from pyllama.backends.gpu.language.functions import exp, sqrt
 from pyllama.ggml.ops import Activation
 
 _activations = Activations(
-    exp=lambda x: exp(where(x > 88.0, 88.0, x)), fma=fma, maximum=lambda x, low: where(x < low, low, x), where=where
+    exp=lambda x: exp(where(x > 88.0, 88.0, x)),
+    fma=fma,
+    maximum=lambda x, low: where(x < low, low, x),
+    where=where,
+    sqrt=sqrt,
 )
 
 
