@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Graph, ancestry
-from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.ops import expert_ops, stream_ops
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor
 from pyllama.ggml.types import GgmlType
 
@@ -19,6 +19,8 @@ def _row_sources(node: Tensor) -> tuple[int, ...] | None:
         case ops.Affine() if len(node.shape) > 1:
             return (0,)
         case ops.Norm() | ops.Columns() | ops.Activate() | ops.Rope() | Add() | Mul() if len(node.shape) > 1:
+            return tuple(i for i, source in enumerate(node.sources) if len(source.shape) > 1)
+        case stream_ops.MixStreams() | stream_ops.StreamGates() | stream_ops.Sinkhorn():
             return tuple(i for i, source in enumerate(node.sources) if len(source.shape) > 1)
         case Reshape() if node.type == GgmlType.F32 and node.shape[0] == node.sources[0].shape[0]:
             return (0,)

@@ -61,6 +61,8 @@ CASES = {
         name: op_cases.CASES[name]
         for name in (
             "top_candidates",
+            "mixed_streams",
+            "weights_of_streams",
             "mixture-softmax",
             "normed_matmul",
             "rope-halves-partial",

@@ -10,7 +10,7 @@ from pyllama.backends.cpu.plan import MIN_TASK, KernelCall, Lowering
 from pyllama.backends.products import Product, Quantize
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
-from pyllama.ggml.ops import expert_ops, scan_ops
+from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.ops.scan_ops import DeltaRule
@@ -237,6 +237,35 @@ def _mix_experts(to: Lowering, node: Tensor, op: expert_ops.MixExperts) -> Kerne
     )
 
 
+def _mix_streams(to: Lowering, node: Tensor, op: stream_ops.MixStreams) -> KernelCall:
+    x, (matrix, update, gains) = node.sources[0], op.optional(node)
+    return to.over_rows(
+        "streams.mix_streams",
+        specs.MixSpec(op.has_matrix, op.has_update),
+        x,
+        x=x,
+        streams=x.shape[1],
+        width=x.shape[2],
+        matrix=matrix,
+        matrix_stride=4 * stream_ops.token_pitch(matrix),
+        update=update,
+        gains=gains,
+        gains_stride=4 * stream_ops.token_pitch(gains),
+        out=node,
+        out_stride=node.nbytes // x.shape[0],
+    )
+
+
+def _stream_weights(to: Lowering, node: Tensor, op: stream_ops.StreamGates | stream_ops.Sinkhorn) -> KernelCall:
+    (x, scales, bases), start = map(to.address, node.sources), 4 * op.part * op.streams
+    own: dict[str, Any] = {"x": x + start, "scale": scales + 4 * op.part, "bases": bases + start, "out": node}
+    own |= {"x_stride": 4 * node.sources[0].shape[1], "out_stride": 4 * node.shape[1]}
+    if isinstance(op, stream_ops.StreamGates):
+        return to.over_rows("streams.gates", op.streams, node, factor=op.factor, shift=op.shift, **own)
+    own |= {"iterations": op.iterations, "epsilon": op.epsilon, "limit": op.limit}
+    return to.over_rows("streams.sinkhorn", specs.SinkhornSpec(op.streams, op.transposed), node, **own)
+
+
 def _scan_arguments(node: Tensor) -> dict[str, int | Tensor]:
     """Those that every scan's kernel takes. Its task has some channels or heads of every token, in order."""
     states, source, target = node.sources[-3:]
@@ -331,6 +360,9 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
     expert_ops.ArgTopK: _top_k,
     expert_ops.SortChoices: _sort_choices,
     expert_ops.MixExperts: _mix_experts,
+    stream_ops.MixStreams: _mix_streams,
+    stream_ops.StreamGates: _stream_weights,
+    stream_ops.Sinkhorn: _stream_weights,
     scan_ops.CausalConv: _causal_conv,
     scan_ops.SsmScan: _ssm_scan,
     scan_ops.WkvScan: _wkv_scan,

@@ -160,6 +160,16 @@ class WkvSpec(NamedTuple):
     erases: bool
 
 
+class MixSpec(NamedTuple):
+    has_matrix: bool
+    has_update: bool
+
+
+class SinkhornSpec(NamedTuple):
+    streams: int
+    transposed: bool
+
+
 class CellSpec(NamedTuple):
     width: int
     transposed: bool

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pyllama.backends.gpu import attention, candidates, elementwise, heads, matmul, routing, rowwise, scans
+from pyllama.backends.gpu import attention, candidates, elementwise, heads, matmul, routing, rowwise, scans, streams
 from pyllama.backends.gpu.language.kernel import Step, Window, bundled
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml import ops
-from pyllama.ggml.ops import expert_ops, scan_ops
+from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates
 from pyllama.ggml.ops.scan_ops import DeltaRule
@@ -35,6 +35,9 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any, Target], Step]] = {
     routing.MixAndAdd: routing.mix_experts,
     expert_ops.Softmax: rowwise.softmax,
     expert_ops.SparseMixer: routing.sparse_mixer,
+    stream_ops.MixStreams: streams.mix_streams,
+    stream_ops.StreamGates: streams.stream_weights,
+    stream_ops.Sinkhorn: streams.stream_weights,
     scan_ops.CausalConv: scans.causal_conv,
     scan_ops.WkvScan: scans.wkv_scan,
     scan_ops.SsmScan: scans.ssm_scan,

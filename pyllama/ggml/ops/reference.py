@@ -9,7 +9,7 @@ from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
 from pyllama.ggml.buffer import Buffer, HostBuffer
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
-from pyllama.ggml.ops import expert_ops, scan_ops
+from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.ops.paged import PagedCache, runs_of
@@ -102,6 +102,12 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             weights = np.take_along_axis(rest[1], rest[2], axis=1)
             total = np.maximum(weights.sum(1, keepdims=True), expert_ops.MIN_TOTAL) if normalize else 1
             result = np.einsum("tk,tkd->td", weights * scale / total, x[rest[0]])
+        case stream_ops.MixStreams(has_matrix, has_update):
+            result = rest[0].reshape(*rest[0].shape[:-1], -1, x.shape[1]) @ x if has_matrix else x
+            result = result + rest[-1][..., None] * rest[-2][:, None] if has_update else result[:, 0]
+        case stream_ops.StreamGates() | stream_ops.Sinkhorn():
+            logits = (x * rest[0][node.op.part] + rest[1])[:, node.op.part * node.op.streams :]
+            result = _stream_weights(node.op, logits[:, : node.shape[1]])
         case _:
             raise UnsupportedError(f"{node} has no reference")
     return result
@@ -122,6 +128,15 @@ def _softmax(x: Array) -> Array:
     weights = np.exp(x - x.max(-1, keepdims=True))
     result: Array = weights / weights.sum(-1, keepdims=True)
     return result
+
+
+def _stream_weights(op: stream_ops.StreamGates | stream_ops.Sinkhorn, logits: Array) -> Array:
+    if isinstance(op, stream_ops.StreamGates):
+        return _ACTIVATIONS["sigmoid"](logits) * op.factor + op.shift
+    matrix = _softmax(logits.clip(-op.limit, op.limit).reshape(-1, op.streams, op.streams)) + op.epsilon
+    for axis in ([2, 1] * op.iterations)[1:]:
+        matrix /= matrix.sum(axis, keepdims=True) + op.epsilon
+    return (matrix.swapaxes(1, 2) if op.transposed else matrix).reshape(logits.shape)
 
 
 def _top_k(scores: Array, k: int, groups: expert_ops.Groups) -> Array:
