@@ -28,6 +28,7 @@ _QWEN = _USUAL | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim
 # The widths are near those of published models, with fewer layers and experts. Each has its recipe.
 MODELS = {
     "qwen3": ("Q4_K_M", _QWEN | {"num_hidden_layers": 19, "num_key_value_heads": 8}),
+    "qwen3:Q2_0": ("Q2_0", _QWEN | {"num_hidden_layers": 19, "num_key_value_heads": 8}),
     "gemma3": (
         "Q4_K_M",
         _USUAL
@@ -94,9 +95,10 @@ def _is_wanted(spec: TensorSpec, name: str) -> bool:
 
 
 def random_model(name: str, recipe: str, config: dict[str, Any]) -> Path:
-    """With SmolLM2's vocabulary."""
+    """With SmolLM2's vocabulary. What follows a colon tells apart the models of one architecture."""
+    path, name = files.FOLDER / f"random-{name.replace(':', '-')}.gguf", name.partition(":")[0]
     kind = find_architecture(name)
-    if not (path := files.FOLDER / f"random-{name}.gguf").exists():
+    if not path.exists():
         vocabulary = GgufFile(files.model("135M", "Q8_0"))
         keys = {key: value for key, value in vocabulary.typed_keys.items() if key.startswith("tokenizer.")}
         keys |= {
@@ -120,7 +122,11 @@ def main() -> None:
     args, rows, tests = parser.parse_args(), [], ("pp512", "tg64")
     for name in args.names:
         path = random_model(name, *MODELS[name])
-        row = [name, MODELS[name][0], f"{sum(t.size for t in GgufFile(path).tensors.values()) / 1e9:.2f}B"]
+        row = [
+            name.partition(":")[0],
+            MODELS[name][0],
+            f"{sum(t.size for t in GgufFile(path).tensors.values()) / 1e9:.2f}B",
+        ]
         with engines.libraries(path, args.threads, tests) as timers:
             for test in tests:
                 speeds = engines.take_turns(timers, test, args.rounds)

@@ -55,6 +55,10 @@ def llama_model_quantize_default_params() -> llama_model_quantize_params:
     return llama_model_quantize_params()
 
 
+def _is_unset(type: int) -> bool:
+    return type == c.GGML_TYPE_COUNT and type is not c.GGML_TYPE_Q2_0
+
+
 def _importance(entries: Sequence[llama_model_imatrix_data]) -> dict[str, Floats]:
     values = {}
     for entry in entries:
@@ -79,10 +83,12 @@ def llama_model_quantize(
     for override in params.tt_overrides or ():
         require_type(override, llama_model_tensor_override)
         require_type(override.pattern, str)
+        if _is_unset(override.type):
+            raise ArgumentError(f"the override of {override.pattern!r:.80} has no type; for Q2_0, give GGML_TYPE_Q2_0")
     for layer in params.prune_layers or ():
         require_type(layer, int)
     output, embedding = (
-        None if type == c.GGML_TYPE_COUNT else parse_tensor_type(type)
+        None if _is_unset(type) else parse_tensor_type(type)
         for type in (params.output_tensor_type, params.token_embedding_type)
     )
     options = QuantizeOptions(

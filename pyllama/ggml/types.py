@@ -62,6 +62,8 @@ class GgmlType(IntEnum):
     MXFP4 = 39, 32, 17
     NVFP4 = 40, 64, 36
     Q1_0 = 41, 128, 18
+    Q2_0 = 42, 64, 18
+    F8_E4M3 = 43, 1, 1
 
     def nbytes(self, elements: int) -> int:
         return elements // self.block_size * self.block_bytes

@@ -10,7 +10,7 @@ from tests.support import probes
 from tests.support.op_cases import QUANTS, fenced, random_rows
 
 RECORDED = probes.recorded("encodings")
-ALWAYS_BY_RULE = ("Q8_0", "TQ1_0", "TQ2_0", "Q1_0", "MXFP4")
+ALWAYS_BY_RULE = ("Q8_0", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0", "MXFP4", "F8_E4M3")
 BY_RULE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", *ALWAYS_BY_RULE, *(f"{name} with importance" for name in ALWAYS_BY_RULE))
 
 
@@ -26,7 +26,7 @@ def check_against_ggml(label, **options):
     data = encode(values, type, importance, **options)
     error = probes.squared_error(dequantize(data, type), values, importance)
     assert error <= 1.01 * RECORDED[label]["error"]
-    if label in BY_RULE:  # the same bytes must also decode alike, which is Q1_0's only outside check
+    if label in BY_RULE:  # the same bytes must also decode alike, which checks what the gguf package lacks
         assert probes.digest(data.tobytes(), brief=True) == RECORDED[label]["bytes"]
         assert error == pytest.approx(RECORDED[label]["error"], rel=1e-9)
 
@@ -60,7 +60,7 @@ def test_odd_rows_and_odd_importance_give_finite_weights_near_the_originals(type
 
 def test_a_ternary_matrix_is_kept_exactly():
     values = np.random.default_rng(0).integers(-1, 2, (3, 512)).astype(np.float32) * 0.375
-    for type in (GgmlType.TQ1_0, GgmlType.TQ2_0):
+    for type in (GgmlType.TQ1_0, GgmlType.TQ2_0, GgmlType.Q2_0):
         np.testing.assert_array_equal(dequantize(encode(values, type), type), values)
 
 
@@ -83,6 +83,19 @@ def test_floats_round_to_even():
     values = np.array([[1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, -3e-8]], np.float32)
     np.testing.assert_array_equal(encode(values, GgmlType.F16).view(np.float16), values.astype(np.float16))
     assert dequantize(encode(values, GgmlType.BF16), GgmlType.BF16)[0, :3].tolist() == [1, 1 + 2**-6, 1]
+
+
+def test_eight_bit_floats_round_to_even_and_stay_in_range():
+    codes = np.arange(0x7F, dtype=np.uint8)
+    sizes = dequantize(codes, GgmlType.F8_E4M3)
+    middles = (sizes[:-1] + sizes[1:]) / 2
+    values = np.array([sizes[1:], middles, np.nextafter(middles, 0), np.nextafter(middles, 512)])
+    expected = np.array([codes[1:], codes[1:] & 0xFE, codes[:-1], codes[1:]])
+    np.testing.assert_array_equal(encode(np.vstack([values, -values]), GgmlType.F8_E4M3), [*expected, *expected | 0x80])
+    with pytest.raises(ModelFileError, match="449, which F8_E4M3 cannot store"):
+        encode(np.full((1, 8), 449, np.float32), GgmlType.F8_E4M3)
+    with pytest.raises(ModelFileError, match="NaN"):
+        encode(np.full((1, 8), 0xFF, np.uint8), GgmlType.F32, source=GgmlType.F8_E4M3)
 
 
 @pytest.mark.parametrize(("bad", "words"), [(np.nan, "NaN"), (-np.inf, "infinity"), (1e5, "Q4_K cannot store")])

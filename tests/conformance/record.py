@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pyllama.common.hub.locate import HubOptions, hub_model
+from pyllama.ggml import GgmlType
 from tests.conformance import oracles
 from tests.support import engine, probes, skeletons, tiny
 from tests.support.op_cases import QUANTS
@@ -80,7 +81,7 @@ def quantization_mixes(scratch):
 def encodings():
     values, _ = probes.weights_and_importance()
     answers = {}
-    for type in QUANTS:
+    for type in (*QUANTS, GgmlType.F8_E4M3):
         for label, weighing in probes.importances().items():
             if weighing is not None or type.name not in ("IQ1_S", "IQ2_XXS", "IQ2_XS"):  # ggml aborts on those
                 data = oracles.ggml_encode(values, type, weighing)

@@ -8,7 +8,7 @@ import pytest
 
 import include_api as api
 from pyllama.api import public_names
-from tests.conformance import libllama
+from tests.conformance import libllama, oracles
 from tests.support.commands import ROOT
 
 OURS = public_names()
@@ -89,6 +89,10 @@ def test_every_constant_is_here(header):
 
 def test_no_constant_differs_or_is_made_up(header):
     ours, theirs = {n: value for n, value in OURS.items() if n.isupper()}, header.ggml_constants | header.constants
+    newer = "".join(
+        (oracles.llama_cpp_source() / name).read_text() for name in ("include/llama.h", "ggml/include/ggml.h")
+    )
+    theirs = {name: int(value) for name, value in re.findall(r"^ +(\w+) += (\d+),", newer, re.MULTILINE)} | theirs
     assert ours == {name: theirs.get(name) for name in ours}
 
 

@@ -53,7 +53,10 @@ def test_a_recipe_gives_the_same_types_and_no_more_error(inputs, tmp_path, recip
     flags, means = (["--imatrix", importance], read_importance(importance).means()) if guided else ([], {})
     commands.output("llama-quantize", *flags, model, path, recipe)
     original, ours = GgufFile(model).tensors, GgufFile(path).tensors
-    if recipe != "Q1_0" or ours["token_embd.weight"].shape[1] % 128 == 0:  # llama.cpp has no fallback for it
+    if recipe == "Q2_0":  # which only the newer library has
+        theirs = GgufFile(oracles.llama_cpp_quantize(model, tmp_path / "theirs.gguf", recipe)).tensors
+        assert {name: t.type for name, t in ours.items()} == {name: t.type for name, t in theirs.items()}
+    elif recipe != "Q1_0" or ours["token_embd.weight"].shape[1] % 128 == 0:  # llama.cpp has no fallback for it
         types, _ = oracles.llama_cpp_types(["--dry-run", *flags, model, recipe])
         assert {name: tensor.type.name for name, tensor in ours.items()} == types
     quantized = [tensor for tensor in ours.values() if tensor.type.block_size > 1]

@@ -11,8 +11,12 @@ from pyllama.ggml.quants.description import byte
 from pyllama.ggml.quants.packing import pack
 from tests.support.op_cases import QUANTS, random_rows
 
+NOT_IN_THE_PACKAGE = (GgmlType.Q1_0, GgmlType.Q2_0, GgmlType.F8_E4M3)
 
-@pytest.mark.parametrize("type", [type for type in FORMATS if type != GgmlType.Q1_0], ids=lambda type: type.name)
+
+@pytest.mark.parametrize(
+    "type", [type for type in FORMATS if type not in NOT_IN_THE_PACKAGE], ids=lambda type: type.name
+)
 @pytest.mark.parametrize("fill", [None, 0x00, 0x80, 0xFF])
 def test_each_format_decodes_as_the_gguf_package_does(type, fill):
     data = random_rows(np.random.default_rng(0), type, 9 if fill is not None else 400, 512, fill)
@@ -27,6 +31,18 @@ def test_every_eight_bit_scale_decodes_as_the_gguf_package_does(type):
     data[:, 0] = range(256)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(dequantize(data, type), gguf.quants.dequantize(data, type.value))
+
+
+def test_q2_0_has_a_level_of_two_which_its_encoder_never_writes():
+    block = np.array([0x00, 0x38, *[0b11100100] * 16], np.uint8)  # a scale of 0.5
+    assert dequantize(block, GgmlType.Q2_0).tolist() == [-0.5, 0, 0.5, 1] * 16
+
+
+def test_every_eight_bit_float_decodes_as_the_ocp_specification_says():
+    exponent, mantissa = np.divmod(np.arange(127), 8)
+    sizes = [*np.where(exponent, (1 + mantissa / 8) * 2.0 ** (exponent - 7), mantissa / 512), np.nan]
+    decoded = dequantize(np.arange(256, dtype=np.uint8), GgmlType.F8_E4M3)
+    np.testing.assert_array_equal(decoded, [*sizes, *np.negative(sizes)])
 
 
 @pytest.mark.parametrize("type", QUANTS, ids=lambda type: type.name)

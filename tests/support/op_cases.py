@@ -35,6 +35,9 @@ def fenced(data):
 
 def random_rows(rng, type, rows, columns, fill=None):
     """Encoded rows in which every bit varies, except that floats are kept moderate. `fill` fixes the other bytes."""
+    if type == GgmlType.F8_E4M3:
+        codes = rng.integers(0, 256, (rows, columns), np.uint8)
+        return codes - (codes & 0x7F == 0x7F)  # no NaN
     if type not in QUANTS:
         values = rng.standard_normal((rows, columns), np.float32)
         bf16 = (values.view(np.uint32) >> 16).astype(np.uint16)
@@ -393,6 +396,7 @@ CASES = {
             (matmul, FORMATS),
             (get_rows, FORMATS),
             (matmul_extremes, QUANTS),
+            (large_matmul, (GgmlType.F8_E4M3,)),
             (large_matmul, (GgmlType.F16, GgmlType.BF16, GgmlType.F32, GgmlType.Q8_0, GgmlType.Q4_K)),
             (matmul_with_what_follows, (GgmlType.F16, GgmlType.Q4_0)),
             (expert_matmul, (GgmlType.F16, GgmlType.Q8_0, GgmlType.MXFP4, GgmlType.Q6_K)),

@@ -44,7 +44,7 @@ def _shapes(layers, width, heads, key_heads, experts, tied):
     yield from ((f"blk.{layer}.{name}", shape) for layer in range(layers) for name, shape in block.items())
 
 
-def _write(folder, name):
+def write(folder, name):
     """The model, and an importance matrix for it."""
     layers, width, heads, key_heads, experts, _ = SKELETONS[name]
     sizes = {"block_count": layers, "embedding_length": width, "feed_forward_length": 512, "context_length": 64}
@@ -69,7 +69,7 @@ def _write(folder, name):
 
 def dry_runs(folder, name):
     """The arguments of each run that is recorded, by its label. On narrow rows, llama.cpp fails with those flags."""
-    (model, importance), recipes = _write(folder, name), list(RECIPES)
+    (model, importance), recipes = write(folder, name), [one for one in RECIPES if one != "Q2_0"]  # build 9222 lacks it
     lines = {flags: flags.split() for flags in recipes + ([] if name.startswith("narrow") else FLAGS)}
     lines |= {f"{recipe} with importance": ["--imatrix", os.fspath(importance), recipe] for recipe in recipes}
     return {label: ["--dry-run", *words[:-1], os.fspath(model), words[-1]] for label, words in lines.items()}

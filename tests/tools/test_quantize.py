@@ -275,6 +275,15 @@ def test_a_nan_is_refused_even_in_a_tensor_that_keeps_its_type(model, out, tmp_p
         api.llama_model_quantize(damaged, out, api.llama_model_quantize_default_params())
 
 
+def test_q2_0_is_told_from_the_type_count_whose_number_it_has(model, out):
+    for given, is_chosen in ((api.GGML_TYPE_Q2_0, True), (api.GGML_TYPE_COUNT, False)):
+        api.llama_model_quantize(model, out, api.llama_model_quantize_params(token_embedding_type=given))
+        assert (GgufFile(out).tensors["token_embd.weight"].type.name == "Q2_0") == is_chosen
+    unset = api.llama_model_quantize_params(tt_overrides=[api.llama_model_tensor_override("ffn")])
+    with pytest.raises(ArgumentError, match="has no type"):
+        api.llama_model_quantize(model, out, unset)
+
+
 @pytest.mark.parametrize(
     "fields", [{"ftype": "q4"}, {"imatrix": [1]}, {"tt_overrides": [("a", 1)]}, {"prune_layers": ["1"]}]
 )

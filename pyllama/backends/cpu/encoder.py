@@ -9,12 +9,14 @@ from pyllama.backends.cpu.plan import KernelCall
 from pyllama.backends.cpu.specs import ENCODER_VECTORS, EncodeSpec, Weights
 from pyllama.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllama.ggml.quants import FORMATS
+from pyllama.ggml.quants.formats import F8_E4M3
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import LARGEST_HALF, Bytes, Floats, GgmlType, ceil_div, round_up
 
 _WEIGHTS_PER_THREAD = 1 << 20  # in one piece: it stays in cache as float32, and Ctrl-C never waits long
 _MIN_IMPORTANCE = 1e-9  # of the greatest; at zero, a group's sums would give no scale
-_LARGEST = {GgmlType.F32: 3.4028e38, GgmlType.BF16: 3.3895e38, GgmlType.MXFP4: 3.4028e38, GgmlType.NVFP4: 6 * 448.0}
+_LARGEST = {GgmlType.F32: 3.4028e38, GgmlType.BF16: 3.3895e38, GgmlType.MXFP4: 3.4028e38}
+_LARGEST |= {GgmlType.F8_E4M3: F8_E4M3.largest, GgmlType.NVFP4: 6 * F8_E4M3.largest}
 
 
 def _relative(importance: Floats) -> Floats:

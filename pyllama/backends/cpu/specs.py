@@ -10,7 +10,7 @@ from pyllama.ggml.ops import SPAN, Activation
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, hadamard_size
 from pyllama.ggml.quants import FORMATS, FileFormat, Plain, Quant
 from pyllama.ggml.quants.description import Block, Field, Real, Word, words
-from pyllama.ggml.quants.linear import RegroupedQ6_K
+from pyllama.ggml.quants.linear import RegroupedQ2_0, RegroupedQ6_K
 from pyllama.ggml.types import GgmlType
 
 CACHE_LINE = 64  # bytes
@@ -22,7 +22,7 @@ ATTENTION_CHUNK = 256  # cells that share a softmax maximum; part of what fixes 
 ATTENTION_ROWS = 6  # query rows that share each load of keys and values
 DELTA_BLOCK = 32  # tokens that the delta rule prepares at once
 DELTA_NUMBERS = 16  # floats that precede a prepared token's key and query
-PANEL_FORMATS = FORMATS | {GgmlType.Q6_K: RegroupedQ6_K()}
+PANEL_FORMATS = FORMATS | {GgmlType.Q2_0: RegroupedQ2_0(), GgmlType.Q6_K: RegroupedQ6_K()}
 
 
 class ActivationFormat(NamedTuple):
@@ -109,12 +109,15 @@ class Weights(NamedTuple):
         """Beyond this, a matmul gains from unpacking its weights first."""
         return 12 if self.has_direct_tiles else 1
 
+    @property
+    def unpacked(self) -> Plain | Unpacked:
+        """The format to which it is unpacked in scratch for a batch of tokens."""
+        described = FORMATS[GgmlType.F16 if self.type == GgmlType.F8_E4M3 else self.type]
+        return Unpacked(described) if isinstance(described, Quant) else described
+
     def staged_row_bytes(self, columns: int) -> int:
-        """The size of a row once it is unpacked to scratch for a batch of tokens."""
-        described = FORMATS[self.type]
-        return (
-            columns // SPAN * Unpacked(described).nbytes if isinstance(described, Quant) else self.type.nbytes(columns)
-        )
+        """The size of an unpacked row."""
+        return columns // self.unpacked.weights * self.unpacked.nbytes
 
 
 class EncodeSpec(NamedTuple):

@@ -22,7 +22,7 @@ from pyllama.ggml.ops import SPAN
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import GgmlType, ceil_div, round_up
 
-_HALVES: dict[GgmlType, Element] = {GgmlType.F16: "f16", GgmlType.BF16: "bf16"}
+_HALVES: dict[GgmlType, Element] = {GgmlType.F16: "f16", GgmlType.BF16: "bf16", GgmlType.F8_E4M3: "f16"}
 # For tensor cores: the fields of a `Tile` after its element.
 _LARGE_SHAPES = ((2, 4, 1, 4, 2, 4, 256), (2, 4, 1, 4, 2, 2, 256), (1, 4, 2, 4, 2, 2, 256), (1, 2, 4, 4, 2, 1, 256))
 _STAGING = 24  # a tile's results that cost as much as staging one of its lines or tokens
@@ -216,7 +216,8 @@ def _plain(piece: _Piece, op: FusedProduct, matrix: Tensor, target: Target) -> S
     (features, units, tuning), (rows, columns), together = target, matrix.shape[-2:], _together(piece, op, target)
     threads = features.threads // 2
     is_small = rows < 16 * units and not op.by_expert  # a warp for each row would leave most of the device idle
-    team, height = threads if is_small and columns >= matvec.RUN * threads else WARP, 1 if op.gate or is_small else 2
+    team = threads if is_small and columns >= matvec.plain_run(matrix.type) * threads else WARP
+    height = 1 if op.gate or is_small else 2
     return matvec.matvec_plain.in_groups(
         ceil_div(piece.tokens, together) * ceil_div(piece.rows * team, threads * height),
         threads,

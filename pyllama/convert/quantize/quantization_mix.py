@@ -29,7 +29,7 @@ _ROLES = {
 }
 _FOR_NARROW_ROWS = {
     **dict.fromkeys((T.IQ1_S, T.IQ1_M, T.IQ2_XXS, T.IQ2_XS, T.IQ2_S, T.IQ3_XXS, T.IQ3_S, T.IQ4_XS), T.IQ4_NL),
-    **dict.fromkeys((T.Q1_0, T.TQ1_0, T.TQ2_0, T.Q2_K, T.Q3_K), T.Q4_0),
+    **dict.fromkeys((T.Q1_0, T.Q2_0, T.TQ1_0, T.TQ2_0, T.Q2_K, T.Q3_K), T.Q4_0),
     T.NVFP4: T.MXFP4,
     T.Q4_K: T.Q5_0,
     T.Q5_K: T.Q5_1,
@@ -77,7 +77,7 @@ _WIDENING: list[Rule] = [("IQ3_XS", T.IQ3_XXS, lambda at: not at.early and not a
 # The first rule that fits decides.
 _RULES: dict[str, list[Rule]] = {
     "output": [(_ALL, T.Q8_0, lambda at: at.lean), ("Q8_0", T.Q8_0), (f"{_LOW} IQ3_XXS", T.Q5_K), (_ALL, T.Q6_K)],
-    "embedding": [(_TINIEST, T.Q2_K), (f"{_TINY} IQ3_XXS", T.IQ3_S), ("TQ1_0 TQ2_0", T.Q4_K)],
+    "embedding": [(_TINIEST, T.Q2_K), (f"{_TINY} IQ3_XXS", T.IQ3_S), ("TQ1_0 TQ2_0 Q2_0", T.Q4_K)],
     "value": [
         (_LOW, T.Q4_K, lambda at: at.grouped or at.experts >= 4),
         (_TINIEST, T.Q2_K),

@@ -202,6 +202,24 @@ class TQ1_0(TQ2_0):
         return joined([(number * 256 + 242) // 243 for number in numbers], 8)
 
 
+class Q2_0(FileFormat):
+    """Weights of -1, 0, 1 or 2. Byte i holds quad i, in successive pairs of bits."""
+
+    weights, fields = 64, {"d": HALF, "qs": words(4)}
+    bits, zero = 2, 1
+
+    def codes(self, block: Block, quad: int) -> Word:
+        twice = byte(block.word("qs", quad // 4), quad % 4) * 0x1001
+        return (twice | twice << 6) & 0x03030303
+
+
+class RegroupedQ2_0(Q2_0):
+    """Q2_0's numbers, quicker to unpack: a word holds four quads in successive pairs of bits. No file has this."""
+
+    def codes(self, block: Block, quad: int) -> Word:
+        return block.word("qs", quad // 4) >> quad % 4 * 2 & 0x03030303
+
+
 class Q1_0(FileFormat):
     """Bit i is set where weight i is `d`, and clear where it is `-d`."""
 

@@ -32,7 +32,7 @@ _MANY_ITEMS = 8  # so many would not stay in registers, and loading one again is
 def blocks_of(described: Format, columns: Value) -> Iterator[tuple[Format, Value, Value]]:
     """Loop over a row's blocks, as (format, first column, byte offset). Floats come several to a block."""
     if isinstance(described, Plain):
-        for column, count in steps(columns, _PLAIN_STEP):
+        for column, count in steps(columns, max(_PLAIN_STEP, _CHUNK // described.item_bytes)):
             yield type(described)(count), column, column * described.item_bytes
     else:
         for index in loop(0, columns // described.weights):

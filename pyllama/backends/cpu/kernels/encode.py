@@ -14,7 +14,7 @@ from pyllama.backends.cpu.kernels.encoding.workspace import Vectors, Workspace, 
 from pyllama.backends.cpu.kernels.repack import stream, whole_panel
 from pyllama.backends.cpu.simd.bridge import kernel, staged
 from pyllama.backends.cpu.simd.flow import Var, loop
-from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, fold, maximum, store, target
+from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, fold, maximum, store, target, where
 from pyllama.backends.cpu.specs import EncodeSpec, Weights
 from pyllama.ggml.quants import FORMATS, FileFormat, Plain, Quant
 from pyllama.ggml.quants.description import Word, byte
@@ -61,6 +61,11 @@ def _float_bits(x: Value, type: GgmlType) -> Value:
     bits = x.view(I32)
     if type == GgmlType.BF16:
         return bits + 0x7FFF + (bits >> 16 & 1) >> 16  # ties go to even
+    if type == GgmlType.F8_E4M3:
+        size = abs(x)
+        normal = (size.view(I32) + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)
+        subnormal = (size + 2.0**14).view(I32) & 0xF  # there, a float's step is this format's smallest
+        return where(size < 2.0**-6, subnormal, normal) | bits >> 24 & 0x80
     return half_bits(x) if type == GgmlType.F16 else bits
 
 

@@ -7,10 +7,11 @@ from llvmlite import ir
 from pyllama.backends.cpu.kernels.blocks import BlockReader, PanelReader, RowsReader, blocks_of
 from pyllama.backends.cpu.kernels.common import clear_bytes, copy_bytes, lanes, share
 from pyllama.backends.cpu.simd.bridge import kernel, scalar, staged
+from pyllama.backends.cpu.simd.forms import to_half
 from pyllama.backends.cpu.simd.values import Value, store, target
 from pyllama.backends.cpu.specs import PANEL_FORMATS, Unpacked, Weights
 from pyllama.ggml.ops import SPAN
-from pyllama.ggml.quants import FileFormat, Format, Quant
+from pyllama.ggml.quants import FileFormat, Format, Plain, Quant
 from pyllama.ggml.quants.codec import streaming_items
 from pyllama.ggml.quants.packing import converted
 
@@ -54,12 +55,20 @@ def interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
     _interleave(spec, panel, columns, out)
 
 
+def _as_halves(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
+    for block, column, _ in stream(spec, panel, columns):
+        block.fetch_ahead(0, 1)
+        assert isinstance(plain := block.described, Plain)
+        for index in range(plain.weights):
+            store(out + 2 * (column + index) * target().lanes, to_half(plain.value(block, index)))
+
+
 @staged
 def unpack(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
-    """Write a panel of `Unpacked` spans. Floats need no unpacking, and are only laid out as a panel."""
+    """Write a panel of `Unpacked` spans. Floats are only laid out as a panel, those of 8 bits as F16."""
     quant = spec.described
     if not isinstance(quant, Quant):
-        return _interleave(spec, panel, columns, out)
+        return (_interleave if spec.unpacked is quant else _as_halves)(spec, panel, columns, out)
     unpacked = Unpacked(quant)
     fields = {"codes": quant.codes, "scales": quant.scale, "offsets": quant.offset}
     for block, column, _ in stream(spec, panel, columns):

@@ -15,7 +15,7 @@ from pyllama.backends.cpu.simd.bridge import staged
 from pyllama.backends.cpu.simd.flow import Var, cases, loop
 from pyllama.backends.cpu.simd.forms import PairedDot, fma, start_dot
 from pyllama.backends.cpu.simd.values import F32, I32, Value, constant, load, minimum, store, target, where
-from pyllama.backends.cpu.specs import Unpacked, Weights, activations_for
+from pyllama.backends.cpu.specs import Weights, activations_for
 from pyllama.ggml.ops import SPAN
 from pyllama.ggml.quants import Format, Plain, Quant
 
@@ -132,8 +132,5 @@ def multiply_unpacked(
     spec: Weights, first: Value, second: Value, columns: Value, x: Value, stride: Value, tokens: Value, results: Value
 ) -> None:
     """Up to `batch_tile` tokens, from panels that `unpack` wrote. A short tile repeats its last token."""
-
-    described = spec.described
-    unpacked = Unpacked(described) if isinstance(described, Quant) else described
     rows = [x + minimum(tokens - 1, token) * stride for token in range(_batch_tile(spec))]
-    _multiply(unpacked, PanelReader, [first, second], columns, rows, results)
+    _multiply(spec.unpacked, PanelReader, [first, second], columns, rows, results)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from pyllama.backends.gpu.kernels.blocks import decode_spans, described, panel_row
 from pyllama.backends.gpu.kernels.floats import floats_of, read_run
 from pyllama.backends.gpu.kernels.product import Held, MatmulOperands
-from pyllama.backends.gpu.kernels.records import RECORDS, add_group, split, with_floats
+from pyllama.backends.gpu.kernels.records import RECORDS, add_group, in_element, with_floats
 from pyllama.backends.gpu.language import (
     F32,
     Buffer,
@@ -123,7 +123,8 @@ class _Stage:
     def __init__(self, of: MatmulOperands, tile: Tile, token: Value, first_row: Value, x_quads: Value) -> None:
         self._of, self._tile, self._record, self._first_row = of, tile, RECORDS[tile.element], first_row
         self._is_quantized = tile.element == "s8"
-        self._is_copied = tile.element in ("f16", "bf16") and of.is_aligned  # as it is, past the registers
+        self._is_widened = tile.element == "f32" or of.type.block_bytes == 1
+        self._is_copied = not (self._is_quantized or self._is_widened) and of.is_aligned  # as it is, past the registers
         self.memory = shared("stage", tile.shared_bytes)
         self._spans = of.type.block_size // SPAN if self._is_quantized else 1  # in a block
         self._read_spans = min(tile.run, self._spans)  # that are read and decoded together
@@ -184,8 +185,9 @@ class _Stage:
         for number, place in enumerate(self._places):
             own, (block, span) = pieces[number * size :][:size], self._source(chunk, place)
             if not self._is_quantized:
-                quads = split(floats_of(type, own), "f32") if self._tile.element == "f32" else own
-                self._put(chunk, place, [_kept(block < self._blocks, one.words) for one in quads])
+                if self._is_widened:
+                    own = in_element(floats_of(type, own)[: self._record.span], self._tile.element)
+                self._put(chunk, place, [_kept(block < self._blocks, one.words) for one in own])
                 continue
             for spans in decode_spans(type, own, span // self._read_spans, self._read_spans):
                 for at, (codes, scales, offsets) in enumerate(spans):

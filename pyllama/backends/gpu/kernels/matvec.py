@@ -37,13 +37,18 @@ from pyllama.backends.gpu.language import (
 from pyllama.backends.gpu.language.teams import fold_scratch, scratch_bytes, team_fold
 from pyllama.backends.gpu.panels import PANEL
 from pyllama.ggml.ops import SPAN
+from pyllama.ggml.types import GgmlType
 
-RUN = 8  # plain weights that a thread reads at once
 _QUADS = RECORDS["s8"].quads
 _ROUNDED = 32  # floats of x and of its norm's weights that a thread asks for at once
 _MAX_AHEAD = 144  # bytes of weights that a thread has registers to wait for, beside those that it multiplies
 
 Records = Callable[[int, Value], list[Value]]  # the quads of that span, for that one of the group's tokens
+
+
+def plain_run(type: GgmlType) -> int:
+    """The floating-point weights that a thread reads at once: at least a quad."""
+    return max(8, 16 // type.block_bytes)
 
 
 class Streaming(NamedTuple):
@@ -232,13 +237,14 @@ def matvec_plain(
     At most `prefetched` bytes of each row are asked into the cache at the start.
     """
     type, (token, number), member = of.type, _place(of, together, group()), thread() % team
-    first_row, runs, expert = (number * (threads() // team) + thread() // team) * height, x.runs(RUN), of.expert(token)
-    row_bytes, size = of.columns * type.block_bytes, RUN * type.block_bytes // 16
+    first_row, length = (number * (threads() // team) + thread() // team) * height, plain_run(type)
+    runs, expert = x.runs(length), of.expert(token)
+    row_bytes, size = of.columns * type.block_bytes, length * type.block_bytes // 16
     rows = [m.at(minimum(first_row + at, of.rows - 1), row_bytes) for at in range(height) for m in of.matrices(expert)]
 
     def read(start: Value, row: Buffer) -> list[Value]:
         own = [minimum(start + at * team, runs - 1) for at in range(depth)]
-        return [quad for run in own for quad in read_run(type, row, run, RUN, of.columns, is_aligned=of.is_aligned)]
+        return [quad for run in own for quad in read_run(type, row, run, length, of.columns, is_aligned=of.is_aligned)]
 
     streams = [Held(partial(iter, [row]), read(member, row)) for row in rows]
     for stream in streams:
@@ -255,7 +261,7 @@ def matvec_plain(
             with when(at == 0 or start + at * team < runs):
                 weights = [floats_of(type, own[at * size :][:size]) for own in quads]
                 for source, own_moments, own_totals in zip(sources, moments, totals, strict=True):
-                    values = x.run(source, start + at * team, RUN, own_moments)
+                    values = x.run(source, start + at * team, length, own_moments)
                     for total, own in zip(own_totals, weights, strict=True):
                         total.value = dot_floats(own, values, total.value)
 

@@ -73,14 +73,23 @@ def _in_quads(words: Sequence[Value]) -> list[Value]:
     return [quad(words[at : at + 4]) for at in range(0, len(words), 4)]
 
 
+def _halves(values: Sequence[Value], element: Element) -> list[Value]:
+    pairs = zip(values[::2], values[1::2], strict=True)
+    return [to_halves(a, b) if element == "f16" else to_bfloat(a) | to_bfloat(b) << 16 for a, b in pairs]
+
+
+def in_element(values: Sequence[Value], element: Element) -> list[Value]:
+    """The quads of some floats that the element holds exactly."""
+    return _in_quads(values if element == "f32" else _halves(values, element))
+
+
 def split(values: Sequence[Value], element: Element) -> list[Value]:
     """The quads of each part of some floats."""
     if element == "f32":
         return _in_quads(values)
     type, quads = GgmlType.F16 if element == "f16" else GgmlType.BF16, []
     for _ in range(RECORDS[element].parts):
-        pairs = zip(values[::2], values[1::2], strict=True)
-        words = [to_halves(a, b) if element == "f16" else to_bfloat(a) | to_bfloat(b) << 16 for a, b in pairs]
+        words = _halves(values, element)
         quads += _in_quads(words)
         values = [x - kept for x, kept in zip(values, floats_of(type, words), strict=True)]
     return quads

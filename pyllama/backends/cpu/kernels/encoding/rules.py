@@ -46,7 +46,9 @@ def _from_least_to_most(work: Workspace) -> None:
 
 
 def _magnitude_is_highest(work: Workspace) -> None:
-    d = abs(_over_block(work, zeros(), farther_from_zero)) / work.described.levels[-1]
+    """Of the levels that have both signs. So Q2_0 leaves its 2 unused."""
+    levels = work.described.levels
+    d = abs(_over_block(work, zeros(), farther_from_zero)) / min(levels[-1], -levels[0])
     work.parts["d"][0], factor = half_bits(d), inverse(d)
     for index in work.whole_block():
         y = work.source[index] * factor
@@ -85,6 +87,7 @@ _ALWAYS = {
     GgmlType.Q8_0: _magnitude_is_highest,
     GgmlType.TQ1_0: _magnitude_is_highest,
     GgmlType.TQ2_0: _magnitude_is_highest,
+    GgmlType.Q2_0: _magnitude_is_highest,
     GgmlType.Q1_0: _signs,
     GgmlType.MXFP4: _small_floats,
     GgmlType.NVFP4: _small_floats,
