@@ -61,6 +61,7 @@ CASES = {
         name: op_cases.CASES[name]
         for name in (
             "top_candidates",
+            "ngram_hash",
             "mixed_streams",
             "weights_of_streams",
             "mixture-softmax",

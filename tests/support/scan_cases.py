@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from pyllama.ggml import ops
+from pyllama.ggml import constant, ops
 from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.ops.scan_ops import DeltaRule, StateFlow, delta_rule
 
@@ -22,13 +22,14 @@ def flows(c, state_shape):
         )
 
 
-def causal_conv(c, width, biased, then):
+def causal_conv(c, width, biased, then, dilation=1):
     """The most channels are divided among tasks."""
     results = []
     for channels in (3, 601):
-        for tokens, states, flow in flows(c, (width - 1, channels)):
+        for tokens, states, flow in flows(c, ((width - 1) * dilation, channels)):
             weight, bias = c.vector((channels, width)), c.vector(channels) if biased else None
-            results += [scan_ops.causal_conv(c.floats(tokens, channels), weight, bias, states, flow, then), states]
+            x = c.floats(tokens, channels)
+            results += [scan_ops.causal_conv(x, weight, bias, states, flow, then, dilation), states]
     return results
 
 
@@ -57,13 +58,32 @@ def gated_delta_rule(c, heads):
     results, long = [], StateFlow(*(c.indices([0, 1] * 35, 2) for _ in range(2)))
     for tokens, states, flow in (*flows(c, heads.state_shape), (70, c.vector((2, *heads.state_shape)), long)):
         qkv, each = c.floats(tokens, 2 * heads.n_keys + heads.n_values), (tokens, heads.value_heads)
-        log_decays = c.floats(*each, values=-np.exp(3 * c.rng.standard_normal(each) - 2))
+        if heads.by_channel:
+            qkv = [c.floats(tokens, width) for width in (heads.n_keys, heads.n_keys, heads.n_values)]
+        decays = tokens, heads.n_decays
+        log_decays = c.floats(*decays, values=-np.exp(3 * c.rng.standard_normal(decays) - 2))
         rates = c.floats(*each, values=c.rng.random(each))
         results += [delta_rule(qkv, log_decays, rates, states, flow, heads), states]
     return results
 
 
+def ngram_hash(c):
+    """Products pass 64 bits, and the separator is among the tokens. The rows show in a table's values."""
+    sizes, offsets = (97, 1, 101, 64, 103, 70_001), (0, 97, 98, 199, 263, 366)
+    op = scan_ops.NgramHash((2**64 - 59, 0x9E3779B97F4A7C15, 2**45 + 1, 3), 7, sizes, offsets)
+    table, results = c.vector((op.n_rows, 1)), []
+    for tokens, _, flow in flows(c, (3, 6)):
+        states = next(c.backend.load([constant(c.rng.integers(-7, 1000, (5, 3, 6)).astype(np.float32))]))
+        ids = c.indices([2**24 - 1, 0, 5, 7, 150_000, 7, 7, 9, 3, 7, 1, 2, 250_000][:tokens], 2**24)
+        results += [ops.get_rows(table, scan_ops.ngram_hash(ids, states, flow, op).reshape(-1)), states]
+    return results
+
+
 CASES = {
+    "ngram_hash": ngram_hash,
+    "delta_rule-by-channel": partial(gated_delta_rule, heads=DeltaRule(2, 2, 32, 32, False, by_channel=True)),
+    "delta_rule-by-channel-odd": partial(gated_delta_rule, heads=DeltaRule(2, 4, 21, 12, True, by_channel=True)),
+    "causal_conv-dilated": partial(causal_conv, width=4, biased=False, then="silu", dilation=3),
     "delta_rule": partial(gated_delta_rule, heads=DeltaRule(2, 6, 128, 96, grouped=False)),
     "delta_rule-grouped-odd": partial(gated_delta_rule, heads=DeltaRule(2, 4, 21, 12, grouped=True)),
     "wkv_scan": partial(wkv_scan, width=32, erases=False),

@@ -279,7 +279,7 @@ def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> KernelC
     per_task = min(max(per_task, _CONV_CHANNELS[0]), _CONV_CHANNELS[-1])
     return to.call(
         "convolution.causal_conv",
-        specs.ConvolutionSpec(width, bool(bias), op.then),
+        specs.ConvolutionSpec(width, bool(bias), op.then, op.dilation),
         ceil_div(channels, per_task),
         4 * width * per_task,
         x=x,
@@ -325,15 +325,28 @@ def _wkv_scan(to: Lowering, node: Tensor, op: scan_ops.WkvScan) -> KernelCall:
 
 
 def _delta_rule(to: Lowering, node: Tensor, op: DeltaRule) -> KernelCall:
+    (q, k, v, log_decays, rates), spec = node.sources[:-3], specs.DeltaSpec(op.state_shape[-1], op.by_channel)
+    key_start, value_start = op.starts(q)
     return to.call(
         "delta_rule.delta_rule",
-        op.state_shape[-1],
+        spec,
         op.value_heads,
-        4 * specs.DELTA_BLOCK * (specs.DELTA_NUMBERS + 2 * op.key_width),
+        4 * specs.DELTA_BLOCK * (specs.DELTA_NUMBERS + spec.vectors * op.key_width),
         **{size: getattr(op, size) for size in ("key_heads", "value_heads", "key_width", "value_width", "run")},
-        **dict(zip(("qkv", "log_decays", "rates"), node.sources, strict=False)),
+        queries=q,
+        keys=to.address(k) + 4 * key_start,
+        values=to.address(v) + 4 * value_start,
+        key_stride=4 * k.shape[1],
+        value_stride=4 * v.shape[1],
+        log_decays=log_decays,
+        rates=rates,
         **_scan_arguments(node),
     )
+
+
+def _ngram_hash(to: Lowering, node: Tensor, op: scan_ops.NgramHash) -> KernelCall:
+    spec = specs.NgramSpec(**vars(op))
+    return to.call("ngram_hash.ngram_hash", spec, 1, ids=node.sources[0], **_scan_arguments(node))
 
 
 _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
@@ -367,6 +380,7 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
     scan_ops.SsmScan: _ssm_scan,
     scan_ops.WkvScan: _wkv_scan,
     DeltaRule: _delta_rule,
+    scan_ops.NgramHash: _ngram_hash,
 }
 
 

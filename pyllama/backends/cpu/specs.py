@@ -151,6 +151,24 @@ class ConvolutionSpec(NamedTuple):
     width: int
     has_bias: bool
     then: Activation | None
+    dilation: int = 1
+
+
+class DeltaSpec(NamedTuple):
+    strip: int  # columns of a state that the delta rule takes together
+    by_channel: bool
+
+    @property
+    def vectors(self) -> int:
+        """Of a key's width, in a prepared token."""
+        return 4 if self.by_channel else 2
+
+
+class NgramSpec(NamedTuple):
+    multipliers: tuple[int, ...]
+    separator: int
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
 
 
 class SsmSpec(NamedTuple):

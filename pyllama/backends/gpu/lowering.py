@@ -42,6 +42,7 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any, Target], Step]] = {
     scan_ops.WkvScan: scans.wkv_scan,
     scan_ops.SsmScan: scans.ssm_scan,
     DeltaRule: scans.gated_delta_rule,
+    scan_ops.NgramHash: scans.ngram_hash,
     candidates.SortLists: candidates.sort_lists,
     candidates.MergeLists: candidates.merge_lists,
 }

@@ -22,7 +22,7 @@ def _scan(kernel: StagedKernel, node: Tensor, inputs: str, **arguments: Any) -> 
 
 
 def causal_conv(node: Tensor, op: scan_ops.CausalConv, target: Target) -> Step:
-    return _scan(scans.causal_conv, node, "x weight bias", then=op.then)
+    return _scan(scans.causal_conv, node, "x weight bias", then=op.then, dilation=op.dilation)
 
 
 def ssm_scan(node: Tensor, op: scan_ops.SsmScan, target: Target) -> Step:
@@ -36,5 +36,11 @@ def wkv_scan(node: Tensor, op: scan_ops.WkvScan, target: Target) -> Step:
 
 
 def gated_delta_rule(node: Tensor, op: scan_ops.DeltaRule, target: Target) -> Step:
-    heads = {"key_heads": op.key_heads, "value_heads": op.value_heads, "run": op.run}
-    return _scan(scans.delta_rule, node, "qkv log_decays rates", **heads)
+    (q, k, v, *_), heads = node.sources, {"key_heads": op.key_heads, "value_heads": op.value_heads, "run": op.run}
+    layout = dict(zip(("key_start", "value_start"), op.starts(q), strict=True))
+    layout |= {"key_stride": k.shape[1], "value_stride": v.shape[1]}
+    return _scan(scans.delta_rule, node, "q k v log_decays rates", by_channel=op.by_channel, **heads, **layout)
+
+
+def ngram_hash(node: Tensor, op: scan_ops.NgramHash, target: Target) -> Step:
+    return _scan(scans.ngram_hash, node, "ids", op=op)

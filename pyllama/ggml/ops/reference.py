@@ -50,7 +50,7 @@ def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
         return np.stack([np.take_along_axis(logits, columns, 1), columns], 1).astype(np.float32)
     if isinstance(node.op, scan_ops.Scan):
         rows, then = _run_scan(node.op, args), node.op.then if isinstance(node.op, scan_ops.CausalConv) else None
-        return (_ACTIVATIONS[then](rows) if then else rows).reshape(node.shape).astype(np.float32)
+        return (_ACTIVATIONS[then](rows) if then else rows).reshape(node.shape).astype(NUMPY_TYPES[node.type])
     wide = [a.astype(np.float64) if a.dtype == np.float32 else a for a in args]
     return _compute(node, wide).astype(NUMPY_TYPES[node.type])
 
@@ -178,7 +178,7 @@ def _attention(op: Attention, sources: Sequence[Tensor], value: Callable[[Tensor
 def _causal_conv(op: scan_ops.CausalConv, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
     x, weight, *bias = sources
     window = np.concatenate([state, x[at, None]])
-    return (window * weight.T).sum(axis=0) + sum(bias), window[1:]
+    return (window[:: op.dilation] * weight.T).sum(axis=0) + sum(bias), window[1:]
 
 
 def _ssm_scan(op: scan_ops.SsmScan, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
@@ -203,13 +203,23 @@ def _wkv_scan(op: scan_ops.WkvScan, at: int, state: Array, *sources: Array) -> t
 
 
 def _delta_rule(op: DeltaRule, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
-    qkv, log_decay, rate = (source[at] for source in sources)
+    *parts, log_decay, rate = (source[at] for source in sources)
+    qkv = np.concatenate(parts) if len(parts[0]) == op.n_keys else parts[0]
     qk, v = qkv[: 2 * op.n_keys].reshape(2, op.key_heads, -1), qkv[2 * op.n_keys :].reshape(op.value_heads, 1, -1)
     qk = qk / np.sqrt((qk * qk).sum(-1, keepdims=True) + LENGTH_EPSILON)
     q, k = qk[:, np.arange(op.value_heads) // op.run % op.key_heads, None]
-    s = state.swapaxes(1, 2).reshape(op.value_heads, op.key_width, -1) * np.exp(log_decay)[:, None, None]
+    s = state.swapaxes(1, 2).reshape(op.value_heads, op.key_width, -1) * np.exp(log_decay).reshape(len(v), -1, 1)
     s += k.swapaxes(1, 2) * rate[:, None, None] * (v - k @ s)
     return q @ s / np.sqrt(op.key_width), s.reshape(state.swapaxes(1, 2).shape).swapaxes(1, 2)
+
+
+def _ngram_hash(op: scan_ops.NgramHash, at: int, state: Array, tokens: Array) -> tuple[Array, Array]:
+    kept, heads = state.shape
+    window = np.vstack([np.full(heads, tokens[at] - op.separator), state])
+    products = (window + op.separator).astype(np.uint64) * np.array(op.multipliers, np.uint64)[:, None]
+    hashes = np.bitwise_xor.accumulate(products)[np.arange(heads) // (heads // kept) + 1, np.arange(heads)]
+    sizes, offsets = np.array([op.sizes, op.offsets], np.uint64)
+    return hashes % sizes + offsets, window[:-1] * (tokens[at] != op.separator)
 
 
 # A rule takes the op, the token's index, its state, and the whole of each source. It gives a row and the next state.
@@ -218,6 +228,7 @@ _SCAN_RULES: dict[type[scan_ops.Scan], Callable[..., tuple[Array, Array]]] = {
     scan_ops.SsmScan: _ssm_scan,
     scan_ops.WkvScan: _wkv_scan,
     DeltaRule: _delta_rule,
+    scan_ops.NgramHash: _ngram_hash,
 }
 
 

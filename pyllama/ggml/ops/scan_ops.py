@@ -1,15 +1,18 @@
 """The scans: ops that carry state from token to token. reference.py says what each does with one token."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pyllama.ggml.extent import same
-from pyllama.ggml.ops import F32, Activation, indexes, is_kind, is_writable, require
+from pyllama.ggml.ops import F32, I32, Activation, indexes, is_kind, is_writable, require
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import Shape
 
 MAX_UNROLLED = 256  # the limit of sizes that kernels are compiled for
+MAX_TOKEN = 1 << 24  # a state holds tokens as float32
 LENGTH_EPSILON = 1e-6  # added to the squared length of a query or key
 
 
@@ -44,21 +47,30 @@ def _scan(op: Scan, shape: Shape, sources: tuple[Tensor, ...], states: Tensor, f
 @dataclass(frozen=True)
 class CausalConv(Scan):
     then: Activation | None
+    dilation: int = 1
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor, flow: StateFlow, then: Activation | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    flow: StateFlow,
+    then: Activation | None = None,
+    dilation: int = 1,
 ) -> Tensor:
     """Each channel of `x` (tokens, channels) by its own row of `weight` (channels, width), and `then` an activation.
 
-    A row's last weight is for the token itself. A state holds the tokens before, oldest first: (width - 1, channels).
+    A row's last weight is for the token itself, and the others for tokens `dilation` apart. A state holds the tokens
+    before, oldest first: ((width - 1) * dilation, channels).
     """
     fits = is_kind(x, F32, 2) and is_kind(weight, F32, 2) and same(weight.shape[:1], x.shape[1:])
-    fits = fits and 2 <= weight.shape[1] <= MAX_UNROLLED
+    kept = (weight.shape[-1] - 1) * dilation
+    fits = fits and 1 <= kept < MAX_UNROLLED
     fits = fits and (bias is None or (bias.type == F32 and bias.shape == x.shape[1:]))
-    require(fits, "causal_conv", f"F32 rows, and 2 to {MAX_UNROLLED} F32 weights a channel", x, weight, bias)
-    flow.require_fit("causal_conv", states, x.shape[0], (weight.shape[1] - 1, x.shape[1]))
-    return _scan(CausalConv(then), x.shape, (x, weight, *filter(None, [bias])), states, flow)
+    require(fits, "causal_conv", f"F32 rows, and F32 weights that span 2 to {MAX_UNROLLED} tokens", x, weight, bias)
+    flow.require_fit("causal_conv", states, x.shape[0], (kept, x.shape[1]))
+    return _scan(CausalConv(then, dilation), x.shape, (x, weight, *filter(None, [bias])), states, flow)
 
 
 class SsmScan(Scan):
@@ -124,6 +136,7 @@ class DeltaRule(Scan):
     key_width: int
     value_width: int
     grouped: bool
+    by_channel: bool = False  # each channel of a key has its own decay, as in Kimi Delta Attention
 
     @property
     def state_shape(self) -> Shape:
@@ -144,21 +157,63 @@ class DeltaRule(Scan):
         """Value head h has the key head `h // run % key_heads`."""
         return self.value_heads // self.key_heads if self.grouped else 1
 
+    @property
+    def n_decays(self) -> int:
+        return self.value_heads * (self.key_width if self.by_channel else 1)
+
+    def starts(self, queries: Tensor) -> tuple[int, int]:
+        """The first columns of the keys and of the values, in their sources."""
+        return (0, 0) if queries.shape[1] == self.n_keys else (self.n_keys, 2 * self.n_keys)
+
 
 def delta_rule(
-    qkv: Tensor, log_decays: Tensor, rates: Tensor, states: Tensor, flow: StateFlow, heads: DeltaRule
+    qkv: Tensor | Sequence[Tensor], log_decays: Tensor, rates: Tensor, states: Tensor, flow: StateFlow, heads: DeltaRule
 ) -> Tensor:
-    """A row of `qkv` has the queries, the keys and then the values. The next two have a number for each value head.
+    """`qkv` has the queries, the keys and the values, side by side or as three tensors. `rates` are by value head.
 
-    With q and k scaled to a length of one, a head's matrix S is multiplied by `exp(log_decay)`, and then gains
-    `outer(k, rate * (v - k @ S))`. The result is `q @ S / sqrt(key_width)`: (tokens, value heads, value width).
+    With q and k scaled to a length of one, the rows of a head's matrix S are multiplied by `exp(log_decay)`. It then
+    gains `outer(k, rate * (v - k @ S))`. The result is `q @ S / sqrt(key_width)`: (tokens, value heads, value width).
     """
+    widths = [heads.n_keys, heads.n_keys, heads.n_values]
+    if isinstance(qkv, Tensor):
+        qkv, widths = [qkv] * 3, [sum(widths)] * 3
+    sources, widths, tokens = (*qkv, log_decays, rates), [*widths, heads.n_decays, heads.value_heads], rates.shape[0]
     fits = min(heads.key_heads, heads.value_heads, heads.key_width, heads.value_width) > 0
-    fits = fits and heads.value_heads % heads.key_heads == 0
-    fits = fits and is_kind(qkv, F32, 2) and qkv.shape[1] == 2 * heads.n_keys + heads.n_values
-    tokens = qkv.shape[0]
-    by_head = tokens, heads.value_heads
-    fits = fits and all(one.type == F32 and same(one.shape, by_head) for one in (log_decays, rates))
-    require(fits, "delta_rule", f"F32 rows that fit {heads}", qkv, log_decays, rates)
+    fits = fits and heads.value_heads % heads.key_heads == 0 and len(qkv) == 3
+    fits = fits and all(x.type == F32 and same(x.shape, (tokens, n)) for x, n in zip(sources, widths, strict=True))
+    require(fits, "delta_rule", f"F32 rows that fit {heads}", *sources)
     flow.require_fit("delta_rule", states, tokens, heads.state_shape)
-    return _scan(heads, (tokens, heads.value_heads, heads.value_width), (qkv, log_decays, rates), states, flow)
+    return _scan(heads, (tokens, heads.value_heads, heads.value_width), sources, states, flow)
+
+
+@dataclass(frozen=True)
+class NgramHash(Scan):
+    """Hashes of the n-grams that end at each token, from bigrams up. Each length has as many heads as the others."""
+
+    multipliers: tuple[int, ...]  # for the token itself, and then for each one before it
+    separator: int  # a token that also stands for all that precede it, and for those before the first
+    sizes: tuple[int, ...]  # each head's rows in a table
+    offsets: tuple[int, ...]  # and the first of them
+
+    @property
+    def state_shape(self) -> Shape:
+        """The tokens before, latest first and less the separator, once for each head."""
+        return len(self.multipliers) - 1, len(self.sizes)
+
+    @property
+    def n_rows(self) -> int:
+        return max(map(operator.add, self.sizes, self.offsets))
+
+
+def ngram_hash(tokens: Tensor, states: Tensor, flow: StateFlow, op: NgramHash) -> Tensor:
+    """Rows of a table, as (tokens, heads).
+
+    A head's hash is the exclusive or of each token times its multiplier, in 64 bits, modulo its size.
+    """
+    kept, heads = op.state_shape
+    fits = indexes(tokens, MAX_TOKEN) and 0 <= op.separator < MAX_TOKEN and 1 <= kept <= heads <= MAX_UNROLLED
+    fits = fits and all(0 <= one < 2**64 for one in op.multipliers) and len(op.offsets) == heads and heads % kept == 0
+    fits = fits and min(op.sizes) > 0 and min(op.offsets) >= 0 and op.n_rows < 2**31
+    require(fits, "ngram_hash", f"tokens, and fewer than 2**31 rows in the heads of {op}", tokens)
+    flow.require_fit("ngram_hash", states, tokens.shape[0], op.state_shape)
+    return Tensor((tokens.shape[0], heads), I32, op, (tokens, states, *flow), limit=op.n_rows)

@@ -31,14 +31,14 @@ def convolve(
     tokens: Value,
     out: Value,
 ) -> None:
-    row, kept = 4 * channels, spec.width - 1
+    row, kept = 4 * channels, (spec.width - 1) * spec.dilation
     for token in loop(0, tokens):
         before, after = (state_of(states, kept * row, state_ids, token) for state_ids in (source, target))
         for at, lanes in vectors(count):
             window = [load(before + row * tap + at, F32, lanes) for tap in range(kept)]
             window.append(load(x + row * token + at, F32, lanes))
             total = load(bias + at, F32, lanes) if spec.has_bias else constant(0, F32, lanes)
-            for tap, value in enumerate(window):
+            for tap, value in enumerate(window[:: spec.dilation]):
                 total = fma(value, load(taps + 4 * count * tap + at, F32, lanes), total)
             for tap, value in enumerate(window[1:]):
                 store(after + row * tap + at, value)

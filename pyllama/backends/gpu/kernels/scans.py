@@ -4,9 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import tee
 
+import numpy as np
+
 from pyllama.backends.gpu.kernels.elementwise import activated
 from pyllama.backends.gpu.kernels.floats import dot_floats
 from pyllama.backends.gpu.language import (
+    F32,
+    I32,
+    U32,
     Buffer,
     Int,
     Operand,
@@ -21,10 +26,12 @@ from pyllama.backends.gpu.language import (
     maximum,
     minimum,
     when,
+    where,
 )
-from pyllama.backends.gpu.language.functions import exp, sqrt
+from pyllama.backends.gpu.language.functions import exp, high_product, sqrt
+from pyllama.backends.gpu.language.memory import table
 from pyllama.ggml.ops import Activation
-from pyllama.ggml.ops.scan_ops import LENGTH_EPSILON
+from pyllama.ggml.ops.scan_ops import LENGTH_EPSILON, NgramHash
 
 
 @dataclass(frozen=True)
@@ -65,12 +72,15 @@ def _dot(row: Buffer, start: Value, state: Sequence[Var], total: Operand = 0.0) 
 
 
 @kernel
-def causal_conv(flow: Flow, x: Buffer, weight: Buffer, bias: Buffer | None, then: Activation | None) -> None:
-    taps = item() * (flow.size + 1)
+def causal_conv(
+    flow: Flow, x: Buffer, weight: Buffer, bias: Buffer | None, then: Activation | None, dilation: int
+) -> None:
+    last = flow.size // dilation
+    taps = item() * (last + 1)
     for _, own, state in flow.steps():
         latest = x.floats[own]
-        total = fma(latest, weight.floats[taps + flow.size], bias.floats[item()] if bias else 0.0)
-        flow.out.floats[own] = activated(_dot(weight, taps, state, total), then)
+        total = fma(latest, weight.floats[taps + last], bias.floats[item()] if bias else 0.0)
+        flow.out.floats[own] = activated(_dot(weight, taps, state[::dilation], total), then)
         for one, later in zip(state, [*(one.value for one in state[1:]), latest], strict=True):
             one.value = later
 
@@ -111,22 +121,65 @@ def wkv_scan(flow: Flow, r: Buffer, k: Buffer, v: Buffer, decay: Buffer, a: Buff
         flow.out.floats[own] = _dot(r, start, state) if a else before
 
 
+def _length_squared(row: Buffer, start: Value, size: int) -> Value:
+    values, again = tee(row.floats[start + at] for at in range(size))
+    return dot_floats(values, again, LENGTH_EPSILON)
+
+
 @kernel
 def delta_rule(
-    flow: Flow, qkv: Buffer, log_decays: Buffer, rates: Buffer, key_heads: Int, value_heads: Int, run: Int
+    flow: Flow,
+    q: Buffer,
+    k: Buffer,
+    v: Buffer,
+    log_decays: Buffer,
+    rates: Buffer,
+    key_stride: Int,
+    value_stride: Int,
+    key_start: Int,
+    value_start: Int,
+    key_heads: Int,
+    value_heads: Int,
+    run: Int,
+    by_channel: bool,
 ) -> None:
     """The gated delta rule. A channel is a column of a value head's state."""
-    keys, head = key_heads * flow.size, item() // (flow.channels // value_heads)
+    head = item() // (flow.channels // value_heads)
+    query = head // run % key_heads * flow.size
+    key = query + key_start
     for token, own, state in flow.steps():
-        row, q = qkv.at(token, 4 * (2 * keys + flow.channels)), head // run % key_heads * flow.size
-
-        def squares(start: Value, row: Buffer = row) -> Value:
-            values, again = tee(row.floats[start + at] for at in range(flow.size))
-            return dot_floats(values, again, LENGTH_EPSILON)
-
-        fade, k_scale = exp(log_decays.floats[token * value_heads + head]), 1.0 / sqrt(squares(q + keys))
-        error = row.floats[2 * keys + item()] - _dot(row, q + keys, state) * fade * k_scale
-        gain = rates.floats[token * value_heads + head] * error * k_scale
+        queries, keys, gate = q.at(token, 4 * key_stride), k.at(token, 4 * key_stride), token * value_heads + head
+        if by_channel:
+            for at, one in enumerate(state):
+                one.value *= exp(log_decays.at(gate, 4 * flow.size).floats[at])
+        fade = 1.0 if by_channel else exp(log_decays.floats[gate])
+        k_scale = 1.0 / sqrt(_length_squared(keys, key, flow.size))
+        error = v.at(token, 4 * value_stride).floats[value_start + item()] - _dot(keys, key, state) * fade * k_scale
+        gain = rates.floats[gate] * error * k_scale
         for at, one in enumerate(state):
-            one.value = fma(one.value, fade, row.floats[q + keys + at] * gain)
-        flow.out.floats[own] = _dot(row, q, state) / sqrt(squares(q) * flow.size)
+            one.value = fma(one.value, fade, keys.floats[key + at] * gain)
+        length = sqrt(_length_squared(queries, query, flow.size) * flow.size)
+        flow.out.floats[own] = _dot(queries, query, state) / length
+
+
+@kernel
+def ngram_hash(flow: Flow, ids: Buffer, op: NgramHash) -> None:
+    """A channel is a head. A hash is two words, of which the low one is divided a bit at a time."""
+    separator, ranges = op.separator, table(np.array([*op.sizes, *op.offsets], np.uint32))
+    for token, own, state in flow.steps():
+        latest = ids.ints[token]
+        window = [(latest - separator).to(F32), *(one.value for one in state)]
+        high, low = Var("high", 0, U32), Var("low", 0, U32)
+        for at, (one, multiplier) in enumerate(zip(window, op.multipliers, strict=True)):
+            word, (upper, lower) = (one.to(I32) + separator).view(U32), divmod(multiplier, 1 << 32)
+            with when(at < 2 or item() >= (at - 1) * (flow.channels // flow.size)):
+                high.value ^= word * upper + high_product(word, lower)
+                low.value ^= word * lower
+        size = ranges[item()]
+        rest = Var("rest", high.value % size)
+        for bit in loop("bit", 0, 32):
+            doubled = rest.value << 1 | low.value >> 31 - bit & 1
+            rest.value = where(doubled < size, doubled, doubled - size)
+        flow.out.words[own] = rest.value + ranges[flow.channels + item()]
+        for held, later in zip(state, window, strict=False):
+            held.value = where(latest.equals(separator), 0.0, later)
