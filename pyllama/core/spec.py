@@ -32,6 +32,7 @@ class AttentionConfig:
     soft_cap: float = 0.0
     source: int | None = None  # an earlier layer whose keys and values it reads, keeping none of its own
     max_alibi_bias: float = 0.0  # if positive, ALiBi: scores fall with distance, by `alibi_slopes`
+    chunked: bool = False  # the window does not slide, but starts anew at each multiple of its size
 
     def __post_init__(self) -> None:
         if self.kv_heads < 1 or self.heads < 1 or self.heads % self.kv_heads:
@@ -49,7 +50,7 @@ class ModelSpec:
     layer_prefix: ClassVar[str] = "blk"  # of the layers' tensors in a file
     rope_style: RopeStyle | None = None
     mrope: MRope | None = None  # if RoPE also takes an image's rows and columns; positions may then skip
-    centered_norms: ClassVar[bool] = False  # layer norm rather than RMS norm
+    centered_norms: bool = False  # layer norm rather than RMS norm
     learned_positions: ClassVar[bool] = False  # a table has an embedding for each position
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
     generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches

@@ -1,12 +1,15 @@
 """Models whose layers are of several kinds. A file gives no key heads to a layer that does not attend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array
+
+T = TypeVar("T")
 
 ATTENTION_TYPES = ("attention", "full_attention")  # as config.json has named them
 MAMBA_TYPES = ("mamba", "linear_attention")
@@ -29,6 +32,14 @@ def listed_layers(config: Metadata, key: str, count: int, usual: bool) -> list[b
     if not isinstance(listed := config[key], list):
         raise ModelFileError(f"{key} must list the numbers of layers, but is {listed!r:.80}")
     return [layer in listed for layer in range(count)]
+
+
+def layer_values(config: Metadata, key: str, count: int, read: Callable[[Metadata, str], T]) -> list[T]:
+    """A setting with one value, or with a list that has one for each layer. `read` checks each; a null is 0."""
+    values = config[key] if isinstance(config.get(key), list) else [read(config, key)] * count
+    if len(values) < count:
+        raise ModelFileError(f"{key} must have a value for each of {count} layers, but has {len(values)}")
+    return [read(Metadata({key: 0 if value is None else value}), key) for value in values[:count]]
 
 
 def periodic_layers(n_layer: int, period: int) -> list[bool]:

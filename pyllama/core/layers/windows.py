@@ -7,17 +7,51 @@ import numpy as np
 
 from pyllama.core.hparams import per_layer
 from pyllama.core.layers.hybrid import layer_kinds, periodic_layers
+from pyllama.core.positions.rope import hf_rope_parameters, read_base
+from pyllama.errors import UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 
 _SLIDES = {"sliding_attention": True, "full_attention": False}
 
 
-def read_windows(metadata: Metadata, arch: str, n_layer: int, period: int, size: int | None = 0) -> list[int]:
-    """Each layer's window, or 0. `period` and `size` are the defaults, for keys that the file lacks."""
+def read_windows(
+    metadata: Metadata, arch: str, n_layer: int, period: int | None, size: int | None = 0, *, full_first: bool = False
+) -> list[int]:
+    """Each layer's window, or 0. `period` and `size` are the defaults, for keys that the file lacks.
+
+    The layer without a window is the last of each period, or else the first.
+    """
     size, key = metadata.integer(f"{arch}.attention.sliding_window", size), f"{arch}.attention.sliding_window_pattern"
     if isinstance(metadata.get(key), np.ndarray):
         return [size if slides else 0 for slides in per_layer(metadata, key, n_layer)]
-    return [size if slides else 0 for slides in periodic_layers(n_layer, metadata.integer(key, period))]
+    pattern = periodic_layers(n_layer, period := metadata.integer(key, period))
+    return [size if slides else 0 for slides in ([not period, *pattern[:-1]] if full_first else pattern)]
+
+
+def read_rope_layers(metadata: Metadata, arch: str, usual: Sequence[int]) -> Sequence[int]:
+    """Whether each layer has RoPE: by attention.rope_pattern, or else as is `usual` for the architecture."""
+    key = f"{arch}.attention.rope_pattern"
+    return per_layer(metadata, key, len(usual)) if key in metadata else usual
+
+
+def read_window_base(metadata: Metadata, arch: str, default: float = 0.0) -> float:
+    """RoPE's base in the layers with a window. 0 stands for the model's."""
+    return read_base(metadata, key, default) if (key := f"{arch}.rope.freq_base_swa") in metadata else default
+
+
+def window_pattern_keys(config: Metadata, slides: Sequence[bool]) -> dict[str, Any]:
+    """For the architectures whose files list the kind of each layer."""
+    size = config.count("sliding_window") if any(slides) else config.integer("sliding_window", 0)
+    return {"attention.sliding_window": size, "attention.sliding_window_pattern": np.array(slides)}
+
+
+def window_rope_keys(config: Metadata, head_dim: int) -> dict[str, Any]:
+    """For a config.json that gives the layers with a window a RoPE of their own, which cannot be scaled."""
+    kind, given = hf_rope_parameters(config, "sliding_attention")
+    if kind != "default":
+        raise UnsupportedError(f"RoPE scaling of type {kind!r} is not supported in layers with a sliding window")
+    width = int(head_dim * given.number("partial_rotary_factor", 1.0))
+    return {"rope.freq_base_swa": given.number("rope_theta"), "rope.dimension_count_swa": width}
 
 
 def sliding_layers(config: Metadata, period: int) -> list[bool]:

@@ -117,6 +117,7 @@ class KvCache:
         reaches = reaches_of(attentions)
         self.layers = list(reaches)
         self.windows = {attention.window for attention in attentions.values()} - {0}
+        self._chunks = {attention.window for attention in attentions.values() if attention.chunked}
         whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
         self.kv_pool = KvPool(whole, cells, types.keys, types.values)
         self.window_pool: WindowPool | None = None
@@ -218,8 +219,9 @@ class KvCache:
         return placed
 
     def _firsts(self, batch: Batch, window: int) -> list[int]:
-        pairs = zip(batch.positions, batch.sequences, strict=True)
-        return [bisect_left(self.pages.cells(members[0]), (position - window + 1,)) for position, members in pairs]
+        starts = (at - (at % window if window in self._chunks else window - 1) for at in batch.positions)
+        pairs = zip(starts, batch.sequences, strict=True)
+        return [bisect_left(self.pages.cells(members[0]), (start,)) for start, members in pairs]
 
     def window_pages(self) -> set[int]:
         """The pages that windowed layers keep: to decode a micro-batch of last tokens again, or a snapshot's last."""

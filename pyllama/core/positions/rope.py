@@ -194,6 +194,16 @@ def rotated_width(config: Metadata, head_dim: int) -> int:
     return int(head_dim * hf_rope_parameters(config)[1].number("partial_rotary_factor", 1.0))
 
 
+def with_ntk_alpha(config: Metadata) -> Metadata:
+    """A config.json with Hunyuan's NTK-aware scaling, "dynamic" with an alpha, as the larger base that it means."""
+    kind, given = hf_rope_parameters(config)
+    if kind != "dynamic" or not given.number("alpha", 0.0):
+        return config
+    width = config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
+    growth = _checked_factor("RoPE's alpha", given.number("alpha")) ** (width / max(width - 2, 1))
+    return Metadata({**config, "rope_parameters": {"rope_theta": given.number("rope_theta") * growth}})
+
+
 def _longrope_keys(config: Metadata, given: Metadata) -> dict[str, Any]:
     longest, key = config.count("max_position_embeddings"), "original_max_position_embeddings"
     original = config.count(key, given.count(key, longest))
