@@ -73,6 +73,11 @@ class Architecture(ModelSpec, ABC):
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor: ...
 
     @classmethod
+    def keys_from_tensors(cls, metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Keys, without the architecture's prefix, for what only the presence or shape of a file's tensors shows."""
+        return {}
+
+    @classmethod
     def for_config(cls, config: Metadata) -> type[Architecture]:
         """The architecture that a checkpoint of one of `hf_classes` is converted to."""
         return cls

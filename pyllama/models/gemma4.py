@@ -131,7 +131,7 @@ class Gemma4(Gemma3):
     def skips(self, tensor: str) -> bool:
         """The first checkpoints, and files of them, have keys and values in the layers that share."""
         match = _OF_KEYS_AND_VALUES.match(tensor)
-        return int(match[1]) >= self._first_sharing if match else super().skips(tensor)
+        return bool(match and int(match[1]) >= self._first_sharing) or super().skips(tensor)
 
     def declared_name(self, hf_name: str) -> str | None:
         name = super().declared_name(hf_name)

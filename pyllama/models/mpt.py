@@ -1,5 +1,6 @@
 """MPT, Replit and SEA-LION: GPT-2's block, with ALiBi or learned positions, and most other things optional."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pyllama.core.builder import GraphBuilder
@@ -22,14 +23,18 @@ class Mpt(Classic):
         super().__init__(metadata)
         self.clamp = read_clamp(metadata, self.name)
         self.max_alibi_bias = metadata.number("mpt.attention.max_alibi_bias", 0.0)
-        if not self.max_alibi_bias:
+        if not self.max_alibi_bias or metadata.flag("mpt.learned_positions", False):
             self.n_positions = self.hparams.n_ctx_train
+
+    @classmethod
+    def keys_from_tensors(cls, metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        has_both = "position_embd.weight" in tensors and metadata.number("mpt.attention.max_alibi_bias", 0.0)
+        return {"learned_positions": True} if has_both else {}
 
     def model_weights(self) -> Weights:
         hp = self.hparams
         positions = Table(hp.n_ctx_train, hp.n_embd, keep_f32=True, hf="wpe", optional=True)
-        weights = super().model_weights() | _norm("output_norm", hp.n_embd, "norm_f")
-        return weights if self.max_alibi_bias else weights | {"position_embd": positions}
+        return super().model_weights() | _norm("output_norm", hp.n_embd, "norm_f") | {"position_embd": positions}
 
     def layer_weights(self, layer: int) -> Weights:
         hp = self.hparams

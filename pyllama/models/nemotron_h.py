@@ -7,6 +7,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.hybrid import ATTENTION_TYPES, MAMBA_TYPES, in_layers, layer_kinds
 from pyllama.core.layers.mamba import Mamba2Mixer, mixer_keys, require_unlimited_steps
 from pyllama.core.layers.standard import attention_weights, embedding_weights, require_setting, standard_keys_from_hf
+from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Matrix, Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor
@@ -35,8 +36,9 @@ class NemotronH(Architecture):
         super().__init__(Metadata({**usual, **metadata}))
         self.mixer = Mamba2Mixer.read(metadata, self.name)
         self.ffn_widths = [self.hparams.of_layer(layer).n_ff for layer in range(self.hparams.n_layer)]
-        if any(self.ffn_widths[layer] for layer in self.attentions):
-            raise ModelFileError(f"a layer of {self.name} cannot have both key heads and a feed-forward length")
+
+    def attention(self, layer: int) -> AttentionConfig | None:
+        return None if self.hparams.of_layer(layer).n_ff else super().attention(layer)
 
     def states(self, layer: int) -> dict[str, Shape]:
         return {} if layer in self.attentions or self.ffn_widths[layer] else self.mixer.states()

@@ -1,9 +1,14 @@
-"""Nemotron 3: Nemotron-H with experts, which have no gate and may work in a narrower space."""
+"""Nemotron 3: Nemotron-H with experts, which may work in a narrower space and, in Puzzle models, differ by layer."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
+from pyllama.core.hparams import MAX_LAYERS, per_layer
 from pyllama.core.layers.experts import (
     Routing,
     mixture,
@@ -24,27 +29,46 @@ class NemotronHMoe(NemotronH):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        width = self.hparams.n_ff // metadata.count(f"{self.name}.expert_used_count")
-        self.routing = Routing.read(metadata, self.name, width, normalize=False, scoring="sigmoid")
-        self.shared_width = metadata.count(f"{self.name}.expert_shared_feed_forward_length")
+        sparse = [layer for layer, width in enumerate(self.ffn_widths) if width]
+        has_experts = metadata.integer(f"{self.name}.expert_count") != 0
+        self.routings = {layer: self._routing(metadata, layer) for layer in sparse if has_experts}
+        self.shared_width = metadata.count(f"{self.name}.expert_shared_feed_forward_length") if has_experts else 0
         self.latent_width = metadata.integer(f"{self.name}.moe_latent_size", 0)
 
+    @classmethod
+    def keys_from_tensors(cls, metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        routers = (tensors.get(f"blk.{layer}.ffn_gate_inp.weight") for layer in range(min(len(tensors), MAX_LAYERS)))
+        counts = [router.shape[0] if router else 0 for router in routers]
+        is_pruned = any(0 < count < metadata.integer(f"{cls.name}.expert_count") for count in counts)
+        return {"expert_counts": np.array(counts)} if is_pruned else {}
+
+    def _routing(self, metadata: Metadata, layer: int) -> Routing:
+        """In Puzzle models the experts' number and width, and how many are used, differ between layers."""
+        if (key := f"{self.name}.expert_counts") in metadata:
+            metadata = Metadata({**metadata, f"{self.name}.expert_count": per_layer(metadata, key, layer + 1)[layer]})
+        routing = Routing.read(metadata, self.name, 0, normalize=False, scoring="sigmoid", layer=layer)
+        return replace(routing, width=routing.width or self.ffn_widths[layer] // routing.used)
+
     def ffn_weights(self, layer: int) -> Weights:
+        if not (routing := self.routings.get(layer)):
+            return super().ffn_weights(layer)
         n = self.hparams.n_embd
         inner, latent = self.latent_width or n, Weights()
         if self.latent_width:
             latent["ffn_latent_down"] = Matrix(inner, n, hf="mixer.fc1_latent_proj")
             latent["ffn_latent_up"] = Matrix(n, inner, hf="mixer.fc2_latent_proj")
         return latent | {
-            "ffn_gate_inp": router_weight(self.routing, n, "mixer.gate"),
-            "exp_probs_b.bias": Values((self.routing.count,), hf="mixer.gate.e_score_correction_bias", hf_suffix=""),
-            **ungated_expert_weights(self.routing, inner, "mixer.experts"),
+            "ffn_gate_inp": router_weight(routing, n, "mixer.gate"),
+            "exp_probs_b.bias": Values((routing.count,), hf="mixer.gate.e_score_correction_bias", hf_suffix=""),
+            **ungated_expert_weights(routing, inner, "mixer.experts"),
             **shared_expert_weights(n, self.shared_width, "mixer.shared_experts", gated=False),
         }
 
     def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        if not (routing := self.routings.get(g.layer)):
+            return super().ffn(g, w, x)
         y = g.linear(x, w.ffn_latent_down) if self.latent_width else x
-        y = mixture(g, w, y, self.routing, "relu_squared", g.linear(x, w.ffn_gate_inp))
+        y = mixture(g, w, y, routing, "relu_squared", g.linear(x, w.ffn_gate_inp))
         y = g.linear(y, w.ffn_latent_up) if self.latent_width else y
         return y + shared_expert(g, w, x, "relu_squared")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from pyllama.core.layers.classic import Classic, matrix_part
 from pyllama.core.layers.standard import attention_weights
+from pyllama.core.positions.rope import DIVISORS
 from pyllama.core.weights import Matrix, Vector, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -34,6 +35,9 @@ class Refact(Classic):
             "ffn_up": matrix_part("mlp.gate_up_proj", wide, 1, 2, otherwise=Matrix(*wide, hf="mlp.linear_3")),
             "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf="mlp.c_proj"),
         }
+
+    def skips(self, tensor: str) -> bool:
+        return tensor == DIVISORS or super().skips(tensor)  # llama.cpp loads RoPE's, though there is no RoPE
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -74,4 +74,4 @@ class T5(T5Encoder):
         return None if "EncDecAttention.relative_attention_bias" in hf_name else super().declared_name(hf_name)
 
     def skips(self, tensor: str) -> bool:
-        return tensor.endswith(".cross_attn_rel_b.weight")
+        return tensor.endswith(".cross_attn_rel_b.weight") or super().skips(tensor)

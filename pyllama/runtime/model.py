@@ -9,13 +9,15 @@ import numpy as np
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.devices import require_proven
 from pyllama.core.devices.placement import ContextBudget, Offload, is_remote
-from pyllama.core.loading.loader import Contents, LoadOptions, load_model
+from pyllama.core.loading.layout import Contents, Layout
+from pyllama.core.loading.loader import LoadOptions, load_model
 from pyllama.core.model import Model
-from pyllama.errors import ArgumentError, freeing_on_failure
+from pyllama.errors import ArgumentError, file_errors, freeing_on_failure
 from pyllama.files import StrPath
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.shards import Shards
 from pyllama.models import find_architecture
+from pyllama.models.layouts.ollama import mend_ollama_layout
 from pyllama.runtime import constants as c
 from pyllama.runtime.offload import read_offload
 from pyllama.runtime.params import check_params, checked_path, llama_model_params, override_values
@@ -28,6 +30,7 @@ _FILE_TYPES = {
 VOCAB_TYPES = {
     "none": c.LLAMA_VOCAB_TYPE_NONE,
     "no_vocab": c.LLAMA_VOCAB_TYPE_NONE,
+    "test": c.LLAMA_VOCAB_TYPE_NONE,
     "llama": c.LLAMA_VOCAB_TYPE_SPM,
     "gpt2": c.LLAMA_VOCAB_TYPE_BPE,
     "gemma4": c.LLAMA_VOCAB_TYPE_BPE,
@@ -64,8 +67,10 @@ def open_contents(
         progress=(lambda share: callback(share, user_data) not in (False, 0)) if callback else None,
         offload=offload,
     )
+    with file_errors(contents.path):
+        mend_ollama_layout(usual := Layout(contents))
     with _shared(contents, params) if offload.ranks else nullcontext():
-        model = load_model(contents, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
+        model = load_model(usual, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
     for device in model.placement.devices:  # one that was another process's a moment ago has not been tested
         require_proven(device)
     return replace(model, files=contents.stamps()) if isinstance(contents, Shards) else model

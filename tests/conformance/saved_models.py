@@ -28,10 +28,10 @@ def write_models(source, folder):
 
 
 def llama_cpp_logits(path):
-    """In a process of its own, as llama.cpp aborts on some files. The result is then None."""
+    """In a process of its own, as llama.cpp aborts on a file that it dislikes."""
     if not path.with_suffix(".npy").exists():
-        subprocess.run([sys.executable, "-m", __name__, path], capture_output=True)
-    return np.load(path.with_suffix(".npy")) if path.with_suffix(".npy").exists() else None
+        subprocess.run([sys.executable, "-m", __name__, path], check=True, capture_output=True)
+    return np.load(path.with_suffix(".npy"))
 
 
 def _save_logits(path):

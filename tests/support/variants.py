@@ -54,6 +54,13 @@ VARIANTS = {
     "smollm3-oldest": Variant("smollm3", {"attention.rope_pattern": None}),
     "glm4-sections": Variant("glm4", {"rope.dimension_sections": np.array([2, 3, 3, 0], np.int32)}),
     "gemma3-partial": Variant("gemma3", {"rope.dimension_count_swa": 8, "attention.scale": None}),
+    "nemotron-puzzle": Variant(
+        "nemotron_h_moe",
+        {"expert_used_count": np.array([0, 2, 0, 3], np.int32)}
+        | {"expert_feed_forward_length": np.array([0, 32, 0, 64], np.int32)},
+        {"blk.3.ffn_gate_inp.weight": (4, 64), "blk.3.exp_probs_b.bias": (4,)}
+        | {"blk.3.ffn_up_exps.weight": (4, 64, 32), "blk.3.ffn_down_exps.weight": (4, 32, 64)},
+    ),
     "qwen35-order": Variant("qwen35", {"rope.section_order": "zyxt"}),
 }
 RERANKER = Variant(
@@ -68,7 +75,7 @@ def write(folder, variant):
     rng = np.random.RandomState(3)
 
     def drawn(shape):
-        return constant(rng.standard_normal(shape) / 8 if len(shape) == 2 else rng.uniform(1, 4, shape))
+        return constant(rng.standard_normal(shape) / 8 if len(shape) > 1 else rng.uniform(1, 4, shape))
 
     prefix = GgufFile(path).metadata["general.architecture"]
     keys = {f"{prefix}.{key}": value for key, value in variant.keys.items()}

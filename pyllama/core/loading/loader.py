@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.devices.placement import Offload
+from pyllama.core.loading.layout import Contents
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.weights import TensorSpec
 from pyllama.errors import LlamaError, ModelFileError, UnsupportedError, file_errors
-from pyllama.files import StrPath
 from pyllama.ggml import Backend, GgmlType, Tensor, constant
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.quants import FORMATS, dequantize
@@ -44,17 +44,6 @@ class LoadOptions:
     offload: Offload = Offload()  # noqa: RUF009 - a tuple
 
 
-class Contents(Protocol):
-    """A model's keys and tensors, and where they are from."""
-
-    @property
-    def path(self) -> StrPath: ...
-
-    metadata: Metadata
-    typed_keys: dict[str, Any]
-    tensors: dict[str, Tensor]
-
-
 def load_model(
     file: Contents, find_architecture: Callable[[str], type[Architecture]], backend: Backend, options: LoadOptions
 ) -> Model:
@@ -66,7 +55,10 @@ def load_model(
         _require_a_model(metadata)
         architecture = None
         if not options.vocab_only:
-            architecture = find_architecture(metadata.string("general.architecture"))(metadata)
+            kind = find_architecture(metadata.string("general.architecture"))
+            shown = kind.keys_from_tensors(metadata, file.tensors)
+            metadata = Metadata({**metadata, **{f"{kind.name}.{key}": value for key, value in shown.items()}})
+            architecture = kind(metadata)
         vocab = Vocab(metadata)
         model = Model(metadata, {**file.typed_keys, **options.overrides}, vocab, architecture, {}, {}, 0.0)
         if architecture:

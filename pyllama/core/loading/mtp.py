@@ -8,7 +8,8 @@ from dataclasses import replace
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.devices.backends import load_at
-from pyllama.core.loading.loader import Contents, LoadOptions, find_rotations, find_tensors
+from pyllama.core.loading.layout import Contents
+from pyllama.core.loading.loader import LoadOptions, find_rotations, find_tensors
 from pyllama.core.model import Model
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer

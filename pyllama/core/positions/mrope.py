@@ -26,7 +26,9 @@ class MRope(NamedTuple):
     def read(cls, metadata: Metadata, arch: str, *, interleaved: bool) -> Self:
         key = f"{arch}.rope.dimension_sections"
         sections = metadata.numbers(key)
-        if sections.dtype.kind not in "iu" or len(sections) < 3 or sections.min() < 0 or sections[3:].any():
+        is_counts = sections.dtype.kind in "iu" and len(sections) >= 3 and sections.min() >= 0
+        rotated = metadata.integer(f"{arch}.rope.dimension_count", 2**31)
+        if not is_counts or (sections[3:].any() and 2 * sum(sections[:3].tolist()) < rotated):  # a fourth gets pairs
             raise ModelFileError(f"the key {key} must count the pairs of three axes, but is {sections!r:.60}")
         time, rows, columns = sections[:3].tolist()
         require_setting(metadata, key := f"{arch}.rope.section_order", USUAL_ORDER, "zyxt")

@@ -102,7 +102,8 @@ def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaul
             by_text.add(token)
         tokens[role] = token
     eog.update(tokens[role] for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
-    eog.update(listed_tokens(metadata, "eog_token_ids", n_tokens))
+    for key in ("eog_token_ids", "eos_token_ids"):  # the second is Ollama's
+        eog.update(listed_tokens(metadata, key, n_tokens))
     markers = {ids[text] for text in _MARKERS if text in ids}
     if "<|end|>" in ids and all(any(text in ids for text in either) for either in _OWN_EOG_TEXTS):
         markers.add(ids["<|end|>"])

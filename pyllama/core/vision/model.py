@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pyllama.core.loading.loader import Contents, LoadOptions, find_tensors
+from pyllama.core.loading.layout import Contents
+from pyllama.core.loading.loader import LoadOptions, find_tensors
 from pyllama.core.running.lock import ContextLock
 from pyllama.core.running.runner import not_finite
 from pyllama.core.vision.builder import VisionBuilder

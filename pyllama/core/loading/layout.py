@@ -1,0 +1,68 @@
+"""Presents a file in the layout that llama.cpp's converter writes, without copying a weight."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from pyllama.files import StrPath
+from pyllama.ggml import Tensor
+from pyllama.ggml.gguf.metadata import Metadata
+
+_ARCHITECTURE, TOKENS = "general.architecture", "tokenizer.ggml.tokens"
+
+
+class Contents(Protocol):
+    """A model's keys and tensors, and where they are from."""
+
+    @property
+    def path(self) -> StrPath: ...
+
+    metadata: Metadata
+    typed_keys: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class Layout:
+    """A file's keys and tensors, while they are mended. Keys without a family are the architecture's own."""
+
+    def __init__(self, file: Contents) -> None:
+        self.path, self.typed_keys, self.tensors = file.path, dict(file.typed_keys), dict(file.tensors)
+        self.metadata, self.name = file.metadata, file.metadata.string(_ARCHITECTURE, "")
+
+    def key(self, name: str) -> str:
+        return name if name.startswith(("general.", "tokenizer.")) else f"{self.name}.{name}"
+
+    def get(self, name: str) -> Any:
+        return self.metadata.get(self.key(name))
+
+    def set(self, values: Mapping[str, Any]) -> None:
+        changes = {self.key(name): value for name, value in values.items()}
+        self.typed_keys |= changes
+        self.metadata = Metadata({**self.metadata, **changes})
+
+    def assume(self, values: Mapping[str, Any]) -> None:
+        self.set({name: value for name, value in values.items() if self.get(name) is None})
+
+    def become(self, name: str) -> None:
+        """Take another architecture's name."""
+        prefix, self.name = self.key(""), name
+        own = {key.removeprefix(prefix): value for key, value in self.typed_keys.items() if key.startswith(prefix)}
+        self.set(own | {_ARCHITECTURE: name})
+
+    def rename(self, pattern: str, new: str) -> None:
+        for old in [*filter(re.compile(pattern).search, self.tensors)]:
+            if (name := re.sub(pattern, new, old)) not in self.tensors:
+                self.tensors[name] = replace(self.tensors.pop(old), name=name)
+
+    def keep_tokens(self, table: str) -> None:
+        """Drop the tokens, such as those for images, that have no row in the table."""
+        if table not in self.tensors or not isinstance(tokens := self.get(TOKENS), list):
+            return
+        if (rows := self.tensors[table].shape[0]) < len(tokens):
+            lists = {key: self.get(key) for key in (TOKENS, "tokenizer.ggml.scores", "tokenizer.ggml.token_type")}
+            self.set({key: each[:rows] for key, each in lists.items() if isinstance(each, list | np.ndarray)})
+            if (own := self.tensors.get("token_embd.weight")) and own.shape[0] == len(tokens):
+                self.tensors[own.name] = replace(own, shape=(rows, *own.shape[1:]))

@@ -1,0 +1,1 @@
+"""Layouts of files that other programs than llama.cpp's converter write."""

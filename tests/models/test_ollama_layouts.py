@@ -1,0 +1,136 @@
+"""A file in Ollama's layout computes what the usual file does. The layouts are those that Ollama's converters write."""
+
+import base64
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+import include_api as api
+from pyllama.api.model import core_model
+from pyllama.core.loading.layout import Layout
+from pyllama.ggml import GgufFile, constant
+from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
+from pyllama.models.layouts.ollama import mend_ollama_layout
+from tests.support import architectures, engine
+from tests.support.architectures import EXACT, TOKENS
+
+VISION = {"vision.block_count": 1}
+SECTIONS = np.array([3, 3, 2], np.int32)
+
+
+@dataclass(frozen=True)
+class Ollamas:
+    case: str
+    architecture: str = ""
+    keys: dict = field(default_factory=dict)  # None removes one
+    moved: dict = field(default_factory=dict)  # keys, from the usual name
+    tensors: dict = field(default_factory=dict)  # new names, by a regular expression
+    shared: dict = field(default_factory=dict)  # keys of both files
+
+
+def _delta(case, **keys):
+    layers = {"attention.head_count_kv": np.array([0, 2, 0, 2], np.uint32), "attention.recurrent_layers": None}
+    return Ollamas(case, keys=layers | {"full_attention_interval": None} | keys, tensors={r"ssm_dt\.bias": "ssm_dt"})
+
+
+LAYOUTS = {
+    "qwen35": _delta("qwen35", **{"rope.dimension_sections": SECTIONS}),
+    "qwen35moe": _delta("qwen35moe", feed_forward_length=0),
+    "qwen3next": _delta("qwen3next"),
+    "gemma3": Ollamas(
+        "gemma3",
+        keys=VISION | dict.fromkeys(("rope.scaling.type", "rope.scaling.factor", "attention.layer_norm_rms_epsilon")),
+        moved={"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": "rope.local.freq_base"},
+        shared={"context_length": 131072, "attention.layer_norm_rms_epsilon": 1e-6},
+    ),
+    "gemma4": Ollamas("gemma4-experts", tensors={r"ffn_down_exps\.scale": "ffn_gate_inp.per_expert_scale"}),
+    "gptoss": Ollamas(
+        "gpt-oss",
+        "gptoss",
+        dict.fromkeys(("expert_feed_forward_length", "feed_forward_length", "rope.scaling.type")),
+        tensors={"attn_output": "attn_out", r"sinks\.weight": "sinks", "post_attention_norm": "ffn_norm"},
+    ),
+    "lfm2": Ollamas("lfm2", keys={"feed_forward_length": 12288}, tensors={"token_embd_norm": "output_norm"}),
+    "olmo3": Ollamas("olmo3", "olmo3"),
+    "mistral3": Ollamas(
+        "mistral3",
+        keys=VISION,
+        moved={f"rope.scaling.yarn_beta_{speed}": f"rope.scaling.beta_{speed}" for speed in ("fast", "slow")}
+        | {"attention.temperature_scale": "rope.scaling_beta"}
+        | {"rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim"},
+    ),
+    "glm4moelite": Ollamas(
+        "deepseek2-glm",
+        "glm4moelite",
+        {"attention.head_count_kv": 4},
+        {
+            f"attention.{part}_length{a}": f"attention.{part}_length{b}"
+            for part in ("key", "value")
+            for a, b in (("", "_mla"), ("_mla", ""))
+        },
+    ),
+    "qwen25vl": Ollamas("qwen2vl", "qwen25vl", moved={"rope.dimension_sections": "rope.mrope_section"}),
+    "qwen3vl": Ollamas(
+        "qwen3vl",
+        keys={"rope.dimension_sections": None, "n_deepstack_layers": None}
+        | {"vision.deepstack_visual_indexes": np.array([0, 1], np.int32)},
+    ),
+    "nemotron_h_omni": Ollamas(
+        "nemotron_h_moe",
+        "nemotron_h_omni",
+        {"moe_latent_size": None},
+        tensors={"latent_down": "latent_in", "latent_up": "latent_out"},
+    ),
+}
+
+
+def write_both(folder, layout):
+    file = GgufFile(architectures.gguf(folder, layout.case))
+    name = file.metadata["general.architecture"]
+    shared = {f"{name}.{key}": value for key, value in layout.shared.items()}
+    usual = GgufFile(engine.rewrite(file.path, folder / "usual.gguf", shared))
+    own = {key.removeprefix(f"{name}."): value for key, value in usual.metadata.items() if key.startswith(f"{name}.")}
+    own = {layout.moved.get(key, key): value for key, value in own.items()} | layout.keys
+    keys = {key: value for key, value in usual.typed_keys.items() if not key.startswith(f"{name}.")}
+    keys["general.architecture"] = name = layout.architecture or name
+    keys |= {f"{name}.{key}": value for key, value in own.items() if value is not None}
+    tensors = usual.tensors | dict.fromkeys(("v.blk.0.attn_q.weight", "mtp.fc.weight"), constant(np.ones((2, 32))))
+    for old, new in layout.tensors.items():
+        assert any(re.search(old, tensor) for tensor in tensors)
+        tensors = {re.sub(old, new, key): tensor for key, tensor in tensors.items()}
+    write_gguf(folder / "blob", keys, [PlannedTensor.copy_of(tensor, key) for key, tensor in tensors.items()])
+    return usual.path, folder / "blob"
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_logits_are_the_usual_files(tmp_path, name):
+    usual, ollamas = (engine.logits_of(path, TOKENS, **EXACT) for path in write_both(tmp_path, LAYOUTS[name]))
+    np.testing.assert_array_equal(ollamas, usual)
+
+
+def test_tokens_without_an_embedding_are_dropped_and_listed_ends_are_kept(tmp_path):
+    keys = GgufFile(blob := write_both(tmp_path, LAYOUTS["gemma3"])[1]).metadata
+    tokens, types = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
+    more = {"tokens": [*tokens, "<image_soft_token>"], "token_type": np.append(types, types[:1])}
+    more["eos_token_ids"] = np.array([2, 106], np.int32)
+    path = engine.rewrite(blob, tmp_path / "more", {f"tokenizer.ggml.{key}": value for key, value in more.items()})
+    vocab = api.llama_model_get_vocab(model := engine.load(path))
+    assert api.llama_vocab_n_tokens(vocab) == len(tokens)
+    assert [api.llama_vocab_is_eog(vocab, token) for token in (105, 106)] == [False, True]
+    assert api.llama_model_chat_template(model, None)
+
+
+def test_a_character_map_in_base64_is_decoded(tmp_path):
+    key = "tokenizer.ggml.precompiled_charsmap"
+    write_gguf(tmp_path / "blob", {"general.architecture": "bert", key: [*base64.b64encode(b"\0\1\xff").decode()]}, [])
+    mend_ollama_layout(file := Layout(GgufFile(tmp_path / "blob")))
+    assert file.metadata[key].tolist() == [0, 1, 255]
+
+
+@pytest.mark.parametrize("case", sorted({layout.case for layout in LAYOUTS.values()}))
+def test_a_usual_file_keeps_its_keys(tmp_path, case):
+    """Saved state is tied to them."""
+    path = architectures.gguf(tmp_path, case)
+    np.testing.assert_equal(dict(core_model(engine.load(path)).metadata), dict(GgufFile(path).metadata))
