@@ -58,7 +58,8 @@ def interleave(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
 def _as_halves(spec: Weights, panel: Value, columns: Value, out: Value) -> None:
     for block, column, _ in stream(spec, panel, columns):
         block.fetch_ahead(0, 1)
-        assert isinstance(plain := block.described, Plain)
+        plain = block.described
+        assert isinstance(plain, Plain)
         for index in range(plain.weights):
             store(out + 2 * (column + index) * target().lanes, to_half(plain.value(block, index)))
 
