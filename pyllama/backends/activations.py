@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pyllama.ggml.ops import Activation
+from pyllama.ggml.ops import MIN_LOG_INPUT, Activation
 
 Real = Any  # float32 values, with + - * / < and abs
 
@@ -26,6 +26,8 @@ class Activations:
             return exp(x)
         if function in ("softplus", "sqrt_softplus"):
             return self._softplus(x) if function == "softplus" else self.sqrt(self._softplus(x))
+        if function == "log":
+            return self._log(x)
         if function == "tanh":
             return 1.0 - 2.0 / (exp(x + x) + 1.0)
         if function == "sigmoid":
@@ -52,8 +54,22 @@ class Activations:
     def _softplus(self, x: Real) -> Real:
         """`max(x, 0) + log(1 + u)` for u = exp(-|x|). The logarithm is 2 atanh(s), for an s of at most 1/3."""
         u = self.exp(-abs(x))
-        s = u / (u + 2.0)
+        return self._plus_twice_atanh(self.maximum(x, 0.0), u / (u + 2.0))
+
+    def _log(self, x: Real) -> Real:
+        """Powers of two are taken out of x until it lies between 1/2 and 2."""
+        x = self.maximum(x, MIN_LOG_INPUT)
+        doublings = x * 0.0
+        for power in (64, 32, 16, 8, 4, 2, 1):
+            for is_far, step in ((x > 2.0**power, power), (x < 2.0**-power, -power)):
+                x, doublings = (
+                    self.where(is_far, x * 2.0**-step, x),
+                    self.where(is_far, doublings + float(step), doublings),
+                )
+        return self._plus_twice_atanh(doublings * math.log(2), (x - 1.0) / (x + 1.0))
+
+    def _plus_twice_atanh(self, base: Real, s: Real) -> Real:
         series = self.fma(s * s, 2 / 13, 2 / 11)
         for power in range(9, 0, -2):
             series = self.fma(series, s * s, 2 / power)
-        return self.fma(series, s, self.maximum(x, 0.0))
+        return self.fma(series, s, base)

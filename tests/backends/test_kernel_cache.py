@@ -98,6 +98,8 @@ SPECS = [
     ("elementwise.map_rows", specs.ElementwiseSpec("gelu", "mul")),
     *((f"routing.{name}", None) for name in ("softmax", "sparse_mixer", "top_k", "sort_choices", "mix_experts")),
     ("streams.mix_streams", specs.MixSpec(True, True)),
+    ("pooling.softmax_pool", specs.PoolSpec(True, True)),
+    ("elementwise.to_indices", None),
     ("streams.gates", 4),
     ("streams.sinkhorn", specs.SinkhornSpec(4, True)),
     ("elementwise.affine", None),

@@ -62,6 +62,8 @@ CASES = {
         for name in (
             "top_candidates",
             "ngram_hash",
+            "to_indices",
+            "softmax_pool-overlapping",
             "mixed_streams",
             "weights_of_streams",
             "mixture-softmax",

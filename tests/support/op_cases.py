@@ -195,6 +195,12 @@ def expert_matmul(c, type):
     return results
 
 
+def to_indices(c):
+    values = np.resize([0, 1, 2.9, 6, 7, 1e20, -3, -np.inf, np.inf, np.nan, 4], (3, 19))
+    chosen = expert_ops.to_indices(c.floats(3, 19, values=values), 7)
+    return [ops.get_rows(c.floats(7, 2), chosen.reshape(-1))]
+
+
 def routing(c):
     """The rows of `y` show every index. Some scores are tied, infinite or NaN."""
     results = []
@@ -276,10 +282,14 @@ def norms(c):
     return results
 
 
-def rope(c, interleaved, pairs, width):
+def rope(c, interleaved, pairs, width, trailing=False):
     frequencies = c.floats(pairs, values=10000.0 ** (-np.arange(pairs) / pairs))
     table = ops.rope_table(c.indices([0, 1, 77, 4095, 1_000_000], 2**31), frequencies, 1.25)
-    return [table, ops.rope(c.floats(5, 3, width), table, interleaved=interleaved)]
+    x = c.floats(5, 3, width)
+    if not trailing:
+        return [table, ops.rope(x, table, interleaved=interleaved)]
+    earlier = ops.rope_table(table.sources[0], frequencies, lag=3)
+    return [earlier, ops.rope(x, earlier, interleaved=interleaved, trailing=True)]
 
 
 def prepared_heads(c):
@@ -409,6 +419,7 @@ CASES = {
     "elementwise": elementwise,
     **{function: partial(activations, function=function) for function in get_args(ops.Activation)},
     "routing": routing,
+    "to_indices": to_indices,
     **{f"mixture-{name}": partial(mixture, scoring=name) for name in ("softmax", "sigmoid")},
     "top_candidates": top_candidates.op_case,
     "prepared_heads": prepared_heads,
@@ -417,6 +428,7 @@ CASES = {
     "norms": norms,
     "rope-interleaved": partial(rope, interleaved=True, pairs=32, width=64),
     "rope-interleaved-partial": partial(rope, interleaved=True, pairs=5, width=24),
+    "rope-trailing": partial(rope, interleaved=True, pairs=5, width=24, trailing=True),
     "rope-halves-partial": partial(rope, interleaved=False, pairs=20, width=80),
     "store_cells-64": partial(store_cells, width=64),
     "store_cells-20": partial(store_cells, width=20),

@@ -6,6 +6,7 @@ import numpy as np
 
 from pyllama.ggml import constant, ops
 from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.ops.pooling_ops import SoftmaxPool, softmax_pool
 from pyllama.ggml.ops.scan_ops import DeltaRule, StateFlow, delta_rule
 
 # Pairs of source and target: one token; then two sequences in turns, with a snapshot, a fork and an unread state.
@@ -30,6 +31,21 @@ def causal_conv(c, width, biased, then, dilation=1):
             weight, bias = c.vector((channels, width)), c.vector(channels) if biased else None
             x = c.floats(tokens, channels)
             results += [scan_ops.causal_conv(x, weight, bias, states, flow, then, dilation), states]
+    return results
+
+
+def pooled(c, ratio, overlaps):
+    """The states hold sums of a softmax, or are empty. Some scores are far apart."""
+    results, op = [], SoftmaxPool(ratio, overlaps)
+    for width in (3, 150):
+        for tokens, states, flow in flows(c, op.state_shape(width)):
+            held = c.rng.standard_normal(states.shape).astype(np.float32)
+            held[:, 1::3], held[0] = 1 + abs(held[:, 1::3]), 0
+            states.storage.write(0, held.reshape(-1).view(np.uint8))
+            shape = tokens, width * (1 + overlaps)
+            scores = c.floats(*shape, values=c.rng.standard_normal(shape) * c.rng.choice([1, 1, 10], shape[1]))
+            cells, bias = c.indices(np.arange(tokens) + 6, 64), c.vector((ratio, shape[1])) if overlaps else None
+            results += [softmax_pool(c.floats(*shape), scores, cells, bias, states, flow, op), states]
     return results
 
 
@@ -80,6 +96,8 @@ def ngram_hash(c):
 
 
 CASES = {
+    "softmax_pool-overlapping": partial(pooled, ratio=4, overlaps=True),
+    "softmax_pool": partial(pooled, ratio=3, overlaps=False),
     "ngram_hash": ngram_hash,
     "delta_rule-by-channel": partial(gated_delta_rule, heads=DeltaRule(2, 2, 32, 32, False, by_channel=True)),
     "delta_rule-by-channel-odd": partial(gated_delta_rule, heads=DeltaRule(2, 4, 21, 12, True, by_channel=True)),

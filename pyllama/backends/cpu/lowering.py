@@ -13,6 +13,7 @@ from pyllama.ggml import ops
 from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
+from pyllama.ggml.ops.pooling_ops import SoftmaxPool
 from pyllama.ggml.ops.scan_ops import DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 from pyllama.ggml.types import ceil_div, round_up
@@ -135,12 +136,12 @@ def _get_rows(to: Lowering, node: Tensor, op: ops.GetRows) -> KernelCall:
 def _rope_table(to: Lowering, node: Tensor, op: ops.RopeTable) -> KernelCall:
     positions, frequencies = node.sources
     places = {"positions": positions, "frequencies": frequencies, "out": node}
-    return to.over_rows("rope.rope_table", None, node, pairs=node.shape[2], magnitude=op.magnitude, **places)
+    return to.over_rows("rope.rope_table", None, node, pairs=node.shape[2], **vars(op), **places)
 
 
 def _rope(to: Lowering, node: Tensor, op: ops.Rope) -> KernelCall:
     x, table = node.sources
-    spec = specs.RopeSpec(table.shape[2], _head(x.shape[2]), op.interleaved)
+    spec = specs.RopeSpec(table.shape[2], _head(x.shape[2]), op.interleaved, op.trailing)
     return to.over_rows("rope.rope", spec, x, x=x, table=table, heads=x.shape[1], out=node)
 
 
@@ -221,6 +222,11 @@ def _top_k(to: Lowering, node: Tensor, op: expert_ops.ArgTopK) -> KernelCall:
     return to.over_rows("routing.top_k", None, x, 4 * (x.shape[1] + groups), x=x, out=node, **sizes)
 
 
+def _to_indices(to: Lowering, node: Tensor, op: expert_ops.ToIndices) -> KernelCall:
+    sizes = {"width": node.shape[1], "limit": node.limit}
+    return to.over_rows("elementwise.to_indices", None, node, x=node.sources[0], out=node, **sizes)
+
+
 def _sort_choices(to: Lowering, node: Tensor, op: expert_ops.SortChoices) -> KernelCall:
     [chosen] = node.sources
     sizes = {"count": chosen.size, "k": chosen.shape[1], "limit": chosen.limit}
@@ -245,6 +251,7 @@ def _mix_streams(to: Lowering, node: Tensor, op: stream_ops.MixStreams) -> Kerne
         x,
         x=x,
         streams=x.shape[1],
+        results=op.results(node),
         width=x.shape[2],
         matrix=matrix,
         matrix_stride=4 * stream_ops.token_pitch(matrix),
@@ -252,7 +259,6 @@ def _mix_streams(to: Lowering, node: Tensor, op: stream_ops.MixStreams) -> Kerne
         gains=gains,
         gains_stride=4 * stream_ops.token_pitch(gains),
         out=node,
-        out_stride=node.nbytes // x.shape[0],
     )
 
 
@@ -285,6 +291,24 @@ def _causal_conv(to: Lowering, node: Tensor, op: scan_ops.CausalConv) -> KernelC
         x=x,
         weight=weight,
         bias=bias[0] if bias else None,
+        channels=channels,
+        per_task=per_task,
+        **_scan_arguments(node),
+    )
+
+
+def _softmax_pool(to: Lowering, node: Tensor, op: SoftmaxPool) -> KernelCall:
+    (values, scores, cells, bias, *_), channels = (*node.sources[:-3], None), node.shape[1]
+    per_task = round_up(to.share(channels), 4 * _LINE_FLOATS)
+    return to.call(
+        "pooling.softmax_pool",
+        specs.PoolSpec(op.overlaps, bias is not None),
+        ceil_div(channels, per_task),
+        values=values,
+        scores=scores,
+        cells=cells,
+        bias=bias,
+        ratio=op.ratio,
         channels=channels,
         per_task=per_task,
         **_scan_arguments(node),
@@ -371,12 +395,14 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
     expert_ops.Softmax: _softmax,
     expert_ops.SparseMixer: _sparse_mixer,
     expert_ops.ArgTopK: _top_k,
+    expert_ops.ToIndices: _to_indices,
     expert_ops.SortChoices: _sort_choices,
     expert_ops.MixExperts: _mix_experts,
     stream_ops.MixStreams: _mix_streams,
     stream_ops.StreamGates: _stream_weights,
     stream_ops.Sinkhorn: _stream_weights,
     scan_ops.CausalConv: _causal_conv,
+    SoftmaxPool: _softmax_pool,
     scan_ops.SsmScan: _ssm_scan,
     scan_ops.WkvScan: _wkv_scan,
     DeltaRule: _delta_rule,

@@ -145,6 +145,7 @@ class RopeSpec(NamedTuple):
     pairs: int
     width: int
     interleaved: bool
+    trailing: bool = False
 
 
 class ConvolutionSpec(NamedTuple):
@@ -179,6 +180,11 @@ class SsmSpec(NamedTuple):
 class WkvSpec(NamedTuple):
     width: int
     erases: bool
+
+
+class PoolSpec(NamedTuple):
+    overlaps: bool
+    has_bias: bool
 
 
 class MixSpec(NamedTuple):

@@ -9,6 +9,7 @@ from pyllama.backends.gpu.language.kernel import Step
 from pyllama.backends.gpu.panels import goes_in_panels
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml import ops
+from pyllama.ggml.ops.expert_ops import ToIndices
 from pyllama.ggml.tensor import Add, Mul, Tensor
 
 
@@ -42,6 +43,10 @@ def add_column_squares(node: Tensor, op: ops.AddColumnSquares, target: Target) -
 def activate(node: Tensor, op: ops.Activate, target: Target) -> Step:
     x, times, *_ = *node.sources, None
     return elementwise.activate.for_each(node.size, target.features.threads, x=x, times=times, out=node, **vars(op))
+
+
+def to_indices(node: Tensor, op: ToIndices, target: Target) -> Step:
+    return elementwise.to_indices.for_each(node.size, MIN_THREADS, x=node.sources[0], out=node, limit=node.limit)
 
 
 def get_rows(nodes: Sequence[Tensor], target: Target) -> Iterator[Step]:

@@ -83,6 +83,7 @@ def prepare_heads(node: Tensor, op: PrepareHeads | StoreHeads, target: Target) -
     if steps.rope:
         table = vectors.pop()
         rotation = {"table": table, "pairs": table.shape[2], "interleaved": steps.rope.interleaved}
+        rotation["first"] = steps.width - 2 * table.shape[2] if steps.rope.trailing else 0
     tokens, pitch = x.shape[0], int(x.size) // int(x.shape[0])
     is_aligned = steps.start % ALIGNED == pitch % ALIGNED == steps.width % ALIGNED == 0
     return heads.prepare_heads.in_groups(

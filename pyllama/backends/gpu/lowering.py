@@ -10,6 +10,7 @@ from pyllama.ggml import ops
 from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
 from pyllama.ggml.ops.attention_ops import Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates
+from pyllama.ggml.ops.pooling_ops import SoftmaxPool
 from pyllama.ggml.ops.scan_ops import DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Op, Tensor
 
@@ -33,6 +34,7 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any, Target], Step]] = {
     attention.MergePartials: attention.merge_partials,
     expert_ops.MixExperts: routing.mix_experts,
     routing.MixAndAdd: routing.mix_experts,
+    expert_ops.ToIndices: elementwise.to_indices,
     expert_ops.Softmax: rowwise.softmax,
     expert_ops.SparseMixer: routing.sparse_mixer,
     stream_ops.MixStreams: streams.mix_streams,
@@ -40,6 +42,7 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any, Target], Step]] = {
     stream_ops.Sinkhorn: streams.stream_weights,
     scan_ops.CausalConv: scans.causal_conv,
     scan_ops.WkvScan: scans.wkv_scan,
+    SoftmaxPool: scans.softmax_pool,
     scan_ops.SsmScan: scans.ssm_scan,
     DeltaRule: scans.gated_delta_rule,
     scan_ops.NgramHash: scans.ngram_hash,

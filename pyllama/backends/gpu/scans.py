@@ -7,6 +7,7 @@ from pyllama.backends.gpu.language.kernel import StagedKernel, Step
 from pyllama.backends.gpu.language.matrices import WARP
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml.ops import scan_ops
+from pyllama.ggml.ops.pooling_ops import SoftmaxPool
 from pyllama.ggml.tensor import Tensor
 from pyllama.ggml.types import ceil_div
 
@@ -23,6 +24,10 @@ def _scan(kernel: StagedKernel, node: Tensor, inputs: str, **arguments: Any) -> 
 
 def causal_conv(node: Tensor, op: scan_ops.CausalConv, target: Target) -> Step:
     return _scan(scans.causal_conv, node, "x weight bias", then=op.then, dilation=op.dilation)
+
+
+def softmax_pool(node: Tensor, op: SoftmaxPool, target: Target) -> Step:
+    return _scan(scans.softmax_pool, node, "values scores cells bias", ratio=op.ratio)
 
 
 def ssm_scan(node: Tensor, op: scan_ops.SsmScan, target: Target) -> Step:

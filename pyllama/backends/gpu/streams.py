@@ -21,6 +21,7 @@ def mix_streams(node: Tensor, op: MixStreams, target: Target) -> Step:
         gains=gains,
         out=node,
         streams=x.shape[1],
+        results=op.results(node),
         width=x.shape[2],
         matrix_pitch=token_pitch(matrix),
         gains_pitch=token_pitch(gains),

@@ -16,9 +16,10 @@ from pyllama.ggml.types import GgmlType
 F32, F16, I32 = GgmlType.F32, GgmlType.F16, GgmlType.I32
 
 Activation = Literal[
-    "silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared", "softplus", "sqrt_softplus", "exp"
+    "silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared", "softplus", "sqrt_softplus", "exp", "log"
 ]
 GATES: tuple[Activation | None, ...] = (None, "silu", "gelu")  # that matmul kernels apply, by their index here
+MIN_LOG_INPUT = 1e-37  # "log" is flat below it
 SPAN = 32  # activations that share a scale, when they are rounded to 8 bits
 BELOW_HALF = 0.5 - 2**-25  # adding it to a float32 and truncating rounds ties away from zero, as Q8_0 does
 
@@ -143,28 +144,34 @@ def _norm(op: Norm, x: Tensor, *vectors: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class RopeTable(Op):
     magnitude: float
+    lag: int = 0
 
 
-def rope_table(positions: Tensor, frequencies: Tensor, magnitude: float = 1.0) -> Tensor:
-    """The cosines and sines of `positions * frequencies`, times `magnitude`: (tokens, 2, pairs)."""
+def rope_table(positions: Tensor, frequencies: Tensor, magnitude: float = 1.0, lag: int = 0) -> Tensor:
+    """The cosines and sines of `positions * frequencies`, times `magnitude`: (tokens, 2, pairs).
+
+    `lag` is first taken from each position, which does not fall below 0.
+    """
     fits = is_kind(positions, I32, 1) and is_kind(frequencies, F32, 1)
     require(fits, "rope_table", "I32 positions and F32 frequencies", positions, frequencies)
-    return Tensor((positions.shape[0], 2, frequencies.shape[0]), F32, RopeTable(magnitude), (positions, frequencies))
+    op = RopeTable(magnitude, lag)
+    return Tensor((positions.shape[0], 2, frequencies.shape[0]), F32, op, (positions, frequencies))
 
 
 @dataclass(frozen=True)
 class Rope(Op):
     interleaved: bool
+    trailing: bool = False
 
 
-def rope(x: Tensor, table: Tensor, *, interleaved: bool) -> Tensor:
-    """Rotate the leading pairs of each head of `x` (tokens, heads, width).
+def rope(x: Tensor, table: Tensor, *, interleaved: bool, trailing: bool = False) -> Tensor:
+    """Rotate the leading pairs, or else the `trailing` ones, of each head of `x` (tokens, heads, width).
 
     A pair is two neighbours if `interleaved`, and otherwise element i of each half of the rotated part.
     """
     fits = is_kind(x, F32, 3) and is_kind(table, F32, 3) and same(table.shape[:2], (x.shape[0], 2))
     require(fits and 2 * table.shape[2] <= x.shape[2], "rope", "heads, and a rope_table that fits them", x, table)
-    return Tensor(x.shape, F32, Rope(interleaved), (x, table))
+    return Tensor(x.shape, F32, Rope(interleaved, trailing), (x, table))
 
 
 class AddColumnSquares(Alias):

@@ -57,6 +57,16 @@ def top_k(scores: Tensor, k: int, groups: Groups | None = None) -> Tensor:
     return Tensor((scores.shape[0], k), I32, ArgTopK(groups), (scores,), limit=scores.shape[1])
 
 
+class ToIndices(Op):
+    pass
+
+
+def to_indices(x: Tensor, limit: int) -> Tensor:
+    """The whole part of each number, held within `range(limit)`. NaN gives 0."""
+    require(is_kind(x, F32, 2) and 0 < limit <= 1 << 24, "to_indices", "F32 rows, and a limit of at most 2**24", x)
+    return Tensor(x.shape, I32, ToIndices(), (x,), limit=limit)
+
+
 @dataclass(frozen=True)
 class SortChoices(Op):
     part: Literal["experts", "tokens", "places"]

@@ -13,6 +13,7 @@ from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.ops.paged import PagedCache, runs_of
+from pyllama.ggml.ops.pooling_ops import SoftmaxPool
 from pyllama.ggml.ops.scan_ops import LENGTH_EPSILON, DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, host_zeros, on_host
 from pyllama.ggml.types import NUMPY_TYPES, Array, Floats, GgmlType, Shape
@@ -27,6 +28,7 @@ _ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
     "relu_squared": lambda x: np.maximum(x, 0) ** 2,
     "softplus": lambda x: np.logaddexp(x, 0),
     "sqrt_softplus": lambda x: np.sqrt(np.logaddexp(x, 0)),
+    "log": lambda x: np.log(np.maximum(x, ops.MIN_LOG_INPUT)),
     "exp": lambda x: np.exp(np.minimum(x, 88)),
 }
 
@@ -80,11 +82,11 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
         case ops.Norm(epsilon, centered):
             x = x - x.mean(-1, keepdims=True) if centered else x
             result = x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * rest[0] + sum(rest[1:])
-        case ops.RopeTable(magnitude):
-            angles = x[:, None] * rest[0]
+        case ops.RopeTable(magnitude, lag):
+            angles = np.maximum(x - lag, 0)[:, None] * rest[0]
             result = magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        case ops.Rope(interleaved):
-            result = _rope(x, rest[0], interleaved)
+        case ops.Rope(interleaved, trailing):
+            result = _rope(x, rest[0], interleaved, trailing)
         case expert_ops.Softmax():
             result = _softmax(x)
         case expert_ops.SparseMixer(margin):
@@ -94,6 +96,8 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             result = 1 / np.exp(np.where(is_out, -np.inf, other - own)).sum(-1)
         case expert_ops.ArgTopK(groups):
             result = _top_k(np.nan_to_num(x, nan=1e30).clip(-1e30, 1e30), node.shape[1], groups)
+        case expert_ops.ToIndices():
+            result = np.nan_to_num(x).clip(0, node.limit - 1)
         case expert_ops.SortChoices(part):
             order = x.ravel().argsort(kind="stable")
             parts = {"experts": x.ravel()[order], "tokens": order // x.shape[1], "places": order.argsort()}
@@ -103,8 +107,8 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             total = np.maximum(weights.sum(1, keepdims=True), expert_ops.MIN_TOTAL) if normalize else 1
             result = np.einsum("tk,tkd->td", weights * scale / total, x[rest[0]])
         case stream_ops.MixStreams(has_matrix, has_update):
-            result = rest[0].reshape(*rest[0].shape[:-1], -1, x.shape[1]) @ x if has_matrix else x
-            result = result + rest[-1][..., None] * rest[-2][:, None] if has_update else result[:, 0]
+            result = rest[0].reshape(*rest[0].shape[:-1][:1], -1, x.shape[1]) @ x if has_matrix else x
+            result = result + rest[-1][..., None] * rest[-2][:, None] if has_update else result.reshape(node.shape)
         case stream_ops.StreamGates() | stream_ops.Sinkhorn():
             logits = (x * rest[0][node.op.part] + rest[1])[:, node.op.part * node.op.streams :]
             result = _stream_weights(node.op, logits[:, : node.shape[1]])
@@ -113,10 +117,10 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
     return result
 
 
-def _rope(x: Array, table: Array, interleaved: bool) -> Array:
+def _rope(x: Array, table: Array, interleaved: bool, trailing: bool) -> Array:
     pairs = table.shape[2]
     cos, sin = table[:, :1], table[:, 1:]
-    first = np.arange(pairs) * (2 if interleaved else 1)
+    first = np.arange(pairs) * (2 if interleaved else 1) + (x.shape[2] - 2 * pairs if trailing else 0)
     second = first + (1 if interleaved else pairs)
     result = x.copy()
     result[..., first] = x[..., first] * cos - x[..., second] * sin
@@ -181,6 +185,20 @@ def _causal_conv(op: scan_ops.CausalConv, at: int, state: Array, *sources: Array
     return (window[:: op.dilation] * weight.T).sum(axis=0) + sum(bias), window[1:]
 
 
+def _softmax_pool(op: SoftmaxPool, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
+    values, scores, cells, *bias = sources
+    place, running = int(cells[at]) % op.ratio, state.reshape(-1, 3, state.shape[1])
+    if place == 0:
+        running = np.concatenate([running[1:], np.zeros_like(running[:1])])
+    peak, total, weighted = running.swapaxes(0, 1)
+    value, score = (row.reshape(peak.shape)[::-1] for row in (values[at], scores[at] + (bias[0][place] if bias else 0)))
+    peak = np.where(total == 0, -np.inf, peak)
+    highest = np.maximum(peak, score)
+    old, new = np.exp(peak - highest), np.exp(score - highest)
+    total, weighted = total * old + new, weighted * old + value * new
+    return weighted[0] / total[0], np.stack([highest, total, weighted], axis=1).reshape(state.shape)
+
+
 def _ssm_scan(op: scan_ops.SsmScan, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:
     x, steps, rates, b, c, skip = sources
 
@@ -225,6 +243,7 @@ def _ngram_hash(op: scan_ops.NgramHash, at: int, state: Array, tokens: Array) ->
 # A rule takes the op, the token's index, its state, and the whole of each source. It gives a row and the next state.
 _SCAN_RULES: dict[type[scan_ops.Scan], Callable[..., tuple[Array, Array]]] = {
     scan_ops.CausalConv: _causal_conv,
+    SoftmaxPool: _softmax_pool,
     scan_ops.SsmScan: _ssm_scan,
     scan_ops.WkvScan: _wkv_scan,
     DeltaRule: _delta_rule,

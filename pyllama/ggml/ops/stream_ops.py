@@ -17,6 +17,10 @@ class MixStreams(Op):
     has_matrix: bool
     has_update: bool
 
+    def results(self, node: Tensor) -> int:
+        """The rows that each token gets."""
+        return node.shape[1] if len(node.shape) == 3 else 1
+
     def optional(self, node: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The matrix, the update and the gains."""
         update, gains = node.sources[-2:] if self.has_update else (None, None)
@@ -29,14 +33,19 @@ def _is_by_token(weights: Tensor, tokens: int, count: int) -> bool:
 
 def token_pitch(weights: Tensor | None) -> int:
     """The floats from one token's weights to the next's."""
-    return weights.shape[1] if weights and len(weights.shape) == 2 else 0
+    return math.prod(weights.shape[1:]) if weights and len(weights.shape) > 1 else 0
 
 
 def sum_streams(x: Tensor, weights: Tensor) -> Tensor:
-    """Each token's weighted sum of its streams. `weights` has a row for each token, or is one vector for all."""
-    fits = is_kind(x, F32, 3) and _is_by_token(weights, *x.shape[:2])
+    """Each token's weighted sum of its streams. `weights` has a row for each token, or is one vector for all.
+
+    With weights of (tokens, sums, streams), the result is (tokens, sums, width).
+    """
+    sums = weights.shape[1:-1]
+    is_each = len(sums) == 1 and weights.type == F32 and same(weights.shape[::2], x.shape[:2])
+    fits = is_kind(x, F32, 3) and (is_each or _is_by_token(weights, *x.shape[:2]))
     require(fits, "sum_streams", "F32 streams, and a weight for each", x, weights)
-    return Tensor((x.shape[0], x.shape[2]), F32, MixStreams(has_matrix=True, has_update=False), (x, weights))
+    return Tensor((x.shape[0], *sums, x.shape[2]), F32, MixStreams(has_matrix=True, has_update=False), (x, weights))
 
 
 def mix_streams(x: Tensor, update: Tensor, gains: Tensor, matrix: Tensor | None = None) -> Tensor:

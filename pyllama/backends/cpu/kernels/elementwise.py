@@ -4,7 +4,7 @@ from pyllama.backends.cpu.kernels.common import copy_bytes, share
 from pyllama.backends.cpu.simd.bridge import Float, kernel, staged
 from pyllama.backends.cpu.simd.flow import vectors
 from pyllama.backends.cpu.simd.functions import activate
-from pyllama.backends.cpu.simd.values import F32, Value, load, maximum, minimum, store
+from pyllama.backends.cpu.simd.values import F32, I32, Value, load, maximum, minimum, store, where
 from pyllama.backends.cpu.specs import ElementwiseSpec
 
 
@@ -60,3 +60,16 @@ def concat(task: int, _: int, rows: int, per_task: int, x: int, x_bytes: int, y:
     for row in share(task, per_task, rows):
         copy_bytes(x + x_bytes * row, out + (x_bytes + y_bytes) * row, x_bytes)
         copy_bytes(y + y_bytes * row, out + (x_bytes + y_bytes) * row + x_bytes, y_bytes)
+
+
+@staged
+def truncate(spec: None, x: Value, count: Value, limit: Value, out: Value) -> None:
+    for at, lanes in vectors(count):
+        value = load(x + at, F32, lanes)
+        store(out + at, where(value > 0.0, minimum(value, (limit - 1).to(F32)), 0.0).to(I32))
+
+
+@kernel
+def to_indices(task: int, _: int, rows: int, per_task: int, x: int, width: int, limit: int, out: int) -> None:
+    for row in share(task, per_task, rows):
+        truncate(x + 4 * width * row, width, limit, out + 4 * width * row)

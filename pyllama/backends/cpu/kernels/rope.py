@@ -35,17 +35,21 @@ def rope_table(
     frequencies: int,
     pairs: int,
     magnitude: float,
+    lag: int,
     out: int,
 ) -> None:
     for token in share(task, per_task, rows):
-        fill_angles(index_at(positions, token), frequencies, pairs, magnitude, out + 8 * pairs * token)
+        position = max(index_at(positions, token) - lag, 0)
+        fill_angles(position, frequencies, pairs, magnitude, out + 8 * pairs * token)
 
 
 @staged
 def rotate_token(spec: RopeSpec, x: Value, table: Value, token: Value, heads: Value, out: Value) -> None:
     cosines, sines = (table + 4 * spec.pairs * (2 * token + part) for part in (0, 1))
+    n_plain = spec.width - 2 * spec.pairs
+    first_rotated, to_plain = (n_plain, -n_plain) if spec.trailing else (0, 2 * spec.pairs)
     for head in loop(token * heads, (token + 1) * heads):
-        source, result = (base + 4 * spec.width * head for base in (x, out))
+        source, result = (base + 4 * spec.width * head + 4 * first_rotated for base in (x, out))
         for pair, count in pieces(spec.pairs, target().lanes):
             cos, sin = load(cosines + 4 * pair, F32, count), load(sines + 4 * pair, F32, count)
             if spec.interleaved:
@@ -58,8 +62,8 @@ def rotate_token(spec: RopeSpec, x: Value, table: Value, token: Value, heads: Va
                 a, b = load(source + first, F32, count), load(source + second, F32, count)
                 store(result + first, a * cos - b * sin)
                 store(result + second, a * sin + b * cos)
-        for start, count in pieces(spec.width - 2 * spec.pairs, target().lanes):
-            at = 4 * (2 * spec.pairs + start)
+        for start, count in pieces(n_plain, target().lanes):
+            at = 4 * (to_plain + start)
             store(result + at, load(source + at, F32, count))
 
 

@@ -1,7 +1,7 @@
 """Hyper-connections: weighted sums of a token's streams, and the gates and matrices that weigh them."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 from pyllama.backends.cpu.kernels.common import share
@@ -15,14 +15,32 @@ from pyllama.backends.cpu.specs import MixSpec, SinkhornSpec
 _VECTORS = 4  # that share each load of a weight
 
 
+def _spans(width: Value) -> Iterator[tuple[Value, int]]:
+    """Cover a row with (start, length): long steps, and then short ones, as some rows are only a few wide."""
+    long = _VECTORS * target().lanes
+    whole = width // long * long
+    for start in loop(0, whole, long):
+        yield start, long
+    for start, count in steps(width - whole, 4):
+        yield whole + start, count
+
+
 @staged
 def mix_token(
-    spec: MixSpec, x: Value, streams: Value, width: Value, matrix: Value, update: Value, gains: Value, out: Value
+    spec: MixSpec,
+    x: Value,
+    streams: Value,
+    results: Value,
+    width: Value,
+    matrix: Value,
+    update: Value,
+    gains: Value,
+    out: Value,
 ) -> None:
     row = 4 * width
-    for start, count in steps(width, _VECTORS * target().lanes):
+    for start, count in _spans(width):
         at = 4 * start
-        for result in loop(0, streams if spec.has_update else 1):
+        for result in loop(0, results):
             total = Var(constant(0, F32, count) if spec.has_matrix else load(x + row * result + at, F32, count))
             for source in loop(0, streams) if spec.has_matrix else ():
                 weight = load(matrix + 4 * (result * streams + source), F32)
@@ -40,6 +58,7 @@ def mix_streams(
     per_task: int,
     x: int,
     streams: int,
+    results: int,
     width: int,
     matrix: int,
     matrix_stride: int,
@@ -47,12 +66,11 @@ def mix_streams(
     gains: int,
     gains_stride: int,
     out: int,
-    out_stride: int,
 ) -> None:
     for row in share(task, per_task, rows):
         own, own_matrix = x + 4 * streams * width * row, matrix + matrix_stride * row
         own_update, own_gains = update + 4 * width * row, gains + gains_stride * row
-        mix_token(own, streams, width, own_matrix, own_update, own_gains, out + out_stride * row)
+        mix_token(own, streams, results, width, own_matrix, own_update, own_gains, out + 4 * results * width * row)
 
 
 def _logits(x: Value, scale: Value, bases: Value, count: int) -> Value:

@@ -1,7 +1,22 @@
 """Kernels with a thread for each of `count` results."""
 
 from pyllama.backends.activations import Activations
-from pyllama.backends.gpu.language import Buffer, Float, Int, Value, fma, item, kernel, loop, otherwise, when, where
+from pyllama.backends.gpu.language import (
+    I32,
+    Buffer,
+    Float,
+    Int,
+    Value,
+    fma,
+    item,
+    kernel,
+    loop,
+    maximum,
+    minimum,
+    otherwise,
+    when,
+    where,
+)
 from pyllama.backends.gpu.language.functions import exp, sqrt
 from pyllama.ggml.ops import Activation
 
@@ -60,3 +75,12 @@ def add_column_squares(sums: Buffer, x: Buffer, which: Buffer | None, rows: Int,
         for row in loop("row", 0, rows):
             value, at = x.floats[row * count + item()], which.ints[row] * count + item() if which else item()
             sums.floats[at] = fma(value, value, sums.floats[at])
+
+
+@kernel
+def to_indices(x: Buffer, out: Buffer, count: Int, limit: Int) -> None:
+    with when(item() < count):
+        value = x.floats[item()]
+        # A shader may take NaN to be impossible, so the bounds are kept on the integer.
+        whole = where(value > 0.0, minimum(value, 2.0**30), 0.0).to(I32)
+        out.ints[item()] = minimum(maximum(whole, 0), limit - 1)

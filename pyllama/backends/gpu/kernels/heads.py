@@ -42,6 +42,7 @@ class Rotation(Operands):
     table: Buffer
     pairs: int
     interleaved: bool
+    first: int  # of the columns that turn
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,14 @@ def _shared_row(values: list[Value]) -> Buffer:
 
 def _rotator(column: Value, table: Buffer, rotation: Rotation) -> Callable[[Value, Buffer], Value]:
     """Reads a column's cosine and sine, and gives the function that turns its element of a row."""
-    pairs, own = rotation.pairs, minimum(column, 2 * rotation.pairs - 1)
+    pairs, first = rotation.pairs, rotation.first
+    own = minimum(maximum(column - first, 0) if first else column, 2 * pairs - 1)
     pair, is_second = (own // 2, (own % 2).equals(1)) if rotation.interleaved else (own % pairs, own >= pairs)
     cosine, sine = table.floats[pair], table.floats[pair + pairs]
 
     def turned(x: Value, row: Buffer) -> Value:
-        other = row.floats[own ^ 1 if rotation.interleaved else where(is_second, own - pairs, own + pairs)]
-        return where(column < 2 * pairs, fma(x, cosine, where(is_second, other, -other) * sine), x)
+        other = row.floats[first + (own ^ 1 if rotation.interleaved else where(is_second, own - pairs, own + pairs))]
+        return where(column.equals(first + own), fma(x, cosine, where(is_second, other, -other) * sine), x)
 
     return turned
 
@@ -150,11 +152,13 @@ def _turns(position: Value, frequency: Value) -> Value:
 
 
 @kernel
-def rope_table(positions: Buffer, frequencies: Buffer, out: Buffer, count: Int, pairs: Int, magnitude: Float) -> None:
+def rope_table(
+    positions: Buffer, frequencies: Buffer, out: Buffer, count: Int, pairs: Int, magnitude: Float, lag: Int
+) -> None:
     """The cosines and sines are series, since a shader's own may be good to only eleven bits."""
     token, pair = item() // pairs, item() % pairs
     with when(item() < count):
-        turns = _turns(positions.words[token], frequencies.floats[pair])
+        turns = _turns(maximum(positions.ints[token] - lag, 0).view(U32), frequencies.floats[pair])
         quarter = turns + (1 << 29) >> 30
         angle = (turns - (quarter << 30)).view(I32).to(F32) * (2 * math.pi / 2**32)
         cosine = sine = literal(1.0)

@@ -22,6 +22,7 @@ from pyllama.backends.gpu.language import (
     fma,
     item,
     kernel,
+    literal,
     loop,
     maximum,
     minimum,
@@ -83,6 +84,29 @@ def causal_conv(
         flow.out.floats[own] = activated(_dot(weight, taps, state[::dilation], total), then)
         for one, later in zip(state, [*(one.value for one in state[1:]), latest], strict=True):
             one.value = later
+
+
+@kernel
+def softmax_pool(flow: Flow, values: Buffer, scores: Buffer, cells: Buffer, bias: Buffer | None, ratio: Int) -> None:
+    """A state has a running softmax for each of one or two groups. A sum of 0 means that it is empty."""
+    groups = flow.size // 3
+    for token, own, state in flow.steps():
+        place = cells.ints[token] % ratio
+        with when(place.equals(0)):
+            for at, one in enumerate(state):
+                one.value = state[at + 3].value if at + 3 < flow.size else literal(0.0)
+        for group in range(groups):
+            peak, total, weighted = state[3 * group : 3 * group + 3]
+            column, width = flow.channels * (groups - 1 - group) + item(), flow.channels * groups
+            value, score = values.floats[token * width + column], scores.floats[token * width + column]
+            if bias:
+                score += bias.floats[place * width + column]
+            has_terms = total.value > 0.0
+            highest = where(has_terms, maximum(peak.value, score), score)
+            old, new = where(has_terms, exp(peak.value - highest), 0.0), exp(score - highest)
+            total.value, weighted.value = fma(total.value, old, new), fma(weighted.value, old, value * new)
+            peak.value = highest
+        flow.out.floats[own] = state[2].value / state[1].value
 
 
 @kernel

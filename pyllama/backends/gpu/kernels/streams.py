@@ -33,13 +33,14 @@ def mix_streams(
     out: Buffer,
     count: Int,
     streams: Int,
+    results: Int,
     width: Int,
     matrix_pitch: Int,
     gains_pitch: Int,
 ) -> None:
     """A thread for each result. A pitch is in floats, and is 0 if all tokens have the same."""
     row, column = item() // width, item() % width
-    token, result = (row // streams, row % streams) if update else (row, 0)
+    token, result = row // results, row % results
     with when(item() < count):
         total = Var("total", 0.0 if matrix else x.floats[item()])
         if matrix:
