@@ -130,6 +130,10 @@ class Architecture(ModelSpec, ABC):
         mtp_layers = tuple(f"blk.{hp.n_layer + extra}." for extra in range(hp.n_mtp_layers))
         return tensor.startswith(mtp_layers) or tensor.endswith(_CACHE_SCALES)
 
+    def is_inert(self, tensor: str) -> bool:
+        """Whether a matrix's bias or scale is one that the model lacks, and that llama.cpp loads but never applies."""
+        return False
+
     def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
         return g.tokens(w.token_embd)
 

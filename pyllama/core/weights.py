@@ -34,6 +34,7 @@ class TensorSpec(NamedTuple):
     origins: tuple[Origin, ...] = ()  # the first that a checkpoint has is taken
     keep_f32: bool = False
     replaced_by: str | None = None  # a tensor that makes this one needless
+    any_shape: bool = False  # a file may have its numbers in another shape
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -99,9 +100,10 @@ class Values(Weight):
     """Float32 of any shape, declared under its whole name, such as `exp_probs_b.bias`."""
 
     shape: Shape
+    any_shape: bool = field(default=False, kw_only=True)
 
     def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
-        return [self._weight(name, hf_prefix, self.shape, "vector")]
+        return [self._weight(name, hf_prefix, self.shape, "vector")._replace(any_shape=self.any_shape)]
 
 
 def plus_one(values: Floats) -> Floats:

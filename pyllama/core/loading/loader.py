@@ -1,6 +1,7 @@
 """Loads a GGUF file as a model, checking every tensor against its architecture's declarations."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -105,6 +106,10 @@ def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadO
     if unknown := sorted(filterfalse(arch.skips, file.tensors.keys() - {tensor.name for tensor in found})):
         raise UnsupportedError(f"{arch.name} has no use for {len(unknown)} of the tensors, such as {unknown[0]}")
 
+    if inert := [tensor for tensor in found if arch.is_inert(tensor.name) and _is_needless(tensor.name, file.tensors)]:
+        log.warning("as in llama.cpp, %d biases and scales have no effect, such as %s", len(inert), inert[0].name)
+        found = [tensor for tensor in found if tensor not in inert]
+
     arch.check_keys()
     arch.rotations = find_rotations(model.metadata, file.tensors)
     tensors = {tensor.name: tensor for tensor in found}
@@ -126,12 +131,19 @@ def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadO
     return replace(model, tensors=tensors)
 
 
+def _is_needless(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    """A matrix that was rounded, as to NVFP4, is wrong without its scale."""
+    stem, _, part = name.rpartition(".")
+    return part == "bias" or getattr(tensors.get(f"{stem}.weight"), "type", None) == GgmlType.F32
+
+
 def _padded(shape: Shape) -> Shape:
     return (1,) * (4 - len(shape)) + shape
 
 
 def _checked(tensor: Tensor, spec: TensorSpec, options: LoadOptions) -> Tensor:
-    if _padded(tensor.shape) == _padded(spec.shape):  # to llama.cpp, leading axes of one make no difference
+    is_alike = _padded(tensor.shape) == _padded(spec.shape)  # to llama.cpp, leading axes of one make no difference
+    if is_alike or (spec.any_shape and tensor.size == math.prod(spec.shape)):
         tensor = replace(tensor, shape=spec.shape)
     if tensor.shape != spec.shape:
         raise ModelFileError(f"the tensor {spec.name} has shape {tensor.shape}, but the keys call for {spec.shape}")
