@@ -57,7 +57,7 @@ CASES = {
     "kimi-linear": Case(
         usual("KimiLinearForCausalLM", "kimi_linear", **_KDA)
         | {"num_experts_per_token": 2, "moe_renormalize": True, "moe_router_activation_func": "sigmoid"}
-        | {"num_expert_group": 4, "topk_group": 2, "mla_use_nope": True, "model_max_length": 1024}
+        | {"num_expert_group": 1, "topk_group": 1, "mla_use_nope": True, "model_max_length": 1024}
         | {
             "linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1, 3], "head_dim": 32, "num_heads": 4}
             | {"short_conv_kernel_size": 4}
@@ -72,7 +72,7 @@ CASES = {
         | {"short_conv_kernel_size": 4, "no_kda_lora": True, "kda_safe_gate": True, "kda_lower_bound": -3.0}
         | {"gated_attention_proj_granularity_type": "head_wise", "moe_shared_expert_intermediate_size": 32}
         | {"expert_swiglu_limit_list": [0, 0.5, 0, 1], "share_expert_swiglu_limit_list": [0, 0, 0.75, 0.5]}
-        | {"num_nextn_predict_layers": 0},
+        | {"num_nextn_predict_layers": 0, "num_shared_experts": 1},
         _lasting,
         raw_config=True,
     ),
