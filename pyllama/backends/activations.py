@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pyllama.ggml.ops import MIN_LOG_INPUT, Activation
+from pyllama.ggml.ops import MIN_LOG_INPUT, MIN_SQRT_INPUT, Activation
 
 Real = Any  # float32 values, with + - * / < and abs
 
@@ -26,6 +26,9 @@ class Activations:
             return exp(x)
         if function in ("softplus", "sqrt_softplus"):
             return self._softplus(x) if function == "softplus" else self.sqrt(self._softplus(x))
+        if function == "signed_sqrt":
+            root = self.sqrt(self.maximum(abs(x), MIN_SQRT_INPUT))
+            return self.where(x < 0.0, -root, self.where(x > 0.0, root, x))
         if function == "log":
             return self._log(x)
         if function == "tanh":

@@ -16,9 +16,21 @@ from pyllama.ggml.types import GgmlType
 F32, F16, I32 = GgmlType.F32, GgmlType.F16, GgmlType.I32
 
 Activation = Literal[
-    "silu", "gelu", "gelu_erf", "tanh", "sigmoid", "relu", "relu_squared", "softplus", "sqrt_softplus", "exp", "log"
+    "silu",
+    "gelu",
+    "gelu_erf",
+    "tanh",
+    "sigmoid",
+    "relu",
+    "relu_squared",
+    "softplus",
+    "sqrt_softplus",
+    "exp",
+    "log",
+    "signed_sqrt",
 ]
 GATES: tuple[Activation | None, ...] = (None, "silu", "gelu")  # that matmul kernels apply, by their index here
+MIN_SQRT_INPUT = 1e-6  # "signed_sqrt" is flat between 0 and this, and likewise below 0
 MIN_LOG_INPUT = 1e-37  # "log" is flat below it
 SPAN = 32  # activations that share a scale, when they are rounded to 8 bits
 BELOW_HALF = 0.5 - 2**-25  # adding it to a float32 and truncating rounds ties away from zero, as Q8_0 does

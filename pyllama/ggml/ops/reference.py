@@ -28,6 +28,7 @@ _ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
     "relu_squared": lambda x: np.maximum(x, 0) ** 2,
     "softplus": lambda x: np.logaddexp(x, 0),
     "sqrt_softplus": lambda x: np.sqrt(np.logaddexp(x, 0)),
+    "signed_sqrt": lambda x: np.sign(x) * np.sqrt(np.maximum(np.abs(x), ops.MIN_SQRT_INPUT)),
     "log": lambda x: np.log(np.maximum(x, ops.MIN_LOG_INPUT)),
     "exp": lambda x: np.exp(np.minimum(x, 88)),
 }
