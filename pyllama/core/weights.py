@@ -22,6 +22,7 @@ class Origin(NamedTuple):
     name: str
     shape: Shape
     arrange: FromHf | None
+    more: tuple[str, ...] = ()  # others of that shape; `arrange` then takes them all, along a new first axis
 
 
 class TensorSpec(NamedTuple):
@@ -35,6 +36,8 @@ class TensorSpec(NamedTuple):
     keep_f32: bool = False
     replaced_by: str | None = None  # a tensor that makes this one needless
     any_shape: bool = False  # a file may have its numbers in another shape
+    limit: int = 0  # if set, it holds indices below this
+    may_be_flat: bool = False  # a file may have a stack's matrices one above another
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -48,6 +51,7 @@ class Weight:
     hf_suffix: str = ".weight"  # empty for a parameter that is no module's weight, and so has no bias there
     hf_shape: Shape | None = None  # if `from_hf` changes it
     from_hf: FromHf | None = None  # rearranges the weight, and a matrix's bias
+    hf_more: tuple[str, ...] = ()  # further modules, whose weights `from_hf` gets stacked behind the first's
     otherwise: Weight | None = None  # how other checkpoints hold it
     bias: bool = False
     optional: bool = False
@@ -67,11 +71,13 @@ class Weight:
         raise NotImplementedError
 
     def _weight(self, name: str, hf_prefix: str, shape: Shape, role: Role) -> TensorSpec:
-        origin = Origin(f"{hf_prefix}{self.hf}{self.hf_suffix}", self.hf_shape or shape, self.from_hf)
+        first, *more = (f"{hf_prefix}{module}{self.hf_suffix}" for module in (self.hf, *self.hf_more))
+        origin = Origin(first, self.hf_shape or shape, self.from_hf, tuple(more))
         return TensorSpec(name, shape, role, not self.optional, (origin,) if self.hf else (), self.keep_f32)
 
     def _bias(self, name: str, hf_prefix: str, shape: Shape, hf_shape: Shape, from_hf: FromHf | None) -> TensorSpec:
-        origins = (Origin(f"{hf_prefix}{self.hf}.bias", hf_shape, from_hf),) if self.hf and self.hf_suffix else ()
+        has_one = self.hf and self.hf_suffix and not self.hf_more
+        origins = (Origin(f"{hf_prefix}{self.hf}.bias", hf_shape, from_hf),) if has_one else ()
         return TensorSpec(f"{name}.bias", shape, "vector", self.bias and not self.optional, origins)
 
     def _scales(self, name: str, count: int) -> list[TensorSpec]:
@@ -104,6 +110,17 @@ class Values(Weight):
 
     def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         return [self._weight(name, hf_prefix, self.shape, "vector")._replace(any_shape=self.any_shape)]
+
+
+@dataclass(eq=False, repr=False)
+class Indices(Weight):
+    """Integers in `range(limit)`, declared under their whole name. A file has them as I32, and a model as float32."""
+
+    shape: Shape
+    limit: int
+
+    def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
+        return [self._weight(name, hf_prefix, self.shape, "vector")._replace(limit=self.limit)]
 
 
 def plus_one(values: Floats) -> Floats:
@@ -149,13 +166,14 @@ class ExpertStack(Weight):
     rows: int
     columns: int
     hf_scale: str | None = field(default=None, kw_only=True)  # a parameter with a factor for each matrix
+    may_be_flat: bool = field(default=False, kw_only=True)
 
     def _specs(self, name: str, hf_prefix: str) -> list[TensorSpec]:
         weight = self._weight(f"{name}.weight", hf_prefix, (self.count, self.rows, self.columns), "matrix")
         scales = self._scales(name, self.count)
         if self.hf_scale:
             scales[0] = scales[0]._replace(origins=(Origin(hf_prefix + self.hf_scale, (self.count,), None),))
-        return [weight, *scales]
+        return [weight._replace(may_be_flat=self.may_be_flat), *scales]
 
 
 @dataclass(eq=False, repr=False)

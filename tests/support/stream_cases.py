@@ -8,7 +8,7 @@ def mixed_streams(c):
     results = []
     for tokens, streams, width in ((1, 4, 256), (37, 3, 75), (2, 1, 5)):
         x, update = c.floats(tokens, streams, width), c.floats(tokens, width)
-        results.append(sum_streams(x, c.floats(tokens, 2, streams)))
+        results += [sum_streams(x, c.floats(tokens, 2, streams)), sum_streams(x, c.floats(2 * streams))]
         for rows in ((tokens,), ()):
             gains, matrix = c.floats(*rows, streams), c.floats(*rows, streams * streams)
             results += [sum_streams(x, gains), mix_streams(x, update, gains), mix_streams(x, update, gains, matrix)]

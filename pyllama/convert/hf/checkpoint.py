@@ -19,6 +19,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Bytes, Floats, GgmlType, Shape, ceil_div
 
 _FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
+_EXPONENT_TYPES = ("F8_E8M0", "U8")  # a byte e stands for 2 ** (e - 127)
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
@@ -135,6 +136,8 @@ class Checkpoint(Safetensors):
                 self._join_blocks(name)
             elif method == "fp8" and dtype == "F8_E4M3":
                 self._join_tiles(name)
+            elif method == "fp8" and dtype in ("I8", "U8") and name.endswith(".weight"):
+                self._join_nibbles(name)
             elif method == "bitnet" and dtype == "U8":
                 self._join_trits(name)
         if method == "bitnet":
@@ -161,8 +164,34 @@ class Checkpoint(Safetensors):
 
     def _join_tiles(self, name: str) -> None:
         tiles = tuple(map(ceil_div, self.shapes[name], self._tile(name)))
-        self._take_scales(name, f"{name}_scale_inv", tiles, *([(), (1,)] if tiles == (1, 1) else []))
+        short = name.removesuffix("weight") + "scale"  # DeepSeek-V4's name
+        self._take_scales(
+            name,
+            short if short in self.shapes else f"{name}_scale_inv",
+            tiles,
+            *([(), (1,)] if tiles == (1, 1) else []),
+        )
         self.shapes.pop(name.removesuffix("weight") + "activation_scale", None)  # activations are not rounded to FP8
+
+    def _join_nibbles(self, name: str) -> None:
+        """MXFP4 in an FP8 checkpoint, as DeepSeek-V4's experts are: a matrix with two weights to a byte."""
+        shape, scales = self.shapes[name], name.removesuffix("weight") + "scale"
+        if len(shape) != 2 or shape[1] % 16:
+            raise ModelFileError(f"{name} is not a matrix in blocks of 16 bytes")
+        self._take_scales(name, scales, (shape[0], shape[1] // 16))
+        if self._homes[scales][1] not in _EXPONENT_TYPES:
+            raise ModelFileError(f"{scales} must have a byte for each block")
+        self.shapes[name] = (shape[0], 2 * shape[1])
+
+    def _bytes(self, name: str, *shape: int) -> Bytes:
+        return _mapped_bytes(self._homes[name][0], name, shape)
+
+    def _tile_scales(self, name: str) -> Array:
+        path, dtype = self._homes[scales := self._scales[name]]
+        if dtype in _EXPONENT_TYPES:
+            return np.exp2(self._bytes(scales, *map(ceil_div, self.shapes[name], self._tile(name))) - 127.0)
+        with _open(path) as file:
+            return np.atleast_2d(file.get_tensor(scales))
 
     def _join_trits(self, name: str) -> None:
         self._take_scales(name, f"{name}_scale", (1,), ())
@@ -184,13 +213,13 @@ class Checkpoint(Safetensors):
         if not 0 < scale < math.inf:
             raise ModelFileError(f"{self._scales[name]} is {scale}, but must be above 0")
         height, width = self.shapes[name]
-        trits = ternary_rows(_mapped_bytes(self._homes[name][0], name, (height // 4, width)), rows)
+        trits = ternary_rows(self._bytes(name, height // 4, width), rows)
         return trits * np.float32(scale if self._packing.get("linear_class") == "autobitlinear" else 1 / scale)
 
     def stored_type(self, name: str) -> GgmlType:
         if name not in self._scales:
             return super().stored_type(name)
-        return GgmlType.MXFP4 if self._method == "mxfp4" else GgmlType.F32
+        return GgmlType.F32 if self._method == "bitnet" or self._homes[name][1] == "F8_E4M3" else GgmlType.MXFP4
 
     def read(self, name: str, rows: slice = slice(None)) -> Array:
         """MXFP4 rows are bytes, as ggml has them."""
@@ -198,12 +227,11 @@ class Checkpoint(Safetensors):
             return super().read(name, rows)
         if self._method == "bitnet":
             return self._ternary(name, rows)
-        with _open(self._homes[self._scales[name]][0]) as file:
-            if self._method == "mxfp4":
-                return mxfp4_rows(super().read(name, rows), file.get_slice(self._scales[name])[rows])
-            scales = np.atleast_2d(file.get_tensor(self._scales[name]))
-        codes = _mapped_bytes(self._homes[name][0], name, self.shapes[name])
-        return fp8_rows(codes[rows], rows.start or 0, scales, self._tile(name))
+        if self.stored_type(name) == GgmlType.MXFP4:
+            blocks = (*self.shapes[name][:-1], self.shapes[name][-1] // 32)
+            return mxfp4_rows(self._bytes(name, *blocks, 16)[rows], self._bytes(self._scales[name], *blocks)[rows])
+        codes = self._bytes(name, *self.shapes[name])
+        return fp8_rows(codes[rows], rows.start or 0, self._tile_scales(name), self._tile(name))
 
     def _weight_files(self) -> list[Path]:
         if index := read_json(self.folder / "model.safetensors.index.json").get("weight_map"):

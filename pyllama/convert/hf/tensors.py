@@ -21,17 +21,20 @@ class CheckpointBuffer(Buffer):
         self, checkpoint: Checkpoint, names: list[str], spec: TensorSpec, arrange: FromHf | None, first_row: int
     ) -> None:
         self._checkpoint, self._names, self._arrange, self._first_row = checkpoint, names, arrange, first_row
-        self._shape, self.type = spec.shape, checkpoint.stored_type(names[0])
-        is_mixed = len({checkpoint.stored_type(name) for name in names}) > 1
+        types = [GgmlType.I32 if spec.limit else checkpoint.stored_type(name) for name in names]
+        self._shape, self.type, is_mixed = spec.shape, types[0], len(set(types)) > 1
         is_computed = arrange not in (None, transposed) and self.type.block_size == 1  # blocks move as whole rows
-        if spec.role == "vector" or spec.keep_f32 or is_mixed or is_computed:
+        if not spec.limit and (spec.role == "vector" or spec.keep_f32 or is_mixed or is_computed):
             self.type = GgmlType.F32
         self._own_shape = checkpoint.shapes[names[0]]
         is_one_stack = len(spec.shape) == 3 and (spec.role == "matrix" or len(self._own_shape) == 3)
-        self._is_stack = is_one_stack or len(names) > 1
+        self._is_joined = any(origin.more for origin in spec.origins) and len(names) > 1
+        self._is_stack = not self._is_joined and (is_one_stack or len(names) > 1)
         self._held: tuple[int, Bytes] | None = None
 
     def _bytes(self, values: Array) -> Bytes:
+        if self.type == GgmlType.I32:
+            values = values.clip(-1, 2**30).astype(np.int32)  # so that loading refuses what would have wrapped
         with np.errstate(over="ignore"):
             values = values.astype(np.float32, copy=False) if self.type == GgmlType.F32 else values
             values = self._arrange(values) if self._arrange else values
@@ -40,7 +43,9 @@ class CheckpointBuffer(Buffer):
 
     def _part(self, index: int) -> Bytes:
         if self._held is None or self._held[0] != index:
-            if self._is_stack and len(self._names) == 1:  # along an axis of their own, or one above another
+            if self._is_joined:
+                values = np.stack([self._checkpoint.read(name).astype(np.float32) for name in self._names])
+            elif self._is_stack and len(self._names) == 1:  # along an axis of their own, or one above another
                 rows = self._own_shape[0] // self._shape[0]
                 values = self._checkpoint.read(self._names[0], slice(index * rows, (index + 1) * rows))
                 values = values[0] if len(self._own_shape) == 3 else values
@@ -73,7 +78,7 @@ def _in_turn(first: FromHf | None, second: FromHf | None) -> FromHf | None:
 
 def declared_names(spec: TensorSpec, origin: Origin) -> list[str]:
     if EXPERT not in origin.name:
-        return [origin.name]
+        return [origin.name, *origin.more]
     return [origin.name.replace(EXPERT, str(expert)) for expert in range(spec.shape[0])]
 
 

@@ -12,6 +12,8 @@ from pyllama.ggml import Tensor
 _KEPT = re.compile(
     r"^(position_embd|token_types)\.weight$|(_norm|ffn_gate_inp|attn_rel_b|shortconv\.conv)\.weight"
     r"|altup|laurel|per_layer_model_proj|ssm_conv1d"
+    r"|ffn_gate_tid2eid|compressor_ape|engram_gate|ffn_router_|cca_conv_grp|(\.|^output_)hc_\w*(fn|mix|read|write)\."
+    r"|^(depth_mem_|cont_|stream_embd)|attn_pass_lora|ffn_exp_embd"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
     r"|\.(position_embd|rel_pos|patch_embd|patch_merger)|sam\.(pos_embd|neck\.|net_)"
 )

@@ -211,9 +211,13 @@ def expert_ffn(
     return y * ops.get_rows(down.scale.reshape(-1, 1), experts)
 
 
+def expert_scores(logits: Tensor, routing: Routing) -> Tensor:
+    return expert_ops.softmax(logits) if routing.scoring == "softmax" else ops.activate(logits, routing.scoring)
+
+
 def route(w: Layer, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Every expert's score, and those that each token chooses. A bias `exp_probs_b` sways only the choice."""
-    scores = expert_ops.softmax(logits) if routing.scoring == "softmax" else ops.activate(logits, routing.scoring)
+    scores = expert_scores(logits, routing)
     bias = w.tensor("exp_probs_b.bias")
     return scores, expert_ops.top_k(scores + bias if bias else scores, routing.used, routing.groups)
 

@@ -21,7 +21,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import row_constant
 
 
-def _by_head(g: GraphBuilder, x: Tensor, stack: Parameter) -> Tensor:
+def by_head(g: GraphBuilder, x: Tensor, stack: Parameter) -> Tensor:
     """Each head of `x` (tokens, heads, width) times its own matrix. In a prompt, a head's rows are brought together."""
     tokens, heads, _ = x.shape
     rows = x.reshape(tokens * heads, -1)
@@ -102,9 +102,9 @@ class LatentAttention:
         latent = g.norm(ops.columns(both, 0, self.rank), w.attn_kv_a_norm)
         k_rope = g.rope(ops.columns(both, self.rank, both.shape[1]).reshape(tokens, 1, -1))
         if self.absorbed:
-            q, v = ops.concat(q_rope, _by_head(g, q_plain, w.attn_k_b)), latent.reshape(tokens, 1, -1)
+            q, v = ops.concat(q_rope, by_head(g, q_plain, w.attn_k_b)), latent.reshape(tokens, 1, -1)
             mixed = g.attend(scaled(q), ops.concat(k_rope, v), v)
-            return _by_head(g, mixed.reshape(tokens, self.heads, -1), w.attn_v_b).reshape(tokens, -1)
+            return by_head(g, mixed.reshape(tokens, self.heads, -1), w.attn_v_b).reshape(tokens, -1)
         kv = g.linear(latent, w.attn_kv_b).reshape(tokens, self.heads, -1)
         if "token of row" not in g.kept:
             g.kept["token of row"] = row_constant(np.arange(tokens).repeat(self.heads), tokens * self.heads, tokens)

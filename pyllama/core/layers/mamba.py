@@ -96,6 +96,7 @@ class Mamba2Mixer:
     size: int  # of each channel's state
     heads: int
     groups: int
+    norm_epsilon: float = 0.0  # if it is not the model's
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str) -> Self:
@@ -103,7 +104,7 @@ class Mamba2Mixer:
         mixer = cls(*(metadata.count(f"{arch}.ssm.{key}") for key in keys))
         if mixer.inner % mixer.heads or mixer.heads % mixer.groups:
             raise ModelFileError(f"{mixer.inner} channels cannot form {mixer.heads} heads in {mixer.groups} groups")
-        return mixer
+        return replace(mixer, norm_epsilon=metadata.number(f"{arch}.ssm.norm_epsilon", 0.0))
 
     @property
     def _convolved(self) -> int:
@@ -131,6 +132,10 @@ class Mamba2Mixer:
         x, b, c = split(convolve(g, w.ssm_conv1d, x, "silu"), self.inner, *[self.groups * self.size] * 2)
         bias, scales = w.values("ssm_dt.bias"), w.ssm_norm.weight.reshape(-1)
         y = ops.activate(gate, "silu", _scan(g, w, x, steps + bias, b, c, self.groups))
+        if self.norm_epsilon > 0:
+            ones = constant(np.ones(self.inner // self.groups, np.float32))
+            normed = ops.rms_norm(y.reshape(y.shape[0], self.groups, -1), ones, self.norm_epsilon)
+            return g.linear(normed.reshape(*y.shape) * scales, w.ssm_out)
         if self.groups == 1:
             return g.linear(g.norm(y, Parameter(scales, None)), w.ssm_out)
         return g.linear(g.norm(y.reshape(y.shape[0], self.groups, -1), None).reshape(*y.shape) * scales, w.ssm_out)

@@ -141,12 +141,22 @@ def _padded(shape: Shape) -> Shape:
     return (1,) * (4 - len(shape)) + shape
 
 
+def _checked_indices(tensor: Tensor, limit: int) -> Tensor:
+    if tensor.type != GgmlType.I32 or not 0 <= (values := tensor.numpy()).min() <= values.max() < limit:
+        raise ModelFileError(f"the tensor {tensor.name} must have type I32, and hold numbers from 0 to {limit - 1}")
+    return constant(values.astype(np.float32), name=tensor.name)
+
+
 def _checked(tensor: Tensor, spec: TensorSpec, options: LoadOptions) -> Tensor:
     is_alike = _padded(tensor.shape) == _padded(spec.shape)  # to llama.cpp, leading axes of one make no difference
     if is_alike or (spec.any_shape and tensor.size == math.prod(spec.shape)):
         tensor = replace(tensor, shape=spec.shape)
+    if spec.may_be_flat and tensor.shape == (spec.shape[0] * spec.shape[1], spec.shape[2]):
+        tensor = replace(tensor, shape=spec.shape)
     if tensor.shape != spec.shape:
         raise ModelFileError(f"the tensor {spec.name} has shape {tensor.shape}, but the keys call for {spec.shape}")
+    if spec.limit:
+        return _checked_indices(tensor, spec.limit)
     if tensor.type not in FORMATS:
         known = ", ".join(type.name for type in FORMATS)
         raise UnsupportedError(f"the tensor {spec.name} has type {tensor.type.name}; the types that run are {known}")

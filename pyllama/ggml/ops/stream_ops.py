@@ -39,12 +39,17 @@ def token_pitch(weights: Tensor | None) -> int:
 def sum_streams(x: Tensor, weights: Tensor) -> Tensor:
     """Each token's weighted sum of its streams. `weights` has a row for each token, or is one vector for all.
 
-    With weights of (tokens, sums, streams), the result is (tokens, sums, width).
+    With weights of (tokens, sums, streams), or (sums * streams,) for all, the result is (tokens, sums, width).
     """
-    sums = weights.shape[1:-1]
-    is_each = len(sums) == 1 and weights.type == F32 and same(weights.shape[::2], x.shape[:2])
-    fits = is_kind(x, F32, 3) and (is_each or _is_by_token(weights, *x.shape[:2]))
-    require(fits, "sum_streams", "F32 streams, and a weight for each", x, weights)
+    require(is_kind(x, F32, 3), "sum_streams", "F32 streams", x)
+    tokens, streams, _ = x.shape
+    if len(weights.shape) == 1:
+        count, rest = divmod(weights.size, streams)
+        sums, fits = (count,) * (count > 1), weights.type == F32 and not rest
+    else:
+        sums = weights.shape[1:-1][:1]
+        fits = weights.type == F32 and same(weights.shape, (tokens, *sums, streams))
+    require(fits, "sum_streams", "a weight for each stream", x, weights)
     return Tensor((x.shape[0], *sums, x.shape[2]), F32, MixStreams(has_matrix=True, has_update=False), (x, weights))
 
 
