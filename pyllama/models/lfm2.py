@@ -1,7 +1,7 @@
 """LFM2: gated short convolutions, with attention in a few layers."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.hybrid import in_layers, layer_kinds, listed_layers
@@ -17,15 +17,15 @@ from pyllama.ggml.types import Shape, round_up
 
 class Lfm2(Transformer):
     name = "lfm2"
-    hf_classes = ("Lfm2ForCausalLM", "LFM2ForCausalLM")
+    hf_classes: ClassVar[tuple[str, ...]] = ("Lfm2ForCausalLM", "LFM2ForCausalLM")
     rope_style = "halves"
     sizes_vary = True
     hf_attn_norm, hf_ffn_norm = "operator_norm", "ffn_norm"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        self.conv_width = metadata.count("lfm2.shortconv.l_cache")
-        self.windows = [metadata.integer("lfm2.attention.sliding_window", 0)] * self.hparams.n_layer
+        self.conv_width = metadata.count(f"{self.name}.shortconv.l_cache")
+        self.windows = [metadata.integer(f"{self.name}.attention.sliding_window", 0)] * self.hparams.n_layer
         if not self.causal:
             raise UnsupportedError("lfm2.attention.causal is false, but its convolutions can only look back")
 

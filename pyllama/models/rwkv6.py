@@ -1,6 +1,7 @@
 """RWKV 6, or Finch: the token decides how much of the one before is mixed in, and how fast the state decays."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +27,10 @@ class Rwkv6(Rwkv):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        self.mix_rank, self.decay_rank = (metadata.count(f"rwkv6.time_{key}_extra_dim") for key in ("mix", "decay"))
-        self.halving_period = metadata.integer("rwkv6.rescale_every_n_layers", 0)  # keeps activations within F16
+        self.mix_rank, self.decay_rank = (
+            metadata.count(f"{self.name}.time_{key}_extra_dim") for key in ("mix", "decay")
+        )
+        self.halving_period = metadata.integer(f"{self.name}.rescale_every_n_layers", 0)  # keeps activations within F16
 
     def model_weights(self) -> Weights:
         hp = self.hparams
@@ -87,8 +90,13 @@ class Rwkv6(Rwkv):
         r, k, v = g.linear(xr, w.time_mix_receptance), g.linear(xk, w.time_mix_key), g.linear(xv, w.time_mix_value)
         speed = g.linear(ops.activate(g.linear(xw, w.time_mix_decay_w1), "tanh"), w.time_mix_decay_w2)
         decay = ops.activate(ops.affine(ops.activate(speed + w.time_mix_decay.weight, "exp"), -1), "exp")
+        return g.linear(self.recall(g, w, (r, k, v), decay, g.linear(xg, w.time_mix_gate)), w.time_mix_output)
+
+    def recall(self, g: GraphBuilder, w: Layer, rkv: Sequence[Tensor], decay: Tensor, gate: Tensor) -> Tensor:
+        """What each token reads from the state, gated."""
+        r, k, v = rkv
         y = self.head_norm(w, self.scan(g, r, k, v, decay) + self.bonus(r, k, v, w.time_mix_first.weight))
-        return g.linear(ops.activate(g.linear(xg, w.time_mix_gate), "silu", y), w.time_mix_output)
+        return ops.activate(gate, "silu", y)
 
     def channel_mix(self, g: GraphBuilder, w: Layer, x: Tensor, back: Tensor) -> Tensor:
         gate = g.linear(x + back * w.channel_mix_lerp_r.weight, w.channel_mix_receptance)

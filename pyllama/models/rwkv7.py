@@ -54,7 +54,10 @@ class Rwkv7(Rwkv):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        self.ranks = {part: metadata.count(f"rwkv7.attention.{key}_lora_rank") for part, (key, *_) in _RANKS.items()}
+        keys = {part: f"{self.name}.attention.{key}_lora_rank" for part, (key, *_) in _RANKS.items()}
+        self.ranks = {
+            part: metadata.count(key) for part, key in keys.items() if part != "g" or metadata.integer(key, 0)
+        }
 
     def model_weights(self) -> Weights:
         hp = self.hparams
@@ -71,7 +74,7 @@ class Rwkv7(Rwkv):
             pairs[f"time_mix_{part}1"] = _low_rank(rank, n, f"{hf}.0.weight", f"{own}1", part == "w")
             pairs[f"time_mix_{part}2"] = _low_rank(n, rank, f"{hf}.2.weight", f"{own}2", part == "w")
             pairs |= {f"time_mix_{part}0": _row(n, f"{hf}.2.bias", f"{own}0")} if part != "g" else {}
-        row, apart = Vector(n, hf_suffix=""), Values((6, 1, 1, n), hf="attn.x.{expert}", hf_suffix="")
+        row, apart = Vector(n, hf_suffix=""), Values((2 + len(self.ranks), 1, 1, n), hf="attn.x.{expert}", hf_suffix="")
         return {
             "attn_norm": Vector(n, hf="attn_norm", bias=True),
             "time_mix_lerp_fused.weight": replace(apart, otherwise=replace(apart, hf="attn.x_x", hf_shape=(6, n))),
@@ -95,16 +98,16 @@ class Rwkv7(Rwkv):
             wide = g.linear(ops.activate(narrow, between) if between else narrow, getattr(w, f"time_mix_{part}2"))
             return wide + bias.weight if (bias := w.get(f"time_mix_{part}0")) else wide
 
-        xr, xw, xk, xv, xa, xg = (x + back * share for share in self.fused_shares(w))
+        xr, xw, xk, xv, xa, *xg = (x + back * share for share in self.fused_shares(w))
         r, k, v = g.linear(xr, w.time_mix_receptance), g.linear(xk, w.time_mix_key), g.linear(xv, w.time_mix_value)
         if (first := g.kept.setdefault("first values", v)) is not v:
             v = v + ops.activate(low_rank("v", xv), "sigmoid", first + ops.affine(v, -1))
         decay = ops.activate(ops.affine(ops.activate(low_rank("w", xw, "tanh"), "sigmoid"), -math.exp(-0.5)), "exp")
         rate, erased = ops.activate(low_rank("a", xa), "sigmoid"), self._unit_heads(k * w.time_mix_k_k.weight)
         k = k * ops.affine(ops.affine(rate, 1, -1) * w.time_mix_k_a.weight, 1, 1)
-        y = self.head_norm(w, self.scan(g, r, k, v, decay, erased, erased * rate))
-        y = y + self.bonus(r, k, v, w.time_mix_r_k.weight)
-        return g.linear(y * low_rank("g", xg, "sigmoid"), w.time_mix_output)
+        y = self.scan(g, r, k, v, decay, erased, erased * rate)
+        y = (self.head_norm(w, y) if w.get("time_mix_ln") else y) + self.bonus(r, k, v, w.time_mix_r_k.weight)
+        return g.linear(y * low_rank("g", xg[0], "sigmoid") if xg else y, w.time_mix_output)
 
     def _unit_heads(self, x: Tensor) -> Tensor:
         scale = constant(np.full(self.head_size, self.head_size**-0.5, np.float32))

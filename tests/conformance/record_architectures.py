@@ -42,7 +42,7 @@ def checkpoint_shapes(name):
 def transformers_logits(name, folder):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     model, loading = _model_class(name).from_pretrained(folder, **options)
-    assert not loading["missing_keys"]
+    assert not [key for key in loading["missing_keys"] if not key.endswith(architectures.COMPUTED)]
     with torch.no_grad():
         return model(input_ids=torch.tensor([TOKENS])).logits[0].numpy()
 

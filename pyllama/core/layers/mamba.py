@@ -36,8 +36,8 @@ def _rates(logarithms: Floats) -> Floats:
     return -np.exp(logarithms)
 
 
-def _scan(g: GraphBuilder, w: Layer, x: Tensor, steps: Tensor, b: Tensor, c: Tensor, groups: int) -> Tensor:
-    rates, skip = w.values("ssm_a"), w.values("ssm_d")
+def selective_scan(g: GraphBuilder, w: Layer, x: Tensor, steps: Tensor, b: Tensor, c: Tensor, groups: int) -> Tensor:
+    rates, skip = w.values("ssm_a").reshape(steps.shape[1], -1), w.values("ssm_d")
     b, c = (shared.reshape(x.shape[0], groups, -1) for shared in (b, c))
     steps = ops.activate(steps, "softplus")
     return g.carried(scan_ops.ssm_scan(x, steps, rates, b, c, skip.reshape(-1), g.state("scan"), g.flow))
@@ -80,7 +80,7 @@ class Mamba1Mixer:
         x = convolve(g, w.ssm_conv1d, x, "silu")
         parts = zip(split(g.linear(x, w.ssm_x), self.rank, self.size, self.size), ("dt", "b", "c"), strict=True)
         steps, b, c = (self._normed(g, part, w.get(f"ssm_{name}_norm")) for part, name in parts)
-        y = _scan(g, w, x, g.linear(steps, w.ssm_dt), b, c, groups=1)
+        y = selective_scan(g, w, x, g.linear(steps, w.ssm_dt), b, c, groups=1)
         return g.linear(ops.activate(gate, "silu", y), w.ssm_out)
 
     def _normed(self, g: GraphBuilder, x: Tensor, norm: Parameter | None) -> Tensor:
@@ -130,8 +130,10 @@ class Mamba2Mixer:
     def __call__(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         gate, x, steps = split(g.linear(x, w.ssm_in), self.inner, self._convolved, self.heads)
         x, b, c = split(convolve(g, w.ssm_conv1d, x, "silu"), self.inner, *[self.groups * self.size] * 2)
-        bias, scales = w.values("ssm_dt.bias"), w.ssm_norm.weight.reshape(-1)
-        y = ops.activate(gate, "silu", _scan(g, w, x, steps + bias, b, c, self.groups))
+        y = ops.activate(gate, "silu", selective_scan(g, w, x, steps + w.values("ssm_dt.bias"), b, c, self.groups))
+        if not w.get("ssm_norm"):  # as in the smallest Falcon-H1
+            return g.linear(y, w.ssm_out)
+        scales = w.ssm_norm.weight.reshape(-1)
         if self.norm_epsilon > 0:
             ones = constant(np.ones(self.inner // self.groups, np.float32))
             normed = ops.rms_norm(y.reshape(y.shape[0], self.groups, -1), ones, self.norm_epsilon)

@@ -2,15 +2,16 @@
 
 from abc import abstractmethod
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.mamba import split
-from pyllama.core.weights import Layer
-from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.core.layers.standard import embedding_weights, gated_ffn_weights, require_setting
+from pyllama.core.weights import Layer, Vector, Weights
+from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, constant, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops import scan_ops
@@ -22,6 +23,7 @@ _HEAD_EPSILON = 64e-5
 class Rwkv(Architecture):
     centered_norms = True
     sizes_vary = True
+    n_shifts: ClassVar[int] = 2  # the mixes that see the token before
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -29,8 +31,7 @@ class Rwkv(Architecture):
         self.heads, rest = divmod(self.hparams.n_embd, self.head_size)
         if rest:
             raise ModelFileError(f"{self.hparams.n_embd} channels cannot form heads of {self.head_size}")
-        if (shifts := metadata.integer(f"{self.name}.token_shift_count", 2)) != 2:
-            raise UnsupportedError(f"{self.name}.token_shift_count is {shifts}, but only 2 is supported")
+        require_setting(metadata, f"{self.name}.token_shift_count", self.n_shifts)
 
     def states(self, layer: int) -> dict[str, Shape]:
         token = (1, self.hparams.n_embd)
@@ -40,10 +41,12 @@ class Rwkv(Architecture):
         return g.norm(g.tokens(w.token_embd), w.token_embd_norm)
 
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        for mix, norm, state in ((self.time_mix, w.attn_norm, "time"), (self.channel_mix, w.attn_norm_2, "channel")):
-            y = g.norm(x, norm)
-            x = x + mix(g, w, y, g.carried(scan_ops.causal_conv(y, self._difference, None, g.state(state), g.flow)))
-        return x
+        x = x + self.time_mix(g, w, *self.shifted(g, g.norm(x, w.attn_norm), "time"))
+        return x + self.channel_mix(g, w, *self.shifted(g, g.norm(x, w.attn_norm_2), "channel"))
+
+    def shifted(self, g: GraphBuilder, x: Tensor, state: str) -> tuple[Tensor, Tensor]:
+        """`x`, and what leads from it back to the token before."""
+        return x, g.carried(scan_ops.causal_conv(x, self._difference, None, g.state(state), g.flow))
 
     @cached_property
     def _difference(self) -> Tensor:
@@ -78,8 +81,37 @@ class Rwkv(Architecture):
 
     def head_norm(self, w: Layer, x: Tensor) -> Tensor:
         normed = ops.layer_norm(self.in_heads(x), constant(np.ones(self.head_size, np.float32)), None, _HEAD_EPSILON)
-        assert w.time_mix_ln.bias
-        return normed.reshape(*x.shape) * w.time_mix_ln.weight + w.time_mix_ln.bias
+        scaled, bias = normed.reshape(*x.shape) * w.time_mix_ln.weight, w.time_mix_ln.bias
+        return scaled + bias if bias else scaled
+
+
+class DistilledRwkv(Rwkv):
+    """A transformer whose attention was replaced by a time mix. It is named before the RWKV that lends the mix."""
+
+    centered_norms = False
+    n_shifts = 1
+
+    def attention(self, layer: int) -> None:
+        return None
+
+    def states(self, layer: int) -> dict[str, Shape]:
+        return {name: shape for name, shape in super().states(layer).items() if name != "channel"}
+
+    def model_weights(self) -> Weights:
+        return embedding_weights(self.hparams)
+
+    def around(self, rwkv: Weights) -> Weights:
+        """A layer's weights, with the time mix of an RWKV layer's."""
+        time_mix = {name: weight for name, weight in rwkv.items() if name.startswith("time_mix")}
+        norms = dict.fromkeys(("attn_norm", "ffn_norm"), Vector(self.hparams.n_embd))
+        return time_mix | norms | gated_ffn_weights(self.hparams, "mlp")
+
+    def embed(self, g: GraphBuilder, w: Layer) -> Tensor:
+        return g.tokens(w.token_embd)
+
+    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        x = x + self.time_mix(g, w, *self.shifted(g, g.norm(x, w.attn_norm), "time"))
+        return x + g.gated_ffn(w, g.norm(x, w.ffn_norm), "silu")
 
 
 def rwkv_keys(config: Metadata, head_size: int, n_ff: int, epsilon: float) -> dict[str, Any]:

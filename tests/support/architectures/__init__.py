@@ -25,6 +25,7 @@ TOKENS = tiny.TOKENS[:100]
 ROWS = [0, 1, 30, 64, 99]  # of the logits, which are recorded
 # So that no rounding sends a token to another expert.
 EXACT = {"type_k": GgmlType.F32, "type_v": GgmlType.F32, "n_ctx": 256}
+COMPUTED = (".slope_rate", "_decay")  # ends of the names of constants, which a checkpoint may lack
 USUAL = {
     "vocab_size": tiny.N_VOCAB,
     "hidden_size": 64,

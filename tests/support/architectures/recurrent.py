@@ -3,7 +3,7 @@
 from tests.support.architectures import USUAL, Case, layered, usual
 
 
-def _slow_decay(tensors):
+def slow_decay(tensors):
     """As in trained models, some of the state lasts for many tokens."""
     for name, values in tensors.items():
         if name.endswith("A_log"):
@@ -94,17 +94,17 @@ CASES = {
         | {"layer_types": ["conv", "full_attention", "conv"], "block_ff_dim": 100, "block_auto_adjust_ff_dim": True}
         | {"block_ffn_dim_multiplier": 1.25, "block_multiple_of": 32}
     ),
-    "mamba": Case(_alone("MambaForCausalLM", "mamba", tie_word_embeddings=True), _slow_decay),
-    "falcon-mamba": Case(_FALCON | {"mixer_rms_eps": 1e-2}, _slow_decay),
-    "falcon-mamba-epsilon": Case(_FALCON, _slow_decay, unlike_llama_cpp="it has one epsilon for all norms"),
-    "mamba2": Case(_alone("Mamba2ForCausalLM", "mamba2", num_heads=4, head_dim=32, n_groups=2), _slow_decay),
+    "mamba": Case(_alone("MambaForCausalLM", "mamba", tie_word_embeddings=True), slow_decay),
+    "falcon-mamba": Case(_FALCON | {"mixer_rms_eps": 1e-2}, slow_decay),
+    "falcon-mamba-epsilon": Case(_FALCON, slow_decay, unlike_llama_cpp="it has one epsilon for all norms"),
+    "mamba2": Case(_alone("Mamba2ForCausalLM", "mamba2", num_heads=4, head_dim=32, n_groups=2), slow_decay),
     "jamba": Case(
         usual("JambaForCausalLM", "jamba", num_hidden_layers=3, num_experts=5, num_experts_per_tok=2, mamba_expand=2)
         | {"attn_layer_period": 3, "attn_layer_offset": 1, "expert_layer_period": 2, "expert_layer_offset": 0},
-        _slow_decay,
+        slow_decay,
     ),
-    "granitehybrid": Case(_GRANITE | _EXPERTS, _slow_decay),
-    "granitehybrid-dense": Case(_GRANITE | {"attention_bias": True}, _slow_decay, unlike_converter=_NO_EXPERTS),
+    "granitehybrid": Case(_GRANITE | _EXPERTS, slow_decay),
+    "granitehybrid-dense": Case(_GRANITE | {"attention_bias": True}, slow_decay, unlike_converter=_NO_EXPERTS),
     "granite-4": Case(
         _GRANITE | {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"},
         unlike_converter=_NO_EXPERTS
@@ -113,16 +113,16 @@ CASES = {
     "bamba": Case(
         usual("BambaForCausalLM", "bamba", attn_layer_indices=[1], attn_rotary_emb=8)
         | {key: value for key, value in _GRANITE.items() if key.startswith("mamba_")},
-        _slow_decay,
+        slow_decay,
         unlike_converter={r"blk.1.attn_[qk].weight": "it pairs the halves of a head, not of the part that turns"},
     ),
-    "nemotron_h": Case(_NEMOTRON | {"mlp_bias": True}, _slow_decay, unlike_converter=_NO_ROPE),
+    "nemotron_h": Case(_NEMOTRON | {"mlp_bias": True}, slow_decay, unlike_converter=_NO_ROPE),
     "nemotron_h_moe": Case(
         _NEMOTRON
         | {"hybrid_override_pattern": "ME*E", "n_routed_experts": 5, "num_experts_per_tok": 2, "n_shared_experts": 1}
         | {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 96, "moe_latent_size": 32}
         | {"routed_scaling_factor": 2.5, "norm_topk_prob": True, "n_group": 1, "topk_group": 1},
-        _slow_decay,
+        slow_decay,
         unlike_converter=_NO_ROPE,
     ),
     "rwkv6": Case(
