@@ -34,10 +34,13 @@ VOCAB_TYPES = {
     "llama": c.LLAMA_VOCAB_TYPE_SPM,
     "gpt2": c.LLAMA_VOCAB_TYPE_BPE,
     "gemma4": c.LLAMA_VOCAB_TYPE_BPE,
+    "whitespace": c.LLAMA_VOCAB_TYPE_BPE,
+    "hybriddna": c.LLAMA_VOCAB_TYPE_BPE,
     "bert": c.LLAMA_VOCAB_TYPE_WPM,
     "t5": c.LLAMA_VOCAB_TYPE_UGM,
     "rwkv": c.LLAMA_VOCAB_TYPE_RWKV,
     "plamo2": c.LLAMA_VOCAB_TYPE_PLAMO2,
+    "plamo3": c.LLAMA_VOCAB_TYPE_PLAMO3,
 }
 
 

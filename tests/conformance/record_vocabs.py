@@ -1,4 +1,4 @@
-"""Rewrites tests/recorded/vocabs.json, from llama.cpp build 9222 and from Hugging Face's tokenizers."""
+"""Rewrites tests/recorded/vocabs.json, from llama.cpp and from Hugging Face's tokenizers."""
 
 import json
 import tempfile
@@ -14,9 +14,12 @@ from tests.support import hf_tokenizers, probes, vocabs
 def answers(oracle, scratch):
     for name in PRE_TOKENIZERS:
         yield f"pre {name}", vocabs.digests(oracle, vocabs.write(scratch / "vocab.gguf", vocabs.bpe(name)))
-        yield f"public {name}", vocabs.public_digest(oracle, scratch, name)
+        if name not in vocabs.NOT_FOR_GPT2:
+            yield f"public {name}", vocabs.public_digest(oracle, scratch, name)
     for name, keys in vocabs.KINDS.items():
         yield f"kind {name}", vocabs.digests(oracle, vocabs.write(scratch / "vocab.gguf", keys()))
+    for name in vocabs.OWN_TEXTS:
+        yield f"own {name}", vocabs.own_digest(oracle, scratch, name)
     for name, keys in vocabs.QUIRKS.items():
         yield f"quirk {name}", vocabs.digests(oracle, vocabs.write(scratch / "vocab.gguf", *keys))
     for name, content in hf_tokenizers.ALL.items():

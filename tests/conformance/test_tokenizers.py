@@ -1,6 +1,5 @@
-"""Tokenizers against the library of llama.cpp build 9222."""
+"""Tokenizers against the llama.cpp of llama-cpp-python."""
 
-import os
 import re
 
 import pytest
@@ -18,8 +17,6 @@ IN_THE_SOURCE = ["deepseek-llm", "gemma-4", "llama-bpe", "nomic-bert-moe", "phi-
 
 @pytest.fixture(scope="module")
 def oracle():
-    if not os.environ.get("LLAMA_CPP_TOOLS"):
-        pytest.skip("LLAMA_CPP_TOOLS does not name a folder of llama.cpp's programs")
     oracle = Oracle()
     yield oracle
     oracle.close()
@@ -50,7 +47,8 @@ def test_each_pre_tokenizer_matches_llama_cpp(oracle, tmp_path, name):
     ours, theirs = assert_same(oracle, vocabs.write(tmp_path / "small.gguf", vocabs.bpe(name)))
     assert ours == theirs
     source = public_data("vocab/ggml-vocab-gpt-2.gguf")
-    assert_same(oracle, rewrite(source, tmp_path / "gpt-2.gguf", {"tokenizer.ggml.pre": name}), 50)
+    if name not in vocabs.NOT_FOR_GPT2:
+        assert_same(oracle, rewrite(source, tmp_path / "gpt-2.gguf", {"tokenizer.ggml.pre": name}), 50)
 
 
 @pytest.mark.parametrize("name", vocabs.KINDS)

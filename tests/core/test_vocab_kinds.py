@@ -18,7 +18,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from tests.support import engine, probes, vocabs
 from tests.support.vocabs import made
 
-EXACT = ("bpe", "gemma4", "rwkv", "plamo2")
+EXACT = ("bpe", "gemma4", "rwkv", "plamo2", "plamo3")
 
 
 @cache
@@ -49,7 +49,8 @@ def test_each_pre_tokenizer_on_the_public_inputs():
         vocab = Vocab(Metadata(keys | {"tokenizer.ggml.pre": name}))
         return probes.digest([vocab.tokenize(text, False, False) for text, _ in cases], brief=True)
 
-    assert {name: digest(family) for name, family in PRE_TOKENIZERS.items()} == recorded("public")
+    names = PRE_TOKENIZERS.keys() - vocabs.NOT_FOR_GPT2
+    assert {name: digest(PRE_TOKENIZERS[name]) for name in names} == recorded("public")
 
 
 @pytest.mark.parametrize("name", vocabs.KINDS)
@@ -62,6 +63,11 @@ def test_each_kind_on_hard_texts(tmp_path, name):
 def test_attributes_that_come_from_texts_and_names(tmp_path, name):
     path = vocabs.write(tmp_path / "v.gguf", *vocabs.QUIRKS[name])
     assert vocabs.digests(vocabs.Ours(), path) == recorded("quirk")[name]
+
+
+@pytest.mark.parametrize("name", vocabs.OWN_TEXTS)
+def test_each_kind_on_the_texts_that_it_treats_specially(tmp_path, name):
+    assert vocabs.own_digest(vocabs.Ours(), tmp_path, name) == recorded("own")[name]
 
 
 def test_harmonys_markers_are_shown_but_count_as_control_in_messages():
@@ -164,7 +170,7 @@ def test_what_cannot_be_spelled_is_refused():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model": "plamo3"}, "'plamo3' is not supported"),
+        ({"model": "new"}, "'new' is not supported"),
         ({"model": "gpt2", "pre": "new"}, "'new' is not supported"),
         ({"model": "gemma4"}, "merges is missing"),
         ({"model": "gemma4", "pre": np.int32([1, 2])}, "tokenizer.ggml.pre"),

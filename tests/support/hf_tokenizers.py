@@ -23,6 +23,8 @@ _GPT4O = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?|\p{{N}}{{1,3}}"
     rf"|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 )
+_THREES = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+_FLINT = _GPT4O.replace(rf"\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*", r" ?[\p{P}\p{S}]+[\r\n]*")
 _DEEPSEEK = (
     "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
     "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
@@ -46,6 +48,33 @@ def bpe(steps, nfc=False, whole_words=False):
         "normalizer": {"type": "NFC"} if nfc else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps if steps[-1] == _GPT2 else [*steps, _BYTES]},
         "model": {"type": "BPE", "vocab": ids, "merges": keys["merges"], "ignore_merges": whole_words},
+    }
+
+
+def whitespace():
+    keys = vocabs.letter_bpe(" ")
+    ids = {text: token for token, text in enumerate(keys["tokens"])}
+    merges = [merge for merge in keys["merges"] if all(part in ids for part in merge.split(" "))]
+    return {
+        "added_tokens": [_added(1, "<s>"), _added(2, "</s>")],
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "Lowercase"}]},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "BPE", "vocab": ids, "merges": merges, "byte_fallback": True},
+    }
+
+
+def mmbert():
+    """Its runs of line ends are added tokens."""
+    content = whitespace()
+    keys = vocabs.letter_bpe()
+    ids = {text: token for token, text in enumerate(keys["tokens"])} | {"<bos>": len(keys["tokens"])}
+    merges = [merge for merge in keys["merges"] if all(part in ids for part in merge.split(" "))]
+    line_ends = [_added(ids[text], text, False, normalized=False) for text in ids if set(text) == {"\n"}]
+    return {
+        "added_tokens": [*content["added_tokens"], *line_ends, _added(ids["<bos>"], "<bos>")],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True},
+        "model": content["model"] | {"vocab": ids, "merges": merges},
     }
 
 
@@ -107,6 +136,19 @@ BPE = {
     "tiny_aya": lambda: bpe(_splits(r"\d{1,3}(?=(?:\d{3})*\b)", _GPT4O)),
     "deepseek-v3": lambda: bpe(_splits(r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", _DEEPSEEK)),
     "deepseek-coder": lambda: bpe([*_splits("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+"), _DIGITS]),
+    "tekken-num3": lambda: bpe(_splits(_GPT4O.replace(f"{_ENDINGS}?", "").replace(r"\p{N}{1,3}", _THREES))),
+    "minicpm5": lambda: bpe(_splits(r"\p{N}{1,3}", _GPT4.replace("{1,3}", "+")), whole_words=True),
+    "ufakzeka": lambda: bpe(_splits(_GPT4.replace("{1,3}", "").removeprefix(f"{_ENDINGS}|"))),
+    "k2-horizon": lambda: bpe(_splits(_GPT4.replace(r"\p{L}+", r"(?:\p{L}|\p{M}|\u200C|\u200D)+"))),
+    "flint": lambda: bpe(_splits(r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", _FLINT)),
+    "whitespace": whitespace,
+    "chameleon": lambda: bpe(
+        [
+            *_splits("<sentinel:[0-9]+>", "(IMGIMG)((A|B|C|D|E|F|G|H|I){1,4})Z", r"([\t\n]|    |  )"),
+            *(_DIGITS, {"type": "Punctuation", "behavior": "Isolated"}, _GPT2),
+        ]
+    ),
+    "mmbert": mmbert,
     "bloom": lambda: bpe(_splits(r" ?[^(\s|[.,!?…。，、।۔،])]+")),
 }
 ALL = BPE | {

@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 from functools import cache
 from itertools import cycle, product
 
@@ -10,6 +11,7 @@ import sentencepiece
 
 import include_api as api
 from pyllama.core.tokenizer import Vocab
+from pyllama.core.tokenizer.pretokenizers import PRE_TOKENIZERS
 from pyllama.core.tokenizer.sentencepiece_proto import SentencePieceModel
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.writer import write_gguf
@@ -29,9 +31,12 @@ FIM_ROLES = ("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep")
 SUMMARY = ("type", "n_tokens", *ROLES, *FIM_ROLES, "get_add_bos", "get_add_eos", "get_add_sep")
 
 
-def hard_texts(count, seed=0):
+NOT_FOR_GPT2 = {"soprano", "whitespace"}  # the pre-tokenizers that llama.cpp cannot run on GPT-2's vocabulary
+
+
+def hard_texts(count, seed=0, fragments=FRAGMENTS):
     rng = random.Random(seed)
-    return ["".join(rng.choices(FRAGMENTS, k=rng.randint(1, 24))) for _ in range(count)]
+    return ["".join(rng.choices(fragments, k=rng.randint(1, 24))) for _ in range(count)]
 
 
 def made(keys):
@@ -90,6 +95,11 @@ def digests(library, path):
     return {name: probes.digest(answer) for name, answer in answers(library, path, texts).items()}
 
 
+def own_digest(library, folder, name):
+    keys, fragments = OWN_TEXTS[name]
+    return probes.digest(answers(library, write(folder / "own.gguf", keys()), hard_texts(200, 3, fragments.split("_"))))
+
+
 def public_digest(library, folder, pre):
     """Of llama.cpp's test inputs, in a copy of GPT-2's vocabulary with the key changed."""
     source = engine.public_data("vocab/ggml-vocab-gpt-2.gguf")
@@ -126,7 +136,13 @@ def pieces(space):
 
 
 def bpe(pre):
-    return (letter_bpe() if pre in ("gemma4", "sarvam-moe") else _byte_bpe()) | {"model": "gpt2", "pre": pre}
+    own = {"whitespace": _ascii_bpe, "soprano": lambda: letter_bpe(" ") | {"unknown_token_id": 0}}
+    keys = (
+        own.get(pre, _byte_bpe if PRE_TOKENIZERS[pre].byte_level else letter_bpe)
+        if pre in PRE_TOKENIZERS
+        else _byte_bpe
+    )
+    return keys() | {"model": pre if pre == "whitespace" else "gpt2", "pre": pre}
 
 
 @cache
@@ -142,11 +158,24 @@ def _byte_bpe():
     return _keys("gpt2", _SPECIAL | _normal(texts) | {"<mask>": CONTROL}, merges=merges)
 
 
-def letter_bpe():
-    parts = pieces("▁")
-    merges = [f"{piece[:at]} {piece[at:]}" for piece in parts for at in range(1, len(piece)) if "\n" not in piece]
+def letter_bpe(space="▁", is_kept=bool):
+    parts = list(filter(is_kept, pieces(space)))
+    whole = [piece for piece in parts if not set(piece) & set("\n ")]
+    merges = [f"{piece[:at]} {piece[at:]}" for piece in whole for at in range(1, len(piece))]
     random.Random(3).shuffle(merges)
     return _keys("gemma4", _SPECIAL | _BYTES | _normal(parts), merges=merges, bos_token_id=1, add_bos_token=False)
+
+
+def _ascii_bpe():
+    """llama.cpp detokenizes the others as if they were byte-level."""
+    return letter_bpe(" ", re.compile("[!-~]+").fullmatch)
+
+
+def dna(padding):
+    keys, ends = _byte_bpe(), ["".join(end) for size in range(1, 7) for end in product("AC", repeat=size)]
+    added = ["<dna>", "</dna>", "<oov>", *dict.fromkeys(end.ljust(6, padding) + "\ue000" for end in ends)]
+    typed = dict(zip(keys["tokens"], keys["token_type"], strict=True)) | _normal(added)
+    return _keys("hybriddna", typed, merges=keys["merges"], pre="qwen2", dna_auto_tags=padding == "N")
 
 
 def wordpiece():
@@ -184,6 +213,8 @@ QUIRKS = {
     "harmony": (with_controls("<|start|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>", "<|unused1|>"), {}),
     "solar": (with_controls("<|channel|>", "<|constrain|>", "<|end|>", "<|flush|>", "<|calls|>", ""), {}),
     "gemma4": (with_controls("<turn|>", "<|tool_response>", "<eos>", eos_token_id=8), {}),
+    "plamo": (with_controls("<|plamo:eos|>", "<|plamo:fim_prefix|>", "<|plamo:file_separator|>", eos_token_id=6), {}),
+    "beam": (with_controls('<rfl:parameter name="', "<|eot|>", "[e~[", "<|ifm|im_end|>", eos_token_id=7), {}),
     "fim": (with_controls("<|code_prefix|>", "<|suffix|>", "<|middle|>", "<|end|>"), {}),
     "phi-3": (with_controls("<|endoftext|>", "<mask>"), {"general.name": "Phi-3-mini"}),
     "modern-bert": (with_controls("[MASK]"), {"general.name": "my-modern-bert"}),
@@ -199,4 +230,31 @@ KINDS = {
     "unigram-plain": unigram,
     "rwkv": rwkv,
     "plamo2": lambda: _keys("plamo2", _SPECIAL | _BYTES | _normal(pieces(" ")), add_bos_token=True),
+}
+KINDS |= {
+    "plamo3": lambda: KINDS["plamo2"]() | {"model": "plamo3"},
+    "whitespace": lambda: bpe("whitespace") | {"normalizer.lowercase": True},
+    "hybriddna": lambda: dna("N"),
+}
+
+
+def _with_flints_roles():
+    keys = bpe("flint")
+    return keys | {"tokens": [*keys["tokens"][:-3], "<|user|>", "<|observation|>", "<|assistant|>"]}
+
+
+def _with_plamos_tags():
+    texts = ["a", "aa", "aaa", " a", "a ", "  ", "\n\n\na", "a<", "<|plamo:", ":a", "|>a", ">>", "|", "|>"]
+    return _keys("plamo3", _SPECIAL | _BYTES | _normal(texts))
+
+
+_DNA = "<dna>_</dna>_AC_ACCA_CAACCA_acca_ A C_ AC CA A_\t_ _N_GT_x_é_\n"
+# Vocabularies, with the fragments of text that only they treat specially.
+OWN_TEXTS = {
+    "dna": (lambda: dna("A"), _DNA),
+    "untagged-dna": (lambda: dna("N"), _DNA + "_AC_ACCA_ A C_ AC CA A" * 3),
+    "plamo3": (_with_plamos_tags, "<|plamo:_|>_a_aa_ _\n\n_>>_\uee00_\ufeff_\x1c_" + "ab" * 31),
+    "nemotron": (lambda: bpe("nemotron-3.5-embed"), "[_<_\u200c_a_ "),
+    "k2-horizon": (lambda: bpe("k2-horizon"), "\u200c_\u200d_\u0301_a_ _7_'s"),
+    "flint": (_with_flints_roles, "<|user|>_<|assistant|>_a"),
 }

@@ -19,8 +19,15 @@ _SYNONYMS = {
     r"\d{1,3}(?=(?:\d{3})*\b)": known.THOUSANDS,
     r" ?[^(\s|[.,!?…。，、।۔،])]+": known.BLOOM_WORDS,
     r"\s+$": known.TRAILING_SPACES,
+    r"[^\r\n\p{L}\p{N}]?(?:\p{L}|\p{M}|\u200C|\u200D)+": known.JOINED_LETTERS,
+    "(IMGIMG)((A|B|C|D|E|F|G|H|I){1,4})Z": "IMGIMG[A-I]{1,4}Z",
+    r"([\t\n]|    |  )": r"[\t\n]|    |  ",
+    r"[^\n]+|[\n]+": r"[^\n]+|\n+",
 }
 _LIST_OF_CASED_LETTERS = r"\s?[A-Za-zµÀ-ÖØ-öø-ƺ"
+_DIGITS_IN_THREES = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"
+# These cut as another does that more builds of llama.cpp know, and keys can say the rest.
+_NOT_WRITTEN = ("lfm2", "dbrx", "glm4", "glm5", "chatglm-bpe", "inkling2", "granite-embed-multi-97m")
 _FALCON = (known.PUNCTUATION, known.GPT2_WORDS, known.DIGITS, known.TRIPLES)
 
 
@@ -29,7 +36,10 @@ def pre_tokenizer_keys(files: TokenizerFiles) -> Json:
     steps, families = files.steps("normalizer", "pre_tokenizer"), known.PRE_TOKENIZERS
     patterns = tuple(pattern for step in steps for pattern in _patterns(step))
     patterns = families["falcon"].patterns if patterns == _FALCON else patterns
-    names = [name for name, pre in families.items() if patterns in (pre.patterns, pre.original)]
+    plain = {name: pre for name, pre in families.items() if pre.byte_level and pre.normalize is str}
+    names = [
+        name for name, pre in plain.items() if patterns in (pre.patterns, pre.original) and name not in _NOT_WRITTEN
+    ]
     if not patterns or not names:
         raise UnsupportedError(f"no supported pre-tokenizer cuts text as this one does: {list(patterns)}")
     whole_words, cleans = bool(files.model.get("ignore_merges")), files.settings.get("clean_up_tokenization_spaces")
@@ -58,8 +68,11 @@ def _patterns(step: Json) -> list[str]:
             return [known.DIGIT if step.get("individual_digits") else known.DIGITS]
         case {"type": "Punctuation", "behavior": "Contiguous"}:
             return [known.PUNCTUATION]
+        case {"type": "Punctuation", "behavior": "Isolated"}:
+            return [known.ONE_PUNCTUATION_MARK]
         case {"type": "Split", "pattern": {"Regex": pattern}} if _isolates(step, pattern):
-            return [_respelled(pattern)]
+            whole_numbers = pattern.replace(_DIGITS_IN_THREES, known.DIGITS)  # cut afterwards, in linear time
+            return [_respelled(whole_numbers)] + [known.THREES] * (whole_numbers != pattern)
         case {"type": "ByteLevel"} if not step.get("add_prefix_space"):
             return [known.GPT2_WORDS] if step.get("use_regex", True) else []
         case _:

@@ -28,9 +28,14 @@ def read_model(files: TokenizerFiles) -> TokenizerModel:
     if files.model_type != "BPE":
         raise UnsupportedError(f"tokenizers of type {files.model_type} are not supported")
     if any(step["type"] == "ByteLevel" for step in files.steps("pre_tokenizer")):
-        merges = [" ".join(pair) for pair in files.merges()]
-        keys = {"model": "gpt2", **pre_tokenizer_keys(files), "merges": merges}
+        keys = {"model": "gpt2", **pre_tokenizer_keys(files), "merges": _merges(files)}
         return TokenizerModel(_unscored_entries(files), keys)
+    if [step["type"] for step in files.steps("pre_tokenizer")] == ["Whitespace"]:
+        return TokenizerModel(_unscored_entries(files), _whitespace_keys(files))
+    if _is_mmberts(files):
+        return TokenizerModel(
+            _byte_fallback_entries(files), {"model": "gpt2", "pre": "mmbert", "merges": _merges(files)}
+        )
     if (files.folder / "tokenizer.model").is_file():
         model = SentencePieceModel.parse((files.folder / "tokenizer.model").read_bytes())
         # User-defined pieces are merged like any other, as llama.cpp's converter has it.
@@ -42,12 +47,30 @@ def read_model(files: TokenizerFiles) -> TokenizerModel:
         steps = files.steps("normalizer", "pre_tokenizer")
         keys = _llama_keys(files, not steps or any(step["type"] in ("Prepend", "Metaspace") for step in steps))
         if keys.get("add_space_prefix") is False and files.role_text("bos") == "<bos>":  # Gemma's keeps its merges
-            merges = [" ".join(pair) for pair in files.merges()]
-            keys = {"model": "gemma4", "merges": merges, "add_space_prefix": False}
+            keys = {"model": "gemma4", "merges": _merges(files), "add_space_prefix": False}
         return TokenizerModel(_byte_fallback_entries(files), keys)
     raise UnsupportedError(
         f"{files.folder} has no byte-level BPE tokenizer.json, and no SentencePiece or WordPiece vocabulary"
     )
+
+
+def _merges(files: TokenizerFiles) -> list[str]:
+    return [" ".join(pair) for pair in files.merges()]
+
+
+def _is_mmberts(files: TokenizerFiles) -> bool:
+    """Gemma's vocabulary, with a space before each text, and cut into words at spaces."""
+    steps = [step for step in files.steps("pre_tokenizer") if step["type"] == "Metaspace"]
+    cuts = any(step.get("prepend_scheme") == "always" and step.get("split") for step in steps)
+    return cuts and bool(files.model.get("byte_fallback")) and "<bos>" in files.model["vocab"]
+
+
+def _whitespace_keys(files: TokenizerFiles) -> Json:
+    steps = {step["type"]: step for step in files.steps("normalizer")}
+    for name in steps.keys() - {"NFC", "Lowercase"}:
+        raise unsupported_step(steps[name])
+    keys = {"model": "whitespace", "pre": "whitespace", "merges": _merges(files), "pre_exact": True}
+    return keys | {"normalizer.nfc": "NFC" in steps, "normalizer.lowercase": "Lowercase" in steps}
 
 
 def _unscored_entries(files: TokenizerFiles) -> dict[int, Entry]:

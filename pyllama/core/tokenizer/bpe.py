@@ -6,13 +6,13 @@ import operator
 import re
 import unicodedata
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import chain, compress
 from typing import TYPE_CHECKING
 
-from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, joined, raw_bytes, with_spaces, word_starts
+from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, all_known, joined, raw_bytes, word_starts
 from pyllama.core.tokenizer.merges import Merges
-from pyllama.core.tokenizer.pretokenizers import FROM_THE_RIGHT, PreTokenizer
+from pyllama.core.tokenizer.pretokenizers import FROM_THE_RIGHT, WHITE_SPACE, PreTokenizer, lowercase
 from pyllama.ggml.gguf.metadata import Metadata
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def composed(text: str) -> str:
 
 class Bpe:
     def __init__(self, metadata: Metadata, tokens: Tokens, pre: PreTokenizer) -> None:
-        self._ids, self._pre = tokens.ids, pre
+        self._ids, self._unknown, self._pre = tokens.ids, tokens.unknown, pre
         self._whole_words = metadata.flag(f"{KEY}.ignore_merges", pre.whole_words)
         is_exact = metadata.flag(f"{KEY}.pre_exact", False)
         self._patterns = pre.original if is_exact and pre.original else pre.patterns
@@ -76,9 +76,9 @@ class Bpe:
         return word_starts(merge.replace(" ", "") for merge in self._merge_list if SPACE in merge[1:])
 
     def encode(self, text: str) -> list[int]:
-        text = composed(text) if self._composes else text
+        text = self._pre.normalize(composed(text) if self._composes else text)
         if not self._pre.byte_level:
-            lines = (line.replace(" ", SPACE) for line in self._cut(text))
+            lines = (line.replace(" ", self._pre.space) for line in self._cut(text))
             return self._words.encode([word for line in lines for word in self._word_starts.split(line) if word])
         stretches = re.sub(self._pre.unsure_spaces, _HIDDEN_SPACE, text).split(" ")  # twice as quick as re.split
         return self._words.encode(self._cut(stretches.pop(0))) + self._stretches.encode(stretches)
@@ -120,6 +120,9 @@ class Bpe:
             return [token for piece in pieces for token in ([ids[piece]] if piece in ids else self._bytes_of(piece))]
 
     def _bytes_of(self, piece: str) -> Iterator[int]:
+        if not self._pre.has_byte_tokens:
+            yield from all_known([self._unknown])
+            return
         for byte in self.piece(piece) if self._pre.byte_level else raw_bytes(piece):
             text = _SPELLING[byte] if self._pre.byte_level else f"<0x{byte:02X}>"
             if text in self._ids:
@@ -129,8 +132,22 @@ class Bpe:
 
     def piece(self, text: str) -> bytes:
         if not self._pre.byte_level:
-            return with_spaces(text)
+            return raw_bytes(text.replace(self._pre.space, " "))
         return b"".join([_BYTES.get(letter) or raw_bytes(letter) for letter in text])
+
+
+class WhitespaceBpe(Bpe):
+    """BPE on what lies between white space, which is dropped. It may lower case."""
+
+    def __init__(self, metadata: Metadata, tokens: Tokens, pre: PreTokenizer) -> None:
+        super().__init__(metadata, tokens, pre)
+        self._lowers = metadata.flag(f"{KEY}.normalizer.lowercase", metadata.string(f"{KEY}.pre", "") != "whitespace")
+        self._dotted_i = "İ" if metadata.flag(f"{KEY}.pre_exact", False) else "i"  # llama.cpp drops the dot
+        self._parts = WordCache(partial(map, super().encode))
+
+    def encode(self, text: str) -> list[int]:
+        text = lowercase(text.replace("İ", self._dotted_i)) if self._lowers else text
+        return self._parts.encode([part for part in WHITE_SPACE.split(text) if part])
 
 
 @cache

@@ -100,7 +100,7 @@ def prefixes_first_only(metadata: Metadata) -> bool:
     """
     scheme = metadata.string(key := f"{KEY}.metaspace.prepend_scheme", "never")
     kind = metadata.string(f"{KEY}.model")
-    is_bpe = kind in ("gpt2", "gemma4")
+    is_bpe = kind in ("gpt2", "gemma4", "whitespace", "hybriddna")
     if scheme not in ("never", "first", "always") or (is_bpe and scheme == "always"):
         raise UnsupportedError(f"{key} is {scheme!r:.40}, which a {kind} vocabulary does not support")
     return scheme == "first" and (is_bpe or (kind == "llama" and metadata.flag(f"{KEY}.pre_exact", False)))

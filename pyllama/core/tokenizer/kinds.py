@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from pyllama.core.tokenizer.bpe import Bpe
+from pyllama.core.tokenizer.bpe import Bpe, WhitespaceBpe
+from pyllama.core.tokenizer.dna import HybridDna
 from pyllama.core.tokenizer.encoder import KEY, Encoder, Tokens, raw_bytes
-from pyllama.core.tokenizer.plamo import Plamo
+from pyllama.core.tokenizer.plamo import Plamo, Plamo3
 from pyllama.core.tokenizer.pretokenizers import PreTokenizer, find_pre_tokenizer
 from pyllama.core.tokenizer.rwkv import RwkvEncoder
 from pyllama.core.tokenizer.spm import Spm
@@ -30,6 +31,7 @@ class VocabKind(NamedTuple):
     space_prefix: bool = False
     clean_spaces: bool = False
     shows_unused: bool = False  # an unused token detokenizes to its text
+    eog_texts: tuple[str, ...] = ()  # of tokens that end generation only here
     # The roles around a text, whatever add_bos and add_eos say.
     frame: tuple[tuple[str, ...], tuple[str, ...]] | None = None
 
@@ -46,6 +48,7 @@ class _NoTokenizer:
 
 
 WITHOUT_TOKENS = ("none", "no_vocab")
+_WITH_PRE_TOKENIZER = {"gpt2": Bpe, "whitespace": WhitespaceBpe, "hybriddna": HybridDna}
 _KINDS = {
     "llama": VocabKind(Spm, {"unk": 0, "bos": 1, "eos": 2}, add_bos=True, space_prefix=True),
     "bert": VocabKind(
@@ -58,7 +61,8 @@ _KINDS = {
     ),
     "t5": VocabKind(Unigram, {"pad": 0, "eos": 1, "unk": 2}, add_eos=True),
     "rwkv": VocabKind(RwkvEncoder, {}, frame=((), ()), shows_unused=True),
-    "plamo2": VocabKind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, frame=((), ()), shows_unused=True),
+    "plamo2": VocabKind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, shows_unused=True),
+    "plamo3": VocabKind(Plamo3, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, shows_unused=True),
     **dict.fromkeys((*WITHOUT_TOKENS, "test"), VocabKind(_NoTokenizer, {})),  # the last is of llama.cpp's test models
 }
 # The pre-tokenizer, by the CRC-32 of a vocabulary's merges, one a line.
@@ -79,12 +83,12 @@ _BY_MERGES = {
 def find_kind(metadata: Metadata) -> VocabKind:
     name = metadata.string(f"{KEY}.model")
     if name == "gemma4":
-        return _bpe_kind(find_pre_tokenizer(name), {})
-    if name == "gpt2":
+        return _bpe_kind(Bpe, find_pre_tokenizer(name), {})
+    if name in _WITH_PRE_TOKENIZER:
         pre = find_pre_tokenizer(metadata.string(f"{KEY}.pre", "") or _unnamed_pre_tokenizer(metadata))
-        return _bpe_kind(pre, {"bos": 11, "eos": 11} if pre.has_bos else {"eos": 11})
+        return _bpe_kind(_WITH_PRE_TOKENIZER[name], pre, {"bos": 11, "eos": 11} if pre.has_bos else {"eos": 11})
     if name not in _KINDS:
-        known = ", ".join(["gpt2", "gemma4", *_KINDS])
+        known = ", ".join([*_WITH_PRE_TOKENIZER, "gemma4", *_KINDS])
         raise UnsupportedError(f"the tokenizer {name!r} is not supported; those that are: {known}")
     return _KINDS[name]
 
@@ -97,12 +101,13 @@ def _unnamed_pre_tokenizer(metadata: Metadata) -> str:
     return "default"
 
 
-def _bpe_kind(pre: PreTokenizer, roles: Mapping[str, int]) -> VocabKind:
+def _bpe_kind(encoder: type[Bpe], pre: PreTokenizer, roles: Mapping[str, int]) -> VocabKind:
     return VocabKind(
-        partial(Bpe, pre=pre),
+        partial(encoder, pre=pre),
         roles,
         add_bos=pre.add_bos,
         needs_bos=pre.needs_bos,
         add_sep=pre.add_sep,
         clean_spaces=pre.clean_spaces,
+        eog_texts=pre.eog_texts,
     )

@@ -1,5 +1,6 @@
-"""PLaMo 2's tokenizer: a unigram model with integer scores, no normalization, and bytes for what it lacks."""
+"""PLaMo's tokenizers: a unigram model with integer scores, no normalization, and bytes for what it lacks."""
 
+import re
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +12,8 @@ from pyllama.ggml.gguf.metadata import Metadata
 
 _SCALE = 1e4
 _BYTES_SCORE, _TOO_LOW = -10_000_000, -20_000_000
+_BOUNDARY = "\uee00"  # no token crosses it, and it is dropped
+_APART = (re.compile(r"<\|plamo:[^|\s]{0,64}\|>"), re.compile(r"([^\n])\1{3,}| {2,}"))
 
 
 class Plamo:
@@ -18,7 +21,7 @@ class Plamo:
         self._tokens = tokens
         spellings = [f"<0x{byte:02X}>" for byte in range(256)]
         if missing := [text for text in spellings if text not in tokens.ids]:
-            raise ModelFileError(f"a plamo2 vocabulary needs a token for every byte, but this has no {missing[0]}")
+            raise ModelFileError(f"a PLaMo vocabulary needs a token for every byte, but this has no {missing[0]}")
         self._byte_tokens = [tokens.ids[text] for text in spellings]
 
     @cached_property
@@ -34,8 +37,11 @@ class Plamo:
         return Lexicon({self._tokens.texts[token]: token for token in tokens if self._scores[token] > _TOO_LOW})
 
     def encode(self, text: str) -> list[int]:
+        return self._best_path(text.removeprefix("\ufeff"))
+
+    def _best_path(self, text: str) -> list[int]:
         """From the end, the best sum for each suffix and how it starts. Of equals, the longest first token wins."""
-        text, scores = text.removeprefix("\ufeff"), self._scores
+        scores = self._scores
         best = [(0, 0, NO_TOKEN)] * (len(text) + 1)  # sum, stop, token
         for start in reversed(range(len(text))):
             ways = [(best[stop][0] + scores[token], stop, token) for stop, token in self._lexicon.matches(text, start)]
@@ -48,3 +54,12 @@ class Plamo:
         return tokens
 
     piece = staticmethod(raw_bytes)
+
+
+class Plamo3(Plamo):
+    """First sets apart what looks like a special token, and runs of one character."""
+
+    def encode(self, text: str) -> list[int]:
+        for pattern in _APART:
+            text = pattern.sub(rf"{_BOUNDARY}\g<0>{_BOUNDARY}", text)
+        return [token for part in text.split(_BOUNDARY) for token in self._best_path(part)]

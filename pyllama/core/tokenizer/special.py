@@ -1,7 +1,7 @@
 """Token attributes, and the tokens that have a role. Older files leave some roles to be found by their text."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntFlag
 from typing import NamedTuple
 
@@ -35,8 +35,13 @@ _END_OF_TURN = (
     "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] <｜end▁of▁sentence｜> "
     "<|endoftext|> <|end_of_text|>"
 )
-_OTHER_EOG_TEXTS = "<|eom_id|> </s> <eos> [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response>"
+_OTHER_EOG_TEXTS = (
+    "<|eom_id|> </s> <eos> [EOS] <|return|> <|call|> <|calls|> <|flush|> <turn|> <|tool_response> <|eot|> [e~[ "
+    "<|ifm|im_end|>"
+)
 KNOWN_EOG_TEXTS = f"{_END_OF_TURN} {_OTHER_EOG_TEXTS}".split()
+# The vocabularies with one of these have "</s>" for HTML: Gemma 4's, PLaMo's and Beam's.
+_BESIDE_PLAIN_END_TAG = ("<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="')
 # Harmony's markers are shown in output, so that it can be parsed. Where it has its own EOG, <|end|> is one too.
 _MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>")
 _OWN_EOG_TEXTS = (("<|return|>", "<|flush|>"), ("<|call|>", "<|calls|>"))  # one of each
@@ -53,19 +58,22 @@ _ROLES = {
     "eom": ("eom", "<|eom_id|>"),
     "fim_pre": (
         "fim_pre prefix",
-        "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",
+        "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|> "
+        "<|plamo:fim_prefix|>",
     ),
     "fim_suf": (
         "fim_suf suffix",
-        "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",
+        "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|> "
+        "<|plamo:fim_suffix|>",
     ),
     "fim_mid": (
         "fim_mid middle",
-        "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",
+        "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|> "
+        "<|plamo:fim_middle|>",
     ),
     "fim_pad": ("fim_pad", "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]"),
     "fim_rep": ("fim_rep", "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>"),
-    "fim_sep": ("fim_sep", "<|file_sep|>"),
+    "fim_sep": ("fim_sep", "<|file_sep|> <|plamo:file_separator|>"),
 }
 
 
@@ -86,9 +94,11 @@ def listed_tokens(metadata: Metadata, name: str, n_tokens: int) -> list[int]:
     return [token for token in listed.tolist() if 0 <= token < n_tokens]
 
 
-def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaults: Mapping[str, int]) -> Roles:
+def find_roles(
+    metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaults: Mapping[str, int], eog_texts: Sequence[str]
+) -> Roles:
     tokens = {}
-    by_text = {ids[text] for text in KNOWN_EOG_TEXTS if text in ids}
+    by_text = {ids[text] for text in (*KNOWN_EOG_TEXTS, *eog_texts) if text in ids}
     eog = set(by_text)
     for role, (stems, texts) in _ROLES.items():
         token = default if (default := defaults.get(role, NO_TOKEN)) < n_tokens else NO_TOKEN
@@ -108,13 +118,13 @@ def find_roles(metadata: Metadata, ids: Mapping[str, int], n_tokens: int, defaul
     if "<|end|>" in ids and all(any(text in ids for text in either) for either in _OWN_EOG_TEXTS):
         markers.add(ids["<|end|>"])
         eog.remove(ids["<|end|>"])
-    ordinary = {ids["</s>"]} if "</s>" in ids and "<|tool_response>" in ids else set()  # Gemma 4 has it for HTML
+    ordinary = {ids["</s>"]} if "</s>" in ids and any(text in ids for text in _BESIDE_PLAIN_END_TAG) else set()
     return Roles(tokens, *(frozenset(found - {NO_TOKEN}) for found in (eog - ordinary, by_text, markers, ordinary)))
 
 
 SPECIAL = Attr.CONTROL | Attr.UNKNOWN | Attr.USER_DEFINED  # cut out of text before it is encoded
 
-_MASK_TAKES_SPACE = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "nomic-bert-moe", "jina-bert-v3")
+_MASK_TAKES_SPACE = ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert", "nomic-bert-moe", "jina-bert-v3")
 
 
 def find_attributes(metadata: Metadata, types: Array, texts: list[str], ids: Mapping[str, int], roles: Roles) -> Array:

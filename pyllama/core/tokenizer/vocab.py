@@ -72,7 +72,7 @@ class Vocab:
         self.texts = _blank_texts(metadata) if self.kind in WITHOUT_TOKENS else _texts(metadata)
         self.scores = self._per_token(metadata, "scores", 0).astype(np.float32)
         ids = dict(zip(self.texts, range(len(self.texts)), strict=True))
-        self.roles = find_roles(metadata, ids, len(self.texts), kind.roles)
+        self.roles = find_roles(metadata, ids, len(self.texts), kind.roles, kind.eog_texts)
         usual = Attr.UNDEFINED if self.kind in WITHOUT_TOKENS else Attr.NORMAL
         types = self._per_token(metadata, "token_type", TOKEN_TYPES.index(usual)).astype(np.int64)
         self.attrs = find_attributes(metadata, types, self.texts, ids, self.roles)

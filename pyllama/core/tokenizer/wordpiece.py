@@ -37,8 +37,10 @@ def _cleaned(letter: str, spaces: str) -> str:
 
 
 def _as_llama_cpp(letter: str) -> str:
-    """It keeps only the start of a decomposition, even of a Hangul syllable, and it keeps accents that stand alone."""
+    """It keeps only the start of a decomposition, even of a Hangul syllable, and it drops every combining mark."""
     first = _cleaned(unicodedata.normalize("NFD", letter)[0], "\t\n\v\f\r\x85")
+    if unicodedata.category(letter)[0] == "M":
+        return ""
     return f" {first} " if re.match(_IDEOGRAPH, first) else first.lower()
 
 
