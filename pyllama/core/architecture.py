@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
@@ -92,6 +92,11 @@ class Architecture(ModelSpec, ABC):
         """Entries for `keys_from_hf` that the names of a checkpoint's tensors decide, whatever config.json says."""
         return {}
 
+    @classmethod
+    def keys_from_hf_tensors(cls, config: Metadata, read: Callable[[str], Floats]) -> dict[str, Any]:
+        """The GGUF keys, by their whole names, whose values a checkpoint has as tensors."""
+        return {}
+
     def tensors_from_hf(self, config: Metadata) -> dict[str, Floats]:
         """Tensors that are computed from a config.json, and not found in the checkpoint."""
         return rope_tensors_from_hf(config, self.rope) if self.rope else {}
@@ -114,7 +119,7 @@ class Architecture(ModelSpec, ABC):
         """Every tensor that a file of this model may have. Hugging Face names lack `hf_prefix`."""
         for name, weight in self.model_weights().items():
             yield from weight.tensor_specs("", name, "")
-        for layer in range(self.hparams.n_layer):
+        for layer in range(self.n_stored_layers):
             for name, weight in self.layer_weights(layer).items():
                 yield from weight.tensor_specs(f"{self.layer_prefix}.{layer}.", name, f"{self.hf_layers}.{layer}.")
 

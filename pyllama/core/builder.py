@@ -196,7 +196,7 @@ class GraphBuilder(RowBuilder):
         """Each layer's weights. The other methods act for the layer last yielded."""
         for layer in range(self.hparams.n_layer):
             self.layer = layer
-            yield Layer(self._tensors, f"{self._spec.layer_prefix}.{layer}.")
+            yield Layer(self._tensors, f"{self._spec.layer_prefix}.{self._spec.stored_layer(layer)}.")
 
     def steer(self, x: Tensor) -> Tensor:
         """Add the layer's control vector."""

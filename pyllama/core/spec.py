@@ -95,6 +95,14 @@ class ModelSpec:
         """By layer, for those that attend."""
         return {layer: own for layer in range(self.hparams.n_layer) if (own := self.attention(layer))}
 
+    def stored_layer(self, layer: int) -> int:
+        """The block of the file whose weights a layer uses. A looped model runs a block several times."""
+        return layer
+
+    @property
+    def n_stored_layers(self) -> int:
+        return 1 + max(map(self.stored_layer, range(self.hparams.n_layer)))
+
     def states(self, layer: int) -> dict[str, Shape]:
         """The float32 states that a layer carries from token to token, for one sequence. They start as zeros."""
         return {}

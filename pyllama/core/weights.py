@@ -218,6 +218,13 @@ class Layer:
         """The same, for one that is required."""
         return self._tensors[self._prefix + name]
 
+    def with_tensors(self, others: Mapping[str, Tensor | None]) -> Layer:
+        """This layer, with other tensors under some whole names. None removes one."""
+        own = {
+            name.removeprefix(self._prefix): one for name, one in self._tensors.items() if name.startswith(self._prefix)
+        }
+        return Layer({name: one for name, one in {**own, **others}.items() if one})
+
     def get(self, name: str) -> Parameter | None:
         weight = self.tensor(f"{name}.weight")
         return Parameter(weight, self.tensor(f"{name}.bias"), self.tensor(f"{name}.scale")) if weight else None

@@ -2,11 +2,19 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Graph, ancestry
 from pyllama.ggml.ops import expert_ops, stream_ops
-from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor
+from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, row_constant
 from pyllama.ggml.types import GgmlType
+
+
+def _is_uniform(indices: Tensor) -> bool:
+    """Whether they are a constant, and all the same."""
+    is_constant = indices.type == GgmlType.I32 and indices.buffer is not None and not indices.buffer.writable
+    return is_constant and not np.ptp(indices.numpy())
 
 
 def _row_sources(node: Tensor) -> tuple[int, ...] | None:
@@ -14,6 +22,8 @@ def _row_sources(node: Tensor) -> tuple[int, ...] | None:
     match node.op:
         case ops.Matmul() if len(node.sources) == 2:
             return (0,)
+        case ops.Matmul() if _is_uniform(node.sources[2]):
+            return (0, 2)
         case expert_ops.Softmax() | expert_ops.SparseMixer() | expert_ops.ArgTopK():
             return (0,)
         case ops.Affine() if len(node.shape) > 1:
@@ -82,6 +92,8 @@ def select_rows(output: Tensor, rows: Tensor, graph_effects: list[Tensor]) -> Gr
     selected: dict[Tensor, Tensor] = {}
 
     def select(tensor: Tensor) -> Tensor:
+        if tensor not in selected and _is_uniform(tensor):
+            selected[tensor] = row_constant(np.full(rows.shape[0], tensor.numpy()[0]), rows.shape[0], tensor.limit)
         if tensor not in selected:
             flat = ops.get_rows(tensor.reshape(tensor.shape[0], -1), rows)
             selected[tensor] = flat.reshape(-1, *tensor.shape[1:])

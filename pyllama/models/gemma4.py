@@ -4,7 +4,6 @@ The small models add an embedding for each layer, and their last layers read the
 large ones use keys as values, and may have experts beside each feed-forward block.
 """
 
-import math
 import re
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -13,15 +12,20 @@ import numpy as np
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.experts import Routing, expert_weights, mixture
+from pyllama.core.layers.per_layer_embeddings import (
+    per_layer_inputs,
+    per_layer_model_weights,
+    per_layer_update,
+    per_layer_weights,
+)
 from pyllama.core.layers.standard import attention_weights, gated_ffn_weights
-from pyllama.core.layers.windows import sliding_layers
+from pyllama.core.layers.windows import kv_source, sliding_layers
 from pyllama.core.positions.rope import DIVISORS, RopeConfig, divisor_weights, read_width
 from pyllama.core.spec import AttentionConfig
-from pyllama.core.weights import ExpertStack, Layer, Matrix, Parameter, Table, Values, Vector, Weights
-from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.core.weights import ExpertStack, Layer, Parameter, Values, Vector, Weights
+from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.ggml.tensor import row_constant
 from pyllama.models.gemma3 import Gemma3
 
 _OF_KEYS_AND_VALUES = re.compile(
@@ -79,24 +83,15 @@ class Gemma4(Gemma3):
         return replace(super().window_rope(metadata, rope), width=width)
 
     def attention(self, layer: int) -> AttentionConfig:
-        """A layer that shares reads the last one of its own kind that does not."""
-        window, source = self.windows[layer], None
-        if layer >= self._first_sharing:
-            source = max((at for at in range(self._first_sharing) if self.windows[at] == window), default=None)
-            if source is None:
-                raise ModelFileError(f"shared_kv_layers leaves layer {layer} no earlier one of its kind to read")
+        window, source = self.windows[layer], kv_source(self.windows, layer, self._first_sharing)
         width = self._window_width if window else self.hparams.head_dim
         heads = self.hparams.of_layer(layer).n_head
         kv_heads = self.hparams.of_layer(layer if source is None else source).n_head_kv
         return AttentionConfig(heads, kv_heads, width, width, self.attention_scale, window, source=source)
 
     def model_weights(self) -> Weights:
-        hp, weights = self.hparams, super().model_weights() | divisor_weights(self.rope, DIVISORS)
-        if total := self._input_width * hp.n_layer:
-            weights["per_layer_token_embd"] = Table(hp.n_vocab, total, hf="embed_tokens_per_layer")
-            weights["per_layer_model_proj"] = Matrix(total, hp.n_embd, hf="per_layer_model_projection")
-            weights["per_layer_proj_norm"] = Vector(self._input_width, hf="per_layer_projection_norm")
-        return weights
+        weights = super().model_weights() | divisor_weights(self.rope, DIVISORS)
+        return weights | (per_layer_model_weights(self.hparams, self._input_width) if self._input_width else {})
 
     def layer_weights(self, layer: int) -> Weights:
         hp, own, inputs = self.hparams, self.attentions[layer], self._input_width
@@ -108,9 +103,7 @@ class Gemma4(Gemma3):
         if own.source is not None:
             del weights["attn_k"], weights["attn_v"], weights["attn_k_norm"]
         if inputs:
-            weights["inp_gate"] = Matrix(inputs, hp.n_embd, hf="per_layer_input_gate")
-            weights["proj"] = Matrix(hp.n_embd, inputs, hf="per_layer_projection")
-            weights["post_norm"] = self.norm_weight("post_per_layer_input_norm")
+            weights |= per_layer_weights(hp.n_embd, inputs)
         return weights | (self._expert_weights(self.routing) if self.routing else {})
 
     def _expert_weights(self, routing: Routing) -> Weights:
@@ -139,23 +132,14 @@ class Gemma4(Gemma3):
 
     def forward(self, g: GraphBuilder) -> list[Tensor]:
         states, width = [self.embed(g, g.weights)], self._input_width
-        inputs = self._layer_inputs(g, g.weights, states[0]) if width else None
+        inputs = per_layer_inputs(g, states[0]) if width else None
         for w in g.layers():
             x = self.block(g, w, states[-1])
             if inputs:
-                own = ops.columns(inputs, g.layer * width, (g.layer + 1) * width)
-                x = x + g.norm(g.linear(ops.activate(g.linear(x, w.inp_gate), "gelu", own), w.proj), w.post_norm)
+                x = x + per_layer_update(g, w, x, inputs)
             scale = w.get("layer_output_scale")
             states.append(g.steer(ops.affine(x, scale.weight.numpy().item()) if scale else x))
         return [*states[:-1], self.final_norm(g, g.weights, states[-1])]
-
-    def _layer_inputs(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        """(tokens, layers * width). Embeddings that are given count as token 0, the padding."""
-        tokens = row_constant(np.zeros(x.shape[0]), x.shape[0], 1) if g.takes_embeddings else g.inputs.tokens
-        looked_up = ops.affine(g.lookup(w.per_layer_token_embd, tokens), math.sqrt(self._input_width))
-        projected = ops.affine(g.linear(x, w.per_layer_model_proj), self.hparams.n_embd**-0.5)
-        projected = g.norm(projected.reshape(x.shape[0], -1, self._input_width), w.per_layer_proj_norm)
-        return ops.affine(projected.reshape(*looked_up.shape) + looked_up, math.sqrt(0.5))
 
     def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         own = self.attentions[g.layer]

@@ -127,6 +127,8 @@ def test_shifted_cells_act_as_if_they_had_been_read_there(file_of, name):
     ctx = engine.context(model, **EXACT)
     if not api.llama_memory_can_shift(memory := api.llama_get_memory(ctx)):
         pytest.skip("not applicable: its positions are learned")
+    if getattr(core_model(model).architecture, "qk_norm_after_rope", False):
+        pytest.skip("not applicable: with weights after RoPE, its attention sees more than distances")
     expected = engine.decode_all(engine.context(model, **EXACT), TOKENS[:30])[20:]
     assert (
         api.llama_decode(ctx, engine.batch_of((token, 9 + at, [0], True) for at, token in enumerate(TOKENS[:20]))) == 0

@@ -58,7 +58,8 @@ def test_bits_and_crossings(file_of, segments, name):
     path, one, two = file_of(name), FakeDevice("A"), FakeDevice("B")
     plain = engine.load(path, devices=[])
     expected, kind = logits(plain)[0], core_model(plain).architecture
-    n_layer, shared = kind.hparams.n_layer, sum(own.source is not None for own in kind.attentions.values())
+    n_layer, shared = kind.n_stored_layers, sum(own.source is not None for own in kind.attentions.values())
+    returns = sum(kind.stored_layer(at) < kind.stored_layer(at - 1) for at in range(1, kind.hparams.n_layer))
 
     def check(model, allowed, **params):
         segments.clear()
@@ -66,7 +67,8 @@ def test_bits_and_crossings(file_of, segments, name):
         np.testing.assert_array_equal(found, expected)
         assert len(segments) >= 2 if len(allowed) > 1 else not segments
         for names in segments[-2:]:  # a layer that reads another device's keys goes there and back
-            assert names == allowed or (shared and len(set(allowed)) > 1 and len(names) <= len(allowed) + 2 * shared)
+            extra = 2 * shared + (len(allowed) + 2) * returns  # a loop starts again, and its residual follows
+            assert names == allowed or (extra and len(set(allowed)) > 1 and len(names) <= len(allowed) + extra)
         return ctx
 
     whole = engine.load(path, devices=[one])

@@ -1,6 +1,7 @@
 """Finds each tensor that an architecture declares in a checkpoint, and reads it as GGUF lays it out."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -30,6 +31,7 @@ class CheckpointBuffer(Buffer):
         is_one_stack = len(spec.shape) == 3 and (spec.role == "matrix" or len(self._own_shape) == 3)
         self._is_joined = any(origin.more for origin in spec.origins) and len(names) > 1
         self._is_stack = not self._is_joined and (is_one_stack or len(names) > 1)
+        self._is_table = spec.role == "table"
         self._held: tuple[int, Bytes] | None = None
 
     def _bytes(self, values: Array) -> Bytes:
@@ -65,8 +67,17 @@ class CheckpointBuffer(Buffer):
             return np.concatenate(parts)
         if self._arrange:
             return self._part(0)[start:stop]
-        rows = self._checkpoint.read(self._names[0], slice(self._first_row + first, self._first_row + last))
-        return self._bytes(rows)[span.start % step :][: len(span)]
+        return self._bytes(self._rows(self._first_row + first, self._first_row + last))[span.start % step :][
+            : len(span)
+        ]
+
+    def _rows(self, first: int, last: int) -> Array:
+        """A table that the checkpoint has for fewer tokens gives its first row to the others."""
+        read, end = partial(self._checkpoint.read, self._names[0]), self._own_shape[0] if self._own_shape else last
+        if last <= end or not self._is_table:
+            return read(slice(first, last))
+        padding = np.repeat(read(slice(0, 1)), last - max(first, end), axis=0)
+        return np.concatenate([read(slice(first, end)), padding]) if first < end else padding
 
     def release(self) -> None:
         self._held = None

@@ -43,7 +43,7 @@ class Fitter:
 
     def __init__(self, model: Model, asked: Offload, held: Mapping[Device, int] | None = None) -> None:
         self._model, self._asked, self.footprint = model, asked, Footprint(model, asked.budget)
-        self.n_layers, self._head = model.hparams.n_layer + 1, head_name(model)
+        self.n_layers, self._head = model.architecture.n_stored_layers + 1, head_name(model)
         self.free: dict[Device, int] = {}
         self._usable: dict[Device, int] = {}
         for device in dict.fromkeys([*asked.devices, *asked.candidates]):
@@ -100,6 +100,11 @@ class Fitter:
                 readers.setdefault(source, Counter([layers[source]]))[layers[layer]] += 1
         return {source: devices.most_common(1)[0][0] for source, devices in readers.items()}
 
+    def _looped_caches(self, layers: list[Device | None]) -> dict[int, Device | None]:
+        """A layer that runs another's weights keeps its keys where those are."""
+        spec = self._model.architecture
+        return {layer: layers[block] for layer in spec.attentions if (block := spec.stored_layer(layer)) != layer}
+
     def _able(self, site: Device | None, tensor: str) -> Device | None:
         """The CPU keeps a tensor that is larger than the device can allocate in one piece."""
         return site if self.footprint.weights[tensor] <= limits_of(site).max_weight_bytes else None
@@ -118,7 +123,8 @@ class Fitter:
             sites[self._head] = head
         sites = {name: self._able(site, name) for name, site in sites.items()}
         tensors = {name: device for name, device in (sites | self._overridden).items() if device}
-        placed = ModelPlacement(self._asked, layers, self._shared_caches(layers), tensors, head)
+        caches = self._shared_caches(layers) | self._looped_caches(layers)
+        placed = ModelPlacement(self._asked, layers, caches, tensors, head)
         scratch = dict.fromkeys(placed.devices, self.footprint.scratch)
         if head:
             scratch[head] += self.footprint.output_scratch

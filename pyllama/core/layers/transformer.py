@@ -125,10 +125,12 @@ class Transformer(Architecture):
     def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         """The heads' results side by side, with whichever QK norms and attention sinks the layer has."""
         q, k, v = (ops.affine(part, 1, low=-self.clamp, high=self.clamp) for part in g.qkv(w, x))
-        q, k = (
-            normed_heads(g, g.rope(heads), norm) if self.qk_norm_after_rope else g.rope(normed_heads(g, heads, norm))
-            for heads, norm in ((q, w.get("attn_q_norm")), (k, w.get("attn_k_norm")))
-        )
+        q_norm, k_norm = w.get("attn_q_norm"), w.get("attn_k_norm")
+        if self.qk_norm_after_rope and k_norm:
+            # The keys' weights go on the queries, for the same scores. Cached keys can then be K-shifted.
+            q, k = normed_heads(g, g.rope(q), q_norm) * k_norm.weight, g.norm(g.rope(k), None)
+        else:
+            q, k = g.rope(normed_heads(g, q, q_norm)), g.rope(normed_heads(g, k, k_norm))
         return g.attend(q, k, v, w.tensor("attn_sinks.weight"))
 
     def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:

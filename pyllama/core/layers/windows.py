@@ -8,7 +8,7 @@ import numpy as np
 from pyllama.core.hparams import per_layer
 from pyllama.core.layers.hybrid import layer_kinds, periodic_layers
 from pyllama.core.positions.rope import hf_rope_parameters, read_base
-from pyllama.errors import UnsupportedError
+from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 
 _SLIDES = {"sliding_attention": True, "full_attention": False}
@@ -96,3 +96,20 @@ def listed_window_keys(config: Metadata, slides: Sequence[bool]) -> dict[str, An
     if not (any(slides) and config.integer("sliding_window", 0)):
         return {}
     return {"attention.sliding_window": config.count("sliding_window"), "attention.sliding_layers": np.array(slides)}
+
+
+def listed_rope_bases(config: Metadata, usual: list[float]) -> list[float]:
+    """A config.json's layer_rope_theta, which is 0 for a layer without RoPE."""
+    bases = config.get("layer_rope_theta", usual)
+    if not isinstance(bases, list) or len(bases) != len(usual):
+        raise ModelFileError(f"layer_rope_theta must have a number for each layer, but is {bases!r:.60}")
+    return [Metadata({"layer_rope_theta": base or 0}).number("layer_rope_theta") for base in bases]
+
+
+def kv_source(windows: Sequence[int], layer: int, first_sharing: int) -> int | None:
+    """From `first_sharing` on, a layer reads the keys and values of the last one of its own kind before that."""
+    if layer < first_sharing:
+        return None
+    if not (alike := [at for at in range(first_sharing) if windows[at] == windows[layer]]):
+        raise ModelFileError(f"shared_kv_layers leaves layer {layer} no earlier one of its kind to read")
+    return alike[-1]
