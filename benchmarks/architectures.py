@@ -35,6 +35,12 @@ MODELS = {
         | {"num_hidden_layers": 24, "hidden_size": 1536, "intermediate_size": 6912, "sliding_window": 512}
         | {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256},
     ),
+    "gemma3n": (  # llama.cpp shares the keys of every layer after the twentieth
+        "Q4_K_M",
+        _USUAL
+        | {"num_hidden_layers": 25, "num_kv_shared_layers": 5, "hidden_size": 1536, "intermediate_size": 4096}
+        | {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 256, "sliding_window": 512},
+    ),
     "qwen3moe": (
         "Q4_K_M",
         _QWEN
@@ -65,7 +71,8 @@ MODELS = {
         | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128},
     ),
 }
-_GPT_OSS_ALSO = r"^output\.weight|attn_(q|k|v|output)\.bias"  # which llama.cpp requires of it
+# Optional tensors that llama.cpp requires.
+_ALSO = {"gpt-oss": r"^output\.weight|attn_(q|k|v|output)\.bias", "gemma3n": r"attn_(k|v|k_norm)\.weight"}
 
 
 @cache
@@ -91,7 +98,7 @@ def _tensor(spec: TensorSpec) -> Tensor:
 
 
 def _is_wanted(spec: TensorSpec, name: str) -> bool:
-    return spec.required or (name == "gpt-oss" and bool(re.search(_GPT_OSS_ALSO, spec.name)))
+    return spec.required or (name in _ALSO and bool(re.search(_ALSO[name], spec.name)))
 
 
 def random_model(name: str, recipe: str, config: dict[str, Any]) -> Path:

@@ -1,0 +1,61 @@
+"""Hunyuan 0.5B to 7B and Hunyuan-MT: QK norms that follow RoPE, whose base is raised by NTK-aware scaling."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pyllama.core.layers.standard import require_setting
+from pyllama.core.layers.transformer import Transformer
+from pyllama.core.positions.rope import hf_rope_parameters
+from pyllama.core.weights import Vector, Weights
+from pyllama.errors import ModelFileError
+from pyllama.ggml.gguf.metadata import Metadata
+
+
+def _raised_base(base: float, alpha: float, head_dim: int) -> float:
+    return float(base * alpha ** (head_dim / max(head_dim - 2, 1))) if alpha > 0 else base
+
+
+class HunyuanDense(Transformer):
+    name = "hunyuan-dense"
+    hf_classes: ClassVar[tuple[str, ...]] = ("HunYuanDenseV1ForCausalLM",)
+    hf_defaults: ClassVar[dict[str, Any]] = {"rms_norm_eps": 1e-5}
+    rope_style = "halves"
+    qk_norm_after_rope = True
+
+    def __init__(self, metadata: Metadata) -> None:
+        super().__init__(metadata)
+        assert self.rope
+        if 0 < (alpha := metadata.number(key := f"{self.name}.rope.scaling.alpha", 0.0)) < 1:
+            raise ModelFileError(f"{key} is {alpha:g}, but must be 0, or at least 1")
+        self.rope = replace(self.rope, base=_raised_base(self.rope.base, alpha, self.hparams.head_dim))
+
+    def attention_weights(self, layer: int) -> Weights:
+        return super().attention_weights(layer) | {
+            "attn_q_norm": Vector(self.hparams.head_dim, hf="self_attn.query_layernorm"),
+            "attn_k_norm": Vector(self.hparams.head_dim, hf="self_attn.key_layernorm"),
+        }
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        require_setting(config, "use_cla", False)
+        config = (
+            Metadata({"head_dim": config["attention_head_dim"], **config}) if "attention_head_dim" in config else config
+        )
+        kind, given = hf_rope_parameters(config)
+        if kind not in ("dynamic", "xdrope"):
+            return super().keys_from_hf(config)
+        keys = super().keys_from_hf(Metadata({**config, "rope_parameters": {**given, "rope_type": "default"}}))
+        return (
+            keys
+            | cls.ntk_keys(keys, given.number("alpha", 0.0))
+            | {
+                "rope.scaling.type": "none",
+                "rope.scaling.factor": 1.0,
+                "rope.scaling.original_context_length": keys["context_length"],
+            }
+        )
+
+    @classmethod
+    def ntk_keys(cls, keys: dict[str, Any], alpha: float) -> dict[str, Any]:
+        """How a file records the scaling."""
+        return {"rope.freq_base": _raised_base(keys["rope.freq_base"], alpha, keys["attention.key_length"])}
