@@ -216,10 +216,10 @@ def llama_pooling_type(ctx: llama_context) -> int:
 def llama_get_embeddings(ctx: llama_context) -> Floats | None:
     """One row for each output of the last batch. None if it gave no embeddings, or if an encoder pooled them."""
     core = core_context(ctx)
+    is_pooled = core.options.pooling != Pooling.NONE and not core.model.architecture.generates
     with core.lock.held():
         found = core.outputs.embeddings
-    is_pooled = core.options.pooling != Pooling.NONE and not core.model.architecture.generates
-    return found.of_outputs if found and not is_pooled else None
+        return found.of_outputs if found and not is_pooled else None
 
 
 def llama_get_embeddings_ith(ctx: llama_context, i: int) -> Floats:

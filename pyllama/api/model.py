@@ -87,7 +87,7 @@ def llama_model_n_embd_inp(model: llama_model) -> int:
 
 def llama_model_n_embd_out(model: llama_model) -> int:
     """The width of the embeddings that it gives."""
-    return core_model(model).architecture.n_embd_out
+    return core_model(model).n_embd_out
 
 
 def llama_model_n_layer(model: llama_model) -> int:

@@ -44,7 +44,7 @@ def rerank(ctx: llama_context | Context, query: str, documents: Sequence[str]) -
 
 
 def joined_tokens(vocab: Vocab, texts: Sequence[str | bytes], parse_special: bool = False) -> list[int]:
-    """Texts as one input of a classifier: `[CLS] a [SEP] b [SEP]` for WordPiece, and else `<s> a </s> </s> b </s>`.
+    """Texts as one input of a classifier: BERT's `[CLS] a [SEP] b [SEP]`, or RoBERTa's `<s> a </s> </s> b </s>`.
 
     A model that has a prompt for ranking gets a query and a document in that.
     """
@@ -52,7 +52,7 @@ def joined_tokens(vocab: Vocab, texts: Sequence[str | bytes], parse_special: boo
         return _prompted(vocab, {"{query}": as_text(texts[0]), "{document}": as_text(texts[1])}, parse_special)
     tokens, *others = (vocab.tokenize(text, True, parse_special) for text in texts)
     separator = vocab.roles.tokens["sep"]
-    between = [separator] if separator >= 0 and vocab.kind != "bert" else []
+    between = [separator] if separator >= 0 and vocab.doubles_sep else []
     for other in others:
         tokens += between + other[len(vocab.opening) :]
     return tokens
@@ -145,7 +145,7 @@ def pooling_steps(context: Context, group: list[list[int]], pooling: Pooling) ->
     request = BatchRequest([token for tokens in group for token in tokens], sequences=sequences)
     [states] = _unless_aborted((yield from context.hidden_state_steps(request, (-1,))))
     ends = list(accumulate(map(len, group)))
-    return [pooling.of(own, context.heads.scores) for own in np.split(states, ends[:-1])]
+    return [context.heads.embeddings(own, pooling) for own in np.split(states, ends[:-1])]
 
 
 def _unless_aborted(states: list[Floats] | None) -> list[Floats]:

@@ -97,5 +97,5 @@ class SourceModel:
 def checkpoint_paths(folder: Path) -> list[Path]:
     """The files of a Hugging Face folder that conversion may read, and so that no output may replace."""
     suffixes = (".safetensors", ".json", ".model", ".txt", ".jinja")
-    paths = [*folder.glob("*"), *folder.glob(f"{TEMPLATE_FOLDER}/*")]
+    paths = [*folder.glob("*"), *folder.glob(f"{TEMPLATE_FOLDER}/*"), *folder.glob("[0-9]*_*/*")]
     return [path for path in sorted(paths) if path.suffix in suffixes]

@@ -54,9 +54,16 @@ class Architecture(ModelSpec, ABC):
     # As llama.h means them: llama_encode is required only ahead of a decoder, and llama_decode also runs an encoder.
     has_encoder: ClassVar[bool] = False
     has_decoder: ClassVar[bool] = True
-    is_diffusion: ClassVar[bool] = False
+    is_diffusion: ClassVar[bool] = False  # it writes by unmasking: each batch is a whole text, and nothing is kept
+    layers_stand_alone: ClassVar[bool] = True  # `block` is all of a layer, so an encoder can pause between them
+    classifier: ClassVar[str] = "cls.output"  # the matrix of a file that can rank
     encoder: Architecture | None = None  # ahead of a decoder; `hparams` and the layers here are then the decoder's
     decoder_start_token: int = -1
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether a sequence goes on from one batch to the next."""
+        return self.generates and not self.is_diffusion
 
     @abstractmethod
     def model_weights(self) -> Weights:

@@ -70,11 +70,15 @@ class Inputs:
         self.window_cell_ids = index_input(each_token, n_window_pages * PAGE_CELLS, "cell ids of windows")
         self.window_tables = index_input(self.tables.shape, n_window_pages, "page tables of windows")
         self.firsts = {window: index_input(each_token, self.sees.last.limit, "first cell") for window in cache.windows}
+        self.lasts = {
+            window: index_input(each_token, self.sees.last.limit, "last cell") for window in cache.symmetric_windows
+        }
         self.flow = StateFlow(*(index_input(each_token, n_states, f"{end} state") for end in ("source", "target")))
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
         self.cross: Visibility | None = None  # likewise
         self.head_orders: dict[int, tuple[Tensor, ...]] = {}  # likewise, by the number of heads
+        self.neighbours: dict[int, tuple[Tensor, Tensor]] = {}  # likewise, by distance: rows, and 1 where there is one
 
     def by_head(self, heads: int) -> tuple[Tensor, ...]:
         """For a row of each head of each token, sorted by head: each one's head, its old place, and the way back."""
@@ -259,6 +263,14 @@ class GraphBuilder(RowBuilder):
         self.inputs.query_scales = self.inputs.query_scales or placeholder((x.shape[0], 1), "query scales")
         return (x.reshape(x.shape[0], -1) * self.inputs.query_scales).reshape(*x.shape)
 
+    def neighbours(self, x: Tensor, distance: int) -> Tensor:
+        """For each token of an encoder's batch, the row of the one that far ahead in its sequence, or zeros."""
+        if distance not in self.inputs.neighbours:
+            rows = index_input(x.shape[:1], x.shape[0], "neighbours")
+            self.inputs.neighbours[distance] = rows, placeholder((x.shape[0], 1), "has a neighbour")
+        rows, is_there = self.inputs.neighbours[distance]
+        return ops.get_rows(x, rows) * is_there
+
     def attend_input(self, q: Tensor) -> Tensor:
         """Attention over each token's encoded input, through the layer's `cross_attn_k` and `cross_attn_v`."""
         assert self._cross
@@ -275,6 +287,8 @@ class GraphBuilder(RowBuilder):
         own = self._spec.attentions[self.layer]
         inputs, source = self.inputs, self.layer if own.source is None else own.source
         cell_ids, sees = inputs.cell_ids, replace(inputs.sees, first=inputs.firsts.get(own.window))
+        if own.is_symmetric:
+            sees = replace(sees, last=inputs.lasts[own.window])
         if self._cache.kv_pool_of(source) is not self._cache.kv_pool:
             cell_ids = inputs.window_cell_ids
             sees = replace(sees, tables=inputs.window_tables.reshape(*sees.tables.shape))

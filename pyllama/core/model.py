@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyllama.core.adapters import Adapters
 from pyllama.core.architecture import Architecture
@@ -17,6 +17,9 @@ from pyllama.errors import ArgumentError
 from pyllama.files.watched import FileStamp
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
+
+if TYPE_CHECKING:
+    from pyllama.core.dense_modules import DenseModules
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Model:
     placement: ModelPlacement = ModelPlacement()  # noqa: RUF009 - a tuple
     tied_head: Tensor | None = None  # the token embeddings again, if they are multiplied on another device
     files: Mapping[Path, FileStamp | None] = field(default_factory=dict)  # as loaded; None if too new to stamp
+    dense: "DenseModules | None" = None  # if its embeddings are projected after pooling
 
     @property
     def architecture(self) -> Architecture:
@@ -45,6 +49,11 @@ class Model:
         return self.architecture.hparams
 
     @property
+    def n_embd_out(self) -> int:
+        """The width of its embeddings."""
+        return self.dense.width if self.dense else self.architecture.n_embd_out
+
+    @property
     def encoder(self) -> "Model":
         """The part that gives embeddings: the encoder ahead of a decoder, or else the whole."""
         encoder = self.architecture.encoder
@@ -55,7 +64,7 @@ class Model:
 
     @property
     def classifies(self) -> bool:
-        return "cls.output.weight" in self.tensors
+        return f"{self.architecture.classifier}.weight" in self.tensors
 
     @cached_property
     def nbytes(self) -> int:

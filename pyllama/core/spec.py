@@ -32,6 +32,7 @@ class AttentionConfig:
     soft_cap: float = 0.0
     source: int | None = None  # an earlier layer whose keys and values it reads, keeping none of its own
     max_alibi_bias: float = 0.0  # if positive, ALiBi: scores fall with distance, by `alibi_slopes`
+    is_symmetric: bool = False  # without causal attention, the window reaches as far ahead as behind
     chunked: bool = False  # the window does not slide, but starts anew at each multiple of its size
 
     def __post_init__(self) -> None:
@@ -53,7 +54,7 @@ class ModelSpec:
     centered_norms: bool = False  # layer norm rather than RMS norm
     learned_positions: ClassVar[bool] = False  # a table has an embedding for each position
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0
-    generates: ClassVar[bool] = True  # false for an encoder, which has no logits and keeps nothing between batches
+    generates: bool = True  # false for an encoder, which has no logits and keeps nothing between batches
     n_token_types: int = 0  # the kinds of segment that it has embeddings for
     rotations: Mapping[str, "HadamardRotation"] = {}  # by the name of a rotated weight; the loader sets them
 
@@ -134,8 +135,8 @@ class ModelSpec:
         return tuple(ropes)
 
     def check_keys(self) -> None:
-        """Refuse a file whose keys give a layer, or the output, another width than the architecture has for it."""
-        widths = {"embedding_length_out": self.n_embd_out}
+        """Refuse a file whose keys give a layer another width than the architecture has for it."""
+        widths = {}
         if windowed := next((own for own in self.attentions.values() if own.window), None):
             widths["attention.key_length_swa"] = windowed.key_width
             widths["attention.value_length_swa"] = windowed.value_width

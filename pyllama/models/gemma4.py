@@ -50,7 +50,7 @@ def _global_heads(config: Metadata, slides: list[bool]) -> tuple[int, int]:
 
 class Gemma4(Gemma3):
     name = "gemma4"
-    hf_classes = tuple(
+    hf_classes: ClassVar[tuple[str, ...]] = tuple(
         f"Gemma4{family}For{task}" for family in ("", "Unified") for task in ("CausalLM", "ConditionalGeneration")
     )
     hf_defaults: ClassVar = {
@@ -69,17 +69,17 @@ class Gemma4(Gemma3):
     logit_cap, layers_of_27b = 30.0, None
 
     def __init__(self, metadata: Metadata) -> None:
-        self._window_width = metadata.count("gemma4.attention.key_length_swa")
+        self._window_width = metadata.count(f"{self.name}.attention.key_length_swa")
         super().__init__(metadata)
         hp = self.hparams
-        self.attention_scale = metadata.number("gemma4.attention.scale", 0.0) or 1.0
-        self._first_sharing = hp.n_layer - metadata.integer("gemma4.attention.shared_kv_layers", 0)
-        self._input_width = metadata.integer("gemma4.embedding_length_per_layer_input", 0)
-        has_experts = metadata.integer("gemma4.expert_count", 0) > 0
+        self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or 1.0
+        self._first_sharing = hp.n_layer - metadata.integer(f"{self.name}.attention.shared_kv_layers", 0)
+        self._input_width = metadata.integer(f"{self.name}.embedding_length_per_layer_input", 0)
+        has_experts = metadata.integer(f"{self.name}.expert_count", 0) > 0
         self.routing = Routing.read(metadata, self.name, hp.n_ff, normalize=True) if has_experts else None
 
     def window_rope(self, metadata: Metadata, rope: RopeConfig) -> RopeConfig:
-        width = read_width(metadata, "gemma4.rope.dimension_count_swa", self._window_width)
+        width = read_width(metadata, f"{self.name}.rope.dimension_count_swa", self._window_width)
         return replace(super().window_rope(metadata, rope), width=width)
 
     def attention(self, layer: int) -> AttentionConfig:

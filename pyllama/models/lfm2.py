@@ -1,9 +1,10 @@
-"""LFM2: gated short convolutions, with attention in a few layers."""
+"""LFM2 and LFM2.5, with their ColBERT and bidirectional models: gated short convolutions, and a little attention."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
+from pyllama.core.layers.encoder import centered_conv
 from pyllama.core.layers.hybrid import in_layers, layer_kinds, listed_layers
 from pyllama.core.layers.mamba import conv_weights, convolve, split
 from pyllama.core.layers.standard import attention_weights, embedding_weights, standard_keys_from_hf
@@ -17,7 +18,12 @@ from pyllama.ggml.types import Shape, round_up
 
 class Lfm2(Transformer):
     name = "lfm2"
-    hf_classes: ClassVar[tuple[str, ...]] = ("Lfm2ForCausalLM", "LFM2ForCausalLM")
+    hf_classes: ClassVar[tuple[str, ...]] = (
+        "Lfm2ForCausalLM",
+        "LFM2ForCausalLM",
+        "Lfm2Model",
+        "Lfm2BidirectionalModel",
+    )
     rope_style = "halves"
     sizes_vary = True
     hf_attn_norm, hf_ffn_norm = "operator_norm", "ffn_norm"
@@ -27,10 +33,13 @@ class Lfm2(Transformer):
         self.conv_width = metadata.count(f"{self.name}.shortconv.l_cache")
         self.windows = [metadata.integer(f"{self.name}.attention.sliding_window", 0)] * self.hparams.n_layer
         if not self.causal:
-            raise UnsupportedError("lfm2.attention.causal is false, but its convolutions can only look back")
+            self.generates = False
+            if self.conv_width % 2 == 0:
+                raise UnsupportedError(f"shortconv.l_cache is {self.conv_width}, but a centred one must be odd")
 
     def states(self, layer: int) -> dict[str, Shape]:
-        return {} if layer in self.attentions else {"conv": (self.conv_width - 1, self.hparams.n_embd)}
+        looks_back = self.causal and layer not in self.attentions
+        return {"conv": (self.conv_width - 1, self.hparams.n_embd)} if looks_back else {}
 
     def model_weights(self) -> Weights:
         weights = embedding_weights(self.hparams)
@@ -61,7 +70,7 @@ class Lfm2(Transformer):
             return super().self_attention(g, w, x)
         widen, conv, narrow = (getattr(w, f"shortconv.{name}") for name in ("in_proj", "conv", "out_proj"))
         gate_in, gate_out, y = split(g.linear(x, widen), *[self.hparams.n_embd] * 3)
-        return g.linear(gate_out * convolve(g, conv, gate_in * y), narrow)
+        return g.linear(gate_out * (convolve if self.causal else centered_conv)(g, conv, gate_in * y), narrow)
 
     def final_norm(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         return g.norm(x, w.token_embd_norm)  # its name in a file is misleading
@@ -82,4 +91,6 @@ class Lfm2(Transformer):
         else:
             attends = listed_layers(config, "full_attn_idxs", keys["block_count"], usual=True)
         keys["attention.head_count_kv"] = in_layers(keys["attention.head_count_kv"], attends)
+        if config["architectures"][0] == "Lfm2BidirectionalModel":
+            keys["attention.causal"] = False
         return keys | {"shortconv.l_cache": config.count("conv_L_cache", 3)}

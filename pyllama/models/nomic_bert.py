@@ -1,15 +1,14 @@
-"""Nomic BERT: BERT with RoPE in place of learned positions, and a gated feed-forward."""
+"""nomic-embed-text v1 and v1.5: BERT with RoPE in place of learned positions, and a gated feed-forward."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.standard import attention_weights, require_setting
+from pyllama.core.layers.encoder import PostNormEncoder
+from pyllama.core.layers.standard import gated_ffn_weights, require_setting
 from pyllama.core.positions.rope import rope_keys_from_hf
-from pyllama.core.weights import Layer, Matrix, Vector, Weights
+from pyllama.core.weights import Layer, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.models.bert import Bert
 
 _ONLY_SETTINGS = {
     "activation_function": "swiglu",
@@ -30,35 +29,27 @@ def _rope_keys(config: Metadata) -> dict[str, Any]:
     return rope_keys_from_hf(Metadata({**config, "rope_theta": base, "rope_parameters": given}))
 
 
-class NomicBert(Bert):
+class NomicBert(PostNormEncoder):
     name = "nomic-bert"
     hf_classes = ("NomicBertModel", "NomicBertForMaskedLM", "NomicBertForPreTraining")
     hf_layers = "encoder.layers"
+    hf_names: ClassVar = {
+        "token_embd_norm": "emb_ln",
+        "attn_qkv": "attn.Wqkv",
+        "attn_output": "attn.out_proj",
+        "attn_output_norm": "norm1",
+        "ffn_up": "mlp.fc11",
+        "ffn_gate": "mlp.fc12",
+        "ffn_down": "mlp.fc2",
+        "layer_output_norm": "norm2",
+    }
     rope_style = "halves"
-    learned_positions = False
 
-    def model_weights(self) -> Weights:
-        hp, inherited = self.hparams, super().model_weights()
-        norm = Vector(hp.n_embd, hf="emb_ln", bias=True)
-        return {name: inherited[name] for name in ("token_embd", "token_types")} | {"token_embd_norm": norm}
+    def ffn_weights(self, layer: int) -> Weights:
+        return gated_ffn_weights(self.hparams, hf="")
 
-    def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
-        apart = {name: replace(weight, hf=None) for name, weight in attention_weights(hp, hf="").items()}
-        return apart | {
-            "attn_qkv": Matrix(hp.qkv_rows, hp.n_embd, hf="attn.Wqkv", optional=True),
-            "attn_output": Matrix(hp.n_embd, hp.n_head * hp.value_dim, hf="attn.out_proj"),
-            "attn_output_norm": Vector(hp.n_embd, hf="norm1", bias=True),
-            "ffn_up": Matrix(hp.n_ff, hp.n_embd, hf="mlp.fc11"),
-            "ffn_gate": Matrix(hp.n_ff, hp.n_embd, hf="mlp.fc12"),
-            "ffn_down": Matrix(hp.n_embd, hp.n_ff, hf="mlp.fc2"),
-            "layer_output_norm": Vector(hp.n_embd, hf="norm2", bias=True),
-        }
-
-    def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        q, k, v = g.qkv(w, x)
-        x = g.norm(x + g.linear(g.attend(g.rope(q), g.rope(k), v), w.attn_output), w.attn_output_norm)
-        return g.norm(x + g.gated_ffn(w, x, "silu"), w.layer_output_norm)
+    def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        return g.gated_ffn(w, x, "silu")
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
@@ -86,7 +77,4 @@ class NomicBert(Bert):
         }
 
     def declared_name(self, hf_name: str) -> str | None:
-        return None if hf_name.endswith("inv_freq") else super().declared_name(hf_name.removeprefix("nomic_bert."))
-
-    def unused_hf_rows(self, config: Metadata) -> dict[str, int]:
-        return {}
+        return self.renamed(hf_name, {r"^(nomic_)?bert\.": ""})

@@ -60,7 +60,7 @@ def open_context(model: Model, params: llama_context_params) -> Context:
     check_params(params, llama_context_params, _ONLY_VALUES, _WITHOUT_EFFECT)
     n_ctx = int(params.n_ctx) or default_n_ctx(model, budget_of(params), Neighbours())
     # An encoder keeps nothing, so n_ctx does not bound its batches.
-    n_batch = min(int(params.n_batch), n_ctx) if model.architecture.generates else int(params.n_batch)
+    n_batch = min(int(params.n_batch), n_ctx) if model.architecture.has_memory else int(params.n_batch)
     n_ubatch = min(int(params.n_ubatch) or n_batch, n_batch)
     if params.rope_scaling_type == c.LLAMA_ROPE_SCALING_TYPE_LONGROPE and LONG_FACTORS not in model.tensors:
         raise UnsupportedError(f"rope_scaling_type cannot be LongRoPE: this model has no {LONG_FACTORS}")

@@ -122,7 +122,7 @@ def test_a_folder_becomes_f16_and_follows_its_pooling(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"files": {"modules.json": [*MODULES, {"type": "sentence_transformers.models.Dense"}]}}, "Dense module"),
+        ({"files": {"modules.json": [*MODULES, {"type": "sentence_transformers.models.LSTM"}]}}, "LSTM module"),
         ({"files": {"modules.json": {}}}, "list of objects"),
         ({"files": {"1_Pooling/config.json": None}}, "pooling is unknown"),
         ({"files": {"1_Pooling/config.json": {"pooling_mode_max_tokens": True}}}, "max_tokens"),

@@ -36,7 +36,9 @@ def test_every_architecture_that_generates_has_a_case():
     configs = [Metadata(case.config) for case in CHECKPOINTS.values()]
     covered = {find_hf_architecture(config["architectures"][0]).for_config(config).name for config in configs}
     covered |= {case.architecture for name, case in CASES.items() if name not in CHECKPOINTS}
-    assert covered == {kind.name for kind in all_architectures() if kind.generates and not kind.has_encoder}
+    assert covered == {
+        kind.name for kind in all_architectures() if kind.generates and not (kind.has_encoder or kind.is_diffusion)
+    }
 
 
 @every_case

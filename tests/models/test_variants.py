@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import include_api as api
 from pyllama.api.context import core_context
-from pyllama.common.embedding import embed, joined_tokens, rerank
+from pyllama.common.embedding import embed, hidden_states, joined_tokens, rerank
 from pyllama.convert.hf.converter import architecture_keys, folder_architecture
 from pyllama.convert.json_files import read_config
 from pyllama.ggml import GgufFile
@@ -157,9 +157,13 @@ def test_rwkv7_converts_from_its_authors_layout(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "tensor"), [("qwen3", "dense_2"), ("lfm2", "dense_2"), ("gemma3", "dense_3")])
-def test_a_projection_of_the_embeddings_is_refused_by_name(tmp_path, name, tensor):
-    with pytest.raises(api.LlamaError, match=f"no use for .*{tensor}"):
-        engine.load(variants.write(tmp_path, Variant(name, tensors={f"{tensor}.weight": (64, 64)})))
+def test_a_dense_module_projects_the_embeddings_and_leaves_the_logits(tmp_path, name, tensor):
+    path = variants.write(tmp_path, Variant(name, tensors={f"{tensor}.weight": (32, 64)}))
+    ctx = engine.context(model := engine.load(path), embeddings=True, **EXACT)
+    logits, matrix = engine.decode_all(ctx, TOKENS), GgufFile(path).tensors[f"{tensor}.weight"].numpy()
+    assert engine.relative_error(logits[architectures.ROWS], architectures.recorded(name)[1]) < 1e-4
+    assert engine.relative_error(api.llama_get_embeddings(ctx), hidden_states(ctx, TOKENS, [-1])[0] @ matrix.T) < 1e-5
+    assert api.llama_model_n_embd_out(model) == 32
 
 
 def test_a_rerankers_prompt_holds_the_texts_as_text(tmp_path):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from pyllama.convert.json_files import parse_json, read_json
 from pyllama.convert.source import TEMPLATE_FOLDER
@@ -11,6 +12,7 @@ from pyllama.errors import LlamaError
 
 CONFIG, MODULES, INDEX = "config.json", "modules.json", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MODULE_WEIGHTS = "model.safetensors"  # in the folder of a Dense module
 SETTINGS = (
     CONFIG,
     MODULES,
@@ -44,14 +46,18 @@ def is_setting(name: str) -> bool:
     return name in SETTINGS or (name.startswith("sentence_") and name.endswith("_config.json"))
 
 
+def _modules(folder: Path) -> list[dict[str, Any]]:
+    with suppress(LlamaError):  # here and below, conversion reports what is wrong with the file
+        if isinstance(modules := parse_json(folder / MODULES), list):
+            return [module for module in modules if isinstance(module, dict)]
+    return []
+
+
 def _subfolders(folder: Path) -> set[str]:
     """Those that the checkpoint names: its sentence-transformers modules, and its vision tower."""
-    named = []
-    with suppress(LlamaError):  # here and below, conversion reports what is wrong with the file
-        named.append(read_json(folder / CONFIG).get("mm_vision_tower"))
+    named = [module.get("path") for module in _modules(folder)]
     with suppress(LlamaError):
-        if isinstance(modules := parse_json(folder / MODULES), list):
-            named += [module.get("path") for module in modules if isinstance(module, dict)]
+        named.append(read_json(folder / CONFIG).get("mm_vision_tower"))
     paths = [PurePosixPath(name) for name in named if isinstance(name, str)]
     return {str(path) for path in paths if path.parts and not path.is_absolute() and ".." not in path.parts}
 
@@ -73,11 +79,18 @@ def _unindexed_weights(files: Collection[str]) -> list[str]:
 
 
 def weight_files(folder: Path, files: Collection[str]) -> list[str]:
-    """The files that the index in `folder` names, which may be missing; or else the weights among `files`."""
+    """The files that the index in `folder` names, which may be missing; or else the weights among `files`.
+
+    Those of Dense modules come last.
+    """
+    paths = [
+        f"{one.get('path')}/{MODULE_WEIGHTS}" for one in _modules(folder) if str(one.get("type")).endswith("Dense")
+    ]
+    dense = [path for path in paths if path in files]
     with suppress(LlamaError):
         if isinstance(index := read_json(folder / INDEX).get("weight_map"), dict) and index:
-            return sorted(set(map(str, index.values())))
-    return _unindexed_weights(files)
+            return sorted(set(map(str, index.values()))) + dense
+    return _unindexed_weights(files) + dense
 
 
 def has_checkpoint(files: Collection[str]) -> bool:

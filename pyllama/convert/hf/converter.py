@@ -10,7 +10,7 @@ import numpy as np
 
 from pyllama.convert.hf.checkpoint import Checkpoint
 from pyllama.convert.hf.reranker import answer_head, is_reranker, reranker_keys
-from pyllama.convert.hf.sentence_transformers import apply_text_settings, read_pooling
+from pyllama.convert.hf.sentence_transformers import Modules, apply_text_settings, read_modules
 from pyllama.convert.hf.tensors import checkpoint_tensors
 from pyllama.convert.hf.vocabulary import vocabulary_keys
 from pyllama.convert.json_files import read_config
@@ -87,15 +87,18 @@ def checkpoint_source(folder: Path, name: str) -> SourceModel:
     keys |= architecture_keys(folder, Metadata({**checkpoint.config, **kind.settings_from_hf_names(checkpoint.shapes)}))
     keys |= kind.keys_from_hf_tensors(checkpoint.config, partial(_read_floats, checkpoint))
     ranks = is_reranker(kind, checkpoint, name)
-    pooling = None if ranks else read_pooling(folder)
-    if pooling:
-        keys[f"{kind.name}.pooling_type"] = int(pooling)
+    modules = Modules() if ranks else read_modules(folder)
+    if modules.pooling:
+        keys[f"{kind.name}.pooling_type"] = int(modules.pooling)
     keys |= vocabulary_keys(checkpoint)
     if ranks:
         keys |= reranker_keys(kind)
     architecture = kind(Metadata(keys))
-    tensors = checkpoint_tensors(checkpoint, architecture, needs_head=kind.generates and not pooling)
-    if pooling:
+    tensors = checkpoint_tensors(checkpoint, architecture, needs_head=kind.generates and not modules.embeds)
+    if modules.embeds:
+        modules.require_width(architecture.n_embd_out)
+        keys |= {key: value for key, value in modules.dense_keys(kind.name).items() if key not in keys}
+        tensors += modules.tensors
         apply_text_settings(folder, keys, tensors)
     if ranks:
         tensors.append(answer_head(architecture.labels, keys["tokenizer.ggml.tokens"], tensors))

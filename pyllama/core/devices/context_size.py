@@ -90,7 +90,7 @@ class HostFootprint:
 
     def scratch(self, n_ctx: int) -> int:
         """An encoder computes each text at once. Logits are in the arena, and then in a copy."""
-        if not self._model.architecture.generates:
+        if not self._model.architecture.has_memory:
             return 4 * n_ctx * _LIVE_ACTIVATIONS * self._widest
         return (
             4 * min(self._budget.n_ubatch, n_ctx) * (_LIVE_ACTIVATIONS * self._widest + 2 * self._model.hparams.n_vocab)
@@ -125,7 +125,7 @@ def _size_on_host(model: Model, budget: ContextBudget, memory: int, beside: Neig
         if footprint.weights + beside.nbytes + footprint.scratch(n_ctx) + cache(n_ctx) <= usable:
             return True
         # Mapped weights can be read again, and snapshots seldom all exist, so such a model still gets a useful size.
-        growth = cache(n_ctx) - cache(0) + (0 if model.architecture.generates else footprint.scratch(n_ctx))
+        growth = cache(n_ctx) - cache(0) + (0 if model.architecture.has_memory else footprint.scratch(n_ctx))
         share = _USEFUL_SHARE if n_ctx <= _useful_size(model) else _SMALL_SHARE
         return growth <= memory // share or n_ctx - _STEP < n_restored
 

@@ -78,7 +78,7 @@ class Footprint:
         """Adds the model's cache, and gives the scratch of its layers."""
         architecture, budget, n_layer = model.architecture, self.budget, model.hparams.n_layer
         n_tokens, n_sequences, n_ctx = self._n_ubatch, max(budget.n_seq_max, 1), self.n_ctx
-        if not architecture.generates:  # it keeps nothing, and computes each text whole
+        if not architecture.has_memory:  # it keeps nothing, and computes each text whole
             n_ctx = n_tokens = max(n_tokens, min(n_ctx, model.hparams.n_ctx_train))
         options = CacheOptions(n_ctx, n_tokens, n_sequences, budget.cache_types, 0, budget.swa_full)
         cache = KvCache(architecture, _counting(self.cells), _counting(self.states), options)

@@ -31,10 +31,12 @@ def per_layer_inputs(g: GraphBuilder, embeddings: Tensor) -> Tensor:
     """(tokens, layers * width). Embeddings that are given count as token 0, the padding."""
     w, count = g.weights, embeddings.shape[0]
     [width] = w.per_layer_proj_norm.weight.shape
-    tokens = row_constant(np.zeros(count), count, 1) if g.takes_embeddings else g.inputs.tokens
-    looked_up = ops.affine(g.lookup(w.per_layer_token_embd, tokens), math.sqrt(width))
     projected = ops.affine(g.linear(embeddings, w.per_layer_model_proj), g.hparams.n_embd**-0.5)
     projected = g.norm(projected.reshape(count, -1, width), w.per_layer_proj_norm)
+    if (table := w.get("per_layer_token_embd")) is None:
+        return projected.reshape(count, -1)
+    tokens = row_constant(np.zeros(count), count, 1) if g.takes_embeddings else g.inputs.tokens
+    looked_up = ops.affine(g.lookup(table, tokens), math.sqrt(width))
     return ops.affine(projected.reshape(*looked_up.shape) + looked_up, math.sqrt(0.5))
 
 

@@ -5,13 +5,14 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import filterfalse
+from itertools import chain, filterfalse
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pyllama.core.architecture import Architecture
 from pyllama.core.devices.placement import Offload
+from pyllama.core.hparams import require_setting
 from pyllama.core.loading.layout import Contents
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
@@ -100,7 +101,13 @@ def find_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> "dict[s
 
 def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadOptions) -> Model:
     arch = model.architecture
-    found, matrices = find_tensors(file.tensors, arch.tensor_specs(), options)
+    specs = arch.tensor_specs()
+    if any(name.startswith("dense_") for name in file.tensors) or f"{arch.name}.dense_steps" in model.metadata:
+        from pyllama.core.dense_modules import DenseModules
+
+        dense = DenseModules.read(model.metadata, arch.name, arch.n_embd_out, file.tensors)
+        model, specs = replace(model, dense=dense), chain(specs, dense.specs)
+    found, matrices = find_tensors(file.tensors, specs, options)
     if arch.generates and "output.weight" not in file.tensors:
         matrices |= {tensor for tensor in found if tensor.name == "token_embd.weight"}
     if unknown := sorted(filterfalse(arch.skips, file.tensors.keys() - {tensor.name for tensor in found})):
@@ -111,6 +118,9 @@ def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadO
         found = [tensor for tensor in found if tensor not in inert]
 
     arch.check_keys()
+    require_setting(
+        model.metadata, f"{arch.name}.embedding_length_out", *sorted({0, arch.n_embd_out, model.n_embd_out})
+    )
     arch.rotations = find_rotations(model.metadata, file.tensors)
     tensors = {tensor.name: tensor for tensor in found}
     model = replace(model, unread={name: tensor for name, tensor in file.tensors.items() if name not in tensors})

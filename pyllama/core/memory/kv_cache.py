@@ -68,6 +68,7 @@ class BatchCells:
     first: dict[int, list[int]]  # by window
     windowed: tuple[list[int], list[int]] | None = None  # the cell ids and tables in the windowed layers' pool
     flow: tuple[list[int], list[int]] | None = None  # the sources and targets of a `StateFlow`
+    symmetric_last: dict[int, list[int]] | None = None  # by window, in place of `last`
 
 
 class _Pools(NamedTuple):
@@ -118,6 +119,7 @@ class KvCache:
         self.layers = list(reaches)
         self.windows = {attention.window for attention in attentions.values()} - {0}
         self._chunks = {attention.window for attention in attentions.values() if attention.chunked}
+        self.symmetric_windows = {attention.window for attention in attentions.values() if attention.is_symmetric}
         whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
         self.kv_pool = KvPool(whole, cells, types.keys, types.values)
         self.window_pool: WindowPool | None = None
@@ -207,6 +209,10 @@ class KvCache:
             tables[row * width : row * width + len(own)] = own
         firsts = {window: self._firsts(batch, window) for window in self.windows}
         placed = BatchCells(cell_ids, tables, (height, width), table, last, firsts)
+        if self.symmetric_windows:
+            placed.symmetric_last = {
+                window: last if causal else self._lasts(batch, window) for window in self.symmetric_windows
+            }
         if self.snapshots:
             placed.flow = self.snapshots.flow(batch, before)
         if pool := self.window_pool:
@@ -222,6 +228,10 @@ class KvCache:
         starts = (at - (at % window if window in self._chunks else window - 1) for at in batch.positions)
         pairs = zip(starts, batch.sequences, strict=True)
         return [bisect_left(self.pages.cells(members[0]), (start,)) for start, members in pairs]
+
+    def _lasts(self, batch: Batch, window: int) -> list[int]:
+        pairs = zip(batch.positions, batch.sequences, strict=True)
+        return [bisect_left(self.pages.cells(members[0]), (position + window,)) - 1 for position, members in pairs]
 
     def window_pages(self) -> set[int]:
         """The pages that windowed layers keep: to decode a micro-batch of last tokens again, or a snapshot's last."""

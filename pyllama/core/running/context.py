@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 
@@ -76,7 +77,7 @@ class Context:
         self.heads = OutputHeads(model, self._config, backends)
         if options.pooling == Pooling.RANK:
             self.heads.require_classifier()
-        self.runner = self._new_runner(None if model.architecture.generates else 1)
+        self.runner = self._new_runner(None if model.architecture.has_memory else 1)
         self._scratch: dict[Runner, bool] = {}  # for batches that leave nothing in the cache, and whether each is busy
         self.cache = self.runner.cache
         if min(options.n_ctx, model.architecture.max_seq_length) > model.hparams.n_ctx_train * options.n_seq_max:
@@ -148,6 +149,8 @@ class Context:
         started, pages, model = time.perf_counter(), self.cache.pages, self._architecture
         if not model.generates:
             raise model.cannot_generate()
+        if model.is_diffusion:
+            return self._decode_alone(request)
         batch = request.checked(pages, model, self.gives_embeddings)
         if not pages.has_free_cells(len(batch.tokens)):
             return Outcome.CACHE_FULL
@@ -242,14 +245,21 @@ class Context:
 
     def encode(self, request: BatchRequest) -> Outcome:
         """Give the embeddings of a batch that stands alone: it neither sees the cache nor changes it."""
-        runner, batch = self._standing_alone(request)
+        return self._give_alone(*self._standing_alone(request), self._give_embeddings)
+
+    def _decode_alone(self, request: BatchRequest) -> Outcome:
+        """As `encode`, for logits too."""
+        runner, batch = self._standing_alone(request, self.gives_embeddings)
+        return self._give_alone(runner, batch, partial(self._give_from_states, defers_logits=False))
+
+    def _give_alone(self, runner: Runner, batch: Batch, give: Callable[[Batch, Floats], None]) -> Outcome:
         if len(batch.tokens) > self.options.n_batch:
             raise self._too_many(batch)
         found = run_steps(self._run_alone(runner, batch, (self.model.hparams.n_layer,)))
         if found is None:
             self.outputs.clear()
             return Outcome.ABORTED
-        self._give_embeddings(batch, found[0])
+        give(batch, found[0])
         return Outcome.DONE
 
     def hidden_states(self, request: BatchRequest, depths: tuple[int, ...]) -> list[Floats] | None:
@@ -260,11 +270,11 @@ class Context:
         """As `hidden_states`. The context is free during each pause, and the work has a cache of its own meanwhile."""
         return (yield from self._run_alone(*self._standing_alone(request), depths))
 
-    def _standing_alone(self, request: BatchRequest) -> tuple[Runner, Batch]:
+    def _standing_alone(self, request: BatchRequest, all_outputs: bool = True) -> tuple[Runner, Batch]:
         if all(self._scratch.values()):
             self._scratch[self._new_runner(ceil_div(self.options.n_ubatch, PAGE_CELLS))] = False
         runner = next(runner for runner, is_busy in self._scratch.items() if not is_busy)
-        batch = request.checked(runner.cache.pages, self._architecture, True)
+        batch = request.checked(runner.cache.pages, self._architecture, all_outputs)
         if types := self._architecture.n_token_types:  # only a classifier takes pairs of texts
             batch.mark_segments(self.model.vocab.roles.tokens["sep"] if types > 1 and self.model.classifies else -1)
         return runner, batch
@@ -272,7 +282,9 @@ class Context:
     def _run_alone(self, runner: Runner, batch: Batch, depths: tuple[int, ...]) -> Steps[list[Floats] | None]:
         started, size, self._scratch[runner] = time.perf_counter(), self.options.n_ubatch, True
         is_final = depths in ((-1,), (self.model.hparams.n_layer,))
-        by_layer = is_final and not (self.causal or self._architecture.generates)
+        by_layer = (
+            is_final and self._architecture.layers_stand_alone and not (self.causal or self._architecture.generates)
+        )
         parts: list[list[Floats]] = []
         try:
             for part in (batch.micro_batches if self.causal else batch.whole_sequences)(size):

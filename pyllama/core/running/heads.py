@@ -9,6 +9,7 @@ from pyllama.core.builder import GraphConfig, RowBuilder
 from pyllama.core.devices.backends import Backends
 from pyllama.core.devices.programs import Programs
 from pyllama.core.model import Model
+from pyllama.core.pooling import Pooling
 from pyllama.core.running.runner import not_finite
 from pyllama.core.weights import Layer
 from pyllama.errors import UnsupportedError
@@ -39,12 +40,22 @@ class Head:
 
 
 class OutputHeads:
-    """A model's language-model head and its classifier."""
+    """A model's language-model head, its classifier, and the Dense modules of its embeddings."""
 
     def __init__(self, model: Model, config: GraphConfig, backends: Backends) -> None:
         self._model = model
         self.logits = Head("logits", model.architecture.head, config, backends)
         self._scores = Head("scores", model.architecture.classify, config, backends)
+        self._dense = Head("embeddings", model.dense.project, config, backends) if model.dense else None
+
+    def embeddings(self, states: Floats, pooling: Pooling) -> Floats:
+        """A new array from one text's final states: pooled, and then through any Dense modules."""
+        pooled = pooling.of(states, self.scores)
+        if self._dense is None or pooling == Pooling.RANK:
+            return pooled
+        if not len(pooled):
+            return np.empty((0, self._model.n_embd_out), np.float32)
+        return np.array(self._dense(np.atleast_2d(pooled))).reshape(*pooled.shape[:-1], -1)
 
     def scores(self, states: Floats) -> Floats:
         """The score of each class, for one text."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence, Sized
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -26,13 +27,17 @@ class Embeddings:
     """A batch's embeddings, from each token's final hidden state. Pooling counts all tokens, outputs or not."""
 
     def __init__(self, batch: Batch, states: Floats, pooling: Pooling, heads: OutputHeads) -> None:
-        self.of_outputs = _read_only(states[batch.outputs])
+        self.states = states[batch.outputs]
         self.heads = heads  # with the adapters that the batch had
         rows = defaultdict(list)
         for row, members in enumerate(batch.sequences if pooling != Pooling.NONE else ()):
             for member in members:
                 rows[member].append(row)
-        self.of_sequences = {member: _read_only(pooling.of(states[own], heads.scores)) for member, own in rows.items()}
+        self.of_sequences = {member: _read_only(heads.embeddings(states[own], pooling)) for member, own in rows.items()}
+
+    @cached_property
+    def of_outputs(self) -> Floats:
+        return _read_only(self.heads.embeddings(self.states, Pooling.NONE))
 
 
 class DeferredLogits(Sequence[Floats]):
@@ -93,8 +98,8 @@ class Outputs:
         return found
 
     def _from_embeddings(self) -> Sequence[Logits]:
-        if self.embeddings and len(self.embeddings.of_outputs):
-            self.rows = list(self.embeddings.heads.logits(self.embeddings.of_outputs))
+        if self.embeddings and len(self.embeddings.states):
+            self.rows = list(self.embeddings.heads.logits(self.embeddings.states))
         return self.rows
 
     def _row(self, index: int, rows: Sized, kind: str) -> int:

@@ -73,6 +73,13 @@ def _head_order(tokens: int, heads: int) -> tuple[Array, Array, Array]:
     return rows // tokens, rows.reshape(tokens, heads).T.ravel(), rows.reshape(heads, tokens).T.ravel()
 
 
+def _neighbours(batch: Batch, distance: int) -> tuple[Array, Array]:
+    """See `Inputs.neighbours`."""
+    rows = {place: row for row, place in enumerate(zip(batch.sequences, batch.positions, strict=True))}
+    found = np.array([rows.get((members, position + distance), -1) for members, position in rows])
+    return np.maximum(found, 0), (found >= 0).astype(np.float32)[:, None]
+
+
 def _shape(batch: Batch, placed: BatchCells, n_outputs: int, depths: tuple[int, ...], layer: int | None) -> GraphShape:
     takes = batch.embeddings is not None, batch.mrope_positions is not None
     return GraphShape(len(batch.tokens), n_outputs, placed.table_shape, depths, *takes, layer)
@@ -175,6 +182,10 @@ class Runner:
             feeds.update(zip(inputs.mrope_positions, batch.mrope_positions, strict=True))
         for window, first in placed.first.items():
             feeds[inputs.firsts[window]] = first
+        if placed.symmetric_last:
+            feeds.update((inputs.lasts[window], last) for window, last in placed.symmetric_last.items())
+        for distance, pair in inputs.neighbours.items():
+            feeds.update(zip(pair, _neighbours(batch, distance), strict=True))
         if placed.windowed:
             feeds[inputs.window_cell_ids], feeds[inputs.window_tables] = placed.windowed
         if placed.flow:

@@ -93,6 +93,11 @@ class Vocab:
         self.add_bos = (metadata.flag(f"{KEY}.add_bos_token", kind.add_bos) or kind.needs_bos) and self.bos != NO_TOKEN
         self.add_eos = metadata.flag(f"{KEY}.add_eos_token", kind.add_eos) and self.eos != NO_TOKEN
         self.add_sep = metadata.flag(f"{KEY}.add_sep_token", kind.add_sep)
+        # Between the texts of a pair. To WordPiece without add_eos_token, add_sep_token means the one that ends a text.
+        is_wordpiece = self.kind == "bert"
+        self.doubles_sep = metadata.flag(f"{KEY}.add_sep_token", not is_wordpiece) and (
+            not is_wordpiece or metadata.flag(f"{KEY}.add_eos_token", False)
+        )
         self.ranking_prompt = metadata.string("tokenizer.chat_template.rerank", "")  # with {query} and {document}
         self.suppressed = listed_tokens(metadata, "suppress_tokens", len(self.texts))  # never to be sampled
         # What add_special puts before and after a text.

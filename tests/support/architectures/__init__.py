@@ -132,11 +132,13 @@ def converted(checkpoint, recipe="F32"):
     return target
 
 
-def _write_file(folder, name, recipe):
-    case, plain = CASES[name], GgufFile(converted(tiny.write_checkpoint(folder / f"{name}-tokenizer")))
+def write_file(folder, name, case, recipe):
+    plain = GgufFile(converted(tiny.write_checkpoint(folder / f"{name}-tokenizer")))
     keys = {"general.architecture": case.architecture}
     keys |= {
-        f"{case.architecture}.{key}": value for key, value in (USUAL_KEYS | case.keys).items() if value is not None
+        key if key.startswith("tokenizer.") else f"{case.architecture}.{key}": value
+        for key, value in (USUAL_KEYS | case.keys).items()
+        if value is not None
     }
     keys |= {key: value for key, value in plain.typed_keys.items() if key.startswith("tokenizer.")}
     specs = list(find_architecture(case.architecture)(Metadata(keys)).tensor_specs())
@@ -153,7 +155,7 @@ def _write_file(folder, name, recipe):
 def gguf(folder, name, recipe="F32"):
     """Writes a case's file."""
     if isinstance(CASES[name], FileCase):
-        return _write_file(folder, name, recipe)
+        return write_file(folder, name, CASES[name], recipe)
     return converted(write_checkpoint(folder / name, name, recorded(name)[0]), recipe)
 
 

@@ -103,8 +103,8 @@ def _inputs(call: Call, pooling: Pooling) -> tuple[EmbeddingFields, list[list[in
     fields, vocab, inputs, n_values = EmbeddingFields.parse(call.data), service.vocab, [], 0
     if pooling == Pooling.RANK:
         raise HttpError(400, "this model ranks texts, at /rerank, and gives no embeddings")
-    if (fields.dimensions or 0) > service.model.hparams.n_embd:
-        raise invalid("dimensions", f"this model has {service.model.hparams.n_embd}")
+    if (fields.dimensions or 0) > service.model.n_embd_out:
+        raise invalid("dimensions", f"this model has {service.model.n_embd_out}")
     name = "input" if call.data.get("input") is not None else "content"
     if isinstance(texts := _as_text(fields.input, name), list):
         texts = [_as_text(one, f"{name}[{at}]") if isinstance(one, dict) else one for at, one in enumerate(texts)]
@@ -116,9 +116,9 @@ def _inputs(call: Call, pooling: Pooling) -> tuple[EmbeddingFields, list[list[in
         if defaults.truncate if fields.truncate is None else fields.truncate:
             tokens = truncated(service.context, tokens)
         inputs.append(_checked(service, tokens, field))
-        n_values += len(tokens) * service.model.hparams.n_embd
+        n_values += len(tokens) * service.model.n_embd_out
         if pooling == Pooling.NONE and n_values > MAX_TOKEN_VALUES:
-            limit = f"{MAX_TOKEN_VALUES} numbers, or {MAX_TOKEN_VALUES // service.model.hparams.n_embd} tokens"
+            limit = f"{MAX_TOKEN_VALUES} numbers, or {MAX_TOKEN_VALUES // service.model.n_embd_out} tokens"
             raise invalid(name, f"without pooling, a reply can have {limit}; send fewer, or use /v1/embeddings")
     return fields, inputs
 

@@ -1,0 +1,171 @@
+"""The encoders, and sentence-transformers' Dense modules: their numbers, through each way of asking."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+
+import include_api as api
+from pyllama import Llama
+from pyllama.api.model import core_model
+from pyllama.common.embedding import embed, joined_tokens, normalize
+from pyllama.common.hub.locate import local_model
+from pyllama.convert.hf.checkpoint_files import checkpoint_files
+from pyllama.core.pooling import Pooling
+from pyllama.ggml import GgufFile, constant
+from tests.support import architectures, commands, embedders, engine, probes, tiny, tiny_encoders
+from tests.support.embedders import CONFIGS, ENCODERS, EXACT, NORMALIZE, TOKENS, dense, pooling
+from tests.support.server import serving
+
+ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1}
+
+
+@pytest.fixture(scope="module")
+def file_of(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("embedders")
+    return cache(lambda name, recipe="F32": embedders.gguf(folder, name, recipe))
+
+
+@pytest.mark.parametrize("name", [*ENCODERS, *embedders.DIFFUSION])
+def test_results_are_the_recorded_ones(file_of, name):
+    found = embedders.results(engine.load(file_of(name)), name)
+    kinds = {key.split()[0] for key in probes.recorded("embedders") if key.split()[1] == name}
+    assert found.keys() == kinds - {"shapes"}
+    for kind, values in found.items():
+        tolerance = 1e-4 if name in CONFIGS else architectures.FileCase.tolerance
+        assert engine.relative_error(values, embedders.recorded(kind, name)) < tolerance, kind
+
+
+@pytest.mark.parametrize("name", [*ENCODERS, *embedders.DIFFUSION])
+def test_a_quantized_copy_stays_near_and_no_bit_depends_on_the_batch(file_of, name):
+    model, texts = engine.load(file_of(name, "Q8_0")), [TOKENS[:9], TOKENS, TOKENS[5:6], TOKENS[40:0:-1]]
+    together = embed(engine.context(model, n_ctx=256, n_seq_max=4, **ONE_THREAD), texts, Pooling.NONE)
+    apart = embed(engine.context(model, n_ctx=256, n_ubatch=16, **ONE_THREAD), texts, Pooling.NONE)
+    for one, other in zip(together, apart, strict=True):
+        np.testing.assert_array_equal(one, other)
+    [exact] = embed(engine.context(engine.load(file_of(name)), **EXACT), [TOKENS], Pooling.NONE)
+    assert 1e-4 < np.median([*map(engine.relative_error, together[1], exact)]) < 0.1
+
+
+@pytest.mark.parametrize("name", ["modern-bert", "lfm2-bidirectional"])
+def test_windows_and_convolutions_keep_to_a_sequence_whose_tokens_are_among_others(file_of, name):
+    ctx = engine.context(engine.load(file_of(name)), n_seq_max=2, pooling_type=0, **EXACT)
+    texts = TOKENS[:40], TOKENS[40:80]
+    mixed = [(texts[sequence][at], at, [sequence], True) for at in range(40) for sequence in (0, 1)]
+    assert api.llama_encode(ctx, engine.batch_of(mixed)) == 0
+    for sequence, alone in enumerate(embed(ctx, texts)):
+        np.testing.assert_array_equal(api.llama_get_embeddings(ctx)[sequence::2], alone)
+
+
+def test_a_text_that_is_longer_than_the_windows_cache_gives_the_same_bits(file_of):
+    model, text = engine.load(file_of("gemma-embedding")), TOKENS * 6
+    options = ({"n_ubatch": 1024, "swa_full": True}, {"n_ubatch": 16, "swa_full": False})
+    np.testing.assert_array_equal(
+        *(embed(engine.context(model, n_ctx=1024, **own, **ONE_THREAD), [text]) for own in options)
+    )
+
+
+@pytest.mark.parametrize(("name", "width"), [("qwen3-dense", 32), ("gemma-embedding2", 96)])
+def test_every_way_of_asking_gives_the_projected_embedding(file_of, name, width):
+    path, text, kind = file_of(name), "hello world", "last"
+    model = engine.load(path)
+    tokens = core_model(model).vocab.tokenize(text, True, True)
+    ctx = engine.context(model, embeddings=True, pooling_type=Pooling.LAST, n_ctx=64, **ONE_THREAD)
+    assert api.llama_decode(ctx, api.llama_batch_get_one(tokens)) == 0
+    expected = api.llama_get_embeddings_seq(ctx, 0)
+    assert len(expected) == len(api.llama_get_embeddings_ith(ctx, 0)) == api.llama_model_n_embd_out(model) == width
+    assert Llama(path, pooling_type=Pooling.LAST, n_threads=1).embed(text) == expected.tolist()
+    flags = ("-m", path, "--pooling", kind, "-t", 1)
+    printed = commands.output("llama-embedding", *flags, "-p", text, "--embd-output-format", "array")
+    np.testing.assert_allclose(json.loads(printed)[0], normalize(expected, 2), atol=1e-6)
+    with serving(*flags) as server:
+        served = server.post("/v1/embeddings", input=text, dimensions=width)["data"][0]["embedding"]
+        np.testing.assert_allclose(served, normalize(expected, 2), atol=1e-6)
+        assert f"has {width}" in server.refusal("/v1/embeddings", input=text, dimensions=width + 1)["message"]
+
+
+def test_a_file_without_steps_applies_its_two_matrices(file_of, tmp_path):
+    path = engine.rewrite(file_of("gemma-embedding"), tmp_path / "bare.gguf", {"gemma-embedding.dense_steps": None})
+    pooled = embedders.results(engine.load(path), "gemma-embedding")["pooled"]
+    assert abs(np.linalg.norm(pooled) - 1) > 0.1
+    assert engine.relative_error(normalize(pooled, 2), embedders.recorded("pooled", "gemma-embedding")) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "fault"),
+    [
+        ({"dense_steps": ["dense_2", "mish"]}, {}, "mish"),
+        ({"dense_steps": ["dense_2"]}, {}, "no use for .*dense_3"),
+        ({"embedding_length_out": 96}, {}, "embedding_length_out"),
+        ({}, {"dense_2.weight": None}, "dense_2.weight is missing"),
+        ({}, {"dense_3.weight": constant(np.ones((64, 32), np.float32))}, "dense_3.weight has shape"),
+    ],
+)
+def test_a_file_whose_dense_modules_do_not_fit_is_refused(file_of, tmp_path, keys, tensors, fault):
+    keys = {f"gemma-embedding.{key}": value for key, value in keys.items()}
+    with pytest.raises(api.LlamaError, match=fault):
+        engine.load(engine.rewrite(file_of("gemma-embedding"), tmp_path / "damaged.gguf", keys, tensors))
+
+
+def changed(module, **settings):
+    return module[0], module[1] | settings
+
+
+@pytest.mark.parametrize(
+    ("modules", "fault"),
+    [
+        ([pooling("mean"), dense(32, 32)], "takes 32 features, but is given 64"),
+        ([pooling("mean"), dense(64, 32, "activation.Mish")], "mish"),
+        ([pooling("mean"), changed(dense(64, 32), use_residual=True)], "use_residual"),
+        ([pooling("mean"), changed(dense(64, 32), module_input_name="token_embeddings")], "after its pooling"),
+        ([dense(64, 32, "activation.Tanh"), pooling("mean")], "ahead of its pooling"),
+        ([NORMALIZE, pooling("mean")], "ahead of its pooling"),
+    ],
+)
+def test_modules_that_cannot_be_honoured_are_refused(tmp_path, modules, fault):
+    embedders.write_modules(folder := tiny_encoders.write_checkpoint(tmp_path / "hf"), modules)
+    with pytest.raises(api.LlamaError, match=fault):
+        architectures.converted(folder)
+
+
+def test_a_dense_modules_weights_are_among_a_checkpoints_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYLLAMA_CACHE", str(tmp_path / "cache"))
+    folder = embedders.write_checkpoint(tmp_path / "hf", "qwen3-dense")
+    assert {"3_Dense/model.safetensors", "3_Dense/config.json"} < set(checkpoint_files(folder))
+    assert "dense_2.bias" in GgufFile(local_model(folder)).tensors
+    (folder / "3_Dense" / "model.safetensors").unlink()
+    with pytest.raises(api.LlamaError, match=r"model\.safetensors is missing"):
+        local_model(folder)
+
+
+def test_gemma_3_without_bidirectional_attention_stays_gemma_3(tmp_path):
+    folder = embedders.write_checkpoint(tmp_path / "hf", "gemma-embedding")
+    (folder / "config.json").write_text(json.dumps(CONFIGS["gemma-embedding"] | {"use_bidirectional_attention": False}))
+    assert GgufFile(architectures.converted(folder)).metadata["general.architecture"] == "gemma3"
+
+
+@pytest.mark.parametrize(("pair", "between"), [("SASBS", [2]), ("SASSBS", [2, 2])])
+def test_a_pair_has_as_many_separators_as_its_tokenizers_template(tmp_path, pair, between):
+    def parts(letters):
+        return [
+            {"SpecialToken": {"id": tiny.CONTROL[2]}} if one == "S" else {"Sequence": {"id": one}} for one in letters
+        ]
+
+    folder = embedders.write_checkpoint(tmp_path / "hf", "modern-bert")
+    frame = {"type": "TemplateProcessing", "single": parts("SAS"), "pair": parts(pair)}
+    (folder / "tokenizer.json").write_text(json.dumps(tiny.tokenizer_json() | {"post_processor": frame}))
+    roles = {"cls_token": tiny.CONTROL[0], "sep_token": tiny.CONTROL[2]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(roles))
+    vocab = core_model(engine.load(architectures.converted(folder))).vocab
+    a, b = tiny.byte_tokens(b"ab")
+    assert joined_tokens(vocab, ["a", "b"]) == [0, a, *between, b, 2]
+
+
+def test_modern_bert_ranks_by_the_mean_unless_its_file_says_otherwise(file_of, tmp_path):
+    def scores(value):
+        keys = {"modern-bert.classifier.pooling_type": value}
+        path = engine.rewrite(file_of("modern-bert"), tmp_path / f"{value}.gguf", keys)
+        return embedders.results(engine.load(path), "modern-bert")["scores"].tolist()
+
+    assert scores(None) == scores(int(Pooling.MEAN)) != scores(int(Pooling.CLS))
