@@ -10,6 +10,7 @@ from ..flags.parser import Parser, integer_from, switch
 from ..flags.sampling import add_sampling_flags
 from ..flags.speculation import add_speculation_flags
 from ..flags.vision import add_vision_flags
+from .diffusion import add_diffusion_flags
 
 CHAT_ONLY = {
     "system_prompt": "a system prompt",
@@ -70,6 +71,7 @@ def make_parser(name: str, description: str) -> Parser:
     add_sampling_flags(parser.add_argument_group("sampling", "A model's file may set other defaults."))
     add_grammar_flags(parser.add_argument_group("constrained output"))
     add_speculation_flags(parser.add_argument_group("speculative decoding"))
+    add_diffusion_flags(parser.add_argument_group("diffusion models"))
     context = parser.add_argument_group("context")
     add_context_flags(context, 0, "tokens of context (default: the model's, or as many as fit in memory)")
     _add_memory_flags(context)

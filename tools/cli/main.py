@@ -28,6 +28,7 @@ from ..flags.speculation import has_draft_model, speculation
 from ..flags.text import argument_text, given_text, without_final_line_end
 from ..flags.vision import load_projector, projector_bytes
 from .completion import complete
+from .diffusion import diffusion_params
 from .flags import CHAT_ONLY, make_parser
 from .line_input import LineInput
 from .session import Session
@@ -145,7 +146,7 @@ def _run(args: argparse.Namespace) -> None:
     images, may_get_images = _images(args), _may_get_images(args)
     model = load_model(args, model_path(args), params, projector_bytes(args) if may_get_images else 0)
     fit_context(args, model, params, shared=has_draft_model(args))
-    chatting = _is_chat(args, model)
+    chatting, generation = _is_chat(args, model), replace(generation, diffusion=diffusion_params(args, model))
     text, keyboard = _input(args, text, chatting)
     vision = load_projector(args, model) if may_get_images else None
     if images and not vision:

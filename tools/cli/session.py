@@ -78,7 +78,7 @@ class Session:
         reply, args = job.reply, self.args
         write("\n")
         if reply.finish_reason == "context full":
-            shifting = "" if self.engine.encoder_decoder else ", and so does --context-shift"
+            shifting = "" if self.engine.other_decoding else ", and so does --context-shift"
             size = f"It holds {self.engine.max_seq_len} tokens"
             note(f"The context is full, so the reply ends here. {size}. A larger -c gives more room{shifting}.")
         shown = sys.stderr.isatty() or args.verbose if args.show_timings is None else args.show_timings

@@ -156,7 +156,7 @@ def context_params(args: argparse.Namespace, n_ctx: int) -> llama_context_params
 
 def require_continuation(model: Model) -> None:
     """For the tools that decode one run of tokens, with no input for an encoder."""
-    if (kind := model.architecture).encoder:
+    if (kind := model.architecture).encoder or kind.is_diffusion:
         raise UnsupportedError(f"a {kind.name} model cannot be measured: it answers a prompt, and does not continue it")
 
 

@@ -28,6 +28,7 @@ from pyllama.core.running.encoder_decoder import EncoderDecoderContext
 from pyllama.errors import ArgumentError, LlamaError, UnsupportedError, field_errors
 
 if TYPE_CHECKING:
+    from pyllama.common.generation.diffusion import Unmasker
     from pyllama.core.vision.model import VisionModel
 
 T = TypeVar("T")
@@ -55,10 +56,20 @@ class Engine:
         self.speculation = speculation or Speculation()
         self._speculator = Speculator(self.speculation, self.context, self.slots)
         self.encoder_decoder = EncoderDecoder(context) if isinstance(context, EncoderDecoderContext) else None
+        self.unmasker: Unmasker | None = None
+        if context.model.architecture.is_diffusion:
+            from pyllama.common.generation import diffusion
+
+            self.unmasker = diffusion.Unmasker(context)
+            if self.speculation.draft or self.speculation.mtp_layer:
+                raise self.unmasker.refusal("speculative decoding")
+        self.other_decoding = (
+            self.encoder_decoder or self.unmasker
+        )  # serves a model that does not simply continue a text
         self.vision = vision
         self.image_cache = ImageCache(vision) if vision else None
-        if vision and self.encoder_decoder:
-            raise self.encoder_decoder.refusal("a vision projector")
+        if vision and self.other_decoding:
+            raise self.other_decoding.refusal("a vision projector")
 
     def job(self, prompt: Prompt, params: GenerationParams) -> Job:
         """Make a job, or raise if it could never run. Nothing happens until it is streamed, finished or submitted."""
@@ -83,8 +94,8 @@ class Engine:
         n_keep = params.n_keep
         if not self.context.model.architecture.generates:
             raise self.context.model.architecture.cannot_generate()
-        if self.encoder_decoder:
-            self.encoder_decoder.check(params)
+        if self.other_decoding:
+            self.other_decoding.check(params)
         if len(prompt) == 0:
             lack = ", and this model has no BOS token to start from" if self.vocab.bos < 0 else ""
             raise ArgumentError(f"the prompt is empty{lack}")
@@ -165,6 +176,8 @@ class Engine:
             self._settle()
             if self.scheduler.waiting:
                 self.scheduler.admit()
+            if self.unmasker:
+                return self.unmasker.step(self.scheduler.running)
             chunks = self.scheduler.schedule()
             ready = self.encoder_decoder.prepare(chunks) if self.encoder_decoder else chunks
             if self.vision and (image := next((chunk for chunk in ready if chunk.is_image), None)):
@@ -279,8 +292,8 @@ class Engine:
 
     def export(self, prompt: Prompt, save: Callable[[int, list[int]], T]) -> T:
         """Save a prompt's cache: call `save` with a sequence that holds just its cached prefix, and that prefix."""
-        if self.encoder_decoder:
-            raise self.encoder_decoder.refusal("saving a prompt's cache")
+        if self.other_decoding:
+            raise self.other_decoding.refusal("saving a prompt's cache")
         tokens = require_text(prompt, "saving the cache")
         with self.context.lock.held():
             self._settle()
@@ -292,8 +305,8 @@ class Engine:
 
     def restore(self, count: int, load: Callable[[int], list[int]]) -> None:
         """Restore a cache: `load` fills an empty sequence with about `count` tokens, and returns those it has."""
-        if self.encoder_decoder:
-            raise self.encoder_decoder.refusal("restoring a prompt's cache")
+        if self.other_decoding:
+            raise self.other_decoding.refusal("restoring a prompt's cache")
         with self.context.lock.held():
             self._settle()
             for job in list(self.scheduler.running):

@@ -4,6 +4,8 @@ import itertools
 import time
 from collections import deque
 
+import numpy as np
+
 from pyllama.common.generation.params import GenerationParams
 from pyllama.common.generation.prompt import (
     MediaCell,
@@ -117,15 +119,24 @@ class Job:
                     TokenLogprobs.of(as_tokens(self.tokens)[self.next_position], logits, params.logprobs or 0)
                 )
             return
-        elapsed = time.perf_counter() - (self._since or 0.0)
-        if not reply.tokens:
-            reply.prompt_seconds = elapsed
-        reply.decoding_seconds = elapsed - reply.prompt_seconds
+        self._note_time()
         if params.max_tokens == 0:
             reply.logits = logits if params.returns_logits else None
             self.end("token limit")
         else:
             self._add(self.sampler.sample(logits), logits)
+
+    def take(self, token: int) -> None:
+        """Add a token that was chosen elsewhere, in a job that needs no logits."""
+        self._note_time()
+        self.sampler.accept(token)
+        self._add(token, np.empty(0, np.float32))
+
+    def _note_time(self) -> None:
+        elapsed, reply = time.perf_counter() - (self._since or 0.0), self.reply
+        if not reply.tokens:
+            reply.prompt_seconds = elapsed
+        reply.decoding_seconds = elapsed - reply.prompt_seconds
 
     def _add(self, token: int, logits: Logits) -> None:
         params, reply = self.params, self.reply

@@ -1,7 +1,9 @@
 """GenerationParams, which every front end fills in, and the sampler that is built from it."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 from pyllama.common.generation.reasoning_budget import Reasoning, ReasoningBudget
 from pyllama.common.sampling import SamplingOptions
@@ -10,9 +12,42 @@ from pyllama.core.grammar import ConstrainedSampler, Constraint, GrammarSampler
 from pyllama.core.sampling.base import Sampler
 from pyllama.core.sampling.choosers import Greedy
 from pyllama.core.tokenizer import Vocab
+from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Floats
 
 StopRule = Callable[[list[int], Floats], bool]  # given all the tokens, and the last one's logits
+
+
+class UnmaskingOrder(IntEnum):
+    """Which masks a diffusion model fills first. The numbers are those of llama.cpp's --diffusion-algorithm."""
+
+    ORIGIN = 0  # as RANDOM
+    ENTROPY = 1  # the lowest
+    MARGIN = 2  # the widest, between the two likeliest tokens
+    RANDOM = 3
+    CONFIDENCE = 4  # the likeliest of the sampled tokens
+
+
+@dataclass(frozen=True)
+class DiffusionParams:
+    """How a diffusion model unmasks its reply. A 0 stands for what is usual for the model."""
+
+    length: int = 0  # masks, unless `max_tokens` or the context allows fewer
+    steps: int = 0
+    block_length: int = 0  # unmask from the left, in blocks of so many tokens
+    eps: float = 0.0  # or else anywhere, as time falls from 1 to this
+    order: int = UnmaskingOrder.CONFIDENCE
+    order_temp: float = 0.0
+    cfg_scale: float = 0.0  # of classifier-free guidance
+    on_step: Callable[[int, int, list[int]], None] | None = None  # given the steps taken, all steps, and the reply
+
+    def __post_init__(self) -> None:
+        limits = {"length": 2**31, "steps": 2**31, "block_length": 2**31, "eps": 1, "order": len(UnmaskingOrder)}
+        for name, limit in (limits | {"order_temp": math.inf, "cfg_scale": 1000}).items():
+            if not 0 <= (value := getattr(self, name)) < limit:
+                raise ArgumentError(f"diffusion's {name} must be at least 0 and below {limit}, but is {value}")
+        if self.block_length and self.eps:
+            raise ArgumentError("diffusion takes a block length or an eps, but not both")
 
 
 @dataclass(frozen=True)
@@ -44,6 +79,7 @@ class GenerationParams:
     slot: int | None = None  # the sequence to run in, once it is free
     reuses_cache: bool = True  # prefix caching
     owner: str = ""  # nothing that is cached for one owner serves another, who could tell from the time or the counts
+    diffusion: DiffusionParams = DiffusionParams()
 
 
 def build_sampler(

@@ -211,6 +211,6 @@ async def act_on_slot(call: Call) -> RouteResult:
     if not (action := _ACTIONS.get(call.request.query_params.get("action", ""))):
         raise invalid("action", "should be save, restore or erase")
     service.require_generation()
-    if service.engine.encoder_decoder and action is not _erase:  # no request could go on from such a file
-        raise service.engine.encoder_decoder.refusal("saving or restoring a slot")
+    if service.engine.other_decoding and action is not _erase:  # no request could go on from such a file
+        raise service.engine.other_decoding.refusal("saving or restoring a slot")
     return {"id_slot": slot.sequence} | await action(call, slot, service.settings.slot_folder)

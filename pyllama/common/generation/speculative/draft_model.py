@@ -29,7 +29,7 @@ class DraftModel:
         own = self.context.model.vocab
         if not self.context.model.architecture.generates:
             raise self.context.model.architecture.cannot_generate()
-        if (kind := self.context.model.architecture).encoder:
+        if (kind := self.context.model.architecture).encoder or kind.is_diffusion:
             raise UnsupportedError(f"a {kind.name} model cannot draft: it answers a prompt, and does not continue it")
         if (same := sum(map(operator.eq, own.texts, vocab.texts))) < _MIN_SHARED * max(len(own), len(vocab)):
             raise ArgumentError(
