@@ -10,11 +10,12 @@ from pyllama.core.adapters import Adapters, LowRank
 from pyllama.core.memory.cross_cache import CrossCache
 from pyllama.core.memory.kv_cache import KvCache
 from pyllama.core.positions.alibi import alibi_slopes
-from pyllama.core.positions.rope import RopeConfig
+from pyllama.core.positions.rope import RopeConfig, RopeStyle
 from pyllama.core.spec import ModelSpec
 from pyllama.core.weights import Layer, Parameter
 from pyllama.ggml import Tensor, constant, index_input, ops, placeholder
-from pyllama.ggml.ops.attention_ops import PAGE_CELLS, PositionBias, Visibility, attention
+from pyllama.ggml.ops import attention_ops
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Entries, PositionBias, Selection, Visibility, attention
 from pyllama.ggml.ops.expert_ops import expert_matmul
 from pyllama.ggml.ops.scan_ops import StateFlow
 
@@ -79,6 +80,7 @@ class Inputs:
         self.cross: Visibility | None = None  # likewise
         self.head_orders: dict[int, tuple[Tensor, ...]] = {}  # likewise, by the number of heads
         self.neighbours: dict[int, tuple[Tensor, Tensor]] = {}  # likewise, by distance: rows, and 1 where there is one
+        self.entry_rows: dict[int, tuple[tuple[int, str], Tensor]] = {}  # likewise by stride, with a cache that has it
 
     def by_head(self, heads: int) -> tuple[Tensor, ...]:
         """For a row of each head of each token, sorted by head: each one's head, its old place, and the way back."""
@@ -187,10 +189,13 @@ class GraphBuilder(RowBuilder):
         self.flow = self.inputs.flow
         self._carried: list[Tensor] = []
         self.kept: dict[str, Tensor] = {}  # what a block leaves for later ones
+        self.selections: dict[str, Selection] = {}  # likewise
+        self._entries: dict[tuple[int, str], Entries] = {}  # by layer and name, with the batch's
 
     def cache_writes(self) -> list[Tensor]:
         """The nodes so far that write keys, values or states."""
-        return [store for pair in self._cached.values() for store in pair] + self._carried
+        stores = dict.fromkeys(store for pair in self._cached.values() for store in pair)
+        return [*stores, *(own.cache for own in self._entries.values()), *self._carried]
 
     def tokens(self, table: Parameter) -> Tensor:
         """The batch's rows of the table, or the embeddings that it has in their place."""
@@ -236,13 +241,13 @@ class GraphBuilder(RowBuilder):
     def layer_rope(self) -> RopeConfig | None:
         return self._ropes[self.layer]
 
-    def rope(self, x: Tensor) -> Tensor:
-        """Rotates the leading elements of each head, unless the layer has no RoPE."""
+    def rope(self, x: Tensor, style: RopeStyle | None = None) -> Tensor:
+        """Rotates the leading elements of each head, unless the layer has no RoPE. The style is usually the model's."""
         if (rope := self._ropes[self.layer]) is None:
             return x
         if rope not in self._rope_tables:
             self._rope_tables[rope] = self._rope_table(rope)
-        return ops.rope(x, self._rope_tables[rope], interleaved=self._spec.rope_style == "interleaved")
+        return ops.rope(x, self._rope_tables[rope], interleaved=(style or self._spec.rope_style) == "interleaved")
 
     def _rope_table(self, rope: RopeConfig) -> Tensor:
         """With M-RoPE each axis has a table, of which a mask keeps its own pairs."""
@@ -285,6 +290,15 @@ class GraphBuilder(RowBuilder):
         A layer that shares another's has none to give. `bias` is the weights of a `PositionBias`.
         """
         own = self._spec.attentions[self.layer]
+        keys, values, sees = self._stored(k, v)
+        if own.max_alibi_bias > 0:
+            bias = constant(alibi_slopes(own.heads, own.max_alibi_bias))
+        by_position = self.inputs.position_bias(bias) if bias else None
+        return attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_position)
+
+    def _stored(self, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor, Visibility]:
+        """The keys and values that the layer reads, with the batch's, and what each token sees of them."""
+        own = self._spec.attentions[self.layer]
         inputs, source = self.inputs, self.layer if own.source is None else own.source
         cell_ids, sees = inputs.cell_ids, replace(inputs.sees, first=inputs.firsts.get(own.window))
         if own.is_symmetric:
@@ -292,10 +306,51 @@ class GraphBuilder(RowBuilder):
         if self._cache.kv_pool_of(source) is not self._cache.kv_pool:
             cell_ids = inputs.window_cell_ids
             sees = replace(sees, tables=inputs.window_tables.reshape(*sees.tables.shape))
-        if k and v:
+        if k:
             self._cached[self.layer] = self._cache.store(self.layer, k, v, cell_ids)
-        keys, values = self._cached[source]
-        if own.max_alibi_bias > 0:
-            bias = constant(alibi_slopes(own.heads, own.max_alibi_bias))
-        by_position = inputs.position_bias(bias) if bias else None
-        return attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_position)
+        return *self._cached[source], sees
+
+    def store_entries(self, name: str, x: Tensor) -> None:
+        """Store the layer's "indexer" keys or "compressed" entries. Only a token that ends a group has its row kept."""
+        cache, inputs, tokens = self._cache.kv_pool.entries[self.layer, name], self.inputs, x.shape[0]
+        if cache.stride not in inputs.entry_rows:
+            rows = index_input((tokens,), cache.tensor.shape[0] * PAGE_CELLS, "rows of entries")
+            inputs.entry_rows[cache.stride] = (self.layer, name), rows
+        stored = attention_ops.store_values(cache.tensor, x.reshape(tokens, 1, -1), inputs.entry_rows[cache.stride][1])
+        self._entries[self.layer, name] = Entries(stored, inputs.sees.tables, cache.config.ratio)
+
+    def _entries_read(self, name: str) -> Entries | None:
+        source = self._spec.attentions[self.layer].entry_source
+        return self._entries.get((self.layer if source is None else source, name))
+
+    def select(
+        self,
+        q: Tensor,
+        weights: Tensor | None,
+        top_k: int,
+        *,
+        block: int = 1,
+        local: int = 0,
+        within: Selection | None = None,
+    ) -> Selection:
+        """Choose blocks by the indexer's stored keys, as `select_blocks` says."""
+        keys, sees = self._entries_read("indexer"), self.inputs.sees
+        assert keys
+        return attention_ops.select_blocks(q, weights, keys, sees, top_k, block=block, local=local, within=within)
+
+    def attend_sparse(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        chosen: Selection | None,
+        sinks: Tensor | None = None,
+        *,
+        tail: bool = False,
+    ) -> Tensor:
+        """Store the keys and any values, and attend as `sparse_attention` says, with any compressed entries."""
+        (keys, values, sees), scale = self._stored(k, v), self._spec.attentions[self.layer].scale
+        entries = self._entries_read("compressed")
+        return attention_ops.sparse_attention(
+            q, keys, values, sees, scale, chosen, tail=tail, entries=entries, sinks=sinks
+        )

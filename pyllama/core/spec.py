@@ -17,6 +17,20 @@ if TYPE_CHECKING:  # few models need it, so start-up does not import it
     from pyllama.core.hadamard import HadamardRotation
 
 ANY_POSITION = 2**31 - 1  # the limit, unless a table holds the positions
+_MAX_RATIO = 1 << 14
+
+
+@dataclass(frozen=True)
+class EntryConfig:
+    """A cache beside a layer's keys and values, with one entry for each `ratio` tokens."""
+
+    width: int
+    ratio: int = 1
+    rope: RopeStyle | None = None  # how the layer's RoPE has rotated an entry's leading elements, for the K-shift
+
+    def __post_init__(self) -> None:
+        if self.width < 1 or not 1 <= self.ratio <= _MAX_RATIO:
+            raise ModelFileError(f"attention cannot keep an entry of width {self.width} for each {self.ratio} tokens")
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,16 @@ class AttentionConfig:
     max_alibi_bias: float = 0.0  # if positive, ALiBi: scores fall with distance, by `alibi_slopes`
     is_symmetric: bool = False  # without causal attention, the window reaches as far ahead as behind
     chunked: bool = False  # the window does not slide, but starts anew at each multiple of its size
+    sparse: bool = False  # the layer calls `attend_sparse`, so its keys lie in rows, as values do
+    shares_kv: bool = False  # in a sparse layer: the keys are also the values, and are kept once
+    indexer: EntryConfig | None = None  # the keys by which an indexer chooses cells or compressed entries
+    compressed: EntryConfig | None = None  # entries that are both keys and values, and are seen beside the window
+    entry_source: int | None = None  # an earlier layer whose entries it reads, keeping none of its own
+
+    @property
+    def entries(self) -> dict[str, EntryConfig]:
+        """Those that it keeps, by name."""
+        return {name: own for name, own in (("indexer", self.indexer), ("compressed", self.compressed)) if own}
 
     def __post_init__(self) -> None:
         if self.kv_heads < 1 or self.heads < 1 or self.heads % self.kv_heads:

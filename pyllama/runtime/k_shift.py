@@ -12,7 +12,9 @@ def k_shift(context: Context, seq_id: int, bounds: tuple[int, int], change: Call
     architecture = context.model.architecture
     if not context.can_shift:
         cause = "its positions are learned"
-        if context.has_relative_positions:
+        if context.cache.groups_cells:
+            cause = "it compresses tokens in groups"
+        elif context.has_relative_positions:
             cause = "its windowed layers drop older cells, unless swa_full is set"
         raise UnsupportedError(f"the cache of a {architecture.name} model cannot be shifted: {cause}")
 

@@ -16,7 +16,7 @@ from pyllama.ggml.ops.attention_ops import PAGE_CELLS, PositionBias, StoreCells,
 from pyllama.ggml.ops.expert_ops import Groups, MixExperts
 from pyllama.ggml.ops.paged import PagedCache, runs_of
 from pyllama.ggml.quants import FORMATS, Quant
-from tests.support import scan_cases, stream_cases, top_candidates
+from tests.support import scan_cases, sparse_cases, stream_cases, top_candidates
 
 QUANTS = [type for type, described in FORMATS.items() if isinstance(described, Quant)]
 
@@ -424,6 +424,7 @@ CASES = {
     "top_candidates": top_candidates.op_case,
     "prepared_heads": prepared_heads,
     **scan_cases.CASES,
+    **sparse_cases.CASES,
     **stream_cases.CASES,
     "norms": norms,
     "rope-interleaved": partial(rope, interleaved=True, pairs=32, width=64),

@@ -11,7 +11,7 @@ from pyllama.backends.products import Product, Quantize
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
 from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
-from pyllama.ggml.ops.attention_ops import Attention, StoreCells
+from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention, IndexScores, SparseAttention, StoreCells, TopBlocks
 from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.ops.pooling_ops import SoftmaxPool
 from pyllama.ggml.ops.scan_ops import DeltaRule
@@ -21,6 +21,7 @@ from pyllama.ggml.types import ceil_div, round_up
 _SMALLEST_STREAM = 32 << 10  # bytes of weights; each task starts its streams cold
 _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
 _QUERY_ROWS = 48  # that walk the cache together
+_GATHERING_ROWS = 128  # that share what sparse attention gathers
 _WIDEST_HEAD = 1024  # kernels are unrolled along a head, so a far wider one would compile for minutes
 _LINE_FLOATS = specs.CACHE_LINE // 4  # two threads should not both write one line
 _CONV_CHANNELS = range(256, 1025, 16)  # of a task: whole cache lines, worth handing out, and within the nearest cache
@@ -197,6 +198,86 @@ def _attention(to: Lowering, node: Tensor, op: Attention) -> KernelCall:
         shares=shares,
         partials=partials,
         out=None if partials is node else node,
+    )
+
+
+def _gathering(*caches: Tensor) -> specs.AttentionSpec:
+    gathered = tuple(specs.CellSpec(_head(cache.shape[3]), False, cache.type) for cache in caches)
+    return specs.AttentionSpec(gathered[0].width, gathered[-1].width, ops.F32, ops.F32, gathered)
+
+
+def _index_scores(to: Lowering, node: Tensor, op: IndexScores) -> KernelCall:
+    queries, keys, tables, table, last = node.sources[:5]
+    (tokens, heads, _), (weights, within), spec = queries.shape, op.optional(node.sources), _gathering(keys)
+    per_task = min(tokens, _GATHERING_ROWS // 4)
+    runs = ceil_div(tokens, per_task)
+    shares = min(ceil_div(specs.TASKS_PER_THREAD * to.threads, runs), ceil_div(tables.shape[1], op.ratio))
+    return to.call(
+        "indexer.index_scores",
+        spec,
+        runs * shares if node.shape[2] > op.top_k else 0,
+        spec.gather_bytes + 4 * PAGE_CELLS * heads,
+        queries=queries,
+        keys=keys,
+        tables=tables,
+        table_pages=tables.shape[1],
+        table=table,
+        last=last,
+        weights=weights,
+        within=within,
+        within_k=within.shape[2] if within else 0,
+        **{name: getattr(op, name) for name in ("within_block", "ratio", "block", "top_k")},
+        tokens=tokens,
+        heads=heads,
+        per_task=per_task,
+        shares=shares,
+        n_blocks=node.shape[2],
+        out=node,
+    )
+
+
+def _top_blocks(to: Lowering, node: Tensor, op: TopBlocks) -> KernelCall:
+    scores, last = node.sources
+    sizes = {"groups": node.shape[1], "n_blocks": scores.shape[2], "k": node.shape[2], **vars(op)}
+    return to.over_rows("indexer.top_blocks", None, _as_rows(scores), scores=scores, last=last, out=node, **sizes)
+
+
+def _sparse_attention(to: Lowering, node: Tensor, op: SparseAttention) -> KernelCall:
+    queries, keys, values, tables, table, last = node.sources[:6]
+    (tokens, heads, _), kv_heads = queries.shape, keys.shape[1]
+    (first, sinks), blocks, entries = op.optional(node.sources), op.blocks(node.sources), op.entries(node.sources)
+    group, spec = heads // kv_heads, _gathering(*dict.fromkeys((keys, values)))
+    # Each part of a group gathers for itself, so a group is divided only to give every thread a task.
+    together = round_up(ceil_div(group, ceil_div(to.threads, tokens * kv_heads)), specs.ATTENTION_ROWS)
+    together = min(together, group)
+    per_task = min(to.share(tokens * kv_heads), tokens, max(1, _GATHERING_ROWS // together))
+    return to.call(
+        "sparse_attention.sparse_attention",
+        spec,
+        ceil_div(tokens, per_task) * kv_heads * ceil_div(group, together),
+        spec.gather_bytes + spec.tile_bytes + per_task * together * spec.row_bytes,
+        queries=queries,
+        keys=keys,
+        values=values,
+        tables=tables,
+        table_pages=tables.shape[1],
+        table=table,
+        last=last,
+        first=first,
+        sinks=sinks,
+        blocks=blocks,
+        groups=blocks.shape[1] if blocks else 1,
+        k=blocks.shape[2] if blocks else 0,
+        entries=entries.cache if entries else None,
+        entry_tables=entries.tables if entries else None,
+        **{name: getattr(op, name) for name in ("ratio", "block", "tail", "scale")},
+        tokens=tokens,
+        per_task=per_task,
+        kv_heads=kv_heads,
+        group=group,
+        together=together,
+        width=values.shape[3],
+        out=node,
     )
 
 
@@ -392,6 +473,9 @@ _RULES: dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]] = {
     Attention: _attention,
     AttendChunks: _attention,
     MergeChunks: _attention,
+    IndexScores: _index_scores,
+    TopBlocks: _top_blocks,
+    SparseAttention: _sparse_attention,
     expert_ops.Softmax: _softmax,
     expert_ops.SparseMixer: _sparse_mixer,
     expert_ops.ArgTopK: _top_k,

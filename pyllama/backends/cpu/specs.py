@@ -20,6 +20,7 @@ LIMIT_SUMS, LIMIT_TERMS = 12, 8  # of the loop that measures peak arithmetic
 ENCODER_VECTORS = 1280  # of scratch, for encoding one block
 ATTENTION_CHUNK = 256  # cells that share a softmax maximum; part of what fixes the order of sums
 ATTENTION_ROWS = 6  # query rows that share each load of keys and values
+GATHER_RUN = 16  # gathered keys that are transposed together; no vector has more lanes
 DELTA_BLOCK = 32  # tokens that the delta rule prepares at once
 DELTA_NUMBERS = 16  # floats that precede a prepared token's key and query
 PANEL_FORMATS = FORMATS | {GgmlType.Q2_0: RegroupedQ2_0(), GgmlType.Q6_K: RegroupedQ6_K()}
@@ -216,6 +217,8 @@ class AttentionSpec(NamedTuple):
     value_width: int
     key_type: GgmlType = GgmlType.F16
     value_type: GgmlType = GgmlType.F16
+    # In sparse attention, the caches that its F32 head pages are gathered from: keys, and any values of their own.
+    gathered: tuple[CellSpec, ...] = ()
 
     @property
     def keys(self) -> CellSpec:
@@ -241,3 +244,9 @@ class AttentionSpec(NamedTuple):
         widens = GgmlType.Q4_0 in (self.key_type, self.value_type)
         head_page = PAGE_CELLS * GgmlType.Q8_0.nbytes(max(self.value_width, SPAN)) if widens else 0
         return ATTENTION_ROWS * (4 * ATTENTION_CHUNK + self.partial_bytes) + head_page
+
+    @property
+    def gather_bytes(self) -> int:
+        """Scratch for a gathered page: the number of each cell's row, the keys transposed, and each cache's rows."""
+        widths = 1, self.key_width + GATHER_RUN, *(cells.width for cells in self.gathered), 1
+        return 4 * PAGE_CELLS * sum(widths)

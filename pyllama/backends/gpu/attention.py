@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pyllama.backends.gpu.heads import mixed_for
-from pyllama.backends.gpu.kernels import attention, attention_tiles, flash_attention
+from pyllama.backends.gpu.kernels import attention, attention_tiles, flash_attention, sparse_attention
 from pyllama.backends.gpu.kernels.attention_tiles import SLAB, AttentionTile
 from pyllama.backends.gpu.kernels.flash_attention import FlashTile
 from pyllama.backends.gpu.language.features import MIN_THREADS, Element
@@ -11,7 +11,7 @@ from pyllama.backends.gpu.language.kernel import Step
 from pyllama.backends.gpu.language.matrices import LINES
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml.extent import EXACT_ROWS, batch_size
-from pyllama.ggml.ops.attention_ops import Attention
+from pyllama.ggml.ops.attention_ops import Attention, Entries, SparseAttention, entry_stride
 from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import GgmlType, Shape, ceil_div, round_up
 
@@ -25,7 +25,7 @@ _MAX_SUMS = 64  # of values, that a thread keeps in registers
 class AttendPages(Op):
     """Gives its shape for each split: see kernels/attention.py. The sources are those of `whole`."""
 
-    whole: Attention
+    whole: Attention | SparseAttention
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class MergePartials(Op):
     kv_heads: int
 
 
-def expanded(node: Tensor, op: Attention) -> Tensor:
+def expanded(node: Tensor, op: Attention | SparseAttention) -> Tensor:
     queries, keys, values, tables, *_ = node.sources
     (tokens, heads, _), width = queries.shape, values.shape[3]
-    sources = (mixed_for(queries, keys, transposed=True), *node.sources[1:])
+    sources = (mixed_for(queries, keys, transposed=isinstance(op, Attention)), *node.sources[1:])
     partials = Tensor((tokens, heads, width + 2), node.type, AttendPages(op), sources)
     sources = (partials, tables, *filter(None, op.optional(sources)[1:]))
     merged = Tensor((tokens, heads, width), node.type, MergePartials(keys.shape[1]), sources)
@@ -99,22 +99,31 @@ def _tile(keys: Tensor, values: Tensor, target: Target) -> AttentionTile | None:
     return None
 
 
-def _rows_together(sharing: int, key_width: int, width: int, threads: int, target: Target) -> int:
-    """The most of one token's heads that fit in a group of `attend_rows`."""
+def _rows_together(sharing: int, key_width: int, width: int, threads: int, target: Target, more: int = 0) -> int:
+    """The most of one token's heads that fit in a group of `attend_rows`, beside `more` bytes of shared memory."""
     rows = min(sharing, target.tuning.attention_rows or sharing, attention.MAX_ROWS)
     while rows > 1 and (
-        attention.rows_shared_bytes(rows, key_width, threads) > target.features.shared_bytes
+        attention.rows_shared_bytes(rows, key_width, threads) + more > target.features.shared_bytes
         or 2 * rows * width > _MAX_SUMS * threads
     ):
         rows //= 2
     return rows
 
 
+def paged_entries(entries: Entries) -> dict[str, object]:
+    cache = {"data": entries.cache, "type": entries.cache.type, "width": entries.cache.shape[3]}
+    return {"cache": cache, "tables": entries.tables, "stride": entry_stride(entries.ratio)}
+
+
+def listed_of(blocks: Tensor | None, block: int) -> dict[str, object] | None:
+    return {"blocks": blocks, "groups": blocks.shape[1], "k": blocks.shape[2], "block": block} if blocks else None
+
+
 def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
     queries, keys, values, tables, table, last, *_ = node.sources
     (tokens, heads, key_width), kv_heads, whole = queries.shape, keys.shape[1], op.whole
     splits, bias = _splits(node.shape, kv_heads, tables.shape, target), None
-    if own := whole.bias(node.sources):
+    if isinstance(whole, Attention) and (own := whole.bias(node.sources)):
         reach = own.weights.shape[0] // 2 if len(own.weights.shape) == 2 else None
         bias = {
             "terms": own.weights,
@@ -138,17 +147,30 @@ def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
         "table_pages": tables.shape[1],
         "splits": splits,
         "scale": whole.scale,
-        "soft_cap": whole.soft_cap or None,
+        "soft_cap": whole.soft_cap or None if isinstance(whole, Attention) else None,
     }
     sharing, by_token = heads // kv_heads, _is_by_token(tokens, tables.shape)
-    if flash := _flash_tile(keys, values, tokens * sharing, by_token, target):
+    threads = max(target.features.threads // 2, MIN_THREADS)
+    if isinstance(whole, SparseAttention):
+        rows = _rows_together(sharing, key_width, values.shape[3], threads, target, sparse_attention.ROW_LIST_BYTES)
+        entries, listed = whole.entries(node.sources), listed_of(whole.blocks(node.sources), whole.block)
+        step = sparse_attention.attend_selected.in_groups(
+            tokens * kv_heads * ceil_div(sharing, rows) * splits,
+            threads,
+            of=of,
+            listed=listed,
+            entries=paged_entries(entries) if entries else None,
+            ratio=whole.ratio,
+            tail=whole.tail,
+            rows=rows,
+        )
+    elif flash := _flash_tile(keys, values, tokens * sharing, by_token, target):
         tiles = tokens * ceil_div(sharing, flash.rows) if by_token else ceil_div(tokens * sharing, flash.rows)
         step = flash_attention.attend_flash.in_groups(tiles * kv_heads * splits, flash.threads, of=of, tile=flash)
     elif not by_token and (tile := _tile(keys, values, target)):
         groups = ceil_div(tokens * sharing, tile.rows) * kv_heads * splits
         step = attention_tiles.attend_tiles.in_groups(groups, attention_tiles.THREADS, of=of, tile=tile)
     else:
-        threads = max(target.features.threads // 2, MIN_THREADS)
         rows = _rows_together(sharing, key_width, values.shape[3], threads, target)
         groups = tokens * kv_heads * ceil_div(sharing, rows) * splits
         step = attention.attend_rows.in_groups(groups, threads, of=of, rows=rows)

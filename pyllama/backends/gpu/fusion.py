@@ -8,7 +8,7 @@ from pyllama.backends.products import Product, ProductFuser
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Graph
 from pyllama.ggml.ops import expert_ops
-from pyllama.ggml.ops.attention_ops import Attention, StoreCells
+from pyllama.ggml.ops.attention_ops import Attention, SparseAttention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates
 from pyllama.ggml.tensor import Tensor
 
@@ -20,7 +20,7 @@ def fuse(graph: Graph, target: Target) -> Graph:
 
     def rule(old: Tensor, node: Tensor) -> Tensor:
         match node.op:
-            case Attention():
+            case Attention() | SparseAttention():
                 return attention.expanded(node, node.op)
             case TopCandidates():
                 return candidates.expanded(node)

@@ -3,12 +3,23 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pyllama.backends.gpu import attention, candidates, elementwise, heads, matmul, routing, rowwise, scans, streams
+from pyllama.backends.gpu import (
+    attention,
+    candidates,
+    elementwise,
+    heads,
+    indexer,
+    matmul,
+    routing,
+    rowwise,
+    scans,
+    streams,
+)
 from pyllama.backends.gpu.language.kernel import Step, Window, bundled
 from pyllama.backends.gpu.tuning import Target
 from pyllama.ggml import ops
 from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
-from pyllama.ggml.ops.attention_ops import Attention, StoreCells
+from pyllama.ggml.ops.attention_ops import Attention, IndexScores, SparseAttention, StoreCells, TopBlocks
 from pyllama.ggml.ops.candidate_ops import TopCandidates
 from pyllama.ggml.ops.pooling_ops import SoftmaxPool
 from pyllama.ggml.ops.scan_ops import DeltaRule
@@ -31,6 +42,8 @@ _STEPS: dict[type[Op], Callable[[Tensor, Any, Target], Step]] = {
     heads.StoreHeads: heads.prepare_heads,
     matmul.Encode: matmul.encode,
     attention.AttendPages: attention.attend_pages,
+    IndexScores: indexer.index_scores,
+    TopBlocks: indexer.top_blocks,
     attention.MergePartials: attention.merge_partials,
     expert_ops.MixExperts: routing.mix_experts,
     routing.MixAndAdd: routing.mix_experts,
@@ -62,10 +75,12 @@ def can_lower(node: Tensor, target: Target) -> bool:
     """For a node of a graph that is not yet fused."""
     if isinstance(node.op, TopCandidates):  # it reads a few rows, however many the logits have room for
         return True
+    if isinstance(node.op, IndexScores | TopBlocks):  # they count within a row of scores
+        return True
     if any(tensor.size > _MAX_ELEMENTS for tensor in (node, *node.sources) if tensor.base.buffer is None):
         return False
     match node.op:
-        case Attention():
+        case Attention() | SparseAttention():
             return max(node.sources[0].shape[2], node.sources[2].shape[3]) <= heads.WIDEST_HEAD
         case StoreCells() | ops.Rope():
             return node.sources[isinstance(node.op, StoreCells)].shape[2] <= heads.WIDEST_HEAD

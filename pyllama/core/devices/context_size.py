@@ -63,9 +63,10 @@ class HostFootprint:
         for layer, reach in reaches.items():
             own, site = architecture.attentions[layer], placed.of_cache(layer)
             types.require_fit(own)
-            size = own.kv_heads * (types.keys.nbytes(own.key_width) + types.values.nbytes(own.value_width))
+            size = types.cell_bytes(own)
             if _is_in_ram(site) or not (budget.offload_kqv or is_remote(site)):
                 cells[bool(reach)] += size
+                cells[False] += types.entry_bytes(own)
                 largest = max(largest, size)
         self.cell_bytes, self._window_cell_bytes = cells[False], cells[True]
         self._mtp_cell_bytes = largest if budget.has_mtp_layer else 0

@@ -98,7 +98,11 @@ class Fitter:
         for layer, attention in self._model.architecture.attentions.items():
             if (source := attention.source) is not None:
                 readers.setdefault(source, Counter([layers[source]]))[layers[layer]] += 1
-        return {source: devices.most_common(1)[0][0] for source, devices in readers.items()}
+        caches = {source: devices.most_common(1)[0][0] for source, devices in readers.items()}
+        for layer, attention in self._model.architecture.attentions.items():
+            if (source := attention.entry_source) is not None:  # one kernel reads the layer's window and those entries
+                caches[layer] = caches.get(source, layers[source])
+        return caches
 
     def _looped_caches(self, layers: list[Device | None]) -> dict[int, Device | None]:
         """A layer that runs another's weights keeps its keys where those are."""
@@ -153,7 +157,7 @@ class Fitter:
         """For each layer, the bytes of its keys or of its values, whichever are more."""
         types, largest = self._asked.budget.cache_types, {}
         for layer, own in self._model.architecture.attentions.items():
-            sizes = types.keys.nbytes(own.key_width), types.values.nbytes(own.value_width)
+            sizes = types.keys.nbytes(own.key_width), 0 if own.shares_kv else types.values.nbytes(own.value_width)
             largest[layer] = self.footprint.cells[layer] * max(sizes) // sum(sizes)
         return largest
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from pyllama.core.batch import Batch
-from pyllama.core.memory.kv_pool import KvPool, Zeros
+from pyllama.core.memory.kv_pool import KvPool, Zeros, entry_type
 from pyllama.core.memory.pages import PageTable
 from pyllama.core.memory.snapshots import MAX_LASTING, Snapshots, StatePool
 from pyllama.core.memory.windows import WindowPool
@@ -14,7 +14,7 @@ from pyllama.core.positions.rope import KShift
 from pyllama.core.spec import AttentionConfig, ModelSpec
 from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor
-from pyllama.ggml.ops.attention_ops import CELL_TYPES, PAGE_CELLS, store_keys, store_values
+from pyllama.ggml.ops.attention_ops import CELL_TYPES, PAGE_CELLS, entry_stride, store_keys, store_values
 from pyllama.ggml.ops.paged import PagedCache
 from pyllama.ggml.types import ceil_div
 
@@ -44,6 +44,16 @@ class CacheTypes(NamedTuple):
                     f"{field} cannot be {type.name.lower()}: this model's heads are {width} wide, "
                     f"which is no multiple of {type.block_size}"
                 )
+
+    def cell_bytes(self, layer: AttentionConfig) -> int:
+        """Of one token's keys and values."""
+        values = 0 if layer.shares_kv else self.values.nbytes(layer.value_width)
+        return layer.kv_heads * (self.keys.nbytes(layer.key_width) + values)
+
+    def entry_bytes(self, layer: AttentionConfig) -> int:
+        """Of one token's share of the layer's entries."""
+        sizes = ((entry_type(name, self.keys).nbytes(own.width), own.ratio) for name, own in layer.entries.items())
+        return sum(ceil_div(size, entry_stride(ratio)) for size, ratio in sizes)
 
 
 @dataclass(frozen=True)
@@ -121,7 +131,10 @@ class KvCache:
         self._chunks = {attention.window for attention in attentions.values() if attention.chunked}
         self.symmetric_windows = {attention.window for attention in attentions.values() if attention.is_symmetric}
         whole = {layer: attentions[layer] for layer in reaches if not reaches[layer]}
-        self.kv_pool = KvPool(whole, cells, types.keys, types.values)
+        entries = {(layer, name): one for layer, own in attentions.items() for name, one in own.entries.items()}
+        self.kv_pool = KvPool(whole, cells, types.keys, types.values, entries)
+        # An entry then stands for a group of tokens, so each cell must keep its index in its sequence.
+        self.groups_cells = any(one.ratio > 1 for one in entries.values())
         self.window_pool: WindowPool | None = None
         self.n_ubatch, window = options.n_ubatch, max(reaches.values(), default=0)
         held = window_cells(window, self.n_ubatch)
@@ -154,11 +167,15 @@ class KvCache:
     def values(self) -> list[PagedCache]:
         return [self.kv_pool_of(layer).values[layer] for layer in self.layers]
 
-    def store(self, layer: int, keys: Tensor, values: Tensor, cell_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Add the nodes that write these keys and values, and return the layer's caches after them."""
+    def store(self, layer: int, keys: Tensor, values: Tensor | None, cell_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Add the nodes that write these keys and values, and return the layer's caches after them.
+
+        A layer whose keys are also its values has none to give.
+        """
         kv_pool = self.kv_pool_of(layer)
-        key_cache, value_cache = kv_pool.keys[layer].tensor, kv_pool.values[layer].tensor
-        return store_keys(key_cache, keys, cell_ids), store_values(value_cache, values, cell_ids)
+        key_cache, value_cache = kv_pool.keys[layer], kv_pool.values[layer]
+        stored = (store_keys if key_cache.transposed else store_values)(key_cache.tensor, keys, cell_ids)
+        return stored, store_values(value_cache.tensor, values, cell_ids) if values else stored
 
     def resumable(self, sequence: int, length: int) -> int:
         """The longest length up to `length` from which the sequence can go on."""
@@ -250,14 +267,22 @@ class KvCache:
     def can_remove(self, sequence: int, start: int, stop: int) -> bool:
         """Whether the sequence could go on without positions `start` to `stop`."""
         span = self.pages.span(sequence, start, stop)
-        return not span or span.stop < self.pages.length(sequence) or self.resumable(sequence, span.start) == span.start
+        if span and span.stop < self.pages.length(sequence):
+            return not self.groups_cells
+        return not span or self.resumable(sequence, span.start) == span.start
 
     def copy(self, source: int, destination: int, start: int, stop: int) -> None:
         """As `share`, if the destination can then go on. A state stands for one past, so it loses any other."""
-        if self.snapshots and source != destination and (span := self.pages.span(source, start, stop)):
+        if source != destination and (span := self.pages.span(source, start, stop)):
             self.require_resumable(source, span.stop)
-            if self.states.tensors:
-                self.pages.truncate(destination, min(self.pages.common_length(source, destination), span.start))
+            if self.states.tensors or self.groups_cells:
+                common = self.pages.common_length(source, destination)
+                if self.groups_cells and common < span.start:
+                    raise ArgumentError(
+                        f"sequence {destination} lacks the tokens of sequence {source} before position {start}, and "
+                        "this model's cache cannot have a hole: it compresses tokens in groups"
+                    )
+                self.pages.truncate(destination, min(common, span.start))
         self.share(source, destination, start, stop)
 
     def share(self, source: int, destination: int, start: int, stop: int) -> None:

@@ -96,7 +96,7 @@ class Context:
 
     @property
     def can_shift(self) -> bool:
-        return self.has_relative_positions and not self.cache.trims_windows
+        return self.has_relative_positions and not (self.cache.trims_windows or self.cache.groups_cells)
 
     def beside(self, model: Model) -> "Context":
         """A context of the same sizes and threads, for batches of any size. Hold this one's lock for each use."""

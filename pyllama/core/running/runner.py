@@ -124,6 +124,7 @@ class Runner:
 
         cache, parts = self.cache, zip(self.cache.layers, self.cache.keys, self.cache.values, strict=True)
         kept = {part.tensor.base for layer, *both in parts if layer <= last for part in both}
+        kept |= {part.tensor.base for (layer, _), part in cache.kv_pool.entries.items() if layer < last}
         kept |= {tensor.base for (layer, _), tensor in cache.states.tensors.items() if layer < last}
         return Graph([], [effect for effect in graph.effects if written(effect) in kept])
 
@@ -188,6 +189,8 @@ class Runner:
             feeds.update(zip(pair, _neighbours(batch, distance), strict=True))
         if placed.windowed:
             feeds[inputs.window_cell_ids], feeds[inputs.window_tables] = placed.windowed
+        for name, rows in inputs.entry_rows.values():
+            feeds[rows] = self.cache.kv_pool.entries[name].targets(placed.cell_ids)
         if placed.flow:
             feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
         if inputs.query_scales:

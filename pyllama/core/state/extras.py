@@ -1,4 +1,4 @@
-"""The parts of saved state that only some models have: recurrent states, windowed cells and encoded inputs."""
+"""The parts of saved state that only some models have: recurrent states, windowed cells, entries and encoded inputs."""
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,8 @@ _FLOAT = np.dtype("<f4")
 def _parts(kv_pool: KvPool) -> Iterator[tuple[str, PagedCache]]:
     for layer in kv_pool.layers:
         yield f"{layer}.keys", kv_pool.keys[layer]
-        yield f"{layer}.values", kv_pool.values[layer]
+        if kv_pool.values[layer] is not kv_pool.keys[layer]:
+            yield f"{layer}.values", kv_pool.values[layer]
 
 
 def row_sections(kv_pool: KvPool, cell_ids: list[int]) -> dict[str, Section]:
@@ -52,10 +53,44 @@ def write_rows(kv_pool: KvPool, state: UnpackedState, places: list[tuple[int, in
         part.write(runs, rows if in_order else rows[indices])
 
 
+def entry_sections(kv_pool: KvPool, cell_ids: list[int]) -> dict[str, Section]:
+    """Each has a row for each of those cells that has one."""
+    sections = {}
+    for (layer, name), part in kv_pool.entries.items():
+        rows = part.rows(cell_ids)
+        sections[f"{layer}.{name}"] = Section(len(rows) * part.row_bytes, partial(part.read, runs_of(rows)))
+    return sections
+
+
+def entry_places(kv_pool: KvPool, state: UnpackedState, listings: Sequence[Listing]) -> dict[int, dict[int, int]]:
+    """By stride, the row of the sections for each cell that has one. For use while `parsing`."""
+    places: dict[int, dict[int, int]] = {}
+    for (layer, name), part in kv_pool.entries.items():
+        if (stride := part.stride) not in places:
+            with_rows = {index for listing in listings for index in listing.indices[stride - 1 :: stride]}
+            places[stride] = {index: row for row, index in enumerate(sorted(with_rows))}
+        fits = state.size_of(f"{layer}.{name}") == len(places[stride]) * part.row_bytes
+        require(fits, f"{layer}.{name} has the wrong size")
+    return places
+
+
+def write_entries(
+    kv_pool: KvPool, state: UnpackedState, rows: dict[int, dict[int, int]], places: list[tuple[int, int]]
+) -> None:
+    """`rows` are `entry_places`, and each place is a cell's index and its id."""
+    for (layer, name), part in kv_pool.entries.items():
+        own = [rows[part.stride][index] for index, cell_id in places if part.has_row(cell_id)]
+        saved = state.read(f"{layer}.{name}").reshape(-1, 1, part.row_bytes)
+        part.write(runs_of(part.rows([cell_id for _, cell_id in places])), saved[own])
+
+
 def digest(cache: KvCache, sequence: int, length: int) -> int:
-    """Of the last cell's keys and values, which depend on all the tokens before it."""
-    runs = runs_of(cache.pages.cell_ids(sequence)[:length][-1:])
-    return zlib.crc32(b"".join(part.read(runs).tobytes() for part in cache.kv_pool.parts))
+    """Of the last cell's keys and values, and of the last entries, which depend on all the tokens before them."""
+    cell_ids = cache.pages.cell_ids(sequence)[:length]
+    rows = [part.read(runs_of(cell_ids[-1:])) for part in cache.kv_pool.parts]
+    for part in cache.kv_pool.entries.values():
+        rows.append(part.read(runs_of(part.rows(cell_ids[part.config.ratio - 1 :: part.config.ratio][-1:]))))
+    return zlib.crc32(b"".join(one.tobytes() for one in rows))
 
 
 def _state_section(name: tuple[int, str]) -> str:

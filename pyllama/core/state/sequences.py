@@ -15,12 +15,15 @@ from pyllama.core.state.digest import fingerprint, model_digest
 from pyllama.core.state.extras import (
     Extras,
     digest,
+    entry_places,
+    entry_sections,
     read_inputs,
     replace_inputs,
     require_rows,
     row_sections,
     save_extras,
     saved_inputs,
+    write_entries,
     write_rows,
 )
 from pyllama.errors import ContextFullError, StateError
@@ -54,7 +57,7 @@ def _rope(context: Context) -> list[float]:
 
 def _has_parts(cache: KvCache) -> bool:
     """Whether some layers keep every cell, and others do not."""
-    return bool(cache.snapshots and cache.kv_pool.layers)
+    return bool(cache.snapshots and (cache.kv_pool.layers or cache.kv_pool.entries))
 
 
 def save(
@@ -98,6 +101,7 @@ def save(
         header["partial"] = [digest(cache, member, pages.length(member)) for member in chosen]
     else:
         sections |= row_sections(cache.kv_pool, list(cell_ids.values()))
+        sections |= entry_sections(cache.kv_pool, list(cell_ids.values()))
     readers, inputs = saved_inputs(context, sequence)
     return Packed(header | readers, sections | more | inputs)
 
@@ -124,6 +128,7 @@ def restore(context: Context, state: UnpackedState, sequence: int | None) -> lis
         if is_partial:
             require(_has_parts(cache) and len(digests) == len(listings), "it should not be partial")
         extras = Extras.read(cache, state, n_cells)
+        entry_rows = {} if is_partial else entry_places(cache.kv_pool, state, listings)
     inputs = read_inputs(context, state, sequence)
     if sequence is not None:
         listings = [listings[0]._replace(sequence=sequence)]
@@ -145,6 +150,7 @@ def restore(context: Context, state: UnpackedState, sequence: int | None) -> lis
             replace_inputs(context, inputs, sequence)
             places = pages.restore(cells, listings)
             write_rows(cache.kv_pool, state, places)
+            write_entries(cache.kv_pool, state, entry_rows, places)
             if cache.window_pool:
                 for page in {cell_id // PAGE_CELLS for _, cell_id in places}:
                     cache.window_pool.drop(page)  # it stood in for the cells that were there before

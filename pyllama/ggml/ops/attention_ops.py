@@ -1,5 +1,6 @@
-"""Attention, and the stores that fill its paged caches."""
+"""Attention, dense and sparse, and the stores that fill its paged caches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -7,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from pyllama.ggml.extent import same
 from pyllama.ggml.ops import F16, F32, I32, indexes, is_kind, is_writable, require
 from pyllama.ggml.tensor import Alias, Op, Tensor
-from pyllama.ggml.types import GgmlType
+from pyllama.ggml.types import GgmlType, ceil_div
 
 T = TypeVar("T")
 PAGE_CELLS = 64  # tokens in one page of a key or value cache
@@ -67,6 +68,23 @@ class Visibility:
     last: Tensor  # (tokens,)
     first: Tensor | None = None  # (tokens,); by default 0. A query always sees its last cell.
 
+    def require_fit(self, tokens: int, pages: int) -> None:
+        fits = (
+            indexes(self.tables, pages, axes=2)
+            and indexes(self.table, self.tables.shape[0])
+            and indexes(self.last, self.tables.shape[1] * PAGE_CELLS)
+            and same(self.table.shape, (tokens,))
+            and same(self.last.shape, (tokens,))
+        )
+        require(fits, "attention", "indices limited to the cache", self.tables, self.table, self.last)
+        if first := self.first:
+            fits = is_kind(first, I32, 1) and same(first.shape, (tokens,)) and first.limit > 0
+            require(fits, "attention", "a first cell for each token", first)
+
+
+def _sinks_fit(sinks: Tensor | None, heads: int) -> bool:
+    return sinks is None or (sinks.type == F32 and sinks.shape == (heads,))
+
 
 class PositionBias(NamedTuple):
     """ALiBi or T5's relative bias: a term of each score that follows from d, the cell's position less the query's.
@@ -91,9 +109,20 @@ class PositionBias(NamedTuple):
         )
 
 
+class _Attends(Op):
+    """The sources are the queries, keys, values, tables, table and last, and then any `first` and sinks."""
+
+    has_first: bool
+    has_sinks: bool
+
+    def optional(self, sources: Sequence[T]) -> tuple[T | None, T | None]:
+        """`first`, and the sinks."""
+        return sources[6] if self.has_first else None, sources[6 + self.has_first] if self.has_sinks else None
+
+
 @dataclass(frozen=True)
-class Attention(Op):
-    """The sources are the queries, keys, values, tables, table and last, and then any `first`, sinks and bias."""
+class Attention(_Attends):
+    """Any bias follows the other sources."""
 
     scale: float
     soft_cap: float = 0.0
@@ -103,10 +132,6 @@ class Attention(Op):
 
     def bias(self, sources: Sequence[Tensor]) -> PositionBias | None:
         return PositionBias(*sources[6 + self.has_first + self.has_sinks :][:3]) if self.has_bias else None
-
-    def optional(self, sources: Sequence[T]) -> tuple[T | None, T | None]:
-        """`first`, and the sinks."""
-        return sources[6] if self.has_first else None, sources[6 + self.has_first] if self.has_sinks else None
 
 
 def attention(
@@ -132,24 +157,180 @@ def attention(
     pages, kv_heads = keys.shape[:2]
     fits = keys.shape[2:] == (width, PAGE_CELLS) and values.shape[:3] == (pages, kv_heads, PAGE_CELLS)
     require(fits and heads % kv_heads == 0, "attention", "caches that match the heads", queries, keys, values)
-    fits = (
-        indexes(sees.tables, pages, axes=2)
-        and indexes(sees.table, sees.tables.shape[0])
-        and indexes(sees.last, sees.tables.shape[1] * PAGE_CELLS)
-        and same(sees.table.shape, (tokens,))
-        and same(sees.last.shape, (tokens,))
-    )
-    require(fits, "attention", "indices limited to the cache", sees.tables, sees.table, sees.last)
-    fits = sees.first is None or (
-        is_kind(sees.first, I32, 1) and same(sees.first.shape, (tokens,)) and sees.first.limit > 0
-    )
-    fits = fits and soft_cap >= 0 and (sinks is None or (sinks.type == F32 and sinks.shape == (heads,)))
-    require(
-        fits, "attention", "a first cell for each token, a sink for each head, and no negative cap", sees.first, sinks
-    )
+    sees.require_fit(tokens, pages)
+    fits = soft_cap >= 0 and _sinks_fit(sinks, heads)
+    require(fits, "attention", "a sink for each head, and no negative cap", sinks)
     if bias:
         require(bias.fits(heads, sees), "attention", "a bias that fits its heads, tokens and tables", *bias)
     optional = filter(None, (sees.first, sinks, *(bias or ())))
     sources = (queries, keys, values, sees.tables, sees.table, sees.last, *optional)
     op = Attention(scale, soft_cap, sees.first is not None, sinks is not None, bias is not None)
+    return Tensor((tokens, heads * values.shape[3]), F32, op, sources)
+
+
+def entry_stride(ratio: int) -> int:
+    """The cells for each row of a cache of `Entries`."""
+    return math.gcd(ratio, PAGE_CELLS)
+
+
+class Entries(NamedTuple):
+    """A cache with one entry for each `ratio` cells of a sequence: an indexer's keys, or compressed keys and values.
+
+    `cache` is laid out as values of one head. An entry belongs to the last of its cells, and is seen with it.
+    Its row is that cell's id divided by `entry_stride`.
+    """
+
+    cache: Tensor
+    tables: Tensor  # (sequences, pages), of the cells
+    ratio: int
+
+    def require_fit(self, width: int, sees: Visibility) -> None:
+        cache = self.cache
+        fits = self.ratio > 0 and cache.shape[1:] == (1, PAGE_CELLS, width) and _is_cache(cache, width)
+        fits = fits and indexes(self.tables, cache.shape[0] * entry_stride(self.ratio), axes=2)
+        fits = fits and same(self.tables.shape, sees.tables.shape)
+        require(fits, "sparse attention", "entries that match the queries and the tables", cache, self.tables)
+
+
+class Selection(NamedTuple):
+    """The blocks that an indexer chose for each query. A block is `block` entries, of `ratio` cells each.
+
+    A row lists them in ascending order. If the query sees fewer blocks than it has places, zeros follow.
+    """
+
+    blocks: Tensor  # (tokens, 1 or KV heads, top k)
+    ratio: int
+    block: int
+
+    def fits(self, tokens: int, groups: int, last: Tensor) -> bool:
+        """Only `select_blocks` keeps to the blocks that a query sees."""
+        op, shape = self.blocks.op, self.blocks.shape
+        is_chosen = isinstance(op, TopBlocks) and (op.ratio, op.block) == self[1:] and self.blocks.sources[1] is last
+        return is_chosen and same(shape[:1], (tokens,)) and shape[1] in (1, groups)
+
+
+@dataclass(frozen=True)
+class IndexScores(Op):
+    """Each block's score, as an integer in the order of the floats: (tokens, groups, blocks).
+
+    Only the blocks that a query sees are written, and none if those are no more than `top_k`.
+    The sources are the queries, keys, tables, table and last, and then any weights and the blocks of `within`.
+    """
+
+    ratio: int
+    block: int
+    top_k: int
+    has_weights: bool
+    within_block: int  # 0 without `within`
+
+    def optional(self, sources: Sequence[T]) -> tuple[T | None, T | None]:
+        """The weights, and the blocks of `within`."""
+        return sources[5] if self.has_weights else None, sources[-1] if self.within_block else None
+
+
+@dataclass(frozen=True)
+class TopBlocks(Op):
+    """The sources are `IndexScores`, and each query's last cell."""
+
+    ratio: int
+    block: int
+    local: int
+
+
+LOWEST_SCORE, HIGHEST_SCORE = -(2**31) + 1, 2**31 - 1  # of `IndexScores`
+
+
+def select_blocks(
+    queries: Tensor,
+    weights: Tensor | None,
+    keys: Entries,
+    sees: Visibility,
+    top_k: int,
+    *,
+    block: int = 1,
+    local: int = 0,
+    within: Selection | None = None,
+) -> Selection:
+    """An indexer: the `top_k` best blocks of entries for each of `queries` (tokens, heads, width).
+
+    With `weights` (tokens, heads), an entry scores `sum(weights * relu(queries @ key))`. Without, each head chooses
+    alone, by `query @ key`. A block scores as its best entry, but the last `local` blocks come first, and entries
+    outside the blocks of `within` come last. Of equal blocks, the earliest wins.
+    """
+    require(is_kind(queries, F32, 3), "an indexer", "F32 heads", queries)
+    tokens, heads, width = queries.shape
+    keys.require_fit(width, sees)
+    sees.require_fit(tokens, sees.tables.limit)
+    fits = keys.cache.type.block_size == 1 and sees.first is None and min(top_k, block) > 0 and local >= 0
+    require(fits, "an indexer", "keys that are not quantized, no window, and positive counts", keys.cache, sees.first)
+    fits = weights is None or (weights.type == F32 and same(weights.shape, (tokens, heads)))
+    require(fits, "an indexer", "a weight for each head of each token", weights)
+    if within:
+        fits = within.fits(tokens, 1, sees.last) and within.ratio == keys.ratio
+        require(fits, "an indexer", "candidates that were chosen for the same queries and entries", within.blocks)
+    n_blocks = sees.tables.shape[1] * ceil_div(PAGE_CELLS, keys.ratio * block)
+    top_k, groups = min(top_k, int(n_blocks)), 1 if weights else heads
+    op = IndexScores(keys.ratio, block, top_k, weights is not None, within.block if within else 0)
+    optional = filter(None, (weights, within.blocks if within else None))
+    scores = Tensor((tokens, groups, n_blocks), I32, op, (queries, *keys[:2], sees.table, sees.last, *optional))
+    top = TopBlocks(keys.ratio, block, min(local, top_k))
+    return Selection(Tensor((tokens, groups, top_k), I32, top, (scores, sees.last), limit=n_blocks), keys.ratio, block)
+
+
+@dataclass(frozen=True)
+class SparseAttention(_Attends):
+    """Any blocks follow the other sources, and then any entries and their tables."""
+
+    scale: float
+    has_first: bool
+    has_sinks: bool
+    has_entries: bool
+    ratio: int  # of the entries and the selection
+    block: int  # 0 without a selection
+    tail: bool
+
+    def blocks(self, sources: Sequence[T]) -> T | None:
+        return sources[6 + self.has_first + self.has_sinks] if self.block else None
+
+    def entries(self, sources: Sequence[Tensor]) -> Entries | None:
+        return Entries(sources[-2], sources[-1], self.ratio) if self.has_entries else None
+
+
+def sparse_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sees: Visibility,
+    scale: float,
+    chosen: Selection | None,
+    *,
+    tail: bool = False,
+    entries: Entries | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """As `attention`, over the cells of the chosen blocks. Keys are laid out as values, and may be the same cache.
+
+    `tail` adds the cells after the last whole entry. A query that sees nothing gives zeros.
+    With `entries`, each both a key and a value, a query sees all its cells and the chosen entries, by default all.
+    """
+    fits = is_kind(queries, F32, 3) and len(keys.shape) == len(values.shape) == 4
+    fits = fits and _is_cache(keys, keys.shape[3]) and _is_cache(values, values.shape[3])
+    require(fits, "sparse attention", "F32 heads, and stored caches of CELL_TYPES", queries, keys, values)
+    (tokens, heads, width), (pages, kv_heads) = queries.shape, keys.shape[:2]
+    fits = keys.shape[2:] == (PAGE_CELLS, width) and values.shape[:3] == keys.shape[:3] and heads % kv_heads == 0
+    fits = fits and _sinks_fit(sinks, heads)
+    require(fits, "sparse attention", "caches and sinks that match the heads", queries, keys, values, sinks)
+    sees.require_fit(tokens, pages)
+    if entries:
+        entries.require_fit(width, sees)
+        fits = values is keys and kv_heads == 1 and entries.cache.type == keys.type
+        require(fits, "sparse attention", "entries like its one head of shared keys and values", entries.cache, keys)
+    if chosen:
+        fits = chosen.fits(tokens, kv_heads, sees.last)
+        fits = fits and (entries.ratio == chosen.ratio if entries else sees.first is None)
+        require(fits, "sparse attention", "blocks that were chosen for the same queries and cells", chosen.blocks)
+    ratio, block = chosen[1:] if chosen else (entries.ratio if entries else 1, 0)
+    op = SparseAttention(scale, sees.first is not None, sinks is not None, entries is not None, ratio, block, tail)
+    optional = filter(None, (sees.first, sinks, chosen.blocks if chosen else None, *(entries[:2] if entries else ())))
+    sources = (queries, keys, values, sees.tables, sees.table, sees.last, *optional)
     return Tensor((tokens, heads * values.shape[3]), F32, op, sources)

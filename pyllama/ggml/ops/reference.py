@@ -9,14 +9,14 @@ from pyllama.errors import UnsupportedError
 from pyllama.ggml import ops
 from pyllama.ggml.buffer import Buffer, HostBuffer
 from pyllama.ggml.graph import Feeds, Graph, checked_feed
-from pyllama.ggml.ops import expert_ops, scan_ops, stream_ops
+from pyllama.ggml.ops import attention_ops, expert_ops, scan_ops, stream_ops
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, Attention, StoreCells
 from pyllama.ggml.ops.candidate_ops import TopCandidates, checked_rows
 from pyllama.ggml.ops.paged import PagedCache, runs_of
 from pyllama.ggml.ops.pooling_ops import SoftmaxPool
 from pyllama.ggml.ops.scan_ops import LENGTH_EPSILON, DeltaRule
 from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, host_zeros, on_host
-from pyllama.ggml.types import NUMPY_TYPES, Array, Floats, GgmlType, Shape
+from pyllama.ggml.types import NUMPY_TYPES, Array, Floats, GgmlType, Shape, ceil_div
 
 _ACTIVATIONS: dict[ops.Activation, Callable[[Array], Array]] = {
     "silu": lambda x: x / 2 * (1 + np.tanh(x / 2)),
@@ -38,6 +38,10 @@ def evaluate(node: Tensor, value: Callable[[Tensor], Array]) -> Array:
     """The value of `node`, from those of its sources. Arithmetic is float64."""
     if isinstance(node.op, Attention):
         return _attention(node.op, node.sources, value).astype(np.float32)
+    if isinstance(node.op, attention_ops.SparseAttention):
+        return _sparse_attention(node.op, node.sources, value).astype(np.float32)
+    if isinstance(node.op, attention_ops.IndexScores):
+        return _index_scores(node.op, node, value)
     args = [value(source) for source in node.sources]
     if isinstance(node.op, Reshape):
         return args[0].reshape(node.shape)
@@ -88,6 +92,13 @@ def _compute(node: Tensor, args: Sequence[Array]) -> Array:
             result = magnitude * np.stack([np.cos(angles), np.sin(angles)], axis=1)
         case ops.Rope(interleaved, trailing):
             result = _rope(x, rest[0], interleaved, trailing)
+        case attention_ops.TopBlocks(ratio, block, local):
+            result = np.zeros(node.shape, np.int32)
+            for chosen, scores, last in zip(result, x, rest[0], strict=True):
+                ranked = scores[:, : ceil_div((last + 1) // ratio, block)].copy()
+                ranked[:, ::-1][:, :local] = attention_ops.HIGHEST_SCORE
+                best = (-ranked).argsort(kind="stable")[:, : node.shape[2]]
+                chosen[:, : best.shape[1]] = np.sort(best)
         case expert_ops.Softmax():
             result = _softmax(x)
         case expert_ops.SparseMixer(margin):
@@ -178,6 +189,55 @@ def _attention(op: Attention, sources: Sequence[Tensor], value: Callable[[Tensor
         weights = _softmax(np.concatenate([scores, extra], axis=-1))[..., :-1]
         rows.append(np.einsum("hgc,chd->hgd", weights, values.read_floats(seen)).ravel())
     return np.stack(rows)
+
+
+def _rows_at(cache: Tensor, pages: Array, items: Array, ratio: int = 1) -> Array:
+    """Those cells or entries of a sequence, from a cache that is laid out as values: (items, heads, width)."""
+    page, cell = np.divmod((items + 1) * ratio - 1, PAGE_CELLS)
+    rows = (pages[page] * PAGE_CELLS + cell) // attention_ops.entry_stride(ratio)
+    if not len(rows):
+        return np.zeros((0, *cache.shape[1::2]))
+    return PagedCache(cache, transposed=False).read_floats(runs_of(rows)).astype(np.float64)
+
+
+def _index_scores(op: attention_ops.IndexScores, node: Tensor, value: Callable[[Tensor], Array]) -> Array:
+    queries, (tables, table, last) = value(node.sources[0]), map(value, node.sources[2:5])
+    (weights, within), result = op.optional(node.sources), np.zeros(node.shape, np.int32)
+    for token, (query, pages, count) in enumerate(zip(queries, tables[table], (last + 1) // op.ratio, strict=True)):
+        entries = np.arange(count)
+        scores = query @ _rows_at(node.sources[1], pages, entries, op.ratio)[:, 0].T
+        scores = value(weights)[token, None] @ np.maximum(scores, 0) if weights else scores
+        ranks = np.sign(scores).astype(np.int32) * np.abs(scores).astype(np.float32).view(np.int32)
+        if within:
+            ranks[:, ~np.isin(entries // op.within_block, value(within)[token])] = attention_ops.LOWEST_SCORE
+        if count:
+            result[token, :, : ceil_div(count, op.block)] = np.maximum.reduceat(ranks, entries[:: op.block], axis=1)
+    return result
+
+
+def _sparse_attention(
+    op: attention_ops.SparseAttention, sources: Sequence[Tensor], value: Callable[[Tensor], Array]
+) -> Array:
+    queries, (tables, table, last) = value(sources[0]).astype(np.float64) * op.scale, map(value, sources[3:6])
+    (first, sinks), blocks, entries = op.optional(sources), op.blocks(sources), op.entries(sources)
+    kv_heads, starts = sources[1].shape[1], np.minimum(value(first) if first else 0, last)
+    extra = (value(sinks) if sinks else np.full(queries.shape[1], -np.inf)).reshape(kv_heads, -1, 1)
+    result = np.zeros((len(queries), kv_heads, extra.shape[1], sources[2].shape[3]))
+    for token, head in np.ndindex(result.shape[:2]):
+        cells, whole = np.arange(starts[token], last[token] + 1), np.arange((last[token] + 1) // op.ratio)
+        chosen = whole
+        if blocks:
+            chosen = whole[np.isin(whole // op.block, value(blocks)[token, head % blocks.shape[1]])]
+        if blocks and not entries:
+            cells = cells[np.isin(cells // op.ratio, chosen) | (op.tail & (cells // op.ratio == len(whole)))]
+        keys, values = (_rows_at(cache, tables[table[token]], cells)[:, head] for cache in sources[1:3])
+        if entries:
+            more = _rows_at(entries.cache, value(entries.tables)[table[token]], chosen, op.ratio)[:, 0]
+            keys = values = np.concatenate([keys, more])
+        if len(keys):
+            scores = queries[token].reshape(kv_heads, -1, keys.shape[1])[head] @ keys.T
+            result[token, head] = _softmax(np.concatenate([scores, extra[head]], axis=-1))[:, :-1] @ values
+    return result.reshape(len(queries), -1)
 
 
 def _causal_conv(op: scan_ops.CausalConv, at: int, state: Array, *sources: Array) -> tuple[Array, Array]:

@@ -57,7 +57,7 @@ def _widening(spec: AttentionSpec, tile: Value) -> Value:
     return _chunk_partial(spec, tile, ATTENTION_ROWS)
 
 
-def _accumulate(
+def accumulate(
     outputs: list[Value],
     factors: list[Value],
     head_page: Lines,
@@ -112,7 +112,7 @@ def _score_blocks(
         offset = block * type.block_bytes * PAGE_CELLS
         codes = KeyCodes.of_block(type, keys + offset, ahead + offset, _widening(spec, tile))
         factors = [query + 4 * type.block_size * block for query in queries]
-        _accumulate(outputs, factors, codes, (0, type.block_size), add=False, scales=keys + offset)
+        accumulate(outputs, factors, codes, (0, type.block_size), add=False, scales=keys + offset)
 
 
 @staged
@@ -124,7 +124,7 @@ def score_page(
         outputs = [_scores(tile, row) + 4 * cell for row in range(count)]
         queries = [state + row * spec.row_bytes for row in range(count)]
         if spec.key_type.block_size == 1:
-            _accumulate(
+            accumulate(
                 outputs, queries, GgufRows(spec.key_type, PAGE_CELLS, keys, ahead), (0, spec.key_width), add=False
             )
         else:
@@ -201,7 +201,7 @@ def weigh_cells(
     for count in cases(rows, range(1, ATTENTION_ROWS + 1)):
         outputs = [_chunk_partial(spec, tile, row + more) for more in range(count)]
         weights = [_scores(tile, row + more) + 4 * base for more in range(count)]
-        _accumulate(outputs, weights, head_page, span, add=True)
+        accumulate(outputs, weights, head_page, span, add=True)
 
 
 @staged

@@ -5,9 +5,10 @@ weighted values, the peak score and the total weight. `merge_partials` joins tho
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 from pyllama.backends.gpu.kernels.cells import Cache, HeadPage
 from pyllama.backends.gpu.kernels.elementwise import activated
@@ -133,13 +134,26 @@ def rows_shared_bytes(rows: int, key_width: int, threads: int) -> int:
     return 4 * rows * (round_up(key_width, _RUN) + 2 * threads + PAGE_CELLS) + 4 * MAX_ROWS + scratch_bytes(threads)
 
 
-def _score_page(keys: HeadPage, queries: Buffer, dots: Buffer, rows: int) -> None:
+class SeenPage(NamedTuple):
+    """A page's worth of cells, of which a token sees those from `first` to `last`. `base` counts as its first."""
+
+    keys: Callable[[Value, Value], list[list[Value]]]  # of a run of four elements and a pair of cells, by element
+    values: Callable[[Value, Value], list[Value]]  # of a cell and a pair of elements
+    sequence: Value
+    base: Value
+    first: Value
+    last: Value
+
+
+Walk = Callable[[Value, Value, Value, Buffer], Iterator[SeenPage]]  # of a token, a KV head, a split, and scratch
+
+
+def _score_page(page: SeenPage, width: int, queries: Buffer, dots: Buffer, rows: int) -> None:
     """A thread has two cells and a slice of the width, and leaves its dots by slice, row and cell."""
-    pair, slice, runs = thread() % _PAIRS, thread() // _PAIRS, -(-keys.width // _RUN)
+    pair, slice, runs = thread() % _PAIRS, thread() // _PAIRS, -(-width // _RUN)
     totals = [[Var("dot", 0.0), Var("dot", 0.0)] for _ in range(rows)]
     for run in loop("run", slice, runs, threads() // _PAIRS, unroll=4):
-        indices = [run * _RUN + at for at in range(_RUN)]
-        own = [keys.keys(minimum(index, keys.width - 1) if keys.width % _RUN else index, pair) for index in indices]
+        own = page.keys(run, pair)
         for row, both in enumerate(totals):
             for query, two in zip(queries.quads[run + row * runs].floats, own, strict=True):
                 for total, key in zip(both, two, strict=True):
@@ -149,8 +163,24 @@ def _score_page(keys: HeadPage, queries: Buffer, dots: Buffer, rows: int) -> Non
             dots.floats[slice * (rows * PAGE_CELLS) + 2 * pair + (row * PAGE_CELLS + at)] = total.value
 
 
+def _key_run(keys: HeadPage, run: Value, pair: Value) -> list[list[Value]]:
+    indices = [run * _RUN + at for at in range(_RUN)]
+    return [keys.keys(minimum(index, keys.width - 1) if keys.width % _RUN else index, pair) for index in indices]
+
+
 @kernel
 def attend_rows(of: Attending, rows: int) -> None:
+    def walk(token: Value, kv_head: Value, split: Value, scratch: Buffer) -> Iterator[SeenPage]:
+        sequence, first, last = uniform(scratch, *of.sees(token))
+        barrier()
+        for page in loop("page", first // PAGE_CELLS + split, last // PAGE_CELLS + 1, of.splits, unroll=1):
+            keys, values = of.head_pages(sequence, page, kv_head)
+            yield SeenPage(partial(_key_run, keys), values.values, sequence, page * PAGE_CELLS, first, last)
+
+    attend_token(of, rows, walk)
+
+
+def attend_token(of: Attending, rows: int, walk: Walk) -> None:
     """A group has one token, and reads the cache straight from memory. A row's bits depend on no other token."""
     allow_registers(256)
     sharing, split, number = of.heads // of.kv_heads, group() % of.splits, group() // of.splits
@@ -163,8 +193,6 @@ def attend_rows(of: Attending, rows: int) -> None:
         row, column = first_row + minimum(index // padded, count - 1), index % padded
         query = of.queries.floats[row * of.keys.width + minimum(column, of.keys.width - 1)]
         queries.floats[index] = where(column < of.keys.width, query, 0.0)
-    sequence, first, last = uniform(dots, *of.sees(token))
-    barrier()
 
     team = threads() // MAX_ROWS
     softmax, soft_row = RunningSoftmax(team), minimum(thread() // team, rows - 1)
@@ -173,9 +201,9 @@ def attend_rows(of: Attending, rows: int) -> None:
     across = min(max(1 << ((width - 1) // 2).bit_length(), threads() * _RUN // PAGE_CELLS), threads())
     slices, pairs = threads() // across, [thread() % across + at for at in range(0, (width + 1) // 2, across)]
     sums = [[Var("sum", 0.0) for _ in range(2 * len(pairs))] for _ in range(rows)]
-    for page in loop("page", first // PAGE_CELLS + split, last // PAGE_CELLS + 1, of.splits, unroll=1):
-        (keys, values), base = of.head_pages(sequence, page, kv_head), page * PAGE_CELLS
-        _score_page(keys, queries, dots, rows)
+    for page in walk(token, kv_head, split, dots):  # which has a barrier before its first
+        sequence, base, first, last = page[2:]
+        _score_page(page, of.keys.width, queries, dots, rows)
         barrier()
         scores, step = [], rows * PAGE_CELLS
         for cell in cells:
@@ -197,7 +225,7 @@ def attend_rows(of: Attending, rows: int) -> None:
             read = []
             for cell in (run * _RUN + at for at in range(_RUN)):  # one that is not seen may hold a NaN
                 is_seen = (base + cell >= first) & (base + cell <= last)
-                read.append([where(is_seen, x, 0.0) for pair in pairs for x in values.values(cell, pair)])
+                read.append([where(is_seen, x, 0.0) for pair in pairs for x in page.values(cell, pair)])
             for at, totals in enumerate(sums):
                 for weight, own in zip(weights.quads[run + at * PAGE_CELLS // _RUN].floats, read, strict=True):
                     for total, x in zip(totals, own, strict=True):
@@ -241,4 +269,4 @@ def merge_partials(
             for at, (own_peak, weight, value) in enumerate(parts):
                 fade = where(first + at < splits, exp(own_peak - highest), 0.0)
                 total.value, weighted.value = fma(fade, weight, total.value), fma(fade, value, weighted.value)
-        out.floats[item()] = weighted.value / total.value
+        out.floats[item()] = where(total.value.equals(0.0), 0.0, weighted.value / total.value)
