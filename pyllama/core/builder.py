@@ -341,7 +341,7 @@ class GraphBuilder(RowBuilder):
     def attend_sparse(
         self,
         q: Tensor,
-        k: Tensor,
+        k: Tensor | None,
         v: Tensor | None,
         chosen: Selection | None,
         sinks: Tensor | None = None,

@@ -22,7 +22,7 @@ _SMALLEST_STREAM = 32 << 10  # bytes of weights; each task starts its streams co
 _STAGING_BYTES = 256 << 10  # unpacked weights should stay in a core's second-level cache
 _QUERY_ROWS = 48  # that walk the cache together
 _GATHERING_ROWS = 128  # that share what sparse attention gathers
-_WIDEST_HEAD = 1024  # kernels are unrolled along a head, so a far wider one would compile for minutes
+_WIDEST_HEAD = 1280  # kernels are unrolled along a head, so a far wider one would compile for minutes
 _LINE_FLOATS = specs.CACHE_LINE // 4  # two threads should not both write one line
 _CONV_CHANNELS = range(256, 1025, 16)  # of a task: whole cache lines, worth handing out, and within the nearest cache
 
