@@ -239,7 +239,8 @@ def _index_scores(to: Lowering, node: Tensor, op: IndexScores) -> KernelCall:
 def _top_blocks(to: Lowering, node: Tensor, op: TopBlocks) -> KernelCall:
     scores, last = node.sources
     sizes = {"groups": node.shape[1], "n_blocks": scores.shape[2], "k": node.shape[2], **vars(op)}
-    return to.over_rows("indexer.top_blocks", None, _as_rows(scores), scores=scores, last=last, out=node, **sizes)
+    rows = scores.reshape(scores.shape[0] * scores.shape[1], scores.shape[2])
+    return to.over_rows("indexer.top_blocks", None, rows, scores=scores, last=last, out=node, **sizes)
 
 
 def _sparse_attention(to: Lowering, node: Tensor, op: SparseAttention) -> KernelCall:

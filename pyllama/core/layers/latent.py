@@ -46,7 +46,7 @@ class LatentAttention:
     query_rank: int  # 0 if the queries come from one matrix
     rank: int  # the latent's width
     n_rot: int  # may be 0
-    plain: int
+    plain: int  # may be 0 unless absorbed
     value_width: int
     # The cache holds the latent, and the projections are applied to queries and results. Older files have them in one
     # matrix whose blocks cannot be transposed, so with those it holds every head's key and value.
@@ -58,7 +58,7 @@ class LatentAttention:
         key = f"{arch}.attention"
         widths = [metadata.integer(f"{key}.{part}_length_mla{suffix}", 0) for part in ("key", "value")]
         key_width, value_width = widths if all(widths) else (hp.head_dim, hp.value_dim)
-        if key_width <= n_rot:
+        if key_width < n_rot + all(widths):
             raise ModelFileError(
                 f"keys are {key_width} wide, which leaves nothing beside the {n_rot} that RoPE rotates"
             )
@@ -108,6 +108,15 @@ class LatentAttention:
         part = ops.columns(x, x.shape[-1] - self.n_rot, x.shape[-1]).reshape(x.shape[0], -1, self.n_rot)
         return g.rope(g.norm(part, norm) if norm else part)
 
+    def _queries(self, g: GraphBuilder, w: Layer, query_latent: Tensor) -> Tensor:
+        whole = g.linear(query_latent, w.attn_q_b if self.query_rank else w.attn_q)
+        whole = whole.reshape(whole.shape[0], self.heads, -1)
+        if not self.plain:
+            return g.rope(whole)
+        plain = ops.columns(whole, 0, self.plain) if self.n_rot else whole
+        plain = by_head(g, plain, w.attn_k_b) if self.absorbed else plain
+        return ops.concat(self._rotated(g, whole), plain) if self.n_rot else plain
+
     def _cells(self, g: GraphBuilder, w: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
         """The keys and values that the cache holds."""
         tokens, both = x.shape[0], g.linear(x, w.attn_kv_a_mqa)
@@ -116,7 +125,7 @@ class LatentAttention:
             k = v = latent.reshape(tokens, 1, -1)
         else:
             kv = g.linear(latent, w.attn_kv_b).reshape(tokens, self.heads, -1)
-            k, v = ops.columns(kv, 0, self.plain), ops.columns(kv, self.plain, kv.shape[2])
+            k, v = ops.columns(kv, 0, self.plain) if self.plain else kv, ops.columns(kv, self.plain, kv.shape[2])
         if not self.n_rot:
             return k, v
         rotated = self._rotated(g, both, w.get("attn_k_norm"))
@@ -124,7 +133,7 @@ class LatentAttention:
             if "token of row" not in g.kept:
                 g.kept["token of row"] = row_constant(np.arange(tokens).repeat(self.heads), tokens * self.heads, tokens)
             rotated = ops.get_rows(rotated.reshape(tokens, -1), g.kept["token of row"]).reshape(tokens, self.heads, -1)
-        return ops.concat(rotated, k), v
+        return ops.concat(rotated, k) if self.plain else rotated, v
 
     def attend(
         self,
@@ -139,11 +148,7 @@ class LatentAttention:
     ) -> Tensor:
         """`scaled` has the last word on the queries. A layer without `attn_kv_a_mqa` reads another's cache."""
         tokens, sinks = x.shape[0], w.tensor("attn_sinks.weight")
-        whole = g.linear(query_latent or self.query_latent(g, w, x), w.attn_q_b if self.query_rank else w.attn_q)
-        whole = whole.reshape(tokens, self.heads, -1)
-        q = ops.columns(whole, 0, self.plain) if self.n_rot else whole
-        q = by_head(g, q, w.attn_k_b) if self.absorbed else q
-        q = scaled(ops.concat(self._rotated(g, whole), q) if self.n_rot else q)
+        q = scaled(self._queries(g, w, query_latent or self.query_latent(g, w, x)))
         k, v = self._cells(g, w, x) if w.get("attn_kv_a_mqa") else (None, None)
         if not self.absorbed:
             return g.attend(q, k, v, sinks)
