@@ -5,14 +5,10 @@ from typing import Any, ClassVar
 
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.layers.transformer import Transformer
-from pyllama.core.positions.rope import hf_rope_parameters
+from pyllama.core.positions.rope import hf_rope_parameters, ntk_base
 from pyllama.core.weights import Vector, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata
-
-
-def _raised_base(base: float, alpha: float, head_dim: int) -> float:
-    return float(base * alpha ** (head_dim / max(head_dim - 2, 1))) if alpha > 0 else base
 
 
 class HunyuanDense(Transformer):
@@ -27,7 +23,7 @@ class HunyuanDense(Transformer):
         assert self.rope
         if 0 < (alpha := metadata.number(key := f"{self.name}.rope.scaling.alpha", 0.0)) < 1:
             raise ModelFileError(f"{key} is {alpha:g}, but must be 0, or at least 1")
-        self.rope = replace(self.rope, base=_raised_base(self.rope.base, alpha, self.hparams.head_dim))
+        self.rope = replace(self.rope, base=ntk_base(self.rope.base, alpha, self.hparams.head_dim))
 
     def attention_weights(self, layer: int) -> Weights:
         return super().attention_weights(layer) | {
@@ -58,4 +54,4 @@ class HunyuanDense(Transformer):
     @classmethod
     def ntk_keys(cls, keys: dict[str, Any], alpha: float) -> dict[str, Any]:
         """How a file records the scaling."""
-        return {"rope.freq_base": _raised_base(keys["rope.freq_base"], alpha, keys["attention.key_length"])}
+        return {"rope.freq_base": ntk_base(keys["rope.freq_base"], alpha, keys["attention.key_length"])}

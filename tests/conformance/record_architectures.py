@@ -41,6 +41,8 @@ def checkpoint_shapes(name):
 
 def transformers_logits(name, folder):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
+    if not hasattr(transformers, CASES[name].config["architectures"][0]):  # its class may be another model's
+        options["config"] = transformers.AutoConfig.from_pretrained(folder)
     model, loading = _model_class(name).from_pretrained(folder, **options)
     assert not [key for key in loading["missing_keys"] if not key.endswith(architectures.COMPUTED)]
     with torch.no_grad():

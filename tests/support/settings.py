@@ -48,6 +48,19 @@ SETTINGS = {
     "smollm3-typed": Setting("smollm3", _USED | {"layer_types": _FIRST["layer_types"] * 2}, [24, 0, 24, 0]),
     "deepseek2-v3-unsaid": Setting("deepseek2-v3", {"routed_scaling_factor": MISSING}),
     "deepseek2-glm-unsaid": Setting("deepseek2-glm", dict.fromkeys(("routed_scaling_factor", "rms_norm_eps"), MISSING)),
+    "llama4-plain": Setting(
+        "llama4", {"attention_chunk_size": None, "use_qk_norm": False, "attn_temperature_tuning": False}
+    ),
+    "llama4-listed": Setting("llama4", {"no_rope_layers": [1, 0, 0, 1], "moe_layers": [1, 3]}, [40, 0, 0, 40]),
+    "afmoe-unscaled": Setting("afmoe", {"mup_enabled": False, "global_attn_every_n_layers": 2}, [24, 0, 24, 0]),
+    "cohere2moe-softmax": Setting(
+        "cohere2moe",
+        {"expert_selection_fn": "softmax", "norm_topk_prob": False, "rms_norm_eps": 0.1}
+        | {"layer_types": MISSING, "prefix_dense_sliding_window_pattern": 2},
+        [24, 24, 24],
+    ),
+    "kolibri1-normalized": Setting("kolibri1", {"norm_topk_prob": True, "rms_norm_eps": MISSING}, [24, 0]),
+    "laguna-unsaid": Setting("laguna", dict.fromkeys(("rope_parameters", "mlp_layer_types"), MISSING), [0, 24]),
 }
 
 

@@ -70,6 +70,7 @@ class Routing:
     scale: float
     groups: Groups
     scales_are_trained: bool = False  # `ffn_down_exps.scale` is part of the model, so it multiplies adapters too
+    biases_logits: bool = False  # `exp_probs_b` is added to the router's logits, and not to the scores
 
     @classmethod
     def read(
@@ -105,6 +106,7 @@ class Routing:
             normalize == "always" or metadata.flag(f"{arch}.expert_weights_norm", bool(normalize)),
             metadata.number(f"{arch}.expert_weights_scale", 0.0) or 1.0,
             groups,
+            biases_logits=function == _SOFTMAX_OF_CHOSEN,
         )
 
     def feed_forward(self, g: RowBuilder, w: Layer, x: Tensor, act: ops.Activation | Gate) -> Tensor:
@@ -195,16 +197,23 @@ def chosen_experts(
 
 
 def expert_ffn(
-    g: RowBuilder, w: Layer, rows: Tensor, experts: Tensor, gate: ops.Activation | Gate, scales_last: bool = False
+    g: RowBuilder,
+    w: Layer,
+    rows: Tensor,
+    experts: Tensor,
+    gate: ops.Activation | Gate,
+    scales_last: bool = False,
+    suffix: str = "_exps",
 ) -> Tensor:
     """Each row through its own expert."""
-    if fused := w.get("ffn_gate_up_exps"):
+    if fused := w.get(f"ffn_gate_up{suffix}"):
         both = g.stacked_linear(rows, fused, experts)
         parts = [ops.columns(both, at, at + both.shape[1] // 2) for at in (0, both.shape[1] // 2)]
     else:
-        parts = [g.stacked_linear(rows, one, experts) for one in (w.get("ffn_gate_exps"), w.ffn_up_exps) if one]
+        stacks = w.get(f"ffn_gate{suffix}"), getattr(w, f"ffn_up{suffix}")
+        parts = [g.stacked_linear(rows, one, experts) for one in stacks if one]
     hidden = gate(*parts) if callable(gate) else ops.activate(parts[0], gate, *parts[1:])
-    down = w.ffn_down_exps
+    down = getattr(w, f"ffn_down{suffix}")
     if not (scales_last and down.scale):
         return g.stacked_linear(hidden, down, experts)
     y = g.stacked_linear(hidden, replace(down, scale=None), experts)
@@ -217,9 +226,9 @@ def expert_scores(logits: Tensor, routing: Routing) -> Tensor:
 
 def route(w: Layer, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """Every expert's score, and those that each token chooses. A bias `exp_probs_b` sways only the choice."""
-    scores = expert_scores(logits, routing)
-    bias = w.tensor("exp_probs_b.bias")
-    return scores, expert_ops.top_k(scores + bias if bias else scores, routing.used, routing.groups)
+    scores, bias = expert_scores(logits, routing), w.tensor("exp_probs_b.bias") or w.tensor("exp_probs_b")
+    ranked = logits if routing.biases_logits else scores
+    return scores, expert_ops.top_k(ranked + bias if bias else ranked, routing.used, routing.groups)
 
 
 def mix_chosen(

@@ -1,11 +1,14 @@
 """The feed-forward blocks of a mixture of experts, layer by layer: dense ones, routed experts and shared experts."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
+
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.hparams import Hparams, require_setting
+from pyllama.core.hparams import Hparams, layer_count, per_layer, require_setting
 from pyllama.core.layers.experts import (
     SCORINGS,
     Gate,
@@ -20,14 +23,18 @@ from pyllama.core.layers.experts import (
     shared_expert_weights,
 )
 from pyllama.core.layers.hybrid import layer_kinds
+from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.layers.standard import gated_ffn_weights
 from pyllama.core.layers.transformer import Transformer
+from pyllama.core.layers.windows import read_windows
 from pyllama.core.weights import Layer, Matrix, Values, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops.expert_ops import Scoring
 
+_DENSE_TENSOR = re.compile(r"blk\.(\d{1,4})\.ffn_(gate|up|down)\..*")
+_HF_LAYER = re.compile(r"layers\.(\d{1,4})\..*")
 _HF_SCORINGS = {scoring.replace("_", ""): number for number, scoring in SCORINGS.items()}
 
 
@@ -120,14 +127,65 @@ class MoeTransformer(Transformer):
     """A `Transformer` whose feed-forward blocks are `MoeLayers`."""
 
     moe_style: ClassVar[MoeStyle] = MoeStyle()
+    head_norms: ClassVar[bool] = False  # an RMS norm on each head of the queries and keys
+    routers_decide: ClassVar[bool] = False  # a layer has experts if the file has its router, whatever the keys say
+    hf_has_mtp: ClassVar[bool] = False  # a checkpoint may have MTP layers
+    drafts: ClassVar[bool] = False  # its MTP layer is a block like the others, and so can draft
 
     def __init__(self, metadata: Metadata) -> None:
+        key, experts_key = f"{self.name}.feed_forward_length", f"{self.name}.expert_feed_forward_length"
+        if key not in metadata and experts_key in metadata:  # a model without dense layers needs none
+            metadata = Metadata({**metadata, key: metadata[experts_key]})
         super().__init__(metadata)
         self.moe = MoeLayers(metadata, self.name, self.hparams, self.moe_style, self.sparse_layers(metadata))
 
     def sparse_layers(self, metadata: Metadata) -> Callable[[int], bool] | None:
         """Which layers have experts, if they are not all that follow the leading dense ones."""
-        return None
+        if (key := f"{self.name}.expert_layers") not in metadata:
+            return None
+        listed = per_layer(metadata, key, self.hparams.n_layer + self.hparams.n_mtp_layers)
+        return lambda layer: bool(listed[layer])
+
+    @classmethod
+    def keys_from_tensors(cls, metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        if not cls.routers_decide:
+            return {}
+        layers = range(layer_count(metadata, f"{cls.name}.block_count"))
+        return {"expert_layers": np.array([f"blk.{layer}.ffn_gate_inp.weight" in tensors for layer in layers])}
+
+    def skips(self, tensor: str) -> bool:
+        """Where routers decide, one also overrides any dense block in its layer."""
+        dense = _DENSE_TENSOR.fullmatch(tensor) if self.routers_decide else None
+        return bool(dense and int(dense[1]) < self.hparams.n_layer) or super().skips(tensor)
+
+    def read_windows(
+        self, metadata: Metadata, period: int | None, size: int | None = 0, *, full_first: bool = False
+    ) -> list[int]:
+        """Each layer's window, or 0. An MTP layer has one only if the file's pattern goes on to say so."""
+        n_layer, n_all = self.hparams.n_layer, len(self.moe.routings)
+        pattern = metadata.get(f"{self.name}.attention.sliding_window_pattern")
+        count = n_all if isinstance(pattern, np.ndarray) and len(pattern) >= n_all else n_layer
+        return read_windows(metadata, self.name, count, period, size, full_first=full_first) + [0] * (n_all - count)
+
+    def attention_weights(self, layer: int) -> Weights:
+        norms = self.qk_norm_weights(self.hparams.head_dim, self.hparams.head_dim) if self.head_norms else {}
+        return super().attention_weights(layer) | norms
+
+    def prediction_weights(self, layer: int) -> Weights:
+        return self.layer_weights(layer) | joining_weights(self.hparams) if self.drafts else {}
+
+    def declared_name(self, hf_name: str) -> str | None:
+        """Conversion leaves out the MTP layers that cannot draft."""
+        name = super().declared_name(hf_name)
+        layer = _HF_LAYER.fullmatch(name or "")
+        is_mtp = int(layer[1]) >= len(self.moe.routings) if layer else str(name).startswith(("mtp.", "mtp_"))
+        return None if is_mtp and self.hf_has_mtp else name
+
+    @classmethod
+    def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
+        """config.json may count an MTP layer that a fine-tune dropped."""
+        has_one = cls.drafts and any(name.endswith((".eh_proj.weight", "mtp.fc.weight")) for name in names)
+        return {"num_nextn_predict_layers": int(has_one)}
 
     def ffn_weights(self, layer: int) -> Weights:
         return self.moe.weights(layer)
@@ -146,7 +204,22 @@ def leading_dense_layers(config: Metadata) -> int:
     return count
 
 
-def moe_keys_from_hf(config: Metadata) -> dict[str, Any]:
+def sparse_layer_keys(config: Metadata, usual: Sequence[bool]) -> dict[str, Any]:
+    """For the models whose dense layers may be anywhere: as mlp_layer_types says, or else as is `usual`."""
+    if "mlp_layer_types" in config:
+        usual = [kind == "sparse" for kind in layer_kinds(config, "mlp_layer_types", ("dense", "sparse"))]
+    n_mtp = config.integer("num_nextn_predict_layers", 0)
+    return {"expert_layers": np.array([*usual[: config.count("num_hidden_layers")], *[True] * bool(n_mtp)])}
+
+
+def mtp_keys_from_hf(config: Metadata) -> dict[str, Any]:
+    """Only the first MTP layer is kept."""
+    if not config.integer("num_nextn_predict_layers", 0):
+        return {}
+    return {"block_count": config.count("num_hidden_layers") + 1, "nextn_predict_layers": 1}
+
+
+def moe_keys_from_hf(config: Metadata, *, leading_dense: bool = True) -> dict[str, Any]:
     """The keys that `MoeLayers` reads. A setting that config.json and `hf_defaults` both lack gets no key."""
 
     def named(*names: str) -> str:
@@ -157,7 +230,7 @@ def moe_keys_from_hf(config: Metadata) -> dict[str, Any]:
         "expert_used_count": config.count("num_experts_per_tok"),
         "expert_feed_forward_length": config.count(named("moe_intermediate_size", "intermediate_size")),
     }
-    if named("mlp_layer_types", "first_k_dense_replace", "num_dense_layers") in config:
+    if leading_dense and named("mlp_layer_types", "first_k_dense_replace", "num_dense_layers") in config:
         keys["leading_dense_block_count"] = leading_dense_layers(config)
     if (name := named("n_shared_experts", "num_shared_experts")) in config:
         keys["expert_shared_count"] = config.integer(name)

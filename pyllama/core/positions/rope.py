@@ -194,14 +194,19 @@ def rotated_width(config: Metadata, head_dim: int) -> int:
     return int(head_dim * hf_rope_parameters(config)[1].number("partial_rotary_factor", 1.0))
 
 
+def ntk_base(base: float, alpha: float, head_dim: int) -> float:
+    """RoPE's base under NTK-aware scaling. An `alpha` of 0 means none."""
+    return float(base * alpha ** (head_dim / max(head_dim - 2, 1))) if alpha > 0 else base
+
+
 def with_ntk_alpha(config: Metadata) -> Metadata:
     """A config.json with Hunyuan's NTK-aware scaling, "dynamic" with an alpha, as the larger base that it means."""
     kind, given = hf_rope_parameters(config)
     if kind != "dynamic" or not given.number("alpha", 0.0):
         return config
     width = config.count("head_dim", config.count("hidden_size") // config.count("num_attention_heads"))
-    growth = _checked_factor("RoPE's alpha", given.number("alpha")) ** (width / max(width - 2, 1))
-    return Metadata({**config, "rope_parameters": {"rope_theta": given.number("rope_theta") * growth}})
+    base = ntk_base(given.number("rope_theta"), _checked_factor("RoPE's alpha", given.number("alpha")), width)
+    return Metadata({**config, "rope_parameters": {"rope_theta": base}})
 
 
 def _longrope_keys(config: Metadata, given: Metadata) -> dict[str, Any]:
