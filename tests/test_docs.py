@@ -10,7 +10,7 @@ MANUAL = sorted((ROOT / "docs").glob("*.md"))
 FOLDERS = ("pyllama", "tools", "benchmarks", "examples", "tests")
 # Files that the reader makes or the cache holds, and names from other projects.
 ELSEWHERE = {
-    *("pyllama/models/arcee.py", "pyllama_arcee.py", "vocab/", "digests/", "records/"),
+    *("pyllama/models/helium.py", "pyllama_helium.py", "vocab/", "digests/", "records/"),
     *("convert_hf_to_gguf.py", "convert_lora_to_gguf.py", "llama_chat_format", "VK_EXT_memory_budget", "MPI_Finalize"),
     *("dynamic_complete", "shell_tool"),
     *("between_tools", "no_repeat_ngram_size", "num_beams", "Gemma4Unified", "qk_ln", "classifier_free_guidance"),

@@ -6,7 +6,7 @@ from pyllama.core.layers.experts import Routing, expert_weights
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.layers.transformer import Transformer
 from pyllama.core.layers.windows import listed_window_keys, read_listed_windows, typed_layers
-from pyllama.core.positions.rope import DIVISORS, LONG_FACTORS, SHORT_FACTORS, divisor_weights
+from pyllama.core.positions.rope import divisor_weights
 from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -27,6 +27,7 @@ class Llama(Transformer):
         "LlamaForCausalLM",
         "LlamaModel",
         "LLaMAForCausalLM",
+        "InternLM3ForCausalLM",
         "MistralForCausalLM",
         "MinistralForCausalLM",
         "MixtralForCausalLM",
@@ -40,8 +41,7 @@ class Llama(Transformer):
         self.windows = read_listed_windows(metadata, self.name, self.hparams.n_layer)
 
     def model_weights(self) -> Weights:
-        names = (LONG_FACTORS, SHORT_FACTORS) if self.rope and self.rope.scaling == "longrope" else (DIVISORS,)
-        return super().model_weights() | divisor_weights(self.rope, *names)
+        return super().model_weights() | divisor_weights(self.rope)
 
     def ffn_weights(self, layer: int) -> Weights:
         if not self.routing:

@@ -32,6 +32,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         answers = {"arcee": oracles.transformers_logits(variants.write_arcee(folder / "arcee"), TOKENS)[-1]}
+        answers["helium"] = oracles.transformers_logits(variants.write_helium(folder / "helium"), TOKENS)[-1]
         for label, variant in variants.VARIANTS.items():
             answers[label] = oracles.llama_cpp_logits(variants.write(folder, variant), TOKENS, **_OPTIONS)[-1]
         for case in variants.TAKE_EMBEDDINGS:

@@ -155,14 +155,23 @@ def write_authors_rwkv7(folder):
     return folder
 
 
-def write_arcee(folder):
+def write_helium(folder):
     """A checkpoint of the model that docs/adding-a-model.md adds."""
+    sizes = tiny.CONFIGS["llama"]
+    config = {"architectures": ["HeliumForCausalLM"], "model_type": "helium", "pad_token_id": 0}
+    return tiny.write_checkpoint(
+        folder, config=config | {"head_dim": sizes["hidden_size"] // sizes["num_attention_heads"]}
+    )
+
+
+def write_arcee(folder, model_class="ArceeForCausalLM"):
+    """A checkpoint of the model that released_arcee.py adds."""
 
     def drop_gates(tensors):
         for name in [name for name in tensors if "gate_proj" in name]:
             del tensors[name]
 
-    config = {"architectures": ["ArceeForCausalLM"], "model_type": "arcee", "hidden_act": "relu2"}
+    config = {"architectures": [model_class], "model_type": "arcee", "hidden_act": "relu2"}
     return tiny.write_checkpoint(folder, config=config, edit=drop_gates)
 
 

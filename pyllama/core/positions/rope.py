@@ -140,8 +140,9 @@ class RopeConfig:
 
 
 def divisor_weights(rope: RopeConfig | None, *names: str) -> Weights:
-    """Declares the tensors of those whole names, each as optional."""
+    """Declares the tensors of those whole names, each as optional. By default, those that its scaling uses."""
     assert rope
+    names = names or ((LONG_FACTORS, SHORT_FACTORS) if rope.scaling == "longrope" else (DIVISORS,))
     return {name.removesuffix(".weight"): Vector(rope.width // 2, optional=True) for name in names}
 
 

@@ -63,6 +63,7 @@ class Case:
     unlike_llama_cpp: str = ""  # it computes another function, so only its loading of the file is checked
     unlike_converter: dict[str, str] = field(default_factory=dict)  # keys and tensors, by a regular expression
     converter_fails: str = ""  # llama.cpp's cannot write it
+    llama_cpp_aborts: str = ""  # on so small a model
     raw_config: bool = False  # it can if it is given config.json as it is, and not as transformers rewrites it
     shapes: dict[str, list[int]] | None = None  # the checkpoint's, if transformers lacks the model
 
@@ -85,7 +86,7 @@ class FileCase:
     edit: Callable[[dict], None] | None = None  # changes the drawn weights
 
     tolerance = 2e-3
-    unlike_llama_cpp = ""
+    unlike_llama_cpp = llama_cpp_aborts = ""
 
 
 def usual(model_class, model_type, **changes):
