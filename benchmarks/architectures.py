@@ -4,6 +4,7 @@ import argparse
 import re
 import statistics
 import zlib
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from pyllama.core.weights import TensorSpec
 from pyllama.ggml import GgmlType, GgufFile, Tensor, constant
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.ggml.tensor import stored
+from pyllama.ggml.tensor import index_constant, stored
 from pyllama.ggml.types import Bytes
 from pyllama.models import find_architecture
 
@@ -64,6 +65,13 @@ MODELS = {
             "partial_rotary_factor": 0.25,
         },
     ),
+    "deepseek4": (
+        "Q4_K_M",
+        _USUAL
+        | {"num_hidden_layers": 7, "compress_ratios": [0, 0, 4, 128, 4, 128, 4], "num_hash_layers": 1}
+        | {"num_attention_heads": 16, "q_lora_rank": 512, "o_groups": 2, "o_lora_rank": 1024, "index_n_heads": 32}
+        | {"n_routed_experts": 32, "num_experts_per_tok": 6, "moe_intermediate_size": 512},
+    ),
     "gpt-oss": (
         "MXFP4_MOE",
         _USUAL
@@ -90,6 +98,9 @@ class _Noise(Buffer):
 
 
 def _tensor(spec: TensorSpec) -> Tensor:
+    if spec.limit:  # different experts in each row
+        rows = np.random.default_rng(0).random((spec.shape[0], spec.limit)).argsort()[:, : spec.shape[1]]
+        return replace(index_constant(rows, spec.limit), name=spec.name)
     noise = stored(_Noise(spec.name, 2 * int(np.prod(spec.shape))), spec.shape, GgmlType.F16, spec.name)
     if spec.role != "vector" and not spec.keep_f32:
         return noise
@@ -110,7 +121,7 @@ def random_model(name: str, recipe: str, config: dict[str, Any]) -> Path:
         keys = {key: value for key, value in vocabulary.typed_keys.items() if key.startswith("tokenizer.")}
         keys |= {
             f"{name}.{key}": value
-            for key, value in kind.keys_from_hf(Metadata(config)).items()
+            for key, value in kind.keys_from_hf(Metadata({**kind.hf_defaults, **config})).items()
             if "tokenizer." not in key
         }
         keys["general.architecture"] = name

@@ -39,14 +39,14 @@ def checkpoint_shapes(name):
             return {tensor: file.get_slice(tensor).get_shape() for tensor in sorted(file.keys())}
 
 
-def transformers_logits(name, folder):
+def transformers_logits(name, folder, tokens=TOKENS):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     if not hasattr(transformers, CASES[name].config["architectures"][0]):  # its class may be another model's
         options["config"] = transformers.AutoConfig.from_pretrained(folder)
     model, loading = _model_class(name).from_pretrained(folder, **options)
     assert not [key for key in loading["missing_keys"] if not key.endswith(architectures.COMPUTED)]
     with torch.no_grad():
-        return model(input_ids=torch.tensor([TOKENS])).logits[0].numpy()
+        return model(input_ids=torch.tensor([tokens])).logits[0].numpy()
 
 
 def llama_cpp_logits(path):

@@ -47,6 +47,12 @@ def test_logits_match_transformers(ours, name):
     assert error < 1e-4
 
 
+def test_groups_of_128_tokens_match_transformers(ours):
+    checkpoint, path, _ = ours("deepseek4")
+    logits = engine.logits_of(path, TOKENS * 3, **EXACT | {"n_ctx": 512})
+    assert engine.relative_error(logits, transformers_logits("deepseek4", checkpoint, TOKENS * 3)) < 1e-4
+
+
 @every_case
 def test_logits_match_llama_cpp_on_our_file(ours, name):
     _, path, logits = ours(name)

@@ -61,13 +61,16 @@ def test_bits_and_crossings(file_of, segments, name):
     n_layer, shared = kind.n_stored_layers, sum(own.source is not None for own in kind.attentions.values())
     returns = sum(kind.stored_layer(at) < kind.stored_layer(at - 1) for at in range(1, kind.hparams.n_layer))
 
+    # Each of its layers reads the depth memory, whose weights lie on one device.
+    visits = 2 * kind.hparams.n_layer if name == "metis16" else 0
+
     def check(model, allowed, **params):
         segments.clear()
         found, ctx = logits(model, **params)
         np.testing.assert_array_equal(found, expected)
         assert len(segments) >= 2 if len(allowed) > 1 else not segments
         for names in segments[-2:]:  # a layer that reads another device's keys goes there and back
-            extra = 2 * shared + (len(allowed) + 2) * returns  # a loop starts again, and its residual follows
+            extra = visits + 2 * shared + (len(allowed) + 2) * returns  # a loop starts again, and its residual follows
             assert names == allowed or (extra and len(set(allowed)) > 1 and len(names) <= len(allowed) + extra)
         return ctx
 

@@ -36,6 +36,22 @@ def _fp8(rng, name, values):
     return {name: codes, f"{name}_scale_inv": scales}, floats
 
 
+def _fp8_and_fp4(rng, name, values):
+    """As DeepSeek-V4 is published: each scale is a power of two, and the routed experts have four bits."""
+    scale = name.removesuffix("weight") + "scale"
+    if ".ffn.experts." in name:
+        parts, floats = _mxfp4(rng, "down_proj", values.T[None])
+        codes, exponents = (part[0] for part in parts.values())
+        packed = codes.reshape(len(codes), -1).view(np.int8)
+        return {name: packed, scale: exponents.view(ml_dtypes.float8_e8m0fnu)}, floats[0].T
+    if not name.endswith(("wq_b.weight", "wo_a.weight")):
+        return None
+    codes = (values * 99).astype(ml_dtypes.float8_e4m3fn)
+    scales = 2.0 ** rng.integers(-8, -5, (len(values) // 32, values.shape[1] // 16))
+    floats = codes.astype(np.float32) * np.kron(scales, np.ones((32, 16))).astype(np.float32)
+    return {name: codes, scale: scales.astype(ml_dtypes.float8_e8m0fnu)}, floats
+
+
 def _trits(multiplies, rng, name, values):
     if "_proj" not in name:
         return None
@@ -48,6 +64,7 @@ def _trits(multiplies, rng, name, values):
 METHODS = {
     "mxfp4": ("gpt-oss", _mxfp4, {}),
     "fp8": ("deepseek2-v3", _fp8, {"weight_block_size": [20, 24]}),
+    "fp8-and-fp4": ("deepseek4", _fp8_and_fp4, {"quant_method": "fp8", "weight_block_size": [32, 16]}),
     "autobitlinear": ("bitnet", partial(_trits, True), {"quant_method": "bitnet", "linear_class": "autobitlinear"}),
     "bitlinear": ("llama", partial(_trits, False), {"quant_method": "bitnet"}),
 }

@@ -1,6 +1,33 @@
 """Models with several residual streams, and ZAYA1."""
 
-from tests.support.architectures import Case, usual
+import numpy as np
+
+from tests.support.architectures import Case, FileCase, usual
+
+STREAMS = {"hyper_connection.count": 4}
+SINKHORN = STREAMS | {"hyper_connection.sinkhorn_iterations": 3, "hyper_connection.epsilon": 1e-3}
+EXPERTS = {"expert_count": 5, "expert_used_count": 2, "expert_feed_forward_length": 96, "expert_shared_count": 1}
+EXPERTS |= {"expert_weights_norm": True, "expert_weights_scale": 1.5}
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256}
+MAMBA = {
+    "ssm.inner_size": 128,
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 16,
+    "ssm.time_step_rank": 4,
+    "ssm.group_count": 2,
+}
+
+
+def _decaying(tensors):
+    for name in tensors:
+        if name.endswith("ssm_a"):
+            tensors[name] = -np.exp(tensors[name])
+
+
+def _hashed(tensors):
+    for name, values in tensors.items():
+        if name.endswith("tid2eid"):
+            tensors[name] = np.random.RandomState(0).rand(len(values), 5).argsort()[:, :2].copy()
 
 
 def _balanced(tensors):
@@ -13,6 +40,39 @@ def _balanced(tensors):
 
 
 CASES = {
+    "deepseek4": Case(
+        usual("DeepseekV4ForCausalLM", "deepseek_v4", num_hidden_layers=3, num_key_value_heads=1, head_dim=32)
+        | {"compress_ratios": [0, 4, 128], "sliding_window": 21, "qk_rope_head_dim": 8, "compress_rope_theta": 2000.0}
+        | {"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 256}}
+        | {"q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32, "index_n_heads": 32, "index_head_dim": 64}
+        | {"index_topk": 8, "hc_sinkhorn_iters": 3, "hc_eps": 1e-3, "swiglu_limit": 1.0, "num_hash_layers": 1}
+        | {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+        edit=_hashed,
+        converter_fails="it takes only experts that are packed as MXFP4",
+    ),
+    "xing4_0": FileCase(
+        "xing4_0",
+        SINKHORN
+        | EXPERTS
+        | YARN
+        | {"leading_dense_block_count": 1, "expert_gating_func": 2, "rope.scaling.yarn_log_multiplier": 0.1}
+        | {"attention.q_lora_rank": 32, "attention.kv_lora_rank": 32, "rope.dimension_count": 8}
+        | {"attention.head_count_kv": 1, "attention.key_length": 40, "attention.value_length": 32}
+        | {"attention.key_length_mla": 24, "attention.value_length_mla": 16},
+        optional=r"output\.weight|.*exp_probs_b\.bias",
+    ),
+    "metis16": FileCase(
+        "metis16",
+        STREAMS
+        | MAMBA
+        | {"block_count": 4, "attention.head_count_kv": np.array([0, 2, 0, 2], np.int32), "ssm.norm_epsilon": 0.1}
+        | {"expert_count": 5, "expert_used_count": 2, "moe_latent_size": 64}
+        | {"expert_feed_forward_length": 96, "expert_shared_feed_forward_length": 96, "attention.pass_lora_rank": 32}
+        | {"metis.pass_count": 2, "metis.memory_length": 32, "metis.route_length": 32}
+        | {"metis.continuation_logit_limit": 1.0},
+        optional=r"output\.weight|.*ssm_conv1d\.bias",
+        edit=_decaying,
+    ),
     "zaya1": Case(
         usual("ZayaForCausalLM", "zaya", head_dim=16, moe_intermediate_size=96, num_experts=3, router_hidden_size=32)
         | {"tie_word_embeddings": True, "num_experts_per_tok": 1, "cca_time0": 2, "cca_time1": 2}
