@@ -47,7 +47,12 @@ def _read_parameter(metadata: Metadata, key: str, n_layer: int) -> list[float]:
 class Apertus(Transformer):
     name = "apertus"
     hf_classes = ("ApertusForCausalLM",)
-    hf_defaults: ClassVar = {"max_position_embeddings": 65536, "rms_norm_eps": 1e-5, "rope_theta": 1.2e7}
+    hf_defaults: ClassVar = {
+        "max_position_embeddings": 65536,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1.2e7,
+        "rope_scaling": {"rope_type": "llama3"},
+    }
     hf_attn_norm, hf_ffn_norm = "attention_layernorm", "feedforward_layernorm"
     hf_ignored = (*Transformer.hf_ignored, *(f"mlp.act_fn.{name}" for name in _PARAMETERS))  # which become keys
     rope_style = "halves"
