@@ -4,23 +4,16 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import Routing, mixture, router_weight
+from pyllama.core.layers.experts import OAI_LIMIT, OAI_SHARPNESS, Routing, mixture, oai_swiglu, router_weight
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.layers.transformer import Transformer
 from pyllama.core.layers.windows import read_windows, window_keys_from_hf
 from pyllama.core.positions.rope import RopeConfig, read_base
 from pyllama.core.weights import ExpertStack, Layer, Values, Vector, Weights
-from pyllama.ggml import Tensor, ops
+from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 
-_SHARPNESS, _LIMIT = 1.702, 7.0
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
-
-
-def _clamped_gate(gate: Tensor, up: Tensor) -> Tensor:
-    """`gate * sigmoid(1.702 * gate) * (up + 1)`, where the gate is at most 7, and `up` is within 7."""
-    up = ops.affine(up, 1 / _SHARPNESS, 1 / _SHARPNESS, (1 - _LIMIT) / _SHARPNESS, (1 + _LIMIT) / _SHARPNESS)
-    return ops.activate(ops.affine(gate, _SHARPNESS, high=_LIMIT * _SHARPNESS), "silu", up)
 
 
 def _stack(name: str, shape: tuple[int, int, int], hf: str, own: slice) -> Weights:
@@ -72,12 +65,12 @@ class GptOss(Transformer):
         }
 
     def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return mixture(g, w, x, self.routing, _clamped_gate)
+        return mixture(g, w, x, self.routing, oai_swiglu)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
-        require_setting(config, "swiglu_alpha", _SHARPNESS)
-        require_setting(config, "swiglu_limit", _LIMIT)
+        require_setting(config, "swiglu_alpha", OAI_SHARPNESS)
+        require_setting(config, "swiglu_limit", OAI_LIMIT)
         keys = standard_keys_from_hf(config) | window_keys_from_hf(config, period=2)
         if keys.get("rope.scaling.type") == "yarn":
             keys.setdefault("rope.scaling.yarn_truncate", True)

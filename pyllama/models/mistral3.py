@@ -4,12 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.positions.rope import hf_rope_parameters, rope_keys_from_hf
 from pyllama.core.weights import Layer
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.models import find_architecture
 from pyllama.models.llama import Llama
 
 _MINISTRAL_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
@@ -34,6 +36,11 @@ class Mistral3(Llama):
     def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         q, k, v = g.qkv(w, x)
         return g.attend(g.by_position(g.rope(q)) if self._growth else g.rope(q), g.rope(k), v)
+
+    @classmethod
+    def for_config(cls, config: Metadata) -> type[Architecture]:
+        """Mistral Small 4's checkpoints name the same class."""
+        return find_architecture("mistral4") if config.get("model_type") == "mistral4" else super().for_config(config)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from pyllama.ggml.ops.expert_ops import Groups, MixExperts, Scoring
 Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's results
 W = TypeVar("W", Matrix, ExpertStack)
 
+OAI_SHARPNESS, OAI_LIMIT = 1.702, 7.0
 _MAX_EXPERTS = 1 << 16  # that sort_choices takes
 SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}  # by expert_gating_func
 _SOFTMAX_OF_CHOSEN = 3  # another such value, which equals a softmax of all that is normalized
@@ -36,6 +37,12 @@ class ClampedSwiglu:
         if self.after:
             return ops.affine(ops.activate(gate, "silu"), 1, high=self.limit) * up
         return ops.activate(ops.affine(gate, 1, high=self.limit), "silu", up)
+
+
+def oai_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gpt-oss's gate, `gate * sigmoid(1.702 * gate) * (up + 1)` with the gate at most 7, and `up` within 7."""
+    up = ops.affine(up, *(term / OAI_SHARPNESS for term in (1, 1, 1 - OAI_LIMIT, 1 + OAI_LIMIT)))
+    return ops.activate(ops.affine(gate, OAI_SHARPNESS, high=OAI_LIMIT * OAI_SHARPNESS), "silu", up)
 
 
 def read_swiglu(metadata: Metadata, key: str, layer: int, *, after: bool = False) -> ops.Activation | Gate:
