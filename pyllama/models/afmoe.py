@@ -46,12 +46,9 @@ class Afmoe(MoeTransformer):
         slides = sliding_layers(config, config.count("global_attn_every_n_layers", _PERIOD))
         if not config.flag("mup_enabled", False):
             keys["embedding_scale"] = 1.0
-        return (
-            keys
-            | window_pattern_keys(config, slides)
-            | {
-                "attention.rope_pattern": np.array(slides),
-                "expert_weights_norm": config.flag("route_norm", True),
-                "expert_weights_scale": config.number("route_scale", 1.0),
-            }
-        )
+        keys |= window_pattern_keys(config, slides)
+        return keys | {
+            "attention.rope_pattern": np.array(slides),
+            "expert_weights_norm": config.flag("route_norm", True),
+            "expert_weights_scale": config.number("route_scale", 1.0),
+        }

@@ -90,14 +90,11 @@ class Beam(MoeTransformer):
         config = Metadata({**config, "rope_parameters": rope.get("sliding_attention", dict(rope))})
         keys = super().keys_from_hf(config) | moe_keys_from_hf(config)
         slides = typed_layers(config) or [*periodic_layers(keys["block_count"] - 1, _PERIOD), False]
-        return (
-            keys
-            | window_pattern_keys(config, slides)
-            | {
-                "attention.temperature_scale": _POWER,
-                "attention.temperature_length": _LENGTH,
-                "rope.freq_base_swa": keys["rope.freq_base"],
-                "expert_gating_func": 2,
-                "final_logit_softcapping": config.number("final_logit_softcapping", 0.0),
-            }
-        )
+        keys |= window_pattern_keys(config, slides)
+        return keys | {
+            "attention.temperature_scale": _POWER,
+            "attention.temperature_length": _LENGTH,
+            "rope.freq_base_swa": keys["rope.freq_base"],
+            "expert_gating_func": 2,
+            "final_logit_softcapping": config.number("final_logit_softcapping", 0.0),
+        }

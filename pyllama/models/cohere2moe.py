@@ -68,16 +68,12 @@ class Cohere2Moe(MoeTransformer):
         ]
         if dense_period != 1:
             keys["attention.rope_pattern"] = np.array(slides)
-        return (
-            keys
-            | window_pattern_keys(config, slides)
-            | mtp_keys_from_hf(config)
-            | {
-                "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-5),
-                "feed_forward_length": config.count("prefix_dense_intermediate_size", keys["feed_forward_length"]),
-                "leading_dense_block_count": n_dense,
-                "expert_gating_func": 1 if is_softmax else 2,
-                "expert_weights_norm": is_softmax or config.flag("norm_topk_prob"),
-                "logit_scale": config.number("logit_scale", 0.0625),
-            }
-        )
+        keys |= window_pattern_keys(config, slides) | mtp_keys_from_hf(config)
+        return keys | {
+            "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-5),
+            "feed_forward_length": config.count("prefix_dense_intermediate_size", keys["feed_forward_length"]),
+            "leading_dense_block_count": n_dense,
+            "expert_gating_func": 1 if is_softmax else 2,
+            "expert_weights_norm": is_softmax or config.flag("norm_topk_prob"),
+            "logit_scale": config.number("logit_scale", 0.0625),
+        }

@@ -40,6 +40,8 @@ class ExaoneMoe(MoeTransformer):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         keys: dict[str, Any] = {"rope.scaling.type": "none", "nextn_predict_layers": 0}
         keys |= super().keys_from_hf(config) | moe_keys_from_hf(config)
-        keys["expert_shared_feed_forward_length"] = keys["expert_shared_count"] * keys["expert_feed_forward_length"]
+        keys["expert_shared_feed_forward_length"] = (
+            config.count("num_shared_experts") * keys["expert_feed_forward_length"]
+        )
         keys |= window_pattern_keys(config, sliding_layers(config, _PERIOD))
         return keys | {"attention.sliding_window": config.count("sliding_window")}  # a null would mean RoPE in all

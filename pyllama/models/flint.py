@@ -51,15 +51,12 @@ class Flint(MoeTransformer):
         if any(dense[sum(dense) :]):
             raise UnsupportedError("mlp_only_layers has a dense layer after a sparse one, which is not supported")
         slides = typed_layers(config) or [2 <= layer < n_layer - 1 and layer % 4 != 1 for layer in range(n_layer)]
-        return (
-            keys
-            | window_pattern_keys(config, slides)
-            | {
-                "attention.rope_pattern": np.array(slides),
-                "leading_dense_block_count": sum(dense),
-                "expert_shared_count": shared_width // keys["expert_feed_forward_length"],
-                "expert_shared_feed_forward_length": shared_width,
-                "expert_gating_func": 2,
-                "expert_weights_scale": 1.0,
-            }
-        )
+        keys |= window_pattern_keys(config, slides)
+        return keys | {
+            "attention.rope_pattern": np.array(slides),
+            "leading_dense_block_count": sum(dense),
+            "expert_shared_count": shared_width // keys["expert_feed_forward_length"],
+            "expert_shared_feed_forward_length": shared_width,
+            "expert_gating_func": 2,
+            "expert_weights_scale": 1.0,
+        }

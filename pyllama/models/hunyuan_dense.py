@@ -41,15 +41,12 @@ class HunyuanDense(Transformer):
         if kind not in ("dynamic", "xdrope"):
             return super().keys_from_hf(config)
         keys = super().keys_from_hf(Metadata({**config, "rope_parameters": {**given, "rope_type": "default"}}))
-        return (
-            keys
-            | cls.ntk_keys(keys, given.number("alpha", 0.0))
-            | {
-                "rope.scaling.type": "none",
-                "rope.scaling.factor": 1.0,
-                "rope.scaling.original_context_length": keys["context_length"],
-            }
-        )
+        keys |= cls.ntk_keys(keys, given.number("alpha", 0.0))
+        return keys | {
+            "rope.scaling.type": "none",
+            "rope.scaling.factor": 1.0,
+            "rope.scaling.original_context_length": keys["context_length"],
+        }
 
     @classmethod
     def ntk_keys(cls, keys: dict[str, Any], alpha: float) -> dict[str, Any]:

@@ -47,13 +47,10 @@ class HyV3(MoeTransformer):
         keys = super().keys_from_hf(config) | moe_keys_from_hf(config, leading_dense=False)
         n_dense, n_shared = config.integer("first_k_dense_replace", 1), config.count("num_shared_experts", 1)
         keys |= sparse_layer_keys(config, [layer >= n_dense for layer in range(keys["block_count"])])
-        return (
-            keys
-            | mtp_keys_from_hf(config)
-            | {
-                "expert_shared_feed_forward_length": n_shared * keys["expert_feed_forward_length"],
-                "expert_gating_func": 2,
-                "expert_weights_norm": config.flag("route_norm", True),
-                "expert_weights_scale": config.number("router_scaling_factor", 2.826),
-            }
-        )
+        keys |= mtp_keys_from_hf(config)
+        return keys | {
+            "expert_shared_feed_forward_length": n_shared * keys["expert_feed_forward_length"],
+            "expert_gating_func": 2,
+            "expert_weights_norm": config.flag("route_norm", True),
+            "expert_weights_scale": config.number("router_scaling_factor", 2.826),
+        }

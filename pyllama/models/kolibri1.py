@@ -34,12 +34,9 @@ class Kolibri1(MoeTransformer):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         config = Metadata({**config, "intermediate_size": config.count("moe_intermediate_size")})
         keys = super().keys_from_hf(config) | moe_keys_from_hf(config)
-        return (
-            keys
-            | window_pattern_keys(config, sliding_layers(config, _PERIOD))
-            | {
-                "expert_shared_count": 1,
-                "expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size"),
-                "expert_gating_func": 2,
-            }
-        )
+        keys |= window_pattern_keys(config, sliding_layers(config, _PERIOD))
+        return keys | {
+            "expert_shared_count": 1,
+            "expert_shared_feed_forward_length": config.count("shared_expert_intermediate_size"),
+            "expert_gating_func": 2,
+        }

@@ -68,15 +68,10 @@ class MiMo2(MoeTransformer):
             keys["attention.sliding_window"] = config.count("sliding_window_size") + 1
         windowed = {**config, "rope_theta": config.number("swa_rope_theta", 10000.0), "rope_scaling": None}
         n_windowed = config.count("swa_num_key_value_heads", 2 * n_kv)
-        return (
-            keys
-            | window_rope_keys(Metadata(windowed), keys["attention.key_length"])
-            | {
-                "attention.head_count_kv": np.array([n_windowed if own else n_kv for own in slides], np.int32),
-                "attention.layer_norm_rms_epsilon": config.number(
-                    "rms_norm_eps", config.number("layernorm_epsilon", 1e-5)
-                ),
-                "attention.value_length": config.count("v_head_dim", 128),
-                "attention.value_scale": config.number("attention_value_scale", 1.0),
-            }
-        )
+        keys |= window_rope_keys(Metadata(windowed), keys["attention.key_length"])
+        return keys | {
+            "attention.head_count_kv": np.array([n_windowed if own else n_kv for own in slides], np.int32),
+            "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", config.number("layernorm_epsilon", 1e-5)),
+            "attention.value_length": config.count("v_head_dim", 128),
+            "attention.value_scale": config.number("attention_value_scale", 1.0),
+        }

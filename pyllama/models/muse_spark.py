@@ -139,15 +139,12 @@ class MuseSpark(MoeTransformer):
             raise UnsupportedError("layer_rope_theta must be rope_theta in the layers with a window, and 0 elsewhere")
         if keys.pop("leading_dense_block_count", 0):
             raise UnsupportedError("mlp_layer_types has dense layers, which are not supported")
-        return (
-            keys
-            | window_pattern_keys(config, slides)
-            | {
-                "moe_latent_size": config.count("moe_hidden_size"),
-                "expert_gating_func": 2,
-                "expert_weights_norm": True,
-                "logit_scale": config.number("output_multiplier"),
-                "final_logit_softcapping": config.number("final_logit_softcapping"),
-                "post_norm_epsilon": config.number("post_norm_eps", 1e-8),
-            }
-        )
+        keys |= window_pattern_keys(config, slides)
+        return keys | {
+            "moe_latent_size": config.count("moe_hidden_size"),
+            "expert_gating_func": 2,
+            "expert_weights_norm": True,
+            "logit_scale": config.number("output_multiplier"),
+            "final_logit_softcapping": config.number("final_logit_softcapping"),
+            "post_norm_epsilon": config.number("post_norm_eps", 1e-8),
+        }

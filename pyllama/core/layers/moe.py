@@ -124,7 +124,7 @@ class MoeLayers:
 
 
 class MoeTransformer(Transformer):
-    """A `Transformer` whose feed-forward blocks are `MoeLayers`."""
+    """A `Transformer` whose feed-forward blocks are `MoeLayers`. A key `expert_layers` may flag those with experts."""
 
     moe_style: ClassVar[MoeStyle] = MoeStyle()
     head_norms: ClassVar[bool] = False  # an RMS norm on each head of the queries and keys
