@@ -72,6 +72,22 @@ MODELS = {
         | {"num_attention_heads": 16, "q_lora_rank": 512, "o_groups": 2, "o_lora_rank": 1024, "index_n_heads": 32}
         | {"n_routed_experts": 32, "num_experts_per_tok": 6, "moe_intermediate_size": 512},
     ),
+    "kimi-linear": (
+        "Q4_K_M",
+        _USUAL
+        | {"num_hidden_layers": 5, "hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 32}
+        | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+        | {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 1024, "n_shared_experts": 1}
+        | {"first_k_dense_replace": 1, "linear_attn_config": {"full_attn_layers": [4]}},
+    ),
+    "qwen4exp": (
+        "Q4_K_M",
+        _USUAL
+        | {"num_hidden_layers": 8, "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256}
+        | {"partial_rotary_factor": 0.25, "output_gate_type": "sigmoid", "ple_layer_ids": [2], "eos_token_id": 2}
+        | {"num_experts": 20, "num_experts_per_tok": 10, "moe_intermediate_size": 512}
+        | {"indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 2048, "indexer_compress_ratio": 4},
+    ),
     "gpt-oss": (
         "MXFP4_MOE",
         _USUAL
@@ -81,6 +97,15 @@ MODELS = {
 }
 # Optional tensors that llama.cpp requires.
 _ALSO = {"gpt-oss": r"^output\.weight|attn_(q|k|v|output)\.bias", "gemma3n": r"attn_(k|v|k_norm)\.weight"}
+_ALSO["kimi-linear"] = r"^output\.weight|exp_probs_b"
+# Keys that a checkpoint has as tensors.
+_FROM_TENSORS = {
+    "qwen4exp": {
+        "ple.layer_multipliers": np.array([2**45 + 17, 3**29, 5**19], np.uint64),
+        "ple.head_vocab_sizes": np.full(16, 20_011, np.uint64),
+        "ple.head_offsets": np.arange(16, dtype=np.uint64) * 20_011,
+    }
+}
 
 
 @cache
@@ -119,9 +144,10 @@ def random_model(name: str, recipe: str, config: dict[str, Any]) -> Path:
     if not path.exists():
         vocabulary = GgufFile(files.model("135M", "Q8_0"))
         keys = {key: value for key, value in vocabulary.typed_keys.items() if key.startswith("tokenizer.")}
+        own = kind.keys_from_hf(Metadata({**kind.hf_defaults, **config}))
         keys |= {
             f"{name}.{key}": value
-            for key, value in kind.keys_from_hf(Metadata({**kind.hf_defaults, **config})).items()
+            for key, value in (own | _FROM_TENSORS.get(name, {})).items()
             if "tokenizer." not in key
         }
         keys["general.architecture"] = name

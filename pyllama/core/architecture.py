@@ -17,7 +17,7 @@ from pyllama.errors import UnsupportedError
 from pyllama.ggml import Graph, Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.passes import select_rows
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Array, Floats, Shape
 
 # The parts of a checkpoint that also sees or hears.
 _LANGUAGE_PART = re.compile(r"^(model\.)?(language|text)_model\.")
@@ -51,6 +51,7 @@ class Architecture(ModelSpec, ABC):
     hf_claims_a_tie: ClassVar[bool] = False  # tie_word_embeddings may be set even beside an lm_head of its own
     hf_reranker: ClassVar[Reranker | None] = None
     lean_recipes: ClassVar[bool] = False  # quantization spends fewer extra bits on its layers, and more on its output
+    unquantized: ClassVar[tuple[str, ...]] = ()  # parts of the names of matrices that quantization leaves as they are
     # As llama.h means them: llama_encode is required only ahead of a decoder, and llama_decode also runs an encoder.
     has_encoder: ClassVar[bool] = False
     has_decoder: ClassVar[bool] = True
@@ -100,7 +101,9 @@ class Architecture(ModelSpec, ABC):
         return {}
 
     @classmethod
-    def keys_from_hf_tensors(cls, config: Metadata, read: Callable[[str], Floats]) -> dict[str, Any]:
+    def keys_from_hf_tensors(
+        cls, config: Metadata, shapes: Mapping[str, Shape], read: Callable[[str], Array]
+    ) -> dict[str, Any]:
         """The GGUF keys, by their whole names, whose values a checkpoint has as tensors."""
         return {}
 

@@ -243,11 +243,17 @@ class GraphBuilder(RowBuilder):
 
     def rope(self, x: Tensor, style: RopeStyle | None = None) -> Tensor:
         """Rotates the leading elements of each head, unless the layer has no RoPE. The style is usually the model's."""
-        if (rope := self._ropes[self.layer]) is None:
+        if self._ropes[self.layer] is None:
             return x
+        return ops.rope(x, self.rope_table(), interleaved=(style or self._spec.rope_style) == "interleaved")
+
+    def rope_table(self) -> Tensor:
+        """Each token's cosines and sines, for a layer that has RoPE."""
+        rope = self._ropes[self.layer]
+        assert rope
         if rope not in self._rope_tables:
             self._rope_tables[rope] = self._rope_table(rope)
-        return ops.rope(x, self._rope_tables[rope], interleaved=(style or self._spec.rope_style) == "interleaved")
+        return self._rope_tables[rope]
 
     def _rope_table(self, rope: RopeConfig) -> Tensor:
         """With M-RoPE each axis has a table, of which a mask keeps its own pairs."""

@@ -1,7 +1,7 @@
 """Apertus: QK norms, and a feed-forward with no gate, whose activation is xIELU with each layer's own parameters."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,7 +21,7 @@ from pyllama.core.weights import Layer, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Array, Shape
 
 _PARAMETERS = ("alpha_p", "alpha_n", "beta", "eps")
 _STEEP = 1e20  # makes a step of a ramp
@@ -82,7 +82,9 @@ class Apertus(Transformer):
         return standard_keys_from_hf(config)
 
     @classmethod
-    def keys_from_hf_tensors(cls, config: Metadata, read: Callable[[str], Floats]) -> dict[str, Any]:
+    def keys_from_hf_tensors(
+        cls, config: Metadata, shapes: Mapping[str, Shape], read: Callable[[str], Array]
+    ) -> dict[str, Any]:
         def number(name: str) -> float:
             if (values := read(name)).size != 1:
                 raise ModelFileError(f"{name} has shape {values.shape}, but must be one number")

@@ -73,8 +73,12 @@ class Qwen35(Transformer):
         both, k, v = g.qkv(w, x)
         width = self.hparams.head_dim
         q, gate = ops.columns(both, 0, width), ops.columns(both, width, 2 * width)
-        y = g.attend(g.rope(g.norm(q, w.attn_q_norm)), g.rope(g.norm(k, w.attn_k_norm)), v)
+        y = self.attend_heads(g, w, x, (g.rope(g.norm(q, w.attn_q_norm)), g.rope(g.norm(k, w.attn_k_norm)), v))
         return g.linear(ops.activate(gate.reshape(x.shape[0], -1), "sigmoid", y), w.attn_output)
+
+    def attend_heads(self, g: GraphBuilder, w: Layer, x: Tensor, heads: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        """Attention with the queries, keys and values that were made of `x`."""
+        return g.attend(*heads)
 
     @classmethod
     def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:

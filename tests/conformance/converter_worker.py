@@ -12,6 +12,8 @@ import conversion
 import gguf
 import torch
 
+_NAMES = dict(gguf.TensorNameMap.block_mappings_cfg)
+
 
 def convert(folder, target, options):
     config = conversion.ModelBase.load_hparams(Path(folder), False)
@@ -19,6 +21,7 @@ def convert(folder, target, options):
     if gguf.MODEL_TENSOR.FFN_GATE_UP_EXP not in gguf.MODEL_TENSORS[known.model_arch]:
         options.pop("fuse_gate_up_exps", None)
     getattr(known, "lerp_weights", {}).clear()  # RWKV's class keeps them from one conversion to the next
+    gguf.TensorNameMap.block_mappings_cfg = dict(_NAMES)  # an architecture's own names replace others' for good
     if config.get("model_type") == "nemotron_h":  # transformers' defaults would make it take a dense model for experts
         options["hparams"] = json.loads(Path(folder, "config.json").read_text())
     with torch.inference_mode():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -20,6 +21,7 @@ from pyllama.ggml.types import Array, Bytes, Floats, GgmlType, Shape, ceil_div
 
 _FLOAT_TYPES = {"F16": GgmlType.F16, "BF16": GgmlType.BF16, "F32": GgmlType.F32, "F64": GgmlType.F32}
 _EXPONENT_TYPES = ("F8_E8M0", "U8")  # a byte e stands for 2 ** (e - 127)
+_SHARD = re.compile(r"(.+)\.shard_(\d{1,9})\.weight")  # some rows of a table that is too large for one file
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
@@ -131,7 +133,10 @@ class Checkpoint(Safetensors):
             )
         super().__init__(self._weight_files())
         self._scales: dict[str, str] = {}  # a packed tensor and its scales count as one
+        self._shards = self._join_shards()
         for name, (_, dtype) in self._homes.items():
+            if name in self._shards or _SHARD.fullmatch(name):
+                continue
             if method == "mxfp4" and dtype == "U8" and name.endswith("_blocks"):
                 self._join_blocks(name)
             elif method == "fp8" and dtype == "F8_E4M3":
@@ -142,6 +147,39 @@ class Checkpoint(Safetensors):
                 self._join_trits(name)
         if method == "bitnet":
             self._check_trits()
+
+    def _join_shards(self) -> dict[str, dict[str, Shape]]:
+        """Present each table that is in shards as one tensor. Those of FP8 share one scale."""
+        tables: dict[str, dict[str, Shape]] = {}
+        for found in sorted(filter(None, map(_SHARD.fullmatch, self.shapes)), key=lambda found: int(found[2])):
+            shards = tables.setdefault(f"{found[1]}.weight", {})
+            if int(found[2]) != len(shards):
+                raise ModelFileError(f"{self.folder} has no tensor {found[1]}.shard_{len(shards)}.weight")
+            shards[found[0]] = self.shapes.pop(found[0])
+        for name, shards in tables.items():
+            kinds = {(self._homes[shard][1], len(shape), shape[1:]) for shard, shape in shards.items()}
+            dtype, axes, width = kinds.pop()
+            if kinds or axes != 2:
+                raise ModelFileError(f"the shards of {name} are not matrices of one type and width")
+            self.shapes[name], self._homes[name] = (sum(rows for rows, _ in shards.values()), *width), (Path(), dtype)
+            if dtype == "F8_E4M3":
+                self._take_scales(name, f"{name}_scale", (1,), ())
+        return tables
+
+    def _shard_rows(self, name: str, rows: slice) -> Array:
+        span, parts, first = range(self.shapes[name][0])[rows], [], 0
+        for shard, shape in self._shards[name].items():
+            own = slice(max(span.start - first, 0), min(span.stop - first, shape[0]))
+            if own.start < own.stop and name in self._scales:
+                parts.append(_FP8_VALUES[_mapped_bytes(self._homes[shard][0], shard, shape)[own]])
+            elif own.start < own.stop:
+                with _open(self._homes[shard][0]) as file:
+                    parts.append(file.get_slice(shard)[own])
+            first += shape[0]
+        if name not in self._scales:
+            return np.concatenate(parts)
+        with _open(self._homes[self._scales[name]][0]) as file:
+            return np.concatenate(parts) * np.float32(file.get_tensor(self._scales[name]).item())
 
     def _take_scales(self, name: str, scales: str, *shapes: Shape) -> None:
         if self.shapes.pop(scales, None) not in shapes:
@@ -223,6 +261,8 @@ class Checkpoint(Safetensors):
 
     def read(self, name: str, rows: slice = slice(None)) -> Array:
         """MXFP4 rows are bytes, as ggml has them."""
+        if name in self._shards:
+            return self._shard_rows(name, rows)
         if name not in self._scales:
             return super().read(name, rows)
         if self._method == "bitnet":

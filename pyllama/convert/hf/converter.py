@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from pyllama.convert.hf.checkpoint import Checkpoint
 from pyllama.convert.hf.reranker import answer_head, is_reranker, reranker_keys
 from pyllama.convert.hf.sentence_transformers import Modules, apply_text_settings, read_modules
@@ -21,7 +19,7 @@ from pyllama.convert.source import Entry, SourceModel, checkpoint_paths
 from pyllama.core.architecture import Architecture
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Array
 from pyllama.models import find_architecture, find_hf_architecture
 
 # Where GGUF's name is not a config.json's model_type.
@@ -74,10 +72,10 @@ def architecture_keys(folder: Path, config: Metadata) -> dict[str, Any]:
     return {"general.architecture": kind.name} | keys
 
 
-def _read_floats(checkpoint: Checkpoint, name: str) -> Floats:
+def _read(checkpoint: Checkpoint, name: str) -> Array:
     if name not in checkpoint.shapes:
         raise ModelFileError(f"{checkpoint.folder} has no tensor {name}")
-    return np.asarray(checkpoint.read(name), np.float32)
+    return checkpoint.read(name)
 
 
 def checkpoint_source(folder: Path, name: str) -> SourceModel:
@@ -85,7 +83,7 @@ def checkpoint_source(folder: Path, name: str) -> SourceModel:
     checkpoint = Checkpoint(folder, kind.hf_defaults)
     keys: dict[str, Any] = {"general.architecture": kind.name, "general.type": "model", "general.name": name}
     keys |= architecture_keys(folder, Metadata({**checkpoint.config, **kind.settings_from_hf_names(checkpoint.shapes)}))
-    keys |= kind.keys_from_hf_tensors(checkpoint.config, partial(_read_floats, checkpoint))
+    keys |= kind.keys_from_hf_tensors(checkpoint.config, checkpoint.shapes, partial(_read, checkpoint))
     ranks = is_reranker(kind, checkpoint, name)
     modules = Modules() if ranks else read_modules(folder)
     if modules.pooling:

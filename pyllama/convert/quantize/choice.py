@@ -58,11 +58,13 @@ def _first_layers(source: SourceModel, name: str, default: int) -> int:
     return Metadata({key: value[0] if isinstance(value, np.ndarray) and value.size else value}).integer(key)
 
 
-def _has_lean_recipes(source: SourceModel) -> bool:
+def _habits(source: SourceModel) -> tuple[bool, tuple[str, ...]]:
+    """The architecture's `lean_recipes` and `unquantized`."""
     try:
-        return find_architecture(Metadata(source.keys).string("general.architecture")).lean_recipes
+        kind = find_architecture(Metadata(source.keys).string("general.architecture"))
     except UnsupportedError:  # a model that cannot be run can still be quantized
-        return False
+        return False, ()
+    return kind.lean_recipes, kind.unquantized
 
 
 def _compiled(pattern: str) -> regex.Pattern[str]:
@@ -84,14 +86,19 @@ class _Chooser:
         key_heads = _first_layers(source, "attention.head_count_kv", heads)
         self._sharing = heads // key_heads if key_heads else 0
         self._experts = _first_layers(source, "expert_count", 0)
-        self._lean = _has_lean_recipes(source)
+        self._lean, self._unquantized = _habits(source)
         self.unused = {f"the pattern {pattern}" for pattern, _ in options.tensor_types}
         self.unused |= {"the output type"} if options.output_type is not None else set()
         self.unused |= {"leaving output.weight"} if options.leave_output and not self._totals["output"] else set()
 
     def choose(self, entry: Entry) -> TypeChoice:
         tensor, options = entry.tensor, self._options
-        if not quantization_mix.may_quantize(tensor) or (options.leave_output and entry.name == "output.weight"):
+        is_sensitive = self._recipe.base.block_size > 1 and any(part in entry.name for part in self._unquantized)
+        if (
+            is_sensitive
+            or not quantization_mix.may_quantize(tensor)
+            or (options.leave_output and entry.name == "output.weight")
+        ):
             return TypeChoice(entry, tensor.type)
         preferred = self._preferred(entry)
         type = quantization_mix.fitted(preferred, tensor.shape[-1])

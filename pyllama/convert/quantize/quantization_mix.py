@@ -11,7 +11,7 @@ from pyllama.ggml import Tensor
 # Matrices that are small, or sensitive, or not read by a matmul.
 _KEPT = re.compile(
     r"^(position_embd|token_types)\.weight$|(_norm|ffn_gate_inp|attn_rel_b|shortconv\.conv)\.weight"
-    r"|altup|laurel|per_layer_model_proj|ssm_conv1d"
+    r"|altup|laurel|per_layer_model_proj|ssm_conv1d|ple_conv1d|indexer\.[qk]_proj"
     r"|ffn_gate_tid2eid|compressor_ape|engram_gate|ffn_router_|cca_conv_grp|(\.|^output_)hc_\w*(fn|mix|read|write)\."
     r"|^(depth_mem_|cont_|stream_embd)|attn_pass_lora|ffn_exp_embd"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"

@@ -18,7 +18,7 @@ from pyllama.ggml.ops import scan_ops
 from pyllama.ggml.ops.scan_ops import DeltaRule, delta_rule
 from pyllama.ggml.types import Floats, Shape
 
-_KINDS = ("linear_attention", "full_attention")
+_KINDS = ("linear_attention", "full_attention", "indexed_attention")
 
 
 def _cut(x: Tensor, first: int, groups: int = 1) -> tuple[Tensor, Tensor]:
@@ -34,6 +34,7 @@ class DeltaNet:
     heads: DeltaRule
     taps: int  # of the convolution
     layers: frozenset[int]
+    gate: ops.Activation = "silu"  # of the output
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str, hp: Hparams, grouped: bool) -> Self:
@@ -119,7 +120,7 @@ class DeltaNet:
         qkv = g.carried(scan_ops.causal_conv(qkv, taps, None, g.state("conv"), g.flow, then="silu"))
         log_decays = ops.activate(alpha + w.values("ssm_dt.bias"), "softplus") * w.values("ssm_a")
         y = g.carried(delta_rule(qkv, log_decays, ops.activate(beta, "sigmoid"), g.state("delta"), g.flow, self.heads))
-        return g.linear(ops.activate(gate, "silu", g.norm(y, w.ssm_norm).reshape(*gate.shape)), w.ssm_out)
+        return g.linear(ops.activate(gate, self.gate, g.norm(y, w.ssm_norm).reshape(*gate.shape)), w.ssm_out)
 
     def _channels_and_gate(self, g: GraphBuilder, w: Layer, x: Tensor) -> tuple[Tensor, Tensor]:
         heads = self.heads

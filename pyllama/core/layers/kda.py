@@ -164,7 +164,7 @@ class KdaTransformer(MoeTransformer):
         return super().self_attention(g, w, x) if self.attends(g.layer) else self.kda.mix(g, w, x)
 
     def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        return self.latent.attend(g, w, x, lambda q: q)
+        return self.latent.attend(g, w, x)
 
     def declared_name(self, hf_name: str) -> str | None:
         """Layers past the file's last, which are for MTP, are left out."""
