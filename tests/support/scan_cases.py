@@ -83,10 +83,10 @@ def gated_delta_rule(c, heads):
     return results
 
 
-def ngram_hash(c):
+def ngram_hash(c, resets=True):
     """Products pass 64 bits, and the separator is among the tokens. The rows show in a table's values."""
     sizes, offsets = (97, 1, 101, 64, 103, 70_001), (0, 97, 98, 199, 263, 366)
-    op = scan_ops.NgramHash((2**64 - 59, 0x9E3779B97F4A7C15, 2**45 + 1, 3), 7, sizes, offsets)
+    op = scan_ops.NgramHash((2**64 - 59, 0x9E3779B97F4A7C15, 2**45 + 1, 3), 7, sizes, offsets, resets)
     table, results = c.vector((op.n_rows, 1)), []
     for tokens, _, flow in flows(c, (3, 6)):
         states = next(c.backend.load([constant(c.rng.integers(-7, 1000, (5, 3, 6)).astype(np.float32))]))
@@ -99,6 +99,7 @@ CASES = {
     "softmax_pool-overlapping": partial(pooled, ratio=4, overlaps=True),
     "softmax_pool": partial(pooled, ratio=3, overlaps=False),
     "ngram_hash": ngram_hash,
+    "ngram_hash-without-resets": partial(ngram_hash, resets=False),
     "delta_rule-by-channel": partial(gated_delta_rule, heads=DeltaRule(2, 2, 32, 32, False, by_channel=True)),
     "delta_rule-by-channel-odd": partial(gated_delta_rule, heads=DeltaRule(2, 4, 21, 12, True, by_channel=True)),
     "causal_conv-dilated": partial(causal_conv, width=4, biased=False, then="silu", dilation=3),

@@ -171,6 +171,7 @@ class NgramSpec(NamedTuple):
     separator: int
     sizes: tuple[int, ...]
     offsets: tuple[int, ...]
+    resets: bool = True
 
 
 class SsmSpec(NamedTuple):

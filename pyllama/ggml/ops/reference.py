@@ -298,7 +298,7 @@ def _ngram_hash(op: scan_ops.NgramHash, at: int, state: Array, tokens: Array) ->
     products = (window + op.separator).astype(np.uint64) * np.array(op.multipliers, np.uint64)[:, None]
     hashes = np.bitwise_xor.accumulate(products)[np.arange(heads) // (heads // kept) + 1, np.arange(heads)]
     sizes, offsets = np.array([op.sizes, op.offsets], np.uint64)
-    return hashes % sizes + offsets, window[:-1] * (tokens[at] != op.separator)
+    return hashes % sizes + offsets, window[:-1] * (tokens[at] != op.separator or not op.resets)
 
 
 # A rule takes the op, the token's index, its state, and the whole of each source. It gives a row and the next state.

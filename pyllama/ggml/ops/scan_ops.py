@@ -194,6 +194,7 @@ class NgramHash(Scan):
     separator: int  # a token that also stands for all that precede it, and for those before the first
     sizes: tuple[int, ...]  # each head's rows in a table
     offsets: tuple[int, ...]  # and the first of them
+    resets: bool = True  # if not, the separator stands only for the tokens before the first
 
     @property
     def state_shape(self) -> Shape:

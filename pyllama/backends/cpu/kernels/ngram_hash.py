@@ -16,10 +16,11 @@ def hash_token(
     heads, kept = len(spec.sizes), len(spec.multipliers) - 1
     row, latest = 4 * heads, load(ids + 4 * token, I32).to(I64)
     before, after = (state_of(states, kept * row, state_ids, token) for state_ids in (source, target))
+    forgets = latest.equals(spec.separator if spec.resets else -1)
     for head, (size, offset) in enumerate(zip(spec.sizes, spec.offsets, strict=True)):
         window = [(latest - spec.separator).to(F32), *(load(before + row * at + 4 * head, F32) for at in range(kept))]
         for at in range(kept):
-            store(after + row * at + 4 * head, where(latest.equals(spec.separator), 0.0, window[at]))
+            store(after + row * at + 4 * head, where(forgets, 0.0, window[at]))
         products = map(operator.mul, [one.to(I64) + spec.separator for one in window], spec.multipliers)
         mixed = [*accumulate(products, operator.xor)][head // (heads // kept) + 1]
         store(out + row * token + 4 * head, (mixed % size + offset).to(I32))

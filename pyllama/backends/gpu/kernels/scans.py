@@ -206,4 +206,4 @@ def ngram_hash(flow: Flow, ids: Buffer, op: NgramHash) -> None:
             rest.value = where(doubled < size, doubled, doubled - size)
         flow.out.words[own] = rest.value + ranges[flow.channels + item()]
         for held, later in zip(state, window, strict=False):
-            held.value = where(latest.equals(separator), 0.0, later)
+            held.value = where(latest.equals(separator), 0.0, later) if op.resets else later
