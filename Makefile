@@ -49,6 +49,7 @@ conformance: .venv-conformance/ready
 record: .venv-conformance/ready
 	.venv-conformance/bin/python -m tests.conformance.record
 	.venv-conformance/bin/python -m tests.support.digests
+	.venv-conformance/bin/python -m tests.support.model_table
 
 # BENCH takes the suite's flags, such as BENCH="--other 'path/to/llama-bench -rtr 1' --other-name ik_llama.cpp".
 bench: .venv-bench/ready

@@ -3,6 +3,8 @@ from functools import cache
 
 import pytest
 
+from pyllama.models import all_architectures
+from tests.support import model_table
 from tests.support.commands import ROOT
 
 README = ROOT / "README.md"
@@ -91,8 +93,15 @@ def test_every_page_that_the_source_names_exists():
     assert named <= {page.name for page in MANUAL}
 
 
-def test_every_generated_table_stands_once_and_has_a_benchmark():
+def test_every_generated_table_stands_once_and_has_a_script():
     sections = [(page.name, name) for page in MANUAL for name in re.findall(r"<!-- (?!end)(\S+) -->", prose(page))]
-    scripts = [path.read_text(encoding="utf-8") for path in (ROOT / "benchmarks").glob("*.py")]
+    writers = [*(ROOT / "benchmarks").glob("*.py"), ROOT / "tests" / "support" / "model_table.py"]
+    scripts = [path.read_text(encoding="utf-8") for path in writers]
     assert 0 < len(sections) == len(set(sections))
     assert [one for one in sections if not any(all(f'"{part}"' in text for part in one) for text in scripts)] == []
+
+
+def test_the_table_of_architectures_and_their_count_are_current():
+    """`python -m tests.support.model_table` renews the table."""
+    assert model_table.table() in (ROOT / "docs" / "models.md").read_text(encoding="utf-8")
+    assert f"[{len(all_architectures())} architectures]" in README.read_text(encoding="utf-8")

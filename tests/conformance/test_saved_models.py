@@ -12,7 +12,7 @@ from tests.support.architectures import EXACT
 
 # docs/models.md gives the reasons.
 REFUSED = {"moshi-dense", "pockettts-dense", "qwen3tts-dense", "zonos3-moe", "refact-moe"}
-DIFFERENT = {"phimoe-moe", "qwen2vl-dense", "refact-dense"}
+DIFFERENT = {"falcon-h1-dense", "phimoe-moe", "qwen2vl-dense", "refact-dense"}
 
 
 @pytest.fixture

@@ -11,11 +11,10 @@ from pyllama.common.generation.speculative.cost_model import CostModel, DraftSou
 from pyllama.common.generation.speculative.draft_tokens import DraftToken
 from pyllama.common.sampling import SamplingOptions
 from pyllama.ggml import GgufFile
-from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.models import all_architectures, find_hf_architecture
+from pyllama.models import all_architectures
 from pyllama.runtime.context import draft_params, open_context
-from tests.support import architectures, engine, lengths
-from tests.support.architectures import CASES, CHECKPOINTS, EXACT, ROWS, TOKENS
+from tests.support import architectures, engine, lengths, model_table
+from tests.support.architectures import CASES, EXACT, ROWS, TOKENS
 
 every_case = pytest.mark.parametrize("name", CASES)
 ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1, "n_ctx": 256}
@@ -32,13 +31,8 @@ def file_of(tmp_path_factory):
     return get
 
 
-def test_every_architecture_that_generates_has_a_case():
-    configs = [Metadata(case.config) for case in CHECKPOINTS.values()]
-    covered = {find_hf_architecture(config["architectures"][0]).for_config(config).name for config in configs}
-    covered |= {case.architecture for name, case in CASES.items() if name not in CHECKPOINTS}
-    assert covered == {
-        kind.name for kind in all_architectures() if kind.generates and not (kind.has_encoder or kind.is_diffusion)
-    }
+def test_every_architecture_has_a_case():
+    assert set(model_table.oracles()) == {kind.name for kind in all_architectures()}
 
 
 @every_case
