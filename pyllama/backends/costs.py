@@ -8,7 +8,7 @@ import numpy as np
 from pyllama.backends.products import Product
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Feeds
-from pyllama.ggml.ops.attention_ops import Attention, StoreCells
+from pyllama.ggml.ops.attention_ops import Attention, IndexScores, SparseAttention, StoreCells
 from pyllama.ggml.ops.scan_ops import Scan
 from pyllama.ggml.tensor import Tensor
 
@@ -43,6 +43,24 @@ class PeakRates(NamedTuple):
         return cost.nbytes / self.read_bytes, cost.multiply_adds / self.multiply_adds(cost)
 
 
+def _sparse_cost(node: Tensor, op: SparseAttention | IndexScores, feeds: Feeds) -> Cost:
+    """Of each query's own rows, as if no two shared any, and as if its last block were whole."""
+    queries, keys = node.sources[:2]
+    if isinstance(op, IndexScores):
+        entries = (np.asarray(feeds[node.sources[4]]) + 1) // op.ratio
+        rows, caches = int(entries[entries > op.top_k * op.block].sum()), [keys]
+    else:
+        (first, _), blocks, caches = op.optional(node.sources), op.blocks(node.sources), list(node.sources[1:3])
+        stops = np.asarray(feeds[node.sources[5]]) + 1
+        entries = np.minimum(stops // op.ratio, blocks.shape[2] * op.block) if blocks else stops // op.ratio
+        cells = stops - np.asarray(feeds[first] if first else 0)
+        if blocks and not op.has_entries:
+            cells = entries * op.ratio + op.tail * (stops % op.ratio)
+        rows = int((cells + entries * op.has_entries).sum())
+    row_bytes = sum(cache.shape[1] * cache.type.nbytes(cache.shape[3]) for cache in set(caches))
+    return Cost(0, queries.nbytes + rows * row_bytes, rows * queries.shape[1] * sum(one.shape[3] for one in caches))
+
+
 def cost_of(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
     """The name under which a profile lists a node of a fused graph, and the node's work."""
     name, first = type(node.op).__name__, node.sources[0]
@@ -64,6 +82,8 @@ def cost_of(node: Tensor, feeds: Feeds) -> tuple[str, Cost]:
         width = keys.shape[2] + values.shape[3]
         cached = distinct * keys.shape[1] * (keys.type.nbytes(keys.shape[2]) + values.type.nbytes(values.shape[3]))
         return "Attention", Cost(0, 2 * first.nbytes + cached, int(cells.sum()) * first.shape[1] * width)
+    if isinstance(node.op, SparseAttention | IndexScores):
+        return name, _sparse_cost(node, node.op, feeds)
     if isinstance(node.op, Scan):
         states, source, target = node.sources[-3:]
         touched = len(np.unique(feeds[source])) + len(np.unique(feeds[target]))

@@ -9,7 +9,7 @@ import numpy as np
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.hparams import layer_count
 from pyllama.core.layers.experts import OAI_LIMIT, OAI_SHARPNESS, oai_swiglu
-from pyllama.core.layers.hybrid import layer_kinds
+from pyllama.core.layers.hybrid import layer_kinds, layer_values
 from pyllama.core.layers.indexer import Indexer, indexer_keys_from_hf, read_indexed_layers
 from pyllama.core.layers.moe import MoeNames, MoeStyle, MoeTransformer, moe_keys_from_hf
 from pyllama.core.layers.standard import require_setting
@@ -29,11 +29,6 @@ _SPARSE_SETTINGS = {  # transformers' names, and those of the published sparse_a
     "index_block_size": "sparse_block_size",
     "index_local_blocks": "sparse_local_block",
 }
-
-
-def _flags(config: Metadata, key: str) -> list[int]:
-    """A list with a 0 or a 1 for each layer."""
-    return [int(flag) for flag in layer_kinds(config, key, (0, 1), layer_count(config, "num_hidden_layers"))]
 
 
 class MiniMaxM3(MoeTransformer):
@@ -116,15 +111,14 @@ class MiniMaxM3(MoeTransformer):
         settings = {**config, **sparse, "hidden_act": "silu", "scoring_func": "sigmoid", "norm_topk_prob": True}
         settings |= {name: sparse[published] for name, published in _SPARSE_SETTINGS.items() if published in sparse}
         config, n_layer = Metadata(settings), layer_count(config, "num_hidden_layers")
+        indexed, routed = (
+            [flag > 0 for flag in layer_values(Metadata({key: usual, **config}), key, n_layer, Metadata.integer)]
+            for key, usual in (("sparse_attention_freq", 0), ("moe_layer_freq", 1))
+        )
         if "layer_types" in config:
             known = "full_attention", "indexed_attention", "minimax_m3_sparse"
             indexed = [kind != known[0] for kind in layer_kinds(config, "layer_types", known, n_layer)]
-        else:
-            indexed = (
-                [*map(bool, _flags(config, key))] if (key := "sparse_attention_freq") in config else [False] * n_layer
-            )
-        if "moe_layer_freq" in config:
-            settings.setdefault("mlp_layer_types", [("dense", "sparse")[at] for at in _flags(config, "moe_layer_freq")])
+        settings.setdefault("mlp_layer_types", ["sparse" if flag else "dense" for flag in routed])
         settings["index_topk"] = config.count("index_topk_blocks")
         keys = super().keys_from_hf(config) | moe_keys_from_hf(Metadata(settings))
         if "rotary_dim" in config and "partial_rotary_factor" not in hf_rope_parameters(config)[1]:

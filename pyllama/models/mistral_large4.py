@@ -49,10 +49,10 @@ def _ssmax_weights(name: str, heads: int, hf: str) -> Weights:
 
 def _ssmax(g: GraphBuilder, w: Layer, name: str, q: Tensor) -> Tensor:
     """Scalable softmax: each head's queries times `weight * log(position + 1) + bias`."""
-    (tokens, heads, _), own = q.shape, getattr(w, name)
+    (tokens, heads, _), weight, bias = q.shape, w.values(f"{name}.weight"), w.values(f"{name}.bias")
     if "first row" not in g.kept:
         g.kept["first row"] = row_constant(np.zeros(tokens, np.int32), tokens, 1)
-    factors = g.by_position(ops.get_rows(own.weight.reshape(1, heads), g.kept["first row"])) + own.bias
+    factors = g.by_position(ops.get_rows(weight.reshape(1, heads), g.kept["first row"])) + bias
     return q * factors.reshape(tokens, heads, 1)
 
 

@@ -36,6 +36,20 @@ def attention(c, type, width, heads=2):
     return results
 
 
+def sparse_attention(c):
+    """Pools and their tail, and then entries beside a window. One token sees no pool, and one more than a page."""
+    cells, keys = (c.cache(c.rng.integers(-2, 3, (3, PAGE_CELLS, 1, 8)), GgmlType.F16, False) for _ in range(2))
+    sees = Visibility(c.indices([[2, 0]], 3), c.indices([0, 0], 1), c.indices([0, 100], 128))
+    entries, queries = attention_ops.Entries(keys, sees.tables, 2), c.floats(2, 2, 8, values=np.ones((2, 2, 8)))
+    chosen = attention_ops.select_blocks(queries, None, entries, sees, 17, block=2, local=1)
+    weighed = attention_ops.select_blocks(queries, c.floats(2, 2, values=np.ones((2, 2))), entries, sees, 35)
+    return [
+        chosen.blocks,
+        attention_ops.sparse_attention(queries, cells, cells, sees, 0.3, weighed, tail=True),
+        attention_ops.sparse_attention(queries, cells, cells, sees, 0.3, weighed, entries=entries),
+    ]
+
+
 def rowwise(c):
     x, wide = c.floats(3, 24), c.floats(2, 520)
     chosen, scores = expert_ops.top_k(x, 4, expert_ops.Groups(6, 2, 2)), expert_ops.softmax(x)
@@ -53,6 +67,7 @@ CASES = {
     "attention-F16": partial(attention, type=GgmlType.F16, width=12),
     "attention-Q4_0": partial(attention, type=GgmlType.Q4_0, width=64),
     "attention-most-local-memory": partial(attention, type=GgmlType.F16, width=160),
+    "sparse_attention": sparse_attention,
     "rowwise": rowwise,
     "causal_conv": op_cases.CASES["causal_conv-3"],
     "wkv_scan": partial(scan_cases.wkv_scan, width=3, erases=True),

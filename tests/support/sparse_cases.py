@@ -88,9 +88,9 @@ def compressed_entries(c, type):
         for sees in own.batches():
             chosen = own.select(index_keys, sees, 13, top_k) if top_k else None
             first = c.indices(np.maximum(c.feeds[sees.last] - 80, 0), sees.last.limit)
-            near, queries = Visibility(window.tables, sees.table, sees.last, first), c.floats(sees.last.size, 7, 64)
+            near, queries = Visibility(window.tables, sees.table, sees.last, first), c.floats(sees.last.size, 2, 64)
             results.append(
-                sparse_attention(queries, cells, cells, near, 0.2, chosen, entries=entries, sinks=c.vector(7))
+                sparse_attention(queries, cells, cells, near, 0.2, chosen, entries=entries, sinks=c.vector(2))
             )
     return results
 

@@ -161,7 +161,7 @@ def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
             listed=listed,
             entries=paged_entries(entries) if entries else None,
             ratio=whole.ratio,
-            tail=whole.tail,
+            tail=int(whole.tail),
             rows=rows,
         )
     elif flash := _flash_tile(keys, values, tokens * sharing, by_token, target):

@@ -189,8 +189,8 @@ class Runner:
             feeds.update(zip(pair, _neighbours(batch, distance), strict=True))
         if placed.windowed:
             feeds[inputs.window_cell_ids], feeds[inputs.window_tables] = placed.windowed
-        for name, rows in inputs.entry_rows.values():
-            feeds[rows] = self.cache.kv_pool.entries[name].targets(placed.cell_ids)
+        for name, entry_rows in inputs.entry_rows.values():
+            feeds[entry_rows] = self.cache.kv_pool.entries[name].targets(placed.cell_ids)
         if placed.flow:
             feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
         if inputs.query_scales:

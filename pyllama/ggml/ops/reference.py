@@ -224,7 +224,8 @@ def _sparse_attention(
     extra = (value(sinks) if sinks else np.full(queries.shape[1], -np.inf)).reshape(kv_heads, -1, 1)
     result = np.zeros((len(queries), kv_heads, extra.shape[1], sources[2].shape[3]))
     for token, head in np.ndindex(result.shape[:2]):
-        cells, whole = np.arange(starts[token], last[token] + 1), np.arange((last[token] + 1) // op.ratio)
+        stop = int(last[token]) + 1
+        cells, whole = np.arange(int(starts[token]), stop), np.arange(stop // op.ratio)
         chosen = whole
         if blocks:
             chosen = whole[np.isin(whole // op.block, value(blocks)[token, head % blocks.shape[1]])]

@@ -1,7 +1,7 @@
 """Sparse attention, and its indexer. Their caches are laid out as values, so that any cell is one row."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,43 +83,46 @@ class _Gathered(NamedTuple):
 
 @kernel
 def attend_selected(
-    of: Attending, listed: Listed | None, entries: PagedEntries | None, ratio: Int, tail: bool, rows: int
+    of: Attending, listed: Listed | None, entries: PagedEntries | None, ratio: Int, tail: Int, rows: int
 ) -> None:
-    """Walks a token's listed items, and then its range of cells."""
+    """Walks a token's entries, if there are any, and then its cells: those that are listed, and a range."""
 
     def walk(token: Value, kv_head: Value, split: Value, scratch: Buffer) -> Iterator[SeenPage]:
         (sequence, first, last), ids = of.sees(token), shared("row_ids", ROW_LIST_BYTES)
-        count = whole = (last + 1) // ratio
+        whole = (last + 1) // ratio
+        count = whole if entries else literal(0)
         if listed:
             size, full = listed.block if entries else listed.block * ratio, maximum(whole - 1, 0) // listed.block
             full, blocks = minimum(full, listed.k - 1), listed.of(token, kv_head).ints  # only the last may be cut short
             count = full * size + minimum(size, (whole if entries else whole * ratio) - blocks[full] * size)
-            first = first if entries else whole * ratio
+            first = first if entries else where(tail > 0, whole * ratio, last + 1)
         sequence, first, last, count = uniform(scratch, sequence, first, last, count)
-        first_page = sequence * of.table_pages
+        first_page, n_listed_cells = sequence * of.table_pages, literal(0) if entries else count
 
-        def page_of(base: Value, row: Value, caches: tuple[Cache, Cache], span: tuple[Value, Value]) -> SeenPage:
-            barrier()
-            with when(thread() < PAGE_CELLS):
-                ids.ints[thread()] = row
-            barrier()
-            keys, values = (_Gathered(cache, ids, of.kv_heads, kv_head) for cache in caches)
-            return SeenPage(keys.keys, values.values, sequence, base, *span)
+        def listed_item(place: Value) -> Value:
+            return blocks[minimum(place // size, listed.k - 1)] * size + place % size if listed else place
 
-        if listed or entries:
-            for base in loop("base", split * PAGE_CELLS, count, of.splits * PAGE_CELLS, unroll=1):
-                item = minimum(base + thread(), count - 1)
-                item = blocks[item // size] * size + item % size if listed else item
-                if entries:
-                    row = _row(entries.tables, first_page, (item + 1) * ratio - 1, entries.stride)
-                else:
-                    row = _row(of.tables, first_page, item)
-                caches = (entries.cache, entries.cache) if entries else (of.keys, of.values)
-                yield page_of(base, row, caches, (literal(0), count - 1))
-        if entries or tail or not listed:
-            for base in loop("base", first + split * PAGE_CELLS, last + 1, of.splits * PAGE_CELLS, unroll=1):
-                row = _row(of.tables, first_page, minimum(base + thread(), last))
-                yield page_of(base, row, (of.keys, of.values), (first, last))
+        def pages(caches: tuple[Cache, Cache], n_items: Value, row: Callable[[Value], Value]) -> Iterator[SeenPage]:
+            for base in loop("base", split * PAGE_CELLS, n_items, of.splits * PAGE_CELLS, unroll=1):
+                barrier()
+                with when(thread() < PAGE_CELLS):
+                    ids.ints[thread()] = row(minimum(base + thread(), n_items - 1))
+                barrier()
+                keys, values = (_Gathered(cache, ids, of.kv_heads, kv_head) for cache in caches)
+                yield SeenPage(keys.keys, values.values, sequence, base, literal(0), n_items - 1)
+
+        def row_of_cell(place: Value) -> Value:
+            cell = first + place - n_listed_cells
+            cell = where(place < count, listed_item(place), cell) if listed and not entries else cell
+            return _row(of.tables, first_page, cell)
+
+        if entries:
+            yield from pages(
+                (entries.cache, entries.cache),
+                count,
+                lambda place: _row(entries.tables, first_page, (listed_item(place) + 1) * ratio - 1, entries.stride),
+            )
+        yield from pages((of.keys, of.values), n_listed_cells + last + 1 - first, row_of_cell)
         barrier()
 
     attend_token(of, rows, walk)
