@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.numpy import load_file
-from sentence_transformers import models as modules
+from sentence_transformers.sentence_transformer import modules
 
 from pyllama.core.pooling import Pooling
 from pyllama.ggml import GgmlType, GgufFile

@@ -24,6 +24,7 @@ from pyllama.ggml.gguf.writer import PlannedFile
 from tests.support import (
     architectures,
     damage,
+    embedders,
     encoder_models,
     engine,
     hf_tokenizers,
@@ -46,6 +47,7 @@ def writer_of(cases):
 WRITERS = {
     **dict.fromkeys(architectures.CHECKPOINTS, writer_of(architectures)),
     **dict.fromkeys(encoder_models.CONFIGS, encoder_models.write_checkpoint),
+    **dict.fromkeys(embedders.CONFIGS, embedders.write_checkpoint),
     **dict.fromkeys(tiny_encoders.CONFIGS, tiny_encoders.write_checkpoint),
     **dict.fromkeys(packed.METHODS, lambda folder, name: packed.write_twins(folder, name)[0]),
 }
@@ -118,7 +120,7 @@ def convert_and_load(folder):
 
 def convert_and_run(folder, name):
     ctx = engine.context(convert_and_load(folder), n_ctx=64)
-    if name in encoder_models.CONFIGS or name in tiny_encoders.CONFIGS:
+    if name in encoder_models.CONFIGS | tiny_encoders.CONFIGS | embedders.CONFIGS:
         encoder_models.encode(ctx, [5, 6])
     else:
         assert np.isfinite(engine.decode_all(ctx, [5, 6])).all()

@@ -6,7 +6,7 @@ import pytest
 import include_api as api
 from pyllama.ggml import GgmlType
 from pyllama.ggml.scheduling import split_program
-from tests.support import architectures, encoder_models, engine, tiny, tiny_encoders
+from tests.support import architectures, embedders, encoder_models, engine, tiny, tiny_encoders
 from tests.support.architectures import CASES, EXACT, TOKENS
 
 
@@ -71,6 +71,12 @@ def test_encoders_states_are_the_cpus(tmp_path, device, name):
         return api.llama_get_embeddings(ctx)
 
     assert engine.relative_error(*map(states, both(file_of(tmp_path, name, "F32"), device))) < 1e-4
+
+
+@pytest.mark.parametrize("name", embedders.NAMES)
+def test_embeddings_scores_and_unmasking_logits_are_the_cpus(tmp_path, device, name):
+    own, cpu = (embedders.results(model, name) for model in both(embedders.gguf(tmp_path, name), device))
+    assert max(engine.relative_error(own[kind], cpu[kind]) for kind in cpu) < 1e-4
 
 
 @pytest.mark.parametrize("type", [GgmlType.F16, GgmlType.Q8_0], ids=lambda type: type.name)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.ggml import GgufFile
-from tests.support import architectures, damage, encoder_models, engine, projectors, tiny_encoders, variants
+from tests.support import architectures, damage, embedders, encoder_models, engine, projectors, tiny_encoders, variants
 from tests.support.fuzzing import accepts, refusable
 from tests.support.variants import Variant
 
@@ -47,6 +47,7 @@ def test_key_heads_must_fit_nomic_berts_joined_matrix(tmp_path):
 WRITERS = {
     **dict.fromkeys(architectures.CASES, lambda folder, name: variants.write(folder, Variant(name))),
     **dict.fromkeys(encoder_models.CONFIGS, encoder_models.gguf),
+    **dict.fromkeys(embedders.NAMES, embedders.gguf),
     **dict.fromkeys(tiny_encoders.CONFIGS, tiny_encoders.gguf),
 }
 

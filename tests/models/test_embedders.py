@@ -14,8 +14,10 @@ from pyllama.common.hub.locate import local_model
 from pyllama.convert.hf.checkpoint_files import checkpoint_files
 from pyllama.core.pooling import Pooling
 from pyllama.ggml import GgufFile, constant
-from tests.support import architectures, commands, embedders, engine, probes, tiny, tiny_encoders
-from tests.support.embedders import CONFIGS, ENCODERS, EXACT, NORMALIZE, TOKENS, dense, pooling
+from pyllama.models import all_architectures
+from tests.support import architectures, commands, embedders, encoder_models, engine, probes, tiny, tiny_encoders
+from tests.support.embedders import CONFIGS, EXACT, NAMES, NORMALIZE, TOKENS, dense, pooling
+from tests.support.fake_device import FakeDevice
 from tests.support.server import serving
 
 ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1}
@@ -27,7 +29,7 @@ def file_of(tmp_path_factory):
     return cache(lambda name, recipe="F32": embedders.gguf(folder, name, recipe))
 
 
-@pytest.mark.parametrize("name", [*ENCODERS, *embedders.DIFFUSION])
+@pytest.mark.parametrize("name", NAMES)
 def test_results_are_the_recorded_ones(file_of, name):
     found = embedders.results(engine.load(file_of(name)), name)
     kinds = {key.split()[0] for key in probes.recorded("embedders") if key.split()[1] == name}
@@ -37,7 +39,7 @@ def test_results_are_the_recorded_ones(file_of, name):
         assert engine.relative_error(values, embedders.recorded(kind, name)) < tolerance, kind
 
 
-@pytest.mark.parametrize("name", [*ENCODERS, *embedders.DIFFUSION])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_quantized_copy_stays_near_and_no_bit_depends_on_the_batch(file_of, name):
     model, texts = engine.load(file_of(name, "Q8_0")), [TOKENS[:9], TOKENS, TOKENS[5:6], TOKENS[40:0:-1]]
     together = embed(engine.context(model, n_ctx=256, n_seq_max=4, **ONE_THREAD), texts, Pooling.NONE)
@@ -46,6 +48,17 @@ def test_a_quantized_copy_stays_near_and_no_bit_depends_on_the_batch(file_of, na
         np.testing.assert_array_equal(one, other)
     [exact] = embed(engine.context(engine.load(file_of(name)), **EXACT), [TOKENS], Pooling.NONE)
     assert 1e-4 < np.median([*map(engine.relative_error, together[1], exact)]) < 0.1
+
+
+def test_every_encoder_and_diffusion_model_has_a_case(file_of):
+    covered = {GgufFile(file_of(name)).metadata["general.architecture"] for name in NAMES} | {*encoder_models.ENCODERS}
+    assert {kind.name for kind in all_architectures() if kind.is_diffusion or not kind.generates} <= covered
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_bit_changes_with_some_layers_on_a_device(file_of, name):
+    models = engine.load(file_of(name), devices=[FakeDevice()], n_gpu_layers=2), engine.load(file_of(name), devices=[])
+    np.testing.assert_equal(*(embedders.results(model, name) for model in models))
 
 
 @pytest.mark.parametrize("name", ["modern-bert", "lfm2-bidirectional"])

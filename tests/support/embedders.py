@@ -29,6 +29,12 @@ _BERT = {
 _CLASSES = {"id2label": {"0": "no", "1": "yes", "2": "maybe"}}
 _GEMMA = {"head_dim": 16, "num_hidden_layers": 3, "tie_word_embeddings": True}
 _GEMMA |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+_GEMMA_2 = usual("EmbeddingGemma2TextModel", "embedding_gemma2_text", sliding_window=10, global_head_dim=32, **_GEMMA)
+_GEMMA_2 |= {"hidden_size_per_layer_input": 32, "embedding_dim": 96}
+_GEMMA_2["rope_parameters"] = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    "full_attention": {"rope_type": "default", "rope_theta": 500.0},
+}
 _LFM2 = {"norm_eps": 1e-2, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _LFM2 |= {"block_auto_adjust_ff_dim": False, "conv_L_cache": 3, "conv_bias": False}
 
@@ -48,17 +54,14 @@ CONFIGS = {
     | {"global_rope_theta": 500.0, "local_rope_theta": 50.0, "classifier_activation": "silu"}
     | dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0),
     "jina-bert-v3": _bert("JinaEmbeddingsV3Model", "jina_embeddings_v3", layer_norm_eps=1e-2, rope_theta=500.0),
-    "eurobert": usual("EuroBertModel", "eurobert", num_key_value_heads=4, mask_token_id=1),
+    "eurobert": usual("EuroBertModel", "eurobert", num_key_value_heads=4, mask_token_id=1, classifier_pooling="mean"),
     "llama-embed": usual("LlamaBidirectionalModel", "llama", is_causal=False),
     "gemma-embedding": usual("Gemma3TextModel", "gemma3_text", use_bidirectional_attention=True, **_GEMMA)
     | {"sliding_window": 20, "query_pre_attn_scalar": 16, "rope_local_base_freq": 50.0},
-    "gemma-embedding2": usual("EmbeddingGemma2TextModel", "embedding_gemma2_text", **_GEMMA)
-    | {"sliding_window": 10, "global_head_dim": 32, "hidden_size_per_layer_input": 32, "embedding_dim": 96}
-    | {
-        "rope_parameters": {
-            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
-            "full_attention": {"rope_type": "default", "rope_theta": 500.0},
-        }
+    "gemma-embedding2": {
+        "architectures": ["EmbeddingGemma2Model"],
+        "model_type": "embedding_gemma2",
+        "text_config": _GEMMA_2,
     },
     "lfm2-colbert": usual("Lfm2Model", "lfm2", **_LFM2),
     "qwen3-dense": usual("Qwen3Model", "qwen3", head_dim=16),
@@ -126,7 +129,7 @@ DIFFUSION = {
     "llada-moe": FileCase("llada-moe", _EXPERTS),
     "rnd1": FileCase("rnd1", _EXPERTS),
 }
-ENCODERS = [*CONFIGS, *FILES]
+NAMES = [*CONFIGS, *FILES, *DIFFUSION]
 
 
 def write_modules(folder, modules):

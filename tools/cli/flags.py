@@ -1,6 +1,7 @@
 """llama-cli's flags, which are llama.cpp's."""
 
 import argparse
+from collections.abc import Callable
 
 from ..flags.adapters import add_adapter_flags
 from ..flags.chat import add_chat_flags
@@ -10,7 +11,6 @@ from ..flags.parser import Parser, integer_from, switch
 from ..flags.sampling import add_sampling_flags
 from ..flags.speculation import add_speculation_flags
 from ..flags.vision import add_vision_flags
-from .diffusion import add_diffusion_flags
 
 CHAT_ONLY = {
     "system_prompt": "a system prompt",
@@ -58,6 +58,23 @@ def _add_memory_flags(group: argparse._ArgumentGroup) -> None:
     add("--prompt-cache-ro", action="store_true", help="only read it")
 
 
+def _add_diffusion_flags(group: argparse._ArgumentGroup) -> None:
+    """Those of llama.cpp's llama-diffusion-cli."""
+
+    def add(name: str, kind: Callable[[str], float], help: str) -> None:
+        group.add_argument(f"--diffusion-{name}", type=kind, metavar="F" if kind is float else "N", help=help)
+
+    add("steps", integer_from(1), "passes over the text (default: one for each token, up to 256)")
+    add("block-length", integer_from(0), "unmask from the left, in blocks of N tokens (default for LLaDA: 32)")
+    add("eps", float, "unmask anywhere, as time falls from 1 to F (default for the others: 0.001)")
+    add("algorithm", integer_from(0, 4), "the order: 0 or 3 random, 1 entropy, 2 margin, 4 confidence (default)")
+    add("alg-temp", float, "the temperature of that order (default: 0)")
+    add("cfg-scale", float, "the scale of classifier-free guidance (default: 0, which is none)")
+    add("add-gumbel-noise", float, "accepted, with no effect: --temp already samples so")
+    help = "show the text after each step, on standard error"
+    group.add_argument("--diffusion-visual", action="store_true", default=None, help=help)
+
+
 def make_parser(name: str, description: str) -> Parser:
     parser = Parser(name, description)
     add_model_flags(parser.add_argument_group("model"))
@@ -71,7 +88,7 @@ def make_parser(name: str, description: str) -> Parser:
     add_sampling_flags(parser.add_argument_group("sampling", "A model's file may set other defaults."))
     add_grammar_flags(parser.add_argument_group("constrained output"))
     add_speculation_flags(parser.add_argument_group("speculative decoding"))
-    add_diffusion_flags(parser.add_argument_group("diffusion models"))
+    _add_diffusion_flags(parser.add_argument_group("diffusion models"))
     context = parser.add_argument_group("context")
     add_context_flags(context, 0, "tokens of context (default: the model's, or as many as fit in memory)")
     _add_memory_flags(context)

@@ -28,7 +28,6 @@ from ..flags.speculation import has_draft_model, speculation
 from ..flags.text import argument_text, given_text, without_final_line_end
 from ..flags.vision import load_projector, projector_bytes
 from .completion import complete
-from .diffusion import diffusion_params
 from .flags import CHAT_ONLY, make_parser
 from .line_input import LineInput
 from .session import Session
@@ -90,6 +89,17 @@ def _generation_params(args: argparse.Namespace) -> GenerationParams:
     )
 
 
+def _with_diffusion(args: argparse.Namespace, model: Model, generation: GenerationParams) -> GenerationParams:
+    if model.architecture.is_diffusion:
+        from .diffusion import diffusion_params
+
+        return replace(generation, diffusion=diffusion_params(args, model.vocab))
+    for name, value in vars(args).items():
+        if name.startswith("diffusion_") and value is not None:
+            raise ArgumentError(f"--{name.replace('_', '-')} needs a diffusion model, not {model.architecture.name}")
+    return generation
+
+
 def _prompt_cache(args: argparse.Namespace, engine: Engine) -> "PromptCache | None":
     if args.prompt_cache is None:
         if args.prompt_cache_all or args.prompt_cache_ro:
@@ -146,7 +156,7 @@ def _run(args: argparse.Namespace) -> None:
     images, may_get_images = _images(args), _may_get_images(args)
     model = load_model(args, model_path(args), params, projector_bytes(args) if may_get_images else 0)
     fit_context(args, model, params, shared=has_draft_model(args))
-    chatting, generation = _is_chat(args, model), replace(generation, diffusion=diffusion_params(args, model))
+    chatting, generation = _is_chat(args, model), _with_diffusion(args, model, generation)
     text, keyboard = _input(args, text, chatting)
     vision = load_projector(args, model) if may_get_images else None
     if images and not vision:
