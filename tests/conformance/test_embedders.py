@@ -52,6 +52,10 @@ def test_the_converters_files_give_the_same_results(tmp_path):
         for name in sorted(set(IN_LLAMA_CPP) - {"jina-bert-v3"}):  # of which it takes only the authors' own class
             own = embedders.gguf(tmp_path, name)
             theirs = convert(tmp_path / name, own, sentence_transformers_dense_modules=True)
+            if name == "gemma-embedding":  # it leaves out the period, which is 6 in the published model
+                theirs = engine.rewrite(
+                    theirs, tmp_path / "period.gguf", {f"{name}.attention.sliding_window_pattern": 3}
+                )
             assert engine.relative_error(token_embeddings(theirs), token_embeddings(own)) < 1e-5, name
             if (scores := embedders.recorded("scores", name)) is not None:
                 assert engine.relative_error(embedders.results(engine.load(theirs), name)["scores"], scores) < 1e-4

@@ -29,7 +29,8 @@ _BERT = {
 _CLASSES = {"id2label": {"0": "no", "1": "yes", "2": "maybe"}}
 _GEMMA = {"head_dim": 16, "num_hidden_layers": 3, "tie_word_embeddings": True}
 _GEMMA |= {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
-_GEMMA_2 = usual("EmbeddingGemma2TextModel", "embedding_gemma2_text", sliding_window=10, global_head_dim=32, **_GEMMA)
+_GEMMA |= {"vocab_size": 274}  # the tokenizer's, as llama.cpp's converter drops further rows
+_GEMMA_2 = usual("EmbeddingGemma2Model", "embedding_gemma2_text", sliding_window=10, global_head_dim=32, **_GEMMA)
 _GEMMA_2 |= {"hidden_size_per_layer_input": 32, "embedding_dim": 96}
 _GEMMA_2["rope_parameters"] = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
@@ -49,7 +50,9 @@ CONFIGS = {
     | {"architectures": ["DistilBertForSequenceClassification"], "model_type": "distilbert"}
     | {"vocab_size": tiny.N_VOCAB, "dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4},
     "mpnet": _bert("MPNetForSequenceClassification", "mpnet", layer_norm_eps=1e-2, **_CLASSES),
-    "modern-bert": _bert("ModernBertForSequenceClassification", "modernbert", norm_eps=1e-2, **_CLASSES)
+    "modern-bert": _bert(
+        "ModernBertForSequenceClassification", "modernbert", norm_eps=1e-2, layer_norm_eps=1e-2, **_CLASSES
+    )
     | {"num_hidden_layers": 4, "global_attn_every_n_layers": 3, "local_attention": 20, "classifier_pooling": "cls"}
     | {"global_rope_theta": 500.0, "local_rope_theta": 50.0, "classifier_activation": "silu"}
     | dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0),

@@ -93,7 +93,7 @@ def _settings(args: argparse.Namespace, path: Path, model: Model) -> Settings:
         special_in_messages=args.special_in_messages,
         prefill=args.prefill_assistant,
     )
-    is_embedder = not model.architecture.generates or model.architecture.pooling != Pooling.NONE
+    is_embedder = not model.architecture.generates or model.architecture.pooling != Pooling.NONE or bool(model.dense)
     embedding = EmbeddingDefaults(
         is_embedder or args.embedding or bool(args.pooling), args.embd_normalize, args.truncate
     )
