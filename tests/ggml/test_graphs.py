@@ -14,8 +14,8 @@ from tests.support.op_cases import CASES, Case
 
 
 def test_a_head_that_would_take_minutes_to_compile_is_refused():
-    x, table = placeholder((1, 1, 1026)), placeholder((1, 2, 4))
-    with pytest.raises(UnsupportedError, match="1026, but the limit is 1024"):
+    x, table = placeholder((1, 1, 1282)), placeholder((1, 2, 4))
+    with pytest.raises(UnsupportedError, match="1282, but the limit is 1280"):
         CpuBackend().compile(Graph([ops.rope(x, table, interleaved=False)]))
 
 
