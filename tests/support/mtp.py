@@ -10,7 +10,7 @@ from pyllama.runtime.model import open_mtp_layer
 from tests.support import engine, probes
 from tests.support.architectures import EXACT, TOKENS
 
-NAMES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2-glm", "hy_v3", "mellum", "cohere2moe")
+NAMES = ("qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek2-glm", "hy_v3", "mellum", "cohere2moe", "deepseek32")
 READ, N_DRAFTED = 50, 3  # of TOKENS: those that the model reads, and those that the MTP layer then goes on with
 RECORDING = probes.RECORDED / "mtp.npz"
 

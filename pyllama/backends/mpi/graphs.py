@@ -9,10 +9,10 @@ from pyllama.errors import UnsupportedError
 from pyllama.ggml import GgmlType, Graph, Tensor, ops, tensor
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.extent import Extent
-from pyllama.ggml.ops import attention_ops, candidate_ops, expert_ops, scan_ops
+from pyllama.ggml.ops import attention_ops, candidate_ops, expert_ops, pooling_ops, scan_ops, stream_ops
 from pyllama.ggml.tensor import Op
 
-_MODULES = (attention_ops, candidate_ops, expert_ops, ops, scan_ops, tensor)
+_MODULES = (attention_ops, candidate_ops, expert_ops, ops, pooling_ops, scan_ops, stream_ops, tensor)
 
 
 @cache
