@@ -58,7 +58,10 @@ def test_bits_and_crossings(file_of, segments, name):
     path, one, two = file_of(name), FakeDevice("A"), FakeDevice("B")
     plain = engine.load(path, devices=[])
     expected, kind = logits(plain)[0], core_model(plain).architecture
-    n_layer, shared = kind.n_stored_layers, sum(own.source is not None for own in kind.attentions.values())
+    n_layer, shared = (
+        kind.n_stored_layers,
+        sum((own.source, own.entry_source) != (None, None) for own in kind.attentions.values()),
+    )
     returns = sum(kind.stored_layer(at) < kind.stored_layer(at - 1) for at in range(1, kind.hparams.n_layer))
 
     # Each of its layers reads the depth memory, whose weights lie on one device.

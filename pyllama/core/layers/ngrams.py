@@ -36,11 +36,27 @@ def normed_streams(g: RowBuilder, streams: Tensor, weight: Tensor) -> Tensor:
     return g.norm(streams, None).reshape(streams.shape[0], -1) * weight
 
 
-def _integers(metadata: Metadata, key: str, count: int) -> tuple[int, ...]:
+def integers(metadata: Metadata, key: str, count: int) -> tuple[int, ...]:
     values = metadata.numbers(key)
     if values.dtype.kind not in "iu" or len(values) < count or values.min() < 0:
         raise ModelFileError(f"the key {key} must have {count} integers that are not negative, but is {values!r:.60}")
     return tuple(values[:count].tolist())
+
+
+def ngram_heads(metadata: Metadata, key: str) -> tuple[int, int]:
+    """The length of the longest n-grams, and the heads of all lengths."""
+    longest, each = (metadata.count(f"{key}.{name}") for name in ("ngram_size", "heads_per_ngram"))
+    if not 0 < (heads := (longest - 1) * each) <= MAX_UNROLLED:
+        raise ModelFileError(f"n-grams of up to {longest} tokens have {heads} heads, not 1 to {MAX_UNROLLED}")
+    return longest, heads
+
+
+def gated_copies(value: Tensor, products: Tensor) -> Tensor:
+    """A copy of `value` for each stream, gated by the sum of that stream's part of `products`."""
+    tokens, width = value.shape
+    scores = ops.matmul(products.reshape(-1, width), constant(np.full((1, width), width**-0.5, np.float32)))
+    gates = ops.activate(ops.activate(scores, "signed_sqrt"), "sigmoid").reshape(tokens, -1, 1)
+    return copies(value, gates.shape[1]) * gates
 
 
 @dataclass(frozen=True)
@@ -58,17 +74,15 @@ class NgramEmbeddings:
             return None
         if len(layers) > 1:
             raise UnsupportedError(f"{key}.layers has {len(layers)} layers, but the keys can hold the hashes of one")
-        if (layer := _integers(metadata, f"{key}.layers", 1)[0]) >= hp.n_layer:
+        if (layer := integers(metadata, f"{key}.layers", 1)[0]) >= hp.n_layer:
             raise ModelFileError(f"{key}.layers names layer {layer}, but there are {hp.n_layer}")
-        longest, each = (metadata.count(f"{key}.{name}") for name in ("ngram_size", "heads_per_ngram"))
-        if not 0 < (heads := (longest - 1) * each) <= MAX_UNROLLED:
-            raise ModelFileError(f"n-grams of up to {longest} tokens have {heads} heads, not 1 to {MAX_UNROLLED}")
+        longest, heads = ngram_heads(metadata, key)
         separator = metadata.integer(f"{key}.eos_token_id")
         image_token = metadata.integer(f"{key}.image_token_id", 0) or separator
         if min(separator, image_token) < 0:
             raise ModelFileError(f"the tokens {separator} and {image_token} of {key} must not be negative")
-        multipliers = _integers(metadata, f"{key}.layer_multipliers", longest)
-        ranges = (_integers(metadata, f"{key}.head_{name}", heads) for name in ("vocab_sizes", "offsets"))
+        multipliers = integers(metadata, f"{key}.layer_multipliers", longest)
+        ranges = (integers(metadata, f"{key}.head_{name}", heads) for name in ("vocab_sizes", "offsets"))
         hashes = NgramHash(multipliers, separator, *ranges)
         rows = max(metadata.integer(f"{key}.row_count", 0), hashes.n_rows)  # a table may be padded
         shape = rows, metadata.count(f"{arch}.embedding_length_per_layer_input")
@@ -110,13 +124,11 @@ class NgramEmbeddings:
 
     def added(self, g: GraphBuilder, w: Layer, streams: Tensor, embeddings: Tensor) -> Tensor:
         """The streams with the embeddings' value, of which each takes as much as it resembles their key."""
-        (tokens, count, width), flat = streams.shape, streams.reshape(streams.shape[0], -1)
+        tokens, flat = streams.shape[0], streams.reshape(streams.shape[0], -1)
         keys = g.linear(embeddings, w.ple_key).reshape(*streams.shape)
         keys = normed_streams(g, keys, w.values("ple_norm_key.weight"))
         products = keys * normed_streams(g, streams, w.values("ple_norm_query.weight"))
-        scores = ops.matmul(products.reshape(-1, width), constant(np.full((1, width), width**-0.5, np.float32)))
-        gates = ops.activate(ops.activate(scores, "signed_sqrt"), "sigmoid").reshape(tokens, count, 1)
-        values = copies(g.linear(embeddings, w.ple_value), count) * gates
+        values = gated_copies(g.linear(embeddings, w.ple_value), products)
         normed, taps = normed_streams(g, values, w.values("ple_norm_conv.weight")), w.values("ple_conv1d.weight")
         convolved = g.carried(causal_conv(normed, taps, None, g.state("ngram conv"), g.flow, "silu", self._dilation))
         return (flat + (values.reshape(tokens, -1) + convolved)).reshape(*streams.shape)
@@ -128,7 +140,7 @@ def hash_keys_from_hf(shapes: Mapping[str, Shape], read: Callable[[str], Array])
     for name, shape in shapes.items():
         if (end := name.partition(".ple_embedding.")[2]) in HF_CONSTANTS:
             values = read(name).ravel()
-            keys[HF_CONSTANTS[end]] = np.array(_integers(Metadata({name: values}), name, len(values) or 1), np.uint64)
+            keys[HF_CONSTANTS[end]] = np.array(integers(Metadata({name: values}), name, len(values) or 1), np.uint64)
         elif end == "ngram_embedding.weight" and shape:
             keys["ple.row_count"] = shape[0]
     return keys

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.support import tiny
 from tests.support.architectures import Case, FileCase, usual
 
 STREAMS = {"hyper_connection.count": 4}
@@ -9,6 +10,7 @@ SINKHORN = STREAMS | {"hyper_connection.sinkhorn_iterations": 3, "hyper_connecti
 EXPERTS = {"expert_count": 5, "expert_used_count": 2, "expert_feed_forward_length": 96, "expert_shared_count": 1}
 EXPERTS |= {"expert_weights_norm": True, "expert_weights_scale": 1.5}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256}
+PRIMES = np.array([101, 103, 107, 109, 113, 127, 131, 137], np.uint64)
 MAMBA = {
     "ssm.inner_size": 128,
     "ssm.conv_kernel": 4,
@@ -49,6 +51,38 @@ CASES = {
         | {"n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
         edit=_hashed,
         converter_fails="it takes only experts that are packed as MXFP4",
+    ),
+    "deepseek41": FileCase(
+        "deepseek41",
+        SINKHORN
+        | EXPERTS
+        | YARN
+        | {"block_count": 5, "expert_gating_func": 4, "swiglu_clamp_exp": 1.0, "hash_layer_count": 0}
+        | {"attention.head_count_kv": 1, "attention.key_length": 32, "attention.value_length": 32}
+        | {"attention.sliding_window": 21, "rope.dimension_count": 8, "attention.compress_rope_freq_base": 2000.0}
+        | {"attention.q_lora_rank": 32, "attention.output_group_count": 2, "attention.output_lora_rank": 32}
+        | {
+            "attention.compress_ratios": np.array([0, 2, 2, 1, 1], np.uint32),
+            "attention.kv_source_layers": np.array([1, 3], np.uint32),
+            "attention.indexer.source_layers": np.array([1, 3, 4], np.uint32),
+            "attention.indexer.head_count": 32,
+            "attention.indexer.key_length": 64,
+            "attention.indexer.top_k": 32,
+            "attention.indexer.candidate_source_layer": np.int32(3),
+            "attention.indexer.candidate_top_k_blocks": 12,
+            "attention.indexer.candidate_block_size": 4,
+        }
+        | {
+            "ple.layers": np.array([0, 2], np.uint32),
+            "ple.ngram_size": 3,
+            "ple.heads_per_ngram": 2,
+            "ple.layer_multipliers": np.arange(1, 7, dtype=np.uint64) * 76632096046245 | 1,
+            "ple.head_vocab_sizes": PRIMES,
+            "ple.head_offsets": PRIMES.cumsum() - PRIMES,
+            "embedding_length_per_layer_input": 32,
+            "engram.token_map": np.arange(tiny.N_VOCAB, dtype=np.int32) % 7,
+            "engram.pad_token_id": 9,
+        },
     ),
     "xing4_0": FileCase(
         "xing4_0",
