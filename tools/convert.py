@@ -58,7 +58,7 @@ def _convert_model(args: argparse.Namespace, folder: Path, name: str) -> Path:
         raise ArgumentError(f"--base is for adapters, but {args.model} has no adapter_config.json")
     recipe = parse_recipe(Checkpoint(folder).main_type().name if args.outtype == "auto" else args.outtype)
     target = _target(args, name, recipe.name)
-    convert(folder, target, recipe, args.model_name or name)
+    convert(folder, target, recipe, args.model_name or name, keeps_fp8=args.outtype == "auto")
     return target
 
 

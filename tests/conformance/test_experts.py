@@ -54,6 +54,18 @@ def test_both_converters_make_the_same_bytes_of_quantized_checkpoints(tmp_path):
         assert [name for name in ours if not np.array_equal(ours[name].buffer.read(), theirs[name].buffer.read())] == []
 
 
+def test_both_converters_read_the_same_values_of_the_other_methods(tmp_path):
+    with llama_cpp_converter() as convert:
+        for method in ("gptq", "gptq-v2", "pack-quantized", "int-quantized", "fp8-rows", "fp8-tensor", "nvfp4-packed"):
+            path = architectures.converted(folder := packed.write_twins(tmp_path / method, method)[0])
+            ours, theirs = packed.values(path), packed.values(convert(folder, path))
+            assert ours.keys() == theirs.keys(), method
+            assert [name for name in ours if not np.allclose(ours[name], theirs[name], 1e-6, 0)] == [], method
+            expected = oracles.llama_cpp_logits(path, TOKENS[:20], n_threads=1, n_threads_batch=1, **EXACT)
+            errors = map(engine.relative_error, engine.logits_of(path, TOKENS[:20], **EXACT), expected)
+            assert np.median(list(errors)) < (0.05 if method == "nvfp4-packed" else 2e-3), method
+
+
 @pytest.mark.parametrize("name", [*NAMES, "glm4moe"])
 def test_each_tensor_gets_the_same_type(tmp_path, capsys, name):
     path = file_of(tmp_path, name)

@@ -11,7 +11,7 @@ from pyllama.convert.hf.checkpoint import Checkpoint
 from pyllama.ggml import GgufFile
 from tests.conformance import oracles
 from tests.conformance.converter import llama_cpp_converter
-from tests.support import architectures, engine, packed, variants
+from tests.support import architectures, engine, packed, rotated, variants
 from tests.support.architectures import CASES, EXACT, TOKENS
 
 
@@ -70,3 +70,15 @@ def test_packed_ternary_weights_are_those_that_transformers_multiplies_by(tmp_pa
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         layer.load_state_dict({part: saved[f"{name}.{part}"] for part in ("weight", "weight_scale")})
         np.testing.assert_allclose(ours, layer(torch.eye(columns)).numpy().T, 1e-6)
+
+
+def test_a_checkpoint_with_rotated_weights_converts_as_in_llama_cpp(tmp_path, convert):
+    path = architectures.converted(folder := rotated.write_checkpoints(tmp_path, "qwen35")[0])
+    own, other = packed.values(path), packed.values(theirs := convert(folder, path))
+    assert [name for name in own.keys() | other.keys() if not np.allclose(own[name], other[name], 1e-6, 0)] == []
+    ours, theirs = (
+        {k: v for k, v in GgufFile(one).metadata.items() if k.startswith("prism.")} for one in (path, theirs)
+    )
+    for keys in (ours, theirs):
+        keys["prism.hadamard.weight_names"] = sorted(keys["prism.hadamard.weight_names"])
+    np.testing.assert_equal(ours, theirs)

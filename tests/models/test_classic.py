@@ -72,7 +72,7 @@ def test_other_spellings_of_a_config_mean_the_same(convert, name, changes):
         ("openelm", {"num_kv_heads": [1, 2]}, "num_kv_heads must have a positive number for each of 3"),
         ("stablelm-12b", {"use_parallel_residual": False}, "no tensor model.layers.0.post_attention_layernorm"),
         ("bitnet", {"quantization_config": {"quant_method": "bitnet"}}, "no packed ternary weights"),
-        ("bitnet", {"quantization_config": {"quant_method": "modelopt"}}, "already quantized.*modelopt"),
+        ("bitnet", {"quantization_config": {"quant_method": "awq"}}, "already quantized.*awq"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_named(convert, name, changes, cause):

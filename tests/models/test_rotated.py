@@ -1,5 +1,7 @@
 """Files whose weights are rotated by a Hadamard transform."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -17,7 +19,7 @@ from pyllama.core.hadamard import read_rotations
 from pyllama.ggml import GgufFile
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.runtime.model import open_mtp_layer
-from tests.support import engine, mtp, rotated, tiny, tiny_adapters
+from tests.support import architectures, engine, mtp, rotated, tiny, tiny_adapters
 from tests.support.architectures import EXACT
 from tests.support.fake_device import FakeDevice
 from tests.support.fuzzing import accepts, refusable
@@ -135,6 +137,32 @@ def test_any_value_of_a_key_is_read_or_refused(llama, data):
         assert {rotations[name].block for name in keys["prism.hadamard.weight_names"]} == {
             keys["prism.hadamard.block_size"]
         }
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3moe", "qwen35"])
+def test_a_checkpoint_with_rotated_weights_converts_and_computes_the_same(tmp_path, case):
+    own, plain = map(architectures.converted, rotated.write_checkpoints(tmp_path, case))
+    assert GgufFile(own).metadata.get("prism.hadamard.gdn_v_grouped", False) == (case == "qwen35")
+    ours, expected = (engine.logits_of(path, TOKENS, **architectures.EXACT) for path in (own, plain))
+    assert engine.relative_error(ours, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"schema_version": 4}, "schema_version is 4"),
+        ({"signs": {"64": [2]}}, "1 and -1"),
+        ({"tensors": [{"name": "model.absent.weight"}]}, "absent.weight, which the model has no use for"),
+        ({"tensors": [{"name": "model.norm.weight"}]}, "cannot be rotated"),
+        ({"tensors": [{"name": "model.embed_tokens.weight"}]}, "the role inverse-after-lookup"),
+        ({"tensors": [{"name": "model.layers.1.mlp.experts.0.up_proj.weight"}]}, "all of blk.1.ffn_up_exps"),
+    ],
+)
+def test_a_wrong_manifest_is_refused(tmp_path, changes, cause):
+    path = rotated.write_checkpoints(tmp_path, "qwen3moe")[0] / "hadamard_packing.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(api.LlamaError, match=cause):
+        architectures.converted(path.parent)
 
 
 def test_a_checkpoint_with_rotated_weights_is_not_converted_as_if_they_were_plain(tmp_path):

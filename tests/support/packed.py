@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from pyllama.ggml import GgufFile
 from tests.support import architectures
 
 E2M1 = np.array(
@@ -61,7 +62,117 @@ def _trits(multiplies, rng, name, values):
     return {name: packed, f"{name}_scale": scale}, ((codes - 1.0) * size).astype(np.float32)
 
 
+def _words(codes, bits):
+    """Along the last axis, the first lowest."""
+    shifted = codes.astype(np.uint32).reshape(*codes.shape[:-1], -1, 32 // bits) << np.arange(0, 32, bits, np.uint32)
+    return shifted.sum(-1, np.uint32).view(np.int32)
+
+
+def _integers(rng, shape, bits):
+    """Codes, each column's group, and the groups' zero points and scales. A group's 16 columns are scattered."""
+    groups = rng.permutation(shape[1]).astype(np.int32) // 16
+    zeros = rng.integers(1, 2**bits, (shape[0], shape[1] // 16))
+    return rng.integers(0, 2**bits, shape), groups, zeros, (rng.uniform(0.1, 0.3, zeros.shape) / 2**bits).astype("f2")
+
+
+def _gptq(bits, less, rng, module, values):
+    codes, groups, zeros, scales = _integers(rng, values.shape, bits)
+    parts = {
+        "qweight": _words(codes, bits).T,
+        "qzeros": _words(zeros.T - less, bits),
+        "scales": scales.T,
+        "g_idx": groups,
+    }
+    return parts, (codes - zeros[:, groups]).astype(np.float32) * scales[:, groups]
+
+
+def _pack_quantized(rng, module, values):
+    codes, _, zeros, scales = _integers(rng, values.shape, 4)
+    parts = {"weight_packed": _words(codes, 4), "weight_scale": scales, "weight_shape": np.int64(values.shape)}
+    if "mlp" in module:
+        parts["weight_zero_point"] = _words(zeros.T, 4).T
+    return parts, (codes - (zeros.repeat(16, 1) if "mlp" in module else 8)).astype(np.float32) * scales.repeat(16, 1)
+
+
+def _eight_bits(element, by_row, rng, module, values):
+    codes = (values * 99).astype(element)
+    scales = rng.uniform(0.005, 0.02, (len(values), 1) if by_row else ()).astype(np.float32)
+    unused = {} if element == np.int8 else {"input_scale": np.ones((), np.float32)}
+    return {"weight": codes, "weight_scale": scales, **unused}, codes.astype(np.float32) * scales
+
+
+def _four_bit_floats(kind, rng, module, values):
+    codes, group = rng.integers(0, 16, values.shape, np.uint8), 32 if kind == "mxfp4" else 16
+    shape, packed = (len(values), values.shape[1] // group), codes[:, ::2] | codes[:, 1::2] << 4
+    floats = np.concatenate([E2M1, -E2M1])[codes]
+    if kind == "mxfp4":
+        exponents = rng.integers(120, 124, shape, np.uint8)
+        return {"weight_packed": packed, "weight_scale": exponents}, floats * 2 ** (
+            exponents.repeat(32, 1) - np.float32(127)
+        )
+    scales, factor = rng.uniform(1, 9, shape).astype(ml_dtypes.float8_e4m3fn), np.float32([2.0 ** rng.integers(-8, -5)])
+    own = (
+        {"weight": packed, "weight_scale_2": factor}
+        if kind == "modelopt"
+        else {"weight_packed": packed, "weight_global_scale": 1 / factor}
+    )
+    return own | {"weight_scale": scales}, floats * scales.astype(np.float32).repeat(16, 1) * factor
+
+
+def _projections(pack, *arguments, multiple=32):
+    def packed(rng, name, values):
+        if not name.endswith("_proj.weight") or values.shape[1] % multiple:
+            return None
+        parts, floats = pack(*arguments, rng, module := name.removesuffix(".weight"), values)
+        return {f"{module}.{end}": np.array(part, order="C") for end, part in parts.items()}, floats
+
+    return packed
+
+
+def _compressed(form, **weights):
+    return {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": {"weights": weights}}}
+
+
+_FP8, _GPTQ = ml_dtypes.float8_e4m3fn, {"quant_method": "gptq", "group_size": 16}
 METHODS = {
+    "gptq": ("qwen3", _projections(_gptq, 4, 1), _GPTQ | {"bits": 4}),
+    "gptq-v2": ("qwen3", _projections(_gptq, 8, 0), _GPTQ | {"bits": 8, "checkpoint_format": "gptq_v2"}),
+    "pack-quantized": (
+        "llama",
+        _projections(_pack_quantized),
+        _compressed("pack-quantized", num_bits=4, group_size=16, strategy="group"),
+    ),
+    "int-quantized": (
+        "llama",
+        _projections(_eight_bits, np.int8, True),
+        _compressed("int-quantized", strategy="channel"),
+    ),
+    "fp8-rows": (
+        "llama",
+        _projections(_eight_bits, _FP8, True),
+        _compressed("float-quantized", strategy="channel", type="float", num_bits=8),
+    ),
+    "fp8-tensor": (
+        "qwen3moe",
+        _projections(_eight_bits, _FP8, False),
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+    ),
+    "nvfp4": (
+        "qwen3moe",
+        _projections(_four_bit_floats, "modelopt"),
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    ),
+    "nvfp4-packed": (
+        "llama",
+        _projections(_four_bit_floats, "nvfp4", multiple=64),
+        _compressed("nvfp4-pack-quantized"),
+    ),
+    "nvfp4-delta": (
+        "qwen35",
+        _projections(_four_bit_floats, "modelopt"),
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    ),
+    "mxfp4-packed": ("llama", _projections(_four_bit_floats, "mxfp4"), _compressed("mxfp4-pack-quantized")),
     "mxfp4": ("gpt-oss", _mxfp4, {}),
     "fp8": ("deepseek2-v3", _fp8, {"weight_block_size": [20, 24]}),
     "fp8-and-fp4": ("deepseek4", _fp8_and_fp4, {"quant_method": "fp8", "weight_block_size": [32, 16]}),
@@ -86,3 +197,12 @@ def write_twins(folder, method, edit=None):
     config = architectures.CASES[case].config | {"quantization_config": {"quant_method": method} | settings}
     (own / "config.json").write_text(json.dumps(config))
     return own, twin
+
+
+def values(path):
+    """A file's weights as floats, times any scale."""
+    found = {name: tensor.numpy() for name, tensor in GgufFile(path).tensors.items() if "input_scale" not in name}
+    for name in [name for name in found if name.endswith(".scale")]:
+        weight, scale = name.replace(".scale", ".weight"), found.pop(name)
+        found[weight] = found[weight] * (scale[:, None, None] if found[weight].ndim == 3 else scale)
+    return found

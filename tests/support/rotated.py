@@ -1,18 +1,21 @@
 """Small models whose weights are stored rotated, as `prism.hadamard.*` keys describe."""
 
+import json
 import re
 from typing import NamedTuple
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from pyllama.ggml import GgufFile, constant
-from tests.support import engine, probes, tiny, variants
+from tests.support import architectures, engine, probes, tiny, variants
 
 RECORDING = probes.RECORDED / "rotated.npz"
 TOKENS = tiny.TOKENS[:20]
 _MATRIX = re.compile(
     r"output\.weight|blk\.\d\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_exps|_shexp)?|ssm_out)\.weight"
 )
+_HF_MATRIX = re.compile(r"(embed_tokens|lm_head|_proj|in_proj_(qkv|z))\.weight$")
 _WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 64, "num_attention_heads": 16}
 
 
@@ -82,6 +85,27 @@ def write(folder, name, mtp=False):
         keys |= {"sign_widths": np.int32(widths), "sign_values": np.int32(np.concatenate(list(signs.values())))}
     prefixed = {f"prism.hadamard.{key}": value for key, value in keys.items()}
     return engine.rewrite(path, folder / "rotated.gguf", prefixed, changed)
+
+
+def write_checkpoints(folder, case):
+    """A checkpoint with rotated weights and its hadamard_packing.json, and the plain one that computes the same."""
+    own, plain = (architectures.write_checkpoint(folder / end, case, architectures.recorded(case)[0]) for end in "ab")
+    tensors, signs, records = load_file(own / "model.safetensors"), {}, []
+    for name, values in tensors.items():
+        if _HF_MATRIX.search(name) and values.shape[-1] % 32 == 0 and not name.startswith("mtp."):
+            row = signs.setdefault(
+                width := values.shape[-1], np.random.RandomState(width).choice([-1, 1], width).tolist()
+            )
+            tensors[name] = ((values * row).reshape(-1, 32) @ hadamard(32)).reshape(values.shape).astype(np.float32)
+            records.append({"name": name, "axis": -1} | ({"role": "inverse-after-lookup"} if "embed" in name else {}))
+    save_file(tensors, own / "model.safetensors", {"format": "pt"})
+    transform = {"name": "normalized-signed-sylvester-walsh-hadamard", "block_size": 32, "sign_mode": "explicit"}
+    manifest = {"schema_version": 2, "kind": "hadamard-weight-fold", "status": "requires-matching-runtime"}
+    manifest |= {"transform": transform, "signs": signs, "tensors": records}
+    if "lm_head.weight" not in tensors:
+        manifest |= {"schema_version": 3, "tied_output": True}
+    (own / "hadamard_packing.json").write_text(json.dumps(manifest))
+    return own, plain
 
 
 def recorded(name):

@@ -125,7 +125,7 @@ def is_undamaged(path: Path) -> bool:
         if path.suffix == ".gguf":
             GgufFile(path, use_mmap=False)
         elif path.suffix == ".safetensors":
-            from pyllama.convert.hf.checkpoint import Safetensors  # slow to import
+            from pyllama.convert.hf.tensor_files import Safetensors  # slow to import
 
             Safetensors([path])
     except ModelFileError:

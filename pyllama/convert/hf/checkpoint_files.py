@@ -24,6 +24,7 @@ SETTINGS = (
     "config_sentence_transformers.json",
     "generation_config.json",
     "hadamard_packing.json",
+    "hf_quant_config.json",
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",

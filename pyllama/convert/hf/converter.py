@@ -8,6 +8,7 @@ from typing import Any
 
 from pyllama.convert.hf.checkpoint import Checkpoint
 from pyllama.convert.hf.reranker import answer_head, is_reranker, reranker_keys
+from pyllama.convert.hf.rotated import MANIFEST, Manifest
 from pyllama.convert.hf.sentence_transformers import Modules, apply_text_settings, read_modules
 from pyllama.convert.hf.tensors import checkpoint_tensors
 from pyllama.convert.hf.vocabulary import vocabulary_keys
@@ -27,8 +28,8 @@ _TEXT_TYPES = dict.fromkeys(("mistral", "llava", "llava_llama", "llava_mistral",
 _TEXT_TYPES["nemotron_h"] = "nemotron_h_moe"  # whose `for_config` tells the two apart
 
 
-def convert(folder: Path, target: Path, recipe: Recipe, name: str) -> None:
-    Quantization(checkpoint_source(folder, name), QuantizeOptions(recipe)).write(target)
+def convert(folder: Path, target: Path, recipe: Recipe, name: str, *, keeps_fp8: bool = False) -> None:
+    Quantization(checkpoint_source(folder, name, keeps_fp8=keeps_fp8), QuantizeOptions(recipe)).write(target)
 
 
 def open_source(path: Path) -> SourceModel:
@@ -78,7 +79,8 @@ def _read(checkpoint: Checkpoint, name: str) -> Array:
     return checkpoint.read(name)
 
 
-def checkpoint_source(folder: Path, name: str) -> SourceModel:
+def checkpoint_source(folder: Path, name: str, *, keeps_fp8: bool = False) -> SourceModel:
+    """With `keeps_fp8`, a matrix that has one scale stays F8_E4M3."""
     kind = folder_architecture(folder)
     checkpoint = Checkpoint(folder, kind.hf_defaults)
     keys: dict[str, Any] = {"general.architecture": kind.name, "general.type": "model", "general.name": name}
@@ -92,12 +94,19 @@ def checkpoint_source(folder: Path, name: str) -> SourceModel:
     if ranks:
         keys |= reranker_keys(kind)
     architecture = kind(Metadata(keys))
-    tensors = checkpoint_tensors(checkpoint, architecture, needs_head=kind.generates and not modules.embeds)
+    manifest = Manifest(folder, architecture) if (folder / MANIFEST).exists() else None
+    needs_head = kind.generates and not modules.embeds
+    tensors = checkpoint_tensors(
+        checkpoint, architecture, needs_head=needs_head, keeps_fp8=keeps_fp8, manifest=manifest
+    )
+    keys |= manifest.keys(keys, tensors) if manifest else {}
     if modules.embeds:
         modules.require_width(architecture.n_embd_out)
         keys |= {key: value for key, value in modules.dense_keys(kind.name).items() if key not in keys}
         tensors += modules.tensors
         apply_text_settings(folder, keys, tensors)
+    if ranks and manifest:
+        raise UnsupportedError(f"a reranker cannot have rotated weights ({MANIFEST})")
     if ranks:
         tensors.append(answer_head(architecture.labels, keys["tokenizer.ggml.tokens"], tensors))
     entries = [Entry(tensor, tensor.name, is_original=True) for tensor in tensors]

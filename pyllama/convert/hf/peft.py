@@ -13,9 +13,9 @@ import numpy as np
 
 from pyllama.backends.cpu import CpuBackend
 from pyllama.backends.cpu.encoder import encode
-from pyllama.convert.hf.checkpoint import Safetensors
 from pyllama.convert.hf.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from pyllama.convert.hf.converter import architecture_keys, folder_architecture
+from pyllama.convert.hf.tensor_files import Safetensors
 from pyllama.convert.hf.tensors import declared_names
 from pyllama.convert.json_files import read_config
 from pyllama.convert.output import write_files

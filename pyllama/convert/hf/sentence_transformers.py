@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.convert.hf.checkpoint import Safetensors
 from pyllama.convert.hf.checkpoint_files import MODULE_WEIGHTS
+from pyllama.convert.hf.tensor_files import Safetensors
 from pyllama.convert.json_files import parse_json, read_json
 from pyllama.core.dense_modules import ACTIVATIONS, FIRST_MATRIX, NORMALIZE, STEPS_KEY
 from pyllama.core.hparams import require_setting

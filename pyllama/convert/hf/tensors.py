@@ -6,13 +6,15 @@ from functools import partial
 import numpy as np
 
 from pyllama.convert.hf.checkpoint import Checkpoint
+from pyllama.convert.hf.native import MAY_HAVE_SCALE, native_tensors, row_order
+from pyllama.convert.hf.rotated import Manifest
 from pyllama.core.architecture import Architecture
-from pyllama.core.weights import EXPERT, FromHf, Origin, TensorSpec, transposed
+from pyllama.core.weights import EXPERT, ByColumns, FromHf, Origin, TensorSpec, transposed
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor, constant
 from pyllama.ggml.buffer import Buffer
 from pyllama.ggml.tensor import stored
-from pyllama.ggml.types import Array, Bytes, ceil_div
+from pyllama.ggml.types import Array, Bytes, Shape, ceil_div
 
 
 class CheckpointBuffer(Buffer):
@@ -93,7 +95,24 @@ def declared_names(spec: TensorSpec, origin: Origin) -> list[str]:
     return [origin.name.replace(EXPERT, str(expert)) for expert in range(spec.shape[0])]
 
 
-def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, needs_head: bool) -> list[Tensor]:
+def _beside_rotation(manifest: Manifest, spec: TensorSpec, arrange: FromHf | None, shape: Shape) -> FromHf | None:
+    """What of `arrange` is still done to a rotated weight."""
+    if isinstance(arrange, ByColumns) and spec.name.endswith(".ssm_out.weight"):
+        manifest.leave_columns(arrange, spec.shape[-1])
+        return None
+    if arrange and row_order(arrange, shape[-2:]) is None:
+        raise UnsupportedError(f"{spec.name} cannot be rotated, as conversion changes its columns")
+    return arrange
+
+
+def checkpoint_tensors(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    *,
+    needs_head: bool,
+    keeps_fp8: bool = False,
+    manifest: Manifest | None = None,
+) -> list[Tensor]:
     """Refuses a checkpoint that lacks a tensor, or has one that is of no use. Models for embeddings need no head."""
     present = {known: name for name in checkpoint.shapes if (known := architecture.declared_name(name))}
     if checkpoint.config.get("tie_word_embeddings"):
@@ -115,7 +134,16 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
             (one for one in alike if checkpoint.shapes[present[one.name]] == one.shape), next(iter(named), None)
         )
 
+    def as_published(spec: TensorSpec, names: list[str], arrange: FromHf | None) -> list[Tensor]:
+        matrices = [one for one in map(checkpoint.native, names) if one and (keeps_fp8 or one.type.block_size > 1)]
+        scale = scales.get(spec.name.removesuffix("weight") + "scale") if MAY_HAVE_SCALE.fullmatch(spec.name) else None
+        if len(matrices) < len(names) or not scale or architecture.is_inert(scale.name):
+            return []
+        order = row_order(arrange, checkpoint.shapes[names[0]])
+        return [] if order is None else native_tensors(spec, scale, matrices, order)
+
     specs = [*architecture.tensor_specs(), *architecture.mtp_tensor_specs()]
+    scales = {spec.name: spec for spec in specs if spec.name.endswith(".scale") and not spec.origins}
     found = {spec.name for spec in specs if origin_of(spec)}
     for spec in specs:
         origin, required = origin_of(spec), spec.required and spec.replaced_by not in found
@@ -133,6 +161,11 @@ def checkpoint_tensors(checkpoint: Checkpoint, architecture: Architecture, *, ne
             names = [present[name] for name in declared]
             unused.difference_update(names)
             arrange = _in_turn(origin.arrange, architecture.hf_preparation(checkpoint.config, spec.name))
+            if manifest and manifest.rotates(spec.name, declared):
+                arrange = _beside_rotation(manifest, spec, arrange, expected)
+            if published := as_published(spec, names, arrange):
+                tensors += published
+                continue
             buffer = CheckpointBuffer(checkpoint, names, spec, arrange, first_row)
             tensors.append(stored(buffer, spec.shape, buffer.type, spec.name))
         elif spec.origins and (required or (spec.name == "cls.output.weight" and architecture.labels)):

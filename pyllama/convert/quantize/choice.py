@@ -103,7 +103,8 @@ class _Chooser:
         preferred = self._preferred(entry)
         type = quantization_mix.fitted(preferred, tensor.shape[-1])
         is_asked_for = options.allow_requantize or any(pattern.search(entry.name) for pattern, _ in self._patterns)
-        if entry.is_original and tensor.type.block_size > 1 and not is_asked_for:
+        is_quantized = tensor.type.block_size > 1 or tensor.type == GgmlType.F8_E4M3
+        if entry.is_original and is_quantized and not is_asked_for:
             return TypeChoice(entry, tensor.type)
         if type == tensor.type:
             return TypeChoice(entry, type, type != preferred)
