@@ -88,10 +88,10 @@ class Zaya1(Architecture):
     def _attention_weights(self) -> Weights:
         hp, hf, heads, width = self.hparams, "self_attn.qkv_proj", self._heads, self.hparams.head_dim
         weights = attention_weights(hp, hf)
-        values = {"hf": f"{hf}.v_proj_current", "hf_more": (f"{hf}.v_proj_delayed",), "hf_shape": (width, hp.n_embd)}
+        values = replace(weights["attn_v"], hf=f"{hf}.v_proj_current", hf_more=(f"{hf}.v_proj_delayed",))
         return weights | {
             "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            "attn_v": replace(weights["attn_v"], from_hf=np.vstack, **values),
+            "attn_v": replace(values, hf_shape=(width, hp.n_embd), from_hf=lambda both: both.reshape(-1, hp.n_embd)),
             "attn_output": replace(weights["attn_output"], hf="self_attn.o_proj"),
             **conv_weights("ssm_conv1d", heads * width, 2, f"{hf}.conv_qk_depthwise"),
             "ssm_conv1d.bias": Values((heads * width,), hf=f"{hf}.conv_qk_depthwise", hf_suffix=".bias"),
@@ -134,7 +134,7 @@ class Zaya1(Architecture):
         q, k, v = (part.reshape(tokens, -1) for part in g.qkv(w, x))
         qk, (own, late), channels = ops.concat(q, k), split(v, width, width), self._heads * width
         now = g.carried(causal_conv(qk, w.ssm_conv1d.weight, None, g.state("conv"), g.flow))
-        delay = constant(np.tile(np.float32([1, 0]), (channels + width, 1)))
+        delay = constant(np.tile(np.array([1, 0], np.float32), (channels + width, 1)))
         delayed = g.carried(causal_conv(ops.concat(now, late), delay, None, g.state("delay"), g.flow))
         before, late = split(delayed, channels, width)
         taps = ops.concat(before, now).reshape(tokens, 2, -1) + w.values("ssm_conv1d.bias")

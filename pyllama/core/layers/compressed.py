@@ -86,8 +86,8 @@ class CompressedAttention:
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str, hp: Hparams) -> Self:
-        keys = ("sliding_window", "q_lora_rank", "output_group_count", "output_lora_rank")
-        keys += ("indexer.head_count", "indexer.key_length", "indexer.top_k")
+        keys = ["sliding_window", "q_lora_rank", "output_group_count", "output_lora_rank"]
+        keys += ["indexer.head_count", "indexer.key_length", "indexer.top_k"]
         self = cls(hp.n_head, hp.head_dim, *(metadata.count(f"{arch}.attention.{key}") for key in keys))
         if hp.n_head_kv != 1 or hp.value_dim != hp.head_dim or hp.n_head % self.groups:
             raise ModelFileError(
