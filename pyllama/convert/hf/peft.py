@@ -125,7 +125,7 @@ class PeftAdapter:
         # A checkpoint's matrix may be split into several.
         places: dict[str, list[tuple[TensorSpec, int]]] = defaultdict(list)
         for spec in base.tensor_specs():
-            if spec.origins and spec.role != "vector":
+            if spec.origins and spec.role != "vector" and not spec.origins[0].more:
                 for expert, name in enumerate(declared_names(spec, spec.origins[0])):
                     places[name].append((spec, expert))
         changes: dict[TensorSpec, dict[int, tuple[Floats, Floats]]] = defaultdict(dict)
@@ -171,7 +171,7 @@ class PeftAdapter:
     def _factors(self, module: str, pair: dict[str, str], spec: TensorSpec) -> tuple[Floats, Floats]:
         """As a GGUF adapter holds them. That has one alpha, so B takes up any other scaling."""
         a, b = (self._tensors.read(pair[letter]).astype(np.float32) for letter in "AB")
-        _, shape, arrange = spec.origins[0]
+        shape, arrange = spec.origins[0].shape, spec.origins[0].arrange
         outputs, inputs = shape[::-1] if spec.role == "table" or arrange is transposed else shape[-2:]
         rank = a.size // inputs
         if not rank or (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):

@@ -82,8 +82,8 @@ class NgramEmbeddings:
         if min(separator, image_token) < 0:
             raise ModelFileError(f"the tokens {separator} and {image_token} of {key} must not be negative")
         multipliers = integers(metadata, f"{key}.layer_multipliers", longest)
-        ranges = (integers(metadata, f"{key}.head_{name}", heads) for name in ("vocab_sizes", "offsets"))
-        hashes = NgramHash(multipliers, separator, *ranges)
+        sizes, offsets = (integers(metadata, f"{key}.head_{name}", heads) for name in ("vocab_sizes", "offsets"))
+        hashes = NgramHash(multipliers, separator, sizes, offsets)
         rows = max(metadata.integer(f"{key}.row_count", 0), hashes.n_rows)  # a table may be padded
         shape = rows, metadata.count(f"{arch}.embedding_length_per_layer_input")
         return cls(layer, hashes, shape, metadata.count(f"{key}.conv_kernel", limit=MAX_UNROLLED), image_token)
