@@ -52,6 +52,7 @@ class Architecture(ModelSpec, ABC):
     hf_reranker: ClassVar[Reranker | None] = None
     lean_recipes: ClassVar[bool] = False  # quantization spends fewer extra bits on its layers, and more on its output
     unquantized: ClassVar[tuple[str, ...]] = ()  # parts of the names of matrices that quantization leaves as they are
+    at_least_q8: ClassVar[tuple[str, ...]] = ()  # likewise, of those that a quantization mix gives Q8_0
     # As llama.h means them: llama_encode is required only ahead of a decoder, and llama_decode also runs an encoder.
     has_encoder: ClassVar[bool] = False
     has_decoder: ClassVar[bool] = True

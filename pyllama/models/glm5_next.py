@@ -48,6 +48,7 @@ class Glm5Next(HyperTransformer, SparseKdaTransformer):
         "hc_sinkhorn_iters": 20,
     }
     hf_renamed: ClassVar = {".hc_attn_": ".attn_hc.", ".hc_ffn_": ".ffn_hc."}
+    at_least_q8 = (".attn_q_a.", ".attn_q_b.", ".nextn.eh_proj.")
     unquantized = (".indexer", ".ssm_f_", ".ssm_g_", ".ssm_beta", ".attn_kv_a_mqa", ".attn_k_b", ".attn_v_b")
     moe_style = MoeStyle("sigmoid", clamp="before")
 

@@ -38,6 +38,7 @@ def _scaled(x: Tensor, factor: Parameter) -> Tensor:
 class Limite(Transformer):
     name = "limite"
     rope_style = "interleaved"
+    unquantized = (".attn_gate.", ".attn_ve_gate.", ".mudd_")
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)

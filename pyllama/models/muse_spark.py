@@ -33,6 +33,7 @@ def _residual_share(gate: Floats, temperature: float, of_branch: bool) -> Floats
 class MuseSpark(MoeTransformer):
     name = "muse-spark"
     hf_classes = ("MuseSparkForConditionalGeneration",)
+    at_least_q8 = (".attn_gate.", ".ffn_latent")
     hf_defaults: ClassVar = {
         "final_logit_softcapping": 20.0,
         "head_dim": 64,

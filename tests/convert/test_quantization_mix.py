@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
 from pyllama_tools.quantize import main
 
+from pyllama.convert.quantize.choice import QuantizeOptions, choose_types
 from pyllama.convert.quantize.quantization_mix import fitted
 from pyllama.convert.quantize.recipes import parse_recipe
-from pyllama.ggml import GgmlType
+from pyllama.convert.source import Entry, SourceModel
+from pyllama.ggml import GgmlType, constant
 from tests.support import probes, skeletons
 
 
@@ -24,6 +27,23 @@ def test_q2_0_keeps_more_bits_in_the_embedding_and_the_output(tmp_path, capsys):
     types = {line.split()[0]: line.split()[-3] for line in capsys.readouterr().out.splitlines() if "->" in line}
     names = ("token_embd", "output", "blk.0.attn_q", "blk.0.attn_v", "blk.0.ffn_down_exps")
     assert [types[f"{name}.weight"] for name in names] == ["Q4_K", "Q6_K", "Q2_0", "Q8_0", "Q2_0"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "expected"),
+    [
+        ("llama", "attn_gate", "Q4_K"),
+        ("muse-spark", "attn_gate", "Q8_0"),
+        ("limite", "attn_gate", "F32"),
+        ("glm5-next", "attn_q_b", "Q8_0"),
+        ("inkling2", "attn_k_conv", "F32"),
+    ],
+)
+def test_an_architecture_spares_the_matrices_that_llama_cpp_does(architecture, name, expected):
+    tensor = constant(np.zeros((2, 256), np.float32), name=f"blk.0.{name}.weight")
+    source = SourceModel({"general.architecture": architecture}, [Entry(tensor, tensor.name)], [])
+    [choice] = choose_types(source, 1, QuantizeOptions(parse_recipe("Q4_K_M")))
+    assert choice.type.name == expected
 
 
 @pytest.mark.parametrize(("given", "name"), [("q4_k_m", "Q4_K_M"), ("15", "Q4_K_M"), ("Q3_k", "Q3_K_M"), (0, "F32")])

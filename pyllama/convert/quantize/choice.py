@@ -12,6 +12,7 @@ import regex
 from pyllama.convert.quantize import quantization_mix
 from pyllama.convert.quantize.recipes import Recipe
 from pyllama.convert.source import Entry, SourceModel, layer_of
+from pyllama.core.architecture import Architecture
 from pyllama.errors import PATTERN_FAULTS, ArgumentError, UnsupportedError
 from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.gguf.metadata import Metadata
@@ -58,13 +59,11 @@ def _first_layers(source: SourceModel, name: str, default: int) -> int:
     return Metadata({key: value[0] if isinstance(value, np.ndarray) and value.size else value}).integer(key)
 
 
-def _habits(source: SourceModel) -> tuple[bool, tuple[str, ...]]:
-    """The architecture's `lean_recipes` and `unquantized`."""
+def _architecture(source: SourceModel) -> type[Architecture]:
     try:
-        kind = find_architecture(Metadata(source.keys).string("general.architecture"))
+        return find_architecture(Metadata(source.keys).string("general.architecture"))
     except UnsupportedError:  # a model that cannot be run can still be quantized
-        return False, ()
-    return kind.lean_recipes, kind.unquantized
+        return Architecture
 
 
 def _compiled(pattern: str) -> regex.Pattern[str]:
@@ -86,7 +85,8 @@ class _Chooser:
         key_heads = _first_layers(source, "attention.head_count_kv", heads)
         self._sharing = heads // key_heads if key_heads else 0
         self._experts = _first_layers(source, "expert_count", 0)
-        self._lean, self._unquantized = _habits(source)
+        kind = _architecture(source)
+        self._lean, self._unquantized, self._at_least_q8 = kind.lean_recipes, kind.unquantized, kind.at_least_q8
         self.unused = {f"the pattern {pattern}" for pattern, _ in options.tensor_types}
         self.unused |= {"the output type"} if options.output_type is not None else set()
         self.unused |= {"leaving output.weight"} if options.leave_output and not self._totals["output"] else set()
@@ -134,6 +134,8 @@ class _Chooser:
             return matching[0][1]
         if options.pure or self._recipe.base.block_size == 1:
             return self._recipe.base
+        if any(part in entry.name for part in self._at_least_q8):
+            return GgmlType.Q8_0
         return quantization_mix.mixed_type(self._recipe, entry.tensor, self._place(entry, role))
 
     def _place(self, entry: Entry, role: str) -> quantization_mix.TensorPlace:

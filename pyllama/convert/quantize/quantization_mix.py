@@ -14,6 +14,7 @@ _KEPT = re.compile(
     r"|altup|laurel|per_layer_model_proj|ssm_conv1d|ple_conv1d|indexer\.[qk]_proj"
     r"|ffn_gate_tid2eid|compressor_ape|engram_gate|ffn_router_|cca_conv_grp|(\.|^output_)hc_\w*(fn|mix|read|write)\."
     r"|^(depth_mem_|cont_|stream_embd)|attn_pass_lora|ffn_exp_embd"
+    r"|_(conv|clip|res_query)\.weight|attn_rel_bias|\.loop_|conv2d_spatial|conv_dw"
     r"|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight"
     r"|\.(position_embd|rel_pos|patch_embd|patch_merger)|sam\.(pos_embd|neck\.|net_)"
 )
@@ -150,7 +151,8 @@ def may_quantize(tensor: Tensor) -> bool:
 
 def mixed_type(recipe: Recipe, tensor: Tensor, place: TensorPlace) -> T:
     if recipe.base == T.MXFP4:
-        return T.MXFP4 if tensor.size > tensor.shape[-1] * tensor.shape[-2] else T.Q8_0
+        is_stack = tensor.size > tensor.shape[-1] * tensor.shape[-2]
+        return T.MXFP4 if is_stack and "attn_output_a" not in tensor.name else T.Q8_0
     if place.role == "output" and tensor.shape[-1] % recipe.base.block_size:
         return T.Q8_0
     for rule in _RULES[place.role]:
