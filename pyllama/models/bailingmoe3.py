@@ -10,7 +10,7 @@ from pyllama.core.layers.hybrid import periodic_layers
 from pyllama.core.layers.kda import KdaStyle, KdaTransformer
 from pyllama.core.layers.moe import MoeStyle
 from pyllama.core.positions.mrope import MRope
-from pyllama.core.positions.rope import hf_rope_parameters
+from pyllama.core.positions.rope import RopeStyle, hf_rope_parameters
 from pyllama.core.weights import Matrix, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata
@@ -42,6 +42,7 @@ class BailingMoe3(KdaTransformer):
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
     }
+    hf_claims_a_tie = True
     hf_renamed: ClassVar = {
         "word_embeddings.": "embed_tokens.",
         ".attention.": ".self_attn.",
@@ -50,7 +51,7 @@ class BailingMoe3(KdaTransformer):
     }
     kda_style = KdaStyle((("ssm_f_a", "f_proj"),), (("ssm_g_a", "g_proj"),), rate_sign=1.0, rate_shape=(-1, 1))
     moe_style = MoeStyle("sigmoid", n_shared=1, clamp="after")
-    rope_style = "interleaved"
+    rope_style: RopeStyle = "interleaved"
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)

@@ -23,6 +23,7 @@ class KimiLinear(KdaTransformer):
         "n_shared_experts": 1,
         "routed_scaling_factor": 2.446,
     }
+    hf_claims_a_tie = True
     hf_renamed: ClassVar = {".block_sparse_moe.": ".mlp."}
     kda_style = KdaStyle(rate_shape=(1, 1, -1, 1), hf_rate_shape=(1, 1, -1, 1))
     moe_style = MoeStyle("sigmoid", normalize="always", hf=MoeNames(projections=("w1", "w3", "w2")))

@@ -125,6 +125,7 @@ class Qwen4Exp(Qwen35Moe):
     def _read(self, g: GraphBuilder, w: Layer, name: str, streams: Tensor) -> tuple[Tensor, Tensor | None]:
         """A sublayer's input, a gated mean of the normed streams, and the logits of what each takes of its output."""
         normed, rank, count = normed_streams(g, streams, w.values(f"{name}_norm.weight")), self._rank, self._streams
+        logits: Tensor | None
         if joined := w.get(f"{name}_down_inject"):
             both = g.linear(normed, joined)
             narrow, logits = ops.columns(both, 0, rank), ops.columns(both, rank, rank + count)

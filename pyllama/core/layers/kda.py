@@ -93,7 +93,7 @@ class DeltaAttention:
                 hf=f"{hf}.A_log",
                 hf_suffix="",
                 hf_shape=by_head(style.hf_rate_shape),
-                from_hf=lambda logs: style.rate_sign * np.exp(logs),
+                from_hf=lambda logs: np.copysign(np.exp(logs), np.float32(style.rate_sign)),
             ),
             "ssm_norm": Vector(width, hf=f"{hf}.o_norm"),
             "attn_output": Matrix(n_embd, inner, hf=f"{hf}.o_proj"),

@@ -38,6 +38,7 @@ class Qwen3VlProjector(Qwen2VlProjector):
         "Qwen3VLMoeForConditionalGeneration",
         "Qwen3_5ForConditionalGeneration",
         "Qwen3_5MoeForConditionalGeneration",
+        "Qwen4ExpForConditionalGeneration",
     )
     hf_defaults = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
     hf_defaults |= {"hidden_act": "gelu_pytorch_tanh", "num_position_embeddings": 2304}
@@ -93,7 +94,7 @@ class Qwen3VlProjector(Qwen2VlProjector):
 
     @classmethod
     def keys_from_hf(cls, hf: HfConfigs) -> dict[str, Any]:
-        layers = [] if hf.whole["architectures"][0].startswith("Qwen3_5") else deepstack_layers(hf.vision)
+        layers = [] if hf.whole["architectures"][0].startswith(("Qwen3_5", "Qwen4Exp")) else deepstack_layers(hf.vision)
         marks = np.isin(np.arange(layer_count(hf.vision, "depth")), layers)
         if marks.sum() < len(layers):
             raise ModelFileError(f"deepstack_visual_indexes is {layers!r:.60}, but there are {len(marks)} layers")
