@@ -1,7 +1,6 @@
 """The scans: ops that carry state from token to token. reference.py says what each does with one token."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -203,7 +202,7 @@ class NgramHash(Scan):
 
     @property
     def n_rows(self) -> int:
-        return max(map(operator.add, self.sizes, self.offsets))
+        return max(size + offset for size, offset in zip(self.sizes, self.offsets, strict=True))
 
 
 def ngram_hash(tokens: Tensor, states: Tensor, flow: StateFlow, op: NgramHash) -> Tensor:

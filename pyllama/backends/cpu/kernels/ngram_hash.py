@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from pyllama.backends.cpu.kernels.common import state_of
 from pyllama.backends.cpu.simd.bridge import kernel, staged
-from pyllama.backends.cpu.simd.values import F32, I32, I64, Value, load, store, where
+from pyllama.backends.cpu.simd.values import F32, I32, I64, Value, constant, load, store, where
 from pyllama.backends.cpu.specs import NgramSpec
 
 
@@ -15,7 +15,7 @@ def hash_token(
 ) -> None:
     heads, kept = len(spec.sizes), len(spec.multipliers) - 1
     row, latest = 4 * heads, load(ids + 4 * token, I32).to(I64)
-    before, after = (state_of(states, kept * row, state_ids, token) for state_ids in (source, target))
+    before, after = (state_of(states, constant(kept * row, I64), state_ids, token) for state_ids in (source, target))
     forgets = latest.equals(spec.separator if spec.resets else -1)
     for head, (size, offset) in enumerate(zip(spec.sizes, spec.offsets, strict=True)):
         window = [(latest - spec.separator).to(F32), *(load(before + row * at + 4 * head, F32) for at in range(kept))]
