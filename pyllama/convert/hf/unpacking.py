@@ -26,7 +26,8 @@ def nvfp4_rows(packed: Bytes, scales: Bytes) -> Bytes:
     spare = -scales.shape[1] % 4
     codes, scales = _halved(np.pad(packed, ((0, 0), (0, 8 * spare))), 16), np.pad(scales, ((0, 0), (0, spare)))
     parts = scales.reshape(len(scales), -1, 4) & 0x7F, codes.reshape(len(scales), -1, 32)
-    return np.concatenate(parts, axis=-1).reshape(len(scales), -1)
+    blocks: Array = np.concatenate(parts, axis=-1)
+    return blocks.reshape(len(scales), -1)
 
 
 def nvfp4_floats(packed: Bytes, scales: Bytes) -> Floats:
