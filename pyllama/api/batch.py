@@ -107,13 +107,13 @@ def _embeddings(given: object, count: object) -> Floats:
     return finite_floats("embd", given[:count])
 
 
-def _mrope_positions(given: ArrayLike, count: int) -> Array:
+def _mrope_positions(given: ArrayLike, count: int, has_time_last: bool) -> Array:
     if len(runs := _integers("pos", given)) < 4 * count:
         raise ArgumentError(
             f"with this model's multi-axis RoPE, the pos of {count} embeddings must have four runs of {count} (time, "
             f"row, column and an unused one), but has {len(runs)} entries"
         )
-    return runs[count : 3 * count].reshape(2, count).astype(np.int64)
+    return runs[: 4 * count].reshape(4, count)[[3 if has_time_last else 0, 1, 2]].astype(np.int64)
 
 
 def read_batch(batch: llama_batch, model: Architecture) -> BatchRequest:
@@ -143,5 +143,7 @@ def read_batch(batch: llama_batch, model: Architecture) -> BatchRequest:
     if batch.token is not None:
         return BatchRequest(column("token", batch.token), positions, sequences, outputs)
     embeddings = _embeddings(batch.embd, batch.n_tokens)
-    mrope_positions = _mrope_positions(batch.pos, len(embeddings)) if model.mrope and batch.pos is not None else None
+    mrope_positions = None
+    if model.mrope and batch.pos is not None:
+        mrope_positions = _mrope_positions(batch.pos, len(embeddings), model.mrope.has_time_last)
     return BatchRequest([0] * len(embeddings), positions, sequences, outputs, embeddings, mrope_positions)

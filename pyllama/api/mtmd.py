@@ -224,8 +224,8 @@ def mtmd_image_tokens_get_decoder_pos(image_tokens: mtmd_image_tokens, pos_0: in
         raise ArgumentError(f"there is no token {i} in a chunk of {chunk.n_tokens}")
     if not chunk.multi_axis:
         return mtmd_decoder_pos(*[start + i] * 4)
-    row, column = divmod(i, chunk.grid[1])
-    return mtmd_decoder_pos(t=start, x=start + column, y=start + row)
+    y, x = (max(start + offset, 0) for offset in chunk.offsets[:, i].tolist())
+    return mtmd_decoder_pos(t=start, x=x, y=y, z=start if chunk.has_time_last else 0)
 
 
 def mtmd_default_marker() -> str:
@@ -350,10 +350,12 @@ def mtmd_decode_use_mrope(ctx: mtmd_context) -> bool:
     return unwrap(ctx, mtmd_context).vision.projector.multi_axis
 
 
-def _image_parts(opened: OpenProjector, bitmap: Bitmap) -> Iterator[Fragment | PromptImage]:
+def _image_parts(opened: OpenProjector, bitmap: Bitmap, number: int) -> Iterator[Fragment | PromptImage]:
     from PIL import Image  # slow to import
 
-    for part in opened.vision.parts(Image.frombytes("RGB", bitmap.size, bitmap.data)):
+    from pyllama.core.vision.chunk import with_number
+
+    for part in with_number(opened.vision.parts(Image.frombytes("RGB", bitmap.size, bitmap.data)), number):
         if isinstance(part, str):
             yield from opened.vocab.split_special(part, True)
         else:
@@ -389,8 +391,8 @@ def mtmd_tokenize(
             f"the text has {opened.marker} {len(rest)} times, but the number of bitmaps is {len(images)}"
         )
     parts: list[Fragment | PromptImage] = [*first]
-    for image, following in zip(images, rest, strict=True):
-        parts += [*_image_parts(opened, image), *following]
+    for number, (image, following) in enumerate(zip(images, rest, strict=True)):
+        parts += [*_image_parts(opened, image, number), *following]
     if text.add_special:
         parts = [*vocab.opening, *parts, *vocab.closing]
     outdated, members[:] = members.copy(), [mtmd_input_chunk(InputChunk(one)) for one in _contents(vocab, parts)]

@@ -31,10 +31,14 @@ def raw_prompt(model: Model, text: str | bytes) -> list[int]:
 
 def prompt_with_images(vocab: Vocab, text: str, images: Sequence[Sequence[str | ImageChunk]]) -> list[PromptItem]:
     """As `raw_prompt`, with the parts of an image in place of each marker. Without markers the images go first."""
+    from pyllama.core.vision.chunk import with_number
+
     first, *rest = (text if MARKER in text else MARKER * len(images) + text).split(MARKER)
     if len(rest) != len(images):
         raise ArgumentError(f"the prompt has {MARKER} {len(rest)} times, but the number of images is {len(images)}")
-    parts = [first, *(part for image, after in zip(images, rest, strict=True) for part in (*image, after))]
+    parts: list[str | ImageChunk] = [first]
+    for number, (image, after) in enumerate(zip(images, rest, strict=True)):
+        parts += [*with_number(image, number), after]
     tokens: list[PromptItem] = []
     for part in join_texts(parts):
         tokens += vocab.tokenize(part, False, True) if isinstance(part, str) else prompt_of([part])

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from pyllama.core.positions.mrope import USUAL_ORDER
 from pyllama.core.spec import ModelSpec
-from pyllama.errors import ArgumentError, UnsupportedError
+from pyllama.errors import ArgumentError
 from pyllama.ggml.types import Array, Floats
 
 
@@ -20,7 +19,7 @@ class Batch:
     outputs: list[bool]
     embeddings: Floats | None = None  # a row for each token, whose id then does not count
     segments: list[int] | None = None
-    mrope_positions: Array | None = None  # (2, tokens): by row and by column, where they are not `positions`
+    mrope_positions: Array | None = None  # (3, tokens): by time, row and column, where they are not `positions`
 
     def mark_segments(self, separator: int) -> None:
         """Tokens after the first separator of their sequence are in segment 1, and the others in 0."""
@@ -102,10 +101,6 @@ class BatchRequest:
         if self.mrope_positions is not None:
             if not model.mrope:
                 raise ArgumentError(f"the batch has positions by row and column, which {model.name} does not take")
-            if (order := model.mrope.order) != USUAL_ORDER:
-                raise UnsupportedError(
-                    f"{model.name}.rope.section_order is {order!r}, with which only text is supported"
-                )
             if self.mrope_positions.min() < 0 or self.mrope_positions.max() >= n_positions:
                 raise ArgumentError(f"the batch's positions by row and column must be from 0 to {n_positions - 1}")
         sequences = self.sequences or [(0,)] * count

@@ -58,7 +58,7 @@ class Inputs:
         self.embeddings = placeholder((shape.n_tokens, spec.n_embd_inp), "embeddings")
         self.segments = index_input(each_token, spec.n_token_types, "segments")
         self.positions = index_input(each_token, spec.n_positions, "positions")
-        axes = ("row", "column") if shape.takes_mrope else ()
+        axes = ("time", "row", "column") if shape.takes_mrope else ()
         self.mrope_positions = [index_input(each_token, self.positions.limit, f"positions by {axis}") for axis in axes]
         self.cell_ids = index_input(each_token, n_pages * PAGE_CELLS, "cell ids")
         self.output_rows = index_input((max(shape.n_outputs, 1),), shape.n_tokens, "output rows")
@@ -77,6 +77,7 @@ class Inputs:
         self.flow = StateFlow(*(index_input(each_token, n_states, f"{end} state") for end in ("source", "target")))
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
+        self.own_cells: Tensor | None = None  # likewise
         self.cross: Visibility | None = None  # likewise
         self.head_orders: dict[int, tuple[Tensor, ...]] = {}  # likewise, by the number of heads
         self.neighbours: dict[int, tuple[Tensor, Tensor]] = {}  # likewise, by distance: rows, and 1 where there is one
@@ -258,7 +259,7 @@ class GraphBuilder(RowBuilder):
     def _rope_table(self, rope: RopeConfig) -> Tensor:
         """With M-RoPE each axis has a table, of which a mask keeps its own pairs."""
         frequencies, mrope = constant(rope.divided(self._config.tensors)), self._spec.mrope
-        positions = self.inputs.positions, *self.inputs.mrope_positions
+        positions = self.inputs.mrope_positions or [self.inputs.positions]
         tables = [ops.rope_table(one, frequencies, rope.magnitude()) for one in positions]
         if not (mrope and self.inputs.mrope_positions):
             return tables[0]
@@ -309,6 +310,9 @@ class GraphBuilder(RowBuilder):
         cell_ids, sees = inputs.cell_ids, replace(inputs.sees, first=inputs.firsts.get(own.window))
         if own.is_symmetric:
             sees = replace(sees, last=inputs.lasts[own.window])
+        if own.stays_causal and self.takes_embeddings:
+            inputs.own_cells = inputs.own_cells or index_input(sees.last.shape, sees.last.limit, "own cell")
+            sees = replace(sees, last=inputs.own_cells)
         if self._cache.kv_pool_of(source) is not self._cache.kv_pool:
             cell_ids = inputs.window_cell_ids
             sees = replace(sees, tables=inputs.window_tables.reshape(*sees.tables.shape))

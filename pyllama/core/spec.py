@@ -45,6 +45,7 @@ class AttentionConfig:
     window: int = 0  # if set, a token sees only this many positions, its own among them
     soft_cap: float = 0.0
     source: int | None = None  # an earlier layer whose keys and values it reads, keeping none of its own
+    stays_causal: bool = False  # even where the embeddings of an image see each other
     max_alibi_bias: float = 0.0  # if positive, ALiBi: scores fall with distance, by `alibi_slopes`
     is_symmetric: bool = False  # without causal attention, the window reaches as far ahead as behind
     chunked: bool = False  # the window does not slide, but starts anew at each multiple of its size

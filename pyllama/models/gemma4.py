@@ -87,7 +87,8 @@ class Gemma4(Gemma3):
         width = self._window_width if window else self.hparams.head_dim
         heads = self.hparams.of_layer(layer).n_head
         kv_heads = self.hparams.of_layer(layer if source is None else source).n_head_kv
-        return AttentionConfig(heads, kv_heads, width, width, self.attention_scale, window, source=source)
+        own = AttentionConfig(heads, kv_heads, width, width, self.attention_scale, window, source=source)
+        return replace(own, stays_causal=self.causal and not window)
 
     def model_weights(self) -> Weights:
         weights = super().model_weights() | divisor_weights(self.rope, DIVISORS)

@@ -1,20 +1,30 @@
-"""GLM-4-0414 and GLM-Z1: a norm before and after each part of the block, and RoPE on half of each head."""
+"""GLM-4-0414, GLM-Z1, GLM-4.1V and GLM-OCR: norms around each part of the block, and RoPE on half of each head."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.standard import attention_weights, gate_up_ffn_weights, gated_ffn_weights
 from pyllama.core.layers.transformer import Transformer
+from pyllama.core.positions.mrope import MRope, mrope_keys_from_hf
 from pyllama.core.positions.rope import RopeStyle
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.ggml.types import Floats
+
+
+def _in_halves(rows: Floats, head_dim: int, rotated: int) -> Floats:
+    """Parts the pairs of each head, which a checkpoint has side by side."""
+    order = [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, head_dim)]
+    return rows.reshape(-1, head_dim, *rows.shape[1:])[:, order].reshape(rows.shape)
 
 
 class Glm4(Transformer):
     name = "glm4"
-    hf_classes = ("Glm4ForCausalLM",)
+    hf_classes = ("Glm4ForCausalLM", "Glm4vForConditionalGeneration", "GlmOcrForConditionalGeneration")
     hf_defaults: ClassVar = {
         "head_dim": 128,
         "max_position_embeddings": 131072,
@@ -26,8 +36,8 @@ class Glm4(Transformer):
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
-        # A file of a model that also sees has its heads reordered. For text, M-RoPE is plain RoPE.
-        if (key := "glm4.rope.dimension_sections") in metadata and metadata.numbers(key).any():
+        self.mrope = MRope.read_if_any(metadata, self.name)
+        if self.mrope:  # a file of a model that also sees has its heads reordered
             self.rope_style = "halves"
         self._has_gate = metadata.flag("glm4.separate_ffn_gate", False)
 
@@ -36,10 +46,13 @@ class Glm4(Transformer):
         return {"separate_ffn_gate": True} if "blk.0.ffn_gate.weight" in tensors else {}  # as in Ollama's GLM-OCR
 
     def layer_weights(self, layer: int) -> Weights:
-        hp = self.hparams
+        hp, attention = self.hparams, attention_weights(self.hparams, hf="self_attn")
+        if self.mrope and self.rope:
+            reorder = partial(_in_halves, head_dim=hp.head_dim, rotated=self.rope.width)
+            attention |= {name: replace(attention[name], from_hf=reorder) for name in ("attn_q", "attn_k")}
         return {
             "attn_norm": Vector(hp.n_embd, hf="input_layernorm"),
-            **attention_weights(hp, hf="self_attn"),
+            **attention,
             "post_attention_norm": Vector(hp.n_embd, hf="post_self_attn_layernorm"),
             "ffn_norm": Vector(hp.n_embd, hf="post_attention_layernorm"),
             **(gated_ffn_weights if self._has_gate else gate_up_ffn_weights)(hp, hf="mlp"),
@@ -49,3 +62,13 @@ class Glm4(Transformer):
     def block(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         x = x + g.norm(self.self_attention(g, w, g.norm(x, w.attn_norm)), w.post_attention_norm)
         return x + g.norm(self.feed_forward(g, w, g.norm(x, w.ffn_norm)), w.post_ffw_norm)
+
+    def declared_name(self, hf_name: str) -> str | None:
+        """GLM-OCR's MTP layer is left out."""
+        name = super().declared_name(hf_name)
+        return None if name and name.startswith(f"layers.{self.hparams.n_layer}.") and self.mrope else name
+
+    @classmethod
+    def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
+        sees = "vision_config" in config
+        return super().keys_from_hf(config) | (mrope_keys_from_hf(config, (8, 12, 12)) if sees else {})

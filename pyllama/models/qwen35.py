@@ -94,6 +94,8 @@ class Qwen35(Transformer):
             keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
         if cls.rope_sections:
             keys |= mrope_keys_from_hf(config, cls.rope_sections)
+        if config.get("architectures") == ["MiniCPMV4_7ForConditionalGeneration"]:
+            keys["rope.section_order"] = "zyxt"  # as llama.cpp places that model's images
         return keys | delta_keys_from_hf(config, extra)
 
     def declared_name(self, hf_name: str) -> str | None:

@@ -11,8 +11,9 @@ from pyllama.core.vision.model import VisionModel, read_projector
 from pyllama.core.vision.projector import TokenLimits
 from pyllama.errors import ArgumentError, OutOfMemoryError
 from pyllama.files import StrPath
-from pyllama.ggml import Backend
+from pyllama.ggml import Backend, Tensor, constant
 from pyllama.ggml.gguf.shards import Shards
+from pyllama.ggml.quants import dequantize
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,16 @@ def token_limits(image_min_tokens: int, image_max_tokens: int) -> TokenLimits:
     if 0 < most < least:
         raise ArgumentError("image_min_tokens is above image_max_tokens")
     return TokenLimits(*(count if count > 0 else None for count in (least, most)))
+
+
+def _token_row(model: Model, name: str, text: str) -> Tensor:
+    """The language model's embedding of a special token."""
+    tokens = model.vocab.encode_fragments(model.vocab.split_special(text, True), False)
+    table = model.tensors["token_embd.weight"]
+    if len(tokens) != 1 or table.name in model.architecture.rotations:
+        raise ArgumentError(f"the projector needs the embedding of the token {text}, which this model does not give")
+    size = table.nbytes // table.shape[0]
+    return constant(dequantize(table.storage.read(tokens[0] * size, (tokens[0] + 1) * size), table.type), name=name)
 
 
 def open_projector(
@@ -37,6 +48,7 @@ def open_projector(
             f"{path} is the projector of another model: it gives embeddings of width {projector.n_out}, "
             f"and this model takes {model.architecture.n_embd_inp}"
         )
+    tensors += [_token_row(model, name, text) for name, text in projector.model_rows.items()]
     cpu: Backend = CpuBackend(threads)
     if offload and (device := next(filterfalse(is_remote, model.placement.devices), None)):
         try:

@@ -73,7 +73,7 @@ def test_callbacks_get_text_and_the_sequence_goes_on(llm):
         llm.save_state()
 
 
-@pytest.mark.parametrize("name", ["MTMD", "Llava15", "Llava16", "Qwen25VL", "Gemma3"])
+@pytest.mark.parametrize("name", ["MTMD", "Llava15", "Llava16", "Obsidian", "Qwen25VL", "Gemma3"])
 def test_a_handler_names_the_projector(llm, files, name):
     handler = getattr(pyllama, f"{name}ChatHandler")(clip_model_path=str(files[1]), verbose=False)
     assert answer(Llama(files[0], chat_handler=handler, chat_format="llava-1-5")) == answer(llm)
@@ -84,6 +84,19 @@ def test_llavas_handler_has_a_template_for_a_file_without_one(files, tmp_path):
     llm = Llama(bare, chat_handler=pyllama.Llava15ChatHandler(files[1]), image_max_tokens=4)
     answer(llm, [{"role": "system", "content": "S"}, *ASKED])
     assert b"S USER: \nWhat is this? ASSISTANT:" in llm.detokenize(llm.input_ids[llm.input_ids >= 0])
+
+
+def test_obsidians_handler_has_its_turns_and_stops_at_their_end(files, tmp_path):
+    bare = engine.rewrite(files[0], tmp_path / "bare.gguf", {"tokenizer.chat_template": None})
+    llm = Llama(bare, chat_handler=pyllama.ObsidianChatHandler(files[1]), image_max_tokens=4)
+    text_first = {"role": "user", "content": ASKED[0]["content"][::-1]}
+    messages = [{"role": "system", "content": "S"}, text_first, {"role": "assistant", "content": "A"}, text_first]
+    reply = llm.create_chat_completion(messages, grammar=pyllama.LlamaGrammar.from_string('root ::= "Yes###No"'))
+    assert reply["choices"][0]["message"]["content"] == "Yes"
+    image = "<fake_token_around_image><global-img><fake_token_around_image>"
+    asked = f"<|im_start|>user\n{image}What is this?###\n<|im_start|>assistant\n"
+    prompt = llm.detokenize(llm.input_ids[llm.input_ids >= 0], special=True).decode()
+    assert f"<|im_start|>system\nS\n###\n{asked}A###\n{asked}" in prompt
 
 
 def test_a_folder_brings_its_projector(files, tmp_path, monkeypatch):

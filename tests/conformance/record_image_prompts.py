@@ -1,5 +1,7 @@
 """Records transformers' logits for prompts with two images."""
 
+import importlib
+import inspect
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -10,6 +12,18 @@ import transformers
 
 from tests.conformance.record_projectors import image_processor, transformers_model
 from tests.support import image_prompts, projectors
+
+_MINICPM = {"image_start_token": "<image>", "image_end_token": "</image>", "slice_mode": True}
+_MINICPM |= {"slice_start_token": "<slice>", "slice_end_token": "</slice>"}
+_LFM2 = {"image_start_token": "<|image_start|>", "image_end_token": "<|image_end|>"}
+# What a processor takes from its tokenizer, and what it or the chat template puts around an image, which has a number.
+_SPELLINGS = {
+    "gemma4": ({"boi_token": "<|image>", "eoi_token": "<image|>"}, "{0}"),
+    "lfm2_vl": (_LFM2 | {"image_thumbnail_token": "<|img_thumbnail|>"}, "{0}"),
+    "glm4v": ({}, "<|begin_of_image|>{0}<|end_of_image|>"),
+    "minicpmv": (_MINICPM, "<image_id>{1}</image_id>{0}"),
+    "llama4": ({"patch_size": 4, "downsample_ratio": 4}, "{0}"),
+}
 
 
 def _wanted(logits, is_image):
@@ -75,16 +89,41 @@ def _pixtral_inputs(name, folder):
     return {**inputs, **transformers.PreTrainedTokenizerFast.from_pretrained(folder)(text, return_tensors="pt")}
 
 
+def _spelled_inputs(name, folder, model):
+    """With the text that the model's own processor puts in place of each image."""
+    config, own, tokens = model.config, image_processor(folder), projectors.CASES[name].tokens
+    family = {"glm4v_moe": "glm4v", "glm_ocr": "glm4v"}.get(config.model_type, config.model_type)
+    module = importlib.import_module(f"transformers.models.{family}.processing_{family}")
+    processor = object.__new__(getattr(module, module.__all__[0]))
+    placeholder = tokens[config.image_token_id - projectors.FIRST_ADDED]
+    attributes, around = _SPELLINGS[family.partition("4_")[0]]
+    vars(processor).update(attributes, image_processor=own, image_token=placeholder)
+    inputs = own(
+        image_prompts.images(name), return_tensors="pt", **{"return_row_col_info": True} if family == "lfm2_vl" else {}
+    )
+    options = {"use_image_special_tokens": True} if family == "lfm2_vl" else {}
+    options |= {"image_token_divisor": 4 if config.downsample_mode == "4x" else 16} if "grids" in inputs else {}
+    text = image_prompts.QUESTION
+    for at in (0, 1):
+        text = text.replace("{0}", around.format(processor.replace_image_token(inputs, at, **options), at), 1)
+    ids = transformers.PreTrainedTokenizerFast.from_pretrained(folder)(text, return_tensors="pt").input_ids
+    inputs |= {"input_ids": ids, "mm_token_type_ids": (ids == config.image_token_id).int()}
+    return {key: inputs[key] for key in inputs if key in inspect.signature(model.forward).parameters}
+
+
 def whole_prompt(name, folder):
     """Its length, and then the logits that follow it."""
     checkpoint = projectors.write_checkpoint(folder / name, name, projectors.recorded(name)[0], for_transformers=True)
-    if "[IMG]" in projectors.CASES[name].tokens:
+    model = transformers_model(name, checkpoint)
+    if name in image_prompts.SPELLED:
+        inputs = _spelled_inputs(name, checkpoint, model)
+    elif "[IMG]" in projectors.CASES[name].tokens:
         inputs = _pixtral_inputs(name, checkpoint)
     else:
         processor = _processor(name, checkpoint)
         text = image_prompts.QUESTION.format(processor.image_token)
         inputs = processor(images=[image_prompts.images(name)], text=[text], return_tensors="pt")
-    logits = transformers_model(name, checkpoint)(**inputs).logits[0].numpy()
+    logits = model(**inputs).logits[0].numpy()
     return {f"{name}-length": np.array(len(logits)), f"{name}-last": logits[-1, : image_prompts.COLUMNS]}
 
 
@@ -93,7 +132,7 @@ def main():
         found = {name: qwen_logits(name, Path(folder)) for name in image_prompts.QWEN}
         found[image_prompts.GEMMA] = gemma_logits(Path(folder))
         found = {name: logits[:, : image_prompts.COLUMNS] for name, logits in found.items()}
-        for name in image_prompts.WHOLE:
+        for name in image_prompts.WHOLE + image_prompts.SPELLED:
             found |= whole_prompt(name, Path(folder))
     np.savez_compressed(image_prompts.RECORDING, **found)
 

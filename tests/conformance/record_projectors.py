@@ -1,6 +1,7 @@
 """Records shapes and transformers' embeddings for the small models that see: those named as arguments, or else all."""
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -11,11 +12,13 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from tests.conformance import torch_projectors
+from benchmarks.mtmd import LlamaCppVision
+from tests.conformance import pillow_processors, torch_projectors
 from tests.support import projectors
 from tests.support.projectors import CASES
 
 _OWN = "model.mm_projector."
+_OF_LAYOUT = re.compile("num_|grids|aspect_ratios")  # what only a prompt needs of a processor
 
 
 def model_class(name):
@@ -31,9 +34,15 @@ def own_projector(name):
 def checkpoint_shapes(name):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CASES[name].config))
-        model_class(name)(transformers.AutoConfig.from_pretrained(folder)).save_pretrained(folder)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        if is_apart := CASES[name].own_shapes and hasattr(config, "text_config"):
+            transformers.AutoModelForCausalLM.from_config(config.text_config).save_pretrained(folder)
+        else:
+            model_class(name)(config).save_pretrained(folder)
         with safe_open(Path(folder, "model.safetensors"), "pt") as file:
             shapes = {tensor: file.get_slice(tensor).get_shape() for tensor in sorted(file.keys())}
+    if is_apart:
+        return {tensor.replace("model.", "model.language_model.", 1): shape for tensor, shape in shapes.items()}
     own = own_projector(name).state_dict() if CASES[name].own_projector else {}
     return shapes | {_OWN + tensor: list(values.shape) for tensor, values in own.items()}
 
@@ -52,7 +61,7 @@ def transformers_model(name, folder):
 def image_processor(folder):
     """The one that scales with Pillow."""
     kind = json.loads(Path(folder, "preprocessor_config.json").read_text())["image_processor_type"]
-    return getattr(transformers, f"{kind.removesuffix('Fast')}Pil").from_pretrained(folder)
+    return pillow_processors.image_processor(kind.removesuffix("Fast")).from_pretrained(folder)
 
 
 def _with_breaks(model, rows, size):
@@ -62,15 +71,42 @@ def _with_breaks(model, rows, size):
     return np.concatenate([part for row in np.split(rows, int(size[0]) // side) for part in (row, end)][:-1])
 
 
+def _with_marks(model, tiles, across):
+    """MiniCPM-V 4.7's, which transformers has as tokens."""
+
+    def mark(name):
+        return model.get_input_embeddings().weight[getattr(model.config, f"{name}_id")][None]
+
+    parts = [mark("image_start"), tiles[0], mark("image_end")]
+    for at, tile in enumerate(tiles[1:]):
+        parts += [mark("newline")] * (at > 0 and at % across == 0) + [mark("slice_start"), tile, mark("slice_end")]
+    return torch.cat(parts).detach().numpy()
+
+
 def transformers_embeddings(name, folder, image):
     """From the image itself, so that scaling and cutting are compared too."""
     inputs = image_processor(folder)([image], return_tensors="pt")
-    model, given = transformers_model(name, folder), {key: inputs[key] for key in inputs if not key.startswith("num_")}
+    model, given = transformers_model(name, folder), {key: inputs[key] for key in inputs if not _OF_LAYOUT.match(key)}
     with torch.no_grad():
-        found = model.model.get_image_features(**given)
+        found = getattr(model, "model", model).get_image_features(**given)
     columns = [found.pooler_output, *(getattr(found, "deepstack_features", None) or ())]
     rows = np.hstack([torch.cat([part.reshape(-1, part.shape[-1]) for part in own]).numpy() for own in columns])
+    if model.config.model_type == "minicpmv4_7":
+        return _with_marks(model, found.pooler_output, inputs["grids"][0][1])
     return _with_breaks(model, rows, inputs["image_sizes"][0]) if "[IMG_BREAK]" in CASES[name].tokens else rows
+
+
+def llama_cpp_embeddings(name, folder, image):
+    rows = LlamaCppVision(*projectors.converted(folder, case=CASES[name])).embeddings(np.asarray(image))
+    if CASES[name].config["model_type"] != "gemma3n":
+        return rows
+    # llama.cpp leaves out the embedding of the token that ends an image.
+    config, tensors = transformers.AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
+    embedder = transformers.models.gemma3n.modeling_gemma3n.Gemma3nMultimodalEmbedder(
+        config.vision_config, config.text_config
+    )
+    embedder.load_state_dict({key: tensors[f"model.embed_vision.{key}"] for key in embedder.state_dict()})
+    return np.vstack([rows, embedder(input_ids=torch.tensor([config.eoi_token_id])).detach().numpy()])
 
 
 def main(names=CASES):
@@ -78,7 +114,8 @@ def main(names=CASES):
         for name in names:
             shapes = checkpoint_shapes(name)
             folder = projectors.write_checkpoint(Path(scratch, name), name, shapes, for_transformers=True)
-            embeddings = transformers_embeddings(name, folder, projectors.image(*CASES[name].size))
+            oracle = llama_cpp_embeddings if CASES[name].own_shapes else transformers_embeddings
+            embeddings = oracle(name, folder, projectors.image(*CASES[name].size))
             text = np.frombuffer(json.dumps(shapes).encode(), np.uint8)
             np.savez_compressed(projectors.recording(name), shapes=text, embeddings=embeddings)
 

@@ -21,7 +21,7 @@ from tests.support.projectors import CASES
 every_case = pytest.mark.parametrize("name", CASES)
 
 
-@every_case
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.own_shapes])
 def test_embeddings_are_transformers_for_images_of_other_shapes(tmp_path, name):
     vision = projectors.load(*projectors.files(tmp_path, name))
     folder = projectors.write_checkpoint(tmp_path / "plain", name, projectors.recorded(name)[0], for_transformers=True)
@@ -56,7 +56,8 @@ def test_llama_cpp_runs_our_files(tmp_path, name, recipe):
     theirs = LlamaCppVision(*files).embeddings(np.asarray(image))
     if "clip.vision.image_grid_pinpoints" in GgufFile(projector).metadata:  # it has the whole after the two tiles
         theirs = np.roll(theirs, len(theirs) // 3, axis=0)
-    error = engine.relative_error(projectors.embeddings(projectors.load(*files), image), theirs)
+    ours = np.delete(projectors.embeddings(projectors.load(*files), image), CASES[name].marks, axis=0)
+    error = engine.relative_error(ours, theirs)
     print(f"\n{name} {recipe}: {error:.2g} from llama.cpp")
     assert error < (2e-3 if recipe == "F32" else 3e-2)
 
@@ -109,7 +110,7 @@ def test_files_of_the_older_converter_give_transformers_embeddings(tmp_path, nam
     assert error < 2e-3
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.converter_fails])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not (case.converter_fails or case.own_keys)])
 def test_both_converters_write_the_same_projector(tmp_path, name):
     model, ours = projectors.files(tmp_path, name)
     if "[IMG_BREAK]" in CASES[name].tokens:  # it drops the language model's tensors before it looks for this embedding

@@ -20,10 +20,10 @@ def test_every_projector_has_a_case(tmp_path):
 
 
 @every_case
-@pytest.mark.parametrize(("recipe", "limit"), [("F32", 1e-3), ("Q8_0", 5e-2)])
-def test_embeddings_are_the_recorded_ones(tmp_path, name, recipe, limit):
+@pytest.mark.parametrize("recipe", ["F32", "Q8_0"])
+def test_embeddings_are_the_recorded_ones(tmp_path, name, recipe):
     found = embeddings(load(*projectors.files(tmp_path, name, recipe)), image(*CASES[name].size))
-    assert engine.relative_error(found, projectors.recorded(name)[1]) < limit
+    assert engine.relative_error(found, projectors.recorded(name)[1]) < (CASES[name].limit if recipe == "F32" else 5e-2)
 
 
 @every_case
@@ -82,5 +82,5 @@ def test_the_wrong_file_is_named_for_what_it_is(tmp_path):
         load(projector, projector)
     with pytest.raises(ArgumentError, match="embeddings of width 64, and this model takes 32"):
         load(engine.tiny_gguf(tmp_path, sizes={"hidden_size": 32}), projector)
-    with pytest.raises(UnsupportedError, match=r"'resampler' is not supported; those that are: .*idefics3"):
-        load(model, engine.rewrite(projector, tmp_path / "other.gguf", {"clip.projector_type": "resampler"}))
+    with pytest.raises(UnsupportedError, match=r"'cogvlm' is not supported; those that are: .*idefics3"):
+        load(model, engine.rewrite(projector, tmp_path / "other.gguf", {"clip.projector_type": "cogvlm"}))

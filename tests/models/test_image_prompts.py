@@ -54,7 +54,7 @@ def test_the_recording_tells_an_image_from_text(case, name):
     assert error_from_recorded(name, read(context(model), prompt)) > 1e-2
 
 
-@pytest.mark.parametrize("name", image_prompts.WHOLE)
+@pytest.mark.parametrize("name", image_prompts.WHOLE + image_prompts.SPELLED)
 def test_a_text_with_images_gives_the_recorded_logits(tmp_path, name):
     """Gemma's images are longer than its window, and the batches shorter than they are."""
     model_file, projector = projectors.files(tmp_path, name)
@@ -62,7 +62,10 @@ def test_a_text_with_images_gives_the_recorded_logits(tmp_path, name):
     eye, ctx = mtmd.projector(projector, model), context(model, n_ctx=1024, n_ubatch=8)
     chunks = mtmd.tokenized(eye, image_prompts.QUESTION.format(api.mtmd_default_marker()), image_prompts.images(name))
     with np.load(image_prompts.RECORDING) as recorded:
-        assert api.mtmd_helper_eval_chunks(eye, ctx, chunks, 0, 0, 64, True) == (0, recorded[f"{name}-length"])
+        length = recorded[f"{name}-length"]
+        n_positions = api.mtmd_helper_get_n_pos(chunks) if api.mtmd_decode_use_mrope(eye) else length
+        assert api.mtmd_helper_get_n_tokens(chunks) == length
+        assert api.mtmd_helper_eval_chunks(eye, ctx, chunks, 0, 0, 64, True) == (0, n_positions)
         found = np.array(api.llama_get_logits_ith(ctx, -1))[: image_prompts.COLUMNS]
         assert engine.relative_error(found, recorded[f"{name}-last"]) < 1e-3
 
@@ -160,6 +163,24 @@ def test_a_batch_of_embeddings_has_four_runs_of_positions(case, name, kind):
     assert (
         error_from_recorded(name, np.concatenate([first, last, read(ctx, prompt[2:], n_positions(prompt[:2]))])) < 1e-3
     )
+
+
+def test_a_file_with_time_last_takes_it_from_the_fourth_run(tmp_path):
+    """The first run then only orders the cells."""
+    model_file, _ = projectors.files(tmp_path, "qwen35")
+    zyxt = engine.load(engine.rewrite(model_file, tmp_path / "zyxt.gguf", {"qwen35.rope.section_order": "zyxt"}))
+    chunk, embeddings = image_prompts.drawn((3, 4))
+    time, rows, columns, _ = image_prompts.four_runs(chunk, 9).reshape(4, -1)
+
+    def logits(model, *runs):
+        ctx = context(model)
+        read(ctx, [image_prompts.TEXTS[0]])
+        assert api.llama_decode(ctx, api.llama_batch(len(time), embd=embeddings, pos=np.concatenate(runs))) == 0
+        return np.array(api.llama_get_logits(ctx))
+
+    expected = logits(engine.load(model_file), time, rows, columns, 0 * time)
+    np.testing.assert_array_equal(logits(zyxt, time + 20, rows, columns, time), expected)
+    assert engine.relative_error(logits(zyxt, time, rows, columns, 0 * time), expected) > 1e-2
 
 
 def test_other_models_refuse_rows_and_columns(case):

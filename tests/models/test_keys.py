@@ -54,13 +54,6 @@ def test_a_key_that_cannot_be_honoured_is_refused_by_name(tmp_path, name, keys):
         engine.load(variants.write(tmp_path, Variant(name, keys)))
 
 
-def test_another_order_of_ropes_axes_is_refused_for_an_image(tmp_path):
-    ctx = engine.context(engine.load(variants.write(tmp_path, variants.VARIANTS["qwen35-order"])), **EXACT)
-    image = api.llama_batch(2, embd=variants.EMBEDDINGS[:2], pos=np.int32([0, 0, 0, 0, 0, 1, 0, 0]))
-    with pytest.raises(api.LlamaError, match=r"section_order is 'zyxt'"):
-        api.llama_decode(ctx, image)
-
-
 @pytest.mark.parametrize(("scales", "context"), [(True, 512), (False, 1024)])
 def test_the_first_qwens_context_ends_where_its_own_code_would_start_to_scale(tmp_path, scales, context):
     folder = architectures.write_checkpoint(tmp_path / "qwen1", "qwen1", architectures.recorded("qwen1")[0])

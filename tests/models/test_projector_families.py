@@ -12,10 +12,10 @@ from pyllama.convert.hf.converter import architecture_keys
 from pyllama.convert.hf.projector import projector_source
 from pyllama.convert.json_files import read_config
 from pyllama.core.vision.projector import HfConfigs, TokenLimits
+from pyllama.core.vision.scaling import tile_grid
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.models.vision.internvl import tile_grid
 from pyllama.models.vision.llava import Llava
 from tests.support import engine, projectors
 from tests.support.projectors import CASES, embeddings, image, load

@@ -29,8 +29,17 @@ _PLANE = 0x100000  # of private use, so that no token holds any of a mark
 _SECRET = "".join(chr(_PLANE + 0x8000 + byte) for byte in os.urandom(12))
 _MARK = re.compile(f"{_SECRET}(.)")
 UNNUMBERED = _SECRET + chr(_PLANE + MAX_IMAGES)  # what a template writes
-# As the templates of Qwen, Gemma, Mistral, InternVL, and SmolVLM and LLaVA have them.
-PLACEHOLDERS = ("<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>", "[IMG]", "<IMG_CONTEXT>", "<image>")
+PLACEHOLDERS = (  # as templates have them
+    "<|vision_start|><|image_pad|><|vision_end|>",  # Qwen
+    "<|begin_of_image|><|image|><|end_of_image|>",  # GLM
+    "<start_of_image>",  # Gemma 3
+    "<image_soft_token>",  # Gemma 3n
+    "<|image|>",  # Gemma 4 and Llama
+    "<|image_pad|>",  # MiniCPM-V
+    "[IMG]",  # Mistral
+    "<IMG_CONTEXT>",  # InternVL
+    "<image>",  # SmolVLM, LLaVA and LFM2
+)
 
 
 class ImageSource(NamedTuple):
@@ -129,7 +138,10 @@ class ChatImages:
         return _MARK.sub(self._spelling, text) if self._sources else text
 
     def _spelling(self, found: re.Match[str]) -> str:
-        return "".join(part if isinstance(part, str) else found[0] for part in self._parts[ord(found[1]) - _PLANE])
+        from pyllama.core.vision.chunk import with_number
+
+        number = ord(found[1]) - _PLANE
+        return "".join(part if isinstance(part, str) else found[0] for part in with_number(self._parts[number], number))
 
     def placed(self, fragments: list[Fragment]) -> Iterator[list[Fragment] | ImageChunk]:
         """Split the fragments of a `spelled` text into runs, with the images' chunks in place of the marks."""

@@ -27,6 +27,7 @@ from pyllama.common.llama.handlers import Gemma3ChatHandler as Gemma3ChatHandler
 from pyllama.common.llama.handlers import Llava15ChatHandler as Llava15ChatHandler
 from pyllama.common.llama.handlers import Llava16ChatHandler as Llava16ChatHandler
 from pyllama.common.llama.handlers import MTMDChatHandler as MTMDChatHandler
+from pyllama.common.llama.handlers import ObsidianChatHandler as ObsidianChatHandler
 from pyllama.common.llama.handlers import Qwen25VLChatHandler as Qwen25VLChatHandler
 from pyllama.common.llama.llama import Llama as Llama
 from pyllama.common.llama.llama import LlamaTokenizer as LlamaTokenizer

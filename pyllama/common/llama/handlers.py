@@ -19,6 +19,15 @@ _LLAVA = (
     "{{ eos_token if message.role == 'assistant' else ' ' }}{% endfor %}"
     "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
 )
+# ChatML, with ### to end a turn, and a message's images before its text.
+_OBSIDIAN = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' }}"
+    "{% set parts = [{'type': 'text', 'text': message.content}] if message.content is string else message.content %}"
+    "{% for part in parts if part.type == 'image' %}<image>{% endfor %}"
+    "{% for part in parts if part.type == 'text' %}{{ part.text }}{% endfor %}"
+    "{{ '\\n###\\n' if message.role == 'system' else '###\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 
 class MTMDChatHandler:
@@ -52,6 +61,16 @@ class Llava15ChatHandler(MTMDChatHandler):
 
 class Llava16ChatHandler(Llava15ChatHandler):
     pass
+
+
+class ObsidianChatHandler(Llava15ChatHandler):
+    template = _OBSIDIAN
+
+    def __call__(self, *, llama: Any, messages: Sequence[Any], **options: Any) -> Any:
+        """The reply also stops at ###, which is no token of its own."""
+        given = options.get("stop") or []
+        stop = [*given, "###"] if isinstance(given, list | tuple) else [given, "###"]
+        return super().__call__(llama=llama, messages=messages, **options | {"stop": stop})
 
 
 class Qwen25VLChatHandler(MTMDChatHandler):

@@ -25,6 +25,7 @@ from pyllama.models import find_architecture, find_hf_architecture
 
 # Where GGUF's name is not a config.json's model_type.
 _TEXT_TYPES = dict.fromkeys(("mistral", "llava", "llava_llama", "llava_mistral", "mobilevlm"), "llama")
+_TEXT_TYPES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "lfm2_moe": "lfm2moe"}
 _TEXT_TYPES["nemotron_h"] = "nemotron_h_moe"  # whose `for_config` tells the two apart
 
 

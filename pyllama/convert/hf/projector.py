@@ -8,19 +8,21 @@ import numpy as np
 
 from pyllama.convert.hf.checkpoint import Checkpoint
 from pyllama.convert.hf.tensors import CheckpointBuffer
+from pyllama.convert.hf.vocabulary import vocabulary_keys
 from pyllama.convert.json_files import read_config, read_json
 from pyllama.convert.quantize.choice import QuantizeOptions
 from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import Recipe
 from pyllama.convert.source import Entry, SourceModel, checkpoint_paths
-from pyllama.convert.tokenizer.tokenizer_files import TokenizerFiles
 from pyllama.core.layers.classic import section
+from pyllama.core.tokenizer.vocab import Vocab
 from pyllama.core.vision.projector import HfConfigs, Projector
 from pyllama.core.weights import TensorSpec
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, constant
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.tensor import stored
+from pyllama.ggml.types import Array
 from pyllama.models.vision import all_projectors, find_hf_projector, find_projector
 
 
@@ -53,13 +55,18 @@ def _configs(checkpoint: Checkpoint, kind: type[Projector]) -> HfConfigs:
     )
 
 
-def _token_row(checkpoint: Checkpoint, spec: TensorSpec, text: str) -> Tensor:
-    added = TokenizerFiles.read(checkpoint.folder).added_tokens()
-    token = next((token for token, entry in added.items() if entry.get("content") == text), -1)
-    for name, shape in checkpoint.shapes.items():
-        if name.endswith("embed_tokens.weight") and shape[1:] == spec.shape and 0 <= token < shape[0]:
-            return constant(checkpoint.read(name, slice(token, token + 1))[0].astype(np.float32), name=spec.name)
-    raise ModelFileError(f"{checkpoint.folder} has no embedding for the token {text}")
+def _token_rows(checkpoint: Checkpoint, spec: TensorSpec, texts: tuple[str, ...]) -> Tensor:
+    vocab = Vocab(Metadata(vocabulary_keys(checkpoint)))
+
+    def row(text: str) -> Array:
+        tokens = vocab.encode_fragments(vocab.split_special(text, True), False)
+        for name, shape in checkpoint.shapes.items():
+            is_table = name.endswith("embed_tokens.weight") and shape[1:] == spec.shape[-1:]
+            if is_table and len(tokens) == 1 and tokens[0] < shape[0]:
+                return checkpoint.read(name, slice(tokens[0], tokens[0] + 1))
+        raise ModelFileError(f"{checkpoint.folder} has no embedding for the token {text}")
+
+    return constant(np.vstack([row(text) for text in texts]).astype(np.float32).reshape(spec.shape), name=spec.name)
 
 
 def _tensors(checkpoint: Checkpoint, projector: Projector) -> list[Tensor]:
@@ -73,7 +80,7 @@ def _tensors(checkpoint: Checkpoint, projector: Projector) -> list[Tensor]:
             tensors.append(stored(buffer, spec.shape, buffer.type, spec.name))
             unused.discard(name)
         elif spec.name in projector.hf_token_rows:
-            tensors.append(_token_row(checkpoint, spec, projector.hf_token_rows[spec.name]))
+            tensors.append(_token_rows(checkpoint, spec, projector.hf_token_rows[spec.name]))
         elif spec.origins and spec.required:
             raise ModelFileError(f"{checkpoint.folder} has no tensor {spec.origins[0].name}")
     if unused:
@@ -92,7 +99,7 @@ def projector_source(folder: Path, name: str) -> SourceModel:
     keys |= {"clip.has_vision_encoder": True, "clip.projector_type": kind.name}
     try:
         keys |= {f"clip.{key}": value for key, value in kind.keys_from_hf(_configs(checkpoint, kind)).items()}
-        projector = kind(Metadata(keys), {})
+        projector = kind(Metadata(keys), kind.shapes_from_hf(checkpoint.shapes))
     except ValueError as error:
         raise ModelFileError(f"the config.json or preprocessor_config.json of {folder}: {error}") from None
     entries = [Entry(tensor, tensor.name, is_original=True) for tensor in _tensors(checkpoint, projector)]

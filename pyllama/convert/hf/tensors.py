@@ -30,7 +30,7 @@ class CheckpointBuffer(Buffer):
         if not spec.limit and (spec.role == "vector" or spec.keep_f32 or is_mixed or is_computed):
             self.type = GgmlType.F32
         self._own_shape = checkpoint.shapes[names[0]]
-        is_one_stack = len(spec.shape) == 3 and (spec.role == "matrix" or len(self._own_shape) == 3)
+        is_one_stack = len(spec.shape) == 3 and (spec.role == "matrix" or self._own_shape[:-2] == spec.shape[:1])
         self._is_joined = any(origin.more for origin in spec.origins) and len(names) > 1
         self._is_stack = not self._is_joined and (is_one_stack or len(names) > 1)
         self._is_table = spec.role == "table"

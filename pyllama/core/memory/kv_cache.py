@@ -76,6 +76,7 @@ class BatchCells:
     table: list[int]
     last: list[int]
     first: dict[int, list[int]]  # by window
+    own: Sequence[int] = ()  # each token's cell in its sequence, which is its last if it is causal
     windowed: tuple[list[int], list[int]] | None = None  # the cell ids and tables in the windowed layers' pool
     flow: tuple[list[int], list[int]] | None = None  # the sources and targets of a `StateFlow`
     symmetric_last: dict[int, list[int]] | None = None  # by window, in place of `last`
@@ -230,6 +231,7 @@ class KvCache:
             placed.symmetric_last = {
                 window: last if causal else self._lasts(batch, window) for window in self.symmetric_windows
             }
+        placed.own = before
         if self.snapshots:
             placed.flow = self.snapshots.flow(batch, before)
         if pool := self.window_pool:

@@ -20,7 +20,7 @@ class MRope(NamedTuple):
     column_pairs: int
     time_pairs: int
     interleaved: bool  # the axes take turns, and do not each have a run of pairs
-    order: str = USUAL_ORDER  # another puts a fourth axis in time's place, which only an image's positions show
+    has_time_last: bool = False  # embeddings are rotated by their fourth run of positions, in place of the first
 
     @classmethod
     def read(cls, metadata: Metadata, arch: str, *, interleaved: bool) -> Self:
@@ -32,7 +32,13 @@ class MRope(NamedTuple):
             raise ModelFileError(f"the key {key} must count the pairs of three axes, but is {sections!r:.60}")
         time, rows, columns = sections[:3].tolist()
         require_setting(metadata, key := f"{arch}.rope.section_order", USUAL_ORDER, "zyxt")
-        return cls(rows, columns, time, interleaved, metadata.string(key, USUAL_ORDER))
+        return cls(rows, columns, time, interleaved, metadata.get(key) == "zyxt")
+
+    @classmethod
+    def read_if_any(cls, metadata: Metadata, arch: str) -> Self | None:
+        """For an architecture of which only the models that see have sections."""
+        sections = metadata.numbers(f"{arch}.rope.dimension_sections", np.zeros(1))
+        return cls.read(metadata, arch, interleaved=False) if sections.any() else None
 
     def of_pairs(self, n_pairs: int) -> Array:
         """0 for time, 1 for the row and 2 for the column. Pairs that are left over go by time."""

@@ -193,6 +193,8 @@ class Runner:
             feeds[entry_rows] = self.cache.kv_pool.entries[name].targets(placed.cell_ids)
         if placed.flow:
             feeds[inputs.flow.source], feeds[inputs.flow.target] = placed.flow
+        if inputs.own_cells:
+            feeds[inputs.own_cells] = placed.own
         if inputs.query_scales:
             feeds[inputs.query_scales] = [[self._architecture.query_scale(at)] for at in batch.positions]
         for heads, order in inputs.head_orders.items():

@@ -1,6 +1,9 @@
 """Builds the graph that encodes one tile. Projector modules are written against this."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -25,7 +28,10 @@ class VisionBuilder:
         self._indices: dict[tuple[bytes, int], Tensor] = {}
 
     def layers(self, count: int) -> Iterator[Layer]:
-        return (Layer(self._tensors, f"v.blk.{layer}.") for layer in range(count))
+        return (self.under(f"v.blk.{layer}") for layer in range(count))
+
+    def under(self, prefix: str) -> Layer:
+        return Layer(self._tensors, f"{prefix}.")
 
     def __getitem__(self, name: str) -> Parameter:
         """A weight outside the layers, with any bias, such as `g["mm.0"]`."""
@@ -33,8 +39,29 @@ class VisionBuilder:
         return parameter
 
     def linear(self, x: Tensor, parameter: Parameter) -> Tensor:
-        y = ops.affine(ops.matmul(x, parameter.weight), parameter.factor)
-        return y + parameter.bias if parameter.bias else y
+        """With any bounds that the file has for the matrix's input and output."""
+        name = parameter.weight.name.removesuffix("weight")
+        y = ops.affine(ops.matmul(self._clamped(x, f"{name}input"), parameter.weight), parameter.factor)
+        return self._clamped(y + parameter.bias if parameter.bias else y, f"{name}output")
+
+    def _clamped(self, x: Tensor, name: str) -> Tensor:
+        low, high = (self._tensors.get(f"{name}_{end}") for end in ("min", "max"))
+        return ops.affine(x, 1, 0, low.numpy().item() if low else -math.inf, high.numpy().item() if high else math.inf)
+
+    def loaded(self, values: Array) -> Tensor:
+        """A constant beside the weights. A large one that was not would draw its work to the CPU."""
+        return next(self._backend.load([constant(np.ascontiguousarray(values, np.float32))]))
+
+    def plain_norm(self, x: Tensor, epsilon: float) -> Tensor:
+        """An RMS norm without weights."""
+        return ops.rms_norm(x, constant(np.ones(x.shape[-1], np.float32)), epsilon)
+
+    def resized(self, table: Tensor, shares: Callable[[int, int], Array]) -> Tensor:
+        """A square table of positions, with a row for each patch. `shares(count, side)` interpolates along an axis."""
+        side = math.isqrt(table.shape[0])
+        by_row, by_column = (shares(count, side).astype(np.float32) for count in self.grid)
+        rows = (by_row @ table.numpy().reshape(side, -1)).reshape(self.grid[0], side, -1)
+        return self.loaded((by_column @ rows).reshape(-1, table.shape[1]))
 
     def indices(self, values: Array, limit: int) -> Tensor:
         values = np.asarray(values, np.int32).reshape(-1)
@@ -71,30 +98,71 @@ class VisionBuilder:
         return ops.affine(self.summed(self.take(x, groups).reshape(len(groups), -1), count), 1 / count)
 
     def rotation(self, angles: Array) -> Tensor:
-        """A table for `ops.rope`, from the angles of (tokens, pairs). A large constant would be used on the CPU."""
-        table = constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32))
-        return next(self._backend.load([table]))
+        """A table for `ops.rope`, from the angles of (tokens, pairs)."""
+        return self.loaded(np.stack([np.cos(angles), np.sin(angles)], axis=1))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Array | None = None) -> Tensor:
+    def _padded(self, x: Tensor, size: int, stride: int, before: int | None) -> tuple[Tensor, Array]:
+        """A square of rows with one of zeros after it, and the rows under each place of a kernel: (places, taps)."""
+        side = math.isqrt(x.shape[0])
+        padding = max((ceil_div(side, stride) - 1) * stride + size - side, 0)
+        before = padding // 2 if before is None else before
+        rows = np.arange(side**2, dtype=np.int32).reshape(side, side)
+        rows = np.pad(rows, (before, padding - before), constant_values=side**2)
+        taps = np.lib.stride_tricks.sliding_window_view(rows, (size, size))[::stride, ::stride]
+        zeros = constant(np.zeros((1, x.shape[1]), np.float32))
+        return ops.concat(x.reshape(1, -1), zeros).reshape(-1, x.shape[1]), taps.reshape(-1, size**2)
+
+    def convolved(self, x: Tensor, kernel: Parameter, stride: int = 1) -> Tensor:
+        """The convolution of a square of rows, with zeros beyond its edges. The kernel's columns go by tap first."""
+        padded, taps = self._padded(x, math.isqrt(kernel.weight.shape[1] // x.shape[1]), stride, None)
+        return self.linear(self.take(padded, taps).reshape(len(taps), -1), kernel)
+
+    def depthwise(self, x: Tensor, kernel: Tensor, stride: int = 1, before: int | None = None) -> Tensor:
+        """As `convolved`, but of each channel by its own kernel, which is arranged by `by_tap`.
+
+        There are `before` rows of zeros above and to the left; by default the lesser half of all that are needed.
+        """
+        width = x.shape[1]
+        padded, taps = self._padded(x, math.isqrt(kernel.size // width), stride, before)
+        weights = (ops.columns(kernel, at, at + width) for at in range(0, kernel.size, width))
+        return reduce(add, (self.take(padded, rows) * own for rows, own in zip(taps.T, weights, strict=True)))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Array | None = None, scale: float = 0.0) -> Tensor:
         """Each of (tokens, heads, width) sees all, or those of its own run, where `runs` are their lengths in order.
 
         Layers take turns with one cache: a layer's keys follow from the attention before, so that is done by then.
         """
         tokens, heads, width = k.shape
-        pages, lengths = ceil_div(tokens, PAGE_CELLS), np.array([tokens]) if runs is None else runs
+        pages = ceil_div(tokens, PAGE_CELLS)
         if k.shape not in self._caches:
             keys = self._backend.zeros((pages, heads, width, PAGE_CELLS), GgmlType.F16)
             values = self._backend.zeros((pages, heads, PAGE_CELLS, width), GgmlType.F16)
             cell_ids, tables = self.indices(np.arange(tokens), tokens), index_constant(np.arange(pages)[None], pages)
             self._caches[k.shape] = keys, values, cell_ids, tables
         keys, values, cell_ids, tables = self._caches[k.shape]
-        stops = np.repeat(np.cumsum(lengths), lengths)
-        first = None if runs is None else self.indices(stops - np.repeat(lengths, lengths), tokens)
-        sees = Visibility(tables, self.indices(np.zeros(tokens), 1), self.indices(stops - 1, tokens), first)
-        return attention(q, store_keys(keys, k, cell_ids), store_values(values, v, cell_ids), sees, width**-0.5)
+        stops = np.full(q.shape[0], tokens) if runs is None else np.repeat(np.cumsum(runs), runs)
+        first = None if runs is None else self.indices(stops - np.repeat(runs, runs), tokens)
+        sees = Visibility(tables, self.indices(np.zeros_like(stops), 1), self.indices(stops - 1, tokens), first)
+        keys, values = store_keys(keys, k, cell_ids), store_values(values, v, cell_ids)
+        return attention(q, keys, values, sees, scale or width**-0.5)
 
 
 def squares(grid: tuple[int, int], side: int) -> Array:
     """The patches' numbers, as (rows of squares, columns of squares, side, side)."""
     rows, columns = grid
     return np.arange(rows * columns).reshape(rows // side, side, columns // side, side).swapaxes(1, 2)
+
+
+def by_tap(kernel: Array) -> Array:
+    """A depthwise convolution's kernel, which has its channels first, as one row with the channels last."""
+    return kernel.reshape(len(kernel), -1).T.reshape(-1)
+
+
+def channels_last(matrix: Array, channels: int) -> Array:
+    """A convolution's matrix, whose columns go by channel first, for rows that lie side by side."""
+    return matrix.reshape(len(matrix), channels, -1).swapaxes(1, 2).reshape(matrix.shape)
+
+
+def channels_first(values: Array) -> Array:
+    """Along the last axis, from pixels of three colours to a plane for each, as `patches` has them."""
+    return values.reshape(*values.shape[:-1], -1, 3).swapaxes(-1, -2).reshape(values.shape)

@@ -1,12 +1,17 @@
 """A run of a prompt that is embeddings of an image, or of part of one."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
-from pyllama.ggml.types import Bytes
+import numpy as np
+
+from pyllama.ggml.types import Array, Bytes
 
 Pixels = Bytes  # (height, width, 3)
+IMAGE_NUMBER = "{image number}"  # in a projector's text, stands for how many images come before in the prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +22,7 @@ class ImageChunk:
     grid: tuple[int, int]  # rows and columns
     multi_axis: bool = False  # a token's position is its place in the grid, and not in the run
     causal: bool = True  # if not, each token also sees the later ones of the run
+    has_time_last: ClassVar[bool] = False  # its language model reads the time from the fourth axis
 
     @property
     def n_tokens(self) -> int:
@@ -27,9 +33,22 @@ class ImageChunk:
         return max(self.grid) if self.multi_axis else self.n_tokens
 
     @cached_property
+    def offsets(self) -> Array:
+        """If it is `multi_axis`, each token's row and column, from the chunk's position: (2, tokens)."""
+        return np.indices(self.grid).reshape(2, -1)
+
+    @cached_property
     def digest(self) -> bytes:
         """The same for chunks that one projector encodes alike."""
-        digest = hashlib.sha256(repr((self.grid, [tile.shape for tile in self.tiles])).encode())
+        return self.digest_with(None)
+
+    def digest_with(self, layout: object) -> bytes:
+        digest = hashlib.sha256(repr((layout, self.grid, [tile.shape for tile in self.tiles])).encode())
         for tile in self.tiles:
             digest.update(tile.tobytes())
         return digest.digest()
+
+
+def with_number(parts: Sequence[str | ImageChunk], number: int) -> list[str | ImageChunk]:
+    """An image's parts, for its place among the images of a prompt."""
+    return [part.replace(IMAGE_NUMBER, str(number)) if isinstance(part, str) else part for part in parts]

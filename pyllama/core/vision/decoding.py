@@ -28,5 +28,5 @@ def chunk_request(
     request.causal, request.positions = chunk.causal, list(range(position, position + count))
     if chunk.multi_axis:
         request.positions = [position] * count
-        request.mrope_positions = position + np.indices(chunk.grid).reshape(2, count)
+        request.mrope_positions = np.vstack([request.positions, np.maximum(position + chunk.offsets, 0)])
     return request

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 MAX_SCALED_SIDE = 8192  # pixels; no file's keys may ask for an image to be scaled beyond this
 MAX_TILES = 64  # of one image
+MAX_TOKENS = 16384  # of one tile, whatever is asked for: no model was trained on more
 _HF_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu": "gelu", "silu": "silu", "quick_gelu": None}
 _HF_TOWER = re.compile(r"^(vision_tower\.)+(vision_model\.)?")
 _HF_UNUSED = re.compile(r"^vision_model\.head\.|position_ids$")
@@ -35,6 +37,11 @@ class TokenLimits(NamedTuple):
 
     min_tokens: int | None = None
     max_tokens: int | None = None
+
+    def over(self, least: int, most: int) -> tuple[int, int]:
+        """These limits, in place of a projector's usual ones. Where they conflict, the maximum holds."""
+        most = min(self.max_tokens or max(most, self.min_tokens or 0), MAX_TOKENS)
+        return min(self.min_tokens or least, most), most
 
 
 class HfConfigs(NamedTuple):
@@ -63,6 +70,38 @@ def side_of(metadata: Metadata, key: str, default: int | None = None) -> int:
     return side
 
 
+def token_range(metadata: Metadata, side: int, least: int, most: int) -> tuple[int, int]:
+    """The fewest and the most tokens of `side` pixels square that a file asks for, or else those given."""
+    least, most = (
+        max(metadata.count(f"clip.vision.image_{end}_pixels", tokens * side**2) // side**2, 1)
+        for end, tokens in (("min", least), ("max", most))
+    )
+    return least, most
+
+
+def tile_range(metadata: Metadata, least: int, most: int) -> tuple[int, int]:
+    """The fewest and the most tiles that a file asks for, or else those given."""
+    least = metadata.count("clip.vision.preproc_min_tiles", least)
+    most = metadata.count("clip.vision.preproc_max_tiles", most)
+    if not least <= most <= MAX_TILES:
+        raise ModelFileError(f"its keys ask for {least} to {most} tiles; the most is {MAX_TILES}")
+    return least, most
+
+
+def extent_of(metadata: Metadata, shapes: Mapping[str, Shape], tensor: str, key: str, axis: int = -2) -> int:
+    """A size that llama.cpp's files have only as a tensor's. A conversion has the key clip.vision.KEY for it."""
+    if not shapes:
+        return metadata.count(f"clip.vision.{key}")
+    if tensor not in shapes:
+        raise ModelFileError(f"the tensor {tensor} is missing")
+    return (1, *shapes[tensor])[axis]
+
+
+def table_side(metadata: Metadata, shapes: Mapping[str, Shape]) -> int:
+    """The side of a square table of positions that is not as large as a tile."""
+    return math.isqrt(extent_of(metadata, shapes, "v.position_embd.weight", "position_count"))
+
+
 def _colours(metadata: Metadata, key: str) -> Floats:
     values = metadata.numbers(key)[:3].astype(np.float32)
     if values.size != 3 or not np.isfinite(values).all() or (key.endswith("std") and not values.all()):
@@ -87,14 +126,15 @@ class Projector(ABC):
     hf_layers: ClassVar[str] = "encoder.layers"
     hf_ffn: ClassVar[Mapping[str, str]] = {"up": "mlp.fc1", "down": "mlp.fc2"}  # and any gate
     hf_defaults: ClassVar[Mapping[str, Any]] = {}  # for the keys that a vision_config leaves out
-    hf_token_rows: ClassVar[Mapping[str, str]] = {}  # tensors that are the language model's embedding of a token
+    hf_token_rows: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # tensors of the language model's embeddings of tokens
+    model_rows: ClassVar[Mapping[str, str]] = {}  # the same, for a token that no file has: the model gives it
     fixed_types: ClassVar[Mapping[str, GgmlType]] = {}  # of the tensors that match a pattern, whatever the recipe
     centered_norms: bool = True
     interleaved_rope: ClassVar[bool] = False
     exact_gelu: ClassVar[bool] = False  # a file does not say which GELU it means
     takes_limits: ClassVar[bool] = False  # whether TokenLimits change anything
     multi_axis: ClassVar[bool] = False  # as its chunks have them
-    causal: ClassVar[bool] = True
+    causal: bool = True
 
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
         """`shapes` are those of a file's tensors, which say what older files' keys do not. A conversion has none."""
@@ -125,6 +165,10 @@ class Projector(ABC):
         if self.side % side:
             raise ModelFileError(f"a tile has {self.side} patches a side, which cannot be merged {side} at a time")
         return side
+
+    def require_rope_by_axis(self) -> None:
+        if self.n_embd // self.n_head % 4:
+            raise ModelFileError(f"RoPE cannot rotate heads of width {self.n_embd // self.n_head} by row and by column")
 
     @abstractmethod
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
@@ -178,11 +222,11 @@ class Projector(ABC):
         return x + self.ffn(g, w, self.norm(x, w.ln2))
 
     def encoded(self, g: VisionBuilder) -> Tensor:
-        """The transformer's final states."""
+        """The transformer's final states, after any last norm."""
         x = self.embedded(g)
         for w in g.layers(self.n_layer):
             x = self.block(g, w, x)
-        return self.norm(x, g["v.post_ln"])
+        return self.norm(x, last) if (last := g.weights.get("v.post_ln")) else x
 
     def tower_weights(self) -> Weights:
         """Those of the transformer outside its layers."""
@@ -225,6 +269,11 @@ class Projector(ABC):
         arrange = self.rearrangements().get(tensor.name)
         return constant(arrange(tensor.numpy()), name=tensor.name) if arrange else tensor
 
+    def is_past_the_layers(self, name: str) -> bool:
+        """Whether a tensor of a file or a checkpoint is in a layer after those that are run."""
+        layer = re.match(r"(?:v\.blk|vision_model\.encoder\.layers)\.([0-9]{1,9})\.", name)
+        return layer is not None and int(layer[1]) >= self.n_layer
+
     def skips(self, tensor: str) -> bool:
         """Whether a file's tensor is left unread, as those of an audio encoder are."""
         return tensor.startswith(("a.", "mm.a."))
@@ -238,6 +287,11 @@ class Projector(ABC):
     def takes(cls, config: Metadata) -> bool:
         """Whether a checkpoint of one of `hf_classes` has this projector, and not another for the same class."""
         return True
+
+    @classmethod
+    def shapes_from_hf(cls, shapes: Mapping[str, Shape]) -> Mapping[str, Shape]:
+        """The shapes of a file's tensors from a checkpoint's, if its config.json does not give the sizes."""
+        return {}
 
     @classmethod
     def keys_from_hf(cls, hf: HfConfigs) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Scaling and cutting images. Pillow does the scaling, as it does for the models' authors."""
 
+import math
+
 import numpy as np
 from PIL.Image import Image, Resampling, new
 
@@ -44,12 +46,53 @@ def pixels_of(image: Image) -> Pixels:
     return np.asarray(image, np.uint8)
 
 
-def tiles_of(image: Image, side: int) -> list[list[Pixels]]:
-    """Row by row."""
-    pixels = pixels_of(image)
+def tiles_of(image: Image, side: int, height: int = 0) -> list[list[Pixels]]:
+    """Row by row. They are square unless they have a `height`."""
+    pixels, height = pixels_of(image), height or side
     return [
-        [pixels[y : y + side, x : x + side] for x in range(0, image.width, side)] for y in range(0, image.height, side)
+        [pixels[y : y + height, x : x + side] for x in range(0, image.width, side)]
+        for y in range(0, image.height, height)
     ]
+
+
+def grids_of(least: int, most: int) -> list[tuple[int, int]]:
+    """The columns and rows of every grid of so many tiles, from the smallest."""
+    counts = range(least, most + 1)
+    return [(across, count // across) for count in counts for across in range(1, count + 1) if count % across == 0]
+
+
+def tile_grid(width: int, height: int, size: int, least: int, most: int) -> tuple[int, int]:
+    """Columns and rows, in the nearest proportion. Of equals, the largest that the image fills over half of."""
+    grids = grids_of(least, most)
+
+    def misfit(grid: tuple[int, int]) -> float:
+        return abs(width / height - grid[0] / grid[1])
+
+    nearest = min(map(misfit, grids))
+    first, *others = (grid for grid in grids if misfit(grid) == nearest)
+    return [first, *(grid for grid in others if 2 * width * height > size**2 * grid[0] * grid[1])][-1]
+
+
+def closest_canvas(width: int, height: int, size: int, most: int) -> tuple[int, int]:
+    """Columns and rows: the fewest tiles that the image is enlarged least to fit, or else shrunk least."""
+
+    def misfit(grid: tuple[int, int]) -> tuple[bool, float]:
+        scale = min(grid[0] * size / width, grid[1] * size / height)
+        return scale < 1, abs(scale - 1)
+
+    return min(grids_of(1, most), key=misfit)
+
+
+def token_grid(width: int, height: int, side: int, least: int, most: int, shortest: int = 0) -> tuple[int, int]:
+    """Rows and columns of tokens that are `side` pixels square, as near to the image's own as the limits allow."""
+    rows, columns = (max(round(length / side), shortest) for length in (height, width))
+    if rows * columns < least:
+        growth = math.sqrt(least * side**2 / (height * width))
+        rows, columns = math.ceil(height * growth / side), math.ceil(width * growth / side)
+    if rows * columns > most:
+        excess = math.sqrt(height * width / (most * side**2))
+        rows, columns = (min(max(math.floor(length / excess / side), 1), most) for length in (height, width))
+    return rows, columns
 
 
 def with_row_ends(grid: Floats, end: Floats) -> Floats:

@@ -1,6 +1,5 @@
 """The encoder of LLaVA and MobileVLM: CLIP or SigLIP, read out before its last layer."""
 
-import re
 from collections.abc import Mapping
 from functools import reduce
 from itertools import pairwise
@@ -101,16 +100,12 @@ class ClipProjector(Projector):
             "v.post_ln": Vector(width, bias=True, optional=True),
         }
 
-    def _is_past_the_features(self, name: str) -> bool:
-        layer = re.match(r"(?:v\.blk|vision_model\.encoder\.layers)\.([0-9]{1,9})\.", name)
-        return layer is not None and int(layer[1]) >= self.n_layer
-
     def skips(self, tensor: str) -> bool:
-        return self._is_past_the_features(tensor) or super().skips(tensor)
+        return self.is_past_the_layers(tensor) or super().skips(tensor)
 
     def declared_name(self, hf_name: str) -> str | None:
         name = super().declared_name(hf_name)
-        return None if not name or self._is_past_the_features(name) or "post_layernorm" in name else name
+        return None if not name or self.is_past_the_layers(name) or "post_layernorm" in name else name
 
     @classmethod
     def keys_from_hf(cls, hf: HfConfigs) -> dict[str, Any]:

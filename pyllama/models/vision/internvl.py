@@ -10,10 +10,10 @@ from PIL.Image import Image
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import MAX_TILES, HfConfigs, PatchConv, Projector, TokenLimits
-from pyllama.core.vision.scaling import pixels_of, scaled, tiles_of
+from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, TokenLimits, tile_range
+from pyllama.core.vision.scaling import pixels_of, scaled, tile_grid, tiles_of
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights, row_part
-from pyllama.errors import ModelFileError, UnsupportedError
+from pyllama.errors import UnsupportedError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Shape
@@ -35,23 +35,6 @@ _AUTHORS_NAMES = {  # for those of transformers' layout
 }
 
 
-def tile_grid(width: int, height: int, size: int, least: int, most: int) -> tuple[int, int]:
-    """Columns and rows, in the nearest proportion. Of equals, the largest that the image fills over half of."""
-    grids = [
-        (across, count // across)
-        for count in range(least, most + 1)
-        for across in range(1, count + 1)
-        if count % across == 0
-    ]
-
-    def misfit(grid: tuple[int, int]) -> float:
-        return abs(width / height - grid[0] / grid[1])
-
-    nearest = min(map(misfit, grids))
-    first, *others = (grid for grid in grids if misfit(grid) == nearest)
-    return [first, *(grid for grid in others if 2 * width * height > size**2 * grid[0] * grid[1])][-1]
-
-
 def _square_side(vision: Metadata, key: str) -> int:
     sides = vision.get(key)
     if isinstance(sides, list) and (len(sides) != 2 or sides[0] != sides[1]):
@@ -70,12 +53,7 @@ class InternVl(Projector):
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
         super().__init__(metadata, shapes)
         self.merge = self.require_squares(metadata.count("clip.vision.projector.scale_factor", 2))
-        self.min_tiles = metadata.count("clip.vision.preproc_min_tiles", 1)
-        self.max_tiles = metadata.count("clip.vision.preproc_max_tiles", 12)
-        if not self.min_tiles <= self.max_tiles <= MAX_TILES:
-            raise ModelFileError(
-                f"its keys ask for {self.min_tiles} to {self.max_tiles} tiles; the most is {MAX_TILES}"
-            )
+        self.min_tiles, self.max_tiles = tile_range(metadata, 1, 12)
         # The large encoder has RMS norms, and those have no biases.
         self.centered_norms = "v.blk.0.ln1.bias" in shapes if shapes else not metadata.flag("clip.vision.use_rms_norm")
 

@@ -3,7 +3,6 @@
 1.5 sees one square. 1.6 also sees the image on a grid of tiles, whose patches follow as rows of the whole grid.
 """
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +40,7 @@ class Mosaic(ImageChunk):
 
     @cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(ImageChunk(self.tiles, self.grid).digest + b"%d" % self.across).digest()
+        return self.digest_with(self.across)
 
 
 def _best_canvas(image: Image, canvases: Sequence[Size]) -> Size:

@@ -6,30 +6,17 @@ from typing import ClassVar
 import numpy as np
 from PIL.Image import Image
 
-from pyllama.core.vision.builder import VisionBuilder, squares
+from pyllama.core.vision.builder import VisionBuilder, by_tap, squares
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.vision.projector import Rearrangements, TokenLimits
 from pyllama.core.weights import Matrix, Values, Vector, Weights
-from pyllama.ggml import GgmlType, Tensor, constant, ops
+from pyllama.ggml import GgmlType, Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.ggml.types import Array, Shape
+from pyllama.ggml.types import Shape
 from pyllama.models.vision.clip import ClipProjector
 
 _BLOCKS = "mm.model.mb_block.1.block", "mm.model.mb_block.2.block"
 _EPSILON = 1e-5
-
-
-def _by_tap(kernel: Array) -> Array:
-    return kernel.reshape(-1, 9).T.reshape(-1)
-
-
-def _depthwise(g: VisionBuilder, x: Tensor, kernel: str, side: int, stride: int = 1) -> Tensor:
-    """Each channel of a square of `side` rows by its own 3 x 3 kernel, with zeros beyond the edges."""
-    padded = np.pad(np.arange(side**2).reshape(side, side), 1, constant_values=-1)
-    taps = np.lib.stride_tricks.sliding_window_view(padded, (3, 3))[::stride, ::stride]
-    inside = constant((taps >= 0).reshape(-1, 1).astype(np.float32))
-    rows = (g.take(x, np.maximum(taps, 0)) * inside).reshape(-1, 9 * x.shape[1])
-    return g.summed(rows * g[kernel].weight, 9)
 
 
 def _hard_sigmoid(x: Tensor) -> Tensor:
@@ -58,7 +45,7 @@ class MobileVlm(ClipProjector):
         return g.linear(ops.activate(g.linear(self.encoded(g), g[self.mlp[0]]), "gelu_erf"), g[self.mlp[1]])
 
     def _mobile_block(self, g: VisionBuilder, x: Tensor, name: str, stride: int) -> Tensor:
-        x = self.norm(_depthwise(g, x, f"{name}.0.0", self.side, stride), g[f"{name}.0.1"], _EPSILON)
+        x = self.norm(g.depthwise(x, g[f"{name}.0.0"].weight, stride, before=1), g[f"{name}.0.1"], _EPSILON)
         x = x * _hard_sigmoid(x)
         squeezed = g.linear(g.averaged(x, np.arange(x.shape[0])[None]), g[f"{name}.1.fc1"])
         shares = _hard_sigmoid(g.linear(ops.activate(squeezed, "relu"), g[f"{name}.1.fc2"]))
@@ -88,7 +75,7 @@ class MobileVlm(ClipProjector):
         }
 
     def rearrangements(self) -> Rearrangements:
-        return {f"{name}.weight": _by_tap for name in self.kernels}
+        return {f"{name}.weight": by_tap for name in self.kernels}
 
     def declared_name(self, hf_name: str) -> str | None:
         """The projector's are declared under their names in a file."""
@@ -113,7 +100,7 @@ class MobileVlm2(MobileVlm):
 
     def forward(self, g: VisionBuilder) -> Tensor:
         x = g.averaged(self.widened(g), squares(g.grid, 2).reshape(-1, 4))
-        return x + _depthwise(g, x, self.kernels[0], self.side // 2) + g.weights.values("mm.model.peg.0.bias")
+        return x + g.depthwise(x, g[self.kernels[0]].weight) + g.weights.values("mm.model.peg.0.bias")
 
     def convolution_weights(self) -> Weights:
         return {"mm.model.peg.0.bias": Values((self.n_out,), hf="mm.model.peg.0.bias", hf_suffix="")}

@@ -14,15 +14,14 @@ from PIL.Image import Image
 from pyllama.core.layers.classic import section
 from pyllama.core.layers.standard import interleave_halves, require_setting
 from pyllama.core.positions.rope import hf_rope_parameters, read_base
-from pyllama.core.vision.builder import VisionBuilder
+from pyllama.core.vision.builder import VisionBuilder, channels_last
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, Rearrangements, TokenLimits, side_of
 from pyllama.core.vision.scaling import pixels_of, scaled, with_row_ends
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
-from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
-from pyllama.ggml.types import Array, Floats, Shape, ceil_div
+from pyllama.ggml.types import Floats, Shape, ceil_div
 
 _BREAK = "v.token_embd.img_break"
 _MAX_PATCHES = 256  # a side
@@ -36,7 +35,7 @@ class Pixtral(Projector):
     hf_defaults = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     hf_defaults |= {"image_size": 1024, "patch_size": 16, "hidden_act": "gelu", "layer_norm_eps": 1e-5}
     hf_ffn = {"gate": "feed_forward.gate_proj", "up": "feed_forward.up_proj", "down": "feed_forward.down_proj"}
-    hf_token_rows = {_BREAK: "[IMG_BREAK]"}
+    hf_token_rows = {_BREAK: ("[IMG_BREAK]",)}
     centered_norms, interleaved_rope, exact_gelu, takes_limits = False, True, True, True
 
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
@@ -46,8 +45,7 @@ class Pixtral(Projector):
         self.longest = side_of(metadata, "clip.vision.preproc_image_size", self.image_size)
         self.base = read_base(metadata, "clip.vision.rope.freq_base", 10000.0)
         self.n_out = shapes.get("mm.2.weight", (self.n_out,))[0]
-        if self.n_embd // self.n_head % 4:
-            raise ModelFileError(f"RoPE cannot rotate heads of width {self.n_embd // self.n_head} by row and by column")
+        self.require_rope_by_axis()
 
     def _token_grid(self, image: Image, longest: int) -> tuple[int, int]:
         excess, side = max(max(image.size) / longest, 1), self.patch * self.merge
@@ -110,11 +108,7 @@ class Pixtral(Projector):
         }
 
     def rearrangements(self) -> Rearrangements:
-        def by_patch(matrix: Array) -> Array:
-            """A file has the columns by channel first."""
-            return matrix.reshape(self.n_embd, self.n_embd, -1).swapaxes(1, 2).reshape(matrix.shape)
-
-        return {"mm.patch_merger.weight": by_patch}
+        return {"mm.patch_merger.weight": partial(channels_last, channels=self.n_embd)}
 
     @classmethod
     def takes(cls, config: Metadata) -> bool:

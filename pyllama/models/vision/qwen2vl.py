@@ -1,6 +1,5 @@
 """Qwen2-VL and Qwen2.5-VL: the whole image in its own shape, with RoPE by row and column, and squares merged."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,8 +11,8 @@ from PIL.Image import Image
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder, squares
 from pyllama.core.vision.chunk import ImageChunk
-from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, TokenLimits, side_of
-from pyllama.core.vision.scaling import pixels_of, scaled
+from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, TokenLimits, side_of, token_range
+from pyllama.core.vision.scaling import pixels_of, scaled, token_grid
 from pyllama.core.weights import Matrix, Origin, Parameter, TensorSpec, Vector, Weights, row_part
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import Tensor, ops
@@ -21,7 +20,6 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Floats, Shape
 
 _USUAL_TOKENS = 8, 4096  # least and most, as in llama.cpp
-_MAX_TOKENS = 16384  # whatever is asked for: the models were trained on no more
 _USUAL_WINDOW = 112  # pixels
 _ROPE_BASE = 10000.0
 
@@ -42,18 +40,6 @@ class TwoFrames(PatchConv):
         return [*(weight._replace(name=own, origins=(origin,)) for own, origin in frames), bias]
 
 
-def token_grid(width: int, height: int, side: int, least: int, most: int) -> tuple[int, int]:
-    """Rows and columns of tokens that are `side` pixels square, as near to the image's own as the limits allow."""
-    rows, columns = round(height / side), round(width / side)
-    if rows * columns < least:
-        growth = math.sqrt(least * side**2 / (height * width))
-        rows, columns = math.ceil(height * growth / side), math.ceil(width * growth / side)
-    if rows * columns > most:
-        excess = math.sqrt(height * width / (most * side**2))
-        rows, columns = (min(max(math.floor(length / excess / side), 1), most) for length in (height, width))
-    return rows, columns
-
-
 class Qwen2VlProjector(Projector):
     name = "qwen2vl_merger"
     hf_classes: ClassVar[tuple[str, ...]] = ("Qwen2VLForConditionalGeneration", "Qwen2VLModel")
@@ -61,26 +47,21 @@ class Qwen2VlProjector(Projector):
     hf_tower, hf_layers = "visual", "blocks"
     hf_defaults = {"depth": 32, "embed_dim": 1280, "num_heads": 16, "patch_size": 14, "hidden_act": "quick_gelu"}
     hf_merger: ClassVar[tuple[str, str, str]] = ("ln_q", "mlp.0", "mlp.2")
+    marks: ClassVar[tuple[str, str]] = ("<|vision_start|>", "<|vision_end|>")
     takes_limits = multi_axis = True
 
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
         super().__init__(metadata, shapes)
         self.merge = side_of(metadata, "clip.vision.spatial_merge_size", 2)
         self.n_merged, self.n_projected = self.n_embd * self.merge**2, self.n_out
-        area = (self.patch * self.merge) ** 2
-        self.min_tokens, self.max_tokens = (
-            max(metadata.count(f"clip.vision.image_{end}_pixels", tokens * area) // area, 1)
-            for end, tokens in zip(("min", "max"), _USUAL_TOKENS, strict=True)
-        )
-        if self.n_embd // self.n_head % 4:
-            raise ModelFileError(f"RoPE cannot rotate heads of width {self.n_embd // self.n_head} by row and by column")
+        self.tokens = token_range(metadata, self.patch * self.merge, *_USUAL_TOKENS)
+        self.require_rope_by_axis()
 
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
-        most = min(limits.max_tokens or max(self.max_tokens, limits.min_tokens or 0), _MAX_TOKENS)
         side = self.patch * self.merge
-        rows, columns = token_grid(*image.size, side, min(limits.min_tokens or self.min_tokens, most), most)
+        rows, columns = token_grid(*image.size, side, *limits.over(*self.tokens))
         pixels = pixels_of(scaled(image, columns * side, rows * side))
-        return ["<|vision_start|>", ImageChunk((pixels,), (rows, columns), multi_axis=True), "<|vision_end|>"]
+        return [self.marks[0], ImageChunk((pixels,), (rows, columns), multi_axis=True), self.marks[1]]
 
     def embedded(self, g: VisionBuilder) -> Tensor:
         return g.linear(g.patches, g["v.patch_embd"]) + ops.matmul(g.patches, g.weights.values("v.patch_embd.weight.1"))

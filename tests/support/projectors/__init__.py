@@ -13,13 +13,18 @@ from safetensors.numpy import save_file
 from pyllama.api.model import core_model
 from pyllama.convert.hf.converter import convert
 from pyllama.convert.hf.projector import convert_projector
+from pyllama.convert.quantize.choice import QuantizeOptions
+from pyllama.convert.quantize.quantizer import Quantization
 from pyllama.convert.quantize.recipes import RECIPES
+from pyllama.convert.source import Entry, SourceModel
 from pyllama.core.vision.chunk import ImageChunk
+from pyllama.ggml import constant
 from pyllama.runtime.projector import open_projector
 from tests.support import architectures, engine, probes, tiny
 
 TEXT = {key: value for key, value in architectures.USUAL.items() if key != "tie_word_embeddings"}
 FIRST_ADDED = len(tiny.tokenizer_json()["model"]["vocab"])  # the id of the first of a case's tokens
+LLAMA = architectures.USUAL | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
 
 
@@ -36,6 +41,32 @@ class Case:
     converter_fails: str = ""  # why llama.cpp's cannot write it
     layout: Callable | None = None  # from a folder, and transformers' tensors and config, to those that are published
     own_projector: str = ""  # the mm_projector_type of one that transformers lacks
+    own_shapes: dict = field(default_factory=dict)  # of an encoder that transformers cannot run, and llama.cpp does
+    own_keys: dict = field(default_factory=dict)  # of its file, if it is not converted. The shapes are then a file's.
+    marks: tuple[int, ...] = ()  # the rows of the plain image's embeddings that llama.cpp has as tokens
+
+    @property
+    def limit(self):
+        """On the error from the recording. llama.cpp rounds more than transformers does."""
+        return 2e-3 if self.own_shapes else 1e-3
+
+
+def siglip_keys(kind, **more):
+    """Those of a file with a small SigLIP."""
+    vision = {"embedding_length": 64, "feed_forward_length": 96, "block_count": 2, "attention.head_count": 4}
+    vision |= {"image_size": 32, "patch_size": 4, "projection_dim": 64, "attention.layer_norm_epsilon": 1e-2}
+    vision |= {key: np.float32(values) for key, values in COLOURS.items()} | more
+    return {"clip.projector_type": kind, "clip.use_gelu": True} | {f"clip.vision.{key}": vision[key] for key in vision}
+
+
+def siglip_shapes(n_positions):
+    layer = {"ln1": (64,), "ln2": (64,), "ffn_up": (96, 64), "ffn_down": (64, 96)}
+    layer |= {f"attn_{part}": (64, 64) for part in ("q", "k", "v", "out")}
+    weights = {f"v.blk.{at}.{name}": shape for at in (0, 1) for name, shape in layer.items()}
+    shapes = {"v.position_embd.weight": (n_positions, 64)}
+    for name, shape in (weights | {"v.patch_embd": (64, 3, 4, 4)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
 
 
 def image(width, height):
@@ -45,13 +76,17 @@ def image(width, height):
     return Image.fromarray(np.asarray(patches) + rng.integers(0, 56, (height, width, 3), np.uint8))
 
 
-def write_checkpoint(folder, name, shapes, *, for_transformers=False):
-    case, config = CASES[name], CASES[name].config
+def _drawn(shapes):
     # A convolution's fan-in is all but its first axis.
     flat = {
         tensor: [shape[0], int(np.prod(shape[1:]))] if len(shape) > 3 else shape for tensor, shape in shapes.items()
     }
-    tensors = {key: np.float32(architectures.drawn(key, flat[key])).reshape(shapes[key]) for key in shapes}
+    return {key: np.array(architectures.drawn(key, flat[key]), np.float32).reshape(shapes[key]) for key in shapes}
+
+
+def write_checkpoint(folder, name, shapes, *, for_transformers=False):
+    case, config = CASES[name], CASES[name].config
+    tensors = _drawn(shapes if case.own_keys else shapes | case.own_shapes)
     if case.edit:
         case.edit(tensors)
     tiny.write_checkpoint(folder)  # for its tokenizer
@@ -81,16 +116,26 @@ def recorded(name):
         return json.loads(arrays["shapes"].tobytes()), arrays["embeddings"]
 
 
-def converted(checkpoint, recipe="F32"):
+def _write_projector(target, case, recipe):
+    keys = {"general.architecture": "clip", "clip.has_vision_encoder": True} | case.own_keys
+    tensors = [constant(values, name=name) for name, values in _drawn(case.own_shapes).items()]
+    source = SourceModel(keys, [Entry(tensor, tensor.name, is_original=True) for tensor in tensors], [])
+    Quantization(source, QuantizeOptions(RECIPES[recipe], pure=True)).write(target)
+
+
+def converted(checkpoint, recipe="F32", case=None):
     """The model's file and the projector's."""
     model, projector = (checkpoint.with_name(f"{start}{checkpoint.name}-{recipe}.gguf") for start in ("", "mmproj-"))
     convert(checkpoint, model, RECIPES[recipe], checkpoint.name)
-    convert_projector(checkpoint, projector, RECIPES[recipe], checkpoint.name)
+    if case and case.own_keys:
+        _write_projector(projector, case, recipe)
+    else:
+        convert_projector(checkpoint, projector, RECIPES[recipe], checkpoint.name)
     return model, projector
 
 
 def files(folder, name, recipe="F32"):
-    return converted(write_checkpoint(folder / name, name, recorded(name)[0]), recipe)
+    return converted(write_checkpoint(folder / name, name, recorded(name)[0]), recipe, CASES[name])
 
 
 def load(model, projector, **params):
