@@ -129,5 +129,7 @@ def test_both_converters_write_the_same_projector(tmp_path, name):
     for key in compared(other.metadata):
         assert np.array_equal(own.metadata[key], other.metadata[key]), key
     image = projectors.image(*CASES[name].plain_size)
+    if bounds := {key: value for key, value in own.metadata.items() if key.endswith("_pixels")}:  # which it leaves out
+        theirs = engine.rewrite(theirs, tmp_path / "bounded.gguf", bounds)
     found = (projectors.embeddings(projectors.load(model, path), image) for path in (ours, theirs))
     assert engine.relative_error(*found) < 1e-3

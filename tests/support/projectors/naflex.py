@@ -4,8 +4,8 @@ from tests.support.projectors import COLOURS, FIRST_ADDED, LLAMA, Case, siglip_k
 TOKENS = ("<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>")
 TOKENS += tuple(f"<|img_row_{row}_col_{column}|>" for row in (1, 2, 3) for column in (1, 2, 3))
 _TEXT = {key: value for key, value in architectures.CASES["lfm2"].config.items() if key != "architectures"}
-# llama.cpp's converter takes only patches of 16 pixels, and 256 positions.
-_EYE = {"model_type": "siglip2_vision_model", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+# llama.cpp's converter takes only patches of 16 pixels, 256 positions, and three layers or more.
+_EYE = {"model_type": "siglip2_vision_model", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3}
 _EYE |= {
     "num_attention_heads": 4,
     "patch_size": 16,
