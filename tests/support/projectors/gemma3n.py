@@ -36,12 +36,12 @@ def _scaled(width, *blocks):
 def _shapes():
     """MobileNet V5 with each kind of block once, under timm's names."""
     stages = (
-        [_edge(4, 8), _edge(8, 8)],
-        _scaled(16, _inverted(8, 16, 3, 5), _inverted(16, 16, 5)),
-        _scaled(32, _inverted(16, 32, 5, 5), _attention(32, halves=True), _inverted(32, 32)),
-        _scaled(64, _inverted(32, 64, 5, 5), _attention(64, halves=False)),
+        [_edge(8, 16), _edge(16, 16)],
+        _scaled(16, _inverted(16, 16, 3, 5), _inverted(16, 16, 5)),
+        _scaled(32, _inverted(16, 32, middle=5), _attention(32, halves=True), _inverted(32, 32)),
+        _scaled(64, _inverted(32, 64, middle=3), _attention(64, halves=False)),
     )
-    tower = _conv("conv_stem.conv", "conv_stem.bn", 4, 3, 3) | {"conv_stem.conv.bias": (4,), "msfa.norm.weight": (64,)}
+    tower = _conv("conv_stem.conv", "conv_stem.bn", 8, 3, 3) | {"conv_stem.conv.bias": (8,), "msfa.norm.weight": (64,)}
     tower |= {f"msfa.ffn.{name}": shape for name, shape in _inverted(96, 64).items()}
     for stage, blocks in enumerate(stages):
         tower |= {f"blocks.{stage}.{at}.{name}": block[name] for at, block in enumerate(blocks) for name in block}
@@ -52,10 +52,10 @@ def _shapes():
 
 
 def _edit(tensors):
-    """Kernels with a larger middle, and scales near one where no residual is added: noise magnifies F16's rounding."""
+    """Kernels with a larger middle, and scales near one: layers that are all noise magnify F16's rounding."""
     _OWN.edit(tensors)
     for name, values in tensors.items():
-        if name.endswith(".0.layer_scale.gamma"):
+        if name.endswith("gamma"):
             values += 1
         elif values.ndim == 4 and values.shape[1] == 1:
             values[:, :, values.shape[2] // 2, values.shape[3] // 2] += 1
