@@ -55,7 +55,7 @@ def test_a_table_of_fp8_shards_is_joined_in_order_and_scaled(tmp_path):
     [
         (lambda tensors: tensors.pop(f"{TABLE}.shard_1.weight"), {}, r"no tensor .*shard_1\.weight"),
         (lambda tensors: tensors.pop(f"{TABLE}.shard_2.weight"), {}, r"ngram_embedding\.weight has shape"),
-        (lambda tensors: tensors.update({f"{TABLE}.shard_1.weight": np.ones((9, 3))}), {}, "one type and width"),
+        (lambda tensors: tensors.update({f"{TABLE}.shard_1.weight": np.ones((9, 3))}), {}, "one type of float"),
         (None, {"ple_layer_ids": [1, 2]}, "ple.layers has 2 layers"),
         (None, {"indexer_compress_ratio": 5}, "must divide"),
     ],
