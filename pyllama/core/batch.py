@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from pyllama.core.spec import ModelSpec
-from pyllama.errors import ArgumentError
+from pyllama.errors import ArgumentError, UnsupportedError
 from pyllama.ggml.types import Array, Floats
 
 
@@ -20,6 +20,7 @@ class Batch:
     embeddings: Floats | None = None  # a row for each token, whose id then does not count
     segments: list[int] | None = None
     mrope_positions: Array | None = None  # (3, tokens): by time, row and column, where they are not `positions`
+    n_patches: int = 0  # as in `BatchRequest`
 
     def mark_segments(self, separator: int) -> None:
         """Tokens after the first separator of their sequence are in segment 1, and the others in 0."""
@@ -36,7 +37,11 @@ class Batch:
         segments = self.segments and self.segments[part]
         mrope_positions = None if self.mrope_positions is None else self.mrope_positions[:, part]
         lists = self.tokens[part], self.positions[part], self.sequences[part], self.outputs[part]
-        return Batch(*lists, embeddings, segments, mrope_positions)
+        return Batch(*lists, embeddings, segments, mrope_positions, max(min(self.n_patches, stop) - start, 0))
+
+    def patches_apart(self, size: int) -> list["Batch"]:
+        """The micro-batches of an image: its patches, which have a graph of their own, and then its token."""
+        return [*self._part(0, self.n_patches).micro_batches(size), self._part(self.n_patches, len(self.tokens))]
 
     def whole_sequences(self, size: int) -> Iterator["Batch"]:
         """For attention that is not causal. A micro-batch exceeds `size` rather than part a sequence's tokens."""
@@ -87,6 +92,7 @@ class BatchRequest:
     mrope_positions: Array | None = None
     is_atomic: bool = False  # it may exceed n_batch, and is kept whole or not at all
     causal: bool = True  # if not, its tokens see each other
+    n_patches: int = 0  # the first embeddings, if they are for cross-attention. They have the position of the next.
 
     def checked(self, pages: CachedSequences, model: ModelSpec, all_outputs: bool) -> Batch:
         """Check the batch, and fill in its defaults. With `all_outputs`, every token has logits by default."""
@@ -103,13 +109,18 @@ class BatchRequest:
                 raise ArgumentError(f"the batch has positions by row and column, which {model.name} does not take")
             if self.mrope_positions.min() < 0 or self.mrope_positions.max() >= n_positions:
                 raise ArgumentError(f"the batch's positions by row and column must be from 0 to {n_positions - 1}")
+        if self.n_patches and not model.cross_layers:
+            raise ArgumentError(f"the projector is for a model with cross-attention layers, which {model.name} lacks")
+        if self.n_patches and all_outputs:
+            raise UnsupportedError(f"{model.name} gives no embeddings for an image, which it reads by cross-attention")
         sequences = self.sequences or [(0,)] * count
         positions = self._follow(sequences, pages, may_skip=bool(model.mrope))
         if min(positions) < 0 or max(positions) >= n_positions:
             span = f"{min(positions)} to {max(positions)}"
             raise ArgumentError(f"the batch has positions {span}, but this model has positions 0 to {n_positions - 1}")
         outputs = self.outputs or [all_outputs] * (count - 1) + [True]
-        return Batch(self.tokens, positions, sequences, outputs, self.embeddings, mrope_positions=self.mrope_positions)
+        embedded = self.embeddings, None, self.mrope_positions, self.n_patches
+        return Batch(self.tokens, positions, sequences, outputs, *embedded)
 
     def _follow(self, sequences: list[tuple[int, ...]], pages: CachedSequences, may_skip: bool) -> list[int]:
         """Each token's position, which must be the next in each of its sequences.
@@ -131,7 +142,7 @@ class BatchRequest:
                     first in last_token or pages.same(first, other)
                 ):
                     raise ArgumentError(f"token {at} is in sequences {first} and {other}, whose earlier tokens differ")
-            expected = last_position[first] + 1
+            expected = last_position[first] + (not 0 < at <= self.n_patches)
             position = expected if self.positions is None else self.positions[at]
             if may_skip:
                 if position < (least := expected - (self.embeddings is not None)) and expected:

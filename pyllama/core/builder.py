@@ -21,6 +21,7 @@ from pyllama.ggml.ops.scan_ops import StateFlow
 
 if TYPE_CHECKING:
     from pyllama.core.hadamard import HadamardRotation
+    from pyllama.core.memory.image_cells import ImageInputs
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class GraphShape(NamedTuple):
     takes_embeddings: bool  # in place of tokens
     takes_mrope: bool = False  # positions by row and by column
     only_layer: int | None = None  # of an encoder; any but the first takes the one before's output as embeddings
+    are_patches: bool = False  # of an image: only cross-attention layers read them, for their keys and values
+    sees_patches: bool = False  # some of its sequences have such an image
 
 
 class Inputs:
@@ -75,6 +78,11 @@ class Inputs:
             window: index_input(each_token, self.sees.last.limit, "last cell") for window in cache.symmetric_windows
         }
         self.flow = StateFlow(*(index_input(each_token, n_states, f"{end} state") for end in ("source", "target")))
+        self.images: ImageInputs | None = None
+        if shape.sees_patches:
+            from pyllama.core.memory import image_cells  # which few models need
+
+            self.images = image_cells.ImageInputs(self.sees)
         self.query_scales: Tensor | None = None  # made if the model asks for them
         self.cell_positions: Tensor | None = None  # likewise
         self.own_cells: Tensor | None = None  # likewise
@@ -298,10 +306,16 @@ class GraphBuilder(RowBuilder):
         """
         own = self._spec.attentions[self.layer]
         keys, values, sees = self._stored(k, v)
+        if images := self.inputs.images:
+            return images.attend(q, keys, values, own.scale, to_patches=self.layer in self._spec.cross_layers)
         if own.max_alibi_bias > 0:
             bias = constant(alibi_slopes(own.heads, own.max_alibi_bias))
         by_position = self.inputs.position_bias(bias) if bias else None
         return attention(q, keys, values, sees, own.scale, soft_cap=own.soft_cap, sinks=sinks, bias=by_position)
+
+    def store(self, k: Tensor, v: Tensor) -> None:
+        """Store the keys and values, without attending."""
+        self._stored(k, v)
 
     def _stored(self, k: Tensor | None, v: Tensor | None) -> tuple[Tensor, Tensor, Visibility]:
         """The keys and values that the layer reads, with the batch's, and what each token sees of them."""

@@ -76,6 +76,7 @@ class ModelSpec:
     layer_prefix: ClassVar[str] = "blk"  # of the layers' tensors in a file
     rope_style: RopeStyle | None = None
     mrope: MRope | None = None  # if RoPE also takes an image's rows and columns; positions may then skip
+    cross_layers: frozenset[int] = frozenset()  # they attend to images and not to text: see memory/image_cells.py
     centered_norms: bool = False  # layer norm rather than RMS norm
     learned_positions: ClassVar[bool] = False  # a table has an embedding for each position
     sizes_vary: ClassVar[bool] = False  # heads and feed-forward widths may differ between layers, and be 0

@@ -1,9 +1,10 @@
 """The KV cache: paged keys and values, their sliding windows, and recurrent states."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from pyllama.core.batch import Batch
 from pyllama.core.memory.kv_pool import KvPool, Zeros, entry_type
@@ -17,6 +18,9 @@ from pyllama.ggml import GgmlType, Tensor
 from pyllama.ggml.ops.attention_ops import CELL_TYPES, PAGE_CELLS, entry_stride, store_keys, store_values
 from pyllama.ggml.ops.paged import PagedCache
 from pyllama.ggml.types import ceil_div
+
+if TYPE_CHECKING:
+    from pyllama.core.memory.image_cells import ImageCells
 
 _NARROWEST_TABLE = 8  # pages; tables widen by doubling, so that a growing sequence seldom needs a new plan
 _WINDOW_STEP = 256  # llama.cpp rounds a window's cache up to this, and keeps everything if n_ctx is no more
@@ -80,6 +84,7 @@ class BatchCells:
     windowed: tuple[list[int], list[int]] | None = None  # the cell ids and tables in the windowed layers' pool
     flow: tuple[list[int], list[int]] | None = None  # the sources and targets of a `StateFlow`
     symmetric_last: dict[int, list[int]] | None = None  # by window, in place of `last`
+    images: "ImageCells | None" = None
 
 
 class _Pools(NamedTuple):
@@ -113,6 +118,12 @@ def window_cells(window: int, n_ubatch: int) -> int:
     return ceil_div(window + n_ubatch, _WINDOW_STEP) * _WINDOW_STEP
 
 
+def _require_apart(positions: list[int]) -> None:
+    """Refuse to give two tokens one position, which would make one an image's patch: see image_cells.py."""
+    if shared := [at for at, count in Counter(positions).items() if count > 1 and at >= 0]:
+        raise ArgumentError(f"two tokens would have position {min(shared)}, which cross-attention does not allow")
+
+
 class KvCache:
     """A context's memory: the page table, the KV pools behind it, and any recurrent states.
 
@@ -136,6 +147,7 @@ class KvCache:
         self.kv_pool = KvPool(whole, cells, types.keys, types.values, entries)
         # An entry then stands for a group of tokens, so each cell must keep its index in its sequence.
         self.groups_cells = any(one.ratio > 1 for one in entries.values())
+        self._holds_patches = bool(model.cross_layers)
         self.window_pool: WindowPool | None = None
         self.n_ubatch, window = options.n_ubatch, max(reaches.values(), default=0)
         held = window_cells(window, self.n_ubatch)
@@ -232,6 +244,10 @@ class KvCache:
                 window: last if causal else self._lasts(batch, window) for window in self.symmetric_windows
             }
         placed.own = before
+        if self._holds_patches and not batch.n_patches:
+            from pyllama.core.memory.image_cells import ImageCells  # which few models need
+
+            placed.images = ImageCells.of(placed, [pages.cells(sequence) for sequence in rows])
         if self.snapshots:
             placed.flow = self.snapshots.flow(batch, before)
         if pool := self.window_pool:
@@ -277,6 +293,9 @@ class KvCache:
         """As `share`, if the destination can then go on. A state stands for one past, so it loses any other."""
         if source != destination and (span := self.pages.span(source, start, stop)):
             self.require_resumable(source, span.stop)
+            if self._holds_patches:
+                given, own = self.pages.cells(source)[span.start : span.stop], self.pages.cells(destination)
+                _require_apart([*{at for at, _ in set(given) - set(own)}, *{cell.position for cell in own}])
             if self.states.tensors or self.groups_cells:
                 common = self.pages.common_length(source, destination)
                 if self.groups_cells and common < span.start:
@@ -313,6 +332,10 @@ class KvCache:
                 pool.kv_pool.k_shift(list(held), list(held.values()), rotations)
 
         pages, length = self.pages, self.pages.length(sequence)
+        if self._holds_patches:
+            cells, span = pages.cells(sequence), pages.span(sequence, *bounds)
+            targets = {cell.position: new_position(cell.position) for cell in cells[span.start : span.stop]}
+            _require_apart([*({cell.position for cell in cells} - targets.keys()), *targets.values()])
         latest = self.snapshots.of(sequence).get(length) if self.snapshots else None
         last, last_moves = pages.position_range(sequence)[1], length - 1 in pages.span(sequence, *bounds)
         pages.move(sequence, bounds, new_position, k_shift)

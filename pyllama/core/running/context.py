@@ -214,6 +214,8 @@ class Context:
     def _micro_batches(self, batch: Batch, causal: bool, needs_states: bool) -> Iterable[Batch]:
         """Divide a batch. A prefill across ranks takes smaller parts, so that they work at the same time."""
         size = self.options.n_ubatch
+        if batch.n_patches:
+            return batch.patches_apart(size)
         if not causal:
             return batch.whole_sequences(size)
         if self.backends.queued and not needs_states and not all(batch.outputs):

@@ -82,7 +82,8 @@ def _neighbours(batch: Batch, distance: int) -> tuple[Array, Array]:
 
 def _shape(batch: Batch, placed: BatchCells, n_outputs: int, depths: tuple[int, ...], layer: int | None) -> GraphShape:
     takes = batch.embeddings is not None, batch.mrope_positions is not None
-    return GraphShape(len(batch.tokens), n_outputs, placed.table_shape, depths, *takes, layer)
+    patches = batch.n_patches > 0, placed.images is not None
+    return GraphShape(len(batch.tokens), n_outputs, placed.table_shape, depths, *takes, layer, *patches)
 
 
 class Runner:
@@ -201,6 +202,8 @@ class Runner:
             feeds.update(zip(order, _head_order(len(batch.tokens), heads), strict=True))
         if inputs.cell_positions:
             feeds[inputs.cell_positions] = _cell_positions(batch, self.cache.pages, placed)
+        if inputs.images and placed.images:
+            feeds |= inputs.images.feeds(placed.images)
         if self._config.cross and inputs.cross:
             feeds |= self._config.cross.feeds(batch, inputs.cross)
         return feeds

@@ -7,6 +7,7 @@ the usual layout is left as it is.
 import base64
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -116,6 +117,17 @@ def _mistral3(file: Layout) -> None:
         file.set({_PRE: "tekken"})
 
 
+def _mllama(file: Layout) -> None:
+    """Its last embeddings are of tokens that have no logit, such as <|image|>."""
+    table, head = (file.tensors.get(f"{name}.weight") for name in ("token_embd", "output"))
+    if table and head and table.shape[0] > head.shape[0]:
+        file.tensors[table.name] = replace(table, shape=(head.shape[0], *table.shape[1:]))
+        file.keep_tokens(head.name)
+        if file.get(_PRE) in (None, "default"):
+            file.set({_PRE: "llama-bpe"})
+        file.assume({"tokenizer.chat_template": "llama3"})
+
+
 def _nemotron_h(file: Layout) -> None:
     if file.name == "nemotron_h_omni":
         file.become("nemotron_h_moe" if file.get("expert_count") else "nemotron_h")
@@ -154,6 +166,7 @@ _MENDS: dict[str, Callable[[Layout], None]] = {
     "lfm2": _lfm2,
     "llama": _llama,
     "mistral3": _mistral3,
+    "mllama": _mllama,
     **dict.fromkeys(("nemotron_h_moe", "nemotron_h_omni"), _nemotron_h),
     "olmo3": lambda file: file.become("olmo2"),
     "qwen25vl": lambda file: file.become("qwen2vl"),
