@@ -84,7 +84,9 @@ def test_bits_and_crossings(file_of, segments, name):
     assert one.counts.pop("fed") <= 4 * (16 + 2 * 8 + 8 * 64)  # indices: the token's, two tables', the cells' positions
     assert one.counts == {"runs": 1, "returned": 4 * kind.hparams.n_vocab}
     n_attentions = len(kind.attentions) * (2 if kind.encoder else 1)
-    check(whole, ["A", *["CPU", "A"] * n_attentions], offload_kqv=False)
+    # Without an image, a cross-attention layer only stores, so nothing comes back from it.
+    stores = ["CPU"] * bool(kind.cross_layers)
+    check(whole, ["A", *["CPU", "A"] * (n_attentions - len(kind.cross_layers)), *stores], offload_kqv=False)
     assert {count for tensor, count in one.loaded.items() if tensor and "sinks" not in tensor} == {1}
 
     check(engine.load(path, devices=[one], n_gpu_layers=n_layer // 2 + 1), ["CPU", "A"])

@@ -122,6 +122,15 @@ def test_tokens_without_an_embedding_are_dropped_and_listed_ends_are_kept(tmp_pa
     assert api.llama_model_chat_template(model, None)
 
 
+def test_embeddings_without_a_logit_are_dropped(tmp_path):
+    file = GgufFile(usual := architectures.gguf(tmp_path, "mllama"))
+    tokens, types = (file.metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    more = {"tokenizer.ggml.tokens": [*tokens, "<|image|>"], "tokenizer.ggml.token_type": np.append(types, types[:1])}
+    table = constant(np.pad(file.tensors["token_embd.weight"].numpy(), ((0, 8), (0, 0))))
+    blob = engine.rewrite(usual, tmp_path / "blob", more, {"token_embd.weight": table, "v.class_embd": table})
+    np.testing.assert_array_equal(*(engine.logits_of(path, TOKENS, **EXACT) for path in (blob, usual)))
+
+
 def test_a_character_map_in_base64_is_decoded(tmp_path):
     key = "tokenizer.ggml.precompiled_charsmap"
     write_gguf(tmp_path / "blob", {"general.architecture": "bert", key: [*base64.b64encode(b"\0\1\xff").decode()]}, [])
