@@ -223,7 +223,7 @@ def mtmd_image_tokens_get_decoder_pos(image_tokens: mtmd_image_tokens, pos_0: in
     if not 0 <= i < chunk.n_tokens:
         raise ArgumentError(f"there is no token {i} in a chunk of {chunk.n_tokens}")
     if not chunk.multi_axis:
-        return mtmd_decoder_pos(*[start + i] * 4)
+        return mtmd_decoder_pos(*[start if chunk.is_cross_attended else start + i] * 4)
     y, x = (max(start + offset, 0) for offset in chunk.offsets[:, i].tolist())
     return mtmd_decoder_pos(t=start, x=x, y=y, z=start if chunk.has_time_last else 0)
 

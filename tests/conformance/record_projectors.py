@@ -83,10 +83,20 @@ def _with_marks(model, tiles, across):
     return torch.cat(parts).detach().numpy()
 
 
+def _cross_attended(model, inputs):
+    """Llama 3.2 Vision's patches, without those of blank tiles, and then its image token."""
+    tiles = int(inputs.pop("num_tiles")[0][0])
+    rows = model.model.multi_modal_projector(model.model.vision_model(**inputs).last_hidden_state)[0, 0, :tiles]
+    token = model.get_input_embeddings().weight[model.config.image_token_index]
+    return torch.vstack([*rows, token]).detach().numpy()
+
+
 def transformers_embeddings(name, folder, image):
     """From the image itself, so that scaling and cutting are compared too."""
     inputs = image_processor(folder)([image], return_tensors="pt")
     model, given = transformers_model(name, folder), {key: inputs[key] for key in inputs if not _OF_LAYOUT.match(key)}
+    if model.config.model_type == "mllama":
+        return _cross_attended(model, inputs)
     with torch.no_grad():
         found = getattr(model, "model", model).get_image_features(**given)
     columns = [found.pooler_output, *(getattr(found, "deepstack_features", None) or ())]

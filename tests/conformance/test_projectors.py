@@ -45,7 +45,7 @@ def _without_what_llama_cpp_mistakes(projector):
     return engine.rewrite(projector, projector.with_name("mmproj-plainer.gguf"), keys, tensors)
 
 
-@every_case
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.llama_cpp_lacks])
 @pytest.mark.parametrize("recipe", ["F32", "Q8_0"])
 def test_llama_cpp_runs_our_files(tmp_path, name, recipe):
     (model, projector), image = projectors.files(tmp_path, name, recipe), projectors.image(*CASES[name].plain_size)

@@ -1,9 +1,11 @@
 """Each small vision projector, wholly on the device, against the CPU."""
 
+import numpy as np
 import pytest
 
 from pyllama.backends.cpu import CpuBackend
-from tests.support import engine, projectors
+from tests.support import cross_attention, engine, image_prompts, projectors
+from tests.support.architectures import EXACT
 
 
 @pytest.fixture
@@ -39,3 +41,13 @@ def test_rotations_that_are_as_large_as_a_weight_do_not_draw_work_to_the_cpu(bot
     """At Qwen's real sizes, those of any image over 800 pixels a side are."""
     monkeypatch.setattr("pyllama.ggml.scheduling.segments._LARGEST_PORTABLE", 1000)
     assert engine.relative_error(*both("qwen2vl", "F32")) < 1e-4
+
+
+def test_images_that_are_read_by_cross_attention_give_the_recorded_logits(tmp_path, device, monkeypatch):
+    files, name = projectors.files(tmp_path, "mllama"), "side by side"
+    prompt = cross_attention.encoded(projectors.load(*files, devices=[]), cross_attention.PROMPTS[name])
+    model = engine.load(files[0], devices=[device], n_gpu_layers=99)
+    monkeypatch.setattr(CpuBackend, "compile_varying", lambda self, graph: pytest.fail(f"the CPU has {graph.nodes}"))
+    logits = image_prompts.read(engine.context(model, **EXACT | {"n_ctx": 1024}), prompt)
+    with np.load(cross_attention.RECORDING) as recorded:
+        assert engine.relative_error(logits[:, : cross_attention.COLUMNS], recorded[name]) < 1e-3

@@ -55,14 +55,14 @@ def _configs(checkpoint: Checkpoint, kind: type[Projector]) -> HfConfigs:
     )
 
 
-def _token_rows(checkpoint: Checkpoint, spec: TensorSpec, texts: tuple[str, ...]) -> Tensor:
+def _token_rows(checkpoint: Checkpoint, spec: TensorSpec, texts: tuple[str | int, ...]) -> Tensor:
     vocab = Vocab(Metadata(vocabulary_keys(checkpoint)))
 
-    def row(text: str) -> Array:
-        tokens = vocab.encode_fragments(vocab.split_special(text, True), False)
+    def row(text: str | int) -> Array:
+        tokens = [text] if isinstance(text, int) else vocab.encode_fragments(vocab.split_special(text, True), False)
         for name, shape in checkpoint.shapes.items():
             is_table = name.endswith("embed_tokens.weight") and shape[1:] == spec.shape[-1:]
-            if is_table and len(tokens) == 1 and tokens[0] < shape[0]:
+            if is_table and len(tokens) == 1 and 0 <= tokens[0] < shape[0]:
                 return checkpoint.read(name, slice(tokens[0], tokens[0] + 1))
         raise ModelFileError(f"{checkpoint.folder} has no embedding for the token {text}")
 
@@ -79,8 +79,8 @@ def _tensors(checkpoint: Checkpoint, projector: Projector) -> list[Tensor]:
             buffer = CheckpointBuffer(checkpoint, [name], spec, origin.arrange, 0)
             tensors.append(stored(buffer, spec.shape, buffer.type, spec.name))
             unused.discard(name)
-        elif spec.name in projector.hf_token_rows:
-            tensors.append(_token_rows(checkpoint, spec, projector.hf_token_rows[spec.name]))
+        elif texts := projector.token_rows_from_hf(checkpoint.config).get(spec.name):
+            tensors.append(_token_rows(checkpoint, spec, texts))
         elif spec.origins and spec.required:
             raise ModelFileError(f"{checkpoint.folder} has no tensor {spec.origins[0].name}")
     if unused:

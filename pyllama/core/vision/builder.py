@@ -127,9 +127,12 @@ class VisionBuilder:
         weights = (ops.columns(kernel, at, at + width) for at in range(0, kernel.size, width))
         return reduce(add, (self.take(padded, rows) * own for rows, own in zip(taps.T, weights, strict=True)))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, runs: Array | None = None, scale: float = 0.0) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, runs: Array | None = None, scale: float = 0.0, stops: Array | None = None
+    ) -> Tensor:
         """Each of (tokens, heads, width) sees all, or those of its own run, where `runs` are their lengths in order.
 
+        With `stops`, each sees the tokens before its own stop.
         Layers take turns with one cache: a layer's keys follow from the attention before, so that is done by then.
         """
         tokens, heads, width = k.shape
@@ -140,7 +143,8 @@ class VisionBuilder:
             cell_ids, tables = self.indices(np.arange(tokens), tokens), index_constant(np.arange(pages)[None], pages)
             self._caches[k.shape] = keys, values, cell_ids, tables
         keys, values, cell_ids, tables = self._caches[k.shape]
-        stops = np.full(q.shape[0], tokens) if runs is None else np.repeat(np.cumsum(runs), runs)
+        if stops is None:
+            stops = np.full(q.shape[0], tokens) if runs is None else np.repeat(np.cumsum(runs), runs)
         first = None if runs is None else self.indices(stops - np.repeat(runs, runs), tokens)
         sees = Visibility(tables, self.indices(np.zeros_like(stops), 1), self.indices(stops - 1, tokens), first)
         keys, values = store_keys(keys, k, cell_ids), store_values(values, v, cell_ids)

@@ -23,6 +23,7 @@ class ImageChunk:
     multi_axis: bool = False  # a token's position is its place in the grid, and not in the run
     causal: bool = True  # if not, each token also sees the later ones of the run
     has_time_last: ClassVar[bool] = False  # its language model reads the time from the fourth axis
+    is_cross_attended: ClassVar[bool] = False  # all but its last token are patches for cross-attention layers
 
     @property
     def n_tokens(self) -> int:
@@ -30,6 +31,8 @@ class ImageChunk:
 
     @property
     def n_positions(self) -> int:
+        if self.is_cross_attended:
+            return 1
         return max(self.grid) if self.multi_axis else self.n_tokens
 
     @cached_property

@@ -26,6 +26,8 @@ def chunk_request(
     outputs = [False] * (count - 1) + [wants_logits]
     request = BatchRequest([0] * count, None, [(sequence,)] * count, outputs, embeddings, is_atomic=True)
     request.causal, request.positions = chunk.causal, list(range(position, position + count))
+    if chunk.is_cross_attended:
+        request.positions, request.n_patches = [position] * count, count - 1
     if chunk.multi_axis:
         request.positions = [position] * count
         request.mrope_positions = np.vstack([request.positions, np.maximum(position + chunk.offsets, 0)])

@@ -284,6 +284,11 @@ class Projector(ABC):
         return name if name.startswith(self.hf_parts) and not _HF_UNUSED.search(name) else None
 
     @classmethod
+    def token_rows_from_hf(cls, config: Metadata) -> Mapping[str, tuple[str | int, ...]]:
+        """As `hf_token_rows`. An id stands for a token that the vocabulary may lack."""
+        return cls.hf_token_rows
+
+    @classmethod
     def takes(cls, config: Metadata) -> bool:
         """Whether a checkpoint of one of `hf_classes` has this projector, and not another for the same class."""
         return True

@@ -39,6 +39,7 @@ class Case:
     unlike_converter: dict[str, str] = field(default_factory=dict)  # keys and tensors, by a regular expression
     unlike_llama_cpp: str = ""  # why it computes something else, so that only its loading of the file is checked
     converter_fails: str = ""  # why llama.cpp's cannot write it
+    llama_cpp_lacks: bool = False  # it cannot even load the files
     layout: Callable | None = None  # from a folder, and transformers' tensors and config, to those that are published
     own_projector: str = ""  # the mm_projector_type of one that transformers lacks
     own_shapes: dict = field(default_factory=dict)  # of an encoder that transformers cannot run, and llama.cpp does
