@@ -1,4 +1,4 @@
-"""Llama 3.2 Vision: Llama, with gated cross-attention layers between its own that read [images](images.md)."""
+"""Llama 3.2 Vision: Llama, with gated cross-attention layers between its own that read images."""
 
 import math
 from typing import Any

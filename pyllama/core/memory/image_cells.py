@@ -8,18 +8,15 @@ values in the cross-attention layers, a token has them in the others, and each h
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from pyllama.core.memory.pages import Cell
 from pyllama.ggml import Tensor, constant, index_input, placeholder
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS, PositionBias, Visibility, attention
 from pyllama.ggml.types import Array
-
-if TYPE_CHECKING:
-    from pyllama.core.memory.kv_cache import BatchCells
-    from pyllama.core.memory.pages import Cell
 
 _HIDDEN = -1e9  # added to a score
 
@@ -35,9 +32,8 @@ class ImageCells(NamedTuple):
     spans: Array  # (2, tokens): the first and last patch that each sees, or -1
 
     @classmethod
-    def of(cls, placed: BatchCells, sequences: Sequence[Sequence[Cell]]) -> ImageCells | None:
-        """`sequences` are the cells of each of the tables."""
-        tables, table, last = np.reshape(placed.tables, placed.table_shape), *map(np.array, (placed.table, placed.last))
+    def of(cls, sequences: Sequence[Sequence[Cell]], tables: Array, table: Array, last: Array) -> ImageCells | None:
+        """`sequences` are the cells of each of the tables. The rest are as in `Visibility`."""
         is_patch = np.zeros((len(tables), tables.shape[1] * PAGE_CELLS), bool)
         for row, cells in enumerate(sequences):
             is_patch[row, : len(cells) - 1] = np.diff([cell.position for cell in cells]) == 0

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+import numpy as np
+
 from pyllama.core.batch import Batch
 from pyllama.core.memory.kv_pool import KvPool, Zeros, entry_type
 from pyllama.core.memory.pages import PageTable
@@ -247,7 +249,8 @@ class KvCache:
         if self._holds_patches and not batch.n_patches:
             from pyllama.core.memory.image_cells import ImageCells  # which few models need
 
-            placed.images = ImageCells.of(placed, [pages.cells(sequence) for sequence in rows])
+            sees = np.reshape(tables, (height, width)), np.array(table), np.array(last)
+            placed.images = ImageCells.of([pages.cells(sequence) for sequence in rows], *sees)
         if self.snapshots:
             placed.flow = self.snapshots.flow(batch, before)
         if pool := self.window_pool:
