@@ -8,7 +8,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.encoder import PostNormEncoder
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer, Matrix, Table, Vector, Weights
-from pyllama.ggml import Tensor
+from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 
 
@@ -52,6 +52,10 @@ class JinaBertV2(PostNormEncoder):
         return g.norm(y + x, second) if (second := w.get("attn_norm_2")) else y
 
     def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
+        if self._up_has_gate and w.get("attn_norm_2"):  # the code model's gate is the second half
+            both, n_ff = g.linear(x, w.ffn_up), self.hparams.n_ff
+            up, gate = ops.columns(both, 0, n_ff), ops.columns(both, n_ff, 2 * n_ff)
+            return g.linear(ops.activate(gate, self.activation, up), w.ffn_down)
         if self._up_has_gate or w.get("ffn_gate"):
             return g.gated_ffn(w, x, self.activation)
         return super().feed_forward(g, w, x)

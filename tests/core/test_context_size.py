@@ -136,7 +136,8 @@ def test_a_prompt_cache_longer_than_the_default_opens_and_a_longer_prompt_is_exp
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma3", "gemma4", "mamba2", "qwen35", "deepseek2-v3", "qwen3moe", "gpt-oss", "rwkv7"]
+    "name",
+    ["gemma3", "gemma4", "mamba2", "qwen35", "deepseek2-v3", "qwen3moe", "gpt-oss", "rwkv7", "glm-dsa", "deepseek4"],
 )
 def test_the_estimate_covers_what_a_context_allocates(tmp_path, name):
     checkpoint = architectures.write_checkpoint(tmp_path / name, name, architectures.recorded(name)[0])

@@ -14,10 +14,12 @@ from pyllama.common.hub.locate import local_model
 from pyllama.convert.hf.checkpoint_files import checkpoint_files
 from pyllama.core.pooling import Pooling
 from pyllama.ggml import GgufFile, constant
+from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.models import all_architectures
 from tests.support import architectures, commands, embedders, encoder_models, engine, probes, tiny, tiny_encoders
 from tests.support.embedders import CONFIGS, EXACT, NAMES, NORMALIZE, TOKENS, dense, pooling
 from tests.support.fake_device import FakeDevice
+from tests.support.hub_fixtures import files_of, hub_fixture  # noqa: F401
 from tests.support.server import serving
 
 ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1}
@@ -182,3 +184,46 @@ def test_modern_bert_ranks_by_the_mean_unless_its_file_says_otherwise(file_of, t
         return embedders.results(engine.load(path), "modern-bert")["scores"].tolist()
 
     assert scores(None) == scores(int(Pooling.MEAN)) != scores(int(Pooling.CLS))
+
+
+def test_jinas_code_model_has_its_gate_in_the_second_half_of_a_joined_matrix(file_of, tmp_path):
+    """As in its authors' `up_gated_layer`, which llama.cpp's converter once split and now copies."""
+    name, joined = "jina-bert-v2-code", {}
+    tensors = GgufFile(file_of(name)).tensors
+    for gate in (one for one in tensors if ".ffn_gate." in one):
+        up = gate.replace("gate", "up")
+        joined |= {gate: None, up: constant(np.concatenate([tensors[up].numpy(), tensors[gate].numpy()]))}
+    assert joined
+    found = embedders.results(engine.load(engine.rewrite(file_of(name), tmp_path / "joined.gguf", {}, joined)), name)
+    assert engine.relative_error(found["tokens"], embedders.recorded("tokens", name)) < architectures.FileCase.tolerance
+
+
+def test_a_task_adapter_of_jina_v3_gives_what_merged_weights_give(file_of, tmp_path):
+    """Its factors have the shapes that llama.cpp's converter writes, which differ between the two tables."""
+    path, factors, merged = file_of("jina-bert-v3"), {}, {}
+    for name in ("token_embd.weight", "token_types.weight", "blk.1.ffn_up.weight"):
+        base = GgufFile(path).tensors[name].numpy()
+        b, a = (np.float32(architectures.drawn(f"{name}.{n}.lora", (n, 4))) for n in base.shape)
+        merged[name] = constant(base + b @ a.T / 4)
+        factors[f"{name}.lora_a"], factors[f"{name}.lora_b"] = (b, a) if "embd" in name else (a.T.copy(), b)
+    keys = {"general.architecture": "jina-bert-v3", "general.type": "adapter", "adapter.type": "lora"}
+    planned = [PlannedTensor.copy_of(constant(values), name) for name, values in factors.items()]
+    write_gguf(lora := tmp_path / "lora.gguf", keys | {"adapter.lora.alpha": 1.0}, planned)
+
+    def embedded(*flags):
+        flags += ("-p", "hello", "-t", 1, "--pooling", "mean", "--embd-output-format", "array")
+        return np.array(json.loads(commands.output_here("llama-embedding", *flags)))
+
+    expected = embedded("-m", engine.rewrite(path, tmp_path / "merged.gguf", {}, merged))
+    assert engine.relative_error(embedded("-m", path, "--lora", lora), expected) < 1e-3
+    assert engine.relative_error(embedded("-m", path), expected) > 0.1
+
+
+def test_a_repository_is_fetched_with_its_dense_modules(hub, tmp_path):
+    folder = embedders.write_checkpoint(tmp_path / "hf", "gemma-embedding")
+    hub.repositories["own/embedder"] = files_of(folder)
+    flags = ("-p", "hello", "-t", 1, "--embd-output-format", "array")
+    expected = json.loads(commands.output_here("llama-embedding", "-m", architectures.converted(folder), *flags))
+    for more in ((), ("--offline",)):
+        found = json.loads(commands.output_here("llama-embedding", "-hf", "own/embedder", *flags, *more))
+        assert engine.relative_error(np.array(found), np.array(expected)) < 0.01

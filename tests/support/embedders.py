@@ -108,9 +108,11 @@ FILES = {
         rf"token_types.*|.*attn_qkv\.(weight|bias)|{_BIASES}",
     ),
     "jina-bert-v2": FileCase(
-        "jina-bert-v2", _ENCODER, r"cls\.(weight|bias)|.*ffn_gate\.weight|.*(attn_([qkv]|output)|ffn_down)\.bias"
+        "jina-bert-v2", _ENCODER, rf"cls\.(weight|bias)|.*attn_[qkv]\.bias|{_BIASES}", _join_gates
     ),
-    "jina-bert-v2-code": FileCase("jina-bert-v2", _ENCODER, rf".*(_[qk]_norm|norm_2)\..*|{_BIASES}", _join_gates),
+    "jina-bert-v2-code": FileCase(
+        "jina-bert-v2", _ENCODER, r".*(_[qk]_norm|norm_2)\..*|.*ffn_gate\.weight|.*(attn_output|ffn_down)\.bias"
+    ),
     "neo-bert": FileCase(
         "neo-bert",
         {"attention.causal": False, "classifier.output_labels": ["no", "yes"]},

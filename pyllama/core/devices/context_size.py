@@ -29,6 +29,7 @@ _SYSTEM_SHARE, _MIN_SYSTEM_BYTES = 4, 512 << 20  # of memory, for other programs
 _SMALL_SHARE, _USEFUL_SHARE = 16, 4  # of memory, that any cache may take, and that one of a useful size may
 _CELL_RECORD_BYTES = 256  # the Python objects of a cell and its token
 _LIVE_ACTIVATIONS = 12  # rows of the widest kind for each token, with the arenas that were outgrown
+_LIVE_SCORES = 4  # likewise of an indexer's scores, whose rows are as wide as a page table, which widens by doubling
 
 
 class Neighbours(NamedTuple):
@@ -79,6 +80,8 @@ class HostFootprint:
         self.weights = sum(tensor.nbytes for tensor in [*tensors, *mtp_tensors])
         hp = model.hparams
         self._widest = max(hp.n_ff, hp.qkv_rows, 4 * hp.n_embd) if any(map(_is_in_ram, placed.layers)) else 0
+        indexers = [own.indexer for own in architecture.attentions.values() if own.indexer and self._widest]
+        self._index_ratio = min((own.ratio for own in indexers), default=0)
 
     def cache(self, n_ctx: int) -> int:
         """With every sequence's part-filled pages, and all the snapshots that it may keep."""
@@ -93,9 +96,9 @@ class HostFootprint:
         """An encoder computes each text at once. Logits are in the arena, and then in a copy."""
         if not self._model.architecture.has_memory:
             return 4 * n_ctx * _LIVE_ACTIVATIONS * self._widest
-        return (
-            4 * min(self._budget.n_ubatch, n_ctx) * (_LIVE_ACTIVATIONS * self._widest + 2 * self._model.hparams.n_vocab)
-        )
+        scores = _LIVE_SCORES * n_ctx // self._index_ratio if self._index_ratio else 0
+        each = _LIVE_ACTIVATIONS * self._widest + scores + 2 * self._model.hparams.n_vocab
+        return 4 * min(self._budget.n_ubatch, n_ctx) * each
 
     def total(self, n_ctx: int) -> int:
         return self.weights + self.cache(n_ctx) + self.scratch(n_ctx)

@@ -16,7 +16,7 @@ from pyllama.core.model import Model
 from pyllama.core.weights import TensorSpec
 from pyllama.errors import ModelFileError, UnsupportedError, file_errors
 from pyllama.files import StrPath
-from pyllama.ggml import Backend, GgufFile, Tensor
+from pyllama.ggml import Backend, GgufFile, Tensor, constant
 from pyllama.ggml.backend import Device
 from pyllama.ggml.buffer import HostBuffer
 from pyllama.ggml.gguf.metadata import Metadata
@@ -77,14 +77,17 @@ def _factors(spec: TensorSpec, a: Tensor, b: Tensor) -> list[Tensor]:
     """A stack of matrices has a stack of each factor."""
     (*stack, rows, columns), rank = spec.shape, b.shape[-1]
     shapes: list[Shape] = [(*stack, rank, columns), (*stack, rows, rank)]
-    if spec.role == "table":
+    # llama.cpp's converter writes Jina v3's token types as it would a matrix.
+    is_as_matrix = spec.role == "table" and a.shape == (rank, columns) != (rows, rank)
+    if spec.role == "table" and not is_as_matrix:
         shapes = [(rows, rank), (columns, rank)]
     for factor, shape in zip((a, b), shapes, strict=True):
         if shape not in (factor.shape, (1, *factor.shape)):  # one row may have lost its axis
             raise ModelFileError(
                 f"the tensor {factor.name} has shape {factor.shape}, not {shape}: the adapter is another model's"
             )
-    return [stored(_in_memory(t).storage, shape, t.type) for t, shape in zip((a, b), shapes, strict=True)]
+    a, b = (stored(_in_memory(t).storage, shape, t.type) for t, shape in zip((a, b), shapes, strict=True))
+    return [b, constant(np.ascontiguousarray(a.numpy().T, np.float32))] if is_as_matrix else [a, b]
 
 
 def load_lora(path: StrPath, model: Model, host: Backend) -> Lora:
