@@ -23,7 +23,7 @@ from pyllama.ggml.types import Array, Floats, Shape
 _LANGUAGE_PART = re.compile(r"^(model\.)?(language|text)_model\.")
 _OTHER_SENSES = re.compile(
     r"(model\.)?(vision_|visual\.|audio_|embed_vision|embed_audio|multi_modal_projector|connector\."
-    r"|mm_projector\.|merger\.|mlp1\.|image_newline)"
+    r"|mm_projector\.|merger\.|embed_tokens_extend\.|mlp1\.|image_newline)"
 )
 # These fit keys and values into an 8-bit float cache, and cancel out of the result.
 _CACHE_SCALES = (".attn_k.k_scale", ".attn_v.v_scale")

@@ -12,7 +12,12 @@ from pyllama.ggml.gguf.metadata import Metadata
 
 class Phi3(Transformer):
     name = "phi3"
-    hf_classes: ClassVar[tuple[str, ...]] = ("Phi3ForCausalLM",)
+    hf_classes: ClassVar[tuple[str, ...]] = (
+        "Phi3ForCausalLM",
+        "Phi3VForCausalLM",
+        "Phi4MMForCausalLM",
+        "Phi4MultimodalForCausalLM",
+    )
     hf_defaults: ClassVar = {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,

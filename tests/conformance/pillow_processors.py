@@ -16,6 +16,7 @@ from PIL import Image
 from transformers import image_processing_backends as backends
 
 _MODULES = {"Lfm2Vl": "lfm2_vl", "Llama4": "llama4", "Gemma4Unified": "gemma4_unified"}
+_MODULES["Phi4Multimodal"] = "phi4_multimodal"
 
 
 def _resize(images, size, interpolation=Image.BILINEAR, antialias=True):
@@ -38,6 +39,8 @@ class _Backend(backends.BaseImageProcessor):
         return torch.tensor(np.array(image)).movedim(-1, 0)
 
     def resize(self, images, size, resample, **options):
+        if options.get("antialias") is False:  # of floats, where torchvision calls this
+            return torch.nn.functional.interpolate(images[None], (size.height, size.width), mode="bicubic")[0]
         return _resize(images, (size.height, size.width), resample)
 
     def rescale_and_normalize(self, images, do_rescale, factor, do_normalize, mean, deviation):

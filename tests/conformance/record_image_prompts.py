@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from tests.conformance.record_projectors import image_processor, transformers_model
+from tests.conformance.record_projectors import image_processor, phi4_token_counts, transformers_model
 from tests.support import image_prompts, projectors
 
 _MINICPM = {"image_start_token": "<image>", "image_end_token": "</image>", "slice_mode": True}
@@ -111,11 +111,20 @@ def _spelled_inputs(name, folder, model):
     return {key: inputs[key] for key in inputs if key in inspect.signature(model.forward).parameters}
 
 
+def _phi4_inputs(name, folder):
+    inputs, text = image_processor(folder)(image_prompts.images(name), return_tensors="pt"), image_prompts.QUESTION
+    for count in phi4_token_counts(inputs):
+        text = text.replace("{0}", "<|image|>" * count, 1)
+    return {**inputs, **transformers.PreTrainedTokenizerFast.from_pretrained(folder)(text, return_tensors="pt")}
+
+
 def whole_prompt(name, folder):
     """Its length, and then the logits that follow it."""
     checkpoint = projectors.write_checkpoint(folder / name, name, projectors.recorded(name)[0], for_transformers=True)
     model = transformers_model(name, checkpoint)
-    if name in image_prompts.SPELLED:
+    if name == "phi4mm":
+        inputs = _phi4_inputs(name, checkpoint)
+    elif name in image_prompts.SPELLED:
         inputs = _spelled_inputs(name, checkpoint, model)
     elif "[IMG]" in projectors.CASES[name].tokens:
         inputs = _pixtral_inputs(name, checkpoint)

@@ -91,9 +91,25 @@ def _cross_attended(model, inputs):
     return torch.vstack([*rows, token]).detach().numpy()
 
 
+def phi4_token_counts(inputs):
+    """Its processor counts 16 rows of 17 tokens for the whole image, whatever its size. Here they are 4 of 5."""
+    return [int(count) - 16 * 17 + 4 * 5 for count in inputs.pop("num_img_tokens")]
+
+
+def _of_phi4_multimodal(model, inputs):
+    ids = torch.full((1, *phi4_token_counts(inputs)), model.config.vision_config.image_token_id)
+    rows = model.model.embed_tokens_extend.image_embed(ids, model.get_input_embeddings()(ids), **inputs)
+    return rows[0].detach().numpy()
+
+
 def transformers_embeddings(name, folder, image):
     """From the image itself, so that scaling and cutting are compared too."""
+    if CASES[name].own_projector == "phi3v":
+        model = transformers_model(name, folder).model
+        return model.multi_modal_projector(model.vision_tower, image, CASES[name].preprocessor).detach().numpy()
     inputs = image_processor(folder)([image], return_tensors="pt")
+    if "num_img_tokens" in inputs:
+        return _of_phi4_multimodal(transformers_model(name, folder), inputs)
     model, given = transformers_model(name, folder), {key: inputs[key] for key in inputs if not _OF_LAYOUT.match(key)}
     if model.config.model_type == "mllama":
         return _cross_attended(model, inputs)

@@ -18,7 +18,7 @@ from tests.conformance.record_projectors import transformers_embeddings
 from tests.support import engine, projectors
 from tests.support.projectors import CASES
 
-every_case = pytest.mark.parametrize("name", CASES)
+IN_LLAMA_CPP = {name: case for name, case in CASES.items() if not case.llama_cpp_lacks}
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.own_shapes])
@@ -45,7 +45,7 @@ def _without_what_llama_cpp_mistakes(projector):
     return engine.rewrite(projector, projector.with_name("mmproj-plainer.gguf"), keys, tensors)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.llama_cpp_lacks])
+@pytest.mark.parametrize("name", IN_LLAMA_CPP)
 @pytest.mark.parametrize("recipe", ["F32", "Q8_0"])
 def test_llama_cpp_runs_our_files(tmp_path, name, recipe):
     (model, projector), image = projectors.files(tmp_path, name, recipe), projectors.image(*CASES[name].plain_size)
@@ -110,7 +110,9 @@ def test_files_of_the_older_converter_give_transformers_embeddings(tmp_path, nam
     assert error < 2e-3
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not (case.converter_fails or case.own_keys)])
+@pytest.mark.parametrize(
+    "name", [name for name, case in IN_LLAMA_CPP.items() if not (case.converter_fails or case.own_keys)]
+)
 def test_both_converters_write_the_same_projector(tmp_path, name):
     model, ours = projectors.files(tmp_path, name)
     if "[IMG_BREAK]" in CASES[name].tokens:  # it drops the language model's tensors before it looks for this embedding

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file, save_file
 
 from pyllama.convert.hf.converter import architecture_keys
 from pyllama.convert.hf.projector import projector_source
@@ -16,9 +17,11 @@ from pyllama.core.vision.scaling import tile_grid
 from pyllama.errors import LlamaError, ModelFileError
 from pyllama.ggml import GgmlType, GgufFile, constant
 from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.models.vision import find_projector
 from pyllama.models.vision.llava import Llava
+from pyllama.models.vision.phi4 import patch_grid
 from tests.support import engine, projectors
-from tests.support.projectors import CASES, embeddings, image, load
+from tests.support.projectors import CASES, embeddings, image, load, phi
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +102,23 @@ def test_internvl_takes_more_tiles_for_a_larger_image(size, grid):
 
 @pytest.mark.parametrize(
     ("name", "most", "count"),
-    [("internvl", 80, 48), ("internvl", 1, 16), ("pixtral", 60, 54), ("mistral3", 20, 20), ("mistral3", 1, 1)],
+    [
+        ("internvl", 80, 48),
+        ("internvl", 1, 16),
+        ("pixtral", 60, 54),
+        ("mistral3", 20, 20),
+        ("mistral3", 1, 1),
+        ("gemma4", 20, 18),
+        ("gemma4-unified", 1, 1),
+        ("llama4", 50, 48),
+        ("llama4", 1, 16),
+        ("lfm2", 10, 8),
+        ("phi4", 20, 18),
+        ("minicpmv46", 20, 18),
+        ("resampler", 24, 24),
+        ("phi3v", 60, 57),
+        ("phi4mm", 60, 57),
+    ],
 )
 def test_an_image_keeps_within_a_limit_or_is_as_small_as_it_can_be(files, name, most, count):
     parts = load(*files(name)).projector.parts(image(200, 100), TokenLimits(max_tokens=most))
@@ -144,6 +163,9 @@ def test_a_bad_key_is_named(tmp_path, files, name, key, value):
         ("llava-padded", "mm_projector_type", "linear"),
         ("llava-padded", "mm_vision_tower", "../llava-padded/vit"),
         ("pixtral", "projector_hidden_act", "relu"),
+        ("lfm2", "projector_hidden_act", "relu"),
+        ("minicpmv46", "merger_times", 2),
+        ("gemma3n", "eoi_token_id", 5),
         ("internvl", "select_layer", -4),
         ("internvl", "ps_version", "v1"),
         ("internvl", "force_image_size", 64),
@@ -179,3 +201,62 @@ def test_a_text_config_may_leave_out_the_usual_sizes(tmp_path, kind, expected):
     keys = architecture_keys(tmp_path, read_config(tmp_path / "config.json"))
     names = "block_count", "feed_forward_length", "attention.head_count", "attention.head_count_kv"
     assert [keys[f"llama.{name}"] for name in names] == expected
+
+
+@pytest.mark.parametrize(("width", "is_causal"), [(1536, True), (2560, True), (5376, False)])
+def test_gemma_4_files_of_llama_cpp_have_the_authors_budget_and_mask(files, width, is_causal):
+    file = GgufFile(files("gemma4")[1])
+    ours = ("image_max_pixels", "is_causal", "position_count", "scale_factor", "head_count_kv", "freq_base")
+    keys = {key: value for key, value in file.metadata.items() if not key.endswith(ours)}
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    projector = find_projector("gemma4v")(Metadata(keys | {"clip.vision.projection_dim": width}), shapes)
+    chunk = projector.parts(image(64, 48), TokenLimits())[1]
+    assert (chunk.grid, chunk.causal) == ((14, 19), is_causal)  # as transformers' processor has it for 280 tokens
+    assert projector.parts(image(64, 48), TokenLimits(min_tokens=500))[1].n_tokens >= 500
+
+
+@pytest.mark.parametrize(
+    ("size", "most", "grid"),  # as transformers' get_image_size_for_max_num_patches gives them
+    [
+        ((640, 480), 1200, (30, 40)),
+        ((4000, 3000), 3600, (52, 69)),
+        ((100, 333), 256, (28, 9)),
+        ((3000, 20), 256, (1, 150)),
+    ],
+)
+def test_phi_4_takes_the_largest_scale_that_fits(size, most, grid):
+    assert patch_grid(*size, most) == grid
+
+
+def test_the_first_resamplers_have_other_marks_and_a_layer_that_is_not_counted(tmp_path, files):
+    model, projector = files("resampler")
+    older = as_older(projector, tmp_path / "older.gguf", {"clip.minicpmv_version": 2, "clip.vision.block_count": 1})
+    assert error_from_recorded("resampler", model, older) < 2e-3
+    for path, slices in (
+        (projector, "<slice>#</slice>\n<slice>#</slice>"),
+        (older, "<slice><image>#</image>\n<image>#</image></slice>"),
+    ):
+        parts = load(model, path).parts(image(32, 64))
+        assert "".join(part if isinstance(part, str) else "#" for part in parts) == f"<image>#</image>{slices}"
+
+
+def test_a_vision_adapter_in_a_folder_of_its_own_is_merged_too(tmp_path, files):
+    folder = projectors.write_checkpoint(
+        tmp_path / "own", "phi4mm", projectors.recorded("phi4mm")[0], for_transformers=True
+    )
+    parted, adapter = phi.with_adapters(load_file(folder / "model.safetensors")), folder / "vision-lora"
+    adapter.mkdir()
+    factors = {name.replace(".vision.", "."): parted[name] for name in parted if ".vision." in name}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 10}))
+    save_file(
+        {name.replace(".base_layer", ""): parted[name] for name in parted if ".lora_" not in name},
+        folder / "model.safetensors",
+    )
+    for own, authors in zip(map(GgufFile, projectors.converted(folder)), map(GgufFile, files("phi4mm")), strict=True):
+        assert own.tensors.keys() == authors.tensors.keys()
+        for name, tensor in own.tensors.items():
+            np.testing.assert_array_equal(tensor.numpy(), authors.tensors[name].numpy(), name)
+    save_file({name: values[:1] for name, values in factors.items()}, adapter / "adapter_model.safetensors")
+    with pytest.raises(ModelFileError, match="does not fit its other factor"):
+        projectors.converted(folder)

@@ -17,7 +17,7 @@ TEXTS = tiny.TOKENS[1:6], tiny.TOKENS[6:13], tiny.TOKENS[13:19]
 # Cases of projectors that are recorded from the text and the images, with transformers' processors.
 WHOLE = ("gemma3", "pixtral", "mistral3", "internvl", "internvl-hf-large", "llava", "llava-next", "llava-next-authors")
 # Those whose processors cannot be made without torchvision, but can still spell out an image.
-SPELLED = ("gemma4", "lfm2", "glm4v", "glm4v-experts", "glm-ocr", "minicpmv46", "minicpmv47", "llama4")
+SPELLED = ("gemma4", "lfm2", "glm4v", "glm4v-experts", "glm-ocr", "minicpmv46", "minicpmv47", "llama4", "phi4mm")
 QUESTION = "Here is{0}and here{0}What differs?"
 RECORDING = probes.RECORDED / "image_prompts.npz"
 COLUMNS = 64  # of the logits, which are recorded

@@ -18,8 +18,19 @@ class Checkpoint(Safetensors):
         self.folder, self.config = folder, read_config(folder / "config.json", defaults)
         settings = quantization_settings(folder, self.config)
         super().__init__(self._weight_files())
-        self._joined = Joiner(self, settings).joined()
+        self._joined: dict[str, Any] = Joiner(self, settings).joined()
+        if "vision_lora" in self.config or self.config.get("model_type") == "phi4_multimodal":
+            self._merge_vision_lora()
         self.shapes |= {name: weight.shape for name, weight in self._joined.items()}
+
+    def _merge_vision_lora(self) -> None:
+        """Any other adapter among the weights, such as one for speech, is left out."""
+        from pyllama.convert.hf.vision_lora import merged_weights
+
+        self._joined |= merged_weights(self.folder, self.config, self._weight_files())
+        parts = [name for name in self.shapes if name.replace(".base_layer.", ".") in self._joined or ".lora_" in name]
+        for name in parts:
+            del self.shapes[name]
 
     def stored_type(self, name: str) -> GgmlType:
         return self._joined[name].type if name in self._joined else super().stored_type(name)

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from pyllama.ggml.types import Array, Bytes
+from pyllama.ggml.types import Array
 
-Pixels = Bytes  # (height, width, 3)
+Pixels = Array  # (height, width, 3), from 0 to 255: bytes, or floats where the authors do not round
 IMAGE_NUMBER = "{image number}"  # in a projector's text, stands for how many images come before in the prompt
 
 
@@ -50,6 +50,17 @@ class ImageChunk:
         for tile in self.tiles:
             digest.update(tile.tobytes())
         return digest.digest()
+
+
+@dataclass(frozen=True, eq=False)
+class Mosaic(ImageChunk):
+    """Tiles that lie `across` to a row. The projector joins their tokens into rows of the whole."""
+
+    across: int = 1
+
+    @cached_property
+    def digest(self) -> bytes:
+        return self.digest_with(self.across)
 
 
 def with_number(parts: Sequence[str | ImageChunk], number: int) -> list[str | ImageChunk]:

@@ -6,7 +6,7 @@ import numpy as np
 from PIL.Image import Image, Resampling, new
 
 from pyllama.core.vision.chunk import Pixels
-from pyllama.ggml.types import Floats
+from pyllama.ggml.types import Array, Floats
 
 # A long, thin image would take all memory if it were padded, or scaled by its shorter side, as it is.
 _LARGEST_SQUARE = 4096  # pixels a side
@@ -15,6 +15,23 @@ _THINNEST = 33  # the longer side, in shorter ones
 
 def scaled(image: Image, width: int, height: int, method: Resampling = Resampling.BICUBIC) -> Image:
     return image.resize((max(width, 1), max(height, 1)), method)
+
+
+def cubic_taps(count: int, side: int) -> tuple[Array, Array]:
+    """PyTorch's bicubic scaling from `side` entries to `count`: for each, the four that it is made of, with weights."""
+    centres = (np.arange(count)[:, None] + 0.5) * side / count - 0.5
+    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
+    d, a = np.abs(taps - centres), -0.75
+    weights = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d - 1) * (d - 2) ** 2)
+    return taps.clip(0, side - 1), weights.astype(np.float32)
+
+
+def resampled(pixels: Pixels, side: int) -> Pixels:
+    """Scaled to a square by `cubic_taps`. Unlike Pillow's scaling, that neither smooths what it shrinks nor rounds."""
+    for _ in range(2):
+        taps, weights = cubic_taps(side, len(pixels))
+        pixels = (pixels[taps] * weights[:, :, None, None]).sum(axis=1).swapaxes(0, 1)
+    return pixels
 
 
 def padded(image: Image, width: int, height: int, colour: tuple[int, ...]) -> Image:

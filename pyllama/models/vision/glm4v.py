@@ -11,22 +11,17 @@ import numpy as np
 
 from pyllama.core.vision.builder import VisionBuilder, channels_last
 from pyllama.core.vision.projector import HfConfigs, PatchConv, Rearrangements, extent_of
+from pyllama.core.vision.scaling import cubic_taps
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Array, Shape
 from pyllama.models.vision.qwen2vl import Qwen2VlProjector
 
-_SHARPNESS = -0.75  # of PyTorch's cubic
-
 
 def _bicubic(count: int, side: int) -> Array:
-    """Beyond its edges the table repeats them."""
-    centres = (np.arange(count)[:, None] + 0.5) * side / count - 0.5
-    taps = np.floor(centres).astype(int) + np.arange(-1, 3)
-    d, a, shares = np.abs(taps - centres), _SHARPNESS, np.zeros((count, side))
-    cubic = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d - 1) * (d - 2) ** 2)
-    np.add.at(shares, (np.arange(count)[:, None], taps.clip(0, side - 1)), cubic)
+    (taps, weights), shares = cubic_taps(count, side), np.zeros((count, side))
+    np.add.at(shares, (np.arange(count)[:, None], taps), weights)
     return shares
 
 

@@ -5,8 +5,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from PIL.Image import Image
 from pyllama.core.layers.classic import section
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder
-from pyllama.core.vision.chunk import ImageChunk
+from pyllama.core.vision.chunk import ImageChunk, Mosaic
 from pyllama.core.vision.projector import MAX_SCALED_SIDE, MAX_TILES, HfConfigs, TokenLimits
 from pyllama.core.vision.scaling import padded, pixels_of, scaled, tiles_of, with_row_ends
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
@@ -30,17 +28,6 @@ _PLAIN, _NORMED = "mlp2x_gelu", "mlp2x_gelu_Norm"
 _AUTHORS_CLASSES = "LlavaLlamaForCausalLM", "LlavaMistralForCausalLM"
 _CANVASES = "clip.vision.image_grid_pinpoints"
 Size = tuple[int, int]  # width and height
-
-
-@dataclass(frozen=True, eq=False)
-class Mosaic(ImageChunk):
-    """Tiles that lie `across` to a row. Its grid is the middle of their patches, and a token to end each row."""
-
-    across: int = 1
-
-    @cached_property
-    def digest(self) -> bytes:
-        return self.digest_with(self.across)
 
 
 def _best_canvas(image: Image, canvases: Sequence[Size]) -> Size:
@@ -99,6 +86,7 @@ class Llava(ClipProjector):
         if not self.unpads:
             return [whole, ImageChunk(tiles, (len(tiles) * side, side))]
         rows, columns = _unpadded(image, len(grid) * side, len(grid[0]) * side)
+        # Its grid is the middle of the tiles' patches, and a token to end each row.
         return [whole, Mosaic(tiles, (rows, columns + 1), across=len(grid[0]))] if rows else [whole]
 
     def forward(self, g: VisionBuilder) -> Tensor:
