@@ -8,8 +8,9 @@ import pytest
 from pyllama.api.model import core_model
 from pyllama.common.chat import CHATML, ChatFormat, ChatRequest, Sight
 from pyllama.common.chat.images import mark
-from pyllama.common.generation.prompt import MARKER, MediaStart
-from pyllama.core.vision.chunk import ImageChunk
+from pyllama.common.generation.prompt import MARKER, MediaStart, text_only
+from pyllama.common.prompts import prompt_with_images
+from pyllama.core.vision.chunk import IMAGE_NUMBER, ImageChunk
 from pyllama.errors import ArgumentError, ContextFullError, TemplateError
 from tests.support import engine, projectors
 from tests.support.image_chats import image_part, user
@@ -63,9 +64,31 @@ def test_a_template_that_takes_parts_sees_where_the_images_are(vocab):
     assert written(vocab, PARTS_ONLY, *messages) == expected
 
 
-@pytest.mark.parametrize("own", ["<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>", "[IMG]"])
+@pytest.mark.parametrize(
+    "own",
+    [
+        "<|vision_start|><|image_pad|><|vision_end|>",
+        "<start_of_image>",
+        "[IMG]",
+        "<|begin_of_image|><|image|><|end_of_image|>",
+        "<image_soft_token>",
+        "<|image|>",
+        "<|image_pad|>",
+    ],
+)
 def test_a_templates_own_placeholder_is_replaced_and_a_users_is_not(vocab, own):
     assert written(vocab, either(own), user(f" {own} ", TWO, " b ")) == f"user={own}TWOb;"
+
+
+def test_images_are_numbered_through_a_chat_or_a_raw_prompt(vocab):
+    def numbered(image):
+        return [f"[{IMAGE_NUMBER}]", parts(image)[1]]
+
+    chat = ChatFormat(vocab, PARTS_ONLY, sight=Sight(SimpleNamespace(parts=numbered), 1000))
+    tokens = chat.prepare(ChatRequest([user(ONE, "a"), {"role": "assistant", "content": "b"}, user(TWO, ONE)])).tokens
+    raw = prompt_with_images(vocab, f"{MARKER}a{MARKER}", [numbered(ONE)] * 2)
+    texts = [b"".join(vocab.piece(token, False) for token in text_only(one)) for one in (tokens, raw)]
+    assert texts == [b"user:[0]aassistant: buser:[1][2]", b"[0]a[1]"]
 
 
 @pytest.mark.parametrize("template", [CHATML, "chatml"])
