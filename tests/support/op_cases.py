@@ -391,6 +391,7 @@ def biased_attention(c):
             (c.floats(6, values=2.0 ** -np.arange(6)), {}),
             (c.floats(41, 6), {}),
             (c.floats(1, 6), {"soft_cap": 2.0, "sinks": c.vector(6)}),
+            (c.floats(len(last), 6, 37), {"sinks": c.floats(len(last), 6)}),
         ):
             bias = PositionBias(weights, *positions)
             results.append(

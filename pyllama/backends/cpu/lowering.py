@@ -169,8 +169,8 @@ def _attention(to: Lowering, node: Tensor, op: Attention) -> KernelCall:
     partials = None if not is_split else node if isinstance(op, AttendChunks) else node.sources[-1]
     shares = ceil_div(specs.TASKS_PER_THREAD * to.threads, tokens * kv_heads) if partials is node else 1
     per_task = 1 if partials else per_task
-    first, sinks = op.optional(node.sources)
-    weights, query_positions, cell_positions = op.bias(node.sources) or (None, None, None)
+    (first, sinks), bias = op.optional(node.sources), op.bias(node.sources)
+    weights, query_positions, cell_positions = bias or (None, None, None)
     return to.call(
         "attention.attention",
         spec,
@@ -189,12 +189,14 @@ def _attention(to: Lowering, node: Tensor, op: Attention) -> KernelCall:
         group=group,
         first=first,
         sinks=sinks,
+        n_sinks=sinks.size if sinks else 1,
         scale=op.scale,
         soft_cap=op.soft_cap,
         weights=weights,
         query_positions=query_positions,
         cell_positions=cell_positions,
-        reach=weights.shape[0] // 2 if weights and len(weights.shape) == 2 else -1,
+        reach=-1 if bias is None or bias.reach is None else bias.reach,
+        extent=(bias.extent or 0) if bias else 0,
         shares=shares,
         partials=partials,
         out=None if partials is node else node,

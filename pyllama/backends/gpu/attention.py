@@ -124,12 +124,12 @@ def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
     (tokens, heads, key_width), kv_heads, whole = queries.shape, keys.shape[1], op.whole
     splits, bias = _splits(node.shape, kv_heads, tables.shape, target), None
     if isinstance(whole, Attention) and (own := whole.bias(node.sources)):
-        reach = own.weights.shape[0] // 2 if len(own.weights.shape) == 2 else None
         bias = {
             "terms": own.weights,
             "query_positions": own.query_positions,
             "cell_positions": own.cell_positions,
-            "reach": reach,
+            "reach": own.reach,
+            "extent": own.extent,
         }
     of = {
         "queries": queries,
@@ -179,7 +179,8 @@ def attend_pages(node: Tensor, op: AttendPages, target: Target) -> Step:
 
 def merge_partials(node: Tensor, op: MergePartials, target: Target) -> Step:
     partials, tables, sinks, *_ = *node.sources, None
-    splits, (_, heads, width) = _splits(partials.shape, op.kv_heads, tables.shape, target), node.shape
+    splits, width = _splits(partials.shape, op.kv_heads, tables.shape, target), node.shape[2]
+    n_sinks = sinks.size if sinks else 1
     return attention.merge_partials.for_each(
-        node.size, MIN_THREADS, partials=partials, sinks=sinks, out=node, heads=heads, width=width, splits=splits
+        node.size, MIN_THREADS, partials=partials, sinks=sinks, out=node, n_sinks=n_sinks, width=width, splits=splits
     )

@@ -87,21 +87,31 @@ def _sinks_fit(sinks: Tensor | None, heads: int) -> bool:
 
 
 class PositionBias(NamedTuple):
-    """ALiBi or T5's relative bias: a term of each score that follows from d, the cell's position less the query's.
+    """ALiBi or a relative bias: a term of each score that follows from d, the cell's position less the query's.
 
-    `weights` of (heads,) are ALiBi's slopes, and give `-slope * abs(d)`. Those of (2 * reach + 1, heads) are the terms
-    for d from `-reach` to `reach`, and the outermost also serve beyond.
+    `weights` of (heads,) are ALiBi's slopes, and give `-slope * abs(d)`. Those of (2 * reach + 1, heads) are T5's
+    terms for d from `-reach` to `reach`, and the outermost also serve beyond. Those of (tokens, heads, extent) are each
+    query's own terms for d from 0 down to `1 - extent`, and other cells get none.
     """
 
     weights: Tensor
     query_positions: Tensor  # (tokens,)
     cell_positions: Tensor  # (sequences, cells), for the cells of each of the tables
 
+    @property
+    def reach(self) -> int | None:
+        return self.weights.shape[0] // 2 if len(self.weights.shape) == 2 else None
+
+    @property
+    def extent(self) -> int | None:
+        return self.weights.shape[2] if len(self.weights.shape) == 3 else None
+
     def fits(self, heads: int, sees: Visibility) -> bool:
         shape, (sequences, pages) = self.weights.shape, sees.tables.shape
+        is_by_query = same(shape[:-1], (*sees.last.shape, heads))
         return (
             self.weights.type == F32
-            and (shape == (heads,) or (shape[1:] == (heads,) and shape[0] % 2 == 1))
+            and (is_by_query or shape == (heads,) or (shape[1:] == (heads,) and shape[0] % 2 == 1))
             and indexes(self.query_positions, 2**31)
             and indexes(self.cell_positions, 2**31, axes=2)
             and same(self.query_positions.shape, sees.last.shape)
@@ -148,7 +158,7 @@ def attention(
     """Softmax attention of `queries` (tokens, heads, width) over paged caches: (tokens, heads * value width).
 
     Each key and value head serves a group of neighbouring query heads. With a `soft_cap` c, a score s, with any bias,
-    becomes `c * tanh(s / c)`. A head's sink is one more score, whose value is zero.
+    becomes `c * tanh(s / c)`. A sink is one more score, whose value is zero: `sinks` is (heads,) or (tokens, heads).
     """
     fits = is_kind(queries, F32, 3) and len(keys.shape) == len(values.shape) == 4
     fits = fits and _is_cache(keys, keys.shape[2]) and _is_cache(values, values.shape[3])
@@ -158,7 +168,8 @@ def attention(
     fits = keys.shape[2:] == (width, PAGE_CELLS) and values.shape[:3] == (pages, kv_heads, PAGE_CELLS)
     require(fits and heads % kv_heads == 0, "attention", "caches that match the heads", queries, keys, values)
     sees.require_fit(tokens, pages)
-    fits = soft_cap >= 0 and _sinks_fit(sinks, heads)
+    is_by_query = sinks is not None and sinks.type == F32 and same(sinks.shape, (tokens, heads))
+    fits = soft_cap >= 0 and (is_by_query or _sinks_fit(sinks, heads))
     require(fits, "attention", "a sink for each head, and no negative cap", sinks)
     if bias:
         require(bias.fits(heads, sees), "attention", "a bias that fits its heads, tokens and tables", *bias)

@@ -162,8 +162,11 @@ def _top_k(scores: Array, k: int, groups: expert_ops.Groups) -> Array:
     return (-kept).argsort(kind="stable")[:, :k]
 
 
-def _bias(weights: Array, distances: Array) -> Array:
+def _bias(weights: Array, token: int, distances: Array) -> Array:
     """(heads, cells)."""
+    if weights.ndim == 3:
+        back = (-distances).clip(0, weights.shape[2] - 1)
+        return np.where(back == -distances, weights[token][:, back], 0)
     if weights.ndim == 1:
         return -np.outer(weights, np.abs(distances))
     reach = len(weights) // 2
@@ -176,7 +179,7 @@ def _attention(op: Attention, sources: Sequence[Tensor], value: Callable[[Tensor
     queries, (tables, table, last) = value(sources[0]).astype(np.float64) * op.scale, map(value, sources[3:6])
     first, sinks = op.optional(sources)
     starts = np.minimum(value(first) if first else 0, last)
-    extra = (value(sinks) if sinks else np.full(queries.shape[1], -np.inf)).reshape(keys.heads, -1, 1)
+    extra = np.broadcast_to(value(sinks) if sinks else -np.inf, queries.shape[:2])
     rows = []
     for token, (query, pages, start, stop) in enumerate(zip(queries, tables[table], starts, last + 1, strict=True)):
         page, cell = np.divmod(np.arange(start, stop), PAGE_CELLS)
@@ -184,9 +187,9 @@ def _attention(op: Attention, sources: Sequence[Tensor], value: Callable[[Tensor
         scores = np.einsum("hgd,chd->hgc", query.reshape(keys.heads, -1, keys.width), keys.read_floats(seen))
         if bias := op.bias(sources):
             distances = value(bias.cell_positions)[table[token], start:stop] - value(bias.query_positions)[token]
-            scores += _bias(value(bias.weights), distances).reshape(scores.shape)
+            scores += _bias(value(bias.weights), token, distances).reshape(scores.shape)
         scores = op.soft_cap * np.tanh(scores / op.soft_cap) if op.soft_cap else scores
-        weights = _softmax(np.concatenate([scores, extra], axis=-1))[..., :-1]
+        weights = _softmax(np.concatenate([scores, extra[token].reshape(keys.heads, -1, 1)], axis=-1))[..., :-1]
         rows.append(np.einsum("hgc,chd->hgd", weights, values.read_floats(seen)).ravel())
     return np.stack(rows)
 

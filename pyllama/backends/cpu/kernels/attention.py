@@ -26,7 +26,7 @@ def walk_cache(
     caches: tuple[int, int, int, int, int],
     sees: tuple[int, int],
     soft_cap: float,
-    bias: tuple[int, int, int, int],
+    bias: tuple[int, int, int, int, int],
     rows: int,
     group: int,
     span: tuple[int, int],
@@ -36,7 +36,7 @@ def walk_cache(
     """Take `rows` rows of one sequence, `group` to a token, through the chunks in a span of cells.
 
     Each chunk is merged into its row's state or, given `partials`, is kept there as [row][chunk].
-    `bias` has the addresses of its weights (or 0) and of the queries' and cells' positions, and then its reach.
+    `bias` has the addresses of its weights (or 0) and of the queries' and cells' positions, then its reach and extent.
     """
     keys, values, pages, heads, head = caches
     first_cell, longest = span
@@ -59,10 +59,15 @@ def walk_cache(
             cell = stop
 
     def add_bias(first: int, row: int, chunk: int, start: int, stop: int) -> None:
-        weights, query_positions, cell_positions, reach = bias
+        weights, query_positions, cell_positions, reach, extent = bias
         token, member = divmod(first + row, group)
-        own, of_head = index_at(query_positions, token), weights + 4 * (head * group + member)
-        tiles.add_bias(scratch, row, start, stop, cell_positions + 4 * chunk, own, of_head, 4 * heads * group, reach)
+        own, positions = index_at(query_positions, token), cell_positions + 4 * chunk
+        if extent:
+            of_query = weights + 4 * extent * ((token * heads + head) * group + member)
+            tiles.add_query_bias(scratch, row, start, stop, positions, own, of_query, extent)
+        else:
+            of_head = weights + 4 * (head * group + member)
+            tiles.add_bias(scratch, row, start, stop, positions, own, of_head, 4 * heads * group, reach)
 
     def deliver(first: int, row: int, chunk: int) -> None:
         partial, size = tiles.chunk_partial(scratch, row), tiles.partial_bytes()
@@ -120,12 +125,14 @@ def attention(
     group: int,
     first: int,
     sinks: int,
+    n_sinks: int,
     scale: float,
     soft_cap: float,
     weights: int,
     query_positions: int,
     cell_positions: int,
     reach: int,
+    extent: int,
     shares: int,
     partials: int,
     out: int,
@@ -148,7 +155,7 @@ def attention(
         while start + run < stop and index_at(table, start + run) == index_at(table, start):
             run += 1
         for row in range(run * group):
-            sink = sinks + 4 * (kv_head * group + row % group) if sinks else 0
+            sink = sinks + 4 * (head_of(start, row) % n_sinks) if sinks else 0
             tiles.begin_row(queries, head_of(start, row), scale, sink, tiles.row_state(scratch, row))
         sees = first + 4 * start if first else 0, last + 4 * start
         earliest, longest = cells_seen(sees, 0)
@@ -166,7 +173,13 @@ def attention(
             begin, end = skipped + chunks * share // shares, skipped + chunks * (share + 1) // shares
             span = begin * ATTENTION_CHUNK, min(end * ATTENTION_CHUNK, longest)
             own_cells = cell_positions + 4 * table_pages * PAGE_CELLS * index_at(table, start)
-            bias = weights, query_positions + 4 * start, own_cells, reach
+            bias = (
+                weights + 4 * extent * start * kv_heads * group,
+                query_positions + 4 * start,
+                own_cells,
+                reach,
+                extent,
+            )
             walk_cache(scratch, caches, sees, soft_cap, bias, run * group, group, span, kept, row_chunks)
         for row in range(run * group if out else 0):
             tiles.end_row(tiles.row_state(scratch, row), out, head_of(start, row))

@@ -131,6 +131,22 @@ def score_page(
             _score_blocks(spec, outputs, queries, keys, ahead, tile)
 
 
+def _distances(
+    tile: Value, row: Value, start: Value, stop: Value, positions: Value, own: Value
+) -> Iterator[tuple[Value, Value]]:
+    """For each vector of a row's scores: its address, and its cells' positions less the query's."""
+    lanes = target().lanes
+    for cell in loop(start // lanes * lanes, stop, lanes):
+        yield _scores(tile, row) + 4 * cell, load(positions + 4 * cell, I32, lanes) - own.to(I32)
+
+
+def _terms_at(weights: Value, rows: Value, stride: Operand) -> Value:
+    terms = constant(0, F32, target().lanes)
+    for lane in range(target().lanes):
+        terms = terms.with_lane(lane, load(weights + rows[lane].to(I64) * stride, F32))
+    return terms
+
+
 @staged
 def add_bias(
     spec: AttentionSpec,
@@ -146,22 +162,34 @@ def add_bias(
 ) -> None:
     """For a query at position `own`. Its head's weights are `stride` bytes apart; a negative `reach` means a slope."""
     lanes = target().lanes
-
-    def spans() -> Iterator[tuple[Value, Value]]:
-        for cell in loop(start // lanes * lanes, stop, lanes):
-            yield _scores(tile, row) + 4 * cell, load(positions + 4 * cell, I32, lanes) - own.to(I32)
-
     with when(reach < 0):
         slope = load(weights, F32)
-        for scores, distances in spans():
+        for scores, distances in _distances(tile, row, start, stop, positions, own):
             store(scores, fma(abs(distances.to(F32)), -slope, load(scores, F32, lanes)))
     with when(reach >= 0):
-        for scores, distances in spans():
+        for scores, distances in _distances(tile, row, start, stop, positions, own):
             rows = minimum(maximum(distances, -reach.to(I32)), reach.to(I32)) + reach.to(I32)
-            terms = constant(0, F32, lanes)
-            for lane in range(lanes):
-                terms = terms.with_lane(lane, load(weights + rows[lane].to(I64) * stride, F32))
-            store(scores, load(scores, F32, lanes) + terms)
+            store(scores, load(scores, F32, lanes) + _terms_at(weights, rows, stride))
+
+
+@staged
+def add_query_bias(
+    spec: AttentionSpec,
+    tile: Value,
+    row: Value,
+    start: Value,
+    stop: Value,
+    positions: Value,
+    own: Value,
+    terms: Value,
+    extent: Value,
+) -> None:
+    """As `add_bias`, with the query's own terms. In a long sequence most cells are beyond them."""
+    for scores, distances in _distances(tile, row, start, stop, positions, own):
+        with when(fold(distances, maximum) > -extent.to(I32)):
+            back = minimum(maximum(-distances, 0), extent.to(I32) - 1)
+            added = where((distances <= 0) & (distances > -extent.to(I32)), _terms_at(terms, back, 4), 0.0)
+            store(scores, load(scores, F32, target().lanes) + added)
 
 
 @staged

@@ -53,7 +53,8 @@ class Bias(Operands):
     terms: Buffer
     query_positions: Buffer
     cell_positions: Buffer
-    reach: Int | None  # None if the terms are ALiBi's slopes
+    reach: Int | None
+    extent: Int | None  # without either, the terms are ALiBi's slopes
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,10 @@ class Attending(Operands):
         if bias := self.bias:
             position = bias.cell_positions.ints[sequence * self.table_pages * PAGE_CELLS + cell]
             apart = position - bias.query_positions.ints[row // self.heads]
-            if bias.reach is None:
+            if bias.extent is not None:
+                back = maximum(minimum(-apart, bias.extent - 1), 0)
+                score += where(back.equals(-apart), bias.terms.floats[row * bias.extent + back], 0.0)
+            elif bias.reach is None:
                 score -= bias.terms.floats[head] * abs(apart.to(F32))
             else:
                 score += bias.terms.floats[
@@ -250,14 +254,14 @@ def attend_token(of: Attending, rows: int, walk: Walk) -> None:
 
 @kernel
 def merge_partials(
-    partials: Buffer, sinks: Buffer | None, out: Buffer, count: Int, heads: Int, width: Int, splits: Int
+    partials: Buffer, sinks: Buffer | None, out: Buffer, count: Int, n_sinks: Int, width: Int, splits: Int
 ) -> None:
     """A split that saw no cell adds exactly nothing, so their number does not show."""
     row, pitch = item() // width, width + 2
     with when(item() < count):
         own, peak = (
             partials.at(row * splits, 4 * pitch).floats,
-            Var("peak", sinks.floats[row % heads] if sinks else LOWEST),
+            Var("peak", sinks.floats[row % n_sinks] if sinks else LOWEST),
         )
         total, weighted = Var("total", 1.0 if sinks else 0.0), Var("weighted", 0.0)
         for first in loop("split", 0, splits, _MERGED, unroll=1):
