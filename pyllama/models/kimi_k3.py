@@ -3,7 +3,7 @@
 import re
 
 from pyllama.core.builder import GraphBuilder
-from pyllama.core.layers.experts import Gate, dense_ffn, mixture, shared_expert
+from pyllama.core.layers.experts import Situ, dense_ffn, mixture, shared_expert
 from pyllama.core.layers.kda import KdaStyle, KdaTransformer
 from pyllama.core.layers.moe import MoeStyle
 from pyllama.core.weights import Layer, Matrix, Parameter, Vector, Weights
@@ -14,7 +14,6 @@ from pyllama.ggml.ops.expert_ops import softmax
 from pyllama.ggml.ops.stream_ops import sum_streams
 
 _DENSE_SCALE = re.compile(r"ffn_(gate|up|down)(_shexp)?\.scale")
-_MIN_CAP = 1e-6  # its inverse is a factor
 
 
 class KimiK3(KdaTransformer):
@@ -27,12 +26,9 @@ class KimiK3(KdaTransformer):
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
         self._block_size = metadata.integer(f"{self.name}.attn_res.block_size")
-        self._gate_cap = metadata.number(f"{self.name}.activation.situ_beta")
-        self._up_cap = max(metadata.number(f"{self.name}.activation.situ_linear_beta"), 0.0)
+        self._situ = Situ.read(metadata, self.name)
         if self._block_size < 0:
             raise ModelFileError(f"{self.name}.attn_res.block_size is {self._block_size}, but must not be negative")
-        if min(self._gate_cap, self._up_cap or 1.0) < _MIN_CAP:
-            raise ModelFileError(f"SiTU cannot have the caps {self._gate_cap} and {self._up_cap}")
 
     def _scores(self, *names: str) -> Weights:
         score = Matrix(1, self.hparams.n_embd, keep_f32=True)
@@ -67,20 +63,14 @@ class KimiK3(KdaTransformer):
             x = x + y
         return x + self.feed_forward(g, w, g.norm(_over_blocks(g, x, w.get("ffn_res_score")), w.ffn_norm))
 
-    def _situ(self, g: GraphBuilder) -> Gate:
-        """SwiGLU with a soft cap on each linear factor."""
-        return lambda gate, up: (
-            ops.activate(gate, "sigmoid", g.soft_cap(gate, self._gate_cap)) * g.soft_cap(up, self._up_cap)
-        )
-
     def feed_forward(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         if (routing := self.moe.routings[g.layer]) is None:
-            return dense_ffn(g, w, x, self._situ(g))
+            return dense_ffn(g, w, x, self._situ.gate(g))
         inner = g.linear(x, w.ffn_routed_down) if self.moe.latent_width else x
-        y = mixture(g, w, inner, routing, self._situ(g), g.linear(x, w.ffn_gate_inp))
+        y = mixture(g, w, inner, routing, self._situ.gate(g), g.linear(x, w.ffn_gate_inp))
         y = g.norm(y, w.ffn_routed_norm) if w.get("ffn_routed_norm") else y
         y = g.linear(y, w.ffn_routed_up) if self.moe.latent_width else y
-        return y + shared_expert(g, w, x, self._situ(g)) if w.get("ffn_up_shexp") else y
+        return y + shared_expert(g, w, x, self._situ.gate(g)) if w.get("ffn_up_shexp") else y
 
     def final_norm(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
         return super().final_norm(g, w, _over_blocks(g, x, w.get("output_res_score")))

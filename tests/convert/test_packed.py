@@ -9,6 +9,7 @@ from tests.support.architectures import TOKENS
 
 DOWN = "model.layers.1.mlp.experts.down_proj"
 UP = "model.layers.0.mlp.up_proj"
+STACK = "model.llm.layers.0.mlp.experts.w2_weight"
 UP_SCALE = f"{UP}.weight_scale"
 
 
@@ -55,6 +56,8 @@ def test_mxfp4_experts_stay_so_whatever_the_others_become(tmp_path):
     [
         ("mxfp4", lambda tensors: tensors.pop(f"{DOWN}_scales"), "needs the tensor .*down_proj_scales"),
         ("mxfp4", lambda tensors: tensors.update({f"{DOWN}_scales": np.ones((5, 64, 3))}), "a byte for its scale"),
+        ("nvfp4-and-mxfp8", lambda t: t.pop(f"{STACK}_outer_scale_denominator"), "needs the tensor .*denominator"),
+        ("nvfp4-and-mxfp8", lambda t: t.update({f"{STACK}_amax": np.ones(4)}), r"_amax, with shape \(5,\)"),
         ("bitlinear", lambda tensors: tensors.pop(UP_SCALE), "needs the tensor .*up_proj.weight_scale"),
         ("bitlinear", lambda tensors: tensors.update({UP_SCALE: np.zeros(1)}), "weight_scale is 0.0"),
         ("gptq", lambda t: t.update({f"{UP}.g_idx": t[f"{UP}.g_idx"] + 1}), "g_idx names a group outside the 4"),

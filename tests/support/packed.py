@@ -53,6 +53,23 @@ def _fp8_and_fp4(rng, name, values):
     return {name: codes, scale: scales.astype(ml_dtypes.float8_e8m0fnu)}, floats
 
 
+def _nvfp4_and_mxfp8(rng, name, values):
+    """As Inkling 2 Mini is published: a stack of experts is in one or the other."""
+    if not name.endswith(("w13_weight", "w2_weight")):
+        return None
+    if "layers.1." in name:
+        codes = (values * 99).astype(ml_dtypes.float8_e4m3fn)
+        exponents = rng.integers(118, 123, (*values.shape[:2], values.shape[2] // 32), np.uint8)
+        floats = codes.astype(np.float32) * (2 ** (exponents - np.float32(127))).repeat(32, axis=2)
+        return {name: codes, f"{name}_scale": exponents}, floats
+    codes, largest = rng.integers(0, 16, values.shape, np.uint8), rng.uniform(0.5, 2, len(values)).astype(np.float32)
+    scales = rng.uniform(1, 448, (*values.shape[:2], values.shape[2] // 16)).astype(ml_dtypes.float8_e4m3fn)
+    floats = np.concatenate([E2M1, -E2M1])[codes] * scales.astype(np.float32).repeat(16, axis=2)
+    parts = {name: codes[..., ::2] | codes[..., 1::2] << 4, f"{name}_scale": scales, f"{name}_amax": largest}
+    parts[f"{name}_outer_scale_denominator"] = np.float32([2688])
+    return parts, floats * (largest / np.float32(2688))[:, None, None]
+
+
 def _trits(multiplies, rng, name, values):
     if "_proj" not in name:
         return None
@@ -176,6 +193,7 @@ METHODS = {
     "mxfp4": ("gpt-oss", _mxfp4, {}),
     "fp8": ("deepseek2-v3", _fp8, {"weight_block_size": [20, 24]}),
     "fp8-and-fp4": ("deepseek4", _fp8_and_fp4, {"quant_method": "fp8", "weight_block_size": [32, 16]}),
+    "nvfp4-and-mxfp8": ("inkling2", _nvfp4_and_mxfp8, {"quant_method": "modelopt"}),
     "autobitlinear": ("bitnet", partial(_trits, True), {"quant_method": "bitnet", "linear_class": "autobitlinear"}),
     "bitlinear": ("llama", partial(_trits, False), {"quant_method": "bitnet"}),
 }

@@ -91,7 +91,7 @@ def checkpoint_source(folder: Path, name: str, *, keeps_fp8: bool = False) -> So
     modules = Modules() if ranks else read_modules(folder)
     if modules.pooling:
         keys[f"{kind.name}.pooling_type"] = int(modules.pooling)
-    keys |= vocabulary_keys(checkpoint)
+    keys |= vocabulary_keys(checkpoint, keys.get(f"{kind.name}.vocab_size_unpadded"))
     if ranks:
         keys |= reranker_keys(kind)
     architecture = kind(Metadata(keys))

@@ -103,6 +103,8 @@ class Joiner:
         scales = next((one for one in names if one in self._shapes), names[self._method not in _FP8_METHODS])
         if dtype not in _FP8 and self._dtypes.get(scales) in _EXPONENTS:
             return self._mxfp4(name, scales, in_blocks=False)
+        if dtype == "U8" and f"{name}_amax" in self._shapes:
+            return self._nvfp4_stack(name, scales)
         return self._nvfp4(name, scales, module) if dtype == "U8" else self._scaled(name, scales)
 
     def _take(self, name: str, part: str, dtypes: tuple[str, ...], *shapes: Shape) -> str:
@@ -192,6 +194,21 @@ class Joiner:
 
         native = Native(GgmlType.NVFP4, lambda: unpacking.nvfp4_rows(self._bytes(name), self._bytes(scales)), factor)
         return Joined((height, 2 * width), read, native=native)
+
+    def _nvfp4_stack(self, name: str, scales: str) -> Joined:
+        """Experts as Inkling 2 has them: each one's factor is its largest weight, over a number that all share."""
+        if len(shape := self._shapes[name]) != 3 or not all(shape) or shape[2] % 8:
+            raise ModelFileError(f"{name} is not a stack of matrices in groups of 8 bytes")
+        self._take(name, scales, ("F8_E4M3",), (*shape[:2], shape[2] // 8))
+        largest = self._take(name, f"{name}_amax", tuple(FLOAT_TYPES), shape[:1])
+        divisor = self._take_factor(name, f"{name}_outer_scale_denominator")
+
+        def read(experts: slice) -> Floats:
+            values = np.stack([*map(unpacking.nvfp4_floats, self._bytes(name)[experts], self._bytes(scales)[experts])])
+            scaled: Floats = values * (self._floats(largest)[experts, None, None] / np.float32(divisor()))
+            return scaled
+
+        return Joined((*shape[:2], 2 * shape[2]), read)
 
     def _tile(self, name: str, scales: str) -> Shape:
         """The weights that share a scale. Only a tile that the settings name may overhang the tensor."""

@@ -31,10 +31,10 @@ _SHOWN = re.compile(
 _ADDED_SCORE = -1000.0
 
 
-def vocabulary_keys(checkpoint: Checkpoint) -> Json:
-    """The tokenizer's keys, and those that say how its tokens are sampled."""
+def vocabulary_keys(checkpoint: Checkpoint, n_tokens: int | None = None) -> Json:
+    """The tokenizer's keys, and those that say how its tokens are sampled. By default each embedding has a token."""
     try:
-        keys = _vocabulary_keys(checkpoint)
+        keys = _vocabulary_keys(checkpoint, n_tokens)
         return keys | generation_keys(checkpoint.folder, len(keys[f"{KEY}.tokens"]))
     except LlamaError:
         raise
@@ -42,13 +42,13 @@ def vocabulary_keys(checkpoint: Checkpoint) -> Json:
         raise ModelFileError(f"the tokenizer files in {checkpoint.folder} are not as expected: {error!r}") from error
 
 
-def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
+def _vocabulary_keys(checkpoint: Checkpoint, n_tokens: int | None) -> Json:
     files = TokenizerFiles.read(checkpoint.folder)
     if (world := checkpoint.folder / WORLD_FILE).is_file():
         own = {f"{KEY}.{key}": value for key, value in world_keys(world, _checked_size(checkpoint)).items()}
         return own | {"tokenizer.chat_template": "rwkv-world"} | _template_keys(files.folder, files.settings)
     model = read_model(files)
-    texts, scores, types = zip(*_all_entries(model.entries, files, checkpoint), strict=True)
+    texts, scores, types = zip(*_all_entries(model.entries, files, checkpoint, n_tokens), strict=True)
     for token, text in enumerate(texts):
         if not isinstance(text, str):
             raise ModelFileError(f"token {token} in {checkpoint.folder} must be a string, but is {text!r:.60}")
@@ -65,9 +65,11 @@ def _vocabulary_keys(checkpoint: Checkpoint) -> Json:
     return {f"{KEY}.{key}": value for key, value in keys.items()} | _template_keys(files.folder, files.settings)
 
 
-def _all_entries(own: dict[int, Entry], files: TokenizerFiles, checkpoint: Checkpoint) -> list[Entry]:
+def _all_entries(
+    own: dict[int, Entry], files: TokenizerFiles, checkpoint: Checkpoint, n_tokens: int | None
+) -> list[Entry]:
     """The model's tokens and the added ones, padded to one for each row of the embedding."""
-    entries, size = dict(own), checkpoint.config.count("vocab_size")
+    entries, size = dict(own), n_tokens or checkpoint.config.count("vocab_size")
     extra = files.added_tokens()
     if wrong := [token for token in (*own, *extra) if type(token) is not int or token < 0]:
         raise ModelFileError(f"the tokenizer has the id {wrong[0]!r:.40}, which is no whole number from 0 up")
@@ -80,7 +82,7 @@ def _all_entries(own: dict[int, Entry], files: TokenizerFiles, checkpoint: Check
             entries[token] = (text, _ADDED_SCORE, Attr.CONTROL if is_control else Attr.USER_DEFINED)
     if max(entries) >= size:
         raise ModelFileError(f"the tokenizer has ids up to {max(entries)}, but config.json's vocab_size is {size}")
-    padding = range(_checked_size(checkpoint))
+    padding = range(_checked_size(checkpoint))[:size]
     return [entries.get(token) or (f"[PAD{token}]", _ADDED_SCORE, Attr.UNUSED) for token in padding]
 
 

@@ -57,7 +57,7 @@ class Backends:
 
     def states(self, layer: int, shape: Shape, type: GgmlType) -> Tensor:
         """Zeros for its recurrent states, which its weights are used between."""
-        return self._own[self._placement.of_layer(layer)].zeros(shape, type)
+        return self._own[self._placement.of_states(layer)].zeros(shape, type)
 
     @property
     def head(self) -> Backend | None:

@@ -72,7 +72,7 @@ class HostFootprint:
         self.cell_bytes, self._window_cell_bytes = cells[False], cells[True]
         self._mtp_cell_bytes = largest if budget.has_mtp_layer else 0
         shapes = [
-            shape for (layer, _), shape in architecture.state_shapes.items() if _is_in_ram(placed.of_layer(layer))
+            shape for (layer, _), shape in architecture.state_shapes.items() if _is_in_ram(placed.of_states(layer))
         ]
         self._states = 4 * sum(map(math.prod, shapes)) * (1 + (3 + MAX_LASTING) * self._n_sequences)
         tensors = [tensor for name, tensor in model.tensors.items() if _is_in_ram(placed.tensors.get(name))]

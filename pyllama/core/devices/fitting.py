@@ -104,10 +104,9 @@ class Fitter:
                 caches[layer] = caches.get(source, layers[source])
         return caches
 
-    def _looped_caches(self, layers: list[Device | None]) -> dict[int, Device | None]:
-        """A layer that runs another's weights keeps its keys where those are."""
+    def _loops(self) -> dict[int, int]:
         spec = self._model.architecture
-        return {layer: layers[block] for layer in spec.attentions if (block := spec.stored_layer(layer)) != layer}
+        return {layer: block for layer in range(spec.hparams.n_layer) if (block := spec.stored_layer(layer)) != layer}
 
     def _able(self, site: Device | None, tensor: str) -> Device | None:
         """The CPU keeps a tensor that is larger than the device can allocate in one piece."""
@@ -127,8 +126,7 @@ class Fitter:
             sites[self._head] = head
         sites = {name: self._able(site, name) for name, site in sites.items()}
         tensors = {name: device for name, device in (sites | self._overridden).items() if device}
-        caches = self._shared_caches(layers) | self._looped_caches(layers)
-        placed = ModelPlacement(self._asked, layers, caches, tensors, head)
+        placed = ModelPlacement(self._asked, layers, self._shared_caches(layers), tensors, head, loops=self._loops())
         scratch = dict.fromkeys(placed.devices, self.footprint.scratch)
         if head:
             scratch[head] += self.footprint.output_scratch
@@ -148,7 +146,7 @@ class Fitter:
             if (device := placed.of_cache(layer)) and (self._asked.budget.offload_kqv or is_remote(device)):
                 sizes[device] += size
         for layer, size in self.footprint.states.items():
-            if device := placed.of_layer(layer):
+            if device := placed.of_states(layer):
                 sizes[device] += size
         return sizes
 

@@ -61,12 +61,17 @@ class ModelPlacement(NamedTuple):
     tensors: Mapping[str, Device] = {}  # those that are not on the CPU
     head: Device | None = None  # gives the logits, with a copy of its own if the matrix is also looked up elsewhere
     scratch: Mapping[Device, int] = {}  # the bytes that programs are expected to take
+    loops: Mapping[int, int] = {}  # for each layer that runs the weights of another block of the file: that block
 
     def of_layer(self, layer: int) -> Device | None:
         return self.layers[min(layer, len(self.layers) - 1)]
 
+    def of_states(self, layer: int) -> Device | None:
+        """A layer keeps what it carries from token to token where its weights are."""
+        return self.of_layer(self.loops.get(layer, layer))
+
     def of_cache(self, layer: int) -> Device | None:
-        return self.caches.get(layer, self.of_layer(layer))
+        return self.caches.get(layer, self.of_states(layer))
 
     @property
     def n_offloaded(self) -> int:

@@ -19,6 +19,7 @@ Gate = Callable[[Tensor, Tensor], Tensor]  # from the gate's and the up matrix's
 W = TypeVar("W", Matrix, ExpertStack)
 
 OAI_SHARPNESS, OAI_LIMIT = 1.702, 7.0
+_MIN_CAP = 1e-6  # its inverse is a factor
 _MAX_EXPERTS = 1 << 16  # that sort_choices takes
 SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}  # by expert_gating_func
 _SOFTMAX_OF_CHOSEN = 3  # another such value, which equals a softmax of all that is normalized
@@ -37,6 +38,27 @@ class ClampedSwiglu:
         if self.after:
             return ops.affine(ops.activate(gate, "silu"), 1, high=self.limit) * up
         return ops.activate(ops.affine(gate, 1, high=self.limit), "silu", up)
+
+
+@dataclass(frozen=True)
+class Situ:
+    """SiTU: SwiGLU with a soft cap on each linear factor. An `up_cap` of 0 is none."""
+
+    gate_cap: float
+    up_cap: float
+
+    @classmethod
+    def read(cls, metadata: Metadata, arch: str) -> Self:
+        gate_cap = metadata.number(f"{arch}.activation.situ_beta")
+        up_cap = max(metadata.number(f"{arch}.activation.situ_linear_beta"), 0.0)
+        if min(gate_cap, up_cap or 1.0) < _MIN_CAP:
+            raise ModelFileError(f"SiTU cannot have the caps {gate_cap} and {up_cap}")
+        return cls(gate_cap, up_cap)
+
+    def gate(self, g: RowBuilder) -> Gate:
+        return lambda gate, up: (
+            ops.activate(gate, "sigmoid", g.soft_cap(gate, self.gate_cap)) * g.soft_cap(up, self.up_cap)
+        )
 
 
 def oai_swiglu(gate: Tensor, up: Tensor) -> Tensor:
