@@ -13,21 +13,25 @@ INKLING = (
 )
 
 
+def _config(*names, **changes):
+    return {key: value for key, value in usual(*names, **INKLING, **changes).items() if key != "rope_theta"}
+
+
 def _sharpened(tensors):
     """So that attention over the blocks is far from an average."""
     for name, values in tensors.items():
         if "quer" in name:
-            tensors[name] = values * 8 if values.ndim > 1 else values * 3
+            tensors[name] = values * (4 if values.ndim > 1 else 1.5)
 
 
 CASES = {
     "inkling2": Case(
-        usual("Inkling2ForCausalLM", "inkling2_text", num_hidden_layers=3, n_layers_per_attn_res_block=2, **INKLING)
+        _config("Inkling2ForCausalLM", "inkling2_text", num_hidden_layers=3, n_layers_per_attn_res_block=2)
         | {"layer_types": ["hybrid", "hybrid_sliding", "hybrid"]},
         edit=_sharpened,
     ),
     "inkling2_loop": Case(
-        usual("Inkling2LoopForCausalLM", "inkling2_loop_text", num_hidden_layers=4, rms_norm_eps=1e-6, **INKLING)
+        _config("Inkling2LoopForCausalLM", "inkling2_loop_text", num_hidden_layers=4, rms_norm_eps=1e-6)
         | {"layer_types": ["hybrid_sliding", "hybrid_sliding", "hybrid", "hybrid_sliding"]}
         | {"loop_config": {"core_start": 1, "core_end": 3, "num_passes": 3, "gate_rank": 32, "is_varloop": False}}
         | {"n_layers_per_attn_res_block": 1, "num_experts_per_tok": 5},
