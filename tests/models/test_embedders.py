@@ -216,7 +216,13 @@ def test_a_task_adapter_of_jina_v3_gives_what_merged_weights_give(file_of, tmp_p
 
     expected = embedded("-m", engine.rewrite(path, tmp_path / "merged.gguf", {}, merged))
     assert engine.relative_error(embedded("-m", path, "--lora", lora), expected) < 1e-3
-    assert engine.relative_error(embedded("-m", path), expected) > 0.1
+    plain = embedded("-m", path)
+    assert engine.relative_error(plain, expected) > 0.1
+    with serving("-m", path, "--lora", lora, "--lora-init-without-apply", "--pooling", "mean", "-t", 1) as server:
+        for fields, vector in (({"lora": [{"id": 0, "scale": 1}]}, expected), ({}, plain)):
+            served = server.post("/v1/embeddings", input="hello", **fields)["data"][0]["embedding"]
+            assert engine.relative_error(np.array([served]), vector) < 1e-3
+        assert "no adapter 1" in server.refusal("/embedding", input="a", lora=[{"id": 1, "scale": 1}])["message"]
 
 
 def test_a_repository_is_fetched_with_its_dense_modules(hub, tmp_path):

@@ -19,7 +19,7 @@ from pyllama.ggml.types import Floats
 from ..body import Fields, Integer
 from ..call import Call, RouteResult, run_in_thread
 from ..errors import HttpError, Json, invalid
-from ..options import Count
+from ..options import Count, LoraScale
 from ..prompts import PromptField, prompt_string, several, tokens_of
 from ..service import MAX_JOBS, Service
 
@@ -33,6 +33,7 @@ class EmbeddingFields(Fields):
     dimensions: Annotated[Integer, Field(ge=1)] | None = None
     embd_normalize: Annotated[Integer, Field(ge=-1, le=1000)] | None = None
     truncate: bool | None = None
+    lora: list[LoraScale] | None = None
     user: Any = None
 
 
@@ -73,19 +74,20 @@ def _checked(service: Service, tokens: list[int], field: str) -> list[int]:
 
 @contextmanager
 def _under(service: Service, adapters: Adapters) -> Iterator[None]:
-    """Running jobs may have other adapters, which are put back."""
+    """Running jobs may have other adapters, which are put back. An encoder has no jobs, so it keeps its programs."""
     with service.context.lock.held():
         before = service.context.adapters
         service.context.adapt(adapters)
         try:
             yield
         finally:
-            service.context.adapt(before)
+            if service.model.architecture.generates:
+                service.context.adapt(before)
 
 
-async def _pooled(service: Service, inputs: list[list[int]], pooling: Pooling) -> list[Floats]:
+async def _pooled(service: Service, inputs: list[list[int]], pooling: Pooling, adapters: Adapters) -> list[Floats]:
     """A micro-batch at a time, so that others are served between them, and a client that leaves stops the rest."""
-    context, found, under = service.context, [], partial(_under, service, service.adapters)
+    context, found, under = service.context, [], partial(_under, service, adapters)
     for group in packed(context, inputs):
         async with service.long_input if len(group[0]) > context.options.n_ubatch else nullcontext():
             found += await service.worker.do_steps(pooling_steps(context, group, pooling), under)
@@ -132,7 +134,7 @@ def _finished(service: Service, fields: EmbeddingFields, vector: Floats) -> Floa
 async def openai_embeddings(call: Call) -> RouteResult:
     service, pooling = call.service, call.service.context.options.pooling or Pooling.MEAN
     fields, inputs = await run_in_thread(lambda: _inputs(call, pooling))
-    vectors = await _pooled(service, inputs, pooling)
+    vectors = await _pooled(service, inputs, pooling, service.adapters_for(fields.lora))
 
     def written(vector: Floats) -> object:
         vector = _finished(service, fields, vector)
@@ -146,7 +148,7 @@ async def openai_embeddings(call: Call) -> RouteResult:
 async def native_embeddings(call: Call) -> RouteResult:
     service, pooling = call.service, call.service.context.options.pooling
     fields, inputs = await run_in_thread(lambda: _inputs(call, pooling))
-    vectors = await _pooled(service, inputs, pooling)
+    vectors = await _pooled(service, inputs, pooling, service.adapters_for(fields.lora))
 
     def rows(vector: Floats) -> Floats:
         return np.atleast_2d(_finished(service, fields, vector))
@@ -170,7 +172,7 @@ def _pairs(call: Call) -> tuple[RerankFields, list[list[int]]]:
 async def rerank(call: Call) -> RouteResult:
     """In Jina's shape or, for a request with `texts`, in that of Text Embeddings Inference."""
     fields, pairs = await run_in_thread(lambda: _pairs(call))
-    scores = [float(outputs[0]) for outputs in await _pooled(call.service, pairs, Pooling.RANK)]
+    scores = [float(outputs[0]) for outputs in await _pooled(call.service, pairs, Pooling.RANK, call.service.adapters)]
     best = sorted(range(len(scores)), key=lambda at: -scores[at])[: fields.top_n]
     if "texts" in call.data:
         return [
