@@ -86,6 +86,7 @@ OTHER_VOCABULARIES = {
     "sentencepiece.bpe.model": lambda: sentencepiece_model(vocab_size=45),
     "tokenizer.model": lambda: sentencepiece_model(vocab_size=300, model_type="bpe", byte_fallback=True),
     "qwen.tiktoken": tiktoken_file,
+    "hy.tiktoken": tiktoken_file,
     "merges.txt": lambda: "\n".join(["#version: 0.2", *tiny.MERGES]).encode(),
     "vocab.txt": lambda: "\n".join(tiny_encoders.WORDS).encode(),
     WORLD_FILE: world_file,

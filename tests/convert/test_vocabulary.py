@@ -1,3 +1,4 @@
+import base64
 import io
 
 import pytest
@@ -71,6 +72,22 @@ def test_composing_a_pile_of_accents_ends(tmp_path):
     vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, {"tokenizer.json": hf_tokenizers.BPE["qwen2"]()}))
     text = vocab.detokenize(vocab.tokenize("e" + "\u0301\u0316" * 20_000, False, False), False, False).decode()
     assert (text[0], len(text)) == ("é", 40_000)
+
+
+def test_bpe_normalizes_to_nfkc(tmp_path):
+    content = hf_tokenizers.BPE["smollm"]() | {"normalizer": {"type": "NFKC"}}
+    vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, {"tokenizer.json": content}))
+    tokens = vocab.tokenize("\ufb01ne\u00a0x\u00b2 \uff21e\u0301 \uff76\uff9e", False, False)
+    assert tokens == vocab.tokenize("fine x2 A\u00e9 \u30ac", False, False)
+
+
+def test_hunyuans_ranks_are_merged_as_tiktoken_does(tmp_path):
+    """The token abc comes before its part bc, which is listed twice. No two tokens make xyz."""
+    tokens = [*(bytes([byte]) for byte in range(256)), b"abc", b"bc", b"bc", b"xyz"]
+    lines = "".join(f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    vocab = hf_tokenizers.converted(hf_tokenizers.write(tmp_path, {"hy.tiktoken": lines}, 259 + 210))
+    assert vocab.tokenize("<|startoftext|>xyz abcd<|extra_0|>", True, True) == [260, 258, 32, 256, 100, 264]
+    assert (vocab.bos, vocab.eos) == (261, 262)
 
 
 def test_gemmas_sentencepiece_model_has_no_space_prefix_and_tokens_for_runs_of_spaces(tmp_path):

@@ -29,6 +29,7 @@ SETTINGS = (
     "preprocessor_config.json",
     "processor_config.json",
     "qwen.tiktoken",
+    "hy.tiktoken",
     "rwkv_vocab_v20230424.txt",
     "sentence_bert_config.json",
     "sentencepiece.bpe.model",

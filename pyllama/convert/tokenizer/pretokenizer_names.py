@@ -55,6 +55,8 @@ def pre_tokenizer_keys(files: TokenizerFiles) -> Json:
         keys["ignore_merges"] = whole_words
     if any(step["type"] == "NFC" for step in steps):
         keys["normalizer.nfc"] = True
+    if any(step["type"] == "NFKC" for step in steps):
+        keys["normalizer.nfkc"] = True
     if patterns == family.original or "normalizer.nfc" in keys:
         keys["pre_exact"] = True
     return keys
@@ -62,7 +64,7 @@ def pre_tokenizer_keys(files: TokenizerFiles) -> Json:
 
 def _patterns(step: Json) -> list[str]:
     match step:
-        case {"type": "NFC"}:
+        case {"type": "NFC" | "NFKC"}:
             return []
         case {"type": "Digits"}:
             return [known.DIGIT if step.get("individual_digits") else known.DIGITS]

@@ -26,7 +26,9 @@ _ROBERTA_ROLES = {"bos_token": "<s>", "eos_token": "</s>", "sep_token": "</s>"}
 _ROBERTA_ROLES |= {f"{role}_token": f"<{role}>" for role in ("pad", "unk", "mask")}
 _BERT_ROLES = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
 _QWEN_END = "<|endoftext|>"
-_QWEN_SPECIAL = [_QWEN_END, "<|im_start|>", "<|im_end|>", *(f"<|extra_{number}|>" for number in range(205))]
+_EXTRAS = [f"<|extra_{number}|>" for number in range(205)]
+_QWEN_SPECIAL = [_QWEN_END, "<|im_start|>", "<|im_end|>", *_EXTRAS]
+_HUNYUAN_SPECIAL = ["<|endoftext|>", "<|startoftext|>", "<|bos|>", "<|eos|>", "<|pad|>", *_EXTRAS]
 
 
 @dataclass(frozen=True)
@@ -162,25 +164,41 @@ def _from_unigram_file(folder: Path, settings: Json) -> Json:
     }
 
 
-def _from_tiktoken_file(folder: Path) -> dict[str, Any]:
-    """The first Qwen's file has only ranks. The rest, with `roles`, is what its tokenizer's code adds."""
-    if not (path := folder / "qwen.tiktoken").is_file():
-        return {}
+def _from_tiktoken_file(folder: Path) -> Json:
+    """The first Qwen's file, and Hunyuan's, have only ranks. The rest is what their tokenizers' code adds."""
+    if (path := folder / "qwen.tiktoken").is_file():
+        ranks = dict(_ranked_tokens(path))
+        merges = [_halves(token, ranks) for token in sorted(ranks, key=ranks.__getitem__) if len(token) > 1]
+        roles = dict.fromkeys(("bos", "eos", "unk"), _QWEN_END)
+        return _like_qwens({"vocab": ranks, "merges": merges}, _QWEN_SPECIAL, roles)
+    if (path := folder / "hy.tiktoken").is_file():
+        # Its code numbers the distinct tokens anew. A token may come before its parts, so any two of them merge.
+        ranks = {token: rank for rank, token in enumerate(dict(_ranked_tokens(path)))}
+        splits = ([token[:at], token[at:]] for token in ranks for at in range(1, len(token)))
+        merges = [pair for pair in splits if pair[0] in ranks and pair[1] in ranks]
+        roles = {role: f"<|{role}|>" for role in ("bos", "eos", "pad")}
+        return _like_qwens({"vocab": ranks, "merges": merges, "ignore_merges": True}, _HUNYUAN_SPECIAL, roles)
+    return {}
+
+
+def _ranked_tokens(path: Path) -> Iterator[tuple[str, int]]:
     lines = filter(None, map(str.split, read_text(path).splitlines()))
-    ranks = {spelled(base64.b64decode(token, validate=True)): int(rank) for token, rank in lines}
-    merges = [_halves(token, ranks) for token in sorted(ranks, key=ranks.__getitem__) if len(token) > 1]
+    return ((spelled(base64.b64decode(token, validate=True)), int(rank)) for token, rank in lines)
+
+
+def _like_qwens(model: Json, special: list[str], roles: dict[str, str]) -> Json:
     splits = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
         for pattern in PRE_TOKENIZERS["qwen2"].patterns
     ]
     return {
-        "model": {"vocab": ranks, "merges": merges},
+        "model": model,
         "added_tokens": [
-            {"id": at, "content": text, "special": True} for at, text in enumerate(_QWEN_SPECIAL, len(ranks))
+            {"id": at, "content": text, "special": True} for at, text in enumerate(special, len(model["vocab"]))
         ],
         "normalizer": {"type": "NFC"},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, {"type": "ByteLevel", "use_regex": False}]},
-        "roles": {f"{role}_token": _QWEN_END for role in ("bos", "eos", "unk")},
+        "roles": {f"{role}_token": text for role, text in roles.items()},
     }
 
 

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from itertools import chain, compress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from pyllama.core.tokenizer.encoder import KEY, SPACE, Tokens, WordCache, all_known, joined, raw_bytes, word_starts
 from pyllama.core.tokenizer.merges import Merges
@@ -25,6 +25,7 @@ _STAND_INS = {byte: 0x100 + rank for rank, byte in enumerate(sorted(set(range(25
 _SPELLING = "".join(chr(_STAND_INS.get(byte, byte)) for byte in range(256))
 _SPELLED_SPACE = _SPELLING[ord(" ")]
 _HIDDEN_SPACE = "\ud801"  # is in no text
+_ACCENT = r"[\p{M}\uff9e\uff9f]"  # NFKC makes marks of those two
 _PLAIN_WORD = re.compile("[A-Z]?[a-z]+").fullmatch
 _BYTES = {letter: bytes([byte]) for byte, letter in enumerate(_SPELLING)}
 
@@ -48,11 +49,11 @@ def cut(pieces: list[str], pattern: str) -> list[str]:
     return [part for piece in pieces for part in split(piece, concurrent=False)[::step] if part]
 
 
-def composed(text: str) -> str:
-    """NFC. Python's takes quadratic time on a pile of accents, so one higher than any language has is cut up."""
+def composed(text: str, form: Literal["NFC", "NFKC"] = "NFC") -> str:
+    """Normalize. Python takes quadratic time on a pile of accents, so one higher than any language has is cut up."""
     if text.isascii():
         return text
-    return "".join(unicodedata.normalize("NFC", part) for part in cut([text], r"(?<=\p{M}{64})\p{M}{1,64}"))
+    return "".join(unicodedata.normalize(form, part) for part in cut([text], f"(?<={_ACCENT}{{64}}){_ACCENT}{{1,64}}"))
 
 
 class Bpe:
@@ -62,6 +63,7 @@ class Bpe:
         is_exact = metadata.flag(f"{KEY}.pre_exact", False)
         self._patterns = pre.original if is_exact and pre.original else pre.patterns
         self._composes = is_exact and metadata.flag(f"{KEY}.normalizer.nfc", False)
+        self._folds = metadata.flag(f"{KEY}.normalizer.nfkc", False)
         lacks_merges = metadata.string(f"{KEY}.pre", "") == "kimi-k2" and f"{KEY}.merges" not in metadata
         self._merge_list = [] if lacks_merges else metadata.strings(f"{KEY}.merges")
         self._words = WordCache(self._encode_words)
@@ -76,7 +78,9 @@ class Bpe:
         return word_starts(merge.replace(" ", "") for merge in self._merge_list if SPACE in merge[1:])
 
     def encode(self, text: str) -> list[int]:
-        text = self._pre.normalize(composed(text) if self._composes else text)
+        if self._folds or self._composes:
+            text = composed(text, "NFKC" if self._folds else "NFC")
+        text = self._pre.normalize(text)
         if not self._pre.byte_level:
             lines = (line.replace(" ", self._pre.space) for line in self._cut(text))
             return self._words.encode([word for line in lines for word in self._word_starts.split(line) if word])
