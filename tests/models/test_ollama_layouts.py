@@ -45,6 +45,28 @@ LAYOUTS = {
         moved={"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": "rope.local.freq_base"},
         shared={"context_length": 131072, "attention.layer_norm_rms_epsilon": 1e-6},
     ),
+    "gemma3-text": Ollamas(
+        "gemma3",
+        keys={"attention.layer_norm_rms_epsilon": None},
+        moved={"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": "rope.local.freq_base"},
+        shared={"attention.layer_norm_rms_epsilon": 1e-6},
+    ),
+    "gemma3n": Ollamas(
+        "gemma3n",
+        keys=dict.fromkeys(("attention.key_length", "attention.value_length")) | {"head_dim": 16},
+        moved={"rope.freq_base_swa": "rope.freq_base_local"},
+    ),
+    "laguna": Ollamas(
+        "laguna",
+        moved={f"rope.{name}_swa": f"rope.swa.{name}" for name in ("freq_base", "dimension_count")},
+        tensors={r"attn_gate\.": "attn_g."},
+    ),
+    "deepseekocr": Ollamas(
+        "deepseek2-ocr",
+        "deepseekocr",
+        dict.fromkeys(("attention.layer_norm_rms_epsilon", "expert_feed_forward_length", "expert_shared_count")),
+        shared={"attention.layer_norm_rms_epsilon": 1e-6},
+    ),
     "gemma4": Ollamas("gemma4-experts", tensors={r"ffn_down_exps\.scale": "ffn_gate_inp.per_expert_scale"}),
     "gptoss": Ollamas(
         "gpt-oss",
@@ -129,6 +151,35 @@ def test_embeddings_without_a_logit_are_dropped(tmp_path):
     table = constant(np.pad(file.tensors["token_embd.weight"].numpy(), ((0, 8), (0, 0))))
     blob = engine.rewrite(usual, tmp_path / "blob", more, {"token_embd.weight": table, "v.class_embd": table})
     np.testing.assert_array_equal(*(engine.logits_of(path, TOKENS, **EXACT) for path in (blob, usual)))
+
+
+def test_gemma3n_keeps_the_tokens_that_have_per_layer_embeddings_and_writes_bytes(tmp_path):
+    file, table = GgufFile(architectures.gguf(tmp_path, "gemma3n")), "per_layer_token_embd.weight"
+    size = len(file.metadata["tokenizer.ggml.tokens"])
+    texts = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    keys = {"tokens": [*texts, *map(str, range(len(texts), size))], "token_type": np.ones(size, np.int32)}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"scores": np.zeros(size, np.float32)}).items()}
+    path = engine.rewrite(file.path, tmp_path / "blob", keys, {table: constant(file.tensors[table].numpy()[:-2])})
+    assert core_model(engine.load(path)).vocab.piece(3 + 0xF0, False) == b"\xf0"
+    prompt = [token for token in TOKENS if token < size - 2]
+    usual, ollamas = (engine.logits_of(one, prompt, **EXACT) for one in (file.path, path))
+    np.testing.assert_array_equal(ollamas, usual[:, :-2])
+
+
+def test_glm_ocr_has_its_gate_apart(tmp_path):
+    file = GgufFile(architectures.gguf(tmp_path, "glm4"))
+    usual = engine.rewrite(file.path, tmp_path / "usual.gguf", {"glm4.rope.dimension_sections": np.int32([2, 1, 1, 0])})
+    keys = {key.replace("glm4.", "glmocr."): value for key, value in file.typed_keys.items()}
+    keys |= {"general.architecture": "glmocr", "glmocr.rope.mrope_section": np.int32([2, 1, 1])}
+    tensors = {
+        name.replace("attn_output", "attn_out").replace("attention", "attn").replace("ffw", "ffn"): tensor
+        for name, tensor in file.tensors.items()
+    }
+    for name in [name for name in tensors if "ffn_up" in name]:
+        tensors[name.replace("up", "gate")], tensors[name] = map(constant, np.split(tensors[name].numpy(), 2))
+    write_gguf(tmp_path / "blob", keys, [PlannedTensor.copy_of(tensor, key) for key, tensor in tensors.items()])
+    found, expected = (engine.logits_of(path, TOKENS, **EXACT) for path in (tmp_path / "blob", usual))
+    assert engine.relative_error(found, expected) < 1e-5
 
 
 def test_a_character_map_in_base64_is_decoded(tmp_path):

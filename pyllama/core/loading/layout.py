@@ -11,7 +11,7 @@ from pyllama.files import StrPath
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
 
-_ARCHITECTURE, TOKENS = "general.architecture", "tokenizer.ggml.tokens"
+_ARCHITECTURE, TOKENS, TOKEN_TYPES = "general.architecture", "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 
 
 class Contents(Protocol):
@@ -62,7 +62,7 @@ class Layout:
         if table not in self.tensors or not isinstance(tokens := self.get(TOKENS), list):
             return
         if (rows := self.tensors[table].shape[0]) < len(tokens):
-            lists = {key: self.get(key) for key in (TOKENS, "tokenizer.ggml.scores", "tokenizer.ggml.token_type")}
+            lists = {key: self.get(key) for key in (TOKENS, "tokenizer.ggml.scores", TOKEN_TYPES)}
             self.set({key: each[:rows] for key, each in lists.items() if isinstance(each, list | np.ndarray)})
             if (own := self.tensors.get("token_embd.weight")) and own.shape[0] == len(tokens):
                 self.tensors[own.name] = replace(own, shape=(rows, *own.shape[1:]))

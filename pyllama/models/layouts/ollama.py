@@ -11,9 +11,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from pyllama.core.loading.layout import TOKENS, Layout
+from pyllama.core.loading.layout import TOKEN_TYPES, TOKENS, Layout
 
 _PRE = "tokenizer.ggml.pre"
+_BYTE_TOKENS, _BYTE_TYPE = {f"<0x{byte:02X}>" for byte in range(256)}, 6
+_GEMMA3_MARKS = ("vision.block_count", "mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base")
 _OTHER_PARTS = ("v.", "mm.", "a.", "s.", "mtp.", "model.vision_tower.")  # vision, audio, and unconverted MTP layers
 _KEY_NAMES = {
     "rope.global.freq_base": "rope.freq_base",
@@ -49,7 +51,7 @@ def _gemma3(file: Layout) -> None:
         file.set({"attention.causal": False, "attention.sliding_window_pattern": 6})
         for old, new in {"dense.0": "dense_2", "dense.1": "dense_3", "norm": "output_norm"}.items():
             file.rename(f"^{old}(?=.weight)", new)
-    elif file.get("vision.block_count") or file.get("tokenizer.ggml.add_padding_token") is not None:
+    elif any(file.get(key) is not None for key in (*_GEMMA3_MARKS, "tokenizer.ggml.add_padding_token")):
         file.assume({"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6})
         file.assume({"tokenizer.chat_template": "gemma"})
         if file.metadata.integer(file.key("context_length"), 0) >= 131072:  # all but the 1B
@@ -62,9 +64,20 @@ def _gemma3(file: Layout) -> None:
 def _gemma3n(file: Layout) -> None:
     if width := file.get("head_dim"):
         file.assume({"attention.key_length": width, "attention.value_length": width})
+    tables = (file.tensors.get(f"{prefix}token_embd.weight") for prefix in ("", "per_layer_"))
+    if width or len({table.shape[0] for table in tables if table}) > 1:
         file.assume({"tokenizer.chat_template": "gemma"})
         file.set({"tokenizer.ggml.model": "llama"})
         file.keep_tokens("per_layer_token_embd.weight")
+        _mark_byte_tokens(file)
+
+
+def _mark_byte_tokens(file: Layout) -> None:
+    """Filed as normal ones, they would be written out as "<0xF0>"."""
+    tokens, types = file.get(TOKENS), file.get(TOKEN_TYPES)
+    if isinstance(tokens, list) and isinstance(types, np.ndarray) and len(tokens) == len(types):
+        is_byte = np.fromiter(map(_BYTE_TOKENS.__contains__, tokens), bool)
+        file.set({TOKEN_TYPES: np.where(is_byte, _BYTE_TYPE, types).astype(np.int32)})
 
 
 def _gemma4(file: Layout) -> None:
