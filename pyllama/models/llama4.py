@@ -25,6 +25,12 @@ from pyllama.ggml.types import Floats
 
 _PERIOD, _CHUNK = 4, 8192  # the last layer of each period has neither chunks nor RoPE
 _MAVERICK_EXPERTS = 128  # it has no QK norm, which llama.cpp's files do not record
+_HF = MoeNames(
+    dense="feed_forward",
+    router="feed_forward.router",
+    experts="feed_forward.experts",
+    shared="feed_forward.shared_expert",
+)
 
 
 def _half(columns: Floats, index: int) -> Floats:
@@ -43,11 +49,7 @@ class Llama4(MoeTransformer):
         "rope_theta": 500000.0,
     }
     rope_style = "interleaved"
-    moe_style = MoeStyle(
-        "sigmoid",
-        n_shared=1,
-        hf=MoeNames(dense="feed_forward", router="feed_forward.router", shared="feed_forward.shared_expert"),
-    )
+    moe_style = MoeStyle("sigmoid", n_shared=1, hf=_HF)
 
     def __init__(self, metadata: Metadata) -> None:
         super().__init__(metadata)
@@ -82,7 +84,10 @@ class Llama4(MoeTransformer):
         return attention_weights(self.hparams, "self_attn")
 
     def ffn_weights(self, layer: int) -> Weights:
-        """A checkpoint has each expert's matrices transposed, and the gate beside the up matrix."""
+        """A checkpoint has each expert's matrices transposed, and the gate beside the up matrix.
+
+        One that was quantized, as to FP8, has the usual module for each expert.
+        """
         weights = super().ffn_weights(layer)
         if routing := self.moe.routings[layer]:
             count, width, n_embd = routing.count, routing.width, self.hparams.n_embd
@@ -91,8 +96,8 @@ class Llama4(MoeTransformer):
                 ("ffn_up_exps", "gate_up_proj", (count, n_embd, 2 * width), partial(_half, index=1)),
                 ("ffn_down_exps", "down_proj", (count, width, n_embd), transposed),
             ):
-                hf = f"feed_forward.experts.{hf}"
-                weights[name] = replace(weights[name], hf=hf, hf_suffix="", hf_shape=shape, from_hf=from_hf)
+                stack = replace(weights[name], hf=f"{_HF.experts}.{hf}", hf_suffix="", hf_shape=shape, from_hf=from_hf)
+                weights[name] = replace(weights[name], otherwise=replace(stack, otherwise=None))
         return weights
 
     def attend(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from pyllama.errors import LlamaError, UnsupportedError
 from pyllama.ggml import GgufFile, constant
@@ -56,6 +57,19 @@ def test_a_vector_may_be_flat_or_have_its_other_name(tmp_path, name, usual, othe
     flat = constant(GgufFile(path).tensors[f"blk.1.{usual}"].numpy().ravel())
     tensors = {f"blk.1.{usual}": None} | {f"blk.1.{other}": flat}
     assert_recorded_logits(engine.rewrite(path, tmp_path / "other.gguf", tensors=tensors), name)
+
+
+def test_llama4_may_have_a_module_for_each_expert(tmp_path):
+    folder = architectures.write_checkpoint(tmp_path / "llama4", "llama4", architectures.recorded("llama4")[0])
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        module, _, kind = name.rpartition(".")
+        parts = kind.split("_")[:-1]
+        for expert, matrix in enumerate(tensors.pop(name)):
+            for part, rows in zip(parts, np.split(matrix.T, len(parts)), strict=True):
+                tensors[f"{module}.{expert}.{part}_proj.weight"] = rows.copy()
+    save_file(tensors, folder / "model.safetensors")
+    assert_recorded_logits(architectures.converted(folder), "llama4")
 
 
 @pytest.mark.parametrize(
