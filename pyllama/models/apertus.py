@@ -11,12 +11,7 @@ from pyllama.core.hparams import layer_count
 from pyllama.core.layers.classic import own_output, plain_ffn_weights
 from pyllama.core.layers.standard import require_setting, standard_keys_from_hf
 from pyllama.core.layers.transformer import Transformer
-from pyllama.core.positions.rope import (
-    DIVISORS,
-    LONG_FACTORS,
-    SHORT_FACTORS,
-    divisor_weights,
-)
+from pyllama.core.positions.rope import divisor_weights
 from pyllama.core.weights import Layer, Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml import Tensor, ops
@@ -63,9 +58,8 @@ class Apertus(Transformer):
         self._xielu = list(zip(*columns, strict=True))
 
     def model_weights(self) -> Weights:
-        names = (LONG_FACTORS, SHORT_FACTORS) if self.rope and self.rope.scaling == "longrope" else (DIVISORS,)
         own = {"output": own_output(self.hparams, self.hf_embedding)}
-        return super().model_weights() | own | divisor_weights(self.rope, *names)
+        return super().model_weights() | own | divisor_weights(self.rope)
 
     def attention_weights(self, layer: int) -> Weights:
         return super().attention_weights(layer) | self.qk_norm_weights(self.hparams.head_dim, self.hparams.head_dim)

@@ -25,6 +25,7 @@ class BailingMoe2(MoeTransformer):
     }
     hf_embedding = "word_embeddings"
     hf_has_mtp = True
+    hf_q_norm, hf_k_norm = "attention.query_layernorm", "attention.key_layernorm"
     rope_style = "halves"
     partial_rope = True
     moe_style = MoeStyle("sigmoid", hf=MoeNames(bias="mlp.gate.expert_bias"))
@@ -36,10 +37,8 @@ class BailingMoe2(MoeTransformer):
             self.moe.shared_widths = [count * width for _ in self.moe.routings]
 
     def attention_weights(self, layer: int) -> Weights:
-        return fused_attention_weights(self.hparams, "attention.query_key_value", "attention.dense") | {
-            "attn_q_norm": self.norm_weight("attention.query_layernorm", self.hparams.head_dim),
-            "attn_k_norm": self.norm_weight("attention.key_layernorm", self.hparams.head_dim),
-        }
+        norms = self.qk_norm_weights(self.hparams.head_dim, self.hparams.head_dim)
+        return fused_attention_weights(self.hparams, "attention.query_key_value", "attention.dense") | norms
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -14,13 +14,6 @@ _PERIOD, _WINDOW = 4, 4096
 _LAYERS_OF_32B = 64  # that model has windows, whether or not its file says so
 
 
-def _sliding_layers(config: Metadata, n_layer: int) -> list[bool]:
-    """An older config.json spells the period out, with L for local and G for global."""
-    if "layer_types" not in config and isinstance(letters := config.get("sliding_window_pattern"), str) and letters:
-        return [letters[layer % len(letters)] == "L" for layer in range(n_layer)]
-    return sliding_layers(config, _PERIOD)
-
-
 class Exaone4(Transformer):
     name = "exaone4"
     hf_classes = ("Exaone4ForCausalLM", "Exaone4_5_ForConditionalGeneration")
@@ -48,5 +41,5 @@ class Exaone4(Transformer):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         keys = super().keys_from_hf(config) | {"attention.sliding_window": config.integer("sliding_window", 0)}
         if keys["attention.sliding_window"]:
-            keys["attention.sliding_window_pattern"] = np.array(_sliding_layers(config, keys["block_count"]))
+            keys["attention.sliding_window_pattern"] = np.array(sliding_layers(config, _PERIOD))
         return keys

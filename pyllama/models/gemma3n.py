@@ -14,6 +14,7 @@ import numpy as np
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers import per_layer_embeddings as ple
+from pyllama.core.layers.hybrid import layer_values
 from pyllama.core.layers.rows import TINY, filled, row_sums
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.layers.windows import kv_source, sliding_layers
@@ -51,15 +52,6 @@ def _projected(g: GraphBuilder, sources: list[Tensor], stack: Parameter, first: 
 def _stream(streams: Tensor, at: int) -> Tensor:
     tokens, _, width = streams.shape
     return ops.columns(streams.reshape(tokens, -1), at * width, (at + 1) * width)
-
-
-def _by_layer(config: Metadata, key: str, usual: list[Any]) -> list[Metadata]:
-    """A setting that has one value or a list, as each layer's own config."""
-    given = config.get(key, usual)
-    listed = given if isinstance(given, list) else [given] * len(usual)
-    if len(listed) != len(usual):
-        raise ModelFileError(f"{key} must have a value for each of {len(usual)} layers, but is {given!r:.60}")
-    return [Metadata({key: value}) for value in listed]
 
 
 def _deviations(sparsity: float) -> float:
@@ -189,9 +181,10 @@ class Gemma3n(Gemma3):
         keys = super().keys_from_hf(Metadata({**config, "intermediate_size": 1}))
         del keys["attention.scale"], keys["attn_logit_softcapping"]
         n_layer, size, sparsity = keys["block_count"], "intermediate_size", "activation_sparsity_pattern"
-        widths = [own.count(size) for own in _by_layer(config, size, [16384] * n_layer)]
         usual = [_SPARSITY * (layer < _SPARSE_LAYERS < n_layer) for layer in range(n_layer)]
-        cutoffs = [_deviations(own.number(sparsity)) for own in _by_layer(config, sparsity, usual)]
+        given = Metadata({size: 16384, sparsity: usual, **config})
+        widths = layer_values(given, size, n_layer, Metadata.count)
+        cutoffs = [_deviations(share) for share in layer_values(given, sparsity, n_layer, Metadata.number)]
         return keys | {
             "feed_forward_length": np.array(widths, np.int32),
             "activation_sparsity_scale": np.array(cutoffs, np.float32),

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.rope import hf_rope_parameters, ntk_base
-from pyllama.core.weights import Vector, Weights
+from pyllama.core.weights import Weights
 from pyllama.errors import ModelFileError
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -15,6 +15,7 @@ class HunyuanDense(Transformer):
     name = "hunyuan-dense"
     hf_classes: ClassVar[tuple[str, ...]] = ("HunYuanDenseV1ForCausalLM",)
     hf_defaults: ClassVar[dict[str, Any]] = {"rms_norm_eps": 1e-5}
+    hf_q_norm, hf_k_norm = "self_attn.query_layernorm", "self_attn.key_layernorm"
     rope_style = "halves"
     qk_norm_after_rope = True
 
@@ -26,10 +27,7 @@ class HunyuanDense(Transformer):
         self.rope = replace(self.rope, base=ntk_base(self.rope.base, alpha, self.hparams.head_dim))
 
     def attention_weights(self, layer: int) -> Weights:
-        return super().attention_weights(layer) | {
-            "attn_q_norm": Vector(self.hparams.head_dim, hf="self_attn.query_layernorm"),
-            "attn_k_norm": Vector(self.hparams.head_dim, hf="self_attn.key_layernorm"),
-        }
+        return super().attention_weights(layer) | self.qk_norm_weights(self.hparams.head_dim, self.hparams.head_dim)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -6,7 +6,6 @@ from pyllama.core.hparams import require_setting
 from pyllama.core.layers.hybrid import layer_values
 from pyllama.core.layers.moe import MoeNames, MoeStyle, MoeTransformer
 from pyllama.core.positions.rope import with_ntk_alpha
-from pyllama.core.weights import Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -15,19 +14,14 @@ class HunyuanMoe(MoeTransformer):
     name = "hunyuan-moe"
     hf_classes = ("HunYuanMoEV1ForCausalLM",)
     hf_defaults: ClassVar = {"rms_norm_eps": 1e-5, "moe_topk": 1}
+    hf_q_norm, hf_k_norm = "self_attn.query_layernorm", "self_attn.key_layernorm"
     rope_style = "halves"
-    qk_norm_after_rope = True
+    head_norms = qk_norm_after_rope = True
     moe_style = MoeStyle(normalize="always", n_shared=1, hf=MoeNames(router="mlp.gate.wg", shared="mlp.shared_mlp"))
 
     def __init__(self, metadata: Metadata) -> None:
         # The experts are as wide as feed_forward_length, whatever their own key says.
         super().__init__(Metadata({**metadata, f"{self.name}.expert_feed_forward_length": 0}))
-
-    def attention_weights(self, layer: int) -> Weights:
-        return super().attention_weights(layer) | {
-            "attn_q_norm": self.norm_weight("self_attn.query_layernorm", self.hparams.head_dim),
-            "attn_k_norm": self.norm_weight("self_attn.key_layernorm", self.hparams.head_dim),
-        }
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class Transformer(Architecture):
     hf_embedding, hf_output_norm = "embed_tokens", "norm"
     hf_attn_norm, hf_ffn_norm = "input_layernorm", "post_attention_layernorm"
     hf_post_attn_norm, hf_post_ffn_norm = "post_attention_layernorm", "post_feedforward_layernorm"
+    hf_q_norm, hf_k_norm = "self_attn.q_norm", "self_attn.k_norm"
     ffn_norm: ClassVar[str] = "ffn_norm"  # its name in a file
     pre_norms: ClassVar[bool] = True  # on what attention and the feed-forward read
     post_norms: ClassVar[bool] = False  # on what they add to the residual stream
@@ -93,8 +94,8 @@ class Transformer(Architecture):
     def qk_norm_weights(self, q_width: int, k_width: int) -> Weights:
         """The QK norms, which are as wide as one head or as all of them."""
         return {
-            "attn_q_norm": self.norm_weight("self_attn.q_norm", q_width),
-            "attn_k_norm": self.norm_weight("self_attn.k_norm", k_width),
+            "attn_q_norm": self.norm_weight(self.hf_q_norm, q_width),
+            "attn_k_norm": self.norm_weight(self.hf_k_norm, k_width),
         }
 
     def gate_weights(self, layer: int, hf: str | None = None, *, by_head: bool = False) -> Weights:

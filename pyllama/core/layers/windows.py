@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.core.hparams import per_layer
+from pyllama.core.hparams import layer_count, per_layer
 from pyllama.core.layers.hybrid import layer_kinds, periodic_layers
 from pyllama.core.positions.rope import hf_rope_parameters, read_base
 from pyllama.errors import ModelFileError, UnsupportedError
@@ -55,9 +55,12 @@ def window_rope_keys(config: Metadata, head_dim: int) -> dict[str, Any]:
 
 
 def sliding_layers(config: Metadata, period: int) -> list[bool]:
-    """From a config.json's layer_types or, in an older one, from its period."""
-    n_layer = config.count("num_hidden_layers")
-    return typed_layers(config) or periodic_layers(n_layer, config.count("sliding_window_pattern", period))
+    """From a config.json's layer_types or, in an older one, from its period: a number, or letters such as LLLG."""
+    n_layer, key = layer_count(config, "num_hidden_layers"), "sliding_window_pattern"
+    if "layer_types" not in config and isinstance(config.get(key), str):
+        letters = layer_kinds(config, key, "LG")  # local and global
+        return [letters[layer % len(letters)] == "L" for layer in range(n_layer)]
+    return typed_layers(config) or periodic_layers(n_layer, config.count(key, period))
 
 
 def typed_layers(config: Metadata) -> list[bool]:
