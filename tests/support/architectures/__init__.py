@@ -41,6 +41,8 @@ USUAL = {
     "eos_token_id": 2,
     "pad_token_id": 0,
 }
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 64}
 USUAL_KEYS = {
     "vocab_size": tiny.N_VOCAB,
     "embedding_length": 64,
@@ -91,6 +93,10 @@ class FileCase:
 
 def usual(model_class, model_type, **changes):
     return USUAL | {"architectures": [model_class], "model_type": model_type} | changes
+
+
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
 
 
 def layered(prefix, n_layer, shapes):

@@ -1,4 +1,4 @@
-from tests.support.architectures import Case, usual
+from tests.support.architectures import Case, usual, without
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 _UNPADDED = 271  # llama.cpp's converter cuts Gemma's embeddings to the tokenizer
@@ -7,17 +7,13 @@ _PIXELS = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "nu
 _PIXELS |= {"image_size": 8, "patch_size": 4}
 
 
-def _without(config, *keys):
-    return {key: value for key, value in config.items() if key not in keys}
-
-
 def _gemma(model_class, model_type, **changes):
     config = usual(model_class, model_type, head_dim=32, vocab_size=_UNPADDED, **changes)
-    return _without(config, "tie_word_embeddings")
+    return without(config, "tie_word_embeddings")
 
 
 def _with_vision(model_class, model_type, text, vision, **outer):
-    parts = {"text_config": _without(text, "architectures"), "vision_config": _PIXELS | vision}
+    parts = {"text_config": without(text, "architectures"), "vision_config": _PIXELS | vision}
     return {"architectures": [model_class], "model_type": model_type} | parts | outer
 
 
@@ -32,7 +28,7 @@ def _gemma4(**changes):
         FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
     }
     config = _gemma("Gemma4ForCausalLM", "gemma4_text", rope_parameters=ropes, sliding_window=24, global_head_dim=32)
-    return _without(config, "rope_theta") | {"head_dim": 16, "final_logit_softcapping": 3.0} | changes
+    return without(config, "rope_theta") | {"head_dim": 16, "final_logit_softcapping": 3.0} | changes
 
 
 def _norms_near_one(tensors):
@@ -71,7 +67,7 @@ CASES = {
             "gemma3",
             {"model_type": "gemma3_text", "vocab_size": _UNPADDED, "hidden_size": 64, "intermediate_size": 96}
             | {"num_hidden_layers": 3, "head_dim": 16, "query_pre_attn_scalar": 8, "sliding_window": 24}
-            | {"layer_types": [FULL, SLIDING, FULL], "rope_scaling": _without(_YARN, "type") | {"rope_type": "yarn"}},
+            | {"layer_types": [FULL, SLIDING, FULL], "rope_scaling": without(_YARN, "type") | {"rope_type": "yarn"}},
             {"model_type": "siglip_vision_model", "vision_use_head": False},
             mm_tokens_per_image=4,
         ),
@@ -103,7 +99,7 @@ CASES = {
         _with_vision(
             "Mistral3ForConditionalGeneration",
             "mistral3",
-            _without(usual("", "ministral3", head_dim=32, rope_parameters=_MINISTRAL_ROPE), "rope_theta"),
+            without(usual("", "ministral3", head_dim=32, rope_parameters=_MINISTRAL_ROPE), "rope_theta"),
             {"model_type": "pixtral", "head_dim": 8},
             tie_word_embeddings=False,
         )

@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from tests.support.architectures import TOKENS, Case, FileCase, drawn, usual
+from tests.support.architectures import LLAMA3, TOKENS, Case, FileCase, drawn, usual
 
 SLIDING, FULL = "sliding_attention", "full_attention"
-_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-_LLAMA3 |= {"original_max_position_embeddings": 64}
 _PIXELS = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 4}
 _WINDOW = {"attention.sliding_window": 24, "attention.sliding_window_pattern": np.array([True, False])}
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2, "logits_scaling": 2.0}
@@ -55,11 +53,11 @@ CASES = {
         )
     ),
     "exaone4": Case(
-        usual("Exaone4ForCausalLM", "exaone4", sliding_window=24, layer_types=[SLIDING, FULL], rope_scaling=_LLAMA3),
+        usual("Exaone4ForCausalLM", "exaone4", sliding_window=24, layer_types=[SLIDING, FULL], rope_scaling=LLAMA3),
         unlike_llama_cpp="it has windows only in a model of 64 layers",
     ),
     "seed_oss": Case(usual("SeedOssForCausalLM", "seed_oss", head_dim=32)),
-    "apertus": Case(usual("ApertusForCausalLM", "apertus", rope_scaling=_LLAMA3)),
+    "apertus": Case(usual("ApertusForCausalLM", "apertus", rope_scaling=LLAMA3)),
     "ernie4_5": Case(usual("Ernie4_5ForCausalLM", "ernie4_5", head_dim=32, tie_word_embeddings=True)),
     "paddleocr": Case(
         _with_vision(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.architectures import Case, FileCase, drawn, usual
+from tests.support.architectures import LLAMA3, Case, FileCase, drawn, usual, without
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "head_dim": 16}
@@ -10,8 +10,6 @@ GROUPED = EXPERTS | {"num_experts": 12, "n_group": 4, "topk_group": 2, "routed_s
 GROUPED |= {"norm_topk_prob": True, "first_k_dense_replace": 1, "scoring_func": "sigmoid"}
 WINDOW = {"sliding_window": 24, "layer_types": [SLIDING, FULL]}
 DENSE_FIRST = {"mlp_layer_types": ["dense", "sparse"]}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-LLAMA3 |= {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 64}
 ROPES = {FULL: YARN, SLIDING: {"rope_type": "default", "rope_theta": 100.0}}
 TINY_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -20,14 +18,10 @@ KEYS = {"expert_count": 6, "expert_used_count": 3, "expert_feed_forward_length":
 WINDOW_KEYS = {"attention.sliding_window": 24, "attention.sliding_window_pattern": np.array([True, False])}
 
 
-def _without(config, *keys):
-    return {key: value for key, value in config.items() if key not in keys}
-
-
 def _nested(model_class, model_type, text, **towers):
     """A model that also sees, with the smallest of towers."""
     outer = {"architectures": [model_class], "model_type": model_type, "tie_word_embeddings": False}
-    return outer | {"text_config": _without(text, "architectures")} | towers
+    return outer | {"text_config": without(text, "architectures")} | towers
 
 
 def _with_mtp_layer(block, names):
@@ -72,7 +66,7 @@ CASES = {
         _nested(
             "Step3p7ForConditionalGeneration",
             "step3p7",
-            _without(usual("", "step3p5", head_dim=32, sliding_window=24), "num_key_value_heads")
+            without(usual("", "step3p5", head_dim=32, sliding_window=24), "num_key_value_heads")
             | {
                 "num_attention_heads": 2,
                 "num_attention_groups": 2,
@@ -99,13 +93,13 @@ CASES = {
         raw_config=True,
     ),
     "dots1": Case(
-        usual("Dots1ForCausalLM", "dots1", **_without(GROUPED, "num_experts"), n_routed_experts=12, n_shared_experts=2)
+        usual("Dots1ForCausalLM", "dots1", **without(GROUPED, "num_experts"), n_routed_experts=12, n_shared_experts=2)
         | {"num_key_value_heads": 4, "sliding_window": 24, "max_window_layers": 1},
         unlike_llama_cpp="it has no window",
     ),
     "exaone-moe": Case(usual("ExaoneMoeForCausalLM", "exaone_moe", **GROUPED, **WINDOW, num_shared_experts=2)),
     "cohere2moe": Case(
-        _without(usual("Cohere2MoeForCausalLM", "cohere2_moe", head_dim=16, layer_norm_eps=1e-2), "rms_norm_eps")
+        without(usual("Cohere2MoeForCausalLM", "cohere2_moe", head_dim=16, layer_norm_eps=1e-2), "rms_norm_eps")
         | {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32, "prefix_dense_intermediate_size": 96}
         | {"num_shared_experts": 2, "expert_selection_fn": "sigmoid", "norm_topk_prob": True, "logit_scale": 0.5}
         | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "tie_word_embeddings": True}

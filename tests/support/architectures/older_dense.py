@@ -2,18 +2,12 @@
 
 import numpy as np
 
-from tests.support.architectures import Case, FileCase, usual
+from tests.support.architectures import LLAMA3, Case, FileCase, usual, without
 
 _LAYER_NORMS = {"attention.layer_norm_rms_epsilon": None, "attention.layer_norm_epsilon": 1e-2}
-_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-_LLAMA3 |= {"original_max_position_embeddings": 64}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 _VQ = {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1, "embed_dim": 8, "latent_channels": 8}
 _VQ |= {"num_embeddings": 8, "resolution": 8}
-
-
-def _without(config, *keys):
-    return {key: value for key, value in config.items() if key not in keys}
 
 
 def _positive_divisors(tensors):
@@ -51,7 +45,7 @@ CASES = {
         edit=_positive_divisors,
     ),
     "exaone": Case(
-        _without(usual("ExaoneForCausalLM", "exaone", rope_scaling=_LLAMA3), "num_hidden_layers", "rms_norm_eps")
+        without(usual("ExaoneForCausalLM", "exaone", rope_scaling=LLAMA3), "num_hidden_layers", "rms_norm_eps")
         | {"num_layers": 2, "layer_norm_epsilon": 1e-2, "activation_function": "silu"},
         converter_fails="It looks for activation_function, which transformers has renamed",
     ),
@@ -61,10 +55,10 @@ CASES = {
         _LAYER_NORMS | {"attention.max_alibi_bias": 8.0, "rope.freq_base": None},
         optional=r"output\.weight|blk.*\.bias",
     ),
-    "jais2": Case(_without(usual("Jais2ForCausalLM", "jais2", layer_norm_eps=1e-2), "rms_norm_eps")),
+    "jais2": Case(without(usual("Jais2ForCausalLM", "jais2", layer_norm_eps=1e-2), "rms_norm_eps")),
     "maincoder": FileCase("maincoder", {}, optional=""),
     "nemotron": Case(
-        _without(usual("NemotronForCausalLM", "nemotron", norm_eps=1e-2), "rms_norm_eps")
+        without(usual("NemotronForCausalLM", "nemotron", norm_eps=1e-2), "rms_norm_eps")
         | {"partial_rotary_factor": 0.5, "attention_bias": True, "mlp_bias": True},
         unlike_converter={r"nemotron\.(.*rms_epsilon|rope\.scaling\.type)": "Neither has any effect"},
     ),
