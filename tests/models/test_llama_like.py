@@ -6,8 +6,10 @@ import pytest
 import include_api as api
 from pyllama.errors import ModelFileError, UnsupportedError
 from pyllama.ggml import GgufFile, constant
+from pyllama.ggml.gguf.metadata import Metadata
+from pyllama.models import find_architecture
 from tests.support import architectures, engine, variants
-from tests.support.architectures import EXACT, TOKENS
+from tests.support.architectures import EXACT, TOKENS, without
 from tests.support.variants import Variant
 
 PROMPT = TOKENS[:30]
@@ -45,6 +47,15 @@ def test_gemma3n_takes_the_count_of_shared_layers_as_the_float_that_its_first_fi
     path = architectures.gguf(tmp_path, "gemma3n")
     older = engine.rewrite(path, tmp_path / "older.gguf", {"gemma3n.attention.shared_kv_layers": 1.0})
     np.testing.assert_array_equal(engine.logits_of(older, PROMPT, **EXACT), engine.logits_of(path, PROMPT, **EXACT))
+
+
+@pytest.mark.parametrize("name", ["exaone4", "exaone-moe"])
+def test_exaone_may_spell_its_windows_in_letters(name):
+    config = without(architectures.CASES[name].config, "layer_types")
+    config |= {"sliding_window_pattern": "LGL", "num_hidden_layers": 5}
+    kind = find_architecture(name)
+    keys = kind.keys_from_hf(Metadata(kind.hf_defaults | config))
+    assert keys["attention.sliding_window_pattern"].tolist() == [True, False, True, True, False]
 
 
 def test_cogvlm_gives_embeddings_to_its_visual_expert(tmp_path):
