@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.imatrix import ImatrixSums
 from pyllama.core.positions.rope import rope_tensors_from_hf
-from pyllama.core.spec import ModelSpec
+from pyllama.core.spec import BEFORE_NORM, ModelSpec
 from pyllama.core.weights import FromHf, Layer, TensorSpec, Weights
 from pyllama.errors import UnsupportedError
 from pyllama.ggml import Graph, Tensor, ops
@@ -59,6 +59,8 @@ class Architecture(ModelSpec, ABC):
     is_diffusion: ClassVar[bool] = False  # it writes by unmasking: each batch is a whole text, and nothing is kept
     layers_stand_alone: ClassVar[bool] = True  # `block` is all of a layer, so an encoder can pause between them
     classifier: ClassVar[str] = "cls.output"  # the matrix of a file that can rank
+    projection: ClassVar[str | None] = None  # a matrix that a file may have, to project its embeddings
+    drafts_before_norm: ClassVar[bool] = False  # its MTP layer reads the last layer's output, and not the final state
     encoder: Architecture | None = None  # ahead of a decoder; `hparams` and the layers here are then the decoder's
     decoder_start_token: int = -1
 
@@ -161,6 +163,7 @@ class Architecture(ModelSpec, ABC):
         states = [self.embed(g, g.weights)]
         for layer in g.layers():
             states.append(g.steer(self.block(g, layer, states[-1])))
+        g.kept["before norm"] = states[-1]
         return [*states[:-1], self.final_norm(g, g.weights, states[-1])]
 
     def graph(self, g: GraphBuilder, imatrix: ImatrixSums | None = None) -> Graph:
@@ -168,7 +171,7 @@ class Architecture(ModelSpec, ABC):
         states = self.forward(g) if g.shape.only_layer is None else [self._one_layer(g, g.shape.only_layer)]
         effects = g.cache_writes()
         if g.shape.states:
-            return Graph([states[depth] for depth in g.shape.states], effects)
+            return Graph([g.kept["before norm"] if at == BEFORE_NORM else states[at] for at in g.shape.states], effects)
         logits = self.head(g, g.weights, states[-1])
         return select_rows(logits, g.inputs.output_rows, effects + (imatrix.effects(logits) if imatrix else []))
 
@@ -179,10 +182,13 @@ class Architecture(ModelSpec, ABC):
 
     def predict(self, g: GraphBuilder, w: Layer, before: Tensor) -> Tensor:
         """An MTP layer's final states, from the batch's tokens and the final states of the tokens `before`."""
+        g.kept["before norm"] = x = self.block(g, w, self.mtp_input(g, w, before))
+        return g.norm(x, w.get("nextn.shared_head_norm") or w.get("layer_output_norm") or g.weights.output_norm)
+
+    def mtp_input(self, g: GraphBuilder, w: Layer, before: Tensor) -> Tensor:
         tokens = g.lookup(w.get("nextn.embed_tokens") or g.weights.token_embd, g.inputs.tokens)
         both = ops.concat(g.norm(tokens, w.get("nextn.enorm")), g.norm(before, w.get("nextn.hnorm")))
-        x = self.block(g, w, g.linear(both, getattr(w, "nextn.eh_proj")))
-        return g.norm(x, w.get("nextn.shared_head_norm") or g.weights.output_norm)
+        return g.linear(both, getattr(w, "nextn.eh_proj"))
 
     def head(self, g: RowBuilder, w: Layer, x: Tensor) -> Tensor:
         """The logits, from final states."""

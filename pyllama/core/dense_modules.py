@@ -35,12 +35,18 @@ class DenseModules:
     width: int  # of the result
 
     @classmethod
-    def read(cls, metadata: Metadata, arch: str, width: int, tensors: Mapping[str, Tensor]) -> Self:
-        """The tensors give the widths, since each architecture of llama.cpp's has other keys for them."""
+    def read(
+        cls, metadata: Metadata, arch: str, width: int, tensors: Mapping[str, Tensor], projection: str | None = None
+    ) -> Self:
+        """The tensors give the widths, since each architecture of llama.cpp's has other keys for them.
+
+        An architecture's own `projection` goes first. In llama.cpp it precedes pooling, which comes to the same.
+        """
         key, specs = f"{arch}.{STEPS_KEY}", []
         usual = [name for name in _USUAL_STEPS if f"{name}.weight" in tensors]
-        for step in (steps := metadata.strings(key) if key in metadata else usual):
-            if step.startswith("dense_"):
+        own = [projection] if projection and f"{projection}.weight" in tensors else []
+        for step in (steps := [*own, *(metadata.strings(key) if key in metadata else usual)]):
+            if step.startswith("dense_") or step in own:
                 found = tensors.get(f"{step}.weight")
                 rows = found.size // found.shape[-1] if found else width
                 specs += Matrix(rows, width).tensor_specs("", step, "")

@@ -40,7 +40,8 @@ class Hparams:
         def size(field: str, key: str, default: int | None = None) -> int:
             key = f"{arch}.{key}"
             if isinstance(metadata.get(key), np.ndarray):
-                varying[field] = tuple(per_layer(metadata, key, blocks - extra))
+                has_mtp_sizes = may_vary and len(metadata[key]) >= blocks
+                varying[field] = tuple(per_layer(metadata, key, blocks if has_mtp_sizes else blocks - extra))
                 if len(set(varying[field])) > 1 and not may_vary:
                     raise UnsupportedError(f"{key} differs between layers, which {arch} does not support")
                 value = next(filter(None, varying[field]), 0)

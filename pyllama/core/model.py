@@ -64,7 +64,8 @@ class Model:
 
     @property
     def classifies(self) -> bool:
-        return f"{self.architecture.classifier}.weight" in self.tensors
+        name = self.architecture.classifier
+        return f"{name}.weight" in self.tensors and name != self.architecture.projection
 
     @cached_property
     def nbytes(self) -> int:

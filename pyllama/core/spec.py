@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
-from pyllama.core.hparams import Hparams, require_setting
+from pyllama.core.hparams import MAX_LAYERS, Hparams, require_setting
 from pyllama.core.pooling import Pooling
 from pyllama.core.positions.mrope import MRope
 from pyllama.core.positions.rope import RopeConfig, RopeStyle, read_width
@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # few models need it, so start-up does not import it
     from pyllama.core.hadamard import HadamardRotation
 
 ANY_POSITION = 2**31 - 1  # the limit, unless a table holds the positions
+BEFORE_NORM = MAX_LAYERS + 1  # as a depth of hidden states: the last layer's output, ahead of the final norm
 _MAX_RATIO = 1 << 14
 
 

@@ -9,6 +9,7 @@ from pyllama.core.hparams import require_setting
 from pyllama.core.layers.hybrid import periodic_layers
 from pyllama.core.layers.kda import KdaStyle, KdaTransformer
 from pyllama.core.layers.moe import MoeStyle
+from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.positions.mrope import MRope
 from pyllama.core.positions.rope import RopeStyle, hf_rope_parameters
 from pyllama.core.weights import Matrix, Weights
@@ -60,6 +61,9 @@ class BailingMoe3(KdaTransformer):
         for layer, routing in enumerate(self.moe.routings):
             if not routing:  # only experts are clamped
                 self.moe.shared_gates[layer] = "silu"
+
+    def prediction_weights(self, layer: int) -> Weights:
+        return self.layer_weights(layer) | joining_weights(self.hparams)
 
     def latent_weights(self, layer: int) -> Weights:
         gate = Matrix(self.latent.heads, self.hparams.n_embd, hf="self_attn.g_proj")

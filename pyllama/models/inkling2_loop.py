@@ -50,7 +50,7 @@ class Inkling2Loop(Inkling2):
             raise ModelFileError(f"{name}.loop is from {start} to {end}, but must be whole blocks of {self.block_size}")
         self._core, self._rank = range(start, end), metadata.count(f"{name}.loop.gate_rank")
         n_passes = metadata.count(f"{name}.loop.count", limit=1 + (MAX_LAYERS - n_layer) // len(self._core))
-        self._order = [*range(start), *[*self._core] * n_passes, *range(end, n_layer)]
+        self._order: list[int] = [*range(start), *[*self._core] * n_passes, *range(end, n_layer)]
         self._repeats = range(end, start + n_passes * len(self._core))
         self.hparams = replace(self.hparams, n_layer=len(self._order))
 

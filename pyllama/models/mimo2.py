@@ -8,6 +8,7 @@ from pyllama.core.builder import GraphBuilder
 from pyllama.core.hparams import require_setting
 from pyllama.core.layers.hybrid import layer_values, periodic_layers
 from pyllama.core.layers.moe import MoeStyle, MoeTransformer, moe_keys_from_hf, sparse_layer_keys
+from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.layers.windows import read_window_base, typed_layers, window_pattern_keys, window_rope_keys
 from pyllama.core.weights import Layer, Vector, Weights
 from pyllama.ggml import Tensor, ops
@@ -32,6 +33,7 @@ class MiMo2(MoeTransformer):
     rope_style = "halves"
     sizes_vary = routers_decide = partial_rope = True
     scales_window_rope = False
+    drafts_before_norm = True
     moe_style = MoeStyle("sigmoid", "always")
 
     def __init__(self, metadata: Metadata) -> None:
@@ -39,6 +41,9 @@ class MiMo2(MoeTransformer):
         self.windows = self.read_windows(metadata, None, None)
         self.window_base = read_window_base(metadata, self.name, 10000.0)
         self._value_scale = metadata.number(f"{self.name}.attention.value_scale", 0.0) or 1.0
+
+    def prediction_weights(self, layer: int) -> Weights:
+        return self.layer_weights(layer) | joining_weights(self.hparams)
 
     def attention_weights(self, layer: int) -> Weights:
         n_head = self.hparams.of_layer(layer).n_head

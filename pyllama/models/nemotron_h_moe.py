@@ -17,8 +17,11 @@ from pyllama.core.layers.experts import (
     shared_expert_weights,
     ungated_expert_weights,
 )
-from pyllama.core.weights import Layer, Matrix, Values, Weights
-from pyllama.ggml import Tensor
+from pyllama.core.layers.mtp import joining_weights
+from pyllama.core.layers.standard import attention_weights
+from pyllama.core.spec import AttentionConfig
+from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
+from pyllama.ggml import Tensor, ops
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.models.nemotron_h import NemotronH, layer_pattern
 
@@ -47,11 +50,13 @@ class NemotronHMoe(NemotronH):
         if (key := f"{self.name}.expert_counts") in metadata:
             metadata = Metadata({**metadata, f"{self.name}.expert_count": per_layer(metadata, key, layer + 1)[layer]})
         routing = Routing.read(metadata, self.name, 0, normalize=False, scoring="sigmoid", layer=layer)
-        return replace(routing, width=routing.width or self.ffn_widths[layer] // routing.used)
+        return replace(routing, width=routing.width or self.hparams.of_layer(layer).n_ff // routing.used)
 
     def ffn_weights(self, layer: int) -> Weights:
-        if not (routing := self.routings.get(layer)):
-            return super().ffn_weights(layer)
+        routing = self.routings.get(layer)
+        return self._expert_weights(routing) if routing else super().ffn_weights(layer)
+
+    def _expert_weights(self, routing: Routing) -> Weights:
         n = self.hparams.n_embd
         inner, latent = self.latent_width or n, Weights()
         if self.latent_width:
@@ -65,12 +70,29 @@ class NemotronHMoe(NemotronH):
         }
 
     def ffn(self, g: GraphBuilder, w: Layer, x: Tensor) -> Tensor:
-        if not (routing := self.routings.get(g.layer)):
-            return super().ffn(g, w, x)
+        routing = self.routings.get(g.layer)
+        return self._experts(g, w, x, routing) if routing else super().ffn(g, w, x)
+
+    def _experts(self, g: GraphBuilder, w: Layer, x: Tensor, routing: Routing) -> Tensor:
         y = g.linear(x, w.ffn_latent_down) if self.latent_width else x
         y = mixture(g, w, y, routing, "relu_squared", g.linear(x, w.ffn_gate_inp))
         y = g.linear(y, w.ffn_latent_up) if self.latent_width else y
         return y + shared_expert(g, w, x, "relu_squared")
+
+    def attention(self, layer: int) -> AttentionConfig | None:
+        return super().attention(layer) if layer < len(self.ffn_widths) else self.full_attention(layer)
+
+    def prediction_weights(self, layer: int) -> Weights:
+        """Unlike the others, the MTP layer has both attention and experts."""
+        hp, norms = self.hparams, ("attn_norm", "post_attention_norm", "nextn.shared_head_norm")
+        weights = attention_weights(hp.of_layer(layer), "mixer") | joining_weights(hp)
+        weights |= self._expert_weights(self._routing(self._metadata, layer))
+        return weights | {name: Vector(hp.n_embd) for name in norms}
+
+    def predict(self, g: GraphBuilder, w: Layer, before: Tensor) -> Tensor:
+        x = self.block(g, w, self.mtp_input(g, w, before))
+        x = x + self._experts(g, w, g.norm(x, w.post_attention_norm), self._routing(self._metadata, g.layer))
+        return ops.layer_norm(x, w.values("nextn.shared_head_norm.weight"), None, self.norm_epsilon)
 
     @classmethod
     def for_config(cls, config: Metadata) -> type[Architecture]:

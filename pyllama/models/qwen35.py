@@ -38,6 +38,7 @@ class Qwen35(Transformer):
     hf_norm_plus_one = True
     rope_sections: ClassVar[tuple[int, ...]] = (11, 11, 10)  # of M-RoPE, unless config.json has others
     groups_heads = False  # of the delta rule
+    projection = "cls.output"
     ffn_norm = "post_attention_norm"
 
     def __init__(self, metadata: Metadata) -> None:

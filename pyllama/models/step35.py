@@ -8,6 +8,7 @@ import numpy as np
 from pyllama.core.layers.classic import section
 from pyllama.core.layers.hybrid import layer_kinds, layer_values, listed_layers
 from pyllama.core.layers.moe import MoeNames, MoeStyle, MoeTransformer, moe_keys_from_hf, sparse_layer_keys
+from pyllama.core.layers.mtp import joining_weights
 from pyllama.core.layers.windows import read_window_base, window_pattern_keys, window_rope_keys
 from pyllama.core.positions.rope import (
     DIVISORS,
@@ -87,6 +88,7 @@ class Step35(MoeTransformer):
     rope_style = "halves"
     sizes_vary = routers_decide = True
     scales_window_rope = False
+    drafts_before_norm = True
     moe_style = MoeStyle("sigmoid", clamp="after", hf=_HF)
 
     def __init__(self, metadata: Metadata) -> None:
@@ -103,6 +105,9 @@ class Step35(MoeTransformer):
 
     def model_weights(self) -> Weights:
         return super().model_weights() | divisor_weights(self.rope, DIVISORS, SHORT_FACTORS, LONG_FACTORS)
+
+    def prediction_weights(self, layer: int) -> Weights:
+        return self.layer_weights(layer) | joining_weights(self.hparams)
 
     def attention_weights(self, layer: int) -> Weights:
         extras = self.qk_norm_weights(self.hparams.head_dim, self.hparams.head_dim)

@@ -46,11 +46,33 @@ def file_of(tmp_path_factory):
     return get
 
 
-@pytest.mark.parametrize("name", mtp.NAMES)
-def test_draft_logits_are_those_of_llama_cpp(file_of, name):
-    logits = mtp.fresh_draft_logits(file_of(name))
+@pytest.mark.parametrize("name", [*mtp.NAMES, *mtp.ADDED])
+def test_draft_logits_are_those_of_llama_cpp(file_of, tmp_path, name):
+    logits = mtp.fresh_draft_logits(mtp.with_mtp_layer(tmp_path, name) if name in mtp.ADDED else file_of(name))
     with np.load(mtp.RECORDING) as recorded:
         assert engine.relative_error(logits, recorded[name]) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["step35", "nemotron_h_moe"])
+def test_rejected_drafts_change_no_token_beyond_a_window_or_beside_recurrent_states(tmp_path, name):
+    model = engine.load(mtp.with_mtp_layer(tmp_path, name))
+    jobs = [(TOKENS[:count], GenerationParams(max_tokens=30)) for count in (60, 40)]
+    plain = Engine(core_context(engine.context(model, n_seq_max=2, **EXACT)))
+    drafting = mtp_engine(model, n_seq_max=2, **EXACT)
+    for job in jobs:
+        [own], [expected] = drafting.run([job]), plain.run([job])
+        assert essence(own) == essence(expected)
+        assert own.drafted > own.accepted
+
+
+def test_a_file_of_the_layer_alone_shows_by_its_tensors_that_the_layer_is_dense(tmp_path):
+    path = mtp.with_mtp_layer(tmp_path, "step35")
+    others = {name: None for name in GgufFile(path).tensors if not name.startswith("blk.2.")}
+    alone = engine.rewrite(path, tmp_path / "alone.gguf", {"step35.expert_layers": None}, others)
+    layer = open_mtp_layer(core_model(model := engine.load(path)), api.llama_model_default_params(), alone)
+    loop = Engine(core_context(engine.context(model, **EXACT)), Speculation(4, mtp_layer=layer))
+    read(loop, TOKENS[:READ])
+    np.testing.assert_array_equal(draft_logits(loop), mtp.fresh_draft_logits(path))
 
 
 def test_draft_logits_do_not_depend_on_batches_rejected_tokens_or_a_shared_prefix(file_of):

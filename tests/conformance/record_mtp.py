@@ -8,9 +8,8 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from tests.support import architectures
 from tests.support.architectures import TOKENS
-from tests.support.mtp import N_DRAFTED, NAMES, READ, RECORDING
+from tests.support.mtp import ADDED, N_DRAFTED, NAMES, READ, RECORDING, with_mtp_layer
 
 _LIBRARY = llama_cpp.llama_cpp._lib
 _LIBRARY.llama_set_embeddings_nextn.argtypes = [ctypes.c_void_p, ctypes.c_bool, ctypes.c_bool]
@@ -62,10 +61,7 @@ def llama_cpp_draft_logits(path):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        logits = {}
-        for name in NAMES:
-            checkpoint = architectures.write_checkpoint(Path(folder, name), name, architectures.recorded(name)[0])
-            logits[name] = llama_cpp_draft_logits(architectures.converted(checkpoint))
+        logits = {name: llama_cpp_draft_logits(with_mtp_layer(Path(folder), name)) for name in (*NAMES, *ADDED)}
     np.savez_compressed(RECORDING, **logits)
 
 

@@ -166,6 +166,18 @@ def test_a_dense_module_projects_the_embeddings_and_leaves_the_logits(tmp_path, 
     assert api.llama_model_n_embd_out(model) == 32
 
 
+def test_qwen35_projects_its_embeddings_by_cls_output_and_does_not_rank_by_it(tmp_path):
+    tensors = {"cls.output.weight": (32, 64), "cls.output.bias": (32,)}
+    path = variants.write(tmp_path, Variant("qwen35", {"embedding_length_out": 32}, tensors))
+    ctx = engine.context(model := engine.load(path), embeddings=True, **EXACT)
+    logits, (matrix, bias) = engine.decode_all(ctx, TOKENS), (GgufFile(path).tensors[name].numpy() for name in tensors)
+    assert engine.relative_error(logits[architectures.ROWS], architectures.recorded("qwen35")[1]) < 1e-4
+    embeddings = api.llama_get_embeddings(ctx).copy()
+    assert engine.relative_error(embeddings, hidden_states(ctx, TOKENS, [-1])[0] @ matrix.T + bias) < 1e-5
+    assert api.llama_model_n_embd_out(model) == 32
+    assert not core_context(ctx).model.classifies
+
+
 def test_a_rerankers_prompt_holds_the_texts_as_text(tmp_path):
     prompt = {"tokenizer.chat_template.rerank": "<|im_start|> {query}:{document}<|im_end|>"}
     path = engine.rewrite(variants.write(tmp_path, variants.RERANKER), tmp_path / "prompted.gguf", prompt)

@@ -12,5 +12,6 @@ def joining_weights(hp: Hparams) -> Weights:
         "nextn.eh_proj": Matrix(hp.n_embd, 2 * hp.n_embd, hf="eh_proj"),
         "nextn.embed_tokens": Table(hp.n_vocab, hp.n_embd, hf="embed_tokens", optional=True),
         "nextn.shared_head_norm": Vector(hp.n_embd, hf="shared_head.norm", optional=True),
+        "layer_output_norm": Vector(hp.n_embd, optional=True),  # the same norm, in some architectures' files
         "nextn.shared_head_head": Matrix(hp.n_vocab, hp.n_embd, hf="shared_head.head", optional=True),
     }

@@ -58,8 +58,7 @@ def load_model(
         architecture = None
         if not options.vocab_only:
             kind = find_architecture(metadata.string("general.architecture"))
-            shown = kind.keys_from_tensors(metadata, file.tensors)
-            metadata = Metadata({**metadata, **{f"{kind.name}.{key}": value for key, value in shown.items()}})
+            metadata = with_tensor_keys(kind, metadata, file.tensors)
             architecture = kind(metadata)
         vocab = Vocab(metadata)
         model = Model(metadata, {**file.typed_keys, **options.overrides}, vocab, architecture, {}, {}, 0.0)
@@ -99,13 +98,22 @@ def find_rotations(metadata: Metadata, tensors: Mapping[str, Tensor]) -> "dict[s
     return read_rotations(metadata, tensors)
 
 
+def with_tensor_keys(kind: type[Architecture], metadata: Metadata, tensors: Mapping[str, Tensor]) -> Metadata:
+    """A file's keys, and those that only its tensors show."""
+    shown = kind.keys_from_tensors(metadata, tensors)
+    return Metadata({**metadata, **{f"{kind.name}.{key}": value for key, value in shown.items()}})
+
+
 def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadOptions) -> Model:
     arch = model.architecture
     specs = arch.tensor_specs()
-    if any(name.startswith("dense_") for name in file.tensors) or f"{arch.name}.dense_steps" in model.metadata:
+    has_matrix = any(
+        name.startswith("dense_") or name.removesuffix(".weight") == arch.projection for name in file.tensors
+    )
+    if has_matrix or f"{arch.name}.dense_steps" in model.metadata:
         from pyllama.core.dense_modules import DenseModules
 
-        dense = DenseModules.read(model.metadata, arch.name, arch.n_embd_out, file.tensors)
+        dense = DenseModules.read(model.metadata, arch.name, arch.n_embd_out, file.tensors, arch.projection)
         model, specs = replace(model, dense=dense), chain(specs, dense.specs)
     found, matrices = find_tensors(file.tensors, specs, options)
     if arch.generates and "output.weight" not in file.tensors:

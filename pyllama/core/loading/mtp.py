@@ -9,7 +9,7 @@ from pyllama.core.architecture import Architecture
 from pyllama.core.builder import GraphBuilder, RowBuilder
 from pyllama.core.devices.backends import load_at
 from pyllama.core.loading.layout import Contents
-from pyllama.core.loading.loader import LoadOptions, find_rotations, find_tensors
+from pyllama.core.loading.loader import LoadOptions, find_rotations, find_tensors, with_tensor_keys
 from pyllama.core.model import Model
 from pyllama.core.spec import AttentionConfig
 from pyllama.core.weights import Layer
@@ -48,6 +48,7 @@ def mtp_model(model: Model, backend: Backend, file: Contents | None = None) -> M
     metadata, tensors = (file.metadata, file.tensors) if file else (model.metadata, model.unread)
     if metadata.string("general.architecture", "") != kind.name:
         raise ArgumentError(f"{name} has no MTP layer for a {kind.name} model: its architecture is another")
+    metadata = with_tensor_keys(kind, metadata, tensors) if file else metadata
     source = kind(metadata)
     if not source.hparams.n_mtp_layers or not any(map(source.skips, tensors)):
         raise UnsupportedError(f"{name} has no MTP layers (nextn), so it cannot draft by multi-token prediction")

@@ -24,7 +24,7 @@ from pyllama.core.running.outputs import DeferredLogits, Embeddings, Outputs
 from pyllama.core.running.runner import Runner, Timings
 from pyllama.core.running.steps import Steps, run_steps
 from pyllama.core.sampling.candidates import Logits
-from pyllama.core.spec import ANY_POSITION
+from pyllama.core.spec import ANY_POSITION, BEFORE_NORM
 from pyllama.errors import ArgumentError, ContextFullError
 from pyllama.ggml.ops.attention_ops import PAGE_CELLS
 from pyllama.ggml.types import Floats, ceil_div
@@ -66,7 +66,7 @@ class Context:
         longest = min(model.architecture.n_positions, model.architecture.max_seq_length)
         self.max_seq_len = min(options.n_ctx, longest)  # for one sequence
         self.causal, self.gives_embeddings = model.architecture.causal, False
-        self.gives_states = False  # beside the logits, in `outputs.states`
+        self.gives_states = False  # beside the logits, in `outputs.states`: those that an MTP layer reads
         self.should_abort: Callable[[], bool] | None = None
         self.timings = Timings()
         self._fitting: list[tuple[int, int]] = []  # the tokens and outputs of the largest batches that have run
@@ -161,7 +161,9 @@ class Context:
         needs_states = self.gives_embeddings or self.gives_states or defers_logits  # and not logits, from the graph
         before = {member: pages.length(member) for members in set(batch.sequences) for member in members}
         rollback = before  # the lengths that the sequences go back to, if the batch stops here
-        states: list[Floats] = []
+        before_norm = self.gives_states and self._architecture.drafts_before_norm
+        depths = (model.hparams.n_layer, *[BEFORE_NORM] * before_norm)
+        states: list[list[Floats]] = []  # by micro-batch, then by depth
         logits: list[Logits] = []
         try:
             if self.cache.snapshots:
@@ -182,7 +184,7 @@ class Context:
                     self.outputs.clear()
                     return Outcome.ABORTED
                 if needs_states:
-                    states += self.runner.states(part, causal, (model.hparams.n_layer,), self.timings)
+                    states.append(self.runner.states(part, causal, depths, self.timings))
                 else:
                     logits += self.runner.run(part, causal, self.timings)
                 if not request.is_atomic:
@@ -190,7 +192,9 @@ class Context:
             self.backends.finish()
 
             if needs_states:
-                self._give_from_states(batch, np.concatenate(states), defers_logits)
+                by_depth = [np.concatenate(parts) for parts in zip(*states, strict=True)]
+                self._give_from_states(batch, by_depth[0], defers_logits)
+                self.outputs.states = by_depth[-1]
             else:
                 self.outputs.set(batch.outputs, logits)
             if may_not_fit:
