@@ -37,6 +37,8 @@ def encode(backend: CpuBackend, tensor: Tensor, type: GgmlType, importance: Floa
     n_matrices = tensor.size // (rows * columns)
     if columns % type.block_size or (importance is not None and importance.size != n_matrices * columns):
         raise ArgumentError(f"{tensor} does not fit the blocks of {type.name}, or its importance")
+    if len(tensor.shape) > 3 and importance is None:  # a convolution's kernels are too small to take one at a time
+        rows, columns, n_matrices = tensor.shape[0], tensor.size // tensor.shape[0], 1
     widen = backend.kernels.get("encode.widen", Weights(tensor.type, in_panels=False))
     narrow = backend.kernels.get("encode.encode", EncodeSpec(type, importance is not None))
     weighing = _relative(
