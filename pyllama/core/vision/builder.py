@@ -101,20 +101,10 @@ class VisionBuilder:
         """A table for `ops.rope`, from the angles of (tokens, pairs)."""
         return self.loaded(np.stack([np.cos(angles), np.sin(angles)], axis=1))
 
-    def _padded(self, x: Tensor, size: int, stride: int, before: int | None) -> tuple[Tensor, Array]:
-        """A square of rows with one of zeros after it, and the rows under each place of a kernel: (places, taps)."""
-        side = math.isqrt(x.shape[0])
-        padding = max((ceil_div(side, stride) - 1) * stride + size - side, 0)
-        before = padding // 2 if before is None else before
-        rows = np.arange(side**2, dtype=np.int32).reshape(side, side)
-        rows = np.pad(rows, (before, padding - before), constant_values=side**2)
-        taps = np.lib.stride_tricks.sliding_window_view(rows, (size, size))[::stride, ::stride]
-        zeros = constant(np.zeros((1, x.shape[1]), np.float32))
-        return ops.concat(x.reshape(1, -1), zeros).reshape(-1, x.shape[1]), taps.reshape(-1, size**2)
-
     def convolved(self, x: Tensor, kernel: Parameter, stride: int = 1) -> Tensor:
         """The convolution of a square of rows, with zeros beyond its edges. The kernel's columns go by tap first."""
-        padded, taps = self._padded(x, math.isqrt(kernel.weight.shape[1] // x.shape[1]), stride, None)
+        taps = _taps(math.isqrt(x.shape[0]), math.isqrt(kernel.weight.shape[1] // x.shape[1]), stride, None)
+        padded = with_row(x, constant(np.zeros(x.shape[1], np.float32)))
         return self.linear(self.take(padded, taps).reshape(len(taps), -1), kernel)
 
     def depthwise(self, x: Tensor, kernel: Tensor, stride: int = 1, before: int | None = None) -> Tensor:
@@ -122,10 +112,17 @@ class VisionBuilder:
 
         There are `before` rows of zeros above and to the left; by default the lesser half of all that are needed.
         """
-        width = x.shape[1]
-        padded, taps = self._padded(x, math.isqrt(kernel.size // width), stride, before)
-        weights = (ops.columns(kernel, at, at + width) for at in range(0, kernel.size, width))
-        return reduce(add, (self.take(padded, rows) * own for rows, own in zip(taps.T, weights, strict=True)))
+        width, size = x.shape[1], math.isqrt(kernel.size // x.shape[1])
+        taps, zeros = _taps(math.isqrt(x.shape[0]), size, stride, before), constant(np.zeros(width, np.float32))
+        terms: list[Tensor] = []
+        for first in range(0, size**2, size):
+            padded = with_row(x, zeros)
+            for tap in range(first, first + size):
+                terms.append(self.take(padded, taps[:, tap]) * ops.columns(kernel, tap * width, (tap + 1) * width))
+            terms = [reduce(add, terms)]
+            # The next row of taps waits for this one's sum. Otherwise all would run at once, and take memory at once.
+            zeros = ops.affine(self.take(terms[0], np.zeros(1)), 0)
+        return terms[0]
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, runs: Array | None = None, scale: float = 0.0, stops: Array | None = None
@@ -149,6 +146,20 @@ class VisionBuilder:
         sees = Visibility(tables, self.indices(np.zeros_like(stops), 1), self.indices(stops - 1, tokens), first)
         keys, values = store_keys(keys, k, cell_ids), store_values(values, v, cell_ids)
         return attention(q, keys, values, sees, scale or width**-0.5)
+
+
+def with_row(x: Tensor, row: Tensor) -> Tensor:
+    """With one more row at the end."""
+    return ops.concat(x.reshape(1, -1), row.reshape(1, -1)).reshape(-1, x.shape[1])
+
+
+def _taps(side: int, size: int, stride: int, before: int | None) -> Array:
+    """The rows of a square under each place of a kernel: (places, taps). Beyond the edges is the row after its last."""
+    padding = max((ceil_div(side, stride) - 1) * stride + size - side, 0)
+    before = padding // 2 if before is None else before
+    rows = np.arange(side**2, dtype=np.int32).reshape(side, side)
+    rows = np.pad(rows, (before, padding - before), constant_values=side**2)
+    return np.lib.stride_tricks.sliding_window_view(rows, (size, size))[::stride, ::stride].reshape(-1, size**2)
 
 
 def squares(grid: tuple[int, int], side: int) -> Array:

@@ -15,7 +15,7 @@ from PIL.Image import Image, Resampling
 
 from pyllama.core.layers.classic import section
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.vision.builder import VisionBuilder, by_tap, channels_last, squares
+from pyllama.core.vision.builder import VisionBuilder, by_tap, channels_last, squares, with_row
 from pyllama.core.vision.chunk import ImageChunk
 from pyllama.core.vision.projector import HfConfigs, PatchConv, Projector, Rearrangements, TokenLimits
 from pyllama.core.vision.scaling import pixels_of, scaled
@@ -191,7 +191,7 @@ class Gemma3nProjector(Projector):
         x = self.norm(ops.affine(self._fused(g, *states[-2:]), math.sqrt(self.n_embd)), g["mm.soft_emb_norm"])
         if self.n_marks:
             end = self.norm(g.take(g["mm.embedding"].weight, np.zeros(1)), g["mm.hard_emb_norm"])
-            x = ops.concat(x.reshape(1, -1), end).reshape(-1, self.n_embd)
+            x = with_row(x, end)
         return g.plain_norm(g.linear(x, g["mm.input_projection"]), self.epsilon)
 
     def projection_weights(self) -> Weights:

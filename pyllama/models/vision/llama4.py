@@ -10,7 +10,7 @@ from PIL.Image import Image, Resampling
 
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.positions.rope import hf_rope_parameters, read_base
-from pyllama.core.vision.builder import VisionBuilder
+from pyllama.core.vision.builder import VisionBuilder, with_row
 from pyllama.core.vision.chunk import ImageChunk, Pixels
 from pyllama.core.vision.projector import HfConfigs, Projector, TokenLimits, extent_of, tile_range
 from pyllama.core.vision.scaling import closest_canvas, pixels_of, scaled, tiles_of
@@ -70,8 +70,7 @@ class Llama4Projector(Projector):
         pairs = self.n_embd // self.n_head // 4
         places = np.vstack([np.indices(g.grid).reshape(2, -1)[::-1].T + 1, [0, 0]])  # the class token is last
         rotation = g.rotation((places[:, :, None] * self.base ** (-np.arange(pairs) / pairs)).reshape(len(places), -1))
-        x = g.linear(g.patches, g["v.patch_embd"]).reshape(1, -1)
-        x = ops.concat(x, g.weights.values("v.class_embd").reshape(1, -1)).reshape(-1, self.n_embd)
+        x = with_row(g.linear(g.patches, g["v.patch_embd"]), g.weights.values("v.class_embd"))
         x = self.norm(x + g["v.position_embd"].weight, g["v.pre_ln"])
         for w in g.layers(self.n_layer):
             x = self.block(g, w, x, rotation)

@@ -13,7 +13,7 @@ from PIL.Image import Image, Resampling, Transpose, new
 
 from pyllama.core.layers.classic import section
 from pyllama.core.layers.standard import require_setting
-from pyllama.core.vision.builder import VisionBuilder, squares
+from pyllama.core.vision.builder import VisionBuilder, squares, with_row
 from pyllama.core.vision.chunk import ImageChunk, Mosaic
 from pyllama.core.vision.projector import HfConfigs, Projector, TokenLimits, tile_range
 from pyllama.core.vision.scaling import padded, pixels_of, resampled, scaled, tile_grid, tiles_of, with_row_ends
@@ -78,10 +78,8 @@ class Cropped(Projector):
 
     def forward(self, g: VisionBuilder) -> Tensor:
         """The last two rows are the end of a row and the separator."""
-        x = self.merged(g).reshape(1, -1)
-        for name in (_ROW_END, _SEPARATOR):
-            x = ops.concat(x, g.weights.values(name).reshape(1, -1))
-        return g.linear(ops.activate(g.linear(x.reshape(-1, self.n_merged), g["mm.0"]), "gelu_erf"), g["mm.2"])
+        x = with_row(with_row(self.merged(g), g.weights.values(_ROW_END)), g.weights.values(_SEPARATOR))
+        return g.linear(ops.activate(g.linear(x, g["mm.0"]), "gelu_erf"), g["mm.2"])
 
     def joined(self, chunk: ImageChunk, tiles: Sequence[Floats], w: Layer) -> Floats:
         if not isinstance(chunk, Mosaic):
@@ -179,8 +177,7 @@ class Phi4Multimodal(Cropped):
         rows, columns = (np.searchsorted(bounds, own, side="right") for own in shares)
         places = np.append(np.add.outer(rows * self.side, columns), 0)
         white = g.loaded(np.repeat((1 - self.mean) / self.deviation, self.patch**2)[None])
-        patches = ops.concat(g.patches.reshape(1, -1), white).reshape(len(places), -1)
-        return g.linear(patches, g["v.patch_embd"]) + g.take(g["v.position_embd"].weight, places)
+        return g.linear(with_row(g.patches, white), g["v.patch_embd"]) + g.take(g["v.position_embd"].weight, places)
 
     def qkv(self, g: VisionBuilder, w: Layer, x: Tensor) -> list[Tensor]:
         """Nothing attends to the padding."""
