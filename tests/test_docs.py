@@ -83,7 +83,8 @@ def test_every_name_is_in_the_source(page):
     """Names in snake_case or CamelCase, alone or between dots."""
     spans = (re.fullmatch(r"([\w.]+)(\(.*\))?", span) for span in code_spans(page) - ELSEWHERE)
     names = {name for span in spans if span for name in span[1].split(".") if re.search("[a-z]_|[A-Z][a-z]", name)}
-    assert names - source_words() == set()
+    composed = {name for kind in all_architectures() for name in kind.hf_classes}
+    assert names - source_words() - composed == set()
 
 
 def test_every_page_that_the_source_names_exists():

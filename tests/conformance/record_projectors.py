@@ -51,6 +51,9 @@ def transformers_model(name, folder):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     model, loading = model_class(name).from_pretrained(folder, **options)
     assert not loading["missing_keys"]
+    if model.config.model_type == "mllama":  # it takes these layers' outputs, where the authors take their inputs
+        vision = model.model.vision_model
+        vision.intermediate_layers_indices = [layer - 1 for layer in vision.intermediate_layers_indices]
     if CASES[name].own_projector:
         model.model.multi_modal_projector = own = own_projector(name)
         tensors = load_file(Path(folder, "model.safetensors"))

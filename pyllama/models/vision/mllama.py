@@ -172,15 +172,15 @@ class MllamaProjector(Projector):
         require_setting(section(hf.preprocessor, "size"), "height", vision.count("image_size"))
         n_local, n_global = vision.count("num_hidden_layers"), vision.integer("num_global_layers")
         if not isinstance(layers, list) or not all(
-            type(one) is int and 0 <= one < min(n_local, 2**30) for one in layers
+            type(one) is int and 1 <= one < min(n_local, 2**30) for one in layers
         ):
-            raise ModelFileError("intermediate_layers_indices must be a list of the encoder's layers")
+            raise ModelFileError("intermediate_layers_indices must be a list of the encoder's layers, after the first")
         usual = {"num_attention_heads": vision.count("attention_heads"), "layer_norm_eps": vision.number("norm_eps")}
         return super().keys_from_hf(hf._replace(vision=Metadata(usual | dict(vision)))) | {
             "vision.block_count": n_local + n_global,
             "vision.global.block_count": n_global,
             "vision.max_num_tiles": tiles,
-            "vision.feature_layer": np.array(layers, np.int32) + 1,
+            "vision.feature_layer": np.array(layers, np.int32),  # these layers' inputs, as in the authors' code
         }
 
 
