@@ -58,12 +58,12 @@ def test_embeddings_are_transformers_and_logits_are_those_of_a_plain_loop(load, 
     for chunk in images_of(chunks):
         assert api.mtmd_encode_chunk(loaded.ctx, chunk) == 0
         rows.append(api.mtmd_get_output_embd(loaded.ctx))
-    assert engine.relative_error(np.concatenate(rows), projectors.recorded(name)[1]) < 1e-3
+    assert engine.relative_error(np.concatenate(rows), projectors.recorded(name)[1]) < projectors.CASES[name].limit
     vision = projectors.load(*loaded.files)
     assert (
         api.mtmd_decode_use_non_causal(loaded.ctx, chunk)
         == api.mtmd_decode_use_non_causal(loaded.ctx, None)
-        == name.startswith("gemma3")
+        == (name in ("gemma3", "gemma4", "gemma4-unified"))
     )
     cells = prompt_with_images(core_model(loaded.model).vocab, text, [vision.parts(image)])
     assert api.mtmd_helper_get_n_tokens(chunks) == len(cells)

@@ -77,7 +77,7 @@ def logits_after(loop, parts):
 def test_every_projectors_images_are_read_as_a_plain_loop_reads_them(name, tmp_path):
     model, vision = load(tmp_path, name)
     one = next(part for part in vision.parts(projectors.image(64, 40)) if isinstance(part, ImageChunk))
-    loop = Engine(core_context(engine.context(model, n_ctx=512, n_seq_max=2, n_ubatch=8)), vision=vision)
+    loop = Engine(core_context(engine.context(model, n_ctx=1024, n_seq_max=2, n_ubatch=8)), vision=vision)
     for parts in ([5, one, 6, one, *TEXT, *TEXT], [5, one, 7], [5, one, 7, one], [one]):
         assert engine.relative_error(logits_after(loop, parts)[0], image_chats.last_logits(model, vision, parts)) < 1e-3
 

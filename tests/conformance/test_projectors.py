@@ -56,6 +56,8 @@ def test_llama_cpp_runs_our_files(tmp_path, name, recipe):
     theirs = LlamaCppVision(*files).embeddings(np.asarray(image))
     if "clip.vision.image_grid_pinpoints" in GgufFile(projector).metadata:  # it has the whole after the two tiles
         theirs = np.roll(theirs, len(theirs) // 3, axis=0)
+    if name == "llama4":  # it has a tile's tokens column after column
+        theirs = theirs.reshape(4, 4, -1).swapaxes(0, 1).reshape(theirs.shape)
     ours = np.delete(projectors.embeddings(projectors.load(*files), image), CASES[name].marks, axis=0)
     error = engine.relative_error(ours, theirs)
     print(f"\n{name} {recipe}: {error:.2g} from llama.cpp")

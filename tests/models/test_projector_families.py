@@ -143,6 +143,8 @@ def test_the_same_tiles_in_another_arrangement_are_another_chunk(files):
         ("llava-next", "image_grid_pinpoints", np.array([32, 48], np.int32)),
         ("llava-next", "image_grid_pinpoints", np.array([8192, 8192], np.int32)),
         ("llava-next", "mm_patch_merge_type", "spatial"),
+        ("minicpmv46", "image_size", 4096),
+        ("lfm2", "preproc_tile_size", 4096),
         ("llava", "feature_layer", np.array([3], np.int32)),
         ("llava", "feature_layer", np.array([1.5], np.float32)),
     ],
@@ -260,3 +262,12 @@ def test_a_vision_adapter_in_a_folder_of_its_own_is_merged_too(tmp_path, files):
     save_file({name: values[:1] for name, values in factors.items()}, adapter / "adapter_model.safetensors")
     with pytest.raises(ModelFileError, match="does not fit its other factor"):
         projectors.converted(folder)
+
+
+def test_llama_4_files_may_have_a_norm_under_gemmas_name(tmp_path, files):
+    model, projector = files("llama4")
+    norms = {name: tensor for name, tensor in GgufFile(projector).tensors.items() if ".ln2." in name}
+    renamed = dict.fromkeys(norms) | {name.replace("ln2", "attn_post_norm"): tensor for name, tensor in norms.items()}
+    assert (
+        error_from_recorded("llama4", model, engine.rewrite(projector, tmp_path / "new.gguf", tensors=renamed)) < 1e-3
+    )

@@ -23,7 +23,7 @@ def user(*parts):
 
 def last_logits(model, vision, parts):
     """After tokens and chunks that a new context reads one by one."""
-    ctx = engine.context(model, n_ctx=512)
+    ctx = engine.context(model, n_ctx=1024)
     context, position = core_context(ctx), 0
     for part in parts:
         if isinstance(part, int):

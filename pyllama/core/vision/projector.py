@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MAX_SCALED_SIDE = 8192  # pixels; no file's keys may ask for an image to be scaled beyond this
 MAX_TILES = 64  # of one image
+MAX_TILE_SIDE = 128  # patches, where no table of positions bounds it
 MAX_TOKENS = 16384  # of one tile, whatever is asked for: no model was trained on more
 _HF_ACTIVATIONS = {"gelu_pytorch_tanh": "gelu", "gelu_new": "gelu", "gelu": "gelu", "silu": "silu", "quick_gelu": None}
 _HF_TOWER = re.compile(r"^(vision_tower\.)+(vision_model\.)?")

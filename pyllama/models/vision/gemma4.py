@@ -207,6 +207,7 @@ class Gemma4Unified(Gemma4Projector):
     @classmethod
     def keys_from_hf(cls, hf: HfConfigs) -> dict[str, Any]:
         sizes = {"hidden_size": hf.vision["mm_embed_dim"], "position_embedding_size": hf.vision["mm_posemb_size"]}
-        keys = super().keys_from_hf(hf._replace(vision=Metadata({**hf.vision, **sizes})))
+        whole = Metadata({"use_bidirectional_attention": "vision", **hf.whole})
+        keys = super().keys_from_hf(HfConfigs(whole, Metadata({**hf.vision, **sizes}), hf.preprocessor))
         del keys["vision.attention.head_count_kv"], keys["vision.rope.freq_base"]
         return keys | {f"vision.{key}": 0 for key in _OF_LAYERS}

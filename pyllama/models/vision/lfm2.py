@@ -9,7 +9,7 @@ from PIL.Image import Image, Resampling
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder
 from pyllama.core.vision.chunk import ImageChunk, Pixels
-from pyllama.core.vision.projector import HfConfigs, TokenLimits, extent_of, side_of, tile_range, token_range
+from pyllama.core.vision.projector import MAX_TILE_SIDE, HfConfigs, TokenLimits, extent_of, tile_range, token_range
 from pyllama.core.vision.scaling import pixels_of, scaled, tile_grid, tiles_of, token_grid
 from pyllama.core.weights import Matrix, Vector, Weights
 from pyllama.errors import ModelFileError
@@ -35,7 +35,7 @@ class Lfm2Vl(NaFlex):
         self.n_inner = extent_of(metadata, shapes, "mm.1.weight", "projector.feed_forward_length")
         self.tokens = token_range(metadata, self.patch * self.merge, *_TOKENS)
         self.min_tiles, self.max_tiles = tile_range(metadata, *_TILES)
-        self.tile_size = side_of(metadata, "clip.vision.preproc_tile_size", _TILE_SIZE)
+        self.tile_size = metadata.count("clip.vision.preproc_tile_size", _TILE_SIZE, limit=MAX_TILE_SIDE * self.patch)
         self.tolerance = metadata.number("clip.vision.preproc_max_pixels_tolerance", _TOLERANCE)
         self.has_thumbnail = metadata.flag("clip.vision.use_thumbnail", True)
         require_setting(metadata, key := "clip.vision.image_resize_algo", *_METHODS)

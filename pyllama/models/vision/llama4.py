@@ -20,6 +20,7 @@ from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.types import Shape
 
 _USUAL_TILES = 16
+_MISNAMED = "attn_post_norm"  # newer converters take ln2 for Gemma 4's norm, whose name it has in a checkpoint
 
 
 def _on_canvas(image: Image, size: int, across: int, down: int) -> Image:
@@ -47,6 +48,7 @@ class Llama4Projector(Projector):
         self.n_inner = extent_of(metadata, shapes, "mm.model.mlp.1.weight", "projector.feed_forward_length")
         _, self.max_tiles = tile_range(metadata, 1, _USUAL_TILES)
         self.base = read_base(metadata, "clip.vision.rope.freq_base", 10000.0)
+        self.second_norm = _MISNAMED if f"v.blk.0.{_MISNAMED}.weight" in shapes else "ln2"
         self.require_rope_by_axis()
 
     def parts(self, image: Image, limits: TokenLimits) -> list[str | ImageChunk]:
@@ -91,7 +93,12 @@ class Llama4Projector(Projector):
     def layer_weights(self, layer: int) -> Weights:
         weights = super().layer_weights(layer)
         names = {"ln1": "input_layernorm", "attn_out": "self_attn.o_proj", "ln2": "post_attention_layernorm"}
-        return weights | {name: replace(weights[name], hf=hf) for name, hf in names.items()}
+        weights |= {name: replace(weights[name], hf=hf) for name, hf in names.items()}
+        weights[self.second_norm] = weights.pop("ln2")
+        return weights
+
+    def arranged(self, tensor: Tensor) -> Tensor:
+        return replace(tensor, name=tensor.name.replace(_MISNAMED, "ln2"))
 
     def projection_weights(self) -> Weights:
         hf = "vision_model.vision_adapter.mlp"

@@ -17,7 +17,15 @@ from pyllama.core.hparams import MAX_LAYERS
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.vision.builder import VisionBuilder, squares
 from pyllama.core.vision.chunk import IMAGE_NUMBER, ImageChunk, Pixels
-from pyllama.core.vision.projector import MAX_TILES, HfConfigs, Projector, TokenLimits, extent_of, table_side
+from pyllama.core.vision.projector import (
+    MAX_TILE_SIDE,
+    MAX_TILES,
+    HfConfigs,
+    Projector,
+    TokenLimits,
+    extent_of,
+    table_side,
+)
 from pyllama.core.vision.scaling import grids_of, pixels_of, scaled, tiles_of
 from pyllama.core.weights import Layer, Matrix, Values, Vector, Weights
 from pyllama.errors import ModelFileError
@@ -51,6 +59,7 @@ class Sliced(Projector):
 
     def __init__(self, metadata: Metadata, shapes: Mapping[str, Shape]) -> None:
         super().__init__(metadata, shapes)
+        metadata.count("clip.vision.image_size", limit=MAX_TILE_SIDE * self.patch)
         self.table_side = table_side(metadata, shapes)
         self.max_slices = metadata.count("clip.vision.max_slice_nums", _USUAL_SLICES, limit=MAX_TILES)
 

@@ -18,7 +18,7 @@ def _norms_near_one(tensors):
             tensors[name] -= 1
 
 
-def _as_published(folder, tensors, config):
+def as_published(folder, tensors, config):
     """transformers 5 saves the encoder one level higher."""
     return {re.sub(r"tower\.(vision_model\.)?", "tower.vision_model.", name): tensors[name] for name in tensors}, config
 
@@ -34,7 +34,7 @@ CASES = {
         size=(231, 100),
         plain_size=(168, 168),
         tokens=TOKENS,
-        layout=_as_published,
+        layout=as_published,
         edit=_norms_near_one,
         unlike_converter={r"mm\.input_projection": "the converter rounds it to F16"},
     )

@@ -17,5 +17,6 @@ CASES = {
         size=(131, 70),
         plain_size=(32, 32),
         tokens=TOKENS,
+        unlike_converter={r".*\.(ln2|attn_post_norm)\.": "the converter gives this norm the name of Gemma 4's"},
     )
 }

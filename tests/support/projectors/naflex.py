@@ -1,5 +1,6 @@
 from tests.support import architectures
 from tests.support.projectors import COLOURS, FIRST_ADDED, LLAMA, Case, siglip_keys, siglip_shapes
+from tests.support.projectors.gemma3 import as_published
 
 TOKENS = ("<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>")
 TOKENS += tuple(f"<|img_row_{row}_col_{column}|>" for row in (1, 2, 3) for column in (1, 2, 3))
@@ -25,6 +26,7 @@ CASES = {
         size=(450, 290),
         plain_size=(576, 128),
         tokens=TOKENS,
+        layout=as_published,
     ),
     "phi4": Case(
         LLAMA,

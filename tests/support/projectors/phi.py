@@ -24,7 +24,7 @@ def _as_phi3v(folder, tensors, config):
     own = {name: values for name, values in tensors.items() if "multi_modal_projector" not in name}
     names = {"language_model.": "", "vision_tower.vision_model.": "vision_tower.", "model.vision_tower": "vision_tower"}
     names |= {"vision_tower.": "model.vision_embed_tokens.img_processor.vision_model."}
-    scaling = {"type": "su", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    scaling = {"type": "su", "short_factor": [2.0] * 8, "long_factor": [2.0] * 8}
     outer = {"architectures": ["Phi3VForCausalLM"], "model_type": "phi3_v", "vision_config": _CLIP}
     outer |= {"embd_layer": _LAYOUT, "img_processor": {"name": "clip_vision_model"}, "rope_scaling": scaling}
     return _renamed(own, names | {"mm_projector.": "vision_embed_tokens."}), config["text_config"] | outer
