@@ -103,7 +103,9 @@ class ModelSpec:
         if metadata.integer(f"{self.name}.classifier.pooling_type", -1) == Pooling.MEAN:
             self.classifier_pooling = Pooling.MEAN
         kind = "layer_norm" if self.centered_norms else "layer_norm_rms"
-        self.norm_epsilon = metadata.number(f"{self.name}.attention.{kind}_epsilon")
+        self.norm_epsilon = metadata.number(key := f"{self.name}.attention.{kind}_epsilon")
+        if self.norm_epsilon < 0:
+            raise ModelFileError(f"the key {key} must not be negative, but is {self.norm_epsilon:g}")
         usual_scale = max(self.hparams.head_dim, 1) ** -0.5
         self.attention_scale = metadata.number(f"{self.name}.attention.scale", 0.0) or usual_scale
         self.rope = RopeConfig.read(metadata, self.name, self.hparams) if self.rope_style else None

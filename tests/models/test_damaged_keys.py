@@ -22,6 +22,7 @@ PAIR = np.array([1, 2], np.int32)
         *((name, "block_count", 2**32 - 1, "at most 4096") for name in ("gemma3", "smollm3", "qwen35", "nemotron_h")),
         *((name, "attention.value_length", 2**32 - 1, "attn_qkv") for name in ("gpt2", "gptneox", "dbrx", "openelm")),
         *((name, "rope.freq_base_swa", -1.0, "freq_base_swa is -1") for name in ("gemma2", "gemma4", "gpt-oss")),
+        ("llama", "attention.layer_norm_rms_epsilon", -1.0, "must not be negative"),
         ("mixtral", "expert_count", 2**16 + 1, "at most 65536"),
         ("gemma3", "rope.freq_base_swa", 0.0, "freq_base_swa is 0"),
         ("llama", "rope.freq_base", 1.0, r"llama\.rope\.freq_base is 1"),
