@@ -74,6 +74,16 @@ def test_llama_cpp_differs_on_llava_by_the_place_of_the_class_token(tmp_path):
     assert engine.relative_error(mended[:-1], ours[1:]) < 2e-3 < 0.1 < engine.relative_error(as_it_is, ours)
 
 
+def test_a_layer_of_gemma_4_may_scale_its_output(tmp_path):
+    """transformers' encoder has no such scale."""
+    (model, projector), image = projectors.files(tmp_path, "gemma4"), projectors.image(*CASES["gemma4"].plain_size)
+    scale = {"v.blk.0.out_scale.weight": constant(np.float32([0.5]))}
+    scaled = engine.rewrite(projector, tmp_path / "scaled.gguf", tensors=scale)
+    theirs = LlamaCppVision(model, scaled).embeddings(np.asarray(image))
+    ours, plain = (projectors.embeddings(projectors.load(model, path), image) for path in (scaled, projector))
+    assert engine.relative_error(ours, theirs) < 2e-3 < 0.1 < engine.relative_error(plain, theirs)
+
+
 # That converter expects transformers 4, where the encoder is one level further down.
 _OLDER_CONVERTER = """
 import runpy, sys, torch, transformers

@@ -102,7 +102,8 @@ class Gemma4Projector(Projector):
         q, k = rotated(self.norm(q, w.attn_q_norm)), rotated(self.norm(k, w.attn_k_norm))
         y = g.attend(q, k, g.plain_norm(v, self.epsilon), scale=1.0)
         x = x + self.norm(g.linear(y, w.attn_out), w.attn_post_norm)
-        return x + self.norm(self.ffn(g, w, self.norm(x, w.ln2)), w.ffn_post_norm)
+        x = x + self.norm(self.ffn(g, w, self.norm(x, w.ln2)), w.ffn_post_norm)
+        return ops.affine(x, scale.weight.numpy().item()) if (scale := w.get("out_scale")) else x
 
     def forward(self, g: VisionBuilder) -> Tensor:
         pairs, (rows, columns) = self.n_embd // self.n_head // 4, np.indices(g.grid).reshape(2, -1, 1)
@@ -138,6 +139,7 @@ class Gemma4Projector(Projector):
             **{f"ffn_{part}": Clipped(self.n_ff, width, hf=f"mlp.{part}_proj") for part in ("gate", "up")},
             "ffn_down": Clipped(width, self.n_ff, hf="mlp.down_proj"),
             "ffn_post_norm": Vector(width, hf="post_feedforward_layernorm"),
+            "out_scale": Vector(1, hf="layer_scalar", hf_suffix="", optional=True),
         }
 
     def projection_weights(self) -> Weights:

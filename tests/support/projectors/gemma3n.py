@@ -1,5 +1,5 @@
 from tests.support import architectures
-from tests.support.projectors import FIRST_ADDED, Case
+from tests.support.projectors import FIRST_ADDED, Case, gemma4
 
 TOKENS = ("<start_of_image>", "<end_of_image>", "<image_soft_token>")
 _OWN = architectures.CASES["gemma3n"]
@@ -72,7 +72,8 @@ CASES = {
         tokens=TOKENS,
         edit=_edit,
         own_shapes=_shapes(),
-        unlike_converter={r".*\.gamma": "the converter gives it one axis, which llama.cpp cannot multiply by"},
+        unlike_converter={r".*\.gamma": "the converter gives it one axis, which llama.cpp cannot multiply by"}
+        | gemma4.WITH_AUDIO,
         marks=(256,),
     )
 }

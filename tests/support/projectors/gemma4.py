@@ -2,6 +2,7 @@ from tests.support import architectures
 from tests.support.projectors import FIRST_ADDED, Case
 
 TOKENS = ("<|image>", "<image|>", "<|image|>")
+WITH_AUDIO = {r"a\.|mm\.a\.|clip\.((has_)?audio|vision\.projector_type)": "the converter also writes the audio encoder"}
 _IDS = {"boi_token_id": FIRST_ADDED, "eoi_token_id": FIRST_ADDED + 1, "image_token_id": FIRST_ADDED + 2}
 _EYE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
 _EYE |= {"num_key_value_heads": 4, "patch_size": 4, "position_embedding_size": 256}
@@ -25,11 +26,7 @@ def _case(family, model_type, vision, audio, **text):
     config |= _IDS | {"text_config": {key: own[key] for key in own if key != "architectures"}, "vision_config": vision}
     preprocessor = {"image_processor_type": f"{family}ImageProcessor", "patch_size": 4, "max_soft_tokens": 70}
     preprocessor |= {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
-    unlike = {
-        r"a\.|mm\.a\.|clip\.(has_)?audio": "audio is left out",
-        r"clip\.vision\.projector_type": "it has one kind",
-    }
-    return Case(config, preprocessor, (131, 70), (120, 84), TOKENS, _edit, unlike)
+    return Case(config, preprocessor, (131, 70), (120, 84), TOKENS, _edit, WITH_AUDIO)
 
 
 CASES = {
