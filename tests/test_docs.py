@@ -14,7 +14,7 @@ FOLDERS = ("pyllama", "tools", "benchmarks", "examples", "tests")
 ELSEWHERE = {
     *("pyllama/models/helium.py", "pyllama_helium.py", "vocab/", "digests/", "records/"),
     *("convert_hf_to_gguf.py", "convert_lora_to_gguf.py", "llama_chat_format", "VK_EXT_memory_budget", "MPI_Finalize"),
-    *("dynamic_complete", "shell_tool"),
+    *("dynamic_complete", "shell_tool", "router_logit_softcapping"),
     *("between_tools", "no_repeat_ngram_size", "num_beams", "Gemma4Unified", "qk_ln", "classifier_free_guidance"),
     *("clip.vision.image_min_pixels", "image_max_pixels", "deepstack_mapping", "ffn_norm_ada", "realtime_delay_tokens"),
 }
