@@ -12,7 +12,7 @@ import pyllama
 from pyllama.common.hub import conversions, file_records
 from pyllama.common.hub.locate import hub_model, hub_projector, local_model, local_projector
 from pyllama.convert.hf.checkpoint_files import ADAPTER_CONFIG, SETTINGS, checkpoint_files
-from pyllama.errors import DownloadError
+from pyllama.errors import DownloadError, ModelFileError
 from pyllama.files.watched import WatchedFile
 from pyllama.ggml import GgufFile
 from tests.support import commands, engine, projectors, tiny, tiny_encoders
@@ -90,6 +90,37 @@ def test_one_list_says_what_is_downloaded_and_what_is_watched(hub, tmp_path):
         (tmp_path / "all" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "all" / name).write_bytes(body)
     assert checkpoint_files(tmp_path / "all") == sorted(files)
+
+
+@pytest.mark.parametrize("is_needed", [True, False])
+def test_an_adapter_for_images_is_downloaded_and_watched_unless_the_weights_hold_it(hub, tmp_path, is_needed):
+    files = files_of(tiny.write_checkpoint(tmp_path / "hf", config={} if is_needed else {"vision_lora": {"r": 4}}))
+    adapter = {
+        "vision-lora/adapter_config.json": b"{}",
+        "vision-lora/adapter_model.safetensors": files["model.safetensors"],
+    }
+    hub.repositories[NAME] = files | adapter | {"speech-lora/adapter_config.json": b"unread"}
+    hub_model(NAME, ONLINE)
+    snapshot = next(tmp_path.glob("hub/*/snapshots/*"))
+    assert set(files_of(snapshot)) == set(checkpoint_files(snapshot)) == {*files, *(adapter if is_needed else ())}
+
+
+def test_a_projector_is_refused_without_its_adapter(hub, tmp_path):
+    shapes = projectors.recorded("phi4mm")[0]
+    folder = projectors.write_checkpoint(tmp_path / "hf", "phi4mm", shapes, for_transformers=True)
+    with pytest.raises(ModelFileError, match="lacks the adapter vision-lora"):
+        local_projector(folder)
+
+
+@pytest.mark.parametrize("name", ["phi3v", "phi4mm"])
+def test_a_projector_is_sought_in_a_checkpoint_that_has_no_vision_config(hub, tmp_path, name):
+    """The authors fix its sizes in their code, and the tensors here are smaller than those."""
+    folder = projectors.write_checkpoint(tmp_path / "hf", name, projectors.recorded(name)[0])
+    config = json.loads((folder / "config.json").read_text())
+    del config["vision_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelFileError, match=r"patch_embedding.weight has shape .* means \((1024|1152), 3, 14, 14\)"):
+        local_projector(folder)
 
 
 def test_the_list_has_every_file_that_the_converter_names():

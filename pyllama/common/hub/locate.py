@@ -119,9 +119,10 @@ def local_model(path: StrPath) -> Path:
 
 def _has_vision(folder: Path) -> bool:
     try:
-        return b'"vision_config"' in (folder / "config.json").read_bytes()
+        config = (folder / "config.json").read_bytes()
     except OSError:
         return False
+    return b'"vision_config"' in config or b'"embd_layer"' in config  # the second is in Phi's authors' layout
 
 
 def _projector_conversion(key: object, name: str) -> Path:

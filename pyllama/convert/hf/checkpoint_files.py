@@ -13,6 +13,7 @@ from pyllama.errors import LlamaError
 CONFIG, MODULES, INDEX = "config.json", "modules.json", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODULE_WEIGHTS = "model.safetensors"  # in the folder of a Dense module
+VISION_ADAPTER = "vision-lora"  # a folder, needed unless config.json has the settings of an adapter among the weights
 SETTINGS = (
     CONFIG,
     MODULES,
@@ -55,6 +56,13 @@ def _modules(folder: Path) -> list[dict[str, Any]]:
     return []
 
 
+def _vision_adapter(folder: Path) -> list[str]:
+    with suppress(LlamaError):
+        if not read_json(folder / CONFIG).get("vision_lora"):
+            return [f"{VISION_ADAPTER}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+    return []
+
+
 def _subfolders(folder: Path) -> set[str]:
     """Those that the checkpoint names: its sentence-transformers modules, and its vision tower."""
     named = [module.get("path") for module in _modules(folder)]
@@ -83,16 +91,16 @@ def _unindexed_weights(files: Collection[str]) -> list[str]:
 def weight_files(folder: Path, files: Collection[str]) -> list[str]:
     """The files that the index in `folder` names, which may be missing; or else the weights among `files`.
 
-    Those of Dense modules come last.
+    Those of Dense modules, and of an adapter for images, come last.
     """
     paths = [
         f"{one.get('path')}/{MODULE_WEIGHTS}" for one in _modules(folder) if str(one.get("type")).endswith("Dense")
     ]
-    dense = [path for path in paths if path in files]
+    others = [path for path in paths + _vision_adapter(folder) if path in files]
     with suppress(LlamaError):
         if isinstance(index := read_json(folder / INDEX).get("weight_map"), dict) and index:
-            return sorted(set(map(str, index.values()))) + dense
-    return _unindexed_weights(files) + dense
+            return sorted(set(map(str, index.values()))) + others
+    return _unindexed_weights(files) + others
 
 
 def has_checkpoint(files: Collection[str]) -> bool:
@@ -102,7 +110,7 @@ def has_checkpoint(files: Collection[str]) -> bool:
 def checkpoint_files(folder: Path) -> list[str]:
     """Those that `folder` has. Other subfolders are not entered: a training run keeps whole checkpoints in them."""
     files = {name for name in os.listdir(folder) if os.path.isfile(folder / name)}
-    for inner in {TEMPLATE_FOLDER, *_subfolders(folder)}:
+    for inner in {TEMPLATE_FOLDER, VISION_ADAPTER, *_subfolders(folder)}:
         if os.path.isdir(folder / inner):
             files |= {f"{inner}/{name}" for name in os.listdir(folder / inner) if os.path.isfile(folder / inner / name)}
     return sorted(files.intersection([*setting_files(folder, files), *weight_files(folder, files)]))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pyllama.convert.hf.checkpoint_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, VISION_ADAPTER
 from pyllama.convert.hf.tensor_files import Safetensors
 from pyllama.convert.json_files import read_json
 from pyllama.core.layers.classic import section
@@ -17,7 +18,6 @@ from pyllama.ggml.types import Array, Shape
 
 log = logging.getLogger(__name__)
 
-FOLDER = "vision-lora"  # where transformers' layout has the adapter; the authors' has it among the weights
 _FIRST_FACTOR = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_A(?:\.vision)?\.weight")
 
 
@@ -44,11 +44,11 @@ def merged_weights(folder: Path, config: Metadata, files: list[Path]) -> dict[st
     """By name, the matrices that the adapter changes."""
     weights = factors = Safetensors(files)
     settings = section(config, "vision_lora")
-    if not settings and not (folder / FOLDER).is_dir():
-        log.warning("%s has no folder %s, so its weights are taken to have that adapter merged", folder, FOLDER)
+    if not settings and not (folder / VISION_ADAPTER).is_dir():
+        log.warning("%s has no folder %s, so its model is only for text", folder, VISION_ADAPTER)
     elif not settings:
-        factors = Safetensors([folder / FOLDER / "adapter_model.safetensors"])
-        settings = Metadata(read_json(folder / FOLDER / "adapter_config.json"))
+        factors = Safetensors([folder / VISION_ADAPTER / ADAPTER_WEIGHTS])
+        settings = Metadata(read_json(folder / VISION_ADAPTER / ADAPTER_CONFIG))
     merged = {}
     for found in filter(None, map(_FIRST_FACTOR.fullmatch, factors.shapes)):
         name, first = f"{found[1]}.weight", found[0]
