@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from pyllama.core.layers.experts import SCORINGS, Routing, expert_weights, shared_expert_weights
-from pyllama.core.layers.mtp import joining_weights
+from pyllama.core.layers.mtp import count_mtp_layers, joining_weights, with_mtp_layers
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.rope import RopeStyle
@@ -43,8 +43,7 @@ class DeepSeek(Transformer):
 
     @classmethod
     def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
-        """config.json may count an MTP layer that a fine-tune dropped."""
-        return {"num_nextn_predict_layers": sum(name.endswith(".eh_proj.weight") for name in names)}
+        return count_mtp_layers(names)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
@@ -65,6 +64,4 @@ class DeepSeek(Transformer):
         if "n_group" in config and (config.get("topk_method", "greedy") != "greedy" or config.count("n_group") == 1):
             keys["expert_group_count"] = config.count("n_group")
             keys["expert_group_used_count"] = config.count("topk_group", 1)
-        if extra := config.integer("num_nextn_predict_layers", 0):
-            keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
-        return keys
+        return with_mtp_layers(keys, config.integer("num_nextn_predict_layers", 0))

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.layers.indexer import SparseTransformer
 from pyllama.core.layers.moe import MoeStyle, MoeTransformer, moe_keys_from_hf
-from pyllama.core.layers.mtp import joining_weights
+from pyllama.core.layers.mtp import count_mtp_layers, joining_weights, with_mtp_layers
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.positions.rope import RopeStyle
 from pyllama.core.weights import Weights
@@ -41,14 +41,11 @@ class DeepSeek32(SparseTransformer, MoeTransformer):
 
     @classmethod
     def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
-        """config.json may count an MTP layer that a fine-tune dropped."""
-        return {"num_nextn_predict_layers": sum(name.endswith(".eh_proj.weight") for name in names)}
+        return count_mtp_layers(names)
 
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "moe_layer_freq", 1)
         require_setting(config, "topk_method", "noaux_tc")
         keys = super().keys_from_hf(config) | moe_keys_from_hf(config)
-        if extra := config.integer("num_nextn_predict_layers", 0):
-            keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
-        return keys
+        return with_mtp_layers(keys, config.integer("num_nextn_predict_layers", 0))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.layers.delta_net import DeltaNet, delta_keys_from_hf
-from pyllama.core.layers.mtp import joining_weights
+from pyllama.core.layers.mtp import joining_weights, with_mtp_layers
 from pyllama.core.layers.standard import attention_weights, require_setting
 from pyllama.core.layers.transformer import Transformer
 from pyllama.core.positions.mrope import MRope, mrope_keys_from_hf
@@ -90,9 +90,8 @@ class Qwen35(Transformer):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "attn_output_gate", True)
         require_setting(config, "output_gate_type", "silu", "swish")
-        keys = super().keys_from_hf(config)
-        if extra := config.integer("mtp_num_hidden_layers", 0):
-            keys |= {"block_count": keys["block_count"] + extra, "nextn_predict_layers": extra}
+        extra = config.integer("mtp_num_hidden_layers", 0)
+        keys = with_mtp_layers(super().keys_from_hf(config), extra)
         if cls.rope_sections:
             keys |= mrope_keys_from_hf(config, cls.rope_sections)
         if config.get("architectures") == ["MiniCPMV4_7ForConditionalGeneration"]:
