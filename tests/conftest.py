@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import time
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, is_hypothesis_test, settings
 from pyllama.common.hub.locate import HubOptions, hub_model
 from pyllama.files import cache_folder
 from pyllama.ggml import GgmlType
-from tests.support import digests, engine
+from tests.support import architectures, digests, engine
 from tests.support.probes import SMOL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -61,6 +62,10 @@ def pytest_collection_modifyitems(config, items):
         resource.setrlimit(resource.RLIMIT_AS, (FUZZ_MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the thousands of tests
+
+
 def pytest_runtest_call(item):
     if is_fuzzing(item.config):
         end = time.process_time() + FUZZ_SECONDS
@@ -74,6 +79,21 @@ def from_hub():
         cache_folder().mkdir(parents=True, exist_ok=True)
         with FileLock(cache_folder() / "tests.lock"):  # so that parallel workers convert a model once
             return hub_model(name, HubOptions())
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def case_file(tmp_path_factory):
+    """Gives an architecture's small model, which is written once for all workers and must not be changed."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cases"
+    folder.mkdir(exist_ok=True)
+
+    def get(name, recipe="F32"):
+        with FileLock(folder / f"{name}.lock"):
+            path = folder / f"{name}-{recipe}.gguf"
+            return path if path.exists() else architectures.gguf(folder, name, recipe)
 
     return get
 

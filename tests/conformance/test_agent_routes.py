@@ -10,12 +10,38 @@ from pydantic import BaseModel
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from pyllama.common.chat import ChatFormat, ChatRequest
-from tests.conformance.test_chat import SYNTAXES, TOKENS, published
+from tests.conformance.test_chat import TOKENS
 from tests.support import chats
+from tests.support.awkward_chats import published
 from tests.support.server import serving
 
+TEMPLATES = [
+    "Qwen-Qwen2.5-7B-Instruct",
+    "Qwen-Qwen3-0.6B",
+    "Qwen-QwQ-32B",
+    "ibm-granite-granite-4.0",
+    "Qwen3-Coder",
+    "Qwen3.5-4B",
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    "StepFun3.5-Flash",
+    "meta-llama-Llama-3.1-8B-Instruct",
+    "meta-llama-Llama-3.2-3B-Instruct",
+    "meta-llama-Llama-3.3-70B-Instruct",
+    "meetkai-functionary-medium-v3.1",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+    "Mistral-Small-3.2-24B-Instruct-2506",
+    "mistralai-Ministral-3-14B-Reasoning-2512",
+    "unsloth-mistral-Devstral-Small-2507",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "deepseek-ai-DeepSeek-V3.1",
+    "deepseek-ai-DeepSeek-V3.2",
+    "deepseek-ai-DeepSeek-V4",
+    "openai-gpt-oss-120b",
+]
 
-@pytest.mark.parametrize("name", [name for name in SYNTAXES if not name.endswith("tool_use")])
+
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_a_continued_message_is_written_as_in_transformers(name):
     messages = [*chats.QUESTION, {"role": "assistant", "content": "It is in"}]
     format = ChatFormat(chats.vocab(), published(name))

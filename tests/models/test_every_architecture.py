@@ -1,5 +1,3 @@
-from functools import cache
-
 import numpy as np
 import pytest
 
@@ -20,40 +18,29 @@ every_case = pytest.mark.parametrize("name", CASES)
 ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1, "n_ctx": 256}
 
 
-@pytest.fixture(scope="module")
-def file_of(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("architectures")
-
-    @cache
-    def get(name, recipe="F32"):
-        return architectures.gguf(folder, name, recipe)
-
-    return get
-
-
 def test_every_architecture_has_a_case():
     assert set(model_table.oracles()) == {kind.name for kind in all_architectures()}
 
 
 @every_case
-def test_logits_are_the_recorded_ones(file_of, name):
-    logits = engine.logits_of(file_of(name), TOKENS, **EXACT)[ROWS]
+def test_logits_are_the_recorded_ones(case_file, name):
+    logits = engine.logits_of(case_file(name), TOKENS, **EXACT)[ROWS]
     assert engine.relative_error(logits, architectures.recorded(name)[1]) < CASES[name].tolerance
 
 
 @every_case
-def test_a_quantized_copy_runs_and_stays_near(file_of, name):
-    path = file_of(name, "Q8_0")
+def test_a_quantized_copy_runs_and_stays_near(case_file, name):
+    path = case_file(name, "Q8_0")
     assert "Q8_0" in {tensor.type.name for tensor in GgufFile(path).tensors.values()}
     pairs = zip(
-        engine.logits_of(path, TOKENS, n_ctx=256), engine.logits_of(file_of(name), TOKENS, **EXACT), strict=True
+        engine.logits_of(path, TOKENS, n_ctx=256), engine.logits_of(case_file(name), TOKENS, **EXACT), strict=True
     )
     assert np.median([engine.relative_error(*pair) for pair in pairs]) < 0.1  # a few tokens may change experts
 
 
 @every_case
-def test_no_bit_depends_on_batching_neighbours_or_a_restored_state(file_of, name):
-    model = engine.load(file_of(name, "Q8_0"))
+def test_no_bit_depends_on_batching_neighbours_or_a_restored_state(case_file, name):
+    model = engine.load(case_file(name, "Q8_0"))
     at_once = engine.decode_all(engine.context(model, n_ctx=256), TOKENS)
 
     singly = engine.context(model, **ONE_THREAD)
@@ -72,14 +59,14 @@ def test_no_bit_depends_on_batching_neighbours_or_a_restored_state(file_of, name
 
 
 @every_case
-def test_no_count_of_tokens_outputs_or_sequences_builds_a_graph(file_of, name):
-    model = engine.load(file_of(name, "Q8_0"))
+def test_no_count_of_tokens_outputs_or_sequences_builds_a_graph(case_file, name):
+    model = engine.load(case_file(name, "Q8_0"))
     lengths.assert_one_graph_serves_all(lambda: lengths.decode_batches(engine.context(model, **lengths.SIZES)))
 
 
 @every_case
-def test_a_cached_prefix_and_speculation_change_no_token(file_of, name, monkeypatch):
-    model, params = engine.load(file_of(name, "Q8_0")), api.llama_context_params(**ONE_THREAD)
+def test_a_cached_prefix_and_speculation_change_no_token(case_file, name, monkeypatch):
+    model, params = engine.load(case_file(name, "Q8_0")), api.llama_context_params(**ONE_THREAD)
     prompt = [*TOKENS[:40], 9]
 
     def reply(loop, prompt):
@@ -107,8 +94,8 @@ def test_a_cached_prefix_and_speculation_change_no_token(file_of, name, monkeypa
 
 
 @every_case
-def test_no_bit_depends_on_the_cells_that_a_window_has_dropped(file_of, name):
-    model = engine.load(file_of(name, "Q8_0"))
+def test_no_bit_depends_on_the_cells_that_a_window_has_dropped(case_file, name):
+    model = engine.load(case_file(name, "Q8_0"))
     if not api.llama_model_n_swa(model):
         pytest.skip("not applicable: it has no window")
     windowed, full = (engine.context(model, n_ctx=1024, n_ubatch=25, swa_full=full) for full in (False, True))
@@ -117,9 +104,9 @@ def test_no_bit_depends_on_the_cells_that_a_window_has_dropped(file_of, name):
 
 
 @every_case
-def test_shifted_cells_act_as_if_they_had_been_read_there(file_of, name, monkeypatch):
+def test_shifted_cells_act_as_if_they_had_been_read_there(case_file, name, monkeypatch):
     """Attention sees only distances, so this holds if each layer's keys are K-shifted by that layer's own RoPE."""
-    model = engine.load(file_of(name))
+    model = engine.load(case_file(name))
     monkeypatch.setattr(core_model(model).architecture, "query_scale", lambda position: 1.5)  # which is no distance
     ctx = engine.context(model, **EXACT)
     if not api.llama_memory_can_shift(memory := api.llama_get_memory(ctx)):

@@ -8,7 +8,7 @@ import pytest
 import include_api as api
 from pyllama.api.model import core_model
 from pyllama.ggml.scheduling import split_program
-from tests.support import architectures, encoder_models, engine, mtp, tiny_encoders
+from tests.support import encoder_models, engine, mtp, tiny_encoders
 from tests.support.architectures import CASES, TOKENS
 from tests.support.fake_device import FakeDevice
 from tools.flags.devices import experts_on_cpu
@@ -17,7 +17,7 @@ SIZES = {"n_threads": 1, "n_threads_batch": 1, "n_ctx": 128}
 
 
 @pytest.fixture(scope="module")
-def file_of(tmp_path_factory):
+def file_of(tmp_path_factory, case_file):
     folder = tmp_path_factory.mktemp("placements")
 
     @cache
@@ -26,7 +26,7 @@ def file_of(tmp_path_factory):
             return encoder_models.gguf(folder, name, "Q8_0")
         if name == "bert":
             return tiny_encoders.gguf(folder)
-        return architectures.gguf(folder, name, "Q8_0")
+        return case_file(name, "Q8_0")
 
     return get
 
