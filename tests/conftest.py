@@ -6,6 +6,7 @@ import time
 import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, is_hypothesis_test, settings
+from hypothesis.internal.conjecture import providers
 
 from pyllama.common.hub.locate import HubOptions, hub_model
 from pyllama.files import cache_folder
@@ -49,6 +50,12 @@ def pytest_assertrepr_compare(op, left, right):
 def is_fuzzing(config):
     """`--hypothesis-profile fuzz` runs only the property tests, each over and over on new inputs, in capped memory."""
     return config.getoption("--hypothesis-profile") == "fuzz"
+
+
+def pytest_configure(config):
+    # Hypothesis also draws constants from the modules imported so far, and those depend on which tests a worker got.
+    if not is_fuzzing(config):
+        pytest.MonkeyPatch().setattr(providers, "is_local_module_file", lambda path: False)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,6 +1,7 @@
 """The reply parser on any text, in every syntax and with every kind of reasoning."""
 
 import json
+import math
 from itertools import pairwise
 
 import pytest
@@ -24,11 +25,15 @@ FUNCTIONS = {tool["function"]["name"]: tool["function"]["parameters"] for tool i
 TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 texts = st.text(st.sampled_from(' \n\r\t"\\{}[]<>`,:/=|é🦙a0') | st.characters(codec="utf-8"), max_size=8)
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
-    max_leaves=5,
-)
+names = st.text("ab_é .", min_size=1)
+
+
+def values(keys):
+    return st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+        max_leaves=5,
+    )
 
 
 def prompt_of(form, functions=FUNCTIONS, choice="auto"):
@@ -84,12 +89,25 @@ def test_any_text_gives_one_message_however_it_is_divided(form, choice, data):
         assert (reasoning, content) == ("", text)
 
 
+def schema_of(value, depth):
+    """Gives the types down to that depth."""
+    schema = {"type": TYPES.get(type(value), "object")}
+    if depth and isinstance(value, dict):
+        schema["properties"] = {key: schema_of(member, depth - 1) for key, member in value.items()}
+    if depth and isinstance(value, list):
+        schema["prefixItems"] = [schema_of(item, depth - 1) for item in value]
+    return schema
+
+
 @settings(max_examples=100)
-@given(st.sampled_from(ALL), st.dictionaries(st.text("ab_é .", min_size=1), values, max_size=3), st.data())
-def test_any_arguments_come_back(name, arguments, data):
-    schema = {"properties": {key: {"type": TYPES.get(type(value), "object")} for key, value in arguments.items()}}
-    calls = [("f", arguments)] * data.draw(st.integers(1, 2))
+@given(st.sampled_from(ALL), st.data())
+def test_any_arguments_come_back(name, data):
+    """Where arrays and objects are in tags too, only the schema tells [] from "", and inner keys are names of tags."""
     form = form_of(name)
+    is_nested = bool(form.syntax.members and form.syntax.members.item)
+    arguments = data.draw(st.dictionaries(names, values(names if is_nested else texts), max_size=3))
+    schema = schema_of(arguments, math.inf if is_nested else 1)
+    calls = [("f", arguments)] * data.draw(st.integers(1, 2))
     _, content, found = parsed(prompt_of(form, {"f": schema}), *divided(data, written(form.syntax, calls)))
     assert (content, decoded(found)) == ("", calls)
 
