@@ -1,8 +1,8 @@
 """A plan: the table of kernel calls that the native runner works through."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from pyllama.backends.cpu import control
 from pyllama.backends.cpu.code_cache import Kernel, KernelLibrary
 from pyllama.backends.cpu.specs import TASKS_PER_THREAD
 from pyllama.backends.schedule import Member
-from pyllama.ggml.tensor import Tensor
+from pyllama.ggml.tensor import Op, Tensor
 from pyllama.ggml.types import Array, Bytes, ceil_div, round_up
 
 MIN_TASK = 8192  # elements; handing out less costs more than computing it
@@ -74,6 +74,9 @@ class Lowering(NamedTuple):
 
     def share(self, units: int) -> int:
         return ceil_div(units, self.threads * TASKS_PER_THREAD)
+
+
+Rules = dict[type[Op], Callable[[Lowering, Tensor, Any], KernelCall]]
 
 
 class Order:

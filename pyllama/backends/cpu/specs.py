@@ -14,6 +14,7 @@ from pyllama.ggml.quants.linear import RegroupedQ2_0, RegroupedQ6_K
 from pyllama.ggml.types import GgmlType
 
 CACHE_LINE = 64  # bytes
+LINE_FLOATS = CACHE_LINE // 4  # two threads should not both write one line
 TASKS_PER_THREAD = 4  # enough to even out a slow thread; each costs a contended atomic
 RESULT_BYTES = 4096  # of scratch, for the sums of one matmul tile
 LIMIT_SUMS, LIMIT_TERMS = 12, 8  # of the loop that measures peak arithmetic
