@@ -28,6 +28,7 @@ class Model:
 
     metadata: Metadata
     typed_keys: Mapping[str, Any]  # the same, as they would be written
+    stored_keys: Mapping[str, Any]  # the file's and any overrides, without what loading mends or infers
     vocab: Vocab
     loaded_architecture: Architecture | None  # None if only the vocabulary was asked for
     tensors: Mapping[str, Tensor]

@@ -10,6 +10,7 @@ import pytest
 import include_api as api
 from pyllama.api.model import core_model
 from pyllama.core.loading.layout import Layout
+from pyllama.errors import StateError
 from pyllama.ggml import GgufFile, constant
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.models.layouts.ollama import mend_ollama_layout
@@ -189,8 +190,22 @@ def test_a_character_map_in_base64_is_decoded(tmp_path):
     assert file.metadata[key].tolist() == [0, 1, 255]
 
 
+def test_state_from_before_a_file_was_mended_opens_with_the_same_rope(tmp_path, monkeypatch):
+    blob = write_both(tmp_path, LAYOUTS["gemma3-text"])[1]
+    keys = {"gemma3.attention.layer_norm_rms_epsilon": 1e-6, "gemma3.rope.local.freq_base": 10000.0}
+    blob = engine.rewrite(blob, tmp_path / "text", keys, dict.fromkeys(("v.blk.0.attn_q.weight", "mtp.fc.weight")))
+    with monkeypatch.context() as patch:
+        patch.setattr("pyllama.runtime.model.mend_ollama_layout", lambda file: None)
+        engine.decode_all(before := engine.context(engine.load(blob)), TOKENS[:9])
+    api.llama_state_save_file(before, tmp_path / "state", TOKENS[:9])
+    with pytest.raises(StateError, match="other RoPE settings"):
+        api.llama_state_load_file(engine.context(engine.load(blob)), tmp_path / "state")
+    after = engine.context(engine.load(blob), rope_freq_base=10000.0)
+    assert api.llama_state_load_file(after, tmp_path / "state") == TOKENS[:9]
+    np.testing.assert_array_equal(*(engine.decode_all(ctx, TOKENS[9:]) for ctx in (after, before)))
+
+
 @pytest.mark.parametrize("case", sorted({layout.case for layout in LAYOUTS.values()}))
 def test_a_usual_file_keeps_its_keys(tmp_path, case):
-    """Saved state is tied to them."""
     path = architectures.gguf(tmp_path, case)
     np.testing.assert_equal(dict(core_model(engine.load(path)).metadata), dict(GgufFile(path).metadata))

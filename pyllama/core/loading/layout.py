@@ -30,7 +30,8 @@ class Layout:
 
     def __init__(self, file: Contents) -> None:
         self.path, self.typed_keys, self.tensors = file.path, dict(file.typed_keys), dict(file.tensors)
-        self.metadata, self.name = file.metadata, file.metadata.string(_ARCHITECTURE, "")
+        self.metadata = self.stored_metadata = file.metadata
+        self.name = file.metadata.string(_ARCHITECTURE, "")
 
     def key(self, name: str) -> str:
         return name if name.startswith(("general.", "tokenizer.")) else f"{self.name}.{name}"

@@ -13,7 +13,7 @@ import numpy as np
 from pyllama.core.architecture import Architecture
 from pyllama.core.devices.placement import Offload
 from pyllama.core.hparams import require_setting
-from pyllama.core.loading.layout import Contents
+from pyllama.core.loading.layout import Layout
 from pyllama.core.model import Model
 from pyllama.core.tokenizer import Vocab
 from pyllama.core.weights import TensorSpec
@@ -47,7 +47,7 @@ class LoadOptions:
 
 
 def load_model(
-    file: Contents, find_architecture: Callable[[str], type[Architecture]], backend: Backend, options: LoadOptions
+    file: Layout, find_architecture: Callable[[str], type[Architecture]], backend: Backend, options: LoadOptions
 ) -> Model:
     started = time.perf_counter()
     metadata = Metadata({**file.metadata, **options.overrides})
@@ -61,7 +61,8 @@ def load_model(
             metadata = with_tensor_keys(kind, metadata, file.tensors)
             architecture = kind(metadata)
         vocab = Vocab(metadata)
-        model = Model(metadata, {**file.typed_keys, **options.overrides}, vocab, architecture, {}, {}, 0.0)
+        typed, stored = ({**keys, **options.overrides} for keys in (file.typed_keys, file.stored_metadata))
+        model = Model(metadata, typed, stored, vocab, architecture, {}, {}, 0.0)
         if architecture:
             model = _with_weights(model, file, backend, options)
     return replace(model, load_seconds=time.perf_counter() - started)
@@ -104,7 +105,7 @@ def with_tensor_keys(kind: type[Architecture], metadata: Metadata, tensors: Mapp
     return Metadata({**metadata, **{f"{kind.name}.{key}": value for key, value in shown.items()}})
 
 
-def _with_weights(model: Model, file: Contents, backend: Backend, options: LoadOptions) -> Model:
+def _with_weights(model: Model, file: Layout, backend: Backend, options: LoadOptions) -> Model:
     arch = model.architecture
     specs = arch.tensor_specs()
     has_matrix = any(

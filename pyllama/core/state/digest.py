@@ -48,7 +48,7 @@ def _sampled_digest(model: Model) -> str:
     apart = (f"{name}.rope.", f"{name}.context_length")  # a context may set its own
     keys = {
         key: np.asarray(value).tolist()
-        for key, value in model.metadata.items()
+        for key, value in model.stored_keys.items()
         if key.startswith((f"{name}.", "prism.hadamard.")) and not key.startswith(apart)
     }
     tensors = sorted(model.tensors.items())
@@ -66,7 +66,8 @@ def _sampled_digest(model: Model) -> str:
 def model_digest(model: Model) -> bytes:
     """Hash a model. Two agree only if they compute the same cells, however their files are named, split or loaded."""
     if model.architecture not in _known:
-        keys = {k: np.asarray(v).tolist() for k, v in model.metadata.items() if not k.startswith(_DESCRIPTIVE_KEYS)}
+        stored = model.stored_keys.items()
+        keys = {key: np.asarray(value).tolist() for key, value in stored if not key.startswith(_DESCRIPTIVE_KEYS)}
         outline = json.dumps(keys, sort_keys=True).encode()
         _known[model.architecture] = hashlib.sha256(outline + _remembered_weights_digest(model)).digest()
     return _known[model.architecture]
