@@ -105,11 +105,11 @@ def test_an_adapter_for_images_is_downloaded_and_watched_unless_the_weights_hold
     assert set(files_of(snapshot)) == set(checkpoint_files(snapshot)) == {*files, *(adapter if is_needed else ())}
 
 
-def test_a_projector_is_refused_without_its_adapter(hub, tmp_path):
+def test_a_checkpoint_without_its_adapter_is_taken_to_be_merged(hub, tmp_path, caplog):
     shapes = projectors.recorded("phi4mm")[0]
     folder = projectors.write_checkpoint(tmp_path / "hf", "phi4mm", shapes, for_transformers=True)
-    with pytest.raises(ModelFileError, match="lacks the adapter vision-lora"):
-        local_projector(folder)
+    assert GgufFile(local_projector(folder)).metadata["clip.projector_type"] == "phi4mm"
+    assert "no folder vision-lora" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["phi3v", "phi4mm"])

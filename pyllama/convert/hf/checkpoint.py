@@ -19,7 +19,6 @@ class Checkpoint(Safetensors):
         settings = quantization_settings(folder, self.config)
         super().__init__(self._weight_files())
         self._joined: dict[str, Any] = Joiner(self, settings).joined()
-        self.lacks_vision_adapter = False
         if "vision_lora" in self.config or self.config.get("model_type") == "phi4_multimodal":
             self._merge_vision_lora()
         self.shapes |= {name: weight.shape for name, weight in self._joined.items()}
@@ -28,9 +27,7 @@ class Checkpoint(Safetensors):
         """Any other adapter among the weights, such as one for speech, is left out."""
         from pyllama.convert.hf.vision_lora import merged_weights
 
-        merged = merged_weights(self.folder, self.config, self._weight_files())
-        self._joined |= merged
-        self.lacks_vision_adapter = not merged and not self.config.get("vision_lora")
+        self._joined |= merged_weights(self.folder, self.config, self._weight_files())
         parts = [name for name in self.shapes if name.replace(".base_layer.", ".") in self._joined or ".lora_" in name]
         for name in parts:
             del self.shapes[name]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pyllama.convert.hf.checkpoint import Checkpoint
-from pyllama.convert.hf.checkpoint_files import VISION_ADAPTER
 from pyllama.convert.hf.tensors import CheckpointBuffer
 from pyllama.convert.hf.vocabulary import vocabulary_keys
 from pyllama.convert.json_files import read_config, read_json
@@ -96,8 +95,6 @@ def projector_source(folder: Path, name: str) -> SourceModel:
             f"{folder} has no vision encoder that can be converted; those of these classes can: {known}"
         )
     checkpoint = Checkpoint(folder)
-    if checkpoint.lacks_vision_adapter:
-        raise ModelFileError(f"{folder} lacks the adapter {VISION_ADAPTER}, without which its model misreads images")
     keys: dict[str, Any] = {"general.architecture": "clip", "general.type": "mmproj", "general.name": name}
     keys |= {"clip.has_vision_encoder": True, "clip.projector_type": kind.name}
     try:

@@ -45,7 +45,9 @@ def merged_weights(folder: Path, config: Metadata, files: list[Path]) -> dict[st
     weights = factors = Safetensors(files)
     settings = section(config, "vision_lora")
     if not settings and not (folder / VISION_ADAPTER).is_dir():
-        log.warning("%s has no folder %s, so its model is only for text", folder, VISION_ADAPTER)
+        log.warning(
+            "%s has no folder %s, so its weights must already have that adapter to read images", folder, VISION_ADAPTER
+        )
     elif not settings:
         factors = Safetensors([folder / VISION_ADAPTER / ADAPTER_WEIGHTS])
         settings = Metadata(read_json(folder / VISION_ADAPTER / ADAPTER_CONFIG))
