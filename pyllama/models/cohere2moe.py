@@ -7,7 +7,8 @@ import numpy as np
 from pyllama.core.builder import GraphBuilder
 from pyllama.core.hparams import require_setting
 from pyllama.core.layers.hybrid import periodic_layers
-from pyllama.core.layers.moe import MoeStyle, MoeTransformer, leading_dense_layers, moe_keys_from_hf, mtp_keys_from_hf
+from pyllama.core.layers.moe import MoeStyle, MoeTransformer, leading_dense_layers, moe_keys_from_hf
+from pyllama.core.layers.mtp import with_mtp_layers
 from pyllama.core.layers.standard import attention_weights
 from pyllama.core.layers.windows import read_rope_layers, typed_layers, window_pattern_keys
 from pyllama.core.weights import Layer, Weights
@@ -68,7 +69,9 @@ class Cohere2Moe(MoeTransformer):
         ]
         if dense_period != 1:
             keys["attention.rope_pattern"] = np.array(slides)
-        keys |= window_pattern_keys(config, slides) | mtp_keys_from_hf(config)
+        keys = with_mtp_layers(
+            keys | window_pattern_keys(config, slides), config.integer("num_nextn_predict_layers", 0)
+        )
         return keys | {
             "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-5),
             "feed_forward_length": config.count("prefix_dense_intermediate_size", keys["feed_forward_length"]),

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from pyllama.core.layers.experts import SCORINGS, Routing, expert_weights, shared_expert_weights
+from pyllama.core.layers.experts import Routing, expert_weights, shared_expert_weights
+from pyllama.core.layers.moe import moe_keys_from_hf
 from pyllama.core.layers.mtp import count_mtp_layers, joining_weights, with_mtp_layers
 from pyllama.core.layers.standard import require_setting
 from pyllama.core.layers.transformer import Transformer
@@ -11,6 +12,14 @@ from pyllama.core.positions.rope import RopeStyle
 from pyllama.core.weights import Values, Weights
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.ops.expert_ops import Scoring
+
+_UNSAID = {  # where config.json has no setting
+    "leading_dense_block_count": 0,
+    "expert_shared_count": 0,
+    "expert_gating_func": 1,
+    "expert_weights_norm": False,
+    "expert_weights_scale": 1.0,
+}
 
 
 class DeepSeek(Transformer):
@@ -48,20 +57,8 @@ class DeepSeek(Transformer):
     @classmethod
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         require_setting(config, "moe_layer_freq", 1)
-        require_setting(config, "scoring_func", *SCORINGS.values())
         require_setting(config, "topk_method", "greedy", "group_limited_greedy", "noaux_tc")
-        functions = {scoring: number for number, scoring in SCORINGS.items()}
-        keys = super().keys_from_hf(config) | {
-            "leading_dense_block_count": config.integer("first_k_dense_replace", 0),
-            "expert_count": config.count("n_routed_experts"),
-            "expert_used_count": config.count("num_experts_per_tok"),
-            "expert_shared_count": config.integer("n_shared_experts", 0),
-            "expert_feed_forward_length": config.count("moe_intermediate_size"),
-            "expert_gating_func": functions[config.get("scoring_func", "softmax")],
-            "expert_weights_norm": config.flag("norm_topk_prob", False),
-            "expert_weights_scale": config.number("routed_scaling_factor", 1.0),
-        }
-        if "n_group" in config and (config.get("topk_method", "greedy") != "greedy" or config.count("n_group") == 1):
-            keys["expert_group_count"] = config.count("n_group")
-            keys["expert_group_used_count"] = config.count("topk_group", 1)
+        keys = super().keys_from_hf(config) | _UNSAID | moe_keys_from_hf(config)
+        if config.get("topk_method", "greedy") == "greedy" and keys.get("expert_group_count", 1) > 1:
+            del keys["expert_group_count"], keys["expert_group_used_count"]
         return with_mtp_layers(keys, config.integer("num_nextn_predict_layers", 0))

@@ -8,9 +8,9 @@ from pyllama.core.layers.moe import (
     MoeStyle,
     MoeTransformer,
     moe_keys_from_hf,
-    mtp_keys_from_hf,
     sparse_layer_keys,
 )
+from pyllama.core.layers.mtp import with_mtp_layers
 from pyllama.core.weights import Weights
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -47,7 +47,7 @@ class HyV3(MoeTransformer):
         keys = super().keys_from_hf(config) | moe_keys_from_hf(config, leading_dense=False)
         n_dense, n_shared = config.integer("first_k_dense_replace", 1), config.count("num_shared_experts", 1)
         keys |= sparse_layer_keys(config, [layer >= n_dense for layer in range(keys["block_count"])])
-        keys |= mtp_keys_from_hf(config)
+        keys = with_mtp_layers(keys, config.integer("num_nextn_predict_layers", 0))
         return keys | {
             "expert_shared_feed_forward_length": n_shared * keys["expert_feed_forward_length"],
             "expert_gating_func": 2,

@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar
 
-from pyllama.core.layers.moe import MoeStyle, MoeTransformer, moe_keys_from_hf, mtp_keys_from_hf
+from pyllama.core.layers.moe import MoeStyle, MoeTransformer, moe_keys_from_hf
+from pyllama.core.layers.mtp import with_mtp_layers
 from pyllama.core.layers.windows import read_window_base, typed_layers, window_pattern_keys, window_rope_keys
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -48,8 +49,8 @@ class Mellum(MoeTransformer):
     def keys_from_hf(cls, config: Metadata) -> dict[str, Any]:
         keys = super().keys_from_hf(config) | moe_keys_from_hf(config)
         slides = typed_layers(config) or [False] * keys["block_count"]
-        if mtp := mtp_keys_from_hf(config):
+        if n_mtp := config.integer("num_nextn_predict_layers", 0):
             slides.append(config.get("mtp_layer_types") != ["full_attention"])
         if any(slides):
             keys |= window_rope_keys(config, keys["attention.key_length"])
-        return keys | mtp | window_pattern_keys(config, slides)
+        return with_mtp_layers(keys, n_mtp) | window_pattern_keys(config, slides)

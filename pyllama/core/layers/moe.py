@@ -183,7 +183,7 @@ class MoeTransformer(Transformer):
 
     @classmethod
     def settings_from_hf_names(cls, names: Collection[str]) -> dict[str, Any]:
-        """config.json may count an MTP layer that a fine-tune dropped."""
+        """Only the first MTP layer is kept. config.json may count one that a fine-tune dropped."""
         has_one = cls.drafts and any(name.endswith((".eh_proj.weight", "mtp.fc.weight")) for name in names)
         return {"num_nextn_predict_layers": int(has_one)}
 
@@ -210,13 +210,6 @@ def sparse_layer_keys(config: Metadata, usual: Sequence[bool]) -> dict[str, Any]
         usual = [kind == "sparse" for kind in layer_kinds(config, "mlp_layer_types", ("dense", "sparse"))]
     n_mtp = config.integer("num_nextn_predict_layers", 0)
     return {"expert_layers": np.array([*usual[: config.count("num_hidden_layers")], *[True] * bool(n_mtp)])}
-
-
-def mtp_keys_from_hf(config: Metadata) -> dict[str, Any]:
-    """Only the first MTP layer is kept."""
-    if not config.integer("num_nextn_predict_layers", 0):
-        return {}
-    return {"block_count": config.count("num_hidden_layers") + 1, "nextn_predict_layers": 1}
 
 
 def moe_keys_from_hf(config: Metadata, *, leading_dense: bool = True) -> dict[str, Any]:
