@@ -12,7 +12,9 @@ def test_the_built_in_formats_match_llama_cpp():
         return [api.llama_chat_apply_template(name, chat, add) for chat in given for add in (False, True)]
 
     digests = {name: probes.digest(texts(name)) for name in api.llama_chat_builtin_templates()}
-    assert list(digests.items()) == list(probes.recorded("builtin_templates").items())
+    recorded = probes.recorded("builtin_templates")
+    recorded = recorded | {name: recorded[older] for name, older in chats.NEWER_NAMES.items()}
+    assert list(digests.items()) == sorted(recorded.items())
 
 
 @pytest.mark.parametrize("template", [None, "chatml", b"chatml", tiny.TEMPLATE])

@@ -54,10 +54,11 @@ def applied(template, conversations):
 
 
 def test_the_built_in_formats_match_llama_cpp():
-    assert api.llama_chat_builtin_templates() == libllama.ask(record_chats.builtin_names)
+    assert api.llama_chat_builtin_templates() == sorted([*libllama.ask(record_chats.builtin_names), *chats.NEWER_NAMES])
     conversations = [[], *chats.ROLE_CHATS]
     for name in api.llama_chat_builtin_templates():
-        assert applied(name, conversations) == libllama.ask(record_chats.applied, name, conversations), name
+        expected = libllama.ask(record_chats.applied, chats.NEWER_NAMES.get(name, name), conversations)
+        assert applied(name, conversations) == expected, name
 
 
 def test_templates_are_recognized_as_llama_cpp_does():

@@ -150,6 +150,7 @@ INVENTED = {
     "name-last": _template('<do>{"input": ' + _JSON + ', "tool": "{{ f.name }}"}</do>'),
     "sections": _SECTIONS,
 }  # fmt: skip
+NEWER_NAMES = {"granite-4.1": "granite-4.0", "hunyuan-vl": "hunyuan-ocr"}  # in llama.cpp 1.0, and in build 9222
 THINKER = TEMPLATES["hermes"] + "{% if enable_thinking is false %}<think></think>{% endif %}"
 BEGINS_THINKING = TEMPLATES["hermes"] + "<think>\n\n"  # Jinja drops a last line end
 

@@ -139,7 +139,10 @@ BUILTIN_TEMPLATES = {
         "<|start|>assistant",
     ),
     "granite": _uniform(_GRANITE, assistant_tool_call=_GRANITE_CALL),
-    "granite-4.0": _uniform(_GRANITE, assistant_tool_call=_GRANITE_CALL.replace("{role}", "assistant")),
+    **dict.fromkeys(
+        ("granite-4.0", "granite-4.1"),
+        _uniform(_GRANITE, assistant_tool_call=_GRANITE_CALL.replace("{role}", "assistant")),
+    ),
     "grok-2": BuiltinTemplate(
         _roles(
             system="System: {trimmed}<|separator|>\n\n",
@@ -158,10 +161,13 @@ BUILTIN_TEMPLATES = {
     "hunyuan-moe": _uniform(
         "<|startoftext|>{text}<|extra_0|>", system="<|startoftext|>{text}<|extra_4|>", assistant="{text}<|eos|>"
     ),
-    "hunyuan-ocr": BuiltinTemplate(
-        _roles(user="{text}<｜hy_User｜>", assistant="{text}<｜hy_Assistant｜>"),
-        start="<｜hy_begin▁of▁sentence｜>",
-        first=_HUNYUAN_SYSTEM,
+    **dict.fromkeys(
+        ("hunyuan-ocr", "hunyuan-vl"),
+        BuiltinTemplate(
+            _roles(user="{text}<｜hy_User｜>", assistant="{text}<｜hy_Assistant｜>"),
+            start="<｜hy_begin▁of▁sentence｜>",
+            first=_HUNYUAN_SYSTEM,
+        ),
     ),
     "kimi-k2": _uniform(
         "{text}<|im_end|>", system=_KIMI, user=_KIMI, assistant=_KIMI, tool=_KIMI.replace("im_{role}", "im_system")
