@@ -34,7 +34,8 @@ def transformers_tokenizer(folder):
 
 
 def llama_cpp_logits(path, tokens, **options):
-    model = llama_cpp.Llama(str(path), logits_all=True, verbose=False, **options)
+    from_file = dict.fromkeys(("yarn_attn_factor", "yarn_beta_fast", "yarn_beta_slow"), -1.0)  # Llama has its own
+    model = llama_cpp.Llama(str(path), logits_all=True, verbose=False, **from_file | options)
     model.eval(tokens)
     return np.array(model.scores[: len(tokens)])
 
