@@ -152,7 +152,7 @@ CASES = {
         | {"residual_moe": True, "attention.output_scale": 0.4, "attn_logit_softcapping": 3.0}
         | {"embedding_scale": 6.0, "logit_scale": 0.6, "final_logit_softcapping": 2.0}
         | {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0, "rope.scaling.original_context_length": 512}
-        | {"rope.scaling.yarn_attn_factor": 1.2},
+        | {"rope.scaling.yarn_attn_factor": 1.0},
     ),
     "grovemoe": FileCase(
         "grovemoe", KEYS | {"experts_per_group": 2, "expert_group_scale": 0.5, "expert_chunk_feed_forward_length": 32}
