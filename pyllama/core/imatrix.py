@@ -38,7 +38,8 @@ class ImatrixSums:
             latest[stored] = ops.add_column_squares(latest.get(stored, stored), x, *which)
 
         for node in ancestry([output]):
-            if isinstance(node.op, ops.Matmul) and self._selects(node.sources[1].name):
+            # A matrix without a name is a constant, an adapter's, or a view, and no weight of the file.
+            if isinstance(node.op, ops.Matmul) and (name := node.sources[1].name) and self._selects(name):
                 x, weight, *which = node.sources
                 add(self._sums, weight, x, which)
                 if which:

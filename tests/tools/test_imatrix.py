@@ -72,6 +72,20 @@ def test_a_tied_head_is_collected_under_the_embeddings_name(usual, tmp_path):
     assert normalized.mean() == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.parametrize("name", architectures.CASES)
+def test_every_architecture_gives_sums_for_its_own_tensors(usual, case_file, tmp_path, name):
+    flags = ("-m", case_file(name), "--chunks", 1, "--no-ppl", "--process-output")
+    tensors, entries = GgufFile(case_file(name)).tensors, collect(tmp_path / "m.gguf", *usual[2:], *flags).entries
+    assert len(entries) > 1
+    assert all(entry.sums.shape[-1] == tensors[key].shape[-1] for key, entry in entries.items())
+
+
+def test_matrices_outside_the_layers_are_collected(usual, case_file, tmp_path):
+    matrix = collect(tmp_path / "m.gguf", *usual[2:], "-m", case_file("qwen4exp"), "--chunks", 1, "--no-ppl")
+    assert "output_hc_down.weight" in matrix.entries
+    assert "output.weight" not in matrix.entries
+
+
 def test_a_run_can_be_saved_on_the_way_resumed_merged_and_converted(usual, tmp_path):
     whole = collect(tmp_path / "whole.gguf", *usual, "--chunks", 5, "--save-frequency", 2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["whole.gguf", "whole.gguf.at_2", "whole.gguf.at_4"]

@@ -14,15 +14,16 @@ from pyllama.errors import ComputeError, ModelFileError
 from pyllama.ggml.types import Array
 
 _IDLE = 1e-5  # a mean square that counts as no activity
+_HEADS = ("output.weight", "token_embd.weight")
 
 
 class ImatrixCollector:
-    """Collects an importance matrix for the layers and, with `process_output`, the head, which may be the embedding."""
+    """Collects an importance matrix. Only `process_output` includes the head, which may be the embedding."""
 
     def __init__(
         self, context: Context, dataset: str | None, process_output: bool, earlier: ImportanceMatrix | None = None
     ) -> None:
-        self._sums = context.sum_activations(lambda name: process_output or name.startswith("blk."))
+        self._sums = context.sum_activations(lambda name: process_output or name not in _HEADS)
         self._datasets, self._chunk_size = [dataset] if dataset else [], context.options.n_ctx
         self._earlier = ImportanceMatrix({}, [], 0, self._chunk_size)
         if earlier:
