@@ -16,6 +16,7 @@ from pyllama.files import StrPath
 from pyllama.ggml import Tensor, constant
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
+from pyllama.ggml.tensor import index_constant
 from pyllama.ggml.types import Floats
 from pyllama.models import find_architecture
 from pyllama.runtime.model import open_contents
@@ -71,6 +72,10 @@ def llama_model_load_from_file_ptr(file: BinaryIO, params: llama_model_params) -
 
 
 def llama_model_save_to_file(model: llama_model, path_model: StrPath | bytes) -> None:
-    """Write one GGUF file, with any keys that were overridden."""
+    """Write one GGUF file, with any keys that were overridden. Of an Ollama file it is the text model, as mended."""
     loaded, target = unwrap(model, llama_model), Path(checked_path(path_model))
-    write_gguf(target, loaded.typed_keys, [PlannedTensor.copy_of(t, name) for name, t in loaded.tensors.items()])
+    tensors = {**loaded.tensors, **loaded.unread}
+    for spec in loaded.architecture.tensor_specs() if tensors else ():
+        if spec.limit and spec.name in tensors:  # loading made floats of these indices
+            tensors[spec.name] = index_constant(tensors[spec.name].numpy(), spec.limit)
+    write_gguf(target, loaded.typed_keys, [PlannedTensor.copy_of(tensor, name) for name, tensor in tensors.items()])

@@ -71,7 +71,7 @@ def open_contents(
         offload=offload,
     )
     with file_errors(contents.path):
-        mend_ollama_layout(usual := Layout(contents))
+        mend_ollama_layout(usual := Layout(contents, options.overrides))
     with _shared(contents, params) if offload.ranks else nullcontext():
         model = load_model(usual, find_architecture, CpuBackend(repack=params.use_extra_bufts), options)
     for device in model.placement.devices:  # one that was another process's a moment ago has not been tested

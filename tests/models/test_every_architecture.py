@@ -39,6 +39,14 @@ def test_a_quantized_copy_runs_and_stays_near(case_file, name):
 
 
 @every_case
+def test_a_saved_model_has_its_files_tensors(case_file, name, tmp_path):
+    api.llama_model_save_to_file(engine.load(path := case_file(name)), tmp_path / "copy.gguf")
+    original, copy = (GgufFile(one).tensors for one in (path, tmp_path / "copy.gguf"))
+    assert {key: tensor.type for key, tensor in copy.items()} == {key: tensor.type for key, tensor in original.items()}
+    assert all(np.array_equal(copy[key].storage.read(), tensor.storage.read()) for key, tensor in original.items())
+
+
+@every_case
 def test_no_bit_depends_on_batching_neighbours_or_a_restored_state(case_file, name):
     model = engine.load(case_file(name, "Q8_0"))
     at_once = engine.decode_all(engine.context(model, n_ctx=256), TOKENS)

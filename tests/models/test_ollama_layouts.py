@@ -186,8 +186,17 @@ def test_glm_ocr_has_its_gate_apart(tmp_path):
 def test_a_character_map_in_base64_is_decoded(tmp_path):
     key = "tokenizer.ggml.precompiled_charsmap"
     write_gguf(tmp_path / "blob", {"general.architecture": "bert", key: [*base64.b64encode(b"\0\1\xff").decode()]}, [])
-    mend_ollama_layout(file := Layout(GgufFile(tmp_path / "blob")))
+    mend_ollama_layout(file := Layout(GgufFile(tmp_path / "blob"), {}))
     assert file.metadata[key].tolist() == [0, 1, 255]
+
+
+@pytest.mark.parametrize("family", ["gptoss", "gpt-oss"])
+def test_a_key_is_overridden_under_its_stored_name_or_its_usual_one(tmp_path, family):
+    blob = write_both(tmp_path, LAYOUTS["gptoss"])[1]
+    edited = engine.rewrite(blob, tmp_path / "edited", {"gptoss.attention.sliding_window": 3})
+    override = api.llama_model_kv_override(key=f"{family}.attention.sliding_window", val_i64=3)
+    logits = engine.decode_all(engine.context(engine.load(blob, kv_overrides=[override]), **EXACT), TOKENS)
+    np.testing.assert_array_equal(logits, engine.logits_of(edited, TOKENS, **EXACT))
 
 
 def test_state_from_before_a_file_was_mended_opens_with_the_same_rope(tmp_path, monkeypatch):

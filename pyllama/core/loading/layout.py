@@ -1,5 +1,6 @@
 """Presents a file in the layout that llama.cpp's converter writes, without copying a weight."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,6 +11,8 @@ import numpy as np
 from pyllama.files import StrPath
 from pyllama.ggml import Tensor
 from pyllama.ggml.gguf.metadata import Metadata
+
+log = logging.getLogger(__name__)
 
 _ARCHITECTURE, TOKENS, TOKEN_TYPES = "general.architecture", "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
 
@@ -28,10 +31,12 @@ class Contents(Protocol):
 class Layout:
     """A file's keys and tensors, while they are mended. Keys without a family are the architecture's own."""
 
-    def __init__(self, file: Contents) -> None:
-        self.path, self.typed_keys, self.tensors = file.path, dict(file.typed_keys), dict(file.tensors)
-        self.metadata = self.stored_metadata = file.metadata
-        self.name = file.metadata.string(_ARCHITECTURE, "")
+    def __init__(self, file: Contents, overrides: Mapping[str, Any]) -> None:
+        for key in overrides.keys() - file.metadata.keys():
+            log.warning("%s has no key %s to override, so it is added", file.path, key)
+        self.path, self.typed_keys, self.tensors = file.path, {**file.typed_keys, **overrides}, dict(file.tensors)
+        self.metadata = self.stored_metadata = Metadata({**file.metadata, **overrides})
+        self.name = self.metadata.string(_ARCHITECTURE, "")
 
     def key(self, name: str) -> str:
         return name if name.startswith(("general.", "tokenizer.")) else f"{self.name}.{name}"

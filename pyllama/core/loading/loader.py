@@ -50,9 +50,7 @@ def load_model(
     file: Layout, find_architecture: Callable[[str], type[Architecture]], backend: Backend, options: LoadOptions
 ) -> Model:
     started = time.perf_counter()
-    metadata = Metadata({**file.metadata, **options.overrides})
-    for key in options.overrides.keys() - file.metadata.keys():
-        log.warning("%s has no key %s to override, so it is added", file.path, key)
+    metadata = Metadata({**file.metadata, **options.overrides})  # again, as they outrank what was mended
     with file_errors(file.path):
         _require_a_model(metadata)
         architecture = None
@@ -61,8 +59,8 @@ def load_model(
             metadata = with_tensor_keys(kind, metadata, file.tensors)
             architecture = kind(metadata)
         vocab = Vocab(metadata)
-        typed, stored = ({**keys, **options.overrides} for keys in (file.typed_keys, file.stored_metadata))
-        model = Model(metadata, typed, stored, vocab, architecture, {}, {}, 0.0)
+        typed_keys = {**file.typed_keys, **options.overrides}
+        model = Model(metadata, typed_keys, file.stored_metadata, vocab, architecture, {}, {}, 0.0)
         if architecture:
             model = _with_weights(model, file, backend, options)
     return replace(model, load_seconds=time.perf_counter() - started)
