@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from pyllama.common.chat import ChatFormat, ChatRequest
-from tests.conformance.test_chat import TOKENS
+from tests.conformance.test_chat import DEFAULTS, TOKENS
 from tests.support import chats
 from tests.support.awkward_chats import published
 from tests.support.server import serving
@@ -47,7 +47,7 @@ def test_a_continued_message_is_written_as_in_transformers(name):
     format = ChatFormat(chats.vocab(), published(name))
     ours = format.prepare(ChatRequest(messages, continue_final_message=True)).text
     (theirs,), _ = render_jinja_template(
-        [messages], chat_template=published(name), continue_final_message=True, **TOKENS
+        [messages], chat_template=published(name), continue_final_message=True, **TOKENS | DEFAULTS
     )
     opening = format.prepare(ChatRequest(chats.QUESTION)).text
     # Where a new turn always starts with reasoning's tags, pyllama keeps them, and transformers leaves them out.

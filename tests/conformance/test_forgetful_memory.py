@@ -8,6 +8,11 @@ from tests.conformance.test_memory import Theirs
 from tests.support import architectures, engine
 from tests.support.architectures import CASES, EXACT, TOKENS
 
+SHIFTS_ONLY_THERE = {
+    "glm5-next": "its indexer's entries are of groups of tokens, which a shift would part",
+    "smallthinker": "llama.cpp's window is always 4,096, so it has dropped no cell",
+}
+
 
 def _answers(library, memory, decode_all, has_states):
     """What the memory functions say along the way, and then some logits."""
@@ -39,9 +44,14 @@ def test_removal_and_shifting_match(tmp_path, name):
     if not has_states and not api.llama_model_n_swa(model):
         pytest.skip("it keeps every cell")
     settings = EXACT | {"n_ctx": 1024, "n_ubatch": 64, "swa_full": False}
-    theirs, ours = Theirs(path, **settings), engine.context(model, **settings)
+    # llama.cpp's flash attention rounds to F16, which is enough for a router or an indexer to choose otherwise.
+    theirs = Theirs(path, flash_attn_type=llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED, **settings)
+    ours = engine.context(model, **settings)
     memory, can_shift = api.llama_get_memory(ours), llama_cpp.llama_memory_can_shift(theirs.memory)
-    if not has_states:  # llama.cpp also refuses to shift keys under M-RoPE
+    if name in SHIFTS_ONLY_THERE:
+        assert (api.llama_memory_can_shift(memory), can_shift) == (False, True)
+        can_shift = False
+    elif not has_states:  # llama.cpp also refuses to shift keys under M-RoPE
         assert api.llama_memory_can_shift(memory) == can_shift
     expected, their_logits = _answers(llama_cpp, theirs.memory, theirs.decode_all, has_states and can_shift)
     said, logits = _answers(api, memory, lambda tokens: engine.decode_all(ours, tokens), has_states and can_shift)
