@@ -55,8 +55,9 @@ def test_both_converters_make_the_same_bytes_of_quantized_checkpoints(tmp_path):
 
 
 def test_both_converters_read_the_same_values_of_the_other_methods(tmp_path):
+    integers = ("gptq", "gptq-2", "gptq-v2", "pack-quantized", "int-quantized")
     with llama_cpp_converter() as convert:
-        for method in ("gptq", "gptq-v2", "pack-quantized", "int-quantized", "fp8-rows", "fp8-tensor", "nvfp4-packed"):
+        for method in (*integers, "fp8-rows", "fp8-tensor", "nvfp4-packed"):
             path = architectures.converted(folder := packed.write_twins(tmp_path / method, method)[0])
             ours, theirs = packed.values(path), packed.values(convert(folder, path))
             assert ours.keys() == theirs.keys(), method

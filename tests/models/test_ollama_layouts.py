@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import include_api as api
+from pyllama import Llama
 from pyllama.api.model import core_model
 from pyllama.core.loading.layout import Layout
 from pyllama.errors import StateError
 from pyllama.ggml import GgufFile, constant
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.models.layouts.ollama import mend_ollama_layout
-from tests.support import architectures, engine
+from tests.support import architectures, embedders, engine
 from tests.support.architectures import EXACT, TOKENS
 
 VISION = {"vision.block_count": 1}
@@ -181,6 +182,26 @@ def test_glm_ocr_has_its_gate_apart(tmp_path):
     write_gguf(tmp_path / "blob", keys, [PlannedTensor.copy_of(tensor, key) for key, tensor in tensors.items()])
     found, expected = (engine.logits_of(path, TOKENS, **EXACT) for path in (tmp_path / "blob", usual))
     assert engine.relative_error(found, expected) < 1e-5
+
+
+def test_embedding_gemma_is_filed_as_gemma3(tmp_path):
+    file = GgufFile(embedders.gguf(tmp_path, "gemma-embedding"))
+    stored = ("block_count", "context_length", "embedding_length", "feed_forward_length", "pooling_type", "attention.")
+    own = {key.removeprefix("gemma-embedding."): value for key, value in file.typed_keys.items()}
+    own = {key: value for key, value in own.items() if key.startswith((*stored, "rope."))}
+    own = architectures.without(own, "attention.causal", "attention.sliding_window_pattern")
+    keys = {key: value for key, value in file.typed_keys.items() if key.startswith("tokenizer.")}
+    usual_keys = keys | {"general.architecture": "gemma-embedding"} | {f"gemma-embedding.{k}": own[k] for k in own}
+    write_gguf(tmp_path / "usual", usual_keys, [PlannedTensor.copy_of(t, name) for name, t in file.tensors.items()])
+    keys |= {"general.architecture": "gemma3"} | {f"gemma3.{key}": value for key, value in own.items()}
+    names = {
+        "dense_2.weight": "dense.0.weight",
+        "dense_3.weight": "dense.1.weight",
+        "output_norm.weight": "norm.weight",
+    }
+    write_gguf(tmp_path / "blob", keys, [PlannedTensor.copy_of(t, names.get(n, n)) for n, t in file.tensors.items()])
+    found, expected = (Llama(tmp_path / name, embedding=True).embed("A short text.") for name in ("blob", "usual"))
+    assert found == expected
 
 
 def test_a_character_map_in_base64_is_decoded(tmp_path):

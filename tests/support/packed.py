@@ -118,6 +118,13 @@ def _eight_bits(element, by_row, rng, module, values):
     return {"weight": codes, "weight_scale": scales, **unused}, codes.astype(np.float32) * scales
 
 
+def _mxfp8(rng, module, values):
+    codes = (values * 99).astype(ml_dtypes.float8_e4m3fn)
+    exponents = rng.integers(118, 123, (len(values), values.shape[1] // 32), np.uint8)
+    floats = codes.astype(np.float32) * 2 ** (exponents.repeat(32, 1) - np.float32(127))
+    return {"weight": codes, "weight_scale_inv": exponents}, floats
+
+
 def _four_bit_floats(kind, rng, module, values):
     codes, group = rng.integers(0, 16, values.shape, np.uint8), 32 if kind == "mxfp4" else 16
     shape, packed = (len(values), values.shape[1] // group), codes[:, ::2] | codes[:, 1::2] << 4
@@ -153,6 +160,7 @@ def _compressed(form, **weights):
 _FP8, _GPTQ = ml_dtypes.float8_e4m3fn, {"quant_method": "gptq", "group_size": 16}
 METHODS = {
     "gptq": ("qwen3", _projections(_gptq, 4, 1), _GPTQ | {"bits": 4}),
+    "gptq-2": ("qwen3", _projections(_gptq, 2, 1), _GPTQ | {"bits": 2}),
     "gptq-v2": ("qwen3", _projections(_gptq, 8, 0), _GPTQ | {"bits": 8, "checkpoint_format": "gptq_v2"}),
     "pack-quantized": (
         "llama",
@@ -169,6 +177,8 @@ METHODS = {
         _projections(_eight_bits, _FP8, True),
         _compressed("float-quantized", strategy="channel", type="float", num_bits=8),
     ),
+    "fp8-e5m2": ("llama", _projections(_eight_bits, ml_dtypes.float8_e5m2, True), {"quant_method": "fp8"}),
+    "mxfp8": ("llama", _projections(_mxfp8), {"weight_block_size": [1, 32]}),
     "fp8-tensor": (
         "qwen3moe",
         _projections(_eight_bits, _FP8, False),
