@@ -6,8 +6,8 @@ import numpy as np
 
 from pyllama.ggml import ops
 from pyllama.ggml.graph import Graph, ancestry
-from pyllama.ggml.ops import expert_ops, stream_ops
-from pyllama.ggml.tensor import Add, Mul, Reshape, Tensor, row_constant
+from pyllama.ggml.ops import expert_ops
+from pyllama.ggml.tensor import Add, Mul, Op, Reshape, Tensor, row_constant
 from pyllama.ggml.types import GgmlType
 
 
@@ -30,7 +30,7 @@ def _row_sources(node: Tensor) -> tuple[int, ...] | None:
             return (0,)
         case ops.Norm() | ops.Columns() | ops.Activate() | ops.Rope() | Add() | Mul() if len(node.shape) > 1:
             return tuple(i for i, source in enumerate(node.sources) if len(source.shape) > 1)
-        case stream_ops.MixStreams() | stream_ops.StreamGates() | stream_ops.Sinkhorn():
+        case Op(by_token=True):
             return tuple(i for i, source in enumerate(node.sources) if len(source.shape) > 1)
         case Reshape() if node.type == GgmlType.F32 and node.shape[0] == node.sources[0].shape[0]:
             return (0,)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from pyllama.ggml.types import NUMPY_TYPES, Array, GgmlType, Shape
 @dataclass(frozen=True)
 class Op:
     """What a node computes from its sources. Subclasses hold the op's parameters."""
+
+    by_token: ClassVar[bool] = False  # row i of the result needs only row i of each source that is no vector
 
 
 class Input(Op):

@@ -5,14 +5,18 @@ Another package adds one through an entry point of that name, in the group `pyll
 
 import importlib
 import pkgutil
+import re
+from importlib.util import find_spec
 from typing import Any
 
 from pyllama.core.architecture import Architecture
 from pyllama.errors import UnsupportedError
 
 
-def _module_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg]
+def _is_module(name: str) -> bool:
+    """Listing them all would add to every start."""
+    spec = find_spec(f"{__name__}.{name}") if re.fullmatch("[a-z][a-z0-9_]{0,99}", name) else None
+    return spec is not None and spec.submodule_search_locations is None
 
 
 def _defined_in(module_name: str) -> type[Architecture]:
@@ -47,12 +51,12 @@ def _unsupported(kind: str, name: str) -> UnsupportedError:
 
 def all_architectures() -> list[type[Architecture]]:
     """Those that come with pyllama."""
-    return [_defined_in(name) for name in _module_names()]
+    return [_defined_in(name) for _, name, is_package in pkgutil.iter_modules(__path__) if not is_package]
 
 
 def find_architecture(name: str) -> type[Architecture]:
     module_name = name.replace("-", "_")
-    if module_name in _module_names() and (found := _defined_in(module_name)).name == name:
+    if _is_module(module_name) and (found := _defined_in(module_name)).name == name:
         return found
     for entry in _entry_points().select(name=name):
         return _added_by(entry)

@@ -4,17 +4,13 @@ import logging
 import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 from pyllama.core.tokenizer.bpe import Bpe, WhitespaceBpe
-from pyllama.core.tokenizer.dna import HybridDna
 from pyllama.core.tokenizer.encoder import KEY, Encoder, Tokens, raw_bytes
-from pyllama.core.tokenizer.plamo import Plamo, Plamo3
 from pyllama.core.tokenizer.pretokenizers import PreTokenizer, find_pre_tokenizer
-from pyllama.core.tokenizer.rwkv import RwkvEncoder
 from pyllama.core.tokenizer.spm import Spm
-from pyllama.core.tokenizer.unigram import Unigram
-from pyllama.core.tokenizer.wordpiece import WordPiece
 from pyllama.errors import UnsupportedError
 from pyllama.ggml.gguf.metadata import Metadata
 
@@ -47,22 +43,31 @@ class _NoTokenizer:
         return b""
 
 
+def _on_demand(module: str, name: str) -> Callable[..., Encoder]:
+    """An encoder's class, imported only by a model that has it."""
+    return lambda *args, **options: getattr(import_module(f".{module}", __package__), name)(*args, **options)
+
+
 WITHOUT_TOKENS = ("none", "no_vocab")
-_WITH_PRE_TOKENIZER = {"gpt2": Bpe, "whitespace": WhitespaceBpe, "hybriddna": HybridDna}
+_WITH_PRE_TOKENIZER: dict[str, Callable[..., Encoder]] = {
+    "gpt2": Bpe,
+    "whitespace": WhitespaceBpe,
+    "hybriddna": _on_demand("dna", "HybridDna"),
+}
 _KINDS = {
     "llama": VocabKind(Spm, {"unk": 0, "bos": 1, "eos": 2}, add_bos=True, space_prefix=True),
     "bert": VocabKind(
-        WordPiece,
+        _on_demand("wordpiece", "WordPiece"),
         {"pad": 0, "unk": 100, "bos": 101, "sep": 102, "mask": 103},
         add_bos=True,
         add_sep=True,
         clean_spaces=True,
         frame=(("bos",), ("sep",)),
     ),
-    "t5": VocabKind(Unigram, {"pad": 0, "eos": 1, "unk": 2}, add_eos=True),
-    "rwkv": VocabKind(RwkvEncoder, {}, frame=((), ()), shows_unused=True),
-    "plamo2": VocabKind(Plamo, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, shows_unused=True),
-    "plamo3": VocabKind(Plamo3, {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, shows_unused=True),
+    "t5": VocabKind(_on_demand("unigram", "Unigram"), {"pad": 0, "eos": 1, "unk": 2}, add_eos=True),
+    "rwkv": VocabKind(_on_demand("rwkv", "RwkvEncoder"), {}, frame=((), ()), shows_unused=True),
+    "plamo2": VocabKind(_on_demand("plamo", "Plamo"), {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, shows_unused=True),
+    "plamo3": VocabKind(_on_demand("plamo", "Plamo3"), {"unk": 0, "bos": 1, "eos": 2, "pad": 3}, shows_unused=True),
     **dict.fromkeys((*WITHOUT_TOKENS, "test"), VocabKind(_NoTokenizer, {})),  # the last is of llama.cpp's test models
 }
 # The pre-tokenizer, by the CRC-32 of a vocabulary's merges, one a line.
@@ -101,7 +106,7 @@ def _unnamed_pre_tokenizer(metadata: Metadata) -> str:
     return "default"
 
 
-def _bpe_kind(encoder: type[Bpe], pre: PreTokenizer, roles: Mapping[str, int]) -> VocabKind:
+def _bpe_kind(encoder: Callable[..., Encoder], pre: PreTokenizer, roles: Mapping[str, int]) -> VocabKind:
     return VocabKind(
         partial(encoder, pre=pre),
         roles,

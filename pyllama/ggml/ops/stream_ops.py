@@ -14,6 +14,7 @@ MAX_SINKHORN_STREAMS = 8  # its kernels keep the matrix in registers
 class MixStreams(Op):
     """The sources are the streams, then any matrix, then any update and its gains."""
 
+    by_token = True
     has_matrix: bool
     has_update: bool
 
@@ -71,6 +72,7 @@ def mix_streams(x: Tensor, update: Tensor, gains: Tensor, matrix: Tensor | None 
 class StreamGates(Op):
     """`factor * sigmoid(logits) + shift`."""
 
+    by_token = True
     streams: int
     part: int
     factor: float
@@ -85,6 +87,7 @@ class Sinkhorn(Op):
     iteration. `epsilon` is added to every divisor.
     """
 
+    by_token = True
     streams: int
     iterations: int
     epsilon: float
