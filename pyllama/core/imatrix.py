@@ -7,7 +7,7 @@ import numpy as np
 
 from pyllama.ggml import Backend, GgmlType, Tensor, ops
 from pyllama.ggml.graph import ancestry
-from pyllama.ggml.tensor import row_constant
+from pyllama.ggml.tensor import Constant, row_constant
 from pyllama.ggml.types import Floats
 
 
@@ -41,6 +41,8 @@ class ImatrixSums:
             # A matrix without a name is a constant, an adapter's, or a view, and no weight of the file.
             if isinstance(node.op, ops.Matmul) and (name := node.sources[1].name) and self._selects(name):
                 x, weight, *which = node.sources
+                if isinstance(x.op, Constant):  # it says nothing of the text
+                    continue
                 add(self._sums, weight, x, which)
                 if which:
                     add(self._counts, weight, row_constant(np.ones((x.shape[0], 1)), x.shape[0]), which)

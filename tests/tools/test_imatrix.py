@@ -3,7 +3,13 @@ import os
 import numpy as np
 import pytest
 
-from pyllama.convert.quantize.imatrix_file import Importance, ImportanceMatrix, read_importance, write_importance
+from pyllama.convert.quantize.imatrix_file import (
+    Importance,
+    ImportanceMatrix,
+    read_importance,
+    write_importance,
+    write_importance_dat,
+)
 from pyllama.ggml import GgufFile, constant
 from tests.support import architectures, commands, corpus, engine, tiny
 
@@ -84,6 +90,20 @@ def test_matrices_outside_the_layers_are_collected(usual, case_file, tmp_path):
     matrix = collect(tmp_path / "m.gguf", *usual[2:], "-m", case_file("qwen4exp"), "--chunks", 1, "--no-ppl")
     assert "output_hc_down.weight" in matrix.entries
     assert "output.weight" not in matrix.entries
+
+
+def test_a_matrix_that_multiplies_a_constant_is_not_collected(usual, case_file, tmp_path):
+    flags = (*usual[2:], "-m", case_file("metis16"), "--chunks", 1, "--no-ppl")
+    assert_same_sums(*(collect(tmp_path / f"{n}.gguf", *flags, "-ub", n) for n in (64, 8)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("write", [write_importance, write_importance_dat])
+def test_a_run_resumes_from_a_matrix_with_a_nameless_entry(usual, tmp_path, write):
+    first = collect(tmp_path / "first.gguf", *usual, "--chunks", 1)
+    first.entries[""] = Importance(np.ones((1, 3), np.float32), np.array([64]))
+    write(tmp_path / "old", first)
+    resumed = collect(tmp_path / "m.gguf", *usual, "--chunks", 1, "--in-file", tmp_path / "old")
+    assert (resumed.entries.keys(), resumed.chunk_count) == (first.entries.keys() - {""}, 2)
 
 
 def test_a_run_can_be_saved_on_the_way_resumed_merged_and_converted(usual, tmp_path):

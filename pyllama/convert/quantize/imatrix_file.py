@@ -80,7 +80,11 @@ def read_importance(path: StrPath, chunk_size: int = 512) -> ImportanceMatrix:
     with file_errors(path):
         if data is None:
             raise ModelFileError("the file is empty")
-        return _from_gguf(gguf) if gguf else _from_dat(_DatReader(data), chunk_size)
+        matrix = _from_gguf(gguf) if gguf else _from_dat(_DatReader(data), chunk_size)
+        matrix.entries.pop("", None)  # stored matrices of RWKV have the sums of a constant, which is no weight
+        if not matrix.entries:
+            raise ModelFileError("this is no importance matrix, or a damaged one: it names no weight")
+        return matrix
 
 
 def _from_gguf(file: GgufFile) -> ImportanceMatrix:
@@ -132,8 +136,8 @@ class _DatReader:
             raise ModelFileError(f"this is no importance matrix, or a damaged one: {what} would be {value}")
         return value
 
-    def text(self, what: str, shortest: int) -> str:
-        length = self.count(f"the length of {what}", shortest, _LONGEST_NAME)
+    def text(self, what: str) -> str:
+        length = self.count(f"the length of {what}", 0, _LONGEST_NAME)
         return self.take(length, what).decode(errors="surrogateescape")
 
 
@@ -141,7 +145,7 @@ def _from_dat(reader: _DatReader, chunk_size: int) -> ImportanceMatrix:
     """Each entry is a name, a number of chunks, and the means times that number. Early files end after the last."""
     entries: dict[str, Importance] = {}
     for _ in range(reader.count("the number of entries", 1, _MAX_ENTRIES)):
-        name = reader.text("a weight's name", 1)
+        name = reader.text("a weight's name")
         if name in entries:
             raise ModelFileError(f"the entry {name!r:.100} appears twice")
         chunks = reader.count(f"the count of {name!r:.100}") or 1  # with none, the values are the means
@@ -150,7 +154,7 @@ def _from_dat(reader: _DatReader, chunk_size: int) -> ImportanceMatrix:
         with np.errstate(over="ignore", invalid="ignore"):
             entries[name] = Importance(values[None] * np.float32(chunk_size), np.array([chunks * chunk_size], np.int64))
     chunk_count = 0 if reader.at_end else reader.count("the number of chunks")
-    dataset = "" if reader.at_end else reader.text("the dataset's name", 0)
+    dataset = "" if reader.at_end else reader.text("the dataset's name")
     return ImportanceMatrix(entries, [dataset] if dataset else [], chunk_count, chunk_size)
 
 
