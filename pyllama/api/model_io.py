@@ -11,9 +11,10 @@ import numpy as np
 
 from pyllama.api.handles import unwrap
 from pyllama.api.model import llama_model, llama_model_load_from_file, model_handle
+from pyllama.core.loading.layout import GivenContents
 from pyllama.errors import ArgumentError, ModelFileError
 from pyllama.files import StrPath
-from pyllama.ggml import Tensor, constant
+from pyllama.ggml import constant
 from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.ggml.tensor import index_constant
@@ -31,14 +32,6 @@ class ggml_tensor:
     data: Floats
 
 
-@dataclass
-class _UserContents:
-    metadata: Metadata
-    typed_keys: dict[str, Any]
-    tensors: dict[str, Tensor]
-    path: str = "the given model"
-
-
 def llama_model_init_from_user(
     metadata: Mapping[str, Any],
     set_tensor_data: Callable[[ggml_tensor, Any], None],
@@ -47,7 +40,7 @@ def llama_model_init_from_user(
 ) -> llama_model:
     """A model from GGUF keys. The callback writes each weight that the architecture requires, in float32."""
     require_type(metadata, Mapping, "mapping of GGUF keys")
-    given = _UserContents(Metadata(metadata), dict(metadata), {})
+    given = GivenContents(Metadata(metadata), dict(metadata), {})
     for spec in find_architecture(given.metadata.string("general.architecture"))(given.metadata).tensor_specs():
         if spec.required:
             data = np.zeros(spec.shape, np.float32)

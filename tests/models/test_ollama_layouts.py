@@ -15,7 +15,7 @@ from pyllama.errors import StateError
 from pyllama.ggml import GgufFile, constant
 from pyllama.ggml.gguf.writer import PlannedTensor, write_gguf
 from pyllama.models.layouts.ollama import mend_ollama_layout
-from tests.support import architectures, embedders, engine
+from tests.support import architectures, commands, corpus, embedders, engine
 from tests.support.architectures import EXACT, TOKENS
 
 VISION = {"vision.block_count": 1}
@@ -52,6 +52,11 @@ LAYOUTS = {
         keys={"attention.layer_norm_rms_epsilon": None},
         moved={"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": "rope.local.freq_base"},
         shared={"attention.layer_norm_rms_epsilon": 1e-6},
+    ),
+    "gemma3-1b": Ollamas(
+        "gemma3",
+        moved={"rope.freq_base": "rope.global.freq_base", "rope.freq_base_swa": "rope.local.freq_base"},
+        shared=dict.fromkeys(("rope.scaling.type", "rope.scaling.factor")),
     ),
     "gemma3n": Ollamas(
         "gemma3n",
@@ -152,7 +157,9 @@ def test_embeddings_without_a_logit_are_dropped(tmp_path):
     more = {"tokenizer.ggml.tokens": [*tokens, "<|image|>"], "tokenizer.ggml.token_type": np.append(types, types[:1])}
     table = constant(np.pad(file.tensors["token_embd.weight"].numpy(), ((0, 8), (0, 0))))
     blob = engine.rewrite(usual, tmp_path / "blob", more, {"token_embd.weight": table, "v.class_embd": table})
-    np.testing.assert_array_equal(*(engine.logits_of(path, TOKENS, **EXACT) for path in (blob, usual)))
+    api.llama_model_save_to_file(engine.load(blob), copy := tmp_path / "copy.gguf")
+    for path in (blob, copy):
+        np.testing.assert_array_equal(*(engine.logits_of(one, TOKENS, **EXACT) for one in (path, usual)))
 
 
 def test_gemma3n_keeps_the_tokens_that_have_per_layer_embeddings_and_writes_bytes(tmp_path):
@@ -220,9 +227,48 @@ def test_a_key_is_overridden_under_its_stored_name_or_its_usual_one(tmp_path, fa
     np.testing.assert_array_equal(logits, engine.logits_of(edited, TOKENS, **EXACT))
 
 
-def test_state_from_before_a_file_was_mended_opens_with_the_same_rope(tmp_path, monkeypatch):
-    blob = write_both(tmp_path, LAYOUTS["gemma3-text"])[1]
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gemma3", "gemma3.context_length", 8192),
+        ("gemma3-1b", "gemma3.context_length", 131072),
+        ("qwen35", "qwen35.attention.head_count_kv", 2),
+    ],
+)
+def test_an_override_does_not_change_which_layout_a_file_is_taken_for(tmp_path, name, key, value):
+    overrides = [api.llama_model_kv_override(key=key, val_i64=value)]
+    models = (engine.load(path, kv_overrides=overrides) for path in write_both(tmp_path, LAYOUTS[name]))
+    np.testing.assert_array_equal(*(engine.decode_all(engine.context(model, **EXACT), TOKENS) for model in models))
+
+
+def test_gemma4s_tokenizer_is_known_by_the_files_own_keys(tmp_path):
+    keys = {"general.architecture": "gemma4", "tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "gemma4"}
+    write_gguf(tmp_path / "blob", keys, [])
+    mend_ollama_layout(file := Layout(GgufFile(tmp_path / "blob"), {"tokenizer.ggml.pre": "default"}))
+    assert file.metadata["tokenizer.ggml.model"] == "gemma4"
+
+
+def test_importance_reaches_the_tensors_that_have_other_names(tmp_path):
+    usual, blob = write_both(tmp_path, LAYOUTS["gptoss"])
+    matrix, text = tmp_path / "imatrix.gguf", corpus.write_text(tmp_path)
+    commands.output_here("llama-imatrix", "-m", blob, "-f", text, "-c", 64, "--chunks", 1, "-o", matrix)
+    found = []
+    for source, flags, name in [
+        (blob, ("--imatrix", matrix), "attn_out"),
+        (usual, ("--imatrix", matrix), "attn_output"),
+        (usual, (), "attn_output"),
+    ]:
+        target = tmp_path / f"{len(found)}.gguf"
+        commands.output_here("llama-quantize", "--pure", *flags, source, target, "Q4_0")
+        found.append(GgufFile(target).tensors[f"blk.0.{name}.weight"].numpy().tolist())
+    assert found[0] == found[1] != found[2]
+
+
+@pytest.mark.parametrize("length", [32768, 131072])
+def test_state_from_before_a_file_was_mended_opens_with_the_same_rope(tmp_path, monkeypatch, length):
+    blob = write_both(tmp_path, LAYOUTS["gemma3-1b"])[1]
     keys = {"gemma3.attention.layer_norm_rms_epsilon": 1e-6, "gemma3.rope.local.freq_base": 10000.0}
+    keys["gemma3.context_length"] = length
     blob = engine.rewrite(blob, tmp_path / "text", keys, dict.fromkeys(("v.blk.0.attn_q.weight", "mtp.fc.weight")))
     with monkeypatch.context() as patch:
         patch.setattr("pyllama.runtime.model.mend_ollama_layout", lambda file: None)
@@ -230,7 +276,8 @@ def test_state_from_before_a_file_was_mended_opens_with_the_same_rope(tmp_path, 
     api.llama_state_save_file(before, tmp_path / "state", TOKENS[:9])
     with pytest.raises(StateError, match="other RoPE settings"):
         api.llama_state_load_file(engine.context(engine.load(blob)), tmp_path / "state")
-    after = engine.context(engine.load(blob), rope_freq_base=10000.0)
+    unscaled = api.LLAMA_ROPE_SCALING_TYPE_NONE
+    after = engine.context(engine.load(blob), rope_freq_base=10000.0, rope_scaling_type=unscaled)
     assert api.llama_state_load_file(after, tmp_path / "state") == TOKENS[:9]
     np.testing.assert_array_equal(*(engine.decode_all(ctx, TOKENS[9:]) for ctx in (after, before)))
 

@@ -1,6 +1,7 @@
 """Rewrites a model with other weight types, a few rows at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,11 +10,22 @@ from pyllama.backends.cpu.encoder import encode
 from pyllama.convert.output import as_shards, write_files
 from pyllama.convert.quantize.choice import QuantizeOptions, TypeChoice, choose_types
 from pyllama.convert.source import SourceModel, layer_of
+from pyllama.core.loading.layout import GivenContents, Layout
 from pyllama.errors import ArgumentError, ModelFileError
+from pyllama.ggml.gguf.metadata import Metadata
 from pyllama.ggml.gguf.writer import PlannedFile, PlannedTensor
 from pyllama.ggml.quants import FORMATS, Plain
+from pyllama.ggml.types import Floats
+from pyllama.models.layouts.ollama import mend_ollama_layout
 
 _QUANTIZATION_VERSION = 2
+
+
+def _by_stored_name(importance: Mapping[str, Floats], source: SourceModel) -> dict[str, Floats]:
+    """A matrix has the names that a loaded model gives its tensors, which Ollama's files may not."""
+    tensors = {entry.name: entry.tensor for entry in source.entries}
+    mend_ollama_layout(layout := Layout(GivenContents(Metadata(source.keys), dict(source.keys), tensors), {}))
+    return {layout.stored_names.get(name, name): values for name, values in importance.items()}
 
 
 class Quantization:
@@ -22,6 +34,8 @@ class Quantization:
     def __init__(self, source: SourceModel, options: QuantizeOptions) -> None:
         if source.keys.get("general.type") == "imatrix" or not source.entries:
             raise ModelFileError(f"{source.files[0]} holds no weights to quantize")
+        if options.importance:
+            options = replace(options, importance=_by_stored_name(options.importance, source))
         n_layers = 1 + max(layer_of(entry.name) for entry in source.entries)
         made = {"general.file_type": options.recipe.number} if options.recipe else {}
         made["general.quantization_version"] = _QUANTIZATION_VERSION

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,6 +28,14 @@ class Contents(Protocol):
     tensors: dict[str, Tensor]
 
 
+@dataclass
+class GivenContents:
+    metadata: Metadata
+    typed_keys: dict[str, Any]
+    tensors: dict[str, Tensor]
+    path: str = "the given model"
+
+
 class Layout:
     """A file's keys and tensors, while they are mended. Keys without a family are the architecture's own."""
 
@@ -37,12 +45,18 @@ class Layout:
         self.path, self.typed_keys, self.tensors = file.path, {**file.typed_keys, **overrides}, dict(file.tensors)
         self.metadata = self.stored_metadata = Metadata({**file.metadata, **overrides})
         self.name = self.metadata.string(_ARCHITECTURE, "")
+        self._in_file = file.metadata
+        self.stored_names: dict[str, str] = {}  # of the tensors that were renamed
 
     def key(self, name: str) -> str:
         return name if name.startswith(("general.", "tokenizer.")) else f"{self.name}.{name}"
 
     def get(self, name: str) -> Any:
         return self.metadata.get(self.key(name))
+
+    def in_file(self, name: str) -> Any:
+        """A value that tells one layout from another, which an override must not."""
+        return self._in_file.get(self.key(name))
 
     def set(self, values: Mapping[str, Any]) -> None:
         changes = {self.key(name): value for name, value in values.items()}
@@ -62,6 +76,7 @@ class Layout:
         for old in [*filter(re.compile(pattern).search, self.tensors)]:
             if (name := re.sub(pattern, new, old)) not in self.tensors:
                 self.tensors[name] = replace(self.tensors.pop(old), name=name)
+                self.stored_names[name] = old
 
     def keep_tokens(self, table: str) -> None:
         """Drop the tokens, such as those for images, that have no row in the table."""

@@ -38,7 +38,7 @@ class PlannedTensor:
     def copy_of(cls, tensor: Tensor, name: str) -> Self:
         def pieces() -> Iterator[Bytes]:
             for start in range(0, tensor.nbytes, _PIECE_BYTES):
-                yield tensor.storage.read(start, start + _PIECE_BYTES)
+                yield tensor.storage.read(start, min(start + _PIECE_BYTES, tensor.nbytes))
             tensor.storage.release()
 
         return cls(name, tensor.shape, tensor.type, pieces)

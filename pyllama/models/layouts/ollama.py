@@ -54,7 +54,7 @@ def _gemma3(file: Layout) -> None:
     elif any(file.get(key) is not None for key in (*_GEMMA3_MARKS, "tokenizer.ggml.add_padding_token")):
         file.assume({"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6})
         file.assume({"tokenizer.chat_template": "gemma"})
-        if file.metadata.integer(file.key("context_length"), 0) >= 131072:  # all but the 1B
+        if isinstance(length := file.in_file("context_length"), int) and length >= 131072:  # all but the 1B
             file.assume({"rope.scaling.type": "linear", "rope.scaling.factor": 8.0})
         file.keep_tokens("token_embd.weight")
     if (base := file.get("rope.local.freq_base")) not in (None, 10000):
@@ -81,7 +81,7 @@ def _mark_byte_tokens(file: Layout) -> None:
 
 
 def _gemma4(file: Layout) -> None:
-    if (file.get("tokenizer.ggml.model"), file.get(_PRE)) == ("llama", "gemma4"):
+    if (file.in_file("tokenizer.ggml.model"), file.in_file(_PRE)) == ("llama", "gemma4"):
         file.set({"tokenizer.ggml.model": "gemma4"})
     file.rename(r"ffn_gate_inp\.per_expert_scale$", "ffn_down_exps.scale")
 
@@ -153,7 +153,7 @@ def _nemotron_h(file: Layout) -> None:
 def _qwen35(file: Layout) -> None:
     """Key heads are given for each layer, with none for those of the delta rule."""
     file.rename("ssm_dt$", "ssm_dt.bias")
-    if isinstance(heads := file.get("attention.head_count_kv"), np.ndarray) and heads.any():
+    if isinstance(heads := file.in_file("attention.head_count_kv"), np.ndarray) and heads.any():
         file.set({"attention.head_count_kv": heads.max()})
         if not heads.all():
             file.assume({"attention.recurrent_layers": heads == 0})
