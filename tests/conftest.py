@@ -20,6 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ["PYLLAMA_NO_GPU"] = "1"  # many tests compare bits, which only the CPU promises
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, which take a core each
 
 FUZZ_SECONDS = float(os.environ.get("PYLLAMA_FUZZ_SECONDS", "90"))
 FUZZ_MEMORY = 4 << 30
@@ -71,6 +72,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks the thousands of tests
+    gc.set_threshold(50_000)  # graphs and kernels are made of many small objects
 
 
 def pytest_runtest_call(item):
